@@ -1,0 +1,88 @@
+// Package cnierr holds the plugin's error codes and words errors for runtimes.
+package cnierr
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"nomad-bridge-cni/pkg/lock"
+)
+
+// Code is the "code" of a CNI error. The values are a public promise.
+type Code uint
+
+// Codes below 100 come from the CNI specification.
+const (
+	Version     Code = 1
+	Environment Code = 4
+	IO          Code = 5
+	Decode      Code = 6
+	Config      Code = 7
+	Retry       Code = 11
+	Unavailable Code = 50
+
+	Delegate        Code = 100
+	InterfaceExists Code = 101
+	PortTaken       Code = 102
+	AddressTaken    Code = 103
+	NoAddress       Code = 104
+	ContainerBroken Code = 105
+	Host            Code = 106
+	Incomplete      Code = 107
+)
+
+type coded struct {
+	code Code
+	error
+}
+
+func (c coded) Unwrap() error { return c.error }
+
+// Errorf is fmt.Errorf with a code.
+func (c Code) Errorf(format string, args ...any) error {
+	return coded{c, fmt.Errorf(format, args...)}
+}
+
+// Wrap gives err the code. It returns nil for nil.
+func (c Code) Wrap(err error) error {
+	if err == nil {
+		return nil
+	}
+	return coded{c, err}
+}
+
+// CodeOf returns the code that a runtime should see for err.
+func CodeOf(err error) Code {
+	if errors.Is(err, lock.ErrHeld) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) {
+		return Retry
+	}
+	if c, ok := errors.AsType[coded](err); ok {
+		return c.code
+	}
+	if e, ok := errors.AsType[*types.Error](err); ok {
+		// "Unknown container" would tell the runtime to skip DEL.
+		if e.Code == types.ErrUnknown || e.Code == types.ErrUnknownContainer || e.Code == types.ErrInternal {
+			return Delegate
+		}
+		return Code(e.Code)
+	}
+	return Host
+}
+
+// Message returns the whole of err, joined errors included, on one line.
+func Message(err error) string {
+	return strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")
+}
+
+// TeardownMessage is Message without the two phrases that make go-cni, and so
+// Nomad, take a failed DEL for a success.
+func TeardownMessage(err error) string {
+	return strings.NewReplacer(
+		"not found", "missing",
+		"no such file or directory", "path is missing",
+	).Replace(Message(err))
+}

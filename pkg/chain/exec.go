@@ -1,0 +1,120 @@
+package chain
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+)
+
+const (
+	maxStdout = 4 << 20
+	maxStderr = 2 << 10
+	// pipeDelay bounds the wait for output that a plugin's children hold open.
+	pipeDelay = 250 * time.Millisecond
+)
+
+// Find returns the first executable called name in dirs. It passes over the
+// running program, so a plugin may stand in for another under the same name.
+func Find(name string, dirs []string) (string, error) {
+	if name == "" || strings.ContainsAny(name, "/\x00") {
+		return "", fmt.Errorf("%q is not a plugin name; give the name of a file in CNI_PATH", name)
+	}
+	self, selfErr := os.Stat("/proc/self/exe")
+	note := ""
+	for _, dir := range dirs {
+		path, err := filepath.Abs(filepath.Join(dir, name))
+		if err != nil || dir == "" {
+			continue
+		}
+		switch info, err := os.Stat(path); {
+		case err != nil || !info.Mode().IsRegular():
+		case selfErr == nil && os.SameFile(info, self):
+			note = fmt.Sprintf(" (%s is this program itself)", path)
+		case info.Mode()&0o111 == 0:
+			note = fmt.Sprintf(" (%s is not executable)", path)
+		default:
+			return path, nil
+		}
+	}
+	return "", fmt.Errorf("no plugin %q in %s%s; install it there or add its directory to CNI_PATH",
+		name, strings.Join(dirs, ", "), note)
+}
+
+// execute runs one plugin to its end and returns its standard output.
+func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin []byte) ([]byte, error) {
+	path, err := Find(step.Type, r.Path)
+	if err != nil {
+		return nil, err
+	}
+	// Pdeathsig fires when the forking thread ends, so keep that thread.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+
+	stdout, stderr := &capped{limit: maxStdout}, &capped{limit: maxStderr}
+	// An installer that is still writing the binary makes exec fail briefly.
+	for attempt := range 5 {
+		time.Sleep(time.Duration(attempt) * 50 * time.Millisecond)
+		cmd := exec.CommandContext(ctx, path)
+		cmd.Env = r.environment(v, step)
+		cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(stdin), stdout, stderr
+		if r.Stderr != nil {
+			cmd.Stderr = io.MultiWriter(stderr, r.Stderr)
+		}
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+		cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
+		cmd.WaitDelay = pipeDelay
+		if err = cmd.Run(); !errors.Is(err, syscall.ETXTBSY) {
+			break
+		}
+	}
+	if err == nil || errors.Is(err, exec.ErrWaitDelay) {
+		return stdout.data, nil
+	}
+	if ctx.Err() != nil {
+		return nil, errors.Join(fmt.Errorf("ended before it finished: %w", context.Cause(ctx)), Reap(r.Tag))
+	}
+	reported := &types.Error{}
+	if json.Unmarshal(stdout.data, reported) == nil && reported.Msg != "" {
+		return nil, reported
+	}
+	// A plugin that crashed may have left children that are still at work.
+	output := bytes.TrimSpace(slices.Concat(stderr.data, stdout.data[:min(len(stdout.data), maxStderr)]))
+	return nil, errors.Join(types.NewError(types.ErrInternal, err.Error(), string(output)), Reap(r.Tag))
+}
+
+func (r *Runner) environment(v verb, step Step) []string {
+	// os/exec keeps the last value of a variable that is given twice.
+	return slices.Concat(r.Env, []string{
+		"CNI_COMMAND=" + v.name,
+		"CNI_CONTAINERID=" + r.ContainerID,
+		"CNI_NETNS=" + r.Netns,
+		"CNI_IFNAME=" + step.IfName,
+		"CNI_ARGS=" + step.Args,
+		"CNI_PATH=" + strings.Join(r.Path, ":"),
+		TagVariable + "=" + r.Tag,
+	})
+}
+
+// capped keeps the start of a stream and discards the rest.
+type capped struct {
+	data  []byte
+	limit int
+}
+
+func (c *capped) Write(p []byte) (int, error) {
+	c.data = append(c.data, p[:min(len(p), c.limit-len(c.data))]...)
+	return len(p), nil
+}

@@ -1,0 +1,63 @@
+package lock
+
+import (
+	"errors"
+	"os"
+	"strconv"
+	"sync"
+	"syscall"
+
+	"github.com/alexflint/go-filemutex"
+	"golang.org/x/sys/unix"
+)
+
+// opening makes the one inheritable descriptor of a lock file the newest.
+var opening sync.Mutex
+
+// open returns an unlocked Lock whose descriptors close on exec.
+//
+// go-filemutex opens without O_CLOEXEC and keeps the descriptor private, so a
+// child would keep the lock after we die. The descriptor is found by inode and
+// flagged while forks are held off.
+func open(path string) (*Lock, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, errors.Unwrap(err)
+	}
+	opening.Lock()
+	defer opening.Unlock()
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+
+	// Opening by descriptor yields the same inode even if path was just removed.
+	mutex, err := filemutex.New("/proc/self/fd/" + strconv.Itoa(int(file.Fd())))
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	l := &Lock{file: file, mutex: mutex}
+	if err := closeTwinOnExec(int(file.Fd())); err != nil {
+		l.Release()
+		return nil, err
+	}
+	return l, nil
+}
+
+// closeTwinOnExec flags every descriptor that refers to the same file as fd.
+func closeTwinOnExec(fd int) error {
+	var want unix.Stat_t
+	if err := unix.Fstat(fd, &want); err != nil {
+		return err
+	}
+	entries, err := os.ReadDir("/proc/self/fd")
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		var st unix.Stat_t
+		twin, err := strconv.Atoi(entry.Name())
+		if err == nil && unix.Fstat(twin, &st) == nil && st.Dev == want.Dev && st.Ino == want.Ino {
+			unix.CloseOnExec(twin)
+		}
+	}
+	return nil
+}

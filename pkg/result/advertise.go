@@ -1,0 +1,72 @@
+package result
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+
+	current "github.com/containernetworking/cni/pkg/types/100"
+)
+
+// Addresses returns the addresses of the sandbox interface ifName, IPv4 first.
+// Loopback addresses do not count.
+func Addresses(r *current.Result, ifName string) []netip.Prefix {
+	var v4, v6 []netip.Prefix
+	for _, ip := range r.IPs {
+		owner := interfaceOf(r, ip)
+		if owner == nil || owner.Sandbox == "" || owner.Name != ifName {
+			continue
+		}
+		addr, ok := netip.AddrFromSlice(ip.Address.IP)
+		bits, _ := ip.Address.Mask.Size()
+		switch addr = addr.Unmap(); {
+		case !ok || addr.IsLoopback() || addr.IsUnspecified():
+		case addr.Is4():
+			v4 = append(v4, netip.PrefixFrom(addr, bits))
+		default:
+			v6 = append(v6, netip.PrefixFrom(addr, bits))
+		}
+	}
+	return append(v4, v6...)
+}
+
+// Advertise returns r in a form from which a runtime picks an address of the
+// sandbox interface ifName, IPv4 if it has one.
+//
+// Most runtimes take the first address. Nomad takes the alphabetically first
+// sandbox interface that has any, so the addresses of interfaces that sort
+// before ifName are left out. So are loopback, and host interfaces that share a
+// sandbox interface's name, since go-cni files interfaces by name alone.
+func Advertise(r *current.Result, ifName string) *current.Result {
+	out := &current.Result{CNIVersion: r.CNIVersion, Routes: r.Routes, DNS: r.DNS}
+	for _, i := range r.Interfaces {
+		if i == nil || i.Name == "lo" {
+			continue
+		}
+		if i.Sandbox != "" || indexOf(r, &current.Interface{Name: i.Name, Sandbox: "any"}) < 0 {
+			out.Interfaces = append(out.Interfaces, i)
+		}
+	}
+	for _, ip := range r.IPs {
+		owner := interfaceOf(r, ip)
+		if owner == nil || ip.Address.IP.IsLoopback() || (owner.Sandbox != "" && owner.Name < ifName) {
+			continue
+		}
+		if at := indexOf(out, owner); at >= 0 {
+			ip = ip.Copy()
+			ip.Interface = current.Int(at)
+			out.IPs = append(out.IPs, ip)
+		}
+	}
+	rank := func(ip *current.IPConfig) (n int) {
+		if owner := interfaceOf(out, ip); owner.Name != ifName {
+			n += 2
+		}
+		if ip.Address.IP.To4() == nil {
+			n++
+		}
+		return n
+	}
+	slices.SortStableFunc(out.IPs, func(a, b *current.IPConfig) int { return cmp.Compare(rank(a), rank(b)) })
+	return out
+}
