@@ -1,0 +1,120 @@
+// Package conntrack removes UDP flows that predate a change of port mappings.
+//
+// NAT is decided on a flow's first packet, and a steady UDP sender keeps its
+// flow alive for ever, so it would never see the new rules.
+package conntrack
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"strings"
+	"sync"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// Flow is one tracked UDP flow. Reply is Original reversed, unless it is NATed.
+type Flow struct {
+	Original, Reply Tuple
+	// key is the kernel's own description, by which the flow is deleted.
+	key []byte
+}
+
+// Tuple is one direction of a flow.
+type Tuple struct{ Src, Dst netip.AddrPort }
+
+// Scope selects the flows that may be stale.
+type Scope struct {
+	IPv4, IPv6 bool
+	// Ports are destination ports. Nil selects every UDP flow.
+	Ports map[uint16]bool
+}
+
+func (s Scope) covers(f Flow) bool { return s.Ports == nil || s.Ports[f.Original.Dst.Port()] }
+
+// Evict deletes the flows in scope for which stale is true. Call it after the
+// rules have changed.
+func Evict(scope Scope, stale func(Flow) bool) error {
+	flows, err := scope.dump()
+	return errors.Join(err, remove(flows, stale))
+}
+
+// dump walks the kernel's table once per family, which takes milliseconds even
+// when it is nearly empty.
+func (s Scope) dump() ([]Flow, error) {
+	if (s.Ports != nil && len(s.Ports) == 0) || sysctl("nf_conntrack_count") == "0" {
+		return nil, nil
+	}
+	var flows [2][]Flow
+	var errs [2]error
+	var wg sync.WaitGroup
+	if s.IPv4 {
+		wg.Go(func() { flows[0], errs[0] = s.dumpFamily(unix.AF_INET) })
+	}
+	if s.IPv6 {
+		wg.Go(func() { flows[1], errs[1] = s.dumpFamily(unix.AF_INET6) })
+	}
+	wg.Wait()
+	return append(flows[0], flows[1]...), errors.Join(errs[:]...)
+}
+
+func (s Scope) dumpFamily(family uint8) (flows []Flow, err error) {
+	req := newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP)
+	req.AddData(&nl.Nfgenmsg{NfgenFamily: family})
+	s.filter(req)
+	err = req.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
+		flows = s.collect(flows, message)
+		return true
+	})
+	if err != nil && !errors.Is(err, nl.ErrDumpInterrupted) {
+		return flows, fmt.Errorf("list conntrack entries: %w", err)
+	}
+	return flows, nil
+}
+
+// filter has the kernel leave out other protocols, and other ports if there is
+// just one. Kernels before 5.8 ignore it.
+func (s Scope) filter(req *nl.NetlinkRequest) {
+	const ctaFilter, ctaFilterOrigFlags, byProtocol, byDstPort = 25, 1, 1 << 3, 1 << 5
+	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
+	proto := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
+	proto.AddRtAttr(nl.CTA_PROTO_NUM, nl.Uint8Attr(unix.IPPROTO_UDP))
+	flags := uint32(byProtocol)
+	if len(s.Ports) == 1 {
+		for port := range s.Ports {
+			proto.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(port))
+		}
+		flags |= byDstPort
+	}
+	filter := nl.NewRtAttr(unix.NLA_F_NESTED|ctaFilter, nil)
+	filter.AddRtAttr(ctaFilterOrigFlags, nl.Uint32Attr(flags))
+	req.AddData(tuple)
+	req.AddData(filter)
+}
+
+func remove(flows []Flow, stale func(Flow) bool) error {
+	for _, flow := range flows {
+		if !stale(flow) {
+			continue
+		}
+		req := newRequest(nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK)
+		req.AddRawData(flow.key)
+		if _, err := req.Execute(unix.NETLINK_NETFILTER, 0); err != nil && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("delete a conntrack entry: %w", err)
+		}
+	}
+	return nil
+}
+
+func newRequest(operation, flags int) *nl.NetlinkRequest {
+	return nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|operation, flags)
+}
+
+// sysctl returns "" if the setting is absent.
+func sysctl(name string) string {
+	value, _ := os.ReadFile("/proc/sys/net/netfilter/" + name)
+	return strings.TrimSpace(string(value))
+}

@@ -1,0 +1,66 @@
+package firewall
+
+import (
+	"net/netip"
+
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Socket is the host side of a mapping in one family. Its address is
+// unspecified if the mapping serves every local address.
+type Socket struct {
+	Protocol uint8
+	netip.AddrPort
+}
+
+// Wildcard returns the same port on every address of the family.
+func (s Socket) Wildcard() Socket {
+	return Socket{s.Protocol, netip.AddrPortFrom(FamilyOf(s.Addr()).Unspecified(), s.Port())}
+}
+
+// Forward is where a Socket leads.
+type Forward struct {
+	To netip.AddrPort
+	By *Publication
+}
+
+// Forwards is the outcome of all port conflicts. A specific address takes
+// precedence over the wildcard.
+type Forwards map[Socket]Forward
+
+// Resolve gives each socket to the first publication that covers it.
+func Resolve(newestFirst []Publication) Forwards {
+	forwards := Forwards{}
+	for i := range newestFirst {
+		p := &newestFirst[i]
+		for _, m := range p.Mappings {
+			for _, target := range p.Targets {
+				if !m.Serves(target.Addr()) {
+					continue
+				}
+				socket := socketOf(m, FamilyOf(target.Addr()))
+				if _, taken := forwards.Lookup(socket); !taken {
+					forwards[socket] = Forward{netip.AddrPortFrom(target.Addr(), m.ContainerPort), p}
+				}
+			}
+		}
+	}
+	return forwards
+}
+
+func socketOf(m portmap.Mapping, family Family) Socket {
+	addr := family.Unspecified()
+	if m.Specific() {
+		addr = m.HostIP
+	}
+	return Socket{m.Protocol.Number(), netip.AddrPortFrom(addr, m.HostPort)}
+}
+
+// Lookup returns where a packet to the local socket s goes.
+func (f Forwards) Lookup(s Socket) (Forward, bool) {
+	forward, ok := f[s]
+	if !ok {
+		forward, ok = f[s.Wildcard()]
+	}
+	return forward, ok
+}

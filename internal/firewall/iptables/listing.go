@@ -1,0 +1,106 @@
+package iptables
+
+import (
+	"slices"
+	"strings"
+)
+
+// Chain names a chain of a table.
+type Chain struct{ Table, Name string }
+
+func (c Chain) String() string { return c.Table + "/" + c.Name }
+
+// Content is what a chain holds.
+type Content struct {
+	// Policy is ACCEPT or DROP for a built-in chain, and "-" otherwise.
+	Policy string
+	// Rules are as iptables-save prints them after the chain's name.
+	Rules []string
+}
+
+// Listing is one family's ruleset.
+type Listing map[Chain]Content
+
+// Parse reads the output of iptables-save, and skips lines of other kinds.
+func Parse(saved string) Listing {
+	listing := Listing{}
+	table := ""
+	for line := range strings.Lines(saved) {
+		switch line = strings.TrimRight(line, " \r\n"); {
+		case strings.HasPrefix(line, "*"):
+			table = line[1:]
+		case strings.HasPrefix(line, ":"):
+			name, rest, _ := strings.Cut(line[1:], " ")
+			policy, _, _ := strings.Cut(rest, " ")
+			listing[Chain{table, name}] = Content{Policy: policy}
+		case strings.HasPrefix(line, "-A "):
+			name, spec, _ := strings.Cut(line[3:], " ")
+			content := listing[Chain{table, name}]
+			content.Rules = append(content.Rules, spec)
+			listing[Chain{table, name}] = content
+		}
+	}
+	return listing
+}
+
+func (l Listing) has(c Chain) bool {
+	_, ok := l[c]
+	return ok
+}
+
+func (l Listing) count(c Chain, spec string) (n int) {
+	for _, rule := range l[c].Rules {
+		if rule == spec {
+			n++
+		}
+	}
+	return n
+}
+
+// Args is a rule as command-line arguments.
+type Args []string
+
+// Split undoes the quoting of iptables-save.
+func Split(spec string) Args {
+	var args Args
+	var word []byte
+	inWord, quoted := false, false
+	for i := 0; i < len(spec); i++ {
+		switch c := spec[i]; {
+		case c == '\\' && quoted && i+1 < len(spec):
+			i++
+			word = append(word, spec[i])
+		case c == '"':
+			inWord, quoted = true, !quoted
+		case c == ' ' && !quoted:
+			if inWord {
+				args = append(args, string(word))
+			}
+			word, inWord = word[:0], false
+		default:
+			word, inWord = append(word, c), true
+		}
+	}
+	if inWord {
+		args = append(args, string(word))
+	}
+	return args
+}
+
+// Value returns the argument of an option, or "" if it is absent or negated.
+func (a Args) Value(option string) string {
+	i := slices.Index(a, option)
+	if i < 0 || i+1 == len(a) || (i > 0 && a[i-1] == "!") {
+		return ""
+	}
+	return a[i+1]
+}
+
+// target returns the chain that a rule with no target options jumps to.
+func target(spec string) string {
+	i := strings.LastIndexByte(spec, ' ')
+	if i < 0 || !strings.HasSuffix(spec[:i], "-j") {
+		return ""
+	}
+	return spec[i+1:]
+}

@@ -1,0 +1,124 @@
+package iptables
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/firewall"
+)
+
+// ownChain holds the networks' rules of one stage. Nobody else writes it.
+type ownChain struct {
+	Chain
+	stage  firewall.Stage
+	parent string
+}
+
+var guardChain = Chain{"mangle", "NOMAD-CNI-GUARD"}
+
+var ownChains = []ownChain{
+	{Chain{"mangle", "NOMAD-CNI-LOOPBACK"}, firewall.Arrival, "PREROUTING"},
+	{guardChain, firewall.Guard, "FORWARD"},
+	// Below CNI-FORWARD, so that admin chains and stock isolation come first.
+	{Chain{"filter", "NOMAD-CNI-FORWARD"}, firewall.Admit, forwardChain.Name},
+	{Chain{"nat", "NOMAD-CNI-MASQ"}, firewall.SourceNAT, "POSTROUTING"},
+}
+
+func diffNetworks(s *script, have Listing, want firewall.State, family firewall.Family) {
+	byStage := map[firewall.Stage][]string{}
+	for _, rule := range want.Rules(firewall.IPTables) {
+		if firewall.FamilyOf(rule.Subnet.Addr()) == family {
+			byStage[rule.Stage] = append(byStage[rule.Stage], render(rule))
+		}
+	}
+	for _, own := range ownChains {
+		rules := byStage[own.stage]
+		for _, spec := range have[own.Chain].Rules {
+			if !slices.Contains(rules, spec) && want.Keeps(firewall.SubnetOf(Split(spec).Value("--comment"))) {
+				rules = append(rules, spec)
+			}
+		}
+		own.diff(s, have, rules)
+	}
+}
+
+func (c ownChain) diff(s *script, have Listing, rules []string) {
+	if len(rules) == 0 {
+		if have.has(c.Chain) {
+			s.Note(firewall.Stale, "chain "+c.String())
+			s.remove(have, c.Chain, c.parent)
+		}
+		return
+	}
+	if !slices.Equal(rules, have[c.Chain].Rules) {
+		if slices.ContainsFunc(rules, func(spec string) bool { return have.count(c.Chain, spec) == 0 }) {
+			s.Note(firewall.Missing, "rules in "+c.String())
+			s.Flushed = true
+		} else {
+			s.Note(firewall.Stale, "rules in "+c.String())
+		}
+		s.replace(c.Chain, rules)
+	}
+	parent, jump := Chain{c.Table, c.parent}, "-j "+c.Name
+	s.dedupe(have, parent, jump)
+	if have.count(parent, jump) == 0 {
+		s.Note(firewall.Missing, "rule in "+parent.String()+": "+jump)
+		s.Flushed = true
+		// Drops must precede other programs' accepts; our accepts must not.
+		if c.Table == "mangle" {
+			s.edit("-I", parent, jump)
+		} else {
+			s.edit("-A", parent, jump)
+		}
+	}
+}
+
+var connSpecs = map[firewall.Conn]string{
+	firewall.Mapped:        "-m conntrack --ctstate DNAT",
+	firewall.MappedInbound: "-m conntrack --ctstate DNAT --ctdir ORIGINAL",
+	firewall.Solicited:     "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT",
+	firewall.Unsolicited:   "-m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT",
+	firewall.Invalid:       "-m conntrack --ctstate INVALID",
+}
+
+var markSpec = fmt.Sprintf("%#[1]x/%#[1]x", firewall.Mark)
+
+var actionSpecs = map[firewall.Action]string{
+	firewall.Accept:     "ACCEPT",
+	firewall.Drop:       "DROP",
+	firewall.Return:     "RETURN",
+	firewall.Masquerade: "MASQUERADE",
+	firewall.ClampMSS:   "TCPMSS --clamp-mss-to-pmtu",
+	firewall.SetMark:    "MARK --set-xmark " + markSpec,
+}
+
+// render spells a rule as iptables-save will print it, so that comparing text
+// is enough.
+func render(r firewall.Rule) string {
+	words := slices.Concat(option("-s", r.Src), option("-d", r.Dst), option("-i", r.In), option("-o", r.Out))
+	if r.Action == firewall.ClampMSS {
+		words = append(words, "-p tcp -m tcp --tcp-flags SYN,RST SYN")
+	}
+	if r.Conn != firewall.AnyConn {
+		words = append(words, connSpecs[r.Conn])
+	}
+	if r.FromHost {
+		words = append(words, "-m addrtype --src-type LOCAL")
+	}
+	if r.Marked {
+		words = append(words, "-m mark --mark "+markSpec)
+	}
+	comment := strings.ReplaceAll(r.Comment(), "'", `\'`)
+	return strings.Join(append(words, `-m comment --comment "`+comment+`" -j`, actionSpecs[r.Action]), " ")
+}
+
+func option[T comparable](name string, m firewall.Match[T]) []string {
+	switch {
+	case !m.Set():
+		return nil
+	case m.Not:
+		return []string{"!", name, fmt.Sprint(m.Value)}
+	}
+	return []string{name, fmt.Sprint(m.Value)}
+}

@@ -1,0 +1,116 @@
+package iptables
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// container is the desired content of one CNI-DN chain. Attachments of one
+// container to one network share the chain, as they do under stock portmap.
+type container struct {
+	firewall.Publication
+	chain        Chain
+	addr         netip.Addr
+	rules, jumps []string
+}
+
+// containers returns the desired chains of a family, newest first.
+func containers(want firewall.State, family firewall.Family) []*container {
+	var list []*container
+	byOwner := map[portmap.Owner]*container{}
+	for _, p := range want.Publications {
+		for _, target := range p.Targets {
+			if p.Backend != firewall.IPTables || firewall.FamilyOf(target.Addr()) != family {
+				continue
+			}
+			c := byOwner[p.Owner]
+			if c == nil {
+				c = &container{Publication: p, chain: Chain{"nat", p.Owner.ChainName("DN-")}, addr: target.Addr()}
+				byOwner[p.Owner] = c
+				list = append(list, c)
+			}
+			c.rules = append(c.rules, portmap.ChainRules(p.Mappings, target, p.SNAT)...)
+			c.jumps = append(c.jumps, p.Owner.Jumps(p.Mappings)...)
+		}
+	}
+	return list
+}
+
+// diffPorts brings the containers' chains, and the order of the jumps to them,
+// in line. A chain that belongs to no publication or departure may be a stock
+// container's or that of an ADD under way, so it is outranked but not removed.
+func diffPorts(s *script, have Listing, want firewall.State, family firewall.Family) (unowned []Stock, lost []firewall.Publication) {
+	wanted := containers(want, family)
+	known := map[string]bool{}
+	for _, c := range wanted {
+		known[c.chain.Name] = true
+	}
+	gone := removeDeparted(s, have, want.Departures, known)
+	order := newJumpOrder(have[dnatChain].Rules, gone)
+	if retired := !usesIPTables(want, family) && have.has(guardChain); retired && len(order.byChain) == 0 {
+		removeHostportChains(s, have)
+	}
+
+	for _, c := range slices.Backward(wanted) {
+		what := fmt.Sprintf("port mappings of %s on %s", c.Owner.ContainerID, c.Owner.Network)
+		if !c.Opaque {
+			c.diff(s, have, order, what)
+		} else if len(have[c.chain].Rules) == 0 || len(order.byChain[c.chain.Name]) == 0 {
+			s.Note(firewall.Missing, what)
+			lost = append(lost, c.Publication)
+		}
+		// From here on, only newer containers may stay ahead of this one.
+		if order.promote(s, c.chain.Name, func(chain string) bool { return known[chain] }) {
+			s.Note(firewall.Shadowed, what)
+			s.Rewired = append(s.Rewired, c.addr)
+		}
+		known[c.chain.Name], gone[c.chain.Name] = false, true
+	}
+	return stockIn(have, func(chain string) bool { return gone[chain] }), lost
+}
+
+func (c *container) diff(s *script, have Listing, order *jumpOrder, what string) {
+	var present []string
+	for _, j := range order.byChain[c.chain.Name] {
+		present = append(present, j.spec)
+	}
+	sameRules := have.has(c.chain) && slices.Equal(c.rules, have[c.chain].Rules)
+	sameJumps := slices.Equal(slices.Sorted(slices.Values(present)), slices.Sorted(slices.Values(c.jumps)))
+	if sameRules && sameJumps {
+		return
+	}
+	if len(present) > len(c.jumps) {
+		s.Note(firewall.Duplicated, what)
+	} else {
+		s.Note(firewall.Missing, what)
+	}
+	s.Rewired = append(s.Rewired, c.addr)
+	if !sameRules {
+		s.replace(c.chain, c.rules)
+	}
+	if !sameJumps {
+		order.replace(s, c.chain.Name, c.jumps)
+	}
+}
+
+// removeHostportChains takes away the shared nat chains once the last network
+// has left this backend and no stock container uses them.
+func removeHostportChains(s *script, have Listing) {
+	if !have.has(dnatChain) {
+		return
+	}
+	for chain := range have {
+		if strings.HasPrefix(chain.Name, "CNI-DN-") && !s.removes(chain) {
+			return
+		}
+	}
+	s.Note(firewall.Stale, "CNI-HOSTPORT chains")
+	s.remove(have, dnatChain, "PREROUTING", "OUTPUT")
+	s.remove(have, masqChain, "POSTROUTING")
+	s.remove(have, setMarkChain)
+}

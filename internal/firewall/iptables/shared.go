@@ -1,0 +1,128 @@
+package iptables
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	goiptables "github.com/coreos/go-iptables/iptables"
+
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// The chains that stock portmap and firewall plugins share with us.
+var (
+	dnatChain    = Chain{"nat", portmap.DNATChain}
+	setMarkChain = Chain{"nat", portmap.SetMarkChain}
+	masqChain    = Chain{"nat", portmap.MasqChain}
+	forwardChain = Chain{"filter", "CNI-FORWARD"}
+)
+
+type sharedRule struct {
+	table string
+	portmap.Rule
+}
+
+func (r sharedRule) chain() Chain { return Chain{r.table, r.Chain} }
+
+// sharedSet is chains and rules that anyone may create and add to.
+type sharedSet struct {
+	chains []Chain
+	rules  []sharedRule
+}
+
+func sharedFor(base firewall.Base) sharedSet {
+	set := sharedSet{
+		chains: []Chain{forwardChain, {"filter", base.AdminChain}},
+		rules: []sharedRule{
+			{"filter", portmap.Rule{Chain: forwardChain.Name, First: true,
+				Spec: `-m comment --comment "CNI firewall plugin admin overrides" -j ` + base.AdminChain}},
+			{"filter", portmap.Rule{Chain: "FORWARD", First: true,
+				Spec: `-m comment --comment "CNI firewall plugin rules" -j ` + forwardChain.Name}},
+		},
+	}
+	if base.Backend == firewall.IPTables {
+		set.chains = append(set.chains, setMarkChain, masqChain, dnatChain)
+		for _, rule := range portmap.SharedRules(base.MarkBit) {
+			set.rules = append(set.rules, sharedRule{"nat", rule})
+		}
+	}
+	return set
+}
+
+// diffShared returns what is missing, and has s delete duplicates.
+func diffShared(s *script, have Listing, want firewall.State, family firewall.Family) (missing sharedSet) {
+	seenChains, seenRules := map[Chain]bool{}, map[sharedRule]bool{}
+	for _, base := range want.Bases {
+		if base.Family != family {
+			continue
+		}
+		set := sharedFor(base)
+		for _, chain := range set.chains {
+			if !seenChains[chain] && !have.has(chain) {
+				s.Note(firewall.Missing, "chain "+chain.String())
+				missing.chains = append(missing.chains, chain)
+			}
+			seenChains[chain] = true
+		}
+		for _, rule := range set.rules {
+			if seenRules[rule] {
+				continue
+			}
+			seenRules[rule] = true
+			s.dedupe(have, rule.chain(), rule.Spec)
+			if !slices.Contains(have[rule.chain()].Rules, rule.Spec) {
+				s.Note(firewall.Missing, "rule in "+rule.chain().String()+": "+rule.Spec)
+				s.Flushed = true
+				missing.rules = append(missing.rules, rule)
+			}
+		}
+	}
+	return missing
+}
+
+// ensure creates set. go-iptables takes no context, so a call that outlasts
+// ctx is abandoned.
+func (c command) ensure(ctx context.Context, set sharedSet) error {
+	if len(set.chains)+len(set.rules) == 0 {
+		return nil
+	}
+	done := make(chan error, 1)
+	go func() { done <- c.create(set) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return fmt.Errorf("%s: %w", c.name, context.Cause(ctx))
+	}
+}
+
+func (c command) create(set sharedSet) error {
+	protocol := goiptables.ProtocolIPv4
+	if c.family == firewall.IPv6 {
+		protocol = goiptables.ProtocolIPv6
+	}
+	ipt, err := goiptables.New(goiptables.IPFamily(protocol), goiptables.Path(c.path), goiptables.Timeout(lockWait))
+	if err != nil {
+		return fmt.Errorf("%s: %w", c.name, err)
+	}
+	for _, chain := range set.chains {
+		if err := ipt.NewChain(chain.Table, chain.Name); err != nil {
+			if exists, _ := ipt.ChainExists(chain.Table, chain.Name); !exists {
+				return fmt.Errorf("create chain %s: %w", chain, err)
+			}
+		}
+	}
+	for _, rule := range set.rules {
+		if rule.First {
+			err = ipt.InsertUnique(rule.table, rule.Chain, 1, Split(rule.Spec)...)
+		} else {
+			err = ipt.AppendUnique(rule.table, rule.Chain, Split(rule.Spec)...)
+		}
+		if err != nil {
+			return fmt.Errorf("add a rule to %s: %w", rule.chain(), err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,58 @@
+package iptables
+
+import (
+	"fmt"
+	"hash/fnv"
+	"os"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Stamp returns a value that changes when rules are added to or removed from
+// the legacy variant's tables. It starts no process. The nft variant needs
+// none: the nftables generation covers it.
+func Stamp() (uint64, error) {
+	hash := fnv.New64a()
+	for _, family := range []struct {
+		names         string
+		domain, level int
+	}{
+		{"/proc/net/ip_tables_names", unix.AF_INET, unix.IPPROTO_IP},
+		{"/proc/net/ip6_tables_names", unix.AF_INET6, unix.IPPROTO_IPV6},
+	} {
+		// Asking about a table that is not listed would create it.
+		names, err := os.ReadFile(family.names)
+		if err != nil && !os.IsNotExist(err) {
+			return 0, err
+		}
+		for name := range strings.FieldsSeq(string(names)) {
+			info, err := tableInfo(family.domain, family.level, name)
+			if err != nil {
+				return 0, fmt.Errorf("iptables table %s: %w", name, err)
+			}
+			hash.Write(info)
+		}
+	}
+	return hash.Sum64(), nil
+}
+
+// tableInfo returns the kernel's struct ipt_getinfo: the table's name, the
+// offsets of its built-in chains, its number of rules and its size.
+func tableInfo(domain, level int, table string) ([]byte, error) {
+	const soGetInfo, nameLen, infoLen = 64, 32, 84
+	fd, err := unix.Socket(domain, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	info, size := make([]byte, infoLen), uint32(infoLen)
+	copy(info[:nameLen-1], table)
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), soGetInfo,
+		uintptr(unsafe.Pointer(&info[0])), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
+		return nil, errno
+	}
+	return info, nil
+}

@@ -1,0 +1,165 @@
+package iptables
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+var postrouting = Chain{"nat", "POSTROUTING"}
+
+// Stock is a container as its stock portmap and masquerade rules describe it.
+type Stock struct {
+	Owner    portmap.Owner
+	Addrs    []netip.Addr
+	Mappings []portmap.Mapping
+}
+
+// stockIn finds containers by the comments that stock plugins write, and
+// passes over those whose port chain skip selects.
+func stockIn(have Listing, skip func(chain string) bool) []Stock {
+	var found []Stock
+	seen := map[string]bool{}
+	for _, spec := range slices.Concat(have[dnatChain].Rules, have[postrouting].Rules) {
+		chain := target(spec)
+		if seen[chain] || skip(chain) {
+			continue
+		}
+		seen[chain] = true
+		args := Split(spec)
+		var stock Stock
+		comment := strings.TrimPrefix(args.Value("--comment"), "dnat ")
+		if _, err := fmt.Sscanf(comment, "name: %q id: %q", &stock.Owner.Network, &stock.Owner.ContainerID); err != nil {
+			continue
+		}
+		switch chain {
+		case stock.Owner.ChainName("DN-"):
+			stock.Mappings, stock.Addrs = mappingsIn(have[Chain{"nat", chain}].Rules)
+		case stock.Owner.ChainName(""):
+			if source, err := netip.ParsePrefix(args.Value("-s")); err == nil {
+				stock.Addrs = []netip.Addr{source.Addr()}
+			}
+		default:
+			continue
+		}
+		found = mergeStock(found, []Stock{stock})
+	}
+	return found
+}
+
+func mappingsIn(rules []string) (mappings []portmap.Mapping, addrs []netip.Addr) {
+	for _, spec := range rules {
+		args := Split(spec)
+		to, err := netip.ParseAddrPort(args.Value("--to-destination"))
+		port, portErr := strconv.ParseUint(args.Value("--dport"), 10, 16)
+		if err != nil || portErr != nil {
+			continue
+		}
+		hostIP := firewall.FamilyOf(to.Addr()).Unspecified()
+		if only, err := netip.ParsePrefix(args.Value("-d")); err == nil {
+			hostIP = only.Addr()
+		}
+		mappings = append(mappings, portmap.Mapping{
+			Protocol: portmap.Protocol(args.Value("-p")), HostIP: hostIP, HostPort: uint16(port), ContainerPort: to.Port(),
+		})
+		if !slices.Contains(addrs, to.Addr()) {
+			addrs = append(addrs, to.Addr())
+		}
+	}
+	return mappings, addrs
+}
+
+func mergeStock(into, more []Stock) []Stock {
+	for _, stock := range more {
+		i := slices.IndexFunc(into, func(s Stock) bool { return s.Owner == stock.Owner })
+		if i < 0 {
+			into = append(into, stock)
+			continue
+		}
+		into[i].Mappings = append(into[i].Mappings, stock.Mappings...)
+		for _, addr := range stock.Addrs {
+			if !slices.Contains(into[i].Addrs, addr) {
+				into[i].Addrs = append(into[i].Addrs, addr)
+			}
+		}
+	}
+	return into
+}
+
+// removeDeparted deletes the departed containers' rules, except chains that
+// are still in use, and returns the names of the chains that it deleted.
+func removeDeparted(s *script, have Listing, departures []firewall.Departure, inUse map[string]bool) map[string]bool {
+	gone := map[string]bool{}
+	for _, d := range departures {
+		remove := func(prefix, parent, what string) {
+			chain := Chain{"nat", d.Owner.ChainName(prefix)}
+			if !have.has(chain) || inUse[chain.Name] || gone[chain.Name] {
+				return
+			}
+			gone[chain.Name] = true
+			s.Note(firewall.Stale, fmt.Sprintf("%s of %s on %s", what, d.Owner.ContainerID, d.Owner.Network))
+			s.remove(have, chain, parent)
+			_, addrs := mappingsIn(have[chain].Rules)
+			s.Rewired = append(s.Rewired, addrs...)
+		}
+		remove("DN-", dnatChain.Name, "port mappings")
+		if !d.Stock {
+			continue
+		}
+		remove("", postrouting.Name, "masquerade rules")
+		for _, addr := range d.Addrs {
+			for _, spec := range stockForwardRules(addr) {
+				if gone[spec] {
+					continue
+				}
+				gone[spec] = true
+				for range have.count(forwardChain, spec) {
+					s.Note(firewall.Stale, "forward rules of "+addr.String())
+					s.edit("-D", forwardChain, spec)
+				}
+			}
+		}
+	}
+	return gone
+}
+
+// stockForwardRules returns what the stock firewall plugin adds for an address.
+func stockForwardRules(addr netip.Addr) []string {
+	host := netip.PrefixFrom(addr, addr.BitLen()).String()
+	return []string{
+		"-d " + host + " -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
+		"-s " + host + " -j ACCEPT",
+	}
+}
+
+// AddStockMasquerade writes the rules that a stock plugin with ipMasq would
+// have written for the container's addresses, so that its DEL finds them.
+func AddStockMasquerade(ctx context.Context, owner portmap.Owner, addrs []netip.Prefix) error {
+	chain := Chain{"nat", owner.ChainName("")}
+	comment := " -m comment --comment " + strconv.Quote(fmt.Sprintf("name: %q id: %q", owner.Network, owner.ContainerID))
+	for _, addr := range addrs {
+		family := firewall.FamilyOf(addr.Addr())
+		c, err := find(family)
+		if err != nil {
+			return err
+		}
+		set := sharedSet{chains: []Chain{chain}}
+		for _, rule := range []portmap.Rule{
+			{Chain: chain.Name, Spec: "-d " + addr.Masked().String() + comment + " -j ACCEPT"},
+			{Chain: chain.Name, Spec: "! -d " + family.Multicast().String() + comment + " -j MASQUERADE"},
+			{Chain: postrouting.Name, Spec: "-s " + addr.Addr().String() + comment + " -j " + chain.Name},
+		} {
+			set.rules = append(set.rules, sharedRule{"nat", rule})
+		}
+		if err := c.ensure(ctx, set); err != nil {
+			return err
+		}
+	}
+	return nil
+}

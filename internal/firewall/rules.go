@@ -1,0 +1,252 @@
+package firewall
+
+import (
+	"cmp"
+	"net/netip"
+	"strings"
+
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Stage is the place in the packet path where a rule acts.
+type Stage int
+
+const (
+	// Arrival is prerouting, before any address translation.
+	Arrival Stage = iota
+	// Guard is forwarding, before any filter chain can accept the packet.
+	Guard
+	// Admit is the FORWARD chain of the iptables filter table. No other table
+	// can undo a drop there, so these rules go to iptables on both backends.
+	Admit
+	// SourceNAT is postrouting.
+	SourceNAT
+)
+
+// Conn is a condition on a packet's connection.
+type Conn int
+
+// The conditions.
+const (
+	AnyConn Conn = iota
+	// Mapped is either direction of a connection to a mapped port.
+	Mapped
+	// MappedInbound is the client's direction of such a connection.
+	MappedInbound
+	// Solicited is Mapped, or part of an existing connection.
+	Solicited
+	Unsolicited
+	Invalid
+)
+
+// Action is what a rule does.
+type Action int
+
+// The actions.
+const (
+	Accept Action = iota
+	Drop
+	Return
+	Masquerade
+	ClampMSS
+	SetMark
+)
+
+// Mark asks for masquerading. It is the stock plugin's default bit.
+const Mark uint32 = 1 << portmap.DefaultMarkBit
+
+// Match is a condition on one value. Its zero value matches everything.
+type Match[T comparable] struct {
+	Value T
+	Not   bool
+}
+
+// Set reports whether m is a condition at all.
+func (m Match[T]) Set() bool {
+	var zero T
+	return m.Value != zero
+}
+
+func is[T comparable](v T) Match[T]  { return Match[T]{Value: v} }
+func not[T comparable](v T) Match[T] { return Match[T]{Value: v, Not: true} }
+
+// Rule is one rule of a network, in terms that both backends can express.
+type Rule struct {
+	Stage Stage
+	// Subnet is the segment that the rule serves.
+	Subnet   netip.Prefix
+	Purpose  string
+	Src, Dst Match[netip.Prefix]
+	In, Out  Match[string]
+	Conn     Conn
+	// FromHost matches a source address of the host's own.
+	FromHost bool
+	Marked   bool
+	Action   Action
+}
+
+// Comment identifies the rule to a reader, and its subnet to a later Sync.
+func (r Rule) Comment() string { return r.Subnet.String() + " " + r.Purpose }
+
+var loopback = netip.MustParsePrefix("127.0.0.0/8")
+
+// Rules returns the rules that backend holds, in order within each stage.
+func (s State) Rules(backend Backend) []Rule {
+	var all, policy []Rule
+	for _, base := range s.Bases {
+		if base.Backend == backend && base.Family == IPv4 {
+			all = append(all, loopbackRules()...)
+		}
+	}
+	for _, segment := range s.Segments {
+		if backend == IPTables {
+			all = append(all, segment.own(Admit, segment.admitRules())...)
+		}
+		if segment.Backend == backend {
+			all = append(all, segment.own(Guard, segment.hygieneRules())...)
+			all = append(all, segment.own(SourceNAT, segment.natRules())...)
+			// These end the chain for an allowed client, so they go last.
+			policy = append(policy, segment.own(Guard, segment.policyRules())...)
+		}
+	}
+	var rules []Rule
+	seen := map[Rule]bool{}
+	for _, rule := range append(all, policy...) {
+		if !seen[rule] {
+			seen[rule] = true
+			rules = append(rules, rule)
+		}
+	}
+	return rules
+}
+
+// loopbackRules restores the check that route_localnet turns off. They act
+// before DNAT, so a port mapped on 127.0.0.1 is closed to the outside as well,
+// while replies to the host's own clients still carry the link's address.
+func loopbackRules() []Rule {
+	rule := Rule{Stage: Arrival, Subnet: loopback, Purpose: "stays on this host", In: not("lo"), Action: Drop}
+	to, from := rule, rule
+	to.Dst, from.Src = is(loopback), is(loopback)
+	return []Rule{to, from}
+}
+
+func (s Segment) own(stage Stage, rules []Rule) []Rule {
+	for i := range rules {
+		rules[i].Stage, rules[i].Subnet = stage, s.Subnet
+	}
+	return rules
+}
+
+func (s Segment) to(purpose string, conn Conn, action Action) Rule {
+	return Rule{Purpose: purpose, Dst: is(s.Subnet), Out: is(s.Link), Conn: conn, Action: action}
+}
+
+func (s Segment) from(purpose string, conn Conn, action Action) Rule {
+	return Rule{Purpose: purpose, Src: is(s.Subnet), In: is(s.Link), Conn: conn, Action: action}
+}
+
+// outside narrows r to packets that do not come from the segment. The link is
+// the better witness, since a source address can be forged.
+func (s Segment) outside(r Rule) Rule {
+	if s.Link != "" {
+		r.In = not(s.Link)
+	} else {
+		r.Src = not(s.Subnet)
+	}
+	return r
+}
+
+func (s Segment) admitRules() []Rule {
+	switch {
+	case !s.Outbound:
+		return []Rule{s.from("mapped ports", Mapped, Accept), s.to("mapped ports", Mapped, Accept)}
+	case s.Ingress == IngressOpen:
+		return []Rule{s.from("outbound", AnyConn, Accept), s.to("ingress open", AnyConn, Accept)}
+	}
+	return []Rule{s.from("outbound", AnyConn, Accept), s.to("replies and mapped ports", Solicited, Accept)}
+}
+
+func (s Segment) hygieneRules() []Rule {
+	conn := Mapped
+	if s.Routed {
+		conn = AnyConn
+	}
+	rules := []Rule{s.from("MSS fits the route", conn, ClampMSS), s.to("MSS fits the route", conn, ClampMSS)}
+	if s.Routed || (s.Indirect && s.Link != "") {
+		// NAT skips invalid packets, which would leave with the private source.
+		invalid := s.from("invalid packets", Invalid, Drop)
+		invalid.Out = not(s.Link)
+		rules = append(rules, invalid)
+	}
+	if s.KeepSourceOn != "" {
+		mark := s.to("replies would bypass the host", MappedInbound, SetMark)
+		mark.In = not(s.KeepSourceOn)
+		rules = append(rules, mark)
+	}
+	return rules
+}
+
+func (s Segment) policyRules() []Rule {
+	var rules []Rule
+	if s.Ingress == IngressPublished {
+		rules = append(rules, s.outside(s.to("ingress published", Unsolicited, Drop)))
+	}
+	if len(s.AllowFrom) == 0 {
+		return rules
+	}
+	for _, source := range s.AllowFrom {
+		if FamilyOf(source.Addr()) != FamilyOf(s.Subnet.Addr()) {
+			continue
+		}
+		allow := s.to("allowFrom", MappedInbound, Return)
+		if source.Bits() > 0 {
+			allow.Src = is(source)
+		}
+		rules = append(rules, allow)
+	}
+	refuse := s.to("not in allowFrom", MappedInbound, Drop)
+	if s.Routed {
+		refuse = s.outside(refuse) // neighbours can connect directly anyway
+	}
+	return append(rules, refuse)
+}
+
+func (s Segment) natRules() []Rule {
+	var rules []Rule
+	mapped := func(purpose string, narrow func(*Rule)) {
+		rule := s.to(purpose, MappedInbound, Masquerade)
+		narrow(&rule)
+		rules = append(rules, rule)
+	}
+	switch {
+	case s.KeepSourceOn != "":
+		mapped("replies would bypass the host", func(r *Rule) { r.Marked = true })
+		mapped("the host's own clients", func(r *Rule) { r.FromHost = true })
+	case s.Indirect:
+		mapped("replies would bypass the host", func(*Rule) {})
+	case s.Backend == IPTables:
+		// Each container's own chain marks what CNI-HOSTPORT-MASQ masquerades.
+	case s.SNAT == portmap.SNATAll:
+		mapped("masqAll", func(*Rule) {})
+	case s.SNAT == portmap.SNATHairpin:
+		// No link: a packet that is bridged back has none in postrouting.
+		mapped("hairpin", func(r *Rule) { r.Src, r.Out = is(cmp.Or(s.Peers, s.Subnet)), Match[string]{} })
+		if s.Subnet.Addr().Is4() {
+			mapped("localhost", func(r *Rule) { r.Src = is(loopback) })
+		}
+	}
+	if s.Masquerade {
+		group := FamilyOf(s.Subnet.Addr()).Multicast()
+		rules = append(rules,
+			Rule{Purpose: "multicast keeps its source", Src: is(s.Subnet), Dst: is(group), Action: Return},
+			Rule{Purpose: "ipMasq", Src: is(s.Subnet), Dst: not(s.Subnet), Out: not(s.Link), Action: Masquerade})
+	}
+	return rules
+}
+
+// SubnetOf returns the subnet that a rule's Comment names, if any.
+func SubnetOf(comment string) netip.Prefix {
+	text, _, _ := strings.Cut(comment, " ")
+	subnet, _ := netip.ParsePrefix(text)
+	return subnet
+}

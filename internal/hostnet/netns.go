@@ -1,0 +1,102 @@
+package hostnet
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+
+	"github.com/containernetworking/plugins/pkg/ns"
+	"golang.org/x/sys/unix"
+)
+
+// uniqueFloor is the least NSID that we assign. The kernel counts up from 0 and
+// reuses a dead namespace's number at once; a random large one is not reused,
+// so it identifies a namespace for good.
+const uniqueFloor NSID = 1 << 30
+
+// ErrHostNetns reports a path that leads to the caller's own namespace.
+var ErrHostNetns = errors.New("is the host's own network namespace")
+
+// Netns is a container's open network namespace.
+type Netns struct {
+	Sandbox
+	handle ns.NetNS
+}
+
+// OpenNetns opens and identifies the network namespace at path.
+func OpenNetns(path string) (*Netns, error) {
+	handle, err := ns.GetNS(path)
+	if err != nil {
+		return nil, fmt.Errorf("is not a network namespace: %w", err)
+	}
+	n := &Netns{Sandbox{Path: path}, handle}
+	if err := n.identify(); err != nil {
+		n.Close()
+		return nil, err
+	}
+	return n, nil
+}
+
+func (n *Netns) identify() (err error) {
+	fd := int(n.handle.Fd())
+	if kind, err := unix.IoctlRetInt(fd, unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
+		return errors.New("is not a network namespace")
+	}
+	var st unix.Stat_t
+	if err := unix.Fstat(fd, &st); err != nil {
+		return err
+	}
+	if st.Ino == HostInode() {
+		return ErrHostNetns
+	}
+	if n.NSID, err = ensureNSID(fd); err != nil || n.NSID >= uniqueFloor {
+		return err
+	}
+	n.Cookie = st.Ino // reused in time, but all that kernels before 5.14 offer
+	return n.do(func() error {
+		socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		if cookie, err := unix.GetsockoptUint64(socket, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE); err == nil {
+			n.Cookie = cookie
+		}
+		return unix.Close(socket)
+	})
+}
+
+// ensureNSID returns the ID of the namespace open at fd, assigning one if need be.
+func ensureNSID(fd int) (NSID, error) {
+	for range 8 {
+		id, err := nsidOf(fd)
+		if err != nil || id != here {
+			return id, err
+		}
+		// EEXIST: the number is taken, or someone else has just assigned one.
+		if err := setNSID(fd, uniqueFloor+rand.N(uniqueFloor-1)); err != nil && !errors.Is(err, unix.EEXIST) {
+			return here, fmt.Errorf("assign a namespace ID: %w", err)
+		}
+	}
+	return here, errors.New("the kernel keeps refusing a namespace ID")
+}
+
+// HostInode returns the inode of the caller's network namespace, or 0.
+func HostInode() uint64 {
+	var st unix.Stat_t
+	// Not /proc/self: the main thread may be on loan to another namespace.
+	_ = unix.Stat("/proc/thread-self/ns/net", &st)
+	return st.Ino
+}
+
+// Close lets go of the namespace. It accepts nil.
+func (n *Netns) Close() {
+	if n != nil {
+		_ = n.handle.Close()
+	}
+}
+
+// do runs f on a thread inside the namespace. The NSID requests of this package
+// must not be made from there.
+func (n *Netns) do(f func() error) error {
+	return n.handle.Do(func(ns.NetNS) error { return f() })
+}
