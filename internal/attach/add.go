@@ -1,0 +1,327 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+
+	current "github.com/containernetworking/cni/pkg/types/100"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conntrack"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/pkg/chain"
+	"nomad-bridge-cni/pkg/result"
+)
+
+// addition is one ADD. Its methods run under the attachment's lock.
+type addition struct {
+	*Engine
+	*plan
+	netns *hostnet.Netns
+	// prev is the result of plugins that ran before ours, or nil.
+	prev *current.Result
+	// prefer holds addresses that the attachment had in an earlier life.
+	prefer []netip.Addr
+	// dropIn is set if the list arrives one call at a time.
+	dropIn []config.Object
+}
+
+// Add attaches a container and returns the result to print. If it fails, nothing
+// is left. If it is repeated, it returns the same result.
+func (e *Engine) Add(ctx context.Context, cfg *config.Network, call config.Call) (*current.Result, error) {
+	return e.add(ctx, e.plan(ctx, cfg, call), nil)
+}
+
+func (e *Engine) add(ctx context.Context, p *plan, dropIn []config.Object) (*current.Result, error) {
+	netns, err := openNetns(p.call)
+	if err != nil {
+		return nil, err
+	}
+	defer netns.Close()
+	a := &addition{Engine: e, plan: p, netns: netns, dropIn: dropIn}
+	if a.prev, err = prevResult(p.cfg); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(p.fault, p.findDelegates()); err != nil {
+		return nil, err
+	}
+	held, err := e.lockAttachment(ctx, p.key())
+	if err != nil {
+		return nil, err
+	}
+	defer held.Remove()
+	e.sweep(ctx, p.key())
+
+	rec, err := a.recall(ctx)
+	switch {
+	case err != nil:
+	case rec != nil:
+		err = a.repeat(ctx, rec)
+	default:
+		rec, err = a.build(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	res, err := result.Decode(rec.Result)
+	if err != nil {
+		return nil, err
+	}
+	return result.Advertise(res, rec.Advertise), nil
+}
+
+func prevResult(cfg *config.Network) (*current.Result, error) {
+	if cfg.PrevResult == nil {
+		return nil, nil
+	}
+	prev, err := result.Decode(cfg.PrevResult)
+	if err != nil {
+		return nil, cnierr.Decode.Errorf("prevResult: %w; pass the result of the previous plugin or ADD", err)
+	}
+	return prev, nil
+}
+
+// recall returns the attachment's record if it still stands. Otherwise it clears
+// away whatever an earlier call left, and returns nil.
+func (a *addition) recall(ctx context.Context) (*ledger.Record, error) {
+	rec, unfinished, err := a.load(a.key())
+	switch {
+	case err != nil:
+		a.Log.Warn("rebuilding the attachment", "error", err)
+		rec, err = a.infer(a.plan, a.netns, true)
+		if err != nil {
+			return nil, err
+		}
+	case rec == nil:
+		return nil, nil
+	case unfinished:
+	case !rec.Sandbox.Is(a.netns.Sandbox) && rec.Alive():
+		return nil, stillHeld(rec.ContainerID, rec.Advertised())
+	case rec.Network.Name != a.cfg.Name && rec.Alive():
+		return nil, cnierr.InterfaceExists.Errorf("%s already attaches this container to network %s; choose another CNI_IFNAME, or DEL that first",
+			rec.IfName, rec.Network.Name)
+	case rec.Sandbox.Is(a.netns.Sandbox) && verify(rec) == nil:
+		return rec, nil
+	}
+	a.prefer = rec.Addrs()
+	// What a delegate cannot undo need not stop a new ADD. An interface that is
+	// left does, in build.
+	err = a.teardown(ctx, rec, a.call.Netns)
+	if cnierr.CodeOf(err) == cnierr.Retry && a.Store.Has(ledger.Ready, a.key()) {
+		return nil, err
+	}
+	a.tolerate("cannot undo all of an earlier call", err)
+	return nil, nil
+}
+
+func stillHeld(containerID string, addr netip.Addr) error {
+	return cnierr.AddressTaken.Errorf("container %s still has %s in its previous network namespace, which a process or a mount keeps alive; "+
+		"a new one would get an address where nothing listens. Stop the container's old processes (see `lsns -t net`), or DEL it first",
+		containerID, addr)
+}
+
+// repeat serves an ADD for an attachment that stands. It counts as the newest.
+func (a *addition) repeat(ctx context.Context, rec *ledger.Record) error {
+	before := *rec
+	if rec.DropIn == nil && !rec.Ports.Opaque && rec.Network.Backend == a.backend && !slices.Equal(rec.Ports.Mappings, a.request.Mappings) {
+		res, err := result.Decode(rec.Result)
+		if err == nil {
+			err = a.describePolicy(a.plan, rec, a.netns, res)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	var forwards firewall.Forwards
+	err := a.locked(ctx, func(h *host) (err error) {
+		if err := h.admit(ctx, a.plan, rec); err != nil {
+			return err
+		}
+		rec.Order = now()
+		forwards, err = h.publish(ctx, rec, &before)
+		return err
+	})
+	if err == nil {
+		a.tolerate("cannot clear stale UDP flows", conntrack.Evict(udpScope(rec), misdirected(forwards, nil)))
+	}
+	return err
+}
+
+// build makes a new attachment, and tries again where it can remove the cause of
+// a failure.
+func (a *addition) build(ctx context.Context) (rec *ledger.Record, err error) {
+	for _, name := range a.names() {
+		if have, err := a.netns.Link(name); err != nil {
+			return nil, err
+		} else if have != nil {
+			return nil, cnierr.InterfaceExists.Errorf("the container already has an interface %s that this plugin did not make; "+
+				"remove it, or choose another CNI_IFNAME", name)
+		}
+	}
+	if err := a.claimAddresses(ctx); err != nil {
+		return nil, err
+	}
+	const attempts = 6
+	for attempt := range attempts {
+		if rec, err = a.attempt(ctx); err == nil || ctx.Err() != nil {
+			break
+		}
+		switch {
+		case len(a.prefer) > 0 && strings.Contains(err.Error(), "requested"):
+			a.prefer = nil // someone else has taken the old address
+		case errors.Is(err, errDuplicate) && len(a.request.Addrs) == 0 && attempt < 2:
+		case strings.Contains(err.Error(), "no IP addresses available"):
+			// With nothing to reclaim, another call may just have done so.
+			if a.reclaim(ctx, a.network) == 0 && attempt > 0 {
+				return nil, cnierr.NoAddress.Errorf("%w; every address has a running owner, so widen the range or stop some containers", err)
+			}
+		default:
+			return nil, err
+		}
+	}
+	return rec, err
+}
+
+// attempt is one transaction: intent, delegates, commit; or else rollback.
+func (a *addition) attempt(ctx context.Context) (rec *ledger.Record, err error) {
+	rec = a.record(a.netns.Sandbox, a.prefer)
+	rec.DropIn = a.dropIn
+	if rec.Before, err = a.netns.Indexes(); err != nil {
+		return nil, err
+	}
+	watch := conntrack.StartWatch(udpScope(rec))
+	defer watch.Close()
+	err = a.locked(ctx, func(h *host) error {
+		if err := h.admit(ctx, a.plan, rec); err != nil {
+			return err
+		}
+		if err := h.prepare(ctx, a.network, rec.Key()); err != nil {
+			return err
+		}
+		if err := h.mendLeases(ctx, a.network); err != nil {
+			return err
+		}
+		return h.Store.Put(ledger.Pending, rec)
+	})
+	if err != nil {
+		return nil, err
+	}
+
+	res, err := a.run(ctx, rec)
+	if err == nil {
+		err = a.commit(ctx, rec, res, watch)
+	}
+	if err != nil {
+		ctx, cancel := a.afterwards(ctx)
+		defer cancel()
+		return nil, errors.Join(err, a.teardown(ctx, rec, a.call.Netns))
+	}
+	return rec, nil
+}
+
+// run calls the delegates. If it fails, rec.Steps is what remains to be undone.
+func (a *addition) run(ctx context.Context, rec *ledger.Record) (*current.Result, error) {
+	steps := rec.Steps
+	rec.Steps = nil
+	if err := a.acquireHostLinks(ctx, a.plan, rec); err != nil {
+		return nil, err
+	}
+	if err := a.netns.LoopbackUp(); err != nil {
+		return nil, err
+	}
+	restore := func() error { return nil }
+	runner := a.runner(rec, a.call.Netns)
+	runner.BeforeAdd = func(step chain.Step) (err error) {
+		if err := restore(); err != nil {
+			return err
+		}
+		if l := a.link(step.IfName); l != nil && l.Type == step.Type && l.ignoresRouters() {
+			restore, err = a.netns.IgnoreRouters()
+		}
+		return err
+	}
+	res, err := runner.Add(ctx, steps, a.prev)
+	if failure, ok := errors.AsType[*chain.Error](err); ok {
+		rec.Steps = failure.Left
+	} else {
+		rec.Steps = steps
+	}
+	return res, errors.Join(err, restore())
+}
+
+var errDuplicate = errors.New("IPAM gave out an address that is in use")
+
+// commit describes what the delegates built, and publishes it.
+func (a *addition) commit(ctx context.Context, rec *ledger.Record, res *current.Result, watch *conntrack.Watch) error {
+	if err := a.settle(ctx, a.netns, res); err != nil {
+		return err
+	}
+	if err := a.describe(a.plan, rec, a.netns, res); err != nil {
+		return err
+	}
+	if err := a.introduce(ctx, rec); err != nil {
+		return err
+	}
+	var forwards firewall.Forwards
+	err := a.locked(ctx, func(h *host) (err error) {
+		if err := h.checkUnique(ctx, rec); err != nil {
+			return err
+		}
+		rec.Order = now()
+		forwards, err = h.publish(ctx, rec, nil)
+		return err
+	})
+	if err == nil {
+		err = context.Cause(ctx) // a runtime that has given up expects nothing to remain
+	}
+	if err != nil {
+		return err
+	}
+	a.tolerate("cannot clear stale UDP flows", watch.Evict(misdirected(forwards, nil)))
+	return a.Store.Delete(ledger.Pending, rec.Key())
+}
+
+// introduce makes the container known to its neighbours, the host among them.
+func (a *addition) introduce(ctx context.Context, rec *ledger.Record) error {
+	for _, iface := range rec.Interfaces {
+		l := a.link(iface.Name)
+		if l == nil || iface.Index == 0 || len(iface.Addrs) == 0 {
+			continue
+		}
+		ipv6 := iface.Addrs[len(iface.Addrs)-1].Addr().Is6()
+		hostSide := iface.HostLink
+		switch {
+		case l.bridge != nil:
+			hostSide = l.GatewayLink()
+			a.tolerate("cannot announce the container", a.netns.Announce(iface.LinkID, ipv6))
+		case l.Type == config.TypePTP && len(iface.Ports) > 0:
+			hostSide = iface.Ports[0].Name
+		case l.hostLink != nil:
+			if err := routeToHost(a.netns, rec, iface); err != nil {
+				return err
+			}
+		}
+		if hostSide == "" {
+			continue
+		}
+		hostnet.ForgetNeighbours(hostSide, iface.Addrs)
+		if ipv6 && (l.Gateway || l.hostLink != nil) {
+			a.tolerate("IPv6 is not ready", hostnet.AwaitLinkLocal(ctx, hostSide))
+		}
+	}
+	return nil
+}
+
+// now is the time since boot, which unlike the clock never steps back.
+func now() int64 {
+	var ts unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &ts) // it cannot fail for this clock
+	return ts.Nano()
+}

@@ -1,0 +1,156 @@
+package attach
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/pkg/lock"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// rival is a running container that has one of an attachment's host ports.
+type rival struct {
+	mapping portmap.Mapping
+	owner   string
+}
+
+// rivals returns the first contested mapping of each.
+func (o *outcome) rivals(rec *ledger.Record) []rival {
+	rivals := recordedRivals(rec, o.live)
+	for _, stock := range o.unowned {
+		known := slices.ContainsFunc(slices.Concat(o.live, o.pending), func(r *ledger.Record) bool { return r.Owner() == stock.Owner })
+		m, contested := firstConflict(rec, stock.Mappings, nil)
+		if known || !contested {
+			continue
+		}
+		if slices.ContainsFunc(stock.Addrs, func(a netip.Addr) bool { return o.orphaned(netip.PrefixFrom(a, a.BitLen()), rec) }) {
+			rivals = append(rivals, rival{m, fmt.Sprintf("container %s on network %s, which stock plugins attached", stock.Owner.ContainerID, stock.Owner.Network)})
+		}
+	}
+	return rivals
+}
+
+func recordedRivals(rec *ledger.Record, others []*ledger.Record) (rivals []rival) {
+	for _, other := range others {
+		if m, contested := firstConflict(rec, other.Ports.Mappings, other.Network.Bases); contested && other.Key() != rec.Key() {
+			rivals = append(rivals, rival{m, other.String()})
+		}
+	}
+	return rivals
+}
+
+// firstConflict returns a mapping of rec that collides with one of theirs, in a
+// family that both sides have. Nil bases stand for every family.
+func firstConflict(rec *ledger.Record, theirs []portmap.Mapping, bases []firewall.Base) (portmap.Mapping, bool) {
+	byPort := map[uint16][]portmap.Mapping{}
+	for _, m := range theirs {
+		byPort[m.HostPort] = append(byPort[m.HostPort], m)
+	}
+	for _, base := range rec.Network.Bases {
+		if bases != nil && !slices.ContainsFunc(bases, func(b firewall.Base) bool { return b.Family == base.Family }) {
+			continue
+		}
+		family := base.Family.Unspecified()
+		for _, m := range rec.Ports.Mappings {
+			if m.Serves(family) && slices.ContainsFunc(byPort[m.HostPort], func(o portmap.Mapping) bool { return o.Serves(family) && m.Conflicts(o) }) {
+				return m, true
+			}
+		}
+	}
+	return portmap.Mapping{}, false
+}
+
+// refusePorts fails if a running container, or an ADD under way, has one of rec's
+// host ports.
+func (h *host) refusePorts(ctx context.Context, rec *ledger.Record) error {
+	pending, _, err := h.Store.All(ledger.Pending)
+	if err != nil {
+		return err
+	}
+	rivals := recordedRivals(rec, slices.DeleteFunc(pending, func(other *ledger.Record) bool {
+		held, err := lock.Try(h.Store.AttachmentLock(other.Key()))
+		if err == nil {
+			held.Remove()
+		}
+		return err == nil || other.Order != 0 // abandoned, or on its way out
+	}))
+	if len(rivals) == 0 && h.digest.Contested(rec.Key(), rec.Ports.Mappings) {
+		out, err := h.reconcile(ctx, pass{wanted: rec.Network.Name})
+		if err != nil {
+			return err
+		}
+		rivals = out.rivals(rec)
+	}
+	if len(rivals) > 0 {
+		return cnierr.PortTaken.Errorf(`host port %s belongs to %s; stop that container, choose another port, or set "portConflict": "newest"`,
+			rivals[0].mapping, rivals[0].owner)
+	}
+	return nil
+}
+
+// checkPools fails if n cannot coexist with a network that has running
+// containers. It returns the idle networks that stand in its way.
+func (w *world) checkPools(n ledger.Network, self ledger.Key) (idle []ledger.Network, err error) {
+	for _, rec := range slices.Concat(w.live, w.pending) {
+		if err := clash(n, rec.Network); err != nil && rec.Key() != self {
+			return nil, err
+		}
+	}
+	for _, other := range w.networks {
+		if other.Name != n.Name && clash(n, other) != nil {
+			idle = append(idle, other)
+		}
+	}
+	return idle, nil
+}
+
+func clash(n, other ledger.Network) error {
+	for _, a := range n.Pools {
+		for _, b := range other.Pools {
+			for _, ra := range a.Ranges {
+				for _, rb := range b.Ranges {
+					if why := rangeClash(a, b, ra, rb); why != "" {
+						return cnierr.Config.Errorf("subnet %s of network %s and subnet %s of network %s, which has running containers, %s",
+							ra.Subnet, n.Name, rb.Subnet, other.Name, why)
+					}
+				}
+			}
+		}
+	}
+	return nil
+}
+
+func rangeClash(a, b ledger.Pool, ra, rb config.Range) string {
+	inOther := func(p ledger.Pool, r config.Range) bool {
+		return slices.ContainsFunc(p.Ranges, func(o config.Range) bool { return o.Subnet == r.Subnet })
+	}
+	switch {
+	case a.Dir != "" && b.Dir != "" && a.Dir != b.Dir && ra.Overlaps(rb):
+		return "overlap with separate leases, so two containers could get one address; give each network its own subnet or range"
+	case a.Routed && b.Routed && a.Link != b.Link && ra.Subnet.Overlaps(rb.Subnet):
+		return "overlap on different links, so only one could be routed; choose another subnet, or stop those containers first"
+	case a.Routed && b.Routed && a.Link == b.Link && a.Link != "" && ra.First.Is4() && rb.First.Is4() && !inOther(b, ra) && !inOther(a, rb):
+		return fmt.Sprintf(`would share bridge %s, which holds one IPv4 gateway; set "bridge" to another name`, a.Link)
+	}
+	return ""
+}
+
+// holderOf returns the record, other than self's, that has addr on the network.
+func (e *Engine) holderOf(holders map[netip.Addr]ledger.Key, addr netip.Addr, self ledger.Key) *ledger.Record {
+	key, held := holders[addr]
+	if !held || key == self {
+		return nil
+	}
+	rec, _ := e.Store.Get(ledger.Ready, key)
+	return rec
+}
+
+func addressTaken(addr netip.Addr, owner string) error {
+	return cnierr.AddressTaken.Errorf("address %s belongs to %s, which is still running; stop it, or ask for another address", addr, owner)
+}

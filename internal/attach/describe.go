@@ -1,0 +1,236 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/pkg/portmap"
+	"nomad-bridge-cni/pkg/result"
+)
+
+// settle waits until the container's IPv6 addresses work, and adds those that
+// it configured by itself to res.
+func (p *plan) settle(ctx context.Context, netns *hostnet.Netns, res *current.Result) error {
+	for _, l := range p.links {
+		static := slices.ContainsFunc(result.Addresses(res, l.name), func(a netip.Prefix) bool { return a.Addr().Is6() })
+		if l.slaac == 0 && !static {
+			continue
+		}
+		have, err := netns.Link(l.name)
+		at := slices.IndexFunc(res.Interfaces, func(i *current.Interface) bool { return i.Name == l.name && i.Sandbox != "" })
+		if have == nil || at < 0 {
+			return err
+		}
+		learned, err := netns.SettleIPv6(ctx, have, l.slaac)
+		if err != nil {
+			return cnierr.NoAddress.Wrap(err)
+		}
+		for _, addr := range learned {
+			res.IPs = append(res.IPs, &current.IPConfig{Interface: current.Int(at), Address: *hostnet.IPNet(addr)})
+		}
+	}
+	return nil
+}
+
+// describe fills in rec from the delegates' result and from what they built.
+func (e *Engine) describe(p *plan, rec *ledger.Record, netns *hostnet.Netns, res *current.Result) error {
+	rec.Result, rec.Before = config.Marshal(res), nil
+	for _, i := range res.Interfaces {
+		known := slices.ContainsFunc(rec.Interfaces, func(k ledger.Interface) bool { return k.Name == i.Name })
+		if !known && i.Sandbox != "" && len(result.Addresses(res, i.Name)) > 0 {
+			rec.Interfaces = append(rec.Interfaces, ledger.Interface{LinkID: hostnet.LinkID{Name: i.Name}})
+		}
+	}
+	for i := range rec.Interfaces {
+		iface := &rec.Interfaces[i]
+		iface.Addrs = result.Addresses(res, iface.Name)
+		have, err := netns.Link(iface.Name)
+		if err != nil {
+			return err
+		}
+		if have == nil {
+			continue
+		}
+		iface.LinkID = have.LinkID
+		if l := p.link(iface.Name); l != nil {
+			if iface.Ports, err = p.portsOf(l, have); err != nil {
+				return err
+			}
+		}
+	}
+	if err := e.chooseAddress(p, rec); err != nil {
+		return err
+	}
+	return e.describePolicy(p, rec, netns, res)
+}
+
+func (e *Engine) chooseAddress(p *plan, rec *ledger.Record) error {
+	rec.Advertise = p.advertised()
+	expected := p.cfg.Advertise != "" || len(p.links) == 0
+	for _, iface := range rec.Interfaces {
+		l := p.link(iface.Name)
+		if l != nil && len(iface.Addrs) == 0 && l.IPAM.Type != "" {
+			return cnierr.NoAddress.Errorf("%s: %s gave %s no address; check its ipam", l.Field, l.Type, iface.Name)
+		}
+		expected = expected || (l != nil && l.slaac == slaacAsked)
+		if p.cfg.Advertise == "" && !rec.Advertised().IsValid() && len(iface.Addrs) > 0 {
+			rec.Advertise = iface.Name
+		}
+	}
+	switch {
+	case rec.Advertised().IsValid():
+	case expected:
+		return cnierr.NoAddress.Errorf("the delegates gave %s no address to advertise; give its plugin an ipam, or for SLAAC check the router", rec.Advertise)
+	default:
+		e.warn(rec, "%s has no IPAM and heard no router, so there is no address to advertise; add an ipam to its plugin", rec.Advertise)
+	}
+	return nil
+}
+
+// portsOf describes the host's end of a veth pair, and for a VLAN the port of
+// its gateway.
+func (p *plan) portsOf(l *link, have *hostnet.Link) ([]hostnet.Port, error) {
+	if have.Kind != "veth" || (l.bridge == nil && l.Type != config.TypePTP) {
+		return nil, nil
+	}
+	ports := []hostnet.Port{{Index: have.HostIndex, Bridge: l.Bridge, Hairpin: l.Hairpin, Isolated: l.Isolated}}
+	localnet := p.snat() != portmap.SNATNone
+	ports[0].Localnet = localnet && l.bridge == nil
+	if l.Gateway && l.VLAN != 0 {
+		gateway, err := hostnet.DeviceNamed(l.GatewayLink())
+		if gateway == nil {
+			return nil, err
+		}
+		ports = append(ports, hostnet.Port{Index: gateway.HostIndex, Bridge: l.Bridge}, hostnet.Port{Index: gateway.Index, Localnet: localnet})
+	}
+	for i := range ports {
+		device, err := hostnet.DeviceAt(ports[i].Index)
+		if device == nil {
+			return nil, err
+		}
+		ports[i].Name = device.Name
+		if l.VLANFiltering && ports[i].Bridge != "" {
+			if ports[i].VLANs, err = hostnet.VLANsOf(device.Index); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return ports, nil
+}
+
+// describePolicy derives the attachment's rules from its addresses.
+func (e *Engine) describePolicy(p *plan, rec *ledger.Record, netns *hostnet.Netns, res *current.Result) error {
+	default4, default6, err := netns.DefaultLinks()
+	if err != nil {
+		return err
+	}
+	hostLinks := rec.Network.Host.HostLinks
+	rec.Network, rec.Segments = p.describeNetwork(), nil
+	rec.Network.Host.HostLinks = hostLinks // these have their addresses
+	p.setPorts(rec)
+	p.chooseTargets(rec)
+	for _, iface := range rec.Interfaces {
+		l := p.link(iface.Name)
+		for _, addr := range iface.Addrs {
+			gateway, returns := gatewayOf(res, addr), iface.Index == default4
+			if addr.Addr().Is6() {
+				returns = iface.Index == default6
+			}
+			p.needFamily(&rec.Network, l, firewall.FamilyOf(addr.Addr()))
+			if l != nil && l.bridge != nil && l.Gateway && l.VLAN == 0 && gateway.IsValid() {
+				addGateway(&rec.Network, l.Bridge, netip.PrefixFrom(gateway, addr.Bits()))
+			}
+			segment := p.segment(l, addr, gateway, returns)
+			switch {
+			case !segment.Peers.IsValid():
+				if !slices.ContainsFunc(rec.Network.Segments, segment.Same) {
+					rec.Network.Segments = append(rec.Network.Segments, segment)
+				}
+			case segment.Outbound || slices.Contains(rec.Ports.Targets, addr):
+				rec.Segments = append(rec.Segments, segment)
+			}
+		}
+	}
+	e.warnOfPorts(p, rec)
+	return nil
+}
+
+func (p *plan) chooseTargets(rec *ledger.Record) {
+	if len(rec.Ports.Mappings) == 0 {
+		return
+	}
+	order := p.portOrder()
+	if p.portmap.IfName == "" {
+		order = append(order, rec.Advertise)
+	}
+	for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
+		var candidates []netip.Prefix
+		for _, name := range order {
+			if i := slices.IndexFunc(rec.Interfaces, func(i ledger.Interface) bool { return i.Name == name }); i >= 0 {
+				candidates = append(candidates, rec.Interfaces[i].Addrs...)
+			}
+		}
+		if i := slices.IndexFunc(candidates, func(a netip.Prefix) bool { return firewall.FamilyOf(a.Addr()) == family }); i >= 0 {
+			rec.Ports.Targets = append(rec.Ports.Targets, candidates[i])
+		}
+	}
+}
+
+// segment returns the policy for one address. l is nil for an interface that an
+// unknown plugin made. returns says that the container's default route uses it.
+func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns bool) firewall.Segment {
+	s := firewall.Segment{Backend: p.backend, Subnet: addr.Masked(), AllowFrom: p.cfg.AllowFrom, SNAT: p.snat()}
+	ownFirewall := p.firewall != nil && !p.stockFirewall
+	ingress := p.cfg.Ingress
+	if ownFirewall {
+		ingress = cmp.Or(ingress, firewall.IngressOpen)
+	}
+	switch {
+	case l != nil && l.Gateway:
+		s.Link, s.Routed, s.Masquerade = l.GatewayLink(), true, l.ownMasquerade
+		s.Outbound, s.Ingress, s.Indirect = !p.stockFirewall, ingress, !returns
+	case l != nil && l.hostLink != nil:
+		s.Link, s.Indirect = l.hostLink.Name, true
+		// In these modes a container's packets to the LAN pass the host's netfilter.
+		if (l.Mode == "l3" || l.Mode == "l3s") && returns && s.SNAT == portmap.SNATHairpin && config.IsLinkName(l.master) {
+			s.KeepSourceOn = l.master
+		}
+	default:
+		s.Peers, s.Subnet = s.Subnet, netip.PrefixFrom(addr.Addr(), addr.Addr().BitLen())
+		if l != nil && l.Stock() {
+			s.Indirect = !returns || !gateway.IsValid() || !hostnet.IsLocal(gateway)
+		}
+		if l != nil && l.bridge != nil && ownFirewall {
+			s.Link, s.Outbound, s.Ingress = l.Bridge, true, firewall.IngressOpen
+		}
+	}
+	s.Indirect = s.Indirect && s.SNAT != portmap.SNATNone
+	return s
+}
+
+func gatewayOf(res *current.Result, addr netip.Prefix) netip.Addr {
+	for _, ip := range res.IPs {
+		if ip.Address.IP.Equal(addr.Addr().AsSlice()) {
+			gateway, _ := netip.AddrFromSlice(ip.Gateway)
+			return gateway.Unmap()
+		}
+	}
+	return netip.Addr{}
+}
+
+func addGateway(n *ledger.Network, bridge string, gateway netip.Prefix) {
+	for i, b := range n.Host.Bridges {
+		if b.Name == bridge && !slices.Contains(b.Gateways, gateway) {
+			n.Host.Bridges[i].Gateways = append(slices.Clone(b.Gateways), gateway)
+		}
+	}
+}

@@ -1,0 +1,194 @@
+package attach
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+)
+
+// host is the engine while it holds the host lock.
+type host struct {
+	*Engine
+	// digest is nil if there was none and nothing has been reconciled yet.
+	digest *ledger.Digest
+	// rulesHold and linksHold say that the kernel is still as the digest has it.
+	rulesHold, linksHold bool
+}
+
+// survey finds out cheaply whether anything has changed behind our back.
+func (e *Engine) survey() *host {
+	h := &host{Engine: e, digest: e.Store.Digest()}
+	if h.digest == nil {
+		return h
+	}
+	stamp := e.stamp()
+	h.rulesHold = stamp.valid && stamp.String() == h.digest.Stamp
+	drift, err := hostnet.Sync(h.digest.Host, true)
+	h.linksHold = err == nil && len(drift) == 0 && maps.Equal(h.digest.Links, linkIndexes(h.digest.Host))
+	return h
+}
+
+func (h *host) settled() bool { return h.rulesHold && h.linksHold }
+
+// stamp identifies a state of the whole ruleset, other programs' rules included.
+type stamp struct {
+	valid      bool
+	generation uint32
+	legacy     uint64
+}
+
+func (s stamp) String() string {
+	if !s.valid {
+		return ""
+	}
+	return fmt.Sprintf("%d-%d-%x", hostnet.HostInode(), s.generation, s.legacy)
+}
+
+func (e *Engine) stamp() stamp {
+	generation, err := e.nft.Generation()
+	legacy, legacyErr := iptables.Stamp()
+	return stamp{(err == nil || nftables.Absent(err)) && legacyErr == nil, generation, legacy}
+}
+
+func linkIndexes(state hostnet.State) map[string]int {
+	var names []string
+	for _, bridge := range state.Bridges {
+		names = append(names, bridge.Name)
+	}
+	for _, link := range state.HostLinks {
+		names = append(names, link.Name)
+	}
+	indexes := map[string]int{}
+	for _, name := range names {
+		if device, _ := hostnet.DeviceNamed(name); device != nil {
+			indexes[name] = device.Index
+		}
+	}
+	return indexes
+}
+
+// alone reports whether rec's rules can change without a look at any other's:
+// the kernel is as the digest has it, and they are just map elements, on ports
+// that nobody else has.
+func (h *host) alone(rec *ledger.Record) bool {
+	elements := rec.Ports.Backend == firewall.NFTables && !rec.Ports.Opaque
+	return h.settled() && !rec.Stock && len(rec.Segments) == 0 &&
+		(len(rec.Ports.Mappings) == 0 || elements) && !h.digest.Contested(rec.Key(), rec.Ports.Mappings)
+}
+
+// move is the reconciler's short cut for an attachment that is alone: it swaps
+// the attachment's publications and digest entry, or removes the entry if that
+// is nil. It reports whether that worked; if not, reconcile.
+func (h *host) move(key ledger.Key, before, after []firewall.Publication, entry *ledger.Entry) bool {
+	want := h.stamp()
+	h.rulesHold = want.String() == h.digest.Stamp
+	if h.rulesHold && len(before)+len(after) > 0 {
+		committed, err := h.nft.Move(before, after)
+		if committed {
+			want.generation++
+		}
+		// Any other count means that someone else changed the ruleset meanwhile.
+		h.rulesHold = err == nil && h.stamp() == want
+	}
+	if !h.rulesHold {
+		return false
+	}
+	if h.digest.Drop(key); entry != nil {
+		h.digest.Entries = append(h.digest.Entries, *entry)
+	}
+	h.digest.Stamp = want.String()
+	h.saveDigest()
+	return true
+}
+
+func (h *host) saveDigest() {
+	h.tolerate("cannot cache the host's state", h.Store.PutDigest(h.digest))
+}
+
+// publish makes rec a ready attachment, and the kernel match.
+func (h *host) publish(ctx context.Context, rec *ledger.Record, replaced *ledger.Record) (firewall.Forwards, error) {
+	stored := h.Store.Network(rec.Network.Name)
+	rec.Network.Companions = companions(rec, stored)
+	known := rec.Network.Equal(stored) && h.digest != nil && !slices.ContainsFunc(rec.Network.Host.HostLinks, func(l hostnet.HostLink) bool {
+		return h.digest.Links[l.Name] == 0
+	})
+	if err := h.Store.DeleteDigest(); err != nil {
+		return nil, err
+	}
+	if err := h.Store.Put(ledger.Ready, rec); err != nil {
+		return nil, err
+	}
+	if known && h.alone(rec) && (replaced == nil || (h.alone(replaced) && len(replaced.Ports.Mappings) == 0)) {
+		entry, after := entryOf(rec, true), publicationsOf(rec)
+		if _, err := hostnet.Sync(hostStateOf(rec.Network.Host, rec), false); err != nil {
+			return nil, err
+		}
+		if h.move(rec.Key(), nil, after, &entry) {
+			return firewall.Resolve(after), nil
+		}
+	}
+
+	pass := pass{subject: rec}
+	if replaced != nil && len(replaced.Ports.Mappings) > 0 {
+		pass.departures = []firewall.Departure{{Owner: rec.Owner()}}
+	}
+	if !known {
+		if err := h.Store.PutNetwork(rec.Network); err != nil {
+			return nil, err
+		}
+	}
+	out, err := h.reconcile(ctx, pass)
+	if err != nil {
+		return nil, err
+	}
+	if rivals := out.rivals(rec); len(rivals) > 0 && rec.Order != 0 {
+		for _, r := range rivals {
+			h.warn(rec, `took host port %s from %s; set "portConflict": "refuse" to fail instead`, r.mapping, r.owner)
+		}
+		h.tolerate("cannot store a warning", h.Store.Put(ledger.Ready, rec))
+	}
+	return out.forwards(), out.errFor(rec.Network)
+}
+
+// withdraw takes rec off the Ready shelf, and its rules and routes out of the
+// kernel.
+func (h *host) withdraw(ctx context.Context, rec *ledger.Record) error {
+	if err := h.Store.DeleteDigest(); err != nil {
+		return err
+	}
+	if err := h.Store.Delete(ledger.Ready, rec.Key()); err != nil {
+		return err
+	}
+	var err error
+	if !h.alone(rec) || !h.move(rec.Key(), h.published(rec), nil, nil) {
+		departure := firewall.Departure{Owner: rec.Owner(), Stock: rec.Stock, Addrs: rec.Addrs()}
+		var out *outcome
+		if out, err = h.reconcile(ctx, pass{subject: rec, departures: []firewall.Departure{departure}}); err != nil {
+			return err
+		}
+		err = out.errLeaving(rec)
+	}
+	holders := h.digest.Holders(rec.Network.Name)
+	for _, route := range hostStateOf(hostnet.State{}, rec).Routes {
+		if _, reused := holders[route.To]; !reused && err == nil {
+			err = route.Remove()
+		}
+	}
+	return err
+}
+
+// published returns what the kernel holds for rec, which is nothing if it never
+// became ready or was found dead.
+func (h *host) published(rec *ledger.Record) []firewall.Publication {
+	if entry, _ := h.digest.Entry(rec.Key()); !entry.HasPorts() {
+		return nil
+	}
+	return publicationsOf(rec)
+}

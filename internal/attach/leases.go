@@ -1,0 +1,231 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/ledger"
+)
+
+// vacant reports whether the census proves that a lease's owner is gone.
+func (e *Engine) vacant(l lease.Lease, census *hostnet.Census) bool {
+	if strings.HasPrefix(l.ContainerID, hostOwnerPrefix) {
+		return e.Store.HostLink(l.IfName) == nil
+	}
+	return len(census.Holders[l.Addr]) == 0 && !census.Busy[l.ContainerID]
+}
+
+// abandoned is vacant for another container's lease. Runtimes name a namespace
+// after its container, and some move the address off the link, as into a virtual
+// machine, so such a namespace is reason for doubt.
+func (e *Engine) abandoned(l lease.Lease, census *hostnet.Census) bool {
+	if l.ContainerID != "" && l.ContainerID == config.SafeID(l.ContainerID) {
+		if netns, err := hostnet.OpenNetns("/run/netns/" + l.ContainerID); err == nil {
+			defer netns.Close()
+			if link, err := netns.Link(l.IfName); link != nil || err != nil {
+				return false
+			}
+		}
+	}
+	return e.vacant(l, census)
+}
+
+// claimAddresses clears the way for the addresses that this ADD must or should get.
+func (a *addition) claimAddresses(ctx context.Context) error {
+	holders := a.Store.Digest().Holders(a.cfg.Name)
+	for _, l := range a.links {
+		if err := a.releaseOwnLeases(ctx, l, holders); err != nil {
+			return err
+		}
+		wanted := slices.Concat(a.request.Addrs, l.IPAM.Fixed)
+		for _, addr := range wanted {
+			if err := a.evictDeadHolder(ctx, l.leaseDir(), addr, holders); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// releaseOwnLeases frees leases from before a reboot, which would make host-local
+// refuse the container, and notes their addresses as preferred.
+func (a *addition) releaseOwnLeases(ctx context.Context, l *link, holders map[netip.Addr]ledger.Key) error {
+	dir, self := l.leaseDir(), a.key()
+	if dir == "" {
+		return nil
+	}
+	own, err := dir.List(func(addr netip.Addr) bool { return holders[addr] != "" && holders[addr] != self })
+	own = slices.DeleteFunc(own, func(held lease.Lease) bool { return !held.Is(a.leaseOwner(l)) })
+	if err != nil || len(own) == 0 {
+		return cnierr.IO.Wrap(err)
+	}
+	guests := a.Store.Guests(dir)
+	if slices.ContainsFunc(own, func(held lease.Lease) bool { return guests[held.Addr].VacantAt != held.Written }) {
+		census, err := hostnet.TakeCensus()
+		if err != nil {
+			return err
+		}
+		for _, held := range own {
+			if len(census.Holders[held.Addr]) > 0 {
+				return stillHeld(held.ContainerID, held.Addr)
+			}
+		}
+	}
+	for _, held := range own {
+		a.prefer = append(a.prefer, held.Addr)
+	}
+	return dir.Release(ctx, own...)
+}
+
+// evictDeadHolder frees an address that the ADD asks for by name, or says who
+// has it.
+func (a *addition) evictDeadHolder(ctx context.Context, dir lease.Dir, addr netip.Addr, holders map[netip.Addr]ledger.Key) error {
+	var held lease.Lease
+	leased := false
+	if dir != "" {
+		held, leased = dir.Read(addr)
+	}
+	other := a.holderOf(holders, addr, a.key())
+	if other == nil && leased {
+		other, _ = a.Store.Get(ledger.Ready, ledger.KeyOf(config.SafeID(held.ContainerID), held.IfName))
+	}
+	if other == nil && !leased {
+		return nil
+	}
+	if other != nil && other.Alive() {
+		return addressTaken(addr, other.String())
+	}
+	census, err := hostnet.TakeCensus()
+	if err != nil {
+		return err
+	}
+	if other != nil && a.gone(other, census) {
+		return a.bury(ctx, other)
+	}
+	if other != nil || !a.abandoned(held, census) {
+		return addressTaken(addr, fmt.Sprintf("container %s", held.ContainerID))
+	}
+	return a.freeLeases(ctx, a.cfg.Name, dir, []lease.Lease{held})
+}
+
+// mendLeases writes back the leases of running containers that have lost theirs,
+// before host-local can give their addresses out again.
+func (h *host) mendLeases(ctx context.Context, n ledger.Network) error {
+	holders := h.digest.Holders(n.Name)
+	for _, pool := range n.Pools {
+		if pool.Dir == "" {
+			continue
+		}
+		leased, err := pool.Dir.Addrs()
+		if err != nil {
+			return cnierr.IO.Wrap(err)
+		}
+		lost := false
+		for addr := range holders {
+			if leased[addr] || !pool.Covers(addr) {
+				continue
+			}
+			if rec := h.holderOf(holders, addr, ""); rec != nil && rec.Alive() {
+				lost, err = true, errors.Join(err, h.restoreLeases(ctx, rec))
+			}
+		}
+		for _, link := range h.digest.Host.HostLinks {
+			for _, addr := range link.Addrs {
+				if state := h.Store.HostLink(link.Name); !leased[addr] && pool.Covers(addr) && state != nil && state.LeaseDir == pool.Dir {
+					_, reserveErr := pool.Dir.Reserve(ctx, addr, lease.Owner{ContainerID: state.Owner, IfName: link.Name})
+					err = errors.Join(err, reserveErr)
+				}
+			}
+		}
+		maps.DeleteFunc(leased, func(addr netip.Addr, _ bool) bool { return holders[addr] != "" })
+		if err := errors.Join(err, h.mendGuests(ctx, pool, leased, holders, lost)); err != nil {
+			return cnierr.IO.Errorf("restore leases in %s: %w", pool.Dir, err)
+		}
+	}
+	return nil
+}
+
+// restoreLeases makes sure that rec's addresses are leased to it.
+func (e *Engine) restoreLeases(ctx context.Context, rec *ledger.Record) (err error) {
+	for _, iface := range rec.Interfaces {
+		for _, addr := range iface.Addrs {
+			ours := slices.ContainsFunc(rec.Network.Pools, func(p ledger.Pool) bool { return p.Dir == iface.LeaseDir && p.Covers(addr.Addr()) })
+			if iface.LeaseDir != "" && ours {
+				_, reserveErr := iface.LeaseDir.Reserve(ctx, addr.Addr(), lease.Owner{ContainerID: rec.ContainerID, IfName: iface.Name})
+				err = errors.Join(err, reserveErr)
+			}
+		}
+	}
+	return err
+}
+
+// mendGuests does for containers without a record what mendLeases does for ours.
+// That takes a census, so it is done only at the first look at a pool, and when
+// a lease has vanished.
+func (h *host) mendGuests(ctx context.Context, pool ledger.Pool, leased map[netip.Addr]bool, holders map[netip.Addr]ledger.Key, lost bool) error {
+	known := h.Store.Guests(pool.Dir)
+	guests := ledger.Guests{}
+	for addr := range leased {
+		guests[addr] = known[addr]
+	}
+	// host-local never removes this file, so without it the directory was wiped.
+	_, err := os.Stat(string(pool.Dir) + "/lock")
+	suspect := lost || known == nil || err != nil
+	for addr, guest := range known {
+		suspect = suspect || (!leased[addr] && guest.VacantAt == 0 && holders[addr] == "")
+	}
+	if suspect {
+		if err := h.countGuests(ctx, pool, guests, holders); err != nil {
+			return err
+		}
+	}
+	if known != nil && maps.Equal(known, guests) {
+		return nil
+	}
+	return h.Store.PutGuests(pool.Dir, guests)
+}
+
+func (h *host) countGuests(ctx context.Context, pool ledger.Pool, guests ledger.Guests, holders map[netip.Addr]ledger.Key) error {
+	leases, err := pool.Dir.List(func(addr netip.Addr) bool { return holders[addr] != "" })
+	if err != nil {
+		return err
+	}
+	pending, _, err := h.Store.All(ledger.Pending)
+	if err != nil {
+		return err
+	}
+	census, err := hostnet.TakeCensus()
+	if err != nil {
+		return err
+	}
+	for _, l := range leases {
+		if guests[l.Addr] = (ledger.Guest{}); h.vacant(l, census) {
+			guests[l.Addr] = ledger.Guest{VacantAt: l.Written}
+		}
+	}
+	for addr, users := range census.Holders {
+		// A call under way has its lease in hand, or has just given it back.
+		unrecorded := slices.ContainsFunc(users, func(u hostnet.Holder) bool {
+			return u.Container() && !slices.ContainsFunc(pending, func(rec *ledger.Record) bool { return rec.Sandbox.NSID == u.Sandbox.NSID })
+		})
+		if _, leased := guests[addr]; leased || holders[addr] != "" || !unrecorded || !pool.Leases(addr) {
+			continue
+		}
+		h.Log.Warn("a running container has lost its lease; holding its address", "address", addr)
+		if _, err := pool.Dir.Reserve(ctx, addr, lease.Unknown); err != nil {
+			return err
+		}
+		guests[addr] = ledger.Guest{}
+	}
+	return nil
+}

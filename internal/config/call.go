@@ -1,0 +1,182 @@
+package config
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/utils"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// DefaultPluginDir is searched when there is no CNI_PATH.
+const DefaultPluginDir = "/opt/cni/bin"
+
+// Command is a value of CNI_COMMAND.
+type Command string
+
+// The commands of the CNI specification.
+const (
+	Add     Command = "ADD"
+	Del     Command = "DEL"
+	Check   Command = "CHECK"
+	Status  Command = "STATUS"
+	GC      Command = "GC"
+	Version Command = "VERSION"
+)
+
+// Call is what a runtime passes in the environment.
+type Call struct {
+	Command Command
+	// ContainerID is safe in paths and rules; see SafeID.
+	ContainerID string
+	Netns       string
+	IfName      string
+	Args        Args
+	Path        []string
+}
+
+// ParseCall reads the CNI variables.
+func ParseCall(getenv func(string) string) (Call, error) {
+	c := Call{
+		Command: Command(getenv("CNI_COMMAND")),
+		Netns:   getenv("CNI_NETNS"),
+		IfName:  getenv("CNI_IFNAME"),
+		Args:    Args(getenv("CNI_ARGS")),
+		Path:    PluginPath(getenv),
+	}
+	required := []string{"CNI_CONTAINERID", "CNI_IFNAME", "CNI_NETNS"}
+	switch c.Command {
+	case Status, GC, Version:
+		return c, nil
+	case Del:
+		required = required[:2]
+	case Add, Check:
+	default:
+		return c, cnierr.Environment.Errorf("CNI_COMMAND: %.60q is unknown; use ADD, DEL, CHECK, STATUS, GC or VERSION", c.Command)
+	}
+	for _, name := range required {
+		if getenv(name) == "" {
+			return c, cnierr.Environment.Errorf("%s is not set; %s needs it", name, c.Command)
+		}
+	}
+	if err := utils.ValidateInterfaceName(c.IfName); err != nil {
+		return c, cnierr.Environment.Errorf("CNI_IFNAME: %.60q: %s; use a name like eth0", c.IfName, err.Msg)
+	}
+	c.ContainerID = SafeID(getenv("CNI_CONTAINERID"))
+	return c, nil
+}
+
+// PluginPath returns the directories in which to look for plugins.
+func PluginPath(getenv func(string) string) []string {
+	dirs := filepath.SplitList(getenv("CNI_PATH"))
+	if len(dirs) == 0 {
+		return []string{DefaultPluginDir}
+	}
+	for i, dir := range dirs {
+		if abs, err := filepath.Abs(dir); err == nil && dir != "" {
+			dirs[i] = abs // records outlive the working directory
+		}
+	}
+	return dirs
+}
+
+// SafeID returns id, or a stable stand-in if stock plugins would refuse it or
+// overflow a rule's comment with it.
+func SafeID(id string) string {
+	const longest = 128
+	if isName(id, longest) {
+		return id
+	}
+	sum := sha256.Sum256([]byte(id))
+	return "id-" + hex.EncodeToString(sum[:16])
+}
+
+// Args is the text of CNI_ARGS: KEY=value pairs, separated by semicolons.
+type Args string
+
+// Get returns the value of key, or "".
+func (a Args) Get(key string) string {
+	for pair := range strings.SplitSeq(string(a), ";") {
+		if value, ok := strings.CutPrefix(pair, key+"="); ok {
+			return value
+		}
+	}
+	return ""
+}
+
+// For returns the arguments to give a plugin, less the keys in omit.
+//
+// The CNI library rejects all arguments if one pair has no "=" or two, as a job
+// named a=b causes, or if one key is unknown. Stock plugins have no use for such
+// a pair. Others may, so they lose only Nomad's labels.
+func (a Args) For(stock bool, omit ...string) string {
+	var pairs []string
+	for pair := range strings.SplitSeq(string(a), ";") {
+		key, _, paired := strings.Cut(pair, "=")
+		fatal := strings.Count(pair, "=") > 1 && (stock || strings.HasPrefix(key, "NOMAD_"))
+		if paired && key != "" && !fatal && key != "IgnoreUnknown" && !slices.Contains(omit, key) {
+			pairs = append(pairs, pair)
+		}
+	}
+	if len(pairs) == 0 {
+		return ""
+	}
+	return "IgnoreUnknown=true;" + strings.Join(pairs, ";")
+}
+
+// Job says which Nomad workload an attachment is. Older Nomad releases send none
+// of it.
+type Job struct {
+	Namespace string `json:"namespace,omitempty"`
+	ID        string `json:"id,omitempty"`
+	Group     string `json:"group,omitempty"`
+	Alloc     string `json:"alloc,omitempty"`
+}
+
+// Job returns Nomad's labels.
+func (a Args) Job() Job {
+	return Job{a.Get("NOMAD_NAMESPACE"), a.Get("NOMAD_JOB_ID"), a.Get("NOMAD_GROUP_NAME"), a.Get("NOMAD_ALLOC_ID")}
+}
+
+// Request is what one ADD asks for beyond the network.
+type Request struct {
+	Mappings []portmap.Mapping
+	// Addrs are fixed addresses, from IP=, args.cni.ips or the ips capability.
+	Addrs []netip.Addr
+}
+
+// Request validates the parts of the input that differ between containers.
+func (n *Network) Request(args Args) (req Request, err error) {
+	if raw, ok := n.Runtime.Lookup("portMappings"); ok {
+		if req.Mappings, err = portmap.Parse(raw); err != nil {
+			return Request{}, cnierr.Config.Errorf("runtimeConfig.%w", err)
+		}
+	}
+	add := func(r reader, key string, texts []string) {
+		for _, text := range texts {
+			prefix, ok := parseAddrOrPrefix(text)
+			if !ok {
+				r.failf(key, `%.60q is not an IP address; write it like "172.26.80.5"`, text)
+			} else if !slices.Contains(req.Addrs, prefix.Addr()) && len(req.Addrs) < MaxPrefixes {
+				req.Addrs = append(req.Addrs, prefix.Addr())
+			}
+		}
+	}
+	if text := args.Get("IP"); text != "" {
+		add(reader{nil, "CNI_ARGS ", &err}, "IP", strings.Split(text, ","))
+	}
+	conventions, _ := ParseObject(n.Args) // args is free-form; only args.cni has a meaning
+	for _, r := range []reader{
+		{n.Runtime, "runtimeConfig.", &err},
+		{read[Object](reader{conventions, "args.", &err}, "cni", nil), "args.cni.", &err},
+	} {
+		add(r, "ips", read[[]string](r, "ips", nil))
+	}
+	return req, err
+}

@@ -1,0 +1,252 @@
+package config
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// The stock plugins that we know more of than their name.
+const (
+	TypeLoopback = "loopback"
+	TypeBridge   = "bridge"
+	TypeMacvlan  = "macvlan"
+	TypeIPvlan   = "ipvlan"
+	TypePTP      = "ptp"
+	TypeVLAN     = "vlan"
+	TypePortmap  = "portmap"
+	TypeFirewall = "firewall"
+	TypeTuning   = "tuning"
+)
+
+var (
+	linkTypes = []string{TypeBridge, TypeMacvlan, TypeIPvlan, TypePTP, TypeVLAN, "host-device", "tap", "dummy"}
+	metaTypes = []string{TypeLoopback, TypePortmap, TypeFirewall, TypeTuning, "bandwidth", "sbr", "vrf"}
+)
+
+// The defaults of the shorthand, and of the stock firewall plugin.
+const (
+	DefaultBridge     = "nomad-cni0"
+	DefaultSubnet     = "172.26.80.0/20"
+	DefaultAdminChain = "CNI-ADMIN"
+)
+
+// Delegate is one entry of the delegates list.
+type Delegate struct {
+	// Field names the entry in messages, as in "delegates[1]".
+	Field string
+	Type  string
+	// IfName is empty if the entry uses CNI_IFNAME.
+	IfName string
+	// Entry is the entry as written.
+	Entry Object
+	// Capabilities is nil if the entry declares none.
+	Capabilities map[string]bool
+
+	// At most one of these is set, after Type.
+	Link     *Link
+	Portmap  *Portmap
+	Firewall *Firewall
+	Sysctls  map[string]string
+}
+
+// Stock reports whether the plugin is one of containernetworking/plugins.
+func (d Delegate) Stock() bool {
+	return slices.Contains(linkTypes, d.Type) || slices.Contains(metaTypes, d.Type)
+}
+
+// Portmap is a portmap entry.
+type Portmap struct {
+	SNAT    portmap.SNAT
+	MarkBit int
+	// Backend is empty if the entry leaves it open.
+	Backend firewall.Backend
+	// Opaque means that it has raw rule text, which only the stock plugin can use.
+	Opaque bool
+}
+
+// Firewall is a firewall entry.
+type Firewall struct {
+	AdminChain string
+	// Opaque means that it asks for what only the stock plugin does.
+	Opaque bool
+}
+
+// Find returns the first delegate of a type, or nil.
+func (n *Network) Find(pluginType string) *Delegate {
+	if i := slices.IndexFunc(n.Delegates, func(d Delegate) bool { return d.Type == pluginType }); i >= 0 {
+		return &n.Delegates[i]
+	}
+	return nil
+}
+
+func readDelegates(r reader, n *Network) []Delegate {
+	entries := read[[]Object](r, "delegates", nil)
+	if !r.Has("delegates") {
+		entries = defaultList(r)
+	} else {
+		for _, key := range []string{"bridge", "subnets"} {
+			if r.Has(key) {
+				r.failf(key, `is shorthand for the default list and cannot stand beside "delegates"; set it in the bridge entry`)
+			}
+		}
+	}
+	if len(entries) == 0 || len(entries) > MaxDelegates {
+		r.failf("delegates", "give 1 to %d plugin entries, or leave the key out for a bridge network", MaxDelegates)
+		return nil
+	}
+	delegates := make([]Delegate, len(entries))
+	for i, entry := range entries {
+		field := fmt.Sprintf("delegates[%d]", i)
+		delegates[i] = readDelegate(r.child(field, entry), n)
+		delegates[i].Field = field
+	}
+	return delegates
+}
+
+// defaultList spells out the shorthand.
+func defaultList(r reader) []Object {
+	subnets := read(r, "subnets", []string{DefaultSubnet})
+	if len(subnets) == 0 {
+		r.failf("subnets", "is empty; give an IPv4 subnet, an IPv6 subnet or one of each")
+	}
+	var ranges [][]Object
+	var routes []Object
+	seen := map[firewall.Family]bool{}
+	for _, text := range subnets {
+		subnet := parseSubnet(r, "subnets", text)
+		family := firewall.FamilyOf(subnet.Addr())
+		if seen[family] {
+			r.failf("subnets", "has two IPv%d subnets; give at most one of each family", family)
+		}
+		seen[family] = true
+		ranges = append(ranges, []Object{{"subnet": Marshal(subnet)}})
+		routes = append(routes, Object{"dst": Marshal(netip.PrefixFrom(family.Unspecified(), 0))})
+	}
+	yes := Marshal(true)
+	return []Object{
+		{"type": Marshal(TypeLoopback)},
+		{
+			"type": Marshal(TypeBridge), "bridge": Marshal(linkName(r, "bridge", DefaultBridge)), "isGateway": yes, "ipMasq": yes,
+			"capabilities": Marshal(Object{"ips": yes, "mac": yes}),
+			"ipam":         Marshal(Object{"type": Marshal(HostLocal), "ranges": Marshal(ranges), "routes": Marshal(routes)}),
+		},
+		{"type": Marshal(TypeFirewall)},
+		{"type": Marshal(TypePortmap)},
+	}
+}
+
+func readDelegate(r reader, n *Network) Delegate {
+	d := Delegate{
+		Type:         pluginType(r),
+		IfName:       linkName(r, "ifName", ""),
+		Entry:        r.Object,
+		Capabilities: read[map[string]bool](r, "capabilities", nil),
+	}
+	switch {
+	case d.Type == "":
+		r.failf("type", `is missing; name a plugin, such as "bridge"`)
+	case d.Type == TypePortmap:
+		d.Portmap = readPortmap(r)
+	case d.Type == TypeFirewall:
+		d.Firewall = readFirewall(r)
+	case d.Type == TypeTuning:
+		d.Sysctls = read[map[string]string](r, "sysctl", nil)
+	case slices.Contains(linkTypes, d.Type), !d.Stock() && r.Has("ipam"):
+		d.Link = readLink(r, d, n)
+	}
+	return d
+}
+
+func pluginType(r reader) string {
+	name := read(r, "type", "")
+	switch {
+	case name == PluginName:
+		r.failf("type", "%s cannot be its own delegate; put that entry's delegates in this list", PluginName)
+	case strings.ContainsAny(name, "/\x00"):
+		r.failf("type", "%.60q is a path; give the name of a file in CNI_PATH", name)
+	}
+	return name
+}
+
+func readPortmap(r reader) *Portmap {
+	p := &Portmap{
+		SNAT:    portmap.SNATHairpin,
+		MarkBit: read(r, "markMasqBit", portmap.DefaultMarkBit),
+		Backend: readBackend(r, "backend"),
+		Opaque: len(read[[]string](r, "conditionsV4", nil))+len(read[[]string](r, "conditionsV6", nil)) > 0 ||
+			r.Has("externalSetMarkChain"),
+	}
+	if !read(r, "snat", true) {
+		p.SNAT = portmap.SNATNone
+	} else if read(r, "masqAll", false) {
+		p.SNAT = portmap.SNATAll
+	}
+	if p.MarkBit < 0 || p.MarkBit > 31 {
+		r.failf("markMasqBit", "%d is not a bit of the packet mark; use 0 to 31", p.MarkBit)
+	}
+	return p
+}
+
+func readFirewall(r reader) *Firewall {
+	const key, longest = "iptablesAdminChainName", 28
+	backend, policy := read(r, "backend", ""), read(r, "ingressPolicy", "")
+	f := &Firewall{
+		AdminChain: read(r, key, ""),
+		Opaque:     (backend != "" && backend != "iptables") || (policy != "" && policy != "open") || r.Has("firewalldZone"),
+	}
+	if f.AdminChain == "" {
+		f.AdminChain = DefaultAdminChain
+	}
+	reserved := []string{"INPUT", "FORWARD", "OUTPUT", "ACCEPT", "DROP", "RETURN", "CNI-FORWARD", "NOMAD-CNI-FORWARD"}
+	if !isName(f.AdminChain, longest) || slices.Contains(reserved, f.AdminChain) {
+		r.failf(key, "%.60q cannot be an admin chain; use up to %d letters, digits, dashes and underscores, as in %q",
+			f.AdminChain, longest, DefaultAdminChain)
+	}
+	return f
+}
+
+// crossCheck finds faults that involve more than one entry or key.
+func (n *Network) crossCheck(r reader) {
+	var linked, routed, sibling bool
+	for _, d := range n.Delegates {
+		switch {
+		case d.Portmap != nil && d.Field != n.Find(TypePortmap).Field:
+			r.failf(d.Field, "is a second portmap entry; keep one")
+		case d.Portmap != nil && !linked:
+			r.failf(d.Field, "portmap needs an address to forward to; move it after the interface plugin")
+		case d.Link != nil && d.Link.Sibling(d.Type) && n.HostAccess != nil:
+			sibling = true
+			n.checkHostAccess(r, d)
+		}
+		linked = linked || d.Link != nil || !d.Stock()
+		routed = routed || (d.Link != nil && d.Link.Gateway)
+	}
+	switch {
+	case !linked:
+		r.failf("delegates", "no entry gives the container an interface; add one, such as bridge or macvlan")
+	case n.HostAccess != nil && !sibling:
+		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none; remove the key")
+	case n.Ingress == firewall.IngressPublished && !routed:
+		r.failf("ingress", `"published" needs traffic that the host routes; use ptp or a bridge with "isGateway": true, or remove the key`)
+	}
+}
+
+func (n *Network) checkHostAccess(r reader, d Delegate) {
+	link := d.Link
+	if d.Type == TypeMacvlan && link.Mode != "bridge" {
+		r.failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q; change the mode or remove hostAccess`, link.Mode)
+	}
+	if len(n.HostAccess.Addrs) == 0 && (link.IPAM.Type == "" || link.IPAM.Type == Static) {
+		r.failf("hostAccess", `%s has no IPAM that can lease an address to the host; set one, as in {"address": "192.0.2.9"}`, d.Field)
+	}
+	for _, addr := range n.HostAccess.Addrs {
+		if slices.ContainsFunc(link.IPAM.Ranges, func(r Range) bool { return r.Gateway == addr }) {
+			r.failf("hostAccess.address", "%s is the subnet's gateway; give a free address", addr)
+		}
+	}
+}

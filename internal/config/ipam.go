@@ -1,0 +1,189 @@
+package config
+
+import (
+	"fmt"
+	"math/big"
+	"net/netip"
+	"path/filepath"
+	"slices"
+
+	"nomad-bridge-cni/internal/firewall"
+)
+
+// The IPAM plugins that we know more of than their name.
+const (
+	HostLocal = "host-local"
+	Static    = "static"
+	DHCP      = "dhcp"
+)
+
+const hostLocalDir = "/var/lib/cni/networks"
+
+// IPAM is the ipam object of an interface plugin.
+type IPAM struct {
+	// Type is empty if the interface gets no address from a plugin.
+	Type string
+	// LeaseDir is where host-local keeps this network's leases, else empty.
+	LeaseDir string
+	Ranges   []Range
+	// Fixed are the addresses that static gives to every container.
+	Fixed []netip.Addr
+}
+
+// Range is a span of addresses that IPAM hands out.
+type Range struct {
+	Subnet  netip.Prefix `json:"subnet"`
+	First   netip.Addr   `json:"first"`
+	Last    netip.Addr   `json:"last"`
+	Gateway netip.Addr   `json:"gateway"`
+}
+
+// Contains reports whether addr is within the span.
+func (r Range) Contains(addr netip.Addr) bool {
+	return r.First.Compare(addr) <= 0 && addr.Compare(r.Last) <= 0
+}
+
+// Overlaps reports whether the spans share an address.
+func (r Range) Overlaps(o Range) bool { return r.Contains(o.First) || o.Contains(r.First) }
+
+// Size returns how many addresses the range can lease.
+func (r Range) Size() *big.Int {
+	size := new(big.Int).Sub(new(big.Int).SetBytes(r.Last.AsSlice()), new(big.Int).SetBytes(r.First.AsSlice()))
+	if r.Contains(r.Gateway) {
+		return size
+	}
+	return size.Add(size, big.NewInt(1))
+}
+
+// Leases reports whether addr is within one of the ranges.
+func (i IPAM) Leases(addr netip.Addr) bool {
+	return slices.ContainsFunc(i.Ranges, func(r Range) bool { return r.Contains(addr) })
+}
+
+// Covers reports whether addr is within one of the ranges' subnets.
+func (i IPAM) Covers(addr netip.Addr) bool {
+	return slices.ContainsFunc(i.Ranges, func(r Range) bool { return r.Subnet.Contains(addr) })
+}
+
+// Has reports whether IPAM is known to give addresses of a family.
+func (i IPAM) Has(family firewall.Family) bool {
+	of := func(addr netip.Addr) bool { return firewall.FamilyOf(addr) == family }
+	return (i.Type == DHCP && family == firewall.IPv4) || slices.ContainsFunc(i.Fixed, of) ||
+		slices.ContainsFunc(i.Ranges, func(r Range) bool { return of(r.First) })
+}
+
+func readIPAM(entry reader, d Delegate, n *Network) IPAM {
+	r := entry.child("ipam", read[Object](entry, "ipam", nil))
+	ipam := IPAM{Type: pluginType(r)}
+	switch ipam.Type {
+	case "":
+		if len(r.Object) > 0 && d.Stock() {
+			r.failf("type", `is missing; name an IPAM plugin, such as "host-local"`)
+		}
+	case HostLocal:
+		dir := read(r, "dataDir", "")
+		if dir == "" {
+			dir = hostLocalDir
+		}
+		ipam.LeaseDir, ipam.Ranges = filepath.Join(dir, n.Name), readRanges(r)
+		if d.Capabilities["ipRanges"] {
+			ipam.Ranges = append(readRangeSets(reader{n.Runtime, "runtimeConfig.", r.err}, "ipRanges"), ipam.Ranges...)
+		} else if len(ipam.Ranges) == 0 {
+			r.failf("ranges", `host-local needs addresses; add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
+		}
+		for i, a := range ipam.Ranges {
+			if slices.ContainsFunc(ipam.Ranges[:i], a.Overlaps) {
+				r.failf("ranges", "%s to %s overlaps an earlier range; keep them apart", a.First, a.Last)
+			}
+		}
+	case Static:
+		for i, o := range read[[]Object](r, "addresses", nil) {
+			item := r.child(fmt.Sprintf("addresses[%d]", i), o)
+			prefix, err := netip.ParsePrefix(read(item, "address", ""))
+			if err != nil {
+				item.failf("address", `want an address with its prefix length, like "192.0.2.5/24"`)
+			}
+			ipam.Fixed = append(ipam.Fixed, prefix.Addr())
+		}
+	default:
+		// Other plugins often borrow host-local's keys. Their faults are theirs to report.
+		var fault error
+		if ranges := readRanges(reader{r.Object, "", &fault}); fault == nil {
+			ipam.Ranges = ranges
+		}
+	}
+	return ipam
+}
+
+func readRanges(r reader) []Range {
+	var ranges []Range
+	if r.Has("subnet") {
+		ranges = append(ranges, readRange(r))
+	}
+	return append(ranges, readRangeSets(r, "ranges")...)
+}
+
+func readRangeSets(r reader, key string) (ranges []Range) {
+	for i, set := range read[[][]Object](r, key, nil) {
+		for j, o := range set {
+			if len(ranges) == MaxPrefixes {
+				r.failf(key, "exceeds the limit of %d ranges; use fewer, larger ones", MaxPrefixes)
+				return nil
+			}
+			ranges = append(ranges, readRange(r.child(fmt.Sprintf("%s[%d][%d]", key, i, j), o)))
+		}
+	}
+	return ranges
+}
+
+func readRange(r reader) Range {
+	subnet := parseSubnet(r, "subnet", read(r, "subnet", ""))
+	addr := func(key string, fallback netip.Addr) netip.Addr {
+		text := read(r, key, "")
+		if text == "" {
+			return fallback
+		}
+		addr, err := netip.ParseAddr(text)
+		if err != nil || (key != "gateway" && !subnet.Contains(addr)) {
+			r.failf(key, "%.60q is not an address in %s; choose one that is", text, subnet)
+		}
+		return addr
+	}
+	first := subnet.Addr().Next()
+	span := Range{Subnet: subnet, First: addr("rangeStart", first), Last: addr("rangeEnd", lastHost(subnet)), Gateway: addr("gateway", first)}
+	if span.Last.Less(span.First) {
+		r.failf("rangeEnd", "%s is below rangeStart %s; swap them", span.Last, span.First)
+	}
+	return span
+}
+
+// parseSubnet returns a valid subnet even after a fault, so callers can go on.
+func parseSubnet(r reader, key, text string) netip.Prefix {
+	subnet, err := netip.ParsePrefix(text)
+	switch {
+	case err != nil || subnet.Addr().Is4In6():
+		r.failf(key, "%.60q is not a subnet; write it in CIDR form, like %q", text, DefaultSubnet)
+	case subnet != subnet.Masked():
+		r.failf(key, "%s has host bits set; write %s", subnet, subnet.Masked())
+	case subnet.Bits() > subnet.Addr().BitLen()-2:
+		r.failf(key, "%s has no room for a gateway and a container; use /%d or larger", subnet, subnet.Addr().BitLen()-2)
+	case subnet.Addr().IsLoopback() || subnet.Addr().IsMulticast() || subnet.Addr().IsUnspecified():
+		r.failf(key, "%s is reserved; choose a private range, like %q", subnet, DefaultSubnet)
+	default:
+		return subnet
+	}
+	return netip.MustParsePrefix(DefaultSubnet)
+}
+
+// lastHost returns the subnet's last address, short of IPv4's broadcast.
+func lastHost(subnet netip.Prefix) netip.Addr {
+	octets := subnet.Addr().AsSlice()
+	for bit := subnet.Bits(); bit < len(octets)*8; bit++ {
+		octets[bit/8] |= 0x80 >> (bit % 8)
+	}
+	last, _ := netip.AddrFromSlice(octets)
+	if last.Is4() {
+		return last.Prev()
+	}
+	return last
+}

@@ -1,0 +1,87 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+var (
+	ownKeys = []string{
+		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom",
+		"mtuFrom", "hostAccess", "lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
+	}
+	runtimeKeys = []string{
+		"cniVersion", "cniVersions", "name", "type", "runtimeConfig", "args", "prevResult", "dns",
+		"disableCheck", "disableGC", "loadOnlyInlinedPlugins",
+	}
+	// delegateKeys would have no effect on our entry, however they are meant.
+	delegateKeys = []string{
+		"ipam", "ipMasq", "isGateway", "isDefaultGateway", "hairpinMode", "forceAddress", "mtu", "master",
+		"mode", "snat", "masqAll", "ifName", "ranges", "routes", "dataDir",
+	}
+	// synonyms are wrong names that no spelling check would catch.
+	synonyms = map[string]string{"plugins": "delegates", "cidr": "subnets", "bridgename": "bridge"}
+)
+
+// checkKeys refuses a key that looks like one of ours. Any other may come from a
+// runtime, and earns only a warning.
+func checkKeys(r reader) (warnings []string) {
+	seen := map[string]string{}
+	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
+		lower := strings.ToLower(key)
+		among := func(keys []string) bool {
+			return slices.ContainsFunc(keys, func(k string) bool { return strings.EqualFold(k, key) })
+		}
+		switch twin := seen[lower]; {
+		case among(ownKeys) && twin != "":
+			r.failf(key, "also given as %q; keep one", twin)
+		case among(ownKeys), among(runtimeKeys), strings.Contains(key, "/"):
+		case lower == "ipam" && len(r.Object[key]) <= len("{}"): // runtimes that re-encode a configuration add this
+		case among(delegateKeys):
+			r.failf(key, `belongs to a delegate; move it into an entry under "delegates"`)
+		case Suggest(key) != "":
+			r.failf(key, "unknown key; did you mean %q?", Suggest(key))
+		default:
+			warnings = append(warnings, fmt.Sprintf("the key %.60q is not one of ours and is ignored", key))
+		}
+		seen[lower] = key
+	}
+	return warnings
+}
+
+// Suggest returns the key of ours that key is probably meant to be, or "".
+func Suggest(key string) string {
+	const longest = 32
+	if len(key) > longest {
+		return ""
+	}
+	key = strings.ToLower(strings.NewReplacer("_", "", "-", "", " ", "").Replace(key))
+	best, least := synonyms[key], 3
+	for _, own := range ownKeys {
+		if d := distance(key, strings.ToLower(own)); d < least {
+			best, least = own, d
+		}
+	}
+	return best
+}
+
+// distance counts the single-letter edits between a and b.
+func distance(a, b string) int {
+	row := make([]int, len(b)+1)
+	for j := range row {
+		row[j] = j
+	}
+	for i := range len(a) {
+		diagonal := row[0]
+		row[0]++
+		for j := range len(b) {
+			if a[i] != b[j] {
+				diagonal++
+			}
+			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
+		}
+	}
+	return row[len(b)]
+}

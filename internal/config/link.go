@@ -1,0 +1,101 @@
+package config
+
+import (
+	"encoding/json"
+	"strconv"
+
+	"nomad-bridge-cni/internal/firewall"
+)
+
+// Link is the entry of a plugin that gives the container an interface.
+type Link struct {
+	IPAM IPAM
+	// MTU is 0 if the entry leaves it open.
+	MTU int
+	// Gateway means that the host is the container's router.
+	Gateway    bool
+	Masquerade bool
+	// MasqBackend is empty if the entry leaves it open.
+	MasqBackend firewall.Backend
+
+	// For bridge.
+	Bridge                     string
+	Hairpin, Promisc, Isolated bool
+	VLAN                       int
+	VLANFiltering              bool
+	// Dormant means that the container's interface is left down.
+	Dormant bool
+
+	// For macvlan, ipvlan and vlan. Master is empty for the default route's link.
+	Master, Mode string
+	InContainer  bool
+}
+
+// Sibling reports whether the link shares a parent on the host, which cannot
+// reach it.
+func (l *Link) Sibling(pluginType string) bool {
+	return (pluginType == TypeMacvlan || pluginType == TypeIPvlan) && !l.InContainer
+}
+
+// GatewayLink returns the host's link that holds a bridge network's gateway.
+func (l *Link) GatewayLink() string {
+	if l.VLAN != 0 {
+		return l.Bridge + "." + strconv.Itoa(l.VLAN)
+	}
+	return l.Bridge
+}
+
+func readLink(r reader, d Delegate, n *Network) *Link {
+	l := &Link{IPAM: readIPAM(r, d, n)}
+	if !d.Stock() {
+		return l // its other keys mean whatever it says
+	}
+	const leastMTU, leastMTU6, greatestMTU = 68, 1280, 65535
+	least := leastMTU
+	if l.IPAM.Has(firewall.IPv6) {
+		least = leastMTU6
+	}
+	if l.MTU = read(r, "mtu", 0); l.MTU != 0 && (l.MTU < least || l.MTU > greatestMTU) {
+		r.failf("mtu", "%d is out of range; use %d to %d, or leave it out", l.MTU, least, greatestMTU)
+	}
+	switch d.Type {
+	case TypeBridge:
+		l.readBridge(r)
+	case TypePTP:
+		l.Gateway = true
+		if l.IPAM.Type == "" {
+			r.failf("ipam", "ptp needs one; add host-local or static")
+		}
+	case TypeMacvlan:
+		l.Mode = choose(r, "mode", "bridge", "bridge", "private", "vepa", "passthru")
+	case TypeIPvlan:
+		l.Mode = choose(r, "mode", "l2", "l2", "l3", "l3s")
+	}
+	switch d.Type {
+	case TypeBridge, TypePTP:
+		l.Masquerade, l.MasqBackend = read(r, "ipMasq", false), readBackend(r, "ipMasqBackend")
+	case TypeMacvlan, TypeIPvlan, TypeVLAN:
+		l.Master, l.InContainer = read(r, "master", ""), read(r, "linkInContainer", false)
+	}
+	return l
+}
+
+func (l *Link) readBridge(r reader) {
+	const stockBridge, greatestVLAN = "cni0", 4094
+	l.Bridge = linkName(r, "bridge", stockBridge)
+	l.Gateway = (read(r, "isGateway", false) || read(r, "isDefaultGateway", false)) && l.IPAM.Type != ""
+	l.Promisc = read(r, "promiscMode", false)
+	l.Isolated = read(r, "portIsolation", false)
+	l.Dormant = read(r, "disableContainerInterface", false)
+	// Hairpin lets a container reach its own host ports; so does promiscMode.
+	if l.Hairpin = read(r, "hairpinMode", !l.Promisc); l.Hairpin && l.Promisc {
+		r.failf("hairpinMode", "cannot be combined with promiscMode; keep one")
+	}
+	if l.VLAN = read(r, "vlan", 0); l.VLAN < 0 || l.VLAN > greatestVLAN {
+		r.failf("vlan", "%d is not a VLAN ID; use 1 to %d", l.VLAN, greatestVLAN)
+	}
+	if l.Gateway && !IsLinkName(l.GatewayLink()) {
+		r.failf("bridge", "the VLAN's gateway link would be %q, over 15 characters; shorten the bridge's name", l.GatewayLink())
+	}
+	l.VLANFiltering = l.VLAN != 0 || read[[]json.RawMessage](r, "vlanTrunk", nil) != nil
+}

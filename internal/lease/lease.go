@@ -1,0 +1,143 @@
+// Package lease reads and mends the lease files of the host-local IPAM plugin.
+//
+// A lease is a file named after its address that holds the container ID, CR LF
+// and the interface name. Old ones hold the ID alone.
+package lease
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"nomad-bridge-cni/pkg/lock"
+)
+
+// Dir is one network's lease directory.
+type Dir string
+
+// Owner is who holds a lease. It is zero for a file that a crash left empty.
+type Owner struct {
+	ContainerID, IfName string
+}
+
+// Is reports whether a lease of o belongs to the attachment other.
+func (o Owner) Is(other Owner) bool {
+	return o.ContainerID == other.ContainerID && (o.IfName == "" || o.IfName == other.IfName)
+}
+
+// Lease is one lease file.
+type Lease struct {
+	Addr netip.Addr
+	Owner
+	// Written is the file's modification time, in nanoseconds.
+	Written int64
+}
+
+// Addrs returns the leased addresses without opening their files.
+func (d Dir) Addrs() (map[netip.Addr]bool, error) {
+	dir, err := os.Open(string(d))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	names, err := dir.Readdirnames(0)
+	addrs := make(map[netip.Addr]bool, len(names))
+	for _, name := range names {
+		if addr, err := netip.ParseAddr(name); err == nil {
+			addrs[addr] = true
+		}
+	}
+	return addrs, err
+}
+
+// Read returns the lease of addr, if there is one.
+func (d Dir) Read(addr netip.Addr) (Lease, bool) {
+	info, statErr := os.Stat(d.path(addr))
+	content, err := os.ReadFile(d.path(addr))
+	if err != nil || statErr != nil {
+		return Lease{}, false
+	}
+	id, ifName, _ := strings.Cut(strings.Trim(string(content), " \r\n\x00"), "\r\n")
+	return Lease{addr, Owner{id, ifName}, info.ModTime().UnixNano()}, true
+}
+
+// List reads the leases of all addresses that skip, if set, does not select.
+func (d Dir) List(skip func(netip.Addr) bool) ([]Lease, error) {
+	addrs, err := d.Addrs()
+	var leases []Lease
+	for addr := range addrs {
+		if skip != nil && skip(addr) {
+			continue
+		}
+		if l, ok := d.Read(addr); ok {
+			leases = append(leases, l)
+		}
+	}
+	return leases, err
+}
+
+// Of returns the leases that owner holds.
+func (d Dir) Of(owner Owner) ([]Lease, error) {
+	all, err := d.List(nil)
+	var held []Lease
+	for _, l := range all {
+		if l.Is(owner) {
+			held = append(held, l)
+		}
+	}
+	return held, err
+}
+
+// Release deletes the leases that are still as they were read.
+func (d Dir) Release(ctx context.Context, leases ...Lease) error {
+	if len(leases) == 0 {
+		return nil
+	}
+	return d.locked(ctx, func() (err error) {
+		for _, l := range leases {
+			if now, ok := d.Read(l.Addr); ok && now == l {
+				err = errors.Join(err, os.Remove(d.path(l.Addr)))
+			}
+		}
+		return err
+	})
+}
+
+// Unknown holds an address that is in use by a container of unknown ID.
+var Unknown = Owner{ContainerID: "nomad-bridge-cni-unknown"}
+
+// Reserve leases addr to owner unless it has a known owner, and returns who
+// holds it then.
+func (d Dir) Reserve(ctx context.Context, addr netip.Addr, owner Owner) (holder Owner, err error) {
+	if err := os.MkdirAll(string(d), 0o755); err != nil {
+		return holder, err
+	}
+	err = d.locked(ctx, func() error {
+		if l, _ := d.Read(addr); l.Owner != (Owner{}) && l.Owner != Unknown {
+			holder = l.Owner
+			return nil
+		}
+		holder = owner
+		return os.WriteFile(d.path(addr), []byte(owner.ContainerID+"\r\n"+owner.IfName), 0o600)
+	})
+	return holder, err
+}
+
+// locked holds host-local's own lock, under which it creates and fills a file.
+func (d Dir) locked(ctx context.Context, f func() error) error {
+	held, err := lock.Acquire(ctx, filepath.Join(string(d), "lock"))
+	if err != nil {
+		return err
+	}
+	defer held.Release()
+	return f()
+}
+
+func (d Dir) path(addr netip.Addr) string { return filepath.Join(string(d), addr.String()) }
