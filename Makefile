@@ -1,9 +1,101 @@
+CNI_BIN_DIR ?= /opt/cni/bin
+NOMAD_VERSION ?= 1.6.3
+NOMAD_BIN ?= $(CURDIR)/build/nomad-$(NOMAD_VERSION)/bin/nomad
+FUZZTIME ?= 20s
+GOLANGCI_LINT_VERSION = 2.12.2
+GOLANGCI_LINT = build/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
+
 export CGO_ENABLED = 0
 GOBUILD = go build -trimpath -ldflags '-s -w'
+# With the build's -trimpath, tests share its compiled packages. LAB_PREBUILT
+# keeps a test that runs through sudo from building as root.
+GOTEST = LAB_PREBUILT=1 go test -trimpath -count=1 -exec '$(CURDIR)/scripts/privileged.sh'
+PROGRAMS = $(patsubst cmd/%/main.go,bin/%,$(wildcard cmd/*/main.go))
+UNIT = ./cmd/... ./internal/... ./pkg/...
+FIXTURES = build/cni-old build/ufw
 
-.PHONY: build stock
-build:
+.PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster \
+	soak bench bench-ipam fuzz lint clean lab nomad
+
+build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
 
-stock:
+stock: ## Build the stock plugins and cnitool, as pinned in go.mod, into build/cni/
 	$(GOBUILD) -o build/cni/ tool
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s%s\n", $$1, $$2 }' Makefile
+
+demo: build stock ## Attach a container in throwaway namespaces and fetch a page from it
+	@scripts/need.sh demo
+	@scripts/privileged.sh scripts/demo.sh
+
+# sudo drops Go from PATH, so `make && sudo make install` installs what is built.
+install: $(if $(shell command -v go),build) ## Copy the binaries to /opt/cni/bin (DESTDIR, CNI_BIN_DIR)
+	@test -f bin/nomad-bridge-cni || { echo "Go is not on PATH and bin/ is empty. Run 'make' first, without sudo." >&2; exit 1; }
+	@scripts/install.sh '$(DESTDIR)$(CNI_BIN_DIR)' $(PROGRAMS)
+
+test: lab ## Run the unit and integration tests
+	$(GOTEST) -timeout 30m $(UNIT) ./test/integration
+
+test-unit: ## Run the unit tests, which need no privilege
+	go test -trimpath -count=1 $(UNIT)
+
+test-integration: lab ## Run the integration tests (RUN=pattern)
+	$(GOTEST) -timeout 30m ./test/integration -run '$(value RUN)'
+
+test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's kernel in QEMU (RUN=pattern)
+	go test -trimpath -c -o build/integration.test ./test/integration
+	@cd test/integration && ../../scripts/vm/boot.sh ../../scripts/vm/test.sh ../../build/integration.test '$(or $(value RUN),^TestVM)'
+
+test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_BIN)
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/nomad
+
+test-cluster: lab nomad ## Test the cluster IPAM against real Nomad servers
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster
+
+soak: lab ## Run 10,000 random operations and look for leaks
+	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -run TestSoak -soak=10000
+
+bench: lab ## Compare with the stock chain, and with netavark if it can be had
+	NETAVARK="$$(scripts/netavark.sh)" LAB_STREAM=1 $(GOTEST) -timeout 90m ./test/bench -run TestBench -v -bench-run
+
+bench-ipam: lab nomad ## Measure the cluster IPAM
+	NOMAD_BIN='$(NOMAD_BIN)' LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/cluster -run TestBench -v -bench-run
+
+fuzz: ## Run each fuzz target for FUZZTIME
+	@scripts/fuzz.sh $(FUZZTIME)
+
+lint: $(GOLANGCI_LINT) ## Run go vet, golangci-lint and shellcheck
+	@scripts/need.sh lint
+	go vet -trimpath ./...
+	GOFLAGS="$$(go env GOFLAGS) -trimpath" $(GOLANGCI_LINT) run ./...
+	shellcheck .ci/run $(wildcard scripts/*.sh scripts/*/*.sh packaging/*.sh)
+
+clean: ## Remove everything built or fetched
+	rm -rf bin build dist
+
+# What tests in throwaway namespaces need.
+lab: build stock $(FIXTURES)
+	@scripts/need.sh test
+
+# The plugins are in usr/lib/cni or usr/libexec/cni, by release.
+build/cni-old:
+	@scripts/unpack.sh $@.deb containernetworking-plugins
+	@mv "$$(dirname "$$(find $@.deb/usr -type f -name host-local)")" $@ && rm -r $@.deb
+
+build/ufw:
+	@scripts/unpack.sh $@ ufw
+
+build/vm/vmlinuz:
+	@scripts/need.sh vm
+	@scripts/vm/kernel.sh build/vm
+
+nomad: $(filter $(CURDIR)/build/%,$(NOMAD_BIN))
+
+$(CURDIR)/build/nomad-%/bin/nomad:
+	@scripts/conda.sh build/nomad-$* nomad=$* 'set NOMAD_BIN to a Nomad binary'
+
+$(GOLANGCI_LINT):
+	@scripts/conda.sh $(@:/bin/golangci-lint=) golangci-lint=$(GOLANGCI_LINT_VERSION) 2>/dev/null || \
+		GOBIN='$(CURDIR)/$(@D)' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)

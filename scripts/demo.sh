@@ -1,0 +1,51 @@
+#!/bin/sh
+# Attach a container with conflist/bridge.conflist, fetch a page from it through
+# a mapped port, and detach it. `make demo` builds what this needs.
+set -eu
+cd "$(dirname "$0")/.."
+PATH=$PWD/build/cni:$PATH:/usr/sbin:/sbin
+
+# Start again as process 1 of a throwaway host. When that process ends, the
+# kernel removes every link, rule, mount and process made below.
+if [ "${1-}" != --inside ] || [ $$ != 1 ]; then
+	user=
+	[ "$(id -u)" = 0 ] || user=--map-root-user
+	exec unshare $user --net --mount --pid --kill-child --mount-proc scripts/demo.sh --inside
+fi
+mount -t sysfs sysfs /sys
+mount -t tmpfs tmpfs /run
+mount -t tmpfs tmpfs /var/lib
+ip link set lo up
+
+step() { printf '\n== %s\n' "$1"; }
+run() { echo "\$ $*" && "$@"; }
+
+step "Start a container: a network namespace with a web server on port 80"
+run ip netns add web
+mkdir /run/www
+echo "Hello from the container." >/run/www/index.html
+run ip netns exec web busybox httpd -p 80 -h /run/www
+
+step "Describe the network"
+run cat conflist/bridge.conflist
+mkdir /run/net.d
+cp conflist/bridge.conflist /run/net.d/
+
+step "Attach the container, with host port 8080 mapped to its port 80"
+export NETCONFPATH=/run/net.d CNI_PATH="$PWD/bin:$PWD/build/cni"
+export CAP_ARGS='{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}'
+run cnitool add apps /run/netns/web
+echo
+
+step "Fetch a page through the mapped port"
+fetch() { timeout 10 busybox wget -q -Y off -O - "$1"; }
+run fetch http://127.0.0.1:8080/
+
+step "Detach the container"
+run cnitool del apps /run/netns/web
+run ip -n web -brief link
+if fetch http://127.0.0.1:8080/ 2>/dev/null; then
+	echo "Port 8080 still answers." >&2
+	exit 1
+fi
+echo "Port 8080 is closed again. This machine's own network was never touched."
