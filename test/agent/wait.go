@@ -1,0 +1,66 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"nomad-bridge-cni/test/lab"
+)
+
+// patience bounds every wait for Nomad, whose own back-offs reach half a minute.
+const patience = 2 * time.Minute
+
+// Wait is lab.Host.Eventually at Nomad's pace.
+func Wait(h *lab.Host, condition func() error) {
+	h.T.Helper()
+	var err error
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
+		if err = condition(); err == nil {
+			return
+		}
+	}
+	h.T.Fatal(err)
+}
+
+// Ready waits until each server has a leader and a keyring, and each client can
+// be given raw_exec tasks.
+func Ready(agents ...*Agent) {
+	for _, a := range agents {
+		a.h.T.Helper()
+		Wait(a.h, func() error {
+			select {
+			case <-a.exited:
+				a.h.T.Fatalf("%s has exited:\n%s", a.Name, a.Log())
+			default:
+			}
+			if err := a.ready(); err != nil {
+				return fmt.Errorf("%s is not ready: %w", a.Name, err)
+			}
+			return nil
+		})
+	}
+}
+
+func (a *Agent) ready() error {
+	if a.servers == nil {
+		keys, _, err := a.API.Keyring().List(nil)
+		if err == nil && len(keys) == 0 {
+			return errors.New("its keyring is empty")
+		}
+		return err
+	}
+	if a.NodeID() == "" {
+		return errors.New("it has no node ID")
+	}
+	node, _, err := a.API.Nodes().Info(a.NodeID(), &api.QueryOptions{AuthToken: a.servers[0].Token})
+	if err != nil {
+		return err
+	}
+	if driver := node.Drivers["raw_exec"]; node.Status != api.NodeStatusReady || driver == nil || !driver.Healthy {
+		return fmt.Errorf("it is %s, with raw_exec %+v", node.Status, driver)
+	}
+	return nil
+}
