@@ -29,6 +29,7 @@ done
 cp /busybox /job /guest/run/
 
 # The host's module settings are for its own kernel.
+# shellcheck disable=SC2016 # the inner shell expands it
 chroot /guest /run/busybox sh -ec '
 	rm -rf /etc/modprobe.d
 	mkdir -p /lib/modules
