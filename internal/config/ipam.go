@@ -144,7 +144,10 @@ func readRange(r reader) Range {
 			return fallback
 		}
 		addr, err := netip.ParseAddr(text)
-		if err != nil || (key != "gateway" && !subnet.Contains(addr)) {
+		addr = addr.Unmap()
+		// A gateway may lie outside the subnet, as IPv6's link-local ones do.
+		usableGateway := key == "gateway" && addr.Is4() == subnet.Addr().Is4() && addr.Zone() == ""
+		if err != nil || (!usableGateway && !subnet.Contains(addr)) {
 			r.failf(key, "%.60q is not an address in %s; choose one that is", text, subnet)
 		}
 		return addr

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 )
 
@@ -17,18 +18,16 @@ func Decode(data []byte) (*current.Result, error) {
 		return nil, fmt.Errorf("decode result: %w", err)
 	}
 	r.CNIVersion = current.ImplementedSpecVersion
-	// A null in any of the lists makes the CNI library's conversions panic.
-	r.IPs, r.Routes = withoutNil(r.IPs), withoutNil(r.Routes)
+	// A null in any of the lists makes the CNI library's conversions panic, and it
+	// writes a missing address as "<nil>", which no reader accepts.
+	r.IPs = slices.DeleteFunc(r.IPs, func(ip *current.IPConfig) bool { return ip == nil || ip.Address.IP == nil })
+	r.Routes = slices.DeleteFunc(r.Routes, func(route *types.Route) bool { return route == nil || route.Dst.IP == nil })
 	for i := range r.Interfaces {
 		if r.Interfaces[i] == nil {
 			return nil, fmt.Errorf("decode result: interfaces[%d] is null", i)
 		}
 	}
 	return r, nil
-}
-
-func withoutNil[T any](list []*T) []*T {
-	return slices.DeleteFunc(list, func(p *T) bool { return p == nil })
 }
 
 // Encode writes r in the given specification version.
