@@ -2,6 +2,9 @@ CNI_BIN_DIR ?= /opt/cni/bin
 NOMAD_VERSION ?= 1.6.3
 NOMAD_BIN ?= $(CURDIR)/build/nomad-$(NOMAD_VERSION)/bin/nomad
 FUZZTIME ?= 20s
+VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/version.go)
+NFPM_VERSION = 2.48.0
+NFPM = build/nfpm-$(NFPM_VERSION)/nfpm
 GOLANGCI_LINT_VERSION = 2.12.2
 GOLANGCI_LINT = build/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 
@@ -15,7 +18,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster \
-	soak bench bench-ipam fuzz lint clean lab nomad
+	test-packaging soak bench bench-ipam fuzz lint dist clean lab nomad linter
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -45,6 +48,7 @@ test-integration: lab ## Run the integration tests (RUN=pattern)
 	$(GOTEST) -timeout 30m ./test/integration -run '$(value RUN)'
 
 test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's kernel in QEMU (RUN=pattern)
+	@scripts/need.sh vm
 	go test -trimpath -c -o build/integration.test ./test/integration
 	@cd test/integration && ../../scripts/vm/boot.sh ../../scripts/vm/test.sh ../../build/integration.test '$(or $(value RUN),^TestVM)'
 
@@ -53,6 +57,10 @@ test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_
 
 test-cluster: lab nomad ## Test the cluster IPAM against real Nomad servers
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster
+
+test-packaging: dist stock ## Install the packages, and a fresh clone, in throwaway roots and use them
+	@scripts/need.sh packaging
+	@packaging/check.sh
 
 soak: lab ## Run 10,000 random operations and look for leaks
 	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -run TestSoak -soak=10000
@@ -66,11 +74,14 @@ bench-ipam: lab nomad ## Measure the cluster IPAM
 fuzz: ## Run each fuzz target for FUZZTIME
 	@scripts/fuzz.sh $(FUZZTIME)
 
-lint: $(GOLANGCI_LINT) ## Run go vet, golangci-lint and shellcheck
+lint: linter ## Run go vet, golangci-lint and shellcheck
 	@scripts/need.sh lint
 	go vet -trimpath ./...
 	GOFLAGS="$$(go env GOFLAGS) -trimpath" $(GOLANGCI_LINT) run ./...
 	shellcheck .ci/run $(wildcard scripts/*.sh scripts/*/*.sh packaging/*.sh)
+
+dist: build $(NFPM) ## Build archives, .deb and .rpm packages for amd64 and arm64 into dist/ (VERSION)
+	@packaging/dist.sh $(NFPM) '$(VERSION)'
 
 clean: ## Remove everything built or fetched
 	rm -rf bin build dist
@@ -95,6 +106,11 @@ nomad: $(filter $(CURDIR)/build/%,$(NOMAD_BIN))
 
 $(CURDIR)/build/nomad-%/bin/nomad:
 	@scripts/conda.sh build/nomad-$* nomad=$* 'set NOMAD_BIN to a Nomad binary'
+
+$(NFPM):
+	GOBIN='$(CURDIR)/$(@D)' go install -trimpath github.com/goreleaser/nfpm/v2/cmd/nfpm@v$(NFPM_VERSION)
+
+linter: $(GOLANGCI_LINT)
 
 $(GOLANGCI_LINT):
 	@scripts/conda.sh $(@:/bin/golangci-lint=) golangci-lint=$(GOLANGCI_LINT_VERSION) 2>/dev/null || \

@@ -4,6 +4,9 @@
 set -eu
 cd "$(dirname "$0")/.."
 PATH=$PWD/build/cni:$PATH:/usr/sbin:/sbin
+# The packaging checks run the same steps with installed files.
+plugins=${DEMO_PLUGIN_DIR:-$PWD/bin}
+conflist=${DEMO_CONFLIST:-conflist/bridge.conflist}
 
 # Start again as process 1 of a throwaway host. When that process ends, the
 # kernel removes every link, rule, mount and process made below.
@@ -27,12 +30,12 @@ echo "Hello from the container." >/run/www/index.html
 run ip netns exec web busybox httpd -p 80 -h /run/www
 
 step "Describe the network"
-run cat conflist/bridge.conflist
+run cat "$conflist"
 mkdir /run/net.d
-cp conflist/bridge.conflist /run/net.d/
+cp "$conflist" /run/net.d/
 
 step "Attach the container, with host port 8080 mapped to its port 80"
-export NETCONFPATH=/run/net.d CNI_PATH="$PWD/bin:$PWD/build/cni"
+export NETCONFPATH=/run/net.d CNI_PATH="$plugins:$PWD/build/cni"
 export CAP_ARGS='{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}'
 run cnitool add apps /run/netns/web
 echo

@@ -1,0 +1,131 @@
+#!/bin/bash
+# Install what `make dist` built, and what `make install` builds in a fresh clone,
+# each into a throwaway copy of this machine's root, and attach a container there.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+name=nomad-bridge-cni
+example=/usr/share/$name/examples/bridge.conflist
+units=(packaging/systemd/*)
+units=("${units[@]##*/}")
+programs=(cmd/*/)
+programs=("${programs[@]#cmd/}")
+programs=("${programs[@]%/}")
+
+fail() {
+	echo "packaging: $*" >&2
+	exit 1
+}
+
+# attach CONFLIST runs an ADD, a request and a DEL with the installed plugin.
+attach() {
+	local program output
+	for program in "${programs[@]}"; do
+		[[ -x /opt/cni/bin/$program ]] || fail "$program is not in /opt/cni/bin"
+		! ldd "/opt/cni/bin/$program" &>/dev/null || fail "$program is not static"
+	done
+	output=$(DEMO_PLUGIN_DIR=/opt/cni/bin DEMO_CONFLIST=$1 scripts/demo.sh 2>&1) || fail "$output"
+}
+
+check_package() {
+	local program unit command complaints
+	attach $example
+	for program in "${programs[@]}"; do
+		[[ $(command -v "$program") -ef /opt/cni/bin/$program ]] || fail "$program is not on PATH"
+	done
+	[[ ! -e /opt/cni/config && ! -e /etc/cni/net.d ]] || fail "installing made a conflist directory"
+	[[ -z $(find /etc/systemd -name "$name*") ]] || fail "installing enabled a unit"
+	bash -ec ". /usr/share/bash-completion/completions/$name; complete -p $name" >/dev/null || fail "no bash completion"
+
+	# It exits 0 after most complaints, and reports on other units too.
+	complaints=$(systemd-analyze verify "${units[@]/#//usr/lib/systemd/system/}" 2>&1) || fail "$complaints"
+	! grep $name <<<"$complaints" || fail "systemd-analyze objects to a unit"
+
+	install -D -t /opt/cni/config $example
+	ip link set lo up
+	for unit in "${units[@]}"; do
+		sed -n 's/^Exec[A-Za-z]*=//p' "/usr/lib/systemd/system/$unit" | while read -r command; do
+			CNI_PATH=/opt/cni/bin:$PWD/build/cni sh -c "$command" >/dev/null || fail "$unit: $command failed"
+		done
+	done
+	ip link show nomad-cni0 >/dev/null || fail "the init unit made no bridge"
+	systemctl --quiet enable $name-init.service $name-repair.timer
+}
+
+check_enabled() { [[ -L /etc/systemd/system/nomad.service.wants/$name-init.service ]] || fail "$1"; }
+
+check_removed() {
+	local left
+	left=$(find /opt/cni /usr/bin /usr/lib/systemd /usr/share/$name /etc/systemd /etc/default -path "*$name*" 2>/dev/null || true)
+	[[ -z $left ]] || fail "removal left $left"
+}
+
+check_deb() {
+	local file=(dist/*_"$(dpkg --print-architecture)".deb)
+	dpkg --install "${file[@]}" >/dev/null
+	check_package
+	dpkg --install "${file[@]}" >/dev/null
+	check_enabled "an upgrade disabled the init unit"
+	dpkg --purge $name >/dev/null
+	check_removed
+}
+
+check_rpm() {
+	local file=(dist/*."$(uname -m)".rpm)
+	# On Debian, rpm does not know that /bin/sh is there.
+	local rpm=(rpm --dbpath /run/rpm --force-debian --nodeps)
+	"${rpm[@]}" --install "${file[@]}"
+	check_package
+	"${rpm[@]}" --erase $name
+	check_removed
+}
+
+check_archive() {
+	(cd dist && sha256sum --quiet --check SHA256SUMS)
+	local arch machine
+	# The machine field of an ELF header.
+	for arch in amd64:62 arm64:183; do
+		tar -C /run -xzf dist/*_linux_"${arch%:*}".tar.gz
+		machine=$(od -An -j18 -N1 -tu1 /run/*_linux_"${arch%:*}"/bin/$name)
+		((machine == ${arch#*:})) || fail "the ${arch%:*} archive is for another machine"
+	done
+	local top=(/run/*_linux_"$(dpkg --print-architecture)")
+	install -D -t /opt/cni/bin "${top[0]}"/bin/*
+	attach "${top[0]}/examples/bridge.conflist"
+}
+
+check_clone() {
+	cp -r build/clone/root/opt /
+	attach build/clone/source/conflist/bridge.conflist
+}
+
+# As process 1 of new namespaces, run one check where every write goes to RAM.
+if [[ $$ == 1 && ${1-} == --overlay ]]; then
+	mount -t tmpfs tmpfs /run
+	mkdir /run/{upper,work,root}
+	mount -t overlay -o lowerdir=/,upperdir=/run/upper,workdir=/run/work overlay /run/root
+	mkdir -p "/run/root$PWD"
+	mount --bind -o ro "$PWD" "/run/root$PWD"
+	mount --rbind /dev /run/root/dev
+	mount -t proc proc /run/root/proc
+	mount -t sysfs sysfs /run/root/sys
+	mount -t tmpfs tmpfs /run/root/run
+	# What this machine has installed must not pass for the package's work.
+	rm -rf /run/root/{opt,etc,var/lib}/cni
+	exec chroot /run/root env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$PWD/packaging/check.sh" --check "$2"
+elif [[ $$ == 1 && ${1-} == --check ]]; then
+	"check_$2"
+	exit
+fi
+
+rm -rf build/clone
+git -c advice.detachedHead=false clone --quiet "file://$PWD" build/clone/source
+make --silent -C build/clone/source install DESTDIR="$PWD/build/clone/root" >/dev/null
+
+# A user namespace may not overlay the root.
+sudo=()
+((EUID == 0)) || sudo=(sudo)
+for check in deb rpm archive clone; do
+	"${sudo[@]}" unshare --net --mount --pid --kill-child packaging/check.sh --overlay $check
+	echo "ok  	packaging: $check"
+done
+rm -rf build/clone

@@ -1,0 +1,53 @@
+#!/bin/sh
+# dist.sh NFPM VERSION: build the archives, packages and checksums into dist/.
+set -eu
+nfpm=$1
+export VERSION="$2" CGO_ENABLED=0
+name=nomad-bridge-cni
+root=build/dist/root
+umask 022
+
+# One commit always gives the same bytes.
+SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || date +%s)}
+export SOURCE_DATE_EPOCH
+
+rm -rf dist build/dist
+mkdir -p dist $root/opt/cni/bin $root/usr/bin
+
+# stage DIR FILE... copies files with modes that do not depend on the checkout.
+stage() {
+	dir=$1
+	shift
+	install -D -m 644 -t "$dir" "$@"
+}
+# Examples stay out of /opt/cni/config, where Nomad would load them, and out of
+# /usr/share/doc, which minimal images discard.
+stage $root/usr/share/$name/examples conflist/*
+stage $root/usr/lib/systemd/system packaging/systemd/*
+find . -maxdepth 1 \( -name README.md -o -name LICENSE \) -exec install -D -m 644 -t $root/usr/share/doc/$name {} +
+stage $root/usr/share/doc/$name/docs docs/*.md
+
+completion() { mkdir -p "$root/usr/share/${2%/*}" && bin/$name completion "$1" >"$root/usr/share/$2"; }
+completion bash bash-completion/completions/$name
+completion fish fish/vendor_completions.d/$name.fish
+
+for arch in amd64 arm64; do
+	GOOS=linux GOARCH=$arch go build -trimpath -ldflags "-s -w -X $name/internal/version.Version=$VERSION" -o $root/opt/cni/bin/ ./cmd/...
+	for program in "$root"/opt/cni/bin/*; do
+		ln -sf "${program#"$root"}" $root/usr/bin/
+	done
+	find $root -exec touch --no-dereference --date "@$SOURCE_DATE_EPOCH" {} +
+	for format in deb rpm; do
+		GOARCH=$arch "$nfpm" package --config packaging/nfpm.yaml --packager $format --target dist/ >/dev/null
+	done
+
+	top=${name}_${VERSION}_linux_$arch
+	mkdir "build/dist/$top"
+	cp -r $root/opt/cni/bin $root/usr/share/$name/examples $root/usr/share/doc/$name/* "build/dist/$top/"
+	stage "build/dist/$top/systemd" packaging/systemd/* packaging/default
+	tar -C build/dist --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" -czf "dist/$top.tar.gz" "$top"
+done
+
+cd dist
+sha256sum $name* >SHA256SUMS
+cat SHA256SUMS
