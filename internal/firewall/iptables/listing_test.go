@@ -100,7 +100,7 @@ func FuzzListing(f *testing.F) {
 		removeDeparted(&s, have, []firewall.Departure{{Owner: owner, Stock: true, Addrs: []netip.Addr{addr}}}, nil)
 		own := []string{"*nat", "*filter", "COMMIT", owner.ChainName(""), owner.ChainName("DN-"), " " + addr.String() + "/32 "}
 		for line := range strings.Lines(s.String()) {
-			if !slices.ContainsFunc(own, func(text string) bool { return strings.Contains(line, text) }) {
+			if line != "\n" && !slices.ContainsFunc(own, func(text string) bool { return strings.Contains(line, text) }) {
 				t.Errorf("the departure would run %q", line)
 			}
 		}
