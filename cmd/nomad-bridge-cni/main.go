@@ -1,5 +1,5 @@
 // Command nomad-bridge-cni is a CNI meta-plugin that runs a list of standard
-// plugins as one transaction.
+// plugins as one transaction, and with a subcommand the operator's tool.
 package main
 
 import (
@@ -7,10 +7,9 @@ import (
 	"os"
 	"runtime"
 
-	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/cli"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/plugin"
-	"nomad-bridge-cni/internal/version"
 )
 
 // The main thread stands for the process in /proc, so it must never be lent to a
@@ -21,9 +20,13 @@ func main() {
 	if err := iptables.ExtendPath(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}
-	if os.Getenv("CNI_COMMAND") == "" {
-		fmt.Println(config.PluginName, "v"+version.Version)
-		return
+	process := plugin.Process{Env: os.Environ(), Getenv: os.Getenv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}
+	switch {
+	case os.Getenv("CNI_COMMAND") != "":
+		os.Exit(plugin.Run(process))
+	case len(os.Args) < 2:
+		fmt.Println(cli.VersionLine())
+	default:
+		os.Exit(cli.Run(process, os.Args[1:]))
 	}
-	os.Exit(plugin.Run(plugin.Process{Env: os.Environ(), Getenv: os.Getenv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}))
 }

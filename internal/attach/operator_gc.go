@@ -1,0 +1,201 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/pkg/lock"
+)
+
+// LeftLock is the file of a lock whose holder was killed. It does no harm.
+const LeftLock LeftoverKind = "lock"
+
+// Collect removes all that provably dead owners left, and returns it. It searches
+// the lease directories of every recorded network, and of others. With dryRun it
+// changes nothing. It goes on past errors.
+func (e *Engine) Collect(ctx context.Context, others []ledger.Network, dryRun bool) (found []Leftover, err error) {
+	if !dryRun {
+		if err := e.Store.Create(); err != nil {
+			return nil, err
+		}
+	}
+	w, err := e.readWorld()
+	if err != nil {
+		return nil, err
+	}
+	s := scope{networks: slices.Concat(w.descriptions(), others), dryRun: dryRun}
+	for _, rec := range slices.Concat(w.dead, w.pending) {
+		s.networks = append(s.networks, rec.Network)
+	}
+	locks := e.collectLocks(w, dryRun)
+	unfinished := e.unfinished(w)
+	if !dryRun {
+		unfinished, err = e.finishAll(ctx)
+	}
+	for _, rec := range unfinished {
+		found = append(found, Leftover{LeftUnfinished, rec.Network.Name, rec.ContainerID, rec.Addrs()})
+	}
+	damaged, damagedErr := e.collectDamaged(ctx, s, w)
+	owned, ownedErr := e.collect(ctx, s)
+	found = slices.Concat(found, damaged, owned)
+	nameless, namelessErr := e.collectForwardRules(ctx, s, found)
+	found = slices.Concat(found, nameless, locks)
+	slices.SortStableFunc(found, func(a, b Leftover) int {
+		return cmp.Or(cmp.Compare(a.Network, b.Network), cmp.Compare(a.ContainerID, b.ContainerID))
+	})
+	return found, errors.Join(err, damagedErr, ownedErr, namelessErr)
+}
+
+func (e *Engine) collectLocks(w *world, dryRun bool) (found []Leftover) {
+	dir := filepath.Dir(e.Store.NetworkLock("any"))
+	entries, _ := os.ReadDir(dir) // none before the first call
+	for _, entry := range entries {
+		key, path := ledger.Key(entry.Name()), filepath.Join(dir, entry.Name())
+		// An unfinished call's lock goes with the rest of it.
+		if taken(path) || slices.ContainsFunc(w.pending, func(rec *ledger.Record) bool { return rec.Key() == key }) {
+			continue
+		}
+		if !dryRun {
+			held, err := lock.Try(path)
+			if err != nil {
+				continue
+			}
+			held.Remove()
+		}
+		left := Leftover{Kind: LeftLock, Network: entry.Name()}
+		if id, ifName := key.Split(); ifName != "" {
+			left.Network, left.ContainerID = "", id
+		}
+		found = append(found, left)
+	}
+	return found
+}
+
+// collectDamaged removes records that cannot be read. Such a record names no
+// namespace, so its owner is proved gone only if every container's link of that
+// name is known to be someone else's.
+func (e *Engine) collectDamaged(ctx context.Context, s scope, w *world) (found []Leftover, err error) {
+	_, pending, err := e.Store.All(ledger.Pending)
+	for _, key := range slices.Compact(slices.Sorted(slices.Values(slices.Concat(w.damaged, pending)))) {
+		census, censusErr := w.census()
+		if censusErr != nil {
+			return found, errors.Join(err, censusErr)
+		}
+		id, ifName := key.Split()
+		owner := lease.Owner{ContainerID: id, IfName: ifName}
+		if !e.abandoned(lease.Lease{Owner: owner}, census) || s.mayHold(owner, w, census) || taken(e.Store.AttachmentLock(key)) {
+			continue
+		}
+		found = append(found, Leftover{Kind: LeftDamaged, ContainerID: id})
+		if !s.dryRun {
+			err = errors.Join(err, e.discard(ctx, key))
+		}
+	}
+	return found, err
+}
+
+// mayHold reports whether some running container could be owner.
+func (s scope) mayHold(owner lease.Owner, w *world, census *hostnet.Census) bool {
+	for addr, holders := range census.Holders {
+		held, leased := s.leaseOf(addr)
+		if leased && held.ContainerID != "" && held.Owner != lease.Unknown && held.ContainerID != owner.ContainerID && len(holders) == 1 {
+			continue
+		}
+		for _, holder := range holders {
+			recorded := slices.ContainsFunc(w.live, func(rec *ledger.Record) bool {
+				return rec.Sandbox.NSID == holder.Sandbox.NSID && slices.Contains(rec.Addrs(), addr)
+			})
+			if !recorded && (held.ContainerID == owner.ContainerID || (holder.Link.Name == owner.IfName && holder.Container())) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (s scope) leaseOf(addr netip.Addr) (lease.Lease, bool) {
+	asked := map[lease.Dir]bool{"": true}
+	for _, n := range s.networks {
+		for _, pool := range n.Pools {
+			if asked[pool.Dir] {
+				continue
+			}
+			asked[pool.Dir] = true
+			if held, leased := pool.Dir.Read(addr); leased {
+				return held, true
+			}
+		}
+	}
+	return lease.Lease{}, false
+}
+
+// discard deletes an attachment's records if they are still damaged.
+func (e *Engine) discard(ctx context.Context, key ledger.Key) error {
+	held, err := lock.Try(e.Store.AttachmentLock(key))
+	if err != nil {
+		return err
+	}
+	defer held.Remove()
+	return e.locked(ctx, func(h *host) error {
+		err := h.Store.DeleteDigest()
+		for _, shelf := range []ledger.Shelf{ledger.Ready, ledger.Pending} {
+			if _, damage := h.Store.Get(shelf, key); damage != nil && err == nil {
+				err = h.Store.Delete(shelf, key)
+			}
+		}
+		_, reconcileErr := h.reconcile(ctx, pass{})
+		return errors.Join(err, reconcileErr)
+	})
+}
+
+// collectForwardRules removes what the stock firewall plugin leaves after a DEL
+// without prevResult: accepts that name an address and no owner.
+func (e *Engine) collectForwardRules(ctx context.Context, s scope, known []Leftover) (found []Leftover, err error) {
+	var addrs []netip.Addr
+	for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
+		listing, _, _ := iptables.List(ctx, family) // without iptables there are no such rules
+		rules := listing[iptables.Chain{Table: "filter", Name: "CNI-FORWARD"}].Rules
+		for _, spec := range rules {
+			source, err := netip.ParsePrefix(iptables.Split(spec).Value("-s"))
+			if err == nil && source.IsSingleIP() && spec == "-s "+source.String()+" -j ACCEPT" && !slices.Contains(addrs, source.Addr()) &&
+				slices.Contains(rules, "-d "+source.String()+" -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT") {
+				addrs = append(addrs, source.Addr())
+			}
+		}
+	}
+	claimed := func(addr netip.Addr) bool {
+		_, leased := s.leaseOf(addr)
+		return leased || slices.ContainsFunc(known, func(l Leftover) bool { return slices.Contains(l.Addrs, addr) })
+	}
+	if addrs = slices.DeleteFunc(addrs, claimed); len(addrs) == 0 {
+		return nil, nil
+	}
+	census, err := hostnet.TakeCensus()
+	if err != nil {
+		return nil, err
+	}
+	addrs = slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return len(census.Holders[addr]) > 0 })
+	for _, addr := range addrs {
+		found = append(found, Leftover{Kind: LeftRules, Addrs: []netip.Addr{addr}})
+	}
+	if s.dryRun || len(addrs) == 0 {
+		return found, nil
+	}
+	return found, e.locked(ctx, func(h *host) error {
+		out, err := h.reconcile(ctx, pass{departures: []firewall.Departure{{Stock: true, Addrs: slices.DeleteFunc(addrs, claimed)}}})
+		if err != nil {
+			return err
+		}
+		return out.iptablesErr
+	})
+}

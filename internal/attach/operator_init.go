@@ -1,0 +1,100 @@
+package attach
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+)
+
+// Blueprint is what an ADD would make of a configuration on this host.
+type Blueprint struct {
+	Network ledger.Network
+	// Programs are the plugins that an ADD would run, IPAM included.
+	Programs []string
+	// Fault is why an ADD would fail before it looked for them.
+	Fault error
+}
+
+// Plan changes nothing.
+func (e *Engine) Plan(ctx context.Context, cfg *config.Network) Blueprint {
+	p := e.plan(ctx, cfg, config.Call{IfName: "eth0"})
+	b := Blueprint{Network: p.network, Fault: p.fault}
+	for i := range cfg.Delegates {
+		d := &cfg.Delegates[i]
+		if !p.serves(d) {
+			b.Programs = append(b.Programs, d.Type)
+		}
+		if d.Link != nil && d.Link.IPAM.Type != "" {
+			b.Programs = append(b.Programs, d.Link.IPAM.Type)
+		}
+	}
+	slices.Sort(b.Programs)
+	b.Programs = slices.Compact(b.Programs)
+	return b
+}
+
+// Clash returns why two networks cannot both have containers, or nil.
+func Clash(n, other ledger.Network) error {
+	for _, a := range n.Pools {
+		for _, b := range other.Pools {
+			for _, ra := range a.Ranges {
+				for _, rb := range b.Ranges {
+					if why := rangeClash(a, b, ra, rb); why != "" {
+						return fmt.Errorf("subnet %s of network %s and subnet %s of network %s %s", ra.Subnet, n.Name, rb.Subnet, other.Name, why)
+					}
+				}
+			}
+		}
+	}
+	return nil
+}
+
+// Modules returns the kernel modules without which a network cannot work.
+func Modules(cfg *config.Network) []hostnet.Module {
+	modules := []hostnet.Module{hostnet.ModuleConntrack, hostnet.ModuleNAT}
+	if cfg.Backend == firewall.NFTables {
+		modules = append(modules, hostnet.ModuleNFTables)
+	}
+	for _, d := range cfg.Delegates {
+		switch d.Type {
+		case config.TypeBridge:
+			modules = append(modules, hostnet.ModuleBridge, hostnet.ModuleVeth)
+		case config.TypePTP:
+			modules = append(modules, hostnet.ModuleVeth)
+		case config.TypeMacvlan:
+			modules = append(modules, hostnet.ModuleMacvlan)
+		case config.TypeIPvlan:
+			modules = append(modules, hostnet.ModuleIPvlan)
+		case config.TypeVLAN:
+			modules = append(modules, hostnet.ModuleVLAN)
+		}
+	}
+	slices.Sort(modules)
+	return slices.Compact(modules)
+}
+
+// Init does what a network's first ADD would do before its delegates run. If
+// that has been done, fresh is false, and mended is what had drifted since.
+func (e *Engine) Init(ctx context.Context, n ledger.Network) (fresh bool, mended []Drift, err error) {
+	if err := e.Store.Create(); err != nil {
+		return false, nil, err
+	}
+	err = e.locked(ctx, func(h *host) error {
+		stored := h.Store.Network(n.Name)
+		if fresh = stored == nil || stored.Revision != n.Revision; fresh {
+			return h.prepare(ctx, n, "")
+		}
+		out, err := h.reconcile(ctx, pass{wanted: n.Name, thorough: true})
+		if err != nil {
+			return err
+		}
+		mended = out.drift()
+		return out.errFor(n)
+	})
+	return fresh, mended, err
+}

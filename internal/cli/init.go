@@ -1,0 +1,253 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/attach"
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+)
+
+// nomadBridge holds the flags that mirror Nomad's client settings.
+type nomadBridge struct {
+	wanted                bool
+	name, subnet, subnet6 string
+}
+
+// initState is what init did about a module or a network.
+type initState string
+
+const (
+	initPresent  initState = "present"
+	initLoaded   initState = "loaded"
+	initUnknown  initState = "unknown"
+	initMissing  initState = "missing"
+	initPrepared initState = "prepared"
+	initMended   initState = "mended"
+	initReady    initState = "ready"
+	initFailed   initState = "failed"
+)
+
+type initModule struct {
+	Name  hostnet.Module `json:"name"`
+	State initState      `json:"state"`
+}
+
+type initNetwork struct {
+	Name    string           `json:"name"`
+	Backend firewall.Backend `json:"backend"`
+	Bridges []string         `json:"bridges"`
+	State   initState        `json:"state"`
+	Changes []attach.Drift   `json:"changes"`
+}
+
+type initReport struct {
+	Modules  []initModule  `json:"modules"`
+	Networks []initNetwork `json:"networks"`
+	Errors   []string      `json:"errors"`
+}
+
+func (a *app) initCommand() *cobra.Command {
+	var nomad nomadBridge
+	cmd := &cobra.Command{
+		Use:   "init",
+		Short: "Load modules, set sysctls, and create bridges and shared chains",
+		Long: `Prepare the host for every conflist that uses this plugin, so that the first
+containers have nothing to create. Run it before Nomad starts. It is repeatable.`,
+		Example: `  nomad-bridge-cni init
+  nomad-bridge-cni init --nomad-bridge --nomad-bridge-subnet 10.9.0.0/20`,
+		Args: cobra.NoArgs,
+	}
+	flags := cmd.Flags()
+	flags.BoolVar(&nomad.wanted, "nomad-bridge", false, `also prepare Nomad's built-in network, for mode = "bridge"`)
+	flags.StringVar(&nomad.name, "nomad-bridge-name", conflist.NomadBridge, "the client's bridge_network_name")
+	flags.StringVar(&nomad.subnet, "nomad-bridge-subnet", conflist.NomadSubnet, "the client's bridge_network_subnet")
+	flags.StringVar(&nomad.subnet6, "nomad-bridge-subnet-ipv6", "", "the client's bridge_network_subnet_ipv6")
+	cmd.RunE = a.onHost(func(ctx context.Context, engine *attach.Engine) error {
+		nomad.wanted = nomad.wanted || slices.ContainsFunc([]string{"name", "subnet", "subnet-ipv6"},
+			func(setting string) bool { return flags.Changed("nomad-bridge-" + setting) })
+		builtIn, err := nomad.network()
+		if err != nil {
+			return err
+		}
+		return a.runInit(ctx, engine, builtIn)
+	})
+	return cmd
+}
+
+// network returns nil unless the built-in network is wanted.
+func (n nomadBridge) network() (*config.Network, error) {
+	if !n.wanted {
+		return nil, nil
+	}
+	if !config.IsLinkName(n.name) {
+		return nil, usagef("--nomad-bridge-name: %q is not an interface name; use up to 15 letters, digits, dots, dashes and underscores", n.name)
+	}
+	subnet, err := netip.ParsePrefix(n.subnet)
+	if err != nil || !subnet.Addr().Is4() {
+		return nil, usagef("--nomad-bridge-subnet: %q is not an IPv4 subnet; write it like %s", n.subnet, conflist.NomadSubnet)
+	}
+	subnets := []netip.Prefix{subnet}
+	if n.subnet6 != "" {
+		if subnet, err = netip.ParsePrefix(n.subnet6); err != nil || !subnet.Addr().Is6() {
+			return nil, usagef("--nomad-bridge-subnet-ipv6: %q is not an IPv6 subnet; write it like fd00:a110:c8::/80", n.subnet6)
+		}
+		subnets = append(subnets, subnet)
+	}
+	cfg, err := conflist.Nomad(n.name, subnets)
+	if err != nil {
+		_, cause, _ := strings.Cut(err.Error(), ": ") // the field is one that the operator never wrote
+		return nil, usagef("--nomad-bridge-subnet: %s", cause)
+	}
+	return cfg, nil
+}
+
+func (a *app) runInit(ctx context.Context, engine *attach.Engine, builtIn *config.Network) error {
+	files, err := a.conflists()
+	if err != nil {
+		return err
+	}
+	var configs []*config.Network
+	if builtIn != nil {
+		configs = append(configs, builtIn)
+	}
+	for _, f := range files {
+		for _, fault := range f.Faults {
+			if fault.Kind == conflist.Ignored || fault.Kind == conflist.Duplicate {
+				a.notef("skipping %v", f.Explain(fault))
+			} else {
+				err = errors.Join(err, f.Explain(fault))
+			}
+		}
+		switch {
+		case !f.InForce() || f.Network == nil:
+		case builtIn != nil && f.Name == builtIn.Name:
+			err = errors.Join(err, fmt.Errorf("%s: %q is the name of Nomad's built-in network; choose another", f.Path, f.Name))
+		default:
+			configs = append(configs, f.Network)
+		}
+	}
+	if len(configs) == 0 {
+		a.notef("no usable conflist in %s names this plugin, so there is no network to prepare", strings.Join(a.dirs(), " or "))
+	}
+
+	modules, modulesErr := loadModules(ctx, configs)
+	report := initReport{Modules: modules, Networks: []initNetwork{}}
+	err = errors.Join(err, modulesErr)
+	var prepared []ledger.Network
+	for _, cfg := range configs {
+		plan := engine.Plan(ctx, cfg)
+		if cfg == builtIn {
+			plan.Network = preferRecorded(engine, plan.Network)
+		}
+		done, initErr := initOne(ctx, engine, plan, prepared)
+		if report.Networks = append(report.Networks, done); initErr != nil {
+			err = errors.Join(err, fmt.Errorf("network %s: %w", cfg.Name, initErr))
+		} else {
+			prepared = append(prepared, plan.Network)
+		}
+	}
+	if err != nil {
+		report.Errors = messages(err)
+	}
+	return errors.Join(a.printInit(report), err)
+}
+
+// preferRecorded keeps the description that drop-in calls gave the built-in
+// network. They saw Nomad's own settings, which we are only told of.
+func preferRecorded(engine *attach.Engine, n ledger.Network) ledger.Network {
+	roster, _ := engine.Roster() // Init fails on the same fault
+	stored := engine.Store.Network(n.Name)
+	if stored != nil && slices.ContainsFunc(roster.Live, func(rec *ledger.Record) bool { return rec.Network.Name == n.Name }) {
+		return *stored
+	}
+	return n
+}
+
+func initOne(ctx context.Context, engine *attach.Engine, plan attach.Blueprint, prepared []ledger.Network) (initNetwork, error) {
+	n := plan.Network
+	done := initNetwork{Name: n.Name, Backend: n.Backend, Bridges: []string{}, State: initFailed, Changes: []attach.Drift{}}
+	for _, bridge := range n.Host.Bridges {
+		done.Bridges = append(done.Bridges, bridge.Name)
+	}
+	err := plan.Fault
+	// An ADD would retire the idle one, and so each run would undo the last.
+	for _, other := range prepared {
+		err = errors.Join(err, attach.Clash(n, other))
+	}
+	if err != nil {
+		return done, errors.New(cnierr.Message(err))
+	}
+	fresh, mended, err := engine.Init(ctx, n)
+	switch done.Changes = listOf(mended); {
+	case err != nil:
+	case fresh:
+		done.State = initPrepared
+	case len(mended) > 0:
+		done.State = initMended
+	default:
+		done.State = initReady
+	}
+	return done, err
+}
+
+// loadModules loads bridge and br_netfilter whatever the conflists say, for
+// Nomad's sake, and fails only on a module that a network needs.
+func loadModules(ctx context.Context, configs []*config.Network) (report []initModule, err error) {
+	var needed []hostnet.Module
+	for _, cfg := range configs {
+		needed = append(needed, attach.Modules(cfg)...)
+	}
+	all := append([]hostnet.Module{hostnet.ModuleBridge, hostnet.ModuleBridgeNetfilter}, needed...)
+	// Loading one brings in others, so look at all of them first.
+	before := map[hostnet.Module]hostnet.ModuleState{}
+	for _, module := range all {
+		before[module] = module.State()
+	}
+	for _, module := range slices.Compact(slices.Sorted(slices.Values(all))) {
+		state := initPresent
+		if before[module] != hostnet.ModulePresent {
+			switch loadErr := module.Load(ctx); {
+			case loadErr == nil:
+				state = initLoaded
+			case before[module] == hostnet.ModuleUnknown:
+				state = initUnknown
+			case slices.Contains(needed, module):
+				state, err = initMissing, errors.Join(err, fmt.Errorf("%w; install the running kernel's modules", loadErr))
+			default:
+				state = initMissing
+			}
+		}
+		report = append(report, initModule{module, state})
+	}
+	return report, err
+}
+
+func (a *app) printInit(report initReport) error {
+	if a.json {
+		report.Errors = listOf(report.Errors)
+		return printJSON(a, report)
+	}
+	colours := map[initState]colour{initLoaded: green, initPrepared: green, initMended: yellow, initMissing: red, initFailed: red}
+	var rows []row
+	for _, m := range report.Modules {
+		if m.State != initUnknown {
+			rows = append(rows, row{[]string{"module", string(m.Name), "", "", string(m.State)}, colours[m.State]})
+		}
+	}
+	for _, n := range report.Networks {
+		rows = append(rows, row{[]string{"network", n.Name, string(n.Backend), commaList(n.Bridges), string(n.State)}, colours[n.State]})
+	}
+	return a.printTable([]string{"KIND", "NAME", "BACKEND", "BRIDGE", "STATE"}, rows)
+}

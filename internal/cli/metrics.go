@@ -1,0 +1,137 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"nomad-bridge-cni/internal/attach"
+	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/version"
+)
+
+// gauge is one metric in Prometheus's text format. Its series are keyed by their
+// labels, so none can appear twice, which would fail the whole scrape.
+type gauge struct {
+	name, help string
+	series     map[string]float64
+}
+
+func newGauge(name, help string) *gauge {
+	return &gauge{"nomad_bridge_cni_" + name, help, map[string]float64{}}
+}
+
+// add adds to a series. labels are names and values in turn.
+func (g *gauge) add(value float64, labels ...string) {
+	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
+	var pairs []string
+	for pair := range slices.Chunk(labels, 2) {
+		pairs = append(pairs, pair[0]+`="`+escape.Replace(strings.ToValidUTF8(pair[1], "\ufffd"))+`"`)
+	}
+	g.series["{"+strings.Join(pairs, ",")+"}"] += value
+}
+
+func (g *gauge) String() string {
+	lines := []string{"# HELP " + g.name + " " + g.help, "# TYPE " + g.name + " gauge"}
+	for _, labels := range slices.Sorted(maps.Keys(g.series)) {
+		lines = append(lines, g.name+labels+" "+strconv.FormatFloat(g.series[labels], 'g', -1, 64))
+	}
+	return strings.Join(lines, "\n") + "\n"
+}
+
+func (a *app) writeMetrics(ctx context.Context, engine *attach.Engine, path string) error {
+	files, err := a.conflists()
+	if err != nil {
+		return err
+	}
+	seen, err := engine.Inspect(ctx)
+	if err != nil {
+		return err
+	}
+	var networks []ledger.Network
+	for _, f := range files {
+		if f.InForce() && f.Network != nil {
+			networks = append(networks, engine.Plan(ctx, f.Network).Network)
+		}
+	}
+	networks = append(networks, seen.Networks...)
+	pools, err := doctor.Pools(networks)
+	// Drift that could not be measured must not be published as none.
+	if err := errors.Join(err, seen.Err); err != nil {
+		return err
+	}
+	text := metricsOf(networks, pools, seen)
+	if path == "" {
+		_, err = fmt.Fprint(a.Stdout, text)
+		return err
+	}
+	return replaceFile(path, text)
+}
+
+func metricsOf(networks []ledger.Network, pools []doctor.PoolUse, seen *attach.Inspection) string {
+	info := newGauge("build_info", "The release of the plugin.")
+	info.add(1, "version", version.Version)
+
+	size := newGauge("pool_addresses", "Addresses that host-local can lease.")
+	leased := newGauge("pool_leased_addresses", "Addresses that host-local has leased.")
+	for _, pool := range pools {
+		size.add(pool.Size, "network", pool.Network, "subnet", pool.Subnet.String())
+		leased.add(float64(pool.Leased), "network", pool.Network, "subnet", pool.Subnet.String())
+	}
+
+	attachments := newGauge("attachments", "Attachments, by whether their owner lives.")
+	jobs := newGauge("job_attachments", "Attachments of running containers, by Nomad job.")
+	for _, n := range networks {
+		for _, state := range []ownerState{ownerAlive, ownerDead, ownerPending} {
+			attachments.add(0, "network", n.Name, "owner", string(state))
+		}
+	}
+	for _, at := range attachmentsOf(seen.Roster) {
+		attachments.add(1, "network", at.Network, "owner", string(at.Owner))
+		// Prometheus itself sets a label named "job".
+		if at.Owner == ownerAlive && at.Job != "" {
+			jobs.add(1, "network", at.Network, "nomad_namespace", at.Namespace, "nomad_job", at.Job)
+		}
+	}
+
+	drift := newGauge("drift", "Differences between the host and the records, which repair would mend.")
+	for _, kind := range []string{
+		string(firewall.Missing), string(firewall.Duplicated), string(firewall.Stale), string(firewall.Shadowed),
+		string(hostnet.LinkChange), string(hostnet.SysctlChange), string(attach.DriftLease), string(attach.DriftUnfinished),
+	} {
+		drift.add(0, "kind", kind)
+	}
+	for _, d := range seen.Drift {
+		drift.add(1, "kind", string(d.Kind))
+	}
+	return fmt.Sprintf("%s%s%s%s%s%s", info, size, leased, attachments, jobs, drift)
+}
+
+// replaceFile never lets a reader see half a file. node_exporter reads only names
+// that end in .prom, and does not run as root.
+func replaceFile(path, text string) error {
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return usagef("--output: %s is not a regular file; name one to replace", path)
+	}
+	file, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*.tmp")
+	if err != nil {
+		return fmt.Errorf("--output: %w", err)
+	}
+	_, err = file.WriteString(text)
+	if err = errors.Join(err, file.Chmod(0o644), file.Close()); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(file.Name()))
+	}
+	return nil
+}

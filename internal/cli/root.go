@@ -1,0 +1,180 @@
+// Package cli is the operator's side of the binary: flags in, tables or JSON out.
+//
+// It is linked into every CNI call, so it does no work at package level.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/attach"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/plugin"
+	"nomad-bridge-cni/pkg/lock"
+)
+
+// commands lists the subcommands. Cobra adds help and completion.
+func (a *app) commands() []*cobra.Command {
+	return []*cobra.Command{
+		a.initCommand(),
+		a.listCommand(),
+		a.repairCommand(),
+		a.gcCommand(),
+		a.versionCommand(),
+	}
+}
+
+// status is an exit status. The values are a public promise.
+type status int
+
+const (
+	// statusProblem is a fault on the host: one that was found, or could not be mended.
+	statusProblem status = 1
+	// statusUsage is a wrong flag, argument or input file.
+	statusUsage status = 2
+	// statusUnable is a command that lacked privilege, or could not get a lock.
+	statusUnable status = 3
+)
+
+// exitError is an error with its exit status. If err is nil, the output has said all.
+type exitError struct {
+	status status
+	err    error
+}
+
+func (e exitError) Error() string { return fmt.Sprint(e.err) }
+
+func usagef(format string, args ...any) error {
+	return exitError{statusUsage, fmt.Errorf(format, args...)}
+}
+
+// app is one run of an operator command.
+type app struct {
+	plugin.Process
+	configDirs []string
+	json       bool
+	timeout    time.Duration
+}
+
+// Run serves the command that args name, and returns the exit status.
+func Run(p plugin.Process, args []string) int {
+	a := &app{Process: p}
+	root := a.rootCommand()
+	root.SetArgs(args)
+	cmd, err := root.ExecuteC()
+	if err == nil {
+		return 0
+	}
+	exit, ours := errors.AsType[exitError](err)
+	if !ours {
+		fmt.Fprintf(a.Stderr, "%s: %v\nSee '%s --help'.\n", config.PluginName, err, cmd.CommandPath())
+		return int(statusUsage)
+	}
+	if exit.err != nil {
+		for _, line := range messages(exit.err) {
+			a.notef("%s", line)
+		}
+	}
+	return int(exit.status)
+}
+
+func (a *app) rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   config.PluginName,
+		Short: "Prepare, inspect and mend the container networks of this host",
+		Long: `A CNI plugin that runs standard plugins as one transaction. With a command, it is
+the operator's tool. Plugins are found through CNI_PATH, else in ` + config.DefaultPluginDir + `.
+
+Exit status: 0 success, 1 a problem was found or remains, 2 wrong usage or input,
+3 no privilege or no lock.`,
+		Example:       "  nomad-bridge-cni doctor --port 8080",
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetIn(a.Stdin)
+	root.SetOut(a.Stdout)
+	root.SetErr(a.Stderr)
+	flags := root.PersistentFlags()
+	flags.StringArrayVar(&a.configDirs, "config-dir", nil,
+		"read conflists from `DIR`; may be repeated (default NETCONFPATH, else /opt/cni/config and /etc/cni/net.d)")
+	flags.BoolVar(&a.json, "json", false, "print one JSON document")
+	flags.DurationVar(&a.timeout, "timeout", 5*time.Minute, "give up after this long")
+	_ = root.MarkPersistentFlagDirname("config-dir") // fails only for an unknown flag
+	root.AddCommand(a.commands()...)
+	// Cobra's own --version needs a template, and with one the linker keeps every
+	// exported method of the program.
+	showVersion := root.Flags().Bool("version", false, "print the release number")
+	root.RunE = a.runE(func(context.Context, []string) error {
+		if *showVersion {
+			return a.printVersion()
+		}
+		return usagef("name a command; see '%s --help'", config.PluginName)
+	})
+	return root
+}
+
+// runE adapts a command's body, so that any error without a status is cobra's own,
+// and thus one of usage.
+func (a *app) runE(body func(ctx context.Context, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		if a.timeout <= 0 {
+			return usagef("--timeout: %s is not a positive duration; write it like 30s", a.timeout)
+		}
+		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+		defer stop()
+		ctx, cancel := context.WithTimeoutCause(ctx, a.timeout, fmt.Errorf("the --timeout of %s ran out", a.timeout))
+		defer cancel()
+		err := body(ctx, args)
+		switch _, coded := errors.AsType[exitError](err); {
+		case err == nil || coded:
+			return err
+		case errors.Is(err, lock.ErrHeld) || errors.Is(err, os.ErrPermission):
+			return exitError{statusUnable, err}
+		}
+		return exitError{statusProblem, err}
+	}
+}
+
+// onHost is runE for a command that needs the engine, and so root.
+func (a *app) onHost(body func(context.Context, *attach.Engine) error) func(*cobra.Command, []string) error {
+	return a.runE(func(ctx context.Context, _ []string) error {
+		if os.Geteuid() != 0 {
+			return exitError{statusUnable, errors.New("only root can see the host's rules and records; run it with sudo")}
+		}
+		return body(ctx, &attach.Engine{
+			Store: ledger.Store{Dir: ledger.DefaultDir}, Options: config.DefaultOptions, Env: a.Env, Stderr: a.Stderr,
+			Log: slog.New(slog.NewTextHandler(a.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
+		})
+	})
+}
+
+// dirs returns the directories that hold conflists.
+func (a *app) dirs() []string {
+	if len(a.configDirs) > 0 {
+		return a.configDirs
+	}
+	if dirs := filepath.SplitList(a.Getenv("NETCONFPATH")); len(dirs) > 0 {
+		return dirs
+	}
+	return conflist.DefaultDirs()
+}
+
+func (a *app) conflists() ([]*conflist.File, error) {
+	for _, dir := range a.configDirs {
+		if info, err := os.Stat(dir); err != nil || !info.IsDir() {
+			return nil, usagef("--config-dir: %s is not a directory; give the one that holds the conflists", dir)
+		}
+	}
+	return conflist.Load(a.dirs())
+}

@@ -1,0 +1,185 @@
+package conflist
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/tailscale/hujson"
+	utf "golang.org/x/text/encoding/unicode"
+
+	"nomad-bridge-cni/internal/config"
+)
+
+// Position is a place in a file, from line 1 and column 1. It is zero for the
+// file as a whole.
+type Position struct{ Line, Column int }
+
+// document is a file as a person saved it, read as they meant it.
+type document struct {
+	// text is UTF-8. root has its comments and trailing commas blanked out, so
+	// that offsets still match.
+	text []byte
+	root hujson.Value
+	// flaws are what we read past, and a runtime would not.
+	flaws []Fault
+}
+
+func parseDocument(data []byte) (*document, *Fault) {
+	d := &document{}
+	if fault := d.decode(data); fault != nil {
+		return nil, fault
+	}
+	if len(bytes.TrimSpace(d.text)) == 0 {
+		return nil, &Fault{Kind: Invalid, Position: Position{1, 1}, Cause: "the file is empty", Fix: "write a conflist into it, or remove it"}
+	}
+	syntax, malformed := errors.AsType[*json.SyntaxError](json.Unmarshal(d.text, new(json.RawMessage)))
+	// hujson has no limit of its own on nesting.
+	if malformed && strings.Contains(syntax.Error(), "max depth") || bytes.Count(d.text, []byte("["))+bytes.Count(d.text, []byte("{")) > maxBrackets {
+		return nil, &Fault{Kind: Invalid, Cause: "the file has far more brackets than any conflist", Fix: "move it elsewhere"}
+	}
+	var err error
+	// A comment on the last line needs its end.
+	if d.root, err = hujson.Parse(append(bytes.Clone(d.text), '\n')); err != nil {
+		return nil, d.syntaxFault(err)
+	}
+	if malformed {
+		at, what := int(syntax.Offset)-1, "a comment"
+		if d.text[at] != '/' {
+			at, what = bytes.LastIndexByte(d.text[:at], ','), "a trailing comma"
+		}
+		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: d.position(at), Cause: "JSON does not allow " + what})
+	}
+	d.root.Standardize()
+	if d.root.Value.Kind() != '{' {
+		return nil, &Fault{Kind: Invalid, Position: d.position(d.root.StartOffset), Cause: "a conflist is a JSON object, and this is not",
+			Fix: `write it as {"cniVersion": "1.0.0", "name": "NAME", "plugins": [...]}`}
+	}
+	return d, nil
+}
+
+const maxBrackets = 50_000
+
+func (d *document) decode(data []byte) *Fault {
+	starts := func(mark string) bool { return bytes.HasPrefix(data, []byte(mark)) }
+	// JSON begins with an ASCII character, so a zero byte beside it shows UTF-16.
+	little := starts("\xff\xfe") || (len(data) > 1 && data[0] != 0 && data[1] == 0)
+	big := starts("\xfe\xff") || (len(data) > 1 && data[0] == 0 && data[1] != 0)
+	start := Position{1, 1}
+	switch {
+	case starts("\xff\xfe\x00\x00") || starts("\x00\x00\xfe\xff"):
+		return &Fault{Kind: Unloadable, Position: start, Cause: "the file is UTF-32", Fix: "save it as UTF-8"}
+	case little || big:
+		var err error
+		if data, err = utf.UTF16(utf.Endianness(little), utf.UseBOM).NewDecoder().Bytes(data); err != nil {
+			return &Fault{Kind: Unloadable, Position: start, Cause: "the file is damaged UTF-16", Fix: "save it as UTF-8"}
+		}
+		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: start, Cause: "the file is UTF-16, not UTF-8"})
+	case starts("\ufeff"):
+		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: start, Cause: "the file starts with a byte order mark (BOM)"})
+	}
+	d.text = bytes.TrimLeft(data, "\ufeff")
+	if !bytes.ContainsRune(d.text, '\n') {
+		d.text = bytes.ReplaceAll(d.text, []byte("\r"), []byte("\n"))
+	}
+	return nil
+}
+
+// syntaxFault names the slips that pasting from a web page or a script causes.
+func (d *document) syntaxFault(err error) *Fault {
+	var line, column int
+	_, _ = fmt.Sscanf(err.Error(), "hujson: line %d, column %d:", &line, &column) // without them, the start will do
+	offset := max(column-1, 0)
+	for _, text := range bytes.SplitAfterN(d.text, []byte("\n"), max(line, 1))[:min(max(line-1, 0), bytes.Count(d.text, []byte("\n")))] {
+		offset += len(text)
+	}
+	offset = min(offset, len(d.text))
+	cause := err.Error()
+	if inner := errors.Unwrap(err); inner != nil {
+		cause = inner.Error()
+	}
+	fault := &Fault{Kind: Invalid, Position: d.position(offset), Cause: fmt.Sprintf("malformed JSON: %.100s", cause), Fix: "correct the file there"}
+	switch r, _ := utf8.DecodeRune(d.text[offset:]); {
+	case strings.Contains(cause, "unexpected EOF"):
+		fault.Cause, fault.Fix = "the file ends before its JSON does", "close the open bracket, string or comment"
+	case strings.ContainsRune("“”„‘’'", r):
+		fault.Cause, fault.Fix = fmt.Sprintf("%c is not a JSON quotation mark", r), `use straight double quotes (")`
+	case r == '#':
+		fault.Cause, fault.Fix = "JSON does not allow a # comment", "remove it"
+	case r == '`':
+		fault.Cause, fault.Fix = "a Markdown fence is not JSON", "remove the lines of backticks"
+	case r == utf8.RuneError:
+		fault.Cause, fault.Fix = "the text is not UTF-8", "save the file as UTF-8"
+	case r != '"' && (!unicode.IsGraphic(r) || unicode.IsSpace(r)):
+		fault.Cause, fault.Fix = fmt.Sprintf("JSON does not allow the invisible character %U", r), "replace it with a plain space"
+	case strings.Contains(cause, "after top-level value"):
+		fault.Cause, fault.Fix = "text follows the end of the conflist", "keep one JSON object in each file, and check the brackets"
+	case unicode.IsLetter(r):
+		fault.Fix = "put keys and strings in double quotes, and write true, false and null in lower case"
+	}
+	return fault
+}
+
+func (d *document) position(offset int) Position {
+	line, column := config.Position(d.text, offset)
+	return Position{line, column}
+}
+
+// locate returns where a field such as "plugins[0].ipam.subnet" is, or else the
+// nearest thing around it that the file has.
+func (d *document) locate(field string) Position {
+	value, offset := d.root, d.root.StartOffset
+	for part := range strings.FieldsFuncSeq(field, func(r rune) bool { return strings.ContainsRune(".[]", r) }) {
+		found := false
+		switch parent := value.Value.(type) {
+		case *hujson.Object:
+			for _, member := range parent.Members {
+				if strings.EqualFold(keyOf(member), part) {
+					value, offset, found = member.Value, member.Name.StartOffset, true
+				}
+			}
+		case *hujson.Array:
+			if i, err := strconv.Atoi(part); err == nil && i >= 0 && i < len(parent.Elements) {
+				value, offset, found = parent.Elements[i], parent.Elements[i].StartOffset, true
+			}
+		}
+		if !found {
+			break
+		}
+	}
+	return d.position(offset)
+}
+
+func keyOf(member hujson.ObjectMember) string {
+	name, _ := member.Name.Value.(hujson.Literal)
+	return name.String()
+}
+
+// members returns the top-level keys and values, in the file's order.
+func (d *document) members() (members []member) {
+	if object, ok := d.root.Value.(*hujson.Object); ok {
+		for _, m := range object.Members {
+			members = append(members, member{keyOf(m), m.Value.Pack()})
+		}
+	}
+	return members
+}
+
+type member struct {
+	key   string
+	value json.RawMessage
+}
+
+// object encodes members in their order, which a map would lose.
+func object(members []member) json.RawMessage {
+	parts := make([][]byte, len(members))
+	for i, m := range members {
+		parts[i] = fmt.Appendf(nil, "%s:%s", config.Marshal(m.key), m.value)
+	}
+	return fmt.Appendf(nil, "{%s}", bytes.Join(parts, []byte(",")))
+}

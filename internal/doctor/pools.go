@@ -1,0 +1,76 @@
+package doctor
+
+import (
+	"errors"
+	"math/big"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/ledger"
+)
+
+// Leased returns the networks whose leases may be on the host without a record:
+// those of the conflists, and Nomad's built-in one. Only their names and lease
+// directories are filled in.
+func Leased(files []*conflist.File) []ledger.Network {
+	network := func(name string, dirs []lease.Dir) ledger.Network {
+		n := ledger.Network{Name: name}
+		for _, dir := range dirs {
+			n.Pools = append(n.Pools, ledger.Pool{Dir: dir})
+		}
+		return n
+	}
+	networks := []ledger.Network{network(conflist.NomadNetwork, conflist.NomadLeaseDirs())}
+	for _, f := range files {
+		networks = append(networks, network(f.Name, f.LeaseDirs()))
+	}
+	return networks
+}
+
+// PoolUse is how many of a network's addresses in one subnet are leased.
+type PoolUse struct {
+	Network string
+	Subnet  netip.Prefix
+	// Size is not exact for the largest IPv6 ranges.
+	Size   float64
+	Leased int
+}
+
+// Pools counts host-local's leases. Where networks has several descriptions of a
+// subnet, the first counts.
+func Pools(networks []ledger.Network) (uses []PoolUse, err error) {
+	seen := map[string]bool{}
+	for _, n := range networks {
+		if seen[n.Name+n.Revision] {
+			continue
+		}
+		seen[n.Name+n.Revision] = true
+		earlier := len(uses)
+		for _, pool := range n.Pools {
+			if pool.Dir == "" {
+				continue
+			}
+			leased, listErr := pool.Dir.Addrs()
+			err = errors.Join(err, listErr)
+			for _, r := range pool.Ranges {
+				at := slices.IndexFunc(uses, func(u PoolUse) bool { return u.Network == n.Name && u.Subnet == r.Subnet })
+				if at < 0 {
+					at, uses = len(uses), append(uses, PoolUse{Network: n.Name, Subnet: r.Subnet})
+				}
+				if at < earlier {
+					continue
+				}
+				size, _ := new(big.Float).SetInt(r.Size()).Float64()
+				uses[at].Size += size
+				for addr := range leased {
+					if r.Contains(addr) {
+						uses[at].Leased++
+					}
+				}
+			}
+		}
+	}
+	return uses, err
+}
