@@ -157,7 +157,7 @@ func (h *Host) Start(cmd *exec.Cmd) (stop func()) {
 func (h *Host) Eventually(condition func() error) {
 	h.T.Helper()
 	var err error
-	for deadline := time.Now().Add(20 * time.Second); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(patience(10 * time.Second)); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
 		if err = condition(); err == nil {
 			return
 		}

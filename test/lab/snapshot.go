@@ -17,6 +17,9 @@ type Snapshot []string
 // volatile matches what changes with the carrier or with time.
 var volatile = regexp.MustCompile(`\[\d+:\d+\]| linkdown| expires \d+sec|(?m:^(#|.*(fe80::|ff00::/8|anycast)).*\n)`)
 
+// emptyTable matches what iptables-save prints for a table that was only looked at.
+var emptyTable = regexp.MustCompile(`(?m)^(\*\w+|:\w+ ACCEPT|COMMIT)\n`)
+
 // Rules returns both iptables families and every nftables table besides theirs.
 func (h *Host) Rules() string {
 	h.T.Helper()
@@ -39,7 +42,7 @@ func (h *Host) Snapshot() Snapshot {
 		ip route show table main; ip -6 route show table main
 		find /var/lib/cni/networks /run/cni -type f ! -name lock ! -name 'last_reserved*' 2>/dev/null || :
 		cd `+StateDir+` 2>/dev/null && find attachments pending hostlinks locks -type f || :`), "")
-	return strings.Split(state+h.Rules(), "\n")
+	return strings.Split(state+emptyTable.ReplaceAllString(h.Rules(), ""), "\n")
 }
 
 // Baseline attaches and detaches one container, so that the networks' shared
