@@ -60,7 +60,7 @@ func (s *syncer) bridge(want Bridge) {
 
 func (b Bridge) create() (err error) {
 	bridge := &netlink.Bridge{LinkAttrs: netlink.NewLinkAttrs()}
-	bridge.Name, bridge.MTU = b.Name, b.MTU
+	bridge.Name = b.Name
 	// A bridge without a MAC of its own borrows its ports', which come and go.
 	if bridge.HardwareAddr, err = net.ParseMAC(b.MAC); err != nil {
 		return err
@@ -68,7 +68,11 @@ func (b Bridge) create() (err error) {
 	if b.VLANFiltering {
 		bridge.VlanFiltering = &b.VLANFiltering
 	}
-	if err := netlink.LinkAdd(bridge); err != nil || !b.Promisc {
+	if err := netlink.LinkAdd(bridge); err != nil {
+		return err
+	}
+	// An MTU given at creation would last only until the last port leaves.
+	if err := netlink.LinkSetMTU(bridge, b.MTU); err != nil || !b.Promisc {
 		return err
 	}
 	return netlink.SetPromiscOn(bridge)

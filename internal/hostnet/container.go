@@ -33,6 +33,16 @@ func (n *Netns) LoopbackUp() error {
 	})
 }
 
+// LoopbackAddrs returns the addresses of lo in the namespace.
+func (n *Netns) LoopbackAddrs() ([]netip.Prefix, error) {
+	addrs, err := n.NSID.addresses(loopbackIndex)
+	prefixes := make([]netip.Prefix, len(addrs))
+	for i, a := range addrs {
+		prefixes[i] = a.Prefix
+	}
+	return prefixes, err
+}
+
 // IgnoreRouters makes links that appear in the namespace from now on ignore
 // router advertisements, from their first moment. The returned function puts
 // the namespace's default back.

@@ -57,9 +57,9 @@ func (r *Runner) invoke(ctx context.Context, v verb, step Step, prev *current.Re
 		return nil, nil
 	}
 	out, err := r.call(ctx, v, step, prev, r.Version)
-	// A plugin that predates the verb reports a bad CNI_COMMAND instead.
-	if refusal, ok := errors.AsType[*types.Error](err); !ok ||
-		(refusal.Code != types.ErrIncompatibleCNIVersion && refusal.Code != types.ErrInvalidEnvironmentVariables) {
+	// A plugin that predates the verb complains of its environment instead.
+	refusals := []uint{types.ErrIncompatibleCNIVersion, types.ErrUnknownContainer, types.ErrInvalidEnvironmentVariables}
+	if refusal, ok := errors.AsType[*types.Error](err); !ok || !slices.Contains(refusals, refusal.Code) {
 		return out, err
 	}
 	supported, probeErr := r.Supported(ctx, step.Type)
