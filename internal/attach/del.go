@@ -65,8 +65,11 @@ func (e *Engine) Del(ctx context.Context, cfg *config.Network, cfgErr error, cal
 func (e *Engine) load(key ledger.Key) (rec *ledger.Record, unfinished bool, err error) {
 	unfinished = e.Store.Has(ledger.Pending, key)
 	rec, err = e.Store.Get(ledger.Ready, key)
-	if rec == nil && unfinished {
-		rec, err = e.Store.Get(ledger.Pending, key)
+	// The pending record is the later one, unless it is the mere intent of an ADD.
+	if pending, pendingErr := e.Store.Get(ledger.Pending, key); pending != nil && (rec == nil || pending.Result != nil) {
+		rec, err = pending, nil
+	} else if rec == nil && err == nil {
+		err = pendingErr
 	}
 	if rec != nil && unfinished {
 		e.tolerate("cannot end the delegates of a killed call", chain.Reap(rec.Tag))

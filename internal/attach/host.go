@@ -115,7 +115,9 @@ func (h *host) saveDigest() {
 // publish makes rec a ready attachment, and the kernel match.
 func (h *host) publish(ctx context.Context, rec *ledger.Record, replaced *ledger.Record) (firewall.Forwards, error) {
 	stored := h.Store.Network(rec.Network.Name)
-	rec.Network.Companions = companions(rec, stored)
+	if rec.Network.DropIn = len(rec.DropIn) > 0; rec.Network.DropIn {
+		rec.Network.Companions = rec.DropIn[1:]
+	}
 	known := rec.Network.Equal(stored) && h.digest != nil && !slices.ContainsFunc(rec.Network.Host.HostLinks, func(l hostnet.HostLink) bool {
 		return h.digest.Links[l.Name] == 0
 	})

@@ -35,6 +35,8 @@ type plan struct {
 	// stockFirewall means that the firewall entry goes to its stock plugin.
 	stockFirewall bool
 	network       ledger.Network
+	// only, if set, is the type of the one entry that this call is for.
+	only string
 	// fault is why an ADD cannot work. DEL and GC go on regardless.
 	fault error
 }

@@ -3,7 +3,6 @@ package attach
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/ledger"
@@ -50,7 +49,7 @@ func (h *host) prepare(ctx context.Context, n ledger.Network, self ledger.Key) e
 		err = errors.Join(err, h.Store.DeleteNetwork(idle.Name))
 	}
 	if stored != nil {
-		retired, n.Companions = append(retired, *stored), stored.Companions
+		retired, n.DropIn, n.Companions = append(retired, *stored), stored.DropIn, stored.Companions
 	}
 	if err := errors.Join(err, h.Store.PutNetwork(n)); err != nil {
 		return err
@@ -79,17 +78,6 @@ func (h *host) checkUnique(ctx context.Context, rec *ledger.Record) error {
 		if other := h.holderOf(holders, addr, rec.Key()); other != nil && other.Alive() {
 			return errors.Join(addressTaken(addr, other.String()), errDuplicate)
 		}
-	}
-	return nil
-}
-
-// companions returns the drop-in entries to remember for rec's network.
-func companions(rec *ledger.Record, stored *ledger.Network) []config.Object {
-	switch {
-	case len(rec.DropIn) > 0:
-		return slices.Clone(rec.DropIn[1:])
-	case stored != nil:
-		return stored.Companions
 	}
 	return nil
 }

@@ -23,7 +23,7 @@ func (p *plan) steps(prefer []netip.Addr) []chain.Step {
 	var steps []chain.Step
 	for i := range p.cfg.Delegates {
 		d := &p.cfg.Delegates[i]
-		if p.serves(d) {
+		if p.serves(d) || (p.only != "" && d.Type != p.only) {
 			continue
 		}
 		step := chain.Step{Type: d.Type, IfName: cmp.Or(d.IfName, p.call.IfName), Args: p.call.Args.For(d.Stock())}
@@ -130,7 +130,7 @@ func withoutArgsIPs(entry config.Object) {
 
 func (p *plan) adjustPortmap(step *chain.Step, entry, runtime config.Object) {
 	step.IfName = p.portOrder()[0]
-	mappings := slices.Clone(p.request.Mappings)
+	mappings := p.request.Mappings
 	if !p.opaquePorts() {
 		if len(mappings) > stockPortmapLimit {
 			mappings = nil
@@ -139,17 +139,25 @@ func (p *plan) adjustPortmap(step *chain.Step, entry, runtime config.Object) {
 			config.Set(entry, "snat", false) // or it sets route_localnet on the LAN's link
 		}
 	}
-	for i, m := range mappings {
-		// For "udp" the stock plugin deletes every tracked flow to that port number,
-		// whoever's it is, at one walk of the table for each. The protocol's number
-		// makes the same rules without that.
-		if m.Protocol == portmap.UDP && p.portmap.Portmap.Backend != firewall.NFTables {
-			mappings[i].Protocol = portmap.Protocol(strconv.Itoa(int(m.Protocol.Number())))
-		}
+	if p.portmap.Portmap.Backend != firewall.NFTables {
+		mappings = withoutFlush(mappings)
 	}
 	if runtime.Delete("portMappings"); len(mappings) > 0 {
 		config.Set(runtime, "portMappings", mappings)
 	}
+}
+
+// withoutFlush spells UDP by its number, which makes the same iptables rules. For
+// "udp" the stock plugin also deletes every tracked flow to that port number,
+// whoever's it is, at one walk of the table for each mapping.
+func withoutFlush(mappings []portmap.Mapping) []portmap.Mapping {
+	mappings = slices.Clone(mappings)
+	for i, m := range mappings {
+		if m.Protocol == portmap.UDP {
+			mappings[i].Protocol = portmap.Protocol(strconv.Itoa(int(m.Protocol.Number())))
+		}
+	}
+	return mappings
 }
 
 // ipamStep returns the call that an interface plugin would make to its IPAM.

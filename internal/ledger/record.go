@@ -108,7 +108,9 @@ type Network struct {
 	Segments []firewall.Segment `json:"segments,omitempty"`
 	Host     hostnet.State      `json:"host,omitzero"`
 	Pools    []Pool             `json:"pools,omitempty"`
-	// Companions are the firewall and portmap entries last seen in drop-in use.
+	// DropIn means that the network's list arrives one call at a time. Companions
+	// are the firewall and portmap entries that were last seen.
+	DropIn     bool            `json:"dropIn,omitempty"`
 	Companions []config.Object `json:"companions,omitempty"`
 }
 

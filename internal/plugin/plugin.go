@@ -44,16 +44,17 @@ func Run(p Process) int {
 	case readErr != nil:
 		err = cnierr.IO.Errorf("read the configuration from standard input: %w", readErr)
 	case call.Command == config.Version:
-		output = config.Marshal(struct {
-			CNIVersion        string   `json:"cniVersion"`
-			SupportedVersions []string `json:"supportedVersions"`
-		}{replyVersion(input), chain.Versions()})
+		output = versionDocument(input)
 	default:
 		output, err = p.serve(call, input)
 	}
-	status := 0
+	return p.reply(call.Command, input, output, err)
+}
+
+// reply prints the outcome of a call and returns the exit status.
+func (p Process) reply(command config.Command, input, output []byte, err error) (status int) {
 	if err != nil {
-		output, status = errorDocument(call.Command, input, err), 1
+		output, status = errorDocument(command, input, err), 1
 	}
 	if len(output) > 0 {
 		if _, err := p.Stdout.Write(append(output, '\n')); err != nil {
@@ -159,6 +160,13 @@ func replyVersion(input []byte) string {
 		return doc.CNIVersion
 	}
 	return versions[len(versions)-1]
+}
+
+func versionDocument(input []byte) []byte {
+	return config.Marshal(struct {
+		CNIVersion        string   `json:"cniVersion"`
+		SupportedVersions []string `json:"supportedVersions"`
+	}{replyVersion(input), chain.Versions()})
 }
 
 func errorDocument(command config.Command, input []byte, err error) []byte {
