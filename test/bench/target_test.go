@@ -49,6 +49,8 @@ var targets = []target{
 	flat(row{addRunning, busyHost}, row{addRunning, 0}, "on an empty host", 2),
 	faster(nftables, stock, row{delRunning, 0}, 5),
 	faster(nftables, netavark, row{delRunning, 0}, 1),
+	// On an empty host, netavark also removes its bridge.
+	faster(nftables, netavark, row{delRunning, busyHost}, 1),
 	flat(row{addPorts, manyPorts}, row{addPorts, 1}, "with 1 port", 3),
 	flat(row{delPorts, manyPorts}, row{delPorts, 1}, "with 1 port", 3),
 	faster(iptables, stock, row{addRunning, 0}, 1.3),
