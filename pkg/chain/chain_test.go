@@ -131,7 +131,7 @@ func TestVersionFallback(t *testing.T) {
 			p.Version = c.runner
 			steps := []chain.Step{p.step("a", `supported='`+c.plugin+`'
 				on VERSION && echo "{\"supportedVersions\": [$supported]}" && exit
-				case $supported in *$version*) ;; *) on STATUS && fail 4 "unknown command"; fail 1 incompatible ;; esac`)}
+				case $supported in *$version*) ;; *) on STATUS && fail 3 "missing containerID"; on CHECK && fail 4 "unknown command"; fail 1 incompatible ;; esac`)}
 			var err error
 			switch c.verb {
 			case "ADD":
