@@ -2,7 +2,7 @@
 # Install what `make dist` built, and what `make install` builds in a fresh clone,
 # each into a throwaway copy of this machine's root, and attach a container there.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd -P "$(dirname "$0")/.."
 name=nomad-bridge-cni
 example=/usr/share/$name/examples/bridge.conflist
 units=(packaging/systemd/*)
@@ -82,13 +82,14 @@ check_rpm() {
 check_archive() {
 	(cd dist && sha256sum --quiet --check SHA256SUMS)
 	local arch machine
+	mkdir -p /srv
 	# The machine field of an ELF header.
 	for arch in amd64:62 arm64:183; do
-		tar -C /run -xzf dist/*_linux_"${arch%:*}".tar.gz
-		machine=$(od -An -j18 -N1 -tu1 /run/*_linux_"${arch%:*}"/bin/$name)
+		tar -C /srv -xzf dist/*_linux_"${arch%:*}".tar.gz
+		machine=$(od -An -j18 -N1 -tu1 /srv/*_linux_"${arch%:*}"/bin/$name)
 		((machine == ${arch#*:})) || fail "the ${arch%:*} archive is for another machine"
 	done
-	local top=(/run/*_linux_"$(dpkg --print-architecture)")
+	local top=(/srv/*_linux_"$(dpkg --print-architecture)")
 	install -D -t /opt/cni/bin "${top[0]}"/bin/*
 	attach "${top[0]}/examples/bridge.conflist"
 }
@@ -110,7 +111,7 @@ if [[ $$ == 1 && ${1-} == --overlay ]]; then
 	mount -t sysfs sysfs /run/root/sys
 	mount -t tmpfs tmpfs /run/root/run
 	# What this machine has installed must not pass for the package's work.
-	rm -rf /run/root/{opt,etc,var/lib}/cni
+	chroot /run/root rm -rf /{opt,etc,var/lib}/cni
 	exec chroot /run/root env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$PWD/packaging/check.sh" --check "$2"
 elif [[ $$ == 1 && ${1-} == --check ]]; then
 	"check_$2"

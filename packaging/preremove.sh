@@ -6,5 +6,5 @@ units="nomad-bridge-cni-init.service nomad-bridge-cni-repair.timer"
 # shellcheck disable=SC2086 # a list of words
 if [ -z "${DPKG_ROOT-}" ] && command -v systemctl >/dev/null; then
 	[ ! -d /run/systemd/system ] || systemctl stop $units || true
-	systemctl disable $units || true
+	systemctl --quiet disable $units || true
 fi

@@ -112,7 +112,7 @@ func refusals() []refusal {
 
 		{`"hostAccess": {}`, "hostAccess", "remove the key"},
 		{lan + `true`, "hostAccess", "want an object"},
-		{lan + `{"adress": "10.0.0.9"}`, "hostAccess.adress", `did you mean "address"`},
+		{lan + `{"addr": "10.0.0.9"}`, "hostAccess.addr", `did you mean "address"`},
 		{lan + `{"address": "127.0.0.1"}`, "hostAccess.address", "a free one"},
 		{lan + `{"address": "10.0.0.1"}`, "hostAccess.address", "gateway"},
 		{macvlan(`"ipam": {"type": "static"}`) + `{}`, "hostAccess", `{"address"`},
