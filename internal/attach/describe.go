@@ -129,7 +129,7 @@ func (p *plan) portsOf(l *link, have *hostnet.Link) ([]hostnet.Port, error) {
 
 // describePolicy derives the attachment's rules from its addresses.
 func (e *Engine) describePolicy(p *plan, rec *ledger.Record, netns *hostnet.Netns, res *current.Result) error {
-	default4, default6, err := netns.DefaultLinks()
+	routes, err := netns.Routes()
 	if err != nil {
 		return err
 	}
@@ -141,15 +141,15 @@ func (e *Engine) describePolicy(p *plan, rec *ledger.Record, netns *hostnet.Netn
 	for _, iface := range rec.Interfaces {
 		l := p.link(iface.Name)
 		for _, addr := range iface.Addrs {
-			gateway, returns := gatewayOf(res, addr), iface.Index == default4
-			if addr.Addr().Is6() {
-				returns = iface.Index == default6
-			}
+			gateway := gatewayOf(res, addr)
 			p.needFamily(&rec.Network, l, firewall.FamilyOf(addr.Addr()))
 			if l != nil && l.bridge != nil && l.Gateway && l.VLAN == 0 && gateway.IsValid() {
 				addGateway(&rec.Network, l.Bridge, netip.PrefixFrom(gateway, addr.Bits()))
 			}
-			segment := p.segment(l, addr, gateway, returns)
+			segment := p.segment(l, addr, gateway, routes.Default(addr.Addr()) == iface.Index)
+			if segment.SNAT != portmap.SNATNone && (!segment.Indirect || segment.KeepSourceOn != "") {
+				segment.Bypass = routes.Elsewhere(iface.Index, addr)
+			}
 			switch {
 			case !segment.Peers.IsValid():
 				if !slices.ContainsFunc(rec.Network.Segments, segment.Same) {

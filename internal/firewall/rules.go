@@ -235,6 +235,9 @@ func (s Segment) natRules() []Rule {
 			mapped("localhost", func(r *Rule) { r.Src = is(loopback) })
 		}
 	}
+	for _, clients := range s.Bypass {
+		mapped("replies would bypass the host", func(r *Rule) { r.Src = is(clients) })
+	}
 	if s.Masquerade {
 		group := FamilyOf(s.Subnet.Addr()).Multicast()
 		rules = append(rules,

@@ -94,6 +94,9 @@ type Segment struct {
 	// ports are masqueraded, except those that arrive on the link KeepSourceOn.
 	Indirect     bool   `json:"indirect,omitempty"`
 	KeepSourceOn string `json:"keepSourceOn,omitempty"`
+	// Bypass are the clients that a container answers through another interface.
+	// They are masqueraded even if the segment is not Indirect.
+	Bypass []netip.Prefix `json:"bypass,omitempty"`
 }
 
 // Ingress says whether routed hosts may connect straight to a container.

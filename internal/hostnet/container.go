@@ -101,16 +101,13 @@ func (n *Netns) RouteVia(link LinkID, destinations, gateways []netip.Addr) error
 	})
 }
 
-// DefaultLinks returns, for IPv4 and for IPv6, the link that the namespace
-// answers unknown clients through, or 0.
-func (n *Netns) DefaultLinks() (v4, v6 int, err error) {
+// Routes returns the namespace's main routing table.
+func (n *Netns) Routes() (table Table, err error) {
 	err = n.do(func() (err error) {
-		if v4, err = defaultLink(unix.AF_INET); err == nil {
-			v6, err = defaultLink(unix.AF_INET6)
-		}
+		table, err = routes(unix.AF_UNSPEC)
 		return err
 	})
-	return v4, v6, err
+	return table, err
 }
 
 // SettleIPv6 waits up to slaac for an address from a router advertisement, and

@@ -1,7 +1,6 @@
 package hostnet
 
 import (
-	"fmt"
 	"net"
 	"net/netip"
 
@@ -40,38 +39,6 @@ func DeviceAt(index int) (*Device, error) { return deviceOf(here.linkAt(index)) 
 func (d *Device) Addrs() ([]netip.Prefix, error) {
 	addrs, err := here.addresses(d.Index)
 	return usable(addrs), err
-}
-
-// Uplink returns the link of the host's default route, or nil.
-func Uplink() (*Device, error) {
-	for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
-		if index, err := defaultLink(family); err != nil {
-			return nil, err
-		} else if index != 0 {
-			return DeviceAt(index)
-		}
-	}
-	return nil, nil
-}
-
-// defaultLink returns the link of the calling thread's best default route, or 0.
-func defaultLink(family int) (int, error) {
-	routes, err := consistent(func() ([]netlink.Route, error) {
-		return netlink.RouteListFiltered(family, &netlink.Route{}, netlink.RT_FILTER_DST)
-	})
-	if err != nil {
-		return 0, fmt.Errorf("list routes: %w", err)
-	}
-	index, metric := 0, 0
-	for _, route := range routes {
-		if len(route.MultiPath) > 0 {
-			route.LinkIndex = route.MultiPath[0].LinkIndex
-		}
-		if route.Type == unix.RTN_UNICAST && (index == 0 || route.Priority < metric) {
-			index, metric = route.LinkIndex, route.Priority
-		}
-	}
-	return index, nil
 }
 
 // IsLocal reports whether addr is one of the host's own.

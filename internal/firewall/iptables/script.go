@@ -56,6 +56,8 @@ func (s *script) remove(have Listing, c Chain, parents ...string) {
 	}
 	s.replace(c, nil)
 	t := s.table(c)
+	// The chain is empty by then, and deleting a rule that is not there fails.
+	t.edits = slices.DeleteFunc(t.edits, func(line string) bool { return strings.HasPrefix(line, "-D "+c.Name+" ") })
 	t.removals = append(t.removals, "-X "+c.Name)
 }
 
@@ -72,7 +74,8 @@ func (s *script) dedupe(have Listing, c Chain, spec string) {
 
 func (s *script) String() string {
 	var lines []string
-	for _, name := range slices.Sorted(maps.Keys(s.tables)) {
+	// nat goes before mangle, whose chain shows that the nat chains are ours to remove.
+	for _, name := range slices.Backward(slices.Sorted(maps.Keys(s.tables))) {
 		t := s.tables[name]
 		lines = slices.Concat(lines, []string{"*" + name}, t.declarations, t.edits, t.removals, []string{"COMMIT", ""})
 	}
