@@ -39,7 +39,7 @@ install: $(if $(shell command -v go),build) ## Copy the binaries to /opt/cni/bin
 	@scripts/install.sh '$(DESTDIR)$(CNI_BIN_DIR)' $(PROGRAMS)
 
 test: lab ## Run the unit and integration tests
-	$(GOTEST) -timeout 30m $(UNIT) ./test/integration
+	$(GOTEST) -timeout 30m $(UNIT) ./test/integration ./test/bench
 
 test-unit: ## Run the unit tests, which need no privilege
 	go test -trimpath -count=1 $(UNIT)
@@ -53,7 +53,7 @@ test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's k
 	@cd test/integration && ../../scripts/vm/boot.sh ../../scripts/vm/test.sh ../../build/integration.test '$(or $(value RUN),^TestVM)'
 
 test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_BIN)
-	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/nomad
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/agent ./test/nomad
 
 test-cluster: lab nomad ## Test the cluster IPAM against real Nomad servers
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster
