@@ -23,6 +23,13 @@ func (e *Engine) warnOfPorts(p *plan, rec *ledger.Record) {
 			}
 		}
 	}
+	for _, l := range p.links {
+		// ipvlan hands such packets to the parent, while the route back is our link.
+		if l.hostLink != nil && l.Mode == "l2" && hostnet.StrictReversePath(l.master) {
+			e.warn(rec, "strict rp_filter keeps ipvlan l2 containers from the host's own IPv4 address; run `sysctl -w %s=2`",
+				hostnet.LinkSysctl4(l.master, "rp_filter"))
+		}
+	}
 	if p.portmap == nil && len(p.request.Mappings) > 0 && rec.DropIn == nil {
 		e.warn(rec, `the ports are not mapped; add {"type": "portmap"} to "delegates"`)
 	}

@@ -221,7 +221,9 @@ func (s Segment) natRules() []Rule {
 	switch {
 	case s.KeepSourceOn != "":
 		mapped("replies would bypass the host", func(r *Rule) { r.Marked = true })
+		// These two pass the output hook, and so miss the mark.
 		mapped("the host's own clients", func(r *Rule) { r.FromHost = true })
+		mapped("hairpin", func(r *Rule) { r.Src = is(s.Subnet) })
 	case s.Indirect:
 		mapped("replies would bypass the host", func(*Rule) {})
 	case s.Backend == IPTables:

@@ -32,6 +32,14 @@ func (s Sysctl) Set(value string) error {
 	return os.WriteFile("/proc/sys/"+string(s), []byte(value), 0o600)
 }
 
+// StrictReversePath reports whether the link drops packets whose source the host
+// would answer through another.
+func StrictReversePath(link string) bool {
+	all, _ := LinkSysctl4("all", "rp_filter").Get()
+	own, _ := LinkSysctl4(link, "rp_filter").Get()
+	return max(all, own) == "1"
+}
+
 func (s *syncer) sysctl(key Sysctl, want string) {
 	if have, _ := key.Get(); have != want {
 		s.change(SysctlChange, string(key)+" is not "+want, func() error { return key.Set(want) })

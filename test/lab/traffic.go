@@ -30,6 +30,8 @@ const (
 type Answer struct {
 	Server string
 	Client netip.Addr
+	// Source is the address that the client really had.
+	Source netip.Addr
 }
 
 // patience scales every wait for a packet, for the VM lane's emulated processor.
@@ -57,6 +59,7 @@ func (n *Netns) Serve(port int) {
 			}
 			n.servers = append(n.servers, stream, packets)
 			go n.serveStream(stream)
+			wantDestinations(packets.(*net.UDPConn), family == "6")
 			go n.servePackets(packets.(*net.UDPConn), family == "6")
 		}
 		return nil
@@ -86,8 +89,7 @@ func (n *Netns) serveStream(listener net.Listener) {
 	}
 }
 
-// servePackets replies from the address that was asked, as a server bound to it would.
-func (n *Netns) servePackets(conn *net.UDPConn, ipv6 bool) {
+func wantDestinations(conn *net.UDPConn, ipv6 bool) {
 	level, option := syscall.IPPROTO_IP, syscall.IP_PKTINFO
 	if ipv6 {
 		level, option = syscall.IPPROTO_IPV6, syscall.IPV6_RECVPKTINFO
@@ -95,6 +97,10 @@ func (n *Netns) servePackets(conn *net.UDPConn, ipv6 bool) {
 	if raw, err := conn.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { _ = syscall.SetsockoptInt(int(fd), level, option, 1) })
 	}
+}
+
+// servePackets replies from the address that was asked, as a server bound to it would.
+func (n *Netns) servePackets(conn *net.UDPConn, ipv6 bool) {
 	data, control := make([]byte, 64), make([]byte, 64)
 	for {
 		_, size, _, client, err := conn.ReadMsgUDP(data, control)
@@ -135,7 +141,8 @@ func Exchange(conn net.Conn, timeout time.Duration) (Answer, error) {
 	line, err := bufio.NewReader(conn).ReadString('\n')
 	server, client, _ := strings.Cut(strings.TrimSpace(line), " ")
 	addr, _ := netip.ParseAddr(client)
-	return Answer{server, addr}, err
+	source, _ := netip.ParseAddrPort(conn.LocalAddr().String())
+	return Answer{server, addr, source.Addr()}, err
 }
 
 func (n *Netns) ask(protocol Protocol, host string, port int, timeout time.Duration) (Answer, error) {

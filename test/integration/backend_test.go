@@ -1,0 +1,111 @@
+package integration
+
+import (
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"nomad-bridge-cni/test/lab"
+)
+
+func goldenHost(h *lab.Host) (*lab.Network, *lab.Container) {
+	h.Connect()
+	n := h.Network("apps", dualStack, `"ingress": "published", "allowFrom": ["192.0.2.0/24"]`)
+	c := h.Container("web", 8080)
+	c.Mappings = append(c.Mappings, lab.Mapping{HostPort: 9090, ContainerPort: 90, Protocol: "sctp", HostIP: lab.HostV4})
+	n.Add(c)
+	h.Network("macvlan", `"hostAccess": {}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap)).Add(h.Container("second", 8081))
+	return n, c
+}
+
+func TestGoldenRules(t *testing.T) {
+	lab.Each(t, func(h *lab.Host) {
+		n, c := goldenHost(h)
+		// The maps' order, and the spelling of some matches, vary with the nft release.
+		dump := func() string {
+			return regexp.MustCompile(`(?s)\s+elements = \{.*?\}|flags syn / syn,rst|flags & \(syn \| rst\) == syn`).ReplaceAllString(h.Rules(), "")
+		}
+		path, got := "testdata/"+h.Firewall.Backend()+".golden", dump()
+		if *update {
+			h.Write(path, got, 0o644)
+		}
+		want, err := os.ReadFile(path)
+		h.Must(err)
+		h.Must(lab.Snapshot(strings.Split(string(want), "\n")).Diff(strings.Split(got, "\n")))
+		if h.Firewall == lab.NFTables {
+			contains(h, h.Rules(), "tcp . 8080 : 172.26.80.2 . 80", "udp . 8080 : fd00:80::2 . 80", "192.0.2.10 . sctp . 9090 : 172.26.80.2 . 90")
+		}
+
+		// What we write must read back as what we want, or every call would rewrite it.
+		n.Call("CHECK", c).Set("logFile", `"/run/lab/log"`).Set("logLevel", `"info"`).Must()
+		lacks(h, h.Sh("cat /run/lab/log"), "mended")
+	})
+}
+
+// A host that saves its ruleset must be able to load it again, our table included.
+func TestSavedNFTablesRulesetLoads(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		n, c := goldenHost(h)
+		h.Sh("nft list table inet nomad_cni >/run/lab/saved; nft delete table inet nomad_cni; nft -f /run/lab/saved")
+		answers(h, 8080, c)
+		h.Far.Misses(lab.HostV4, 8080)
+
+		// Loaded at boot, its mappings lead to addresses that others will get.
+		c.Die()
+		reboot(h)
+		h.Sh("rm -r " + leases + "apps; nft -f /run/lab/saved")
+		equal(h, "address", n.Add(h.Container("successor")).IP(), c.IP())
+		h.LAN.Misses(lab.HostV4, 8080)
+	})
+}
+
+func TestNoFirewallProgramAtAll(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		h.Connect()
+		h.Hide("xtables-nft-multi", "xtables-legacy-multi", "nft")
+		n := h.Shipped("dual-stack")
+		c := n.Add(h.Container("web", 8080))
+		answers(h, 8080, c)
+		c.Reaches(lab.FarV6, lab.Port, "far")
+		contains(h, recordOf(h, c), `"backend":"nftables"`)
+		n.Check(c)
+		n.Del(c)
+		h.Misses(localhost, 8080)
+		h.Refused(h.Network("explicit", `"backend": "iptables"`).TryAdd(c), codeConfig, "backend", "not installed")
+	})
+}
+
+func TestRuntimeWithoutSbinInPath(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		c := h.Container("web", 8080)
+		h.Network("apps").Call("ADD", c).Setenv("PATH", "").Must()
+		answers(h, 8080, c)
+		contains(h, recordOf(h, c), `"backend":"iptables"`)
+	})
+}
+
+func TestChangingBackendWithContainersRunning(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT, lab.IPTablesLegacy}, func(h *lab.Host) {
+		h.Connect()
+		h.Sh("iptables -P FORWARD DROP")
+		on := func(backend string) *lab.Network { return h.Network("apps", dualStack, `"backend": "`+backend+`"`) }
+		traces := map[string][]string{"iptables": {"CNI-HOSTPORT", "CNI-DN", "NOMAD-CNI-MASQ", "NOMAD-CNI-GUARD", "NOMAD-CNI-LOOPBACK"}, "nftables": {"nomad_cni"}}
+		old, previous := on("iptables").Add(h.Container("first", 8080, 8081)), "iptables"
+		for _, backend := range []string{"nftables", "iptables", "nftables"} {
+			n := on(backend)
+			n.Check(old)
+			c := n.Add(h.Container(old.ID+"-next", 8081))
+			answers(h, 8080, old)
+			answers(h, 8081, c)
+			old.Reaches(lab.FarV4, lab.Port, "far")
+			n.Del(old)
+			lacks(h, h.Rules(), traces[previous]...)
+			c.Mappings = lab.Ports("", 8080, 8081)
+			answers(h, 8080, n.Add(c))
+			old, previous = c, backend
+		}
+		on("iptables").Del(old) // with no ADD on the new backend first
+		lacks(h, h.Rules(), traces["nftables"]...)
+	})
+}

@@ -1,0 +1,91 @@
+package integration
+
+import (
+	"errors"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"nomad-bridge-cni/test/lab"
+)
+
+// routeLoopbackVia makes a namespace send its packets for 127.0.0.0/8 to gateway.
+func routeLoopbackVia(n *lab.Netns, gateway string) {
+	n.Sh(`echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet; ip addr del 127.0.0.1/8 dev lo; ip route add 127.0.0.0/8 via ` + gateway)
+}
+
+func TestLoopbackStaysPrivate(t *testing.T) {
+	lab.Each(t, func(h *lab.Host) {
+		h.Connect()
+		h.Serve(lab.Port)
+		c, sibling := h.Container("web"), h.Container("sibling")
+		c.Mappings, sibling.Mappings = lab.Ports(localhost, 8080), lab.Ports(localhost, 8081)
+		apps := h.Network("apps")
+		apps.Add(c)
+		h.Network("macvlan", `"hostAccess": {"address": "192.0.2.9"}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap)).Add(sibling)
+		h.Reaches(localhost, 8080, "web")
+		h.Reaches(localhost, 8081, "sibling")
+		h.LAN.Misses(lab.HostV4, 8080)
+		equal(h, "route_localnet on the LAN's link", h.Sh("cat /proc/sys/net/ipv4/conf/uplink0/route_localnet"), "0\n")
+
+		outsider := apps.Add(h.Container("outsider"))
+		routeLoopbackVia(outsider.Netns, "172.26.80.1")
+		routeLoopbackVia(sibling.Netns, "192.0.2.9")
+		routeLoopbackVia(h.LAN, lab.HostV4)
+		clients, ports := []*lab.Netns{outsider.Netns, sibling.Netns, h.LAN}, []int{lab.Port, 8080, 8081}
+		together(h, 9, func(i int) error { return clients[i/3].Miss(localhost, ports[i%3]) })
+
+		// Without the guard, the same packets get in.
+		h.Sh("iptables -t mangle -F NOMAD-CNI-LOOPBACK || nft flush chain inet nomad_cni loopback")
+		outsider.Reaches(localhost, lab.Port, "host")
+		apps.Check(c)
+		outsider.Misses(localhost, lab.Port)
+	})
+}
+
+func TestInvalidPacketsDoNotLeave(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		c := h.Network("apps").Add(h.Container("web"))
+		var sniffer net.PacketConn
+		h.Must(h.LAN.Do(func() (err error) {
+			sniffer, err = net.ListenIP("ip4:tcp", nil)
+			return err
+		}))
+		// leaked sends a reset that belongs to no connection, which NAT passes over.
+		leaked := func() bool {
+			h.Must(c.Do(func() error {
+				conn, err := net.DialIP("ip4:tcp", nil, &net.IPAddr{IP: net.ParseIP(lab.LANV4)})
+				if err != nil {
+					return err
+				}
+				_, err = conn.Write([]byte{0x30, 0x39, 0, lab.Port, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 0x04, 0, 0, 0, 0, 0, 0})
+				return errors.Join(err, conn.Close())
+			}))
+			h.Must(sniffer.SetDeadline(time.Now().Add(500 * time.Millisecond)))
+			_, source, err := sniffer.ReadFrom(make([]byte, 64))
+			return err == nil && strings.HasPrefix(source.String(), "172.26.")
+		}
+		equal(h, "leaked", leaked(), false)
+		h.Sh("iptables -t mangle -F NOMAD-CNI-GUARD || nft flush chain inet nomad_cni guard")
+		equal(h, "leaked without the guard", leaked(), true)
+	})
+}
+
+func TestPolicyChangeAppliesToRunningContainers(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		h.LAN.Sh("ip route add 172.26.80.0/20 via " + lab.HostV4)
+		c := h.Network("apps", `"ingress": "published", "allowFrom": ["198.51.100.2"]`).Add(h.Container("web", 8080))
+		h.LAN.Misses(c.IP(), lab.Port)
+		h.LAN.Misses(lab.HostV4, 8080)
+		h.Far.Reaches(lab.HostV4, 8080, "web")
+		h.Network("other", `"bridge": "br1", "subnets": ["10.1.0.0/24"]`).Add(h.Container("stranger")).Misses(c.IP(), lab.Port)
+
+		h.Network("apps", `"allowFrom": ["192.0.2.0/24"]`).Add(h.Container("next"))
+		h.LAN.Reaches(c.IP(), lab.Port, "web")
+		h.LAN.Reaches(lab.HostV4, 8080, "web")
+		h.Far.Misses(lab.HostV4, 8080)
+	})
+}
