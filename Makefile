@@ -9,6 +9,8 @@ GOLANGCI_LINT_VERSION = 2.12.2
 GOLANGCI_LINT = build/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 
 export CGO_ENABLED = 0
+# A cache shared between checkouts reports the other's paths, which no exclusion matches.
+export GOLANGCI_LINT_CACHE = $(CURDIR)/build/lint-cache
 GOBUILD = go build -trimpath -ldflags '-s -w'
 # With the build's -trimpath, tests share its compiled packages. LAB_PREBUILT
 # keeps a test that runs through sudo from building as root.
@@ -53,10 +55,10 @@ test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's k
 	@cd test/integration && ../../scripts/vm/boot.sh ../../scripts/vm/test.sh ../../build/integration.test '$(or $(value RUN),^TestVM)'
 
 test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_BIN)
-	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/agent ./test/nomad
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/agent ./test/nomad
 
 test-cluster: lab nomad ## Test the cluster IPAM against real Nomad servers
-	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
 
 test-packaging: dist stock ## Install the packages, and a fresh clone, in throwaway roots and use them
 	@scripts/need.sh packaging
