@@ -28,9 +28,11 @@ import (
 func (a *app) commands() []*cobra.Command {
 	return []*cobra.Command{
 		a.initCommand(),
+		a.doctorCommand(),
 		a.listCommand(),
 		a.repairCommand(),
 		a.gcCommand(),
+		a.migrateCommand(),
 		a.versionCommand(),
 	}
 }

@@ -183,3 +183,22 @@ func object(members []member) json.RawMessage {
 	}
 	return fmt.Appendf(nil, "{%s}", bytes.Join(parts, []byte(",")))
 }
+
+// repeatedKey finds a key that an object has twice. Readers take the last without
+// a word, which is seldom what was meant.
+func (d *document) repeatedKey() *Fault {
+	for value := range d.root.All() {
+		parent, ok := value.Value.(*hujson.Object)
+		if !ok {
+			continue
+		}
+		seen := map[string]bool{}
+		for _, m := range parent.Members {
+			if seen[keyOf(m)] {
+				return &Fault{Kind: Invalid, Position: d.position(m.Name.StartOffset), Cause: fmt.Sprintf("the key %.60q is given twice", keyOf(m)), Fix: "keep one"}
+			}
+			seen[keyOf(m)] = true
+		}
+	}
+	return nil
+}

@@ -1,0 +1,114 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/attach"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/doctor"
+)
+
+func (a *app) doctorCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Find out why a port does not answer, and how to mend it",
+		Long: `Examine the conflists, plugins, kernel, firewalls and records, and print each
+fault with its fix. It changes nothing. It exits 0 if there are only warnings.`,
+		Example: `  nomad-bridge-cni doctor
+  nomad-bridge-cni doctor --port 8080`,
+		Args: cobra.NoArgs,
+	}
+	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
+	nomadConfig := cmd.Flags().String("nomad-config", doctor.DefaultNomadConfig, "the Nomad agent's configuration file or directory, as a `PATH`")
+	cmd.RunE = a.onHost(func(ctx context.Context, engine *attach.Engine) error {
+		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
+			return usagef("--port: %d is not a port; use 1 to 65535", *port)
+		}
+		if _, err := os.Stat(*nomadConfig); err != nil && cmd.Flags().Changed("nomad-config") {
+			return usagef("--nomad-config: %v; give what the agent gets as -config", err)
+		}
+		files, err := a.conflists()
+		if err != nil {
+			return err
+		}
+		report, err := doctor.Examine(ctx, engine, doctor.Input{
+			Files: files, PluginDirs: config.PluginPath(a.Getenv), NomadConfig: *nomadConfig, Port: uint16(*port),
+		})
+		if err != nil {
+			return err
+		}
+		if err := a.printReport(report); err != nil {
+			return err
+		}
+		if slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return f.Severity == doctor.Error }) {
+			return exitError{status: statusProblem}
+		}
+		return nil
+	})
+	return cmd
+}
+
+func (a *app) printReport(report *doctor.Report) error {
+	if a.json {
+		return printJSON(a, report)
+	}
+	var err error
+	if len(report.Paths) > 0 {
+		err = errors.Join(a.printPaths(report.Paths), a.println(""))
+	}
+	counts := map[doctor.Severity]int{}
+	for _, f := range report.Findings {
+		counts[f.Severity]++
+		err = errors.Join(err, a.println(a.describe(f)))
+	}
+	verdict := "No problems"
+	if len(report.Findings) > 0 {
+		verdict = count(counts[doctor.Error], "error") + " and " + count(counts[doctor.Warning], "warning")
+	}
+	return errors.Join(err, a.println(fmt.Sprintf("%s (%s, %s).", verdict, count(report.Conflists, "conflist"), count(report.Running, "running container"))))
+}
+
+func (a *app) printPaths(paths []doctor.Path) error {
+	colours := map[doctor.Listening]colour{doctor.Listens: green, doctor.Silent: red, doctor.ListenUnknown: yellow}
+	rows := make([]row, len(paths))
+	for i, p := range paths {
+		rows[i] = row{[]string{
+			fmt.Sprintf("%s/%s", p.Host, p.Protocol), p.To.String(), p.Network, p.Job.ID, cmp.Or(p.ContainerID, "(the host)"),
+			cmp.Or(commaList(p.AllowFrom), "anyone"), string(p.Listening),
+		}, colours[p.Listening]}
+	}
+	return a.printTable([]string{"HOST PORT", "LEADS TO", "NETWORK", "JOB", "ALLOCATION", "CLIENTS", "LISTENING"}, rows)
+}
+
+// describe leaves long lines whole, so that a fix can be copied.
+func (a *app) describe(f doctor.Finding) string {
+	const mostDetails = 5
+	c, where := yellow, ""
+	if f.Severity == doctor.Error {
+		c = red
+	}
+	switch {
+	case f.Line > 0:
+		where = fmt.Sprintf(" in %s:%d:%d", f.File, f.Line, f.Column)
+	case f.File != "":
+		where = " in " + f.File
+	case f.Network != "":
+		where = " on network " + f.Network
+	}
+	lines := []string{a.paint(c, string(f.Severity)) + ": " + string(f.Code) + printable(where), "  " + printable(f.Cause)}
+	for _, detail := range f.Details[:min(len(f.Details), mostDetails)] {
+		lines = append(lines, "    - "+printable(detail))
+	}
+	if more := len(f.Details) - mostDetails; more > 0 {
+		lines = append(lines, fmt.Sprintf("    - and %d more; --json lists all", more))
+	}
+	return strings.Join(append(lines, "  fix: "+printable(f.Fix), ""), "\n")
+}

@@ -1,0 +1,173 @@
+package conflist
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/pkg/chain"
+)
+
+// Migration is a conflist for this plugin, made from another.
+type Migration struct {
+	// Conflist is indented JSON in UTF-8.
+	Conflist json.RawMessage `json:"conflist"`
+	// Notes say what differs from the original besides the wrapping, and what is left to do.
+	Notes []string `json:"notes"`
+}
+
+// Migrate moves the file's plugins under this plugin's delegates. The name and
+// the entries stay as they are, and with them the leases and the rules' names.
+func (f *File) Migrate() (*Migration, error) {
+	if !f.Understood() {
+		return nil, f.Explain(f.Faults[len(f.Faults)-1])
+	}
+	if at := invalidUTF8(f.doc.text); at >= 0 {
+		return nil, f.Explain(Fault{Position: f.doc.position(at), Cause: "the text is not UTF-8", Fix: "save the file as UTF-8"})
+	}
+	if fault := f.doc.repeatedKey(); fault != nil {
+		return nil, f.Explain(*fault)
+	}
+	m := &Migration{Notes: []string{}}
+	for _, flaw := range f.doc.flaws {
+		m.notef("%s: %s; the output is plain JSON in UTF-8", f.Place(flaw.Position), flaw.Cause)
+	}
+	list := f.doc.members()
+	if f.Own() >= 0 {
+		m.notef("network %s already uses %s, so nothing is wrapped", f.Name, config.PluginName)
+	} else {
+		entry := f.wrap(m)
+		cfg, err := f.parseEntry(entry)
+		if err != nil {
+			return nil, f.explainWrapped(err)
+		}
+		if err := f.advise(m, cfg); err != nil {
+			return nil, err
+		}
+		list = f.listAround(m, entry)
+	}
+	var out bytes.Buffer
+	err := json.Indent(&out, object(list), "", "  ")
+	m.Conflist = out.Bytes()
+	return m, err
+}
+
+// Wrapped returns an understood stock file's network as if it had been migrated.
+// If it cannot be, the error names a field of our entry.
+func (f *File) Wrapped() (*config.Network, error) { return f.parseEntry(f.wrap(&Migration{})) }
+
+func (m *Migration) notef(format string, args ...any) {
+	m.Notes = append(m.Notes, fmt.Sprintf(format, args...))
+}
+
+// version returns the file's, unless that is from before lists of plugins existed.
+func (f *File) version() string {
+	if f.CNIVersion < chain.Versions()[0] {
+		return "0.4.0"
+	}
+	return f.CNIVersion
+}
+
+// wrap returns our entry. A runtime sends only what that entry declares, so it
+// declares whatever a delegate does.
+func (f *File) wrap(m *Migration) json.RawMessage {
+	capabilities := map[string]bool{}
+	for _, plugin := range f.Plugins {
+		for name, declared := range valueOf[map[string]bool](plugin, "capabilities") {
+			capabilities[name] = capabilities[name] || declared
+		}
+	}
+	maps.DeleteFunc(capabilities, func(_ string, declared bool) bool { return !declared })
+	if !capabilities["portMappings"] && slices.ContainsFunc(f.Plugins, func(p config.Object) bool { return TypeOf(p) == config.TypePortmap }) {
+		capabilities["portMappings"] = true
+		m.notef("portmap did not declare the portMappings capability, so no port was ever mapped; the output declares it")
+	}
+	entry := []member{{"type", config.Marshal(config.PluginName)}}
+	if len(capabilities) > 0 {
+		entry = append(entry, member{"capabilities", config.Marshal(capabilities)})
+	}
+	members := f.doc.members()
+	if f.single {
+		return object(append(entry, member{"delegates", fmt.Appendf(nil, "[%s]", object(slices.DeleteFunc(members, ofList)))}))
+	}
+	for _, top := range slices.Backward(members) {
+		if top.key == "plugins" {
+			return object(append(entry, member{"delegates", top.value}))
+		}
+	}
+	return nil
+}
+
+// ofList reports whether a key of a single plugin's file belongs to the network.
+func ofList(m member) bool { return m.key == "name" || m.key == "cniVersion" || m.key == "cniVersions" }
+
+func (f *File) parseEntry(entry json.RawMessage) (*config.Network, error) {
+	o, err := config.ParseObject(entry)
+	if err != nil {
+		return nil, err
+	}
+	return config.FromObject(f.entry(o, f.version()))
+}
+
+// explainWrapped points to the place in the original, which has no "delegates".
+func (f *File) explainWrapped(err error) error {
+	message := strings.ReplaceAll(err.Error(), "delegates", "plugins")
+	if f.single {
+		message = strings.TrimPrefix(message, "plugins[0].")
+	}
+	field, _, _ := strings.Cut(message, ": ")
+	return fmt.Errorf("%s: %s", f.Place(f.Locate(field)), message)
+}
+
+func (f *File) listAround(m *Migration, entry json.RawMessage) []member {
+	plugins := member{"plugins", fmt.Appendf(nil, "[%s]", entry)}
+	list := f.doc.members()
+	if f.single {
+		list = append(slices.DeleteFunc(list, func(m member) bool { return !ofList(m) }), plugins)
+	}
+	if version := f.version(); version != f.CNIVersion {
+		m.notef("cniVersion is raised to %s, since %q has no lists of plugins", version, f.CNIVersion)
+		list = slices.DeleteFunc(list, func(m member) bool { return m.key == "cniVersion" })
+		list = slices.Insert(list, 0, member{"cniVersion", config.Marshal(version)})
+	}
+	list[slices.IndexFunc(list, func(m member) bool { return m.key == "plugins" })] = plugins
+	return list
+}
+
+// advise notes what the operator should still do, and refuses what no ADD could serve.
+func (f *File) advise(m *Migration, cfg *config.Network) error {
+	if extension := filepath.Ext(f.Path); f.single || (extension != ".conflist" && extension != "") {
+		m.notef("save the output under a name that ends in .conflist, and move %s out of the directory", f.Path)
+	}
+	names := map[string]string{}
+	for _, d := range cfg.Delegates {
+		if d.Link == nil || !d.Stock() {
+			continue
+		}
+		if earlier := names[d.IfName]; earlier != "" {
+			return f.explainWrapped(fmt.Errorf(`%s: %s and %s would create the same interface; give one of them its own "ifName", such as "net1"`,
+				d.Field, earlier, d.Type))
+		}
+		if names[d.IfName] = d.Type; d.Link.Sibling(d.Type) {
+			m.notef(`the host cannot reach its own %s containers; for health checks and mapped ports, add "hostAccess": {} beside "delegates"`, d.Type)
+		}
+	}
+	return nil
+}
+
+func invalidUTF8(text []byte) (offset int) {
+	for offset < len(text) {
+		r, size := utf8.DecodeRune(text[offset:])
+		if r == utf8.RuneError && size == 1 {
+			return offset
+		}
+		offset += size
+	}
+	return -1
+}

@@ -1,0 +1,107 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/pkg/chain"
+)
+
+// program is what a plugin says of itself.
+type program struct {
+	path     string
+	versions []string
+	// findErr is why there is no such plugin, and runErr why it gave no answer.
+	findErr, runErr error
+}
+
+func (x *exam) checkDelegates(ctx context.Context) {
+	programs := map[string]program{}
+	check := func(file *conflist.File, name string, wrapped bool) {
+		if _, asked := programs[name]; !asked {
+			programs[name] = x.ask(ctx, name)
+		}
+		if f, faulty := programs[name].judge(name, file.CNIVersion, wrapped); faulty {
+			x.reportIn(file, conflist.Position{}, f)
+		}
+	}
+	for _, file := range x.Files {
+		for _, plugin := range file.Plugins {
+			switch name := conflist.TypeOf(plugin); {
+			case !file.InForce():
+			case name == config.PluginName:
+				x.checkInstalled(file)
+			default:
+				check(file, name, false)
+				if ipam := conflist.TypeOf(conflist.IPAMOf(plugin)); ipam != "" {
+					check(file, ipam, false)
+				}
+			}
+		}
+	}
+	for _, n := range x.networks {
+		for _, name := range n.Programs {
+			if !n.stock {
+				check(n.file, name, true)
+			}
+		}
+	}
+}
+
+// checkInstalled cannot use chain.Find, which passes over the running program.
+func (x *exam) checkInstalled(file *conflist.File) {
+	if slices.ContainsFunc(x.PluginDirs, func(dir string) bool {
+		info, err := os.Stat(filepath.Join(dir, config.PluginName))
+		return err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0
+	}) {
+		return
+	}
+	self, _ := os.Executable()
+	x.reportIn(file, conflist.Position{}, Finding{Severity: Error, Code: DelegateMissing,
+		Cause: fmt.Sprintf("no plugin %q in %s", config.PluginName, strings.Join(x.PluginDirs, ", ")),
+		Fix: fmt.Sprintf("install -D %s %s",
+			conflist.Quote(cmp.Or(self, config.PluginName)), conflist.Quote(filepath.Join(x.PluginDirs[0], config.PluginName)))})
+}
+
+func (x *exam) ask(ctx context.Context, name string) (p program) {
+	const patience = 10 * time.Second
+	if p.path, p.findErr = chain.Find(name, x.PluginDirs); p.findErr != nil {
+		return p
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	runner := &chain.Runner{Path: x.PluginDirs, Version: slices.Max(chain.Versions()), Env: x.engine.Env}
+	p.versions, p.runErr = runner.Supported(ctx, name)
+	return p
+}
+
+// judge returns what is wrong with a plugin for a conflist of some version. We
+// can speak to a wrapped one in an older version; a runtime cannot.
+func (p program) judge(name, version string, wrapped bool) (f Finding, faulty bool) {
+	upgrade := "install a current release of " + name + " as " + p.path
+	switch {
+	case p.findErr != nil:
+		cause, _ := causeAndFix(p.findErr.Error(), "")
+		return Finding{Severity: Error, Code: DelegateMissing, Cause: cause,
+			Fix: "install it there (the stock ones come in the cni-plugins release), or set CNI_PATH to Nomad's cni_path"}, true
+	case p.runErr != nil:
+		return Finding{Severity: Error, Code: DelegateMissing, Cause: p.path + " does not run: " + cnierr.Message(p.runErr), Fix: upgrade}, true
+	case version == "" || slices.Contains(p.versions, version):
+		return Finding{}, false
+	}
+	f = Finding{Severity: Error, Code: DelegateOld, Fix: upgrade,
+		Cause: fmt.Sprintf("%s speaks CNI %s, and the conflist asks for %s", p.path, strings.Join(p.versions, ", "), version)}
+	if wrapped && slices.ContainsFunc(chain.Versions(), func(v string) bool { return slices.Contains(p.versions, v) }) {
+		f.Severity, f.Cause = Warning, f.Cause+", so each call is made again in a version that it knows"
+	}
+	return f, true
+}

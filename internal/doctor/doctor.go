@@ -1,0 +1,208 @@
+// Package doctor finds out why an address does not answer, and how to mend it.
+// It changes nothing.
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"nomad-bridge-cni/internal/attach"
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/ledger"
+)
+
+// Severity says whether something is broken now.
+type Severity string
+
+// The severities.
+const (
+	// Error means that traffic or an ADD fails.
+	Error Severity = "error"
+	// Warning means that something may fail later, or fails by someone's choice.
+	Warning Severity = "warning"
+)
+
+// Code is the kind of a finding. The values are a public promise.
+type Code string
+
+// The kinds of finding. docs/operations.md explains each.
+const (
+	ConflistInvalid    Code = "conflist-invalid"
+	ConflistUnloadable Code = "conflist-unloadable"
+	ConflistIgnored    Code = "conflist-ignored"
+	ConflistDuplicate  Code = "conflist-duplicate"
+	PortCapability     Code = "port-capability"
+	DelegateMissing    Code = "delegate-missing"
+	DelegateOld        Code = "delegate-old"
+	ModuleMissing      Code = "module-missing"
+	SysctlWrong        Code = "sysctl-wrong"
+	LinkWrong          Code = "link-wrong"
+	ForwardDropped     Code = "forward-dropped"
+	IPTablesSplit      Code = "iptables-split"
+	RulesMissing       Code = "rules-missing"
+	RulesDuplicated    Code = "rules-duplicated"
+	RulesStale         Code = "rules-stale"
+	RulesShadowed      Code = "rules-shadowed"
+	Leftovers          Code = "leftovers"
+	LeaseLost          Code = "lease-lost"
+	RecordDamaged      Code = "record-damaged"
+	ContainerBroken    Code = "container-broken"
+	PoolFull           Code = "pool-full"
+	SubnetOverlap      Code = "subnet-overlap"
+	MTUTooHigh         Code = "mtu-too-high"
+	NoHostAccess       Code = "no-host-access"
+	LinkSpeed          Code = "link-speed"
+	StoredWarning      Code = "stored-warning"
+	PortUnmapped       Code = "port-unmapped"
+	NoListener         Code = "no-listener"
+	CheckFailed        Code = "check-failed"
+)
+
+// Finding is one thing that is wrong.
+type Finding struct {
+	Severity Severity `json:"severity"`
+	Code     Code     `json:"code"`
+	// Network is empty if the whole host is concerned.
+	Network string `json:"network,omitempty"`
+	File    string `json:"file,omitempty"`
+	Line    int    `json:"line,omitempty"`
+	Column  int    `json:"column,omitempty"`
+	Cause   string `json:"cause"`
+	// Details lists the instances, if there can be many.
+	Details []string `json:"details,omitempty"`
+	// Fix is a shell command where one will do, and otherwise says what to edit.
+	Fix string `json:"fix"`
+}
+
+// Input is what to examine, besides the host.
+type Input struct {
+	Files      []*conflist.File
+	PluginDirs []string
+	// NomadConfig is the Nomad agent's configuration file or directory.
+	NomadConfig string
+	// Port, if not 0, is the host port to follow.
+	Port uint16
+}
+
+// Report is the outcome of an examination.
+type Report struct {
+	// Findings has the errors first.
+	Findings []Finding `json:"findings"`
+	// Paths says where Input.Port leads.
+	Paths     []Path `json:"paths,omitempty"`
+	Conflists int    `json:"conflists"`
+	Running   int    `json:"running"`
+}
+
+// exam is one examination. Its checks run in order, and later ones rely on what
+// earlier ones note.
+type exam struct {
+	Input
+	Report
+	engine *attach.Engine
+	seen   *attach.Inspection
+	// networks are those of the conflists in force, stock ones included.
+	networks  []network
+	leftovers []attach.Leftover
+	tenants   []tenant
+}
+
+// network is a conflist with the host's facts filled in. A stock one is described
+// as if it had been migrated.
+type network struct {
+	attach.Blueprint
+	file  *conflist.File
+	cfg   *config.Network
+	stock bool
+}
+
+// Examine fails only if the records cannot be read. A check that cannot be made
+// is a finding.
+func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, error) {
+	x := &exam{Input: in, engine: engine, Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+	var err error
+	if x.seen, err = engine.Inspect(ctx); err != nil {
+		return nil, err
+	}
+	x.failed("compare the host with the records", x.seen.Err)
+	x.leftovers, err = engine.Collect(ctx, Leased(in.Files), true)
+	x.failed("look for leftovers", err)
+	x.findTenants()
+
+	x.checkConflists(ctx)
+	x.checkDelegates(ctx)
+	x.checkModules()
+	x.checkDrift()
+	x.checkLeftovers()
+	x.checkRecords()
+	x.checkForwarding()
+	x.checkFirewalls(ctx)
+	x.checkPools()
+	x.checkSubnets()
+	x.checkMTUs()
+	x.checkLinkSpeed()
+	if x.Port != 0 {
+		x.followPort()
+	}
+	slices.SortStableFunc(x.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
+	return &x.Report, nil
+}
+
+// report adds a finding, or its details to one that says the same.
+func (x *exam) report(f Finding) {
+	at := slices.IndexFunc(x.Findings, func(o Finding) bool {
+		return o.Code == f.Code && o.Network == f.Network && o.File == f.File && o.Cause == f.Cause
+	})
+	if at < 0 {
+		x.Findings = append(x.Findings, f)
+		return
+	}
+	known := &x.Findings[at]
+	known.Severity = min(known.Severity, f.Severity)
+	for _, detail := range f.Details {
+		if !slices.Contains(known.Details, detail) {
+			known.Details = append(known.Details, detail)
+		}
+	}
+}
+
+// reportIn adds a finding about a place in a conflist.
+func (x *exam) reportIn(file *conflist.File, at conflist.Position, f Finding) {
+	f.Network, f.File, f.Line, f.Column = file.Name, file.Path, at.Line, at.Column
+	x.report(f)
+}
+
+func (x *exam) failed(what string, err error) {
+	if err != nil {
+		x.report(Finding{Severity: Error, Code: CheckFailed, Cause: fmt.Sprintf("cannot %s: %s", what, cnierr.Message(err)),
+			Fix: "remove that cause, and run " + command("doctor") + " again"})
+	}
+}
+
+func command(args string) string { return config.PluginName + " " + args }
+
+func severityIf(broken bool) Severity {
+	if broken {
+		return Error
+	}
+	return Warning
+}
+
+// descriptions returns every network that is configured or in force, the
+// conflists' first.
+func (x *exam) descriptions() []ledger.Network {
+	var all []ledger.Network
+	for _, n := range x.networks {
+		all = append(all, n.Network)
+	}
+	for _, n := range x.seen.Networks {
+		if !slices.ContainsFunc(all, func(o ledger.Network) bool { return o.Name == n.Name && o.Revision == n.Revision }) {
+			all = append(all, n)
+		}
+	}
+	return all
+}

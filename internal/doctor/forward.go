@@ -1,0 +1,180 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// flow is a kind of connection that the host must forward. A drop policy alone is
+// no fault, since our rules usually get round it; only a flow that ends there is.
+type flow struct {
+	nftables.Packet
+	network string
+	// subnet is what a fix should let pass.
+	subnet netip.Prefix
+	what   string
+	// owner is nil while the network has no containers, and so no accept rules.
+	owner *tenant
+}
+
+func (x *exam) flows() (flows []flow) {
+	const https = 443
+	uplink := ""
+	if link, _ := hostnet.Uplink(); link != nil {
+		uplink = link.Name
+	}
+	add := func(f flow, addr netip.Addr, link string, to *port) {
+		f.Packet = nftables.Packet{IPv6: addr.Is6(), In: link, Out: uplink, Src: addr, Protocol: portmap.TCP, Port: https}
+		if f.what = "outbound connections"; to != nil {
+			f.Packet = nftables.Packet{IPv6: addr.Is6(), In: uplink, Out: link, Dst: addr, Protocol: to.Protocol, Port: to.ContainerPort, Mapped: true}
+			f.what = "clients of host port " + to.String()
+		}
+		flows = append(flows, f)
+	}
+	for i, t := range x.tenants {
+		for _, addr := range t.addrs {
+			f := flow{network: t.Network, owner: &x.tenants[i]}
+			link := hostnet.LinkTo(addr)
+			if link == nil {
+				continue
+			}
+			if f.subnet = x.subnetOf(addr, link); x.Port == 0 && routedLink(t, addr) != nil {
+				add(f, addr, link.Name, nil)
+			}
+			for _, port := range t.ports {
+				if port.to.Addr() == addr && !port.HostIP.IsLoopback() {
+					add(f, addr, link.Name, &port)
+				}
+			}
+		}
+	}
+	for _, n := range x.networks {
+		if x.Port != 0 || slices.ContainsFunc(x.tenants, func(t tenant) bool { return t.Network == n.cfg.Name }) {
+			continue
+		}
+		for _, pool := range n.Network.Pools {
+			for _, r := range pool.Ranges {
+				if pool.Routed {
+					add(flow{network: n.cfg.Name, subnet: r.Subnet}, r.Last, pool.Link, nil)
+				}
+			}
+		}
+	}
+	return flows
+}
+
+// subnetOf returns the subnet around addr if it holds containers alone, and
+// otherwise just addr: a fix must not open a LAN.
+func (x *exam) subnetOf(addr netip.Addr, link *hostnet.Device) netip.Prefix {
+	for _, n := range x.descriptions() {
+		for _, pool := range n.Pools {
+			for _, r := range pool.Ranges {
+				if pool.Routed && r.Subnet.Contains(addr) {
+					return r.Subnet
+				}
+			}
+		}
+	}
+	if own, _ := link.Addrs(); link.Name == conflist.NomadBridge {
+		if i := slices.IndexFunc(own, func(p netip.Prefix) bool { return p.Contains(addr) }); i >= 0 {
+			return own[i].Masked()
+		}
+	}
+	return netip.PrefixFrom(addr, addr.BitLen())
+}
+
+func (x *exam) checkFlow(f flow, current, other *ruleset, foreign *nftables.Foreign) {
+	for _, r := range []*ruleset{current, other} {
+		// Our accepts are not due yet, or their absence has been reported.
+		if r == current && (f.owner == nil || (f.owner.record != nil && x.drifted(firewall.Missing))) {
+			continue
+		}
+		for _, table := range []string{"mangle", "filter"} {
+			if end := r.follow(iptables.Chain{Table: table, Name: "FORWARD"}, f.Packet); end.dropped() {
+				culprit, fix := r.blame(end, f.subnet, r == current)
+				x.reportDrop(f, culprit, fix, end.doubtful)
+			}
+		}
+	}
+	if foreign == nil {
+		return
+	}
+	drops, err := foreign.Forward(f.Packet)
+	x.failed("read nftables", err)
+	for _, drop := range drops {
+		culprit, fix := blameTable(drop, f.subnet)
+		x.reportDrop(f, culprit, fix, drop.Doubtful)
+	}
+}
+
+func (x *exam) reportDrop(f flow, culprit, fix string, doubtful bool) {
+	cause := fmt.Sprintf("%s drops forwarded traffic of %s", culprit, f.subnet)
+	if doubtful {
+		f.what += ", except from or to places that an earlier rule allows"
+	}
+	x.report(Finding{Severity: severityIf(!doubtful && f.owner != nil), Code: ForwardDropped, Network: f.network,
+		Cause: cause, Details: []string{f.what}, Fix: fix})
+}
+
+// blame names the program behind a drop, and its own way to make an exception,
+// which survives its reloads.
+func (r *ruleset) blame(end fate, subnet netip.Prefix, current bool) (culprit, fix string) {
+	owns := func(prefix string) bool {
+		return strings.HasPrefix(end.chain.Name, prefix) ||
+			(end.spec == "" && slices.ContainsFunc(r.parsed[end.chain], func(r rule) bool { return strings.HasPrefix(r.target, prefix) }))
+	}
+	culprit = fmt.Sprintf("a rule in %s chain %s", r.program, end.chain)
+	if end.spec == "" {
+		culprit = fmt.Sprintf("the policy of %s chain %s", r.program, end.chain)
+	}
+	chain := end.chain
+	switch {
+	case owns("ufw"):
+		return culprit + " (ufw)", fmt.Sprintf("ufw route prepend allow from %s && ufw route prepend allow to %[1]s", subnet)
+	case owns("DOCKER"):
+		culprit += " (Docker)"
+		if user := (iptables.Chain{Table: "filter", Name: "DOCKER-USER"}); r.listing[user].Policy != "" {
+			chain = user
+		}
+	case owns("FORWARD_ZONES"), owns("FWD"), end.chain.Name == "FORWARD" && r.listing[iptables.Chain{Table: "filter", Name: "FORWARD_ZONES"}].Policy != "":
+		return culprit + " (firewalld)", firewalldFix(subnet)
+	case current && end.spec != "" && strings.HasSuffix(end.chain.Name, "-ADMIN"):
+		return culprit, "if that is not meant: " + r.edit("-D", end.chain, end.spec)
+	}
+	return culprit, r.edit("-I", chain, fmt.Sprintf("-s %s -j ACCEPT", subnet)) + " && " +
+		r.edit("-I", chain, fmt.Sprintf("-d %s -m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT", subnet))
+}
+
+func blameTable(drop nftables.Drop, subnet netip.Prefix) (culprit, fix string) {
+	culprit = "a rule in"
+	if drop.ByPolicy {
+		culprit = "the policy of"
+	}
+	culprit += fmt.Sprintf(" chain %s of nftables table %s", drop.Chain, drop.Table)
+	switch _, name, _ := strings.Cut(drop.Table, " "); {
+	case name == "firewalld":
+		return culprit + " (firewalld)", firewalldFix(subnet)
+	case strings.HasPrefix(name, "docker"):
+		culprit += " (Docker)"
+	}
+	ip := "ip"
+	if subnet.Addr().Is6() {
+		ip = "ip6"
+	}
+	return culprit, "nft " + conflist.Quote(fmt.Sprintf(
+		"insert rule %s %s %s saddr %s accept; insert rule %[1]s %[2]s %[3]s daddr %[4]s ct state established,related accept; "+
+			"insert rule %[1]s %[2]s %[3]s daddr %[4]s ct status dnat accept", drop.Table, drop.Base, ip, subnet))
+}
+
+func firewalldFix(subnet netip.Prefix) string {
+	return fmt.Sprintf("firewall-cmd --permanent --zone=trusted --add-source=%s && firewall-cmd --reload && %s", subnet, command("repair"))
+}

@@ -1,0 +1,168 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/attach"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+)
+
+func (x *exam) checkModules() {
+	frozen, _ := hostnet.Sysctl("kernel/modules_disabled").Get()
+	for _, n := range x.networks {
+		for _, module := range attach.Modules(n.cfg) {
+			f := Finding{Severity: Error, Code: ModuleMissing, Network: n.cfg.Name}
+			switch state := module.State(); {
+			case state == hostnet.ModuleMissing:
+				f.Cause = fmt.Sprintf("the running kernel has no %s module", module)
+				f.Fix = "install the running kernel's modules, or reboot if it was upgraded; then " + command("init")
+			case state == hostnet.ModuleUnloaded && frozen == "1":
+				f.Cause = fmt.Sprintf("the %s module is not loaded, and kernel.modules_disabled forbids that now", module)
+				f.Fix = fmt.Sprintf("echo %s >>/etc/modules-load.d/%s.conf, and reboot", module, config.PluginName)
+			default:
+				continue // the kernel loads it on first use
+			}
+			x.report(f)
+		}
+	}
+	if hostnet.ModuleBridge.State() == hostnet.ModuleUnloaded && frozen != "1" {
+		x.report(Finding{Severity: Warning, Code: ModuleMissing, Fix: command("init"),
+			Cause: `the bridge module is not loaded, so a Nomad agent that starts now may not place mode = "bridge" jobs`})
+	}
+}
+
+// checkForwarding covers what the reconciler does not: stock containers, and the
+// switches of single links.
+func (x *exam) checkForwarding() {
+	for _, t := range x.tenants {
+		for _, addr := range t.addrs {
+			link := routedLink(t, addr)
+			if link == nil {
+				continue
+			}
+			keys := []hostnet.Sysctl{hostnet.Forward6}
+			if addr.Is4() {
+				keys = []hostnet.Sysctl{hostnet.Forward4, hostnet.LinkSysctl4(link.Name, "forwarding")}
+				if uplink, _ := hostnet.Uplink(); uplink != nil {
+					keys = append(keys, hostnet.LinkSysctl4(uplink.Name, "forwarding"))
+				}
+			}
+			// The first switch sets all the others.
+			off := slices.IndexFunc(keys, func(key hostnet.Sysctl) bool { value, _ := key.Get(); return value == "0" })
+			if off < 0 || slices.ContainsFunc(x.seen.Drift, func(d attach.Drift) bool { return strings.HasPrefix(d.What, string(keys[off])) }) {
+				continue
+			}
+			x.report(Finding{Severity: Error, Code: SysctlWrong, Cause: string(keys[off]) + " is 0, so the host does not route for its containers",
+				Fix: "sysctl -w " + conflist.Quote(string(keys[off])) + "=1"})
+		}
+	}
+}
+
+// routedLink returns the link to addr if the host is the container's gateway.
+func routedLink(t tenant, addr netip.Addr) *hostnet.Device {
+	link := hostnet.LinkTo(addr)
+	switch {
+	case link == nil:
+	case t.record == nil && (link.Kind == "bridge" || strings.HasPrefix(link.Name, "veth")):
+		return link
+	case t.record != nil && slices.ContainsFunc(t.record.Network.Pools, func(p ledger.Pool) bool { return p.Routed && p.Covers(addr) }):
+		return link
+	}
+	return nil
+}
+
+func (x *exam) checkPools() {
+	const nearlyFull = 0.9
+	pools, err := Pools(x.descriptions())
+	x.failed("count leases", err)
+	for _, pool := range pools {
+		if float64(pool.Leased) < nearlyFull*pool.Size {
+			continue
+		}
+		fix := "widen the range in the conflist"
+		if slices.ContainsFunc(x.leftovers, func(l attach.Leftover) bool {
+			return l.Network == pool.Network && slices.ContainsFunc(l.Addrs, pool.Subnet.Contains)
+		}) {
+			fix = command("gc")
+		}
+		x.report(Finding{Severity: severityIf(float64(pool.Leased) >= pool.Size), Code: PoolFull, Network: pool.Network, Fix: fix,
+			Cause: fmt.Sprintf("%d of the %.0f addresses in %s are leased", pool.Leased, pool.Size, pool.Subnet)})
+	}
+}
+
+func (x *exam) checkSubnets() {
+	for i, n := range x.networks {
+		for _, earlier := range x.networks[:i] {
+			if err := attach.Clash(n.Network, earlier.Network); err != nil {
+				cause, fix := causeAndFix(err.Error(), "give each network its own subnet")
+				x.reportIn(n.file, conflist.Position{}, Finding{Severity: Warning, Code: SubnetOverlap, Cause: cause, Fix: fix})
+			}
+		}
+	}
+	routes, err := hostnet.MainRoutes()
+	x.failed("read the host's routes", err)
+	for _, n := range x.descriptions() {
+		for _, pool := range n.Pools {
+			for _, r := range pool.Ranges {
+				for _, route := range routes {
+					if pool.Routed {
+						x.checkRoute(n.Name, pool.Link, r.Subnet, route)
+					}
+				}
+			}
+		}
+	}
+}
+
+func (x *exam) checkRoute(name, link string, subnet netip.Prefix, route hostnet.MainRoute) {
+	// VPNs cover the default route with its two halves. ptp has a route for each container.
+	ptp := link == "" && route.To.IsSingleIP() && route.Link.Kind == "veth"
+	if !route.To.Overlaps(subnet) || route.To.Bits() <= 1 || route.Link.Name == link || ptp {
+		return
+	}
+	effect := "traffic for its containers may leave there"
+	if route.To.Bits() < subnet.Bits() {
+		effect = "the host and its containers cannot reach that part of it"
+	}
+	x.report(Finding{Severity: severityIf(route.To.Bits() >= subnet.Bits()), Code: SubnetOverlap, Network: name,
+		Cause: fmt.Sprintf("subnet %s overlaps the host's route to %s on %s, so %s", subnet, route.To, route.Link.Name, effect),
+		Fix:   "give the network a subnet that `ip route` does not show"})
+}
+
+func (x *exam) checkMTUs() {
+	const stockMTU = 1500
+	uplink, err := hostnet.Uplink()
+	x.failed("find the uplink", err)
+	for _, n := range x.networks {
+		limit := uplink
+		if n.cfg.MTUFrom != "" {
+			limit, _ = hostnet.DeviceNamed(n.cfg.MTUFrom) // its absence is the plan's fault
+		}
+		for _, d := range n.cfg.Delegates {
+			if limit == nil || d.Link == nil || !d.Link.Gateway {
+				continue
+			}
+			mtu, fix := d.Link.MTU, fmt.Sprintf(`set "mtu": %d on the %s entry, and restart its allocations`, limit.MTU, d.Type)
+			if n.stock {
+				mtu = cmp.Or(mtu, stockMTU)
+			} else if bridge, _ := hostnet.DeviceNamed(d.Link.Bridge); mtu == 0 && d.Link.Bridge != "" && bridge != nil {
+				mtu = bridge.MTU
+				if bridge.Ours() {
+					fix = command("init") + ", and restart the network's allocations"
+				}
+			}
+			const leastIPv6 = 1280 // we never go below it on a network with IPv6
+			if mtu > limit.MTU && (mtu != leastIPv6 || d.Link.MTU != 0) {
+				x.reportIn(n.file, n.locate(d.Field+".mtu"), Finding{Severity: Warning, Code: MTUTooHigh, Fix: fix,
+					Cause: fmt.Sprintf("the MTU of %d is above the %d of %s, so large packets are lost where ICMP is filtered", mtu, limit.MTU, limit.Name)})
+			}
+		}
+	}
+}

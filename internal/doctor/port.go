@@ -1,0 +1,152 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Listening says whether a socket waits at the end of a Path.
+type Listening string
+
+// The answers. SCTP is always unknown.
+const (
+	Listens       Listening = "yes"
+	Silent        Listening = "no"
+	ListenUnknown Listening = "unknown"
+)
+
+// Path is where a host port leads, for one protocol and address.
+type Path struct {
+	Protocol portmap.Protocol `json:"protocol"`
+	Host     netip.AddrPort   `json:"host"`
+	// To is the same as Host, and the rest is empty, for a process of the host's.
+	To          netip.AddrPort `json:"to"`
+	Network     string         `json:"network"`
+	ContainerID string         `json:"containerID"`
+	Job         config.Job     `json:"job,omitzero"`
+	// AllowFrom is empty if the network admits any client.
+	AllowFrom []netip.Prefix `json:"allowFrom,omitempty"`
+	Listening Listening      `json:"listening"`
+}
+
+// followPort notes where Port leads, and drops the findings about other networks.
+func (x *exam) followPort() {
+	for _, t := range x.tenants {
+		if len(t.ports) > 0 {
+			x.followInto(t)
+		}
+	}
+	if len(x.Paths) > 0 {
+		x.Findings = slices.DeleteFunc(x.Findings, func(f Finding) bool {
+			return f.Network != "" && !slices.ContainsFunc(x.Paths, func(p Path) bool { return p.Network == f.Network })
+		})
+		return
+	}
+	listeners, err := hostnet.Listeners()
+	x.failed("list the host's sockets", err)
+	for _, l := range listeners {
+		if path := (Path{Protocol: l.Protocol, Host: l.AddrPort, To: l.AddrPort, Listening: Listens}); l.Port() == x.Port {
+			x.Paths = append(x.Paths, path)
+		}
+	}
+	if len(x.Paths) == 0 {
+		x.report(x.unmapped())
+	}
+}
+
+func (x *exam) unmapped() Finding {
+	f := Finding{Severity: Error, Code: PortUnmapped,
+		Cause: fmt.Sprintf("no running container has host port %d, and no process on the host listens there", x.Port),
+		Fix:   "compare the job's ports with `" + command("list") + "`"}
+	has := func(m portmap.Mapping) bool { return m.HostPort == x.Port }
+	for _, rec := range x.seen.Dead {
+		if slices.ContainsFunc(rec.Ports.Mappings, has) {
+			f.Details, f.Fix = append(f.Details, rec.String()+" had it, and is dead"), "start the job again"
+		}
+	}
+	for _, stock := range x.seen.Stock {
+		if slices.ContainsFunc(stock.Mappings, has) && x.isLeftover(stock.Owner) {
+			f.Details, f.Fix = append(f.Details, tenant{Owner: stock.Owner}.String()+" had it, and is dead"), "start the job again"
+		}
+	}
+	for _, rec := range x.seen.Live {
+		for _, m := range rec.Ports.Mappings {
+			if detail := fmt.Sprintf("it is the inside port of %s, whose host port is %d", rec, m.HostPort); m.ContainerPort == x.Port && !slices.Contains(f.Details, detail) {
+				f.Details = append(f.Details, detail)
+			}
+		}
+	}
+	return f
+}
+
+func (x *exam) followInto(t tenant) {
+	listeners, err := t.listeners()
+	if err != nil {
+		x.report(Finding{Severity: Warning, Code: CheckFailed, Network: t.Network, Cause: fmt.Sprintf("cannot look inside %s: %v", t, err),
+			Fix: "find its namespace with `lsns -t net`, and run `ss -lntu` there"})
+	}
+	answered := false
+	for _, port := range t.ports {
+		path := Path{Protocol: port.Protocol, Host: netip.AddrPortFrom(port.HostIP, port.HostPort), To: port.to,
+			Network: t.Network, ContainerID: t.ContainerID, Listening: Silent}
+		if t.record != nil {
+			path.Job = t.record.Job
+		}
+		for _, segment := range x.seen.Rules.Segments {
+			if segment.Subnet.Contains(port.to.Addr()) {
+				path.AllowFrom = segment.AllowFrom
+			}
+		}
+		if err != nil || port.Protocol == portmap.SCTP {
+			path.Listening = ListenUnknown
+		} else if slices.ContainsFunc(listeners, func(l hostnet.Listener) bool {
+			return l.Protocol == port.Protocol && l.Port() == port.ContainerPort && l.Accepts(port.to.Addr())
+		}) {
+			path.Listening = Listens
+		}
+		// Nomad maps every port as both TCP and UDP, and few tasks serve both.
+		answered = answered || path.Listening != Silent
+		x.Paths = append(x.Paths, path)
+	}
+	if !answered {
+		x.report(silence(t, listeners))
+	}
+}
+
+func silence(t tenant, listeners []hostnet.Listener) Finding {
+	to := t.ports[0].to
+	f := Finding{Severity: Error, Code: NoListener, Network: t.Network, Cause: fmt.Sprintf("nothing listens on %s in %s", to, t),
+		Fix: fmt.Sprintf("make the task listen on port %d, or set the port's `to` to where it does", to.Port())}
+	var others []string
+	for _, l := range listeners {
+		others = append(others, fmt.Sprintf("%s/%s", l.AddrPort, l.Protocol))
+		if l.Port() == to.Port() && l.Addr().IsLoopback() {
+			f.Fix = fmt.Sprintf("make the task listen on 0.0.0.0:%d instead of %s", to.Port(), l.AddrPort)
+		}
+	}
+	if slices.Sort(others); len(others) > 0 {
+		f.Details = []string{"it listens on " + strings.Join(slices.Compact(others), ", ")}
+	}
+	return f
+}
+
+func (t tenant) listeners() ([]hostnet.Listener, error) {
+	if t.record != nil {
+		return t.record.Sandbox.Listeners()
+	}
+	census, err := hostnet.TakeCensus()
+	if err != nil {
+		return nil, err
+	}
+	holders := census.Holders[t.ports[0].to.Addr()]
+	if len(holders) != 1 {
+		return nil, fmt.Errorf("%d namespaces have its address", len(holders))
+	}
+	return holders[0].Sandbox.Listeners()
+}

@@ -1,0 +1,162 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"os/exec"
+	"slices"
+	"strings"
+	"time"
+
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+func (x *exam) checkFirewalls(ctx context.Context) {
+	var conn nftables.Conn
+	defer conn.Close()
+	foreign, err := conn.Foreign()
+	if !nftables.Absent(err) {
+		x.failed("read nftables", err)
+	}
+	flows := x.flows()
+	for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
+		current, other := x.readRulesets(ctx, family)
+		x.checkDuplicates(current)
+		x.checkTranslation(current, family)
+		for _, flow := range flows {
+			if flow.IPv6 == (family == firewall.IPv6) {
+				x.checkFlow(flow, current, other, foreign)
+			}
+		}
+	}
+}
+
+// readRulesets returns the rules that the iptables command sees, and those of the
+// other variant, which the kernel applies just the same.
+func (x *exam) readRulesets(ctx context.Context, family firewall.Family) (current, other *ruleset) {
+	program := "iptables"
+	if family == firewall.IPv6 {
+		program = "ip6tables"
+	}
+	// If a network needs the command, the reconciler has reported its failure.
+	listing, variant, _ := iptables.List(ctx, family)
+	current, hidden := newRuleset(program, listing), iptables.Legacy
+	if variant == iptables.Legacy {
+		hidden = iptables.NFT
+	}
+	// Unlike -L, a plain -save creates no table. Without the program there is no telling.
+	cmd := exec.CommandContext(ctx, program+"-"+string(hidden)+"-save")
+	cmd.WaitDelay = time.Second
+	saved, _ := cmd.Output()
+	other = newRuleset(program+"-"+string(hidden), iptables.Parse(string(saved)))
+
+	var chains []string
+	for chain, content := range other.listing {
+		if len(content.Rules) > 0 || content.Policy == "DROP" {
+			chains = append(chains, other.program+" "+chain.String())
+		}
+	}
+	if slices.Sort(chains); len(chains) > 0 && variant != "" {
+		x.report(Finding{Severity: Warning, Code: IPTablesSplit, Details: chains,
+			Cause: fmt.Sprintf("iptables is the %s variant, and the %s one has rules too; both apply, and neither sees the other's", variant, hidden),
+			Fix:   "make every program use one variant (update-alternatives --config iptables), and reboot"})
+	}
+	return current, other
+}
+
+// checkDuplicates finds what racing stock plugins leave in chains that no record
+// accounts for.
+func (x *exam) checkDuplicates(r *ruleset) {
+	var details, commands []string
+	chains := slices.SortedFunc(maps.Keys(r.parsed), func(a, b iptables.Chain) int { return strings.Compare(a.String(), b.String()) })
+	for _, chain := range chains {
+		seen := map[string]bool{}
+		for _, rule := range r.parsed[chain] {
+			stock := strings.HasPrefix(chain.Name, "CNI-") || strings.HasPrefix(rule.target, "CNI-") || chain.Name == "NOMAD-ADMIN"
+			if stock && seen[rule.spec] {
+				details = append(details, fmt.Sprintf("%s rule in %s: %s", r.program, chain, rule.spec))
+				commands = append(commands, r.edit("-D", chain, rule.spec))
+			}
+			seen[rule.spec] = true
+		}
+	}
+	// Repair comes first, and may leave none.
+	if len(details) > 0 && !x.drifted(firewall.Duplicated) {
+		x.report(Finding{Severity: Warning, Code: RulesDuplicated, Details: slices.Compact(details), Fix: strings.Join(commands, " && "),
+			Cause: "stock plugins have written " + r.program + " rules more than once"})
+	}
+}
+
+// edit returns the command that adds or deletes a rule.
+func (r *ruleset) edit(verb string, chain iptables.Chain, spec string) string {
+	words := []string{r.program}
+	if chain.Table != "filter" {
+		words = append(words, "-t", chain.Table)
+	}
+	for _, word := range slices.Concat([]string{verb, chain.Name}, iptables.Split(spec)) {
+		words = append(words, conflist.Quote(word))
+	}
+	return strings.Join(words, " ")
+}
+
+// checkTranslation sends a client's packet to each mapped port, and sees whether
+// it comes out at the container.
+func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
+	prerouting := iptables.Chain{Table: "nat", Name: "PREROUTING"}
+	uplink, _ := hostnet.Uplink() // checkMTUs reports a failure
+	for _, t := range x.tenants {
+		// The reconciler's own findings say it better.
+		if t.record != nil && (x.drifted(firewall.Missing) || x.drifted(firewall.Shadowed)) {
+			continue
+		}
+		for _, port := range t.ports {
+			if port.backend != firewall.IPTables || firewall.FamilyOf(port.to.Addr()) != family {
+				continue
+			}
+			p := nftables.Packet{IPv6: family == firewall.IPv6, Protocol: port.Protocol, Port: port.HostPort}
+			if port.Specific() {
+				p.Dst = port.HostIP
+			}
+			if uplink != nil {
+				p.In = uplink.Name
+			}
+			end := r.follow(prerouting, p)
+			f := Finding{Severity: Error, Network: t.Network, Details: []string{fmt.Sprintf("%s of %s", port, t)}}
+			switch {
+			case end.chain.Name == t.ChainName("DN-"):
+				continue
+			case end.spec != "":
+				f.Code, f.Fix = RulesShadowed, r.edit("-D", end.chain, end.spec)
+				f.Cause = fmt.Sprintf("%s chain %s takes mapped ports first", r.program, end.chain)
+				if rival, found := x.stockOwnerOf(end.chain); found && x.isLeftover(rival) {
+					f.Cause, f.Fix = "the rules of dead container "+rival.ContainerID+" take mapped ports first", command("gc")
+				} else if found {
+					f.Cause, f.Fix = "container "+rival.ContainerID+" has the same host ports, and came first", "stop one of the two containers"
+				} else {
+					f.Fix = "stop the program that has the port, or: " + f.Fix
+				}
+			case !end.doubtful:
+				f.Code, f.Cause = RulesMissing, fmt.Sprintf("nothing in %s chain %s leads to the port mappings", r.program, prerouting)
+				f.Fix = r.edit("-A", prerouting, "-m addrtype --dst-type LOCAL -j "+portmap.DNATChain)
+			default:
+				continue
+			}
+			x.report(f)
+		}
+	}
+}
+
+func (x *exam) stockOwnerOf(chain iptables.Chain) (portmap.Owner, bool) {
+	for _, stock := range x.seen.Stock {
+		if stock.Owner.ChainName("DN-") == chain.Name {
+			return stock.Owner, true
+		}
+	}
+	return portmap.Owner{}, false
+}

@@ -1,0 +1,163 @@
+package nftables
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	nft "github.com/google/nftables"
+	"github.com/google/nftables/expr"
+
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Packet is the first of a connection. A zero field is unknown, and a rule that
+// looks at it may or may not match.
+type Packet struct {
+	IPv6     bool
+	In, Out  string
+	Src, Dst netip.Addr
+	Protocol portmap.Protocol
+	Port     uint16
+	// Mapped means that its destination has been translated.
+	Mapped bool
+}
+
+// Drop is a place where another table ends a packet. An accept in our own table
+// cannot prevent that.
+type Drop struct {
+	// Table is as nft names it, with its family. Base is the chain on the hook.
+	Table, Base string
+	// Chain holds the rule, or is Base if ByPolicy.
+	Chain    string
+	ByPolicy bool
+	// Doubtful means that a rule on the way may have let the packet pass.
+	Doubtful bool
+}
+
+// Foreign is the other programs' tables. It reads each chain and set once.
+type Foreign struct {
+	conn     *Conn
+	chains   []*nft.Chain
+	rules    map[string][]*nft.Rule
+	elements map[string][]nft.SetElement
+	err      error
+}
+
+// Foreign starts to read the other tables. Close c when done with the result.
+func (c *Conn) Foreign() (*Foreign, error) {
+	if err := c.open(); err != nil {
+		return nil, err
+	}
+	chains, err := c.nft.ListChains()
+	if err != nil {
+		return nil, fmt.Errorf("list nftables: %w", err)
+	}
+	tables, err := c.nft.ListTables()
+	if err != nil {
+		return nil, fmt.Errorf("list nftables: %w", err)
+	}
+	const dormant = 1 | 1<<24 // the library leaves the flags in network order
+	chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
+		return ours(chain.Table) || slices.ContainsFunc(tables, func(t *nft.Table) bool {
+			return nameOf(t) == nameOf(chain.Table) && t.Flags&dormant != 0
+		})
+	})
+	return &Foreign{conn: c, chains: chains, rules: map[string][]*nft.Rule{}, elements: map[string][]nft.SetElement{}}, nil
+}
+
+func nameOf(t *nft.Table) string {
+	switch t.Family {
+	case nft.TableFamilyIPv4:
+		return "ip " + t.Name
+	case nft.TableFamilyIPv6:
+		return "ip6 " + t.Name
+	case nft.TableFamilyINet:
+		return "inet " + t.Name
+	default:
+		return fmt.Sprint(t.Family, " ", t.Name)
+	}
+}
+
+// Forward follows a packet through every chain on the forward hook. It leaves out
+// those of iptables-nft, whose matches only iptables can spell out.
+func (f *Foreign) Forward(p Packet) (drops []Drop, err error) {
+	family := nft.TableFamilyIPv4
+	if p.IPv6 {
+		family = nft.TableFamilyIPv6
+	}
+	for _, base := range f.chains {
+		t := base.Table
+		iptables := t.Family == family && base.Name == "FORWARD" && slices.Contains([]string{"filter", "mangle", "security"}, t.Name)
+		if base.Hooknum == nil || *base.Hooknum != *nft.ChainHookForward || iptables || (t.Family != family && t.Family != nft.TableFamilyINet) {
+			continue
+		}
+		w := &walk{Foreign: f, table: t, packet: p}
+		end, chain := w.chain(base.Name, 0)
+		byPolicy := end == expr.VerdictContinue && base.Policy != nil && *base.Policy == nft.ChainPolicyDrop
+		if byPolicy {
+			chain = base.Name
+		}
+		if byPolicy || end == expr.VerdictDrop {
+			drops = append(drops, Drop{nameOf(t), base.Name, chain, byPolicy, w.doubtful})
+		}
+	}
+	return drops, f.err
+}
+
+// walk is one packet's way through one table.
+type walk struct {
+	*Foreign
+	table    *nft.Table
+	packet   Packet
+	doubtful bool
+}
+
+// chain returns accept or drop with the chain that said so, or continue.
+func (w *walk) chain(name string, depth int) (end expr.VerdictKind, where string) {
+	const deepest = 16 // the kernel's own limit
+	if depth > deepest {
+		return expr.VerdictContinue, ""
+	}
+	for _, rule := range w.rulesOf(name) {
+		verdict, certain := w.evaluate(rule.Exprs)
+		end, where = verdict.Kind, name
+		if end == expr.VerdictJump || end == expr.VerdictGoto {
+			if end, where = w.chain(verdict.Chain, depth+1); end == expr.VerdictContinue && verdict.Kind == expr.VerdictGoto {
+				end = expr.VerdictReturn
+			}
+		}
+		switch {
+		case end == expr.VerdictContinue:
+		case !certain:
+			w.doubtful = w.doubtful || end != expr.VerdictDrop
+		case end == expr.VerdictReturn:
+			return expr.VerdictContinue, ""
+		default:
+			return end, where
+		}
+	}
+	return expr.VerdictContinue, ""
+}
+
+func (w *walk) rulesOf(chain string) []*nft.Rule {
+	key := nameOf(w.table) + " " + chain
+	if _, read := w.rules[key]; !read && w.err == nil {
+		rules, err := w.conn.nft.GetRules(w.table, &nft.Chain{Name: chain, Table: w.table})
+		if w.rules[key] = rules; err != nil {
+			w.err = fmt.Errorf("list chain %s: %w", key, err)
+		}
+	}
+	return w.rules[key]
+}
+
+func (w *walk) elementsOf(set string) []nft.SetElement {
+	key := nameOf(w.table) + " " + set
+	if _, read := w.elements[key]; !read && w.err == nil {
+		elements, err := w.conn.nft.GetSetElements(&nft.Set{Name: set, Table: w.table})
+		if w.elements[key] = elements; err != nil {
+			w.err = fmt.Errorf("list set %s: %w", key, err)
+		}
+	}
+	return w.elements[key]
+}
