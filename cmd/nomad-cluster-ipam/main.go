@@ -1,0 +1,27 @@
+// Command nomad-cluster-ipam is a CNI IPAM plugin that shares one range of
+// addresses across a cluster, through Nomad Variables.
+package main
+
+import (
+	"log/slog"
+	"os"
+	"runtime"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/version"
+
+	"nomad-bridge-cni/internal/clusteripam"
+	"nomad-bridge-cni/internal/clusteripam/cli"
+)
+
+// The main thread stands for the process in /proc, so it must never be lent to a
+// container's namespace.
+func init() { runtime.LockOSThread() }
+
+func main() {
+	if os.Getenv("CNI_COMMAND") == "" {
+		os.Exit(cli.Run(os.Args[1:], os.Stdout, os.Stderr))
+	}
+	plugin := clusteripam.Plugin{Log: slog.New(slog.NewTextHandler(os.Stderr, nil))}
+	skel.PluginMainFuncs(plugin.Funcs(), version.All, cli.About())
+}

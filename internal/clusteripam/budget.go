@@ -1,0 +1,40 @@
+package clusteripam
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"nomad-bridge-cni/internal/clusteripam/nomad"
+)
+
+// Nomad makes one CNI call at a time on a node, tries a failed ADD three times, and
+// each try may bring several DELs. So only the first call of an outage waits in full.
+const (
+	// outageMemory is how long calls stay brief. Brief calls do not extend it, or a
+	// cluster that is merely slow would never be given enough time again.
+	outageMemory = 20 * time.Second
+	briefAddTime = 1500 * time.Millisecond
+	// delTime is within the two seconds that a DEL is sure to get in a rollback.
+	delTime      = 1500 * time.Millisecond
+	briefDelTime = 250 * time.Millisecond
+)
+
+// within runs f with the full time, or with the brief one during an outage.
+func (n *Network) within(full, brief time.Duration, f func(context.Context) error) error {
+	journal := n.Config.Journal
+	outage := journal.OutageWithin(outageMemory)
+	if outage {
+		full = min(full, brief)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), full)
+	defer cancel()
+	err := f(ctx)
+	switch failed := errors.Is(err, nomad.ErrUnreachable); {
+	case failed && !outage:
+		journal.NoteOutage()
+	case !failed && n.Nomad.Answered:
+		journal.EndOutage()
+	}
+	return err
+}

@@ -1,0 +1,183 @@
+// Package journal keeps a node's claims on a pool in files:
+//
+//	live/<attachment>.json   one for each attachment that has, or is getting, addresses
+//	withdrawn/<claim>.json   given up here, but not yet in the cluster
+//	locks/<attachment>       keeps calls for one attachment apart
+//	outage                   its time is when the servers last failed to answer
+//
+// A claim is withdrawn by a rename, which needs neither the servers nor disk space.
+package journal
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"nomad-bridge-cni/internal/clusteripam/pool"
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/pkg/lock"
+)
+
+// format is the version of the files.
+const format = 1
+
+// Dir is the directory of one network's journal.
+type Dir string
+
+type file struct {
+	Version int `json:"version"`
+	*pool.Claim
+}
+
+// Create makes the directories.
+func (d Dir) Create() error {
+	for _, sub := range []string{"live", "withdrawn", "locks"} {
+		if err := os.MkdirAll(filepath.Join(string(d), sub), 0o700); err != nil {
+			return cnierr.IO.Errorf("ipam.dataDir: %w; name a directory that can be written", err)
+		}
+	}
+	return nil
+}
+
+// key is a file name, whatever the IDs hold.
+func key(a pool.Attachment) string {
+	return fmt.Sprintf("%.16x", sha256.Sum256([]byte(a.ContainerID+"\x00"+a.IfName)))
+}
+
+func (d Dir) livePath(a pool.Attachment) string {
+	return filepath.Join(string(d), "live", key(a)+".json")
+}
+
+func (d Dir) withdrawnPath(claim string) string {
+	return filepath.Join(string(d), "withdrawn", filepath.Base(claim)+".json")
+}
+
+// Lock waits until no other call is at work on the attachment.
+func (d Dir) Lock(ctx context.Context, a pool.Attachment) (*lock.Lock, error) {
+	return lock.Acquire(ctx, d.lockPath(a))
+}
+
+// TryLock is Lock without the wait.
+func (d Dir) TryLock(a pool.Attachment) (*lock.Lock, error) { return lock.Try(d.lockPath(a)) }
+
+func (d Dir) lockPath(a pool.Attachment) string { return filepath.Join(string(d), "locks", key(a)) }
+
+func read(path string) (*pool.Claim, error) {
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, cnierr.IO.Wrap(err)
+	}
+	f := file{Claim: &pool.Claim{}}
+	switch err := json.Unmarshal(data, &f); {
+	case f.Version > format:
+		return nil, cnierr.Decode.Errorf("%s has format version %d, and this release knows %d; upgrade the plugin", path, f.Version, format)
+	case err != nil || f.Version != format || !f.Held():
+		return nil, cnierr.Decode.Errorf("%s is damaged; remove it, and look for its lease with `nomad-cluster-ipam list`", path)
+	}
+	return f.Claim, nil
+}
+
+// Live returns an attachment's claim, or nil.
+func (d Dir) Live(a pool.Attachment) (*pool.Claim, error) { return read(d.livePath(a)) }
+
+// Save writes a live claim. It needs the attachment's lock.
+func (d Dir) Save(claim *pool.Claim) error {
+	data, err := json.Marshal(file{format, claim})
+	if err != nil {
+		return err
+	}
+	path := d.livePath(claim.Holder.Attachment)
+	draft, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return cnierr.IO.Wrap(err)
+	}
+	_, err = draft.Write(data)
+	if err = errors.Join(err, draft.Sync(), draft.Close()); err == nil {
+		err = os.Rename(draft.Name(), path)
+	}
+	if err != nil {
+		return cnierr.IO.Wrap(errors.Join(err, os.Remove(draft.Name())))
+	}
+	// A lease outlives a power cut, so the note of it must too.
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return cnierr.IO.Wrap(err)
+	}
+	return cnierr.IO.Wrap(errors.Join(dir.Sync(), dir.Close()))
+}
+
+// Withdraw gives up an attachment's claim. It needs the attachment's lock.
+func (d Dir) Withdraw(a pool.Attachment) error {
+	_ = os.Remove(d.livePath(a) + ".new") // from a killed call, if it is there
+	claim, err := d.Live(a)
+	if claim == nil && err == nil {
+		return nil
+	}
+	// A file that cannot be read must not fail a DEL. Withdrawn keeps reporting it.
+	name := "unreadable-" + rand.Text()
+	if claim != nil {
+		name = claim.Holder.Claim
+	}
+	return cnierr.IO.Wrap(os.Rename(d.livePath(a), d.withdrawnPath(name)))
+}
+
+// Forget removes a withdrawn claim that is settled.
+func (d Dir) Forget(claim *pool.Claim) error {
+	if err := os.Remove(d.withdrawnPath(claim.Holder.Claim)); !errors.Is(err, fs.ErrNotExist) {
+		return cnierr.IO.Wrap(err)
+	}
+	return nil
+}
+
+// AllLive returns the live claims that can be read, and an error for the rest.
+func (d Dir) AllLive() ([]*pool.Claim, error) { return d.list("live") }
+
+// Withdrawn is AllLive for withdrawn claims.
+func (d Dir) Withdrawn() ([]*pool.Claim, error) { return d.list("withdrawn") }
+
+func (d Dir) list(sub string) (claims []*pool.Claim, err error) {
+	dir := filepath.Join(string(d), sub)
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		if strings.HasSuffix(entry.Name(), ".json") {
+			claim, readErr := read(filepath.Join(dir, entry.Name()))
+			if err = errors.Join(err, readErr); claim != nil {
+				claims = append(claims, claim)
+			}
+		}
+	}
+	slices.SortFunc(claims, func(a, b *pool.Claim) int {
+		return cmp.Or(b.Holder.Since.Compare(a.Holder.Since), strings.Compare(a.Holder.Claim, b.Holder.Claim))
+	})
+	return claims, err
+}
+
+func (d Dir) outagePath() string { return filepath.Join(string(d), "outage") }
+
+// OutageWithin reports whether NoteOutage was called within the last span.
+func (d Dir) OutageWithin(span time.Duration) bool {
+	info, err := os.Stat(d.outagePath())
+	return err == nil && time.Since(info.ModTime()).Abs() < span
+}
+
+// NoteOutage records that the servers did not answer. It is only ever a hint.
+func (d Dir) NoteOutage() { _ = os.WriteFile(d.outagePath(), []byte("\n"), 0o600) }
+
+// EndOutage records that the servers answered.
+func (d Dir) EndOutage() { _ = os.Remove(d.outagePath()) }

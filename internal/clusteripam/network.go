@@ -1,0 +1,102 @@
+// Package clusteripam is a CNI IPAM plugin that keeps one pool of addresses for a
+// whole cluster in Nomad Variables. Package pool has the protocol; this one has the
+// CNI commands, and decides how long each may keep a node waiting.
+package clusteripam
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"os"
+	"slices"
+
+	"nomad-bridge-cni/internal/clusteripam/nomad"
+	"nomad-bridge-cni/internal/clusteripam/pool"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/pkg/lock"
+)
+
+// Network is this node's view of one pool.
+type Network struct {
+	pool.Node
+	Config *Config
+	Nomad  *nomad.Client
+}
+
+// Open prepares to talk to Nomad. It sends nothing.
+func Open(c *Config) (*Network, error) {
+	if err := c.checkAddress(); err != nil {
+		return nil, err
+	}
+	client, err := nomad.New(c.Nomad)
+	if err != nil {
+		return nil, err
+	}
+	//nolint:gosec // this only spreads load
+	shared := &pool.Pool{Cluster: client, Network: c.Network, Rand: rand.New(rand.NewPCG(rand.Uint64(), rand.Uint64()))}
+	return &Network{Node: pool.Node{Pool: shared, Journal: c.Journal}, Config: c, Nomad: client}, nil
+}
+
+// Tidy does what only this node can: it gives up the claims of allocations that
+// ended here without a DEL, asking Nomad about at most limit of them, and settles
+// all withdrawn claims, which it returns.
+func (n *Network) Tidy(ctx context.Context, limit int) ([]*pool.Claim, error) {
+	claims, err := n.Config.Journal.AllLive()
+	// A missing path proves nothing, but it costs no request, and says where to look.
+	claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool {
+		_, err := os.Stat(claim.Netns)
+		return err == nil || !claim.Holder.IsAllocation()
+	})
+	for _, i := range n.Rand.Perm(len(claims))[:min(limit, len(claims))] {
+		if err = errors.Join(err, n.withdrawIfOver(ctx, claims[i])); ctx.Err() != nil {
+			return nil, err
+		}
+	}
+	settled, settleErr := n.Settle(ctx)
+	return settled, errors.Join(err, settleErr)
+}
+
+func (n *Network) withdrawIfOver(ctx context.Context, claim *pool.Claim) error {
+	state, err := n.Nomad.State(ctx, claim.Holder.ContainerID)
+	if err != nil || state == pool.Running || state == pool.Disconnected {
+		return err
+	}
+	return withdrawIf(n.Config, claim, func(now *pool.Claim) (bool, error) {
+		if state == pool.Stopped {
+			return true, nil
+		}
+		// Nomad cannot say whether a lost or forgotten allocation still runs, but
+		// this node can see whether any namespace has its addresses.
+		census, err := hostnet.TakeCensus()
+		if err != nil {
+			return false, err
+		}
+		for _, addr := range now.Addrs {
+			if len(census.Holders[addr]) > 0 {
+				return false, nil
+			}
+		}
+		return !census.Busy[now.Holder.ContainerID], nil
+	})
+}
+
+// withdrawIf withdraws another attachment's claim if over says so, unless a call is
+// at work on it or has replaced it since it was read.
+func withdrawIf(c *Config, claim *pool.Claim, over func(now *pool.Claim) (bool, error)) error {
+	held, err := c.Journal.TryLock(claim.Holder.Attachment)
+	if errors.Is(err, lock.ErrHeld) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer held.Remove()
+	now, err := c.Journal.Live(claim.Holder.Attachment)
+	if now == nil || now.Holder.Claim != claim.Holder.Claim {
+		return err
+	}
+	if yes, err := over(now); !yes {
+		return err
+	}
+	return c.Journal.Withdraw(claim.Holder.Attachment)
+}

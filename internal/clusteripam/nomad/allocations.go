@@ -1,0 +1,116 @@
+package nomad
+
+import (
+	"context"
+	"maps"
+	"net/http"
+	"regexp"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"nomad-bridge-cni/internal/clusteripam/pool"
+)
+
+// Allocation is what the plugin uses of one.
+type Allocation struct {
+	Namespace, JobID string
+	// Meta is the job's meta block, overlaid with the group's, with the
+	// allocation's index in place of ${NOMAD_ALLOC_INDEX}.
+	Meta  map[string]string
+	State pool.State
+}
+
+var (
+	allocationID    = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
+	allocationIndex = regexp.MustCompile(`\[(\d+)\]$`)
+)
+
+// Allocation returns nil if id is not that of an allocation which the token can see.
+func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error) {
+	if !allocationID.MatchString(id) {
+		return nil, nil
+	}
+	var alloc *api.Allocation
+	err := c.do(ctx, "read allocation "+id, func() (err error) {
+		if alloc, _, err = c.api.Allocations().Info(id, query(ctx)); statusOf(err) == http.StatusNotFound {
+			return nil
+		}
+		return err
+	})
+	if err != nil || alloc == nil {
+		return nil, err
+	}
+	meta := map[string]string{}
+	if alloc.Job != nil {
+		maps.Copy(meta, alloc.Job.Meta)
+		if group := alloc.Job.LookupTaskGroup(alloc.TaskGroup); group != nil {
+			maps.Copy(meta, group.Meta)
+		}
+	}
+	if index := allocationIndex.FindStringSubmatch(alloc.Name); index != nil {
+		for key, value := range meta {
+			meta[key] = strings.ReplaceAll(value, "${NOMAD_ALLOC_INDEX}", index[1])
+		}
+	}
+	return &Allocation{alloc.Namespace, alloc.JobID, meta, stateOf(alloc.ClientStatus, alloc.TaskStates)}, nil
+}
+
+// stateOf goes by what the client reported, and never by what the servers desire.
+func stateOf(clientStatus string, tasks map[string]*api.TaskState) pool.State {
+	switch clientStatus {
+	case api.AllocClientStatusLost:
+		return pool.Lost
+	case api.AllocClientStatusUnknown:
+		return pool.Disconnected
+	case api.AllocClientStatusComplete, api.AllocClientStatusFailed:
+		// An allocation is "failed" as soon as one task is, while the others still run.
+		for _, task := range tasks {
+			if task == nil || task.State != "dead" {
+				return pool.Running
+			}
+		}
+		if len(tasks) > 0 {
+			return pool.Stopped
+		}
+	}
+	return pool.Running
+}
+
+// State implements pool.Cluster.
+func (c *Client) State(ctx context.Context, id string) (pool.State, error) {
+	alloc, err := c.Allocation(ctx, id)
+	if alloc == nil {
+		return pool.Forgotten, err
+	}
+	return alloc.State, nil
+}
+
+// Stopped implements pool.Cluster.
+func (c *Client) Stopped(ctx context.Context) (map[string]bool, error) {
+	states, err := c.states(ctx, `ClientStatus == "complete" or ClientStatus == "failed"`)
+	stopped := map[string]bool{}
+	for id, state := range states {
+		if state == pool.Stopped {
+			stopped[id] = true
+		}
+	}
+	return stopped, err
+}
+
+// States returns the state of every allocation that is not forgotten.
+func (c *Client) States(ctx context.Context) (map[string]pool.State, error) { return c.states(ctx, "") }
+
+func (c *Client) states(ctx context.Context, filter string) (map[string]pool.State, error) {
+	states := map[string]pool.State{}
+	err := c.do(ctx, "list allocations", func() error {
+		options := query(ctx)
+		options.Namespace, options.Filter = api.AllNamespacesNamespace, filter
+		list, _, err := c.api.Allocations().List(options)
+		for _, alloc := range list {
+			states[alloc.ID] = stateOf(alloc.ClientStatus, alloc.TaskStates)
+		}
+		return err
+	})
+	return states, err
+}

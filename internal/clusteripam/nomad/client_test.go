@@ -1,0 +1,43 @@
+package nomad
+
+import (
+	"errors"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/nomad/api"
+
+	"nomad-bridge-cni/internal/clusteripam/pool"
+)
+
+func TestOnlyTheClientsReportMeansStopped(t *testing.T) {
+	dead, running := &api.TaskState{State: "dead"}, &api.TaskState{State: "running"}
+	for _, c := range []struct {
+		status string
+		tasks  map[string]*api.TaskState
+		want   pool.State
+	}{
+		{"complete", map[string]*api.TaskState{"a": dead}, pool.Stopped},
+		{"failed", map[string]*api.TaskState{"a": dead, "b": dead}, pool.Stopped},
+		{"failed", map[string]*api.TaskState{"a": dead, "b": running}, pool.Running},
+		{"failed", nil, pool.Running},
+		{"pending", nil, pool.Running},
+		{"running", map[string]*api.TaskState{"a": dead}, pool.Running},
+		{"lost", map[string]*api.TaskState{"a": dead}, pool.Lost},
+		{"unknown", map[string]*api.TaskState{"a": running}, pool.Disconnected},
+		{"a later release's", map[string]*api.TaskState{"a": dead}, pool.Running},
+	} {
+		if got := stateOf(c.status, c.tasks); got != c.want {
+			t.Errorf("%s with %d tasks: got %s, want %s", c.status, len(c.tasks), got, c.want)
+		}
+	}
+}
+
+func TestEchoedTokenIsHidden(t *testing.T) {
+	c := &Client{token: "hunter2"}
+	err := c.do(t.Context(), "read", func() error { return errors.Join(http.ErrSchemeMismatch, errors.New("X-Nomad-Token: hunter2")) })
+	if err == nil || strings.Contains(err.Error(), "hunter2") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,119 @@
+package pool
+
+import (
+	"context"
+	"maps"
+	"net/netip"
+	"slices"
+)
+
+// Entry is an address with its lease.
+type Entry struct {
+	Addr netip.Addr `json:"address"`
+	Lease
+}
+
+// drop ends a holder's leases in the blocks of addrs. An address stays reserved if
+// the lease's name stands for it.
+func (p *Pool) drop(ctx context.Context, lease Lease, addrs []netip.Addr) error {
+	var reserved []netip.Addr
+	if !lease.Name.IsZero() && len(addrs) > 0 {
+		// This write keeps a late one from binding the name to an address freed below.
+		_, err := update(ctx, p, p.namePath(lease.Name), func(b *binding, _ uint64) error {
+			b.Name, reserved = lease.Name, b.Addrs
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	for _, addr := range addrs {
+		_, err := update(ctx, p, p.blockPath(addr), func(b *block, _ uint64) error {
+			for addr, held := range b.Leases {
+				switch {
+				case held.Holder.Claim != lease.Holder.Claim:
+				case slices.Contains(reserved, addr):
+					b.Leases[addr] = Lease{Name: held.Name}
+				default:
+					delete(b.Leases, addr)
+				}
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Entries returns every lease, in the order of their addresses.
+func (p *Pool) Entries(ctx context.Context) ([]Entry, error) {
+	paths, err := p.Cluster.List(ctx, p.blockDir())
+	if err != nil {
+		return nil, err
+	}
+	var entries []Entry
+	for _, path := range slices.Sorted(maps.Keys(paths)) {
+		b, _, err := load[block](ctx, p, path)
+		if err != nil {
+			return nil, err
+		}
+		for addr, lease := range b.Leases {
+			entries = append(entries, Entry{addr, lease})
+		}
+	}
+	slices.SortFunc(entries, func(a, b Entry) int { return a.Addr.Compare(b.Addr) })
+	return entries, nil
+}
+
+// Release takes an address from the entry's holder without asking for proof. If the
+// address has changed hands since the entry was read, it stays with its new holder.
+func (p *Pool) Release(ctx context.Context, entry Entry) error {
+	if !entry.Held() {
+		return nil
+	}
+	return p.drop(ctx, entry.Lease, []netip.Addr{entry.Addr})
+}
+
+// Forget ends the reservation of a released entry, and of its name.
+func (p *Pool) Forget(ctx context.Context, entry Entry) error {
+	if entry.Name.IsZero() {
+		return nil
+	}
+	_, err := update(ctx, p, p.namePath(entry.Name), func(b *binding, _ uint64) error {
+		b.Name, b.Addrs = entry.Name, slices.DeleteFunc(b.Addrs, func(addr netip.Addr) bool { return addr == entry.Addr })
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	_, err = update(ctx, p, p.blockPath(entry.Addr), func(b *block, _ uint64) error {
+		if b.Leases[entry.Addr] == (Lease{Name: entry.Name}) {
+			delete(b.Leases, entry.Addr)
+		}
+		return nil
+	})
+	return err
+}
+
+// Collect releases the leases of stopped allocations, and returns them.
+func (p *Pool) Collect(ctx context.Context) (released []Entry, err error) {
+	entries, err := p.Entries(ctx)
+	if err != nil {
+		return nil, err
+	}
+	stopped, err := p.Cluster.Stopped(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if entry.Holder.IsAllocation() && stopped[entry.Holder.ContainerID] {
+			if err := p.Release(ctx, entry); err != nil {
+				return released, err
+			}
+			released = append(released, entry)
+		}
+	}
+	return released, nil
+}
