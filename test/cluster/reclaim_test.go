@@ -1,0 +1,92 @@
+package cluster
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/nomad/api"
+
+	"nomad-bridge-cni/test/agent"
+)
+
+// TestReclaim leases addresses under the IDs of real allocations, which run on the
+// host's network. So Nomad reports on them, and never sends their DEL.
+func TestReclaim(t *testing.T) {
+	if !agent.Isolate(t) {
+		return
+	}
+	s := newSite(t)
+	a, _ := s.machine("node-a", 11)
+	b, _ := s.machine("node-b", 12)
+	server := s.server(agent.Config{})
+	agent.Ready(agent.StartClient(s.Host, agent.Config{HCL: aclOn}, server))
+	_, err := server.API.Namespaces().Register(&api.Namespace{Name: "prod"}, nil)
+	s.Must(err)
+	named := agent.Job("named", "host", 1)
+	named.Namespace, named.Meta = new("prod"), map[string]string{"cni_ip_name": "overridden"}
+	named.TaskGroups[0].Meta = map[string]string{"cni_ip_name": "db-${NOMAD_ALLOC_INDEX}"}
+	server.Submit(named)
+	server.Submit(agent.Job("ending", "host", 5))
+	server.Submit(agent.Job("lasting", "host", 1))
+	db, ending, lasting := server.Running("named", 1)[0].ID, server.Running("ending", 5), server.Running("lasting", 1)[0].ID
+
+	short, swept, names := s.stock("short", ranges4(101)), s.stock("swept", ranges4(101)), s.stock("names", ranges4(110))
+	kept, reclaimed := s.add(call{on: a, network: short, id: lasting}), s.add(call{on: a, network: short, id: ending[0].ID})
+	s.add(call{on: a, network: swept, id: lasting})
+	s.add(call{on: a, network: swept, id: ending[1].ID})
+	dbAddr := s.add(call{on: a, network: names, id: db, args: "NOMAD_NAMESPACE=forged"})
+	s.contains(s.mustOperate(b, names, "list"), "prod/db-0", "running", "prod/named")
+	s.add(call{on: a, network: names, id: ending[2].ID, args: "IP=192.0.2.110"})
+	// Of two that Nomad will forget, one is gone from its node and one is still there.
+	forgotten := s.stock("forgotten", `"ranges": [[{"subnet": "198.51.100.0/24"}]]`)
+	gone := s.add(call{on: a, network: forgotten, id: ending[3].ID})
+	survivor := s.container(ending[4].ID)
+	inUse := s.add(call{on: a, network: forgotten, container: survivor})
+	s.Sh("rm " + survivor.File)
+
+	extra := call{on: b, network: short, id: "extra"}
+	dbHeir := call{on: b, network: names, id: "db-heir", args: "IP_NAME=db-0;NOMAD_NAMESPACE=prod"}
+	fixedHeir := call{on: b, network: names, id: "fixed-heir", args: "IP=192.0.2.110"}
+	s.refused(extra, codeNoAddress)
+	s.refused(dbHeir, codeRetry, db, "running")
+	s.refused(fixedHeir, codeAddressTaken, "running")
+	if out, err := s.operate(b, short, "release", kept); err == nil || !strings.Contains(out, "--force") {
+		t.Errorf("release of a running allocation's address: %s", out)
+	}
+
+	// Nomad hides an allocation from a token without read-job, which must free nothing.
+	blind := strings.ReplaceAll(s.documentedPolicy(), `"read-job"`, "")
+	s.Write("/run/lab/blind", s.tokenWith(server, "blind", blind), 0o600)
+	blindHeir := dbHeir
+	blindHeir.network = s.stock("names", ranges4(110), `"tokenFile": "/run/lab/blind"`)
+	if _, err := s.try("ADD", blindHeir); err == nil {
+		t.Error("a token that cannot see the holder took its name")
+	}
+	s.stock("names", ranges4(110))
+
+	server.StopJob("ending")
+	server.StopJob("named")
+	equal(s, "the address reclaimed from a short pool", s.add(extra), reclaimed)
+	equal(s, "the name of a stopped allocation", s.add(dbHeir), dbAddr)
+	equal(s, "the fixed address of a stopped allocation", s.add(fixedHeir), "192.0.2.110")
+	s.contains(s.mustOperate(b, swept, "gc"), "released", ending[1].ID)
+	equal(s, "leases after gc", len(s.leases(b, swept)), 1)
+	equal(s, "the running allocation's lease", s.leases(b, short)[kept].State, "running")
+	s.mustOperate(b, short, "release", "--force", kept)
+	equal(s, "leases after a forced release", len(s.leases(b, short)), 1)
+
+	agent.Wait(s.Host, func() error {
+		s.Must(server.API.System().GarbageCollect())
+		if leases := s.leases(b, forgotten); leases[gone].State != "forgotten" || leases[inUse].State != "forgotten" {
+			return errors.New("the servers have not collected the allocations")
+		}
+		return nil
+	})
+	s.mustOperate(b, forgotten, "gc")
+	equal(s, "forgotten leases after another node's gc", len(s.leases(b, forgotten)), 2)
+	s.mustOperate(a, forgotten, "gc")
+	if leases := s.leases(b, forgotten); len(leases) != 1 || leases[inUse].Holder.Container != survivor.ID {
+		t.Errorf("forgotten leases after their own node's gc: %+v, want only %s", leases, inUse)
+	}
+}
