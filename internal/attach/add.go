@@ -29,6 +29,8 @@ type addition struct {
 	prev *current.Result
 	// prefer holds addresses that the attachment had in an earlier life.
 	prefer []netip.Addr
+	// watch collects the UDP flows to the attachment's ports from the start.
+	watch *conntrack.Watch
 	// dropIn is set if the list arrives one call at a time.
 	dropIn []config.Object
 }
@@ -52,6 +54,9 @@ func (e *Engine) add(ctx context.Context, p *plan, dropIn []config.Object) (*cur
 	if err := errors.Join(p.fault, p.findDelegates()); err != nil {
 		return nil, err
 	}
+	a.watch = conntrack.StartWatch(udpScope(p.request.Mappings, p.network))
+	defer a.watch.Close()
+	e.reached("planned")
 	held, err := e.lockAttachment(ctx, p.key())
 	if err != nil {
 		return nil, err
@@ -149,7 +154,7 @@ func (a *addition) repeat(ctx context.Context, rec *ledger.Record) error {
 		return err
 	})
 	if err == nil {
-		a.tolerate("cannot clear stale UDP flows", conntrack.Evict(udpScope(rec), misdirected(forwards, nil)))
+		a.evictFlows(rec, forwards)
 	}
 	return err
 }
@@ -196,8 +201,6 @@ func (a *addition) attempt(ctx context.Context) (rec *ledger.Record, err error) 
 	if rec.Before, err = a.netns.Indexes(); err != nil {
 		return nil, err
 	}
-	watch := conntrack.StartWatch(udpScope(rec))
-	defer watch.Close()
 	err = a.locked(ctx, func(h *host) error {
 		if err := h.admit(ctx, a.plan, rec); err != nil {
 			return err
@@ -214,9 +217,11 @@ func (a *addition) attempt(ctx context.Context) (rec *ledger.Record, err error) 
 		return nil, err
 	}
 
+	a.reached("prepared")
 	res, err := a.run(ctx, rec)
+	a.reached("delegated")
 	if err == nil {
-		err = a.commit(ctx, rec, res, watch)
+		err = a.commit(ctx, rec, res)
 	}
 	if err != nil {
 		ctx, cancel := a.afterwards(ctx)
@@ -259,7 +264,7 @@ func (a *addition) run(ctx context.Context, rec *ledger.Record) (*current.Result
 var errDuplicate = errors.New("IPAM gave out an address that is in use")
 
 // commit describes what the delegates built, and publishes it.
-func (a *addition) commit(ctx context.Context, rec *ledger.Record, res *current.Result, watch *conntrack.Watch) error {
+func (a *addition) commit(ctx context.Context, rec *ledger.Record, res *current.Result) error {
 	if err := a.settle(ctx, a.netns, res); err != nil {
 		return err
 	}
@@ -269,6 +274,7 @@ func (a *addition) commit(ctx context.Context, rec *ledger.Record, res *current.
 	if err := a.introduce(ctx, rec); err != nil {
 		return err
 	}
+	a.reached("described")
 	var forwards firewall.Forwards
 	err := a.locked(ctx, func(h *host) (err error) {
 		if err := h.checkUnique(ctx, rec); err != nil {
@@ -284,7 +290,9 @@ func (a *addition) commit(ctx context.Context, rec *ledger.Record, res *current.
 	if err != nil {
 		return err
 	}
-	a.tolerate("cannot clear stale UDP flows", watch.Evict(misdirected(forwards, nil)))
+	a.reached("published")
+	a.evictFlows(rec, forwards)
+	a.reached("flows cleared")
 	return a.Store.Delete(ledger.Pending, rec.Key())
 }
 

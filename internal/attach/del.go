@@ -133,7 +133,7 @@ func (e *Engine) teardown(ctx context.Context, rec *ledger.Record, hint string) 
 	}
 	var flows sync.WaitGroup
 	defer flows.Wait()
-	if scope, former := udpScope(rec), rec.Addrs(); len(former) > 0 {
+	if scope, former := udpScope(rec.Ports.Mappings, rec.Network), rec.Addrs(); len(former) > 0 {
 		flows.Go(func() { e.tolerate("cannot clear stale UDP flows", conntrack.Evict(scope, misdirected(nil, former))) })
 	}
 

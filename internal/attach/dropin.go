@@ -176,7 +176,7 @@ func (e *Engine) amend(ctx context.Context, rec *ledger.Record, s Step) error {
 	if err := e.describePolicy(p, rec, netns, res); err != nil {
 		return err
 	}
-	watch := conntrack.StartWatch(udpScope(rec))
+	watch := conntrack.StartWatch(udpScope(rec.Ports.Mappings, rec.Network))
 	defer watch.Close()
 	if adding && len(steps) > 0 {
 		if err := e.runAmendment(ctx, p, rec, steps, res); err != nil {

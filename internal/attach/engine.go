@@ -37,6 +37,12 @@ type Engine struct {
 	nft nftables.Conn
 }
 
+// started is as near to the start of the process as a package can get.
+var started = time.Now()
+
+// reached logs the end of a phase, so that a debug log shows where time goes.
+func (e *Engine) reached(phase string) { e.Log.Debug(phase, "after", time.Since(started)) }
+
 // acquire waits for a lock for at most lockTimeout.
 func (e *Engine) acquire(ctx context.Context, path, what string) (*lock.Lock, error) {
 	ctx, cancel := context.WithTimeout(ctx, e.Options.LockTimeout)

@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
 
@@ -13,18 +14,31 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// udpScope selects the flows that rec's mappings may concern.
-func udpScope(rec *ledger.Record) conntrack.Scope {
+// udpScope selects the flows that mappings on a network may concern.
+func udpScope(mappings []portmap.Mapping, n ledger.Network) conntrack.Scope {
 	scope := conntrack.Scope{Ports: map[uint16]bool{}}
-	for _, m := range rec.Ports.Mappings {
+	for _, m := range mappings {
 		if m.Protocol == portmap.UDP {
 			scope.Ports[m.HostPort] = true
 		}
 	}
-	for _, base := range rec.Network.Bases {
+	for _, base := range n.Bases {
 		scope.IPv4, scope.IPv6 = scope.IPv4 || base.Family == firewall.IPv4, scope.IPv6 || base.Family == firewall.IPv6
 	}
 	return scope
+}
+
+// evictFlows deletes the flows that predate rec's mappings.
+func (a *addition) evictFlows(rec *ledger.Record, forwards firewall.Forwards) {
+	stale := misdirected(forwards, nil)
+	err := a.watch.Evict(stale)
+	// The watch began before SLAAC or an unknown IPAM had shown every family.
+	watched, late := udpScope(nil, a.network), udpScope(rec.Ports.Mappings, rec.Network)
+	late.IPv4, late.IPv6 = late.IPv4 && !watched.IPv4, late.IPv6 && !watched.IPv6
+	if late.IPv4 || late.IPv6 {
+		err = errors.Join(err, conntrack.Evict(late, stale))
+	}
+	a.tolerate("cannot clear stale UDP flows", err)
 }
 
 // misdirected selects the flows that do not go where the mappings now lead: those

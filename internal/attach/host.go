@@ -18,6 +18,8 @@ type host struct {
 	*Engine
 	// digest is nil if there was none and nothing has been reconciled yet.
 	digest *ledger.Digest
+	// seen is the stamp that rulesHold refers to.
+	seen stamp
 	// rulesHold and linksHold say that the kernel is still as the digest has it.
 	rulesHold, linksHold bool
 }
@@ -28,8 +30,8 @@ func (e *Engine) survey() *host {
 	if h.digest == nil {
 		return h
 	}
-	stamp := e.stamp()
-	h.rulesHold = stamp.valid && stamp.String() == h.digest.Stamp
+	h.seen = e.stamp()
+	h.rulesHold = h.seen.valid && h.seen.String() == h.digest.Stamp
 	drift, err := hostnet.Sync(h.digest.Host, true)
 	h.linksHold = err == nil && len(drift) == 0 && maps.Equal(h.digest.Links, linkIndexes(h.digest.Host))
 	return h
@@ -87,9 +89,8 @@ func (h *host) alone(rec *ledger.Record) bool {
 // the attachment's publications and digest entry, or removes the entry if that
 // is nil. It reports whether that worked; if not, reconcile.
 func (h *host) move(key ledger.Key, before, after []firewall.Publication, entry *ledger.Entry) bool {
-	want := h.stamp()
-	h.rulesHold = want.String() == h.digest.Stamp
-	if h.rulesHold && len(before)+len(after) > 0 {
+	want := h.seen
+	if len(before)+len(after) > 0 {
 		committed, err := h.nft.Move(before, after)
 		if committed {
 			want.generation++
@@ -103,7 +104,7 @@ func (h *host) move(key ledger.Key, before, after []firewall.Publication, entry 
 	if h.digest.Drop(key); entry != nil {
 		h.digest.Entries = append(h.digest.Entries, *entry)
 	}
-	h.digest.Stamp = want.String()
+	h.seen, h.digest.Stamp = want, want.String()
 	h.saveDigest()
 	return true
 }
@@ -129,7 +130,7 @@ func (h *host) publish(ctx context.Context, rec *ledger.Record, replaced *ledger
 	}
 	if known && h.alone(rec) && (replaced == nil || (h.alone(replaced) && len(replaced.Ports.Mappings) == 0)) {
 		entry, after := entryOf(rec, true), publicationsOf(rec)
-		if _, err := hostnet.Sync(hostStateOf(rec.Network.Host, rec), false); err != nil {
+		if _, err := hostnet.Sync(hostStateOf(hostnet.State{}, rec), false); err != nil {
 			return nil, err
 		}
 		if h.move(rec.Key(), nil, after, &entry) {

@@ -85,7 +85,7 @@ func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
 	h.tolerate("cannot reconcile the host", out.err())
 	h.tolerate("cannot clear stale UDP flows", evictRewired(out, p.subject))
 	h.digest = out.digest(stamp)
-	h.rulesHold, h.linksHold = stamp.valid, len(out.linkErrs) == 0
+	h.seen, h.rulesHold, h.linksHold = stamp, stamp.valid, len(out.linkErrs) == 0
 	h.saveDigest()
 	return out, nil
 }

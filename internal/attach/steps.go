@@ -135,6 +135,11 @@ func (p *plan) adjustPortmap(step *chain.Step, entry, runtime config.Object) {
 		if len(mappings) > stockPortmapLimit {
 			mappings = nil
 		}
+		// The shared chains are in place and the backend is known. Saying so spares
+		// the plugin a good part of its iptables runs, and changes none of its rules.
+		entry.Delete("markMasqBit")
+		config.Set(entry, "externalSetMarkChain", portmap.SetMarkChain)
+		config.Set(entry, "backend", firewall.IPTables)
 		if p.hostLinkMasquerades() {
 			config.Set(entry, "snat", false) // or it sets route_localnet on the LAN's link
 		}

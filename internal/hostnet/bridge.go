@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"sync"
 
 	"github.com/vishvananda/netlink"
 )
@@ -26,12 +27,16 @@ type Bridge struct {
 	Localnet bool `json:"localnet,omitempty"`
 }
 
+var thisBoot = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return fmt.Sprintf("%s%d ", id, HostInode())
+})
+
 // StableMAC returns a MAC for a link of ours that is the same until the next
 // boot, so that containers' neighbour entries outlive the link, and that
 // differs between hosts on one LAN.
 func StableMAC(name string) string {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	sum := sha256.Sum256(fmt.Appendf(boot, "%d %s", HostInode(), name))
+	sum := sha256.Sum256([]byte(thisBoot() + name))
 	sum[0] = sum[0]&^0x01 | 0x02 // unicast, locally administered
 	return net.HardwareAddr(sum[:6]).String()
 }

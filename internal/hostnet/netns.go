@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"runtime"
+	"sync"
 
 	"github.com/containernetworking/plugins/pkg/ns"
 	"golang.org/x/sys/unix"
@@ -83,7 +85,6 @@ func ensureNSID(fd int) (NSID, error) {
 // HostInode returns the inode of the caller's network namespace, or 0.
 func HostInode() uint64 {
 	var st unix.Stat_t
-	// Not /proc/self: the main thread may be on loan to another namespace.
 	_ = unix.Stat("/proc/thread-self/ns/net", &st)
 	return st.Ino
 }
@@ -95,8 +96,28 @@ func (n *Netns) Close() {
 	}
 }
 
-// do runs f on a thread inside the namespace. The NSID requests of this package
-// must not be made from there.
+// hostNetns is the way back from a container's namespace.
+var hostNetns = sync.OnceValues(ns.GetCurrentNS)
+
+// do runs f inside the namespace, on the calling thread: handing it to another
+// costs more than most f. The NSID requests of this package must not be made
+// from there.
 func (n *Netns) do(f func() error) error {
-	return n.handle.Do(func(ns.NetNS) error { return f() })
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	host, err := hostNetns()
+	if err != nil {
+		return err
+	}
+	if err := n.handle.Set(); err != nil {
+		return err
+	}
+	defer func() {
+		if err := host.Set(); err != nil {
+			// Not a panic, which could be recovered: whatever this thread did next
+			// would hit the container. The next call undoes the rest.
+			_ = unix.Kill(unix.Getpid(), unix.SIGKILL)
+		}
+	}()
+	return f()
 }

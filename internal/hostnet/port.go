@@ -45,7 +45,7 @@ func (s *syncer) port(want Port) {
 	if s.fail(want.Name, err) || link == nil || link.Kind != "veth" {
 		return
 	}
-	if bridge, ok := s.indexes[want.Bridge]; want.Bridge != "" && (!ok || link.Master != bridge) {
+	if bridge := s.index(want.Bridge); want.Bridge != "" && (bridge == 0 || link.Master != bridge) {
 		s.change(LinkChange, link.Name+" is not a port of "+want.Bridge, func() error { return want.join(bridge) })
 	}
 	s.up(link)

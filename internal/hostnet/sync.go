@@ -66,7 +66,7 @@ type syncer struct {
 	dryRun  bool
 	changes []Change
 	err     error
-	// indexes holds the links that were found in order, by name.
+	// indexes holds the links that have been looked up, by name.
 	indexes map[string]int
 }
 
@@ -103,6 +103,16 @@ func (s *syncer) ensure(kind, name string, create func() error) *Device {
 	}
 	s.indexes[name] = link.Index
 	return link
+}
+
+// index returns a link's index, or 0.
+func (s *syncer) index(name string) int {
+	if _, known := s.indexes[name]; !known && name != "" {
+		if link, _ := DeviceNamed(name); link != nil {
+			s.indexes[name] = link.Index
+		}
+	}
+	return s.indexes[name]
 }
 
 func existsIsFine(err error) error {
