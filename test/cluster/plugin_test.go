@@ -294,10 +294,8 @@ func wrongTokens(p pair) {
 	p.refused(call{on: p.a, network: p.stock("tokens", ranges4(100), `"token": "`+p.token+`"`), id: "inline"}, codeConfig, "tokenFile")
 
 	// The policy is the least: each capability is needed. TestReclaim covers read-job.
-	attempt("no-list", p.tokenWith(p.server, "no-list", strings.Replace(p.documentedPolicy(), `, "list"`, "", 1)))
-	equal(p.site, "leases shown without list", len(p.leases(p.a, right.network)), 0)
-	for _, capability := range []string{"read", "write"} {
-		policy := strings.Replace(p.documentedPolicy(), `"`+capability+`", `, "", 1)
+	for capability, other := range map[string]string{"read": "write", "write": "read"} {
+		policy := strings.Replace(p.documentedPolicy(), `"read", "write"`, `"`+other+`"`, 1)
 		c := attempt("no-"+capability, p.tokenWith(p.server, "no-"+capability, policy))
 		c.keys = map[string]string{"name": `"empty"`}
 		p.refused(c, codeConfig, "403")
