@@ -143,16 +143,12 @@ func (e *Engine) Repair(ctx context.Context) (mended []Drift, err error) {
 	if err := e.Store.Create(); err != nil {
 		return nil, err
 	}
-	finished, sweepErr := e.finishAll(ctx)
-	for _, rec := range finished {
-		mended = append(mended, unfinishedDrift(rec))
-	}
 	err = e.locked(ctx, func(h *host) error {
 		out, err := h.reconcile(ctx, pass{thorough: true})
 		if err != nil {
 			return err
 		}
-		mended, err = slices.Concat(mended, out.drift(), out.lostLeases()), out.err()
+		mended, err = slices.Concat(out.drift(), out.lostLeases()), out.err()
 		seen := map[string]bool{}
 		for _, rec := range out.live {
 			if err = errors.Join(err, h.restoreLeases(ctx, rec)); !seen[rec.Network.Revision] {
@@ -161,7 +157,12 @@ func (e *Engine) Repair(ctx context.Context) (mended []Drift, err error) {
 		}
 		return err
 	})
-	return mended, errors.Join(sweepErr, err)
+	// Running containers come first, since this may wait for delegates.
+	finished, sweepErr := e.finishAll(ctx)
+	for _, rec := range finished {
+		mended = append(mended, unfinishedDrift(rec))
+	}
+	return mended, errors.Join(err, sweepErr)
 }
 
 // finishAll is sweep for a caller that has time and wants to know: it does not

@@ -155,7 +155,7 @@ func (x *exam) checkMTUs() {
 			} else if bridge, _ := hostnet.DeviceNamed(d.Link.Bridge); mtu == 0 && d.Link.Bridge != "" && bridge != nil {
 				mtu = bridge.MTU
 				if bridge.Ours() {
-					fix = command("init") + ", and restart the network's allocations"
+					fix = command("init") + " # running allocations keep their MTU until they restart"
 				}
 			}
 			const leastIPv6 = 1280 // we never go below it on a network with IPv6
