@@ -81,8 +81,8 @@ type fate struct {
 
 func (f fate) dropped() bool { return f.target == "DROP" || f.target == "REJECT" }
 
-// follow sends a packet into a built-in chain. One that has no Dst and no Out is
-// for the host itself.
+// follow sends a packet into a built-in chain. One with no Out, no Src and no
+// translation is a client's, for the host itself.
 func (r *ruleset) follow(chain iptables.Chain, p nftables.Packet) fate {
 	var doubtful bool
 	end := r.through(chain, p, &doubtful, 0)
@@ -101,7 +101,8 @@ func (r *ruleset) through(chain iptables.Chain, p nftables.Packet, doubtful *boo
 	}
 	for _, rule := range r.parsed[chain] {
 		possible, certain := rule.matches(p)
-		if !possible {
+		// These chains name containers' addresses, and a packet's unknown end is none.
+		if !possible || (!certain && strings.HasSuffix(chain.Name, "CNI-FORWARD") && p.In != "" && p.Out != "") {
 			continue
 		}
 		end, next := fate{target: rule.target, chain: chain, spec: rule.spec}, iptables.Chain{Table: chain.Table, Name: rule.target}
