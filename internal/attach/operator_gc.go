@@ -8,7 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/hostnet"
@@ -17,8 +19,13 @@ import (
 	"nomad-bridge-cni/pkg/lock"
 )
 
-// LeftLock is the file of a lock whose holder was killed. It does no harm.
-const LeftLock LeftoverKind = "lock"
+// The kinds of leftover that only Collect looks for.
+const (
+	// LeftLock is the file of a lock whose holder was killed. It does no harm.
+	LeftLock LeftoverKind = "lock"
+	// LeftHostLink is a host-side link that a damaged record kept in place.
+	LeftHostLink LeftoverKind = "host-link"
+)
 
 // Collect removes all that provably dead owners left, and returns it. It searches
 // the lease directories of every recorded network, and of others. With dryRun it
@@ -49,11 +56,12 @@ func (e *Engine) Collect(ctx context.Context, others []ledger.Network, dryRun bo
 	owned, ownedErr := e.collect(ctx, s)
 	found = slices.Concat(found, damaged, owned)
 	nameless, namelessErr := e.collectForwardRules(ctx, s, found)
-	found = slices.Concat(found, nameless, locks)
+	links, linksErr := e.collectHostLinks(ctx, w, damaged, dryRun)
+	found = slices.Concat(found, nameless, links, locks)
 	slices.SortStableFunc(found, func(a, b Leftover) int {
 		return cmp.Or(cmp.Compare(a.Network, b.Network), cmp.Compare(a.ContainerID, b.ContainerID))
 	})
-	return found, errors.Join(err, damagedErr, ownedErr, namelessErr)
+	return found, errors.Join(err, damagedErr, ownedErr, namelessErr, linksErr)
 }
 
 func (e *Engine) collectLocks(w *world, dryRun bool) (found []Leftover) {
@@ -156,6 +164,40 @@ func (e *Engine) discard(ctx context.Context, key ledger.Key) error {
 		_, reconcileErr := h.reconcile(ctx, pass{})
 		return errors.Join(err, reconcileErr)
 	})
+}
+
+// collectHostLinks removes the host-side links that no record uses. DEL leaves
+// them while any record is damaged, since that one might.
+func (e *Engine) collectHostLinks(ctx context.Context, w *world, discarded []Leftover, dryRun bool) (found []Leftover, err error) {
+	if slices.ContainsFunc(w.damaged, func(key ledger.Key) bool {
+		id, _ := key.Split()
+		return !slices.ContainsFunc(discarded, func(l Leftover) bool { return l.ContainerID == id })
+	}) {
+		return nil, nil
+	}
+	for _, n := range w.networks {
+		unused := slices.DeleteFunc(slices.Clone(n.Host.HostLinks), func(link hostnet.HostLink) bool {
+			return e.Store.HostLink(link.Name) == nil || slices.ContainsFunc(slices.Concat(w.live, w.dead, w.pending),
+				func(rec *ledger.Record) bool { return hostLinkOf(rec, link.Name).Name != "" })
+		})
+		for _, link := range unused {
+			found = append(found, Leftover{Kind: LeftHostLink, Network: n.Name, Addrs: link.Addrs})
+		}
+		if n.Host.HostLinks = unused; len(unused) > 0 && !dryRun {
+			// This looks again under the locks. No attachment has the record's key.
+			err = errors.Join(err, e.releaseHostLinks(ctx, &ledger.Record{Network: n, Path: config.PluginPath(e.getenv)}))
+		}
+	}
+	return found, err
+}
+
+func (e *Engine) getenv(name string) string {
+	for _, variable := range e.Env {
+		if value, ok := strings.CutPrefix(variable, name+"="); ok {
+			return value
+		}
+	}
+	return ""
 }
 
 // collectForwardRules removes what the stock firewall plugin leaves after a DEL

@@ -94,9 +94,10 @@ func builtInNomad(h *lab.Host, bridgeName, subnet, dataDir string) *lab.Network 
 	return n
 }
 
-func stockNetwork(h *lab.Host, name, subnet string) *lab.Network {
+// stockNetwork is a conflist of stock plugins alone, on 10.3.0.0/24.
+func stockNetwork(h *lab.Host, name string) *lab.Network {
 	return h.Conflist(fmt.Sprintf(`{"cniVersion": "1.0.0", "name": %q, "plugins": [%s, {"type": "firewall", "backend": "iptables"}, %s]}`,
-		name, bridge(name+"0", subnet), portmap))
+		name, bridge(name+"0", "10.3.0.0/24"), portmap))
 }
 
 // interruptAdd leaves an ADD that was killed after its bridge plugin had run.
@@ -153,7 +154,7 @@ func TestCommandLine(t *testing.T) {
 func TestInit(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		n := h.Network("apps", dualStack)
-		stockNetwork(h, "other", "10.3.0.0/24")
+		stockNetwork(h, "other")
 		contains(h, squeezed(operate(h, "init")), "module bridge - - ", "network apps "+h.Firewall.Backend()+" nomad-cni0 prepared")
 		prepared := h.Snapshot()
 		contains(h, strings.Join(prepared, "\n"), "addr nomad-cni0 172.26.80.1/20", "addr nomad-cni0 fd00:80::1/64")
@@ -390,9 +391,26 @@ func TestGCCommand(t *testing.T) {
 	})
 }
 
+func TestGCCommandRemovesAnUnusedHostLink(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.Connect()
+		n := h.Network("lan", `"hostAccess": {}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap))
+		clean := h.Baseline(n)
+		c := n.Add(h.Container("lost", 8080))
+		h.Write(recordPath(c), "{", 0o600)
+		equal(h, "while it runs", leftoversOf(h), "")
+		answers(h, 8080, c)
+		c.Die()
+		const want = "damaged-record lost\nhost-link lan\nlease lan lost"
+		readOnly(h, func() { equal(h, "dry run", leftoversOf(h, "-n"), want) })
+		equal(h, "removed", leftoversOf(h), want)
+		h.Unchanged(clean)
+	})
+}
+
 func TestGCCommandAfterStock(t *testing.T) {
 	onOneBackend(t, lab.IPTablesLegacy, func(h *lab.Host) {
-		own := stockNetwork(h, "own", "10.3.0.0/24")
+		own := stockNetwork(h, "own")
 		recent, older := builtInNomad(h, "nomad", "172.26.64.0/20", "/var/run/cni"), builtInNomad(h, "nomad1", "10.4.0.0/24", "/var/lib/cni/networks")
 		survivors := []*lab.Container{own.Add(h.Container("a", 8080)), recent.Add(h.Container("b", 8081)), older.Add(h.Container("c", 8082))}
 		survivors[0].Unmount()
