@@ -48,11 +48,13 @@ func (e *Engine) add(ctx context.Context, p *plan, dropIn []config.Object) (*cur
 	}
 	defer netns.Close()
 	a := &addition{Engine: e, plan: p, netns: netns, dropIn: dropIn}
-	if a.prev, err = prevResult(p.cfg); err != nil {
-		return nil, err
+	if dropIn == nil { // stock bridge starts afresh, and later steps count on that
+		if a.prev, err = prevResult(p.cfg); err != nil {
+			return nil, err
+		}
 	}
-	if err := errors.Join(p.fault, p.findDelegates()); err != nil {
-		return nil, err
+	if fault := errors.Join(p.fault, p.findDelegates()); fault != nil && !a.stands() {
+		return nil, fault
 	}
 	a.watch = conntrack.StartWatch(udpScope(p.request.Mappings, p.network))
 	defer a.watch.Close()
@@ -80,6 +82,14 @@ func (e *Engine) add(ctx context.Context, p *plan, dropIn []config.Object) (*cur
 		return nil, err
 	}
 	return result.Advertise(res, rec.Advertise), nil
+}
+
+// stands reports whether this ADD repeats one that succeeded, and so needs neither
+// the delegates nor the links that the conflist names.
+func (a *addition) stands() bool {
+	rec, _ := a.Store.Get(ledger.Ready, a.key())
+	_, badRequest := a.cfg.Request(a.call.Args)
+	return badRequest == nil && rec != nil && !a.Store.Has(ledger.Pending, a.key()) && rec.Sandbox.Is(a.netns.Sandbox) && verify(rec) == nil
 }
 
 func prevResult(cfg *config.Network) (*current.Result, error) {
@@ -110,6 +120,7 @@ func (a *addition) recall(ctx context.Context) (*ledger.Record, error) {
 	case !rec.Sandbox.Is(a.netns.Sandbox) && rec.Alive():
 		return nil, stillHeld(rec.ContainerID, rec.Advertised())
 	case rec.Network.Name != a.cfg.Name && rec.Alive():
+		a.noteRefusal(ctx, rec)
 		return nil, cnierr.InterfaceExists.Errorf("%s already attaches this container to network %s; choose another CNI_IFNAME, or DEL that first",
 			rec.IfName, rec.Network.Name)
 	case rec.Sandbox.Is(a.netns.Sandbox) && verify(rec) == nil:
@@ -126,6 +137,15 @@ func (a *addition) recall(ctx context.Context) (*ledger.Record, error) {
 	return nil, nil
 }
 
+// noteRefusal keeps the DEL that follows a refused ADD away from the attachment
+// that stands, which has the same container ID and interface name.
+func (a *addition) noteRefusal(ctx context.Context, rec *ledger.Record) {
+	if !slices.Contains(rec.Refused, a.cfg.Name) {
+		rec.Refused = append(rec.Refused, a.cfg.Name)
+		a.tolerate("cannot note the refusal", a.locked(ctx, func(h *host) error { return h.Store.Put(ledger.Ready, rec) }))
+	}
+}
+
 func stillHeld(containerID string, addr netip.Addr) error {
 	return cnierr.AddressTaken.Errorf("container %s still has %s in its previous network namespace, which a process or a mount keeps alive; "+
 		"a new one would get an address where nothing listens. Stop the container's old processes (see `lsns -t net`), or DEL it first",
@@ -135,14 +155,8 @@ func stillHeld(containerID string, addr netip.Addr) error {
 // repeat serves an ADD for an attachment that stands. It counts as the newest.
 func (a *addition) repeat(ctx context.Context, rec *ledger.Record) error {
 	before := *rec
-	if rec.DropIn == nil && !rec.Ports.Opaque && rec.Network.Backend == a.backend && !slices.Equal(rec.Ports.Mappings, a.request.Mappings) {
-		res, err := result.Decode(rec.Result)
-		if err == nil {
-			err = a.describePolicy(a.plan, rec, a.netns, res)
-		}
-		if err != nil {
-			return err
-		}
+	if err := a.refresh(rec); err != nil {
+		return err
 	}
 	var forwards firewall.Forwards
 	err := a.locked(ctx, func(h *host) (err error) {
@@ -156,7 +170,30 @@ func (a *addition) repeat(ctx context.Context, rec *ledger.Record) error {
 	if err == nil {
 		a.evictFlows(rec, forwards)
 	}
+	if err == nil && !slices.Equal(before.Ports.Mappings, rec.Ports.Mappings) {
+		a.tolerate("cannot clear stale UDP flows", conntrack.Evict(udpScope(before.Ports.Mappings, rec.Network), misdirected(forwards, rec.Addrs())))
+	}
 	return err
+}
+
+// refresh brings a standing record up to this call's ports and policy, as far as
+// that takes no delegate.
+func (a *addition) refresh(rec *ledger.Record) error {
+	if rec.DropIn != nil || rec.Ports.Opaque || (a.portmap != nil && a.opaquePorts()) {
+		a.request.Mappings = rec.Ports.Mappings
+	}
+	if rec.Network.Revision == a.network.Revision {
+		res, err := result.Decode(rec.Result)
+		if err != nil {
+			return err
+		}
+		return a.describePolicy(a.plan, rec, a.netns, res)
+	}
+	if rec.Network.Backend == a.backend && !slices.Equal(rec.Ports.Mappings, a.request.Mappings) {
+		a.setPorts(rec)
+		a.chooseTargets(rec)
+	}
+	return nil
 }
 
 // build makes a new attachment, and tries again where it can remove the cause of
@@ -278,6 +315,9 @@ func (a *addition) commit(ctx context.Context, rec *ledger.Record, res *current.
 	var forwards firewall.Forwards
 	err := a.locked(ctx, func(h *host) (err error) {
 		if err := h.checkUnique(ctx, rec); err != nil {
+			return err
+		}
+		if err := h.checkPolicy(rec.Network); err != nil {
 			return err
 		}
 		rec.Order = now()

@@ -36,11 +36,17 @@ func (e *Engine) check(ctx context.Context, cfg *config.Network, cfgErr error, c
 	e.tolerate("rebuilding the record", damage)
 	var p *plan
 	switch {
-	case rec == nil && cfg == nil:
-		return cfgErr
 	case rec == nil:
-		p = e.plan(ctx, cfg, call)
-		if rec, err = e.adopt(p, netns, damage != nil, dropIn); err != nil {
+		if err = cfgErr; cfg != nil {
+			p = e.plan(ctx, cfg, call)
+			rec, err = e.adopt(p, netns, damage != nil, dropIn)
+		}
+		// The conflist may be faulty, or describe more than the container was given.
+		if err != nil && looksAttached(netns, call.IfName) && (cfg == nil || len(p.names()) > 1) {
+			e.tolerate("cannot take over the attachment", err)
+			return nil
+		}
+		if err != nil {
 			return err
 		}
 	case !rec.Sandbox.Is(netns.Sandbox):
@@ -66,6 +72,16 @@ func (e *Engine) check(ctx context.Context, cfg *config.Network, cfgErr error, c
 	}))
 	e.checkDelegates(ctx, rec, call.Netns)
 	return nil
+}
+
+// looksAttached is all that can be checked with neither a record nor a conflist.
+func looksAttached(netns *hostnet.Netns, ifName string) bool {
+	link, _ := netns.Link(ifName)
+	if link == nil || !link.Up {
+		return false
+	}
+	addrs, _ := netns.Addrs(link)
+	return len(addrs) > 0
 }
 
 // verify checks the container's own side.

@@ -2,6 +2,7 @@ package attach
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/pkg/lock"
 	"nomad-bridge-cni/pkg/portmap"
@@ -139,6 +141,58 @@ func rangeClash(a, b ledger.Pool, ra, rb config.Range) string {
 		return fmt.Sprintf(`would share bridge %s, which holds one IPv4 gateway; set "bridge" to another name`, a.Link)
 	}
 	return ""
+}
+
+// checkBridges fails if a bridge of some other program, such as a stock network's
+// or Docker's, already routes one of n's subnets. Bridges that we made for the
+// known networks are dealt with by checkPools.
+func checkBridges(n ledger.Network, known []ledger.Network) error {
+	for _, pool := range n.Pools {
+		for _, r := range pool.Ranges {
+			if !pool.Routed {
+				break
+			}
+			bridges, err := hostnet.BridgesWithin(r.Subnet)
+			if err != nil {
+				return err
+			}
+			for _, bridge := range bridges {
+				retiring := bridge.Ours() && slices.ContainsFunc(known, func(k ledger.Network) bool {
+					return slices.ContainsFunc(k.Host.Bridges, func(b hostnet.Bridge) bool { return b.Name == bridge.Name })
+				})
+				if bridge.Name != pool.Link && !retiring {
+					return cnierr.Config.Errorf("subnet %s of network %s overlaps that of bridge %s, which has separate leases and would get "+
+						"the containers' traffic; choose another subnet, or delete that bridge if it is unused", r.Subnet, n.Name, bridge.Name)
+				}
+			}
+		}
+	}
+	return nil
+}
+
+// checkPolicy fails if n shares a subnet with a network that filters it otherwise.
+// Rules cannot tell their containers apart.
+func (h *host) checkPolicy(n ledger.Network) error {
+	if n.Equal(h.Store.Network(n.Name)) {
+		return nil
+	}
+	others, err := h.Store.Networks()
+	for _, other := range others {
+		for _, theirs := range other.Segments {
+			if other.Name != n.Name && slices.ContainsFunc(n.Segments, func(s firewall.Segment) bool {
+				published := s.Ingress == firewall.IngressPublished
+				return s.Same(theirs) && (published != (theirs.Ingress == firewall.IngressPublished) || !slices.Equal(s.AllowFrom, theirs.AllowFrom))
+			}) {
+				if len(h.digest.Holders(other.Name)) > 0 {
+					return cnierr.Config.Errorf(`networks %s and %s share %s but differ in "ingress" or "allowFrom"; give each its own bridge and subnet`,
+						n.Name, other.Name, theirs.Subnet)
+				}
+				h.rulesHold = false
+				err = errors.Join(err, h.Store.DeleteNetwork(other.Name))
+			}
+		}
+	}
+	return err
 }
 
 // holderOf returns the record, other than self's, that has addr on the network.

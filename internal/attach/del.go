@@ -43,6 +43,9 @@ func (e *Engine) Del(ctx context.Context, cfg *config.Network, cfgErr error, cal
 	}
 
 	rec, _, damage := e.load(key)
+	if rec != nil && cfg != nil && slices.Contains(rec.Refused, cfg.Name) && rec.Alive() {
+		return nil
+	}
 	if rec == nil {
 		e.tolerate("removing the attachment by its conflist", damage)
 		if rec, err = e.inferForDel(ctx, cfg, cfgErr, call, damage != nil); rec == nil {
@@ -54,7 +57,7 @@ func (e *Engine) Del(ctx context.Context, cfg *config.Network, cfgErr error, cal
 	}
 	err = e.teardown(ctx, rec, call.Netns)
 	if err == nil && cfg != nil {
-		err = e.dropSuperseded(ctx, cfg)
+		e.tolerate("cannot change the backend", e.supersede(ctx, cfg, call))
 	}
 	e.sweep(ctx, key)
 	return cnierr.Incomplete.Wrap(err)
@@ -276,21 +279,13 @@ func (e *Engine) forget(ctx context.Context, rec *ledger.Record, siblings bool) 
 	return e.Store.Delete(ledger.Pending, rec.Key())
 }
 
-// dropSuperseded forgets the stored description of a network whose conflist now
-// names the other backend, so that its rules go with its last container.
-func (e *Engine) dropSuperseded(ctx context.Context, cfg *config.Network) error {
+// supersede replaces the stored description of a network whose conflist now names
+// the other backend, so that the old one's rules go with its last container.
+func (e *Engine) supersede(ctx context.Context, cfg *config.Network, call config.Call) error {
 	stored := e.Store.Network(cfg.Name)
 	if stored == nil || stored.Backend == chooseBackend(ctx, cfg, stored) {
 		return nil
 	}
-	return e.locked(ctx, func(h *host) error {
-		if now := h.Store.Network(cfg.Name); now == nil || now.Backend != stored.Backend {
-			return nil
-		}
-		if err := errors.Join(h.Store.DeleteDigest(), h.Store.DeleteNetwork(cfg.Name)); err != nil {
-			return err
-		}
-		_, err := h.reconcile(ctx, pass{retired: []ledger.Network{*stored}})
-		return err
-	})
+	p := e.plan(ctx, cfg, call)
+	return e.locked(ctx, func(h *host) error { return h.prepare(ctx, p.network, "") })
 }

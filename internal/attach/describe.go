@@ -146,7 +146,7 @@ func (e *Engine) describePolicy(p *plan, rec *ledger.Record, netns *hostnet.Netn
 			if l != nil && l.bridge != nil && l.Gateway && l.VLAN == 0 && gateway.IsValid() {
 				addGateway(&rec.Network, l.Bridge, netip.PrefixFrom(gateway, addr.Bits()))
 			}
-			segment := p.segment(l, addr, gateway, routes.Default(addr.Addr()) == iface.Index)
+			segment := p.segment(l, addr, gateway, routes.Returns(iface.Index, addr.Addr()))
 			if segment.SNAT != portmap.SNATNone && (!segment.Indirect || segment.KeepSourceOn != "") {
 				segment.Bypass = routes.Elsewhere(iface.Index, addr)
 			}
@@ -155,7 +155,7 @@ func (e *Engine) describePolicy(p *plan, rec *ledger.Record, netns *hostnet.Netn
 				if !slices.ContainsFunc(rec.Network.Segments, segment.Same) {
 					rec.Network.Segments = append(rec.Network.Segments, segment)
 				}
-			case segment.Outbound || slices.Contains(rec.Ports.Targets, addr):
+			case segment.Outbound || segment.Masquerade || slices.Contains(rec.Ports.Targets, addr):
 				rec.Segments = append(rec.Segments, segment)
 			}
 		}
@@ -196,7 +196,7 @@ func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns b
 	}
 	switch {
 	case l != nil && l.Gateway:
-		s.Link, s.Routed, s.Masquerade = l.GatewayLink(), true, l.ownMasquerade
+		s.Link, s.Routed = l.GatewayLink(), true
 		s.Outbound, s.Ingress, s.Indirect = !p.stockFirewall, ingress, !returns
 	case l != nil && l.hostLink != nil:
 		s.Link, s.Indirect = l.hostLink.Name, true
@@ -213,6 +213,7 @@ func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns b
 			s.Link, s.Outbound, s.Ingress = l.Bridge, true, firewall.IngressOpen
 		}
 	}
+	s.Masquerade = l != nil && l.Masquerade
 	s.Indirect = s.Indirect && s.SNAT != portmap.SNATNone
 	return s
 }

@@ -73,6 +73,7 @@ func (w *world) firewallState(leaving *ledger.Record) firewall.State {
 			// whichever backend they are.
 			if i := slices.IndexFunc(s.Segments, segment.Same); i >= 0 {
 				backend := segment.Backend
+				s.Segments[i].Accommodate(segment)
 				segment = s.Segments[i]
 				segment.Backend = backend
 			}
@@ -130,6 +131,17 @@ func publicationsOf(rec *ledger.Record) []firewall.Publication {
 	return []firewall.Publication{{
 		Owner: rec.Owner(), Backend: p.Backend, Mappings: p.Mappings, Targets: p.Targets, SNAT: p.SNAT, Opaque: p.Opaque,
 	}}
+}
+
+// entries puts the dead first, since the last entry with an address is its holder.
+func (w *world) entries() (entries []ledger.Entry) {
+	for _, rec := range w.dead {
+		entries = append(entries, entryOf(rec, false))
+	}
+	for _, rec := range w.live {
+		entries = append(entries, entryOf(rec, true))
+	}
+	return entries
 }
 
 func entryOf(rec *ledger.Record, alive bool) ledger.Entry {

@@ -185,7 +185,7 @@ func (e *Engine) amend(ctx context.Context, rec *ledger.Record, s Step) error {
 	}
 	var forwards firewall.Forwards
 	err = e.locked(ctx, func(h *host) (err error) {
-		if adding && len(steps) == 0 {
+		if err = h.prepare(ctx, p.network, rec.Key()); err == nil && adding && len(steps) == 0 {
 			err = h.admit(ctx, p, rec)
 		}
 		if adding {
@@ -208,7 +208,7 @@ func (e *Engine) runAmendment(ctx context.Context, p *plan, rec *ledger.Record, 
 	intent := *rec
 	intent.Order = 0
 	err := e.locked(ctx, func(h *host) error {
-		if err := h.admit(ctx, p, rec); err != nil {
+		if err := errors.Join(h.prepare(ctx, p.network, rec.Key()), h.admit(ctx, p, rec)); err != nil {
 			return err
 		}
 		return h.Store.Put(ledger.Pending, &intent)

@@ -4,13 +4,16 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/pkg/chain"
 )
 
 // host is the engine while it holds the host lock.
@@ -82,7 +85,8 @@ func linkIndexes(state hostnet.State) map[string]int {
 func (h *host) alone(rec *ledger.Record) bool {
 	elements := rec.Ports.Backend == firewall.NFTables && !rec.Ports.Opaque
 	return h.settled() && !rec.Stock && len(rec.Segments) == 0 &&
-		(len(rec.Ports.Mappings) == 0 || elements) && !h.digest.Contested(rec.Key(), rec.Ports.Mappings)
+		(len(rec.Ports.Mappings) == 0 || elements) && !h.digest.Contested(rec.Key(), rec.Ports.Mappings) &&
+		!h.digest.StockLeadsTo(rec.Addrs())
 }
 
 // move is the reconciler's short cut for an attachment that is alone: it swaps
@@ -142,7 +146,8 @@ func (h *host) publish(ctx context.Context, rec *ledger.Record, replaced *ledger
 	if replaced != nil && len(replaced.Ports.Mappings) > 0 {
 		pass.departures = []firewall.Departure{{Owner: rec.Owner()}}
 	}
-	if !known {
+	// A record of an earlier revision must not bring that back.
+	if !known && (stored == nil || stored.Revision == rec.Network.Revision) {
 		if err := h.Store.PutNetwork(rec.Network); err != nil {
 			return nil, err
 		}
@@ -179,6 +184,10 @@ func (h *host) withdraw(ctx context.Context, rec *ledger.Record) error {
 		err = out.errLeaving(rec)
 	}
 	holders := h.digest.Holders(rec.Network.Name)
+	if slices.ContainsFunc(rec.Addrs(), func(addr netip.Addr) bool { return holders[addr] != "" }) {
+		// The stock firewall plugin would take the successor's rules for its own.
+		rec.Steps = slices.DeleteFunc(rec.Steps, func(s chain.Step) bool { return s.Type == config.TypeFirewall })
+	}
 	for _, route := range hostStateOf(hostnet.State{}, rec).Routes {
 		if _, reused := holders[route.To]; !reused && err == nil {
 			err = route.Remove()

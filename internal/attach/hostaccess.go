@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
@@ -64,6 +65,9 @@ func (e *Engine) leaseHostLink(ctx context.Context, p *plan, l *link, rec *ledge
 	if err := e.Store.PutHostLink(state); err != nil {
 		return nil, err
 	}
+	if err := e.releaseStaleHostLeases(ctx, p.cfg.Name, l); err != nil {
+		return nil, err
+	}
 	if state.IPAM == nil {
 		owner := lease.Owner{ContainerID: state.Owner, IfName: state.Link.Name}
 		for _, addr := range l.hostLink.Addrs {
@@ -98,6 +102,30 @@ func (e *Engine) leaseHostLink(ctx context.Context, p *plan, l *link, rec *ledge
 		return nil, cnierr.NoAddress.Errorf("%s gave the host no address; set hostAccess.address", l.IPAM.Type)
 	}
 	return state, e.Store.PutHostLink(state)
+}
+
+// releaseStaleHostLeases frees what would stand in a new link's way: the host's
+// leases from before a reboot, perhaps under another name, and a dead container's
+// lease of the configured address.
+func (e *Engine) releaseStaleHostLeases(ctx context.Context, network string, l *link) error {
+	dir := l.leaseDir()
+	if dir == "" {
+		return nil
+	}
+	leases, err := dir.List(nil)
+	for _, held := range leases {
+		switch {
+		case strings.HasPrefix(held.ContainerID, hostOwnerPrefix):
+			if held.IfName == l.hostLink.Name || e.Store.HostLink(held.IfName) == nil {
+				err = errors.Join(err, dir.Release(ctx, held))
+			}
+		case slices.Contains(l.hostLink.Addrs, held.Addr):
+			if census, _ := hostnet.TakeCensus(); census != nil && e.abandoned(held, census) {
+				err = errors.Join(err, e.freeLeases(ctx, network, dir, []lease.Lease{held}))
+			}
+		}
+	}
+	return err
 }
 
 // hostOwner differs between hosts that share a DHCP server, and survives a reboot.

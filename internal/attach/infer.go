@@ -150,17 +150,13 @@ func (ev evidence) owns(have *hostnet.Link, configured, leased []netip.Prefix) b
 	if l == nil || !l.Stock() {
 		return true // only that plugin can tell
 	}
-	hostSide, _ := hostnet.DeviceAt(have.HostIndex)
 	switch {
-	case l.bridge != nil:
-		bridge, _ := hostnet.DeviceNamed(l.Bridge)
-		return have.Kind == "veth" && hostSide != nil && bridge != nil && hostSide.Master == bridge.Index
-	case l.IPAM.LeaseDir != "":
+	case l.bridge == nil && l.IPAM.LeaseDir != "":
 		return slices.ContainsFunc(configured, func(a netip.Prefix) bool { return l.IPAM.Leases(a.Addr()) })
-	case l.master != "":
-		return have.Kind == l.Type && hostSide != nil && hostSide.Name == l.master
+	case l.bridge != nil || l.master != "" || l.Type == config.TypePTP:
+		return l.adjoins(*have)
 	}
-	return l.Type != config.TypePTP || len(configured) > 0
+	return true
 }
 
 // findByAddress looks for the link in a namespace that has lost its path but that

@@ -42,14 +42,22 @@ func (e *Engine) abandoned(l lease.Lease, census *hostnet.Census) bool {
 
 // claimAddresses clears the way for the addresses that this ADD must or should get.
 func (a *addition) claimAddresses(ctx context.Context) error {
-	holders := a.Store.Digest().Holders(a.cfg.Name)
+	digest := a.Store.Digest()
+	if digest == nil { // another call is between two states, or was killed there
+		w, err := a.readWorld()
+		if err != nil {
+			return err
+		}
+		digest = &ledger.Digest{Entries: w.entries()}
+	}
+	holders := digest.Holders(a.cfg.Name)
 	for _, l := range a.links {
 		if err := a.releaseOwnLeases(ctx, l, holders); err != nil {
 			return err
 		}
 		wanted := slices.Concat(a.request.Addrs, l.IPAM.Fixed)
 		for _, addr := range wanted {
-			if err := a.evictDeadHolder(ctx, l.leaseDir(), addr, holders); err != nil {
+			if err := a.evictDeadHolder(ctx, l, addr, holders); err != nil {
 				return err
 			}
 		}
@@ -89,9 +97,9 @@ func (a *addition) releaseOwnLeases(ctx context.Context, l *link, holders map[ne
 
 // evictDeadHolder frees an address that the ADD asks for by name, or says who
 // has it.
-func (a *addition) evictDeadHolder(ctx context.Context, dir lease.Dir, addr netip.Addr, holders map[netip.Addr]ledger.Key) error {
+func (a *addition) evictDeadHolder(ctx context.Context, l *link, addr netip.Addr, holders map[netip.Addr]ledger.Key) error {
 	var held lease.Lease
-	leased := false
+	dir, leased := l.leaseDir(), false
 	if dir != "" {
 		held, leased = dir.Read(addr)
 	}
@@ -99,7 +107,7 @@ func (a *addition) evictDeadHolder(ctx context.Context, dir lease.Dir, addr neti
 	if other == nil && leased {
 		other, _ = a.Store.Get(ledger.Ready, ledger.KeyOf(config.SafeID(held.ContainerID), held.IfName))
 	}
-	if other == nil && !leased {
+	if other == nil && !leased && l.IPAM.Type != config.Static {
 		return nil
 	}
 	if other != nil && other.Alive() {
@@ -108,6 +116,12 @@ func (a *addition) evictDeadHolder(ctx context.Context, dir lease.Dir, addr neti
 	census, err := hostnet.TakeCensus()
 	if err != nil {
 		return err
+	}
+	if other == nil && !leased { // static keeps no leases, so only the links can tell
+		if slices.ContainsFunc(census.Holders[addr], func(h hostnet.Holder) bool { return l.adjoins(h.Link) }) {
+			return addressTaken(addr, "a container that stock plugins attached")
+		}
+		return nil
 	}
 	if other != nil && a.gone(other, census) {
 		return a.bury(ctx, other)
@@ -148,8 +162,11 @@ func (h *host) mendLeases(ctx context.Context, n ledger.Network) error {
 			}
 		}
 		maps.DeleteFunc(leased, func(addr netip.Addr, _ bool) bool { return holders[addr] != "" })
-		if err := errors.Join(err, h.mendGuests(ctx, pool, leased, holders, lost)); err != nil {
+		if err != nil {
 			return cnierr.IO.Errorf("restore leases in %s: %w", pool.Dir, err)
+		}
+		if err := h.mendGuests(ctx, pool, leased, holders, lost); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -220,6 +237,10 @@ func (h *host) countGuests(ctx context.Context, pool ledger.Pool, guests ledger.
 		})
 		if _, leased := guests[addr]; leased || holders[addr] != "" || !unrecorded || !pool.Leases(addr) {
 			continue
+		}
+		if other := pool.Dir.Rival(addr); other != "" {
+			return cnierr.Config.Errorf("a running container has %s from the separate leases in %s, which overlap those in %s; "+
+				"give this network its own subnet, or the other's name and dataDir", addr, other, pool.Dir)
 		}
 		h.Log.Warn("a running container has lost its lease; holding its address", "address", addr)
 		if _, err := pool.Dir.Reserve(ctx, addr, lease.Unknown); err != nil {

@@ -32,7 +32,8 @@ type link struct {
 	name   string
 	mtu    int
 	master string
-	// ownMasquerade means that our per-network rule serves the entry's ipMasq.
+	// ownMasquerade means that our rule alone serves the entry's ipMasq. Otherwise
+	// it stands beside the stock plugin's, which nothing restores after a flush.
 	ownMasquerade bool
 	bridge        *hostnet.Bridge
 	hostLink      *hostnet.HostLink
@@ -44,8 +45,7 @@ func (l *link) leaseDir() lease.Dir { return lease.Dir(l.IPAM.LeaseDir) }
 
 func (p *plan) planLink(d *config.Delegate, stored *ledger.Network) *link {
 	l := &link{Delegate: d, Link: d.Link, name: cmp.Or(d.IfName, p.call.IfName), mtu: d.Link.MTU}
-	// Without a gateway the subnet may be a whole LAN, and not ours to masquerade.
-	l.ownMasquerade = l.Masquerade && l.Gateway && cmp.Or(l.MasqBackend, p.backend) == p.backend
+	l.ownMasquerade = l.Masquerade && cmp.Or(l.MasqBackend, p.backend) == p.backend
 	l.slaac = p.slaacWait(l)
 	switch d.Type {
 	case config.TypeBridge:
@@ -196,6 +196,22 @@ func (p *plan) slaacWait(l *link) time.Duration {
 		}
 	}
 	return wait
+}
+
+// adjoins reports whether a container's link is on l's bridge or master, or for
+// ptp is another routed veth.
+func (l *link) adjoins(other hostnet.Link) bool {
+	hostSide, _ := hostnet.DeviceAt(other.HostIndex)
+	switch {
+	case hostSide == nil:
+		return false
+	case l.bridge != nil:
+		bridge, _ := hostnet.DeviceNamed(l.Bridge)
+		return other.Kind == "veth" && bridge != nil && hostSide.Master == bridge.Index
+	case l.master != "":
+		return other.Kind == l.Type && hostSide.Name == l.master
+	}
+	return l.Type == config.TypePTP && other.Kind == "veth" && hostSide.Master == 0 && strings.HasPrefix(hostSide.Name, "veth")
 }
 
 // ignoresRouters reports whether a router advertisement on l can only come from

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 
 	"nomad-bridge-cni/internal/cnierr"
@@ -56,7 +57,8 @@ func (e *Engine) plan(ctx context.Context, cfg *config.Network, call config.Call
 	}
 	// Our rules are tied to links whose traffic we understand.
 	p.stockFirewall = p.firewall != nil && (p.firewall.Firewall.Opaque || len(p.links) == 0 ||
-		slices.ContainsFunc(p.links, func(l *link) bool { return !l.Stock() }))
+		slices.ContainsFunc(p.links, func(l *link) bool { return !l.Stock() }) ||
+		(p.firewall.Firewall.Auto && e.firewalldRuns()))
 	p.checkNames()
 	p.network = p.describeNetwork()
 	return p
@@ -83,6 +85,13 @@ func chooseBackend(ctx context.Context, cfg *config.Network, stored *ledger.Netw
 		return firewall.IPTables
 	}
 	return firewall.NFTables
+}
+
+// firewalldRuns reports whether firewalld filters forwarding, in a table where
+// only it can let a container through.
+func (e *Engine) firewalldRuns() bool {
+	_, err := os.Stat("/run/firewalld") // spares every other host the request
+	return err == nil && e.nft.HasTable("firewalld")
 }
 
 func (p *plan) checkNames() {
@@ -228,6 +237,8 @@ func (p *plan) needFamily(n *ledger.Network, l *link, family firewall.Family) {
 	}
 	if p.firewall != nil {
 		base.AdminChain = p.firewall.Firewall.AdminChain
+	} else if p.cfg.Stepwise {
+		base.AdminChain = "" // the firewall step, if there is one, will name it
 	}
 	if !slices.Contains(n.Bases, base) {
 		n.Bases = append(n.Bases, base)

@@ -44,6 +44,9 @@ func (h *host) prepare(ctx context.Context, n ledger.Network, self ledger.Key) e
 	if err != nil {
 		return err
 	}
+	if err := checkBridges(n, append(w.descriptions(), retired...)); err != nil {
+		return err
+	}
 	err = h.Store.DeleteDigest()
 	for _, idle := range retired {
 		err = errors.Join(err, h.Store.DeleteNetwork(idle.Name))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/cnierr"
@@ -65,7 +66,13 @@ func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
 	}
 	p.retired = append(p.retired, h.dropAbandoned(w, p)...)
 	out := &outcome{world: w, state: w.firewallState(p.subject), linkErrs: map[string]error{}}
-	out.state.Departures = append(out.state.Departures, p.departures...)
+	for _, d := range p.departures {
+		// Stock forward rules name only an address, which may have a new owner.
+		d.Addrs = slices.DeleteFunc(slices.Clone(d.Addrs), func(addr netip.Addr) bool {
+			return slices.ContainsFunc(w.live, func(rec *ledger.Record) bool { return rec.Stock && slices.Contains(rec.Addrs(), addr) })
+		})
+		out.state.Departures = append(out.state.Departures, d)
+	}
 	if p.handedOver {
 		out.state.Orphaned = nil
 	}
@@ -91,12 +98,17 @@ func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
 }
 
 // dropAbandoned forgets networks that have no containers and whose bridge has
-// been deleted: the operator is done with them.
+// been deleted, or is the operator's own and has been changed: the operator is
+// done with them.
 func (h *host) dropAbandoned(w *world, p pass) (dropped []ledger.Network) {
 	w.networks = slices.DeleteFunc(w.networks, func(n ledger.Network) bool {
 		abandoned := n.Name != p.wanted && !w.uses(n.Name, "") && slices.ContainsFunc(n.Host.Bridges, func(b hostnet.Bridge) bool {
 			device, err := hostnet.DeviceNamed(b.Name)
-			return device == nil && err == nil
+			if device == nil || device.Ours() {
+				return device == nil && err == nil
+			}
+			drift, _ := hostnet.Sync(hostnet.State{Bridges: []hostnet.Bridge{b}}, true)
+			return len(drift) > 0
 		})
 		if abandoned && !p.dryRun {
 			dropped = append(dropped, n)
@@ -121,8 +133,14 @@ func (h *host) syncRules(ctx context.Context, out *outcome, p pass) stamp {
 		listed, err := iptables.Sync(ctx, out.state, mode)
 		out.iptablesErr, out.unowned = err, listed.Unowned
 		report.Merge(listed.Report)
+		if overtaken := out.overtaken(); len(overtaken) > 0 && !p.dryRun {
+			out.state.Departures = append(out.state.Departures, overtaken...)
+			report.Note(firewall.Stale, "stock rules that lead to an address of ours")
+		}
 		if round == 0 {
 			out.rules = report
+		} else {
+			out.rules.Rewired = append(out.rules.Rewired, report.Rewired...)
 		}
 		switch {
 		case p.dryRun || out.iptablesErr != nil || ctx.Err() != nil:
@@ -134,6 +152,21 @@ func (h *host) syncRules(ctx context.Context, out *outcome, p pass) stamp {
 		}
 	}
 	return stamp{}
+}
+
+// overtaken returns the stock containers whose address a running container of ours
+// has now. They must be dead, and their ports would lead into that one.
+func (o *outcome) overtaken() (departures []firewall.Departure) {
+	for _, stock := range o.unowned {
+		owned := func(rec *ledger.Record) bool { return rec.ContainerID == config.SafeID(stock.Owner.ContainerID) }
+		inherited := func(rec *ledger.Record) bool {
+			return slices.ContainsFunc(rec.Addrs(), func(a netip.Addr) bool { return slices.Contains(stock.Addrs, a) })
+		}
+		if slices.ContainsFunc(o.live, inherited) && !slices.ContainsFunc(o.live, owned) && !slices.ContainsFunc(o.pending, owned) {
+			departures = append(departures, firewall.Departure{Owner: stock.Owner, Stock: true})
+		}
+	}
+	return departures
 }
 
 func (o *outcome) needs(backend firewall.Backend) bool {
@@ -215,16 +248,10 @@ func (h *host) retire(w *world, p pass) {
 }
 
 func (o *outcome) digest(s stamp) *ledger.Digest {
-	d := &ledger.Digest{Stamp: s.String(), Host: o.sharedState("")}
+	d := &ledger.Digest{Stamp: s.String(), Host: o.sharedState(""), Entries: o.entries()}
 	d.Links = linkIndexes(d.Host)
-	for _, rec := range o.live {
-		d.Entries = append(d.Entries, entryOf(rec, true))
-	}
-	for _, rec := range o.dead {
-		d.Entries = append(d.Entries, entryOf(rec, false))
-	}
 	for _, stock := range o.unowned {
-		d.Entries = append(d.Entries, ledger.NewEntry(ledger.StockKey, string(ledger.StockKey), nil, stock.Mappings))
+		d.Entries = append(d.Entries, ledger.NewEntry(ledger.StockKey, string(ledger.StockKey), stock.Addrs, stock.Mappings))
 	}
 	return d
 }

@@ -72,6 +72,8 @@ type Portmap struct {
 // Firewall is a firewall entry.
 type Firewall struct {
 	AdminChain string
+	// Auto means that it names no backend, so stock would prefer firewalld.
+	Auto bool
 	// Opaque means that it asks for what only the stock plugin does.
 	Opaque bool
 }
@@ -197,6 +199,7 @@ func readFirewall(r reader) *Firewall {
 	backend, policy := read(r, "backend", ""), read(r, "ingressPolicy", "")
 	f := &Firewall{
 		AdminChain: read(r, key, ""),
+		Auto:       backend == "",
 		Opaque:     (backend != "" && backend != "iptables") || (policy != "" && policy != "open") || r.Has("firewalldZone"),
 	}
 	if f.AdminChain == "" {

@@ -90,5 +90,9 @@ func Assemble(settings Object, entries []Object, input Object) (*Network, error)
 	}
 	Set(o, "runtimeConfig", runtime)
 	Set(o, "delegates", entries)
-	return FromObject(o)
+	n, err := FromObject(o)
+	if n != nil {
+		n.Stepwise = true
+	}
+	return n, err
 }

@@ -70,6 +70,8 @@ type Network struct {
 	PrevResult json.RawMessage
 	// Valid is GC's list of attachments to keep. Nil means that none was sent.
 	Valid []types.GCAttachment
+	// Stepwise means that Delegates is only what separate calls have shown so far.
+	Stepwise bool
 	// Warnings describe input that was ignored.
 	Warnings []string
 }

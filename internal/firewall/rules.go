@@ -242,9 +242,11 @@ func (s Segment) natRules() []Rule {
 	}
 	if s.Masquerade {
 		group := FamilyOf(s.Subnet.Addr()).Multicast()
-		rules = append(rules,
-			Rule{Purpose: "multicast keeps its source", Src: is(s.Subnet), Dst: is(group), Action: Return},
-			Rule{Purpose: "ipMasq", Src: is(s.Subnet), Dst: not(s.Subnet), Out: not(s.Link), Action: Masquerade})
+		outbound := Rule{Purpose: "ipMasq", Src: is(s.Subnet), Dst: not(cmp.Or(s.Peers, s.Subnet)), Action: Masquerade}
+		if s.Routed {
+			outbound.Out = not(s.Link) // or bridged broadcasts would match
+		}
+		rules = append(rules, Rule{Purpose: "multicast keeps its source", Src: is(s.Subnet), Dst: is(group), Action: Return}, outbound)
 	}
 	return rules
 }

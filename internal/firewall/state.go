@@ -4,6 +4,7 @@ package firewall
 
 import (
 	"net/netip"
+	"slices"
 
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -68,7 +69,7 @@ type Base struct {
 	Backend Backend `json:"backend"`
 	Family  Family  `json:"family"`
 	MarkBit int     `json:"markBit"`
-	// AdminChain is the operator's chain, consulted before our accepts.
+	// AdminChain is the operator's chain, consulted before our accepts, if any.
 	AdminChain string `json:"adminChain"`
 }
 
@@ -190,3 +191,20 @@ func (s State) Keeps(subnet netip.Prefix) bool {
 // Same reports whether both segments are the same subnet on the same link,
 // whatever their policies.
 func (s Segment) Same(o Segment) bool { return s.Subnet == o.Subnet && s.Link == o.Link }
+
+// Accommodate widens the masquerading to what o's container needs as well. That
+// depends on a container's own routes, and so differs within one subnet.
+func (s *Segment) Accommodate(o Segment) {
+	if s.SNAT == portmap.SNATNone {
+		return
+	}
+	if o.Indirect && o.KeepSourceOn == "" {
+		s.Indirect, s.KeepSourceOn = true, ""
+	}
+	for _, clients := range o.Bypass {
+		if !slices.Contains(s.Bypass, clients) {
+			s.Bypass = append(slices.Clone(s.Bypass), clients)
+		}
+	}
+	s.Bypass = slices.SortedFunc(slices.Values(s.Bypass), netip.Prefix.Compare)
+}

@@ -83,20 +83,26 @@ func (b Bridge) create() (err error) {
 	return netlink.SetPromiscOn(bridge)
 }
 
-// Retire undoes what old asked of a bridge that we created and keep no longer
-// does. A bridge that nothing needs, for which keep is nil, is deleted once it
-// has no ports.
+// Retire undoes what old asked of a bridge and keep no longer does. keep is nil if
+// nothing needs the bridge, which is then deleted once it has no ports, provided
+// that we created it.
 func Retire(old Bridge, keep *Bridge) error {
 	link, err := DeviceNamed(old.Name)
-	if link == nil || !link.Ours() {
+	if link == nil || (keep != nil && !link.Ours()) {
 		return err
 	}
 	if keep == nil {
 		links, err := here.links()
-		if err != nil || slices.ContainsFunc(links, func(l netlink.Link) bool { return l.Attrs().MasterIndex == link.Index }) {
+		ports := slices.DeleteFunc(links, func(l netlink.Link) bool { return l.Attrs().MasterIndex != link.Index })
+		switch {
+		case err != nil || slices.ContainsFunc(ports, func(l netlink.Link) bool { return l.Type() == "veth" }):
 			return err
+		case link.Ours() && len(ports) == 0:
+			return here.deleteLink(link.Index)
+		case old.Localnet: // its guard is about to go
+			return LinkSysctl4(old.Name, "route_localnet").Set("0")
 		}
-		return here.deleteLink(link.Index)
+		return nil
 	}
 	have, err := link.Addrs()
 	for _, gateway := range old.Gateways {

@@ -65,7 +65,10 @@ func TakeCensus() (*Census, error) {
 			err = c.count(id, self)
 		}
 	}
-	return c, err
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
 }
 
 func ownNSID() (NSID, error) {

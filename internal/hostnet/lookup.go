@@ -41,6 +41,19 @@ func (d *Device) Addrs() ([]netip.Prefix, error) {
 	return usable(addrs), err
 }
 
+// BridgesWithin returns the bridges whose own subnet is subnet or a part of it.
+func BridgesWithin(subnet netip.Prefix) (bridges []*Device, err error) {
+	addrs, err := here.addresses(0)
+	for _, a := range addrs {
+		if subnet.Contains(a.Addr()) && a.Bits() >= subnet.Bits() {
+			if link, _ := DeviceAt(a.link); link != nil && link.Kind == "bridge" {
+				bridges = append(bridges, link)
+			}
+		}
+	}
+	return bridges, err
+}
+
 // IsLocal reports whether addr is one of the host's own.
 func IsLocal(addr netip.Addr) bool {
 	routes, err := netlink.RouteGet(addr.AsSlice())

@@ -50,6 +50,13 @@ func (t Table) Default(like netip.Addr) int {
 	return 0
 }
 
+// Returns reports whether the link is sure to carry replies to unknown clients in
+// the family of like. Among equal default routes the kernel may take any.
+func (t Table) Returns(link int, like netip.Addr) bool {
+	defaults := slices.DeleteFunc(slices.Clone(t), func(r tableRoute) bool { return r.dst.Bits() != 0 || r.dst.Addr().Is4() != like.Is4() })
+	return len(defaults) > 0 && !slices.ContainsFunc(defaults, func(r tableRoute) bool { return r.metric == defaults[0].metric && r.link != link })
+}
+
 // Elsewhere returns the subnets in the family of own that other links than this
 // one lead to.
 func (t Table) Elsewhere(link int, own netip.Prefix) []netip.Prefix {

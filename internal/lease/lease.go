@@ -95,6 +95,24 @@ func (d Dir) Of(owner Owner) ([]Lease, error) {
 	return held, err
 }
 
+// Rival returns another network's directory that leases addr, or "". It looks
+// beside d, and where host-local and Nomad keep theirs by default.
+func (d Dir) Rival(addr netip.Addr) Dir {
+	own, _ := os.Stat(string(d))
+	for _, parent := range []string{filepath.Dir(string(d)), "/var/lib/cni/networks", "/var/run/cni"} {
+		networks, _ := os.ReadDir(parent)
+		for _, network := range networks {
+			other := Dir(filepath.Join(parent, network.Name()))
+			if info, err := os.Stat(string(other)); err == nil && !os.SameFile(info, own) {
+				if l, leased := other.Read(addr); leased && l.Owner != Unknown {
+					return other
+				}
+			}
+		}
+	}
+	return ""
+}
+
 // Release deletes the leases that are still as they were read.
 func (d Dir) Release(ctx context.Context, leases ...Lease) error {
 	if len(leases) == 0 {

@@ -97,6 +97,13 @@ func (d *Digest) Contested(key Key, mappings []portmap.Mapping) bool {
 	})
 }
 
+// StockLeadsTo reports whether stock rules without a record name one of addrs.
+func (d *Digest) StockLeadsTo(addrs []netip.Addr) bool {
+	return slices.ContainsFunc(d.Entries, func(e Entry) bool {
+		return e.Key == StockKey && slices.ContainsFunc(addrs, func(a netip.Addr) bool { return strings.Contains(","+e.addrs, ","+a.String()+",") })
+	})
+}
+
 // Holders returns who has each address of a network. d may be nil.
 func (d *Digest) Holders(network string) map[netip.Addr]Key {
 	if d == nil {

@@ -69,8 +69,10 @@ type Record struct {
 	// or forward rules.
 	Stock bool `json:"stock,omitempty"`
 	// DropIn holds the entries that arrived as separate calls, if any did.
-	DropIn   []config.Object `json:"dropIn,omitempty"`
-	Warnings []string        `json:"warnings,omitempty"`
+	DropIn []config.Object `json:"dropIn,omitempty"`
+	// Refused names other networks whose ADD wanted this interface name.
+	Refused  []string `json:"refused,omitempty"`
+	Warnings []string `json:"warnings,omitempty"`
 }
 
 // Interface is one of the container's interfaces.

@@ -87,5 +87,38 @@ func TestPolicyChangeAppliesToRunningContainers(t *testing.T) {
 		h.LAN.Reaches(c.IP(), lab.Port, "web")
 		h.LAN.Reaches(lab.HostV4, 8080, "web")
 		h.Far.Misses(lab.HostV4, 8080)
+
+		// A repeated ADD brings its conflist's policy, not that of its first ADD.
+		h.Network("apps", `"allowFrom": ["192.0.2.0/24"]`).Add(c)
+		h.Far.Misses(lab.HostV4, 8080)
+	})
+}
+
+func TestOneSubnetCannotHaveTwoPolicies(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		part := func(first, last string) string {
+			return delegates(`{"type": "bridge", "isGateway": true, "ipam": {"type": "host-local", "subnet": "10.1.0.0/24",
+				"rangeStart": "10.1.0.`+first+`", "rangeEnd": "10.1.0.`+last+`"}}`, portmap)
+		}
+		h.Network("public", part("10", "19")).Add(h.Container("a"))
+		c := h.Container("b", 8080)
+		h.Refused(h.Network("private", part("20", "29"), `"allowFrom": ["192.0.2.0/24"]`).TryAdd(c), codeConfig, "public", "allowFrom")
+		bare(h, c)
+	})
+}
+
+func TestGuardOutlastsRouteLocalnet(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		h.Sh("ip link add br0 type bridge")
+		list := delegates(bridge("br0", "10.1.0.0/24"), portmap)
+		c := h.Network("apps", list).Add(h.Container("web", 8080))
+		h.Network("apps", list, `"backend": "nftables"`).Del(c)
+		contains(h, h.Rules(), "127.0.0.0/8 stays on this host")
+
+		// The operator takes the bridge back. It is not ours to set up again.
+		h.Sh("ip addr flush dev br0; ip link set br0 down")
+		h.Network("other").Add(c)
+		lacks(h, h.Sh("ip addr show br0"), "10.1.0.1", ",UP")
+		equal(h, "route_localnet", h.Sh("cat /proc/sys/net/ipv4/conf/br0/route_localnet"), "0\n")
 	})
 }

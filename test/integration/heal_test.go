@@ -167,7 +167,7 @@ func TestOldNamespaceStillHeld(t *testing.T) {
 func TestFullPoolIsReclaimed(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		n := h.Network("apps", `"subnets": ["10.1.0.0/29"]`) // five addresses
-		stock := h.Conflist(`{"cniVersion": "1.0.0", "name": "apps", "plugins": [` + bridge("nomad-cni0", "10.1.0.0/29") + `, {"type": "firewall"}, ` + portmap + `]}`)
+		stock := stockNetwork(h, "apps", bridge("nomad-cni0", "10.1.0.0/29"), `{"type": "firewall"}`, portmap)
 		clean := h.Baseline(n, stock)
 		held, dead := n.Add(h.Container("held", 8000)), n.Add(h.Container("dead", 8001))
 		held.Unmount()
@@ -198,7 +198,7 @@ func TestLostLeases(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		n := h.Network("apps", `"subnets": ["10.1.0.0/28"]`)
 		clean := h.Baseline(n)
-		stock := h.Conflist(`{"cniVersion": "1.0.0", "name": "apps", "plugins": [` + bridge("nomad-cni0", "10.1.0.0/28") + `]}`)
+		stock := stockNetwork(h, "apps", bridge("nomad-cni0", "10.1.0.0/28"))
 		running := []*lab.Container{n.Add(h.Container("ours")), stock.Add(h.Container("stock"))}
 		for i, loss := range []string{"rm -r " + leases, "rm " + leases + "apps/last*" + " " + leases + "apps/" + running[1].IP(), "rm -r " + leases + " " + lab.StateDir} {
 			h.Sh(loss)

@@ -58,6 +58,12 @@ const lanIPAM = `"ipam": {"type": "host-local", "routes": [{"dst": "0.0.0.0/0"},
 const lanIPAM4 = `"ipam": {"type": "host-local", "routes": [{"dst": "0.0.0.0/0"}], "ranges": [
 	[{"subnet": "192.0.2.0/24", "rangeStart": "192.0.2.100", "rangeEnd": "192.0.2.120", "gateway": "192.0.2.254"}]]}`
 
+// stockNetwork returns a network that the stock plugins serve by themselves.
+func stockNetwork(h *lab.Host, name string, entries ...string) *lab.Network {
+	h.T.Helper()
+	return h.Conflist(fmt.Sprintf(`{"cniVersion": "1.0.0", "name": %q, "plugins": [%s]}`, name, strings.Join(entries, ", ")))
+}
+
 // shape reads a stock conflist of the kind that people run.
 func shape(h *lab.Host, name string) string {
 	h.T.Helper()

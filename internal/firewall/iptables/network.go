@@ -54,7 +54,7 @@ func (c ownChain) diff(s *script, have Listing, rules []string) {
 	if !slices.Equal(rules, have[c.Chain].Rules) {
 		if slices.ContainsFunc(rules, func(spec string) bool { return have.count(c.Chain, spec) == 0 }) {
 			s.Note(firewall.Missing, "rules in "+c.String())
-			s.Flushed = true
+			s.Flushed = s.Flushed || len(have[c.Chain].Rules) == 0
 		} else {
 			s.Note(firewall.Stale, "rules in "+c.String())
 		}

@@ -33,15 +33,16 @@ type sharedSet struct {
 }
 
 func sharedFor(base firewall.Base) sharedSet {
-	set := sharedSet{
-		chains: []Chain{forwardChain, {"filter", base.AdminChain}},
-		rules: []sharedRule{
-			{"filter", portmap.Rule{Chain: forwardChain.Name, First: true,
-				Spec: `-m comment --comment "CNI firewall plugin admin overrides" -j ` + base.AdminChain}},
-			{"filter", portmap.Rule{Chain: "FORWARD", First: true,
-				Spec: `-m comment --comment "CNI firewall plugin rules" -j ` + forwardChain.Name}},
-		},
+	set := sharedSet{chains: []Chain{forwardChain}}
+	first := func(chain, comment, target string) {
+		spec := `-m comment --comment "` + comment + `" -j ` + target
+		set.rules = append(set.rules, sharedRule{"filter", portmap.Rule{Chain: chain, Spec: spec, First: true}})
 	}
+	if base.AdminChain != "" {
+		set.chains = append(set.chains, Chain{"filter", base.AdminChain})
+		first(forwardChain.Name, "CNI firewall plugin admin overrides", base.AdminChain)
+	}
+	first("FORWARD", "CNI firewall plugin rules", forwardChain.Name)
 	if base.Backend == firewall.IPTables {
 		set.chains = append(set.chains, setMarkChain, masqChain, dnatChain)
 		for _, rule := range portmap.SharedRules(base.MarkBit) {

@@ -71,6 +71,15 @@ func (c *Conn) list() (l listing, err error) {
 	return l, nil
 }
 
+// HasTable reports whether there is an inet table of that name.
+func (c *Conn) HasTable(name string) bool {
+	if c.open() != nil {
+		return false
+	}
+	_, err := c.nft.ListTableOfFamily(name, nft.TableFamilyINet)
+	return err == nil
+}
+
 func commentOf(rule *nft.Rule) string {
 	comment, _ := userdata.GetString(rule.UserData, userdata.TypeComment)
 	return comment

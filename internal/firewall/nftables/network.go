@@ -78,7 +78,7 @@ func (c *Conn) diffRules(report *firewall.Report, have listing, want firewall.St
 		}
 		problem := firewall.Stale
 		if len(present) <= len(rules) {
-			problem, report.Flushed = firewall.Missing, true
+			problem, report.Flushed = firewall.Missing, report.Flushed || len(present) == 0
 		}
 		if have.whole {
 			report.Note(problem, "nftables rules in "+TableName+"/"+chain.Name)
