@@ -12,6 +12,9 @@ export CGO_ENABLED = 0
 # A cache shared between checkouts reports the other's paths, which no exclusion matches.
 export GOLANGCI_LINT_CACHE = $(CURDIR)/build/lint-cache
 GOBUILD = go build -trimpath -ldflags '-s -w'
+# Nomad reads the stock plugins' version, which they only know if the build says it.
+STOCK = github.com/containernetworking/plugins
+STOCK_VERSION = $(shell go list -m -f '{{.Version}}' $(STOCK))
 # With the build's -trimpath, tests share its compiled packages. LAB_PREBUILT
 # keeps a test that runs through sudo from building as root.
 GOTEST = LAB_PREBUILT=1 go test -trimpath -count=1 -exec '$(CURDIR)/scripts/privileged.sh'
@@ -26,7 +29,7 @@ build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
 
 stock: ## Build the stock plugins and cnitool, as pinned in go.mod, into build/cni/
-	$(GOBUILD) -o build/cni/ tool
+	go build -trimpath -ldflags '-s -w -X $(STOCK)/pkg/utils/buildversion.BuildVersion=$(STOCK_VERSION)' -o build/cni/ tool
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s%s\n", $$1, $$2 }' Makefile
