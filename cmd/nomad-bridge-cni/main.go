@@ -5,15 +5,19 @@ package main
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
+	"slices"
 
 	"nomad-bridge-cni/internal/cli"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/dropin"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/plugin"
 )
 
-// The main thread stands for the process in /proc, so it must never be lent to a
-// container's namespace.
+// A child's Pdeathsig follows the thread that started it, and only the main thread
+// is sure to last as long as the process.
 func init() { runtime.LockOSThread() }
 
 func main() {
@@ -21,8 +25,13 @@ func main() {
 		fmt.Fprintln(os.Stderr, err)
 	}
 	process := plugin.Process{Env: os.Environ(), Getenv: os.Getenv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}
-	switch {
-	case os.Getenv("CNI_COMMAND") != "":
+	name, called := filepath.Base(os.Args[0]), os.Getenv("CNI_COMMAND") != ""
+	switch standIn := slices.Contains(config.DropInSteps, name); {
+	case standIn && called:
+		os.Exit(plugin.RunAs(name, process))
+	case standIn:
+		fmt.Println(dropin.About(name))
+	case called:
 		os.Exit(plugin.Run(process))
 	case len(os.Args) < 2:
 		fmt.Println(cli.VersionLine())

@@ -101,3 +101,16 @@ func (e *Engine) handOver(ctx context.Context, key ledger.Key) (running bool, er
 		return errors.Join(h.Store.DeleteDigest(), h.Store.Delete(ledger.Ready, key))
 	})
 }
+
+// DropInPath returns the plugin directories through which drop-in attachments
+// were made.
+func (e *Engine) DropInPath() (dirs []string, err error) {
+	records, _, err := e.Store.All(ledger.Ready)
+	for _, rec := range records {
+		if rec.DropIn != nil {
+			dirs = append(dirs, rec.Path...)
+		}
+	}
+	slices.Sort(dirs)
+	return slices.Compact(dirs), err
+}

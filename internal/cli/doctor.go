@@ -69,6 +69,9 @@ func (a *app) printReport(report *doctor.Report) error {
 		counts[f.Severity]++
 		err = errors.Join(err, a.println(a.describe(f)))
 	}
+	if report.DropIn != "" {
+		err = errors.Join(err, a.println("The drop-in in "+printable(report.DropIn)+" is in effect."))
+	}
 	verdict := "No problems"
 	if len(report.Findings) > 0 {
 		verdict = count(counts[doctor.Error], "error") + " and " + count(counts[doctor.Warning], "warning")

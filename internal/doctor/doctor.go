@@ -56,6 +56,7 @@ const (
 	MTUTooHigh         Code = "mtu-too-high"
 	NoHostAccess       Code = "no-host-access"
 	LinkSpeed          Code = "link-speed"
+	DropIn             Code = "drop-in"
 	StoredWarning      Code = "stored-warning"
 	PortUnmapped       Code = "port-unmapped"
 	NoListener         Code = "no-listener"
@@ -96,6 +97,8 @@ type Report struct {
 	Paths     []Path `json:"paths,omitempty"`
 	Conflists int    `json:"conflists"`
 	Running   int    `json:"running"`
+	// DropIn is the drop-in's directory, if it is in effect.
+	DropIn string `json:"dropIn,omitempty"`
 }
 
 // exam is one examination. Its checks run in order, and later ones rely on what
@@ -145,6 +148,7 @@ func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, err
 	x.checkSubnets()
 	x.checkMTUs()
 	x.checkLinkSpeed()
+	x.checkDropIn()
 	if x.Port != 0 {
 		x.followPort()
 	}

@@ -11,11 +11,21 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/version"
 	"nomad-bridge-cni/pkg/chain"
 )
 
 // DefaultDir is where the links go unless the operator says otherwise.
 const DefaultDir = "/opt/cni/drop-in"
+
+// stockRelease is the release of the stock plugins whose steps the drop-in matches.
+const stockRelease = "v1.10.0"
+
+// About is what a link prints when run with no command. Nomad takes the first
+// version in it for the plugin's, and holds that against stock release numbers.
+func About(name string) string {
+	return fmt.Sprintf("CNI %s plugin %s equivalent, served by %s v%s", name, stockRelease, config.PluginName, version.Version)
+}
 
 // Linked reports whether path is a link to some release of this binary.
 func Linked(path string) bool {

@@ -27,6 +27,8 @@ func (f Firewall) Backend() string {
 	return backend
 }
 
+const shadowDir = "/run/lab/shadow"
+
 // Host is the sandbox, seen as a machine that runs containers.
 type Host struct {
 	*Netns
@@ -68,7 +70,7 @@ func On(t *testing.T, firewalls []Firewall, body func(h *Host)) {
 // NewHost sets up the sandbox that the caller is in.
 func NewHost(t *testing.T, firewall Firewall) *Host {
 	t.Helper()
-	h := &Host{T: t, Firewall: firewall, Path: []string{"/run/lab/shadow", BinDir(), StockDir()}}
+	h := &Host{T: t, Firewall: firewall, Path: []string{shadowDir, BinDir(), StockDir()}}
 	h.Netns = &Netns{h: h, Name: "host"}
 	h.Must(os.MkdirAll(h.Path[0], 0o755))
 	h.Must(os.MkdirAll("/run/lab/bin", 0o755))
@@ -104,6 +106,17 @@ func (h *Host) Hide(programs ...string) {
 	}
 }
 
+// PrivateEtc makes writes below /etc stay in the sandbox.
+func (h *Host) PrivateEtc() {
+	h.T.Helper()
+	h.Sh(`[ ! -d /run/lab/etc ] || exit 0; mkdir /run/lab/etc /run/lab/real-etc; mount --rbind /etc /run/lab/real-etc
+		for entry in /etc/*; do
+			[ $entry != /etc/nomad-bridge-cni ] || continue
+			if [ -L $entry ]; then cp -P $entry /run/lab/etc/; else ln -s /run/lab/real-etc/${entry#/etc/} /run/lab/etc/; fi
+		done
+		mount --bind /run/lab/etc /etc`)
+}
+
 // Must ends the test on an error.
 func (h *Host) Must(err error) {
 	h.T.Helper()
@@ -125,7 +138,7 @@ func (h *Host) Write(path, content string, mode os.FileMode) {
 // Shadow puts a shell script in front of a plugin, to make it fail or hang. The
 // script finds the real one in $REAL and its input in $INPUT; `real` runs it.
 func (h *Host) Shadow(plugin, script string) (remove func()) {
-	path := filepath.Join(h.Path[0], plugin)
+	path := filepath.Join(shadowDir, plugin)
 	h.Write(path, "#!/bin/sh\nREAL="+filepath.Join(h.Path[len(h.Path)-1], plugin)+"\nINPUT=$(cat)\n"+
 		`real() { printf %s "$INPUT" | "$REAL"; }`+"\n"+
 		`fail() { echo '{"code": 999, "msg": "'"$1"'"}'; exit 1; }`+"\n"+script+"\n", 0o755)

@@ -1,0 +1,117 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/attach"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/dropin"
+)
+
+func (a *app) dropInCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "drop-in",
+		Short:   `Serve Nomad's mode = "bridge" jobs, or stop doing so`,
+		Example: "  nomad-bridge-cni drop-in install",
+		Args:    cobra.NoArgs,
+		RunE: a.runE(func(context.Context, []string) error {
+			return usagef("drop-in: say install or remove")
+		}),
+	}
+	cmd.AddCommand(&cobra.Command{
+		Use:   "install [DIR]",
+		Short: "Link the stock plugins' names to this binary, and print the cni_path line",
+		Long: `Make links named loopback, bridge, firewall and portmap in DIR (default ` + dropin.DefaultDir + `).
+Put the printed line in Nomad's client block and restart the agent. Running
+allocations are not disturbed. Settings are read from ` + config.DropInFile + `.`,
+		Example: "  nomad-bridge-cni drop-in install",
+		Args:    cobra.MaximumNArgs(1),
+		RunE:    a.runE(a.installDropIn),
+	}, &cobra.Command{
+		Use:   "remove [DIR]",
+		Short: "Delete the links, and hand running containers to the stock plugins",
+		Long: `Delete the links in DIR (default ` + dropin.DefaultDir + `, and any directory that running
+containers were attached through). Then give each of those containers the rules
+that the stock plugins expect. Run it before you change cni_path.`,
+		Example: "  nomad-bridge-cni drop-in remove",
+		Args:    cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return a.onHost(func(ctx context.Context, engine *attach.Engine) error { return a.removeDropIn(ctx, engine, args) })(cmd, args)
+		},
+	})
+	return cmd
+}
+
+func dropInDir(args []string) (string, error) {
+	if len(args) == 0 {
+		return dropin.DefaultDir, nil
+	}
+	if strings.ContainsAny(args[0], ":\"\n") {
+		return "", usagef("DIR: %q cannot be part of cni_path; choose one without colons and quotes", args[0])
+	}
+	return filepath.Abs(args[0])
+}
+
+func (a *app) installDropIn(_ context.Context, args []string) error {
+	dir, err := dropInDir(args)
+	if err != nil {
+		return err
+	}
+	binary, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	if err := dropin.Install(dir, binary); err != nil {
+		return err
+	}
+	stock := slices.DeleteFunc(config.PluginPath(a.Getenv), func(d string) bool { return d == dir })
+	if len(stock) == 0 {
+		stock = []string{config.DefaultPluginDir}
+	}
+	if _, err := dropin.Real(config.TypeBridge, stock); err != nil {
+		a.notef("the drop-in needs the stock plugins: %v", err)
+	}
+	path := strings.Join(append([]string{dir}, stock...), ":")
+	if a.json {
+		return printJSON(a, struct {
+			Dir     string `json:"dir"`
+			CNIPath string `json:"cniPath"`
+		}{dir, path})
+	}
+	return a.println(fmt.Sprintf("# Put this in the client block of Nomad's configuration, and restart the agent.\ncni_path = %q", path))
+}
+
+func (a *app) removeDropIn(ctx context.Context, engine *attach.Engine, args []string) error {
+	dir, err := dropInDir(args)
+	if err != nil {
+		return err
+	}
+	// A link left anywhere would go on making attachments behind the hand-over.
+	dirs, err := engine.DropInPath()
+	var removed []string
+	for _, dir := range append(dirs, dir) {
+		links, removeErr := dropin.Remove(dir)
+		removed, err = append(removed, links...), errors.Join(err, removeErr)
+	}
+	var handed []string
+	if err == nil {
+		handed, err = engine.HandOver(ctx)
+	}
+	if a.json {
+		return errors.Join(err, printJSON(a, struct {
+			Removed    []string `json:"removed"`
+			HandedOver []string `json:"handedOver"`
+			Errors     []string `json:"errors"`
+		}{listOf(removed), listOf(handed), messages(err)}))
+	}
+	return errors.Join(err, a.println(fmt.Sprintf("Removed %s, and handed %s to the stock plugins.",
+		count(len(removed), "link"), count(len(handed), "running container"))))
+}

@@ -1,0 +1,59 @@
+package doctor
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/dropin"
+)
+
+// checkDropIn finds out whether Nomad's bridge mode reaches this binary.
+func (x *exam) checkDropIn() {
+	path := x.PluginDirs
+	if setting := x.nomadSetting("cni_path"); setting != "" {
+		path = filepath.SplitList(setting)
+	}
+	used, err := x.engine.DropInPath()
+	x.failed("read the records", err)
+	candidates := slices.Concat(path, []string{dropin.DefaultDir}, used)
+	installed := slices.IndexFunc(candidates, func(dir string) bool {
+		return slices.ContainsFunc(config.DropInSteps, func(name string) bool { return dropin.Linked(filepath.Join(dir, name)) })
+	})
+	fault := func(severity Severity, fix, format string, args ...any) {
+		x.report(Finding{Severity: severity, Code: DropIn, Cause: fmt.Sprintf(format, args...), Fix: fix})
+	}
+	if installed < 0 {
+		if len(used) > 0 {
+			fault(Error, command("drop-in remove"), "the drop-in's links are gone, but its containers were not handed to the stock plugins")
+		}
+		return
+	}
+
+	dir := candidates[installed]
+	first := slices.IndexFunc(path, func(d string) bool {
+		_, err := os.Lstat(filepath.Join(d, config.TypeBridge))
+		return err == nil
+	})
+	_, realErr := dropin.Real(config.TypeBridge, path)
+	switch missing := dropin.Missing(dir); {
+	case len(missing) > 0:
+		fault(Error, command("drop-in install "+dir), "the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
+	case first < 0 || path[first] != dir:
+		stock := slices.DeleteFunc(slices.Clone(path), func(d string) bool { return d == dir })
+		fault(Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart the agent", strings.Join(append([]string{dir}, stock...), ":")),
+			"the drop-in in %s is not in effect, because it is not first in cni_path", dir)
+	case realErr != nil:
+		fault(Error, "add the stock plugins' directory to cni_path, after "+dir, "the drop-in has no stock plugins to call")
+	default:
+		x.DropIn = dir
+	}
+	data, _ := os.ReadFile(config.DropInFile) // it is optional
+	if _, err := config.ParseSettings(data); err != nil {
+		fault(Error, "correct "+config.DropInFile, "%s", cnierr.Message(err))
+	}
+}
