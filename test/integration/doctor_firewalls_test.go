@@ -126,7 +126,7 @@ func TestDoctorBesideUFW(t *testing.T) {
 		h.LAN.Reaches(lab.HostV4, 8080, c.Name)
 
 		// The stock firewall plugin admits no new connection.
-		stock := stockNetwork(h, "stock").Add(h.Container("stock", 8081))
+		stock := wholeStockChain(h, "stock").Add(h.Container("stock", 8081))
 		h.LAN.Misses(lab.HostV4, 8081)
 		f := examine(h).only("error", "forward-dropped", "filter/FORWARD (ufw)", "10.3.0.0/24", "host port 8081/tcp")
 		f.Fix = strings.ReplaceAll(f.Fix, "ufw ", ufw+" ")
@@ -137,7 +137,7 @@ func TestDoctorBesideUFW(t *testing.T) {
 
 func TestDoctorOnStockRules(t *testing.T) {
 	onOneBackend(t, lab.IPTablesLegacy, func(h *lab.Host) {
-		n := stockNetwork(h, "stock")
+		n := wholeStockChain(h, "stock")
 		old, c := n.Add(h.Container("old", 8080)), n.Add(h.Container("new", 8080))
 		examine(h).only("error", "rules-shadowed", "container old has the same host ports")
 		old.Die()

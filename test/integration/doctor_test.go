@@ -83,7 +83,7 @@ func cure(h *lab.Host, f doctorFinding) {
 func TestDoctorOnHealthyHosts(t *testing.T) {
 	lab.Each(t, func(h *lab.Host) {
 		h.Connect()
-		apps, stock := h.Network("apps", dualStack, `"allowFrom": ["192.0.2.0/24"]`), stockNetwork(h, "stock")
+		apps, stock := h.Network("apps", dualStack, `"allowFrom": ["192.0.2.0/24"]`), wholeStockChain(h, "stock")
 		lan := h.Network("lan", `"hostAccess": {}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap))
 		ptp := h.Network("ptp", delegates(`{"type": "ptp", "ipMasq": true, "ipam": {"type": "host-local", "subnet": "10.6.0.0/24"}}`, portmap))
 		readOnly(h, func() { healthy(h) })
@@ -157,7 +157,7 @@ func TestDoctorOnPlugins(t *testing.T) {
 		examine(h).only("error", "delegate-old", "bridge speaks CNI 0.1.0, 0.2.0")
 		remove := speaks(`"0.3.1", "0.4.0"`)
 		examine(h).only("warning", "delegate-old", "asks for 1.0.0")
-		stock := stockNetwork(h, "stock")
+		stock := wholeStockChain(h, "stock")
 		examine(h).has("error", "delegate-old", "stock.conflist")
 		h.Must(os.Remove(stock.File))
 		remove()
@@ -262,7 +262,7 @@ func TestDoctorFollowsAPort(t *testing.T) {
 	onOneBackend(t, lab.IPTablesLegacy, func(h *lab.Host) {
 		n := h.Network("apps")
 		web, idle := n.Add(h.Container("web", 8080)), n.Add(h.Container("idle", 8081))
-		stock := stockNetwork(h, "stock").Add(h.Container("stock", 8082))
+		stock := wholeStockChain(h, "stock").Add(h.Container("stock", 8082))
 		// A task that outlives its namespace's path.
 		task := web.Command("sleep", "60")
 		h.Start(task)

@@ -94,10 +94,9 @@ func builtInNomad(h *lab.Host, bridgeName, subnet, dataDir string) *lab.Network 
 	return n
 }
 
-// stockNetwork is a conflist of stock plugins alone, on 10.3.0.0/24.
-func stockNetwork(h *lab.Host, name string) *lab.Network {
-	return h.Conflist(fmt.Sprintf(`{"cniVersion": "1.0.0", "name": %q, "plugins": [%s, {"type": "firewall", "backend": "iptables"}, %s]}`,
-		name, bridge(name+"0", "10.3.0.0/24"), portmap))
+// wholeStockChain is a conflist of stock plugins alone, on 10.3.0.0/24.
+func wholeStockChain(h *lab.Host, name string) *lab.Network {
+	return stockNetwork(h, name, bridge(name+"0", "10.3.0.0/24"), `{"type": "firewall", "backend": "iptables"}`, portmap)
 }
 
 // interruptAdd leaves an ADD that was killed after its bridge plugin had run.
@@ -154,7 +153,7 @@ func TestCommandLine(t *testing.T) {
 func TestInit(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		n := h.Network("apps", dualStack)
-		stockNetwork(h, "other")
+		wholeStockChain(h, "other")
 		contains(h, squeezed(operate(h, "init")), "module bridge - - ", "network apps "+h.Firewall.Backend()+" nomad-cni0 prepared")
 		prepared := h.Snapshot()
 		contains(h, strings.Join(prepared, "\n"), "addr nomad-cni0 172.26.80.1/20", "addr nomad-cni0 fd00:80::1/64")
@@ -410,7 +409,7 @@ func TestGCCommandRemovesAnUnusedHostLink(t *testing.T) {
 
 func TestGCCommandAfterStock(t *testing.T) {
 	onOneBackend(t, lab.IPTablesLegacy, func(h *lab.Host) {
-		own := stockNetwork(h, "own")
+		own := wholeStockChain(h, "own")
 		recent, older := builtInNomad(h, "nomad", "172.26.64.0/20", "/var/run/cni"), builtInNomad(h, "nomad1", "10.4.0.0/24", "/var/lib/cni/networks")
 		survivors := []*lab.Container{own.Add(h.Container("a", 8080)), recent.Add(h.Container("b", 8081)), older.Add(h.Container("c", 8082))}
 		survivors[0].Unmount()
