@@ -35,7 +35,7 @@ func (p *plan) settle(ctx context.Context, netns *hostnet.Netns, res *current.Re
 			return cnierr.NoAddress.Wrap(err)
 		}
 		for _, addr := range learned {
-			res.IPs = append(res.IPs, &current.IPConfig{Interface: current.Int(at), Address: *hostnet.IPNet(addr)})
+			res.IPs = append(res.IPs, &current.IPConfig{Interface: new(at), Address: *hostnet.IPNet(addr)})
 		}
 	}
 	return nil

@@ -58,7 +58,7 @@ func (e *Engine) Loopback(s Step) (*current.Result, error) {
 		Interfaces: []*current.Interface{{Name: "lo", Mac: "00:00:00:00:00:00", Sandbox: s.Call.Netns}},
 	}
 	for _, addr := range addrs {
-		res.IPs = append(res.IPs, &current.IPConfig{Interface: current.Int(0), Address: *hostnet.IPNet(addr)})
+		res.IPs = append(res.IPs, &current.IPConfig{Interface: new(0), Address: *hostnet.IPNet(addr)})
 	}
 	return res, err
 }

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
 	"time"
 
 	"nomad-bridge-cni/internal/cnierr"
@@ -94,12 +95,7 @@ func (e *Engine) warn(rec *ledger.Record, format string, args ...any) {
 	const most = 16
 	text := fmt.Sprintf(format, args...)
 	e.Log.Warn(text)
-	for _, known := range rec.Warnings {
-		if known == text {
-			return
-		}
-	}
-	if len(rec.Warnings) < most {
+	if len(rec.Warnings) < most && !slices.Contains(rec.Warnings, text) {
 		rec.Warnings = append(rec.Warnings, text)
 	}
 }

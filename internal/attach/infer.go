@@ -59,7 +59,7 @@ func (e *Engine) infer(p *plan, netns *hostnet.Netns, ours bool) (*ledger.Record
 		}
 		res.Interfaces = append(res.Interfaces, &current.Interface{Name: iface.Name, Sandbox: "unknown"})
 		for _, addr := range iface.Addrs {
-			res.IPs = append(res.IPs, &current.IPConfig{Interface: current.Int(i), Address: *hostnet.IPNet(addr)})
+			res.IPs = append(res.IPs, &current.IPConfig{Interface: new(i), Address: *hostnet.IPNet(addr)})
 		}
 	}
 	// A stock firewall plugin would remove the rules of whoever has an address of

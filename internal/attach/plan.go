@@ -138,10 +138,10 @@ func (p *plan) findDelegates() error {
 
 // serves reports whether we do an entry's work in place of its plugin.
 func (p *plan) serves(d *config.Delegate) bool {
-	switch {
-	case d == p.firewall:
+	switch d {
+	case p.firewall:
 		return !p.stockFirewall
-	case d == p.portmap:
+	case p.portmap:
 		return p.backend == firewall.NFTables && !p.opaquePorts()
 	}
 	return d.Type == config.TypeLoopback

@@ -59,7 +59,7 @@ func Install(dir, binary string) error {
 			return fmt.Errorf("%s exists and is not a link to %s; choose a directory of its own, such as %s", path, config.PluginName, DefaultDir)
 		}
 	}
-	if err := os.MkdirAll(dir, 0o755); err != nil {
+	if err := os.MkdirAll(dir, 0o755); err != nil { //nolint:gosec // as open as any plugin directory
 		return err
 	}
 	// The bridge step comes last: without it the others pass every call on, while

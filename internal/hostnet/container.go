@@ -49,8 +49,8 @@ func (n *Netns) LoopbackAddrs() ([]netip.Prefix, error) {
 func (n *Netns) IgnoreRouters() (restore func() error, err error) {
 	acceptRA := LinkSysctl6("default", "accept_ra")
 	var before string
-	err = n.do(func() (err error) {
-		if before, err = acceptRA.Get(); err != nil {
+	err = n.do(func() error {
+		if before, _ = acceptRA.Get(); before == "" {
 			return nil // no IPv6 at all
 		}
 		return acceptRA.Set("0")

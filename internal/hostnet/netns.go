@@ -75,7 +75,8 @@ func ensureNSID(fd int) (NSID, error) {
 			return id, err
 		}
 		// EEXIST: the number is taken, or someone else has just assigned one.
-		if err := setNSID(fd, uniqueFloor+rand.N(uniqueFloor-1)); err != nil && !errors.Is(err, unix.EEXIST) {
+		id = uniqueFloor + rand.N(uniqueFloor-1) //nolint:gosec // it must be unique, not secret
+		if err := setNSID(fd, id); err != nil && !errors.Is(err, unix.EEXIST) {
 			return here, fmt.Errorf("assign a namespace ID: %w", err)
 		}
 	}

@@ -134,7 +134,7 @@ var Unknown = Owner{ContainerID: "nomad-bridge-cni-unknown"}
 // Reserve leases addr to owner unless it has a known owner, and returns who
 // holds it then.
 func (d Dir) Reserve(ctx context.Context, addr netip.Addr, owner Owner) (holder Owner, err error) {
-	if err := os.MkdirAll(string(d), 0o755); err != nil {
+	if err := os.MkdirAll(string(d), 0o755); err != nil { //nolint:gosec // host-local's own mode
 		return holder, err
 	}
 	err = d.locked(ctx, func() error {

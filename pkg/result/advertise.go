@@ -54,7 +54,7 @@ func Advertise(r *current.Result, ifName string) *current.Result {
 		}
 		if at := indexOf(out, owner); at >= 0 {
 			ip = ip.Copy()
-			ip.Interface = current.Int(at)
+			ip.Interface = new(at)
 			out.IPs = append(out.IPs, ip)
 		}
 	}

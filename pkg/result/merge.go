@@ -68,7 +68,7 @@ func absorb(out, in *current.Result, fallback *current.Interface) {
 			owner = fallback
 		}
 		ip = ip.Copy()
-		ip.Interface = current.Int(place(owner))
+		ip.Interface = new(place(owner))
 		out.IPs = append(out.IPs, ip)
 	}
 	for _, route := range in.Routes {

@@ -3,6 +3,7 @@ package integration
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -130,8 +131,8 @@ func TestReboot(t *testing.T) {
 			c.Die()
 		}
 		reboot(h)
-		for i := len(networks) - 1; i >= 0; i-- {
-			c := networks[i].Add(h.Container(containers[i].ID, 8000+i))
+		for i, n := range slices.Backward(networks) {
+			c := n.Add(h.Container(containers[i].ID, 8000+i))
 			equal(h, "addresses", c.IP()+" "+c.IP6(), containers[i].IP()+" "+containers[i].IP6())
 			answers(h, 8000+i, c)
 			containers[i] = c
@@ -182,14 +183,14 @@ func TestFullPoolIsReclaimed(t *testing.T) {
 			return n.TryAdd(containers[i])
 		})
 		h.Refused(n.TryAdd(h.Container("one-too-many")), codeNoAddress, "running owner")
-		containers = append(containers, held)
-		distinct(h, containers)
+		distinct(h, append([]*lab.Container{held}, containers...))
 		answers(h, 8000, held)
 		n.Del(dead) // late, and its address has a new owner
-		for i, c := range containers[:4] {
+		for i, c := range containers {
 			answers(h, 9000+i, c)
 		}
 		n.Del(containers...)
+		n.Del(held)
 		h.Unchanged(clean)
 	})
 }

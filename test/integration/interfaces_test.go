@@ -11,13 +11,14 @@ import (
 
 // nomadPicks returns the address that Nomad advertises: the first on the
 // alphabetically first sandbox interface that has any.
-func nomadPicks(c *lab.Container) (ifName, address string) {
+func nomadPicks(c *lab.Container) (address string) {
+	ifName := ""
 	for _, ip := range c.Result.IPs {
 		if i := c.Result.Interfaces[*ip.Interface]; i.Sandbox != "" && (ifName == "" || i.Name < ifName) {
 			ifName, address = i.Name, ip.Address.IP.String()
 		}
 	}
-	return ifName, address
+	return address
 }
 
 func TestAdvertiseDecidesWhateverTheNames(t *testing.T) {
@@ -33,7 +34,7 @@ func TestAdvertiseDecidesWhateverTheNames(t *testing.T) {
 				`{"type": "macvlan", "ifName": "`+tc.second+`", `+strings.Replace(lanIPAM4, `{"dst": "0.0.0.0/0"}`, "", 1)+`}`, portmap))
 			clean := h.Baseline(n)
 			c := n.Add(h.Container(fmt.Sprint("c", i), 8080))
-			if _, address := nomadPicks(c); address != c.IP() || !strings.HasPrefix(address, tc.prefix) {
+			if address := nomadPicks(c); address != c.IP() || !strings.HasPrefix(address, tc.prefix) {
 				h.T.Errorf("%+v: Nomad picks %s, and other runtimes %s", tc, address, c.IP())
 			}
 			equal(h, "addresses in the result", len(c.Result.IPs), tc.addresses)
@@ -87,7 +88,7 @@ func TestVMIPv4PTPWithIPv6IPvlan(t *testing.T) {
 			`{"type": "ipvlan", "ifName": "net1", "ipam": {"type": "host-local", "routes": [{"dst": "::/0"}],
 				"subnet": "2001:db8:1::/64", "rangeStart": "2001:db8:1::100", "gateway": "2001:db8:1::fe"}}`, portmap))
 		c := n.Add(h.Container("web", 8080))
-		_, address := nomadPicks(c)
+		address := nomadPicks(c)
 		equal(h, "advertised", address, "2001:db8:1::101")
 		h.Reaches(address, lab.Port, "web")
 		answers(h, 8080, c)

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -116,11 +117,11 @@ func (m *model) run(operations int) {
 		n.Call("GC", nil).Set("cniVersion", `"1.1.0"`).Must() // for the lost DELs
 	}
 	m.h.Must(clean.Diff(m.h.Baseline(m.networks...)))
-	summary := ""
+	var summary strings.Builder
 	for _, what := range slices.Sorted(maps.Keys(m.counts)) {
-		summary += fmt.Sprintf(", %s %d", what, m.counts[what])
+		fmt.Fprintf(&summary, ", %s %d", what, m.counts[what])
 	}
-	m.h.T.Logf("%s: %d operations in %d rounds, %s%s", m.h.Firewall, done, m.round-1, time.Since(start).Round(time.Second), summary)
+	m.h.T.Logf("%s: %d operations in %d rounds, %s%s", m.h.Firewall, done, m.round-1, time.Since(start).Round(time.Second), summary.String())
 }
 
 // draw picks the operations of one round, each on a different slot.

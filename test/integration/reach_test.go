@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -142,7 +143,7 @@ func (k kind) test(h *lab.Host) {
 		for _, protocol := range []lab.Protocol{lab.UDP, lab.TCP} {
 			answer, err := p.client.Ask(protocol, p.host, p.port)
 			if got := map[bool]cell{true: kept, false: hidden}[answer.Client == answer.Source]; err != nil || answer.Server != "web" || got != p.want {
-				return fmt.Errorf("%s from %s to %s port %d: %+v (%v), want %q", protocol, p.client.Name, p.host, p.port, answer, err, p.want)
+				return errors.Join(fmt.Errorf("%s from %s to %s port %d: %+v, want %q", protocol, p.client.Name, p.host, p.port, answer, p.want), err)
 			}
 		}
 		return nil
@@ -161,19 +162,14 @@ func (k kind) test(h *lab.Host) {
 
 // The table in the manual is the one that the tests above check.
 func TestReachabilityIsDocumented(t *testing.T) {
-	table := "| Network | Address | " + strings.Join(clients, " | ") + " |\n|" + strings.Repeat("---|", 2+len(clients)) + "\n"
-	for _, k := range slices.Concat(kinds, ipvlanKinds) {
-		for _, r := range []struct {
-			title string
-			row
-		}{{k.name + " | container", k.direct}, {" | host port", k.mapped}} {
-			table += "| " + r.title
-			for _, c := range r.row {
-				table += " | " + string(c)
-			}
-			table += " |\n"
-		}
+	lines := []string{"| Network | Address | " + strings.Join(clients, " | ") + " |", "|" + strings.Repeat("---|", 2+len(clients))}
+	line := func(network, address string, r row) string {
+		return fmt.Sprintf("| %s | %s | %s | %s | %s | %s | %s | %s |", network, address, r[0], r[1], r[2], r[3], r[4], r[5])
 	}
+	for _, k := range slices.Concat(kinds, ipvlanKinds) {
+		lines = append(lines, line(k.name, "container", k.direct), line("", "host port", k.mapped))
+	}
+	table := strings.Join(lines, "\n")
 	page, err := os.ReadFile(filepath.Join(lab.Root(), "docs", "reachability.md"))
 	if err != nil || !strings.Contains(string(page), table) {
 		t.Errorf("docs/reachability.md (%v) lacks this table:\n%s", err, table)

@@ -182,10 +182,14 @@ func (h *Host) Eventually(condition func() error) {
 const (
 	Uplink = "uplink0"
 
-	HostV4, HostV6     = "192.0.2.10", "2001:db8:1::10"
-	LANV4, LANV6       = "192.0.2.50", "2001:db8:1::50"
-	RouterV4, RouterV6 = "192.0.2.254", "2001:db8:1::fe"
-	FarV4, FarV6       = "198.51.100.2", "2001:db8:2::2"
+	HostV4   = "192.0.2.10"
+	HostV6   = "2001:db8:1::10"
+	LANV4    = "192.0.2.50"
+	LANV6    = "2001:db8:1::50"
+	RouterV4 = "192.0.2.254"
+	RouterV6 = "2001:db8:1::fe"
+	FarV4    = "198.51.100.2"
+	FarV6    = "2001:db8:2::2"
 )
 
 // Connect gives the host a LAN, whose one other machine also routes to a far one.

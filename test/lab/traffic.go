@@ -164,7 +164,7 @@ func (n *Netns) Ask(protocol Protocol, host string, port int) (Answer, error) {
 func (n *Netns) Reach(host string, port int, server string) (err error) {
 	for _, protocol := range []Protocol{UDP, TCP} {
 		if answer, askErr := n.Ask(protocol, host, port); askErr != nil || answer.Server != server {
-			err = errors.Join(err, fmt.Errorf("%s from %s to %s port %d: answered by %q (%v), want %q", protocol, n.Name, host, port, answer.Server, askErr, server))
+			err = errors.Join(err, fmt.Errorf("%s from %s to %s port %d: answered by %q, want %q", protocol, n.Name, host, port, answer.Server, server), askErr)
 		}
 	}
 	return err

@@ -93,8 +93,8 @@ func isLocal(fib expr.Fib) []expr.Any {
 // matchConn returns alternatives, any one of which satisfies the condition.
 func matchConn(conn firewall.Conn) [][]expr.Any {
 	const statusDNAT = 1 << 5 // IPS_DST_NAT
-	state := func(bits uint32, want bool) []expr.Any {
-		return anyBit(&expr.Ct{Key: expr.CtKeySTATE, Register: 1}, bits, want)
+	state := func(bits uint32) []expr.Any {
+		return anyBit(&expr.Ct{Key: expr.CtKeySTATE, Register: 1}, bits, true)
 	}
 	mapped := func(want bool) []expr.Any {
 		return anyBit(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, statusDNAT, want)
@@ -105,15 +105,15 @@ func matchConn(conn firewall.Conn) [][]expr.Any {
 	case firewall.MappedInbound:
 		return [][]expr.Any{append(mapped(true), &expr.Ct{Key: expr.CtKeyDIRECTION, Register: 1}, compare([]byte{0}, false))}
 	case firewall.Solicited:
-		return [][]expr.Any{state(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED, true), mapped(true)}
+		return [][]expr.Any{state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED), mapped(true)}
 	case firewall.Unsolicited:
 		// A packet with no connection has no status, and fails any test of it.
 		return [][]expr.Any{
-			append(state(expr.CtStateBitNEW, true), mapped(false)...),
-			state(expr.CtStateBitINVALID|expr.CtStateBitUNTRACKED, true),
+			append(state(expr.CtStateBitNEW), mapped(false)...),
+			state(expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED),
 		}
 	case firewall.Invalid:
-		return [][]expr.Any{state(expr.CtStateBitINVALID, true)}
+		return [][]expr.Any{state(expr.CtStateBitINVALID)}
 	case firewall.AnyConn:
 	}
 	return [][]expr.Any{nil}
