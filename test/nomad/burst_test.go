@@ -3,11 +3,13 @@ package nomad
 import (
 	"os"
 	"testing"
+
+	"nomad-bridge-cni/test/lab"
 )
 
 // The first ADDs on a host create the bridge and the shared chains (nomad#6618).
 func TestTwentyAtOnce(t *testing.T) {
-	inBothModes(t, func(n *node, m mode) {
+	inBothModes(t, []lab.Firewall{lab.IPTablesNFT}, func(n *node, m mode) {
 		n.start()
 		n.burst("plain", m)
 

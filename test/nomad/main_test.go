@@ -29,23 +29,30 @@ func onHost(t *testing.T, body func(n *node)) {
 	}
 }
 
-// inBothModes runs body on a host of its own for each way to reach the plugin.
-func inBothModes(t *testing.T, body func(n *node, m mode)) {
+// inBothModes runs body on a host of its own for each way to reach the plugin,
+// on each of the firewalls.
+func inBothModes(t *testing.T, firewalls []lab.Firewall, body func(n *node, m mode)) {
 	t.Helper()
 	agent.Need(t)
 	t.Parallel()
-	t.Run("cni", func(t *testing.T) {
-		onHost(t, func(n *node) {
-			n.addNetwork(n.Shipped("bridge"))
-			body(n, apps)
+	for _, firewall := range firewalls {
+		t.Run("cni/"+string(firewall), func(t *testing.T) {
+			onHost(t, func(n *node) {
+				n.Firewall = firewall
+				n.addNetwork(n.Shipped("bridge"))
+				body(n, apps)
+			})
 		})
-	})
-	t.Run("drop-in", func(t *testing.T) {
-		onHost(t, func(n *node) {
-			n.config.CNIPath = n.installDropIn()
-			body(n, bridge)
+		t.Run("drop-in/"+string(firewall), func(t *testing.T) {
+			onHost(t, func(n *node) {
+				if n.Firewall = firewall; firewall == lab.NFTables {
+					n.Write(dropInSettings, `{"backend": "nftables"}`, 0o644)
+				}
+				n.config.CNIPath = n.installDropIn()
+				body(n, bridge)
+			})
 		})
-	})
+	}
 }
 
 func equal[T comparable](n *node, what string, got, want T) {

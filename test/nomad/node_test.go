@@ -17,7 +17,10 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-const dropInDir = "/run/lab/drop-in"
+const (
+	dropInDir      = "/run/lab/drop-in"
+	dropInSettings = "/etc/nomad-bridge-cni/drop-in.json"
+)
 
 // node is a host with a Nomad server and client.
 type node struct {

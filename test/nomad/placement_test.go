@@ -28,7 +28,7 @@ func TestTwoGroupsBehindTun(t *testing.T) {
 		peer.Sh("ip addr add " + peerIP + "/24 dev tun0; ip link set tun0 mtu 1300 up")
 
 		n.addNetwork(n.Network("apps", `"mtuFrom": "tun0"`))
-		n.Write("/etc/nomad-bridge-cni/drop-in.json", `{"mtuFrom": "tun0"}`, 0o644)
+		n.Write(dropInSettings, `{"mtuFrom": "tun0"}`, 0o644)
 		n.config.CNIPath, n.config.Interface = n.installDropIn(), "tun0"
 		n.start()
 		for i, m := range []mode{apps, bridge} {

@@ -15,11 +15,11 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-// flush is a firewall reload that knows nothing of containers. Policies stay.
-const flush = `for table in filter nat mangle; do iptables -t $table -F; iptables -t $table -X; done`
+// flush is a firewall reload that knows nothing of containers.
+const flush = "nft flush ruleset; iptables -P FORWARD DROP"
 
 func TestFlushRestartAndReboot(t *testing.T) {
-	inBothModes(t, func(n *node, m mode) {
+	inBothModes(t, []lab.Firewall{lab.IPTablesNFT, lab.NFTables}, func(n *node, m mode) {
 		n.start()
 		web := n.run(n.job("web", m))[0]
 		n.advertises(web, "eth0", n.answers(web, n.LAN, n.Far))
@@ -29,6 +29,7 @@ func TestFlushRestartAndReboot(t *testing.T) {
 		equal(n, "the service in the default address mode", n.service("system", system), lab.HostV4+":9100")
 		allocs := []*api.Allocation{web, system}
 		n.serves(allocs...)
+		equal(n, "ports are mapped by iptables", strings.Contains(n.Rules(), "CNI-DN-"), n.Firewall != lab.NFTables)
 
 		tasks := n.tasks(allocs...)
 		n.Sh(flush)
