@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"io"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -26,7 +25,7 @@ import (
 // is not for a network that we serve goes to the real plugin as it came.
 func RunAs(name string, p Process) int {
 	call, callErr := config.ParseCall(p.Getenv)
-	input, _ := io.ReadAll(io.LimitReader(p.Stdin, config.MaxInput+1)) // a short read fails to parse
+	input, _ := p.readInput(callErr == nil && call.Command != config.Version) // a short read fails to parse
 	entry, parseErr := config.ParseObject(input)
 	version := replyVersion(input)
 	spoken, _ := entry.Lookup("cniVersion")
@@ -85,7 +84,7 @@ func (p Process) passOn(name string, call config.Call, input []byte) int {
 	}
 	if err == nil {
 		cmd := exec.CommandContext(context.Background(), path)
-		cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = p.Env, io.MultiReader(bytes.NewReader(input), p.Stdin), p.Stdout, p.Stderr
+		cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = p.Env, bytes.NewReader(input), p.Stdout, p.Stderr
 		cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 		if err = cmd.Run(); cmd.ProcessState != nil && cmd.ProcessState.Exited() {
 			return cmd.ProcessState.ExitCode()

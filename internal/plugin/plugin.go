@@ -17,6 +17,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"syscall"
+	"time"
 
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
@@ -37,7 +38,7 @@ type Process struct {
 // Run serves one CNI call and returns the exit status.
 func Run(p Process) int {
 	call, err := config.ParseCall(p.Getenv)
-	input, readErr := io.ReadAll(io.LimitReader(p.Stdin, config.MaxInput+1))
+	input, readErr := p.readInput(err == nil && call.Command != config.Version)
 	var output []byte
 	switch {
 	case err != nil:
@@ -49,6 +50,32 @@ func Run(p Process) int {
 		output, err = p.serve(call, input)
 	}
 	return p.reply(call.Command, input, output, err)
+}
+
+// readInput reads the configuration. If that is not needed, it only lends the
+// reply its version, and someone at a terminal should not have to supply one.
+func (p Process) readInput(needed bool) ([]byte, error) {
+	type read struct {
+		data []byte
+		err  error
+	}
+	done, wait := make(chan read, 1), time.Second
+	if needed {
+		wait = config.DefaultOptions.Timeout
+	}
+	go func() {
+		data, err := io.ReadAll(io.LimitReader(p.Stdin, config.MaxInput+1))
+		done <- read{data, err}
+	}()
+	select {
+	case r := <-done:
+		return r.data, r.err
+	case <-time.After(wait):
+		if needed {
+			return nil, fmt.Errorf("it was not closed within %s", wait)
+		}
+		return nil, nil
+	}
 }
 
 // reply prints the outcome of a call and returns the exit status.

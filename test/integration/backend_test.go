@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"flag"
 	"os"
 	"regexp"
 	"strings"
@@ -8,6 +9,8 @@ import (
 
 	"nomad-bridge-cni/test/lab"
 )
+
+var update = flag.Bool("update", false, "rewrite the golden files")
 
 func goldenHost(h *lab.Host) (*lab.Network, *lab.Container) {
 	h.Connect()

@@ -131,7 +131,7 @@ func TestPTPWithStaticAddressAndDNS(t *testing.T) {
 }
 
 func TestVMVLANs(t *testing.T) {
-	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		h.NeedLink("vlan")
 		h.Connect()
 		h.LAN.Sh("ip link add link eth0 name tagged type vlan id 7; ip addr add 10.7.0.254/24 dev tagged; ip link set tagged up")
@@ -186,7 +186,7 @@ func TestChainWithoutAnAddressIsAnError(t *testing.T) {
 }
 
 func TestAfterALoopbackPlugin(t *testing.T) {
-	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		c := h.Conflist(`{"cniVersion": "1.0.0", "name": "apps", "plugins": [{"type": "loopback"}, {"type": "nomad-bridge-cni"}]}`).Add(h.Container("web"))
 		out, err := json.Marshal(c.Result)
 		h.Must(err)

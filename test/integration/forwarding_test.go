@@ -89,6 +89,10 @@ func TestHairpinWithBridgeNetfilterOnAndOff(t *testing.T) {
 		h.Sh("iptables -P FORWARD DROP; ip6tables -P FORWARD DROP")
 		hairpin(h, "0")
 		hairpin(h, "1")
+
+		// An entry that turns hairpin off is obeyed, at the documented cost.
+		c := h.Network("off", delegates(bridge("br0", "10.1.0.0/24", `"hairpinMode": false`), portmap)).Add(h.Container("off", 8080))
+		c.Misses(lab.HostV4, 8080)
 	})
 }
 

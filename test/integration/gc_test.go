@@ -42,7 +42,7 @@ func TestGC(t *testing.T) {
 }
 
 func TestGCReachesOtherIPAM(t *testing.T) {
-	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		// host-local under another name stands for an IPAM whose files we do not know.
 		h.Sh("cp " + lab.StockDir() + "/host-local " + h.Path[0] + "/other-ipam")
 		n := h.Network("apps", delegates(strings.Replace(bridge("br0", "10.1.0.0/24"), "host-local", "other-ipam", 1)))

@@ -10,7 +10,7 @@ import (
 )
 
 func TestBadInputChangesNothing(t *testing.T) {
-	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		n, c := h.Network("apps"), h.Container("web", 8080)
 		h.Write("/run/lab/file", "", 0o644)
 		h.Must(os.Symlink(lab.Binary(), h.Path[0]+"/alias"))
@@ -65,7 +65,7 @@ func TestBadInputChangesNothing(t *testing.T) {
 }
 
 func TestDelNeverTouchesTheHostsOwnInterface(t *testing.T) {
-	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		h.Sh("ip link add eth0 type veth peer name other0")
 		h.Network("apps").Call("DEL", h.Container("web")).Setenv("CNI_NETNS", "/proc/1/ns/net").Must()
 		h.Sh("ip link show eth0")
@@ -128,7 +128,7 @@ func TestAwkwardText(t *testing.T) {
 }
 
 func TestLogFile(t *testing.T) {
-	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		h.Network("apps", `"logFile": "/run/lab/cni.log", "logLevel": "info"`).Add(h.Container("web"))
 		contains(h, h.Sh("cat /run/lab/cni.log"), "msg=done command=ADD container=web")
 		h.Network("apps", `"logFile": "/run/nowhere/cni.log"`).Add(h.Container("unlogged"))

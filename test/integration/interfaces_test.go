@@ -142,7 +142,7 @@ func TestHostAccessAddress(t *testing.T) {
 }
 
 func TestMappingsThatCannotWorkNameTheCure(t *testing.T) {
-	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
 		macvlan := `{"type": "macvlan", ` + lanIPAM4 + `}`
 		for i, tc := range []struct{ keys, hostIP, cure string }{

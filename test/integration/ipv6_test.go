@@ -60,7 +60,7 @@ func TestSLAACAddressIsReadBack(t *testing.T) {
 }
 
 func TestWaitForSLAACIsBounded(t *testing.T) {
-	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
 		c := h.Network("plain", delegates(`{"type": "macvlan"}`)).Add(h.Container("plain"))
 		contains(h, recordOf(h, c), "heard no router")

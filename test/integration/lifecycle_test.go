@@ -158,6 +158,18 @@ func TestVersion(t *testing.T) {
 	if want := `{"cniVersion":"0.4.0","supportedVersions":["0.3.0","0.3.1","0.4.0","1.0.0","1.1.0"]}` + "\n"; err != nil || string(out) != want {
 		t.Errorf("VERSION: %s, %v", out, err)
 	}
+
+	// As at a terminal, where standard input never ends.
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer writer.Close()
+	cmd = exec.CommandContext(t.Context(), lab.Binary())
+	cmd.Env, cmd.Stdin = []string{"CNI_COMMAND=VERSION"}, reader
+	if out, err = cmd.Output(); err != nil || !strings.HasPrefix(string(out), `{"cniVersion":"1.1.0"`) {
+		t.Errorf("VERSION without input: %s, %v", out, err)
+	}
 }
 
 func TestStatus(t *testing.T) {

@@ -2,7 +2,6 @@ package integration
 
 import (
 	"errors"
-	"flag"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -12,8 +11,6 @@ import (
 
 	"nomad-bridge-cni/test/lab"
 )
-
-var update = flag.Bool("update", false, "rewrite the golden files")
 
 // cell is what a client gets. Its value is its text in docs/reachability.md.
 type cell string

@@ -1,8 +1,6 @@
 package integration
 
 import (
-	"fmt"
-	"syscall"
 	"testing"
 
 	"nomad-bridge-cni/test/lab"
@@ -74,7 +72,7 @@ func TestSIGTERMRollsBack(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		n := h.Network("apps", delegates(bridge("br0", "10.1.0.0/24"), portmap, `{"type": "tuning"}`))
 		clean := h.Baseline(n)
-		h.Shadow("tuning", `[ $CNI_COMMAND != ADD ] || { kill -`+fmt.Sprint(int(syscall.SIGTERM))+` $PPID; sleep 600; }; real`)
+		h.Shadow("tuning", `[ $CNI_COMMAND != ADD ] || { kill -TERM $PPID; sleep 600; }; real`)
 		c := h.Container("web", 8080)
 		h.Refused(n.TryAdd(c), codeRetry, "terminated")
 		h.Unchanged(clean)
