@@ -16,7 +16,7 @@ import (
 func unassign(netnsPath, ifName string, addrs []netip.Addr) error {
 	netns, err := ns.GetNS(netnsPath)
 	if err != nil {
-		return nil //nolint:nilerr // a DEL often comes without a namespace
+		return nil // a DEL often comes without a namespace
 	}
 	defer netns.Close()
 	return netns.Do(func(ns.NetNS) error {

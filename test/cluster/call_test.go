@@ -14,13 +14,11 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-// ranges4 and ranges46 are the LAN's addresses from .100 to .last.
+// ranges4 is the LAN's addresses from .100 to .last.
 func ranges4(last int) string { return `"ranges": [` + set4(last) + `]` }
 
-func ranges46(last int) string {
-	return fmt.Sprintf(`"ranges": [%s, [{"subnet": "2001:db8:1::/64", "rangeStart": "2001:db8:1::100", "rangeEnd": "2001:db8:1::%d", "gateway": %q}]]`,
-		set4(last), last, lab.RouterV6)
-}
+var dualStack = `"ranges": [` + set4(110) + `,
+	[{"subnet": "2001:db8:1::/64", "rangeStart": "2001:db8:1::100", "rangeEnd": "2001:db8:1::110", "gateway": "` + lab.RouterV6 + `"}]]`
 
 func set4(last int) string {
 	return fmt.Sprintf(`[{"subnet": "192.0.2.0/24", "rangeStart": "192.0.2.100", "rangeEnd": "192.0.2.%d", "gateway": %q}]`, last, lab.RouterV4)

@@ -43,9 +43,9 @@ func TestFaults(t *testing.T) { onPair(t, uncertainWrites, outage, wrongTokens) 
 
 func resultIsHostLocals(p pair) {
 	const settings = `"routes": [{"dst": "0.0.0.0/0"}, {"dst": "10.0.0.0/8", "gw": "192.0.2.9"}], "dataDir": "/run/elsewhere"`
-	n := p.stock("like.host-local", ranges46(110), settings)
+	n := p.stock("like.host-local", dualStack, settings)
 	for _, version := range []string{"0.2.0", "0.4.0", "1.1.0"} {
-		stock := n.Call("ADD", nil).Set("cniVersion", `"`+version+`"`).Set("ipam", "{"+ranges46(110)+","+settings+"}").
+		stock := n.Call("ADD", nil).Set("cniVersion", `"`+version+`"`).Set("ipam", "{"+dualStack+","+settings+"}").
 			Setenv("CNI_CONTAINERID", version).Setenv("CNI_IFNAME", "eth0").Setenv("CNI_NETNS", "/run/netns/none")
 		stock.Program = lab.StockDir() + "/host-local"
 		ours := p.must("ADD", call{on: p.a, network: n, id: version, keys: map[string]string{"cniVersion": `"` + version + `"`}})
@@ -92,7 +92,7 @@ func oneOwnerAcrossNodes(p pair) {
 }
 
 func fixedAddresses(p pair) {
-	n := p.stock("fixed", ranges46(110))
+	n := p.stock("fixed", dualStack)
 	first := call{on: p.a, network: n, id: "first", args: "IP=192.0.2.107,2001:db8:1::105/64;NOMAD_JOB_ID=a=b"}
 	equal(p.site, "IP=", p.add(first), "192.0.2.107,2001:db8:1::105")
 	second := call{on: p.b, network: n, id: "second", args: "IP=2001:db8:1::105"}
@@ -154,8 +154,8 @@ func gcKeepsToItsNode(p pair) {
 // neighbour's tables, so only the holder's own announcements can have changed them.
 func neighboursLearnAMove(p pair) {
 	for name, n := range map[string]*lab.Network{
-		"stock":   p.stock("moving-stock", ranges46(110)),
-		"wrapped": p.Network("moving-wrapped", `"delegates": [`+macvlan(ranges46(110))+`]`),
+		"stock":   p.stock("moving-stock", dualStack),
+		"wrapped": p.Network("moving-wrapped", `"delegates": [`+macvlan(dualStack)+`]`),
 	} {
 		p.Sh("ip neigh flush dev lan")
 		old, heir := p.container("old-"+name), p.container("heir-"+name)

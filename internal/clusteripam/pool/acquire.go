@@ -14,8 +14,8 @@ import (
 type acquisition struct {
 	Node
 	claim *Claim
-	// seen is the index of the block that updateBlock last read or wrote.
-	seen uint64
+	// seen describes the block that take last read or wrote.
+	seen fullNote
 	// polls counts the looks at a stopped holder's lease.
 	polls int
 }
@@ -105,10 +105,20 @@ func (a *acquisition) yields(ctx context.Context, lease Lease, what string, code
 	}
 }
 
-// takeOver is updateBlock for a change that calls yields.
+// take is updateBlock for a change that may leave the set no address in the block.
+func (a *acquisition) take(ctx context.Context, set Set, addr netip.Addr, change func(*block) error) (err error) {
+	a.seen, err = a.updateBlock(ctx, addr, func(b *block) error {
+		err := change(b)
+		b.Full = set.maskIn(addr)&b.free(addr) == 0
+		return err
+	})
+	return err
+}
+
+// takeOver is take for a change that calls yields.
 func (a *acquisition) takeOver(ctx context.Context, set Set, addr netip.Addr, change func(*block) error) error {
 	for {
-		if err := a.updateBlock(ctx, set, addr, change); !errors.Is(err, errHandover) {
+		if err := a.take(ctx, set, addr, change); !errors.Is(err, errHandover) {
 			return err
 		}
 		time.Sleep(handoverInterval)
@@ -186,7 +196,7 @@ var errBlockFull = errors.New("the block is full")
 // takeFrom takes a free address of one block. It first ends the unnamed leases of
 // stopped allocations, if it is given any.
 func (a *acquisition) takeFrom(ctx context.Context, set Set, base netip.Addr, stopped map[string]bool) (addr netip.Addr, err error) {
-	err = a.updateBlock(ctx, set, base, func(b *block) error {
+	err = a.take(ctx, set, base, func(b *block) error {
 		var free []netip.Addr
 		for _, addr = range set.within(base) {
 			lease, leased := b.Leases[addr]

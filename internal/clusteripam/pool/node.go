@@ -105,7 +105,7 @@ func (n Node) renew(ctx context.Context, claim *Claim, req Request) ([]netip.Add
 	}
 	for _, addr := range addrs {
 		var ours bool
-		_, err := update(ctx, n.Pool, n.blockPath(addr), func(b *block, _ uint64) error {
+		_, err := n.updateBlock(ctx, addr, func(b *block) error {
 			ours = b.Leases[addr].Holder.Claim == claim.Holder.Claim
 			return nil
 		})

@@ -53,6 +53,34 @@ func TestRequestsDoNotGrowUpToTheLastAddress(t *testing.T) {
 	}
 }
 
+// Neither writes that free nothing nor a change of the ranges may make a node search
+// the full blocks again.
+func TestFullBlocksStayKnown(t *testing.T) {
+	store, set := newMemory(), span("10.0.0.0/20", "10.0.0.1", "10.0.3.255")
+	n := newNode(store, newNotebook(), 1)
+	for i := range 1022 {
+		req := request(strconv.Itoa(i), set)
+		req.Name = Name{"default", strconv.Itoa(i)}
+		mustAcquire(t, n, req)
+	}
+	for i := range 100 {
+		req := request(strconv.Itoa(i), set)
+		req.Name = Name{"default", strconv.Itoa(i)}
+		mustAcquire(t, n, req)
+		if i%2 == 0 {
+			_ = n.Journal.Withdraw(req.Holder.Attachment)
+			_, _ = n.Settle(t.Context())
+		}
+	}
+	for i := range 20 {
+		store.requests = 0
+		mustAcquire(t, n, request("new"+strconv.Itoa(i), span("10.0.0.0/20", "10.0.0.1", "10.0.4.50")))
+		if store.requests > 5 {
+			t.Errorf("ADD %d took %d requests", i, store.requests)
+		}
+	}
+}
+
 func TestHugeRangeUsesFewVariables(t *testing.T) {
 	store, set := newMemory(), span("fd00::/64", "fd00::1", "fd00::ffff:ffff:ffff:ffff")
 	n := newNode(store, newNotebook(), 1)

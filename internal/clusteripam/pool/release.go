@@ -28,7 +28,7 @@ func (p *Pool) drop(ctx context.Context, lease Lease, addrs []netip.Addr) error 
 		}
 	}
 	for _, addr := range addrs {
-		_, err := update(ctx, p, p.blockPath(addr), func(b *block, _ uint64) error {
+		_, err := p.updateBlock(ctx, addr, func(b *block) error {
 			for addr, held := range b.Leases {
 				switch {
 				case held.Holder.Claim != lease.Holder.Claim:
@@ -88,7 +88,7 @@ func (p *Pool) Forget(ctx context.Context, entry Entry) error {
 	if err != nil {
 		return err
 	}
-	_, err = update(ctx, p, p.blockPath(entry.Addr), func(b *block, _ uint64) error {
+	_, err = p.updateBlock(ctx, entry.Addr, func(b *block) error {
 		if b.Leases[entry.Addr] == (Lease{Name: entry.Name}) {
 			delete(b.Leases, entry.Addr)
 		}

@@ -27,6 +27,9 @@ type block struct {
 	// Last is the address that was handed out last. The next comes after it, so that
 	// a freed address rests for as long as possible.
 	Last netip.Addr `json:"last,omitzero"`
+	// Full says that the last node to take an address here saw no other in its
+	// ranges, and that none has been freed since.
+	Full bool `json:"full,omitempty"`
 }
 
 // binding says which addresses a name stands for.
@@ -34,11 +37,6 @@ type binding struct {
 	Name  Name         `json:"name"`
 	Addrs []netip.Addr `json:"addresses,omitempty"`
 }
-
-// fullBlocks maps a block to an index at which a set had no free address in it.
-// Any change to the block outdates its entry, so a release need not come here, and
-// a lost update costs one read and never an address.
-type fullBlocks map[netip.Addr]uint64
 
 // dir returns the start of the pool's paths. Nomad allows 128 of [A-Za-z0-9_~/-].
 func (p *Pool) dir() string {
@@ -57,7 +55,7 @@ func (p *Pool) blockPath(addr netip.Addr) string {
 
 func (p *Pool) namePath(name Name) string { return p.dir() + "names/" + digest(name.String()) }
 
-func (p *Pool) fullPath(set Set) string { return p.dir() + "full/" + digest(fmt.Sprint([]Range(set))) }
+func (p *Pool) fullPath() string { return p.dir() + "full" }
 
 func digest(text string) string { return fmt.Sprintf("%.16x", sha256.Sum256([]byte(text))) }
 
