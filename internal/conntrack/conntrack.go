@@ -45,7 +45,7 @@ func Evict(scope Scope, stale func(Flow) bool) error {
 // dump walks the kernel's table once per family, which takes milliseconds even
 // when it is nearly empty.
 func (s Scope) dump() ([]Flow, error) {
-	if (s.Ports != nil && len(s.Ports) == 0) || sysctl("nf_conntrack_count") == "0" {
+	if (s.Ports != nil && len(s.Ports) == 0) || s.vacant() {
 		return nil, nil
 	}
 	var flows [2][]Flow
