@@ -19,7 +19,7 @@ const (
 	manyPorts   = 1000
 	burstSize   = 64
 	manyFlows   = 50000
-	slowPorts   = 100 // where contenders with a rule per port stop
+	slowPorts   = 100 // where the peers stop
 	usualPorts  = 2
 	usualFlows  = 200
 	fillTimeout = 90 * time.Second // what our iptables backend may spend beyond busyHost

@@ -85,7 +85,7 @@ func (r report) conditions() string {
 - Samples: up to %d a figure, and no new one after %g s. A sample of the connection rate lasts %d ms.
 - The conntrack table holds %d entries, unless the row says otherwise.
 - The stock chain and netavark stop at %d containers. So does our iptables backend if going on would take over %g s.
-- All but our nftables backend stop at %d ports.`,
+- The stock chain and netavark stop at %d ports.`,
 		r.machine.hardware, r.machine.kernel, r.machine.software, r.plan.samples, r.plan.budget.Seconds(), r.plan.window.Milliseconds(),
 		usualFlows, busyHost, fillTimeout.Seconds(), slowPorts)
 }

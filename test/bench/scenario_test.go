@@ -79,7 +79,7 @@ func (h *host) growContainers() {
 func (h *host) growPorts() {
 	h.call(add, h.container(1))
 	for _, ports := range h.plan.ports {
-		if ports <= slowPorts || h.contender == nftables {
+		if ports <= slowPorts || h.contender.ours() {
 			h.cycle(row{addPorts, ports}, row{delPorts, ports}, ports)
 		}
 	}
