@@ -68,7 +68,7 @@ test-packaging: dist stock ## Install the packages, and a fresh clone, in throwa
 	@packaging/check.sh
 
 soak: lab ## Run 10,000 random operations and look for leaks
-	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -run TestSoak -soak=10000
+	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -v -parallel 3 -run TestSoak -soak=10000
 
 bench: lab ## Compare with the stock chain, and with netavark if it can be had
 	NETAVARK="$$(scripts/netavark.sh)" LAB_STREAM=1 $(GOTEST) -timeout 90m ./test/bench -run TestBench -v -bench-run
