@@ -217,17 +217,9 @@ func (f *fleet) cutOffClientKeepsItsAddresses(db *api.Allocation) {
 		return nil
 	})
 
-	// The servers collect a lost allocation as they do a stopped one.
-	agent.Wait(f.Host, func() error {
-		f.Must(f.nomad.API.System().GarbageCollect())
-		if state := f.leases(operator, f.network)[addr].State; state != "forgotten" {
-			return errors.New("the name's holder is " + state)
-		}
-		return nil
-	})
+	// Nomad's own collector is left to TestReclaim. Forcing it here would remove the
+	// node too, and with ACLs on the servers would then refuse the returning client.
 	f.mustOperate(operator, f.network, "gc")
-	direct := f.Conflist(`{"cniVersion": "1.0.0", "name": "` + f.network.List.Name + `", "plugins": [` + macvlan(ranges4(249), `"address": ""`) + `]}`)
-	f.refused(call{on: operator, network: direct, id: "usurper", args: "IP_NAME=db"}, codeRetry, "forgotten and may still be using it")
 	leases := f.leases(operator, f.network)
 	for addr, netns := range f.inUse([]*agent.Agent{cut}) {
 		if leases[addr].Holder.Node != cut.Name {
