@@ -103,14 +103,15 @@ func (e *Engine) handOver(ctx context.Context, key ledger.Key) (running bool, er
 }
 
 // DropInPath returns the plugin directories through which drop-in attachments
-// were made.
+// were made, in the runtime's order.
 func (e *Engine) DropInPath() (dirs []string, err error) {
 	records, _, err := e.Store.All(ledger.Ready)
 	for _, rec := range records {
-		if rec.DropIn != nil {
-			dirs = append(dirs, rec.Path...)
+		for _, dir := range rec.Path {
+			if rec.DropIn != nil && !slices.Contains(dirs, dir) {
+				dirs = append(dirs, dir)
+			}
 		}
 	}
-	slices.Sort(dirs)
-	return slices.Compact(dirs), err
+	return dirs, err
 }

@@ -14,12 +14,14 @@ import (
 
 // checkDropIn finds out whether Nomad's bridge mode reaches this binary.
 func (x *exam) checkDropIn() {
-	path := x.PluginDirs
-	if setting := x.nomadSetting("cni_path"); setting != "" {
-		path = filepath.SplitList(setting)
-	}
 	used, err := x.engine.DropInPath()
 	x.failed("read the records", err)
+	path, source := x.PluginDirs, "CNI_PATH, and no cni_path is set in "+x.NomadConfig+" (see --nomad-config)"
+	if setting := x.nomadSetting("cni_path"); setting != "" {
+		path, source = filepath.SplitList(setting), "cni_path"
+	} else if len(used) > 0 {
+		path = used // what the runtime really passed
+	}
 	candidates := slices.Concat(path, []string{dropin.DefaultDir}, used)
 	installed := slices.IndexFunc(candidates, func(dir string) bool {
 		return slices.ContainsFunc(config.DropInSteps, func(name string) bool { return dropin.Linked(filepath.Join(dir, name)) })
@@ -46,7 +48,7 @@ func (x *exam) checkDropIn() {
 	case first < 0 || path[first] != dir:
 		stock := slices.DeleteFunc(slices.Clone(path), func(d string) bool { return d == dir })
 		fault(Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart the agent", strings.Join(append([]string{dir}, stock...), ":")),
-			"the drop-in in %s is not in effect, because it is not first in cni_path", dir)
+			"the drop-in in %s is not in effect, because it is not first in %s", dir, source)
 	case realErr != nil:
 		fault(Error, "add the stock plugins' directory to cni_path, after "+dir, "the drop-in has no stock plugins to call")
 	default:

@@ -240,6 +240,7 @@ func TestDoctorSeesTheDropIn(t *testing.T) {
 		right := dropInDir + ":" + lab.StockDir()
 		contains(h, doctor(right), "is in effect", "No problems")
 		contains(h, doctor(lab.StockDir()+":"+dropInDir), "not in effect", `cni_path = "`+right+`"`)
+		contains(h, doctor(""), "is in effect") // as the running container shows
 		contains(h, doctor(dropInDir), "no stock plugins")
 		dropInSettings(h, `"backnd": "nftables"`)
 		contains(h, doctor(right), "drop-in.json", `did you mean "backend"`)
