@@ -2,6 +2,7 @@ package attach
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"net/netip"
 	"strings"
@@ -24,6 +25,8 @@ type addition struct {
 	*Engine
 	*plan
 	netns *hostnet.Netns
+	// delegates may have the first of them loaded already.
+	delegates *chain.Runner
 	// prev is the result of plugins that ran before ours, or nil.
 	prev *current.Result
 	// prefer holds addresses that the attachment had in an earlier life.
@@ -37,16 +40,25 @@ type addition struct {
 // Add attaches a container and returns the result to print. If it fails, nothing
 // is left. If it is repeated, it returns the same result.
 func (e *Engine) Add(ctx context.Context, cfg *config.Network, call config.Call) (*current.Result, error) {
-	return e.add(ctx, e.plan(ctx, cfg, call), nil)
+	return e.add(ctx, cfg, call, nil)
 }
 
-func (e *Engine) add(ctx context.Context, p *plan, dropIn []config.Object) (*current.Result, error) {
+// add serves only the bridge entry if dropIn is set.
+func (e *Engine) add(ctx context.Context, cfg *config.Network, call config.Call, dropIn []config.Object) (*current.Result, error) {
+	delegates := e.runner(&ledger.Record{ContainerID: call.ContainerID, Path: call.Path, CNIVersion: cfg.CNIVersion, Tag: rand.Text()}, call.Netns)
+	if step, ok := firstStep(cfg, call); ok && !e.Store.Has(ledger.Ready, ledger.KeyOf(call.ContainerID, call.IfName)) {
+		defer delegates.Prestart(step)()
+	}
+	p := e.plan(ctx, cfg, call)
+	if dropIn != nil {
+		p.only = config.TypeBridge
+	}
 	netns, err := openNetns(p.call)
 	if err != nil {
 		return nil, err
 	}
 	defer netns.Close()
-	a := &addition{Engine: e, plan: p, netns: netns, dropIn: dropIn}
+	a := &addition{Engine: e, plan: p, netns: netns, dropIn: dropIn, delegates: delegates}
 	if dropIn == nil { // stock bridge starts afresh, and later steps count on that
 		if a.prev, err = prevResult(p.cfg); err != nil {
 			return nil, err
@@ -132,7 +144,7 @@ func (a *addition) build(ctx context.Context) (rec *ledger.Record, err error) {
 // attempt is one transaction: intent, delegates, commit; or else rollback.
 func (a *addition) attempt(ctx context.Context) (rec *ledger.Record, err error) {
 	rec = a.record(a.netns.Sandbox, a.prefer)
-	rec.DropIn = a.dropIn
+	rec.DropIn, rec.Tag = a.dropIn, a.delegates.Tag
 	if rec.Before, err = a.netns.Indexes(); err != nil {
 		return nil, err
 	}
@@ -153,6 +165,7 @@ func (a *addition) attempt(ctx context.Context) (rec *ledger.Record, err error) 
 	}
 
 	a.reached("prepared")
+	go rehearse()
 	res, err := a.run(ctx, rec)
 	a.reached("delegated")
 	if err == nil {
@@ -166,6 +179,15 @@ func (a *addition) attempt(ctx context.Context) (rec *ledger.Record, err error) 
 	return rec, nil
 }
 
+// rehearse has encoding/json build its tables for results while the delegates
+// run, instead of afterwards.
+func rehearse() {
+	res, err := result.Decode([]byte(`{"interfaces":[{}],"ips":[{"address":"0.0.0.0/0"}],"routes":[{"dst":"0.0.0.0/0"}]}`))
+	if err == nil {
+		config.Marshal(res)
+	}
+}
+
 // run calls the delegates. If it fails, rec.Steps is what remains to be undone.
 func (a *addition) run(ctx context.Context, rec *ledger.Record) (*current.Result, error) {
 	steps := rec.Steps
@@ -177,8 +199,7 @@ func (a *addition) run(ctx context.Context, rec *ledger.Record) (*current.Result
 		return nil, err
 	}
 	restore := func() error { return nil }
-	runner := a.runner(rec, a.call.Netns)
-	runner.BeforeAdd = func(step chain.Step) (err error) {
+	a.delegates.BeforeAdd = func(step chain.Step) (err error) {
 		if err := restore(); err != nil {
 			return err
 		}
@@ -187,7 +208,7 @@ func (a *addition) run(ctx context.Context, rec *ledger.Record) (*current.Result
 		}
 		return err
 	}
-	res, err := runner.Add(ctx, steps, a.prev)
+	res, err := a.delegates.Add(ctx, steps, a.prev)
 	if failure, ok := errors.AsType[*chain.Error](err); ok {
 		rec.Steps = failure.Left
 	} else {

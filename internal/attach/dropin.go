@@ -89,9 +89,7 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 	case s.SettingsErr != nil:
 		return nil, s.SettingsErr
 	}
-	p := e.plan(ctx, cfg, s.Call)
-	p.only = config.TypeBridge
-	return e.add(ctx, p, entries)
+	return e.add(ctx, cfg, s.Call, entries)
 }
 
 // Amend serves the firewall and portmap steps. A failed ADD undoes the whole

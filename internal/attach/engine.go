@@ -36,6 +36,8 @@ type Engine struct {
 	Stderr io.Writer
 
 	nft nftables.Conn
+	// soundLinks are the links that this call has found in order.
+	soundLinks map[string]int
 }
 
 // started is as near to the start of the process as a package can get.

@@ -35,8 +35,14 @@ func (e *Engine) survey() *host {
 	}
 	h.seen = e.stamp()
 	h.rulesHold = h.seen.valid && h.seen.String() == h.digest.Stamp
-	drift, err := hostnet.Sync(h.digest.Host, true)
-	h.linksHold = err == nil && len(drift) == 0 && maps.Equal(h.digest.Links, linkIndexes(h.digest.Host))
+	h.linksHold = maps.Equal(h.digest.Links, linkIndexes(h.digest.Host))
+	// One look at the links' settings serves a whole call, unless they were made anew.
+	if h.linksHold && (e.soundLinks == nil || !maps.Equal(e.soundLinks, h.digest.Links)) {
+		drift, err := hostnet.Sync(h.digest.Host, true)
+		if h.linksHold = err == nil && len(drift) == 0; h.linksHold {
+			e.soundLinks = h.digest.Links
+		}
+	}
 	return h
 }
 

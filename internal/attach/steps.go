@@ -42,6 +42,18 @@ func (p *plan) steps(prefer []netip.Addr) []chain.Step {
 	return steps
 }
 
+// firstStep foresees the first call of an ADD, less its configuration, for the
+// usual list: one that starts with a stock interface plugin and host-local.
+func firstStep(cfg *config.Network, call config.Call) (step chain.Step, ok bool) {
+	for _, d := range cfg.Delegates {
+		if d.Type != config.TypeLoopback {
+			step = chain.Step{Type: d.Type, IfName: cmp.Or(d.IfName, call.IfName), Args: call.Args.For(true, "IP")}
+			return step, d.Link != nil && d.Stock() && d.Link.IPAM.LeaseDir != ""
+		}
+	}
+	return step, false
+}
+
 // entry returns a delegate's configuration as a runtime would pass it, and apart
 // from it the capabilities that the delegate declares.
 func (p *plan) entry(d *config.Delegate) (entry, runtime config.Object) {

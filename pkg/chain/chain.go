@@ -52,6 +52,8 @@ type Runner struct {
 	Tag string
 	// BeforeAdd, if set, runs before each step's ADD. An error fails the step.
 	BeforeAdd func(Step) error
+
+	early *early
 }
 
 // Error is a failed ADD or DEL.

@@ -54,7 +54,7 @@ func Find(name string, dirs []string) (string, error) {
 }
 
 // execute runs one plugin to its end and returns its standard output.
-func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin []byte) ([]byte, error) {
+func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin io.Reader) ([]byte, error) {
 	path, err := Find(step.Type, r.Path)
 	if err != nil {
 		return nil, err
@@ -69,7 +69,7 @@ func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin []byte) (
 		time.Sleep(time.Duration(attempt) * 50 * time.Millisecond)
 		cmd := exec.CommandContext(ctx, path)
 		cmd.Env = r.environment(v, step)
-		cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(stdin), stdout, stderr
+		cmd.Stdin, cmd.Stdout, cmd.Stderr = stdin, stdout, stderr
 		if r.Stderr != nil {
 			cmd.Stderr = io.MultiWriter(stderr, r.Stderr)
 		}
@@ -82,6 +82,9 @@ func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin []byte) (
 	}
 	if err == nil || errors.Is(err, exec.ErrWaitDelay) {
 		return stdout.data, nil
+	}
+	if errors.Is(context.Cause(ctx), errUnused) {
+		return nil, errUnused
 	}
 	if ctx.Err() != nil {
 		return nil, errors.Join(fmt.Errorf("ended before it finished: %w", context.Cause(ctx)), Reap(r.Tag))

@@ -1,6 +1,7 @@
 package chain
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -97,7 +98,12 @@ func (r *Runner) call(ctx context.Context, v verb, step Step, prev *current.Resu
 	if err != nil {
 		return nil, stepError(v, step, err)
 	}
-	out, err := r.execute(ctx, v, step, stdin)
+	var out []byte
+	if e := r.claim(v, step); e != nil {
+		out, err = e.finish(ctx, stdin)
+	} else {
+		out, err = r.execute(ctx, v, step, bytes.NewReader(stdin))
+	}
 	if err != nil {
 		return nil, stepError(v, step, err)
 	}
