@@ -29,7 +29,8 @@ type addition struct {
 	delegates *chain.Runner
 	// prev is the result of plugins that ran before ours, or nil.
 	prev *current.Result
-	// prefer holds addresses that the attachment had in an earlier life.
+	// prefer holds addresses to ask for, though others will do: first those that
+	// the attachment had in an earlier life.
 	prefer []netip.Addr
 	// watch collects the UDP flows to the attachment's ports from the start.
 	watch *conntrack.Watch
@@ -127,7 +128,7 @@ func (a *addition) build(ctx context.Context) (rec *ledger.Record, err error) {
 		}
 		switch {
 		case len(a.prefer) > 0 && strings.Contains(err.Error(), "requested"):
-			a.prefer = nil // someone else has taken the old address
+			a.prefer = nil // someone else has taken one
 		case errors.Is(err, errDuplicate) && len(a.request.Addrs) == 0 && attempt < 2:
 		case strings.Contains(err.Error(), "no IP addresses available"):
 			// With nothing to reclaim, another call may just have done so.

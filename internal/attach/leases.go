@@ -61,8 +61,33 @@ func (a *addition) claimAddresses(ctx context.Context) error {
 				return err
 			}
 		}
+		a.prefer = append(a.prefer, a.foresee(l, holders)...)
 	}
 	return nil
+}
+
+// foresee returns the addresses that host-local is about to choose. Asked for by
+// name, they spare it reading every lease in search of one of this container's,
+// which releaseOwnLeases has just ruled out. If one is taken meanwhile, the ADD
+// starts over without them, so this is not done beside another call.
+func (a *addition) foresee(l *link, holders map[netip.Addr]ledger.Key) (addrs []netip.Addr) {
+	const worthwhile = 16
+	ranges := l.IPAM.Ranges
+	// With one range for each family, a range's position is that of its set.
+	simple := len(ranges) == 1 || (len(ranges) == 2 && ranges[0].First.Is4() != ranges[1].First.Is4())
+	if len(holders) < worthwhile || l.leaseDir() == "" || !simple || !l.Stock() || l.Entry.Has("args") || l.Entry.Has("runtimeConfig") {
+		return nil
+	}
+	if pending, err := a.Store.Keys(ledger.Pending); len(pending) > 0 || err != nil {
+		return nil
+	}
+	for set, r := range ranges {
+		addr := l.leaseDir().LastReserved(set).Next()
+		if _, leased := l.leaseDir().Read(addr); r.Contains(addr) && addr != r.Gateway && holders[addr] == "" && !leased {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs
 }
 
 // releaseOwnLeases frees leases from before a reboot, which would make host-local

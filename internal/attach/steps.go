@@ -117,7 +117,7 @@ func (p *plan) adjustLink(l *link, step *chain.Step, entry, runtime config.Objec
 }
 
 // addrsFor returns the addresses to ask l's IPAM for: those requested, and in
-// other families those that the attachment had before.
+// other families the first that is preferred.
 func (p *plan) addrsFor(l *link, prefer []netip.Addr) []netip.Addr {
 	addrs := slices.DeleteFunc(slices.Clone(p.request.Addrs), func(a netip.Addr) bool { return !l.IPAM.Covers(a) })
 	for _, addr := range prefer {

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"nomad-bridge-cni/pkg/lock"
@@ -93,6 +94,13 @@ func (d Dir) Of(owner Owner) ([]Lease, error) {
 		}
 	}
 	return held, err
+}
+
+// LastReserved returns where host-local's round robin stands in a range set.
+func (d Dir) LastReserved(rangeSet int) netip.Addr {
+	text, _ := os.ReadFile(filepath.Join(string(d), "last_reserved_ip."+strconv.Itoa(rangeSet)))
+	addr, _ := netip.ParseAddr(string(text))
+	return addr
 }
 
 // Rival returns another network's directory that leases addr, or "". It looks

@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"slices"
@@ -268,5 +269,24 @@ func TestFullRun(t *testing.T) {
 			h.Sh("rm " + lab.StateDir + "/fill*")
 			h.Unchanged(clean)
 		}
+	})
+}
+
+// On a busy host the plugin names the next address itself, to save host-local time.
+func TestAddressesStayRoundRobin(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		n := h.Network("apps", `"subnets": ["10.1.0.0/27", "fd00:1::/64"]`)
+		var first *lab.Container
+		for i := range 20 {
+			first = cmp.Or(first, n.Add(h.Container(fmt.Sprint("c", i))))
+		}
+		n.Del(first)
+		c := n.Add(h.Container("next"))
+		equal(h, "addresses", c.IP()+" "+c.IP6(), "10.1.0.22 fd00:1::16")
+		contains(h, recordOf(h, c), `"ips":["10.1.0.22","fd00:1::16"]`)
+
+		// Somebody else takes that address at the last moment.
+		h.Shadow("bridge", `printf other >`+leases+`apps/10.1.0.23; real`)
+		equal(h, "address", n.Add(h.Container("outrun", 8080)).IP(), "10.1.0.24")
 	})
 }
