@@ -100,26 +100,26 @@ func (h *host) refusePorts(ctx context.Context, rec *ledger.Record) error {
 // containers. It returns the idle networks that stand in its way.
 func (w *world) checkPools(n ledger.Network, self ledger.Key) (idle []ledger.Network, err error) {
 	for _, rec := range slices.Concat(w.live, w.pending) {
-		if err := clash(n, rec.Network); err != nil && rec.Key() != self {
-			return nil, err
+		if err := Clash(n, rec.Network); err != nil && rec.Key() != self {
+			return nil, cnierr.Config.Errorf("network %s has running containers: %w", rec.Network.Name, err)
 		}
 	}
 	for _, other := range w.networks {
-		if other.Name != n.Name && clash(n, other) != nil {
+		if other.Name != n.Name && Clash(n, other) != nil {
 			idle = append(idle, other)
 		}
 	}
 	return idle, nil
 }
 
-func clash(n, other ledger.Network) error {
+// Clash returns why two networks cannot both have containers, or nil.
+func Clash(n, other ledger.Network) error {
 	for _, a := range n.Pools {
 		for _, b := range other.Pools {
 			for _, ra := range a.Ranges {
 				for _, rb := range b.Ranges {
 					if why := rangeClash(a, b, ra, rb); why != "" {
-						return cnierr.Config.Errorf("subnet %s of network %s and subnet %s of network %s, which has running containers, %s",
-							ra.Subnet, n.Name, rb.Subnet, other.Name, why)
+						return fmt.Errorf("subnet %s of network %s and subnet %s of network %s %s", ra.Subnet, n.Name, rb.Subnet, other.Name, why)
 					}
 				}
 			}

@@ -2,7 +2,6 @@ package attach
 
 import (
 	"context"
-	"fmt"
 	"slices"
 
 	"nomad-bridge-cni/internal/config"
@@ -36,22 +35,6 @@ func (e *Engine) Plan(ctx context.Context, cfg *config.Network) Blueprint {
 	slices.Sort(b.Programs)
 	b.Programs = slices.Compact(b.Programs)
 	return b
-}
-
-// Clash returns why two networks cannot both have containers, or nil.
-func Clash(n, other ledger.Network) error {
-	for _, a := range n.Pools {
-		for _, b := range other.Pools {
-			for _, ra := range a.Ranges {
-				for _, rb := range b.Ranges {
-					if why := rangeClash(a, b, ra, rb); why != "" {
-						return fmt.Errorf("subnet %s of network %s and subnet %s of network %s %s", ra.Subnet, n.Name, rb.Subnet, other.Name, why)
-					}
-				}
-			}
-		}
-	}
-	return nil
 }
 
 // Modules returns the kernel modules without which a network cannot work.

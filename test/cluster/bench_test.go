@@ -16,16 +16,21 @@ var benchRun = flag.Bool("bench-run", false, "run TestBench")
 
 // TestBench measures whole runs of the plugin against one server, through a relay
 // that counts. Container IDs look like allocations', so each ADD looks one up.
+// Without -bench-run it only proves, at a tiny scale, that the harness works.
 func TestBench(t *testing.T) {
-	if !*benchRun {
-		t.Skip("`make bench-ipam` runs this")
-	}
 	if !agent.Isolate(t) {
 		return
 	}
 	s := newSite(t)
 	r := s.relay(s.server(agent.Config{}))
-	b := &bench{site: s, relay: r, rand: rand.New(rand.NewPCG(1, 2))}
+	b := &bench{site: s, relay: r, rand: rand.New(rand.NewPCG(1, 2)), rounds: 200}
+	if !*benchRun {
+		b.rounds = 2
+		b.fill(`{"subnet": "10.0.0.0/27"}`, 4)
+		b.churn(`{"subnet": "10.0.0.0/27"}`, 2)
+		b.measure("/27", `{"subnet": "10.0.0.0/27"}`, 4)
+		return
+	}
 	fmt.Println("| Pool | Leases | Requests per ADD: mean, most | KiB per ADD | ADD: median, 95th percentile | Requests per DEL |")
 	fmt.Println("|---|---|---|---|---|---|")
 	b.measure("/19, 8,189 addresses", `{"subnet": "10.0.0.0/19"}`, 100)
@@ -46,6 +51,7 @@ type bench struct {
 	network string
 	held    []int
 	next    int
+	rounds  int
 }
 
 // calls returns the call for each container. They are spread over 100 journals, as
@@ -92,7 +98,7 @@ func (b *bench) churn(span string, count int) {
 
 // measure adds and deletes one container at a time, so the pool stays as it is.
 func (b *bench) measure(pool, span string, leases int) {
-	const rounds = 200
+	rounds := b.rounds
 	b.fill(span, leases)
 	callOf := b.calls(span)
 	var times []time.Duration
@@ -111,8 +117,8 @@ func (b *bench) measure(pool, span string, leases int) {
 		dels += b.relay.requests.Load()
 	}
 	slices.Sort(times)
-	fmt.Printf("| %s | %d | %.1f, %d | %.0f | %d ms, %d ms | %.1f |\n", pool, leases, float64(adds)/rounds, most, float64(bytes)/rounds/1024,
-		times[rounds/2].Milliseconds(), times[rounds*95/100].Milliseconds(), float64(dels)/rounds)
+	fmt.Printf("| %s | %d | %.1f, %d | %.0f | %d ms, %d ms | %.1f |\n", pool, leases, float64(adds)/float64(rounds), most, float64(bytes)/float64(rounds)/1024,
+		times[rounds/2].Milliseconds(), times[rounds*95/100].Milliseconds(), float64(dels)/float64(rounds))
 }
 
 // outage times what Nomad does when the servers are silent: three ADDs and a DEL.
