@@ -196,7 +196,7 @@ func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns b
 	}
 	switch {
 	case l != nil && l.Gateway:
-		s.Link, s.Routed = l.GatewayLink(), true
+		s.Link, s.Routed, s.Unmarked = l.GatewayLink(), true, p.unmarked()
 		s.Outbound, s.Ingress, s.Indirect = !p.stockFirewall, ingress, !returns
 	case l != nil && l.hostLink != nil:
 		s.Link, s.Indirect = l.hostLink.Name, true

@@ -279,15 +279,17 @@ func (p *plan) setPorts(rec *ledger.Record) {
 	rec.Ports = ledger.Ports{Mappings: p.request.Mappings, SNAT: p.snat(), Backend: p.backend, Opaque: p.opaquePorts()}
 	if rec.Ports.Opaque {
 		rec.Ports.Backend = cmp.Or(p.portmap.Portmap.Backend, firewall.IPTables)
-	} else if p.hostLinkMasquerades() {
+	} else if p.unmarked() {
 		rec.Ports.SNAT = portmap.SNATNone
 	}
 }
 
-// hostLinkMasquerades reports whether the network's own rules decide the source
-// address for every link that ports may lead to.
-func (p *plan) hostLinkMasquerades() bool {
-	return len(p.links) > 0 && !slices.ContainsFunc(p.links, func(l *link) bool { return l.hostLink == nil })
+// unmarked reports whether the network's own rules decide the source address of
+// mapped connections, in place of stock portmap's packet mark. Host-side links need
+// more than the mark gives. Behind a VLAN's gateway, a marked packet would pass
+// br_netfilter and be masqueraded a second time.
+func (p *plan) unmarked() bool {
+	return len(p.links) > 0 && !slices.ContainsFunc(p.links, func(l *link) bool { return l.hostLink == nil && (!l.Gateway || l.VLAN == 0) })
 }
 
 func (p *plan) key() ledger.Key { return ledger.KeyOf(p.call.ContainerID, p.call.IfName) }

@@ -152,8 +152,8 @@ func (p *plan) adjustPortmap(step *chain.Step, entry, runtime config.Object) {
 		entry.Delete("markMasqBit")
 		config.Set(entry, "externalSetMarkChain", portmap.SetMarkChain)
 		config.Set(entry, "backend", firewall.IPTables)
-		if p.hostLinkMasquerades() {
-			config.Set(entry, "snat", false) // or it sets route_localnet on the LAN's link
+		if p.unmarked() {
+			config.Set(entry, "snat", false) // which also keeps route_localnet off the LAN's link
 		}
 	}
 	if p.portmap.Portmap.Backend != firewall.NFTables {

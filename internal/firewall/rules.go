@@ -226,7 +226,7 @@ func (s Segment) natRules() []Rule {
 		mapped("hairpin", func(r *Rule) { r.Src = is(s.Subnet) })
 	case s.Indirect:
 		mapped("replies would bypass the host", func(*Rule) {})
-	case s.Backend == IPTables:
+	case s.Backend == IPTables && !s.Unmarked:
 		// Each container's own chain marks what CNI-HOSTPORT-MASQ masquerades.
 	case s.SNAT == portmap.SNATAll:
 		mapped("masqAll", func(*Rule) {})

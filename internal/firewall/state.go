@@ -91,6 +91,8 @@ type Segment struct {
 	Ingress   Ingress        `json:"ingress,omitempty"`
 	AllowFrom []netip.Prefix `json:"allowFrom,omitempty"`
 	SNAT      portmap.SNAT   `json:"snat"`
+	// Unmarked means that no container's own iptables chain serves SNAT.
+	Unmarked bool `json:"unmarked,omitempty"`
 	// Indirect means that replies would bypass the host, so clients of mapped
 	// ports are masqueraded, except those that arrive on the link KeepSourceOn.
 	Indirect     bool   `json:"indirect,omitempty"`

@@ -96,8 +96,11 @@ func TestHairpinWithBridgeNetfilterOnAndOff(t *testing.T) {
 	})
 }
 
-func TestVMHairpinWithoutBridgeNetfilter(t *testing.T) {
+func TestVMAloneHairpinWithoutBridgeNetfilter(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
+		if os.Getenv("LAB_VM") != "" {
+			h.Sh("modprobe -r br_netfilter")
+		}
 		if _, err := os.Stat("/proc/sys/net/bridge"); err == nil {
 			h.Need("a way to run without br_netfilter", errors.New("it is loaded"))
 		}
