@@ -129,6 +129,9 @@ var introduced = map[config.Command]string{config.Check: "0.4.0", config.GC: "1.
 
 // withEngine runs f under the call's deadline, signals and log.
 func (p Process) withEngine(call config.Call, options config.Options, f func(context.Context, *attach.Engine) ([]byte, error)) (output []byte, err error) {
+	// A soft limit: comparing a thousand containers' rules then costs more garbage
+	// collection instead of more memory. Ordinary calls never come near it.
+	debug.SetMemoryLimit(18 << 20)
 	log, closeLog := p.openLog(options)
 	defer closeLog()
 	log = log.With("command", call.Command, "container", call.ContainerID)
