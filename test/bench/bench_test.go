@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"testing"
 
 	"nomad-bridge-cni/test/lab"
@@ -59,26 +58,28 @@ func TestBench(t *testing.T) {
 	fmt.Printf("Wrote docs/%s and docs/%s.\n", pageFile, chartFile)
 }
 
-// measureAll gives each scenario of each contender a new host. Contenders take
-// turns within a scenario, so that figures to be compared are close in time.
+// measureAll has the contenders take turns, so that figures to be compared are
+// close in time and a machine whose speed drifts treats them alike.
 func measureAll(t *testing.T, p plan, dir string) {
 	t.Helper()
 	for _, s := range p.scenarios {
-		for _, c := range p.contenders {
-			name := string(s) + "-" + string(c)
-			// The outer subtest waits for the parallel one inside it.
-			t.Run(name, func(t *testing.T) {
-				t.Run("host", func(t *testing.T) {
-					if !lab.Isolate(t) {
-						return
-					}
-					h := newHost(t, p, c)
-					s.run(h)
-					data, err := json.Marshal(h.figures)
-					h.Must(err)
-					h.Write(filepath.Join(dir, name+".json"), string(data), 0o600)
+		for round := range p.roundsOf(s) {
+			for _, c := range p.contenders {
+				name := fmt.Sprintf("%s-%d-%s", s, round+1, c)
+				// The outer subtest waits for the parallel one inside it.
+				t.Run(name, func(t *testing.T) {
+					t.Run("host", func(t *testing.T) {
+						if !lab.Isolate(t) {
+							return
+						}
+						h := newHost(t, p, c)
+						s.run(h)
+						data, err := json.Marshal(h.figures)
+						h.Must(err)
+						h.Write(filepath.Join(dir, name+".json"), string(data), 0o600)
+					})
 				})
-			})
+			}
 		}
 	}
 }
@@ -98,7 +99,7 @@ func readResults(dir string) (results, error) {
 		if err := json.Unmarshal(data, &some); err != nil {
 			return nil, fmt.Errorf("%s: %w", file.Name(), err)
 		}
-		all = slices.Concat(all, some)
+		all = all.pool(some)
 	}
 	return all, nil
 }

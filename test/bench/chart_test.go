@@ -29,11 +29,11 @@ func (r report) charted() []row {
 		beyond, _ := slices.BinarySearch(sizes, limit+1)
 		return sizes[max(beyond-1, 0)]
 	}
-	least, most := r.plan.containers[0], upTo(r.plan.containers, busyHost)
+	most := upTo(r.plan.containers, busyHost)
 	return []row{
-		{addRunning, least},
+		{addRunning, 0},
 		{addRunning, most},
-		{delRunning, least},
+		{delRunning, 0},
 		{delRunning, most},
 		{addPorts, upTo(r.plan.ports, slowPorts)},
 		{burst, r.plan.parallel},

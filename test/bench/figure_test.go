@@ -89,6 +89,19 @@ func (all results) find(c contender, r row) (figure, bool) {
 	return figure{}, false
 }
 
+// pool adds figures, joining the samples of those that it has already.
+func (all results) pool(more results) results {
+	for _, f := range more {
+		i := slices.IndexFunc(all, func(o figure) bool { return o.Contender == f.Contender && o.Row == f.Row })
+		if i < 0 {
+			all = append(all, f)
+			continue
+		}
+		all[i].Samples, all[i].Failed = append(all[i].Samples, f.Samples...), all[i].Failed+f.Failed
+	}
+	return all
+}
+
 func (all results) rows() []row {
 	rows := make([]row, len(all))
 	for i, f := range all {

@@ -116,9 +116,9 @@ func (h *host) repeat(most int, sample func()) {
 	}
 }
 
-// cycle times the ADD and DEL of one more container, and returns the median ADD.
-// An ADD counts only if the port then answers.
-func (h *host) cycle(adds, dels row, ports int) float64 {
+// cycle times the ADD and DEL of one more container. An ADD counts only if the
+// port then answers.
+func (h *host) cycle(adds, dels row, ports int) {
 	var added, deleted []float64
 	h.repeat(h.plan.samples, func() {
 		c := h.container(ports)
@@ -128,7 +128,6 @@ func (h *host) cycle(adds, dels row, ports int) float64 {
 	})
 	h.record(figure{Row: adds, Samples: added})
 	h.record(figure{Row: dels, Samples: deleted})
-	return median(added)
 }
 
 func (h *host) record(f figure) {

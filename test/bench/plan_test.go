@@ -14,15 +14,14 @@ import (
 
 // The sizes that the targets are stated for.
 const (
-	busyHost    = 250
-	fullHost    = 1000
-	manyPorts   = 1000
-	burstSize   = 64
-	manyFlows   = 50000
-	slowPorts   = 100 // where the peers stop
-	usualPorts  = 2
-	usualFlows  = 200
-	fillTimeout = 90 * time.Second // what our iptables backend may spend beyond busyHost
+	busyHost   = 250
+	fullHost   = 1000
+	manyPorts  = 1000
+	burstSize  = 64
+	manyFlows  = 50000
+	slowPorts  = 100 // where the peers stop
+	usualPorts = 2
+	usualFlows = 200
 )
 
 // plan says what to measure, and how often.
@@ -34,7 +33,9 @@ type plan struct {
 	scenarios         []scenario
 	containers, ports []int
 	parallel, flows   int
-	// A figure gets this many samples, or as many as start within budget.
+	// rounds is how many hosts each contender gets in a short scenario.
+	rounds int
+	// On one host, a figure gets this many samples, or as many as start within budget.
 	samples int
 	budget  time.Duration
 	// window is the length of one sample of the connection rate.
@@ -44,8 +45,8 @@ type plan struct {
 func fullPlan() plan {
 	return plan{
 		timed: true, contenders: allContenders, scenarios: allScenarios,
-		containers: []int{0, busyHost, fullHost}, ports: []int{1, slowPorts, manyPorts}, parallel: burstSize, flows: manyFlows,
-		samples: 25, budget: 4 * time.Second, window: 100 * time.Millisecond,
+		containers: []int{busyHost, fullHost}, ports: []int{1, slowPorts, manyPorts}, parallel: burstSize, flows: manyFlows,
+		rounds: 5, samples: 25, budget: 4 * time.Second, window: 100 * time.Millisecond,
 	}
 }
 
@@ -53,7 +54,7 @@ func tinyPlan() plan {
 	return plan{
 		contenders: allContenders, scenarios: allScenarios,
 		containers: []int{1}, ports: []int{3}, parallel: 2, flows: 2 * usualFlows,
-		samples: 1, budget: time.Minute, window: time.Millisecond,
+		rounds: 1, samples: 1, budget: time.Minute, window: time.Millisecond,
 	}
 }
 
@@ -62,12 +63,12 @@ func init() { defineFlags(flag.CommandLine) }
 func defineFlags(flags *flag.FlagSet) {
 	flags.Bool("bench-run", false, "run the benchmark; without another -bench- flag, also rewrite docs/performance.md")
 	flags.String("bench-contenders", "", "any of stock,netavark,iptables,nftables")
-	flags.String("bench-scenarios", "", "any of containers,ports,parallel,conntrack")
-	flags.String("bench-containers", "", "numbers of running containers, such as 0,250")
+	flags.String("bench-scenarios", "", "any of empty,containers,ports,parallel,conntrack")
+	flags.String("bench-containers", "", "numbers of running containers, such as 250,1000")
 	flags.String("bench-ports", "", "numbers of ports on one container, such as 1,1000")
 	flags.String("bench-parallel", "", "number of parallel ADDs")
 	flags.String("bench-flows", "", "size of the large conntrack table")
-	flags.String("bench-samples", "", "number of samples for each figure, however long they take")
+	flags.String("bench-samples", "", "number of samples for each figure on one host, however long they take")
 }
 
 func planFromFlags(flags *flag.FlagSet) (plan, error) {
@@ -94,6 +95,15 @@ func planFromFlags(flags *flag.FlagSet) (plan, error) {
 	return p, errors.Join(errs...)
 }
 
+// roundsOf returns how often a scenario runs. Only the one that the most targets
+// rest on is short enough to repeat.
+func (p *plan) roundsOf(s scenario) int {
+	if s == emptyScenario {
+		return p.rounds
+	}
+	return 1
+}
+
 func netavarkPath() string { return os.Getenv("NETAVARK") }
 
 func (p *plan) set(key, value string) (err error) {
@@ -103,7 +113,7 @@ func (p *plan) set(key, value string) (err error) {
 	case "scenarios":
 		p.scenarios, err = choose(value, allScenarios)
 	case "containers":
-		p.containers, err = numbers(value, 0, fullHost) // a bridge has 1,023 ports
+		p.containers, err = numbers(value, 1, fullHost) // a bridge has 1,023 ports
 	case "ports":
 		p.ports, err = numbers(value, 1, manyPorts)
 	case "parallel":
@@ -160,7 +170,7 @@ func TestOnlyAFullRunPublishes(t *testing.T) {
 		{args: "-bench-run -bench-contenders=stock"},
 		{args: "-bench-run -bench-samples=3"},
 		{args: "-bench-run -bench-scenarios=port", refusal: `-bench-scenarios: "port" is not one of`},
-		{args: "-bench-run -bench-containers=0,2000", refusal: `-bench-containers: "2000" is not a number from 0 to 1000`},
+		{args: "-bench-run -bench-containers=1,2000", refusal: `-bench-containers: "2000" is not a number from 1 to 1000`},
 	} {
 		flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 		defineFlags(flags)

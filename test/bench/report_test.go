@@ -33,7 +33,7 @@ type report struct {
 // pattern can prevent.
 func (r report) complete() bool {
 	first := map[scenario]row{
-		containersScenario: {addRunning, r.plan.containers[0]}, portsScenario: {addPorts, r.plan.ports[0]},
+		emptyScenario: {addRunning, 0}, containersScenario: {addRunning, r.plan.containers[0]}, portsScenario: {addPorts, r.plan.ports[0]},
 		parallelScenario: {burst, r.plan.parallel}, conntrackScenario: {addFlows, r.plan.flows},
 	}
 	for _, s := range r.plan.scenarios {
@@ -82,12 +82,12 @@ func (r report) conditions() string {
 	return fmt.Sprintf(`- Hardware: %s.
 - Kernel: %s.
 - Versions: %s.
-- Samples: up to %d a figure, and no new one after %g s. A sample of the connection rate lasts %d ms.
+- Samples: up to %d a figure on one host, and no new one after %g s. A sample of the connection rate lasts %d ms.
+- The rows for 0 containers pool %d rounds, in which the contenders take turns. The others have one.
 - The conntrack table holds %d entries, unless the row says otherwise.
-- The stock chain and netavark stop at %d containers. So does our iptables backend if going on would take over %g s.
-- The stock chain and netavark stop at %d ports.`,
+- The stock chain and netavark stop at %d containers and at %d ports.`,
 		r.machine.hardware, r.machine.kernel, r.machine.software, r.plan.samples, r.plan.budget.Seconds(), r.plan.window.Milliseconds(),
-		usualFlows, busyHost, fillTimeout.Seconds(), slowPorts)
+		r.plan.rounds, usualFlows, busyHost, slowPorts)
 }
 
 // table pads its columns, so that it can be read in a terminal too.

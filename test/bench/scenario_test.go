@@ -13,17 +13,20 @@ import (
 type scenario string
 
 const (
+	emptyScenario      scenario = "empty"
 	containersScenario scenario = "containers"
 	portsScenario      scenario = "ports"
 	parallelScenario   scenario = "parallel"
 	conntrackScenario  scenario = "conntrack"
 )
 
-var allScenarios = []scenario{containersScenario, portsScenario, parallelScenario, conntrackScenario}
+var allScenarios = []scenario{emptyScenario, containersScenario, portsScenario, parallelScenario, conntrackScenario}
 
 func (s scenario) run(h *host) {
 	flows := usualFlows
 	switch s {
+	case emptyScenario:
+		h.measureBeside(0)
 	case containersScenario:
 		h.growContainers()
 	case portsScenario:
@@ -43,13 +46,9 @@ func (s scenario) run(h *host) {
 // growContainers fills the host, and measures at each size in the plan.
 func (h *host) growContainers() {
 	var running int
-	// total is all the ADDs so far. latest is one ADD now, and slope its growth per container.
-	var total, latest, slope float64
+	var total float64
 	for _, size := range h.plan.containers {
-		more := float64(size - running)
-		expected := time.Duration(more*(latest+slope*more/2)) * time.Millisecond
-		if size > busyHost && (!h.contender.ours() || (h.contender == iptables && expected > fillTimeout)) {
-			h.progress(fmt.Sprintf("stops at %d containers; %d would take about %.0f s more", running, size, expected.Seconds()))
+		if size > busyHost && !h.contender.ours() {
 			return
 		}
 		fresh := h.containers(size - running)
@@ -59,19 +58,18 @@ func (h *host) growContainers() {
 				h.progress(fmt.Sprintf("%d of %d containers", running, size))
 			}
 		}
-		if len(fresh) > 0 {
-			h.Must(h.reach(fresh[0]))
-			h.record(figure{Row: row{fill, size}, Samples: []float64{total / 1000}})
-		}
-		now := h.cycle(row{addRunning, size}, row{delRunning, size}, usualPorts)
-		if latest > 0 {
-			slope = (now - latest) / more
-		}
-		latest = now
-		h.measureConnections(size)
-		if h.contender.ours() {
-			h.measureMemory(size)
-		}
+		h.Must(h.reach(fresh[0]))
+		h.record(figure{Row: row{fill, size}, Samples: []float64{total / 1000}})
+		h.measureBeside(size)
+	}
+}
+
+// measureBeside measures one more container on a host that runs some already.
+func (h *host) measureBeside(running int) {
+	h.cycle(row{addRunning, running}, row{delRunning, running}, usualPorts)
+	h.measureConnections(running)
+	if h.contender.ours() {
+		h.measureMemory(running)
 	}
 }
 

@@ -55,6 +55,8 @@ var targets = []target{
 	flat(row{delPorts, manyPorts}, row{delPorts, 1}, "with 1 port", 3),
 	faster(iptables, stock, row{addRunning, 0}, 1.3),
 	faster(iptables, stock, row{delRunning, 0}, 1.3),
+	faster(iptables, stock, row{addRunning, busyHost}, 1.3),
+	faster(iptables, stock, row{delRunning, busyHost}, 1.3),
 	faster(iptables, stock, row{burst, burstSize}, 1),
 	small(nftables, 25),
 	small(iptables, 25),
@@ -84,10 +86,10 @@ func TestVerdicts(t *testing.T) {
 	empty, busy := row{addRunning, 0}, row{addRunning, busyHost}
 	all := results{
 		{Contender: stock, Row: empty, Samples: []float64{900, 160, 100}},
-		{Contender: nftables, Row: empty, Samples: []float64{30, 10}},
+		{Contender: nftables, Row: empty, Samples: []float64{30}},
 		{Contender: nftables, Row: busy, Samples: []float64{50}},
 		{Contender: nftables, Row: row{memory, fullHost}, Samples: []float64{10, 25, 10}},
-	}
+	}.pool(results{{Contender: nftables, Row: empty, Samples: []float64{10}}})
 	for want, target := range map[string]target{
 		"[at least 8x 8.00x met]":          faster(nftables, stock, empty, 8),
 		"[at least 9x 8.00x **missed**]":   faster(nftables, stock, empty, 9),
