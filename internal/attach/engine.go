@@ -38,6 +38,8 @@ type Engine struct {
 	nft nftables.Conn
 	// soundLinks are the links that this call has found in order.
 	soundLinks map[string]int
+	// admitted is the ruleset that this call last found in order before its delegates ran.
+	admitted stamp
 }
 
 // started is as near to the start of the process as a package can get.

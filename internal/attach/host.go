@@ -85,40 +85,6 @@ func linkIndexes(state hostnet.State) map[string]int {
 	return indexes
 }
 
-// alone reports whether rec's rules can change without a look at any other's:
-// the kernel is as the digest has it, and they are just map elements, on ports
-// that nobody else has.
-func (h *host) alone(rec *ledger.Record) bool {
-	elements := rec.Ports.Backend == firewall.NFTables && !rec.Ports.Opaque
-	return h.settled() && !rec.Stock && len(rec.Segments) == 0 &&
-		(len(rec.Ports.Mappings) == 0 || elements) && !h.digest.Contested(rec.Key(), rec.Ports.Mappings) &&
-		!h.digest.StockLeadsTo(rec.Addrs())
-}
-
-// move is the reconciler's short cut for an attachment that is alone: it swaps
-// the attachment's publications and digest entry, or removes the entry if that
-// is nil. It reports whether that worked; if not, reconcile.
-func (h *host) move(key ledger.Key, before, after []firewall.Publication, entry *ledger.Entry) bool {
-	want := h.seen
-	if len(before)+len(after) > 0 {
-		committed, err := h.nft.Move(before, after)
-		if committed {
-			want.generation++
-		}
-		// Any other count means that someone else changed the ruleset meanwhile.
-		h.rulesHold = err == nil && h.stamp() == want
-	}
-	if !h.rulesHold {
-		return false
-	}
-	if h.digest.Drop(key); entry != nil {
-		h.digest.Entries = append(h.digest.Entries, *entry)
-	}
-	h.seen, h.digest.Stamp = want, want.String()
-	h.saveDigest()
-	return true
-}
-
 func (h *host) saveDigest() {
 	h.tolerate("cannot cache the host's state", h.Store.PutDigest(h.digest))
 }
@@ -138,12 +104,12 @@ func (h *host) publish(ctx context.Context, rec *ledger.Record, replaced *ledger
 	if err := h.Store.Put(ledger.Ready, rec); err != nil {
 		return nil, err
 	}
-	if known && h.alone(rec) && (replaced == nil || (h.alone(replaced) && len(replaced.Ports.Mappings) == 0)) {
+	if known && h.arrivesAlone(rec) && (replaced == nil || (h.alone(replaced) && len(replaced.Ports.Mappings) == 0)) {
 		entry, after := entryOf(rec, true), publicationsOf(rec)
 		if _, err := hostnet.Sync(hostStateOf(hostnet.State{}, rec), false); err != nil {
 			return nil, err
 		}
-		if h.move(rec.Key(), nil, after, &entry) {
+		if h.move(ctx, rec, nil, after, &entry) {
 			return firewall.Resolve(after), nil
 		}
 	}
@@ -181,7 +147,7 @@ func (h *host) withdraw(ctx context.Context, rec *ledger.Record) error {
 		return err
 	}
 	var err error
-	if !h.alone(rec) || !h.move(rec.Key(), h.published(rec), nil, nil) {
+	if !h.leavesAlone(rec) || !h.move(ctx, rec, h.published(rec), nil, nil) {
 		departure := firewall.Departure{Owner: rec.Owner(), Stock: rec.Stock, Addrs: rec.Addrs()}
 		var out *outcome
 		if out, err = h.reconcile(ctx, pass{subject: rec, departures: []firewall.Departure{departure}}); err != nil {
@@ -200,13 +166,4 @@ func (h *host) withdraw(ctx context.Context, rec *ledger.Record) error {
 		}
 	}
 	return err
-}
-
-// published returns what the kernel holds for rec, which is nothing if it never
-// became ready or was found dead.
-func (h *host) published(rec *ledger.Record) []firewall.Publication {
-	if entry, _ := h.digest.Entry(rec.Key()); !entry.HasPorts() {
-		return nil
-	}
-	return publicationsOf(rec)
 }

@@ -23,6 +23,9 @@ func (h *host) admit(ctx context.Context, p *plan, rec *ledger.Record) error {
 			return err
 		}
 	}
+	if h.rulesHold {
+		h.admitted = h.seen
+	}
 	if refuse {
 		return h.refusePorts(ctx, rec)
 	}

@@ -55,6 +55,7 @@ type outcome struct {
 // difference. The error is for a ledger that cannot be read. Trouble with one
 // network must not fail a call on another, so the rest is in the outcome.
 func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
+	h.reached("comparing everything")
 	w, err := h.readWorld()
 	if err != nil {
 		return nil, err

@@ -33,9 +33,7 @@ func (e *Engine) teardown(ctx context.Context, rec *ledger.Record, hint string) 
 	var siblings bool
 	rulesErr := e.locked(ctx, func(h *host) error {
 		err := h.withdraw(ctx, rec)
-		siblings = err == nil && slices.ContainsFunc(h.digest.Entries, func(other ledger.Entry) bool {
-			return other.HasPorts() && strings.HasPrefix(string(other.Key), rec.ContainerID+"@")
-		})
+		siblings = err == nil && h.hasSiblings(rec)
 		return err
 	})
 	if rulesErr != nil && e.Store.Has(ledger.Ready, key) {
