@@ -6,12 +6,15 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
+	"sync"
 
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 )
 
@@ -112,6 +115,9 @@ type exam struct {
 	networks  []network
 	leftovers []attach.Leftover
 	tenants   []tenant
+	// arrivals is arrival's memory.
+	arrivals map[netip.Addr]string
+	census   func() (*hostnet.Census, error)
 }
 
 // network is a conflist with the host's facts filled in. A stock one is described
@@ -126,7 +132,7 @@ type network struct {
 // Examine fails only if the records cannot be read. A check that cannot be made
 // is a finding.
 func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, error) {
-	x := &exam{Input: in, engine: engine, Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+	x := &exam{Input: in, engine: engine, census: sync.OnceValues(hostnet.TakeCensus), Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
 	var err error
 	if x.seen, err = engine.Inspect(ctx); err != nil {
 		return nil, err

@@ -1,7 +1,9 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -24,19 +26,18 @@ type flow struct {
 	what   string
 	// owner is nil while the network has no containers, and so no accept rules.
 	owner *tenant
+	// port is nil for a container's own connections.
+	port *port
 }
 
 func (x *exam) flows() (flows []flow) {
 	const https = 443
-	uplink := ""
-	if link, _ := hostnet.Uplink(); link != nil {
-		uplink = link.Name
-	}
+	uplink := x.arrival(netip.Addr{})
 	add := func(f flow, addr netip.Addr, link string, to *port) {
 		f.Packet = nftables.Packet{IPv6: addr.Is6(), In: link, Out: uplink, Src: addr, Protocol: portmap.TCP, Port: https}
 		if f.what = "outbound connections"; to != nil {
-			f.Packet = nftables.Packet{IPv6: addr.Is6(), In: uplink, Out: link, Dst: addr, Protocol: to.Protocol, Port: to.ContainerPort, Mapped: true}
-			f.what = "clients of host port " + to.String()
+			f.Packet = nftables.Packet{IPv6: addr.Is6(), In: x.arrival(to.HostIP), Out: link, Dst: addr, Protocol: to.Protocol, Port: to.ContainerPort, Mapped: true}
+			f.what, f.port = "clients of host port "+to.String(), to
 		}
 		flows = append(flows, f)
 	}
@@ -70,6 +71,28 @@ func (x *exam) flows() (flows []flow) {
 		}
 	}
 	return flows
+}
+
+// arrival returns the link on which clients reach one of the host's addresses. For
+// any address, or one on a link that leads nowhere, that is the uplink.
+func (x *exam) arrival(hostIP netip.Addr) string {
+	if x.arrivals == nil {
+		x.arrivals = map[netip.Addr]string{}
+		if uplink, _ := hostnet.Uplink(); uplink != nil { // checkMTUs reports a failure
+			x.arrivals[netip.Addr{}] = uplink.Name
+		}
+		links, err := net.Interfaces()
+		x.failed("list the host's links", err)
+		for _, l := range links {
+			if link, _ := hostnet.DeviceAt(l.Index); link != nil && link.Kind != "dummy" && l.Flags&net.FlagLoopback == 0 {
+				addrs, _ := link.Addrs() // it has gone meanwhile
+				for _, addr := range addrs {
+					x.arrivals[addr.Addr()] = link.Name
+				}
+			}
+		}
+	}
+	return cmp.Or(x.arrivals[hostIP], x.arrivals[netip.Addr{}])
 }
 
 // subnetOf returns the subnet around addr if it holds containers alone, and
@@ -117,6 +140,9 @@ func (x *exam) checkFlow(f flow, current, other *ruleset, foreign *nftables.Fore
 }
 
 func (x *exam) reportDrop(f flow, culprit, fix string, doubtful bool) {
+	if f.port != nil && f.owner.spare(*f.port) {
+		return
+	}
 	cause := fmt.Sprintf("%s drops forwarded traffic of %s", culprit, f.subnet)
 	if doubtful {
 		f.what += ", except from or to places that an earlier rule allows"

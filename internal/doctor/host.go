@@ -50,8 +50,14 @@ func (x *exam) checkForwarding() {
 			keys := []hostnet.Sysctl{hostnet.Forward6}
 			if addr.Is4() {
 				keys = []hostnet.Sysctl{hostnet.Forward4, hostnet.LinkSysctl4(link.Name, "forwarding")}
-				if uplink, _ := hostnet.Uplink(); uplink != nil {
-					keys = append(keys, hostnet.LinkSysctl4(uplink.Name, "forwarding"))
+				from := []string{x.arrival(netip.Addr{})}
+				for _, port := range t.ports {
+					from = append(from, x.arrival(port.HostIP))
+				}
+				for _, name := range slices.Compact(from) {
+					if name != "" {
+						keys = append(keys, hostnet.LinkSysctl4(name, "forwarding"))
+					}
 				}
 			}
 			// The first switch sets all the others.

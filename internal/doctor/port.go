@@ -105,9 +105,7 @@ func (x *exam) followInto(t tenant) {
 		}
 		if err != nil || port.Protocol == portmap.SCTP {
 			path.Listening = ListenUnknown
-		} else if slices.ContainsFunc(listeners, func(l hostnet.Listener) bool {
-			return l.Protocol == port.Protocol && l.Port() == port.ContainerPort && l.Accepts(port.to.Addr())
-		}) {
+		} else if port.servedBy(listeners) {
 			path.Listening = Listens
 		}
 		// Nomad maps every port as both TCP and UDP, and few tasks serve both.
@@ -117,6 +115,21 @@ func (x *exam) followInto(t tenant) {
 	if !answered {
 		x.report(silence(t, listeners))
 	}
+}
+
+func (p port) servedBy(listeners []hostnet.Listener) bool {
+	return slices.ContainsFunc(listeners, func(l hostnet.Listener) bool {
+		return l.Protocol == p.Protocol && l.Port() == p.ContainerPort && l.Accepts(p.to.Addr())
+	})
+}
+
+// spare reports whether p is the unused half of a pair of TCP and UDP mappings,
+// which a firewall does well to keep closed.
+func (t tenant) spare(p port) bool {
+	listeners, _ := t.listeners() // in doubt, both are in use
+	return p.Protocol != portmap.SCTP && !p.servedBy(listeners) && slices.ContainsFunc(t.ports, func(twin port) bool {
+		return twin.HostPort == p.HostPort && twin.to == p.to && twin.servedBy(listeners)
+	})
 }
 
 func silence(t tenant, listeners []hostnet.Listener) Finding {
@@ -136,11 +149,11 @@ func silence(t tenant, listeners []hostnet.Listener) Finding {
 	return f
 }
 
-func (t tenant) listeners() ([]hostnet.Listener, error) {
+func (x *exam) listenersOf(t tenant) ([]hostnet.Listener, error) {
 	if t.record != nil {
 		return t.record.Sandbox.Listeners()
 	}
-	census, err := hostnet.TakeCensus()
+	census, err := x.census()
 	if err != nil {
 		return nil, err
 	}

@@ -13,7 +13,6 @@ import (
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -109,7 +108,6 @@ func (r *ruleset) edit(verb string, chain iptables.Chain, spec string) string {
 // it comes out at the container.
 func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
 	prerouting := iptables.Chain{Table: "nat", Name: "PREROUTING"}
-	uplink, _ := hostnet.Uplink() // checkMTUs reports a failure
 	for _, t := range x.tenants {
 		// The reconciler's own findings say it better.
 		if t.record != nil && (x.drifted(firewall.Missing) || x.drifted(firewall.Shadowed)) {
@@ -119,12 +117,9 @@ func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
 			if port.backend != firewall.IPTables || firewall.FamilyOf(port.to.Addr()) != family {
 				continue
 			}
-			p := nftables.Packet{IPv6: family == firewall.IPv6, Protocol: port.Protocol, Port: port.HostPort}
+			p := nftables.Packet{IPv6: family == firewall.IPv6, In: x.arrival(port.HostIP), Protocol: port.Protocol, Port: port.HostPort}
 			if port.Specific() {
 				p.Dst = port.HostIP
-			}
-			if uplink != nil {
-				p.In = uplink.Name
 			}
 			end := r.follow(prerouting, p)
 			f := Finding{Severity: Error, Network: t.Network, Details: []string{fmt.Sprintf("%s of %s", port, t)}}

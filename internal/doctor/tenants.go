@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -20,6 +22,8 @@ type tenant struct {
 	addrs  []netip.Addr
 	// ports are the mappings that should lead to it: none that a newer container took.
 	ports []port
+	// listeners looks into the container once. It is set if there are ports.
+	listeners func() ([]hostnet.Listener, error)
 }
 
 // port is a mapping in one address family.
@@ -69,7 +73,10 @@ func (x *exam) findTenants() {
 			}
 		}
 	}
-	for _, t := range x.tenants {
+	for i, t := range x.tenants {
+		if len(t.ports) > 0 {
+			x.tenants[i].listeners = sync.OnceValues(func() ([]hostnet.Listener, error) { return x.listenersOf(t) })
+		}
 		slices.SortFunc(t.ports, func(a, b port) int {
 			return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), a.HostIP.Compare(b.HostIP), cmp.Compare(a.Protocol, b.Protocol))
 		})

@@ -86,6 +86,30 @@ func TestDoctorOnOtherTables(t *testing.T) {
 	})
 }
 
+func TestDoctorOnAPrivateTCPPort(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.Connect()
+		h.Sh("ip link add public0 up type veth peer name public1; ip link set public1 up; ip route replace default dev public0")
+		c := h.Container("web")
+		c.Mappings = lab.Ports(lab.HostV4, 8080)
+		h.Network("apps").Add(c)
+		h.Sysctl("net/ipv4/conf/uplink0/forwarding", "0")
+		cure(h, examine(h).only("error", "sysctl-wrong", "uplink0/forwarding"))
+
+		h.Sh(`nft 'table inet mine { chain pass { type filter hook forward priority 0; iifname "public0" drop; }; }'`)
+		h.LAN.Reaches(lab.HostV4, 8080, c.Name)
+		healthy(h)
+		h.Sh("nft add rule inet mine pass iifname uplink0 udp dport 80 drop")
+		examine(h).only("error", "forward-dropped", "8080/udp")
+
+		c.StopServing()
+		listenTCP(h, c, ":80")
+		healthy(h)
+		h.Sh("nft add rule inet mine pass iifname uplink0 drop")
+		equal(h, "flows", strings.Join(examine(h).only("error", "forward-dropped").Details, ";"), "clients of host port "+lab.HostV4+":8080/tcp")
+	})
+}
+
 func TestDoctorBesideDocker(t *testing.T) {
 	onOneBackend(t, lab.IPTablesNFT, func(h *lab.Host) {
 		h.Connect()

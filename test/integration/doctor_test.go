@@ -80,6 +80,16 @@ func cure(h *lab.Host, f doctorFinding) {
 	healthy(h)
 }
 
+func listenTCP(h *lab.Host, c *lab.Container, address string) (listener net.Listener) {
+	h.T.Helper()
+	h.Must(c.Do(func() (err error) {
+		listener, err = new(net.ListenConfig).Listen(h.T.Context(), "tcp", address)
+		return err
+	}))
+	h.T.Cleanup(func() { _ = listener.Close() })
+	return listener
+}
+
 func TestDoctorOnHealthyHosts(t *testing.T) {
 	lab.Each(t, func(h *lab.Host) {
 		h.Connect()
@@ -280,11 +290,7 @@ func TestDoctorFollowsAPort(t *testing.T) {
 		idle.StopServing()
 		idle.Serve(3000)
 		examine(h, "--port", "8081").only("error", "no-listener", "nothing listens on "+idle.IP()+":80", "0.0.0.0:3000/tcp")
-		var local net.Listener
-		h.Must(idle.Do(func() (err error) {
-			local, err = new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:80")
-			return err
-		}))
+		local := listenTCP(h, idle, "127.0.0.1:80")
 		examine(h, "--port", "8081").only("error", "no-listener", "0.0.0.0:80 instead of 127.0.0.1:80")
 		h.Must(local.Close())
 
