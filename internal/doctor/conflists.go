@@ -109,6 +109,11 @@ func (x *exam) checkCapability(n network) {
 		x.reportIn(n.file, place, Finding{Severity: Error, Code: PortCapability,
 			Cause: "the " + entry + " entry lacks the portMappings capability, so the runtime sends no ports and reports no error",
 			Fix:   `add "capabilities": {"portMappings": true} to that entry, and restart Nomad`})
+	// Many a stock network is meant to have no ports, so this waits until one is missed.
+	case portmap == nil && n.stock && routed && x.Port != 0:
+		x.reportIn(n.file, n.file.Locate("plugins"), Finding{Severity: Warning, Code: PortCapability,
+			Cause: "no plugin maps ports, so those that a job asks for do not answer",
+			Fix:   `add {"type": "portmap", "capabilities": {"portMappings": true}} to "plugins", and restart its allocations`})
 	case portmap == nil && !n.stock && (asks || routed):
 		x.reportIn(n.file, n.locate("delegates"), Finding{Severity: Warning, Code: PortCapability,
 			Cause: "no delegate maps ports, so those that a job asks for do not answer",

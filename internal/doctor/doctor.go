@@ -112,7 +112,9 @@ type exam struct {
 	engine *attach.Engine
 	seen   *attach.Inspection
 	// networks are those of the conflists in force, stock ones included.
-	networks  []network
+	networks []network
+	// builtIn is set if stock containers run on Nomad's own bridge.
+	builtIn   *ledger.Network
 	leftovers []attach.Leftover
 	tenants   []tenant
 	// arrivals is arrival's memory.
@@ -133,6 +135,7 @@ type network struct {
 // is a finding.
 func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, error) {
 	x := &exam{Input: in, engine: engine, census: sync.OnceValues(hostnet.TakeCensus), Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+	leased := x.findMasqueraded()
 	var err error
 	if x.seen, err = engine.Inspect(ctx); err != nil {
 		return nil, err
@@ -140,7 +143,10 @@ func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, err
 	x.failed("compare the host with the records", x.seen.Err)
 	x.leftovers, err = engine.Collect(ctx, Leased(in.Files), true)
 	x.failed("look for leftovers", err)
-	x.findTenants()
+	x.findTenants(leased)
+	if cfg := x.findBuiltIn(); cfg != nil {
+		x.builtIn = new(engine.Plan(ctx, cfg).Network)
+	}
 
 	x.checkConflists(ctx)
 	x.checkDelegates(ctx)
@@ -213,6 +219,9 @@ func (x *exam) descriptions() []ledger.Network {
 		if !slices.ContainsFunc(all, func(o ledger.Network) bool { return o.Name == n.Name && o.Revision == n.Revision }) {
 			all = append(all, n)
 		}
+	}
+	if x.builtIn != nil {
+		all = append(all, *x.builtIn)
 	}
 	return all
 }

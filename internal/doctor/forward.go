@@ -48,7 +48,7 @@ func (x *exam) flows() (flows []flow) {
 			if link == nil {
 				continue
 			}
-			if f.subnet = x.subnetOf(addr, link); x.Port == 0 && routedLink(t, addr) != nil {
+			if f.subnet = x.subnetOf(addr); x.Port == 0 && routedLink(t, addr) != nil {
 				add(f, addr, link.Name, nil)
 			}
 			for _, port := range t.ports {
@@ -97,7 +97,7 @@ func (x *exam) arrival(hostIP netip.Addr) string {
 
 // subnetOf returns the subnet around addr if it holds containers alone, and
 // otherwise just addr: a fix must not open a LAN.
-func (x *exam) subnetOf(addr netip.Addr, link *hostnet.Device) netip.Prefix {
+func (x *exam) subnetOf(addr netip.Addr) netip.Prefix {
 	for _, n := range x.descriptions() {
 		for _, pool := range n.Pools {
 			for _, r := range pool.Ranges {
@@ -105,11 +105,6 @@ func (x *exam) subnetOf(addr netip.Addr, link *hostnet.Device) netip.Prefix {
 					return r.Subnet
 				}
 			}
-		}
-	}
-	if own, _ := link.Addrs(); link.Name == conflist.NomadBridge {
-		if i := slices.IndexFunc(own, func(p netip.Prefix) bool { return p.Contains(addr) }); i >= 0 {
-			return own[i].Masked()
 		}
 	}
 	return netip.PrefixFrom(addr, addr.BitLen())

@@ -92,7 +92,7 @@ func (x *exam) checkPools() {
 		if float64(pool.Leased) < nearlyFull*pool.Size {
 			continue
 		}
-		fix := "widen the range in the conflist"
+		fix := "widen the range in " + x.subnetSetting(pool.Network)
 		if slices.ContainsFunc(x.leftovers, func(l attach.Leftover) bool {
 			return l.Network == pool.Network && slices.ContainsFunc(l.Addrs, pool.Subnet.Contains)
 		}) {
@@ -139,13 +139,30 @@ func (x *exam) checkRoute(name, link string, subnet netip.Prefix, route hostnet.
 	}
 	x.report(Finding{Severity: severityIf(route.To.Bits() >= subnet.Bits()), Code: SubnetOverlap, Network: name,
 		Cause: fmt.Sprintf("subnet %s overlaps the host's route to %s on %s, so %s", subnet, route.To, route.Link.Name, effect),
-		Fix:   "give the network a subnet that `ip route` does not show"})
+		Fix:   "choose a subnet that `ip route` does not show, in " + x.subnetSetting(name)})
+}
+
+// subnetSetting says where a network's addresses are chosen.
+func (x *exam) subnetSetting(network string) string {
+	if x.isBuiltIn(network) {
+		return "bridge_network_subnet of Nomad's client block"
+	}
+	return "the conflist"
 }
 
 func (x *exam) checkMTUs() {
 	const stockMTU = 1500
 	uplink, err := hostnet.Uplink()
 	x.failed("find the uplink", err)
+	tooHigh := func(mtu int, limit *hostnet.Device, fix string) Finding {
+		return Finding{Severity: Warning, Code: MTUTooHigh, Fix: fix,
+			Cause: fmt.Sprintf("the MTU of %d is above the %d of %s, so large packets are lost where ICMP is filtered", mtu, limit.MTU, limit.Name)}
+	}
+	if x.builtIn != nil && uplink != nil && stockMTU > uplink.MTU {
+		f := tooHigh(stockMTU, uplink, `move the mode = "bridge" jobs to a network of this plugin, which takes the uplink's MTU`)
+		f.Network = x.builtIn.Name
+		x.report(f)
+	}
 	for _, n := range x.networks {
 		limit := uplink
 		if n.cfg.MTUFrom != "" {
@@ -166,8 +183,7 @@ func (x *exam) checkMTUs() {
 			}
 			const leastIPv6 = 1280 // we never go below it on a network with IPv6
 			if mtu > limit.MTU && (mtu != leastIPv6 || d.Link.MTU != 0) {
-				x.reportIn(n.file, n.locate(d.Field+".mtu"), Finding{Severity: Warning, Code: MTUTooHigh, Fix: fix,
-					Cause: fmt.Sprintf("the MTU of %d is above the %d of %s, so large packets are lost where ICMP is filtered", mtu, limit.MTU, limit.Name)})
+				x.reportIn(n.file, n.locate(d.Field+".mtu"), tooHigh(mtu, limit, fix))
 			}
 		}
 	}

@@ -53,6 +53,10 @@ func Pools(networks []ledger.Network) (uses []PoolUse, err error) {
 				continue
 			}
 			leased, listErr := pool.Dir.Addrs()
+			// The built-in network's description names the directory of recent releases.
+			if dirs := conflist.NomadLeaseDirs(); leased == nil && listErr == nil && pool.Dir == dirs[0] {
+				leased, listErr = dirs[1].Addrs()
+			}
 			err = errors.Join(err, listErr)
 			for _, r := range pool.Ranges {
 				at := slices.IndexFunc(uses, func(u PoolUse) bool { return u.Network == n.Name && u.Subnet == r.Subnet })

@@ -27,6 +27,7 @@ func (x *exam) checkFirewalls(ctx context.Context) {
 	for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
 		current, other := x.readRulesets(ctx, family)
 		x.checkDuplicates(current)
+		x.checkStockRules(current, family)
 		x.checkTranslation(current, family)
 		for _, flow := range flows {
 			if flow.IPv6 == (family == firewall.IPv6) {
@@ -136,7 +137,8 @@ func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
 				} else {
 					f.Fix = "stop the program that has the port, or: " + f.Fix
 				}
-			case !end.doubtful:
+			// With the jump in place, it is portmap's conditions that turn the packet away.
+			case !r.jumps(prerouting.Name, portmap.DNATChain):
 				f.Code, f.Cause = RulesMissing, fmt.Sprintf("nothing in %s chain %s leads to the port mappings", r.program, prerouting)
 				f.Fix = r.edit("-A", prerouting, "-m addrtype --dst-type LOCAL -j "+portmap.DNATChain)
 			default:

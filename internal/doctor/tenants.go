@@ -20,6 +20,8 @@ type tenant struct {
 	// record is nil for a stock container.
 	record *ledger.Record
 	addrs  []netip.Addr
+	// masqueraded are those of addrs that should have a stock rule.
+	masqueraded []masqueraded
 	// ports are the mappings that should lead to it: none that a newer container took.
 	ports []port
 	// listeners looks into the container once. It is set if there are ports.
@@ -40,7 +42,7 @@ func (t tenant) String() string {
 	return fmt.Sprintf("stock container %s on network %s", t.ContainerID, t.Network)
 }
 
-func (x *exam) findTenants() {
+func (x *exam) findTenants(leased []masqueraded) {
 	publications := slices.Clone(x.seen.Rules.Publications)
 	for _, rec := range x.seen.Live {
 		x.tenants = append(x.tenants, tenant{Owner: rec.Owner(), record: rec, addrs: rec.Addrs()})
@@ -59,6 +61,9 @@ func (x *exam) findTenants() {
 			p.Targets = append(p.Targets, netip.PrefixFrom(addr, addr.BitLen()))
 		}
 		publications = append(publications, p)
+	}
+	for _, m := range leased {
+		x.addMasqueraded(m)
 	}
 	x.Running = len(x.tenants)
 

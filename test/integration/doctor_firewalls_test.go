@@ -189,3 +189,29 @@ func TestDoctorOnStockRules(t *testing.T) {
 		answers(h, 8080, web)
 	})
 }
+
+func TestDoctorOnStockNetworks(t *testing.T) {
+	onOneBackend(t, lab.IPTablesLegacy, func(h *lab.Host) {
+		h.Connect()
+		const private = `{"type": "portmap", "capabilities": {"portMappings": true}, "conditionsV4": ["-i", "wg0"]}`
+		stockNetwork(h, "stock", bridge("stock0", "10.3.0.0/24"), private).Add(h.Container("web", 8080))
+		stockNetwork(h, "portless", bridge("portless0", "10.5.0.0/24"))
+		healthy(h)
+		examine(h, "--port", "9000").has("warning", "port-capability", "portless.conflist")
+
+		// As older releases of Nomad have it, with room for one container.
+		job := builtInNomad(h, "jobs0", "10.4.0.0/30", "/var/lib/cni/networks").Add(h.Container("job"))
+		h.Sh("ip link set uplink0 mtu 1300; ip route add 10.4.0.0/16 via " + lab.RouterV4)
+		d := examine(h)
+		d.has("error", "pool-full", "1 of the 1 addresses in 10.4.0.0/30", "bridge_network_subnet")
+		d.has("warning", "subnet-overlap", "10.4.0.0/30", "bridge_network_subnet")
+		d.has("warning", "mtu-too-high", `mode = "bridge"`)
+
+		h.Sh("iptables -t nat -F CNI-HOSTPORT-DNAT")
+		examine(h).has("error", "rules-missing", "stock container web")
+		flush(h)
+		d = examine(h, "--port", "8080")
+		d.has("error", "rules-missing", "stock container web", "nomad alloc stop")
+		d.has("error", "rules-missing", "stock container job", job.IP())
+	})
+}

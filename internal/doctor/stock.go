@@ -1,0 +1,134 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// masqueraded is an address in use on a network where stock plugins write an
+// iptables rule for each. Its lease outlasts a flush of those rules.
+type masqueraded struct {
+	lease.Lease
+	network string
+	dir     lease.Dir
+}
+
+// findMasqueraded must run before the rules and the records are read, so that
+// these show every ADD that it takes for finished.
+func (x *exam) findMasqueraded() (found []masqueraded) {
+	search := func(network string, dir lease.Dir) {
+		leases, _ := dir.List(nil) // the search for leftovers reports a failure
+		for _, l := range leases {
+			if l.ContainerID != "" && l.Owner != lease.Unknown {
+				found = append(found, masqueraded{l, network, dir})
+			}
+		}
+	}
+	if x.isBuiltIn(conflist.NomadNetwork) {
+		for _, dir := range conflist.NomadLeaseDirs() {
+			search(conflist.NomadNetwork, dir)
+		}
+	}
+	for _, file := range x.Files {
+		if !file.InForce() || file.Network != nil {
+			continue
+		}
+		cfg, err := file.Wrapped()
+		if err != nil {
+			continue
+		}
+		for _, d := range cfg.Delegates {
+			if l := d.Link; l != nil && l.Masquerade && l.MasqBackend != firewall.NFTables && l.IPAM.LeaseDir != "" {
+				search(file.Name, lease.Dir(l.IPAM.LeaseDir))
+			}
+		}
+	}
+	return slices.DeleteFunc(found, func(m masqueraded) bool {
+		census, err := x.census()
+		return err != nil || census.Busy[m.ContainerID] || !slices.ContainsFunc(census.Holders[m.Addr], hostnet.Holder.Container)
+	})
+}
+
+// addMasqueraded notes an address with its stock tenant, which may have no rule left.
+func (x *exam) addMasqueraded(m masqueraded) {
+	owner := portmap.Owner{Network: m.network, ContainerID: m.ContainerID}
+	key := ledger.KeyOf(config.SafeID(m.ContainerID), m.IfName)
+	recorded := x.engine.Store.Has(ledger.Ready, key) || x.engine.Store.Has(ledger.Pending, key)
+	// An old lease can name an address that another container has now.
+	if recorded || slices.ContainsFunc(x.tenants, func(t tenant) bool { return t.Owner != owner && slices.Contains(t.addrs, m.Addr) }) {
+		return
+	}
+	at := slices.IndexFunc(x.tenants, func(t tenant) bool { return t.Owner == owner })
+	if at < 0 {
+		at, x.tenants = len(x.tenants), append(x.tenants, tenant{Owner: owner})
+	}
+	t := &x.tenants[at]
+	if t.masqueraded = append(t.masqueraded, m); !slices.Contains(t.addrs, m.Addr) {
+		t.addrs = append(t.addrs, m.Addr)
+	}
+}
+
+// checkStockRules finds stock containers that have lost rules of their own.
+func (x *exam) checkStockRules(r *ruleset, family firewall.Family) {
+	if r.listing == nil {
+		return
+	}
+	for _, t := range x.tenants {
+		unmasked := slices.ContainsFunc(t.masqueraded, func(m masqueraded) bool {
+			now, _ := m.dir.Read(m.Addr) // a DEL frees the lease before the rule
+			return now == m.Lease && firewall.FamilyOf(m.Addr) == family && !r.jumps("POSTROUTING", t.ChainName(""))
+		})
+		ports := iptables.Chain{Table: "nat", Name: t.ChainName("DN-")}
+		unmapped := len(r.parsed[ports]) > 0 && !r.jumps(portmap.DNATChain, ports.Name)
+		if len(t.masqueraded) > 0 && (unmasked || unmapped) {
+			x.report(Finding{Severity: Error, Code: RulesMissing, Network: t.Network, Details: []string{fmt.Sprintf("%s %v", t, t.addrs)},
+				Cause: "stock containers have lost their masquerading or their ports, as after a firewall reload",
+				Fix:   "replace those allocations with `nomad alloc stop`; repair restores only what this plugin attached"})
+		}
+	}
+}
+
+// jumps reports whether a rule of one chain of the nat table leads to another.
+func (r *ruleset) jumps(from, to string) bool {
+	return slices.ContainsFunc(r.parsed[iptables.Chain{Table: "nat", Name: from}], func(r rule) bool { return r.target == to })
+}
+
+// isBuiltIn reports whether a name is that of Nomad's own network, and of no conflist.
+func (x *exam) isBuiltIn(network string) bool {
+	return network == conflist.NomadNetwork && !slices.ContainsFunc(x.Files, func(f *conflist.File) bool { return f.Name == network })
+}
+
+// findBuiltIn describes Nomad's built-in network, which has no conflist, by the
+// bridge that its stock containers are on.
+func (x *exam) findBuiltIn() *config.Network {
+	for _, t := range x.tenants {
+		if t.record != nil || !x.isBuiltIn(t.Network) || len(t.addrs) == 0 {
+			continue
+		}
+		bridge := hostnet.LinkTo(t.addrs[0])
+		if bridge == nil || bridge.Kind != "bridge" {
+			continue
+		}
+		own, _ := bridge.Addrs() // without them there is no description
+		var subnets []netip.Prefix
+		for _, gateway := range own {
+			if slices.ContainsFunc(t.addrs, gateway.Contains) {
+				subnets = append(subnets, gateway.Masked())
+			}
+		}
+		if cfg, err := conflist.Nomad(bridge.Name, subnets); err == nil {
+			return cfg
+		}
+	}
+	return nil
+}
