@@ -61,7 +61,8 @@ func (e *Engine) Collect(ctx context.Context, others []ledger.Network, dryRun bo
 	slices.SortStableFunc(found, func(a, b Leftover) int {
 		return cmp.Or(cmp.Compare(a.Network, b.Network), cmp.Compare(a.ContainerID, b.ContainerID))
 	})
-	return found, errors.Join(err, damagedErr, ownedErr, namelessErr, linksErr)
+	// Rules that there was no time to list look like none.
+	return found, errors.Join(err, damagedErr, ownedErr, namelessErr, linksErr, context.Cause(ctx))
 }
 
 func (e *Engine) collectLocks(w *world, dryRun bool) (found []Leftover) {

@@ -24,7 +24,7 @@ import (
 	"nomad-bridge-cni/pkg/lock"
 )
 
-// commands lists the subcommands. Cobra adds help and completion.
+// commands lists the subcommands. Cobra has help and completion.
 func (a *app) commands() []*cobra.Command {
 	return []*cobra.Command{
 		a.initCommand(),
@@ -115,6 +115,7 @@ Exit status: 0 success, 1 a problem was found or remains, 2 wrong usage or input
 	flags.DurationVar(&a.timeout, "timeout", 5*time.Minute, "give up after this long")
 	_ = root.MarkPersistentFlagDirname("config-dir") // fails only for an unknown flag
 	root.AddCommand(a.commands()...)
+	a.addCompletion(root)
 	// Cobra's own --version needs a template, and with one the linker keeps every
 	// exported method of the program.
 	showVersion := root.Flags().Bool("version", false, "print the release number")
@@ -125,6 +126,19 @@ Exit status: 0 success, 1 a problem was found or remains, 2 wrong usage or input
 		return usagef("name a command; see '%s --help'", config.PluginName)
 	})
 	return root
+}
+
+// addCompletion adds cobra's command. Left alone, that prints its help as the script
+// of a shell that it does not know, and succeeds.
+func (a *app) addCompletion(root *cobra.Command) {
+	root.InitDefaultCompletionCmd()
+	if cmd, _, err := root.Find([]string{"completion"}); err == nil {
+		cmd.Example = "  source <(nomad-bridge-cni completion bash)"
+		cmd.Args = cobra.ArbitraryArgs
+		cmd.RunE = a.runE(func(context.Context, []string) error {
+			return usagef("completion: name a shell: bash, zsh, fish or powershell")
+		})
+	}
 }
 
 // runE adapts a command's body, so that any error without a status is cobra's own,

@@ -7,7 +7,11 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 
 	"nomad-bridge-cni/internal/attach"
@@ -131,8 +135,8 @@ type network struct {
 	stock bool
 }
 
-// Examine fails only if the records cannot be read. A check that cannot be made
-// is a finding.
+// Examine fails only if the records cannot be read or ctx ends. A check that cannot
+// be made is a finding.
 func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, error) {
 	x := &exam{Input: in, engine: engine, census: sync.OnceValues(hostnet.TakeCensus), Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
 	leased := x.findMasqueraded()
@@ -163,6 +167,10 @@ func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, err
 	x.checkDropIn()
 	if x.Port != 0 {
 		x.followPort()
+	}
+	// Checks that were cut short would blame what they did not get to see.
+	if err := context.Cause(ctx); err != nil {
+		return nil, err
 	}
 	slices.SortStableFunc(x.Findings, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
 	return &x.Report, nil
@@ -195,11 +203,35 @@ func (x *exam) reportIn(file *conflist.File, at conflist.Position, f Finding) {
 func (x *exam) failed(what string, err error) {
 	if err != nil {
 		x.report(Finding{Severity: Error, Code: CheckFailed, Cause: fmt.Sprintf("cannot %s: %s", what, cnierr.Message(err)),
-			Fix: "remove that cause, and run " + command("doctor") + " again"})
+			Fix: "remove that cause, and run " + x.commandOnFiles("doctor") + " again"})
 	}
 }
 
-func command(args string) string { return config.PluginName + " " + args }
+// command names the program by its path where a shell would not find it: only the
+// packages put it on PATH.
+func command(args string) string {
+	program := config.PluginName
+	if _, err := exec.LookPath(program); err != nil {
+		self, _ := os.Executable()
+		program = conflist.Quote(cmp.Or(self, program))
+	}
+	return program + " " + args
+}
+
+// commandOnFiles is command for one that must read the conflists that we have read.
+func (x *exam) commandOnFiles(name string) string {
+	words, usual := []string{name}, true
+	for _, file := range x.Files {
+		dir, _ := filepath.Abs(filepath.Dir(file.Path)) // the file was read from there
+		if usual = usual && slices.Contains(conflist.DefaultDirs(), dir); !slices.Contains(words, "--config-dir "+conflist.Quote(dir)) {
+			words = append(words, "--config-dir "+conflist.Quote(dir))
+		}
+	}
+	if usual {
+		return command(name)
+	}
+	return command(strings.Join(words, " "))
+}
 
 func severityIf(broken bool) Severity {
 	if broken {

@@ -22,7 +22,7 @@ func (x *exam) checkModules() {
 			switch state := module.State(); {
 			case state == hostnet.ModuleMissing:
 				f.Cause = fmt.Sprintf("the running kernel has no %s module", module)
-				f.Fix = "install the running kernel's modules, or reboot if it was upgraded; then " + command("init")
+				f.Fix = "install the running kernel's modules, or reboot if it was upgraded; then " + x.commandOnFiles("init")
 			case state == hostnet.ModuleUnloaded && frozen == "1":
 				f.Cause = fmt.Sprintf("the %s module is not loaded, and kernel.modules_disabled forbids that now", module)
 				f.Fix = fmt.Sprintf("echo %s >>/etc/modules-load.d/%s.conf, and reboot", module, config.PluginName)
@@ -33,7 +33,7 @@ func (x *exam) checkModules() {
 		}
 	}
 	if hostnet.ModuleBridge.State() == hostnet.ModuleUnloaded && frozen != "1" {
-		x.report(Finding{Severity: Warning, Code: ModuleMissing, Fix: command("init"),
+		x.report(Finding{Severity: Warning, Code: ModuleMissing, Fix: x.commandOnFiles("init"),
 			Cause: `the bridge module is not loaded, so a Nomad agent that starts now may not place mode = "bridge" jobs`})
 	}
 }
@@ -96,7 +96,7 @@ func (x *exam) checkPools() {
 		if slices.ContainsFunc(x.leftovers, func(l attach.Leftover) bool {
 			return l.Network == pool.Network && slices.ContainsFunc(l.Addrs, pool.Subnet.Contains)
 		}) {
-			fix = command("gc")
+			fix = x.commandOnFiles("gc")
 		}
 		x.report(Finding{Severity: severityIf(float64(pool.Leased) >= pool.Size), Code: PoolFull, Network: pool.Network, Fix: fix,
 			Cause: fmt.Sprintf("%d of the %.0f addresses in %s are leased", pool.Leased, pool.Size, pool.Subnet)})
@@ -178,7 +178,7 @@ func (x *exam) checkMTUs() {
 			} else if bridge, _ := hostnet.DeviceNamed(d.Link.Bridge); mtu == 0 && d.Link.Bridge != "" && bridge != nil {
 				mtu = bridge.MTU
 				if bridge.Ours() {
-					fix = command("init") + " # running allocations keep their MTU until they restart"
+					fix = x.commandOnFiles("init") + " # running allocations keep their MTU until they restart"
 				}
 			}
 			const leastIPv6 = 1280 // we never go below it on a network with IPv6

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -50,11 +51,12 @@ func (x *exam) readRulesets(ctx context.Context, family firewall.Family) (curren
 	if variant == iptables.Legacy {
 		hidden = iptables.NFT
 	}
-	// Unlike -L, a plain -save creates no table. Without the program there is no telling.
-	cmd := exec.CommandContext(ctx, program+"-"+string(hidden)+"-save")
-	cmd.WaitDelay = time.Second
-	saved, _ := cmd.Output()
-	other = newRuleset(program+"-"+string(hidden), iptables.Parse(string(saved)))
+	saved := save(ctx, program, hidden)
+	other = newRuleset(program+"-"+string(hidden), iptables.Parse(saved))
+	if variant == iptables.NFT {
+		saved = save(ctx, program, variant)
+	}
+	x.checkLegible(strings.TrimSuffix(program, "tables"), saved)
 
 	var chains []string
 	for chain, content := range other.listing {
@@ -68,6 +70,26 @@ func (x *exam) readRulesets(ctx context.Context, family firewall.Family) (curren
 			Fix:   "make every program use one variant (update-alternatives --config iptables), and reboot"})
 	}
 	return current, other
+}
+
+// save lists a variant's rules. Unlike -L, it creates no table. Without the program
+// there is no telling.
+func save(ctx context.Context, program string, variant iptables.Variant) string {
+	cmd := exec.CommandContext(ctx, program+"-"+string(variant)+"-save")
+	cmd.WaitDelay = time.Second
+	saved, _ := cmd.Output()
+	return string(saved)
+}
+
+// checkLegible finds the tables that iptables-nft has left out of what it saved. To
+// the other checks they look empty.
+func (x *exam) checkLegible(family, saved string) {
+	for _, match := range regexp.MustCompile("(?m)^# Table `(filter|mangle|nat)' is incompatible").FindAllStringSubmatch(saved, -1) {
+		table := family + " " + match[1]
+		x.report(Finding{Severity: severityIf(x.drifted(firewall.Missing)), Code: CheckFailed,
+			Cause: "nftables table " + table + " has native rules that iptables cannot read, so doctor cannot tell what it drops, and repair may fail",
+			Fix:   "give the table that `nft list table " + table + "` shows another name in the firewall's configuration, reload that, and run " + command("repair")})
+	}
 }
 
 // checkDuplicates finds what racing stock plugins leave in chains that no record
@@ -131,7 +153,7 @@ func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
 				f.Code, f.Fix = RulesShadowed, r.edit("-D", end.chain, end.spec)
 				f.Cause = fmt.Sprintf("%s chain %s takes mapped ports first", r.program, end.chain)
 				if rival, found := x.stockOwnerOf(end.chain); found && x.isLeftover(rival) {
-					f.Cause, f.Fix = "the rules of dead container "+rival.ContainerID+" take mapped ports first", command("gc")
+					f.Cause, f.Fix = "the rules of dead container "+rival.ContainerID+" take mapped ports first", x.commandOnFiles("gc")
 				} else if found {
 					f.Cause, f.Fix = "container "+rival.ContainerID+" has the same host ports, and came first", "stop one of the two containers"
 				} else {

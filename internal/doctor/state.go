@@ -51,7 +51,7 @@ func (x *exam) checkLeftovers() {
 		if len(left.Addrs) > 0 {
 			words = append(words, fmt.Sprint(left.Addrs))
 		}
-		x.report(Finding{Severity: Warning, Code: Leftovers, Details: []string{strings.Join(words, " ")}, Fix: command("gc"),
+		x.report(Finding{Severity: Warning, Code: Leftovers, Details: []string{strings.Join(words, " ")}, Fix: x.commandOnFiles("gc"),
 			Cause: "dead containers or unfinished calls still hold addresses or rules"})
 	}
 }

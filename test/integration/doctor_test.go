@@ -76,7 +76,7 @@ func healthy(h *lab.Host) {
 // cure pastes a finding's fix into a shell, after which the host must be healthy.
 func cure(h *lab.Host, f doctorFinding) {
 	h.T.Helper()
-	h.Sh("export PATH=$PATH:" + lab.BinDir() + " NETCONFPATH=" + lab.ConfDir + " CNI_PATH=" + strings.Join(h.Path, ":") + "\n" + f.Fix)
+	h.Sh("export CNI_PATH=" + strings.Join(h.Path, ":") + "\n" + f.Fix)
 	healthy(h)
 }
 

@@ -130,6 +130,9 @@ func TestCommandLine(t *testing.T) {
 		readOnly(h, func() {
 			tryOperate(h, "docter").exits(2, "doctor")
 			tryOperate(h, "list", "--jsn").exits(2, "--jsn", "list --help")
+			tryOperate(h, "completion", "tcsh").exits(2, "bash, zsh")
+			equal(h, "findings", tryOperate(h, "doctor", "--timeout", "1ns").exits(1, "ran out"), "")
+			tryOperate(h, "gc", "--dry-run", "--timeout", "1ns").exits(1, "ran out")
 			tryOperate(h, "gc", "now").exits(2, `"now"`)
 			tryOperate(h, "doctor", "--port", "65536").exits(2, "--port", "1 to 65535")
 			tryOperate(h, "init", "--config-dir", "/run/nowhere").exits(2, "--config-dir", "/run/nowhere")
