@@ -126,6 +126,13 @@ func TestMigrateSinglePlugin(t *testing.T) {
 	}
 }
 
+func TestMigrateSaysThatIngressOpens(t *testing.T) {
+	m, err := Parse("a.conflist", []byte(`{"cniVersion": "1.0.0", "name": "a", "plugins": [{"type": "ptp", "ipam": {"type": "dhcp"}}, {"type": "firewall"}]}`)).Migrate()
+	if err != nil || len(m.Notes) != 1 || !strings.Contains(m.Notes[0], `"ingress": "published"`) {
+		t.Errorf("got %+v, %v", m, err)
+	}
+}
+
 func TestLoad(t *testing.T) {
 	first, second := t.TempDir(), t.TempDir()
 	for path, text := range map[string]string{

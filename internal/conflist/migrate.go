@@ -145,6 +145,11 @@ func (f *File) advise(m *Migration, cfg *config.Network) error {
 	if extension := filepath.Ext(f.Path); f.single || (extension != ".conflist" && extension != "") {
 		m.notef("save the output under a name that ends in .conflist, and move %s out of the directory", f.Path)
 	}
+	routed := slices.ContainsFunc(cfg.Delegates, func(d config.Delegate) bool { return d.Link != nil && d.Link.Gateway })
+	if entry := cfg.Find(config.TypeFirewall); routed && entry != nil && !entry.Firewall.Opaque {
+		m.notef(`hosts with a route to the containers will reach all their ports, even if iptables' FORWARD policy is to drop; ` +
+			`to admit only mapped ports, add "ingress": "published" beside "delegates"`)
+	}
 	names := map[string]string{}
 	for _, d := range cfg.Delegates {
 		if d.Link == nil || !d.Stock() {
