@@ -22,7 +22,7 @@ func (x *exam) checkModules() {
 			switch state := module.State(); {
 			case state == hostnet.ModuleMissing:
 				f.Cause = fmt.Sprintf("the running kernel has no %s module", module)
-				f.Fix = "install the running kernel's modules, or reboot if it was upgraded; then " + command("init")
+				f.Fix = "install the running kernel's modules, or reboot if it was upgraded; then " + x.commandOnFiles("init")
 			case state == hostnet.ModuleUnloaded && frozen == "1":
 				f.Cause = fmt.Sprintf("the %s module is not loaded, and kernel.modules_disabled forbids that now", module)
 				f.Fix = fmt.Sprintf("echo %s >>/etc/modules-load.d/%s.conf, and reboot", module, config.PluginName)
@@ -33,7 +33,7 @@ func (x *exam) checkModules() {
 		}
 	}
 	if hostnet.ModuleBridge.State() == hostnet.ModuleUnloaded && frozen != "1" {
-		x.report(Finding{Severity: Warning, Code: ModuleMissing, Fix: command("init"),
+		x.report(Finding{Severity: Warning, Code: ModuleMissing, Fix: x.commandOnFiles("init"),
 			Cause: `the bridge module is not loaded, so a Nomad agent that starts now may not place mode = "bridge" jobs`})
 	}
 }
@@ -50,8 +50,14 @@ func (x *exam) checkForwarding() {
 			keys := []hostnet.Sysctl{hostnet.Forward6}
 			if addr.Is4() {
 				keys = []hostnet.Sysctl{hostnet.Forward4, hostnet.LinkSysctl4(link.Name, "forwarding")}
-				if uplink, _ := hostnet.Uplink(); uplink != nil {
-					keys = append(keys, hostnet.LinkSysctl4(uplink.Name, "forwarding"))
+				from := []string{x.arrival(netip.Addr{})}
+				for _, port := range t.ports {
+					from = append(from, x.arrival(port.HostIP))
+				}
+				for _, name := range slices.Compact(from) {
+					if name != "" {
+						keys = append(keys, hostnet.LinkSysctl4(name, "forwarding"))
+					}
 				}
 			}
 			// The first switch sets all the others.
@@ -86,11 +92,11 @@ func (x *exam) checkPools() {
 		if float64(pool.Leased) < nearlyFull*pool.Size {
 			continue
 		}
-		fix := "widen the range in the conflist"
+		fix := "widen the range in " + x.subnetSetting(pool.Network)
 		if slices.ContainsFunc(x.leftovers, func(l attach.Leftover) bool {
 			return l.Network == pool.Network && slices.ContainsFunc(l.Addrs, pool.Subnet.Contains)
 		}) {
-			fix = command("gc")
+			fix = x.commandOnFiles("gc")
 		}
 		x.report(Finding{Severity: severityIf(float64(pool.Leased) >= pool.Size), Code: PoolFull, Network: pool.Network, Fix: fix,
 			Cause: fmt.Sprintf("%d of the %.0f addresses in %s are leased", pool.Leased, pool.Size, pool.Subnet)})
@@ -133,13 +139,30 @@ func (x *exam) checkRoute(name, link string, subnet netip.Prefix, route hostnet.
 	}
 	x.report(Finding{Severity: severityIf(route.To.Bits() >= subnet.Bits()), Code: SubnetOverlap, Network: name,
 		Cause: fmt.Sprintf("subnet %s overlaps the host's route to %s on %s, so %s", subnet, route.To, route.Link.Name, effect),
-		Fix:   "give the network a subnet that `ip route` does not show"})
+		Fix:   "choose a subnet that `ip route` does not show, in " + x.subnetSetting(name)})
+}
+
+// subnetSetting says where a network's addresses are chosen.
+func (x *exam) subnetSetting(network string) string {
+	if x.isBuiltIn(network) {
+		return "bridge_network_subnet of Nomad's client block"
+	}
+	return "the conflist"
 }
 
 func (x *exam) checkMTUs() {
 	const stockMTU = 1500
 	uplink, err := hostnet.Uplink()
 	x.failed("find the uplink", err)
+	tooHigh := func(mtu int, limit *hostnet.Device, fix string) Finding {
+		return Finding{Severity: Warning, Code: MTUTooHigh, Fix: fix,
+			Cause: fmt.Sprintf("the MTU of %d is above the %d of %s, so large packets are lost where ICMP is filtered", mtu, limit.MTU, limit.Name)}
+	}
+	if x.builtIn != nil && uplink != nil && stockMTU > uplink.MTU {
+		f := tooHigh(stockMTU, uplink, `move the mode = "bridge" jobs to a network of this plugin, which takes the uplink's MTU`)
+		f.Network = x.builtIn.Name
+		x.report(f)
+	}
 	for _, n := range x.networks {
 		limit := uplink
 		if n.cfg.MTUFrom != "" {
@@ -155,13 +178,12 @@ func (x *exam) checkMTUs() {
 			} else if bridge, _ := hostnet.DeviceNamed(d.Link.Bridge); mtu == 0 && d.Link.Bridge != "" && bridge != nil {
 				mtu = bridge.MTU
 				if bridge.Ours() {
-					fix = command("init") + " # running allocations keep their MTU until they restart"
+					fix = x.commandOnFiles("init") + " # running allocations keep their MTU until they restart"
 				}
 			}
 			const leastIPv6 = 1280 // we never go below it on a network with IPv6
 			if mtu > limit.MTU && (mtu != leastIPv6 || d.Link.MTU != 0) {
-				x.reportIn(n.file, n.locate(d.Field+".mtu"), Finding{Severity: Warning, Code: MTUTooHigh, Fix: fix,
-					Cause: fmt.Sprintf("the MTU of %d is above the %d of %s, so large packets are lost where ICMP is filtered", mtu, limit.MTU, limit.Name)})
+				x.reportIn(n.file, n.locate(d.Field+".mtu"), tooHigh(mtu, limit, fix))
 			}
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -13,7 +14,6 @@ import (
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -28,6 +28,7 @@ func (x *exam) checkFirewalls(ctx context.Context) {
 	for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
 		current, other := x.readRulesets(ctx, family)
 		x.checkDuplicates(current)
+		x.checkStockRules(current, family)
 		x.checkTranslation(current, family)
 		for _, flow := range flows {
 			if flow.IPv6 == (family == firewall.IPv6) {
@@ -50,11 +51,12 @@ func (x *exam) readRulesets(ctx context.Context, family firewall.Family) (curren
 	if variant == iptables.Legacy {
 		hidden = iptables.NFT
 	}
-	// Unlike -L, a plain -save creates no table. Without the program there is no telling.
-	cmd := exec.CommandContext(ctx, program+"-"+string(hidden)+"-save")
-	cmd.WaitDelay = time.Second
-	saved, _ := cmd.Output()
-	other = newRuleset(program+"-"+string(hidden), iptables.Parse(string(saved)))
+	saved := save(ctx, program, hidden)
+	other = newRuleset(program+"-"+string(hidden), iptables.Parse(saved))
+	if variant == iptables.NFT {
+		saved = save(ctx, program, variant)
+	}
+	x.checkLegible(strings.TrimSuffix(program, "tables"), saved)
 
 	var chains []string
 	for chain, content := range other.listing {
@@ -68,6 +70,26 @@ func (x *exam) readRulesets(ctx context.Context, family firewall.Family) (curren
 			Fix:   "make every program use one variant (update-alternatives --config iptables), and reboot"})
 	}
 	return current, other
+}
+
+// save lists a variant's rules. Unlike -L, it creates no table. Without the program
+// there is no telling.
+func save(ctx context.Context, program string, variant iptables.Variant) string {
+	cmd := exec.CommandContext(ctx, program+"-"+string(variant)+"-save")
+	cmd.WaitDelay = time.Second
+	saved, _ := cmd.Output()
+	return string(saved)
+}
+
+// checkLegible finds the tables that iptables-nft has left out of what it saved. To
+// the other checks they look empty.
+func (x *exam) checkLegible(family, saved string) {
+	for _, match := range regexp.MustCompile("(?m)^# Table `(filter|mangle|nat)' is incompatible").FindAllStringSubmatch(saved, -1) {
+		table := family + " " + match[1]
+		x.report(Finding{Severity: severityIf(x.drifted(firewall.Missing)), Code: CheckFailed,
+			Cause: "nftables table " + table + " has native rules that iptables cannot read, so doctor cannot tell what it drops, and repair may fail",
+			Fix:   "give the table that `nft list table " + table + "` shows another name in the firewall's configuration, reload that, and run " + command("repair")})
+	}
 }
 
 // checkDuplicates finds what racing stock plugins leave in chains that no record
@@ -109,7 +131,6 @@ func (r *ruleset) edit(verb string, chain iptables.Chain, spec string) string {
 // it comes out at the container.
 func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
 	prerouting := iptables.Chain{Table: "nat", Name: "PREROUTING"}
-	uplink, _ := hostnet.Uplink() // checkMTUs reports a failure
 	for _, t := range x.tenants {
 		// The reconciler's own findings say it better.
 		if t.record != nil && (x.drifted(firewall.Missing) || x.drifted(firewall.Shadowed)) {
@@ -119,12 +140,9 @@ func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
 			if port.backend != firewall.IPTables || firewall.FamilyOf(port.to.Addr()) != family {
 				continue
 			}
-			p := nftables.Packet{IPv6: family == firewall.IPv6, Protocol: port.Protocol, Port: port.HostPort}
+			p := nftables.Packet{IPv6: family == firewall.IPv6, In: x.arrival(port.HostIP), Protocol: port.Protocol, Port: port.HostPort}
 			if port.Specific() {
 				p.Dst = port.HostIP
-			}
-			if uplink != nil {
-				p.In = uplink.Name
 			}
 			end := r.follow(prerouting, p)
 			f := Finding{Severity: Error, Network: t.Network, Details: []string{fmt.Sprintf("%s of %s", port, t)}}
@@ -135,13 +153,14 @@ func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
 				f.Code, f.Fix = RulesShadowed, r.edit("-D", end.chain, end.spec)
 				f.Cause = fmt.Sprintf("%s chain %s takes mapped ports first", r.program, end.chain)
 				if rival, found := x.stockOwnerOf(end.chain); found && x.isLeftover(rival) {
-					f.Cause, f.Fix = "the rules of dead container "+rival.ContainerID+" take mapped ports first", command("gc")
+					f.Cause, f.Fix = "the rules of dead container "+rival.ContainerID+" take mapped ports first", x.commandOnFiles("gc")
 				} else if found {
 					f.Cause, f.Fix = "container "+rival.ContainerID+" has the same host ports, and came first", "stop one of the two containers"
 				} else {
 					f.Fix = "stop the program that has the port, or: " + f.Fix
 				}
-			case !end.doubtful:
+			// With the jump in place, it is portmap's conditions that turn the packet away.
+			case !r.jumps(prerouting.Name, portmap.DNATChain):
 				f.Code, f.Cause = RulesMissing, fmt.Sprintf("nothing in %s chain %s leads to the port mappings", r.program, prerouting)
 				f.Fix = r.edit("-A", prerouting, "-m addrtype --dst-type LOCAL -j "+portmap.DNATChain)
 			default:

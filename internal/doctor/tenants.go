@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -18,8 +20,12 @@ type tenant struct {
 	// record is nil for a stock container.
 	record *ledger.Record
 	addrs  []netip.Addr
+	// masqueraded are those of addrs that should have a stock rule.
+	masqueraded []masqueraded
 	// ports are the mappings that should lead to it: none that a newer container took.
 	ports []port
+	// listeners looks into the container once. It is set if there are ports.
+	listeners func() ([]hostnet.Listener, error)
 }
 
 // port is a mapping in one address family.
@@ -36,7 +42,7 @@ func (t tenant) String() string {
 	return fmt.Sprintf("stock container %s on network %s", t.ContainerID, t.Network)
 }
 
-func (x *exam) findTenants() {
+func (x *exam) findTenants(leased []masqueraded) {
 	publications := slices.Clone(x.seen.Rules.Publications)
 	for _, rec := range x.seen.Live {
 		x.tenants = append(x.tenants, tenant{Owner: rec.Owner(), record: rec, addrs: rec.Addrs()})
@@ -56,6 +62,9 @@ func (x *exam) findTenants() {
 		}
 		publications = append(publications, p)
 	}
+	for _, m := range leased {
+		x.addMasqueraded(m)
+	}
 	x.Running = len(x.tenants)
 
 	for socket, forward := range firewall.Resolve(publications) {
@@ -69,7 +78,10 @@ func (x *exam) findTenants() {
 			}
 		}
 	}
-	for _, t := range x.tenants {
+	for i, t := range x.tenants {
+		if len(t.ports) > 0 {
+			x.tenants[i].listeners = sync.OnceValues(func() ([]hostnet.Listener, error) { return x.listenersOf(t) })
+		}
 		slices.SortFunc(t.ports, func(a, b port) int {
 			return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), a.HostIP.Compare(b.HostIP), cmp.Compare(a.Protocol, b.Protocol))
 		})

@@ -83,6 +83,33 @@ func TestDoctorOnOtherTables(t *testing.T) {
 		cure(h, examine(h, "--port", "8080").only("error", "forward-dropped", "the policy of chain pass of nftables table inet mine", "host port 8080/tcp"))
 		h.LAN.Reaches(lab.HostV4, 8080, c.Name)
 		c.Reaches(lab.FarV4, lab.Port, "far")
+
+		h.Sh("nft add rule ip filter FORWARD ip saddr { 10.0.0.0/8, 192.168.0.0/16 } ct state new drop")
+		examine(h).has("error", "check-failed", "table ip filter has native rules")
+	})
+}
+
+func TestDoctorOnAPrivateTCPPort(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.Connect()
+		h.Sh("ip link add public0 up type veth peer name public1; ip link set public1 up; ip route replace default dev public0")
+		c := h.Container("web")
+		c.Mappings = lab.Ports(lab.HostV4, 8080)
+		h.Network("apps").Add(c)
+		h.Sysctl("net/ipv4/conf/uplink0/forwarding", "0")
+		cure(h, examine(h).only("error", "sysctl-wrong", "uplink0/forwarding"))
+
+		h.Sh(`nft 'table inet mine { chain pass { type filter hook forward priority 0; iifname "public0" drop; }; }'`)
+		h.LAN.Reaches(lab.HostV4, 8080, c.Name)
+		healthy(h)
+		h.Sh("nft add rule inet mine pass iifname uplink0 udp dport 80 drop")
+		examine(h).only("error", "forward-dropped", "8080/udp")
+
+		c.StopServing()
+		listenTCP(h, c, ":80")
+		healthy(h)
+		h.Sh("nft add rule inet mine pass iifname uplink0 drop")
+		equal(h, "flows", strings.Join(examine(h).only("error", "forward-dropped").Details, ";"), "clients of host port "+lab.HostV4+":8080/tcp")
 	})
 }
 
@@ -163,5 +190,31 @@ func TestDoctorOnStockRules(t *testing.T) {
 		examine(h).has("error", "rules-shadowed", "port mappings of web", "nomad-bridge-cni repair")
 		operate(h, "repair")
 		answers(h, 8080, web)
+	})
+}
+
+func TestDoctorOnStockNetworks(t *testing.T) {
+	onOneBackend(t, lab.IPTablesLegacy, func(h *lab.Host) {
+		h.Connect()
+		const private = `{"type": "portmap", "capabilities": {"portMappings": true}, "conditionsV4": ["-i", "wg0"]}`
+		stockNetwork(h, "stock", bridge("stock0", "10.3.0.0/24"), private).Add(h.Container("web", 8080))
+		stockNetwork(h, "portless", bridge("portless0", "10.5.0.0/24"))
+		healthy(h)
+		examine(h, "--port", "9000").has("warning", "port-capability", "portless.conflist")
+
+		// As older releases of Nomad have it, with room for one container.
+		job := builtInNomad(h, "jobs0", "10.4.0.0/30", "/var/lib/cni/networks").Add(h.Container("job"))
+		h.Sh("ip link set uplink0 mtu 1300; ip route add 10.4.0.0/16 via " + lab.RouterV4)
+		d := examine(h)
+		d.has("error", "pool-full", "1 of the 1 addresses in 10.4.0.0/30", "bridge_network_subnet")
+		d.has("warning", "subnet-overlap", "10.4.0.0/30", "bridge_network_subnet")
+		d.has("warning", "mtu-too-high", `mode = "bridge"`)
+
+		h.Sh("iptables -t nat -F CNI-HOSTPORT-DNAT")
+		examine(h).has("error", "rules-missing", "stock container web")
+		flush(h)
+		d = examine(h, "--port", "8080")
+		d.has("error", "rules-missing", "stock container web", "nomad alloc stop")
+		d.has("error", "rules-missing", "stock container job", job.IP())
 	})
 }

@@ -76,8 +76,18 @@ func healthy(h *lab.Host) {
 // cure pastes a finding's fix into a shell, after which the host must be healthy.
 func cure(h *lab.Host, f doctorFinding) {
 	h.T.Helper()
-	h.Sh("export PATH=$PATH:" + lab.BinDir() + " NETCONFPATH=" + lab.ConfDir + " CNI_PATH=" + strings.Join(h.Path, ":") + "\n" + f.Fix)
+	h.Sh("export CNI_PATH=" + strings.Join(h.Path, ":") + "\n" + f.Fix)
 	healthy(h)
+}
+
+func listenTCP(h *lab.Host, c *lab.Container, address string) (listener net.Listener) {
+	h.T.Helper()
+	h.Must(c.Do(func() (err error) {
+		listener, err = new(net.ListenConfig).Listen(h.T.Context(), "tcp", address)
+		return err
+	}))
+	h.T.Cleanup(func() { _ = listener.Close() })
+	return listener
 }
 
 func TestDoctorOnHealthyHosts(t *testing.T) {
@@ -280,11 +290,7 @@ func TestDoctorFollowsAPort(t *testing.T) {
 		idle.StopServing()
 		idle.Serve(3000)
 		examine(h, "--port", "8081").only("error", "no-listener", "nothing listens on "+idle.IP()+":80", "0.0.0.0:3000/tcp")
-		var local net.Listener
-		h.Must(idle.Do(func() (err error) {
-			local, err = new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:80")
-			return err
-		}))
+		local := listenTCP(h, idle, "127.0.0.1:80")
 		examine(h, "--port", "8081").only("error", "no-listener", "0.0.0.0:80 instead of 127.0.0.1:80")
 		h.Must(local.Close())
 
