@@ -164,7 +164,8 @@ func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, censu
 
 func (w *world) stockLives(stock iptables.Stock, census *hostnet.Census) bool {
 	return slices.ContainsFunc(stock.Addrs, func(addr netip.Addr) bool {
-		return len(census.Holders[addr]) > 0 && !slices.ContainsFunc(w.live, func(rec *ledger.Record) bool { return slices.Contains(rec.Addrs(), addr) })
+		inherited := slices.ContainsFunc(w.live, func(rec *ledger.Record) bool { return slices.Contains(rec.Addrs(), addr) })
+		return !inherited && (len(census.Holders[addr]) > 0 || namesakeWired(lease.Owner{ContainerID: stock.Owner.ContainerID}))
 	})
 }
 

@@ -25,19 +25,25 @@ func (e *Engine) vacant(l lease.Lease, census *hostnet.Census) bool {
 	return len(census.Holders[l.Addr]) == 0 && !census.Busy[l.ContainerID]
 }
 
-// abandoned is vacant for another container's lease. Runtimes name a namespace
-// after its container, and some move the address off the link, as into a virtual
-// machine, so such a namespace is reason for doubt.
+// abandoned is vacant for another container's lease.
 func (e *Engine) abandoned(l lease.Lease, census *hostnet.Census) bool {
-	if l.ContainerID != "" && l.ContainerID == config.SafeID(l.ContainerID) {
-		if netns, err := hostnet.OpenNetns("/run/netns/" + l.ContainerID); err == nil {
-			defer netns.Close()
-			if link, err := netns.Link(l.IfName); link != nil || err != nil {
-				return false
-			}
-		}
+	return !namesakeWired(l.Owner) && e.vacant(l, census)
+}
+
+// namesakeWired reports whether a namespace named after the container, as runtimes
+// name them, is still connected. Some move the address off the link, as into a
+// virtual machine, so such a namespace is reason for doubt.
+func namesakeWired(o lease.Owner) bool {
+	if o.ContainerID == "" || o.ContainerID != config.SafeID(o.ContainerID) {
+		return false
 	}
-	return e.vacant(l, census)
+	netns, err := hostnet.OpenNetns("/run/netns/" + o.ContainerID)
+	if err != nil {
+		return false
+	}
+	defer netns.Close()
+	wired, err := netns.Wired(o.IfName)
+	return wired || err != nil
 }
 
 // claimAddresses clears the way for the addresses that this ADD must or should get.

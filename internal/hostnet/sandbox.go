@@ -91,6 +91,15 @@ func (n *Netns) Indexes() ([]int, error) {
 	return indexes, err
 }
 
+// Wired reports whether the namespace has a link of that name or, for "", any that
+// leads to another namespace.
+func (n *Netns) Wired(name string) (bool, error) {
+	links, err := n.NSID.links()
+	return slices.ContainsFunc(links, func(l netlink.Link) bool {
+		return l.Attrs().Name == name || (name == "" && l.Attrs().NetNsID >= 0)
+	}), err
+}
+
 // Find returns the link if it still exists, and nil if it or its whole namespace
 // is gone. It needs no path.
 func (s Sandbox) Find(id LinkID) (*Link, error) {

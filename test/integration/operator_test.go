@@ -416,6 +416,7 @@ func TestGCCommandAfterStock(t *testing.T) {
 		recent, older := builtInNomad(h, "nomad", "172.26.64.0/20", "/var/run/cni"), builtInNomad(h, "nomad1", "10.4.0.0/24", "/var/lib/cni/networks")
 		survivors := []*lab.Container{own.Add(h.Container("a", 8080)), recent.Add(h.Container("b", 8081)), older.Add(h.Container("c", 8082))}
 		survivors[0].Unmount()
+		own.Add(h.Container("vm", 8090)).Sh("ip addr flush dev eth0") // as when the address moves into a virtual machine
 		clean := h.Snapshot()
 		own.Add(h.Container("d", 8083)).Die()
 		recent.Add(h.Container("e", 8084)).Die()
@@ -425,7 +426,7 @@ func TestGCCommandAfterStock(t *testing.T) {
 
 		const want = "lease nomad e\nlease nomad f\nlease own d\nrules\nrules nomad e\nrules nomad f\nrules own d"
 		readOnly(h, func() { equal(h, "dry run", leftoversOf(h, "-n"), want) })
-		contains(h, squeezed(operate(h, "gc")), "lease own d 10.3.0.3", "rules - - 10.3.0.99", "Removed 7 leftovers.")
+		contains(h, squeezed(operate(h, "gc")), "lease own d 10.3.0.4", "rules - - 10.3.0.99", "Removed 7 leftovers.")
 		h.Unchanged(clean)
 		for i, c := range survivors {
 			answers(h, 8080+i, c)
