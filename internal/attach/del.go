@@ -107,7 +107,7 @@ func (e *Engine) finish(ctx context.Context, key ledger.Key) (done bool, err err
 // the other backend, so that the old one's rules go with its last container.
 func (e *Engine) supersede(ctx context.Context, cfg *config.Network, call config.Call) error {
 	stored := e.Store.Network(cfg.Name)
-	if stored == nil || stored.Backend == chooseBackend(ctx, cfg, stored) {
+	if stored == nil || stored.Backend == e.chooseBackend(ctx, cfg, stored) {
 		return nil
 	}
 	p := e.plan(ctx, cfg, call)

@@ -46,7 +46,7 @@ func (e *Engine) plan(ctx context.Context, cfg *config.Network, call config.Call
 	p := &plan{cfg: cfg, call: call, portmap: cfg.Find(config.TypePortmap), firewall: cfg.Find(config.TypeFirewall)}
 	p.request, p.fault = cfg.Request(call.Args)
 	stored := e.Store.Network(cfg.Name)
-	p.backend = chooseBackend(ctx, cfg, stored)
+	p.backend = e.chooseBackend(ctx, cfg, stored)
 	if p.backend == firewall.IPTables && !iptables.Installed() {
 		p.failf(`backend: iptables is not installed; install it, or set "backend": "nftables"`)
 	}
@@ -72,7 +72,7 @@ func (p *plan) fail(err error) {
 
 func (p *plan) failf(format string, args ...any) { p.fail(cnierr.Config.Errorf(format, args...)) }
 
-func chooseBackend(ctx context.Context, cfg *config.Network, stored *ledger.Network) firewall.Backend {
+func (e *Engine) chooseBackend(ctx context.Context, cfg *config.Network, stored *ledger.Network) firewall.Backend {
 	entry := cfg.Find(config.TypePortmap)
 	switch {
 	case cfg.Backend != "":
@@ -81,7 +81,12 @@ func chooseBackend(ctx context.Context, cfg *config.Network, stored *ledger.Netw
 		return entry.Portmap.Backend
 	case !iptables.Installed():
 		return firewall.NFTables
-	case stored != nil && stored.Backend == firewall.IPTables, iptables.Usable(ctx):
+	case stored != nil && stored.Backend == firewall.IPTables:
+		// Looking again is worth its cost only after a comparison that failed.
+		if digest := e.Store.Digest(); digest == nil || digest.Stamp != "" || iptables.Legible(ctx) {
+			return firewall.IPTables
+		}
+	case iptables.Usable(ctx):
 		return firewall.IPTables
 	}
 	return firewall.NFTables

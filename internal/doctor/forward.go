@@ -110,13 +110,21 @@ func (x *exam) subnetOf(addr netip.Addr) netip.Prefix {
 	return netip.PrefixFrom(addr, addr.BitLen())
 }
 
+var forwardTables = []string{"mangle", "filter"}
+
 func (x *exam) checkFlow(f flow, current, other *ruleset, foreign *nftables.Foreign) {
+	var listed []string
 	for _, r := range []*ruleset{current, other} {
+		for _, table := range forwardTables {
+			if _, has := r.listing[iptables.Chain{Table: table, Name: "FORWARD"}]; has && r.variant == iptables.NFT {
+				listed = append(listed, table)
+			}
+		}
 		// Our accepts are not due yet, or their absence has been reported.
 		if r == current && (f.owner == nil || (f.owner.record != nil && x.drifted(firewall.Missing))) {
 			continue
 		}
-		for _, table := range []string{"mangle", "filter"} {
+		for _, table := range forwardTables {
 			if end := r.follow(iptables.Chain{Table: table, Name: "FORWARD"}, f.Packet); end.dropped() {
 				culprit, fix := r.blame(end, f.subnet, r == current)
 				x.reportDrop(f, culprit, fix, end.doubtful)
@@ -126,7 +134,7 @@ func (x *exam) checkFlow(f flow, current, other *ruleset, foreign *nftables.Fore
 	if foreign == nil {
 		return
 	}
-	drops, err := foreign.Forward(f.Packet)
+	drops, err := foreign.Forward(f.Packet, listed)
 	x.failed("read nftables", err)
 	for _, drop := range drops {
 		culprit, fix := blameTable(drop, f.subnet)

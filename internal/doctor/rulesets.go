@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"os/exec"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -47,16 +46,11 @@ func (x *exam) readRulesets(ctx context.Context, family firewall.Family) (curren
 	}
 	// If a network needs the command, the reconciler has reported its failure.
 	listing, variant, _ := iptables.List(ctx, family)
-	current, hidden := newRuleset(program, listing), iptables.Legacy
+	current, hidden := newRuleset(program, variant, listing), iptables.Legacy
 	if variant == iptables.Legacy {
 		hidden = iptables.NFT
 	}
-	saved := save(ctx, program, hidden)
-	other = newRuleset(program+"-"+string(hidden), iptables.Parse(saved))
-	if variant == iptables.NFT {
-		saved = save(ctx, program, variant)
-	}
-	x.checkLegible(strings.TrimSuffix(program, "tables"), saved)
+	other = newRuleset(program+"-"+string(hidden), hidden, iptables.Parse(save(ctx, program, hidden)))
 
 	var chains []string
 	for chain, content := range other.listing {
@@ -79,17 +73,6 @@ func save(ctx context.Context, program string, variant iptables.Variant) string 
 	cmd.WaitDelay = time.Second
 	saved, _ := cmd.Output()
 	return string(saved)
-}
-
-// checkLegible finds the tables that iptables-nft has left out of what it saved. To
-// the other checks they look empty.
-func (x *exam) checkLegible(family, saved string) {
-	for _, match := range regexp.MustCompile("(?m)^# Table `(filter|mangle|nat)' is incompatible").FindAllStringSubmatch(saved, -1) {
-		table := family + " " + match[1]
-		x.report(Finding{Severity: severityIf(x.drifted(firewall.Missing)), Code: CheckFailed,
-			Cause: "nftables table " + table + " has native rules that iptables cannot read, so doctor cannot tell what it drops, and repair may fail",
-			Fix:   "give the table that `nft list table " + table + "` shows another name in the firewall's configuration, reload that, and run " + command("repair")})
-	}
 }
 
 // checkDuplicates finds what racing stock plugins leave in chains that no record

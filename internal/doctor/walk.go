@@ -15,6 +15,7 @@ import (
 type ruleset struct {
 	// program is the command that edits these rules.
 	program string
+	variant iptables.Variant
 	listing iptables.Listing
 	parsed  map[iptables.Chain][]rule
 }
@@ -32,8 +33,8 @@ type condition struct {
 	negated       bool
 }
 
-func newRuleset(program string, listing iptables.Listing) *ruleset {
-	r := &ruleset{program, listing, map[iptables.Chain][]rule{}}
+func newRuleset(program string, variant iptables.Variant, listing iptables.Listing) *ruleset {
+	r := &ruleset{program, variant, listing, map[iptables.Chain][]rule{}}
 	for chain, content := range listing {
 		for _, spec := range content.Rules {
 			r.parsed[chain] = append(r.parsed[chain], parseRule(spec))

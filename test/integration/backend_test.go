@@ -112,3 +112,45 @@ func TestChangingBackendWithContainersRunning(t *testing.T) {
 		lacks(h, h.Rules(), traces["nftables"]...)
 	})
 }
+
+// nativeRule makes iptables-save give up on a table.
+func nativeRule(h *lab.Host, table string) {
+	feed(h, "nft -f -", "table ip "+table+" { chain mine { ct state vmap { established : accept, invalid : drop }; }; }")
+	contains(h, h.Sh("iptables-save"), "`"+table+"' is incompatible")
+}
+
+func TestIllegibleFilterTableIsLeftAlone(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		nativeRule(h, "filter")
+		before := h.Sh("nft list table ip filter")
+		c := h.Network("apps").Add(h.Container("web", 8080))
+		answers(h, 8080, c)
+		operate(h, "repair")
+		healthy(h)
+		equal(h, "the table", h.Sh("nft list table ip filter"), before)
+
+		h.Sh("nft 'add chain ip filter FORWARD { type filter hook forward priority 0; policy drop; }'")
+		h.LAN.Misses(lab.HostV4, 8080)
+		cure(h, examine(h).only("error", "forward-dropped", "chain FORWARD of nftables table ip filter"))
+		answers(h, 8080, c)
+	})
+}
+
+func TestIllegibleTableMovesTheDefaultBackend(t *testing.T) {
+	for _, table := range []string{"nat", "mangle"} {
+		t.Run(table, func(t *testing.T) {
+			lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+				n := h.Shipped("bridge")
+				old, c := n.Add(h.Container("old", 8080)), h.Container("new", 8081)
+				nativeRule(h, table)
+				before := h.Sh("nft -s list table ip " + table)
+				h.Refused(n.TryAdd(c), codeHost, "table "+table+" has native nftables rules", `"backend": "nftables"`)
+				contains(h, recordOf(h, n.Add(c)), `"backend":"nftables"`)
+				answers(h, 8080, old)
+				answers(h, 8081, c)
+				equal(h, "the table", h.Sh("nft -s list table ip "+table), before)
+			})
+		})
+	}
+}

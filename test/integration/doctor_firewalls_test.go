@@ -83,9 +83,6 @@ func TestDoctorOnOtherTables(t *testing.T) {
 		cure(h, examine(h, "--port", "8080").only("error", "forward-dropped", "the policy of chain pass of nftables table inet mine", "host port 8080/tcp"))
 		h.LAN.Reaches(lab.HostV4, 8080, c.Name)
 		c.Reaches(lab.FarV4, lab.Port, "far")
-
-		h.Sh("nft add rule ip filter FORWARD ip saddr { 10.0.0.0/8, 192.168.0.0/16 } ct state new drop")
-		examine(h).has("error", "check-failed", "table ip filter has native rules")
 	})
 }
 

@@ -30,6 +30,7 @@ const (
 	codeAddressTaken    = 103
 	codeNoAddress       = 104
 	codeContainerBroken = 105
+	codeHost            = 106
 	codeIncomplete      = 107
 )
 

@@ -15,6 +15,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -65,13 +66,22 @@ func Installed() bool {
 	return err == nil
 }
 
-// Usable reports whether the iptables command can reach the nat table.
+// Usable reports whether the iptables command can reach and read the tables that
+// its backend needs.
 func Usable(ctx context.Context) bool {
 	c, err := find(firewall.IPv4)
 	if err == nil {
 		_, err = run(ctx, c.path, c.name, "", "--wait", strconv.Itoa(lockWait), "-t", "nat", "-S", "POSTROUTING")
 	}
-	return err == nil
+	return err == nil && Legible(ctx)
+}
+
+// Legible reports whether no family's listing has a Fault.
+func Legible(ctx context.Context) bool {
+	return !slices.ContainsFunc(families[:], func(family firewall.Family) bool {
+		listing, _, _ := List(ctx, family) // a family that cannot be listed has no such fault
+		return listing.Fault() != nil
+	})
 }
 
 // variant costs a process only if the command is a wrapper of some kind.

@@ -1,6 +1,7 @@
 package iptables
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 )
@@ -33,6 +34,10 @@ func Parse(saved string) Listing {
 			name, rest, _ := strings.Cut(line[1:], " ")
 			policy, _, _ := strings.Cut(rest, " ")
 			listing[Chain{table, name}] = Content{Policy: policy}
+		case strings.HasPrefix(line, "# Table `"):
+			if name, _, found := strings.Cut(line[len("# Table `"):], "' is incompatible"); found {
+				listing[Chain{Table: name}] = Content{}
+			}
 		case strings.HasPrefix(line, "-A "):
 			name, spec, _ := strings.Cut(line[3:], " ")
 			content := listing[Chain{table, name}]
@@ -41,6 +46,23 @@ func Parse(saved string) Listing {
 		}
 	}
 	return listing
+}
+
+// Illegible reports whether iptables-nft has left a table out, because another
+// program wrote native nftables rules in it. Such a table can still be written,
+// but every rule would seem to be missing, and be added again.
+func (l Listing) Illegible(table string) bool { return l.has(Chain{Table: table}) }
+
+// Fault returns why the iptables backend cannot work with this ruleset, or nil.
+// It can do without the accepts in the filter table, unless that table drops.
+func (l Listing) Fault() error {
+	for _, table := range []string{"nat", "mangle"} {
+		if l.Illegible(table) {
+			return fmt.Errorf(`table %s has native nftables rules that iptables cannot read; `+
+				`move them to a table with another name, or set "backend": "nftables"`, table)
+		}
+	}
+	return nil
 }
 
 func (l Listing) has(c Chain) bool {

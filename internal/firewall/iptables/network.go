@@ -39,7 +39,9 @@ func diffNetworks(s *script, have Listing, want firewall.State, family firewall.
 				rules = append(rules, spec)
 			}
 		}
-		own.diff(s, have, rules)
+		if !have.Illegible(own.Table) {
+			own.diff(s, have, rules)
+		}
 	}
 }
 

@@ -61,14 +61,14 @@ func diffShared(s *script, have Listing, want firewall.State, family firewall.Fa
 		}
 		set := sharedFor(base)
 		for _, chain := range set.chains {
-			if !seenChains[chain] && !have.has(chain) {
+			if !seenChains[chain] && !have.has(chain) && !have.Illegible(chain.Table) {
 				s.Note(firewall.Missing, "chain "+chain.String())
 				missing.chains = append(missing.chains, chain)
 			}
 			seenChains[chain] = true
 		}
 		for _, rule := range set.rules {
-			if seenRules[rule] {
+			if seenRules[rule] || have.Illegible(rule.table) {
 				continue
 			}
 			seenRules[rule] = true

@@ -3,6 +3,7 @@ package iptables
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 
@@ -49,6 +50,7 @@ func syncFamily(ctx context.Context, family firewall.Family, want firewall.State
 		return Result{}, err
 	}
 	var result Result
+	var fault error
 	// An exit status does not tell a lost race from a fault, and differs between
 	// the variants. So after any failure, look again and do what is still due.
 	for range attempts {
@@ -62,7 +64,12 @@ func syncFamily(ctx context.Context, family firewall.Family, want firewall.State
 		s := &script{}
 		shared := diffShared(s, have, want, family)
 		diffNetworks(s, have, want, family)
-		result.Unowned, result.Lost = diffPorts(s, have, want, family)
+		if !have.Illegible(dnatChain.Table) {
+			result.Unowned, result.Lost = diffPorts(s, have, want, family)
+		}
+		if required && have.Fault() != nil {
+			fault = fmt.Errorf("%s: %w", c.name, have.Fault())
+		}
 		for _, change := range s.Changes {
 			if change.What = c.name + " " + change.What; !slices.Contains(result.Changes, change) {
 				result.Changes = append(result.Changes, change)
@@ -70,7 +77,7 @@ func syncFamily(ctx context.Context, family firewall.Family, want firewall.State
 		}
 		result.Merge(firewall.Report{Rewired: s.Rewired, Flushed: s.Flushed})
 		if mode == firewall.DryRun {
-			return result, nil
+			return result, fault
 		}
 		if err = c.ensure(ctx, shared); err == nil && len(s.tables) > 0 {
 			err = c.restore(ctx, s.String())
@@ -79,7 +86,7 @@ func syncFamily(ctx context.Context, family firewall.Family, want firewall.State
 			break
 		}
 	}
-	return result, err
+	return result, errors.Join(fault, err)
 }
 
 func usesIPTables(want firewall.State, family firewall.Family) bool {

@@ -80,15 +80,15 @@ func nameOf(t *nft.Table) string {
 }
 
 // Forward follows a packet through every chain on the forward hook. It leaves out
-// those of iptables-nft, whose matches only iptables can spell out.
-func (f *Foreign) Forward(p Packet) (drops []Drop, err error) {
+// the FORWARD chain of the tables in listed: iptables-nft spells their matches better.
+func (f *Foreign) Forward(p Packet, listed []string) (drops []Drop, err error) {
 	family := nft.TableFamilyIPv4
 	if p.IPv6 {
 		family = nft.TableFamilyIPv6
 	}
 	for _, base := range f.chains {
 		t := base.Table
-		iptables := t.Family == family && base.Name == "FORWARD" && slices.Contains([]string{"filter", "mangle", "security"}, t.Name)
+		iptables := t.Family == family && base.Name == "FORWARD" && slices.Contains(listed, t.Name)
 		if base.Hooknum == nil || *base.Hooknum != *nft.ChainHookForward || iptables || (t.Family != family && t.Family != nft.TableFamilyINet) {
 			continue
 		}
