@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"net/netip"
 	"os"
 	"slices"
 
@@ -38,17 +39,52 @@ func Open(c *Config) (*Network, error) {
 }
 
 // Tidy does what only this node can: it gives up the claims of allocations that
-// ended here without a DEL, asking Nomad about at most limit of them, and settles
-// all withdrawn claims, which it returns.
-func (n *Network) Tidy(ctx context.Context, limit int) ([]*pool.Claim, error) {
+// ended here without a DEL, and settles all withdrawn claims, which it returns.
+func (n *Network) Tidy(ctx context.Context) ([]*pool.Claim, error) {
+	claims, err := n.allocationClaims()
+	if len(claims) == 0 {
+		return n.tidy(ctx, nil, err)
+	}
+	// A path may outlast its namespace or its interface, so go by the addresses.
+	census, censusErr := hostnet.TakeCensus()
+	claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool { return censusErr != nil || inUse(claim, census) })
+	return n.tidy(ctx, claims, errors.Join(err, censusErr))
+}
+
+// tidying is Tidy, or a part of its work.
+type tidying func(*Network, context.Context) ([]*pool.Claim, error)
+
+// tidyOne is Tidy for at most one live claim, chosen from those that pass the test.
+func tidyOne(test func(*pool.Claim) bool) tidying {
+	return func(n *Network, ctx context.Context) ([]*pool.Claim, error) {
+		claims, err := n.allocationClaims()
+		if claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool { return !test(claim) }); len(claims) > 1 {
+			claims = []*pool.Claim{claims[n.Rand.IntN(len(claims))]}
+		}
+		return n.tidy(ctx, claims, err)
+	}
+}
+
+// pathIsMissing proves nothing, but it costs little, and says where to look.
+func pathIsMissing(claim *pool.Claim) bool {
+	_, err := os.Stat(claim.Netns)
+	return err != nil
+}
+
+func inUse(claim *pool.Claim, census *hostnet.Census) bool {
+	return census.Busy[claim.Holder.ContainerID] ||
+		slices.ContainsFunc(claim.Addrs, func(addr netip.Addr) bool { return len(census.Holders[addr]) > 0 })
+}
+
+func (n *Network) allocationClaims() ([]*pool.Claim, error) {
 	claims, err := n.Config.Journal.AllLive()
-	// A missing path proves nothing, but it costs no request, and says where to look.
-	claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool {
-		_, err := os.Stat(claim.Netns)
-		return err == nil || !claim.Holder.IsAllocation()
-	})
-	for _, i := range n.Rand.Perm(len(claims))[:min(limit, len(claims))] {
-		if err = errors.Join(err, n.withdrawIfOver(ctx, claims[i])); ctx.Err() != nil {
+	return slices.DeleteFunc(claims, func(claim *pool.Claim) bool { return !claim.Holder.IsAllocation() }), err
+}
+
+// tidy withdraws the suspects that are over, and settles. It adds its errors to err.
+func (n *Network) tidy(ctx context.Context, suspects []*pool.Claim, err error) ([]*pool.Claim, error) {
+	for _, i := range n.Rand.Perm(len(suspects)) {
+		if err = errors.Join(err, n.withdrawIfOver(ctx, suspects[i])); ctx.Err() != nil {
 			return nil, err
 		}
 	}
@@ -68,15 +104,7 @@ func (n *Network) withdrawIfOver(ctx context.Context, claim *pool.Claim) error {
 		// Nomad cannot say whether a lost or forgotten allocation still runs, but
 		// this node can see whether any namespace has its addresses.
 		census, err := hostnet.TakeCensus()
-		if err != nil {
-			return false, err
-		}
-		for _, addr := range now.Addrs {
-			if len(census.Holders[addr]) > 0 {
-				return false, nil
-			}
-		}
-		return !census.Busy[now.Holder.ContainerID], nil
+		return err == nil && !inUse(now, census), err
 	})
 }
 

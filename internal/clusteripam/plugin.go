@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"log/slog"
-	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -92,17 +91,23 @@ func (p Plugin) acquire(ctx context.Context, n *Network, call *skel.CmdArgs, o *
 	}
 	// Earlier calls' leftovers go first, since they may hold the very address that is
 	// wanted, but they must leave time for the ADD itself.
-	tidy := func(limit int) (freed bool) {
+	tidy := func(work tidying) (freed bool) {
 		deadline, _ := ctx.Deadline()
 		ctx, cancel := context.WithTimeout(ctx, time.Until(deadline)/3)
 		defer cancel()
-		settled, err := n.Tidy(ctx, limit)
+		settled, err := work(n, ctx)
 		p.tolerate("cannot finish earlier calls", err)
 		return len(settled) > 0
 	}
-	tidy(1)
+	tidy(tidyOne(pathIsMissing))
 	addrs, err := n.Acquire(ctx, req)
-	if errors.Is(err, pool.ErrExhausted) && tidy(math.MaxInt) {
+	var freed bool
+	if errors.Is(err, pool.ErrExhausted) {
+		freed = tidy((*Network).Tidy)
+	} else if doubt, ok := errors.AsType[pool.DoubtError](err); ok {
+		freed = tidy(tidyOne(func(claim *pool.Claim) bool { return claim.Holder.Claim == doubt.Holder.Claim }))
+	}
+	if freed {
 		addrs, err = n.Acquire(ctx, req)
 	}
 	if err != nil && ctx.Err() == nil {
@@ -131,16 +136,16 @@ func (p Plugin) del(c *Config, call *skel.CmdArgs) error {
 	if err := c.Journal.Withdraw(attachmentOf(call)); err != nil {
 		return err
 	}
-	p.settle(c, 0)
+	p.settle(c, (*Network).Settle)
 	return nil
 }
 
 // settle tidies as far as the servers allow.
-func (p Plugin) settle(c *Config, limit int) {
+func (p Plugin) settle(c *Config, work tidying) {
 	n, err := Open(c)
 	if err == nil {
 		err = n.within(delTime, briefDelTime, func(ctx context.Context) error {
-			_, err := n.Tidy(ctx, limit)
+			_, err := work(n, ctx)
 			return err
 		})
 	}
@@ -172,7 +177,7 @@ func (p Plugin) gc(c *Config, call *skel.CmdArgs) error {
 			err = errors.Join(err, withdrawIf(c, claim, func(*pool.Claim) (bool, error) { return true, nil }))
 		}
 	}
-	p.settle(c, math.MaxInt)
+	p.settle(c, (*Network).Tidy)
 	return err
 }
 

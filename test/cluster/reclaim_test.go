@@ -44,6 +44,17 @@ func TestReclaim(t *testing.T) {
 	survivor := s.container(ending[4].ID)
 	inUse := s.add(call{on: a, network: forgotten, container: survivor})
 	s.Sh("rm " + survivor.File)
+	// The one that is gone has left its path behind, as Nomad does when an unmount fails.
+	a.Sh("mkdir -p /run/netns; touch /run/netns/" + ending[3].ID)
+	// Each of these has a pool of one address, which only node-a can free.
+	var successors []call
+	for _, c := range []struct{ network, args string }{{"own-short", ""}, {"own-named", "IP_NAME=db"}, {"own-fixed", "IP=192.0.2.100"}} {
+		n := s.stock(c.network, ranges4(100))
+		s.add(call{on: a, network: n, id: ending[3].ID, args: c.args})
+		successors = append(successors, call{on: a, network: n, id: "successor", args: c.args})
+	}
+	roomy := s.stock("own-roomy", ranges4(110))
+	s.add(call{on: a, network: roomy, id: ending[2].ID})
 
 	extra := call{on: b, network: short, id: "extra"}
 	dbHeir := call{on: b, network: names, id: "db-heir", args: "IP_NAME=db-0;NOMAD_NAMESPACE=prod"}
@@ -89,4 +100,15 @@ func TestReclaim(t *testing.T) {
 	if leases := s.leases(b, forgotten); len(leases) != 1 || leases[inUse].Holder.Container != survivor.ID {
 		t.Errorf("forgotten leases after their own node's gc: %+v, want only %s", leases, inUse)
 	}
+
+	far := successors[1]
+	far.on = b
+	s.refused(far, codeRetry, "forgotten", "`nomad-cluster-ipam gc` on that node")
+	for _, c := range successors {
+		if _, err := s.try("ADD", c); err != nil {
+			t.Errorf("%s: %v", c.network.List.Name, err)
+		}
+	}
+	s.add(call{on: a, network: roomy, id: "successor"})
+	equal(s, "leases after an ADD that had room", len(s.leases(b, roomy)), 1)
 }

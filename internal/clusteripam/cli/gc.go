@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"errors"
-	"math"
 
 	"github.com/spf13/cobra"
 
@@ -21,7 +20,7 @@ func (o *options) gc() *cobra.Command {
 				return err
 			}
 			return o.each(cmd, configs, func(ctx context.Context, n *clusteripam.Network) error {
-				settled, tidyErr := n.Tidy(ctx, math.MaxInt)
+				settled, tidyErr := n.Tidy(ctx)
 				for _, claim := range settled {
 					cmd.Printf("%s: settled the claim of %s\n", n.Network, claim.Holder)
 				}

@@ -3,6 +3,7 @@ package pool
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
@@ -100,9 +101,19 @@ func (a *acquisition) yields(ctx context.Context, lease Lease, what string, code
 	case state == Running:
 		return code.Errorf("%s is held by %s, which is running; stop it first", what, holder)
 	default:
-		return code.Errorf("%s is held by %s, which is %s and may still be using it; "+
-			"bring that node back, or switch it off and run `nomad-cluster-ipam release`", what, holder, state)
+		return code.Errorf("%s is held by %w", what, DoubtError{holder, state})
 	}
+}
+
+// DoubtError says that Nomad cannot tell whether a holder still runs. Its own node can.
+type DoubtError struct {
+	Holder Holder
+	State  State
+}
+
+func (e DoubtError) Error() string {
+	return fmt.Sprintf("%s, which is %s and may still be using it; run `nomad-cluster-ipam gc` on that node, "+
+		"or make sure that the node is off and run `nomad-cluster-ipam release`", e.Holder, e.State)
 }
 
 // take is updateBlock for a change that may leave the set no address in the block.
