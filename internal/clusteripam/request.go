@@ -43,8 +43,8 @@ func (n *Network) request(ctx context.Context, call *skel.CmdArgs, o *offer) (re
 		namespace, meta = alloc.Namespace, alloc.Meta
 		req.Holder.Job = alloc.Namespace + "/" + alloc.JobID
 	case args.Get("NOMAD_ALLOC_ID") == call.ContainerID:
-		return req, cnierr.Config.Errorf("Nomad does not show allocation %s; the token in ipam.tokenFile needs read-job in namespace %.130q",
-			call.ContainerID, namespace)
+		return req, cnierr.Config.Errorf("Nomad at %s does not know allocation %s; ipam.address must lead to this node's own cluster and region",
+			n.Config.Nomad.Address, call.ContainerID)
 	}
 
 	wish := func(arg, key string) (source, value string) {

@@ -71,10 +71,11 @@ func TestReclaim(t *testing.T) {
 	s.Write("/run/lab/blind", s.tokenWith(server, "blind", blind), 0o600)
 	blindHeir := dbHeir
 	blindHeir.network = s.stock("names", ranges4(110), `"tokenFile": "/run/lab/blind"`)
-	if _, err := s.try("ADD", blindHeir); err == nil {
-		t.Error("a token that cannot see the holder took its name")
-	}
+	s.refused(blindHeir, codeRetry, db, "forgotten")
+	s.refused(call{on: b, network: blindHeir.network, id: lasting}, codeConfig, "read-job")
 	s.stock("names", ranges4(110))
+	const stranger = "00000000-0000-0000-0000-000000000001"
+	s.refused(call{on: b, network: names, id: stranger, args: "NOMAD_ALLOC_ID=" + stranger}, codeConfig, "ipam.address")
 
 	server.StopJob("ending")
 	server.StopJob("named")

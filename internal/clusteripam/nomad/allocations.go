@@ -2,6 +2,8 @@ package nomad
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"maps"
 	"net/http"
 	"regexp"
@@ -10,6 +12,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"nomad-bridge-cni/internal/clusteripam/pool"
+	"nomad-bridge-cni/internal/cnierr"
 )
 
 // Allocation is what the plugin uses of one.
@@ -26,18 +29,28 @@ var (
 	allocationIndex = regexp.MustCompile(`\[(\d+)\]$`)
 )
 
-// Allocation returns nil if id is not that of an allocation which the token can see.
+var errHidden = cnierr.Config.Errorf("the token in ipam.tokenFile needs read-job in its namespace")
+
+// Allocation returns nil if id is not that of an allocation. It fails for one that
+// the token may not read.
 func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error) {
 	if !allocationID.MatchString(id) {
 		return nil, nil
 	}
 	var alloc *api.Allocation
+	var hidden bool
 	err := c.do(ctx, "read allocation "+id, func() (err error) {
-		if alloc, _, err = c.api.Allocations().Info(id, query(ctx)); statusOf(err) == http.StatusNotFound {
+		alloc, _, err = c.api.Allocations().Info(id, query(ctx))
+		// Nomad answers with the status of an outage, so only the words tell.
+		hidden = statusOf(err) == http.StatusInternalServerError && strings.Contains(err.Error(), "Unknown allocation")
+		if hidden || statusOf(err) == http.StatusNotFound {
 			return nil
 		}
 		return err
 	})
+	if hidden {
+		return nil, fmt.Errorf("cannot read allocation %s: %w", id, errHidden)
+	}
 	if err != nil || alloc == nil {
 		return nil, err
 	}
@@ -80,7 +93,10 @@ func stateOf(clientStatus string, tasks map[string]*api.TaskState) pool.State {
 // State implements pool.Cluster.
 func (c *Client) State(ctx context.Context, id string) (pool.State, error) {
 	alloc, err := c.Allocation(ctx, id)
-	if alloc == nil {
+	switch {
+	case errors.Is(err, errHidden):
+		return pool.Forgotten, nil
+	case alloc == nil:
 		return pool.Forgotten, err
 	}
 	return alloc.State, nil
