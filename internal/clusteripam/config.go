@@ -3,6 +3,7 @@ package clusteripam
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"maps"
 	"net"
 	"net/netip"
@@ -39,6 +40,8 @@ type Config struct {
 	Nomad   nomad.Config
 
 	input []byte
+	// mistyped is a key of the wrong type. Like any other fault, it must not fail a DEL.
+	mistyped error
 }
 
 // ParseConfig reads an interface plugin's configuration.
@@ -50,15 +53,16 @@ func ParseConfig(input []byte) (*Config, error) {
 			DataDir string `json:"dataDir"`
 		} `json:"ipam"`
 	}
-	if err := json.Unmarshal(input, &doc); err != nil {
-		return nil, cnierr.Decode.Errorf("read the configuration: %w", err)
+	mistyped := json.Unmarshal(input, &doc)
+	if _, partly := errors.AsType[*json.UnmarshalTypeError](mistyped); mistyped != nil && !partly {
+		return nil, cnierr.Decode.Errorf("read the configuration: %w", mistyped)
 	}
 	if err := utils.ValidateNetworkName(doc.Name); err != nil {
 		return nil, cnierr.Config.Errorf("name: %s; use letters, digits, dots, dashes and underscores", err.Msg)
 	}
 	// host-local would take files in <dataDir>/<name> for its own.
 	dir := filepath.Join(cmp.Or(doc.IPAM.DataDir, defaultDataDir), doc.Name+"@cluster")
-	c := &Config{Network: doc.Name, Journal: journal.Dir(dir), Nomad: doc.IPAM.Config, input: input}
+	c := &Config{Network: doc.Name, Journal: journal.Dir(dir), Nomad: doc.IPAM.Config, input: input, mistyped: explain(mistyped)}
 	c.Nomad.Namespace = cmp.Or(c.Nomad.Namespace, "default")
 	if c.Nomad.TLS != (nomad.TLS{}) {
 		c.Nomad.Address = cmp.Or(c.Nomad.Address, "https://127.0.0.1:4646")
@@ -67,10 +71,24 @@ func ParseConfig(input []byte) (*Config, error) {
 	return c, nil
 }
 
-// checkAddress does not repeat the address, which may hold a password.
-func (c *Config) checkAddress() error {
+// explain words an error of json.Unmarshal by the conflist's keys, not by Go's types.
+func explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		key := strings.Replace(mistyped.Field, ".Config.", ".", 1) // the embedded nomad.Config
+		return cnierr.Config.Errorf("%s: a JSON %s is the wrong type here; docs/cluster-ipam.md describes the keys", key, mistyped.Value)
+	}
+	return cnierr.Config.Errorf("ipam: %w", err)
+}
+
+// checkConnection does not repeat the address, which may hold a password.
+func (c *Config) checkConnection() error {
 	u, err := url.Parse(c.Nomad.Address)
 	switch {
+	case c.mistyped != nil:
+		return c.mistyped
 	case err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Host == "" || u.User != nil || u.RawQuery != "" || len(u.Path) > 1:
 		return cnierr.Config.Errorf(`ipam.address: want a scheme, a host and a port and nothing else, like "http://127.0.0.1:4646"`)
 	case u.Scheme == "http" && c.Nomad.TLS != (nomad.TLS{}):
@@ -111,18 +129,20 @@ func checkKeys(prefix string, object map[string]json.RawMessage, known []string)
 }
 
 func (c *Config) offer() (*offer, error) {
-	var keys struct{ IPAM map[string]json.RawMessage }
+	var keys struct {
+		IPAM map[string]json.RawMessage `json:"ipam"`
+	}
 	var doc struct {
 		IPAM struct {
-			TLS     map[string]json.RawMessage
-			Timeout string
-		}
+			TLS     map[string]json.RawMessage `json:"tls"`
+			Timeout string                     `json:"timeout"`
+		} `json:"ipam"`
 	}
 	var stock allocator.Net
 	if err := cmp.Or(json.Unmarshal(c.input, &keys), json.Unmarshal(c.input, &doc), json.Unmarshal(c.input, &stock)); err != nil {
-		return nil, cnierr.Config.Errorf("ipam: %w", err)
+		return nil, explain(err)
 	}
-	if err := cmp.Or(checkKeys("ipam.", keys.IPAM, ipamKeys), checkKeys("ipam.tls.", doc.IPAM.TLS, tlsKeys), c.checkAddress()); err != nil {
+	if err := cmp.Or(checkKeys("ipam.", keys.IPAM, ipamKeys), checkKeys("ipam.tls.", doc.IPAM.TLS, tlsKeys), c.checkConnection()); err != nil {
 		return nil, err
 	}
 	if slices.Contains(stock.RuntimeConfig.IPs, nil) || (stock.Args != nil && stock.Args.A != nil && slices.Contains(stock.Args.A.IPs, nil)) {

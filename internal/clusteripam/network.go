@@ -26,7 +26,7 @@ type Network struct {
 
 // Open prepares to talk to Nomad. It sends nothing.
 func Open(c *Config) (*Network, error) {
-	if err := c.checkAddress(); err != nil {
+	if err := c.checkConnection(); err != nil {
 		return nil, err
 	}
 	client, err := nomad.New(c.Nomad)

@@ -53,6 +53,14 @@ var validToken = regexp.MustCompile(`^[\x21-\x7e]+$`)
 // New reads the token and the TLS files. It sends nothing.
 func New(config Config) (*Client, error) {
 	c := &Client{address: config.Address}
+	for _, file := range []struct{ key, path string }{
+		{"tokenFile", config.TokenFile}, {"tls.caFile", config.TLS.CAFile}, {"tls.certFile", config.TLS.CertFile}, {"tls.keyFile", config.TLS.KeyFile},
+	} {
+		// Reading a pipe or a device may never end.
+		if info, err := os.Stat(file.path); err == nil && !info.Mode().IsRegular() {
+			return nil, cnierr.Config.Errorf("ipam.%s: %s is not a regular file; name one that is", file.key, file.path)
+		}
+	}
 	if config.TokenFile != "" {
 		data, err := os.ReadFile(config.TokenFile)
 		if err != nil {

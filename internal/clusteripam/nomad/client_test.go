@@ -3,7 +3,9 @@ package nomad
 import (
 	"errors"
 	"net/http"
+	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
@@ -30,6 +32,23 @@ func TestOnlyTheClientsReportMeansStopped(t *testing.T) {
 	} {
 		if got := stateOf(c.status, c.tasks); got != c.want {
 			t.Errorf("%s with %d tasks: got %s, want %s", c.status, len(c.tasks), got, c.want)
+		}
+	}
+}
+
+func TestPipesAreNotRead(t *testing.T) {
+	pipe := filepath.Join(t.TempDir(), "pipe")
+	if err := syscall.Mkfifo(pipe, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for key, config := range map[string]Config{
+		"ipam.tokenFile":    {TokenFile: pipe},
+		"ipam.tls.caFile":   {TLS: TLS{CAFile: pipe}},
+		"ipam.tls.certFile": {TLS: TLS{CertFile: pipe}},
+		"ipam.tls.keyFile":  {TLS: TLS{KeyFile: pipe}},
+	} {
+		if _, err := New(config); err == nil || !strings.HasPrefix(err.Error(), key) {
+			t.Errorf("%s: got %v", key, err)
 		}
 	}
 }
