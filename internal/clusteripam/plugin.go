@@ -69,6 +69,9 @@ func (p Plugin) add(c *Config, call *skel.CmdArgs) error {
 	if err != nil {
 		return err
 	}
+	if slices.ContainsFunc(addrs, netip.Addr.Is6) {
+		p.tolerate("neighbours may be slow to learn the IPv6 address", advertise(call))
+	}
 	result := &current.Result{CNIVersion: current.ImplementedSpecVersion, Routes: o.routes}
 	for i, addr := range addrs {
 		r, _ := o.sets[i].Find(addr)
@@ -131,7 +134,7 @@ func (p Plugin) del(c *Config, call *skel.CmdArgs) error {
 	}
 	defer held.Remove()
 	if claim, _ := c.Journal.Live(attachmentOf(call)); claim != nil {
-		p.tolerate("cannot take the addresses off the interface", unassign(call.Netns, call.IfName, claim.Addrs))
+		p.tolerate("cannot take the addresses off the interface", unassign(call, claim.Addrs))
 	}
 	if err := c.Journal.Withdraw(attachmentOf(call)); err != nil {
 		return err

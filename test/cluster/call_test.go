@@ -46,6 +46,8 @@ type call struct {
 	container *lab.Container
 	// keys are added to the configuration.
 	keys map[string]string
+	// stockDir, if set, holds the stock plugin to call.
+	stockDir string
 }
 
 // container makes a container whose namespace every machine can reach.
@@ -68,7 +70,7 @@ func (s *site) try(command string, c call) ([]byte, error) {
 		prepared.Program = binary()
 		prepared.Setenv("CNI_CONTAINERID", c.id).Setenv("CNI_IFNAME", "eth0").Setenv("CNI_NETNS", "/run/netns/"+c.id)
 	} else if c.network.List.Plugins[0].Network.Type == "macvlan" {
-		prepared.Program = lab.StockDir() + "/macvlan"
+		prepared.Program = cmp.Or(c.stockDir, lab.StockDir()) + "/macvlan"
 	}
 	for key, value := range c.keys {
 		prepared.Set(key, value)

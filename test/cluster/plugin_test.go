@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -157,14 +158,21 @@ func neighboursLearnAMove(p pair) {
 		"stock":   p.stock("moving-stock", dualStack),
 		"wrapped": p.Network("moving-wrapped", `"delegates": [`+macvlan(dualStack)+`]`),
 	} {
+		on := func(m *agent.Machine, c *lab.Container) call {
+			// The distribution's macvlan may be too old to announce an IPv6 address itself.
+			return call{
+				on: m, network: n, container: c, args: "IgnoreUnknown=1;IP_NAME=db",
+				stockDir: filepath.Join(lab.Root(), "build", "cni-old"), keys: map[string]string{"cniVersion": `"1.0.0"`},
+			}
+		}
 		p.Sh("ip neigh flush dev lan")
 		old, heir := p.container("old-"+name), p.container("heir-"+name)
-		addrs := p.add(call{on: p.a, network: n, container: old, args: "IgnoreUnknown=1;IP_NAME=db"})
+		addrs := p.add(on(p.a, old))
 		for addr := range strings.SplitSeq(addrs, ",") {
 			p.Reaches(addr, lab.Port, old.Name)
 		}
 		p.must("DEL", call{on: p.a, network: n, container: old})
-		equal(p.site, "the moved addresses", p.add(call{on: p.b, network: n, container: heir, args: "IgnoreUnknown=1;IP_NAME=db"}), addrs)
+		equal(p.site, "the moved addresses", p.add(on(p.b, heir)), addrs)
 		var links []struct{ Address string }
 		p.Must(json.Unmarshal([]byte(heir.Sh("ip -json link show eth0")), &links))
 		for addr := range strings.SplitSeq(addrs, ",") {
