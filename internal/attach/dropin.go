@@ -26,14 +26,39 @@ var ErrNotOurs = errors.New("not a network that the drop-in serves")
 // amend it. Their entries are remembered with the network, so that the next
 // container's bridge step describes the same shared state.
 type Step struct {
-	Call  config.Call
-	Input config.Object
-	// Settings is nil if the file is faulty, for the reason SettingsErr.
-	Settings    config.Object
-	SettingsErr error
+	Call     config.Call
+	Input    config.Object
+	Settings config.Settings
 }
 
 func (s Step) key() ledger.Key { return ledger.KeyOf(s.Call.ContainerID, s.Call.IfName) }
+
+// settings returns the keys that a step goes by. If the file is faulty they are
+// those in force: with the defaults, a CHECK or DEL would open a closed network
+// or change its backend.
+func (e *Engine) settings(s Step) config.Object {
+	if s.Settings.Err == nil {
+		return s.Settings.Keys
+	}
+	w, _ := e.readWorld() // whatever can be read
+	keys := config.Object{}
+	for _, n := range slices.Backward(w.descriptions()) {
+		if n.Name != s.Input.Name() {
+			continue
+		}
+		config.Set(keys, "backend", n.Backend)
+		for _, bridge := range n.Host.Bridges {
+			if have, _ := hostnet.DeviceNamed(bridge.Name); have != nil {
+				config.Set(keys, "mtuFrom", bridge.Name)
+			}
+		}
+		for _, segment := range n.Segments {
+			config.Set(keys, "ingress", segment.Ingress)
+			config.Set(keys, "allowFrom", segment.AllowFrom)
+		}
+	}
+	return keys
+}
 
 // Loopback serves the loopback step. Its DEL does nothing: lo goes with the
 // namespace, and a failure here would hide the other steps' success.
@@ -70,7 +95,7 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 		entries = stored.Companions
 	}
 	entries = config.WithStep(entries, s.Input)
-	cfg, err := config.Assemble(s.Settings, entries, s.Input)
+	cfg, err := config.Assemble(e.settings(s), entries, s.Input)
 	recorded := e.Store.Has(ledger.Ready, s.key()) || e.Store.Has(ledger.Pending, s.key())
 	if (err != nil || !cfg.Delegates[0].Link.Gateway) && !recorded {
 		return nil, ErrNotOurs
@@ -86,8 +111,8 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 		return nil, e.GC(ctx, cfg, s.Call)
 	case command == config.Status:
 		return nil, e.Status(ctx, cfg, s.Call)
-	case s.SettingsErr != nil:
-		return nil, s.SettingsErr
+	case s.Settings.Err != nil:
+		return nil, s.Settings.Err
 	}
 	return e.add(ctx, cfg, s.Call, entries)
 }
@@ -143,7 +168,10 @@ func (e *Engine) Amend(ctx context.Context, s Step) error {
 
 func (e *Engine) amend(ctx context.Context, rec *ledger.Record, s Step) error {
 	entries, adding := config.WithStep(rec.DropIn, s.Input), s.Call.Command == config.Add
-	cfg, err := config.Assemble(s.Settings, entries, s.Input)
+	if adding && s.Settings.Err != nil {
+		return s.Settings.Err
+	}
+	cfg, err := config.Assemble(e.settings(s), entries, s.Input)
 	if err != nil {
 		return err
 	}

@@ -114,7 +114,11 @@ func (p *plan) uplinkMTU(l *link) int {
 	if p.cfg.MTUFrom == "" {
 		uplink, err = hostnet.Uplink()
 	} else if uplink, err = hostnet.DeviceNamed(p.cfg.MTUFrom); uplink == nil {
-		p.failf("mtuFrom: this host has no link %q; bring it up first, or name another", p.cfg.MTUFrom)
+		field := "mtuFrom"
+		if p.cfg.Stepwise {
+			field = config.DropInFile + ": " + field
+		}
+		p.failf("%s: this host has no link %q; bring it up first, or name another", field, p.cfg.MTUFrom)
 	}
 	p.fail(err)
 	switch {

@@ -1,6 +1,10 @@
 package config
 
 import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -15,28 +19,54 @@ const DropInFile = "/etc/nomad-bridge-cni/drop-in.json"
 // Nomad's built-in conflist.
 var DropInSteps = []string{TypeLoopback, TypeBridge, TypeFirewall, TypePortmap}
 
+// settingKeys are those of our keys that the runtime's conflist does not decide.
+var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "mtuFrom", "lockTimeout", "timeout", "logFile", "logLevel"}
+
+// Settings is the content of DropInFile.
+type Settings struct {
+	// Options holds what can be read of them even if the file is faulty.
+	Options
+	MTUFrom string
+	// Keys is nil if the file is faulty, for the reason Err.
+	Keys Object
+	Err  error
+}
+
 // ParseSettings validates the content of DropInFile, which may be empty.
-func ParseSettings(data []byte) (Object, error) {
-	text := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
-	if text == "" {
-		return Object{}, nil
+func ParseSettings(data []byte) Settings {
+	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	if len(bytes.TrimSpace(data)) == 0 {
+		data = []byte("{}")
 	}
-	settings, err := ParseObject([]byte(text))
+	keys, sample, err := readSettings(data)
 	if err != nil {
-		return nil, cnierr.Config.Errorf("%s: %w", DropInFile, err)
+		return Settings{Options: OptionsOf(data), Err: cnierr.Config.Errorf("%s: %w", DropInFile, err)}
 	}
-	for _, key := range slices.Concat([]string{"delegates", "bridge", "subnets", "advertise", "hostAccess", "capabilities"}, runtimeKeys) {
-		if settings.Has(key) {
-			return nil, cnierr.Config.Errorf("%s: %s: comes from the runtime's own conflist; remove it here", DropInFile, key)
+	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Keys: keys}
+}
+
+// readSettings returns the file's keys, and the default network under them.
+func readSettings(data []byte) (Object, *Network, error) {
+	keys, err := ParseObject(data)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok { // its own message blames a conflist
+		line, column := Position(data, int(syntax.Offset)-1)
+		err = fmt.Errorf("malformed JSON at line %d, column %d: %w", line, column, syntax)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		meant := Suggest(key)
+		known := slices.ContainsFunc(slices.Concat(runtimeKeys, delegateKeys), func(k string) bool { return strings.EqualFold(k, key) })
+		if known || (meant != "" && !slices.Contains(settingKeys, meant)) {
+			return nil, nil, fmt.Errorf("%s: cannot be set here; the file takes %s", key, strings.Join(settingKeys, ", "))
 		}
 	}
-	sample := maps.Clone(settings)
+	sample := maps.Clone(keys)
 	Set(sample, "name", "nomad")
 	Set(sample, "cniVersion", "1.0.0")
-	if _, err := FromObject(sample); err != nil {
-		return nil, cnierr.Config.Errorf("%s: %w", DropInFile, err)
-	}
-	return settings, nil
+	n, err := FromObject(sample)
+	return keys, n, err
 }
 
 // Type returns the plugin type of an entry.

@@ -10,6 +10,7 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/dropin"
+	"nomad-bridge-cni/internal/hostnet"
 )
 
 // checkDropIn finds out whether Nomad's bridge mode reaches this binary.
@@ -54,8 +55,12 @@ func (x *exam) checkDropIn() {
 	default:
 		x.DropIn = dir
 	}
-	data, _ := os.ReadFile(config.DropInFile) // it is optional
-	if _, err := config.ParseSettings(data); err != nil {
-		fault(Error, "correct "+config.DropInFile, "%s", cnierr.Message(err))
+	settings := dropin.ReadSettings()
+	if settings.Err != nil {
+		fault(Error, "correct "+config.DropInFile, "%s", cnierr.Message(settings.Err))
+	} else if name := settings.MTUFrom; name != "" {
+		if link, err := hostnet.DeviceNamed(name); link == nil && err == nil {
+			fault(Error, "bring it up, or name another", "%s: mtuFrom: this host has no link %q", config.DropInFile, name)
+		}
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/version"
 	"nomad-bridge-cni/pkg/chain"
@@ -25,6 +26,15 @@ const stockRelease = "v1.10.0"
 // version in it for the plugin's, and holds that against stock release numbers.
 func About(name string) string {
 	return fmt.Sprintf("CNI %s plugin %s equivalent, served by %s v%s", name, stockRelease, config.PluginName, version.Version)
+}
+
+// ReadSettings reads the settings file, which need not exist.
+func ReadSettings() config.Settings {
+	data, err := os.ReadFile(config.DropInFile)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return config.Settings{Options: config.DefaultOptions, Err: cnierr.IO.Wrap(err)}
+	}
+	return config.ParseSettings(data)
 }
 
 // Linked reports whether path is a link to some release of this binary.

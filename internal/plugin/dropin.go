@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"io/fs"
-	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -37,13 +35,9 @@ func RunAs(name string, p Process) int {
 	}
 	config.Set(entry, "type", name)
 
-	data, err := os.ReadFile(config.DropInFile)
-	step := attach.Step{Call: call, Input: entry}
-	if step.Settings, step.SettingsErr = config.ParseSettings(data); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		step.SettingsErr = cnierr.IO.Wrap(err)
-	}
+	step := attach.Step{Call: call, Input: entry, Settings: dropin.ReadSettings()}
 	foreign := false
-	output, err := p.withEngine(call, config.OptionsOf(data), func(ctx context.Context, engine *attach.Engine) ([]byte, error) {
+	output, err := p.withEngine(call, step.Settings.Options, func(ctx context.Context, engine *attach.Engine) ([]byte, error) {
 		res, err := serveStep(ctx, engine, name, step)
 		if foreign = errors.Is(err, attach.ErrNotOurs); foreign {
 			return nil, nil
