@@ -30,6 +30,12 @@ func (e *Engine) check(ctx context.Context, cfg *config.Network, cfgErr error, c
 	held, lockErr := e.lockAttachment(ctx, key)
 	if lockErr == nil {
 		defer held.Remove()
+		// If CHECK passed it, the runtime would start a container that the next
+		// call undoes.
+		if rec, unfinished, _ := e.load(key); rec != nil && unfinished {
+			return errors.Join(cnierr.ContainerBroken.Errorf("an ADD or DEL of %s was left unfinished; send ADD again", rec),
+				e.teardown(ctx, rec, call.Netns))
+		}
 	}
 
 	rec, damage := e.Store.Get(ledger.Ready, key)

@@ -60,6 +60,10 @@ func (e *Engine) settings(s Step) config.Object {
 	return keys
 }
 
+func (e *Engine) recorded(s Step) bool {
+	return e.Store.Has(ledger.Ready, s.key()) || e.Store.Has(ledger.Pending, s.key())
+}
+
 // Loopback serves the loopback step. Its DEL does nothing: lo goes with the
 // namespace, and a failure here would hide the other steps' success.
 func (e *Engine) Loopback(s Step) (*current.Result, error) {
@@ -96,8 +100,7 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 	}
 	entries = config.WithStep(entries, s.Input)
 	cfg, err := config.Assemble(e.settings(s), entries, s.Input)
-	recorded := e.Store.Has(ledger.Ready, s.key()) || e.Store.Has(ledger.Pending, s.key())
-	if (err != nil || !cfg.Delegates[0].Link.Gateway) && !recorded {
+	if (err != nil || !cfg.Delegates[0].Link.Gateway) && !e.recorded(s) {
 		return nil, ErrNotOurs
 	}
 	switch command := s.Call.Command; {
@@ -120,14 +123,8 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 // Amend serves the firewall and portmap steps. A failed ADD undoes the whole
 // attachment, since the runtime's retry starts again from the first step.
 func (e *Engine) Amend(ctx context.Context, s Step) error {
-	stored := e.Store.Network(s.Input.Name())
-	// The bridge step removes and repairs all of a network that it serves.
-	covered := stored != nil && stored.DropIn && s.Call.Command != config.Add
-	if !e.Store.Has(ledger.Ready, s.key()) && !e.Store.Has(ledger.Pending, s.key()) {
-		if covered {
-			return nil
-		}
-		return ErrNotOurs
+	if !e.recorded(s) {
+		return e.unrecorded(ctx, s)
 	}
 	held, err := e.lockAttachment(ctx, s.key())
 	if err != nil && s.Call.Command != config.Add {
@@ -143,6 +140,8 @@ func (e *Engine) Amend(ctx context.Context, s Step) error {
 		return nil
 	case rec == nil || rec.DropIn == nil:
 		return ErrNotOurs // as after our own entry in a conflist
+	case rec.Network.Name != s.Input.Name():
+		return e.unrecorded(ctx, s) // another network has this interface name
 	case s.Call.Command == config.Del:
 		// Once this is noted, some later call finishes the DEL even if the runtime
 		// stops short of the bridge step. An error here would make it stop.
@@ -153,7 +152,9 @@ func (e *Engine) Amend(ctx context.Context, s Step) error {
 		e.tolerate("leaving the rules to the bridge step", err)
 		return nil
 	case s.Call.Command == config.Check:
-		if rec.Stock { // taken over a moment ago, so its other steps are news
+		// This step is news if the attachment was just taken over, or if the runtime
+		// stopped its ADD between two calls.
+		if rec.Stock || len(rec.Ports.Mappings) == 0 {
 			e.tolerate("cannot take over the attachment", e.amend(ctx, rec, s))
 		}
 		return nil
@@ -164,6 +165,29 @@ func (e *Engine) Amend(ctx context.Context, s Step) error {
 		err = errors.Join(err, e.teardown(ctx, rec, s.Call.Netns))
 	}
 	return err
+}
+
+// unrecorded serves a firewall or portmap step that has no attachment to amend.
+// If the network remembers the entry, the bridge step checks and removes its work.
+func (e *Engine) unrecorded(ctx context.Context, s Step) error {
+	same := func(entry config.Object) bool { return entry.Type() == s.Input.Type() }
+	if n := e.Store.Network(s.Input.Name()); n == nil || !n.DropIn || !slices.ContainsFunc(n.Companions, same) {
+		return ErrNotOurs
+	}
+	if s.Call.Command != config.Add {
+		return nil
+	}
+	// The conflist no longer leads through our bridge step, so the real plugin
+	// must get the DELs as well.
+	e.tolerate("cannot forget the entry", e.locked(ctx, func(h *host) error {
+		n := h.Store.Network(s.Input.Name())
+		if n == nil {
+			return nil
+		}
+		n.Companions = slices.DeleteFunc(n.Companions, same)
+		return h.Store.PutNetwork(*n)
+	}))
+	return ErrNotOurs
 }
 
 func (e *Engine) amend(ctx context.Context, rec *ledger.Record, s Step) error {

@@ -19,6 +19,9 @@ const (
 			"ipam": {"type": "host-local", "ranges": [[{"subnet": "172.26.64.0/20"}]], "routes": [{"dst": "0.0.0.0/0"}], "dataDir": "/var/run/cni"}},
 		{"type": "firewall", "backend": "iptables", "iptablesAdminChainName": "NOMAD-ADMIN"},
 		{"type": "portmap", "capabilities": {"portMappings": true}, "snat": true}]}`
+	// killCaller is a script for Shadow that kills the binary above it.
+	killCaller = `p=$PPID; until [ "$(readlink /proc/$p/exe | grep -c 'nomad-bridge-cni$')" = 1 ]; do
+		p=$(awk '/^PPid/ {print $2}' /proc/$p/status); [ $p -gt 1 ] || exit; done; kill -9 $p`
 )
 
 // dropInSettings writes drop-in.json, with the host's backend, in a private /etc.
@@ -98,8 +101,6 @@ func TestDropInRollsBackAcrossCalls(t *testing.T) {
 		if h.Firewall != lab.NFTables {
 			plugins = append(plugins, "portmap")
 		}
-		const killCaller = `p=$PPID; until [ "$(readlink /proc/$p/exe | grep -c 'nomad-bridge-cni$')" = 1 ]; do
-			p=$(awk '/^PPid/ {print $2}' /proc/$p/status); [ $p -gt 1 ] || exit; done; kill -9 $p`
 		for _, plugin := range plugins {
 			for _, end := range []string{"fail injected", killCaller} {
 				remove := h.Shadow(plugin, `[ $CNI_COMMAND = ADD ] || { real; exit; }; real >/dev/null; `+end)
@@ -125,6 +126,49 @@ func TestDropInRollsBackAcrossCalls(t *testing.T) {
 		n.Del(n.Add(h.Container("other")))
 		h.Unchanged(clean)
 		bare(h, c)
+	})
+}
+
+// A Nomad client that dies during an ADD follows it with CHECK. If that passes it
+// starts the tasks, and otherwise it sends ADD again.
+func TestDropInCheckAfterAnInterruptedAdd(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		installDropIn(h)
+		n, half := h.Conflist(nomadBridge), h.Conflist(nomadBridge)
+		half.List.Plugins = half.List.Plugins[:2]
+		between := half.Add(h.Container("between", 8080))
+		n.Check(between)
+		answers(h, 8080, between)
+
+		for i, n := range []*lab.Network{n, h.Network("apps")} {
+			c := h.Container(fmt.Sprint("killed", i), 8081+i)
+			remove := h.Shadow("portmap", "real >/dev/null; "+killCaller)
+			if n.TryAdd(c) == nil {
+				h.T.Fatal("ADD survived the kill")
+			}
+			remove()
+			h.Refused(n.TryCheck(c), codeContainerBroken, "unfinished")
+			bare(h, c)
+			answers(h, 8081+i, n.Add(c))
+		}
+	})
+}
+
+func TestDropInStepsKeepToTheirNetwork(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		installDropIn(h)
+		other := stockNetwork(h, "other", bridge("br2", "10.2.0.0/24"), `{"type": "firewall"}`, portmap)
+		h.Baseline(other)
+		c := h.Conflist(nomadBridge).Add(h.Container("web", 8080))
+		h.Refused(other.TryAdd(c), codeInterfaceExists)
+		other.Del(c)
+		answers(h, 8080, c)
+
+		// The conflist is edited to one that is left to the real plugins.
+		other = stockNetwork(h, "other", `{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.1.0.0/24"}}`, `{"type": "firewall"}`, portmap)
+		routed := other.Add(h.Container("routed", 8081))
+		other.Del(routed)
+		lacks(h, h.Rules(), routed.IP())
 	})
 }
 
