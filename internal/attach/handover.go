@@ -8,11 +8,60 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/result"
 )
+
+// nomadAdminChain is where Nomad itself accepts traffic to its bridge.
+const nomadAdminChain = "NOMAD-ADMIN"
+
+// CanHandOver fails if only our rules let traffic in to Nomad's bridge. That is so
+// from a firewall flush until Nomad next writes its own rule, in a chain that is
+// not ours to change.
+func (e *Engine) CanHandOver(ctx context.Context) error {
+	w, err := e.readWorld()
+	if err != nil {
+		return err
+	}
+	var segments []firewall.Segment
+	for _, rec := range w.live {
+		if rec.DropIn != nil && slices.ContainsFunc(rec.Network.Bases, func(b firewall.Base) bool { return b.AdminChain == nomadAdminChain }) {
+			for _, segment := range rec.Network.Segments {
+				if !slices.ContainsFunc(segments, segment.Same) {
+					segments = append(segments, segment)
+				}
+			}
+		}
+	}
+	for _, segment := range segments {
+		family, program := firewall.FamilyOf(segment.Subnet.Addr()), "iptables"
+		if family == firewall.IPv6 {
+			program = "ip6tables"
+		}
+		have, _, _ := iptables.List(ctx, family) // if that fails, the stock plugins will say why
+		admin, exists := have[iptables.Chain{Table: "filter", Name: nomadAdminChain}]
+		accepts := slices.ContainsFunc(admin.Rules, func(spec string) bool {
+			args := iptables.Split(spec)
+			return args.Value("-o") == segment.Link && args.Value("-j") == "ACCEPT"
+		})
+		if exists && !accepts && mayDrop(have) {
+			err = errors.Join(err, fmt.Errorf("without our rules nothing would let traffic in to bridge %s, because Nomad's own rule is gone; "+
+				"first run `%s -A %s -o %s -d %s -j ACCEPT`", segment.Link, program, nomadAdminChain, segment.Link, segment.Subnet))
+		}
+	}
+	return err
+}
+
+// mayDrop reports whether the filter table may stop a forwarded packet.
+func mayDrop(have iptables.Listing) bool {
+	forward := have[iptables.Chain{Table: "filter", Name: "FORWARD"}]
+	return forward.Policy == "DROP" || slices.ContainsFunc(forward.Rules, func(spec string) bool {
+		return !slices.Contains([]string{"ACCEPT", "CNI-FORWARD"}, iptables.Split(spec).Value("-j"))
+	})
+}
 
 // HandOver gives every drop-in attachment to the stock plugins, and returns the
 // running containers' IDs. Each gets the rules that stock would have written
@@ -31,6 +80,9 @@ func (e *Engine) HandOver(ctx context.Context) (handed []string, err error) {
 	for _, rec := range slices.Concat(w.live, w.pending, w.dead) {
 		if rec.DropIn == nil {
 			continue
+		}
+		if ctx.Err() != nil {
+			return handed, errors.Join(err, context.Cause(ctx))
 		}
 		running, handErr := e.handOver(ctx, rec.Key())
 		if handErr != nil {
@@ -85,6 +137,8 @@ func (e *Engine) handOver(ctx context.Context, key ledger.Key) (running bool, er
 		step := chain.Step{Type: entry.Type(), IfName: rec.IfName, Config: config.Marshal(entry)}
 		if _, err := e.runner(rec, rec.Sandbox.Path).Add(ctx, []chain.Step{step}, res); err != nil {
 			// Its rollback may have taken rules that are ours as well.
+			ctx, cancel := e.afterwards(ctx)
+			defer cancel()
 			return false, errors.Join(err, e.locked(ctx, func(h *host) error { _, err := h.reconcile(ctx, pass{}); return err }))
 		}
 	}

@@ -96,14 +96,18 @@ func (a *app) removeDropIn(ctx context.Context, engine *attach.Engine, args []st
 	}
 	// A link left anywhere would go on making attachments behind the hand-over.
 	dirs, err := engine.DropInPath()
-	var removed []string
-	for _, dir := range append(dirs, dir) {
-		links, removeErr := dropin.Remove(dir)
-		removed, err = append(removed, links...), errors.Join(err, removeErr)
-	}
-	var handed []string
-	if err == nil {
-		handed, err = engine.HandOver(ctx)
+	var removed, handed []string
+	if err = errors.Join(err, engine.CanHandOver(ctx)); err == nil {
+		for _, dir := range append(dirs, dir) {
+			links, removeErr := dropin.Remove(dir)
+			removed, err = append(removed, links...), errors.Join(err, removeErr)
+		}
+		if err == nil {
+			handed, err = engine.HandOver(ctx)
+		}
+		if err != nil {
+			err = errors.Join(err, errors.New("the hand-over is not complete; run `drop-in remove` again before Nomad's agent restarts"))
+		}
 	}
 	if a.json {
 		return errors.Join(err, printJSON(a, struct {

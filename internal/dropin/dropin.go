@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
@@ -37,7 +38,8 @@ func ReadSettings() config.Settings {
 	return config.ParseSettings(data)
 }
 
-// Linked reports whether path is a link to some release of this binary.
+// Linked reports whether path is a link to some release of this binary, whose file
+// name may end in a version.
 func Linked(path string) bool {
 	target, err := os.Readlink(path)
 	if err != nil {
@@ -45,7 +47,7 @@ func Linked(path string) bool {
 	}
 	linked, err := os.Stat(path)
 	self, selfErr := os.Stat("/proc/self/exe")
-	return filepath.Base(target) == config.PluginName || (err == nil && selfErr == nil && os.SameFile(linked, self))
+	return strings.HasPrefix(filepath.Base(target), config.PluginName) || (err == nil && selfErr == nil && os.SameFile(linked, self))
 }
 
 // Real finds the stock plugin that a link stands in for.

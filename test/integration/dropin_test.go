@@ -282,6 +282,38 @@ func TestDropInOnAndOffWithContainersRunning(t *testing.T) {
 	})
 }
 
+func TestDropInRemoveKeepsPortsOpenWhenItCannotFinish(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		h.Connect()
+		h.Sh("iptables -P FORWARD DROP") // and Nomad's own rule has gone in a flush
+		installDropIn(h)
+		n := h.Conflist(nomadBridge)
+		c := n.Add(h.Container("web", 8080))
+		remove := lab.Binary() + " drop-in remove " + dropInDir
+		const restore = "iptables -A NOMAD-ADMIN -o nomad -d 172.26.64.0/20 -j ACCEPT"
+		_, err := h.Try(remove)
+		contains(h, fmt.Sprint(err), restore)
+		h.Sh("test -L " + dropInDir + "/bridge; " + restore)
+
+		unshadow := h.Shadow("portmap", `[ $CNI_COMMAND = ADD ] || { real; exit; }; kill -INT $PPID; sleep 5`)
+		_, err = h.Try(remove)
+		contains(h, fmt.Sprint(err), "`drop-in remove` again")
+		answers(h, 8080, c)
+		unshadow()
+		contains(h, h.Sh(remove), "1 running")
+		n.Check(c)
+		answers(h, 8080, c)
+	})
+}
+
+func TestDropInLinksOfAnotherRelease(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		links := "mkdir -p " + dropInDir + "; ln -sf /opt/nomad-bridge-cni-0.9 " + dropInDir + "/bridge; "
+		contains(h, h.Sh(links+lab.Binary()+" drop-in remove "+dropInDir), "Removed 1 link")
+		h.Sh(links + lab.Binary() + " drop-in install " + dropInDir)
+	})
+}
+
 func TestDoctorSeesTheDropIn(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		installDropIn(h)
