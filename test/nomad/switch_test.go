@@ -36,6 +36,9 @@ func TestSwitchingDropInOnAndOff(t *testing.T) {
 		n.serves(oursToStock.alloc)
 		if n.sendsCheck() {
 			n.serves(stockToStock.alloc, stockToOurs.alloc)
+			// Only with its ports on record is it mended after a flush.
+			record := n.Sh("cat " + lab.StateDir + "/attachments/" + stockToOurs.alloc.ID + "@eth0.json")
+			equal(n, "CHECK took over the ports", strings.Contains(record, fmt.Sprintf(`"hostPort":%d`, hostPort(stockToOurs.alloc, "ask").Value)), true)
 			n.constrained(oursToStock.alloc.Job)
 		}
 		if now := n.pluginVersions(); !maps.Equal(now, versions) {
