@@ -26,14 +26,43 @@ var ErrNotOurs = errors.New("not a network that the drop-in serves")
 // amend it. Their entries are remembered with the network, so that the next
 // container's bridge step describes the same shared state.
 type Step struct {
-	Call  config.Call
-	Input config.Object
-	// Settings is nil if the file is faulty, for the reason SettingsErr.
-	Settings    config.Object
-	SettingsErr error
+	Call     config.Call
+	Input    config.Object
+	Settings config.Settings
 }
 
 func (s Step) key() ledger.Key { return ledger.KeyOf(s.Call.ContainerID, s.Call.IfName) }
+
+// settings returns the keys that a step goes by. If the file is faulty they are
+// those in force: with the defaults, a CHECK or DEL would open a closed network
+// or change its backend.
+func (e *Engine) settings(s Step) config.Object {
+	if s.Settings.Err == nil {
+		return s.Settings.Keys
+	}
+	w, _ := e.readWorld() // whatever can be read
+	keys := config.Object{}
+	for _, n := range slices.Backward(w.descriptions()) {
+		if n.Name != s.Input.Name() {
+			continue
+		}
+		config.Set(keys, "backend", n.Backend)
+		for _, bridge := range n.Host.Bridges {
+			if have, _ := hostnet.DeviceNamed(bridge.Name); have != nil {
+				config.Set(keys, "mtuFrom", bridge.Name)
+			}
+		}
+		for _, segment := range n.Segments {
+			config.Set(keys, "ingress", segment.Ingress)
+			config.Set(keys, "allowFrom", segment.AllowFrom)
+		}
+	}
+	return keys
+}
+
+func (e *Engine) recorded(s Step) bool {
+	return e.Store.Has(ledger.Ready, s.key()) || e.Store.Has(ledger.Pending, s.key())
+}
 
 // Loopback serves the loopback step. Its DEL does nothing: lo goes with the
 // namespace, and a failure here would hide the other steps' success.
@@ -70,9 +99,8 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 		entries = stored.Companions
 	}
 	entries = config.WithStep(entries, s.Input)
-	cfg, err := config.Assemble(s.Settings, entries, s.Input)
-	recorded := e.Store.Has(ledger.Ready, s.key()) || e.Store.Has(ledger.Pending, s.key())
-	if (err != nil || !cfg.Delegates[0].Link.Gateway) && !recorded {
+	cfg, err := config.Assemble(e.settings(s), entries, s.Input)
+	if (err != nil || !cfg.Delegates[0].Link.Gateway) && !e.recorded(s) {
 		return nil, ErrNotOurs
 	}
 	switch command := s.Call.Command; {
@@ -86,8 +114,8 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 		return nil, e.GC(ctx, cfg, s.Call)
 	case command == config.Status:
 		return nil, e.Status(ctx, cfg, s.Call)
-	case s.SettingsErr != nil:
-		return nil, s.SettingsErr
+	case s.Settings.Err != nil:
+		return nil, s.Settings.Err
 	}
 	return e.add(ctx, cfg, s.Call, entries)
 }
@@ -95,14 +123,8 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 // Amend serves the firewall and portmap steps. A failed ADD undoes the whole
 // attachment, since the runtime's retry starts again from the first step.
 func (e *Engine) Amend(ctx context.Context, s Step) error {
-	stored := e.Store.Network(s.Input.Name())
-	// The bridge step removes and repairs all of a network that it serves.
-	covered := stored != nil && stored.DropIn && s.Call.Command != config.Add
-	if !e.Store.Has(ledger.Ready, s.key()) && !e.Store.Has(ledger.Pending, s.key()) {
-		if covered {
-			return nil
-		}
-		return ErrNotOurs
+	if !e.recorded(s) {
+		return e.unrecorded(ctx, s)
 	}
 	held, err := e.lockAttachment(ctx, s.key())
 	if err != nil && s.Call.Command != config.Add {
@@ -118,6 +140,8 @@ func (e *Engine) Amend(ctx context.Context, s Step) error {
 		return nil
 	case rec == nil || rec.DropIn == nil:
 		return ErrNotOurs // as after our own entry in a conflist
+	case rec.Network.Name != s.Input.Name():
+		return e.unrecorded(ctx, s) // another network has this interface name
 	case s.Call.Command == config.Del:
 		// Once this is noted, some later call finishes the DEL even if the runtime
 		// stops short of the bridge step. An error here would make it stop.
@@ -128,7 +152,9 @@ func (e *Engine) Amend(ctx context.Context, s Step) error {
 		e.tolerate("leaving the rules to the bridge step", err)
 		return nil
 	case s.Call.Command == config.Check:
-		if rec.Stock { // taken over a moment ago, so its other steps are news
+		// This step is news if the attachment was just taken over, or if the runtime
+		// stopped its ADD between two calls.
+		if rec.Stock || len(rec.Ports.Mappings) == 0 {
 			e.tolerate("cannot take over the attachment", e.amend(ctx, rec, s))
 		}
 		return nil
@@ -141,9 +167,35 @@ func (e *Engine) Amend(ctx context.Context, s Step) error {
 	return err
 }
 
+// unrecorded serves a firewall or portmap step that has no attachment to amend.
+// If the network remembers the entry, the bridge step checks and removes its work.
+func (e *Engine) unrecorded(ctx context.Context, s Step) error {
+	same := func(entry config.Object) bool { return entry.Type() == s.Input.Type() }
+	if n := e.Store.Network(s.Input.Name()); n == nil || !n.DropIn || !slices.ContainsFunc(n.Companions, same) {
+		return ErrNotOurs
+	}
+	if s.Call.Command != config.Add {
+		return nil
+	}
+	// The conflist no longer leads through our bridge step, so the real plugin
+	// must get the DELs as well.
+	e.tolerate("cannot forget the entry", e.locked(ctx, func(h *host) error {
+		n := h.Store.Network(s.Input.Name())
+		if n == nil {
+			return nil
+		}
+		n.Companions = slices.DeleteFunc(n.Companions, same)
+		return h.Store.PutNetwork(*n)
+	}))
+	return ErrNotOurs
+}
+
 func (e *Engine) amend(ctx context.Context, rec *ledger.Record, s Step) error {
 	entries, adding := config.WithStep(rec.DropIn, s.Input), s.Call.Command == config.Add
-	cfg, err := config.Assemble(s.Settings, entries, s.Input)
+	if adding && s.Settings.Err != nil {
+		return s.Settings.Err
+	}
+	cfg, err := config.Assemble(e.settings(s), entries, s.Input)
 	if err != nil {
 		return err
 	}

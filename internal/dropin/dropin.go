@@ -9,7 +9,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
+	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/version"
 	"nomad-bridge-cni/pkg/chain"
@@ -27,7 +29,17 @@ func About(name string) string {
 	return fmt.Sprintf("CNI %s plugin %s equivalent, served by %s v%s", name, stockRelease, config.PluginName, version.Version)
 }
 
-// Linked reports whether path is a link to some release of this binary.
+// ReadSettings reads the settings file, which need not exist.
+func ReadSettings() config.Settings {
+	data, err := os.ReadFile(config.DropInFile)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return config.Settings{Options: config.DefaultOptions, Err: cnierr.IO.Wrap(err)}
+	}
+	return config.ParseSettings(data)
+}
+
+// Linked reports whether path is a link to some release of this binary, whose file
+// name may end in a version.
 func Linked(path string) bool {
 	target, err := os.Readlink(path)
 	if err != nil {
@@ -35,7 +47,7 @@ func Linked(path string) bool {
 	}
 	linked, err := os.Stat(path)
 	self, selfErr := os.Stat("/proc/self/exe")
-	return filepath.Base(target) == config.PluginName || (err == nil && selfErr == nil && os.SameFile(linked, self))
+	return strings.HasPrefix(filepath.Base(target), config.PluginName) || (err == nil && selfErr == nil && os.SameFile(linked, self))
 }
 
 // Real finds the stock plugin that a link stands in for.

@@ -19,6 +19,9 @@ const (
 			"ipam": {"type": "host-local", "ranges": [[{"subnet": "172.26.64.0/20"}]], "routes": [{"dst": "0.0.0.0/0"}], "dataDir": "/var/run/cni"}},
 		{"type": "firewall", "backend": "iptables", "iptablesAdminChainName": "NOMAD-ADMIN"},
 		{"type": "portmap", "capabilities": {"portMappings": true}, "snat": true}]}`
+	// killCaller is a script for Shadow that kills the binary above it.
+	killCaller = `p=$PPID; until [ "$(readlink /proc/$p/exe | grep -c 'nomad-bridge-cni$')" = 1 ]; do
+		p=$(awk '/^PPid/ {print $2}' /proc/$p/status); [ $p -gt 1 ] || exit; done; kill -9 $p`
 )
 
 // dropInSettings writes drop-in.json, with the host's backend, in a private /etc.
@@ -98,8 +101,6 @@ func TestDropInRollsBackAcrossCalls(t *testing.T) {
 		if h.Firewall != lab.NFTables {
 			plugins = append(plugins, "portmap")
 		}
-		const killCaller = `p=$PPID; until [ "$(readlink /proc/$p/exe | grep -c 'nomad-bridge-cni$')" = 1 ]; do
-			p=$(awk '/^PPid/ {print $2}' /proc/$p/status); [ $p -gt 1 ] || exit; done; kill -9 $p`
 		for _, plugin := range plugins {
 			for _, end := range []string{"fail injected", killCaller} {
 				remove := h.Shadow(plugin, `[ $CNI_COMMAND = ADD ] || { real; exit; }; real >/dev/null; `+end)
@@ -128,22 +129,75 @@ func TestDropInRollsBackAcrossCalls(t *testing.T) {
 	})
 }
 
+// A Nomad client that dies during an ADD follows it with CHECK. If that passes it
+// starts the tasks, and otherwise it sends ADD again.
+func TestDropInCheckAfterAnInterruptedAdd(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		installDropIn(h)
+		n, half := h.Conflist(nomadBridge), h.Conflist(nomadBridge)
+		half.List.Plugins = half.List.Plugins[:2]
+		between := half.Add(h.Container("between", 8080))
+		n.Check(between)
+		answers(h, 8080, between)
+
+		for i, n := range []*lab.Network{n, h.Network("apps")} {
+			c := h.Container(fmt.Sprint("killed", i), 8081+i)
+			remove := h.Shadow("portmap", "real >/dev/null; "+killCaller)
+			if n.TryAdd(c) == nil {
+				h.T.Fatal("ADD survived the kill")
+			}
+			remove()
+			h.Refused(n.TryCheck(c), codeContainerBroken, "unfinished")
+			bare(h, c)
+			answers(h, 8081+i, n.Add(c))
+		}
+	})
+}
+
+func TestDropInStepsKeepToTheirNetwork(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		installDropIn(h)
+		other := stockNetwork(h, "other", bridge("br2", "10.2.0.0/24"), `{"type": "firewall"}`, portmap)
+		h.Baseline(other)
+		c := h.Conflist(nomadBridge).Add(h.Container("web", 8080))
+		h.Refused(other.TryAdd(c), codeInterfaceExists)
+		other.Del(c)
+		answers(h, 8080, c)
+
+		// The conflist is edited to one that is left to the real plugins.
+		other = stockNetwork(h, "other", `{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.1.0.0/24"}}`, `{"type": "firewall"}`, portmap)
+		routed := other.Add(h.Container("routed", 8081))
+		other.Del(routed)
+		lacks(h, h.Rules(), routed.IP())
+	})
+}
+
 func TestDropInSettings(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
 		h.LAN.Sh("ip route add 172.26.64.0/20 via " + lab.HostV4)
 		h.Sh(`ip link add narrow mtu 1300 type veth peer name other0
 			iptables -N NOMAD-ADMIN; iptables -A NOMAD-ADMIN -o nomad -d 172.26.64.0/20 -j ACCEPT`) // as Nomad does
-		installDropIn(h, `"ingress": "published", "mtuFrom": "narrow"`)
+		installDropIn(h, `"ingress": "published", "mtuFrom": "narrow", "allowFrom": ["192.0.2.0/24"]`)
 		n := h.Conflist(nomadBridge)
 		c := n.Add(h.Container("web", 8080))
 		answers(h, 8080, c)
 		h.LAN.Misses(c.IP(), lab.Port)
 		contains(h, c.Sh("ip link show eth0"), "mtu 1300")
 
+		next := h.Container("next")
+		dropInSettings(h, `"mtuFrom": "absent"`)
+		h.Refused(n.TryAdd(next), codeConfig, "drop-in.json", `no link "absent"`)
 		dropInSettings(h, `"ingres": "open"`)
-		h.Refused(n.TryAdd(h.Container("next")), codeConfig, "drop-in.json", `did you mean "ingress"`)
+		h.Refused(n.TryAdd(next), codeConfig, "drop-in.json", `did you mean "ingress"`)
+
+		// The settings stay in force, even through a CHECK that describes the network anew.
+		before := h.Snapshot()
+		n.Del(next)
+		h.Sh("rm " + recordPath(c))
 		n.Check(c)
+		h.Unchanged(before)
+		contains(h, h.Sh("ip link show nomad"), "mtu 1300")
 		n.Del(c)
 		bare(h, c)
 	})
@@ -228,6 +282,38 @@ func TestDropInOnAndOffWithContainersRunning(t *testing.T) {
 	})
 }
 
+func TestDropInRemoveKeepsPortsOpenWhenItCannotFinish(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		h.Connect()
+		h.Sh("iptables -P FORWARD DROP") // and Nomad's own rule has gone in a flush
+		installDropIn(h)
+		n := h.Conflist(nomadBridge)
+		c := n.Add(h.Container("web", 8080))
+		remove := lab.Binary() + " drop-in remove " + dropInDir
+		const restore = "iptables -A NOMAD-ADMIN -o nomad -d 172.26.64.0/20 -j ACCEPT"
+		_, err := h.Try(remove)
+		contains(h, fmt.Sprint(err), restore)
+		h.Sh("test -L " + dropInDir + "/bridge; " + restore)
+
+		unshadow := h.Shadow("portmap", `[ $CNI_COMMAND = ADD ] || { real; exit; }; kill -INT $PPID; sleep 5`)
+		_, err = h.Try(remove)
+		contains(h, fmt.Sprint(err), "`drop-in remove` again")
+		answers(h, 8080, c)
+		unshadow()
+		contains(h, h.Sh(remove), "1 running")
+		n.Check(c)
+		answers(h, 8080, c)
+	})
+}
+
+func TestDropInLinksOfAnotherRelease(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		links := "mkdir -p " + dropInDir + "; ln -sf /opt/nomad-bridge-cni-0.9 " + dropInDir + "/bridge; "
+		contains(h, h.Sh(links+lab.Binary()+" drop-in remove "+dropInDir), "Removed 1 link")
+		h.Sh(links + lab.Binary() + " drop-in install " + dropInDir)
+	})
+}
+
 func TestDoctorSeesTheDropIn(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		installDropIn(h)
@@ -244,6 +330,10 @@ func TestDoctorSeesTheDropIn(t *testing.T) {
 		contains(h, doctor(dropInDir), "no stock plugins")
 		dropInSettings(h, `"backnd": "nftables"`)
 		contains(h, doctor(right), "drop-in.json", `did you mean "backend"`)
+		dropInSettings(h, `"mtuFrom": "absent"`)
+		contains(h, doctor(right), "drop-in.json", `no link "absent"`)
+		h.Sh("cd /etc/nomad-bridge-cni; rm drop-in.json; mkdir drop-in.json")
+		contains(h, doctor(right), "drop-in.json: is a directory")
 		h.Sh("rm " + dropInDir + "/portmap")
 		contains(h, doctor(right), "no working link for portmap")
 		h.Sh("rm " + dropInDir + "/*")
