@@ -172,7 +172,7 @@ func (p *plan) chooseTargets(rec *ledger.Record) {
 	if p.portmap.IfName == "" {
 		order = append(order, rec.Advertise)
 	}
-	for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
+	for _, family := range firewall.Families {
 		var candidates []netip.Prefix
 		for _, name := range order {
 			if i := slices.IndexFunc(rec.Interfaces, func(i ledger.Interface) bool { return i.Name == name }); i >= 0 {

@@ -205,7 +205,7 @@ func (e *Engine) getenv(name string) string {
 // without prevResult: accepts that name an address and no owner.
 func (e *Engine) collectForwardRules(ctx context.Context, s scope, known []Leftover) (found []Leftover, err error) {
 	var addrs []netip.Addr
-	for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
+	for _, family := range firewall.Families {
 		listing, _, _ := iptables.List(ctx, family) // without iptables there are no such rules
 		rules := listing[iptables.Chain{Table: "filter", Name: "CNI-FORWARD"}].Rules
 		for _, spec := range rules {

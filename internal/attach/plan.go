@@ -220,7 +220,7 @@ func (p *plan) describeNetwork() ledger.Network {
 				Dir: l.leaseDir(), Ranges: l.IPAM.Ranges, Link: cmp.Or(l.GatewayLink(), l.master), Routed: l.Gateway,
 			})
 		}
-		for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
+		for _, family := range firewall.Families {
 			if l.IPAM.Has(family) {
 				p.needFamily(&n, l, family)
 			}

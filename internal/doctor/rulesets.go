@@ -24,7 +24,7 @@ func (x *exam) checkFirewalls(ctx context.Context) {
 		x.failed("read nftables", err)
 	}
 	flows := x.flows()
-	for _, family := range []firewall.Family{firewall.IPv4, firewall.IPv6} {
+	for _, family := range firewall.Families {
 		current, other := x.readRulesets(ctx, family)
 		x.checkDuplicates(current)
 		x.checkStockRules(current, family)

@@ -27,6 +27,9 @@ const (
 	IPv6 Family = 6
 )
 
+// Families lists both.
+var Families = [2]Family{IPv4, IPv6}
+
 // FamilyOf returns the family of addr.
 func FamilyOf(addr netip.Addr) Family {
 	if addr.Is4() {

@@ -78,7 +78,7 @@ func Usable(ctx context.Context) bool {
 
 // Legible reports whether no family's listing has a Fault.
 func Legible(ctx context.Context) bool {
-	return !slices.ContainsFunc(families[:], func(family firewall.Family) bool {
+	return !slices.ContainsFunc(firewall.Families[:], func(family firewall.Family) bool {
 		listing, _, _ := List(ctx, family) // a family that cannot be listed has no such fault
 		return listing.Fault() != nil
 	})

@@ -9,7 +9,7 @@ import (
 // StockCommits returns how many transactions stock portmap takes to write new
 // publications under the nft variant: one for each chain and each rule.
 func StockCommits(added []firewall.Publication) (commits uint32) {
-	for _, family := range families {
+	for _, family := range firewall.Families {
 		for _, c := range containers(firewall.State{Publications: added}, family) {
 			commits += uint32(1 + len(c.rules) + len(c.jumps))
 		}
@@ -21,7 +21,7 @@ func StockCommits(added []firewall.Publication) (commits uint32) {
 // transactions that took. The caller must know that the rules are in sync, and
 // that no other publication shares a chain.
 func Remove(ctx context.Context, gone []firewall.Publication) (commits uint32, err error) {
-	for _, family := range families {
+	for _, family := range firewall.Families {
 		s := &script{}
 		for _, c := range containers(firewall.State{Publications: gone}, family) {
 			s.remove(Listing{dnatChain: {Rules: c.jumps}}, c.chain, dnatChain.Name)

@@ -13,8 +13,6 @@ import (
 // attempts bounds how often a Sync looks again after losing a race.
 const attempts = 5
 
-var families = [2]firewall.Family{firewall.IPv4, firewall.IPv6}
-
 // Result is a Report with what else the listing showed.
 type Result struct {
 	firewall.Report
@@ -30,7 +28,7 @@ func Sync(ctx context.Context, want firewall.State, mode firewall.Mode) (Result,
 	var results [2]Result
 	var errs [2]error
 	var wg sync.WaitGroup
-	for i, family := range families {
+	for i, family := range firewall.Families {
 		wg.Go(func() { results[i], errs[i] = syncFamily(ctx, family, want, mode) })
 	}
 	wg.Wait()
