@@ -31,14 +31,6 @@ func Job(id, mode string, count int, argv ...string) *api.Job {
 	return &api.Job{ID: &id, Name: &id, Datacenters: []string{"*"}, TaskGroups: []*api.TaskGroup{group}}
 }
 
-// Parse reads a job file.
-func (a *Agent) Parse(hcl string) *api.Job {
-	a.h.T.Helper()
-	job, err := a.API.Jobs().ParseHCL(hcl, true)
-	a.h.Must(err)
-	return job
-}
-
 // Submit registers a job and does not wait for it.
 func (a *Agent) Submit(job *api.Job) {
 	a.h.T.Helper()
