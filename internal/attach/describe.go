@@ -191,7 +191,9 @@ func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns b
 	s := firewall.Segment{Backend: p.backend, Subnet: addr.Masked(), AllowFrom: p.cfg.AllowFrom, SNAT: p.snat()}
 	ownFirewall := p.firewall != nil && !p.stockFirewall
 	ingress := p.cfg.Ingress
-	if ownFirewall {
+	// A conflist that merely lies in the drop-in's path has not asked for more than
+	// stock admits. Nomad opens its own bridge.
+	if ownFirewall && (!p.cfg.Stepwise || p.firewall.Firewall.AdminChain == nomadAdminChain) {
 		ingress = cmp.Or(ingress, firewall.IngressOpen)
 	}
 	switch {

@@ -236,6 +236,25 @@ func TestDropInLeavesOtherConflistsWorking(t *testing.T) {
 	})
 }
 
+func TestDropInOpensOnlyNomadsBridge(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		h.Sh("iptables -P FORWARD DROP")
+		installDropIn(h)
+		other := stockNetwork(h, "other", bridge("br1", "10.1.0.0/24"), `{"type": "firewall"}`, portmap)
+		open, closed := h.Conflist(nomadBridge).Add(h.Container("open")), other.Add(h.Container("closed", 8080))
+		for _, c := range []*lab.Container{open, closed} {
+			h.LAN.Sh("ip route add " + c.IP() + " via " + lab.HostV4)
+		}
+		h.Write("/etc/nomad-bridge-cni/drop-in.json", "{", 0o644)
+		other.Check(closed)
+		h.LAN.Reaches(open.IP(), lab.Port, "open")
+		h.LAN.Misses(closed.IP(), lab.Port)
+		answers(h, 8080, closed)
+		closed.Reaches(lab.FarV4, lab.Port, "far")
+	})
+}
+
 // keepAsking opens new connections to and from c until stop, which returns how
 // many got no answer.
 func keepAsking(h *lab.Host, port int, c *lab.Container) (stop func() int) {
