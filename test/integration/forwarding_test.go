@@ -81,8 +81,11 @@ func hairpin(h *lab.Host, setting string) {
 	n.Del(a, b)
 }
 
-func TestHairpinWithBridgeNetfilterOnAndOff(t *testing.T) {
+func TestVMAloneHairpinWithBridgeNetfilterOnAndOff(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
+		if os.Getenv("LAB_VM") != "" {
+			h.Sh("modprobe br_netfilter")
+		}
 		_, err := os.Stat("/proc/sys/net/bridge")
 		h.Need("br_netfilter", err)
 		h.Connect()
