@@ -58,7 +58,7 @@ func (e *Engine) check(ctx context.Context, cfg *config.Network, cfgErr error, c
 	case !rec.Sandbox.Is(netns.Sandbox):
 		return cnierr.ContainerBroken.Errorf("%s is not the network namespace that %s was attached in", call.Netns, rec)
 	}
-	if err := verify(rec); err != nil {
+	if err := Verify(rec); err != nil {
 		return err
 	}
 	if lockErr != nil {
@@ -90,8 +90,8 @@ func looksAttached(netns *hostnet.Netns, ifName string) bool {
 	return len(addrs) > 0
 }
 
-// verify checks the container's own side.
-func verify(rec *ledger.Record) error {
+// Verify checks the container's own side.
+func Verify(rec *ledger.Record) error {
 	for _, iface := range rec.Interfaces {
 		if iface.Index == 0 {
 			continue // a delegate reported it without making it

@@ -193,7 +193,7 @@ func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns b
 	ingress := p.cfg.Ingress
 	// A conflist that merely lies in the drop-in's path has not asked for more than
 	// stock admits. Nomad opens its own bridge.
-	if ownFirewall && (!p.cfg.Stepwise || p.firewall.Firewall.AdminChain == nomadAdminChain) {
+	if ownFirewall && (!p.cfg.Stepwise || p.firewall.Firewall.AdminChain == config.NomadAdminChain) {
 		ingress = cmp.Or(ingress, firewall.IngressOpen)
 	}
 	switch {

@@ -60,10 +60,6 @@ func (e *Engine) settings(s Step) config.Object {
 	return keys
 }
 
-func (e *Engine) recorded(s Step) bool {
-	return e.Store.Has(ledger.Ready, s.key()) || e.Store.Has(ledger.Pending, s.key())
-}
-
 // Loopback serves the loopback step. Its DEL does nothing: lo goes with the
 // namespace, and a failure here would hide the other steps' success.
 func (e *Engine) Loopback(s Step) (*current.Result, error) {
@@ -100,7 +96,7 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 	}
 	entries = config.WithStep(entries, s.Input)
 	cfg, err := config.Assemble(e.settings(s), entries, s.Input)
-	if (err != nil || !cfg.Delegates[0].Link.Gateway) && !e.recorded(s) {
+	if (err != nil || !cfg.Delegates[0].Link.Gateway) && !e.Store.Recorded(s.key()) {
 		return nil, ErrNotOurs
 	}
 	switch command := s.Call.Command; {
@@ -123,7 +119,7 @@ func (e *Engine) Bridge(ctx context.Context, s Step) (*current.Result, error) {
 // Amend serves the firewall and portmap steps. A failed ADD undoes the whole
 // attachment, since the runtime's retry starts again from the first step.
 func (e *Engine) Amend(ctx context.Context, s Step) error {
-	if !e.recorded(s) {
+	if !e.Store.Recorded(s.key()) {
 		return e.unrecorded(ctx, s)
 	}
 	held, err := e.lockAttachment(ctx, s.key())

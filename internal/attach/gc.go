@@ -76,7 +76,7 @@ func (e *Engine) removeUnlisted(ctx context.Context, p *plan, listed func(lease.
 				continue
 			}
 			call := config.Call{Command: config.Del, ContainerID: config.SafeID(held.ContainerID), IfName: held.IfName, Path: p.call.Path}
-			if key := ledger.KeyOf(call.ContainerID, call.IfName); !e.Store.Has(ledger.Ready, key) && !e.Store.Has(ledger.Pending, key) {
+			if key := ledger.KeyOf(call.ContainerID, call.IfName); !e.Store.Recorded(key) {
 				err = errors.Join(err, e.Del(ctx, p.cfg, nil, call))
 			}
 		}

@@ -15,9 +15,6 @@ import (
 	"nomad-bridge-cni/pkg/result"
 )
 
-// nomadAdminChain is where Nomad itself accepts traffic to its bridge.
-const nomadAdminChain = "NOMAD-ADMIN"
-
 // CanHandOver fails if only our rules let traffic in to Nomad's bridge. That is so
 // from a firewall flush until Nomad next writes its own rule, in a chain that is
 // not ours to change.
@@ -28,7 +25,7 @@ func (e *Engine) CanHandOver(ctx context.Context) error {
 	}
 	var segments []firewall.Segment
 	for _, rec := range w.live {
-		if rec.DropIn != nil && slices.ContainsFunc(rec.Network.Bases, func(b firewall.Base) bool { return b.AdminChain == nomadAdminChain }) {
+		if rec.DropIn != nil && slices.ContainsFunc(rec.Network.Bases, func(b firewall.Base) bool { return b.AdminChain == config.NomadAdminChain }) {
 			for _, segment := range rec.Network.Segments {
 				if !slices.ContainsFunc(segments, segment.Same) {
 					segments = append(segments, segment)
@@ -37,19 +34,16 @@ func (e *Engine) CanHandOver(ctx context.Context) error {
 		}
 	}
 	for _, segment := range segments {
-		family, program := firewall.FamilyOf(segment.Subnet.Addr()), "iptables"
-		if family == firewall.IPv6 {
-			program = "ip6tables"
-		}
+		family := firewall.FamilyOf(segment.Subnet.Addr())
 		have, _, _ := iptables.List(ctx, family) // if that fails, the stock plugins will say why
-		admin, exists := have[iptables.Chain{Table: "filter", Name: nomadAdminChain}]
+		admin, exists := have[iptables.Chain{Table: "filter", Name: config.NomadAdminChain}]
 		accepts := slices.ContainsFunc(admin.Rules, func(spec string) bool {
 			args := iptables.Split(spec)
 			return args.Value("-o") == segment.Link && args.Value("-j") == "ACCEPT"
 		})
 		if exists && !accepts && mayDrop(have) {
 			err = errors.Join(err, fmt.Errorf("without our rules nothing would let traffic in to bridge %s, because Nomad's own rule is gone; "+
-				"first run `%s -A %s -o %s -d %s -j ACCEPT`", segment.Link, program, nomadAdminChain, segment.Link, segment.Subnet))
+				"first run `%s -A %s -o %s -d %s -j ACCEPT`", segment.Link, iptables.Program(family), config.NomadAdminChain, segment.Link, segment.Subnet))
 		}
 	}
 	return err

@@ -180,6 +180,3 @@ func (e *Engine) finishAll(ctx context.Context) (finished []*ledger.Record, err 
 	}
 	return finished, err
 }
-
-// Verify returns what CHECK would say of a container's own interfaces.
-func Verify(rec *ledger.Record) error { return verify(rec) }

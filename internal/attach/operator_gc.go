@@ -207,14 +207,7 @@ func (e *Engine) collectForwardRules(ctx context.Context, s scope, known []Lefto
 	var addrs []netip.Addr
 	for _, family := range firewall.Families {
 		listing, _, _ := iptables.List(ctx, family) // without iptables there are no such rules
-		rules := listing[iptables.Chain{Table: "filter", Name: "CNI-FORWARD"}].Rules
-		for _, spec := range rules {
-			source, err := netip.ParsePrefix(iptables.Split(spec).Value("-s"))
-			if err == nil && source.IsSingleIP() && spec == "-s "+source.String()+" -j ACCEPT" && !slices.Contains(addrs, source.Addr()) &&
-				slices.Contains(rules, "-d "+source.String()+" -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT") {
-				addrs = append(addrs, source.Addr())
-			}
-		}
+		addrs = append(addrs, listing.StockForwarded()...)
 	}
 	claimed := func(addr netip.Addr) bool {
 		_, leased := s.leaseOf(addr)

@@ -23,14 +23,8 @@ type Blueprint struct {
 func (e *Engine) Plan(ctx context.Context, cfg *config.Network) Blueprint {
 	p := e.plan(ctx, cfg, config.Call{IfName: "eth0"})
 	b := Blueprint{Network: p.network, Fault: p.fault}
-	for i := range cfg.Delegates {
-		d := &cfg.Delegates[i]
-		if !p.serves(d) {
-			b.Programs = append(b.Programs, d.Type)
-		}
-		if d.Link != nil && d.Link.IPAM.Type != "" {
-			b.Programs = append(b.Programs, d.Link.IPAM.Type)
-		}
+	for _, program := range p.programs() {
+		b.Programs = append(b.Programs, program.name)
 	}
 	slices.Sort(b.Programs)
 	b.Programs = slices.Compact(b.Programs)

@@ -121,21 +121,28 @@ func (p *plan) checkNames() {
 	}
 }
 
-// findDelegates checks that every program that an ADD would run is there.
-func (p *plan) findDelegates() error {
-	var errs []error
-	find := func(field, name string) {
-		if _, err := chain.Find(name, p.call.Path); err != nil {
-			errs = append(errs, cnierr.Config.Errorf("%s.type: %w", field, err))
-		}
-	}
+// program is a plugin that an ADD would run, and the entry that names it.
+type program struct{ field, name string }
+
+func (p *plan) programs() (programs []program) {
 	for i := range p.cfg.Delegates {
 		d := &p.cfg.Delegates[i]
 		if !p.serves(d) {
-			find(d.Field, d.Type)
+			programs = append(programs, program{d.Field, d.Type})
 		}
 		if d.Link != nil && d.Link.IPAM.Type != "" {
-			find(d.Field+".ipam", d.Link.IPAM.Type)
+			programs = append(programs, program{d.Field + ".ipam", d.Link.IPAM.Type})
+		}
+	}
+	return programs
+}
+
+// findDelegates checks that every program that an ADD would run is there.
+func (p *plan) findDelegates() error {
+	var errs []error
+	for _, program := range p.programs() {
+		if _, err := chain.Find(program.name, p.call.Path); err != nil {
+			errs = append(errs, cnierr.Config.Errorf("%s.type: %w", program.field, err))
 		}
 	}
 	return errors.Join(errs...)

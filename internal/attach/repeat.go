@@ -17,7 +17,7 @@ import (
 func (a *addition) stands() bool {
 	rec, _ := a.Store.Get(ledger.Ready, a.key())
 	_, badRequest := a.cfg.Request(a.call.Args)
-	return badRequest == nil && rec != nil && !a.Store.Has(ledger.Pending, a.key()) && rec.Sandbox.Is(a.netns.Sandbox) && verify(rec) == nil
+	return badRequest == nil && rec != nil && !a.Store.Has(ledger.Pending, a.key()) && rec.Sandbox.Is(a.netns.Sandbox) && Verify(rec) == nil
 }
 
 // recall returns the attachment's record if it still stands. Otherwise it clears
@@ -40,7 +40,7 @@ func (a *addition) recall(ctx context.Context) (*ledger.Record, error) {
 		a.noteRefusal(ctx, rec)
 		return nil, cnierr.InterfaceExists.Errorf("%s already attaches this container to network %s; choose another CNI_IFNAME, or DEL that first",
 			rec.IfName, rec.Network.Name)
-	case rec.Sandbox.Is(a.netns.Sandbox) && verify(rec) == nil:
+	case rec.Sandbox.Is(a.netns.Sandbox) && Verify(rec) == nil:
 		return rec, nil
 	}
 	a.prefer = rec.Addrs()

@@ -25,7 +25,7 @@ func (e *Engine) teardown(ctx context.Context, rec *ledger.Record, hint string) 
 	key := rec.Key()
 	// Without this note a kill from here on is not noticed, but the job still
 	// gets done, which matters more.
-	if rec.Result != nil && !e.Store.Has(ledger.Ready, key) && !e.Store.Has(ledger.Pending, key) {
+	if rec.Result != nil && !e.Store.Recorded(key) {
 		e.tolerate("cannot note the removal", e.Store.Put(ledger.Pending, rec))
 	} else {
 		e.tolerate("cannot note the removal", e.Store.BeginRemoval(key))

@@ -158,9 +158,7 @@ func (a *app) runInit(ctx context.Context, engine *attach.Engine, builtIn *confi
 			prepared = append(prepared, plan.Network)
 		}
 	}
-	if err != nil {
-		report.Errors = messages(err)
-	}
+	report.Errors = messages(err)
 	return errors.Join(a.printInit(report), err)
 }
 
@@ -236,7 +234,6 @@ func loadModules(ctx context.Context, configs []*config.Network) (report []initM
 
 func (a *app) printInit(report initReport) error {
 	if a.json {
-		report.Errors = listOf(report.Errors)
 		return printJSON(a, report)
 	}
 	colours := map[initState]colour{initLoaded: green, initPrepared: green, initMended: yellow, initMissing: red, initFailed: red}

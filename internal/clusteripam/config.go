@@ -21,16 +21,14 @@ import (
 	"nomad-bridge-cni/internal/clusteripam/nomad"
 	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/lease"
 )
 
 // PluginName is the plugin's binary and its ipam.type.
 const PluginName = "nomad-cluster-ipam"
 
-const (
-	defaultDataDir = "/var/lib/cni/networks"
-	// defaultTimeout outlasts most elections of a new leader.
-	defaultTimeout = 5 * time.Second
-)
+// defaultTimeout outlasts most elections of a new leader.
+const defaultTimeout = 5 * time.Second
 
 // Config is the part of an interface plugin's configuration that every command
 // needs. The ranges are read apart, so that a fault in them cannot fail a DEL.
@@ -61,7 +59,7 @@ func ParseConfig(input []byte) (*Config, error) {
 		return nil, cnierr.Config.Errorf("name: %s; use letters, digits, dots, dashes and underscores", err.Msg)
 	}
 	// host-local would take files in <dataDir>/<name> for its own.
-	dir := filepath.Join(cmp.Or(doc.IPAM.DataDir, defaultDataDir), doc.Name+"@cluster")
+	dir := filepath.Join(cmp.Or(doc.IPAM.DataDir, lease.DataDir), doc.Name+"@cluster")
 	c := &Config{Network: doc.Name, Journal: journal.Dir(dir), Nomad: doc.IPAM.Config, input: input, mistyped: explain(mistyped)}
 	c.Nomad.Namespace = cmp.Or(c.Nomad.Namespace, "default")
 	if c.Nomad.TLS != (nomad.TLS{}) {

@@ -78,6 +78,14 @@ func Message(err error) string {
 	return strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")
 }
 
+// CauseAndFix takes apart a message of ours, which ends with its cure if it has one.
+func CauseAndFix(message, otherwise string) (cause, fix string) {
+	if i := strings.LastIndex(message, "; "); i >= 0 {
+		return message[:i], message[i+2:]
+	}
+	return message, otherwise
+}
+
 // TeardownMessage is Message without the two phrases that make go-cni, and so
 // Nomad, take a failed DEL for a success.
 func TeardownMessage(err error) string {

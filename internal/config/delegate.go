@@ -86,6 +86,11 @@ func (n *Network) Find(pluginType string) *Delegate {
 	return nil
 }
 
+// Routed reports whether the host is the router of any of the container's links.
+func (n *Network) Routed() bool {
+	return slices.ContainsFunc(n.Delegates, func(d Delegate) bool { return d.Link != nil && d.Link.Gateway })
+}
+
 func readDelegates(r reader, n *Network) []Delegate {
 	entries := read[[]Object](r, "delegates", nil)
 	if !r.Has("delegates") {
@@ -215,7 +220,7 @@ func readFirewall(r reader) *Firewall {
 
 // crossCheck finds faults that involve more than one entry or key.
 func (n *Network) crossCheck(r reader) {
-	var linked, routed, sibling bool
+	var linked, sibling bool
 	for _, d := range n.Delegates {
 		switch {
 		case d.Portmap != nil && d.Field != n.Find(TypePortmap).Field:
@@ -227,14 +232,13 @@ func (n *Network) crossCheck(r reader) {
 			n.checkHostAccess(r, d)
 		}
 		linked = linked || d.Link != nil || !d.Stock()
-		routed = routed || (d.Link != nil && d.Link.Gateway)
 	}
 	switch {
 	case !linked:
 		r.failf("delegates", "no entry gives the container an interface; add one, such as bridge or macvlan")
 	case n.HostAccess != nil && !sibling:
 		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none; remove the key")
-	case n.Ingress == firewall.IngressPublished && !routed:
+	case n.Ingress == firewall.IngressPublished && !n.Routed():
 		r.failf("ingress", `"published" needs traffic that the host routes; use ptp or a bridge with "isGateway": true, or remove the key`)
 	}
 }

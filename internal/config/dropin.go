@@ -15,6 +15,9 @@ import (
 // DropInFile holds the settings that a conflist built into Nomad has no place for.
 const DropInFile = "/etc/nomad-bridge-cni/drop-in.json"
 
+// NomadAdminChain is where Nomad itself accepts traffic to its bridge.
+const NomadAdminChain = "NOMAD-ADMIN"
+
 // DropInSteps are the plugins that this binary can stand in for, in the order of
 // Nomad's built-in conflist.
 var DropInSteps = []string{TypeLoopback, TypeBridge, TypeFirewall, TypePortmap}
@@ -57,8 +60,7 @@ func readSettings(data []byte) (Object, *Network, error) {
 	}
 	for _, key := range slices.Sorted(maps.Keys(keys)) {
 		meant := Suggest(key)
-		known := slices.ContainsFunc(slices.Concat(runtimeKeys, delegateKeys), func(k string) bool { return strings.EqualFold(k, key) })
-		if known || (meant != "" && !slices.Contains(settingKeys, meant)) {
+		if among(runtimeKeys, key) || among(delegateKeys, key) || (meant != "" && !slices.Contains(settingKeys, meant)) {
 			return nil, nil, fmt.Errorf("%s: cannot be set here; the file takes %s", key, strings.Join(settingKeys, ", "))
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/lease"
 )
 
 // The IPAM plugins that we know more of than their name.
@@ -16,8 +17,6 @@ const (
 	Static    = "static"
 	DHCP      = "dhcp"
 )
-
-const hostLocalDir = "/var/lib/cni/networks"
 
 // IPAM is the ipam object of an interface plugin.
 type IPAM struct {
@@ -83,7 +82,7 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 	case HostLocal:
 		dir := read(r, "dataDir", "")
 		if dir == "" {
-			dir = hostLocalDir
+			dir = lease.DataDir
 		}
 		ipam.LeaseDir, ipam.Ranges = filepath.Join(dir, n.Name), readRanges(r)
 		if d.Capabilities["ipRanges"] {

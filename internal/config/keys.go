@@ -31,15 +31,12 @@ func checkKeys(r reader) (warnings []string) {
 	seen := map[string]string{}
 	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
 		lower := strings.ToLower(key)
-		among := func(keys []string) bool {
-			return slices.ContainsFunc(keys, func(k string) bool { return strings.EqualFold(k, key) })
-		}
 		switch twin := seen[lower]; {
-		case among(ownKeys) && twin != "":
+		case among(ownKeys, key) && twin != "":
 			r.failf(key, "also given as %q; keep one", twin)
-		case among(ownKeys), among(runtimeKeys), strings.Contains(key, "/"):
+		case among(ownKeys, key), among(runtimeKeys, key), strings.Contains(key, "/"):
 		case lower == "ipam" && len(r.Object[key]) <= len("{}"): // runtimes that re-encode a configuration add this
-		case among(delegateKeys):
+		case among(delegateKeys, key):
 			r.failf(key, `belongs to a delegate; move it into an entry under "delegates"`)
 		case Suggest(key) != "":
 			r.failf(key, "unknown key; did you mean %q?", Suggest(key))
@@ -49,6 +46,10 @@ func checkKeys(r reader) (warnings []string) {
 		seen[lower] = key
 	}
 	return warnings
+}
+
+func among(keys []string, key string) bool {
+	return slices.ContainsFunc(keys, func(k string) bool { return strings.EqualFold(k, key) })
 }
 
 // Suggest returns the key of ours that key is probably meant to be, or "".

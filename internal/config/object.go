@@ -40,7 +40,7 @@ func (o Object) Has(key string) bool {
 // Delete removes keys in all their spellings.
 func (o Object) Delete(keys ...string) {
 	maps.DeleteFunc(o, func(name string, _ json.RawMessage) bool {
-		return slices.ContainsFunc(keys, func(key string) bool { return strings.EqualFold(name, key) })
+		return among(keys, name)
 	})
 }
 

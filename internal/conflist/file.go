@@ -88,10 +88,7 @@ func (f *File) fail(kind FaultKind, field, cause, fix string) {
 
 // refuse notes an error of the config package, which reads "field: cause; fix".
 func (f *File) refuse(err error, within string) {
-	cause, fix := cnierr.Message(err), "correct the file there"
-	if i := strings.LastIndex(cause, "; "); i >= 0 {
-		cause, fix = cause[:i], cause[i+2:]
-	}
+	cause, fix := cnierr.CauseAndFix(cnierr.Message(err), "correct the file there")
 	field, _, _ := strings.Cut(cause, ": ")
 	if field != "name" && field != "cniVersion" {
 		field = within + "." + field
@@ -129,7 +126,7 @@ func (f *File) readList() bool {
 		}
 	}
 	for i, plugin := range f.Plugins {
-		if TypeOf(plugin) == "" {
+		if plugin.Type() == "" {
 			f.fail(Invalid, f.Field(i)+".type", "a plugin has no type", `name its program, as in "type": "bridge"`)
 			return false
 		}
@@ -147,7 +144,7 @@ func (f *File) entry(plugin config.Object, version string) config.Object {
 
 // Own returns the index of this plugin's entry, or -1.
 func (f *File) Own() int {
-	return slices.IndexFunc(f.Plugins, func(p config.Object) bool { return TypeOf(p) == config.PluginName })
+	return slices.IndexFunc(f.Plugins, func(p config.Object) bool { return p.Type() == config.PluginName })
 }
 
 // Field names a plugin's entry for Locate.
@@ -200,16 +197,13 @@ func (f *File) LeaseDirs() (dirs []lease.Dir) {
 	}
 	for _, plugin := range f.Plugins {
 		// Runtimes refuse a name that is not safe in a path.
-		if ipam := IPAMOf(plugin); TypeOf(ipam) == config.HostLocal && f.Name == config.SafeID(f.Name) {
-			dirs = append(dirs, lease.Dir(filepath.Join(cmp.Or(valueOf[string](ipam, "dataDir"), hostLocalDir), f.Name)))
+		if ipam := IPAMOf(plugin); ipam.Type() == config.HostLocal && f.Name == config.SafeID(f.Name) {
+			dirs = append(dirs, lease.Dir(filepath.Join(cmp.Or(valueOf[string](ipam, "dataDir"), lease.DataDir), f.Name)))
 		}
 	}
 	// A relative one depends on the runtime's working directory.
 	return slices.DeleteFunc(dirs, func(dir lease.Dir) bool { return !filepath.IsAbs(string(dir)) })
 }
-
-// TypeOf returns the program that an entry names, or "".
-func TypeOf(entry config.Object) string { return valueOf[string](entry, "type") }
 
 // IPAMOf returns an entry's ipam object, or nil.
 func IPAMOf(entry config.Object) config.Object { return valueOf[config.Object](entry, "ipam") }

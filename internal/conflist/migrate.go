@@ -84,7 +84,7 @@ func (f *File) wrap(m *Migration) json.RawMessage {
 		}
 	}
 	maps.DeleteFunc(capabilities, func(_ string, declared bool) bool { return !declared })
-	if !capabilities["portMappings"] && slices.ContainsFunc(f.Plugins, func(p config.Object) bool { return TypeOf(p) == config.TypePortmap }) {
+	if !capabilities["portMappings"] && slices.ContainsFunc(f.Plugins, func(p config.Object) bool { return p.Type() == config.TypePortmap }) {
 		capabilities["portMappings"] = true
 		m.notef("portmap did not declare the portMappings capability, so no port was ever mapped; the output declares it")
 	}
@@ -145,8 +145,7 @@ func (f *File) advise(m *Migration, cfg *config.Network) error {
 	if extension := filepath.Ext(f.Path); f.single || (extension != ".conflist" && extension != "") {
 		m.notef("save the output under a name that ends in .conflist, and move %s out of the directory", f.Path)
 	}
-	routed := slices.ContainsFunc(cfg.Delegates, func(d config.Delegate) bool { return d.Link != nil && d.Link.Gateway })
-	if entry := cfg.Find(config.TypeFirewall); routed && entry != nil && !entry.Firewall.Opaque {
+	if entry := cfg.Find(config.TypeFirewall); cfg.Routed() && entry != nil && !entry.Firewall.Opaque {
 		m.notef(`hosts with a route to the containers will reach all their ports, even if iptables' FORWARD policy is to drop; ` +
 			`to admit only mapped ports, add "ingress": "published" beside "delegates"`)
 	}

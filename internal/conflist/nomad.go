@@ -17,15 +17,10 @@ const (
 	NomadSubnet  = "172.26.64.0/20"
 )
 
-const (
-	hostLocalDir = "/var/lib/cni/networks"
-	nomadDataDir = "/var/run/cni"
-)
-
 // NomadLeaseDirs returns where recent and older releases of Nomad keep the
 // leases of the built-in network.
 func NomadLeaseDirs() []lease.Dir {
-	return []lease.Dir{lease.Dir(filepath.Join(nomadDataDir, NomadNetwork)), lease.Dir(filepath.Join(hostLocalDir, NomadNetwork))}
+	return []lease.Dir{lease.Dir(filepath.Join(lease.NomadDataDir, NomadNetwork)), lease.Dir(filepath.Join(lease.DataDir, NomadNetwork))}
 }
 
 // Nomad describes the built-in network as the stock plugins build it. They give
@@ -41,7 +36,7 @@ func Nomad(bridge string, subnets []netip.Prefix) (*config.Network, error) {
 		{"type": "loopback"},
 		{"type": "bridge", "bridge": %s, "isGateway": true, "ipMasq": true, "mtu": 1500,
 		 "ipam": {"type": "host-local", "dataDir": %q, "ranges": %s, "routes": %s}},
-		{"type": "firewall", "iptablesAdminChainName": "NOMAD-ADMIN"},
+		{"type": "firewall", "iptablesAdminChainName": %q},
 		{"type": "portmap"}]}`,
-		NomadNetwork, config.Marshal(bridge), nomadDataDir, config.Marshal(ranges), config.Marshal(routes)))
+		NomadNetwork, config.Marshal(bridge), lease.NomadDataDir, config.Marshal(ranges), config.Marshal(routes), config.NomadAdminChain))
 }

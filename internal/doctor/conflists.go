@@ -49,7 +49,7 @@ func (x *exam) checkConflists(ctx context.Context) {
 // checkStockFault reports the faults on which stock plugins agree with us. The
 // rest of what we would refuse, they may well accept.
 func (x *exam) checkStockFault(n network, err error) {
-	cause, fix := causeAndFix(cnierr.Message(err), "correct the conflist")
+	cause, fix := cnierr.CauseAndFix(cnierr.Message(err), "correct the conflist")
 	switch field, _, _ := strings.Cut(cause, ": "); {
 	case field == "name":
 		x.reportIn(n.file, n.file.Locate(field), Finding{Severity: Error, Code: ConflistInvalid, Cause: cause, Fix: fix})
@@ -71,7 +71,7 @@ func (n network) locate(field string) conflist.Position {
 
 func (x *exam) checkNetwork(n network) {
 	if n.Fault != nil && !n.stock {
-		cause, fix := causeAndFix(cnierr.Message(n.Fault), "correct the conflist")
+		cause, fix := cnierr.CauseAndFix(cnierr.Message(n.Fault), "correct the conflist")
 		field, _, _ := strings.Cut(cause, ": ")
 		x.reportIn(n.file, n.locate(field), Finding{Severity: Error, Code: ConflistInvalid, Cause: cause, Fix: fix})
 	}
@@ -94,14 +94,14 @@ func (x *exam) checkNetwork(n network) {
 
 func (x *exam) checkCapability(n network) {
 	portmap := n.cfg.Find(config.TypePortmap)
-	routed := slices.ContainsFunc(n.cfg.Delegates, func(d config.Delegate) bool { return d.Link != nil && d.Link.Gateway })
+	routed := n.cfg.Routed()
 	asks, entry, place := n.cfg.Capabilities[portMappings], config.PluginName, n.locate("capabilities")
 	if n.stock && portmap != nil {
 		asks, entry, place = portmap.Capabilities[portMappings], config.TypePortmap, n.locate(portmap.Field)
 	}
 	// A portmap entry of the runtime's own, after ours, does the job too.
 	elsewhere := !n.stock && slices.ContainsFunc(n.file.Plugins, func(p config.Object) bool {
-		return conflist.TypeOf(p) == config.TypePortmap && conflist.Declares(p, portMappings)
+		return p.Type() == config.TypePortmap && conflist.Declares(p, portMappings)
 	})
 	switch {
 	case elsewhere:
@@ -119,12 +119,4 @@ func (x *exam) checkCapability(n network) {
 			Cause: "no delegate maps ports, so those that a job asks for do not answer",
 			Fix:   `add {"type": "portmap"} to "delegates", and "capabilities": {"portMappings": true} beside it`})
 	}
-}
-
-// causeAndFix takes apart a message of the plugin's, which ends with its cure.
-func causeAndFix(message, otherwise string) (cause, fix string) {
-	if i := strings.LastIndex(message, "; "); i >= 0 {
-		return message[:i], message[i+2:]
-	}
-	return message, otherwise
 }

@@ -36,13 +36,13 @@ func (x *exam) checkDelegates(ctx context.Context) {
 	}
 	for _, file := range x.Files {
 		for _, plugin := range file.Plugins {
-			switch name := conflist.TypeOf(plugin); {
+			switch name := plugin.Type(); {
 			case !file.InForce():
 			case name == config.PluginName:
 				x.checkInstalled(file)
 			default:
 				check(file, name, false)
-				if ipam := conflist.TypeOf(conflist.IPAMOf(plugin)); ipam != "" {
+				if ipam := conflist.IPAMOf(plugin).Type(); ipam != "" {
 					check(file, ipam, false)
 				}
 			}
@@ -90,7 +90,7 @@ func (p program) judge(name, version string, wrapped bool) (f Finding, faulty bo
 	upgrade := "install a current release of " + name + " as " + p.path
 	switch {
 	case p.findErr != nil:
-		cause, _ := causeAndFix(p.findErr.Error(), "")
+		cause, _ := cnierr.CauseAndFix(p.findErr.Error(), "")
 		return Finding{Severity: Error, Code: DelegateMissing, Cause: cause,
 			Fix: "install it there (the stock ones come in the cni-plugins release), or set CNI_PATH to Nomad's cni_path"}, true
 	case p.runErr != nil:

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
@@ -40,10 +41,7 @@ func (x *exam) checkFirewalls(ctx context.Context) {
 // readRulesets returns the rules that the iptables command sees, and those of the
 // other variant, which the kernel applies just the same.
 func (x *exam) readRulesets(ctx context.Context, family firewall.Family) (current, other *ruleset) {
-	program := "iptables"
-	if family == firewall.IPv6 {
-		program = "ip6tables"
-	}
+	program := iptables.Program(family)
 	// If a network needs the command, the reconciler has reported its failure.
 	listing, variant, _ := iptables.List(ctx, family)
 	current, hidden := newRuleset(program, variant, listing), iptables.Legacy
@@ -83,7 +81,7 @@ func (x *exam) checkDuplicates(r *ruleset) {
 	for _, chain := range chains {
 		seen := map[string]bool{}
 		for _, rule := range r.parsed[chain] {
-			stock := strings.HasPrefix(chain.Name, "CNI-") || strings.HasPrefix(rule.target, "CNI-") || chain.Name == "NOMAD-ADMIN"
+			stock := strings.HasPrefix(chain.Name, "CNI-") || strings.HasPrefix(rule.target, "CNI-") || chain.Name == config.NomadAdminChain
 			if stock && seen[rule.spec] {
 				details = append(details, fmt.Sprintf("%s rule in %s: %s", r.program, chain, rule.spec))
 				commands = append(commands, r.edit("-D", chain, rule.spec))

@@ -71,7 +71,7 @@ func (x *exam) checkRecords() {
 				Fix: "nomad alloc stop " + rec.ContainerID})
 		}
 		for _, text := range rec.Warnings {
-			cause, fix := causeAndFix(text, "remove the cause, and restart the allocation")
+			cause, fix := cnierr.CauseAndFix(text, "remove the cause, and restart the allocation")
 			x.report(Finding{Severity: Warning, Code: StoredWarning, Network: rec.Network.Name, Details: []string{rec.String()},
 				Cause: "an earlier call warned: " + cause, Fix: fix})
 		}

@@ -63,7 +63,7 @@ func (x *exam) findMasqueraded() (found []masqueraded) {
 func (x *exam) addMasqueraded(m masqueraded) {
 	owner := portmap.Owner{Network: m.network, ContainerID: m.ContainerID}
 	key := ledger.KeyOf(config.SafeID(m.ContainerID), m.IfName)
-	recorded := x.engine.Store.Has(ledger.Ready, key) || x.engine.Store.Has(ledger.Pending, key)
+	recorded := x.engine.Store.Recorded(key)
 	// An old lease can name an address that another container has now.
 	if recorded || slices.ContainsFunc(x.tenants, func(t tenant) bool { return t.Owner != owner && slices.Contains(t.addrs, m.Addr) }) {
 		return

@@ -1,7 +1,6 @@
 package hostnet
 
 import (
-	"fmt"
 	"net/netip"
 	"os"
 	"strconv"
@@ -19,26 +18,20 @@ type MainRoute struct {
 
 // MainRoutes returns those of both families.
 func MainRoutes() ([]MainRoute, error) {
-	routes, err := consistent(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	table, err := routes(unix.AF_UNSPEC)
 	if err != nil {
-		return nil, fmt.Errorf("list routes: %w", err)
+		return nil, err
 	}
 	var found []MainRoute
 	links := map[int]*Device{}
-	for _, route := range routes {
-		if len(route.MultiPath) > 0 {
-			route.LinkIndex = route.MultiPath[0].LinkIndex
-		}
-		if route.Type != unix.RTN_UNICAST || route.Dst == nil || route.LinkIndex == 0 {
-			continue
-		}
-		if links[route.LinkIndex] == nil {
-			if links[route.LinkIndex], err = DeviceAt(route.LinkIndex); err != nil {
+	for _, route := range table {
+		if route.link != 0 && links[route.link] == nil {
+			if links[route.link], err = DeviceAt(route.link); err != nil {
 				return nil, err
 			}
 		}
-		if to, err := netip.ParsePrefix(route.Dst.String()); err == nil && links[route.LinkIndex] != nil {
-			found = append(found, MainRoute{to, links[route.LinkIndex]})
+		if link := links[route.link]; link != nil {
+			found = append(found, MainRoute{route.dst, link})
 		}
 	}
 	return found, nil

@@ -17,6 +17,14 @@ import (
 	"nomad-bridge-cni/pkg/lock"
 )
 
+// Where lease directories are unless a conflist says otherwise.
+const (
+	// DataDir is host-local's default.
+	DataDir = "/var/lib/cni/networks"
+	// NomadDataDir is what recent releases of Nomad set for their built-in network.
+	NomadDataDir = "/var/run/cni"
+)
+
 // Dir is one network's lease directory.
 type Dir string
 
@@ -107,7 +115,7 @@ func (d Dir) LastReserved(rangeSet int) netip.Addr {
 // beside d, and where host-local and Nomad keep theirs by default.
 func (d Dir) Rival(addr netip.Addr) Dir {
 	own, _ := os.Stat(string(d))
-	for _, parent := range []string{filepath.Dir(string(d)), "/var/lib/cni/networks", "/var/run/cni"} {
+	for _, parent := range []string{filepath.Dir(string(d)), DataDir, NomadDataDir} {
 		networks, _ := os.ReadDir(parent)
 		for _, network := range networks {
 			other := Dir(filepath.Join(parent, network.Name()))

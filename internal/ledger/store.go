@@ -89,6 +89,9 @@ func (s Store) Has(shelf Shelf, key Key) bool {
 	return err == nil
 }
 
+// Recorded reports whether an attachment has a record on either shelf.
+func (s Store) Recorded(key Key) bool { return s.Has(Ready, key) || s.Has(Pending, key) }
+
 // Put stores a record atomically.
 func (s Store) Put(shelf Shelf, r *Record) error {
 	return s.write(s.path(shelf, string(r.Key())), config.Marshal(r))

@@ -45,11 +45,16 @@ type command struct {
 	multi string
 }
 
-func find(family firewall.Family) (command, error) {
-	c := command{family: family, name: "iptables"}
+// Program returns the name of a family's command.
+func Program(family firewall.Family) string {
 	if family == firewall.IPv6 {
-		c.name = "ip6tables"
+		return "ip6tables"
 	}
+	return "iptables"
+}
+
+func find(family firewall.Family) (command, error) {
+	c := command{family: family, name: Program(family)}
 	var err error
 	if c.path, err = exec.LookPath(c.name); err != nil {
 		return c, fmt.Errorf(`%s is not installed; install it, or set "backend": "nftables"`, c.name)

@@ -138,6 +138,21 @@ func stockForwardRules(addr netip.Addr) []string {
 	}
 }
 
+// StockForwarded returns the addresses that have the stock firewall plugin's rules.
+func (l Listing) StockForwarded() (addrs []netip.Addr) {
+	for _, spec := range l[forwardChain].Rules {
+		source, err := netip.ParsePrefix(Split(spec).Value("-s"))
+		if err != nil || slices.Contains(addrs, source.Addr()) {
+			continue
+		}
+		rules := stockForwardRules(source.Addr())
+		if slices.Contains(rules, spec) && !slices.ContainsFunc(rules, func(rule string) bool { return l.count(forwardChain, rule) == 0 }) {
+			addrs = append(addrs, source.Addr())
+		}
+	}
+	return addrs
+}
+
 // AddStockMasquerade writes the rules that a stock plugin with ipMasq would
 // have written for the container's addresses, so that its DEL finds them.
 func AddStockMasquerade(ctx context.Context, owner portmap.Owner, addrs []netip.Prefix) error {

@@ -204,12 +204,11 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 }
 
 func (p Packet) connection(key expr.CtKey) []byte {
-	const destinationNAT = 1 << 5
 	switch {
 	case key == expr.CtKeySTATE:
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)
 	case key == expr.CtKeySTATUS && p.Mapped:
-		return binary.NativeEndian.AppendUint32(nil, destinationNAT)
+		return binary.NativeEndian.AppendUint32(nil, statusDNAT)
 	case key == expr.CtKeySTATUS:
 		return make([]byte, 4)
 	}

@@ -57,10 +57,9 @@ func (c *Conn) Foreign() (*Foreign, error) {
 	if err != nil {
 		return nil, fmt.Errorf("list nftables: %w", err)
 	}
-	const dormant = 1 | 1<<24 // the library leaves the flags in network order
 	chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
 		return ours(chain.Table) || slices.ContainsFunc(tables, func(t *nft.Table) bool {
-			return nameOf(t) == nameOf(chain.Table) && t.Flags&dormant != 0
+			return nameOf(t) == nameOf(chain.Table) && dormant(t)
 		})
 	})
 	return &Foreign{conn: c, chains: chains, rules: map[string][]*nft.Rule{}, elements: map[string][]nft.SetElement{}}, nil

@@ -23,6 +23,11 @@ type listing struct {
 
 func ours(t *nft.Table) bool { return t.Name == table.Name && t.Family == table.Family }
 
+func dormant(t *nft.Table) bool {
+	const flag = 1 | 1<<24 // the library leaves the flags in network order
+	return t.Flags&flag != 0
+}
+
 func (c *Conn) list() (l listing, err error) {
 	l.rules, l.elements = map[string][]*nft.Rule{}, elements{}
 	tables, err := c.nft.ListTables()
@@ -50,8 +55,7 @@ func (c *Conn) list() (l listing, err error) {
 	if err != nil {
 		return l, err
 	}
-	const dormant = 1 | 1<<24 // the library leaves the flags in network order
-	l.whole = tables[at].Flags&dormant == 0 && len(l.rules) == len(chains)
+	l.whole = !dormant(tables[at]) && len(l.rules) == len(chains)
 	for _, m := range portMaps {
 		if !slices.ContainsFunc(sets, func(s *nft.Set) bool { return s.Name == m.name }) {
 			l.whole = false

@@ -12,6 +12,8 @@ import (
 	"nomad-bridge-cni/internal/firewall"
 )
 
+const statusDNAT = 1 << 5 // IPS_DST_NAT
+
 // layout says where a family's header keeps its addresses.
 type layout struct {
 	nfproto           byte
@@ -92,7 +94,6 @@ func isLocal(fib expr.Fib) []expr.Any {
 
 // matchConn returns alternatives, any one of which satisfies the condition.
 func matchConn(conn firewall.Conn) [][]expr.Any {
-	const statusDNAT = 1 << 5 // IPS_DST_NAT
 	state := func(bits uint32) []expr.Any {
 		return anyBit(&expr.Ct{Key: expr.CtKeySTATE, Register: 1}, bits, true)
 	}
