@@ -131,8 +131,8 @@ func (a *addition) build(ctx context.Context) (rec *ledger.Record, err error) {
 			a.prefer = nil // someone else has taken one
 		case errors.Is(err, errDuplicate) && len(a.request.Addrs) == 0 && attempt < 2:
 		case strings.Contains(err.Error(), "no IP addresses available"):
-			// With nothing to reclaim, another call may just have done so.
-			if a.reclaim(ctx, a.network) == 0 && attempt > 0 {
+			// Only host-local's pools can be seen into, so others get one more try.
+			if attempt == attempts-1 || (!a.makeRoom(ctx) && attempt > 0) {
 				return nil, cnierr.NoAddress.Errorf("%w; every address has a running owner, so widen the range or stop some containers", err)
 			}
 		default:

@@ -52,15 +52,6 @@ type Leftover struct {
 	Addrs       []netip.Addr `json:"addresses"`
 }
 
-// reclaim frees a batch of dead owners' addresses, and returns how many things it
-// removed.
-func (e *Engine) reclaim(ctx context.Context, n ledger.Network) int {
-	const batch = 8 // each costs a few delegate calls, and one address is enough
-	freed, err := e.collect(ctx, scope{networks: []ledger.Network{n}, only: n.Name, most: batch})
-	e.tolerate("cannot reclaim addresses", err)
-	return len(freed)
-}
-
 // collect removes what provably dead owners left: attachments, leases and stock
 // rules. It goes on past errors.
 func (e *Engine) collect(ctx context.Context, s scope) (found []Leftover, err error) {

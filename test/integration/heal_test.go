@@ -196,6 +196,27 @@ func TestFullPoolIsReclaimed(t *testing.T) {
 	})
 }
 
+func TestFullPoolWaitsForARemovalUnderWay(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		n := h.Network("tiny", `"subnets": ["10.1.0.0/30"]`)
+		old, c := n.Add(h.Container("old")), h.Container("new", 8080)
+		old.Die()
+		// The removal goes on only once the ADD has found the pool full, and a while later.
+		h.Shadow("bridge", `case $CNI_COMMAND-$CNI_CONTAINERID in
+			DEL-old) touch /run/leaving; for i in $(seq 300); do [ -e /run/refused ] || sleep 0.1; done; sleep 1;;
+			DEL-new) touch /run/refused;;
+			esac; real`)
+		together(h, 2, func(i int) error {
+			if i == 0 {
+				return n.TryDel(old)
+			}
+			h.Eventually(func() error { _, err := os.Stat("/run/leaving"); return err })
+			return n.TryAdd(c)
+		})
+		answers(h, 8080, c)
+	})
+}
+
 func TestLostLeases(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		n := h.Network("apps", `"subnets": ["10.1.0.0/28"]`)

@@ -94,7 +94,9 @@ func (m *model) run(operations int) {
 	for m.round = 1; done < operations && !m.h.T.Failed(); m.round++ {
 		batch := m.draw()
 		together(m.h, len(batch), func(i int) error { return batch[i]() })
-		done += len(batch)
+		if done += len(batch); m.h.T.Failed() {
+			continue // a container whose ADD failed has no result to check
+		}
 		if m.random.IntN(25) == 0 {
 			m.reboot()
 			done++
