@@ -3,6 +3,8 @@ NOMAD_VERSION ?= 1.6.3
 NOMAD_BIN ?= $(CURDIR)/build/nomad-$(NOMAD_VERSION)/bin/nomad
 FUZZTIME ?= 20s
 VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/version.go)
+# The release that running containers, stored files and importers of pkg/ may come from.
+RELEASED_COMMIT = 5d4da51e1be8b1fbafc8b84660b02a599a51cddc
 NFPM_VERSION = 2.48.0
 NFPM = build/nfpm-$(NFPM_VERSION)/nfpm
 GOLANGCI_LINT_VERSION = 2.12.2
@@ -23,13 +25,15 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster \
-	test-packaging soak bench bench-ipam fuzz lint dist clean lab nomad linter
+	test-packaging soak bench bench-ipam fuzz lint dist clean lab nomad linter released released-records
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
 
 stock: ## Build the stock plugins and cnitool, as pinned in go.mod, into build/cni/
 	go build -trimpath -ldflags '-s -w -X $(STOCK)/pkg/utils/buildversion.BuildVersion=$(STOCK_VERSION)' -o build/cni/ tool
+
+released: build/released/$(RELEASED_COMMIT) ## Build the last release from git history into build/released/
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s%s\n", $$1, $$2 }' Makefile
@@ -67,6 +71,11 @@ test-packaging: dist stock ## Install the packages, and a fresh clone, in throwa
 	@scripts/need.sh packaging
 	@packaging/check.sh
 
+released-records: lab released build/vm/vmlinuz ## Have the last release write the record fixtures that are missing
+	@scripts/need.sh vm
+	go test -trimpath -c -o build/integration.test ./test/integration
+	@scripts/released-records.sh build/integration.test internal/ledger/testdata/v1
+
 soak: lab ## Run 10,000 random operations and look for leaks
 	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -v -parallel 3 -run TestSoak -soak=10000
 
@@ -99,6 +108,9 @@ lab: build stock $(FIXTURES)
 build/cni-old:
 	@scripts/unpack.sh $@.deb containernetworking-plugins
 	@mv "$$(dirname "$$(find $@.deb/usr -type f -name host-local)")" $@ && rm -r $@.deb
+
+build/released/$(RELEASED_COMMIT):
+	@scripts/released.sh $(@D) $(@F)
 
 build/ufw:
 	@scripts/unpack.sh $@ ufw
