@@ -25,7 +25,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster \
-	test-packaging soak bench bench-ipam fuzz lint dist clean lab nomad linter released released-records
+	test-packaging soak bench bench-ipam fuzz lint dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -47,13 +47,13 @@ install: $(if $(shell command -v go),build) ## Copy the binaries to /opt/cni/bin
 	@test -f bin/nomad-bridge-cni || { echo "Go is not on PATH and bin/ is empty. Run 'make' first, without sudo." >&2; exit 1; }
 	@scripts/install.sh '$(DESTDIR)$(CNI_BIN_DIR)' $(PROGRAMS)
 
-test: lab ## Run the unit and integration tests
+test: lab released ## Run the unit and integration tests
 	$(GOTEST) -timeout 30m $(UNIT) ./test/integration ./test/bench
 
 test-unit: ## Run the unit tests, which need no privilege
 	go test -trimpath -count=1 $(UNIT)
 
-test-integration: lab ## Run the integration tests (RUN=pattern)
+test-integration: lab released ## Run the integration tests (RUN=pattern)
 	$(GOTEST) -timeout 30m ./test/integration -run '$(value RUN)'
 
 test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's kernel in QEMU (RUN=pattern)
@@ -64,7 +64,7 @@ test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's k
 test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_BIN)
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/agent ./test/nomad
 
-test-cluster: lab nomad ## Test the cluster IPAM against real Nomad servers
+test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad servers
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
 
 test-packaging: dist stock ## Install the packages, and a fresh clone, in throwaway roots and use them
@@ -75,6 +75,9 @@ released-records: lab released build/vm/vmlinuz ## Have the last release write t
 	@scripts/need.sh vm
 	go test -trimpath -c -o build/integration.test ./test/integration
 	@scripts/released-records.sh build/integration.test internal/ledger/testdata/v1
+
+released-leases: lab released nomad ## Have the last release write the cluster IPAM's fixtures, if they are missing
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster -v -run TestWriteReleasedLeases -released-leases=v1
 
 soak: lab ## Run 10,000 random operations and look for leaks
 	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -v -parallel 3 -run TestSoak -soak=10000
