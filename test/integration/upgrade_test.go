@@ -1,0 +1,301 @@
+package integration
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"nomad-bridge-cni/test/lab"
+)
+
+// echoPort is where a workload holds connections open. It is mapped to the host
+// port that is echoOffset above the workload's own.
+const (
+	echoPort   = 7
+	echoOffset = 1000
+)
+
+// workload is a container with mapped ports, on one of an upgradedHost's networks.
+type workload struct {
+	*lab.Container
+	network *lab.Network
+	port    int
+}
+
+// upgradedHost runs containers of the release, and then this checkout's binary.
+type upgradedHost struct {
+	*lab.Host
+	dual, published, nomad, macvlan *lab.Network
+	nextPort                        int
+}
+
+func TestUpgradeUnderRunningContainers(t *testing.T) {
+	lab.Each(t, func(h *lab.Host) {
+		u := newUpgradedHost(h)
+		adopted := u.add(u.nomad, "adopted") // by the stock plugins
+		installReleasedDropIn(h)
+		u.nomad.Check(adopted.Container)
+		staying, leaving := append(u.addToEach("staying"), adopted), u.addToEach("leaving")
+		all := slices.Concat(staying, leaving)
+		u.probe(all)
+		listed := u.list()
+		stop := u.keepBusy(staying)
+
+		h.Upgrade()
+		u.nothingToRepair("after the upgrade")
+		u.lists(all)
+		equal(h, "list after the upgrade", fmt.Sprint(u.list()), fmt.Sprint(listed))
+		for _, w := range all {
+			w.network.Check(w.Container)
+		}
+		added := u.addToEach("added")
+		u.probe(slices.Concat(leaving, added))
+		u.remove(leaving)
+		running := slices.Concat(staying, added)
+		u.lists(running)
+		stop()
+
+		// No connection is promised to outlast a flush.
+		flush(h)
+		h.Sh("iptables -P FORWARD DROP; ip6tables -P FORWARD DROP")
+		h.Misses(localhost, staying[0].port)
+		if len(u.repair()) == 0 {
+			h.T.Error("repair reports no change after a flush")
+		}
+		u.nothingToRepair("after repair")
+		u.probe(running)
+
+		stop = u.keepBusy(added)
+		u.remove(staying)
+		stop()
+		u.remove(added)
+		u.lists(nil)
+		equal(h, "state left", h.Sh("find "+lab.StateDir+" -type f | grep -E '/(attachments|pending|hostlinks|locks)/' || :"), "")
+		equal(h, "leases left", h.Sh("find "+leases+" /run/cni -type f ! -name lock ! -name 'last_reserved*'"), "")
+		lacks(h, h.Sh("ip -o link"), ": veth", ": nbh-")
+		lacks(h, h.Rules(), "CNI-DN-")
+	})
+}
+
+func TestUpgradeUndoesKilledCalls(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.InstallRelease()
+		n := h.Network("apps", delegates(bridge("br0", "10.1.0.0/24"), portmap, `{"type": "tuning"}`))
+		clean := h.Baseline(n)
+		removed, added := n.Add(h.Container("removed", 8080)), h.Container("added", 8081)
+		// Each call would undo the other if it were dead already, so one kill ends both.
+		unshadow := h.Shadow("tuning", `[ $CNI_COMMAND != VERSION ] || { real; exit; }
+			touch /run/lab/in-$CNI_COMMAND
+			for i in $(seq 500); do [ -e /run/lab/in-ADD -a -e /run/lab/in-DEL ] && break; sleep 0.02; done; kill -9 $PPID`)
+		var calls sync.WaitGroup
+		calls.Go(func() { equal(h, "the DEL was killed", n.TryDel(removed) != nil, true) })
+		calls.Go(func() { equal(h, "the ADD was killed", n.TryAdd(added) != nil, true) })
+		calls.Wait()
+		unshadow()
+
+		h.Upgrade()
+		u := &upgradedHost{Host: h}
+		var owners []string
+		for _, a := range u.list() {
+			owners = append(owners, a.ContainerID+" "+a.Owner)
+		}
+		equal(h, "list", fmt.Sprint(owners), "[added pending removed pending]")
+		u.repair()
+		h.Unchanged(clean)
+		bare(h, removed)
+		bare(h, added)
+	})
+}
+
+func newUpgradedHost(h *lab.Host) *upgradedHost {
+	h.InstallRelease()
+	h.Connect()
+	// With these routes, only our rules keep the LAN from a container's own address.
+	h.LAN.Sh("ip route add 172.26.0.0/16 via " + lab.HostV4 + "; ip route add fd00::/16 via " + lab.HostV6)
+	return &upgradedHost{
+		Host: h,
+		dual: h.Network("dual", dualStack),
+		published: h.Network("published", `"bridge": "nomad-cni1", "subnets": ["172.26.96.0/20"]`,
+			`"ingress": "published", "allowFrom": ["192.0.2.0/24"]`),
+		nomad:    builtInNomad(h, "nomad", "172.26.64.0/20", "/var/run/cni"),
+		macvlan:  h.Network("macvlan", `"hostAccess": {}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap)),
+		nextPort: 8000,
+	}
+}
+
+func (u *upgradedHost) add(n *lab.Network, id string) workload {
+	u.T.Helper()
+	u.nextPort++
+	w := workload{allocation(u.Host, id, u.nextPort), n, u.nextPort}
+	w.Mappings = append(w.Mappings, lab.Mapping{HostPort: w.port + echoOffset, ContainerPort: echoPort, Protocol: "tcp"})
+	n.Add(w.Container)
+	return w
+}
+
+func (u *upgradedHost) addToEach(role string) (added []workload) {
+	u.T.Helper()
+	for _, n := range []*lab.Network{u.dual, u.published, u.nomad, u.macvlan} {
+		added = append(added, u.add(n, role+"-"+n.List.Name))
+	}
+	return added
+}
+
+// remove sends DEL, and looks for what is left of the workloads.
+func (u *upgradedHost) remove(workloads []workload) {
+	u.T.Helper()
+	for _, w := range workloads {
+		w.network.Del(w.Container)
+		bare(u.Host, w.Container)
+	}
+	state := strings.Join(u.Snapshot(), "\n")
+	for _, w := range workloads {
+		traces := []string{w.ID, fmt.Sprint(w.port), fmt.Sprint(w.port + echoOffset)}
+		for _, ip := range w.Result.IPs {
+			traces = append(traces, regexp.QuoteMeta(ip.Address.IP.String()))
+		}
+		if left := regexp.MustCompile(`.*\b(`+strings.Join(traces, "|")+`)\b.*`).FindAllString(state, -1); left != nil {
+			u.T.Errorf("left after the DEL of %s:\n%s", w.ID, strings.Join(left, "\n"))
+		}
+	}
+	together(u.Host, len(workloads), func(i int) error { return u.LAN.Miss(lab.HostV4, workloads[i].port) })
+}
+
+// open returns an error unless every path to and from w that should work does.
+func (u *upgradedHost) open(w workload) error {
+	err := errors.Join(u.LAN.Reach(lab.HostV4, w.port, w.Name), u.Reach(localhost, w.port, w.Name),
+		u.Reach(w.IP(), lab.Port, w.Name), w.Reach(lab.FarV4, lab.Port, "far"))
+	if w.network != u.published {
+		err = errors.Join(err, u.Far.Reach(lab.HostV4, w.port, w.Name), u.LAN.Reach(w.IP(), lab.Port, w.Name))
+	}
+	if w.network == u.dual {
+		err = errors.Join(err, u.LAN.Reach(lab.HostV6, w.port, w.Name), w.Reach(lab.FarV6, lab.Port, "far"))
+	}
+	return err
+}
+
+// closed returns an error if a client gets past ingress or allowFrom.
+func (u *upgradedHost) closed(w workload) error {
+	if w.network != u.published {
+		return nil
+	}
+	return errors.Join(u.LAN.Miss(w.IP(), lab.Port), u.Far.Miss(lab.HostV4, w.port))
+}
+
+func (u *upgradedHost) probe(workloads []workload) {
+	together(u.Host, len(workloads), func(i int) error { return errors.Join(u.open(workloads[i]), u.closed(workloads[i])) })
+}
+
+// keepBusy holds a connection to each workload and probes it until stop, and once
+// more after that. Any failure fails the test.
+func (u *upgradedHost) keepBusy(workloads []workload) (stop func()) {
+	var stopping atomic.Bool
+	var clients sync.WaitGroup
+	stop = func() { stopping.Store(true); clients.Wait() }
+	u.T.Cleanup(stop)
+	repeat := func(what string, f func() error) {
+		clients.Go(func() {
+			for range 20000 {
+				last := stopping.Load()
+				if err := f(); err != nil {
+					u.T.Errorf("%s: %v", what, err)
+					return
+				}
+				if last {
+					return
+				}
+				time.Sleep(25 * time.Millisecond)
+			}
+			u.T.Errorf("%s: never told to stop", what)
+		})
+	}
+	for _, w := range workloads {
+		repeat("the connection to "+w.ID, u.establish(w))
+		repeat("new connections of "+w.ID, func() error { return u.open(w) })
+		repeat("the closed paths to "+w.ID, func() error { return u.closed(w) })
+	}
+	return stop
+}
+
+// establish connects from the LAN to w's mapped echo port. Each call of exchange
+// sends a byte there and back on that one connection.
+func (u *upgradedHost) establish(w workload) (exchange func() error) {
+	u.T.Helper()
+	const timeout = 10 * time.Second
+	var listener net.Listener
+	u.Must(w.Do(func() (err error) {
+		listener, err = (&net.ListenConfig{}).Listen(u.T.Context(), "tcp4", fmt.Sprint(":", echoPort))
+		return err
+	}))
+	defer listener.Close()
+	client, err := u.LAN.Dial(lab.TCP, lab.HostV4, w.port+echoOffset, timeout)
+	u.Must(err)
+	u.Must(listener.(*net.TCPListener).SetDeadline(time.Now().Add(timeout)))
+	server, err := listener.Accept()
+	u.Must(err)
+	go func() { _, _ = io.Copy(server, server) }()
+	return func() error {
+		_ = client.SetDeadline(time.Now().Add(timeout))
+		if _, err := client.Write([]byte("?")); err != nil {
+			return err
+		}
+		_, err := client.Read(make([]byte, 1))
+		return err
+	}
+}
+
+// listedAttachment has the keys of `list --json` that the release prints.
+type listedAttachment struct {
+	Network, ContainerID, IfName, Netns, Namespace, Job, Group, Alloc, Address, Owner string
+	Addresses, Warnings                                                               []string
+	Ports                                                                             []lab.Mapping
+}
+
+func (u *upgradedHost) list() []listedAttachment {
+	u.T.Helper()
+	var out struct{ Attachments []listedAttachment }
+	u.Must(json.Unmarshal(u.RunInstalled("list", "--json"), &out))
+	slices.SortFunc(out.Attachments, func(a, b listedAttachment) int { return strings.Compare(a.ContainerID, b.ContainerID) })
+	return out.Attachments
+}
+
+// lists fails the test unless `list` shows just these workloads, all alive.
+func (u *upgradedHost) lists(workloads []workload) {
+	u.T.Helper()
+	var got, want []string
+	for _, a := range u.list() {
+		got = append(got, fmt.Sprintln(a.ContainerID, a.Network, a.Job, a.Address, len(a.Ports), a.Owner))
+	}
+	for _, w := range workloads {
+		want = append(want, fmt.Sprintln(w.ID, w.network.List.Name, "shop", w.IP(), len(w.Mappings), "alive"))
+	}
+	slices.Sort(want)
+	equal(u.Host, "list", strings.Join(got, ""), strings.Join(want, ""))
+}
+
+// repair returns the changes that the command reports.
+func (u *upgradedHost) repair(flags ...string) []struct{ Kind, What string } {
+	u.T.Helper()
+	var out struct {
+		Changes []struct{ Kind, What string }
+		Errors  []string
+	}
+	u.Must(json.Unmarshal(u.RunInstalled(append([]string{"repair", "--json"}, flags...)...), &out))
+	equal(u.Host, "repair's errors", strings.Join(out.Errors, "\n"), "")
+	return out.Changes
+}
+
+func (u *upgradedHost) nothingToRepair(when string) {
+	u.T.Helper()
+	if changes := u.repair("--dry-run"); len(changes) > 0 {
+		u.T.Errorf("%s, repair would change: %v", when, changes)
+	}
+}
