@@ -9,6 +9,8 @@ NFPM_VERSION = 2.48.0
 NFPM = build/nfpm-$(NFPM_VERSION)/nfpm
 GOLANGCI_LINT_VERSION = 2.12.2
 GOLANGCI_LINT = build/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
+APIDIFF_VERSION = 0.0.0-20261211212107-2c960c75c82f
+APIDIFF = build/apidiff-$(APIDIFF_VERSION)/apidiff
 
 export CGO_ENABLED = 0
 # A cache shared between checkouts reports the other's paths, which no exclusion matches.
@@ -25,7 +27,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster \
-	test-packaging soak bench bench-ipam fuzz lint dist clean lab nomad linter released released-records released-leases
+	test-packaging soak bench bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -97,6 +99,9 @@ lint: linter ## Run go vet, golangci-lint and shellcheck
 	GOFLAGS="$$(go env GOFLAGS) -trimpath" $(GOLANGCI_LINT) run ./...
 	shellcheck .ci/run $(wildcard scripts/*.sh scripts/*/*.sh packaging/*.sh)
 
+check-api: released $(APIDIFF) ## Fail if pkg/ would break a program written for the last release
+	@scripts/check-api.sh $(APIDIFF) build/released/source
+
 dist: build $(NFPM) ## Build archives, .deb and .rpm packages for amd64 and arm64 into dist/ (VERSION)
 	@packaging/dist.sh $(NFPM) '$(VERSION)'
 
@@ -129,6 +134,9 @@ $(CURDIR)/build/nomad-%/bin/nomad:
 
 $(NFPM):
 	GOBIN='$(CURDIR)/$(@D)' go install -trimpath github.com/goreleaser/nfpm/v2/cmd/nfpm@v$(NFPM_VERSION)
+
+$(APIDIFF):
+	GOBIN='$(CURDIR)/$(@D)' go install -trimpath golang.org/x/exp/cmd/apidiff@v$(APIDIFF_VERSION)
 
 linter: $(GOLANGCI_LINT)
 
