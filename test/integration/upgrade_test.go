@@ -17,11 +17,12 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-// echoPort is where a workload holds connections open. It is mapped to the host
-// port that is echoOffset above the workload's own.
+// A workload holds connections open on two ports. echoPort is mapped to the host
+// port that is echoOffset above the workload's own, and unmappedPort is not mapped.
 const (
-	echoPort   = 7
-	echoOffset = 1000
+	echoPort     = 7
+	echoOffset   = 1000
+	unmappedPort = 9
 )
 
 // workload is a container with mapped ports, on one of an upgradedHost's networks.
@@ -38,7 +39,7 @@ type upgradedHost struct {
 	nextPort                        int
 }
 
-func TestUpgradeUnderRunningContainers(t *testing.T) {
+func TestUpgradeFromReleaseUnderTraffic(t *testing.T) {
 	lab.Each(t, func(h *lab.Host) {
 		u := newUpgradedHost(h)
 		adopted := u.add(u.nomad, "adopted") // by the stock plugins
@@ -54,9 +55,7 @@ func TestUpgradeUnderRunningContainers(t *testing.T) {
 		u.nothingToRepair("after the upgrade")
 		u.lists(all)
 		equal(h, "list after the upgrade", fmt.Sprint(u.list()), fmt.Sprint(listed))
-		for _, w := range all {
-			w.network.Check(w.Container)
-		}
+		u.check(all)
 		added := u.addToEach("added")
 		u.probe(slices.Concat(leaving, added))
 		u.remove(leaving)
@@ -64,15 +63,18 @@ func TestUpgradeUnderRunningContainers(t *testing.T) {
 		u.lists(running)
 		stop()
 
-		// No connection is promised to outlast a flush.
+		// Only traffic that needs no rule can outlast a flush.
+		stop = u.keepBusyFromHost(running)
 		flush(h)
 		h.Sh("iptables -P FORWARD DROP; ip6tables -P FORWARD DROP")
 		h.Misses(localhost, staying[0].port)
 		if len(u.repair()) == 0 {
 			h.T.Error("repair reports no change after a flush")
 		}
+		stop()
 		u.nothingToRepair("after repair")
 		u.probe(running)
+		u.check(running)
 
 		stop = u.keepBusy(added)
 		u.remove(staying)
@@ -86,7 +88,7 @@ func TestUpgradeUnderRunningContainers(t *testing.T) {
 	})
 }
 
-func TestUpgradeUndoesKilledCalls(t *testing.T) {
+func TestUpgradeFromReleaseUndoesKilledCalls(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.InstallRelease()
 		n := h.Network("apps", delegates(bridge("br0", "10.1.0.0/24"), portmap, `{"type": "tuning"}`))
@@ -149,6 +151,10 @@ func (u *upgradedHost) addToEach(role string) (added []workload) {
 	return added
 }
 
+func (u *upgradedHost) check(workloads []workload) {
+	together(u.Host, len(workloads), func(i int) error { return workloads[i].network.TryCheck(workloads[i].Container) })
+}
+
 // remove sends DEL, and looks for what is left of the workloads.
 func (u *upgradedHost) remove(workloads []workload) {
 	u.T.Helper()
@@ -194,49 +200,72 @@ func (u *upgradedHost) probe(workloads []workload) {
 	together(u.Host, len(workloads), func(i int) error { return errors.Join(u.open(workloads[i]), u.closed(workloads[i])) })
 }
 
-// keepBusy holds a connection to each workload and probes it until stop, and once
-// more after that. Any failure fails the test.
+// keepBusy holds a connection to each workload, and probes its open and closed paths.
 func (u *upgradedHost) keepBusy(workloads []workload) (stop func()) {
+	u.T.Helper()
+	probes := map[string]func() error{}
+	for _, w := range workloads {
+		probes["the connection to "+w.ID] = u.establish(u.LAN, lab.HostV4, w.port+echoOffset, w, echoPort)
+		probes["new connections of "+w.ID] = func() error { return u.open(w) }
+		probes["the closed paths to "+w.ID] = func() error { return u.closed(w) }
+	}
+	return u.repeat(probes)
+}
+
+// keepBusyFromHost holds a connection from the host to each workload's own address.
+// It makes no new ones: without NAT, the kernel drops a flow whose source port
+// happens to be that of an earlier, translated flow to the same place.
+func (u *upgradedHost) keepBusyFromHost(workloads []workload) (stop func()) {
+	u.T.Helper()
+	probes := map[string]func() error{}
+	for _, w := range workloads {
+		probes["the host's connection to "+w.ID] = u.establish(u.Netns, w.IP(), unmappedPort, w, unmappedPort)
+	}
+	return u.repeat(probes)
+}
+
+// repeat runs each named probe until stop, and once more after that. Any error
+// fails the test.
+func (u *upgradedHost) repeat(probes map[string]func() error) (stop func()) {
 	var stopping atomic.Bool
 	var clients sync.WaitGroup
 	stop = func() { stopping.Store(true); clients.Wait() }
 	u.T.Cleanup(stop)
-	repeat := func(what string, f func() error) {
+	for name, probe := range probes {
 		clients.Go(func() {
 			for range 20000 {
 				last := stopping.Load()
-				if err := f(); err != nil {
-					u.T.Errorf("%s: %v", what, err)
+				err := probe()
+				if u.T.Context().Err() != nil { // the test has ended early, which cancels every dial
+					return
+				}
+				if err != nil {
+					u.T.Errorf("%s: %v", name, err)
 					return
 				}
 				if last {
 					return
 				}
-				time.Sleep(25 * time.Millisecond)
+				time.Sleep(50 * time.Millisecond)
 			}
-			u.T.Errorf("%s: never told to stop", what)
+			u.T.Errorf("%s: never told to stop", name)
 		})
-	}
-	for _, w := range workloads {
-		repeat("the connection to "+w.ID, u.establish(w))
-		repeat("new connections of "+w.ID, func() error { return u.open(w) })
-		repeat("the closed paths to "+w.ID, func() error { return u.closed(w) })
 	}
 	return stop
 }
 
-// establish connects from the LAN to w's mapped echo port. Each call of exchange
-// sends a byte there and back on that one connection.
-func (u *upgradedHost) establish(w workload) (exchange func() error) {
+// establish connects from a namespace to host:port, which must lead to w's
+// containerPort. Each call of exchange sends a byte there and back on that connection.
+func (u *upgradedHost) establish(from *lab.Netns, host string, port int, w workload, containerPort int) (exchange func() error) {
 	u.T.Helper()
 	const timeout = 10 * time.Second
 	var listener net.Listener
 	u.Must(w.Do(func() (err error) {
-		listener, err = (&net.ListenConfig{}).Listen(u.T.Context(), "tcp4", fmt.Sprint(":", echoPort))
+		listener, err = (&net.ListenConfig{}).Listen(u.T.Context(), "tcp4", fmt.Sprint(":", containerPort))
 		return err
 	}))
 	defer listener.Close()
-	client, err := u.LAN.Dial(lab.TCP, lab.HostV4, w.port+echoOffset, timeout)
+	client, err := from.Dial(lab.TCP, host, port, timeout)
 	u.Must(err)
 	u.Must(listener.(*net.TCPListener).SetDeadline(time.Now().Add(timeout)))
 	server, err := listener.Accept()
