@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"strings"
 
+	"nomad-bridge-cni/internal/sandbox"
+
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"golang.org/x/sys/unix"
 
@@ -24,7 +26,7 @@ import (
 type addition struct {
 	*Engine
 	*plan
-	netns *hostnet.Netns
+	netns *sandbox.Netns
 	// delegates may have the first of them loaded already.
 	delegates *chain.Runner
 	// prev is the result of plugins that ran before ours, or nil.
@@ -146,8 +148,12 @@ func (a *addition) build(ctx context.Context) (rec *ledger.Record, err error) {
 func (a *addition) attempt(ctx context.Context) (rec *ledger.Record, err error) {
 	rec = a.record(a.netns.Sandbox, a.prefer)
 	rec.DropIn, rec.Tag = a.dropIn, a.delegates.Tag
-	if rec.Before, err = a.netns.Indexes(); err != nil {
+	links, err := a.netns.Links()
+	if err != nil {
 		return nil, err
+	}
+	for _, link := range links {
+		rec.Before = append(rec.Before, link.Index)
 	}
 	err = a.locked(ctx, func(h *host) error {
 		if err := h.admit(ctx, a.plan, rec); err != nil {
@@ -269,8 +275,8 @@ func (a *addition) introduce(ctx context.Context, rec *ledger.Record) error {
 		case l.bridge != nil:
 			hostSide = l.GatewayLink()
 			a.tolerate("cannot announce the container", a.netns.Announce(iface.LinkID, ipv6))
-		case l.Type == config.TypePTP && len(iface.Ports) > 0:
-			hostSide = iface.Ports[0].Name
+		case l.Type == config.TypePTP && len(iface.Veths) > 0:
+			hostSide = iface.Veths[0].Name
 		case l.hostLink != nil:
 			if err := routeToHost(a.netns, rec, iface); err != nil {
 				return err

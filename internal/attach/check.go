@@ -7,8 +7,8 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/result"
 )
@@ -81,12 +81,12 @@ func (e *Engine) check(ctx context.Context, cfg *config.Network, cfgErr error, c
 }
 
 // looksAttached is all that can be checked with neither a record nor a conflist.
-func looksAttached(netns *hostnet.Netns, ifName string) bool {
+func looksAttached(netns *sandbox.Netns, ifName string) bool {
 	link, _ := netns.Link(ifName)
 	if link == nil || !link.Up {
 		return false
 	}
-	addrs, _ := netns.Addrs(link)
+	addrs, _ := sandbox.Addrs(netns.Sandbox, link)
 	return len(addrs) > 0
 }
 
@@ -96,7 +96,7 @@ func Verify(rec *ledger.Record) error {
 		if iface.Index == 0 {
 			continue // a delegate reported it without making it
 		}
-		link, err := rec.Sandbox.Find(iface.LinkID)
+		link, err := sandbox.Find(rec.Sandbox, iface.LinkID)
 		switch {
 		case err != nil:
 			return err
@@ -105,7 +105,7 @@ func Verify(rec *ledger.Record) error {
 		case !link.Up && !iface.Dormant:
 			return cnierr.ContainerBroken.Errorf("interface %s of %s is down", iface.Name, rec)
 		}
-		have, err := rec.Sandbox.Addrs(link)
+		have, err := sandbox.Addrs(rec.Sandbox, link)
 		if err != nil {
 			return err
 		}
@@ -120,7 +120,7 @@ func Verify(rec *ledger.Record) error {
 
 // adopt describes a running attachment that has no record. It counts as older
 // than any other, and so takes no port from one.
-func (e *Engine) adopt(p *plan, netns *hostnet.Netns, ours bool, dropIn []config.Object) (*ledger.Record, error) {
+func (e *Engine) adopt(p *plan, netns *sandbox.Netns, ours bool, dropIn []config.Object) (*ledger.Record, error) {
 	rec, err := e.infer(p, netns, ours)
 	if err != nil {
 		return nil, err
@@ -144,7 +144,7 @@ func (e *Engine) adopt(p *plan, netns *hostnet.Netns, ours bool, dropIn []config
 
 // enrol stores an adopted record. It is never pending, since a kill would then
 // have the running container undone.
-func (e *Engine) enrol(ctx context.Context, p *plan, rec *ledger.Record, netns *hostnet.Netns) error {
+func (e *Engine) enrol(ctx context.Context, p *plan, rec *ledger.Record, netns *sandbox.Netns) error {
 	if len(rec.Network.Host.HostLinks) > 0 {
 		// The link turns route_localnet on, so the guard must be there first.
 		if err := e.locked(ctx, func(h *host) error { return h.prepare(ctx, p.network, rec.Key()) }); err != nil {

@@ -8,11 +8,11 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
 )
 
 // scope says what to collect.
@@ -68,13 +68,13 @@ func (e *Engine) collect(ctx context.Context, s scope) (found []Leftover, err er
 	pools := map[lease.Dir]pool{}
 	for _, n := range s.networks {
 		for _, p := range n.Pools {
-			if _, listed := pools[p.Dir]; p.Dir != "" && !listed {
-				leases, listErr := p.Dir.List(nil)
-				pools[p.Dir], err = pool{n.Name, leases}, errors.Join(err, listErr)
+			if _, listed := pools[lease.Dir(p.Dir)]; p.Dir != "" && !listed {
+				leases, listErr := lease.Dir(p.Dir).List(nil)
+				pools[lease.Dir(p.Dir)], err = pool{n.Name, leases}, errors.Join(err, listErr)
 			}
 		}
 	}
-	census, censusErr := hostnet.TakeCensus()
+	census, censusErr := liveness.TakeCensus()
 	if censusErr != nil {
 		return nil, fmt.Errorf("cannot tell which containers live: %w", censusErr)
 	}
@@ -122,16 +122,16 @@ func (w *world) recorded() func(network, containerID string, addr netip.Addr) bo
 
 // collectRules removes stock rules whose container is gone: nobody has its
 // addresses, or a recorded container has them now.
-func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, census *hostnet.Census) (found []Leftover, err error) {
+func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, census *liveness.Census) (found []Leftover, err error) {
 	recorded := seen.recorded()
-	var departures []firewall.Departure
+	var departures []model.Removal
 	for _, stock := range seen.unowned {
 		id, network := stock.Owner.ContainerID, stock.Owner.Network
 		if !s.covers(network, lease.Owner{ContainerID: id}) || recorded(network, id, netip.Addr{}) || census.Busy[id] || seen.stockLives(stock, census) {
 			continue
 		}
 		found = append(found, Leftover{LeftRules, network, id, stock.Addrs})
-		departures = append(departures, firewall.Departure{
+		departures = append(departures, model.Removal{
 			Owner: stock.Owner, Stock: true,
 			// Forward rules name only an address, and may be its new owner's.
 			Addrs: slices.DeleteFunc(slices.Clone(stock.Addrs), func(a netip.Addr) bool { return len(census.Holders[a]) > 0 }),
@@ -141,7 +141,7 @@ func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, censu
 		return found, nil
 	}
 	return found, e.locked(ctx, func(h *host) error {
-		departures = slices.DeleteFunc(departures, func(d firewall.Departure) bool {
+		departures = slices.DeleteFunc(departures, func(d model.Removal) bool {
 			keys, _ := h.Store.Keys(ledger.Pending)
 			return slices.ContainsFunc(keys, func(key ledger.Key) bool { id, _ := key.Split(); return id == config.SafeID(d.Owner.ContainerID) })
 		})
@@ -153,7 +153,7 @@ func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, censu
 	})
 }
 
-func (w *world) stockLives(stock iptables.Stock, census *hostnet.Census) bool {
+func (w *world) stockLives(stock iptables.Stock, census *liveness.Census) bool {
 	return slices.ContainsFunc(stock.Addrs, func(addr netip.Addr) bool {
 		inherited := slices.ContainsFunc(w.live, func(rec *ledger.Record) bool { return slices.Contains(rec.Addrs(), addr) })
 		return !inherited && (len(census.Holders[addr]) > 0 || namesakeWired(lease.Owner{ContainerID: stock.Owner.ContainerID}))

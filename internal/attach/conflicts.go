@@ -8,10 +8,9 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/cnierr"
-	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/lock"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -40,7 +39,7 @@ func (o *outcome) rivals(rec *ledger.Record) []rival {
 
 func recordedRivals(rec *ledger.Record, others []*ledger.Record) (rivals []rival) {
 	for _, other := range others {
-		if m, contested := firstConflict(rec, other.Ports.Mappings, other.Network.Bases); contested && other.Key() != rec.Key() {
+		if m, contested := firstConflict(rec, other.Ports.Mappings, other.Network.Chains); contested && other.Key() != rec.Key() {
 			rivals = append(rivals, rival{m, other.String()})
 		}
 	}
@@ -49,13 +48,13 @@ func recordedRivals(rec *ledger.Record, others []*ledger.Record) (rivals []rival
 
 // firstConflict returns a mapping of rec that collides with one of theirs, in a
 // family that both sides have. Nil bases stand for every family.
-func firstConflict(rec *ledger.Record, theirs []portmap.Mapping, bases []firewall.Base) (portmap.Mapping, bool) {
+func firstConflict(rec *ledger.Record, theirs []portmap.Mapping, bases []model.SharedChains) (portmap.Mapping, bool) {
 	byPort := map[uint16][]portmap.Mapping{}
 	for _, m := range theirs {
 		byPort[m.HostPort] = append(byPort[m.HostPort], m)
 	}
-	for _, base := range rec.Network.Bases {
-		if bases != nil && !slices.ContainsFunc(bases, func(b firewall.Base) bool { return b.Family == base.Family }) {
+	for _, base := range rec.Network.Chains {
+		if bases != nil && !slices.ContainsFunc(bases, func(b model.SharedChains) bool { return b.Family == base.Family }) {
 			continue
 		}
 		family := base.Family.Unspecified()
@@ -128,9 +127,9 @@ func Clash(n, other ledger.Network) error {
 	return nil
 }
 
-func rangeClash(a, b ledger.Pool, ra, rb config.Range) string {
-	inOther := func(p ledger.Pool, r config.Range) bool {
-		return slices.ContainsFunc(p.Ranges, func(o config.Range) bool { return o.Subnet == r.Subnet })
+func rangeClash(a, b model.Pool, ra, rb model.Range) string {
+	inOther := func(p model.Pool, r model.Range) bool {
+		return slices.ContainsFunc(p.Ranges, func(o model.Range) bool { return o.Subnet == r.Subnet })
 	}
 	switch {
 	case a.Dir != "" && b.Dir != "" && a.Dir != b.Dir && ra.Overlaps(rb):
@@ -157,8 +156,8 @@ func checkBridges(n ledger.Network, known []ledger.Network) error {
 				return err
 			}
 			for _, bridge := range bridges {
-				retiring := bridge.Ours() && slices.ContainsFunc(known, func(k ledger.Network) bool {
-					return slices.ContainsFunc(k.Host.Bridges, func(b hostnet.Bridge) bool { return b.Name == bridge.Name })
+				retiring := hostnet.Ours(bridge) && slices.ContainsFunc(known, func(k ledger.Network) bool {
+					return slices.ContainsFunc(k.Host.Bridges, func(b model.Bridge) bool { return b.Name == bridge.Name })
 				})
 				if bridge.Name != pool.Link && !retiring {
 					return cnierr.Config.Errorf("subnet %s of network %s overlaps that of bridge %s, which has separate leases and would get "+
@@ -178,14 +177,14 @@ func (h *host) checkPolicy(n ledger.Network) error {
 	}
 	others, err := h.Store.Networks()
 	for _, other := range others {
-		for _, theirs := range other.Segments {
-			if other.Name != n.Name && slices.ContainsFunc(n.Segments, func(s firewall.Segment) bool {
-				published := s.Ingress == firewall.IngressPublished
-				return s.Same(theirs) && (published != (theirs.Ingress == firewall.IngressPublished) || !slices.Equal(s.AllowFrom, theirs.AllowFrom))
+		for _, theirs := range other.Subnets {
+			if other.Name != n.Name && slices.ContainsFunc(n.Subnets, func(s model.Subnet) bool {
+				published := s.Ingress == model.IngressPublished
+				return s.Same(theirs) && (published != (theirs.Ingress == model.IngressPublished) || !slices.Equal(s.AllowFrom, theirs.AllowFrom))
 			}) {
 				if len(h.digest.Holders(other.Name)) > 0 {
 					return cnierr.Config.Errorf(`networks %s and %s share %s but differ in "ingress" or "allowFrom"; give each its own bridge and subnet`,
-						n.Name, other.Name, theirs.Subnet)
+						n.Name, other.Name, theirs.Prefix)
 				}
 				h.rulesHold = false
 				err = errors.Join(err, h.Store.DeleteNetwork(other.Name))

@@ -6,11 +6,14 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sandbox"
+
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/pkg/portmap"
@@ -19,7 +22,7 @@ import (
 
 // settle waits until the container's IPv6 addresses work, and adds those that
 // it configured by itself to res.
-func (p *plan) settle(ctx context.Context, netns *hostnet.Netns, res *current.Result) error {
+func (p *plan) settle(ctx context.Context, netns *sandbox.Netns, res *current.Result) error {
 	for _, l := range p.links {
 		static := slices.ContainsFunc(result.Addresses(res, l.name), func(a netip.Prefix) bool { return a.Addr().Is6() })
 		if l.slaac == 0 && !static {
@@ -35,19 +38,19 @@ func (p *plan) settle(ctx context.Context, netns *hostnet.Netns, res *current.Re
 			return cnierr.NoAddress.Wrap(err)
 		}
 		for _, addr := range learned {
-			res.IPs = append(res.IPs, &current.IPConfig{Interface: new(at), Address: *hostnet.IPNet(addr)})
+			res.IPs = append(res.IPs, &current.IPConfig{Interface: new(at), Address: *model.IPNet(addr)})
 		}
 	}
 	return nil
 }
 
 // describe fills in rec from the delegates' result and from what they built.
-func (e *Engine) describe(p *plan, rec *ledger.Record, netns *hostnet.Netns, res *current.Result) error {
+func (e *Engine) describe(p *plan, rec *ledger.Record, netns *sandbox.Netns, res *current.Result) error {
 	rec.Result, rec.Before = config.Marshal(res), nil
 	for _, i := range res.Interfaces {
 		known := slices.ContainsFunc(rec.Interfaces, func(k ledger.Interface) bool { return k.Name == i.Name })
 		if !known && i.Sandbox != "" && len(result.Addresses(res, i.Name)) > 0 {
-			rec.Interfaces = append(rec.Interfaces, ledger.Interface{LinkID: hostnet.LinkID{Name: i.Name}})
+			rec.Interfaces = append(rec.Interfaces, ledger.Interface{LinkID: model.LinkID{Name: i.Name}})
 		}
 	}
 	for i := range rec.Interfaces {
@@ -62,7 +65,7 @@ func (e *Engine) describe(p *plan, rec *ledger.Record, netns *hostnet.Netns, res
 		}
 		iface.LinkID = have.LinkID
 		if l := p.link(iface.Name); l != nil {
-			if iface.Ports, err = p.portsOf(l, have); err != nil {
+			if iface.Veths, err = p.portsOf(l, have); err != nil {
 				return err
 			}
 		}
@@ -98,28 +101,28 @@ func (e *Engine) chooseAddress(p *plan, rec *ledger.Record) error {
 
 // portsOf describes the host's end of a veth pair, and for a VLAN the port of
 // its gateway.
-func (p *plan) portsOf(l *link, have *hostnet.Link) ([]hostnet.Port, error) {
+func (p *plan) portsOf(l *link, have *model.Link) ([]model.Veth, error) {
 	if have.Kind != "veth" || (l.bridge == nil && l.Type != config.TypePTP) {
 		return nil, nil
 	}
-	ports := []hostnet.Port{{Index: have.HostIndex, Bridge: l.Bridge, Hairpin: l.Hairpin, Isolated: l.Isolated}}
+	ports := []model.Veth{{Index: have.Parent, Bridge: l.Bridge, Hairpin: l.Hairpin, Isolated: l.Isolated}}
 	localnet := p.snat() != portmap.SNATNone
 	ports[0].Localnet = localnet && l.bridge == nil
 	if l.Gateway && l.VLAN != 0 {
-		gateway, err := hostnet.DeviceNamed(l.GatewayLink())
+		gateway, err := rtnl.Host.LinkNamed(l.GatewayLink())
 		if gateway == nil {
 			return nil, err
 		}
-		ports = append(ports, hostnet.Port{Index: gateway.HostIndex, Bridge: l.Bridge}, hostnet.Port{Index: gateway.Index, Localnet: localnet})
+		ports = append(ports, model.Veth{Index: gateway.Parent, Bridge: l.Bridge}, model.Veth{Index: gateway.Index, Localnet: localnet})
 	}
 	for i := range ports {
-		device, err := hostnet.DeviceAt(ports[i].Index)
+		device, err := rtnl.Host.LinkAt(ports[i].Index)
 		if device == nil {
 			return nil, err
 		}
 		ports[i].Name = device.Name
 		if l.VLANFiltering && ports[i].Bridge != "" {
-			if ports[i].VLANs, err = hostnet.VLANsOf(device.Index); err != nil {
+			if ports[i].VLANs, err = rtnl.VLANs(device.Index); err != nil {
 				return nil, err
 			}
 		}
@@ -128,13 +131,13 @@ func (p *plan) portsOf(l *link, have *hostnet.Link) ([]hostnet.Port, error) {
 }
 
 // describePolicy derives the attachment's rules from its addresses.
-func (e *Engine) describePolicy(p *plan, rec *ledger.Record, netns *hostnet.Netns, res *current.Result) error {
+func (e *Engine) describePolicy(p *plan, rec *ledger.Record, netns *sandbox.Netns, res *current.Result) error {
 	routes, err := netns.Routes()
 	if err != nil {
 		return err
 	}
 	hostLinks := rec.Network.Host.HostLinks
-	rec.Network, rec.Segments = p.describeNetwork(), nil
+	rec.Network, rec.Subnets = p.describeNetwork(), nil
 	rec.Network.Host.HostLinks = hostLinks // these have their addresses
 	p.setPorts(rec)
 	p.chooseTargets(rec)
@@ -142,21 +145,21 @@ func (e *Engine) describePolicy(p *plan, rec *ledger.Record, netns *hostnet.Netn
 		l := p.link(iface.Name)
 		for _, addr := range iface.Addrs {
 			gateway := gatewayOf(res, addr)
-			p.needFamily(&rec.Network, l, firewall.FamilyOf(addr.Addr()))
+			p.needFamily(&rec.Network, l, model.FamilyOf(addr.Addr()))
 			if l != nil && l.bridge != nil && l.Gateway && l.VLAN == 0 && gateway.IsValid() {
 				addGateway(&rec.Network, l.Bridge, netip.PrefixFrom(gateway, addr.Bits()))
 			}
-			segment := p.segment(l, addr, gateway, routes.Returns(iface.Index, addr.Addr()))
+			segment := p.segment(l, addr, gateway, routes.RepliesThrough(iface.Index, model.FamilyOf(addr.Addr())))
 			if segment.SNAT != portmap.SNATNone && (!segment.Indirect || segment.KeepSourceOn != "") {
 				segment.Bypass = routes.Elsewhere(iface.Index, addr)
 			}
 			switch {
 			case !segment.Peers.IsValid():
-				if !slices.ContainsFunc(rec.Network.Segments, segment.Same) {
-					rec.Network.Segments = append(rec.Network.Segments, segment)
+				if !slices.ContainsFunc(rec.Network.Subnets, segment.Same) {
+					rec.Network.Subnets = append(rec.Network.Subnets, segment)
 				}
 			case segment.Outbound || segment.Masquerade || slices.Contains(rec.Ports.Targets, addr):
-				rec.Segments = append(rec.Segments, segment)
+				rec.Subnets = append(rec.Subnets, segment)
 			}
 		}
 	}
@@ -172,14 +175,14 @@ func (p *plan) chooseTargets(rec *ledger.Record) {
 	if p.portmap.IfName == "" {
 		order = append(order, rec.Advertise)
 	}
-	for _, family := range firewall.Families {
+	for _, family := range model.Families {
 		var candidates []netip.Prefix
 		for _, name := range order {
 			if i := slices.IndexFunc(rec.Interfaces, func(i ledger.Interface) bool { return i.Name == name }); i >= 0 {
 				candidates = append(candidates, rec.Interfaces[i].Addrs...)
 			}
 		}
-		if i := slices.IndexFunc(candidates, func(a netip.Prefix) bool { return firewall.FamilyOf(a.Addr()) == family }); i >= 0 {
+		if i := slices.IndexFunc(candidates, func(a netip.Prefix) bool { return model.FamilyOf(a.Addr()) == family }); i >= 0 {
 			rec.Ports.Targets = append(rec.Ports.Targets, candidates[i])
 		}
 	}
@@ -187,14 +190,14 @@ func (p *plan) chooseTargets(rec *ledger.Record) {
 
 // segment returns the policy for one address. l is nil for an interface that an
 // unknown plugin made. returns says that the container's default route uses it.
-func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns bool) firewall.Segment {
-	s := firewall.Segment{Backend: p.backend, Subnet: addr.Masked(), AllowFrom: p.cfg.AllowFrom, SNAT: p.snat()}
+func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns bool) model.Subnet {
+	s := model.Subnet{Backend: p.backend, Prefix: addr.Masked(), AllowFrom: p.cfg.AllowFrom, SNAT: p.snat()}
 	ownFirewall := p.firewall != nil && !p.stockFirewall
 	ingress := p.cfg.Ingress
 	// A conflist that merely lies in the drop-in's path has not asked for more than
 	// stock admits. Nomad opens its own bridge.
 	if ownFirewall && (!p.cfg.Stepwise || p.firewall.Firewall.AdminChain == config.NomadAdminChain) {
-		ingress = cmp.Or(ingress, firewall.IngressOpen)
+		ingress = cmp.Or(ingress, model.IngressOpen)
 	}
 	switch {
 	case l != nil && l.Gateway:
@@ -207,12 +210,12 @@ func (p *plan) segment(l *link, addr netip.Prefix, gateway netip.Addr, returns b
 			s.KeepSourceOn = l.master
 		}
 	default:
-		s.Peers, s.Subnet = s.Subnet, netip.PrefixFrom(addr.Addr(), addr.Addr().BitLen())
+		s.Peers, s.Prefix = s.Prefix, netip.PrefixFrom(addr.Addr(), addr.Addr().BitLen())
 		if l != nil && l.Stock() {
 			s.Indirect = !returns || !gateway.IsValid() || !hostnet.IsLocal(gateway)
 		}
 		if l != nil && l.bridge != nil && ownFirewall {
-			s.Link, s.Outbound, s.Ingress = l.Bridge, true, firewall.IngressOpen
+			s.Link, s.Outbound, s.Ingress = l.Bridge, true, model.IngressOpen
 		}
 	}
 	s.Masquerade = l != nil && l.Masquerade

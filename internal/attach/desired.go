@@ -9,8 +9,9 @@ import (
 	"sync"
 
 	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
 )
 
 // world is all that the ledger knows. The desired state is a function of it.
@@ -22,11 +23,11 @@ type world struct {
 	// networks holds the latest description of each network.
 	networks []ledger.Network
 	// census is taken at most once, and only if a question needs it.
-	census func() (*hostnet.Census, error)
+	census func() (*liveness.Census, error)
 }
 
 func (e *Engine) readWorld() (*world, error) {
-	w := &world{census: sync.OnceValues(hostnet.TakeCensus)}
+	w := &world{census: sync.OnceValues(liveness.TakeCensus)}
 	ready, damaged, err := e.Store.All(ledger.Ready)
 	pending, _, pendingErr := e.Store.All(ledger.Pending)
 	networks, networksErr := e.Store.Networks()
@@ -60,38 +61,38 @@ func (w *world) uses(network string, except ledger.Key) bool {
 }
 
 // firewallState returns the desired rules. leaving is in no state to need any.
-func (w *world) firewallState(leaving *ledger.Record) firewall.State {
-	var s firewall.State
+func (w *world) firewallState(leaving *ledger.Record) model.Rules {
+	var s model.Rules
 	for _, n := range w.descriptions() {
-		for _, base := range n.Bases {
-			if !slices.Contains(s.Bases, base) {
-				s.Bases = append(s.Bases, base)
+		for _, base := range n.Chains {
+			if !slices.Contains(s.Chains, base) {
+				s.Chains = append(s.Chains, base)
 			}
 		}
-		for _, segment := range n.Segments {
+		for _, segment := range n.Subnets {
 			// The latest policy for a subnet holds for its older containers too, on
 			// whichever backend they are.
-			if i := slices.IndexFunc(s.Segments, segment.Same); i >= 0 {
+			if i := slices.IndexFunc(s.Subnets, segment.Same); i >= 0 {
 				backend := segment.Backend
-				s.Segments[i].Accommodate(segment)
-				segment = s.Segments[i]
+				firewall.Accommodate(&s.Subnets[i], segment)
+				segment = s.Subnets[i]
 				segment.Backend = backend
 			}
-			if !slices.ContainsFunc(s.Segments, func(o firewall.Segment) bool { return segment.Same(o) && o.Backend == segment.Backend }) {
-				s.Segments = append(s.Segments, segment)
+			if !slices.ContainsFunc(s.Subnets, func(o model.Subnet) bool { return segment.Same(o) && o.Backend == segment.Backend }) {
+				s.Subnets = append(s.Subnets, segment)
 			}
 		}
 	}
 	for _, rec := range w.live {
-		s.Segments = append(s.Segments, rec.Segments...)
-		s.Publications = append(s.Publications, publicationsOf(rec)...)
+		s.Subnets = append(s.Subnets, rec.Subnets...)
+		s.PortSets = append(s.PortSets, publicationsOf(rec)...)
 	}
 	// The order must not depend on which container came last.
-	slices.SortStableFunc(s.Segments, func(a, b firewall.Segment) int {
-		return cmp.Or(a.Subnet.Compare(b.Subnet), strings.Compare(a.Link, b.Link), cmp.Compare(a.Backend, b.Backend))
+	slices.SortStableFunc(s.Subnets, func(a, b model.Subnet) int {
+		return cmp.Or(a.Prefix.Compare(b.Prefix), strings.Compare(a.Link, b.Link), cmp.Compare(a.Backend, b.Backend))
 	})
 	for _, rec := range w.dead {
-		s.Departures = append(s.Departures, firewall.Departure{Owner: rec.Owner()})
+		s.Removals = append(s.Removals, model.Removal{Owner: rec.Owner()})
 	}
 	s.Orphaned = func(subnet netip.Prefix) bool { return w.orphaned(subnet, leaving) }
 	return s
@@ -116,19 +117,19 @@ func (w *world) orphaned(subnet netip.Prefix, leaving *ledger.Record) bool {
 		return true
 	}
 	for addr, holders := range census.Holders {
-		if subnet.Contains(addr) && !known[addr] && slices.ContainsFunc(holders, hostnet.Holder.Container) {
+		if subnet.Contains(addr) && !known[addr] && slices.ContainsFunc(holders, liveness.Holder.Container) {
 			return true
 		}
 	}
 	return false
 }
 
-func publicationsOf(rec *ledger.Record) []firewall.Publication {
+func publicationsOf(rec *ledger.Record) []model.PortSet {
 	p := rec.Ports
 	if len(p.Mappings) == 0 {
 		return nil
 	}
-	return []firewall.Publication{{
+	return []model.PortSet{{
 		Owner: rec.Owner(), Backend: p.Backend, Mappings: p.Mappings, Targets: p.Targets, SNAT: p.SNAT, Opaque: p.Opaque,
 	}}
 }
@@ -154,9 +155,9 @@ func entryOf(rec *ledger.Record, alive bool) ledger.Entry {
 // sharedState returns the desired links and sysctls of one network, or of all
 // for "". Where descriptions of a bridge differ, the first decides, and the
 // gateways add up.
-func (w *world) sharedState(network string) hostnet.State {
-	var s hostnet.State
-	first := map[string]hostnet.Bridge{}
+func (w *world) sharedState(network string) model.Links {
+	var s model.Links
+	first := map[string]model.Bridge{}
 	for i, n := range w.descriptions() {
 		for _, b := range n.Host.Bridges {
 			if _, ok := first[b.Name]; !ok {
@@ -168,7 +169,7 @@ func (w *world) sharedState(network string) hostnet.State {
 		}
 		s.Forward4, s.Forward6 = s.Forward4 || n.Host.Forward4, s.Forward6 || n.Host.Forward6
 		for _, b := range n.Host.Bridges {
-			at := slices.IndexFunc(s.Bridges, func(o hostnet.Bridge) bool { return o.Name == b.Name })
+			at := slices.IndexFunc(s.Bridges, func(o model.Bridge) bool { return o.Name == b.Name })
 			if at < 0 {
 				at, s.Bridges = len(s.Bridges), append(s.Bridges, first[b.Name])
 				s.Bridges[at].Gateways = nil
@@ -183,7 +184,7 @@ func (w *world) sharedState(network string) hostnet.State {
 		}
 		// A host-side link lasts only as long as containers use it.
 		for _, l := range n.Host.HostLinks {
-			if i >= len(w.networks) && !slices.ContainsFunc(s.HostLinks, func(o hostnet.HostLink) bool { return o.Name == l.Name }) {
+			if i >= len(w.networks) && !slices.ContainsFunc(s.HostLinks, func(o model.HostLink) bool { return o.Name == l.Name }) {
 				s.HostLinks = append(s.HostLinks, l)
 			}
 		}
@@ -192,13 +193,13 @@ func (w *world) sharedState(network string) hostnet.State {
 }
 
 // hostStateOf adds the records' own ports and routes to shared.
-func hostStateOf(shared hostnet.State, records ...*ledger.Record) hostnet.State {
+func hostStateOf(shared model.Links, records ...*ledger.Record) model.Links {
 	for _, rec := range records {
 		for _, iface := range rec.Interfaces {
-			shared.Ports = append(shared.Ports, iface.Ports...)
+			shared.Veths = append(shared.Veths, iface.Veths...)
 			for _, addr := range iface.Addrs {
 				if iface.HostLink != "" {
-					shared.Routes = append(shared.Routes, hostnet.Route{To: addr.Addr(), Link: iface.HostLink})
+					shared.Routes = append(shared.Routes, model.Route{To: addr.Addr(), Link: iface.HostLink})
 				}
 			}
 		}

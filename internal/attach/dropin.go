@@ -6,12 +6,14 @@ import (
 	"errors"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conntrack"
 	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/result"
@@ -48,11 +50,11 @@ func (e *Engine) settings(s Step) config.Object {
 		}
 		config.Set(keys, "backend", n.Backend)
 		for _, bridge := range n.Host.Bridges {
-			if have, _ := hostnet.DeviceNamed(bridge.Name); have != nil {
+			if have, _ := rtnl.Host.LinkNamed(bridge.Name); have != nil {
 				config.Set(keys, "mtuFrom", bridge.Name)
 			}
 		}
-		for _, segment := range n.Segments {
+		for _, segment := range n.Subnets {
 			config.Set(keys, "ingress", segment.Ingress)
 			config.Set(keys, "allowFrom", segment.AllowFrom)
 		}
@@ -83,7 +85,7 @@ func (e *Engine) Loopback(s Step) (*current.Result, error) {
 		Interfaces: []*current.Interface{{Name: "lo", Mac: "00:00:00:00:00:00", Sandbox: s.Call.Netns}},
 	}
 	for _, addr := range addrs {
-		res.IPs = append(res.IPs, &current.IPConfig{Interface: new(0), Address: *hostnet.IPNet(addr)})
+		res.IPs = append(res.IPs, &current.IPConfig{Interface: new(0), Address: *model.IPNet(addr)})
 	}
 	return res, err
 }

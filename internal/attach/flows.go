@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/conntrack"
@@ -22,8 +24,8 @@ func udpScope(mappings []portmap.Mapping, n ledger.Network) conntrack.Scope {
 			scope.Ports[m.HostPort] = true
 		}
 	}
-	for _, base := range n.Bases {
-		scope.IPv4, scope.IPv6 = scope.IPv4 || base.Family == firewall.IPv4, scope.IPv6 || base.Family == firewall.IPv6
+	for _, base := range n.Chains {
+		scope.IPv4, scope.IPv6 = scope.IPv4 || base.Family == model.IPv4, scope.IPv6 || base.Family == model.IPv6
 	}
 	return scope
 }
@@ -70,9 +72,9 @@ func evictRewired(out *outcome, subject *ledger.Record) error {
 	}
 	wrong := misdirected(out.forwards(), rewired)
 	return conntrack.Evict(conntrack.Scope{IPv4: true, IPv6: true}, func(f conntrack.Flow) bool {
-		return wrong(f) || slices.ContainsFunc(out.state.Segments, func(s firewall.Segment) bool {
+		return wrong(f) || slices.ContainsFunc(out.state.Subnets, func(s model.Subnet) bool {
 			dst := f.Original.Dst.Addr()
-			bare := s.Subnet.Contains(f.Original.Src.Addr()) && f.Reply.Dst == f.Original.Src && !s.Subnet.Contains(dst)
+			bare := s.Prefix.Contains(f.Original.Src.Addr()) && f.Reply.Dst == f.Original.Src && !s.Prefix.Contains(dst)
 			return s.Masquerade && bare && dst.IsGlobalUnicast() && !hostnet.IsLocal(dst)
 		})
 	})

@@ -7,12 +7,13 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+
 	"github.com/containernetworking/cni/pkg/types"
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/pkg/chain"
@@ -66,7 +67,7 @@ func (e *Engine) removeUnlisted(ctx context.Context, p *plan, listed func(lease.
 			continue
 		}
 		leases, listErr := l.leaseDir().List(nil)
-		census, censusErr := hostnet.TakeCensus()
+		census, censusErr := liveness.TakeCensus()
 		if err = errors.Join(err, listErr, censusErr); censusErr != nil {
 			continue
 		}
@@ -100,7 +101,7 @@ func (e *Engine) forwardGC(ctx context.Context, p *plan, valid []types.GCAttachm
 			}
 		}
 	}
-	rec := p.record(hostnet.NoSandbox, nil)
+	rec := p.record(model.NoSandbox, nil)
 	var steps []chain.Step
 	for _, step := range rec.Steps {
 		l := p.link(step.IfName)
@@ -126,7 +127,7 @@ func (e *Engine) Status(ctx context.Context, cfg *config.Network, call config.Ca
 	if err := p.findDelegates(); err != nil {
 		return cnierr.Unavailable.Wrap(err)
 	}
-	rec := p.record(hostnet.NoSandbox, nil)
+	rec := p.record(model.NoSandbox, nil)
 	err := e.runner(rec, "").Status(ctx, rec.Steps)
 	if reported, ok := errors.AsType[*types.Error](err); ok && reported.Code == types.ErrLimitedConnectivity {
 		return err
@@ -136,9 +137,9 @@ func (e *Engine) Status(ctx context.Context, cfg *config.Network, call config.Ca
 
 // gone reports whether a recorded attachment's addresses may be freed: its own
 // links are proved gone, and no link without a record has taken their place.
-func (e *Engine) gone(rec *ledger.Record, census *hostnet.Census) bool {
+func (e *Engine) gone(rec *ledger.Record, census *liveness.Census) bool {
 	return !rec.Alive() && !slices.ContainsFunc(rec.Addrs(), func(addr netip.Addr) bool {
-		return slices.ContainsFunc(census.Holders[addr], func(h hostnet.Holder) bool { return h.Sandbox.NSID == rec.Sandbox.NSID })
+		return slices.ContainsFunc(census.Holders[addr], func(h liveness.Holder) bool { return h.Sandbox.NSID == rec.Sandbox.NSID })
 	})
 }
 
@@ -171,9 +172,9 @@ func (e *Engine) freeLeases(ctx context.Context, network string, dir lease.Dir, 
 			key := ledger.KeyOf(config.SafeID(l.ContainerID), l.IfName)
 			return now != l || h.Store.Has(ledger.Pending, key)
 		})
-		var departures []firewall.Departure
+		var departures []model.Removal
 		for _, l := range leases {
-			d := firewall.Departure{Stock: true, Addrs: []netip.Addr{l.Addr}}
+			d := model.Removal{Stock: true, Addrs: []netip.Addr{l.Addr}}
 			d.Owner.Network, d.Owner.ContainerID = network, l.ContainerID
 			departures = append(departures, d)
 		}

@@ -8,9 +8,9 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/result"
 )
@@ -23,10 +23,10 @@ func (e *Engine) CanHandOver(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var segments []firewall.Segment
+	var segments []model.Subnet
 	for _, rec := range w.live {
-		if rec.DropIn != nil && slices.ContainsFunc(rec.Network.Bases, func(b firewall.Base) bool { return b.AdminChain == config.NomadAdminChain }) {
-			for _, segment := range rec.Network.Segments {
+		if rec.DropIn != nil && slices.ContainsFunc(rec.Network.Chains, func(b model.SharedChains) bool { return b.AdminChain == config.NomadAdminChain }) {
+			for _, segment := range rec.Network.Subnets {
 				if !slices.ContainsFunc(segments, segment.Same) {
 					segments = append(segments, segment)
 				}
@@ -34,7 +34,7 @@ func (e *Engine) CanHandOver(ctx context.Context) error {
 		}
 	}
 	for _, segment := range segments {
-		family := firewall.FamilyOf(segment.Subnet.Addr())
+		family := model.FamilyOf(segment.Prefix.Addr())
 		have, _, _ := iptables.List(ctx, family) // if that fails, the stock plugins will say why
 		admin, exists := have[iptables.Chain{Table: "filter", Name: config.NomadAdminChain}]
 		accepts := slices.ContainsFunc(admin.Rules, func(spec string) bool {
@@ -43,7 +43,7 @@ func (e *Engine) CanHandOver(ctx context.Context) error {
 		})
 		if exists && !accepts && mayDrop(have) {
 			err = errors.Join(err, fmt.Errorf("without our rules nothing would let traffic in to bridge %s, because Nomad's own rule is gone; "+
-				"first run `%s -A %s -o %s -d %s -j ACCEPT`", segment.Link, iptables.Program(family), config.NomadAdminChain, segment.Link, segment.Subnet))
+				"first run `%s -A %s -o %s -d %s -j ACCEPT`", segment.Link, iptables.Program(family), config.NomadAdminChain, segment.Link, segment.Prefix))
 		}
 	}
 	return err
@@ -136,7 +136,7 @@ func (e *Engine) handOver(ctx context.Context, key ledger.Key) (running bool, er
 			return false, errors.Join(err, e.locked(ctx, func(h *host) error { _, err := h.reconcile(ctx, pass{}); return err }))
 		}
 	}
-	for _, segment := range rec.Network.Segments {
+	for _, segment := range rec.Network.Subnets {
 		if segment.Masquerade {
 			if err := iptables.AddStockMasquerade(ctx, rec.Owner(), rec.Interfaces[0].Addrs); err != nil {
 				return false, err

@@ -13,6 +13,8 @@ import (
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/pkg/chain"
 )
 
@@ -59,7 +61,7 @@ func (s stamp) String() string {
 	if !s.valid {
 		return ""
 	}
-	return fmt.Sprintf("%d-%d-%x", hostnet.HostInode(), s.generation, s.legacy)
+	return fmt.Sprintf("%d-%d-%x", rtnl.HostInode(), s.generation, s.legacy)
 }
 
 func (e *Engine) stamp() stamp {
@@ -68,7 +70,7 @@ func (e *Engine) stamp() stamp {
 	return stamp{(err == nil || nftables.Absent(err)) && legacyErr == nil, generation, legacy}
 }
 
-func linkIndexes(state hostnet.State) map[string]int {
+func linkIndexes(state model.Links) map[string]int {
 	var names []string
 	for _, bridge := range state.Bridges {
 		names = append(names, bridge.Name)
@@ -78,7 +80,7 @@ func linkIndexes(state hostnet.State) map[string]int {
 	}
 	indexes := map[string]int{}
 	for _, name := range names {
-		if device, _ := hostnet.DeviceNamed(name); device != nil {
+		if device, _ := rtnl.Host.LinkNamed(name); device != nil {
 			indexes[name] = device.Index
 		}
 	}
@@ -95,7 +97,7 @@ func (h *host) publish(ctx context.Context, rec *ledger.Record, replaced *ledger
 	if rec.Network.DropIn = len(rec.DropIn) > 0; rec.Network.DropIn {
 		rec.Network.Companions = rec.DropIn[1:]
 	}
-	known := rec.Network.Equal(stored) && h.digest != nil && !slices.ContainsFunc(rec.Network.Host.HostLinks, func(l hostnet.HostLink) bool {
+	known := rec.Network.Equal(stored) && h.digest != nil && !slices.ContainsFunc(rec.Network.Host.HostLinks, func(l model.HostLink) bool {
 		return h.digest.Links[l.Name] == 0
 	})
 	if err := h.Store.DeleteDigest(); err != nil {
@@ -106,7 +108,7 @@ func (h *host) publish(ctx context.Context, rec *ledger.Record, replaced *ledger
 	}
 	if known && h.arrivesAlone(rec) && (replaced == nil || (h.alone(replaced) && len(replaced.Ports.Mappings) == 0)) {
 		entry, after := entryOf(rec, true), publicationsOf(rec)
-		if _, err := hostnet.Sync(hostStateOf(hostnet.State{}, rec), false); err != nil {
+		if _, err := hostnet.Sync(hostStateOf(model.Links{}, rec), false); err != nil {
 			return nil, err
 		}
 		if h.move(ctx, rec, nil, after, &entry) {
@@ -116,7 +118,7 @@ func (h *host) publish(ctx context.Context, rec *ledger.Record, replaced *ledger
 
 	pass := pass{subject: rec}
 	if replaced != nil && len(replaced.Ports.Mappings) > 0 {
-		pass.departures = []firewall.Departure{{Owner: rec.Owner()}}
+		pass.departures = []model.Removal{{Owner: rec.Owner()}}
 	}
 	// A record of an earlier revision must not bring that back.
 	if !known && (stored == nil || stored.Revision == rec.Network.Revision) {
@@ -148,9 +150,9 @@ func (h *host) withdraw(ctx context.Context, rec *ledger.Record) error {
 	}
 	var err error
 	if !h.leavesAlone(rec) || !h.move(ctx, rec, h.published(rec), nil, nil) {
-		departure := firewall.Departure{Owner: rec.Owner(), Stock: rec.Stock, Addrs: rec.Addrs()}
+		departure := model.Removal{Owner: rec.Owner(), Stock: rec.Stock, Addrs: rec.Addrs()}
 		var out *outcome
-		if out, err = h.reconcile(ctx, pass{subject: rec, departures: []firewall.Departure{departure}}); err != nil {
+		if out, err = h.reconcile(ctx, pass{subject: rec, departures: []model.Removal{departure}}); err != nil {
 			return err
 		}
 		err = out.errLeaving(rec)
@@ -160,9 +162,9 @@ func (h *host) withdraw(ctx context.Context, rec *ledger.Record) error {
 		// The stock firewall plugin would take the successor's rules for its own.
 		rec.Steps = slices.DeleteFunc(rec.Steps, func(s chain.Step) bool { return s.Type == config.TypeFirewall })
 	}
-	for _, route := range hostStateOf(hostnet.State{}, rec).Routes {
+	for _, route := range hostStateOf(model.Links{}, rec).Routes {
 		if _, reused := holders[route.To]; !reused && err == nil {
-			err = route.Remove()
+			err = hostnet.RemoveRoute(route)
 		}
 	}
 	return err

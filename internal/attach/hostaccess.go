@@ -15,6 +15,10 @@ import (
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/result"
 )
@@ -34,7 +38,7 @@ func (e *Engine) acquireHostLinks(ctx context.Context, p *plan, rec *ledger.Reco
 		return err
 	}
 	defer held.Remove()
-	var links []hostnet.HostLink
+	var links []model.HostLink
 	for _, l := range p.links {
 		if l.hostLink == nil {
 			continue
@@ -48,7 +52,7 @@ func (e *Engine) acquireHostLinks(ctx context.Context, p *plan, rec *ledger.Reco
 		links = append(links, state.Link)
 	}
 	rec.Network.Host.HostLinks = links
-	_, err = hostnet.Sync(hostnet.State{HostLinks: links}, false)
+	_, err = hostnet.Sync(model.Links{HostLinks: links}, false)
 	return cnierr.Host.Wrap(err)
 }
 
@@ -86,7 +90,7 @@ func (e *Engine) leaseHostLink(ctx context.Context, p *plan, l *link, rec *ledge
 
 	// DHCP needs the link first. A lease from before a reboot or a kill must go,
 	// or IPAM would refuse a second one.
-	if _, err := hostnet.Sync(hostnet.State{HostLinks: []hostnet.HostLink{state.Link}}, false); err != nil {
+	if _, err := hostnet.Sync(model.Links{HostLinks: []model.HostLink{state.Link}}, false); err != nil {
 		return nil, err
 	}
 	runner, steps := e.hostRunner(state, rec), []chain.Step{*state.IPAM}
@@ -120,7 +124,7 @@ func (e *Engine) releaseStaleHostLeases(ctx context.Context, network string, l *
 				err = errors.Join(err, dir.Release(ctx, held))
 			}
 		case slices.Contains(l.hostLink.Addrs, held.Addr):
-			if census, _ := hostnet.TakeCensus(); census != nil && e.abandoned(held, census) {
+			if census, _ := liveness.TakeCensus(); census != nil && e.abandoned(held, census) {
 				err = errors.Join(err, e.freeLeases(ctx, network, dir, []lease.Lease{held}))
 			}
 		}
@@ -131,7 +135,7 @@ func (e *Engine) releaseStaleHostLeases(ctx context.Context, network string, l *
 // hostOwner differs between hosts that share a DHCP server, and survives a reboot.
 func hostOwner(master string) string {
 	identity, _ := os.Hostname()
-	if parent, _ := hostnet.DeviceNamed(master); parent != nil {
+	if parent, _ := rtnl.Host.LinkNamed(master); parent != nil {
 		identity += parent.MAC
 	}
 	return fmt.Sprintf("%s%.6x", hostOwnerPrefix, sha256.Sum256([]byte(identity)))
@@ -155,7 +159,7 @@ func (e *Engine) releaseHostLinks(ctx context.Context, rec *ledger.Record) error
 		return err
 	}
 	defer held.Remove()
-	var unused []hostnet.HostLink
+	var unused []model.HostLink
 	err = e.locked(ctx, func(h *host) error {
 		ready, damaged, err := h.Store.All(ledger.Ready)
 		pending, _, pendingErr := h.Store.All(ledger.Pending)
@@ -180,14 +184,14 @@ func (e *Engine) releaseHostLinks(ctx context.Context, rec *ledger.Record) error
 	return e.Store.Delete(ledger.Pending, rec.Key())
 }
 
-func (e *Engine) removeHostLink(ctx context.Context, link hostnet.HostLink, rec *ledger.Record) error {
+func (e *Engine) removeHostLink(ctx context.Context, link model.HostLink, rec *ledger.Record) error {
 	state := e.Store.HostLink(link.Name)
 	if state != nil && state.IPAM != nil && state.IPAM.Type == config.DHCP {
 		// The release is sent from the link. Without it, the lease just expires.
 		e.tolerate("the host's DHCP lease is left to expire", e.hostRunner(state, rec).Del(ctx, []chain.Step{*state.IPAM}, nil))
 		state.IPAM = nil
 	}
-	if err := link.Remove(); err != nil || state == nil {
+	if err := hostnet.RemoveHostLink(link); err != nil || state == nil {
 		return err
 	}
 	if state.LeaseDir != "" {
@@ -204,23 +208,23 @@ func (e *Engine) removeHostLink(ctx context.Context, link hostnet.HostLink, rec 
 }
 
 // hostLinkOf returns rec's host-side link of that name, or the zero value.
-func hostLinkOf(rec *ledger.Record, name string) hostnet.HostLink {
+func hostLinkOf(rec *ledger.Record, name string) model.HostLink {
 	links := rec.Network.Host.HostLinks
-	if i := slices.IndexFunc(links, func(l hostnet.HostLink) bool { return l.Name == name }); i >= 0 {
+	if i := slices.IndexFunc(links, func(l model.HostLink) bool { return l.Name == name }); i >= 0 {
 		return links[i]
 	}
-	return hostnet.HostLink{}
+	return model.HostLink{}
 }
 
 // routeToHost lets the container reach the host's addresses on the parent link,
 // and those that its ports are mapped on, by way of the host-side link.
-func routeToHost(netns *hostnet.Netns, rec *ledger.Record, iface ledger.Interface) error {
+func routeToHost(netns *sandbox.Netns, rec *ledger.Record, iface ledger.Interface) error {
 	link := hostLinkOf(rec, iface.HostLink)
-	parent, err := hostnet.DeviceNamed(link.Parent)
+	parent, err := rtnl.Host.LinkNamed(link.Parent)
 	if parent == nil {
 		return err
 	}
-	own, err := parent.Addrs()
+	own, err := rtnl.Host.UsableAddrs(parent.Index)
 	if err != nil {
 		return err
 	}

@@ -5,10 +5,13 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/sandbox"
+
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/pkg/chain"
@@ -19,7 +22,7 @@ import (
 // nil if the configuration is too broken to make one.
 func (e *Engine) inferForDel(ctx context.Context, cfg *config.Network, cfgErr error, call config.Call, ours bool) (*ledger.Record, error) {
 	// A path that is missing, a plain file or the host's own leads to no container.
-	netns, _ := hostnet.OpenNetns(call.Netns)
+	netns, _ := sandbox.Open(call.Netns)
 	defer netns.Close()
 	if cfg != nil {
 		return e.infer(e.plan(ctx, cfg, call), netns, ours)
@@ -39,8 +42,8 @@ func (e *Engine) inferForDel(ctx context.Context, cfg *config.Network, cfgErr er
 // infer reconstructs the record of an attachment that stock plugins made, or whose
 // record is lost, from the conflist, the leases and the links. netns may be nil.
 // ours says that we are known to have made it.
-func (e *Engine) infer(p *plan, netns *hostnet.Netns, ours bool) (*ledger.Record, error) {
-	rec := p.record(hostnet.NoSandbox, nil)
+func (e *Engine) infer(p *plan, netns *sandbox.Netns, ours bool) (*ledger.Record, error) {
+	rec := p.record(model.NoSandbox, nil)
 	rec.Stock = true
 	prev, _ := prevResult(p.cfg)
 	if netns != nil {
@@ -59,7 +62,7 @@ func (e *Engine) infer(p *plan, netns *hostnet.Netns, ours bool) (*ledger.Record
 		}
 		res.Interfaces = append(res.Interfaces, &current.Interface{Name: iface.Name, Sandbox: "unknown"})
 		for _, addr := range iface.Addrs {
-			res.IPs = append(res.IPs, &current.IPConfig{Interface: new(i), Address: *hostnet.IPNet(addr)})
+			res.IPs = append(res.IPs, &current.IPConfig{Interface: new(i), Address: *model.IPNet(addr)})
 		}
 	}
 	// A stock firewall plugin would remove the rules of whoever has an address of
@@ -89,7 +92,7 @@ type evidence struct {
 	ours     bool
 }
 
-func (ev evidence) gather(rec *ledger.Record, netns *hostnet.Netns) error {
+func (ev evidence) gather(rec *ledger.Record, netns *sandbox.Netns) error {
 	var leased []netip.Prefix
 	if dir := ev.iface.LeaseDir; dir != "" {
 		leases, err := dir.Of(ev.owner())
@@ -100,12 +103,12 @@ func (ev evidence) gather(rec *ledger.Record, netns *hostnet.Netns) error {
 			leased = append(leased, netip.PrefixFrom(l.Addr, l.Addr.BitLen()))
 		}
 	}
-	var link *hostnet.Link
+	var link *model.Link
 	var configured []netip.Prefix
 	var err error
 	if netns != nil {
 		if link, err = netns.Link(ev.iface.Name); link != nil {
-			configured, err = netns.Addrs(link)
+			configured, err = sandbox.Addrs(netns.Sandbox, link)
 		}
 	}
 	if link != nil && ev.owns(link, configured, leased) {
@@ -138,7 +141,7 @@ func (ev evidence) someoneElses(addr netip.Addr) bool {
 
 // owns reports whether a link of the right name is this attachment's. One that
 // somebody else made must never be touched.
-func (ev evidence) owns(have *hostnet.Link, configured, leased []netip.Prefix) bool {
+func (ev evidence) owns(have *model.Link, configured, leased []netip.Prefix) bool {
 	if slices.ContainsFunc(configured, func(a netip.Prefix) bool { return ev.someoneElses(a.Addr()) }) {
 		return false
 	}
@@ -162,7 +165,7 @@ func (ev evidence) owns(have *hostnet.Link, configured, leased []netip.Prefix) b
 // findByAddress looks for the link in a namespace that has lost its path but that
 // a process still holds. Freeing the lease alone would give out a live address.
 func (ev evidence) findByAddress(rec *ledger.Record, leased []netip.Prefix) error {
-	census, err := hostnet.TakeCensus()
+	census, err := liveness.TakeCensus()
 	if err != nil {
 		return err
 	}

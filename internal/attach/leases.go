@@ -12,13 +12,15 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/sandbox"
 )
 
 // vacant reports whether the census proves that a lease's owner is gone.
-func (e *Engine) vacant(l lease.Lease, census *hostnet.Census) bool {
+func (e *Engine) vacant(l lease.Lease, census *liveness.Census) bool {
 	if strings.HasPrefix(l.ContainerID, hostOwnerPrefix) {
 		return e.Store.HostLink(l.IfName) == nil
 	}
@@ -26,7 +28,7 @@ func (e *Engine) vacant(l lease.Lease, census *hostnet.Census) bool {
 }
 
 // abandoned is vacant for another container's lease.
-func (e *Engine) abandoned(l lease.Lease, census *hostnet.Census) bool {
+func (e *Engine) abandoned(l lease.Lease, census *liveness.Census) bool {
 	return !namesakeWired(l.Owner) && e.vacant(l, census)
 }
 
@@ -37,13 +39,15 @@ func namesakeWired(o lease.Owner) bool {
 	if o.ContainerID == "" || o.ContainerID != config.SafeID(o.ContainerID) {
 		return false
 	}
-	netns, err := hostnet.OpenNetns("/run/netns/" + o.ContainerID)
+	netns, err := sandbox.Open("/run/netns/" + o.ContainerID)
 	if err != nil {
 		return false
 	}
 	defer netns.Close()
-	wired, err := netns.Wired(o.IfName)
-	return wired || err != nil
+	links, err := netns.Links()
+	return err != nil || slices.ContainsFunc(links, func(l model.Link) bool {
+		return l.Name == o.IfName || (o.IfName == "" && l.ParentNS != model.NoNSID)
+	})
 }
 
 // claimAddresses clears the way for the addresses that this ADD must or should get.
@@ -110,7 +114,7 @@ func (a *addition) releaseOwnLeases(ctx context.Context, l *link, holders map[ne
 	}
 	guests := a.Store.Guests(dir)
 	if slices.ContainsFunc(own, func(held lease.Lease) bool { return guests[held.Addr].VacantAt != held.Written }) {
-		census, err := hostnet.TakeCensus()
+		census, err := liveness.TakeCensus()
 		if err != nil {
 			return err
 		}
@@ -144,12 +148,12 @@ func (a *addition) evictDeadHolder(ctx context.Context, l *link, addr netip.Addr
 	if other != nil && other.Alive() {
 		return addressTaken(addr, other.String())
 	}
-	census, err := hostnet.TakeCensus()
+	census, err := liveness.TakeCensus()
 	if err != nil {
 		return err
 	}
 	if other == nil && !leased { // static keeps no leases, so only the links can tell
-		if slices.ContainsFunc(census.Holders[addr], func(h hostnet.Holder) bool { return l.adjoins(h.Link) }) {
+		if slices.ContainsFunc(census.Holders[addr], func(h liveness.Holder) bool { return l.adjoins(h.Link) }) {
 			return addressTaken(addr, "a container that stock plugins attached")
 		}
 		return nil
@@ -171,13 +175,13 @@ func (h *host) mendLeases(ctx context.Context, n ledger.Network) error {
 		if pool.Dir == "" {
 			continue
 		}
-		leased, err := pool.Dir.Addrs()
+		leased, err := lease.Dir(pool.Dir).Addrs()
 		if err != nil {
 			return cnierr.IO.Wrap(err)
 		}
 		lost := false
 		for addr := range holders {
-			if leased[addr] || !pool.Covers(addr) {
+			if leased[addr] || !pool.Ranges.Covers(addr) {
 				continue
 			}
 			if rec := h.holderOf(holders, addr, ""); rec != nil && rec.Alive() {
@@ -186,8 +190,8 @@ func (h *host) mendLeases(ctx context.Context, n ledger.Network) error {
 		}
 		for _, link := range h.digest.Host.HostLinks {
 			for _, addr := range link.Addrs {
-				if state := h.Store.HostLink(link.Name); !leased[addr] && pool.Covers(addr) && state != nil && state.LeaseDir == pool.Dir {
-					_, reserveErr := pool.Dir.Reserve(ctx, addr, lease.Owner{ContainerID: state.Owner, IfName: link.Name})
+				if state := h.Store.HostLink(link.Name); !leased[addr] && pool.Ranges.Covers(addr) && state != nil && state.LeaseDir == lease.Dir(pool.Dir) {
+					_, reserveErr := lease.Dir(pool.Dir).Reserve(ctx, addr, lease.Owner{ContainerID: state.Owner, IfName: link.Name})
 					err = errors.Join(err, reserveErr)
 				}
 			}
@@ -207,7 +211,7 @@ func (h *host) mendLeases(ctx context.Context, n ledger.Network) error {
 func (e *Engine) restoreLeases(ctx context.Context, rec *ledger.Record) (err error) {
 	for _, iface := range rec.Interfaces {
 		for _, addr := range iface.Addrs {
-			ours := slices.ContainsFunc(rec.Network.Pools, func(p ledger.Pool) bool { return p.Dir == iface.LeaseDir && p.Covers(addr.Addr()) })
+			ours := slices.ContainsFunc(rec.Network.Pools, func(p model.Pool) bool { return lease.Dir(p.Dir) == iface.LeaseDir && p.Ranges.Covers(addr.Addr()) })
 			if iface.LeaseDir != "" && ours {
 				_, reserveErr := iface.LeaseDir.Reserve(ctx, addr.Addr(), lease.Owner{ContainerID: rec.ContainerID, IfName: iface.Name})
 				err = errors.Join(err, reserveErr)
@@ -220,8 +224,8 @@ func (e *Engine) restoreLeases(ctx context.Context, rec *ledger.Record) (err err
 // mendGuests does for containers without a record what mendLeases does for ours.
 // That takes a census, so it is done only at the first look at a pool, and when
 // a lease has vanished.
-func (h *host) mendGuests(ctx context.Context, pool ledger.Pool, leased map[netip.Addr]bool, holders map[netip.Addr]ledger.Key, lost bool) error {
-	known := h.Store.Guests(pool.Dir)
+func (h *host) mendGuests(ctx context.Context, pool model.Pool, leased map[netip.Addr]bool, holders map[netip.Addr]ledger.Key, lost bool) error {
+	known := h.Store.Guests(lease.Dir(pool.Dir))
 	guests := ledger.Guests{}
 	for addr := range leased {
 		guests[addr] = known[addr]
@@ -240,11 +244,11 @@ func (h *host) mendGuests(ctx context.Context, pool ledger.Pool, leased map[neti
 	if known != nil && maps.Equal(known, guests) {
 		return nil
 	}
-	return h.Store.PutGuests(pool.Dir, guests)
+	return h.Store.PutGuests(lease.Dir(pool.Dir), guests)
 }
 
-func (h *host) countGuests(ctx context.Context, pool ledger.Pool, guests ledger.Guests, holders map[netip.Addr]ledger.Key) error {
-	leases, err := pool.Dir.List(func(addr netip.Addr) bool { return holders[addr] != "" })
+func (h *host) countGuests(ctx context.Context, pool model.Pool, guests ledger.Guests, holders map[netip.Addr]ledger.Key) error {
+	leases, err := lease.Dir(pool.Dir).List(func(addr netip.Addr) bool { return holders[addr] != "" })
 	if err != nil {
 		return err
 	}
@@ -252,7 +256,7 @@ func (h *host) countGuests(ctx context.Context, pool ledger.Pool, guests ledger.
 	if err != nil {
 		return err
 	}
-	census, err := hostnet.TakeCensus()
+	census, err := liveness.TakeCensus()
 	if err != nil {
 		return err
 	}
@@ -263,18 +267,18 @@ func (h *host) countGuests(ctx context.Context, pool ledger.Pool, guests ledger.
 	}
 	for addr, users := range census.Holders {
 		// A call under way has its lease in hand, or has just given it back.
-		unrecorded := slices.ContainsFunc(users, func(u hostnet.Holder) bool {
+		unrecorded := slices.ContainsFunc(users, func(u liveness.Holder) bool {
 			return u.Container() && !slices.ContainsFunc(pending, func(rec *ledger.Record) bool { return rec.Sandbox.NSID == u.Sandbox.NSID })
 		})
-		if _, leased := guests[addr]; leased || holders[addr] != "" || !unrecorded || !pool.Leases(addr) {
+		if _, leased := guests[addr]; leased || holders[addr] != "" || !unrecorded || !pool.Ranges.Leases(addr) {
 			continue
 		}
-		if other := pool.Dir.Rival(addr); other != "" {
+		if other := lease.Dir(pool.Dir).Rival(addr); other != "" {
 			return cnierr.Config.Errorf("a running container has %s from the separate leases in %s, which overlap those in %s; "+
 				"give this network its own subnet, or the other's name and dataDir", addr, other, pool.Dir)
 		}
 		h.Log.Warn("a running container has lost its lease; holding its address", "address", addr)
-		if _, err := pool.Dir.Reserve(ctx, addr, lease.Unknown); err != nil {
+		if _, err := lease.Dir(pool.Dir).Reserve(ctx, addr, lease.Unknown); err != nil {
 			return err
 		}
 		guests[addr] = ledger.Guest{}

@@ -10,10 +10,11 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -35,8 +36,8 @@ type link struct {
 	// ownMasquerade means that our rule alone serves the entry's ipMasq. Otherwise
 	// it stands beside the stock plugin's, which nothing restores after a flush.
 	ownMasquerade bool
-	bridge        *hostnet.Bridge
-	hostLink      *hostnet.HostLink
+	bridge        *model.Bridge
+	hostLink      *model.HostLink
 	// slaac is how long to wait for an autoconfigured address; 0 for not at all.
 	slaac time.Duration
 }
@@ -59,12 +60,12 @@ func (p *plan) planLink(d *config.Delegate, stored *ledger.Network) *link {
 }
 
 func (p *plan) planBridge(l *link, stored *ledger.Network) {
-	have, err := hostnet.DeviceNamed(l.Bridge)
+	have, err := rtnl.Host.LinkNamed(l.Bridge)
 	p.fail(err)
 	if have != nil && have.Kind != "bridge" {
 		p.failf("%s.bridge: %s exists and is a %s link; choose another name", l.Field, l.Bridge, have.Kind)
 	}
-	foreign := have != nil && !have.Ours()
+	foreign := have != nil && !hostnet.Ours(have)
 	if foreign && p.cfg.MTUFrom == "" {
 		// A port with a lower MTU would lower the MTU of the operator's bridge.
 		l.mtu = cmp.Or(l.mtu, have.MTU)
@@ -72,7 +73,7 @@ func (p *plan) planBridge(l *link, stored *ledger.Network) {
 	if l.mtu == 0 {
 		l.mtu = p.uplinkMTU(l)
 	}
-	l.bridge = &hostnet.Bridge{
+	l.bridge = &model.Bridge{
 		Name: l.Bridge, MAC: hostnet.StableMAC(l.Bridge), MTU: l.mtu, Promisc: l.Promisc, VLANFiltering: l.VLANFiltering,
 		Localnet: p.snat() != portmap.SNATNone && l.VLAN == 0,
 	}
@@ -81,7 +82,7 @@ func (p *plan) planBridge(l *link, stored *ledger.Network) {
 		l.bridge.MAC = have.MAC
 	}
 	if stored != nil && (have == nil || foreign) {
-		if i := slices.IndexFunc(stored.Host.Bridges, func(b hostnet.Bridge) bool { return b.Name == l.Bridge }); i >= 0 {
+		if i := slices.IndexFunc(stored.Host.Bridges, func(b model.Bridge) bool { return b.Name == l.Bridge }); i >= 0 {
 			l.bridge.MAC = stored.Host.Bridges[i].MAC
 		}
 	}
@@ -93,11 +94,11 @@ func (p *plan) planBridge(l *link, stored *ledger.Network) {
 
 // soleGateways returns the gateway of each family that has just one. Among
 // several, only a result tells which is in use.
-func soleGateways(ranges []config.Range) []netip.Prefix {
+func soleGateways(ranges []model.Range) []netip.Prefix {
 	var gateways []netip.Prefix
 	for _, r := range ranges {
 		gateway := netip.PrefixFrom(r.Gateway, r.Subnet.Bits())
-		sole := !slices.ContainsFunc(ranges, func(o config.Range) bool {
+		sole := !slices.ContainsFunc(ranges, func(o model.Range) bool {
 			return o.Gateway.Is4() == r.Gateway.Is4() && (o.Gateway != r.Gateway || o.Subnet != r.Subnet)
 		})
 		if sole && !slices.Contains(gateways, gateway) {
@@ -109,11 +110,11 @@ func soleGateways(ranges []config.Range) []netip.Prefix {
 
 func (p *plan) uplinkMTU(l *link) int {
 	const ethernet, leastIPv6, greatest = 1500, 1280, 65535
-	var uplink *hostnet.Device
+	var uplink *model.Link
 	var err error
 	if p.cfg.MTUFrom == "" {
 		uplink, err = hostnet.Uplink()
-	} else if uplink, err = hostnet.DeviceNamed(p.cfg.MTUFrom); uplink == nil {
+	} else if uplink, err = rtnl.Host.LinkNamed(p.cfg.MTUFrom); uplink == nil {
 		field := "mtuFrom"
 		if p.cfg.Stepwise {
 			field = config.DropInFile + ": " + field
@@ -124,7 +125,7 @@ func (p *plan) uplinkMTU(l *link) int {
 	switch {
 	case uplink == nil:
 		return ethernet
-	case l.IPAM.Has(firewall.IPv6):
+	case l.IPAM.Has(model.IPv6):
 		return min(max(uplink.MTU, leastIPv6), greatest)
 	}
 	return min(uplink.MTU, greatest)
@@ -138,10 +139,10 @@ func (p *plan) planMaster(l *link) {
 	if l.InContainer || chained {
 		return
 	}
-	var master *hostnet.Device
+	var master *model.Link
 	var err error
 	if l.master = l.Master; l.Master != "" {
-		master, err = hostnet.DeviceNamed(l.Master)
+		master, err = rtnl.Host.LinkNamed(l.Master)
 	} else if master, err = hostnet.Uplink(); master != nil {
 		l.master = master.Name
 	}
@@ -159,7 +160,7 @@ func (p *plan) planMaster(l *link) {
 	}
 	// The name changes with anything that takes a new link or a new lease.
 	sum := sha256.Sum256(config.Marshal([]string{p.cfg.Name, l.IfName, l.Type, l.master, l.Mode, string(config.Marshal(p.cfg.HostAccess))}))
-	l.hostLink = &hostnet.HostLink{Name: "nbh-" + hex.EncodeToString(sum[:4]), Kind: l.Type, Parent: l.master, MTU: l.mtu}
+	l.hostLink = &model.HostLink{Name: "nbh-" + hex.EncodeToString(sum[:4]), Kind: l.Type, Parent: l.master, MTU: l.mtu}
 	if l.Type == config.TypeIPvlan {
 		l.hostLink.Mode = l.Mode
 	}
@@ -204,13 +205,13 @@ func (p *plan) slaacWait(l *link) time.Duration {
 
 // adjoins reports whether a container's link is on l's bridge or master, or for
 // ptp is another routed veth.
-func (l *link) adjoins(other hostnet.Link) bool {
-	hostSide, _ := hostnet.DeviceAt(other.HostIndex)
+func (l *link) adjoins(other model.Link) bool {
+	hostSide, _ := rtnl.Host.LinkAt(other.Parent)
 	switch {
 	case hostSide == nil:
 		return false
 	case l.bridge != nil:
-		bridge, _ := hostnet.DeviceNamed(l.Bridge)
+		bridge, _ := rtnl.Host.LinkNamed(l.Bridge)
 		return other.Kind == "veth" && bridge != nil && hostSide.Master == bridge.Index
 	case l.master != "":
 		return other.Kind == l.Type && hostSide.Name == l.master

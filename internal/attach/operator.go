@@ -7,15 +7,17 @@ import (
 	"os"
 	"slices"
 
+	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/model"
+
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/ledger"
 )
 
 // DriftKind is the way in which the host differs from what the records ask for:
-// a firewall.Problem, a hostnet.Kind, or one of the constants.
+// a model.DriftKind, a hostnet.Kind, or one of the constants.
 type DriftKind string
 
 // The kinds of drift that concern neither rules nor links.
@@ -44,7 +46,7 @@ type Inspection struct {
 	Roster
 	Drift []Drift
 	// Rules is what the firewall should hold.
-	Rules firewall.State
+	Rules model.Rules
 	// Stock are containers that have stock rules and no running record.
 	Stock []iptables.Stock
 	// Err is why some of the kernel's state could not be compared.
@@ -93,7 +95,7 @@ func unfinishedDrift(rec *ledger.Record) Drift {
 
 func (o *outcome) drift() (drift []Drift) {
 	for _, change := range o.rules.Changes {
-		if d := (Drift{DriftKind(change.Problem), change.What}); !slices.Contains(drift, d) {
+		if d := (Drift{DriftKind(change.Kind), change.What}); !slices.Contains(drift, d) {
 			drift = append(drift, d)
 		}
 	}
@@ -108,10 +110,10 @@ func (w *world) lostLeases() (drift []Drift) {
 	for _, rec := range w.live {
 		for _, pool := range rec.Network.Pools {
 			for _, addr := range rec.Addrs() {
-				if pool.Dir == "" || !pool.Leases(addr) {
+				if pool.Dir == "" || !pool.Ranges.Leases(addr) {
 					continue
 				}
-				if held, _ := pool.Dir.Read(addr); held.ContainerID == "" {
+				if held, _ := lease.Dir(pool.Dir).Read(addr); held.ContainerID == "" {
 					drift = append(drift, Drift{DriftLease, fmt.Sprintf("%s has lost its lease of %s", rec, addr)})
 				}
 			}

@@ -11,11 +11,11 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/lock"
 )
 
@@ -114,7 +114,7 @@ func (e *Engine) collectDamaged(ctx context.Context, s scope, w *world) (found [
 }
 
 // mayHold reports whether some running container could be owner.
-func (s scope) mayHold(owner lease.Owner, w *world, census *hostnet.Census) bool {
+func (s scope) mayHold(owner lease.Owner, w *world, census *liveness.Census) bool {
 	for addr, holders := range census.Holders {
 		held, leased := s.leaseOf(addr)
 		if leased && held.ContainerID != "" && held.Owner != lease.Unknown && held.ContainerID != owner.ContainerID && len(holders) == 1 {
@@ -136,11 +136,11 @@ func (s scope) leaseOf(addr netip.Addr) (lease.Lease, bool) {
 	asked := map[lease.Dir]bool{"": true}
 	for _, n := range s.networks {
 		for _, pool := range n.Pools {
-			if asked[pool.Dir] {
+			if asked[lease.Dir(pool.Dir)] {
 				continue
 			}
-			asked[pool.Dir] = true
-			if held, leased := pool.Dir.Read(addr); leased {
+			asked[lease.Dir(pool.Dir)] = true
+			if held, leased := lease.Dir(pool.Dir).Read(addr); leased {
 				return held, true
 			}
 		}
@@ -177,7 +177,7 @@ func (e *Engine) collectHostLinks(ctx context.Context, w *world, discarded []Lef
 		return nil, nil
 	}
 	for _, n := range w.networks {
-		unused := slices.DeleteFunc(slices.Clone(n.Host.HostLinks), func(link hostnet.HostLink) bool {
+		unused := slices.DeleteFunc(slices.Clone(n.Host.HostLinks), func(link model.HostLink) bool {
 			return e.Store.HostLink(link.Name) == nil || slices.ContainsFunc(slices.Concat(w.live, w.dead, w.pending),
 				func(rec *ledger.Record) bool { return hostLinkOf(rec, link.Name).Name != "" })
 		})
@@ -205,7 +205,7 @@ func (e *Engine) getenv(name string) string {
 // without prevResult: accepts that name an address and no owner.
 func (e *Engine) collectForwardRules(ctx context.Context, s scope, known []Leftover) (found []Leftover, err error) {
 	var addrs []netip.Addr
-	for _, family := range firewall.Families {
+	for _, family := range model.Families {
 		listing, _, _ := iptables.List(ctx, family) // without iptables there are no such rules
 		addrs = append(addrs, listing.StockForwarded()...)
 	}
@@ -216,7 +216,7 @@ func (e *Engine) collectForwardRules(ctx context.Context, s scope, known []Lefto
 	if addrs = slices.DeleteFunc(addrs, claimed); len(addrs) == 0 {
 		return nil, nil
 	}
-	census, err := hostnet.TakeCensus()
+	census, err := liveness.TakeCensus()
 	if err != nil {
 		return nil, err
 	}
@@ -228,7 +228,7 @@ func (e *Engine) collectForwardRules(ctx context.Context, s scope, known []Lefto
 		return found, nil
 	}
 	return found, e.locked(ctx, func(h *host) error {
-		out, err := h.reconcile(ctx, pass{departures: []firewall.Departure{{Stock: true, Addrs: slices.DeleteFunc(addrs, claimed)}}})
+		out, err := h.reconcile(ctx, pass{departures: []model.Removal{{Stock: true, Addrs: slices.DeleteFunc(addrs, claimed)}}})
 		if err != nil {
 			return err
 		}

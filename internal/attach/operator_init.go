@@ -5,9 +5,9 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/kmod"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
 )
 
 // Blueprint is what an ADD would make of a configuration on this host.
@@ -32,23 +32,23 @@ func (e *Engine) Plan(ctx context.Context, cfg *config.Network) Blueprint {
 }
 
 // Modules returns the kernel modules without which a network cannot work.
-func Modules(cfg *config.Network) []hostnet.Module {
-	modules := []hostnet.Module{hostnet.ModuleConntrack, hostnet.ModuleNAT}
-	if cfg.Backend == firewall.NFTables {
-		modules = append(modules, hostnet.ModuleNFTables)
+func Modules(cfg *config.Network) []kmod.Module {
+	modules := []kmod.Module{kmod.Conntrack, kmod.NAT}
+	if cfg.Backend == model.NFTables {
+		modules = append(modules, kmod.NFTables)
 	}
 	for _, d := range cfg.Delegates {
 		switch d.Type {
 		case config.TypeBridge:
-			modules = append(modules, hostnet.ModuleBridge, hostnet.ModuleVeth)
+			modules = append(modules, kmod.Bridge, kmod.Veth)
 		case config.TypePTP:
-			modules = append(modules, hostnet.ModuleVeth)
+			modules = append(modules, kmod.Veth)
 		case config.TypeMacvlan:
-			modules = append(modules, hostnet.ModuleMacvlan)
+			modules = append(modules, kmod.Macvlan)
 		case config.TypeIPvlan:
-			modules = append(modules, hostnet.ModuleIPvlan)
+			modules = append(modules, kmod.IPvlan)
 		case config.TypeVLAN:
-			modules = append(modules, hostnet.ModuleVLAN)
+			modules = append(modules, kmod.VLAN)
 		}
 	}
 	slices.Sort(modules)

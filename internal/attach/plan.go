@@ -14,11 +14,11 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -29,7 +29,7 @@ type plan struct {
 	cfg     *config.Network
 	call    config.Call
 	request config.Request
-	backend firewall.Backend
+	backend model.Backend
 	links   []*link
 	// portmap and firewall are nil if the list has no such entry.
 	portmap, firewall *config.Delegate
@@ -47,7 +47,7 @@ func (e *Engine) plan(ctx context.Context, cfg *config.Network, call config.Call
 	p.request, p.fault = cfg.Request(call.Args)
 	stored := e.Store.Network(cfg.Name)
 	p.backend = e.chooseBackend(ctx, cfg, stored)
-	if p.backend == firewall.IPTables && !iptables.Installed() {
+	if p.backend == model.IPTables && !iptables.Installed() {
 		p.failf(`backend: iptables is not installed; install it, or set "backend": "nftables"`)
 	}
 	for i := range cfg.Delegates {
@@ -72,7 +72,7 @@ func (p *plan) fail(err error) {
 
 func (p *plan) failf(format string, args ...any) { p.fail(cnierr.Config.Errorf(format, args...)) }
 
-func (e *Engine) chooseBackend(ctx context.Context, cfg *config.Network, stored *ledger.Network) firewall.Backend {
+func (e *Engine) chooseBackend(ctx context.Context, cfg *config.Network, stored *ledger.Network) model.Backend {
 	entry := cfg.Find(config.TypePortmap)
 	switch {
 	case cfg.Backend != "":
@@ -80,16 +80,16 @@ func (e *Engine) chooseBackend(ctx context.Context, cfg *config.Network, stored 
 	case entry != nil && entry.Portmap.Backend != "":
 		return entry.Portmap.Backend
 	case !iptables.Installed():
-		return firewall.NFTables
-	case stored != nil && stored.Backend == firewall.IPTables:
+		return model.NFTables
+	case stored != nil && stored.Backend == model.IPTables:
 		// Looking again is worth its cost only after a comparison that failed.
 		if digest := e.Store.Digest(); digest == nil || digest.Stamp != "" || iptables.Legible(ctx) {
-			return firewall.IPTables
+			return model.IPTables
 		}
 	case iptables.Usable(ctx):
-		return firewall.IPTables
+		return model.IPTables
 	}
-	return firewall.NFTables
+	return model.NFTables
 }
 
 // firewalldRuns reports whether firewalld filters forwarding, in a table where
@@ -154,7 +154,7 @@ func (p *plan) serves(d *config.Delegate) bool {
 	case p.firewall:
 		return !p.stockFirewall
 	case p.portmap:
-		return p.backend == firewall.NFTables && !p.opaquePorts()
+		return p.backend == model.NFTables && !p.opaquePorts()
 	}
 	return d.Type == config.TypeLoopback
 }
@@ -223,18 +223,18 @@ func (p *plan) describeNetwork() ledger.Network {
 			n.Host.HostLinks = append(n.Host.HostLinks, *l.hostLink)
 		}
 		if len(l.IPAM.Ranges) > 0 {
-			n.Pools = append(n.Pools, ledger.Pool{
-				Dir: l.leaseDir(), Ranges: l.IPAM.Ranges, Link: cmp.Or(l.GatewayLink(), l.master), Routed: l.Gateway,
+			n.Pools = append(n.Pools, model.Pool{
+				Dir: l.IPAM.LeaseDir, Ranges: l.IPAM.Ranges, Link: cmp.Or(l.GatewayLink(), l.master), Routed: l.Gateway,
 			})
 		}
-		for _, family := range firewall.Families {
+		for _, family := range model.Families {
 			if l.IPAM.Has(family) {
 				p.needFamily(&n, l, family)
 			}
 		}
 	}
-	if len(n.Bases) == 0 {
-		p.needFamily(&n, nil, firewall.IPv4)
+	if len(n.Chains) == 0 {
+		p.needFamily(&n, nil, model.IPv4)
 	}
 	sum := sha256.Sum256(config.Marshal(n))
 	n.Revision = hex.EncodeToString(sum[:8])
@@ -242,8 +242,8 @@ func (p *plan) describeNetwork() ledger.Network {
 }
 
 // needFamily adds what the addresses of a family on l, which may be nil, rely on.
-func (p *plan) needFamily(n *ledger.Network, l *link, family firewall.Family) {
-	base := firewall.Base{Backend: p.backend, Family: family, MarkBit: portmap.DefaultMarkBit, AdminChain: config.DefaultAdminChain}
+func (p *plan) needFamily(n *ledger.Network, l *link, family model.Family) {
+	base := model.SharedChains{Backend: p.backend, Family: family, MarkBit: portmap.DefaultMarkBit, AdminChain: config.DefaultAdminChain}
 	if p.portmap != nil {
 		base.MarkBit = p.portmap.Portmap.MarkBit
 	}
@@ -252,24 +252,24 @@ func (p *plan) needFamily(n *ledger.Network, l *link, family firewall.Family) {
 	} else if p.cfg.Stepwise {
 		base.AdminChain = "" // the firewall step, if there is one, will name it
 	}
-	if !slices.Contains(n.Bases, base) {
-		n.Bases = append(n.Bases, base)
+	if !slices.Contains(n.Chains, base) {
+		n.Chains = append(n.Chains, base)
 	}
 	if l != nil && (l.Gateway || (l.hostLink != nil && p.portmap != nil)) {
-		n.Host.Forward4 = n.Host.Forward4 || family == firewall.IPv4
-		n.Host.Forward6 = n.Host.Forward6 || family == firewall.IPv6
+		n.Host.Forward4 = n.Host.Forward4 || family == model.IPv4
+		n.Host.Forward6 = n.Host.Forward6 || family == model.IPv6
 	}
 }
 
 // record returns the intent of an ADD. prefer holds addresses to ask IPAM for.
-func (p *plan) record(sandbox hostnet.Sandbox, prefer []netip.Addr) *ledger.Record {
+func (p *plan) record(sandbox model.Sandbox, prefer []netip.Addr) *ledger.Record {
 	rec := &ledger.Record{
 		Version: ledger.Version, ContainerID: p.call.ContainerID, IfName: p.call.IfName, Job: p.call.Args.Job(),
 		Sandbox: sandbox, Network: p.network, CNIVersion: p.cfg.CNIVersion, Path: p.call.Path, Tag: rand.Text(),
 		Steps: p.steps(prefer), Stock: p.stockFirewall,
 	}
 	for _, name := range p.names() {
-		iface := ledger.Interface{LinkID: hostnet.LinkID{Name: name}}
+		iface := ledger.Interface{LinkID: model.LinkID{Name: name}}
 		if l := p.link(name); l != nil {
 			iface.IPAM, iface.LeaseDir, iface.Dormant = l.IPAM.Type, l.leaseDir(), l.Dormant
 			rec.Stock = rec.Stock || (l.Masquerade && !l.ownMasquerade)
@@ -290,7 +290,7 @@ func (p *plan) setPorts(rec *ledger.Record) {
 	}
 	rec.Ports = ledger.Ports{Mappings: p.request.Mappings, SNAT: p.snat(), Backend: p.backend, Opaque: p.opaquePorts()}
 	if rec.Ports.Opaque {
-		rec.Ports.Backend = cmp.Or(p.portmap.Portmap.Backend, firewall.IPTables)
+		rec.Ports.Backend = cmp.Or(p.portmap.Portmap.Backend, model.IPTables)
 	} else if p.unmarked() {
 		rec.Ports.SNAT = portmap.SNATNone
 	}
@@ -311,8 +311,8 @@ func (p *plan) leaseOwner(l *link) lease.Owner {
 }
 
 // openNetns opens the call's namespace.
-func openNetns(call config.Call) (*hostnet.Netns, error) {
-	netns, err := hostnet.OpenNetns(call.Netns)
+func openNetns(call config.Call) (*sandbox.Netns, error) {
+	netns, err := sandbox.Open(call.Netns)
 	if err != nil {
 		return nil, cnierr.Environment.Wrap(fmt.Errorf("CNI_NETNS: %s %w; give the path of the container's", call.Netns, err))
 	}

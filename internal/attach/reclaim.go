@@ -6,8 +6,9 @@ import (
 	"math/big"
 	"slices"
 
-	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
 )
 
 // makeRoom frees what it can of a full pool, and reports whether another try may
@@ -47,12 +48,12 @@ func (a *addition) awaitOthers(ctx context.Context) {
 }
 
 // mayBeFull is false only if the pool's leases show a free address in each family.
-func mayBeFull(pool ledger.Pool) bool {
+func mayBeFull(pool model.Pool) bool {
 	if pool.Dir == "" {
 		return true
 	}
-	leased, err := pool.Dir.Addrs()
-	room := map[firewall.Family]bool{}
+	leased, err := lease.Dir(pool.Dir).Addrs()
+	room := map[model.Family]bool{}
 	for _, r := range pool.Ranges {
 		var used int64
 		for addr := range leased {
@@ -60,7 +61,7 @@ func mayBeFull(pool ledger.Pool) bool {
 				used++
 			}
 		}
-		family := firewall.FamilyOf(r.First)
+		family := model.FamilyOf(r.First)
 		room[family] = room[family] || r.Size().Cmp(big.NewInt(used)) > 0
 	}
 	return err != nil || slices.Contains(slices.Collect(maps.Values(room)), false)

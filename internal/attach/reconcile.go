@@ -14,6 +14,8 @@ import (
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/result"
 )
@@ -30,7 +32,7 @@ type pass struct {
 	subject *ledger.Record
 	// wanted names a network that is about to be used.
 	wanted     string
-	departures []firewall.Departure
+	departures []model.Removal
 	// retired are descriptions that have gone out of force. What only they asked
 	// of a bridge is undone.
 	retired []ledger.Network
@@ -41,9 +43,9 @@ type pass struct {
 // outcome is what a pass found.
 type outcome struct {
 	*world
-	state firewall.State
+	state model.Rules
 	rules firewall.Report
-	links []hostnet.Change
+	links []model.Drift
 	// unowned are containers with stock rules and no record.
 	unowned []iptables.Stock
 
@@ -72,7 +74,7 @@ func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
 		d.Addrs = slices.DeleteFunc(slices.Clone(d.Addrs), func(addr netip.Addr) bool {
 			return slices.ContainsFunc(w.live, func(rec *ledger.Record) bool { return rec.Stock && slices.Contains(rec.Addrs(), addr) })
 		})
-		out.state.Departures = append(out.state.Departures, d)
+		out.state.Removals = append(out.state.Removals, d)
 	}
 	if p.handedOver {
 		out.state.Orphaned = nil
@@ -85,7 +87,7 @@ func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
 		return out, nil
 	}
 	for _, change := range out.rules.Changes {
-		h.Log.Info("rule mended", "problem", change.Problem, "what", change.What)
+		h.Log.Info("rule mended", "problem", change.Kind, "what", change.What)
 	}
 	for _, change := range out.links {
 		h.Log.Info("host mended", "what", change.What)
@@ -103,12 +105,12 @@ func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
 // done with them.
 func (h *host) dropAbandoned(w *world, p pass) (dropped []ledger.Network) {
 	w.networks = slices.DeleteFunc(w.networks, func(n ledger.Network) bool {
-		abandoned := n.Name != p.wanted && !w.uses(n.Name, "") && slices.ContainsFunc(n.Host.Bridges, func(b hostnet.Bridge) bool {
-			device, err := hostnet.DeviceNamed(b.Name)
-			if device == nil || device.Ours() {
+		abandoned := n.Name != p.wanted && !w.uses(n.Name, "") && slices.ContainsFunc(n.Host.Bridges, func(b model.Bridge) bool {
+			device, err := rtnl.Host.LinkNamed(b.Name)
+			if device == nil || hostnet.Ours(device) {
 				return device == nil && err == nil
 			}
-			drift, _ := hostnet.Sync(hostnet.State{Bridges: []hostnet.Bridge{b}}, true)
+			drift, _ := hostnet.Sync(model.Links{Bridges: []model.Bridge{b}}, true)
 			return len(drift) > 0
 		})
 		if abandoned && !p.dryRun {
@@ -128,15 +130,15 @@ func (h *host) syncRules(ctx context.Context, out *outcome, p pass) stamp {
 		before := h.stamp()
 		mode := firewall.Mode(!p.dryRun)
 		report, err := h.nft.Sync(out.state, mode)
-		if out.nftablesErr = err; nftables.Absent(err) && !out.needs(firewall.NFTables) {
+		if out.nftablesErr = err; nftables.Absent(err) && !out.needs(model.NFTables) {
 			out.nftablesErr = nil
 		}
 		listed, err := iptables.Sync(ctx, out.state, mode)
 		out.iptablesErr, out.unowned = err, listed.Unowned
 		report.Merge(listed.Report)
 		if overtaken := out.overtaken(); len(overtaken) > 0 && !p.dryRun {
-			out.state.Departures = append(out.state.Departures, overtaken...)
-			report.Note(firewall.Stale, "stock rules that lead to an address of ours")
+			out.state.Removals = append(out.state.Removals, overtaken...)
+			report.Note(model.Stale, "stock rules that lead to an address of ours")
 		}
 		if round == 0 {
 			out.rules = report
@@ -157,27 +159,27 @@ func (h *host) syncRules(ctx context.Context, out *outcome, p pass) stamp {
 
 // overtaken returns the stock containers whose address a running container of ours
 // has now. They must be dead, and their ports would lead into that one.
-func (o *outcome) overtaken() (departures []firewall.Departure) {
+func (o *outcome) overtaken() (departures []model.Removal) {
 	for _, stock := range o.unowned {
 		owned := func(rec *ledger.Record) bool { return rec.ContainerID == config.SafeID(stock.Owner.ContainerID) }
 		inherited := func(rec *ledger.Record) bool {
 			return slices.ContainsFunc(rec.Addrs(), func(a netip.Addr) bool { return slices.Contains(stock.Addrs, a) })
 		}
 		if slices.ContainsFunc(o.live, inherited) && !slices.ContainsFunc(o.live, owned) && !slices.ContainsFunc(o.pending, owned) {
-			departures = append(departures, firewall.Departure{Owner: stock.Owner, Stock: true})
+			departures = append(departures, model.Removal{Owner: stock.Owner, Stock: true})
 		}
 	}
 	return departures
 }
 
-func (o *outcome) needs(backend firewall.Backend) bool {
-	return slices.ContainsFunc(o.state.Bases, func(b firewall.Base) bool { return b.Backend == backend })
+func (o *outcome) needs(backend model.Backend) bool {
+	return slices.ContainsFunc(o.state.Chains, func(b model.SharedChains) bool { return b.Backend == backend })
 }
 
 // replay has stock plugins write again the rules that only they can write.
-func (h *host) replay(ctx context.Context, out *outcome, lost []firewall.Publication) {
+func (h *host) replay(ctx context.Context, out *outcome, lost []model.PortSet) {
 	for _, rec := range slices.Backward(out.live) {
-		portsLost := slices.ContainsFunc(lost, func(p firewall.Publication) bool { return p.Owner == rec.Owner() })
+		portsLost := slices.ContainsFunc(lost, func(p model.PortSet) bool { return p.Owner == rec.Owner() })
 		if !portsLost && !out.rules.Flushed {
 			continue
 		}
@@ -190,7 +192,7 @@ func (h *host) replay(ctx context.Context, out *outcome, lost []firewall.Publica
 		}
 		for _, step := range steps {
 			runner := h.runner(rec, rec.Sandbox.Path)
-			if step.Type == config.TypePortmap && rec.Ports.Backend == firewall.NFTables {
+			if step.Type == config.TypePortmap && rec.Ports.Backend == model.NFTables {
 				// That backend of the stock plugin adds its rules a second time.
 				h.tolerate("cannot clear a stock plugin's rules", runner.Del(ctx, []chain.Step{step}, res))
 			}
@@ -239,8 +241,8 @@ func (h *host) retire(w *world, p pass) {
 	bridges := needed.sharedState("").Bridges
 	for _, n := range p.retired {
 		for _, old := range n.Host.Bridges {
-			var keep *hostnet.Bridge
-			if i := slices.IndexFunc(bridges, func(b hostnet.Bridge) bool { return b.Name == old.Name }); i >= 0 {
+			var keep *model.Bridge
+			if i := slices.IndexFunc(bridges, func(b model.Bridge) bool { return b.Name == old.Name }); i >= 0 {
 				keep = &bridges[i]
 			}
 			h.tolerate("cannot retire bridge "+old.Name, hostnet.Retire(old, keep))
@@ -257,10 +259,10 @@ func (o *outcome) digest(s stamp) *ledger.Digest {
 	return d
 }
 
-func (o *outcome) forwards() firewall.Forwards { return firewall.Resolve(o.state.Publications) }
+func (o *outcome) forwards() firewall.Forwards { return firewall.Resolve(o.state.PortSets) }
 
-func (o *outcome) rulesErrFor(backend firewall.Backend) error {
-	if backend == firewall.NFTables {
+func (o *outcome) rulesErrFor(backend model.Backend) error {
+	if backend == model.NFTables {
 		return o.nftablesErr
 	}
 	return o.iptablesErr

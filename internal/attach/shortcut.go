@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
 )
 
 // The reconciler's short cut: where the kernel is as the digest has it, and an
@@ -15,7 +15,7 @@ import (
 
 // alone reports whether rec's rules can change without a look at any other's.
 func (h *host) alone(rec *ledger.Record) bool {
-	if !h.settled() || rec.Stock || len(rec.Segments) > 0 || h.digest.StockLeadsTo(rec.Addrs()) {
+	if !h.settled() || rec.Stock || len(rec.Subnets) > 0 || h.digest.StockLeadsTo(rec.Addrs()) {
 		return false
 	}
 	return len(rec.Ports.Mappings) == 0 ||
@@ -24,7 +24,7 @@ func (h *host) alone(rec *ledger.Record) bool {
 
 // inChain reports whether rec's ports are iptables rules rather than map elements.
 func inChain(rec *ledger.Record) bool {
-	return rec.Ports.Backend == firewall.IPTables && len(rec.Ports.Mappings) > 0
+	return rec.Ports.Backend == model.IPTables && len(rec.Ports.Mappings) > 0
 }
 
 // hasSiblings reports whether another attachment of rec's container has ports,
@@ -57,7 +57,7 @@ func (h *host) leavesAlone(rec *ledger.Record) bool {
 
 // move swaps rec's publications and digest entry, or removes the entry if that is
 // nil. It reports whether that worked; if not, reconcile.
-func (h *host) move(ctx context.Context, rec *ledger.Record, before, after []firewall.Publication, entry *ledger.Entry) bool {
+func (h *host) move(ctx context.Context, rec *ledger.Record, before, after []model.PortSet, entry *ledger.Entry) bool {
 	want := h.seen
 	if len(before)+len(after) > 0 {
 		commits, err := h.rewrite(ctx, rec, before, after)
@@ -78,7 +78,7 @@ func (h *host) move(ctx context.Context, rec *ledger.Record, before, after []fir
 }
 
 // rewrite returns how many transactions it took.
-func (h *host) rewrite(ctx context.Context, rec *ledger.Record, before, after []firewall.Publication) (uint32, error) {
+func (h *host) rewrite(ctx context.Context, rec *ledger.Record, before, after []model.PortSet) (uint32, error) {
 	if inChain(rec) {
 		return iptables.Remove(ctx, before) // stock portmap has written what comes after
 	}
@@ -91,7 +91,7 @@ func (h *host) rewrite(ctx context.Context, rec *ledger.Record, before, after []
 
 // published returns what the kernel holds for rec, which is nothing if it never
 // became ready or was found dead.
-func (h *host) published(rec *ledger.Record) []firewall.Publication {
+func (h *host) published(rec *ledger.Record) []model.PortSet {
 	if entry, _ := h.digest.Entry(rec.Key()); !entry.HasPorts() {
 		return nil
 	}

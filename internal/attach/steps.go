@@ -9,7 +9,7 @@ import (
 	"strconv"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -151,12 +151,12 @@ func (p *plan) adjustPortmap(step *chain.Step, entry, runtime config.Object) {
 		// the plugin a good part of its iptables runs, and changes none of its rules.
 		entry.Delete("markMasqBit")
 		config.Set(entry, "externalSetMarkChain", portmap.SetMarkChain)
-		config.Set(entry, "backend", firewall.IPTables)
+		config.Set(entry, "backend", model.IPTables)
 		if p.unmarked() {
 			config.Set(entry, "snat", false) // which also keeps route_localnet off the LAN's link
 		}
 	}
-	if p.portmap.Portmap.Backend != firewall.NFTables {
+	if p.portmap.Portmap.Backend != model.NFTables {
 		mappings = withoutFlush(mappings)
 	}
 	if runtime.Delete("portMappings"); len(mappings) > 0 {

@@ -11,9 +11,10 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conntrack"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/result"
 )
@@ -68,7 +69,7 @@ func (e *Engine) teardown(ctx context.Context, rec *ledger.Record, hint string) 
 // they leave. It reduces rec.Steps to those that failed.
 func (e *Engine) undelegate(ctx context.Context, rec *ledger.Record, hint string) error {
 	path := ""
-	if netns := rec.Sandbox.Open(hint); netns != nil {
+	if netns := sandbox.Reopen(rec.Sandbox, hint); netns != nil {
 		defer netns.Close()
 		if occupiedByOthers(rec, netns) {
 			e.Log.Warn("an interface of that name is not the attachment's, and stays", "attachment", rec.Key())
@@ -105,7 +106,7 @@ func (e *Engine) undelegate(ctx context.Context, rec *ledger.Record, hint string
 
 // occupiedByOthers reports whether one of rec's interface names has passed to a
 // link that is not rec's, which a delegate's DEL would remove.
-func occupiedByOthers(rec *ledger.Record, netns *hostnet.Netns) bool {
+func occupiedByOthers(rec *ledger.Record, netns *sandbox.Netns) bool {
 	return slices.ContainsFunc(rec.Interfaces, func(iface ledger.Interface) bool {
 		have, _ := netns.Link(iface.Name)
 		return have != nil && rec.Before == nil && have.Index != iface.Index
@@ -117,12 +118,12 @@ func removeLinks(rec *ledger.Record) (err error) {
 	for _, iface := range rec.Interfaces {
 		names = append(names, iface.Name)
 		// Only virtual links are ours to delete; a host-device goes back to the host.
-		if link, _ := rec.Sandbox.Find(iface.LinkID); link != nil && link.Kind != "device" {
-			err = errors.Join(err, rec.Sandbox.Remove(iface.LinkID))
+		if link, _ := sandbox.Find(rec.Sandbox, iface.LinkID); link != nil && link.Kind != "device" {
+			err = errors.Join(err, sandbox.Remove(rec.Sandbox, iface.LinkID))
 		}
 	}
 	if rec.Before != nil {
-		err = errors.Join(err, rec.Sandbox.RemoveNew(rec.Before, names))
+		err = errors.Join(err, sandbox.RemoveNew(rec.Sandbox, rec.Before, names))
 	}
 	return err
 }
@@ -154,7 +155,7 @@ func (e *Engine) releaseLeases(ctx context.Context, rec *ledger.Record) (err err
 
 // unclaimed selects owner's leases, and empty ones whose address nobody uses.
 func (e *Engine) unclaimed(leases []lease.Lease, owner lease.Owner) []lease.Lease {
-	census := sync.OnceValues(hostnet.TakeCensus)
+	census := sync.OnceValues(liveness.TakeCensus)
 	return slices.DeleteFunc(leases, func(l lease.Lease) bool {
 		if l.Owner != (lease.Owner{}) {
 			return !l.Is(owner)

@@ -5,9 +5,11 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -16,7 +18,7 @@ func (e *Engine) warnOfPorts(p *plan, rec *ledger.Record) {
 	for _, text := range p.cfg.Warnings {
 		e.warn(rec, "%s", text)
 	}
-	if p.cfg.Ingress == firewall.IngressPublished {
+	if p.cfg.Ingress == model.IngressPublished {
 		for _, l := range p.links {
 			if !l.Gateway {
 				e.warn(rec, `"ingress": "published" does not cover %s, whose traffic the host does not route; filter it on the LAN`, l.name)
@@ -25,9 +27,9 @@ func (e *Engine) warnOfPorts(p *plan, rec *ledger.Record) {
 	}
 	for _, l := range p.links {
 		// ipvlan hands such packets to the parent, while the route back is our link.
-		if l.hostLink != nil && l.Mode == "l2" && hostnet.StrictReversePath(l.master) {
+		if l.hostLink != nil && l.Mode == "l2" && sysctl.StrictReversePath(l.master) {
 			e.warn(rec, "strict rp_filter keeps ipvlan l2 containers from the host's own IPv4 address; run `sysctl -w %s=2`",
-				hostnet.LinkSysctl4(l.master, "rp_filter"))
+				sysctl.IPv4(l.master, "rp_filter"))
 		}
 	}
 	if p.portmap == nil && len(p.request.Mappings) > 0 && rec.DropIn == nil {
@@ -74,10 +76,10 @@ func (e *Engine) warnOfPath(p *plan, rec *ledger.Record, l *link, target netip.A
 }
 
 func bridgeReaches(name string, target netip.Addr) bool {
-	bridge, _ := hostnet.DeviceNamed(name)
+	bridge, _ := rtnl.Host.LinkNamed(name)
 	if bridge == nil {
 		return false
 	}
-	addrs, _ := bridge.Addrs()
+	addrs, _ := rtnl.Host.UsableAddrs(bridge.Index)
 	return slices.ContainsFunc(addrs, func(a netip.Prefix) bool { return a.Contains(target) })
 }

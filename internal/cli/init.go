@@ -8,14 +8,15 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/kmod"
+	"nomad-bridge-cni/internal/model"
+
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 )
 
@@ -40,16 +41,16 @@ const (
 )
 
 type initModule struct {
-	Name  hostnet.Module `json:"name"`
-	State initState      `json:"state"`
+	Name  kmod.Module `json:"name"`
+	State initState   `json:"state"`
 }
 
 type initNetwork struct {
-	Name    string           `json:"name"`
-	Backend firewall.Backend `json:"backend"`
-	Bridges []string         `json:"bridges"`
-	State   initState        `json:"state"`
-	Changes []attach.Drift   `json:"changes"`
+	Name    string         `json:"name"`
+	Backend model.Backend  `json:"backend"`
+	Bridges []string       `json:"bridges"`
+	State   initState      `json:"state"`
+	Changes []attach.Drift `json:"changes"`
 }
 
 type initReport struct {
@@ -203,23 +204,23 @@ func initOne(ctx context.Context, engine *attach.Engine, plan attach.Blueprint, 
 // loadModules loads bridge and br_netfilter whatever the conflists say, for
 // Nomad's sake, and fails only on a module that a network needs.
 func loadModules(ctx context.Context, configs []*config.Network) (report []initModule, err error) {
-	var needed []hostnet.Module
+	var needed []kmod.Module
 	for _, cfg := range configs {
 		needed = append(needed, attach.Modules(cfg)...)
 	}
-	all := append([]hostnet.Module{hostnet.ModuleBridge, hostnet.ModuleBridgeNetfilter}, needed...)
+	all := append([]kmod.Module{kmod.Bridge, kmod.BridgeNetfilter}, needed...)
 	// Loading one brings in others, so look at all of them first.
-	before := map[hostnet.Module]hostnet.ModuleState{}
+	before := map[kmod.Module]kmod.State{}
 	for _, module := range all {
 		before[module] = module.State()
 	}
 	for _, module := range slices.Compact(slices.Sorted(slices.Values(all))) {
 		state := initPresent
-		if before[module] != hostnet.ModulePresent {
+		if before[module] != kmod.Present {
 			switch loadErr := module.Load(ctx); {
 			case loadErr == nil:
 				state = initLoaded
-			case before[module] == hostnet.ModuleUnknown:
+			case before[module] == kmod.Unknown:
 				state = initUnknown
 			case slices.Contains(needed, module):
 				state, err = initMissing, errors.Join(err, fmt.Errorf("%w; install the running kernel's modules", loadErr))

@@ -13,9 +13,8 @@ import (
 
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/doctor"
-	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/version"
 )
 
@@ -105,8 +104,8 @@ func metricsOf(networks []ledger.Network, pools []doctor.PoolUse, seen *attach.I
 
 	drift := newGauge("drift", "Differences between the host and the records, which repair would mend.")
 	for _, kind := range []string{
-		string(firewall.Missing), string(firewall.Duplicated), string(firewall.Stale), string(firewall.Shadowed),
-		string(hostnet.LinkChange), string(hostnet.SysctlChange), string(attach.DriftLease), string(attach.DriftUnfinished),
+		string(model.Missing), string(model.Duplicated), string(model.Stale), string(model.Shadowed),
+		string(model.LinkDrift), string(model.SysctlDrift), string(attach.DriftLease), string(attach.DriftUnfinished),
 	} {
 		drift.add(0, "kind", kind)
 	}

@@ -5,12 +5,12 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/sysctl"
+
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
-
-	"nomad-bridge-cni/internal/hostnet"
 )
 
 // onLink runs f in the container's namespace, if its interface is a macvlan or an ipvlan.
@@ -35,7 +35,7 @@ func onLink(call *skel.CmdArgs, f func(netlink.Link) error) error {
 // advertise makes the interface tell its neighbours the IPv6 addresses that it is
 // about to get. Older stock plugins see to that for IPv4 only.
 func advertise(call *skel.CmdArgs) error {
-	return onLink(call, func(netlink.Link) error { return hostnet.LinkSysctl6(call.IfName, "ndisc_notify").Set("1") })
+	return onLink(call, func(netlink.Link) error { return sysctl.IPv6(call.IfName, "ndisc_notify").Set("1") })
 }
 
 // unassign takes addrs off the interface. macvlan and ipvlan free the lease before

@@ -13,7 +13,7 @@ import (
 
 	"nomad-bridge-cni/internal/clusteripam/nomad"
 	"nomad-bridge-cni/internal/clusteripam/pool"
-	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/pkg/lock"
 )
 
@@ -46,7 +46,7 @@ func (n *Network) Tidy(ctx context.Context) ([]*pool.Claim, error) {
 		return n.tidy(ctx, nil, err)
 	}
 	// A path may outlast its namespace or its interface, so go by the addresses.
-	census, censusErr := hostnet.TakeCensus()
+	census, censusErr := liveness.TakeCensus()
 	claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool { return censusErr != nil || inUse(claim, census) })
 	return n.tidy(ctx, claims, errors.Join(err, censusErr))
 }
@@ -71,7 +71,7 @@ func pathIsMissing(claim *pool.Claim) bool {
 	return err != nil
 }
 
-func inUse(claim *pool.Claim, census *hostnet.Census) bool {
+func inUse(claim *pool.Claim, census *liveness.Census) bool {
 	return census.Busy[claim.Holder.ContainerID] ||
 		slices.ContainsFunc(claim.Addrs, func(addr netip.Addr) bool { return len(census.Holders[addr]) > 0 })
 }
@@ -103,7 +103,7 @@ func (n *Network) withdrawIfOver(ctx context.Context, claim *pool.Claim) error {
 		}
 		// Nomad cannot say whether a lost or forgotten allocation still runs, but
 		// this node can see whether any namespace has its addresses.
-		census, err := hostnet.TakeCensus()
+		census, err := liveness.TakeCensus()
 		return err == nil && !inUse(now, census), err
 	})
 }

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -64,7 +64,7 @@ type Portmap struct {
 	SNAT    portmap.SNAT
 	MarkBit int
 	// Backend is empty if the entry leaves it open.
-	Backend firewall.Backend
+	Backend model.Backend
 	// Opaque means that it has raw rule text, which only the stock plugin can use.
 	Opaque bool
 }
@@ -123,10 +123,10 @@ func defaultList(r reader) []Object {
 	}
 	var ranges [][]Object
 	var routes []Object
-	seen := map[firewall.Family]bool{}
+	seen := map[model.Family]bool{}
 	for _, text := range subnets {
 		subnet := parseSubnet(r, "subnets", text)
-		family := firewall.FamilyOf(subnet.Addr())
+		family := model.FamilyOf(subnet.Addr())
 		if seen[family] {
 			r.failf("subnets", "has two IPv%d subnets; give at most one of each family", family)
 		}
@@ -238,7 +238,7 @@ func (n *Network) crossCheck(r reader) {
 		r.failf("delegates", "no entry gives the container an interface; add one, such as bridge or macvlan")
 	case n.HostAccess != nil && !sibling:
 		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none; remove the key")
-	case n.Ingress == firewall.IngressPublished && !n.Routed():
+	case n.Ingress == model.IngressPublished && !n.Routed():
 		r.failf("ingress", `"published" needs traffic that the host routes; use ptp or a bridge with "isGateway": true, or remove the key`)
 	}
 }
@@ -252,7 +252,7 @@ func (n *Network) checkHostAccess(r reader, d Delegate) {
 		r.failf("hostAccess", `%s has no IPAM that can lease an address to the host; set one, as in {"address": "192.0.2.9"}`, d.Field)
 	}
 	for _, addr := range n.HostAccess.Addrs {
-		if slices.ContainsFunc(link.IPAM.Ranges, func(r Range) bool { return r.Gateway == addr }) {
+		if slices.ContainsFunc(link.IPAM.Ranges, func(r model.Range) bool { return r.Gateway == addr }) {
 			r.failf("hostAccess.address", "%s is the subnet's gateway; give a free address", addr)
 		}
 	}

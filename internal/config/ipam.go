@@ -2,13 +2,12 @@ package config
 
 import (
 	"fmt"
-	"math/big"
 	"net/netip"
 	"path/filepath"
 	"slices"
 
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/model"
 )
 
 // The IPAM plugins that we know more of than their name.
@@ -24,51 +23,16 @@ type IPAM struct {
 	Type string
 	// LeaseDir is where host-local keeps this network's leases, else empty.
 	LeaseDir string
-	Ranges   []Range
+	model.Ranges
 	// Fixed are the addresses that static gives to every container.
 	Fixed []netip.Addr
 }
 
-// Range is a span of addresses that IPAM hands out.
-type Range struct {
-	Subnet  netip.Prefix `json:"subnet"`
-	First   netip.Addr   `json:"first"`
-	Last    netip.Addr   `json:"last"`
-	Gateway netip.Addr   `json:"gateway"`
-}
-
-// Contains reports whether addr is within the span.
-func (r Range) Contains(addr netip.Addr) bool {
-	return r.First.Compare(addr) <= 0 && addr.Compare(r.Last) <= 0
-}
-
-// Overlaps reports whether the spans share an address.
-func (r Range) Overlaps(o Range) bool { return r.Contains(o.First) || o.Contains(r.First) }
-
-// Size returns how many addresses the range can lease.
-func (r Range) Size() *big.Int {
-	size := new(big.Int).Sub(new(big.Int).SetBytes(r.Last.AsSlice()), new(big.Int).SetBytes(r.First.AsSlice()))
-	if r.Contains(r.Gateway) {
-		return size
-	}
-	return size.Add(size, big.NewInt(1))
-}
-
-// Leases reports whether addr is within one of the ranges.
-func (i IPAM) Leases(addr netip.Addr) bool {
-	return slices.ContainsFunc(i.Ranges, func(r Range) bool { return r.Contains(addr) })
-}
-
-// Covers reports whether addr is within one of the ranges' subnets.
-func (i IPAM) Covers(addr netip.Addr) bool {
-	return slices.ContainsFunc(i.Ranges, func(r Range) bool { return r.Subnet.Contains(addr) })
-}
-
 // Has reports whether IPAM is known to give addresses of a family.
-func (i IPAM) Has(family firewall.Family) bool {
-	of := func(addr netip.Addr) bool { return firewall.FamilyOf(addr) == family }
-	return (i.Type == DHCP && family == firewall.IPv4) || slices.ContainsFunc(i.Fixed, of) ||
-		slices.ContainsFunc(i.Ranges, func(r Range) bool { return of(r.First) })
+func (i IPAM) Has(family model.Family) bool {
+	of := func(addr netip.Addr) bool { return model.FamilyOf(addr) == family }
+	return (i.Type == DHCP && family == model.IPv4) || slices.ContainsFunc(i.Fixed, of) ||
+		slices.ContainsFunc(i.Ranges, func(r model.Range) bool { return of(r.First) })
 }
 
 func readIPAM(entry reader, d Delegate, n *Network) IPAM {
@@ -114,15 +78,15 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 	return ipam
 }
 
-func readRanges(r reader) []Range {
-	var ranges []Range
+func readRanges(r reader) []model.Range {
+	var ranges []model.Range
 	if r.Has("subnet") {
 		ranges = append(ranges, readRange(r))
 	}
 	return append(ranges, readRangeSets(r, "ranges")...)
 }
 
-func readRangeSets(r reader, key string) (ranges []Range) {
+func readRangeSets(r reader, key string) (ranges []model.Range) {
 	for i, set := range read[[][]Object](r, key, nil) {
 		for j, o := range set {
 			if len(ranges) == MaxPrefixes {
@@ -135,7 +99,7 @@ func readRangeSets(r reader, key string) (ranges []Range) {
 	return ranges
 }
 
-func readRange(r reader) Range {
+func readRange(r reader) model.Range {
 	subnet := parseSubnet(r, "subnet", read(r, "subnet", ""))
 	addr := func(key string, fallback netip.Addr) netip.Addr {
 		text := read(r, key, "")
@@ -152,7 +116,7 @@ func readRange(r reader) Range {
 		return addr
 	}
 	first := subnet.Addr().Next()
-	span := Range{Subnet: subnet, First: addr("rangeStart", first), Last: addr("rangeEnd", lastHost(subnet)), Gateway: addr("gateway", first)}
+	span := model.Range{Subnet: subnet, First: addr("rangeStart", first), Last: addr("rangeEnd", lastHost(subnet)), Gateway: addr("gateway", first)}
 	if span.Last.Less(span.First) {
 		r.failf("rangeEnd", "%s is below rangeStart %s; swap them", span.Last, span.First)
 	}

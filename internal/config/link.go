@@ -4,7 +4,7 @@ import (
 	"encoding/json"
 	"strconv"
 
-	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 )
 
 // Link is the entry of a plugin that gives the container an interface.
@@ -16,7 +16,7 @@ type Link struct {
 	Gateway    bool
 	Masquerade bool
 	// MasqBackend is empty if the entry leaves it open.
-	MasqBackend firewall.Backend
+	MasqBackend model.Backend
 
 	// For bridge.
 	Bridge                     string
@@ -52,7 +52,7 @@ func readLink(r reader, d Delegate, n *Network) *Link {
 	}
 	const leastMTU, leastMTU6, greatestMTU = 68, 1280, 65535
 	least := leastMTU
-	if l.IPAM.Has(firewall.IPv6) {
+	if l.IPAM.Has(model.IPv6) {
 		least = leastMTU6
 	}
 	if l.MTU = read(r, "mtu", 0); l.MTU != 0 && (l.MTU < least || l.MTU > greatestMTU) {

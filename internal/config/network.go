@@ -11,10 +11,11 @@ import (
 	"strings"
 	"time"
 
+	"nomad-bridge-cni/internal/model"
+
 	"github.com/containernetworking/cni/pkg/types"
 
 	"nomad-bridge-cni/internal/cnierr"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/pkg/chain"
 )
 
@@ -55,10 +56,10 @@ type Network struct {
 	Delegates        []Delegate
 	Advertise        string
 	// Backend is empty if the host decides.
-	Backend      firewall.Backend
+	Backend      model.Backend
 	PortConflict PortConflict
 	// Ingress is empty if the conflist does not say.
-	Ingress    firewall.Ingress
+	Ingress    model.Ingress
 	AllowFrom  []netip.Prefix
 	MTUFrom    string
 	HostAccess *HostAccess
@@ -102,7 +103,7 @@ func FromObject(o Object) (n *Network, err error) {
 		Advertise:    linkName(r, "advertise", ""),
 		Backend:      readBackend(r, "backend"),
 		PortConflict: choose(r, "portConflict", Newest, Newest, Refuse),
-		Ingress:      choose(r, "ingress", "", firewall.IngressOpen, firewall.IngressPublished),
+		Ingress:      choose(r, "ingress", "", model.IngressOpen, model.IngressPublished),
 		AllowFrom:    readAllowFrom(r),
 		MTUFrom:      linkName(r, "mtuFrom", ""),
 		HostAccess:   readHostAccess(r),
@@ -134,8 +135,8 @@ func FromObject(o Object) (n *Network, err error) {
 	return n, err
 }
 
-func readBackend(r reader, key string) firewall.Backend {
-	return choose(r, key, "", firewall.IPTables, firewall.NFTables)
+func readBackend(r reader, key string) model.Backend {
+	return choose(r, key, "", model.IPTables, model.NFTables)
 }
 
 // OptionsOf returns what can be read of the options in a faulty configuration.

@@ -6,8 +6,8 @@ import (
 	"path/filepath"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/model"
 )
 
 // What Nomad uses for `mode = "bridge"` unless its client block says otherwise.
@@ -30,7 +30,7 @@ func Nomad(bridge string, subnets []netip.Prefix) (*config.Network, error) {
 	var routes []config.Object
 	for _, subnet := range subnets {
 		ranges = append(ranges, []config.Object{{"subnet": config.Marshal(subnet)}})
-		routes = append(routes, config.Object{"dst": config.Marshal(netip.PrefixFrom(firewall.FamilyOf(subnet.Addr()).Unspecified(), 0))})
+		routes = append(routes, config.Object{"dst": config.Marshal(netip.PrefixFrom(model.FamilyOf(subnet.Addr()).Unspecified(), 0))})
 	}
 	return config.Parse(fmt.Appendf(nil, `{"cniVersion": "0.4.0", "name": %q, "backend": "iptables", "delegates": [
 		{"type": "loopback"},

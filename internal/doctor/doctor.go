@@ -18,8 +18,8 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
 )
 
 // Severity says whether something is broken now.
@@ -123,7 +123,7 @@ type exam struct {
 	tenants   []tenant
 	// arrivals is arrival's memory.
 	arrivals map[netip.Addr]string
-	census   func() (*hostnet.Census, error)
+	census   func() (*liveness.Census, error)
 }
 
 // network is a conflist with the host's facts filled in. A stock one is described
@@ -138,7 +138,7 @@ type network struct {
 // Examine fails only if the records cannot be read or ctx ends. A check that cannot
 // be made is a finding.
 func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, error) {
-	x := &exam{Input: in, engine: engine, census: sync.OnceValues(hostnet.TakeCensus), Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+	x := &exam{Input: in, engine: engine, census: sync.OnceValues(liveness.TakeCensus), Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
 	leased := x.findMasqueraded()
 	var err error
 	if x.seen, err = engine.Inspect(ctx); err != nil {

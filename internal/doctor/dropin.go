@@ -10,7 +10,7 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/dropin"
-	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/rtnl"
 )
 
 // checkDropIn finds out whether Nomad's bridge mode reaches this binary.
@@ -59,7 +59,7 @@ func (x *exam) checkDropIn() {
 	if settings.Err != nil {
 		fault(Error, "correct "+config.DropInFile, "%s", cnierr.Message(settings.Err))
 	} else if name := settings.MTUFrom; name != "" {
-		if link, err := hostnet.DeviceNamed(name); link == nil && err == nil {
+		if link, err := rtnl.Host.LinkNamed(name); link == nil && err == nil {
 			fault(Error, "bring it up, or name another", "%s: mtuFrom: this host has no link %q", config.DropInFile, name)
 		}
 	}

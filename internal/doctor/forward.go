@@ -9,10 +9,11 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -84,8 +85,8 @@ func (x *exam) arrival(hostIP netip.Addr) string {
 		links, err := net.Interfaces()
 		x.failed("list the host's links", err)
 		for _, l := range links {
-			if link, _ := hostnet.DeviceAt(l.Index); link != nil && link.Kind != "dummy" && l.Flags&net.FlagLoopback == 0 {
-				addrs, _ := link.Addrs() // it has gone meanwhile
+			if link, _ := rtnl.Host.LinkAt(l.Index); link != nil && link.Kind != "dummy" && l.Flags&net.FlagLoopback == 0 {
+				addrs, _ := rtnl.Host.UsableAddrs(link.Index) // it has gone meanwhile
 				for _, addr := range addrs {
 					x.arrivals[addr.Addr()] = link.Name
 				}
@@ -121,7 +122,7 @@ func (x *exam) checkFlow(f flow, current, other *ruleset, foreign *nftables.Fore
 			}
 		}
 		// Our accepts are not due yet, or their absence has been reported.
-		if r == current && (f.owner == nil || (f.owner.record != nil && x.drifted(firewall.Missing))) {
+		if r == current && (f.owner == nil || (f.owner.record != nil && x.drifted(model.Missing))) {
 			continue
 		}
 		for _, table := range forwardTables {

@@ -12,19 +12,22 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/hostnet"
-	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/kmod"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
 )
 
 func (x *exam) checkModules() {
-	frozen, _ := hostnet.Sysctl("kernel/modules_disabled").Get()
+	frozen, _ := sysctl.Key("kernel/modules_disabled").Get()
 	for _, n := range x.networks {
 		for _, module := range attach.Modules(n.cfg) {
 			f := Finding{Severity: Error, Code: ModuleMissing, Network: n.cfg.Name}
 			switch state := module.State(); {
-			case state == hostnet.ModuleMissing:
+			case state == kmod.Missing:
 				f.Cause = fmt.Sprintf("the running kernel has no %s module", module)
 				f.Fix = "install the running kernel's modules, or reboot if it was upgraded; then " + x.commandOnFiles("init")
-			case state == hostnet.ModuleUnloaded && frozen == "1":
+			case state == kmod.Unloaded && frozen == "1":
 				f.Cause = fmt.Sprintf("the %s module is not loaded, and kernel.modules_disabled forbids that now", module)
 				f.Fix = fmt.Sprintf("echo %s >>/etc/modules-load.d/%s.conf, and reboot", module, config.PluginName)
 			default:
@@ -33,7 +36,7 @@ func (x *exam) checkModules() {
 			x.report(f)
 		}
 	}
-	if hostnet.ModuleBridge.State() == hostnet.ModuleUnloaded && frozen != "1" {
+	if kmod.Bridge.State() == kmod.Unloaded && frozen != "1" {
 		x.report(Finding{Severity: Warning, Code: ModuleMissing, Fix: x.commandOnFiles("init"),
 			Cause: `the bridge module is not loaded, so a Nomad agent that starts now may not place mode = "bridge" jobs`})
 	}
@@ -48,21 +51,21 @@ func (x *exam) checkForwarding() {
 			if link == nil {
 				continue
 			}
-			keys := []hostnet.Sysctl{hostnet.Forward6}
+			keys := []sysctl.Key{sysctl.Forward6}
 			if addr.Is4() {
-				keys = []hostnet.Sysctl{hostnet.Forward4, hostnet.LinkSysctl4(link.Name, "forwarding")}
+				keys = []sysctl.Key{sysctl.Forward4, sysctl.IPv4(link.Name, "forwarding")}
 				from := []string{x.arrival(netip.Addr{})}
 				for _, port := range t.ports {
 					from = append(from, x.arrival(port.HostIP))
 				}
 				for _, name := range slices.Compact(from) {
 					if name != "" {
-						keys = append(keys, hostnet.LinkSysctl4(name, "forwarding"))
+						keys = append(keys, sysctl.IPv4(name, "forwarding"))
 					}
 				}
 			}
 			// The first switch sets all the others.
-			off := slices.IndexFunc(keys, func(key hostnet.Sysctl) bool { value, _ := key.Get(); return value == "0" })
+			off := slices.IndexFunc(keys, func(key sysctl.Key) bool { value, _ := key.Get(); return value == "0" })
 			if off < 0 || slices.ContainsFunc(x.seen.Drift, func(d attach.Drift) bool { return strings.HasPrefix(d.What, string(keys[off])) }) {
 				continue
 			}
@@ -73,13 +76,13 @@ func (x *exam) checkForwarding() {
 }
 
 // routedLink returns the link to addr if the host is the container's gateway.
-func routedLink(t tenant, addr netip.Addr) *hostnet.Device {
+func routedLink(t tenant, addr netip.Addr) *model.Link {
 	link := hostnet.LinkTo(addr)
 	switch {
 	case link == nil:
 	case t.record == nil && (link.Kind == "bridge" || strings.HasPrefix(link.Name, "veth")):
 		return link
-	case t.record != nil && slices.ContainsFunc(t.record.Network.Pools, func(p ledger.Pool) bool { return p.Routed && p.Covers(addr) }):
+	case t.record != nil && slices.ContainsFunc(t.record.Network.Pools, func(p model.Pool) bool { return p.Routed && p.Ranges.Covers(addr) }):
 		return link
 	}
 	return nil
@@ -155,7 +158,7 @@ func (x *exam) checkMTUs() {
 	const stockMTU = 1500
 	uplink, err := hostnet.Uplink()
 	x.failed("find the uplink", err)
-	tooHigh := func(mtu int, limit *hostnet.Device, fix string) Finding {
+	tooHigh := func(mtu int, limit *model.Link, fix string) Finding {
 		return Finding{Severity: Warning, Code: MTUTooHigh, Fix: fix,
 			Cause: fmt.Sprintf("the MTU of %d is above the %d of %s, so large packets are lost where ICMP is filtered", mtu, limit.MTU, limit.Name)}
 	}
@@ -167,7 +170,7 @@ func (x *exam) checkMTUs() {
 	for _, n := range x.networks {
 		limit := uplink
 		if n.cfg.MTUFrom != "" {
-			limit, _ = hostnet.DeviceNamed(n.cfg.MTUFrom) // its absence is the plan's fault
+			limit, _ = rtnl.Host.LinkNamed(n.cfg.MTUFrom) // its absence is the plan's fault
 		}
 		for _, d := range n.cfg.Delegates {
 			if limit == nil || d.Link == nil || !d.Link.Gateway {
@@ -176,9 +179,9 @@ func (x *exam) checkMTUs() {
 			mtu, fix := d.Link.MTU, fmt.Sprintf(`set "mtu": %d on the %s entry, and restart its allocations`, limit.MTU, d.Type)
 			if n.stock {
 				mtu = cmp.Or(mtu, stockMTU)
-			} else if bridge, _ := hostnet.DeviceNamed(d.Link.Bridge); mtu == 0 && d.Link.Bridge != "" && bridge != nil {
+			} else if bridge, _ := rtnl.Host.LinkNamed(d.Link.Bridge); mtu == 0 && d.Link.Bridge != "" && bridge != nil {
 				mtu = bridge.MTU
-				if bridge.Ours() {
+				if hostnet.Ours(bridge) {
 					fix = x.commandOnFiles("init") + " # running allocations keep their MTU until they restart"
 				}
 			}

@@ -7,6 +7,7 @@ import (
 	"regexp"
 
 	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/rtnl"
 )
 
 // DefaultNomadConfig is where Nomad's packages keep the agent's configuration.
@@ -45,14 +46,14 @@ func (x *exam) checkLinkSpeed() {
 	}
 	link, _ := hostnet.Uplink() // checkMTUs reports a failure
 	if name := x.nomadSetting("network_interface"); name != "" {
-		link, _ = hostnet.DeviceNamed(name) // nil for a template, which only Nomad can expand
+		link, _ = rtnl.Host.LinkNamed(name) // nil for a template, which only Nomad can expand
 	}
-	if link == nil || link.Speed() > nominal {
+	if link == nil || hostnet.Speed(link) > nominal {
 		return
 	}
 	claim := "no speed"
-	if link.Speed() > 0 {
-		claim = fmt.Sprintf("%d Mbit/s", link.Speed())
+	if hostnet.Speed(link) > 0 {
+		claim = fmt.Sprintf("%d Mbit/s", hostnet.Speed(link))
 	}
 	x.report(Finding{Severity: Warning, Code: LinkSpeed, Fix: "set network_speed = 1000, or the real figure, in Nomad's client block",
 		Cause: fmt.Sprintf("%s reports %s, so Nomad may refuse to place tasks that ask for mbits", link.Name, claim)})

@@ -9,6 +9,7 @@ import (
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
 )
 
 // Leased returns the networks whose leases may be on the host without a record:
@@ -18,7 +19,7 @@ func Leased(files []*conflist.File) []ledger.Network {
 	network := func(name string, dirs []lease.Dir) ledger.Network {
 		n := ledger.Network{Name: name}
 		for _, dir := range dirs {
-			n.Pools = append(n.Pools, ledger.Pool{Dir: dir})
+			n.Pools = append(n.Pools, model.Pool{Dir: string(dir)})
 		}
 		return n
 	}
@@ -52,9 +53,9 @@ func Pools(networks []ledger.Network) (uses []PoolUse, err error) {
 			if pool.Dir == "" {
 				continue
 			}
-			leased, listErr := pool.Dir.Addrs()
+			leased, listErr := lease.Dir(pool.Dir).Addrs()
 			// The built-in network's description names the directory of recent releases.
-			if dirs := conflist.NomadLeaseDirs(); leased == nil && listErr == nil && pool.Dir == dirs[0] {
+			if dirs := conflist.NomadLeaseDirs(); leased == nil && listErr == nil && lease.Dir(pool.Dir) == dirs[0] {
 				leased, listErr = dirs[1].Addrs()
 			}
 			err = errors.Join(err, listErr)

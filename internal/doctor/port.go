@@ -7,7 +7,9 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -48,7 +50,7 @@ func (x *exam) followPort() {
 		})
 		return
 	}
-	listeners, err := hostnet.Listeners()
+	listeners, err := sandbox.Listeners()
 	x.failed("list the host's sockets", err)
 	for _, l := range listeners {
 		if path := (Path{Protocol: l.Protocol, Host: l.AddrPort, To: l.AddrPort, Listening: Listens}); l.Port() == x.Port {
@@ -98,8 +100,8 @@ func (x *exam) followInto(t tenant) {
 		if t.record != nil {
 			path.Job = t.record.Job
 		}
-		for _, segment := range x.seen.Rules.Segments {
-			if segment.Subnet.Contains(port.to.Addr()) {
+		for _, segment := range x.seen.Rules.Subnets {
+			if segment.Prefix.Contains(port.to.Addr()) {
 				path.AllowFrom = segment.AllowFrom
 			}
 		}
@@ -117,8 +119,8 @@ func (x *exam) followInto(t tenant) {
 	}
 }
 
-func (p port) servedBy(listeners []hostnet.Listener) bool {
-	return slices.ContainsFunc(listeners, func(l hostnet.Listener) bool {
+func (p port) servedBy(listeners []sandbox.Listener) bool {
+	return slices.ContainsFunc(listeners, func(l sandbox.Listener) bool {
 		return l.Protocol == p.Protocol && l.Port() == p.ContainerPort && l.Accepts(p.to.Addr())
 	})
 }
@@ -132,7 +134,7 @@ func (t tenant) spare(p port) bool {
 	})
 }
 
-func silence(t tenant, listeners []hostnet.Listener) Finding {
+func silence(t tenant, listeners []sandbox.Listener) Finding {
 	to := t.ports[0].to
 	f := Finding{Severity: Error, Code: NoListener, Network: t.Network, Cause: fmt.Sprintf("nothing listens on %s in %s", to, t),
 		Fix: fmt.Sprintf("make the task listen on port %d, or set the port's `to` to where it does", to.Port())}
@@ -149,9 +151,9 @@ func silence(t tenant, listeners []hostnet.Listener) Finding {
 	return f
 }
 
-func (x *exam) listenersOf(t tenant) ([]hostnet.Listener, error) {
+func (x *exam) listenersOf(t tenant) ([]sandbox.Listener, error) {
 	if t.record != nil {
-		return t.record.Sandbox.Listeners()
+		return listenersIn(t.record.Sandbox)
 	}
 	census, err := x.census()
 	if err != nil {
@@ -161,5 +163,14 @@ func (x *exam) listenersOf(t tenant) ([]hostnet.Listener, error) {
 	if len(holders) != 1 {
 		return nil, fmt.Errorf("%d namespaces have its address", len(holders))
 	}
-	return holders[0].Sandbox.Listeners()
+	return listenersIn(holders[0].Sandbox)
+}
+
+func listenersIn(s model.Sandbox) ([]sandbox.Listener, error) {
+	netns, err := liveness.Open(s)
+	if err != nil {
+		return nil, err
+	}
+	defer netns.Close()
+	return netns.Listeners()
 }

@@ -11,9 +11,9 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -25,13 +25,13 @@ func (x *exam) checkFirewalls(ctx context.Context) {
 		x.failed("read nftables", err)
 	}
 	flows := x.flows()
-	for _, family := range firewall.Families {
+	for _, family := range model.Families {
 		current, other := x.readRulesets(ctx, family)
 		x.checkDuplicates(current)
 		x.checkStockRules(current, family)
 		x.checkTranslation(current, family)
 		for _, flow := range flows {
-			if flow.IPv6 == (family == firewall.IPv6) {
+			if flow.IPv6 == (family == model.IPv6) {
 				x.checkFlow(flow, current, other, foreign)
 			}
 		}
@@ -40,7 +40,7 @@ func (x *exam) checkFirewalls(ctx context.Context) {
 
 // readRulesets returns the rules that the iptables command sees, and those of the
 // other variant, which the kernel applies just the same.
-func (x *exam) readRulesets(ctx context.Context, family firewall.Family) (current, other *ruleset) {
+func (x *exam) readRulesets(ctx context.Context, family model.Family) (current, other *ruleset) {
 	program := iptables.Program(family)
 	// If a network needs the command, the reconciler has reported its failure.
 	listing, variant, _ := iptables.List(ctx, family)
@@ -90,7 +90,7 @@ func (x *exam) checkDuplicates(r *ruleset) {
 		}
 	}
 	// Repair comes first, and may leave none.
-	if len(details) > 0 && !x.drifted(firewall.Duplicated) {
+	if len(details) > 0 && !x.drifted(model.Duplicated) {
 		x.report(Finding{Severity: Warning, Code: RulesDuplicated, Details: slices.Compact(details), Fix: strings.Join(commands, " && "),
 			Cause: "stock plugins have written " + r.program + " rules more than once"})
 	}
@@ -110,18 +110,18 @@ func (r *ruleset) edit(verb string, chain iptables.Chain, spec string) string {
 
 // checkTranslation sends a client's packet to each mapped port, and sees whether
 // it comes out at the container.
-func (x *exam) checkTranslation(r *ruleset, family firewall.Family) {
+func (x *exam) checkTranslation(r *ruleset, family model.Family) {
 	prerouting := iptables.Chain{Table: "nat", Name: "PREROUTING"}
 	for _, t := range x.tenants {
 		// The reconciler's own findings say it better.
-		if t.record != nil && (x.drifted(firewall.Missing) || x.drifted(firewall.Shadowed)) {
+		if t.record != nil && (x.drifted(model.Missing) || x.drifted(model.Shadowed)) {
 			continue
 		}
 		for _, port := range t.ports {
-			if port.backend != firewall.IPTables || firewall.FamilyOf(port.to.Addr()) != family {
+			if port.backend != model.IPTables || model.FamilyOf(port.to.Addr()) != family {
 				continue
 			}
-			p := nftables.Packet{IPv6: family == firewall.IPv6, In: x.arrival(port.HostIP), Protocol: port.Protocol, Port: port.HostPort}
+			p := nftables.Packet{IPv6: family == model.IPv6, In: x.arrival(port.HostIP), Protocol: port.Protocol, Port: port.HostPort}
 			if port.Specific() {
 				p.Dst = port.HostIP
 			}

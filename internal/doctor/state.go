@@ -7,21 +7,20 @@ import (
 
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
-	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/model"
 )
 
 // checkDrift words the reconciler's difference.
 func (x *exam) checkDrift() {
 	inUse := severityIf(len(x.seen.Live) > 0)
 	kinds := map[attach.DriftKind]Finding{
-		attach.DriftKind(firewall.Missing):     {Severity: inUse, Code: RulesMissing, Cause: "rules are missing, as after a firewall reload"},
-		attach.DriftKind(firewall.Shadowed):    {Severity: Error, Code: RulesShadowed, Cause: "older rules for the same host ports come first"},
-		attach.DriftKind(firewall.Duplicated):  {Severity: Warning, Code: RulesDuplicated, Cause: "rules are there more than once"},
-		attach.DriftKind(firewall.Stale):       {Severity: Warning, Code: RulesStale, Cause: "rules serve no running container"},
-		attach.DriftKind(hostnet.LinkChange):   {Severity: inUse, Code: LinkWrong, Cause: "links or routes are not as the networks need them"},
-		attach.DriftKind(hostnet.SysctlChange): {Severity: inUse, Code: SysctlWrong, Cause: "sysctls are not as the networks need them"},
-		attach.DriftLease:                      {Severity: Warning, Code: LeaseLost, Cause: "addresses in use have no lease, so stock plugins may give them out again"},
+		attach.DriftKind(model.Missing):     {Severity: inUse, Code: RulesMissing, Cause: "rules are missing, as after a firewall reload"},
+		attach.DriftKind(model.Shadowed):    {Severity: Error, Code: RulesShadowed, Cause: "older rules for the same host ports come first"},
+		attach.DriftKind(model.Duplicated):  {Severity: Warning, Code: RulesDuplicated, Cause: "rules are there more than once"},
+		attach.DriftKind(model.Stale):       {Severity: Warning, Code: RulesStale, Cause: "rules serve no running container"},
+		attach.DriftKind(model.LinkDrift):   {Severity: inUse, Code: LinkWrong, Cause: "links or routes are not as the networks need them"},
+		attach.DriftKind(model.SysctlDrift): {Severity: inUse, Code: SysctlWrong, Cause: "sysctls are not as the networks need them"},
+		attach.DriftLease:                   {Severity: Warning, Code: LeaseLost, Cause: "addresses in use have no lease, so stock plugins may give them out again"},
 	}
 	for _, d := range x.seen.Drift {
 		// Unfinished calls are among the leftovers.
@@ -32,7 +31,7 @@ func (x *exam) checkDrift() {
 	}
 }
 
-func (x *exam) drifted(problem firewall.Problem) bool {
+func (x *exam) drifted(problem model.DriftKind) bool {
 	return slices.ContainsFunc(x.seen.Drift, func(d attach.Drift) bool { return d.Kind == attach.DriftKind(problem) })
 }
 

@@ -7,11 +7,13 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -48,14 +50,14 @@ func (x *exam) findMasqueraded() (found []masqueraded) {
 			continue
 		}
 		for _, d := range cfg.Delegates {
-			if l := d.Link; l != nil && l.Masquerade && l.MasqBackend != firewall.NFTables && l.IPAM.LeaseDir != "" {
+			if l := d.Link; l != nil && l.Masquerade && l.MasqBackend != model.NFTables && l.IPAM.LeaseDir != "" {
 				search(file.Name, lease.Dir(l.IPAM.LeaseDir))
 			}
 		}
 	}
 	return slices.DeleteFunc(found, func(m masqueraded) bool {
 		census, err := x.census()
-		return err != nil || census.Busy[m.ContainerID] || !slices.ContainsFunc(census.Holders[m.Addr], hostnet.Holder.Container)
+		return err != nil || census.Busy[m.ContainerID] || !slices.ContainsFunc(census.Holders[m.Addr], liveness.Holder.Container)
 	})
 }
 
@@ -79,14 +81,14 @@ func (x *exam) addMasqueraded(m masqueraded) {
 }
 
 // checkStockRules finds stock containers that have lost rules of their own.
-func (x *exam) checkStockRules(r *ruleset, family firewall.Family) {
+func (x *exam) checkStockRules(r *ruleset, family model.Family) {
 	if r.listing == nil {
 		return
 	}
 	for _, t := range x.tenants {
 		unmasked := slices.ContainsFunc(t.masqueraded, func(m masqueraded) bool {
 			now, _ := m.dir.Read(m.Addr) // a DEL frees the lease before the rule
-			return now == m.Lease && firewall.FamilyOf(m.Addr) == family && !r.jumps("POSTROUTING", t.ChainName(""))
+			return now == m.Lease && model.FamilyOf(m.Addr) == family && !r.jumps("POSTROUTING", t.ChainName(""))
 		})
 		ports := iptables.Chain{Table: "nat", Name: t.ChainName("DN-")}
 		unmapped := len(r.parsed[ports]) > 0 && !r.jumps(portmap.DNATChain, ports.Name)
@@ -119,7 +121,7 @@ func (x *exam) findBuiltIn() *config.Network {
 		if bridge == nil || bridge.Kind != "bridge" {
 			continue
 		}
-		own, _ := bridge.Addrs() // without them there is no description
+		own, _ := rtnl.Host.UsableAddrs(bridge.Index) // without them there is no description
 		var subnets []netip.Prefix
 		for _, gateway := range own {
 			if slices.ContainsFunc(t.addrs, gateway.Contains) {

@@ -9,8 +9,9 @@ import (
 
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -25,14 +26,14 @@ type tenant struct {
 	// ports are the mappings that should lead to it: none that a newer container took.
 	ports []port
 	// listeners looks into the container once. It is set if there are ports.
-	listeners func() ([]hostnet.Listener, error)
+	listeners func() ([]sandbox.Listener, error)
 }
 
 // port is a mapping in one address family.
 type port struct {
 	portmap.Mapping
 	to      netip.AddrPort
-	backend firewall.Backend
+	backend model.Backend
 }
 
 func (t tenant) String() string {
@@ -43,7 +44,7 @@ func (t tenant) String() string {
 }
 
 func (x *exam) findTenants(leased []masqueraded) {
-	publications := slices.Clone(x.seen.Rules.Publications)
+	publications := slices.Clone(x.seen.Rules.PortSets)
 	for _, rec := range x.seen.Live {
 		x.tenants = append(x.tenants, tenant{Owner: rec.Owner(), record: rec, addrs: rec.Addrs()})
 	}
@@ -56,7 +57,7 @@ func (x *exam) findTenants(leased []masqueraded) {
 			continue
 		}
 		x.tenants = append(x.tenants, tenant{Owner: stock.Owner, addrs: stock.Addrs})
-		p := firewall.Publication{Owner: stock.Owner, Backend: firewall.IPTables, Mappings: stock.Mappings}
+		p := model.PortSet{Owner: stock.Owner, Backend: model.IPTables, Mappings: stock.Mappings}
 		for _, addr := range stock.Addrs {
 			p.Targets = append(p.Targets, netip.PrefixFrom(addr, addr.BitLen()))
 		}
@@ -80,7 +81,7 @@ func (x *exam) findTenants(leased []masqueraded) {
 	}
 	for i, t := range x.tenants {
 		if len(t.ports) > 0 {
-			x.tenants[i].listeners = sync.OnceValues(func() ([]hostnet.Listener, error) { return x.listenersOf(t) })
+			x.tenants[i].listeners = sync.OnceValues(func() ([]sandbox.Listener, error) { return x.listenersOf(t) })
 		}
 		slices.SortFunc(t.ports, func(a, b port) int {
 			return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), a.HostIP.Compare(b.HostIP), cmp.Compare(a.Protocol, b.Protocol))

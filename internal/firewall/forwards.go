@@ -3,6 +3,7 @@ package firewall
 import (
 	"net/netip"
 
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -15,13 +16,13 @@ type Socket struct {
 
 // Wildcard returns the same port on every address of the family.
 func (s Socket) Wildcard() Socket {
-	return Socket{s.Protocol, netip.AddrPortFrom(FamilyOf(s.Addr()).Unspecified(), s.Port())}
+	return Socket{s.Protocol, netip.AddrPortFrom(model.FamilyOf(s.Addr()).Unspecified(), s.Port())}
 }
 
 // Forward is where a Socket leads.
 type Forward struct {
 	To netip.AddrPort
-	By *Publication
+	By *model.PortSet
 }
 
 // Forwards is the outcome of all port conflicts. A specific address takes
@@ -29,7 +30,7 @@ type Forward struct {
 type Forwards map[Socket]Forward
 
 // Resolve gives each socket to the first publication that covers it.
-func Resolve(newestFirst []Publication) Forwards {
+func Resolve(newestFirst []model.PortSet) Forwards {
 	forwards := Forwards{}
 	for i := range newestFirst {
 		p := &newestFirst[i]
@@ -38,7 +39,7 @@ func Resolve(newestFirst []Publication) Forwards {
 				if !m.Serves(target.Addr()) {
 					continue
 				}
-				socket := socketOf(m, FamilyOf(target.Addr()))
+				socket := socketOf(m, model.FamilyOf(target.Addr()))
 				if _, taken := forwards.Lookup(socket); !taken {
 					forwards[socket] = Forward{netip.AddrPortFrom(target.Addr(), m.ContainerPort), p}
 				}
@@ -48,7 +49,7 @@ func Resolve(newestFirst []Publication) Forwards {
 	return forwards
 }
 
-func socketOf(m portmap.Mapping, family Family) Socket {
+func socketOf(m portmap.Mapping, family model.Family) Socket {
 	addr := family.Unspecified()
 	if m.Specific() {
 		addr = m.HostIP

@@ -7,11 +7,12 @@ import (
 	"testing"
 
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
 // firstMatch is the model: try every mapping in order, as a chain of rules does.
-func firstMatch(newestFirst []firewall.Publication, protocol portmap.Protocol, dst netip.AddrPort) (firewall.Forward, bool) {
+func firstMatch(newestFirst []model.PortSet, protocol portmap.Protocol, dst netip.AddrPort) (firewall.Forward, bool) {
 	for i, p := range newestFirst {
 		for _, m := range p.Mappings {
 			everywhere := !m.HostIP.IsValid() || (m.HostIP.IsUnspecified() && m.HostIP.Is4() == dst.Addr().Is4())
@@ -39,7 +40,7 @@ func TestResolveAgreesWithFirstMatch(t *testing.T) {
 
 	random := rand.New(rand.NewPCG(3, 4))
 	for range 3000 {
-		publications := make([]firewall.Publication, random.IntN(5))
+		publications := make([]model.PortSet, random.IntN(5))
 		for i := range publications {
 			p := &publications[i]
 			p.Targets = []netip.Prefix{

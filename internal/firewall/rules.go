@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -88,18 +89,17 @@ type Rule struct {
 // Comment identifies the rule to a reader, and its subnet to a later Sync.
 func (r Rule) Comment() string { return r.Subnet.String() + " " + r.Purpose }
 
-var loopback = netip.MustParsePrefix("127.0.0.0/8")
-
 // Rules returns the rules that backend holds, in order within each stage.
-func (s State) Rules(backend Backend) []Rule {
+func Rules(s model.Rules, backend model.Backend) []Rule {
 	var all, policy []Rule
-	for _, base := range s.Bases {
-		if base.Backend == backend && base.Family == IPv4 {
+	for _, base := range s.Chains {
+		if base.Backend == backend && base.Family == model.IPv4 {
 			all = append(all, loopbackRules()...)
 		}
 	}
-	for _, segment := range s.Segments {
-		if backend == IPTables {
+	for _, wanted := range s.Subnets {
+		segment := subnet(wanted)
+		if backend == model.IPTables {
 			all = append(all, segment.own(Admit, segment.admitRules())...)
 		}
 		if segment.Backend == backend {
@@ -124,49 +124,52 @@ func (s State) Rules(backend Backend) []Rule {
 // before DNAT, so a port mapped on 127.0.0.1 is closed to the outside as well,
 // while replies to the host's own clients still carry the link's address.
 func loopbackRules() []Rule {
-	rule := Rule{Stage: Arrival, Subnet: loopback, Purpose: "stays on this host", In: not("lo"), Action: Drop}
+	rule := Rule{Stage: Arrival, Subnet: model.Loopback, Purpose: "stays on this host", In: not("lo"), Action: Drop}
 	to, from := rule, rule
-	to.Dst, from.Src = is(loopback), is(loopback)
+	to.Dst, from.Src = is(model.Loopback), is(model.Loopback)
 	return []Rule{to, from}
 }
 
-func (s Segment) own(stage Stage, rules []Rule) []Rule {
+// subnet builds the rules of a model.Subnet.
+type subnet model.Subnet
+
+func (s subnet) own(stage Stage, rules []Rule) []Rule {
 	for i := range rules {
-		rules[i].Stage, rules[i].Subnet = stage, s.Subnet
+		rules[i].Stage, rules[i].Subnet = stage, s.Prefix
 	}
 	return rules
 }
 
-func (s Segment) to(purpose string, conn Conn, action Action) Rule {
-	return Rule{Purpose: purpose, Dst: is(s.Subnet), Out: is(s.Link), Conn: conn, Action: action}
+func (s subnet) to(purpose string, conn Conn, action Action) Rule {
+	return Rule{Purpose: purpose, Dst: is(s.Prefix), Out: is(s.Link), Conn: conn, Action: action}
 }
 
-func (s Segment) from(purpose string, conn Conn, action Action) Rule {
-	return Rule{Purpose: purpose, Src: is(s.Subnet), In: is(s.Link), Conn: conn, Action: action}
+func (s subnet) from(purpose string, conn Conn, action Action) Rule {
+	return Rule{Purpose: purpose, Src: is(s.Prefix), In: is(s.Link), Conn: conn, Action: action}
 }
 
 // outside narrows r to packets that do not come from the segment. The link is
 // the better witness, since a source address can be forged.
-func (s Segment) outside(r Rule) Rule {
+func (s subnet) outside(r Rule) Rule {
 	if s.Link != "" {
 		r.In = not(s.Link)
 	} else {
-		r.Src = not(s.Subnet)
+		r.Src = not(s.Prefix)
 	}
 	return r
 }
 
-func (s Segment) admitRules() []Rule {
+func (s subnet) admitRules() []Rule {
 	switch {
 	case !s.Outbound:
 		return []Rule{s.from("mapped ports", Mapped, Accept), s.to("mapped ports", Mapped, Accept)}
-	case s.Ingress == IngressOpen:
+	case s.Ingress == model.IngressOpen:
 		return []Rule{s.from("outbound", AnyConn, Accept), s.to("ingress open", AnyConn, Accept)}
 	}
 	return []Rule{s.from("outbound", AnyConn, Accept), s.to("replies and mapped ports", Solicited, Accept)}
 }
 
-func (s Segment) hygieneRules() []Rule {
+func (s subnet) hygieneRules() []Rule {
 	conn := Mapped
 	if s.Routed {
 		conn = AnyConn
@@ -186,16 +189,16 @@ func (s Segment) hygieneRules() []Rule {
 	return rules
 }
 
-func (s Segment) policyRules() []Rule {
+func (s subnet) policyRules() []Rule {
 	var rules []Rule
-	if s.Ingress == IngressPublished {
+	if s.Ingress == model.IngressPublished {
 		rules = append(rules, s.outside(s.to("ingress published", Unsolicited, Drop)))
 	}
 	if len(s.AllowFrom) == 0 {
 		return rules
 	}
 	for _, source := range s.AllowFrom {
-		if FamilyOf(source.Addr()) != FamilyOf(s.Subnet.Addr()) {
+		if model.FamilyOf(source.Addr()) != model.FamilyOf(s.Prefix.Addr()) {
 			continue
 		}
 		allow := s.to("allowFrom", MappedInbound, Return)
@@ -211,7 +214,7 @@ func (s Segment) policyRules() []Rule {
 	return append(rules, refuse)
 }
 
-func (s Segment) natRules() []Rule {
+func (s subnet) natRules() []Rule {
 	var rules []Rule
 	mapped := func(purpose string, narrow func(*Rule)) {
 		rule := s.to(purpose, MappedInbound, Masquerade)
@@ -223,30 +226,30 @@ func (s Segment) natRules() []Rule {
 		mapped("replies would bypass the host", func(r *Rule) { r.Marked = true })
 		// These two pass the output hook, and so miss the mark.
 		mapped("the host's own clients", func(r *Rule) { r.FromHost = true })
-		mapped("hairpin", func(r *Rule) { r.Src = is(s.Subnet) })
+		mapped("hairpin", func(r *Rule) { r.Src = is(s.Prefix) })
 	case s.Indirect:
 		mapped("replies would bypass the host", func(*Rule) {})
-	case s.Backend == IPTables && !s.Unmarked:
+	case s.Backend == model.IPTables && !s.Unmarked:
 		// Each container's own chain marks what CNI-HOSTPORT-MASQ masquerades.
 	case s.SNAT == portmap.SNATAll:
 		mapped("masqAll", func(*Rule) {})
 	case s.SNAT == portmap.SNATHairpin:
 		// No link: a packet that is bridged back has none in postrouting.
-		mapped("hairpin", func(r *Rule) { r.Src, r.Out = is(cmp.Or(s.Peers, s.Subnet)), Match[string]{} })
-		if s.Subnet.Addr().Is4() {
-			mapped("localhost", func(r *Rule) { r.Src = is(loopback) })
+		mapped("hairpin", func(r *Rule) { r.Src, r.Out = is(cmp.Or(s.Peers, s.Prefix)), Match[string]{} })
+		if s.Prefix.Addr().Is4() {
+			mapped("localhost", func(r *Rule) { r.Src = is(model.Loopback) })
 		}
 	}
 	for _, clients := range s.Bypass {
 		mapped("replies would bypass the host", func(r *Rule) { r.Src = is(clients) })
 	}
 	if s.Masquerade {
-		group := FamilyOf(s.Subnet.Addr()).Multicast()
-		outbound := Rule{Purpose: "ipMasq", Src: is(s.Subnet), Dst: not(cmp.Or(s.Peers, s.Subnet)), Action: Masquerade}
+		group := model.FamilyOf(s.Prefix.Addr()).Multicast()
+		outbound := Rule{Purpose: "ipMasq", Src: is(s.Prefix), Dst: not(cmp.Or(s.Peers, s.Prefix)), Action: Masquerade}
 		if s.Routed {
 			outbound.Out = not(s.Link) // or bridged broadcasts would match
 		}
-		rules = append(rules, Rule{Purpose: "multicast keeps its source", Src: is(s.Subnet), Dst: is(group), Action: Return}, outbound)
+		rules = append(rules, Rule{Purpose: "multicast keeps its source", Src: is(s.Prefix), Dst: is(group), Action: Return}, outbound)
 	}
 	return rules
 }

@@ -5,31 +5,20 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"slices"
 	"sync"
 
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
+
 	"github.com/vishvananda/netlink"
 )
 
-// Bridge is a bridge that containers are ports of. If someone else created it,
-// its MAC, its MTU and its other addresses are left as they are.
-type Bridge struct {
-	Name          string `json:"name"`
-	MAC           string `json:"mac"`
-	MTU           int    `json:"mtu"`
-	Promisc       bool   `json:"promisc,omitempty"`
-	VLANFiltering bool   `json:"vlanFiltering,omitempty"`
-	// Gateways are the host's addresses in the containers' subnets.
-	Gateways []netip.Prefix `json:"gateways,omitempty"`
-	// Localnet lets clients on 127.0.0.1 reach mapped ports.
-	Localnet bool `json:"localnet,omitempty"`
-}
-
 var thisBoot = sync.OnceValue(func() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return fmt.Sprintf("%s%d ", id, HostInode())
+	return fmt.Sprintf("%s%d ", id, rtnl.HostInode())
 })
 
 // StableMAC returns a MAC for a link of ours that is the same until the next
@@ -41,29 +30,29 @@ func StableMAC(name string) string {
 	return net.HardwareAddr(sum[:6]).String()
 }
 
-func (s *syncer) bridge(want Bridge) {
-	link := s.ensure("bridge", want.Name, want.create)
+func (s *syncer) bridge(want model.Bridge) {
+	link := s.ensure("bridge", want.Name, func() error { return createBridge(want) })
 	if link == nil {
 		return
 	}
-	if link.Ours() {
+	if Ours(link) {
 		s.quietIPv6(link, anyIPv6(want.Gateways))
 		if link.MTU != want.MTU {
-			s.change(LinkChange, fmt.Sprintf("%s has MTU %d, not %d", link.Name, link.MTU, want.MTU), func() error {
-				return netlink.LinkSetMTU(device(link.Index), want.MTU)
+			s.change(model.LinkDrift, fmt.Sprintf("%s has MTU %d, not %d", link.Name, link.MTU, want.MTU), func() error {
+				return netlink.LinkSetMTU(rtnl.Device(link.Index), want.MTU)
 			})
 		}
 	}
 	s.up(link)
-	if have, err := link.Addrs(); !s.fail(want.Name, err) {
+	if have, err := rtnl.Host.UsableAddrs(link.Index); !s.fail(want.Name, err) {
 		s.assign(link, have, want.Gateways)
 	}
 	if want.Localnet {
-		s.sysctl(LinkSysctl4(want.Name, "route_localnet"), "1")
+		s.sysctl(sysctl.IPv4(want.Name, "route_localnet"), "1")
 	}
 }
 
-func (b Bridge) create() (err error) {
+func createBridge(b model.Bridge) (err error) {
 	bridge := &netlink.Bridge{LinkAttrs: netlink.NewLinkAttrs()}
 	bridge.Name = b.Name
 	// A bridge without a MAC of its own borrows its ports', which come and go.
@@ -86,28 +75,28 @@ func (b Bridge) create() (err error) {
 // Retire undoes what old asked of a bridge and keep no longer does. keep is nil if
 // nothing needs the bridge, which is then deleted once it has no ports, provided
 // that we created it.
-func Retire(old Bridge, keep *Bridge) error {
-	link, err := DeviceNamed(old.Name)
-	if link == nil || (keep != nil && !link.Ours()) {
+func Retire(old model.Bridge, keep *model.Bridge) error {
+	link, err := rtnl.Host.LinkNamed(old.Name)
+	if link == nil || (keep != nil && !Ours(link)) {
 		return err
 	}
 	if keep == nil {
-		links, err := here.links()
-		ports := slices.DeleteFunc(links, func(l netlink.Link) bool { return l.Attrs().MasterIndex != link.Index })
+		links, err := rtnl.Host.Links()
+		ports := slices.DeleteFunc(links, func(l model.Link) bool { return l.Master != link.Index })
 		switch {
-		case err != nil || slices.ContainsFunc(ports, func(l netlink.Link) bool { return l.Type() == "veth" }):
+		case err != nil || slices.ContainsFunc(ports, func(l model.Link) bool { return l.Kind == "veth" }):
 			return err
-		case link.Ours() && len(ports) == 0:
-			return here.deleteLink(link.Index)
+		case Ours(link) && len(ports) == 0:
+			return rtnl.Host.DeleteLink(link.Index)
 		case old.Localnet: // its guard is about to go
-			return LinkSysctl4(old.Name, "route_localnet").Set("0")
+			return sysctl.IPv4(old.Name, "route_localnet").Set("0")
 		}
 		return nil
 	}
-	have, err := link.Addrs()
+	have, err := rtnl.Host.UsableAddrs(link.Index)
 	for _, gateway := range old.Gateways {
 		if slices.Contains(have, gateway) && !slices.Contains(keep.Gateways, gateway) {
-			err = errors.Join(err, netlink.AddrDel(device(link.Index), &netlink.Addr{IPNet: IPNet(gateway)}))
+			err = errors.Join(err, netlink.AddrDel(rtnl.Device(link.Index), &netlink.Addr{IPNet: model.IPNet(gateway)}))
 		}
 	}
 	return err

@@ -5,24 +5,12 @@ import (
 	"net"
 	"net/netip"
 
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
+
 	"github.com/vishvananda/netlink"
 )
-
-// HostLink is the host's own sibling of the containers' macvlan or ipvlan links.
-// The kernel passes nothing between such a link and its parent, so this is the
-// host's only way to them.
-type HostLink struct {
-	Name string `json:"name"`
-	// Kind is "macvlan" or "ipvlan".
-	Kind   string `json:"kind"`
-	Parent string `json:"parent"`
-	// Mode is an ipvlan's mode, which all links of one parent share.
-	Mode string `json:"mode,omitempty"`
-	MTU  int    `json:"mtu,omitempty"`
-	// Addrs get a full-length prefix, so that the host's LAN traffic stays on
-	// the parent.
-	Addrs []netip.Addr `json:"addrs,omitempty"`
-}
 
 var ipvlanModes = map[string]netlink.IPVlanMode{
 	"l2":  netlink.IPVLAN_MODE_L2,
@@ -30,8 +18,8 @@ var ipvlanModes = map[string]netlink.IPVlanMode{
 	"l3s": netlink.IPVLAN_MODE_L3S,
 }
 
-func (s *syncer) hostLink(want HostLink) {
-	link := s.ensure(want.Kind, want.Name, want.create)
+func (s *syncer) hostLink(want model.HostLink) {
+	link := s.ensure(want.Kind, want.Name, func() error { return createHostLink(want) })
 	if link == nil {
 		return
 	}
@@ -41,17 +29,17 @@ func (s *syncer) hostLink(want HostLink) {
 	}
 	s.quietIPv6(link, anyIPv6(addrs))
 	// Otherwise both this link and the parent answer ARP for the host's address.
-	s.sysctl(LinkSysctl4(want.Name, "arp_ignore"), "1")
-	s.sysctl(LinkSysctl4(want.Name, "arp_announce"), "2")
-	s.sysctl(LinkSysctl4(want.Name, "route_localnet"), "1")
+	s.sysctl(sysctl.IPv4(want.Name, "arp_ignore"), "1")
+	s.sysctl(sysctl.IPv4(want.Name, "arp_announce"), "2")
+	s.sysctl(sysctl.IPv4(want.Name, "route_localnet"), "1")
 	s.up(link)
-	if have, err := link.Addrs(); !s.fail(want.Name, err) {
+	if have, err := rtnl.Host.UsableAddrs(link.Index); !s.fail(want.Name, err) {
 		s.assign(link, have, addrs)
 	}
 }
 
-func (h HostLink) create() error {
-	parent, err := DeviceNamed(h.Parent)
+func createHostLink(h model.HostLink) error {
+	parent, err := rtnl.Host.LinkNamed(h.Parent)
 	if err != nil {
 		return err
 	}
@@ -69,11 +57,11 @@ func (h HostLink) create() error {
 	return netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: netlink.MACVLAN_MODE_BRIDGE})
 }
 
-// Remove deletes the link if it exists, and its routes with it.
-func (h HostLink) Remove() error {
-	link, err := DeviceNamed(h.Name)
+// RemoveHostLink deletes the link if it exists, and its routes with it.
+func RemoveHostLink(h model.HostLink) error {
+	link, err := rtnl.Host.LinkNamed(h.Name)
 	if link == nil || link.Kind != h.Kind {
 		return err
 	}
-	return here.deleteLink(link.Index)
+	return rtnl.Host.DeleteLink(link.Index)
 }

@@ -1,52 +1,30 @@
 package hostnet
 
 import (
-	"net"
+	"context"
+	"errors"
+	"fmt"
 	"net/netip"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
-// Device is one of the host's links.
-type Device struct {
-	Link
-	MTU int
-	// Master is the index of the bridge that the link is a port of.
-	Master int
-}
-
 // Ours reports whether this plugin created the bridge. The MAC tells, because
 // unlike any other mark it is set in the request that creates the link.
-func (d *Device) Ours() bool { return d.MAC == StableMAC(d.Name) }
-
-func deviceOf(raw netlink.Link, err error) (*Device, error) {
-	link, err := linkOf(raw, err)
-	if link == nil {
-		return nil, err
-	}
-	a := raw.Attrs()
-	return &Device{*link, a.MTU, a.MasterIndex}, nil
-}
-
-// DeviceNamed returns the host's link of that name, or nil.
-func DeviceNamed(name string) (*Device, error) { return deviceOf(here.linkNamed(name)) }
-
-// DeviceAt returns the host's link at that index, or nil.
-func DeviceAt(index int) (*Device, error) { return deviceOf(here.linkAt(index)) }
-
-// Addrs returns the link's addresses, other than link-local IPv6.
-func (d *Device) Addrs() ([]netip.Prefix, error) {
-	addrs, err := here.addresses(d.Index)
-	return usable(addrs), err
-}
+func Ours(d *model.Link) bool { return d.MAC == StableMAC(d.Name) }
 
 // BridgesWithin returns the bridges whose own subnet is subnet or a part of it.
-func BridgesWithin(subnet netip.Prefix) (bridges []*Device, err error) {
-	addrs, err := here.addresses(0)
+func BridgesWithin(subnet netip.Prefix) (bridges []*model.Link, err error) {
+	addrs, err := rtnl.Host.Addrs(0)
 	for _, a := range addrs {
 		if subnet.Contains(a.Addr()) && a.Bits() >= subnet.Bits() {
-			if link, _ := DeviceAt(a.link); link != nil && link.Kind == "bridge" {
+			if link, _ := rtnl.Host.LinkAt(a.Link); link != nil && link.Kind == "bridge" {
 				bridges = append(bridges, link)
 			}
 		}
@@ -62,23 +40,32 @@ func IsLocal(addr netip.Addr) bool {
 
 // ForgetNeighbours drops what the host remembers of the addresses' previous owners.
 func ForgetNeighbours(linkName string, addrs []netip.Prefix) {
-	link, _ := here.linkNamed(linkName)
+	link, _ := rtnl.Host.LinkNamed(linkName)
 	if link == nil {
 		return
 	}
 	for _, addr := range addrs {
 		// It fails only when there is nothing to forget.
-		_ = netlink.NeighDel(&netlink.Neigh{LinkIndex: link.Attrs().Index, IP: addr.Addr().AsSlice()})
+		_ = netlink.NeighDel(&netlink.Neigh{LinkIndex: link.Index, IP: addr.Addr().AsSlice()})
 	}
 }
 
-func device(index int) netlink.Link {
-	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}
+// AwaitLinkLocal waits briefly until a host link can solicit IPv6 neighbours for
+// forwarded packets, which takes a link-local address. The kernel assigns it up
+// to a second after a bridge gains its first port.
+func AwaitLinkLocal(ctx context.Context, name string) error {
+	err := rtnl.Poll(ctx, 3*time.Second, func() (bool, error) {
+		link, err := rtnl.Host.LinkNamed(name)
+		if link == nil {
+			return true, err
+		}
+		addrs, err := rtnl.Host.Addrs(link.Index)
+		return slices.ContainsFunc(addrs, func(a rtnl.Addr) bool {
+			return a.Addr().Is6() && a.Addr().IsLinkLocalUnicast() && !a.Tentative()
+		}), err
+	})
+	if errors.Is(err, rtnl.ErrExpired) {
+		err = fmt.Errorf("%s has no link-local IPv6 address, so forwarded IPv6 cannot reach it", name)
+	}
+	return err
 }
-
-// IPNet converts an address with its subnet's length.
-func IPNet(p netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
-}
-
-func hostNet(addr netip.Addr) *net.IPNet { return IPNet(netip.PrefixFrom(addr, addr.BitLen())) }

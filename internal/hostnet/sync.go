@@ -1,5 +1,4 @@
-// Package hostnet reads and changes links, addresses, routes and sysctls, on the
-// host and inside containers' network namespaces.
+// Package hostnet reads and changes links, addresses, routes and sysctls on the host.
 package hostnet
 
 import (
@@ -8,38 +7,17 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
+
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
-// State is the host side of one network and of some of its attachments.
-type State struct {
-	Bridges   []Bridge   `json:"bridges,omitempty"`
-	HostLinks []HostLink `json:"hostLinks,omitempty"`
-	Forward4  bool       `json:"forward4,omitempty"`
-	Forward6  bool       `json:"forward6,omitempty"`
-	Ports     []Port     `json:"-"`
-	Routes    []Route    `json:"-"`
-}
-
-// Kind is the sort of thing that a Change concerns.
-type Kind string
-
-// The kinds of change.
-const (
-	LinkChange   Kind = "link"
-	SysctlChange Kind = "sysctl"
-)
-
-// Change is one difference that a Sync found.
-type Change struct {
-	Kind Kind
-	What string
-}
-
 // Sync makes the host match want, and goes on past errors. With dryRun it only
 // compares. It adds and corrects, and removes nothing.
-func Sync(want State, dryRun bool) ([]Change, error) {
+func Sync(want model.Links, dryRun bool) ([]model.Drift, error) {
 	s := &syncer{dryRun: dryRun, indexes: map[string]int{}}
 	for _, bridge := range want.Bridges {
 		s.bridge(bridge)
@@ -47,14 +25,14 @@ func Sync(want State, dryRun bool) ([]Change, error) {
 	for _, link := range want.HostLinks {
 		s.hostLink(link)
 	}
-	for _, port := range want.Ports {
-		s.port(port)
+	for _, veth := range want.Veths {
+		s.veth(veth)
 	}
 	for _, route := range want.Routes {
 		s.route(route)
 	}
 	if want.Forward4 {
-		s.sysctl(Forward4, "1")
+		s.sysctl(sysctl.Forward4, "1")
 	}
 	if want.Forward6 {
 		s.forward6()
@@ -64,15 +42,15 @@ func Sync(want State, dryRun bool) ([]Change, error) {
 
 type syncer struct {
 	dryRun  bool
-	changes []Change
+	changes []model.Drift
 	err     error
 	// indexes holds the links that have been looked up, by name.
 	indexes map[string]int
 }
 
 // change notes a difference and mends it. It reports whether it is now mended.
-func (s *syncer) change(kind Kind, what string, mend func() error) bool {
-	s.changes = append(s.changes, Change{kind, what})
+func (s *syncer) change(kind model.DriftKind, what string, mend func() error) bool {
+	s.changes = append(s.changes, model.Drift{Kind: kind, What: what})
 	return !s.dryRun && !s.fail(what, mend())
 }
 
@@ -84,14 +62,14 @@ func (s *syncer) fail(what string, err error) bool {
 }
 
 // ensure returns the link, which it creates if need be, or nil.
-func (s *syncer) ensure(kind, name string, create func() error) *Device {
+func (s *syncer) ensure(kind, name string, create func() error) *model.Link {
 	what := kind + " " + name
-	link, err := DeviceNamed(name)
+	link, err := rtnl.Host.LinkNamed(name)
 	if link == nil && err == nil {
-		if !s.change(LinkChange, what+" is missing", func() error { return existsIsFine(create()) }) {
+		if !s.change(model.LinkDrift, what+" is missing", func() error { return existsIsFine(create()) }) {
 			return nil
 		}
-		if link, err = DeviceNamed(name); link == nil && err == nil {
+		if link, err = rtnl.Host.LinkNamed(name); link == nil && err == nil {
 			err = errors.New("deleted as soon as it was made")
 		}
 	}
@@ -108,7 +86,7 @@ func (s *syncer) ensure(kind, name string, create func() error) *Device {
 // index returns a link's index, or 0.
 func (s *syncer) index(name string) int {
 	if _, known := s.indexes[name]; !known && name != "" {
-		if link, _ := DeviceNamed(name); link != nil {
+		if link, _ := rtnl.Host.LinkNamed(name); link != nil {
 			s.indexes[name] = link.Index
 		}
 	}
@@ -122,42 +100,70 @@ func existsIsFine(err error) error {
 	return err
 }
 
-func (s *syncer) up(link *Device) {
+func (s *syncer) up(link *model.Link) {
 	if !link.Up {
-		s.change(LinkChange, link.Name+" is down", func() error { return netlink.LinkSetUp(device(link.Index)) })
+		s.change(model.LinkDrift, link.Name+" is down", func() error { return netlink.LinkSetUp(rtnl.Device(link.Index)) })
 	}
 }
 
 // assign gives the link the addresses that it lacks. They skip duplicate
 // address detection, so that they work at once.
-func (s *syncer) assign(link *Device, have, want []netip.Prefix) {
+func (s *syncer) assign(link *model.Link, have, want []netip.Prefix) {
 	for _, addr := range want {
 		if slices.Contains(have, addr) {
 			continue
 		}
-		s.change(LinkChange, fmt.Sprintf("%s lacks the address %s", link.Name, addr), func() error {
-			request := &netlink.Addr{IPNet: IPNet(addr)}
+		s.change(model.LinkDrift, fmt.Sprintf("%s lacks the address %s", link.Name, addr), func() error {
+			request := &netlink.Addr{IPNet: model.IPNet(addr)}
 			if addr.Addr().Is6() {
 				request.Flags = unix.IFA_F_NODAD
 			}
-			return existsIsFine(netlink.AddrAdd(device(link.Index), request))
+			return existsIsFine(netlink.AddrAdd(rtnl.Device(link.Index), request))
 		})
 	}
 }
 
 // quietIPv6 prepares a link of ours that is still down: it takes no routes from
 // containers, and its link-local address is ready at once.
-func (s *syncer) quietIPv6(link *Device, wanted bool) {
-	if _, err := LinkSysctl6(link.Name, "accept_ra").Get(); err != nil {
+func (s *syncer) quietIPv6(link *model.Link, wanted bool) {
+	if _, err := sysctl.IPv6(link.Name, "accept_ra").Get(); err != nil {
 		return // no IPv6 here
 	}
-	s.sysctl(LinkSysctl6(link.Name, "accept_ra"), "0")
-	s.sysctl(LinkSysctl6(link.Name, "accept_dad"), "0")
+	s.sysctl(sysctl.IPv6(link.Name, "accept_ra"), "0")
+	s.sysctl(sysctl.IPv6(link.Name, "accept_dad"), "0")
 	if wanted {
-		s.sysctl(LinkSysctl6(link.Name, "disable_ipv6"), "0")
+		s.sysctl(sysctl.IPv6(link.Name, "disable_ipv6"), "0")
 	}
 }
 
 func anyIPv6(addrs []netip.Prefix) bool {
 	return slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return p.Addr().Is6() })
+}
+
+func (s *syncer) sysctl(key sysctl.Key, want string) {
+	if have, _ := key.Get(); have != want {
+		s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) })
+	}
+}
+
+// forward6 turns IPv6 forwarding on. At that moment the kernel drops the default
+// routes that router advertisements gave to links with accept_ra=1, and ignores
+// further ones. A value of 2 keeps those links as they were.
+func (s *syncer) forward6() {
+	if have, _ := sysctl.Forward6.Get(); have == "1" {
+		return
+	}
+	links, err := rtnl.Host.Links()
+	if s.fail("list links", err) {
+		return
+	}
+	for _, link := range links {
+		acceptRA := sysctl.IPv6(link.Name, "accept_ra")
+		accepting, _ := acceptRA.Get()
+		forwarding, _ := sysctl.IPv6(link.Name, "forwarding").Get()
+		if accepting == "1" && forwarding == "0" && link.Name != "lo" && link.Master == 0 {
+			s.sysctl(acceptRA, "2")
+		}
+	}
+	s.sysctl(sysctl.Forward6, "1")
 }

@@ -6,16 +6,16 @@ import (
 	"net/netip"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/chain"
 )
 
 // HostLink is a host-side link and the lease of its addresses. It is written
 // before the lease is taken, and covered by the network's lock.
 type HostLink struct {
-	Version int              `json:"version"`
-	Link    hostnet.HostLink `json:"link"`
+	Version int            `json:"version"`
+	Link    model.HostLink `json:"link"`
 	// Owner is the container ID under which the host holds the lease.
 	Owner string `json:"owner"`
 	// IPAM is the call that leased the addresses, unless they are configured.

@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -25,8 +25,8 @@ const digestEnd = "end 1"
 // so a crash in between costs one full comparison.
 type Digest struct {
 	// Stamp identifies the state of the ruleset. Empty means unknown.
-	Stamp string        `json:"stamp"`
-	Host  hostnet.State `json:"host"`
+	Stamp string      `json:"stamp"`
+	Host  model.Links `json:"host"`
 	// Links holds the indexes of Host's links. One that was made anew has lost
 	// its ports and routes.
 	Links   map[string]int `json:"links"`

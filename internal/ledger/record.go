@@ -13,9 +13,10 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -42,12 +43,12 @@ func (k Key) Split() (containerID, ifName string) {
 // Record is one attachment: who it is, what was run, and what came of it. It
 // holds all that a DEL or a repair needs, whatever the conflist says by then.
 type Record struct {
-	Version     int             `json:"version"`
-	ContainerID string          `json:"containerID"`
-	IfName      string          `json:"ifName"`
-	Job         config.Job      `json:"job,omitzero"`
-	Sandbox     hostnet.Sandbox `json:"sandbox"`
-	Network     Network         `json:"network"`
+	Version     int           `json:"version"`
+	ContainerID string        `json:"containerID"`
+	IfName      string        `json:"ifName"`
+	Job         config.Job    `json:"job,omitzero"`
+	Sandbox     model.Sandbox `json:"sandbox"`
+	Network     Network       `json:"network"`
 	// Order is the time since boot of the latest ADD. The greater gets a port.
 	Order int64 `json:"order"`
 
@@ -62,7 +63,7 @@ type Record struct {
 	Advertise  string      `json:"advertise,omitempty"`
 	Ports      Ports       `json:"ports,omitzero"`
 	// Segments are those of this container alone.
-	Segments []firewall.Segment `json:"segments,omitempty"`
+	Subnets []model.Subnet `json:"segments,omitempty"`
 	// Result is the merged result, before it is shaped for a runtime.
 	Result json.RawMessage `json:"result,omitempty"`
 	// Stock means that stock plugins may have written per-container masquerade
@@ -77,14 +78,14 @@ type Record struct {
 
 // Interface is one of the container's interfaces.
 type Interface struct {
-	hostnet.LinkID
+	model.LinkID
 	Addrs []netip.Prefix `json:"addrs,omitempty"`
 	// Dormant means that the interface is meant to be down.
 	Dormant bool   `json:"dormant,omitempty"`
 	IPAM    string `json:"ipam,omitempty"`
 	// LeaseDir is set for host-local.
-	LeaseDir lease.Dir      `json:"leaseDir,omitempty"`
-	Ports    []hostnet.Port `json:"ports,omitempty"`
+	LeaseDir lease.Dir    `json:"leaseDir,omitempty"`
+	Veths    []model.Veth `json:"ports,omitempty"`
 	// HostLink names the host's link to this interface, under hostAccess.
 	HostLink string `json:"hostLink,omitempty"`
 }
@@ -95,35 +96,25 @@ type Ports struct {
 	Targets  []netip.Prefix    `json:"targets,omitempty"`
 	SNAT     portmap.SNAT      `json:"snat,omitempty"`
 	// Backend is where the rules are, which an Opaque entry may choose itself.
-	Backend firewall.Backend `json:"backend,omitempty"`
-	Opaque  bool             `json:"opaque,omitempty"`
+	Backend model.Backend `json:"backend,omitempty"`
+	Opaque  bool          `json:"opaque,omitempty"`
 }
 
 // Network is the host state that a network's attachments share.
 type Network struct {
-	Version int              `json:"version"`
-	Name    string           `json:"name"`
-	Backend firewall.Backend `json:"backend"`
+	Version int           `json:"version"`
+	Name    string        `json:"name"`
+	Backend model.Backend `json:"backend"`
 	// Revision changes with whatever must be in place before the delegates run.
-	Revision string             `json:"revision"`
-	Bases    []firewall.Base    `json:"bases,omitempty"`
-	Segments []firewall.Segment `json:"segments,omitempty"`
-	Host     hostnet.State      `json:"host,omitzero"`
-	Pools    []Pool             `json:"pools,omitempty"`
+	Revision string               `json:"revision"`
+	Chains   []model.SharedChains `json:"bases,omitempty"`
+	Subnets  []model.Subnet       `json:"segments,omitempty"`
+	Host     model.Links          `json:"host,omitzero"`
+	Pools    []model.Pool         `json:"pools,omitempty"`
 	// DropIn means that the network's list arrives one call at a time. Companions
 	// are the firewall and portmap entries that were last seen.
 	DropIn     bool            `json:"dropIn,omitempty"`
 	Companions []config.Object `json:"companions,omitempty"`
-}
-
-// Pool is the addresses of one interface plugin.
-type Pool struct {
-	// Dir is empty unless the IPAM plugin is host-local.
-	Dir    lease.Dir      `json:"dir,omitempty"`
-	Ranges []config.Range `json:"ranges"`
-	// Link is the bridge or master, if there is one.
-	Link   string `json:"link,omitempty"`
-	Routed bool   `json:"routed,omitempty"`
 }
 
 // Equal reports whether both describe the same state. o may be nil.
@@ -188,17 +179,11 @@ func (r *Record) Advertised() netip.Addr {
 func (r *Record) Alive() bool {
 	known := slices.DeleteFunc(slices.Clone(r.Interfaces), func(i Interface) bool { return i.Index == 0 })
 	if len(known) == 0 {
-		exists, err := r.Sandbox.Exists()
-		return exists || err != nil
+		link, err := sandbox.Find(r.Sandbox, model.LinkID{Index: rtnl.LoopbackIndex})
+		return link != nil || err != nil
 	}
 	return slices.ContainsFunc(known, func(i Interface) bool {
-		link, err := r.Sandbox.Find(i.LinkID)
+		link, err := sandbox.Find(r.Sandbox, i.LinkID)
 		return link != nil || err != nil
 	})
 }
-
-// Covers reports whether addr is in one of the pool's subnets.
-func (p Pool) Covers(addr netip.Addr) bool { return config.IPAM{Ranges: p.Ranges}.Covers(addr) }
-
-// Leases reports whether the pool can hand out addr.
-func (p Pool) Leases(addr netip.Addr) bool { return config.IPAM{Ranges: p.Ranges}.Leases(addr) }

@@ -1,4 +1,4 @@
-// Package iptables makes the iptables ruleset match a firewall.State, through
+// Package iptables makes the iptables ruleset match a model.Rules, through
 // whichever variant, legacy or nft, the host's iptables command is.
 //
 // The chains that stock plugins share are made through go-iptables, rule by
@@ -21,7 +21,7 @@ import (
 	"syscall"
 	"time"
 
-	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 )
 
 // lockWait bounds the wait for the legacy variant's xtables lock, in seconds.
@@ -38,7 +38,7 @@ const (
 
 // command is the iptables or ip6tables program.
 type command struct {
-	family firewall.Family
+	family model.Family
 	name   string
 	path   string
 	// multi is the binary that holds all programs of the variant, if known.
@@ -46,14 +46,14 @@ type command struct {
 }
 
 // Program returns the name of a family's command.
-func Program(family firewall.Family) string {
-	if family == firewall.IPv6 {
+func Program(family model.Family) string {
+	if family == model.IPv6 {
 		return "ip6tables"
 	}
 	return "iptables"
 }
 
-func find(family firewall.Family) (command, error) {
+func find(family model.Family) (command, error) {
 	c := command{family: family, name: Program(family)}
 	var err error
 	if c.path, err = exec.LookPath(c.name); err != nil {
@@ -67,14 +67,14 @@ func find(family firewall.Family) (command, error) {
 
 // Installed reports whether the host has an iptables command.
 func Installed() bool {
-	_, err := find(firewall.IPv4)
+	_, err := find(model.IPv4)
 	return err == nil
 }
 
 // Usable reports whether the iptables command can reach and read the tables that
 // its backend needs.
 func Usable(ctx context.Context) bool {
-	c, err := find(firewall.IPv4)
+	c, err := find(model.IPv4)
 	if err == nil {
 		_, err = run(ctx, c.path, c.name, "", "--wait", strconv.Itoa(lockWait), "-t", "nat", "-S", "POSTROUTING")
 	}
@@ -83,7 +83,7 @@ func Usable(ctx context.Context) bool {
 
 // Legible reports whether no family's listing has a Fault.
 func Legible(ctx context.Context) bool {
-	return !slices.ContainsFunc(firewall.Families[:], func(family firewall.Family) bool {
+	return !slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
 		listing, _, _ := List(ctx, family) // a family that cannot be listed has no such fault
 		return listing.Fault() != nil
 	})
@@ -152,7 +152,7 @@ func run(ctx context.Context, path, name, stdin string, args ...string) (string,
 }
 
 // List returns one family's rules and the variant that holds them.
-func List(ctx context.Context, family firewall.Family) (Listing, Variant, error) {
+func List(ctx context.Context, family model.Family) (Listing, Variant, error) {
 	c, err := find(family)
 	if err != nil {
 		return nil, "", err

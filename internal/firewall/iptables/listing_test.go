@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -23,8 +23,8 @@ func stockRules(tb testing.TB) string {
 	return string(data)
 }
 
-var stockContainer = firewall.Publication{
-	Owner: portmap.Owner{Network: "nomad", ContainerID: "c1"}, Backend: firewall.IPTables, SNAT: portmap.SNATHairpin,
+var stockContainer = model.PortSet{
+	Owner: portmap.Owner{Network: "nomad", ContainerID: "c1"}, Backend: model.IPTables, SNAT: portmap.SNATHairpin,
 	Targets: []netip.Prefix{netip.MustParsePrefix("172.26.64.2/20")},
 	Mappings: []portmap.Mapping{
 		{Protocol: portmap.TCP, HostPort: 8080, ContainerPort: 80},
@@ -40,7 +40,7 @@ func TestOurRulesAreStockRulesToTheLetter(t *testing.T) {
 		}
 	}
 	var s script
-	diffPorts(&s, have, firewall.State{Publications: []firewall.Publication{stockContainer}}, firewall.IPv4)
+	diffPorts(&s, have, model.Rules{PortSets: []model.PortSet{stockContainer}}, model.IPv4)
 	if s.String() != "" {
 		t.Errorf("a stock container would be rewritten:\n%s", &s)
 	}
@@ -48,7 +48,7 @@ func TestOurRulesAreStockRulesToTheLetter(t *testing.T) {
 
 func TestStockContainerIsReadFromItsRules(t *testing.T) {
 	var s script
-	unowned, _ := diffPorts(&s, Parse(stockRules(t)), firewall.State{}, firewall.IPv4)
+	unowned, _ := diffPorts(&s, Parse(stockRules(t)), model.Rules{}, model.IPv4)
 	const want = "[{{nomad c1} [172.26.64.2] [0.0.0.0:8080/tcp 192.0.2.10:5353/udp]}]"
 	if got := fmt.Sprint(unowned); got != want || s.String() != "" {
 		t.Errorf("got %s, want %s and no change:\n%s", got, want, &s)
@@ -93,11 +93,11 @@ func FuzzListing(f *testing.F) {
 	f.Add("*nat\n-A CNI-HOSTPORT-DNAT --comment \"unfinished\\\n:\n-A \n*")
 	f.Fuzz(func(t *testing.T, saved string) {
 		have, owner := Parse(saved), stockContainer.Owner
-		diffPorts(&script{}, have, firewall.State{Publications: []firewall.Publication{stockContainer}}, firewall.IPv4)
+		diffPorts(&script{}, have, model.Rules{PortSets: []model.PortSet{stockContainer}}, model.IPv4)
 
 		var s script
 		addr := stockContainer.Targets[0].Addr()
-		removeDeparted(&s, have, []firewall.Departure{{Owner: owner, Stock: true, Addrs: []netip.Addr{addr}}}, nil)
+		removeDeparted(&s, have, []model.Removal{{Owner: owner, Stock: true, Addrs: []netip.Addr{addr}}}, nil)
 		own := []string{"*nat", "*filter", "COMMIT", owner.ChainName(""), owner.ChainName("DN-"), " " + addr.String() + "/32 "}
 		for line := range strings.Lines(s.String()) {
 			if line != "\n" && !slices.ContainsFunc(own, func(text string) bool { return strings.Contains(line, text) }) {

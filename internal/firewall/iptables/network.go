@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 )
 
 // ownChain holds the networks' rules of one stage. Nobody else writes it.
@@ -25,17 +26,17 @@ var ownChains = []ownChain{
 	{Chain{"nat", "NOMAD-CNI-MASQ"}, firewall.SourceNAT, "POSTROUTING"},
 }
 
-func diffNetworks(s *script, have Listing, want firewall.State, family firewall.Family) {
+func diffNetworks(s *script, have Listing, want model.Rules, family model.Family) {
 	byStage := map[firewall.Stage][]string{}
-	for _, rule := range want.Rules(firewall.IPTables) {
-		if firewall.FamilyOf(rule.Subnet.Addr()) == family {
+	for _, rule := range firewall.Rules(want, model.IPTables) {
+		if model.FamilyOf(rule.Subnet.Addr()) == family {
 			byStage[rule.Stage] = append(byStage[rule.Stage], render(rule))
 		}
 	}
 	for _, own := range ownChains {
 		rules := byStage[own.stage]
 		for _, spec := range have[own.Chain].Rules {
-			if !slices.Contains(rules, spec) && want.Keeps(firewall.SubnetOf(Split(spec).Value("--comment"))) {
+			if !slices.Contains(rules, spec) && firewall.Keeps(want, firewall.SubnetOf(Split(spec).Value("--comment"))) {
 				rules = append(rules, spec)
 			}
 		}
@@ -48,24 +49,24 @@ func diffNetworks(s *script, have Listing, want firewall.State, family firewall.
 func (c ownChain) diff(s *script, have Listing, rules []string) {
 	if len(rules) == 0 {
 		if have.has(c.Chain) {
-			s.Note(firewall.Stale, "chain "+c.String())
+			s.Note(model.Stale, "chain "+c.String())
 			s.remove(have, c.Chain, c.parent)
 		}
 		return
 	}
 	if !slices.Equal(rules, have[c.Chain].Rules) {
 		if slices.ContainsFunc(rules, func(spec string) bool { return have.count(c.Chain, spec) == 0 }) {
-			s.Note(firewall.Missing, "rules in "+c.String())
+			s.Note(model.Missing, "rules in "+c.String())
 			s.Flushed = s.Flushed || len(have[c.Chain].Rules) == 0
 		} else {
-			s.Note(firewall.Stale, "rules in "+c.String())
+			s.Note(model.Stale, "rules in "+c.String())
 		}
 		s.replace(c.Chain, rules)
 	}
 	parent, jump := Chain{c.Table, c.parent}, "-j "+c.Name
 	s.dedupe(have, parent, jump)
 	if have.count(parent, jump) == 0 {
-		s.Note(firewall.Missing, "rule in "+parent.String()+": "+jump)
+		s.Note(model.Missing, "rule in "+parent.String()+": "+jump)
 		s.Flushed = true
 		// Drops must precede other programs' accepts; our accepts must not.
 		if c.Table == "mangle" {

@@ -6,31 +6,31 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
 // container is the desired content of one CNI-DN chain. Attachments of one
 // container to one network share the chain, as they do under stock portmap.
 type container struct {
-	firewall.Publication
+	model.PortSet
 	chain        Chain
 	addr         netip.Addr
 	rules, jumps []string
 }
 
 // containers returns the desired chains of a family, newest first.
-func containers(want firewall.State, family firewall.Family) []*container {
+func containers(want model.Rules, family model.Family) []*container {
 	var list []*container
 	byOwner := map[portmap.Owner]*container{}
-	for _, p := range want.Publications {
+	for _, p := range want.PortSets {
 		for _, target := range p.Targets {
-			if p.Backend != firewall.IPTables || firewall.FamilyOf(target.Addr()) != family {
+			if p.Backend != model.IPTables || model.FamilyOf(target.Addr()) != family {
 				continue
 			}
 			c := byOwner[p.Owner]
 			if c == nil {
-				c = &container{Publication: p, chain: Chain{"nat", p.Owner.ChainName("DN-")}, addr: target.Addr()}
+				c = &container{PortSet: p, chain: Chain{"nat", p.Owner.ChainName("DN-")}, addr: target.Addr()}
 				byOwner[p.Owner] = c
 				list = append(list, c)
 			}
@@ -44,13 +44,13 @@ func containers(want firewall.State, family firewall.Family) []*container {
 // diffPorts brings the containers' chains, and the order of the jumps to them,
 // in line. A chain that belongs to no publication or departure may be a stock
 // container's or that of an ADD under way, so it is outranked but not removed.
-func diffPorts(s *script, have Listing, want firewall.State, family firewall.Family) (unowned []Stock, lost []firewall.Publication) {
+func diffPorts(s *script, have Listing, want model.Rules, family model.Family) (unowned []Stock, lost []model.PortSet) {
 	wanted := containers(want, family)
 	known := map[string]bool{}
 	for _, c := range wanted {
 		known[c.chain.Name] = true
 	}
-	gone := removeDeparted(s, have, want.Departures, known)
+	gone := removeDeparted(s, have, want.Removals, known)
 	order := newJumpOrder(have[dnatChain].Rules, gone)
 	if retired := !usesIPTables(want, family) && have.has(guardChain); retired && len(order.byChain) == 0 {
 		removeHostportChains(s, have)
@@ -61,12 +61,12 @@ func diffPorts(s *script, have Listing, want firewall.State, family firewall.Fam
 		if !c.Opaque {
 			c.diff(s, have, order, what)
 		} else if len(have[c.chain].Rules) == 0 || len(order.byChain[c.chain.Name]) == 0 {
-			s.Note(firewall.Missing, what)
-			lost = append(lost, c.Publication)
+			s.Note(model.Missing, what)
+			lost = append(lost, c.PortSet)
 		}
 		// From here on, only newer containers may stay ahead of this one.
 		if order.promote(s, c.chain.Name, func(chain string) bool { return known[chain] }) {
-			s.Note(firewall.Shadowed, what)
+			s.Note(model.Shadowed, what)
 			s.Rewired = append(s.Rewired, c.addr)
 		}
 		known[c.chain.Name], gone[c.chain.Name] = false, true
@@ -85,9 +85,9 @@ func (c *container) diff(s *script, have Listing, order *jumpOrder, what string)
 		return
 	}
 	if len(present) > len(c.jumps) {
-		s.Note(firewall.Duplicated, what)
+		s.Note(model.Duplicated, what)
 	} else {
-		s.Note(firewall.Missing, what)
+		s.Note(model.Missing, what)
 	}
 	s.Rewired = append(s.Rewired, c.addr)
 	if !sameRules {
@@ -109,7 +109,7 @@ func removeHostportChains(s *script, have Listing) {
 			return
 		}
 	}
-	s.Note(firewall.Stale, "CNI-HOSTPORT chains")
+	s.Note(model.Stale, "CNI-HOSTPORT chains")
 	s.remove(have, dnatChain, "PREROUTING", "OUTPUT")
 	s.remove(have, masqChain, "POSTROUTING")
 	s.remove(have, setMarkChain)

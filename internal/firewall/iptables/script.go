@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 )
 
 // script is the input of iptables-restore --noflush, which applies each table's
@@ -65,7 +66,7 @@ func (s *script) remove(have Listing, c Chain, parents ...string) {
 func (s *script) dedupe(have Listing, c Chain, spec string) {
 	copies := have.count(c, spec)
 	if copies > 1 {
-		s.Note(firewall.Duplicated, "rule in "+c.String()+": "+spec)
+		s.Note(model.Duplicated, "rule in "+c.String()+": "+spec)
 	}
 	for ; copies > 1; copies-- {
 		s.edit("-D", c, spec)

@@ -5,9 +5,10 @@ import (
 	"fmt"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+
 	goiptables "github.com/coreos/go-iptables/iptables"
 
-	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -32,7 +33,7 @@ type sharedSet struct {
 	rules  []sharedRule
 }
 
-func sharedFor(base firewall.Base) sharedSet {
+func sharedFor(base model.SharedChains) sharedSet {
 	set := sharedSet{chains: []Chain{forwardChain}}
 	first := func(chain, comment, target string) {
 		spec := `-m comment --comment "` + comment + `" -j ` + target
@@ -43,7 +44,7 @@ func sharedFor(base firewall.Base) sharedSet {
 		first(forwardChain.Name, "CNI firewall plugin admin overrides", base.AdminChain)
 	}
 	first("FORWARD", "CNI firewall plugin rules", forwardChain.Name)
-	if base.Backend == firewall.IPTables {
+	if base.Backend == model.IPTables {
 		set.chains = append(set.chains, setMarkChain, masqChain, dnatChain)
 		for _, rule := range portmap.SharedRules(base.MarkBit) {
 			set.rules = append(set.rules, sharedRule{"nat", rule})
@@ -53,16 +54,16 @@ func sharedFor(base firewall.Base) sharedSet {
 }
 
 // diffShared returns what is missing, and has s delete duplicates.
-func diffShared(s *script, have Listing, want firewall.State, family firewall.Family) (missing sharedSet) {
+func diffShared(s *script, have Listing, want model.Rules, family model.Family) (missing sharedSet) {
 	seenChains, seenRules := map[Chain]bool{}, map[sharedRule]bool{}
-	for _, base := range want.Bases {
+	for _, base := range want.Chains {
 		if base.Family != family {
 			continue
 		}
 		set := sharedFor(base)
 		for _, chain := range set.chains {
 			if !seenChains[chain] && !have.has(chain) && !have.Illegible(chain.Table) {
-				s.Note(firewall.Missing, "chain "+chain.String())
+				s.Note(model.Missing, "chain "+chain.String())
 				missing.chains = append(missing.chains, chain)
 			}
 			seenChains[chain] = true
@@ -74,7 +75,7 @@ func diffShared(s *script, have Listing, want firewall.State, family firewall.Fa
 			seenRules[rule] = true
 			s.dedupe(have, rule.chain(), rule.Spec)
 			if !slices.Contains(have[rule.chain()].Rules, rule.Spec) {
-				s.Note(firewall.Missing, "rule in "+rule.chain().String()+": "+rule.Spec)
+				s.Note(model.Missing, "rule in "+rule.chain().String()+": "+rule.Spec)
 				s.Flushed = true
 				missing.rules = append(missing.rules, rule)
 			}
@@ -101,7 +102,7 @@ func (c command) ensure(ctx context.Context, set sharedSet) error {
 
 func (c command) create(set sharedSet) error {
 	protocol := goiptables.ProtocolIPv4
-	if c.family == firewall.IPv6 {
+	if c.family == model.IPv6 {
 		protocol = goiptables.ProtocolIPv6
 	}
 	ipt, err := goiptables.New(goiptables.IPFamily(protocol), goiptables.Path(c.path), goiptables.Timeout(lockWait))

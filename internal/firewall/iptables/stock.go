@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -61,7 +61,7 @@ func mappingsIn(rules []string) (mappings []portmap.Mapping, addrs []netip.Addr)
 		if err != nil || portErr != nil {
 			continue
 		}
-		hostIP := firewall.FamilyOf(to.Addr()).Unspecified()
+		hostIP := model.FamilyOf(to.Addr()).Unspecified()
 		if only, err := netip.ParsePrefix(args.Value("-d")); err == nil {
 			hostIP = only.Addr()
 		}
@@ -94,7 +94,7 @@ func mergeStock(into, more []Stock) []Stock {
 
 // removeDeparted deletes the departed containers' rules, except chains that
 // are still in use, and returns the names of the chains that it deleted.
-func removeDeparted(s *script, have Listing, departures []firewall.Departure, inUse map[string]bool) map[string]bool {
+func removeDeparted(s *script, have Listing, departures []model.Removal, inUse map[string]bool) map[string]bool {
 	gone := map[string]bool{}
 	for _, d := range departures {
 		remove := func(prefix, parent, what string) {
@@ -103,7 +103,7 @@ func removeDeparted(s *script, have Listing, departures []firewall.Departure, in
 				return
 			}
 			gone[chain.Name] = true
-			s.Note(firewall.Stale, fmt.Sprintf("%s of %s on %s", what, d.Owner.ContainerID, d.Owner.Network))
+			s.Note(model.Stale, fmt.Sprintf("%s of %s on %s", what, d.Owner.ContainerID, d.Owner.Network))
 			s.remove(have, chain, parent)
 			_, addrs := mappingsIn(have[chain].Rules)
 			s.Rewired = append(s.Rewired, addrs...)
@@ -120,7 +120,7 @@ func removeDeparted(s *script, have Listing, departures []firewall.Departure, in
 				}
 				gone[spec] = true
 				for range have.count(forwardChain, spec) {
-					s.Note(firewall.Stale, "forward rules of "+addr.String())
+					s.Note(model.Stale, "forward rules of "+addr.String())
 					s.edit("-D", forwardChain, spec)
 				}
 			}
@@ -159,7 +159,7 @@ func AddStockMasquerade(ctx context.Context, owner portmap.Owner, addrs []netip.
 	chain := Chain{"nat", owner.ChainName("")}
 	comment := " -m comment --comment " + strconv.Quote(fmt.Sprintf("name: %q id: %q", owner.Network, owner.ContainerID))
 	for _, addr := range addrs {
-		family := firewall.FamilyOf(addr.Addr())
+		family := model.FamilyOf(addr.Addr())
 		c, err := find(family)
 		if err != nil {
 			return err

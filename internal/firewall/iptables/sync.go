@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 )
 
 // attempts bounds how often a Sync looks again after losing a race.
@@ -19,16 +20,16 @@ type Result struct {
 	// Unowned are containers that have stock rules but no Publication.
 	Unowned []Stock
 	// Lost are opaque publications whose rules the stock plugin must rewrite.
-	Lost []firewall.Publication
+	Lost []model.PortSet
 }
 
 // Sync makes both families match want. A family that want does not rely on is
 // tidied if its command works, and otherwise left alone.
-func Sync(ctx context.Context, want firewall.State, mode firewall.Mode) (Result, error) {
+func Sync(ctx context.Context, want model.Rules, mode firewall.Mode) (Result, error) {
 	var results [2]Result
 	var errs [2]error
 	var wg sync.WaitGroup
-	for i, family := range firewall.Families {
+	for i, family := range model.Families {
 		wg.Go(func() { results[i], errs[i] = syncFamily(ctx, family, want, mode) })
 	}
 	wg.Wait()
@@ -38,7 +39,7 @@ func Sync(ctx context.Context, want firewall.State, mode firewall.Mode) (Result,
 	return results[0], errors.Join(errs[:]...)
 }
 
-func syncFamily(ctx context.Context, family firewall.Family, want firewall.State, mode firewall.Mode) (Result, error) {
+func syncFamily(ctx context.Context, family model.Family, want model.Rules, mode firewall.Mode) (Result, error) {
 	required := usesIPTables(want, family)
 	c, err := find(family)
 	if err != nil && !required {
@@ -87,8 +88,8 @@ func syncFamily(ctx context.Context, family firewall.Family, want firewall.State
 	return result, errors.Join(fault, err)
 }
 
-func usesIPTables(want firewall.State, family firewall.Family) bool {
-	return slices.ContainsFunc(want.Bases, func(b firewall.Base) bool {
-		return b.Backend == firewall.IPTables && b.Family == family
+func usesIPTables(want model.Rules, family model.Family) bool {
+	return slices.ContainsFunc(want.Chains, func(b model.SharedChains) bool {
+		return b.Backend == model.IPTables && b.Family == family
 	})
 }

@@ -1,4 +1,4 @@
-// Package nftables makes our own nftables table match a firewall.State, over
+// Package nftables makes our own nftables table match a model.Rules, over
 // netlink and in one transaction.
 //
 // Port mappings are elements of hash maps behind a fixed set of rules, so a

@@ -4,6 +4,8 @@ import (
 	"maps"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/userdata"
 
@@ -89,8 +91,8 @@ func commentOf(rule *nft.Rule) string {
 	return comment
 }
 
-func (l listing) servesOrphans(want firewall.State) bool {
+func (l listing) servesOrphans(want model.Rules) bool {
 	return slices.ContainsFunc(slices.Concat(slices.Collect(maps.Values(l.rules))...), func(rule *nft.Rule) bool {
-		return want.Keeps(firewall.SubnetOf(commentOf(rule)))
+		return firewall.Keeps(want, firewall.SubnetOf(commentOf(rule)))
 	})
 }

@@ -5,6 +5,8 @@ import (
 	"hash/crc32"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
@@ -66,19 +68,19 @@ func (c chain) rules(networks []firewall.Rule) []rule {
 	return rules
 }
 
-func (c *Conn) diffRules(report *firewall.Report, have listing, want firewall.State) error {
-	networks := want.Rules(firewall.NFTables)
+func (c *Conn) diffRules(report *firewall.Report, have listing, want model.Rules) error {
+	networks := firewall.Rules(want, model.NFTables)
 	for _, chain := range chains {
 		rules := chain.rules(networks)
 		present := slices.DeleteFunc(slices.Clone(have.rules[chain.Name]), func(r *nft.Rule) bool {
-			return want.Keeps(firewall.SubnetOf(commentOf(r)))
+			return firewall.Keeps(want, firewall.SubnetOf(commentOf(r)))
 		})
 		if slices.EqualFunc(rules, present, func(a rule, b *nft.Rule) bool { return a.comment == commentOf(b) }) {
 			continue
 		}
-		problem := firewall.Stale
+		problem := model.Stale
 		if len(present) <= len(rules) {
-			problem, report.Flushed = firewall.Missing, report.Flushed || len(present) == 0
+			problem, report.Flushed = model.Missing, report.Flushed || len(present) == 0
 		}
 		if have.whole {
 			report.Note(problem, "nftables rules in "+TableName+"/"+chain.Name)

@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -20,16 +22,16 @@ const elementsPerMessage = 512
 // portMap maps [host address .] protocol . port to container address . port.
 type portMap struct {
 	name     string
-	family   firewall.Family
+	family   model.Family
 	specific bool
 }
 
 // portMaps is in lookup order: a specific address before the wildcard.
 var portMaps = []portMap{
-	{"hostip_ports4", firewall.IPv4, true},
-	{"ports4", firewall.IPv4, false},
-	{"hostip_ports6", firewall.IPv6, true},
-	{"ports6", firewall.IPv6, false},
+	{"hostip_ports4", model.IPv4, true},
+	{"ports4", model.IPv4, false},
+	{"hostip_ports6", model.IPv6, true},
+	{"ports6", model.IPv6, false},
 }
 
 // elements is the content of all the maps.
@@ -48,7 +50,7 @@ func elementsOf(forwards firewall.Forwards) elements {
 	return out
 }
 
-func served(f firewall.Forward) bool { return f.By.Backend == firewall.NFTables && !f.By.Opaque }
+func served(f firewall.Forward) bool { return f.By.Backend == model.NFTables && !f.By.Opaque }
 
 func targetsOf(e elements) []netip.Addr {
 	var addrs []netip.Addr
@@ -65,11 +67,11 @@ func (c *Conn) diffElements(report *firewall.Report, have, want elements) error 
 	// Deletions go first, since a key that changes hands must be free again.
 	for _, pass := range []struct {
 		from, except elements
-		problem      firewall.Problem
+		problem      model.DriftKind
 		queue        func(*nft.Set, []nft.SetElement) error
 	}{
-		{have, want, firewall.Stale, c.nft.SetDeleteElements},
-		{want, have, firewall.Missing, c.nft.SetAddElements},
+		{have, want, model.Stale, c.nft.SetDeleteElements},
+		{want, have, model.Missing, c.nft.SetAddElements},
 	} {
 		changed := elements{}
 		byMap := map[portMap][]nft.SetElement{}
@@ -97,13 +99,13 @@ func (c *Conn) diffElements(report *firewall.Report, have, want elements) error 
 
 func mapFor(socket firewall.Socket) portMap {
 	return portMaps[slices.IndexFunc(portMaps, func(m portMap) bool {
-		return m.family == firewall.FamilyOf(socket.Addr()) && m.specific != socket.Addr().IsUnspecified()
+		return m.family == model.FamilyOf(socket.Addr()) && m.specific != socket.Addr().IsUnspecified()
 	})]
 }
 
 func (m portMap) set() *nft.Set {
 	addr := nft.TypeIPAddr
-	if m.family == firewall.IPv6 {
+	if m.family == model.IPv6 {
 		addr = nft.TypeIP6Addr
 	}
 	key := []nft.SetDatatype{nft.TypeInetProto, nft.TypeInetService}
@@ -149,7 +151,7 @@ func (m portMap) decode(e nft.SetElement) (socket firewall.Socket, to netip.Addr
 func (m portMap) lookupRule() rule {
 	l := layouts[m.family]
 	exprs := l.isFamily()
-	if m.family == firewall.IPv6 {
+	if m.family == model.IPv6 {
 		// IPv6 has no route_localnet. Left alone, ::1 refuses at once, and a
 		// client of "localhost" moves on to 127.0.0.1.
 		exprs = append(exprs, l.matchPrefix(l.dst, firewall.Match[netip.Prefix]{Value: hostPrefix(netip.IPv6Loopback()), Not: true})...)

@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
@@ -20,14 +22,14 @@ type layout struct {
 	src, dst, addrLen uint32
 }
 
-var layouts = map[firewall.Family]layout{
-	firewall.IPv4: {unix.NFPROTO_IPV4, 12, 16, 4},
-	firewall.IPv6: {unix.NFPROTO_IPV6, 8, 24, 16},
+var layouts = map[model.Family]layout{
+	model.IPv4: {unix.NFPROTO_IPV4, 12, 16, 4},
+	model.IPv6: {unix.NFPROTO_IPV6, 8, 24, 16},
 }
 
 // render returns the kernel rules that together express r.
 func render(r firewall.Rule) [][]expr.Any {
-	l := layouts[firewall.FamilyOf(r.Subnet.Addr())]
+	l := layouts[model.FamilyOf(r.Subnet.Addr())]
 	exprs := slices.Concat(l.isFamily(),
 		l.matchPrefix(l.src, r.Src), l.matchPrefix(l.dst, r.Dst),
 		matchLink(expr.MetaKeyIIFNAME, r.In), matchLink(expr.MetaKeyOIFNAME, r.Out))

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+
 	nft "github.com/google/nftables"
 
 	"nomad-bridge-cni/internal/firewall"
@@ -16,7 +18,7 @@ var table = &nft.Table{Name: TableName, Family: nft.TableFamilyINet}
 
 // Sync makes our table match want, and removes it once nothing needs it. It
 // also removes what stock plugins wrote in nftables for departed containers.
-func (c *Conn) Sync(want firewall.State, mode firewall.Mode) (firewall.Report, error) {
+func (c *Conn) Sync(want model.Rules, mode firewall.Mode) (firewall.Report, error) {
 	report, err := c.diff(want)
 	if err != nil || mode == firewall.DryRun {
 		c.Close() // drops whatever was queued
@@ -26,7 +28,7 @@ func (c *Conn) Sync(want firewall.State, mode firewall.Mode) (firewall.Report, e
 }
 
 // diff queues the transaction that would end the difference.
-func (c *Conn) diff(want firewall.State) (report firewall.Report, err error) {
+func (c *Conn) diff(want model.Rules) (report firewall.Report, err error) {
 	if err := c.open(); err != nil {
 		return report, err
 	}
@@ -34,26 +36,26 @@ func (c *Conn) diff(want firewall.State) (report firewall.Report, err error) {
 	if err != nil {
 		return report, fmt.Errorf("list nftables: %w", err)
 	}
-	if err := c.removeStock(&report, have.foreign, want.Departures); err != nil {
+	if err := c.removeStock(&report, have.foreign, want.Removals); err != nil {
 		return report, err
 	}
-	elements := elementsOf(firewall.Resolve(want.Publications))
+	elements := elementsOf(firewall.Resolve(want.PortSets))
 	for socket, to := range have.elements {
-		if _, claimed := elements[socket]; !claimed && want.Keeps(hostPrefix(to.Addr())) {
+		if _, claimed := elements[socket]; !claimed && firewall.Keeps(want, hostPrefix(to.Addr())) {
 			elements[socket] = to
 		}
 	}
-	needed := len(elements) > 0 || slices.ContainsFunc(want.Bases, func(b firewall.Base) bool { return b.Backend == firewall.NFTables })
+	needed := len(elements) > 0 || slices.ContainsFunc(want.Chains, func(b model.SharedChains) bool { return b.Backend == model.NFTables })
 	switch {
 	case !needed && have.exists && !have.servesOrphans(want):
-		report.Note(firewall.Stale, "nftables table "+TableName)
+		report.Note(model.Stale, "nftables table "+TableName)
 		report.Rewired = targetsOf(have.elements)
 		c.nft.DelTable(table)
 		return report, nil
 	case !needed:
 		return report, nil
 	case !have.whole:
-		report.Note(firewall.Missing, "nftables table "+TableName)
+		report.Note(model.Missing, "nftables table "+TableName)
 		report.Flushed = true
 		have = listing{}
 		if err := c.createTable(); err != nil {
@@ -85,7 +87,7 @@ func (c *Conn) createTable() error {
 // Move changes the mappings from before to after without looking at the kernel,
 // and reports whether that took a transaction. The caller must know that the
 // table is in sync, and that no other publication has these ports.
-func (c *Conn) Move(before, after []firewall.Publication) (committed bool, err error) {
+func (c *Conn) Move(before, after []model.PortSet) (committed bool, err error) {
 	if err := c.open(); err != nil {
 		return false, err
 	}

@@ -1,4 +1,4 @@
-package hostnet
+package sandbox
 
 import (
 	"errors"
@@ -7,6 +7,9 @@ import (
 	"runtime"
 	"sync"
 
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+
 	"github.com/containernetworking/plugins/pkg/ns"
 	"golang.org/x/sys/unix"
 )
@@ -14,24 +17,24 @@ import (
 // uniqueFloor is the least NSID that we assign. The kernel counts up from 0 and
 // reuses a dead namespace's number at once; a random large one is not reused,
 // so it identifies a namespace for good.
-const uniqueFloor NSID = 1 << 30
+const uniqueFloor model.NSID = 1 << 30
 
 // ErrHostNetns reports a path that leads to the caller's own namespace.
 var ErrHostNetns = errors.New("is the host's own network namespace")
 
 // Netns is a container's open network namespace.
 type Netns struct {
-	Sandbox
+	model.Sandbox
 	handle ns.NetNS
 }
 
-// OpenNetns opens and identifies the network namespace at path.
-func OpenNetns(path string) (*Netns, error) {
+// Open opens and identifies the network namespace at path.
+func Open(path string) (*Netns, error) {
 	handle, err := ns.GetNS(path)
 	if err != nil {
 		return nil, fmt.Errorf("is not a network namespace: %w", err)
 	}
-	n := &Netns{Sandbox{Path: path}, handle}
+	n := &Netns{model.Sandbox{Path: path}, handle}
 	if err := n.identify(); err != nil {
 		n.Close()
 		return nil, err
@@ -48,10 +51,10 @@ func (n *Netns) identify() (err error) {
 	if err := unix.Fstat(fd, &st); err != nil {
 		return err
 	}
-	if st.Ino == HostInode() {
+	if st.Ino == rtnl.HostInode() {
 		return ErrHostNetns
 	}
-	if n.NSID, err = ensureNSID(fd); err != nil || n.NSID >= uniqueFloor {
+	if n.NSID, err = EnsureNSID(fd); err != nil || n.NSID >= uniqueFloor {
 		return err
 	}
 	n.Cookie = st.Ino // reused in time, but all that kernels before 5.14 offer
@@ -67,27 +70,20 @@ func (n *Netns) identify() (err error) {
 	})
 }
 
-// ensureNSID returns the ID of the namespace open at fd, assigning one if need be.
-func ensureNSID(fd int) (NSID, error) {
+// EnsureNSID returns the ID of the namespace open at fd, assigning one if need be.
+func EnsureNSID(fd int) (model.NSID, error) {
 	for range 8 {
-		id, err := nsidOf(fd)
-		if err != nil || id != here {
+		id, err := rtnl.NSIDOf(fd)
+		if err != nil || id != model.NoNSID {
 			return id, err
 		}
 		// EEXIST: the number is taken, or someone else has just assigned one.
 		id = uniqueFloor + rand.N(uniqueFloor-1) //nolint:gosec // it must be unique, not secret
-		if err := setNSID(fd, id); err != nil && !errors.Is(err, unix.EEXIST) {
-			return here, fmt.Errorf("assign a namespace ID: %w", err)
+		if err := rtnl.SetNSID(fd, id); err != nil && !errors.Is(err, unix.EEXIST) {
+			return model.NoNSID, fmt.Errorf("assign a namespace ID: %w", err)
 		}
 	}
-	return here, errors.New("the kernel keeps refusing a namespace ID")
-}
-
-// HostInode returns the inode of the caller's network namespace, or 0.
-func HostInode() uint64 {
-	var st unix.Stat_t
-	_ = unix.Stat("/proc/thread-self/ns/net", &st)
-	return st.Ino
+	return model.NoNSID, errors.New("the kernel keeps refusing a namespace ID")
 }
 
 // Close lets go of the namespace. It accepts nil.
@@ -101,7 +97,7 @@ func (n *Netns) Close() {
 var hostNetns = sync.OnceValues(ns.GetCurrentNS)
 
 // do runs f inside the namespace, on the calling thread: handing it to another
-// costs more than most f. The NSID requests of this package must not be made
+// costs more than most f. Requests by NSID must not be made
 // from there.
 func (n *Netns) do(f func() error) error {
 	runtime.LockOSThread()

@@ -1,4 +1,4 @@
-package hostnet
+package sandbox
 
 import (
 	"encoding/binary"
@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -60,34 +59,11 @@ func parseSocket(text string) netip.AddrPort {
 	return netip.AddrPortFrom(addr.Unmap(), uint16(port))
 }
 
-// Listeners returns those inside the namespace, even if it has lost its path.
-func (s Sandbox) Listeners() (found []Listener, err error) {
-	netns := s.Open("")
-	if netns == nil {
-		netns = s.openHeld()
-	}
-	if netns == nil {
-		return nil, errors.New("no mount or process leads to its network namespace")
-	}
-	defer netns.Close()
-	err = netns.do(func() (err error) {
+// Listeners returns those inside the namespace.
+func (n *Netns) Listeners() (found []Listener, err error) {
+	err = n.do(func() (err error) {
 		found, err = Listeners()
 		return err
 	})
 	return found, err
-}
-
-func (s Sandbox) openHeld() *Netns {
-	processes, _ := filepath.Glob("/proc/[0-9]*")
-	seen := map[uint64]bool{}
-	for _, process := range processes {
-		for _, path := range heldBy(process, seen) {
-			netns, _ := OpenNetns(path) // most are the host's own
-			if netns != nil && netns.NSID == s.NSID {
-				return netns
-			}
-			netns.Close()
-		}
-	}
-	return nil
 }

@@ -1,23 +1,26 @@
-package hostnet
+// Package liveness tells whether containers still run.
+package liveness
 
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
 
-	"github.com/vishvananda/netlink/nl"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sandbox"
+
 	"golang.org/x/sys/unix"
 )
 
 // Holder is a link in some container that has an address.
 type Holder struct {
-	Sandbox Sandbox
-	Link    Link
+	Sandbox model.Sandbox
+	Link    model.Link
 }
 
 // Census is the evidence about containers of which there is no record.
@@ -38,7 +41,7 @@ func TakeCensus() (*Census, error) {
 	if err != nil {
 		return nil, err
 	}
-	seen := map[uint64]bool{HostInode(): true}
+	seen := map[uint64]bool{rtnl.HostInode(): true}
 	for _, process := range processes {
 		if id, adding := addingFor(process); adding && filepath.Base(process) != strconv.Itoa(os.Getpid()) {
 			c.Busy[id] = true
@@ -48,18 +51,14 @@ func TakeCensus() (*Census, error) {
 		}
 	}
 	// Listing the host's links makes the kernel number every veth peer's namespace.
-	if _, err := here.links(); err != nil {
+	if _, err := rtnl.Host.Links(); err != nil {
 		return nil, err
 	}
 	self, err := ownNSID()
 	if err != nil {
 		return nil, err
 	}
-	replies, err := request(unix.RTM_GETNSID, unix.NLM_F_DUMP, nl.NewRtGenMsg())
-	if err != nil {
-		return nil, fmt.Errorf("list namespaces: %w", err)
-	}
-	ids, err := nsids(replies)
+	ids, err := rtnl.NSIDs()
 	for _, id := range ids {
 		if id != self && err == nil {
 			err = c.count(id, self)
@@ -71,35 +70,34 @@ func TakeCensus() (*Census, error) {
 	return c, nil
 }
 
-func ownNSID() (NSID, error) {
+func ownNSID() (model.NSID, error) {
 	fd, err := unix.Open("/proc/thread-self/ns/net", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return here, err
+		return model.NoNSID, err
 	}
 	defer unix.Close(fd)
 	// The kernel gives a namespace a number for itself as soon as we list a link
 	// whose other end is here, so have it do that first. -1 asks for any number.
-	_ = setNSID(fd, here)
-	return nsidOf(fd)
+	_ = rtnl.SetNSID(fd, model.NoNSID)
+	return rtnl.NSIDOf(fd)
 }
 
-func (c *Census) count(id, self NSID) error {
-	addrs, err := id.addresses(0)
+func (c *Census) count(id, self model.NSID) error {
+	addrs, err := rtnl.Namespace(id).Addrs(0)
 	if errors.Is(err, os.ErrPermission) {
 		return nil // outside our user namespace, so not a container of this host
 	}
 	for _, a := range addrs {
-		if len(usable([]address{a})) == 0 {
+		if !a.Usable() {
 			continue
 		}
-		raw, err := id.linkAt(a.link)
-		link, err := linkOf(raw, err)
+		link, err := rtnl.Namespace(id).LinkAt(a.Link)
 		if err != nil {
 			return err
 		}
 		// A link that hangs off some third namespace belongs to a nested host.
-		if link != nil && (raw.Attrs().NetNsID < 0 || NSID(raw.Attrs().NetNsID) == self) {
-			c.Holders[a.Addr()] = append(c.Holders[a.Addr()], Holder{Sandbox{NSID: id}, *link})
+		if link != nil && (link.ParentNS == model.NoNSID || link.ParentNS == self) {
+			c.Holders[a.Addr()] = append(c.Holders[a.Addr()], Holder{model.Sandbox{NSID: id}, *link})
 		}
 	}
 	return err
@@ -141,7 +139,7 @@ func heldBy(process string, seen map[uint64]bool) []string {
 	return paths
 }
 
-// register gives the namespace at path an NSID, by which the census finds it.
+// register gives the namespace at path an model.NSID, by which the census finds it.
 // A path that cannot be opened has gone since it was listed.
 func register(path string, seen map[uint64]bool) {
 	var st unix.Stat_t
@@ -153,7 +151,7 @@ func register(path string, seen map[uint64]bool) {
 		return
 	}
 	defer unix.Close(fd)
-	if _, err := ensureNSID(fd); err == nil {
+	if _, err := sandbox.EnsureNSID(fd); err == nil {
 		seen[st.Ino] = true
 	}
 }
@@ -163,8 +161,27 @@ func register(path string, seen map[uint64]bool) {
 // The far end of the host's own uplink, if that is a veth, is none.
 func (h Holder) Container() bool {
 	if h.Link.Kind != "veth" {
-		return h.Link.HostIndex != 0
+		return h.Link.Parent != 0
 	}
-	peer, _ := DeviceAt(h.Link.HostIndex)
+	peer, _ := rtnl.Host.LinkAt(h.Link.Parent)
 	return peer != nil && (peer.Master != 0 || strings.HasPrefix(peer.Name, "veth"))
+}
+
+// Open returns a namespace even if it has lost its path.
+func Open(s model.Sandbox) (*sandbox.Netns, error) {
+	if netns := sandbox.Reopen(s, ""); netns != nil {
+		return netns, nil
+	}
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	seen := map[uint64]bool{}
+	for _, process := range processes {
+		for _, path := range heldBy(process, seen) {
+			netns, _ := sandbox.Open(path) // most are the host's own
+			if netns != nil && netns.NSID == s.NSID {
+				return netns, nil
+			}
+			netns.Close()
+		}
+	}
+	return nil, errors.New("no mount or process leads to its network namespace")
 }

@@ -1,4 +1,5 @@
-package hostnet
+// Package kmod finds and loads kernel modules.
+package kmod
 
 import (
 	"bytes"
@@ -7,10 +8,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
-	"github.com/vishvananda/netlink/nl"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -19,35 +23,35 @@ type Module string
 
 // The modules that networks rely on.
 const (
-	ModuleBridge          Module = "bridge"
-	ModuleBridgeNetfilter Module = "br_netfilter"
-	ModuleVeth            Module = "veth"
-	ModuleMacvlan         Module = "macvlan"
-	ModuleIPvlan          Module = "ipvlan"
-	ModuleVLAN            Module = "8021q"
-	ModuleConntrack       Module = "nf_conntrack"
-	ModuleNAT             Module = "nf_nat"
-	ModuleNFTables        Module = "nf_tables"
+	Bridge          Module = "bridge"
+	BridgeNetfilter Module = "br_netfilter"
+	Veth            Module = "veth"
+	Macvlan         Module = "macvlan"
+	IPvlan          Module = "ipvlan"
+	VLAN            Module = "8021q"
+	Conntrack       Module = "nf_conntrack"
+	NAT             Module = "nf_nat"
+	NFTables        Module = "nf_tables"
 )
 
-// ModuleState says whether the running kernel has a module.
-type ModuleState string
+// State says whether the running kernel has a module.
+type State string
 
 // The states of a module.
 const (
-	ModulePresent ModuleState = "present"
-	// ModuleUnloaded is installed, and can be loaded.
-	ModuleUnloaded ModuleState = "unloaded"
-	ModuleMissing  ModuleState = "missing"
-	// ModuleUnknown may be built in: nothing on this host says.
-	ModuleUnknown ModuleState = "unknown"
+	Present State = "present"
+	// Unloaded is installed, and can be loaded.
+	Unloaded State = "unloaded"
+	Missing  State = "missing"
+	// Unknown may be built in: nothing on this host says.
+	Unknown State = "unknown"
 )
 
 // State looks for the module without causing it to be loaded.
-func (m Module) State() ModuleState {
+func (m Module) State() State {
 	present, certain := m.probe()
 	if present {
-		return ModulePresent
+		return Present
 	}
 	var host unix.Utsname
 	_ = unix.Uname(&host) // it cannot fail
@@ -56,13 +60,13 @@ func (m Module) State() ModuleState {
 	installed, installedErr := m.listedIn(filepath.Join(dir, "modules.dep"))
 	switch {
 	case builtIn:
-		return ModulePresent
+		return Present
 	case installed:
-		return ModuleUnloaded
+		return Unloaded
 	case certain || (builtInErr == nil && installedErr == nil):
-		return ModuleMissing
+		return Missing
 	}
-	return ModuleUnknown
+	return Unknown
 }
 
 // probe asks the kernel. A built-in module without parameters is not in
@@ -72,11 +76,11 @@ func (m Module) probe() (present, certain bool) {
 	switch {
 	case exists("/sys/module/" + string(m)):
 		return true, true
-	case m == ModuleBridgeNetfilter:
+	case m == BridgeNetfilter:
 		return exists("/proc/sys/net/bridge"), true
-	case m == ModuleVLAN:
+	case m == VLAN:
 		return knowsLinkKind("vlan")
-	case m == ModuleBridge, m == ModuleVeth, m == ModuleMacvlan, m == ModuleIPvlan:
+	case m == Bridge, m == Veth, m == Macvlan, m == IPvlan:
 		return knowsLinkKind(string(m))
 	}
 	return false, false
@@ -85,15 +89,8 @@ func (m Module) probe() (present, certain bool) {
 // knowsLinkKind lists the links of a kind. The kernel ignores the filter if it
 // does not know the kind, and then lists lo as well.
 func knowsLinkKind(kind string) (known, certain bool) {
-	filter := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
-	filter.AddRtAttr(nl.IFLA_INFO_KIND, nl.ZeroTerminated(kind))
-	replies, err := request(unix.RTM_GETLINK, unix.NLM_F_DUMP, linkHeader(0), filter)
-	for _, reply := range replies {
-		if nl.DeserializeIfInfomsg(reply).Index == loopbackIndex {
-			return false, true
-		}
-	}
-	return err == nil, err == nil
+	links, err := rtnl.Host.LinksOfKind(kind)
+	return err == nil && !slices.ContainsFunc(links, func(l model.Link) bool { return l.Index == rtnl.LoopbackIndex }), err == nil
 }
 
 func (m Module) listedIn(index string) (bool, error) {

@@ -1,4 +1,4 @@
-package hostnet
+package sandbox
 
 import (
 	"context"
@@ -6,25 +6,24 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"time"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
-const (
-	loopbackIndex = 1
-	pollInterval  = 5 * time.Millisecond
-	// dadTimeout covers duplicate address detection at the kernel's defaults.
-	dadTimeout = 5 * time.Second
-)
+// dadTimeout covers duplicate address detection at the kernel's defaults.
+const dadTimeout = 5 * time.Second
 
 // LoopbackUp raises lo in the namespace.
 func (n *Netns) LoopbackUp() error {
-	header := linkHeader(loopbackIndex)
-	header.Flags, header.Change = unix.IFF_UP, unix.IFF_UP
+	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
+	header.Index, header.Flags, header.Change = rtnl.LoopbackIndex, unix.IFF_UP, unix.IFF_UP
 	return n.do(func() error {
 		req := nl.NewNetlinkRequest(unix.RTM_NEWLINK, unix.NLM_F_ACK)
 		req.AddData(header)
@@ -35,7 +34,7 @@ func (n *Netns) LoopbackUp() error {
 
 // LoopbackAddrs returns the addresses of lo in the namespace.
 func (n *Netns) LoopbackAddrs() ([]netip.Prefix, error) {
-	addrs, err := n.NSID.addresses(loopbackIndex)
+	addrs, err := rtnl.Namespace(n.NSID).Addrs(rtnl.LoopbackIndex)
 	prefixes := make([]netip.Prefix, len(addrs))
 	for i, a := range addrs {
 		prefixes[i] = a.Prefix
@@ -47,7 +46,7 @@ func (n *Netns) LoopbackAddrs() ([]netip.Prefix, error) {
 // router advertisements, from their first moment. The returned function puts
 // the namespace's default back.
 func (n *Netns) IgnoreRouters() (restore func() error, err error) {
-	acceptRA := LinkSysctl6("default", "accept_ra")
+	acceptRA := sysctl.IPv6("default", "accept_ra")
 	var before string
 	err = n.do(func() error {
 		if before, _ = acceptRA.Get(); before == "" {
@@ -66,23 +65,23 @@ func (n *Netns) IgnoreRouters() (restore func() error, err error) {
 // Announce tells the link's neighbours its addresses, so that they forget the
 // previous owner's MAC. The kernel does that when a link comes up, but a veth's
 // bridge port is not forwarding yet. Setting the same MAC makes it repeat.
-func (n *Netns) Announce(link LinkID, ipv6 bool) error {
+func (n *Netns) Announce(link model.LinkID, ipv6 bool) error {
 	mac, err := net.ParseMAC(link.MAC)
 	if err != nil {
 		return err
 	}
 	return n.do(func() error {
-		err := LinkSysctl4(link.Name, "arp_notify").Set("1")
+		err := sysctl.IPv4(link.Name, "arp_notify").Set("1")
 		if ipv6 {
-			err = errors.Join(err, LinkSysctl6(link.Name, "ndisc_notify").Set("1"))
+			err = errors.Join(err, sysctl.IPv6(link.Name, "ndisc_notify").Set("1"))
 		}
-		return errors.Join(err, netlink.LinkSetHardwareAddr(device(link.Index), mac))
+		return errors.Join(err, netlink.LinkSetHardwareAddr(rtnl.Device(link.Index), mac))
 	})
 }
 
 // RouteVia adds a host route in the namespace to each destination, through the
 // gateway of its family.
-func (n *Netns) RouteVia(link LinkID, destinations, gateways []netip.Addr) error {
+func (n *Netns) RouteVia(link model.LinkID, destinations, gateways []netip.Addr) error {
 	return n.do(func() error {
 		for _, gateway := range gateways {
 			for _, dst := range destinations {
@@ -90,7 +89,7 @@ func (n *Netns) RouteVia(link LinkID, destinations, gateways []netip.Addr) error
 					continue
 				}
 				err := netlink.RouteReplace(&netlink.Route{
-					LinkIndex: link.Index, Dst: hostNet(dst), Gw: gateway.AsSlice(), Flags: unix.RTNH_F_ONLINK,
+					LinkIndex: link.Index, Dst: model.IPNet(model.HostPrefix(dst)), Gw: gateway.AsSlice(), Flags: unix.RTNH_F_ONLINK,
 				})
 				if err != nil {
 					return fmt.Errorf("route to the host's %s via %s: %w", dst, gateway, err)
@@ -102,9 +101,9 @@ func (n *Netns) RouteVia(link LinkID, destinations, gateways []netip.Addr) error
 }
 
 // Routes returns the namespace's main routing table.
-func (n *Netns) Routes() (table Table, err error) {
+func (n *Netns) Routes() (table model.RouteTable, err error) {
 	err = n.do(func() (err error) {
-		table, err = routes(unix.AF_UNSPEC)
+		table, err = rtnl.Routes(unix.AF_UNSPEC)
 		return err
 	})
 	return table, err
@@ -113,64 +112,34 @@ func (n *Netns) Routes() (table Table, err error) {
 // SettleIPv6 waits up to slaac for an address from a router advertisement, and
 // then until the link's IPv6 addresses can be used. It returns the autoconfigured
 // ones, if slaac is not zero.
-func (n *Netns) SettleIPv6(ctx context.Context, link *Link, slaac time.Duration) (learned []netip.Prefix, err error) {
+func (n *Netns) SettleIPv6(ctx context.Context, link *model.Link, slaac time.Duration) (learned []netip.Prefix, err error) {
 	start := time.Now()
-	err = poll(ctx, slaac+dadTimeout, func() (bool, error) {
-		addrs, err := n.NSID.addresses(link.Index)
+	err = rtnl.Poll(ctx, slaac+dadTimeout, func() (bool, error) {
+		addrs, err := rtnl.Namespace(n.NSID).Addrs(link.Index)
 		learned = nil
 		waiting := false
 		for _, a := range addrs {
 			if a.Addr().Is4() || a.Addr().IsLinkLocalUnicast() {
 				continue
 			}
-			if a.flags&unix.IFA_F_DADFAILED != 0 {
+			if a.Flags&unix.IFA_F_DADFAILED != 0 {
 				return false, fmt.Errorf("another machine on the link of %s already has %s", link.Name, a.Addr())
 			}
-			waiting = waiting || a.tentative()
-			if slaac > 0 && a.flags&(unix.IFA_F_PERMANENT|unix.IFA_F_TEMPORARY) == 0 {
+			waiting = waiting || a.Tentative()
+			if slaac > 0 && a.Flags&(unix.IFA_F_PERMANENT|unix.IFA_F_TEMPORARY) == 0 {
 				learned = append(learned, a.Prefix)
 			}
 		}
 		return !waiting && (len(learned) > 0 || time.Since(start) >= slaac), err
 	})
-	if errors.Is(err, errExpired) {
+	if errors.Is(err, rtnl.ErrExpired) {
 		err = fmt.Errorf("the IPv6 addresses of %s stay tentative; check that its link has a carrier", link.Name)
 	}
 	return learned, err
 }
 
-// AwaitLinkLocal waits briefly until a host link can solicit IPv6 neighbours for
-// forwarded packets, which takes a link-local address. The kernel assigns it up
-// to a second after a bridge gains its first port.
-func AwaitLinkLocal(ctx context.Context, name string) error {
-	err := poll(ctx, 3*time.Second, func() (bool, error) {
-		link, err := here.linkNamed(name)
-		if link == nil {
-			return true, err
-		}
-		addrs, err := here.addresses(link.Attrs().Index)
-		return slices.ContainsFunc(addrs, func(a address) bool {
-			return a.Addr().Is6() && a.Addr().IsLinkLocalUnicast() && !a.tentative()
-		}), err
-	})
-	if errors.Is(err, errExpired) {
-		err = fmt.Errorf("%s has no link-local IPv6 address, so forwarded IPv6 cannot reach it", name)
-	}
-	return err
-}
+// Link returns the link that has this name now, or nil.
+func (n *Netns) Link(name string) (*model.Link, error) { return rtnl.Namespace(n.NSID).LinkNamed(name) }
 
-var errExpired = errors.New("wait expired")
-
-func poll(ctx context.Context, limit time.Duration, done func() (bool, error)) error {
-	for deadline := time.Now().Add(limit); time.Now().Before(deadline); {
-		if ok, err := done(); ok || err != nil {
-			return err
-		}
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(pollInterval):
-		}
-	}
-	return errExpired
-}
+// Links returns the links that the namespace has now.
+func (n *Netns) Links() ([]model.Link, error) { return rtnl.Namespace(n.NSID).Links() }

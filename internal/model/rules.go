@@ -1,0 +1,103 @@
+// Package model holds the values that the other packages pass around: networks,
+// attachments, and the state that they ask of the host. It does no I/O.
+package model
+
+import (
+	"net/netip"
+
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Backend is a way to write rules.
+type Backend string
+
+// The values of the backend key.
+const (
+	IPTables Backend = "iptables"
+	NFTables Backend = "nftables"
+)
+
+// Ingress says whether routed hosts may connect straight to a container.
+type Ingress string
+
+// The values of the ingress key.
+const (
+	IngressOpen      Ingress = "open"
+	IngressPublished Ingress = "published"
+)
+
+// Rules is everything that the firewall should hold.
+type Rules struct {
+	Chains  []SharedChains
+	Subnets []Subnet
+	// PortSets are ordered newest first: the first to name a port gets it.
+	PortSets []PortSet
+	// Removals are containers whose rules must go, whoever wrote them.
+	Removals []Removal
+	// Orphaned reports whether a running container of which there is no record
+	// has an address in the prefix. Rules of ours that serve one are kept.
+	Orphaned func(netip.Prefix) bool
+}
+
+// SharedChains is what a network needs in one family before its first container.
+type SharedChains struct {
+	Backend Backend `json:"backend"`
+	Family  Family  `json:"family"`
+	MarkBit int     `json:"markBit"`
+	// AdminChain is the operator's chain, consulted before our accepts, if any.
+	AdminChain string `json:"adminChain"`
+}
+
+// Subnet is one subnet of a network, and the policy for its traffic. Where no
+// link tells the containers from the rest of a LAN, each is a subnet by itself.
+type Subnet struct {
+	Backend Backend      `json:"backend"`
+	Prefix  netip.Prefix `json:"subnet"`
+	// Peers is the LAN around a subnet that is a single container.
+	Peers netip.Prefix `json:"peers,omitzero"`
+	// Link is the host's interface to the subnet; empty if there are many.
+	Link string `json:"link,omitempty"`
+	// Routed means that the host is the subnet's gateway, so the subnet holds
+	// containers alone. Otherwise it may be a LAN, which we must not open.
+	Routed     bool `json:"routed,omitempty"`
+	Outbound   bool `json:"outbound,omitempty"`
+	Masquerade bool `json:"masquerade,omitempty"`
+	// Ingress is empty if direct connections are left to the host's firewall.
+	Ingress   Ingress        `json:"ingress,omitempty"`
+	AllowFrom []netip.Prefix `json:"allowFrom,omitempty"`
+	SNAT      portmap.SNAT   `json:"snat"`
+	// Unmarked means that no container's own iptables chain serves SNAT.
+	Unmarked bool `json:"unmarked,omitempty"`
+	// Indirect means that replies would bypass the host, so clients of mapped
+	// ports are masqueraded, except those that arrive on the link KeepSourceOn.
+	Indirect     bool   `json:"indirect,omitempty"`
+	KeepSourceOn string `json:"keepSourceOn,omitempty"`
+	// Bypass are the clients that a container answers through another interface.
+	// They are masqueraded even if the subnet is not Indirect.
+	Bypass []netip.Prefix `json:"bypass,omitempty"`
+}
+
+// Same reports whether both are the same prefix on the same link, whatever their
+// policies.
+func (s Subnet) Same(o Subnet) bool { return s.Prefix == o.Prefix && s.Link == o.Link }
+
+// PortSet is the port mappings of one attachment.
+type PortSet struct {
+	Owner    portmap.Owner
+	Backend  Backend
+	Mappings []portmap.Mapping
+	// Targets holds at most one container address of each family.
+	Targets []netip.Prefix
+	SNAT    portmap.SNAT
+	// Opaque means that only the stock portmap plugin can write these rules.
+	Opaque bool
+}
+
+// Removal is a container that is being deleted or is dead.
+type Removal struct {
+	Owner portmap.Owner
+	// Stock means that stock plugins may have written masquerade rules for the
+	// owner, and forward rules for Addrs.
+	Stock bool
+	Addrs []netip.Addr
+}

@@ -1,0 +1,86 @@
+// Package sandbox works inside containers' network namespaces. What takes only a
+// model.Sandbox needs no path to the namespace.
+package sandbox
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+)
+
+// Reopen returns the namespace through the first of hint and its recorded path
+// that still leads to it, or nil.
+func Reopen(s model.Sandbox, hint string) *Netns {
+	for _, path := range slices.Compact([]string{hint, s.Path}) {
+		if path == "" {
+			continue
+		}
+		if n, err := Open(path); err == nil {
+			if s.Is(n.Sandbox) {
+				return n
+			}
+			n.Close()
+		}
+	}
+	return nil
+}
+
+// certain reports whether the NSID still means this namespace, or none.
+func certain(s model.Sandbox) bool {
+	if s.NSID >= uniqueFloor {
+		return true
+	}
+	n := Reopen(s, "")
+	n.Close()
+	return n != nil
+}
+
+// Find returns the link if it still exists, and nil if it or its whole namespace
+// is gone.
+func Find(s model.Sandbox, id model.LinkID) (*model.Link, error) {
+	if s.NSID == model.NoNSID || id.Index == 0 {
+		return nil, nil
+	}
+	link, err := rtnl.Namespace(s.NSID).LinkAt(id.Index)
+	if link == nil || link.MAC == id.MAC || certain(s) {
+		return link, err
+	}
+	return nil, nil
+}
+
+// Addrs returns a link's addresses, other than link-local IPv6.
+func Addrs(s model.Sandbox, link *model.Link) ([]netip.Prefix, error) {
+	return rtnl.Namespace(s.NSID).UsableAddrs(link.Index)
+}
+
+// Remove deletes a virtual link if it still exists. A physical one stays, since
+// it goes back to the host.
+func Remove(s model.Sandbox, id model.LinkID) error {
+	link, err := Find(s, id)
+	if link == nil || link.Kind == "device" {
+		return err
+	}
+	return rtnl.Namespace(s.NSID).DeleteLink(link.Index)
+}
+
+// RemoveNew deletes what an unfinished ADD made: links that are not among
+// before and have one of names, or the temporary name that stock plugins give a
+// link until it is in place.
+func RemoveNew(s model.Sandbox, before []int, names []string) error {
+	if s.NSID == model.NoNSID || !certain(s) {
+		return nil
+	}
+	ns := rtnl.Namespace(s.NSID)
+	links, err := ns.Links()
+	for _, link := range links {
+		temporary := strings.HasPrefix(link.Name, "veth") && slices.Contains([]string{"macvlan", "ipvlan", "vlan"}, link.Kind)
+		if !slices.Contains(before, link.Index) && (temporary || slices.Contains(names, link.Name)) {
+			err = errors.Join(err, ns.DeleteLink(link.Index))
+		}
+	}
+	return err
+}
