@@ -118,9 +118,9 @@ type exam struct {
 	// networks are those of the conflists in force, stock ones included.
 	networks []network
 	// builtIn is set if stock containers run on Nomad's own bridge.
-	builtIn   *ledger.Network
-	leftovers []attach.Leftover
-	tenants   []tenant
+	builtIn    *ledger.Network
+	leftovers  []attach.Leftover
+	containers []runningContainer
 	// arrivals is arrival's memory.
 	arrivals map[netip.Addr]string
 	census   func() (*liveness.Census, error)
@@ -147,7 +147,7 @@ func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, err
 	x.failed("compare the host with the records", x.seen.Err)
 	x.leftovers, err = engine.Collect(ctx, Leased(in.Files), true)
 	x.failed("look for leftovers", err)
-	x.findTenants(leased)
+	x.findContainers(leased)
 	if cfg := x.findBuiltIn(); cfg != nil {
 		x.builtIn = new(engine.Plan(ctx, cfg).Network)
 	}

@@ -9,8 +9,8 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/doctor/trace"
 	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
@@ -20,13 +20,13 @@ import (
 // flow is a kind of connection that the host must forward. A drop policy alone is
 // no fault, since our rules usually get round it; only a flow that ends there is.
 type flow struct {
-	nftables.Packet
+	trace.Packet
 	network string
 	// subnet is what a fix should let pass.
 	subnet netip.Prefix
 	what   string
 	// owner is nil while the network has no containers, and so no accept rules.
-	owner *tenant
+	owner *runningContainer
 	// port is nil for a container's own connections.
 	port *port
 }
@@ -35,24 +35,24 @@ func (x *exam) flows() (flows []flow) {
 	const https = 443
 	uplink := x.arrival(netip.Addr{})
 	add := func(f flow, addr netip.Addr, link string, to *port) {
-		f.Packet = nftables.Packet{IPv6: addr.Is6(), In: link, Out: uplink, Src: addr, Protocol: portmap.TCP, Port: https}
+		f.Packet = trace.Packet{IPv6: addr.Is6(), In: link, Out: uplink, Src: addr, Protocol: portmap.TCP, Port: https}
 		if f.what = "outbound connections"; to != nil {
-			f.Packet = nftables.Packet{IPv6: addr.Is6(), In: x.arrival(to.HostIP), Out: link, Dst: addr, Protocol: to.Protocol, Port: to.ContainerPort, Mapped: true}
+			f.Packet = trace.Packet{IPv6: addr.Is6(), In: x.arrival(to.HostIP), Out: link, Dst: addr, Protocol: to.Protocol, Port: to.ContainerPort, Mapped: true}
 			f.what, f.port = "clients of host port "+to.String(), to
 		}
 		flows = append(flows, f)
 	}
-	for i, t := range x.tenants {
-		for _, addr := range t.addrs {
-			f := flow{network: t.Network, owner: &x.tenants[i]}
+	for i, c := range x.containers {
+		for _, addr := range c.addrs {
+			f := flow{network: c.Network, owner: &x.containers[i]}
 			link := hostnet.LinkTo(addr)
 			if link == nil {
 				continue
 			}
-			if f.subnet = x.subnetOf(addr); x.Port == 0 && routedLink(t, addr) != nil {
+			if f.subnet = x.subnetOf(addr); x.Port == 0 && routedLink(c, addr) != nil {
 				add(f, addr, link.Name, nil)
 			}
-			for _, port := range t.ports {
+			for _, port := range c.ports {
 				if port.to.Addr() == addr && !port.HostIP.IsLoopback() {
 					add(f, addr, link.Name, &port)
 				}
@@ -60,7 +60,7 @@ func (x *exam) flows() (flows []flow) {
 		}
 	}
 	for _, n := range x.networks {
-		if x.Port != 0 || slices.ContainsFunc(x.tenants, func(t tenant) bool { return t.Network == n.cfg.Name }) {
+		if x.Port != 0 || slices.ContainsFunc(x.containers, func(c runningContainer) bool { return c.Network == n.cfg.Name }) {
 			continue
 		}
 		for _, pool := range n.Network.Pools {
@@ -113,11 +113,11 @@ func (x *exam) subnetOf(addr netip.Addr) netip.Prefix {
 
 var forwardTables = []string{"mangle", "filter"}
 
-func (x *exam) checkFlow(f flow, current, other *ruleset, foreign *nftables.Foreign) {
+func (x *exam) checkFlow(f flow, current, other *trace.Ruleset, foreign *trace.Foreign) {
 	var listed []string
-	for _, r := range []*ruleset{current, other} {
+	for _, r := range []*trace.Ruleset{current, other} {
 		for _, table := range forwardTables {
-			if _, has := r.listing[iptables.Chain{Table: table, Name: "FORWARD"}]; has && r.variant == iptables.NFT {
+			if _, has := r.Listing[iptables.Chain{Table: table, Name: "FORWARD"}]; has && r.Variant == iptables.NFT {
 				listed = append(listed, table)
 			}
 		}
@@ -126,9 +126,9 @@ func (x *exam) checkFlow(f flow, current, other *ruleset, foreign *nftables.Fore
 			continue
 		}
 		for _, table := range forwardTables {
-			if end := r.follow(iptables.Chain{Table: table, Name: "FORWARD"}, f.Packet); end.dropped() {
-				culprit, fix := r.blame(end, f.subnet, r == current)
-				x.reportDrop(f, culprit, fix, end.doubtful)
+			if end := r.Follow(iptables.Chain{Table: table, Name: "FORWARD"}, f.Packet); end.Dropped() {
+				culprit, fix := blame(r, end, f.subnet, r == current)
+				x.reportDrop(f, culprit, fix, end.Doubtful)
 			}
 		}
 	}
@@ -157,34 +157,34 @@ func (x *exam) reportDrop(f flow, culprit, fix string, doubtful bool) {
 
 // blame names the program behind a drop, and its own way to make an exception,
 // which survives its reloads.
-func (r *ruleset) blame(end fate, subnet netip.Prefix, current bool) (culprit, fix string) {
+func blame(r *trace.Ruleset, end trace.Fate, subnet netip.Prefix, current bool) (culprit, fix string) {
 	owns := func(prefix string) bool {
-		return strings.HasPrefix(end.chain.Name, prefix) ||
-			(end.spec == "" && slices.ContainsFunc(r.parsed[end.chain], func(r rule) bool { return strings.HasPrefix(r.target, prefix) }))
+		return strings.HasPrefix(end.Chain.Name, prefix) ||
+			(end.Spec == "" && slices.ContainsFunc(r.Rules[end.Chain], func(r trace.Rule) bool { return strings.HasPrefix(r.Target, prefix) }))
 	}
-	culprit = fmt.Sprintf("a rule in %s chain %s", r.program, end.chain)
-	if end.spec == "" {
-		culprit = fmt.Sprintf("the policy of %s chain %s", r.program, end.chain)
+	culprit = fmt.Sprintf("a rule in %s chain %s", r.Program, end.Chain)
+	if end.Spec == "" {
+		culprit = fmt.Sprintf("the policy of %s chain %s", r.Program, end.Chain)
 	}
-	chain := end.chain
+	chain := end.Chain
 	switch {
 	case owns("ufw"):
 		return culprit + " (ufw)", fmt.Sprintf("ufw route prepend allow from %s && ufw route prepend allow to %[1]s", subnet)
 	case owns("DOCKER"):
 		culprit += " (Docker)"
-		if user := (iptables.Chain{Table: "filter", Name: "DOCKER-USER"}); r.listing[user].Policy != "" {
+		if user := (iptables.Chain{Table: "filter", Name: "DOCKER-USER"}); r.Listing[user].Policy != "" {
 			chain = user
 		}
-	case owns("FORWARD_ZONES"), owns("FWD"), end.chain.Name == "FORWARD" && r.listing[iptables.Chain{Table: "filter", Name: "FORWARD_ZONES"}].Policy != "":
+	case owns("FORWARD_ZONES"), owns("FWD"), end.Chain.Name == "FORWARD" && r.Listing[iptables.Chain{Table: "filter", Name: "FORWARD_ZONES"}].Policy != "":
 		return culprit + " (firewalld)", firewalldFix(subnet)
-	case current && end.spec != "" && strings.HasSuffix(end.chain.Name, "-ADMIN"):
-		return culprit, "if that is not meant: " + r.edit("-D", end.chain, end.spec)
+	case current && end.Spec != "" && strings.HasSuffix(end.Chain.Name, "-ADMIN"):
+		return culprit, "if that is not meant: " + edit(r, "-D", end.Chain, end.Spec)
 	}
-	return culprit, r.edit("-I", chain, fmt.Sprintf("-s %s -j ACCEPT", subnet)) + " && " +
-		r.edit("-I", chain, fmt.Sprintf("-d %s -m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT", subnet))
+	return culprit, edit(r, "-I", chain, fmt.Sprintf("-s %s -j ACCEPT", subnet)) + " && " +
+		edit(r, "-I", chain, fmt.Sprintf("-d %s -m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT", subnet))
 }
 
-func blameTable(drop nftables.Drop, subnet netip.Prefix) (culprit, fix string) {
+func blameTable(drop trace.Drop, subnet netip.Prefix) (culprit, fix string) {
 	culprit = "a rule in"
 	if drop.ByPolicy {
 		culprit = "the policy of"

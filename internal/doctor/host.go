@@ -45,9 +45,9 @@ func (x *exam) checkModules() {
 // checkForwarding covers what the reconciler does not: stock containers, and the
 // switches of single links.
 func (x *exam) checkForwarding() {
-	for _, t := range x.tenants {
-		for _, addr := range t.addrs {
-			link := routedLink(t, addr)
+	for _, c := range x.containers {
+		for _, addr := range c.addrs {
+			link := routedLink(c, addr)
 			if link == nil {
 				continue
 			}
@@ -55,7 +55,7 @@ func (x *exam) checkForwarding() {
 			if addr.Is4() {
 				keys = []sysctl.Key{sysctl.Forward4, sysctl.IPv4(link.Name, "forwarding")}
 				from := []string{x.arrival(netip.Addr{})}
-				for _, port := range t.ports {
+				for _, port := range c.ports {
 					from = append(from, x.arrival(port.HostIP))
 				}
 				for _, name := range slices.Compact(from) {
@@ -76,13 +76,13 @@ func (x *exam) checkForwarding() {
 }
 
 // routedLink returns the link to addr if the host is the container's gateway.
-func routedLink(t tenant, addr netip.Addr) *model.Link {
+func routedLink(c runningContainer, addr netip.Addr) *model.Link {
 	link := hostnet.LinkTo(addr)
 	switch {
 	case link == nil:
-	case t.record == nil && (link.Kind == "bridge" || strings.HasPrefix(link.Name, "veth")):
+	case c.record == nil && (link.Kind == "bridge" || strings.HasPrefix(link.Name, "veth")):
 		return link
-	case t.record != nil && slices.ContainsFunc(t.record.Network.Pools, func(p model.Pool) bool { return p.Routed && p.Ranges.Covers(addr) }):
+	case c.record != nil && slices.ContainsFunc(c.record.Network.Pools, func(p model.Pool) bool { return p.Routed && p.Ranges.Covers(addr) }):
 		return link
 	}
 	return nil

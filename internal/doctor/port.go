@@ -39,9 +39,9 @@ type Path struct {
 
 // followPort notes where Port leads, and drops the findings about other networks.
 func (x *exam) followPort() {
-	for _, t := range x.tenants {
-		if len(t.ports) > 0 {
-			x.followInto(t)
+	for _, c := range x.containers {
+		if len(c.ports) > 0 {
+			x.followInto(c)
 		}
 	}
 	if len(x.Paths) > 0 {
@@ -74,7 +74,7 @@ func (x *exam) unmapped() Finding {
 	}
 	for _, stock := range x.seen.Stock {
 		if slices.ContainsFunc(stock.Mappings, has) && x.isLeftover(stock.Owner) {
-			f.Details, f.Fix = append(f.Details, tenant{Owner: stock.Owner}.String()+" had it, and is dead"), "start the job again"
+			f.Details, f.Fix = append(f.Details, runningContainer{Owner: stock.Owner}.String()+" had it, and is dead"), "start the job again"
 		}
 	}
 	for _, rec := range x.seen.Live {
@@ -87,18 +87,18 @@ func (x *exam) unmapped() Finding {
 	return f
 }
 
-func (x *exam) followInto(t tenant) {
-	listeners, err := t.listeners()
+func (x *exam) followInto(c runningContainer) {
+	listeners, err := c.listeners()
 	if err != nil {
-		x.report(Finding{Severity: Warning, Code: CheckFailed, Network: t.Network, Cause: fmt.Sprintf("cannot look inside %s: %v", t, err),
+		x.report(Finding{Severity: Warning, Code: CheckFailed, Network: c.Network, Cause: fmt.Sprintf("cannot look inside %s: %v", c, err),
 			Fix: "find its namespace with `lsns -t net`, and run `ss -lntu` there"})
 	}
 	answered := false
-	for _, port := range t.ports {
+	for _, port := range c.ports {
 		path := Path{Protocol: port.Protocol, Host: netip.AddrPortFrom(port.HostIP, port.HostPort), To: port.to,
-			Network: t.Network, ContainerID: t.ContainerID, Listening: Silent}
-		if t.record != nil {
-			path.Job = t.record.Job
+			Network: c.Network, ContainerID: c.ContainerID, Listening: Silent}
+		if c.record != nil {
+			path.Job = c.record.Job
 		}
 		for _, segment := range x.seen.Rules.Subnets {
 			if segment.Prefix.Contains(port.to.Addr()) {
@@ -115,7 +115,7 @@ func (x *exam) followInto(t tenant) {
 		x.Paths = append(x.Paths, path)
 	}
 	if !answered {
-		x.report(silence(t, listeners))
+		x.report(silence(c, listeners))
 	}
 }
 
@@ -127,16 +127,16 @@ func (p port) servedBy(listeners []sandbox.Listener) bool {
 
 // spare reports whether p is the unused half of a pair of TCP and UDP mappings,
 // which a firewall does well to keep closed.
-func (t tenant) spare(p port) bool {
-	listeners, _ := t.listeners() // in doubt, both are in use
-	return p.Protocol != portmap.SCTP && !p.servedBy(listeners) && slices.ContainsFunc(t.ports, func(twin port) bool {
+func (c runningContainer) spare(p port) bool {
+	listeners, _ := c.listeners() // in doubt, both are in use
+	return p.Protocol != portmap.SCTP && !p.servedBy(listeners) && slices.ContainsFunc(c.ports, func(twin port) bool {
 		return twin.HostPort == p.HostPort && twin.to == p.to && twin.servedBy(listeners)
 	})
 }
 
-func silence(t tenant, listeners []sandbox.Listener) Finding {
-	to := t.ports[0].to
-	f := Finding{Severity: Error, Code: NoListener, Network: t.Network, Cause: fmt.Sprintf("nothing listens on %s in %s", to, t),
+func silence(c runningContainer, listeners []sandbox.Listener) Finding {
+	to := c.ports[0].to
+	f := Finding{Severity: Error, Code: NoListener, Network: c.Network, Cause: fmt.Sprintf("nothing listens on %s in %s", to, c),
 		Fix: fmt.Sprintf("make the task listen on port %d, or set the port's `to` to where it does", to.Port())}
 	var others []string
 	for _, l := range listeners {
@@ -151,15 +151,15 @@ func silence(t tenant, listeners []sandbox.Listener) Finding {
 	return f
 }
 
-func (x *exam) listenersOf(t tenant) ([]sandbox.Listener, error) {
-	if t.record != nil {
-		return listenersIn(t.record.Sandbox)
+func (x *exam) listenersOf(c runningContainer) ([]sandbox.Listener, error) {
+	if c.record != nil {
+		return listenersIn(c.record.Sandbox)
 	}
 	census, err := x.census()
 	if err != nil {
 		return nil, err
 	}
-	holders := census.Holders[t.ports[0].to.Addr()]
+	holders := census.Holders[c.ports[0].to.Addr()]
 	if len(holders) != 1 {
 		return nil, fmt.Errorf("%d namespaces have its address", len(holders))
 	}

@@ -11,6 +11,7 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/doctor/trace"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/model"
@@ -18,10 +19,10 @@ import (
 )
 
 func (x *exam) checkFirewalls(ctx context.Context) {
-	var conn nftables.Conn
-	defer conn.Close()
-	foreign, err := conn.Foreign()
-	if !nftables.Absent(err) {
+	foreign, err := trace.OpenForeign()
+	if err == nil {
+		defer foreign.Close()
+	} else if !nftables.Absent(err) {
 		x.failed("read nftables", err)
 	}
 	flows := x.flows()
@@ -40,20 +41,20 @@ func (x *exam) checkFirewalls(ctx context.Context) {
 
 // readRulesets returns the rules that the iptables command sees, and those of the
 // other variant, which the kernel applies just the same.
-func (x *exam) readRulesets(ctx context.Context, family model.Family) (current, other *ruleset) {
+func (x *exam) readRulesets(ctx context.Context, family model.Family) (current, other *trace.Ruleset) {
 	program := iptables.Program(family)
 	// If a network needs the command, the reconciler has reported its failure.
 	listing, variant, _ := iptables.List(ctx, family)
-	current, hidden := newRuleset(program, variant, listing), iptables.Legacy
+	current, hidden := trace.NewRuleset(program, variant, listing), iptables.Legacy
 	if variant == iptables.Legacy {
 		hidden = iptables.NFT
 	}
-	other = newRuleset(program+"-"+string(hidden), hidden, iptables.Parse(save(ctx, program, hidden)))
+	other = trace.NewRuleset(program+"-"+string(hidden), hidden, iptables.Parse(save(ctx, program, hidden)))
 
 	var chains []string
-	for chain, content := range other.listing {
+	for chain, content := range other.Listing {
 		if len(content.Rules) > 0 || content.Policy == "DROP" {
-			chains = append(chains, other.program+" "+chain.String())
+			chains = append(chains, other.Program+" "+chain.String())
 		}
 	}
 	if slices.Sort(chains); len(chains) > 0 && variant != "" {
@@ -75,30 +76,30 @@ func save(ctx context.Context, program string, variant iptables.Variant) string 
 
 // checkDuplicates finds what racing stock plugins leave in chains that no record
 // accounts for.
-func (x *exam) checkDuplicates(r *ruleset) {
+func (x *exam) checkDuplicates(r *trace.Ruleset) {
 	var details, commands []string
-	chains := slices.SortedFunc(maps.Keys(r.parsed), func(a, b iptables.Chain) int { return strings.Compare(a.String(), b.String()) })
+	chains := slices.SortedFunc(maps.Keys(r.Rules), func(a, b iptables.Chain) int { return strings.Compare(a.String(), b.String()) })
 	for _, chain := range chains {
 		seen := map[string]bool{}
-		for _, rule := range r.parsed[chain] {
-			stock := strings.HasPrefix(chain.Name, "CNI-") || strings.HasPrefix(rule.target, "CNI-") || chain.Name == config.NomadAdminChain
-			if stock && seen[rule.spec] {
-				details = append(details, fmt.Sprintf("%s rule in %s: %s", r.program, chain, rule.spec))
-				commands = append(commands, r.edit("-D", chain, rule.spec))
+		for _, rule := range r.Rules[chain] {
+			stock := strings.HasPrefix(chain.Name, "CNI-") || strings.HasPrefix(rule.Target, "CNI-") || chain.Name == config.NomadAdminChain
+			if stock && seen[rule.Spec] {
+				details = append(details, fmt.Sprintf("%s rule in %s: %s", r.Program, chain, rule.Spec))
+				commands = append(commands, edit(r, "-D", chain, rule.Spec))
 			}
-			seen[rule.spec] = true
+			seen[rule.Spec] = true
 		}
 	}
 	// Repair comes first, and may leave none.
 	if len(details) > 0 && !x.drifted(model.Duplicated) {
 		x.report(Finding{Severity: Warning, Code: RulesDuplicated, Details: slices.Compact(details), Fix: strings.Join(commands, " && "),
-			Cause: "stock plugins have written " + r.program + " rules more than once"})
+			Cause: "stock plugins have written " + r.Program + " rules more than once"})
 	}
 }
 
 // edit returns the command that adds or deletes a rule.
-func (r *ruleset) edit(verb string, chain iptables.Chain, spec string) string {
-	words := []string{r.program}
+func edit(r *trace.Ruleset, verb string, chain iptables.Chain, spec string) string {
+	words := []string{r.Program}
 	if chain.Table != "filter" {
 		words = append(words, "-t", chain.Table)
 	}
@@ -110,30 +111,30 @@ func (r *ruleset) edit(verb string, chain iptables.Chain, spec string) string {
 
 // checkTranslation sends a client's packet to each mapped port, and sees whether
 // it comes out at the container.
-func (x *exam) checkTranslation(r *ruleset, family model.Family) {
+func (x *exam) checkTranslation(r *trace.Ruleset, family model.Family) {
 	prerouting := iptables.Chain{Table: "nat", Name: "PREROUTING"}
-	for _, t := range x.tenants {
+	for _, c := range x.containers {
 		// The reconciler's own findings say it better.
-		if t.record != nil && (x.drifted(model.Missing) || x.drifted(model.Shadowed)) {
+		if c.record != nil && (x.drifted(model.Missing) || x.drifted(model.Shadowed)) {
 			continue
 		}
-		for _, port := range t.ports {
+		for _, port := range c.ports {
 			if port.backend != model.IPTables || model.FamilyOf(port.to.Addr()) != family {
 				continue
 			}
-			p := nftables.Packet{IPv6: family == model.IPv6, In: x.arrival(port.HostIP), Protocol: port.Protocol, Port: port.HostPort}
+			p := trace.Packet{IPv6: family == model.IPv6, In: x.arrival(port.HostIP), Protocol: port.Protocol, Port: port.HostPort}
 			if port.Specific() {
 				p.Dst = port.HostIP
 			}
-			end := r.follow(prerouting, p)
-			f := Finding{Severity: Error, Network: t.Network, Details: []string{fmt.Sprintf("%s of %s", port, t)}}
+			end := r.Follow(prerouting, p)
+			f := Finding{Severity: Error, Network: c.Network, Details: []string{fmt.Sprintf("%s of %s", port, c)}}
 			switch {
-			case end.chain.Name == t.ChainName("DN-"):
+			case end.Chain.Name == c.ChainName("DN-"):
 				continue
-			case end.spec != "":
-				f.Code, f.Fix = RulesShadowed, r.edit("-D", end.chain, end.spec)
-				f.Cause = fmt.Sprintf("%s chain %s takes mapped ports first", r.program, end.chain)
-				if rival, found := x.stockOwnerOf(end.chain); found && x.isLeftover(rival) {
+			case end.Spec != "":
+				f.Code, f.Fix = RulesShadowed, edit(r, "-D", end.Chain, end.Spec)
+				f.Cause = fmt.Sprintf("%s chain %s takes mapped ports first", r.Program, end.Chain)
+				if rival, found := x.stockOwnerOf(end.Chain); found && x.isLeftover(rival) {
 					f.Cause, f.Fix = "the rules of dead container "+rival.ContainerID+" take mapped ports first", x.commandOnFiles("gc")
 				} else if found {
 					f.Cause, f.Fix = "container "+rival.ContainerID+" has the same host ports, and came first", "stop one of the two containers"
@@ -141,9 +142,9 @@ func (x *exam) checkTranslation(r *ruleset, family model.Family) {
 					f.Fix = "stop the program that has the port, or: " + f.Fix
 				}
 			// With the jump in place, it is portmap's conditions that turn the packet away.
-			case !r.jumps(prerouting.Name, portmap.DNATChain):
-				f.Code, f.Cause = RulesMissing, fmt.Sprintf("nothing in %s chain %s leads to the port mappings", r.program, prerouting)
-				f.Fix = r.edit("-A", prerouting, "-m addrtype --dst-type LOCAL -j "+portmap.DNATChain)
+			case !r.Jumps(prerouting.Name, portmap.DNATChain):
+				f.Code, f.Cause = RulesMissing, fmt.Sprintf("nothing in %s chain %s leads to the port mappings", r.Program, prerouting)
+				f.Fix = edit(r, "-A", prerouting, "-m addrtype --dst-type LOCAL -j "+portmap.DNATChain)
 			default:
 				continue
 			}

@@ -7,6 +7,7 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/doctor/trace"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
@@ -61,48 +62,43 @@ func (x *exam) findMasqueraded() (found []masqueraded) {
 	})
 }
 
-// addMasqueraded notes an address with its stock tenant, which may have no rule left.
+// addMasqueraded notes an address with its stock container, which may have no rule left.
 func (x *exam) addMasqueraded(m masqueraded) {
 	owner := portmap.Owner{Network: m.network, ContainerID: m.ContainerID}
 	key := ledger.KeyOf(config.SafeID(m.ContainerID), m.IfName)
 	recorded := x.engine.Store.Recorded(key)
 	// An old lease can name an address that another container has now.
-	if recorded || slices.ContainsFunc(x.tenants, func(t tenant) bool { return t.Owner != owner && slices.Contains(t.addrs, m.Addr) }) {
+	if recorded || slices.ContainsFunc(x.containers, func(c runningContainer) bool { return c.Owner != owner && slices.Contains(c.addrs, m.Addr) }) {
 		return
 	}
-	at := slices.IndexFunc(x.tenants, func(t tenant) bool { return t.Owner == owner })
+	at := slices.IndexFunc(x.containers, func(c runningContainer) bool { return c.Owner == owner })
 	if at < 0 {
-		at, x.tenants = len(x.tenants), append(x.tenants, tenant{Owner: owner})
+		at, x.containers = len(x.containers), append(x.containers, runningContainer{Owner: owner})
 	}
-	t := &x.tenants[at]
-	if t.masqueraded = append(t.masqueraded, m); !slices.Contains(t.addrs, m.Addr) {
-		t.addrs = append(t.addrs, m.Addr)
+	c := &x.containers[at]
+	if c.masqueraded = append(c.masqueraded, m); !slices.Contains(c.addrs, m.Addr) {
+		c.addrs = append(c.addrs, m.Addr)
 	}
 }
 
 // checkStockRules finds stock containers that have lost rules of their own.
-func (x *exam) checkStockRules(r *ruleset, family model.Family) {
-	if r.listing == nil {
+func (x *exam) checkStockRules(r *trace.Ruleset, family model.Family) {
+	if r.Listing == nil {
 		return
 	}
-	for _, t := range x.tenants {
-		unmasked := slices.ContainsFunc(t.masqueraded, func(m masqueraded) bool {
+	for _, c := range x.containers {
+		unmasked := slices.ContainsFunc(c.masqueraded, func(m masqueraded) bool {
 			now, _ := m.dir.Read(m.Addr) // a DEL frees the lease before the rule
-			return now == m.Lease && model.FamilyOf(m.Addr) == family && !r.jumps("POSTROUTING", t.ChainName(""))
+			return now == m.Lease && model.FamilyOf(m.Addr) == family && !r.Jumps("POSTROUTING", c.ChainName(""))
 		})
-		ports := iptables.Chain{Table: "nat", Name: t.ChainName("DN-")}
-		unmapped := len(r.parsed[ports]) > 0 && !r.jumps(portmap.DNATChain, ports.Name)
-		if len(t.masqueraded) > 0 && (unmasked || unmapped) {
-			x.report(Finding{Severity: Error, Code: RulesMissing, Network: t.Network, Details: []string{fmt.Sprintf("%s %v", t, t.addrs)},
+		ports := iptables.Chain{Table: "nat", Name: c.ChainName("DN-")}
+		unmapped := len(r.Rules[ports]) > 0 && !r.Jumps(portmap.DNATChain, ports.Name)
+		if len(c.masqueraded) > 0 && (unmasked || unmapped) {
+			x.report(Finding{Severity: Error, Code: RulesMissing, Network: c.Network, Details: []string{fmt.Sprintf("%s %v", c, c.addrs)},
 				Cause: "stock containers have lost their masquerading or their ports, as after a firewall reload",
 				Fix:   "replace those allocations with `nomad alloc stop`; repair restores only what this plugin attached"})
 		}
 	}
-}
-
-// jumps reports whether a rule of one chain of the nat table leads to another.
-func (r *ruleset) jumps(from, to string) bool {
-	return slices.ContainsFunc(r.parsed[iptables.Chain{Table: "nat", Name: from}], func(r rule) bool { return r.target == to })
 }
 
 // isBuiltIn reports whether a name is that of Nomad's own network, and of no conflist.
@@ -113,18 +109,18 @@ func (x *exam) isBuiltIn(network string) bool {
 // findBuiltIn describes Nomad's built-in network, which has no conflist, by the
 // bridge that its stock containers are on.
 func (x *exam) findBuiltIn() *config.Network {
-	for _, t := range x.tenants {
-		if t.record != nil || !x.isBuiltIn(t.Network) || len(t.addrs) == 0 {
+	for _, c := range x.containers {
+		if c.record != nil || !x.isBuiltIn(c.Network) || len(c.addrs) == 0 {
 			continue
 		}
-		bridge := hostnet.LinkTo(t.addrs[0])
+		bridge := hostnet.LinkTo(c.addrs[0])
 		if bridge == nil || bridge.Kind != "bridge" {
 			continue
 		}
 		own, _ := rtnl.Host.UsableAddrs(bridge.Index) // without them there is no description
 		var subnets []netip.Prefix
 		for _, gateway := range own {
-			if slices.ContainsFunc(t.addrs, gateway.Contains) {
+			if slices.ContainsFunc(c.addrs, gateway.Contains) {
 				subnets = append(subnets, gateway.Masked())
 			}
 		}

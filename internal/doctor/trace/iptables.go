@@ -1,4 +1,4 @@
-package doctor
+package trace
 
 import (
 	"net/netip"
@@ -7,23 +7,23 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/firewall/nftables"
 )
 
-// ruleset is one family's iptables rules in one variant, ready to have packets
+// Ruleset is one family's iptables rules in one variant, ready to have packets
 // sent through them on paper.
-type ruleset struct {
-	// program is the command that edits these rules.
-	program string
-	variant iptables.Variant
-	listing iptables.Listing
-	parsed  map[iptables.Chain][]rule
+type Ruleset struct {
+	// Program is the command that edits these rules.
+	Program string
+	Variant iptables.Variant
+	Listing iptables.Listing
+	Rules   map[iptables.Chain][]Rule
 }
 
-type rule struct {
-	spec       string
+// Rule is one rule of a chain. Spec is its text, as iptables-save prints it.
+type Rule struct {
+	Spec       string
 	conditions []condition
-	target     string
+	Target     string
 	// final means -g, after which the chain does not go on.
 	final bool
 }
@@ -33,18 +33,19 @@ type condition struct {
 	negated       bool
 }
 
-func newRuleset(program string, variant iptables.Variant, listing iptables.Listing) *ruleset {
-	r := &ruleset{program, variant, listing, map[iptables.Chain][]rule{}}
+// NewRuleset parses the rules of a listing.
+func NewRuleset(program string, variant iptables.Variant, listing iptables.Listing) *Ruleset {
+	r := &Ruleset{program, variant, listing, map[iptables.Chain][]Rule{}}
 	for chain, content := range listing {
 		for _, spec := range content.Rules {
-			r.parsed[chain] = append(r.parsed[chain], parseRule(spec))
+			r.Rules[chain] = append(r.Rules[chain], parseRule(spec))
 		}
 	}
 	return r
 }
 
-func parseRule(spec string) rule {
-	r, args, negated := rule{spec: spec}, iptables.Split(spec), false
+func parseRule(spec string) Rule {
+	r, args, negated := Rule{Spec: spec}, iptables.Split(spec), false
 	for i := 0; i < len(args); i++ {
 		option, value := args[i], ""
 		if option == "!" {
@@ -57,7 +58,7 @@ func parseRule(spec string) rule {
 		}
 		switch {
 		case option == "-j" || option == "-g":
-			r.target, r.final = value, option == "-g"
+			r.Target, r.final = value, option == "-g"
 			return r // the rest is the target's
 		case option == "--comment":
 		case option == "-m" && slices.Contains([]string{"comment", "conntrack", "state", "tcp", "udp", "sctp", "multiport", "addrtype"}, value):
@@ -69,63 +70,64 @@ func parseRule(spec string) rule {
 	return r
 }
 
-// fate is where a packet's way through a table ends.
-type fate struct {
-	// target is "" while the packet goes on.
-	target string
-	chain  iptables.Chain
-	// spec is the rule, or "" for the chain's policy.
-	spec string
-	// doubtful means that a rule on the way may have decided otherwise.
-	doubtful bool
+// Fate is where a packet's way through a table ends.
+type Fate struct {
+	// Target is "" while the packet goes on.
+	Target string
+	Chain  iptables.Chain
+	// Spec is the rule, or "" for the chain's policy.
+	Spec string
+	// Doubtful means that a rule on the way may have decided otherwise.
+	Doubtful bool
 }
 
-func (f fate) dropped() bool { return f.target == "DROP" || f.target == "REJECT" }
+// Dropped reports whether the packet goes no further.
+func (f Fate) Dropped() bool { return f.Target == "DROP" || f.Target == "REJECT" }
 
-// follow sends a packet into a built-in chain. One with no Out, no Src and no
+// Follow sends a packet into a built-in chain. One with no Out, no Src and no
 // translation is a client's, for the host itself.
-func (r *ruleset) follow(chain iptables.Chain, p nftables.Packet) fate {
+func (r *Ruleset) Follow(chain iptables.Chain, p Packet) Fate {
 	var doubtful bool
 	end := r.through(chain, p, &doubtful, 0)
-	if end.target == "" {
-		end = fate{target: r.listing[chain].Policy, chain: chain}
+	if end.Target == "" {
+		end = Fate{Target: r.Listing[chain].Policy, Chain: chain}
 	}
-	end.doubtful = doubtful
+	end.Doubtful = doubtful
 	return end
 }
 
-func (r *ruleset) through(chain iptables.Chain, p nftables.Packet, doubtful *bool, depth int) fate {
+func (r *Ruleset) through(chain iptables.Chain, p Packet, doubtful *bool, depth int) Fate {
 	const deepest = 32
 	// What our own guard drops, the conflist has asked for.
 	if depth > deepest || chain.Name == "NOMAD-CNI-GUARD" {
-		return fate{}
+		return Fate{}
 	}
-	for _, rule := range r.parsed[chain] {
+	for _, rule := range r.Rules[chain] {
 		possible, certain := rule.matches(p)
 		// These chains name containers' addresses, and a packet's unknown end is none.
 		if !possible || (!certain && strings.HasSuffix(chain.Name, "CNI-FORWARD") && p.In != "" && p.Out != "") {
 			continue
 		}
-		end, next := fate{target: rule.target, chain: chain, spec: rule.spec}, iptables.Chain{Table: chain.Table, Name: rule.target}
-		if _, jump := r.listing[next]; jump {
-			if end = r.through(next, p, doubtful, depth+1); end.target == "" && rule.final {
-				end.target = "RETURN"
+		end, next := Fate{Target: rule.Target, Chain: chain, Spec: rule.Spec}, iptables.Chain{Table: chain.Table, Name: rule.Target}
+		if _, jump := r.Listing[next]; jump {
+			if end = r.through(next, p, doubtful, depth+1); end.Target == "" && rule.final {
+				end.Target = "RETURN"
 			}
 		}
 		switch {
-		case !slices.Contains([]string{"ACCEPT", "DROP", "REJECT", "RETURN", "DNAT", "REDIRECT", "NFQUEUE"}, end.target):
+		case !slices.Contains([]string{"ACCEPT", "DROP", "REJECT", "RETURN", "DNAT", "REDIRECT", "NFQUEUE"}, end.Target):
 		case !certain:
-			*doubtful = *doubtful || !end.dropped()
-		case end.target == "RETURN":
-			return fate{}
+			*doubtful = *doubtful || !end.Dropped()
+		case end.Target == "RETURN":
+			return Fate{}
 		default:
 			return end
 		}
 	}
-	return fate{}
+	return Fate{}
 }
 
-func (r rule) matches(p nftables.Packet) (possible, certain bool) {
+func (r Rule) matches(p Packet) (possible, certain bool) {
 	certain = true
 	for _, c := range r.conditions {
 		holds, known := c.test(p)
@@ -137,7 +139,7 @@ func (r rule) matches(p nftables.Packet) (possible, certain bool) {
 	return true, certain
 }
 
-func (c condition) test(p nftables.Packet) (holds, known bool) {
+func (c condition) test(p Packet) (holds, known bool) {
 	among := func(word string) bool { return slices.Contains(strings.Split(c.value, ","), word) }
 	switch c.option {
 	case "-s":
@@ -188,4 +190,9 @@ func inPorts(port uint16, list string) bool {
 		}
 	}
 	return false
+}
+
+// Jumps reports whether a rule of one chain of the nat table leads to another.
+func (r *Ruleset) Jumps(from, to string) bool {
+	return slices.ContainsFunc(r.Rules[iptables.Chain{Table: "nat", Name: from}], func(r Rule) bool { return r.Target == to })
 }

@@ -1,4 +1,4 @@
-package nftables
+package trace
 
 import (
 	"bytes"
@@ -204,6 +204,7 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 }
 
 func (p Packet) connection(key expr.CtKey) []byte {
+	const statusDNAT = 1 << 5 // IPS_DST_NAT
 	switch {
 	case key == expr.CtKeySTATE:
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)

@@ -15,8 +15,8 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// tenant is a running container, whether we attached it or stock plugins did.
-type tenant struct {
+// runningContainer is a running container, whether we attached it or stock plugins did.
+type runningContainer struct {
 	portmap.Owner
 	// record is nil for a stock container.
 	record *ledger.Record
@@ -36,17 +36,17 @@ type port struct {
 	backend model.Backend
 }
 
-func (t tenant) String() string {
-	if t.record != nil {
-		return t.record.String()
+func (c runningContainer) String() string {
+	if c.record != nil {
+		return c.record.String()
 	}
-	return fmt.Sprintf("stock container %s on network %s", t.ContainerID, t.Network)
+	return fmt.Sprintf("stock container %s on network %s", c.ContainerID, c.Network)
 }
 
-func (x *exam) findTenants(leased []masqueraded) {
+func (x *exam) findContainers(leased []masqueraded) {
 	publications := slices.Clone(x.seen.Rules.PortSets)
 	for _, rec := range x.seen.Live {
-		x.tenants = append(x.tenants, tenant{Owner: rec.Owner(), record: rec, addrs: rec.Addrs()})
+		x.containers = append(x.containers, runningContainer{Owner: rec.Owner(), record: rec, addrs: rec.Addrs()})
 	}
 	// Stock plugins append their rules, so the last is the newest.
 	for _, stock := range slices.Backward(x.seen.Stock) {
@@ -56,7 +56,7 @@ func (x *exam) findTenants(leased []masqueraded) {
 		if recorded || x.isLeftover(stock.Owner) {
 			continue
 		}
-		x.tenants = append(x.tenants, tenant{Owner: stock.Owner, addrs: stock.Addrs})
+		x.containers = append(x.containers, runningContainer{Owner: stock.Owner, addrs: stock.Addrs})
 		p := model.PortSet{Owner: stock.Owner, Backend: model.IPTables, Mappings: stock.Mappings}
 		for _, addr := range stock.Addrs {
 			p.Targets = append(p.Targets, netip.PrefixFrom(addr, addr.BitLen()))
@@ -66,24 +66,24 @@ func (x *exam) findTenants(leased []masqueraded) {
 	for _, m := range leased {
 		x.addMasqueraded(m)
 	}
-	x.Running = len(x.tenants)
+	x.Running = len(x.containers)
 
 	for socket, forward := range firewall.Resolve(publications) {
-		at := slices.IndexFunc(x.tenants, func(t tenant) bool {
-			return t.Owner == forward.By.Owner && slices.Contains(t.addrs, forward.To.Addr())
+		at := slices.IndexFunc(x.containers, func(c runningContainer) bool {
+			return c.Owner == forward.By.Owner && slices.Contains(c.addrs, forward.To.Addr())
 		})
 		for _, protocol := range []portmap.Protocol{portmap.TCP, portmap.UDP, portmap.SCTP} {
 			if at >= 0 && protocol.Number() == socket.Protocol && (x.Port == 0 || x.Port == socket.Port()) {
 				m := portmap.Mapping{Protocol: protocol, HostIP: socket.Addr(), HostPort: socket.Port(), ContainerPort: forward.To.Port()}
-				x.tenants[at].ports = append(x.tenants[at].ports, port{m, forward.To, forward.By.Backend})
+				x.containers[at].ports = append(x.containers[at].ports, port{m, forward.To, forward.By.Backend})
 			}
 		}
 	}
-	for i, t := range x.tenants {
-		if len(t.ports) > 0 {
-			x.tenants[i].listeners = sync.OnceValues(func() ([]sandbox.Listener, error) { return x.listenersOf(t) })
+	for i, c := range x.containers {
+		if len(c.ports) > 0 {
+			x.containers[i].listeners = sync.OnceValues(func() ([]sandbox.Listener, error) { return x.listenersOf(c) })
 		}
-		slices.SortFunc(t.ports, func(a, b port) int {
+		slices.SortFunc(c.ports, func(a, b port) int {
 			return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), a.HostIP.Compare(b.HostIP), cmp.Compare(a.Protocol, b.Protocol))
 		})
 	}

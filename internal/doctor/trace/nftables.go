@@ -1,27 +1,17 @@
-package nftables
+package trace
 
 import (
+	"cmp"
 	"fmt"
-	"net/netip"
 	"slices"
+	"time"
 
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
 
-	"nomad-bridge-cni/pkg/portmap"
+	"nomad-bridge-cni/internal/firewall/nftables"
 )
-
-// Packet is the first of a connection. A zero field is unknown, and a rule that
-// looks at it may or may not match.
-type Packet struct {
-	IPv6     bool
-	In, Out  string
-	Src, Dst netip.Addr
-	Protocol portmap.Protocol
-	Port     uint16
-	// Mapped means that its destination has been translated.
-	Mapped bool
-}
 
 // Drop is a place where another table ends a packet. An accept in our own table
 // cannot prevent that.
@@ -37,33 +27,41 @@ type Drop struct {
 
 // Foreign is the other programs' tables. It reads each chain and set once.
 type Foreign struct {
-	conn     *Conn
+	conn     *nft.Conn
 	chains   []*nft.Chain
 	rules    map[string][]*nft.Rule
 	elements map[string][]nft.SetElement
 	err      error
 }
 
-// Foreign starts to read the other tables. Close c when done with the result.
-func (c *Conn) Foreign() (*Foreign, error) {
-	if err := c.open(); err != nil {
-		return nil, err
-	}
-	chains, err := c.nft.ListChains()
+// OpenForeign starts to read the other tables, over a connection that Close ends.
+func OpenForeign() (*Foreign, error) {
+	const ioTimeout = 20 * time.Second
+	f := &Foreign{rules: map[string][]*nft.Rule{}, elements: map[string][]nft.SetElement{}}
+	var err error
+	f.conn, err = nft.New(nft.AsLasting(), nft.WithSockOptions(func(socket *netlink.Conn) error {
+		return socket.SetDeadline(time.Now().Add(ioTimeout))
+	}))
 	if err != nil {
+		return nil, fmt.Errorf("open nftables: %w", err)
+	}
+	chains, chainsErr := f.conn.ListChains()
+	tables, tablesErr := f.conn.ListTables()
+	if err := cmp.Or(chainsErr, tablesErr); err != nil {
+		f.Close()
 		return nil, fmt.Errorf("list nftables: %w", err)
 	}
-	tables, err := c.nft.ListTables()
-	if err != nil {
-		return nil, fmt.Errorf("list nftables: %w", err)
-	}
-	chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
-		return ours(chain.Table) || slices.ContainsFunc(tables, func(t *nft.Table) bool {
-			return nameOf(t) == nameOf(chain.Table) && dormant(t)
-		})
+	const dormant = 1 | 1<<24 // the library leaves the flags in network order
+	f.chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
+		name := nameOf(chain.Table)
+		return name == "inet "+nftables.TableName ||
+			slices.ContainsFunc(tables, func(t *nft.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
 	})
-	return &Foreign{conn: c, chains: chains, rules: map[string][]*nft.Rule{}, elements: map[string][]nft.SetElement{}}, nil
+	return f, nil
 }
+
+// Close ends the connection.
+func (f *Foreign) Close() { _ = f.conn.CloseLasting() }
 
 func nameOf(t *nft.Table) string {
 	switch t.Family {
@@ -142,7 +140,7 @@ func (w *walk) chain(name string, depth int) (end expr.VerdictKind, where string
 func (w *walk) rulesOf(chain string) []*nft.Rule {
 	key := nameOf(w.table) + " " + chain
 	if _, read := w.rules[key]; !read && w.err == nil {
-		rules, err := w.conn.nft.GetRules(w.table, &nft.Chain{Name: chain, Table: w.table})
+		rules, err := w.conn.GetRules(w.table, &nft.Chain{Name: chain, Table: w.table})
 		if w.rules[key] = rules; err != nil {
 			w.err = fmt.Errorf("list chain %s: %w", key, err)
 		}
@@ -153,7 +151,7 @@ func (w *walk) rulesOf(chain string) []*nft.Rule {
 func (w *walk) elementsOf(set string) []nft.SetElement {
 	key := nameOf(w.table) + " " + set
 	if _, read := w.elements[key]; !read && w.err == nil {
-		elements, err := w.conn.nft.GetSetElements(&nft.Set{Name: set, Table: w.table})
+		elements, err := w.conn.GetSetElements(&nft.Set{Name: set, Table: w.table})
 		if w.elements[key] = elements; err != nil {
 			w.err = fmt.Errorf("list set %s: %w", key, err)
 		}
