@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -117,8 +118,9 @@ func Clash(n, other ledger.Network) error {
 		for _, b := range other.Pools {
 			for _, ra := range a.Ranges {
 				for _, rb := range b.Ranges {
-					if why := rangeClash(a, b, ra, rb); why != "" {
-						return fmt.Errorf("subnet %s of network %s and subnet %s of network %s %s", ra.Subnet, n.Name, rb.Subnet, other.Name, why)
+					if why, fix := rangeClash(a, b, ra, rb); why != "" {
+						return config.Faultf("", "subnet %s of network %s and subnet %s of network %s %s", ra.Subnet, n.Name, rb.Subnet, other.Name, why).
+							Fixf("%s", fix)
 					}
 				}
 			}
@@ -127,19 +129,19 @@ func Clash(n, other ledger.Network) error {
 	return nil
 }
 
-func rangeClash(a, b model.Pool, ra, rb model.Range) string {
+func rangeClash(a, b model.Pool, ra, rb model.Range) (why, fix string) {
 	inOther := func(p model.Pool, r model.Range) bool {
 		return slices.ContainsFunc(p.Ranges, func(o model.Range) bool { return o.Subnet == r.Subnet })
 	}
 	switch {
 	case a.Dir != "" && b.Dir != "" && a.Dir != b.Dir && ra.Overlaps(rb):
-		return "overlap with separate leases, so two containers could get one address; give each network its own subnet or range"
+		return "overlap with separate leases, so two containers could get one address", "give each network its own subnet or range"
 	case a.Routed && b.Routed && a.Link != b.Link && ra.Subnet.Overlaps(rb.Subnet):
-		return "overlap on different links, so only one could be routed; choose another subnet, or stop those containers first"
+		return "overlap on different links, so only one could be routed", "choose another subnet, or stop those containers first"
 	case a.Routed && b.Routed && a.Link == b.Link && a.Link != "" && ra.First.Is4() && rb.First.Is4() && !inOther(b, ra) && !inOther(a, rb):
-		return fmt.Sprintf(`would share bridge %s, which holds one IPv4 gateway; set "bridge" to another name`, a.Link)
+		return fmt.Sprintf("would share bridge %s, which holds one IPv4 gateway", a.Link), `set "bridge" to another name`
 	}
-	return ""
+	return "", ""
 }
 
 // checkBridges fails if a bridge of some other program, such as a stock network's

@@ -63,7 +63,7 @@ func (p *plan) planBridge(l *link, stored *ledger.Network) {
 	have, err := rtnl.Host.LinkNamed(l.Bridge)
 	p.fail(err)
 	if have != nil && have.Kind != "bridge" {
-		p.failf("%s.bridge: %s exists and is a %s link; choose another name", l.Field, l.Bridge, have.Kind)
+		p.fail(config.Faultf(l.Field+".bridge", "%s exists and is a %s link", l.Bridge, have.Kind).Fixf("choose another name"))
 	}
 	foreign := have != nil && !hostnet.Ours(have)
 	if foreign && p.cfg.MTUFrom == "" {
@@ -119,7 +119,7 @@ func (p *plan) uplinkMTU(l *link) int {
 		if p.cfg.Stepwise {
 			field = config.DropInFile + ": " + field
 		}
-		p.failf("%s: this host has no link %q; bring it up first, or name another", field, p.cfg.MTUFrom)
+		p.fail(config.Faultf(field, "this host has no link %q", p.cfg.MTUFrom).Fixf("bring it up first, or name another"))
 	}
 	p.fail(err)
 	switch {
@@ -149,11 +149,11 @@ func (p *plan) planMaster(l *link) {
 	p.fail(err)
 	switch {
 	case master == nil && l.Master == "":
-		p.failf("%s.master: is not set and the host has no default route; name the link to the LAN", l.Field)
+		p.fail(config.Faultf(l.Field+".master", "is not set and the host has no default route").Fixf("name the link to the LAN"))
 	case master == nil:
-		p.failf("%s.master: this host has no link %q; name one that `ip link` shows", l.Field, l.Master)
+		p.fail(config.Faultf(l.Field+".master", "this host has no link %q", l.Master).Fixf("name one that `ip link` shows"))
 	case l.mtu > master.MTU:
-		p.failf("%s.mtu: %d is above the %d of %s; lower it, or leave it out", l.Field, l.mtu, master.MTU, master.Name)
+		p.fail(config.Faultf(l.Field+".mtu", "%d is above the %d of %s", l.mtu, master.MTU, master.Name).Fixf("lower it, or leave it out"))
 	}
 	if p.cfg.HostAccess == nil || !l.Sibling(l.Type) {
 		return

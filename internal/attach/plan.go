@@ -48,7 +48,7 @@ func (e *Engine) plan(ctx context.Context, cfg *config.Network, call config.Call
 	stored := e.Store.Network(cfg.Name)
 	p.backend = e.chooseBackend(ctx, cfg, stored)
 	if p.backend == model.IPTables && !iptables.Installed() {
-		p.failf(`backend: iptables is not installed; install it, or set "backend": "nftables"`)
+		p.fail(config.Faultf("backend", "iptables is not installed").Fixf(`install it, or set "backend": "nftables"`))
 	}
 	for i := range cfg.Delegates {
 		if d := &cfg.Delegates[i]; d.Link != nil {
@@ -69,8 +69,6 @@ func (p *plan) fail(err error) {
 		p.fault = err
 	}
 }
-
-func (p *plan) failf(format string, args ...any) { p.fail(cnierr.Config.Errorf(format, args...)) }
 
 func (e *Engine) chooseBackend(ctx context.Context, cfg *config.Network, stored *ledger.Network) model.Backend {
 	entry := cfg.Find(config.TypePortmap)
@@ -105,18 +103,18 @@ func (p *plan) checkNames() {
 		// earlier plugin's link, need not make an interface of its own.
 		for _, earlier := range p.links[:i] {
 			if earlier.name == l.name && earlier.Stock() && l.Stock() {
-				p.failf(`%s: %s and %s would both create %s; give one of them its own "ifName", such as "net1"`,
-					l.Field, earlier.Type, l.Type, l.name)
+				p.fail(config.Faultf(l.Field, "%s and %s would both create %s", earlier.Type, l.Type, l.name).
+					Fixf(`give one of them its own "ifName", such as "net1"`))
 			}
 		}
 	}
 	allKnown := !slices.ContainsFunc(p.cfg.Delegates, func(d config.Delegate) bool { return !d.Stock() })
 	if name := p.cfg.Advertise; name != "" && p.link(name) == nil && allKnown {
-		p.failf("advertise: no delegate creates %s; use one of %q", name, p.names())
+		p.fail(config.Faultf("advertise", "no delegate creates %s", name).Fixf("use one of %q", p.names()))
 	}
 	for _, addr := range p.request.Addrs {
 		if !slices.ContainsFunc(p.links, func(l *link) bool { return l.IPAM.LeaseDir == "" || l.IPAM.Covers(addr) }) && len(p.links) > 0 {
-			p.failf("IP: %s is in none of network %s's subnets; ask for an address that is", addr, p.cfg.Name)
+			p.fail(config.Faultf("IP", "%s is in none of network %s's subnets", addr, p.cfg.Name).Fixf("ask for an address that is"))
 		}
 	}
 }

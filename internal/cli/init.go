@@ -108,8 +108,9 @@ func (n nomadBridge) network() (*config.Network, error) {
 	}
 	cfg, err := conflist.Nomad(n.name, subnets)
 	if err != nil {
-		_, cause, _ := strings.Cut(err.Error(), ": ") // the field is one that the operator never wrote
-		return nil, usagef("--nomad-bridge-subnet: %s", cause)
+		fault := config.FaultOf(err)
+		fault.Field = "--nomad-bridge-subnet" // in place of a key that the operator never wrote
+		return nil, exitError{statusUsage, fault}
 	}
 	return cfg, nil
 }

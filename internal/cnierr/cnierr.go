@@ -35,11 +35,18 @@ const (
 	Incomplete      Code = 107
 )
 
+// Coded is an error that knows its code.
+type Coded interface {
+	error
+	Code() Code
+}
+
 type coded struct {
 	code Code
 	error
 }
 
+func (c coded) Code() Code    { return c.code }
 func (c coded) Unwrap() error { return c.error }
 
 // Errorf is fmt.Errorf with a code.
@@ -60,8 +67,8 @@ func CodeOf(err error) Code {
 	if errors.Is(err, lock.ErrHeld) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) {
 		return Retry
 	}
-	if c, ok := errors.AsType[coded](err); ok {
-		return c.code
+	if c, ok := errors.AsType[Coded](err); ok {
+		return c.Code()
 	}
 	if e, ok := errors.AsType[*types.Error](err); ok {
 		// "Unknown container" would tell the runtime to skip DEL.
@@ -78,7 +85,7 @@ func Message(err error) string {
 	return strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")
 }
 
-// CauseAndFix takes apart a message of ours, which ends with its cure if it has one.
+// CauseAndFix takes apart a stored warning, which ends with its fix if it has one.
 func CauseAndFix(message, otherwise string) (cause, fix string) {
 	if i := strings.LastIndex(message, "; "); i >= 0 {
 		return message[:i], message[i+2:]

@@ -98,7 +98,7 @@ func readDelegates(r reader, n *Network) []Delegate {
 	} else {
 		for _, key := range []string{"bridge", "subnets"} {
 			if r.Has(key) {
-				r.failf(key, `is shorthand for the default list and cannot stand beside "delegates"; set it in the bridge entry`)
+				r.failf(key, `is shorthand for the default list and cannot stand beside "delegates"`).Fixf("set it in the bridge entry")
 			}
 		}
 	}
@@ -119,7 +119,7 @@ func readDelegates(r reader, n *Network) []Delegate {
 func defaultList(r reader) []Object {
 	subnets := read(r, "subnets", []string{DefaultSubnet})
 	if len(subnets) == 0 {
-		r.failf("subnets", "is empty; give an IPv4 subnet, an IPv6 subnet or one of each")
+		r.failf("subnets", "is empty").Fixf("give an IPv4 subnet, an IPv6 subnet or one of each")
 	}
 	var ranges [][]Object
 	var routes []Object
@@ -128,7 +128,7 @@ func defaultList(r reader) []Object {
 		subnet := parseSubnet(r, "subnets", text)
 		family := model.FamilyOf(subnet.Addr())
 		if seen[family] {
-			r.failf("subnets", "has two IPv%d subnets; give at most one of each family", family)
+			r.failf("subnets", "has two IPv%d subnets", family).Fixf("give at most one of each family")
 		}
 		seen[family] = true
 		ranges = append(ranges, []Object{{"subnet": Marshal(subnet)}})
@@ -156,7 +156,7 @@ func readDelegate(r reader, n *Network) Delegate {
 	}
 	switch {
 	case d.Type == "":
-		r.failf("type", `is missing; name a plugin, such as "bridge"`)
+		r.failf("type", "is missing").Fixf(`name a plugin, such as "bridge"`)
 	case d.Type == TypePortmap:
 		d.Portmap = readPortmap(r)
 	case d.Type == TypeFirewall:
@@ -173,9 +173,9 @@ func pluginType(r reader) string {
 	name := read(r, "type", "")
 	switch {
 	case name == PluginName:
-		r.failf("type", "%s cannot be its own delegate; put that entry's delegates in this list", PluginName)
+		r.failf("type", "%s cannot be its own delegate", PluginName).Fixf("put that entry's delegates in this list")
 	case strings.ContainsAny(name, "/\x00"):
-		r.failf("type", "%.60q is a path; give the name of a file in CNI_PATH", name)
+		r.failf("type", "%.60q is a path", name).Fixf("give the name of a file in CNI_PATH")
 	}
 	return name
 }
@@ -194,7 +194,7 @@ func readPortmap(r reader) *Portmap {
 		p.SNAT = portmap.SNATAll
 	}
 	if p.MarkBit < 0 || p.MarkBit > 31 {
-		r.failf("markMasqBit", "%d is not a bit of the packet mark; use 0 to 31", p.MarkBit)
+		r.failf("markMasqBit", "%d is not a bit of the packet mark", p.MarkBit).Fixf("use 0 to 31")
 	}
 	return p
 }
@@ -212,8 +212,8 @@ func readFirewall(r reader) *Firewall {
 	}
 	reserved := []string{"INPUT", "FORWARD", "OUTPUT", "ACCEPT", "DROP", "RETURN", "CNI-FORWARD", "NOMAD-CNI-FORWARD"}
 	if !isName(f.AdminChain, longest) || slices.Contains(reserved, f.AdminChain) {
-		r.failf(key, "%.60q cannot be an admin chain; use up to %d letters, digits, dashes and underscores, as in %q",
-			f.AdminChain, longest, DefaultAdminChain)
+		r.failf(key, "%.60q cannot be an admin chain", f.AdminChain).
+			Fixf("use up to %d letters, digits, dashes and underscores, as in %q", longest, DefaultAdminChain)
 	}
 	return f
 }
@@ -224,9 +224,9 @@ func (n *Network) crossCheck(r reader) {
 	for _, d := range n.Delegates {
 		switch {
 		case d.Portmap != nil && d.Field != n.Find(TypePortmap).Field:
-			r.failf(d.Field, "is a second portmap entry; keep one")
+			r.failf(d.Field, "is a second portmap entry").Fixf("keep one")
 		case d.Portmap != nil && !linked:
-			r.failf(d.Field, "portmap needs an address to forward to; move it after the interface plugin")
+			r.failf(d.Field, "portmap needs an address to forward to").Fixf("move it after the interface plugin")
 		case d.Link != nil && d.Link.Sibling(d.Type) && n.HostAccess != nil:
 			sibling = true
 			n.checkHostAccess(r, d)
@@ -235,25 +235,27 @@ func (n *Network) crossCheck(r reader) {
 	}
 	switch {
 	case !linked:
-		r.failf("delegates", "no entry gives the container an interface; add one, such as bridge or macvlan")
+		r.failf("delegates", "no entry gives the container an interface").Fixf("add one, such as bridge or macvlan")
 	case n.HostAccess != nil && !sibling:
-		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none; remove the key")
+		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none").Fixf("remove the key")
 	case n.Ingress == model.IngressPublished && !n.Routed():
-		r.failf("ingress", `"published" needs traffic that the host routes; use ptp or a bridge with "isGateway": true, or remove the key`)
+		r.failf("ingress", `"published" needs traffic that the host routes`).
+			Fixf(`use ptp or a bridge with "isGateway": true, or remove the key`)
 	}
 }
 
 func (n *Network) checkHostAccess(r reader, d Delegate) {
 	link := d.Link
 	if d.Type == TypeMacvlan && link.Mode != "bridge" {
-		r.failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q; change the mode or remove hostAccess`, link.Mode)
+		r.failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q`, link.Mode).Fixf("change the mode or remove hostAccess")
 	}
 	if len(n.HostAccess.Addrs) == 0 && (link.IPAM.Type == "" || link.IPAM.Type == Static) {
-		r.failf("hostAccess", `%s has no IPAM that can lease an address to the host; set one, as in {"address": "192.0.2.9"}`, d.Field)
+		r.failf("hostAccess", "%s has no IPAM that can lease an address to the host", d.Field).
+			Fixf(`set one, as in {"address": "192.0.2.9"}`)
 	}
 	for _, addr := range n.HostAccess.Addrs {
 		if slices.ContainsFunc(link.IPAM.Ranges, func(r model.Range) bool { return r.Gateway == addr }) {
-			r.failf("hostAccess.address", "%s is the subnet's gateway; give a free address", addr)
+			r.failf("hostAccess.address", "%s is the subnet's gateway", addr).Fixf("give a free address")
 		}
 	}
 }

@@ -116,10 +116,11 @@ func FromObject(o Object) (n *Network, err error) {
 		n.PrevResult = prev
 	}
 	if err == nil && !slices.Contains(chain.Versions(), n.CNIVersion) {
-		return nil, cnierr.Version.Errorf("cniVersion: %q is not supported; use one of %s", n.CNIVersion, strings.Join(chain.Versions(), ", "))
+		return nil, cnierr.Version.Wrap(Faultf("cniVersion", "%q is not supported", n.CNIVersion).
+			Fixf("use one of %s", strings.Join(chain.Versions(), ", ")))
 	}
 	if !isName(n.Name, maxName) {
-		r.failf("name", "%.60q is not a network name; use up to %d letters, digits, dots, dashes and underscores", n.Name, maxName)
+		r.failf("name", "%.60q is not a network name", n.Name).Fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
 	}
 	n.Delegates = readDelegates(r, n)
 	n.crossCheck(r)
@@ -150,7 +151,7 @@ func readOptions(r reader) Options {
 	o.LockTimeout = readDuration(r, "lockTimeout", o.LockTimeout)
 	o.Timeout = readDuration(r, "timeout", o.Timeout)
 	if o.LogFile = read(r, "logFile", ""); o.LogFile != "" && !filepath.IsAbs(o.LogFile) {
-		r.failf("logFile", "%q is relative; give an absolute path", o.LogFile)
+		r.failf("logFile", "%q is relative", o.LogFile).Fixf("give an absolute path")
 		o.LogFile = ""
 	}
 	// Every choice is a level that slog knows.
@@ -165,7 +166,7 @@ func readDuration(r reader, key string, fallback time.Duration) time.Duration {
 	}
 	d, err := time.ParseDuration(strings.Trim(string(raw), `"`))
 	if err != nil || d <= 0 {
-		r.failf(key, `%.60s is not a positive duration; write it like "30s" or "500ms"`, raw)
+		r.failf(key, "%.60s is not a positive duration", raw).Fixf(`write it like "30s" or "500ms"`)
 		return fallback
 	}
 	return d
@@ -181,7 +182,7 @@ func readAllowFrom(r reader) []netip.Prefix {
 	for _, text := range list {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok {
-			r.failf("allowFrom", `%.60q is not a CIDR; write it like "192.0.2.0/24"`, text)
+			r.failf("allowFrom", "%.60q is not a CIDR", text).Fixf(`write it like "192.0.2.0/24"`)
 		}
 		prefixes = append(prefixes, prefix.Masked())
 	}
@@ -196,7 +197,7 @@ func readHostAccess(r reader) *HostAccess {
 	r = r.child("hostAccess", o)
 	for key := range o {
 		if !strings.EqualFold(key, "address") {
-			r.failf(key, `unknown key; did you mean "address"?`)
+			r.failf(key, "unknown key").Fixf(`did you mean "address"?`)
 		}
 	}
 	var texts []string
@@ -207,7 +208,7 @@ func readHostAccess(r reader) *HostAccess {
 	for _, text := range texts {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok || !prefix.Addr().IsGlobalUnicast() {
-			r.failf("address", "%.60q is not a unicast IP address; give a free one in the containers' subnet", text)
+			r.failf("address", "%.60q is not a unicast IP address", text).Fixf("give a free one in the containers' subnet")
 		}
 		access.Addrs = append(access.Addrs, prefix.Addr())
 	}
@@ -247,7 +248,7 @@ func linkName(r reader, key, fallback string) string {
 		return fallback
 	}
 	if !IsLinkName(name) {
-		r.failf(key, "%.60q is not an interface name; use up to 15 letters, digits, dots, dashes and underscores", name)
+		r.failf(key, "%.60q is not an interface name", name).Fixf("use up to 15 letters, digits, dots, dashes and underscores")
 	}
 	return name
 }

@@ -62,7 +62,7 @@ func Marshal[T any](value T) json.RawMessage {
 // ParseObject decodes a document, and says where a malformed one goes wrong.
 func ParseObject(data []byte) (Object, error) {
 	if len(data) > MaxInput {
-		return nil, cnierr.Config.Errorf("the configuration exceeds the limit of %d MiB; make it smaller", MaxInput>>20)
+		return nil, Faultf("", "the configuration exceeds the limit of %d MiB", MaxInput>>20).Fixf("make it smaller")
 	}
 	var o Object
 	err := json.Unmarshal(data, &o)
@@ -91,10 +91,13 @@ type reader struct {
 	err  *error
 }
 
-func (r reader) failf(key, format string, args ...any) {
+// failf returns the fault, so that the caller can add its fix.
+func (r reader) failf(key, format string, args ...any) *Error {
+	fault := Faultf(r.path+key, format, args...)
 	if *r.err == nil {
-		*r.err = cnierr.Config.Errorf("%s%s: %s", r.path, key, fmt.Sprintf(format, args...))
+		*r.err = fault
 	}
+	return fault
 }
 
 func (r reader) child(path string, o Object) reader {
@@ -137,7 +140,7 @@ func choose[T ~string](r reader, key string, fallback T, options ...T) T {
 		return fallback
 	}
 	if !slices.Contains(options, value) {
-		r.failf(key, "%q is unknown; use one of %q", value, options)
+		r.failf(key, "%q is unknown", value).Fixf("use one of %q", options)
 		return fallback
 	}
 	return value

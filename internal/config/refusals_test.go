@@ -132,6 +132,11 @@ func TestRefusalsNameTheFieldAndTheFix(t *testing.T) {
 		t.Run(fmt.Sprint(i, " ", c.field), func(t *testing.T) {
 			_, err := config.Parse(entry(c.members))
 			wantRefusal(t, err, cnierr.Config, c.field+": ", c.advice)
+			fault := config.FaultOf(err)
+			causeIsAdvice := strings.HasPrefix(fault.Cause, "want ") || strings.HasPrefix(fault.Cause, "give ")
+			if fault.Field != c.field || strings.Contains(fault.Cause, "; ") || (fault.Fix == "") != causeIsAdvice {
+				t.Errorf("got the parts %+v", *fault)
+			}
 		})
 	}
 }

@@ -115,6 +115,15 @@ func TestRefusals(t *testing.T) {
 	}
 }
 
+func TestFaultKeepsPunctuationInAValue(t *testing.T) {
+	f := Parse("a.conflist", []byte(`{"name": "a", "cniVersion": "1.0.0", "plugins": [{"type": "nomad-bridge-cni",
+"allowFrom": "10.0.0.0/8; 192.0.2.0/24"}]}`))
+	want := Fault{Invalid, Position{2, 1}, `allowFrom: want a list in which each item is a string, not "10.0.0.0/8; 192.0.2.0/24"`, "correct the file there"}
+	if len(f.Faults) != 1 || f.Faults[0] != want {
+		t.Errorf("got %+v, want %+v", f.Faults, want)
+	}
+}
+
 func TestMigrateSinglePlugin(t *testing.T) {
 	m, err := Parse("lan.conf", []byte(`{"type": "macvlan", "name": "lan", "ipam": {"type": "dhcp"}}`)).Migrate()
 	if err != nil {

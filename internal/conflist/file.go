@@ -14,7 +14,6 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/pkg/chain"
@@ -76,7 +75,7 @@ func Parse(path string, data []byte) *File {
 		var err error
 		if f.Network, err = config.FromObject(f.entry(f.Plugins[f.Own()], f.CNIVersion)); err != nil {
 			f.Network = nil
-			f.refuse(err, f.Field(f.Own()))
+			f.refuse(config.FaultOf(err))
 		}
 	}
 	return f
@@ -86,14 +85,13 @@ func (f *File) fail(kind FaultKind, field, cause, fix string) {
 	f.Faults = append(f.Faults, Fault{kind, f.Locate(field), cause, fix})
 }
 
-// refuse notes an error of the config package, which reads "field: cause; fix".
-func (f *File) refuse(err error, within string) {
-	cause, fix := cnierr.CauseAndFix(cnierr.Message(err), "correct the file there")
-	field, _, _ := strings.Cut(cause, ": ")
+// refuse notes a fault in this plugin's entry.
+func (f *File) refuse(fault *config.Error) {
+	field := fault.Field
 	if field != "name" && field != "cniVersion" {
-		field = within + "." + field
+		field = f.Field(f.Own()) + "." + field
 	}
-	f.fail(Invalid, field, cause, fix)
+	f.fail(Invalid, field, fault.Problem(), cmp.Or(fault.Fix, "correct the file there"))
 }
 
 // readList takes what a runtime takes. Unlike a plugin, that matches keys exactly.

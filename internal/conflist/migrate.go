@@ -45,7 +45,7 @@ func (f *File) Migrate() (*Migration, error) {
 		entry := f.wrap(m)
 		cfg, err := f.parseEntry(entry)
 		if err != nil {
-			return nil, f.explainWrapped(err)
+			return nil, f.explainWrapped(config.FaultOf(err))
 		}
 		if err := f.advise(m, cfg); err != nil {
 			return nil, err
@@ -116,13 +116,13 @@ func (f *File) parseEntry(entry json.RawMessage) (*config.Network, error) {
 }
 
 // explainWrapped points to the place in the original, which has no "delegates".
-func (f *File) explainWrapped(err error) error {
-	message := strings.ReplaceAll(err.Error(), "delegates", "plugins")
+func (f *File) explainWrapped(fault *config.Error) error {
+	unwrapped := strings.NewReplacer("delegates", "plugins").Replace
+	fault = &config.Error{Field: unwrapped(fault.Field), Cause: unwrapped(fault.Cause), Fix: unwrapped(fault.Fix)}
 	if f.single {
-		message = strings.TrimPrefix(message, "plugins[0].")
+		fault.Field = strings.TrimPrefix(fault.Field, "plugins[0].")
 	}
-	field, _, _ := strings.Cut(message, ": ")
-	return fmt.Errorf("%s: %s", f.Place(f.Locate(field)), message)
+	return fmt.Errorf("%s: %w", f.Place(f.Locate(fault.Field)), fault)
 }
 
 func (f *File) listAround(m *Migration, entry json.RawMessage) []member {
@@ -155,8 +155,8 @@ func (f *File) advise(m *Migration, cfg *config.Network) error {
 			continue
 		}
 		if earlier := names[d.IfName]; earlier != "" {
-			return f.explainWrapped(fmt.Errorf(`%s: %s and %s would create the same interface; give one of them its own "ifName", such as "net1"`,
-				d.Field, earlier, d.Type))
+			return f.explainWrapped(config.Faultf(d.Field, "%s and %s would create the same interface", earlier, d.Type).
+				Fixf(`give one of them its own "ifName", such as "net1"`))
 		}
 		if names[d.IfName] = d.Type; d.Link.Sibling(d.Type) {
 			m.notef(`the host cannot reach its own %s containers; for health checks and mapped ports, add "hostAccess": {} beside "delegates"`, d.Type)

@@ -1,12 +1,12 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 )
@@ -35,7 +35,7 @@ func (x *exam) checkConflists(ctx context.Context) {
 		if n.stock {
 			var err error
 			if n.cfg, err = file.Wrapped(); err != nil {
-				x.checkStockFault(n, err)
+				x.checkStockFault(n, *config.FaultOf(err))
 			}
 		}
 		if n.cfg != nil {
@@ -48,14 +48,18 @@ func (x *exam) checkConflists(ctx context.Context) {
 
 // checkStockFault reports the faults on which stock plugins agree with us. The
 // rest of what we would refuse, they may well accept.
-func (x *exam) checkStockFault(n network, err error) {
-	cause, fix := cnierr.CauseAndFix(cnierr.Message(err), "correct the conflist")
-	switch field, _, _ := strings.Cut(cause, ": "); {
+func (x *exam) checkStockFault(n network, fault config.Error) {
+	switch field := fault.Field; {
 	case field == "name":
-		x.reportIn(n.file, n.file.Locate(field), Finding{Severity: Error, Code: ConflistInvalid, Cause: cause, Fix: fix})
+		x.reportIn(n.file, n.file.Locate(field), invalid(Error, &fault))
 	case strings.Contains(field, ".ipam."):
-		x.reportIn(n.file, n.locate(field), Finding{Severity: Warning, Code: ConflistInvalid, Cause: strings.Replace(cause, "delegates", "plugins", 1), Fix: fix})
+		fault.Field = strings.Replace(field, "delegates", "plugins", 1)
+		x.reportIn(n.file, n.locate(field), invalid(Warning, &fault))
 	}
+}
+
+func invalid(severity Severity, fault *config.Error) Finding {
+	return Finding{Severity: severity, Code: ConflistInvalid, Cause: fault.Problem(), Fix: cmp.Or(fault.Fix, "correct the conflist")}
 }
 
 // locate returns the place of a field of n.cfg, such as "delegates[1].mtu".
@@ -71,9 +75,8 @@ func (n network) locate(field string) conflist.Position {
 
 func (x *exam) checkNetwork(n network) {
 	if n.Fault != nil && !n.stock {
-		cause, fix := cnierr.CauseAndFix(cnierr.Message(n.Fault), "correct the conflist")
-		field, _, _ := strings.Cut(cause, ": ")
-		x.reportIn(n.file, n.locate(field), Finding{Severity: Error, Code: ConflistInvalid, Cause: cause, Fix: fix})
+		fault := config.FaultOf(n.Fault)
+		x.reportIn(n.file, n.locate(fault.Field), invalid(Error, fault))
 	}
 	for _, text := range n.cfg.Warnings {
 		x.reportIn(n.file, n.locate(""), Finding{Severity: Warning, Code: ConflistIgnored, Cause: text, Fix: "remove the key, or move it to a delegate"})

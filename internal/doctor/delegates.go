@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -90,8 +91,7 @@ func (p program) judge(name, version string, wrapped bool) (f Finding, faulty bo
 	upgrade := "install a current release of " + name + " as " + p.path
 	switch {
 	case p.findErr != nil:
-		cause, _ := cnierr.CauseAndFix(p.findErr.Error(), "")
-		return Finding{Severity: Error, Code: DelegateMissing, Cause: cause,
+		return Finding{Severity: Error, Code: DelegateMissing, Cause: cmp.Or(errors.Unwrap(p.findErr), p.findErr).Error(),
 			Fix: "install it there (the stock ones come in the cni-plugins release), or set CNI_PATH to Nomad's cni_path"}, true
 	case p.runErr != nil:
 		return Finding{Severity: Error, Code: DelegateMissing, Cause: p.path + " does not run: " + cnierr.Message(p.runErr), Fix: upgrade}, true

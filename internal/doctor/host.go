@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/attach"
-	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/hostnet"
@@ -111,8 +110,8 @@ func (x *exam) checkSubnets() {
 	for i, n := range x.networks {
 		for _, earlier := range x.networks[:i] {
 			if err := attach.Clash(n.Network, earlier.Network); err != nil {
-				cause, fix := cnierr.CauseAndFix(err.Error(), "give each network its own subnet")
-				x.reportIn(n.file, conflist.Position{}, Finding{Severity: Warning, Code: SubnetOverlap, Cause: cause, Fix: fix})
+				fault := config.FaultOf(err)
+				x.reportIn(n.file, conflist.Position{}, Finding{Severity: Warning, Code: SubnetOverlap, Cause: fault.Problem(), Fix: fault.Fix})
 			}
 		}
 	}

@@ -28,9 +28,10 @@ const (
 
 // Find returns the first executable called name in dirs. It passes over the
 // running program, so a plugin may stand in for another under the same name.
+// Its error wraps the cause, and adds what to do about it.
 func Find(name string, dirs []string) (string, error) {
 	if name == "" || strings.ContainsAny(name, "/\x00") {
-		return "", fmt.Errorf("%q is not a plugin name; give the name of a file in CNI_PATH", name)
+		return "", fmt.Errorf("%w; give the name of a file in CNI_PATH", fmt.Errorf("%q is not a plugin name", name))
 	}
 	self, selfErr := os.Stat("/proc/self/exe")
 	note := ""
@@ -49,8 +50,8 @@ func Find(name string, dirs []string) (string, error) {
 			return path, nil
 		}
 	}
-	return "", fmt.Errorf("no plugin %q in %s%s; install it there or add its directory to CNI_PATH",
-		name, strings.Join(dirs, ", "), note)
+	return "", fmt.Errorf("%w; install it there or add its directory to CNI_PATH",
+		fmt.Errorf("no plugin %q in %s%s", name, strings.Join(dirs, ", "), note))
 }
 
 // execute runs one plugin to its end and returns its standard output.
