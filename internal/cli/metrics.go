@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
+	"nomad-bridge-cni/internal/atomicfile"
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/doctor"
 	"nomad-bridge-cni/internal/ledger"
@@ -73,7 +73,14 @@ func (a *app) writeMetrics(ctx context.Context, engine *attach.Engine, path stri
 		_, err = fmt.Fprint(a.Stdout, text)
 		return err
 	}
-	return replaceFile(path, text)
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return usagef("--output: %s is not a regular file; name one to replace", path)
+	}
+	// node_exporter does not run as root.
+	if err := atomicfile.Write(path, []byte(text), 0o644); err != nil {
+		return fmt.Errorf("--output: %w", err)
+	}
+	return nil
 }
 
 func metricsOf(networks []ledger.Network, pools []doctor.PoolUse, seen *attach.Inspection) string {
@@ -113,24 +120,4 @@ func metricsOf(networks []ledger.Network, pools []doctor.PoolUse, seen *attach.I
 		drift.add(1, "kind", string(d.Kind))
 	}
 	return fmt.Sprintf("%s%s%s%s%s%s", info, size, leased, attachments, jobs, drift)
-}
-
-// replaceFile never lets a reader see half a file. node_exporter reads only names
-// that end in .prom, and does not run as root.
-func replaceFile(path, text string) error {
-	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
-		return usagef("--output: %s is not a regular file; name one to replace", path)
-	}
-	file, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*.tmp")
-	if err != nil {
-		return fmt.Errorf("--output: %w", err)
-	}
-	_, err = file.WriteString(text)
-	if err = errors.Join(err, file.Chmod(0o644), file.Close()); err == nil {
-		err = os.Rename(file.Name(), path)
-	}
-	if err != nil {
-		return errors.Join(err, os.Remove(file.Name()))
-	}
-	return nil
 }

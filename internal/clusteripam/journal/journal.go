@@ -23,6 +23,7 @@ import (
 	"strings"
 	"time"
 
+	"nomad-bridge-cni/internal/atomicfile"
 	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/pkg/lock"
@@ -30,6 +31,9 @@ import (
 
 // format is the version of the files.
 const format = 1
+
+// writer syncs: a lease outlives a power cut, so the note of it must too.
+var writer = atomicfile.Locked{Suffix: ".new", Sync: true}
 
 // Dir is the directory of one network's journal.
 type Dir string
@@ -99,29 +103,12 @@ func (d Dir) Save(claim *pool.Claim) error {
 	if err != nil {
 		return err
 	}
-	path := d.livePath(claim.Holder.Attachment)
-	draft, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return cnierr.IO.Wrap(err)
-	}
-	_, err = draft.Write(data)
-	if err = errors.Join(err, draft.Sync(), draft.Close()); err == nil {
-		err = os.Rename(draft.Name(), path)
-	}
-	if err != nil {
-		return cnierr.IO.Wrap(errors.Join(err, os.Remove(draft.Name())))
-	}
-	// A lease outlives a power cut, so the note of it must too.
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return cnierr.IO.Wrap(err)
-	}
-	return cnierr.IO.Wrap(errors.Join(dir.Sync(), dir.Close()))
+	return cnierr.IO.Wrap(writer.Write(d.livePath(claim.Holder.Attachment), data))
 }
 
 // Withdraw gives up an attachment's claim. It needs the attachment's lock.
 func (d Dir) Withdraw(a pool.Attachment) error {
-	_ = os.Remove(d.livePath(a) + ".new") // from a killed call, if it is there
+	writer.RemoveTemp(d.livePath(a))
 	claim, err := d.Live(a)
 	if claim == nil && err == nil {
 		return nil
