@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/containernetworking/cni/pkg/utils"
 
@@ -68,8 +69,28 @@ func ParseCall(getenv func(string) string) (Call, error) {
 	if err := utils.ValidateInterfaceName(c.IfName); err != nil {
 		return c, cnierr.Environment.Errorf("CNI_IFNAME: %.60q: %s; use a name like eth0", c.IfName, err.Msg)
 	}
+	// A runtime follows a refused ADD with a DEL, which must not be stuck.
+	if cause := unusableName(c.IfName); cause != "" && c.Command != Del {
+		return c, cnierr.Environment.Errorf("CNI_IFNAME: %q: %s; use a name like eth0", c.IfName, cause)
+	}
 	c.ContainerID = SafeID(getenv("CNI_CONTAINERID"))
 	return c, nil
+}
+
+// unusableName says why a name that the CNI library accepts would not be that of
+// the interface, or returns "".
+func unusableName(name string) (cause string) {
+	switch {
+	case strings.Contains(name, "%"):
+		return "the kernel takes a name with % for a pattern, and chooses another"
+	case !utf8.ValidString(name):
+		return "it is not UTF-8, so JSON would give it another spelling"
+	case strings.Contains(name, "\xa0"):
+		return "the kernel takes its byte 0xa0 for a space"
+	case name == "all" || name == "default":
+		return "the kernel keeps that name for sysctls"
+	}
+	return ""
 }
 
 // PluginPath returns the directories in which to look for plugins.

@@ -46,6 +46,23 @@ func TestCallVariables(t *testing.T) {
 	}
 }
 
+func TestNamesThatAnInterfaceCannotKeep(t *testing.T) {
+	for name, cause := range map[string]string{
+		"eth%d": "pattern", "%": "pattern", "a%sb": "pattern", "eth\xff": "UTF-8", "voilà": "0xa0", "all": "sysctls", "default": "sysctls",
+		"eth0": "", "é": "", "all0": "", "a.b@c+": "",
+	} {
+		for _, command := range []string{"ADD", "CHECK", "DEL"} {
+			c, err := call(env{"CNI_COMMAND": command, "CNI_IFNAME": name})
+			if cause == "" || command == "DEL" {
+				wantPrinted(t, name+" c1 <nil>", c.IfName, c.ContainerID, err)
+				continue
+			}
+			wantRefusal(t, err, cnierr.Environment, fmt.Sprintf("CNI_IFNAME: %q: ", name), cause)
+			wantRefusal(t, err, cnierr.Environment, "CNI_IFNAME", "; use a name like eth0")
+		}
+	}
+}
+
 func TestStandInIDsNeverChange(t *testing.T) {
 	// A DEL after an upgrade must find the rules and leases of the ADD before it.
 	wantPrinted(t, "c1 id-c8687a08aa5d6ed2044328fa6a697ab8", config.SafeID("c1"), config.SafeID("a b"))

@@ -148,6 +148,7 @@ func defaultList(r reader) []Object {
 }
 
 func readDelegate(r reader, n *Network) Delegate {
+	r.checkDepth(3) // our entry, its list of delegates, and this one
 	d := Delegate{
 		Type:         pluginType(r),
 		IfName:       linkName(r, "ifName", ""),

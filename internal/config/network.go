@@ -27,6 +27,7 @@ const (
 	MaxInput     = 4 << 20
 	MaxDelegates = 64
 	MaxPrefixes  = 256
+	MaxDepth     = 100
 	maxName      = 200
 )
 
@@ -123,6 +124,7 @@ func FromObject(o Object) (n *Network, err error) {
 		r.failf("name", "%.60q is not a network name", n.Name).Fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
 	}
 	n.Delegates = readDelegates(r, n)
+	r.checkDepth(1)
 	n.crossCheck(r)
 	unusable := err != nil
 	// A mistyped key explains other faults, so it is the one to report.

@@ -104,6 +104,37 @@ func (r reader) child(path string, o Object) reader {
 	return reader{o, r.path + path + ".", r.err}
 }
 
+// checkDepth refuses deep nesting in an object that is itself at the given level.
+// A record wraps the input in more levels, and encoding/json writes deeper
+// documents than it reads.
+func (r reader) checkDepth(level int) {
+	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
+		if level+depth(r.Object[key]) > MaxDepth {
+			r.failf(fmt.Sprintf("%.60s", key), "exceeds the limit of %d levels of nesting", MaxDepth).Fixf("flatten the value, or remove the key")
+		}
+	}
+}
+
+// depth returns how deeply the lists and objects of a valid JSON value nest.
+func depth(value json.RawMessage) (deepest int) {
+	level, quoted := 0, false
+	for i := 0; i < len(value); i++ {
+		switch c := value[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			quoted = !quoted
+		case quoted:
+		case c == '[' || c == '{':
+			level++
+			deepest = max(deepest, level)
+		case c == ']' || c == '}':
+			level--
+		}
+	}
+	return deepest
+}
+
 // read returns the value of key, or fallback if it is absent.
 func read[T any](r reader, key string, fallback T) T {
 	raw, ok := r.Lookup(key)

@@ -2,6 +2,7 @@ package config_test
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"strings"
 	"testing"
 
@@ -138,6 +139,41 @@ func TestRefusalsNameTheFieldAndTheFix(t *testing.T) {
 				t.Errorf("got the parts %+v", *fault)
 			}
 		})
+	}
+}
+
+// nested returns a value of exactly that depth, among strings that look like nesting.
+func nested(random *rand.Rand, depth int) string {
+	scalars := []string{`1`, `"[[{"`, `"]}"`, `"\"["`, `"\\"`, `"\\\"]"`}
+	other := scalars[random.IntN(len(scalars))]
+	if depth == 0 {
+		return other
+	}
+	if depth > 1 && random.IntN(2) == 0 {
+		other = "[" + other + "]"
+	}
+	shapes := []string{`[%s, %s]`, `[%[2]s, %[1]s]`, `{"{": %s, "]": %s}`}
+	return fmt.Sprintf(shapes[random.IntN(len(shapes))], other, nested(random, depth-1))
+}
+
+func TestNestingLimit(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, c := range []struct {
+		members, field string
+		level          int
+	}{
+		{`"args": %s`, "args", 1},
+		{`"runtimeConfig": {"x": %s}`, "runtimeConfig", 2},
+		{bridge(`"x": %s`), "delegates[0].x", 3},
+	} {
+		for range 50 {
+			parse(t, fmt.Sprintf(c.members, nested(random, config.MaxDepth-c.level)))
+			n, err := config.Parse(entry(fmt.Sprintf(c.members, nested(random, config.MaxDepth-c.level+1))))
+			wantRefusal(t, err, cnierr.Config, c.field+": exceeds the limit of 100 levels", "flatten")
+			if n != nil {
+				t.Fatal("a DEL would be given the configuration to record")
+			}
+		}
 	}
 }
 

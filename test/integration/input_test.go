@@ -37,6 +37,7 @@ func TestBadInputChangesNothing(t *testing.T) {
 			{add().Set("args", `"`+strings.Repeat("x", 4<<20)+`"`), codeConfig, []string{"limit of 4 MiB"}},
 			{add().Set("delegates", `[`+bridge("br0", "10.1.0.0/24")+`, {"type": "nope"}]`), codeConfig, []string{"delegates[1].type", lab.StockDir()}},
 			{add().Set("delegates", `[{"type": "bridge", "ipam": {"type": "nope"}}]`), codeConfig, []string{"delegates[0].ipam.type", lab.StockDir()}},
+			{add().Set("delegates", `[{"type": "bridge", "x": `+strings.Repeat("[", 9997)+strings.Repeat("]", 9997)+`}]`), codeConfig, []string{"delegates[0].x", "100 levels"}},
 			{add().Set("delegates", `[{"type": "nomad-bridge-cni"}]`), codeConfig, []string{"own delegate"}},
 			{add().Set("delegates", `[{"type": "alias"}]`), codeConfig, []string{"this program itself"}},
 			{add().Set("delegates", `[{"type": "macvlan", "master": "nope0", `+lanIPAM4+`}]`), codeConfig, []string{"delegates[0].master", "nope0"}},
@@ -61,6 +62,22 @@ func TestBadInputChangesNothing(t *testing.T) {
 		h.Refused(err, codeDecode, "line 3, column 1")
 		h.Unchanged(before)
 		bare(h, c)
+	})
+}
+
+func TestNameThatAnInterfaceCannotKeep(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		n := h.Network("apps")
+		c := n.Add(h.Container("web", 8080))
+		before := h.Snapshot()
+		for _, name := range []string{"eth%d", "eth\xff", "voilà", "all"} {
+			_, err := n.Call("ADD", c).Setenv("CNI_IFNAME", name).Run()
+			h.Refused(err, codeEnvironment, "CNI_IFNAME", "use a name like eth0")
+			n.Call("DEL", c).Setenv("CNI_IFNAME", name).Must()
+			h.Unchanged(before)
+			answers(h, 8080, c)
+		}
 	})
 }
 
