@@ -37,7 +37,6 @@ type Settings struct {
 
 // ParseSettings validates the content of DropInFile, which may be empty.
 func ParseSettings(data []byte) Settings {
-	data = bytes.TrimPrefix(data, []byte("\ufeff"))
 	if len(bytes.TrimSpace(data)) == 0 {
 		data = []byte("{}")
 	}

@@ -9,14 +9,14 @@ import (
 )
 
 func TestParseSettings(t *testing.T) {
-	for _, text := range []string{"", " \n", "\ufeff", `{"comment": "ours"}`, `{"backend": "nftables", "portConflict": "refuse",
+	for _, text := range []string{"", " \n", `{"comment": "ours"}`, `{"backend": "nftables", "portConflict": "refuse",
 		"ingress": "published", "allowFrom": ["10.0.0.0/8"], "mtuFrom": "tun0", "lockTimeout": "1s", "timeout": "2s",
 		"logFile": "/var/log/cni", "logLevel": "info"}`} {
 		if s := config.ParseSettings([]byte(text)); s.Err != nil || s.Keys == nil {
 			t.Errorf("%q: got %+v", text, s)
 		}
 	}
-	for _, text := range []string{"\ufeff" + `{"timeout": "5s"}`, `{"timeout": "5s", "backend": "none"}`} {
+	for _, text := range []string{`{"timeout": "5s"}`, `{"timeout": "5s", "backend": "none"}`} {
 		if s := config.ParseSettings([]byte(text)); s.Timeout != 5*time.Second {
 			t.Errorf("%q: got a timeout of %s", text, s.Timeout)
 		}

@@ -57,7 +57,6 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"BOM":               {"\ufeff" + stock, "1:1: the file starts with a byte order mark"},
 		"UTF-16LE":          {inUTF16(binary.LittleEndian, "\ufeff"+stock), "1:1: the file is UTF-16"},
 		"UTF-16BE":          {inUTF16(binary.BigEndian, "\ufeff"+stock), "1:1: the file is UTF-16"},
-		"UTF-16, no mark":   {inUTF16(binary.LittleEndian, stock), "1:1: the file is UTF-16"},
 		"line comment":      {edited(`"apps",`, `"apps", // ours`), "2:19: JSON does not allow a comment"},
 		"comment with CR":   {strings.ReplaceAll("// ours\n"+stock, "\n", "\r"), "1:1: JSON does not allow a comment"},
 		"unended last line": {stock + "// end", "11:1: JSON does not allow a comment"},
@@ -91,7 +90,9 @@ func TestRefusals(t *testing.T) {
 	for text, want := range map[string]string{
 		"":                                            "1:1: the file is empty",
 		"[]":                                          "1:1: a conflist is a JSON object",
-		"\xff\xfe\x00\x00{\x00\x00\x00":               "1:1: the file is UTF-32",
+		"\xff\xfe\x00\x00{\x00\x00\x00":               "1:1: the text is not UTF-8; save the file as UTF-8",
+		inUTF16(binary.LittleEndian, stock):           "1:2: the text is not UTF-8; save the file as UTF-8",
+		inUTF16(binary.BigEndian, stock):              "1:1: the text is not UTF-8; save the file as UTF-8",
 		"# ours\n" + stock:                            "1:1: JSON does not allow a # comment",
 		stock + stock:                                 "11:1: text follows the end",
 		stock[:len(stock)-2]:                          "the file ends before",

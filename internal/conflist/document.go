@@ -11,9 +11,9 @@ import (
 	"unicode/utf8"
 
 	"github.com/tailscale/hujson"
-	utf "golang.org/x/text/encoding/unicode"
 
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/textfile"
 )
 
 // Position is a place in a file, from line 1 and column 1. It is zero for the
@@ -31,10 +31,7 @@ type document struct {
 }
 
 func parseDocument(data []byte) (*document, *Fault) {
-	d := &document{}
-	if fault := d.decode(data); fault != nil {
-		return nil, fault
-	}
+	d := decode(data)
 	if len(bytes.TrimSpace(d.text)) == 0 {
 		return nil, &Fault{Kind: Invalid, Position: Position{1, 1}, Cause: "the file is empty", Fix: "write a conflist into it, or remove it"}
 	}
@@ -65,29 +62,20 @@ func parseDocument(data []byte) (*document, *Fault) {
 
 const maxBrackets = 50_000
 
-func (d *document) decode(data []byte) *Fault {
-	starts := func(mark string) bool { return bytes.HasPrefix(data, []byte(mark)) }
-	// JSON begins with an ASCII character, so a zero byte beside it shows UTF-16.
-	little := starts("\xff\xfe") || (len(data) > 1 && data[0] != 0 && data[1] == 0)
-	big := starts("\xfe\xff") || (len(data) > 1 && data[0] == 0 && data[1] != 0)
-	start := Position{1, 1}
-	switch {
-	case starts("\xff\xfe\x00\x00") || starts("\x00\x00\xfe\xff"):
-		return &Fault{Kind: Unloadable, Position: start, Cause: "the file is UTF-32", Fix: "save it as UTF-8"}
-	case little || big:
-		var err error
-		if data, err = utf.UTF16(utf.Endianness(little), utf.UseBOM).NewDecoder().Bytes(data); err != nil {
-			return &Fault{Kind: Unloadable, Position: start, Cause: "the file is damaged UTF-16", Fix: "save it as UTF-8"}
+// decode notes an encoding that a runtime would not read.
+func decode(data []byte) *document {
+	d := &document{text: textfile.Decode(data)}
+	if !bytes.Equal(data, d.text) {
+		cause := "the file is UTF-16, not UTF-8"
+		if bytes.HasPrefix(data, []byte("\ufeff")) {
+			cause = "the file starts with a byte order mark (BOM)"
 		}
-		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: start, Cause: "the file is UTF-16, not UTF-8"})
-	case starts("\ufeff"):
-		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: start, Cause: "the file starts with a byte order mark (BOM)"})
+		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: Position{1, 1}, Cause: cause})
 	}
-	d.text = bytes.TrimLeft(data, "\ufeff")
 	if !bytes.ContainsRune(d.text, '\n') {
 		d.text = bytes.ReplaceAll(d.text, []byte("\r"), []byte("\n"))
 	}
-	return nil
+	return d
 }
 
 // syntaxFault names the slips that pasting from a web page or a script causes.
@@ -113,7 +101,7 @@ func (d *document) syntaxFault(err error) *Fault {
 		fault.Cause, fault.Fix = "JSON does not allow a # comment", "remove it"
 	case r == '`':
 		fault.Cause, fault.Fix = "a Markdown fence is not JSON", "remove the lines of backticks"
-	case r == utf8.RuneError:
+	case r == utf8.RuneError || r == 0: // UTF-32, and UTF-16 with no mark, have zero bytes
 		fault.Cause, fault.Fix = "the text is not UTF-8", "save the file as UTF-8"
 	case r != '"' && (!unicode.IsGraphic(r) || unicode.IsSpace(r)):
 		fault.Cause, fault.Fix = fmt.Sprintf("JSON does not allow the invisible character %U", r), "replace it with a plain space"

@@ -13,6 +13,7 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/textfile"
 	"nomad-bridge-cni/internal/version"
 	"nomad-bridge-cni/pkg/chain"
 )
@@ -31,7 +32,7 @@ func About(name string) string {
 
 // ReadSettings reads the settings file, which need not exist.
 func ReadSettings() config.Settings {
-	data, err := os.ReadFile(config.DropInFile)
+	data, err := textfile.Read(config.DropInFile)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return config.Settings{Options: config.DefaultOptions, Err: cnierr.IO.Wrap(err)}
 	}

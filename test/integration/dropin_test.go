@@ -188,6 +188,10 @@ func TestDropInSettings(t *testing.T) {
 		next := h.Container("next")
 		dropInSettings(h, `"mtuFrom": "absent"`)
 		h.Refused(n.TryAdd(next), codeConfig, "drop-in.json", `no link "absent"`)
+		for _, text := range []string{"\ufeff" + `{"mtuFrom": "b"}`, "\xfe\xff\x00" + strings.Join(strings.Split(`{"mtuFrom": "b"}`, ""), "\x00")} {
+			h.Write("/etc/nomad-bridge-cni/drop-in.json", text, 0o644)
+			h.Refused(n.TryAdd(next), codeConfig, "drop-in.json", `no link "b"`)
+		}
 		dropInSettings(h, `"ingres": "open"`)
 		h.Refused(n.TryAdd(next), codeConfig, "drop-in.json", `did you mean "ingress"`)
 

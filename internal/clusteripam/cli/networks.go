@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/clusteripam"
+	"nomad-bridge-cni/internal/textfile"
 )
 
 // entry is a conflist, or a plugin's place in one.
@@ -60,7 +61,7 @@ func (o *options) networks() ([]*clusteripam.Config, error) {
 }
 
 func readNetwork(file string) (*clusteripam.Config, error) {
-	data, err := os.ReadFile(file)
+	data, err := textfile.Read(file)
 	if err != nil {
 		return nil, err
 	}
