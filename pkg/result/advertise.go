@@ -39,20 +39,22 @@ func Addresses(r *current.Result, ifName string) []netip.Prefix {
 // sandbox interface's name, since go-cni files interfaces by name alone.
 func Advertise(r *current.Result, ifName string) *current.Result {
 	out := &current.Result{CNIVersion: r.CNIVersion, Routes: r.Routes, DNS: r.DNS}
+	index := indexInterfaces(r)
 	for _, i := range r.Interfaces {
 		if i == nil || i.Name == "lo" {
 			continue
 		}
-		if i.Sandbox != "" || indexOf(r, &current.Interface{Name: i.Name, Sandbox: "any"}) < 0 {
+		if _, inSandbox := index[interfaceKey{i.Name, true}]; i.Sandbox != "" || !inSandbox {
 			out.Interfaces = append(out.Interfaces, i)
 		}
 	}
+	index = indexInterfaces(out)
 	for _, ip := range r.IPs {
 		owner := interfaceOf(r, ip)
 		if owner == nil || ip.Address.IP.IsLoopback() || (owner.Sandbox != "" && owner.Name < ifName) {
 			continue
 		}
-		if at := indexOf(out, owner); at >= 0 {
+		if at, kept := index[keyOf(owner)]; kept {
 			ip = ip.Copy()
 			ip.Interface = new(at)
 			out.IPs = append(out.IPs, ip)

@@ -33,35 +33,51 @@ func carries(next, prev *current.Result) bool {
 	if next == nil || len(next.IPs) == 0 {
 		return false
 	}
+	index := indexInterfaces(next)
 	return len(prev.Interfaces) > 0 && !slices.ContainsFunc(prev.Interfaces, func(i *current.Interface) bool {
-		return i != nil && indexOf(next, i) < 0
+		if i == nil {
+			return false
+		}
+		_, carried := index[keyOf(i)]
+		return !carried
 	})
 }
 
-func indexOf(r *current.Result, want *current.Interface) int {
-	return slices.IndexFunc(r.Interfaces, func(i *current.Interface) bool {
-		return i != nil && i.Name == want.Name && (i.Sandbox == "") == (want.Sandbox == "")
-	})
+// interfaceKey identifies an interface across results, whose sandbox paths may differ.
+type interfaceKey struct {
+	name      string
+	inSandbox bool
+}
+
+func keyOf(i *current.Interface) interfaceKey { return interfaceKey{i.Name, i.Sandbox != ""} }
+
+// indexInterfaces returns where each of r's interfaces first appears.
+func indexInterfaces(r *current.Result) map[interfaceKey]int {
+	index := map[interfaceKey]int{}
+	for at, i := range slices.Backward(r.Interfaces) {
+		if i != nil {
+			index[keyOf(i)] = at
+		}
+	}
+	return index
 }
 
 // absorb adds to out whatever it lacks of in, and renumbers the addresses.
 func absorb(out, in *current.Result, fallback *current.Interface) {
+	index := indexInterfaces(out)
 	place := func(i *current.Interface) int {
-		if at := indexOf(out, i); at >= 0 {
-			return at
+		if _, placed := index[keyOf(i)]; !placed {
+			index[keyOf(i)] = len(out.Interfaces)
+			out.Interfaces = append(out.Interfaces, i.Copy())
 		}
-		out.Interfaces = append(out.Interfaces, i.Copy())
-		return len(out.Interfaces) - 1
+		return index[keyOf(i)]
 	}
 	for _, i := range in.Interfaces {
 		if i != nil {
 			place(i)
 		}
 	}
-	for _, ip := range in.IPs {
-		if ip == nil || slices.ContainsFunc(out.IPs, func(o *current.IPConfig) bool { return o.Address.IP.Equal(ip.Address.IP) }) {
-			continue
-		}
+	for _, ip := range lacking(out.IPs, in.IPs, func(ip *current.IPConfig) string { return ip.Address.IP.String() }) {
 		owner := interfaceOf(in, ip)
 		// Some plugins name the container's interface but omit its sandbox.
 		if owner == nil || (owner.Sandbox == "" && owner.Name == fallback.Name) {
@@ -71,10 +87,8 @@ func absorb(out, in *current.Result, fallback *current.Interface) {
 		ip.Interface = new(place(owner))
 		out.IPs = append(out.IPs, ip)
 	}
-	for _, route := range in.Routes {
-		if route != nil && !slices.ContainsFunc(out.Routes, func(o *types.Route) bool { return o.String() == route.String() }) {
-			out.Routes = append(out.Routes, route.Copy())
-		}
+	for _, route := range lacking(out.Routes, in.Routes, (*types.Route).String) {
+		out.Routes = append(out.Routes, route.Copy())
 	}
 	out.DNS.Nameservers = union(out.DNS.Nameservers, in.DNS.Nameservers)
 	out.DNS.Search = union(out.DNS.Search, in.DNS.Search)
@@ -92,11 +106,28 @@ func interfaceOf(r *current.Result, ip *current.IPConfig) *current.Interface {
 	return r.Interfaces[*ip.Interface]
 }
 
-func union(have, more []string) []string {
-	for _, s := range more {
-		if !slices.Contains(have, s) {
-			have = append(have, s)
+// lacking returns the first item of more for each key that have lacks. It skips nils.
+func lacking[T any](have, more []*T, key func(*T) string) (items []*T) {
+	seen := map[string]bool{}
+	for i, item := range slices.Concat(have, more) {
+		if item == nil {
+			continue
 		}
+		k := key(item)
+		if i >= len(have) && !seen[k] {
+			items = append(items, item)
+		}
+		seen[k] = true
 	}
-	return have
+	return items
+}
+
+// union returns both lists in order, without repeats.
+func union(have, more []string) []string {
+	seen := map[string]bool{}
+	return slices.DeleteFunc(slices.Concat(have, more), func(s string) bool {
+		repeated := seen[s]
+		seen[s] = true
+		return repeated
+	})
 }
