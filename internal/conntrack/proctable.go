@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	textTable = "/proc/net/nf_conntrack"
-	// glanceLimit is the number of entries beyond which the text is the slower way.
-	glanceLimit = 512
+	procTable = "/proc/net/nf_conntrack"
+	// maxProcEntries is the number of entries beyond which the text is the slower way.
+	maxProcEntries = 512
 )
 
 // vacant reports whether a small table certainly has no flow in scope. A netlink
@@ -22,22 +22,22 @@ const (
 // that match the kernel's own count are whole.
 func (s Scope) vacant() bool {
 	count, err := strconv.Atoi(sysctl("nf_conntrack_count"))
-	if err != nil || count == 0 || count > glanceLimit {
+	if err != nil || count == 0 || count > maxProcEntries {
 		return err == nil && count == 0
 	}
 	var readings [2][][]byte
 	for i := range readings {
-		text, err := os.ReadFile(textTable) // not every kernel has it
+		text, err := os.ReadFile(procTable) // not every kernel has it
 		var relevant bool
-		if readings[i], relevant = s.glance(text); err != nil || relevant {
+		if readings[i], relevant = s.scanProcTable(text); err != nil || relevant {
 			return false
 		}
 	}
 	return slices.EqualFunc(readings[0], readings[1], bytes.Equal) && strconv.Itoa(len(readings[1])) == sysctl("nf_conntrack_count")
 }
 
-// glance returns what identifies each entry of the listing, unless one is in scope.
-func (s Scope) glance(text []byte) (entries [][]byte, relevant bool) {
+// scanProcTable returns what identifies each entry of the listing, unless one is in scope.
+func (s Scope) scanProcTable(text []byte) (entries [][]byte, relevant bool) {
 	for line := range bytes.Lines(text) {
 		// The head has the protocol and a timer. The original direction comes next.
 		head, tuples, _ := bytes.Cut(line, []byte(" src="))
