@@ -3,13 +3,13 @@
 //	live/<attachment>.json   one for each attachment that has, or is getting, addresses
 //	withdrawn/<claim>.json   given up here, but not yet in the cluster
 //	locks/<attachment>       keeps calls for one attachment apart
-//	outage                   its time is when the servers last failed to answer
+//	outage                   the boot ID and uptime when the servers last failed to answer
 //
 // A claim is withdrawn by a rename, which needs neither the servers nor disk space.
+// The modification times of withdrawn claims give their order, and not their age.
 package journal
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -118,6 +118,10 @@ func (d Dir) Withdraw(a pool.Attachment) error {
 	if claim != nil {
 		name = claim.Holder.Claim
 	}
+	// The clock may have been set back since the last claim was withdrawn.
+	if earlier, _ := d.files("withdrawn"); len(earlier) > 0 {
+		_ = os.Chtimes(d.livePath(a), time.Time{}, earlier[0].ModTime().Add(time.Second)) // the order only says what is urgent
+	}
 	return cnierr.IO.Wrap(os.Rename(d.livePath(a), d.withdrawnPath(name)))
 }
 
@@ -132,39 +136,34 @@ func (d Dir) Forget(claim *pool.Claim) error {
 // AllLive returns the live claims that can be read, and an error for the rest.
 func (d Dir) AllLive() ([]*pool.Claim, error) { return d.list("live") }
 
-// Withdrawn is AllLive for withdrawn claims.
+// Withdrawn is AllLive for withdrawn claims. The last to be withdrawn comes first.
 func (d Dir) Withdrawn() ([]*pool.Claim, error) { return d.list("withdrawn") }
 
 func (d Dir) list(sub string) (claims []*pool.Claim, err error) {
-	dir := filepath.Join(string(d), sub)
-	entries, err := os.ReadDir(dir)
+	files, err := d.files(sub)
+	for _, file := range files {
+		claim, readErr := read(filepath.Join(string(d), sub, file.Name()))
+		if err = errors.Join(err, readErr); claim != nil {
+			claims = append(claims, claim)
+		}
+	}
+	return claims, err
+}
+
+// files returns the claims' files in a subdirectory, last modified first.
+func (d Dir) files(sub string) (files []fs.FileInfo, err error) {
+	entries, err := os.ReadDir(filepath.Join(string(d), sub))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
 	for _, entry := range entries {
-		if strings.HasSuffix(entry.Name(), ".json") {
-			claim, readErr := read(filepath.Join(dir, entry.Name()))
-			if err = errors.Join(err, readErr); claim != nil {
-				claims = append(claims, claim)
-			}
+		// Another call may have removed the file since.
+		if info, infoErr := entry.Info(); infoErr != nil && !errors.Is(infoErr, fs.ErrNotExist) {
+			err = errors.Join(err, infoErr)
+		} else if infoErr == nil && strings.HasSuffix(entry.Name(), ".json") {
+			files = append(files, info)
 		}
 	}
-	slices.SortFunc(claims, func(a, b *pool.Claim) int {
-		return cmp.Or(b.Holder.Since.Compare(a.Holder.Since), strings.Compare(a.Holder.Claim, b.Holder.Claim))
-	})
-	return claims, err
+	slices.SortStableFunc(files, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	return files, err
 }
-
-func (d Dir) outagePath() string { return filepath.Join(string(d), "outage") }
-
-// OutageWithin reports whether NoteOutage was called within the last span.
-func (d Dir) OutageWithin(span time.Duration) bool {
-	info, err := os.Stat(d.outagePath())
-	return err == nil && time.Since(info.ModTime()).Abs() < span
-}
-
-// NoteOutage records that the servers did not answer. It is only ever a hint.
-func (d Dir) NoteOutage() { _ = os.WriteFile(d.outagePath(), []byte("\n"), 0o600) }
-
-// EndOutage records that the servers answered.
-func (d Dir) EndOutage() { _ = os.Remove(d.outagePath()) }

@@ -1,9 +1,13 @@
 package journal
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"os"
 	"reflect"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -64,6 +68,53 @@ func TestUnreadableFileIsKeptAndFailsNoDel(t *testing.T) {
 			if err == nil || !strings.Contains(err.Error(), phrase) {
 				t.Errorf("%q: got %v, want %q", content, err, phrase)
 			}
+		}
+	}
+}
+
+func TestWithdrawnOrderIgnoresTheClock(t *testing.T) {
+	d, random := Dir(t.TempDir()), rand.New(rand.NewPCG(1, 2))
+	must(t, d.Create())
+	var want, got []string
+	for _, i := range random.Perm(12) {
+		id, clock := strconv.Itoa(i), time.Now().Add(time.Duration(random.IntN(200)-100)*time.Hour)
+		holder := pool.Holder{Claim: id, Attachment: pool.Attachment{ContainerID: id, IfName: "eth0"}, Since: clock}
+		must(t, d.Save(&pool.Claim{Lease: pool.Lease{Holder: holder}}))
+		must(t, os.Chtimes(d.livePath(holder.Attachment), clock, clock))
+		must(t, d.Withdraw(holder.Attachment))
+		want = slices.Insert(want, 0, id)
+	}
+	claims, err := d.Withdrawn()
+	for _, claim := range claims {
+		got = append(got, claim.Holder.Claim)
+	}
+	if !slices.Equal(got, want) || err != nil {
+		t.Errorf("got %v, %v; want %v", got, err, want)
+	}
+}
+
+func TestOutageIgnoresTheClock(t *testing.T) {
+	const span = time.Hour
+	d := Dir(t.TempDir())
+	d.NoteOutage()
+	for _, step := range []time.Duration{0, -2 * span, 2 * span} {
+		must(t, os.Chtimes(d.outagePath(), time.Time{}, time.Now().Add(step)))
+		if !d.OutageWithin(span) {
+			t.Errorf("the outage is forgotten after a step of %s", step)
+		}
+	}
+	if d.EndOutage(); d.OutageWithin(span) {
+		t.Error("the outage goes on after its end")
+	}
+	bootID, now := uptime()
+	for name, note := range map[string]string{
+		"old":              fmt.Sprintf("%s %d\n", bootID, now-span),
+		"of another boot":  fmt.Sprintf("00000000-0000-4000-8000-000000000000 %d\n", now),
+		"without its time": "\n",
+	} {
+		must(t, os.WriteFile(d.outagePath(), []byte(note), 0o600))
+		if d.OutageWithin(span) {
+			t.Errorf("a note that is %s counts", name)
 		}
 	}
 }

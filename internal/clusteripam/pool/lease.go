@@ -59,7 +59,8 @@ type Holder struct {
 	Node string `json:"node"`
 	// Job is "namespace/ID". It is set only if Nomad knew the container ID as an
 	// allocation's, and only such a holder is ever taken for stopped.
-	Job   string    `json:"job,omitempty"`
+	Job string `json:"job,omitempty"`
+	// Since is for people to read. Clocks step and differ, so it decides nothing.
 	Since time.Time `json:"since"`
 }
 

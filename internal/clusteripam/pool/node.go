@@ -18,7 +18,7 @@ type Journal interface {
 	Save(*Claim) error
 	// Withdraw does nothing if the attachment has no live claim.
 	Withdraw(Attachment) error
-	// Withdrawn lists the claims to settle, newest first. Some may come with an error.
+	// Withdrawn lists the claims to settle, the latest withdrawn first. Some may come with an error.
 	Withdrawn() ([]*Claim, error)
 	Forget(*Claim) error
 }
