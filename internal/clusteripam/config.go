@@ -16,12 +16,14 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/containernetworking/plugins/plugins/ipam/host-local/backend/allocator"
+	"go4.org/netipx"
 
 	"nomad-bridge-cni/internal/clusteripam/journal"
 	"nomad-bridge-cni/internal/clusteripam/nomad"
 	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/model"
 )
 
 // PluginName is the plugin's binary and its ipam.type.
@@ -163,10 +165,8 @@ func (c *Config) offer() (*offer, error) {
 	for _, ranges := range ipam.Ranges {
 		var set pool.Set
 		for _, r := range ranges {
-			bits, _ := r.Subnet.Mask.Size()
-			set = append(set, pool.Range{
-				Subnet: netip.PrefixFrom(addrOf(r.Subnet.IP), bits), First: addrOf(r.RangeStart), Last: addrOf(r.RangeEnd), Gateway: addrOf(r.Gateway),
-			})
+			subnet, _ := netipx.FromStdIPNet((*net.IPNet)(&r.Subnet)) // the allocator has checked it
+			set = append(set, model.Range{Subnet: subnet, First: addrOf(r.RangeStart), Last: addrOf(r.RangeEnd), Gateway: addrOf(r.Gateway)})
 		}
 		o.sets = append(o.sets, set)
 	}
@@ -177,6 +177,6 @@ func (c *Config) offer() (*offer, error) {
 }
 
 func addrOf(ip net.IP) netip.Addr {
-	addr, _ := netip.AddrFromSlice(ip)
-	return addr.Unmap()
+	addr, _ := netipx.FromStdIP(ip)
+	return addr
 }

@@ -22,8 +22,8 @@ func TestDefaults(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	got := strings.Join([]string{c.Nomad.Address, c.Nomad.Namespace, string(c.Journal), o.sets[0].String(), o.timeout.String()}, " ")
-	if want := "http://127.0.0.1:4646 default /var/lib/cni/networks/lan@cluster 192.0.2.1-192.0.2.254 5s"; got != want {
+	got := strings.Join([]string{c.Nomad.Address, c.Nomad.Namespace, string(c.Journal), o.sets[0][0].Subnet.String(), o.sets[0].String(), o.timeout.String()}, " ")
+	if want := "http://127.0.0.1:4646 default /var/lib/cni/networks/lan@cluster 192.0.2.0/24 192.0.2.1-192.0.2.254 5s"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }

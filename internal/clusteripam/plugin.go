@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"log/slog"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -16,6 +15,7 @@ import (
 
 	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/model"
 )
 
 // Plugin serves the CNI commands.
@@ -75,9 +75,8 @@ func (p Plugin) add(c *Config, call *skel.CmdArgs) error {
 	result := &current.Result{CNIVersion: current.ImplementedSpecVersion, Routes: o.routes}
 	for i, addr := range addrs {
 		r, _ := o.sets[i].Find(addr)
-		result.IPs = append(result.IPs, &current.IPConfig{
-			Address: net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(r.Subnet.Bits(), addr.BitLen())}, Gateway: r.Gateway.AsSlice(),
-		})
+		address := model.IPNet(netip.PrefixFrom(addr, r.Subnet.Bits()))
+		result.IPs = append(result.IPs, &current.IPConfig{Address: *address, Gateway: r.Gateway.AsSlice()})
 	}
 	return types.PrintResult(result, o.version)
 }

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"slices"
 
+	"go4.org/netipx"
+
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/model"
 )
@@ -143,11 +145,7 @@ func parseSubnet(r reader, key, text string) netip.Prefix {
 
 // lastHost returns the subnet's last address, short of IPv4's broadcast.
 func lastHost(subnet netip.Prefix) netip.Addr {
-	octets := subnet.Addr().AsSlice()
-	for bit := subnet.Bits(); bit < len(octets)*8; bit++ {
-		octets[bit/8] |= 0x80 >> (bit % 8)
-	}
-	last, _ := netip.AddrFromSlice(octets)
+	last := netipx.PrefixLastIP(subnet)
 	if last.Is4() {
 		return last.Prev()
 	}

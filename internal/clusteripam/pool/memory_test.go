@@ -130,7 +130,7 @@ func newNode(cluster Cluster, journal Journal, seed uint64) Node {
 // span returns a set of one range, whose gateway is the subnet's first address.
 func span(subnet, first, last string) Set {
 	prefix := netip.MustParsePrefix(subnet)
-	return Set{{prefix, netip.MustParseAddr(first), netip.MustParseAddr(last), prefix.Addr().Next()}}
+	return Set{{Subnet: prefix, First: netip.MustParseAddr(first), Last: netip.MustParseAddr(last), Gateway: prefix.Addr().Next()}}
 }
 
 func request(id string, sets ...Set) Request {

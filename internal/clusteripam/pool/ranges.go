@@ -5,28 +5,24 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"nomad-bridge-cni/internal/model"
 )
 
 // blockSize is how many addresses share a variable. It leaves each lease 1 KiB of
 // the 64 KiB that Nomad allows. It is part of the stored format.
 const blockSize = 64
 
-// Range is a span of addresses within a subnet.
-type Range struct {
-	Subnet               netip.Prefix
-	First, Last, Gateway netip.Addr
-}
-
 // Set is a list of ranges, from which an attachment gets one address.
-type Set []Range
+type Set []model.Range
 
 // Find returns the range that may lease addr. No range leases a gateway.
-func (s Set) Find(addr netip.Addr) (found Range, ok bool) {
+func (s Set) Find(addr netip.Addr) (found model.Range, ok bool) {
 	for _, r := range s {
 		if addr == r.Gateway {
-			return Range{}, false
+			return model.Range{}, false
 		}
-		if r.First.Compare(addr) <= 0 && addr.Compare(r.Last) <= 0 {
+		if r.Contains(addr) {
 			found, ok = r, true
 		}
 	}
