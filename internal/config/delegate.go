@@ -117,22 +117,17 @@ func readDelegates(r reader, n *Network) []Delegate {
 
 // defaultList spells out the shorthand.
 func defaultList(r reader) []Object {
-	subnets := read(r, "subnets", []string{DefaultSubnet})
-	if len(subnets) == 0 {
+	texts := read(r, "subnets", []string{DefaultSubnet})
+	if len(texts) == 0 {
 		r.failf("subnets", "is empty").Fixf("give an IPv4 subnet, an IPv6 subnet or one of each")
 	}
-	var ranges [][]Object
-	var routes []Object
-	seen := map[model.Family]bool{}
-	for _, text := range subnets {
+	var subnets []netip.Prefix
+	for _, text := range texts {
 		subnet := parseSubnet(r, "subnets", text)
-		family := model.FamilyOf(subnet.Addr())
-		if seen[family] {
-			r.failf("subnets", "has two IPv%d subnets", family).Fixf("give at most one of each family")
+		if slices.ContainsFunc(subnets, func(o netip.Prefix) bool { return o.Addr().Is4() == subnet.Addr().Is4() }) {
+			r.failf("subnets", "has two IPv%d subnets", model.FamilyOf(subnet.Addr())).Fixf("give at most one of each family")
 		}
-		seen[family] = true
-		ranges = append(ranges, []Object{{"subnet": Marshal(subnet)}})
-		routes = append(routes, Object{"dst": Marshal(netip.PrefixFrom(family.Unspecified(), 0))})
+		subnets = append(subnets, subnet)
 	}
 	yes := Marshal(true)
 	return []Object{
@@ -140,7 +135,7 @@ func defaultList(r reader) []Object {
 		{
 			"type": Marshal(TypeBridge), "bridge": Marshal(linkName(r, "bridge", DefaultBridge)), "isGateway": yes, "ipMasq": yes,
 			"capabilities": Marshal(Object{"ips": yes, "mac": yes}),
-			"ipam":         Marshal(Object{"type": Marshal(HostLocal), "ranges": Marshal(ranges), "routes": Marshal(routes)}),
+			"ipam":         Marshal(HostLocalOn(subnets)),
 		},
 		{"type": Marshal(TypeFirewall)},
 		{"type": Marshal(TypePortmap)},

@@ -37,6 +37,17 @@ func (i IPAM) Has(family model.Family) bool {
 		slices.ContainsFunc(i.Ranges, func(r model.Range) bool { return of(r.First) })
 }
 
+// HostLocalOn returns an ipam object with an address and a default route for each subnet.
+func HostLocalOn(subnets []netip.Prefix) Object {
+	var ranges [][]Object
+	var routes []Object
+	for _, subnet := range subnets {
+		ranges = append(ranges, []Object{{"subnet": Marshal(subnet)}})
+		routes = append(routes, Object{"dst": Marshal(netip.PrefixFrom(model.FamilyOf(subnet.Addr()).Unspecified(), 0))})
+	}
+	return Object{"type": Marshal(HostLocal), "ranges": Marshal(ranges), "routes": Marshal(routes)}
+}
+
 func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 	r := entry.child("ipam", read[Object](entry, "ipam", nil))
 	ipam := IPAM{Type: pluginType(r)}

@@ -220,7 +220,7 @@ func readHostAccess(r reader) *HostAccess {
 func parseAddrOrPrefix(text string) (netip.Prefix, bool) {
 	text = strings.TrimSpace(text)
 	if addr, err := netip.ParseAddr(text); err == nil {
-		return netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()), addr.Zone() == ""
+		return model.HostPrefix(addr.Unmap()), addr.Zone() == ""
 	}
 	prefix, err := netip.ParsePrefix(text)
 	return prefix, err == nil && !prefix.Addr().Is4In6()

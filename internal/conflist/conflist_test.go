@@ -143,6 +143,14 @@ func TestMigrateSaysThatIngressOpens(t *testing.T) {
 	}
 }
 
+func TestQuote(t *testing.T) {
+	for text, want := range map[string]string{"/a-b_c.d:0,Z@": "/a-b_c.d:0,Z@", "": "''", "a b": "'a b'", "a=é": "'a=é'", "a'b": `'a'\''b'`} {
+		if got := Quote(text); got != want {
+			t.Errorf("%q: got %s, want %s", text, got, want)
+		}
+	}
+}
+
 func TestLoad(t *testing.T) {
 	first, second := t.TempDir(), t.TempDir()
 	for path, text := range map[string]string{

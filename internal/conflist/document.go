@@ -2,6 +2,7 @@ package conflist
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -82,15 +83,10 @@ func decode(data []byte) *document {
 func (d *document) syntaxFault(err error) *Fault {
 	var line, column int
 	_, _ = fmt.Sscanf(err.Error(), "hujson: line %d, column %d:", &line, &column) // without them, the start will do
-	offset := max(column-1, 0)
-	for _, text := range bytes.SplitAfterN(d.text, []byte("\n"), max(line, 1))[:min(max(line-1, 0), bytes.Count(d.text, []byte("\n")))] {
-		offset += len(text)
-	}
-	offset = min(offset, len(d.text))
-	cause := err.Error()
-	if inner := errors.Unwrap(err); inner != nil {
-		cause = inner.Error()
-	}
+	lines := bytes.SplitAfter(d.text, []byte("\n"))
+	before := bytes.Join(lines[:min(max(line, 1), len(lines))-1], nil)
+	offset := min(len(before)+max(column-1, 0), len(d.text))
+	cause := cmp.Or(errors.Unwrap(err), err).Error()
 	fault := &Fault{Kind: Invalid, Position: d.position(offset), Cause: fmt.Sprintf("malformed JSON: %.100s", cause), Fix: "correct the file there"}
 	switch r, _ := utf8.DecodeRune(d.text[offset:]); {
 	case strings.Contains(cause, "unexpected EOF"):

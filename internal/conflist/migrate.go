@@ -8,7 +8,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"unicode/utf8"
+
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/transform"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/pkg/chain"
@@ -28,7 +30,7 @@ func (f *File) Migrate() (*Migration, error) {
 	if !f.Understood() {
 		return nil, f.Explain(f.Faults[len(f.Faults)-1])
 	}
-	if at := invalidUTF8(f.doc.text); at >= 0 {
+	if _, at, err := transform.Bytes(encoding.UTF8Validator, f.doc.text); err != nil {
 		return nil, f.Explain(Fault{Position: f.doc.position(at), Cause: "the text is not UTF-8", Fix: "save the file as UTF-8"})
 	}
 	if fault := f.doc.repeatedKey(); fault != nil {
@@ -163,15 +165,4 @@ func (f *File) advise(m *Migration, cfg *config.Network) error {
 		}
 	}
 	return nil
-}
-
-func invalidUTF8(text []byte) (offset int) {
-	for offset < len(text) {
-		r, size := utf8.DecodeRune(text[offset:])
-		if r == utf8.RuneError && size == 1 {
-			return offset
-		}
-		offset += size
-	}
-	return -1
 }

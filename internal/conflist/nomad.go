@@ -7,7 +7,6 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/lease"
-	"nomad-bridge-cni/internal/model"
 )
 
 // What Nomad uses for `mode = "bridge"` unless its client block says otherwise.
@@ -26,17 +25,12 @@ func NomadLeaseDirs() []lease.Dir {
 // Nomad describes the built-in network as the stock plugins build it. They give
 // every veth an MTU of 1500, so the bridge has that too.
 func Nomad(bridge string, subnets []netip.Prefix) (*config.Network, error) {
-	var ranges [][]config.Object
-	var routes []config.Object
-	for _, subnet := range subnets {
-		ranges = append(ranges, []config.Object{{"subnet": config.Marshal(subnet)}})
-		routes = append(routes, config.Object{"dst": config.Marshal(netip.PrefixFrom(model.FamilyOf(subnet.Addr()).Unspecified(), 0))})
-	}
+	ipam := config.HostLocalOn(subnets)
+	config.Set(ipam, "dataDir", lease.NomadDataDir)
 	return config.Parse(fmt.Appendf(nil, `{"cniVersion": "0.4.0", "name": %q, "backend": "iptables", "delegates": [
 		{"type": "loopback"},
-		{"type": "bridge", "bridge": %s, "isGateway": true, "ipMasq": true, "mtu": 1500,
-		 "ipam": {"type": "host-local", "dataDir": %q, "ranges": %s, "routes": %s}},
+		{"type": "bridge", "bridge": %s, "isGateway": true, "ipMasq": true, "mtu": 1500, "ipam": %s},
 		{"type": "firewall", "iptablesAdminChainName": %q},
 		{"type": "portmap"}]}`,
-		NomadNetwork, config.Marshal(bridge), lease.NomadDataDir, config.Marshal(ranges), config.Marshal(routes), config.NomadAdminChain))
+		NomadNetwork, config.Marshal(bridge), config.Marshal(ipam), config.NomadAdminChain))
 }

@@ -59,7 +59,7 @@ func (x *exam) findContainers(leased []masqueraded) {
 		x.containers = append(x.containers, runningContainer{Owner: stock.Owner, addrs: stock.Addrs})
 		p := model.PortSet{Owner: stock.Owner, Backend: model.IPTables, Mappings: stock.Mappings}
 		for _, addr := range stock.Addrs {
-			p.Targets = append(p.Targets, netip.PrefixFrom(addr, addr.BitLen()))
+			p.Targets = append(p.Targets, model.HostPrefix(addr))
 		}
 		publications = append(publications, p)
 	}

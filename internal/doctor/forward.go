@@ -108,7 +108,7 @@ func (x *exam) subnetOf(addr netip.Addr) netip.Prefix {
 			}
 		}
 	}
-	return netip.PrefixFrom(addr, addr.BitLen())
+	return model.HostPrefix(addr)
 }
 
 var forwardTables = []string{"mangle", "filter"}

@@ -56,7 +56,8 @@ func Run(args []string, stdout, stderr io.Writer) int {
 }
 
 // each runs f on every chosen network, and goes on past errors.
-func (o *options) each(cmd *cobra.Command, configs []*clusteripam.Config, f func(context.Context, *clusteripam.Network) error) (err error) {
+func (o *options) each(cmd *cobra.Command, f func(context.Context, *clusteripam.Network) error) error {
+	configs, err := o.networks()
 	for _, config := range configs {
 		n, failure := clusteripam.Open(config)
 		if failure == nil {

@@ -15,11 +15,7 @@ func (o *options) gc() *cobra.Command {
 		Short: "Release the leases of stopped allocations, and finish this node's offline DELs",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			configs, err := o.networks()
-			if err != nil {
-				return err
-			}
-			return o.each(cmd, configs, func(ctx context.Context, n *clusteripam.Network) error {
+			return o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error {
 				settled, tidyErr := n.Tidy(ctx)
 				for _, claim := range settled {
 					cmd.Printf("%s: settled the claim of %s\n", n.Network, claim.Holder)

@@ -57,12 +57,8 @@ func (o *options) list() *cobra.Command {
 		Short: "Show who holds which address",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			configs, err := o.networks()
-			if err != nil {
-				return err
-			}
 			all := []row{}
-			err = o.each(cmd, configs, func(ctx context.Context, n *clusteripam.Network) error {
+			err := o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error {
 				rows, err := rowsOf(ctx, n)
 				all = append(all, rows...)
 				return err

@@ -33,14 +33,10 @@ func (o *options) release() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			configs, err := o.networks()
-			if err != nil {
-				return err
-			}
-			if len(configs) > 1 {
+			if configs, _ := o.networks(); len(configs) > 1 { // each reports the error
 				return fmt.Errorf("%d networks use this plugin; choose one with --network", len(configs))
 			}
-			return o.each(cmd, configs, func(ctx context.Context, n *clusteripam.Network) error { return r.run(ctx, cmd, n, matches) })
+			return o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error { return r.run(ctx, cmd, n, matches) })
 		},
 	}
 	cmd.Flags().StringVar(&r.name, "name", "", "the addresses of this name")
