@@ -181,13 +181,13 @@ func (n *Network) Request(args Args) (req Request, err error) {
 	}
 	add := func(r reader, key string, texts []string) {
 		if len(texts) > MaxPrefixes {
-			r.failf(key, "exceeds the limit of %d addresses", MaxPrefixes).Fixf("ask for fewer")
+			r.failf(key, "exceeds the limit of %d addresses", MaxPrefixes).fixf("ask for fewer")
 			return
 		}
 		for _, text := range texts {
 			prefix, ok := parseAddrOrPrefix(text)
 			if !ok {
-				r.failf(key, "%.60q is not an IP address", text).Fixf(`write it like "172.26.80.5"`)
+				r.failf(key, "%.60q is not an IP address", text).fixf(`write it like "172.26.80.5"`)
 			} else if !slices.Contains(req.Addrs, prefix.Addr()) {
 				req.Addrs = append(req.Addrs, prefix.Addr())
 			}

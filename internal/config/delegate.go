@@ -98,7 +98,7 @@ func readDelegates(r reader, n *Network) []Delegate {
 	} else {
 		for _, key := range []string{"bridge", "subnets"} {
 			if r.Has(key) {
-				r.failf(key, `is shorthand for the default list and cannot stand beside "delegates"`).Fixf("set it in the bridge entry")
+				r.failf(key, `is shorthand for the default list and cannot stand beside "delegates"`).fixf("set it in the bridge entry")
 			}
 		}
 	}
@@ -119,13 +119,13 @@ func readDelegates(r reader, n *Network) []Delegate {
 func defaultList(r reader) []Object {
 	texts := read(r, "subnets", []string{DefaultSubnet})
 	if len(texts) == 0 {
-		r.failf("subnets", "is empty").Fixf("give an IPv4 subnet, an IPv6 subnet or one of each")
+		r.failf("subnets", "is empty").fixf("give an IPv4 subnet, an IPv6 subnet or one of each")
 	}
 	var subnets []netip.Prefix
 	for _, text := range texts {
 		subnet := parseSubnet(r, "subnets", text)
 		if slices.ContainsFunc(subnets, func(o netip.Prefix) bool { return o.Addr().Is4() == subnet.Addr().Is4() }) {
-			r.failf("subnets", "has two IPv%d subnets", model.FamilyOf(subnet.Addr())).Fixf("give at most one of each family")
+			r.failf("subnets", "has two IPv%d subnets", model.FamilyOf(subnet.Addr())).fixf("give at most one of each family")
 		}
 		subnets = append(subnets, subnet)
 	}
@@ -152,7 +152,7 @@ func readDelegate(r reader, n *Network) Delegate {
 	}
 	switch {
 	case d.Type == "":
-		r.failf("type", "is missing").Fixf(`name a plugin, such as "bridge"`)
+		r.failf("type", "is missing").fixf(`name a plugin, such as "bridge"`)
 	case d.Type == TypePortmap:
 		d.Portmap = readPortmap(r)
 	case d.Type == TypeFirewall:
@@ -169,9 +169,9 @@ func pluginType(r reader) string {
 	name := read(r, "type", "")
 	switch {
 	case name == PluginName:
-		r.failf("type", "%s cannot be its own delegate", PluginName).Fixf("put that entry's delegates in this list")
+		r.failf("type", "%s cannot be its own delegate", PluginName).fixf("put that entry's delegates in this list")
 	case strings.ContainsAny(name, "/\x00"):
-		r.failf("type", "%.60q is a path", name).Fixf("give the name of a file in CNI_PATH")
+		r.failf("type", "%.60q is a path", name).fixf("give the name of a file in CNI_PATH")
 	}
 	return name
 }
@@ -190,7 +190,7 @@ func readPortmap(r reader) *Portmap {
 		p.SNAT = portmap.SNATAll
 	}
 	if p.MarkBit < 0 || p.MarkBit > 31 {
-		r.failf("markMasqBit", "%d is not a bit of the packet mark", p.MarkBit).Fixf("use 0 to 31")
+		r.failf("markMasqBit", "%d is not a bit of the packet mark", p.MarkBit).fixf("use 0 to 31")
 	}
 	return p
 }
@@ -209,7 +209,7 @@ func readFirewall(r reader) *Firewall {
 	reserved := []string{"INPUT", "FORWARD", "OUTPUT", "ACCEPT", "DROP", "RETURN", "CNI-FORWARD", "NOMAD-CNI-FORWARD"}
 	if !isName(f.AdminChain, longest) || slices.Contains(reserved, f.AdminChain) {
 		r.failf(key, "%.60q cannot be an admin chain", f.AdminChain).
-			Fixf("use up to %d letters, digits, dashes and underscores, as in %q", longest, DefaultAdminChain)
+			fixf("use up to %d letters, digits, dashes and underscores, as in %q", longest, DefaultAdminChain)
 	}
 	return f
 }
@@ -220,9 +220,9 @@ func (n *Network) crossCheck(r reader) {
 	for _, d := range n.Delegates {
 		switch {
 		case d.Portmap != nil && d.Field != n.Find(TypePortmap).Field:
-			r.failf(d.Field, "is a second portmap entry").Fixf("keep one")
+			r.failf(d.Field, "is a second portmap entry").fixf("keep one")
 		case d.Portmap != nil && !linked:
-			r.failf(d.Field, "portmap needs an address to forward to").Fixf("move it after the interface plugin")
+			r.failf(d.Field, "portmap needs an address to forward to").fixf("move it after the interface plugin")
 		case d.Link != nil && d.Link.Sibling(d.Type) && n.HostAccess != nil:
 			sibling = true
 			n.checkHostAccess(r, d)
@@ -231,27 +231,27 @@ func (n *Network) crossCheck(r reader) {
 	}
 	switch {
 	case !linked:
-		r.failf("delegates", "no entry gives the container an interface").Fixf("add one, such as bridge or macvlan")
+		r.failf("delegates", "no entry gives the container an interface").fixf("add one, such as bridge or macvlan")
 	case n.HostAccess != nil && !sibling:
-		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none").Fixf("remove the key")
+		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none").fixf("remove the key")
 	case n.Ingress == model.IngressPublished && !n.Routed():
 		r.failf("ingress", `"published" needs traffic that the host routes`).
-			Fixf(`use ptp or a bridge with "isGateway": true, or remove the key`)
+			fixf(`use ptp or a bridge with "isGateway": true, or remove the key`)
 	}
 }
 
 func (n *Network) checkHostAccess(r reader, d Delegate) {
 	link := d.Link
 	if d.Type == TypeMacvlan && link.Mode != "bridge" {
-		r.failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q`, link.Mode).Fixf("change the mode or remove hostAccess")
+		r.failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q`, link.Mode).fixf("change the mode or remove hostAccess")
 	}
 	if len(n.HostAccess.Addrs) == 0 && (link.IPAM.Type == "" || link.IPAM.Type == Static) {
 		r.failf("hostAccess", "%s has no IPAM that can lease an address to the host", d.Field).
-			Fixf(`set one, as in {"address": "192.0.2.9"}`)
+			fixf(`set one, as in {"address": "192.0.2.9"}`)
 	}
 	for _, addr := range n.HostAccess.Addrs {
 		if slices.ContainsFunc(link.IPAM.Ranges, func(r model.Range) bool { return r.Gateway == addr }) {
-			r.failf("hostAccess.address", "%s is the subnet's gateway", addr).Fixf("give a free address")
+			r.failf("hostAccess.address", "%s is the subnet's gateway", addr).fixf("give a free address")
 		}
 	}
 }

@@ -54,7 +54,7 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 	switch ipam.Type {
 	case "":
 		if len(r.Object) > 0 && d.Stock() {
-			r.failf("type", "is missing").Fixf(`name an IPAM plugin, such as "host-local"`)
+			r.failf("type", "is missing").fixf(`name an IPAM plugin, such as "host-local"`)
 		}
 	case HostLocal:
 		dir := read(r, "dataDir", "")
@@ -65,11 +65,11 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 		if d.Capabilities["ipRanges"] {
 			ipam.Ranges = append(readRangeSets(reader{n.Runtime, "runtimeConfig.", r.err}, "ipRanges"), ipam.Ranges...)
 		} else if len(ipam.Ranges) == 0 {
-			r.failf("ranges", "host-local needs addresses").Fixf(`add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
+			r.failf("ranges", "host-local needs addresses").fixf(`add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
 		}
 		for i, a := range ipam.Ranges {
 			if slices.ContainsFunc(ipam.Ranges[:i], a.Overlaps) {
-				r.failf("ranges", "%s to %s overlaps an earlier range", a.First, a.Last).Fixf("keep them apart")
+				r.failf("ranges", "%s to %s overlaps an earlier range", a.First, a.Last).fixf("keep them apart")
 			}
 		}
 	case Static:
@@ -103,7 +103,7 @@ func readRangeSets(r reader, key string) (ranges []model.Range) {
 	for i, set := range read[[][]Object](r, key, nil) {
 		for j, o := range set {
 			if len(ranges) == MaxPrefixes {
-				r.failf(key, "exceeds the limit of %d ranges", MaxPrefixes).Fixf("use fewer, larger ones")
+				r.failf(key, "exceeds the limit of %d ranges", MaxPrefixes).fixf("use fewer, larger ones")
 				return nil
 			}
 			ranges = append(ranges, readRange(r.child(fmt.Sprintf("%s[%d][%d]", key, i, j), o)))
@@ -124,14 +124,14 @@ func readRange(r reader) model.Range {
 		// A gateway may lie outside the subnet, as IPv6's link-local ones do.
 		usableGateway := key == "gateway" && addr.Is4() == subnet.Addr().Is4() && addr.Zone() == ""
 		if err != nil || (!usableGateway && !subnet.Contains(addr)) {
-			r.failf(key, "%.60q is not an address in %s", text, subnet).Fixf("choose one that is")
+			r.failf(key, "%.60q is not an address in %s", text, subnet).fixf("choose one that is")
 		}
 		return addr
 	}
 	first := subnet.Addr().Next()
 	span := model.Range{Subnet: subnet, First: addr("rangeStart", first), Last: addr("rangeEnd", lastHost(subnet)), Gateway: addr("gateway", first)}
 	if span.Last.Less(span.First) {
-		r.failf("rangeEnd", "%s is below rangeStart %s", span.Last, span.First).Fixf("swap them")
+		r.failf("rangeEnd", "%s is below rangeStart %s", span.Last, span.First).fixf("swap them")
 	}
 	return span
 }
@@ -141,13 +141,13 @@ func parseSubnet(r reader, key, text string) netip.Prefix {
 	subnet, err := netip.ParsePrefix(text)
 	switch {
 	case err != nil || subnet.Addr().Is4In6():
-		r.failf(key, "%.60q is not a subnet", text).Fixf("write it in CIDR form, like %q", DefaultSubnet)
+		r.failf(key, "%.60q is not a subnet", text).fixf("write it in CIDR form, like %q", DefaultSubnet)
 	case subnet != subnet.Masked():
-		r.failf(key, "%s has host bits set", subnet).Fixf("write %s", subnet.Masked())
+		r.failf(key, "%s has host bits set", subnet).fixf("write %s", subnet.Masked())
 	case subnet.Bits() > subnet.Addr().BitLen()-2:
-		r.failf(key, "%s has no room for a gateway and a container", subnet).Fixf("use /%d or larger", subnet.Addr().BitLen()-2)
+		r.failf(key, "%s has no room for a gateway and a container", subnet).fixf("use /%d or larger", subnet.Addr().BitLen()-2)
 	case subnet.Addr().IsLoopback() || subnet.Addr().IsMulticast() || subnet.Addr().IsUnspecified():
-		r.failf(key, "%s is reserved", subnet).Fixf("choose a private range, like %q", DefaultSubnet)
+		r.failf(key, "%s is reserved", subnet).fixf("choose a private range, like %q", DefaultSubnet)
 	default:
 		return subnet
 	}

@@ -33,13 +33,13 @@ func checkKeys(r reader) (warnings []string) {
 		lower := strings.ToLower(key)
 		switch twin := seen[lower]; {
 		case among(ownKeys, key) && twin != "":
-			r.failf(key, "also given as %q", twin).Fixf("keep one")
+			r.failf(key, "also given as %q", twin).fixf("keep one")
 		case among(ownKeys, key), among(runtimeKeys, key), strings.Contains(key, "/"):
 		case lower == "ipam" && len(r.Object[key]) <= len("{}"): // runtimes that re-encode a configuration add this
 		case among(delegateKeys, key):
-			r.failf(key, "belongs to a delegate").Fixf(`move it into an entry under "delegates"`)
+			r.failf(key, "belongs to a delegate").fixf(`move it into an entry under "delegates"`)
 		case Suggest(key) != "":
-			r.failf(key, "unknown key").Fixf("did you mean %q?", Suggest(key))
+			r.failf(key, "unknown key").fixf("did you mean %q?", Suggest(key))
 		default:
 			warnings = append(warnings, fmt.Sprintf("the key %.60q is not one of ours and is ignored", key))
 		}

@@ -56,7 +56,7 @@ func readLink(r reader, d Delegate, n *Network) *Link {
 		least = leastMTU6
 	}
 	if l.MTU = read(r, "mtu", 0); l.MTU != 0 && (l.MTU < least || l.MTU > greatestMTU) {
-		r.failf("mtu", "%d is out of range", l.MTU).Fixf("use %d to %d, or leave it out", least, greatestMTU)
+		r.failf("mtu", "%d is out of range", l.MTU).fixf("use %d to %d, or leave it out", least, greatestMTU)
 	}
 	switch d.Type {
 	case TypeBridge:
@@ -64,7 +64,7 @@ func readLink(r reader, d Delegate, n *Network) *Link {
 	case TypePTP:
 		l.Gateway = true
 		if l.IPAM.Type == "" {
-			r.failf("ipam", "ptp needs one").Fixf("add host-local or static")
+			r.failf("ipam", "ptp needs one").fixf("add host-local or static")
 		}
 	case TypeMacvlan:
 		l.Mode = choose(r, "mode", "bridge", "bridge", "private", "vepa", "passthru")
@@ -89,13 +89,13 @@ func (l *Link) readBridge(r reader) {
 	l.Dormant = read(r, "disableContainerInterface", false)
 	// Hairpin lets a container reach its own host ports; so does promiscMode.
 	if l.Hairpin = read(r, "hairpinMode", !l.Promisc); l.Hairpin && l.Promisc {
-		r.failf("hairpinMode", "cannot be combined with promiscMode").Fixf("keep one")
+		r.failf("hairpinMode", "cannot be combined with promiscMode").fixf("keep one")
 	}
 	if l.VLAN = read(r, "vlan", 0); l.VLAN < 0 || l.VLAN > greatestVLAN {
-		r.failf("vlan", "%d is not a VLAN ID", l.VLAN).Fixf("use 1 to %d", greatestVLAN)
+		r.failf("vlan", "%d is not a VLAN ID", l.VLAN).fixf("use 1 to %d", greatestVLAN)
 	}
 	if l.Gateway && !IsLinkName(l.GatewayLink()) {
-		r.failf("bridge", "the VLAN's gateway link would be %q, over 15 characters", l.GatewayLink()).Fixf("shorten the bridge's name")
+		r.failf("bridge", "the VLAN's gateway link would be %q, over 15 characters", l.GatewayLink()).fixf("shorten the bridge's name")
 	}
 	l.VLANFiltering = l.VLAN != 0 || read[[]json.RawMessage](r, "vlanTrunk", nil) != nil
 }

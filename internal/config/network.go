@@ -121,7 +121,7 @@ func FromObject(o Object) (n *Network, err error) {
 			Fixf("use one of %s", strings.Join(chain.Versions(), ", ")))
 	}
 	if !isName(n.Name, maxName) {
-		r.failf("name", "%.60q is not a network name", n.Name).Fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
+		r.failf("name", "%.60q is not a network name", n.Name).fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
 	}
 	n.Delegates = readDelegates(r, n)
 	r.checkDepth(1)
@@ -153,7 +153,7 @@ func readOptions(r reader) Options {
 	o.LockTimeout = readDuration(r, "lockTimeout", o.LockTimeout)
 	o.Timeout = readDuration(r, "timeout", o.Timeout)
 	if o.LogFile = read(r, "logFile", ""); o.LogFile != "" && !filepath.IsAbs(o.LogFile) {
-		r.failf("logFile", "%q is relative", o.LogFile).Fixf("give an absolute path")
+		r.failf("logFile", "%q is relative", o.LogFile).fixf("give an absolute path")
 		o.LogFile = ""
 	}
 	// Every choice is a level that slog knows.
@@ -168,7 +168,7 @@ func readDuration(r reader, key string, fallback time.Duration) time.Duration {
 	}
 	d, err := time.ParseDuration(strings.Trim(string(raw), `"`))
 	if err != nil || d <= 0 {
-		r.failf(key, "%.60s is not a positive duration", raw).Fixf(`write it like "30s" or "500ms"`)
+		r.failf(key, "%.60s is not a positive duration", raw).fixf(`write it like "30s" or "500ms"`)
 		return fallback
 	}
 	return d
@@ -184,7 +184,7 @@ func readAllowFrom(r reader) []netip.Prefix {
 	for _, text := range list {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok {
-			r.failf("allowFrom", "%.60q is not a CIDR", text).Fixf(`write it like "192.0.2.0/24"`)
+			r.failf("allowFrom", "%.60q is not a CIDR", text).fixf(`write it like "192.0.2.0/24"`)
 		}
 		prefixes = append(prefixes, prefix.Masked())
 	}
@@ -199,7 +199,7 @@ func readHostAccess(r reader) *HostAccess {
 	r = r.child("hostAccess", o)
 	for key := range o {
 		if !strings.EqualFold(key, "address") {
-			r.failf(key, "unknown key").Fixf(`did you mean "address"?`)
+			r.failf(key, "unknown key").fixf(`did you mean "address"?`)
 		}
 	}
 	var texts []string
@@ -210,7 +210,7 @@ func readHostAccess(r reader) *HostAccess {
 	for _, text := range texts {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok || !prefix.Addr().IsGlobalUnicast() {
-			r.failf("address", "%.60q is not a unicast IP address", text).Fixf("give a free one in the containers' subnet")
+			r.failf("address", "%.60q is not a unicast IP address", text).fixf("give a free one in the containers' subnet")
 		}
 		access.Addrs = append(access.Addrs, prefix.Addr())
 	}
@@ -250,7 +250,7 @@ func linkName(r reader, key, fallback string) string {
 		return fallback
 	}
 	if !IsLinkName(name) {
-		r.failf(key, "%.60q is not an interface name", name).Fixf("use up to 15 letters, digits, dots, dashes and underscores")
+		r.failf(key, "%.60q is not an interface name", name).fixf("use up to 15 letters, digits, dots, dashes and underscores")
 	}
 	return name
 }

@@ -91,14 +91,18 @@ type reader struct {
 	err  *error
 }
 
-// failf returns the fault, so that the caller can add its fix.
-func (r reader) failf(key, format string, args ...any) *Error {
+func (r reader) failf(key, format string, args ...any) failure {
 	fault := Faultf(r.path+key, format, args...)
 	if *r.err == nil {
 		*r.err = fault
 	}
-	return fault
+	return failure{fault}
 }
+
+// failure is a fault that the reader has dealt with, and that can still get a fix.
+type failure struct{ fault *Error }
+
+func (f failure) fixf(format string, args ...any) { f.fault.Fix = fmt.Sprintf(format, args...) }
 
 func (r reader) child(path string, o Object) reader {
 	return reader{o, r.path + path + ".", r.err}
@@ -110,7 +114,7 @@ func (r reader) child(path string, o Object) reader {
 func (r reader) checkDepth(level int) {
 	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
 		if level+depth(r.Object[key]) > MaxDepth {
-			r.failf(fmt.Sprintf("%.60s", key), "exceeds the limit of %d levels of nesting", MaxDepth).Fixf("flatten the value, or remove the key")
+			r.failf(fmt.Sprintf("%.60s", key), "exceeds the limit of %d levels of nesting", MaxDepth).fixf("flatten the value, or remove the key")
 		}
 	}
 }
@@ -171,7 +175,7 @@ func choose[T ~string](r reader, key string, fallback T, options ...T) T {
 		return fallback
 	}
 	if !slices.Contains(options, value) {
-		r.failf(key, "%q is unknown", value).Fixf("use one of %q", options)
+		r.failf(key, "%q is unknown", value).fixf("use one of %q", options)
 		return fallback
 	}
 	return value
