@@ -3,6 +3,7 @@
 package firewall
 
 import (
+	"context"
 	"net/netip"
 	"slices"
 
@@ -10,45 +11,97 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// Mode says whether a Sync changes the kernel or only compares.
-type Mode bool
+// Syncer makes one of the kernel's rulesets match a model.Rules.
+type Syncer interface {
+	// Diff reports what Apply would change, and changes nothing.
+	Diff(ctx context.Context, want model.Rules) (Report, error)
+	// Apply reports what it found and changed.
+	Apply(ctx context.Context, want model.Rules) (Report, error)
+	// Update changes only these port sets, without reading the kernel, and returns
+	// how many nftables transactions that took. It ignores the other backend's.
+	// The caller must know that the rules are in sync, and that no other port set
+	// has the same ports or owner.
+	Update(ctx context.Context, before, after []model.PortSet) (commits uint32, err error)
+}
 
-// The two modes.
-const (
-	Apply  Mode = true
-	DryRun Mode = false
-)
-
-// Report is what a Sync found.
+// Report is what a Syncer found.
 type Report struct {
-	Changes []model.Drift
+	Drift []model.Drift
 	// Rewired lists container addresses whose port mappings changed.
 	Rewired []netip.Addr
 	// Flushed means that shared rules were missing, so any flow may have gone
 	// untranslated and stock plugins may have lost rules too.
 	Flushed bool
+	// Orphans are prefixes that nothing asks for, but whose rules stay because they
+	// may serve a container whose record is lost. model.Rules.Vacant releases them.
+	Orphans []netip.Prefix
+	// Stock are containers that have stock rules but no port set.
+	Stock []StockContainer
+	// Lost are the owners of opaque port sets that the stock plugin must rewrite.
+	Lost []portmap.Owner
+	// Unread means that a ruleset on which nothing relies could not be read, and so
+	// is not known to be in order.
+	Unread bool
 }
 
-// Note adds a change.
-func (r *Report) Note(problem model.DriftKind, what string) {
-	r.Changes = append(r.Changes, model.Drift{Kind: problem, What: what})
+// StockContainer is a container as its stock port and masquerade rules describe it.
+type StockContainer struct {
+	Owner    portmap.Owner
+	Addrs    []netip.Addr
+	Mappings []portmap.Mapping
 }
 
-// Merge adds everything in o.
+// Note adds a difference.
+func (r *Report) Note(kind model.DriftKind, what string) {
+	r.Drift = append(r.Drift, model.Drift{Kind: kind, What: what})
+}
+
+// Merge adds whatever o has and r lacks.
 func (r *Report) Merge(o Report) {
-	r.Changes = append(r.Changes, o.Changes...)
-	r.Rewired = append(r.Rewired, o.Rewired...)
-	r.Flushed = r.Flushed || o.Flushed
+	r.Drift = union(r.Drift, o.Drift)
+	r.Rewired = union(r.Rewired, o.Rewired)
+	r.Orphans = union(r.Orphans, o.Orphans)
+	r.Lost = union(r.Lost, o.Lost)
+	r.Flushed, r.Unread = r.Flushed || o.Flushed, r.Unread || o.Unread
+	for _, stock := range o.Stock {
+		i := slices.IndexFunc(r.Stock, func(s StockContainer) bool { return s.Owner == stock.Owner })
+		if i < 0 {
+			i, r.Stock = len(r.Stock), append(r.Stock, StockContainer{Owner: stock.Owner})
+		}
+		r.Stock[i].Addrs = union(r.Stock[i].Addrs, stock.Addrs)
+		r.Stock[i].Mappings = union(r.Stock[i].Mappings, stock.Mappings)
+	}
 }
 
-// Keeps reports whether an undesired rule of ours for subnet has to stay.
-func Keeps(s model.Rules, subnet netip.Prefix) bool {
-	for _, segment := range s.Subnets {
-		if segment.Prefix == subnet {
-			return false
-		}
+func union[T comparable](list, more []T) []T {
+	seen := map[T]bool{}
+	return slices.DeleteFunc(slices.Concat(list, more), func(v T) bool {
+		repeated := seen[v]
+		seen[v] = true
+		return repeated
+	})
+}
+
+// KeepOrphan reports whether a rule or map element that backend holds for prefix
+// has to stay although want does not ask for it. If so, it lists it in Orphans.
+func (r *Report) KeepOrphan(want model.Rules, backend model.Backend, prefix netip.Prefix) bool {
+	named := slices.ContainsFunc(want.Subnets, func(s model.Subnet) bool { return s.Prefix == prefix }) ||
+		(prefix == model.Loopback && Uses(want, backend, model.IPv4))
+	released := slices.Contains(want.Vacant, prefix) || (prefix.IsSingleIP() && slices.Contains(want.Recorded, prefix.Addr()))
+	if !prefix.IsValid() || named || released {
+		return false
 	}
-	return subnet.IsValid() && s.Orphaned != nil && s.Orphaned(subnet)
+	if !slices.Contains(r.Orphans, prefix) {
+		r.Orphans = append(r.Orphans, prefix)
+	}
+	return true
+}
+
+// Uses reports whether a network of want relies on backend in any of the families.
+func Uses(want model.Rules, backend model.Backend, families ...model.Family) bool {
+	return slices.ContainsFunc(want.Chains, func(c model.SharedChains) bool {
+		return c.Backend == backend && slices.Contains(families, c.Family)
+	})
 }
 
 // Accommodate widens the masquerading to what o's container needs as well. That

@@ -34,9 +34,17 @@ type Rules struct {
 	PortSets []PortSet
 	// Removals are containers whose rules must go, whoever wrote them.
 	Removals []Removal
-	// Orphaned reports whether a running container of which there is no record
-	// has an address in the prefix. Rules of ours that serve one are kept.
-	Orphaned func(netip.Prefix) bool
+	// Recorded are the addresses of all attachments that have a record, whether
+	// live, dead or being removed.
+	Recorded []netip.Addr
+	// Vacant are prefixes known to hold no container without a record.
+	Vacant []netip.Prefix
+	// Holders maps each address of a live attachment to its container's ID.
+	// Another container's stock rules for it are stale.
+	Holders map[netip.Addr]string
+	// Adding are the IDs of containers with a call under way.
+	// Their stock rules are never taken for stale.
+	Adding []string
 }
 
 // SharedChains is what a network needs in one family before its first container.

@@ -48,9 +48,9 @@ func TestOurRulesAreStockRulesToTheLetter(t *testing.T) {
 
 func TestStockContainerIsReadFromItsRules(t *testing.T) {
 	var s script
-	unowned, _ := diffPorts(&s, Parse(stockRules(t)), model.Rules{}, model.IPv4)
+	diffPorts(&s, Parse(stockRules(t)), model.Rules{}, model.IPv4)
 	const want = "[{{nomad c1} [172.26.64.2] [0.0.0.0:8080/tcp 192.0.2.10:5353/udp]}]"
-	if got := fmt.Sprint(unowned); got != want || s.String() != "" {
+	if got := fmt.Sprint(s.Stock); got != want || s.String() != "" {
 		t.Errorf("got %s, want %s and no change:\n%s", got, want, &s)
 	}
 }

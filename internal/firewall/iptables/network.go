@@ -36,7 +36,7 @@ func diffNetworks(s *script, have Listing, want model.Rules, family model.Family
 	for _, own := range ownChains {
 		rules := byStage[own.stage]
 		for _, spec := range have[own.Chain].Rules {
-			if !slices.Contains(rules, spec) && firewall.Keeps(want, firewall.SubnetOf(Split(spec).Value("--comment"))) {
+			if !slices.Contains(rules, spec) && s.KeepOrphan(want, model.IPTables, firewall.SubnetOf(Split(spec).Value("--comment"))) {
 				rules = append(rules, spec)
 			}
 		}

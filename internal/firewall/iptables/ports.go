@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -44,7 +45,7 @@ func containers(want model.Rules, family model.Family) []*container {
 // diffPorts brings the containers' chains, and the order of the jumps to them,
 // in line. A chain that belongs to no publication or departure may be a stock
 // container's or that of an ADD under way, so it is outranked but not removed.
-func diffPorts(s *script, have Listing, want model.Rules, family model.Family) (unowned []Stock, lost []model.PortSet) {
+func diffPorts(s *script, have Listing, want model.Rules, family model.Family) {
 	wanted := containers(want, family)
 	known := map[string]bool{}
 	for _, c := range wanted {
@@ -52,7 +53,7 @@ func diffPorts(s *script, have Listing, want model.Rules, family model.Family) (
 	}
 	gone := removeDeparted(s, have, want.Removals, known)
 	order := newJumpOrder(have[dnatChain].Rules, gone)
-	if retired := !usesIPTables(want, family) && have.has(guardChain); retired && len(order.byChain) == 0 {
+	if retired := !firewall.Uses(want, model.IPTables, family) && have.has(guardChain); retired && len(order.byChain) == 0 {
 		removeHostportChains(s, have)
 	}
 
@@ -62,7 +63,7 @@ func diffPorts(s *script, have Listing, want model.Rules, family model.Family) (
 			c.diff(s, have, order, what)
 		} else if len(have[c.chain].Rules) == 0 || len(order.byChain[c.chain.Name]) == 0 {
 			s.Note(model.Missing, what)
-			lost = append(lost, c.PortSet)
+			s.Lost = append(s.Lost, c.Owner)
 		}
 		// From here on, only newer containers may stay ahead of this one.
 		if order.promote(s, c.chain.Name, func(chain string) bool { return known[chain] }) {
@@ -71,7 +72,7 @@ func diffPorts(s *script, have Listing, want model.Rules, family model.Family) (
 		}
 		known[c.chain.Name], gone[c.chain.Name] = false, true
 	}
-	return stockIn(have, func(chain string) bool { return gone[chain] }), lost
+	s.Stock = stockIn(have, func(chain string) bool { return gone[chain] })
 }
 
 func (c *container) diff(s *script, have Listing, order *jumpOrder, what string) {

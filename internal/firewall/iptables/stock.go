@@ -8,23 +8,17 @@ import (
 	"strconv"
 	"strings"
 
+	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
 var postrouting = Chain{"nat", "POSTROUTING"}
 
-// Stock is a container as its stock portmap and masquerade rules describe it.
-type Stock struct {
-	Owner    portmap.Owner
-	Addrs    []netip.Addr
-	Mappings []portmap.Mapping
-}
-
 // stockIn finds containers by the comments that stock plugins write, and
 // passes over those whose port chain skip selects.
-func stockIn(have Listing, skip func(chain string) bool) []Stock {
-	var found []Stock
+func stockIn(have Listing, skip func(chain string) bool) []firewall.StockContainer {
+	var found firewall.Report
 	seen := map[string]bool{}
 	for _, spec := range slices.Concat(have[dnatChain].Rules, have[postrouting].Rules) {
 		chain := target(spec)
@@ -33,7 +27,7 @@ func stockIn(have Listing, skip func(chain string) bool) []Stock {
 		}
 		seen[chain] = true
 		args := Split(spec)
-		var stock Stock
+		var stock firewall.StockContainer
 		comment := strings.TrimPrefix(args.Value("--comment"), "dnat ")
 		if _, err := fmt.Sscanf(comment, "name: %q id: %q", &stock.Owner.Network, &stock.Owner.ContainerID); err != nil {
 			continue
@@ -48,9 +42,9 @@ func stockIn(have Listing, skip func(chain string) bool) []Stock {
 		default:
 			continue
 		}
-		found = mergeStock(found, []Stock{stock})
+		found.Merge(firewall.Report{Stock: []firewall.StockContainer{stock}})
 	}
-	return found
+	return found.Stock
 }
 
 func mappingsIn(rules []string) (mappings []portmap.Mapping, addrs []netip.Addr) {
@@ -73,23 +67,6 @@ func mappingsIn(rules []string) (mappings []portmap.Mapping, addrs []netip.Addr)
 		}
 	}
 	return mappings, addrs
-}
-
-func mergeStock(into, more []Stock) []Stock {
-	for _, stock := range more {
-		i := slices.IndexFunc(into, func(s Stock) bool { return s.Owner == stock.Owner })
-		if i < 0 {
-			into = append(into, stock)
-			continue
-		}
-		into[i].Mappings = append(into[i].Mappings, stock.Mappings...)
-		for _, addr := range stock.Addrs {
-			if !slices.Contains(into[i].Addrs, addr) {
-				into[i].Addrs = append(into[i].Addrs, addr)
-			}
-		}
-	}
-	return into
 }
 
 // removeDeparted deletes the departed containers' rules, except chains that

@@ -91,8 +91,8 @@ func commentOf(rule *nft.Rule) string {
 	return comment
 }
 
-func (l listing) servesOrphans(want model.Rules) bool {
+func (l listing) servesOrphans(report *firewall.Report, want model.Rules) bool {
 	return slices.ContainsFunc(slices.Concat(slices.Collect(maps.Values(l.rules))...), func(rule *nft.Rule) bool {
-		return firewall.Keeps(want, firewall.SubnetOf(commentOf(rule)))
+		return report.KeepOrphan(want, model.NFTables, firewall.SubnetOf(commentOf(rule)))
 	})
 }

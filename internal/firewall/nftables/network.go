@@ -73,7 +73,7 @@ func (c *Conn) diffRules(report *firewall.Report, have listing, want model.Rules
 	for _, chain := range chains {
 		rules := chain.rules(networks)
 		present := slices.DeleteFunc(slices.Clone(have.rules[chain.Name]), func(r *nft.Rule) bool {
-			return firewall.Keeps(want, firewall.SubnetOf(commentOf(r)))
+			return report.KeepOrphan(want, model.NFTables, firewall.SubnetOf(commentOf(r)))
 		})
 		if slices.EqualFunc(rules, present, func(a rule, b *nft.Rule) bool { return a.comment == commentOf(b) }) {
 			continue

@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"context"
 	"fmt"
 	"slices"
 
@@ -16,15 +17,27 @@ const TableName = "nomad_cni"
 
 var table = &nft.Table{Name: TableName, Family: nft.TableFamilyINet}
 
-// Sync makes our table match want, and removes it once nothing needs it. It
-// also removes what stock plugins wrote in nftables for departed containers.
-func (c *Conn) Sync(want model.Rules, mode firewall.Mode) (firewall.Report, error) {
+// Diff implements firewall.Syncer.
+func (c *Conn) Diff(_ context.Context, want model.Rules) (firewall.Report, error) {
+	defer c.Close() // drops whatever was queued
 	report, err := c.diff(want)
-	if err != nil || mode == firewall.DryRun {
-		c.Close() // drops whatever was queued
-		return report, err
+	if Absent(err) && !firewall.Uses(want, model.NFTables, model.Families[:]...) {
+		return report, nil
 	}
-	return report, c.commit()
+	return report, err
+}
+
+// Apply implements firewall.Syncer.
+func (c *Conn) Apply(_ context.Context, want model.Rules) (firewall.Report, error) {
+	report, err := c.diff(want)
+	if err == nil {
+		return report, c.commit()
+	}
+	c.Close()
+	if Absent(err) && !firewall.Uses(want, model.NFTables, model.Families[:]...) {
+		return report, nil
+	}
+	return report, err
 }
 
 // diff queues the transaction that would end the difference.
@@ -41,13 +54,13 @@ func (c *Conn) diff(want model.Rules) (report firewall.Report, err error) {
 	}
 	elements := elementsOf(firewall.Resolve(want.PortSets))
 	for socket, to := range have.elements {
-		if _, claimed := elements[socket]; !claimed && firewall.Keeps(want, hostPrefix(to.Addr())) {
+		if _, claimed := elements[socket]; !claimed && report.KeepOrphan(want, model.NFTables, hostPrefix(to.Addr())) {
 			elements[socket] = to
 		}
 	}
 	needed := len(elements) > 0 || slices.ContainsFunc(want.Chains, func(b model.SharedChains) bool { return b.Backend == model.NFTables })
 	switch {
-	case !needed && have.exists && !have.servesOrphans(want):
+	case !needed && have.exists && !have.servesOrphans(&report, want):
 		report.Note(model.Stale, "nftables table "+TableName)
 		report.Rewired = targetsOf(have.elements)
 		c.nft.DelTable(table)
@@ -84,17 +97,15 @@ func (c *Conn) createTable() error {
 	return nil
 }
 
-// Move changes the mappings from before to after without looking at the kernel,
-// and reports whether that took a transaction. The caller must know that the
-// table is in sync, and that no other publication has these ports.
-func (c *Conn) Move(before, after []model.PortSet) (committed bool, err error) {
+// Update implements firewall.Syncer.
+func (c *Conn) Update(_ context.Context, before, after []model.PortSet) (commits uint32, err error) {
 	if err := c.open(); err != nil {
-		return false, err
+		return 0, err
 	}
 	var report firewall.Report
 	if err := c.diffElements(&report, elementsOf(firewall.Resolve(before)), elementsOf(firewall.Resolve(after))); err != nil {
 		c.Close()
-		return false, err
+		return 0, err
 	}
-	return len(report.Changes) > 0, c.commit()
+	return uint32(min(1, len(report.Drift))), c.commit()
 }

@@ -17,13 +17,12 @@ func StockCommits(added []model.PortSet) (commits uint32) {
 	return commits
 }
 
-// Remove deletes the publications' chains without a listing, and returns how many
-// transactions that took. The caller must know that the rules are in sync, and
-// that no other publication shares a chain.
-func Remove(ctx context.Context, gone []model.PortSet) (commits uint32, err error) {
+// Update implements firewall.Syncer. Stock portmap has written the chains of
+// after, so it only removes those of before.
+func (Syncer) Update(ctx context.Context, before, _ []model.PortSet) (commits uint32, err error) {
 	for _, family := range model.Families {
 		s := &script{}
-		for _, c := range containers(model.Rules{PortSets: gone}, family) {
+		for _, c := range containers(model.Rules{PortSets: before}, family) {
 			s.remove(Listing{dnatChain: {Rules: c.jumps}}, c.chain, dnatChain.Name)
 		}
 		if len(s.tables) == 0 {
