@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/liveness"
@@ -153,7 +153,7 @@ func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, censu
 	})
 }
 
-func (w *world) stockLives(stock iptables.Stock, census *liveness.Census) bool {
+func (w *world) stockLives(stock firewall.StockContainer, census *liveness.Census) bool {
 	return slices.ContainsFunc(stock.Addrs, func(addr netip.Addr) bool {
 		inherited := slices.ContainsFunc(w.live, func(rec *ledger.Record) bool { return slices.Contains(rec.Addrs(), addr) })
 		return !inherited && (len(census.Holders[addr]) > 0 || namesakeWired(lease.Owner{ContainerID: stock.Owner.ContainerID}))

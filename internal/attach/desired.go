@@ -94,7 +94,20 @@ func (w *world) firewallState(leaving *ledger.Record) model.Rules {
 	for _, rec := range w.dead {
 		s.Removals = append(s.Removals, model.Removal{Owner: rec.Owner()})
 	}
-	s.Orphaned = func(subnet netip.Prefix) bool { return w.orphaned(subnet, leaving) }
+	s.Holders = map[netip.Addr]string{}
+	for _, rec := range w.live {
+		for _, addr := range rec.Addrs() {
+			s.Holders[addr] = rec.ContainerID
+		}
+	}
+	for _, rec := range w.pending {
+		s.Adding = append(s.Adding, rec.ContainerID)
+	}
+	for _, rec := range slices.Concat(w.live, w.pending, []*ledger.Record{leaving}) {
+		if rec != nil {
+			s.Recorded = append(s.Recorded, rec.Addrs()...)
+		}
+	}
 	return s
 }
 

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/ledger"
 )
 
@@ -48,7 +48,7 @@ type Inspection struct {
 	// Rules is what the firewall should hold.
 	Rules model.Rules
 	// Stock are containers that have stock rules and no running record.
-	Stock []iptables.Stock
+	Stock []firewall.StockContainer
 	// Err is why some of the kernel's state could not be compared.
 	Err error
 }
@@ -94,7 +94,7 @@ func unfinishedDrift(rec *ledger.Record) Drift {
 }
 
 func (o *outcome) drift() (drift []Drift) {
-	for _, change := range o.rules.Changes {
+	for _, change := range o.rules.Drift {
 		if d := (Drift{DriftKind(change.Kind), change.What}); !slices.Contains(drift, d) {
 			drift = append(drift, d)
 		}

@@ -11,12 +11,12 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/pkg/chain"
+	"nomad-bridge-cni/pkg/portmap"
 	"nomad-bridge-cni/pkg/result"
 )
 
@@ -47,7 +47,7 @@ type outcome struct {
 	rules firewall.Report
 	links []model.Drift
 	// unowned are containers with stock rules and no record.
-	unowned []iptables.Stock
+	unowned []firewall.StockContainer
 
 	iptablesErr, nftablesErr error
 	linkErrs                 map[string]error
@@ -76,9 +76,6 @@ func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
 		})
 		out.state.Removals = append(out.state.Removals, d)
 	}
-	if p.handedOver {
-		out.state.Orphaned = nil
-	}
 
 	// Rules come first, so that route_localnet is never on without its guard.
 	stamp := h.syncRules(ctx, out, p)
@@ -86,7 +83,7 @@ func (h *host) reconcile(ctx context.Context, p pass) (*outcome, error) {
 	if p.dryRun {
 		return out, nil
 	}
-	for _, change := range out.rules.Changes {
+	for _, change := range out.rules.Drift {
 		h.Log.Info("rule mended", "problem", change.Kind, "what", change.What)
 	}
 	for _, change := range out.links {
@@ -128,14 +125,28 @@ func (h *host) syncRules(ctx context.Context, out *outcome, p pass) stamp {
 	const rounds = 3
 	for round := range rounds {
 		before := h.stamp()
-		mode := firewall.Mode(!p.dryRun)
-		report, err := h.nft.Sync(out.state, mode)
-		if out.nftablesErr = err; nftables.Absent(err) && !out.needs(model.NFTables) {
-			out.nftablesErr = nil
+		var report firewall.Report
+		for range 2 {
+			nft, ipt := h.nft.Apply, iptables.Syncer{}.Apply
+			if p.dryRun {
+				nft, ipt, report = h.nft.Diff, iptables.Syncer{}.Diff, firewall.Report{}
+			}
+			var a, b firewall.Report
+			a, out.nftablesErr = nft(ctx, out.state)
+			b, out.iptablesErr = ipt(ctx, out.state)
+			report.Merge(a)
+			report.Merge(b)
+			out.unowned = b.Stock
+			known := len(out.state.Vacant)
+			for _, prefix := range report.Orphans {
+				if !slices.Contains(out.state.Vacant, prefix) && (p.handedOver || !out.orphaned(prefix, p.subject)) {
+					out.state.Vacant = append(out.state.Vacant, prefix)
+				}
+			}
+			if len(out.state.Vacant) == known {
+				break
+			}
 		}
-		listed, err := iptables.Sync(ctx, out.state, mode)
-		out.iptablesErr, out.unowned = err, listed.Unowned
-		report.Merge(listed.Report)
 		if overtaken := out.overtaken(); len(overtaken) > 0 && !p.dryRun {
 			out.state.Removals = append(out.state.Removals, overtaken...)
 			report.Note(model.Stale, "stock rules that lead to an address of ours")
@@ -146,12 +157,12 @@ func (h *host) syncRules(ctx context.Context, out *outcome, p pass) stamp {
 			out.rules.Rewired = append(out.rules.Rewired, report.Rewired...)
 		}
 		switch {
-		case p.dryRun || out.iptablesErr != nil || ctx.Err() != nil:
+		case p.dryRun || report.Unread || out.iptablesErr != nil || ctx.Err() != nil:
 			return stamp{}
-		case out.nftablesErr == nil && len(report.Changes) == 0:
+		case out.nftablesErr == nil && len(report.Drift) == 0:
 			return before
 		case round == 0:
-			h.replay(ctx, out, listed.Lost)
+			h.replay(ctx, out, report.Lost)
 		}
 	}
 	return stamp{}
@@ -177,9 +188,9 @@ func (o *outcome) needs(backend model.Backend) bool {
 }
 
 // replay has stock plugins write again the rules that only they can write.
-func (h *host) replay(ctx context.Context, out *outcome, lost []model.PortSet) {
+func (h *host) replay(ctx context.Context, out *outcome, lost []portmap.Owner) {
 	for _, rec := range slices.Backward(out.live) {
-		portsLost := slices.ContainsFunc(lost, func(p model.PortSet) bool { return p.Owner == rec.Owner() })
+		portsLost := slices.Contains(lost, rec.Owner())
 		if !portsLost && !out.rules.Flushed {
 			continue
 		}

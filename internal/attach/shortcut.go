@@ -80,13 +80,9 @@ func (h *host) move(ctx context.Context, rec *ledger.Record, before, after []mod
 // rewrite returns how many transactions it took.
 func (h *host) rewrite(ctx context.Context, rec *ledger.Record, before, after []model.PortSet) (uint32, error) {
 	if inChain(rec) {
-		return iptables.Remove(ctx, before) // stock portmap has written what comes after
+		return iptables.Syncer{}.Update(ctx, before, after)
 	}
-	committed, err := h.nft.Move(before, after)
-	if !committed {
-		return 0, err
-	}
-	return 1, err
+	return h.nft.Update(ctx, before, after)
 }
 
 // published returns what the kernel holds for rec, which is nothing if it never
