@@ -20,7 +20,7 @@ import (
 func (x *exam) checkFirewalls(ctx context.Context) {
 	var conn nftables.Conn
 	defer conn.Close()
-	foreign, err := conn.Foreign()
+	foreign, err := conn.Foreign(ctx)
 	if !nftables.Absent(err) {
 		x.failed("read nftables", err)
 	}

@@ -97,6 +97,20 @@ func (r *Report) KeepOrphan(want model.Rules, backend model.Backend, prefix neti
 	return true
 }
 
+// Interleave returns the rules of want, with the orphans among have in their
+// present order, each after the wanted rules that precede it now.
+func Interleave[Rule any](want, have []Rule, same func(a, b Rule) bool, orphan func(Rule) bool) (rules []Rule) {
+	for _, rule := range have {
+		if orphan(rule) {
+			rules = append(rules, rule)
+			continue
+		}
+		through := slices.IndexFunc(want, func(wanted Rule) bool { return same(wanted, rule) }) + 1
+		rules, want = append(rules, want[:through]...), want[through:]
+	}
+	return append(rules, want...)
+}
+
 // Uses reports whether a network of want relies on backend in any of the families.
 func Uses(want model.Rules, backend model.Backend, families ...model.Family) bool {
 	return slices.ContainsFunc(want.Chains, func(c model.SharedChains) bool {

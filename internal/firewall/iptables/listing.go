@@ -13,7 +13,8 @@ func (c Chain) String() string { return c.Table + "/" + c.Name }
 
 // Content is what a chain holds.
 type Content struct {
-	// Policy is ACCEPT or DROP for a built-in chain, and "-" otherwise.
+	// Policy is ACCEPT or DROP for a built-in chain, and "-" otherwise. Only a
+	// listing of the whole ruleset has it.
 	Policy string
 	// Rules are as iptables-save prints them after the chain's name.
 	Rules []string
@@ -107,6 +108,13 @@ func Split(spec string) Args {
 		args = append(args, string(word))
 	}
 	return args
+}
+
+var commentEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`, `'`, `\'`)
+
+// commentSpec spells a comment of several words as iptables-save does.
+func commentSpec(text string) string {
+	return `-m comment --comment "` + commentEscaper.Replace(text) + `"`
 }
 
 // Value returns the argument of an option, or "" if it is absent or negated.

@@ -86,7 +86,7 @@ func FuzzSplitUndoesQuoting(f *testing.F) {
 	})
 }
 
-// Any program may have written the listing. Whatever it holds, a departure must
+// Any program may have written the listing. Whatever it holds, a removal must
 // touch nothing but that container's own rules.
 func FuzzListing(f *testing.F) {
 	f.Add(stockRules(f))
@@ -97,11 +97,11 @@ func FuzzListing(f *testing.F) {
 
 		var s script
 		addr := stockContainer.Targets[0].Addr()
-		removeDeparted(&s, have, []model.Removal{{Owner: owner, Stock: true, Addrs: []netip.Addr{addr}}}, nil)
+		removeContainers(&s, have, []model.Removal{{Owner: owner, Stock: true, Addrs: []netip.Addr{addr}}}, nil)
 		own := []string{"*nat", "*filter", "COMMIT", owner.ChainName(""), owner.ChainName("DN-"), " " + addr.String() + "/32 "}
 		for line := range strings.Lines(s.String()) {
 			if line != "\n" && !slices.ContainsFunc(own, func(text string) bool { return strings.Contains(line, text) }) {
-				t.Errorf("the departure would run %q", line)
+				t.Errorf("the removal would run %q", line)
 			}
 		}
 	})

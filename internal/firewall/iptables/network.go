@@ -34,15 +34,14 @@ func diffNetworks(s *script, have Listing, want model.Rules, family model.Family
 		}
 	}
 	for _, own := range ownChains {
-		rules := byStage[own.stage]
-		for _, spec := range have[own.Chain].Rules {
-			if !slices.Contains(rules, spec) && s.KeepOrphan(want, model.IPTables, firewall.SubnetOf(Split(spec).Value("--comment"))) {
-				rules = append(rules, spec)
-			}
+		if have.Illegible(own.Table) {
+			continue
 		}
-		if !have.Illegible(own.Table) {
-			own.diff(s, have, rules)
-		}
+		own.diff(s, have, firewall.Interleave(byStage[own.stage], have[own.Chain].Rules,
+			func(a, b string) bool { return a == b },
+			func(spec string) bool {
+				return s.KeepOrphan(want, model.IPTables, firewall.SubnetOf(Split(spec).Value("--comment")))
+			}))
 	}
 }
 
@@ -63,18 +62,8 @@ func (c ownChain) diff(s *script, have Listing, rules []string) {
 		}
 		s.replace(c.Chain, rules)
 	}
-	parent, jump := Chain{c.Table, c.parent}, "-j "+c.Name
-	s.dedupe(have, parent, jump)
-	if have.count(parent, jump) == 0 {
-		s.Note(model.Missing, "rule in "+parent.String()+": "+jump)
-		s.Flushed = true
-		// Drops must precede other programs' accepts; our accepts must not.
-		if c.Table == "mangle" {
-			s.edit("-I", parent, jump)
-		} else {
-			s.edit("-A", parent, jump)
-		}
-	}
+	// Drops must precede other programs' accepts; our accepts must not.
+	s.ensure(have, Chain{c.Table, c.parent}, "-j "+c.Name, c.Table == "mangle")
 }
 
 var connSpecs = map[firewall.Conn]string{
@@ -112,8 +101,7 @@ func render(r firewall.Rule) string {
 	if r.Marked {
 		words = append(words, "-m mark --mark "+markSpec)
 	}
-	comment := strings.ReplaceAll(r.Comment(), "'", `\'`)
-	return strings.Join(append(words, `-m comment --comment "`+comment+`" -j`, actionSpecs[r.Action]), " ")
+	return strings.Join(append(words, commentSpec(r.Comment()), "-j", actionSpecs[r.Action]), " ")
 }
 
 func option[T comparable](name string, m firewall.Match[T]) []string {

@@ -11,6 +11,10 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
+const portChainPrefix = "CNI-DN-"
+
+func portChain(owner portmap.Owner) Chain { return Chain{"nat", owner.ChainName("DN-")} }
+
 // container is the desired content of one CNI-DN chain. Attachments of one
 // container to one network share the chain, as they do under stock portmap.
 type container struct {
@@ -31,7 +35,7 @@ func containers(want model.Rules, family model.Family) []*container {
 			}
 			c := byOwner[p.Owner]
 			if c == nil {
-				c = &container{PortSet: p, chain: Chain{"nat", p.Owner.ChainName("DN-")}, addr: target.Addr()}
+				c = &container{PortSet: p, chain: portChain(p.Owner), addr: target.Addr()}
 				byOwner[p.Owner] = c
 				list = append(list, c)
 			}
@@ -43,7 +47,7 @@ func containers(want model.Rules, family model.Family) []*container {
 }
 
 // diffPorts brings the containers' chains, and the order of the jumps to them,
-// in line. A chain that belongs to no publication or departure may be a stock
+// in line. A chain that belongs to no port set or removal may be a stock
 // container's or that of an ADD under way, so it is outranked but not removed.
 func diffPorts(s *script, have Listing, want model.Rules, family model.Family) {
 	wanted := containers(want, family)
@@ -51,7 +55,7 @@ func diffPorts(s *script, have Listing, want model.Rules, family model.Family) {
 	for _, c := range wanted {
 		known[c.chain.Name] = true
 	}
-	gone := removeDeparted(s, have, want.Removals, known)
+	gone := removeContainers(s, have, want.Removals, known)
 	order := newJumpOrder(have[dnatChain].Rules, gone)
 	if retired := !firewall.Uses(want, model.IPTables, family) && have.has(guardChain); retired && len(order.byChain) == 0 {
 		removeHostportChains(s, have)
@@ -106,7 +110,7 @@ func removeHostportChains(s *script, have Listing) {
 		return
 	}
 	for chain := range have {
-		if strings.HasPrefix(chain.Name, "CNI-DN-") && !s.removes(chain) {
+		if strings.HasPrefix(chain.Name, portChainPrefix) && !s.removes(chain) {
 			return
 		}
 	}

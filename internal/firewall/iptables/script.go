@@ -13,6 +13,8 @@ import (
 // part atomically, with the reasons for it.
 type script struct {
 	firewall.Report
+	// shared are chains to create first, which other programs may be creating too.
+	shared []Chain
 	tables map[string]*tableScript
 }
 
@@ -62,11 +64,21 @@ func (s *script) remove(have Listing, c Chain, parents ...string) {
 	t.removals = append(t.removals, "-X "+c.Name)
 }
 
-// dedupe deletes all copies of a rule but one.
-func (s *script) dedupe(have Listing, c Chain, spec string) {
-	copies := have.count(c, spec)
-	if copies > 1 {
-		s.Note(model.Duplicated, "rule in "+c.String()+": "+spec)
+// ensure leaves exactly one copy of a rule that all containers depend on. A new one
+// goes first in the chain, or last.
+func (s *script) ensure(have Listing, c Chain, spec string, first bool) {
+	copies, what := have.count(c, spec), "rule in "+c.String()+": "+spec
+	switch {
+	case copies > 1:
+		s.Note(model.Duplicated, what)
+	case copies == 0:
+		s.Note(model.Missing, what)
+		s.Flushed = true
+		if first {
+			s.edit("-I", c, spec)
+		} else {
+			s.edit("-A", c, spec)
+		}
 	}
 	for ; copies > 1; copies-- {
 		s.edit("-D", c, spec)

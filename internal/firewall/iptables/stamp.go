@@ -1,6 +1,7 @@
 package iptables
 
 import (
+	"context"
 	"fmt"
 	"hash/fnv"
 	"os"
@@ -8,13 +9,23 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/model"
 )
 
-// Stamp returns a value that changes when rules are added to or removed from
-// the legacy variant's tables. It starts no process. The nft variant needs
-// none: the nftables generation covers it.
-func Stamp() (uint64, error) {
+// Stamp returns a value that changes when a command switches between the variants,
+// and when rules are added to or removed from the legacy variant's tables. The
+// nftables generation covers the nft variant's. It starts a process only for a
+// command that is a wrapper.
+func Stamp(ctx context.Context) (uint64, error) {
 	hash := fnv.New64a()
+	for _, family := range model.Families {
+		c, err := find(ctx, family)
+		if err != nil && !absent(family, err) {
+			return 0, err
+		}
+		hash.Write([]byte(c.name + string(c.variant)))
+	}
 	for _, family := range []struct {
 		names         string
 		domain, level int

@@ -2,18 +2,24 @@ package iptables
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
 var postrouting = Chain{"nat", "POSTROUTING"}
+
+// masqueradeChain is where a stock plugin with ipMasq puts a container's rules.
+func masqueradeChain(owner portmap.Owner) Chain { return Chain{"nat", owner.ChainName("")} }
 
 // stockIn finds containers by the comments that stock plugins write, and
 // passes over those whose port chain skip selects.
@@ -33,9 +39,9 @@ func stockIn(have Listing, skip func(chain string) bool) []firewall.StockContain
 			continue
 		}
 		switch chain {
-		case stock.Owner.ChainName("DN-"):
+		case portChain(stock.Owner).Name:
 			stock.Mappings, stock.Addrs = mappingsIn(have[Chain{"nat", chain}].Rules)
-		case stock.Owner.ChainName(""):
+		case masqueradeChain(stock.Owner).Name:
 			if source, err := netip.ParsePrefix(args.Value("-s")); err == nil {
 				stock.Addrs = []netip.Addr{source.Addr()}
 			}
@@ -69,28 +75,46 @@ func mappingsIn(rules []string) (mappings []portmap.Mapping, addrs []netip.Addr)
 	return mappings, addrs
 }
 
-// removeDeparted deletes the departed containers' rules, except chains that
+// overtaken returns the stock containers whose address a running container of ours
+// has now. They must be dead, and their ports would lead into that one.
+func overtaken(have Listing, want model.Rules) (removals []model.Removal) {
+	running, wanted := map[string]bool{}, map[string]bool{}
+	for _, id := range slices.AppendSeq(slices.Clone(want.Adding), maps.Values(want.Holders)) {
+		running[id] = true
+	}
+	for _, p := range want.PortSets {
+		wanted[portChain(p.Owner).Name] = true
+	}
+	for _, stock := range stockIn(have, func(chain string) bool { return wanted[chain] }) {
+		taken := slices.ContainsFunc(stock.Addrs, func(addr netip.Addr) bool { return want.Holders[addr] != "" })
+		if taken && !running[config.SafeID(stock.Owner.ContainerID)] {
+			removals = append(removals, model.Removal{Owner: stock.Owner, Stock: true})
+		}
+	}
+	return removals
+}
+
+// removeContainers deletes the removed containers' rules, except chains that
 // are still in use, and returns the names of the chains that it deleted.
-func removeDeparted(s *script, have Listing, departures []model.Removal, inUse map[string]bool) map[string]bool {
+func removeContainers(s *script, have Listing, removals []model.Removal, inUse map[string]bool) map[string]bool {
 	gone := map[string]bool{}
-	for _, d := range departures {
-		remove := func(prefix, parent, what string) {
-			chain := Chain{"nat", d.Owner.ChainName(prefix)}
+	for _, r := range removals {
+		remove := func(chain Chain, parent, what string) {
 			if !have.has(chain) || inUse[chain.Name] || gone[chain.Name] {
 				return
 			}
 			gone[chain.Name] = true
-			s.Note(model.Stale, fmt.Sprintf("%s of %s on %s", what, d.Owner.ContainerID, d.Owner.Network))
+			s.Note(model.Stale, fmt.Sprintf("%s of %s on %s", what, r.Owner.ContainerID, r.Owner.Network))
 			s.remove(have, chain, parent)
 			_, addrs := mappingsIn(have[chain].Rules)
 			s.Rewired = append(s.Rewired, addrs...)
 		}
-		remove("DN-", dnatChain.Name, "port mappings")
-		if !d.Stock {
+		remove(portChain(r.Owner), dnatChain.Name, "port mappings")
+		if !r.Stock {
 			continue
 		}
-		remove("", postrouting.Name, "masquerade rules")
-		for _, addr := range d.Addrs {
+		remove(masqueradeChain(r.Owner), postrouting.Name, "masquerade rules")
+		for _, addr := range r.Addrs {
 			for _, spec := range stockForwardRules(addr) {
 				if gone[spec] {
 					continue
@@ -133,24 +157,27 @@ func (l Listing) StockForwarded() (addrs []netip.Addr) {
 // AddStockMasquerade writes the rules that a stock plugin with ipMasq would
 // have written for the container's addresses, so that its DEL finds them.
 func AddStockMasquerade(ctx context.Context, owner portmap.Owner, addrs []netip.Prefix) error {
-	chain := Chain{"nat", owner.ChainName("")}
-	comment := " -m comment --comment " + strconv.Quote(fmt.Sprintf("name: %q id: %q", owner.Network, owner.ContainerID))
+	chain := masqueradeChain(owner)
+	comment := " " + commentSpec(fmt.Sprintf("name: %q id: %q", owner.Network, owner.ContainerID))
 	for _, addr := range addrs {
 		family := model.FamilyOf(addr.Addr())
-		c, err := find(family)
+		c, err := find(ctx, family)
 		if err != nil {
 			return err
 		}
-		set := sharedSet{chains: []Chain{chain}}
+		createErr := c.call(ctx, chain.Table, "-N", chain.Name) // it may exist
 		for _, rule := range []portmap.Rule{
 			{Chain: chain.Name, Spec: "-d " + addr.Masked().String() + comment + " -j ACCEPT"},
 			{Chain: chain.Name, Spec: "! -d " + family.Multicast().String() + comment + " -j MASQUERADE"},
 			{Chain: postrouting.Name, Spec: "-s " + addr.Addr().String() + comment + " -j " + chain.Name},
 		} {
-			set.rules = append(set.rules, sharedRule{"nat", rule})
-		}
-		if err := c.ensure(ctx, set); err != nil {
-			return err
+			args := append([]string{rule.Chain}, Split(rule.Spec)...)
+			if c.call(ctx, chain.Table, append([]string{"-C"}, args...)...) == nil {
+				continue
+			}
+			if err := c.call(ctx, chain.Table, append([]string{"-A"}, args...)...); err != nil {
+				return errors.Join(createErr, err)
+			}
 		}
 	}
 	return nil

@@ -4,13 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/model"
 )
 
-// attempts bounds how often a Sync looks again after losing a race.
+// attempts bounds how often Apply looks again after losing a race.
 const attempts = 5
 
 // Syncer is the firewall.Syncer for both families. A family that no network
@@ -19,69 +20,87 @@ type Syncer struct{}
 
 // Diff implements firewall.Syncer.
 func (Syncer) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
-	return syncFamilies(ctx, want, false)
+	_, report, err := compare(ctx, want)
+	return report, err
 }
 
 // Apply implements firewall.Syncer.
-func (Syncer) Apply(ctx context.Context, want model.Rules) (firewall.Report, error) {
-	return syncFamilies(ctx, want, true)
-}
-
-func syncFamilies(ctx context.Context, want model.Rules, apply bool) (firewall.Report, error) {
-	var reports [2]firewall.Report
-	var errs [2]error
-	var wg sync.WaitGroup
-	for i, family := range model.Families {
-		wg.Go(func() { reports[i], errs[i] = syncFamily(ctx, family, want, apply) })
-	}
-	wg.Wait()
-	reports[0].Merge(reports[1])
-	return reports[0], errors.Join(errs[:]...)
-}
-
-func syncFamily(ctx context.Context, family model.Family, want model.Rules, apply bool) (firewall.Report, error) {
-	required := firewall.Uses(want, model.IPTables, family)
-	c, err := find(family)
-	if err != nil && !required {
-		return firewall.Report{}, nil
-	}
-	if err != nil {
-		return firewall.Report{}, err
-	}
-	var result firewall.Report
-	var fault error
+func (Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Report, err error) {
 	// An exit status does not tell a lost race from a fault, and differs between
 	// the variants. So after any failure, look again and do what is still due.
 	for range attempts {
-		have, listErr := c.list(ctx)
-		if listErr != nil && !required && ctx.Err() == nil {
-			return result, nil
-		}
-		if listErr != nil {
-			return result, listErr
-		}
-		s := &script{}
-		shared := diffShared(s, have, want, family)
-		diffNetworks(s, have, want, family)
-		if !have.Illegible(dnatChain.Table) {
-			diffPorts(s, have, want, family)
-		}
-		if required && have.Fault() != nil {
-			fault = fmt.Errorf("%s: %w", c.name, have.Fault())
-		}
-		for i := range s.Drift {
-			s.Drift[i].What = c.name + " " + s.Drift[i].What
-		}
-		result.Merge(s.Report)
-		if !apply {
-			return result, fault
-		}
-		if err = c.ensure(ctx, shared); err == nil && len(s.tables) > 0 {
-			err = c.restore(ctx, s.String())
-		}
-		if err == nil || ctx.Err() != nil {
+		rulesets, found, readErr := compare(ctx, want)
+		report.Stock = nil // only the last look counts
+		report.Merge(found)
+		writeErr := inParallel(rulesets, func(r *ruleset) error { return r.write(ctx, r.script) })
+		if err = errors.Join(readErr, writeErr); writeErr == nil || ctx.Err() != nil {
 			break
 		}
 	}
-	return result, errors.Join(fault, err)
+	return report, err
+}
+
+// ruleset is one family's rules, and the script that would bring them in line.
+type ruleset struct {
+	command
+	// have is nil unless the rules have been read.
+	have   Listing
+	script script
+}
+
+func inParallel(rulesets []*ruleset, do func(*ruleset) error) error {
+	errs := make([]error, len(rulesets))
+	var wg sync.WaitGroup
+	for i, r := range rulesets {
+		wg.Go(func() { errs[i] = do(r) })
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}
+
+// compare reads both families. Despite an error, the scripts mend what was read.
+func compare(ctx context.Context, want model.Rules) (rulesets []*ruleset, report firewall.Report, err error) {
+	for _, family := range model.Families {
+		rulesets = append(rulesets, &ruleset{command: command{family: family}})
+	}
+	err = inParallel(rulesets, func(r *ruleset) error { return r.load(ctx, want) })
+	// A container that is found dead in one family is dead in both.
+	for _, r := range rulesets {
+		want.Removals = slices.Concat(want.Removals, overtaken(r.have, want))
+	}
+	for _, r := range rulesets {
+		if r.have != nil {
+			r.script = diff(r.have, want, r.family)
+		}
+		for i, drift := range r.script.Drift {
+			r.script.Drift[i].What = r.name + " " + drift.What
+		}
+		report.Merge(r.script.Report)
+	}
+	return rulesets, report, err
+}
+
+// load reads the rules. A failure is an error only if want relies on them.
+func (r *ruleset) load(ctx context.Context, want model.Rules) (err error) {
+	if r.command, err = find(ctx, r.family); err == nil {
+		r.have, err = r.read(ctx, want)
+	}
+	if !firewall.Uses(want, model.IPTables, r.family) {
+		r.script.Unread = err != nil && !absent(r.family, err)
+		return context.Cause(ctx)
+	}
+	if fault := r.have.Fault(); fault != nil {
+		return fmt.Errorf("%s: %w", r.name, fault)
+	}
+	return err
+}
+
+// diff returns what would turn have into want.
+func diff(have Listing, want model.Rules, family model.Family) (s script) {
+	diffShared(&s, have, want, family)
+	diffNetworks(&s, have, want, family)
+	if !have.Illegible(dnatChain.Table) {
+		diffPorts(&s, have, want, family)
+	}
+	return s
 }

@@ -6,9 +6,11 @@
 package nftables
 
 import (
-	"encoding/binary"
+	"bytes"
+	"context"
 	"errors"
 	"fmt"
+	"syscall"
 	"time"
 
 	nft "github.com/google/nftables"
@@ -27,11 +29,22 @@ const (
 // deletion waits for the kernel's RCU grace period, so callers close it once
 // they hold no lock, and beside other work.
 type Conn struct {
-	nft    *nft.Conn
-	socket *netlink.Conn
+	nft      *nft.Conn
+	socket   *netlink.Conn
+	datagram []byte
+	// unwatch keeps the last caller's context from interrupting the socket. It
+	// returns false if that is too late.
+	unwatch func() bool
 }
 
-func (c *Conn) open() (err error) {
+// open readies c for operations that fail once ctx ends.
+func (c *Conn) open(ctx context.Context) (err error) {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if c.nft != nil && !c.unwatch() {
+		c.Close()
+	}
 	if c.nft == nil {
 		c.nft, err = nft.New(nft.AsLasting(), nft.WithSockOptions(func(socket *netlink.Conn) error {
 			c.socket = socket
@@ -41,50 +54,74 @@ func (c *Conn) open() (err error) {
 			return fmt.Errorf("open nftables: %w", err)
 		}
 	}
-	return c.socket.SetDeadline(time.Now().Add(ioTimeout))
+	socket := c.socket
+	err = socket.SetDeadline(time.Now().Add(ioTimeout))
+	c.unwatch = context.AfterFunc(ctx, func() { _ = socket.SetDeadline(time.Now()) })
+	return err
 }
 
 // Close starts to close the socket and returns at once. c can be used again.
 func (c *Conn) Close() {
 	if conn := c.nft; conn != nil {
+		c.unwatch()
 		go func() { _ = conn.CloseLasting() }()
 	}
-	c.nft, c.socket = nil, nil
+	*c = Conn{}
 }
 
-// commit sends the queued transaction. A connection that failed keeps its
+// commit sends the queued transaction, if any. A connection that failed keeps its
 // error and unread acknowledgements, so it is not used again.
-func (c *Conn) commit() error {
+func (c *Conn) commit(ctx context.Context) error {
+	if c.nft == nil {
+		return context.Cause(ctx)
+	}
 	if err := c.nft.Flush(); err != nil {
 		c.Close()
-		return fmt.Errorf("nftables transaction: %w", err)
+		return errors.Join(fmt.Errorf("nftables transaction: %w", err), context.Cause(ctx))
 	}
 	return nil
 }
 
-// Generation returns the kernel's count of nftables transactions, those of
-// iptables-nft included.
-func (c *Conn) Generation() (uint32, error) {
-	if err := c.open(); err != nil {
-		return 0, err
+// receive reads one datagram. The kernel fits a dump's datagrams to the reader's
+// buffer and walks a chain from its start for each, so the buffer is the largest
+// that it fills, and not the library's.
+func (c *Conn) receive() ([]syscall.NetlinkMessage, error) {
+	raw, err := c.socket.SyscallConn()
+	if err != nil {
+		return nil, err
 	}
-	const headerLen = 4 // struct nfgenmsg
-	replies, err := c.socket.Execute(netlink.Message{
-		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETGEN, Flags: netlink.Request},
-		Data:   make([]byte, headerLen),
+	var size int
+	var readErr error
+	if c.datagram == nil {
+		c.datagram = make([]byte, 32<<10)
+	}
+	err = raw.Read(func(fd uintptr) bool {
+		size, readErr = unix.Read(int(fd), c.datagram)
+		return !errors.Is(readErr, unix.EAGAIN)
 	})
+	if err = errors.Join(err, readErr); err != nil {
+		return nil, err
+	}
+	return syscall.ParseNetlinkMessage(bytes.Clone(c.datagram[:size]))
+}
+
+// Generation returns the kernel's count of nftables transactions, those of
+// iptables-nft included. The kernel answers at once.
+func (c *Conn) Generation() (uint32, error) {
+	reply, err := c.get(context.Background(), request{kind: unix.NFT_MSG_GETGEN})
 	if err != nil {
 		return 0, fmt.Errorf("read the nftables generation: %w", err)
 	}
-	for _, reply := range replies {
-		attrs, _ := netlink.UnmarshalAttributes(reply.Data[min(headerLen, len(reply.Data)):])
-		for _, attr := range attrs {
-			if attr.Type == unix.NFTA_GEN_ID && len(attr.Data) == 4 {
-				return binary.BigEndian.Uint32(attr.Data), nil
-			}
-		}
+	if id := reply.Get(unix.NFTA_GEN_ID); id != nil {
+		return uint32(id.Number()), nil
 	}
 	return 0, errors.New("the kernel sent no nftables generation")
+}
+
+// HasTable reports whether there is an inet table of that name.
+func (c *Conn) HasTable(name string) bool {
+	found, _ := c.getTable(context.Background(), &nft.Table{Name: name, Family: nft.TableFamilyINet})
+	return found != nil
 }
 
 // Absent reports whether err means that the kernel has no nftables.

@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -45,8 +46,8 @@ type Foreign struct {
 }
 
 // Foreign starts to read the other tables. Close c when done with the result.
-func (c *Conn) Foreign() (*Foreign, error) {
-	if err := c.open(); err != nil {
+func (c *Conn) Foreign(ctx context.Context) (*Foreign, error) {
+	if err := c.open(ctx); err != nil {
 		return nil, err
 	}
 	chains, err := c.nft.ListChains()
@@ -58,11 +59,16 @@ func (c *Conn) Foreign() (*Foreign, error) {
 		return nil, fmt.Errorf("list nftables: %w", err)
 	}
 	chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
-		return ours(chain.Table) || slices.ContainsFunc(tables, func(t *nft.Table) bool {
+		return nameOf(chain.Table) == nameOf(table) || slices.ContainsFunc(tables, func(t *nft.Table) bool {
 			return nameOf(t) == nameOf(chain.Table) && dormant(t)
 		})
 	})
 	return &Foreign{conn: c, chains: chains, rules: map[string][]*nft.Rule{}, elements: map[string][]nft.SetElement{}}, nil
+}
+
+func dormant(t *nft.Table) bool {
+	const flag = 1 | 1<<24 // the library leaves the flags in network order
+	return t.Flags&flag != 0
 }
 
 func nameOf(t *nft.Table) string {

@@ -1,98 +1,88 @@
 package nftables
 
 import (
-	"maps"
+	"context"
 	"slices"
 
-	"nomad-bridge-cni/internal/model"
-
 	nft "github.com/google/nftables"
-	"github.com/google/nftables/userdata"
-
-	"nomad-bridge-cni/internal/firewall"
+	"golang.org/x/sys/unix"
 )
 
-// listing is our table as the kernel has it.
+// listing is our table as the kernel has it. Its zero value is no table.
 type listing struct {
 	exists bool
-	// whole means that the table is active and has all its chains and maps.
-	whole    bool
-	rules    map[string][]*nft.Rule
+	// inactive means that the table is dormant.
+	inactive bool
+	// misshapen means that a chain or map has one of our names but another type.
+	misshapen bool
+	// rules has an entry for each chain that exists.
+	rules map[string][]KernelRule
+	// dropping are the chains whose policy is not to accept.
+	dropping []string
+	maps     []portMap
 	elements elements
-	// foreign lists the chains of all other tables.
-	foreign []*nft.Chain
 }
 
-func ours(t *nft.Table) bool { return t.Name == table.Name && t.Family == table.Family }
-
-func dormant(t *nft.Table) bool {
-	const flag = 1 | 1<<24 // the library leaves the flags in network order
-	return t.Flags&flag != 0
+// whole reports whether the table lacks nothing but, perhaps, rules and elements.
+func (l listing) whole() bool {
+	return !l.inactive && !l.misshapen && len(l.dropping) == 0 && len(l.rules) == len(chains) && len(l.maps) == len(portMaps)
 }
 
-func (c *Conn) list() (l listing, err error) {
-	l.rules, l.elements = map[string][]*nft.Rule{}, elements{}
-	tables, err := c.nft.ListTables()
-	if err != nil || len(tables) == 0 {
+func (c *Conn) list(ctx context.Context) (listing, error) {
+	found, err := c.getTable(ctx, table)
+	if found == nil {
+		return listing{}, err
+	}
+	l := listing{
+		exists: true, inactive: found.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0,
+		rules: map[string][]KernelRule{}, elements: elements{},
+	}
+	if err := c.listChains(ctx, &l); err != nil {
 		return l, err
 	}
-	all, err := c.nft.ListChains()
-	if err != nil {
-		return l, err
-	}
-	for _, have := range all {
-		if !ours(have.Table) {
-			l.foreign = append(l.foreign, have)
-		} else if slices.ContainsFunc(chains, func(want chain) bool { return want.matches(have) }) {
-			if l.rules[have.Name], err = c.nft.GetRules(table, have); err != nil {
-				return l, err
+	return l, c.listMaps(&l)
+}
+
+func (c *Conn) listChains(ctx context.Context, l *listing) error {
+	for _, chain := range chains {
+		found, err := c.Chain(ctx, table, chain.Name)
+		if found != nil {
+			l.misshapen = l.misshapen || !chain.hookedAs(found)
+			if found.Get(unix.NFTA_CHAIN_POLICY).Number() != uint64(nft.ChainPolicyAccept) {
+				l.dropping = append(l.dropping, chain.Name)
 			}
+			l.rules[chain.Name], err = c.Rules(ctx, table, chain.Name)
+		}
+		if err != nil {
+			return err
 		}
 	}
-	at := slices.IndexFunc(tables, ours)
-	if l.exists = at >= 0; !l.exists {
-		return l, nil
-	}
+	return nil
+}
+
+func (c *Conn) listMaps(l *listing) error {
 	sets, err := c.nft.GetSets(table)
 	if err != nil {
-		return l, err
+		return err
 	}
-	l.whole = !dormant(tables[at]) && len(l.rules) == len(chains)
 	for _, m := range portMaps {
-		if !slices.ContainsFunc(sets, func(s *nft.Set) bool { return s.Name == m.name }) {
-			l.whole = false
+		at := slices.IndexFunc(sets, func(s *nft.Set) bool { return s.Name == m.name })
+		if at < 0 {
 			continue
 		}
-		found, err := c.nft.GetSetElements(m.set())
+		have, want := sets[at], m.set()
+		l.maps = append(l.maps, m)
+		l.misshapen = l.misshapen || have.KeyType.Bytes != want.KeyType.Bytes || have.DataType.Bytes != want.DataType.Bytes
+		found, err := c.nft.GetSetElements(want)
 		if err != nil {
-			return l, err
+			return err
 		}
 		for _, element := range found {
 			socket, to, ok := m.decode(element)
-			if l.whole = l.whole && ok; ok {
+			if l.misshapen = l.misshapen || !ok; ok {
 				l.elements[socket] = to
 			}
 		}
 	}
-	return l, nil
-}
-
-// HasTable reports whether there is an inet table of that name.
-func (c *Conn) HasTable(name string) bool {
-	if c.open() != nil {
-		return false
-	}
-	_, err := c.nft.ListTableOfFamily(name, nft.TableFamilyINet)
-	return err == nil
-}
-
-func commentOf(rule *nft.Rule) string {
-	comment, _ := userdata.GetString(rule.UserData, userdata.TypeComment)
-	return comment
-}
-
-func (l listing) servesOrphans(report *firewall.Report, want model.Rules) bool {
-	return slices.ContainsFunc(slices.Concat(slices.Collect(maps.Values(l.rules))...), func(rule *nft.Rule) bool {
-		return report.KeepOrphan(want, model.NFTables, firewall.SubnetOf(commentOf(rule)))
-	})
+	return nil
 }

@@ -2,7 +2,9 @@ package nftables
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -63,35 +65,65 @@ func targetsOf(e elements) []netip.Addr {
 
 func hostPrefix(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
 
-func (c *Conn) diffElements(report *firewall.Report, have, want elements) error {
-	// Deletions go first, since a key that changes hands must be free again.
-	for _, pass := range []struct {
-		from, except elements
-		problem      model.DriftKind
-		queue        func(*nft.Set, []nft.SetElement) error
-	}{
-		{have, want, model.Stale, c.nft.SetDeleteElements},
-		{want, have, model.Missing, c.nft.SetAddElements},
-	} {
-		changed := elements{}
-		byMap := map[portMap][]nft.SetElement{}
-		for socket, to := range pass.from {
-			if pass.except[socket] != to {
-				changed[socket] = to
-				m := mapFor(socket)
-				byMap[m] = append(byMap[m], m.encode(socket, to))
-			}
+// wantedElements adds to the elements of want those of have that may serve a
+// container without a record, unless a port set has taken their port.
+func wantedElements(report *firewall.Report, have elements, want model.Rules) elements {
+	forwards := firewall.Resolve(want.PortSets)
+	wanted := elementsOf(forwards)
+	for socket, to := range have {
+		if _, taken := forwards[socket]; !taken && report.KeepOrphan(want, model.NFTables, hostPrefix(to.Addr())) {
+			wanted[socket] = to
 		}
-		for m, list := range byMap {
-			for part := range slices.Chunk(list, elementsPerMessage) {
-				if err := pass.queue(m.set(), part); err != nil {
-					return err
-				}
-			}
-		}
+	}
+	slices.SortFunc(report.Orphans, netip.Prefix.Compare)
+	return wanted
+}
+
+// elementChange is what to delete from the maps, and what to add to them.
+type elementChange struct{ stale, missing elements }
+
+func changeOf(have, want elements) elementChange {
+	return elementChange{stale: have.without(want), missing: want.without(have)}
+}
+
+// updateOf is the change for port sets whose ports no other has.
+func updateOf(before, after []model.PortSet) elementChange {
+	return changeOf(elementsOf(firewall.Resolve(before)), elementsOf(firewall.Resolve(after)))
+}
+
+func (e elements) without(other elements) elements {
+	rest := maps.Clone(e)
+	maps.DeleteFunc(rest, func(socket firewall.Socket, to netip.AddrPort) bool { return other[socket] == to })
+	return rest
+}
+
+func (e elementChange) noteIn(report *firewall.Report) {
+	note := func(kind model.DriftKind, changed elements) {
 		for _, addr := range targetsOf(changed) {
-			report.Note(pass.problem, fmt.Sprintf("nftables port mappings to %s", addr))
+			report.Note(kind, fmt.Sprintf("nftables port mappings to %s", addr))
 			report.Rewired = append(report.Rewired, addr)
+		}
+	}
+	note(model.Stale, e.stale)
+	note(model.Missing, e.missing)
+}
+
+// queueElements puts deletions first, since a key that changes hands must be free.
+func (c *Conn) queueElements(change elementChange) error {
+	return errors.Join(change.stale.queue(c.nft.SetDeleteElements), change.missing.queue(c.nft.SetAddElements))
+}
+
+func (e elements) queue(operation func(*nft.Set, []nft.SetElement) error) error {
+	byMap := map[portMap][]nft.SetElement{}
+	for socket, to := range e {
+		m := mapFor(socket)
+		byMap[m] = append(byMap[m], m.encode(socket, to))
+	}
+	for m, list := range byMap {
+		for part := range slices.Chunk(list, elementsPerMessage) {
+			if err := operation(m.set(), part); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

@@ -1,39 +1,50 @@
 package nftables
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/model"
-
 	nft "github.com/google/nftables"
 
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 )
 
-// removeStock queues the removal of rules that stock plugins wrote through
-// their own nftables backends. Those carry the container's ID in a comment.
-func (c *Conn) removeStock(report *firewall.Report, foreign []*nft.Chain, departures []model.Removal) error {
-	departures = slices.DeleteFunc(slices.Clone(departures), func(d model.Removal) bool { return !d.Stock })
-	for _, chain := range foreign {
-		if len(departures) == 0 || (chain.Table.Name != "cni_hostport" && chain.Table.Name != "cni_plugins_masquerade") {
-			continue
+// stockChains returns where the nftables backends of stock plugins put a
+// container's rules.
+func stockChains() []*nft.Chain {
+	list := []*nft.Chain{{Table: &nft.Table{Name: "cni_plugins_masquerade", Family: nft.TableFamilyINet}, Name: "masq_checks"}}
+	for _, family := range []nft.TableFamily{nft.TableFamilyIPv4, nft.TableFamilyIPv6} {
+		for _, name := range []string{"hostports", "hostip_hostports", "masquerading"} {
+			list = append(list, &nft.Chain{Table: &nft.Table{Name: "cni_hostport", Family: family}, Name: name})
 		}
-		rules, err := c.nft.GetRules(chain.Table, chain)
+	}
+	return list
+}
+
+// removeStock queues the deletion of the removed containers' stock rules. Those
+// carry the container's ID in a comment.
+func (c *Conn) removeStock(ctx context.Context, report *firewall.Report, removals []model.Removal) error {
+	removals = slices.DeleteFunc(slices.Clone(removals), func(r model.Removal) bool { return !r.Stock })
+	if len(removals) == 0 {
+		return nil
+	}
+	for _, chain := range stockChains() {
+		rules, err := c.Rules(ctx, chain.Table, chain.Name)
 		if err != nil {
-			return fmt.Errorf("list %s: %w", chain.Table.Name, err)
+			return fmt.Errorf("table %s: %w", chain.Table.Name, err)
 		}
 		for _, rule := range rules {
-			comment := commentOf(rule)
-			i := slices.IndexFunc(departures, func(d model.Removal) bool {
-				return comment == d.Owner.ContainerID || isMasqueradeOf(comment, d)
+			i := slices.IndexFunc(removals, func(r model.Removal) bool {
+				return rule.Comment == r.Owner.ContainerID || isMasqueradeOf(rule.Comment, r)
 			})
 			if i < 0 {
 				continue
 			}
-			report.Note(model.Stale, fmt.Sprintf("rule of %s in %s", departures[i].Owner.ContainerID, chain.Table.Name))
-			if err := c.nft.DelRule(rule); err != nil {
+			report.Note(model.Stale, fmt.Sprintf("rule of %s in %s", removals[i].Owner.ContainerID, chain.Table.Name))
+			if err := c.nft.DelRule(&nft.Rule{Table: chain.Table, Chain: chain, Handle: rule.Handle}); err != nil {
 				return err
 			}
 		}
@@ -43,9 +54,9 @@ func (c *Conn) removeStock(report *firewall.Report, foreign []*nft.Chain, depart
 
 // isMasqueradeOf reads "HASH-HASH, net: N, if: I, id: ID", which stock cuts at
 // 128 bytes.
-func isMasqueradeOf(comment string, d model.Removal) bool {
+func isMasqueradeOf(comment string, r model.Removal) bool {
 	const limit, leastID = 128, 12
 	head, id, _ := strings.Cut(comment, ", id: ")
-	cut := len(comment) >= limit && len(id) >= leastID && strings.HasPrefix(d.Owner.ContainerID, id)
-	return strings.Contains(head, ", net: "+d.Owner.Network+", ") && (id == d.Owner.ContainerID || cut)
+	cut := len(comment) >= limit && len(id) >= leastID && strings.HasPrefix(r.Owner.ContainerID, id)
+	return strings.Contains(head, ", net: "+r.Owner.Network+", ") && (id == r.Owner.ContainerID || cut)
 }

@@ -2,14 +2,14 @@ package nftables
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
-
-	"nomad-bridge-cni/internal/model"
 
 	nft "github.com/google/nftables"
 
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/model"
 )
 
 // TableName is our table, in the inet family.
@@ -18,94 +18,107 @@ const TableName = "nomad_cni"
 var table = &nft.Table{Name: TableName, Family: nft.TableFamilyINet}
 
 // Diff implements firewall.Syncer.
-func (c *Conn) Diff(_ context.Context, want model.Rules) (firewall.Report, error) {
+func (c *Conn) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
 	defer c.Close() // drops whatever was queued
-	report, err := c.diff(want)
-	if Absent(err) && !firewall.Uses(want, model.NFTables, model.Families[:]...) {
-		return report, nil
-	}
+	report, _, err := c.diff(ctx, want)
 	return report, err
 }
 
-// Apply implements firewall.Syncer.
-func (c *Conn) Apply(_ context.Context, want model.Rules) (firewall.Report, error) {
-	report, err := c.diff(want)
-	if err == nil {
-		return report, c.commit()
-	}
-	c.Close()
-	if Absent(err) && !firewall.Uses(want, model.NFTables, model.Families[:]...) {
-		return report, nil
-	}
-	return report, err
-}
-
-// diff queues the transaction that would end the difference.
-func (c *Conn) diff(want model.Rules) (report firewall.Report, err error) {
-	if err := c.open(); err != nil {
-		return report, err
-	}
-	have, err := c.list()
+// Apply implements firewall.Syncer. It removes our table once nothing needs it,
+// and what stock plugins wrote in nftables for removed containers.
+func (c *Conn) Apply(ctx context.Context, want model.Rules) (firewall.Report, error) {
+	report, activate, err := c.diff(ctx, want)
 	if err != nil {
-		return report, fmt.Errorf("list nftables: %w", err)
-	}
-	if err := c.removeStock(&report, have.foreign, want.Removals); err != nil {
+		c.Close()
 		return report, err
 	}
-	elements := elementsOf(firewall.Resolve(want.PortSets))
-	for socket, to := range have.elements {
-		if _, claimed := elements[socket]; !claimed && report.KeepOrphan(want, model.NFTables, hostPrefix(to.Addr())) {
-			elements[socket] = to
-		}
+	if err := c.commit(ctx); err != nil || !activate {
+		return report, err
 	}
-	needed := len(elements) > 0 || slices.ContainsFunc(want.Chains, func(b model.SharedChains) bool { return b.Backend == model.NFTables })
-	switch {
-	case !needed && have.exists && !have.servesOrphans(&report, want):
-		report.Note(model.Stale, "nftables table "+TableName)
-		report.Rewired = targetsOf(have.elements)
-		c.nft.DelTable(table)
-		return report, nil
-	case !needed:
-		return report, nil
-	case !have.whole:
+	// The kernel refuses to add a chain in the transaction that activates its table.
+	c.nft.AddTable(table)
+	return report, c.commit(ctx)
+}
+
+// Update implements firewall.Syncer.
+func (c *Conn) Update(ctx context.Context, before, after []model.PortSet) (commits uint32, err error) {
+	change := updateOf(before, after)
+	if len(change.stale)+len(change.missing) == 0 {
+		return 0, nil
+	}
+	if err := c.open(ctx); err != nil {
+		return 0, err
+	}
+	if err := c.queueElements(change); err != nil {
+		c.Close()
+		return 0, err
+	}
+	return 1, c.commit(ctx)
+}
+
+// diff queues the transaction that would end the difference, and says whether the
+// table has to be activated after it.
+func (c *Conn) diff(ctx context.Context, want model.Rules) (report firewall.Report, activate bool, err error) {
+	required := firewall.Uses(want, model.NFTables, model.Families[:]...)
+	have, err := c.list(ctx)
+	if err == nil {
+		err = c.removeStock(ctx, &report, want.Removals)
+	}
+	if err != nil {
+		c.Close()
+		if required || ctx.Err() != nil {
+			return firewall.Report{}, false, errors.Join(fmt.Errorf("list nftables: %w", err), context.Cause(ctx))
+		}
+		return firewall.Report{Unread: !Absent(err)}, false, nil
+	}
+	elements := wantedElements(&report, have.elements, want)
+	rules := wantedRules(&report, have, want)
+	if !required && len(elements) == 0 && len(report.Orphans) == 0 {
+		if have.exists {
+			report.Note(model.Stale, "nftables table "+TableName)
+			report.Rewired = targetsOf(have.elements)
+			c.nft.DelTable(table)
+		}
+		return report, false, nil
+	}
+	if !have.whole() {
 		report.Note(model.Missing, "nftables table "+TableName)
 		report.Flushed = true
-		have = listing{}
-		if err := c.createTable(); err != nil {
-			return report, err
+		if have.inactive {
+			report.Rewired = targetsOf(elements)
+		}
+		if have.misshapen {
+			c.nft.DelTable(table)
+			have = listing{}
+			rules = wantedRules(&report, have, want)
+		}
+		if err := c.completeTable(have); err != nil {
+			return report, false, err
 		}
 	}
-	if err := c.diffRules(&report, have, want); err != nil {
-		return report, err
-	}
-	return report, c.diffElements(&report, have.elements, elements)
+	change := changeOf(have.elements, elements)
+	err = errors.Join(c.diffRules(&report, have, rules), c.queueElements(change))
+	change.noteIn(&report)
+	return report, have.inactive, err
 }
 
-// createTable queues an empty table in place of whatever has its name.
-func (c *Conn) createTable() error {
-	c.nft.AddTable(table)
-	c.nft.DelTable(table)
-	c.nft.AddTable(table)
+// completeTable queues the table, maps and chains that have lacks.
+func (c *Conn) completeTable(have listing) error {
+	if !have.exists {
+		c.nft.AddTable(table)
+	}
 	for _, m := range portMaps {
+		if slices.Contains(have.maps, m) {
+			continue
+		}
 		if err := c.nft.AddSet(m.set(), nil); err != nil {
 			return err
 		}
 	}
 	for _, chain := range chains {
-		c.nft.AddChain(chain.Chain)
+		if _, exists := have.rules[chain.Name]; !exists || slices.Contains(have.dropping, chain.Name) {
+			c.nft.AddChain(chain.Chain)
+		}
 	}
 	return nil
-}
-
-// Update implements firewall.Syncer.
-func (c *Conn) Update(_ context.Context, before, after []model.PortSet) (commits uint32, err error) {
-	if err := c.open(); err != nil {
-		return 0, err
-	}
-	var report firewall.Report
-	if err := c.diffElements(&report, elementsOf(firewall.Resolve(before)), elementsOf(firewall.Resolve(after))); err != nil {
-		c.Close()
-		return 0, err
-	}
-	return uint32(min(1, len(report.Drift))), c.commit()
 }

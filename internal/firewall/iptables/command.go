@@ -1,9 +1,8 @@
 // Package iptables makes the iptables ruleset match a model.Rules, through
 // whichever variant, legacy or nft, the host's iptables command is.
 //
-// The chains that stock plugins share are made through go-iptables, rule by
-// rule, because other programs write them too. Everything else is compared
-// with one iptables-save and changed with one iptables-restore.
+// A comparison reads a Listing, works out a script from it without any I/O, and
+// hands that to one iptables-restore.
 package iptables
 
 import (
@@ -15,7 +14,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -38,9 +36,10 @@ const (
 
 // command is the iptables or ip6tables program.
 type command struct {
-	family model.Family
-	name   string
-	path   string
+	family  model.Family
+	name    string
+	path    string
+	variant Variant
 	// multi is the binary that holds all programs of the variant, if known.
 	multi string
 }
@@ -53,56 +52,26 @@ func Program(family model.Family) string {
 	return "iptables"
 }
 
-func find(family model.Family) (command, error) {
-	c := command{family: family, name: Program(family)}
-	var err error
+var errNotInstalled = errors.New(`not installed; install it, or set "backend": "nftables"`)
+
+// find costs a process only if the command is a wrapper of some kind.
+func find(ctx context.Context, family model.Family) (c command, err error) {
+	c = command{family: family, name: Program(family)}
 	if c.path, err = exec.LookPath(c.name); err != nil {
-		return c, fmt.Errorf(`%s is not installed; install it, or set "backend": "nftables"`, c.name)
+		return c, fmt.Errorf("%s is %w", c.name, errNotInstalled)
 	}
-	if target, err := filepath.EvalSymlinks(c.path); err == nil && strings.HasPrefix(filepath.Base(target), "xtables-") {
+	target, _ := filepath.EvalSymlinks(c.path)
+	evidence := filepath.Base(target)
+	if strings.HasPrefix(evidence, "xtables-") {
 		c.multi = target
+	} else if evidence, err = run(ctx, c.path, c.name, "", "--version"); err != nil {
+		return c, err
+	}
+	c.variant = Legacy
+	if strings.Contains(evidence, "nft") || strings.Contains(evidence, "nf_tables") {
+		c.variant = NFT
 	}
 	return c, nil
-}
-
-// Installed reports whether the host has an iptables command.
-func Installed() bool {
-	_, err := find(model.IPv4)
-	return err == nil
-}
-
-// Usable reports whether the iptables command can reach and read the tables that
-// its backend needs.
-func Usable(ctx context.Context) bool {
-	c, err := find(model.IPv4)
-	if err == nil {
-		_, err = run(ctx, c.path, c.name, "", "--wait", strconv.Itoa(lockWait), "-t", "nat", "-S", "POSTROUTING")
-	}
-	return err == nil && Legible(ctx)
-}
-
-// Legible reports whether no family's listing has a Fault.
-func Legible(ctx context.Context) bool {
-	return !slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
-		listing, _, _ := List(ctx, family) // a family that cannot be listed has no such fault
-		return listing.Fault() != nil
-	})
-}
-
-// variant costs a process only if the command is a wrapper of some kind.
-func (c command) variant(ctx context.Context) (Variant, error) {
-	evidence := filepath.Base(c.multi)
-	if c.multi == "" {
-		out, err := run(ctx, c.path, c.name, "", "--version")
-		if err != nil {
-			return "", err
-		}
-		evidence = out
-	}
-	if strings.Contains(evidence, "nft") || strings.Contains(evidence, "nf_tables") {
-		return NFT, nil
-	}
-	return Legacy, nil
 }
 
 // sibling runs the command's -save or -restore program. It must be of the same
@@ -110,11 +79,8 @@ func (c command) variant(ctx context.Context) (Variant, error) {
 func (c command) sibling(ctx context.Context, suffix, stdin string, args ...string) (string, error) {
 	path := c.multi
 	if path == "" {
-		variant, err := c.variant(ctx)
-		if err != nil {
-			return "", err
-		}
-		if path, err = exec.LookPath(c.name + "-" + string(variant) + suffix); err != nil {
+		var err error
+		if path, err = exec.LookPath(c.name + "-" + string(c.variant) + suffix); err != nil {
 			path = c.name + suffix
 		}
 	}
@@ -129,11 +95,34 @@ func (c command) list(ctx context.Context) (Listing, error) {
 	return Parse(out), nil
 }
 
-func (c command) restore(ctx context.Context, script string) error {
-	_, err := c.sibling(ctx, "-restore", script, "--noflush", "--wait", strconv.Itoa(lockWait))
+func (c command) restore(ctx context.Context, input string) (string, error) {
+	return c.sibling(ctx, "-restore", input, "--noflush", "--wait", strconv.Itoa(lockWait))
+}
+
+// call runs the command itself on a table.
+func (c command) call(ctx context.Context, table string, args ...string) error {
+	_, err := run(ctx, c.path, c.name, "", append([]string{"--wait", strconv.Itoa(lockWait), "-t", table}, args...)...)
 	return err
 }
 
+// write carries out a script.
+func (c command) write(ctx context.Context, s script) error {
+	// Declaring a chain to iptables-restore would empty it if a stock plugin has just
+	// made it. Losing that race is no failure: the rules fail if the chain is missing.
+	var createErr error
+	for _, chain := range s.shared {
+		createErr = errors.Join(createErr, c.call(ctx, chain.Table, "-N", chain.Name))
+	}
+	if len(s.tables) == 0 {
+		return createErr
+	}
+	if _, err := c.restore(ctx, s.String()); err != nil {
+		return errors.Join(createErr, err)
+	}
+	return nil
+}
+
+// run returns what the program printed, even if it failed.
 func run(ctx context.Context, path, name, stdin string, args ...string) (string, error) {
 	// Pdeathsig fires when the forking thread ends, so keep that thread.
 	runtime.LockOSThread()
@@ -146,27 +135,13 @@ func run(ctx context.Context, path, name, stdin string, args ...string) (string,
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	cmd.WaitDelay = time.Second
 	if err := cmd.Run(); err != nil {
-		return "", errors.Join(fmt.Errorf("%s: %w: %s", name, err, bytes.TrimSpace(stderr.Bytes())), context.Cause(ctx))
+		return stdout.String(), errors.Join(fmt.Errorf("%s: %w: %s", name, err, bytes.TrimSpace(stderr.Bytes())), context.Cause(ctx))
 	}
 	return stdout.String(), nil
 }
 
-// List returns one family's rules and the variant that holds them.
-func List(ctx context.Context, family model.Family) (Listing, Variant, error) {
-	c, err := find(family)
-	if err != nil {
-		return nil, "", err
-	}
-	variant, err := c.variant(ctx)
-	if err != nil {
-		return nil, "", err
-	}
-	listing, err := c.list(ctx)
-	return listing, variant, err
-}
-
 // ExtendPath appends the directories that hold iptables and modprobe to PATH.
-// Runtimes often lack them, and go-iptables and the stock plugins search PATH.
+// Runtimes often lack them, and we and the stock plugins search PATH.
 func ExtendPath() error {
 	path := os.Getenv("PATH")
 	for _, dir := range []string{"/usr/local/sbin", "/usr/sbin", "/sbin"} {
