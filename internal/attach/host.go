@@ -66,7 +66,7 @@ func (s stamp) String() string {
 
 func (e *Engine) stamp() stamp {
 	generation, err := e.nft.Generation()
-	legacy, legacyErr := iptables.Stamp()
+	legacy, legacyErr := iptables.Stamp(context.TODO())
 	return stamp{(err == nil || nftables.Absent(err)) && legacyErr == nil, generation, legacy}
 }
 

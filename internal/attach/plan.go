@@ -83,14 +83,16 @@ func (e *Engine) chooseBackend(ctx context.Context, cfg *config.Network, stored 
 		return model.NFTables
 	case stored != nil && stored.Backend == model.IPTables:
 		// Looking again is worth its cost only after a comparison that failed.
-		if digest := e.Store.Digest(); digest == nil || digest.Stamp != "" || iptables.Legible(ctx) {
+		if digest := e.Store.Digest(); digest == nil || digest.Stamp != "" || orUnknown(iptables.Legible(ctx)) {
 			return model.IPTables
 		}
-	case iptables.Usable(ctx):
+	case orUnknown(iptables.Usable(ctx)):
 		return model.IPTables
 	}
 	return model.NFTables
 }
+
+func orUnknown(yes bool, err error) bool { return yes || err != nil }
 
 // firewalldRuns reports whether firewalld filters forwarding, in a table where
 // only it can let a container through.

@@ -147,10 +147,6 @@ func (h *host) syncRules(ctx context.Context, out *outcome, p pass) stamp {
 				break
 			}
 		}
-		if overtaken := out.overtaken(); len(overtaken) > 0 && !p.dryRun {
-			out.state.Removals = append(out.state.Removals, overtaken...)
-			report.Note(model.Stale, "stock rules that lead to an address of ours")
-		}
 		if round == 0 {
 			out.rules = report
 		} else {
@@ -166,25 +162,6 @@ func (h *host) syncRules(ctx context.Context, out *outcome, p pass) stamp {
 		}
 	}
 	return stamp{}
-}
-
-// overtaken returns the stock containers whose address a running container of ours
-// has now. They must be dead, and their ports would lead into that one.
-func (o *outcome) overtaken() (departures []model.Removal) {
-	for _, stock := range o.unowned {
-		owned := func(rec *ledger.Record) bool { return rec.ContainerID == config.SafeID(stock.Owner.ContainerID) }
-		inherited := func(rec *ledger.Record) bool {
-			return slices.ContainsFunc(rec.Addrs(), func(a netip.Addr) bool { return slices.Contains(stock.Addrs, a) })
-		}
-		if slices.ContainsFunc(o.live, inherited) && !slices.ContainsFunc(o.live, owned) && !slices.ContainsFunc(o.pending, owned) {
-			departures = append(departures, model.Removal{Owner: stock.Owner, Stock: true})
-		}
-	}
-	return departures
-}
-
-func (o *outcome) needs(backend model.Backend) bool {
-	return slices.ContainsFunc(o.state.Chains, func(b model.SharedChains) bool { return b.Backend == backend })
 }
 
 // replay has stock plugins write again the rules that only they can write.
