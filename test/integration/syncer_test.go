@@ -1,0 +1,280 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	nft "github.com/google/nftables"
+
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/nftables"
+	desired "nomad-bridge-cni/internal/model"
+	ports "nomad-bridge-cni/pkg/portmap"
+	"nomad-bridge-cni/test/lab"
+)
+
+// rulesFor asks for the subnets 10.N.0.0/24, each with a container at .2 that has port 8000+N.
+func rulesFor(h *lab.Host, subnets ...int) desired.Rules {
+	backend := desired.Backend(h.Firewall.Backend())
+	var want desired.Rules
+	for _, n := range subnets {
+		target := netip.MustParsePrefix(fmt.Sprintf("10.%d.0.2/24", n))
+		want.Chains = []desired.SharedChains{{Backend: backend, Family: desired.IPv4, MarkBit: ports.DefaultMarkBit, AdminChain: "CNI-ADMIN"}}
+		want.Subnets = append(want.Subnets, desired.Subnet{
+			Backend: backend, Prefix: target.Masked(), Link: fmt.Sprint("br", n), SNAT: ports.SNATHairpin,
+			Routed: true, Outbound: true, Masquerade: true, Ingress: desired.IngressPublished,
+		})
+		want.PortSets = append(want.PortSets, desired.PortSet{
+			Owner: ports.Owner{Network: "apps", ContainerID: fmt.Sprint("c", n)}, Backend: backend, SNAT: ports.SNATHairpin,
+			Targets: []netip.Prefix{target}, Mappings: []ports.Mapping{{Protocol: ports.TCP, HostPort: uint16(8000 + n), ContainerPort: 80}},
+		})
+	}
+	return want
+}
+
+// syncBoth calls Syncer.Diff or Syncer.Apply of both backends.
+func syncBoth(h *lab.Host, method func(firewall.Syncer, context.Context, desired.Rules) (firewall.Report, error), want desired.Rules) (all firewall.Report) {
+	h.T.Helper()
+	var conn nftables.Conn
+	defer conn.Close()
+	for _, syncer := range []firewall.Syncer{&conn, iptables.Syncer{}} {
+		report, err := method(syncer, h.T.Context(), want)
+		h.Must(err)
+		all.Merge(report)
+	}
+	return all
+}
+
+// converge applies want, and checks that Diff foretold the change and then finds none.
+func converge(h *lab.Host, want desired.Rules) firewall.Report {
+	h.T.Helper()
+	foretold, report := syncBoth(h, firewall.Syncer.Diff, want), syncBoth(h, firewall.Syncer.Apply, want)
+	equal(h, "Apply's report", fmt.Sprint(report), fmt.Sprint(foretold))
+	equal(h, "drift after Apply", fmt.Sprint(syncBoth(h, firewall.Syncer.Diff, want).Drift), "[]")
+	return report
+}
+
+// ownRules lists our rules in the kernel's order.
+func ownRules(h *lab.Host) string {
+	return h.Sh(`iptables-save | grep -e '^-A .*CNI-' | sort -s -k2,2
+		for chain in loopback guard postrouting prerouting output; do nft list chain inet nomad_cni $chain 2>/dev/null || :; done`)
+}
+
+func TestOrphansKeepTheirPlace(t *testing.T) {
+	lab.Each(t, func(h *lab.Host) {
+		converge(h, rulesFor(h, 1, 2, 3))
+		before := ownRules(h)
+		report := converge(h, rulesFor(h, 1, 3))
+		equal(h, "drift", len(report.Drift), 0)
+		contains(h, fmt.Sprint(report.Orphans), "10.2.0.0/24")
+
+		// The chains are rewritten around the orphans, and then a part of the table.
+		open := rulesFor(h, 1, 3)
+		open.Subnets[0].Masquerade = false
+		converge(h, open)
+		if h.Firewall == lab.NFTables {
+			h.Sh(`nft flush chain inet nomad_cni output; nft delete chain inet nomad_cni output
+				nft 'add chain inet nomad_cni guard { policy drop; }'; nft 'add table inet nomad_cni { flags dormant; }'`)
+		}
+		converge(h, rulesFor(h, 1, 3))
+		converge(h, rulesFor(h, 1, 3))
+		for _, subnet := range []string{`10\.[23]\.0\.0/24 `, `10\.1\.0\.0/24 `} {
+			comments := regexp.MustCompile(`"` + subnet + `.*`)
+			equal(h, "the rules", strings.Join(comments.FindAllString(ownRules(h), -1), "\n"), strings.Join(comments.FindAllString(before, -1), "\n"))
+		}
+
+		var nothing desired.Rules
+		report = converge(h, nothing)
+		equal(h, "drift", len(report.Drift), 0)
+		contains(h, fmt.Sprint(report.Orphans), "127.0.0.0/8", "10.1.0.0/24", "10.2.0.0/24", "10.3.0.0/24")
+		nothing.Vacant = slices.DeleteFunc(report.Orphans, func(p netip.Prefix) bool { return p == desired.Loopback })
+		equal(h, "orphans", fmt.Sprint(converge(h, nothing).Orphans), "[127.0.0.0/8]")
+		contains(h, ownRules(h), "stays on this host")
+		lacks(h, ownRules(h), "10.2.0.0/24 ingress")
+		nothing.Vacant = []netip.Prefix{desired.Loopback}
+		converge(h, nothing)
+		lacks(h, h.Rules(), "NOMAD-CNI", "nomad_cni")
+	})
+}
+
+func TestMisshapenTableIsRebuilt(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		converge(h, rulesFor(h, 1))
+		before := h.Rules()
+		for _, object := range []string{"chain guard { }", "map ports4 { type ipv4_addr : ipv4_addr; }"} {
+			feed(h, "nft -f -", "delete table inet nomad_cni\ntable inet nomad_cni { "+object+"; }")
+			equal(h, "flushed", converge(h, rulesFor(h, 1)).Flushed, true)
+			equal(h, "the rules", h.Rules(), before)
+		}
+	})
+}
+
+func TestOvertakenStockChainsGoInBothFamilies(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT, lab.IPTablesLegacy}, func(h *lab.Host) {
+		c := h.Conflist(shape(h, "dual-stack")).Add(h.Container("stock", 8080))
+		want := rulesFor(h, 1)
+		want.Holders, want.Adding = map[netip.Addr]string{netip.MustParseAddr(c.IP()): "c1"}, []string{c.ID}
+		equal(h, "stock containers", len(converge(h, want).Stock), 1)
+		want.Adding = nil
+		equal(h, "stock containers", len(converge(h, want).Stock), 0)
+		lacks(h, h.Rules(), `id: \"`+c.ID)
+	})
+}
+
+func TestFailedListingIsNotTakenForARuleset(t *testing.T) {
+	lab.Each(t, func(h *lab.Host) {
+		ctx, want := h.T.Context(), rulesFor(h, 1)
+		converge(h, want)
+		multi, err := os.Readlink("/run/lab/bin/iptables")
+		h.Must(err)
+		h.Write("/run/lab/killed", "#!/bin/sh\nkill -9 $$\n", 0o755)
+		h.Sh("mount --bind /run/lab/killed " + multi)
+
+		report, err := iptables.Syncer{}.Apply(ctx, want)
+		equal(h, "failed", err != nil, h.Firewall != lab.NFTables)
+		equal(h, "unread", report.Unread, true)
+		_, usableErr := iptables.Usable(ctx)
+		_, legibleErr := iptables.Legible(ctx)
+		_, _, listErr := iptables.List(ctx, desired.IPv4)
+		equal(h, "a probe claims to know", slices.Contains([]error{usableErr, legibleErr, listErr}, nil), false)
+
+		h.Sh("umount " + multi)
+		h.Hide("xtables-nft-multi", "xtables-legacy-multi")
+		report, err = iptables.Syncer{}.Diff(ctx, desired.Rules{})
+		h.Must(err)
+		equal(h, "unread without iptables", report.Unread, false)
+	})
+}
+
+func TestSyncersEndWithTheContext(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		h.Write("/run/lab/stuck", "#!/bin/sh\ntouch /run/lab/waiting\nsleep 600\n", 0o755)
+		h.Sh("mount --bind /run/lab/stuck $(readlink /run/lab/bin/iptables)")
+		ctx, cancel := context.WithCancel(h.T.Context())
+		done := make(chan error)
+		go func() {
+			_, err := iptables.Syncer{}.Apply(ctx, desired.Rules{})
+			done <- err
+		}()
+		h.Eventually(func() error { return exec.CommandContext(ctx, "test", "-e", "/run/lab/waiting").Run() })
+		cancel()
+		equal(h, "iptables is cancelled", errors.Is(<-done, context.Canceled), true)
+		_, err := new(nftables.Conn).Apply(ctx, desired.Rules{})
+		equal(h, "nftables is cancelled", errors.Is(err, context.Canceled), true)
+	})
+}
+
+func TestStampSeesTheVariant(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		stamp := func(variant string) uint64 {
+			h.UseIPTables(variant)
+			value, err := iptables.Stamp(h.T.Context())
+			h.Must(err)
+			return value
+		}
+		first := stamp("nft")
+		equal(h, "the same under legacy", stamp("legacy") == first, false)
+		equal(h, "the stamp", stamp("nft"), first)
+	})
+}
+
+// crowd adds foreign rules to a chain of their own, to many such, and to built-in chains.
+func crowd(h *lab.Host, rules int) {
+	var script strings.Builder
+	for table, chains := range map[string][]string{"filter": {"BANS", "FORWARD"}, "nat": {"PREROUTING", "POSTROUTING", "SERVICE"}, "mangle": {"FORWARD"}} {
+		script.WriteString("*" + table + "\n:BANS - [0:0]\n")
+		for _, chain := range chains {
+			for i := range rules {
+				name := chain
+				if chain == "SERVICE" {
+					name = fmt.Sprint(chain, i)
+					script.WriteString(":" + name + " - [0:0]\n")
+				}
+				fmt.Fprintf(&script, "-A %s -s 198.18.%d.%d -j RETURN\n", name, i>>8, i&255)
+			}
+		}
+		script.WriteString("COMMIT\n")
+	}
+	h.Write("/run/lab/crowd", script.String(), 0o644)
+	h.Sh("iptables-restore --noflush /run/lab/crowd")
+}
+
+func TestCrowdedRulesetIsReadByName(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		stock := h.Conflist(shape(h, "dual-stack")).Add(h.Container("stock", 8080))
+		converge(h, rulesFor(h, 1, 2))
+		want := rulesFor(h, 1, 2)
+		small, before := syncBoth(h, firewall.Syncer.Diff, want), ownRules(h)
+		equal(h, "stock containers", len(small.Stock), 1)
+
+		crowd(h, 1000)
+		// The wrapper leads to these, which log their use.
+		h.Sh(`cd /run/lab/bin; rm iptables; printf '#!/bin/sh\nexec iptables-nft "$@"\n' >iptables
+			printf '#!/bin/sh\ntouch /run/lab/listed\nexec xtables-nft-multi iptables-save\n' >iptables-nft-save; chmod +x iptables iptables-nft-save`)
+		equal(h, "the report", fmt.Sprint(syncBoth(h, firewall.Syncer.Diff, want)), fmt.Sprint(small))
+
+		h.Sh(`iptables -A FORWARD -m comment --comment "CNI firewall plugin rules" -j CNI-FORWARD; iptables -F NOMAD-CNI-FORWARD`)
+		if h.Firewall == lab.IPTablesNFT {
+			h.Sh("iptables -t mangle -D FORWARD -j NOMAD-CNI-GUARD; iptables -t nat -F " + want.PortSets[0].Owner.ChainName("DN-"))
+		}
+		contains(h, fmt.Sprint(converge(h, want).Drift), "duplicated", "missing")
+		equal(h, "the rules", ownRules(h), before)
+
+		// A jump with a match that only iptables can spell is somebody else's.
+		h.Sh("iptables -A FORWARD -i eth9 -j CNI-FORWARD")
+		equal(h, "drift", len(converge(h, want).Drift), 0)
+
+		want.Holders = map[netip.Addr]string{netip.MustParseAddr(stock.IP()): "c1"}
+		converge(h, want)
+		lacks(h, ownRules(h), `id: \"`+stock.ID)
+
+		h.Sh("nft add rule ip filter CNI-FORWARD ct state vmap '{ established : accept }'; nft flush chain ip filter NOMAD-CNI-FORWARD")
+		equal(h, "drift in an illegible table", len(converge(h, want).Drift), 0)
+		legible, err := iptables.Legible(h.T.Context())
+		h.Must(err)
+		equal(h, "legible", legible, true)
+		lacks(h, h.Sh("ls /run/lab"), "listed")
+	})
+}
+
+func TestLongChainIsReadWhileItShrinks(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		const total, deletions = 3000, 200
+		crowd(h, total)
+		var conn nftables.Conn
+		defer conn.Close()
+		table := &nft.Table{Name: "filter", Family: nft.TableFamilyIPv4}
+		all, err := conn.Rules(h.T.Context(), table, "BANS")
+		h.Must(err)
+		equal(h, "rules", len(all), total)
+
+		done := make(chan error, 1)
+		go func() {
+			var other nft.Conn
+			var err error
+			for _, rule := range all[:deletions] {
+				err = errors.Join(err, other.DelRule(&nft.Rule{Table: table, Chain: &nft.Chain{Name: "BANS"}, Handle: rule.Handle}), other.Flush())
+			}
+			done <- err
+		}()
+		for running := true; running; running = len(done) == 0 {
+			rules, err := conn.Rules(h.T.Context(), table, "BANS")
+			if err != nil {
+				contains(h, err.Error(), "changes too fast")
+				continue
+			}
+			rules = slices.DeleteFunc(rules, func(r nftables.KernelRule) bool { return r.Handle < all[deletions].Handle })
+			equal(h, "rules that were never deleted", len(rules), total-deletions)
+		}
+		h.Must(<-done)
+	})
+}
