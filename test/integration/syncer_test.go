@@ -242,7 +242,36 @@ func TestCrowdedRulesetIsReadByName(t *testing.T) {
 		legible, err := iptables.Legible(h.T.Context())
 		h.Must(err)
 		equal(h, "legible", legible, true)
+
+		h.Sh("nft add rule ip nat POSTROUTING ct state vmap '{ established : accept }'")
+		legible, err = iptables.Legible(h.T.Context())
+		h.Must(err)
+		equal(h, "legible", legible, false)
 		lacks(h, h.Sh("ls /run/lab"), "listed")
+	})
+}
+
+// To print any chain, iptables would load the long built-in ones.
+func TestCrowdedRulesetCostsTheNFTablesBackendNoProcess(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		want := rulesFor(h, 1)
+		want.Chains = append(want.Chains, desired.SharedChains{Backend: desired.NFTables, Family: desired.IPv6})
+		for i, prefix := range []string{"10.8.0.0/16", "10.9.16.0/20", "10.10.0.7/32", "fd00:1::/64", "fd00:2::/61", "fd00:3::7/128"} {
+			want.Subnets = append(want.Subnets, desired.Subnet{
+				Backend: desired.NFTables, Prefix: netip.MustParsePrefix(prefix), Link: []string{"", "fifteen-letters"}[i%2], Outbound: i%3 > 0,
+			})
+		}
+		converge(h, want)
+		h.Sh(`iptables -A CNI-FORWARD -s 10.7.0.2 -j ACCEPT; iptables -A CNI-FORWARD -d 10.7.0.2 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
+			(echo '*filter'; seq -f '-A INPUT -s 2001:db8::%g -j DROP' 1000; echo COMMIT) | ip6tables-restore --noflush`)
+		crowd(h, 1000)
+		h.Write("/run/lab/broken", "#!/bin/sh\nexit 1\n", 0o755)
+		h.Sh("mount --bind /run/lab/broken $(readlink /run/lab/bin/iptables)")
+
+		want.Removals = []desired.Removal{{Stock: true, Addrs: []netip.Addr{netip.MustParseAddr("10.7.0.2")}}}
+		report := syncBoth(h, firewall.Syncer.Diff, want)
+		equal(h, "unread", report.Unread, false)
+		equal(h, "drift", fmt.Sprint(report.Drift), "[{stale iptables forward rules of 10.7.0.2}]")
 	})
 }
 

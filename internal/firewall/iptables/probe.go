@@ -21,8 +21,7 @@ func Installed() bool {
 func Usable(ctx context.Context) (bool, error) {
 	c, err := find(ctx, model.IPv4)
 	if err == nil {
-		// Of the built-in chains, this is the one that is never long.
-		err = c.call(ctx, "nat", "-S", "INPUT")
+		err = c.call(ctx, "nat", "-S", "POSTROUTING")
 	}
 	if err == nil {
 		return Legible(ctx)
@@ -41,7 +40,7 @@ func Legible(ctx context.Context) (bool, error) {
 		var have Listing
 		c, err := find(ctx, family)
 		if err == nil {
-			have, err = c.read(ctx, model.Rules{})
+			have, err = c.read(ctx, model.Rules{Chains: []model.SharedChains{{Backend: model.IPTables, Family: family}}})
 		}
 		if !absent(family, err) {
 			unknown = errors.Join(unknown, err)

@@ -21,8 +21,6 @@ import (
 // meanwhile, so on a busy host a much longer reading would never end.
 const oneReading = 400
 
-var builtinChains = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
-
 // read returns at least the chains that a comparison with want looks at.
 //
 // The legacy variant can only list everything. So does the nft variant while the
@@ -31,7 +29,7 @@ func (c command) read(ctx context.Context, want model.Rules) (Listing, error) {
 	if c.variant == Legacy {
 		return c.list(ctx)
 	}
-	r := reader{command: c, have: Listing{}, asked: map[Chain]bool{}}
+	r := reader{command: c, relied: firewall.Uses(want, model.IPTables, c.family), have: Listing{}, asked: map[Chain]bool{}}
 	defer r.conn.Close()
 	large, err := r.conn.Exceeds(ctx, r.table("").Family, oneReading)
 	if err != nil {
@@ -53,9 +51,11 @@ var errNotByName = errors.New("iptables-restore did not list the chains")
 // reader fills a listing with chains of the nft variant, by name.
 type reader struct {
 	command
-	conn  nftables.Conn
-	have  Listing
-	asked map[Chain]bool
+	// relied means that the iptables backend is in use in this family.
+	relied bool
+	conn   nftables.Conn
+	have   Listing
+	asked  map[Chain]bool
 }
 
 func (r *reader) table(name string) *nft.Table {
@@ -85,7 +85,7 @@ func (r *reader) readRelevant(ctx context.Context, want model.Rules) error {
 	for _, stock := range stockIn(r.have, func(name string) bool { return r.asked[Chain{"nat", name}] }) {
 		chains = append(chains, portChain(stock.Owner), masqueradeChain(stock.Owner))
 	}
-	if !firewall.Uses(want, model.IPTables, r.family) && r.have.has(guardChain) {
+	if !r.relied && r.have.has(guardChain) {
 		// The shared chains are about to go, unless any port chain is left.
 		names, err := r.conn.ChainNames(ctx, r.table("nat"))
 		if err != nil {
@@ -136,12 +136,14 @@ func (r *reader) readChains(ctx context.Context, chains []Chain) error {
 		if err != nil {
 			return err
 		}
-		if size > oneReading && slices.Contains(builtinChains, chain.Name) {
+		// To print any chain, iptables-nft loads all the built-in ones of its table, which
+		// may be long. That is worth it only where we must know that it can read them.
+		if size > 0 && (chain.Table == "filter" || !r.relied) {
 			rules, err := r.conn.Rules(ctx, r.table(chain.Table), chain.Name)
 			if err != nil {
 				return err
 			}
-			if specs, ok := spellJumps(rules, r.family); ok {
+			if specs, ok := spell(chain, rules, r.family); ok {
 				r.have[chain] = Content{Rules: specs}
 				continue
 			}
