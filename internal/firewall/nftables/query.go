@@ -70,10 +70,11 @@ type request struct {
 const headerLen = 4 // struct nfgenmsg
 
 // query passes each object to visit, until that returns false. An object that does
-// not exist is no error.
-func (c *Conn) query(ctx context.Context, r request, visit func(Attrs) bool) error {
+// not exist is no error. unsure means that a transaction came just before the end of
+// a dump, which may therefore lack its last objects.
+func (c *Conn) query(ctx context.Context, r request, visit func(Attrs) bool) (unsure bool, err error) {
 	if err := c.open(ctx); err != nil {
-		return err
+		return false, err
 	}
 	selection := netlink.NewAttributeEncoder()
 	for kind, name := range r.names {
@@ -81,7 +82,7 @@ func (c *Conn) query(ctx context.Context, r request, visit func(Attrs) bool) err
 	}
 	data, err := selection.Encode()
 	if err != nil {
-		return err
+		return false, err
 	}
 	header := netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | r.kind, Flags: netlink.Request}
 	if r.dump {
@@ -95,25 +96,25 @@ func (c *Conn) query(ctx context.Context, r request, visit func(Attrs) bool) err
 			switch {
 			case reply.Header.Type == unix.NLMSG_DONE || reply.Header.Type == unix.NLMSG_ERROR:
 				if errno := unix.Errno(-binary.NativeEndian.Uint32(reply.Data)); errno != 0 && errno != unix.ENOENT {
-					return errno
+					return false, errno
 				}
-				return nil
+				return reply.Header.Flags&unix.NLM_F_DUMP_INTR != 0, nil
 			case !r.dump:
 				visit(reply.Data[headerLen:])
-				return nil
+				return false, nil
 			case !visit(reply.Data[headerLen:]):
 				c.Close() // the only way to end a dump early
-				return nil
+				return false, nil
 			}
 		}
 	}
 	c.Close()
-	return errors.Join(err, context.Cause(ctx))
+	return false, errors.Join(err, context.Cause(ctx))
 }
 
 // get returns one object, or nil if it does not exist.
 func (c *Conn) get(ctx context.Context, r request) (object Attrs, err error) {
-	err = c.query(ctx, r, func(a Attrs) bool {
+	_, err = c.query(ctx, r, func(a Attrs) bool {
 		object = a
 		return true
 	})
@@ -132,7 +133,7 @@ func (c *Conn) Chain(ctx context.Context, t *nft.Table, name string) (Attrs, err
 
 // ChainNames lists a table's chains. The kernel sends those of the whole family.
 func (c *Conn) ChainNames(ctx context.Context, t *nft.Table) (names []string, err error) {
-	err = c.query(ctx, request{kind: unix.NFT_MSG_GETCHAIN, family: t.Family, dump: true}, func(chain Attrs) bool {
+	_, err = c.query(ctx, request{kind: unix.NFT_MSG_GETCHAIN, family: t.Family, dump: true}, func(chain Attrs) bool {
 		if chain.Get(unix.NFTA_CHAIN_TABLE).Text() == t.Name {
 			names = append(names, chain.Get(unix.NFTA_CHAIN_NAME).Text())
 		}
@@ -144,7 +145,7 @@ func (c *Conn) ChainNames(ctx context.Context, t *nft.Table) (names []string, er
 // Exceeds reports whether a family has more than limit chains and rules.
 func (c *Conn) Exceeds(ctx context.Context, family nft.TableFamily, limit int) (bool, error) {
 	for _, kind := range []netlink.HeaderType{unix.NFT_MSG_GETCHAIN, unix.NFT_MSG_GETRULE} {
-		err := c.query(ctx, request{kind: kind, family: family, dump: true}, func(Attrs) bool {
+		_, err := c.query(ctx, request{kind: kind, family: family, dump: true}, func(Attrs) bool {
 			limit--
 			return limit >= 0
 		})
@@ -168,12 +169,12 @@ type KernelRule struct {
 // makes it repeat or skip a rule. Each rule names its predecessor, which reveals a
 // skip. Another pass then fetches what was missed, and puts it last.
 func (c *Conn) Rules(ctx context.Context, t *nft.Table, chain string) (rules []KernelRule, err error) {
-	const passes = 5
+	const passes = 10
 	names := map[uint16]string{unix.NFTA_RULE_TABLE: t.Name, unix.NFTA_RULE_CHAIN: chain}
 	seen := map[uint64]bool{0: true} // the first rule's predecessor
 	for range passes {
 		complete := true
-		err := c.query(ctx, request{kind: unix.NFT_MSG_GETRULE, family: t.Family, names: names, dump: true}, func(rule Attrs) bool {
+		unsure, err := c.query(ctx, request{kind: unix.NFT_MSG_GETRULE, family: t.Family, names: names, dump: true}, func(rule Attrs) bool {
 			complete = complete && seen[rule.Get(unix.NFTA_RULE_POSITION).Number()]
 			if handle := rule.Get(unix.NFTA_RULE_HANDLE).Number(); !seen[handle] {
 				seen[handle] = true
@@ -182,7 +183,7 @@ func (c *Conn) Rules(ctx context.Context, t *nft.Table, chain string) (rules []K
 			}
 			return true
 		})
-		if err != nil || complete {
+		if err != nil || (complete && !unsure) {
 			return rules, err
 		}
 	}
