@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"net/netip"
 	"os"
 	"slices"
 
@@ -46,9 +45,9 @@ func (n *Network) Tidy(ctx context.Context) ([]*pool.Claim, error) {
 		return n.tidy(ctx, nil, err)
 	}
 	// A path may outlast its namespace or its interface, so go by the addresses.
-	census, censusErr := liveness.TakeCensus()
-	claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool { return censusErr != nil || inUse(claim, census) })
-	return n.tidy(ctx, claims, errors.Join(err, censusErr))
+	scan := liveness.ScanNamespaces(ctx, liveness.Everything)
+	claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool { return !isGone(claim, scan) })
+	return n.tidy(ctx, claims, errors.Join(err, scan.Err()))
 }
 
 // tidying is Tidy, or a part of its work.
@@ -71,9 +70,8 @@ func pathIsMissing(claim *pool.Claim) bool {
 	return err != nil
 }
 
-func inUse(claim *pool.Claim, census *liveness.Census) bool {
-	return census.Busy[claim.Holder.ContainerID] ||
-		slices.ContainsFunc(claim.Addrs, func(addr netip.Addr) bool { return len(census.Holders[addr]) > 0 })
+func isGone(claim *pool.Claim, scan *liveness.Scan) bool {
+	return scan.Judge(liveness.Claim{ContainerID: claim.Holder.ContainerID, IfName: claim.Holder.IfName, Addrs: claim.Addrs}) == liveness.Gone
 }
 
 func (n *Network) allocationClaims() ([]*pool.Claim, error) {
@@ -103,8 +101,8 @@ func (n *Network) withdrawIfOver(ctx context.Context, claim *pool.Claim) error {
 		}
 		// Nomad cannot say whether a lost or forgotten allocation still runs, but
 		// this node can see whether any namespace has its addresses.
-		census, err := liveness.TakeCensus()
-		return err == nil && !inUse(now, census), err
+		scan := liveness.ScanNamespaces(ctx, liveness.Everything)
+		return isGone(now, scan), scan.Err()
 	})
 }
 

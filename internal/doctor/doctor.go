@@ -123,7 +123,8 @@ type exam struct {
 	tenants   []tenant
 	// arrivals is arrival's memory.
 	arrivals map[netip.Addr]string
-	census   func() (*liveness.Census, error)
+	// scan is made at most once, and only if a question needs it.
+	scan func() *liveness.Scan
 }
 
 // network is a conflist with the host's facts filled in. A stock one is described
@@ -138,7 +139,8 @@ type network struct {
 // Examine fails only if the records cannot be read or ctx ends. A check that cannot
 // be made is a finding.
 func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, error) {
-	x := &exam{Input: in, engine: engine, census: sync.OnceValues(liveness.TakeCensus), Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+	x := &exam{Input: in, engine: engine, Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+	x.scan = sync.OnceValue(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Everything) })
 	leased := x.findMasqueraded()
 	var err error
 	if x.seen, err = engine.Inspect(ctx); err != nil {
@@ -147,7 +149,7 @@ func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, err
 	x.failed("compare the host with the records", x.seen.Err)
 	x.leftovers, err = engine.Collect(ctx, Leased(in.Files), true)
 	x.failed("look for leftovers", err)
-	x.findTenants(leased)
+	x.findTenants(ctx, leased)
 	if cfg := x.findBuiltIn(); cfg != nil {
 		x.builtIn = new(engine.Plan(ctx, cfg).Network)
 	}

@@ -1,6 +1,8 @@
 package doctor
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -151,23 +153,19 @@ func silence(t tenant, listeners []sandbox.Listener) Finding {
 	return f
 }
 
-func (x *exam) listenersOf(t tenant) ([]sandbox.Listener, error) {
+func (x *exam) listenersOf(ctx context.Context, t tenant) ([]sandbox.Listener, error) {
 	if t.record != nil {
-		return listenersIn(t.record.Sandbox)
+		return listenersIn(ctx, t.record.Sandbox)
 	}
-	census, err := x.census()
-	if err != nil {
-		return nil, err
+	users := x.scan().Users(t.ports[0].to.Addr())
+	if len(users) != 1 {
+		return nil, cmp.Or(x.scan().Err(), fmt.Errorf("%d namespaces have its address", len(users)))
 	}
-	holders := census.Holders[t.ports[0].to.Addr()]
-	if len(holders) != 1 {
-		return nil, fmt.Errorf("%d namespaces have its address", len(holders))
-	}
-	return listenersIn(holders[0].Sandbox)
+	return listenersIn(ctx, users[0].Sandbox)
 }
 
-func listenersIn(s model.Sandbox) ([]sandbox.Listener, error) {
-	netns, err := liveness.Open(s)
+func listenersIn(ctx context.Context, s model.Sandbox) ([]sandbox.Listener, error) {
+	netns, err := liveness.Open(ctx, s)
 	if err != nil {
 		return nil, err
 	}

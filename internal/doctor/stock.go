@@ -56,8 +56,8 @@ func (x *exam) findMasqueraded() (found []masqueraded) {
 		}
 	}
 	return slices.DeleteFunc(found, func(m masqueraded) bool {
-		census, err := x.census()
-		return err != nil || census.Busy[m.ContainerID] || !slices.ContainsFunc(census.Holders[m.Addr], liveness.Holder.Container)
+		scan := x.scan()
+		return scan.Adding(m.ContainerID) || !slices.ContainsFunc(scan.Users(m.Addr), func(u liveness.User) bool { return u.Container })
 	})
 }
 

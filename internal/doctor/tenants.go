@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -43,7 +44,7 @@ func (t tenant) String() string {
 	return fmt.Sprintf("stock container %s on network %s", t.ContainerID, t.Network)
 }
 
-func (x *exam) findTenants(leased []masqueraded) {
+func (x *exam) findTenants(ctx context.Context, leased []masqueraded) {
 	publications := slices.Clone(x.seen.Rules.PortSets)
 	for _, rec := range x.seen.Live {
 		x.tenants = append(x.tenants, tenant{Owner: rec.Owner(), record: rec, addrs: rec.Addrs()})
@@ -81,7 +82,7 @@ func (x *exam) findTenants(leased []masqueraded) {
 	}
 	for i, t := range x.tenants {
 		if len(t.ports) > 0 {
-			x.tenants[i].listeners = sync.OnceValues(func() ([]sandbox.Listener, error) { return x.listenersOf(t) })
+			x.tenants[i].listeners = sync.OnceValues(func() ([]sandbox.Listener, error) { return x.listenersOf(ctx, t) })
 		}
 		slices.SortFunc(t.ports, func(a, b port) int {
 			return cmp.Or(cmp.Compare(a.HostPort, b.HostPort), a.HostIP.Compare(b.HostIP), cmp.Compare(a.Protocol, b.Protocol))

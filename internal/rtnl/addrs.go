@@ -29,7 +29,7 @@ func (a Addr) Usable() bool {
 func (ns Namespace) Addrs(index int) ([]Addr, error) {
 	header := nl.NewIfAddrmsg(unix.AF_UNSPEC)
 	header.Index = uint32(index)
-	replies, err := request(unix.RTM_GETADDR, unix.NLM_F_DUMP, ns.target(unix.IFA_TARGET_NETNSID, header)...)
+	replies, err := ns.request(unix.RTM_GETADDR, unix.NLM_F_DUMP, ns.target(unix.IFA_TARGET_NETNSID, header)...)
 	if err != nil && !vanished(err) {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}

@@ -56,7 +56,7 @@ func (ns Namespace) Ports(index int) ([]model.Link, error) {
 }
 
 func (ns Namespace) links(flags int, parts ...nl.NetlinkRequestData) ([]model.Link, error) {
-	replies, err := request(unix.RTM_GETLINK, flags, ns.target(unix.IFLA_TARGET_NETNSID, parts...)...)
+	replies, err := ns.request(unix.RTM_GETLINK, flags, ns.target(unix.IFLA_TARGET_NETNSID, parts...)...)
 	if err != nil && !vanished(err) {
 		return nil, fmt.Errorf("look up links: %w", err)
 	}
@@ -78,7 +78,7 @@ func (ns Namespace) links(flags int, parts ...nl.NetlinkRequestData) ([]model.Li
 
 // DeleteLink deletes the link if it still exists.
 func (ns Namespace) DeleteLink(index int) error {
-	_, err := request(unix.RTM_DELLINK, unix.NLM_F_ACK, ns.target(unix.IFLA_TARGET_NETNSID, linkHeader(index))...)
+	_, err := ns.request(unix.RTM_DELLINK, unix.NLM_F_ACK, ns.target(unix.IFLA_TARGET_NETNSID, linkHeader(index))...)
 	if vanished(err) {
 		return nil
 	}

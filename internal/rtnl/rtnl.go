@@ -19,6 +19,9 @@ type Namespace model.NSID
 // Host is the namespace that the process started in.
 const Host = Namespace(model.NoNSID)
 
+// Current is the namespace that the calling thread is in, which needs no ID.
+const Current = Host - 1
+
 // HostInode returns the inode of the calling thread's network namespace, or 0.
 func HostInode() uint64 {
 	var st unix.Stat_t
@@ -52,6 +55,17 @@ func request(kind, flags int, parts ...nl.NetlinkRequestData) (replies [][]byte,
 	return consistent(func() ([][]byte, error) { return req.Execute(unix.NETLINK_ROUTE, 0) })
 }
 
+// request uses a socket of its own for Current, since a socket stays in the
+// namespace in which it was made.
+func (ns Namespace) request(kind, flags int, parts ...nl.NetlinkRequestData) ([][]byte, error) {
+	if ns != Current {
+		return request(kind, flags, parts...)
+	}
+	req := nl.NewNetlinkRequest(kind, flags)
+	req.Data = parts
+	return consistent(func() ([][]byte, error) { return req.Execute(unix.NETLINK_ROUTE, 0) })
+}
+
 func consistent[T any](dump func() (T, error)) (list T, err error) {
 	for range 20 {
 		if list, err = dump(); !errors.Is(err, nl.ErrDumpInterrupted) {
@@ -62,7 +76,7 @@ func consistent[T any](dump func() (T, error)) (list T, err error) {
 }
 
 func (ns Namespace) target(attr int, parts ...nl.NetlinkRequestData) []nl.NetlinkRequestData {
-	if ns == Host {
+	if ns == Host || ns == Current {
 		return parts
 	}
 	return append(parts, nl.NewRtAttr(attr, nl.Uint32Attr(uint32(ns))))

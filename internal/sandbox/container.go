@@ -34,7 +34,7 @@ func (n *Netns) LoopbackUp() error {
 
 // LoopbackAddrs returns the addresses of lo in the namespace.
 func (n *Netns) LoopbackAddrs() ([]netip.Prefix, error) {
-	addrs, err := rtnl.Namespace(n.NSID).Addrs(rtnl.LoopbackIndex)
+	addrs, err := n.addrs(rtnl.LoopbackIndex)
 	prefixes := make([]netip.Prefix, len(addrs))
 	for i, a := range addrs {
 		prefixes[i] = a.Prefix
@@ -115,7 +115,7 @@ func (n *Netns) Routes() (table model.RouteTable, err error) {
 func (n *Netns) SettleIPv6(ctx context.Context, link *model.Link, slaac time.Duration) (learned []netip.Prefix, err error) {
 	start := time.Now()
 	err = rtnl.Poll(ctx, slaac+dadTimeout, func() (bool, error) {
-		addrs, err := rtnl.Namespace(n.NSID).Addrs(link.Index)
+		addrs, err := n.addrs(link.Index)
 		learned = nil
 		waiting := false
 		for _, a := range addrs {
@@ -139,7 +139,9 @@ func (n *Netns) SettleIPv6(ctx context.Context, link *model.Link, slaac time.Dur
 }
 
 // Link returns the link that has this name now, or nil.
-func (n *Netns) Link(name string) (*model.Link, error) { return rtnl.Namespace(n.NSID).LinkNamed(name) }
+func (n *Netns) Link(name string) (*model.Link, error) {
+	return query(n, func(ns rtnl.Namespace) (*model.Link, error) { return ns.LinkNamed(name) })
+}
 
 // Links returns the links that the namespace has now.
-func (n *Netns) Links() ([]model.Link, error) { return rtnl.Namespace(n.NSID).Links() }
+func (n *Netns) Links() ([]model.Link, error) { return query(n, rtnl.Namespace.Links) }

@@ -4,13 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"runtime"
 	"sync"
 
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
 
-	"github.com/containernetworking/plugins/pkg/ns"
 	"golang.org/x/sys/unix"
 )
 
@@ -19,45 +19,69 @@ import (
 // so it identifies a namespace for good.
 const uniqueFloor model.NSID = 1 << 30
 
-// ErrHostNetns reports a path that leads to the caller's own namespace.
-var ErrHostNetns = errors.New("is the host's own network namespace")
+// What a path may lead to instead of a container's namespace.
+var (
+	ErrHostNetns = errors.New("is the host's own network namespace")
+	ErrNotNetns  = errors.New("is not a network namespace")
+)
 
 // Netns is a container's open network namespace.
 type Netns struct {
 	model.Sandbox
-	handle ns.NetNS
+	file  *os.File
+	inode uint64
+	// identified says that Identify has succeeded.
+	identified bool
 }
 
-// Open opens and identifies the network namespace at path.
+// Open opens the network namespace at path. It changes nothing, so NSID is
+// model.NoNSID if the host has none for it.
 func Open(path string) (*Netns, error) {
-	handle, err := ns.GetNS(path)
-	if err != nil {
-		return nil, fmt.Errorf("is not a network namespace: %w", err)
-	}
-	n := &Netns{model.Sandbox{Path: path}, handle}
-	if err := n.identify(); err != nil {
+	n := &Netns{Sandbox: model.Sandbox{Path: path}}
+	if err := n.open(); err != nil {
 		n.Close()
 		return nil, err
 	}
 	return n, nil
 }
 
-func (n *Netns) identify() (err error) {
-	fd := int(n.handle.Fd())
-	if kind, err := unix.IoctlRetInt(fd, unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
-		return errors.New("is not a network namespace")
+// open learns what the path leads to from the kernel's cache alone. Really opening
+// it, or a plain stat, could wait forever if it is a file on a dead mount.
+func (n *Netns) open() error {
+	host, err := hostNetns()
+	if err != nil {
+		return fmt.Errorf("cannot be opened without /proc: %w", err)
 	}
-	var st unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil {
-		return err
+	fd, err := unix.Open(n.Path, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("is not a network namespace: %w", &os.PathError{Op: "open", Path: n.Path, Err: err})
 	}
-	if st.Ino == rtnl.HostInode() {
+	defer unix.Close(fd)
+	var st unix.Statx_t
+	err = unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_INO, &st)
+	switch {
+	case errors.Is(err, unix.ENOMEM), errors.Is(err, unix.ENOSYS), errors.Is(err, unix.EPERM):
+		return fmt.Errorf("cannot be examined: %w", err)
+	case err != nil, unix.Mkdev(st.Dev_major, st.Dev_minor) != host.device:
+		return ErrNotNetns // other errors come from other file systems
+	case st.Ino == host.inode:
 		return ErrHostNetns
 	}
-	if n.NSID, err = EnsureNSID(fd); err != nil || n.NSID >= uniqueFloor {
+	n.inode = st.Ino
+	if n.file, err = os.Open(fmt.Sprint("/proc/thread-self/fd/", fd)); err != nil {
 		return err
 	}
-	n.Cookie = st.Ino // reused in time, but all that kernels before 5.14 offer
+	if kind, err := unix.IoctlRetInt(n.fd(), unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
+		return ErrNotNetns
+	}
+	if n.NSID, err = rtnl.Host.NSIDOf(n.fd()); err != nil || n.NSID >= uniqueFloor {
+		return err
+	}
+	return n.readCookie()
+}
+
+func (n *Netns) readCookie() error {
+	n.Cookie = n.inode // reused in time, but all that kernels before 5.14 offer
 	return n.do(func() error {
 		socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
@@ -70,10 +94,25 @@ func (n *Netns) identify() (err error) {
 	})
 }
 
-// EnsureNSID returns the ID of the namespace open at fd, assigning one if need be.
-func EnsureNSID(fd int) (model.NSID, error) {
+// Identify gives the namespace an NSID if it has none. Only then is its Sandbox fit
+// to be recorded.
+func (n *Netns) Identify() (err error) {
+	if n.NSID == model.NoNSID {
+		if n.NSID, err = ensureNSID(n.fd()); err != nil {
+			return err
+		}
+	}
+	if n.NSID >= uniqueFloor {
+		n.Cookie = 0
+	}
+	n.identified = true
+	return nil
+}
+
+// ensureNSID returns the ID of the namespace open at fd, assigning one if need be.
+func ensureNSID(fd int) (model.NSID, error) {
 	for range 8 {
-		id, err := rtnl.NSIDOf(fd)
+		id, err := rtnl.Host.NSIDOf(fd)
 		if err != nil || id != model.NoNSID {
 			return id, err
 		}
@@ -86,15 +125,44 @@ func EnsureNSID(fd int) (model.NSID, error) {
 	return model.NoNSID, errors.New("the kernel keeps refusing a namespace ID")
 }
 
+// Clone opens the namespace again, with a Path that leads through its own descriptor.
+// Other processes can use that until Close, whatever becomes of the first path.
+func (n *Netns) Clone() (*Netns, error) {
+	clone, err := Open(fmt.Sprint("/proc/thread-self/fd/", n.fd()))
+	if err == nil {
+		clone.Path = fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), clone.fd())
+	}
+	return clone, err
+}
+
+// Inode tells the namespace from all others that exist at the same time.
+func (n *Netns) Inode() uint64 { return n.inode }
+
+func (n *Netns) fd() int { return int(n.file.Fd()) }
+
 // Close lets go of the namespace. It accepts nil.
 func (n *Netns) Close() {
 	if n != nil {
-		_ = n.handle.Close()
+		_ = n.file.Close()
 	}
 }
 
+// nsFile is an open namespace file. All of them are on one device.
+type nsFile struct {
+	fd            int
+	device, inode uint64
+}
+
 // hostNetns is the way back from a container's namespace.
-var hostNetns = sync.OnceValues(ns.GetCurrentNS)
+var hostNetns = sync.OnceValues(func() (nsFile, error) {
+	fd, err := unix.Open("/proc/thread-self/ns/net", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nsFile{}, err
+	}
+	var st unix.Stat_t
+	err = unix.Fstat(fd, &st)
+	return nsFile{fd, st.Dev, st.Ino}, err
+})
 
 // do runs f inside the namespace, on the calling thread: handing it to another
 // costs more than most f. Requests by NSID must not be made
@@ -106,11 +174,11 @@ func (n *Netns) do(f func() error) error {
 	if err != nil {
 		return err
 	}
-	if err := n.handle.Set(); err != nil {
-		return err
+	if err := unix.Setns(n.fd(), unix.CLONE_NEWNET); err != nil {
+		return fmt.Errorf("cannot be entered: %w", err)
 	}
 	defer func() {
-		if err := host.Set(); err != nil {
+		if err := unix.Setns(host.fd, unix.CLONE_NEWNET); err != nil {
 			// Not a panic, which could be recovered: whatever this thread did next
 			// would hit the container. The next call undoes the rest.
 			_ = unix.Kill(unix.Getpid(), unix.SIGKILL)

@@ -54,6 +54,9 @@ func Find(s model.Sandbox, id model.LinkID) (*model.Link, error) {
 
 // Addrs returns a link's addresses, other than link-local IPv6.
 func Addrs(s model.Sandbox, link *model.Link) ([]netip.Prefix, error) {
+	if s.NSID == model.NoNSID { // the request would go to the host
+		return nil, errors.New("list addresses: the namespace has no ID")
+	}
 	return rtnl.Namespace(s.NSID).UsableAddrs(link.Index)
 }
 
