@@ -11,7 +11,6 @@ import (
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
-	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -74,7 +73,7 @@ func (e *Engine) collect(ctx context.Context, s scope) (found []Leftover, err er
 			}
 		}
 	}
-	census, censusErr := liveness.TakeCensus()
+	census, censusErr := takeCensus()
 	if censusErr != nil {
 		return nil, fmt.Errorf("cannot tell which containers live: %w", censusErr)
 	}
@@ -122,12 +121,12 @@ func (w *world) recorded() func(network, containerID string, addr netip.Addr) bo
 
 // collectRules removes stock rules whose container is gone: nobody has its
 // addresses, or a recorded container has them now.
-func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, census *liveness.Census) (found []Leftover, err error) {
+func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, census *addressCensus) (found []Leftover, err error) {
 	recorded := seen.recorded()
 	var departures []model.Removal
 	for _, stock := range seen.unowned {
 		id, network := stock.Owner.ContainerID, stock.Owner.Network
-		if !s.covers(network, lease.Owner{ContainerID: id}) || recorded(network, id, netip.Addr{}) || census.Busy[id] || seen.stockLives(stock, census) {
+		if !s.covers(network, lease.Owner{ContainerID: id}) || recorded(network, id, netip.Addr{}) || census.Adding(id) || seen.stockLives(stock, census) {
 			continue
 		}
 		found = append(found, Leftover{LeftRules, network, id, stock.Addrs})
@@ -153,7 +152,7 @@ func (e *Engine) collectRules(ctx context.Context, s scope, seen *outcome, censu
 	})
 }
 
-func (w *world) stockLives(stock iptables.Stock, census *liveness.Census) bool {
+func (w *world) stockLives(stock iptables.Stock, census *addressCensus) bool {
 	return slices.ContainsFunc(stock.Addrs, func(addr netip.Addr) bool {
 		inherited := slices.ContainsFunc(w.live, func(rec *ledger.Record) bool { return slices.Contains(rec.Addrs(), addr) })
 		return !inherited && (len(census.Holders[addr]) > 0 || namesakeWired(lease.Owner{ContainerID: stock.Owner.ContainerID}))

@@ -10,7 +10,6 @@ import (
 
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/ledger"
-	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -23,11 +22,11 @@ type world struct {
 	// networks holds the latest description of each network.
 	networks []ledger.Network
 	// census is taken at most once, and only if a question needs it.
-	census func() (*liveness.Census, error)
+	census func() (*addressCensus, error)
 }
 
 func (e *Engine) readWorld() (*world, error) {
-	w := &world{census: sync.OnceValues(liveness.TakeCensus)}
+	w := &world{census: sync.OnceValues(takeCensus)}
 	ready, damaged, err := e.Store.All(ledger.Ready)
 	pending, _, pendingErr := e.Store.All(ledger.Pending)
 	networks, networksErr := e.Store.Networks()
@@ -117,7 +116,7 @@ func (w *world) orphaned(subnet netip.Prefix, leaving *ledger.Record) bool {
 		return true
 	}
 	for addr, holders := range census.Holders {
-		if subnet.Contains(addr) && !known[addr] && slices.ContainsFunc(holders, liveness.Holder.Container) {
+		if subnet.Contains(addr) && !known[addr] && slices.ContainsFunc(holders, isContainer) {
 			return true
 		}
 	}

@@ -67,13 +67,13 @@ func (e *Engine) removeUnlisted(ctx context.Context, p *plan, listed func(lease.
 			continue
 		}
 		leases, listErr := l.leaseDir().List(nil)
-		census, censusErr := liveness.TakeCensus()
+		census, censusErr := takeCensus()
 		if err = errors.Join(err, listErr, censusErr); censusErr != nil {
 			continue
 		}
 		for _, held := range leases {
 			// Dead owners are left to collect, which removes them all at once.
-			if listed(held.Owner) || len(census.Holders[held.Addr]) == 0 || census.Busy[held.ContainerID] || held.IfName == "" || l.IfName != "" {
+			if listed(held.Owner) || len(census.Holders[held.Addr]) == 0 || census.Adding(held.ContainerID) || held.IfName == "" || l.IfName != "" {
 				continue
 			}
 			call := config.Call{Command: config.Del, ContainerID: config.SafeID(held.ContainerID), IfName: held.IfName, Path: p.call.Path}
@@ -137,9 +137,9 @@ func (e *Engine) Status(ctx context.Context, cfg *config.Network, call config.Ca
 
 // gone reports whether a recorded attachment's addresses may be freed: its own
 // links are proved gone, and no link without a record has taken their place.
-func (e *Engine) gone(rec *ledger.Record, census *liveness.Census) bool {
+func (e *Engine) gone(rec *ledger.Record, census *addressCensus) bool {
 	return !rec.Alive() && !slices.ContainsFunc(rec.Addrs(), func(addr netip.Addr) bool {
-		return slices.ContainsFunc(census.Holders[addr], func(h liveness.Holder) bool { return h.Sandbox.NSID == rec.Sandbox.NSID })
+		return slices.ContainsFunc(census.Holders[addr], func(h liveness.User) bool { return h.Sandbox.NSID == rec.Sandbox.NSID })
 	})
 }
 

@@ -15,7 +15,6 @@ import (
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
-	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/internal/sandbox"
@@ -124,7 +123,7 @@ func (e *Engine) releaseStaleHostLeases(ctx context.Context, network string, l *
 				err = errors.Join(err, dir.Release(ctx, held))
 			}
 		case slices.Contains(l.hostLink.Addrs, held.Addr):
-			if census, _ := liveness.TakeCensus(); census != nil && e.abandoned(held, census) {
+			if census, _ := takeCensus(); census != nil && e.abandoned(held, census) {
 				err = errors.Join(err, e.freeLeases(ctx, network, dir, []lease.Lease{held}))
 			}
 		}

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/sandbox"
 
@@ -22,7 +21,7 @@ import (
 // nil if the configuration is too broken to make one.
 func (e *Engine) inferForDel(ctx context.Context, cfg *config.Network, cfgErr error, call config.Call, ours bool) (*ledger.Record, error) {
 	// A path that is missing, a plain file or the host's own leads to no container.
-	netns, _ := sandbox.Open(call.Netns)
+	netns, _ := openIdentified(call.Netns)
 	defer netns.Close()
 	if cfg != nil {
 		return e.infer(e.plan(ctx, cfg, call), netns, ours)
@@ -165,14 +164,14 @@ func (ev evidence) owns(have *model.Link, configured, leased []netip.Prefix) boo
 // findByAddress looks for the link in a namespace that has lost its path but that
 // a process still holds. Freeing the lease alone would give out a live address.
 func (ev evidence) findByAddress(rec *ledger.Record, leased []netip.Prefix) error {
-	census, err := liveness.TakeCensus()
+	census, err := takeCensus()
 	if err != nil {
 		return err
 	}
 	for _, addr := range leased {
 		// With two users of the address, there is no telling which is meant.
 		users := census.Holders[addr.Addr()]
-		if len(users) == 1 && users[0].Link.Name == ev.iface.Name && users[0].Container() && !ev.someoneElses(addr.Addr()) {
+		if len(users) == 1 && users[0].Link.Name == ev.iface.Name && users[0].Container && !ev.someoneElses(addr.Addr()) {
 			rec.Sandbox, ev.iface.LinkID = users[0].Sandbox, users[0].Link.LinkID
 		}
 	}

@@ -20,15 +20,15 @@ import (
 )
 
 // vacant reports whether the census proves that a lease's owner is gone.
-func (e *Engine) vacant(l lease.Lease, census *liveness.Census) bool {
+func (e *Engine) vacant(l lease.Lease, census *addressCensus) bool {
 	if strings.HasPrefix(l.ContainerID, hostOwnerPrefix) {
 		return e.Store.HostLink(l.IfName) == nil
 	}
-	return len(census.Holders[l.Addr]) == 0 && !census.Busy[l.ContainerID]
+	return len(census.Holders[l.Addr]) == 0 && !census.Adding(l.ContainerID)
 }
 
 // abandoned is vacant for another container's lease.
-func (e *Engine) abandoned(l lease.Lease, census *liveness.Census) bool {
+func (e *Engine) abandoned(l lease.Lease, census *addressCensus) bool {
 	return !namesakeWired(l.Owner) && e.vacant(l, census)
 }
 
@@ -114,7 +114,7 @@ func (a *addition) releaseOwnLeases(ctx context.Context, l *link, holders map[ne
 	}
 	guests := a.Store.Guests(dir)
 	if slices.ContainsFunc(own, func(held lease.Lease) bool { return guests[held.Addr].VacantAt != held.Written }) {
-		census, err := liveness.TakeCensus()
+		census, err := takeCensus()
 		if err != nil {
 			return err
 		}
@@ -148,12 +148,12 @@ func (a *addition) evictDeadHolder(ctx context.Context, l *link, addr netip.Addr
 	if other != nil && other.Alive() {
 		return addressTaken(addr, other.String())
 	}
-	census, err := liveness.TakeCensus()
+	census, err := takeCensus()
 	if err != nil {
 		return err
 	}
 	if other == nil && !leased { // static keeps no leases, so only the links can tell
-		if slices.ContainsFunc(census.Holders[addr], func(h liveness.Holder) bool { return l.adjoins(h.Link) }) {
+		if slices.ContainsFunc(census.Holders[addr], func(h liveness.User) bool { return l.adjoins(h.Link) }) {
 			return addressTaken(addr, "a container that stock plugins attached")
 		}
 		return nil
@@ -256,7 +256,7 @@ func (h *host) countGuests(ctx context.Context, pool model.Pool, guests ledger.G
 	if err != nil {
 		return err
 	}
-	census, err := liveness.TakeCensus()
+	census, err := takeCensus()
 	if err != nil {
 		return err
 	}
@@ -267,8 +267,8 @@ func (h *host) countGuests(ctx context.Context, pool model.Pool, guests ledger.G
 	}
 	for addr, users := range census.Holders {
 		// A call under way has its lease in hand, or has just given it back.
-		unrecorded := slices.ContainsFunc(users, func(u liveness.Holder) bool {
-			return u.Container() && !slices.ContainsFunc(pending, func(rec *ledger.Record) bool { return rec.Sandbox.NSID == u.Sandbox.NSID })
+		unrecorded := slices.ContainsFunc(users, func(u liveness.User) bool {
+			return u.Container && !slices.ContainsFunc(pending, func(rec *ledger.Record) bool { return rec.Sandbox.NSID == u.Sandbox.NSID })
 		})
 		if _, leased := guests[addr]; leased || holders[addr] != "" || !unrecorded || !pool.Ranges.Leases(addr) {
 			continue

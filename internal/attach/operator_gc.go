@@ -14,7 +14,6 @@ import (
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
-	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/lock"
 )
@@ -114,7 +113,7 @@ func (e *Engine) collectDamaged(ctx context.Context, s scope, w *world) (found [
 }
 
 // mayHold reports whether some running container could be owner.
-func (s scope) mayHold(owner lease.Owner, w *world, census *liveness.Census) bool {
+func (s scope) mayHold(owner lease.Owner, w *world, census *addressCensus) bool {
 	for addr, holders := range census.Holders {
 		held, leased := s.leaseOf(addr)
 		if leased && held.ContainerID != "" && held.Owner != lease.Unknown && held.ContainerID != owner.ContainerID && len(holders) == 1 {
@@ -124,7 +123,7 @@ func (s scope) mayHold(owner lease.Owner, w *world, census *liveness.Census) boo
 			recorded := slices.ContainsFunc(w.live, func(rec *ledger.Record) bool {
 				return rec.Sandbox.NSID == holder.Sandbox.NSID && slices.Contains(rec.Addrs(), addr)
 			})
-			if !recorded && (held.ContainerID == owner.ContainerID || (holder.Link.Name == owner.IfName && holder.Container())) {
+			if !recorded && (held.ContainerID == owner.ContainerID || (holder.Link.Name == owner.IfName && holder.Container)) {
 				return true
 			}
 		}
@@ -216,7 +215,7 @@ func (e *Engine) collectForwardRules(ctx context.Context, s scope, known []Lefto
 	if addrs = slices.DeleteFunc(addrs, claimed); len(addrs) == 0 {
 		return nil, nil
 	}
-	census, err := liveness.TakeCensus()
+	census, err := takeCensus()
 	if err != nil {
 		return nil, err
 	}

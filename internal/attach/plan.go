@@ -312,7 +312,7 @@ func (p *plan) leaseOwner(l *link) lease.Owner {
 
 // openNetns opens the call's namespace.
 func openNetns(call config.Call) (*sandbox.Netns, error) {
-	netns, err := sandbox.Open(call.Netns)
+	netns, err := openIdentified(call.Netns)
 	if err != nil {
 		return nil, cnierr.Environment.Wrap(fmt.Errorf("CNI_NETNS: %s %w; give the path of the container's", call.Netns, err))
 	}

@@ -13,7 +13,6 @@ import (
 	"nomad-bridge-cni/internal/conntrack"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
-	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/result"
@@ -155,7 +154,7 @@ func (e *Engine) releaseLeases(ctx context.Context, rec *ledger.Record) (err err
 
 // unclaimed selects owner's leases, and empty ones whose address nobody uses.
 func (e *Engine) unclaimed(leases []lease.Lease, owner lease.Owner) []lease.Lease {
-	census := sync.OnceValues(liveness.TakeCensus)
+	census := sync.OnceValues(takeCensus)
 	return slices.DeleteFunc(leases, func(l lease.Lease) bool {
 		if l.Owner != (lease.Owner{}) {
 			return !l.Is(owner)
