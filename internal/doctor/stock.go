@@ -57,7 +57,7 @@ func (x *exam) findMasqueraded() (found []masqueraded) {
 	}
 	return slices.DeleteFunc(found, func(m masqueraded) bool {
 		scan := x.scan()
-		return scan.Adding(m.ContainerID) || !slices.ContainsFunc(scan.Users(m.Addr), func(u liveness.User) bool { return u.Container })
+		return scan.Err() != nil || scan.Adding(m.ContainerID) || !slices.ContainsFunc(scan.Users(m.Addr), func(u liveness.User) bool { return u.Container })
 	})
 }
 

@@ -32,8 +32,8 @@ func find(ctx context.Context, s model.Sandbox) (found *sandbox.Netns, err error
 		return nil, errors.New("its network namespace is gone")
 	}
 	walkErr := walk(ctx, Everything, func(netns *sandbox.Netns) (more bool) {
-		// A sandbox that a scan saw only by its NSID has no cookie.
-		if netns.NSID != s.NSID || (s.Cookie != 0 && netns.Cookie != s.Cookie) {
+		// A scan's User may lack either the NSID or the cookie.
+		if (s.NSID != model.NoNSID && netns.NSID != s.NSID) || (s.Cookie != 0 && netns.Cookie != s.Cookie) {
 			return true
 		}
 		found, err = netns.Clone()

@@ -85,14 +85,21 @@ func unlessGone(thread string, err error) error {
 	return err
 }
 
-// isAdminOfUserNamespace reports whether this process may read every network
-// namespace of its own user namespace, while there may be others outside.
-func isAdminOfUserNamespace() bool {
+// unlessForeign drops the refusal of a network namespace that lies outside our user
+// namespace, and so is no container of this host. A refusal can mean only that if we
+// have the capabilities, and are not in the user namespace that contains all others.
+func unlessForeign(err error) error {
+	if !errors.Is(err, os.ErrPermission) {
+		return err
+	}
 	const needed = 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_SYS_ADMIN
 	var caps [2]unix.CapUserData
 	capsErr := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
-	name, err := os.Readlink(ownThread + "/ns/user")
-	return err == nil && name != initialUserNamespace && capsErr == nil && caps[0].Effective&needed == needed
+	name, nameErr := os.Readlink(ownThread + "/ns/user")
+	if capsErr != nil || caps[0].Effective&needed != needed || nameErr != nil || name == initialUserNamespace {
+		return err
+	}
+	return nil
 }
 
 func listDir(dir string) ([]string, error) {

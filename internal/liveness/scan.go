@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
@@ -34,7 +33,9 @@ type Scan struct {
 	// users has a function for each link with the address. It returns nil for one
 	// that has vanished or belongs to a nested host.
 	users map[netip.Addr][]func() *User
-	// linksAt has the links of each namespace that was entered, by its path.
+	// entered has the inodes of the namespaces that were read from the inside, and
+	// linksAt their links, by path.
+	entered map[uint64]bool
 	linksAt map[string][]model.Link
 	// adding has the container IDs for which another process runs a CNI ADD. Their
 	// addresses may be leased and not yet configured.
@@ -49,7 +50,7 @@ type Scan struct {
 // returns when ctx ends, if not before.
 func ScanNamespaces(ctx context.Context, depth Depth) *Scan {
 	s, err := unlessDone(ctx, func() *Scan {
-		s := &Scan{depth: depth, users: map[netip.Addr][]func() *User{}, linksAt: map[string][]model.Link{}}
+		s := &Scan{depth: depth, users: map[netip.Addr][]func() *User{}, entered: map[uint64]bool{}, linksAt: map[string][]model.Link{}}
 		s.run(ctx)
 		return s
 	})
@@ -86,13 +87,13 @@ func (s *Scan) run(ctx context.Context) {
 	if s.depth >= Named {
 		s.fail(walk(ctx, s.depth, func(netns *sandbox.Netns) (more bool) {
 			delete(unvisited, netns.NSID)
-			s.failUnlessForeign(s.enter(netns))
+			s.fail(unlessForeign(s.enter(netns)))
 			return true
 		}))
 	}
 	for id := range unvisited {
 		if ctx.Err() == nil {
-			s.failUnlessForeign(s.query(id))
+			s.fail(unlessForeign(s.query(id)))
 		}
 	}
 	s.fail(context.Cause(ctx))
@@ -116,14 +117,6 @@ func (s *Scan) listNSIDs() map[model.NSID]bool {
 	delete(ids, model.NoNSID)
 	delete(ids, own)
 	return ids
-}
-
-// failUnlessForeign passes over a namespace that is closed to us because it is
-// outside our user namespace. That is no container of this host.
-func (s *Scan) failUnlessForeign(err error) {
-	if !errors.Is(err, os.ErrPermission) || !isAdminOfUserNamespace() {
-		s.fail(err)
-	}
 }
 
 // unlessDone returns the result of f, or abandons f when ctx ends: a system call

@@ -55,6 +55,10 @@ func (s *Scan) enter(netns *sandbox.Netns) error {
 		return fmt.Errorf("enter %s: %w", netns.Path, err)
 	}
 	s.linksAt[netns.Path] = view.Links
+	if s.entered[netns.Inode()] {
+		return nil // under another name
+	}
+	s.entered[netns.Inode()] = true
 	s.addUsers(netns.Sandbox, view.Addrs, func(index int) (*model.Link, model.NSID, error) {
 		if at := slices.IndexFunc(view.Links, func(l model.Link) bool { return l.Index == index }); at >= 0 {
 			return &view.Links[at], view.Host, nil

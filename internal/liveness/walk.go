@@ -7,7 +7,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/sandbox"
 )
@@ -24,8 +27,8 @@ type walker struct {
 	stop  func()
 	// seen has the namespaces that need no further visit, as in "net:[4026531840]".
 	seen map[string]bool
-	// mountTables has one thread's directory for each distinct view of the mounts.
-	mountTables map[string]string
+	// mountTables has the threads' directories, by their view of the mounts.
+	mountTables map[string][]string
 	err         error
 }
 
@@ -38,7 +41,7 @@ func walk(ctx context.Context, depth Depth, visit func(*sandbox.Netns) (more boo
 	if err != nil {
 		return err
 	}
-	w := &walker{visit: visit, stop: stop, seen: map[string]bool{host: true}, mountTables: map[string]string{}}
+	w := &walker{visit: visit, stop: stop, seen: map[string]bool{host: true}, mountTables: map[string][]string{}}
 	w.named(ctx)
 	if depth < Everything {
 		return w.err
@@ -51,8 +54,12 @@ func walk(ctx context.Context, depth Depth, visit func(*sandbox.Netns) (more boo
 		}
 	}
 	// Mounts come last, since few of them lead anywhere new, and they may be remote.
-	for _, thread := range w.mountTables {
-		w.mounts(ctx, thread)
+	for view, threads := range w.mountTables {
+		for _, thread := range threads {
+			if w.mounts(ctx, thread); w.mountView(thread) == view {
+				break // it lasted, so the others would show the same
+			}
+		}
 	}
 	return w.err
 }
@@ -67,7 +74,7 @@ func (w *walker) open(ctx context.Context, thread, path string) {
 	netns, err := sandbox.Open(path)
 	if err != nil {
 		if !errors.Is(err, sandbox.ErrNotNetns) && !errors.Is(err, sandbox.ErrHostNetns) {
-			w.fail(thread, err)
+			w.fail(thread, unlessForeign(err))
 		}
 		return
 	}
@@ -99,8 +106,8 @@ func (w *walker) named(ctx context.Context) {
 func (w *walker) process(ctx context.Context, process string) {
 	threads, err := listDir(process + "/task")
 	w.fail(process, err)
-	running := "" // the main thread may have ended before the others
-	for _, thread := range threads {
+	running := "" // the main thread, unless it has ended before the others
+	for _, thread := range slices.Insert(threads, 0, process) {
 		name := w.readlink(thread, thread+"/ns/net")
 		if name == "" {
 			continue
@@ -108,8 +115,8 @@ func (w *walker) process(ctx context.Context, process string) {
 		if running = cmp.Or(running, thread); !w.seen[name] {
 			w.open(ctx, thread, thread+"/ns/net")
 		}
-		view := w.readlink(thread, thread+"/ns/mnt") + w.readlink(thread, thread+"/root")
-		w.mountTables[view] = cmp.Or(w.mountTables[view], thread)
+		view := w.mountView(thread)
+		w.mountTables[view] = append(w.mountTables[view], thread)
 	}
 	if running == "" {
 		return
@@ -127,6 +134,9 @@ func (w *walker) process(ctx context.Context, process string) {
 // mounts passes over a mount that another covers. If nothing else holds its
 // namespace, then no process is in it and none can enter.
 func (w *walker) mounts(ctx context.Context, thread string) {
+	if ctx.Err() != nil {
+		return
+	}
 	table, err := readMounts(thread)
 	w.fail(thread, err)
 	for path, name := range table.namespaces {
@@ -141,8 +151,15 @@ func (w *walker) mounts(ctx context.Context, thread string) {
 	}
 }
 
+// mountView is the same for threads that see the same mounts.
+func (w *walker) mountView(thread string) string {
+	return w.readlink(thread, thread+"/ns/mnt") + w.readlink(thread, thread+"/root")
+}
+
 func (w *walker) readlink(thread, path string) string {
 	target, err := os.Readlink(path)
-	w.fail(thread, err)
+	if !errors.Is(err, unix.ENAMETOOLONG) { // some file deep in a tree
+		w.fail(thread, err)
+	}
 	return target
 }
