@@ -273,13 +273,13 @@ func TestScanWithMoreNSIDsThanOneDumpHolds(t *testing.T) {
 		h.identify(h.NewNetns("macvlan"))
 		h.Sh("ip link add eth0 link br0 netns macvlan type macvlan; ip -n macvlan addr add 10.9.0.4/24 dev eth0")
 
-		total, complete := 3, false
+		total := 3
 		for _, more := range []int{50, 81, 1, 1065} { // a small buffer holds 134 IDs, a large one 1,158
 			h.crowd(more)
 			total += more
-			ids, ok, err := rtnl.NSIDs()
+			ids, complete, err := rtnl.NSIDs()
 			h.Must(err)
-			if complete = ok; (complete && len(ids) != total) || (!complete && total < 60) {
+			if (complete && len(ids) != total) || (!complete && total < 60) {
 				t.Errorf("%d of %d IDs were listed, and complete is %v", len(ids), total, complete)
 			}
 		}
