@@ -152,6 +152,7 @@ func TestOldNamespaceStillHeld(t *testing.T) {
 			old := n.Add(h.Container(n.List.Name))
 			stop := h.Start(old.Command("sleep", "600"))
 			h.Eventually(func() error { _, err := h.Try("ip netns pids " + old.Name + " | grep ."); return err })
+			awaitTeardown := old.WatchTeardown()
 			old.StopServing()
 			old.Unmount()
 			c := h.Container(old.ID)
@@ -160,8 +161,8 @@ func TestOldNamespaceStillHeld(t *testing.T) {
 			h.Refused(n.TryAdd(c), codeAddressTaken, old.IP(), "previous network namespace")
 			contains(h, h.Sh("cat "+leases+n.List.Name+"/"+old.IP()), old.ID)
 			stop()
-			h.Eventually(func() error { return n.TryAdd(c) })
-			equal(h, "address", c.IP(), old.IP())
+			awaitTeardown()
+			equal(h, "address", n.Add(c).IP(), old.IP())
 		}
 	})
 }

@@ -1,13 +1,7 @@
 package lab
 
 import (
-	"errors"
-	"os"
-	"strconv"
-	"strings"
-
 	current "github.com/containernetworking/cni/pkg/types/100"
-	"github.com/vishvananda/netlink"
 )
 
 // Mapping is a port mapping, with the capitalised keys that Nomad sends.
@@ -58,19 +52,12 @@ func (c *Container) IP6() string {
 	return ""
 }
 
-// Die ends the container without a DEL, and waits until its namespace is gone.
+// Die ends the container without a DEL, and waits until the kernel has destroyed
+// its namespace, with its links and their peers.
 func (c *Container) Die() {
 	c.h.T.Helper()
-	file, err := os.Open(c.File)
-	c.h.Must(err)
-	id, err := netlink.GetNetNsIdByFd(int(file.Fd()))
-	c.h.Must(errors.Join(err, file.Close()))
+	await := c.WatchTeardown()
 	c.StopServing()
 	c.Unmount()
-	c.h.Eventually(func() error {
-		if id >= 0 && strings.Contains(c.h.Sh("ip netns list-id"), "nsid "+strconv.Itoa(id)+" ") {
-			return errors.New("the namespace of " + c.ID + " is still alive")
-		}
-		return nil
-	})
+	await()
 }

@@ -38,6 +38,8 @@ type Host struct {
 	Path []string
 	// LAN and Far are set by Connect.
 	LAN, Far *Netns
+
+	markers markers
 }
 
 // Each runs body on a new host for each backend and iptables variant.

@@ -1,11 +1,13 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"strings"
+	"syscall"
 
 	"github.com/containernetworking/plugins/pkg/ns"
 )
@@ -76,7 +78,7 @@ func (n *Netns) Sysctl(key, value string) {
 // is still running would.
 func (n *Netns) Unmount() {
 	n.h.T.Helper()
-	n.h.Sh("ip netns del " + strings.TrimPrefix(n.File, "/run/netns/"))
+	n.h.Must(errors.Join(syscall.Unmount(n.File, syscall.MNT_DETACH), os.Remove(n.File)))
 }
 
 // StopServing closes the namespace's servers.
