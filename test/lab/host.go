@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -40,6 +41,8 @@ type Host struct {
 	LAN, Far *Netns
 
 	markers markers
+	// udpFlows counts the UDP sockets dialled so far.
+	udpFlows atomic.Uint32
 }
 
 // Each runs body on a new host for each backend and iptables variant.

@@ -118,10 +118,27 @@ func (n *Netns) servePackets(conn *net.UDPConn, ipv6 bool) {
 	}
 }
 
+// nextSourcePort goes through the ephemeral ports in turn. The kernel's random
+// choice would now and then repeat a UDP flow that is still tracked, which passes
+// the firewall as established and keeps its old translation.
+func (h *Host) nextSourcePort() int {
+	const first, last = 32768, 60999
+	return first + int(h.udpFlows.Add(1)%(last-first+1))
+}
+
 // Dial connects from inside the namespace.
 func (n *Netns) Dial(protocol Protocol, host string, port int, timeout time.Duration) (conn net.Conn, err error) {
+	dialer := net.Dialer{Timeout: timeout}
 	err = n.Do(func() (err error) {
-		conn, err = (&net.Dialer{Timeout: timeout}).DialContext(n.h.T.Context(), string(protocol), net.JoinHostPort(host, strconv.Itoa(port)))
+		for range 10 {
+			if protocol == UDP {
+				dialer.LocalAddr = &net.UDPAddr{Port: n.h.nextSourcePort()}
+			}
+			conn, err = dialer.DialContext(n.h.T.Context(), string(protocol), net.JoinHostPort(host, strconv.Itoa(port)))
+			if !errors.Is(err, syscall.EADDRINUSE) {
+				break
+			}
+		}
 		return err
 	})
 	if stream, ok := conn.(*net.TCPConn); ok {
