@@ -2,6 +2,8 @@ package lab
 
 import (
 	"fmt"
+	"io/fs"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,35 +16,52 @@ const StateDir = "/run/nomad-bridge-cni"
 // thing to a line.
 type Snapshot []string
 
-// volatile matches what changes with the carrier or with time.
-var volatile = regexp.MustCompile(`\[\d+:\d+\]| linkdown| expires \d+sec|(?m:^(#|.*(fe80::|ff00::/8|anycast)).*\n)`)
+// volatile matches what changes with the carrier or with time. A link gets its
+// link-local address and multicast route some time after it gets a carrier.
+var volatile = regexp.MustCompile(` linkdown| expires -?\d+sec|(?m:^.*(fe80::|ff00::/8| table local ).*\n)`)
 
 // emptyTable matches what iptables-save prints for a table that was only looked at.
 var emptyTable = regexp.MustCompile(`(?m)^(\*\w+|:\w+ ACCEPT|COMMIT)\n`)
 
-// Rules returns both iptables families and every nftables table besides theirs.
-func (h *Host) Rules() string {
-	h.T.Helper()
-	return regexp.MustCompile(`\s\[\d+:\d+\]|(?m:^#.*\n)`).ReplaceAllString(h.Sh(`
-		for save in iptables-save ip6tables-save; do
-			if $save >/run/lab/saved.$$ 2>/dev/null; then
-				for table in mangle nat filter; do sed -n "/^\*$table/,/^COMMIT/p" /run/lab/saved.$$; done
-			fi
-		done
-		rm /run/lab/saved.$$
-		nft list tables 2>/dev/null | grep -Ev ' (filter|nat|mangle|raw)$' | while read -r table; do nft list $table; done`), "")
-}
+// The parts of `ip -o link` and `ip -o addr` that a snapshot keeps. They leave out
+// indexes, the carrier and the state of duplicate address detection.
+var (
+	linkLine = regexp.MustCompile(`(?m)^\d+: ([^@:\s]+)\S* <\S*> mtu \d+ qdisc \S+ (?:master (\S+))?.*$`)
+	addrLine = regexp.MustCompile(`(?m)^\d+: (\S+) +inet6? (\S+).*$`)
+)
 
-// Snapshot lists links, addresses, routes, rules, leases and records.
+// Snapshot lists links, addresses, routes, leases, records, sysctls and rules.
 func (h *Host) Snapshot() Snapshot {
 	h.T.Helper()
-	state := volatile.ReplaceAllString(h.Sh(`
-		ip -o link | awk '{sub(/[@:].*/, "", $2); print "link", $2, ($8 == "master" ? $9 : "")}'
-		ip -o addr | awk '{print "addr", $2, $4}'
-		ip route show table main; ip -6 route show table main
-		find /var/lib/cni/networks /run/cni -type f ! -name lock ! -name 'last_reserved*' 2>/dev/null || :
-		cd `+StateDir+` 2>/dev/null && find attachments pending hostlinks locks -type f || :`), "")
-	return strings.Split(state+emptyTable.ReplaceAllString(h.Rules(), ""), "\n")
+	rules := emptyTable.ReplaceAllString(h.Rules(), "")
+	return slices.Concat(h.linksAndRoutes(), files(), sysctls(), strings.Split(rules, "\n"))
+}
+
+func (h *Host) linksAndRoutes() []string {
+	h.T.Helper()
+	cmd := h.Command("ip", "-o", "-batch", "-")
+	cmd.Stdin = strings.NewReader("link\naddr\nroute show table all\n")
+	out, err := cmd.Output()
+	h.Must(err)
+	text := addrLine.ReplaceAllString(linkLine.ReplaceAllString(string(out), "link $1 $2"), "addr $1 $2")
+	return strings.Split(strings.TrimSuffix(volatile.ReplaceAllString(text, ""), "\n"), "\n")
+}
+
+// files lists leases by their paths, and records and locks by theirs below StateDir.
+func files() (paths []string) {
+	for _, root := range []string{
+		"/var/lib/cni/networks", "/run/cni",
+		StateDir + "/attachments", StateDir + "/pending", StateDir + "/hostlinks", StateDir + "/locks",
+	} {
+		_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, _ error) error {
+			// There is no entry for a root that has not been created yet.
+			if entry != nil && entry.Type().IsRegular() && entry.Name() != "lock" && !strings.HasPrefix(entry.Name(), "last_reserved") {
+				paths = append(paths, strings.TrimPrefix(path, StateDir+"/"))
+			}
+			return nil
+		})
+	}
+	return paths
 }
 
 // Baseline attaches and detaches one container, so that the networks' shared
