@@ -2,6 +2,7 @@ package integration
 
 import (
 	"flag"
+	"fmt"
 	"os"
 	"regexp"
 	"strings"
@@ -22,6 +23,59 @@ func goldenHost(h *lab.Host) (*lab.Network, *lab.Container) {
 	return n, c
 }
 
+// placedRules labels each line of a dump with its table, its chain and its position
+// there. The order of the chains themselves means nothing, and varies with the
+// iptables variant.
+func placedRules(dump string) (placed lab.Snapshot) {
+	var table, block string
+	tables, positions := map[string]int{}, map[string]int{}
+	for line := range strings.Lines(dump) {
+		words := strings.Fields(line)
+		if len(words) == 0 {
+			continue
+		}
+		switch line = strings.TrimSpace(line); {
+		case line[0] == '*':
+			// iptables-save comes first, and ip6tables-save repeats its tables' names.
+			tables[line]++
+			table, block = fmt.Sprint(line, " (", tables[line], ")"), ""
+		case words[0] == "table":
+			table, block = words[1]+" "+words[2], ""
+		case words[0] == "-A", strings.HasSuffix(line, "{"):
+			block = words[1]
+		case line[0] == ':', line == "COMMIT", line == "}":
+			block = ""
+		}
+		place := table
+		if block != "" {
+			place += " " + block
+			positions[place]++
+			place += fmt.Sprintf(" #%02d", positions[place])
+		}
+		placed = append(placed, place+": "+line)
+	}
+	return placed
+}
+
+func TestGoldenComparisonSeesOrderAndChain(t *testing.T) {
+	for name, tc := range map[string]struct {
+		a, b string
+		same bool
+	}{
+		"iptables rules swapped":  {"*nat\n-A A -j X\n-A A -j Y", "*nat\n-A A -j Y\n-A A -j X", false},
+		"iptables other table":    {"*nat\n-A A -j X\n*filter", "*nat\n*filter\n-A A -j X", false},
+		"iptables other family":   {"*nat\n-A A -j X\n*nat", "*nat\n*nat\n-A A -j X", false},
+		"iptables chains swapped": {"*nat\n:A -\n:B -\n-A A -j X\n-A B -j Y", "*nat\n:B -\n:A -\n-A B -j Y\n-A A -j X", true},
+		"nftables rules swapped":  {"chain a {\ndrop\naccept\n}", "chain a {\naccept\ndrop\n}", false},
+		"nftables other chain":    {"chain a {\ndrop\n}\nchain b {\n}", "chain a {\n}\nchain b {\ndrop\n}", false},
+		"nftables chains swapped": {"chain a {\ndrop\n}\nchain b {\n}", "chain b {\n}\nchain a {\ndrop\n}", true},
+	} {
+		if diff := placedRules(tc.a).Diff(placedRules(tc.b)); (diff == nil) != tc.same {
+			t.Errorf("%s: got %v, want same = %t", name, diff, tc.same)
+		}
+	}
+}
+
 func TestGoldenRules(t *testing.T) {
 	lab.Each(t, func(h *lab.Host) {
 		n, c := goldenHost(h)
@@ -35,7 +89,7 @@ func TestGoldenRules(t *testing.T) {
 		}
 		want, err := os.ReadFile(path)
 		h.Must(err)
-		h.Must(lab.Snapshot(strings.Split(string(want), "\n")).Diff(strings.Split(got, "\n")))
+		h.Must(placedRules(string(want)).Diff(placedRules(got)))
 		if h.Firewall == lab.NFTables {
 			contains(h, h.Rules(), "tcp . 8080 : 172.26.80.2 . 80", "udp . 8080 : fd00:80::2 . 80", "192.0.2.10 . sctp . 9090 : 172.26.80.2 . 90")
 		}
