@@ -4,8 +4,11 @@
 package integration
 
 import (
+	"flag"
 	"fmt"
 	"os"
+	"runtime"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -13,7 +16,21 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+// sandboxesPerCPU keeps the processors busy. A test spends most of its time waiting:
+// for the kernel's grace periods, for duplicate address detection, or for a closed
+// port's silence.
+const sandboxesPerCPU = 3
+
+func TestMain(m *testing.M) {
+	// This sets only a default, as the command line is parsed later. An emulated
+	// processor has no time to spare.
+	if os.Getenv("LAB_VM") == "" {
+		if err := flag.Set("test.parallel", strconv.Itoa(sandboxesPerCPU*runtime.GOMAXPROCS(0))); err != nil {
+			panic(err)
+		}
+	}
+	lab.Main(m)
+}
 
 // The plugin's error codes, which are a public promise.
 const (
