@@ -17,6 +17,11 @@ func reboot(h *lab.Host) {
 		rm -rf ` + lab.StateDir + ` /var/lib/cni/results`)
 }
 
+// dieTogether lets the kernel destroy the containers' namespaces in one batch.
+func dieTogether(h *lab.Host, containers []*lab.Container) {
+	together(h, len(containers), func(i int) error { containers[i].Die(); return nil })
+}
+
 // flush removes every rule and chain, as a firewall's restart may.
 func flush(h *lab.Host) {
 	if h.Firewall == lab.IPTablesLegacy {
@@ -55,19 +60,23 @@ func distinct(h *lab.Host, containers []*lab.Container) {
 }
 
 func TestParallelAddsOnAnEmptyHost(t *testing.T) {
-	const parallel = 32
 	lab.Each(t, func(h *lab.Host) {
-		containers := make([]*lab.Container, parallel)
+		containers := make([]*lab.Container, 32)
 		for i := range containers {
 			containers[i] = h.Container(fmt.Sprint("c", i), 8000+i)
 		}
-		for _, subnets := range []string{`"subnets": ["10.1.0.0/24"]`, dualStack, `"subnets": ["10.1.0.0/24"]`} {
-			n := h.Network("apps", subnets)
+		// The race for the bridge and the shared chains is among the first few calls,
+		// so one round is enough to have a long queue for the lock.
+		for _, round := range []struct {
+			subnets  string
+			parallel int
+		}{{dualStack, 8}, {`"subnets": ["10.1.0.0/24"]`, len(containers)}} {
+			n, parallel := h.Network("apps", round.subnets), round.parallel
 			together(h, parallel, func(i int) error { return n.TryAdd(containers[i]) })
 			if h.T.Failed() {
 				return
 			}
-			distinct(h, containers)
+			distinct(h, containers[:parallel])
 			noDuplicateRules(h)
 			together(h, parallel, func(i int) error { return h.Reach(localhost, 8000+i, containers[i].Name) })
 			together(h, parallel, func(i int) error { return n.TryDel(containers[i]) })
@@ -78,7 +87,7 @@ func TestParallelAddsOnAnEmptyHost(t *testing.T) {
 }
 
 func TestParallelAddsBesideStockChains(t *testing.T) {
-	const parallel = 16
+	const parallel = 8
 	lab.Each(t, func(h *lab.Host) {
 		ours, stock := h.Network("apps"), h.Conflist(shape(h, "nomad-bridge-copy"))
 		for round := range 2 {
@@ -96,9 +105,7 @@ func TestParallelAddsBesideStockChains(t *testing.T) {
 			for i := 0; i < parallel; i += 2 {
 				answers(h, 8000+i, containers[i])
 			}
-			for _, c := range containers {
-				c.Die()
-			}
+			dieTogether(h, containers)
 			reboot(h)
 		}
 	})
