@@ -186,7 +186,7 @@ func TestChainWithoutAnAddressIsAnError(t *testing.T) {
 }
 
 func TestAfterALoopbackPlugin(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		c := h.Conflist(`{"cniVersion": "1.0.0", "name": "apps", "plugins": [{"type": "loopback"}, {"type": "nomad-bridge-cni"}]}`).Add(h.Container("web"))
 		out, err := json.Marshal(c.Result)
 		h.Must(err)

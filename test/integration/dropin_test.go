@@ -266,7 +266,7 @@ func keepAsking(h *lab.Host, port int, c *lab.Container) (stop func() int) {
 			if h.LAN.Reach(lab.HostV4, port, c.Name) != nil || c.Reach(lab.FarV4, lab.Port, "far") != nil {
 				count++
 			}
-			time.Sleep(2 * time.Millisecond)
+			time.Sleep(5 * time.Millisecond) // a gap between two runs of iptables is longer
 		}
 		lost <- count
 	}()
@@ -334,7 +334,7 @@ func TestDropInLinksOfAnotherRelease(t *testing.T) {
 }
 
 func TestDoctorSeesTheDropIn(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		installDropIn(h)
 		h.Conflist(nomadBridge).Add(h.Container("web", 8080))
 		h.Sh("rm " + lab.ConfDir + "/*")

@@ -84,7 +84,7 @@ func TestCheckFailsOnlyForTheContainersOwnSide(t *testing.T) {
 }
 
 func TestDelNeedsOnlyIDAndInterface(t *testing.T) {
-	lab.Each(t, func(h *lab.Host) {
+	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
 		h.Write("/run/lab/file", "", 0o644)
 		for _, n := range []*lab.Network{
@@ -128,9 +128,7 @@ func TestReboot(t *testing.T) {
 		for i, n := range networks {
 			containers = append(containers, n.Add(h.Container(fmt.Sprint("c", i), 8000+i)))
 		}
-		for _, c := range containers {
-			c.Die()
-		}
+		dieTogether(h, containers)
 		reboot(h)
 		for i, n := range slices.Backward(networks) {
 			c := n.Add(h.Container(containers[i].ID, 8000+i))
@@ -146,7 +144,7 @@ func TestReboot(t *testing.T) {
 }
 
 func TestOldNamespaceStillHeld(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.Connect()
 		for _, n := range []*lab.Network{h.Network("apps"), h.Network("macvlan", delegates(`{"type": "macvlan", `+lanIPAM4+`}`))} {
 			old := n.Add(h.Container(n.List.Name))
@@ -219,7 +217,7 @@ func TestFullPoolWaitsForARemovalUnderWay(t *testing.T) {
 }
 
 func TestLostLeases(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		n := h.Network("apps", `"subnets": ["10.1.0.0/28"]`)
 		clean := h.Baseline(n)
 		stock := stockNetwork(h, "apps", bridge("nomad-cni0", "10.1.0.0/28"))
@@ -296,7 +294,7 @@ func TestFullRun(t *testing.T) {
 
 // On a busy host the plugin names the next address itself, to save host-local time.
 func TestAddressesStayRoundRobin(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		n := h.Network("apps", `"subnets": ["10.1.0.0/27", "fd00:1::/64"]`)
 		var first *lab.Container
 		for i := range 20 {

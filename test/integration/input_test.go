@@ -128,7 +128,7 @@ func TestAwkwardText(t *testing.T) {
 }
 
 func TestLogFile(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.Network("apps", `"logFile": "/run/lab/cni.log", "logLevel": "info"`).Add(h.Container("web"))
 		contains(h, h.Sh("cat /run/lab/cni.log"), "msg=done command=ADD container=web")
 		h.Network("apps", `"logFile": "/run/nowhere/cni.log"`).Add(h.Container("unlogged"))

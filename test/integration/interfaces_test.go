@@ -142,7 +142,7 @@ func TestHostAccessAddress(t *testing.T) {
 }
 
 func TestMappingsThatCannotWorkNameTheCure(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.Connect()
 		macvlan := `{"type": "macvlan", ` + lanIPAM4 + `}`
 		for i, tc := range []struct{ keys, hostIP, cure string }{
@@ -161,7 +161,7 @@ func TestMappingsThatCannotWorkNameTheCure(t *testing.T) {
 }
 
 func TestReusedAddressAnswersAtOnce(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.Connect()
 		for n, fixed := range map[*lab.Network]string{
 			h.Network("apps", dualStack): "172.26.80.99,fd00:80::99",

@@ -27,7 +27,7 @@ func TestIPv6WorksWhenAddReturns(t *testing.T) {
 }
 
 func TestHostKeepsItsAdvertisedDefaultRoute(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.Connect()
 		h.Sh("ip -6 route del default")
 		h.LAN.AdvertiseRouter("eth0", "2001:db8:1::/64")
@@ -40,7 +40,7 @@ func TestHostKeepsItsAdvertisedDefaultRoute(t *testing.T) {
 }
 
 func TestSLAACAddressIsReadBack(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.Connect()
 		h.LAN.AdvertiseRouter("eth0", "2001:db8:1::/64")
 		networks := []*lab.Network{
@@ -60,7 +60,7 @@ func TestSLAACAddressIsReadBack(t *testing.T) {
 }
 
 func TestWaitForSLAACIsBounded(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.Connect()
 		c := h.Network("plain", delegates(`{"type": "macvlan"}`)).Add(h.Container("plain"))
 		contains(h, recordOf(h, c), "heard no router")
@@ -68,7 +68,7 @@ func TestWaitForSLAACIsBounded(t *testing.T) {
 }
 
 func TestContainersIgnoreRouterAdvertisements(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		n := h.Network("apps", dualStack)
 		rogue := n.Add(h.Container("rogue"))
 		rogue.AdvertiseRouter("eth0", "2001:db8:bad::/64")

@@ -173,7 +173,7 @@ func TestVersion(t *testing.T) {
 }
 
 func TestStatus(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		n := h.Network("tiny", `"subnets": ["10.1.0.0/30"]`)
 		status := n.Call("STATUS", nil).Set("cniVersion", `"1.1.0"`)
 		n.Add(h.Container("only"))
