@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"errors"
 	"flag"
 	"fmt"
 	"maps"
@@ -20,28 +19,20 @@ var (
 	soakSeed       = flag.Uint64("seed", 1000, "first seed for TestSoak")
 )
 
+// Each firewall has a seed of its own. The operations are enough to deal eventDeck once.
 func TestModel(t *testing.T) {
-	for seed := range uint64(2) {
-		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
-			lab.Each(t, func(h *lab.Host) { newModel(h, seed).run(80) })
-		})
-	}
+	seeds := map[lab.Firewall]uint64{lab.IPTablesNFT: 0, lab.IPTablesLegacy: 1, lab.NFTables: 2}
+	lab.Each(t, func(h *lab.Host) { newModel(h, seeds[h.Firewall]).run(len(eventDeck) * (modelParallel + 1)) })
 }
 
-// TestSoak is TestModel at length, split evenly over the firewalls.
+// TestSoak is TestModel at length, split evenly over the firewalls. Without the
+// flag it is a short run on the quickest of them.
 func TestSoak(t *testing.T) {
-	operations := max(*soakOperations, 3) // without the flag, just prove that it runs
-	lab.Each(t, func(h *lab.Host) { newModel(h, *soakSeed+uint64(len(h.Firewall))).run((operations + 2) / 3) })
-}
-
-// slot is a place for one container at a time.
-type slot struct {
-	network *lab.Network
-	c       *lab.Container
-	// attached is the round of the latest successful ADD, or 0.
-	attached int
-	// generation counts the IDs used up. An ID is abandoned to lose its DEL.
-	generation int
+	firewalls, operations := []lab.Firewall{lab.IPTablesNFT, lab.IPTablesLegacy, lab.NFTables}, (*soakOperations+2)/3
+	if operations == 0 {
+		firewalls, operations = []lab.Firewall{lab.NFTables}, 30
+	}
+	lab.On(t, firewalls, func(h *lab.Host) { newModel(h, *soakSeed+uint64(len(h.Firewall))).run(operations) })
 }
 
 // model runs random operations against the real kernel. The seed fixes what is
@@ -49,35 +40,53 @@ type slot struct {
 type model struct {
 	h        *lab.Host
 	random   *rand.Rand
-	networks []*lab.Network
+	networks []*modelNetwork
 	slots    []*slot
-	round    int
+	// events are those still to come before the deck is shuffled again.
+	events []event
+	round  int
 	// damaged means that rules or links are being destroyed during this round.
 	damaged bool
 	// died means that a namespace ends in this round, of which no call learns.
 	died bool
 
+	// mu guards counts, and the networks' inForce.
 	mu     sync.Mutex
 	counts map[string]int
 }
 
 const (
-	modelPorts    = 10 // few enough that containers contend for them
-	modelParallel = 6
+	firstSharedPort = 8000
+	sharedPorts     = 10 // few enough that containers contend for them
+	firstOwnPort    = 9000
+	slotsPerNetwork = 4
+	modelParallel   = 6
 )
+
+// event is what a round has besides the calls for single containers.
+type event int
+
+const (
+	noEvent event = iota
+	damageEvent
+	initEvent
+	repairEvent
+	gcEvent
+	switchEvent
+)
+
+// eventDeck is dealt in random order, so that even a short run has every event.
+var eventDeck = []event{noEvent, noEvent, noEvent, damageEvent, damageEvent, initEvent, initEvent, repairEvent, gcEvent, switchEvent}
 
 func newModel(h *lab.Host, seed uint64) *model {
 	h.Connect()
+	h.Serve(lab.Port)
 	h.T.Logf("seed %d", seed)
-	m := &model{h: h, random: rand.New(rand.NewPCG(seed, seed)), counts: map[string]int{}}
-	// The pools are small, so that they fill with dead owners.
-	m.networks = []*lab.Network{
-		h.Network("small", `"bridge": "br1", "subnets": ["10.1.0.0/29"]`),
-		h.Network("dual", `"bridge": "br2", "subnets": ["10.2.0.0/28", "fd00:2::/124"]`),
-		h.Network("lan", `"hostAccess": {}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap)),
-	}
-	for i := range 4 * len(m.networks) {
-		m.slots = append(m.slots, &slot{network: m.networks[i%len(m.networks)]})
+	installDropIn(h)
+	writeFailingIPAM(h)
+	m := &model{h: h, random: rand.New(rand.NewPCG(seed, seed)), networks: modelNetworks(h), counts: map[string]int{}}
+	for i := range slotsPerNetwork * len(m.networks) {
+		m.slots = append(m.slots, &slot{network: m.networks[i%len(m.networks)], index: i})
 	}
 	return m
 }
@@ -88,171 +97,158 @@ func (m *model) count(what string) {
 	m.counts[what]++
 }
 
+func (m *model) live() []*slot {
+	return slices.DeleteFunc(slices.Clone(m.slots), func(s *slot) bool { return s.attached == 0 })
+}
+
 func (m *model) run(operations int) {
-	clean, start := m.h.Baseline(m.networks...), time.Now()
+	clean, start := m.baseline(), time.Now()
 	done := 0
-	for m.round = 1; done < operations && !m.h.T.Failed(); m.round++ {
-		batch := m.draw()
-		together(m.h, len(batch), func(i int) error { return batch[i]() })
-		if done += len(batch); m.h.T.Failed() {
-			continue // a container whose ADD failed has no result to check
+	for m.round = 1; done < operations; m.round++ {
+		before := m.describe()
+		done += m.playRound()
+		if m.h.T.Failed() {
+			m.h.T.Fatalf("failed in round %d\nbefore it:\n%safter it:\n%s%s%s",
+				m.round, before, m.describe(), m.h.Sh("ip link; bridge link; ip address; ip route; ip neighbour"), m.h.Rules())
 		}
-		if m.random.IntN(25) == 0 {
-			m.reboot()
-			done++
-		}
-		m.settle()
 		if m.round%100 == 0 {
 			m.h.T.Logf("%s: %d of %d operations", m.h.Firewall, done, operations)
 		}
 	}
-	if m.h.T.Failed() {
-		m.h.T.Fatalf("failed in round %d\n%s", m.round-1, m.h.Snapshot())
-	}
 
-	for _, s := range m.slots {
-		if s.c != nil {
-			s.network.Del(s.c)
+	for _, s := range m.live() {
+		s.network.Del(s.c)
+	}
+	// These are for the lost DELs.
+	for _, n := range m.networks {
+		if n.kind != dropInNetwork {
+			n.Call("GC", nil).Set("cniVersion", `"1.1.0"`).Must()
 		}
 	}
-	for _, n := range m.networks {
-		n.Call("GC", nil).Set("cniVersion", `"1.1.0"`).Must() // for the lost DELs
+	for line := range strings.Lines(leftoversOf(m.h)) {
+		contains(m.h, line, " nomad ") // the only network that has had no GC
 	}
-	m.h.Must(clean.Diff(m.h.Baseline(m.networks...)))
-	var summary strings.Builder
-	for _, what := range slices.Sorted(maps.Keys(m.counts)) {
-		fmt.Fprintf(&summary, ", %s %d", what, m.counts[what])
-	}
-	m.h.T.Logf("%s: %d operations in %d rounds, %s%s", m.h.Firewall, done, m.round-1, time.Since(start).Round(time.Second), summary.String())
+	m.h.Must(clean.Diff(m.baseline()))
+	m.h.T.Logf("%s: %d operations in %d rounds, %s, %s", m.h.Firewall, done, m.round-1, time.Since(start).Round(time.Second), m.summary())
 }
 
-// draw picks the operations of one round, each on a different slot.
-func (m *model) draw() (batch []func() error) {
-	m.died = false
-	for _, i := range m.random.Perm(len(m.slots))[:modelParallel] {
-		batch = append(batch, m.operation(i))
+// baseline returns the host's state with no container and the first configurations.
+func (m *model) baseline() lab.Snapshot {
+	var networks []*lab.Network
+	for _, n := range m.networks {
+		n.reset(m.h)
+		m.apply(n)
+		networks = append(networks, n.Network)
 	}
-	if m.damaged = m.random.IntN(5) == 0; m.damaged {
-		kind, delay := m.random.IntN(3), time.Duration(m.random.IntN(100))*time.Millisecond
-		batch = append(batch, func() error {
-			time.Sleep(delay)
-			m.count("damage")
-			// A command may lose its own race, or find its target gone.
-			_, _ = m.h.Try([]string{
-				"nft flush ruleset; for t in filter nat mangle; do iptables -w -t $t -F; ip6tables -w -t $t -F; done",
-				"iptables -w -t nat -F CNI-HOSTPORT-DNAT || nft flush map inet nomad_cni ports4",
-				"ip link del br1",
-			}[kind])
-			return nil
-		})
+	// Stock portmap leaves its shared chains after a switch, and nftables has no use for them.
+	return slices.DeleteFunc(m.h.Baseline(networks...), func(line string) bool {
+		return m.h.Firewall == lab.NFTables && strings.Contains(line, "CNI-HOSTPORT-") && !strings.Contains(line, "CNI-DN-")
+	})
+}
+
+// playRound edits configurations, makes calls side by side, and checks the
+// outcome. It returns the number of operations.
+func (m *model) playRound() (operations int) {
+	for _, n := range m.networks {
+		if m.random.IntN(3) != 0 {
+			m.count("edit")
+			n.edit(m.h, m.random)
+		}
+	}
+	event := m.nextEvent()
+	batch := m.draw(event)
+	together(m.h, len(batch), func(i int) error { return batch[i]() })
+	operations = len(batch)
+	if m.h.T.Failed() {
+		return operations // a container whose ADD failed has no result to check
+	}
+	if m.random.IntN(25) == 0 {
+		m.reboot()
+		operations++
+	}
+	m.heal()
+	if event == switchEvent {
+		m.switchDropIn()
+		operations++
+	}
+	if !m.h.T.Failed() {
+		m.verify()
+	}
+	return operations
+}
+
+func (m *model) nextEvent() (next event) {
+	if len(m.events) == 0 {
+		for _, i := range m.random.Perm(len(eventDeck)) {
+			m.events = append(m.events, eventDeck[i])
+		}
+	}
+	next, m.events = m.events[0], m.events[1:]
+	return next
+}
+
+// draw picks the calls of one round, each on a different slot, and the event's.
+func (m *model) draw(event event) (batch []func() error) {
+	m.died, m.damaged = false, event == damageEvent
+	for _, i := range m.random.Perm(len(m.slots))[:modelParallel] {
+		batch = append(batch, m.operation(m.slots[i]))
+	}
+	switch event {
+	case damageEvent:
+		batch = append(batch, m.damage())
+	case initEvent:
+		batch = append(batch, m.init)
+	case repairEvent:
+		batch = append(batch, func() error { return m.command("repair") })
+	case gcEvent:
+		batch = append(batch, func() error { return m.command("gc") })
+	case noEvent, switchEvent:
 	}
 	return batch
 }
 
-func (m *model) operation(i int) func() error {
-	s, roll := m.slots[i], m.random.IntN(100)
-	delay, family, retry := time.Duration(m.random.IntN(120_000))*time.Microsecond, m.random.IntN(2) == 0, m.random.IntN(2) == 0
-	if s.c == nil {
-		s.c = m.h.Container(fmt.Sprintf("c%d-%d", i, s.generation), 8000+m.random.IntN(modelPorts), 9000+i)
+// heal makes the one call that damage or a death needs: a CHECK, or repair.
+// A quiet round gets none, so its calls alone must leave the host in order.
+func (m *model) heal() {
+	if !m.damaged && !m.died {
+		return
 	}
-	killed := func(command string) func() error {
-		return func() error {
-			m.count("killed " + command)
-			if err := killAfter(s.network.Call(command, s.c).Cmd(), delay, family); err != nil || retry {
-				return errors.Join(err, m.add(s))
+	damaged := m.damaged
+	m.damaged = false
+	if live := m.live(); len(live) > 0 && m.random.IntN(3) != 0 {
+		s := live[m.random.IntN(len(live))]
+		s.network.Check(s.c)
+	} else {
+		m.h.Must(m.command("repair"))
+	}
+	// A bridge that the stock plugin made anew in the middle of an ADD has another
+	// MAC, which a container learns when the host first asks from the gateway's address.
+	if damaged {
+		for _, s := range m.live() {
+			m.h.Reaches(s.c.IP(), lab.Port, s.c.Name)
+		}
+	}
+}
+
+// describe says what the model expects, for a failure's report.
+func (m *model) describe() string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "  %s\n", m.summary())
+	for _, n := range m.networks {
+		fmt.Fprintf(&text, "  %s: configured %+v %+v, in force %+v\n", n.name, n.access, n.options, n.inForce)
+		for _, s := range m.live() {
+			if s.network == n {
+				fmt.Fprintf(&text, "    %s: added in round %d, %+v\n", s.c.ID, s.attached, s.options)
 			}
-			return m.del(s)
 		}
 	}
-	switch {
-	case roll < 12:
-		return killed("ADD")
-	case s.attached == 0 && roll < 92, roll < 27:
-		return func() error { return m.add(s) }
-	case s.attached == 0, roll < 50:
-		return func() error { return m.del(s) }
-	case roll < 62:
-		return killed("DEL")
-	case roll < 82:
-		return func() error { m.count("CHECK"); return s.network.TryCheck(s.c) }
-	}
-	m.died = true
-	return func() error {
-		m.count("namespace death")
-		s.c.Die()
-		if s.c, s.attached = nil, 0; !retry {
-			s.generation++
-		}
-		return nil
-	}
+	return text.String()
 }
 
-// call tolerates a failure only while the firewall is being flushed under it, and
-// then allows the three tries that Nomad gives an ADD.
-func (m *model) call(name string, f func() error) error {
-	m.count(name)
-	err := f()
-	for range 2 {
-		if err != nil && m.damaged {
-			m.count("retry during damage")
-			err = f()
-		}
+func (m *model) summary() string {
+	var counts []string
+	for _, what := range slices.Sorted(maps.Keys(m.counts)) {
+		counts = append(counts, fmt.Sprint(what, " ", m.counts[what]))
 	}
-	return err
-}
-
-func (m *model) add(s *slot) error {
-	s.attached = m.round
-	return m.call("ADD", func() error { return s.network.TryAdd(s.c) })
-}
-
-func (m *model) del(s *slot) error {
-	s.attached = 0
-	return m.call("DEL", func() error { return s.network.TryDel(s.c) })
-}
-
-func (m *model) reboot() {
-	m.count("reboot")
-	for _, s := range m.slots {
-		if s.c != nil {
-			s.c.Die()
-		}
-		s.c, s.attached = nil, 0
-	}
-	reboot(m.h)
-}
-
-// settle sends the one CHECK that damage or a death calls for, and then tests every running
-// container with real packets.
-func (m *model) settle() {
-	var live []*lab.Container
-	newest := map[int]int{}
-	for _, s := range m.slots {
-		if s.attached == 0 {
-			continue
-		}
-		if len(live) == 0 && (m.damaged || m.died) {
-			s.network.Check(s.c)
-		}
-		live = append(live, s.c)
-		for _, mapping := range s.c.Mappings {
-			newest[mapping.HostPort] = max(newest[mapping.HostPort], s.attached)
-		}
-	}
-	distinct(m.h, live)
-	for port, round := range newest {
-		for _, protocol := range []lab.Protocol{lab.UDP, lab.TCP} {
-			answer, err := m.h.LAN.Ask(protocol, lab.HostV4, port)
-			// ADDs of one round may have finished in any order.
-			if err != nil || !slices.ContainsFunc(m.slots, func(s *slot) bool { return s.attached == round && s.c.Name == answer.Server }) {
-				m.h.T.Errorf("%s port %d: answered by %q (%v), want a container added in round %d", protocol, port, answer.Server, err, round)
-			}
-			m.count("probes")
-		}
-	}
-	for _, c := range live {
-		for _, ip := range c.Result.IPs {
-			m.h.Reaches(ip.Address.IP.String(), lab.Port, c.Name)
-		}
-	}
+	return strings.Join(counts, ", ")
 }
