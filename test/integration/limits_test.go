@@ -1,0 +1,149 @@
+package integration
+
+import (
+	"os"
+	"testing"
+
+	"nomad-bridge-cni/test/lab"
+)
+
+// limits closes a network to the LAN: its containers' addresses and their ports.
+const limits = `"ingress": "published", "allowFrom": ["198.51.100.0/24"]`
+
+// appsOn returns the network "apps", with further keys for its bridge entry.
+func appsOn(h *lab.Host, keys string, bridgeKeys ...string) *lab.Network {
+	h.T.Helper()
+	return h.Network("apps", keys, delegates(bridge("br0", "10.1.0.0/24", bridgeKeys...), `{"type": "firewall"}`, portmap))
+}
+
+// startedWhileOpen returns a container on port 8080 that the LAN reaches.
+func startedWhileOpen(h *lab.Host) *lab.Container {
+	h.T.Helper()
+	routingLAN(h)
+	c := appsOn(h, `"ingress": "open"`).Add(h.Container("old", 8080))
+	h.LAN.Reaches(c.IP(), lab.Port, c.Name)
+	h.LAN.Reaches(lab.HostV4, 8080, c.Name)
+	return c
+}
+
+// closedToLAN fails the test unless c runs, and the LAN reaches neither its address
+// nor its host port.
+func closedToLAN(h *lab.Host, c *lab.Container) {
+	h.T.Helper()
+	h.Reaches(c.IP(), lab.Port, c.Name)
+	hosts, ports := []string{c.IP(), lab.HostV4}, []int{lab.Port, c.Mappings[0].HostPort}
+	together(h, 2, func(i int) error { return h.LAN.Miss(hosts[i], ports[i]) })
+}
+
+// The limits came with a container that has since left, so the only one that runs
+// was started without them.
+func TestLimitsOutlast(t *testing.T) {
+	t.Parallel()
+	const smallerMTU = `"mtu": 1400`
+	event := func(name string, happen func(h *lab.Host), firewalls ...lab.Firewall) {
+		scenario(t, name, func(h *lab.Host) {
+			old := startedWhileOpen(h)
+			n := appsOn(h, limits)
+			n.Del(n.Add(h.Container("new")))
+			happen(h)
+			closedToLAN(h, old)
+		}, firewalls...)
+	}
+	event("init after an edit", func(h *lab.Host) {
+		appsOn(h, limits, smallerMTU)
+		operate(h, "init")
+	}, lab.IPTablesNFT, lab.NFTables)
+	event("a failed ADD after an edit", func(h *lab.Host) {
+		failedAdd(h, appsOn(h, limits, smallerMTU), h.Container("failed"))
+	})
+	event("a failed ADD that would have lifted them", func(h *lab.Host) {
+		failedAdd(h, appsOn(h, `"ingress": "open"`, smallerMTU), h.Container("failed"))
+	})
+	event("a killed ADD after an edit", func(h *lab.Host) {
+		interruptAdd(h, appsOn(h, limits, smallerMTU), h.Container("killed"))
+		operate(h, "repair")
+	})
+	event("a DEL after a change of backend", func(h *lab.Host) {
+		c := appsOn(h, limits).Add(h.Container("last"))
+		appsOn(h, limits+`, "backend": "iptables"`).Del(c)
+	})
+	event("a move to another subnet", func(h *lab.Host) {
+		h.Network("apps", limits, `"bridge": "br1", "subnets": ["10.2.0.0/24"]`).Add(h.Container("moved"))
+	})
+	event("a damaged network record", func(h *lab.Host) {
+		h.Sh("truncate -s 50 " + lab.StateDir + "/networks/*")
+		tryOperate(h, "repair")
+	})
+	event("a lost network record", func(h *lab.Host) {
+		h.Sh("rm " + lab.StateDir + "/networks/*")
+		h.Network("other", `"bridge": "br1", "subnets": ["10.2.0.0/24"]`).Add(h.Container("other"))
+	})
+	event("drop-in remove with all records lost", func(h *lab.Host) {
+		h.Must(os.RemoveAll(lab.StateDir))
+		tryOperate(h, "drop-in", "remove", dropInDir)
+	})
+}
+
+func TestNewLimitsReachRunningContainers(t *testing.T) {
+	t.Parallel()
+	scenario(t, "by a repeated ADD, beside another edit", func(h *lab.Host) {
+		old := startedWhileOpen(h)
+		appsOn(h, limits, `"mtu": 1400`).Add(old)
+		closedToLAN(h, old)
+	})
+	scenario(t, "on the network's earlier subnet", func(h *lab.Host) {
+		old := startedWhileOpen(h)
+		h.Network("apps", limits, `"bridge": "br1", "subnets": ["10.2.0.0/24"]`).Add(h.Container("new"))
+		closedToLAN(h, old)
+	})
+}
+
+// Two networks share a subnet, and one drops its limits. Its call may be refused.
+func TestOneNetworkCannotOpenAnother(t *testing.T) {
+	t.Parallel()
+	part := func(h *lab.Host, name, first, last, keys string) *lab.Network {
+		return h.Network(name, keys, delegates(`{"type": "bridge", "bridge": "br0", "isGateway": true, "ipam": {"type": "host-local",
+			"subnet": "10.1.0.0/24", "rangeStart": "`+first+`", "rangeEnd": "`+last+`", "routes": [{"dst": "0.0.0.0/0"}]}}`,
+			`{"type": "firewall"}`, portmap))
+	}
+	call := func(name string, send func(h *lab.Host, opened *lab.Network, c *lab.Container)) {
+		scenario(t, name, func(h *lab.Host) {
+			routingLAN(h)
+			c := part(h, "apps", "10.1.0.10", "10.1.0.19", limits).Add(h.Container("web", 8080))
+			private := part(h, "private", "10.1.0.20", "10.1.0.29", limits).Add(h.Container("db", 8081))
+			send(h, part(h, "apps", "10.1.0.10", "10.1.0.19", `"ingress": "open"`), c)
+			closedToLAN(h, private)
+		})
+	}
+	call("by a repeated ADD", func(h *lab.Host, opened *lab.Network, c *lab.Container) {
+		if err := opened.TryAdd(c); err != nil {
+			h.Refused(err, codeConfig)
+		}
+	})
+	call("by a CHECK that rebuilds a record", func(h *lab.Host, opened *lab.Network, c *lab.Container) {
+		h.Write(recordPath(c), "{", 0o600)
+		opened.Check(c)
+	})
+}
+
+// Records are out of sight when Nomad runs in a container with a /run of its own,
+// and a command is given on the host.
+func TestLoopbackStaysPrivateWithoutRecords(t *testing.T) {
+	t.Parallel()
+	event := func(name string, happen func(h *lab.Host), firewalls ...lab.Firewall) {
+		scenario(t, name, func(h *lab.Host) {
+			h.Serve(lab.Port)
+			c := h.Network("apps").Add(h.Container("web", 8080))
+			routeLoopbackVia(c.Netns, "172.26.80.1")
+			h.Must(os.RemoveAll(lab.StateDir))
+			happen(h)
+			c.Reaches("172.26.80.1", lab.Port, "host")
+			c.Misses(localhost, lab.Port)
+		}, firewalls...)
+	}
+	event("repair", func(h *lab.Host) { tryOperate(h, "repair") }, lab.IPTablesNFT, lab.NFTables)
+	event("DEL of an unknown container", func(h *lab.Host) { h.Network("apps").Del(h.Container("unknown")) })
+	event("ADD on an IPv6 network", func(h *lab.Host) {
+		h.Network("six", `"bridge": "br1", "subnets": ["fd00:1::/64"]`).Add(h.Container("six"))
+	})
+}
