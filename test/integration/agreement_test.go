@@ -1,0 +1,147 @@
+package integration
+
+import (
+	"errors"
+	"os"
+	"strings"
+	"testing"
+
+	"nomad-bridge-cni/test/lab"
+)
+
+// A call that changes only its own container's rules must arrive where the full
+// comparison would.
+func TestCallsLeaveNothingToRepair(t *testing.T) {
+	t.Parallel()
+	pair := func(name string, attach func(h *lab.Host, a, b *lab.Container) *lab.Network, firewalls ...lab.Firewall) {
+		scenario(t, name, func(h *lab.Host) {
+			a, b := h.Container("a", 8080), h.Container("b", 8081)
+			n := attach(h, a, b)
+			nothingToRepair(h, "after the ADDs")
+			n.Del(a)
+			nothingToRepair(h, "after the first DEL")
+			n.Del(b)
+			nothingToRepair(h, "after the last DEL")
+		}, firewalls...)
+	}
+	pair("two subnets", func(h *lab.Host, a, b *lab.Container) *lab.Network {
+		n := h.Network("apps", delegates(`{"type": "ptp", "ipMasq": true, "ipam": {"type": "host-local",
+			"ranges": [[{"subnet": "10.1.0.0/24"}, {"subnet": "10.2.0.0/24"}]]}}`, `{"type": "firewall"}`, portmap))
+		a.Args, b.Args = [][2]string{{"IP", "10.1.0.5"}}, [][2]string{{"IP", "10.2.0.5"}}
+		n.Add(a)
+		n.Add(b)
+		return n
+	}, lab.IPTablesNFT, lab.NFTables)
+	edited := func(from, to string) func(h *lab.Host, a, b *lab.Container) *lab.Network {
+		return func(h *lab.Host, a, b *lab.Container) *lab.Network {
+			list := delegates(bridge("br0", "10.1.0.0/24"), `{"type": "firewall"}`, portmap)
+			h.Network("apps", strings.Replace(list, to, from, 1)).Add(a)
+			n := h.Network("apps", list)
+			n.Add(b)
+			return n
+		}
+	}
+	pair("a default route added", edited(`"10.9.0.0/16"`, `"0.0.0.0/0"`))
+	pair("hostAccess", func(h *lab.Host, a, b *lab.Container) *lab.Network {
+		routingLAN(h)
+		n := h.Network("apps", `"hostAccess": {}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap))
+		n.Add(a)
+		n.Add(b)
+		return n
+	})
+	pair("static addresses in two subnets", func(h *lab.Host, a, b *lab.Container) *lab.Network {
+		var n *lab.Network
+		for i, c := range []*lab.Container{a, b} {
+			prefix := []string{"10.1.0.", "10.2.0."}[i]
+			n = h.Network("apps", delegates(`{"type": "ptp", "ipam": {"type": "static",
+				"addresses": [{"address": "`+prefix+`5/24", "gateway": "`+prefix+`1"}]}}`, portmap))
+			n.Add(c)
+		}
+		return n
+	})
+}
+
+// init and a repeated ADD promise to mend drift, so repair must find none after them.
+func TestEveryHealerMendsTheSame(t *testing.T) {
+	t.Parallel()
+	heals := func(name string, damageAndHeal func(h *lab.Host, n *lab.Network, c *lab.Container)) {
+		scenario(t, name, func(h *lab.Host) {
+			n := appsOn(h, `"ingress": "open"`)
+			c := n.Add(h.Container("web", 8080))
+			damageAndHeal(h, n, c)
+			nothingToRepair(h, "afterwards")
+			contains(h, h.Sh("cat "+leases+"apps/"+c.IP()+" || :"), c.ID)
+		})
+	}
+	heals("init and a lost lease", func(h *lab.Host, _ *lab.Network, c *lab.Container) {
+		h.Must(os.Remove(leases + "apps/" + c.IP()))
+		operate(h, "init")
+	})
+	heals("init and a killed ADD", func(h *lab.Host, n *lab.Network, _ *lab.Container) {
+		interruptAdd(h, n, h.Container("killed"))
+		operate(h, "init")
+	})
+	heals("init after an edit and a bridge port removed", func(h *lab.Host, _ *lab.Network, _ *lab.Container) {
+		h.Sh("ip link set $(ls /sys/class/net/br0/brif) nomaster")
+		appsOn(h, `"ingress": "open"`, `"mtu": 1400`)
+		operate(h, "init")
+	})
+	heals("a repeated ADD and a lost lease", func(h *lab.Host, n *lab.Network, c *lab.Container) {
+		h.Must(os.Remove(leases + "apps/" + c.IP()))
+		n.Add(c)
+	})
+}
+
+func TestDryRunFindsWhatRepairMends(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		routingLAN(h)
+		h.Network("apps", `"hostAccess": {"address": "192.0.2.120"}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`)).Add(h.Container("web"))
+		whole := h.Snapshot()
+		h.Must(os.Remove(leases + "apps/192.0.2.120"))
+		if len(toRepair(h)) == 0 {
+			h.T.Error("the dry run misses that the host's own lease is lost")
+		}
+		operate(h, "repair")
+		h.Unchanged(whole)
+	})
+}
+
+// The hand-over is held just before it writes a container's stock port rules, and
+// the runtime's DEL of that container gets some way meanwhile.
+func TestDropInRemoveBesideADel(t *testing.T) {
+	t.Parallel()
+	const portmapEntry = 3
+	for name, entriesMeanwhile := range map[string]int{"all of it": portmapEntry + 1, "its portmap entry": 1} {
+		scenario(t, name, func(h *lab.Host) {
+			// A DEL may wait for the hand-over, and must give up for the test to go on.
+			installDropIn(h, `"lockTimeout": "200ms"`)
+			n := h.Conflist(nomadBridge)
+			c := n.Add(h.Container("leaving", 8080))
+			writing := gated(h, "portmap", "ADD", c, "hold; real")
+			removal := inBackground(h, operatorCmd(h, "drop-in", "remove", dropInDir))
+			removal.runUntil(writing.reached)
+
+			var err error
+			next := portmapEntry
+			del := func(entries int) {
+				for ; entries > 0 && next >= 0 && err == nil; entries, next = entries-1, next-1 {
+					_, err = entryCall(h, n, next, "DEL", c).Run()
+				}
+			}
+			del(entriesMeanwhile)
+			writing.open()
+			if removal.status("drop-in remove") != 0 {
+				operate(h, "drop-in", "remove", dropInDir) // as the manual says
+			}
+			if del(portmapEntry + 1); err != nil {
+				n.Del(c) // the runtime's retry
+			}
+
+			lacks(h, h.Rules(), c.ID)
+			if _, err := os.Stat("/var/run/cni/nomad/" + c.IP()); !errors.Is(err, os.ErrNotExist) {
+				h.T.Errorf("the lease of %s is left: %v", c.IP(), err)
+			}
+			answers(h, 8080, n.Add(h.Container("next", 8080)))
+		})
+	}
+}
