@@ -59,6 +59,27 @@ func TestLimitsOutlast(t *testing.T) {
 	event("a failed ADD that would have lifted them", func(h *lab.Host) {
 		failedAdd(h, appsOn(h, `"ingress": "open"`, smallerMTU), h.Container("failed"))
 	})
+	event("a refused init that would have lifted them", func(h *lab.Host) {
+		h.Sh("ip link add br1 type veth peer name other1")
+		h.Network("apps", `"ingress": "open", "bridge": "br1", "subnets": ["10.1.0.0/24"]`)
+		tryOperate(h, "init").exits(1)
+	})
+	event("an ADD under way that would lift them", func(h *lab.Host) {
+		c := h.Container("slow")
+		attaching := gated(h, "bridge", "ADD", c, "hold; real")
+		if !inBackground(h, appsOn(h, `"ingress": "open"`).Call("ADD", c).Cmd()).runUntil(attaching.reached) {
+			h.T.Fatal("ADD did not run the bridge plugin")
+		}
+	})
+	event("other calls and commands with a conflist that lacks them", func(h *lab.Host) {
+		c := appsOn(h, limits).Add(h.Container("last"))
+		n := appsOn(h, `"ingress": "open"`)
+		n.Check(c)
+		n.Del(c)
+		n.Call("GC", nil).Set("cniVersion", `"1.1.0"`).Must()
+		operate(h, "repair")
+		operate(h, "gc")
+	})
 	event("a killed ADD after an edit", func(h *lab.Host) {
 		interruptAdd(h, appsOn(h, limits, smallerMTU), h.Container("killed"))
 		operate(h, "repair")
@@ -91,11 +112,35 @@ func TestNewLimitsReachRunningContainers(t *testing.T) {
 		appsOn(h, limits, `"mtu": 1400`).Add(old)
 		closedToLAN(h, old)
 	})
+	scenario(t, "by init, beside another edit", func(h *lab.Host) {
+		old := startedWhileOpen(h)
+		appsOn(h, limits, `"mtu": 1400`)
+		operate(h, "init")
+		closedToLAN(h, old)
+	})
 	scenario(t, "on the network's earlier subnet", func(h *lab.Host) {
 		old := startedWhileOpen(h)
 		h.Network("apps", limits, `"bridge": "br1", "subnets": ["10.2.0.0/24"]`).Add(h.Container("new"))
 		closedToLAN(h, old)
 	})
+}
+
+func TestLiftedLimitsReachRunningContainers(t *testing.T) {
+	t.Parallel()
+	lifted := func(name string, lift func(h *lab.Host, opened *lab.Network)) {
+		scenario(t, name, func(h *lab.Host) {
+			routingLAN(h)
+			old := appsOn(h, limits).Add(h.Container("old", 8080))
+			lift(h, appsOn(h, `"ingress": "open"`, `"mtu": 1400`))
+			h.LAN.Reaches(old.IP(), lab.Port, old.Name)
+			h.LAN.Reaches(lab.HostV4, 8080, old.Name)
+		})
+	}
+	lifted("by an ADD whose container has left", func(h *lab.Host, opened *lab.Network) {
+		opened.Del(opened.Add(h.Container("new")))
+		operate(h, "repair")
+	})
+	lifted("by init", func(h *lab.Host, _ *lab.Network) { operate(h, "init") })
 }
 
 // Two networks share a subnet, and one drops its limits. Its call may be refused.
@@ -120,6 +165,7 @@ func TestOneNetworkCannotOpenAnother(t *testing.T) {
 			h.Refused(err, codeConfig)
 		}
 	})
+	call("by init", func(h *lab.Host, _ *lab.Network, _ *lab.Container) { tryOperate(h, "init") })
 	call("by a CHECK that rebuilds a record", func(h *lab.Host, opened *lab.Network, c *lab.Container) {
 		h.Write(recordPath(c), "{", 0o600)
 		opened.Check(c)
