@@ -49,46 +49,91 @@ func askWithDatagram(client *lab.Netns, host string, size int) (lab.Answer, erro
 	return lab.Exchange(struct{ net.Conn }{conn}, wait)
 }
 
-// Only ingress and allowFrom reach running containers. An ADD with any other edit
-// may be refused, but must not change what those can do or whom they see.
+// editable is the list that the tests below edit.
+const editable = `"delegates": [{"type": "bridge", "bridge": "br0", "isGateway": true, "ipMasq": true, "mtu": 1400,
+	"ipam": {"type": "host-local", "subnet": "10.1.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}},
+	{"type": "firewall"}, {"type": "portmap", "snat": true}]`
+
+// runningUnder attaches a container to the network "apps". unaffected fails the test
+// if its connectivity has changed since.
+func runningUnder(h *lab.Host, list string) (unaffected func()) {
+	h.T.Helper()
+	routingLAN(h)
+	h.Sh("iptables -P FORWARD DROP")
+	c := h.Network("apps", list).Add(h.Container("old", 8080))
+	before := connectivity(h, c)
+	for path, answer := range before {
+		if answer.Server == "" {
+			h.T.Fatalf("%s: no answer even before the edit", path)
+		}
+	}
+	return func() {
+		h.T.Helper()
+		for path, answer := range connectivity(h, c) {
+			if was := before[path]; answer != was {
+				h.T.Errorf("%s: answered by %q, which saw %s; before, by %q, which saw %s", path, answer.Server, answer.Client, was.Server, was.Client)
+			}
+		}
+	}
+}
+
+// Only ingress and allowFrom reach running containers. No other edit may change what
+// those can do or whom they see.
 func TestEditsSpareRunningContainers(t *testing.T) {
 	t.Parallel()
-	const list = `"delegates": [{"type": "bridge", "bridge": "br0", "isGateway": true, "ipMasq": true, "mtu": 1400,
-		"ipam": {"type": "host-local", "subnet": "10.1.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}},
-		{"type": "firewall"}, {"type": "portmap", "snat": true}]`
-	edit := func(name, from, to string, firewalls ...lab.Firewall) {
+	edited := func(from, to string) string { return strings.Replace(editable, from, to, 1) }
+	edit := func(name, before, after string, firewalls ...lab.Firewall) {
 		scenario(t, name, func(h *lab.Host) {
-			routingLAN(h)
-			h.Sh("iptables -P FORWARD DROP")
-			base := list
-			if !strings.Contains(list, from) { // the edit leads to list instead of away from it
-				base = strings.Replace(list, to, from, 1)
-			}
-			old := h.Network("apps", base).Add(h.Container("old", 8080))
-			before := connectivity(h, old)
-			for path, answer := range before {
-				if answer.Server == "" {
-					h.T.Fatalf("%s: no answer even before the edit", path)
-				}
-			}
-
-			if err := h.Network("apps", strings.Replace(base, from, to, 1)).TryAdd(h.Container("new", 8081)); err != nil {
-				h.Refused(err, codeConfig)
-			}
-			for path, answer := range connectivity(h, old) {
-				if was := before[path]; answer != was {
-					h.T.Errorf("%s: answered by %q, which saw %s; before, by %q, which saw %s", path, answer.Server, answer.Client, was.Server, was.Client)
-				}
-			}
+			unaffected := runningUnder(h, before)
+			h.Network("apps", after).Add(h.Container("new", 8081))
+			unaffected()
 		}, firewalls...)
 	}
-	edit("ipMasq off", `"ipMasq": true`, `"ipMasq": false`, lab.IPTablesNFT, lab.NFTables)
-	edit("ipMasq on", `"ipMasq": false`, `"ipMasq": true`)
-	edit("snat off", `"snat": true`, `"snat": false`)
-	edit("masqAll on", `"snat": true`, `"masqAll": true`)
-	edit("portmap removed", `, {"type": "portmap", "snat": true}`, ``)
-	edit("default route removed", `{"dst": "0.0.0.0/0"}`, `{"dst": "10.9.0.0/16"}`)
-	edit("ingressPolicy set", `{"type": "firewall"}`, `{"type": "firewall", "ingressPolicy": "same-bridge"}`)
-	edit("mtu raised", `"mtu": 1400`, `"mtu": 1500`)
-	edit("gateway moved", `"ipam": {`, `"forceAddress": true, "ipam": {"gateway": "10.1.0.254", `)
+	noMasq := edited(`"ipMasq": true`, `"ipMasq": false`)
+	edit("nothing", editable, editable)
+	edit("ipMasq off", editable, noMasq, lab.IPTablesNFT, lab.NFTables)
+	edit("ipMasq on", noMasq, editable)
+	edit("snat off", editable, edited(`"snat": true`, `"snat": false`))
+	edit("masqAll on", editable, edited(`"snat": true`, `"masqAll": true`))
+	edit("portmap removed", editable, edited(`, {"type": "portmap", "snat": true}`, ``))
+	edit("default route removed", editable, edited(`"0.0.0.0/0"`, `"10.9.0.0/16"`))
+	edit("ingressPolicy set", editable, edited(`{"type": "firewall"}`, `{"type": "firewall", "ingressPolicy": "same-bridge"}`))
+	edit("mtu raised", editable, edited(`"mtu": 1400`, `"mtu": 1500`))
+	scenario(t, "ipMasq off, by init", func(h *lab.Host) {
+		unaffected := runningUnder(h, editable)
+		h.Network("apps", noMasq)
+		operate(h, "init")
+		unaffected()
+	})
+}
+
+func TestEditOfIPMasqReachesLaterContainers(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		routingLAN(h)
+		seenAs := func(c *lab.Container) string {
+			answer, err := c.Ask(lab.TCP, lab.LANV4, lab.Port)
+			h.Must(err)
+			return answer.Client.String()
+		}
+		n := h.Network("apps", editable)
+		n.Add(h.Container("first"))
+		routed := h.Network("apps", strings.Replace(editable, `"ipMasq": true`, `"ipMasq": false`, 1)).Add(h.Container("routed"))
+		equal(h, "source after ipMasq went off", seenAs(routed), routed.IP())
+		equal(h, "source after ipMasq came back", seenAs(n.Add(h.Container("masqueraded"))), lab.HostV4)
+	})
+}
+
+// With forceAddress, the stock bridge plugin removes the gateway that running
+// containers use. Such an ADD may be refused.
+func TestMovedGatewaySparesRunningContainers(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		routingLAN(h)
+		old := h.Network("apps", editable).Add(h.Container("old", 8080))
+		moved := strings.Replace(editable, `"ipam": {`, `"forceAddress": true, "ipam": {"gateway": "10.1.0.254", `, 1)
+		if err := h.Network("apps", moved).TryAdd(h.Container("new", 8081)); err != nil {
+			h.Refused(err, codeConfig)
+		}
+		old.Sh("ip neigh flush all")
+		old.Reaches(lab.LANV4, lab.Port, "lan")
+	})
 }
