@@ -76,12 +76,18 @@ func TestGCSparesANamespaceThatOnlyASocketHolds(t *testing.T) {
 // killIPTables has every iptables program die at once, as under memory pressure.
 func killIPTables(h *lab.Host) (restore func()) {
 	h.T.Helper()
+	return replaceIPTables(h, "kill -9 $$")
+}
+
+// replaceIPTables puts a shell script in place of every iptables program.
+func replaceIPTables(h *lab.Host, script string) (restore func()) {
+	h.T.Helper()
 	link, err := exec.LookPath("iptables")
 	h.Must(err)
 	program, err := filepath.EvalSymlinks(link)
 	h.Must(err)
-	h.Write("/run/lab/killed", "#!/bin/sh\nkill -9 $$\n", 0o755)
-	h.Must(unix.Mount("/run/lab/killed", program, "", unix.MS_BIND, ""))
+	h.Write("/run/lab/broken-iptables", "#!/bin/sh\n"+script+"\n", 0o755)
+	h.Must(unix.Mount("/run/lab/broken-iptables", program, "", unix.MS_BIND, ""))
 	return func() { h.Must(unix.Unmount(program, unix.MNT_DETACH)) }
 }
 
