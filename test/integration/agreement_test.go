@@ -117,7 +117,7 @@ func TestDropInRemoveBesideADel(t *testing.T) {
 			installDropIn(h, `"lockTimeout": "200ms"`)
 			n := h.Conflist(nomadBridge)
 			c := n.Add(h.Container("leaving", 8080))
-			writing := gated(h, "portmap", "ADD", c, "hold; real")
+			writing := gated(h, "portmap", c, "hold; real")
 			removal := inBackground(h, operatorCmd(h, "drop-in", "remove", dropInDir))
 			removal.runUntil(writing.reached)
 

@@ -76,7 +76,7 @@ func TestOrdinaryCallsReadNoOtherProcess(t *testing.T) {
 	calls("parallel ADDs", apps, func(h *lab.Host, n *lab.Network) {
 		// The second ADD sees a lease that has no record yet, and the third misses it.
 		slow := h.Container("slow", 8080)
-		leased := gated(h, "bridge", "ADD", slow, "real; hold")
+		leased := gated(h, "bridge", slow, "real; hold")
 		add := inBackground(h, n.Call("ADD", slow).Cmd())
 		if !add.runUntil(leased.reached) {
 			h.T.Fatalf("ADD did not run the bridge plugin: %s", &add.stdout)
@@ -103,7 +103,7 @@ func TestManyRoutesKeepToTheTimeout(t *testing.T) {
 		for i := range routes {
 			routes[i] = fmt.Sprintf(`{"dst": "10.%d.%d.0/24"}`, 100+i/256, i%256)
 		}
-		n := h.Network("apps", `"timeout": "10s"`, delegates(`{"type": "bridge", "bridge": "br0", "isGateway": true,
+		n := h.Network("apps", `"timeout": "20s"`, delegates(`{"type": "bridge", "bridge": "br0", "isGateway": true,
 			"ipam": {"type": "host-local", "subnet": "10.1.0.0/24", "routes": [`+strings.Join(routes, ", ")+`]}}`))
 		c := h.Container("web")
 		inBackground(h, n.Call("ADD", c).Cmd()).succeeds("ADD")

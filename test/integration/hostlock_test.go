@@ -27,7 +27,7 @@ func TestSlowRestoreByADelegateStallsNoOtherNetwork(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		n := h.Network("apps", delegates(bridge("br0", "10.1.0.0/24"), `{"type": "firewall", "backend": "iptables", "ingressPolicy": "same-bridge"}`))
 		c, delBystander := n.Add(h.Container("web")), bystander(h)
-		restoring := gated(h, "firewall", "ADD", c, "hold; real")
+		restoring := gated(h, "firewall", c, "hold; real")
 		h.Sh("iptables -F")
 		check := inBackground(h, n.Call("CHECK", c).Cmd())
 		if !check.runUntil(restoring.reached) {

@@ -66,7 +66,7 @@ func TestLimitsOutlast(t *testing.T) {
 	})
 	event("an ADD under way that would lift them", func(h *lab.Host) {
 		c := h.Container("slow")
-		attaching := gated(h, "bridge", "ADD", c, "hold; real")
+		attaching := gated(h, "bridge", c, "hold; real")
 		if !inBackground(h, appsOn(h, `"ingress": "open"`).Call("ADD", c).Cmd()).runUntil(attaching.reached) {
 			h.T.Fatal("ADD did not run the bridge plugin")
 		}

@@ -170,7 +170,7 @@ func (b *background) succeeds(what string) {
 	}
 }
 
-// gate holds up the first run of a plugin for one command and container.
+// gate holds up a plugin's first ADD for one container.
 type gate struct {
 	h   *lab.Host
 	dir string
@@ -178,14 +178,14 @@ type gate struct {
 
 // gated puts a gate into a plugin. script is as for lab.Host.Shadow, and waits
 // where it says `hold`.
-func gated(h *lab.Host, plugin, command string, c *lab.Container, script string) gate {
+func gated(h *lab.Host, plugin string, c *lab.Container, script string) gate {
 	h.T.Helper()
 	g := gate{h, "/run/lab/gate-" + plugin}
 	h.Must(os.Mkdir(g.dir, 0o755))
 	h.Must(syscall.Mkfifo(g.dir+"/open", 0o600))
 	h.Shadow(plugin, fmt.Sprintf(`hold() { exec 3<>%[1]s/open; : >%[1]s/reached; read -r _ <&3; }
-		if [ "$CNI_COMMAND $CNI_CONTAINERID" = "%[2]s %[3]s" ] && mkdir %[1]s/taken 2>/dev/null; then %[4]s; else real; fi`,
-		g.dir, command, c.ID, strings.TrimSpace(script)))
+		if [ "$CNI_COMMAND $CNI_CONTAINERID" = "ADD %[2]s" ] && mkdir %[1]s/taken 2>/dev/null; then %[3]s; else real; fi`,
+		g.dir, c.ID, strings.TrimSpace(script)))
 	return g
 }
 
