@@ -157,15 +157,18 @@ func (b *background) status(what string) int {
 	}
 	if !b.done() {
 		b.h.T.Errorf("%s still runs after %s", what, hangAfter())
+		// It may not die yet: on a dead mount, one lookup waits uninterruptibly for another.
 		_ = b.cmd.Process.Kill()
-		<-b.exited
+		return -1
 	}
 	return b.cmd.ProcessState.ExitCode()
 }
 
 func (b *background) succeeds(what string) {
 	b.h.T.Helper()
-	if status := b.status(what); status != 0 {
+	if status := b.status(what); !b.done() {
+		b.h.T.FailNow()
+	} else if status != 0 {
 		b.h.T.Fatalf("%s: exit status %d: %s", what, status, &b.stdout)
 	}
 }
