@@ -44,6 +44,85 @@ linters:
           deny:
             - pkg: nomad-bridge-cni/internal
               desc: pkg/ imports nothing from internal/
+        pure-packages-do-no-io:
+          files:
+            - "**/internal/model/**"
+            - "**/internal/config/**"
+            - "**/internal/plan/**"
+            - "**/internal/desired/**"
+            - "**/internal/cnierr/**"
+            - "!$test"
+          list-mode: lax
+          allow:
+            - nomad-bridge-cni/internal/cnierr
+            - nomad-bridge-cni/internal/config
+            - nomad-bridge-cni/internal/model
+          deny:
+            - {pkg: nomad-bridge-cni/internal, desc: this package is pure}
+            - {pkg: os, desc: this package is pure}
+            - {pkg: syscall, desc: this package is pure}
+            - {pkg: golang.org/x/sys, desc: this package is pure}
+            - {pkg: github.com/vishvananda, desc: this package is pure}
+        services-know-no-core:
+          files:
+            - "**/internal/atomicfile/**"
+            - "**/internal/conntrack/**"
+            - "**/internal/driver/**"
+            - "**/internal/facts/**"
+            - "**/internal/firewall/**"
+            - "**/internal/flows/**"
+            - "**/internal/hostnet/**"
+            - "**/internal/ipam/**"
+            - "**/internal/kmod/**"
+            - "**/internal/lease/**"
+            - "**/internal/ledger/**"
+            - "**/internal/liveness/**"
+            - "**/internal/rtnl/**"
+            - "**/internal/sandbox/**"
+            - "**/internal/sysctl/**"
+            - "**/internal/textfile/**"
+            - "!$test"
+          deny:
+            - {pkg: nomad-bridge-cni/internal/reconcile, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/hostaccess, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/detach, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/adopt, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/gc, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/repair, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/attach, desc: imports run downwards only}
+        only-edges-know-edges:
+          files:
+            - "**/internal/atomicfile/**"
+            - "**/internal/conntrack/**"
+            - "**/internal/driver/**"
+            - "**/internal/facts/**"
+            - "**/internal/firewall/**"
+            - "**/internal/flows/**"
+            - "**/internal/hostnet/**"
+            - "**/internal/ipam/**"
+            - "**/internal/kmod/**"
+            - "**/internal/lease/**"
+            - "**/internal/ledger/**"
+            - "**/internal/liveness/**"
+            - "**/internal/rtnl/**"
+            - "**/internal/sandbox/**"
+            - "**/internal/sysctl/**"
+            - "**/internal/textfile/**"
+            - "**/internal/reconcile/**"
+            - "**/internal/hostaccess/**"
+            - "**/internal/detach/**"
+            - "**/internal/adopt/**"
+            - "**/internal/gc/**"
+            - "**/internal/repair/**"
+            - "**/internal/attach/**"
+            - "!$test"
+          deny:
+            - {pkg: nomad-bridge-cni/internal/cli, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/clusteripam, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/conflist, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/doctor, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/dropin, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/plugin, desc: imports run downwards only}
     exhaustive:
       default-signifies-exhaustive: true
     gosec:

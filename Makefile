@@ -3,10 +3,14 @@ NOMAD_VERSION ?= 1.6.3
 NOMAD_BIN ?= $(CURDIR)/build/nomad-$(NOMAD_VERSION)/bin/nomad
 FUZZTIME ?= 20s
 VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/version.go)
+# The release that running containers, stored files and importers of pkg/ may come from.
+RELEASED_COMMIT = 5d4da51e1be8b1fbafc8b84660b02a599a51cddc
 NFPM_VERSION = 2.48.0
 NFPM = build/nfpm-$(NFPM_VERSION)/nfpm
 GOLANGCI_LINT_VERSION = 2.12.2
 GOLANGCI_LINT = build/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
+APIDIFF_VERSION = 0.0.0-20261211212107-2c960c75c82f
+APIDIFF = build/apidiff-$(APIDIFF_VERSION)/apidiff
 
 export CGO_ENABLED = 0
 # A cache shared between checkouts reports the other's paths, which no exclusion matches.
@@ -23,13 +27,15 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster \
-	test-packaging soak bench bench-ipam fuzz lint dist clean lab nomad linter
+	test-packaging soak bench bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
 
 stock: ## Build the stock plugins and cnitool, as pinned in go.mod, into build/cni/
 	go build -trimpath -ldflags '-s -w -X $(STOCK)/pkg/utils/buildversion.BuildVersion=$(STOCK_VERSION)' -o build/cni/ tool
+
+released: build/released/$(RELEASED_COMMIT) ## Build the last release from git history into build/released/
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s%s\n", $$1, $$2 }' Makefile
@@ -43,13 +49,13 @@ install: $(if $(shell command -v go),build) ## Copy the binaries to /opt/cni/bin
 	@test -f bin/nomad-bridge-cni || { echo "Go is not on PATH and bin/ is empty. Run 'make' first, without sudo." >&2; exit 1; }
 	@scripts/install.sh '$(DESTDIR)$(CNI_BIN_DIR)' $(PROGRAMS)
 
-test: lab ## Run the unit and integration tests
+test: lab released ## Run the unit and integration tests
 	$(GOTEST) -timeout 30m $(UNIT) ./test/integration ./test/bench
 
 test-unit: ## Run the unit tests, which need no privilege
 	go test -trimpath -count=1 $(UNIT)
 
-test-integration: lab ## Run the integration tests (RUN=pattern)
+test-integration: lab released ## Run the integration tests (RUN=pattern)
 	$(GOTEST) -timeout 30m ./test/integration -run '$(value RUN)'
 
 test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's kernel in QEMU (RUN=pattern)
@@ -60,12 +66,20 @@ test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's k
 test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_BIN)
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/agent ./test/nomad
 
-test-cluster: lab nomad ## Test the cluster IPAM against real Nomad servers
+test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad servers
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
 
 test-packaging: dist stock ## Install the packages, and a fresh clone, in throwaway roots and use them
 	@scripts/need.sh packaging
 	@packaging/check.sh
+
+released-records: lab released build/vm/vmlinuz ## Have the last release write the record fixtures that are missing
+	@scripts/need.sh vm
+	go test -trimpath -c -o build/integration.test ./test/integration
+	@scripts/released-records.sh build/integration.test internal/ledger/testdata/v1
+
+released-leases: lab released nomad ## Have the last release write the cluster IPAM's fixtures, if they are missing
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster -v -run TestWriteReleasedLeases -released-leases=v1
 
 soak: lab ## Run 10,000 random operations and look for leaks
 	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -v -parallel 3 -run TestSoak -soak=10000
@@ -85,6 +99,9 @@ lint: linter ## Run go vet, golangci-lint and shellcheck
 	GOFLAGS="$$(go env GOFLAGS) -trimpath" $(GOLANGCI_LINT) run ./...
 	shellcheck .ci/run $(wildcard scripts/*.sh scripts/*/*.sh packaging/*.sh)
 
+check-api: released $(APIDIFF) ## Fail if pkg/ would break a program written for the last release
+	@scripts/check-api.sh $(APIDIFF) build/released/source
+
 dist: build $(NFPM) ## Build archives, .deb and .rpm packages for amd64 and arm64 into dist/ (VERSION)
 	@packaging/dist.sh $(NFPM) '$(VERSION)'
 
@@ -100,6 +117,9 @@ build/cni-old:
 	@scripts/unpack.sh $@.deb containernetworking-plugins
 	@mv "$$(dirname "$$(find $@.deb/usr -type f -name host-local)")" $@ && rm -r $@.deb
 
+build/released/$(RELEASED_COMMIT):
+	@scripts/released.sh $(@D) $(@F)
+
 build/ufw:
 	@scripts/unpack.sh $@ ufw
 
@@ -114,6 +134,9 @@ $(CURDIR)/build/nomad-%/bin/nomad:
 
 $(NFPM):
 	GOBIN='$(CURDIR)/$(@D)' go install -trimpath github.com/goreleaser/nfpm/v2/cmd/nfpm@v$(NFPM_VERSION)
+
+$(APIDIFF):
+	GOBIN='$(CURDIR)/$(@D)' go install -trimpath golang.org/x/exp/cmd/apidiff@v$(APIDIFF_VERSION)
 
 linter: $(GOLANGCI_LINT)
 

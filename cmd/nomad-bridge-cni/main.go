@@ -10,7 +10,6 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/cli"
-	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/dropin"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/plugin"
@@ -24,11 +23,11 @@ func main() {
 	if err := iptables.ExtendPath(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}
-	process := plugin.Process{Env: os.Environ(), Getenv: os.Getenv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}
+	process := plugin.Process{Env: os.Environ(), Getenv: os.Getenv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, Exit: os.Exit}
 	name, called := filepath.Base(os.Args[0]), os.Getenv("CNI_COMMAND") != ""
-	switch standIn := slices.Contains(config.DropInSteps, name); {
+	switch standIn := slices.Contains(dropin.Steps, name); {
 	case standIn && called:
-		os.Exit(plugin.RunAs(name, process))
+		os.Exit(plugin.RunAs(os.Args[0], process))
 	case standIn:
 		fmt.Println(dropin.About(name))
 	case called:

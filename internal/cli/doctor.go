@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/reconcile"
 )
 
 func (a *app) doctorCommand() *cobra.Command {
@@ -28,7 +28,7 @@ fault with its fix. It changes nothing. It exits 0 if there are only warnings.`,
 	}
 	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
 	nomadConfig := cmd.Flags().String("nomad-config", doctor.DefaultNomadConfig, "the Nomad agent's configuration file or directory, as a `PATH`")
-	cmd.RunE = a.onHost(func(ctx context.Context, engine *attach.Engine) error {
+	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
 		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
 			return usagef("--port: %d is not a port; use 1 to 65535", *port)
 		}
@@ -39,7 +39,7 @@ fault with its fix. It changes nothing. It exits 0 if there are only warnings.`,
 		if err != nil {
 			return err
 		}
-		report, err := doctor.Examine(ctx, engine, doctor.Input{
+		report, err := doctor.Examine(ctx, h, doctor.Input{
 			Files: files, PluginDirs: config.PluginPath(a.Getenv), NomadConfig: *nomadConfig, Port: uint16(*port),
 		})
 		if err != nil {

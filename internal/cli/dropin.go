@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/dropin"
+	"nomad-bridge-cni/internal/reconcile"
 )
 
 func (a *app) dropInCommand() *cobra.Command {
@@ -31,20 +31,20 @@ func (a *app) dropInCommand() *cobra.Command {
 		Short: "Link the stock plugins' names to this binary, and print the cni_path line",
 		Long: `Make links named loopback, bridge, firewall and portmap in DIR (default ` + dropin.DefaultDir + `).
 Put the printed line in Nomad's client block and restart the agent. Running
-allocations are not disturbed. Settings are read from ` + config.DropInFile + `.`,
+allocations are not disturbed. Settings are read from ` + dropin.SettingsFile + `.`,
 		Example: "  nomad-bridge-cni drop-in install",
 		Args:    cobra.MaximumNArgs(1),
 		RunE:    a.runE(a.installDropIn),
 	}, &cobra.Command{
 		Use:   "remove [DIR]",
-		Short: "Delete the links, and hand running containers to the stock plugins",
-		Long: `Delete the links in DIR (default ` + dropin.DefaultDir + `, and any directory that running
-containers were attached through). Then give each of those containers the rules
-that the stock plugins expect. Run it before you change cni_path.`,
+		Short: "Hand running containers to the stock plugins, and delete the links",
+		Long: `Give each running container the rules that the stock plugins expect. Then delete the
+links in DIR (default ` + dropin.DefaultDir + `, and any directory that those containers were
+attached through). Run it before you change cni_path.`,
 		Example: "  nomad-bridge-cni drop-in remove",
 		Args:    cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return a.onHost(func(ctx context.Context, engine *attach.Engine) error { return a.removeDropIn(ctx, engine, args) })(cmd, args)
+			return a.onHost(func(ctx context.Context, h *reconcile.Host) error { return a.removeDropIn(ctx, h, args) })(cmd, args)
 		},
 	})
 	return cmd
@@ -89,26 +89,12 @@ func (a *app) installDropIn(_ context.Context, args []string) error {
 	return a.println(fmt.Sprintf("# Put this in the client block of Nomad's configuration, and restart the agent.\ncni_path = %q", path))
 }
 
-func (a *app) removeDropIn(ctx context.Context, engine *attach.Engine, args []string) error {
+func (a *app) removeDropIn(ctx context.Context, h *reconcile.Host, args []string) error {
 	dir, err := dropInDir(args)
 	if err != nil {
 		return err
 	}
-	// A link left anywhere would go on making attachments behind the hand-over.
-	dirs, err := engine.DropInPath()
-	var removed, handed []string
-	if err = errors.Join(err, engine.CanHandOver(ctx)); err == nil {
-		for _, dir := range append(dirs, dir) {
-			links, removeErr := dropin.Remove(dir)
-			removed, err = append(removed, links...), errors.Join(err, removeErr)
-		}
-		if err == nil {
-			handed, err = engine.HandOver(ctx)
-		}
-		if err != nil {
-			err = errors.Join(err, errors.New("the hand-over is not complete; run `drop-in remove` again before Nomad's agent restarts"))
-		}
-	}
+	removed, handed, err := dropin.Remove(ctx, h, dir)
 	if a.json {
 		return errors.Join(err, printJSON(a, struct {
 			Removed    []string `json:"removed"`

@@ -6,8 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/gc"
+	"nomad-bridge-cni/internal/reconcile"
 )
 
 func (a *app) gcCommand() *cobra.Command {
@@ -21,12 +22,12 @@ directories and for Nomad's built-in network. In doubt, a thing stays.`,
 		Args:    cobra.NoArgs,
 	}
 	dryRun := cmd.Flags().BoolP("dry-run", "n", false, "say what would be removed, and change nothing")
-	cmd.RunE = a.onHost(func(ctx context.Context, engine *attach.Engine) error {
+	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
 		files, err := a.conflists()
 		if err != nil {
 			return err
 		}
-		found, err := engine.Collect(ctx, doctor.Leased(files), *dryRun)
+		found, err := gc.Host(ctx, h, doctor.Leased(files), *dryRun)
 		rows := make([]row, len(found))
 		for i, left := range found {
 			found[i].Addrs = listOf(left.Addrs)
@@ -34,9 +35,9 @@ directories and for Nomad's built-in network. In doubt, a thing stays.`,
 		}
 		if a.json {
 			return errors.Join(err, printJSON(a, struct {
-				DryRun    bool              `json:"dryRun"`
-				Leftovers []attach.Leftover `json:"leftovers"`
-				Errors    []string          `json:"errors"`
+				DryRun    bool          `json:"dryRun"`
+				Leftovers []gc.Leftover `json:"leftovers"`
+				Errors    []string      `json:"errors"`
 			}{*dryRun, listOf(found), messages(err)}))
 		}
 		return a.printWork([]string{"KIND", "NETWORK", "CONTAINER", "ADDRESSES"}, rows, work{"remove", "Removed", "leftover"}, *dryRun, err)

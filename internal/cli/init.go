@@ -8,16 +8,19 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/facts"
 	"nomad-bridge-cni/internal/kmod"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/plan"
+	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/repair"
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/ledger"
 )
 
 // nomadBridge holds the flags that mirror Nomad's client settings.
@@ -46,11 +49,11 @@ type initModule struct {
 }
 
 type initNetwork struct {
-	Name    string         `json:"name"`
-	Backend model.Backend  `json:"backend"`
-	Bridges []string       `json:"bridges"`
-	State   initState      `json:"state"`
-	Changes []attach.Drift `json:"changes"`
+	Name    string        `json:"name"`
+	Backend model.Backend `json:"backend"`
+	Bridges []string      `json:"bridges"`
+	State   initState     `json:"state"`
+	Changes []model.Drift `json:"changes"`
 }
 
 type initReport struct {
@@ -75,14 +78,14 @@ containers have nothing to create. Run it before Nomad starts. It is repeatable.
 	flags.StringVar(&nomad.name, "nomad-bridge-name", conflist.NomadBridge, "the client's bridge_network_name")
 	flags.StringVar(&nomad.subnet, "nomad-bridge-subnet", conflist.NomadSubnet, "the client's bridge_network_subnet")
 	flags.StringVar(&nomad.subnet6, "nomad-bridge-subnet-ipv6", "", "the client's bridge_network_subnet_ipv6")
-	cmd.RunE = a.onHost(func(ctx context.Context, engine *attach.Engine) error {
+	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
 		nomad.wanted = nomad.wanted || slices.ContainsFunc([]string{"name", "subnet", "subnet-ipv6"},
 			func(setting string) bool { return flags.Changed("nomad-bridge-" + setting) })
 		builtIn, err := nomad.network()
 		if err != nil {
 			return err
 		}
-		return a.runInit(ctx, engine, builtIn)
+		return a.runInit(ctx, h, builtIn)
 	})
 	return cmd
 }
@@ -108,13 +111,14 @@ func (n nomadBridge) network() (*config.Network, error) {
 	}
 	cfg, err := conflist.Nomad(n.name, subnets)
 	if err != nil {
-		_, cause, _ := strings.Cut(err.Error(), ": ") // the field is one that the operator never wrote
-		return nil, usagef("--nomad-bridge-subnet: %s", cause)
+		fault := config.FaultOf(err)
+		fault.Field = "--nomad-bridge-subnet" // in place of a key that the operator never wrote
+		return nil, exitError{statusUsage, fault}
 	}
 	return cfg, nil
 }
 
-func (a *app) runInit(ctx context.Context, engine *attach.Engine, builtIn *config.Network) error {
+func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Network) error {
 	files, err := a.conflists()
 	if err != nil {
 		return err
@@ -146,17 +150,17 @@ func (a *app) runInit(ctx context.Context, engine *attach.Engine, builtIn *confi
 	modules, modulesErr := loadModules(ctx, configs)
 	report := initReport{Modules: modules, Networks: []initNetwork{}}
 	err = errors.Join(err, modulesErr)
-	var prepared []ledger.Network
+	var prepared []model.Network
 	for _, cfg := range configs {
-		plan := engine.Plan(ctx, cfg)
+		p := facts.Plan(ctx, h.Store, cfg, config.Call{})
 		if cfg == builtIn {
-			plan.Network = preferRecorded(engine, plan.Network)
+			p.Network = preferRecorded(h, p.Network)
 		}
-		done, initErr := initOne(ctx, engine, plan, prepared)
+		done, initErr := initOne(ctx, h, p, prepared)
 		if report.Networks = append(report.Networks, done); initErr != nil {
 			err = errors.Join(err, fmt.Errorf("network %s: %w", cfg.Name, initErr))
 		} else {
-			prepared = append(prepared, plan.Network)
+			prepared = append(prepared, p.Network)
 		}
 	}
 	report.Errors = messages(err)
@@ -165,30 +169,30 @@ func (a *app) runInit(ctx context.Context, engine *attach.Engine, builtIn *confi
 
 // preferRecorded keeps the description that drop-in calls gave the built-in
 // network. They saw Nomad's own settings, which we are only told of.
-func preferRecorded(engine *attach.Engine, n ledger.Network) ledger.Network {
-	roster, _ := engine.Roster() // Init fails on the same fault
-	stored := engine.Store.Network(n.Name)
-	if stored != nil && slices.ContainsFunc(roster.Live, func(rec *ledger.Record) bool { return rec.Network.Name == n.Name }) {
+func preferRecorded(h *reconcile.Host, n model.Network) model.Network {
+	roster, _ := h.Roster() // Init fails on the same fault
+	stored := h.Store.Network(n.Name)
+	if stored != nil && slices.ContainsFunc(roster.In(model.Attached), func(rec *model.Attachment) bool { return rec.Network.Name == n.Name }) {
 		return *stored
 	}
 	return n
 }
 
-func initOne(ctx context.Context, engine *attach.Engine, plan attach.Blueprint, prepared []ledger.Network) (initNetwork, error) {
-	n := plan.Network
-	done := initNetwork{Name: n.Name, Backend: n.Backend, Bridges: []string{}, State: initFailed, Changes: []attach.Drift{}}
-	for _, bridge := range n.Host.Bridges {
+func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, prepared []model.Network) (initNetwork, error) {
+	n := p.Network
+	done := initNetwork{Name: n.Name, Backend: n.Backend, Bridges: []string{}, State: initFailed, Changes: []model.Drift{}}
+	for _, bridge := range n.Links.Bridges {
 		done.Bridges = append(done.Bridges, bridge.Name)
 	}
-	err := plan.Fault
+	err := p.Fault
 	// An ADD would retire the idle one, and so each run would undo the last.
 	for _, other := range prepared {
-		err = errors.Join(err, attach.Clash(n, other))
+		err = errors.Join(err, desired.Clash(n, other))
 	}
 	if err != nil {
 		return done, errors.New(cnierr.Message(err))
 	}
-	fresh, mended, err := engine.Init(ctx, n)
+	fresh, mended, err := repair.Init(ctx, h, n)
 	switch done.Changes = listOf(mended); {
 	case err != nil:
 	case fresh:
@@ -206,7 +210,7 @@ func initOne(ctx context.Context, engine *attach.Engine, plan attach.Blueprint, 
 func loadModules(ctx context.Context, configs []*config.Network) (report []initModule, err error) {
 	var needed []kmod.Module
 	for _, cfg := range configs {
-		needed = append(needed, attach.Modules(cfg)...)
+		needed = append(needed, kmod.Needed(cfg)...)
 	}
 	all := append([]kmod.Module{kmod.Bridge, kmod.BridgeNetfilter}, needed...)
 	// Loading one brings in others, so look at all of them first.

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/attach"
-	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -53,16 +53,16 @@ func (a *app) listCommand() *cobra.Command {
 	}
 	metrics := cmd.Flags().Bool("prometheus", false, "print pool use, attachments and drift as Prometheus metrics")
 	output := cmd.Flags().StringP("output", "o", "", "with --prometheus, replace `FILE` atomically instead of printing")
-	cmd.RunE = a.onHost(func(ctx context.Context, engine *attach.Engine) error {
+	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
 		switch {
 		case *metrics && a.json:
 			return usagef("--prometheus and --json are two formats; choose one")
 		case *metrics:
-			return a.writeMetrics(ctx, engine, *output)
+			return a.writeMetrics(ctx, h, *output)
 		case *output != "":
 			return usagef("--output is for --prometheus; add that, or redirect the output")
 		}
-		roster, err := engine.Roster()
+		roster, err := h.Roster()
 		if err != nil {
 			return err
 		}
@@ -71,10 +71,10 @@ func (a *app) listCommand() *cobra.Command {
 	return cmd
 }
 
-func attachmentsOf(roster attach.Roster) []attachment {
+func attachmentsOf(roster reconcile.Roster) []attachment {
 	list := []attachment{}
-	seen := map[ledger.Key]bool{}
-	add := func(state ownerState, records ...*ledger.Record) {
+	seen := map[model.Key]bool{}
+	add := func(state ownerState, records ...*model.Attachment) {
 		for _, rec := range records {
 			if !seen[rec.Key()] {
 				seen[rec.Key()] = true
@@ -88,11 +88,11 @@ func attachmentsOf(roster attach.Roster) []attachment {
 		}
 	}
 	add(ownerPending, roster.Pending...)
-	add(ownerAlive, roster.Live...)
-	add(ownerDead, roster.Dead...)
+	add(ownerAlive, roster.In(model.Attached)...)
+	add(ownerDead, roster.In(model.Dead)...)
 	for _, key := range roster.Damaged {
 		id, ifName := key.Split()
-		add(ownerUnknown, &ledger.Record{ContainerID: id, IfName: ifName})
+		add(ownerUnknown, &model.Attachment{ContainerID: id, IfName: ifName})
 	}
 	slices.SortFunc(list, func(a, b attachment) int {
 		return cmp.Or(cmp.Compare(a.Network, b.Network), a.Address.Compare(b.Address), cmp.Compare(a.ContainerID, b.ContainerID))

@@ -6,15 +6,17 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
-	"nomad-bridge-cni/internal/attach"
+	"nomad-bridge-cni/internal/atomicfile"
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/doctor"
-	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/facts"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/repair"
 	"nomad-bridge-cni/internal/version"
 )
 
@@ -47,22 +49,22 @@ func (g *gauge) String() string {
 	return strings.Join(lines, "\n") + "\n"
 }
 
-func (a *app) writeMetrics(ctx context.Context, engine *attach.Engine, path string) error {
+func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) error {
 	files, err := a.conflists()
 	if err != nil {
 		return err
 	}
-	seen, err := engine.Inspect(ctx)
+	seen, err := repair.Inspect(ctx, h)
 	if err != nil {
 		return err
 	}
-	var networks []ledger.Network
+	var networks []model.Network
 	for _, f := range files {
 		if f.InForce() && f.Network != nil {
-			networks = append(networks, engine.Plan(ctx, f.Network).Network)
+			networks = append(networks, facts.Plan(ctx, h.Store, f.Network, config.Call{}).Network)
 		}
 	}
-	networks = append(networks, seen.Networks...)
+	networks = append(networks, seen.InForce()...)
 	pools, err := doctor.Pools(networks)
 	// Drift that could not be measured must not be published as none.
 	if err := errors.Join(err, seen.Err); err != nil {
@@ -73,10 +75,17 @@ func (a *app) writeMetrics(ctx context.Context, engine *attach.Engine, path stri
 		_, err = fmt.Fprint(a.Stdout, text)
 		return err
 	}
-	return replaceFile(path, text)
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return usagef("--output: %s is not a regular file; name one to replace", path)
+	}
+	// node_exporter does not run as root.
+	if err := atomicfile.Write(path, []byte(text), 0o644); err != nil {
+		return fmt.Errorf("--output: %w", err)
+	}
+	return nil
 }
 
-func metricsOf(networks []ledger.Network, pools []doctor.PoolUse, seen *attach.Inspection) string {
+func metricsOf(networks []model.Network, pools []doctor.PoolUse, seen *repair.Inspection) string {
 	info := newGauge("build_info", "The release of the plugin.")
 	info.add(1, "version", version.Version)
 
@@ -105,7 +114,7 @@ func metricsOf(networks []ledger.Network, pools []doctor.PoolUse, seen *attach.I
 	drift := newGauge("drift", "Differences between the host and the records, which repair would mend.")
 	for _, kind := range []string{
 		string(model.Missing), string(model.Duplicated), string(model.Stale), string(model.Shadowed),
-		string(model.LinkDrift), string(model.SysctlDrift), string(attach.DriftLease), string(attach.DriftUnfinished),
+		string(model.LinkDrift), string(model.SysctlDrift), string(model.LeaseDrift), string(model.UnfinishedDrift),
 	} {
 		drift.add(0, "kind", kind)
 	}
@@ -113,24 +122,4 @@ func metricsOf(networks []ledger.Network, pools []doctor.PoolUse, seen *attach.I
 		drift.add(1, "kind", string(d.Kind))
 	}
 	return fmt.Sprintf("%s%s%s%s%s%s", info, size, leased, attachments, jobs, drift)
-}
-
-// replaceFile never lets a reader see half a file. node_exporter reads only names
-// that end in .prom, and does not run as root.
-func replaceFile(path, text string) error {
-	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
-		return usagef("--output: %s is not a regular file; name one to replace", path)
-	}
-	file, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*.tmp")
-	if err != nil {
-		return fmt.Errorf("--output: %w", err)
-	}
-	_, err = file.WriteString(text)
-	if err = errors.Join(err, file.Chmod(0o644), file.Close()); err == nil {
-		err = os.Rename(file.Name(), path)
-	}
-	if err != nil {
-		return errors.Join(err, os.Remove(file.Name()))
-	}
-	return nil
 }

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 
-	"github.com/spf13/cobra"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/repair"
 
-	"nomad-bridge-cni/internal/attach"
+	"github.com/spf13/cobra"
 )
 
 func (a *app) repairCommand() *cobra.Command {
@@ -19,13 +21,13 @@ as after a firewall reload. Calls that were killed halfway are undone.`,
 		Args:    cobra.NoArgs,
 	}
 	dryRun := cmd.Flags().BoolP("dry-run", "n", false, "say what would be mended, and change nothing")
-	cmd.RunE = a.onHost(func(ctx context.Context, engine *attach.Engine) error {
-		drift, err := repair(ctx, engine, *dryRun)
+	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
+		drift, err := mend(ctx, h, *dryRun)
 		if a.json {
 			return errors.Join(err, printJSON(a, struct {
-				DryRun  bool           `json:"dryRun"`
-				Changes []attach.Drift `json:"changes"`
-				Errors  []string       `json:"errors"`
+				DryRun  bool          `json:"dryRun"`
+				Changes []model.Drift `json:"changes"`
+				Errors  []string      `json:"errors"`
 			}{*dryRun, listOf(drift), messages(err)}))
 		}
 		rows := make([]row, len(drift))
@@ -37,11 +39,11 @@ as after a firewall reload. Calls that were killed halfway are undone.`,
 	return cmd
 }
 
-func repair(ctx context.Context, engine *attach.Engine, dryRun bool) ([]attach.Drift, error) {
+func mend(ctx context.Context, h *reconcile.Host, dryRun bool) ([]model.Drift, error) {
 	if !dryRun {
-		return engine.Repair(ctx)
+		return repair.Host(ctx, h)
 	}
-	seen, err := engine.Inspect(ctx)
+	seen, err := repair.Inspect(ctx, h)
 	if err != nil {
 		return nil, err
 	}

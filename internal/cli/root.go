@@ -16,11 +16,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/plugin"
+	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/lock"
 )
 
@@ -152,6 +151,8 @@ func (a *app) runE(body func(ctx context.Context, args []string) error) func(*co
 		defer stop()
 		ctx, cancel := context.WithTimeoutCause(ctx, a.timeout, fmt.Errorf("the --timeout of %s ran out", a.timeout))
 		defer cancel()
+		timedOut := func() int { a.notef("the --timeout of %s ran out", a.timeout); return int(statusProblem) }
+		defer a.Watchdog(config.Options{Timeout: a.timeout}, timedOut)()
 		err := body(ctx, args)
 		switch _, coded := errors.AsType[exitError](err); {
 		case err == nil || coded:
@@ -163,16 +164,14 @@ func (a *app) runE(body func(ctx context.Context, args []string) error) func(*co
 	}
 }
 
-// onHost is runE for a command that needs the engine, and so root.
-func (a *app) onHost(body func(context.Context, *attach.Engine) error) func(*cobra.Command, []string) error {
+// onHost is runE for a command that looks at the host, and so root.
+func (a *app) onHost(body func(context.Context, *reconcile.Host) error) func(*cobra.Command, []string) error {
 	return a.runE(func(ctx context.Context, _ []string) error {
 		if os.Geteuid() != 0 {
 			return exitError{statusUnable, errors.New("only root can see the host's rules and records; run it with sudo")}
 		}
-		return body(ctx, &attach.Engine{
-			Store: ledger.Store{Dir: ledger.DefaultDir}, Options: config.DefaultOptions, Env: a.Env, Stderr: a.Stderr,
-			Log: slog.New(slog.NewTextHandler(a.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
-		})
+		log := slog.New(slog.NewTextHandler(a.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+		return body(ctx, reconcile.NewHost(config.DefaultOptions, log, a.Env, a.Stderr))
 	})
 }
 

@@ -3,14 +3,17 @@ package config
 import (
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/containernetworking/cni/pkg/utils"
 
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -68,8 +71,31 @@ func ParseCall(getenv func(string) string) (Call, error) {
 	if err := utils.ValidateInterfaceName(c.IfName); err != nil {
 		return c, cnierr.Environment.Errorf("CNI_IFNAME: %.60q: %s; use a name like eth0", c.IfName, err.Msg)
 	}
+	// A runtime follows a refused ADD with a DEL, which must not be stuck.
+	if cause := unusableName(c.IfName); cause != "" && c.Command != Del {
+		return c, cnierr.Environment.Errorf("CNI_IFNAME: %q: %s; %w", c.IfName, cause, ErrUnusableName)
+	}
 	c.ContainerID = SafeID(getenv("CNI_CONTAINERID"))
 	return c, nil
+}
+
+// ErrUnusableName ends the error for an interface name that only we refuse.
+var ErrUnusableName = errors.New("use a name like eth0")
+
+// unusableName says why a name that the CNI library accepts would not be that of
+// the interface, or returns "".
+func unusableName(name string) (cause string) {
+	switch {
+	case strings.Contains(name, "%"):
+		return "the kernel takes a name with % for a pattern, and chooses another"
+	case !utf8.ValidString(name):
+		return "it is not UTF-8, so JSON would give it another spelling"
+	case strings.Contains(name, "\xa0"):
+		return "the kernel takes its byte 0xa0 for a space"
+	case name == "all" || name == "default":
+		return "the kernel keeps that name for sysctls"
+	}
+	return ""
 }
 
 // PluginPath returns the directories in which to look for plugins.
@@ -130,18 +156,9 @@ func (a Args) For(stock bool, omit ...string) string {
 	return "IgnoreUnknown=true;" + strings.Join(pairs, ";")
 }
 
-// Job says which Nomad workload an attachment is. Older Nomad releases send none
-// of it.
-type Job struct {
-	Namespace string `json:"namespace,omitempty"`
-	ID        string `json:"id,omitempty"`
-	Group     string `json:"group,omitempty"`
-	Alloc     string `json:"alloc,omitempty"`
-}
-
 // Job returns Nomad's labels.
-func (a Args) Job() Job {
-	return Job{a.Get("NOMAD_NAMESPACE"), a.Get("NOMAD_JOB_ID"), a.Get("NOMAD_GROUP_NAME"), a.Get("NOMAD_ALLOC_ID")}
+func (a Args) Job() model.Job {
+	return model.Job{Namespace: a.Get("NOMAD_NAMESPACE"), ID: a.Get("NOMAD_JOB_ID"), Group: a.Get("NOMAD_GROUP_NAME"), Alloc: a.Get("NOMAD_ALLOC_ID")}
 }
 
 // Request is what one ADD asks for beyond the network.
@@ -160,13 +177,13 @@ func (n *Network) Request(args Args) (req Request, err error) {
 	}
 	add := func(r reader, key string, texts []string) {
 		if len(texts) > MaxPrefixes {
-			r.failf(key, "exceeds the limit of %d addresses; ask for fewer", MaxPrefixes)
+			r.failf(key, "exceeds the limit of %d addresses", MaxPrefixes).fixf("ask for fewer")
 			return
 		}
 		for _, text := range texts {
 			prefix, ok := parseAddrOrPrefix(text)
 			if !ok {
-				r.failf(key, `%.60q is not an IP address; write it like "172.26.80.5"`, text)
+				r.failf(key, "%.60q is not an IP address", text).fixf(`write it like "172.26.80.5"`)
 			} else if !slices.Contains(req.Addrs, prefix.Addr()) {
 				req.Addrs = append(req.Addrs, prefix.Addr())
 			}

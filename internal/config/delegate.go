@@ -35,6 +35,9 @@ const (
 	DefaultAdminChain = "CNI-ADMIN"
 )
 
+// NomadAdminChain is where Nomad itself accepts traffic to its bridge.
+const NomadAdminChain = "NOMAD-ADMIN"
+
 // Delegate is one entry of the delegates list.
 type Delegate struct {
 	// Field names the entry in messages, as in "delegates[1]".
@@ -46,6 +49,8 @@ type Delegate struct {
 	Entry Object
 	// Capabilities is nil if the entry declares none.
 	Capabilities map[string]bool
+	// Deferred means that the entry shapes the network, and is run by another call.
+	Deferred bool
 
 	// At most one of these is set, after Type.
 	Link     *Link
@@ -72,6 +77,8 @@ type Portmap struct {
 // Firewall is a firewall entry.
 type Firewall struct {
 	AdminChain string
+	// Opens means that ingress is open unless the configuration says otherwise.
+	Opens bool
 	// Auto means that it names no backend, so stock would prefer firewalld.
 	Auto bool
 	// Opaque means that it asks for what only the stock plugin does.
@@ -98,7 +105,7 @@ func readDelegates(r reader, n *Network) []Delegate {
 	} else {
 		for _, key := range []string{"bridge", "subnets"} {
 			if r.Has(key) {
-				r.failf(key, `is shorthand for the default list and cannot stand beside "delegates"; set it in the bridge entry`)
+				r.failf(key, `is shorthand for the default list and cannot stand beside "delegates"`).fixf("set it in the bridge entry")
 			}
 		}
 	}
@@ -117,22 +124,17 @@ func readDelegates(r reader, n *Network) []Delegate {
 
 // defaultList spells out the shorthand.
 func defaultList(r reader) []Object {
-	subnets := read(r, "subnets", []string{DefaultSubnet})
-	if len(subnets) == 0 {
-		r.failf("subnets", "is empty; give an IPv4 subnet, an IPv6 subnet or one of each")
+	texts := read(r, "subnets", []string{DefaultSubnet})
+	if len(texts) == 0 {
+		r.failf("subnets", "is empty").fixf("give an IPv4 subnet, an IPv6 subnet or one of each")
 	}
-	var ranges [][]Object
-	var routes []Object
-	seen := map[model.Family]bool{}
-	for _, text := range subnets {
+	var subnets []netip.Prefix
+	for _, text := range texts {
 		subnet := parseSubnet(r, "subnets", text)
-		family := model.FamilyOf(subnet.Addr())
-		if seen[family] {
-			r.failf("subnets", "has two IPv%d subnets; give at most one of each family", family)
+		if slices.ContainsFunc(subnets, func(o netip.Prefix) bool { return o.Addr().Is4() == subnet.Addr().Is4() }) {
+			r.failf("subnets", "has two IPv%d subnets", model.FamilyOf(subnet.Addr())).fixf("give at most one of each family")
 		}
-		seen[family] = true
-		ranges = append(ranges, []Object{{"subnet": Marshal(subnet)}})
-		routes = append(routes, Object{"dst": Marshal(netip.PrefixFrom(family.Unspecified(), 0))})
+		subnets = append(subnets, subnet)
 	}
 	yes := Marshal(true)
 	return []Object{
@@ -140,7 +142,7 @@ func defaultList(r reader) []Object {
 		{
 			"type": Marshal(TypeBridge), "bridge": Marshal(linkName(r, "bridge", DefaultBridge)), "isGateway": yes, "ipMasq": yes,
 			"capabilities": Marshal(Object{"ips": yes, "mac": yes}),
-			"ipam":         Marshal(Object{"type": Marshal(HostLocal), "ranges": Marshal(ranges), "routes": Marshal(routes)}),
+			"ipam":         Marshal(HostLocalOn(subnets)),
 		},
 		{"type": Marshal(TypeFirewall)},
 		{"type": Marshal(TypePortmap)},
@@ -148,6 +150,7 @@ func defaultList(r reader) []Object {
 }
 
 func readDelegate(r reader, n *Network) Delegate {
+	r.checkDepth(3) // our entry, its list of delegates, and this one
 	d := Delegate{
 		Type:         pluginType(r),
 		IfName:       linkName(r, "ifName", ""),
@@ -156,7 +159,7 @@ func readDelegate(r reader, n *Network) Delegate {
 	}
 	switch {
 	case d.Type == "":
-		r.failf("type", `is missing; name a plugin, such as "bridge"`)
+		r.failf("type", "is missing").fixf(`name a plugin, such as "bridge"`)
 	case d.Type == TypePortmap:
 		d.Portmap = readPortmap(r)
 	case d.Type == TypeFirewall:
@@ -173,9 +176,9 @@ func pluginType(r reader) string {
 	name := read(r, "type", "")
 	switch {
 	case name == PluginName:
-		r.failf("type", "%s cannot be its own delegate; put that entry's delegates in this list", PluginName)
+		r.failf("type", "%s cannot be its own delegate", PluginName).fixf("put that entry's delegates in this list")
 	case strings.ContainsAny(name, "/\x00"):
-		r.failf("type", "%.60q is a path; give the name of a file in CNI_PATH", name)
+		r.failf("type", "%.60q is a path", name).fixf("give the name of a file in CNI_PATH")
 	}
 	return name
 }
@@ -194,7 +197,7 @@ func readPortmap(r reader) *Portmap {
 		p.SNAT = portmap.SNATAll
 	}
 	if p.MarkBit < 0 || p.MarkBit > 31 {
-		r.failf("markMasqBit", "%d is not a bit of the packet mark; use 0 to 31", p.MarkBit)
+		r.failf("markMasqBit", "%d is not a bit of the packet mark", p.MarkBit).fixf("use 0 to 31")
 	}
 	return p
 }
@@ -204,6 +207,7 @@ func readFirewall(r reader) *Firewall {
 	backend, policy := read(r, "backend", ""), read(r, "ingressPolicy", "")
 	f := &Firewall{
 		AdminChain: read(r, key, ""),
+		Opens:      true,
 		Auto:       backend == "",
 		Opaque:     (backend != "" && backend != "iptables") || (policy != "" && policy != "open") || r.Has("firewalldZone"),
 	}
@@ -212,8 +216,8 @@ func readFirewall(r reader) *Firewall {
 	}
 	reserved := []string{"INPUT", "FORWARD", "OUTPUT", "ACCEPT", "DROP", "RETURN", "CNI-FORWARD", "NOMAD-CNI-FORWARD"}
 	if !isName(f.AdminChain, longest) || slices.Contains(reserved, f.AdminChain) {
-		r.failf(key, "%.60q cannot be an admin chain; use up to %d letters, digits, dashes and underscores, as in %q",
-			f.AdminChain, longest, DefaultAdminChain)
+		r.failf(key, "%.60q cannot be an admin chain", f.AdminChain).
+			fixf("use up to %d letters, digits, dashes and underscores, as in %q", longest, DefaultAdminChain)
 	}
 	return f
 }
@@ -224,9 +228,9 @@ func (n *Network) crossCheck(r reader) {
 	for _, d := range n.Delegates {
 		switch {
 		case d.Portmap != nil && d.Field != n.Find(TypePortmap).Field:
-			r.failf(d.Field, "is a second portmap entry; keep one")
+			r.failf(d.Field, "is a second portmap entry").fixf("keep one")
 		case d.Portmap != nil && !linked:
-			r.failf(d.Field, "portmap needs an address to forward to; move it after the interface plugin")
+			r.failf(d.Field, "portmap needs an address to forward to").fixf("move it after the interface plugin")
 		case d.Link != nil && d.Link.Sibling(d.Type) && n.HostAccess != nil:
 			sibling = true
 			n.checkHostAccess(r, d)
@@ -235,25 +239,27 @@ func (n *Network) crossCheck(r reader) {
 	}
 	switch {
 	case !linked:
-		r.failf("delegates", "no entry gives the container an interface; add one, such as bridge or macvlan")
+		r.failf("delegates", "no entry gives the container an interface").fixf("add one, such as bridge or macvlan")
 	case n.HostAccess != nil && !sibling:
-		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none; remove the key")
+		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none").fixf("remove the key")
 	case n.Ingress == model.IngressPublished && !n.Routed():
-		r.failf("ingress", `"published" needs traffic that the host routes; use ptp or a bridge with "isGateway": true, or remove the key`)
+		r.failf("ingress", `"published" needs traffic that the host routes`).
+			fixf(`use ptp or a bridge with "isGateway": true, or remove the key`)
 	}
 }
 
 func (n *Network) checkHostAccess(r reader, d Delegate) {
 	link := d.Link
 	if d.Type == TypeMacvlan && link.Mode != "bridge" {
-		r.failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q; change the mode or remove hostAccess`, link.Mode)
+		r.failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q`, link.Mode).fixf("change the mode or remove hostAccess")
 	}
 	if len(n.HostAccess.Addrs) == 0 && (link.IPAM.Type == "" || link.IPAM.Type == Static) {
-		r.failf("hostAccess", `%s has no IPAM that can lease an address to the host; set one, as in {"address": "192.0.2.9"}`, d.Field)
+		r.failf("hostAccess", "%s has no IPAM that can lease an address to the host", d.Field).
+			fixf(`set one, as in {"address": "192.0.2.9"}`)
 	}
 	for _, addr := range n.HostAccess.Addrs {
 		if slices.ContainsFunc(link.IPAM.Ranges, func(r model.Range) bool { return r.Gateway == addr }) {
-			r.failf("hostAccess.address", "%s is the subnet's gateway; give a free address", addr)
+			r.failf("hostAccess.address", "%s is the subnet's gateway", addr).fixf("give a free address")
 		}
 	}
 }

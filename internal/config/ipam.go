@@ -6,7 +6,8 @@ import (
 	"path/filepath"
 	"slices"
 
-	"nomad-bridge-cni/internal/lease"
+	"go4.org/netipx"
+
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -15,6 +16,14 @@ const (
 	HostLocal = "host-local"
 	Static    = "static"
 	DHCP      = "dhcp"
+)
+
+// Where lease directories are unless a conflist says otherwise.
+const (
+	// DataDir is host-local's default.
+	DataDir = "/var/lib/cni/networks"
+	// NomadDataDir is what recent releases of Nomad set for their built-in network.
+	NomadDataDir = "/var/run/cni"
 )
 
 // IPAM is the ipam object of an interface plugin.
@@ -35,28 +44,39 @@ func (i IPAM) Has(family model.Family) bool {
 		slices.ContainsFunc(i.Ranges, func(r model.Range) bool { return of(r.First) })
 }
 
+// HostLocalOn returns an ipam object with an address and a default route for each subnet.
+func HostLocalOn(subnets []netip.Prefix) Object {
+	var ranges [][]Object
+	var routes []Object
+	for _, subnet := range subnets {
+		ranges = append(ranges, []Object{{"subnet": Marshal(subnet)}})
+		routes = append(routes, Object{"dst": Marshal(netip.PrefixFrom(model.FamilyOf(subnet.Addr()).Unspecified(), 0))})
+	}
+	return Object{"type": Marshal(HostLocal), "ranges": Marshal(ranges), "routes": Marshal(routes)}
+}
+
 func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 	r := entry.child("ipam", read[Object](entry, "ipam", nil))
 	ipam := IPAM{Type: pluginType(r)}
 	switch ipam.Type {
 	case "":
 		if len(r.Object) > 0 && d.Stock() {
-			r.failf("type", `is missing; name an IPAM plugin, such as "host-local"`)
+			r.failf("type", "is missing").fixf(`name an IPAM plugin, such as "host-local"`)
 		}
 	case HostLocal:
 		dir := read(r, "dataDir", "")
 		if dir == "" {
-			dir = lease.DataDir
+			dir = DataDir
 		}
 		ipam.LeaseDir, ipam.Ranges = filepath.Join(dir, n.Name), readRanges(r)
 		if d.Capabilities["ipRanges"] {
 			ipam.Ranges = append(readRangeSets(reader{n.Runtime, "runtimeConfig.", r.err}, "ipRanges"), ipam.Ranges...)
 		} else if len(ipam.Ranges) == 0 {
-			r.failf("ranges", `host-local needs addresses; add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
+			r.failf("ranges", "host-local needs addresses").fixf(`add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
 		}
 		for i, a := range ipam.Ranges {
 			if slices.ContainsFunc(ipam.Ranges[:i], a.Overlaps) {
-				r.failf("ranges", "%s to %s overlaps an earlier range; keep them apart", a.First, a.Last)
+				r.failf("ranges", "%s to %s overlaps an earlier range", a.First, a.Last).fixf("keep them apart")
 			}
 		}
 	case Static:
@@ -90,7 +110,7 @@ func readRangeSets(r reader, key string) (ranges []model.Range) {
 	for i, set := range read[[][]Object](r, key, nil) {
 		for j, o := range set {
 			if len(ranges) == MaxPrefixes {
-				r.failf(key, "exceeds the limit of %d ranges; use fewer, larger ones", MaxPrefixes)
+				r.failf(key, "exceeds the limit of %d ranges", MaxPrefixes).fixf("use fewer, larger ones")
 				return nil
 			}
 			ranges = append(ranges, readRange(r.child(fmt.Sprintf("%s[%d][%d]", key, i, j), o)))
@@ -111,14 +131,14 @@ func readRange(r reader) model.Range {
 		// A gateway may lie outside the subnet, as IPv6's link-local ones do.
 		usableGateway := key == "gateway" && addr.Is4() == subnet.Addr().Is4() && addr.Zone() == ""
 		if err != nil || (!usableGateway && !subnet.Contains(addr)) {
-			r.failf(key, "%.60q is not an address in %s; choose one that is", text, subnet)
+			r.failf(key, "%.60q is not an address in %s", text, subnet).fixf("choose one that is")
 		}
 		return addr
 	}
 	first := subnet.Addr().Next()
 	span := model.Range{Subnet: subnet, First: addr("rangeStart", first), Last: addr("rangeEnd", lastHost(subnet)), Gateway: addr("gateway", first)}
 	if span.Last.Less(span.First) {
-		r.failf("rangeEnd", "%s is below rangeStart %s; swap them", span.Last, span.First)
+		r.failf("rangeEnd", "%s is below rangeStart %s", span.Last, span.First).fixf("swap them")
 	}
 	return span
 }
@@ -128,13 +148,13 @@ func parseSubnet(r reader, key, text string) netip.Prefix {
 	subnet, err := netip.ParsePrefix(text)
 	switch {
 	case err != nil || subnet.Addr().Is4In6():
-		r.failf(key, "%.60q is not a subnet; write it in CIDR form, like %q", text, DefaultSubnet)
+		r.failf(key, "%.60q is not a subnet", text).fixf("write it in CIDR form, like %q", DefaultSubnet)
 	case subnet != subnet.Masked():
-		r.failf(key, "%s has host bits set; write %s", subnet, subnet.Masked())
+		r.failf(key, "%s has host bits set", subnet).fixf("write %s", subnet.Masked())
 	case subnet.Bits() > subnet.Addr().BitLen()-2:
-		r.failf(key, "%s has no room for a gateway and a container; use /%d or larger", subnet, subnet.Addr().BitLen()-2)
+		r.failf(key, "%s has no room for a gateway and a container", subnet).fixf("use /%d or larger", subnet.Addr().BitLen()-2)
 	case subnet.Addr().IsLoopback() || subnet.Addr().IsMulticast() || subnet.Addr().IsUnspecified():
-		r.failf(key, "%s is reserved; choose a private range, like %q", subnet, DefaultSubnet)
+		r.failf(key, "%s is reserved", subnet).fixf("choose a private range, like %q", DefaultSubnet)
 	default:
 		return subnet
 	}
@@ -143,11 +163,7 @@ func parseSubnet(r reader, key, text string) netip.Prefix {
 
 // lastHost returns the subnet's last address, short of IPv4's broadcast.
 func lastHost(subnet netip.Prefix) netip.Addr {
-	octets := subnet.Addr().AsSlice()
-	for bit := subnet.Bits(); bit < len(octets)*8; bit++ {
-		octets[bit/8] |= 0x80 >> (bit % 8)
-	}
-	last, _ := netip.AddrFromSlice(octets)
+	last := netipx.PrefixLastIP(subnet)
 	if last.Is4() {
 		return last.Prev()
 	}

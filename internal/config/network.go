@@ -27,6 +27,7 @@ const (
 	MaxInput     = 4 << 20
 	MaxDelegates = 64
 	MaxPrefixes  = 256
+	MaxDepth     = 100
 	maxName      = 200
 )
 
@@ -44,6 +45,11 @@ type Options struct {
 	LockTimeout, Timeout time.Duration
 	LogFile              string
 	LogLevel             slog.Level
+}
+
+// CleanupTime bounds each stage of undoing a call's work after its Timeout.
+func (o Options) CleanupTime() time.Duration {
+	return min(max(o.Timeout, 2*time.Second), 10*time.Second)
 }
 
 // DefaultOptions apply where there is no readable configuration.
@@ -71,8 +77,11 @@ type Network struct {
 	PrevResult json.RawMessage
 	// Valid is GC's list of attachments to keep. Nil means that none was sent.
 	Valid []types.GCAttachment
-	// Stepwise means that Delegates is only what separate calls have shown so far.
-	Stepwise bool
+	// AdminChain is the operator's chain if the list has no firewall entry.
+	AdminChain string
+	// NetworkNote and AttachmentNote are stored unread with each. They are for a
+	// caller that puts the configuration together itself.
+	NetworkNote, AttachmentNote json.RawMessage
 	// Warnings describe input that was ignored.
 	Warnings []string
 }
@@ -99,6 +108,7 @@ func FromObject(o Object) (n *Network, err error) {
 	n = &Network{
 		Name:         read(r, "name", ""),
 		CNIVersion:   read(r, "cniVersion", ""),
+		AdminChain:   DefaultAdminChain,
 		Options:      readOptions(r),
 		Advertise:    linkName(r, "advertise", ""),
 		Backend:      readBackend(r, "backend"),
@@ -116,12 +126,14 @@ func FromObject(o Object) (n *Network, err error) {
 		n.PrevResult = prev
 	}
 	if err == nil && !slices.Contains(chain.Versions(), n.CNIVersion) {
-		return nil, cnierr.Version.Errorf("cniVersion: %q is not supported; use one of %s", n.CNIVersion, strings.Join(chain.Versions(), ", "))
+		return nil, cnierr.Version.Wrap(Faultf("cniVersion", "%q is not supported", n.CNIVersion).
+			Fixf("use one of %s", strings.Join(chain.Versions(), ", ")))
 	}
 	if !isName(n.Name, maxName) {
-		r.failf("name", "%.60q is not a network name; use up to %d letters, digits, dots, dashes and underscores", n.Name, maxName)
+		r.failf("name", "%.60q is not a network name", n.Name).fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
 	}
 	n.Delegates = readDelegates(r, n)
+	r.checkDepth(1)
 	n.crossCheck(r)
 	unusable := err != nil
 	// A mistyped key explains other faults, so it is the one to report.
@@ -150,7 +162,7 @@ func readOptions(r reader) Options {
 	o.LockTimeout = readDuration(r, "lockTimeout", o.LockTimeout)
 	o.Timeout = readDuration(r, "timeout", o.Timeout)
 	if o.LogFile = read(r, "logFile", ""); o.LogFile != "" && !filepath.IsAbs(o.LogFile) {
-		r.failf("logFile", "%q is relative; give an absolute path", o.LogFile)
+		r.failf("logFile", "%q is relative", o.LogFile).fixf("give an absolute path")
 		o.LogFile = ""
 	}
 	// Every choice is a level that slog knows.
@@ -165,7 +177,7 @@ func readDuration(r reader, key string, fallback time.Duration) time.Duration {
 	}
 	d, err := time.ParseDuration(strings.Trim(string(raw), `"`))
 	if err != nil || d <= 0 {
-		r.failf(key, `%.60s is not a positive duration; write it like "30s" or "500ms"`, raw)
+		r.failf(key, "%.60s is not a positive duration", raw).fixf(`write it like "30s" or "500ms"`)
 		return fallback
 	}
 	return d
@@ -181,7 +193,7 @@ func readAllowFrom(r reader) []netip.Prefix {
 	for _, text := range list {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok {
-			r.failf("allowFrom", `%.60q is not a CIDR; write it like "192.0.2.0/24"`, text)
+			r.failf("allowFrom", "%.60q is not a CIDR", text).fixf(`write it like "192.0.2.0/24"`)
 		}
 		prefixes = append(prefixes, prefix.Masked())
 	}
@@ -196,7 +208,7 @@ func readHostAccess(r reader) *HostAccess {
 	r = r.child("hostAccess", o)
 	for key := range o {
 		if !strings.EqualFold(key, "address") {
-			r.failf(key, `unknown key; did you mean "address"?`)
+			r.failf(key, "unknown key").fixf(`did you mean "address"?`)
 		}
 	}
 	var texts []string
@@ -207,7 +219,7 @@ func readHostAccess(r reader) *HostAccess {
 	for _, text := range texts {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok || !prefix.Addr().IsGlobalUnicast() {
-			r.failf("address", "%.60q is not a unicast IP address; give a free one in the containers' subnet", text)
+			r.failf("address", "%.60q is not a unicast IP address", text).fixf("give a free one in the containers' subnet")
 		}
 		access.Addrs = append(access.Addrs, prefix.Addr())
 	}
@@ -217,7 +229,7 @@ func readHostAccess(r reader) *HostAccess {
 func parseAddrOrPrefix(text string) (netip.Prefix, bool) {
 	text = strings.TrimSpace(text)
 	if addr, err := netip.ParseAddr(text); err == nil {
-		return netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()), addr.Zone() == ""
+		return model.HostPrefix(addr.Unmap()), addr.Zone() == ""
 	}
 	prefix, err := netip.ParsePrefix(text)
 	return prefix, err == nil && !prefix.Addr().Is4In6()
@@ -247,7 +259,7 @@ func linkName(r reader, key, fallback string) string {
 		return fallback
 	}
 	if !IsLinkName(name) {
-		r.failf(key, "%.60q is not an interface name; use up to 15 letters, digits, dots, dashes and underscores", name)
+		r.failf(key, "%.60q is not an interface name", name).fixf("use up to 15 letters, digits, dots, dashes and underscores")
 	}
 	return name
 }

@@ -62,7 +62,7 @@ func Marshal[T any](value T) json.RawMessage {
 // ParseObject decodes a document, and says where a malformed one goes wrong.
 func ParseObject(data []byte) (Object, error) {
 	if len(data) > MaxInput {
-		return nil, cnierr.Config.Errorf("the configuration exceeds the limit of %d MiB; make it smaller", MaxInput>>20)
+		return nil, Faultf("", "the configuration exceeds the limit of %d MiB", MaxInput>>20).Fixf("make it smaller")
 	}
 	var o Object
 	err := json.Unmarshal(data, &o)
@@ -91,14 +91,52 @@ type reader struct {
 	err  *error
 }
 
-func (r reader) failf(key, format string, args ...any) {
+func (r reader) failf(key, format string, args ...any) failure {
+	fault := Faultf(r.path+key, format, args...)
 	if *r.err == nil {
-		*r.err = cnierr.Config.Errorf("%s%s: %s", r.path, key, fmt.Sprintf(format, args...))
+		*r.err = fault
 	}
+	return failure{fault}
 }
+
+// failure is a fault that the reader has dealt with, and that can still get a fix.
+type failure struct{ fault *Error }
+
+func (f failure) fixf(format string, args ...any) { f.fault.Fix = fmt.Sprintf(format, args...) }
 
 func (r reader) child(path string, o Object) reader {
 	return reader{o, r.path + path + ".", r.err}
+}
+
+// checkDepth refuses deep nesting in an object that is itself at the given level.
+// A record wraps the input in more levels, and encoding/json writes deeper
+// documents than it reads.
+func (r reader) checkDepth(level int) {
+	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
+		if level+depth(r.Object[key]) > MaxDepth {
+			r.failf(fmt.Sprintf("%.60s", key), "exceeds the limit of %d levels of nesting", MaxDepth).fixf("flatten the value, or remove the key")
+		}
+	}
+}
+
+// depth returns how deeply the lists and objects of a valid JSON value nest.
+func depth(value json.RawMessage) (deepest int) {
+	level, quoted := 0, false
+	for i := 0; i < len(value); i++ {
+		switch c := value[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			quoted = !quoted
+		case quoted:
+		case c == '[' || c == '{':
+			level++
+			deepest = max(deepest, level)
+		case c == ']' || c == '}':
+			level--
+		}
+	}
+	return deepest
 }
 
 // read returns the value of key, or fallback if it is absent.
@@ -137,8 +175,23 @@ func choose[T ~string](r reader, key string, fallback T, options ...T) T {
 		return fallback
 	}
 	if !slices.Contains(options, value) {
-		r.failf(key, "%q is unknown; use one of %q", value, options)
+		r.failf(key, "%q is unknown", value).fixf("use one of %q", options)
 		return fallback
 	}
 	return value
+}
+
+// Type returns the plugin type of an entry.
+func (o Object) Type() string {
+	var err error
+	return read(reader{o, "", &err}, "type", "")
+}
+
+// Name returns the network name in a plugin's input, or "" if it has no valid one.
+func (o Object) Name() string {
+	var err error
+	if name := read(reader{o, "", &err}, "name", ""); isName(name, maxName) {
+		return name
+	}
+	return ""
 }

@@ -57,7 +57,6 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"BOM":               {"\ufeff" + stock, "1:1: the file starts with a byte order mark"},
 		"UTF-16LE":          {inUTF16(binary.LittleEndian, "\ufeff"+stock), "1:1: the file is UTF-16"},
 		"UTF-16BE":          {inUTF16(binary.BigEndian, "\ufeff"+stock), "1:1: the file is UTF-16"},
-		"UTF-16, no mark":   {inUTF16(binary.LittleEndian, stock), "1:1: the file is UTF-16"},
 		"line comment":      {edited(`"apps",`, `"apps", // ours`), "2:19: JSON does not allow a comment"},
 		"comment with CR":   {strings.ReplaceAll("// ours\n"+stock, "\n", "\r"), "1:1: JSON does not allow a comment"},
 		"unended last line": {stock + "// end", "11:1: JSON does not allow a comment"},
@@ -91,7 +90,9 @@ func TestRefusals(t *testing.T) {
 	for text, want := range map[string]string{
 		"":                                            "1:1: the file is empty",
 		"[]":                                          "1:1: a conflist is a JSON object",
-		"\xff\xfe\x00\x00{\x00\x00\x00":               "1:1: the file is UTF-32",
+		"\xff\xfe\x00\x00{\x00\x00\x00":               "1:1: the text is not UTF-8; save the file as UTF-8",
+		inUTF16(binary.LittleEndian, stock):           "1:2: the text is not UTF-8; save the file as UTF-8",
+		inUTF16(binary.BigEndian, stock):              "1:1: the text is not UTF-8; save the file as UTF-8",
 		"# ours\n" + stock:                            "1:1: JSON does not allow a # comment",
 		stock + stock:                                 "11:1: text follows the end",
 		stock[:len(stock)-2]:                          "the file ends before",
@@ -115,6 +116,15 @@ func TestRefusals(t *testing.T) {
 	}
 }
 
+func TestFaultKeepsPunctuationInAValue(t *testing.T) {
+	f := Parse("a.conflist", []byte(`{"name": "a", "cniVersion": "1.0.0", "plugins": [{"type": "nomad-bridge-cni",
+"allowFrom": "10.0.0.0/8; 192.0.2.0/24"}]}`))
+	want := Fault{Invalid, Position{2, 1}, `allowFrom: want a list in which each item is a string, not "10.0.0.0/8; 192.0.2.0/24"`, "correct the file there"}
+	if len(f.Faults) != 1 || f.Faults[0] != want {
+		t.Errorf("got %+v, want %+v", f.Faults, want)
+	}
+}
+
 func TestMigrateSinglePlugin(t *testing.T) {
 	m, err := Parse("lan.conf", []byte(`{"type": "macvlan", "name": "lan", "ipam": {"type": "dhcp"}}`)).Migrate()
 	if err != nil {
@@ -130,6 +140,14 @@ func TestMigrateSaysThatIngressOpens(t *testing.T) {
 	m, err := Parse("a.conflist", []byte(`{"cniVersion": "1.0.0", "name": "a", "plugins": [{"type": "ptp", "ipam": {"type": "dhcp"}}, {"type": "firewall"}]}`)).Migrate()
 	if err != nil || len(m.Notes) != 1 || !strings.Contains(m.Notes[0], `"ingress": "published"`) {
 		t.Errorf("got %+v, %v", m, err)
+	}
+}
+
+func TestQuote(t *testing.T) {
+	for text, want := range map[string]string{"/a-b_c.d:0,Z@": "/a-b_c.d:0,Z@", "": "''", "a b": "'a b'", "a=é": "'a=é'", "a'b": `'a'\''b'`} {
+		if got := Quote(text); got != want {
+			t.Errorf("%q: got %s, want %s", text, got, want)
+		}
 	}
 }
 

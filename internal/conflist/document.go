@@ -2,6 +2,7 @@ package conflist
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,9 +12,9 @@ import (
 	"unicode/utf8"
 
 	"github.com/tailscale/hujson"
-	utf "golang.org/x/text/encoding/unicode"
 
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/textfile"
 )
 
 // Position is a place in a file, from line 1 and column 1. It is zero for the
@@ -31,10 +32,7 @@ type document struct {
 }
 
 func parseDocument(data []byte) (*document, *Fault) {
-	d := &document{}
-	if fault := d.decode(data); fault != nil {
-		return nil, fault
-	}
+	d := decode(data)
 	if len(bytes.TrimSpace(d.text)) == 0 {
 		return nil, &Fault{Kind: Invalid, Position: Position{1, 1}, Cause: "the file is empty", Fix: "write a conflist into it, or remove it"}
 	}
@@ -65,44 +63,30 @@ func parseDocument(data []byte) (*document, *Fault) {
 
 const maxBrackets = 50_000
 
-func (d *document) decode(data []byte) *Fault {
-	starts := func(mark string) bool { return bytes.HasPrefix(data, []byte(mark)) }
-	// JSON begins with an ASCII character, so a zero byte beside it shows UTF-16.
-	little := starts("\xff\xfe") || (len(data) > 1 && data[0] != 0 && data[1] == 0)
-	big := starts("\xfe\xff") || (len(data) > 1 && data[0] == 0 && data[1] != 0)
-	start := Position{1, 1}
-	switch {
-	case starts("\xff\xfe\x00\x00") || starts("\x00\x00\xfe\xff"):
-		return &Fault{Kind: Unloadable, Position: start, Cause: "the file is UTF-32", Fix: "save it as UTF-8"}
-	case little || big:
-		var err error
-		if data, err = utf.UTF16(utf.Endianness(little), utf.UseBOM).NewDecoder().Bytes(data); err != nil {
-			return &Fault{Kind: Unloadable, Position: start, Cause: "the file is damaged UTF-16", Fix: "save it as UTF-8"}
+// decode notes an encoding that a runtime would not read.
+func decode(data []byte) *document {
+	d := &document{text: textfile.Decode(data)}
+	if !bytes.Equal(data, d.text) {
+		cause := "the file is UTF-16, not UTF-8"
+		if bytes.HasPrefix(data, []byte("\ufeff")) {
+			cause = "the file starts with a byte order mark (BOM)"
 		}
-		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: start, Cause: "the file is UTF-16, not UTF-8"})
-	case starts("\ufeff"):
-		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: start, Cause: "the file starts with a byte order mark (BOM)"})
+		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: Position{1, 1}, Cause: cause})
 	}
-	d.text = bytes.TrimLeft(data, "\ufeff")
 	if !bytes.ContainsRune(d.text, '\n') {
 		d.text = bytes.ReplaceAll(d.text, []byte("\r"), []byte("\n"))
 	}
-	return nil
+	return d
 }
 
 // syntaxFault names the slips that pasting from a web page or a script causes.
 func (d *document) syntaxFault(err error) *Fault {
 	var line, column int
 	_, _ = fmt.Sscanf(err.Error(), "hujson: line %d, column %d:", &line, &column) // without them, the start will do
-	offset := max(column-1, 0)
-	for _, text := range bytes.SplitAfterN(d.text, []byte("\n"), max(line, 1))[:min(max(line-1, 0), bytes.Count(d.text, []byte("\n")))] {
-		offset += len(text)
-	}
-	offset = min(offset, len(d.text))
-	cause := err.Error()
-	if inner := errors.Unwrap(err); inner != nil {
-		cause = inner.Error()
-	}
+	lines := bytes.SplitAfter(d.text, []byte("\n"))
+	before := bytes.Join(lines[:min(max(line, 1), len(lines))-1], nil)
+	offset := min(len(before)+max(column-1, 0), len(d.text))
+	cause := cmp.Or(errors.Unwrap(err), err).Error()
 	fault := &Fault{Kind: Invalid, Position: d.position(offset), Cause: fmt.Sprintf("malformed JSON: %.100s", cause), Fix: "correct the file there"}
 	switch r, _ := utf8.DecodeRune(d.text[offset:]); {
 	case strings.Contains(cause, "unexpected EOF"):
@@ -113,7 +97,7 @@ func (d *document) syntaxFault(err error) *Fault {
 		fault.Cause, fault.Fix = "JSON does not allow a # comment", "remove it"
 	case r == '`':
 		fault.Cause, fault.Fix = "a Markdown fence is not JSON", "remove the lines of backticks"
-	case r == utf8.RuneError:
+	case r == utf8.RuneError || r == 0: // UTF-32, and UTF-16 with no mark, have zero bytes
 		fault.Cause, fault.Fix = "the text is not UTF-8", "save the file as UTF-8"
 	case r != '"' && (!unicode.IsGraphic(r) || unicode.IsSpace(r)):
 		fault.Cause, fault.Fix = fmt.Sprintf("JSON does not allow the invisible character %U", r), "replace it with a plain space"

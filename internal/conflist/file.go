@@ -1,5 +1,5 @@
-// Package conflist reads network configuration files as a runtime would, says
-// where and why one would fail, and wraps stock ones for this plugin.
+// Package conflist shows a network configuration file as a runtime would see it, down to
+// the place where it would fail.
 //
 // It does not use libcni, which would link an HTTP client into every CNI call,
 // and which reports no positions.
@@ -14,7 +14,6 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/pkg/chain"
@@ -76,7 +75,7 @@ func Parse(path string, data []byte) *File {
 		var err error
 		if f.Network, err = config.FromObject(f.entry(f.Plugins[f.Own()], f.CNIVersion)); err != nil {
 			f.Network = nil
-			f.refuse(err, f.Field(f.Own()))
+			f.refuse(config.FaultOf(err))
 		}
 	}
 	return f
@@ -86,14 +85,13 @@ func (f *File) fail(kind FaultKind, field, cause, fix string) {
 	f.Faults = append(f.Faults, Fault{kind, f.Locate(field), cause, fix})
 }
 
-// refuse notes an error of the config package, which reads "field: cause; fix".
-func (f *File) refuse(err error, within string) {
-	cause, fix := cnierr.CauseAndFix(cnierr.Message(err), "correct the file there")
-	field, _, _ := strings.Cut(cause, ": ")
+// refuse notes a fault in this plugin's entry.
+func (f *File) refuse(fault *config.Error) {
+	field := fault.Field
 	if field != "name" && field != "cniVersion" {
-		field = within + "." + field
+		field = f.Field(f.Own()) + "." + field
 	}
-	f.fail(Invalid, field, cause, fix)
+	f.fail(Invalid, field, fault.Problem(), cmp.Or(fault.Fix, "correct the file there"))
 }
 
 // readList takes what a runtime takes. Unlike a plugin, that matches keys exactly.
@@ -198,7 +196,7 @@ func (f *File) LeaseDirs() (dirs []lease.Dir) {
 	for _, plugin := range f.Plugins {
 		// Runtimes refuse a name that is not safe in a path.
 		if ipam := IPAMOf(plugin); ipam.Type() == config.HostLocal && f.Name == config.SafeID(f.Name) {
-			dirs = append(dirs, lease.Dir(filepath.Join(cmp.Or(valueOf[string](ipam, "dataDir"), lease.DataDir), f.Name)))
+			dirs = append(dirs, lease.Dir(filepath.Join(cmp.Or(valueOf[string](ipam, "dataDir"), config.DataDir), f.Name)))
 		}
 	}
 	// A relative one depends on the runtime's working directory.

@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -49,9 +50,9 @@ func (x *exam) checkDelegates(ctx context.Context) {
 		}
 	}
 	for _, n := range x.networks {
-		for _, name := range n.Programs {
+		for _, program := range n.Programs() {
 			if !n.stock {
-				check(n.file, name, true)
+				check(n.file, program.Name, true)
 			}
 		}
 	}
@@ -79,7 +80,7 @@ func (x *exam) ask(ctx context.Context, name string) (p program) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	runner := &chain.Runner{Path: x.PluginDirs, Version: slices.Max(chain.Versions()), Env: x.engine.Env}
+	runner := &chain.Runner{Path: x.PluginDirs, Version: slices.Max(chain.Versions()), Env: x.host.Plugins.Env}
 	p.versions, p.runErr = runner.Supported(ctx, name)
 	return p
 }
@@ -90,8 +91,7 @@ func (p program) judge(name, version string, wrapped bool) (f Finding, faulty bo
 	upgrade := "install a current release of " + name + " as " + p.path
 	switch {
 	case p.findErr != nil:
-		cause, _ := cnierr.CauseAndFix(p.findErr.Error(), "")
-		return Finding{Severity: Error, Code: DelegateMissing, Cause: cause,
+		return Finding{Severity: Error, Code: DelegateMissing, Cause: cmp.Or(errors.Unwrap(p.findErr), p.findErr).Error(),
 			Fix: "install it there (the stock ones come in the cni-plugins release), or set CNI_PATH to Nomad's cni_path"}, true
 	case p.runErr != nil:
 		return Finding{Severity: Error, Code: DelegateMissing, Cause: p.path + " does not run: " + cnierr.Message(p.runErr), Fix: upgrade}, true

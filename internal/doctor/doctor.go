@@ -14,12 +14,16 @@ import (
 	"strings"
 	"sync"
 
-	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/facts"
+	"nomad-bridge-cni/internal/gc"
 	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/plan"
+	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/repair"
 )
 
 // Severity says whether something is broken now.
@@ -113,23 +117,24 @@ type Report struct {
 type exam struct {
 	Input
 	Report
-	engine *attach.Engine
-	seen   *attach.Inspection
+	host *reconcile.Host
+	seen *repair.Inspection
 	// networks are those of the conflists in force, stock ones included.
 	networks []network
 	// builtIn is set if stock containers run on Nomad's own bridge.
-	builtIn   *ledger.Network
-	leftovers []attach.Leftover
-	tenants   []tenant
+	builtIn    *model.Network
+	leftovers  []gc.Leftover
+	containers []runningContainer
 	// arrivals is arrival's memory.
 	arrivals map[netip.Addr]string
-	census   func() (*liveness.Census, error)
+	// scan is made at most once, and only if a question needs it.
+	scan func() *liveness.Scan
 }
 
 // network is a conflist with the host's facts filled in. A stock one is described
 // as if it had been migrated.
 type network struct {
-	attach.Blueprint
+	*plan.Plan
 	file  *conflist.File
 	cfg   *config.Network
 	stock bool
@@ -137,19 +142,20 @@ type network struct {
 
 // Examine fails only if the records cannot be read or ctx ends. A check that cannot
 // be made is a finding.
-func Examine(ctx context.Context, engine *attach.Engine, in Input) (*Report, error) {
-	x := &exam{Input: in, engine: engine, census: sync.OnceValues(liveness.TakeCensus), Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) {
+	x := &exam{Input: in, host: h, Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+	x.scan = sync.OnceValue(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Everything) })
 	leased := x.findMasqueraded()
 	var err error
-	if x.seen, err = engine.Inspect(ctx); err != nil {
+	if x.seen, err = repair.Inspect(ctx, h); err != nil {
 		return nil, err
 	}
 	x.failed("compare the host with the records", x.seen.Err)
-	x.leftovers, err = engine.Collect(ctx, Leased(in.Files), true)
+	x.leftovers, err = gc.Host(ctx, h, Leased(in.Files), true)
 	x.failed("look for leftovers", err)
-	x.findTenants(leased)
+	x.findContainers(ctx, leased)
 	if cfg := x.findBuiltIn(); cfg != nil {
-		x.builtIn = new(engine.Plan(ctx, cfg).Network)
+		x.builtIn = new(facts.Plan(ctx, h.Store, cfg, config.Call{}).Network)
 	}
 
 	x.checkConflists(ctx)
@@ -242,13 +248,13 @@ func severityIf(broken bool) Severity {
 
 // descriptions returns every network that is configured or in force, the
 // conflists' first.
-func (x *exam) descriptions() []ledger.Network {
-	var all []ledger.Network
+func (x *exam) descriptions() []model.Network {
+	var all []model.Network
 	for _, n := range x.networks {
 		all = append(all, n.Network)
 	}
-	for _, n := range x.seen.Networks {
-		if !slices.ContainsFunc(all, func(o ledger.Network) bool { return o.Name == n.Name && o.Revision == n.Revision }) {
+	for _, n := range x.seen.InForce() {
+		if !slices.ContainsFunc(all, func(o model.Network) bool { return o.Name == n.Name && o.Revision() == n.Revision() }) {
 			all = append(all, n)
 		}
 	}

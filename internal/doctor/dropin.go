@@ -15,7 +15,7 @@ import (
 
 // checkDropIn finds out whether Nomad's bridge mode reaches this binary.
 func (x *exam) checkDropIn() {
-	used, err := x.engine.DropInPath()
+	used, err := dropin.UsedPath(x.host.Store)
 	x.failed("read the records", err)
 	path, source := x.PluginDirs, "CNI_PATH, and no cni_path is set in "+x.NomadConfig+" (see --nomad-config)"
 	if setting := x.nomadSetting("cni_path"); setting != "" {
@@ -25,7 +25,7 @@ func (x *exam) checkDropIn() {
 	}
 	candidates := slices.Concat(path, []string{dropin.DefaultDir}, used)
 	installed := slices.IndexFunc(candidates, func(dir string) bool {
-		return slices.ContainsFunc(config.DropInSteps, func(name string) bool { return dropin.Linked(filepath.Join(dir, name)) })
+		return slices.ContainsFunc(dropin.Steps, func(name string) bool { return dropin.Linked(filepath.Join(dir, name)) })
 	})
 	fault := func(severity Severity, fix, format string, args ...any) {
 		x.report(Finding{Severity: severity, Code: DropIn, Cause: fmt.Sprintf(format, args...), Fix: fix})
@@ -57,10 +57,10 @@ func (x *exam) checkDropIn() {
 	}
 	settings := dropin.ReadSettings()
 	if settings.Err != nil {
-		fault(Error, "correct "+config.DropInFile, "%s", cnierr.Message(settings.Err))
+		fault(Error, "correct "+dropin.SettingsFile, "%s", cnierr.Message(settings.Err))
 	} else if name := settings.MTUFrom; name != "" {
 		if link, err := rtnl.Host.LinkNamed(name); link == nil && err == nil {
-			fault(Error, "bring it up, or name another", "%s: mtuFrom: this host has no link %q", config.DropInFile, name)
+			fault(Error, "bring it up, or name another", "%s: mtuFrom: this host has no link %q", dropin.SettingsFile, name)
 		}
 	}
 }

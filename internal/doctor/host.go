@@ -7,10 +7,10 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/attach"
-	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/gc"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/kmod"
 	"nomad-bridge-cni/internal/model"
@@ -21,7 +21,7 @@ import (
 func (x *exam) checkModules() {
 	frozen, _ := sysctl.Key("kernel/modules_disabled").Get()
 	for _, n := range x.networks {
-		for _, module := range attach.Modules(n.cfg) {
+		for _, module := range kmod.Needed(n.cfg) {
 			f := Finding{Severity: Error, Code: ModuleMissing, Network: n.cfg.Name}
 			switch state := module.State(); {
 			case state == kmod.Missing:
@@ -45,9 +45,9 @@ func (x *exam) checkModules() {
 // checkForwarding covers what the reconciler does not: stock containers, and the
 // switches of single links.
 func (x *exam) checkForwarding() {
-	for _, t := range x.tenants {
-		for _, addr := range t.addrs {
-			link := routedLink(t, addr)
+	for _, c := range x.containers {
+		for _, addr := range c.addrs {
+			link := routedLink(c, addr)
 			if link == nil {
 				continue
 			}
@@ -55,7 +55,7 @@ func (x *exam) checkForwarding() {
 			if addr.Is4() {
 				keys = []sysctl.Key{sysctl.Forward4, sysctl.IPv4(link.Name, "forwarding")}
 				from := []string{x.arrival(netip.Addr{})}
-				for _, port := range t.ports {
+				for _, port := range c.ports {
 					from = append(from, x.arrival(port.HostIP))
 				}
 				for _, name := range slices.Compact(from) {
@@ -66,7 +66,7 @@ func (x *exam) checkForwarding() {
 			}
 			// The first switch sets all the others.
 			off := slices.IndexFunc(keys, func(key sysctl.Key) bool { value, _ := key.Get(); return value == "0" })
-			if off < 0 || slices.ContainsFunc(x.seen.Drift, func(d attach.Drift) bool { return strings.HasPrefix(d.What, string(keys[off])) }) {
+			if off < 0 || slices.ContainsFunc(x.seen.Drift, func(d model.Drift) bool { return strings.HasPrefix(d.What, string(keys[off])) }) {
 				continue
 			}
 			x.report(Finding{Severity: Error, Code: SysctlWrong, Cause: string(keys[off]) + " is 0, so the host does not route for its containers",
@@ -76,13 +76,13 @@ func (x *exam) checkForwarding() {
 }
 
 // routedLink returns the link to addr if the host is the container's gateway.
-func routedLink(t tenant, addr netip.Addr) *model.Link {
+func routedLink(c runningContainer, addr netip.Addr) *model.Link {
 	link := hostnet.LinkTo(addr)
 	switch {
 	case link == nil:
-	case t.record == nil && (link.Kind == "bridge" || strings.HasPrefix(link.Name, "veth")):
+	case c.record == nil && (link.Kind == "bridge" || strings.HasPrefix(link.Name, "veth")):
 		return link
-	case t.record != nil && slices.ContainsFunc(t.record.Network.Pools, func(p model.Pool) bool { return p.Routed && p.Ranges.Covers(addr) }):
+	case c.record != nil && slices.ContainsFunc(c.record.Network.Pools, func(p model.Pool) bool { return p.Routed && p.Ranges.Covers(addr) }):
 		return link
 	}
 	return nil
@@ -97,7 +97,7 @@ func (x *exam) checkPools() {
 			continue
 		}
 		fix := "widen the range in " + x.subnetSetting(pool.Network)
-		if slices.ContainsFunc(x.leftovers, func(l attach.Leftover) bool {
+		if slices.ContainsFunc(x.leftovers, func(l gc.Leftover) bool {
 			return l.Network == pool.Network && slices.ContainsFunc(l.Addrs, pool.Subnet.Contains)
 		}) {
 			fix = x.commandOnFiles("gc")
@@ -110,9 +110,9 @@ func (x *exam) checkPools() {
 func (x *exam) checkSubnets() {
 	for i, n := range x.networks {
 		for _, earlier := range x.networks[:i] {
-			if err := attach.Clash(n.Network, earlier.Network); err != nil {
-				cause, fix := cnierr.CauseAndFix(err.Error(), "give each network its own subnet")
-				x.reportIn(n.file, conflist.Position{}, Finding{Severity: Warning, Code: SubnetOverlap, Cause: cause, Fix: fix})
+			if err := desired.Clash(n.Network, earlier.Network); err != nil {
+				fault := config.FaultOf(err)
+				x.reportIn(n.file, conflist.Position{}, Finding{Severity: Warning, Code: SubnetOverlap, Cause: fault.Problem(), Fix: fault.Fix})
 			}
 		}
 	}

@@ -8,22 +8,21 @@ import (
 
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/lease"
-	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
 )
 
 // Leased returns the networks whose leases may be on the host without a record:
 // those of the conflists, and Nomad's built-in one. Only their names and lease
 // directories are filled in.
-func Leased(files []*conflist.File) []ledger.Network {
-	network := func(name string, dirs []lease.Dir) ledger.Network {
-		n := ledger.Network{Name: name}
+func Leased(files []*conflist.File) []model.Network {
+	network := func(name string, dirs []lease.Dir) model.Network {
+		n := model.Network{Name: name}
 		for _, dir := range dirs {
 			n.Pools = append(n.Pools, model.Pool{Dir: string(dir)})
 		}
 		return n
 	}
-	networks := []ledger.Network{network(conflist.NomadNetwork, conflist.NomadLeaseDirs())}
+	networks := []model.Network{network(conflist.NomadNetwork, conflist.NomadLeaseDirs())}
 	for _, f := range files {
 		networks = append(networks, network(f.Name, f.LeaseDirs()))
 	}
@@ -41,13 +40,13 @@ type PoolUse struct {
 
 // Pools counts host-local's leases. Where networks has several descriptions of a
 // subnet, the first counts.
-func Pools(networks []ledger.Network) (uses []PoolUse, err error) {
+func Pools(networks []model.Network) (uses []PoolUse, err error) {
 	seen := map[string]bool{}
 	for _, n := range networks {
-		if seen[n.Name+n.Revision] {
+		if seen[n.Name+n.Revision()] {
 			continue
 		}
-		seen[n.Name+n.Revision] = true
+		seen[n.Name+n.Revision()] = true
 		earlier := len(uses)
 		for _, pool := range n.Pools {
 			if pool.Dir == "" {

@@ -1,12 +1,13 @@
 package doctor
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/sandbox"
@@ -31,7 +32,7 @@ type Path struct {
 	To          netip.AddrPort `json:"to"`
 	Network     string         `json:"network"`
 	ContainerID string         `json:"containerID"`
-	Job         config.Job     `json:"job,omitzero"`
+	Job         model.Job      `json:"job,omitzero"`
 	// AllowFrom is empty if the network admits any client.
 	AllowFrom []netip.Prefix `json:"allowFrom,omitempty"`
 	Listening Listening      `json:"listening"`
@@ -39,9 +40,9 @@ type Path struct {
 
 // followPort notes where Port leads, and drops the findings about other networks.
 func (x *exam) followPort() {
-	for _, t := range x.tenants {
-		if len(t.ports) > 0 {
-			x.followInto(t)
+	for _, c := range x.containers {
+		if len(c.ports) > 0 {
+			x.followInto(c)
 		}
 	}
 	if len(x.Paths) > 0 {
@@ -67,17 +68,17 @@ func (x *exam) unmapped() Finding {
 		Cause: fmt.Sprintf("no running container has host port %d, and no process on the host listens there", x.Port),
 		Fix:   "compare the job's ports with `" + command("list") + "`"}
 	has := func(m portmap.Mapping) bool { return m.HostPort == x.Port }
-	for _, rec := range x.seen.Dead {
+	for _, rec := range x.seen.In(model.Dead) {
 		if slices.ContainsFunc(rec.Ports.Mappings, has) {
 			f.Details, f.Fix = append(f.Details, rec.String()+" had it, and is dead"), "start the job again"
 		}
 	}
 	for _, stock := range x.seen.Stock {
 		if slices.ContainsFunc(stock.Mappings, has) && x.isLeftover(stock.Owner) {
-			f.Details, f.Fix = append(f.Details, tenant{Owner: stock.Owner}.String()+" had it, and is dead"), "start the job again"
+			f.Details, f.Fix = append(f.Details, runningContainer{Owner: stock.Owner}.String()+" had it, and is dead"), "start the job again"
 		}
 	}
-	for _, rec := range x.seen.Live {
+	for _, rec := range x.seen.In(model.Attached) {
 		for _, m := range rec.Ports.Mappings {
 			if detail := fmt.Sprintf("it is the inside port of %s, whose host port is %d", rec, m.HostPort); m.ContainerPort == x.Port && !slices.Contains(f.Details, detail) {
 				f.Details = append(f.Details, detail)
@@ -87,22 +88,22 @@ func (x *exam) unmapped() Finding {
 	return f
 }
 
-func (x *exam) followInto(t tenant) {
-	listeners, err := t.listeners()
+func (x *exam) followInto(c runningContainer) {
+	listeners, err := c.listeners()
 	if err != nil {
-		x.report(Finding{Severity: Warning, Code: CheckFailed, Network: t.Network, Cause: fmt.Sprintf("cannot look inside %s: %v", t, err),
+		x.report(Finding{Severity: Warning, Code: CheckFailed, Network: c.Network, Cause: fmt.Sprintf("cannot look inside %s: %v", c, err),
 			Fix: "find its namespace with `lsns -t net`, and run `ss -lntu` there"})
 	}
 	answered := false
-	for _, port := range t.ports {
+	for _, port := range c.ports {
 		path := Path{Protocol: port.Protocol, Host: netip.AddrPortFrom(port.HostIP, port.HostPort), To: port.to,
-			Network: t.Network, ContainerID: t.ContainerID, Listening: Silent}
-		if t.record != nil {
-			path.Job = t.record.Job
+			Network: c.Network, ContainerID: c.ContainerID, Listening: Silent}
+		if c.record != nil {
+			path.Job = c.record.Job
 		}
-		for _, segment := range x.seen.Rules.Subnets {
-			if segment.Prefix.Contains(port.to.Addr()) {
-				path.AllowFrom = segment.AllowFrom
+		for _, subnet := range x.seen.Rules.Subnets {
+			if subnet.Prefix.Contains(port.to.Addr()) {
+				path.AllowFrom = subnet.AllowFrom
 			}
 		}
 		if err != nil || port.Protocol == portmap.SCTP {
@@ -115,7 +116,7 @@ func (x *exam) followInto(t tenant) {
 		x.Paths = append(x.Paths, path)
 	}
 	if !answered {
-		x.report(silence(t, listeners))
+		x.report(silence(c, listeners))
 	}
 }
 
@@ -127,16 +128,16 @@ func (p port) servedBy(listeners []sandbox.Listener) bool {
 
 // spare reports whether p is the unused half of a pair of TCP and UDP mappings,
 // which a firewall does well to keep closed.
-func (t tenant) spare(p port) bool {
-	listeners, _ := t.listeners() // in doubt, both are in use
-	return p.Protocol != portmap.SCTP && !p.servedBy(listeners) && slices.ContainsFunc(t.ports, func(twin port) bool {
+func (c runningContainer) spare(p port) bool {
+	listeners, _ := c.listeners() // in doubt, both are in use
+	return p.Protocol != portmap.SCTP && !p.servedBy(listeners) && slices.ContainsFunc(c.ports, func(twin port) bool {
 		return twin.HostPort == p.HostPort && twin.to == p.to && twin.servedBy(listeners)
 	})
 }
 
-func silence(t tenant, listeners []sandbox.Listener) Finding {
-	to := t.ports[0].to
-	f := Finding{Severity: Error, Code: NoListener, Network: t.Network, Cause: fmt.Sprintf("nothing listens on %s in %s", to, t),
+func silence(c runningContainer, listeners []sandbox.Listener) Finding {
+	to := c.ports[0].to
+	f := Finding{Severity: Error, Code: NoListener, Network: c.Network, Cause: fmt.Sprintf("nothing listens on %s in %s", to, c),
 		Fix: fmt.Sprintf("make the task listen on port %d, or set the port's `to` to where it does", to.Port())}
 	var others []string
 	for _, l := range listeners {
@@ -151,23 +152,19 @@ func silence(t tenant, listeners []sandbox.Listener) Finding {
 	return f
 }
 
-func (x *exam) listenersOf(t tenant) ([]sandbox.Listener, error) {
-	if t.record != nil {
-		return listenersIn(t.record.Sandbox)
+func (x *exam) listenersOf(ctx context.Context, c runningContainer) ([]sandbox.Listener, error) {
+	if c.record != nil {
+		return listenersIn(ctx, c.record.Sandbox)
 	}
-	census, err := x.census()
-	if err != nil {
-		return nil, err
+	users := x.scan().Users(c.ports[0].to.Addr())
+	if len(users) != 1 {
+		return nil, cmp.Or(x.scan().Err(), fmt.Errorf("%d namespaces have its address", len(users)))
 	}
-	holders := census.Holders[t.ports[0].to.Addr()]
-	if len(holders) != 1 {
-		return nil, fmt.Errorf("%d namespaces have its address", len(holders))
-	}
-	return listenersIn(holders[0].Sandbox)
+	return listenersIn(ctx, users[0].Sandbox)
 }
 
-func listenersIn(s model.Sandbox) ([]sandbox.Listener, error) {
-	netns, err := liveness.Open(s)
+func listenersIn(ctx context.Context, s model.Sandbox) ([]sandbox.Listener, error) {
+	netns, err := liveness.Open(ctx, s)
 	if err != nil {
 		return nil, err
 	}

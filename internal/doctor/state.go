@@ -5,22 +5,23 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/gc"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/sandbox"
 )
 
 // checkDrift words the reconciler's difference.
 func (x *exam) checkDrift() {
-	inUse := severityIf(len(x.seen.Live) > 0)
-	kinds := map[attach.DriftKind]Finding{
-		attach.DriftKind(model.Missing):     {Severity: inUse, Code: RulesMissing, Cause: "rules are missing, as after a firewall reload"},
-		attach.DriftKind(model.Shadowed):    {Severity: Error, Code: RulesShadowed, Cause: "older rules for the same host ports come first"},
-		attach.DriftKind(model.Duplicated):  {Severity: Warning, Code: RulesDuplicated, Cause: "rules are there more than once"},
-		attach.DriftKind(model.Stale):       {Severity: Warning, Code: RulesStale, Cause: "rules serve no running container"},
-		attach.DriftKind(model.LinkDrift):   {Severity: inUse, Code: LinkWrong, Cause: "links or routes are not as the networks need them"},
-		attach.DriftKind(model.SysctlDrift): {Severity: inUse, Code: SysctlWrong, Cause: "sysctls are not as the networks need them"},
-		attach.DriftLease:                   {Severity: Warning, Code: LeaseLost, Cause: "addresses in use have no lease, so stock plugins may give them out again"},
+	inUse := severityIf(len(x.seen.In(model.Attached)) > 0)
+	kinds := map[model.DriftKind]Finding{
+		model.Missing:     {Severity: inUse, Code: RulesMissing, Cause: "rules are missing, as after a firewall reload"},
+		model.Shadowed:    {Severity: Error, Code: RulesShadowed, Cause: "older rules for the same host ports come first"},
+		model.Duplicated:  {Severity: Warning, Code: RulesDuplicated, Cause: "rules are there more than once"},
+		model.Stale:       {Severity: Warning, Code: RulesStale, Cause: "rules serve no running container"},
+		model.LinkDrift:   {Severity: inUse, Code: LinkWrong, Cause: "links or routes are not as the networks need them"},
+		model.SysctlDrift: {Severity: inUse, Code: SysctlWrong, Cause: "sysctls are not as the networks need them"},
+		model.LeaseDrift:  {Severity: Warning, Code: LeaseLost, Cause: "addresses in use have no lease, so stock plugins may give them out again"},
 	}
 	for _, d := range x.seen.Drift {
 		// Unfinished calls are among the leftovers.
@@ -32,12 +33,12 @@ func (x *exam) checkDrift() {
 }
 
 func (x *exam) drifted(problem model.DriftKind) bool {
-	return slices.ContainsFunc(x.seen.Drift, func(d attach.Drift) bool { return d.Kind == attach.DriftKind(problem) })
+	return slices.ContainsFunc(x.seen.Drift, func(d model.Drift) bool { return d.Kind == problem })
 }
 
 func (x *exam) checkLeftovers() {
 	for _, left := range x.leftovers {
-		if left.Kind == attach.LeftLock {
+		if left.Kind == gc.Lock {
 			continue
 		}
 		words := []string{string(left.Kind)}
@@ -58,14 +59,14 @@ func (x *exam) checkLeftovers() {
 func (x *exam) checkRecords() {
 	for _, key := range x.seen.Damaged {
 		id, _ := key.Split()
-		if !slices.ContainsFunc(x.leftovers, func(l attach.Leftover) bool { return l.Kind == attach.LeftDamaged && l.ContainerID == id }) {
+		if !slices.ContainsFunc(x.leftovers, func(l gc.Leftover) bool { return l.Kind == gc.Damaged && l.ContainerID == id }) {
 			x.report(Finding{Severity: Warning, Code: RecordDamaged, Details: []string{string(key)},
 				Cause: "records of containers that may be running cannot be read, so repair cannot restore their rules",
 				Fix:   "restart those allocations, or the Nomad agent if it sends CHECK"})
 		}
 	}
-	for _, rec := range x.seen.Live {
-		if err := attach.Verify(rec); err != nil {
+	for _, rec := range x.seen.In(model.Attached) {
+		if err := sandbox.Verify(rec); err != nil {
 			x.report(Finding{Severity: Error, Code: ContainerBroken, Network: rec.Network.Name, Cause: cnierr.Message(err),
 				Fix: "nomad alloc stop " + rec.ContainerID})
 		}

@@ -19,6 +19,17 @@ func (s Socket) Wildcard() Socket {
 	return Socket{s.Protocol, netip.AddrPortFrom(model.FamilyOf(s.Addr()).Unspecified(), s.Port())}
 }
 
+// Mapping returns the mapping that leads from the socket to a container's port.
+func (s Socket) Mapping(containerPort uint16) portmap.Mapping {
+	m := portmap.Mapping{HostIP: s.Addr(), HostPort: s.Port(), ContainerPort: containerPort}
+	for _, protocol := range []portmap.Protocol{portmap.TCP, portmap.UDP, portmap.SCTP} {
+		if protocol.Number() == s.Protocol {
+			m.Protocol = protocol
+		}
+	}
+	return m
+}
+
 // Forward is where a Socket leads.
 type Forward struct {
 	To netip.AddrPort
@@ -29,7 +40,7 @@ type Forward struct {
 // precedence over the wildcard.
 type Forwards map[Socket]Forward
 
-// Resolve gives each socket to the first publication that covers it.
+// Resolve gives each socket to the first port set that covers it.
 func Resolve(newestFirst []model.PortSet) Forwards {
 	forwards := Forwards{}
 	for i := range newestFirst {

@@ -74,7 +74,7 @@ func not[T comparable](v T) Match[T] { return Match[T]{Value: v, Not: true} }
 // Rule is one rule of a network, in terms that both backends can express.
 type Rule struct {
 	Stage Stage
-	// Subnet is the segment that the rule serves.
+	// Subnet is the subnet that the rule serves.
 	Subnet   netip.Prefix
 	Purpose  string
 	Src, Dst Match[netip.Prefix]
@@ -92,21 +92,21 @@ func (r Rule) Comment() string { return r.Subnet.String() + " " + r.Purpose }
 // Rules returns the rules that backend holds, in order within each stage.
 func Rules(s model.Rules, backend model.Backend) []Rule {
 	var all, policy []Rule
-	for _, base := range s.Chains {
-		if base.Backend == backend && base.Family == model.IPv4 {
+	for _, chains := range s.Chains {
+		if chains.Backend == backend && chains.Family == model.IPv4 {
 			all = append(all, loopbackRules()...)
 		}
 	}
 	for _, wanted := range s.Subnets {
-		segment := subnet(wanted)
+		subnet := subnet(wanted)
 		if backend == model.IPTables {
-			all = append(all, segment.own(Admit, segment.admitRules())...)
+			all = append(all, subnet.own(Admit, subnet.admitRules())...)
 		}
-		if segment.Backend == backend {
-			all = append(all, segment.own(Guard, segment.hygieneRules())...)
-			all = append(all, segment.own(SourceNAT, segment.natRules())...)
+		if subnet.Backend == backend {
+			all = append(all, subnet.own(Guard, subnet.hygieneRules())...)
+			all = append(all, subnet.own(SourceNAT, subnet.natRules())...)
 			// These end the chain for an allowed client, so they go last.
-			policy = append(policy, segment.own(Guard, segment.policyRules())...)
+			policy = append(policy, subnet.own(Guard, subnet.policyRules())...)
 		}
 	}
 	var rules []Rule
@@ -135,7 +135,9 @@ type subnet model.Subnet
 
 func (s subnet) own(stage Stage, rules []Rule) []Rule {
 	for i := range rules {
-		rules[i].Stage, rules[i].Subnet = stage, s.Prefix
+		if rules[i].Stage, rules[i].Subnet = stage, s.Prefix; s.Part {
+			rules[i].Subnet = s.Peers
+		}
 	}
 	return rules
 }
@@ -148,7 +150,7 @@ func (s subnet) from(purpose string, conn Conn, action Action) Rule {
 	return Rule{Purpose: purpose, Src: is(s.Prefix), In: is(s.Link), Conn: conn, Action: action}
 }
 
-// outside narrows r to packets that do not come from the segment. The link is
+// outside narrows r to packets that do not come from the subnet. The link is
 // the better witness, since a source address can be forged.
 func (s subnet) outside(r Rule) Rule {
 	if s.Link != "" {
@@ -161,6 +163,10 @@ func (s subnet) outside(r Rule) Rule {
 
 func (s subnet) admitRules() []Rule {
 	switch {
+	case s.Part && s.Ingress == model.IngressOpen:
+		return []Rule{s.to("ingress open", AnyConn, Accept)}
+	case s.Part:
+		return nil
 	case !s.Outbound:
 		return []Rule{s.from("mapped ports", Mapped, Accept), s.to("mapped ports", Mapped, Accept)}
 	case s.Ingress == model.IngressOpen:
@@ -170,6 +176,9 @@ func (s subnet) admitRules() []Rule {
 }
 
 func (s subnet) hygieneRules() []Rule {
+	if s.Part && s.Routed {
+		return nil // those of the whole subnet do
+	}
 	conn := Mapped
 	if s.Routed {
 		conn = AnyConn
@@ -190,6 +199,9 @@ func (s subnet) hygieneRules() []Rule {
 }
 
 func (s subnet) policyRules() []Rule {
+	if s.Part {
+		return nil
+	}
 	var rules []Rule
 	if s.Ingress == model.IngressPublished {
 		rules = append(rules, s.outside(s.to("ingress published", Unsolicited, Drop)))
@@ -226,7 +238,7 @@ func (s subnet) natRules() []Rule {
 		mapped("replies would bypass the host", func(r *Rule) { r.Marked = true })
 		// These two pass the output hook, and so miss the mark.
 		mapped("the host's own clients", func(r *Rule) { r.FromHost = true })
-		mapped("hairpin", func(r *Rule) { r.Src = is(s.Prefix) })
+		mapped("hairpin", func(r *Rule) { r.Src = is(cmp.Or(s.Peers, s.Prefix)) })
 	case s.Indirect:
 		mapped("replies would bypass the host", func(*Rule) {})
 	case s.Backend == model.IPTables && !s.Unmarked:

@@ -2,16 +2,13 @@ package hostnet
 
 import (
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"net"
 	"os"
-	"slices"
 	"sync"
 
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
-	"nomad-bridge-cni/internal/sysctl"
 
 	"github.com/vishvananda/netlink"
 )
@@ -35,6 +32,9 @@ func (s *syncer) bridge(want model.Bridge) {
 	if link == nil {
 		return
 	}
+	if !Ours(link) && want.MAC == StableMAC(want.Name) {
+		s.replaced[want.Name] = want
+	}
 	if Ours(link) {
 		s.quietIPv6(link, anyIPv6(want.Gateways))
 		if link.MTU != want.MTU {
@@ -48,8 +48,25 @@ func (s *syncer) bridge(want model.Bridge) {
 		s.assign(link, have, want.Gateways)
 	}
 	if want.Localnet {
-		s.sysctl(sysctl.IPv4(want.Name, "route_localnet"), "1")
+		s.sysctl(localnet(want.Name), "1")
 	}
+}
+
+// restoreMAC gives a bridge of ours that someone has made anew the MAC that its
+// containers know, and with it the settings of a bridge of ours. The stock plugin makes
+// it anew if it is deleted during an ADD.
+func (s *syncer) restoreMAC(name string) error {
+	want, replaced := s.replaced[name]
+	if !replaced {
+		return nil
+	}
+	delete(s.replaced, name)
+	mac, _ := net.ParseMAC(StableMAC(name))
+	if err := netlink.LinkSetHardwareAddr(rtnl.Device(s.index(name)), mac); err != nil {
+		return err
+	}
+	s.bridge(want)
+	return nil
 }
 
 func createBridge(b model.Bridge) (err error) {
@@ -70,34 +87,4 @@ func createBridge(b model.Bridge) (err error) {
 		return err
 	}
 	return netlink.SetPromiscOn(bridge)
-}
-
-// Retire undoes what old asked of a bridge and keep no longer does. keep is nil if
-// nothing needs the bridge, which is then deleted once it has no ports, provided
-// that we created it.
-func Retire(old model.Bridge, keep *model.Bridge) error {
-	link, err := rtnl.Host.LinkNamed(old.Name)
-	if link == nil || (keep != nil && !Ours(link)) {
-		return err
-	}
-	if keep == nil {
-		links, err := rtnl.Host.Links()
-		ports := slices.DeleteFunc(links, func(l model.Link) bool { return l.Master != link.Index })
-		switch {
-		case err != nil || slices.ContainsFunc(ports, func(l model.Link) bool { return l.Kind == "veth" }):
-			return err
-		case Ours(link) && len(ports) == 0:
-			return rtnl.Host.DeleteLink(link.Index)
-		case old.Localnet: // its guard is about to go
-			return sysctl.IPv4(old.Name, "route_localnet").Set("0")
-		}
-		return nil
-	}
-	have, err := rtnl.Host.UsableAddrs(link.Index)
-	for _, gateway := range old.Gateways {
-		if slices.Contains(have, gateway) && !slices.Contains(keep.Gateways, gateway) {
-			err = errors.Join(err, netlink.AddrDel(rtnl.Device(link.Index), &netlink.Addr{IPNet: model.IPNet(gateway)}))
-		}
-	}
-	return err
 }

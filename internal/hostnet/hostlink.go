@@ -31,7 +31,9 @@ func (s *syncer) hostLink(want model.HostLink) {
 	// Otherwise both this link and the parent answer ARP for the host's address.
 	s.sysctl(sysctl.IPv4(want.Name, "arp_ignore"), "1")
 	s.sysctl(sysctl.IPv4(want.Name, "arp_announce"), "2")
-	s.sysctl(sysctl.IPv4(want.Name, "route_localnet"), "1")
+	if want.Localnet {
+		s.sysctl(localnet(want.Name), "1")
+	}
 	s.up(link)
 	if have, err := rtnl.Host.UsableAddrs(link.Index); !s.fail(want.Name, err) {
 		s.assign(link, have, addrs)
@@ -55,13 +57,4 @@ func createHostLink(h model.HostLink) error {
 		return err
 	}
 	return netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: netlink.MACVLAN_MODE_BRIDGE})
-}
-
-// RemoveHostLink deletes the link if it exists, and its routes with it.
-func RemoveHostLink(h model.HostLink) error {
-	link, err := rtnl.Host.LinkNamed(h.Name)
-	if link == nil || link.Kind != h.Kind {
-		return err
-	}
-	return rtnl.Host.DeleteLink(link.Index)
 }

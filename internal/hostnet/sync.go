@@ -1,4 +1,4 @@
-// Package hostnet reads and changes links, addresses, routes and sysctls on the host.
+// Package hostnet makes the host's own links match a model.Links.
 package hostnet
 
 import (
@@ -15,48 +15,68 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Sync makes the host match want, and goes on past errors. With dryRun it only
-// compares. It adds and corrects, and removes nothing.
-func Sync(want model.Links, dryRun bool) ([]model.Drift, error) {
-	s := &syncer{dryRun: dryRun, indexes: map[string]int{}}
+// Report is what Diff or Apply found.
+type Report struct {
+	Drift []model.Drift
+	// Errs holds what failed by the name of its link, and under "" the rest.
+	Errs map[string]error
+}
+
+// Diff reports what Apply would change, and changes nothing.
+func Diff(want model.Links) Report { return (&syncer{dryRun: true}).sync(want) }
+
+// Apply makes the host match want, and goes on past errors. It removes only what
+// want lists as unused.
+func Apply(want model.Links) Report { return (&syncer{}).sync(want) }
+
+type syncer struct {
+	Report
+	dryRun bool
+	// subject is the name under which errors are filed.
+	subject string
+	// indexes holds the links that have been looked up, by name.
+	indexes map[string]int
+	// replaced holds the bridges that we made, and that are no longer ours.
+	replaced map[string]model.Bridge
+}
+
+func (s *syncer) sync(want model.Links) Report {
+	s.Errs, s.indexes, s.replaced = map[string]error{}, map[string]int{}, map[string]model.Bridge{}
+	s.removeUnused(want.Unused)
 	for _, bridge := range want.Bridges {
+		s.subject = bridge.Name
 		s.bridge(bridge)
 	}
 	for _, link := range want.HostLinks {
+		s.subject = link.Name
 		s.hostLink(link)
 	}
 	for _, veth := range want.Veths {
+		s.subject = veth.Name
 		s.veth(veth)
 	}
 	for _, route := range want.Routes {
+		s.subject = route.Link
 		s.route(route)
 	}
-	if want.Forward4 {
+	if s.subject = ""; want.Forward4 {
 		s.sysctl(sysctl.Forward4, "1")
 	}
 	if want.Forward6 {
 		s.forward6()
 	}
-	return s.changes, s.err
-}
-
-type syncer struct {
-	dryRun  bool
-	changes []model.Drift
-	err     error
-	// indexes holds the links that have been looked up, by name.
-	indexes map[string]int
+	return s.Report
 }
 
 // change notes a difference and mends it. It reports whether it is now mended.
 func (s *syncer) change(kind model.DriftKind, what string, mend func() error) bool {
-	s.changes = append(s.changes, model.Drift{Kind: kind, What: what})
+	s.Drift = append(s.Drift, model.Drift{Kind: kind, What: what})
 	return !s.dryRun && !s.fail(what, mend())
 }
 
 func (s *syncer) fail(what string, err error) bool {
 	if err != nil {
-		s.err = errors.Join(s.err, fmt.Errorf("%s: %w", what, err))
+		s.Errs[s.subject] = errors.Join(s.Errs[s.subject], fmt.Errorf("%s: %w", what, err))
 	}
 	return err != nil
 }

@@ -5,10 +5,8 @@ import (
 
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
-	"nomad-bridge-cni/internal/sysctl"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 )
 
 func (s *syncer) veth(want model.Veth) {
@@ -18,11 +16,11 @@ func (s *syncer) veth(want model.Veth) {
 		return
 	}
 	if bridge := s.index(want.Bridge); want.Bridge != "" && (bridge == 0 || link.Master != bridge) {
-		s.change(model.LinkDrift, link.Name+" is not a port of "+want.Bridge, func() error { return join(want, bridge) })
+		s.change(model.LinkDrift, link.Name+" is not a port of "+want.Bridge, func() error { return errors.Join(join(want, bridge), s.restoreMAC(want.Bridge)) })
 	}
 	s.up(link)
 	if want.Localnet {
-		s.sysctl(sysctl.IPv4(link.Name, "route_localnet"), "1")
+		s.sysctl(localnet(link.Name), "1")
 	}
 }
 
@@ -70,16 +68,4 @@ func (s *syncer) route(want model.Route) {
 
 func through(r model.Route, link *model.Link) *netlink.Route {
 	return &netlink.Route{LinkIndex: link.Index, Dst: model.IPNet(model.HostPrefix(r.To)), Scope: netlink.SCOPE_LINK}
-}
-
-// RemoveRoute deletes the route if it exists.
-func RemoveRoute(r model.Route) error {
-	link, err := rtnl.Host.LinkNamed(r.Link)
-	if link == nil {
-		return err
-	}
-	if err := netlink.RouteDel(through(r, link)); !errors.Is(err, unix.ESRCH) {
-		return err
-	}
-	return nil
 }

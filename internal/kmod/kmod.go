@@ -1,4 +1,4 @@
-// Package kmod finds and loads kernel modules.
+// Package kmod provides the kernel modules that networks rely on.
 package kmod
 
 import (
@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
 
@@ -115,4 +116,21 @@ func (m Module) Load(ctx context.Context) error {
 		return fmt.Errorf("modprobe %s did not load it; look for its name in /etc/modprobe.d", m)
 	}
 	return nil
+}
+
+// Needed returns the modules without which a network cannot work.
+func Needed(cfg *config.Network) []Module {
+	byType := map[string][]Module{
+		config.TypeBridge: {Bridge, Veth}, config.TypePTP: {Veth},
+		config.TypeMacvlan: {Macvlan}, config.TypeIPvlan: {IPvlan}, config.TypeVLAN: {VLAN},
+	}
+	modules := []Module{Conntrack, NAT}
+	if cfg.Backend == model.NFTables {
+		modules = append(modules, NFTables)
+	}
+	for _, d := range cfg.Delegates {
+		modules = append(modules, byType[d.Type]...)
+	}
+	slices.Sort(modules)
+	return slices.Compact(modules)
 }

@@ -1,4 +1,4 @@
-// Package lease reads and mends the lease files of the host-local IPAM plugin.
+// Package lease gives access to the lease files of the host-local IPAM plugin.
 //
 // A lease is a file named after its address that holds the container ID, CR LF
 // and the interface name. Old ones hold the ID alone.
@@ -14,15 +14,8 @@ import (
 	"strconv"
 	"strings"
 
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/pkg/lock"
-)
-
-// Where lease directories are unless a conflist says otherwise.
-const (
-	// DataDir is host-local's default.
-	DataDir = "/var/lib/cni/networks"
-	// NomadDataDir is what recent releases of Nomad set for their built-in network.
-	NomadDataDir = "/var/run/cni"
 )
 
 // Dir is one network's lease directory.
@@ -37,6 +30,9 @@ type Owner struct {
 func (o Owner) Is(other Owner) bool {
 	return o.ContainerID == other.ContainerID && (o.IfName == "" || o.IfName == other.IfName)
 }
+
+// Nameless reports whether the lease names no container.
+func (o Owner) Nameless() bool { return o == Owner{} || o == Unknown }
 
 // Lease is one lease file.
 type Lease struct {
@@ -115,7 +111,7 @@ func (d Dir) LastReserved(rangeSet int) netip.Addr {
 // beside d, and where host-local and Nomad keep theirs by default.
 func (d Dir) Rival(addr netip.Addr) Dir {
 	own, _ := os.Stat(string(d))
-	for _, parent := range []string{filepath.Dir(string(d)), DataDir, NomadDataDir} {
+	for _, parent := range []string{filepath.Dir(string(d)), config.DataDir, config.NomadDataDir} {
 		networks, _ := os.ReadDir(parent)
 		for _, network := range networks {
 			other := Dir(filepath.Join(parent, network.Name()))
@@ -154,7 +150,7 @@ func (d Dir) Reserve(ctx context.Context, addr netip.Addr, owner Owner) (holder 
 		return holder, err
 	}
 	err = d.locked(ctx, func() error {
-		if l, _ := d.Read(addr); l.Owner != (Owner{}) && l.Owner != Unknown {
+		if l, _ := d.Read(addr); !l.Nameless() {
 			holder = l.Owner
 			return nil
 		}

@@ -16,7 +16,7 @@ import (
 )
 
 // digestEnd closes the file, and names its format.
-const digestEnd = "end 1"
+const digestEnd = "end 2"
 
 // Digest is a cache that spares a call from reading every record and rule. It
 // says: when the ruleset had this stamp, the kernel matched these attachments.
@@ -26,116 +26,142 @@ const digestEnd = "end 1"
 type Digest struct {
 	// Stamp identifies the state of the ruleset. Empty means unknown.
 	Stamp string      `json:"stamp"`
-	Host  model.Links `json:"host"`
-	// Links holds the indexes of Host's links. One that was made anew has lost
-	// its ports and routes.
-	Links   map[string]int `json:"links"`
-	Entries []Entry        `json:"-"`
+	Links model.Links `json:"host"`
+	// Indexes are those of Links. One that was made anew has lost its ports and routes.
+	Indexes map[string]int `json:"links"`
+	entries []entry
 }
 
-// Entry is one attachment. Its lists stay text, since most are never looked at.
-type Entry struct {
-	// Key is StockKey for a container that has port rules but no record.
-	Key          Key
-	Network      string
+// entry is one container. Its lists stay text, since most are never looked at.
+type entry struct {
+	// key is empty for a container that has stock rules and no record.
+	key     model.Key
+	network string
+	// revision is that of the record's copy of its network. It is empty unless
+	// the record is in the phase Attached.
+	revision     string
 	addrs, ports string
 }
 
-// StockKey is no attachment's key.
-const StockKey Key = "-"
-
-// NewEntry summarises an attachment.
-func NewEntry(key Key, network string, addrs []netip.Addr, mappings []portmap.Mapping) Entry {
-	var addrText, portText []byte
+func addrList(addrs []netip.Addr) string {
+	var text []byte
 	for _, addr := range addrs {
-		addrText = append(addr.AppendTo(addrText), ',')
+		text = append(addr.AppendTo(text), ',')
 	}
-	for _, m := range mappings {
-		portText = append(append(portText, portToken(m)...), ',')
-	}
-	return Entry{key, network, string(addrText), string(portText)}
+	return string(text)
 }
 
-func portToken(m portmap.Mapping) string {
-	return strconv.Itoa(int(m.HostPort)) + string(m.Protocol[:min(1, len(m.Protocol))])
+// portList leaves out the host addresses, so any two mappings of a port collide.
+func portList(mappings []portmap.Mapping) string {
+	var text []byte
+	for _, m := range mappings {
+		text = append(append(strconv.AppendInt(text, int64(m.HostPort), 10), m.Protocol[:min(1, len(m.Protocol))]...), ',')
+	}
+	return string(text)
 }
 
 func items(list string) iter.Seq[string] {
 	return strings.FieldsFuncSeq(list, func(r rune) bool { return r == ',' })
 }
 
-// HasPorts reports whether the attachment's mappings are in the kernel.
-func (e Entry) HasPorts() bool { return e.ports != "" }
-
-// Entry returns the entry of key.
-func (d *Digest) Entry(key Key) (Entry, bool) {
-	if i := slices.IndexFunc(d.Entries, func(e Entry) bool { return e.Key == key }); i >= 0 {
-		return d.Entries[i], true
+// Add notes a record, if it is one of the Ready shelf.
+func (d *Digest) Add(rec *model.Attachment) {
+	e := entry{key: rec.Key(), network: rec.Network.Name, addrs: addrList(rec.Addrs())}
+	switch rec.Phase {
+	case model.Attached:
+		e.revision, e.ports = rec.Network.Revision(), portList(rec.Ports.Mappings)
+	case model.Dead:
+	default:
+		return
 	}
-	return Entry{}, false
+	d.entries = append(d.entries, e)
+}
+
+// AddStock notes a container that has stock rules and no record.
+func (d *Digest) AddStock(addrs []netip.Addr, mappings []portmap.Mapping) {
+	d.entries = append(d.entries, entry{addrs: addrList(addrs), ports: portList(mappings)})
 }
 
 // Drop removes the entry of key.
-func (d *Digest) Drop(key Key) {
-	d.Entries = slices.DeleteFunc(d.Entries, func(e Entry) bool { return e.Key == key })
+func (d *Digest) Drop(key model.Key) {
+	d.entries = slices.DeleteFunc(d.entries, func(e entry) bool { return e.key == key })
 }
 
-// Contested reports whether an attachment other than key has one of the
-// mappings' protocols and port numbers, on any host address.
-func (d *Digest) Contested(key Key, mappings []portmap.Mapping) bool {
-	wanted := make(map[string]bool, len(mappings))
-	for _, m := range mappings {
-		wanted[portToken(m)] = true
+// Attached reports whether the kernel has the attachment's rules.
+func (d *Digest) Attached(key model.Key) bool {
+	return slices.ContainsFunc(d.entries, func(e entry) bool { return e.key == key && e.revision != "" })
+}
+
+// Sample returns one attachment, other than except, for each distinct copy of a
+// network. They ask of the shared state all that the rest do.
+func (d *Digest) Sample(except model.Key) (keys []model.Key) {
+	seen := map[string]bool{"": true}
+	for _, e := range d.entries {
+		if !seen[e.revision] && e.key != except {
+			seen[e.revision], keys = true, append(keys, e.key)
+		}
 	}
-	return len(wanted) > 0 && slices.ContainsFunc(d.Entries, func(e Entry) bool {
-		for port := range items(e.ports) {
-			if wanted[port] && e.Key != key {
-				return true
+	return keys
+}
+
+// Overlaps reports whether another container has one of rec's addresses or host
+// ports, or another attachment of its container may share its iptables chain.
+func (d *Digest) Overlaps(rec *model.Attachment) bool {
+	own := map[string]bool{}
+	for item := range items(addrList(rec.Addrs()) + portList(rec.Ports.Mappings)) {
+		own[item] = true
+	}
+	key, sibling := rec.Key(), rec.ContainerID+"@"
+	return slices.ContainsFunc(d.entries, func(e entry) bool {
+		for _, list := range []string{e.addrs, e.ports} {
+			for item := range items(list) {
+				if own[item] && e.key != key {
+					return true
+				}
 			}
 		}
-		return false
+		return rec.Ports.Backend == model.IPTables && e.ports != "" && e.key != key && strings.HasPrefix(string(e.key), sibling)
 	})
 }
 
-// StockLeadsTo reports whether stock rules without a record name one of addrs.
-func (d *Digest) StockLeadsTo(addrs []netip.Addr) bool {
-	return slices.ContainsFunc(d.Entries, func(e Entry) bool {
-		return e.Key == StockKey && slices.ContainsFunc(addrs, func(a netip.Addr) bool { return strings.Contains(","+e.addrs, ","+a.String()+",") })
-	})
-}
-
-// Holders returns who has each address of a network. d may be nil.
-func (d *Digest) Holders(network string) map[netip.Addr]Key {
-	if d == nil {
-		return nil
-	}
-	holders := make(map[netip.Addr]Key, len(d.Entries))
-	for _, e := range d.Entries {
-		if e.Network != network || e.Key == StockKey {
-			continue
+// Holders returns the ready record that has each address of a network: a running
+// one, if a dead one has it too.
+func (s Store) Holders(network string) (map[netip.Addr]model.Key, error) {
+	d := s.Digest()
+	if d == nil { // another call is between two states, or was killed there
+		records, _, err := s.All(Ready)
+		if err != nil {
+			return nil, err
 		}
+		d = &Digest{}
+		for _, rec := range records { // the newest is the likeliest to run
+			d.Add(rec.In(model.Dead))
+		}
+	}
+	holders := make(map[netip.Addr]model.Key, len(d.entries))
+	for _, e := range d.entries {
 		for text := range items(e.addrs) {
-			if addr, err := netip.ParseAddr(text); err == nil {
-				holders[addr] = e.Key
+			if addr, err := netip.ParseAddr(text); err == nil && e.network == network && (holders[addr] == "" || e.revision != "") {
+				holders[addr] = e.key
 			}
 		}
 	}
-	return holders
+	return holders, nil
 }
 
-// Encode returns the file's content: a line of JSON, then a line for each entry.
-func (d *Digest) Encode() []byte {
+// encode returns a line of JSON, then a line for each entry.
+func (d *Digest) encode() []byte {
 	out := append(config.Marshal(d), '\n')
-	for _, e := range d.Entries {
-		for _, field := range []string{string(e.Key), " ", e.Network, " ", e.addrs, " ", e.ports, "\n"} {
+	for _, e := range d.entries {
+		for _, field := range []string{string(e.key), " ", e.network, " ", e.revision, " ", e.addrs, " ", e.ports, "\n"} {
 			out = append(out, field...)
 		}
 	}
 	return append(out, digestEnd...)
 }
 
-// DecodeDigest returns nil unless data is a whole digest of this format.
-func DecodeDigest(data []byte) *Digest {
+// decodeDigest returns nil unless data is a whole digest of this format.
+func decodeDigest(data []byte) *Digest {
 	body, whole := strings.CutSuffix(string(data), "\n"+digestEnd)
 	header, entries, _ := strings.Cut(body, "\n")
 	d := &Digest{}
@@ -144,10 +170,10 @@ func DecodeDigest(data []byte) *Digest {
 	}
 	for line := range strings.Lines(entries) {
 		fields := strings.Split(strings.TrimSuffix(line, "\n"), " ")
-		if len(fields) != 4 {
+		if len(fields) != 5 {
 			return nil
 		}
-		d.Entries = append(d.Entries, Entry{Key(fields[0]), fields[1], fields[2], fields[3]})
+		d.entries = append(d.entries, entry{model.Key(fields[0]), fields[1], fields[2], fields[3], fields[4]})
 	}
 	return d
 }
@@ -157,11 +183,11 @@ func (s Store) digestPath() string { return filepath.Join(s.Dir, "digest") }
 // Digest returns the cache, or nil.
 func (s Store) Digest() *Digest {
 	data, _ := os.ReadFile(s.digestPath())
-	return DecodeDigest(data)
+	return decodeDigest(data)
 }
 
 // PutDigest needs the host lock.
-func (s Store) PutDigest(d *Digest) error { return s.write(s.digestPath(), d.Encode()) }
+func (s Store) PutDigest(d *Digest) error { return s.write(s.digestPath(), d.encode()) }
 
 // DeleteDigest needs the host lock.
 func (s Store) DeleteDigest() error { return s.remove(s.digestPath()) }

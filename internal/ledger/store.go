@@ -1,25 +1,28 @@
+// Package ledger is the store from which the desired state is derived.
+// docs/records.md describes the files.
 package ledger
 
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/atomicfile"
 	"nomad-bridge-cni/internal/cnierr"
-	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/model"
 )
 
 // DefaultDir is on a tmpfs, so records end with the kernel state they describe.
 const DefaultDir = "/run/nomad-bridge-cni"
 
-// Shelf is a directory of records. A record's shelf is its state, so that a DEL
-// needs no free space to say that it has begun.
+// Shelf is a directory of the store. Records are on two, so that a DEL needs no
+// free space to say that it has begun.
 type Shelf string
 
 const (
@@ -29,10 +32,10 @@ const (
 	// the attachment's lock, the call died, and the attachment is to be undone.
 	Pending Shelf = "pending"
 
-	networks  Shelf = "networks"
-	hostLinks Shelf = "hostlinks"
-	guests    Shelf = "guests"
-	locks     Shelf = "locks"
+	networks   Shelf = "networks"
+	hostLinks  Shelf = "hostlinks"
+	unrecorded Shelf = "guests"
+	locks      Shelf = "locks"
 )
 
 // Store is the state directory.
@@ -40,7 +43,7 @@ type Store struct{ Dir string }
 
 // Create makes the directories if they are missing.
 func (s Store) Create() error {
-	shelves := []Shelf{Ready, Pending, networks, hostLinks, guests, locks}
+	shelves := []Shelf{Ready, Pending, networks, hostLinks, unrecorded, locks}
 	for _, shelf := range shelves {
 		if err := os.MkdirAll(filepath.Join(s.Dir, string(shelf)), 0o700); err != nil {
 			return s.ioError(err)
@@ -53,132 +56,55 @@ func (s Store) Create() error {
 func (s Store) HostLock() string { return filepath.Join(s.Dir, "host.lock") }
 
 // AttachmentLock returns the path of one attachment's lock.
-func (s Store) AttachmentLock(key Key) string {
-	return filepath.Join(s.Dir, string(locks), string(key))
+func (s Store) AttachmentLock(key model.Key) string {
+	return filepath.Join(s.LockDir(), string(key))
 }
 
 // NetworkLock returns the path of the lock over a network's host-side links.
-func (s Store) NetworkLock(name string) string { return filepath.Join(s.Dir, string(locks), name) }
+func (s Store) NetworkLock(name string) string { return filepath.Join(s.LockDir(), name) }
+
+// LockDir returns the directory of the attachments' and networks' locks.
+func (s Store) LockDir() string { return filepath.Join(s.Dir, string(locks)) }
+
+// Held reports whether someone holds the lock at path. It creates no file.
+func Held(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	return unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB) != nil
+}
 
 func (s Store) path(shelf Shelf, name string) string {
 	return filepath.Join(s.Dir, string(shelf), name+".json")
 }
 
-// Get returns a record, or nil if there is none.
-func (s Store) Get(shelf Shelf, key Key) (*Record, error) {
-	data, err := os.ReadFile(s.path(shelf, string(key)))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
-	}
-	r, err := Decode(data)
-	if err == nil && r.Key() != key {
-		r, err = nil, fmt.Errorf("%w: it describes %s", ErrDamaged, r.Key())
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", s.path(shelf, string(key)), err)
-	}
-	return r, nil
-}
-
-// Has reports whether there is a record, whole or damaged.
-func (s Store) Has(shelf Shelf, key Key) bool {
-	_, err := os.Lstat(s.path(shelf, string(key)))
-	return err == nil
-}
-
-// Recorded reports whether an attachment has a record on either shelf.
-func (s Store) Recorded(key Key) bool { return s.Has(Ready, key) || s.Has(Pending, key) }
-
-// Put stores a record atomically.
-func (s Store) Put(shelf Shelf, r *Record) error {
-	return s.write(s.path(shelf, string(r.Key())), config.Marshal(r))
-}
-
-// Delete removes a record if it exists.
-func (s Store) Delete(shelf Shelf, key Key) error { return s.remove(s.path(shelf, string(key))) }
-
-// Keys lists a shelf.
-func (s Store) Keys(shelf Shelf) ([]Key, error) {
+// names lists the files of a shelf in order, without their extension.
+func names[T ~string](s Store, shelf Shelf) (list []T, err error) {
 	entries, err := os.ReadDir(filepath.Join(s.Dir, string(shelf)))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, s.ioError(err)
 	}
-	var keys []Key
 	for _, entry := range entries {
 		if name, ok := strings.CutSuffix(entry.Name(), ".json"); ok {
-			keys = append(keys, Key(name))
+			list = append(list, T(name))
 		}
 	}
-	return keys, nil
+	slices.Sort(list)
+	return list, nil
 }
 
-// All reads a shelf, and lists apart the records that cannot be read.
-func (s Store) All(shelf Shelf) (records []*Record, damaged []Key, err error) {
-	keys, err := s.Keys(shelf)
-	for _, key := range keys {
-		if r, err := s.Get(shelf, key); err != nil {
-			damaged = append(damaged, key)
-		} else if r != nil {
-			records = append(records, r)
-		}
-	}
-	return records, damaged, err
-}
-
-// BeginRemoval puts a ready record on the Pending shelf as well, so that some
-// later call finishes the job if this one cannot. It needs no free space.
-func (s Store) BeginRemoval(key Key) error {
-	err := os.Link(s.path(Ready, string(key)), s.path(Pending, string(key)))
-	if errors.Is(err, fs.ErrExist) || errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	return s.ioError(err)
-}
-
-// Postpone keeps other attachments' calls from retrying a pending record for d.
-func (s Store) Postpone(key Key, d time.Duration) {
-	until := time.Now().Add(d)
-	_ = os.Chtimes(s.path(Pending, string(key)), until, until) // failing only brings the retry forward
-}
-
-// Postponed reports whether Postpone is in effect.
-func (s Store) Postponed(key Key) bool {
-	info, err := os.Stat(s.path(Pending, string(key)))
-	return err == nil && info.ModTime().After(time.Now())
-}
-
-// Network returns the latest description of a network, or nil.
-func (s Store) Network(name string) *Network {
-	n := load[Network](s.path(networks, name))
-	if n == nil || n.Version != Version || n.Name != name {
-		return nil
-	}
-	return n
-}
-
-// Networks returns the latest description of every network, by name.
-func (s Store) Networks() ([]Network, error) {
-	names, err := s.Keys(networks)
-	slices.Sort(names)
-	var all []Network
-	for _, name := range names {
-		if n := s.Network(string(name)); n != nil {
-			all = append(all, *n)
+// loadAll returns whatever get can read of a shelf.
+func loadAll[T any](s Store, shelf Shelf, get func(name string) *T) (all []T, err error) {
+	list, err := names[string](s, shelf)
+	for _, name := range list {
+		if value := get(name); value != nil {
+			all = append(all, *value)
 		}
 	}
 	return all, err
 }
-
-// PutNetwork stores the latest description of a network.
-func (s Store) PutNetwork(n Network) error {
-	return s.write(s.path(networks, n.Name), config.Marshal(n))
-}
-
-// DeleteNetwork forgets a network. Records keep their own copies.
-func (s Store) DeleteNetwork(name string) error { return s.remove(s.path(networks, name)) }
 
 // load returns nil for a file that is missing or damaged.
 func load[T any](path string) *T {
@@ -189,21 +115,13 @@ func load[T any](path string) *T {
 	return value
 }
 
-// write needs the lock that covers path, since its temporary name is fixed: what
-// a killed writer leaves goes with the next write or remove.
-func (s Store) write(path string, data []byte) error {
-	err := os.WriteFile(path+".tmp", data, 0o600)
-	if err == nil {
-		err = os.Rename(path+".tmp", path)
-	}
-	if err != nil {
-		_ = os.Remove(path + ".tmp")
-	}
-	return s.ioError(err)
-}
+// writer needs the lock that covers each path.
+var writer = atomicfile.Locked{Suffix: ".tmp"}
+
+func (s Store) write(path string, data []byte) error { return s.ioError(writer.Write(path, data)) }
 
 func (s Store) remove(path string) error {
-	_ = os.Remove(path + ".tmp")
+	writer.RemoveTemp(path)
 	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 		return s.ioError(err)
 	}

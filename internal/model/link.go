@@ -57,6 +57,26 @@ type Links struct {
 	// Veths and Routes each belong to one container.
 	Veths  []Veth  `json:"-"`
 	Routes []Route `json:"-"`
+	Unused Unused  `json:"-"`
+}
+
+// Unused is what the host must no longer have.
+type Unused struct {
+	// Links and Localnet name links: those to delete, and those on which to turn
+	// route_localnet off.
+	Links, Localnet []string
+	// Gateways holds addresses by the name of their bridge.
+	Gateways map[string][]netip.Prefix
+	Routes   []Route
+}
+
+// Claims is what we have asked of the host's links, and must undo once no network
+// needs it. A bridge's Localnet says that it was we who turned that on.
+type Claims struct {
+	Bridges   []Bridge `json:"bridges,omitempty"`
+	HostLinks []string `json:"hostLinks,omitempty"`
+	// Occupied names the bridges that no network needs, and that containers are still on.
+	Occupied []string `json:"occupied,omitempty"`
 }
 
 // Bridge is a bridge that containers are ports of. If someone else created it,
@@ -87,6 +107,8 @@ type HostLink struct {
 	// Addrs get a full-length prefix, so that the host's LAN traffic stays on
 	// the parent.
 	Addrs []netip.Addr `json:"addrs,omitempty"`
+	// Localnet lets clients on 127.0.0.1 reach mapped ports.
+	Localnet bool `json:"localnet,omitempty"`
 }
 
 // Veth is the host's end of a container's veth pair.

@@ -34,9 +34,17 @@ type Rules struct {
 	PortSets []PortSet
 	// Removals are containers whose rules must go, whoever wrote them.
 	Removals []Removal
-	// Orphaned reports whether a running container of which there is no record
-	// has an address in the prefix. Rules of ours that serve one are kept.
-	Orphaned func(netip.Prefix) bool
+	// Recorded are the addresses of all attachments that have a record, whether
+	// live, dead or being removed.
+	Recorded []netip.Addr
+	// Vacant are prefixes known to hold no container without a record.
+	Vacant []netip.Prefix
+	// Holders maps each address of a live attachment to its container's ID.
+	// Another container's stock rules for it are stale.
+	Holders map[netip.Addr]string
+	// Adding are the IDs of containers with a call under way.
+	// Their stock rules are never taken for stale.
+	Adding []string
 }
 
 // SharedChains is what a network needs in one family before its first container.
@@ -53,7 +61,7 @@ type SharedChains struct {
 type Subnet struct {
 	Backend Backend      `json:"backend"`
 	Prefix  netip.Prefix `json:"subnet"`
-	// Peers is the LAN around a subnet that is a single container.
+	// Peers is the subnet around one that is a single container, or a Part.
 	Peers netip.Prefix `json:"peers,omitzero"`
 	// Link is the host's interface to the subnet; empty if there are many.
 	Link string `json:"link,omitempty"`
@@ -62,6 +70,8 @@ type Subnet struct {
 	Routed     bool `json:"routed,omitempty"`
 	Outbound   bool `json:"outbound,omitempty"`
 	Masquerade bool `json:"masquerade,omitempty"`
+	// Opens means that ingress is open unless the network's access says otherwise.
+	Opens bool `json:"opens,omitempty"`
 	// Ingress is empty if direct connections are left to the host's firewall.
 	Ingress   Ingress        `json:"ingress,omitempty"`
 	AllowFrom []netip.Prefix `json:"allowFrom,omitempty"`
@@ -75,6 +85,20 @@ type Subnet struct {
 	// Bypass are the clients that a container answers through another interface.
 	// They are masqueraded even if the subnet is not Indirect.
 	Bypass []netip.Prefix `json:"bypass,omitempty"`
+	// Part marks some of the addresses of Peers, whose containers were started with
+	// other settings than the rest. The rules of Peers set their limits.
+	Part bool `json:"-"`
+}
+
+// With returns the subnet under a network's access. Ingress can be decided only
+// for traffic that the host routes.
+func (s Subnet) With(access Access) Subnet {
+	if s.AllowFrom = access.AllowFrom; s.Routed {
+		if s.Ingress = access.Ingress; s.Ingress == "" && s.Opens {
+			s.Ingress = IngressOpen
+		}
+	}
+	return s
 }
 
 // Same reports whether both are the same prefix on the same link, whatever their

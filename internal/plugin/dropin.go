@@ -5,23 +5,22 @@ import (
 	"context"
 	"errors"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 
-	current "github.com/containernetworking/cni/pkg/types/100"
-
-	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/dropin"
+	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/chain"
-	"nomad-bridge-cni/pkg/result"
 )
 
-// RunAs serves one CNI call made under the name of a stock plugin. A call that
-// is not for a network that we serve goes to the real plugin as it came.
-func RunAs(name string, p Process) int {
+// RunAs serves one CNI call made through a link with the name of a stock plugin. A
+// call that is not for a network that we serve goes to the real plugin as it came.
+func RunAs(path string, p Process) int {
+	name := filepath.Base(path)
 	call, callErr := config.ParseCall(p.Getenv)
 	input, _ := p.readInput(callErr == nil && call.Command != config.Version) // a short read fails to parse
 	entry, parseErr := config.ParseObject(input)
@@ -29,45 +28,25 @@ func RunAs(name string, p Process) int {
 	spoken, _ := entry.Lookup("cniVersion")
 	// We are someone's delegate if the binary was replaced during that call.
 	nested := slices.ContainsFunc(p.Env, func(v string) bool { return strings.HasPrefix(v, chain.TagVariable+"=") })
+	// The real plugin would leave an interface behind that no DEL can name.
+	if errors.Is(callErr, config.ErrUnusableName) && !nested {
+		return p.reply(call.Command, input, nil, callErr)
+	}
 	if callErr != nil || parseErr != nil || nested || call.Command == config.Version ||
 		entry.Name() == "" || string(spoken) != `"`+version+`"` || version < introduced[call.Command] {
 		return p.passOn(name, call, input)
 	}
 	config.Set(entry, "type", name)
 
-	step := attach.Step{Call: call, Input: entry, Settings: dropin.ReadSettings()}
-	foreign := false
-	output, err := p.withEngine(call, step.Settings.Options, func(ctx context.Context, engine *attach.Engine) ([]byte, error) {
-		res, err := serveStep(ctx, engine, name, step)
-		if foreign = errors.Is(err, attach.ErrNotOurs); foreign {
-			return nil, nil
-		}
-		if res == nil || err != nil {
-			return nil, err
-		}
-		return result.Encode(res, version)
+	step := dropin.Step{Path: path, Call: call, Input: entry, Settings: dropin.ReadSettings()}
+	status, err := p.serve(call, input, step.Settings.Options, func(ctx context.Context, h *reconcile.Host) error {
+		step.Deliver = p.deliverer(ctx, version)
+		return step.Serve(ctx, h)
 	})
-	if foreign {
+	if errors.Is(err, dropin.ErrNotOurs) {
 		return p.passOn(name, call, input)
 	}
-	return p.reply(call.Command, input, output, err)
-}
-
-func serveStep(ctx context.Context, engine *attach.Engine, name string, step attach.Step) (*current.Result, error) {
-	switch name {
-	case config.TypeLoopback:
-		return engine.Loopback(step)
-	case config.TypeBridge:
-		return engine.Bridge(ctx, step)
-	}
-	prev, chained := step.Input.Lookup("prevResult")
-	if step.Call.Command == config.Add && !chained {
-		return nil, attach.ErrNotOurs // the real plugin has the words for that
-	}
-	if err := engine.Amend(ctx, step); err != nil || step.Call.Command != config.Add {
-		return nil, err
-	}
-	return result.Decode(prev)
+	return status
 }
 
 // passOn runs the real plugin with our input, environment and output.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
 )
@@ -54,6 +55,9 @@ func Find(s model.Sandbox, id model.LinkID) (*model.Link, error) {
 
 // Addrs returns a link's addresses, other than link-local IPv6.
 func Addrs(s model.Sandbox, link *model.Link) ([]netip.Prefix, error) {
+	if s.NSID == model.NoNSID { // the request would go to the host
+		return nil, errors.New("list addresses: the namespace has no ID")
+	}
 	return rtnl.Namespace(s.NSID).UsableAddrs(link.Index)
 }
 
@@ -83,4 +87,41 @@ func RemoveNew(s model.Sandbox, before []int, names []string) error {
 		}
 	}
 	return err
+}
+
+// Verify checks that the container has the interfaces and addresses of its record.
+func Verify(rec *model.Attachment) error {
+	for _, iface := range rec.Interfaces {
+		if iface.Index == 0 {
+			continue // a delegate reported it without making it
+		}
+		link, err := Find(rec.Sandbox, iface.LinkID)
+		switch {
+		case err != nil:
+			return err
+		case link == nil || link.Name != iface.Name:
+			return cnierr.ContainerBroken.Errorf("%s has lost its interface %s", rec, iface.Name)
+		case !link.Up && !iface.Dormant:
+			return cnierr.ContainerBroken.Errorf("interface %s of %s is down", iface.Name, rec)
+		}
+		have, err := Addrs(rec.Sandbox, link)
+		if err != nil {
+			return err
+		}
+		for _, addr := range iface.Addrs {
+			if !model.HasAddr(have, addr.Addr()) {
+				return cnierr.ContainerBroken.Errorf("interface %s of %s has lost its address %s", iface.Name, rec, addr)
+			}
+		}
+	}
+	return nil
+}
+
+// OfCall opens and identifies the namespace that a runtime has passed in CNI_NETNS.
+func OfCall(path string) (*Netns, error) {
+	n, err := open(path, (*Netns).Identify)
+	if err != nil {
+		return nil, cnierr.Environment.Errorf("CNI_NETNS: %s %w; give the path of the container's", path, err)
+	}
+	return n, nil
 }

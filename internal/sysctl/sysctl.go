@@ -1,4 +1,4 @@
-// Package sysctl reads and writes the settings of a network namespace.
+// Package sysctl gives access to the settings of a network namespace.
 package sysctl
 
 import (

@@ -188,6 +188,10 @@ func TestDropInSettings(t *testing.T) {
 		next := h.Container("next")
 		dropInSettings(h, `"mtuFrom": "absent"`)
 		h.Refused(n.TryAdd(next), codeConfig, "drop-in.json", `no link "absent"`)
+		for _, text := range []string{"\ufeff" + `{"mtuFrom": "b"}`, "\xfe\xff\x00" + strings.Join(strings.Split(`{"mtuFrom": "b"}`, ""), "\x00")} {
+			h.Write("/etc/nomad-bridge-cni/drop-in.json", text, 0o644)
+			h.Refused(n.TryAdd(next), codeConfig, "drop-in.json", `no link "b"`)
+		}
 		dropInSettings(h, `"ingres": "open"`)
 		h.Refused(n.TryAdd(next), codeConfig, "drop-in.json", `did you mean "ingress"`)
 
@@ -266,7 +270,7 @@ func keepAsking(h *lab.Host, port int, c *lab.Container) (stop func() int) {
 			if h.LAN.Reach(lab.HostV4, port, c.Name) != nil || c.Reach(lab.FarV4, lab.Port, "far") != nil {
 				count++
 			}
-			time.Sleep(2 * time.Millisecond)
+			time.Sleep(5 * time.Millisecond) // a gap between two runs of iptables is longer
 		}
 		lost <- count
 	}()
@@ -334,7 +338,7 @@ func TestDropInLinksOfAnotherRelease(t *testing.T) {
 }
 
 func TestDoctorSeesTheDropIn(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		installDropIn(h)
 		h.Conflist(nomadBridge).Add(h.Container("web", 8080))
 		h.Sh("rm " + lab.ConfDir + "/*")

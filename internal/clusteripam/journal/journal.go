@@ -3,13 +3,13 @@
 //	live/<attachment>.json   one for each attachment that has, or is getting, addresses
 //	withdrawn/<claim>.json   given up here, but not yet in the cluster
 //	locks/<attachment>       keeps calls for one attachment apart
-//	outage                   its time is when the servers last failed to answer
+//	outage                   the boot ID and uptime when the servers last failed to answer
 //
 // A claim is withdrawn by a rename, which needs neither the servers nor disk space.
+// The modification times of withdrawn claims give their order, and not their age.
 package journal
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -23,6 +23,7 @@ import (
 	"strings"
 	"time"
 
+	"nomad-bridge-cni/internal/atomicfile"
 	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/pkg/lock"
@@ -30,6 +31,9 @@ import (
 
 // format is the version of the files.
 const format = 1
+
+// writer syncs: a lease outlives a power cut, so the note of it must too.
+var writer = atomicfile.Locked{Suffix: ".new", Sync: true}
 
 // Dir is the directory of one network's journal.
 type Dir string
@@ -99,29 +103,12 @@ func (d Dir) Save(claim *pool.Claim) error {
 	if err != nil {
 		return err
 	}
-	path := d.livePath(claim.Holder.Attachment)
-	draft, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return cnierr.IO.Wrap(err)
-	}
-	_, err = draft.Write(data)
-	if err = errors.Join(err, draft.Sync(), draft.Close()); err == nil {
-		err = os.Rename(draft.Name(), path)
-	}
-	if err != nil {
-		return cnierr.IO.Wrap(errors.Join(err, os.Remove(draft.Name())))
-	}
-	// A lease outlives a power cut, so the note of it must too.
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return cnierr.IO.Wrap(err)
-	}
-	return cnierr.IO.Wrap(errors.Join(dir.Sync(), dir.Close()))
+	return cnierr.IO.Wrap(writer.Write(d.livePath(claim.Holder.Attachment), data))
 }
 
 // Withdraw gives up an attachment's claim. It needs the attachment's lock.
 func (d Dir) Withdraw(a pool.Attachment) error {
-	_ = os.Remove(d.livePath(a) + ".new") // from a killed call, if it is there
+	writer.RemoveTemp(d.livePath(a))
 	claim, err := d.Live(a)
 	if claim == nil && err == nil {
 		return nil
@@ -130,6 +117,10 @@ func (d Dir) Withdraw(a pool.Attachment) error {
 	name := "unreadable-" + rand.Text()
 	if claim != nil {
 		name = claim.Holder.Claim
+	}
+	// The clock may have been set back since the last claim was withdrawn.
+	if earlier, _ := d.files("withdrawn"); len(earlier) > 0 {
+		_ = os.Chtimes(d.livePath(a), time.Time{}, earlier[0].ModTime().Add(time.Second)) // the order only says what is urgent
 	}
 	return cnierr.IO.Wrap(os.Rename(d.livePath(a), d.withdrawnPath(name)))
 }
@@ -145,39 +136,34 @@ func (d Dir) Forget(claim *pool.Claim) error {
 // AllLive returns the live claims that can be read, and an error for the rest.
 func (d Dir) AllLive() ([]*pool.Claim, error) { return d.list("live") }
 
-// Withdrawn is AllLive for withdrawn claims.
+// Withdrawn is AllLive for withdrawn claims. The last to be withdrawn comes first.
 func (d Dir) Withdrawn() ([]*pool.Claim, error) { return d.list("withdrawn") }
 
 func (d Dir) list(sub string) (claims []*pool.Claim, err error) {
-	dir := filepath.Join(string(d), sub)
-	entries, err := os.ReadDir(dir)
+	files, err := d.files(sub)
+	for _, file := range files {
+		claim, readErr := read(filepath.Join(string(d), sub, file.Name()))
+		if err = errors.Join(err, readErr); claim != nil {
+			claims = append(claims, claim)
+		}
+	}
+	return claims, err
+}
+
+// files returns the claims' files in a subdirectory, last modified first.
+func (d Dir) files(sub string) (files []fs.FileInfo, err error) {
+	entries, err := os.ReadDir(filepath.Join(string(d), sub))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
 	for _, entry := range entries {
-		if strings.HasSuffix(entry.Name(), ".json") {
-			claim, readErr := read(filepath.Join(dir, entry.Name()))
-			if err = errors.Join(err, readErr); claim != nil {
-				claims = append(claims, claim)
-			}
+		// Another call may have removed the file since.
+		if info, infoErr := entry.Info(); infoErr != nil && !errors.Is(infoErr, fs.ErrNotExist) {
+			err = errors.Join(err, infoErr)
+		} else if infoErr == nil && strings.HasSuffix(entry.Name(), ".json") {
+			files = append(files, info)
 		}
 	}
-	slices.SortFunc(claims, func(a, b *pool.Claim) int {
-		return cmp.Or(b.Holder.Since.Compare(a.Holder.Since), strings.Compare(a.Holder.Claim, b.Holder.Claim))
-	})
-	return claims, err
+	slices.SortStableFunc(files, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	return files, err
 }
-
-func (d Dir) outagePath() string { return filepath.Join(string(d), "outage") }
-
-// OutageWithin reports whether NoteOutage was called within the last span.
-func (d Dir) OutageWithin(span time.Duration) bool {
-	info, err := os.Stat(d.outagePath())
-	return err == nil && time.Since(info.ModTime()).Abs() < span
-}
-
-// NoteOutage records that the servers did not answer. It is only ever a hint.
-func (d Dir) NoteOutage() { _ = os.WriteFile(d.outagePath(), []byte("\n"), 0o600) }
-
-// EndOutage records that the servers answered.
-func (d Dir) EndOutage() { _ = os.Remove(d.outagePath()) }

@@ -1,6 +1,7 @@
 package iptables
 
 import (
+	"context"
 	"fmt"
 	"hash/fnv"
 	"os"
@@ -8,13 +9,31 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/model"
 )
 
-// Stamp returns a value that changes when rules are added to or removed from
-// the legacy variant's tables. It starts no process. The nft variant needs
-// none: the nftables generation covers it.
-func Stamp() (uint64, error) {
+// Stamper reads the stamps of one call. It looks for the commands only once, which
+// takes a process if they are wrappers.
+type Stamper struct{ variants []byte }
+
+// Stamp returns a value that changes when a command switches between the variants,
+// and when rules are added to or removed from the legacy variant's tables. The
+// nftables generation covers the nft variant's.
+func (s *Stamper) Stamp(ctx context.Context) (uint64, error) {
+	if s.variants == nil {
+		var variants []byte
+		for _, family := range model.Families {
+			c, err := find(ctx, family)
+			if err != nil && !absent(family, err) {
+				return 0, err
+			}
+			variants = append(variants, c.name+string(c.variant)...)
+		}
+		s.variants = variants
+	}
 	hash := fnv.New64a()
+	hash.Write(s.variants)
 	for _, family := range []struct {
 		names         string
 		domain, level int

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 
@@ -11,85 +12,104 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// attempts bounds how often a Sync looks again after losing a race.
+// attempts bounds how often Apply looks again after losing a race.
 const attempts = 5
 
-// Result is a Report with what else the listing showed.
-type Result struct {
-	firewall.Report
-	// Unowned are containers that have stock rules but no Publication.
-	Unowned []Stock
-	// Lost are opaque publications whose rules the stock plugin must rewrite.
-	Lost []model.PortSet
+// Syncer is the firewall.Syncer for both families. A family that no network
+// relies on is tidied if its command works, and otherwise left alone.
+type Syncer struct{}
+
+// Diff implements firewall.Syncer.
+func (Syncer) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
+	_, report, err := compare(ctx, want)
+	return report, err
 }
 
-// Sync makes both families match want. A family that want does not rely on is
-// tidied if its command works, and otherwise left alone.
-func Sync(ctx context.Context, want model.Rules, mode firewall.Mode) (Result, error) {
-	var results [2]Result
-	var errs [2]error
-	var wg sync.WaitGroup
-	for i, family := range model.Families {
-		wg.Go(func() { results[i], errs[i] = syncFamily(ctx, family, want, mode) })
-	}
-	wg.Wait()
-	results[0].Merge(results[1].Report)
-	results[0].Unowned = mergeStock(results[0].Unowned, results[1].Unowned)
-	results[0].Lost = append(results[0].Lost, results[1].Lost...)
-	return results[0], errors.Join(errs[:]...)
-}
-
-func syncFamily(ctx context.Context, family model.Family, want model.Rules, mode firewall.Mode) (Result, error) {
-	required := usesIPTables(want, family)
-	c, err := find(family)
-	if err != nil && !required {
-		return Result{}, nil
-	}
-	if err != nil {
-		return Result{}, err
-	}
-	var result Result
-	var fault error
+// Apply implements firewall.Syncer.
+func (Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Report, err error) {
 	// An exit status does not tell a lost race from a fault, and differs between
 	// the variants. So after any failure, look again and do what is still due.
 	for range attempts {
-		have, listErr := c.list(ctx)
-		if listErr != nil && !required && ctx.Err() == nil {
-			return result, nil
-		}
-		if listErr != nil {
-			return result, listErr
-		}
-		s := &script{}
-		shared := diffShared(s, have, want, family)
-		diffNetworks(s, have, want, family)
-		if !have.Illegible(dnatChain.Table) {
-			result.Unowned, result.Lost = diffPorts(s, have, want, family)
-		}
-		if required && have.Fault() != nil {
-			fault = fmt.Errorf("%s: %w", c.name, have.Fault())
-		}
-		for _, change := range s.Changes {
-			if change.What = c.name + " " + change.What; !slices.Contains(result.Changes, change) {
-				result.Changes = append(result.Changes, change)
-			}
-		}
-		result.Merge(firewall.Report{Rewired: s.Rewired, Flushed: s.Flushed})
-		if mode == firewall.DryRun {
-			return result, fault
-		}
-		if err = c.ensure(ctx, shared); err == nil && len(s.tables) > 0 {
-			err = c.restore(ctx, s.String())
-		}
-		if err == nil || ctx.Err() != nil {
+		rulesets, found, readErr := compare(ctx, want)
+		report.Stock = nil // only the last look counts
+		report.Merge(found)
+		writeErr := inParallel(rulesets, func(r *ruleset) error { return r.write(ctx, r.script) })
+		if err = errors.Join(readErr, writeErr); writeErr == nil || ctx.Err() != nil {
 			break
 		}
 	}
-	return result, errors.Join(fault, err)
+	return report, err
 }
 
-func usesIPTables(want model.Rules, family model.Family) bool {
-	return slices.ContainsFunc(want.Chains, func(b model.SharedChains) bool {
-		return b.Backend == model.IPTables && b.Family == family
+// ruleset is one family's rules, and the script that would bring them in line.
+type ruleset struct {
+	command
+	// have is nil unless the rules have been read.
+	have   Listing
+	script script
+}
+
+func inParallel(rulesets []*ruleset, do func(*ruleset) error) error {
+	errs := make([]error, len(rulesets))
+	var wg sync.WaitGroup
+	for i, r := range rulesets {
+		wg.Go(func() { errs[i] = do(r) })
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}
+
+// compare reads both families. Despite an error, the scripts mend what was read.
+func compare(ctx context.Context, want model.Rules) (rulesets []*ruleset, report firewall.Report, err error) {
+	for _, family := range model.Families {
+		rulesets = append(rulesets, &ruleset{command: command{family: family}})
+	}
+	err = inParallel(rulesets, func(r *ruleset) error { return r.load(ctx, want) })
+	// A container that is found dead in one family is dead in both.
+	for _, r := range rulesets {
+		want.Removals = slices.Concat(want.Removals, overtaken(r.have, want))
+	}
+	for _, r := range rulesets {
+		if r.have != nil {
+			r.script = diff(r.have, want, r.family)
+		}
+		for i, drift := range r.script.Drift {
+			r.script.Drift[i].What = r.name + " " + drift.What
+		}
+		report.Merge(r.script.Report)
+	}
+	return rulesets, report, err
+}
+
+// load reads the rules. A failure is an error only if want relies on them.
+func (r *ruleset) load(ctx context.Context, want model.Rules) (err error) {
+	if r.command, err = find(ctx, r.family); err == nil {
+		r.have, err = r.read(ctx, want)
+	}
+	if !firewall.Uses(want, model.IPTables, r.family) {
+		r.script.Unread = err != nil && !absent(r.family, err) && concerns(want, r.family)
+		return context.Cause(ctx)
+	}
+	if fault := r.have.Fault(); fault != nil {
+		return fmt.Errorf("%s: %w", r.name, fault)
+	}
+	return err
+}
+
+// concerns reports whether a network has accepts in a family, as it does on either
+// backend, or a container that must lose its rules has an address there.
+func concerns(want model.Rules, family model.Family) bool {
+	return firewall.Uses(want, model.NFTables, family) || slices.ContainsFunc(want.Removals, func(r model.Removal) bool {
+		return slices.ContainsFunc(r.Addrs, func(addr netip.Addr) bool { return model.FamilyOf(addr) == family })
 	})
+}
+
+// diff returns what would turn have into want.
+func diff(have Listing, want model.Rules, family model.Family) (s script) {
+	diffShared(&s, have, want, family)
+	diffNetworks(&s, have, want, family)
+	if !have.Illegible(dnatChain.Table) {
+		diffPorts(&s, have, want, family)
+	}
+	return s
 }

@@ -1,0 +1,65 @@
+package adopt
+
+import (
+	"context"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/hostaccess"
+	"nomad-bridge-cni/internal/lease"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/plan"
+	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/sandbox"
+	"nomad-bridge-cni/pkg/result"
+)
+
+// Describe returns the whole record of a running attachment, and changes nothing. It
+// counts as older than any other, and so takes no port from one.
+func Describe(ctx context.Context, store ledger.Store, p *plan.Plan, netns *sandbox.Netns, ours bool) (*model.Attachment, error) {
+	rec, err := Infer(ctx, store, p, netns, ours)
+	if err != nil {
+		return nil, err
+	}
+	for _, iface := range rec.Interfaces {
+		if iface.Index == 0 || !rec.Sandbox.Is(netns.Sandbox) {
+			return nil, cnierr.ContainerBroken.Errorf("%s has no interface %s of this network", rec, iface.Name)
+		}
+	}
+	res, err := p.PrevResult()
+	if res == nil && err == nil {
+		res, err = result.Decode(rec.Result)
+	}
+	if err != nil {
+		return nil, err
+	}
+	rec.Phase = model.Attached
+	return rec, cnierr.ContainerBroken.Wrap(p.Complete(rec, netns, result.Merge(nil, res, p.Call.IfName, p.Call.Netns)))
+}
+
+// Enrol stores a record that Describe has made. It is never pending, since a kill
+// would then have the running container undone. A stored network stays as it is.
+func Enrol(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment, netns *sandbox.Netns) error {
+	if len(p.Network.Links.HostLinks) > 0 {
+		// The host must not be given the container's address.
+		for _, iface := range rec.Interfaces {
+			for _, addr := range iface.Addrs {
+				if l := p.Link(iface.Name); l != nil && iface.LeaseDir != "" && l.IPAM.Leases(addr.Addr()) {
+					if _, err := lease.Dir(iface.LeaseDir).Reserve(ctx, addr.Addr(), lease.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}); err != nil {
+						return err
+					}
+				}
+			}
+		}
+		if err := hostaccess.Acquire(ctx, h, p, rec); err != nil {
+			return err
+		}
+		h.Tolerate("the container cannot reach the host", hostaccess.RouteToHost(netns, rec))
+	}
+	edit := reconcile.Edit{Put: rec}
+	if h.Store.Network(p.Network.Name) == nil {
+		edit.Network = &p.Network
+	}
+	_, err := h.Update(ctx, edit)
+	return err
+}

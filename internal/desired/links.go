@@ -1,0 +1,94 @@
+package desired
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+// sharedLinks returns the bridges, host-side links and forwarding switches.
+//
+// route_localnet is asked for only by a network with IPv4 chains, since those
+// hold the rules that guard it.
+func sharedLinks(s Snapshot) (links model.Links) {
+	var bridges []model.Bridge
+	guarded := map[string]bool{}
+	for _, n := range s.InForce() {
+		links.Forward4, links.Forward6 = links.Forward4 || n.Links.Forward4, links.Forward6 || n.Links.Forward6
+		for _, bridge := range n.Links.Bridges {
+			bridge.Localnet = bridge.Localnet && n.Serves(model.IPv4)
+			bridges = append(bridges, bridge)
+		}
+		for _, link := range n.Links.HostLinks {
+			guarded[link.Name] = guarded[link.Name] || n.Serves(model.IPv4)
+		}
+	}
+	links.Bridges = mergeBridges(bridges)
+
+	// A running container's copy of a host-side link stands in for a lost file.
+	var hostLinks []model.HostLink
+	for _, l := range s.HostLeases {
+		if !l.Releasing {
+			hostLinks = append(hostLinks, l.Link)
+		}
+	}
+	var copies []model.HostLink
+	for _, rec := range s.In(model.Attached) {
+		copies = append(copies, rec.Network.Links.HostLinks...)
+	}
+	// Copies may differ. Which one counts must not depend on their containers' order.
+	slices.SortFunc(copies, func(a, b model.HostLink) int {
+		return cmp.Or(cmp.Compare(a.MTU, b.MTU), slices.CompareFunc(a.Addrs, b.Addrs, netip.Addr.Compare))
+	})
+	hostLinks = append(hostLinks, copies...)
+	slices.SortStableFunc(hostLinks, func(a, b model.HostLink) int { return strings.Compare(a.Name, b.Name) })
+	for _, link := range slices.CompactFunc(hostLinks, func(a, b model.HostLink) bool { return a.Name == b.Name }) {
+		link.Localnet = guarded[link.Name]
+		links.HostLinks = append(links.HostLinks, link)
+	}
+	return links
+}
+
+// mergeBridges returns for each name a bridge that serves all who describe it.
+func mergeBridges(described []model.Bridge) (bridges []model.Bridge) {
+	// The least MTU comes first and decides: the host's packets must fit every port.
+	slices.SortFunc(described, func(a, b model.Bridge) int {
+		return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.MTU, b.MTU), strings.Compare(a.MAC, b.MAC))
+	})
+	for _, b := range described {
+		if len(bridges) == 0 || bridges[len(bridges)-1].Name != b.Name {
+			bridges = append(bridges, model.Bridge{Name: b.Name, MAC: b.MAC, MTU: b.MTU})
+		}
+		merged := &bridges[len(bridges)-1]
+		merged.Promisc = merged.Promisc || b.Promisc
+		merged.VLANFiltering = merged.VLANFiltering || b.VLANFiltering
+		merged.Localnet = merged.Localnet || b.Localnet
+		merged.Gateways = union(merged.Gateways, b.Gateways...)
+		slices.SortFunc(merged.Gateways, netip.Prefix.Compare)
+	}
+	return bridges
+}
+
+func veths(rec *model.Attachment) (all []model.Veth) {
+	for _, iface := range rec.Interfaces {
+		for _, veth := range iface.Veths {
+			veth.Localnet = veth.Localnet && rec.Network.Serves(model.IPv4)
+			all = append(all, veth)
+		}
+	}
+	return all
+}
+
+func routes(rec *model.Attachment) (all []model.Route) {
+	for _, iface := range rec.Interfaces {
+		for _, addr := range iface.Addrs {
+			if iface.HostLink != "" {
+				all = append(all, model.Route{To: addr.Addr(), Link: iface.HostLink})
+			}
+		}
+	}
+	return all
+}

@@ -1,0 +1,160 @@
+package trace
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	nft "github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
+
+	"nomad-bridge-cni/internal/firewall/nftables"
+)
+
+// Drop is a place where another table ends a packet. An accept in our own table
+// cannot prevent that.
+type Drop struct {
+	// Table is as nft names it, with its family. Base is the chain on the hook.
+	Table, Base string
+	// Chain holds the rule, or is Base if ByPolicy.
+	Chain    string
+	ByPolicy bool
+	// Doubtful means that a rule on the way may have let the packet pass.
+	Doubtful bool
+}
+
+// Foreign is the other programs' tables. It reads each chain and set once.
+type Foreign struct {
+	conn     *nft.Conn
+	chains   []*nft.Chain
+	rules    map[string][]*nft.Rule
+	elements map[string][]nft.SetElement
+	err      error
+}
+
+// OpenForeign starts to read the other tables, over a connection that Close ends.
+func OpenForeign() (*Foreign, error) {
+	const ioTimeout = 20 * time.Second
+	f := &Foreign{rules: map[string][]*nft.Rule{}, elements: map[string][]nft.SetElement{}}
+	var err error
+	f.conn, err = nft.New(nft.AsLasting(), nft.WithSockOptions(func(socket *netlink.Conn) error {
+		return socket.SetDeadline(time.Now().Add(ioTimeout))
+	}))
+	if err != nil {
+		return nil, fmt.Errorf("open nftables: %w", err)
+	}
+	chains, chainsErr := f.conn.ListChains()
+	tables, tablesErr := f.conn.ListTables()
+	if err := cmp.Or(chainsErr, tablesErr); err != nil {
+		f.Close()
+		return nil, fmt.Errorf("list nftables: %w", err)
+	}
+	const dormant = 1 | 1<<24 // the library leaves the flags in network order
+	f.chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
+		name := nameOf(chain.Table)
+		return name == "inet "+nftables.TableName ||
+			slices.ContainsFunc(tables, func(t *nft.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
+	})
+	return f, nil
+}
+
+// Close ends the connection.
+func (f *Foreign) Close() { _ = f.conn.CloseLasting() }
+
+func nameOf(t *nft.Table) string {
+	switch t.Family {
+	case nft.TableFamilyIPv4:
+		return "ip " + t.Name
+	case nft.TableFamilyIPv6:
+		return "ip6 " + t.Name
+	case nft.TableFamilyINet:
+		return "inet " + t.Name
+	default:
+		return fmt.Sprint(t.Family, " ", t.Name)
+	}
+}
+
+// Forward follows a packet through every chain on the forward hook. It leaves out
+// the FORWARD chain of the tables in listed: iptables-nft spells their matches better.
+func (f *Foreign) Forward(p Packet, listed []string) (drops []Drop, err error) {
+	family := nft.TableFamilyIPv4
+	if p.IPv6 {
+		family = nft.TableFamilyIPv6
+	}
+	for _, base := range f.chains {
+		t := base.Table
+		iptables := t.Family == family && base.Name == "FORWARD" && slices.Contains(listed, t.Name)
+		if base.Hooknum == nil || *base.Hooknum != *nft.ChainHookForward || iptables || (t.Family != family && t.Family != nft.TableFamilyINet) {
+			continue
+		}
+		w := &walk{Foreign: f, table: t, packet: p}
+		end, chain := w.chain(base.Name, 0)
+		byPolicy := end == expr.VerdictContinue && base.Policy != nil && *base.Policy == nft.ChainPolicyDrop
+		if byPolicy {
+			chain = base.Name
+		}
+		if byPolicy || end == expr.VerdictDrop {
+			drops = append(drops, Drop{nameOf(t), base.Name, chain, byPolicy, w.doubtful})
+		}
+	}
+	return drops, f.err
+}
+
+// walk is one packet's way through one table.
+type walk struct {
+	*Foreign
+	table    *nft.Table
+	packet   Packet
+	doubtful bool
+}
+
+// chain returns accept or drop with the chain that said so, or continue.
+func (w *walk) chain(name string, depth int) (end expr.VerdictKind, where string) {
+	const deepest = 16 // the kernel's own limit
+	if depth > deepest {
+		return expr.VerdictContinue, ""
+	}
+	for _, rule := range w.rulesOf(name) {
+		verdict, certain := w.evaluate(rule.Exprs)
+		end, where = verdict.Kind, name
+		if end == expr.VerdictJump || end == expr.VerdictGoto {
+			if end, where = w.chain(verdict.Chain, depth+1); end == expr.VerdictContinue && verdict.Kind == expr.VerdictGoto {
+				end = expr.VerdictReturn
+			}
+		}
+		switch {
+		case end == expr.VerdictContinue:
+		case !certain:
+			w.doubtful = w.doubtful || end != expr.VerdictDrop
+		case end == expr.VerdictReturn:
+			return expr.VerdictContinue, ""
+		default:
+			return end, where
+		}
+	}
+	return expr.VerdictContinue, ""
+}
+
+func (w *walk) rulesOf(chain string) []*nft.Rule {
+	key := nameOf(w.table) + " " + chain
+	if _, read := w.rules[key]; !read && w.err == nil {
+		rules, err := w.conn.GetRules(w.table, &nft.Chain{Name: chain, Table: w.table})
+		if w.rules[key] = rules; err != nil {
+			w.err = fmt.Errorf("list chain %s: %w", key, err)
+		}
+	}
+	return w.rules[key]
+}
+
+func (w *walk) elementsOf(set string) []nft.SetElement {
+	key := nameOf(w.table) + " " + set
+	if _, read := w.elements[key]; !read && w.err == nil {
+		elements, err := w.conn.GetSetElements(&nft.Set{Name: set, Table: w.table})
+		if w.elements[key] = elements; err != nil {
+			w.err = fmt.Errorf("list set %s: %w", key, err)
+		}
+	}
+	return w.elements[key]
+}

@@ -1,0 +1,74 @@
+// Package facts answers a plan's questions by looking at this host.
+package facts
+
+import (
+	"context"
+	"net/netip"
+	"os"
+
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/plan"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
+)
+
+// Plan returns the plan for a call on this host.
+func Plan(ctx context.Context, store ledger.Store, cfg *config.Network, call config.Call) *plan.Plan {
+	if call.IfName == "" {
+		call.IfName = "eth0" // a plan needs one, even where nothing is attached
+	}
+	return plan.New(cfg, call, For(ctx, store, cfg.Name))
+}
+
+// For returns the facts for a network's plan.
+func For(ctx context.Context, store ledger.Store, network string) plan.Facts {
+	return host{rtnl.Host, ctx, store, store.Network(network)}
+}
+
+type host struct {
+	rtnl.Namespace
+	ctx    context.Context
+	store  ledger.Store
+	stored *model.Network
+}
+
+func (h host) Stored() *model.Network              { return h.stored }
+func (host) Uplink() (*model.Link, error)          { return hostnet.Uplink() }
+func (host) VLANs(index int) ([]model.VLAN, error) { return rtnl.VLANs(index) }
+func (host) IsLocal(addr netip.Addr) bool          { return hostnet.IsLocal(addr) }
+func (host) StrictReversePath(link string) bool    { return sysctl.StrictReversePath(link) }
+func (host) StableMAC(link string) string          { return hostnet.StableMAC(link) }
+func (host) HasIPTables() bool                     { return iptables.Installed() }
+
+// DefaultBackend is iptables unless that is known not to work.
+func (h host) DefaultBackend() model.Backend {
+	if !iptables.Installed() {
+		return model.NFTables
+	}
+	probe := iptables.Usable
+	if h.stored != nil && h.stored.Backend == model.IPTables {
+		// Looking again is worth its cost only after a comparison that failed.
+		if digest := h.store.Digest(); digest == nil || digest.Stamp != "" {
+			return model.IPTables
+		}
+		probe = iptables.Legible
+	}
+	if works, err := probe(h.ctx); !works && err == nil {
+		return model.NFTables
+	}
+	return model.IPTables
+}
+
+func (host) Firewalld() bool {
+	if _, err := os.Stat("/run/firewalld"); err != nil { // spares every other host the request
+		return false
+	}
+	var conn nftables.Conn
+	defer conn.Close()
+	return conn.HasTable("firewalld")
+}

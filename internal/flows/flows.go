@@ -1,0 +1,92 @@
+// Package flows decides which tracked UDP flows a change of rules has made stale.
+package flows
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/conntrack"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Watch collects the flows to an attachment's ports while it is being made.
+type Watch struct {
+	*conntrack.Watch
+	scope conntrack.Scope
+}
+
+// StartWatch begins to collect. End it with Close.
+func StartWatch(mappings []portmap.Mapping, n model.Network) Watch {
+	scope := scopeOf(mappings, n)
+	return Watch{conntrack.StartWatch(scope), scope}
+}
+
+// Published deletes the flows that predate rec's mappings. sets are those in force.
+func (w Watch) Published(rec *model.Attachment, sets []model.PortSet) error {
+	stale := misdirected(sets, nil)
+	err := w.Evict(stale)
+	// The watch began before SLAAC or an unknown IPAM had shown every family.
+	late := scopeOf(rec.Ports.Mappings, rec.Network)
+	late.IPv4, late.IPv6 = late.IPv4 && !w.scope.IPv4, late.IPv6 && !w.scope.IPv6
+	if late.IPv4 || late.IPv6 {
+		err = errors.Join(err, conntrack.Evict(late, stale))
+	}
+	return err
+}
+
+// Withdrawn deletes the flows that still lead to rec through mappings that it has
+// lost. sets are those in force, as far as they have these ports.
+func Withdrawn(rec *model.Attachment, sets []model.PortSet) error {
+	if len(rec.Addrs()) == 0 {
+		return nil
+	}
+	return conntrack.Evict(scopeOf(rec.Ports.Mappings, rec.Network), misdirected(sets, rec.Addrs()))
+}
+
+// Mended deletes the flows that began while the rules were wrong. rewired are the
+// container addresses whose mappings have changed.
+func Mended(rules model.Rules, rewired []netip.Addr) error {
+	wrong := misdirected(rules.PortSets, rewired)
+	return conntrack.Evict(conntrack.Scope{IPv4: true, IPv6: true}, func(f conntrack.Flow) bool {
+		return wrong(f) || slices.ContainsFunc(rules.Subnets, func(s model.Subnet) bool {
+			dst := f.Original.Dst.Addr()
+			bare := s.Prefix.Contains(f.Original.Src.Addr()) && f.Reply.Dst == f.Original.Src && !s.Prefix.Contains(dst) && !s.Peers.Contains(dst)
+			return s.Masquerade && bare && dst.IsGlobalUnicast() && !hostnet.IsLocal(dst)
+		})
+	})
+}
+
+// scopeOf selects the flows that mappings on a network may concern.
+func scopeOf(mappings []portmap.Mapping, n model.Network) conntrack.Scope {
+	scope := conntrack.Scope{IPv4: n.Serves(model.IPv4), IPv6: n.Serves(model.IPv6), Ports: map[uint16]bool{}}
+	for _, m := range mappings {
+		if m.Protocol == portmap.UDP {
+			scope.Ports[m.HostPort] = true
+		}
+	}
+	return scope
+}
+
+// misdirected selects the flows that do not go where the mappings now lead: those
+// to a mapped port of the host, and those still translated to a former target.
+// A flow to the same port number on another machine is neither.
+func misdirected(sets []model.PortSet, former []netip.Addr) func(conntrack.Flow) bool {
+	forwards, local := firewall.Resolve(sets), map[netip.Addr]bool{}
+	return func(f conntrack.Flow) bool {
+		dst := f.Original.Dst
+		forward, mapped := forwards.Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: dst})
+		if !mapped {
+			return f.Reply.Src != dst && slices.Contains(former, f.Reply.Src.Addr())
+		}
+		if _, asked := local[dst.Addr()]; !asked {
+			local[dst.Addr()] = hostnet.IsLocal(dst.Addr())
+		}
+		return local[dst.Addr()] && f.Reply.Src != forward.To
+	}
+}

@@ -1,0 +1,198 @@
+package model
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"nomad-bridge-cni/pkg/chain"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Key names an attachment, and its files.
+type Key string
+
+// KeyOf returns the key of an attachment whose ID is safe in a file name.
+func KeyOf(containerID, ifName string) Key { return Key(containerID + "@" + url.QueryEscape(ifName)) }
+
+// Split returns the container ID and interface name.
+func (k Key) Split() (containerID, ifName string) {
+	containerID, escaped, _ := strings.Cut(string(k), "@")
+	ifName, _ = url.QueryUnescape(escaped)
+	return containerID, ifName
+}
+
+// Phase is where an attachment stands in its life.
+type Phase string
+
+const (
+	// Adding has an ADD under way. It needs its network's chains and links.
+	Adding Phase = "adding"
+	// Attached needs its rules and ports as well.
+	Attached Phase = "attached"
+	// Dead is Attached, but its container is proved gone. It needs nothing, and
+	// keeps its addresses. This phase is judged anew each time, and never stored.
+	Dead Phase = "dead"
+	// Removing needs nothing, and whatever rules name it must go.
+	Removing Phase = "removing"
+)
+
+// Attachment is one container on one network: who it is, what was run, and what
+// came of it. It holds all that a DEL or a repair needs, whatever the conflist
+// says by then.
+type Attachment struct {
+	ContainerID, IfName string
+	Job                 Job
+	Sandbox             Sandbox
+	Network             Network
+	Phase               Phase
+	// Order is the time from boot to the latest ADD. The greater gets a port. It
+	// is 0 for an attachment that was taken over while it ran.
+	Order time.Duration
+
+	CNIVersion string
+	// Path lists the directories of the delegates, and Steps their calls.
+	Path  []string
+	Steps []chain.Step
+	// Tag marks the delegates' processes. It is empty if none can be running.
+	Tag string
+	// Before lists the namespace's links before an ADD that has no result yet.
+	Before []int
+
+	Interfaces []Interface
+	// Advertise names the interface whose address the runtime is to pick.
+	Advertise string
+	Ports     Ports
+	// Subnets are those that hold this container alone.
+	Subnets []Subnet
+	// Result is the merged result, before it is shaped for a runtime.
+	Result json.RawMessage
+	// StockRules means that stock plugins may have written masquerade or forward
+	// rules for this container.
+	StockRules bool
+	// RulesLost means that rules which only its delegates can write are missing.
+	RulesLost bool
+	// RetryAt is the time from boot before which other calls leave a failed
+	// removal, or a failed restore of those rules, alone.
+	RetryAt time.Duration
+	// Refused names other networks whose ADD wanted this interface name.
+	Refused  []string
+	Warnings []string
+	// Note is stored unread, for whoever put the configuration together.
+	Note json.RawMessage
+}
+
+// Job says which Nomad workload an attachment is. Older Nomad releases send none
+// of it.
+type Job struct {
+	Namespace string `json:"namespace,omitempty"`
+	ID        string `json:"id,omitempty"`
+	Group     string `json:"group,omitempty"`
+	Alloc     string `json:"alloc,omitempty"`
+}
+
+// Interface is one of the container's interfaces.
+type Interface struct {
+	LinkID
+	Addrs []netip.Prefix `json:"addrs,omitempty"`
+	// Dormant means that the interface is meant to be down.
+	Dormant bool `json:"dormant,omitempty"`
+	// IgnoreRouters means that only another container could send it a router
+	// advertisement. It matters only while the interface is made.
+	IgnoreRouters bool   `json:"-"`
+	IPAM          string `json:"ipam,omitempty"`
+	// LeaseDir is set for host-local.
+	LeaseDir string `json:"leaseDir,omitempty"`
+	Veths    []Veth `json:"ports,omitempty"`
+	// HostLink names the host's link to this interface, under hostAccess.
+	HostLink string `json:"hostLink,omitempty"`
+}
+
+// Ports is an attachment's port mappings.
+type Ports struct {
+	Mappings []portmap.Mapping `json:"mappings,omitempty"`
+	Targets  []netip.Prefix    `json:"targets,omitempty"`
+	SNAT     portmap.SNAT      `json:"snat,omitempty"`
+	// Backend is where the rules are, which an Opaque entry may choose itself.
+	// It stays set when a repeated ADD takes all mappings away.
+	Backend Backend `json:"backend,omitempty"`
+	// Opaque means that only the stock portmap plugin can write the rules.
+	Opaque bool `json:"opaque,omitempty"`
+}
+
+// Key returns the attachment's key.
+func (a *Attachment) Key() Key { return KeyOf(a.ContainerID, a.IfName) }
+
+// Owner returns the names under which stock plugins file the attachment's rules.
+func (a *Attachment) Owner() portmap.Owner {
+	return portmap.Owner{Network: a.Network.Name, ContainerID: a.ContainerID}
+}
+
+// String names the attachment in messages.
+func (a *Attachment) String() string {
+	text := fmt.Sprintf("container %s on network %s", a.ContainerID, a.Network.Name)
+	if a.Job.ID != "" {
+		text += fmt.Sprintf(" (job %q in namespace %q)", a.Job.ID, a.Job.Namespace)
+	}
+	return text
+}
+
+// Interface returns the interface of that name, or nil.
+func (a *Attachment) Interface(name string) *Interface {
+	if i := slices.IndexFunc(a.Interfaces, func(i Interface) bool { return i.Name == name }); i >= 0 {
+		return &a.Interfaces[i]
+	}
+	return nil
+}
+
+// Addrs returns the addresses of all interfaces.
+func (a *Attachment) Addrs() (addrs []netip.Addr) {
+	for _, i := range a.Interfaces {
+		for _, prefix := range i.Addrs {
+			addrs = append(addrs, prefix.Addr())
+		}
+	}
+	return addrs
+}
+
+// Has reports whether addr is on one of the interfaces.
+func (a *Attachment) Has(addr netip.Addr) bool {
+	return slices.ContainsFunc(a.Interfaces, func(i Interface) bool { return HasAddr(i.Addrs, addr) })
+}
+
+// Advertised returns the address that the runtime picks, if there is one.
+func (a *Attachment) Advertised() netip.Addr {
+	if i := a.Interface(a.Advertise); i != nil && len(i.Addrs) > 0 {
+		return i.Addrs[0].Addr()
+	}
+	return netip.Addr{}
+}
+
+// PortSets returns the attachment's port set, unless it maps no ports.
+func (a *Attachment) PortSets() []PortSet {
+	p := a.Ports
+	if len(p.Mappings) == 0 {
+		return nil
+	}
+	return []PortSet{{Owner: a.Owner(), Backend: p.Backend, Mappings: p.Mappings, Targets: p.Targets, SNAT: p.SNAT, Opaque: p.Opaque}}
+}
+
+// Warnf keeps a warning for `doctor`, since runtimes discard the standard error
+// of a call that succeeds.
+func (a *Attachment) Warnf(format string, args ...any) {
+	const most = 16
+	if text := fmt.Sprintf(format, args...); len(a.Warnings) < most && !slices.Contains(a.Warnings, text) {
+		a.Warnings = append(a.Warnings, text)
+	}
+}
+
+// In returns a copy of the attachment in another phase.
+func (a *Attachment) In(phase Phase) *Attachment {
+	moved := *a
+	moved.Phase = phase
+	return &moved
+}

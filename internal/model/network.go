@@ -1,0 +1,67 @@
+package model
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"slices"
+
+	"nomad-bridge-cni/pkg/chain"
+)
+
+// Network is a configuration with the host's facts filled in: what its
+// attachments share.
+//
+// The ledger stores the latest one of each name. Each attachment also keeps that
+// of its own ADD, so an edit reaches only later containers. Access is the
+// exception: the stored network's holds for all of them.
+type Network struct {
+	Name    string
+	Backend Backend
+	Access  Access
+	// RefusePorts means that an ADD fails if another container has one of its ports.
+	RefusePorts bool
+	Chains      []SharedChains
+	// Subnets are without their Access. In an attachment's copy they are those in
+	// which it has an address.
+	Subnets []Subnet
+	Links   Links
+	Pools   []Pool
+	// Note is stored unread, for whoever put the configuration together.
+	Note json.RawMessage
+}
+
+// Revision is equal for networks that differ in nothing but their Access.
+func (n Network) Revision() string {
+	n.Access = Access{}
+	text, _ := json.Marshal(n) // every field can be encoded
+	sum := sha256.Sum256(text)
+	return hex.EncodeToString(sum[:8])
+}
+
+// Serves reports whether the network has rules for a family.
+func (n Network) Serves(family Family) bool {
+	return slices.ContainsFunc(n.Chains, func(c SharedChains) bool { return c.Family == family })
+}
+
+// HostLink returns the host-side link of that name, or nil.
+func (n Network) HostLink(name string) *HostLink {
+	if i := slices.IndexFunc(n.Links.HostLinks, func(l HostLink) bool { return l.Name == name }); i >= 0 {
+		return &n.Links.HostLinks[i]
+	}
+	return nil
+}
+
+// HostLease is a host-side link and the lease of its addresses. It is stored
+// before the lease is taken.
+type HostLease struct {
+	Link HostLink `json:"link"`
+	// Owner is the container ID under which the host holds the lease.
+	Owner string `json:"owner"`
+	// IPAM is the call that leased the addresses, unless they are configured.
+	IPAM       *chain.Step `json:"ipam,omitempty"`
+	CNIVersion string      `json:"cniVersion"`
+	LeaseDir   string      `json:"leaseDir,omitempty"`
+	// Releasing means that the link must go, and that its lease is still to be freed.
+	Releasing bool `json:"releasing,omitempty"`
+}

@@ -1,0 +1,172 @@
+package reconcile
+
+import (
+	"context"
+	"net/netip"
+	"reflect"
+	"slices"
+
+	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+)
+
+// syncers is how a comparison treats the kernel: it mends it, or only looks.
+type syncers struct {
+	rules func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
+	links func(model.Links) hostnet.Report
+	// mends says that the kernel changes, so that a second look must confirm it.
+	mends bool
+}
+
+var (
+	look = syncers{firewall.Syncer.Diff, hostnet.Diff, false}
+	mend = syncers{firewall.Syncer.Apply, hostnet.Apply, true}
+)
+
+func (h *Host) backends() map[model.Backend]firewall.Syncer {
+	return map[model.Backend]firewall.Syncer{model.NFTables: &h.nft, model.IPTables: iptables.Syncer{}}
+}
+
+// Compare finds what Update would mend. It changes nothing and takes no lock, so a
+// call under way can look like drift.
+func (h *Host) Compare(ctx context.Context) (Roster, *Outcome, error) {
+	defer h.nft.Close()
+	roster, err := h.Roster()
+	if err != nil {
+		return roster, nil, err
+	}
+	t := &tx{Host: h, Edit: Edit{Thorough: true}}
+	return roster, t.compare(ctx, roster.Snapshot, t.apply(roster.Snapshot, newVacancy(ctx, roster.Snapshot).proved), look), nil
+}
+
+// converge makes the kernel match after.
+func (t *tx) converge(ctx context.Context, before, after desired.Snapshot) *Outcome {
+	out := t.compare(ctx, before, after, mend)
+	for _, drift := range out.Drift {
+		t.Log.Info("mended", "problem", drift.Kind, "what", drift.What)
+	}
+	t.Tolerate("cannot reconcile the host", out.Err())
+	if t.noteLostRules(out) {
+		out.stamp = stamp{} // every call looks, until one has tried to restore them
+	}
+	return out
+}
+
+// remember leaves a digest of a comparison, for the next call's fast path.
+func (t *tx) remember(out *Outcome) {
+	digest := &ledger.Digest{Stamp: out.stamp.String(), Links: out.State.Shared().Links}
+	digest.Indexes = linkIndexes(digest.Links)
+	for _, rec := range out.Snapshot.Attachments {
+		digest.Add(rec)
+	}
+	for _, other := range slices.Concat(out.Firewall.Stock, out.Firewall.OrphanPorts) {
+		digest.AddStock(other.Addrs, other.Mappings)
+	}
+	t.lastStamp = out.stamp
+	t.Tolerate("cannot cache the host's state", t.Store.PutDigest(digest))
+}
+
+// compare goes through the host in an order in which route_localnet is never on
+// without its guard: unused links, then the rules, then the links that are wanted.
+func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync syncers) *Outcome {
+	out := &Outcome{Snapshot: after, State: desired.Of(after)}
+	var disowned []model.Network
+	if t.Disown != nil {
+		disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })
+	}
+	vacancy := newVacancy(ctx, after, disowned...)
+	out.addLinks(sync.links(model.Links{Unused: t.claim(before, out.State.Links, vacancy, sync.mends)}))
+
+	t.syncRules(ctx, out, vacancy, sync)
+
+	// A network whose rules are not in place gets no links.
+	unguarded := func(n model.Network) bool { return out.rulesErrs[n.Backend] != nil }
+	links := out.State.Links
+	if len(out.rulesErrs) > 0 {
+		guarded := after.WithoutNetworks(unguarded).WithoutAttachments(func(rec *model.Attachment) bool { return unguarded(rec.Network) })
+		links = desired.Of(guarded).Links
+	}
+	// A veth or route goes wrong by itself too seldom to look at each one every time.
+	if t.linksHold && !t.Thorough {
+		own := desired.Of(after.WithoutAttachments(func(rec *model.Attachment) bool { return rec != t.Put || unguarded(rec.Network) }))
+		links.Veths, links.Routes = own.Links.Veths, own.Links.Routes
+	}
+	out.addLinks(sync.links(links))
+	for _, rec := range after.In(model.Attached) {
+		if rec.RulesLost {
+			out.addDrift([]model.Drift{{Kind: model.Missing, What: "rules that stock plugins write for " + rec.String()}})
+		}
+	}
+	return out
+}
+
+// claim brings the claims on the host's links up to want, and returns what is unused.
+func (t *tx) claim(before desired.Snapshot, want model.Links, vacancy vacancy, store bool) model.Unused {
+	stored := t.Store.Claims()
+	var old model.Claims
+	if stored != nil {
+		old = *stored
+	} else { // an earlier release kept none
+		links := desired.Of(before).Links
+		old.Bridges = links.Bridges
+		for _, link := range links.HostLinks {
+			old.HostLinks = append(old.HostLinks, link.Name)
+		}
+	}
+	old.Bridges = slices.DeleteFunc(slices.Clone(old.Bridges), func(b model.Bridge) bool { return vacancy.disownsBridge(b.Name) })
+	claims, unused, err := hostnet.Claim(old, want, vacancy.proved)
+	if err != nil {
+		t.Tolerate("cannot look for unused links", err)
+		return model.Unused{}
+	}
+	if store && (stored == nil || !reflect.DeepEqual(claims, *stored)) {
+		t.Tolerate("cannot store the claims on links", t.Store.PutClaims(claims))
+	}
+	return unused
+}
+
+// syncRules goes on until a round finds nothing to do, and keeps the stamp from just
+// before that one: only then is it known what the stamp stands for.
+func (h *Host) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync syncers) {
+	const rounds = 4
+	want := out.State.Rules
+	for range rounds {
+		before := h.readStamp(ctx)
+		var round firewall.Report
+		guarded := false // some backend has the loopback rules that are wanted of it
+		out.rulesErrs = map[model.Backend]error{}
+		for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
+			report, err := sync.rules(h.backends()[backend], ctx, want)
+			if round.Merge(report); err != nil {
+				out.rulesErrs[backend] = err
+			}
+			guarded = guarded || (err == nil && firewall.Uses(want, backend, model.IPv4))
+		}
+		out.addRules(round)
+		released := slices.DeleteFunc(round.Orphans, func(prefix netip.Prefix) bool {
+			return (prefix != model.Loopback || !guarded) && !vacancy.proved(prefix)
+		})
+		want.Vacant = append(want.Vacant, released...)
+		// The iptables backend has made its own second tries.
+		again := len(released) > 0 || (sync.mends && (len(round.Drift) > 0 || out.rulesErrs[model.NFTables] != nil))
+		switch {
+		case ctx.Err() != nil || out.rulesErrs[model.IPTables] != nil:
+			return
+		case !again && !round.Unread:
+			out.stamp = before
+			return
+		case !again || (len(released) == 0 && len(round.Lost) > 0):
+			return
+		}
+	}
+}
+
+// LeftBridge reports whether a bridge of rec's is waiting for its last container to go.
+func (h *Host) LeftBridge(rec *model.Attachment) bool {
+	claims := h.Store.Claims()
+	return claims != nil && slices.ContainsFunc(rec.Network.Links.Bridges, func(b model.Bridge) bool { return slices.Contains(claims.Occupied, b.Name) })
+}

@@ -1,0 +1,121 @@
+package reconcile
+
+import (
+	"errors"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/flows"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/model"
+)
+
+// Outcome is what a comparison found. On the fast path it has only the port sets of
+// the edit's own attachment.
+type Outcome struct {
+	Snapshot desired.Snapshot
+	State    desired.State
+	Drift    []model.Drift
+	Firewall firewall.Report
+
+	// stamp is valid if the rules are known to be in order.
+	stamp     stamp
+	rulesErrs map[model.Backend]error
+	linkErrs  map[string]error
+	// due are the attachments whose driver is to restore their rules.
+	due        []*model.Attachment
+	restoreErr error
+}
+
+// addRules adds a round's report. Only the last one tells who else has rules.
+func (o *Outcome) addRules(round firewall.Report) {
+	o.Firewall.Stock, o.Firewall.OrphanPorts, o.Firewall.Unread = nil, nil, false
+	o.Firewall.Merge(round)
+	o.addDrift(round.Drift)
+}
+
+func (o *Outcome) addLinks(report hostnet.Report) {
+	o.addDrift(report.Drift)
+	if o.linkErrs == nil {
+		o.linkErrs = map[string]error{}
+	}
+	maps.Copy(o.linkErrs, report.Errs)
+}
+
+func (o *Outcome) addDrift(drift []model.Drift) {
+	for _, d := range drift {
+		if !slices.Contains(o.Drift, d) {
+			o.Drift = append(o.Drift, d)
+		}
+	}
+}
+
+// Err returns everything that failed.
+func (o *Outcome) Err() error {
+	err := errors.Join(o.RulesErr(), o.restoreErr)
+	for _, name := range slices.Sorted(maps.Keys(o.linkErrs)) {
+		err = errors.Join(err, o.linkErrs[name])
+	}
+	return err
+}
+
+// RulesErr returns why the rules of either backend are not known to be in order.
+func (o *Outcome) RulesErr() error {
+	err := errors.Join(o.rulesErrs[model.IPTables], o.rulesErrs[model.NFTables])
+	if o.Firewall.Unread {
+		err = errors.Join(err, errors.New("some of the host's rules could not be read; check that `iptables-save` and `nft list ruleset` work"))
+	}
+	return err
+}
+
+// errOf returns what has kept an edit from taking effect.
+func (o *Outcome) errOf(e Edit) error {
+	switch removing := e.Put != nil && e.Put.Phase == model.Removing; {
+	case e.Remove != nil || e.Disown != nil || (removing && e.Put.StockRules && len(e.Put.Addrs()) > 0):
+		return o.RulesErr() // stock plugins choose their own backend
+	case removing:
+		return o.rulesErrs[e.Put.Network.Backend]
+	case e.Put != nil:
+		err := o.ErrFor(e.Put.Network)
+		for _, iface := range e.Put.Interfaces {
+			for _, veth := range iface.Veths {
+				err = errors.Join(err, o.linkErrs[veth.Name])
+			}
+		}
+		return err
+	case e.Network != nil:
+		return o.ErrFor(*e.Network)
+	case e.Access != nil:
+		return cnierr.Host.Wrap(o.rulesErrs[e.Access.Backend])
+	case e.HostLease != nil:
+		return o.linkErrs[e.HostLease.Link.Name]
+	}
+	return nil
+}
+
+// ErrFor returns what keeps a network from working.
+func (o *Outcome) ErrFor(n model.Network) error {
+	err := o.rulesErrs[n.Backend]
+	if n.Links.Forward4 || n.Links.Forward6 {
+		err = errors.Join(err, o.linkErrs[""])
+	}
+	for _, name := range linkNames(n.Links) {
+		err = errors.Join(err, o.linkErrs[name])
+	}
+	return cnierr.Host.Wrap(err)
+}
+
+// evictFlows deletes the UDP flows that began while the rules were wrong. Those of
+// the edit's own attachment, which may be nil, are its caller's to deal with.
+func (o *Outcome) evictFlows(own *model.Attachment) error {
+	rewired := slices.DeleteFunc(slices.Clone(o.Firewall.Rewired), func(addr netip.Addr) bool { return own != nil && own.Has(addr) })
+	others := slices.ContainsFunc(o.Snapshot.In(model.Attached), func(rec *model.Attachment) bool { return own == nil || rec.Key() != own.Key() })
+	if len(rewired) == 0 && (!o.Firewall.Flushed || !others) {
+		return nil
+	}
+	return flows.Mended(o.State.Rules, rewired)
+}

@@ -1,0 +1,153 @@
+package reconcile
+
+import (
+	"context"
+	"errors"
+
+	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+)
+
+// Edit is one change of the ledger. Its parts take effect together. The zero
+// value changes nothing, and only mends the host.
+type Edit struct {
+	// Network becomes the stored network of its name. The access in force stays.
+	Network *model.Network
+	// Access gives this network's Access to the stored network of its name, and so
+	// to all of its containers.
+	Access *model.Network
+	// Put replaces an attachment's record. It needs the attachment's lock.
+	Put *model.Attachment
+	// PortsWritten says that stock portmap has written Put's rules since this
+	// process's last transaction.
+	PortsWritten bool
+	// HostLease stores a host-side link. It needs the network's lock.
+	HostLease *model.HostLease
+	// Remove returns records in the phase Removing for dead containers that have
+	// none. They count in this transaction alone. It is called under the host lock,
+	// where it can make sure that their owners have not come back.
+	Remove func() []*model.Attachment
+	// Discard deletes an attachment's damaged records. It needs the attachment's lock.
+	Discard model.Key
+	// Disown selects networks to leave to other plugins: they and their records are
+	// deleted, and our rules go, while their containers and bridges stay.
+	Disown func(model.Network) bool
+	// Thorough compares everything, down to each container's veth and routes.
+	Thorough bool
+}
+
+// tx is a transaction. It exists only while the host lock is held.
+type tx struct {
+	*Host
+	Edit
+	// digest is nil if there is none.
+	digest *ledger.Digest
+	// stamp is the ruleset's at the start.
+	stamp stamp
+	// linksHold says that the shared links are as the digest has them.
+	linksHold bool
+}
+
+// Update makes an edit, and makes the host match the ledger.
+//
+// It fails, with the ledger as it was, if the edit would harm another container.
+// It also fails if what the edit itself needs cannot be built, and then takes back
+// all but a Put. Trouble with other networks is only reported, in the Outcome.
+func (h *Host) Update(ctx context.Context, edit Edit) (*Outcome, error) {
+	out, err := h.transact(ctx, edit)
+	if out != nil {
+		h.restoreDriverRules(ctx, out)
+	}
+	return out, err
+}
+
+func (h *Host) transact(ctx context.Context, edit Edit) (out *Outcome, err error) {
+	err = h.locked(ctx, func() error {
+		t := h.begin(ctx, edit)
+		if out, err = t.updateInPlace(ctx); out == nil && err == nil {
+			out, err = t.updateAll(ctx)
+		}
+		return err
+	})
+	if out != nil {
+		h.Tolerate("cannot clear stale UDP flows", out.evictFlows(edit.Put))
+	}
+	return out, err
+}
+
+func (h *Host) locked(ctx context.Context, f func() error) error {
+	held, err := h.acquire(ctx, h.Store.HostLock(), "the host lock")
+	if err != nil {
+		return err
+	}
+	defer h.nft.Close()
+	defer held.Release()
+	return f()
+}
+
+// updateAll reads every record, and compares every rule.
+func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
+	t.Reached("comparing everything")
+	roster, err := t.Roster()
+	if err != nil {
+		return nil, err
+	}
+	before := roster.Snapshot
+	after := t.apply(before, newVacancy(ctx, before).proved)
+	if err := t.validate(ctx, before, after); err != nil {
+		return nil, err
+	}
+	if err := t.Store.DeleteDigest(); err != nil {
+		return nil, err
+	}
+	// What the kernel is to have is written down before it gets it, and what it is to
+	// lose is deleted only afterwards. So whatever a kill interrupts can be finished.
+	if err := t.storeNew(before, after); err != nil {
+		return nil, err
+	}
+	out := t.converge(ctx, before, after)
+	if err = out.errOf(t.Edit); err != nil && (t.Network != nil || t.Access != nil || t.HostLease != nil || t.Disown != nil) {
+		return out, errors.Join(err, t.takeBack(ctx, before, after))
+	}
+	if err := t.deleteOld(before, after); err != nil {
+		return out, err
+	}
+	if t.remember(out); err == nil {
+		t.warnOfRivals(ctx, out)
+	}
+	return out, err
+}
+
+// takeBack undoes an edit that the kernel would not follow, so that no network is left
+// open, and later calls do not keep trying to build it. A published record stays, for
+// its caller to tear down.
+func (t *tx) takeBack(ctx context.Context, before, after desired.Snapshot) (err error) {
+	restored := before
+	if t.Put != nil && t.Put.Phase == model.Adding {
+		err = t.Store.Delete(ledger.Pending, t.Put.Key())
+	} else if t.Put != nil {
+		restored = before.With(t.Put)
+	}
+	undo := &tx{Host: t.Host}
+	err = errors.Join(err, undo.storeNew(after, restored), undo.deleteOld(after, restored))
+	if t.Access != nil || ctx.Err() == nil {
+		ctx, cancel := t.Cleanup(ctx)
+		defer cancel()
+		undo.remember(undo.converge(ctx, after, restored))
+	}
+	return err
+}
+
+// Annotate changes what a ready record says besides its needs, such as its
+// warnings. It does nothing if there is no such record.
+func (h *Host) Annotate(ctx context.Context, key model.Key, change func(*model.Attachment)) error {
+	return h.locked(ctx, func() error {
+		rec, err := h.Store.Get(ledger.Ready, key)
+		if rec == nil {
+			return err
+		}
+		change(rec)
+		return h.Store.Put(rec)
+	})
+}

@@ -1,0 +1,45 @@
+package reconcile
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+)
+
+// vacancy tells whether rules or links that no record asks for still serve a
+// container, whose record must then be lost. It looks at most once, by netlink alone.
+type vacancy struct {
+	snapshot desired.Snapshot
+	// disowned are the networks that are being left to other plugins.
+	disowned []model.Network
+	scan     func() *liveness.Scan
+}
+
+func newVacancy(ctx context.Context, s desired.Snapshot, disowned ...model.Network) vacancy {
+	return vacancy{s, disowned, sync.OnceValue(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Numbered) })}
+}
+
+// proved reports whether it is proved that nothing needs our rules for a prefix.
+func (v vacancy) proved(prefix netip.Prefix) bool {
+	if prefix == model.Loopback { // these rules guard route_localnet
+		return !hostnet.AnyLocalnet(v.disownsBridge)
+	}
+	disowned := slices.ContainsFunc(v.disowned, func(n model.Network) bool {
+		return slices.ContainsFunc(n.Subnets, func(s model.Subnet) bool { return s.Prefix.Contains(prefix.Addr()) && s.Prefix.Bits() <= prefix.Bits() })
+	})
+	return disowned || v.scan().JudgeSubnet(prefix, func(addr netip.Addr) bool {
+		return slices.ContainsFunc(v.snapshot.Attachments, func(rec *model.Attachment) bool { return rec.Has(addr) })
+	}) == liveness.Gone
+}
+
+func (v vacancy) disownsBridge(name string) bool {
+	return slices.ContainsFunc(v.disowned, func(n model.Network) bool {
+		return slices.ContainsFunc(n.Links.Bridges, func(b model.Bridge) bool { return b.Name == name })
+	})
+}

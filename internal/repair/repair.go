@@ -1,0 +1,130 @@
+// Package repair brings the whole host in line with the ledger, or says what that
+// would take. CHECK, `repair`, `init` and `doctor` all come through here.
+package repair
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"nomad-bridge-cni/internal/detach"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/ipam"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
+)
+
+// Inspection is the ledger compared with the host.
+type Inspection struct {
+	reconcile.Roster
+	Drift []model.Drift
+	// Rules is what the firewall should hold.
+	Rules model.Rules
+	// Stock are containers that have stock rules and no running record.
+	Stock []firewall.StockContainer
+	// Err is why some of the kernel's state could not be compared.
+	Err error
+}
+
+// Inspect finds what Host would mend. It changes nothing and takes no lock, so a call
+// under way can look like drift: only what two looks agree on counts.
+func Inspect(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
+	first, err := look(ctx, h)
+	if err != nil || len(first.Drift) == 0 {
+		return first, err
+	}
+	second, err := look(ctx, h)
+	if err == nil {
+		second.Drift = slices.DeleteFunc(second.Drift, func(d model.Drift) bool { return !slices.Contains(first.Drift, d) })
+	}
+	return second, err
+}
+
+func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
+	roster, out, err := h.Compare(ctx)
+	if err != nil {
+		return nil, err
+	}
+	drift := slices.Concat(out.Drift, leaseDrift(ipam.Lost(h.Store, roster.In(model.Attached)...)),
+		unfinishedDrift(detach.Unfinished(h.Store, roster.Pending)))
+	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, Err: out.Err()}, nil
+}
+
+// Host mends the host's side of every running container, undoes the calls that died,
+// and returns what was wrong. It goes on past errors.
+func Host(ctx context.Context, h *reconcile.Host) ([]model.Drift, error) {
+	out, mended, err := run(ctx, h, reconcile.Edit{})
+	if out != nil {
+		err = errors.Join(err, out.Err())
+	}
+	return mended, err
+}
+
+// Init is Host for one network, which it stores with its access. It fails only for
+// that network. If it was stored already, fresh is false, and mended is what had
+// drifted since.
+func Init(ctx context.Context, h *reconcile.Host, n model.Network) (fresh bool, mended []model.Drift, err error) {
+	stored := h.Store.Network(n.Name)
+	if stored != nil {
+		n.Note = stored.Note
+	}
+	out, mended, err := run(ctx, h, reconcile.Edit{Network: &n, Access: &n})
+	if out != nil && err == nil {
+		err = out.RulesErr() // on either backend, some of its rules are in iptables
+	}
+	if stored == nil || stored.Revision() != n.Revision() || !stored.Access.Equal(n.Access) {
+		return true, nil, err
+	}
+	return false, mended, err
+}
+
+func run(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
+	if err := h.Store.Create(); err != nil {
+		return nil, nil, err
+	}
+	out, mended, err := Running(ctx, h, edit)
+	if out == nil {
+		return nil, nil, err
+	}
+	// Running containers come first, since this may wait for delegates.
+	finished, finishErr := detach.FinishAll(ctx, h)
+	if edit.Network != nil {
+		h.Tolerate("cannot finish an earlier call", finishErr)
+		finishErr = nil
+	}
+	return out, append(mended, unfinishedDrift(finished)...), errors.Join(err, finishErr)
+}
+
+// Running makes an edit, and restores the rules, links and leases of every running
+// container. The Outcome is nil if nothing could be compared.
+func Running(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
+	edit.Thorough = true
+	out, err := h.Update(ctx, edit)
+	if out == nil {
+		return nil, nil, err
+	}
+	running := out.Snapshot.In(model.Attached)
+	lost := ipam.Lost(h.Store, running...)
+	err = errors.Join(err, ipam.Restore(ctx, h.Store, lost))
+	seen := map[string]bool{}
+	for _, rec := range running {
+		if revision := rec.Network.Revision(); !seen[revision] {
+			seen[revision], err = true, errors.Join(err, ipam.Repair(ctx, h.Store, rec.Network))
+		}
+	}
+	return out, slices.Concat(out.Drift, leaseDrift(lost)), err
+}
+
+func leaseDrift(lost []ipam.Owed) (drift []model.Drift) {
+	for _, owed := range lost {
+		drift = append(drift, owed.Drift())
+	}
+	return drift
+}
+
+func unfinishedDrift(records []*model.Attachment) (drift []model.Drift) {
+	for _, rec := range records {
+		drift = append(drift, model.Drift{Kind: model.UnfinishedDrift, What: "a call for " + rec.String() + " did not finish"})
+	}
+	return drift
+}
