@@ -110,7 +110,7 @@ func TestOutageIgnoresTheClock(t *testing.T) {
 	for name, note := range map[string]string{
 		"old":              fmt.Sprintf("%s %d\n", bootID, now-span),
 		"of another boot":  fmt.Sprintf("00000000-0000-4000-8000-000000000000 %d\n", now),
-		"without its time": "\n",
+		"without its time": bootID + "\n",
 	} {
 		must(t, os.WriteFile(d.outagePath(), []byte(note), 0o600))
 		if d.OutageWithin(span) {

@@ -26,6 +26,10 @@ func (d Dir) OutageWithin(span time.Duration) bool {
 	if err != nil {
 		return false
 	}
+	if string(note) == "\n" { // in version 1, only the file's own time tells
+		info, err := os.Stat(d.outagePath())
+		return err == nil && time.Since(info.ModTime()).Abs() < span
+	}
 	bootID, now := uptime()
 	var then time.Duration
 	_, err = fmt.Sscanf(string(note), bootID+" %d\n", &then)

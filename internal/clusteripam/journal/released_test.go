@@ -34,6 +34,7 @@ func describeClaims(claims []*pool.Claim) (lines []string) {
 		lines = append(lines, fmt.Sprintf("%s %s@%s on %s since %s job=%s name=%s netns=%s blocks=%v addresses=%v",
 			h.Claim, h.ContainerID, h.IfName, h.Node, h.Since.Format(time.RFC3339Nano), h.Job, c.Name, c.Netns, c.Blocks, c.Addrs))
 	}
+	slices.Sort(lines) // the files' order goes by their times, which git does not keep
 	return lines
 }
 
@@ -47,10 +48,10 @@ func TestReleasedJournalIsReadWhole(t *testing.T) {
 	if got, want := describeClaims(live), []string{
 		"FRY6Y34UHZLJ4OQ35AFB6K3XOS killed@eth0 on node-a since 2026-12-25T15:37:22.23505199Z job= name=/ " +
 			"netns=/run/netns/killed blocks=[192.0.2.128] addresses=[]",
-		"YQTZ3AKDCOYEGDR7XZSIV7AJV7 " + alloc + "@eth0 on node-a since 2026-12-25T15:37:22.182509118Z job=default/shop name=default/db " +
-			"netns=/run/netns/" + alloc + " blocks=[192.0.2.64 2001:db8:1::100] addresses=[192.0.2.127 2001:db8:1::103]",
 		"VQ4JTXZSDDPHNYXJOYLXZUPWLY plain@eth0 on node-a since 2026-12-25T15:37:21.07748115Z job= name=/ " +
 			"netns=/run/netns/plain blocks=[192.0.2.64 2001:db8:1::100] addresses=[192.0.2.124 2001:db8:1::100]",
+		"YQTZ3AKDCOYEGDR7XZSIV7AJV7 " + alloc + "@eth0 on node-a since 2026-12-25T15:37:22.182509118Z job=default/shop name=default/db " +
+			"netns=/run/netns/" + alloc + " blocks=[192.0.2.64 2001:db8:1::100] addresses=[192.0.2.127 2001:db8:1::103]",
 	}; !slices.Equal(got, want) {
 		t.Errorf("live claims:\n got %q\nwant %q", got, want)
 	}
