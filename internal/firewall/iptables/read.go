@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	nft "github.com/google/nftables"
 	"golang.org/x/sys/unix"
@@ -21,6 +22,13 @@ import (
 // meanwhile, so on a busy host a much longer reading would never end.
 const oneReading = 400
 
+// Up to worthTrying chains and rules, a whole listing is the cheaper way unless the
+// host is very busy, so it gets tryingTime to finish.
+const (
+	worthTrying = 1500
+	tryingTime  = 250 * time.Millisecond
+)
+
 // read returns at least the chains that a comparison with want looks at.
 //
 // The legacy variant can only list everything. So does the nft variant while the
@@ -31,12 +39,19 @@ func (c command) read(ctx context.Context, want model.Rules) (Listing, error) {
 	}
 	r := reader{command: c, relied: firewall.Uses(want, model.IPTables, c.family), have: Listing{}, asked: map[Chain]bool{}}
 	defer r.conn.Close()
-	large, err := r.conn.Exceeds(ctx, r.table("").Family, oneReading)
+	size, err := r.conn.Size(ctx, r.table("").Family, worthTrying)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.name, err)
 	}
-	if !large {
+	if size <= oneReading {
 		return c.list(ctx)
+	}
+	if size <= worthTrying {
+		brief, cancel := context.WithTimeout(ctx, tryingTime)
+		defer cancel()
+		if have, err := c.list(brief); err == nil || brief.Err() == nil {
+			return have, err
+		}
 	}
 	if err := r.readRelevant(ctx, want); errors.Is(err, errNotByName) {
 		return c.list(ctx)

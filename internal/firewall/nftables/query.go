@@ -142,18 +142,18 @@ func (c *Conn) ChainNames(ctx context.Context, t *nft.Table) (names []string, er
 	return names, err
 }
 
-// Exceeds reports whether a family has more than limit chains and rules.
-func (c *Conn) Exceeds(ctx context.Context, family nft.TableFamily, limit int) (bool, error) {
+// Size counts a family's chains and rules, and stops as soon as they exceed limit.
+func (c *Conn) Size(ctx context.Context, family nft.TableFamily, limit int) (size int, err error) {
 	for _, kind := range []netlink.HeaderType{unix.NFT_MSG_GETCHAIN, unix.NFT_MSG_GETRULE} {
-		_, err := c.query(ctx, request{kind: kind, family: family, dump: true}, func(Attrs) bool {
-			limit--
-			return limit >= 0
+		_, err = c.query(ctx, request{kind: kind, family: family, dump: true}, func(Attrs) bool {
+			size++
+			return size <= limit
 		})
-		if err != nil || limit < 0 {
-			return limit < 0, err
+		if err != nil || size > limit {
+			break
 		}
 	}
-	return false, nil
+	return size, err
 }
 
 // KernelRule is a rule as the kernel has it.
