@@ -60,7 +60,7 @@ func Speed(d *model.Link) int {
 // Uplink returns the link of the host's default route, or nil.
 func Uplink() (*model.Link, error) {
 	for i, family := range []int{unix.AF_INET, unix.AF_INET6} {
-		table, err := rtnl.Routes(family)
+		table, err := rtnl.DefaultRoutes(family)
 		if err != nil {
 			return nil, err
 		}
