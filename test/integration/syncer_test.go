@@ -216,7 +216,7 @@ func TestCrowdedRulesetIsReadByName(t *testing.T) {
 		small, before := syncBoth(h, firewall.Syncer.Diff, want), ownRules(h)
 		equal(h, "stock containers", len(small.Stock), 1)
 
-		crowd(h, 1000)
+		crowd(h, 2000)
 		// The wrapper leads to these, which log their use.
 		h.Sh(`cd /run/lab/bin; rm iptables; printf '#!/bin/sh\nexec iptables-nft "$@"\n' >iptables
 			printf '#!/bin/sh\ntouch /run/lab/listed\nexec xtables-nft-multi iptables-save\n' >iptables-nft-save; chmod +x iptables iptables-nft-save`)
@@ -263,8 +263,8 @@ func TestCrowdedRulesetCostsTheNFTablesBackendNoProcess(t *testing.T) {
 		}
 		converge(h, want)
 		h.Sh(`iptables -A CNI-FORWARD -s 10.7.0.2 -j ACCEPT; iptables -A CNI-FORWARD -d 10.7.0.2 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
-			(echo '*filter'; seq -f '-A INPUT -s 2001:db8::%g -j DROP' 1000; echo COMMIT) | ip6tables-restore --noflush`)
-		crowd(h, 1000)
+			(echo '*filter'; seq -f '-A INPUT -s 2001:db8::%g -j DROP' 2000; echo COMMIT) | ip6tables-restore --noflush`)
+		crowd(h, 2000)
 		h.Write("/run/lab/broken", "#!/bin/sh\nexit 1\n", 0o755)
 		h.Sh("mount --bind /run/lab/broken $(readlink /run/lab/bin/iptables)")
 

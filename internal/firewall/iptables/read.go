@@ -49,8 +49,8 @@ func (c command) read(ctx context.Context, want model.Rules) (Listing, error) {
 	if size <= worthTrying {
 		brief, cancel := context.WithTimeout(ctx, tryingTime)
 		defer cancel()
-		if have, err := c.list(brief); err == nil || brief.Err() == nil {
-			return have, err
+		if have, err := c.list(brief); err == nil {
+			return have, nil
 		}
 	}
 	if err := r.readRelevant(ctx, want); errors.Is(err, errNotByName) {
