@@ -27,7 +27,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster \
-	test-packaging soak bench bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
+	test-packaging soak bench bench-crowded bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -86,6 +86,9 @@ soak: lab ## Run 10,000 random operations and look for leaks
 
 bench: lab ## Compare with the stock chain, and with netavark if it can be had
 	NETAVARK="$$(scripts/netavark.sh)" LAB_STREAM=1 $(GOTEST) -timeout 90m ./test/bench -run TestBench -v -bench-run
+
+bench-crowded: lab ## Measure calls beside many foreign rules, processes, files and routes
+	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestCrowdedHost -v -bench-run
 
 bench-ipam: lab nomad ## Measure the cluster IPAM
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/cluster -run TestBench -v -bench-run
