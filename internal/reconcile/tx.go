@@ -98,20 +98,26 @@ func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 	if err := t.validate(ctx, before, after); err != nil {
 		return nil, err
 	}
-	if err := t.Store.DeleteDigest(); err != nil {
-		return nil, err
+	// The ledger changes before the kernel does, so whatever a kill interrupts can be
+	// finished. Only what is disowned must outlast its rules, or they would be orphans.
+	err = t.Store.DeleteDigest()
+	if err == nil && t.Disown == nil {
+		err = t.deleteOld(before, after)
 	}
-	// What the kernel is to have is written down before it gets it, and what it is to
-	// lose is deleted only afterwards. So whatever a kill interrupts can be finished.
-	if err := t.storeNew(before, after); err != nil {
+	if err == nil {
+		err = t.storeNew(before, after)
+	}
+	if err != nil {
 		return nil, err
 	}
 	out := t.converge(ctx, before, after)
 	if err = out.errOf(t.Edit); err != nil && (t.Network != nil || t.Access != nil || t.HostLease != nil || t.Disown != nil) {
 		return out, errors.Join(err, t.takeBack(ctx, before, after))
 	}
-	if err := t.deleteOld(before, after); err != nil {
-		return out, err
+	if t.Disown != nil {
+		if err := t.deleteOld(before, after); err != nil {
+			return out, err
+		}
 	}
 	if t.remember(out); err == nil {
 		t.warnOfRivals(ctx, out)
@@ -130,7 +136,7 @@ func (t *tx) takeBack(ctx context.Context, before, after desired.Snapshot) (err 
 		restored = before.With(t.Put)
 	}
 	undo := &tx{Host: t.Host}
-	err = errors.Join(err, undo.storeNew(after, restored), undo.deleteOld(after, restored))
+	err = errors.Join(err, undo.deleteOld(after, restored), undo.storeNew(after, restored))
 	if t.Access != nil || ctx.Err() == nil {
 		ctx, cancel := t.Cleanup(ctx)
 		defer cancel()
