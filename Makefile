@@ -5,6 +5,8 @@ FUZZTIME ?= 20s
 VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/version.go)
 # The release that running containers, stored files and importers of pkg/ may come from.
 RELEASED_COMMIT = 5d4da51e1be8b1fbafc8b84660b02a599a51cddc
+CONSUL_VERSION = 1.7.3
+CONSUL = build/consul/bin/consul
 NFPM_VERSION = 2.48.0
 NFPM = build/nfpm-$(NFPM_VERSION)/nfpm
 GOLANGCI_LINT_VERSION = 2.12.2
@@ -26,7 +28,7 @@ PROGRAMS = $(patsubst cmd/%/main.go,bin/%,$(wildcard cmd/*/main.go))
 UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
-.PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster \
+.PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster test-hosts \
 	test-packaging soak bench bench-crowded bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
@@ -68,6 +70,9 @@ test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_
 
 test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad servers
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
+
+test-hosts: lab released nomad build/hosts $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula and Consul (RUN=pattern)
+	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 $(GOTEST) -timeout 30m ./test/hosts -run '$(value RUN)'
 
 test-packaging: dist stock ## Install the packages, and a fresh clone, in throwaway roots and use them
 	@scripts/need.sh packaging
@@ -125,6 +130,12 @@ build/released/$(RELEASED_COMMIT):
 
 build/ufw:
 	@scripts/unpack.sh $@ ufw
+
+build/hosts:
+	@scripts/unpack.sh --with-dependencies $@ docker.io containerd firewalld dbus-daemon podman crun nebula busybox-static
+
+$(CONSUL):
+	@scripts/conda.sh $(@:/bin/consul=) consul=$(CONSUL_VERSION)
 
 build/vm/vmlinuz:
 	@scripts/need.sh vm

@@ -1,14 +1,18 @@
 #!/bin/sh
 # privileged.sh COMMAND...: run a command that builds network namespaces.
 # It runs as the caller if that is root or can use user namespaces, and through
-# sudo otherwise. As `go test -exec`, it keeps the compiler away from root.
+# sudo otherwise, or if LAB_ROOT is set. As `go test -exec`, it keeps the compiler
+# away from root.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
 [ "$(id -u)" != 0 ] || exec "$@"
 
+if [ -n "${LAB_ROOT-}" ]; then
+	why="Container runtimes need the real root"
+	cure=
 # Ubuntu may exempt unshare(1) from this restriction, but never a test binary.
-if [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
+elif [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
 	why="AppArmor restricts user namespaces here"
 	cure="sysctl kernel.apparmor_restrict_unprivileged_userns=0"
 elif ! unshare -Urnmpf --mount-proc true 2>/dev/null; then
@@ -26,8 +30,8 @@ else
 fi
 
 if ! command -v sudo >/dev/null; then
-	echo "$why, and there is no sudo. Run this as root, or have root run: $cure" >&2
+	echo "$why, and there is no sudo. Run this as root${cure:+, or have root run: $cure}" >&2
 	exit 1
 fi
-echo "$why, so this runs through sudo. To do without it, have root run: $cure" >&2
+echo "$why, so this runs through sudo.${cure:+ To do without it, have root run: $cure}" >&2
 exec sudo --preserve-env=LAB_PREBUILT,LAB_STREAM,NETAVARK,NOMAD_BIN env PATH="$PATH" "$@"

@@ -1,7 +1,13 @@
 #!/bin/sh
-# unpack.sh DIR PACKAGE...: unpack distribution packages into DIR without
-# installing them. DIR appears whole or not at all, so make can trust it.
+# unpack.sh [--with-dependencies] DIR PACKAGE...: unpack distribution packages
+# into DIR without installing them, and with the option also those that they need
+# and this machine lacks. DIR appears whole or not at all, so make can trust it.
 set -eu
+dependencies() { :; }
+if [ "$1" = --with-dependencies ]; then
+	dependencies() { apt-get --simulate --no-install-recommends install "$@" | awk '$1 == "Inst" { print $2 }'; }
+	shift
+fi
 dir=$1
 shift
 
@@ -15,7 +21,8 @@ work=$(mktemp -d "$dir.XXXXXX")
 trap 'rm -rf "$work"' EXIT
 
 # The files belong to the caller, so apt has no need to drop to its own user.
-download() { (cd "$work" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$@"); }
+# shellcheck disable=SC2046 # a list of words
+download() { (cd "$work" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$@" $(dependencies "$@")); }
 if ! download "$@" 2>/dev/null; then
 	echo "Refreshing the package lists"
 	"$(dirname "$0")/apt.sh" check

@@ -25,6 +25,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -52,7 +53,7 @@ func Isolate(t *testing.T) (inside bool) {
 	if !lab.Isolate(t) {
 		return false
 	}
-	if err := hideCgroups(); err != nil {
+	if err := lab.HideMachineCgroups(); err != nil {
 		t.Fatal(err)
 	}
 	return true
@@ -104,8 +105,8 @@ func launch(h *lab.Host, config Config, servers []*Agent) *Agent {
 	}
 	a.HTTPPort = cmp.Or(a.HTTPPort, 4646)
 	a.UseToken(a.Token)
-	h.Must(hideCgroups())
-	reapOrphans()
+	h.Must(lab.HideMachineCgroups())
+	reapExecutors()
 	h.T.Cleanup(func() {
 		if a.Kill(); h.T.Failed() {
 			complaints := complaint.FindAllString(a.Log(), -1)
@@ -115,6 +116,10 @@ func launch(h *lab.Host, config Config, servers []*Agent) *Agent {
 	a.Start()
 	return a
 }
+
+// reapExecutors does init's job for the executors of a stopped agent. A restarted
+// agent waits for such a process to vanish when it stops the task, and a zombie never does.
+var reapExecutors = sync.OnceFunc(func() { lab.ReapOrphans(filepath.Base(Binary())) })
 
 var complaint = regexp.MustCompile(`(?m)^.*(\[WARN\]|\[ERROR\]|==> Error|panic:).*$`)
 
@@ -175,7 +180,7 @@ func (a *Agent) Start() {
 		}
 	}
 	args := []string{"agent"}
-	for i, text := range []string{a.baseHCL(), role, a.HCL, hermetic} {
+	for i, text := range []string{a.baseHCL(), role, a.HCL, a.hermeticHCL()} {
 		file := filepath.Join(a.Dir, strconv.Itoa(i)+".hcl")
 		a.h.Write(file, text+"\n", 0o600)
 		args = append(args, "-config", file)

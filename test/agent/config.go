@@ -39,23 +39,44 @@ type Config struct {
 	CNIPath []string
 	// Conflists holds the text of each of a client's conflists.
 	Conflists []string
+	// Docker, if set, is the socket of a dockerd in the sandbox, which has PauseImage.
+	Docker string
+	// Consul, if set, is the HTTP address of a Consul agent in the sandbox.
+	Consul string
 }
 
-// hermetic keeps an agent from looking for anything outside the sandbox.
-const hermetic = `
+// PauseImage is the image that holds a Docker allocation's network namespace.
+const PauseImage = "pause:1"
+
+// hermeticHCL keeps an agent from looking for anything outside the sandbox.
+func (a *Agent) hermeticHCL() string {
+	unseen := "env_aws,env_gce,env_azure,env_digitalocean,vault"
+	if a.Consul == "" {
+		unseen += ",consul"
+	}
+	return fmt.Sprintf(`
 disable_update_check = true
 consul {
+  address          = %q
   auto_advertise   = false
   server_auto_join = false
   client_auto_join = false
 }
 client {
   options = {
-    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
-    "driver.allowlist"     = "raw_exec"
+    "fingerprint.denylist" = %q
+    "driver.allowlist"     = %q
   }
 }
-`
+`, cmp.Or(a.Consul, "127.0.0.1:8500"), unseen, strings.Join(a.drivers(), ","))
+}
+
+func (a *Agent) drivers() []string {
+	if a.Docker != "" {
+		return []string{"raw_exec", "docker"}
+	}
+	return []string{"raw_exec"}
+}
 
 func (a *Agent) baseHCL() string {
 	return fmt.Sprintf(`
@@ -102,7 +123,22 @@ client {
 plugin "raw_exec" {
   config { enabled = true }
 }
-`, list(servers), cmp.Or(a.Interface, "lo"), strings.Join(a.CNIPath, ":"), a.ConfDir())
+`, list(servers), cmp.Or(a.Interface, "lo"), strings.Join(a.CNIPath, ":"), a.ConfDir()) + a.dockerHCL()
+}
+
+func (a *Agent) dockerHCL() string {
+	if a.Docker == "" {
+		return ""
+	}
+	return fmt.Sprintf(`
+plugin "docker" {
+  config {
+    endpoint    = %q
+    infra_image = %q
+    gc { image = false }
+  }
+}
+`, "unix://"+a.Docker, PauseImage)
 }
 
 func list(items []string) string {

@@ -25,7 +25,7 @@ func Local(h *lab.Host) *Machine { return &Machine{Netns: h.Netns, h: h} }
 // /sys, /run and /var/lib, and shares only /run/lab with the sandbox.
 func NewMachine(h *lab.Host, netns *lab.Netns) *Machine {
 	h.T.Helper()
-	h.Must(hideCgroups())
+	h.Must(lab.HideMachineCgroups())
 	keeper := netns.Command("unshare", "--mount", "--uts", "sh", "-ec", `
 		cd /run/lab
 		mount -t sysfs sysfs /sys
@@ -82,12 +82,7 @@ func (m *Machine) Path(path string) string {
 // NetnsAt returns a network namespace that something else mounted on the machine.
 // Its servers answer with name.
 func (m *Machine) NetnsAt(name, path string) *lab.Netns {
-	m.h.T.Helper()
-	// Only lab can make a Netns, so point a new one elsewhere.
-	n := m.h.NewNetns("at-" + name)
-	n.Unmount()
-	n.Name, n.File = name, m.Path(path)
-	return n
+	return m.h.NetnsAt(name, m.Path(path))
 }
 
 func quote(argv []string) string {

@@ -26,7 +26,7 @@ func Wait(h *lab.Host, condition func() error) {
 }
 
 // Ready waits until each server has a leader and a keyring, and each client can
-// be given raw_exec tasks.
+// be given tasks for its drivers.
 func Ready(agents ...*Agent) {
 	for _, a := range agents {
 		a.h.T.Helper()
@@ -59,8 +59,10 @@ func (a *Agent) ready() error {
 	if err != nil {
 		return err
 	}
-	if driver := node.Drivers["raw_exec"]; node.Status != api.NodeStatusReady || driver == nil || !driver.Healthy {
-		return fmt.Errorf("it is %s, with raw_exec %+v", node.Status, driver)
+	for _, name := range a.drivers() {
+		if driver := node.Drivers[name]; node.Status != api.NodeStatusReady || driver == nil || !driver.Healthy {
+			return fmt.Errorf("it is %s, with %s %+v", node.Status, name, driver)
+		}
 	}
 	return nil
 }

@@ -60,9 +60,7 @@ func Both(t *testing.T, body func(h *Host)) {
 // On runs body on a new host for each of the firewalls.
 func On(t *testing.T, firewalls []Firewall, body func(h *Host)) {
 	t.Helper()
-	if os.Getenv(insideVariable) == "" {
-		t.Parallel()
-	}
+	Parallel(t)
 	for _, firewall := range firewalls {
 		t.Run(string(firewall), func(t *testing.T) {
 			if Isolate(t) {

@@ -32,6 +32,9 @@ func (h *Host) NewNetns(name string) *Netns {
 	return n
 }
 
+// NetnsAt returns a namespace that another program made. Its servers answer with name.
+func (h *Host) NetnsAt(name, path string) *Netns { return &Netns{h: h, Name: name, File: path} }
+
 // Command prepares a program to run in the namespace.
 func (n *Netns) Command(argv ...string) *exec.Cmd {
 	if n.File != "" {

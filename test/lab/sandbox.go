@@ -63,9 +63,22 @@ func Main(m *testing.M) {
 	os.Exit(m.Run())
 }
 
+// Parallel is t.Parallel for a test whose subtests each have a sandbox.
+func Parallel(t *testing.T) {
+	if os.Getenv(insideVariable) == "" {
+		t.Parallel()
+	}
+}
+
 // Isolate reports whether the caller is inside its sandbox. If not, it has just
 // run the test in one and reported the outcome, and the caller must return.
 func Isolate(t *testing.T) (inside bool) {
+	t.Helper()
+	return isolate(t, func(*syscall.SysProcAttr) {})
+}
+
+// isolate lets adjust change how the sandbox is made.
+func isolate(t *testing.T, adjust func(*syscall.SysProcAttr)) (inside bool) {
 	t.Helper()
 	if os.Getenv(insideVariable) == t.Name() {
 		if err := furnish(); err != nil {
@@ -79,6 +92,7 @@ func Isolate(t *testing.T) (inside bool) {
 	defer runtime.UnlockOSThread()
 	var out bytes.Buffer
 	cmd := sandboxed(t)
+	adjust(cmd.SysProcAttr)
 	cmd.Stdout, cmd.Stderr = &out, &out
 	if os.Getenv("LAB_STREAM") != "" {
 		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
