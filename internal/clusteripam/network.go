@@ -44,10 +44,11 @@ func (n *Network) Tidy(ctx context.Context) ([]*pool.Claim, error) {
 	if len(claims) == 0 {
 		return n.tidy(ctx, nil, err)
 	}
+	stopped, listErr := n.Nomad.Stopped(ctx)
 	// A path may outlast its namespace or its interface, so go by the addresses.
 	scan := liveness.ScanNamespaces(ctx, liveness.Everything)
-	claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool { return !isGone(claim, scan) })
-	return n.tidy(ctx, claims, errors.Join(err, scan.Err()))
+	claims = slices.DeleteFunc(claims, func(claim *pool.Claim) bool { return !stopped[claim.Holder.ContainerID] && !isGone(claim, scan) })
+	return n.tidy(ctx, claims, errors.Join(err, listErr, scan.Err()))
 }
 
 // tidying is Tidy, or a part of its work.
@@ -96,11 +97,13 @@ func (n *Network) withdrawIfOver(ctx context.Context, claim *pool.Claim) error {
 		return err
 	}
 	return withdrawIf(n.Config, claim, func(now *pool.Claim) (bool, error) {
+		// No task is left to need the interface, and its DEL may never come.
 		if state == pool.Stopped {
-			return true, nil
+			if err := removeInterface(now); err != nil {
+				return false, err
+			}
 		}
-		// Nomad cannot say whether a lost or forgotten allocation still runs, but
-		// this node can see whether any namespace has its addresses.
+		// Whatever Nomad says, the proof is that no namespace has the addresses.
 		scan := liveness.ScanNamespaces(ctx, liveness.Everything)
 		return isGone(now, scan), scan.Err()
 	})

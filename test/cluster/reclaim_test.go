@@ -79,10 +79,18 @@ func TestReclaim(t *testing.T) {
 
 	server.StopJob("ending")
 	server.StopJob("named")
+	// Another node cannot see whether a stopped allocation still has its address.
+	s.refused(extra, codeNoAddress)
+	s.refused(dbHeir, codeRetry, db, "stopped", "`nomad-cluster-ipam gc` on that node")
+	s.refused(fixedHeir, codeAddressTaken, "stopped")
+	s.contains(s.mustOperate(b, swept, "gc"), "still held", ending[1].ID)
+	equal(s, "leases after another node's gc", len(s.leases(b, swept)), 2)
+	extra.on = a
 	equal(s, "the address reclaimed from a short pool", s.add(extra), reclaimed)
+	s.mustOperate(a, names, "gc")
 	equal(s, "the name of a stopped allocation", s.add(dbHeir), dbAddr)
 	equal(s, "the fixed address of a stopped allocation", s.add(fixedHeir), "192.0.2.110")
-	s.contains(s.mustOperate(b, swept, "gc"), "released", ending[1].ID)
+	s.contains(s.mustOperate(a, swept, "gc"), "settled", ending[1].ID)
 	equal(s, "leases after gc", len(s.leases(b, swept)), 1)
 	equal(s, "the running allocation's lease", s.leases(b, short)[kept].State, "running")
 	s.mustOperate(b, short, "release", "--force", kept)

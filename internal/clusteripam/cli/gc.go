@@ -7,12 +7,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/clusteripam"
+	"nomad-bridge-cni/internal/clusteripam/pool"
 )
 
 func (o *options) gc() *cobra.Command {
 	return &cobra.Command{
 		Use:   "gc",
-		Short: "Release the leases of stopped allocations, and finish this node's offline DELs",
+		Short: "Release the leases of allocations that ended on this node without a DEL, and finish its offline DELs",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error {
@@ -20,9 +21,11 @@ func (o *options) gc() *cobra.Command {
 				for _, claim := range settled {
 					cmd.Printf("%s: settled the claim of %s\n", n.Network, claim.Holder)
 				}
-				released, err := n.Collect(ctx)
-				for _, entry := range released {
-					cmd.Printf("%s: released %s from stopped %s\n", n.Network, entry.Addr, entry.Holder)
+				rows, err := rowsOf(ctx, n)
+				for _, lease := range rows {
+					if lease.State == pool.Stopped {
+						cmd.Printf("%s: %s is still held by stopped %s; run gc on that node\n", n.Network, lease.Addr, lease.Holder)
+					}
 				}
 				return errors.Join(tidyErr, err)
 			})

@@ -102,7 +102,7 @@ func (c *Client) State(ctx context.Context, id string) (pool.State, error) {
 	return alloc.State, nil
 }
 
-// Stopped implements pool.Cluster.
+// Stopped returns the IDs of all allocations whose state is pool.Stopped.
 func (c *Client) Stopped(ctx context.Context) (map[string]bool, error) {
 	states, err := c.states(ctx, `ClientStatus == "complete" or ClientStatus == "failed"`)
 	stopped := map[string]bool{}

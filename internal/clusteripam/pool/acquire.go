@@ -21,8 +21,8 @@ type acquisition struct {
 	polls int
 }
 
-// A client reports an allocation stopped just before it sends the DEL, and until
-// then the idle interface still answers ARP. So a successor gives that DEL a moment.
+// A client reports an allocation stopped just before it sends the DEL, so a successor
+// gives that DEL a moment.
 const (
 	handoverPolls    = 8
 	handoverInterval = 200 * time.Millisecond
@@ -92,20 +92,23 @@ func (a *acquisition) yields(ctx context.Context, lease Lease, what string, code
 	switch state, err := a.Cluster.State(ctx, holder.ContainerID); {
 	case err != nil:
 		return err
-	case state == Stopped:
-		deadline, bounded := ctx.Deadline()
-		if a.polls++; a.polls <= handoverPolls && (!bounded || time.Until(deadline) > time.Second) {
-			return errHandover
-		}
-		return nil
 	case state == Running:
 		return code.Errorf("%s is held by %s, which is running; stop it first", what, holder)
+	case state == Stopped && a.mayWait(ctx):
+		return errHandover
 	default:
 		return code.Errorf("%s is held by %w", what, DoubtError{holder, state})
 	}
 }
 
-// DoubtError says that Nomad cannot tell whether a holder still runs. Its own node can.
+// mayWait counts a look at a stopped holder's lease, and reports whether there is time for another.
+func (a *acquisition) mayWait(ctx context.Context) bool {
+	deadline, bounded := ctx.Deadline()
+	a.polls++
+	return a.polls <= handoverPolls && (!bounded || time.Until(deadline) > time.Second)
+}
+
+// DoubtError says that Nomad cannot tell whether a holder still has its address. Its own node can.
 type DoubtError struct {
 	Holder Holder
 	State  State
@@ -204,9 +207,8 @@ func (a *acquisition) bindName(ctx context.Context, addrs []netip.Addr, readAt u
 
 var errBlockFull = errors.New("the block is full")
 
-// takeFrom takes a free address of one block. It first ends the unnamed leases of
-// stopped allocations, if it is given any.
-func (a *acquisition) takeFrom(ctx context.Context, set Set, base netip.Addr, stopped map[string]bool) (addr netip.Addr, err error) {
+// takeFrom takes a free address of one block.
+func (a *acquisition) takeFrom(ctx context.Context, set Set, base netip.Addr) (addr netip.Addr, err error) {
 	err = a.take(ctx, set, base, func(b *block) error {
 		var free []netip.Addr
 		for _, addr = range set.within(base) {
@@ -214,8 +216,7 @@ func (a *acquisition) takeFrom(ctx context.Context, set Set, base netip.Addr, st
 			if lease.Holder.Claim == a.claim.Holder.Claim {
 				return nil // an earlier write was applied after all
 			}
-			if !leased || (lease.Name.IsZero() && lease.Holder.IsAllocation() && stopped[lease.Holder.ContainerID]) {
-				delete(b.Leases, addr)
+			if !leased {
 				free = append(free, addr)
 			}
 		}

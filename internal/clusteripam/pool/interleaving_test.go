@@ -119,13 +119,8 @@ func (w *world) begin() {
 		if w.chance(70) {
 			w.remove(c)
 		}
-	case roll < 72 && allocation: // it stops, and no DEL comes
-		w.store.states[id] = Stopped
-		w.remove(c)
-	case roll < 82 && allocation: // it goes on running
-		w.store.states[id] = []State{Lost, Disconnected, Forgotten}[w.rand.IntN(3)]
-	case roll < 90:
-		w.spawn(journal, &container{}, func(n Node) { _, _ = n.Collect(ctx) })
+	case roll < 82 && allocation: // whatever Nomad says, no DEL has come and it keeps its addresses
+		w.store.states[id] = []State{Stopped, Lost, Disconnected, Forgotten}[w.rand.IntN(4)]
 	default:
 		w.spawn(journal, &container{}, func(n Node) { _, _ = n.Settle(ctx) })
 	}
@@ -295,11 +290,6 @@ func (p *process) List(ctx context.Context, prefix string) (map[string]uint64, e
 func (p *process) State(ctx context.Context, id string) (State, error) {
 	state, _ := p.store.State(ctx, id)
 	return state, p.travel()
-}
-
-func (p *process) Stopped(ctx context.Context) (map[string]bool, error) {
-	stopped, _ := p.store.Stopped(ctx)
-	return stopped, p.travel()
 }
 
 func (p *process) Withdraw(a Attachment) error {

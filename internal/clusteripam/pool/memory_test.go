@@ -70,17 +70,6 @@ func (m *memory) State(_ context.Context, id string) (State, error) {
 	return m.states[id], nil
 }
 
-func (m *memory) Stopped(context.Context) (map[string]bool, error) {
-	m.requests++
-	stopped := map[string]bool{}
-	for id, state := range m.states {
-		if state == Stopped {
-			stopped[id] = true
-		}
-	}
-	return stopped, nil
-}
-
 // notebook is a Journal in memory.
 type notebook struct {
 	live      map[Attachment]Claim

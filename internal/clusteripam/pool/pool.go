@@ -38,18 +38,17 @@ type Cluster interface {
 	List(ctx context.Context, prefix string) (map[string]uint64, error)
 	// State returns the state of one allocation.
 	State(ctx context.Context, id string) (State, error)
-	// Stopped returns the IDs of all allocations whose state is Stopped.
-	Stopped(ctx context.Context) (map[string]bool, error)
 }
 
 // State is what Nomad knows of an allocation.
 type State string
 
-// Only Stopped proves that an allocation has no more use for its address.
+// No state proves that an address is free. Only the holder's own node can see that.
 const (
 	// Running covers one that is starting, or whose tasks are still being stopped.
 	Running State = "running"
 	// Stopped is the report of the allocation's own client that every task has ended.
+	// The interface answers until the DEL, which a client that restarts meanwhile never sends.
 	Stopped State = "stopped"
 	// Disconnected is one on a silent node, which may resume it.
 	Disconnected State = "disconnected"

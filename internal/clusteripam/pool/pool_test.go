@@ -116,7 +116,7 @@ func TestLongestLabelsFitNomadsLimits(t *testing.T) {
 	}
 }
 
-func TestOnlyAStoppedHolderYields(t *testing.T) {
+func TestNoStateOfAHolderFreesItsAddress(t *testing.T) {
 	set := span("10.0.0.0/24", "10.0.0.2", "10.0.0.2")
 	for _, state := range []State{Running, Lost, Disconnected, Forgotten, Stopped} {
 		for refusal, wish := range map[cnierr.Code]func(*Request){
@@ -131,7 +131,7 @@ func TestOnlyAStoppedHolderYields(t *testing.T) {
 				mustAcquire(t, newNode(store, newNotebook(), 1), old)
 				store.states["old"] = state
 				_, err := newNode(store, newNotebook(), 2).Acquire(t.Context(), heir)
-				if (err == nil) != (state == Stopped) || (err != nil && cnierr.CodeOf(err) != refusal) {
+				if err == nil || cnierr.CodeOf(err) != refusal {
 					t.Errorf("holder %s, refusal %d: got %v", state, refusal, err)
 				}
 			})

@@ -96,24 +96,3 @@ func (p *Pool) Forget(ctx context.Context, entry Entry) error {
 	})
 	return err
 }
-
-// Collect releases the leases of stopped allocations, and returns them.
-func (p *Pool) Collect(ctx context.Context) (released []Entry, err error) {
-	entries, err := p.Entries(ctx)
-	if err != nil {
-		return nil, err
-	}
-	stopped, err := p.Cluster.Stopped(ctx)
-	if err != nil {
-		return nil, err
-	}
-	for _, entry := range entries {
-		if entry.Holder.IsAllocation() && stopped[entry.Holder.ContainerID] {
-			if err := p.Release(ctx, entry); err != nil {
-				return released, err
-			}
-			released = append(released, entry)
-		}
-	}
-	return released, nil
-}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"nomad-bridge-cni/internal/cnierr"
 )
@@ -18,13 +17,13 @@ const window = 256
 // words, which callers look for.
 var ErrExhausted = cnierr.NoAddress.Errorf("no IP addresses available")
 
-// takeAny takes some address of the set. It tries a block at random, then one that
-// is not known to be full, and only then looks for stopped holders. So short of
-// exhaustion, the number of requests does not depend on the number of leases.
+// takeAny takes some address of the set. It tries a block at random, and then those
+// that are not known to be full. So the number of requests does not depend on the
+// number of leases.
 func (a *acquisition) takeAny(ctx context.Context, set Set) (netip.Addr, error) {
 	full := map[netip.Addr]bool{}
 	for base, ok := a.choose(set, full); ok; base, ok = a.choose(set, full) {
-		if addr, err := a.takeFrom(ctx, set, base, nil); !errors.Is(err, errBlockFull) {
+		if addr, err := a.takeFrom(ctx, set, base); !errors.Is(err, errBlockFull) {
 			return addr, err
 		}
 		if len(full) == 0 {
@@ -35,19 +34,6 @@ func (a *acquisition) takeAny(ctx context.Context, set Set) (netip.Addr, error) 
 			a.noteFull(ctx, base, a.seen) // the survey missed it
 		}
 		full[base] = true
-	}
-
-	stopped, err := a.Cluster.Stopped(ctx)
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	if len(stopped) > 0 {
-		blocks := slices.Collect(set.blocks())
-		for _, i := range a.Rand.Perm(len(blocks)) {
-			if addr, err := a.takeFrom(ctx, set, blocks[i], stopped); !errors.Is(err, errBlockFull) {
-				return addr, err
-			}
-		}
 	}
 	return netip.Addr{}, fmt.Errorf("%w in range set %s; `nomad-cluster-ipam list` shows who holds them", ErrExhausted, set)
 }
