@@ -9,12 +9,12 @@ import (
 )
 
 // Addresses returns the addresses of the sandbox interface ifName, IPv4 first.
-// Loopback addresses do not count.
+// Loopback addresses do not count, nor do those of a virtual machine inside.
 func Addresses(r *current.Result, ifName string) []netip.Prefix {
 	var v4, v6 []netip.Prefix
+	keys := keysOf(r)
 	for _, ip := range r.IPs {
-		owner := interfaceOf(r, ip)
-		if owner == nil || owner.Sandbox == "" || owner.Name != ifName {
+		if keys[interfaceOf(r, ip)] != (interfaceKey{name: ifName, inSandbox: true}) {
 			continue
 		}
 		addr, ok := netip.AddrFromSlice(ip.Address.IP)
@@ -36,29 +36,32 @@ func Addresses(r *current.Result, ifName string) []netip.Prefix {
 // Most runtimes take the first address. Nomad takes the alphabetically first
 // sandbox interface that has any, so the addresses of interfaces that sort
 // before ifName are left out. So are loopback, and host interfaces that share a
-// sandbox interface's name, since go-cni files interfaces by name alone.
+// sandbox interface's name, since go-cni files interfaces by name alone. A
+// virtual machine's interfaces keep their addresses, which its runtime reads there.
 func Advertise(r *current.Result, ifName string) *current.Result {
 	out := &current.Result{CNIVersion: r.CNIVersion, Routes: r.Routes, DNS: r.DNS}
-	index := indexInterfaces(r)
+	keys, all, kept := keysOf(r), indexInterfaces(r), map[interfaceKey]int{}
 	for _, i := range r.Interfaces {
 		if i == nil || i.Name == "lo" {
 			continue
 		}
-		if _, inSandbox := index[interfaceKey{i.Name, true}]; i.Sandbox != "" || !inSandbox {
-			out.Interfaces = append(out.Interfaces, i)
-		}
-	}
-	index = indexInterfaces(out)
-	for _, ip := range r.IPs {
-		owner := interfaceOf(r, ip)
-		if owner == nil || ip.Address.IP.IsLoopback() || (owner.Sandbox != "" && owner.Name < ifName) {
+		if _, shadowed := all[interfaceKey{name: i.Name, inSandbox: true}]; i.Sandbox == "" && shadowed {
 			continue
 		}
-		if at, kept := index[keyOf(owner)]; kept {
-			ip = ip.Copy()
-			ip.Interface = new(at)
-			out.IPs = append(out.IPs, ip)
+		if _, repeated := kept[keys[i]]; !repeated {
+			kept[keys[i]] = len(out.Interfaces)
 		}
+		out.Interfaces = append(out.Interfaces, i)
+	}
+	for _, ip := range r.IPs {
+		owner := keys[interfaceOf(r, ip)]
+		at, listed := kept[owner]
+		if !listed || owner.name == "" || ip.Address.IP.IsLoopback() || (owner.inSandbox && owner.guest == "" && owner.name < ifName) {
+			continue
+		}
+		ip = ip.Copy()
+		ip.Interface = new(at)
+		out.IPs = append(out.IPs, ip)
 	}
 	rank := func(ip *current.IPConfig) (n int) {
 		if owner := interfaceOf(out, ip); owner.Name != ifName {

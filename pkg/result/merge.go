@@ -4,7 +4,9 @@
 package result
 
 import (
+	"path/filepath"
 	"slices"
+	"strconv"
 
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
@@ -34,29 +36,46 @@ func carries(next, prev *current.Result) bool {
 		return false
 	}
 	index := indexInterfaces(next)
-	return len(prev.Interfaces) > 0 && !slices.ContainsFunc(prev.Interfaces, func(i *current.Interface) bool {
-		if i == nil {
+	for _, key := range keysOf(prev) {
+		if _, carried := index[key]; !carried {
 			return false
 		}
-		_, carried := index[keyOf(i)]
-		return !carried
-	})
+	}
+	return len(prev.Interfaces) > 0
 }
 
 // interfaceKey identifies an interface across results, whose sandbox paths may differ.
 type interfaceKey struct {
 	name      string
 	inSandbox bool
+	// guest is the ID of the virtual machine that has the interface, if one does.
+	guest string
 }
 
-func keyOf(i *current.Interface) interfaceKey { return interfaceKey{i.Name, i.Sandbox != ""} }
+// keysOf returns the key of each of r's interfaces. Beside the path of a namespace, a
+// sandbox that is no path is a virtual machine, which may reuse any name and address.
+func keysOf(r *current.Result) map[*current.Interface]interfaceKey {
+	namespace := func(i *current.Interface) bool { return i != nil && filepath.IsAbs(i.Sandbox) }
+	nested, keys := slices.ContainsFunc(r.Interfaces, namespace), map[*current.Interface]interfaceKey{}
+	for _, i := range r.Interfaces {
+		if i == nil {
+			continue
+		}
+		key := interfaceKey{name: i.Name, inSandbox: i.Sandbox != ""}
+		if nested && !namespace(i) {
+			key.guest = i.Sandbox
+		}
+		keys[i] = key
+	}
+	return keys
+}
 
 // indexInterfaces returns where each of r's interfaces first appears.
 func indexInterfaces(r *current.Result) map[interfaceKey]int {
-	index := map[interfaceKey]int{}
+	keys, index := keysOf(r), map[interfaceKey]int{}
 	for at, i := range slices.Backward(r.Interfaces) {
 		if i != nil {
-			index[keyOf(i)] = at
+			index[keys[i]] = at
 		}
 	}
 	return index
@@ -64,20 +83,29 @@ func indexInterfaces(r *current.Result) map[interfaceKey]int {
 
 // absorb adds to out whatever it lacks of in, and renumbers the addresses.
 func absorb(out, in *current.Result, fallback *current.Interface) {
-	index := indexInterfaces(out)
+	keys, index := keysOf(in), indexInterfaces(out)
+	keys[fallback] = interfaceKey{name: fallback.Name, inSandbox: fallback.Sandbox != ""}
 	place := func(i *current.Interface) int {
-		if _, placed := index[keyOf(i)]; !placed {
-			index[keyOf(i)] = len(out.Interfaces)
+		if _, placed := index[keys[i]]; !placed {
+			index[keys[i]] = len(out.Interfaces)
 			out.Interfaces = append(out.Interfaces, i.Copy())
 		}
-		return index[keyOf(i)]
+		return index[keys[i]]
 	}
 	for _, i := range in.Interfaces {
 		if i != nil {
 			place(i)
 		}
 	}
-	for _, ip := range lacking(out.IPs, in.IPs, func(ip *current.IPConfig) string { return ip.Address.IP.String() }) {
+	earlier := map[string]bool{}
+	for _, ip := range out.IPs {
+		earlier[ip.Address.IP.String()] = true
+	}
+	var ips []*current.IPConfig
+	for _, ip := range in.IPs {
+		if ip == nil || earlier[ip.Address.IP.String()] {
+			continue
+		}
 		owner := interfaceOf(in, ip)
 		// Some plugins name the container's interface but omit its sandbox.
 		if owner == nil || (owner.Sandbox == "" && owner.Name == fallback.Name) {
@@ -85,8 +113,10 @@ func absorb(out, in *current.Result, fallback *current.Interface) {
 		}
 		ip = ip.Copy()
 		ip.Interface = new(place(owner))
-		out.IPs = append(out.IPs, ip)
+		ips = append(ips, ip)
 	}
+	// One plugin may give the same address to several interfaces.
+	out.IPs = append(out.IPs, lacking(nil, ips, func(ip *current.IPConfig) string { return ip.Address.IP.String() + " " + strconv.Itoa(*ip.Interface) })...)
 	for _, route := range lacking(out.Routes, in.Routes, (*types.Route).String) {
 		out.Routes = append(out.Routes, route.Copy())
 	}

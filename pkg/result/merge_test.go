@@ -63,3 +63,21 @@ func TestMergeIsLinearInRoutes(t *testing.T) {
 		t.Errorf("%.0f allocations for 60 routes, and %.0f for 600", few, many)
 	}
 }
+
+// tc-redirect-tap lists its tap twice: in the namespace, and as the virtual machine's
+// interface with the address of the link that it redirects.
+func TestVirtualMachineKeepsItsInterface(t *testing.T) {
+	for _, c := range []struct{ ifName, guest string }{{"eth0", "tap0"}, {"veth0", "tap0"}, {"eth0", "eth0"}} {
+		prev := parse(t, "host0 *"+c.ifName+" | 10.0.0.2/24@1")
+		want := "host0 *" + c.ifName + " *tap0 *" + c.guest + " | 10.0.0.2/24@1 10.0.0.2/24@3"
+		next := parse(t, want)
+		next.Interfaces[3].Sandbox = "vm1"
+		merged := result.Merge(result.Merge(prev, next, c.ifName, sandbox), next, c.ifName, sandbox)
+		if out := result.Advertise(merged, c.ifName); format(out) != want || out.Interfaces[3].Sandbox != "vm1" {
+			t.Errorf("got %s, want %s", format(out), want)
+		}
+		if got := fmt.Sprint(result.Addresses(merged, c.ifName), result.Addresses(merged, "tap0")); got != "[10.0.0.2/24] []" {
+			t.Errorf("%s: the namespace's own addresses are %s", want, got)
+		}
+	}
+}
