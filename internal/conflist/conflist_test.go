@@ -130,7 +130,7 @@ func TestMigrateSinglePlugin(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	const want = `{"cniVersion":"0.4.0","name":"lan","plugins":[{"type":"nomad-bridge-cni","delegates":[{"type":"macvlan","ipam":{"type":"dhcp"}}]}]}`
+	const want = `{"cniVersion":"0.4.0","name":"lan","plugins":[{"type":"nomad-bridge-cni","capabilities":{"ips":true},"delegates":[{"type":"macvlan","ipam":{"type":"dhcp"}}]}]}`
 	if got := compact(t, m); got != want || len(m.Notes) != 3 {
 		t.Errorf("got %s with notes %q", got, m.Notes)
 	}

@@ -77,9 +77,10 @@ func (f *File) version() string {
 }
 
 // wrap returns our entry. A runtime sends only what that entry declares, so it
-// declares whatever a delegate does.
+// declares whatever a delegate does. It always declares ips: to fix an address, podman
+// replaces all capabilities of a first entry that lacks that one.
 func (f *File) wrap(m *Migration) json.RawMessage {
-	capabilities := map[string]bool{}
+	capabilities := map[string]bool{"ips": true}
 	for _, plugin := range f.Plugins {
 		for name, declared := range valueOf[map[string]bool](plugin, "capabilities") {
 			capabilities[name] = capabilities[name] || declared
@@ -88,12 +89,9 @@ func (f *File) wrap(m *Migration) json.RawMessage {
 	maps.DeleteFunc(capabilities, func(_ string, declared bool) bool { return !declared })
 	if !capabilities["portMappings"] && slices.ContainsFunc(f.Plugins, func(p config.Object) bool { return p.Type() == config.TypePortmap }) {
 		capabilities["portMappings"] = true
-		m.notef("portmap did not declare the portMappings capability, so no port was ever mapped; the output declares it")
+		m.notef("portmap did not declare the portMappings capability, so the runtime's ports were never mapped; the output declares it")
 	}
-	entry := []member{{"type", config.Marshal(config.PluginName)}}
-	if len(capabilities) > 0 {
-		entry = append(entry, member{"capabilities", config.Marshal(capabilities)})
-	}
+	entry := []member{{"type", config.Marshal(config.PluginName)}, {"capabilities", config.Marshal(capabilities)}}
 	members := f.doc.members()
 	if f.single {
 		return object(append(entry, member{"delegates", fmt.Appendf(nil, "[%s]", object(slices.DeleteFunc(members, ofList)))}))
