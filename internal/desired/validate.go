@@ -109,7 +109,7 @@ type Rival struct {
 // Rivals returns the other attachments in the phases that have one of rec's ports.
 func (s Snapshot) Rivals(rec *model.Attachment, phases ...model.Phase) (rivals []Rival) {
 	for _, other := range s.In(phases...) {
-		if m, contested := Contested(rec, other.Ports.Mappings, other.Network.Serves); contested && other.Key() != rec.Key() {
+		if m, contested := Contested(rec, other.ContainerID, other.Ports.Mappings, other.Network.Serves); contested && other.Key() != rec.Key() {
 			rivals = append(rivals, Rival{m, other.String()})
 		}
 	}
@@ -117,11 +117,14 @@ func (s Snapshot) Rivals(rec *model.Attachment, phases ...model.Phase) (rivals [
 }
 
 // Contested returns the first mapping of rec that collides with one of theirs, in a
-// family that both sides serve.
-func Contested(rec *model.Attachment, theirs []portmap.Mapping, served func(model.Family) bool) (portmap.Mapping, bool) {
+// family that both sides serve. owner is their container's ID. A runtime sends a
+// container's mappings to each of its networks, and it answers through any of them.
+func Contested(rec *model.Attachment, owner string, theirs []portmap.Mapping, served func(model.Family) bool) (portmap.Mapping, bool) {
 	byPort := map[uint16][]portmap.Mapping{}
 	for _, m := range theirs {
-		byPort[m.HostPort] = append(byPort[m.HostPort], m)
+		if owner != rec.ContainerID || !slices.Contains(rec.Ports.Mappings, m) {
+			byPort[m.HostPort] = append(byPort[m.HostPort], m)
+		}
 	}
 	for _, family := range model.Families {
 		if !rec.Network.Serves(family) || !served(family) {

@@ -110,7 +110,7 @@ func (t *tx) checkBridges(ctx context.Context, before desired.Snapshot) error {
 func unrecordedRivals(ctx context.Context, rec *model.Attachment, s desired.Snapshot, report firewall.Report) (rivals []desired.Rival) {
 	vacancy := newVacancy(ctx, s)
 	for _, other := range slices.Concat(report.Stock, report.OrphanPorts) {
-		m, contested := desired.Contested(rec, other.Mappings, func(model.Family) bool { return true })
+		m, contested := desired.Contested(rec, other.Owner.ContainerID, other.Mappings, func(model.Family) bool { return true })
 		if !contested || slices.ContainsFunc(s.Attachments, func(r *model.Attachment) bool { return r.Owner() == other.Owner }) ||
 			!slices.ContainsFunc(other.Addrs, func(addr netip.Addr) bool { return !vacancy.proved(model.HostPrefix(addr)) }) {
 			continue
