@@ -36,5 +36,5 @@ func ChangeOf(s Snapshot, rec *model.Attachment) (change Change, sharedUnchanged
 // change in place. Rules are never part of that, since their order matters.
 func (s State) Shared() State {
 	s.Links.Veths, s.Links.Routes, s.Links.Unused = nil, nil, model.Unused{}
-	return State{model.Rules{Chains: s.Rules.Chains, Subnets: s.Rules.Subnets}, s.Links}
+	return State{model.Rules{Chains: s.Rules.Chains, Subnets: s.Rules.Subnets, Guards: s.Rules.Guards}, s.Links}
 }

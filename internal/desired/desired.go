@@ -22,7 +22,7 @@ type State struct {
 // not on how many attachments keep each copy or in which order they came. The fast
 // path relies on that.
 func Of(s Snapshot) State {
-	state := State{Rules: model.Rules{Subnets: subnets(s), Holders: map[netip.Addr]string{}}, Links: sharedLinks(s)}
+	state := State{Rules: model.Rules{Subnets: subnets(s), Guards: guards(s), Holders: map[netip.Addr]string{}}, Links: sharedLinks(s)}
 	for _, n := range s.InForce() {
 		state.Rules.Chains = union(state.Rules.Chains, n.Chains...)
 	}

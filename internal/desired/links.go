@@ -52,6 +52,28 @@ func sharedLinks(s Snapshot) (links model.Links) {
 	return links
 }
 
+// guards returns those of every network with IPv4. One for every link stands in for the
+// rest of its backend's.
+func guards(s Snapshot) (all []model.Guard) {
+	for _, n := range s.InForce() {
+		if !n.Serves(model.IPv4) {
+			continue
+		}
+		if n.Guarded == nil {
+			n.Guarded = []model.LinkPattern{model.EveryLink}
+		}
+		for _, link := range n.Guarded {
+			all = union(all, model.Guard{Backend: n.Backend, Link: link})
+		}
+	}
+	slices.SortFunc(all, func(a, b model.Guard) int {
+		return cmp.Or(cmp.Compare(a.Backend, b.Backend), cmp.Compare(a.Link, b.Link))
+	})
+	return slices.DeleteFunc(slices.Clone(all), func(g model.Guard) bool {
+		return g.Link != model.EveryLink && slices.Contains(all, model.Guard{Backend: g.Backend, Link: model.EveryLink})
+	})
+}
+
 // mergeBridges returns for each name a bridge that serves all who describe it.
 func mergeBridges(described []model.Bridge) (bridges []model.Bridge) {
 	// The least MTU comes first and decides: the host's packets must fit every port.

@@ -82,9 +82,10 @@ func (g *group) addMember(subnet model.Subnet, rec *model.Attachment) {
 		subnet.Ingress = "" // its stock firewall plugin decides
 	}
 	// That which the stored network would make sorts first.
-	outdated := subnet.Masquerade != g.Masquerade || subnet.SNAT != g.SNAT || (subnet.Ingress == model.IngressOpen) != (g.Ingress == model.IngressOpen)
+	outdated := subnet.Masquerade != g.Masquerade || !slices.Equal(subnet.NoMasquerade, g.NoMasquerade) ||
+		subnet.SNAT != g.SNAT || (subnet.Ingress == model.IngressOpen) != (g.Ingress == model.IngressOpen)
 	key := fmt.Sprint(outdated && g.stored, subnet.Ingress == model.IngressOpen, subnet.Masquerade, subnet.SNAT,
-		subnet.Unmarked, subnet.Indirect, subnet.KeepSourceOn, subnet.Bypass)
+		subnet.Unmarked, subnet.Indirect, subnet.KeepSourceOn, subnet.Bypass, subnet.NoMasquerade, subnet.Mark)
 	if g.variants[key] == nil {
 		g.variants[key] = &variant{Subnet: subnet}
 	}

@@ -2,7 +2,9 @@ package firewall
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"nomad-bridge-cni/internal/model"
@@ -38,6 +40,8 @@ const (
 	Solicited
 	Unsolicited
 	Invalid
+	// MappedLoopback is MappedInbound, from a client that asked for 127.0.0.0/8.
+	MappedLoopback
 )
 
 // Action is what a rule does.
@@ -78,12 +82,28 @@ type Rule struct {
 	Subnet   netip.Prefix
 	Purpose  string
 	Src, Dst Match[netip.Prefix]
-	In, Out  Match[string]
-	Conn     Conn
+	// In and Out are model.LinkPatterns.
+	In, Out Match[string]
+	Conn    Conn
 	// FromHost matches a source address of the host's own.
 	FromHost bool
 	Marked   bool
 	Action   Action
+	// OtherMark takes the place of Mark, unless it is 0.
+	OtherMark uint32
+}
+
+// Mark returns the bit that the rule sets or tests.
+func (r Rule) Mark() uint32 { return cmp.Or(r.OtherMark, Mark) }
+
+// Identity is text that differs between any two rules. Running containers' rules carry
+// its checksum, so a new field must add nothing to it while it is zero.
+func (r Rule) Identity() string {
+	text := fmt.Sprintf("{%v %v %v %v %v %v %v %v %v %v %v}", r.Stage, r.Subnet, r.Purpose, r.Src, r.Dst, r.In, r.Out, r.Conn, r.FromHost, r.Marked, r.Action)
+	if r.OtherMark != 0 {
+		text += fmt.Sprint(r.OtherMark)
+	}
+	return text
 }
 
 // Comment identifies the rule to a reader, and its subnet to a later Sync.
@@ -91,43 +111,46 @@ func (r Rule) Comment() string { return r.Subnet.String() + " " + r.Purpose }
 
 // Rules returns the rules that backend holds, in order within each stage.
 func Rules(s model.Rules, backend model.Backend) []Rule {
-	var all, policy []Rule
-	for _, chains := range s.Chains {
-		if chains.Backend == backend && chains.Family == model.IPv4 {
-			all = append(all, loopbackRules()...)
+	var all, policy, last []Rule
+	for _, guard := range s.Guards {
+		if guard.Backend == backend {
+			all = append(all, guardRules(guard.Link)...)
 		}
 	}
+	everyLink := slices.Contains(s.Guards, model.Guard{Backend: backend, Link: model.EveryLink})
 	for _, wanted := range s.Subnets {
 		subnet := subnet(wanted)
 		if backend == model.IPTables {
 			all = append(all, subnet.own(Admit, subnet.admitRules())...)
 		}
-		if subnet.Backend == backend {
-			all = append(all, subnet.own(Guard, subnet.hygieneRules())...)
-			all = append(all, subnet.own(SourceNAT, subnet.natRules())...)
-			// These end the chain for an allowed client, so they go last.
-			policy = append(policy, subnet.own(Guard, subnet.policyRules())...)
+		if subnet.Backend != backend {
+			continue
 		}
+		// A rule that returns ends the chain for the other subnets too. So the policies
+		// follow the rest, and the exceptions of noMasquerade follow those.
+		masquerade := &all
+		if len(subnet.NoMasquerade) > 0 {
+			masquerade = &last
+		}
+		if !everyLink {
+			all = append(all, subnet.own(Guard, subnet.loopbackRules())...)
+		}
+		all = append(all, subnet.own(Guard, subnet.mssRules())...)
+		*masquerade = append(*masquerade, subnet.own(Guard, subnet.invalidRules())...)
+		all = append(all, subnet.own(Guard, subnet.markRules())...)
+		all = append(all, subnet.own(SourceNAT, subnet.mappedRules())...)
+		*masquerade = append(*masquerade, subnet.own(SourceNAT, subnet.outboundRules())...)
+		policy = append(policy, subnet.own(Guard, subnet.policyRules())...)
 	}
 	var rules []Rule
 	seen := map[Rule]bool{}
-	for _, rule := range append(all, policy...) {
+	for _, rule := range slices.Concat(all, policy, last) {
 		if !seen[rule] {
 			seen[rule] = true
 			rules = append(rules, rule)
 		}
 	}
 	return rules
-}
-
-// loopbackRules restores the check that route_localnet turns off. They act
-// before DNAT, so a port mapped on 127.0.0.1 is closed to the outside as well,
-// while replies to the host's own clients still carry the link's address.
-func loopbackRules() []Rule {
-	rule := Rule{Stage: Arrival, Subnet: model.Loopback, Purpose: "stays on this host", In: not("lo"), Action: Drop}
-	to, from := rule, rule
-	to.Dst, from.Src = is(model.Loopback), is(model.Loopback)
-	return []Rule{to, from}
 }
 
 // subnet builds the rules of a model.Subnet.
@@ -175,7 +198,17 @@ func (s subnet) admitRules() []Rule {
 	return []Rule{s.from("outbound", AnyConn, Accept), s.to("replies and mapped ports", Solicited, Accept)}
 }
 
-func (s subnet) hygieneRules() []Rule {
+// loopbackRules close a port that is mapped on 127.0.0.1 to clients on other links than
+// the guarded ones. DNAT comes before the kernel's own check of that address, and the
+// host's own clients are never forwarded.
+func (s subnet) loopbackRules() []Rule {
+	if s.Part || !s.Prefix.Addr().Is4() {
+		return nil
+	}
+	return []Rule{s.to("localhost ports stay on this host", MappedLoopback, Drop)}
+}
+
+func (s subnet) mssRules() []Rule {
 	if s.Part && s.Routed {
 		return nil // those of the whole subnet do
 	}
@@ -183,19 +216,42 @@ func (s subnet) hygieneRules() []Rule {
 	if s.Routed {
 		conn = AnyConn
 	}
-	rules := []Rule{s.from("MSS fits the route", conn, ClampMSS), s.to("MSS fits the route", conn, ClampMSS)}
-	if s.Routed || (s.Indirect && s.Link != "") {
-		// NAT skips invalid packets, which would leave with the private source.
-		invalid := s.from("invalid packets", Invalid, Drop)
-		invalid.Out = not(s.Link)
-		rules = append(rules, invalid)
+	return []Rule{s.from("MSS fits the route", conn, ClampMSS), s.to("MSS fits the route", conn, ClampMSS)}
+}
+
+// invalidRules drop what NAT would pass over, and so let out with the private source.
+// Where there is no NAT, such a packet may be half of a connection whose other half
+// takes another way.
+func (s subnet) invalidRules() []Rule {
+	drop := s.from("invalid packets", Invalid, Drop)
+	drop.Out = not(s.Link)
+	switch {
+	case !s.Routed && s.Indirect && s.Link != "":
+		return []Rule{drop}
+	case !s.Routed || !s.Masquerade:
+		return nil
+	case s.Link == "":
+		drop.Dst = not(cmp.Or(s.Peers, s.Prefix))
 	}
-	if s.KeepSourceOn != "" {
-		mark := s.to("replies would bypass the host", MappedInbound, SetMark)
-		mark.In = not(s.KeepSourceOn)
-		rules = append(rules, mark)
+	return append(s.exceptions(s.from("noMasquerade", Invalid, Return)), drop)
+}
+
+// exceptions returns r for each destination that is not masqueraded.
+func (s subnet) exceptions(r Rule) (rules []Rule) {
+	for _, destination := range s.NoMasquerade {
+		r.Dst = is(destination)
+		rules = append(rules, r)
 	}
 	return rules
+}
+
+func (s subnet) markRules() []Rule {
+	if s.KeepSourceOn == "" {
+		return nil
+	}
+	mark := s.to("replies would bypass the host", MappedInbound, SetMark)
+	mark.In, mark.OtherMark = not(s.KeepSourceOn), s.Mark
+	return []Rule{mark}
 }
 
 func (s subnet) policyRules() []Rule {
@@ -226,7 +282,8 @@ func (s subnet) policyRules() []Rule {
 	return append(rules, refuse)
 }
 
-func (s subnet) natRules() []Rule {
+// mappedRules masquerade the clients of mapped ports that need it.
+func (s subnet) mappedRules() []Rule {
 	var rules []Rule
 	mapped := func(purpose string, narrow func(*Rule)) {
 		rule := s.to(purpose, MappedInbound, Masquerade)
@@ -235,7 +292,7 @@ func (s subnet) natRules() []Rule {
 	}
 	switch {
 	case s.KeepSourceOn != "":
-		mapped("replies would bypass the host", func(r *Rule) { r.Marked = true })
+		mapped("replies would bypass the host", func(r *Rule) { r.Marked, r.OtherMark = true, s.Mark })
 		// These two pass the output hook, and so miss the mark.
 		mapped("the host's own clients", func(r *Rule) { r.FromHost = true })
 		mapped("hairpin", func(r *Rule) { r.Src = is(cmp.Or(s.Peers, s.Prefix)) })
@@ -255,15 +312,20 @@ func (s subnet) natRules() []Rule {
 	for _, clients := range s.Bypass {
 		mapped("replies would bypass the host", func(r *Rule) { r.Src = is(clients) })
 	}
-	if s.Masquerade {
-		group := model.FamilyOf(s.Prefix.Addr()).Multicast()
-		outbound := Rule{Purpose: "ipMasq", Src: is(s.Prefix), Dst: not(cmp.Or(s.Peers, s.Prefix)), Action: Masquerade}
-		if s.Routed {
-			outbound.Out = not(s.Link) // or bridged broadcasts would match
-		}
-		rules = append(rules, Rule{Purpose: "multicast keeps its source", Src: is(s.Prefix), Dst: is(group), Action: Return}, outbound)
-	}
 	return rules
+}
+
+func (s subnet) outboundRules() []Rule {
+	if !s.Masquerade {
+		return nil
+	}
+	group := model.FamilyOf(s.Prefix.Addr()).Multicast()
+	outbound := Rule{Purpose: "ipMasq", Src: is(s.Prefix), Dst: not(cmp.Or(s.Peers, s.Prefix)), Action: Masquerade}
+	if s.Routed {
+		outbound.Out = not(s.Link) // or bridged broadcasts would match
+	}
+	return slices.Concat([]Rule{{Purpose: "multicast keeps its source", Src: is(s.Prefix), Dst: is(group), Action: Return}},
+		s.exceptions(Rule{Purpose: "noMasquerade", Src: is(s.Prefix), Action: Return}), []Rule{outbound})
 }
 
 // SubnetOf returns the subnet that a rule's Comment names, if any.

@@ -35,6 +35,9 @@ type Report struct {
 	// Orphans are prefixes that nothing asks for, but whose rules stay because they
 	// may serve a container whose record is lost. model.Rules.Vacant releases them.
 	Orphans []netip.Prefix
+	// OrphanGuards are links that nothing asks to guard, but whose guards stay because
+	// route_localnet may be on. model.Rules.Unguarded releases them.
+	OrphanGuards []model.LinkPattern
 	// Stock are containers that have stock rules but no port set.
 	Stock []StockContainer
 	// OrphanPorts are the containers, of unknown Owner, that orphaned map elements lead to.
@@ -63,6 +66,7 @@ func (r *Report) Merge(o Report) {
 	r.Drift = union(r.Drift, o.Drift)
 	r.Rewired = union(r.Rewired, o.Rewired)
 	r.Orphans = union(r.Orphans, o.Orphans)
+	r.OrphanGuards = union(r.OrphanGuards, o.OrphanGuards)
 	r.OrphanPorts = append(r.OrphanPorts, o.OrphanPorts...)
 	r.Lost = union(r.Lost, o.Lost)
 	r.Flushed, r.Unread = r.Flushed || o.Flushed, r.Unread || o.Unread
@@ -85,11 +89,10 @@ func union[T comparable](list, more []T) []T {
 	})
 }
 
-// KeepOrphan reports whether a rule or map element that backend holds for prefix
+// KeepOrphan reports whether a rule or map element for prefix
 // has to stay although want does not ask for it. If so, it lists it in Orphans.
-func (r *Report) KeepOrphan(want model.Rules, backend model.Backend, prefix netip.Prefix) bool {
-	named := slices.ContainsFunc(want.Subnets, func(s model.Subnet) bool { return s.Prefix == prefix }) ||
-		(prefix == model.Loopback && Uses(want, backend, model.IPv4))
+func (r *Report) KeepOrphan(want model.Rules, prefix netip.Prefix) bool {
+	named := slices.ContainsFunc(want.Subnets, func(s model.Subnet) bool { return s.Prefix == prefix })
 	released := slices.Contains(want.Vacant, prefix) || (prefix.IsSingleIP() && slices.Contains(want.Recorded, prefix.Addr()))
 	if !prefix.IsValid() || named || released {
 		return false

@@ -21,13 +21,11 @@ func localnetOn(link string) bool {
 	return value == "1"
 }
 
-// AnyLocalnet reports whether route_localnet may be on for a link of a kind on which
-// we turn it on, other than those whose name except selects.
-func AnyLocalnet(except func(name string) bool) bool {
+// AnyLocalnet reports whether route_localnet may be on for a link, other than lo, whose
+// name among selects.
+func AnyLocalnet(among func(name string) bool) bool {
 	links, err := rtnl.Host.Links()
-	return err != nil || slices.ContainsFunc(links, func(l model.Link) bool {
-		return slices.Contains([]string{"bridge", "veth", "macvlan", "ipvlan"}, l.Kind) && !except(l.Name) && localnetOn(l.Name)
-	})
+	return err != nil || slices.ContainsFunc(links, func(l model.Link) bool { return l.Name != "lo" && among(l.Name) && localnetOn(l.Name) })
 }
 
 // Claim returns the claims that go with want, and what the old ones asked of the host

@@ -59,6 +59,7 @@ type networkV1 struct {
 	Segments    []model.Subnet       `json:"segments,omitempty"`
 	Host        model.Links          `json:"host,omitzero"`
 	Pools       []model.Pool         `json:"pools,omitempty"`
+	Guarded     []model.LinkPattern  `json:"guarded,omitzero"`
 	DropIn      bool                 `json:"dropIn,omitempty"`
 	Companions  json.RawMessage      `json:"companions,omitempty"`
 }
@@ -110,7 +111,8 @@ func decodeRecord(shelf Shelf, data []byte) (*model.Attachment, error) {
 func networkToV1(n model.Network) networkV1 {
 	return networkV1{
 		Version: version, Name: n.Name, Backend: n.Backend, Revision: n.Revision(), Access: &n.Access, RefusePorts: n.RefusePorts,
-		Bases: n.Chains, Segments: withAccess(n.Subnets, n.Access), Host: n.Links, Pools: n.Pools, DropIn: n.Note != nil, Companions: n.Note,
+		Bases: n.Chains, Segments: withAccess(n.Subnets, n.Access), Host: n.Links, Pools: n.Pools, Guarded: n.Guarded,
+		DropIn: n.Note != nil, Companions: n.Note,
 	}
 }
 
@@ -118,7 +120,7 @@ func networkToV1(n model.Network) networkV1 {
 func (v networkV1) model(own []model.Subnet) model.Network {
 	n := model.Network{
 		Name: v.Name, Backend: v.Backend, RefusePorts: v.RefusePorts,
-		Chains: v.Bases, Subnets: withAccess(v.Segments, model.Access{}), Links: v.Host, Pools: v.Pools, Note: v.Companions,
+		Chains: v.Bases, Subnets: withAccess(v.Segments, model.Access{}), Links: v.Host, Pools: v.Pools, Guarded: v.Guarded, Note: v.Companions,
 	}
 	if v.DropIn && n.Note == nil {
 		n.Note = json.RawMessage("[]")

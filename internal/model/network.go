@@ -27,6 +27,9 @@ type Network struct {
 	Subnets []Subnet
 	Links   Links
 	Pools   []Pool
+	// Guarded are the links that lead to its containers. It is nil, not empty, if the
+	// release that stored the network did not say.
+	Guarded []LinkPattern `json:",omitzero"`
 	// Note is stored unread, for whoever put the configuration together.
 	Note json.RawMessage
 }

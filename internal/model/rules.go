@@ -4,6 +4,7 @@ package model
 
 import (
 	"net/netip"
+	"slices"
 
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -30,6 +31,7 @@ const (
 type Rules struct {
 	Chains  []SharedChains
 	Subnets []Subnet
+	Guards  []Guard
 	// PortSets are ordered newest first: the first to name a port gets it.
 	PortSets []PortSet
 	// Removals are containers whose rules must go, whoever wrote them.
@@ -39,6 +41,8 @@ type Rules struct {
 	Recorded []netip.Addr
 	// Vacant are prefixes known to hold no container without a record.
 	Vacant []netip.Prefix
+	// Unguarded are links known to need no Guard besides those that are asked for.
+	Unguarded []LinkPattern
 	// Holders maps each address of a live attachment to its container's ID.
 	// Another container's stock rules for it are stale.
 	Holders map[netip.Addr]string
@@ -70,6 +74,8 @@ type Subnet struct {
 	Routed     bool `json:"routed,omitempty"`
 	Outbound   bool `json:"outbound,omitempty"`
 	Masquerade bool `json:"masquerade,omitempty"`
+	// NoMasquerade are the destinations that see a container's own address even so.
+	NoMasquerade []netip.Prefix `json:"noMasquerade,omitempty"`
 	// Opens means that ingress is open unless the network's access says otherwise.
 	Opens bool `json:"opens,omitempty"`
 	// Ingress is empty if direct connections are left to the host's firewall.
@@ -82,6 +88,8 @@ type Subnet struct {
 	// ports are masqueraded, except those that arrive on the link KeepSourceOn.
 	Indirect     bool   `json:"indirect,omitempty"`
 	KeepSourceOn string `json:"keepSourceOn,omitempty"`
+	// Mark tells the others apart. It is 0 for the stock plugin's default bit.
+	Mark uint32 `json:"mark,omitempty"`
 	// Bypass are the clients that a container answers through another interface.
 	// They are masqueraded even if the subnet is not Indirect.
 	Bypass []netip.Prefix `json:"bypass,omitempty"`
@@ -99,6 +107,11 @@ func (s Subnet) With(access Access) Subnet {
 		}
 	}
 	return s
+}
+
+// Masquerades reports whether connections that leave the subnet for dst get the host's address.
+func (s Subnet) Masquerades(dst netip.Addr) bool {
+	return s.Masquerade && !slices.ContainsFunc(s.NoMasquerade, func(p netip.Prefix) bool { return p.Contains(dst) })
 }
 
 // Same reports whether both are the same prefix on the same link, whatever their

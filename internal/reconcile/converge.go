@@ -137,29 +137,28 @@ func (h *Host) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, syn
 	for range rounds {
 		before := h.readStamp(ctx)
 		var round firewall.Report
-		guarded := false // some backend has the loopback rules that are wanted of it
 		out.rulesErrs = map[model.Backend]error{}
 		for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
 			report, err := sync.rules(h.backends()[backend], ctx, want)
 			if round.Merge(report); err != nil {
 				out.rulesErrs[backend] = err
 			}
-			guarded = guarded || (err == nil && firewall.Uses(want, backend, model.IPv4))
 		}
 		out.addRules(round)
-		released := slices.DeleteFunc(round.Orphans, func(prefix netip.Prefix) bool {
-			return (prefix != model.Loopback || !guarded) && !vacancy.proved(prefix)
-		})
-		want.Vacant = append(want.Vacant, released...)
+		vacant := slices.DeleteFunc(slices.Clone(round.Orphans), func(prefix netip.Prefix) bool { return !vacancy.proved(prefix) })
+		inPlace := slices.DeleteFunc(slices.Clone(want.Guards), func(g model.Guard) bool { return out.rulesErrs[g.Backend] != nil })
+		unguarded := vacancy.needlessGuards(round.OrphanGuards, inPlace, len(vacant) < len(round.Orphans))
+		want.Vacant, want.Unguarded = append(want.Vacant, vacant...), append(want.Unguarded, unguarded...)
+		released := len(vacant)+len(unguarded) > 0
 		// The iptables backend has made its own second tries.
-		again := len(released) > 0 || (sync.mends && (len(round.Drift) > 0 || out.rulesErrs[model.NFTables] != nil))
+		again := released || (sync.mends && (len(round.Drift) > 0 || out.rulesErrs[model.NFTables] != nil))
 		switch {
 		case ctx.Err() != nil || out.rulesErrs[model.IPTables] != nil:
 			return
 		case !again && !round.Unread:
 			out.stamp = before
 			return
-		case !again || (len(released) == 0 && len(round.Lost) > 0):
+		case !again || (!released && len(round.Lost) > 0):
 			return
 		}
 	}

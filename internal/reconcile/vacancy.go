@@ -27,15 +27,23 @@ func newVacancy(ctx context.Context, s desired.Snapshot, disowned ...model.Netwo
 
 // proved reports whether it is proved that nothing needs our rules for a prefix.
 func (v vacancy) proved(prefix netip.Prefix) bool {
-	if prefix == model.Loopback { // these rules guard route_localnet
-		return !hostnet.AnyLocalnet(v.disownsBridge)
-	}
 	disowned := slices.ContainsFunc(v.disowned, func(n model.Network) bool {
 		return slices.ContainsFunc(n.Subnets, func(s model.Subnet) bool { return s.Prefix.Contains(prefix.Addr()) && s.Prefix.Bits() <= prefix.Bits() })
 	})
 	return disowned || v.scan().JudgeSubnet(prefix, func(addr netip.Addr) bool {
 		return slices.ContainsFunc(v.snapshot.Attachments, func(rec *model.Attachment) bool { return rec.Has(addr) })
 	}) == liveness.Gone
+}
+
+// needlessGuards returns the orphans that guard no link with route_localnet on, other
+// than those that the guards inPlace do. The guard of every link is also all that closes
+// the localhost ports of the subnets that were made with it, so it outlasts orphaned ones.
+func (v vacancy) needlessGuards(orphans []model.LinkPattern, inPlace []model.Guard, orphanedSubnets bool) []model.LinkPattern {
+	return slices.DeleteFunc(slices.Clone(orphans), func(orphan model.LinkPattern) bool {
+		return (orphan == model.EveryLink && orphanedSubnets) || hostnet.AnyLocalnet(func(name string) bool {
+			return orphan.Matches(name) && !v.disownsBridge(name) && !slices.ContainsFunc(inPlace, func(g model.Guard) bool { return g.Link.Matches(name) })
+		})
+	})
 }
 
 func (v vacancy) disownsBridge(name string) bool {

@@ -29,6 +29,7 @@ func rulesFor(h *lab.Host, subnets ...int) desired.Rules {
 	for _, n := range subnets {
 		target := netip.MustParsePrefix(fmt.Sprintf("10.%d.0.2/24", n))
 		want.Chains = []desired.SharedChains{{Backend: backend, Family: desired.IPv4, MarkBit: ports.DefaultMarkBit, AdminChain: "CNI-ADMIN"}}
+		want.Guards = append(want.Guards, desired.Guard{Backend: backend, Link: desired.LinkPattern(fmt.Sprint("br", n))})
 		want.Subnets = append(want.Subnets, desired.Subnet{
 			Backend: backend, Prefix: target.Masked(), Link: fmt.Sprint("br", n), SNAT: ports.SNATHairpin,
 			Routed: true, Outbound: true, Masquerade: true, Ingress: desired.IngressPublished,
@@ -95,12 +96,13 @@ func TestOrphansKeepTheirPlace(t *testing.T) {
 		var nothing desired.Rules
 		report = converge(h, nothing)
 		equal(h, "drift", len(report.Drift), 0)
-		contains(h, fmt.Sprint(report.Orphans), "127.0.0.0/8", "10.1.0.0/24", "10.2.0.0/24", "10.3.0.0/24")
-		nothing.Vacant = slices.DeleteFunc(report.Orphans, func(p netip.Prefix) bool { return p == desired.Loopback })
-		equal(h, "orphans", fmt.Sprint(converge(h, nothing).Orphans), "[127.0.0.0/8]")
-		contains(h, ownRules(h), "stays on this host")
-		lacks(h, ownRules(h), "10.2.0.0/24 ingress")
-		nothing.Vacant = []netip.Prefix{desired.Loopback}
+		contains(h, fmt.Sprint(report.Orphans), "10.1.0.0/24", "10.2.0.0/24", "10.3.0.0/24")
+		nothing.Vacant, nothing.Unguarded = report.Orphans, []desired.LinkPattern{"br1", "br3"}
+		report = converge(h, nothing)
+		equal(h, "orphans", fmt.Sprint(report.Orphans, report.OrphanGuards), "[] [br2]")
+		contains(h, ownRules(h), "stays off br2")
+		lacks(h, ownRules(h), "10.2.0.0/24 ingress", "stays off br1")
+		nothing.Unguarded = report.OrphanGuards
 		converge(h, nothing)
 		lacks(h, h.Rules(), "NOMAD-CNI", "nomad_cni")
 	})

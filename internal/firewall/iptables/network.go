@@ -40,7 +40,7 @@ func diffNetworks(s *script, have Listing, want model.Rules, family model.Family
 		own.diff(s, have, firewall.Interleave(byStage[own.stage], have[own.Chain].Rules,
 			func(a, b string) bool { return a == b },
 			func(spec string) bool {
-				return s.KeepOrphan(want, model.IPTables, firewall.SubnetOf(Split(spec).Value("--comment")))
+				return s.KeepOrphanRule(want, model.IPTables, Split(spec).Value("--comment"))
 			}))
 	}
 }
@@ -67,14 +67,13 @@ func (c ownChain) diff(s *script, have Listing, rules []string) {
 }
 
 var connSpecs = map[firewall.Conn]string{
-	firewall.Mapped:        "-m conntrack --ctstate DNAT",
-	firewall.MappedInbound: "-m conntrack --ctstate DNAT --ctdir ORIGINAL",
-	firewall.Solicited:     "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT",
-	firewall.Unsolicited:   "-m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT",
-	firewall.Invalid:       "-m conntrack --ctstate INVALID",
+	firewall.Mapped:         "-m conntrack --ctstate DNAT",
+	firewall.MappedInbound:  "-m conntrack --ctstate DNAT --ctdir ORIGINAL",
+	firewall.MappedLoopback: "-m conntrack --ctstate DNAT --ctorigdst " + model.Loopback.String() + " --ctdir ORIGINAL",
+	firewall.Solicited:      "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT",
+	firewall.Unsolicited:    "-m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT",
+	firewall.Invalid:        "-m conntrack --ctstate INVALID",
 }
-
-var markSpec = fmt.Sprintf("%#[1]x/%#[1]x", firewall.Mark)
 
 var actionSpecs = map[firewall.Action]string{
 	firewall.Accept:     "ACCEPT",
@@ -82,7 +81,7 @@ var actionSpecs = map[firewall.Action]string{
 	firewall.Return:     "RETURN",
 	firewall.Masquerade: "MASQUERADE",
 	firewall.ClampMSS:   "TCPMSS --clamp-mss-to-pmtu",
-	firewall.SetMark:    "MARK --set-xmark " + markSpec,
+	firewall.SetMark:    "MARK --set-xmark",
 }
 
 // render spells a rule as iptables-save will print it, so that comparing text
@@ -98,10 +97,14 @@ func render(r firewall.Rule) string {
 	if r.FromHost {
 		words = append(words, "-m addrtype --src-type LOCAL")
 	}
+	mark := fmt.Sprintf("%#[1]x/%#[1]x", r.Mark())
 	if r.Marked {
-		words = append(words, "-m mark --mark "+markSpec)
+		words = append(words, "-m mark --mark", mark)
 	}
-	return strings.Join(append(words, commentSpec(r.Comment()), "-j", actionSpecs[r.Action]), " ")
+	if words = append(words, commentSpec(r.Comment()), "-j", actionSpecs[r.Action]); r.Action == firewall.SetMark {
+		words = append(words, mark)
+	}
+	return strings.Join(words, " ")
 }
 
 func option[T comparable](name string, m firewall.Match[T]) []string {

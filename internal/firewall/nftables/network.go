@@ -65,7 +65,7 @@ func (c chain) rules(networks []firewall.Rule) []rule {
 			continue
 		}
 		for i, exprs := range render(r) {
-			sum := crc32.ChecksumIEEE(fmt.Appendf(nil, "%d %v", i, r))
+			sum := crc32.ChecksumIEEE(fmt.Appendf(nil, "%d %s", i, r.Identity()))
 			rules = append(rules, rule{comment: fmt.Sprintf("%s (%08x)", r.Comment(), sum), exprs: exprs})
 		}
 	}
@@ -86,7 +86,7 @@ func wantedRules(report *firewall.Report, have listing, want model.Rules) map[st
 	networks, wanted := firewall.Rules(want, model.NFTables), map[string][]rule{}
 	for _, chain := range chains {
 		wanted[chain.Name] = firewall.Interleave(chain.rules(networks), have.rulesIn(chain), sameRule, func(r rule) bool {
-			return report.KeepOrphan(want, model.NFTables, firewall.SubnetOf(r.comment))
+			return report.KeepOrphanRule(want, model.NFTables, r.comment)
 		})
 	}
 	return wanted

@@ -73,7 +73,7 @@ func wantedElements(report *firewall.Report, have elements, want model.Rules) el
 	forwards := firewall.Resolve(want.PortSets)
 	wanted := elementsOf(forwards)
 	for socket, to := range have {
-		if _, taken := forwards[socket]; !taken && report.KeepOrphan(want, model.NFTables, hostPrefix(to.Addr())) {
+		if _, taken := forwards[socket]; !taken && report.KeepOrphan(want, hostPrefix(to.Addr())) {
 			wanted[socket] = to
 			report.OrphanPorts = append(report.OrphanPorts, firewall.StockContainer{Addrs: []netip.Addr{to.Addr()}, Mappings: []portmap.Mapping{socket.Mapping(to.Port())}})
 		}

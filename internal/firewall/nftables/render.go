@@ -37,11 +37,11 @@ func render(r firewall.Rule) [][]expr.Any {
 		exprs = append(exprs, isLocal(expr.Fib{FlagSADDR: true})...)
 	}
 	if r.Marked {
-		exprs = append(exprs, anyBit(&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, firewall.Mark, true)...)
+		exprs = append(exprs, anyBit(&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, r.Mark(), true)...)
 	}
 	var rules [][]expr.Any
 	for _, conn := range matchConn(r.Conn) {
-		rules = append(rules, slices.Concat(exprs, conn, action(r.Action)))
+		rules = append(rules, slices.Concat(exprs, conn, action(r)))
 	}
 	return rules
 }
@@ -86,6 +86,9 @@ func matchLink(key expr.MetaKey, m firewall.Match[string]) []expr.Any {
 	}
 	name := make([]byte, unix.IFNAMSIZ)
 	copy(name, m.Value)
+	if start, many := model.LinkPattern(m.Value).Prefix(); many {
+		name = []byte(start)
+	}
 	return []expr.Any{&expr.Meta{Key: key, Register: 1}, compare(name, m.Not)}
 }
 
@@ -107,6 +110,10 @@ func matchConn(conn firewall.Conn) [][]expr.Any {
 		return [][]expr.Any{mapped(true)}
 	case firewall.MappedInbound:
 		return [][]expr.Any{append(mapped(true), &expr.Ct{Key: expr.CtKeyDIRECTION, Register: 1}, compare([]byte{0}, false))}
+	case firewall.MappedLoopback:
+		asked := model.Loopback.Addr().AsSlice()
+		return [][]expr.Any{append(matchConn(firewall.MappedInbound)[0],
+			&expr.Ct{Key: expr.CtKeyDST, Register: 1}, mask(net.CIDRMask(model.Loopback.Bits(), 8*len(asked))), compare(asked, false))}
 	case firewall.Solicited:
 		return [][]expr.Any{state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED), mapped(true)}
 	case firewall.Unsolicited:
@@ -122,8 +129,8 @@ func matchConn(conn firewall.Conn) [][]expr.Any {
 	return [][]expr.Any{nil}
 }
 
-func action(a firewall.Action) []expr.Any {
-	switch a {
+func action(r firewall.Rule) []expr.Any {
+	switch r.Action {
 	case firewall.Drop:
 		return []expr.Any{&expr.Verdict{Kind: expr.VerdictDrop}}
 	case firewall.Return:
@@ -133,7 +140,7 @@ func action(a firewall.Action) []expr.Any {
 	case firewall.SetMark:
 		return []expr.Any{
 			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1},
-			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: native(^firewall.Mark), Xor: native(firewall.Mark)},
+			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: native(^r.Mark()), Xor: native(r.Mark())},
 			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
 		}
 	case firewall.ClampMSS:

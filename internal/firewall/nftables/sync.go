@@ -73,7 +73,7 @@ func (c *Conn) diff(ctx context.Context, want model.Rules) (report firewall.Repo
 	}
 	elements := wantedElements(&report, have.elements, want)
 	rules := wantedRules(&report, have, want)
-	if !required && len(elements) == 0 && len(report.Orphans) == 0 {
+	if !required && len(elements) == 0 && len(report.Orphans)+len(report.OrphanGuards) == 0 {
 		if have.exists {
 			report.Note(model.Stale, "nftables table "+TableName)
 			report.Rewired = targetsOf(have.elements)
