@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 
@@ -31,9 +32,15 @@ type Scope struct {
 	IPv4, IPv6 bool
 	// Ports are destination ports. Nil selects every UDP flow.
 	Ports map[uint16]bool
+	// Sources add the flows that these addresses started, whatever their port.
+	Sources []netip.Addr
 }
 
-func (s Scope) covers(f Flow) bool { return s.Ports == nil || s.Ports[f.Original.Dst.Port()] }
+func (s Scope) covers(src netip.Addr, dstPort uint16) bool {
+	return s.Ports == nil || s.Ports[dstPort] || slices.Contains(s.Sources, src)
+}
+
+func (s Scope) empty() bool { return s.Ports != nil && len(s.Ports)+len(s.Sources) == 0 }
 
 // Evict deletes the flows in scope for which stale is true. Call it after the
 // rules have changed.
@@ -45,7 +52,7 @@ func Evict(scope Scope, stale func(Flow) bool) error {
 // dump walks the kernel's table once per family, which takes milliseconds even
 // when it is nearly empty.
 func (s Scope) dump() ([]Flow, error) {
-	if (s.Ports != nil && len(s.Ports) == 0) || s.vacant() {
+	if s.empty() || s.vacant() {
 		return nil, nil
 	}
 	var flows [2][]Flow
@@ -64,7 +71,7 @@ func (s Scope) dump() ([]Flow, error) {
 func (s Scope) dumpFamily(family uint8) (flows []Flow, err error) {
 	req := newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP)
 	req.AddData(&nl.Nfgenmsg{NfgenFamily: family})
-	s.filter(req)
+	s.filter(req, family)
 	err = req.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
 		flows = s.collect(flows, message)
 		return true
@@ -75,19 +82,26 @@ func (s Scope) dumpFamily(family uint8) (flows []Flow, err error) {
 	return flows, nil
 }
 
-// filter has the kernel leave out other protocols, and other ports if there is
-// just one. Kernels before 5.8 ignore it.
-func (s Scope) filter(req *nl.NetlinkRequest) {
-	const ctaFilter, ctaFilterOrigFlags, byProtocol, byDstPort = 25, 1, 1 << 3, 1 << 5
+// filter has the kernel leave out other protocols, and all but the scope's flows if it
+// has just one port or one source. Kernels before 5.8 ignore it, and many later ones
+// compare IPv6 addresses the wrong way round.
+func (s Scope) filter(req *nl.NetlinkRequest, family uint8) {
+	const ctaFilter, ctaFilterOrigFlags, bySource, byProtocol, byDstPort = 25, 1, 1 << 0, 1 << 3, 1 << 5
+	sources := slices.DeleteFunc(slices.Clone(s.Sources), func(addr netip.Addr) bool { return addr.Is4() != (family == unix.AF_INET) })
 	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
 	proto := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
 	proto.AddRtAttr(nl.CTA_PROTO_NUM, nl.Uint8Attr(unix.IPPROTO_UDP))
 	flags := uint32(byProtocol)
-	if len(s.Ports) == 1 {
+	switch {
+	case s.Ports == nil || len(s.Ports)+len(sources) != 1:
+	case len(s.Ports) == 1:
 		for port := range s.Ports {
 			proto.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(port))
 		}
 		flags |= byDstPort
+	case family == unix.AF_INET:
+		tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil).AddRtAttr(nl.CTA_IP_V4_SRC, sources[0].AsSlice())
+		flags |= bySource
 	}
 	filter := nl.NewRtAttr(unix.NLA_F_NESTED|ctaFilter, nil)
 	filter.AddRtAttr(ctaFilterOrigFlags, nl.Uint32Attr(flags))

@@ -24,7 +24,7 @@ func (s Scope) collect(flows []Flow, message []byte) []Flow {
 		case nl.CTA_TUPLE_ORIG:
 			original = attr
 			flow.Original, udp = parseTuple(attr)
-			udp = udp && s.covers(flow)
+			udp = udp && s.covers(flow.Original.Src.Addr(), flow.Original.Dst.Port())
 		case nl.CTA_TUPLE_REPLY:
 			flow.Reply, udp = parseTuple(attr)
 		case nl.CTA_ZONE:

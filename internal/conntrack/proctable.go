@@ -2,6 +2,7 @@ package conntrack
 
 import (
 	"bytes"
+	"net/netip"
 	"os"
 	"slices"
 	"strconv"
@@ -48,7 +49,9 @@ func (s Scope) scanProcTable(text []byte) (entries [][]byte, relevant bool) {
 		}
 		_, rest, _ := bytes.Cut(original, []byte(" dport="))
 		digits, _, _ := bytes.Cut(rest, []byte(" "))
-		if port, err := strconv.ParseUint(string(digits), 10, 16); err != nil || s.Ports == nil || s.Ports[uint16(port)] {
+		source, _, _ := bytes.Cut(original, []byte(" "))
+		port, portErr := strconv.ParseUint(string(digits), 10, 16)
+		if src, err := netip.ParseAddr(string(source)); err != nil || portErr != nil || s.covers(src, uint16(port)) {
 			return nil, true
 		}
 	}

@@ -1,6 +1,9 @@
 package conntrack
 
-import "testing"
+import (
+	"net/netip"
+	"testing"
+)
 
 func TestScanProcTable(t *testing.T) {
 	const listing = `ipv4     2 udp      17 29 src=192.0.2.50 dst=192.0.2.10 sport=53 dport=8080 [UNREPLIED] src=10.1.0.2 dst=192.0.2.50 sport=80 dport=53 mark=0 zone=0 use=2
@@ -12,6 +15,12 @@ ipv4     2 icmp     1 29 src=192.0.2.50 dst=192.0.2.10 type=8 code=0 id=7 src=19
 		entries, relevant := Scope{Ports: map[uint16]bool{port: true}}.scanProcTable([]byte(listing))
 		if relevant != want || (!want && len(entries) != 3) {
 			t.Errorf("port %d: relevant %v with %d entries, want %v", port, relevant, len(entries), want)
+		}
+	}
+	for source, want := range map[string]bool{"192.0.2.50": true, "10.1.0.2": false, "2001:db8::1": false} {
+		scope := Scope{Ports: map[uint16]bool{}, Sources: []netip.Addr{netip.MustParseAddr(source)}}
+		if _, relevant := scope.scanProcTable([]byte(listing)); relevant != want {
+			t.Errorf("source %s: relevant %v, want %v", source, relevant, want)
 		}
 	}
 	if _, relevant := (Scope{}).scanProcTable([]byte(listing)); !relevant {

@@ -22,7 +22,7 @@ type Watch struct {
 // StartWatch begins to collect the flows in scope. End it with Close.
 func StartWatch(scope Scope) *Watch {
 	w := &Watch{scope: scope, events: -1}
-	if scope.Ports != nil && len(scope.Ports) == 0 {
+	if scope.empty() {
 		return w
 	}
 	w.walk.Go(func() {
@@ -50,7 +50,7 @@ func subscribe() (int, error) {
 }
 
 // Evict deletes the flows for which stale is true. Call it after the rules have
-// changed.
+// changed. It may be called again, for the flows that have begun since.
 func (w *Watch) Evict(stale func(Flow) bool) error {
 	w.walk.Wait()
 	if w.events < 0 || w.err != nil || !w.drain() {

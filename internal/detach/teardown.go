@@ -9,10 +9,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/flows"
 	"nomad-bridge-cni/internal/hostaccess"
 	"nomad-bridge-cni/internal/ipam"
 	"nomad-bridge-cni/internal/ledger"
@@ -42,10 +40,7 @@ func Teardown(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 	if rulesErr != nil && h.Store.Has(ledger.Ready, rec.Key()) {
 		return rulesErr // its ports still lead to its address, so that must stay taken
 	}
-	var eviction sync.WaitGroup
-	defer eviction.Wait()
-	withdrawn := *rec
-	eviction.Go(func() { h.Tolerate("cannot clear stale UDP flows", flows.Withdrawn(&withdrawn, nil)) })
+	defer evictFlows(h, *rec, hint)()
 
 	err := errors.Join(rulesErr, removeInterfaces(ctx, h, rec, hint))
 	hung := ctx.Err() != nil

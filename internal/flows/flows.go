@@ -1,4 +1,4 @@
-// Package flows decides which tracked UDP flows a change of rules has made stale.
+// Package flows decides which tracked UDP flows a change of rules or containers has made stale.
 package flows
 
 import (
@@ -37,7 +37,61 @@ func (w Watch) Published(rec *model.Attachment, sets []model.PortSet) error {
 	if late.IPv4 || late.IPv6 {
 		err = errors.Join(err, conntrack.Evict(late, stale))
 	}
-	return err
+	// A running container that has lost a port to rec may have been talking from it.
+	var outranked []netip.Addr
+	for _, set := range sets {
+		if set.Owner.ContainerID != rec.ContainerID && slices.ContainsFunc(set.Mappings, func(m portmap.Mapping) bool {
+			return m.Protocol == portmap.UDP && w.scope.Ports[m.HostPort]
+		}) {
+			for _, target := range set.Targets {
+				outranked = append(outranked, target.Addr())
+			}
+		}
+	}
+	if len(outranked) == 0 {
+		return err
+	}
+	own := firewall.Resolve(rec.PortSets())
+	return errors.Join(err, conntrack.Evict(scopeFrom(outranked), func(f conntrack.Flow) bool {
+		_, mapped := own.Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: f.Reply.Dst})
+		return mapped && f.Reply.Dst != f.Original.Src && !rec.Has(f.Original.Src.Addr())
+	}))
+}
+
+// Departed deletes the flows of an attachment that is being removed: at once those that
+// lead to it through its mappings, and those that it started from the addresses senders
+// once unplugged is closed. The peer of such a flow keeps it alive, and with it keeps the
+// host's port from the container's replacement.
+func Departed(rec *model.Attachment, senders []netip.Addr, unplugged <-chan struct{}) error {
+	if len(senders) == 0 {
+		return Withdrawn(rec, nil)
+	}
+	scope := scopeOf(rec.Ports.Mappings, rec.Network)
+	from := scopeFrom(senders)
+	scope.IPv4, scope.IPv6, scope.Sources = scope.IPv4 || from.IPv4, scope.IPv6 || from.IPv6, senders
+	watch := conntrack.StartWatch(scope)
+	defer watch.Close()
+	var err error
+	if len(scope.Ports) > 0 {
+		err = watch.Evict(misdirected(nil, rec.Addrs()))
+	}
+	<-unplugged
+	return errors.Join(err, watch.Evict(startedBy(senders)))
+}
+
+// Abandoned deletes the flows that dead containers started from these addresses.
+func Abandoned(addrs []netip.Addr) error { return conntrack.Evict(scopeFrom(addrs), startedBy(addrs)) }
+
+func startedBy(addrs []netip.Addr) func(conntrack.Flow) bool {
+	return func(f conntrack.Flow) bool { return slices.Contains(addrs, f.Original.Src.Addr()) }
+}
+
+// scopeFrom selects the flows that the addresses started.
+func scopeFrom(addrs []netip.Addr) conntrack.Scope {
+	return conntrack.Scope{
+		IPv4: slices.ContainsFunc(addrs, netip.Addr.Is4), IPv6: slices.ContainsFunc(addrs, netip.Addr.Is6),
+		Ports: map[uint16]bool{}, Sources: addrs,
+	}
 }
 
 // Withdrawn deletes the flows that still lead to rec through mappings that it has
@@ -50,14 +104,18 @@ func Withdrawn(rec *model.Attachment, sets []model.PortSet) error {
 }
 
 // Mended deletes the flows that began while the rules were wrong. rewired are the
-// container addresses whose mappings have changed.
+// container addresses whose mappings have changed. Those of them that are dead lose
+// the flows that they started as well.
 func Mended(rules model.Rules, rewired []netip.Addr) error {
 	wrong := misdirected(rules.PortSets, rewired)
+	abandoned := startedBy(slices.DeleteFunc(slices.Clone(rewired), func(addr netip.Addr) bool {
+		return rules.Holders[addr] != "" || !slices.Contains(rules.Recorded, addr)
+	}))
 	return conntrack.Evict(conntrack.Scope{IPv4: true, IPv6: true}, func(f conntrack.Flow) bool {
-		return wrong(f) || slices.ContainsFunc(rules.Subnets, func(s model.Subnet) bool {
+		return wrong(f) || abandoned(f) || slices.ContainsFunc(rules.Subnets, func(s model.Subnet) bool {
 			dst := f.Original.Dst.Addr()
 			bare := s.Prefix.Contains(f.Original.Src.Addr()) && f.Reply.Dst == f.Original.Src && !s.Prefix.Contains(dst) && !s.Peers.Contains(dst)
-			return s.Masquerade && bare && dst.IsGlobalUnicast() && !hostnet.IsLocal(dst)
+			return s.Masquerades(dst) && bare && dst.IsGlobalUnicast() && !hostnet.IsLocal(dst)
 		})
 	})
 }

@@ -11,6 +11,7 @@ import (
 
 	"nomad-bridge-cni/internal/detach"
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/flows"
 	"nomad-bridge-cni/internal/ipam"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/ledger"
@@ -203,6 +204,11 @@ func freeLeases(ctx context.Context, h *reconcile.Host, network string, dir leas
 	if err != nil {
 		return fmt.Errorf("remove the rules of dead containers: %w", err)
 	}
+	var addrs []netip.Addr
+	for _, l := range leases {
+		addrs = append(addrs, l.Addr)
+	}
+	h.Tolerate("cannot clear stale UDP flows", flows.Abandoned(addrs))
 	return dir.Release(ctx, leases...)
 }
 
