@@ -118,6 +118,7 @@ clean: ## Remove everything built or fetched
 
 # What tests in throwaway namespaces need.
 lab: build stock $(FIXTURES)
+	$(GOBUILD) -o build/ ./test/bench/floor
 	@scripts/need.sh test
 
 # The plugins are in usr/lib/cni or usr/libexec/cni, by release.

@@ -108,6 +108,7 @@ func (a *addition) create(ctx context.Context) (err error) {
 		switch {
 		case errors.Is(err, driver.ErrNotAvailable) && len(a.prefer) > 0:
 			a.prefer = nil
+		case errors.Is(err, driver.ErrNoBridge) && attempt < 2: // the next attempt makes it anew
 		case errors.Is(err, desired.ErrDuplicate) && len(a.plan.Request.Addrs) == 0 && attempt < 2:
 		case errors.Is(err, driver.ErrPoolFull):
 			// Only host-local's pools can be seen into, so others get one more try.
@@ -130,11 +131,13 @@ func (a *addition) claimAddrs(ctx context.Context) error {
 	for _, l := range a.plan.Links {
 		if dir := lease.Dir(l.IPAM.LeaseDir); dir != "" {
 			owner := lease.Owner{ContainerID: a.plan.Call.ContainerID, IfName: l.Name}
-			earlier, err := ipam.ReleaseEarlier(ctx, a.Store, dir, owner, l.IsVeth(), holders)
-			if err != nil {
-				return err
+			if l.Port == nil || ipam.MayHaveLease(a.Store, dir, owner.ContainerID, holders) {
+				earlier, err := ipam.ReleaseEarlier(ctx, a.Store, dir, owner, l.IsVeth(), holders)
+				if a.prefer = append(a.prefer, earlier...); err != nil {
+					return err
+				}
 			}
-			if a.prefer = append(a.prefer, earlier...); l.Stock() && !l.Entry.Has("args") && !l.Entry.Has("runtimeConfig") {
+			if l.Stock() && l.Port == nil && !l.Entry.Has("args") && !l.Entry.Has("runtimeConfig") {
 				a.prefer = append(a.prefer, ipam.NextAddrs(a.Store, dir, l.IPAM.Ranges, holders)...)
 			}
 			if l.HostLink != nil {

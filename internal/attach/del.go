@@ -39,6 +39,9 @@ func Del(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr err
 			return err
 		}
 	}
+	if cfg != nil && cfg.Builtin {
+		rec.Steps = plan.WithoutServedSteps(rec)
+	}
 	rec.Path = slices.Concat(call.Path, slices.DeleteFunc(slices.Clone(rec.Path), func(dir string) bool { return slices.Contains(call.Path, dir) }))
 	err = detach.Teardown(ctx, h, rec, call.Netns)
 	if err == nil && cfg != nil {

@@ -192,12 +192,14 @@ func (n *Network) Request(args Args) (req Request, err error) {
 	if text := args.Get("IP"); text != "" {
 		add(reader{nil, "CNI_ARGS ", &err}, "IP", strings.Split(text, ","))
 	}
-	conventions, _ := ParseObject(n.Args) // args is free-form; only args.cni has a meaning
-	for _, r := range []reader{
-		{n.Runtime, "runtimeConfig.", &err},
-		{read[Object](reader{conventions, "args.", &err}, "cni", nil), "args.cni.", &err},
-	} {
+	for _, r := range []reader{{n.Runtime, "runtimeConfig.", &err}, conventions(n.Args, &err)} {
 		add(r, "ips", read[[]string](r, "ips", nil))
 	}
 	return req, err
+}
+
+// conventions reads args.cni, the only part of the free-form args that has a meaning.
+func conventions(args []byte, err *error) reader {
+	o, _ := ParseObject(args)
+	return reader{read[Object](reader{o, "args.", err}, "cni", nil), "args.cni.", err}
 }

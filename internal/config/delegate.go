@@ -51,6 +51,9 @@ type Delegate struct {
 	Capabilities map[string]bool
 	// Deferred means that the entry shapes the network, and is run by another call.
 	Deferred bool
+	// Unimplemented is, under Builtin, the field of a bridge or portmap entry that only
+	// its stock plugin can serve, if any.
+	Unimplemented string
 
 	// At most one of these is set, after Type.
 	Link     *Link
@@ -168,6 +171,9 @@ func readDelegate(r reader, n *Network) Delegate {
 		d.Sysctls = read[map[string]string](r, "sysctl", nil)
 	case slices.Contains(linkTypes, d.Type), !d.Stock() && r.Has("ipam"):
 		d.Link = readLink(r, d, n)
+	}
+	if n.Builtin {
+		d.readBuiltin(r, n)
 	}
 	return d
 }

@@ -10,7 +10,7 @@ import (
 var (
 	ownKeys = []string{
 		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom",
-		"mtuFrom", "hostAccess", "lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
+		"mtuFrom", "hostAccess", "builtin", "lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
 	}
 	runtimeKeys = []string{
 		"cniVersion", "cniVersions", "name", "type", "runtimeConfig", "args", "prevResult", "dns",

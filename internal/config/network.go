@@ -69,6 +69,8 @@ type Network struct {
 	AllowFrom  []netip.Prefix
 	MTUFrom    string
 	HostAccess *HostAccess
+	// Builtin asks that bridge, host-local and portmap entries be served in this process.
+	Builtin bool
 
 	Capabilities map[string]bool
 	// Runtime, Args and PrevResult are what the runtime added for this call.
@@ -117,6 +119,7 @@ func FromObject(o Object) (n *Network, err error) {
 		AllowFrom:    readAllowFrom(r),
 		MTUFrom:      linkName(r, "mtuFrom", ""),
 		HostAccess:   readHostAccess(r),
+		Builtin:      read(r, "builtin", false),
 		Capabilities: read[map[string]bool](r, "capabilities", nil),
 		Runtime:      read[Object](r, "runtimeConfig", nil),
 		Valid:        read(r, "cni.dev/valid-attachments", read[[]types.GCAttachment](r, "cni.dev/attachments", nil)),

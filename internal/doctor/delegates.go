@@ -50,6 +50,7 @@ func (x *exam) checkDelegates(ctx context.Context) {
 		}
 	}
 	for _, n := range x.networks {
+		x.checkBuiltin(n)
 		for _, program := range n.Programs() {
 			if !n.stock {
 				check(n.file, program.Name, true)

@@ -43,6 +43,7 @@ func (x *exam) checkDropIn() {
 		return err == nil
 	})
 	_, realErr := dropin.Real(config.TypeBridge, path)
+	settings := dropin.ReadSettings()
 	switch missing := dropin.Missing(dir); {
 	case len(missing) > 0:
 		fault(Error, command("drop-in install "+dir), "the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
@@ -50,12 +51,11 @@ func (x *exam) checkDropIn() {
 		stock := slices.DeleteFunc(slices.Clone(path), func(d string) bool { return d == dir })
 		fault(Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart the agent", strings.Join(append([]string{dir}, stock...), ":")),
 			"the drop-in in %s is not in effect, because it is not first in %s", dir, source)
-	case realErr != nil:
+	case realErr != nil && !settings.Builtin:
 		fault(Error, "add the stock plugins' directory to cni_path, after "+dir, "the drop-in has no stock plugins to call")
 	default:
 		x.DropIn = dir
 	}
-	settings := dropin.ReadSettings()
 	if settings.Err != nil {
 		fault(Error, "correct "+dropin.SettingsFile, "%s", cnierr.Message(settings.Err))
 	} else if name := settings.MTUFrom; name != "" {

@@ -7,12 +7,14 @@ import (
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
+	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/sandbox"
 )
 
-// Driver does the part of an attachment that its record's Steps describe. It is
-// called with the attachment's lock, and never with the host lock.
+// Driver does the part of an attachment that its record's Steps and Builtin
+// interfaces describe. It is called with the attachment's lock, and never with the
+// host lock.
 type Driver interface {
 	// Add makes the interfaces. prev is the result of earlier plugins, or nil. If it
 	// fails, it leaves in rec.Steps what remains to be undone.
@@ -29,6 +31,7 @@ type Driver interface {
 
 // The failures of Add that a caller can do something about.
 var (
-	ErrPoolFull     = errors.New("no address is free")
-	ErrNotAvailable = errors.New("an address that was asked for is taken")
+	ErrPoolFull     = lease.ErrFull
+	ErrNotAvailable = lease.ErrUnavailable
+	ErrNoBridge     = errors.New("the bridge has just been deleted")
 )

@@ -19,13 +19,14 @@ import (
 const SettingsFile = "/etc/nomad-bridge-cni/drop-in.json"
 
 // settingKeys are those of our keys that the runtime's conflist does not decide.
-var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "mtuFrom", "lockTimeout", "timeout", "logFile", "logLevel"}
+var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "mtuFrom", "builtin", "lockTimeout", "timeout", "logFile", "logLevel"}
 
 // Settings is the content of SettingsFile.
 type Settings struct {
 	// Options holds what can be read of them even if the file is faulty.
 	config.Options
 	MTUFrom string
+	Builtin bool
 	// Keys is nil if the file is faulty, for the reason Err.
 	Keys config.Object
 	Err  error
@@ -40,7 +41,7 @@ func ParseSettings(data []byte) Settings {
 	if err != nil {
 		return Settings{Options: config.OptionsOf(data), Err: cnierr.Config.Errorf("%s: %w", SettingsFile, err)}
 	}
-	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Keys: keys}
+	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Builtin: sample.Builtin, Keys: keys}
 }
 
 // readSettings returns the file's keys, and the default network under them.

@@ -17,6 +17,19 @@ import (
 // Holders maps each address of a network to the ready record that has it.
 type Holders = map[netip.Addr]model.Key
 
+// MayHaveLease reports whether a container may have a lease that no record accounts for.
+// It reads only the files that have appeared since Repair last ran, and so overlooks an
+// address that stock plugins have meanwhile freed and given to this very container. That
+// lease is then left for gc.
+func MayHaveLease(store ledger.Store, dir lease.Dir, containerID string, holders Holders) bool {
+	known := store.UnrecordedLeases(string(dir))
+	rest, err := dir.List(func(addr netip.Addr) bool {
+		id := known[addr].ContainerID
+		return holders[addr] != "" || (id != "" && id != containerID)
+	})
+	return err != nil || slices.ContainsFunc(rest, func(l lease.Lease) bool { return l.ContainerID == containerID })
+}
+
 // ReleaseEarlier frees an owner's leases from before a reboot, which would make
 // host-local refuse it, and returns their addresses. It fails if one may be in use.
 // veth says that they would be on a veth.
@@ -49,7 +62,7 @@ func ReleaseEarlier(ctx context.Context, store ledger.Store, dir lease.Dir, owne
 		maps.Copy(judged, cache)
 		for _, l := range unrecorded {
 			if l.Is(owner) || Judge(store, scan, l) == liveness.Gone {
-				judged[l.Addr] = ledger.UnrecordedLease{VacantAt: l.Written}
+				judged[l.Addr] = ledger.UnrecordedLease{VacantAt: l.Written, ContainerID: l.ContainerID}
 			}
 		}
 		return judged, nil

@@ -30,7 +30,7 @@ func repairUnrecorded(ctx context.Context, store ledger.Store, pool model.Pool, 
 			if entry, seen := known[addr]; seen {
 				now[addr] = entry
 			} else if l, ok := dir.Read(addr); ok && l.Owner != (lease.Owner{}) && !recorded()[l.ContainerID] {
-				now[addr] = entry // not that of a call under way
+				now[addr] = ledger.UnrecordedLease{ContainerID: l.ContainerID} // not that of a call under way
 			}
 		}
 		for addr, entry := range known {

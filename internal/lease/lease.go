@@ -102,7 +102,7 @@ func (d Dir) Of(owner Owner) ([]Lease, error) {
 
 // LastReserved returns where host-local's round robin stands in a range set.
 func (d Dir) LastReserved(rangeSet int) netip.Addr {
-	text, _ := os.ReadFile(filepath.Join(string(d), "last_reserved_ip."+strconv.Itoa(rangeSet)))
+	text, _ := os.ReadFile(d.cursor(rangeSet))
 	addr, _ := netip.ParseAddr(string(text))
 	return addr
 }
@@ -146,7 +146,7 @@ var Unknown = Owner{ContainerID: "nomad-bridge-cni-unknown"}
 // Reserve leases addr to owner unless it has a known owner, and returns who
 // holds it then.
 func (d Dir) Reserve(ctx context.Context, addr netip.Addr, owner Owner) (holder Owner, err error) {
-	if err := os.MkdirAll(string(d), 0o755); err != nil { //nolint:gosec // host-local's own mode
+	if err := d.create(); err != nil {
 		return holder, err
 	}
 	err = d.locked(ctx, func() error {
@@ -155,7 +155,7 @@ func (d Dir) Reserve(ctx context.Context, addr netip.Addr, owner Owner) (holder 
 			return nil
 		}
 		holder = owner
-		return os.WriteFile(d.path(addr), []byte(owner.ContainerID+"\r\n"+owner.IfName), 0o600)
+		return os.WriteFile(d.path(addr), owner.content(), 0o600)
 	})
 	return holder, err
 }
@@ -171,3 +171,12 @@ func (d Dir) locked(ctx context.Context, f func() error) error {
 }
 
 func (d Dir) path(addr netip.Addr) string { return filepath.Join(string(d), addr.String()) }
+
+// cursor returns the path of the file that has the latest address of a range set.
+func (d Dir) cursor(rangeSet int) string {
+	return filepath.Join(string(d), "last_reserved_ip."+strconv.Itoa(rangeSet))
+}
+
+func (d Dir) create() error { return os.MkdirAll(string(d), 0o755) } //nolint:gosec // host-local's own mode
+
+func (o Owner) content() []byte { return []byte(o.ContainerID + "\r\n" + o.IfName) }

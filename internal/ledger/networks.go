@@ -78,6 +78,8 @@ type UnrecordedLeases map[netip.Addr]UnrecordedLease
 type UnrecordedLease struct {
 	// VacantAt is the lease's time stamp when its owner was proved gone, or 0.
 	VacantAt int64 `json:"vacantAt,omitempty"`
+	// ContainerID is whose the lease was when it was first seen, if that is known.
+	ContainerID string `json:"id,omitempty"`
 }
 
 func cacheName(dir string) string {

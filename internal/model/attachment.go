@@ -103,8 +103,10 @@ type Interface struct {
 	Dormant bool `json:"dormant,omitempty"`
 	// IgnoreRouters means that only another container could send it a router
 	// advertisement. It matters only while the interface is made.
-	IgnoreRouters bool   `json:"-"`
-	IPAM          string `json:"ipam,omitempty"`
+	IgnoreRouters bool `json:"-"`
+	// Builtin is set while the builtin driver is to make the interface.
+	Builtin *BridgePort `json:"-"`
+	IPAM    string      `json:"ipam,omitempty"`
 	// LeaseDir is set for host-local.
 	LeaseDir string `json:"leaseDir,omitempty"`
 	Veths    []Veth `json:"ports,omitempty"`

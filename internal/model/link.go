@@ -38,8 +38,9 @@ type LinkID struct {
 type Link struct {
 	LinkID
 	Kind string
-	Up   bool
-	MTU  int
+	// Up is the administrator's switch. Running says that the link passes packets.
+	Up, Running bool
+	MTU         int
 	// Master is the index of the bridge that the link is a port of.
 	Master int
 	// Parent is the index of a veth's other end, or of a macvlan's lower link.

@@ -78,6 +78,10 @@ func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 		slices.ContainsFunc(p.Links, func(l *Link) bool { return !l.Stock() }) ||
 		(p.firewall.Firewall.Auto && facts.Firewalld()))
 	p.checkNames()
+	for _, l := range p.Links {
+		_, err := p.bridgePort(l, nil)
+		p.fail(err)
+	}
 	p.Network = p.network()
 	return p
 }
@@ -175,6 +179,7 @@ func (p *Plan) Intent(sandbox model.Sandbox, prefer []netip.Addr) *model.Attachm
 		if l := p.Link(name); l != nil {
 			iface.IPAM, iface.LeaseDir, iface.Dormant = l.IPAM.Type, l.IPAM.LeaseDir, l.Dormant
 			iface.IgnoreRouters = l.Type == config.TypeBridge && l.Gateway && l.SLAAC == 0
+			iface.Builtin, _ = p.bridgePort(l, prefer) // any error is the plan's Fault
 			rec.StockRules = rec.StockRules || (l.Masquerade && !l.ownMasquerade)
 			if l.HostLink != nil {
 				iface.HostLink = l.HostLink.Name

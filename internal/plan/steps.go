@@ -45,7 +45,7 @@ func FirstStep(cfg *config.Network, call config.Call) (step chain.Step, ok bool)
 	for _, d := range cfg.Delegates {
 		if d.Type != config.TypeLoopback {
 			step = chain.Step{Type: d.Type, IfName: cmp.Or(d.IfName, call.IfName), Args: call.Args.For(true, "IP")}
-			return step, d.Link != nil && d.Stock() && d.Link.IPAM.LeaseDir != ""
+			return step, d.Link != nil && d.Stock() && d.Link.IPAM.LeaseDir != "" && d.Link.Port == nil
 		}
 	}
 	return step, false
@@ -180,9 +180,9 @@ func (p *Plan) serves(d *config.Delegate) bool {
 	case p.firewall:
 		return !p.stockFirewall
 	case p.portmap:
-		return p.backend == model.NFTables && !p.opaquePorts()
+		return (p.backend == model.NFTables || (p.Config.Builtin && d.Unimplemented == "")) && !p.opaquePorts()
 	}
-	return d.Type == config.TypeLoopback
+	return d.Type == config.TypeLoopback || p.builtin(d)
 }
 
 // Program is a plugin that an ADD would run, and the entry that names it.
@@ -195,7 +195,7 @@ func (p *Plan) Programs() (programs []Program) {
 		if !p.serves(d) {
 			programs = append(programs, Program{d.Field, d.Type})
 		}
-		if d.Link != nil && d.Link.IPAM.Type != "" {
+		if d.Link != nil && d.Link.IPAM.Type != "" && !p.builtin(d) {
 			programs = append(programs, Program{d.Field + ".ipam", d.Link.IPAM.Type})
 		}
 	}

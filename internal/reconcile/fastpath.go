@@ -108,7 +108,11 @@ func (t *tx) canUpdateInPlace(old *model.Attachment, change desired.Change) bool
 		return published && t.rulesHold(0)
 	}
 	// It can be taken as written if stock portmap's transactions are all that were made.
-	return t.PortsWritten && len(change.Before) == 0 && t.rulesHold(iptables.StockCommits(change.After))
+	var stockCommits uint32
+	if t.PortsWritten {
+		stockCommits = iptables.StockCommits(change.After)
+	}
+	return len(change.Before) == 0 && t.rulesHold(stockCommits)
 }
 
 // uncontested reports whether the digest proves that nobody else has the edit's ports.
@@ -117,7 +121,7 @@ func (t *tx) uncontested() bool { return t.rulesHold(0) && !t.digest.Overlaps(t.
 // updatePorts reports whether the ruleset has changed by just our own transactions.
 // Under legacy iptables it never has, since its stamp cannot be predicted.
 func (t *tx) updatePorts(ctx context.Context, change desired.Change) bool {
-	if reflect.DeepEqual(change.Before, change.After) {
+	if (t.PortsWritten && len(change.Before) == 0) || reflect.DeepEqual(change.Before, change.After) {
 		return true
 	}
 	for _, backend := range t.backends() {

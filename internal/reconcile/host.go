@@ -16,6 +16,7 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/driver"
+	"nomad-bridge-cni/internal/driver/builtin"
 	"nomad-bridge-cni/internal/driver/delegate"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
@@ -45,7 +46,7 @@ type Host struct {
 func NewHost(options config.Options, log *slog.Logger, env []string, stderr io.Writer) *Host {
 	plugins := &delegate.Plugins{Env: env, Stderr: stderr, Log: log}
 	return &Host{
-		Store: ledger.Store{Dir: ledger.DefaultDir}, Log: log, Driver: plugins, Plugins: plugins,
+		Store: ledger.Store{Dir: ledger.DefaultDir}, Log: log, Driver: builtin.Driver{Driver: plugins}, Plugins: plugins,
 		options: options, held: map[model.Key]bool{},
 	}
 }

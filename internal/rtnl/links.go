@@ -69,7 +69,7 @@ func (ns Namespace) links(flags int, parts ...nl.NetlinkRequestData) ([]model.Li
 		a := link.Attrs()
 		links[i] = model.Link{
 			LinkID: model.LinkID{Name: a.Name, Index: a.Index, MAC: a.HardwareAddr.String()},
-			Kind:   link.Type(), Up: a.RawFlags&unix.IFF_UP != 0, MTU: a.MTU,
+			Kind:   link.Type(), Up: a.RawFlags&unix.IFF_UP != 0, Running: a.OperState == netlink.OperUp, MTU: a.MTU,
 			Master: a.MasterIndex, Parent: a.ParentIndex, ParentNS: model.NSID(a.NetNsID),
 		}
 	}

@@ -145,3 +145,18 @@ func (n *Netns) Link(name string) (*model.Link, error) {
 
 // Links returns the links that the namespace has now.
 func (n *Netns) Links() ([]model.Link, error) { return query(n, rtnl.Namespace.Links) }
+
+// AddVeth makes a pair whose peer is in the namespace.
+func (n *Netns) AddVeth(pair rtnl.Veth) error { return rtnl.AddVeth(pair, n.fd()) }
+
+// Configure runs f inside the namespace, where sysctls are the container's.
+func (n *Netns) Configure(f func(*netlink.Handle) error) error {
+	return n.do(func() error {
+		handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+		if err != nil {
+			return err
+		}
+		defer handle.Close()
+		return f(handle)
+	})
+}

@@ -1,5 +1,6 @@
-// Package bench times whole calls of the stock chain, netavark and our two
-// backends, side by side. docs/performance.md describes the flags.
+// Package bench times whole calls of the stock chain, netavark, our two backends
+// under either driver, and a bare program that is the floor, side by side.
+// docs/performance.md describes the flags.
 //
 // Without -bench-run it runs the same code at a tiny scale, as a test of the
 // harness that asserts nothing about time.

@@ -24,14 +24,28 @@ const (
 	netavark contender = "netavark"
 	iptables contender = "iptables"
 	nftables contender = "nftables"
+	// These two have the key "builtin".
+	builtinIPTables contender = "builtin-iptables"
+	builtinNFTables contender = "builtin-nftables"
+	floor           contender = "floor"
 )
 
-var allContenders = []contender{stock, netavark, iptables, nftables}
+var allContenders = []contender{stock, netavark, iptables, nftables, builtinIPTables, builtinNFTables, floor}
 
-func (c contender) ours() bool { return c == iptables || c == nftables }
+func (c contender) ours() bool { return c == iptables || c == nftables || c.builtin() }
+
+func (c contender) builtin() bool { return c == builtinIPTables || c == builtinNFTables }
+
+// keys returns the members of our entry that make it this contender.
+func (c contender) keys() string {
+	return fmt.Sprintf(`"backend": %q, "builtin": %t`, strings.TrimPrefix(string(c), "builtin-"), c.builtin())
+}
 
 func (c contender) title() string {
-	return map[contender]string{stock: "stock chain", netavark: "netavark", iptables: "ours, iptables", nftables: "ours, nftables"}[c]
+	return map[contender]string{
+		stock: "stock chain", netavark: "netavark", iptables: "ours, iptables", nftables: "ours, nftables",
+		builtinIPTables: "builtin, iptables", builtinNFTables: "builtin, nftables", floor: "floor",
+	}[c]
 }
 
 // verb is a CNI command.
@@ -46,7 +60,7 @@ const (
 type container struct {
 	*lab.Netns
 	mappings []lab.Mapping
-	// address is for netavark, which leaves IPAM to its caller.
+	// address is for netavark and the floor, which leave IPAM to their caller.
 	address netip.Addr
 	// result is what the last ADD printed.
 	result []byte
@@ -75,7 +89,7 @@ const (
 		{"type": "portmap", "capabilities": {"portMappings": true}, "snat": true}]`
 
 	ourPlugins = `[{"type": "nomad-bridge-cni", "capabilities": {"portMappings": true},
-		"backend": %q, "bridge": "bench0", "subnets": ["` + subnet + `"]}]`
+		%s, "bridge": "bench0", "subnets": ["` + subnet + `"]}]`
 )
 
 func (c contender) driver(h *lab.Host) driver {
@@ -83,9 +97,12 @@ func (c contender) driver(h *lab.Host) driver {
 		h.Must(os.MkdirAll(netavarkState, 0o700))
 		return netavarkDriver{h}
 	}
+	if c == floor {
+		return newFloor(h)
+	}
 	d, list := cniDriver{h: h, dir: lab.StockDir()}, stockPlugins
 	if c.ours() {
-		d.dir, list = lab.BinDir(), fmt.Sprintf(ourPlugins, c)
+		d.dir, list = lab.BinDir(), fmt.Sprintf(ourPlugins, c.keys())
 	}
 	h.Must(json.Unmarshal([]byte(list), &d.plugins))
 	return d

@@ -89,7 +89,7 @@ func (h *host) configureRoutes(n int) {
 	d := cniDriver{h: h.Host, dir: lab.StockDir()}
 	if h.contender.ours() {
 		d.dir = lab.BinDir()
-		list = fmt.Sprintf(`[{"type": "nomad-bridge-cni", "capabilities": {"portMappings": true}, "backend": %q, "delegates": %s}]`, h.contender, list)
+		list = fmt.Sprintf(`[{"type": "nomad-bridge-cni", "capabilities": {"portMappings": true}, %s, "delegates": %s}]`, h.contender.keys(), list)
 	}
 	h.Must(json.Unmarshal([]byte(list), &d.plugins))
 	h.driver = d

@@ -65,7 +65,7 @@ func TestCrowdedHost(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p.contenders = slices.DeleteFunc(slices.Clone(p.contenders), func(c contender) bool { return c == netavark })
+	p.contenders = slices.DeleteFunc(slices.Clone(p.contenders), func(c contender) bool { return c == netavark || c == floor })
 	// Each sandbox runs this function again, to reach its one subtest.
 	if dir := os.Getenv(crowdedVariable); dir != "" {
 		measureCrowds(t, p, dir)

@@ -138,6 +138,6 @@ func (h *host) record(f figure) {
 
 func (h *host) progress(text string) {
 	if h.plan.timed {
-		fmt.Printf("%5.0f s  %-8s  %s\n", time.Since(h.started).Seconds(), h.contender, text)
+		fmt.Printf("%5.0f s  %-16s  %s\n", time.Since(h.started).Seconds(), h.contender, text)
 	}
 }

@@ -85,7 +85,7 @@ func (r report) conditions() string {
 - Samples: up to %d a figure on one host, and no new one after %g s. A sample of the connection rate lasts %d ms.
 - The rows for 0 containers pool %d rounds, in which the contenders take turns. The others have one.
 - The conntrack table holds %d entries, unless the row says otherwise.
-- The stock chain and netavark stop at %d containers and at %d ports.`,
+- The stock chain and netavark stop at %d containers. They and the floor stop at %d ports.`,
 		r.machine.hardware, r.machine.kernel, r.machine.software, r.plan.samples, r.plan.budget.Seconds(), r.plan.window.Milliseconds(),
 		r.plan.rounds, usualFlows, busyHost, slowPorts)
 }

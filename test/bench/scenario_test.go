@@ -48,10 +48,15 @@ func (h *host) growContainers() {
 	var running int
 	var total float64
 	for _, size := range h.plan.containers {
-		if size > busyHost && !h.contender.ours() {
+		if size > busyHost && !h.contender.ours() && h.contender != floor {
 			return
 		}
 		fresh := h.containers(size - running)
+		// Stock portmap would take minutes to fill the host with the very same rules.
+		own, hurry := h.driver, size > busyHost && h.contender == iptables
+		if hurry {
+			h.driver = builtinIPTables.driver(h.Host)
+		}
 		for _, c := range fresh {
 			total += h.call(add, c)
 			if running++; running%50 == 0 {
@@ -59,7 +64,9 @@ func (h *host) growContainers() {
 			}
 		}
 		h.Must(h.reach(fresh[0]))
-		h.record(figure{Row: row{fill, size}, Samples: []float64{total / 1000}})
+		if h.driver = own; !hurry {
+			h.record(figure{Row: row{fill, size}, Samples: []float64{total / 1000}})
+		}
 		h.measureBeside(size)
 	}
 }

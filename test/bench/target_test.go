@@ -36,6 +36,10 @@ func flat(large, small row, baseline string, factor float64) target {
 	return target{fmt.Sprintf("nftables: %s, time over that %s", large.label(), baseline), cell{nftables, large}, cell{nftables, small}, atMost, factor}
 }
 
+func nearFloor(r row) target {
+	return target{fmt.Sprintf("%s: %s, time over the floor's", builtinNFTables, r.label()), cell{builtinNFTables, r}, cell{floor, r}, atMost, 2}
+}
+
 func small(us contender, megabytes float64) target {
 	r := row{memory, fullHost}
 	return target{text: fmt.Sprintf("%s: %s", us, r.label()), of: cell{us, r}, bound: under, limit: megabytes}
@@ -60,6 +64,20 @@ var targets = []target{
 	faster(iptables, stock, row{burst, burstSize}, 1),
 	small(nftables, 25),
 	small(iptables, 25),
+	nearFloor(row{addRunning, 0}),
+	nearFloor(row{addRunning, busyHost}),
+	nearFloor(row{addRunning, fullHost}),
+	nearFloor(row{delRunning, 0}),
+	nearFloor(row{delRunning, busyHost}),
+	nearFloor(row{delRunning, fullHost}),
+	faster(builtinNFTables, netavark, row{addRunning, 0}, 4),
+	faster(builtinNFTables, netavark, row{addFlows, manyFlows}, 1),
+	faster(builtinIPTables, stock, row{addRunning, 0}, 6),
+	faster(builtinIPTables, stock, row{delRunning, 0}, 6),
+	faster(builtinIPTables, stock, row{addRunning, busyHost}, 6),
+	faster(builtinIPTables, stock, row{delRunning, busyHost}, 6),
+	small(builtinNFTables, 15),
+	small(builtinIPTables, 15),
 }
 
 // judge returns the goal, the measurement and the verdict.

@@ -35,6 +35,7 @@ func TestSIGKILLAtAnyMoment(t *testing.T) {
 		random := rand.New(rand.NewPCG(1, 1))
 		for _, n := range []*lab.Network{
 			h.Network("apps"),
+			h.Network("fast", builtin, `"bridge": "br0", "subnets": ["10.1.0.0/24"]`),
 			h.Network("macvlan", `"hostAccess": {}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap)),
 		} {
 			clean := h.Baseline(n)

@@ -84,7 +84,7 @@ func TestShippedConflists(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
 		// All at once, as in a configuration directory that holds the examples.
-		for i, name := range []string{"bridge", "bridge-nftables", "dual-stack", "macvlan", "two-interfaces"} {
+		for i, name := range []string{"bridge", "bridge-nftables", "dual-stack", "fast", "macvlan", "two-interfaces"} {
 			c := h.Shipped(name).Add(h.Container(name, 8000+i))
 			answers(h, 8000+i, c)
 			h.Reaches(c.IP(), lab.Port, name)

@@ -43,6 +43,10 @@ func (m *model) operation(s *slot) func() error {
 	m.fill(s)
 	roll := m.random.IntN(100)
 	delay, family, retry := time.Duration(m.random.IntN(120_000))*time.Microsecond, m.random.IntN(2) == 0, m.random.IntN(2) == 0
+	if s.network.builtin {
+		delay /= 3 // its calls are over sooner
+		m.count("builtin")
+	}
 	killed := func(command string) func() error {
 		return func() error {
 			m.count("killed " + command)
@@ -126,8 +130,13 @@ func writeFailingIPAM(h *lab.Host) {
 func (m *model) failedAdd(s *slot) error {
 	m.count("failed ADD")
 	call := s.network.interfaceCall("ADD", s.c)
+	cause := "injected"
+	if s.network.builtin && s.network.gateway != "" { // this fails at the same point
+		cause = "or the gateway"
+		call.Setenv("CNI_ARGS", "IP="+s.network.gateway)
+	}
 	_, err := call.Setenv("CNI_PATH", failingIPAMDir+":"+call.Env["CNI_PATH"]).Run()
-	if err == nil || !m.damaged && !strings.Contains(err.Error(), "injected") {
+	if err == nil || !m.damaged && !strings.Contains(err.Error(), cause) {
 		return errors.Join(fmt.Errorf("the ADD of %s did not report its delegate's failure", s.c.ID), err)
 	}
 	return nil

@@ -71,10 +71,14 @@ type modelNetwork struct {
 	name string
 	// bridge and ipam, which is members of the IPAM entry, are for a bridgeNetwork.
 	bridge, ipam string
+	// gateway is empty unless the builtin driver can make the interface.
+	gateway string
 
 	// access and options are what the configuration says now.
 	access  access
 	options options
+	// builtin chooses the driver, which no container may be able to tell.
+	builtin bool
 	// inForce is the access that running containers must have.
 	inForce oneOf[access]
 }
@@ -84,17 +88,18 @@ func modelNetworks(h *lab.Host) []*modelNetwork {
 	h.LAN.Sh(fmt.Sprintf(`for net in 10.0.0.0/14 172.26.64.0/20; do ip route add $net via %s; done
 		ip route add fd00:2::/64 via %s`, lab.HostV4, lab.HostV6))
 	return []*modelNetwork{
-		{name: "small", bridge: "br1", ipam: `"subnet": "10.1.0.0/29", "routes": [{"dst": "0.0.0.0/0"}]`},
-		{name: "dual", bridge: "br2", ipam: `"ranges": [[{"subnet": "10.2.0.0/28"}], [{"subnet": "fd00:2::/124"}]],
+		{name: "small", bridge: "br1", gateway: "10.1.0.1", ipam: `"subnet": "10.1.0.0/29", "routes": [{"dst": "0.0.0.0/0"}]`},
+		{name: "dual", bridge: "br2", gateway: "10.2.0.1", ipam: `"ranges": [[{"subnet": "10.2.0.0/28"}], [{"subnet": "fd00:2::/124"}]],
 			"routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]`},
 		{name: "lan", kind: macvlanNetwork},
-		{name: "nomad", kind: dropInNetwork},
+		{name: "nomad", kind: dropInNetwork, gateway: "172.26.64.1"},
 	}
 }
 
 // reset writes the configuration that a run starts and ends with.
 func (n *modelNetwork) reset(h *lab.Host) {
 	n.access, n.options = access{}, options{ipMasq: n.kind != macvlanNetwork, snat: true, mtu: 1500}
+	n.builtin = false
 	n.write(h)
 }
 
@@ -102,6 +107,7 @@ func (n *modelNetwork) reset(h *lab.Host) {
 func (n *modelNetwork) edit(h *lab.Host, random *rand.Rand) {
 	toss := func() bool { return random.IntN(2) == 0 }
 	what := random.IntN(3)
+	n.builtin = toss()
 	if what != 0 {
 		n.access = access{published: n.kind != macvlanNetwork && toss(), allowFrom: []string{"", "lan", "far"}[random.IntN(3)]}
 	}
@@ -116,16 +122,17 @@ func (n *modelNetwork) edit(h *lab.Host, random *rand.Rand) {
 
 func (n *modelNetwork) write(h *lab.Host) {
 	ports := fmt.Sprintf(`{"type": "portmap", "capabilities": {"portMappings": true}, "snat": %t}`, n.options.snat)
+	keys := append(n.access.keys(), fmt.Sprintf(`"builtin": %t`, n.builtin))
 	switch n.kind {
 	case bridgeNetwork:
 		link := fmt.Sprintf(`{"type": "bridge", "bridge": %q, "isGateway": true, "ipMasq": %t, "mtu": %d, "ipam": {"type": "host-local", %s}}`,
 			n.bridge, n.options.ipMasq, n.options.mtu, n.ipam)
-		n.Network = h.Network(n.name, append(n.access.keys(), delegates(link, `{"type": "firewall"}`, ports))...)
+		n.Network = h.Network(n.name, append(keys, delegates(link, `{"type": "firewall"}`, ports))...)
 	case macvlanNetwork:
 		link := fmt.Sprintf(`{"type": "macvlan", "mtu": %d, %s}`, n.options.mtu, lanIPAM4)
-		n.Network = h.Network(n.name, append(n.access.keys(), `"hostAccess": {}`, delegates(link, ports))...)
+		n.Network = h.Network(n.name, append(keys, `"hostAccess": {}`, delegates(link, ports))...)
 	case dropInNetwork:
-		dropInSettings(h, n.access.keys()...)
+		dropInSettings(h, keys...)
 		n.Network = h.Conflist(nomadBridge)
 		h.Must(os.Remove(n.File)) // Nomad has no file for it
 	}

@@ -78,7 +78,16 @@ var ipvlanKinds = []kind{
 
 func TestReachability(t *testing.T) {
 	for _, k := range kinds {
-		t.Run(k.name, func(t *testing.T) { lab.Both(t, k.test) })
+		delegating := k
+		t.Run(k.name, func(t *testing.T) { lab.Both(t, delegating.test) })
+		// The builtin driver makes bridge ports. On the other kinds it replaces only
+		// portmap, which on nftables never runs anyway.
+		firewalls := []lab.Firewall{lab.IPTablesNFT}
+		if strings.HasPrefix(k.name, "bridge") {
+			firewalls = append(firewalls, lab.NFTables)
+		}
+		k.keys = append(slices.Clone(k.keys), builtin)
+		t.Run(k.name+", builtin", func(t *testing.T) { lab.On(t, firewalls, k.test) })
 	}
 }
 

@@ -17,11 +17,11 @@ func StockCommits(added []model.PortSet) (commits uint32) {
 	return commits
 }
 
-// Update implements firewall.Syncer. Stock portmap has written the chains of
-// after, so it only removes those of before.
-func (Syncer) Update(ctx context.Context, before, _ []model.PortSet) (commits uint32, err error) {
+// Update implements firewall.Syncer. It runs one iptables-restore for each family,
+// and cannot exchange a chain: one of before and after must be empty.
+func (Syncer) Update(ctx context.Context, before, after []model.PortSet) (commits uint32, err error) {
 	for _, family := range model.Families {
-		s := removalOf(before, family)
+		s := updateOf(before, after, family)
 		if len(s.tables) == 0 {
 			continue
 		}
@@ -37,10 +37,21 @@ func (Syncer) Update(ctx context.Context, before, _ []model.PortSet) (commits ui
 	return commits, nil
 }
 
-// removalOf deletes the chains of port sets that the kernel has just as wanted.
-func removalOf(gone []model.PortSet, family model.Family) (s script) {
+// updateOf deletes the chains of port sets that the kernel has just as wanted, and
+// writes those of new ones. It fails on a new chain that is already there.
+func updateOf(gone, added []model.PortSet, family model.Family) (s script) {
 	for _, c := range containers(model.Rules{PortSets: gone}, family) {
 		s.remove(Listing{dnatChain: {Rules: c.jumps}}, c.chain, dnatChain.Name)
+	}
+	for _, c := range containers(model.Rules{PortSets: added}, family) {
+		t := s.table(c.chain)
+		t.declarations = append(t.declarations, "-N "+c.chain.Name)
+		for _, spec := range c.rules {
+			s.edit("-A", c.chain, spec)
+		}
+		for _, spec := range c.jumps {
+			s.edit("-A", dnatChain, spec)
+		}
 	}
 	return s
 }

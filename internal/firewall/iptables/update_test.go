@@ -81,11 +81,15 @@ func TestUpdateEqualsTheFullDiff(t *testing.T) {
 			if nat := added.tables["nat"]; nat != nil {
 				written += len(nat.declarations) + len(nat.edits)
 			}
+			chain, create := portChain(subject[0].Owner).Name, updateOf(nil, subject, family)
+			if text := strings.Replace(create.String(), "-N "+chain, ":"+chain+" - [0:0]", 1); text != added.String() {
+				t.Errorf("seed %d: Update would run\n%s\nand Apply\n%s", seed, &create, &added)
+			}
 			carryOut(have, added)
 			if again := diff(have, with, family); len(again.Drift) > 0 {
 				t.Fatalf("seed %d: not in sync: %v", seed, again.Drift)
 			}
-			fast, full := removalOf(subject, family), diff(have, without, family)
+			fast, full := updateOf(subject, nil, family), diff(have, without, family)
 			if fast.String() != full.String() {
 				t.Errorf("seed %d: Update would run\n%s\nand Apply\n%s", seed, &fast, &full)
 			}

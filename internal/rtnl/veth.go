@@ -1,0 +1,56 @@
+package rtnl
+
+import (
+	"fmt"
+	"net"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// Veth describes a pair whose one end is up and a port of one of the host's bridges.
+type Veth struct {
+	Name, PeerName string
+	Master, MTU    int
+	// PeerMAC is nil for a random one.
+	PeerMAC net.HardwareAddr
+}
+
+// AddVeth makes the pair in one request, with the peer in the namespace open at fd. The
+// netlink library would join the bridge in a second one. As under the stock plugin,
+// only the peer has a queue length.
+func AddVeth(v Veth, fd int) error {
+	number := func(n int) []byte { return nl.Uint32Attr(uint32(n)) }
+	header := linkHeader(0)
+	header.Flags, header.Change = unix.IFF_UP, unix.IFF_UP
+	info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
+	info.AddRtAttr(nl.IFLA_INFO_KIND, nl.ZeroTerminated("veth"))
+	peer := info.AddRtAttr(nl.IFLA_INFO_DATA, nil).AddRtAttr(nl.VETH_INFO_PEER, nil)
+	nl.NewIfInfomsgChild(peer, unix.AF_UNSPEC)
+	peer.AddRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(v.PeerName))
+	peer.AddRtAttr(unix.IFLA_MTU, number(v.MTU))
+	peer.AddRtAttr(unix.IFLA_NET_NS_FD, number(fd))
+	if v.PeerMAC != nil {
+		peer.AddRtAttr(unix.IFLA_ADDRESS, v.PeerMAC)
+	}
+	_, err := request(unix.RTM_NEWLINK, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, header,
+		nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(v.Name)), nl.NewRtAttr(unix.IFLA_MTU, number(v.MTU)),
+		nl.NewRtAttr(unix.IFLA_MASTER, number(v.Master)), nl.NewRtAttr(unix.IFLA_TXQLEN, number(0)), info)
+	return err
+}
+
+// SetBridgePort turns on flags of a port of one of the host's bridges.
+func SetBridgePort(index int, hairpin, isolated bool) error {
+	header := nl.NewIfInfomsg(unix.AF_BRIDGE)
+	header.Index = int32(index)
+	flags := nl.NewRtAttr(unix.IFLA_PROTINFO|unix.NLA_F_NESTED, nil)
+	for attr, on := range map[int]bool{nl.IFLA_BRPORT_MODE: hairpin, nl.IFLA_BRPORT_ISOLATED: isolated} {
+		if on {
+			flags.AddRtAttr(attr, []byte{1})
+		}
+	}
+	if _, err := request(unix.RTM_SETLINK, unix.NLM_F_ACK, header, flags); err != nil {
+		return fmt.Errorf("set the bridge port's flags: %w", err)
+	}
+	return nil
+}
