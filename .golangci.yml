@@ -67,6 +67,7 @@ linters:
           files:
             - "**/internal/atomicfile/**"
             - "**/internal/conntrack/**"
+            - "**/internal/docker/**"
             - "**/internal/driver/**"
             - "**/internal/facts/**"
             - "**/internal/firewall/**"
@@ -94,6 +95,7 @@ linters:
           files:
             - "**/internal/atomicfile/**"
             - "**/internal/conntrack/**"
+            - "**/internal/docker/**"
             - "**/internal/driver/**"
             - "**/internal/facts/**"
             - "**/internal/firewall/**"

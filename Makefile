@@ -29,7 +29,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster test-hosts \
-	test-packaging soak bench bench-crowded bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
+	test-systemd test-packaging soak bench bench-crowded bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -64,6 +64,10 @@ test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's k
 	@scripts/need.sh vm
 	go test -trimpath -c -o build/integration.test ./test/integration
 	@cd test/integration && ../../scripts/vm/boot.sh ../../scripts/vm/test.sh ../../build/integration.test '$(or $(value RUN),^TestVM)'
+
+test-systemd: dist lab build/hosts build/vm/vmlinuz ## Install the .deb under a live systemd in QEMU, and check the units
+	@scripts/need.sh vm packaging
+	@packaging/check-systemd.sh
 
 test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_BIN)
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/agent ./test/nomad

@@ -72,10 +72,7 @@ func (a *app) installDropIn(_ context.Context, args []string) error {
 	if err := dropin.Install(dir, binary); err != nil {
 		return err
 	}
-	stock := slices.DeleteFunc(config.PluginPath(a.Getenv), func(d string) bool { return d == dir })
-	if len(stock) == 0 {
-		stock = []string{config.DefaultPluginDir}
-	}
+	stock := a.stockPath(dir)
 	if _, err := dropin.Real(config.TypeBridge, stock); err != nil {
 		a.notef("the drop-in needs the stock plugins: %v", err)
 	}
@@ -87,6 +84,20 @@ func (a *app) installDropIn(_ context.Context, args []string) error {
 		}{dir, path})
 	}
 	return a.println(fmt.Sprintf("# Put this in the client block of Nomad's configuration, and restart the agent.\ncni_path = %q", path))
+}
+
+// stockPath returns the directories that follow the drop-in's in cni_path.
+func (a *app) stockPath(dropInDir string) []string {
+	given := slices.DeleteFunc(config.PluginPath(a.Getenv), func(dir string) bool { return dir == dropInDir })
+	defaults := config.DefaultPluginPath()
+	if len(given) > 0 && !slices.Equal(given, defaults) {
+		return given
+	}
+	// Older Nomad releases report no plugin at all if cni_path has an empty or missing directory.
+	return append(defaults[:1:1], slices.DeleteFunc(defaults[1:], func(dir string) bool {
+		plugins, _ := os.ReadDir(dir)
+		return len(plugins) == 0
+	})...)
 }
 
 func (a *app) removeDropIn(ctx context.Context, h *reconcile.Host, args []string) error {

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 
@@ -96,7 +97,8 @@ func (a *app) rootCommand() *cobra.Command {
 		Use:   config.PluginName,
 		Short: "Prepare, inspect and mend the container networks of this host",
 		Long: `A CNI plugin that runs standard plugins as one transaction. With a command, it is
-the operator's tool. Plugins are found through CNI_PATH, else in ` + config.DefaultPluginDir + `.
+the operator's tool. Plugins are found through CNI_PATH, else in
+` + strings.Join(config.DefaultPluginPath(), " and ") + `.
 
 Exit status: 0 success, 1 a problem was found or remains, 2 wrong usage or input,
 3 no privilege or no lock.`,

@@ -17,8 +17,8 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// DefaultPluginDir is searched when there is no CNI_PATH.
-const DefaultPluginDir = "/opt/cni/bin"
+// DefaultPluginPath is Nomad's default cni_path, which is searched when there is no CNI_PATH.
+func DefaultPluginPath() []string { return []string{"/opt/cni/bin", "/usr/libexec/cni"} }
 
 // Command is a value of CNI_COMMAND.
 type Command string
@@ -102,7 +102,7 @@ func unusableName(name string) (cause string) {
 func PluginPath(getenv func(string) string) []string {
 	dirs := filepath.SplitList(getenv("CNI_PATH"))
 	if len(dirs) == 0 {
-		return []string{DefaultPluginDir}
+		return DefaultPluginPath()
 	}
 	for i, dir := range dirs {
 		if abs, err := filepath.Abs(dir); err == nil && dir != "" {

@@ -14,8 +14,11 @@ import (
 	"nomad-bridge-cni/internal/config"
 )
 
+// SharedDir is the configuration directory of runtimes other than Nomad.
+const SharedDir = "/etc/cni/net.d"
+
 // DefaultDirs returns Nomad's configuration directory, and that of other runtimes.
-func DefaultDirs() []string { return []string{"/opt/cni/config", "/etc/cni/net.d"} }
+func DefaultDirs() []string { return []string{"/opt/cni/config", SharedDir} }
 
 // Read parses what r holds, under the name path.
 func Read(path string, r io.Reader) (*File, error) {

@@ -32,6 +32,7 @@ func (x *exam) checkConflists(ctx context.Context) {
 		if !file.InForce() {
 			continue
 		}
+		x.checkNameCase(file)
 		n := network{file: file, cfg: file.Network, stock: file.Network == nil}
 		if n.stock {
 			var err error

@@ -62,6 +62,8 @@ const (
 	LeaseLost          Code = "lease-lost"
 	RecordDamaged      Code = "record-damaged"
 	ContainerBroken    Code = "container-broken"
+	AllocationCutOff   Code = "allocation-cut-off"
+	AllocationIdle     Code = "allocation-idle"
 	PoolFull           Code = "pool-full"
 	SubnetOverlap      Code = "subnet-overlap"
 	MTUTooHigh         Code = "mtu-too-high"
@@ -164,6 +166,7 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 	x.checkDrift()
 	x.checkLeftovers()
 	x.checkRecords()
+	x.checkAllocations(ctx)
 	x.checkForwarding()
 	x.checkFirewalls(ctx)
 	x.checkPools()

@@ -5,7 +5,10 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 
+	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/rtnl"
 )
@@ -57,4 +60,17 @@ func (x *exam) checkLinkSpeed() {
 	}
 	x.report(Finding{Severity: Warning, Code: LinkSpeed, Fix: "set network_speed = 1000, or the real figure, in Nomad's client block",
 		Cause: fmt.Sprintf("%s reports %s, so Nomad may refuse to place tasks that ask for mbits", link.Name, claim)})
+}
+
+// checkNameCase finds a network that no job can ask for. It leaves alone one that some
+// other runtime evidently uses.
+func (x *exam) checkNameCase(file *conflist.File) {
+	lower, dir := strings.ToLower(file.Name), filepath.Dir(file.Path)
+	inUse := slices.ContainsFunc(x.containers, func(c runningContainer) bool { return c.Network == file.Name })
+	if lower == file.Name || inUse || (dir == conflist.SharedDir && dir != filepath.Clean(x.nomadSetting("cni_config_dir"))) {
+		return
+	}
+	x.reportIn(file, file.Locate("name"), Finding{Severity: Error, Code: ConflistUnloadable,
+		Cause: fmt.Sprintf("Nomad turns a job's network mode to lower case, so it never finds network %q", file.Name),
+		Fix:   fmt.Sprintf("name it %q, and restart the agent", lower)})
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -80,7 +79,7 @@ func (w *walker) open(ctx context.Context, thread, path string) {
 	}
 	defer netns.Close()
 	// Each entry of netnsDir counts, since its name may be a container's ID.
-	name := fmt.Sprintf("net:[%d]", netns.Inode())
+	name := procName(netns)
 	if (!w.seen[name] || filepath.Dir(path) == netnsDir) && !w.visit(netns) {
 		w.stop()
 	}

@@ -163,7 +163,7 @@ func (h *Host) Start(cmd *exec.Cmd) (stop func()) {
 	}
 	h.T.Cleanup(func() {
 		if stop(); h.T.Failed() && out.Len() > 0 {
-			h.T.Logf("%s:\n%s", cmd, out.String())
+			h.T.Logf("%s ends with:\n%s", cmd, out.Bytes()[max(0, out.Len()-2000):])
 		}
 	})
 	return stop

@@ -1,0 +1,91 @@
+// Package docker asks a Docker daemon about the containers of Nomad's allocations.
+// It changes nothing.
+package docker
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/url"
+	"slices"
+	"time"
+)
+
+// Socket is the path of a daemon's API.
+type Socket string
+
+// DefaultSocket is where the daemon listens unless it is told otherwise.
+const DefaultSocket Socket = "/var/run/docker.sock"
+
+const (
+	allocationLabel = "com.hashicorp.nomad.alloc_id"
+	patience        = 10 * time.Second
+)
+
+// Allocation is one that has a running container.
+type Allocation struct {
+	ID string
+	// Paused says that the container which holds its network namespace runs.
+	Paused bool
+	// Tasks counts its other running containers.
+	Tasks int
+}
+
+// PauseContainer returns the name of the container that holds an allocation's network namespace.
+func PauseContainer(allocID string) string { return "nomad_init_" + allocID }
+
+// Allocations lists the allocations that have a running container.
+func (s Socket) Allocations(ctx context.Context) ([]Allocation, error) {
+	containers, err := get[[]struct {
+		Names  []string
+		Labels map[string]string
+	}](ctx, s, "/containers/json?filters="+url.QueryEscape(`{"label":["`+allocationLabel+`"]}`))
+	var allocs []Allocation
+	for _, c := range containers {
+		id := c.Labels[allocationLabel]
+		at := slices.IndexFunc(allocs, func(a Allocation) bool { return a.ID == id })
+		if at < 0 {
+			at, allocs = len(allocs), append(allocs, Allocation{ID: id})
+		}
+		if slices.Contains(c.Names, "/"+PauseContainer(id)) {
+			allocs[at].Paused = true
+		} else {
+			allocs[at].Tasks++
+		}
+	}
+	return allocs, err
+}
+
+// Netns returns the path of the network namespace that an allocation's pause container has now.
+func (s Socket) Netns(ctx context.Context, allocID string) (string, error) {
+	c, err := get[struct{ NetworkSettings struct{ SandboxKey string } }](ctx, s, "/containers/"+url.PathEscape(PauseContainer(allocID))+"/json")
+	return c.NetworkSettings.SandboxKey, err
+}
+
+// get speaks HTTP/1.0, whose answer is all that the connection yields. Linking net/http
+// would make every CNI call pay for its start-up.
+func get[T any](ctx context.Context, s Socket, path string) (answer T, err error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	conn, err := (&net.Dialer{}).DialContext(ctx, "unix", string(s))
+	if err != nil {
+		return answer, err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
+	if _, err := fmt.Fprintf(conn, "GET %s HTTP/1.0\r\nHost: docker\r\n\r\n", path); err != nil {
+		return answer, err
+	}
+	response, err := io.ReadAll(conn)
+	if err != nil {
+		return answer, err
+	}
+	head, body, _ := bytes.Cut(response, []byte("\r\n\r\n"))
+	if !bytes.HasPrefix(head, []byte("HTTP/1.0 200 ")) {
+		return answer, fmt.Errorf("the daemon at %s answers %.200q", s, bytes.TrimSpace(body))
+	}
+	return answer, json.Unmarshal(body, &answer)
+}

@@ -1,0 +1,86 @@
+package hosts
+
+import (
+	"encoding/json"
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"nomad-bridge-cni/test/agent"
+	"nomad-bridge-cni/test/lab"
+)
+
+// patientServer keeps a client's allocations through a restart on a busy machine.
+const patientServer = `server { heartbeat_grace = "10m" }`
+
+// node is a host with a Nomad server and client.
+type node struct {
+	*host
+	server, client *agent.Agent
+}
+
+// startNomad starts a server, and a client on the uplink that has these networks.
+func (h *host) startNomad(client agent.Config, networks ...*lab.Network) *node {
+	h.T.Helper()
+	client.Interface = lab.Uplink
+	for _, network := range networks {
+		client.Conflists = append(client.Conflists, string(network.List.Bytes))
+	}
+	n := &node{host: h, server: agent.StartServer(h.Host, agent.Config{HCL: patientServer, Consul: client.Consul})}
+	n.client = agent.StartClient(h.Host, client, n.server)
+	agent.Ready(n.client)
+	return n
+}
+
+// installDropIn makes the links, with the host's backend and further JSON members as
+// settings, and returns the cni_path that the command prints.
+func (h *host) installDropIn(settings ...string) []string {
+	h.T.Helper()
+	settings = append(settings, fmt.Sprintf(`"backend": %q`, h.Firewall.Backend()))
+	h.Write("/etc/nomad-bridge-cni/drop-in.json", "{"+strings.Join(settings, ", ")+"}", 0o644)
+	var printed struct{ CNIPath string }
+	h.Must(json.Unmarshal([]byte(h.operate("drop-in", "install", "--json")), &printed))
+	return filepath.SplitList(printed.CNIPath)
+}
+
+// withPort maps a static host port to lab.Port, under the label "http".
+func withPort(job *api.Job, hostPort int) *api.Job {
+	job.TaskGroups[0].Networks[0].ReservedPorts = []api.Port{{Label: "http", Value: hostPort, To: lab.Port}}
+	return job
+}
+
+// place submits a job of one allocation, and returns that once it runs.
+func (n *node) place(job *api.Job) *api.Allocation {
+	n.T.Helper()
+	n.server.Submit(job)
+	return n.server.Running(*job.ID, 1)[0]
+}
+
+// recorded fails the test unless the plugin has the allocation on record at the
+// address that Nomad advertises. Without it, a test could pass on the stock plugins.
+func (n *node) recorded(alloc *api.Allocation) {
+	n.T.Helper()
+	contains(n.host, n.operate("list", "--json"), alloc.ID, `"`+alloc.NetworkStatus.Address+`"`)
+}
+
+// awaitGone waits until no link, lease, record or rule matches one of the patterns.
+func (h *host) awaitGone(patterns ...string) {
+	h.T.Helper()
+	trace := regexp.MustCompile(strings.Join(patterns, "|"))
+	h.await(func() error {
+		if left := slices.DeleteFunc(h.Snapshot(), func(line string) bool { return !trace.MatchString(line) }); len(left) > 0 {
+			return fmt.Errorf("left on the host:\n%s", strings.Join(left, "\n"))
+		}
+		return nil
+	})
+}
+
+// awaitNoContainer waits until only what networks share is left.
+func (h *host) awaitNoContainer() {
+	h.T.Helper()
+	h.awaitGone(`^link (veth|nbh-)`, `/cni/`, `^(attachments|pending|hostlinks|locks)/`, `CNI-(DN-)?[0-9a-f]{21}`, `--to-destination`, `(tcp|udp) \. \d+ :`)
+}

@@ -1,0 +1,78 @@
+package nomad
+
+import (
+	"encoding/json"
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"nomad-bridge-cni/test/agent"
+	"nomad-bridge-cni/test/lab"
+)
+
+// An allocation that is stopping when its agent restarts gets no DEL, so it keeps its
+// address and its ports.
+func TestStoppedWithoutDEL(t *testing.T) {
+	onHost(t, func(n *node) {
+		n.addNetwork(n.Network("apps", `"portConflict": "refuse"`))
+		n.start()
+		onPort := func(job *api.Job) *api.Job {
+			job.TaskGroups[0].Networks[0].ReservedPorts = []api.Port{{Label: "http", Value: 8080, To: lab.Port}}
+			job.TaskGroups[0].Tasks[0].KillTimeout = new(30 * time.Second)
+			return job
+		}
+		awaitFile := func(name string) {
+			agent.Wait(n.Host, func() error { _, err := n.Try("test -e /run/lab/" + name); return err })
+		}
+		old := n.run(onPort(agent.Job("slow", string(apps), 1, "/bin/sh", "-c",
+			"trap 'touch /run/lab/stopping' INT TERM; touch /run/lab/started; until test -e /run/lab/end; do sleep 0.1; done")))[0]
+		bystander := n.run(agent.Job("bystander", string(apps), 1))[0]
+		awaitFile("started")
+		equal(n, "idle while both run", n.idleAllocations(), "")
+
+		_, _, err := n.server.API.Jobs().Deregister("slow", false, nil)
+		n.Must(err)
+		awaitFile("stopping")
+		n.client.Kill()
+		n.Sh("touch /run/lab/end")
+		n.resume(bystander)
+		n.server.StopJob("slow")
+		idle := n.idleAllocations()
+		if !strings.Contains(idle, old.ID) || strings.Contains(idle, bystander.ID) || !strings.Contains(idle, "ip netns delete ID") {
+			t.Fatalf("doctor says %q, want %s and its cure", idle, old.ID)
+		}
+
+		n.Sh("ip netns delete " + old.ID)
+		n.Eventually(func() error {
+			if n.operate("gc"); n.attachments()[old.ID] != (attachment{}) {
+				return errors.New("gc has left the allocation")
+			}
+			return nil
+		})
+		heir := n.run(onPort(agent.Job("heir", string(apps), 1)))[0]
+		n.serves(bystander, heir)
+		n.client.Netns(heir.ID).Serve(lab.Port)
+		n.LAN.Reaches(lab.HostV4, 8080, heir.ID)
+	})
+}
+
+// idleAllocations returns the details and the fix of doctor's finding, or "".
+func (n *node) idleAllocations() string {
+	n.T.Helper()
+	var report struct {
+		Findings []struct {
+			Code, Fix string
+			Details   []string
+		}
+	}
+	n.Must(json.Unmarshal([]byte(n.operate("doctor --json")), &report))
+	for _, f := range report.Findings {
+		if f.Code == "allocation-idle" {
+			return strings.Join(append(f.Details, f.Fix), "\n")
+		}
+	}
+	return ""
+}
