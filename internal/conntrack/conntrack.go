@@ -52,20 +52,33 @@ func Evict(scope Scope, stale func(Flow) bool) error {
 // dump walks the kernel's table once per family, which takes milliseconds even
 // when it is nearly empty.
 func (s Scope) dump() ([]Flow, error) {
-	if s.empty() || s.vacant() {
+	// Beyond this many entries, two walks that the kernel filters beat one that it cannot.
+	const crowded = 4096
+	if s.empty() {
 		return nil, nil
 	}
-	var flows [2][]Flow
-	var errs [2]error
+	count := countEntries()
+	if flows, whole := s.readProcTable(count); whole {
+		return flows, nil
+	}
+	var flows [3][]Flow
+	var errs [3]error
 	var wg sync.WaitGroup
-	if s.IPv4 {
-		wg.Go(func() { flows[0], errs[0] = s.dumpFamily(unix.AF_INET) })
+	walk := func(i int, part Scope, family uint8) {
+		wg.Go(func() { flows[i], errs[i] = part.dumpFamily(family) })
+	}
+	switch {
+	case s.IPv4 && len(s.Ports) == 1 && len(s.Sources) > 0 && count > crowded:
+		walk(0, Scope{Ports: s.Ports}, unix.AF_INET)
+		walk(1, Scope{Ports: map[uint16]bool{}, Sources: s.Sources}, unix.AF_INET)
+	case s.IPv4:
+		walk(0, s, unix.AF_INET)
 	}
 	if s.IPv6 {
-		wg.Go(func() { flows[1], errs[1] = s.dumpFamily(unix.AF_INET6) })
+		walk(2, s, unix.AF_INET6)
 	}
 	wg.Wait()
-	return append(flows[0], flows[1]...), errors.Join(errs[:]...)
+	return slices.Concat(flows[:]...), errors.Join(errs[:]...)
 }
 
 func (s Scope) dumpFamily(family uint8) (flows []Flow, err error) {

@@ -1,7 +1,9 @@
 package conntrack
 
 import (
+	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
 )
 
@@ -10,23 +12,33 @@ func TestScanProcTable(t *testing.T) {
 ipv6     10 tcp      6 431999 ESTABLISHED src=2001:0db8::1 dst=2001:0db8::2 sport=1 dport=8081 src=2001:0db8::2 dst=2001:0db8::1 sport=8081 dport=1 [ASSURED] mark=0 use=2
 ipv4     2 icmp     1 29 src=192.0.2.50 dst=192.0.2.10 type=8 code=0 id=7 src=192.0.2.10 dst=192.0.2.50 type=0 code=0 id=7 mark=0 use=2
 `
-	// Only the first direction's destination port of a UDP flow counts.
-	for port, want := range map[uint16]bool{8080: true, 8081: false, 53: false, 80: false, 808: false} {
-		entries, relevant := Scope{Ports: map[uint16]bool{port: true}}.scanProcTable([]byte(listing))
-		if relevant != want || (!want && len(entries) != 3) {
-			t.Errorf("port %d: relevant %v with %d entries, want %v", port, relevant, len(entries), want)
+	scan := func(s Scope, text string) (found string, ok bool) {
+		s.IPv4 = true
+		entries, flows, ok := s.scanProcTable([]byte(text))
+		for _, f := range flows {
+			found += fmt.Sprint(len(entries), f.Original, f.Reply)
+		}
+		return found, ok
+	}
+	const flow = "3 {192.0.2.50:53 192.0.2.10:8080} {10.1.0.2:80 192.0.2.50:53}"
+	from := func(source string) Scope {
+		return Scope{Ports: map[uint16]bool{}, Sources: []netip.Addr{netip.MustParseAddr(source)}}
+	}
+	to := func(port uint16) Scope { return Scope{Ports: map[uint16]bool{port: true}} }
+	// Only the first direction of a UDP flow counts.
+	for want, scopes := range map[string][]Scope{
+		flow: {{}, to(8080), from("192.0.2.50")},
+		"":   {to(8081), to(53), to(80), to(808), from("10.1.0.2"), from("2001:db8::1")},
+	} {
+		for _, scope := range scopes {
+			if got, ok := scan(scope, listing); got != want || !ok {
+				t.Errorf("%v: got %q, %t, want %q", scope, got, ok, want)
+			}
 		}
 	}
-	for source, want := range map[string]bool{"192.0.2.50": true, "10.1.0.2": false, "2001:db8::1": false} {
-		scope := Scope{Ports: map[uint16]bool{}, Sources: []netip.Addr{netip.MustParseAddr(source)}}
-		if _, relevant := scope.scanProcTable([]byte(listing)); relevant != want {
-			t.Errorf("source %s: relevant %v, want %v", source, relevant, want)
+	for _, text := range []string{"ipv4 2 udp 17 in a new format\n", strings.Replace(listing, "zone=0", "zone=7", 1), strings.Replace(listing, "zone=0", "zone-reply=7", 1)} {
+		if _, ok := scan(to(8080), text); ok {
+			t.Errorf("only a dump can describe this: %s", text)
 		}
-	}
-	if _, relevant := (Scope{}).scanProcTable([]byte(listing)); !relevant {
-		t.Error("a scope of all UDP flows passed over one")
-	}
-	if _, relevant := (Scope{Ports: map[uint16]bool{1: true}}).scanProcTable([]byte("ipv4 2 udp 17 in a new format\n")); !relevant {
-		t.Error("a line that cannot be read must count as relevant")
 	}
 }

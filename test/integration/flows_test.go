@@ -59,6 +59,17 @@ func TestUDPPeerReachesTheReplacement(t *testing.T) {
 		del := func(c *lab.Container, _ *net.UDPConn) { n.Del(c) }
 		die := func(c *lab.Container, socket *net.UDPConn) { h.Must(socket.Close()); c.Die() }
 		collect := func(c *lab.Container, socket *net.UDPConn) { die(c, socket); operate(h, "gc") }
+		// A small table is read as text, a larger one is dumped, and a crowded one in parts.
+		tracked := 0
+		crowd := func(entries int, leave func(*lab.Container, *net.UDPConn)) func(*lab.Container, *net.UDPConn) {
+			return func(c *lab.Container, socket *net.UDPConn) {
+				for sender := listenUDP(h, h.Netns, 0); tracked < entries; tracked++ {
+					_, err := sender.WriteToUDP(nil, &net.UDPAddr{IP: net.ParseIP(lab.LANV4), Port: 10000 + tracked})
+					h.Must(err)
+				}
+				leave(c, socket)
+			}
+		}
 		for i, way := range []struct {
 			name      string
 			network   *lab.Network
@@ -71,6 +82,9 @@ func TestUDPPeerReachesTheReplacement(t *testing.T) {
 			{"dead", n, true, die},
 			{"outranked", n, true, func(*lab.Container, *net.UDPConn) {}},
 			{"stock", stock, false, collect},
+			{"dumped", n, true, crowd(600, del)},
+			{"filtered", n, false, del},
+			{"crowded", n, true, crowd(4200, del)},
 		} {
 			port := 5060 + i
 			mappings := []lab.Mapping{{HostPort: port, ContainerPort: port, Protocol: "udp"}}
