@@ -22,7 +22,11 @@ func Plan(ctx context.Context, store ledger.Store, cfg *config.Network, call con
 	if call.IfName == "" {
 		call.IfName = "eth0" // a plan needs one, even where nothing is attached
 	}
-	return plan.New(cfg, call, For(ctx, store, cfg.Name))
+	p := plan.New(cfg, call, For(ctx, store, cfg.Name))
+	if p.Fault == nil {
+		p.Fault = checkSubnets(p)
+	}
+	return p
 }
 
 // For returns the facts for a network's plan.

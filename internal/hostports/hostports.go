@@ -1,0 +1,121 @@
+// Package hostports finds the host's own sockets on the ports that containers map.
+//
+// That covers Docker's published ports too: without its userland proxy, dockerd holds
+// a socket on each itself.
+package hostports
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Socket is a socket of the host's that takes new clients.
+type Socket struct {
+	Protocol portmap.Protocol
+	netip.AddrPort
+	// DualStack says that a socket on :: takes IPv4 as well.
+	DualStack bool
+	Inode     uint32
+}
+
+func (s Socket) String() string { return fmt.Sprintf("%s/%s", s.AddrPort, s.Protocol) }
+
+// shares reports whether m, in one family, and the socket want some of the same clients.
+func (s Socket) shares(m portmap.Mapping, family model.Family) bool {
+	addr := s.Addr()
+	if s.DualStack {
+		addr = family.Unspecified()
+	}
+	return model.FamilyOf(addr) == family && m.Conflicts(portmap.Mapping{Protocol: s.Protocol, HostIP: addr, HostPort: s.Port()})
+}
+
+// Conflict is a mapping and a socket that want the same clients.
+type Conflict struct {
+	Mapping portmap.Mapping
+	Socket  Socket
+}
+
+// Find returns the conflicts of mappings in the families that are served. For a few
+// ports that are free, its cost does not depend on how many sockets the host has.
+func Find(mappings []portmap.Mapping, served func(model.Family) bool) (conflicts []Conflict, err error) {
+	const mostBinds = 64 // beyond this, one listing is cheaper
+	families := slices.DeleteFunc(slices.Clone(model.Families[:]), func(f model.Family) bool { return !served(f) })
+	for _, protocol := range []portmap.Protocol{portmap.TCP, portmap.UDP, portmap.SCTP} {
+		byPort := map[uint16][]portmap.Mapping{}
+		first, last := uint16(65535), uint16(0)
+		for _, m := range mappings {
+			if m.Protocol == protocol && (len(mappings) > mostBinds || !isFree(m, families)) {
+				byPort[m.HostPort] = append(byPort[m.HostPort], m)
+				first, last = min(first, m.HostPort), max(last, m.HostPort)
+			}
+		}
+		if len(byPort) == 0 {
+			continue
+		}
+		sockets, err := list(protocol, first, last)
+		if err != nil {
+			return conflicts, fmt.Errorf("list the host's %s sockets: %w", protocol, err)
+		}
+		for _, s := range sockets {
+			for _, m := range byPort[s.Port()] {
+				if slices.ContainsFunc(families, func(f model.Family) bool { return s.shares(m, f) }) {
+					conflicts = append(conflicts, Conflict{m, s})
+				}
+			}
+		}
+	}
+	return conflicts, nil
+}
+
+// isFree reports whether a mapping's port can be bound. That is one lookup in a hash
+// table, where even a filtered listing walks all of it. The bind lasts microseconds,
+// on a port whose clients are the container's anyway.
+func isFree(m portmap.Mapping, families []model.Family) bool {
+	if m.Protocol == portmap.SCTP {
+		return false // a socket would load the module
+	}
+	return !slices.ContainsFunc(families, func(family model.Family) bool {
+		addr := family.Unspecified()
+		if m.Specific() {
+			addr = m.HostIP
+		}
+		return model.FamilyOf(addr) == family && m.Serves(addr) && bind(m.Protocol, netip.AddrPortFrom(addr, m.HostPort)) != nil
+	})
+}
+
+func bind(protocol portmap.Protocol, at netip.AddrPort) error {
+	kind := unix.SOCK_DGRAM
+	if protocol == portmap.TCP {
+		kind = unix.SOCK_STREAM
+	}
+	domain, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: at.Addr().As16(), Port: int(at.Port())})
+	if at.Addr().Is4() {
+		domain, address = unix.AF_INET, &unix.SockaddrInet4{Addr: at.Addr().As4(), Port: int(at.Port())}
+	}
+	fd, err := unix.Socket(domain, kind|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	// With this, only a listener is in TCP's way. UDP would share the port with a server.
+	if protocol == portmap.TCP {
+		if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1); err != nil {
+			return err
+		}
+	}
+	return unix.Bind(fd, address)
+}
+
+// Taken is in the warning that an ADD stores for a conflict.
+const Taken = "is in use by the host's socket"
+
+// String names both sides.
+func (c Conflict) String() string {
+	return fmt.Sprintf("host port %s %s %s", c.Mapping, Taken, c.Socket.AddrPort)
+}
