@@ -13,6 +13,7 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/doctor/probe"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
@@ -21,12 +22,16 @@ func (a *app) doctorCommand() *cobra.Command {
 		Use:   "doctor",
 		Short: "Find out why a port does not answer, and how to mend it",
 		Long: `Examine the conflists, plugins, kernel, firewalls and records, and print each
-fault with its fix. It changes nothing. It exits 0 if there are only warnings.`,
+fault with its fix. It changes nothing. It exits 0 if there are only warnings.
+
+With --probe it also sends real packets, to this host and its containers alone.`,
 		Example: `  nomad-bridge-cni doctor
-  nomad-bridge-cni doctor --port 8080`,
+  nomad-bridge-cni doctor --port 8080
+  nomad-bridge-cni doctor --probe`,
 		Args: cobra.NoArgs,
 	}
 	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
+	sends := cmd.Flags().Bool("probe", false, "connect to each mapped TCP port, ping each container's gateway, and show what answered")
 	nomadConfig := cmd.Flags().String("nomad-config", doctor.DefaultNomadConfig, "the Nomad agent's configuration file or directory, as a `PATH`")
 	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
 		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
@@ -40,7 +45,7 @@ fault with its fix. It changes nothing. It exits 0 if there are only warnings.`,
 			return err
 		}
 		report, err := doctor.Examine(ctx, h, doctor.Input{
-			Files: files, PluginDirs: config.PluginPath(a.Getenv), NomadConfig: *nomadConfig, Port: uint16(*port),
+			Files: files, PluginDirs: config.PluginPath(a.Getenv), NomadConfig: *nomadConfig, Port: uint16(*port), Probe: *sends,
 		})
 		if err != nil {
 			return err
@@ -63,6 +68,9 @@ func (a *app) printReport(report *doctor.Report) error {
 	var err error
 	if len(report.Paths) > 0 {
 		err = errors.Join(a.printPaths(report.Paths), a.println(""))
+	}
+	if len(report.Probes) > 0 {
+		err = errors.Join(err, a.printProbes(report.Probes), a.println(""))
 	}
 	counts := map[doctor.Severity]int{}
 	for _, f := range report.Findings {
@@ -89,6 +97,26 @@ func (a *app) printPaths(paths []doctor.Path) error {
 		}, colours[p.Listening]}
 	}
 	return a.printTable([]string{"HOST PORT", "LEADS TO", "NETWORK", "JOB", "ALLOCATION", "CLIENTS", "LISTENING"}, rows)
+}
+
+func (a *app) printProbes(probes []doctor.Probed) error {
+	rows := make([]row, len(probes))
+	for i, p := range probes {
+		to, result, c := p.Target(), string(p.Result), plain
+		if p.Path == doctor.ToGatewayFullSize && p.Size != 0 {
+			to += fmt.Sprintf(" (%d bytes)", p.Size)
+		}
+		if p.Note != "" {
+			result += ": " + p.Note
+		}
+		if p.Finding != "" {
+			result, c = result+"; see "+string(p.Finding), red
+		} else if p.Result == probe.Answered {
+			c = green
+		}
+		rows[i] = row{[]string{p.Network, p.Job.ID, p.ContainerID, string(p.Path), to, result}, c}
+	}
+	return a.printTable([]string{"NETWORK", "JOB", "ALLOCATION", "PATH", "TO", "RESULT"}, rows)
 }
 
 // describe leaves long lines whole, so that a fix can be copied.

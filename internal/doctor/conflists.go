@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -76,7 +77,8 @@ func (n network) locate(field string) conflist.Position {
 }
 
 func (x *exam) checkNetwork(n network) {
-	if n.Fault != nil && !n.stock {
+	// checkSubnets reports a subnet that cuts the host off, for stock networks too.
+	if n.Fault != nil && !n.stock && !errors.Is(n.Fault, facts.ErrCutsOff) {
 		fault := config.FaultOf(n.Fault)
 		x.reportIn(n.file, n.locate(fault.Field), invalid(Error, fault))
 	}

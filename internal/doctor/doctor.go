@@ -17,6 +17,7 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/doctor/trace"
 	"nomad-bridge-cni/internal/facts"
 	"nomad-bridge-cni/internal/gc"
 	"nomad-bridge-cni/internal/liveness"
@@ -72,6 +73,13 @@ const (
 	DropIn             Code = "drop-in"
 	StoredWarning      Code = "stored-warning"
 	PortUnmapped       Code = "port-unmapped"
+	PortContested      Code = "port-contested"
+	PortBlocked        Code = "port-blocked"
+	MarkConflict       Code = "mark-conflict"
+	RouteWrong         Code = "route-wrong"
+	RulesetUnreadable  Code = "ruleset-unreadable"
+	MTUMismatch        Code = "mtu-mismatch"
+	PathSilent         Code = "path-silent"
 	NoListener         Code = "no-listener"
 	CheckFailed        Code = "check-failed"
 )
@@ -100,6 +108,8 @@ type Input struct {
 	NomadConfig string
 	// Port, if not 0, is the host port to follow.
 	Port uint16
+	// Probe asks for real packets to be sent.
+	Probe bool
 }
 
 // Report is the outcome of an examination.
@@ -107,9 +117,11 @@ type Report struct {
 	// Findings has the errors first.
 	Findings []Finding `json:"findings"`
 	// Paths says where Input.Port leads.
-	Paths     []Path `json:"paths,omitempty"`
-	Conflists int    `json:"conflists"`
-	Running   int    `json:"running"`
+	Paths []Path `json:"paths,omitempty"`
+	// Probes says what answered, under Input.Probe.
+	Probes    []Probed `json:"probes,omitzero"`
+	Conflists int      `json:"conflists"`
+	Running   int      `json:"running"`
 	// DropIn is the drop-in's directory, if it is in effect.
 	DropIn string `json:"dropIn,omitempty"`
 }
@@ -129,6 +141,9 @@ type exam struct {
 	containers []runningContainer
 	// arrivals is arrival's memory.
 	arrivals map[netip.Addr]string
+	// routes is linkTo's memory.
+	routes    map[netip.Prefix]*model.Link
+	firewalls map[model.Family]trace.Firewall
 	// scan is made at most once, and only if a question needs it.
 	scan func() *liveness.Scan
 }
@@ -168,14 +183,20 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 	x.checkRecords()
 	x.checkAllocations(ctx)
 	x.checkForwarding()
-	x.checkFirewalls(ctx)
+	defer x.readFirewalls(ctx)()
+	x.checkFirewalls()
+	x.checkSockets()
 	x.checkPools()
 	x.checkSubnets()
 	x.checkMTUs()
+	x.checkVeths()
 	x.checkLinkSpeed()
 	x.checkDropIn()
 	if x.Port != 0 {
 		x.followPort()
+	}
+	if x.Probe {
+		x.runProbes(ctx)
 	}
 	// Checks that were cut short would blame what they did not get to see.
 	if err := context.Cause(ctx); err != nil {

@@ -45,11 +45,11 @@ func (x *exam) flows() (flows []flow) {
 	for i, c := range x.containers {
 		for _, addr := range c.addrs {
 			f := flow{network: c.Network, owner: &x.containers[i]}
-			link := hostnet.LinkTo(addr)
+			link := x.linkTo(addr)
 			if link == nil {
 				continue
 			}
-			if f.subnet = x.subnetOf(addr); x.Port == 0 && routedLink(c, addr) != nil {
+			if f.subnet = x.subnetOf(addr); x.Port == 0 && x.routedLink(c, addr) != nil {
 				add(f, addr, link.Name, nil)
 			}
 			for _, port := range c.ports {
@@ -111,36 +111,35 @@ func (x *exam) subnetOf(addr netip.Addr) netip.Prefix {
 	return model.HostPrefix(addr)
 }
 
-var forwardTables = []string{"mangle", "filter"}
-
-func (x *exam) checkFlow(f flow, current, other *trace.Ruleset, foreign *trace.Foreign) {
-	var listed []string
-	for _, r := range []*trace.Ruleset{current, other} {
-		for _, table := range forwardTables {
-			if _, has := r.Listing[iptables.Chain{Table: table, Name: "FORWARD"}]; has && r.Variant == iptables.NFT {
-				listed = append(listed, table)
-			}
-		}
+func (x *exam) checkFlow(f flow, fw trace.Firewall) {
+	// An earlier chain may mark the packet for a later one to drop.
+	var p trace.Packet
+	if f.port != nil {
+		p, _ = fw.Arrive(f.In, f.Src, netip.AddrPortFrom(f.port.HostIP, f.port.HostPort), f.port.to, f.Protocol, 0)
+		p.Out = f.Out
+	} else {
+		p, _ = fw.Pass(f.Packet, trace.Arrival, trace.Translated)
+	}
+	p, stops := fw.Pass(p, trace.Forward)
+	if p.Mark.Value != 0 {
+		f.what += fmt.Sprintf(", which %s marks with %#x", p.MarkedBy, p.Mark.Value)
+	}
+	for _, stop := range stops {
+		current := stop.Ruleset == fw.Current
 		// Our accepts are not due yet, or their absence has been reported.
-		if r == current && (f.owner == nil || (f.owner.record != nil && x.drifted(model.Missing))) {
+		if current && (f.owner == nil || (f.owner.record != nil && x.drifted(model.Missing))) {
 			continue
 		}
-		for _, table := range forwardTables {
-			if end := r.Follow(iptables.Chain{Table: table, Name: "FORWARD"}, f.Packet); end.Dropped() {
-				culprit, fix := blame(r, end, f.subnet, r == current)
-				x.reportDrop(f, culprit, fix, end.Doubtful)
-			}
-		}
+		culprit, fix := blameStop(stop, f.subnet, current)
+		x.reportDrop(f, culprit, fix, stop.Doubtful())
 	}
-	if foreign == nil {
-		return
+}
+
+func blameStop(stop trace.Stop, subnet netip.Prefix, current bool) (culprit, fix string) {
+	if stop.Ruleset == nil {
+		return blameTable(stop.Drop, subnet)
 	}
-	drops, err := foreign.Forward(f.Packet, listed)
-	x.failed("read nftables", err)
-	for _, drop := range drops {
-		culprit, fix := blameTable(drop, f.subnet)
-		x.reportDrop(f, culprit, fix, drop.Doubtful)
-	}
+	return blame(stop.Ruleset, stop.Fate, subnet, current)
 }
 
 func (x *exam) reportDrop(f flow, culprit, fix string, doubtful bool) {

@@ -47,7 +47,7 @@ func (x *exam) checkModules() {
 func (x *exam) checkForwarding() {
 	for _, c := range x.containers {
 		for _, addr := range c.addrs {
-			link := routedLink(c, addr)
+			link := x.routedLink(c, addr)
 			if link == nil {
 				continue
 			}
@@ -76,8 +76,8 @@ func (x *exam) checkForwarding() {
 }
 
 // routedLink returns the link to addr if the host is the container's gateway.
-func routedLink(c runningContainer, addr netip.Addr) *model.Link {
-	link := hostnet.LinkTo(addr)
+func (x *exam) routedLink(c runningContainer, addr netip.Addr) *model.Link {
+	link := x.linkTo(addr)
 	switch {
 	case link == nil:
 	case c.record == nil && (link.Kind == "bridge" || strings.HasPrefix(link.Name, "veth")):
@@ -121,14 +121,32 @@ func (x *exam) checkSubnets() {
 	for _, n := range x.descriptions() {
 		for _, pool := range n.Pools {
 			for _, r := range pool.Ranges {
+				if !pool.Routed || x.checkOccupant(n.Name, pool, r) {
+					continue
+				}
 				for _, route := range routes {
-					if pool.Routed {
-						x.checkRoute(n.Name, pool.Link, r.Subnet, route)
-					}
+					x.checkRoute(n.Name, pool.Link, r.Subnet, route)
 				}
 			}
 		}
 	}
+}
+
+// checkOccupant finds the host's own address or router in a subnet. It reports
+// whether that keeps the network from starting.
+func (x *exam) checkOccupant(name string, pool model.Pool, r model.Range) (refused bool) {
+	occupant, err := hostnet.OccupantOf(pool, r)
+	if x.failed("read the host's addresses and routes", err); occupant == nil {
+		return false
+	}
+	runs := slices.ContainsFunc(x.containers, func(c runningContainer) bool { return slices.ContainsFunc(c.addrs, r.Subnet.Contains) })
+	fix := "choose a subnet that `ip route` does not show, in " + x.subnetSetting(name)
+	if bridge, _ := rtnl.Host.LinkNamed(pool.Link); bridge != nil && hostnet.Ours(bridge) && !runs {
+		fix += ", and run: ip link del " + conflist.Quote(pool.Link)
+	}
+	x.report(Finding{Severity: severityIf(!runs), Code: SubnetOverlap, Network: name, Fix: fix,
+		Cause: fmt.Sprintf("subnet %s contains %s, so a route to its containers cuts the host off there", r.Subnet, occupant)})
+	return !runs
 }
 
 func (x *exam) checkRoute(name, link string, subnet netip.Prefix, route hostnet.MainRoute) {

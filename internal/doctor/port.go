@@ -116,7 +116,7 @@ func (x *exam) followInto(c runningContainer) {
 		x.Paths = append(x.Paths, path)
 	}
 	if !answered {
-		x.report(silence(c, listeners))
+		x.report(silence(c, c.ports[0].to, listeners))
 	}
 }
 
@@ -135,8 +135,7 @@ func (c runningContainer) spare(p port) bool {
 	})
 }
 
-func silence(c runningContainer, listeners []sandbox.Listener) Finding {
-	to := c.ports[0].to
+func silence(c runningContainer, to netip.AddrPort, listeners []sandbox.Listener) Finding {
 	f := Finding{Severity: Error, Code: NoListener, Network: c.Network, Cause: fmt.Sprintf("nothing listens on %s in %s", to, c),
 		Fix: fmt.Sprintf("make the task listen on port %d, or set the port's `to` to where it does", to.Port())}
 	var others []string

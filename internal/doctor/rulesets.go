@@ -18,25 +18,37 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-func (x *exam) checkFirewalls(ctx context.Context) {
+// readFirewalls readies x.firewalls, which read nftables on demand until done.
+func (x *exam) readFirewalls(ctx context.Context) (done func()) {
 	foreign, err := trace.OpenForeign()
-	if err == nil {
-		defer foreign.Close()
-	} else if !nftables.Absent(err) {
+	if !nftables.Absent(err) {
 		x.failed("read nftables", err)
 	}
-	flows := x.flows()
+	x.firewalls = map[model.Family]trace.Firewall{}
 	for _, family := range model.Families {
 		current, other := x.readRulesets(ctx, family)
-		x.checkDuplicates(current)
-		x.checkStockRules(current, family)
-		x.checkTranslation(current, family)
+		x.firewalls[family] = trace.Firewall{Current: current, Other: other, Foreign: foreign}
+	}
+	return foreign.Close
+}
+
+func (x *exam) checkFirewalls() {
+	flows := x.flows()
+	for _, family := range model.Families {
+		fw := x.firewalls[family]
+		x.checkUnreadable(fw, family)
+		x.checkDuplicates(fw.Current)
+		x.checkStockRules(fw.Current, family)
+		x.checkTranslation(fw.Current, family)
 		for _, flow := range flows {
 			if flow.IPv6 == (family == model.IPv6) {
-				x.checkFlow(flow, current, other, foreign)
+				x.checkFlow(flow, fw)
 			}
 		}
+		x.checkObstacles(fw, family)
+		x.failed("read nftables", fw.Foreign.Err())
 	}
+	x.checkSavedFiles()
 }
 
 // readRulesets returns the rules that the iptables command sees, and those of the
@@ -122,11 +134,11 @@ func (x *exam) checkTranslation(r *trace.Ruleset, family model.Family) {
 			if port.backend != model.IPTables || model.FamilyOf(port.to.Addr()) != family {
 				continue
 			}
-			p := trace.Packet{IPv6: family == model.IPv6, In: x.arrival(port.HostIP), Protocol: port.Protocol, Port: port.HostPort}
+			p := trace.Packet{IPv6: family == model.IPv6, In: x.arrival(port.HostIP), Protocol: port.Protocol, Port: port.HostPort, ToHost: true}
 			if port.Specific() {
 				p.Dst = port.HostIP
 			}
-			end := r.Follow(prerouting, p)
+			_, end := r.Follow(prerouting, p)
 			f := Finding{Severity: Error, Network: c.Network, Details: []string{fmt.Sprintf("%s of %s", port, c)}}
 			switch {
 			case end.Chain.Name == c.ChainName("DN-"):

@@ -7,6 +7,7 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/gc"
+	"nomad-bridge-cni/internal/hostports"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/sandbox"
 )
@@ -71,6 +72,9 @@ func (x *exam) checkRecords() {
 				Fix: "nomad alloc stop " + rec.ContainerID})
 		}
 		for _, text := range rec.Warnings {
+			if strings.Contains(text, hostports.Taken) {
+				continue // checkSockets knows whether that is still so
+			}
 			cause, fix := cnierr.CauseAndFix(text, "remove the cause, and restart the allocation")
 			x.report(Finding{Severity: Warning, Code: StoredWarning, Network: rec.Network.Name, Details: []string{rec.String()},
 				Cause: "an earlier call warned: " + cause, Fix: fix})

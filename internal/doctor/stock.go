@@ -9,7 +9,6 @@ import (
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/doctor/trace"
 	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/lease"
 	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -112,7 +111,7 @@ func (x *exam) findBuiltIn() *config.Network {
 		if c.record != nil || !x.isBuiltIn(c.Network) || len(c.addrs) == 0 {
 			continue
 		}
-		bridge := hostnet.LinkTo(c.addrs[0])
+		bridge := x.linkTo(c.addrs[0])
 		if bridge == nil || bridge.Kind != "bridge" {
 			continue
 		}

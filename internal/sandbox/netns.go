@@ -191,3 +191,6 @@ func (n *Netns) do(f func() error) error {
 	}()
 	return f()
 }
+
+// Do runs f inside the namespace. A socket that f opens stays there.
+func (n *Netns) Do(f func() error) error { return n.do(f) }

@@ -27,6 +27,7 @@ type diagnosis struct {
 	h        *lab.Host
 	Findings []doctorFinding
 	Paths    []struct{ Protocol, To, ContainerID, Listening string }
+	Probes   []probed
 }
 
 // examine runs doctor, and checks that its exit status fits its findings.

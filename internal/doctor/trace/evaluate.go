@@ -51,17 +51,30 @@ func (r *registers) load(register uint32, size int) []byte {
 	return bytes.Clone(r.data[from:to])
 }
 
-// evaluate returns a rule's verdict, which is continue if it cannot match.
-func (w *walk) evaluate(rule []expr.Any) (verdict expr.Verdict, certain bool) {
+// evaluate returns a rule's verdict, which is continue if it cannot match. reached
+// says that the packet is certain to get as far as the rule.
+func (w *walk) evaluate(rule []expr.Any, chain string, reached bool) (verdict expr.Verdict, certain bool) {
 	var r registers
 	pass, certain := expr.Verdict{Kind: expr.VerdictContinue}, true
+	remark := func(packet, conn Mark) {
+		w.packet.remark(packet, conn, reached && certain, "chain "+chain+" of nftables table "+nameOf(w.table))
+	}
 	for _, e := range rule {
 		matches, known := true, true
 		switch e := e.(type) {
 		case *expr.Meta:
-			r.store(e.Register, w.packet.meta(e.Key))
+			if !e.SourceRegister {
+				r.store(e.Register, w.packet.meta(e.Key))
+			} else if e.Key == expr.MetaKeyMARK {
+				remark(markIn(r.load(e.Register, unix.NFT_REG32_SIZE)), w.packet.ConnMark)
+			}
 		case *expr.Ct:
-			r.store(e.Register, w.packet.connection(e.Key))
+			// The library does not decode the register that a statement reads. nft uses the first.
+			if e.Register != 0 {
+				r.store(e.Register, w.packet.connection(e.Key))
+			} else if e.Key == expr.CtKeyMARK {
+				remark(w.packet.Mark, markIn(r.load(unix.NFT_REG_1, unix.NFT_REG32_SIZE)))
+			}
 		case *expr.Payload:
 			r.store(e.DestRegister, w.packet.header(e))
 		case *expr.Bitwise:
@@ -189,7 +202,10 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 	case expr.MetaKeyPROTOCOL:
 		return binary.BigEndian.AppendUint16(nil, ether)
 	case expr.MetaKeyL4PROTO:
-		return []byte{p.Protocol.Number()}
+		number, _ := p.protocol()
+		return []byte{number}
+	case expr.MetaKeyMARK:
+		return p.Mark.bytes()
 	case expr.MetaKeyIIFNAME, expr.MetaKeyOIFNAME:
 		if link != "" {
 			return append([]byte(link), make([]byte, unix.IFNAMSIZ-len(link))...)
@@ -206,6 +222,14 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 func (p Packet) connection(key expr.CtKey) []byte {
 	const statusDNAT = 1 << 5 // IPS_DST_NAT
 	switch {
+	case key == expr.CtKeyMARK:
+		return p.ConnMark.bytes()
+	case key == expr.CtKeyDIRECTION && p.reply:
+		return []byte{1}
+	case key == expr.CtKeyDIRECTION:
+		return []byte{0}
+	case key == expr.CtKeySTATE && p.reply:
+		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitESTABLISHED)
 	case key == expr.CtKeySTATE:
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)
 	case key == expr.CtKeySTATUS && p.Mapped:
@@ -218,10 +242,13 @@ func (p Packet) connection(key expr.CtKey) []byte {
 
 // header returns the bytes that e loads, if they lie within one known field.
 func (p Packet) header(e *expr.Payload) []byte {
-	protocol := []byte{p.Protocol.Number()}
+	number, _ := p.protocol()
+	protocol := []byte{number}
 	var fields map[uint32][]byte
 	switch {
-	case e.Base == expr.PayloadBaseTransportHeader:
+	case e.Base == expr.PayloadBaseTransportHeader && p.Protocol == "":
+		fields = map[uint32][]byte{0: {p.echoType()}}
+	case e.Base == expr.PayloadBaseTransportHeader && p.Port != 0:
 		fields = map[uint32][]byte{2: binary.BigEndian.AppendUint16(nil, p.Port)}
 	case e.Base == expr.PayloadBaseNetworkHeader && p.IPv6:
 		fields = map[uint32][]byte{6: protocol, 8: p.Src.AsSlice(), 24: p.Dst.AsSlice()}

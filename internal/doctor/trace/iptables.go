@@ -45,7 +45,7 @@ func NewRuleset(program string, variant iptables.Variant, listing iptables.Listi
 }
 
 func parseRule(spec string) Rule {
-	r, args, negated := Rule{Spec: spec}, iptables.Split(spec), false
+	r, args, negated, module := Rule{Spec: spec}, iptables.Split(spec), false, ""
 	for i := 0; i < len(args); i++ {
 		option, value := args[i], ""
 		if option == "!" {
@@ -61,7 +61,11 @@ func parseRule(spec string) Rule {
 			r.Target, r.final = value, option == "-g"
 			return r // the rest is the target's
 		case option == "--comment":
-		case option == "-m" && slices.Contains([]string{"comment", "conntrack", "state", "tcp", "udp", "sctp", "multiport", "addrtype"}, value):
+		case option == "-m" && slices.Contains([]string{"comment", "conntrack", "state", "tcp", "udp", "sctp", "multiport", "addrtype",
+			"icmp", "icmp6", "mark", "connmark"}, value):
+			module = value
+		case option == "--mark": // two modules have this option
+			r.conditions = append(r.conditions, condition{module, value, negated})
 		default:
 			r.conditions = append(r.conditions, condition{option, value, negated})
 		}
@@ -84,11 +88,15 @@ type Fate struct {
 // Dropped reports whether the packet goes no further.
 func (f Fate) Dropped() bool { return f.Target == "DROP" || f.Target == "REJECT" }
 
-// Follow sends a packet into a built-in chain. One with no Out, no Src and no
-// translation is a client's, for the host itself.
-func (r *Ruleset) Follow(chain iptables.Chain, p Packet) Fate {
+// Follow sends a packet into a built-in chain, and returns it with its new marks.
+func (r *Ruleset) Follow(chain iptables.Chain, p Packet) (Packet, Fate) {
+	end := r.follow(chain, &p)
+	return p, end
+}
+
+func (r *Ruleset) follow(chain iptables.Chain, p *Packet) Fate {
 	var doubtful bool
-	end := r.through(chain, p, &doubtful, 0)
+	end := r.through(chain, p, &doubtful, true, 0)
 	if end.Target == "" {
 		end = Fate{Target: r.Listing[chain].Policy, Chain: chain}
 	}
@@ -96,21 +104,26 @@ func (r *Ruleset) Follow(chain iptables.Chain, p Packet) Fate {
 	return end
 }
 
-func (r *Ruleset) through(chain iptables.Chain, p Packet, doubtful *bool, depth int) Fate {
+// through walks a chain. entered says that every jump on the way there was certain.
+func (r *Ruleset) through(chain iptables.Chain, p *Packet, doubtful *bool, entered bool, depth int) Fate {
 	const deepest = 32
 	// What our own guard drops, the conflist has asked for.
 	if depth > deepest || chain.Name == "NOMAD-CNI-GUARD" {
 		return Fate{}
 	}
 	for _, rule := range r.Rules[chain] {
-		possible, certain := rule.matches(p)
+		possible, certain := rule.matches(*p)
 		// These chains name containers' addresses, and a packet's unknown end is none.
 		if !possible || (!certain && strings.HasSuffix(chain.Name, "CNI-FORWARD") && p.In != "" && p.Out != "") {
 			continue
 		}
+		if rule.setsMarks() {
+			packet, conn := rule.marks(*p)
+			p.remark(packet, conn, certain && entered && !*doubtful, r.Program+" chain "+chain.String())
+		}
 		end, next := Fate{Target: rule.Target, Chain: chain, Spec: rule.Spec}, iptables.Chain{Table: chain.Table, Name: rule.Target}
 		if _, jump := r.Listing[next]; jump {
-			if end = r.through(next, p, doubtful, depth+1); end.Target == "" && rule.final {
+			if end = r.through(next, p, doubtful, entered && certain, depth+1); end.Target == "" && rule.final {
 				end.Target = "RETURN"
 			}
 		}
@@ -154,15 +167,22 @@ func (c condition) test(p Packet) (holds, known bool) {
 	case "-o":
 		return onLink(p.Out, c.value)
 	case "-p":
-		return c.value == string(p.Protocol) || c.value == strconv.Itoa(int(p.Protocol.Number())), true
+		number, names := p.protocol()
+		return slices.Contains(names, c.value) || c.value == strconv.Itoa(int(number)), true
+	case "--icmp-type", "--icmpv6-type":
+		return c.value == "any" || c.value == strconv.Itoa(int(p.echoType())), true
+	case "mark":
+		return p.Mark.is(c.value)
+	case "connmark":
+		return p.ConnMark.is(c.value)
 	case "--dport", "--dports":
-		return inPorts(p.Port, c.value), true
+		return inPorts(p.Port, c.value), p.Port != 0
 	case "--ctstate", "--state":
-		return among("NEW") || (p.Mapped && among("DNAT")), true
+		return (!p.reply && among("NEW")) || (p.reply && among("ESTABLISHED")) || (p.Mapped && among("DNAT")), true
 	case "--ctdir":
-		return c.value == "ORIGINAL", true
+		return (c.value == "REPLY") == p.reply, true
 	case "--dst-type":
-		return among("LOCAL"), p.Out == "" && !p.Mapped && !p.Src.IsValid()
+		return among("LOCAL"), p.ToHost
 	}
 	return false, false
 }

@@ -60,8 +60,12 @@ func OpenForeign() (*Foreign, error) {
 	return f, nil
 }
 
-// Close ends the connection.
-func (f *Foreign) Close() { _ = f.conn.CloseLasting() }
+// Close ends the connection. It accepts nil.
+func (f *Foreign) Close() {
+	if f != nil {
+		_ = f.conn.CloseLasting()
+	}
+}
 
 func nameOf(t *nft.Table) string {
 	switch t.Family {
@@ -76,51 +80,65 @@ func nameOf(t *nft.Table) string {
 	}
 }
 
-// Forward follows a packet through every chain on the forward hook. It leaves out
-// the FORWARD chain of the tables in listed: iptables-nft spells their matches better.
-func (f *Foreign) Forward(p Packet, listed []string) (drops []Drop, err error) {
-	family := nft.TableFamilyIPv4
-	if p.IPv6 {
-		family = nft.TableFamilyIPv6
+// Err returns why some rules could not be read. It accepts nil.
+func (f *Foreign) Err() error {
+	if f == nil {
+		return nil
 	}
+	return f.err
+}
+
+// on returns the chains on a stage's hook that filter or mark. It leaves out the built-in
+// chain of the tables in listed: iptables-nft spells their matches better.
+func (f *Foreign) on(stage Stage, ipv6 bool, listed []string) (bases []*nft.Chain) {
+	if f == nil {
+		return nil
+	}
+	family := familyOf(ipv6)
 	for _, base := range f.chains {
 		t := base.Table
-		iptables := t.Family == family && base.Name == "FORWARD" && slices.Contains(listed, t.Name)
-		if base.Hooknum == nil || *base.Hooknum != *nft.ChainHookForward || iptables || (t.Family != family && t.Family != nft.TableFamilyINet) {
+		if base.Hooknum == nil || uint32(*base.Hooknum) != stage.hook || base.Priority == nil || base.Type == nft.ChainTypeNAT {
 			continue
 		}
-		w := &walk{Foreign: f, table: t, packet: p}
-		end, chain := w.chain(base.Name, 0)
-		byPolicy := end == expr.VerdictContinue && base.Policy != nil && *base.Policy == nft.ChainPolicyDrop
-		if byPolicy {
-			chain = base.Name
-		}
-		if byPolicy || end == expr.VerdictDrop {
-			drops = append(drops, Drop{nameOf(t), base.Name, chain, byPolicy, w.doubtful})
+		iptables := t.Family == family && base.Name == stage.chain && slices.Contains(listed, t.Name)
+		if !iptables && (t.Family == family || t.Family == nft.TableFamilyINet) {
+			bases = append(bases, base)
 		}
 	}
-	return drops, f.err
+	return bases
+}
+
+// follow sends a packet into a chain on a hook.
+func (f *Foreign) follow(base *nft.Chain, p *Packet) (drop Drop, dropped bool) {
+	w := &walk{Foreign: f, table: base.Table, packet: p}
+	end, chain := w.chain(base.Name, true, 0)
+	byPolicy := end == expr.VerdictContinue && base.Policy != nil && *base.Policy == nft.ChainPolicyDrop
+	if byPolicy {
+		chain = base.Name
+	}
+	return Drop{nameOf(base.Table), base.Name, chain, byPolicy, w.doubtful}, byPolicy || end == expr.VerdictDrop
 }
 
 // walk is one packet's way through one table.
 type walk struct {
 	*Foreign
 	table    *nft.Table
-	packet   Packet
+	packet   *Packet
 	doubtful bool
 }
 
-// chain returns accept or drop with the chain that said so, or continue.
-func (w *walk) chain(name string, depth int) (end expr.VerdictKind, where string) {
+// chain returns accept or drop with the chain that said so, or continue. entered says
+// that every jump on the way there was certain.
+func (w *walk) chain(name string, entered bool, depth int) (end expr.VerdictKind, where string) {
 	const deepest = 16 // the kernel's own limit
 	if depth > deepest {
 		return expr.VerdictContinue, ""
 	}
 	for _, rule := range w.rulesOf(name) {
-		verdict, certain := w.evaluate(rule.Exprs)
+		verdict, certain := w.evaluate(rule.Exprs, name, entered && !w.doubtful)
 		end, where = verdict.Kind, name
 		if end == expr.VerdictJump || end == expr.VerdictGoto {
-			if end, where = w.chain(verdict.Chain, depth+1); end == expr.VerdictContinue && verdict.Kind == expr.VerdictGoto {
+			if end, where = w.chain(verdict.Chain, entered && certain, depth+1); end == expr.VerdictContinue && verdict.Kind == expr.VerdictGoto {
 				end = expr.VerdictReturn
 			}
 		}
@@ -157,4 +175,48 @@ func (w *walk) elementsOf(set string) []nft.SetElement {
 		}
 	}
 	return w.elements[key]
+}
+
+// Jump is a rule that leads to another chain.
+type Jump struct {
+	Chain  string
+	Handle uint64
+}
+
+// Subtree returns the name that nft has for an iptables table, those of its chains that
+// selects accepts, and the rules by which other chains lead to them. It accepts nil.
+func (f *Foreign) Subtree(ipv6 bool, name string, selects func(chain string) bool) (table string, chains []string, jumps []Jump) {
+	if f == nil {
+		return "", nil, nil
+	}
+	w := &walk{Foreign: f, table: &nft.Table{Name: name, Family: familyOf(ipv6)}}
+	table = nameOf(w.table)
+	var others []string
+	for _, chain := range f.chains {
+		switch {
+		case nameOf(chain.Table) != table:
+		case selects(chain.Name):
+			chains = append(chains, chain.Name)
+		default:
+			others = append(others, chain.Name)
+		}
+	}
+	for _, chain := range others {
+		for _, rule := range w.rulesOf(chain) {
+			if slices.ContainsFunc(rule.Exprs, func(e expr.Any) bool {
+				verdict, ok := e.(*expr.Verdict)
+				return ok && slices.Contains(chains, verdict.Chain)
+			}) {
+				jumps = append(jumps, Jump{chain, rule.Handle})
+			}
+		}
+	}
+	return table, chains, jumps
+}
+
+func familyOf(ipv6 bool) nft.TableFamily {
+	if ipv6 {
+		return nft.TableFamilyIPv6
+	}
+	return nft.TableFamilyIPv4
 }

@@ -1,0 +1,42 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+
+	"nomad-bridge-cni/internal/hostports"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// checkSockets finds the host's sockets on mapped ports, whichever of the two came first.
+func (x *exam) checkSockets() {
+	var mappings []portmap.Mapping
+	owners := map[portmap.Mapping]runningContainer{}
+	for _, c := range x.containers {
+		for _, p := range c.ports {
+			mappings, owners[p.Mapping] = append(mappings, p.Mapping), c
+		}
+	}
+	// Each of these mappings has an address, and so one family.
+	conflicts, err := hostports.Find(mappings, func(model.Family) bool { return true })
+	x.failed("look for sockets on mapped ports", err)
+	holders := hostports.Holders(conflicts)
+	for _, conflict := range conflicts {
+		c, all := owners[conflict.Mapping], holders[conflict.Socket.Inode]
+		rivals := slices.DeleteFunc(slices.Clone(all), func(p hostports.Process) bool { return p.Reserves(c.ContainerID) })
+		who, fix := "a program on the host", fmt.Sprintf("stop what `ss -lnp 'sport = :%d'` shows", conflict.Socket.Port())
+		switch {
+		case len(rivals) > 0 && rivals[0].IsDocker():
+			who, fix = "Docker's -p", fmt.Sprintf("stop the container that `docker ps` shows on port %d", conflict.Socket.Port())
+		case len(rivals) > 0:
+			who, fix = rivals[0].String(), "move "+rivals[0].Name+" to another port"
+		case len(all) > 0:
+			continue
+		}
+		x.report(Finding{Severity: severityIf(c.record != nil && c.record.Network.RefusePorts), Code: PortContested, Network: c.Network,
+			Cause:   fmt.Sprintf("%s has host port %d too, and only one of the two gets its clients", who, conflict.Socket.Port()),
+			Details: []string{fmt.Sprintf("%s of %s, and the socket %s", port{Mapping: conflict.Mapping}, c, conflict.Socket)},
+			Fix:     fix + ", or give the job another; reserved_ports in Nomad's client block keeps jobs off it"})
+	}
+}

@@ -1,0 +1,255 @@
+package doctor
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/doctor/probe"
+	"nomad-bridge-cni/internal/doctor/trace"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sandbox"
+	"nomad-bridge-cni/internal/sysctl"
+	"nomad-bridge-cni/pkg/portmap"
+	"nomad-bridge-cni/pkg/result"
+)
+
+// This file decides which paths are probed. Each is checked on paper first, so that no
+// packet goes anywhere but to this host and its containers.
+
+// endpoint is one address of a container, whose paths are being listed.
+type endpoint struct {
+	*exam
+	c    runningContainer
+	addr netip.Addr
+	wiring
+	fw trace.Firewall
+}
+
+// trialsOf returns a container's paths. Its namespace stays open until done.
+func (x *exam) trialsOf(ctx context.Context, c runningContainer) (trials []*trial, done func()) {
+	var netns *sandbox.Netns
+	for _, addr := range c.addrs {
+		e := endpoint{exam: x, c: c, addr: addr, fw: x.firewalls[model.FamilyOf(addr)]}
+		var err error
+		if e.wiring, err = x.wiringOf(c, addr); err != nil {
+			t := e.trial(ByContainerAddress, netip.AddrPortFrom(addr, 0))
+			x.skip(t, err)
+			trials = append(trials, t)
+			continue
+		}
+		trials = append(trials, e.fromHost()...)
+		for _, t := range e.toGateway() {
+			if t.Result == "" && netns == nil && err == nil {
+				netns, err = liveness.Open(ctx, e.sandbox)
+			}
+			if t.probe.From = netns; t.Result == "" && err != nil {
+				x.skip(t, err)
+			}
+			trials = append(trials, t)
+		}
+	}
+	return trials, netns.Close
+}
+
+func (e endpoint) trial(path ProbePath, to netip.AddrPort) *trial {
+	t := &trial{container: e.c, probe: probe.Probe{Kind: probe.Connect, To: to},
+		Probed: Probed{Network: e.c.Network, ContainerID: e.c.ContainerID, Path: path, To: to.Addr(), Port: to.Port()}}
+	if path == ToGatewayFullSize {
+		t.probe.Kind = probe.FullPing
+	} else if to.Port() == 0 {
+		t.probe.Kind = probe.Ping
+	}
+	if e.c.record != nil {
+		t.Job = e.c.record.Job
+	}
+	return t
+}
+
+// fromHost returns the paths to each mapped TCP port. An address without one is pinged.
+func (e endpoint) fromHost() (trials []*trial) {
+	localhost := netip.IPv6Loopback()
+	if e.addr.Is4() {
+		localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	add := func(path ProbePath, to netip.AddrPort, p port) {
+		if !slices.ContainsFunc(trials, func(t *trial) bool { return t.Path == path && t.probe.To == to }) {
+			t := e.trial(path, to)
+			t.port = p
+			t.Result, t.Note = e.judge(t)
+			trials = append(trials, t)
+		}
+	}
+	for _, p := range e.c.ports {
+		if p.Protocol != portmap.TCP || p.to.Addr() != e.addr {
+			continue
+		}
+		// A port with a hostIP is on that address alone.
+		switch {
+		case p.HostIP.IsLoopback():
+			add(ByLocalhost, netip.AddrPortFrom(p.HostIP, p.HostPort), p)
+		case p.Specific():
+			add(ByHostAddress, netip.AddrPortFrom(p.HostIP, p.HostPort), p)
+		default:
+			add(ByHostAddress, netip.AddrPortFrom(e.hostAddress(), p.HostPort), p)
+			add(ByLocalhost, netip.AddrPortFrom(localhost, p.HostPort), p)
+		}
+		add(ByContainerAddress, p.to, p)
+	}
+	if len(trials) == 0 {
+		add(ByContainerAddress, netip.AddrPortFrom(e.addr, 0), port{})
+	}
+	return trials
+}
+
+// hostAddress returns the uplink's address in the endpoint's family, or else that of
+// its own link. It is not valid if neither has one.
+func (e endpoint) hostAddress() netip.Addr {
+	uplink, _ := rtnl.Host.LinkNamed(e.arrival(netip.Addr{})) // the host may have none
+	if addr := e.addressOn(uplink); addr.IsValid() {
+		return addr
+	}
+	return e.addressOn(e.link)
+}
+
+// addressOn returns one that a link of the host's, which may be nil, has in the
+// endpoint's family: in its subnet if possible.
+func (e endpoint) addressOn(link *model.Link) (found netip.Addr) {
+	if link == nil {
+		return found
+	}
+	addrs, _ := rtnl.Host.Addrs(link.Index) // it has gone meanwhile
+	for _, a := range slices.Backward(addrs) {
+		if a.Usable() && !a.Tentative() && a.Addr().Is4() == e.addr.Is4() {
+			if found = a.Addr(); a.Contains(e.addr) {
+				break
+			}
+		}
+	}
+	return found
+}
+
+// judge returns the result of a path from the host that must not be tried, or "".
+func (e endpoint) judge(t *trial) (result probe.Result, note string) {
+	mapped := t.Path != ByContainerAddress
+	switch {
+	case e.link == nil && e.meantForHost():
+		return Astray, "the host has no route to the container"
+	case e.link == nil:
+		return Closed, "the host has no way to this " + e.inside.Kind + " container"
+	case mapped && !t.To.IsValid():
+		return Skipped, "the host has no address of this family"
+	case mapped && !hostnet.IsLocal(t.To):
+		return Closed, "the host does not have this hostIP"
+	case t.To == netip.IPv6Loopback():
+		return Closed, "Linux does not route ::1 off the host"
+	case mapped && !e.masquerades() && (t.To.IsLoopback() || e.peer == nil):
+		return Closed, `portmap has "snat": false`
+	}
+	p := trace.Packet{IPv6: e.addr.Is6(), In: "lo", Out: e.link.Name, Dst: t.To, Protocol: t.port.Protocol, Port: t.Port, ToHost: mapped}
+	query := rtnl.Query{Dst: e.addr, Protocol: p.Protocol.Number(), DstPort: t.port.ContainerPort}
+	if mapped {
+		if p.Out, p.Src = "lo", t.To; !t.To.IsLoopback() {
+			query.Src = t.To
+		}
+	}
+	p, _ = e.fw.Pass(p, trace.Output)
+	// Our nftables chain comes before those of iptables.
+	if !mapped || t.port.backend == model.IPTables {
+		var end trace.Fate
+		p, end = e.fw.Current.Follow(iptables.Chain{Table: "nat", Name: "OUTPUT"}, p)
+		own := end.Chain.Name == e.c.ChainName("DN-")
+		switch {
+		case !own && end.Target == "DNAT":
+			return Astray, e.fw.Current.Program + " chain " + end.Chain.String() + " takes it first"
+		case mapped && !own && (e.c.record == nil || e.c.record.Ports.Opaque) && e.fw.Current.Jumps("OUTPUT", portmap.DNATChain) &&
+			e.fw.Current.Jumps(portmap.DNATChain, e.c.ChainName("DN-")):
+			return Closed, "portmap's conditions turn the host away"
+		}
+	}
+	query.Mark = p.Mark.Value
+	if way, err := rtnl.Lookup(query); err != nil || way.Link != e.link.Index {
+		return Astray, "the host would not send it out of " + e.link.Name
+	}
+	return "", ""
+}
+
+// meantForHost reports whether the container's network gives the host a way to it.
+func (e endpoint) meantForHost() bool {
+	if e.c.record == nil {
+		return e.addressOn(e.peer).IsValid() || (e.peer != nil && e.addressOn(linkAt(e.peer.Master)).IsValid())
+	}
+	return slices.ContainsFunc(e.c.record.Network.Subnets, func(s model.Subnet) bool { return s.Prefix.Contains(e.addr) })
+}
+
+// masquerades reports whether the port mappings hide clients that the container could
+// not answer otherwise.
+func (e endpoint) masquerades() bool {
+	if rec := e.c.record; rec != nil {
+		return rec.Ports.SNAT != portmap.SNATNone || slices.ContainsFunc(slices.Concat(rec.Network.Subnets, rec.Subnets), func(s model.Subnet) bool {
+			return s.Prefix.Contains(e.addr) && s.SNAT != portmap.SNATNone
+		})
+	}
+	return slices.ContainsFunc(e.fw.Current.Rules[iptables.Chain{Table: "nat", Name: e.c.ChainName("DN-")}], func(r trace.Rule) bool { return r.Target != "DNAT" })
+}
+
+// toGateway returns the paths from inside the container, less its namespace.
+func (e endpoint) toGateway() (trials []*trial) {
+	gateway := e.gateway()
+	for _, path := range []ProbePath{ToGateway, ToGatewayFullSize} {
+		t := e.trial(path, netip.AddrPortFrom(gateway, 0))
+		switch {
+		case !gateway.IsValid():
+			t.Result, t.Note = Skipped, "no gateway is known"
+		case e.link == nil && e.meantForHost():
+			t.Result, t.Note = Astray, "the host has no route back"
+		case e.link == nil || !hostnet.IsLocal(gateway):
+			t.Result, t.Note = Skipped, "the gateway is not this host"
+		default:
+			if way, err := rtnl.Lookup(rtnl.Query{Src: gateway, Dst: e.addr}); err != nil || way.Link != e.link.Index {
+				t.Result, t.Note = Astray, "the host would not answer out of "+e.link.Name
+			}
+			t.excuse = e.ignoresPings(gateway)
+		}
+		trials = append(trials, t)
+	}
+	return trials
+}
+
+// gateway is what the ADD's result said. Stock plugins keep none, so there it is the
+// host's address on the container's link.
+func (e endpoint) gateway() netip.Addr {
+	if e.c.record == nil {
+		return e.addressOn(e.link)
+	}
+	if res, err := result.Decode(e.c.record.Result); err == nil {
+		for _, ip := range res.IPs {
+			if gateway, _ := netip.AddrFromSlice(ip.Gateway); ip.Address.IP.Equal(e.addr.AsSlice()) {
+				return gateway.Unmap()
+			}
+		}
+	}
+	return netip.Addr{}
+}
+
+// ignoresPings says why the host does not answer the container's pings, if that is its
+// operator's choice. Its containers work none the worse for it.
+func (e endpoint) ignoresPings(gateway netip.Addr) string {
+	key := sysctl.Key("net/ipv6/icmp/echo_ignore_all")
+	if gateway.Is4() {
+		key = "net/ipv4/icmp_echo_ignore_all"
+	}
+	if value, _ := key.Get(); value == "1" { // old kernels lack that of IPv6
+		return string(key) + " is 1"
+	}
+	ping := trace.Packet{IPv6: gateway.Is6(), In: e.link.Name, Src: e.addr, Dst: gateway, ToHost: true}
+	if _, stops := e.fw.Pass(ping, trace.Input); len(stops) > 0 {
+		culprit, _ := blameRule(stops[0])
+		return culprit + " drops pings"
+	}
+	return ""
+}
