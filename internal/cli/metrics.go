@@ -112,11 +112,8 @@ func metricsOf(networks []model.Network, pools []doctor.PoolUse, seen *repair.In
 	}
 
 	drift := newGauge("drift", "Differences between the host and the records, which repair would mend.")
-	for _, kind := range []string{
-		string(model.Missing), string(model.Duplicated), string(model.Stale), string(model.Shadowed),
-		string(model.LinkDrift), string(model.SysctlDrift), string(model.LeaseDrift), string(model.UnfinishedDrift),
-	} {
-		drift.add(0, "kind", kind)
+	for _, kind := range model.DriftKinds {
+		drift.add(0, "kind", string(kind))
 	}
 	for _, d := range seen.Drift {
 		drift.add(1, "kind", string(d.Kind))

@@ -67,7 +67,11 @@ func diffShared(s *script, have Listing, want model.Rules, family model.Family) 
 			}
 		}
 		for _, rule := range set.rules {
-			if !seen[rule] && !have.Illegible(rule.table) {
+			switch {
+			case seen[rule] || have.Illegible(rule.table):
+			case rule.chain() == filterForward:
+				s.ensureBelowDocker(have, rule.Spec)
+			default:
 				s.ensure(have, rule.chain(), rule.Spec, rule.First)
 			}
 			seen[rule] = true

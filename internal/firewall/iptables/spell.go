@@ -17,24 +17,30 @@ import (
 // spell returns the nft variant's rules as iptables-save would print them. It knows
 // only what we and the stock plugins write in built-in chains and in the filter
 // table, and fails on anything else. Of a built-in chain it takes just the jumps to
-// those programs' chains, since nothing else there concerns us.
+// those programs' chains, since nothing else there concerns us. In the filter table
+// it matters where they stand, so any other rule is there too, as a bare jump to one of
+// Docker's chains or as an empty text.
 func spell(chain Chain, rules []nftables.KernelRule, family model.Family) (specs []string, ok bool) {
 	builtin := slices.Contains([]string{"PREROUTING", "FORWARD", "OUTPUT", "POSTROUTING"}, chain.Name)
 	for _, rule := range rules {
-		if builtin && !bytes.Contains(rule.Exprs, []byte("CNI-")) {
-			continue
+		s := speller{family: family, unknown: rule.Comment != ""}
+		if !builtin || bytes.Contains(rule.Exprs, []byte("CNI-")) || bytes.Contains(rule.Exprs, []byte(dockerPrefix)) {
+			s.options = map[string]string{}
+			for _, expr := range rule.Exprs.All() {
+				s.take(expr.Get(unix.NFTA_EXPR_NAME).Text(), expr.Get(unix.NFTA_EXPR_DATA))
+			}
 		}
-		s := speller{family: family, options: map[string]string{}, unknown: rule.Comment != ""}
-		for _, expr := range rule.Exprs.All() {
-			s.take(expr.Get(unix.NFTA_EXPR_NAME).Text(), expr.Get(unix.NFTA_EXPR_DATA))
-		}
-		if builtin && !strings.HasPrefix(strings.TrimPrefix(s.target, "NOMAD-"), "CNI-") {
-			continue
-		}
-		if s.unknown || s.target == "" {
+		switch foreign := builtin && !strings.HasPrefix(strings.TrimPrefix(s.target, "NOMAD-"), "CNI-"); {
+		case foreign && chain != filterForward:
+		case foreign && strings.HasPrefix(s.target, dockerPrefix):
+			specs = append(specs, "-j "+s.target)
+		case foreign:
+			specs = append(specs, "")
+		case s.unknown || s.target == "":
 			return nil, false
+		default:
+			specs = append(specs, s.String())
 		}
-		specs = append(specs, s.String())
 	}
 	return specs, true
 }

@@ -1,0 +1,49 @@
+package iptables
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+var filterForward = Chain{"filter", "FORWARD"}
+
+// dockerPrefix begins the name of every chain of Docker's. Which of them FORWARD jumps
+// to differs between releases: DOCKER-USER in all, DOCKER-ISOLATION-STAGE-1 and DOCKER
+// up to 28.0.0, and DOCKER-FORWARD since.
+const dockerPrefix = "DOCKER"
+
+// ensureBelowDocker is ensure for the rule of FORWARD that leads to our accepts. It goes
+// first, but after Docker's jumps, which hold its isolation and the operator's drops.
+// Docker puts those on top whenever it starts or creates a network, so this is the one
+// order that both keep.
+func (s *script) ensureBelowDocker(have Listing, spec string) {
+	rules := have[filterForward].Rules
+	// above counts other programs' rules down to Docker's last jump.
+	above, others, bypassed := 0, 0, false
+	for i, rule := range rules {
+		if rule == spec {
+			continue
+		}
+		if others++; strings.HasPrefix(target(rule), dockerPrefix) {
+			above, bypassed = others, others <= i
+		}
+	}
+	if above == 0 || (!bypassed && slices.Contains(rules, spec)) {
+		s.ensure(have, filterForward, spec, true)
+		return
+	}
+	if bypassed {
+		s.Note(model.OrderDrift, "jump to "+forwardChain.Name+" comes before Docker's chains in "+filterForward.String())
+	} else {
+		s.Note(model.Missing, "rule in "+filterForward.String()+": "+spec)
+		s.Flushed = true
+	}
+	for range have.count(filterForward, spec) {
+		s.edit("-D", filterForward, spec)
+	}
+	// Only a number can name this place. If rules move meanwhile, the next look shows it.
+	s.edit("-I", filterForward, strconv.Itoa(above+1)+" "+spec)
+}
