@@ -118,5 +118,15 @@ func metricsOf(networks []model.Network, pools []doctor.PoolUse, seen *repair.In
 	for _, d := range seen.Drift {
 		drift.add(1, "kind", string(d.Kind))
 	}
-	return fmt.Sprintf("%s%s%s%s%s%s", info, size, leased, attachments, jobs, drift)
+
+	lost := newGauge("admin_rules_lost", "The operator's rules that a flush has taken from an admin chain.")
+	for _, shared := range seen.Rules.Chains {
+		if shared.AdminChain != "" {
+			lost.add(0, "chain", shared.AdminChain)
+		}
+	}
+	for _, chain := range seen.AdminChains {
+		lost.add(float64(len(chain.Lost)), "chain", chain.Name)
+	}
+	return fmt.Sprintf("%s%s%s%s%s%s%s", info, size, leased, attachments, jobs, drift, lost)
 }

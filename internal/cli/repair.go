@@ -3,7 +3,10 @@ package cli
 import (
 	"context"
 	"errors"
+	"fmt"
+	"strings"
 
+	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/internal/repair"
@@ -16,38 +19,89 @@ func (a *app) repairCommand() *cobra.Command {
 		Use:   "repair",
 		Short: "Restore the rules, links, sysctls and leases of running containers",
 		Long: `Compare the host with the records of running containers, and make up the difference,
-as after a firewall reload. Calls that were killed halfway are undone.`,
+as after a firewall reload. Calls that were killed halfway are undone.
+
+Your own rules in an admin chain are not restored. If a flush has taken some, they are
+listed until they are back or acknowledged.`,
 		Example: "  nomad-bridge-cni repair --dry-run",
 		Args:    cobra.NoArgs,
 	}
 	dryRun := cmd.Flags().BoolP("dry-run", "n", false, "say what would be mended, and change nothing")
+	acknowledge := cmd.Flags().Bool("acknowledge", false, "stop reporting the rules that a flush has taken from admin chains")
+	cmd.MarkFlagsMutuallyExclusive("dry-run", "acknowledge")
 	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
-		drift, err := mend(ctx, h, *dryRun)
+		drift, admin, err := mend(ctx, h, *dryRun)
+		var acknowledged []model.AdminChain
+		if *acknowledge {
+			var ackErr error
+			if acknowledged, ackErr = h.Acknowledge(ctx); ackErr == nil {
+				admin = nil
+			} else {
+				acknowledged, err = nil, errors.Join(err, ackErr)
+			}
+		}
 		if a.json {
 			return errors.Join(err, printJSON(a, struct {
-				DryRun  bool          `json:"dryRun"`
-				Changes []model.Drift `json:"changes"`
-				Errors  []string      `json:"errors"`
-			}{*dryRun, listOf(drift), messages(err)}))
+				DryRun       bool          `json:"dryRun"`
+				Changes      []model.Drift `json:"changes"`
+				Lost         []lostRule    `json:"lostAdminRules,omitempty"`
+				Acknowledged []lostRule    `json:"acknowledged,omitempty"`
+				Errors       []string      `json:"errors"`
+			}{*dryRun, listOf(drift), lostRules(admin), lostRules(acknowledged), messages(err)}))
 		}
-		rows := make([]row, len(drift))
-		for i, d := range drift {
-			rows[i].cells = []string{string(d.Kind), d.What}
-		}
-		return a.printWork([]string{"PROBLEM", "WHAT"}, rows, work{"mend", "Mended", "problem"}, *dryRun, err)
+		err = a.printWork([]string{"PROBLEM", "WHAT"}, driftRows(drift), work{"mend", "Mended", "problem"}, *dryRun, err)
+		return errors.Join(err, a.printLost(lostRules(acknowledged), "Acknowledged the loss of %s:"),
+			a.printLost(lostRules(admin), "A flush has taken %s of yours. Put back what you need, and run `repair --acknowledge` for the rest:"))
 	})
 	return cmd
 }
 
-func mend(ctx context.Context, h *reconcile.Host, dryRun bool) ([]model.Drift, error) {
+func mend(ctx context.Context, h *reconcile.Host, dryRun bool) ([]model.Drift, []model.AdminChain, error) {
 	if !dryRun {
-		return repair.Host(ctx, h)
+		drift, err := repair.Host(ctx, h)
+		return drift, h.Store.AdminChains(), err
 	}
 	seen, err := repair.Inspect(ctx, h)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return seen.Drift, seen.Err
+	return seen.Drift, seen.AdminChains, seen.Err
+}
+
+func driftRows(drift []model.Drift) []row {
+	rows := make([]row, len(drift))
+	for i, d := range drift {
+		rows[i].cells = []string{string(d.Kind), d.What}
+	}
+	return rows
+}
+
+// lostRule is an operator's rule that a flush has taken from an admin chain.
+type lostRule struct {
+	Program string `json:"program"`
+	Chain   string `json:"chain"`
+	Rule    string `json:"rule"`
+}
+
+func lostRules(chains []model.AdminChain) (lost []lostRule) {
+	for _, chain := range chains {
+		for _, rule := range chain.Lost {
+			lost = append(lost, lostRule{iptables.Program(chain.Family), chain.Name, rule})
+		}
+	}
+	return lost
+}
+
+// printLost prints the rules, if there are any, under a heading that counts them.
+func (a *app) printLost(lost []lostRule, heading string) error {
+	if len(lost) == 0 {
+		return nil
+	}
+	lines := []string{a.paint(yellow, fmt.Sprintf(heading, count(len(lost), "rule")))}
+	for _, l := range lost {
+		lines = append(lines, printable("  "+l.Program+" -A "+l.Chain+" "+l.Rule))
+	}
+	return a.println(strings.Join(lines, "\n"))
 }
 
 // work holds the words for what a command does.

@@ -32,6 +32,7 @@ func (a *app) commands() []*cobra.Command {
 		a.listCommand(),
 		a.repairCommand(),
 		a.gcCommand(),
+		a.resetCommand(),
 		a.migrateCommand(),
 		a.dropInCommand(),
 		a.versionCommand(),

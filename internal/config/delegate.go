@@ -82,8 +82,8 @@ type Firewall struct {
 	AdminChain string
 	// Opens means that ingress is open unless the configuration says otherwise.
 	Opens bool
-	// Auto means that it names no backend, so stock would prefer firewalld.
-	Auto bool
+	// Zone is where it puts containers if firewalld runs. It may be empty.
+	Zone string
 	// Opaque means that it asks for what only the stock plugin does.
 	Opaque bool
 }
@@ -214,7 +214,7 @@ func readFirewall(r reader) *Firewall {
 	f := &Firewall{
 		AdminChain: read(r, key, ""),
 		Opens:      true,
-		Auto:       backend == "",
+		Zone:       FirewalldZone(r.Object),
 		Opaque:     (backend != "" && backend != "iptables") || (policy != "" && policy != "open") || r.Has("firewalldZone"),
 	}
 	if f.AdminChain == "" {

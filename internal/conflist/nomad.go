@@ -30,7 +30,7 @@ func Nomad(bridge string, subnets []netip.Prefix) (*config.Network, error) {
 	return config.Parse(fmt.Appendf(nil, `{"cniVersion": "0.4.0", "name": %q, "backend": "iptables", "delegates": [
 		{"type": "loopback"},
 		{"type": "bridge", "bridge": %s, "isGateway": true, "ipMasq": true, "mtu": 1500, "ipam": %s},
-		{"type": "firewall", "iptablesAdminChainName": %q},
+		{"type": "firewall", "backend": "iptables", "iptablesAdminChainName": %q},
 		{"type": "portmap"}]}`,
 		NomadNetwork, config.Marshal(bridge), config.Marshal(ipam), config.NomadAdminChain))
 }

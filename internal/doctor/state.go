@@ -16,13 +16,15 @@ import (
 func (x *exam) checkDrift() {
 	inUse := severityIf(len(x.seen.In(model.Attached)) > 0)
 	kinds := map[model.DriftKind]Finding{
-		model.Missing:     {Severity: inUse, Code: RulesMissing, Cause: "rules are missing, as after a firewall reload"},
-		model.Shadowed:    {Severity: Error, Code: RulesShadowed, Cause: "older rules for the same host ports come first"},
-		model.Duplicated:  {Severity: Warning, Code: RulesDuplicated, Cause: "rules are there more than once"},
-		model.Stale:       {Severity: Warning, Code: RulesStale, Cause: "rules serve no running container"},
-		model.LinkDrift:   {Severity: inUse, Code: LinkWrong, Cause: "links or routes are not as the networks need them"},
-		model.SysctlDrift: {Severity: inUse, Code: SysctlWrong, Cause: "sysctls are not as the networks need them"},
-		model.LeaseDrift:  {Severity: Warning, Code: LeaseLost, Cause: "addresses in use have no lease, so stock plugins may give them out again"},
+		model.Missing:        {Severity: inUse, Code: RulesMissing, Cause: "rules are missing, as after a firewall reload"},
+		model.Shadowed:       {Severity: Error, Code: RulesShadowed, Cause: "older rules for the same host ports come first"},
+		model.OrderDrift:     {Severity: inUse, Code: RulesOrder, Cause: "container traffic is accepted before Docker's isolation and DOCKER-USER see it"},
+		model.FirewalldDrift: {Severity: inUse, Code: FirewalldWrong, Cause: "firewalld's zones or policies are not as the networks need them"},
+		model.Duplicated:     {Severity: Warning, Code: RulesDuplicated, Cause: "rules are there more than once"},
+		model.Stale:          {Severity: Warning, Code: RulesStale, Cause: "rules serve no running container"},
+		model.LinkDrift:      {Severity: inUse, Code: LinkWrong, Cause: "links or routes are not as the networks need them"},
+		model.SysctlDrift:    {Severity: inUse, Code: SysctlWrong, Cause: "sysctls are not as the networks need them"},
+		model.LeaseDrift:     {Severity: Warning, Code: LeaseLost, Cause: "addresses in use have no lease, so stock plugins may give them out again"},
 	}
 	for _, d := range x.seen.Drift {
 		// Unfinished calls are among the leftovers.

@@ -4,11 +4,9 @@ package facts
 import (
 	"context"
 	"net/netip"
-	"os"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -66,13 +64,4 @@ func (h host) DefaultBackend() model.Backend {
 		return model.NFTables
 	}
 	return model.IPTables
-}
-
-func (host) Firewalld() bool {
-	if _, err := os.Stat("/run/firewalld"); err != nil { // spares every other host the request
-		return false
-	}
-	var conn nftables.Conn
-	defer conn.Close()
-	return conn.HasTable("firewalld")
 }

@@ -44,6 +44,8 @@ type Report struct {
 	OrphanPorts []StockContainer
 	// Lost are the owners of opaque port sets that the stock plugin must rewrite.
 	Lost []portmap.Owner
+	// Admin holds every look at an admin chain, oldest first.
+	Admin []AdminReading
 	// Unread means that a ruleset on which nothing relies could not be read, and so
 	// is not known to be in order.
 	Unread bool
@@ -68,6 +70,7 @@ func (r *Report) Merge(o Report) {
 	r.Orphans = union(r.Orphans, o.Orphans)
 	r.OrphanGuards = union(r.OrphanGuards, o.OrphanGuards)
 	r.OrphanPorts = append(r.OrphanPorts, o.OrphanPorts...)
+	r.Admin = append(r.Admin, o.Admin...)
 	r.Lost = union(r.Lost, o.Lost)
 	r.Flushed, r.Unread = r.Flushed || o.Flushed, r.Unread || o.Unread
 	for _, stock := range o.Stock {

@@ -20,6 +20,8 @@ type Report struct {
 	Drift []model.Drift
 	// Errs holds what failed by the name of its link, and under "" the rest.
 	Errs map[string]error
+	// Switched are the sysctls that were changed, other than those of our links.
+	Switched []model.Switched
 }
 
 // Diff reports what Apply would change, and changes nothing.
@@ -59,12 +61,8 @@ func (s *syncer) sync(want model.Links) Report {
 		s.subject = route.Link
 		s.route(route)
 	}
-	if s.subject = ""; want.Forward4 {
-		s.sysctl(sysctl.Forward4, "1")
-	}
-	if want.Forward6 {
-		s.forward6()
-	}
+	s.subject = ""
+	s.forwarding(want)
 	return s.Report
 }
 
@@ -164,26 +162,4 @@ func (s *syncer) sysctl(key sysctl.Key, want string) {
 	if have, _ := key.Get(); have != want {
 		s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) })
 	}
-}
-
-// forward6 turns IPv6 forwarding on. At that moment the kernel drops the default
-// routes that router advertisements gave to links with accept_ra=1, and ignores
-// further ones. A value of 2 keeps those links as they were.
-func (s *syncer) forward6() {
-	if have, _ := sysctl.Forward6.Get(); have == "1" {
-		return
-	}
-	links, err := rtnl.Host.Links()
-	if s.fail("list links", err) {
-		return
-	}
-	for _, link := range links {
-		acceptRA := sysctl.IPv6(link.Name, "accept_ra")
-		accepting, _ := acceptRA.Get()
-		forwarding, _ := sysctl.IPv6(link.Name, "forwarding").Get()
-		if accepting == "1" && forwarding == "0" && link.Name != "lo" && link.Master == 0 {
-			s.sysctl(acceptRA, "2")
-		}
-	}
-	s.sysctl(sysctl.Forward6, "1")
 }

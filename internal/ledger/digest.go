@@ -29,7 +29,9 @@ type Digest struct {
 	Links model.Links `json:"host"`
 	// Indexes are those of Links. One that was made anew has lost its ports and routes.
 	Indexes map[string]int `json:"links"`
-	entries []entry
+	// Firewalld means that it ran. Its start changes the stamp.
+	Firewalld bool `json:"firewalld,omitempty"`
+	entries   []entry
 }
 
 // entry is one container. Its lists stay text, since most are never looked at.

@@ -61,6 +61,7 @@ type networkV1 struct {
 	Pools       []model.Pool         `json:"pools,omitempty"`
 	Guarded     []model.LinkPattern  `json:"guarded,omitzero"`
 	DropIn      bool                 `json:"dropIn,omitempty"`
+	Firewalld   model.Firewalld      `json:"firewalld,omitzero"`
 	Companions  json.RawMessage      `json:"companions,omitempty"`
 }
 
@@ -113,6 +114,7 @@ func networkToV1(n model.Network) networkV1 {
 		Version: version, Name: n.Name, Backend: n.Backend, Revision: n.Revision(), Access: &n.Access, RefusePorts: n.RefusePorts,
 		Bases: n.Chains, Segments: withAccess(n.Subnets, n.Access), Host: n.Links, Pools: n.Pools, Guarded: n.Guarded,
 		DropIn: n.Note != nil, Companions: n.Note,
+		Firewalld: n.Firewalld,
 	}
 }
 
@@ -121,6 +123,7 @@ func (v networkV1) model(own []model.Subnet) model.Network {
 	n := model.Network{
 		Name: v.Name, Backend: v.Backend, RefusePorts: v.RefusePorts,
 		Chains: v.Bases, Subnets: withAccess(v.Segments, model.Access{}), Links: v.Host, Pools: v.Pools, Guarded: v.Guarded, Note: v.Companions,
+		Firewalld: v.Firewalld,
 	}
 	if v.DropIn && n.Note == nil {
 		n.Note = json.RawMessage("[]")

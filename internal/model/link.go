@@ -55,6 +55,8 @@ type Links struct {
 	HostLinks []HostLink `json:"hostLinks,omitempty"`
 	Forward4  bool       `json:"forward4,omitempty"`
 	Forward6  bool       `json:"forward6,omitempty"`
+	// Idle means that no container is attached, or on its way.
+	Idle bool `json:"-"`
 	// Veths and Routes each belong to one container.
 	Veths  []Veth  `json:"-"`
 	Routes []Route `json:"-"`

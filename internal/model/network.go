@@ -30,6 +30,8 @@ type Network struct {
 	// Guarded are the links that lead to its containers. It is nil, not empty, if the
 	// release that stored the network did not say.
 	Guarded []LinkPattern `json:",omitzero"`
+	// Firewalld is left out of the Revision where it is empty.
+	Firewalld Firewalld `json:",omitzero"`
 	// Note is stored unread, for whoever put the configuration together.
 	Note json.RawMessage
 }
@@ -46,6 +48,9 @@ func (n Network) Revision() string {
 func (n Network) Serves(family Family) bool {
 	return slices.ContainsFunc(n.Chains, func(c SharedChains) bool { return c.Family == family })
 }
+
+// HostLinkPrefix begins the name of every host-side link.
+const HostLinkPrefix = "nbh-"
 
 // HostLink returns the host-side link of that name, or nil.
 func (n Network) HostLink(name string) *HostLink {

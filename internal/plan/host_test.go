@@ -27,7 +27,6 @@ type host struct {
 	backend    model.Backend
 	noRoute    bool
 	noIPTables bool
-	firewalld  bool
 	// err is the answer to every question about a link.
 	err error
 }
@@ -82,7 +81,6 @@ func (h *host) StableMAC(string) string       { return ourMAC }
 func (h *host) Stored() *model.Network        { return h.stored }
 func (h *host) HasIPTables() bool             { return !h.noIPTables }
 func (h *host) DefaultBackend() model.Backend { return h.backend }
-func (h *host) Firewalld() bool               { return h.firewalld }
 
 // container is a plan.Container.
 type container struct {

@@ -151,7 +151,7 @@ func (p *Plan) planMaster(l *Link) {
 	}
 	// The name changes with anything that takes a new link or a new lease.
 	sum := sha256.Sum256(config.Marshal([]string{p.Config.Name, l.IfName, l.Type, l.master, l.Mode, string(config.Marshal(p.Config.HostAccess))}))
-	l.HostLink = &model.HostLink{Name: "nbh-" + hex.EncodeToString(sum[:4]), Kind: l.Type, Parent: l.master, MTU: l.mtu}
+	l.HostLink = &model.HostLink{Name: model.HostLinkPrefix + hex.EncodeToString(sum[:4]), Kind: l.Type, Parent: l.master, MTU: l.mtu}
 	if l.Type == config.TypeIPvlan {
 		l.HostLink.Mode = l.Mode
 	}

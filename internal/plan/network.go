@@ -17,6 +17,9 @@ func (p *Plan) network() model.Network {
 		Name: p.Config.Name, Backend: p.backend, Access: model.Access{Ingress: p.Config.Ingress, AllowFrom: p.Config.AllowFrom},
 		RefusePorts: p.Config.PortConflict == config.Refuse, Note: p.Config.NetworkNote,
 	}
+	if n.Firewalld.Open = p.Config.Ingress == model.IngressOpen; p.firewall != nil {
+		n.Firewalld.Zone = p.firewall.Firewall.Zone
+	}
 	for _, l := range p.Links {
 		if l.bridge != nil {
 			n.Links.Bridges = append(n.Links.Bridges, *l.bridge)

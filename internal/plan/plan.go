@@ -34,9 +34,6 @@ type Facts interface {
 	HasIPTables() bool
 	// DefaultBackend serves a configuration that names none.
 	DefaultBackend() model.Backend
-	// Firewalld reports whether firewalld filters forwarding, in a table where only
-	// it can let a container through.
-	Firewalld() bool
 }
 
 // Plan is a configuration with the host's facts filled in.
@@ -75,8 +72,7 @@ func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 	}
 	// Our rules are tied to links whose traffic we understand.
 	p.stockFirewall = p.firewall != nil && (p.firewall.Firewall.Opaque || len(p.Links) == 0 ||
-		slices.ContainsFunc(p.Links, func(l *Link) bool { return !l.Stock() }) ||
-		(p.firewall.Firewall.Auto && facts.Firewalld()))
+		slices.ContainsFunc(p.Links, func(l *Link) bool { return !l.Stock() }))
 	p.checkNames()
 	for _, l := range p.Links {
 		_, err := p.bridgePort(l, nil)

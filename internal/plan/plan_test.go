@@ -36,7 +36,7 @@ var subnet = netip.MustParsePrefix("10.1.0.0/24")
 func TestBridgeNetwork(t *testing.T) {
 	p, rec := add(t, newHost(), parse(t, shorthand, ports("tcp", 8080)), 1)
 	want := model.Network{
-		Name: "apps", Backend: model.NFTables,
+		Name: "apps", Backend: model.NFTables, Firewalld: model.Firewalld{Zone: "trusted"},
 		Chains: []model.SharedChains{{Backend: model.NFTables, Family: model.IPv4, MarkBit: 13, AdminChain: "CNI-ADMIN"}},
 		Subnets: []model.Subnet{{
 			Backend: model.NFTables, Prefix: subnet, Link: "br0", Routed: true, Outbound: true, Masquerade: true, SNAT: portmap.SNATHairpin,
@@ -325,7 +325,7 @@ func TestPlansForRandomBridgeNetworks(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
 	for range 200 {
 		keys, nth := randomBridge(random), 1+random.IntN(200)
-		h := newHost(pick(random, nil, onIPTables), pick(random, nil, withBridge(ourMAC, 1500)), func(h *host) { h.firewalld = random.IntN(4) == 0 })
+		h := newHost(pick(random, nil, onIPTables), pick(random, nil, withBridge(ourMAC, 1500)))
 		cfg := parse(t, keys...)
 		p, rec := add(t, h, cfg, nth)
 		same(t, "the configuration after planning", cfg, parse(t, keys...))

@@ -11,7 +11,6 @@ import (
 )
 
 func TestWhichDelegatesRun(t *testing.T) {
-	firewalld := func(h *host) { h.firewalld = true }
 	for _, c := range []struct {
 		host       func(*host)
 		keys, want string
@@ -22,8 +21,8 @@ func TestWhichDelegatesRun(t *testing.T) {
 		{onIPTables, shorthand + `, "backend": "nftables"`, "bridge@eth0", false},
 		{nil, delegates(gateway, `{"type": "portmap", "backend": "iptables"}`), "bridge@eth0 portmap@eth0", false},
 		{nil, delegates(gateway, `{"type": "portmap", "conditionsV4": ["-s", "192.0.2.0/24"]}`), "bridge@eth0 portmap@eth0", false},
-		{firewalld, shorthand, "bridge@eth0 firewall@eth0", true},
-		{firewalld, delegates(gateway, `{"type": "firewall", "backend": "iptables"}`), "bridge@eth0", false},
+		{nil, delegates(gateway, `{"type": "firewall", "backend": "firewalld"}`), "bridge@eth0 firewall@eth0", true},
+		{nil, delegates(gateway, `{"type": "firewall", "backend": "iptables"}`), "bridge@eth0", false},
 		{nil, delegates(gateway, `{"type": "firewall", "ingressPolicy": "same-bridge"}`), "bridge@eth0 firewall@eth0", true},
 		{nil, delegates(`{"type": "vendor", `+ipam+`}`, firewall), "vendor@eth0 firewall@eth0", true},
 		{nil, delegates(`{"type": "ptp", "ipMasq": true, "ipMasqBackend": "iptables", ` + ipam + `}`), "ptp@eth0", true},

@@ -27,8 +27,8 @@ var (
 	mend = syncers{firewall.Syncer.Apply, hostnet.Apply, true}
 )
 
-func (h *Host) backends() map[model.Backend]firewall.Syncer {
-	return map[model.Backend]firewall.Syncer{model.NFTables: &h.nft, model.IPTables: iptables.Syncer{}}
+func (t *tx) backends() map[model.Backend]firewall.Syncer {
+	return map[model.Backend]firewall.Syncer{model.NFTables: &t.nft, model.IPTables: iptables.Syncer{Thorough: t.Thorough}}
 }
 
 // Compare finds what Update would mend. It changes nothing and takes no lock, so a
@@ -50,15 +50,18 @@ func (t *tx) converge(ctx context.Context, before, after desired.Snapshot) *Outc
 		t.Log.Info("mended", "problem", drift.Kind, "what", drift.What)
 	}
 	t.Tolerate("cannot reconcile the host", out.Err())
-	if t.noteLostRules(out) {
-		out.stamp = stamp{} // every call looks, until one has tried to restore them
+	if len(out.switched) > 0 {
+		t.Tolerate("cannot note the changed sysctls", t.Store.AddSwitched(out.switched))
+	}
+	if lost, unzoned := t.noteLostRules(out), t.noteZoning(out); lost || unzoned {
+		out.stamp = stamp{} // every call looks, until one has seen to what is due
 	}
 	return out
 }
 
 // remember leaves a digest of a comparison, for the next call's fast path.
 func (t *tx) remember(out *Outcome) {
-	digest := &ledger.Digest{Stamp: out.stamp.String(), Links: out.State.Shared().Links}
+	digest := &ledger.Digest{Stamp: out.stamp.String(), Links: out.State.Shared().Links, Firewalld: out.firewalld}
 	digest.Indexes = linkIndexes(digest.Links)
 	for _, rec := range out.Snapshot.Attachments {
 		digest.Add(rec)
@@ -74,14 +77,14 @@ func (t *tx) remember(out *Outcome) {
 // without its guard: unused links, then the rules, then the links that are wanted.
 func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync syncers) *Outcome {
 	out := &Outcome{Snapshot: after, State: desired.Of(after)}
-	var disowned []model.Network
 	if t.Disown != nil {
-		disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })
+		out.disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })
 	}
-	vacancy := newVacancy(ctx, after, disowned...)
+	vacancy := newVacancy(ctx, after, out.disowned...)
 	out.addLinks(sync.links(model.Links{Unused: t.claim(before, out.State.Links, vacancy, sync.mends)}))
 
 	t.syncRules(ctx, out, vacancy, sync)
+	t.followAdminChains(out, sync.mends)
 
 	// A network whose rules are not in place gets no links.
 	unguarded := func(n model.Network) bool { return out.rulesErrs[n.Backend] != nil }
@@ -95,6 +98,7 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 		own := desired.Of(after.WithoutAttachments(func(rec *model.Attachment) bool { return rec != t.Put || unguarded(rec.Network) }))
 		links.Veths, links.Routes = own.Links.Veths, own.Links.Routes
 	}
+	links.Idle = len(after.In(model.Adding, model.Attached)) == 0
 	out.addLinks(sync.links(links))
 	for _, rec := range after.In(model.Attached) {
 		if rec.RulesLost {
@@ -131,15 +135,15 @@ func (t *tx) claim(before desired.Snapshot, want model.Links, vacancy vacancy, s
 
 // syncRules goes on until a round finds nothing to do, and keeps the stamp from just
 // before that one: only then is it known what the stamp stands for.
-func (h *Host) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync syncers) {
+func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync syncers) {
 	const rounds = 4
 	want := out.State.Rules
 	for range rounds {
-		before := h.readStamp(ctx)
+		before := t.readStamp(ctx)
 		var round firewall.Report
 		out.rulesErrs = map[model.Backend]error{}
 		for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
-			report, err := sync.rules(h.backends()[backend], ctx, want)
+			report, err := sync.rules(t.backends()[backend], ctx, want)
 			if round.Merge(report); err != nil {
 				out.rulesErrs[backend] = err
 			}

@@ -30,6 +30,9 @@ func (t *tx) updateInPlace(ctx context.Context) (*Outcome, error) {
 		return nil, nil
 	}
 	after := sample.With(rec)
+	if t.digest.Firewalld && !zoningOf(sample).Equal(zoningOf(after)) {
+		return nil, nil
+	}
 	if slices.ContainsFunc(after.Networks, func(idle model.Network) bool { return !after.Uses(idle.Name) && after.CheckAccess(idle) != nil }) {
 		return nil, nil
 	}

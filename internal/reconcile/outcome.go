@@ -21,6 +21,8 @@ type Outcome struct {
 	State    desired.State
 	Drift    []model.Drift
 	Firewall firewall.Report
+	// AdminChains are those in which the operator has rules, or has lost some.
+	AdminChains []model.AdminChain
 
 	// stamp is valid if the rules are known to be in order.
 	stamp     stamp
@@ -29,6 +31,12 @@ type Outcome struct {
 	// due are the attachments whose driver is to restore their rules.
 	due        []*model.Attachment
 	restoreErr error
+	// firewalld says that it runs, and zoningDue that it is to be compared.
+	firewalld, zoningDue bool
+	zoningErr            error
+	// disowned are the networks that are being left to other plugins.
+	disowned []model.Network
+	switched []model.Switched
 }
 
 // addRules adds a round's report. Only the last one tells who else has rules.
@@ -40,6 +48,7 @@ func (o *Outcome) addRules(round firewall.Report) {
 
 func (o *Outcome) addLinks(report hostnet.Report) {
 	o.addDrift(report.Drift)
+	o.switched = append(o.switched, report.Switched...)
 	if o.linkErrs == nil {
 		o.linkErrs = map[string]error{}
 	}
@@ -56,7 +65,7 @@ func (o *Outcome) addDrift(drift []model.Drift) {
 
 // Err returns everything that failed.
 func (o *Outcome) Err() error {
-	err := errors.Join(o.RulesErr(), o.restoreErr)
+	err := errors.Join(o.RulesErr(), o.restoreErr, o.zoningErr)
 	for _, name := range slices.Sorted(maps.Keys(o.linkErrs)) {
 		err = errors.Join(err, o.linkErrs[name])
 	}

@@ -58,6 +58,7 @@ func (h *Host) Update(ctx context.Context, edit Edit) (*Outcome, error) {
 	out, err := h.transact(ctx, edit)
 	if out != nil {
 		h.restoreDriverRules(ctx, out)
+		h.syncZoning(ctx, out, edit.Thorough)
 	}
 	return out, err
 }

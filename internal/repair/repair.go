@@ -22,6 +22,8 @@ type Inspection struct {
 	Rules model.Rules
 	// Stock are containers that have stock rules and no running record.
 	Stock []firewall.StockContainer
+	// AdminChains are those in which the operator has rules, or has lost some.
+	AdminChains []model.AdminChain
 	// Err is why some of the kernel's state could not be compared.
 	Err error
 }
@@ -45,9 +47,10 @@ func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 	if err != nil {
 		return nil, err
 	}
+	h.CompareZoning(ctx, out)
 	drift := slices.Concat(out.Drift, leaseDrift(ipam.Lost(h.Store, roster.In(model.Attached)...)),
 		unfinishedDrift(detach.Unfinished(h.Store, roster.Pending)))
-	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, Err: out.Err()}, nil
+	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains, Err: out.Err()}, nil
 }
 
 // Host mends the host's side of every running container, undoes the calls that died,
@@ -70,7 +73,7 @@ func Init(ctx context.Context, h *reconcile.Host, n model.Network) (fresh bool, 
 	}
 	out, mended, err := run(ctx, h, reconcile.Edit{Network: &n, Access: &n})
 	if out != nil && err == nil {
-		err = out.RulesErr() // on either backend, some of its rules are in iptables
+		err = errors.Join(out.RulesErr(), out.ZoningErr()) // on either backend, some of its rules are in iptables
 	}
 	if stored == nil || stored.Revision() != n.Revision() || !stored.Access.Equal(n.Access) {
 		return true, nil, err

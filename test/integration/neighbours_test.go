@@ -148,11 +148,3 @@ func TestHostsLeaseAfterARebootUnderAnotherName(t *testing.T) {
 		answers(h, 8080, n.Add(h.Container("after", 8080)))
 	})
 }
-
-func TestFirewallEntryGoesToStockWhereFirewalldRuns(t *testing.T) {
-	lab.Both(t, func(h *lab.Host) {
-		h.Sh("mkdir /run/firewalld; nft add table inet firewalld")
-		h.Shadow("firewall", `fail "the stock plugin was called"`)
-		h.Refused(h.Network("apps").TryAdd(h.Container("web")), codeDelegate, "the stock plugin was called")
-	})
-}

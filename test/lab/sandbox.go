@@ -160,7 +160,14 @@ func furnish() error {
 			return fmt.Errorf("mount %s: %w", m[1], err)
 		}
 	}
-	return os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin")
+	if err := os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"); err != nil {
+		return err
+	}
+	// The plugin acts differently on a host that has Docker, as the machine may.
+	if dockerd, err := exec.LookPath("dockerd"); err == nil {
+		return syscall.Mount("/dev/null", dockerd, "", syscall.MS_BIND, "")
+	}
+	return nil
 }
 
 var chatter = regexp.MustCompile(`(?m)^\s*(=== \w+|--- (PASS|FAIL|SKIP):|PASS$|FAIL$).*\n?`)

@@ -18,6 +18,8 @@ type Content struct {
 	Policy string
 	// Rules are as iptables-save prints them after the chain's name.
 	Rules []string
+	// Unread means that a reading by name has left the chain's rules out.
+	Unread bool
 }
 
 // Listing is one family's ruleset.

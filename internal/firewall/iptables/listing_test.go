@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -57,9 +58,12 @@ func TestStockContainerIsReadFromItsRules(t *testing.T) {
 
 func TestParseKeepsTablesApart(t *testing.T) {
 	have := Parse("# a comment\r\n*filter\n:OUTPUT DROP [1:2]\n:MINE - [0:0]\nCOMMIT\n*nat\n:OUTPUT ACCEPT [0:0]\n-A OUTPUT -j A \n-A OUTPUT\nCOMMIT")
-	const want = `map["filter/MINE":{"-" []} "filter/OUTPUT":{"DROP" []} "nat/OUTPUT":{"ACCEPT" ["-j A" ""]}]`
-	if got := fmt.Sprintf("%q", have); got != want {
-		t.Errorf("got %s", got)
+	want := Listing{
+		{"filter", "MINE"}: {Policy: "-"}, {"filter", "OUTPUT"}: {Policy: "DROP"},
+		{"nat", "OUTPUT"}: {Policy: "ACCEPT", Rules: []string{"-j A", ""}},
+	}
+	if !reflect.DeepEqual(have, want) {
+		t.Errorf("got %#v", have)
 	}
 }
 

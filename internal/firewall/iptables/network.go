@@ -22,7 +22,7 @@ var ownChains = []ownChain{
 	{Chain{"mangle", "NOMAD-CNI-LOOPBACK"}, firewall.Arrival, "PREROUTING"},
 	{guardChain, firewall.Guard, "FORWARD"},
 	// Below CNI-FORWARD, so that admin chains and stock isolation come first.
-	{Chain{"filter", "NOMAD-CNI-FORWARD"}, firewall.Admit, forwardChain.Name},
+	{admitChain, firewall.Admit, forwardChain.Name},
 	{Chain{"nat", "NOMAD-CNI-MASQ"}, firewall.SourceNAT, "POSTROUTING"},
 }
 

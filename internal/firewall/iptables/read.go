@@ -116,10 +116,9 @@ func (r *reader) readRelevant(ctx context.Context, want model.Rules) error {
 		return err
 	}
 
-	// What an admin chain holds is the operator's business, and may be long.
 	for _, shared := range want.Chains {
 		if admin := (Chain{"filter", shared.AdminChain}); admin.Name != "" && !r.asked[admin] {
-			if _, err := r.find(ctx, admin); err != nil {
+			if err := r.findAdminChain(ctx, admin); err != nil {
 				return err
 			}
 		}

@@ -19,6 +19,12 @@ var (
 	forwardChain = Chain{"filter", "CNI-FORWARD"}
 )
 
+// admitChain holds our accepts.
+var admitChain = Chain{"filter", "NOMAD-CNI-FORWARD"}
+
+// adminComment is on each jump to an admin chain.
+const adminComment = "CNI firewall plugin admin overrides"
+
 type sharedRule struct {
 	table string
 	portmap.Rule
@@ -40,7 +46,7 @@ func sharedFor(shared model.SharedChains) sharedSet {
 	}
 	if shared.AdminChain != "" {
 		set.chains = append(set.chains, Chain{"filter", shared.AdminChain})
-		first(forwardChain.Name, "CNI firewall plugin admin overrides", shared.AdminChain)
+		first(forwardChain.Name, adminComment, shared.AdminChain)
 	}
 	first("FORWARD", "CNI firewall plugin rules", forwardChain.Name)
 	if shared.Backend == model.IPTables {

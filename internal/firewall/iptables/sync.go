@@ -17,20 +17,23 @@ const attempts = 5
 
 // Syncer is the firewall.Syncer for both families. A family that no network
 // relies on is tidied if its command works, and otherwise left alone.
-type Syncer struct{}
+type Syncer struct {
+	// Thorough reads the admin chains even where that is costly.
+	Thorough bool
+}
 
 // Diff implements firewall.Syncer.
-func (Syncer) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
-	_, report, err := compare(ctx, want)
+func (s Syncer) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
+	_, report, err := s.compare(ctx, want)
 	return report, err
 }
 
 // Apply implements firewall.Syncer.
-func (Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Report, err error) {
+func (s Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Report, err error) {
 	// An exit status does not tell a lost race from a fault, and differs between
 	// the variants. So after any failure, look again and do what is still due.
 	for range attempts {
-		rulesets, found, readErr := compare(ctx, want)
+		rulesets, found, readErr := s.compare(ctx, want)
 		report.Stock = nil // only the last look counts
 		report.Merge(found)
 		writeErr := inParallel(rulesets, func(r *ruleset) error { return r.write(ctx, r.script) })
@@ -60,11 +63,17 @@ func inParallel(rulesets []*ruleset, do func(*ruleset) error) error {
 }
 
 // compare reads both families. Despite an error, the scripts mend what was read.
-func compare(ctx context.Context, want model.Rules) (rulesets []*ruleset, report firewall.Report, err error) {
+func (s Syncer) compare(ctx context.Context, want model.Rules) (rulesets []*ruleset, report firewall.Report, err error) {
 	for _, family := range model.Families {
 		rulesets = append(rulesets, &ruleset{command: command{family: family}})
 	}
-	err = inParallel(rulesets, func(r *ruleset) error { return r.load(ctx, want) })
+	err = inParallel(rulesets, func(r *ruleset) error {
+		err := r.load(ctx, want)
+		if s.Thorough {
+			r.readUnread(ctx, r.have)
+		}
+		return err
+	})
 	// A container that is found dead in one family is dead in both.
 	for _, r := range rulesets {
 		want.Removals = slices.Concat(want.Removals, overtaken(r.have, want))
@@ -106,6 +115,7 @@ func concerns(want model.Rules, family model.Family) bool {
 
 // diff returns what would turn have into want.
 func diff(have Listing, want model.Rules, family model.Family) (s script) {
+	s.Admin = readAdminChains(have, want, family)
 	diffShared(&s, have, want, family)
 	diffNetworks(&s, have, want, family)
 	if !have.Illegible(dnatChain.Table) {

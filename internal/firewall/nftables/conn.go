@@ -118,10 +118,12 @@ func (c *Conn) Generation() (uint32, error) {
 	return 0, errors.New("the kernel sent no nftables generation")
 }
 
-// HasTable reports whether there is an inet table of that name.
-func (c *Conn) HasTable(name string) bool {
+// TableHandle returns the number of the inet table of that name, which no later table
+// gets, or 0 if there is none.
+func (c *Conn) TableHandle(name string) uint64 {
+	const handle = 4 // NFTA_TABLE_HANDLE
 	found, _ := c.getTable(context.Background(), &nft.Table{Name: name, Family: nft.TableFamilyINet})
-	return found != nil
+	return found.Get(handle).Number()
 }
 
 // Absent reports whether err means that the kernel has no nftables.

@@ -1,0 +1,119 @@
+package firewalld
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+
+	"github.com/godbus/dbus/v5"
+)
+
+// PolicyName is our policy, which admits routed clients to the open subnets.
+const PolicyName = "nomad-cni-open"
+
+// settings describe a zone or a policy. Empty lists are left out.
+type settings map[string]dbus.Variant
+
+const rulesKey = "rich_rules"
+
+func newPolicy() settings {
+	return settings{
+		"description":   dbus.MakeVariant(`Admits routed clients to container networks with "ingress": "open". nomad-bridge-cni rewrites its rules.`),
+		"ingress_zones": dbus.MakeVariant([]string{"ANY"}),
+		"egress_zones":  dbus.MakeVariant([]string{"ANY"}),
+		"target":        dbus.MakeVariant("CONTINUE"),
+		// The operator's policies come first.
+		"priority": dbus.MakeVariant(int32(math.MaxInt16)),
+	}
+}
+
+// acceptRules spells the rules as firewalld prints them.
+func acceptRules(open []netip.Prefix) []string {
+	rules := []string{}
+	for _, subnet := range open {
+		family := "ipv6"
+		if subnet.Addr().Is4() {
+			family = "ipv4"
+		}
+		rules = append(rules, fmt.Sprintf(`rule family="%s" destination address="%s" accept`, family, subnet))
+	}
+	return rules
+}
+
+func (s settings) hasRules(want []string) bool {
+	have, _ := s[rulesKey].Value().([]string)
+	return slices.Equal(slices.Sorted(slices.Values(have)), slices.Sorted(slices.Values(want)))
+}
+
+// storedPolicy returns the path of the permanent policy, or "".
+func (r *run) storedPolicy() dbus.ObjectPath {
+	if !slices.Contains(ask[[]string](r.bus, configPath, "config.getPolicyNames"), PolicyName) {
+		return ""
+	}
+	return ask[dbus.ObjectPath](r.bus, configPath, "config.getPolicyByName", PolicyName)
+}
+
+func (r *run) policyLoaded() bool {
+	return slices.Contains(ask[[]string](r.bus, mainPath, "policy.getPolicies"), PolicyName)
+}
+
+func describePolicy(state string, in scope) string {
+	return fmt.Sprintf("policy %s %s firewalld's %s configuration", PolicyName, state, in)
+}
+
+// syncPolicy leaves a policy that is no longer needed in place, without rules, so that
+// no second reload is ever needed.
+func (r *run) syncPolicy(open []netip.Prefix) {
+	if len(open) == 0 && !r.claims.Policy {
+		return // and firewalld may be too old to know of policies
+	}
+	if !r.claims.Policy && !r.DryRun && r.err == nil {
+		r.claims.Policy = true
+		r.err = r.claims.store()
+	}
+	rules := acceptRules(open)
+	switch path := r.storedPolicy(); {
+	case path == "" && len(open) > 0:
+		r.change(describePolicy("is missing from", permanent), func() error {
+			policy := newPolicy()
+			policy[rulesKey] = dbus.MakeVariant(rules)
+			return r.do(configPath, "config.addPolicy", PolicyName, policy)
+		})
+	case path != "" && !ask[settings](r.bus, path, "config.policy.getSettings").hasRules(rules):
+		r.change(describePolicy("does not admit just the open subnets in", permanent), func() error {
+			return r.do(path, "config.policy.update", settings{rulesKey: dbus.MakeVariant(rules)})
+		})
+	}
+	if r.policyLoaded() {
+		r.setRunningRules(rules)
+	} else if len(open) > 0 && (r.DryRun || r.storedPolicy() != "") {
+		r.change(describePolicy("is missing from", running), func() error { return r.Reload(r.ctx, r.reload) })
+	}
+}
+
+func (r *run) setRunningRules(rules []string) {
+	if !ask[settings](r.bus, mainPath, "policy.getPolicySettings", PolicyName).hasRules(rules) {
+		r.change(describePolicy("does not admit just the open subnets in", running), func() error {
+			return r.do(mainPath, "policy.setPolicySettings", PolicyName, settings{rulesKey: dbus.MakeVariant(rules)})
+		})
+	}
+}
+
+// removePolicy does not reload, so the policy's name stays in the runtime configuration
+// until something else does.
+func (r *run) removePolicy() {
+	if !r.claims.Policy {
+		return
+	}
+	if r.policyLoaded() {
+		r.setRunningRules([]string{})
+	}
+	if path := r.storedPolicy(); path != "" {
+		r.change(describePolicy("is no longer needed in", permanent), func() error { return r.do(path, "config.policy.remove") })
+	}
+	if r.err == nil && r.refused == nil && !r.DryRun {
+		r.claims.Policy = false
+		r.refused = r.claims.store()
+	}
+}

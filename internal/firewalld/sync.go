@@ -1,0 +1,84 @@
+package firewalld
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+// Syncer compares firewalld with a model.Zoning. Unless DryRun is set it makes up the
+// difference, and its caller must keep other processes from doing the same.
+type Syncer struct {
+	DryRun bool
+	// Vacant says that no container without a record is in a subnet.
+	Vacant func(netip.Prefix) bool
+	// Reload wraps a reload of firewalld, which may flush other programs' rules.
+	Reload func(ctx context.Context, reload func() error) error
+}
+
+// Sync returns what differed. It goes on past what firewalld refuses.
+func (s Syncer) Sync(ctx context.Context, want model.Zoning) ([]model.Drift, error) {
+	if want.Equal(model.Zoning{}) && !Claimed() {
+		return nil, nil
+	}
+	return s.run(ctx, func(r *run) {
+		r.syncBindings(want)
+		r.syncPolicy(want.Open)
+	})
+}
+
+// Reset removes all that we have put in firewalld's configuration, and returns it.
+func (s Syncer) Reset(ctx context.Context) ([]model.Drift, error) {
+	if !Claimed() {
+		return nil, nil
+	}
+	return s.run(ctx, func(r *run) {
+		r.syncBindings(model.Zoning{})
+		r.removePolicy()
+	})
+}
+
+// run is one comparison.
+type run struct {
+	Syncer
+	*bus
+	claims  claims
+	drift   []model.Drift
+	refused error
+}
+
+func (s Syncer) run(ctx context.Context, work func(*run)) ([]model.Drift, error) {
+	claims, err := loadClaims()
+	if err != nil {
+		return nil, err
+	}
+	b, disconnect := connect(ctx)
+	defer disconnect()
+	r := &run{Syncer: s, bus: b, claims: claims}
+	work(r)
+	return r.drift, errors.Join(r.refused, r.err)
+}
+
+// change notes a difference and mends it, unless an answer that it rests on is missing.
+func (r *run) change(what string, mend func() error) {
+	if r.err != nil {
+		return
+	}
+	r.drift = append(r.drift, model.Drift{Kind: model.FirewalldDrift, What: what})
+	if r.DryRun {
+		return
+	}
+	if err := mend(); !errors.Is(err, r.err) {
+		r.refused = errors.Join(r.refused, err)
+	}
+}
+
+// scope is one of firewalld's two configurations.
+type scope string
+
+const (
+	running   scope = "runtime"
+	permanent scope = "permanent"
+)

@@ -1,0 +1,60 @@
+package hostnet
+
+import (
+	"os"
+	"os/exec"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
+)
+
+// forwarding turns on the host-wide switches. These are the only sysctls that do not go
+// with a link of ours, so it notes what they were.
+func (s *syncer) forwarding(want model.Links) {
+	if want.Forward4 && !isOn(sysctl.Forward4) && !leftToDocker(want) {
+		s.hostSysctl(sysctl.Forward4, "1")
+	}
+	if want.Forward6 && !isOn(sysctl.Forward6) && s.keepRouterAdvertisements() && !leftToDocker(want) {
+		s.hostSysctl(sysctl.Forward6, "1")
+	}
+}
+
+func isOn(key sysctl.Key) bool {
+	value, _ := key.Get()
+	return value == "1"
+}
+
+// leftToDocker reports whether forwarding is to stay off for now. Docker makes DROP the
+// policy of FORWARD only if it is the one to turn forwarding on, and it may start at
+// any time, as on the first use of its socket.
+func leftToDocker(want model.Links) bool {
+	if !want.Idle {
+		return false
+	}
+	_, daemonErr := exec.LookPath("dockerd")
+	_, socketErr := os.Stat("/run/docker.sock")
+	return daemonErr == nil || socketErr == nil
+}
+
+// keepRouterAdvertisements prepares for IPv6 forwarding. When that is turned on, the
+// kernel drops the default routes that router advertisements gave to links with
+// accept_ra=1, and ignores further ones. A value of 2 keeps those links as they were.
+func (s *syncer) keepRouterAdvertisements() (ok bool) {
+	links, err := rtnl.Host.Links()
+	for _, link := range links {
+		acceptRA := sysctl.IPv6(link.Name, "accept_ra")
+		forwarding, _ := sysctl.IPv6(link.Name, "forwarding").Get()
+		if isOn(acceptRA) && forwarding == "0" && link.Name != "lo" && link.Master == 0 {
+			s.hostSysctl(acceptRA, "2")
+		}
+	}
+	return !s.fail("list links", err)
+}
+
+func (s *syncer) hostSysctl(key sysctl.Key, want string) {
+	before, _ := key.Get()
+	if s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) }) {
+		s.Switched = append(s.Switched, model.Switched{Key: string(key), From: before, To: want})
+	}
+}

@@ -1,0 +1,12 @@
+package model
+
+// AdminChain is what we know of the rules that the operator keeps in an admin chain.
+// They are as iptables-save prints them after the chain's name.
+type AdminChain struct {
+	Family Family `json:"family"`
+	Name   string `json:"name"`
+	// Rules were there when the chain was last read.
+	Rules []string `json:"rules,omitempty"`
+	// Lost were taken by a flush, and are neither back nor acknowledged.
+	Lost []string `json:"lost,omitempty"`
+}

@@ -1,0 +1,9 @@
+package model
+
+// Switched is a sysctl of the whole host, or of a link that is not ours, that we have
+// changed. Only `reset` turns it back.
+type Switched struct {
+	Key  string `json:"key"`
+	From string `json:"from"`
+	To   string `json:"to"`
+}

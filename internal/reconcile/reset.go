@@ -1,0 +1,118 @@
+package reconcile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewalld"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/model"
+)
+
+// Cleared is what Reset removed, and what it left.
+type Cleared struct {
+	Changes []model.Drift
+	// Kept says what stays although we have used it, and why.
+	Kept []string
+}
+
+// ErrInUse means that a container may need what Reset would remove.
+var ErrInUse = errors.New("a container has started meanwhile; stop the runtime, and try again")
+
+// Reset removes everything that the networks share, and forgets them. The caller must
+// have proved that no container runs, and have removed the records of the dead.
+//
+// The ledger goes last, so that a reset that stops short can be run again.
+func (h *Host) Reset(ctx context.Context, dryRun bool) (c Cleared, err error) {
+	clearHost := func() error { return h.clearHost(ctx, &c, dryRun) }
+	if dryRun {
+		defer h.nft.Close()
+		err = errors.Join(clearHost(), c.clearFirewalld(ctx, true))
+		return c, err
+	}
+	if err := h.locked(ctx, clearHost); err != nil {
+		return c, err
+	}
+	err = h.lockedFirewalld(ctx, func(s desired.Snapshot) error {
+		if len(s.InForce()) > 0 {
+			return ErrInUse
+		}
+		return c.clearFirewalld(ctx, false)
+	})
+	return c, err
+}
+
+func (c *Cleared) clearFirewalld(ctx context.Context, dryRun bool) error {
+	removed, err := firewalld.Syncer{DryRun: dryRun, Vacant: func(netip.Prefix) bool { return true }}.Reset(ctx)
+	if c.Changes = append(c.Changes, removed...); err != nil {
+		return fmt.Errorf("%w; firewalld keeps what %s lists until it runs and this command is repeated", err, firewalld.ClaimsFile)
+	}
+	return nil
+}
+
+func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
+	roster, err := h.Roster()
+	if err != nil {
+		return err
+	}
+	claims := h.Store.Claims()
+	if claims == nil { // an earlier release kept none
+		claims = &model.Claims{Bridges: desired.Of(roster.Snapshot).Links.Bridges}
+	}
+	inventory, err := hostnet.TakeInventory(*claims)
+	if err != nil {
+		return err
+	}
+	sync := look
+	if !dryRun {
+		if len(roster.Attachments)+len(roster.Pending)+len(roster.Damaged)+len(inventory.Occupied) > 0 {
+			return ErrInUse
+		}
+		if err := h.Store.DeleteDigest(); err != nil {
+			return err
+		}
+		sync = mend
+	}
+
+	// The links go first, so that route_localnet is never on without its guard.
+	out := &Outcome{State: desired.Of(desired.Snapshot{Attachments: roster.In(model.Dead)})}
+	defer func() { c.Changes = out.Drift }()
+	c.Kept = inventory.Kept
+	if out.addLinks(sync.links(model.Links{Unused: inventory.Unused})); out.Err() != nil {
+		return out.Err()
+	}
+	// With no record asking for them, all of our rules are orphans.
+	t, seen, vacancy := &tx{Host: h}, &Outcome{State: out.State}, newVacancy(ctx, desired.Snapshot{})
+	t.syncRules(ctx, seen, vacancy, look)
+	out.State.Rules.Vacant, out.State.Rules.Unguarded = seen.Firewall.Orphans, seen.Firewall.OrphanGuards
+	t.syncRules(ctx, out, vacancy, sync)
+	if used := len(out.Drift)+len(roster.Networks) > 0 || h.Store.Claims() != nil; out.Err() != nil || !used {
+		return out.Err()
+	}
+	shared, err := iptables.RetireShared(ctx, out.State.Rules.Removals, dryRun)
+	out.addDrift(shared.Removed)
+	if c.Kept = append(c.Kept, shared.Kept...); err != nil {
+		return err
+	}
+
+	switch switched := h.Store.Switched(); {
+	case len(switched) == 0:
+	case inventory.Router != "":
+		c.Kept = append(c.Kept, "forwarding, which "+inventory.Router+" may need")
+	case shared.OthersForward:
+		c.Kept = append(c.Kept, "forwarding, for which other programs have iptables rules")
+	default:
+		out.addLinks(hostnet.SwitchBack(switched, dryRun))
+	}
+	for _, n := range roster.Networks {
+		out.addDrift([]model.Drift{{Kind: model.Stale, What: "record of network " + n.Name}})
+	}
+	if out.Err() != nil || dryRun {
+		return out.Err()
+	}
+	return errors.Join(t.deleteOld(roster.Snapshot, desired.Snapshot{}), h.Store.DeleteNotes())
+}
