@@ -146,6 +146,9 @@ func (x *exam) reportDrop(f flow, culprit, fix string, doubtful bool) {
 	if f.port != nil && f.owner.spare(*f.port) {
 		return
 	}
+	if fix == firewalldFix(f.subnet) && x.drifted(model.FirewalldDrift) {
+		return // that has been reported, with a better fix
+	}
 	cause := fmt.Sprintf("%s drops forwarded traffic of %s", culprit, f.subnet)
 	if doubtful {
 		f.what += ", except from or to places that an earlier rule allows"
