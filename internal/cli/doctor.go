@@ -14,6 +14,7 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/doctor"
 	"nomad-bridge-cni/internal/doctor/probe"
+	"nomad-bridge-cni/internal/printable"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
@@ -78,7 +79,7 @@ func (a *app) printReport(report *doctor.Report) error {
 		err = errors.Join(err, a.println(a.describe(f)))
 	}
 	if report.DropIn != "" {
-		err = errors.Join(err, a.println("The drop-in in "+printable(report.DropIn)+" is in effect."))
+		err = errors.Join(err, a.println("The drop-in in "+printable.Text(report.DropIn)+" is in effect."))
 	}
 	verdict := "No problems"
 	if len(report.Findings) > 0 {
@@ -134,12 +135,12 @@ func (a *app) describe(f doctor.Finding) string {
 	case f.Network != "":
 		where = " on network " + f.Network
 	}
-	lines := []string{a.paint(c, string(f.Severity)) + ": " + string(f.Code) + printable(where), "  " + printable(f.Cause)}
+	lines := []string{a.paint(c, string(f.Severity)) + ": " + string(f.Code) + printable.Text(where), "  " + printable.Text(f.Cause)}
 	for _, detail := range f.Details[:min(len(f.Details), mostDetails)] {
-		lines = append(lines, "    - "+printable(detail))
+		lines = append(lines, "    - "+printable.Text(detail))
 	}
 	if more := len(f.Details) - mostDetails; more > 0 {
 		lines = append(lines, fmt.Sprintf("    - and %d more; --json lists all", more))
 	}
-	return strings.Join(append(lines, "  fix: "+printable(f.Fix), ""), "\n")
+	return strings.Join(append(lines, "  fix: "+printable.Text(f.Fix), ""), "\n")
 }

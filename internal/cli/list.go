@@ -10,21 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/portmap"
-)
-
-// ownerState says whether an attachment's container lives.
-type ownerState string
-
-const (
-	ownerAlive ownerState = "alive"
-	ownerDead  ownerState = "dead"
-	// ownerPending has an ADD or DEL under way, or one that died.
-	ownerPending ownerState = "pending"
-	// ownerUnknown has a record that cannot be read.
-	ownerUnknown ownerState = "unknown"
 )
 
 type attachment struct {
@@ -39,7 +26,7 @@ type attachment struct {
 	Address     netip.Addr        `json:"address"`
 	Addresses   []netip.Addr      `json:"addresses"`
 	Ports       []portmap.Mapping `json:"ports"`
-	Owner       ownerState        `json:"owner"`
+	Owner       reconcile.Owner   `json:"owner"`
 	Warnings    []string          `json:"warnings"`
 }
 
@@ -73,26 +60,13 @@ func (a *app) listCommand() *cobra.Command {
 
 func attachmentsOf(roster reconcile.Roster) []attachment {
 	list := []attachment{}
-	seen := map[model.Key]bool{}
-	add := func(state ownerState, records ...*model.Attachment) {
-		for _, rec := range records {
-			if !seen[rec.Key()] {
-				seen[rec.Key()] = true
-				list = append(list, attachment{
-					Network: rec.Network.Name, ContainerID: rec.ContainerID, IfName: rec.IfName, Netns: rec.Sandbox.Path,
-					Namespace: rec.Job.Namespace, Job: rec.Job.ID, Group: rec.Job.Group, Alloc: rec.Job.Alloc,
-					Address: rec.Advertised(), Addresses: listOf(rec.Addrs()), Ports: listOf(rec.Ports.Mappings),
-					Owner: state, Warnings: listOf(rec.Warnings),
-				})
-			}
-		}
-	}
-	add(ownerPending, roster.Pending...)
-	add(ownerAlive, roster.In(model.Attached)...)
-	add(ownerDead, roster.In(model.Dead)...)
-	for _, key := range roster.Damaged {
-		id, ifName := key.Split()
-		add(ownerUnknown, &model.Attachment{ContainerID: id, IfName: ifName})
+	for rec, owner := range roster.Owners() {
+		list = append(list, attachment{
+			Network: rec.Network.Name, ContainerID: rec.ContainerID, IfName: rec.IfName, Netns: rec.Sandbox.Path,
+			Namespace: rec.Job.Namespace, Job: rec.Job.ID, Group: rec.Job.Group, Alloc: rec.Job.Alloc,
+			Address: rec.Advertised(), Addresses: listOf(rec.Addrs()), Ports: listOf(rec.Ports.Mappings),
+			Owner: owner, Warnings: listOf(rec.Warnings),
+		})
 	}
 	slices.SortFunc(list, func(a, b attachment) int {
 		return cmp.Or(cmp.Compare(a.Network, b.Network), a.Address.Compare(b.Address), cmp.Compare(a.ContainerID, b.ContainerID))
@@ -106,7 +80,7 @@ func (a *app) printAttachments(list []attachment) error {
 			Attachments []attachment `json:"attachments"`
 		}{list})
 	}
-	colours := map[ownerState]colour{ownerAlive: green, ownerDead: red, ownerPending: yellow, ownerUnknown: yellow}
+	colours := map[reconcile.Owner]colour{reconcile.OwnerAlive: green, reconcile.OwnerDead: red, reconcile.OwnerPending: yellow, reconcile.OwnerUnknown: yellow}
 	rows := make([]row, len(list))
 	for i, at := range list {
 		address, _ := at.Address.MarshalText() // empty if there is none

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -8,11 +9,11 @@ import (
 	"strconv"
 	"strings"
 	"text/tabwriter"
-	"unicode"
 
 	"golang.org/x/term"
 
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/printable"
 )
 
 // colour is an ANSI code.
@@ -34,20 +35,6 @@ func (a *app) paint(c colour, text string) string {
 	return "\x1b[" + string(c) + "m" + text + "\x1b[0m"
 }
 
-// printable escapes what could move the cursor, end a line or reorder it. Job
-// names come from whoever may submit a job.
-func printable(text string) string {
-	var out strings.Builder
-	for _, r := range text {
-		if unicode.IsPrint(r) {
-			out.WriteRune(r)
-		} else {
-			out.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
-		}
-	}
-	return out.String()
-}
-
 // row is a line of a table. Only its last cell can have a colour, since the
 // codes would count towards a column's width.
 type row struct {
@@ -61,7 +48,7 @@ func (a *app) printTable(header []string, rows []row) error {
 	for _, r := range rows {
 		cells := make([]string, len(r.cells))
 		for i, cell := range r.cells {
-			cells[i] = printable(cmp.Or(cell, "-"))
+			cells[i] = printable.Text(cmp.Or(cell, "-"))
 		}
 		cells[len(cells)-1] = a.paint(r.colour, cells[len(cells)-1])
 		fmt.Fprintln(w, strings.Join(cells, "\t"))
@@ -76,14 +63,19 @@ func (a *app) println(text string) error {
 
 // notef writes a line to standard error.
 func (a *app) notef(format string, args ...any) {
-	fmt.Fprintf(a.Stderr, "%s: %s\n", config.PluginName, printable(fmt.Sprintf(format, args...)))
+	fmt.Fprintf(a.Stderr, "%s: %s\n", config.PluginName, printable.Text(fmt.Sprintf(format, args...)))
 }
 
 func printJSON[T any](a *app, document T) error {
-	encoder := json.NewEncoder(a.Stdout)
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(document)
+	if err := encoder.Encode(document); err != nil {
+		return err
+	}
+	_, err := a.Stdout.Write(printable.JSON(text.Bytes()))
+	return err
 }
 
 // listOf keeps an empty list from being null in JSON.

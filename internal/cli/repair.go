@@ -8,6 +8,7 @@ import (
 
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/printable"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/internal/repair"
 
@@ -99,7 +100,7 @@ func (a *app) printLost(lost []lostRule, heading string) error {
 	}
 	lines := []string{a.paint(yellow, fmt.Sprintf(heading, count(len(lost), "rule")))}
 	for _, l := range lost {
-		lines = append(lines, printable("  "+l.Program+" -A "+l.Chain+" "+l.Rule))
+		lines = append(lines, printable.Text("  "+l.Program+" -A "+l.Chain+" "+l.Rule))
 	}
 	return a.println(strings.Join(lines, "\n"))
 }

@@ -295,7 +295,7 @@ func TestList(t *testing.T) {
 				`nomad_bridge_cni_pool_leased_addresses{network="apps",subnet="10.5.0.0/28"} 3`+"\n",
 				`nomad_bridge_cni_attachments{network="apps",owner="alive"} 2`+"\n",
 				`nomad_bridge_cni_attachments{network="apps",owner="dead"} 1`+"\n",
-				"nomad_job=\"a\x1b[2J"+`\"b\\\nc`+"\td\"} 1\n",
+				`nomad_job="a\\x1b[2J\"b\\\\nc\\td"} 1`+"\n",
 				`nomad_bridge_cni_drift{kind="sysctl"} 1`+"\n", `nomad_bridge_cni_drift{kind="missing"} 0`+"\n")
 			h.Must(os.Mkdir("/run/textfile", 0o755))
 			operate(h, "list", "--prometheus", "--output", "/run/textfile/cni.prom")

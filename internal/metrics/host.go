@@ -1,0 +1,88 @@
+// Package metrics measures the host, for `list --prometheus` and for the agent. It does
+// not use Prometheus's client library, which every CNI call would have to load.
+package metrics
+
+import (
+	"context"
+	"errors"
+
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/facts"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/repair"
+	"nomad-bridge-cni/internal/version"
+)
+
+// Host compares the host with the ledger, and counts. It changes nothing.
+func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Family, error) {
+	seen, err := repair.Inspect(ctx, h)
+	if err != nil {
+		return nil, err
+	}
+	var networks []model.Network
+	for _, f := range files {
+		if f.InForce() && f.Network != nil {
+			networks = append(networks, facts.Plan(ctx, h.Store, f.Network, config.Call{}).Network)
+		}
+	}
+	networks = append(networks, seen.InForce()...)
+	pools, err := doctor.Pools(networks)
+	// Drift that could not be measured must not be published as none.
+	if err := errors.Join(err, seen.Err); err != nil {
+		return nil, err
+	}
+	return familiesOf(networks, pools, seen), nil
+}
+
+// JobLabels returns the labels of a job's series. Prometheus itself sets one named "job".
+func JobLabels(network string, job model.Job) []string {
+	return []string{"network", network, "nomad_namespace", job.Namespace, "nomad_job", job.ID}
+}
+
+func familiesOf(networks []model.Network, pools []doctor.PoolUse, seen *repair.Inspection) []*Family {
+	info := NewGauge("build_info", "The release of the plugin.")
+	info.Add(1, "version", version.Version)
+
+	size := NewGauge("pool_addresses", "Addresses that host-local can lease.")
+	leased := NewGauge("pool_leased_addresses", "Addresses that host-local has leased.")
+	for _, pool := range pools {
+		size.Add(pool.Size, "network", pool.Network, "subnet", pool.Subnet.String())
+		leased.Add(float64(pool.Leased), "network", pool.Network, "subnet", pool.Subnet.String())
+	}
+
+	attachments := NewGauge("attachments", "Attachments, by whether their owner lives.")
+	jobs := NewGauge("job_attachments", "Attachments of running containers, by Nomad job.")
+	for _, n := range networks {
+		for _, state := range []reconcile.Owner{reconcile.OwnerAlive, reconcile.OwnerDead, reconcile.OwnerPending} {
+			attachments.Add(0, "network", n.Name, "owner", string(state))
+		}
+	}
+	for rec, owner := range seen.Owners() {
+		attachments.Add(1, "network", rec.Network.Name, "owner", string(owner))
+		if owner == reconcile.OwnerAlive && rec.Job.ID != "" {
+			jobs.Add(1, JobLabels(rec.Network.Name, rec.Job)...)
+		}
+	}
+
+	drift := NewGauge("drift", "Differences between the host and the records, which repair would mend.")
+	for _, kind := range model.DriftKinds {
+		drift.Add(0, "kind", string(kind))
+	}
+	for _, d := range seen.Drift {
+		drift.Add(1, "kind", string(d.Kind))
+	}
+
+	lost := NewGauge("admin_rules_lost", "The operator's rules that a flush has taken from an admin chain.")
+	for _, shared := range seen.Rules.Chains {
+		if shared.AdminChain != "" {
+			lost.Add(0, "chain", shared.AdminChain)
+		}
+	}
+	for _, chain := range seen.AdminChains {
+		lost.Add(float64(len(chain.Lost)), "chain", chain.Name)
+	}
+	return []*Family{info, size, leased, attachments, jobs, drift, lost}
+}
