@@ -50,7 +50,7 @@ func TestDoctorOnOtherTables(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.Connect()
 		// As in Nomad's own conflist, the entry asks nothing of firewalld.
-		n := h.Network("apps", delegates(bridge("br0", "172.26.80.0/20"), `{"type": "firewall", "backend": "iptables"}`, portmap))
+		n := h.Network("apps", delegates(bridge("nomad-cni0", "172.26.80.0/20"), `{"type": "firewall", "backend": "iptables"}`, portmap))
 		feed(h, "nft -f -", firewalldRules)
 		examine(h).only("warning", "forward-dropped", "firewalld")
 		c := n.Add(h.Container("web", 8080))
