@@ -53,6 +53,9 @@ type addition struct {
 // delivers the same result.
 func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call, deliver Deliver) (err error) {
 	a := &addition{Host: h, tag: rand.Text(), deliver: deliver}
+	if call.Reattach != nil {
+		a.prefer = call.Reattach.Addrs
+	}
 	if !h.Store.Has(ledger.Ready, model.KeyOf(call.ContainerID, call.IfName)) {
 		defer h.Plugins.Prestart(cfg, call, a.tag)()
 	}

@@ -20,7 +20,11 @@ func Prepare(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	}
 	intent := rec.In(model.Adding)
 	intent.Order = 0
-	_, err := h.Update(ctx, reconcile.Edit{Network: &p.Network, Put: intent})
+	edit := reconcile.Edit{Network: &p.Network, Put: intent}
+	if p.KeepsStored() {
+		edit.Network = nil
+	}
+	_, err := h.Update(ctx, edit)
 	return err
 }
 

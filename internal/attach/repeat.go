@@ -50,7 +50,7 @@ func (a *addition) loadOrClean(ctx context.Context) (*model.Attachment, error) {
 	case a.isIntact(rec):
 		return rec, nil
 	}
-	a.prefer = rec.Addrs()
+	a.prefer = append(a.prefer, rec.Addrs()...)
 	// What a delegate cannot undo need not stop a new ADD. An interface that is
 	// left does, in create.
 	err = detach.Teardown(ctx, a.Host, rec, a.plan.Call.Netns)

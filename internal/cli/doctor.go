@@ -45,6 +45,7 @@ With --probe it also sends real packets, to this host and its containers alone.`
 		if err != nil {
 			return err
 		}
+		h.Docker = doctor.DockerSocket(a.docker, *nomadConfig)
 		report, err := doctor.Examine(ctx, h, doctor.Input{
 			Files: files, PluginDirs: config.PluginPath(a.Getenv), NomadConfig: *nomadConfig, Port: uint16(*port), Probe: *sends,
 		})

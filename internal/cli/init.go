@@ -144,7 +144,8 @@ func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Ne
 		}
 	}
 	if len(configs) == 0 {
-		a.notef("no usable conflist in %s names this plugin, so there is no network to prepare", strings.Join(a.dirs(), " or "))
+		dirs, _ := conflist.Dirs(a.configDirs, a.Getenv) // they have been read
+		a.notef("no usable conflist in %s names this plugin, so there is no network to prepare", strings.Join(dirs, " or "))
 	}
 
 	modules, modulesErr := loadModules(ctx, configs)

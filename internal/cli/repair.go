@@ -20,7 +20,8 @@ func (a *app) repairCommand() *cobra.Command {
 		Use:   "repair",
 		Short: "Restore the rules, links, sysctls and leases of running containers",
 		Long: `Compare the host with the records of running containers, and make up the difference,
-as after a firewall reload. Calls that were killed halfway are undone.
+as after a firewall reload. Calls that were killed halfway are undone, and Docker
+jobs that a restart of dockerd has cut off are attached again.
 
 Your own rules in an admin chain are not restored. If a flush has taken some, they are
 listed until they are back or acknowledged.`,

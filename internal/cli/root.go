@@ -10,7 +10,6 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
@@ -19,6 +18,7 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/doctor"
 	"nomad-bridge-cni/internal/plugin"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/lock"
@@ -30,6 +30,7 @@ func (a *app) commands() []*cobra.Command {
 		a.initCommand(),
 		a.doctorCommand(),
 		a.listCommand(),
+		a.historyCommand(),
 		a.repairCommand(),
 		a.gcCommand(),
 		a.resetCommand(),
@@ -67,6 +68,7 @@ func usagef(format string, args ...any) error {
 type app struct {
 	plugin.Process
 	configDirs []string
+	docker     string
 	json       bool
 	timeout    time.Duration
 }
@@ -111,8 +113,8 @@ Exit status: 0 success, 1 a problem was found or remains, 2 wrong usage or input
 	root.SetOut(a.Stdout)
 	root.SetErr(a.Stderr)
 	flags := root.PersistentFlags()
-	flags.StringArrayVar(&a.configDirs, "config-dir", nil,
-		"read conflists from `DIR`; may be repeated (default NETCONFPATH, else /opt/cni/config and /etc/cni/net.d)")
+	flags.StringArrayVar(&a.configDirs, "config-dir", nil, conflist.DirsUsage)
+	flags.StringVar(&a.docker, "docker-socket", "", doctor.DockerSocketUsage)
 	flags.BoolVar(&a.json, "json", false, "print one JSON document")
 	flags.DurationVar(&a.timeout, "timeout", 5*time.Minute, "give up after this long")
 	_ = root.MarkPersistentFlagDirname("config-dir") // fails only for an unknown flag
@@ -174,26 +176,16 @@ func (a *app) onHost(body func(context.Context, *reconcile.Host) error) func(*co
 			return exitError{statusUnable, errors.New("only root can see the host's rules and records; run it with sudo")}
 		}
 		log := slog.New(slog.NewTextHandler(a.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
-		return body(ctx, reconcile.NewHost(config.DefaultOptions, log, a.Env, a.Stderr))
+		h := reconcile.NewHost(config.DefaultOptions, log, a.Env, a.Stderr)
+		h.Docker = doctor.DockerSocket(a.docker, doctor.DefaultNomadConfig)
+		return body(ctx, h)
 	})
 }
 
-// dirs returns the directories that hold conflists.
-func (a *app) dirs() []string {
-	if len(a.configDirs) > 0 {
-		return a.configDirs
-	}
-	if dirs := filepath.SplitList(a.Getenv("NETCONFPATH")); len(dirs) > 0 {
-		return dirs
-	}
-	return conflist.DefaultDirs()
-}
-
 func (a *app) conflists() ([]*conflist.File, error) {
-	for _, dir := range a.configDirs {
-		if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-			return nil, usagef("--config-dir: %s is not a directory; give the one that holds the conflists", dir)
-		}
+	dirs, err := conflist.Dirs(a.configDirs, a.Getenv)
+	if err != nil {
+		return nil, exitError{statusUsage, err}
 	}
-	return conflist.Load(a.dirs())
+	return conflist.Load(dirs)
 }

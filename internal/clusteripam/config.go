@@ -7,7 +7,6 @@ import (
 	"maps"
 	"net"
 	"net/netip"
-	"net/url"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -83,16 +82,12 @@ func explain(err error) error {
 	return cnierr.Config.Errorf("ipam: %w", err)
 }
 
-// checkConnection does not repeat the address, which may hold a password.
 func (c *Config) checkConnection() error {
-	u, err := url.Parse(c.Nomad.Address)
-	switch {
+	switch err := c.Nomad.CheckAddress(); {
 	case c.mistyped != nil:
 		return c.mistyped
-	case err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Host == "" || u.User != nil || u.RawQuery != "" || len(u.Path) > 1:
-		return cnierr.Config.Errorf(`ipam.address: want a scheme, a host and a port and nothing else, like "http://127.0.0.1:4646"`)
-	case u.Scheme == "http" && c.Nomad.TLS != (nomad.TLS{}):
-		return cnierr.Config.Errorf("ipam.address: with ipam.tls set, it must start with https://")
+	case err != nil:
+		return err
 	}
 	return nil
 }

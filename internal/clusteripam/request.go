@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -58,7 +59,11 @@ func (n *Network) request(ctx context.Context, call *skel.CmdArgs, o *offer) (re
 			return req, cnierr.Config.Errorf("%s: %w", source, err)
 		}
 	}
-	if source, list := wish("IP", metaIP); list != "" {
+	if again := config.ParseReattach(os.Getenv); again != nil {
+		req.Fixed = slices.DeleteFunc(again.Addrs, func(addr netip.Addr) bool {
+			return !slices.ContainsFunc(req.Sets, func(s pool.Set) bool { return s.Has(addr) })
+		})
+	} else if source, list := wish("IP", metaIP); list != "" {
 		for text := range strings.SplitSeq(list, ",") {
 			// As with host-local, a prefix length is allowed and the range's own is used.
 			bare, _, _ := strings.Cut(strings.TrimSpace(text), "/")

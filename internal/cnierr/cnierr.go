@@ -35,6 +35,14 @@ const (
 	Incomplete      Code = 107
 )
 
+// Codes lists them all.
+func Codes() []Code {
+	return []Code{
+		Version, Environment, IO, Decode, Config, Retry, Unavailable,
+		Delegate, InterfaceExists, PortTaken, AddressTaken, NoAddress, ContainerBroken, Host, Incomplete,
+	}
+}
+
 // Coded is an error that knows its code.
 type Coded interface {
 	error

@@ -42,6 +42,8 @@ type Call struct {
 	IfName      string
 	Args        Args
 	Path        []string
+	// Reattach is nil for a call that the runtime makes.
+	Reattach *Reattach
 }
 
 // ParseCall reads the CNI variables.
@@ -52,6 +54,8 @@ func ParseCall(getenv func(string) string) (Call, error) {
 		IfName:  getenv("CNI_IFNAME"),
 		Args:    Args(getenv("CNI_ARGS")),
 		Path:    PluginPath(getenv),
+
+		Reattach: ParseReattach(getenv),
 	}
 	required := []string{"CNI_CONTAINERID", "CNI_IFNAME", "CNI_NETNS"}
 	switch c.Command {

@@ -82,7 +82,7 @@ func finish(ctx context.Context, h *reconcile.Host, key model.Key, then time.Dur
 		return nil, nil
 	}
 	h.Log.Info("undoing an unfinished call", "attachment", key)
-	if err = Teardown(ctx, h, rec, ""); err != nil {
+	if err = reclaim(ctx, h, rec, "a call did not finish"); err != nil {
 		rec.RetryAt = ledger.Now() + reconcile.RetryPause
 		h.Tolerate("cannot note what is left", h.Store.Put(rec))
 	}
@@ -107,5 +107,13 @@ func Evict(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error 
 	if now == nil || now.Order != rec.Order || now.Sandbox != rec.Sandbox {
 		return err
 	}
-	return Teardown(ctx, h, now, "")
+	return reclaim(ctx, h, now, "it got no DEL")
+}
+
+// reclaim is Teardown for an attachment that is not the call's own.
+func reclaim(ctx context.Context, h *reconcile.Host, rec *model.Attachment, why string) error {
+	start := time.Now()
+	err := Teardown(ctx, h, rec, "")
+	h.History.Reclaimed(rec, why, start, err)
+	return err
 }

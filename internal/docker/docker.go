@@ -6,11 +6,14 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/url"
+	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -59,9 +62,26 @@ func (s Socket) Allocations(ctx context.Context) ([]Allocation, error) {
 	return allocs, err
 }
 
-// Netns returns the path of the network namespace that an allocation's pause container has now.
+// IsNetns reports whether a path is like those at which a daemon mounts namespaces.
+func IsNetns(path string) bool {
+	const shortID = 12
+	dir, name := filepath.Split(path)
+	return strings.HasSuffix(dir, "/netns/") && len(name) >= shortID && strings.Trim(name, "0123456789abcdef") == ""
+}
+
+// ErrNoContainer is the daemon's answer about a container that has been removed.
+var ErrNoContainer = errors.New("no such container")
+
+// Netns returns the path of the network namespace that an allocation's pause container has
+// now, or "" if that does not run.
 func (s Socket) Netns(ctx context.Context, allocID string) (string, error) {
-	c, err := get[struct{ NetworkSettings struct{ SandboxKey string } }](ctx, s, "/containers/"+url.PathEscape(PauseContainer(allocID))+"/json")
+	c, err := get[struct {
+		State           struct{ Running bool }
+		NetworkSettings struct{ SandboxKey string }
+	}](ctx, s, "/containers/"+url.PathEscape(PauseContainer(allocID))+"/json")
+	if !c.State.Running {
+		return "", err
+	}
 	return c.NetworkSettings.SandboxKey, err
 }
 
@@ -84,6 +104,9 @@ func get[T any](ctx context.Context, s Socket, path string) (answer T, err error
 		return answer, err
 	}
 	head, body, _ := bytes.Cut(response, []byte("\r\n\r\n"))
+	if bytes.HasPrefix(head, []byte("HTTP/1.0 404 ")) && bytes.Contains(bytes.ToLower(body), []byte(ErrNoContainer.Error())) {
+		return answer, ErrNoContainer
+	}
 	if !bytes.HasPrefix(head, []byte("HTTP/1.0 200 ")) {
 		return answer, fmt.Errorf("the daemon at %s answers %.200q", s, bytes.TrimSpace(body))
 	}

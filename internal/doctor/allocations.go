@@ -4,17 +4,16 @@ import (
 	"cmp"
 	"context"
 	"os"
-	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
-	"github.com/containernetworking/cni/libcni"
-
+	"nomad-bridge-cni/internal/cnicache"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/docker"
+	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reattach"
 	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/internal/sandbox"
 )
@@ -23,15 +22,14 @@ import (
 func (x *exam) checkAllocations(ctx context.Context) {
 	x.checkEmptyNamespaces(ctx)
 	// A connection would start a daemon that systemd activates by its socket.
-	if liveness.DockerRuns() {
+	if liveness.DockerdRuns() {
 		x.failed("ask Docker about Nomad's containers", x.checkDockerAllocations(ctx))
 	}
 }
 
 // checkEmptyNamespaces finds allocations whose namespace Nomad made, and no task is in.
 func (x *exam) checkEmptyNamespaces(ctx context.Context) {
-	nomads := regexp.MustCompile(`^(/var)?/run/netns/[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
-	records := slices.DeleteFunc(x.seen.In(model.Attached), func(rec *model.Attachment) bool { return !nomads.MatchString(rec.Sandbox.Path) })
+	records := slices.DeleteFunc(x.seen.In(model.Attached), func(rec *model.Attachment) bool { return !rec.InNomadsNetns() })
 	if len(records) == 0 {
 		return
 	}
@@ -56,7 +54,7 @@ func (x *exam) reportIdle(rec *model.Attachment, removal string) {
 }
 
 func (x *exam) checkDockerAllocations(ctx context.Context) error {
-	socket := x.dockerSocket()
+	socket := x.host.Docker
 	if _, err := os.Stat(string(socket)); err != nil {
 		return nil //nolint:nilerr // no daemon listens, so the namespaces are those of a stopped one
 	}
@@ -65,20 +63,28 @@ func (x *exam) checkDockerAllocations(ctx context.Context) error {
 	for _, alloc := range allocs {
 		at := slices.IndexFunc(attached, func(rec *model.Attachment) bool { return rec.ContainerID == alloc.ID })
 		switch {
-		case !alloc.Paused:
+		case !alloc.Paused || x.canReattach(alloc.ID):
 		case at >= 0 && alloc.Tasks == 0:
 			x.reportIdle(attached[at], "docker rm --force "+docker.PauseContainer("ID"))
-		case at < 0 && awaitsDEL(alloc.ID) && isUnconnected(ctx, socket, alloc.ID):
+		case at < 0 && cnicache.HasContainer(alloc.ID) && isUnconnected(ctx, socket, alloc.ID):
 			x.report(Finding{Severity: Error, Code: AllocationCutOff,
-				Cause: "allocation " + alloc.ID + " has no network: a restart of dockerd gave it a new, empty namespace, and Nomad does not notice",
+				Cause: "allocation " + alloc.ID + " has no network: a restart of dockerd gave it a new, empty namespace, and no record is left to attach it by",
 				Fix:   "nomad alloc stop " + conflist.Quote(alloc.ID)})
 		}
 	}
 	return err
 }
 
-// dockerSocket returns the one that Nomad's Docker driver uses.
-func (x *exam) dockerSocket() docker.Socket {
+// DockerSocketUsage describes the flag whose value DockerSocket takes.
+const DockerSocketUsage = "ask Docker at this `PATH` (default the endpoint in " + DefaultNomadConfig + ", else DOCKER_HOST, else " + string(docker.DefaultSocket) + ")"
+
+// DockerSocket returns the one that the operator has named, or else the one that Nomad's
+// Docker driver uses. nomadConfig is as in Input.
+func DockerSocket(named, nomadConfig string) docker.Socket {
+	if named != "" {
+		return docker.Socket(strings.TrimPrefix(named, "unix://"))
+	}
+	x := exam{Input: Input{NomadConfig: nomadConfig}}
 	for _, endpoint := range []string{x.nomadSetting("endpoint"), os.Getenv("DOCKER_HOST")} {
 		if path, local := strings.CutPrefix(endpoint, "unix://"); local {
 			return cmp.Or(docker.Socket(path), docker.DefaultSocket)
@@ -87,11 +93,13 @@ func (x *exam) dockerSocket() docker.Socket {
 	return docker.DefaultSocket
 }
 
-// awaitsDEL reports whether the runtime has had a successful ADD for a container, and
-// has sent no DEL. Its own cache says so even when our record has been collected.
-func awaitsDEL(containerID string) bool {
-	results, _ := os.ReadDir(filepath.Join(libcni.CacheDir, "results")) // there is none before the first ADD
-	return slices.ContainsFunc(results, func(e os.DirEntry) bool { return strings.Contains(e.Name(), "-"+containerID+"-") })
+// canReattach reports whether `repair` has what it needs of an allocation, and so has
+// its own word on it.
+func (x *exam) canReattach(allocID string) bool {
+	copies, _, _ := x.host.Store.All(ledger.Reattaching) // repair.Inspect has reported a failure
+	return slices.ContainsFunc(slices.Concat(x.seen.Attachments, copies), func(rec *model.Attachment) bool {
+		return rec.ContainerID == allocID && reattach.Suspect(rec)
+	})
 }
 
 // isUnconnected reports whether an allocation's namespace is known to have no address.

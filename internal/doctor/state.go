@@ -24,6 +24,7 @@ func (x *exam) checkDrift() {
 		model.Stale:          {Severity: Warning, Code: RulesStale, Cause: "rules serve no running container"},
 		model.LinkDrift:      {Severity: inUse, Code: LinkWrong, Cause: "links or routes are not as the networks need them"},
 		model.SysctlDrift:    {Severity: inUse, Code: SysctlWrong, Cause: "sysctls are not as the networks need them"},
+		model.NamespaceDrift: {Severity: Error, Code: AllocationCutOff, Cause: "a restart of dockerd has left allocations with no network, and Nomad does not notice"},
 		model.LeaseDrift:     {Severity: Warning, Code: LeaseLost, Cause: "addresses in use have no lease, so stock plugins may give them out again"},
 	}
 	for _, d := range x.seen.Drift {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"nomad-bridge-cni/internal/detach"
 	"nomad-bridge-cni/internal/firewall"
@@ -17,6 +18,7 @@ import (
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reattach"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
@@ -151,7 +153,15 @@ func (c *collector) survey(ctx context.Context, networks func(reconcile.Roster) 
 // collect notes leftovers, and removes them unless this is a dry run.
 func (c *collector) collect(remove func() error, found ...Leftover) {
 	if c.found = append(c.found, found...); len(found) > 0 && !c.dryRun {
-		c.err = errors.Join(c.err, remove())
+		start := time.Now()
+		err := remove()
+		c.err = errors.Join(c.err, err)
+		for _, left := range found {
+			// Records and leases are noted where they are removed, as an ADD may do too.
+			if left.Kind != Attachment && left.Kind != Lease {
+				c.History.Reclaimed(stockRecord(left.Network, left.ContainerID, left.Addrs...), "leftover "+string(left.Kind), start, err)
+			}
+		}
 	}
 }
 
@@ -169,9 +179,11 @@ func (c *collector) recorded(network, containerID string, addr netip.Addr) bool 
 
 // owned collects what names its dead owner: records, leases and stock rules.
 func (c *collector) owned(ctx context.Context) {
+	docker := reattach.NewJudge(c.Host)
 	for _, rec := range c.roster.In(model.Dead) {
 		owner := lease.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}
-		if c.covers(rec.Network.Name, owner) && liveness.OfAddrs(rec) == liveness.Gone && (c.Most == 0 || len(c.found) < c.Most) {
+		if c.covers(rec.Network.Name, owner) && liveness.OfAddrs(rec) == liveness.Gone && (c.Most == 0 || len(c.found) < c.Most) &&
+			!docker.Needs(ctx, rec) {
 			c.collect(func() error { return detach.Evict(ctx, c.Host, rec) }, Leftover{Attachment, rec.Network.Name, rec.ContainerID, rec.Addrs()})
 		}
 	}
@@ -190,6 +202,7 @@ func (c *collector) owned(ctx context.Context) {
 
 // freeLeases removes dead owners' stock rules, and then their leases.
 func freeLeases(ctx context.Context, h *reconcile.Host, network string, dir lease.Dir, leases []lease.Lease) error {
+	start := time.Now()
 	_, err := h.Update(ctx, reconcile.Edit{Remove: func() (dead []*model.Attachment) {
 		// An owner that has come back since the scan has a new lease, or is about to.
 		leases = slices.DeleteFunc(leases, func(l lease.Lease) bool {
@@ -209,7 +222,11 @@ func freeLeases(ctx context.Context, h *reconcile.Host, network string, dir leas
 		addrs = append(addrs, l.Addr)
 	}
 	h.Tolerate("cannot clear stale UDP flows", flows.Abandoned(addrs))
-	return dir.Release(ctx, leases...)
+	err = dir.Release(ctx, leases...)
+	for _, l := range leases {
+		h.History.Reclaimed(stockRecord(network, l.ContainerID, l.Addr), "leftover "+string(Lease), start, err)
+	}
+	return err
 }
 
 // stockRecord describes a dead stock container well enough to have its rules removed.

@@ -1,10 +1,12 @@
 package liveness
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
 	"os"
+	"slices"
 
 	"nomad-bridge-cni/internal/sandbox"
 )
@@ -32,8 +34,11 @@ func (o Occupancy) Has(netns *sandbox.Netns) bool { return o[procName(netns)] }
 // procName returns what the links in /proc call a namespace.
 func procName(netns *sandbox.Netns) string { return fmt.Sprintf("net:[%d]", netns.Inode()) }
 
-// DockerRuns reports whether Docker has made a network namespace that still exists.
-func DockerRuns() bool {
-	paths, _ := listDir(dockerNetnsDir) // without Docker there is no such directory
-	return len(paths) > 0
+// DockerdRuns reports whether a Docker daemon does. It walks /proc.
+func DockerdRuns() bool {
+	processes, _ := listProcesses() // one that cannot be seen is not asked
+	return slices.ContainsFunc(processes, func(process string) bool {
+		stat, _ := os.ReadFile(process + "/stat")
+		return bytes.Contains(stat, []byte(" (dockerd) ")) && !bytes.Contains(stat, []byte(") Z "))
+	})
 }

@@ -9,6 +9,9 @@ import (
 	"nomad-bridge-cni/internal/sandbox"
 )
 
+// ErrUnreachable reports a namespace that lives on only for the sockets that it has.
+var ErrUnreachable = errors.New("no mount or process leads to its network namespace")
+
 // Open returns a namespace even if it has lost its path. Its Path then leads through
 // this process's descriptor, and serves other programs until Close. Open may walk
 // /proc, so it is not for use under the host lock.
@@ -42,5 +45,5 @@ func find(ctx context.Context, s model.Sandbox) (found *sandbox.Netns, err error
 	if found != nil {
 		return found, nil
 	}
-	return nil, cmp.Or(err, walkErr, context.Cause(ctx), errors.New("no mount or process leads to its network namespace"))
+	return nil, cmp.Or(err, walkErr, context.Cause(ctx), ErrUnreachable)
 }

@@ -1,5 +1,10 @@
 package model
 
+import (
+	"fmt"
+	"strings"
+)
+
 // DriftKind is the way in which the host differs from the desired state.
 type DriftKind string
 
@@ -17,13 +22,37 @@ const (
 	LeaseDrift      DriftKind = "lease"
 	UnfinishedDrift DriftKind = "unfinished"
 	FirewalldDrift  DriftKind = "firewalld"
+	// NamespaceDrift is an allocation that a restart of dockerd has put in a new namespace.
+	NamespaceDrift DriftKind = "namespace"
 )
 
 // DriftKinds lists them all.
-var DriftKinds = []DriftKind{Missing, Duplicated, Stale, Shadowed, OrderDrift, LinkDrift, SysctlDrift, LeaseDrift, UnfinishedDrift, FirewalldDrift}
+var DriftKinds = []DriftKind{Missing, Duplicated, Stale, Shadowed, OrderDrift, LinkDrift, SysctlDrift, LeaseDrift, UnfinishedDrift, FirewalldDrift, NamespaceDrift}
 
 // Drift is one difference between the host and the desired state.
 type Drift struct {
 	Kind DriftKind `json:"kind"`
 	What string    `json:"what"`
+}
+
+// Summarize words the first few differences on one line.
+func Summarize(drift []Drift) string {
+	const most = 3
+	var texts []string
+	for _, d := range drift[:min(len(drift), most)] {
+		texts = append(texts, string(d.Kind)+": "+d.What)
+	}
+	if len(drift) > most {
+		texts = append(texts, fmt.Sprintf("and %d more", len(drift)-most))
+	}
+	return strings.Join(texts, "; ")
+}
+
+// CountKinds returns how many differences there are of each kind.
+func CountKinds(drift []Drift) map[DriftKind]int {
+	counts := map[DriftKind]int{}
+	for _, d := range drift {
+		counts[d.Kind]++
+	}
+	return counts
 }

@@ -57,6 +57,9 @@ type Links struct {
 	Forward6  bool       `json:"forward6,omitempty"`
 	// Idle means that no container is attached, or on its way.
 	Idle bool `json:"-"`
+	// SubnetRoutes asks for the route that comes with each of a bridge's gateways. It
+	// seldom goes by itself, so not every call looks.
+	SubnetRoutes bool `json:"-"`
 	// Veths and Routes each belong to one container.
 	Veths  []Veth  `json:"-"`
 	Routes []Route `json:"-"`

@@ -20,6 +20,9 @@ func (p *Plan) network() model.Network {
 	if n.Firewalld.Open = p.Config.Ingress == model.IngressOpen; p.firewall != nil {
 		n.Firewalld.Zone = p.firewall.Firewall.Zone
 	}
+	if p.KeepsStored() {
+		n.Access, n.Firewalld.Open = p.Stored.Access, p.Stored.Firewalld.Open
+	}
 	for _, l := range p.Links {
 		if l.bridge != nil {
 			n.Links.Bridges = append(n.Links.Bridges, *l.bridge)
@@ -51,6 +54,9 @@ func (p *Plan) network() model.Network {
 	}
 	return n
 }
+
+// KeepsStored reports whether the ADD must leave the stored network as it is.
+func (p *Plan) KeepsStored() bool { return p.Call.Reattach != nil && p.Stored != nil }
 
 // ownFirewall reports whether our rules serve a firewall entry.
 func (p *Plan) ownFirewall() bool { return p.firewall != nil && !p.stockFirewall }

@@ -13,6 +13,7 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/dropin"
+	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/chain"
 )
@@ -28,6 +29,9 @@ func RunAs(path string, p Process) int {
 	spoken, _ := entry.Lookup("cniVersion")
 	// We are someone's delegate if the binary was replaced during that call.
 	nested := slices.ContainsFunc(p.Env, func(v string) bool { return strings.HasPrefix(v, chain.TagVariable+"=") })
+	if call.Reattach != nil { // we are the runtime too, and as that set no tag
+		nested = p.Getenv(chain.TagVariable) != ""
+	}
 	// The real plugin would leave an interface behind that no DEL can name.
 	if errors.Is(callErr, config.ErrUnusableName) && !nested {
 		return p.reply(call.Command, input, nil, callErr)
@@ -38,8 +42,12 @@ func RunAs(path string, p Process) int {
 	}
 	config.Set(entry, "type", name)
 
+	noted := history.Call{Call: call, Network: entry.Name()}
+	if name != config.TypeBridge {
+		noted.Step = name
+	}
 	step := dropin.Step{Path: path, Call: call, Input: entry, Settings: dropin.ReadSettings()}
-	status, err := p.serve(call, input, step.Settings.Options, func(ctx context.Context, h *reconcile.Host) error {
+	status, err := p.serve(noted, input, step.Settings.Options, func(ctx context.Context, h *reconcile.Host) error {
 		step.Deliver = p.deliverer(ctx, version)
 		return step.Serve(ctx, h)
 	})

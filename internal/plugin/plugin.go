@@ -15,6 +15,7 @@ import (
 	"nomad-bridge-cni/internal/attach"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
@@ -41,13 +42,15 @@ func Run(p Process) int {
 		return p.reply(call.Command, input, versionDocument(input), nil)
 	}
 	cfg, cfgErr := config.Parse(input)
+	noted := history.Call{Call: call}
 	var options config.Options
 	if cfg != nil {
-		options = cfg.Options
+		options, noted.Network = cfg.Options, cfg.Name
 	} else {
-		options = config.OptionsOf(input)
+		entry, _ := config.ParseObject(input) // cfgErr has the reason
+		options, noted.Network = config.OptionsOf(input), entry.Name()
 	}
-	status, _ := p.serve(call, input, options, func(ctx context.Context, h *reconcile.Host) error {
+	status, _ := p.serve(noted, input, options, func(ctx context.Context, h *reconcile.Host) error {
 		switch since := introduced[call.Command]; {
 		case cfg != nil && cfg.CNIVersion < since:
 			return cnierr.Version.Errorf("cniVersion: %s has no %s; raise it to %s or later", cfg.CNIVersion, call.Command, since)

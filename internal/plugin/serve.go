@@ -14,12 +14,13 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/dropin"
+	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
 // serve runs f under the call's deadline, signals and log, and prints its error. It
 // prints nothing if the call turns out to be the real plugin's.
-func (p Process) serve(call config.Call, input []byte, options config.Options, f func(context.Context, *reconcile.Host) error) (status int, err error) {
+func (p Process) serve(call history.Call, input []byte, options config.Options, f func(context.Context, *reconcile.Host) error) (status int, err error) {
 	// A soft limit: comparing a thousand containers' rules then costs more garbage
 	// collection instead of more memory. Ordinary calls never come near it.
 	debug.SetMemoryLimit(18 << 20)
@@ -38,15 +39,19 @@ func (p Process) serve(call config.Call, input []byte, options config.Options, f
 	defer closeLog()
 	log = log.With("command", call.Command, "container", call.ContainerID)
 
-	switch err = recovering(func() error { return f(ctx, reconcile.NewHost(options, log, p.Env, p.Stderr)) }); {
+	h := reconcile.NewHost(options, log, p.Env, p.Stderr)
+	record := h.History.Begin(call)
+	switch err = recovering(func() error { return f(ctx, h) }); {
 	case errors.Is(err, dropin.ErrNotOurs):
 		return 0, err
 	case err == nil:
+		record(nil)
 		log.Info("done")
 		return 0, nil
 	case ctx.Err() != nil:
 		err = cnierr.Retry.Wrap(err)
 	}
+	record(err)
 	log.Error("failed", "error", cnierr.Message(err))
 	return p.reply(call.Command, input, nil, err), err
 }

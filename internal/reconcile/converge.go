@@ -99,6 +99,7 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 		links.Veths, links.Routes = own.Links.Veths, own.Links.Routes
 	}
 	links.Idle = len(after.In(model.Adding, model.Attached)) == 0
+	links.SubnetRoutes = t.Thorough
 	out.addLinks(sync.links(links))
 	for _, rec := range after.In(model.Attached) {
 		if rec.RulesLost {

@@ -15,11 +15,13 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/docker"
 	"nomad-bridge-cni/internal/driver"
 	"nomad-bridge-cni/internal/driver/builtin"
 	"nomad-bridge-cni/internal/driver/delegate"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/lock"
@@ -32,6 +34,9 @@ type Host struct {
 	Driver driver.Driver
 	// Plugins serves the calls that make no interface, such as GC and STATUS.
 	Plugins *delegate.Plugins
+	History *history.Recorder
+	// Docker is the daemon that runs Nomad's Docker jobs.
+	Docker docker.Socket
 
 	options config.Options
 	nft     nftables.Conn
@@ -47,6 +52,7 @@ func NewHost(options config.Options, log *slog.Logger, env []string, stderr io.W
 	plugins := &delegate.Plugins{Env: env, Stderr: stderr, Log: log}
 	return &Host{
 		Store: ledger.Store{Dir: ledger.DefaultDir}, Log: log, Driver: builtin.Driver{Driver: plugins}, Plugins: plugins,
+		History: &history.Recorder{Dir: history.DefaultDir, Log: log}, Docker: docker.DefaultSocket,
 		options: options, held: map[model.Key]bool{},
 	}
 }

@@ -28,6 +28,8 @@ type Outcome struct {
 	stamp     stamp
 	rulesErrs map[model.Backend]error
 	linkErrs  map[string]error
+	// newNetwork says that the edit has stored a network that is new or has changed.
+	newNetwork bool
 	// due are the attachments whose driver is to restore their rules.
 	due        []*model.Attachment
 	restoreErr error
@@ -116,6 +118,12 @@ func (o *Outcome) ErrFor(n model.Network) error {
 		err = errors.Join(err, o.linkErrs[name])
 	}
 	return cnierr.Host.Wrap(err)
+}
+
+// mendedFlush reports whether an edit has restored, in passing, the lost rules of other
+// containers. Those of a network that it brings in are missing without being lost.
+func (o *Outcome) mendedFlush(e Edit) bool {
+	return o.Firewall.Flushed && !o.newNetwork && slices.ContainsFunc(o.Snapshot.In(model.Attached), func(rec *model.Attachment) bool { return rec != e.Put })
 }
 
 // evictFlows deletes the UDP flows that began while the rules were wrong. Those of

@@ -19,12 +19,14 @@ type stamp struct {
 	iptables   uint64
 }
 
+const stampFormat = "%d-%d-%x"
+
 // String is empty for a stamp that is not valid.
 func (s stamp) String() string {
 	if !s.valid {
 		return ""
 	}
-	return fmt.Sprintf("%d-%d-%x", rtnl.HostInode(), s.generation, s.iptables)
+	return fmt.Sprintf(stampFormat, rtnl.HostInode(), s.generation, s.iptables)
 }
 
 // after returns the stamp that so many further transactions lead to.

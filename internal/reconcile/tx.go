@@ -3,6 +3,7 @@ package reconcile
 import (
 	"context"
 	"errors"
+	"time"
 
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/ledger"
@@ -55,8 +56,13 @@ type tx struct {
 // It also fails if what the edit itself needs cannot be built, and then takes back
 // all but a Put. Trouble with other networks is only reported, in the Outcome.
 func (h *Host) Update(ctx context.Context, edit Edit) (*Outcome, error) {
+	start := time.Now()
+	h.History.Saw(edit.Put)
 	out, err := h.transact(ctx, edit)
 	if out != nil {
+		if !edit.Thorough && out.mendedFlush(edit) {
+			h.History.Repaired(out.Drift, start, out.Err())
+		}
 		h.restoreDriverRules(ctx, out)
 		h.syncZoning(ctx, out, edit.Thorough)
 	}
@@ -112,6 +118,7 @@ func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 		return nil, err
 	}
 	out := t.converge(ctx, before, after)
+	out.newNetwork = t.editsNetwork(before)
 	if err = out.errOf(t.Edit); err != nil && (t.Network != nil || t.Access != nil || t.HostLease != nil || t.Disown != nil) {
 		return out, errors.Join(err, t.takeBack(ctx, before, after))
 	}

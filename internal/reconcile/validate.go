@@ -134,6 +134,7 @@ func (t *tx) warnOfRivals(ctx context.Context, out *Outcome) {
 	for _, r := range rivals {
 		const text = `took host port %s from %s; set "portConflict": "refuse" to fail instead`
 		rec.Warnf(text, r.Mapping, r.Owner)
+		t.History.TookOver(rec, r.Mapping, r.Owner)
 		t.Log.Warn(fmt.Sprintf(text, r.Mapping, r.Owner))
 	}
 	if len(rivals) > 0 {

@@ -6,11 +6,13 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"nomad-bridge-cni/internal/detach"
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/ipam"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reattach"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
@@ -48,9 +50,10 @@ func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 		return nil, err
 	}
 	h.CompareZoning(ctx, out)
+	cutOff, dockerErr := reattach.Due(ctx, h, roster.Attachments)
 	drift := slices.Concat(out.Drift, leaseDrift(ipam.Lost(h.Store, roster.In(model.Attached)...)),
-		unfinishedDrift(detach.Unfinished(h.Store, roster.Pending)))
-	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains, Err: out.Err()}, nil
+		unfinishedDrift(detach.Unfinished(h.Store, roster.Pending)), cutOff)
+	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains, Err: errors.Join(out.Err(), dockerErr)}, nil
 }
 
 // Host mends the host's side of every running container, undoes the calls that died,
@@ -91,16 +94,19 @@ func run(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcil
 	}
 	// Running containers come first, since this may wait for delegates.
 	finished, finishErr := detach.FinishAll(ctx, h)
+	cutOff, _, dockerErr := CutOff(ctx, h, out.Snapshot.Attachments)
+	finishErr = errors.Join(finishErr, dockerErr)
 	if edit.Network != nil {
 		h.Tolerate("cannot finish an earlier call", finishErr)
 		finishErr = nil
 	}
-	return out, append(mended, unfinishedDrift(finished)...), errors.Join(err, finishErr)
+	return out, slices.Concat(mended, unfinishedDrift(finished), cutOff), errors.Join(err, finishErr)
 }
 
 // Running makes an edit, and restores the rules, links and leases of every running
 // container. The Outcome is nil if nothing could be compared.
 func Running(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
+	start := time.Now()
 	edit.Thorough = true
 	out, err := h.Update(ctx, edit)
 	if out == nil {
@@ -115,7 +121,20 @@ func Running(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reco
 			seen[revision], err = true, errors.Join(err, ipam.Repair(ctx, h.Store, rec.Network))
 		}
 	}
-	return out, slices.Concat(out.Drift, leaseDrift(lost)), err
+	mended := slices.Concat(out.Drift, leaseDrift(lost))
+	if edit.Network == nil || len(running) > 0 { // what the first init builds was never lost
+		h.History.Repaired(mended, start, errors.Join(err, out.Err()))
+	}
+	return out, mended, err
+}
+
+// CutOff is the part of Host for allocations that a restart of dockerd has cut off.
+// waiting says that Docker may yet bring some back.
+func CutOff(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (mended []model.Drift, waiting bool, err error) {
+	start := time.Now()
+	mended, waiting, err = reattach.All(ctx, h, recorded)
+	h.History.Repaired(mended, start, err)
+	return mended, waiting, err
 }
 
 func leaseDrift(lost []ipam.Owed) (drift []model.Drift) {

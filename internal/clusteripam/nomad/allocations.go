@@ -13,6 +13,7 @@ import (
 
 	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/model"
 )
 
 // Allocation is what the plugin uses of one.
@@ -24,17 +25,14 @@ type Allocation struct {
 	State pool.State
 }
 
-var (
-	allocationID    = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
-	allocationIndex = regexp.MustCompile(`\[(\d+)\]$`)
-)
+var allocationIndex = regexp.MustCompile(`\[(\d+)\]$`)
 
-var errHidden = cnierr.Config.Errorf("the token in ipam.tokenFile needs read-job in its namespace")
+var errHidden = cnierr.Config.Errorf("needs read-job in its namespace")
 
 // Allocation returns nil if id is not that of an allocation. It fails for one that
 // the token may not read.
 func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error) {
-	if !allocationID.MatchString(id) {
+	if !model.IsAllocation(id) {
 		return nil, nil
 	}
 	var alloc *api.Allocation
@@ -49,7 +47,7 @@ func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error)
 		return err
 	})
 	if hidden {
-		return nil, fmt.Errorf("cannot read allocation %s: %w", id, errHidden)
+		return nil, fmt.Errorf("cannot read allocation %s: the token in %s %w", id, c.names.TokenFile, errHidden)
 	}
 	if err != nil || alloc == nil {
 		return nil, err

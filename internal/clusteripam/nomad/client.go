@@ -1,7 +1,8 @@
-// Package nomad is the pool's connection to Nomad's HTTP API.
+// Package nomad is the pool's and the agent's connection to Nomad's HTTP API.
 package nomad
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"regexp"
 	"strings"
@@ -27,6 +29,28 @@ type Config struct {
 	// Namespace is the one that holds the variables.
 	Namespace string `json:"namespace"`
 	TLS       TLS    `json:"tls"`
+	// Names is zero for a Config that comes from a conflist.
+	Names Names `json:"-"`
+}
+
+// Names are what errors call the settings.
+type Names struct{ Address, TokenFile, Namespace, TLS, CAFile, CertFile, KeyFile, ServerName string }
+
+func (c Config) names() Names {
+	return cmp.Or(c.Names, Names{
+		"ipam.address", "ipam.tokenFile", "ipam.namespace", "ipam.tls", "ipam.tls.caFile", "ipam.tls.certFile", "ipam.tls.keyFile", "ipam.tls.serverName",
+	})
+}
+
+// CheckAddress does not repeat the address, which may hold a password.
+func (c Config) CheckAddress() error {
+	switch u, err := url.Parse(c.Address); {
+	case err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Host == "" || u.User != nil || u.RawQuery != "" || len(u.Path) > 1:
+		return cnierr.Config.Errorf(`%s: want a scheme, a host and a port and nothing else, like "http://127.0.0.1:4646"`, c.names().Address)
+	case u.Scheme == "http" && c.TLS != (TLS{}):
+		return cnierr.Config.Errorf("%s: with %s set, it must start with https://", c.names().Address, c.names().TLS)
+	}
+	return nil
 }
 
 // TLS names the files for HTTPS.
@@ -43,6 +67,8 @@ var ErrUnreachable = cnierr.Retry.Errorf("no answer from Nomad's servers")
 // Client repeats each request until it is answered or its context ends.
 type Client struct {
 	api            *api.Client
+	http           *http.Client
+	names          Names
 	address, token string
 	// Answered is set once the servers have answered a request.
 	Answered bool
@@ -52,39 +78,43 @@ var validToken = regexp.MustCompile(`^[\x21-\x7e]+$`)
 
 // New reads the token and the TLS files. It sends nothing.
 func New(config Config) (*Client, error) {
-	c := &Client{address: config.Address}
+	names := config.names()
+	c := &Client{address: config.Address, names: names}
 	for _, file := range []struct{ key, path string }{
-		{"tokenFile", config.TokenFile}, {"tls.caFile", config.TLS.CAFile}, {"tls.certFile", config.TLS.CertFile}, {"tls.keyFile", config.TLS.KeyFile},
+		{names.TokenFile, config.TokenFile}, {names.CAFile, config.TLS.CAFile}, {names.CertFile, config.TLS.CertFile}, {names.KeyFile, config.TLS.KeyFile},
 	} {
 		// Reading a pipe or a device may never end.
 		if info, err := os.Stat(file.path); err == nil && !info.Mode().IsRegular() {
-			return nil, cnierr.Config.Errorf("ipam.%s: %s is not a regular file; name one that is", file.key, file.path)
+			return nil, cnierr.Config.Errorf("%s: %s is not a regular file; name one that is", file.key, file.path)
 		}
 	}
 	if config.TokenFile != "" {
 		data, err := os.ReadFile(config.TokenFile)
 		if err != nil {
 			// The path is left out, in case someone has put the token itself there.
-			return nil, cnierr.Config.Errorf("ipam.tokenFile: %w; name a file that holds the token's secret ID", errors.Unwrap(err))
+			return nil, cnierr.Config.Errorf("%s: %w; name a file that holds the token's secret ID", names.TokenFile, errors.Unwrap(err))
 		}
 		if c.token = strings.TrimSpace(string(data)); !validToken.MatchString(c.token) {
-			return nil, cnierr.Config.Errorf("ipam.tokenFile: %s must hold the token's secret ID and nothing else", config.TokenFile)
+			return nil, cnierr.Config.Errorf("%s: %s must hold the token's secret ID and nothing else", names.TokenFile, config.TokenFile)
 		}
 	}
-	client := &http.Client{
+	c.http = &http.Client{
 		Transport: &http.Transport{TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12}},
 		// A redirect would carry the token along.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
-	err := api.ConfigureTLS(client, &api.TLSConfig{
+	err := api.ConfigureTLS(c.http, &api.TLSConfig{
 		CACert: config.TLS.CAFile, ClientCert: config.TLS.CertFile, ClientKey: config.TLS.KeyFile, TLSServerName: config.TLS.ServerName,
 	})
 	if err != nil {
-		return nil, cnierr.Config.Errorf("ipam.tls: %w; caFile, certFile and keyFile must name PEM files", err)
+		return nil, cnierr.Config.Errorf("%s: %w; %s, %s and %s must name PEM files", names.TLS, err, names.CAFile, names.CertFile, names.KeyFile)
 	}
-	c.api, err = api.NewClient(&api.Config{Address: config.Address, Namespace: config.Namespace, SecretID: c.token, HttpClient: client})
+	c.api, err = api.NewClient(&api.Config{Address: config.Address, Namespace: config.Namespace, SecretID: c.token, HttpClient: c.http})
 	return c, cnierr.Config.Wrap(err)
 }
+
+// Close lets go of the connections, which a process that goes on must do.
+func (c *Client) Close() { c.http.CloseIdleConnections() }
 
 // do runs a request, which must be safe to repeat. action completes "cannot ...".
 func (c *Client) do(ctx context.Context, action string, request func() error) error {
@@ -95,7 +125,7 @@ func (c *Client) do(ctx context.Context, action string, request func() error) er
 			c.Answered = true
 			return nil
 		}
-		if fix := remedy(err); fix != "" {
+		if fix := c.names.remedy(err); fix != "" {
 			return cnierr.Config.Errorf("cannot %s at %s: %s; %s", action, c.address, c.quote(err), fix)
 		}
 		if last == nil || ctx.Err() == nil {
@@ -110,20 +140,20 @@ func (c *Client) do(ctx context.Context, action string, request func() error) er
 }
 
 // remedy returns what to do about an error, or "" if trying again may cure it.
-func remedy(err error) string {
+func (n Names) remedy(err error) string {
 	_, unverified := errors.AsType[*tls.CertificateVerificationError](err)
 	op, isOp := errors.AsType[*net.OpError](err)
 	switch status := statusOf(err); {
 	case status == http.StatusForbidden || status == http.StatusUnauthorized:
-		return "ipam.tokenFile must hold a valid token with the plugin's policy"
+		return n.TokenFile + " must hold a valid token with the plugin's policy"
 	case status != 0 && status < http.StatusInternalServerError && status != http.StatusTooManyRequests && status != http.StatusRequestTimeout:
-		return "check ipam.address and ipam.namespace"
+		return "check " + n.Address + " and " + n.Namespace
 	case unverified:
-		return "check ipam.tls.caFile and ipam.tls.serverName"
+		return "check " + n.CAFile + " and " + n.ServerName
 	case isOp && op.Op == "remote error": // a TLS alert
-		return "check ipam.tls.certFile and ipam.tls.keyFile"
+		return "check " + n.CertFile + " and " + n.KeyFile
 	case errors.Is(err, http.ErrSchemeMismatch):
-		return "start ipam.address with http://, or enable TLS on the agent"
+		return "start " + n.Address + " with http://, or enable TLS on the agent"
 	}
 	return ""
 }

@@ -15,7 +15,11 @@ import (
 
 // Stamper reads the stamps of one call. It looks for the commands only once, which
 // takes a process if they are wrappers.
-type Stamper struct{ variants []byte }
+type Stamper struct {
+	// Legacy says that a stamp has found a command to be of the legacy variant.
+	Legacy   bool
+	variants []byte
+}
 
 // Stamp returns a value that changes when a command switches between the variants,
 // and when rules are added to or removed from the legacy variant's tables. The
@@ -28,7 +32,7 @@ func (s *Stamper) Stamp(ctx context.Context) (uint64, error) {
 			if err != nil && !absent(family, err) {
 				return 0, err
 			}
-			variants = append(variants, c.name+string(c.variant)...)
+			variants, s.Legacy = append(variants, c.name+string(c.variant)...), s.Legacy || c.variant == Legacy
 		}
 		s.variants = variants
 	}

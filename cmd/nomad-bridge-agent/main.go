@@ -1,0 +1,23 @@
+// Command nomad-bridge-agent mends the host's side of container networks as soon as
+// something breaks it, and serves metrics. The plugin never needs it.
+package main
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+
+	"nomad-bridge-cni/internal/agent/cli"
+	"nomad-bridge-cni/internal/firewall/iptables"
+)
+
+// The main thread stands for the process in /proc, so it must never be lent to a
+// container's namespace.
+func init() { runtime.LockOSThread() }
+
+func main() {
+	if err := iptables.ExtendPath(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+	}
+	os.Exit(cli.Run(os.Args[1:], os.Stdout, os.Stderr))
+}

@@ -1,0 +1,41 @@
+package config
+
+import (
+	"net/netip"
+	"strings"
+)
+
+// reattachVariable is set in the environment of an ADD that we repeat in the runtime's
+// place, for a container's new namespace. Unlike CNI_ARGS, no job can write to it.
+const reattachVariable = "NOMAD_BRIDGE_CNI_REATTACH"
+
+// Reattach describes such an ADD. Its conflist may be long out of date, so it leaves the
+// stored network, and who may connect, as they are.
+type Reattach struct {
+	// Addrs are those that the container had.
+	Addrs []netip.Addr
+}
+
+// ReattachEnv returns the variable, with its value.
+func ReattachEnv(addrs []netip.Addr) string {
+	text := reattachVariable + "=addresses"
+	for _, addr := range addrs {
+		text += " " + addr.String()
+	}
+	return text
+}
+
+// ParseReattach returns nil for a call that the runtime makes.
+func ParseReattach(getenv func(string) string) *Reattach {
+	text := getenv(reattachVariable)
+	if text == "" {
+		return nil
+	}
+	r := &Reattach{}
+	for word := range strings.FieldsSeq(text) {
+		if addr, err := netip.ParseAddr(word); err == nil {
+			r.Addrs = append(r.Addrs, addr)
+		}
+	}
+	return r
+}

@@ -1,0 +1,114 @@
+// Package reattach gives Nomad's Docker allocations their network back after a restart
+// of dockerd. That puts each in a new, empty namespace, and Nomad calls no plugin.
+//
+// It repeats the runtime's own ADD, through every plugin of the conflist, so that the
+// drop-in's steps and the plugins that follow ours do their part as well.
+package reattach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"nomad-bridge-cni/internal/cnicache"
+	"nomad-bridge-cni/internal/docker"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/sandbox"
+)
+
+// fate is what has become of an attachment's namespace.
+type fate int
+
+const (
+	// unconcerned means that the namespace is in place, or that no other will follow it.
+	unconcerned fate = iota
+	// awaited means that Docker may yet bring the allocation back.
+	awaited
+	// replaced means that it has.
+	replaced
+)
+
+// Judge asks Docker about attachments, but only about those that may need it.
+type Judge struct {
+	socket docker.Socket
+	// runs guards the socket: a connection would start a daemon that the operator has
+	// stopped, if systemd activates it by that.
+	runs func() bool
+}
+
+// NewJudge returns one for a single pass over the ledger.
+func NewJudge(h *reconcile.Host) Judge { return Judge{h.Docker, sync.OnceValue(liveness.DockerdRuns)} }
+
+// Suspect reports whether an attachment is a Docker allocation's, and has lost the path
+// of its namespace without a DEL.
+func Suspect(rec *model.Attachment) bool {
+	if !model.IsAllocation(rec.ContainerID) || !docker.IsNetns(rec.Sandbox.Path) {
+		return false
+	}
+	netns := sandbox.Reopen(rec.Sandbox, "")
+	netns.Close()
+	return netns == nil && cnicache.Has(rec)
+}
+
+// Needs reports whether a dead attachment's record and addresses must be kept.
+func (j Judge) Needs(ctx context.Context, rec *model.Attachment) bool {
+	f, _, _ := j.fateOf(ctx, rec) // in doubt it is awaited
+	return f != unconcerned
+}
+
+// fateOf returns the path of the new namespace, if there is one.
+func (j Judge) fateOf(ctx context.Context, rec *model.Attachment) (f fate, path string, err error) {
+	if !Suspect(rec) {
+		return unconcerned, "", nil
+	}
+	if !j.runs() {
+		return awaited, "", nil
+	}
+	switch path, err = j.socket.Netns(ctx, rec.ContainerID); {
+	case errors.Is(err, docker.ErrNoContainer):
+		return unconcerned, "", nil
+	case err != nil:
+		return awaited, "", fmt.Errorf("ask Docker for the namespace of %s: %w; if its socket is elsewhere, give --docker-socket", rec, err)
+	case path == "":
+		return awaited, "", nil
+	}
+	return replaced, path, nil
+}
+
+// suspects returns the attachments that may be cut off, oldest first, as their ADDs came.
+// Where an earlier try did not finish, its copy stands for the record.
+func suspects(store ledger.Store, recorded []*model.Attachment) ([]*model.Attachment, error) {
+	all, _, err := store.All(ledger.Reattaching)
+	for _, rec := range recorded {
+		if (rec.Phase == model.Attached || rec.Phase == model.Dead) && Suspect(rec) && !store.Has(ledger.Reattaching, rec.Key()) {
+			all = append(all, rec)
+		}
+	}
+	slices.SortFunc(all, func(a, b *model.Attachment) int { return cmp.Compare(a.Order, b.Order) })
+	return all, err
+}
+
+// Due returns what All would mend. It changes nothing.
+func Due(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (drift []model.Drift, err error) {
+	all, err := suspects(h.Store, recorded)
+	judge := NewJudge(h)
+	for _, rec := range all {
+		f, _, askErr := judge.fateOf(ctx, rec)
+		if askErr != nil { // the rest would wait for the same daemon
+			return drift, errors.Join(err, askErr)
+		} else if f == replaced {
+			drift = append(drift, driftOf(rec))
+		}
+	}
+	return drift, err
+}
+
+func driftOf(rec *model.Attachment) model.Drift {
+	return model.Drift{Kind: model.NamespaceDrift, What: rec.String() + " has a new, empty namespace from Docker"}
+}

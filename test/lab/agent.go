@@ -1,0 +1,115 @@
+package lab
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// AgentAddress is where StartAgent has the agent listen, in the sandbox.
+const AgentAddress = "127.0.0.1:9646"
+
+const agentLog, notifySocket = "/run/lab/agent.log", "/run/lab/notify"
+
+// Agent is a running nomad-bridge-agent.
+type Agent struct {
+	h *Host
+	*os.Process
+	// Kill ends it with SIGKILL, and waits.
+	Kill   func()
+	notify *net.UnixConn
+}
+
+// AgentCmd prepares the agent's program, with the sandbox's conflists and plugins.
+func (h *Host) AgentCmd(args ...string) *exec.Cmd {
+	cmd := h.Command(append([]string{filepath.Join(BinDir(), "nomad-bridge-agent")}, args...)...)
+	cmd.Env = append(os.Environ(), "NETCONFPATH="+ConfDir, "CNI_PATH="+strings.Join(h.Path, ":"))
+	return cmd
+}
+
+// StartAgent starts it with further flags, and waits as systemd would until it is ready.
+// It collects from the start, however lately the machine has booted.
+func (h *Host) StartAgent(flags ...string) *Agent {
+	h.T.Helper()
+	_ = os.Remove(notifySocket)
+	notify, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: notifySocket})
+	h.Must(err)
+	log, err := os.OpenFile(agentLog, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	h.Must(err)
+	defer log.Close()
+	cmd := h.AgentCmd(append([]string{"run", "--listen", AgentAddress, "--gc-delay", "0s"}, flags...)...)
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(cmd.Env, "NOTIFY_SOCKET="+notifySocket), log, log
+	a := &Agent{h: h, Kill: h.Start(cmd), notify: notify}
+	a.Process = cmd.Process
+	h.T.Cleanup(func() {
+		if text := a.Log(); h.T.Failed() {
+			h.T.Logf("the agent's log ends with:\n%s", text[max(0, len(text)-6000):])
+		}
+	})
+	a.Await("READY=1")
+	return a
+}
+
+// Await waits for the agent's next word to systemd, which must be state.
+func (a *Agent) Await(state string) {
+	a.h.T.Helper()
+	a.h.Must(a.notify.SetReadDeadline(time.Now().Add(patience(30 * time.Second))))
+	message := make([]byte, 256)
+	size, err := a.notify.Read(message)
+	if string(message[:max(size, 0)]) != state {
+		a.h.T.Fatalf("the agent told systemd %q, want %q: %v", message[:max(size, 0)], state, err)
+	}
+}
+
+// Log returns what the sandbox's agents have written.
+func (a *Agent) Log() string {
+	text, _ := os.ReadFile(agentLog)
+	return string(text)
+}
+
+// Get returns the status and the body of a page.
+func (a *Agent) Get(path string) (status int, body string) {
+	a.h.T.Helper()
+	request, err := http.NewRequestWithContext(context.Background(), http.MethodGet, "http://"+AgentAddress+path, nil)
+	a.h.Must(err)
+	request.Close = true
+	response, err := http.DefaultClient.Do(request)
+	a.h.Must(err)
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
+	a.h.Must(err)
+	return response.StatusCode, string(text)
+}
+
+// Metric returns the sum of the series whose line holds the text, such as `calls_total{command="ADD"}`.
+func (a *Agent) Metric(text string) (sum float64) {
+	a.h.T.Helper()
+	_, page := a.Get("/metrics")
+	for line := range strings.Lines(page) {
+		if line[0] != '#' && strings.Contains(line, text) {
+			value, err := strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndex(line, " "):]), 64)
+			a.h.Must(err)
+			sum += value
+		}
+	}
+	return sum
+}
+
+// AwaitMetric waits until Metric is at least as much.
+func (a *Agent) AwaitMetric(text string, least float64) {
+	a.h.T.Helper()
+	a.h.Eventually(func() error {
+		if got := a.Metric(text); got < least {
+			return fmt.Errorf("%s is %v, want at least %v", text, got, least)
+		}
+		return nil
+	})
+}
