@@ -60,7 +60,9 @@ collected() { ! live $name list | grep dead; }
 # Of the machine's own units, only the journal starts.
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 rm -rf $units /lib/systemd/system/*.wants /lib/systemd/system-generators /{opt,etc,var/lib}/cni /etc/docker /etc/fstab
-mkdir -p $units /opt/cni/bin /etc/docker /srv/web
+mkdir -p $units/sysinit.target.wants /opt/cni/bin /etc/docker /srv/web
+ln -s /lib/systemd/system/systemd-journald.service $units/sysinit.target.wants/
+printf '[Manager]\nDefaultTimeoutStartSec=4min\n' >/etc/systemd/system.conf # the processor may be emulated
 echo web >/srv/web/index.html
 ln -s "$PWD"/build/cni/* /opt/cni/bin/
 ln -sf "$PWD"/build/hosts/usr/bin/{containerd*,runc,docker*} "$PWD"/build/hosts/usr/sbin/{docker*,runc} /usr/bin/
@@ -76,7 +78,6 @@ cat >$units/nomad.service <<-'END'
 	ExecStartPre=ip link show nomad-cni0
 	ExecStartPre=sh -c 'test -e /run/netns/web || { ip netns add web && /opt/cni/bin/cnitool add apps /run/netns/web; }'
 	ExecStart=ip netns exec web busybox httpd -f -p 80 -h /srv/web
-	TimeoutStartSec=4min
 	[Install]
 	WantedBy=multi-user.target
 END
@@ -118,7 +119,7 @@ live systemctl start nomad.service
 await answers
 passed "Nomad starts although init fails, and stopping init keeps the records"
 
-live dpkg --purge $name >/dev/null
+live dpkg --purge $name &>/dev/null || fail "cannot remove the package"
 ! live systemctl is-active --quiet $timer || fail "the timer outlived the package"
 [[ -z $(find $units -type l -name "$name*") ]] || fail "removal left a unit enabled"
 answers || fail "removal cut off a running container"

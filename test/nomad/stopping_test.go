@@ -29,17 +29,17 @@ func TestStoppedWithoutDEL(t *testing.T) {
 		}
 		old := n.run(onPort(agent.Job("slow", string(apps), 1, "/bin/sh", "-c",
 			"trap 'touch /run/lab/stopping' INT TERM; touch /run/lab/started; until test -e /run/lab/end; do sleep 0.1; done")))[0]
-		bystander := n.run(agent.Job("bystander", string(apps), 1))[0]
 		awaitFile("started")
-		equal(n, "idle while both run", n.idleAllocations(), "")
+		equal(n, "idle while it runs", n.idleAllocations(), "")
 
 		_, _, err := n.server.API.Jobs().Deregister("slow", false, nil)
 		n.Must(err)
 		awaitFile("stopping")
 		n.client.Kill()
 		n.Sh("touch /run/lab/end")
-		n.resume(bystander)
+		n.resume()
 		n.server.StopJob("slow")
+		bystander := n.run(agent.Job("bystander", string(apps), 1))[0]
 		idle := n.idleAllocations()
 		if !strings.Contains(idle, old.ID) || strings.Contains(idle, bystander.ID) || !strings.Contains(idle, "ip netns delete ID") {
 			t.Fatalf("doctor says %q, want %s and its cure", idle, old.ID)

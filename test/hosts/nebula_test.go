@@ -1,0 +1,133 @@
+package hosts
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strconv"
+	"testing"
+	"time"
+
+	"nomad-bridge-cni/test/agent"
+	"nomad-bridge-cni/test/lab"
+)
+
+const nebulaConfig = `
+pki: {ca: /run/lab/nebula/ca.crt, cert: /run/lab/nebula/%[1]s.crt, key: /run/lab/nebula/%[1]s.key}
+static_host_map: {%[2]q: ["%[3]s:4242"]}
+listen: {host: 0.0.0.0, port: 4242}
+tun: {dev: nebula1, mtu: 1300}
+logging: {level: warning}
+firewall:
+  outbound: [{port: any, proto: any, host: any}]
+  inbound: [{port: any, proto: any, host: any}]
+`
+
+// overlayNode is a machine on a LAN and on a Nebula overlay.
+type overlayNode struct {
+	*agent.Machine
+	lan, overlay string
+	client       *agent.Agent
+}
+
+// startNebula joins two new machines by a switch on the host, and by an overlay across it.
+func (h *host) startNebula() [2]*overlayNode {
+	h.T.Helper()
+	h.Sh(`ip link add switch up type bridge; ip addr add 203.0.113.254/24 dev switch
+		mkdir /run/lab/nebula; cd /run/lab/nebula; nebula-cert ca -name lab`)
+	var nodes [2]*overlayNode
+	for i := range nodes {
+		name := fmt.Sprint("node", i)
+		n := &overlayNode{Machine: agent.NewMachine(h.Host, h.NewNetns(name)), lan: fmt.Sprint("203.0.113.", i+1), overlay: fmt.Sprint("100.64.0.", i+1)}
+		h.Sh(fmt.Sprintf(`ip link add %[1]s up master switch type veth peer name eth0 netns %[1]s
+			cd /run/lab/nebula; nebula-cert sign -name %[1]s -ip %[2]s/24`, name, n.overlay))
+		// With ICMP filtered, nothing tells a sender that its packets are too large.
+		n.Sh("ip addr add " + n.lan + `/24 dev eth0; ip link set eth0 up; ip route add default via 203.0.113.254
+			iptables -P FORWARD DROP; iptables -A OUTPUT -p icmp -j DROP`)
+		nodes[i] = n
+	}
+	for i, n := range nodes {
+		peer, file := nodes[1-i], "/run/lab/nebula/"+n.Name+".yml"
+		h.Write(file, fmt.Sprintf(nebulaConfig, n.Name, peer.overlay, peer.lan), 0o600)
+		h.Start(n.Command("nebula", "-config", file))
+		n.Serve(lab.Port)
+	}
+	for i, n := range nodes {
+		h.await(func() error { return n.Reach(nodes[1-i].overlay, lab.Port, nodes[1-i].Name) })
+	}
+	return nodes
+}
+
+// Two clients have the overlay as their network_interface (nomad#7761).
+func TestNomadOnNebula(t *testing.T) {
+	both(t, func(h *host) {
+		server := agent.StartServer(h.Host, agent.Config{Address: "203.0.113.254", HCL: patientServer})
+		nodes := h.startNebula()
+		apps, path := h.Network("apps", `"mtuFrom": "nebula1"`), h.installDropIn(`"mtuFrom": "nebula1"`)
+		for _, n := range nodes {
+			n.client = agent.StartClient(h.Host, agent.Config{
+				Name: n.Name, Machine: n.Machine, Address: n.lan, Interface: "nebula1", CNIPath: path, Conflists: []string{string(apps.List.Bytes)},
+				HCL: "client {\n host_network \"overlay\" {\n interface = \"nebula1\"\n }\n}",
+			}, server)
+		}
+		agent.Ready(nodes[0].client, nodes[1].client)
+
+		for port, mode := range map[int]string{8081: "cni/apps", 8082: "bridge"} {
+			// A static port puts one allocation on each node.
+			job := withPort(agent.Job(fmt.Sprint("job", port), mode, 2), port)
+			job.TaskGroups[0].Networks[0].ReservedPorts[0].HostNetwork = "overlay"
+			server.Submit(job)
+			tasks := map[string]*lab.Netns{}
+			for _, alloc := range server.Running(*job.ID, 2) {
+				n := nodes[0]
+				if alloc.NodeName != n.Name {
+					n = nodes[1]
+				}
+				contains(h, n.Sh("nomad-bridge-cni list --json"), alloc.ID)
+				tasks[n.Name] = n.client.Netns(alloc.ID)
+				tasks[n.Name].Serve(lab.Port)
+			}
+			for i, n := range nodes {
+				peer := nodes[1-i]
+				tasks[n.Name].Reaches(peer.overlay, port, tasks[peer.Name].Name)
+				n.Reaches(peer.overlay, port, tasks[peer.Name].Name)
+				n.Misses(peer.lan, port)
+			}
+			receiver := tasks[nodes[1].Name]
+			receiver.StopServing()
+			h.Must(transfer(h, tasks[nodes[0].Name], receiver, nodes[1].overlay, port))
+		}
+	})
+}
+
+// transfer sends a megabyte over TCP to a port that is mapped to the receiver's lab.Port.
+func transfer(h *host, sender, receiver *lab.Netns, address string, port int) error {
+	const timeout = 30 * time.Second
+	var listener net.Listener
+	h.Must(receiver.Do(func() (err error) {
+		listener, err = new(net.ListenConfig).Listen(h.T.Context(), "tcp4", ":"+strconv.Itoa(lab.Port))
+		return err
+	}))
+	defer listener.Close()
+	out, err := sender.Dial(lab.TCP, address, port, timeout)
+	if err != nil {
+		return err
+	}
+	defer out.Close()
+	data := bytes.Repeat([]byte("overlay "), 1<<17)
+	go func() { _, _ = out.Write(data) }() // the receiver notices a failure
+	h.Must(listener.(*net.TCPListener).SetDeadline(time.Now().Add(timeout)))
+	in, err := listener.Accept()
+	if err != nil {
+		return err
+	}
+	defer in.Close()
+	h.Must(in.SetDeadline(time.Now().Add(timeout)))
+	got := make([]byte, len(data))
+	if n, err := io.ReadFull(in, got); !bytes.Equal(got, data) {
+		return errors.Join(fmt.Errorf("%d of %d bytes crossed the overlay", n, len(data)), err)
+	}
+	return nil
+}
