@@ -6,20 +6,33 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 
 	"nomad-bridge-cni/internal/cli"
 	"nomad-bridge-cni/internal/dropin"
 	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/helper"
+	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/plugin"
 )
 
-// A child's Pdeathsig follows the thread that started it, and only the main thread
-// is sure to last as long as the process.
-func init() { runtime.LockOSThread() }
+// growStack gives the goroutine at once all the stack that a call needs. Otherwise it is
+// doubled and copied several times, each time with more frames to look up.
+//
+//go:noinline
+func growStack() byte {
+	var room [40 << 10]byte
+	return room[len(os.Args)%len(room)]
+}
 
 func main() {
+	if os.Args[0] == helper.Name {
+		if helper.Main(ledger.Store{Dir: ledger.DefaultDir}) != nil {
+			os.Exit(1)
+		}
+		return
+	}
+	growStack()
 	if err := iptables.ExtendPath(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}

@@ -7,6 +7,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"nomad-bridge-cni/internal/rawfile"
 )
 
 // Write replaces path, and needs no lock. Its temporary file is hidden and has a
@@ -31,12 +33,19 @@ type Locked struct {
 
 // Write replaces path.
 func (l Locked) Write(path string, data []byte) error {
+	if !l.Sync {
+		err := rawfile.Write(path+l.Suffix, os.O_CREATE|os.O_TRUNC, data)
+		if err == nil {
+			err = os.Rename(path+l.Suffix, path)
+		}
+		if err != nil {
+			l.RemoveTemp(path)
+		}
+		return err
+	}
 	temp, err := os.OpenFile(path+l.Suffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
-	}
-	if !l.Sync {
-		return commit(temp, path, data, func() error { return nil })
 	}
 	if err := commit(temp, path, data, temp.Sync); err != nil {
 		return err

@@ -44,6 +44,8 @@ type addition struct {
 	// prefer holds addresses to ask for, though others will do: first those that
 	// the attachment had in an earlier life.
 	prefer []netip.Addr
+	// noneLost says that the pools' leases have just been seen to be in order.
+	noneLost bool
 	// watch collects the UDP flows to the attachment's ports from the start.
 	watch   flows.Watch
 	deliver Deliver
@@ -67,7 +69,7 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	if fault := errors.Join(a.plan.Fault, delegate.Find(a.plan)); fault != nil && !a.isIntactRepeat() {
 		return fault
 	}
-	a.watch = flows.StartWatch(a.plan.Request.Mappings, a.plan.Network)
+	a.watch = flows.StartWatch(a.plan.Request.Mappings, a.plan.Network, h.Backlog())
 	defer a.watch.Close()
 	h.Reached("planned")
 
@@ -128,10 +130,14 @@ func (a *addition) claimAddrs(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	noEarlier := false
+	if a.plan.Config.Builtin {
+		noEarlier, a.noneLost = ipam.Survey(a.Store, a.plan.Network, a.plan.Call.ContainerID, holders)
+	}
 	for _, l := range a.plan.Links {
 		if dir := lease.Dir(l.IPAM.LeaseDir); dir != "" {
 			owner := lease.Owner{ContainerID: a.plan.Call.ContainerID, IfName: l.Name}
-			if l.Port == nil || ipam.MayHaveLease(a.Store, dir, owner.ContainerID, holders) {
+			if l.Port == nil || !noEarlier {
 				earlier, err := ipam.ReleaseEarlier(ctx, a.Store, dir, owner, l.IsVeth(), holders)
 				if a.prefer = append(a.prefer, earlier...); err != nil {
 					return err
@@ -179,8 +185,11 @@ func (a *addition) attempt(ctx context.Context) error {
 
 // build makes the container's interfaces, and describes them in rec. The host lock is
 // not held, so a slow delegate stalls nobody else.
-func (a *addition) build(ctx context.Context, rec *model.Attachment) error {
-	err := ipam.Repair(ctx, a.Store, a.plan.Network)
+func (a *addition) build(ctx context.Context, rec *model.Attachment) (err error) {
+	if !a.noneLost {
+		err = ipam.Repair(ctx, a.Store, a.plan.Network)
+	}
+	a.noneLost = false // by the time of another attempt
 	if err == nil {
 		err = hostaccess.Acquire(ctx, a.Host, a.plan, rec)
 	}

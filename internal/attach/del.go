@@ -22,6 +22,9 @@ import (
 // it matters only if there is no record.
 func Del(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr error, call config.Call) error {
 	key := model.KeyOf(call.ContainerID, call.IfName)
+	if h.Helper != nil && h.Store.Recorded(key) {
+		h.Helper.Start() // it loads while the ports are closed
+	}
 	unlock, err := h.Lock(ctx, key)
 	if errors.Is(err, lock.ErrHeld) {
 		return err

@@ -24,6 +24,7 @@ import (
 // finishes the job if this one does not. It needs the attachment's lock.
 func Withdraw(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error {
 	h.Tolerate("cannot note the removal", h.Store.BeginRemoval(rec.Key()))
+	h.Helper.Start() // there will be a socket or a link for it
 	rec.Phase, rec.RetryAt = model.Removing, 0
 	_, err := h.Update(ctx, reconcile.Edit{Put: rec})
 	return err
@@ -40,10 +41,10 @@ func Teardown(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 	if rulesErr != nil && h.Store.Has(ledger.Ready, rec.Key()) {
 		return rulesErr // its ports still lead to its address, so that must stay taken
 	}
-	defer evictFlows(h, *rec, hint)()
-
+	finishEviction := evictFlows(h, *rec, hint)
 	err := errors.Join(rulesErr, removeInterfaces(ctx, h, rec, hint))
 	hung := ctx.Err() != nil
+	finishEviction()
 	ctx, cancel := h.Cleanup(ctx)
 	defer cancel()
 	if err == nil {
@@ -72,7 +73,7 @@ func RollBack(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 // it leaves.
 func removeInterfaces(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hint string) error {
 	path := ""
-	if netns := sandbox.Reopen(rec.Sandbox, hint); netns != nil {
+	if netns := reopenForSteps(rec, hint); netns != nil {
 		defer netns.Close()
 		if occupiedByOthers(rec, netns) {
 			h.Log.Warn("an interface of that name is not the attachment's, and stays", "attachment", rec.Key())
@@ -82,18 +83,26 @@ func removeInterfaces(ctx context.Context, h *reconcile.Host, rec *model.Attachm
 	}
 	// Without a namespace the driver would free the address and leave the link.
 	if path == "" {
-		if err := removeLinks(rec); err != nil {
+		if err := removeLinks(h, rec); err != nil {
 			return err
 		}
 	}
 	spareSuccessor(h.Store, rec)
 	driverErr := h.Driver.Del(ctx, rec, path)
-	if err := removeLinks(rec); err != nil {
+	if err := removeLinks(h, rec); err != nil {
 		return errors.Join(driverErr, err)
 	}
 	ctx, cancel := h.Cleanup(ctx)
 	defer cancel()
 	return errors.Join(driverErr, ipam.Release(ctx, h.Store, rec))
+}
+
+// reopenForSteps returns nil if there is no delegate that would need the namespace.
+func reopenForSteps(rec *model.Attachment, hint string) *sandbox.Netns {
+	if len(rec.Steps) == 0 {
+		return nil
+	}
+	return sandbox.Reopen(rec.Sandbox, hint)
 }
 
 // occupiedByOthers reports whether one of rec's interface names has passed to a
@@ -120,10 +129,10 @@ func spareSuccessor(store ledger.Store, rec *model.Attachment) {
 	}
 }
 
-func removeLinks(rec *model.Attachment) (err error) {
+func removeLinks(h *reconcile.Host, rec *model.Attachment) (err error) {
 	var names []string
 	for _, iface := range rec.Interfaces {
-		names, err = append(names, iface.Name), errors.Join(err, sandbox.Remove(rec.Sandbox, iface.LinkID))
+		names, err = append(names, iface.Name), errors.Join(err, sandbox.Remove(rec.Sandbox, iface.LinkID, h.Helper.DeleteLink))
 	}
 	if rec.Before != nil {
 		err = errors.Join(err, sandbox.RemoveNew(rec.Sandbox, rec.Before, names))

@@ -36,6 +36,9 @@ func Load(h *reconcile.Host, key model.Key) (rec *model.Attachment, unfinished b
 func Sweep(ctx context.Context, h *reconcile.Host, except model.Key) {
 	keys, err := h.Store.Keys(ledger.Pending)
 	h.Tolerate("cannot look for unfinished calls", err)
+	if len(keys) == 0 {
+		return
+	}
 	ctx, cancel := context.WithTimeout(ctx, sweepTime)
 	defer cancel()
 	for _, key := range keys {
@@ -49,6 +52,7 @@ func Sweep(ctx context.Context, h *reconcile.Host, except model.Key) {
 // FinishAll is Sweep for a caller that has time and wants to know: it does not wait
 // for a failed removal's pause to end, and returns what it undid.
 func FinishAll(ctx context.Context, h *reconcile.Host) (finished []*model.Attachment, err error) {
+	defer h.Finish()
 	keys, err := h.Store.Keys(ledger.Pending)
 	for _, key := range keys {
 		one, cancel := context.WithTimeout(ctx, finishTime)

@@ -1,8 +1,5 @@
 package doctor
 
-// NotBuiltin is the kind of finding for an entry that "builtin" does not cover.
-const NotBuiltin Code = "not-builtin"
-
 // checkBuiltin names the keys for which entries go to their stock plugins after all.
 func (x *exam) checkBuiltin(n network) {
 	for i := range n.cfg.Delegates {

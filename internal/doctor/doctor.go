@@ -50,6 +50,7 @@ const (
 	PortCapability     Code = "port-capability"
 	DelegateMissing    Code = "delegate-missing"
 	DelegateOld        Code = "delegate-old"
+	NotBuiltin         Code = "not-builtin"
 	ModuleMissing      Code = "module-missing"
 	SysctlWrong        Code = "sysctl-wrong"
 	LinkWrong          Code = "link-wrong"

@@ -141,7 +141,7 @@ func (s Step) add(ctx context.Context, h *reconcile.Host, rec *model.Attachment)
 	if known && !ports && len(steps) == 0 {
 		return s.deliverPrev()
 	}
-	watch := flows.StartWatch(p.Request.Mappings, rec.Network)
+	watch := flows.StartWatch(p.Request.Mappings, rec.Network, h.Backlog())
 	defer watch.Close()
 	deliver := func(*current.Result) error { return s.deliverPrev() }
 	if ports && len(rec.Ports.Mappings) > 0 {

@@ -48,6 +48,9 @@ func (s Step) Serve(ctx context.Context, h *reconcile.Host) error {
 		return err
 	}
 	defer leave()
+	if s.Settings.Builtin {
+		h.UseHelper()
+	}
 	if s.Input.Type() == config.TypeBridge {
 		return s.bridge(ctx, h)
 	}

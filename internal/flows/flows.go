@@ -18,23 +18,27 @@ import (
 // Watch collects the flows to an attachment's ports while it is being made.
 type Watch struct {
 	*conntrack.Watch
-	scope conntrack.Scope
+	scope   conntrack.Scope
+	backlog Backlog
 }
 
-// StartWatch begins to collect. End it with Close.
-func StartWatch(mappings []portmap.Mapping, n model.Network) Watch {
+// StartWatch begins to collect, unless there is a backlog. End it with Close.
+func StartWatch(mappings []portmap.Mapping, n model.Network, backlog Backlog) Watch {
 	scope := scopeOf(mappings, n)
-	return Watch{conntrack.StartWatch(scope), scope}
+	if backlog != nil {
+		return Watch{conntrack.StartWatch(scopeFrom(nil)), conntrack.Scope{Ports: scope.Ports}, backlog}
+	}
+	return Watch{conntrack.StartWatch(scope), scope, nil}
 }
 
 // Published deletes the flows that predate rec's mappings. sets are those in force.
 func (w Watch) Published(rec *model.Attachment, sets []model.PortSet) error {
 	stale := misdirected(sets, nil)
 	err := w.Evict(stale)
-	// The watch began before SLAAC or an unknown IPAM had shown every family.
+	// The watch began before SLAAC or an unknown IPAM had shown every family, or for none.
 	late := scopeOf(rec.Ports.Mappings, rec.Network)
 	late.IPv4, late.IPv6 = late.IPv4 && !w.scope.IPv4, late.IPv6 && !w.scope.IPv6
-	if late.IPv4 || late.IPv6 {
+	if (late.IPv4 || late.IPv6) && !w.backlog.Takes(model.StaleFlows{Ports: rec.Ports}) {
 		err = errors.Join(err, conntrack.Evict(late, stale))
 	}
 	// A running container that has lost a port to rec may have been talking from it.

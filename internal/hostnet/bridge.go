@@ -4,17 +4,17 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net"
-	"os"
 	"sync"
 
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
 
 	"github.com/vishvananda/netlink"
+	"nomad-bridge-cni/internal/rawfile"
 )
 
 var thisBoot = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	id, _ := rawfile.Read("/proc/sys/kernel/random/boot_id")
 	return fmt.Sprintf("%s%d ", id, rtnl.HostInode())
 })
 
@@ -35,8 +35,11 @@ func (s *syncer) bridge(want model.Bridge) {
 	if !Ours(link) && want.MAC == StableMAC(want.Name) {
 		s.replaced[want.Name] = want
 	}
+	settings := rtnl.SettingsOf(link.Index)
 	if Ours(link) {
-		s.quietIPv6(link, anyIPv6(want.Gateways))
+		if ipv6 := anyIPv6(want.Gateways); !settings.QuietIPv6 || (ipv6 && !settings.IPv6) {
+			s.quietIPv6(link, ipv6)
+		}
 		if link.MTU != want.MTU {
 			s.change(model.LinkDrift, fmt.Sprintf("%s has MTU %d, not %d", link.Name, link.MTU, want.MTU), func() error {
 				return netlink.LinkSetMTU(rtnl.Device(link.Index), want.MTU)
@@ -47,7 +50,7 @@ func (s *syncer) bridge(want model.Bridge) {
 	if have, err := rtnl.Host.UsableAddrs(link.Index); !s.fail(want.Name, err) {
 		s.assign(link, have, want.Gateways)
 	}
-	if want.Localnet {
+	if want.Localnet && !settings.RouteLocalnet {
 		s.sysctl(localnet(want.Name), "1")
 	}
 }

@@ -4,6 +4,8 @@ import (
 	"os"
 	"os/exec"
 
+	"golang.org/x/sys/unix"
+
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/internal/sysctl"
@@ -12,17 +14,12 @@ import (
 // forwarding turns on the host-wide switches. These are the only sysctls that do not go
 // with a link of ours, so it notes what they were.
 func (s *syncer) forwarding(want model.Links) {
-	if want.Forward4 && !isOn(sysctl.Forward4) && !leftToDocker(want) {
+	if want.Forward4 && !rtnl.Forwards(unix.AF_INET) && !leftToDocker(want) {
 		s.hostSysctl(sysctl.Forward4, "1")
 	}
-	if want.Forward6 && !isOn(sysctl.Forward6) && s.keepRouterAdvertisements() && !leftToDocker(want) {
+	if want.Forward6 && !rtnl.Forwards(unix.AF_INET6) && s.keepRouterAdvertisements() && !leftToDocker(want) {
 		s.hostSysctl(sysctl.Forward6, "1")
 	}
-}
-
-func isOn(key sysctl.Key) bool {
-	value, _ := key.Get()
-	return value == "1"
 }
 
 // leftToDocker reports whether forwarding is to stay off for now. Docker makes DROP the
@@ -57,4 +54,9 @@ func (s *syncer) hostSysctl(key sysctl.Key, want string) {
 	if s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) }) {
 		s.Switched = append(s.Switched, model.Switched{Key: string(key), From: before, To: want})
 	}
+}
+
+func isOn(key sysctl.Key) bool {
+	value, _ := key.Get()
+	return value == "1"
 }

@@ -46,7 +46,7 @@ func ForgetNeighbours(linkName string, addrs []netip.Prefix) {
 	}
 	for _, addr := range addrs {
 		// It fails only when there is nothing to forget.
-		_ = netlink.NeighDel(&netlink.Neigh{LinkIndex: link.Index, IP: addr.Addr().AsSlice()})
+		_ = rtnl.DeleteNeighbour(link.Index, addr.Addr())
 	}
 }
 

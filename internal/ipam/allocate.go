@@ -17,17 +17,44 @@ import (
 // Holders maps each address of a network to the ready record that has it.
 type Holders = map[netip.Addr]model.Key
 
-// MayHaveLease reports whether a container may have a lease that no record accounts for.
-// It reads only the files that have appeared since Repair last ran, and so overlooks an
-// address that stock plugins have meanwhile freed and given to this very container. That
-// lease is then left for gc.
-func MayHaveLease(store ledger.Store, dir lease.Dir, containerID string, holders Holders) bool {
-	known := store.UnrecordedLeases(string(dir))
-	rest, err := dir.List(func(addr netip.Addr) bool {
-		id := known[addr].ContainerID
-		return holders[addr] != "" || (id != "" && id != containerID)
-	})
-	return err != nil || slices.ContainsFunc(rest, func(l lease.Lease) bool { return l.ContainerID == containerID })
+// Survey tells from one listing of each of a network's pools whether ReleaseEarlier for a
+// container, and whether Repair, would find nothing to do.
+//
+// It opens only the leases that have appeared since Repair last ran. So it overlooks an
+// address that stock plugins have meanwhile freed and given to this very container,
+// whose lease is then left for gc.
+func Survey(store ledger.Store, n model.Network, containerID string, holders Holders) (noEarlier, noneLost bool) {
+	noEarlier, noneLost = true, len(n.Links.HostLinks) == 0
+	for _, pool := range n.Pools {
+		if pool.Dir == "" {
+			continue
+		}
+		dir, known := lease.Dir(pool.Dir), store.UnrecordedLeases(pool.Dir)
+		addrs, err := dir.Leased()
+		if err != nil {
+			return false, false
+		}
+		expected := len(known)
+		for addr := range holders {
+			if pool.Ranges.Covers(addr) {
+				expected++
+			}
+		}
+		for _, addr := range addrs {
+			if holders[addr] != "" && pool.Ranges.Covers(addr) {
+				expected--
+				continue
+			}
+			entry, seen := known[addr]
+			if expected--; entry.ContainerID == "" {
+				l, _ := dir.Read(addr)
+				entry.ContainerID = l.ContainerID
+			}
+			noEarlier, noneLost = noEarlier && entry.ContainerID != containerID, noneLost && seen
+		}
+		noneLost = noneLost && expected == 0 && known != nil && dir.Used()
+	}
+	return noEarlier, noneLost
 }
 
 // ReleaseEarlier frees an owner's leases from before a reboot, which would make

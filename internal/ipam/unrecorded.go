@@ -5,7 +5,6 @@ import (
 	"context"
 	"maps"
 	"net/netip"
-	"os"
 	"slices"
 	"sync"
 
@@ -38,17 +37,16 @@ func repairUnrecorded(ctx context.Context, store ledger.Store, pool model.Pool, 
 		}
 		return now, vanished || lost
 	}
-	// host-local never removes this file, so without it the directory is new or was wiped.
-	_, statErr := os.Stat(pool.Dir + "/lock")
+	used := dir.Used()
 	known := store.UnrecordedLeases(pool.Dir)
-	if now, vanished := survey(known); known != nil && statErr == nil && !vanished && maps.Equal(known, now) {
+	if now, vanished := survey(known); known != nil && used && !vanished && maps.Equal(known, now) {
 		return nil
 	}
 	return editCache(ctx, store, dir, func(known ledger.UnrecordedLeases) (ledger.UnrecordedLeases, error) {
 		now, vanished := survey(known)
 		depth := liveness.Named
 		switch {
-		case known != nil && statErr == nil && !vanished:
+		case known != nil && used && !vanished:
 			return now, nil
 		case pool.Routed: // the host sees the other end of every veth
 			depth = liveness.Numbered

@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/rawfile"
 	"nomad-bridge-cni/pkg/lock"
 )
 
@@ -42,30 +43,41 @@ type Lease struct {
 	Written int64
 }
 
-// Addrs returns the leased addresses without opening their files.
-func (d Dir) Addrs() (map[netip.Addr]bool, error) {
-	dir, err := os.Open(string(d))
+// Leased lists the leased addresses without opening their files.
+func (d Dir) Leased() ([]netip.Addr, error) {
+	names, err := rawfile.Names(string(d))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	names, err := dir.Readdirnames(0)
-	addrs := make(map[netip.Addr]bool, len(names))
+	addrs := make([]netip.Addr, 0, len(names))
 	for _, name := range names {
 		if addr, err := netip.ParseAddr(name); err == nil {
-			addrs[addr] = true
+			addrs = append(addrs, addr)
 		}
 	}
 	return addrs, err
 }
 
+// Addrs is Leased as a set.
+func (d Dir) Addrs() (map[netip.Addr]bool, error) {
+	list, err := d.Leased()
+	addrs := make(map[netip.Addr]bool, len(list))
+	for _, addr := range list {
+		addrs[addr] = true
+	}
+	return addrs, err
+}
+
+// Used is false for a directory that is new or was wiped: host-local never removes its lock.
+func (d Dir) Used() bool {
+	_, err := os.Stat(filepath.Join(string(d), "lock"))
+	return err == nil
+}
+
 // Read returns the lease of addr, if there is one.
 func (d Dir) Read(addr netip.Addr) (Lease, bool) {
 	info, statErr := os.Stat(d.path(addr))
-	content, err := os.ReadFile(d.path(addr))
+	content, err := rawfile.Read(d.path(addr))
 	if err != nil || statErr != nil {
 		return Lease{}, false
 	}
@@ -75,9 +87,9 @@ func (d Dir) Read(addr netip.Addr) (Lease, bool) {
 
 // List reads the leases of all addresses that skip, if set, does not select.
 func (d Dir) List(skip func(netip.Addr) bool) ([]Lease, error) {
-	addrs, err := d.Addrs()
+	addrs, err := d.Leased()
 	var leases []Lease
-	for addr := range addrs {
+	for _, addr := range addrs {
 		if skip != nil && skip(addr) {
 			continue
 		}
@@ -102,7 +114,7 @@ func (d Dir) Of(owner Owner) ([]Lease, error) {
 
 // LastReserved returns where host-local's round robin stands in a range set.
 func (d Dir) LastReserved(rangeSet int) netip.Addr {
-	text, _ := os.ReadFile(d.cursor(rangeSet))
+	text, _ := rawfile.Read(d.cursor(rangeSet))
 	addr, _ := netip.ParseAddr(string(text))
 	return addr
 }

@@ -1,10 +1,10 @@
 package ledger
 
 import (
+	"bytes"
 	"encoding/json"
 	"iter"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -12,6 +12,7 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rawfile"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -31,18 +32,18 @@ type Digest struct {
 	Indexes map[string]int `json:"links"`
 	// Firewalld means that it ran. Its start changes the stamp.
 	Firewalld bool `json:"firewalld,omitempty"`
-	entries   []entry
+	// lines has one for each entry. They stay text, since a call needs few of them.
+	lines []byte
 }
 
-// entry is one container. Its lists stay text, since most are never looked at.
+// entry is one container: the fields of its line, which has a space between each two.
 type entry struct {
 	// key is empty for a container that has stock rules and no record.
-	key     model.Key
-	network string
+	key, network []byte
 	// revision is that of the record's copy of its network. It is empty unless
 	// the record is in the phase Attached.
-	revision     string
-	addrs, ports string
+	revision     []byte
+	addrs, ports []byte
 }
 
 func addrList(addrs []netip.Addr) string {
@@ -62,45 +63,86 @@ func portList(mappings []portmap.Mapping) string {
 	return string(text)
 }
 
-func items(list string) iter.Seq[string] {
-	return strings.FieldsFuncSeq(list, func(r rune) bool { return r == ',' })
+func items(list []byte) iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		for len(list) > 0 && yield(cutField(&list, ',')) {
+		}
+	}
+}
+
+// cutField takes from text what comes before the separator, and the separator.
+func cutField(text *[]byte, separator byte) []byte {
+	field := *text
+	if end := bytes.IndexByte(field, separator); end >= 0 {
+		*text = field[end+1:]
+		return field[:end]
+	}
+	*text = nil
+	return field
+}
+
+func (d *Digest) entries() iter.Seq[entry] {
+	return func(yield func(entry) bool) {
+		for rest := d.lines; len(rest) > 0; {
+			line := cutField(&rest, '\n')
+			if !yield(entry{cutField(&line, ' '), cutField(&line, ' '), cutField(&line, ' '), cutField(&line, ' '), line}) {
+				return
+			}
+		}
+	}
+}
+
+// is reports whether the entry is that of an attachment.
+func (e entry) is(key model.Key) bool { return string(e.key) == string(key) }
+
+func (d *Digest) add(key model.Key, network, revision, addrs, ports string) {
+	d.lines = append(append(d.lines, strings.Join([]string{string(key), network, revision, addrs, ports}, " ")...), '\n')
 }
 
 // Add notes a record, if it is one of the Ready shelf.
 func (d *Digest) Add(rec *model.Attachment) {
-	e := entry{key: rec.Key(), network: rec.Network.Name, addrs: addrList(rec.Addrs())}
 	switch rec.Phase {
 	case model.Attached:
-		e.revision, e.ports = rec.Network.Revision(), portList(rec.Ports.Mappings)
+		d.add(rec.Key(), rec.Network.Name, rec.Network.Revision(), addrList(rec.Addrs()), portList(rec.Ports.Mappings))
 	case model.Dead:
+		d.add(rec.Key(), rec.Network.Name, "", addrList(rec.Addrs()), "")
 	default:
-		return
 	}
-	d.entries = append(d.entries, e)
 }
 
 // AddStock notes a container that has stock rules and no record.
 func (d *Digest) AddStock(addrs []netip.Addr, mappings []portmap.Mapping) {
-	d.entries = append(d.entries, entry{addrs: addrList(addrs), ports: portList(mappings)})
+	d.add("", "", "", addrList(addrs), portList(mappings))
 }
 
 // Drop removes the entry of key.
 func (d *Digest) Drop(key model.Key) {
-	d.entries = slices.DeleteFunc(d.entries, func(e entry) bool { return e.key == key })
+	kept, prefix := d.lines[:0], []byte(key+" ")
+	for line := range bytes.Lines(d.lines) {
+		if !bytes.HasPrefix(line, prefix) {
+			kept = append(kept, line...)
+		}
+	}
+	d.lines = kept
 }
 
 // Attached reports whether the kernel has the attachment's rules.
 func (d *Digest) Attached(key model.Key) bool {
-	return slices.ContainsFunc(d.entries, func(e entry) bool { return e.key == key && e.revision != "" })
+	for e := range d.entries() {
+		if e.is(key) && len(e.revision) > 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // Sample returns one attachment, other than except, for each distinct copy of a
 // network. They ask of the shared state all that the rest do.
 func (d *Digest) Sample(except model.Key) (keys []model.Key) {
 	seen := map[string]bool{"": true}
-	for _, e := range d.entries {
-		if !seen[e.revision] && e.key != except {
-			seen[e.revision], keys = true, append(keys, e.key)
+	for e := range d.entries() {
+		if !seen[string(e.revision)] && !e.is(except) {
+			seen[string(e.revision)], keys = true, append(keys, model.Key(e.key))
 		}
 	}
 	return keys
@@ -110,20 +152,26 @@ func (d *Digest) Sample(except model.Key) (keys []model.Key) {
 // ports, or another attachment of its container may share its iptables chain.
 func (d *Digest) Overlaps(rec *model.Attachment) bool {
 	own := map[string]bool{}
-	for item := range items(addrList(rec.Addrs()) + portList(rec.Ports.Mappings)) {
-		own[item] = true
+	for item := range items([]byte(addrList(rec.Addrs()) + portList(rec.Ports.Mappings))) {
+		own[string(item)] = true
 	}
-	key, sibling := rec.Key(), rec.ContainerID+"@"
-	return slices.ContainsFunc(d.entries, func(e entry) bool {
-		for _, list := range []string{e.addrs, e.ports} {
+	key, sibling := rec.Key(), []byte(rec.ContainerID+"@")
+	for e := range d.entries() {
+		if e.is(key) {
+			continue
+		}
+		for _, list := range [][]byte{e.addrs, e.ports} {
 			for item := range items(list) {
-				if own[item] && e.key != key {
+				if own[string(item)] {
 					return true
 				}
 			}
 		}
-		return rec.Ports.Backend == model.IPTables && e.ports != "" && e.key != key && strings.HasPrefix(string(e.key), sibling)
-	})
+		if rec.Ports.Backend == model.IPTables && len(e.ports) > 0 && bytes.HasPrefix(e.key, sibling) {
+			return true
+		}
+	}
+	return false
 }
 
 // Holders returns the ready record that has each address of a network: a running
@@ -140,11 +188,11 @@ func (s Store) Holders(network string) (map[netip.Addr]model.Key, error) {
 			d.Add(rec.In(model.Dead))
 		}
 	}
-	holders := make(map[netip.Addr]model.Key, len(d.entries))
-	for _, e := range d.entries {
+	holders := make(map[netip.Addr]model.Key, bytes.Count(d.lines, []byte{'\n'}))
+	for e := range d.entries() {
 		for text := range items(e.addrs) {
-			if addr, err := netip.ParseAddr(text); err == nil && e.network == network && (holders[addr] == "" || e.revision != "") {
-				holders[addr] = e.key
+			if addr, err := netip.ParseAddr(string(text)); err == nil && string(e.network) == network && (len(e.revision) > 0 || holders[addr] == "") {
+				holders[addr] = model.Key(e.key)
 			}
 		}
 	}
@@ -153,29 +201,23 @@ func (s Store) Holders(network string) (map[netip.Addr]model.Key, error) {
 
 // encode returns a line of JSON, then a line for each entry.
 func (d *Digest) encode() []byte {
-	out := append(config.Marshal(d), '\n')
-	for _, e := range d.entries {
-		for _, field := range []string{string(e.key), " ", e.network, " ", e.revision, " ", e.addrs, " ", e.ports, "\n"} {
-			out = append(out, field...)
-		}
-	}
-	return append(out, digestEnd...)
+	return slices.Concat(config.Marshal(d), []byte{'\n'}, d.lines, []byte(digestEnd))
 }
 
 // decodeDigest returns nil unless data is a whole digest of this format.
 func decodeDigest(data []byte) *Digest {
-	body, whole := strings.CutSuffix(string(data), "\n"+digestEnd)
-	header, entries, _ := strings.Cut(body, "\n")
-	d := &Digest{}
-	if !whole || json.Unmarshal([]byte(header), d) != nil {
+	const separators = 4
+	if !bytes.HasSuffix(data, []byte("\n"+digestEnd)) {
 		return nil
 	}
-	for line := range strings.Lines(entries) {
-		fields := strings.Split(strings.TrimSuffix(line, "\n"), " ")
-		if len(fields) != 5 {
+	d := &Digest{lines: data[:len(data)-len(digestEnd)]}
+	if json.Unmarshal(cutField(&d.lines, '\n'), d) != nil {
+		return nil
+	}
+	for line := range bytes.Lines(d.lines) {
+		if bytes.Count(line, []byte{' '}) != separators {
 			return nil
 		}
-		d.entries = append(d.entries, entry{model.Key(fields[0]), fields[1], fields[2], fields[3], fields[4]})
 	}
 	return d
 }
@@ -184,7 +226,7 @@ func (s Store) digestPath() string { return filepath.Join(s.Dir, "digest") }
 
 // Digest returns the cache, or nil.
 func (s Store) Digest() *Digest {
-	data, _ := os.ReadFile(s.digestPath())
+	data, _ := rawfile.Read(s.digestPath())
 	return decodeDigest(data)
 }
 

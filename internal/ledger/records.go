@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rawfile"
 )
 
 // Now returns the time since boot. Records go by it, because unlike the clock it
@@ -25,7 +26,7 @@ func Now() time.Duration {
 // Get returns a record, or nil if there is none. The error wraps ErrDamaged.
 func (s Store) Get(shelf Shelf, key model.Key) (*model.Attachment, error) {
 	path := s.path(shelf, string(key))
-	data, err := os.ReadFile(path)
+	data, err := rawfile.Read(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}

@@ -15,7 +15,9 @@ import (
 
 	"nomad-bridge-cni/internal/atomicfile"
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rawfile"
 )
 
 // DefaultDir is on a tmpfs, so records end with the kernel state they describe.
@@ -82,12 +84,12 @@ func (s Store) path(shelf Shelf, name string) string {
 
 // names lists the files of a shelf in order, without their extension.
 func names[T ~string](s Store, shelf Shelf) (list []T, err error) {
-	entries, err := os.ReadDir(filepath.Join(s.Dir, string(shelf)))
+	entries, err := rawfile.Names(filepath.Join(s.Dir, string(shelf)))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, s.ioError(err)
 	}
 	for _, entry := range entries {
-		if name, ok := strings.CutSuffix(entry.Name(), ".json"); ok {
+		if name, ok := strings.CutSuffix(entry, ".json"); ok {
 			list = append(list, T(name))
 		}
 	}
@@ -109,7 +111,7 @@ func loadAll[T any](s Store, shelf Shelf, get func(name string) *T) (all []T, er
 // load returns nil for a file that is missing or damaged.
 func load[T any](path string) *T {
 	value := new(T)
-	if data, err := os.ReadFile(path); err != nil || json.Unmarshal(data, value) != nil {
+	if data, err := rawfile.Read(path); err != nil || json.Unmarshal(data, value) != nil {
 		return nil
 	}
 	return value
@@ -133,4 +135,13 @@ func (s Store) ioError(err error) error {
 		return nil
 	}
 	return cnierr.IO.Errorf("%w; make sure that %s is writable and has free space", err, s.Dir)
+}
+
+// WarmUp has encoding/json build its tables for the files that every ADD and DEL uses.
+func WarmUp() {
+	config.Marshal(networkV1{})
+	config.Marshal(recordV1{})
+	config.Marshal(&Digest{})
+	model.Network{}.Revision()
+	config.Marshal(model.StaleFlows{})
 }

@@ -3,13 +3,15 @@ package liveness
 import (
 	"fmt"
 	"os"
-	"regexp"
+	"slices"
 	"strings"
 )
 
 // remoteType matches the file systems on which a lookup waits for a server. A thread
 // that waits for a FUSE server cannot even be killed, so its process cannot exit.
-var remoteType = regexp.MustCompile(`^(fuse.*|nfs4?|cifs|smb3|ceph|9p|virtiofs|afs|lustre|autofs)$`)
+func remoteType(name string) bool {
+	return strings.HasPrefix(name, "fuse") || slices.Contains([]string{"nfs", "nfs4", "cifs", "smb3", "ceph", "9p", "virtiofs", "afs", "lustre", "autofs"}, name)
+}
 
 var unescapePath = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
 
@@ -31,7 +33,7 @@ func readMounts(thread string) (mountTable, error) {
 		case len(fields) < 5:
 		case fsType == "nsfs" && strings.HasPrefix(fields[3], "net:["):
 			table.namespaces[unescapePath.Replace(fields[4])] = fields[3]
-		case remoteType.MatchString(fsType):
+		case remoteType(fsType):
 			table.remote[unescapePath.Replace(fields[4])] = fsType
 		}
 	}

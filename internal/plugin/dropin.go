@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
@@ -22,6 +23,7 @@ import (
 func RunAs(path string, p Process) int {
 	name := filepath.Base(path)
 	call, callErr := config.ParseCall(p.Getenv)
+	go warmUp(call.Command)
 	input, _ := p.readInput(callErr == nil && call.Command != config.Version) // a short read fails to parse
 	entry, parseErr := config.ParseObject(input)
 	version := replyVersion(input)
@@ -56,6 +58,9 @@ func (p Process) passOn(name string, call config.Call, input []byte) int {
 		return p.reply(call.Command, input, versionDocument(input), nil)
 	}
 	if err == nil {
+		// Pdeathsig fires when the forking thread ends, so keep that thread.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
 		cmd := exec.CommandContext(context.Background(), path)
 		cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = p.Env, bytes.NewReader(input), p.Stdout, p.Stderr
 		cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

@@ -31,6 +31,7 @@ type Process struct {
 // Run serves one CNI call and returns the exit status.
 func Run(p Process) int {
 	call, err := config.ParseCall(p.Getenv)
+	go warmUp(call.Command)
 	input, readErr := p.readInput(err == nil && call.Command != config.Version)
 	switch {
 	case err != nil:
@@ -48,6 +49,9 @@ func Run(p Process) int {
 		options = config.OptionsOf(input)
 	}
 	status, _ := p.serve(call, input, options, func(ctx context.Context, h *reconcile.Host) error {
+		if cfg != nil && cfg.Builtin {
+			h.UseHelper()
+		}
 		switch since := introduced[call.Command]; {
 		case cfg != nil && cfg.CNIVersion < since:
 			return cnierr.Version.Errorf("cniVersion: %s has no %s; raise it to %s or later", cfg.CNIVersion, call.Command, since)

@@ -28,7 +28,11 @@ func (p Process) serve(call config.Call, input []byte, options config.Options, f
 
 	// A signal makes ADD roll back. DEL has nothing to go back to, so it finishes.
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
-	defer stop()
+	defer func() {
+		if errors.Is(err, dropin.ErrNotOurs) { // otherwise the process is about to end
+			stop()
+		}
+	}()
 	if call.Command == config.Del {
 		ctx = context.WithoutCancel(ctx)
 	}
@@ -36,9 +40,10 @@ func (p Process) serve(call config.Call, input []byte, options config.Options, f
 	defer cancel()
 	log, closeLog := p.openLog(options)
 	defer closeLog()
-	log = log.With("command", call.Command, "container", call.ContainerID)
+	log = log.With("command", string(call.Command), "container", call.ContainerID)
 
-	switch err = recovering(func() error { return f(ctx, reconcile.NewHost(options, log, p.Env, p.Stderr)) }); {
+	h := reconcile.NewHost(options, log, p.Env, p.Stderr)
+	switch err = recovering(func() error { defer h.Finish(); return f(ctx, h) }); {
 	case errors.Is(err, dropin.ErrNotOurs):
 		return 0, err
 	case err == nil:

@@ -20,6 +20,7 @@ import (
 	"nomad-bridge-cni/internal/driver/delegate"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/helper"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/lock"
@@ -32,6 +33,8 @@ type Host struct {
 	Driver driver.Driver
 	// Plugins serves the calls that make no interface, such as GC and STATUS.
 	Plugins *delegate.Plugins
+	// Helper is nil until UseHelper, and where there can be none.
+	Helper *helper.Helper
 
 	options config.Options
 	nft     nftables.Conn
@@ -89,6 +92,10 @@ func (h *Host) LockWait(ctx context.Context) (context.Context, context.CancelFun
 }
 
 func (h *Host) acquire(ctx context.Context, path, what string) (*lock.Lock, error) {
+	// A lock is nearly always free, and setting a timer wakes another thread.
+	if held, err := lock.Try(path); !errors.Is(err, lock.ErrHeld) {
+		return held, cnierr.IO.Wrap(err)
+	}
 	ctx, cancel := h.LockWait(ctx)
 	defer cancel()
 	start := time.Now()

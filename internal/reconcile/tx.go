@@ -82,7 +82,7 @@ func (h *Host) locked(ctx context.Context, f func() error) error {
 	if err != nil {
 		return err
 	}
-	defer h.nft.Close()
+	defer h.closeRuleset()
 	defer held.Release()
 	return f()
 }

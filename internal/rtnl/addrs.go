@@ -26,10 +26,21 @@ func (a Addr) Usable() bool {
 }
 
 // Addrs returns those of one link, or of all for index 0.
-func (ns Namespace) Addrs(index int) ([]Addr, error) {
+func (ns Namespace) Addrs(index int) (addrs []Addr, err error) {
+	err = ns.withSocket(func(s *Socket) (err error) {
+		addrs, err = s.addrs(ns, index)
+		return err
+	})
+	return addrs, err
+}
+
+// Addrs is Namespace.Addrs for the socket's namespace.
+func (s *Socket) Addrs(index int) ([]Addr, error) { return s.addrs(Current, index) }
+
+func (s *Socket) addrs(ns Namespace, index int) ([]Addr, error) {
 	header := nl.NewIfAddrmsg(unix.AF_UNSPEC)
 	header.Index = uint32(index)
-	replies, err := ns.request(unix.RTM_GETADDR, unix.NLM_F_DUMP, ns.target(unix.IFA_TARGET_NETNSID, header)...)
+	replies, err := s.request(unix.RTM_GETADDR, unix.NLM_F_DUMP, ns.target(unix.IFA_TARGET_NETNSID, header)...)
 	if err != nil && !vanished(err) {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}

@@ -1,7 +1,11 @@
 package rtnl
 
 import (
+	"bytes"
+	"cmp"
 	"fmt"
+	"net"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -33,7 +37,10 @@ func (ns Namespace) LinkNamed(name string) (*model.Link, error) {
 }
 
 func (ns Namespace) link(parts ...nl.NetlinkRequestData) (*model.Link, error) {
-	links, err := ns.links(0, parts...)
+	return first(ns.links(0, parts...))
+}
+
+func first(links []model.Link, err error) (*model.Link, error) {
 	if len(links) == 0 {
 		return nil, err
 	}
@@ -56,24 +63,50 @@ func (ns Namespace) Ports(index int) ([]model.Link, error) {
 }
 
 func (ns Namespace) links(flags int, parts ...nl.NetlinkRequestData) ([]model.Link, error) {
-	replies, err := ns.request(unix.RTM_GETLINK, flags, ns.target(unix.IFLA_TARGET_NETNSID, parts...)...)
+	return parseLinks(ns.request(unix.RTM_GETLINK, flags, append(ns.target(unix.IFLA_TARGET_NETNSID, parts...), withoutStats())...))
+}
+
+// LinkNamed returns nil if the socket's namespace has no such link.
+func (s *Socket) LinkNamed(name string) (*model.Link, error) {
+	return first(parseLinks(s.request(unix.RTM_GETLINK, 0, linkHeader(0), nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(name)), withoutStats())))
+}
+
+// Links returns those of the socket's namespace.
+func (s *Socket) Links() ([]model.Link, error) {
+	return parseLinks(s.request(unix.RTM_GETLINK, unix.NLM_F_DUMP, linkHeader(0), withoutStats()))
+}
+
+// withoutStats spares the kernel summing counters over every processor.
+func withoutStats() *nl.RtAttr {
+	const skipStats = 1 << 3 // RTEXT_FILTER_SKIP_STATS
+	return numberAttr(unix.IFLA_EXT_MASK, skipStats)
+}
+
+func parseLinks(replies [][]byte, err error) ([]model.Link, error) {
 	if err != nil && !vanished(err) {
 		return nil, fmt.Errorf("look up links: %w", err)
 	}
 	links := make([]model.Link, len(replies))
 	for i, reply := range replies {
-		link, err := netlink.LinkDeserialize(nil, reply)
-		if err != nil {
-			return nil, err
-		}
-		a := link.Attrs()
-		links[i] = model.Link{
-			LinkID: model.LinkID{Name: a.Name, Index: a.Index, MAC: a.HardwareAddr.String()},
-			Kind:   link.Type(), Up: a.RawFlags&unix.IFF_UP != 0, Running: a.OperState == netlink.OperUp, MTU: a.MTU,
-			Master: a.MasterIndex, Parent: a.ParentIndex, ParentNS: model.NSID(a.NetNsID),
-		}
+		links[i] = parseLink(reply)
 	}
 	return links, nil
+}
+
+// parseLink calls a link without a kind a "device". A MAC of zeros counts as none.
+func parseLink(reply []byte) model.Link {
+	header, attrs := nl.DeserializeIfInfomsg(reply), reply[unix.SizeofIfInfomsg:]
+	link := model.Link{
+		LinkID: model.LinkID{Name: unix.ByteSliceToString(attribute(attrs, unix.IFLA_IFNAME)), Index: int(header.Index)},
+		Kind:   cmp.Or(unix.ByteSliceToString(attribute(attribute(attrs, unix.IFLA_LINKINFO), unix.IFLA_INFO_KIND)), "device"),
+		Up:     header.Flags&unix.IFF_UP != 0, Running: bytes.Equal(attribute(attrs, unix.IFLA_OPERSTATE), []byte{netlink.OperUp}),
+		MTU: number(attrs, unix.IFLA_MTU, 0), Master: number(attrs, unix.IFLA_MASTER, 0), Parent: number(attrs, unix.IFLA_LINK, 0),
+		ParentNS: model.NSID(number(attrs, unix.IFLA_LINK_NETNSID, int(model.NoNSID))),
+	}
+	if mac := attribute(attrs, unix.IFLA_ADDRESS); len(mac) > 0 && slices.Max(mac) > 0 {
+		link.MAC = net.HardwareAddr(mac).String()
+	}
+	return link
 }
 
 // DeleteLink deletes the link if it still exists.

@@ -4,7 +4,6 @@ package rtnl
 
 import (
 	"errors"
-	"fmt"
 	"sync"
 
 	"github.com/vishvananda/netlink/nl"
@@ -29,41 +28,36 @@ func HostInode() uint64 {
 	return st.Ino
 }
 
-// strict is a socket with strict checking, which the requests below need to
-// name a namespace or filter a dump. It lasts as long as the process.
-var strict = sync.OnceValues(func() (map[int]*nl.SocketHandle, error) {
-	socket, err := nl.Subscribe(unix.NETLINK_ROUTE)
-	if err != nil {
-		return nil, err
-	}
-	err = errors.Join(
-		unix.SetsockoptInt(socket.GetFd(), unix.SOL_NETLINK, unix.NETLINK_GET_STRICT_CHK, 1),
-		socket.SetReceiveTimeout(&nl.SocketTimeoutTv))
-	if err != nil {
-		return nil, fmt.Errorf("netlink strict checking needs Linux 4.20 or later: %w", err)
-	}
-	return map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: {Socket: socket}}, nil
-})
+// hostSocket lasts as long as the process.
+var hostSocket = sync.OnceValues(Open)
 
-// request sends one message, and repeats a dump that a change interrupted.
-func request(kind, flags int, parts ...nl.NetlinkRequestData) (replies [][]byte, err error) {
-	req := nl.NewNetlinkRequest(kind, flags)
-	if req.Sockets, err = strict(); err != nil {
-		return nil, err
-	}
-	req.Data = parts
-	return consistent(func() ([][]byte, error) { return req.Execute(unix.NETLINK_ROUTE, 0) })
+func request(kind, flags int, parts ...nl.NetlinkRequestData) ([][]byte, error) {
+	return Host.request(kind, flags, parts...)
 }
 
-// request uses a socket of its own for Current, since a socket stays in the
-// namespace in which it was made.
-func (ns Namespace) request(kind, flags int, parts ...nl.NetlinkRequestData) ([][]byte, error) {
-	if ns != Current {
-		return request(kind, flags, parts...)
+func (ns Namespace) request(kind, flags int, parts ...nl.NetlinkRequestData) (replies [][]byte, err error) {
+	err = ns.withSocket(func(s *Socket) (err error) {
+		replies, err = s.request(kind, flags, parts...)
+		return err
+	})
+	return replies, err
+}
+
+// withSocket opens one for Current, since a socket stays in the namespace in which it
+// was made.
+func (ns Namespace) withSocket(f func(*Socket) error) error {
+	open := hostSocket
+	if ns == Current {
+		open = Open
 	}
-	req := nl.NewNetlinkRequest(kind, flags)
-	req.Data = parts
-	return consistent(func() ([][]byte, error) { return req.Execute(unix.NETLINK_ROUTE, 0) })
+	s, err := open()
+	if err != nil {
+		return err
+	}
+	if ns == Current {
+		defer s.Close()
+	}
+	return f(s)
 }
 
 func consistent[T any](dump func() (T, error)) (list T, err error) {

@@ -20,7 +20,6 @@ type Veth struct {
 // netlink library would join the bridge in a second one. As under the stock plugin,
 // only the peer has a queue length.
 func AddVeth(v Veth, fd int) error {
-	number := func(n int) []byte { return nl.Uint32Attr(uint32(n)) }
 	header := linkHeader(0)
 	header.Flags, header.Change = unix.IFF_UP, unix.IFF_UP
 	info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
@@ -28,14 +27,14 @@ func AddVeth(v Veth, fd int) error {
 	peer := info.AddRtAttr(nl.IFLA_INFO_DATA, nil).AddRtAttr(nl.VETH_INFO_PEER, nil)
 	nl.NewIfInfomsgChild(peer, unix.AF_UNSPEC)
 	peer.AddRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(v.PeerName))
-	peer.AddRtAttr(unix.IFLA_MTU, number(v.MTU))
-	peer.AddRtAttr(unix.IFLA_NET_NS_FD, number(fd))
+	peer.AddChild(numberAttr(unix.IFLA_MTU, v.MTU))
+	peer.AddChild(numberAttr(unix.IFLA_NET_NS_FD, fd))
 	if v.PeerMAC != nil {
 		peer.AddRtAttr(unix.IFLA_ADDRESS, v.PeerMAC)
 	}
 	_, err := request(unix.RTM_NEWLINK, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, header,
-		nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(v.Name)), nl.NewRtAttr(unix.IFLA_MTU, number(v.MTU)),
-		nl.NewRtAttr(unix.IFLA_MASTER, number(v.Master)), nl.NewRtAttr(unix.IFLA_TXQLEN, number(0)), info)
+		nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(v.Name)), numberAttr(unix.IFLA_MTU, v.MTU),
+		numberAttr(unix.IFLA_MASTER, v.Master), numberAttr(unix.IFLA_TXQLEN, 0), info)
 	return err
 }
 

@@ -13,7 +13,6 @@ import (
 	"nomad-bridge-cni/internal/sysctl"
 
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
@@ -22,14 +21,7 @@ const dadTimeout = 5 * time.Second
 
 // LoopbackUp raises lo in the namespace.
 func (n *Netns) LoopbackUp() error {
-	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
-	header.Index, header.Flags, header.Change = rtnl.LoopbackIndex, unix.IFF_UP, unix.IFF_UP
-	return n.do(func() error {
-		req := nl.NewNetlinkRequest(unix.RTM_NEWLINK, unix.NLM_F_ACK)
-		req.AddData(header)
-		_, err := req.Execute(unix.NETLINK_ROUTE, 0)
-		return err
-	})
+	return n.Configure(func(s *rtnl.Socket) error { return s.SetUp(rtnl.LoopbackIndex) })
 }
 
 // LoopbackAddrs returns the addresses of lo in the namespace.
@@ -70,12 +62,12 @@ func (n *Netns) Announce(link model.LinkID, ipv6 bool) error {
 	if err != nil {
 		return err
 	}
-	return n.do(func() error {
-		err := sysctl.IPv4(link.Name, "arp_notify").Set("1")
+	return n.Configure(func(s *rtnl.Socket) error {
+		err := s.SetARPNotify(link.Index)
 		if ipv6 {
 			err = errors.Join(err, sysctl.IPv6(link.Name, "ndisc_notify").Set("1"))
 		}
-		return errors.Join(err, netlink.LinkSetHardwareAddr(rtnl.Device(link.Index), mac))
+		return errors.Join(err, s.SetMAC(link.Index, mac))
 	})
 }
 
@@ -101,13 +93,7 @@ func (n *Netns) RouteVia(link model.LinkID, destinations, gateways []netip.Addr)
 }
 
 // Routes returns the namespace's main routing table.
-func (n *Netns) Routes() (table model.RouteTable, err error) {
-	err = n.do(func() (err error) {
-		table, err = rtnl.Routes(unix.AF_UNSPEC)
-		return err
-	})
-	return table, err
-}
+func (n *Netns) Routes() (model.RouteTable, error) { return query(n, (*rtnl.Socket).Routes) }
 
 // SettleIPv6 waits up to slaac for an address from a router advertisement, and
 // then until the link's IPv6 addresses can be used. It returns the autoconfigured
@@ -140,23 +126,20 @@ func (n *Netns) SettleIPv6(ctx context.Context, link *model.Link, slaac time.Dur
 
 // Link returns the link that has this name now, or nil.
 func (n *Netns) Link(name string) (*model.Link, error) {
-	return query(n, func(ns rtnl.Namespace) (*model.Link, error) { return ns.LinkNamed(name) })
+	return query(n, func(s *rtnl.Socket) (*model.Link, error) { return s.LinkNamed(name) })
 }
 
 // Links returns the links that the namespace has now.
-func (n *Netns) Links() ([]model.Link, error) { return query(n, rtnl.Namespace.Links) }
+func (n *Netns) Links() ([]model.Link, error) { return query(n, (*rtnl.Socket).Links) }
 
 // AddVeth makes a pair whose peer is in the namespace.
 func (n *Netns) AddVeth(pair rtnl.Veth) error { return rtnl.AddVeth(pair, n.fd()) }
 
 // Configure runs f inside the namespace, where sysctls are the container's.
-func (n *Netns) Configure(f func(*netlink.Handle) error) error {
-	return n.do(func() error {
-		handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
-		if err != nil {
-			return err
-		}
-		defer handle.Close()
-		return f(handle)
-	})
+func (n *Netns) Configure(f func(*rtnl.Socket) error) error {
+	socket, err := n.inside()
+	if err != nil {
+		return err
+	}
+	return n.do(func() error { return f(socket) })
 }

@@ -32,19 +32,27 @@ func (n *Netns) Inspect() (view View, err error) {
 	return view, err
 }
 
-// query makes a netlink request about the namespace. By NSID is cheapest, but may
-// assign further NSIDs, so until Identify it is made from the inside.
-func query[T any](n *Netns, request func(rtnl.Namespace) (T, error)) (answer T, err error) {
-	if n.identified {
-		return request(rtnl.Namespace(n.NSID))
+// inside returns a netlink socket in the namespace. A request by NSID would have the
+// kernel search all of the host's NSIDs, and perhaps assign further ones.
+func (n *Netns) inside() (_ *rtnl.Socket, err error) {
+	if n.socket == nil {
+		err = n.do(func() (err error) {
+			n.socket, err = rtnl.Open()
+			return err
+		})
 	}
-	err = n.do(func() (err error) {
-		answer, err = request(rtnl.Current)
-		return err
-	})
-	return answer, err
+	return n.socket, err
+}
+
+// query makes a request from the inside.
+func query[T any](n *Netns, request func(*rtnl.Socket) (T, error)) (answer T, err error) {
+	socket, err := n.inside()
+	if err != nil {
+		return answer, err
+	}
+	return request(socket)
 }
 
 func (n *Netns) addrs(index int) ([]rtnl.Addr, error) {
-	return query(n, func(ns rtnl.Namespace) ([]rtnl.Addr, error) { return ns.Addrs(index) })
+	return query(n, func(s *rtnl.Socket) ([]rtnl.Addr, error) { return s.Addrs(index) })
 }

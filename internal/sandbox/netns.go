@@ -30,8 +30,8 @@ type Netns struct {
 	model.Sandbox
 	file  *os.File
 	inode uint64
-	// identified says that Identify has succeeded.
-	identified bool
+	// socket is nil until inside has opened it.
+	socket *rtnl.Socket
 }
 
 // Open opens the network namespace at path. It changes nothing, so NSID is
@@ -106,25 +106,25 @@ func (n *Netns) readCookie() error {
 // to be recorded.
 func (n *Netns) Identify() (err error) {
 	if n.NSID == model.NoNSID {
-		if n.NSID, err = ensureNSID(n.fd()); err != nil {
+		if n.NSID, err = assignNSID(n.fd()); err != nil {
 			return err
 		}
 	}
-	n.identified = true
 	return n.readCookie()
 }
 
-// ensureNSID returns the ID of the namespace open at fd, assigning one if need be.
-func ensureNSID(fd int) (model.NSID, error) {
+// assignNSID returns the ID of the namespace open at fd, which had none a moment ago.
+func assignNSID(fd int) (model.NSID, error) {
 	for range 8 {
-		id, err := rtnl.Host.NSIDOf(fd)
-		if err != nil || id != model.NoNSID {
-			return id, err
-		}
-		// EEXIST: the number is taken, or someone else has just assigned one.
-		id = uniqueFloor + rand.N(uniqueFloor-1) //nolint:gosec // it must be unique, not secret
-		if err := rtnl.SetNSID(fd, id); err != nil && !errors.Is(err, unix.EEXIST) {
+		id := uniqueFloor + rand.N(uniqueFloor-1) //nolint:gosec // it must be unique, not secret
+		if err := rtnl.SetNSID(fd, id); err == nil {
+			return id, nil
+		} else if !errors.Is(err, unix.EEXIST) {
 			return model.NoNSID, fmt.Errorf("assign a namespace ID: %w", err)
+		}
+		// The number is taken, or someone else has just assigned one.
+		if id, err := rtnl.Host.NSIDOf(fd); err != nil || id != model.NoNSID {
+			return id, err
 		}
 	}
 	return model.NoNSID, errors.New("the kernel keeps refusing a namespace ID")
@@ -149,6 +149,10 @@ func (n *Netns) fd() int { return int(n.file.Fd()) }
 func (n *Netns) Close() {
 	if n != nil {
 		_ = n.file.Close()
+		if n.socket != nil {
+			n.socket.Close()
+			n.socket = nil
+		}
 	}
 }
 

@@ -61,14 +61,14 @@ func Addrs(s model.Sandbox, link *model.Link) ([]netip.Prefix, error) {
 	return rtnl.Namespace(s.NSID).UsableAddrs(link.Index)
 }
 
-// Remove deletes a virtual link if it still exists. A physical one stays, since
+// Remove has del delete a virtual link if it still exists. A physical one stays, since
 // it goes back to the host.
-func Remove(s model.Sandbox, id model.LinkID) error {
+func Remove(s model.Sandbox, id model.LinkID, del func(ns rtnl.Namespace, index int) error) error {
 	link, err := Find(s, id)
 	if link == nil || link.Kind == "device" {
 		return err
 	}
-	return rtnl.Namespace(s.NSID).DeleteLink(link.Index)
+	return del(rtnl.Namespace(s.NSID), link.Index)
 }
 
 // RemoveNew deletes what an unfinished ADD made: links that are not among

@@ -2,8 +2,9 @@
 package sysctl
 
 import (
-	"os"
 	"strings"
+
+	"nomad-bridge-cni/internal/rawfile"
 )
 
 // Key is a kernel setting of the calling thread's network namespace, as a path
@@ -24,13 +25,13 @@ func IPv6(link, key string) Key { return Key("net/ipv6/conf/" + link + "/" + key
 
 // Get reads the setting.
 func (k Key) Get() (string, error) {
-	value, err := os.ReadFile("/proc/sys/" + string(k))
+	value, err := rawfile.Read("/proc/sys/" + string(k))
 	return strings.TrimSpace(string(value)), err
 }
 
 // Set writes the setting.
 func (k Key) Set(value string) error {
-	return os.WriteFile("/proc/sys/"+string(k), []byte(value), 0o600)
+	return rawfile.Write("/proc/sys/"+string(k), 0, []byte(value))
 }
 
 // StrictReversePath reports whether the link drops packets whose source the host

@@ -42,11 +42,20 @@ func open(path string) (*Lock, error) {
 	return l, nil
 }
 
-// closeTwinOnExec flags every descriptor that refers to the same file as fd.
+// closeTwinOnExec flags the other descriptor that refers to the same file as fd.
 func closeTwinOnExec(fd int) error {
 	var want unix.Stat_t
 	if err := unix.Fstat(fd, &want); err != nil {
 		return err
+	}
+	// It is the only one that is inheritable, and usually the next that was free.
+	for twin := fd + 1; twin < fd+8; twin++ {
+		var st unix.Stat_t
+		if flags, err := unix.FcntlInt(uintptr(twin), unix.F_GETFD, 0); err == nil && flags == 0 &&
+			unix.Fstat(twin, &st) == nil && st.Dev == want.Dev && st.Ino == want.Ino {
+			unix.CloseOnExec(twin)
+			return nil
+		}
 	}
 	entries, err := os.ReadDir("/proc/self/fd")
 	if err != nil {

@@ -28,6 +28,7 @@ const firstPort, lastPort = 2000, 65535
 
 func newHost(t *testing.T, p plan, c contender) *host {
 	t.Helper()
+	lab.UnderInit()
 	h := &host{
 		Host: lab.NewHost(t, lab.IPTablesNFT), plan: p, contender: c, started: time.Now(),
 		nextPort: firstPort, address: netip.MustParseAddr(gateway),

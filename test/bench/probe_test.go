@@ -51,7 +51,9 @@ func measureProbe(h *lab.Host, p plan) {
 			start := time.Now()
 			out, _ := cmd.Output() // silent paths make it exit 1
 			seconds = append(seconds, time.Since(start).Seconds())
-			var report struct{ Probes []struct{ Result, Note string } }
+			var report struct {
+				Probes []struct{ Result, Note string }
+			}
 			h.Must(json.Unmarshal(out, &report))
 			results := map[string]int{}
 			for _, probe := range report.Probes {

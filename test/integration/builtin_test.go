@@ -18,6 +18,7 @@ func withoutStock(h *lab.Host) { h.Path = h.Path[:len(h.Path)-1] }
 
 func TestBuiltinNeedsNoStockPlugin(t *testing.T) {
 	lab.Each(t, func(h *lab.Host) {
+		lab.UnderInit()
 		h.Connect()
 		withoutStock(h)
 		n := h.Network("apps", builtin, dualStack)
@@ -62,6 +63,7 @@ func TestBuiltinNeedsNoStockPlugin(t *testing.T) {
 
 func TestBuiltinIsSwitchedWithContainersRunning(t *testing.T) {
 	lab.Each(t, func(h *lab.Host) {
+		lab.UnderInit()
 		h.Connect()
 		off := h.Network("apps")
 		clean := h.Baseline(off)
@@ -128,6 +130,7 @@ func TestBuiltinSharesAPoolWithStock(t *testing.T) {
 
 func TestBuiltinLeavesTheRestToStockPlugins(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
+		lab.UnderInit()
 		h.Connect()
 		for _, plugin := range []string{"bridge", "portmap", "tuning"} {
 			h.Shadow(plugin, `[ $CNI_COMMAND = VERSION ] || echo "$CNI_COMMAND `+plugin+` $CNI_IFNAME" >>/run/calls; real`)
@@ -215,6 +218,7 @@ func TestBuiltinWritesPortsInOneRestore(t *testing.T) {
 
 func TestBuiltinDropIn(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
+		lab.UnderInit()
 		h.Connect()
 		installDropIn(h)
 		n := h.Conflist(nomadBridge)

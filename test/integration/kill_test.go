@@ -31,6 +31,7 @@ func killAfter(cmd *exec.Cmd, delay time.Duration, family bool) error {
 func TestSIGKILLAtAnyMoment(t *testing.T) {
 	const moments = 12
 	lab.Each(t, func(h *lab.Host) {
+		lab.UnderInit()
 		h.Connect()
 		random := rand.New(rand.NewPCG(1, 1))
 		for _, n := range []*lab.Network{

@@ -79,6 +79,7 @@ const (
 var eventDeck = []event{noEvent, noEvent, noEvent, damageEvent, damageEvent, initEvent, initEvent, repairEvent, gcEvent, switchEvent}
 
 func newModel(h *lab.Host, seed uint64) *model {
+	lab.UnderInit()
 	h.Connect()
 	h.Serve(lab.Port)
 	h.T.Logf("seed %d", seed)

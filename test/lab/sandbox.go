@@ -148,6 +148,10 @@ func sandboxed(t *testing.T) *exec.Cmd {
 
 // furnish gives the sandbox its own /proc, /sys, /run and /var/lib.
 func furnish() error {
+	if os.Getppid() == 1 && os.Getenv(furnishedVariable) != "" {
+		runtime.LockOSThread()
+		return nil
+	}
 	if os.Getpid() != 1 {
 		return errors.New(insideVariable + " is set outside a sandbox")
 	}

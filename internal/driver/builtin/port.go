@@ -13,6 +13,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/config"
@@ -158,16 +159,16 @@ func (p *port) ensureGateway(bridge *model.Link, gateway netip.Prefix) error {
 }
 
 // configure gives the container's end its settings, addresses and routes, and raises it.
+// arp_notify is left to the ADD's own announcement, since each one floods every port.
 func (p *port) configure(inner *model.Link, grants []lease.Grant, routes []*types.Route) error {
 	ipv6 := slices.ContainsFunc(grants, func(g lease.Grant) bool { return g.Addr.Is6() })
-	return p.netns.Configure(func(h *netlink.Handle) error {
+	return p.netns.Configure(func(s *rtnl.Socket) error {
 		// Where these fail there is no IPv6, or it is none of the container's concern.
 		if p.iface.IgnoreRouters {
 			_ = sysctl.IPv6(inner.Name, "accept_ra").Set("0")
 		}
 		if len(grants) > 0 {
 			_ = sysctl.IPv6(inner.Name, "accept_dad").Set("0")
-			_ = sysctl.IPv4(inner.Name, "arp_notify").Set("1")
 		}
 		if ipv6 {
 			err := errors.Join(sysctl.IPv6("lo", "disable_ipv6").Set("0"), sysctl.IPv6(inner.Name, "disable_ipv6").Set("0"),
@@ -176,17 +177,16 @@ func (p *port) configure(inner *model.Link, grants []lease.Grant, routes []*type
 				return fmt.Errorf("turn IPv6 on in the container: %w", err)
 			}
 		}
-		device := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: inner.Index, Name: inner.Name}}
 		for _, grant := range grants {
-			if err := h.AddrAdd(device, &netlink.Addr{IPNet: model.IPNet(addrOf(grant))}); err != nil {
+			if err := s.AddAddr(inner.Index, addrOf(grant)); err != nil {
 				return fmt.Errorf("give %s the address %s: %w", inner.Name, addrOf(grant), err)
 			}
 		}
-		if err := h.LinkSetUp(device); err != nil {
+		if err := s.SetUp(inner.Index); err != nil {
 			return fmt.Errorf("raise %s: %w", inner.Name, err)
 		}
 		for _, route := range routes {
-			if err := h.RouteAddEcmp(kernelRoute(route, inner, grants)); err != nil {
+			if err := s.PrependRoute(kernelRoute(route, inner, grants)); err != nil {
 				return config.Faultf("ipam.routes", "cannot add the route to %s: %v", &route.Dst, err).
 					Fixf("list each route once, with a gateway in the container's subnet")
 			}
@@ -197,16 +197,18 @@ func (p *port) configure(inner *model.Link, grants []lease.Grant, routes []*type
 
 // kernelRoute leads through the first gateway of its family unless it names another.
 // As under the stock plugin, mtu and advmss reach only the result.
-func kernelRoute(r *types.Route, inner *model.Link, grants []lease.Grant) *netlink.Route {
-	route := &netlink.Route{LinkIndex: inner.Index, Dst: &r.Dst, Gw: r.GW, Priority: r.Priority}
-	if i := slices.IndexFunc(grants, func(g lease.Grant) bool { return g.Addr.Is4() == (r.Dst.IP.To4() != nil) }); r.GW == nil && i >= 0 {
-		route.Gw = grants[i].Range.Gateway.AsSlice()
+func kernelRoute(r *types.Route, inner *model.Link, grants []lease.Grant) rtnl.Route {
+	route := rtnl.Route{Link: inner.Index, Metric: r.Priority}
+	route.Dst, _ = netipx.FromStdIPNet(&r.Dst) // the configuration has been validated
+	route.Gateway, _ = netipx.FromStdIP(r.GW)
+	if i := slices.IndexFunc(grants, func(g lease.Grant) bool { return g.Addr.Is4() == route.Dst.Addr().Is4() }); r.GW == nil && i >= 0 {
+		route.Gateway = grants[i].Range.Gateway
 	}
 	if r.Table != nil {
 		route.Table = *r.Table
 	}
 	if r.Scope != nil {
-		route.Scope = netlink.Scope(*r.Scope)
+		route.Scope = *r.Scope
 	}
 	return route
 }

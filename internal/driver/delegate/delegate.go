@@ -74,7 +74,6 @@ func (p *Plugins) Add(ctx context.Context, rec *model.Attachment, netns *sandbox
 		}
 		return err
 	}
-	go warmUpJSON()
 	res, err := runner.Add(ctx, rec.Steps, prev)
 	if failure, ok := errors.AsType[*chain.Error](err); ok {
 		rec.Steps = failure.Left
@@ -82,17 +81,11 @@ func (p *Plugins) Add(ctx context.Context, rec *model.Attachment, netns *sandbox
 	return res, errors.Join(classify(err), restore())
 }
 
-// warmUpJSON has encoding/json build its tables for results while the plugins run,
-// instead of afterwards.
-func warmUpJSON() {
-	res, err := result.Decode([]byte(`{"interfaces":[{}],"ips":[{"address":"0.0.0.0/0"}],"routes":[{"dst":"0.0.0.0/0"}]}`))
-	if err == nil {
-		config.Marshal(res)
-	}
-}
-
 // Del implements driver.Driver.
 func (p *Plugins) Del(ctx context.Context, rec *model.Attachment, netns string) (err error) {
+	if len(rec.Steps) == 0 {
+		return nil
+	}
 	prev, _ := result.Decode(rec.Result) // nil if ADD never got that far
 	runner := p.Runner(rec, netns)
 	var failed []chain.Step

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rawfile"
 )
 
 // Stamper reads the stamps of one call. It looks for the commands only once, which
@@ -42,7 +43,7 @@ func (s *Stamper) Stamp(ctx context.Context) (uint64, error) {
 		{"/proc/net/ip6_tables_names", unix.AF_INET6, unix.IPPROTO_IPV6},
 	} {
 		// Asking about a table that is not listed would create it.
-		names, err := os.ReadFile(family.names)
+		names, err := rawfile.Read(family.names)
 		if err != nil && !os.IsNotExist(err) {
 			return 0, err
 		}

@@ -1,0 +1,36 @@
+package helper
+
+import (
+	"encoding/binary"
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/flows"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/rtnl"
+)
+
+// Main is the helper process. It serves requests until its call releases it or dies, and
+// then works off the backlog of stale flows.
+func Main(store ledger.Store) error {
+	for serve(unix.Stdin) {
+	}
+	return errors.Join(store.WorkOffBacklog(flows.Evict), store.PutLastHelper(os.Getpid()))
+}
+
+// serve reports whether more requests may come. A descriptor that one carries stays open.
+func serve(channel int) (more bool) {
+	var message [8]byte
+	size, _, _, _, err := unix.Recvmsg(channel, message[:], make([]byte, unix.CmsgSpace(4)), 0)
+	if size != len(message) {
+		return errors.Is(err, unix.EINTR)
+	}
+	if r := (request{int32(binary.NativeEndian.Uint32(message[:])), int32(binary.NativeEndian.Uint32(message[4:]))}); r.Index != 0 {
+		// The call sees for itself whether the link is gone, and has usually ended by now.
+		_ = rtnl.Namespace(r.Namespace).DeleteLink(int(r.Index))
+		_ = unix.Send(channel, message[4:], unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
+	}
+	return true
+}

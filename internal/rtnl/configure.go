@@ -1,0 +1,83 @@
+package rtnl
+
+import (
+	"net"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+func family(addr netip.Addr) int {
+	if addr.Is4() {
+		return unix.AF_INET
+	}
+	return unix.AF_INET6
+}
+
+func (s *Socket) change(kind, flags int, parts ...nl.NetlinkRequestData) error {
+	_, err := s.request(kind, flags|unix.NLM_F_ACK, parts...)
+	return err
+}
+
+// SetUp raises a link.
+func (s *Socket) SetUp(index int) error {
+	header := linkHeader(index)
+	header.Flags, header.Change = unix.IFF_UP, unix.IFF_UP
+	return s.change(unix.RTM_SETLINK, 0, header)
+}
+
+// SetMAC sets a link's MAC.
+func (s *Socket) SetMAC(index int, mac net.HardwareAddr) error {
+	return s.change(unix.RTM_SETLINK, 0, linkHeader(index), nl.NewRtAttr(unix.IFLA_ADDRESS, mac))
+}
+
+// AddAddr gives a link an address, and for IPv4 its subnet's broadcast address.
+func (s *Socket) AddAddr(index int, addr netip.Prefix) error {
+	header := nl.NewIfAddrmsg(family(addr.Addr()))
+	header.Index, header.Prefixlen = uint32(index), uint8(addr.Bits())
+	parts := []nl.NetlinkRequestData{header, nl.NewRtAttr(unix.IFA_LOCAL, addr.Addr().AsSlice()), nl.NewRtAttr(unix.IFA_ADDRESS, addr.Addr().AsSlice())}
+	if addr.Addr().Is4() {
+		parts = append(parts, nl.NewRtAttr(unix.IFA_BROADCAST, netipx.PrefixLastIP(addr).AsSlice()))
+	}
+	return s.change(unix.RTM_NEWADDR, unix.NLM_F_CREATE|unix.NLM_F_EXCL, parts...)
+}
+
+// Route is a unicast route. Only Dst and Link are required.
+type Route struct {
+	Dst                        netip.Prefix
+	Gateway                    netip.Addr
+	Link, Metric, Table, Scope int
+}
+
+// PrependRoute adds a route, as `ip route prepend` does, beside any others to the same
+// destination.
+func (s *Socket) PrependRoute(r Route) error {
+	header := nl.NewRtMsg()
+	header.Family, header.Dst_len, header.Scope = uint8(family(r.Dst.Addr())), uint8(r.Dst.Bits()), uint8(r.Scope)
+	parts := []nl.NetlinkRequestData{header, nl.NewRtAttr(unix.RTA_DST, r.Dst.Addr().AsSlice()), numberAttr(unix.RTA_OIF, r.Link)}
+	if r.Gateway.IsValid() {
+		if model.FamilyOf(r.Gateway) != model.FamilyOf(r.Dst.Addr()) {
+			return unix.EAFNOSUPPORT
+		}
+		parts = append(parts, nl.NewRtAttr(unix.RTA_GATEWAY, r.Gateway.AsSlice()))
+	}
+	if r.Metric > 0 {
+		parts = append(parts, numberAttr(unix.RTA_PRIORITY, r.Metric))
+	}
+	if r.Table > 0 {
+		parts = append(parts, numberAttr(unix.RTA_TABLE, r.Table))
+	}
+	return s.change(unix.RTM_NEWROUTE, unix.NLM_F_CREATE, parts...)
+}
+
+// DeleteNeighbour drops the host's entry for an address on a link.
+func DeleteNeighbour(index int, addr netip.Addr) error {
+	header := &netlink.Ndmsg{Family: uint8(family(addr)), Index: uint32(index)}
+	_, err := request(unix.RTM_DELNEIGH, unix.NLM_F_ACK, header, nl.NewRtAttr(unix.NDA_DST, addr.AsSlice()))
+	return err
+}
