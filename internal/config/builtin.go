@@ -96,7 +96,7 @@ func readBridgePort(r reader, d *Delegate, n *Network) (port *model.BridgePort, 
 			addSet(r, fmt.Sprintf("%s[%d]", key, i), len(set))
 		}
 	}
-	if d.Capabilities["ipRanges"] {
+	if d.Declares(capIPRanges) {
 		addSets(reader{n.Runtime, "runtimeConfig.", r.err}, "ipRanges")
 	}
 	if ipam.Has("subnet") {

@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
-	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -14,7 +13,6 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/pkg/portmap"
 )
 
 // DefaultPluginPath is Nomad's default cni_path, which is searched when there is no CNI_PATH.
@@ -159,47 +157,4 @@ func (a Args) For(stock bool, omit ...string) string {
 // Job returns Nomad's labels.
 func (a Args) Job() model.Job {
 	return model.Job{Namespace: a.Get("NOMAD_NAMESPACE"), ID: a.Get("NOMAD_JOB_ID"), Group: a.Get("NOMAD_GROUP_NAME"), Alloc: a.Get("NOMAD_ALLOC_ID")}
-}
-
-// Request is what one ADD asks for beyond the network.
-type Request struct {
-	Mappings []portmap.Mapping
-	// Addrs are fixed addresses, from IP=, args.cni.ips or the ips capability.
-	Addrs []netip.Addr
-}
-
-// Request validates the parts of the input that differ between containers.
-func (n *Network) Request(args Args) (req Request, err error) {
-	if raw, ok := n.Runtime.Lookup("portMappings"); ok {
-		if req.Mappings, err = portmap.Parse(raw); err != nil {
-			return Request{}, cnierr.Config.Errorf("runtimeConfig.%w", err)
-		}
-	}
-	add := func(r reader, key string, texts []string) {
-		if len(texts) > MaxPrefixes {
-			r.failf(key, "exceeds the limit of %d addresses", MaxPrefixes).fixf("ask for fewer")
-			return
-		}
-		for _, text := range texts {
-			prefix, ok := parseAddrOrPrefix(text)
-			if !ok {
-				r.failf(key, "%.60q is not an IP address", text).fixf(`write it like "172.26.80.5"`)
-			} else if !slices.Contains(req.Addrs, prefix.Addr()) {
-				req.Addrs = append(req.Addrs, prefix.Addr())
-			}
-		}
-	}
-	if text := args.Get("IP"); text != "" {
-		add(reader{nil, "CNI_ARGS ", &err}, "IP", strings.Split(text, ","))
-	}
-	for _, r := range []reader{{n.Runtime, "runtimeConfig.", &err}, conventions(n.Args, &err)} {
-		add(r, "ips", read[[]string](r, "ips", nil))
-	}
-	return req, err
-}
-
-// conventions reads args.cni, the only part of the free-form args that has a meaning.
-func conventions(args []byte, err *error) reader {
-	o, _ := ParseObject(args)
-	return reader{read[Object](reader{o, "args.", err}, "cni", nil), "args.cni.", err}
 }

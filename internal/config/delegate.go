@@ -1,7 +1,9 @@
 package config
 
 import (
+	"encoding/json"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -45,7 +47,7 @@ type Delegate struct {
 	Type  string
 	// IfName is empty if the entry uses CNI_IFNAME.
 	IfName string
-	// Entry is the entry as written.
+	// Entry is the entry as written, but with its choices in lower case.
 	Entry Object
 	// Capabilities is nil if the entry declares none.
 	Capabilities map[string]bool
@@ -71,6 +73,8 @@ func (d Delegate) Stock() bool {
 type Portmap struct {
 	SNAT    portmap.SNAT
 	MarkBit int
+	// Mappings are those written in the entry, unless the runtime has replaced them.
+	Mappings []portmap.Mapping
 	// Backend is empty if the entry leaves it open.
 	Backend model.Backend
 	// Opaque means that it has raw rule text, which only the stock plugin can use.
@@ -154,6 +158,7 @@ func defaultList(r reader) []Object {
 
 func readDelegate(r reader, n *Network) Delegate {
 	r.checkDepth(3) // our entry, its list of delegates, and this one
+	r.Object = withPlainChoices(r.Object)
 	d := Delegate{
 		Type:         pluginType(r),
 		IfName:       linkName(r, "ifName", ""),
@@ -165,6 +170,8 @@ func readDelegate(r reader, n *Network) Delegate {
 		r.failf("type", "is missing").fixf(`name a plugin, such as "bridge"`)
 	case d.Type == TypePortmap:
 		d.Portmap = readPortmap(r)
+		written, _ := d.written(r, n)
+		d.Portmap.Mappings = readMappings(written)
 	case d.Type == TypeFirewall:
 		d.Firewall = readFirewall(r)
 	case d.Type == TypeTuning:
@@ -176,6 +183,29 @@ func readDelegate(r reader, n *Network) Delegate {
 		d.readBuiltin(r, n)
 	}
 	return d
+}
+
+// choices are the stock plugins' keys that have a fixed set of values.
+var choices = map[string][]string{
+	TypeBridge: {"ipMasqBackend"}, TypePTP: {"ipMasqBackend"}, TypeMacvlan: {"mode"}, TypeIPvlan: {"mode"},
+	TypePortmap: {"backend"}, TypeFirewall: {"backend", "ingressPolicy"},
+}
+
+// withPlainChoices returns the entry with those values as its plugin needs them: in
+// lower case, and left out if empty.
+func withPlainChoices(entry Object) Object {
+	for _, key := range choices[entry.Type()] {
+		var value string
+		raw, ok := entry.Lookup(key)
+		if !ok || json.Unmarshal(raw, &value) != nil {
+			continue
+		}
+		entry = maps.Clone(entry)
+		if entry.Delete(key); value != "" {
+			Set(entry, key, strings.ToLower(value))
+		}
+	}
+	return entry
 }
 
 func pluginType(r reader) string {
@@ -248,6 +278,8 @@ func (n *Network) crossCheck(r reader) {
 		r.failf("delegates", "no entry gives the container an interface").fixf("add one, such as bridge or macvlan")
 	case n.HostAccess != nil && !sibling:
 		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none").fixf("remove the key")
+	case n.Masquerade.Key() != "" && !slices.ContainsFunc(n.Delegates, Delegate.masquerades):
+		r.failf(n.Masquerade.Key(), "applies to bridge and ptp entries, and this network has none").fixf("remove the key")
 	case n.Ingress == model.IngressPublished && !n.Routed():
 		r.failf("ingress", `"published" needs traffic that the host routes`).
 			fixf(`use ptp or a bridge with "isGateway": true, or remove the key`)

@@ -33,7 +33,7 @@ type IPAM struct {
 	// LeaseDir is where host-local keeps this network's leases, else empty.
 	LeaseDir string
 	model.Ranges
-	// Fixed are the addresses that static gives to every container.
+	// Fixed are the addresses that static gives, or that the entry itself asks host-local for.
 	Fixed []netip.Addr
 }
 
@@ -58,10 +58,16 @@ func HostLocalOn(subnets []netip.Prefix) Object {
 func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 	r := entry.child("ipam", read[Object](entry, "ipam", nil))
 	ipam := IPAM{Type: pluginType(r)}
+	written, args := d.written(entry, n)
+	sent := reader{n.Runtime, "runtimeConfig.", r.err}
 	switch ipam.Type {
 	case "":
-		if len(r.Object) > 0 && d.Stock() {
+		switch {
+		case len(r.Object) == 0 || !d.Stock():
+		case !r.Has("type"):
 			r.failf("type", "is missing").fixf(`name an IPAM plugin, such as "host-local"`)
+		case len(r.Object) > 1:
+			n.warnf("%stype is empty, so the other keys of that ipam are ignored", r.path)
 		}
 	case HostLocal:
 		dir := read(r, "dataDir", "")
@@ -69,8 +75,13 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 			dir = DataDir
 		}
 		ipam.LeaseDir, ipam.Ranges = filepath.Join(dir, n.Name), readRanges(r)
-		if d.Capabilities["ipRanges"] {
-			ipam.Ranges = append(readRangeSets(reader{n.Runtime, "runtimeConfig.", r.err}, "ipRanges"), ipam.Ranges...)
+		ipam.Ranges = append(readRangeSets(written, capIPRanges), ipam.Ranges...)
+		if !n.Runtime.Has(CapIPs) {
+			ipam.Fixed = readAddrs(written)
+		}
+		ipam.Fixed = distinct(ipam.Fixed, readAddrs(args))
+		if d.Declares(capIPRanges) {
+			ipam.Ranges = append(readRangeSets(sent, capIPRanges), ipam.Ranges...)
 		} else if len(ipam.Ranges) == 0 {
 			r.failf("ranges", "host-local needs addresses").fixf(`add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
 		}
@@ -87,6 +98,12 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 				item.failf("address", `want an address with its prefix length, like "192.0.2.5/24"`)
 			}
 			ipam.Fixed = append(ipam.Fixed, prefix.Addr())
+		}
+		// Each of these replaces what came before.
+		for _, source := range []reader{args, written} {
+			if addrs := readAddrs(source); len(addrs) > 0 {
+				ipam.Fixed = addrs
+			}
 		}
 	default:
 		// Other plugins often borrow host-local's keys. Their faults are theirs to report.

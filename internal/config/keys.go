@@ -1,6 +1,7 @@
 package config
 
 import (
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -10,12 +11,13 @@ import (
 var (
 	ownKeys = []string{
 		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom",
-		"mtuFrom", "hostAccess", "builtin", "lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
+		"masquerade", "noMasquerade", "mtuFrom", "hostAccess", "builtin", "lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
 	}
 	runtimeKeys = []string{
 		"cniVersion", "cniVersions", "name", "type", "runtimeConfig", "args", "prevResult", "dns",
-		"disableCheck", "disableGC", "loadOnlyInlinedPlugins",
 	}
+	// listKeys mean something only at the top of a conflist.
+	listKeys = []string{"disableCheck", "disableGC", "loadOnlyInlinedPlugins"}
 	// delegateKeys would have no effect on our entry, however they are meant.
 	delegateKeys = []string{
 		"ipam", "ipMasq", "isGateway", "isDefaultGateway", "hairpinMode", "forceAddress", "mtu", "master",
@@ -35,7 +37,9 @@ func checkKeys(r reader) (warnings []string) {
 		case among(ownKeys, key) && twin != "":
 			r.failf(key, "also given as %q", twin).fixf("keep one")
 		case among(ownKeys, key), among(runtimeKeys, key), strings.Contains(key, "/"):
-		case lower == "ipam" && len(r.Object[key]) <= len("{}"): // runtimes that re-encode a configuration add this
+		case lower == "ipam" && isBlank(r.Object[key]): // runtimes that re-encode a configuration add this
+		case among(listKeys, key):
+			warnings = append(warnings, fmt.Sprintf(`the key %q is ignored here; it belongs at the top of the conflist, beside "plugins"`, key))
 		case among(delegateKeys, key):
 			r.failf(key, "belongs to a delegate").fixf(`move it into an entry under "delegates"`)
 		case Suggest(key) != "":
@@ -48,8 +52,19 @@ func checkKeys(r reader) (warnings []string) {
 	return warnings
 }
 
+// isBlank reports whether an ipam object names no plugin and says nothing else.
+func isBlank(ipam []byte) bool {
+	var keys map[string]string
+	return json.Unmarshal(ipam, &keys) == nil && (len(keys) == 0 || maps.Equal(keys, map[string]string{"type": ""}))
+}
+
+// OwnKeys returns the keys of our entry, less those that the specification defines.
+func OwnKeys() []string { return slices.Clone(ownKeys) }
+
 // OthersKey reports whether a key is the runtime's or a delegate's to set.
-func OthersKey(key string) bool { return among(runtimeKeys, key) || among(delegateKeys, key) }
+func OthersKey(key string) bool {
+	return among(runtimeKeys, key) || among(listKeys, key) || among(delegateKeys, key)
+}
 
 func among(keys []string, key string) bool {
 	return slices.ContainsFunc(keys, func(k string) bool { return strings.EqualFold(k, key) })

@@ -69,6 +69,9 @@ type Network struct {
 	AllowFrom  []netip.Prefix
 	MTUFrom    string
 	HostAccess *HostAccess
+	Masquerade Masquerade
+	// DNS has the fields of the result that the configuration decides.
+	DNS types.DNS
 	// Builtin asks that bridge, host-local and portmap entries be served in this process.
 	Builtin bool
 
@@ -119,6 +122,7 @@ func FromObject(o Object) (n *Network, err error) {
 		AllowFrom:    readAllowFrom(r),
 		MTUFrom:      linkName(r, "mtuFrom", ""),
 		HostAccess:   readHostAccess(r),
+		Masquerade:   readMasquerade(r),
 		Builtin:      read(r, "builtin", false),
 		Capabilities: read[map[string]bool](r, "capabilities", nil),
 		Runtime:      read[Object](r, "runtimeConfig", nil),
@@ -135,18 +139,20 @@ func FromObject(o Object) (n *Network, err error) {
 	if !isName(n.Name, maxName) {
 		r.failf("name", "%.60q is not a network name", n.Name).fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
 	}
+	n.readDNS(r)
 	n.Delegates = readDelegates(r, n)
 	r.checkDepth(1)
 	n.crossCheck(r)
 	unusable := err != nil
 	// A mistyped key explains other faults, so it is the one to report.
 	var typo error
-	if n.Warnings = checkKeys(reader{o, "", &typo}); typo != nil {
+	if n.Warnings = append(n.Warnings, checkKeys(reader{o, "", &typo})...); typo != nil {
 		err = typo
 	}
 	if unusable {
 		return nil, err
 	}
+	n.warnOfIdleKeys(r)
 	return n, err
 }
 
@@ -192,11 +198,14 @@ func readAllowFrom(r reader) []netip.Prefix {
 		r.failf("allowFrom", "give 1 to %d CIDRs, or leave the key out to allow anyone", MaxPrefixes)
 		return nil
 	}
-	var prefixes []netip.Prefix
+	return parsePrefixes(r, "allowFrom", list)
+}
+
+func parsePrefixes(r reader, key string, list []string) (prefixes []netip.Prefix) {
 	for _, text := range list {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok {
-			r.failf("allowFrom", "%.60q is not a CIDR", text).fixf(`write it like "192.0.2.0/24"`)
+			r.failf(key, "%.60q is not a CIDR", text).fixf(`write it like "192.0.2.0/24"`)
 		}
 		prefixes = append(prefixes, prefix.Masked())
 	}

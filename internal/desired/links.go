@@ -22,11 +22,15 @@ func sharedLinks(s Snapshot) (links model.Links) {
 			bridge.Localnet = bridge.Localnet && n.Serves(model.IPv4)
 			bridges = append(bridges, bridge)
 		}
+		if n.Serves(model.IPv4) {
+			links.Localnet = union(links.Localnet, n.Links.Localnet...)
+		}
 		for _, link := range n.Links.HostLinks {
 			guarded[link.Name] = guarded[link.Name] || n.Serves(model.IPv4)
 		}
 	}
 	links.Bridges = mergeBridges(bridges)
+	slices.Sort(links.Localnet)
 
 	// A running container's copy of a host-side link stands in for a lost file.
 	var hostLinks []model.HostLink

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -119,10 +120,10 @@ func prepareHandOver(ctx context.Context, h *reconcile.Host, key model.Key) (run
 			return false, err
 		}
 	}
-	if slices.ContainsFunc(rec.Network.Subnets, func(s model.Subnet) bool { return s.Masquerade }) {
-		err = iptables.AddStockMasquerade(ctx, rec.Owner(), rec.Interfaces[0].Addrs)
-	}
-	return true, err
+	masqueraded := slices.DeleteFunc(slices.Clone(rec.Interfaces[0].Addrs), func(addr netip.Prefix) bool {
+		return !slices.ContainsFunc(rec.Network.Subnets, func(s model.Subnet) bool { return s.Masquerade && s.Prefix.Contains(addr.Addr()) })
+	})
+	return true, iptables.AddStockMasquerade(ctx, rec.Owner(), masqueraded)
 }
 
 // checkNomadAdmits fails if only our rules let traffic in to Nomad's bridge. That is so

@@ -19,7 +19,7 @@ import (
 const SettingsFile = "/etc/nomad-bridge-cni/drop-in.json"
 
 // settingKeys are those of our keys that the runtime's conflist does not decide.
-var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "mtuFrom", "builtin", "lockTimeout", "timeout", "logFile", "logLevel"}
+var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "masquerade", "noMasquerade", "mtuFrom", "builtin", "lockTimeout", "timeout", "logFile", "logLevel"}
 
 // Settings is the content of SettingsFile.
 type Settings struct {

@@ -41,6 +41,7 @@ type host struct {
 
 func (h host) Stored() *model.Network              { return h.stored }
 func (host) Uplink() (*model.Link, error)          { return hostnet.Uplink() }
+func (host) LinkTo(addr netip.Addr) *model.Link    { return hostnet.LinkTo(addr) }
 func (host) VLANs(index int) ([]model.VLAN, error) { return rtnl.VLANs(index) }
 func (host) IsLocal(addr netip.Addr) bool          { return hostnet.IsLocal(addr) }
 func (host) StrictReversePath(link string) bool    { return sysctl.StrictReversePath(link) }

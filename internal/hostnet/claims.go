@@ -51,6 +51,16 @@ func Claim(old model.Claims, want model.Links, vacant func(netip.Prefix) bool) (
 			c.HostLinks, c.unused.Links = append(c.HostLinks, name), append(c.unused.Links, name)
 		}
 	}
+	for _, name := range want.Localnet {
+		if slices.Contains(old.Localnet, name) || !localnetOn(name) {
+			c.Localnet = append(c.Localnet, name)
+		}
+	}
+	for _, name := range old.Localnet {
+		if !slices.Contains(want.Localnet, name) && localnetOn(name) {
+			c.giveUpLocalnet(name, findBridge(want.Bridges, name) != nil)
+		}
+	}
 	return c.Claims, c.unused, c.err
 }
 
@@ -103,7 +113,7 @@ func (c *claimer) giveUp(old model.Bridge) {
 	}
 	ports, err := rtnl.Host.Ports(link.Index)
 	switch c.err = errors.Join(c.err, err); {
-	case slices.ContainsFunc(ports, func(l model.Link) bool { return l.Kind == "veth" && l.ParentNS != model.NoNSID }):
+	case slices.ContainsFunc(ports, leadsToContainer):
 		c.Occupied = append(c.Occupied, old.Name)
 	case Ours(link) && len(ports) == 0:
 		c.unused.Links = append(c.unused.Links, old.Name)
@@ -113,6 +123,25 @@ func (c *claimer) giveUp(old model.Bridge) {
 		return
 	}
 	c.Bridges = append(c.Bridges, old)
+}
+
+// giveUpLocalnet has route_localnet turned off on another program's link, once no
+// container is on it. wanted says that the link is also the bridge of a network.
+func (c *claimer) giveUpLocalnet(name string, wanted bool) {
+	link := c.link(name)
+	if c.Localnet = append(c.Localnet, name); link == nil || wanted {
+		return
+	}
+	ports, err := rtnl.Host.Ports(link.Index)
+	if c.err = errors.Join(c.err, err); slices.ContainsFunc(ports, leadsToContainer) {
+		c.Occupied = append(c.Occupied, name)
+	} else {
+		c.unused.Localnet = append(c.unused.Localnet, name)
+	}
+}
+
+func leadsToContainer(port model.Link) bool {
+	return port.Kind == "veth" && port.ParentNS != model.NoNSID
 }
 
 func (s *syncer) removeUnused(unused model.Unused) {

@@ -33,7 +33,9 @@ func TakeInventory(claims model.Claims) (inv Inventory, err error) {
 		case (link.Kind == "macvlan" || link.Kind == "ipvlan") && strings.HasPrefix(link.Name, model.HostLinkPrefix):
 			inv.Unused.Links = append(inv.Unused.Links, link.Name)
 		case claim != nil:
-			inv.keep(link.Name, "which this plugin did not create", claim.Localnet)
+			inv.keep(link.Name, "which this plugin did not create", claim.Localnet || slices.Contains(claims.Localnet, link.Name))
+		case slices.Contains(claims.Localnet, link.Name):
+			inv.Unused.Localnet = append(inv.Unused.Localnet, link.Name)
 		}
 		if slices.Contains([]string{"bridge", "tun", "wireguard"}, link.Kind) && !slices.Contains(inv.Unused.Links, link.Name) {
 			inv.Router = link.Name

@@ -57,6 +57,11 @@ func (s *syncer) sync(want model.Links) Report {
 		s.subject = veth.Name
 		s.veth(veth)
 	}
+	for _, name := range want.Localnet {
+		if s.subject = name; s.index(name) != 0 {
+			s.sysctl(localnet(name), "1")
+		}
+	}
 	for _, route := range want.Routes {
 		s.subject = route.Link
 		s.route(route)

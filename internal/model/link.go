@@ -57,6 +57,9 @@ type Links struct {
 	Forward6  bool       `json:"forward6,omitempty"`
 	// Idle means that no container is attached, or on its way.
 	Idle bool `json:"-"`
+	// Localnet names other programs' links that lead to containers, and through which
+	// clients on 127.0.0.1 are to reach mapped ports.
+	Localnet []string `json:"localnet,omitempty"`
 	// Veths and Routes each belong to one container.
 	Veths  []Veth  `json:"-"`
 	Routes []Route `json:"-"`
@@ -78,6 +81,8 @@ type Unused struct {
 type Claims struct {
 	Bridges   []Bridge `json:"bridges,omitempty"`
 	HostLinks []string `json:"hostLinks,omitempty"`
+	// Localnet names the links of Links.Localnet on which we turned that on.
+	Localnet []string `json:"localnet,omitempty"`
 	// Occupied names the bridges that no network needs, and that containers are still on.
 	Occupied []string `json:"occupied,omitempty"`
 }

@@ -1,9 +1,11 @@
 package plan
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
+	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"nomad-bridge-cni/internal/cnierr"
@@ -22,6 +24,7 @@ type Container interface {
 
 // Complete fills in rec from the delegates' result and from what they built.
 func (p *Plan) Complete(rec *model.Attachment, container Container, res *current.Result) error {
+	res = withDNS(res, p.Config.DNS)
 	rec.Result, rec.Before = config.Marshal(res), nil
 	for _, i := range res.Interfaces {
 		if rec.Interface(i.Name) == nil && i.Sandbox != "" && len(result.Addresses(res, i.Name)) > 0 {
@@ -49,6 +52,18 @@ func (p *Plan) Complete(rec *model.Attachment, container Container, res *current
 		return err
 	}
 	return p.Describe(rec, container, res)
+}
+
+// withDNS returns the result with each field that dns sets in place of the delegates'.
+func withDNS(res *current.Result, dns types.DNS) *current.Result {
+	out := *res
+	out.DNS.Domain = cmp.Or(dns.Domain, res.DNS.Domain)
+	for field, set := range map[*[]string][]string{&out.DNS.Nameservers: dns.Nameservers, &out.DNS.Search: dns.Search, &out.DNS.Options: dns.Options} {
+		if len(set) > 0 {
+			*field = set
+		}
+	}
+	return &out
 }
 
 func (p *Plan) chooseAddress(rec *model.Attachment) error {
@@ -137,6 +152,7 @@ func (p *Plan) Describe(rec *model.Attachment, container Container, res *current
 		}
 	}
 	rec.Network, rec.StockRules, rec.Note = n, rec.StockRules || p.stockFirewall, p.Config.AttachmentNote
+	p.describeLocalnet(rec)
 	p.warn(rec)
 	return nil
 }

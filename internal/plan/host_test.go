@@ -71,6 +71,12 @@ func (h *host) Uplink() (*model.Link, error) {
 	return h.find(func(model.Link) bool { return !h.noRoute })
 }
 
+// LinkTo has the bridge lead to every address, if there is one.
+func (h *host) LinkTo(netip.Addr) *model.Link {
+	link, _ := h.LinkNamed("br0")
+	return link
+}
+
 func (h *host) UsableAddrs(int) ([]netip.Prefix, error) { return nil, h.err }
 func (h *host) VLANs(int) ([]model.VLAN, error)         { return nil, h.err }
 func (h *host) IsLocal(addr netip.Addr) bool {

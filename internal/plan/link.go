@@ -42,6 +42,9 @@ type Link struct {
 func (p *Plan) planLink(d *config.Delegate) *Link {
 	l := &Link{Delegate: d, Link: d.Link, Name: cmp.Or(d.IfName, p.Call.IfName), mtu: d.Link.MTU}
 	l.ownMasquerade = l.Masquerade && cmp.Or(l.MasqBackend, p.backend) == p.backend
+	if key := p.Config.Masquerade.Key(); key != "" && l.Masquerade && !l.ownMasquerade {
+		p.fail(config.Faultf(l.Field+".ipMasqBackend", "leaves masquerading to the stock plugin, which does not know %q", key).Fixf("remove it"))
+	}
 	l.SLAAC = p.slaacWait(l)
 	switch d.Type {
 	case config.TypeBridge:

@@ -87,6 +87,9 @@ func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bo
 		// In these modes a container's packets to the LAN pass the host's netfilter.
 		if (l.Mode == "l3" || l.Mode == "l3s") && replies && s.SNAT == portmap.SNATHairpin && config.IsLinkName(l.master) {
 			s.KeepSourceOn = l.master
+			if bit := p.portmap.Portmap.MarkBit; bit != portmap.DefaultMarkBit {
+				s.Mark = 1 << bit
+			}
 		}
 	default:
 		s.Peers, s.Prefix = s.Prefix, model.HostPrefix(addr.Addr())
@@ -97,7 +100,9 @@ func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bo
 			s.Link, s.Outbound, s.Ingress = l.Bridge, true, model.IngressOpen
 		}
 	}
-	s.Masquerade = l != nil && l.Masquerade
+	if l != nil {
+		s.Masquerade, s.NoMasquerade = p.Config.Masquerade.Of(l.Delegate, model.FamilyOf(addr.Addr()))
+	}
 	s.Indirect = s.Indirect && s.SNAT != portmap.SNATNone
 	return s
 }

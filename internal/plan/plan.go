@@ -23,6 +23,8 @@ type Facts interface {
 	LinkAt(index int) (*model.Link, error)
 	// Uplink is the link of the default route.
 	Uplink() (*model.Link, error)
+	// LinkTo is the link through which the host reaches an address.
+	LinkTo(netip.Addr) *model.Link
 	UsableAddrs(index int) ([]netip.Prefix, error)
 	VLANs(index int) ([]model.VLAN, error)
 	IsLocal(netip.Addr) bool

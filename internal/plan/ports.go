@@ -8,6 +8,7 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
+	"nomad-bridge-cni/pkg/result"
 )
 
 // stockPortmapLimit is the most mappings handed to the stock plugin, which starts
@@ -50,14 +51,39 @@ func (p *Plan) Repeat(rec *model.Attachment) {
 	ours := p.portmap != nil && !p.portmap.Deferred && !p.opaquePorts() && !rec.Ports.Opaque && rec.Network.Backend == p.backend
 	if ours && !slices.Equal(rec.Ports.Mappings, p.Request.Mappings) {
 		rec.Ports = p.ports(rec)
+		p.describeTargets(rec)
+		p.describeLocalnet(rec)
 		p.warn(rec)
 	}
 }
 
+// describeTargets gives a subnet of its own to each address that needs one now that ports
+// lead to it. It knows no routes, so it takes replies to bypass the host wherever they may.
+func (p *Plan) describeTargets(rec *model.Attachment) {
+	res, err := result.Decode(rec.Result)
+	if err != nil {
+		return // the ADD fails with it
+	}
+	for _, iface := range rec.Interfaces {
+		for _, addr := range iface.Addrs {
+			holds := func(s model.Subnet) bool { return s.Prefix.Contains(addr.Addr()) }
+			if slices.Contains(rec.Ports.Targets, addr) && !slices.ContainsFunc(slices.Concat(rec.Network.Subnets, rec.Subnets), holds) {
+				rec.Subnets = append(slices.Clip(rec.Subnets), p.subnet(p.Link(iface.Name), addr, gatewayOf(res, addr), false))
+			}
+		}
+	}
+}
+
 // StockWritesPorts reports whether the stock portmap plugin writes the very rules
-// that we would write for the call's mappings.
+// that we would write for the call's mappings. Where the host is not the container's
+// gateway we write them, since it would turn route_localnet on for a link that has no
+// guard yet.
 func (p *Plan) StockWritesPorts() bool {
-	return p.portmap != nil && !p.portmap.Deferred && !p.serves(p.portmap) && !p.opaquePorts() && len(p.Request.Mappings) <= stockPortmapLimit
+	if p.portmap == nil || p.portmap.Deferred || p.serves(p.portmap) || p.opaquePorts() || len(p.Request.Mappings) > stockPortmapLimit {
+		return false
+	}
+	l := p.Link(p.portOrder()[0])
+	return p.unmarked() || (l != nil && l.Gateway)
 }
 
 // opaquePorts reports whether only the stock plugin can honour the portmap entry.

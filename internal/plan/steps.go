@@ -25,6 +25,9 @@ func (p *Plan) Steps(prefer []netip.Addr) []chain.Step {
 		}
 		step := chain.Step{Type: d.Type, IfName: cmp.Or(d.IfName, p.Call.IfName), Args: p.Call.Args.For(d.Stock())}
 		entry, runtime := p.Entry(d)
+		if ips, sent := p.Config.Runtime.Lookup(config.CapIPs); sent && d == p.ipsHeir() {
+			config.Set(runtime, config.CapIPs, ips)
+		}
 		if at := slices.IndexFunc(p.Links, func(l *Link) bool { return l.Delegate == d }); at >= 0 {
 			p.adjustLink(p.Links[at], &step, entry, runtime, prefer)
 		} else if d == p.portmap {
@@ -98,25 +101,42 @@ func (p *Plan) adjustLink(l *Link, step *chain.Step, entry, runtime config.Objec
 		// host-local fails on an address that is another interface's, and on one
 		// that it is asked for twice. Give it its own, in one place.
 		omit = append(omit, "IP")
-		if !l.Entry.Has("args") {
-			withoutArgsIPs(entry)
-		}
+		withoutArgsIPs(entry)
 		if addrs := p.addrsFor(l, prefer); len(addrs) > 0 {
 			config.Set(runtime, "ips", addrs)
 		} else if len(p.Request.Addrs) > 0 {
 			runtime.Delete("ips")
 			entry.Delete("runtimeConfig")
 		}
-	} else if ips, ok := p.Config.Runtime.Lookup("ips"); ok && l.Capabilities == nil && l.Name == p.advertised() {
-		config.Set(runtime, "ips", ips)
 	}
 	step.Args = p.Call.Args.For(true, omit...)
 }
 
-// addrsFor returns the addresses to ask l's IPAM for: those requested, and in
-// other families the first that is preferred.
+// ipsHeir returns the entry that gets the ips capability although no delegate declares
+// it: the one that makes the advertised interface. It may be nil.
+func (p *Plan) ipsHeir() *config.Delegate {
+	if p.Config.Takes(config.CapIPs) {
+		return nil
+	}
+	for i := range p.Config.Delegates {
+		d := &p.Config.Delegates[i]
+		if (d.Link != nil || !d.Stock()) && cmp.Or(d.IfName, p.Call.IfName) == p.advertised() && (d.Link != nil || p.Link(p.advertised()) == nil) {
+			if _, refuses := d.Capabilities[config.CapIPs]; refuses {
+				return nil
+			}
+			return d
+		}
+	}
+	return nil
+}
+
+// addrsFor returns the addresses to ask l's IPAM for: those requested or written in its
+// entry, and in other families the first that is preferred.
 func (p *Plan) addrsFor(l *Link, prefer []netip.Addr) []netip.Addr {
 	addrs := slices.DeleteFunc(slices.Clone(p.Request.Addrs), func(a netip.Addr) bool { return !l.IPAM.Covers(a) })
+	for _, addr := range l.IPAM.Fixed {
+		addrs = with(addrs, addr)
+	}
 	for _, addr := range prefer {
 		if l.IPAM.Leases(addr) && !slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is4() == addr.Is4() }) {
 			addrs = append(addrs, addr)

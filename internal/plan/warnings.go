@@ -1,8 +1,10 @@
 package plan
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/model"
@@ -28,9 +30,7 @@ func (p *Plan) warn(rec *model.Attachment) {
 				"run `sysctl -w net/ipv4/conf/%s/rp_filter=2`", l.master)
 		}
 	}
-	if p.portmap == nil && len(p.Request.Mappings) > 0 {
-		rec.Warnf(`the ports are not mapped; add {"type": "portmap"} to "delegates"`)
-	}
+	p.warnOfRequest(rec)
 	for _, iface := range rec.Interfaces {
 		for _, target := range rec.Ports.Targets {
 			if l := p.Link(iface.Name); l != nil && slices.Contains(iface.Addrs, target) {
@@ -54,6 +54,30 @@ func (p *Plan) warn(rec *model.Attachment) {
 		case m.Specific() && !p.facts.IsLocal(m.HostIP):
 			rec.Warnf("%s will not answer until the host has the address %s; add it, or change hostIP", m, m.HostIP)
 		}
+	}
+}
+
+// warnOfRequest names what the runtime has asked for, and not got.
+func (p *Plan) warnOfRequest(rec *model.Attachment) {
+	cfg := p.Config
+	if p.portmap == nil && len(p.Request.Mappings) > 0 && !cfg.Takes(config.CapPortMappings) {
+		rec.Warnf(`the ports are not mapped; add {"type": "portmap"} to "delegates"`)
+	}
+	for _, capability := range slices.Sorted(maps.Keys(cfg.Runtime)) {
+		ours := strings.EqualFold(capability, config.CapPortMappings) || strings.EqualFold(capability, config.CapIPs)
+		// A drop-in step's runtimeConfig is its own entry's.
+		if !ours && cfg.Runtime.Has(capability) && !cfg.Takes(capability) && cfg.AttachmentNote == nil {
+			rec.Warnf(`runtimeConfig.%.60s is ignored; declare it under "capabilities" in the delegate that is to get it`, capability)
+		}
+	}
+	for _, addr := range p.Request.Addrs {
+		if !rec.Has(addr) {
+			rec.Warnf("the container was to have %s, but its IPAM plugin has not given it that; use one that takes fixed addresses, such as host-local", addr)
+		}
+	}
+	if p.portmap != nil && len(p.Request.Addrs) > 0 && len(p.Request.Mappings) == 0 && maps.Equal(cfg.Capabilities, map[string]bool{config.CapIPs: true}) {
+		rec.Warnf(`no ports were sent, as happens under podman with a fixed address; give the %s entry "capabilities": {"portMappings": true, "ips": true}`,
+			config.PluginName)
 	}
 }
 

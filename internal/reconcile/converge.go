@@ -171,5 +171,8 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 // LeftBridge reports whether a bridge of rec's is waiting for its last container to go.
 func (h *Host) LeftBridge(rec *model.Attachment) bool {
 	claims := h.Store.Claims()
-	return claims != nil && slices.ContainsFunc(rec.Network.Links.Bridges, func(b model.Bridge) bool { return slices.Contains(claims.Occupied, b.Name) })
+	return claims != nil && slices.ContainsFunc(claims.Occupied, func(name string) bool {
+		return slices.Contains(rec.Network.Guarded, model.LinkPattern(name)) ||
+			slices.ContainsFunc(rec.Network.Links.Bridges, func(b model.Bridge) bool { return b.Name == name })
+	})
 }

@@ -103,10 +103,10 @@ func absorb(out, in *current.Result, fallback *current.Interface) {
 	}
 	var ips []*current.IPConfig
 	for _, ip := range in.IPs {
-		if ip == nil || earlier[ip.Address.IP.String()] {
+		owner := interfaceOf(in, ip)
+		if ip == nil || (earlier[ip.Address.IP.String()] && keys[owner].guest == "") {
 			continue
 		}
-		owner := interfaceOf(in, ip)
 		// Some plugins name the container's interface but omit its sandbox.
 		if owner == nil || (owner.Sandbox == "" && owner.Name == fallback.Name) {
 			owner = fallback
@@ -116,7 +116,7 @@ func absorb(out, in *current.Result, fallback *current.Interface) {
 		ips = append(ips, ip)
 	}
 	// One plugin may give the same address to several interfaces.
-	out.IPs = append(out.IPs, lacking(nil, ips, func(ip *current.IPConfig) string { return ip.Address.IP.String() + " " + strconv.Itoa(*ip.Interface) })...)
+	out.IPs = append(out.IPs, lacking(out.IPs, ips, func(ip *current.IPConfig) string { return ip.Address.IP.String() + " " + strconv.Itoa(*ip.Interface) })...)
 	for _, route := range lacking(out.Routes, in.Routes, (*types.Route).String) {
 		out.Routes = append(out.Routes, route.Copy())
 	}

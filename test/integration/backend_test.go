@@ -107,6 +107,8 @@ func TestSavedNFTablesRulesetLoads(t *testing.T) {
 		h.Sh("nft list table inet nomad_cni >/run/lab/saved; nft delete table inet nomad_cni; nft -f /run/lab/saved")
 		answers(h, 8080, c)
 		h.Far.Misses(lab.HostV4, 8080)
+		routeLoopbackVia(h.LAN, lab.HostV4)
+		h.LAN.Misses(localhost, 8080)
 
 		// Loaded at boot, its mappings lead to addresses that others will get.
 		c.Die()

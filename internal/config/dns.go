@@ -1,0 +1,30 @@
+package config
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+)
+
+// readDNS reads the specification's dns key. As in the stock plugins, a doubtful value
+// is passed on.
+func (n *Network) readDNS(entry reader) {
+	r := entry.child("dns", read[Object](entry, "dns", nil))
+	n.DNS = types.DNS{
+		Nameservers: read[[]string](r, "nameservers", nil), Domain: read(r, "domain", ""),
+		Search: read[[]string](r, "search", nil), Options: read[[]string](r, "options", nil),
+	}
+	known := []string{"nameservers", "domain", "search", "options"}
+	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
+		if !among(known, key) {
+			n.warnf(`the key %.60q of "dns" is none of %q, and is ignored`, key, known)
+		}
+	}
+	for _, server := range n.DNS.Nameservers {
+		if _, err := netip.ParseAddr(server); err != nil {
+			n.warnf("dns.nameservers: %.60q is not an IP address, so resolvers will ignore it", server)
+		}
+	}
+}
