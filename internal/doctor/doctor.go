@@ -142,7 +142,9 @@ type exam struct {
 	containers []runningContainer
 	// arrivals is arrival's memory.
 	arrivals map[netip.Addr]string
-	// routes is linkTo's memory.
+	// described, routes and wirings are the memories of descriptions, linkTo and wiringOf.
+	described []model.Network
+	wirings   map[address]wiring
 	routes    map[netip.Prefix]*model.Link
 	firewalls map[model.Family]trace.Firewall
 	// scan is made at most once, and only if a question needs it.
@@ -161,7 +163,7 @@ type network struct {
 // Examine fails only if the records cannot be read or ctx ends. A check that cannot
 // be made is a finding.
 func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) {
-	x := &exam{Input: in, host: h, Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
+	x := &exam{Input: in, host: h, wirings: map[address]wiring{}, Report: Report{Findings: []Finding{}, Conflists: len(in.Files)}}
 	x.scan = sync.OnceValue(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Everything) })
 	leased := x.findMasqueraded()
 	var err error
@@ -275,6 +277,9 @@ func severityIf(broken bool) Severity {
 // descriptions returns every network that is configured or in force, the
 // conflists' first.
 func (x *exam) descriptions() []model.Network {
+	if x.described != nil {
+		return x.described
+	}
 	var all []model.Network
 	for _, n := range x.networks {
 		all = append(all, n.Network)
@@ -287,5 +292,6 @@ func (x *exam) descriptions() []model.Network {
 	if x.builtIn != nil {
 		all = append(all, *x.builtIn)
 	}
+	x.described = all
 	return all
 }

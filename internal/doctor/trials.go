@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"math"
 	"net/netip"
 	"slices"
 
@@ -158,7 +159,15 @@ func (e endpoint) judge(t *trial) (result probe.Result, note string) {
 		}
 	}
 	p, _ = e.fw.Pass(p, trace.Output)
-	// Our nftables chain comes before those of iptables.
+	// Our nftables chain comes before those of iptables. Stock portmap has a table of its own.
+	priority := math.MaxInt
+	if mapped {
+		priority = map[model.Backend]int{model.NFTables: -110, model.IPTables: -100}[t.port.backend]
+	}
+	opaque := e.c.record != nil && e.c.record.Ports.Opaque
+	if chain := e.fw.Translator(p, priority); chain != "" && (!mapped || !opaque) {
+		return Astray, chain + " takes it first"
+	}
 	if !mapped || t.port.backend == model.IPTables {
 		var end trace.Fate
 		p, end = e.fw.Current.Follow(iptables.Chain{Table: "nat", Name: "OUTPUT"}, p)
@@ -166,7 +175,7 @@ func (e endpoint) judge(t *trial) (result probe.Result, note string) {
 		switch {
 		case !own && end.Target == "DNAT":
 			return Astray, e.fw.Current.Program + " chain " + end.Chain.String() + " takes it first"
-		case mapped && !own && (e.c.record == nil || e.c.record.Ports.Opaque) && e.fw.Current.Jumps("OUTPUT", portmap.DNATChain) &&
+		case mapped && !own && (e.c.record == nil || opaque) && e.fw.Current.Jumps("OUTPUT", portmap.DNATChain) &&
 			e.fw.Current.Jumps(portmap.DNATChain, e.c.ChainName("DN-")):
 			return Closed, "portmap's conditions turn the host away"
 		}

@@ -10,6 +10,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/internal/sandbox"
+	"nomad-bridge-cni/pkg/portmap"
 )
 
 // wiring is how one address of a container is connected to the host.
@@ -21,8 +22,17 @@ type wiring struct {
 	link *model.Link
 }
 
+// address is one of a container's. Containers on separate links may have the same.
+type address struct {
+	portmap.Owner
+	netip.Addr
+}
+
 // wiringOf fails if the container's link cannot be found.
 func (x *exam) wiringOf(c runningContainer, addr netip.Addr) (w wiring, err error) {
+	if known, found := x.wirings[address{c.Owner, addr}]; found {
+		return known, nil
+	}
 	if c.record != nil {
 		// The record has the address, so it has this interface.
 		iface := c.record.Interfaces[slices.IndexFunc(c.record.Interfaces, func(i model.Interface) bool { return model.HasAddr(i.Addrs, addr) })]
@@ -41,6 +51,7 @@ func (x *exam) wiringOf(c runningContainer, addr netip.Addr) (w wiring, err erro
 	if link := x.linkTo(addr); link != nil && w.connects(link) {
 		w.link = link
 	}
+	x.wirings[address{c.Owner, addr}] = w
 	return w, nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"nomad-bridge-cni/test/lab"
@@ -26,6 +27,7 @@ var crowds = []crowd{
 	{"busy-rules", "foreign rules, a commit every 20 ms", 2000, (*host).addBusyRules},
 	{"processes", "processes", 300, (*host).startProcesses},
 	{"files", "open files", 10000, (*host).openFiles},
+	{"sockets", "listening sockets", 2000, (*host).openSockets},
 	{"host-routes", "routes on the host", 600, (*host).addHostRoutes},
 	{"ipam-routes", "routes in the IPAM result", 600, (*host).configureRoutes},
 }
@@ -35,6 +37,7 @@ var mixedCrowd = crowd{"mixed", "of each", 3, func(h *host, n int) {
 	h.addBusyRules(n)
 	h.startProcesses(n)
 	h.openFiles(n)
+	h.openSockets(n)
 	h.addHostRoutes(n)
 	h.configureRoutes(n)
 }}
@@ -59,6 +62,28 @@ func (h *host) openFiles(n int) {
 		cmd := h.Command("sleep", "3600")
 		cmd.Stdout, cmd.ExtraFiles = file, slices.Repeat([]*os.File{file}, min(n, perProcess))
 		h.Start(cmd)
+	}
+}
+
+// openSockets has other processes hold n sockets, TCP and UDP in turn, on ports above
+// those that containers get.
+func (h *host) openSockets(n int) {
+	const perProcess, first = 1000, 40000
+	for done := 0; done < n; done += perProcess {
+		cmd := h.Command("sleep", "3600")
+		for i := done; i < min(n, done+perProcess); i++ {
+			kind := []int{syscall.SOCK_STREAM, syscall.SOCK_DGRAM}[i%2]
+			fd, err := syscall.Socket(syscall.AF_INET, kind|syscall.SOCK_CLOEXEC, 0)
+			h.Must(err)
+			if h.Must(syscall.Bind(fd, &syscall.SockaddrInet4{Port: first + i/2})); kind == syscall.SOCK_STREAM {
+				h.Must(syscall.Listen(fd, 1))
+			}
+			cmd.ExtraFiles = append(cmd.ExtraFiles, os.NewFile(uintptr(fd), "socket"))
+		}
+		h.Start(cmd)
+		for _, socket := range cmd.ExtraFiles {
+			h.Must(socket.Close())
+		}
 	}
 }
 

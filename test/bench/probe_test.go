@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"flag"
 	"fmt"
-	"slices"
 	"testing"
 	"time"
 
@@ -44,13 +43,14 @@ func measureProbe(h *lab.Host, p plan) {
 	// Each container has five paths in each family, of which that by ::1 is closed.
 	paths := 9 * p.containers[0]
 	measure := func(want string) {
-		var seconds []float64
+		var seconds, busy []float64
 		for range min(p.rounds, p.samples) {
 			cmd := h.Command(lab.Binary(), "doctor", "--probe", "--json", "--config-dir", lab.ConfDir)
 			cmd.Env = append(cmd.Environ(), "CNI_PATH="+lab.BinDir()+":"+lab.StockDir())
 			start := time.Now()
 			out, _ := cmd.Output() // silent paths make it exit 1
 			seconds = append(seconds, time.Since(start).Seconds())
+			busy = append(busy, (cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()).Seconds())
 			var report struct {
 				Probes []struct{ Result, Note string }
 			}
@@ -64,7 +64,7 @@ func measureProbe(h *lab.Host, p plan) {
 			}
 		}
 		if p.timed {
-			fmt.Printf("%s: %d containers, %d paths %s: %.1f s at most, of %.1f\n", h.Firewall, p.containers[0], paths, want, slices.Max(seconds), seconds)
+			fmt.Printf("%s: %d containers, %d paths %s: %.1f s, of which %.1f s on a processor\n", h.Firewall, p.containers[0], paths, want, seconds, busy)
 		}
 	}
 	measure("answered")

@@ -142,6 +142,9 @@ func TestProbeStaysOnTheHost(t *testing.T) {
 		d.probes("web", "host-address", lab.HostV4, "astray path-silent")
 		d.probes("web", "localhost", localhost, "answered")
 		d.probes("private", "host-address", lab.HostV4, "closed")
+		h.Sh(`iptables -t nat -D OUTPUT 1; nft 'table ip mine { chain out { type nat hook output priority -150;
+			fib daddr type local tcp dport 8080 dnat to ` + lab.LANV4 + `:80; }; }'`)
+		examine(h, "--probe").only("error", "path-silent", "chain out of nftables table ip mine takes it first")
 		contains(h, h.LAN.Sh("nft list table inet seen"), "packets 0 ")
 	})
 }

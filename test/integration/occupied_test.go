@@ -125,7 +125,7 @@ func TestHostSocketOwnsItsPort(t *testing.T) {
 		h.LAN.Reaches(lab.HostV4, 2222, "host")
 		n.Del(c)
 
-		dual := h.Network("dual", `"portConflict": "refuse"`, `"bridge": "dual0"`, `"subnets": ["10.7.0.0/24", "fd00:7::/64"]`)
+		dual := h.Network("dual", `"portConflict": "refuse"`, `"builtin": true`, `"bridge": "dual0"`, `"subnets": ["10.7.0.0/24", "fd00:7::/64"]`)
 		only6 := hostSocket(h, "tcp6", ":6666")
 		c.Mappings = lab.Ports("", 6666)
 		h.Refused(dual.TryAdd(c), codePortTaken, "[::]:6666")

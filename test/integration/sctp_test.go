@@ -36,5 +36,12 @@ func TestVMSCTP(t *testing.T) {
 		h.Must(err)
 		equal(h, "client", netip.AddrFrom4(peer.(*unix.SockaddrInet4).Addr).String(), lab.FarV4)
 		h.Far.Misses(lab.HostV4, 8080) // TCP and UDP are not mapped
+
+		service, err := sctpSocket(h.Netns)
+		h.Must(err)
+		h.Must(errors.Join(unix.Bind(service, &unix.SockaddrInet4{Port: 2905}), unix.Listen(service, 1)))
+		rival := h.Container("rival")
+		rival.Mappings = []lab.Mapping{{HostPort: 2905, ContainerPort: lab.Port, Protocol: "sctp"}}
+		h.Refused(h.Network("apps", `"portConflict": "refuse"`).TryAdd(rival), codePortTaken, "2905/sctp")
 	})
 }

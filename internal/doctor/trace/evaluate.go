@@ -82,7 +82,7 @@ func (w *walk) evaluate(rule []expr.Any, chain string, reached bool) (verdict ex
 		case *expr.Immediate:
 			r.store(e.Register, e.Data)
 		case *expr.Fib:
-			r.store(e.Register, nil)
+			r.store(e.Register, w.packet.route(e))
 		case *expr.Cmp:
 			value := r.load(e.Register, len(e.Data))
 			matches, known = holds(e.Op, bytes.Compare(value, e.Data)), value != nil
@@ -106,6 +106,8 @@ func (w *walk) evaluate(rule []expr.Any, chain string, reached bool) (verdict ex
 			return *e, certain
 		case *expr.Reject:
 			return expr.Verdict{Kind: expr.VerdictDrop}, certain
+		case *expr.NAT:
+			return expr.Verdict{Kind: translated}, certain
 		case *expr.Queue:
 			return expr.Verdict{Kind: expr.VerdictAccept}, false
 		case *expr.Counter, *expr.Log, *expr.Objref:
@@ -215,6 +217,14 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 			return binary.NativeEndian.AppendUint32(nil, uint32(device.Index))
 		}
 	default:
+	}
+	return nil
+}
+
+// route knows only whether the destination is the host.
+func (p Packet) route(e *expr.Fib) []byte {
+	if p.ToHost && e.ResultADDRTYPE && e.FlagDADDR && !e.FlagIIF && !e.FlagOIF {
+		return binary.NativeEndian.AppendUint32(nil, unix.RTN_LOCAL)
 	}
 	return nil
 }

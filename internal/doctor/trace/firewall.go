@@ -86,7 +86,7 @@ func (f Firewall) Pass(p Packet, stages ...Stage) (Packet, []Stop) {
 				}})
 			}
 		}
-		for _, base := range f.Foreign.on(stage, p.IPv6, listed) {
+		for _, base := range f.Foreign.on(stage, false, p.IPv6, listed) {
 			steps = append(steps, step{int(*base.Priority), func() {
 				if drop, dropped := f.Foreign.follow(base, &p); dropped {
 					stops = append(stops, Stop{Drop: drop})

@@ -10,6 +10,7 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 
+	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
 )
 
@@ -88,20 +89,21 @@ func (f *Foreign) Err() error {
 	return f.err
 }
 
-// on returns the chains on a stage's hook that filter or mark. It leaves out the built-in
-// chain of the tables in listed: iptables-nft spells their matches better.
-func (f *Foreign) on(stage Stage, ipv6 bool, listed []string) (bases []*nft.Chain) {
+// on returns the chains on a stage's hook that translate addresses, or else the others.
+// It leaves out the built-in chain of the tables in listed: iptables-nft spells their
+// matches better.
+func (f *Foreign) on(stage Stage, nat, ipv6 bool, listed []string) (bases []*nft.Chain) {
 	if f == nil {
 		return nil
 	}
 	family := familyOf(ipv6)
 	for _, base := range f.chains {
 		t := base.Table
-		if base.Hooknum == nil || uint32(*base.Hooknum) != stage.hook || base.Priority == nil || base.Type == nft.ChainTypeNAT {
+		if base.Hooknum == nil || uint32(*base.Hooknum) != stage.hook || base.Priority == nil || (base.Type == nft.ChainTypeNAT) != nat {
 			continue
 		}
-		iptables := t.Family == family && base.Name == stage.chain && slices.Contains(listed, t.Name)
-		if !iptables && (t.Family == family || t.Family == nft.TableFamilyINet) {
+		spelled := t.Family == family && base.Name == stage.chain && slices.Contains(listed, t.Name)
+		if !spelled && (t.Family == family || t.Family == nft.TableFamilyINet) {
 			bases = append(bases, base)
 		}
 	}
@@ -118,6 +120,25 @@ func (f *Foreign) follow(base *nft.Chain, p *Packet) (drop Drop, dropped bool) {
 	}
 	return Drop{nameOf(base.Table), base.Name, chain, byPolicy, w.doubtful}, byPolicy || end == expr.VerdictDrop
 }
+
+// Translator names a native chain that is certain to give the host's own packet another
+// destination, among those of at most a priority. It returns "" if there is none.
+func (f Firewall) Translator(p Packet, priority int) string {
+	var listed []string
+	if f.Current.Variant == iptables.NFT && !f.Current.Listing.Illegible("nat") {
+		listed = []string{"nat"}
+	}
+	for _, base := range f.Foreign.on(Output, true, p.IPv6, listed) {
+		w := &walk{Foreign: f.Foreign, table: base.Table, packet: &p}
+		if end, chain := w.chain(base.Name, true, 0); end == translated && int(*base.Priority) <= priority {
+			return "chain " + chain + " of nftables table " + nameOf(base.Table)
+		}
+	}
+	return ""
+}
+
+// translated stands for the end of a packet's walk at a dnat statement. No rule has this verdict.
+const translated = expr.VerdictStolen
 
 // walk is one packet's way through one table.
 type walk struct {
