@@ -60,6 +60,9 @@ type Links struct {
 	// SubnetRoutes asks for the route that comes with each of a bridge's gateways. It
 	// seldom goes by itself, so not every call looks.
 	SubnetRoutes bool `json:"-"`
+	// Localnet names other programs' links that lead to containers, and through which
+	// clients on 127.0.0.1 are to reach mapped ports.
+	Localnet []string `json:"localnet,omitempty"`
 	// Veths and Routes each belong to one container.
 	Veths  []Veth  `json:"-"`
 	Routes []Route `json:"-"`
@@ -81,6 +84,8 @@ type Unused struct {
 type Claims struct {
 	Bridges   []Bridge `json:"bridges,omitempty"`
 	HostLinks []string `json:"hostLinks,omitempty"`
+	// Localnet names the links of Links.Localnet on which we turned that on.
+	Localnet []string `json:"localnet,omitempty"`
 	// Occupied names the bridges that no network needs, and that containers are still on.
 	Occupied []string `json:"occupied,omitempty"`
 }

@@ -32,6 +32,7 @@ type Process struct {
 // Run serves one CNI call and returns the exit status.
 func Run(p Process) int {
 	call, err := config.ParseCall(p.Getenv)
+	go warmUp(call.Command)
 	input, readErr := p.readInput(err == nil && call.Command != config.Version)
 	switch {
 	case err != nil:
@@ -51,6 +52,9 @@ func Run(p Process) int {
 		options, noted.Network = config.OptionsOf(input), entry.Name()
 	}
 	status, _ := p.serve(noted, input, options, func(ctx context.Context, h *reconcile.Host) error {
+		if cfg != nil && cfg.Builtin {
+			h.UseHelper()
+		}
 		switch since := introduced[call.Command]; {
 		case cfg != nil && cfg.CNIVersion < since:
 			return cnierr.Version.Errorf("cniVersion: %s has no %s; raise it to %s or later", cfg.CNIVersion, call.Command, since)

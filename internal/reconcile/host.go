@@ -21,6 +21,7 @@ import (
 	"nomad-bridge-cni/internal/driver/delegate"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/helper"
 	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -37,6 +38,8 @@ type Host struct {
 	History *history.Recorder
 	// Docker is the daemon that runs Nomad's Docker jobs.
 	Docker docker.Socket
+	// Helper is nil until UseHelper, and where there can be none.
+	Helper *helper.Helper
 
 	options config.Options
 	nft     nftables.Conn
@@ -95,6 +98,10 @@ func (h *Host) LockWait(ctx context.Context) (context.Context, context.CancelFun
 }
 
 func (h *Host) acquire(ctx context.Context, path, what string) (*lock.Lock, error) {
+	// A lock is nearly always free, and setting a timer wakes another thread.
+	if held, err := lock.Try(path); !errors.Is(err, lock.ErrHeld) {
+		return held, cnierr.IO.Wrap(err)
+	}
 	ctx, cancel := h.LockWait(ctx)
 	defer cancel()
 	start := time.Now()

@@ -80,7 +80,7 @@ func TestHistory(t *testing.T) {
 
 		// The drop-in's steps make one holder. That outlasts the ledger, and its line the log.
 		installDropIn(h)
-		builtIn := h.Conflist(shape(h, "nomad-builtin"))
+		builtIn := h.Conflist(nomadBridge)
 		job3 := builtIn.Add(h.Container("third", 9090))
 		holders, events := historyOf(h, "--port", "9090")
 		equal(h, "the drop-in", holders+": "+events, "third: ADD portmap third")
