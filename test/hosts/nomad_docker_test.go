@@ -2,8 +2,9 @@ package hosts
 
 import (
 	"fmt"
-	"slices"
+	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -65,40 +66,57 @@ func TestNomadDockerDriver(t *testing.T) {
 		}
 		h.healthy()
 
-		d.stop()
-		d.start()
-		for port, alloc := range allocs {
-			d.serveInTask(alloc).StopServing()
-			h.LAN.Misses(lab.HostV4, port)
-		}
-		h.finds("allocation-cut-off")
-		h.await(func() error { // the kernel takes its time over the old namespaces
-			h.operate("repair")
-			h.operate("gc")
-			if list := h.operate("list", "--json"); strings.Contains(list, "containerID") {
-				return fmt.Errorf("gc has left %s", list)
+		restart := func(meanwhile func()) {
+			d.stop()
+			meanwhile()
+			d.start()
+			for _, alloc := range allocs {
+				d.serveInTask(alloc).StopServing()
 			}
-			return nil
-		})
-		findings := slices.DeleteFunc(h.doctor(), func(f finding) bool { return f.Code != "allocation-cut-off" })
-		equal(h, "allocations that are cut off", len(findings), len(allocs))
-		for port, alloc := range allocs {
-			at := slices.IndexFunc(findings, func(f finding) bool { return f.Fix == "nomad alloc stop "+alloc.ID })
-			if at < 0 || findings[at].Severity != "error" {
-				h.T.Fatalf("after gc, doctor has no error with the cure for %s: %+v", alloc.JobID, findings)
-			}
-			h.Must(n.server.Command("alloc", "stop", "-detach", alloc.ID).Run())
-			answers(n.server.Running(alloc.JobID, 1)[0], port)
 		}
-		for _, alloc := range allocs {
-			h.await(func() error { // the old pause container outlasts its task
-				if left := h.run("docker", "ps", "--quiet", "--filter", "name="+alloc.ID); left != "" {
-					return fmt.Errorf("containers of %s still run", alloc.ID)
+		identities := func() string {
+			return regexp.MustCompile(`"netns": ".*"`).ReplaceAllString(h.operate("list", "--json"), "")
+		}
+		before := identities()
+
+		// Without the agent, gc keeps what repair will need.
+		collect := func() {
+			h.await(func() error { // the kernel takes its time over the old namespaces
+				if list := h.operate("list"); strings.Contains(list, "alive") {
+					return fmt.Errorf("not all are dead: %s", list)
 				}
 				return nil
 			})
+			equal(h, "gc", h.operate("gc"), "Nothing to remove.")
+		}
+		restart(func() { collect(); h.operate("repair") })
+		collect()
+		for port := range allocs {
+			h.LAN.Misses(lab.HostV4, port)
+		}
+		cutOff := h.finds("allocation-cut-off")
+		equal(h, "doctor's cure", fmt.Sprint(len(cutOff.Details), cutOff.Severity, cutOff.Fix), fmt.Sprint(len(allocs), "error", "nomad-bridge-cni repair"))
+		contains(h, h.operate("repair", "--dry-run"), "new, empty namespace")
+		contains(h, h.operate("repair"), "new, empty namespace")
+		equal(h, "attachments after repair", identities(), before)
+		for port, alloc := range allocs {
+			answers(alloc, port)
 		}
 		h.healthy()
+
+		// With it, nobody has to do anything.
+		a := h.StartAgent()
+		restart(func() {
+			sweeps := a.Metric("agent_sweeps_total")
+			h.Must(a.Signal(syscall.SIGHUP))
+			a.AwaitMetric("agent_sweeps_total", sweeps+1)
+		})
+		a.AwaitMetric(`repair_changes_total{kind="namespace"}`, float64(len(allocs)))
+		equal(h, "attachments after the agent's repair", identities(), before)
+		for port, alloc := range allocs {
+			answers(alloc, port)
+			equal(h, "the allocation that runs", n.server.Running(alloc.JobID, 1)[0].ID, alloc.ID)
+		}
 
 		for _, alloc := range allocs {
 			n.server.StopJob(alloc.JobID)

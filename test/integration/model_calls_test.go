@@ -195,6 +195,10 @@ func (m *model) damage() func() error {
 
 func (m *model) reboot() {
 	m.count("reboot")
+	if m.agent != nil {
+		m.agent.Kill()
+		defer m.startAgent()
+	}
 	var containers []*lab.Container
 	for _, s := range m.slots {
 		if s.c != nil {

@@ -46,12 +46,7 @@ func (m *model) verify() {
 		m.probePort(&all, s.ownPort())
 	}
 	m.probeLoopback(&all)
-	all.add("repair has nothing to do", func() error {
-		if out := tryOperate(m.h, "repair", "--dry-run"); out.status != 0 || out.stdout != "Nothing to mend.\n" {
-			return fmt.Errorf("exit status %d:\n%s%s", out.status, out.stdout, out.stderr)
-		}
-		return nil
-	})
+	all.add("repair has nothing to do", func() error { return inOrder(m.h) })
 	// All at once, since a closed path takes a timeout to show.
 	together(m.h, len(all), func(i int) error {
 		m.count("probes")

@@ -16,6 +16,7 @@ import (
 
 var (
 	soakOperations = flag.Int("soak", 0, "operations for TestSoak, in all")
+	soakAgent      = flag.Bool("agent", false, "run TestSoak with the agent on")
 	soakSeed       = flag.Uint64("seed", 1000, "first seed for TestSoak")
 )
 
@@ -25,6 +26,16 @@ func TestModel(t *testing.T) {
 	lab.Each(t, func(h *lab.Host) { newModel(h, seeds[h.Firewall]).run(len(eventDeck) * (modelParallel + 1)) })
 }
 
+// With the agent on, nothing is called to mend a flush, and gc runs every second.
+func TestModelWithAgent(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		m := newModel(h, 3+uint64(len(h.Firewall)))
+		m.startAgent()
+		m.events = []event{damageEvent, noEvent, damageEvent, switchEvent, damageEvent}
+		m.run(len(m.events) * (modelParallel + 1))
+	})
+}
+
 // TestSoak is TestModel at length, split evenly over the firewalls. Without the
 // flag it is a short run on the quickest of them.
 func TestSoak(t *testing.T) {
@@ -32,7 +43,13 @@ func TestSoak(t *testing.T) {
 	if operations == 0 {
 		firewalls, operations = []lab.Firewall{lab.NFTables}, 30
 	}
-	lab.On(t, firewalls, func(h *lab.Host) { newModel(h, *soakSeed+uint64(len(h.Firewall))).run(operations) })
+	lab.On(t, firewalls, func(h *lab.Host) {
+		m := newModel(h, *soakSeed+uint64(len(h.Firewall)))
+		if *soakAgent {
+			m.startAgent()
+		}
+		m.run(operations)
+	})
 }
 
 // model runs random operations against the real kernel. The seed fixes what is
@@ -42,6 +59,8 @@ type model struct {
 	random   *rand.Rand
 	networks []*modelNetwork
 	slots    []*slot
+	// agent is nil unless it runs.
+	agent *lab.Agent
 	// events are those still to come before the deck is shuffled again.
 	events []event
 	round  int
@@ -91,6 +110,8 @@ func newModel(h *lab.Host, seed uint64) *model {
 	}
 	return m
 }
+
+func (m *model) startAgent() { m.agent = m.h.StartAgent("--interval", "1s") }
 
 func (m *model) count(what string) {
 	m.mu.Lock()
@@ -208,14 +229,17 @@ func (m *model) draw(event event) (batch []func() error) {
 	return batch
 }
 
-// heal makes the one call that damage or a death needs: a CHECK, or repair.
+// heal makes the one call that damage or a death needs: a CHECK, or repair. With the
+// agent on it makes none.
 // A quiet round gets none, so its calls alone must leave the host in order.
 func (m *model) heal() {
 	if !m.damaged && !m.died {
 		return
 	}
 	m.damaged = false
-	if live := m.live(); len(live) > 0 && m.random.IntN(3) != 0 {
+	if m.agent != nil {
+		m.h.Eventually(func() error { return inOrder(m.h) })
+	} else if live := m.live(); len(live) > 0 && m.random.IntN(3) != 0 {
 		s := live[m.random.IntN(len(live))]
 		s.network.Check(s.c)
 	} else {
