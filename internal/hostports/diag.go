@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"os"
+	"slices"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -39,7 +40,7 @@ func list(protocol portmap.Protocol, first, last uint16) (sockets []Socket, err 
 		header[0], header[1] = family, protocol.Number()
 		binary.NativeEndian.PutUint32(header[4:], 1<<state)
 		req := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
-		req.AddRawData(append(header, nl.NewRtAttr(attrFilter, portFilter(first, last)).Serialize()...))
+		req.AddRawData(slices.Concat(header, nl.NewRtAttr(attrFilter, portFilter(first, last)).Serialize()))
 		replies, err := req.Execute(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY)
 		if err != nil {
 			return nil, err

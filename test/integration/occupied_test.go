@@ -177,3 +177,22 @@ func TestReservedPortIsNoRival(t *testing.T) {
 		healthy(h)
 	})
 }
+
+func TestDropInSparesWhatTheHostUses(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		h.Serve(2222)
+		installDropIn(h, `"portConflict": "refuse"`)
+		n, c := h.Conflist(nomadBridge), h.Container("web", 2222)
+		h.Sh("ip addr add 172.26.70.9/16 dev uplink0")
+		h.Refused(n.TryAdd(c), codeConfig, "own address 172.26.70.9 on uplink0")
+		n.Del(c)
+		h.Sh("ip addr del 172.26.70.9/16 dev uplink0")
+
+		h.Refused(n.TryAdd(c), codePortTaken, "2222/tcp")
+		bare(h, c)
+		h.LAN.Reaches(lab.HostV4, 2222, "host")
+		h.StopServing()
+		answers(h, 2222, n.Add(c))
+	})
+}

@@ -47,7 +47,7 @@ func (a *attempt) startPing() {
 	}
 	// The rest is zeros, so only the type and one number count in the checksum, and their
 	// sum has no carry. The kernel replaces ICMPv6's.
-	id := rand.N[uint16](1 << 14) //nolint:gosec // it only tells our replies from others
+	id := rand.N[uint16](1 << 14) // it tells our replies from others
 	a.echo = make([]byte, a.Size-f.headerSize)
 	a.echo[0] = f.request
 	binary.BigEndian.PutUint16(a.echo[checksumAt:], ^(uint16(f.request)<<8 + id))
