@@ -100,7 +100,11 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 			ipam.Fixed = append(ipam.Fixed, prefix.Addr())
 		}
 		// Each of these replaces what came before.
-		for _, source := range []reader{args, written} {
+		sources := []reader{args, written}
+		if d.Declares(CapIPs) {
+			sources = append(sources, reader{n.Runtime, "", new(error)}) // a fault in it is the request's
+		}
+		for _, source := range sources {
 			if addrs := readAddrs(source); len(addrs) > 0 {
 				ipam.Fixed = addrs
 			}

@@ -111,7 +111,7 @@ func (x *exam) checkCapability(n network) {
 		return p.Type() == config.TypePortmap && conflist.Declares(p, portMappings)
 	})
 	switch {
-	case elsewhere:
+	case elsewhere, portmap != nil && len(portmap.Portmap.Mappings) > 0:
 	case portmap != nil && !asks:
 		x.reportIn(n.file, place, Finding{Severity: Error, Code: PortCapability,
 			Cause: "the " + entry + " entry lacks the portMappings capability, so the runtime sends no ports and reports no error",

@@ -6,6 +6,8 @@ package dropin
 import (
 	"context"
 	"errors"
+	"fmt"
+	"net/netip"
 	"slices"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
@@ -73,6 +75,15 @@ func (s Step) keys(h *reconcile.Host) config.Object {
 		config.Set(keys, "backend", n.Backend)
 		config.Set(keys, "ingress", n.Access.Ingress)
 		config.Set(keys, "allowFrom", n.Access.AllowFrom)
+		masquerade, except := map[string]bool{}, []netip.Prefix{}
+		for _, subnet := range n.Subnets {
+			masquerade[fmt.Sprint("ipv", model.FamilyOf(subnet.Prefix.Addr()))], except = subnet.Masquerade, append(except, subnet.NoMasquerade...)
+		}
+		// Beside that key, these two may be an error.
+		if !s.Input.Has("ipMasqBackend") {
+			config.Set(keys, "masquerade", masquerade)
+			config.Set(keys, "noMasquerade", except)
+		}
 		for _, bridge := range n.Links.Bridges {
 			if have, _ := rtnl.Host.LinkNamed(bridge.Name); have != nil {
 				config.Set(keys, "mtuFrom", bridge.Name)

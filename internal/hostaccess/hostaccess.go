@@ -59,8 +59,11 @@ func leaseLink(ctx context.Context, h *reconcile.Host, p *plan.Plan, l *plan.Lin
 	host := &model.HostLease{Link: *l.HostLink, Owner: ownerOn(l.HostLink.Parent), CNIVersion: p.Config.CNIVersion, LeaseDir: l.IPAM.LeaseDir}
 	host.Link.Addrs = nil
 	if len(l.HostLink.Addrs) == 0 {
-		entry, _ := p.Entry(l.Delegate)
-		entry.Delete("runtimeConfig", "args") // those are the container's
+		entry, runtime := p.Entry(l.Delegate)
+		entry.Delete("runtimeConfig", "args") // those are the container's, but for its pool
+		if ranges, ok := runtime.Lookup("ipRanges"); ok {
+			config.Set(entry, "runtimeConfig", config.Object{"ipRanges": ranges})
+		}
 		host.IPAM = &chain.Step{Type: l.IPAM.Type, IfName: host.Link.Name, Config: config.Marshal(entry)}
 	}
 	// The link comes first, because DHCP needs it.

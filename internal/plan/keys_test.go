@@ -190,3 +190,22 @@ func TestWrittenMappingsMeetTheRuntimes(t *testing.T) {
 		same(t, c[0]+c[1], fmt.Sprint(rec.Ports.Mappings), c[2])
 	}
 }
+
+func TestWhatIsMasqueraded(t *testing.T) {
+	const dual = `"subnets": ["10.1.0.0/24", "fd00:1::/64"], `
+	for keys, want := range map[string]string{
+		dual + `"masquerade": {}`:              "true [] true []",
+		dual + `"masquerade": false`:           "false [] false []",
+		dual + `"masquerade": {"ipv6": false}`: "true [] false []",
+		dual + `"noMasquerade": ["10.2.0.9/16", "10.3.0.0/16", "10.2.0.1", "fd00::/16"]`: "true [10.2.0.0/15] true [fd00::/16]",
+		dual + `"noMasquerade": ["0.0.0.0/1", "128.0.0.0/1"]`:                            "false [] true []",
+		delegates(`{"type": "ptp", `+ipam+`}`) + `, "masquerade": {"ipv4": true}`:        "true []",
+	} {
+		_, rec := add(t, newHost(), parse(t, keys), 1)
+		var got []string
+		for _, s := range rec.Network.Subnets {
+			got = append(got, fmt.Sprint(s.Masquerade, s.NoMasquerade))
+		}
+		same(t, keys, strings.Join(got, " "), want)
+	}
+}

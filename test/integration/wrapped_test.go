@@ -54,6 +54,10 @@ func TestWrittenRuntimeConfigCountsAsSent(t *testing.T) {
 		answers(h, 8080, heir)
 		n.Del(heir)
 		h.Unchanged(clean)
+
+		lan := h.Network("lan", `"hostAccess": {}`, delegates(`{"type": "macvlan", "ipam": {"type": "host-local"},
+			"runtimeConfig": {"ipRanges": [[{"subnet": "192.0.2.0/24", "rangeStart": "192.0.2.100", "rangeEnd": "192.0.2.120"}]]}}`))
+		h.Reaches(lan.Add(heir).IP(), lab.Port, "heir")
 	})
 }
 
