@@ -20,7 +20,7 @@ import (
 
 // readFirewalls readies x.firewalls, which read nftables on demand until done.
 func (x *exam) readFirewalls(ctx context.Context) (done func()) {
-	foreign, err := trace.OpenForeign()
+	foreign, err := trace.OpenForeign(ctx)
 	if !nftables.Absent(err) {
 		x.failed("read nftables", err)
 	}

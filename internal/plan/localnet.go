@@ -9,6 +9,25 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
+// guarded returns the host's links that the configuration alone says lead to containers.
+func (p *Plan) guarded() []model.LinkPattern {
+	links := []model.LinkPattern{} // nil would mean every link
+	for _, l := range p.Links {
+		switch {
+		case l.bridge != nil:
+			links = with(links, model.LinkPattern(l.Bridge))
+			if l.Gateway {
+				links = with(links, model.LinkPattern(l.GatewayLink()))
+			}
+		case l.HostLink != nil:
+			links = with(links, model.LinkPattern(l.HostLink.Name))
+		case l.Type == config.TypePTP:
+			links = with(links, model.PTPLinks)
+		}
+	}
+	return links
+}
+
 // describeLocalnet adds the links that only the host's routes tell of, such as the bridge
 // of a plugin that we do not know. Clients on 127.0.0.1 need route_localnet there, and
 // whoever turns that on, it needs a guard.

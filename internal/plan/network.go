@@ -15,7 +15,7 @@ import (
 func (p *Plan) network() model.Network {
 	n := model.Network{
 		Name: p.Config.Name, Backend: p.backend, Access: model.Access{Ingress: p.Config.Ingress, AllowFrom: p.Config.AllowFrom},
-		RefusePorts: p.Config.PortConflict == config.Refuse, Note: p.Config.NetworkNote,
+		RefusePorts: p.Config.PortConflict == config.Refuse, Guarded: p.guarded(), Note: p.Config.NetworkNote,
 	}
 	if n.Firewalld.Open = p.Config.Ingress == model.IngressOpen; p.firewall != nil {
 		n.Firewalld.Zone = p.firewall.Firewall.Zone

@@ -42,7 +42,8 @@ func TestBridgeNetwork(t *testing.T) {
 			Backend: model.NFTables, Prefix: subnet, Link: "br0", Routed: true, Outbound: true, Masquerade: true, SNAT: portmap.SNATHairpin,
 			Opens: true, Ingress: model.IngressOpen,
 		}},
-		Links: model.Links{Forward4: true, Bridges: []model.Bridge{{Name: "br0", MAC: ourMAC, MTU: 1450, Gateways: prefixes("10.1.0.1/24"), Localnet: true}}},
+		Guarded: []model.LinkPattern{"br0"},
+		Links:   model.Links{Forward4: true, Bridges: []model.Bridge{{Name: "br0", MAC: ourMAC, MTU: 1450, Gateways: prefixes("10.1.0.1/24"), Localnet: true}}},
 		Pools: []model.Pool{{Dir: "/var/lib/cni/networks/apps", Link: "br0", Routed: true, Ranges: model.Ranges{{
 			Subnet: subnet, First: netip.MustParseAddr("10.1.0.1"), Last: netip.MustParseAddr("10.1.0.254"), Gateway: netip.MustParseAddr("10.1.0.1"),
 		}}}},

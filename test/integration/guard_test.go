@@ -113,7 +113,7 @@ func TestGuardOutlastsRouteLocalnet(t *testing.T) {
 		list := delegates(bridge("br0", "10.1.0.0/24"), portmap)
 		c := h.Network("apps", list).Add(h.Container("web", 8080))
 		h.Network("apps", list, `"backend": "nftables"`).Del(c)
-		contains(h, h.Rules(), "127.0.0.0/8 stays on this host")
+		contains(h, h.Rules(), "127.0.0.0/8 stays off br0")
 
 		// The operator takes the bridge back. It is not ours to set up again.
 		h.Sh("ip addr flush dev br0; ip link set br0 down")

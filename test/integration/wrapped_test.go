@@ -134,6 +134,7 @@ func TestLocalhostPortsBehindAnUnknownPlugin(t *testing.T) {
 		n.Del(c, neighbour)
 		outsider.Misses(localhost, lab.Port)
 		n.Del(outsider)
+		equal(h, "route_localnet", h.Sh("cat "+localnet), "0\n")
 		lacks(h, h.Rules(), "cni0")
 	})
 }

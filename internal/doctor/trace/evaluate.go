@@ -112,7 +112,7 @@ func (w *walk) evaluate(rule []expr.Any, chain string, reached bool) (verdict ex
 			return expr.Verdict{Kind: expr.VerdictAccept}, false
 		case *expr.Counter, *expr.Log, *expr.Objref:
 		default:
-			known = false
+			r, known = registers{}, false // it may have loaded any of them
 		}
 		if known && !matches {
 			return pass, true

@@ -2,6 +2,7 @@ package trace
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 	"time"
@@ -28,17 +29,23 @@ type Drop struct {
 
 // Foreign is the other programs' tables. It reads each chain and set once.
 type Foreign struct {
-	conn     *nft.Conn
-	chains   []*nft.Chain
-	rules    map[string][]*nft.Rule
-	elements map[string][]nft.SetElement
-	err      error
+	conn *nft.Conn
+	// readRules uses a connection of its own, which closeRules ends.
+	readRules  func(*nft.Table, string) ([]nftables.KernelRule, error)
+	closeRules func()
+	chains     []*nft.Chain
+	rules      map[string][]*nft.Rule
+	elements   map[string][]nft.SetElement
+	err        error
 }
 
 // OpenForeign starts to read the other tables, over a connection that Close ends.
-func OpenForeign() (*Foreign, error) {
+func OpenForeign(ctx context.Context) (*Foreign, error) {
 	const ioTimeout = 20 * time.Second
 	f := &Foreign{rules: map[string][]*nft.Rule{}, elements: map[string][]nft.SetElement{}}
+	var raw nftables.Conn
+	f.readRules = func(t *nft.Table, chain string) ([]nftables.KernelRule, error) { return raw.Rules(ctx, t, chain) }
+	f.closeRules = raw.Close
 	var err error
 	f.conn, err = nft.New(nft.AsLasting(), nft.WithSockOptions(func(socket *netlink.Conn) error {
 		return socket.SetDeadline(time.Now().Add(ioTimeout))
@@ -65,6 +72,7 @@ func OpenForeign() (*Foreign, error) {
 func (f *Foreign) Close() {
 	if f != nil {
 		_ = f.conn.CloseLasting()
+		f.closeRules()
 	}
 }
 
@@ -179,9 +187,12 @@ func (w *walk) chain(name string, entered bool, depth int) (end expr.VerdictKind
 func (w *walk) rulesOf(chain string) []*nft.Rule {
 	key := nameOf(w.table) + " " + chain
 	if _, read := w.rules[key]; !read && w.err == nil {
-		rules, err := w.conn.GetRules(w.table, &nft.Chain{Name: chain, Table: w.table})
-		if w.rules[key] = rules; err != nil {
+		rules, err := w.readRules(w.table, chain)
+		if w.rules[key] = nil; err != nil {
 			w.err = fmt.Errorf("list chain %s: %w", key, err)
+		}
+		for _, rule := range rules {
+			w.rules[key] = append(w.rules[key], decodeRule(w.table.Family, rule))
 		}
 	}
 	return w.rules[key]
