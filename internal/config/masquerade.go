@@ -72,7 +72,7 @@ func readMasquerade(r reader) (m Masquerade) {
 			r.child(key, each).failf(fmt.Sprintf("%.60s", other), "unknown key").fixf(`use "ipv4" or "ipv6"`)
 		}
 	default:
-		r.failf(key, "want true, false or an object, not %.60s", raw).fixf(`write it like {"ipv4": true, "ipv6": false}`)
+		r.failf(key, "%.60s is not true, false or an object", raw).fixf(`write it like {"ipv4": true, "ipv6": false}`)
 	}
 
 	list := read[[]string](r, "noMasquerade", nil)

@@ -41,7 +41,8 @@ func readMappings(r reader) []portmap.Mapping {
 	mappings, err := portmap.Parse(raw)
 	if err != nil {
 		field, problem, _ := strings.Cut(err.Error(), ": ")
-		r.failf(field, "%s", problem)
+		cause, fix, _ := strings.Cut(problem, "; ")
+		r.failf(field, "%s", cause).fixf("%s", fix)
 	}
 	return mappings
 }
