@@ -29,7 +29,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster test-hosts \
-	test-systemd test-packaging soak bench bench-crowded bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
+	test-systemd test-packaging soak bench bench-agent bench-crowded bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -75,7 +75,7 @@ test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_
 test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad servers
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
 
-test-hosts: lab released nomad build/hosts $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula and Consul (RUN=pattern)
+test-hosts: lab released nomad build/hosts build/prometheus $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula, Consul and Prometheus (RUN=pattern)
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 $(GOTEST) -timeout 30m ./test/hosts -run '$(value RUN)'
 
 test-packaging: dist stock ## Install the packages, and a fresh clone, in throwaway roots and use them
@@ -90,14 +90,17 @@ released-records: lab released build/vm/vmlinuz ## Have the last release write t
 released-leases: lab released nomad ## Have the last release write the cluster IPAM's fixtures, if they are missing
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster -v -run TestWriteReleasedLeases -released-leases=v1
 
-soak: lab ## Run 10,000 random operations and look for leaks
-	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -v -parallel 3 -run TestSoak -soak=10000
+soak: lab ## Run 10,000 random operations and look for leaks (SOAK_FLAGS=-agent for with the agent on)
+	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -v -parallel 3 -run TestSoak -soak=10000 $(SOAK_FLAGS)
 
 bench: lab ## Compare with the stock chain, and with netavark if it can be had
 	NETAVARK="$$(scripts/netavark.sh)" LAB_STREAM=1 $(GOTEST) -timeout 90m ./test/bench -run TestBench -v -bench-run
 
 bench-crowded: lab ## Measure calls beside many foreign rules, processes, files and routes
 	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestCrowdedHost -v -bench-run
+
+bench-agent: lab ## Measure how soon the agent mends, and what it and the history cost
+	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestAgentCost -v -bench-run
 
 bench-ipam: lab nomad ## Measure the cluster IPAM
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/cluster -run TestBench -v -bench-run
@@ -138,6 +141,9 @@ build/ufw:
 
 build/hosts:
 	@scripts/unpack.sh --with-dependencies $@ docker.io containerd firewalld dbus-daemon podman crun nebula busybox-static
+
+build/prometheus:
+	@scripts/unpack.sh $@ prometheus
 
 $(CONSUL):
 	@scripts/conda.sh $(@:/bin/consul=) consul=$(CONSUL_VERSION)

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd -P "$(dirname "$0")/.."
 name=nomad-bridge-cni
-init=$name-init.service timer=$name-repair.timer
+init=$name-init.service timer=$name-repair.timer agent=nomad-bridge-agent.service
 units=/etc/systemd/system
 
 if [[ ${1-} != --in-guest ]]; then
@@ -49,6 +49,7 @@ power_off() {
 }
 
 property() { live systemctl show --value --property "$2" "$1"; }
+differs() { [[ $(property "$1" "$2") != "$3" ]]; }
 in_order() {
 	local ready started
 	ready=$(property "$1" ActiveEnterTimestampMonotonic) started=$(property "$2" InactiveExitTimestampMonotonic)
@@ -112,6 +113,24 @@ await answers
 await collected
 passed "the timer repairs a flush and collects a dead container"
 
+mkdir $units/$agent.d
+printf '[Service]\nWatchdogSec=10s\nWatchdogSignal=KILL\n' >$units/$agent.d/soon.conf
+live systemctl daemon-reload
+live systemctl --quiet enable --now $agent
+! live systemctl is-active --quiet $timer || fail "the timer runs beside the agent"
+live systemctl reload nftables.service $agent
+await answers
+status=0
+live nomad-bridge-agent run 2>/dev/null || status=$?
+((status == 3)) || fail "a second agent exited with $status"
+fed=$(property $agent WatchdogTimestampMonotonic)
+await differs $agent WatchdogTimestampMonotonic "$fed"
+restarts=$(property $agent NRestarts)
+live systemctl kill --signal STOP $agent
+await differs $agent NRestarts "$restarts"
+await live systemctl is-active $agent
+passed "the agent replaces the timer, mends a flush, and is restarted by its watchdog"
+
 echo '{' >/opt/cni/config/broken.conflist
 live systemctl stop $init nomad.service
 live systemctl start nomad.service
@@ -120,8 +139,8 @@ await answers
 passed "Nomad starts although init fails, and stopping init keeps the records"
 
 live dpkg --purge $name &>/dev/null || fail "cannot remove the package"
-! live systemctl is-active --quiet $timer || fail "the timer outlived the package"
-[[ -z $(find $units -type l -name "$name*") ]] || fail "removal left a unit enabled"
+! live systemctl is-active --quiet $timer $agent || fail "a unit outlived the package"
+[[ -z $(find $units -type l -name "nomad-bridge-*") ]] || fail "removal left a unit enabled"
 answers || fail "removal cut off a running container"
 passed "removal stops and disables the units"
 power_off

@@ -4,6 +4,7 @@
 set -euo pipefail
 cd -P "$(dirname "$0")/.."
 name=nomad-bridge-cni
+agent=nomad-bridge-agent.service
 example=/usr/share/$name/examples/bridge.conflist
 units=(packaging/systemd/*)
 units=("${units[@]##*/}")
@@ -33,29 +34,45 @@ check_package() {
 		[[ $(command -v "$program") -ef /opt/cni/bin/$program ]] || fail "$program is not on PATH"
 	done
 	[[ ! -e /opt/cni/config && ! -e /etc/cni/net.d ]] || fail "installing made a conflist directory"
-	[[ -z $(find /etc/systemd -name "$name*") ]] || fail "installing enabled a unit"
+	[[ -z $(find /etc/systemd -name "nomad-bridge-*") ]] || fail "installing enabled a unit"
 	bash -ec ". /usr/share/bash-completion/completions/$name; complete -p $name" >/dev/null || fail "no bash completion"
 
 	# It exits 0 after most complaints, and reports on other units too.
 	complaints=$(systemd-analyze verify "${units[@]/#//usr/lib/systemd/system/}" 2>&1) || fail "$complaints"
-	! grep $name <<<"$complaints" || fail "systemd-analyze objects to a unit"
+	! grep nomad-bridge- <<<"$complaints" || fail "systemd-analyze objects to a unit"
 
 	install -D -t /opt/cni/config $example
 	ip link set lo up
 	for unit in "${units[@]}"; do
+		[[ $unit != "$agent" ]] || continue
 		sed -n 's/^Exec[A-Za-z]*=//p' "/usr/lib/systemd/system/$unit" | while read -r command; do
 			CNI_PATH=/opt/cni/bin:$PWD/build/cni sh -c "$command" >/dev/null || fail "$unit: $command failed"
 		done
 	done
 	ip link show nomad-cni0 >/dev/null || fail "the init unit made no bridge"
-	systemctl --quiet enable $name-init.service $name-repair.timer
+	check_agent
+	systemctl --quiet enable $name-init.service $name-repair.timer $agent
+}
+
+check_agent() {
+	local try pid
+	[[ -f /usr/share/$name/monitoring/alerts.yml && -f /usr/share/$name/monitoring/dashboard.json ]] || fail "no alert rules or dashboard"
+	AGENT_OPTIONS='--listen 127.0.0.1:9646' sh -c "exec $(sed -n 's/^ExecStart=//p' /usr/lib/systemd/system/$agent)" 2>/run/agent.log &
+	pid=$!
+	for try in {1..100}; do
+		! busybox wget -qO /dev/null http://127.0.0.1:9646/healthz 2>/dev/null || break
+		((try < 100)) || fail "$agent is not healthy: $(</run/agent.log)"
+		sleep 0.2
+	done
+	kill $pid
+	wait $pid || fail "$agent does not stop cleanly: $(</run/agent.log)"
 }
 
 check_enabled() { [[ -L /etc/systemd/system/nomad.service.wants/$name-init.service ]] || fail "$1"; }
 
 check_removed() {
 	local left
-	left=$(find /opt/cni /usr/bin /usr/lib/systemd /usr/share/$name /etc/systemd /etc/default -path "*$name*" 2>/dev/null || true)
+	left=$(find /opt/cni /usr/bin /usr/lib/systemd /usr/share/$name /etc/systemd /etc/default -path "*nomad-bridge-*" 2>/dev/null || true)
 	[[ -z $left ]] || fail "removal left $left"
 }
 

@@ -23,6 +23,7 @@ stage() {
 # Examples stay out of /opt/cni/config, where Nomad would load them, and out of
 # /usr/share/doc, which minimal images discard.
 stage $root/usr/share/$name/examples conflist/*
+stage $root/usr/share/$name/monitoring monitoring/*
 stage $root/usr/lib/systemd/system packaging/systemd/*
 find . -maxdepth 1 \( -name README.md -o -name LICENSE \) -exec install -D -m 644 -t $root/usr/share/doc/$name {} +
 stage $root/usr/share/doc/$name/docs docs/*
@@ -43,7 +44,7 @@ for arch in amd64 arm64; do
 
 	top=${name}_${VERSION}_linux_$arch
 	mkdir "build/dist/$top"
-	cp -r $root/opt/cni/bin $root/usr/share/$name/examples $root/usr/share/doc/$name/* "build/dist/$top/"
+	cp -r $root/opt/cni/bin $root/usr/share/$name/* $root/usr/share/doc/$name/* "build/dist/$top/"
 	stage "build/dist/$top/systemd" packaging/systemd/* packaging/default
 	tar -C build/dist --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" -czf "dist/$top.tar.gz" "$top"
 done

@@ -40,17 +40,17 @@ func (x *exam) checkEmptyNamespaces(ctx context.Context) {
 	for _, rec := range records {
 		if netns, err := sandbox.Open(rec.Sandbox.Path); err == nil { // else only a process holds it
 			if !occupied.Has(netns) {
-				x.reportIdle(rec, "ip netns delete ID")
+				x.reportIdle(rec, "ip netns delete ID", ". With --nomad-address, nomad-bridge-agent removes those that are complete")
 			}
 			netns.Close()
 		}
 	}
 }
 
-func (x *exam) reportIdle(rec *model.Attachment, removal string) {
+func (x *exam) reportIdle(rec *model.Attachment, removal, instead string) {
 	x.report(Finding{Severity: Warning, Code: AllocationIdle, Network: rec.Network.Name, Details: []string{rec.String()},
 		Cause: "allocations hold addresses and ports but run no task; Nomad sends no DEL for one that was stopping when its agent restarted",
-		Fix:   "for each ID that `nomad alloc status` shows as complete or no longer knows, run `" + removal + "`; then `" + x.commandOnFiles("gc") + "`"})
+		Fix:   "for each ID that `nomad alloc status` shows as complete or no longer knows, run `" + removal + "`; then `" + x.commandOnFiles("gc") + "`" + instead})
 }
 
 func (x *exam) checkDockerAllocations(ctx context.Context) error {
@@ -65,7 +65,7 @@ func (x *exam) checkDockerAllocations(ctx context.Context) error {
 		switch {
 		case !alloc.Paused || x.canReattach(alloc.ID):
 		case at >= 0 && alloc.Tasks == 0:
-			x.reportIdle(attached[at], "docker rm --force "+docker.PauseContainer("ID"))
+			x.reportIdle(attached[at], "docker rm --force "+docker.PauseContainer("ID"), "")
 		case at < 0 && cnicache.HasContainer(alloc.ID) && isUnconnected(ctx, socket, alloc.ID):
 			x.report(Finding{Severity: Error, Code: AllocationCutOff,
 				Cause: "allocation " + alloc.ID + " has no network: a restart of dockerd gave it a new, empty namespace, and no record is left to attach it by",

@@ -45,13 +45,26 @@ func TestStoppedWithoutDEL(t *testing.T) {
 			t.Fatalf("doctor says %q, want %s and its cure", idle, old.ID)
 		}
 
-		n.Sh("ip netns delete " + old.ID)
-		n.Eventually(func() error {
-			if n.operate("gc"); n.attachments()[old.ID] != (attachment{}) {
-				return errors.New("gc has left the allocation")
+		// Our agent waits until no process is in the namespace.
+		leave := n.Start(n.client.Netns(old.ID).Command("sh", "-c", "touch /run/lab/entered; exec sleep 1000"))
+		awaitFile("entered")
+		other := n.Network("other", `"bridge": "other0", "subnets": ["10.9.0.0/24"]`)
+		unknown := other.Add(n.Container("00000000-0000-4000-8000-000000000000"))
+		ours := n.StartAgent("--interval", "1s", "--nomad-address", n.client.URL())
+		ours.AwaitMetric("agent_sweeps_total", 1)
+		time.Sleep(time.Second)
+		equal(n, "reclaims while a process is there", ours.Metric("reclaims_total"), 0)
+		leave()
+		agent.Wait(n.Host, func() error {
+			if n.attachments()[old.ID] != (attachment{}) {
+				return errors.New("the agent has left the allocation")
 			}
 			return nil
 		})
+		ours.AwaitMetric("reclaims_total", 1)
+		other.Check(unknown) // it has no process either, but Nomad does not know it
+		equal(n, "reclaims", ours.Metric("reclaims_total"), 1)
+		other.Del(unknown)
 		heir := n.run(onPort(agent.Job("heir", string(apps), 1)))[0]
 		n.serves(bystander, heir)
 		n.client.Netns(heir.ID).Serve(lab.Port)

@@ -1,0 +1,113 @@
+package integration
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+
+	"nomad-bridge-cni/test/lab"
+)
+
+// fakeDocker stands in for a daemon at the moments that a real one cannot be held in.
+// test/hosts has the real one.
+type fakeDocker struct {
+	h *lab.Host
+	// netns has the path for each pause container's name.
+	netns sync.Map
+	made  int
+}
+
+const fakeDockerSocket = "/run/lab/docker.sock"
+
+func startFakeDocker(h *lab.Host) *fakeDocker {
+	d := &fakeDocker{h: h}
+	listener, err := new(net.ListenConfig).Listen(h.T.Context(), "unix", fakeDockerSocket)
+	h.Must(err)
+	go func() {
+		_ = http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if path, known := d.netns.Load(strings.Split(r.URL.Path, "/")[2]); known {
+				fmt.Fprintf(w, `{"State": {"Running": true}, "NetworkSettings": {"SandboxKey": %q}}`, path)
+			} else {
+				http.Error(w, `{"message": "No such container"}`, http.StatusNotFound)
+			}
+		}))
+	}()
+	h.Sh("ln -s $(command -v sleep) /run/lab/dockerd")
+	h.Start(h.Command("/run/lab/dockerd", "1000"))
+	return d
+}
+
+// pause gives an allocation a new namespace, whose servers answer with its name.
+func (d *fakeDocker) pause(c *lab.Container) *lab.Container {
+	d.made++
+	c.Netns = d.h.NewNetns(fmt.Sprintf("%012x", d.made))
+	c.Serve(lab.Port)
+	d.netns.Store("nomad_init_"+c.ID, c.File)
+	return c
+}
+
+func TestReattach(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		h.LAN.Sh("ip route add 172.26.80.0/20 via " + lab.HostV4)
+		h.Must(os.Setenv("DOCKER_HOST", "unix://"+fakeDockerSocket))
+		d := startFakeDocker(h)
+		network := func(ingress string) *lab.Network {
+			return h.Conflist(fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "apps", "plugins": [
+				{"type": "nomad-bridge-cni", "capabilities": {"portMappings": true}, %s, "ingress": %q, "builtin": %t},
+				{"type": "tuning", "sysctl": {"net.core.somaxconn": "77"}}]}`, dualStack, ingress, h.Firewall == lab.NFTables))
+		}
+		apps := network("open")
+		c := h.Container("placeholder", 8080)
+		c.ID, c.Args = "5f2e0c1a-0000-4000-8000-000000000001", [][2]string{{"IgnoreUnknown", "1"}, {"NOMAD_JOB_ID", "shop"}}
+		apps.Add(d.pause(c))
+		network("published")
+		operate(h, "init")
+		isBack := func() {
+			h.T.Helper()
+			answers(h, 8080, c)
+			h.Reaches(c.IP(), lab.Port, c.Name)
+			h.Reaches(c.IP6(), lab.Port, c.Name)
+			contains(h, operate(h, "list"), "shop", "alive")
+			equal(h, "the work of the plugin after ours", c.Sh("cat /proc/sys/net/core/somaxconn"), "77\n")
+			h.Must(inOrder(h))
+		}
+
+		// While a process is in the old namespace, that keeps the address. Sockets alone do not.
+		leave := h.Start(c.Command("sh", "-c", "touch /run/lab/entered; exec sleep 1000"))
+		h.Eventually(func() error { _, err := os.Stat("/run/lab/entered"); return err })
+		old := c.Netns
+		old.Unmount()
+		d.pause(c)
+		tryOperate(h, "repair").exits(1, "may still be in use")
+		answers(h, 8080, &lab.Container{Netns: old})
+		leave()
+		contains(h, operate(h, "repair"), "new, empty namespace")
+		isBack()
+		h.LAN.Misses(c.IP(), lab.Port) // although the runtime's conflist had it open
+
+		// A try that fails, or is killed, loses nothing that the next one needs.
+		c.Die()
+		d.pause(c)
+		tryOperate(h, "repair", "--docker-socket", "/run/lab/elsewhere").exits(1, "--docker-socket")
+		contains(h, operate(h, "gc", "--docker-socket", "/run/lab/elsewhere"), "Nothing to remove")
+		mend := h.Shadow("tuning", `[ $CNI_COMMAND != ADD ] || fail injected`)
+		tryOperate(h, "repair").exits(1, "injected")
+		h.Shadow("tuning", `kill -KILL $PPID`)
+		tryOperate(h, "repair").exits(-1)
+		mend()
+		operate(h, "gc")
+		operate(h, "repair")
+		isBack()
+
+		// Once Docker has removed the container, nothing is kept for it.
+		c.Die()
+		d.netns.Clear()
+		contains(h, operate(h, "gc"), c.ID)
+		lacks(h, strings.Join(h.Snapshot(), "\n")+stateFiles(h), c.ID)
+	})
+}
