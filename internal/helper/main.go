@@ -17,6 +17,9 @@ import (
 func Main(store ledger.Store) error {
 	for serve(unix.Stdin) {
 	}
+	// The next call may be running by now, and somebody is waiting for that one.
+	const nice = 10
+	_ = unix.Setpriority(unix.PRIO_PGRP, 0, nice) // the group is this process, with all its threads
 	return errors.Join(store.WorkOffBacklog(flows.Evict), store.PutLastHelper(os.Getpid()))
 }
 
