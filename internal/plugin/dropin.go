@@ -23,7 +23,7 @@ import (
 func RunAs(path string, p Process) int {
 	name := filepath.Base(path)
 	call, callErr := config.ParseCall(p.Getenv)
-	go warmUp(call.Command)
+	prepareRuntime(call.Command)
 	input, _ := p.readInput(callErr == nil && call.Command != config.Version) // a short read fails to parse
 	entry, parseErr := config.ParseObject(input)
 	version := replyVersion(input)

@@ -31,7 +31,7 @@ type Process struct {
 // Run serves one CNI call and returns the exit status.
 func Run(p Process) int {
 	call, err := config.ParseCall(p.Getenv)
-	go warmUp(call.Command)
+	prepareRuntime(call.Command)
 	input, readErr := p.readInput(err == nil && call.Command != config.Version)
 	switch {
 	case err != nil:

@@ -20,14 +20,11 @@ import (
 // serve runs f under the call's deadline, signals and log, and prints its error. It
 // prints nothing if the call turns out to be the real plugin's.
 func (p Process) serve(call config.Call, input []byte, options config.Options, f func(context.Context, *reconcile.Host) error) (status int, err error) {
-	// A soft limit: comparing a thousand containers' rules then costs more garbage
-	// collection instead of more memory. Ordinary calls never come near it.
-	debug.SetMemoryLimit(18 << 20)
 	timedOut := fmt.Errorf("the call's timeout of %s ran out (%w)", options.Timeout, context.DeadlineExceeded)
 	defer p.Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })()
 
 	// A signal makes ADD roll back. DEL has nothing to go back to, so it finishes.
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
+	ctx, awaitSignals, stop := catchSignals()
 	defer func() {
 		if errors.Is(err, dropin.ErrNotOurs) { // otherwise the process is about to end
 			stop()
@@ -43,6 +40,7 @@ func (p Process) serve(call config.Call, input []byte, options config.Options, f
 	log = log.With("command", string(call.Command), "container", call.ContainerID)
 
 	h := reconcile.NewHost(options, log, p.Env, p.Stderr)
+	h.BeforeLock = awaitSignals
 	switch err = recovering(func() error { defer h.Finish(); return f(ctx, h) }); {
 	case errors.Is(err, dropin.ErrNotOurs):
 		return 0, err
@@ -54,6 +52,20 @@ func (p Process) serve(call config.Call, input []byte, options config.Options, f
 	}
 	log.Error("failed", "error", cnierr.Message(err))
 	return p.reply(call.Command, input, nil, err), err
+}
+
+// catchSignals returns a context that a signal ends. Catching them takes three new threads,
+// so it starts beside the call's first steps, and holds only once await has returned.
+func catchSignals() (ctx context.Context, await, stop func()) {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	signals, caught := make(chan os.Signal, 1), make(chan struct{})
+	go func() {
+		signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
+		close(caught)
+		cancel(fmt.Errorf("%s signal received (%w)", <-signals, context.Canceled))
+	}()
+	await = func() { <-caught }
+	return ctx, await, func() { await(); signal.Stop(signals) }
 }
 
 // Watchdog ends the process once its timeout and the time for cleaning up have passed.

@@ -35,6 +35,8 @@ type Host struct {
 	Plugins *delegate.Plugins
 	// Helper is nil until UseHelper, and where there can be none.
 	Helper *helper.Helper
+	// BeforeLock, if set, runs before each lock is waited for, and so before any change.
+	BeforeLock func()
 
 	options config.Options
 	nft     nftables.Conn
@@ -92,6 +94,9 @@ func (h *Host) LockWait(ctx context.Context) (context.Context, context.CancelFun
 }
 
 func (h *Host) acquire(ctx context.Context, path, what string) (*lock.Lock, error) {
+	if h.BeforeLock != nil {
+		h.BeforeLock()
+	}
 	// A lock is nearly always free, and setting a timer wakes another thread.
 	if held, err := lock.Try(path); !errors.Is(err, lock.ErrHeld) {
 		return held, cnierr.IO.Wrap(err)
