@@ -3,7 +3,6 @@ package attach
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"net/netip"
 	"slices"
@@ -54,7 +53,7 @@ type addition struct {
 // Add attaches a container. If it fails, nothing is left. If it is repeated, it
 // delivers the same result.
 func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call, deliver Deliver) (err error) {
-	a := &addition{Host: h, tag: rand.Text(), deliver: deliver}
+	a := &addition{Host: h, tag: model.NewTag(), deliver: deliver}
 	if !h.Store.Has(ledger.Ready, model.KeyOf(call.ContainerID, call.IfName)) {
 		defer h.Plugins.Prestart(cfg, call, a.tag)()
 	}

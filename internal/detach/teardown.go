@@ -4,7 +4,6 @@ package detach
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"slices"
@@ -35,7 +34,7 @@ func Withdraw(ctx context.Context, h *reconcile.Host, rec *model.Attachment) err
 // hint is a path that may lead to the namespace. It needs the attachment's lock.
 func Teardown(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hint string) error {
 	if rec.Tag == "" {
-		rec.Tag = rand.Text()
+		rec.Tag = model.NewTag()
 	}
 	rulesErr := Withdraw(ctx, h, rec)
 	if rulesErr != nil && h.Store.Has(ledger.Ready, rec.Key()) {

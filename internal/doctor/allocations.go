@@ -9,8 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/containernetworking/cni/libcni"
-
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/docker"
 	"nomad-bridge-cni/internal/liveness"
@@ -90,7 +88,8 @@ func (x *exam) dockerSocket() docker.Socket {
 // awaitsDEL reports whether the runtime has had a successful ADD for a container, and
 // has sent no DEL. Its own cache says so even when our record has been collected.
 func awaitsDEL(containerID string) bool {
-	results, _ := os.ReadDir(filepath.Join(libcni.CacheDir, "results")) // there is none before the first ADD
+	const cacheDir = "/var/lib/cni" // libcni's, which is too large to link into every call
+	results, _ := os.ReadDir(filepath.Join(cacheDir, "results")) // there is none before the first ADD
 	return slices.ContainsFunc(results, func(e os.DirEntry) bool { return strings.Contains(e.Name(), "-"+containerID+"-") })
 }
 

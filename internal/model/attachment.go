@@ -3,6 +3,7 @@ package model
 import (
 	"encoding/json"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -85,6 +86,9 @@ type Attachment struct {
 	// Note is stored unread, for whoever put the configuration together.
 	Note json.RawMessage
 }
+
+// NewTag returns a value for an Attachment's Tag.
+func NewTag() string { return fmt.Sprintf("%016x%016x", rand.Uint64(), rand.Uint64()) } //nolint:gosec // it must be unique, not secret
 
 // Job says which Nomad workload an attachment is. Older Nomad releases send none
 // of it.

@@ -4,7 +4,6 @@ package plan
 
 import (
 	"cmp"
-	"crypto/rand"
 	"net/netip"
 	"slices"
 
@@ -170,7 +169,7 @@ func (p *Plan) Intent(sandbox model.Sandbox, prefer []netip.Addr) *model.Attachm
 	rec := &model.Attachment{
 		ContainerID: p.Call.ContainerID, IfName: p.Call.IfName, Job: p.Call.Args.Job(), Sandbox: sandbox,
 		Network: p.Network, Phase: model.Adding, CNIVersion: p.Config.CNIVersion, Path: p.Call.Path,
-		Tag: rand.Text(), Steps: p.Steps(prefer), StockRules: p.stockFirewall, Note: p.Config.AttachmentNote,
+		Tag: model.NewTag(), Steps: p.Steps(prefer), StockRules: p.stockFirewall, Note: p.Config.AttachmentNote,
 	}
 	for _, name := range p.Names() {
 		iface := model.Interface{LinkID: model.LinkID{Name: name}}

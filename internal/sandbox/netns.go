@@ -36,10 +36,17 @@ type Netns struct {
 
 // Open opens the network namespace at path. It changes nothing, so NSID is
 // model.NoNSID if the host has none for it.
-func Open(path string) (*Netns, error) { return open(path, (*Netns).readCookie) }
+func Open(path string) (*Netns, error) {
+	return open(path, func(n *Netns) (err error) {
+		if n.NSID, err = rtnl.Host.NSIDOf(n.fd()); err != nil {
+			return err
+		}
+		return n.readCookie()
+	})
+}
 
 func open(path string, then func(*Netns) error) (*Netns, error) {
-	n := &Netns{Sandbox: model.Sandbox{Path: path}}
+	n := &Netns{Sandbox: model.Sandbox{Path: path, NSID: model.NoNSID}}
 	err := n.open()
 	if err == nil {
 		err = then(n)
@@ -80,8 +87,7 @@ func (n *Netns) open() error {
 	if kind, err := unix.IoctlRetInt(n.fd(), unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
 		return ErrNotNetns
 	}
-	n.NSID, err = rtnl.Host.NSIDOf(n.fd())
-	return err
+	return nil
 }
 
 // readCookie sets Cookie, unless the NSID identifies the namespace by itself.
@@ -113,7 +119,8 @@ func (n *Netns) Identify() (err error) {
 	return n.readCookie()
 }
 
-// assignNSID returns the ID of the namespace open at fd, which had none a moment ago.
+// assignNSID returns the ID of the namespace open at fd. It asks only if the namespace
+// turns out to have one, since either request searches all of the host's.
 func assignNSID(fd int) (model.NSID, error) {
 	for range 8 {
 		id := uniqueFloor + rand.N(uniqueFloor-1) //nolint:gosec // it must be unique, not secret
@@ -122,7 +129,7 @@ func assignNSID(fd int) (model.NSID, error) {
 		} else if !errors.Is(err, unix.EEXIST) {
 			return model.NoNSID, fmt.Errorf("assign a namespace ID: %w", err)
 		}
-		// The number is taken, or someone else has just assigned one.
+		// The number is taken, or the namespace has one.
 		if id, err := rtnl.Host.NSIDOf(fd); err != nil || id != model.NoNSID {
 			return id, err
 		}
