@@ -27,7 +27,7 @@ func TestCallVariables(t *testing.T) {
 		{"CNI_COMMAND": "GC", "CNI_NETNS": "", "CNI_IFNAME": "", "CNI_CONTAINERID": ""},
 	} {
 		c, err := call(changes)
-		wantPrinted(t, "[/opt/cni/bin] <nil>", c.Path, err)
+		wantPrinted(t, "[/opt/cni/bin /usr/libexec/cni] <nil>", c.Path, err)
 	}
 	t.Chdir("/")
 	c, err := call(env{"CNI_PATH": "/a:b"})
