@@ -60,7 +60,10 @@ func catchSignals() (ctx context.Context, await, stop func()) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	signals, caught := make(chan os.Signal, 1), make(chan struct{})
 	go func() {
-		signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
+		signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+		// A write to a reader that has gone, the runtime or a program that we run, must
+		// fail and do no more. Ignoring the signal would pass that on to those programs.
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 		close(caught)
 		cancel(fmt.Errorf("%s signal received (%w)", <-signals, context.Canceled))
 	}()
