@@ -67,7 +67,10 @@ linters:
           files:
             - "**/internal/atomicfile/**"
             - "**/internal/conntrack/**"
+            - "**/internal/cnicache/**"
             - "**/internal/docker/**"
+            - "**/internal/history/**"
+            - "**/internal/printable/**"
             - "**/internal/driver/**"
             - "**/internal/facts/**"
             - "**/internal/firewall/**"
@@ -89,13 +92,17 @@ linters:
             - {pkg: nomad-bridge-cni/internal/detach, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/adopt, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/gc, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/reattach, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/repair, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/attach, desc: imports run downwards only}
         only-edges-know-edges:
           files:
             - "**/internal/atomicfile/**"
             - "**/internal/conntrack/**"
+            - "**/internal/cnicache/**"
             - "**/internal/docker/**"
+            - "**/internal/history/**"
+            - "**/internal/printable/**"
             - "**/internal/driver/**"
             - "**/internal/facts/**"
             - "**/internal/firewall/**"
@@ -115,10 +122,13 @@ linters:
             - "**/internal/detach/**"
             - "**/internal/adopt/**"
             - "**/internal/gc/**"
+            - "**/internal/reattach/**"
             - "**/internal/repair/**"
             - "**/internal/attach/**"
             - "!$test"
           deny:
+            - {pkg: nomad-bridge-cni/internal/agent, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/metrics, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/cli, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/clusteripam, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/conflist, desc: imports run downwards only}

@@ -82,7 +82,7 @@ func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, 
 	}
 
 	runner := h.Plugins.Runner(&model.Attachment{ContainerID: rec.ContainerID, Path: rec.Path, CNIVersion: version}, path)
-	runner.Env = append(slices.Clone(runner.Env), config.ReattachEnv(rec.Addrs()))
+	runner.AsRuntime, runner.Env = true, append(slices.Clone(runner.Env), config.ReattachEnv(rec.Addrs()))
 	res, err := runner.Add(ctx, steps, nil)
 	if err != nil {
 		return err

@@ -50,6 +50,9 @@ type Runner struct {
 	Stderr io.Writer
 	// Tag, if set, marks the plugins and all their descendants for Reap.
 	Tag string
+	// AsRuntime lets the running program be one of the plugins, which Find would
+	// pass over. It is for a caller that is not itself serving a CNI call.
+	AsRuntime bool
 	// BeforeAdd, if set, runs before each step's ADD. An error fails the step.
 	BeforeAdd func(Step) error
 

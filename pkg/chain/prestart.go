@@ -29,7 +29,7 @@ type early struct {
 //
 // A script is not started early, since it may act before it reads.
 func (r *Runner) Prestart(step Step) (discard func()) {
-	if path, err := Find(step.Type, r.Path); err != nil || !compiled(path) {
+	if path, err := r.program(step); err != nil || !compiled(path) {
 		return func() {}
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())
