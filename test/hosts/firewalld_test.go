@@ -425,3 +425,19 @@ func TestOperatorsZoneClosesTheHost(t *testing.T) {
 		h.healthy()
 	})
 }
+
+func TestAgentFollowsFirewalld(t *testing.T) {
+	on(t, []lab.Firewall{lab.IPTablesNFT}, func(h *host) {
+		f := h.startFirewalld("public")
+		web := h.Shipped("bridge").Add(h.Container("web", 8080))
+		a := h.StartAgent("--interval", "1h")
+		a.AwaitMetric("agent_sweeps_total", 1)
+		// The reload flushes iptables, and now loses the binding as well.
+		f.cmd("--permanent --zone=trusted --remove-interface=nomad-cni0")
+		f.cmd("--reload")
+		a.AwaitMetric(`repair_changes_total{kind="firewalld"}`, 1)
+		h.await(func() error { return h.LAN.Reach(lab.HostV4, 8080, "web") })
+		connectsOut(web)
+		equal(h, "the bridge's zone", f.cmd("--get-zone-of-interface=nomad-cni0"), "trusted")
+	})
+}
