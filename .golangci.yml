@@ -63,25 +63,12 @@ linters:
             - {pkg: syscall, desc: this package is pure}
             - {pkg: golang.org/x/sys, desc: this package is pure}
             - {pkg: github.com/vishvananda, desc: this package is pure}
+        # A package that is listed neither as core nor as an edge counts as a service.
         services-know-no-core:
           files:
-            - "**/internal/atomicfile/**"
-            - "**/internal/conntrack/**"
-            - "**/internal/docker/**"
-            - "**/internal/driver/**"
-            - "**/internal/facts/**"
-            - "**/internal/firewall/**"
-            - "**/internal/flows/**"
-            - "**/internal/hostnet/**"
-            - "**/internal/ipam/**"
-            - "**/internal/kmod/**"
-            - "**/internal/lease/**"
-            - "**/internal/ledger/**"
-            - "**/internal/liveness/**"
-            - "**/internal/rtnl/**"
-            - "**/internal/sandbox/**"
-            - "**/internal/sysctl/**"
-            - "**/internal/textfile/**"
+            - "**/internal/**"
+            - "!**/internal/{adopt,attach,detach,gc,hostaccess,reconcile,repair,reset}/**"
+            - &edges "!**/internal/{cli,clusteripam,conflist,doctor,dropin,plugin}/**"
             - "!$test"
           deny:
             - {pkg: nomad-bridge-cni/internal/reconcile, desc: imports run downwards only}
@@ -90,34 +77,10 @@ linters:
             - {pkg: nomad-bridge-cni/internal/adopt, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/gc, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/repair, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/reset, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/attach, desc: imports run downwards only}
         only-edges-know-edges:
-          files:
-            - "**/internal/atomicfile/**"
-            - "**/internal/conntrack/**"
-            - "**/internal/docker/**"
-            - "**/internal/driver/**"
-            - "**/internal/facts/**"
-            - "**/internal/firewall/**"
-            - "**/internal/flows/**"
-            - "**/internal/hostnet/**"
-            - "**/internal/ipam/**"
-            - "**/internal/kmod/**"
-            - "**/internal/lease/**"
-            - "**/internal/ledger/**"
-            - "**/internal/liveness/**"
-            - "**/internal/rtnl/**"
-            - "**/internal/sandbox/**"
-            - "**/internal/sysctl/**"
-            - "**/internal/textfile/**"
-            - "**/internal/reconcile/**"
-            - "**/internal/hostaccess/**"
-            - "**/internal/detach/**"
-            - "**/internal/adopt/**"
-            - "**/internal/gc/**"
-            - "**/internal/repair/**"
-            - "**/internal/attach/**"
-            - "!$test"
+          files: ["**/internal/**", *edges, "!$test"]
           deny:
             - {pkg: nomad-bridge-cni/internal/cli, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/clusteripam, desc: imports run downwards only}
