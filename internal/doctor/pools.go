@@ -54,7 +54,7 @@ func Pools(networks []model.Network) (uses []PoolUse, err error) {
 			}
 			leased, listErr := lease.Dir(pool.Dir).Addrs()
 			// The built-in network's description names the directory of recent releases.
-			if dirs := conflist.NomadLeaseDirs(); leased == nil && listErr == nil && lease.Dir(pool.Dir) == dirs[0] {
+			if dirs := conflist.NomadLeaseDirs(); len(leased) == 0 && listErr == nil && lease.Dir(pool.Dir) == dirs[0] {
 				leased, listErr = dirs[1].Addrs()
 			}
 			err = errors.Join(err, listErr)
