@@ -1,0 +1,145 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Party is an endpoint with the rules that limit it.
+type Party struct {
+	Endpoint
+	isolated bool
+	rules    [2][]*Rule
+}
+
+// Party looks up the rules that select an endpoint.
+func (p *Policy) Party(e Endpoint) Party {
+	party := Party{Endpoint: e, isolated: p.IsolateNamespaces && e.Kind == Container && e.Job.Identified()}
+	for i := range p.Rules {
+		if rule := &p.Rules[i]; e.Kind == Container && rule.Select.Matches(e.Job) {
+			for _, d := range Directions() {
+				if rule.Limits(d) {
+					party.rules[d] = append(party.rules[d], rule)
+				}
+			}
+		}
+	}
+	return party
+}
+
+// Open reports whether nothing limits the party in a direction.
+func (p Party) Open(d Direction) bool { return len(p.rules[d]) == 0 && (d == Egress || !p.isolated) }
+
+// Reason is why one end of a connection agrees to it, or does not.
+type Reason int
+
+// The reasons. The last two deny.
+const (
+	Unlimited Reason = iota
+	FromHost
+	Listed
+	NotListed
+	OtherNamespace
+)
+
+// Consent is one end's answer.
+type Consent struct {
+	Direction Direction
+	Reason    Reason
+	// Rules is the one that has Entry, or else those that limit this end.
+	Rules []*Rule
+	Entry *Entry
+}
+
+// Given reports whether this end agrees.
+func (c Consent) Given() bool { return c.Reason < NotListed }
+
+// consent passes each entry that names the peer to listed, until that returns true.
+func (p Party) consent(d Direction, peer Party, listed func(*Entry) bool) Consent {
+	if d == Ingress && peer.Kind == Host {
+		return Consent{Direction: d, Reason: FromHost}
+	}
+	foreign := d == Ingress && p.isolated && peer.isolated && p.Job.Namespace != peer.Job.Namespace
+	for i, rule := range p.rules[d] {
+		for j := range rule.Entries[d] {
+			entry := &rule.Entries[d][j]
+			named := slices.ContainsFunc(entry.Peers, func(q Peer) bool { return (q.Kind == JobPeer || !foreign) && q.matches(peer.Endpoint) })
+			if named && listed(entry) {
+				return Consent{d, Listed, p.rules[d][i : i+1], entry}
+			}
+		}
+	}
+	c := Consent{Direction: d, Rules: p.rules[d]}
+	if foreign {
+		c.Reason = OtherNamespace
+	} else if len(c.Rules) > 0 {
+		c.Reason = NotListed
+	}
+	return c
+}
+
+// Verdict holds the source's egress, and then the target's ingress.
+type Verdict [2]Consent
+
+// Allowed reports whether both ends agree.
+func (v Verdict) Allowed() bool { return v[0].Given() && v[1].Given() }
+
+// Judge decides a connection between two different containers or machines.
+func Judge(from, to Party, port Port) Verdict {
+	listed := func(e *Entry) bool { return e.Ports.Contains(port) }
+	return Verdict{from.consent(Egress, to, listed), to.consent(Ingress, from, listed)}
+}
+
+// openPorts returns every port that Judge allows.
+func openPorts(from, to Party) Ports {
+	side := func(own Party, d Direction, peer Party) (ports Ports) {
+		if own.consent(d, peer, func(e *Entry) bool { ports = ports.union(e.Ports); return false }).Given() {
+			return AllPorts()
+		}
+		return ports
+	}
+	out := side(from, Egress, to)
+	if len(out) == 0 {
+		return nil
+	}
+	return out.without(side(to, Ingress, from).complement())
+}
+
+// Explain puts the answer into words. text is the policy's, for the line numbers.
+func (c Consent) Explain(text string) string {
+	cite := func(rule *Rule, at Offset) string {
+		line, _ := at.In(text)
+		if rule.Name == "" {
+			return fmt.Sprintf("the rule at line %d", line)
+		}
+		return fmt.Sprintf("rule %q (line %d)", rule.Name, line)
+	}
+	var limits []string
+	for _, rule := range c.Rules {
+		limits = append(limits, cite(rule, rule.Offset))
+	}
+	switch c.Reason {
+	case FromHost:
+		return "the host may always connect in"
+	case Listed:
+		return "listed by " + cite(c.Rules[0], c.Entry.Offset)
+	case NotListed:
+		return "not listed by " + strings.Join(limits, " or ")
+	case OtherNamespace:
+		return `"isolateNamespaces" refuses another namespace, and no ingress entry names the client by a selector for this port`
+	default:
+		return "no rule limits it"
+	}
+}
+
+// Denial says why the connection is denied. text is as for Explain.
+func (v Verdict) Denial(text string) string {
+	var reasons []string
+	for _, c := range v {
+		if !c.Given() {
+			reasons = append(reasons, c.Direction.String()+": "+c.Explain(text))
+		}
+	}
+	return strings.Join(reasons, "; ")
+}
