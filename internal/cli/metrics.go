@@ -112,14 +112,21 @@ func metricsOf(networks []model.Network, pools []doctor.PoolUse, seen *repair.In
 	}
 
 	drift := newGauge("drift", "Differences between the host and the records, which repair would mend.")
-	for _, kind := range []string{
-		string(model.Missing), string(model.Duplicated), string(model.Stale), string(model.Shadowed),
-		string(model.LinkDrift), string(model.SysctlDrift), string(model.LeaseDrift), string(model.UnfinishedDrift),
-	} {
-		drift.add(0, "kind", kind)
+	for _, kind := range model.DriftKinds {
+		drift.add(0, "kind", string(kind))
 	}
 	for _, d := range seen.Drift {
 		drift.add(1, "kind", string(d.Kind))
 	}
-	return fmt.Sprintf("%s%s%s%s%s%s", info, size, leased, attachments, jobs, drift)
+
+	lost := newGauge("admin_rules_lost", "The operator's rules that a flush has taken from an admin chain.")
+	for _, shared := range seen.Rules.Chains {
+		if shared.AdminChain != "" {
+			lost.add(0, "chain", shared.AdminChain)
+		}
+	}
+	for _, chain := range seen.AdminChains {
+		lost.add(float64(len(chain.Lost)), "chain", chain.Name)
+	}
+	return fmt.Sprintf("%s%s%s%s%s%s%s", info, size, leased, attachments, jobs, drift, lost)
 }

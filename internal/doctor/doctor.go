@@ -50,6 +50,7 @@ const (
 	PortCapability     Code = "port-capability"
 	DelegateMissing    Code = "delegate-missing"
 	DelegateOld        Code = "delegate-old"
+	NotBuiltin         Code = "not-builtin"
 	ModuleMissing      Code = "module-missing"
 	SysctlWrong        Code = "sysctl-wrong"
 	LinkWrong          Code = "link-wrong"
@@ -179,6 +180,7 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 	x.checkDelegates(ctx)
 	x.checkModules()
 	x.checkDrift()
+	x.checkAdminChains()
 	x.checkLeftovers()
 	x.checkRecords()
 	x.checkAllocations(ctx)

@@ -58,6 +58,7 @@ func (h *Host) Update(ctx context.Context, edit Edit) (*Outcome, error) {
 	out, err := h.transact(ctx, edit)
 	if out != nil {
 		h.restoreDriverRules(ctx, out)
+		h.syncZoning(ctx, out, edit.Thorough)
 	}
 	return out, err
 }
@@ -81,7 +82,7 @@ func (h *Host) locked(ctx context.Context, f func() error) error {
 	if err != nil {
 		return err
 	}
-	defer h.nft.Close()
+	defer h.closeRuleset()
 	defer held.Release()
 	return f()
 }
