@@ -90,8 +90,8 @@ func (j Job) Root() Job {
 	return j
 }
 
-// Policy is what the firewall should hold for one domain.
-type Policy struct {
+// Scope is what the firewall should hold for one domain: its policy, and to whom that applies.
+type Scope struct {
 	File, Text string
 	// Families is empty if the domain has no networks left, and its rules must go.
 	Families []Family
@@ -104,6 +104,6 @@ type Policy struct {
 }
 
 // Covers reports whether addr is one that a container of the domain may have.
-func (p Policy) Covers(addr netip.Addr) bool {
-	return slices.ContainsFunc(p.Subnets, func(s netip.Prefix) bool { return s.Contains(addr) })
+func (s Scope) Covers(addr netip.Addr) bool {
+	return slices.ContainsFunc(s.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(addr) })
 }

@@ -38,6 +38,7 @@ type Reason int
 const (
 	Unlimited Reason = iota
 	FromHost
+	Itself
 	Listed
 	NotListed
 	OtherNamespace
@@ -120,6 +121,8 @@ func (c Consent) Explain(text string) string {
 		limits = append(limits, cite(rule, rule.Offset))
 	}
 	switch c.Reason {
+	case Itself:
+		return "a container may always connect to itself"
 	case FromHost:
 		return "the host may always connect in"
 	case Listed:

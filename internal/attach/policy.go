@@ -1,0 +1,78 @@
+package attach
+
+import (
+	"context"
+
+	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/facts"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
+)
+
+// policyOf returns what puts a call's network under the file that it names, if any.
+func policyOf(cfg *config.Network) []reconcile.PolicyChoice {
+	if cfg.PolicyFile == "" {
+		return nil
+	}
+	return []reconcile.PolicyChoice{{Network: cfg.Name, File: cfg.PolicyFile, FromRuntime: true}}
+}
+
+func domainOf(h *reconcile.Host, network string) (*model.Domain, error) {
+	domains, err := h.Store.Domains()
+	return desired.Snapshot{Domains: domains}.DomainOf(network), err
+}
+
+// beginPolicy refuses an ADD whose identity cannot be trusted. lift says that the runtime
+// has stopped naming a policy file, which counts only once this ADD has succeeded.
+func beginPolicy(h *reconcile.Host, cfg *config.Network, call config.Call) (lift bool, err error) {
+	if cfg.PolicyFile == "" {
+		d, err := domainOf(h, cfg.Name)
+		if d == nil {
+			return false, err
+		}
+		lift = d.Network(cfg.Name).FromRuntime
+	}
+	if key := call.Args.RepeatedIdentity(); key != "" {
+		return false, cnierr.Environment.Errorf("CNI_ARGS: %s is given twice, so the policy cannot tell whose container this is; "+
+			"remove it, and any semicolon, from the job's cni args and names", key)
+	}
+	return lift, nil
+}
+
+func liftPolicy(ctx context.Context, h *reconcile.Host, network string) {
+	_, err := h.Update(ctx, reconcile.Edit{Policies: []reconcile.PolicyChoice{{Network: network, FromRuntime: true}}})
+	h.Tolerate("the network's policy stays in force", err)
+}
+
+// identify gives a record the identity that an earlier runtime did not send. One that it
+// has is never replaced.
+func identify(rec *model.Attachment, call config.Call) (changed bool) {
+	if job := call.Args.Job(); job.Identified() && !rec.Job.Identified() {
+		rec.Job = job
+		return true
+	}
+	return false
+}
+
+// checkPolicy does for a CHECK what a repeated ADD does about policy, except to lift it.
+// cfg may be nil.
+func checkPolicy(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call, rec *model.Attachment) error {
+	if identify(rec, call) {
+		if _, err := h.Update(ctx, reconcile.Edit{Put: rec}); err != nil {
+			return err
+		}
+	}
+	if cfg == nil || cfg.PolicyFile == "" || cfg.Name != rec.Network.Name {
+		return nil
+	}
+	if d, err := domainOf(h, cfg.Name); err != nil || (d != nil && d.File == cfg.PolicyFile) {
+		return err
+	}
+	if fault := facts.Plan(ctx, h.Store, cfg, call).Fault; fault != nil {
+		return fault
+	}
+	_, err := h.Update(ctx, reconcile.Edit{Policies: policyOf(cfg)})
+	return err
+}

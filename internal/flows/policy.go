@@ -1,0 +1,59 @@
+package flows
+
+import (
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/conntrack"
+	"nomad-bridge-cni/internal/firewall/policytables"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/policy"
+)
+
+// ends returns the real client and server, whatever NAT has made of them.
+func ends(c conntrack.Connection) [2]netip.Addr {
+	return [2]netip.Addr{c.Original.Src.Addr(), c.Reply.Src.Addr()}
+}
+
+// Forget deletes every connection from or to the addresses, so that their next owner
+// is let into none.
+func Forget(addrs []netip.Addr) error {
+	if len(addrs) == 0 {
+		return nil
+	}
+	return conntrack.Review(0, func(c conntrack.Connection) conntrack.Fate {
+		if both := ends(c); slices.Contains(addrs, both[0]) || slices.Contains(addrs, both[1]) {
+			return conntrack.Delete
+		}
+		return conntrack.Keep
+	})
+}
+
+// Forbidden ends the connections that a policy in force would not allow, and deletes
+// those of addresses that have lost their container. report is that of the tables.
+func Forbidden(domains []*policy.Domain, report policytables.Report) error {
+	return conntrack.Review(policytables.EndedMark, func(c conntrack.Connection) conntrack.Fate {
+		both, fate := ends(c), conntrack.Keep
+		either := func(f func(netip.Addr) bool) bool { return f(both[0]) || f(both[1]) }
+		switch {
+		case either(func(addr netip.Addr) bool { return slices.Contains(report.Left, addr) }):
+			return conntrack.Delete
+		case either(func(addr netip.Addr) bool { return slices.Contains(report.Orphans, addr) }):
+			return conntrack.Keep // their identity is not known here
+		}
+		port := policy.PortOf(policy.Protocol(c.Protocol), c.Reply.Src.Port())
+		for _, d := range domains {
+			switch {
+			case d.Audit:
+			case either(d.Vacant):
+				return conntrack.Delete
+			case !either(d.Covers) || d.Judge(both[0], both[1], port).Allowed():
+			case port.Protocol() == policy.TCP:
+				fate = conntrack.Mark
+			default:
+				return conntrack.Delete
+			}
+		}
+		return fate
+	})
+}
