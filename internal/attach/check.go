@@ -66,6 +66,7 @@ func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr e
 	if p != nil {
 		h.Tolerate("cannot take over the attachment", adopt.Enrol(ctx, h, p, rec, netns))
 	}
+	h.Tolerate("cannot bring the attachment under its policy", checkPolicy(ctx, h, cfg, call, rec))
 	_, _, err = repair.Running(ctx, h, reconcile.Edit{})
 	h.Tolerate("cannot repair the host side", err)
 	// The driver's complaints are warnings, since the container's interface is in order.

@@ -20,7 +20,7 @@ func Prepare(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	}
 	intent := rec.In(model.Adding)
 	intent.Order = 0
-	_, err := h.Update(ctx, reconcile.Edit{Network: &p.Network, Put: intent})
+	_, err := h.Update(ctx, reconcile.Edit{Network: &p.Network, Policies: policyOf(p.Config), Put: intent})
 	return err
 }
 
@@ -70,7 +70,7 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 // admits more than the network will even then.
 func secondEdit(store ledger.Store, p *plan.Plan, rec *model.Attachment) (edit reconcile.Edit, lift bool) {
 	prepared := store.Has(ledger.Pending, rec.Key()) // a repeat has run no delegate
-	edit = reconcile.Edit{Put: rec, PortsWritten: prepared && p.StockWritesPorts()}
+	edit = reconcile.Edit{Put: rec, Policies: policyOf(p.Config), PortsWritten: prepared && p.StockWritesPorts()}
 	stored := store.Network(rec.Network.Name)
 	if stored == nil {
 		return edit, false

@@ -76,6 +76,7 @@ func (a *addition) refuse(ctx context.Context, rec *model.Attachment) error {
 func Repeat(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment, watch flows.Watch, deliver Deliver) error {
 	before := *rec
 	p.Repeat(rec)
+	identify(rec, p.Call)
 	h.Tolerate("cannot restore leases", ipam.Repair(ctx, h.Store, rec.Network))
 	err := Publish(ctx, h, p, rec, watch, deliver)
 	if err == nil && !slices.Equal(before.Ports.Mappings, rec.Ports.Mappings) {

@@ -154,7 +154,10 @@ func (a Args) For(stock bool, omit ...string) string {
 	return "IgnoreUnknown=true;" + strings.Join(pairs, ";")
 }
 
-// Job returns Nomad's labels.
+// Job returns Nomad's labels, or none if a job may have forged one.
 func (a Args) Job() model.Job {
+	if a.RepeatedIdentity() != "" {
+		return model.Job{}
+	}
 	return model.Job{Namespace: a.Get("NOMAD_NAMESPACE"), ID: a.Get("NOMAD_JOB_ID"), Group: a.Get("NOMAD_GROUP_NAME"), Alloc: a.Get("NOMAD_ALLOC_ID")}
 }

@@ -67,6 +67,8 @@ type Network struct {
 	// Ingress is empty if the conflist does not say.
 	Ingress    model.Ingress
 	AllowFrom  []netip.Prefix
+	// PolicyFile is empty if the network is under no policy.
+	PolicyFile string
 	MTUFrom    string
 	HostAccess *HostAccess
 	Masquerade Masquerade
@@ -120,6 +122,7 @@ func FromObject(o Object) (n *Network, err error) {
 		PortConflict: choose(r, "portConflict", Newest, Newest, Refuse),
 		Ingress:      choose(r, "ingress", "", model.IngressOpen, model.IngressPublished),
 		AllowFrom:    readAllowFrom(r),
+		PolicyFile: readPolicyFile(r),
 		MTUFrom:      linkName(r, "mtuFrom", ""),
 		HostAccess:   readHostAccess(r),
 		Masquerade:   readMasquerade(r),

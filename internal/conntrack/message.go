@@ -19,18 +19,18 @@ func (s Scope) collect(flows []Flow, message []byte) []Flow {
 	var flow Flow
 	var original, zone []byte
 	for kind, attr := range attributes(message[nl.SizeofNfgenmsg:]) {
-		udp := true
+		wanted, protocol := true, uint8(unix.IPPROTO_UDP)
 		switch kind {
 		case nl.CTA_TUPLE_ORIG:
 			original = attr
-			flow.Original, udp = parseTuple(attr)
-			udp = udp && s.covers(flow.Original.Src.Addr(), flow.Original.Dst.Port())
+			flow.Original, protocol = parseTuple(attr)
+			wanted = s.covers(flow.Original.Src.Addr(), flow.Original.Dst.Port())
 		case nl.CTA_TUPLE_REPLY:
-			flow.Reply, udp = parseTuple(attr)
+			flow.Reply, protocol = parseTuple(attr)
 		case nl.CTA_ZONE:
 			zone = attr
 		}
-		if !udp {
+		if !wanted || protocol != unix.IPPROTO_UDP {
 			return flows
 		}
 	}
@@ -67,7 +67,7 @@ func tupleAttr(direction int, protocol uint8, t Tuple) []byte {
 	return attr.Serialize()
 }
 
-func parseTuple(attr []byte) (t Tuple, udp bool) {
+func parseTuple(attr []byte) (t Tuple, protocol uint8) {
 	var src, dst netip.Addr
 	var srcPort, dstPort uint16
 	for part, nested := range attributes(payload(attr)) {
@@ -79,7 +79,7 @@ func parseTuple(attr []byte) (t Tuple, udp bool) {
 			case ip && (kind == nl.CTA_IP_V4_DST || kind == nl.CTA_IP_V6_DST):
 				dst, _ = netip.AddrFromSlice(value)
 			case proto && kind == nl.CTA_PROTO_NUM && len(value) == 1:
-				udp = value[0] == unix.IPPROTO_UDP
+				protocol = value[0]
 			case proto && kind == nl.CTA_PROTO_SRC_PORT && len(value) == 2:
 				srcPort = binary.BigEndian.Uint16(value)
 			case proto && kind == nl.CTA_PROTO_DST_PORT && len(value) == 2:
@@ -87,7 +87,7 @@ func parseTuple(attr []byte) (t Tuple, udp bool) {
 			}
 		}
 	}
-	return Tuple{netip.AddrPortFrom(src, srcPort), netip.AddrPortFrom(dst, dstPort)}, udp
+	return Tuple{netip.AddrPortFrom(src, srcPort), netip.AddrPortFrom(dst, dstPort)}, protocol
 }
 
 // attributes yields each netlink attribute's type and its bytes, with header

@@ -2,6 +2,7 @@ package desired
 
 import (
 	"reflect"
+	"slices"
 
 	"nomad-bridge-cni/internal/model"
 )
@@ -10,6 +11,8 @@ import (
 // and after its record is replaced.
 type Change struct {
 	Before, After []model.PortSet
+	// ScopesBefore and ScopesAfter have no other attachment among their members.
+	ScopesBefore, ScopesAfter []model.Scope
 	// Links holds its veths and routes, and the routes that it leaves.
 	Links model.Links
 }
@@ -26,7 +29,7 @@ func ChangeOf(s Snapshot, rec *model.Attachment) (change Change, sharedUnchanged
 	next := s.With(rec)
 	before, after := Of(s.WithoutAttachments(others)), Of(next.WithoutAttachments(others))
 	change = Change{
-		Before: before.Rules.PortSets, After: after.Rules.PortSets,
+		Before: before.Rules.PortSets, After: after.Rules.PortSets, ScopesBefore: before.Rules.Policies, ScopesAfter: after.Rules.Policies,
 		Links: model.Links{Veths: after.Links.Veths, Routes: after.Links.Routes, Unused: after.Links.Unused},
 	}
 	return change, s.Network(rec.Network.Name) != nil && reflect.DeepEqual(Of(s).Shared(), Of(next).Shared())
@@ -36,5 +39,9 @@ func ChangeOf(s Snapshot, rec *model.Attachment) (change Change, sharedUnchanged
 // change in place. Rules are never part of that, since their order matters.
 func (s State) Shared() State {
 	s.Links.Veths, s.Links.Routes, s.Links.Unused = nil, nil, model.Unused{}
-	return State{model.Rules{Chains: s.Rules.Chains, Subnets: s.Rules.Subnets, Guards: s.Rules.Guards}, s.Links}
+	scopes := slices.Clone(s.Rules.Policies)
+	for i := range scopes {
+		scopes[i].Members = nil
+	}
+	return State{model.Rules{Policies: scopes, Chains: s.Rules.Chains, Subnets: s.Rules.Subnets, Guards: s.Rules.Guards}, s.Links}
 }

@@ -30,6 +30,10 @@ func Of(s Snapshot) State {
 		return cmp.Or(cmp.Compare(a.Family, b.Family), cmp.Compare(a.Backend, b.Backend),
 			cmp.Compare(a.AdminChain, b.AdminChain), cmp.Compare(a.MarkBit, b.MarkBit))
 	})
+	state.Rules.Policies = s.Scopes()
+	for _, scope := range state.Rules.Policies {
+		state.Links.Filtered = append(state.Links.Filtered, scope.Bridges...)
+	}
 	running := s.In(model.Attached)
 	for _, rec := range s.Attachments {
 		state.add(rec, running)

@@ -12,6 +12,8 @@ type Snapshot struct {
 	// Networks are the stored ones, by name.
 	Networks   []model.Network
 	HostLeases []model.HostLease
+	// Domains are in the order of their files.
+	Domains []model.Domain
 	// Attachments are newest first within each phase. One that is Attached may be
 	// there as Adding too, while a call adds to it.
 	Attachments []*model.Attachment

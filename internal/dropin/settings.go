@@ -19,7 +19,7 @@ import (
 const SettingsFile = "/etc/nomad-bridge-cni/drop-in.json"
 
 // settingKeys are those of our keys that the runtime's conflist does not decide.
-var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "masquerade", "noMasquerade", "mtuFrom", "builtin", "lockTimeout", "timeout", "logFile", "logLevel"}
+var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "policyFile", "masquerade", "noMasquerade", "mtuFrom", "builtin", "lockTimeout", "timeout", "logFile", "logLevel"}
 
 // Settings is the content of SettingsFile.
 type Settings struct {
@@ -27,6 +27,7 @@ type Settings struct {
 	config.Options
 	MTUFrom string
 	Builtin bool
+	PolicyFile string
 	// Keys is nil if the file is faulty, for the reason Err.
 	Keys config.Object
 	Err  error
@@ -41,7 +42,7 @@ func ParseSettings(data []byte) Settings {
 	if err != nil {
 		return Settings{Options: config.OptionsOf(data), Err: cnierr.Config.Errorf("%s: %w", SettingsFile, err)}
 	}
-	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Builtin: sample.Builtin, Keys: keys}
+	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Builtin: sample.Builtin, PolicyFile: sample.PolicyFile, Keys: keys}
 }
 
 // readSettings returns the file's keys, and the default network under them.

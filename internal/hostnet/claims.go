@@ -61,6 +61,7 @@ func Claim(old model.Claims, want model.Links, vacant func(netip.Prefix) bool) (
 			c.giveUpLocalnet(name, findBridge(want.Bridges, name) != nil)
 		}
 	}
+	c.claimFilters(old.Filtered, want.Filtered)
 	return c.Claims, c.unused, c.err
 }
 
@@ -172,6 +173,11 @@ func (s *syncer) removeUnused(unused model.Unused) {
 	}
 	for _, name := range unused.Localnet {
 		remove(name, func(*model.Link) { s.sysctl(localnet(name), "0") })
+	}
+	for _, name := range unused.Filtered {
+		remove(name, func(link *model.Link) {
+			s.change(model.SysctlDrift, name+" has nf_call_iptables on for no policy", func() error { return rtnl.SetCallsNetfilter(link.Index, false) })
+		})
 	}
 	for _, name := range unused.Links {
 		remove(name, func(link *model.Link) {

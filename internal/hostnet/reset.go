@@ -37,6 +37,9 @@ func TakeInventory(claims model.Claims) (inv Inventory, err error) {
 		case slices.Contains(claims.Localnet, link.Name):
 			inv.Unused.Localnet = append(inv.Unused.Localnet, link.Name)
 		}
+		if slices.Contains(claims.Filtered, link.Name) && !slices.Contains(inv.Unused.Links, link.Name) {
+			inv.Unused.Filtered = append(inv.Unused.Filtered, link.Name)
+		}
 		if slices.Contains([]string{"bridge", "tun", "wireguard"}, link.Kind) && !slices.Contains(inv.Unused.Links, link.Name) {
 			inv.Router = link.Name
 		}

@@ -47,7 +47,9 @@ func (s *syncer) sync(want model.Links) Report {
 	s.removeUnused(want.Unused)
 	for _, bridge := range want.Bridges {
 		s.subject = bridge.Name
-		s.bridge(bridge)
+		if s.bridge(bridge); slices.Contains(want.Filtered, bridge.Name) {
+			s.filter(bridge.Name)
+		}
 	}
 	for _, link := range want.HostLinks {
 		s.subject = link.Name

@@ -125,11 +125,14 @@ func Needed(cfg *config.Network) []Module {
 		config.TypeMacvlan: {Macvlan}, config.TypeIPvlan: {IPvlan}, config.TypeVLAN: {VLAN},
 	}
 	modules := []Module{Conntrack, NAT}
-	if cfg.Backend == model.NFTables {
+	if cfg.Backend == model.NFTables || cfg.PolicyFile != "" {
 		modules = append(modules, NFTables)
 	}
 	for _, d := range cfg.Delegates {
 		modules = append(modules, byType[d.Type]...)
+	}
+	if cfg.PolicyFile != "" && slices.Contains(modules, Bridge) {
+		modules = append(modules, BridgeNetfilter)
 	}
 	slices.Sort(modules)
 	return slices.Compact(modules)

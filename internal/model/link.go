@@ -60,6 +60,8 @@ type Links struct {
 	// Localnet names other programs' links that lead to containers, and through which
 	// clients on 127.0.0.1 are to reach mapped ports.
 	Localnet []string `json:"localnet,omitempty"`
+	// Filtered names the bridges whose own traffic must pass the forward chains.
+	Filtered []string `json:"filtered,omitempty"`
 	// Veths and Routes each belong to one container.
 	Veths  []Veth  `json:"-"`
 	Routes []Route `json:"-"`
@@ -71,6 +73,8 @@ type Unused struct {
 	// Links and Localnet name links: those to delete, and those on which to turn
 	// route_localnet off.
 	Links, Localnet []string
+	// Filtered names the bridges on which to turn br_netfilter off.
+	Filtered []string
 	// Gateways holds addresses by the name of their bridge.
 	Gateways map[string][]netip.Prefix
 	Routes   []Route
@@ -83,6 +87,8 @@ type Claims struct {
 	HostLinks []string `json:"hostLinks,omitempty"`
 	// Localnet names the links of Links.Localnet on which we turned that on.
 	Localnet []string `json:"localnet,omitempty"`
+	// Filtered names the bridges on which we turned br_netfilter on.
+	Filtered []string `json:"filtered,omitempty"`
 	// Occupied names the bridges that no network needs, and that containers are still on.
 	Occupied []string `json:"occupied,omitempty"`
 }

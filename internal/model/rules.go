@@ -32,6 +32,8 @@ type Rules struct {
 	Chains  []SharedChains
 	Subnets []Subnet
 	Guards  []Guard
+	// Policies have tables of their own, on either backend.
+	Policies []Scope
 	// PortSets are ordered newest first: the first to name a port gets it.
 	PortSets []PortSet
 	// Removals are containers whose rules must go, whoever wrote them.

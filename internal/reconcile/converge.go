@@ -9,6 +9,7 @@ import (
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/policytables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -17,14 +18,15 @@ import (
 // syncers is how a comparison treats the kernel: it mends it, or only looks.
 type syncers struct {
 	rules func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
+	policy func(*policytables.Syncer, context.Context, model.Rules) (policytables.Report, error)
 	links func(model.Links) hostnet.Report
 	// mends says that the kernel changes, so that a second look must confirm it.
 	mends bool
 }
 
 var (
-	look = syncers{firewall.Syncer.Diff, hostnet.Diff, false}
-	mend = syncers{firewall.Syncer.Apply, hostnet.Apply, true}
+	look = syncers{firewall.Syncer.Diff, (*policytables.Syncer).Diff, hostnet.Diff, false}
+	mend = syncers{firewall.Syncer.Apply, (*policytables.Syncer).Apply, hostnet.Apply, true}
 )
 
 func (t *tx) backends() map[model.Backend]firewall.Syncer {
@@ -39,13 +41,20 @@ func (h *Host) Compare(ctx context.Context) (Roster, *Outcome, error) {
 	if err != nil {
 		return roster, nil, err
 	}
-	t := &tx{Host: h, Edit: Edit{Thorough: true}}
-	return roster, t.compare(ctx, roster.Snapshot, t.apply(roster.Snapshot, newVacancy(ctx, roster.Snapshot).proved), look), nil
+	t := &tx{Host: h, Edit: Edit{Thorough: true}, quiet: true}
+	after, err := t.withPolicies(roster.Snapshot, t.apply(roster.Snapshot, newVacancy(ctx, roster.Snapshot).proved))
+	if err != nil {
+		return roster, nil, err
+	}
+	return roster, t.compare(ctx, roster.Snapshot, after, look), nil
 }
 
 // converge makes the kernel match after.
 func (t *tx) converge(ctx context.Context, before, after desired.Snapshot) *Outcome {
 	out := t.compare(ctx, before, after, mend)
+	if out.policyErr == nil {
+		out.endErr = t.finishPolicies(out)
+	}
 	for _, drift := range out.Drift {
 		t.Log.Info("mended", "problem", drift.Kind, "what", drift.What)
 	}
@@ -61,6 +70,9 @@ func (t *tx) converge(ctx context.Context, before, after desired.Snapshot) *Outc
 
 // remember leaves a digest of a comparison, for the next call's fast path.
 func (t *tx) remember(out *Outcome) {
+	if out.endErr != nil {
+		return
+	}
 	digest := &ledger.Digest{Stamp: out.stamp.String(), Links: out.State.Shared().Links, Firewalld: out.firewalld}
 	digest.Indexes = linkIndexes(digest.Links)
 	for _, rec := range out.Snapshot.Attachments {
@@ -69,6 +81,9 @@ func (t *tx) remember(out *Outcome) {
 	for _, other := range slices.Concat(out.Firewall.Stock, out.Firewall.OrphanPorts) {
 		digest.AddStock(other.Addrs, other.Mappings)
 	}
+	if addrs := out.withoutRecord(); len(addrs) > 0 {
+		digest.AddStock(addrs, nil)
+	}
 	t.lastStamp = out.stamp
 	t.Tolerate("cannot cache the host's state", t.Store.PutDigest(digest))
 }
@@ -76,7 +91,7 @@ func (t *tx) remember(out *Outcome) {
 // compare goes through the host in an order in which route_localnet is never on
 // without its guard: unused links, then the rules, then the links that are wanted.
 func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync syncers) *Outcome {
-	out := &Outcome{Snapshot: after, State: desired.Of(after)}
+	out := &Outcome{Snapshot: after, State: desired.Of(after), Drift: changedFiles(before.Domains, after.Domains)}
 	if t.Disown != nil {
 		out.disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })
 	}
@@ -148,14 +163,18 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 				out.rulesErrs[backend] = err
 			}
 		}
+		var tables policytables.Report
+		tables, out.policyErr = sync.policy(t.policyTables(), ctx, want)
+		out.Policy.Merge(tables)
 		out.addRules(round)
+		out.addDrift(tables.Drift)
 		vacant := slices.DeleteFunc(slices.Clone(round.Orphans), func(prefix netip.Prefix) bool { return !vacancy.proved(prefix) })
 		inPlace := slices.DeleteFunc(slices.Clone(want.Guards), func(g model.Guard) bool { return out.rulesErrs[g.Backend] != nil })
 		unguarded := vacancy.needlessGuards(round.OrphanGuards, inPlace, len(vacant) < len(round.Orphans))
 		want.Vacant, want.Unguarded = append(want.Vacant, vacant...), append(want.Unguarded, unguarded...)
 		released := len(vacant)+len(unguarded) > 0
 		// The iptables backend has made its own second tries.
-		again := released || (sync.mends && (len(round.Drift) > 0 || out.rulesErrs[model.NFTables] != nil))
+		again := released || (sync.mends && (len(round.Drift)+len(tables.Drift) > 0 || out.rulesErrs[model.NFTables] != nil || out.policyErr != nil))
 		switch {
 		case ctx.Err() != nil || out.rulesErrs[model.IPTables] != nil:
 			return

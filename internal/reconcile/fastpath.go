@@ -18,11 +18,11 @@ import (
 // With neither an Outcome nor an error, everything must be compared.
 func (t *tx) updateInPlace(ctx context.Context) (*Outcome, error) {
 	rec := t.Put
-	if rec == nil || !t.linksHold || !reflect.DeepEqual(t.Edit, Edit{Network: t.Network, Put: rec, PortsWritten: t.PortsWritten}) {
+	if rec == nil || !t.linksHold || !reflect.DeepEqual(t.Edit, Edit{Network: t.Network, Policies: t.Policies, Put: rec, PortsWritten: t.PortsWritten}) {
 		return nil, nil
 	}
 	sample, ok := t.sample()
-	if !ok || t.editsNetwork(sample) {
+	if !ok || t.editsNetwork(sample) || !t.keepsPolicies(sample) {
 		return nil, nil
 	}
 	change, sharedUnchanged := desired.ChangeOf(sample, rec)
@@ -50,7 +50,7 @@ func (t *tx) updateInPlace(ctx context.Context) (*Outcome, error) {
 	if err := t.storeRecord(rec); err != nil {
 		return nil, err
 	}
-	if len(hostnet.Apply(change.Links).Errs) > 0 || !t.updatePorts(ctx, change) {
+	if len(hostnet.Apply(change.Links).Errs) > 0 || !t.updatePorts(ctx, change) || !t.updateMembers(ctx, change) {
 		t.digest = nil
 		return nil, nil
 	}

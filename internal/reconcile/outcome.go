@@ -9,6 +9,7 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/policytables"
 	"nomad-bridge-cni/internal/flows"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/model"
@@ -21,12 +22,16 @@ type Outcome struct {
 	State    desired.State
 	Drift    []model.Drift
 	Firewall firewall.Report
+	Policy policytables.Report
 	// AdminChains are those in which the operator has rules, or has lost some.
 	AdminChains []model.AdminChain
 
 	// stamp is valid if the rules are known to be in order.
 	stamp     stamp
 	rulesErrs map[model.Backend]error
+	// policyErr is why the policy tables may be wrong, and endErr why connections that
+	// they forbid may live on.
+	policyErr, endErr error
 	linkErrs  map[string]error
 	// due are the attachments whose driver is to restore their rules.
 	due        []*model.Attachment
@@ -74,7 +79,7 @@ func (o *Outcome) Err() error {
 
 // RulesErr returns why the rules of either backend are not known to be in order.
 func (o *Outcome) RulesErr() error {
-	err := errors.Join(o.rulesErrs[model.IPTables], o.rulesErrs[model.NFTables])
+	err := errors.Join(o.rulesErrs[model.IPTables], o.rulesErrs[model.NFTables], o.policyErr, o.endErr)
 	if o.Firewall.Unread {
 		err = errors.Join(err, errors.New("some of the host's rules could not be read; check that `iptables-save` and `nft list ruleset` work"))
 	}
@@ -87,7 +92,7 @@ func (o *Outcome) errOf(e Edit) error {
 	case e.Remove != nil || e.Disown != nil || (removing && e.Put.StockRules && len(e.Put.Addrs()) > 0):
 		return o.RulesErr() // stock plugins choose their own backend
 	case removing:
-		return o.rulesErrs[e.Put.Network.Backend]
+		return errors.Join(o.rulesErrs[e.Put.Network.Backend], o.policyErrFor(e.Put.Network))
 	case e.Put != nil:
 		err := o.ErrFor(e.Put.Network)
 		for _, iface := range e.Put.Interfaces {
@@ -108,7 +113,7 @@ func (o *Outcome) errOf(e Edit) error {
 
 // ErrFor returns what keeps a network from working.
 func (o *Outcome) ErrFor(n model.Network) error {
-	err := o.rulesErrs[n.Backend]
+	err := errors.Join(o.rulesErrs[n.Backend], o.policyErrFor(n))
 	if n.Links.Forward4 || n.Links.Forward6 {
 		err = errors.Join(err, o.linkErrs[""])
 	}
@@ -116,6 +121,13 @@ func (o *Outcome) ErrFor(n model.Network) error {
 		err = errors.Join(err, o.linkErrs[name])
 	}
 	return cnierr.Host.Wrap(err)
+}
+
+func (o *Outcome) policyErrFor(n model.Network) error {
+	if o.Snapshot.DomainOf(n.Name) == nil {
+		return nil
+	}
+	return errors.Join(o.policyErr, o.endErr)
 }
 
 // evictFlows deletes the UDP flows that began while the rules were wrong. Those of

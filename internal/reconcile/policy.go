@@ -123,6 +123,7 @@ func (t *tx) keepsPolicies(s desired.Snapshot) bool {
 		return true
 	}
 	domains, err := t.choosePolicies(s.Domains)
+	t.quiet = true
 	return err == nil && reflect.DeepEqual(domains, s.Domains)
 }
 
@@ -234,7 +235,7 @@ func (t *tx) finishPolicies(out *Outcome) (err error) {
 		report.Left = slices.DeleteFunc(slices.Clone(report.Left), rec.Has)
 	}
 	domains, err := t.PolicyDomains(out.State.Rules.Policies)
-	if len(domains) > 0 && (report.Outdated || len(report.Left) > 0 || t.digest == nil || t.digest.Stamp == "") {
+	if len(domains) > 0 && (report.Outdated || len(report.Left) > 0 || t.digest == nil) {
 		err = flows.Forbidden(domains, report)
 	}
 	for _, d := range out.Snapshot.Domains {

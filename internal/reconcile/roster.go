@@ -51,6 +51,8 @@ func (h *Host) inEffect(pending []*model.Attachment) []*model.Attachment {
 // readShared returns the ledger without its attachments.
 func (h *Host) readShared() (s desired.Snapshot, err error) {
 	s.Networks, err = h.Store.Networks()
+	domains, domainsErr := h.Store.Domains()
+	s.Domains, err = domains, errors.Join(err, domainsErr)
 	leases, leasesErr := h.Store.HostLeases()
 	for _, l := range leases {
 		// If the parent is gone, so are the containers' links, and ours cannot be made.

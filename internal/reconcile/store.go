@@ -13,6 +13,9 @@ import (
 // storeNew writes the files that are new or have changed. The networks come after
 // their containers' copies, so that a failure leaves the access as it was.
 func (t *tx) storeNew(before, after desired.Snapshot) error {
+	if err := t.storeDomains(before, after); err != nil && (t.Put == nil || t.Put.Phase != model.Removing) {
+		return err
+	}
 	for _, rec := range after.In(model.Attached) {
 		if !slices.Contains(before.Attachments, rec) {
 			if err := t.Store.Put(rec); err != nil {
@@ -54,6 +57,11 @@ func (t *tx) deleteOld(before, after desired.Snapshot) (err error) {
 	for _, l := range before.HostLeases {
 		if !slices.ContainsFunc(after.HostLeases, func(kept model.HostLease) bool { return kept.Link.Name == l.Link.Name }) {
 			err = errors.Join(err, t.Store.DeleteHostLease(l.Link.Name))
+		}
+	}
+	for _, d := range before.Domains {
+		if !slices.ContainsFunc(after.Domains, func(kept model.Domain) bool { return kept.File == d.File }) {
+			err = errors.Join(err, t.Store.DeleteDomain(d.File))
 		}
 	}
 	for _, n := range before.Networks {

@@ -3,7 +3,9 @@ package reconcile
 import (
 	"context"
 	"errors"
+	"reflect"
 
+	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -17,6 +19,8 @@ type Edit struct {
 	// Access gives this network's Access to the stored network of its name, and so
 	// to all of its containers.
 	Access *model.Network
+	// Policies put stored networks, and so all of their containers, under policy files.
+	Policies []PolicyChoice
 	// Put replaces an attachment's record. It needs the attachment's lock.
 	Put *model.Attachment
 	// PortsWritten says that stock portmap has written Put's rules since this
@@ -33,7 +37,8 @@ type Edit struct {
 	// Disown selects networks to leave to other plugins: they and their records are
 	// deleted, and our rules go, while their containers and bridges stay.
 	Disown func(model.Network) bool
-	// Thorough compares everything, down to each container's veth and routes.
+	// Thorough compares everything, down to each container's veth and routes, and reads
+	// every policy file.
 	Thorough bool
 }
 
@@ -47,6 +52,8 @@ type tx struct {
 	stamp stamp
 	// linksHold says that the shared links are as the digest has them.
 	linksHold bool
+	// quiet keeps a faulty policy file out of the log.
+	quiet bool
 }
 
 // Update makes an edit, and makes the host match the ledger.
@@ -95,7 +102,10 @@ func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 		return nil, err
 	}
 	before := roster.Snapshot
-	after := t.apply(before, newVacancy(ctx, before).proved)
+	after, err := t.withPolicies(before, t.apply(before, newVacancy(ctx, before).proved))
+	if err != nil {
+		return nil, err
+	}
 	if err := t.validate(ctx, before, after); err != nil {
 		return nil, err
 	}
@@ -112,6 +122,10 @@ func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 		return nil, err
 	}
 	out := t.converge(ctx, before, after)
+	if out.policyErr != nil && !reflect.DeepEqual(before.Domains, after.Domains) {
+		return out, errors.Join(cnierr.Host.Wrap(out.policyErr), t.takeBack(ctx, before, after))
+	}
+	before.Domains = after.Domains // no other failure takes a policy back
 	if err = out.errOf(t.Edit); err != nil && (t.Network != nil || t.Access != nil || t.HostLease != nil || t.Disown != nil) {
 		return out, errors.Join(err, t.takeBack(ctx, before, after))
 	}

@@ -26,6 +26,9 @@ func (t *tx) validate(ctx context.Context, before, after desired.Snapshot) error
 			return err
 		}
 	}
+	if err := t.checkPolicies(before, after); err != nil {
+		return err
+	}
 	if t.Access != nil {
 		if err := after.CheckAccess(*t.Access); err != nil {
 			return err

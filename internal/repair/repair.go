@@ -63,15 +63,15 @@ func Host(ctx context.Context, h *reconcile.Host) ([]model.Drift, error) {
 	return mended, err
 }
 
-// Init is Host for one network, which it stores with its access. It fails only for
+// Init is Host for one network, which it stores with its access and policy file. It fails only for
 // that network. If it was stored already, fresh is false, and mended is what had
 // drifted since.
-func Init(ctx context.Context, h *reconcile.Host, n model.Network) (fresh bool, mended []model.Drift, err error) {
+func Init(ctx context.Context, h *reconcile.Host, n model.Network, policyFile string) (fresh bool, mended []model.Drift, err error) {
 	stored := h.Store.Network(n.Name)
 	if stored != nil {
 		n.Note = stored.Note
 	}
-	out, mended, err := run(ctx, h, reconcile.Edit{Network: &n, Access: &n})
+	out, mended, err := run(ctx, h, reconcile.Edit{Network: &n, Access: &n, Policies: []reconcile.PolicyChoice{{Network: n.Name, File: policyFile}}})
 	if out != nil && err == nil {
 		err = errors.Join(out.RulesErr(), out.ZoningErr()) // on either backend, some of its rules are in iptables
 	}

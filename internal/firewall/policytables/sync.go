@@ -89,9 +89,9 @@ type Report struct {
 	OrphanTables []string
 }
 
-// Merge adds a later report.
+// Merge replaces the report by a later one, but keeps what it says about connections.
 func (r *Report) Merge(later Report) {
-	later.Drift, later.Left, later.Outdated = slices.Concat(r.Drift, later.Drift), slices.Concat(r.Left, later.Left), r.Outdated || later.Outdated
+	later.Left, later.Outdated = slices.Concat(r.Left, later.Left), r.Outdated || later.Outdated
 	*r = later
 }
 
