@@ -156,7 +156,11 @@ func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Ne
 		if cfg == builtIn {
 			p.Network = preferRecorded(h, p.Network)
 		}
-		done, initErr := initOne(ctx, h, p, prepared)
+		var policies []reconcile.PolicyChoice
+		if cfg != builtIn { // only the drop-in's own calls prove that it is in effect
+			policies = []reconcile.PolicyChoice{{Network: cfg.Name, File: cfg.PolicyFile}}
+		}
+		done, initErr := initOne(ctx, h, p, policies, prepared)
 		if report.Networks = append(report.Networks, done); initErr != nil {
 			err = errors.Join(err, fmt.Errorf("network %s: %w", cfg.Name, initErr))
 		} else {
@@ -178,7 +182,7 @@ func preferRecorded(h *reconcile.Host, n model.Network) model.Network {
 	return n
 }
 
-func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, prepared []model.Network) (initNetwork, error) {
+func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, policies []reconcile.PolicyChoice, prepared []model.Network) (initNetwork, error) {
 	n := p.Network
 	done := initNetwork{Name: n.Name, Backend: n.Backend, Bridges: []string{}, State: initFailed, Changes: []model.Drift{}}
 	for _, bridge := range n.Links.Bridges {
@@ -192,7 +196,7 @@ func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, prepared []mo
 	if err != nil {
 		return done, errors.New(cnierr.Message(err))
 	}
-	fresh, mended, err := repair.Init(ctx, h, n)
+	fresh, mended, err := repair.Init(ctx, h, n, policies)
 	switch done.Changes = listOf(mended); {
 	case err != nil:
 	case fresh:

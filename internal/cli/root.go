@@ -33,6 +33,7 @@ func (a *app) commands() []*cobra.Command {
 		a.repairCommand(),
 		a.gcCommand(),
 		a.resetCommand(),
+		a.policyCommand(),
 		a.migrateCommand(),
 		a.dropInCommand(),
 		a.versionCommand(),

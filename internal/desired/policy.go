@@ -72,12 +72,16 @@ func (s Snapshot) ScopeOf(d model.Domain) model.Scope {
 
 // CheckDomains fails if a network that is under a policy shares a bridge or a subnet with
 // one that is under another, or that has containers and is under none. Only conflicts
-// with the named network count.
+// with the named network count. It also fails if no policy could hold on that network.
 func (s Snapshot) CheckDomains(name string) error {
 	if len(s.Domains) == 0 {
 		return nil
 	}
 	own := s.DomainOf(name)
+	if n := s.Network(name); own != nil && n != nil && !routesAll(*n) {
+		return cnierr.Config.Errorf(`policyFile: network %s is not a bridge or ptp network that this host routes, with host-local addresses and no VLAN; `+
+			"make it one, or remove the key and run `policy apply`", name)
+	}
 	ours := slices.DeleteFunc(s.InForce(), func(n model.Network) bool { return n.Name != name || (own == nil && !s.Uses(name)) })
 	ours = slices.CompactFunc(ours, sameLinks)
 	for _, other := range slices.CompactFunc(s.InForce(), sameLinks) {
@@ -88,6 +92,13 @@ func (s Snapshot) CheckDomains(name string) error {
 		}
 	}
 	return nil
+}
+
+// routesAll reports whether all of a network's pools are behind its bridges or on veths.
+func routesAll(n model.Network) bool {
+	return len(n.Pools) > 0 && !slices.ContainsFunc(n.Pools, func(pool model.Pool) bool {
+		return !pool.Routed || (pool.Link != "" && !slices.ContainsFunc(n.Links.Bridges, func(b model.Bridge) bool { return b.Name == pool.Link }))
+	})
 }
 
 func sameLinks(a, b model.Network) bool {

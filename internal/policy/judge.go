@@ -28,9 +28,6 @@ func (p *Policy) Party(e Endpoint) Party {
 	return party
 }
 
-// Open reports whether nothing limits the party in a direction.
-func (p Party) Open(d Direction) bool { return len(p.rules[d]) == 0 && (d == Egress || !p.isolated) }
-
 // Reason is why one end of a connection agrees to it, or does not.
 type Reason int
 
@@ -109,16 +106,9 @@ func openPorts(from, to Party) Ports {
 
 // Explain puts the answer into words. text is the policy's, for the line numbers.
 func (c Consent) Explain(text string) string {
-	cite := func(rule *Rule, at Offset) string {
-		line, _ := at.In(text)
-		if rule.Name == "" {
-			return fmt.Sprintf("the rule at line %d", line)
-		}
-		return fmt.Sprintf("rule %q (line %d)", rule.Name, line)
-	}
 	var limits []string
 	for _, rule := range c.Rules {
-		limits = append(limits, cite(rule, rule.Offset))
+		limits = append(limits, cite(text, rule, rule.Offset))
 	}
 	switch c.Reason {
 	case Itself:
@@ -126,7 +116,7 @@ func (c Consent) Explain(text string) string {
 	case FromHost:
 		return "the host may always connect in"
 	case Listed:
-		return "listed by " + cite(c.Rules[0], c.Entry.Offset)
+		return "listed by " + cite(text, c.Rules[0], c.Entry.Offset)
 	case NotListed:
 		return "not listed by " + strings.Join(limits, " or ")
 	case OtherNamespace:
@@ -145,4 +135,41 @@ func (v Verdict) Denial(text string) string {
 		}
 	}
 	return strings.Join(reasons, "; ")
+}
+
+// Admits says who may connect to a port of a container, or returns "" if anyone may. text
+// is as for Explain.
+func (p Party) Admits(port Port, text string) string {
+	var limits, peers []string
+	anyone := len(p.rules[Ingress]) == 0
+	for _, rule := range p.rules[Ingress] {
+		limits = append(limits, cite(text, rule, rule.Offset))
+		for _, entry := range rule.Entries[Ingress] {
+			for _, peer := range entry.Peers {
+				if !entry.Ports.Contains(port) || peer.Kind == HostPeer {
+					continue
+				}
+				if anyone = anyone || peer.Kind == AnyPeer; peer.Kind == JobPeer {
+					peers = append(peers, peer.Selector.String())
+				} else if peer.Kind == CIDRPeer {
+					peers = append(peers, peer.CIDR)
+				}
+			}
+		}
+	}
+	switch {
+	case anyone && p.isolated:
+		return `"isolateNamespaces" closes it to containers of other namespaces, unless an ingress entry names them`
+	case anyone:
+		return ""
+	}
+	return "under " + strings.Join(limits, " and ") + " it is closed to all but: " + strings.Join(append(peers, "the host"), "; ")
+}
+
+func cite(text string, rule *Rule, at Offset) string {
+	line, _ := at.In(text)
+	if rule.Name == "" {
+		return fmt.Sprintf("the rule at line %d", line)
+	}
+	return fmt.Sprintf("rule %q (line %d)", rule.Name, line)
 }

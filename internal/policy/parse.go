@@ -2,6 +2,7 @@ package policy
 
 import (
 	"net/netip"
+	"strings"
 
 	"github.com/tailscale/hujson"
 	"go4.org/netipx"
@@ -137,7 +138,8 @@ func (r *parser) peer(v *hujson.Value) Peer {
 			r.failf(host, `"host" can only be true; remove the peer`)
 		}
 	case cidr != nil && (len(f) == 1 || (len(f) == 2 && except != nil)):
-		peer.Kind, peer.Ranges = CIDRPeer, r.ranges(cidr, except)
+		peer.Kind = CIDRPeer
+		peer.Ranges, peer.CIDR = r.ranges(cidr, except)
 	case host == nil && cidr == nil && except == nil:
 		peer.Kind, peer.Selector = JobPeer, r.selector(v, f)
 	default:
@@ -146,22 +148,24 @@ func (r *parser) peer(v *hujson.Value) Peer {
 	return peer
 }
 
-func (r *parser) ranges(cidr, except *hujson.Value) []netipx.IPRange {
+func (r *parser) ranges(cidr, except *hujson.Value) (ranges []netipx.IPRange, words string) {
 	whole := r.prefix(cidr, "cidr")
 	if except == nil {
-		return []netipx.IPRange{netipx.RangeOfPrefix(whole)}
+		return []netipx.IPRange{netipx.RangeOfPrefix(whole)}, whole.String()
 	}
 	var b netipx.IPSetBuilder
 	b.AddPrefix(whole)
+	parts := []string{whole.String(), "except"}
 	r.each(except, "except", func(v *hujson.Value) {
 		part := r.prefix(v, "except")
 		if !whole.Contains(part.Addr()) || part.Bits() <= whole.Bits() {
 			r.failf(v, "%s is not a part of %s; remove it", part, whole)
 		}
 		b.RemovePrefix(part)
+		parts = append(parts, part.String())
 	})
 	set, _ := b.IPSet() // prefix has reported any that is not valid
-	return set.Ranges()
+	return set.Ranges(), strings.Join(parts, " ")
 }
 
 func (r *parser) prefix(v *hujson.Value, key string) netip.Prefix {

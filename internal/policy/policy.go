@@ -74,7 +74,8 @@ type Peer struct {
 	Kind     PeerKind
 	Offset   Offset
 	Selector Selector
-	// Ranges is a CIDR less its exceptions.
+	// Ranges is a CIDR less its exceptions, and CIDR the same in words.
+	CIDR string
 	Ranges []netipx.IPRange
 }
 

@@ -1,10 +1,7 @@
 package reconcile
 
 import (
-	"context"
 	"errors"
-	"fmt"
-	"net/netip"
 	"reflect"
 	"slices"
 	"strings"
@@ -13,7 +10,6 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/firewall/policytables"
-	"nomad-bridge-cni/internal/flows"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/policy"
@@ -218,74 +214,30 @@ func (t *tx) storeDomains(before, after desired.Snapshot) error {
 func changedFiles(before, after []model.Domain) (drift []model.Drift) {
 	for _, d := range after {
 		if slices.ContainsFunc(before, func(old model.Domain) bool { return old.File == d.File && old.Text != d.Text }) {
-			drift = append(drift, model.Drift{Kind: model.Stale, What: "policy in force, since " + d.File + " has changed"})
+			drift = append(drift, model.Drift{Kind: model.PolicyDrift, What: d.File + " has changed since it was last applied"})
 		}
 	}
 	return drift
 }
 
-// finishPolicies follows a comparison that has left the tables in order. It ends the
-// connections that they would not allow, and forgets the domains whose tables are gone.
-//
-// It runs under the host lock, or a container that starts meanwhile would lose its
-// connections. If it is cut short, the next call finds no digest and does it again.
-func (t *tx) finishPolicies(out *Outcome) (err error) {
-	report := out.Policy
-	if rec := t.Put; rec != nil && rec.Phase == model.Removing { // its teardown does that, without the lock
-		report.Left = slices.DeleteFunc(slices.Clone(report.Left), rec.Has)
-	}
-	domains, err := t.PolicyDomains(out.State.Rules.Policies)
-	if len(domains) > 0 && (report.Outdated || len(report.Left) > 0 || t.digest == nil) {
-		err = flows.Forbidden(domains, report)
-	}
-	for _, d := range out.Snapshot.Domains {
-		if len(d.Networks) == 0 {
-			t.Tolerate("cannot update the ledger", t.Store.DeleteDomain(d.File))
-		}
-	}
+// PreviewPolicies returns the ledger as it is, and as an edit with these choices would
+// leave it. It changes nothing.
+func (h *Host) PreviewPolicies(choices []PolicyChoice) (before, after desired.Snapshot, err error) {
+	defer h.nft.Close()
+	roster, err := h.Roster()
 	if err != nil {
-		return fmt.Errorf("end the connections that the policy forbids: %w", err)
+		return before, after, err
 	}
-	return nil
+	t := &tx{Host: h, Edit: Edit{Policies: choices, Thorough: true}, quiet: true}
+	if after, err = t.withPolicies(roster.Snapshot, roster.Snapshot); err == nil {
+		err = t.checkPolicies(roster.Snapshot, after)
+	}
+	return roster.Snapshot, after, err
 }
 
-// withoutRecord returns the addresses that have elements in the policy tables, and no record.
-func (o *Outcome) withoutRecord() []netip.Addr {
-	addrs := slices.Clone(o.Policy.Orphans)
-	for _, d := range o.Snapshot.Domains {
-		for _, n := range d.Networks {
-			for _, m := range n.Unrecorded {
-				addrs = append(addrs, m.Addrs...)
-			}
-		}
-	}
-	return addrs
-}
-
-// updateMembers is updatePorts for the policy tables. It declines a change of identity,
-// after which the container's connections must be judged again.
-func (t *tx) updateMembers(ctx context.Context, change desired.Change) bool {
-	for i, after := range change.ScopesAfter {
-		if before := change.ScopesBefore[i]; len(before.Members) == len(after.Members) && !reflect.DeepEqual(before.Members, after.Members) {
-			return false
-		}
-	}
-	commits, err := t.policyTables().Update(ctx, change.ScopesBefore, change.ScopesAfter)
-	t.lastStamp = t.lastStamp.after(commits)
-	return err == nil && (commits == 0 || t.readStamp(ctx) == t.lastStamp)
-}
-
-// ForgetConnections deletes those of an attachment that has been withdrawn from under a
-// policy. It must come before the addresses are freed.
-func (h *Host) ForgetConnections(rec *model.Attachment) error {
-	domains, err := h.Store.Domains()
-	if (desired.Snapshot{Domains: domains}).DomainOf(rec.Network.Name) == nil {
-		return err
-	}
-	// By the time of a retry, an address may have a new owner.
-	holders, err := h.Store.Holders(rec.Network.Name)
-	if err != nil {
-		return err
-	}
-	return flows.Forget(slices.DeleteFunc(rec.Addrs(), func(addr netip.Addr) bool { return holders[addr] != "" && holders[addr] != rec.Key() }))
+// PolicyChanged reports whether a policy file has a valid text that is not in force.
+func (h *Host) PolicyChanged() bool {
+	domains, _ := h.Store.Domains() // a transaction could not read them either
+	t := &tx{Host: h, Edit: Edit{Thorough: true}, quiet: true}
+	return !t.keepsPolicies(desired.Snapshot{Domains: domains})
 }

@@ -24,6 +24,8 @@ type Inspection struct {
 	Stock []firewall.StockContainer
 	// AdminChains are those in which the operator has rules, or has lost some.
 	AdminChains []model.AdminChain
+	// OrphanTables are policy tables that the ledger has lost, and that still hold containers.
+	OrphanTables []string
 	// Err is why some of the kernel's state could not be compared.
 	Err error
 }
@@ -50,7 +52,8 @@ func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 	h.CompareZoning(ctx, out)
 	drift := slices.Concat(out.Drift, leaseDrift(ipam.Lost(h.Store, roster.In(model.Attached)...)),
 		unfinishedDrift(detach.Unfinished(h.Store, roster.Pending)))
-	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains, Err: out.Err()}, nil
+	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains,
+		OrphanTables: out.Policy.OrphanTables, Err: out.Err()}, nil
 }
 
 // Host mends the host's side of every running container, undoes the calls that died,
@@ -63,15 +66,15 @@ func Host(ctx context.Context, h *reconcile.Host) ([]model.Drift, error) {
 	return mended, err
 }
 
-// Init is Host for one network, which it stores with its access and policy file. It fails only for
+// Init is Host for one network, which it stores with its access, under the policy chosen. It fails only for
 // that network. If it was stored already, fresh is false, and mended is what had
 // drifted since.
-func Init(ctx context.Context, h *reconcile.Host, n model.Network, policyFile string) (fresh bool, mended []model.Drift, err error) {
+func Init(ctx context.Context, h *reconcile.Host, n model.Network, policies []reconcile.PolicyChoice) (fresh bool, mended []model.Drift, err error) {
 	stored := h.Store.Network(n.Name)
 	if stored != nil {
 		n.Note = stored.Note
 	}
-	out, mended, err := run(ctx, h, reconcile.Edit{Network: &n, Access: &n, Policies: []reconcile.PolicyChoice{{Network: n.Name, File: policyFile}}})
+	out, mended, err := run(ctx, h, reconcile.Edit{Network: &n, Access: &n, Policies: policies})
 	if out != nil && err == nil {
 		err = errors.Join(out.RulesErr(), out.ZoningErr()) // on either backend, some of its rules are in iptables
 	}
