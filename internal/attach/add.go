@@ -68,6 +68,10 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	if fault := errors.Join(a.plan.Fault, delegate.Find(a.plan)); fault != nil && !a.isIntactRepeat() {
 		return fault
 	}
+	lift, err := beginPolicy(h, cfg, call)
+	if err != nil {
+		return err
+	}
 	a.watch = flows.StartWatch(a.plan.Request.Mappings, a.plan.Network, h.Backlog())
 	defer a.watch.Close()
 	h.Reached("planned")
@@ -78,13 +82,16 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	}
 	defer unlock()
 	detach.Sweep(ctx, h, a.plan.Key())
-	switch rec, err := a.loadOrClean(ctx); {
-	case err != nil:
-		return err
-	case rec != nil:
-		return Repeat(ctx, h, a.plan, rec, a.watch, deliver)
+	rec, err := a.loadOrClean(ctx)
+	if rec != nil {
+		err = Repeat(ctx, h, a.plan, rec, a.watch, deliver)
+	} else if err == nil {
+		err = a.create(ctx)
 	}
-	return a.create(ctx)
+	if err == nil && lift {
+		liftPolicy(ctx, h, cfg.Name)
+	}
+	return err
 }
 
 // create makes a new attachment, and tries again where it can remove the cause of a

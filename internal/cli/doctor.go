@@ -70,6 +70,11 @@ func (a *app) printReport(report *doctor.Report) error {
 	if len(report.Paths) > 0 {
 		err = errors.Join(a.printPaths(report.Paths), a.println(""))
 	}
+	for _, p := range report.Paths {
+		if p.Policy != "" {
+			err = errors.Join(err, a.println(printable.Text(fmt.Sprintf("%s/%s is under the policy %s.", p.Host, p.Protocol, p.Policy))))
+		}
+	}
 	if len(report.Probes) > 0 {
 		err = errors.Join(err, a.printProbes(report.Probes), a.println(""))
 	}
@@ -92,9 +97,13 @@ func (a *app) printPaths(paths []doctor.Path) error {
 	colours := map[doctor.Listening]colour{doctor.Listens: green, doctor.Silent: red, doctor.ListenUnknown: yellow}
 	rows := make([]row, len(paths))
 	for i, p := range paths {
+		anyone := "anyone"
+		if p.Policy != "" {
+			anyone = "by policy"
+		}
 		rows[i] = row{[]string{
 			fmt.Sprintf("%s/%s", p.Host, p.Protocol), p.To.String(), p.Network, p.Job.ID, cmp.Or(p.ContainerID, "(the host)"),
-			cmp.Or(commaList(p.AllowFrom), "anyone"), string(p.Listening),
+			cmp.Or(commaList(p.AllowFrom), anyone), string(p.Listening),
 		}, colours[p.Listening]}
 	}
 	return a.printTable([]string{"HOST PORT", "LEADS TO", "NETWORK", "JOB", "ALLOCATION", "CLIENTS", "LISTENING"}, rows)

@@ -65,8 +65,8 @@ type Network struct {
 	Backend      model.Backend
 	PortConflict PortConflict
 	// Ingress is empty if the conflist does not say.
-	Ingress    model.Ingress
-	AllowFrom  []netip.Prefix
+	Ingress   model.Ingress
+	AllowFrom []netip.Prefix
 	// PolicyFile is empty if the network is under no policy.
 	PolicyFile string
 	MTUFrom    string
@@ -122,7 +122,7 @@ func FromObject(o Object) (n *Network, err error) {
 		PortConflict: choose(r, "portConflict", Newest, Newest, Refuse),
 		Ingress:      choose(r, "ingress", "", model.IngressOpen, model.IngressPublished),
 		AllowFrom:    readAllowFrom(r),
-		PolicyFile: readPolicyFile(r),
+		PolicyFile:   readPolicyFile(r),
 		MTUFrom:      linkName(r, "mtuFrom", ""),
 		HostAccess:   readHostAccess(r),
 		Masquerade:   readMasquerade(r),

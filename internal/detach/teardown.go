@@ -41,7 +41,7 @@ func Teardown(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 		return rulesErr // its ports still lead to its address, so that must stay taken
 	}
 	finishEviction := evictFlows(h, *rec, hint)
-	err := errors.Join(rulesErr, removeInterfaces(ctx, h, rec, hint))
+	err := errors.Join(rulesErr, h.ForgetConnections(rec), removeInterfaces(ctx, h, rec, hint))
 	hung := ctx.Err() != nil
 	finishEviction()
 	ctx, cancel := h.Cleanup(ctx)

@@ -88,7 +88,7 @@ func (x *exam) dockerSocket() docker.Socket {
 // awaitsDEL reports whether the runtime has had a successful ADD for a container, and
 // has sent no DEL. Its own cache says so even when our record has been collected.
 func awaitsDEL(containerID string) bool {
-	const cacheDir = "/var/lib/cni" // libcni's, which is too large to link into every call
+	const cacheDir = "/var/lib/cni"                              // libcni's, which is too large to link into every call
 	results, _ := os.ReadDir(filepath.Join(cacheDir, "results")) // there is none before the first ADD
 	return slices.ContainsFunc(results, func(e os.DirEntry) bool { return strings.Contains(e.Name(), "-"+containerID+"-") })
 }

@@ -23,6 +23,7 @@ import (
 	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/plan"
+	"nomad-bridge-cni/internal/policy"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/internal/repair"
 )
@@ -138,6 +139,7 @@ type exam struct {
 	networks []network
 	// builtIn is set if stock containers run on Nomad's own bridge.
 	builtIn    *model.Network
+	policies   []*policy.Domain
 	leftovers  []gc.Leftover
 	containers []runningContainer
 	// arrivals is arrival's memory.
@@ -182,6 +184,7 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 	x.checkDelegates(ctx)
 	x.checkModules()
 	x.checkDrift()
+	x.checkPolicies()
 	x.checkAdminChains()
 	x.checkLeftovers()
 	x.checkRecords()

@@ -35,7 +35,9 @@ type Path struct {
 	Job         model.Job      `json:"job,omitzero"`
 	// AllowFrom is empty if the network admits any client.
 	AllowFrom []netip.Prefix `json:"allowFrom,omitempty"`
-	Listening Listening      `json:"listening"`
+	// Policy says how a policy limits the clients, if one does.
+	Policy    string    `json:"policy,omitempty"`
+	Listening Listening `json:"listening"`
 }
 
 // followPort notes where Port leads, and drops the findings about other networks.
@@ -97,7 +99,7 @@ func (x *exam) followInto(c runningContainer) {
 	answered := false
 	for _, port := range c.ports {
 		path := Path{Protocol: port.Protocol, Host: netip.AddrPortFrom(port.HostIP, port.HostPort), To: port.to,
-			Network: c.Network, ContainerID: c.ContainerID, Listening: Silent}
+			Network: c.Network, ContainerID: c.ContainerID, Policy: x.policyAt(port), Listening: Silent}
 		if c.record != nil {
 			path.Job = c.record.Job
 		}

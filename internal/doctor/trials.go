@@ -222,6 +222,10 @@ func (e endpoint) toGateway() (trials []*trial) {
 			if way, err := rtnl.Lookup(rtnl.Query{Src: gateway, Dst: e.addr}); err != nil || way.Link != e.link.Index {
 				t.Result, t.Note = Astray, "the host would not answer out of "+e.link.Name
 			}
+			// Such a ping would only add to the job's count of drops.
+			if denial := e.policyAgainstPings(e.addr, gateway); denial != "" && t.Result == "" {
+				t.Result, t.Note = Closed, denial
+			}
 			t.excuse = e.ignoresPings(gateway)
 		}
 		trials = append(trials, t)

@@ -25,8 +25,8 @@ var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "p
 type Settings struct {
 	// Options holds what can be read of them even if the file is faulty.
 	config.Options
-	MTUFrom string
-	Builtin bool
+	MTUFrom    string
+	Builtin    bool
 	PolicyFile string
 	// Keys is nil if the file is faulty, for the reason Err.
 	Keys config.Object

@@ -6,7 +6,6 @@ import (
 
 	"nomad-bridge-cni/internal/conntrack"
 	"nomad-bridge-cni/internal/firewall/policytables"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/policy"
 )
 

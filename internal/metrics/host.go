@@ -34,7 +34,8 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Fa
 	if err := errors.Join(err, seen.Err); err != nil {
 		return nil, err
 	}
-	return familiesOf(networks, pools, seen), nil
+	policies, err := policyFamilies(ctx, h, seen.Roster)
+	return append(familiesOf(networks, pools, seen), policies...), err
 }
 
 // JobLabels returns the labels of a job's series. Prometheus itself sets one named "job".

@@ -17,10 +17,12 @@ const (
 	LeaseDrift      DriftKind = "lease"
 	UnfinishedDrift DriftKind = "unfinished"
 	FirewalldDrift  DriftKind = "firewalld"
+	// PolicyDrift is a policy file that has changed since it was read.
+	PolicyDrift DriftKind = "policy"
 )
 
 // DriftKinds lists them all.
-var DriftKinds = []DriftKind{Missing, Duplicated, Stale, Shadowed, OrderDrift, LinkDrift, SysctlDrift, LeaseDrift, UnfinishedDrift, FirewalldDrift}
+var DriftKinds = []DriftKind{Missing, Duplicated, Stale, Shadowed, OrderDrift, LinkDrift, SysctlDrift, LeaseDrift, UnfinishedDrift, FirewalldDrift, PolicyDrift}
 
 // Drift is one difference between the host and the desired state.
 type Drift struct {

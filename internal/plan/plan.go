@@ -75,6 +75,7 @@ func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 	p.stockFirewall = p.firewall != nil && (p.firewall.Firewall.Opaque || len(p.Links) == 0 ||
 		slices.ContainsFunc(p.Links, func(l *Link) bool { return !l.Stock() }))
 	p.checkNames()
+	p.checkPolicy()
 	for _, l := range p.Links {
 		_, err := p.bridgePort(l, nil)
 		p.fail(err)

@@ -23,6 +23,14 @@ type Policy struct {
 	Rules             []Rule
 }
 
+// Mode returns the value of the key "mode".
+func (p *Policy) Mode() string {
+	if p.Audit {
+		return "audit"
+	}
+	return "enforce"
+}
+
 // Direction is a connection's way, as seen from a container.
 type Direction int
 
@@ -75,7 +83,7 @@ type Peer struct {
 	Offset   Offset
 	Selector Selector
 	// Ranges is a CIDR less its exceptions, and CIDR the same in words.
-	CIDR string
+	CIDR   string
 	Ranges []netipx.IPRange
 }
 

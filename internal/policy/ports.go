@@ -12,8 +12,9 @@ import (
 // Protocol is an IP protocol's number.
 type Protocol uint8
 
-// The protocols that have ports.
+// The protocols that can be named. ICMP stands for ICMPv6 as well.
 const (
+	ICMP Protocol = 1
 	TCP  Protocol = 6
 	UDP  Protocol = 17
 	SCTP Protocol = 132
@@ -23,7 +24,7 @@ const (
 func PortProtocols() []Protocol { return []Protocol{TCP, UDP, SCTP} }
 
 func (p Protocol) String() string {
-	const icmp, icmpv6 = 1, 58
+	const icmpv6 = 58
 	switch p {
 	case TCP:
 		return "tcp"
@@ -31,7 +32,7 @@ func (p Protocol) String() string {
 		return "udp"
 	case SCTP:
 		return "sctp"
-	case icmp, icmpv6:
+	case ICMP, icmpv6:
 		return "icmp"
 	}
 	return "protocol " + strconv.Itoa(int(p))
@@ -129,6 +130,9 @@ func (p Ports) String() string {
 	}
 	return strings.Join(texts, ", ")
 }
+
+// MarshalText implements encoding.TextMarshaler.
+func (p Ports) MarshalText() ([]byte, error) { return []byte(p.String()), nil }
 
 // ParsePorts reads one item of a "ports" list.
 func ParsePorts(text string) (ports Ports, err error) {

@@ -15,8 +15,9 @@ import (
 
 // Path is some ports on the way from one group of endpoints to another.
 type Path struct {
-	From, To string
-	Ports    Ports
+	From  string `json:"from"`
+	To    string `json:"to"`
+	Ports Ports  `json:"ports"`
 }
 
 // Paths returns who may connect to whom among the jobs, the host and the outside. It
@@ -57,7 +58,9 @@ func (p *Policy) Gains(other *Policy, jobs []model.Job, families []model.Family)
 				paths = append(paths, Path{job.name, to.name, ports})
 			}
 		}
-		outside := func(addr netip.Addr) node { return node{own: Party{Endpoint: Endpoint{Addr: addr}}, other: Party{Endpoint: Endpoint{Addr: addr}}} }
+		outside := func(addr netip.Addr) node {
+			return node{own: Party{Endpoint: Endpoint{Addr: addr}}, other: Party{Endpoint: Endpoint{Addr: addr}}}
+		}
 		for name, ports := range world.group(func(addr netip.Addr) Ports { return gained(job, outside(addr)) }) {
 			paths = append(paths, Path{job.name, name, ports})
 		}

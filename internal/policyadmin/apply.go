@@ -129,7 +129,7 @@ func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (ch
 	if err != nil {
 		return change, err
 	}
-	before, after, err := h.PreviewPolicies(choices)
+	before, after, err := h.PreviewPolicies(ctx, choices)
 	if err != nil {
 		return change, err
 	}

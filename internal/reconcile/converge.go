@@ -17,9 +17,9 @@ import (
 
 // syncers is how a comparison treats the kernel: it mends it, or only looks.
 type syncers struct {
-	rules func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
+	rules  func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
 	policy func(*policytables.Syncer, context.Context, model.Rules) (policytables.Report, error)
-	links func(model.Links) hostnet.Report
+	links  func(model.Links) hostnet.Report
 	// mends says that the kernel changes, so that a second look must confirm it.
 	mends bool
 }
@@ -42,7 +42,7 @@ func (h *Host) Compare(ctx context.Context) (Roster, *Outcome, error) {
 		return roster, nil, err
 	}
 	t := &tx{Host: h, Edit: Edit{Thorough: true}, quiet: true}
-	after, err := t.withPolicies(roster.Snapshot, t.apply(roster.Snapshot, newVacancy(ctx, roster.Snapshot).proved))
+	after, err := t.withPolicies(ctx, roster.Snapshot, t.apply(roster.Snapshot, newVacancy(ctx, roster.Snapshot).proved))
 	if err != nil {
 		return roster, nil, err
 	}

@@ -20,6 +20,7 @@ import (
 	"nomad-bridge-cni/internal/driver/delegate"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/firewall/policytables"
 	"nomad-bridge-cni/internal/helper"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -38,9 +39,10 @@ type Host struct {
 	// BeforeLock, if set, runs before each lock is waited for, and so before any change.
 	BeforeLock func()
 
-	options config.Options
-	nft     nftables.Conn
-	stamper iptables.Stamper
+	options  config.Options
+	nft      nftables.Conn
+	stamper  iptables.Stamper
+	policies policytables.Syncer
 	// held are the attachments whose lock this process has.
 	held map[model.Key]bool
 	// lastStamp is that of the ruleset as this process last left it, in order.

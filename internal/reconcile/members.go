@@ -80,4 +80,3 @@ func (h *Host) ForgetConnections(rec *model.Attachment) error {
 	}
 	return flows.Forget(slices.DeleteFunc(rec.Addrs(), func(addr netip.Addr) bool { return holders[addr] != "" && holders[addr] != rec.Key() }))
 }
-

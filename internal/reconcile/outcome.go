@@ -22,7 +22,7 @@ type Outcome struct {
 	State    desired.State
 	Drift    []model.Drift
 	Firewall firewall.Report
-	Policy policytables.Report
+	Policy   policytables.Report
 	// AdminChains are those in which the operator has rules, or has lost some.
 	AdminChains []model.AdminChain
 
@@ -32,7 +32,7 @@ type Outcome struct {
 	// policyErr is why the policy tables may be wrong, and endErr why connections that
 	// they forbid may live on.
 	policyErr, endErr error
-	linkErrs  map[string]error
+	linkErrs          map[string]error
 	// due are the attachments whose driver is to restore their rules.
 	due        []*model.Attachment
 	restoreErr error

@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"context"
 	"errors"
 	"reflect"
 	"slices"
@@ -48,14 +49,23 @@ func (h *Host) PolicyDomains(scopes []model.Scope) (domains []*policy.Domain, er
 		if len(scope.Subnets) == 0 {
 			continue
 		}
-		p, err := h.policies.Parse(scope.File, scope.Text)
-		host, hostErr := hostnet.Addrs()
-		if err := errors.Join(err, hostErr); err != nil {
+		d, err := h.PolicyDomain(scope)
+		if err != nil {
 			return nil, err
 		}
-		domains = append(domains, p.In(scope, host))
+		domains = append(domains, d)
 	}
 	return domains, nil
+}
+
+// PolicyDomain returns a scope under the policy of its text.
+func (h *Host) PolicyDomain(scope model.Scope) (*policy.Domain, error) {
+	p, err := h.policies.Parse(scope.File, scope.Text)
+	host, hostErr := hostnet.Addrs()
+	if err := errors.Join(err, hostErr); err != nil {
+		return nil, err
+	}
+	return p.In(scope, host), nil
 }
 
 // choosePolicies returns the domains after the edit, each with its file's text if that is
@@ -125,7 +135,7 @@ func (t *tx) keepsPolicies(s desired.Snapshot) bool {
 
 // withPolicies returns after with the edit's domains, less the networks and the
 // containers without a record that are gone.
-func (t *tx) withPolicies(before, after desired.Snapshot) (_ desired.Snapshot, err error) {
+func (t *tx) withPolicies(ctx context.Context, before, after desired.Snapshot) (_ desired.Snapshot, err error) {
 	if after.Domains, err = t.choosePolicies(before.Domains); err != nil {
 		return after, err
 	}
@@ -136,7 +146,7 @@ func (t *tx) withPolicies(before, after desired.Snapshot) (_ desired.Snapshot, e
 				continue
 			}
 			if before.DomainOf(n.Name) == nil {
-				if n.Unrecorded, err = t.unrecorded(before, after, d.File, n.Name); err != nil {
+				if n.Unrecorded, err = t.unrecorded(ctx, before, after, d.File, n.Name); err != nil {
 					return after, err
 				}
 			}
@@ -154,7 +164,7 @@ func (t *tx) withPolicies(before, after desired.Snapshot) (_ desired.Snapshot, e
 // unrecorded returns the containers that run without a record on a network that is coming
 // under a policy. Where one has been in force, such a container has lost its record
 // instead, and must not become an outsider that nothing limits.
-func (t *tx) unrecorded(before, after desired.Snapshot, file, network string) ([]model.Member, error) {
+func (t *tx) unrecorded(ctx context.Context, before, after desired.Snapshot, file, network string) ([]model.Member, error) {
 	scope := after.ScopeOf(model.Domain{Networks: []model.DomainNetwork{{Name: network}}})
 	members, err := hostnet.ContainersIn(scope, func(nsid model.NSID) bool {
 		return slices.ContainsFunc(after.Attachments, func(rec *model.Attachment) bool {
@@ -162,8 +172,8 @@ func (t *tx) unrecorded(before, after desired.Snapshot, file, network string) ([
 		})
 	})
 	stored := slices.ContainsFunc(before.Domains, func(d model.Domain) bool { return d.File == file })
-	if !stored && t.nft.HasTable(policytables.TableName(file)) {
-		return nil, err
+	if exists, existsErr := t.policyTables().Exists(ctx, file); existsErr != nil || (exists && !stored) {
+		return nil, errors.Join(err, existsErr)
 	}
 	return slices.DeleteFunc(members, func(m model.Member) bool {
 		return slices.ContainsFunc(before.Domains, func(d model.Domain) bool { return before.ScopeOf(d).Covers(m.Addrs[0]) })
@@ -222,14 +232,14 @@ func changedFiles(before, after []model.Domain) (drift []model.Drift) {
 
 // PreviewPolicies returns the ledger as it is, and as an edit with these choices would
 // leave it. It changes nothing.
-func (h *Host) PreviewPolicies(choices []PolicyChoice) (before, after desired.Snapshot, err error) {
+func (h *Host) PreviewPolicies(ctx context.Context, choices []PolicyChoice) (before, after desired.Snapshot, err error) {
 	defer h.nft.Close()
 	roster, err := h.Roster()
 	if err != nil {
 		return before, after, err
 	}
 	t := &tx{Host: h, Edit: Edit{Policies: choices, Thorough: true}, quiet: true}
-	if after, err = t.withPolicies(roster.Snapshot, roster.Snapshot); err == nil {
+	if after, err = t.withPolicies(ctx, roster.Snapshot, roster.Snapshot); err == nil {
 		err = t.checkPolicies(roster.Snapshot, after)
 	}
 	return roster.Snapshot, after, err

@@ -102,7 +102,7 @@ func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 		return nil, err
 	}
 	before := roster.Snapshot
-	after, err := t.withPolicies(before, t.apply(before, newVacancy(ctx, before).proved))
+	after, err := t.withPolicies(ctx, before, t.apply(before, newVacancy(ctx, before).proved))
 	if err != nil {
 		return nil, err
 	}

@@ -176,6 +176,11 @@ func (n *Netns) Ask(protocol Protocol, host string, port int) (Answer, error) {
 	return n.ask(protocol, host, port, 3*time.Second)
 }
 
+// Glance is Ask for a path that should be closed, and so does not wait long.
+func (n *Netns) Glance(protocol Protocol, host string, port int) (Answer, error) {
+	return n.ask(protocol, host, port, 300*time.Millisecond)
+}
+
 // Reach returns an error unless server answers at host:port on UDP and TCP. UDP
 // goes first and is not repeated, so a path that only works after a while fails.
 func (n *Netns) Reach(host string, port int, server string) (err error) {
@@ -200,7 +205,7 @@ func (n *Netns) Miss(host string, port int) error {
 	errs := make(chan error)
 	for _, protocol := range []Protocol{UDP, TCP} {
 		go func() {
-			answer, err := n.ask(protocol, host, port, 300*time.Millisecond)
+			answer, err := n.Glance(protocol, host, port)
 			if err != nil {
 				errs <- nil
 				return

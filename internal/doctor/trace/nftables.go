@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	nft "github.com/google/nftables"
@@ -13,6 +14,7 @@ import (
 
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/firewall/policytables"
 )
 
 // Drop is a place where another table ends a packet. An accept in our own table
@@ -62,7 +64,7 @@ func OpenForeign(ctx context.Context) (*Foreign, error) {
 	const dormant = 1 | 1<<24 // the library leaves the flags in network order
 	f.chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
 		name := nameOf(chain.Table)
-		return name == "inet "+nftables.TableName ||
+		return name == "inet "+nftables.TableName || strings.HasPrefix(chain.Table.Name, policytables.TablePrefix) ||
 			slices.ContainsFunc(tables, func(t *nft.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
 	})
 	return f, nil

@@ -19,7 +19,7 @@ const (
 	// In both tables: addresses, and veths.
 	setContainers = "containers"
 	setPlugs      = "plugs"
-	
+
 	// setForged counts for each veth what it sent in another's name.
 	setForged = "forged"
 
@@ -38,7 +38,7 @@ const (
 	// In the bridge table.
 	setMACs = "macs"
 	// setSources and setLinkLocal bind addresses to a veth and a MAC.
-	setSources = "sources"
+	setSources   = "sources"
 	setLinkLocal = "link_local"
 )
 

@@ -139,9 +139,13 @@ func (f family) set(name string) string { return name + "_v" + strconv.Itoa(int(
 
 func (f family) addrType() nft.SetDatatype { return pick(f, nft.TypeIPAddr, nft.TypeIP6Addr) }
 
-func (f family) src() field { return payload(f.addrType(), expr.PayloadBaseNetworkHeader, pick[uint32](f, 12, 8)) }
+func (f family) src() field {
+	return payload(f.addrType(), expr.PayloadBaseNetworkHeader, pick[uint32](f, 12, 8))
+}
 
-func (f family) dst() field { return payload(f.addrType(), expr.PayloadBaseNetworkHeader, pick[uint32](f, 16, 24)) }
+func (f family) dst() field {
+	return payload(f.addrType(), expr.PayloadBaseNetworkHeader, pick[uint32](f, 16, 24))
+}
 
 // packet and frame match the family in an inet and in a bridge table.
 func (f family) packet() exprs {
@@ -172,7 +176,9 @@ func icmpv6(first, last byte) exprs {
 	return slices.Concat(protocol().is(unix.IPPROTO_ICMPV6), kind.between([]byte{first}, []byte{last}))
 }
 
-func verdict(kind expr.VerdictKind, chain string) exprs { return exprs{&expr.Verdict{Kind: kind, Chain: chain}} }
+func verdict(kind expr.VerdictKind, chain string) exprs {
+	return exprs{&expr.Verdict{Kind: kind, Chain: chain}}
+}
 
 func accept() exprs             { return verdict(expr.VerdictAccept, "") }
 func back() exprs               { return verdict(expr.VerdictReturn, "") }

@@ -130,6 +130,12 @@ func (s *Syncer) Update(ctx context.Context, before, after []model.Scope) (commi
 	return s.Conn.Mend(ctx, differences...)
 }
 
+// Exists reports whether the kernel has tables for a policy file.
+func (s *Syncer) Exists(ctx context.Context, file string) (bool, error) {
+	tables, err := s.Conn.Tables(ctx)
+	return slices.ContainsFunc(tables, func(t *nft.Table) bool { return t.Name == TableName(file) }), err
+}
+
 // found is a domain's tables as the kernel has them.
 type found struct {
 	tables       []*nft.Table
