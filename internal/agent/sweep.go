@@ -32,7 +32,7 @@ func (a *agent) sweeper() duty {
 				last = pace{}
 			case <-timer.C:
 			}
-			if activity := a.activity(); last.due(activity) {
+			if activity := a.activity(); last.due(activity) || a.newHost().PolicyChanged() {
 				collects := ledger.Now() >= a.GCDelay
 				last = measure(activity, func() {
 					a.work(ctx, "sweep", sweepTime, func(ctx context.Context, h *reconcile.Host) { a.sweep(ctx, h, collects) })

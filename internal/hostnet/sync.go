@@ -47,7 +47,10 @@ func (s *syncer) sync(want model.Links) Report {
 	s.removeUnused(want.Unused)
 	for _, bridge := range want.Bridges {
 		s.subject = bridge.Name
-		if s.bridge(bridge); want.SubnetRoutes {
+		if s.bridge(bridge); slices.Contains(want.Filtered, bridge.Name) {
+			s.filter(bridge.Name)
+		}
+		if want.SubnetRoutes {
 			s.subnetRoutes(bridge)
 		}
 	}

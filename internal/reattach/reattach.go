@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"nomad-bridge-cni/internal/cnicache"
 	"nomad-bridge-cni/internal/config"
@@ -61,6 +62,9 @@ func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, 
 	if err != nil {
 		return err
 	}
+	for i := range steps {
+		steps[i].Args = withJob(steps[i].Args, rec.Job)
+	}
 	if err := checkVacant(h.Store, rec, path); err != nil {
 		return err
 	}
@@ -93,6 +97,15 @@ func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, 
 			runner.Del(ctx, steps, res))
 	}
 	return errors.Join(err, h.Store.Delete(ledger.Reattaching, rec.Key()))
+}
+
+// withJob adds the identity that a record has learnt since an ADD that had none.
+func withJob(args string, job model.Job) string {
+	if !job.Identified() || config.Args(args).Job().Identified() {
+		return args
+	}
+	return strings.TrimSuffix(fmt.Sprintf("IgnoreUnknown=true;NOMAD_NAMESPACE=%s;NOMAD_JOB_ID=%s;NOMAD_GROUP_NAME=%s;NOMAD_ALLOC_ID=%s;%s",
+		job.Namespace, job.ID, job.Group, job.Alloc, args), ";")
 }
 
 // checkVacant fails if the new namespace has an interface of rec's name that is not ours,
