@@ -86,7 +86,7 @@ func (b *agentBench) run() {
 func (b *agentBench) container(id, job string, port int) *lab.Container {
 	return &lab.Container{
 		Netns: b.NewNetns(id), ID: id, IfName: "eth0", Mappings: lab.Ports("", port),
-		Args: [][2]string{{"NOMAD_NAMESPACE", "default"}, {"NOMAD_JOB_ID", job}},
+		Args: lab.JobArgs("default", job, "main"),
 	}
 }
 
@@ -206,7 +206,8 @@ func (b *agentBench) soak() {
 	c, rounds := b.container("passer", "", lastPort), 0
 	for range thirds {
 		for start, first := time.Now(), true; first || time.Since(start) < b.soakTime/thirds; rounds, first = rounds+1, false {
-			c.ID, c.Args[1][1] = fmt.Sprint("passer", rounds), fmt.Sprint("passer", rounds)
+			c.ID = fmt.Sprint("passer", rounds)
+			c.As("default/" + c.ID)
 			b.network.Call("ADD", c).Must()
 			b.agent.Get("/metrics")
 			b.network.Call("DEL", c).Must()

@@ -49,7 +49,8 @@ func TestPrometheus(t *testing.T) {
 		contains(h, h.run(promtool, "check", "rules", "--lint-fatal", alerts), "10 rules found")
 		h.run(promtool, "test", "rules", "testdata/alerts_test.yml")
 
-		apps := h.Network("apps", `"subnets": ["10.5.0.0/29"]`)
+		apps := h.Network("apps", `"subnets": ["10.5.0.0/29"]`, lab.PolicyKey)
+		h.WritePolicy(`{"version": 1}`)
 		h.Write(lab.ConfDir+"/broken.conflist", "{", 0o644)
 		a := h.StartAgent()
 		h.Write("/run/lab/prometheus.yml", fmt.Sprintf(`{global: {scrape_interval: 200ms, evaluation_interval: 200ms}, rule_files: [%q],
@@ -67,13 +68,8 @@ func TestPrometheus(t *testing.T) {
 		}
 		finds("up == 1")
 
-		job := func(id, name string, ports ...int) *lab.Container {
-			c := h.Container(id, ports...)
-			c.Args = [][2]string{{"IgnoreUnknown", "1"}, {"NOMAD_NAMESPACE", "prod"}, {"NOMAD_JOB_ID", name}}
-			return c
-		}
-		one, two := apps.Add(job("one", "shop", 8080)), apps.Add(job("two", "shop", 8080))
-		apps.Add(job("odd", "a\x1b[2J\"b\xff"))
+		one, two := apps.Add(h.Container("one", 8080).As("prod/shop")), apps.Add(h.Container("two", 8080).As("prod/shop"))
+		apps.Add(h.Container("odd").As("prod/a\x1b[2J\"b\xff"))
 		for range 3 {
 			h.Refused(errorOf(apps.Call("ADD", two).Setenv("CNI_NETNS", "/missing").Run()), 4)
 		}
@@ -105,6 +101,7 @@ func TestPrometheus(t *testing.T) {
 			`nomad_bridge_cni_port_takeovers_total == 1`,
 			`nomad_bridge_cni_findings{code="conflist-invalid",severity="error"} == 1`,
 			`nomad_bridge_cni_job_attachments{nomad_job=~"a.x1b.2J.b."} == 1`,
+			`nomad_bridge_cni_policy_denied_packets_total`,
 			`ALERTS{alertname="NomadBridgeCallsFailing",alertstate="firing"}`,
 		) {
 			finds(expr)

@@ -39,7 +39,7 @@ func TestHistory(t *testing.T) {
 		apps := h.Network("apps", `"subnets": ["10.5.0.0/24"]`)
 		job := func(id, name string, ports ...int) *lab.Container {
 			c := h.Container(id, ports...)
-			c.Args = [][2]string{{"IgnoreUnknown", "1"}, {"NOMAD_NAMESPACE", "prod"}, {"NOMAD_JOB_ID", name}, {"IP", "10.5.0.9"}}
+			c.Args = append(lab.JobArgs("prod", name, "main"), [2]string{"IP", "10.5.0.9"})
 			return c
 		}
 		holdersAre := func(want string, args ...string) {

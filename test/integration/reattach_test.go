@@ -56,17 +56,20 @@ func TestReattach(t *testing.T) {
 		h.LAN.Sh("ip route add 172.26.80.0/20 via " + lab.HostV4)
 		h.Must(os.Setenv("DOCKER_HOST", "unix://"+fakeDockerSocket))
 		d := startFakeDocker(h)
-		network := func(ingress string) *lab.Network {
+		network := func(keys string) *lab.Network {
 			return h.Conflist(fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "apps", "plugins": [
-				{"type": "nomad-bridge-cni", "capabilities": {"portMappings": true}, %s, "ingress": %q, "builtin": %t},
-				{"type": "tuning", "sysctl": {"net.core.somaxconn": "77"}}]}`, dualStack, ingress, h.Firewall == lab.NFTables))
+				{"type": "nomad-bridge-cni", "capabilities": {"portMappings": true}, %s, %s, "builtin": %t},
+				{"type": "tuning", "sysctl": {"net.core.somaxconn": "77"}}]}`, dualStack, keys, h.Firewall == lab.NFTables))
 		}
-		apps := network("open")
+		apps := network(`"ingress": "open"`)
 		c := h.Container("placeholder", 8080)
-		c.ID, c.Args = "5f2e0c1a-0000-4000-8000-000000000001", [][2]string{{"IgnoreUnknown", "1"}, {"NOMAD_JOB_ID", "shop"}}
+		c.ID = "5f2e0c1a-0000-4000-8000-000000000001"
 		apps.Add(d.pause(c))
-		network("published")
-		operate(h, "init")
+		// Since that ADD, the runtime has been upgraded and given a stricter conflist.
+		h.WritePolicy(`{"version": 1, "isolateNamespaces": true}`)
+		apps = network(`"ingress": "published", ` + lab.PolicyKey)
+		apps.Call("CHECK", c.As("prod/shop")).Must()
+		stranger := apps.Add(h.Container("stranger").As("dev/test"))
 		isBack := func() {
 			h.T.Helper()
 			answers(h, 8080, c)
@@ -89,6 +92,7 @@ func TestReattach(t *testing.T) {
 		contains(h, operate(h, "repair"), "new, empty namespace")
 		isBack()
 		h.LAN.Misses(c.IP(), lab.Port) // although the runtime's conflist had it open
+		stranger.Misses(c.IP(), lab.Port)
 
 		// A try that fails, or is killed, loses nothing that the next one needs.
 		c.Die()
