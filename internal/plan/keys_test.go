@@ -21,16 +21,17 @@ func effect(t *testing.T, backend model.Backend, keys ...string) string {
 	h := newHost(func(h *host) { h.backend, h.links[1].MTU = backend, 1300 })
 	p, rec := add(t, h, parse(t, keys...), 1)
 	state := desired.Of(desired.Snapshot{Networks: []model.Network{p.Network}, Attachments: []*model.Attachment{rec.In(model.Attached)}})
-	text := fmt.Sprintf("%v %t %s %s %q %v %v", p.Config.Options, rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
+	var text strings.Builder
+	fmt.Fprintf(&text, "%v %t %s %s %q %v %v", p.Config.Options, rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
 	for _, step := range rec.Steps {
-		text += fmt.Sprintf("\n%s %s %s", step.Type, step.IfName, step.Config)
+		fmt.Fprintln(&text, step.Type, step.IfName, string(step.Config))
 	}
 	for _, chains := range state.Rules.Chains {
-		if text += "\n" + chains.AdminChain; chains.Backend == model.IPTables {
-			text += fmt.Sprint(chains.MarkBit)
+		if text.WriteString(chains.AdminChain); chains.Backend == model.IPTables {
+			fmt.Fprintln(&text, chains.MarkBit)
 		}
 	}
-	return text + fmt.Sprint(rules.Rules(state.Rules, model.IPTables), rules.Rules(state.Rules, model.NFTables))
+	return text.String() + fmt.Sprint(rules.Rules(state.Rules, model.IPTables), rules.Rules(state.Rules, model.NFTables))
 }
 
 var backends = []model.Backend{model.IPTables, model.NFTables}

@@ -108,6 +108,16 @@ func TestOrphansKeepTheirPlace(t *testing.T) {
 	})
 }
 
+func TestRulesUseTheConfiguredMark(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		want := rulesFor(h, 1)
+		want.Subnets[0].KeepSourceOn, want.Subnets[0].Mark = lab.Uplink, 1<<5
+		converge(h, want)
+		marking := regexp.MustCompile(`(?m)^.*mark.* 0x0*20\b.*replies would bypass|^.*replies would bypass.*mark 0x20/`)
+		equal(h, "rules that set or test the mark", len(marking.FindAllString(ownRules(h), -1)), 2)
+	})
+}
+
 func TestMisshapenTableIsRebuilt(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
 		converge(h, rulesFor(h, 1))
