@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,8 +28,11 @@ func (s Store) PutStaleFlows(stale model.StaleFlows) error {
 	if err := os.Mkdir(s.backlogDir(), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return s.ioError(err)
 	}
-	return s.write(s.path(backlog, fmt.Sprintf("%020d-%d", Now(), os.Getpid())), config.Marshal(stale))
+	return s.write(s.path(backlog, fmt.Sprintf("%s-%d", timeName(Now()), os.Getpid())), config.Marshal(stale))
 }
+
+// timeName sorts as the times do.
+func timeName(t time.Duration) string { return fmt.Sprintf("%020d", max(t, 0)) }
 
 // BacklogUnattended reports whether there is a backlog on which nobody is at work.
 func (s Store) BacklogUnattended() bool {
@@ -67,6 +72,13 @@ func (s Store) workOff(evict func([]model.StaleFlows) error) (more bool, err err
 	evictErr := evict(all)
 	for _, name := range list {
 		err = errors.Join(err, s.remove(s.path(backlog, name)))
+	}
+	// No name is used twice, so nothing else would remove what a killed writer has left.
+	files, _ := rawfile.Names(s.backlogDir())
+	for _, file := range files {
+		if path, temporary := strings.CutSuffix(file, writer.Suffix); temporary && file < timeName(Now()-time.Minute) {
+			writer.RemoveTemp(filepath.Join(s.backlogDir(), path))
+		}
 	}
 	return err == nil, errors.Join(evictErr, err)
 }

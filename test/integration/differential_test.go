@@ -12,7 +12,11 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-var differentialSeeds = flag.Uint64("configurations", 8, "generated configurations for each backend in TestBuiltinEqualsStock")
+var (
+	differentialSeeds = flag.Uint64("configurations", 6, "generated configurations for each backend in TestBuiltinEqualsStock")
+	// refusedSeeds are configurations whose ADDs fail halfway, on an operator's bridge.
+	refusedSeeds = map[lab.Firewall][]uint64{lab.NFTables: {45}, lab.IPTablesNFT: {90}}
+)
 
 // generated is a bridge network, and what the runtime asks for its second container.
 type generated struct {
@@ -137,8 +141,11 @@ func TestBuiltinEqualsStock(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Write(generatedResolvConf, "# x\nnameserver 192.0.2.1 ; y\n; nameserver 192.0.2.9\n nameserver\t192.0.2.2\r\nsearch a b\nsearch c\ndomain d\ndomain\noptions e f", 0o644)
 		attached := 0
+		seeds := refusedSeeds[h.Firewall]
 		for i := range *differentialSeeds {
-			seed := 2*i + map[lab.Firewall]uint64{lab.NFTables: 1}[h.Firewall]
+			seeds = append(seeds, 2*i+map[lab.Firewall]uint64{lab.NFTables: 1}[h.Firewall])
+		}
+		for _, seed := range seeds {
 			g := generate(seed)
 			var seen [2]lab.Snapshot
 			for driver := range seen {

@@ -39,26 +39,19 @@ func (p *port) add(ctx context.Context, containerID string) (*current.Result, er
 	if err != nil {
 		return nil, err
 	}
-	grants, err := p.allocate(ctx, containerID)
-	if err != nil {
-		return nil, err
-	}
 	bridge, err := p.bridge()
 	if err != nil {
 		return nil, err
 	}
-	inner, err := p.createVeth(bridge)
+	if err := p.prepareBridge(bridge); err != nil {
+		return nil, err
+	}
+	grants, err := p.allocate(ctx, containerID)
+	if err != nil {
+		return nil, err
+	}
 	res := &current.Result{CNIVersion: current.ImplementedSpecVersion, Routes: p.routes(grants), DNS: dns}
-	if err == nil {
-		err = p.configure(inner, grants, res.Routes)
-	}
-	if err == nil {
-		err = p.prepareBridge(bridge, grants)
-	}
-	var outer *model.Link
-	if err == nil {
-		outer, err = awaitRunning(ctx, inner.Parent)
-	}
+	inner, outer, err := p.connect(ctx, bridge, grants, res.Routes)
 	// A bridge that is gone explains any error. One with no MAC of its own has a new one.
 	bridge, bridgeErr := p.bridge()
 	if err = errors.Join(bridgeErr, err); err != nil {
@@ -69,6 +62,20 @@ func (p *port) add(ctx context.Context, containerID string) (*current.Result, er
 	}
 	res.IPs = ipConfigs(grants, len(res.Interfaces)-1)
 	return res, nil
+}
+
+// connect returns both ends of a new veth pair that is ready for traffic.
+func (p *port) connect(ctx context.Context, bridge *model.Link, grants []lease.Grant, routes []*types.Route) (inner, outer *model.Link, err error) {
+	if inner, err = p.createVeth(bridge); err == nil {
+		err = p.configure(inner, grants, routes)
+	}
+	if err == nil && p.Gateway {
+		err = p.becomeGateway(bridge, grants)
+	}
+	if err == nil {
+		outer, err = awaitRunning(ctx, inner.Parent)
+	}
+	return inner, outer, err
 }
 
 // bridge returns the bridge, which the ADD's first transaction has made.
@@ -109,27 +116,36 @@ func (p *port) createVeth(bridge *model.Link) (*model.Link, error) {
 	return inner, err
 }
 
-// prepareBridge does what the transaction leaves to the driver: the settings of someone
-// else's bridge, and the gateways that only the leases tell. bridge is as it was before
-// it had the new port.
-func (p *port) prepareBridge(bridge *model.Link, grants []lease.Grant) (err error) {
-	device := rtnl.Device(bridge.Index)
-	if p.Promisc {
-		err = netlink.SetPromiscOn(device)
-	}
+// prepareBridge makes the settings that the transaction leaves alone on a bridge that
+// exists already, or that is someone else's.
+func (p *port) prepareBridge(bridge *model.Link) error {
 	if !hostnet.Ours(bridge) {
-		_ = sysctl.IPv6(bridge.Name, "accept_ra").Set("0")
-		// Containers remember the gateway's MAC, which would otherwise follow the ports'.
-		if mac, _ := net.ParseMAC(bridge.MAC); p.Gateway && mac != nil {
-			err = errors.Join(err, netlink.LinkSetHardwareAddr(device, mac))
+		_ = sysctl.IPv6(bridge.Name, "accept_ra").Set("0") // without IPv6 there is no such setting
+	}
+	if p.Promisc {
+		return netlink.SetPromiscOn(rtnl.Device(bridge.Index))
+	}
+	return nil
+}
+
+// becomeGateway gives the bridge the gateways that only the leases tell, IPv4 first.
+// bridge is as it was before it had the new port.
+func (p *port) becomeGateway(bridge *model.Link, grants []lease.Grant) error {
+	for _, family := range model.Families {
+		for _, grant := range grants {
+			if model.FamilyOf(grant.Addr) != family {
+				continue
+			}
+			if err := p.ensureGateway(bridge, netip.PrefixFrom(grant.Range.Gateway, grant.Range.Subnet.Bits())); err != nil {
+				return err
+			}
 		}
 	}
-	for _, grant := range grants {
-		if p.Gateway && err == nil {
-			err = p.ensureGateway(bridge, netip.PrefixFrom(grant.Range.Gateway, grant.Range.Subnet.Bits()))
-		}
+	// Containers remember the gateway's MAC, which would otherwise follow the ports'.
+	if mac, _ := net.ParseMAC(bridge.MAC); mac != nil && !hostnet.Ours(bridge) {
+		return netlink.LinkSetHardwareAddr(rtnl.Device(bridge.Index), mac)
 	}
-	return err
+	return nil
 }
 
 // ensureGateway gives the bridge an address. In its way are those listed before it that
