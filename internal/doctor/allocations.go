@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -88,8 +87,8 @@ func (x *exam) dockerSocket() docker.Socket {
 // awaitsDEL reports whether the runtime has had a successful ADD for a container, and
 // has sent no DEL. Its own cache says so even when our record has been collected.
 func awaitsDEL(containerID string) bool {
-	const cacheDir = "/var/lib/cni" // libcni's, which is too large to link into every call
-	results, _ := os.ReadDir(filepath.Join(cacheDir, "results")) // there is none before the first ADD
+	// libcni has a constant for this directory, but is too large to link into every call.
+	results, _ := os.ReadDir("/var/lib/cni/results") // there is none before the first ADD
 	return slices.ContainsFunc(results, func(e os.DirEntry) bool { return strings.Contains(e.Name(), "-"+containerID+"-") })
 }
 

@@ -6,11 +6,11 @@ import (
 	"net"
 	"sync"
 
-	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/rtnl"
-
 	"github.com/vishvananda/netlink"
+
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rawfile"
+	"nomad-bridge-cni/internal/rtnl"
 )
 
 var thisBoot = sync.OnceValue(func() string {

@@ -60,7 +60,7 @@ func (s Store) workOff(evict func([]model.StaleFlows) error) (more bool, err err
 	}
 	defer dir.Close()
 	if unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
-		return true, nil //nolint:nilerr // its holder may only have been looking
+		return true, nil // its holder may only have been looking
 	}
 	list, err := names[string](s, backlog)
 	var all []model.StaleFlows

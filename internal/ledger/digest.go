@@ -65,7 +65,10 @@ func portList(mappings []portmap.Mapping) string {
 
 func items(list []byte) iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {
-		for len(list) > 0 && yield(cutField(&list, ',')) {
+		for len(list) > 0 {
+			if !yield(cutField(&list, ',')) {
+				return
+			}
 		}
 	}
 }

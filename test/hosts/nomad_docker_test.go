@@ -59,10 +59,9 @@ func TestNomadDockerDriver(t *testing.T) {
 			allocs[port] = n.place(withPort(dockerJob(fmt.Sprint("job", port), mode), port))
 			answers(allocs[port], port)
 		}
-		// This one has an empty namespace by design. It makes Nomad 1.6.3 panic.
-		if n.client.AtLeast(1, 11) {
-			n.place(dockerJob("offline", "none"))
-		}
+		// A pause container for which Nomad has sent no ADD is as empty, and is no fault.
+		const starting = "00000000-0000-4000-8000-000000000001"
+		d.container("nomad_init_"+starting, "--network", "none", "--restart", "always", "--label", "com.hashicorp.nomad.alloc_id="+starting).StopServing()
 		h.healthy()
 
 		d.stop()
