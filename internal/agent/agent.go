@@ -59,8 +59,8 @@ type agent struct {
 	index   ledger.Index
 	health  health
 	metrics *exporter.Exporter
-	// drifts counts the times that the host was found out of order.
-	drifts atomic.Uint64
+	// stirs counts the times that the host was found out of order, or a namespace ended.
+	stirs atomic.Uint64
 	// rest gives memory back to the kernel once work has paused.
 	rest *time.Timer
 }
@@ -161,7 +161,7 @@ func (a *agent) work(ctx context.Context, what string, limit time.Duration, f fu
 // mended reports the outcome of a repair.
 func (a *agent) mended(drift []model.Drift, start time.Time, err error) {
 	if len(drift) > 0 {
-		a.drifts.Add(1)
+		a.stirs.Add(1)
 		a.metrics.Repaired(drift)
 	}
 	if err != nil {
@@ -180,7 +180,7 @@ func (a *agent) warn(what string, err error) {
 // activity returns a number that stays the same while nothing happens on the host.
 func (a *agent) activity() uint64 {
 	_, version := a.index.Records()
-	return version + a.drifts.Load()
+	return version + a.stirs.Load()
 }
 
 // sleep reports whether ctx has lasted.

@@ -35,8 +35,8 @@ func TestBackoff(t *testing.T) {
 	}
 
 	var idle []time.Duration
-	for _, gap := range []time.Duration{0, 20, 20, 20, 20, 20, 110, 60_000} {
-		now = now.Add(gap * time.Millisecond)
+	for _, gap := range []int{0, 20, 20, 20, 20, 20, 110, 60_000} {
+		now = now.Add(time.Duration(gap) * time.Millisecond)
 		idle = append(idle, b.afterNothing(10*time.Millisecond, now))
 	}
 	if got, want := fmt.Sprint(idle), "[0s 0s 0s 0s 0s 90ms 90ms 0s]"; got != want {

@@ -72,7 +72,10 @@ func (h *healer) run(ctx context.Context) error {
 // event come.
 func (h *healer) step(ctx context.Context) (wait time.Duration) {
 	defer h.health.begin("watch", repairTime)()
-	h.changes.Add(h.watcher.Take())
+	heard := h.watcher.Take()
+	if h.changes.Add(heard); len(heard.Namespaces) > 0 {
+		h.stirs.Add(1) // a stock container may have left something for gc
+	}
 	wait = h.poll(ctx)
 	now := time.Now()
 	if !h.noticed.IsZero() && now.Before(h.pausedUntil) {
@@ -93,7 +96,7 @@ func (h *healer) step(ctx context.Context) (wait time.Duration) {
 		h.noticed = now
 	}
 	if now.Before(h.pausedUntil) {
-		h.drifts.Add(1) // it is there for the metrics to see
+		h.stirs.Add(1) // it is there for the metrics to see
 		return 0
 	}
 	if now.Sub(h.noticed) < graceTime && host.Busy() {

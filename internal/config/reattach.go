@@ -18,11 +18,11 @@ type Reattach struct {
 
 // ReattachEnv returns the variable, with its value.
 func ReattachEnv(addrs []netip.Addr) string {
-	text := reattachVariable + "=addresses"
+	words := []string{reattachVariable + "=addresses"}
 	for _, addr := range addrs {
-		text += " " + addr.String()
+		words = append(words, addr.String())
 	}
-	return text
+	return strings.Join(words, " ")
 }
 
 // ParseReattach returns nil for a call that the runtime makes.

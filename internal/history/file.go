@@ -57,7 +57,7 @@ func (d Dir) appendLine(line []byte) error {
 	// Of the writers that find the file full, only the first may move it.
 	var now unix.Stat_t
 	if st.Size < fileLimit || unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) != nil || unix.Stat(d.current(), &now) != nil || now.Ino != st.Ino {
-		return nil //nolint:nilerr // another writer sees to it
+		return nil // another writer sees to it
 	}
 	return os.Rename(d.current(), d.older())
 }

@@ -6,7 +6,7 @@ import "strings"
 func IsAllocation(id string) bool {
 	const form = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
 	for i := range min(len(id), len(form)) {
-		if id[i] == '-' != (form[i] == '-') || !strings.Contains("-0123456789abcdef", id[i:i+1]) {
+		if id[i] == '-' != (form[i] == '-') || !strings.ContainsRune("-0123456789abcdef", rune(id[i])) {
 			return false
 		}
 	}

@@ -22,7 +22,7 @@ type agentScale struct {
 	idleTime, soakTime          time.Duration
 }
 
-var agentSoak = flag.Duration("bench-agent-soak", 30*time.Second, "the length of the agent's soak")
+var agentSoak = flag.Duration("bench-agent-soak", 24*time.Second, "the length of the agent's soak")
 
 // TestAgentCost is `make bench-agent`. Without -bench-run it is a test of the harness.
 func TestAgentCost(t *testing.T) {
@@ -32,7 +32,7 @@ func TestAgentCost(t *testing.T) {
 	}
 	scale, firewalls := agentScale{2, 3, 1, 2, 0, 0}, []lab.Firewall{lab.NFTables}
 	if p.timed {
-		scale, firewalls = agentScale{250, 1000, 5, 300, 30 * time.Second, *agentSoak}, append(firewalls, lab.IPTablesNFT, lab.IPTablesLegacy)
+		scale, firewalls = agentScale{250, 1000, 5, 200, 30 * time.Second, *agentSoak}, append(firewalls, lab.IPTablesNFT, lab.IPTablesLegacy)
 	}
 	for _, firewall := range firewalls {
 		// The outer subtest waits for the parallel one inside it.
@@ -67,6 +67,8 @@ func (b *agentBench) run() {
 	b.PrivateEtc()
 	// The history goes to the machine's own disk, as it would.
 	b.Sh("mkdir /var/lib/nomad-bridge-cni /etc/nomad-bridge-cni; mount --bind '" + b.T.TempDir() + "' /var/lib/nomad-bridge-cni")
+	b.NewNetns("timed")
+	b.NewNetns("passer")
 	b.network = b.Network("apps", `"builtin": true, "subnets": ["`+subnet+`"]`)
 	if b.Firewall == lab.NFTables {
 		b.timeCalls()
@@ -83,14 +85,16 @@ func (b *agentBench) run() {
 	b.idleCost()
 }
 
+// container describes one whose namespace exists.
 func (b *agentBench) container(id, job string, port int) *lab.Container {
 	return &lab.Container{
-		Netns: b.NewNetns(id), ID: id, IfName: "eth0", Mappings: lab.Ports("", port),
+		Netns: b.NetnsAt(id, "/run/netns/"+id), ID: id, IfName: "eth0", Mappings: lab.Ports("", port),
 		Args: lab.JobArgs("default", job, "main"),
 	}
 }
 
 func (b *agentBench) growTo(n int) {
+	b.Sh(fmt.Sprintf("seq -f 'netns add c%%g' %d %d | ip -batch -", len(b.running), n-1))
 	for i := len(b.running); i < n; i++ {
 		b.running = append(b.running, b.container(fmt.Sprint("c", i), fmt.Sprint("job", i/10), firstPort+i))
 		b.network.Call("ADD", b.running[i]).Must()
@@ -129,7 +133,7 @@ func (b *agentBench) timeCalls() {
 		for range max(b.calls/turns, 1) {
 			for _, command := range []string{"ADD", "DEL"} {
 				call := b.network.Call(command, c)
-				time.Sleep(25 * time.Millisecond) // for the last call's helper to end
+				time.Sleep(15 * time.Millisecond) // for the last call's helper to end
 				start := time.Now()
 				call.Must()
 				samples[command+setting] = append(samples[command+setting], time.Since(start).Seconds()*1000)
@@ -244,7 +248,7 @@ func (b *agentBench) idleCost() {
 	before = b.processorSeconds()
 	b.Must(b.agent.Signal(syscall.SIGHUP))
 	b.awaitSweep(2)
-	b.printf("%d containers, idle and scraped every %s: %.2f%% of a core, %.1f MB resident; a sweep takes %.2f s of a core; peak %.1f MB",
+	b.printf("%d containers, idle and scraped every %s: %.2f%% of a core, %.1f MB resident; a sweep with doctor takes %.2f s of a core; peak %.1f MB",
 		len(b.running), scrapeEvery, 100*share, resident, b.processorSeconds()-before, b.megabytes("VmHWM"))
 }
 

@@ -25,8 +25,9 @@ type networkJob struct {
 	job     model.Job
 }
 
-func (t *traffic) read(records []*model.Attachment) (families []*metrics.Family, err error) {
+func (t *traffic) read(records []*model.Attachment) ([]*metrics.Family, error) {
 	next := traffic{map[containerLink]rtnl.Traffic{}, map[networkJob]rtnl.Traffic{}}
+	host, err := rtnl.HostTraffic()
 	for _, rec := range records {
 		job := networkJob{rec.Network.Name, model.Job{Namespace: rec.Job.Namespace, ID: rec.Job.ID}}
 		sum, begun := next.jobs[job]
@@ -39,7 +40,7 @@ func (t *traffic) read(records []*model.Attachment) (families []*metrics.Family,
 			}
 			link := containerLink{rec.Sandbox, iface.LinkID}
 			before := t.links[link]
-			now, readErr := rtnl.Namespace(rec.Sandbox.NSID).Traffic(iface.Index)
+			now, readErr := trafficOf(rec, iface, host)
 			if err = cmp.Or(err, readErr); now == nil {
 				now = &before
 			}
@@ -49,6 +50,20 @@ func (t *traffic) read(records []*model.Attachment) (families []*metrics.Family,
 	}
 	*t = next
 	return t.families(), err
+}
+
+// trafficOf returns nil if the interface is gone. What a veth receives, its other end has sent.
+func trafficOf(rec *model.Attachment, iface model.Interface, host map[int]rtnl.Traffic) (*rtnl.Traffic, error) {
+	if len(iface.Veths) == 0 {
+		return rtnl.Namespace(rec.Sandbox.NSID).Traffic(iface.Index)
+	}
+	peer, exists := host[iface.Veths[0].Index]
+	if !exists {
+		return nil, nil
+	}
+	return &rtnl.Traffic{
+		ReceivedPackets: peer.SentPackets, SentPackets: peer.ReceivedPackets, ReceivedBytes: peer.SentBytes, SentBytes: peer.ReceivedBytes,
+	}, nil
 }
 
 func plusGrowth(sum, before, now rtnl.Traffic) rtnl.Traffic {
