@@ -77,7 +77,9 @@ func Run(ctx context.Context, c Config) error {
 		return err
 	}
 	defer held.Release()
-	// A soft limit, which trades time for memory while a thousand containers are compared.
+	// A repair is quicker for collecting less garbage, until a thousand containers bring it
+	// to this soft limit.
+	debug.SetGCPercent(400)
 	debug.SetMemoryLimit(24 << 20)
 
 	a := &agent{Config: c, log: c.logger(c.LogLevel), index: ledger.Index{Store: ledger.Store{Dir: ledger.DefaultDir}}}

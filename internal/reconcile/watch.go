@@ -53,32 +53,38 @@ func (h *Host) Busy() bool {
 		ledger.Held(h.Store.HostLock())
 }
 
-// LinkDrift compares the shared links and sysctls, and what belongs to the attachments
-// that choose picks. It gets the indexes of the shared links. An attachment that has died
-// with its rules in place counts too. known is false if there is nothing to go by.
+// LinkDrift compares the shared links and sysctls, and if those are in order what belongs
+// to the attachments that choose picks. It gets the indexes of the shared links. An
+// attachment that has died with its rules in place counts too. known is false if there is
+// nothing to go by.
 func (h *Host) LinkDrift(choose func(shared []int) []model.Key) (drift []model.Drift, known bool) {
 	digest := h.Store.Digest()
 	if digest == nil {
 		return nil, false
 	}
-	links, indexes := digest.Links, linkIndexes(digest.Links)
-	if keys := choose(slices.Collect(maps.Values(digest.Indexes))); len(keys) > 0 {
-		s, _ := h.readShared() // what cannot be read asks for nothing
-		for _, key := range keys {
-			switch rec, _ := h.Store.Get(ledger.Ready, key); {
-			case rec == nil || !digest.Attached(key):
-			case liveness.Of(rec) == liveness.Gone:
-				drift = append(drift, model.Drift{Kind: model.Stale, What: rec.String() + " has died"})
-			default:
-				s.Attachments = append(s.Attachments, rec)
-			}
+	if drift = hostnet.Diff(digest.Links).Drift; len(drift) > 0 {
+		return drift, true
+	}
+	if !maps.Equal(digest.Indexes, linkIndexes(digest.Links)) {
+		return []model.Drift{{Kind: model.LinkDrift, What: "a link has been made anew"}}, true
+	}
+	keys := choose(slices.Collect(maps.Values(digest.Indexes)))
+	if len(keys) == 0 {
+		return nil, true
+	}
+	if drift = hostnet.Diff(model.Links{Bridges: digest.Links.Bridges, SubnetRoutes: true}).Drift; len(drift) > 0 {
+		return drift, true
+	}
+	s, _ := h.readShared() // what cannot be read asks for nothing
+	for _, key := range keys {
+		switch rec, _ := h.Store.Get(ledger.Ready, key); {
+		case rec == nil || !digest.Attached(key):
+		case liveness.Of(rec) == liveness.Gone:
+			return []model.Drift{{Kind: model.Stale, What: rec.String() + " has died"}}, true
+		default:
+			s.Attachments = append(s.Attachments, rec)
 		}
-		own := desired.Of(s).Links
-		links.Veths, links.Routes, links.SubnetRoutes = own.Veths, own.Routes, true
 	}
-	drift = append(drift, hostnet.Diff(links).Drift...)
-	if len(drift) == 0 && !maps.Equal(digest.Indexes, indexes) {
-		drift = append(drift, model.Drift{Kind: model.LinkDrift, What: "a link has been made anew"})
-	}
-	return drift, true
+	own := desired.Of(s).Links
+	return hostnet.Diff(model.Links{Veths: own.Veths, Routes: own.Routes}).Drift, true
 }

@@ -221,10 +221,11 @@ func (b *agentBench) soak() {
 			}
 		}
 		b.rest()
+		heap := b.agent.Metric("go_memstats_heap_alloc_bytes")
 		fds, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", b.agent.Pid))
 		b.Must(err)
-		b.printf("soak, after %d rounds: %.1f MB resident, %.2f MB of live heap, %d descriptors, %.0f goroutines",
-			rounds, b.megabytes("VmRSS"), b.agent.Metric("go_memstats_next_gc_bytes")/2e6, len(fds), b.agent.Metric("go_goroutines"))
+		b.printf("soak, after %d rounds: %.1f MB resident, %.1f MB of heap in use, %d descriptors, %.0f goroutines",
+			rounds, b.megabytes("VmRSS"), heap/1e6, len(fds), b.agent.Metric("go_goroutines"))
 	}
 }
 
