@@ -21,7 +21,7 @@ func effect(t *testing.T, backend model.Backend, keys ...string) string {
 	h := newHost(func(h *host) { h.backend, h.links[1].MTU = backend, 1300 })
 	p, rec := add(t, h, parse(t, keys...), 1)
 	state := desired.Of(desired.Snapshot{Networks: []model.Network{p.Network}, Attachments: []*model.Attachment{rec.In(model.Attached)}})
-	text := fmt.Sprintf("%v %t %s %s %q %v %v", p.Config.Options, rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
+	text := fmt.Sprintf("%v %s %t %s %s %q %v %v", p.Config.Options, p.Config.PolicyFile, rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
 	for _, step := range rec.Steps {
 		text += fmt.Sprintf("\n%s %s %s", step.Type, step.IfName, step.Config)
 	}
@@ -52,6 +52,7 @@ func TestEveryKeyOfOurEntryHasAnEffect(t *testing.T) {
 		"noMasquerade": {usual, `["192.0.2.0/24"]`},
 		"mtuFrom":      {usual, `"veth1"`},
 		"hostAccess":   {delegates(macvlan, portMap), `{}`},
+		"policyFile":   {usual, `"/etc/policy.json"`},
 		"builtin":      {usual, `true`},
 		"lockTimeout":  {usual, `"1s"`},
 		"timeout":      {usual, `"1s"`},
