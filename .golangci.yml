@@ -67,8 +67,8 @@ linters:
         services-know-no-core:
           files:
             - "**/internal/**"
-            - "!**/internal/{adopt,attach,detach,gc,hostaccess,reconcile,repair,reset}/**"
-            - &edges "!**/internal/{cli,clusteripam,conflist,doctor,dropin,plugin}/**"
+            - "!**/internal/{adopt,attach,detach,gc,hostaccess,reattach,reconcile,repair,reset}/**"
+            - &edges "!**/internal/{agent,cli,clusteripam,conflist,doctor,dropin,metrics,plugin}/**"
             - "!$test"
           deny:
             - {pkg: nomad-bridge-cni/internal/reconcile, desc: imports run downwards only}
@@ -76,12 +76,15 @@ linters:
             - {pkg: nomad-bridge-cni/internal/detach, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/adopt, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/gc, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/reattach, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/repair, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/reset, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/attach, desc: imports run downwards only}
         only-edges-know-edges:
           files: ["**/internal/**", *edges, "!$test"]
           deny:
+            - {pkg: nomad-bridge-cni/internal/agent, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/metrics, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/cli, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/clusteripam, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/conflist, desc: imports run downwards only}

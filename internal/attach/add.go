@@ -48,12 +48,17 @@ type addition struct {
 	// watch collects the UDP flows to the attachment's ports from the start.
 	watch   flows.Watch
 	deliver Deliver
+	// underPolicy means that the container is closed until it is published.
+	underPolicy bool
 }
 
 // Add attaches a container. If it fails, nothing is left. If it is repeated, it
 // delivers the same result.
 func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call, deliver Deliver) (err error) {
 	a := &addition{Host: h, tag: model.NewTag(), deliver: deliver}
+	if call.Reattach != nil {
+		a.prefer = call.Reattach.Addrs
+	}
 	if !h.Store.Has(ledger.Ready, model.KeyOf(call.ContainerID, call.IfName)) {
 		defer h.Plugins.Prestart(cfg, call, a.tag)()
 	}
@@ -68,7 +73,7 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	if fault := errors.Join(a.plan.Fault, delegate.Find(a.plan)); fault != nil && !a.isIntactRepeat() {
 		return fault
 	}
-	lift, err := beginPolicy(h, cfg, call)
+	lift, err := a.beginPolicy()
 	if err != nil {
 		return err
 	}
@@ -181,7 +186,12 @@ func (a *addition) attempt(ctx context.Context) error {
 	}
 	a.Reached("prepared")
 	if err = a.build(ctx, rec); err == nil {
-		err = Publish(ctx, a.Host, a.plan, rec, a.watch, a.deliver)
+		err = Publish(ctx, a.Host, a.plan, rec, a.watch, func(res *current.Result) error {
+			if a.underPolicy {
+				a.announceAddrs(ctx, rec)
+			}
+			return a.deliver(res)
+		})
 	}
 	if err != nil {
 		return detach.RollBack(ctx, a.Host, rec, a.plan.Call.Netns, err)
@@ -220,7 +230,9 @@ func (a *addition) build(ctx context.Context, rec *model.Attachment) (err error)
 	if err := hostaccess.RouteToHost(a.netns, rec); err != nil {
 		return err
 	}
-	a.announceAddrs(ctx, rec)
+	if !a.underPolicy {
+		a.announceAddrs(ctx, rec)
+	}
 	a.Reached("described")
 	return nil
 }

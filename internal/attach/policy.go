@@ -8,6 +8,7 @@ import (
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/facts"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/plan"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
@@ -19,6 +20,14 @@ func policyOf(cfg *config.Network) []reconcile.PolicyChoice {
 	return []reconcile.PolicyChoice{{Network: cfg.Name, File: cfg.PolicyFile, FromRuntime: true}}
 }
 
+// plannedPolicy is policyOf for an ADD.
+func plannedPolicy(p *plan.Plan) []reconcile.PolicyChoice {
+	if p.KeepsStored() {
+		return nil
+	}
+	return policyOf(p.Config)
+}
+
 func domainOf(h *reconcile.Host, network string) (*model.Domain, error) {
 	domains, err := h.Store.Domains()
 	return desired.Snapshot{Domains: domains}.DomainOf(network), err
@@ -26,14 +35,16 @@ func domainOf(h *reconcile.Host, network string) (*model.Domain, error) {
 
 // beginPolicy refuses an ADD whose identity cannot be trusted. lift says that the runtime
 // has stopped naming a policy file, which counts only once this ADD has succeeded.
-func beginPolicy(h *reconcile.Host, cfg *config.Network, call config.Call) (lift bool, err error) {
+func (a *addition) beginPolicy() (lift bool, err error) {
+	cfg, call := a.plan.Config, a.plan.Call
 	if cfg.PolicyFile == "" {
-		d, err := domainOf(h, cfg.Name)
+		d, err := domainOf(a.Host, cfg.Name)
 		if d == nil {
 			return false, err
 		}
-		lift = d.Network(cfg.Name).FromRuntime
+		lift = d.Network(cfg.Name).FromRuntime && call.Reattach == nil
 	}
+	a.underPolicy = true
 	if key := call.Args.RepeatedIdentity(); key != "" {
 		return false, cnierr.Environment.Errorf("CNI_ARGS: %s is given twice, so the policy cannot tell whose container this is; "+
 			"remove it, and any semicolon, from the job's cni args and names", key)

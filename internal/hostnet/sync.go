@@ -50,6 +50,9 @@ func (s *syncer) sync(want model.Links) Report {
 		if s.bridge(bridge); slices.Contains(want.Filtered, bridge.Name) {
 			s.filter(bridge.Name)
 		}
+		if want.SubnetRoutes {
+			s.subnetRoutes(bridge)
+		}
 	}
 	for _, link := range want.HostLinks {
 		s.subject = link.Name

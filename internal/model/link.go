@@ -57,6 +57,9 @@ type Links struct {
 	Forward6  bool       `json:"forward6,omitempty"`
 	// Idle means that no container is attached, or on its way.
 	Idle bool `json:"-"`
+	// SubnetRoutes asks for the route that comes with each of a bridge's gateways. It
+	// seldom goes by itself, so not every call looks.
+	SubnetRoutes bool `json:"-"`
 	// Localnet names other programs' links that lead to containers, and through which
 	// clients on 127.0.0.1 are to reach mapped ports.
 	Localnet []string `json:"localnet,omitempty"`

@@ -14,12 +14,13 @@ import (
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/dropin"
+	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
 // serve runs f under the call's deadline, signals and log, and prints its error. It
 // prints nothing if the call turns out to be the real plugin's.
-func (p Process) serve(call config.Call, input []byte, options config.Options, f func(context.Context, *reconcile.Host) error) (status int, err error) {
+func (p Process) serve(call history.Call, input []byte, options config.Options, f func(context.Context, *reconcile.Host) error) (status int, err error) {
 	timedOut := fmt.Errorf("the call's timeout of %s ran out (%w)", options.Timeout, context.DeadlineExceeded)
 	defer p.Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })()
 
@@ -40,16 +41,19 @@ func (p Process) serve(call config.Call, input []byte, options config.Options, f
 	log = log.With("command", string(call.Command), "container", call.ContainerID)
 
 	h := reconcile.NewHost(options, log, p.Env, p.Stderr)
+	record := h.History.Begin(call)
 	h.BeforeLock = awaitSignals
 	switch err = recovering(func() error { defer h.Finish(); return f(ctx, h) }); {
 	case errors.Is(err, dropin.ErrNotOurs):
 		return 0, err
 	case err == nil:
+		record(nil)
 		log.Info("done")
 		return 0, nil
 	case ctx.Err() != nil:
 		err = cnierr.Retry.Wrap(err)
 	}
+	record(err)
 	log.Error("failed", "error", cnierr.Message(err))
 	return p.reply(call.Command, input, nil, err), err
 }

@@ -41,12 +41,15 @@ func (h *Host) Compare(ctx context.Context) (Roster, *Outcome, error) {
 	if err != nil {
 		return roster, nil, err
 	}
-	t := &tx{Host: h, Edit: Edit{Thorough: true}, quiet: true}
+	t := &tx{Host: h} // the kernel is compared with the policies in force, not with their files
 	after, err := t.withPolicies(ctx, roster.Snapshot, t.apply(roster.Snapshot, newVacancy(ctx, roster.Snapshot).proved))
 	if err != nil {
 		return roster, nil, err
 	}
-	return roster, t.compare(ctx, roster.Snapshot, after, look), nil
+	t.Thorough = true
+	out := t.compare(ctx, roster.Snapshot, after, look)
+	out.addDrift(h.changedPolicies(roster.Domains))
+	return roster, out, nil
 }
 
 // converge makes the kernel match after.
@@ -114,6 +117,7 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 		links.Veths, links.Routes = own.Links.Veths, own.Links.Routes
 	}
 	links.Idle = len(after.In(model.Adding, model.Attached)) == 0
+	links.SubnetRoutes = t.Thorough
 	out.addLinks(sync.links(links))
 	for _, rec := range after.In(model.Attached) {
 		if rec.RulesLost {

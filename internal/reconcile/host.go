@@ -15,6 +15,7 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/docker"
 	"nomad-bridge-cni/internal/driver"
 	"nomad-bridge-cni/internal/driver/builtin"
 	"nomad-bridge-cni/internal/driver/delegate"
@@ -22,6 +23,7 @@ import (
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/firewall/policytables"
 	"nomad-bridge-cni/internal/helper"
+	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/lock"
@@ -34,6 +36,9 @@ type Host struct {
 	Driver driver.Driver
 	// Plugins serves the calls that make no interface, such as GC and STATUS.
 	Plugins *delegate.Plugins
+	History *history.Recorder
+	// Docker is the daemon that runs Nomad's Docker jobs.
+	Docker docker.Socket
 	// Helper is nil until UseHelper, and where there can be none.
 	Helper *helper.Helper
 	// BeforeLock, if set, runs before each lock is waited for, and so before any change.
@@ -54,6 +59,7 @@ func NewHost(options config.Options, log *slog.Logger, env []string, stderr io.W
 	plugins := &delegate.Plugins{Env: env, Stderr: stderr, Log: log}
 	return &Host{
 		Store: ledger.Store{Dir: ledger.DefaultDir}, Log: log, Driver: builtin.Driver{Driver: plugins}, Plugins: plugins,
+		History: &history.Recorder{Dir: history.DefaultDir, Log: log}, Docker: docker.DefaultSocket,
 		options: options, held: map[model.Key]bool{},
 	}
 }

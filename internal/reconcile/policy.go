@@ -248,6 +248,10 @@ func (h *Host) PreviewPolicies(ctx context.Context, choices []PolicyChoice) (bef
 // PolicyChanged reports whether a policy file has a valid text that is not in force.
 func (h *Host) PolicyChanged() bool {
 	domains, _ := h.Store.Domains() // a transaction could not read them either
-	t := &tx{Host: h, Edit: Edit{Thorough: true}, quiet: true}
-	return !t.keepsPolicies(desired.Snapshot{Domains: domains})
+	return len(h.changedPolicies(domains)) > 0
+}
+
+func (h *Host) changedPolicies(stored []model.Domain) []model.Drift {
+	read, _ := (&tx{Host: h, Edit: Edit{Thorough: true}, quiet: true}).choosePolicies(stored) // only a new domain can fail
+	return changedFiles(stored, read)
 }

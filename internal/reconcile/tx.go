@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"reflect"
+	"time"
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/desired"
@@ -62,8 +63,13 @@ type tx struct {
 // It also fails if what the edit itself needs cannot be built, and then takes back
 // all but a Put. Trouble with other networks is only reported, in the Outcome.
 func (h *Host) Update(ctx context.Context, edit Edit) (*Outcome, error) {
+	start := time.Now()
+	h.History.Saw(edit.Put)
 	out, err := h.transact(ctx, edit)
 	if out != nil {
+		if !edit.Thorough && out.mendedFlush(edit) {
+			h.History.Repaired(out.Drift, start, out.Err())
+		}
 		h.restoreDriverRules(ctx, out)
 		h.syncZoning(ctx, out, edit.Thorough)
 	}
@@ -122,6 +128,7 @@ func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 		return nil, err
 	}
 	out := t.converge(ctx, before, after)
+	out.newNetwork = t.editsNetwork(before)
 	if out.policyErr != nil && !reflect.DeepEqual(before.Domains, after.Domains) {
 		return out, errors.Join(cnierr.Host.Wrap(out.policyErr), t.takeBack(ctx, before, after))
 	}

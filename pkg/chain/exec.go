@@ -30,10 +30,23 @@ const (
 // running program, so a plugin may stand in for another under the same name.
 // Its error wraps the cause, and adds what to do about it.
 func Find(name string, dirs []string) (string, error) {
+	self, _ := os.Stat("/proc/self/exe") // without /proc nothing is passed over
+	return find(name, dirs, self)
+}
+
+// program returns the path of a step's plugin.
+func (r *Runner) program(step Step) (string, error) {
+	if r.AsRuntime {
+		return find(step.Type, r.Path, nil)
+	}
+	return Find(step.Type, r.Path)
+}
+
+// find passes over self, which may be nil.
+func find(name string, dirs []string, self os.FileInfo) (string, error) {
 	if name == "" || strings.ContainsAny(name, "/\x00") {
 		return "", fmt.Errorf("%w; give the name of a file in CNI_PATH", fmt.Errorf("%q is not a plugin name", name))
 	}
-	self, selfErr := os.Stat("/proc/self/exe")
 	note := ""
 	for _, dir := range dirs {
 		path, err := filepath.Abs(filepath.Join(dir, name))
@@ -42,7 +55,7 @@ func Find(name string, dirs []string) (string, error) {
 		}
 		switch info, err := os.Stat(path); {
 		case err != nil || !info.Mode().IsRegular():
-		case selfErr == nil && os.SameFile(info, self):
+		case self != nil && os.SameFile(info, self):
 			note = fmt.Sprintf(" (%s is this program itself)", path)
 		case info.Mode()&0o111 == 0:
 			note = fmt.Sprintf(" (%s is not executable)", path)
@@ -56,7 +69,7 @@ func Find(name string, dirs []string) (string, error) {
 
 // execute runs one plugin to its end and returns its standard output.
 func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin io.Reader) ([]byte, error) {
-	path, err := Find(step.Type, r.Path)
+	path, err := r.program(step)
 	if err != nil {
 		return nil, err
 	}

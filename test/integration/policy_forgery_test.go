@@ -182,7 +182,7 @@ func TestPolicyCannotBeGotRound(t *testing.T) {
 			{"db's address to all MACs", web, db, everyone, at[web].mac, datagram(at[web].v4, at[db].v4)},
 			{"an allowed address at db's MAC", dev, db, at[db].mac, at[dev].mac, datagram(at[dev].v4, at[api].v4)},
 			{"an outside address at db's MAC", dev, db, at[db].mac, at[dev].mac, datagram(at[dev].v4, addr(lab.FarV4))},
-			{"to the host past the bridge", dev, host, lldp, at[dev].mac, datagram(addr("172.26.80.99"), gateway.v4)},
+			{"to the host past the bridge", dev, host, lldp, at[dev].mac, datagram(addr("203.0.113.9"), gateway.v4)},
 			{"ARP for a neighbour", web, db, at[db].mac, at[web].mac, arpReply(at[web].mac, at[api].v4, at[db])},
 			{"ARP for the gateway", web, db, everyone, at[web].mac, arpReply(at[web].mac, gateway.v4, at[db])},
 			{"an advertisement for a neighbour", web, db, at[db].mac, at[web].mac, icmpv6(at[web].v6, at[db].v6, neighborAdvert, at[api].v6)},
@@ -226,6 +226,10 @@ func TestPolicyCannotBeGotRound(t *testing.T) {
 			})
 			if mode == "enforce" {
 				equal(h, "web's count is 0", deniedPackets(h, "web", "egress") == "0", false)
+				// No chain sees this frame, and the bridge must not learn from it.
+				_, err := unix.Write(wires[dev], slices.Concat(lldp, at[db].mac, be16(0x88cc), make([]byte, 46)))
+				h.Must(err)
+				containers[api].Reaches(at[db].v4.String(), lab.Port, "db")
 				// A machine on the LAN gets nowhere with a container's address either.
 				h.LAN.Sh("ip route add " + at[db].v4.String() + " via " + lab.HostV4 + " src " + lab.LANV4 + "; ip address add " + at[api].v4.String() + "/32 dev lo")
 				h.Must(h.LAN.Do(func() error {

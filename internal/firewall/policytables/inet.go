@@ -35,7 +35,7 @@ func inetTable(l *layout, domain model.Scope) *builder {
 	b.inetSets()
 	b.discovery()
 	b.screen()
-	b.pointToPoint()
+	b.veths()
 	b.isolate()
 	for _, d := range policy.Directions() {
 		b.deny(d)
@@ -115,20 +115,21 @@ func (b *builder) screen() {
 	for _, bridge := range b.domain.Bridges {
 		rule(inLink().is(linkName(bridge)...), goOnTo(chainClosed))
 	}
-	for _, subnet := range b.domain.PTP {
+	for _, subnet := range b.domain.Subnets {
 		f := familyOf(subnet.Addr())
 		rule(inLink().isVeth(), f.packet(), f.src().within(netipx.RangeOfPrefix(subnet)), goOnTo(chainClosed))
 	}
 }
 
-// pointToPoint does for veths without a bridge what the bridge table does for the rest.
-// It comes before connection tracking, which a forged packet could mislead.
-func (b *builder) pointToPoint() {
-	if len(b.domain.PTP) == 0 {
-		return
-	}
+// veths checks the packets that reach the host straight from a veth: all of ptp's, and any
+// that a bridge hands over unfiltered because it is addressed to 01:80:c2:00:00:0x. It
+// comes before connection tracking, which a forged packet could mislead.
+func (b *builder) veths() {
 	const raw = -300
 	rule := b.hooked("prerouting", nft.ChainHookPrerouting, raw)
+	if len(b.domain.PTP) == 0 {
+		rule(packetType().isNot(unix.PACKET_MULTICAST), accept())
+	}
 	rule(notIn(setPlugs, inLink()), accept())
 	rule(family(model.IPv6).packet(), icmpv6(routerSolicit, routerAdvert), b.drop())
 	for _, f := range families() {
@@ -142,6 +143,8 @@ func (b *builder) pointToPoint() {
 func ct(key expr.CtKey) field {
 	return field{nft.TypeMark, func(register uint32) expr.Any { return &expr.Ct{Key: key, Register: register} }}
 }
+
+func packetType() field { return meta(nft.TypePktType, expr.MetaKeyPKTTYPE) }
 
 func established() exprs {
 	return ct(expr.CtKeySTATE).hasAny(native(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED))
@@ -183,9 +186,8 @@ func (b *builder) ingress(rule func(...exprs)) {
 	}
 	// What is left is for no container that is known. The bridge table, which sees each
 	// receiver, decides on a broadcast.
-	kind := meta(nft.TypePktType, expr.MetaKeyPKTTYPE)
 	for _, bridge := range b.domain.Bridges {
-		rule(outLink().is(linkName(bridge)...), kind.isNot(unix.PACKET_BROADCAST), kind.isNot(unix.PACKET_MULTICAST), goOnTo(chainClosed))
+		rule(outLink().is(linkName(bridge)...), packetType().isNot(unix.PACKET_BROADCAST), packetType().isNot(unix.PACKET_MULTICAST), goOnTo(chainClosed))
 	}
 	for _, subnet := range b.domain.PTP {
 		f := familyOf(subnet.Addr())
@@ -200,17 +202,15 @@ func (b *builder) isolate() {
 	if !b.IsolateNamespaces {
 		return
 	}
-	store := &expr.Meta{Key: expr.MetaKeyPRIORITY, Register: 1, SourceRegister: true}
-	reset := exprs{&expr.Immediate{Register: 1, Data: native(0)}, store}
 	for _, f := range b.served() {
 		rule := b.chain(f.set(chainIsolate))
 		for i := range namespaceHalves {
 			half := strconv.Itoa(i)
 			lookUp := &expr.Lookup{SourceRegister: 1, DestRegister: 1, IsDestRegSet: true, SetName: f.set(setNamespaceOf + half)}
-			rule(f.packet(), exprs{f.src().load(1), lookUp, store}, notIn(f.set(setInNamespace+half), f.dst(), priority()),
-				reset, goOnTo(chainDeny+policy.Ingress.String()))
+			rule(f.packet(), exprs{f.src().load(1), lookUp, setPriority()}, notIn(f.set(setInNamespace+half), f.dst(), priority()),
+				clearPriority(), goOnTo(chainDeny+policy.Ingress.String()))
 		}
-		rule(reset)
+		rule(clearPriority())
 	}
 }
 

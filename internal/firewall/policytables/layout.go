@@ -40,10 +40,15 @@ const (
 	// setSources and setLinkLocal bind addresses to a veth and a MAC.
 	setSources   = "sources"
 	setLinkLocal = "link_local"
+	// setWord pairs an IPv6 address with one of its words, and exists for each.
+	setWord = "word"
 )
 
 // namespaceHalves makes the hash 64 bits long, which no two namespaces share.
 const namespaceHalves = 2
+
+// addrWords is the length of an IPv6 address, in words of 32 bits.
+const addrWords = 4
 
 // group is the containers that any of some selectors picks.
 type group struct {
@@ -207,10 +212,10 @@ func (e *elements) add(l *layout, m model.Member) {
 	}
 	for _, plug := range m.Plugs {
 		origin := plug.Bridge
+		inet(setPlugs, linkName(plug.Veth))
+		inet(setForged, linkName(plug.Veth))
 		if origin == "" {
 			origin = plug.Veth
-			inet(setPlugs, linkName(plug.Veth))
-			inet(setForged, linkName(plug.Veth))
 		} else {
 			e.addPort(l, m, plug)
 		}
@@ -233,8 +238,13 @@ func (e *elements) addPort(l *layout, m model.Member, plug model.Plug) {
 		return // nothing is bound to the veth, so nothing passes it
 	}
 	bridge(setMACs, mac)
-	if slices.ContainsFunc(m.Addrs, netip.Addr.Is6) {
+	if v6 := slices.DeleteFunc(slices.Clone(m.Addrs), netip.Addr.Is4); len(v6) > 0 {
 		bridge(setLinkLocal, veth, mac, linkLocal(mac).AsSlice())
+		for _, addr := range append(v6, linkLocal(mac)) {
+			for i := range addrWords {
+				bridge(setWord+strconv.Itoa(i), addr.AsSlice(), addr.AsSlice()[4*i:4*i+4])
+			}
+		}
 	}
 	for _, addr := range m.Addrs {
 		bridge(familyOf(addr).set(setContainers), addr.AsSlice())

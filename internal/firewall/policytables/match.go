@@ -42,10 +42,22 @@ func dstMAC() field   { return payload(nft.TypeEtherAddr, expr.PayloadBaseLLHead
 func srcMAC() field   { return payload(nft.TypeEtherAddr, expr.PayloadBaseLLHeader, 6) }
 func dstPort() field  { return payload(nft.TypeInetService, expr.PayloadBaseTransportHeader, 2) }
 
-// arpSender is the address that an ARP packet claims, and advertised the one that a
-// neighbour advertisement does.
-func arpSender() field  { return payload(nft.TypeIPAddr, expr.PayloadBaseNetworkHeader, 14) }
-func advertised() field { return payload(nft.TypeIP6Addr, expr.PayloadBaseTransportHeader, 8) }
+// arpSender is the address that an ARP packet claims.
+func arpSender() field { return payload(nft.TypeIPAddr, expr.PayloadBaseNetworkHeader, 14) }
+
+// advertised is the address that a neighbour advertisement claims, from a byte of it on.
+func advertised(kind nft.SetDatatype, from int) field {
+	return payload(kind, expr.PayloadBaseTransportHeader, 8+uint32(from))
+}
+
+// setPriority stores register 1 in the packet's priority, where a lookup can use it.
+func setPriority() expr.Any {
+	return &expr.Meta{Key: expr.MetaKeyPRIORITY, Register: 1, SourceRegister: true}
+}
+
+func clearPriority() exprs {
+	return exprs{&expr.Immediate{Register: 1, Data: native(0)}, setPriority()}
+}
 
 func (f field) compare(op expr.CmpOp, value []byte) exprs {
 	return exprs{f.load(1), &expr.Cmp{Op: op, Register: 1, Data: value}}
