@@ -29,7 +29,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster test-hosts \
-	test-systemd test-packaging soak bench bench-agent bench-crowded bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
+	test-systemd test-packaging soak bench bench-agent bench-crowded bench-policy bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -101,6 +101,9 @@ bench-crowded: lab ## Measure calls beside many foreign rules, processes, files 
 
 bench-agent: lab ## Measure how soon the agent mends, and what it and the history cost
 	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestAgentCost -v -bench-run
+
+bench-policy: lab ## Measure what a policy costs, with 1,000 containers and 200 rules
+	LAB_ROOT=1 LAB_STREAM=1 $(GOTEST) -timeout 10m ./test/bench -run TestPolicyCost -v -bench-run
 
 bench-ipam: lab nomad ## Measure the cluster IPAM
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/cluster -run TestBench -v -bench-run

@@ -74,7 +74,10 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 // admits more than the network will even then.
 func secondEdit(store ledger.Store, p *plan.Plan, rec *model.Attachment) (edit reconcile.Edit, lift bool) {
 	prepared := store.Has(ledger.Pending, rec.Key()) // a repeat has run no delegate
-	edit = reconcile.Edit{Put: rec, Policies: plannedPolicy(p), PortsWritten: prepared && p.StockWritesPorts()}
+	edit = reconcile.Edit{Put: rec, PortsWritten: prepared && p.StockWritesPorts()}
+	if !prepared {
+		edit.Policies = plannedPolicy(p)
+	}
 	stored := store.Network(rec.Network.Name)
 	if stored == nil {
 		return edit, false

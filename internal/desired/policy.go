@@ -45,7 +45,7 @@ func (s Snapshot) Records(m model.Member) bool {
 
 // ScopeOf returns a domain's links and subnets, without its members.
 func (s Snapshot) ScopeOf(d model.Domain) model.Scope {
-	scope := model.Scope{File: d.File, Text: d.Text}
+	scope := model.Scope{File: d.File, Text: d.Text, Index: d.Index}
 	for _, n := range s.InForce() {
 		for _, pool := range n.Pools {
 			if d.Network(n.Name) == nil || !pool.Routed {

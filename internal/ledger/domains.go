@@ -15,7 +15,7 @@ import (
 	"nomad-bridge-cni/internal/rawfile"
 )
 
-// domains is made on first use. Each file has a line of JSON, and then the policy's text.
+// domains is made on first use. Each file has a line of JSON, the index, and then the policy's text.
 const (
 	domains      Shelf = "policies"
 	domainSuffix       = ".policy"
@@ -46,8 +46,8 @@ func (s Store) Domains() (all []model.Domain, err error) {
 			return nil, s.ioError(err)
 		}
 		var v domainV1
-		if header, text, _ := bytes.Cut(data, []byte{'\n'}); json.Unmarshal(header, &v) == nil && v.Version == version {
-			v.Text = string(text)
+		if header, rest, _ := bytes.Cut(data, []byte{'\n'}); json.Unmarshal(header, &v) == nil && v.Version == version {
+			v.Index, v.Text, _ = strings.Cut(string(rest), "\n")
 			all = append(all, v.Domain)
 		}
 	}
@@ -61,7 +61,7 @@ func (s Store) PutDomain(d model.Domain) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return s.ioError(err)
 	}
-	return s.write(path, append(append(config.Marshal(domainV1{version, d}), '\n'), d.Text...))
+	return s.write(path, append(config.Marshal(domainV1{version, d}), "\n"+d.Index+"\n"+d.Text...))
 }
 
 // DeleteDomain deletes what is stored of a policy file.

@@ -11,7 +11,9 @@ import (
 type Domain struct {
 	File string `json:"file"`
 	// Text is the last content of File that was a valid policy.
-	Text     string          `json:"-"`
+	Text string `json:"-"`
+	// Index is a line of text, made from Text, by which a container's sets are found.
+	Index    string          `json:"-"`
 	Networks []DomainNetwork `json:"networks"`
 }
 
@@ -92,7 +94,7 @@ func (j Job) Root() Job {
 
 // Scope is what the firewall should hold for one domain: its policy, and to whom that applies.
 type Scope struct {
-	File, Text string
+	File, Text, Index string
 	// Families is empty if the domain has no networks left, and its rules must go.
 	Families []Family
 	// Bridges hold the domain's containers and nothing else.

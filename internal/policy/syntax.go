@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"unicode"
 	"unicode/utf8"
 
 	"github.com/tailscale/hujson"
@@ -53,12 +54,12 @@ func parseJSON(text string) (*hujson.Value, error) {
 	if err == nil {
 		return &root, nil
 	}
-	fault := &Error{Message: "malformed JSON: " + errors.Unwrap(err).Error()}
-	_, _ = fmt.Sscanf(err.Error(), "hujson: line %d, column %d", &fault.Line, &fault.Column) // it has the place in no other form
-	if last := errorAt(text, Offset(len(text)), fault.Message); fault.Line > last.Line {
-		return nil, last
+	line, at := 1, 1
+	_, _ = fmt.Sscanf(err.Error(), "hujson: line %d, column %d", &line, &at) // it has the place in no other form
+	for _, earlier := range strings.SplitAfter(text+"\n", "\n")[:line-1] {
+		at += len(earlier)
 	}
-	return nil, fault
+	return nil, errorAt(text, Offset(at-1), "malformed JSON: "+errors.Unwrap(err).Error())
 }
 
 // reader takes values apart and remembers the first fault. A nil value is a key that
@@ -150,6 +151,8 @@ func (r *reader) string(v *hujson.Value, key string) string {
 		r.failf(v, "%q is not UTF-8; save the file in that encoding", key)
 	case strings.TrimSpace(text) != text:
 		r.failf(v, "%q starts or ends with a space; remove it", key)
+	case strings.ContainsFunc(text, func(c rune) bool { return !unicode.IsPrint(c) }):
+		r.failf(v, "%q has an invisible character, in %+.60q; remove it", key, text)
 	}
 	return text
 }

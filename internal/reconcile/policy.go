@@ -157,6 +157,7 @@ func (t *tx) withPolicies(ctx context.Context, before, after desired.Snapshot) (
 			kept = append(kept, n)
 		}
 		after.Domains[i].Networks = kept
+		after.Domains[i].Index, _ = t.policies.Index(d.File, d.Text) // syncing the tables reports any error
 	}
 	return after, nil
 }

@@ -62,6 +62,8 @@ type container struct {
 	mappings []lab.Mapping
 	// address is for netavark and the floor, which leave IPAM to their caller.
 	address netip.Addr
+	// args is CNI_ARGS.
+	args string
 	// result is what the last ADD printed.
 	result []byte
 }
@@ -150,7 +152,7 @@ func (d cniDriver) call(v verb, c *container, run runner) (time.Duration, error)
 		}
 		cmd := d.h.Command(filepath.Join(d.dir, strings.Trim(string(config["type"]), `"`)))
 		cmd.Env = append(os.Environ(), "CNI_COMMAND="+string(v), "CNI_CONTAINERID="+c.Name, "CNI_NETNS="+c.File,
-			"CNI_IFNAME=eth0", "CNI_PATH="+lab.BinDir()+":"+lab.StockDir())
+			"CNI_IFNAME=eth0", "CNI_ARGS="+c.args, "CNI_PATH="+lab.BinDir()+":"+lab.StockDir())
 		out, took, err := timeProcess(cmd, d.h.JSON(config), run)
 		if err != nil {
 			return 0, err

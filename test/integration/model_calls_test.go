@@ -14,6 +14,8 @@ type slot struct {
 	network *modelNetwork
 	index   int
 	c       *lab.Container
+	// identity is the job that c belongs to.
+	identity oracleEnd
 	// attached is the round of the latest successful ADD, or 0.
 	attached int
 	// generation counts the IDs used up. An ID is abandoned to lose its DEL.
@@ -36,6 +38,8 @@ func (m *model) fill(s *slot) {
 		ports = append(ports, firstSharedPort+m.random.IntN(sharedPorts))
 	}
 	s.c = m.h.Container(fmt.Sprintf("c%d-%d", s.index, s.generation), ports...)
+	s.identity = randomContainer(m.random)
+	s.c.Args = s.identity.args()
 }
 
 // operation picks what happens to a slot in this round.

@@ -127,7 +127,7 @@ func (n *modelNetwork) write(h *lab.Host) {
 	case bridgeNetwork:
 		link := fmt.Sprintf(`{"type": "bridge", "bridge": %q, "isGateway": true, "ipMasq": %t, "mtu": %d, "ipam": {"type": "host-local", %s}}`,
 			n.bridge, n.options.ipMasq, n.options.mtu, n.ipam)
-		n.Network = h.Network(n.name, append(keys, delegates(link, `{"type": "firewall"}`, ports))...)
+		n.Network = h.Network(n.name, append(keys, lab.PolicyKey, delegates(link, `{"type": "firewall"}`, ports))...)
 	case macvlanNetwork:
 		link := fmt.Sprintf(`{"type": "macvlan", "mtu": %d, %s}`, n.options.mtu, lanIPAM4)
 		n.Network = h.Network(n.name, append(keys, `"hostAccess": {}`, delegates(link, ports))...)

@@ -46,6 +46,7 @@ func (m *model) verify() {
 		m.probePort(&all, s.ownPort())
 	}
 	m.probeLoopback(&all)
+	m.probePolicy(&all)
 	all.add("repair has nothing to do", func() error { return inOrder(m.h) })
 	// All at once, since a closed path takes a timeout to show.
 	together(m.h, len(all), func(i int) error {

@@ -59,6 +59,8 @@ type model struct {
 	random   *rand.Rand
 	networks []*modelNetwork
 	slots    []*slot
+	// policy is that of the bridge networks.
+	policy oraclePolicy
 	// agent is nil unless it runs.
 	agent *lab.Agent
 	// events are those still to come before the deck is shuffled again.
@@ -92,10 +94,11 @@ const (
 	repairEvent
 	gcEvent
 	switchEvent
+	policyEvent
 )
 
 // eventDeck is dealt in random order, so that even a short run has every event.
-var eventDeck = []event{noEvent, noEvent, noEvent, damageEvent, damageEvent, initEvent, initEvent, repairEvent, gcEvent, switchEvent}
+var eventDeck = []event{noEvent, noEvent, policyEvent, damageEvent, damageEvent, initEvent, initEvent, repairEvent, gcEvent, switchEvent}
 
 func newModel(h *lab.Host, seed uint64) *model {
 	lab.UnderInit()
@@ -125,6 +128,8 @@ func (m *model) live() []*slot {
 
 func (m *model) run(operations int) {
 	clean, start := m.baseline(), time.Now()
+	m.drawPolicy()
+	m.h.Must(m.command("policy", "apply"))
 	done := 0
 	for m.round = 1; done < operations; m.round++ {
 		before := m.describe()
@@ -156,6 +161,7 @@ func (m *model) run(operations int) {
 
 // baseline returns the host's state with no container and the first configurations.
 func (m *model) baseline() lab.Snapshot {
+	m.resetPolicy()
 	var networks []*lab.Network
 	for _, n := range m.networks {
 		n.reset(m.h)
@@ -224,6 +230,9 @@ func (m *model) draw(event event) (batch []func() error) {
 		batch = append(batch, func() error { return m.command("repair") })
 	case gcEvent:
 		batch = append(batch, func() error { return m.command("gc") })
+	case policyEvent:
+		m.drawPolicy()
+		batch = append(batch, func() error { return m.command("policy", "apply") })
 	case noEvent, switchEvent:
 	}
 	return batch
@@ -250,12 +259,12 @@ func (m *model) heal() {
 // describe says what the model expects, for a failure's report.
 func (m *model) describe() string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "  %s\n", m.summary())
+	fmt.Fprintf(&text, "  %s\n  %s\n", m.summary(), m.policy)
 	for _, n := range m.networks {
 		fmt.Fprintf(&text, "  %s: configured %+v %+v, in force %+v\n", n.name, n.access, n.options, n.inForce)
 		for _, s := range m.live() {
 			if s.network == n {
-				fmt.Fprintf(&text, "    %s: added in round %d, %+v\n", s.c.ID, s.attached, s.options)
+				fmt.Fprintf(&text, "    %s: added in round %d, %+v, %+v\n", s.c.ID, s.attached, s.options, s.identity)
 			}
 		}
 	}

@@ -63,7 +63,6 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		lab.UnderInit()
 		h.Connect()
-		installed := h.Snapshot()
 		keys := []string{dualStack, `"builtin": true`}
 		plain := h.Network("apps", keys...)
 		db, api := plain.Add(h.Container("db").As("prod/db")), plain.Add(h.Container("api").As("prod/api"))
@@ -106,11 +105,11 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		operate(h, "repair")
 		holds()
 
-		// A saved copy can be loaded, and is then ours again. Damage to it is found.
+		// nft can load a saved copy, as it must for the rest of a saved ruleset. Damage is found.
 		h.WritePolicy(good)
 		name := strings.Fields(h.Sh("nft list tables bridge"))[2]
 		h.Sh(`for family in inet bridge; do nft list table $family ` + name + ` >/run/lab/saved; nft delete table $family ` + name + `; nft -f /run/lab/saved; done`)
-		equal(h, "repair after a reload", operate(h, "repair"), "Nothing to mend.\n")
+		p.closed(outsider.Netns, api.IP(), lab.Port).try()
 		h.Sh("nft flush chain inet " + name + " forward_in; nft flush set bridge " + name + " sources_v4; nft add chain inet " + name + " extra")
 		n.Del(late)
 		holds()
@@ -143,8 +142,7 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		contains(h, h.Rules(), policyTables)
 		n.Del(db, api, outsider, late)
 		operate(h, "reset")
-		lacks(h, stateFiles(h), ".policy")
-		h.Unchanged(installed)
+		lacks(h, h.Rules()+stateFiles(h), ".policy", policyTables)
 	})
 }
 

@@ -131,7 +131,9 @@ func TestPolicyCannotBeGotRound(t *testing.T) {
 		h.WritePolicy(text)
 		apps, routed := h.Network("apps", lab.PolicyKey, dualStack), h.Network("routed", lab.PolicyKey, delegates(ptpLink))
 		containers := []*lab.Container{h.Container("db").As("prod/db"), h.Container("api").As("prod/api"), h.Container("web").As("prod/web"), h.Container("dev").As("dev/x"), h.Container("ptp").As("dev/x")}
-		together(h, len(containers), func(i int) error { return map[bool]*lab.Network{true: apps, false: routed}[i < 4].TryAdd(containers[i]) })
+		together(h, len(containers), func(i int) error {
+			return map[bool]*lab.Network{true: apps, false: routed}[i < 4].TryAdd(containers[i])
+		})
 		var at [5]station
 		var wires [5]int
 		for i, c := range containers {

@@ -38,7 +38,7 @@ func bridgeTable(l *layout, domain model.Scope) *builder {
 		b.set(f.set(setSources), nft.TypeIFName, nft.TypeEtherAddr, f.addrType())
 	}
 	for _, d := range policy.Directions() {
-		b.set(l.multicastSet(d), nft.TypeIFName)
+		b.set(l.index.multicastSet(d), nft.TypeIFName)
 	}
 	for _, gateway := range domain.Gateways {
 		b.Elements = append(b.Elements, nftables.Element{Set: familyOf(gateway).set(setContainers), Key: key(gateway.AsSlice())})
@@ -57,6 +57,10 @@ func (b *builder) senders(rule func(...exprs)) {
 	owns := func(set string, addr field) exprs { return in(set, inLink(), srcMAC(), addr) }
 	advert := slices.Concat(v6.frame(), icmpv6(neighborAdvert, neighborAdvert))
 
+	// The other rules would do, but not as nft loads them from a saved copy.
+	for _, tag := range []uint16{unix.ETH_P_8021Q, unix.ETH_P_8021AD} {
+		rule(etherType(tag), in(setPlugs, inLink()), goOnTo(chainForged))
+	}
 	rule(v4.frame(), owns(v4.set(setSources), v4.src()), accept())
 	rule(v6.frame(), owns(v6.set(setSources), v6.src()), goOnTo("from_global"))
 	rule(v6.frame(), owns(setLinkLocal, v6.src()), goOnTo("from_link_local"))
@@ -127,7 +131,7 @@ func (b *builder) receivers(rule func(...exprs), toAll exprs) {
 func (b *builder) flood() {
 	rule := b.chain(chainFlood)
 	acceptDiscovery(rule)
-	rule(in(b.multicastSet(policy.Egress), inLink()), in(b.multicastSet(policy.Ingress), outLink()), accept())
+	rule(in(b.index.multicastSet(policy.Egress), inLink()), in(b.index.multicastSet(policy.Ingress), outLink()), accept())
 	rule(in(setPlugs, inLink()), b.drop())
 	rule(in(setPlugs, outLink()), b.drop())
 }

@@ -59,6 +59,15 @@ func (s *Syncer) Parse(file, text string) (*policy.Policy, error) {
 	return l.Policy, nil
 }
 
+// Index returns what model.Domain.Index should be.
+func (s *Syncer) Index(file, text string) (string, error) {
+	l, err := s.layout(file, text)
+	if err != nil {
+		return "", err
+	}
+	return l.index.text, nil
+}
+
 func (s *Syncer) layout(file, text string) (*layout, error) {
 	if known, ok := s.layouts[file]; ok && known.text == text {
 		return known.layout, known.err
@@ -119,11 +128,8 @@ func (s *Syncer) Update(ctx context.Context, before, after []model.Scope) (commi
 		if reflect.DeepEqual(before[i].Members, domain.Members) {
 			continue
 		}
-		l, err := s.layout(domain.File, domain.Text)
-		if err != nil {
-			return 0, err
-		}
-		old, now := elementsOf(l, before[i].Members), elementsOf(l, domain.Members)
+		x := readIndex(domain.Index)
+		old, now := elementsOf(x, before[i].Members), elementsOf(x, domain.Members)
 		differences = append(differences, nftables.ElementChange(tableOf(domain.File, nft.TableFamilyINet), old.inet, now.inet),
 			nftables.ElementChange(tableOf(domain.File, nft.TableFamilyBridge), old.bridge, now.bridge))
 	}
@@ -230,7 +236,7 @@ func (f found) running(known map[netip.Addr]bool) map[string][]netip.Addr {
 // compare returns the differences of one domain. recorded are the addresses of all
 // attachments that have a record.
 func (r *Report) compare(l *layout, domain model.Scope, have found, recorded []netip.Addr) (differences []nftables.Difference) {
-	wanted, inet, bridge := elementsOf(l, domain.Members), inetTable(l, domain), bridgeTable(l, domain)
+	wanted, inet, bridge := elementsOf(l.index, domain.Members), inetTable(l, domain), bridgeTable(l, domain)
 	if len(domain.Bridges) == 0 {
 		bridge.Table = nftables.Table{Table: bridge.Table.Table}
 	}

@@ -1,0 +1,72 @@
+package policytables
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/policy"
+)
+
+// index is one line of text that says which sets a job belongs in. It is stored with the
+// policy, since parsing a large one would take longer than the rest of an ADD.
+type index struct {
+	text     string
+	isolates bool
+	// limited names for each direction the set of the jobs that some rule limits.
+	limited [2]string
+	// entries has for each selector its three fields, and the names of its sets.
+	entries string
+}
+
+// The separators are not printable, as every selector is.
+const (
+	endOfField = "\x00"
+	endOfEntry = "\x01"
+)
+
+func indexOf(l *layout) index {
+	var selectors []policy.Selector
+	sets := map[policy.Selector][]string{}
+	for _, g := range l.groups {
+		for _, s := range g.selectors {
+			if sets[s] == nil {
+				selectors = append(selectors, s)
+			}
+			if !slices.Contains(sets[s], g.set()) {
+				sets[s] = append(sets[s], g.set())
+			}
+		}
+	}
+	entries := []string{strings.Join([]string{strconv.FormatBool(l.IsolateNamespaces), l.limited[policy.Ingress].set(), l.limited[policy.Egress].set()}, endOfField)}
+	for _, s := range selectors {
+		entries = append(entries, strings.Join([]string{s.Namespace, s.Job, s.Group, strings.Join(sets[s], " ")}, endOfField))
+	}
+	return readIndex(strings.Join(entries, endOfEntry))
+}
+
+func readIndex(text string) index {
+	head, entries, _ := strings.Cut(text, endOfEntry)
+	return index{text, nextField(&head) == "true", [2]string{nextField(&head), nextField(&head)}, entries}
+}
+
+func nextField(text *string) (field string) {
+	field, *text, _ = strings.Cut(*text, endOfField)
+	return field
+}
+
+func (x index) setsOf(job model.Job) (sets []string) {
+	for entry := range strings.SplitSeq(x.entries, endOfEntry) {
+		if s := (policy.Selector{Namespace: nextField(&entry), Job: nextField(&entry), Group: nextField(&entry)}); s.Matches(job) {
+			sets = append(sets, strings.Fields(entry)...)
+		}
+	}
+	slices.Sort(sets)
+	return slices.Compact(sets)
+}
+
+// multicastSet names the set of the veths that nothing limits in a direction.
+func (x index) multicastSet(d policy.Direction) string {
+	return "open_" + d.String() + "_" + shortHash(x.limited[d]+strconv.FormatBool(x.isolates))
+}
