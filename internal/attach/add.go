@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"sync"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
@@ -174,12 +175,29 @@ func (a *addition) attempt(ctx context.Context) error {
 	}
 	a.Reached("prepared")
 	if err = a.build(ctx, rec); err == nil {
-		err = Publish(ctx, a.Host, a.plan, rec, a.watch, a.deliver)
+		err = a.announceAndPublish(ctx, rec)
 	}
 	if err != nil {
 		return detach.RollBack(ctx, a.Host, rec, a.plan.Call.Netns, err)
 	}
 	return nil
+}
+
+// announceAndPublish does both at once. An announcement goes to every port of the bridge,
+// and the kernel has its sender do the work of all who receive it.
+func (a *addition) announceAndPublish(ctx context.Context, rec *model.Attachment) error {
+	var announcing sync.WaitGroup
+	defer announcing.Wait()
+	interfaces := slices.Clone(rec.Interfaces)
+	announcing.Go(func() { a.announceAddrs(ctx, interfaces) })
+	return Publish(ctx, a.Host, a.plan, rec, a.watch, func(res *current.Result) error {
+		a.StartHelper()
+		announcing.Wait()
+		if err := context.Cause(ctx); err != nil {
+			return err
+		}
+		return a.deliver(res)
+	})
 }
 
 // build makes the container's interfaces, and describes them in rec. The host lock is
@@ -213,7 +231,6 @@ func (a *addition) build(ctx context.Context, rec *model.Attachment) (err error)
 	if err := hostaccess.RouteToHost(a.netns, rec); err != nil {
 		return err
 	}
-	a.announceAddrs(ctx, rec)
 	a.Reached("described")
 	return nil
 }

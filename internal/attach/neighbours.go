@@ -39,8 +39,8 @@ func (a *addition) awaitIPv6(ctx context.Context, res *current.Result) error {
 }
 
 // announceAddrs makes the container known to its neighbours, the host among them.
-func (a *addition) announceAddrs(ctx context.Context, rec *model.Attachment) {
-	for _, iface := range rec.Interfaces {
+func (a *addition) announceAddrs(ctx context.Context, interfaces []model.Interface) {
+	for _, iface := range interfaces {
 		l := a.plan.Link(iface.Name)
 		if l == nil || iface.Index == 0 || len(iface.Addrs) == 0 {
 			continue

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	procTable = "/proc/net/nf_conntrack"
+	procTable = "/proc/thread-self/net/nf_conntrack"
 	// maxProcEntries is the number of entries beyond which the text is the slower way.
 	maxProcEntries = 512
 )

@@ -108,7 +108,7 @@ type Interface struct {
 	// IgnoreRouters means that only another container could send it a router
 	// advertisement. It matters only while the interface is made.
 	IgnoreRouters bool `json:"-"`
-	// Builtin is set while the builtin driver is to make the interface.
+	// Builtin is set during an ADD whose builtin driver makes the interface.
 	Builtin *BridgePort `json:"-"`
 	IPAM    string      `json:"ipam,omitempty"`
 	// LeaseDir is set for host-local.
@@ -153,6 +153,13 @@ func (a *Attachment) Interface(name string) *Interface {
 		return &a.Interfaces[i]
 	}
 	return nil
+}
+
+// JustBuilt reports whether this process's builtin driver has made all of the attachment.
+// It is false for any record that has been read.
+func (a *Attachment) JustBuilt() bool {
+	return a.Phase == Attached && len(a.Steps) == 0 && len(a.Interfaces) > 0 &&
+		!slices.ContainsFunc(a.Interfaces, func(i Interface) bool { return i.Builtin == nil })
 }
 
 // Addrs returns the addresses of all interfaces.

@@ -50,7 +50,7 @@ func (t *tx) updateInPlace(ctx context.Context) (*Outcome, error) {
 	if err := t.storeRecord(rec); err != nil {
 		return nil, err
 	}
-	if len(hostnet.Apply(change.Links).Errs) > 0 || !t.updatePorts(ctx, change) {
+	if (!t.linksFresh && len(hostnet.Apply(change.Links).Errs) > 0) || !t.updatePorts(ctx, change) {
 		t.digest = nil
 		return nil, nil
 	}

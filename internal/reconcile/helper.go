@@ -21,6 +21,13 @@ func (h *Host) Backlog() flows.Backlog {
 	return h.Store.PutStaleFlows
 }
 
+// StartHelper starts the process now if Finish would, for a call with time on its hands.
+func (h *Host) StartHelper() {
+	if h.Helper != nil && h.Store.BacklogUnattended() {
+		h.Helper.Start()
+	}
+}
+
 // Finish sees to the backlog of stale flows: this call's, or that of a killed helper.
 func (h *Host) Finish() {
 	h.nft.HandOver(h.Helper.Keep)

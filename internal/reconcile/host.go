@@ -45,6 +45,8 @@ type Host struct {
 	held map[model.Key]bool
 	// lastStamp is that of the ruleset as this process last left it, in order.
 	lastStamp stamp
+	// linksSeen is the digest whose links this process last found in order, or nil.
+	linksSeen *ledger.Digest
 }
 
 // NewHost returns the handle. env and stderr are the delegates'.

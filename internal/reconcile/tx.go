@@ -47,6 +47,8 @@ type tx struct {
 	stamp stamp
 	// linksHold says that the shared links are as the digest has them.
 	linksHold bool
+	// linksFresh says that Put's own are in order too, and that none was looked at again.
+	linksFresh bool
 }
 
 // Update makes an edit, and makes the host match the ledger.

@@ -21,7 +21,11 @@ const dadTimeout = 5 * time.Second
 
 // LoopbackUp raises lo in the namespace.
 func (n *Netns) LoopbackUp() error {
-	return n.Configure(func(s *rtnl.Socket) error { return s.SetUp(rtnl.LoopbackIndex) })
+	socket, err := n.inside()
+	if err != nil {
+		return err
+	}
+	return socket.SetUp(rtnl.LoopbackIndex)
 }
 
 // LoopbackAddrs returns the addresses of lo in the namespace.
@@ -62,13 +66,14 @@ func (n *Netns) Announce(link model.LinkID, ipv6 bool) error {
 	if err != nil {
 		return err
 	}
-	return n.Configure(func(s *rtnl.Socket) error {
-		err := s.SetARPNotify(link.Index)
-		if ipv6 {
-			err = errors.Join(err, sysctl.IPv6(link.Name, "ndisc_notify").Set("1"))
-		}
-		return errors.Join(err, s.SetMAC(link.Index, mac))
-	})
+	socket, err := n.inside()
+	if err != nil {
+		return err
+	}
+	if ipv6 {
+		err = n.do(func() error { return sysctl.IPv6(link.Name, "ndisc_notify").Set("1") })
+	}
+	return errors.Join(err, socket.SetARPNotify(link.Index), socket.SetMAC(link.Index, mac))
 }
 
 // RouteVia adds a host route in the namespace to each destination, through the

@@ -39,8 +39,8 @@ func (s *Stamper) Stamp(ctx context.Context) (uint64, error) {
 		names         string
 		domain, level int
 	}{
-		{"/proc/net/ip_tables_names", unix.AF_INET, unix.IPPROTO_IP},
-		{"/proc/net/ip6_tables_names", unix.AF_INET6, unix.IPPROTO_IPV6},
+		{"/proc/thread-self/net/ip_tables_names", unix.AF_INET, unix.IPPROTO_IP},
+		{"/proc/thread-self/net/ip6_tables_names", unix.AF_INET6, unix.IPPROTO_IPV6},
 	} {
 		// Asking about a table that is not listed would create it.
 		names, err := rawfile.Read(family.names)
