@@ -22,6 +22,8 @@ func Zoning(s Snapshot, ours func(model.Bridge) bool) (z model.Zoning) {
 		}
 		if subnet.ownBridge && agree(subnet.zone, func(o zonedSubnet) bool { return o.link == subnet.link }) {
 			member.By = model.ByLink
+		} else if !subnet.exclusive {
+			continue
 		}
 		z.Members = append(z.Members, member)
 	}
@@ -61,6 +63,9 @@ type zonedSubnet struct {
 	prefix     netip.Prefix
 	link, zone string
 	ownBridge  bool
+	// exclusive says that this host leases all of the subnet. The rest of any other may
+	// be the LAN's, or another node's.
+	exclusive bool
 }
 
 // zonedSubnets goes by the containers' copies of a network, so that an edit reaches
@@ -70,7 +75,8 @@ func zonedSubnets(s Snapshot, ours func(model.Bridge) bool) (all []zonedSubnet) 
 		for _, subnet := range n.Subnets {
 			if subnet.Routed {
 				own := slices.ContainsFunc(n.Links.Bridges, func(b model.Bridge) bool { return b.Name == subnet.Link && ours(b) })
-				all = union(all, zonedSubnet{subnet.Prefix, subnet.Link, zone, own})
+				exclusive := slices.ContainsFunc(n.Pools, func(p model.Pool) bool { return p.Dir != "" && p.Ranges.Fill(subnet.Prefix) })
+				all = union(all, zonedSubnet{subnet.Prefix, subnet.Link, zone, own, exclusive})
 			}
 		}
 	}

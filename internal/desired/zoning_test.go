@@ -26,6 +26,13 @@ func TestZoning(t *testing.T) {
 	open := func(n *model.Network) { n.Access.Ingress = model.IngressOpen }
 	configured := func(n *model.Network) { n.Firewalld.Open = true }
 	stock := func(n *model.Network) { n.Subnets[0].Outbound = false }
+	theirs := func(n *model.Network) { n.Links.Bridges[0].MAC = "theirs" }
+	leasing := func(dir, first string) func(*model.Network) {
+		addr := netip.MustParseAddr
+		return func(n *model.Network) {
+			n.Pools = []model.Pool{{Dir: dir, Ranges: model.Ranges{{First: addr(first), Last: addr("10.1.0.254"), Gateway: addr("10.1.0.1")}}}}
+		}
+	}
 	container := func(host int, n model.Network, firewallEntry string) *model.Attachment {
 		rec := &model.Attachment{
 			ContainerID: fmt.Sprint(host), Phase: model.Attached, Network: n,
@@ -43,7 +50,9 @@ func TestZoning(t *testing.T) {
 	}{
 		"no zone":                {network(), nil, ""},
 		"idle":                   {network(trusted), nil, "trusted link 10.1.0.0/24"},
-		"the operator's bridge":  {network(trusted, func(n *model.Network) { n.Links.Bridges[0].MAC = "theirs" }), nil, "trusted subnet 10.1.0.0/24"},
+		"the operator's bridge":  {network(trusted, theirs, leasing("/leases", "10.1.0.2")), nil, "trusted subnet 10.1.0.0/24"},
+		"a part of a subnet":     {network(), []*model.Attachment{container(3, network(trusted, theirs, leasing("/leases", "10.1.0.3")), "")}, "trusted address 10.1.0.3/32"},
+		"a cluster's subnet":     {network(trusted, theirs, leasing("", "10.1.0.2")), nil, ""},
 		"a LAN":                  {network(), []*model.Attachment{container(2, network(trusted, func(n *model.Network) { n.Subnets = nil }), "")}, "trusted address 10.1.0.2/32"},
 		"an edit, not yet used":  {network(trusted), []*model.Attachment{container(2, network(), "")}, ""},
 		"an edit in use":         {network(), []*model.Attachment{container(2, network(trusted), ""), container(3, network(), "")}, "trusted address 10.1.0.2/32"},

@@ -4,6 +4,8 @@ import (
 	"math/big"
 	"net/netip"
 	"slices"
+
+	"go4.org/netipx"
 )
 
 // Pool is the addresses of one interface plugin.
@@ -27,6 +29,20 @@ func (rs Ranges) Leases(addr netip.Addr) bool {
 // Covers reports whether addr is within one of the ranges' subnets.
 func (rs Ranges) Covers(addr netip.Addr) bool {
 	return slices.ContainsFunc(rs, func(r Range) bool { return r.Subnet.Contains(addr) })
+}
+
+// Fill reports whether the ranges and their gateways leave no address of subnet to
+// another machine.
+func (rs Ranges) Fill(subnet netip.Prefix) bool {
+	var taken netipx.IPSetBuilder
+	taken.Add(subnet.Addr())
+	taken.Add(netipx.PrefixLastIP(subnet))
+	for _, r := range rs {
+		taken.AddRange(netipx.IPRangeFrom(r.First, r.Last))
+		taken.Add(r.Gateway)
+	}
+	set, _ := taken.IPSet() // it leaves out what is not valid
+	return set.ContainsPrefix(subnet)
 }
 
 // Range is a span of addresses that IPAM hands out.

@@ -45,7 +45,8 @@ const (
 	// ByLink is for a bridge of ours on which every container belongs in the zone. It
 	// is the best way, since a source address can be forged.
 	ByLink Binding = "link"
-	// BySubnet is for any other subnet in which every container does.
+	// BySubnet is for any other subnet in which every container does, and that has no
+	// address for anyone else.
 	BySubnet Binding = "subnet"
 	// ByAddress is for the rest. It is never made permanent, because after a reboot
 	// the address may be some other machine's.
