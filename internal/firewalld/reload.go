@@ -27,17 +27,19 @@ func (o objects) read(b *bus) map[string]settings {
 }
 
 // reload has firewalld load its permanent configuration. That discards whatever the
-// operator and other programs have set at run time, so the zones and policies are then
-// put back as they were.
+// operator and other programs have set at run time, so the zones, policies, ipsets and
+// direct rules are then put back as they were.
 func (b *bus) reload() error {
 	var before []map[string]settings
 	for _, kind := range objectKinds {
 		before = append(before, kind.read(b))
 	}
+	entries, direct := b.ipsetEntries(), b.directItems()
 	err := b.try(reloadTime, mainPath, "reload").Err
 	if err != nil {
 		return err
 	}
+	err = errors.Join(b.restoreIPSets(entries), b.restoreDirect(direct))
 	for i, kind := range objectKinds {
 		// A link or source must leave one zone before it can join another. Docker puts its
 		// own back meanwhile, which can make a first try fail.
@@ -50,6 +52,58 @@ func (b *bus) reload() error {
 		return fmt.Errorf("put back firewalld's runtime settings after a reload: %w", err)
 	}
 	return nil
+}
+
+func (b *bus) ipsetEntries() map[string][]string {
+	all := map[string][]string{}
+	for _, name := range ask[[]string](b, mainPath, "ipset.getIPSets") {
+		var entries []string
+		if b.try(callTime, mainPath, "ipset.getEntries", name).Store(&entries) == nil { // else the kernel has not taken the set
+			all[name] = entries
+		}
+	}
+	return all
+}
+
+func (b *bus) restoreIPSets(before map[string][]string) (err error) {
+	for name, now := range b.ipsetEntries() {
+		if old, existed := before[name]; existed && !slices.Equal(old, now) {
+			err = errors.Join(err, b.do(mainPath, "ipset.setEntries", name, old))
+		}
+	}
+	return err
+}
+
+// directKinds are the parts of the direct configuration, in the order in which to add them.
+var directKinds = []string{"Chain", "Rule", "Passthrough"}
+
+// directItems returns those of each kind, as the arguments that add or remove them.
+func (b *bus) directItems() map[string][][]any {
+	all := map[string][][]any{}
+	for _, kind := range directKinds {
+		var items [][]any
+		_ = b.try(callTime, mainPath, "direct.getAll"+kind+"s").Store(&items) // the interface is deprecated, and may go
+		all[kind] = items
+	}
+	return all
+}
+
+func (b *bus) restoreDirect(before map[string][][]any) (err error) {
+	edit := func(method string, items, except [][]any) {
+		for _, item := range items {
+			if !slices.ContainsFunc(except, func(o []any) bool { return reflect.DeepEqual(item, o) }) {
+				err = errors.Join(err, b.do(mainPath, method, item...))
+			}
+		}
+	}
+	now := b.directItems()
+	for _, kind := range slices.Backward(directKinds) {
+		edit("direct.remove"+kind, now[kind], before[kind])
+	}
+	for _, kind := range directKinds {
+		edit("direct.add"+kind, before[kind], now[kind])
+	}
+	return err
 }
 
 // choice returns the items that a list is to have.

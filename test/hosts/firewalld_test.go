@@ -167,6 +167,7 @@ func TestFirewalldReloadCostsNothing(t *testing.T) {
 func TestFirewalldAdmitsAnExplicitlyOpenNetwork(t *testing.T) {
 	// firewalld flushes only the nft variant's rules.
 	on(t, []lab.Firewall{lab.IPTablesNFT, lab.IPTablesLegacy, lab.NFTables}, func(h *host) {
+		h.run("firewall-offline-cmd", "--new-ipset=banned", "--type=hash:ip")
 		f := h.startFirewalld("external")
 		closed := h.Network("closed", `"subnets": ["172.26.96.0/24"]`, `"bridge": "closed0"`).Add(h.Container("closed", 8081))
 		// The one reload must cost nobody what they have set at run time.
@@ -178,9 +179,14 @@ func TestFirewalldAdmitsAnExplicitlyOpenNetwork(t *testing.T) {
 		f.cmd("--zone=drop --add-source=203.0.113.0/24")
 		f.cmd("--permanent --zone=work --add-interface=moved0")
 		f.cmd("--zone=home --add-interface=moved0")
+		f.cmd("--ipset=banned --add-entry=203.0.113.9")
+		f.cmd("--direct --add-chain ipv4 filter bans")
+		f.cmd("--direct --add-rule ipv4 filter bans 0 -s 203.0.113.10 -j DROP")
+		f.cmd("--direct --add-passthrough ipv4 -A bans -s 203.0.113.11 -j DROP")
 		h.Sh("iptables -N theirs; iptables -A theirs -j DROP; iptables -A CNI-ADMIN -d 203.0.113.1 -j DROP")
 		theirs := func() string {
-			return f.cmd("--info-zone=external") + f.cmd("--info-zone=drop") + f.cmd("--info-zone=home") + h.Sh("iptables -S theirs; iptables -S CNI-ADMIN")
+			return f.cmd("--info-zone=external") + f.cmd("--info-zone=drop") + f.cmd("--info-zone=home") + f.cmd("--ipset=banned --get-entries") +
+				f.cmd("--direct --get-all-rules") + h.Sh("iptables -S theirs; iptables -S CNI-ADMIN; iptables -S bans")
 		}
 		before := theirs()
 
@@ -266,6 +272,16 @@ func TestFirewalldTrustsOnlyContainers(t *testing.T) {
 		}
 		lan := add(network("flat", `{"type": "macvlan", "ipam": {"type": "host-local", "ranges": [[
 			{"subnet": "192.0.2.0/24", "rangeStart": "192.0.2.100", "rangeEnd": "192.0.2.110"}]]}}`, firewall))
+		// The bridge has other machines on it, in the containers' subnet.
+		neighbour := h.NewNetns("neighbour")
+		h.Sh(`ip link add office0 up type bridge; ip link add office1 up master office0 type veth peer name eth0 netns neighbour`)
+		neighbour.Sh("ip addr add 172.26.11.7/24 dev eth0; ip link set eth0 up")
+		office := add(network("office", `{"type": "bridge", "bridge": "office0", "isGateway": true, "ipam": {"type": "host-local", "ranges": [[
+			{"subnet": "172.26.11.0/24", "rangeStart": "172.26.11.100", "rangeEnd": "172.26.11.110"}]]}}`, firewall))
+		office.Reaches("172.26.11.1", lab.Port, "host")
+		neighbour.Misses("172.26.11.1", lab.Port)
+		networks[office].Del(office)
+		h.Sh("ip link del office1")
 		equal(h, "an address on the LAN", f.cmd("--get-zone-of-source="+lan.IP()+"/32"), "trusted")
 
 		f.reload()
