@@ -21,11 +21,16 @@ func localnetOn(link string) bool {
 	return value == "1"
 }
 
-// AnyLocalnet reports whether route_localnet may be on for a link, other than lo, whose
-// name among selects.
-func AnyLocalnet(among func(name string) bool) bool {
+// WithLocalnet returns the links, other than lo, that among selects and that have
+// route_localnet on.
+func WithLocalnet(among func(name string) bool) (names []string, err error) {
 	links, err := rtnl.Host.Links()
-	return err != nil || slices.ContainsFunc(links, func(l model.Link) bool { return l.Name != "lo" && among(l.Name) && localnetOn(l.Name) })
+	for _, l := range links {
+		if l.Name != "lo" && among(l.Name) && localnetOn(l.Name) {
+			names = append(names, l.Name)
+		}
+	}
+	return names, err
 }
 
 // Claim returns the claims that go with want, and what the old ones asked of the host

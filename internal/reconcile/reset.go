@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"strings"
 
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/firewall/iptables"
@@ -54,6 +56,19 @@ func (c *Cleared) clearFirewalld(ctx context.Context, dryRun bool) error {
 	return nil
 }
 
+// releaseGuards returns the guards that may go once what is unused is undone. The rest
+// have a link on which a delegate, or someone else, has turned route_localnet on.
+func (c *Cleared) releaseGuards(guards []model.LinkPattern, unused model.Unused) []model.LinkPattern {
+	undone := slices.Concat(unused.Links, unused.Localnet)
+	return slices.DeleteFunc(slices.Clone(guards), func(guard model.LinkPattern) bool {
+		links, err := hostnet.WithLocalnet(func(name string) bool { return guard.Matches(name) && !slices.Contains(undone, name) })
+		if len(links) > 0 {
+			c.Kept = append(c.Kept, "the guard of 127.0.0.0/8, while route_localnet is on for "+strings.Join(links, ", ")+"; turn that off and reset again")
+		}
+		return len(links) > 0 || err != nil
+	})
+}
+
 func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	roster, err := h.Roster()
 	if err != nil {
@@ -88,7 +103,7 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	// With no record asking for them, all of our rules are orphans.
 	t, seen, vacancy := &tx{Host: h}, &Outcome{State: out.State}, newVacancy(ctx, desired.Snapshot{})
 	t.syncRules(ctx, seen, vacancy, look)
-	out.State.Rules.Vacant, out.State.Rules.Unguarded = seen.Firewall.Orphans, seen.Firewall.OrphanGuards
+	out.State.Rules.Vacant, out.State.Rules.Unguarded = seen.Firewall.Orphans, c.releaseGuards(seen.Firewall.OrphanGuards, inventory.Unused)
 	t.syncRules(ctx, out, vacancy, sync)
 	if used := len(out.Drift)+len(roster.Networks) > 0 || h.Store.Claims() != nil; out.Err() != nil || !used {
 		return out.Err()

@@ -40,9 +40,10 @@ func (v vacancy) proved(prefix netip.Prefix) bool {
 // the localhost ports of the subnets that were made with it, so it outlasts orphaned ones.
 func (v vacancy) needlessGuards(orphans []model.LinkPattern, inPlace []model.Guard, orphanedSubnets bool) []model.LinkPattern {
 	return slices.DeleteFunc(slices.Clone(orphans), func(orphan model.LinkPattern) bool {
-		return (orphan == model.EveryLink && orphanedSubnets) || hostnet.AnyLocalnet(func(name string) bool {
+		exposed, err := hostnet.WithLocalnet(func(name string) bool {
 			return orphan.Matches(name) && !v.disownsBridge(name) && !slices.ContainsFunc(inPlace, func(g model.Guard) bool { return g.Link.Matches(name) })
 		})
+		return len(exposed) > 0 || err != nil || (orphan == model.EveryLink && orphanedSubnets)
 	})
 }
 

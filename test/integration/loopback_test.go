@@ -23,10 +23,11 @@ func TestLoopbackGuardNamesOnlyOurLinks(t *testing.T) {
 		h.Serve(lab.Port)
 		relay := relay(h)
 		const ptp = `{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.2.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}}`
-		apps := h.Network("apps")
-		bridged, routed := apps.Add(h.Container("bridged", 8080)), h.Network("ptp", delegates(ptp, portmap)).Add(h.Container("routed", 8081))
+		apps, ptps := h.Network("apps"), h.Network("ptp", delegates(ptp, portmap))
+		bridged, routed := apps.Add(h.Container("bridged", 8080)), ptps.Add(h.Container("routed", 8081))
 		// For these two the stock portmap plugin would, and does, turn route_localnet on for the uplink.
-		h.Network("lan", delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap)).Add(h.Container("sibling", 8082))
+		lan := h.Network("lan", delegates(`{"type": "macvlan", `+lanIPAM4+`}`, portmap))
+		sibling := lan.Add(h.Container("sibling", 8082))
 		equal(h, "route_localnet on the LAN's link", h.Sh("cat /proc/sys/net/ipv4/conf/uplink0/route_localnet"), "0\n")
 		raw, last := h.Network("lan", delegates(`{"type": "macvlan", `+lanIPAM4+`}`, `{"type": "portmap", "conditionsV4": ["-d", "127.0.0.1"]}`)), h.Container("last", 8083)
 		raw.Add(last)
@@ -46,8 +47,20 @@ func TestLoopbackGuardNamesOnlyOurLinks(t *testing.T) {
 		// A guard outlasts its container, and its record, for as long as route_localnet is on.
 		raw.Del(last)
 		h.Sh("rm -r " + lab.StateDir)
-		h.Network("other", `"bridge": "br1", "subnets": ["10.3.0.0/24"]`).Add(h.Container("other"))
+		other := h.Network("other", `"bridge": "br1", "subnets": ["10.3.0.0/24"]`)
+		c := other.Add(h.Container("other"))
 		check()
+
+		// Nor does reset take it.
+		other.Del(c)
+		apps.Del(bridged)
+		ptps.Del(routed)
+		lan.Del(sibling)
+		contains(h, operate(h, "reset", "--json"), "route_localnet is on", "uplink0")
+		h.LAN.Misses(localhost, lab.Port)
+		h.Sysctl("net/ipv4/conf/uplink0/route_localnet", "0")
+		operate(h, "reset")
+		lacks(h, h.Rules(), "127.0.0.0/8")
 	})
 }
 
