@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"sync"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
@@ -48,6 +49,8 @@ type addition struct {
 	// watch collects the UDP flows to the attachment's ports from the start.
 	watch   flows.Watch
 	deliver Deliver
+	// underPolicy means that the container is closed until it is published.
+	underPolicy bool
 }
 
 // Add attaches a container. If it fails, nothing is left. If it is repeated, it
@@ -71,7 +74,7 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	if fault := errors.Join(a.plan.Fault, delegate.Find(a.plan)); fault != nil && !a.isIntactRepeat() {
 		return fault
 	}
-	lift, err := beginPolicy(h, cfg, call)
+	lift, err := a.beginPolicy()
 	if err != nil {
 		return err
 	}
@@ -184,12 +187,35 @@ func (a *addition) attempt(ctx context.Context) error {
 	}
 	a.Reached("prepared")
 	if err = a.build(ctx, rec); err == nil {
-		err = Publish(ctx, a.Host, a.plan, rec, a.watch, a.deliver)
+		err = a.announceAndPublish(ctx, rec)
 	}
 	if err != nil {
 		return detach.RollBack(ctx, a.Host, rec, a.plan.Call.Netns, err)
 	}
 	return nil
+}
+
+// announceAndPublish does both at once. An announcement goes to every port of the bridge,
+// and the kernel has its sender do the work of all who receive it.
+func (a *addition) announceAndPublish(ctx context.Context, rec *model.Attachment) error {
+	var announcing sync.WaitGroup
+	defer announcing.Wait()
+	interfaces := slices.Clone(rec.Interfaces)
+	// A policy drops the neighbour advertisements of a container that it does not know yet.
+	late := a.underPolicy && rec.Network.Serves(model.IPv6)
+	if !late {
+		announcing.Go(func() { a.announceAddrs(ctx, interfaces) })
+	}
+	return Publish(ctx, a.Host, a.plan, rec, a.watch, func(res *current.Result) error {
+		a.StartHelper()
+		if announcing.Wait(); late {
+			a.announceAddrs(ctx, interfaces)
+		}
+		if err := context.Cause(ctx); err != nil {
+			return err
+		}
+		return a.deliver(res)
+	})
 }
 
 // build makes the container's interfaces, and describes them in rec. The host lock is
@@ -223,7 +249,6 @@ func (a *addition) build(ctx context.Context, rec *model.Attachment) (err error)
 	if err := hostaccess.RouteToHost(a.netns, rec); err != nil {
 		return err
 	}
-	a.announceAddrs(ctx, rec)
 	a.Reached("described")
 	return nil
 }

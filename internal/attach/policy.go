@@ -35,14 +35,16 @@ func domainOf(h *reconcile.Host, network string) (*model.Domain, error) {
 
 // beginPolicy refuses an ADD whose identity cannot be trusted. lift says that the runtime
 // has stopped naming a policy file, which counts only once this ADD has succeeded.
-func beginPolicy(h *reconcile.Host, cfg *config.Network, call config.Call) (lift bool, err error) {
+func (a *addition) beginPolicy() (lift bool, err error) {
+	cfg, call := a.plan.Config, a.plan.Call
 	if cfg.PolicyFile == "" {
-		d, err := domainOf(h, cfg.Name)
+		d, err := domainOf(a.Host, cfg.Name)
 		if d == nil {
 			return false, err
 		}
 		lift = d.Network(cfg.Name).FromRuntime && call.Reattach == nil
 	}
+	a.underPolicy = true
 	if key := call.Args.RepeatedIdentity(); key != "" {
 		return false, cnierr.Environment.Errorf("CNI_ARGS: %s is given twice, so the policy cannot tell whose container this is; "+
 			"remove it, and any semicolon, from the job's cni args and names", key)

@@ -17,14 +17,15 @@ func (s *syncer) filter(bridge string) {
 		s.fail("bridge "+bridge, errors.New("policyFile needs the kernel module br_netfilter, which is not loaded; run `"+config.PluginName+" init`"))
 	}
 	if !rtnl.CallsNetfilter(bridge) && s.index(bridge) != 0 {
-		s.change(model.SysctlDrift, bridge+" has nf_call_iptables or nf_call_ip6tables off", func() error { return rtnl.SetCallsNetfilter(s.index(bridge), true) })
+		s.change(model.SysctlDrift, bridge+" has nf_call_iptables, nf_call_ip6tables or no_linklocal_learn off", func() error { return rtnl.SetCallsNetfilter(s.index(bridge), true) })
 	}
 }
 
-// claimFilters claims the bridges on which it is we who turn br_netfilter on.
+// claimFilters claims our own bridges, and the others on which it is we who turn
+// br_netfilter on.
 func (c *claimer) claimFilters(old, want []string) {
 	for _, name := range want {
-		if slices.Contains(old, name) || !rtnl.CallsNetfilter(name) {
+		if link := c.link(name); link == nil || Ours(link) || slices.Contains(old, name) || !rtnl.CallsNetfilter(name) {
 			c.Filtered = append(c.Filtered, name)
 		}
 	}

@@ -22,7 +22,7 @@ func effect(t *testing.T, backend model.Backend, keys ...string) string {
 	p, rec := add(t, h, parse(t, keys...), 1)
 	state := desired.Of(desired.Snapshot{Networks: []model.Network{p.Network}, Attachments: []*model.Attachment{rec.In(model.Attached)}})
 	var text strings.Builder
-	fmt.Fprintf(&text, "%v %t %s %s %q %v %v", p.Config.Options, rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
+	fmt.Fprintf(&text, "%v %s %t %s %s %q %v %v", p.Config.Options, p.Config.PolicyFile, rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
 	for _, step := range rec.Steps {
 		fmt.Fprintln(&text, step.Type, step.IfName, string(step.Config))
 	}
@@ -53,6 +53,7 @@ func TestEveryKeyOfOurEntryHasAnEffect(t *testing.T) {
 		"noMasquerade": {usual, `["192.0.2.0/24"]`},
 		"mtuFrom":      {usual, `"veth1"`},
 		"hostAccess":   {delegates(macvlan, portMap), `{}`},
+		"policyFile":   {usual, `"/etc/policy.json"`},
 		"builtin":      {usual, `true`},
 		"lockTimeout":  {usual, `"1s"`},
 		"timeout":      {usual, `"1s"`},

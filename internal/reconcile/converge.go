@@ -41,12 +41,15 @@ func (h *Host) Compare(ctx context.Context) (Roster, *Outcome, error) {
 	if err != nil {
 		return roster, nil, err
 	}
-	t := &tx{Host: h, Edit: Edit{Thorough: true}, quiet: true}
+	t := &tx{Host: h} // the kernel is compared with the policies in force, not with their files
 	after, err := t.withPolicies(ctx, roster.Snapshot, t.apply(roster.Snapshot, newVacancy(ctx, roster.Snapshot).proved))
 	if err != nil {
 		return roster, nil, err
 	}
-	return roster, t.compare(ctx, roster.Snapshot, after, look), nil
+	t.Thorough = true
+	out := t.compare(ctx, roster.Snapshot, after, look)
+	out.addDrift(h.changedPolicies(roster.Domains))
+	return roster, out, nil
 }
 
 // converge makes the kernel match after.

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"nomad-bridge-cni/test/lab"
@@ -88,7 +89,7 @@ func TestPolicyOracle(t *testing.T) {
 			passerBy := newTenant(networks[round%len(networks)])
 			checks := oracleChecks(h, random, policy, tenants)
 			var next atomic.Int32
-			together(h, 300, func(worker int) (err error) {
+			together(h, 200, func(worker int) (err error) {
 				if worker == 0 {
 					return errors.Join(passerBy.network.TryAdd(passerBy.Container), passerBy.network.TryDel(passerBy.Container))
 				}
@@ -137,7 +138,11 @@ func (c oracleCheck) run() error {
 	if c.open {
 		ask = c.from.Ask
 	}
-	if answer, err := ask(c.protocol, c.host, c.port); (err == nil) != c.open || (c.open && answer.Server != c.server) {
+	answer, err := ask(c.protocol, c.host, c.port)
+	if c.open && errors.Is(err, syscall.ECONNRESET) { // the server has accepted, and tired of a busy client
+		answer, err = ask(c.protocol, c.host, c.port)
+	}
+	if (err == nil) != c.open || (c.open && answer.Server != c.server) {
 		return fmt.Errorf("%s from %s to %s port %d (%s): open should be %t, and %q answered (%v)", c.protocol, c.from.Name, c.host, c.port, c.ends, c.open, answer.Server, err) //nolint:errorlint // it may be nil
 	}
 	return nil

@@ -57,7 +57,7 @@ func (h *Host) nativeRules() string {
 		if slices.Contains(iptablesTables, table.Name) {
 			continue
 		}
-		listed, err := h.Command("nft", "list", "table", nftFamilies[table.Family], table.Name).CombinedOutput()
+		listed, err := h.Command("nft", "--stateless", "list", "table", nftFamilies[table.Family], table.Name).CombinedOutput()
 		if err != nil {
 			h.T.Fatalf("nft list table %s: %v: %s", table.Name, err, listed)
 		}

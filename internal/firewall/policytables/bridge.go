@@ -2,9 +2,11 @@ package policytables
 
 import (
 	"slices"
+	"strconv"
 
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/firewall/nftables"
@@ -28,12 +30,15 @@ func bridgeTable(l *layout, domain model.Scope) *builder {
 	b.set(setForged, nft.TypeIFName).Counter = true
 	b.set(setMACs, nft.TypeEtherAddr)
 	b.set(setLinkLocal, nft.TypeIFName, nft.TypeEtherAddr, nft.TypeIP6Addr)
+	for i := range addrWords {
+		b.set(setWord+strconv.Itoa(i), nft.TypeIP6Addr, nft.TypeClassID)
+	}
 	for _, f := range families() {
 		b.set(f.set(setContainers), f.addrType())
 		b.set(f.set(setSources), nft.TypeIFName, nft.TypeEtherAddr, f.addrType())
 	}
 	for _, d := range policy.Directions() {
-		b.set(l.multicastSet(d), nft.TypeIFName)
+		b.set(l.index.multicastSet(d), nft.TypeIFName)
 	}
 	for _, gateway := range domain.Gateways {
 		b.Elements = append(b.Elements, nftables.Element{Set: familyOf(gateway).set(setContainers), Key: key(gateway.AsSlice())})
@@ -42,11 +47,6 @@ func bridgeTable(l *layout, domain model.Scope) *builder {
 	b.flood()
 	b.receivers(b.hooked("forward", nft.ChainHookForward, first), goOnTo(chainFlood))
 	b.receivers(b.hooked("output", nft.ChainHookOutput, first), accept())
-
-	// A frame to 01:80:c2:00:00:0x skips prerouting. The bridge would learn its MAC, and
-	// the host would take its packet as coming from no bridge.
-	b.hooked("input", nft.ChainHookInput, first)(
-		dstMAC().between([]byte{1, 0x80, 0xc2, 0, 0, 0}, []byte{1, 0x80, 0xc2, 0, 0, 0xf}), in(setPlugs, inLink()), goOnTo(chainForged))
 	return b
 }
 
@@ -57,6 +57,10 @@ func (b *builder) senders(rule func(...exprs)) {
 	owns := func(set string, addr field) exprs { return in(set, inLink(), srcMAC(), addr) }
 	advert := slices.Concat(v6.frame(), icmpv6(neighborAdvert, neighborAdvert))
 
+	// The other rules would do, but not as nft loads them from a saved copy.
+	for _, tag := range []uint16{unix.ETH_P_8021Q, unix.ETH_P_8021AD} {
+		rule(etherType(tag), in(setPlugs, inLink()), goOnTo(chainForged))
+	}
 	rule(v4.frame(), owns(v4.set(setSources), v4.src()), accept())
 	rule(v6.frame(), owns(v6.set(setSources), v6.src()), goOnTo("from_global"))
 	rule(v6.frame(), owns(setLinkLocal, v6.src()), goOnTo("from_link_local"))
@@ -68,7 +72,11 @@ func (b *builder) senders(rule func(...exprs)) {
 	unknown := b.chain("from_unknown")
 	unknown(in(setMACs, srcMAC()), b.drop())
 	unknown(arp, in(v4.set(setContainers), arpSender()), b.drop())
-	unknown(advert, in(v6.set(setContainers), advertised()), b.drop())
+	for _, subnet := range b.domain.Subnets {
+		if subnet.Addr().Is6() {
+			unknown(advert, advertised(nft.TypeIP6Addr, 0).within(netipx.RangeOfPrefix(subnet)), b.drop())
+		}
+	}
 	for _, f := range families() {
 		unknown(f.frame(), in(f.set(setContainers), f.src()), b.drop())
 	}
@@ -85,10 +93,13 @@ func (b *builder) senders(rule func(...exprs)) {
 	acceptDiscovery(local)
 	local(goOnTo(chainForged))
 
+	// It must be for its own source, as those of Linux are. One lookup of the whole address
+	// would do, but nft before 1.0.9 could then not load a saved copy of the host's ruleset.
 	claim := b.chain("advertisement")
-	claim(advert, owns(v6.set(setSources), advertised()), accept())
-	claim(advert, owns(setLinkLocal, advertised()), accept())
-	claim(goOnTo(chainForged))
+	for i := range addrWords {
+		claim(advert, exprs{advertised(nft.TypeClassID, 4*i).load(1), setPriority()}, notIn(setWord+strconv.Itoa(i), v6.src(), priority()), goOnTo(chainForged))
+	}
+	claim(clearPriority())
 
 	// Every kernel sends some ICMPv6 unasked, which is not worth counting.
 	forged := b.chain(chainForged)
@@ -120,7 +131,7 @@ func (b *builder) receivers(rule func(...exprs), toAll exprs) {
 func (b *builder) flood() {
 	rule := b.chain(chainFlood)
 	acceptDiscovery(rule)
-	rule(in(b.multicastSet(policy.Egress), inLink()), in(b.multicastSet(policy.Ingress), outLink()), accept())
+	rule(in(b.index.multicastSet(policy.Egress), inLink()), in(b.index.multicastSet(policy.Ingress), outLink()), accept())
 	rule(in(setPlugs, inLink()), b.drop())
 	rule(in(setPlugs, outLink()), b.drop())
 }
