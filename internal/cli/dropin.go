@@ -73,7 +73,7 @@ func (a *app) installDropIn(_ context.Context, args []string) error {
 		return err
 	}
 	stock := a.stockPath(dir)
-	if _, err := dropin.Real(config.TypeBridge, stock); err != nil {
+	if _, err := dropin.Real(config.TypeBridge, stock); err != nil && !dropin.ReadSettings().Builtin {
 		a.notef("the drop-in needs the stock plugins: %v", err)
 	}
 	path := strings.Join(append([]string{dir}, stock...), ":")
