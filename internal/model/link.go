@@ -83,6 +83,9 @@ type Claims struct {
 	HostLinks []string `json:"hostLinks,omitempty"`
 	// Localnet names the links of Links.Localnet on which we turned that on.
 	Localnet []string `json:"localnet,omitempty"`
+	// Guarded are the links whose guards we restore: those that a network asks for, and
+	// those that one did, for as long as route_localnet is on there.
+	Guarded []LinkPattern `json:"guarded,omitempty"`
 	// Occupied names the bridges that no network needs, and that containers are still on.
 	Occupied []string `json:"occupied,omitempty"`
 }

@@ -81,7 +81,9 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 		out.disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })
 	}
 	vacancy := newVacancy(ctx, after, out.disowned...)
-	out.addLinks(sync.links(model.Links{Unused: t.claim(before, out.State.Links, vacancy, sync.mends)}))
+	unused, guarded := t.claim(before, out.State, vacancy, sync.mends)
+	out.addLinks(sync.links(model.Links{Unused: unused}))
+	out.State.Rules.Guards = vacancy.withFormerGuards(out.State.Rules, guarded)
 
 	t.syncRules(ctx, out, vacancy, sync)
 	t.followAdminChains(out, sync.mends)
@@ -108,29 +110,31 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 	return out
 }
 
-// claim brings the claims on the host's links up to want, and returns what is unused.
-func (t *tx) claim(before desired.Snapshot, want model.Links, vacancy vacancy, store bool) model.Unused {
+// claim brings the claims on the host's links up to want, and returns what is unused, and
+// the links that are or were to be guarded.
+func (t *tx) claim(before desired.Snapshot, want desired.State, vacancy vacancy, store bool) (model.Unused, []model.LinkPattern) {
 	stored := t.Store.Claims()
 	var old model.Claims
 	if stored != nil {
 		old = *stored
 	} else { // an earlier release kept none
-		links := desired.Of(before).Links
-		old.Bridges = links.Bridges
-		for _, link := range links.HostLinks {
+		state := desired.Of(before)
+		old.Bridges, old.Guarded = state.Links.Bridges, linksOf(state.Rules.Guards)
+		for _, link := range state.Links.HostLinks {
 			old.HostLinks = append(old.HostLinks, link.Name)
 		}
 	}
 	old.Bridges = slices.DeleteFunc(slices.Clone(old.Bridges), func(b model.Bridge) bool { return vacancy.disownsBridge(b.Name) })
-	claims, unused, err := hostnet.Claim(old, want, vacancy.proved)
+	claims, unused, err := hostnet.Claim(old, want.Links, vacancy.proved)
 	if err != nil {
 		t.Tolerate("cannot look for unused links", err)
-		return model.Unused{}
+		return model.Unused{}, old.Guarded
 	}
+	claims.Guarded = append(linksOf(want.Rules.Guards), vacancy.formerGuards(old.Guarded, want.Rules.Guards)...)
 	if store && (stored == nil || !reflect.DeepEqual(claims, *stored)) {
 		t.Tolerate("cannot store the claims on links", t.Store.PutClaims(claims))
 	}
-	return unused
+	return unused, claims.Guarded
 }
 
 // syncRules goes on until a round finds nothing to do, and keeps the stamp from just

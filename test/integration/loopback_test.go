@@ -44,8 +44,11 @@ func TestLoopbackGuardNamesOnlyOurLinks(t *testing.T) {
 			together(h, 9, func(i int) error { return clients[i/3].Miss(localhost, ports[i%3]) })
 		}
 		check()
-		// A guard outlasts its container, and its record, for as long as route_localnet is on.
+		// A guard outlasts its container, a flush and its record, for as long as route_localnet is on.
 		raw.Del(last)
+		flush(h)
+		operate(h, "repair")
+		h.LAN.Misses(localhost, lab.Port)
 		h.Sh("rm -r " + lab.StateDir)
 		other := h.Network("other", `"bridge": "br1", "subnets": ["10.3.0.0/24"]`)
 		c := other.Add(h.Container("other"))
