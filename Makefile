@@ -100,6 +100,7 @@ bench-crowded: lab ## Measure calls beside many foreign rules, processes, files 
 	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestCrowdedHost -v -bench-run
 
 bench-agent: lab ## Measure how soon the agent mends, and what it and the history cost
+	go test -trimpath ./internal/history -run NONE -bench Call -benchtime 1x
 	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestAgentCost -v -bench-run
 
 bench-policy: lab ## Measure what a policy costs, with 1,000 containers and 200 rules

@@ -77,13 +77,14 @@ func Run(ctx context.Context, c Config) error {
 		return err
 	}
 	defer held.Release()
-	// A repair is quicker for collecting less garbage, until a thousand containers bring it
-	// to this soft limit.
-	debug.SetGCPercent(400)
+	// A soft limit, which trades time for memory while a thousand containers are compared.
 	debug.SetMemoryLimit(24 << 20)
 
 	a := &agent{Config: c, log: c.logger(c.LogLevel), index: ledger.Index{Store: ledger.Store{Dir: ledger.DefaultDir}}}
-	a.rest = time.AfterFunc(restTime, debug.FreeOSMemory)
+	a.rest = time.AfterFunc(restTime, func() {
+		debug.SetGCPercent(restingGC)
+		debug.FreeOSMemory()
+	})
 	a.metrics = exporter.New(exporter.Sources{Host: new(survey{agent: a}).families, Index: &a.index, Health: a.health.err, Log: a.log})
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
@@ -149,12 +150,18 @@ func (a *agent) newHost() *reconcile.Host {
 	return h
 }
 
-const restTime = 2 * time.Second
+const (
+	restTime = 2 * time.Second
+	// Work is quicker for collecting less garbage. At rest, that would only fill fresh pages.
+	workingGC, restingGC = 400, 100
+)
 
 // work runs f with a handle of its own, under a time limit that the watchdog enforces.
 func (a *agent) work(ctx context.Context, what string, limit time.Duration, f func(context.Context, *reconcile.Host)) {
 	defer a.health.begin(what, limit)()
+	a.rest.Stop()
 	defer a.rest.Reset(restTime)
+	debug.SetGCPercent(workingGC)
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	f(ctx, a.newHost())

@@ -20,7 +20,7 @@ const (
 	// are its own, and it mends the others.
 	graceTime = 150 * time.Millisecond
 	// Legacy iptables sends no events, and nor do most sysctls, such as route_localnet.
-	legacyPoll = 400 * time.Millisecond
+	legacyPoll = 500 * time.Millisecond
 	sysctlPoll = 5 * time.Second
 	// repairTime bounds one repair.
 	repairTime = 2 * time.Minute
@@ -85,8 +85,9 @@ func (h *healer) step(ctx context.Context) (wait time.Duration) {
 	host := h.newHost()
 	if h.inOrder(host) {
 		h.changes, h.tablesChanged, h.noticed = events.Changes{}, false, time.Time{}
-		// A burst of calls brings a stream of events, and should have the processor.
-		sleep(ctx, min(4*time.Since(now), 5*settleTime))
+		if heard.Generation != 0 || len(heard.Links) > 0 { // a burst of calls should have the processor
+			sleep(ctx, min(4*time.Since(now), 5*settleTime))
+		}
 		if h.failures > 0 {
 			return min(wait, time.Until(h.retryAt))
 		}

@@ -22,6 +22,8 @@ type agentScale struct {
 	idleTime, soakTime          time.Duration
 }
 
+var agentIdleOnly = flag.Bool("bench-agent-idle", false, "measure only what the agent costs while it is idle")
+
 var agentSoak = flag.Duration("bench-agent-soak", 24*time.Second, "the length of the agent's soak")
 
 // TestAgentCost is `make bench-agent`. Without -bench-run it is a test of the harness.
@@ -70,6 +72,17 @@ func (b *agentBench) run() {
 	b.NewNetns("timed")
 	b.NewNetns("passer")
 	b.network = b.Network("apps", `"builtin": true, "subnets": ["`+subnet+`"]`)
+	if !*agentIdleOnly {
+		b.atWork()
+	}
+	b.growTo(b.healed)
+	if b.Firewall != lab.IPTablesLegacy { // there each ADD rewrites every rule
+		b.growTo(b.idle)
+	}
+	b.idleCost()
+}
+
+func (b *agentBench) atWork() {
 	if b.Firewall == lab.NFTables {
 		b.timeCalls()
 	}
@@ -79,10 +92,6 @@ func (b *agentBench) run() {
 		b.soak()
 	}
 	b.agent.Kill()
-	if b.Firewall != lab.IPTablesLegacy { // there each ADD rewrites every rule
-		b.growTo(b.idle)
-	}
-	b.idleCost()
 }
 
 // container describes one whose namespace exists.
