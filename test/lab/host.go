@@ -41,8 +41,8 @@ type Host struct {
 	LAN, Far *Netns
 
 	markers markers
-	// udpFlows counts the UDP sockets dialled so far.
-	udpFlows atomic.Uint32
+	// flows counts the sockets dialled so far.
+	flows atomic.Uint32
 }
 
 // Each runs body on a new host for each backend and iptables variant.

@@ -119,11 +119,11 @@ func (n *Netns) servePackets(conn *net.UDPConn, ipv6 bool) {
 }
 
 // nextSourcePort goes through the ephemeral ports in turn. The kernel's random
-// choice would now and then repeat a UDP flow that is still tracked, which passes
-// the firewall as established and keeps its old translation.
+// choice would now and then repeat a flow that is still tracked, such as an unanswered
+// SYN's, which keeps its old translation and may pass the firewall as established.
 func (h *Host) nextSourcePort() int {
 	const first, last = 32768, 60999
-	return first + int(h.udpFlows.Add(1)%(last-first+1))
+	return first + int(h.flows.Add(1)%(last-first+1))
 }
 
 // Dial connects from inside the namespace.
@@ -131,8 +131,10 @@ func (n *Netns) Dial(protocol Protocol, host string, port int, timeout time.Dura
 	dialer := net.Dialer{Timeout: timeout}
 	err = n.Do(func() (err error) {
 		for range 10 {
-			if protocol == UDP {
-				dialer.LocalAddr = &net.UDPAddr{Port: n.h.nextSourcePort()}
+			if source := n.h.nextSourcePort(); protocol == UDP {
+				dialer.LocalAddr = &net.UDPAddr{Port: source}
+			} else {
+				dialer.LocalAddr = &net.TCPAddr{Port: source}
 			}
 			conn, err = dialer.DialContext(n.h.T.Context(), string(protocol), net.JoinHostPort(host, strconv.Itoa(port)))
 			if !errors.Is(err, syscall.EADDRINUSE) {
