@@ -38,6 +38,7 @@ type Helper struct {
 	tried bool
 	// channel is a socket to the process's standard input, or -1.
 	channel int
+	pid     int
 }
 
 // New returns nil if the caller is PID 1. It would inherit the process, and need not
@@ -53,7 +54,7 @@ func New(store ledger.Store) *Helper {
 func (h *Helper) Start() bool {
 	if h != nil && !h.tried {
 		if h.tried = true; !isZombie(h.store.LastHelper()) {
-			h.channel = spawn()
+			h.channel, h.pid = spawn()
 		}
 	}
 	return h != nil && h.channel >= 0
@@ -65,27 +66,37 @@ func isZombie(pid int) bool {
 	return bytes.Contains(stat, []byte(") Z "))
 }
 
-// spawn returns the channel, or -1. The process gets nothing else of ours: no
+// StartForBacklog is Start for a process that the call will not wait for, and that gives
+// way to it and to the next call.
+func (h *Helper) StartForBacklog() bool {
+	if !h.Start() {
+		return false
+	}
+	_ = unix.Setpriority(unix.PRIO_PGRP, h.pid, nice) // the group is the process, with all its threads
+	return true
+}
+
+// spawn returns a channel of -1 if it fails. The process gets nothing else of ours: no
 // environment, process group, working directory or descriptor.
-func spawn() int {
+func spawn() (channel, pid int) {
 	// Ours close on exec, but the runtime may have leaked some. This needs Linux 5.11.
 	if unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) != nil {
-		return -1
+		return -1, 0
 	}
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return -1
+		return -1, 0
 	}
 	defer unix.Close(pair[1])
 	const closed = ^uintptr(0) // Go's runtime opens /dev/null in their place
-	_, err = syscall.ForkExec("/proc/self/exe", []string{Name}, &syscall.ProcAttr{
+	pid, err = syscall.ForkExec("/proc/self/exe", []string{Name}, &syscall.ProcAttr{
 		Dir: "/", Env: []string{"GOMAXPROCS=1"}, Files: []uintptr{uintptr(pair[1]), closed, closed}, Sys: &syscall.SysProcAttr{Setpgid: true},
 	})
 	if err != nil {
 		_ = unix.Close(pair[0])
-		return -1
+		return -1, 0
 	}
-	return pair[0]
+	return pair[0], pid
 }
 
 // request is a message on the channel. One with no Index carries a descriptor.

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -12,15 +13,21 @@ import (
 	"nomad-bridge-cni/internal/rtnl"
 )
 
+// gather is how long the process waits for more calls before a walk of the conntrack
+// table. Calls come in bursts, and each walk takes a processor from them.
+const gather = 20 * time.Millisecond
+
+// nice is the process's priority once no call waits for it.
+const nice = 10
+
 // Main is the helper process. It serves requests until its call releases it or dies, and
 // then works off the backlog of stale flows.
 func Main(store ledger.Store) error {
 	for serve(unix.Stdin) {
 	}
 	// The next call may be running by now, and somebody is waiting for that one.
-	const nice = 10
 	_ = unix.Setpriority(unix.PRIO_PGRP, 0, nice) // the group is this process, with all its threads
-	return errors.Join(store.WorkOffBacklog(flows.Evict), store.PutLastHelper(os.Getpid()))
+	return errors.Join(store.WorkOffBacklog(gather, flows.Evict), store.PutLastHelper(os.Getpid()))
 }
 
 // serve reports whether more requests may come. A descriptor that one carries stays open.

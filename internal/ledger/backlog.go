@@ -42,18 +42,19 @@ func (s Store) BacklogUnattended() bool {
 
 // WorkOffBacklog passes the backlog to evict, oldest first, until there is none or someone
 // else is at work on it. What evict has returned from is deleted, even after an error:
-// every later call would otherwise meet that again.
-func (s Store) WorkOffBacklog(evict func([]model.StaleFlows) error) (err error) {
+// every later call would otherwise meet that again. Each round first waits for gather, so
+// that it serves the calls that follow as well.
+func (s Store) WorkOffBacklog(gather time.Duration, evict func([]model.StaleFlows) error) (err error) {
 	// Looking again without the lock finds what a call has added while it was held.
 	for more := true; more && s.BacklogUnattended(); {
 		var roundErr error
-		more, roundErr = s.workOff(evict)
+		more, roundErr = s.workOff(gather, evict)
 		err = errors.Join(err, roundErr)
 	}
 	return err
 }
 
-func (s Store) workOff(evict func([]model.StaleFlows) error) (more bool, err error) {
+func (s Store) workOff(gather time.Duration, evict func([]model.StaleFlows) error) (more bool, err error) {
 	dir, err := os.Open(s.backlogDir())
 	if err != nil {
 		return false, s.ioError(err)
@@ -62,6 +63,7 @@ func (s Store) workOff(evict func([]model.StaleFlows) error) (more bool, err err
 	if unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
 		return true, nil // its holder may only have been looking
 	}
+	time.Sleep(gather)
 	list, err := names[string](s, backlog)
 	var all []model.StaleFlows
 	for _, name := range list {

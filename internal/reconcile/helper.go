@@ -24,15 +24,15 @@ func (h *Host) Backlog() flows.Backlog {
 // StartHelper starts the process now if Finish would, for a call with time on its hands.
 func (h *Host) StartHelper() {
 	if h.Helper != nil && h.Store.BacklogUnattended() {
-		h.Helper.Start()
+		h.Helper.StartForBacklog()
 	}
 }
 
 // Finish sees to the backlog of stale flows: this call's, or that of a killed helper.
 func (h *Host) Finish() {
 	h.nft.HandOver(h.Helper.Keep)
-	if h.Store.BacklogUnattended() && !h.Helper.Start() {
-		h.Tolerate("cannot clear stale UDP flows", h.Store.WorkOffBacklog(flows.Evict))
+	if h.Store.BacklogUnattended() && !h.Helper.StartForBacklog() {
+		h.Tolerate("cannot clear stale UDP flows", h.Store.WorkOffBacklog(0, flows.Evict))
 	}
 	h.Helper.Release()
 }
