@@ -13,7 +13,6 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/printable"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -101,7 +100,7 @@ func (r *Recorder) write(e Entry, failure error) {
 	for _, text := range []*string{&e.Network, &e.Job.Namespace, &e.Job.ID, &e.Job.Group, &e.Job.Alloc, &e.Detail, &e.Error} {
 		*text = (*text)[:min(len(*text), longest)]
 	}
-	if err := r.Dir.appendLine(printable.JSON(config.Marshal(e))); err != nil {
+	if err := r.Dir.appendLine(e.line()); err != nil {
 		r.Log.Warn("cannot write history", "error", err)
 	}
 }

@@ -4,11 +4,27 @@ import (
 	"log/slog"
 	"net/netip"
 	"testing"
+	"time"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
+
+func TestLineIsTheEntrysJSON(t *testing.T) {
+	addr, now := netip.MustParseAddr("fd00::2"), time.Now().UTC()
+	full := Entry{
+		version, now, "ADD", "portmap", ByCall,
+		Holder{"apps", "c1", "eth0", model.Job{Namespace: "n", ID: "a\"\\\x1b\nü", Group: "g", Alloc: "c1"}, []netip.Addr{addr, addr.Next()},
+			[]portmap.Mapping{{Protocol: portmap.UDP, HostIP: addr, HostPort: 53, ContainerPort: 5353}, {Protocol: portmap.TCP, HostPort: 1, ContainerPort: 2}}},
+		Removed, now, 0.0125, map[model.DriftKind]int{model.Missing: 2}, "detail", 104, "error", "boot",
+	}
+	for _, e := range []Entry{full, {Version: version, Time: now, Event: Repair, By: ByAgent, Boot: "boot"}} {
+		if got, want := string(e.line()), string(config.Marshal(e)); got != want {
+			t.Errorf("got  %s\nwant %s", got, want)
+		}
+	}
+}
 
 // BenchmarkCall is all that history adds to a call. Only with -benchtime 1x does it include
 // what a process pays once.
