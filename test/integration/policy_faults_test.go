@@ -1,9 +1,11 @@
 package integration
 
 import (
+	"net"
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"nomad-bridge-cni/test/lab"
 )
@@ -54,6 +56,8 @@ func TestPolicyRefusals(t *testing.T) {
 		}
 		half("low", "10.8.0.2", "10.8.0.9", lab.PolicyKey).Add(c)
 		h.Refused(half("high", "10.8.0.10", "10.8.0.19").TryAdd(h.Container("beside")), codeConfig, "share a bridge", "policyFile")
+		// Nor may a network that is under the policy already move to such a bridge.
+		h.Refused(h.Network("low", lab.PolicyKey, delegates(bridge("br7", "10.7.0.0/24"))).TryAdd(h.Container("moved").As("prod/web")), codeConfig, "wire0", "cut off")
 	})
 }
 
@@ -118,12 +122,20 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		h.Sh("rm -r " + lab.StateDir)
 		operate(h, "repair")
 		examine(h).has("warning", "policy-orphaned", name)
+		// So they do if another network of the domain, with no bridge and no IPv6, comes back first.
+		routed := delegates(`{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.3.0.0/24"}}`)
+		annex := h.Network("annex", lab.PolicyKey, routed)
+		annex.Del(annex.Add(h.Container("first").As("dev/first")))
+		holds()
 		p.closed(n.Add(late).Netns, db.IP(), lab.Port).open(late.Netns, outsider.IP(), lab.Port, "outsider")
 		holds()
 		for _, c := range []*lab.Container{db, api, outsider} {
 			n.Check(c)
 		}
 		holds()
+
+		h.Network("annex", routed)
+		operate(h, "policy", "apply")
 
 		// Only an ADD that succeeds switches it off.
 		n.Del(late)
@@ -171,6 +183,26 @@ func TestPolicyLeavesStockContainersAsTheyAre(t *testing.T) {
 		dropInSettings(h, lab.PolicyKey)
 		operate(h, "drop-in", "remove", dropInDir)
 		lacks(h, h.Rules(), policyTables)
+		old.Reaches(web.IP(), lab.Port, "web")
+
+		// Where the domain goes on without this network, its containers are as free, and lose no connection.
+		installDropIn(h, lab.PolicyKey)
+		n.Check(old)
+		n.Check(web)
+		apps := h.Network("apps", lab.PolicyKey)
+		apps.Add(h.Container("stays").As("prod/stays"))
+		p.closed(old.Netns, web.IP(), lab.Port).try()
+		var listener net.Listener
+		h.Must(h.Far.Do(func() (err error) {
+			listener, err = new(net.ListenConfig).Listen(h.T.Context(), "tcp", ":7000")
+			return err
+		}))
+		near, err := web.Dial(lab.TCP, lab.FarV4, 7000, 5*time.Second)
+		h.Must(err)
+		far, err := listener.Accept()
+		h.Must(err)
+		operate(h, "drop-in", "remove", dropInDir)
+		equal(h, "a masqueraded connection goes on", passes(far, near, true), true)
 		old.Reaches(web.IP(), lab.Port, "web")
 	})
 }
