@@ -50,6 +50,7 @@ linters:
             - "**/internal/config/**"
             - "**/internal/plan/**"
             - "**/internal/desired/**"
+            - "**/internal/policy/**"
             - "**/internal/cnierr/**"
             - "!$test"
           list-mode: lax
@@ -68,7 +69,7 @@ linters:
           files:
             - "**/internal/**"
             - "!**/internal/{adopt,attach,detach,gc,hostaccess,reattach,reconcile,repair,reset}/**"
-            - &edges "!**/internal/{agent,cli,clusteripam,conflist,doctor,dropin,metrics,plugin}/**"
+            - &edges "!**/internal/{agent,cli,clusteripam,conflist,doctor,dropin,metrics,plugin,policyadmin}/**"
             - "!$test"
           deny:
             - {pkg: nomad-bridge-cni/internal/reconcile, desc: imports run downwards only}
@@ -90,6 +91,7 @@ linters:
             - {pkg: nomad-bridge-cni/internal/conflist, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/doctor, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/dropin, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/policyadmin, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/plugin, desc: imports run downwards only}
     exhaustive:
       default-signifies-exhaustive: true

@@ -163,7 +163,7 @@ func (a *app) printApplied(applied []policyadmin.Applied) error {
 		return printJSON(a, map[string][]policyadmin.Applied{"policies": listOf(applied)})
 	}
 	if len(applied) == 0 {
-		return a.println(`No network in use names a "policyFile", so no policy is in force.`)
+		return a.println(`No network names a "policyFile", so no policy is in force.`)
 	}
 	rows := make([]row, len(applied))
 	for i, p := range applied {

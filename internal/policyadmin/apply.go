@@ -14,8 +14,10 @@ import (
 	"nomad-bridge-cni/internal/dropin"
 	"nomad-bridge-cni/internal/facts"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/plan"
 	"nomad-bridge-cni/internal/policy"
 	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/repair"
 )
 
 // InputError is a fault in what the operator wrote or asked.
@@ -82,6 +84,22 @@ func checkedChoices(ctx context.Context, h *reconcile.Host, files []*conflist.Fi
 	return choices, nil
 }
 
+// unusedNetworks returns those that name a policy file, and that no call has stored yet.
+func unusedNetworks(ctx context.Context, h *reconcile.Host, files []*conflist.File) (plans []*plan.Plan, err error) {
+	for _, f := range files {
+		if !f.InForce() || f.Network == nil || f.Network.PolicyFile == "" || h.Store.Network(f.Name) != nil {
+			continue
+		}
+		p := facts.Plan(ctx, h.Store, f.Network, config.Call{})
+		_, _, err := h.ReadPolicy(f.Network.PolicyFile)
+		if err := cmp.Or(p.Fault, err); err != nil {
+			return nil, inputf("network %s: %w; nothing was changed", f.Name, err)
+		}
+		plans = append(plans, p)
+	}
+	return plans, nil
+}
+
 // Applied is a policy in force.
 type Applied struct {
 	File       string   `json:"file"`
@@ -95,8 +113,20 @@ type Applied struct {
 // changes nothing.
 func Apply(ctx context.Context, h *reconcile.Host, files []*conflist.File) (applied []Applied, err error) {
 	choices, err := checkedChoices(ctx, h, files)
-	if err != nil || len(choices) == 0 {
+	if err != nil {
 		return nil, err
+	}
+	unused, err := unusedNetworks(ctx, h, files)
+	if err != nil || len(choices)+len(unused) == 0 {
+		return nil, err
+	}
+	// The runtime may still have a conflist without the key, so these cannot wait for an ADD.
+	for _, p := range unused {
+		choice := reconcile.PolicyChoice{Network: p.Config.Name, File: p.Config.PolicyFile}
+		choices = append(choices, choice)
+		if _, _, err := repair.Init(ctx, h, p.Network, choices); err != nil {
+			return nil, fmt.Errorf("network %s: %w", choice.Network, err)
+		}
 	}
 	out, err := h.Update(ctx, reconcile.Edit{Policies: choices})
 	if err != nil {

@@ -159,6 +159,10 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 	want := out.State.Rules
 	for range rounds {
 		before := t.readStamp(ctx)
+		// A policy comes before the rules that let anyone in.
+		var tables policytables.Report
+		tables, out.policyErr = sync.policy(t.policyTables(), ctx, want)
+		out.Policy.Merge(tables)
 		var round firewall.Report
 		out.rulesErrs = map[model.Backend]error{}
 		for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
@@ -167,9 +171,6 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 				out.rulesErrs[backend] = err
 			}
 		}
-		var tables policytables.Report
-		tables, out.policyErr = sync.policy(t.policyTables(), ctx, want)
-		out.Policy.Merge(tables)
 		out.addRules(round)
 		out.addDrift(tables.Drift)
 		vacant := slices.DeleteFunc(slices.Clone(round.Orphans), func(prefix netip.Prefix) bool { return !vacancy.proved(prefix) })

@@ -134,7 +134,9 @@ func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 	if out.policyErr != nil && !reflect.DeepEqual(before.Domains, after.Domains) {
 		return out, errors.Join(cnierr.Host.Wrap(out.policyErr), t.takeBack(ctx, before, after))
 	}
-	before.Domains = after.Domains // no other failure takes a policy back
+	if t.Disown == nil {
+		before.Domains = after.Domains // no other failure takes a policy back
+	}
 	if err = out.errOf(t.Edit); err != nil && (t.Network != nil || t.Access != nil || t.HostLease != nil || t.Disown != nil) {
 		return out, errors.Join(err, t.takeBack(ctx, before, after))
 	}

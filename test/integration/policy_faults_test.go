@@ -19,6 +19,7 @@ func TestPolicyRefusals(t *testing.T) {
 		h.WritePolicy("{\"version\": 1,\n  \"isolateNamespace\": true}")
 		h.Refused(n.TryAdd(c), codeConfig, lab.PolicyFile, "line 2, column 3", `did you mean "isolateNamespaces"?`)
 		tryOperate(h, "policy", "check", lab.PolicyFile).exits(2, lab.PolicyFile+`:2:3: unknown key "isolateNamespace"`)
+		tryOperate(h, "policy", "apply").exits(2, "line 2, column 3")
 		tryOperate(h, "init").exits(1, "line 2, column 3")
 		equal(h, "the line", examine(h).has("error", "policy-invalid", "every ADD is refused").Line, 2)
 		h.Sh("rm " + lab.PolicyFile + "; mkfifo " + lab.PolicyFile)

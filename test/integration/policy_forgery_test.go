@@ -100,6 +100,20 @@ func arpReply(sender net.HardwareAddr, claimed netip.Addr, to station) packet {
 	}
 }
 
+// fragment returns the first eight bytes of an ICMPv6 packet's body, or the rest, as a fragment.
+func fragment(p packet, first bool) packet {
+	return func(label string) []byte {
+		const bodyAt, firstSize = 2 + 40, 8
+		whole := p(label)
+		header, body, place := whole[:bodyAt], whole[bodyAt+firstSize:], firstSize
+		if first {
+			body, place = whole[bodyAt:bodyAt+firstSize], 1
+		}
+		copy(header[2+4:], append(be16(8+len(body)), unix.IPPROTO_FRAGMENT))
+		return slices.Concat(header, []byte{unix.IPPROTO_ICMPV6, 0}, be16(place), []byte{0, 0, 0, byte(len(label))}, body)
+	}
+}
+
 func tagged(p packet) packet {
 	return func(label string) []byte { return slices.Concat(be16(unix.ETH_P_8021Q), be16(0), p(label)) }
 }
@@ -188,6 +202,8 @@ func TestPolicyCannotBeGotRound(t *testing.T) {
 			{"ARP for a neighbour", web, db, at[db].mac, at[web].mac, arpReply(at[web].mac, at[api].v4, at[db])},
 			{"ARP for the gateway", web, db, everyone, at[web].mac, arpReply(at[web].mac, gateway.v4, at[db])},
 			{"an advertisement for a neighbour", web, db, at[db].mac, at[web].mac, icmpv6(at[web].v6, at[db].v6, neighborAdvert, at[api].v6)},
+			{"an advertisement in fragments", web, db, at[db].mac, at[web].mac, fragment(icmpv6(at[web].v6, at[db].v6, neighborAdvert, at[api].v6), true)},
+			{"an advertisement in fragments", web, db, at[db].mac, at[web].mac, fragment(icmpv6(at[web].v6, at[db].v6, neighborAdvert, at[api].v6), false)},
 			{"a router advertisement", api, web, allNodes, at[api].mac, icmpv6(at[api].linkLocal, addr("ff02::1"), routerAdvert, addr("::"))},
 			{"a redirect", api, web, at[web].mac, at[api].mac, icmpv6(at[api].linkLocal, at[web].v6, redirect, at[api].v6)},
 			{"another address from ptp", ptp, db, router.mac, at[ptp].mac, datagram(addr("203.0.113.9"), at[db].v4)},

@@ -72,7 +72,9 @@ func TestPolicyExamples(t *testing.T) {
 		h.Connect()
 		h.Sh("iptables -P FORWARD DROP; ip addr add 192.168.7.1/24 dev uplink0; ip -n lan addr add 192.168.7.2/24 dev eth0")
 		h.WritePolicy(inAuditMode(h.ShippedPolicy("database")))
-		n := h.Network("apps", lab.PolicyKey, `"builtin": true`)
+		n := h.Network("apps", `"builtin": true`) // as the runtime has read it
+		h.Network("apps", lab.PolicyKey, `"builtin": true`)
+		operate(h, "policy", "apply")
 		start := func(name, job string, port int) *lab.Container {
 			c := h.Container(name).As(job)
 			c.Serve(port)

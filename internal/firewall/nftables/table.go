@@ -58,15 +58,18 @@ func (k KernelTable) HasSets(want Table) bool {
 	return !slices.ContainsFunc(want.Sets, func(s *nft.Set) bool { return k.sets[s.Name] == nil })
 }
 
-// Tables lists the tables of every family.
-func (c *Conn) Tables(ctx context.Context) (tables []*nft.Table, err error) {
-	if err := c.open(ctx); err != nil {
-		return nil, err
+// Tables lists the tables of some families.
+func (c *Conn) Tables(ctx context.Context, families ...nft.TableFamily) (tables []*nft.Table, err error) {
+	for _, family := range families {
+		_, err := c.query(ctx, request{kind: unix.NFT_MSG_GETTABLE, family: family, dump: true}, func(table Attrs) bool {
+			tables = append(tables, &nft.Table{Name: table.Get(unix.NFTA_TABLE_NAME).Text(), Family: family})
+			return true
+		})
+		if err != nil {
+			return nil, err
+		}
 	}
-	if tables, err = c.nft.ListTables(); err != nil {
-		c.Close()
-	}
-	return tables, err
+	return tables, nil
 }
 
 // ReadTable reads all of a table.

@@ -99,7 +99,9 @@ func (b *builder) senders(rule func(...exprs)) {
 	for i := range addrWords {
 		claim(advert, exprs{advertised(nft.TypeClassID, 4*i).load(1), setPriority()}, notIn(setWord+strconv.Itoa(i), v6.src(), priority()), goOnTo(chainForged))
 	}
-	claim(clearPriority())
+	// None of those rules matches a fragment that ends before the address does.
+	claim(advert, exprs{advertised(nft.TypeClassID, 4*(addrWords-1)).load(1), setPriority()}, clearPriority(), accept())
+	claim(goOnTo(chainForged))
 
 	// Every kernel sends some ICMPv6 unasked, which is not worth counting.
 	forged := b.chain(chainForged)

@@ -138,7 +138,7 @@ func (s *Syncer) Update(ctx context.Context, before, after []model.Scope) (commi
 
 // Exists reports whether the kernel has tables for a policy file.
 func (s *Syncer) Exists(ctx context.Context, file string) (bool, error) {
-	tables, err := s.Conn.Tables(ctx)
+	tables, err := s.Conn.Tables(ctx, nft.TableFamilyINet)
 	return slices.ContainsFunc(tables, func(t *nft.Table) bool { return t.Name == TableName(file) }), err
 }
 
@@ -149,7 +149,7 @@ type found struct {
 }
 
 func (s *Syncer) read(ctx context.Context) (map[string]found, error) {
-	tables, err := s.Conn.Tables(ctx)
+	tables, err := s.Conn.Tables(ctx, nft.TableFamilyINet, nft.TableFamilyBridge)
 	all := map[string]found{}
 	for _, t := range tables {
 		if !strings.HasPrefix(t.Name, TablePrefix) || err != nil {
