@@ -155,14 +155,17 @@ func (t *tx) claim(before desired.Snapshot, want model.Links, vacancy vacancy, s
 // syncRules goes on until a round finds nothing to do, and keeps the stamp from just
 // before that one: only then is it known what the stamp stands for.
 func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync syncers) {
-	const rounds = 4
+	const rounds = 5
 	want := out.State.Rules
-	for range rounds {
+	for i := range rounds {
 		before := t.readStamp(ctx)
 		// A policy comes before the rules that let anyone in.
 		var tables policytables.Report
 		tables, out.policyErr = sync.policy(t.policyTables(), ctx, want)
 		out.Policy.Merge(tables)
+		if out.addDrift(tables.Drift); sync.mends && tables.Outdated && out.policyErr == nil && i == 0 {
+			continue // another round is certain, and can do the rest
+		}
 		var round firewall.Report
 		out.rulesErrs = map[model.Backend]error{}
 		for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
@@ -172,7 +175,6 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 			}
 		}
 		out.addRules(round)
-		out.addDrift(tables.Drift)
 		vacant := slices.DeleteFunc(slices.Clone(round.Orphans), func(prefix netip.Prefix) bool { return !vacancy.proved(prefix) })
 		inPlace := slices.DeleteFunc(slices.Clone(want.Guards), func(g model.Guard) bool { return out.rulesErrs[g.Backend] != nil })
 		unguarded := vacancy.needlessGuards(round.OrphanGuards, inPlace, len(vacant) < len(round.Orphans))

@@ -102,9 +102,9 @@ func TestPolicyCost(t *testing.T) {
 }
 
 func measurePolicy(b *policyBench, drivers [2]contender) {
-	running, rules, rounds, calls := fullHost, policyRules, 5, 15
+	running, rules, rounds, calls, pairs := fullHost, policyRules, 3, 10, 60
 	if !b.plan.timed {
-		running, rules, rounds, calls = 2, 3, 1, 1
+		running, rules, rounds, calls, pairs = 2, 3, 1, 1, 1
 	}
 	// The last rules are the furthest from the start of every chain.
 	client, server := b.member(policyRules-2), b.member(policyRules-1)
@@ -136,17 +136,11 @@ func measurePolicy(b *policyBench, drivers [2]contender) {
 				b.WritePolicy(benchPolicy(rules, 2*round+1))
 				b.note("`policy apply`, every rule changed (ms)", on, b.apply())
 			}
-			// The policy admits no client from the LAN, which proves that it is on.
-			if _, err := b.LAN.Glance(lab.TCP, lab.HostV4, server.lastPort()); (err != nil && strings.Contains(err.Error(), "dial")) != (on == 1) {
-				b.T.Fatalf("with the policy at %d, a client on the LAN got %v", on, err)
-			} else if on == 0 {
-				accepted, _, err := unix.Accept(listener)
-				b.Must(errors.Join(err, unix.Close(max(accepted, 0))))
-			}
 			for _, who := range drivers {
 				b.use(who, on)
 				for i := range calls + 1 {
 					c := b.member(i * 13)
+					time.Sleep(b.plan.window / 2) // for the kernel to finish with the last link
 					// The first call with another conflist compares everything.
 					if added, deleted := b.call(add, c), b.call(del, c); i > 0 {
 						b.note("ADD, "+who.title()+" (ms)", on, added)
@@ -154,11 +148,17 @@ func measurePolicy(b *policyBench, drivers [2]contender) {
 					}
 				}
 			}
-			time.Sleep(5 * b.plan.window) // for the kernel to finish with the last link
-			for range calls {
-				b.Must(client.Do(func() error { return b.measureTraffic(on, listener, to) }))
+		}
+	}
+	// Packets meet nothing of a dormant table, and that switch is quick enough for each sample.
+	name := strings.Fields(b.Sh("nft list tables bridge"))[2]
+	for pair := range pairs {
+		for on, flags := range []string{"{ flags dormant; }", ""} {
+			b.Sh(fmt.Sprintf("nft 'add table inet %s %s; add table bridge %[1]s %[2]s'", name, flags))
+			if pair == 0 {
+				b.expectPolicy(on == 1, server, listener)
 			}
-			b.trackFlows(usualFlows)
+			b.Must(client.Do(func() error { return b.measureTraffic(on, listener, to) }))
 		}
 	}
 	lines := [][]string{{"", "Without", "With", "Ratio"}}
@@ -171,6 +171,19 @@ func measurePolicy(b *policyBench, drivers [2]contender) {
 	}
 	if b.plan.timed {
 		fmt.Printf("\n%s\n", table(lines))
+	}
+}
+
+// expectPolicy goes by a client on the LAN, which the policy does not admit.
+func (b *policyBench) expectPolicy(on bool, server *container, listener int) {
+	patience := map[bool]time.Duration{true: 300 * time.Millisecond, false: 10 * time.Second}[on]
+	conn, err := b.LAN.Dial(lab.TCP, lab.HostV4, server.lastPort(), patience)
+	if (err != nil) != on {
+		b.T.Fatalf("the policy being on is %t, and a client on the LAN got %v", on, err)
+	} else if !on {
+		accepted, _, err := unix.Accept(listener)
+		b.Must(err)
+		b.Must(errors.Join(unix.Close(accepted), conn.Close()))
 	}
 }
 

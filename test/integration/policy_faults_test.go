@@ -111,6 +111,7 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		name := strings.Fields(h.Sh("nft list tables bridge"))[2]
 		h.Sh(`for family in inet bridge; do nft list table $family ` + name + ` >/run/lab/saved; nft delete table $family ` + name + `; nft -f /run/lab/saved; done`)
 		p.closed(outsider.Netns, api.IP(), lab.Port).try()
+		contains(h, operate(h, "repair"), "nftables rules for the policy") // nft's reading of them admits VLAN tags
 		h.Sh("nft flush chain inet " + name + " forward_in; nft flush set bridge " + name + " sources_v4; nft add chain inet " + name + " extra")
 		n.Del(late)
 		holds()

@@ -49,8 +49,7 @@ type KernelTable struct {
 
 	exists, dormant bool
 	sets, chains    map[string]Attrs
-	// checksums are the comments of each chain's rules.
-	checksums map[string][]string
+	rules           map[string][]KernelRule
 }
 
 // HasSets reports whether the kernel has a set for each name in want.
@@ -80,7 +79,7 @@ func (c *Conn) ReadTable(ctx context.Context, t *nft.Table) (k KernelTable, err 
 	}
 	k = KernelTable{
 		exists: true, dormant: found.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0,
-		sets: map[string]Attrs{}, chains: map[string]Attrs{}, checksums: map[string][]string{},
+		sets: map[string]Attrs{}, chains: map[string]Attrs{}, rules: map[string][]KernelRule{},
 	}
 	_, chainsErr := c.query(ctx, request{kind: unix.NFT_MSG_GETCHAIN, family: t.Family, dump: true}, func(chain Attrs) bool {
 		if chain.Get(unix.NFTA_CHAIN_TABLE).Text() == t.Name {
@@ -99,12 +98,8 @@ func (c *Conn) ReadTable(ctx context.Context, t *nft.Table) (k KernelTable, err 
 		return k, err
 	}
 	for name := range k.chains {
-		rules, err := c.Rules(ctx, t, name)
-		if err != nil {
+		if k.rules[name], err = c.Rules(ctx, t, name); err != nil {
 			return k, err
-		}
-		for _, rule := range rules {
-			k.checksums[name] = append(k.checksums[name], rule.Comment)
 		}
 	}
 	for name, set := range k.sets {
@@ -215,7 +210,7 @@ func (t Table) DifferenceFrom(have KernelTable) Difference {
 		if chains[c.Name] = true; have.chains[c.Name] == nil {
 			d.addChains = append(d.addChains, c.Chain)
 		}
-		if !slices.EqualFunc(c.Rules, have.checksums[c.Name], func(rule []expr.Any, sum string) bool { return checksum(t.Table, rule) == sum }) {
+		if !slices.EqualFunc(c.Rules, have.rules[c.Name], func(rule []expr.Any, found KernelRule) bool { return found.is(t.Table, rule) }) {
 			d.refill = append(d.refill, c)
 		}
 	}
@@ -246,7 +241,23 @@ func (k KernelTable) misshapenChain(want Chain) bool {
 	return !(chain{Chain: want.Chain}).hookedAs(have) || have.Get(unix.NFTA_CHAIN_POLICY).Number() != uint64(nft.ChainPolicyAccept)
 }
 
-// checksum becomes the rule's comment, which survives a save and reload by nft.
+// is goes by the comment, and by which expressions read the packet: nft keeps the comment of a saved
+// rule, but may load another match in place of one that it took to be implied.
+func (k KernelRule) is(t *nft.Table, rule []expr.Any) bool {
+	rest := rule
+	for _, have := range k.Exprs.All() {
+		if len(rest) == 0 {
+			return false
+		}
+		if _, payload := rest[0].(*expr.Payload); payload != (have.Get(unix.NFTA_EXPR_NAME).Text() == "payload") {
+			return false
+		}
+		rest = rest[1:]
+	}
+	return len(rest) == 0 && k.Comment == checksum(t, rule)
+}
+
+// checksum becomes the rule's comment.
 func checksum(t *nft.Table, rule []expr.Any) string {
 	sum := crc32.NewIEEE()
 	for _, e := range rule {

@@ -57,10 +57,6 @@ func (b *builder) senders(rule func(...exprs)) {
 	owns := func(set string, addr field) exprs { return in(set, inLink(), srcMAC(), addr) }
 	advert := slices.Concat(v6.frame(), icmpv6(neighborAdvert, neighborAdvert))
 
-	// The other rules would do, but not as nft loads them from a saved copy.
-	for _, tag := range []uint16{unix.ETH_P_8021Q, unix.ETH_P_8021AD} {
-		rule(etherType(tag), in(setPlugs, inLink()), goOnTo(chainForged))
-	}
 	rule(v4.frame(), owns(v4.set(setSources), v4.src()), accept())
 	rule(v6.frame(), owns(v6.set(setSources), v6.src()), goOnTo("from_global"))
 	rule(v6.frame(), owns(setLinkLocal, v6.src()), goOnTo("from_link_local"))

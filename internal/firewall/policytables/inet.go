@@ -35,12 +35,18 @@ func inetTable(l *layout, domain model.Scope) *builder {
 	b.inetSets()
 	b.discovery()
 	b.screen()
-	b.veths()
 	b.isolate()
 	for _, d := range policy.Directions() {
 		b.deny(d)
 	}
-	b.egress(b.hooked("input", nft.ChainHookInput, beforeFilters), "to_host", policy.HostPeer)
+	input := b.hooked("input", nft.ChainHookInput, beforeFilters)
+	if len(domain.PTP) > 0 {
+		// Before connection tracking, which a forged packet could mislead.
+		b.hooked("prerouting", nft.ChainHookPrerouting, *nft.ChainPriorityRaw)(b.veths())
+	} else {
+		input(packetType().is(unix.PACKET_MULTICAST), b.veths())
+	}
+	b.egress(input, "to_host", policy.HostPeer)
 	b.egress(b.hooked("forward_out", nft.ChainHookForward, beforeFilters), "from_job", policy.JobPeer, policy.CIDRPeer)
 	b.ingress(b.hooked("forward_in", nft.ChainHookForward, beforeFilters+1))
 	return b
@@ -123,14 +129,10 @@ func (b *builder) screen() {
 
 // veths checks the packets that reach the host straight from a veth: all of ptp's, and any
 // that a bridge hands over unfiltered because it is addressed to 01:80:c2:00:00:0x. It
-// comes before connection tracking, which a forged packet could mislead.
-func (b *builder) veths() {
-	const raw = -300
-	rule := b.hooked("prerouting", nft.ChainHookPrerouting, raw)
-	if len(b.domain.PTP) == 0 {
-		rule(packetType().isNot(unix.PACKET_MULTICAST), accept())
-	}
-	rule(notIn(setPlugs, inLink()), accept())
+// returns the end of the rule that leads there.
+func (b *builder) veths() exprs {
+	const name = "from_veth"
+	rule := b.chain(name)
 	rule(family(model.IPv6).packet(), icmpv6(routerSolicit, routerAdvert), b.drop())
 	for _, f := range families() {
 		rule(f.packet(), in(f.set(setOrigins), inLink(), f.src()), accept())
@@ -138,6 +140,7 @@ func (b *builder) veths() {
 	rule(jump(chainDiscovery))
 	rule(in(setForged, inLink()))
 	rule(b.drop())
+	return append(in(setPlugs, inLink()), goOnTo(name)...)
 }
 
 func ct(key expr.CtKey) field {
