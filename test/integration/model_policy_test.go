@@ -12,12 +12,13 @@ import (
 func (m *model) drawPolicy() {
 	m.policy = randomPolicy(m.random, 8)
 	outside := []oraclePeer{{CIDR: "0.0.0.0/0"}, {CIDR: "::/0"}}
-	for i, r := range m.policy.Rules {
+	for i := range m.policy.Rules {
+		r := &m.policy.Rules[i]
 		if r.Ingress != nil {
-			m.policy.Rules[i].Ingress = append(r.Ingress, oracleEntry{From: outside})
+			r.Ingress = append(r.Ingress, oracleEntry{From: outside})
 		}
 		if r.Egress != nil {
-			m.policy.Rules[i].Egress = append(r.Egress, oracleEntry{To: outside})
+			r.Egress = append(r.Egress, oracleEntry{To: outside})
 		}
 	}
 	m.h.WritePolicy(m.policy.String())
