@@ -92,6 +92,9 @@ type Claims struct {
 	Localnet []string `json:"localnet,omitempty"`
 	// Filtered names the bridges on which we turned br_netfilter on.
 	Filtered []string `json:"filtered,omitempty"`
+	// Guarded are the links whose guards we restore: those that a network asks for, and
+	// those that one did, for as long as route_localnet is on there.
+	Guarded []LinkPattern `json:"guarded,omitempty"`
 	// Occupied names the bridges that no network needs, and that containers are still on.
 	Occupied []string `json:"occupied,omitempty"`
 }
