@@ -2,6 +2,9 @@ package attach
 
 import (
 	"context"
+	"net"
+	"slices"
+	"strings"
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
@@ -49,7 +52,33 @@ func (a *addition) beginPolicy() (lift bool, err error) {
 		return false, cnierr.Environment.Errorf("CNI_ARGS: %s is given twice, so the policy cannot tell whose container this is; "+
 			"remove it, and any semicolon, from the job's cni args and names", key)
 	}
-	return lift, nil
+	return lift, a.checkMAC()
+}
+
+// checkMAC refuses a job that asks for a neighbour's MAC. The bridge would send it that
+// neighbour's packets, where the policy would drop them.
+func (a *addition) checkMAC() error {
+	var macs []string
+	for pair := range strings.SplitSeq(string(a.plan.Call.Args), ";") { // of several, stock plugins take the last
+		if text, ok := strings.CutPrefix(pair, "MAC="); ok {
+			if mac, err := net.ParseMAC(text); err == nil {
+				macs = append(macs, mac.String())
+			}
+		}
+	}
+	if macs == nil {
+		return nil
+	}
+	roster, err := a.Roster()
+	for _, other := range roster.In(model.Attached) {
+		for _, plug := range other.Member().Plugs {
+			if other.Key() != a.plan.Key() && slices.Contains(macs, plug.MAC) &&
+				slices.ContainsFunc(a.plan.Network.Links.Bridges, func(b model.Bridge) bool { return b.Name == plug.Bridge }) {
+				return cnierr.Environment.Errorf("CNI_ARGS: MAC %s belongs to %s; choose another, or remove it from the job's cni args", plug.MAC, other)
+			}
+		}
+	}
+	return err
 }
 
 func liftPolicy(ctx context.Context, h *reconcile.Host, network string) {

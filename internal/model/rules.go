@@ -41,6 +41,9 @@ type Rules struct {
 	// Recorded are the addresses of all attachments that have a record, whether
 	// live, dead or being removed.
 	Recorded []netip.Addr
+	// Members are the addresses that were under a policy before this transaction. Those that
+	// have left it with their network are not taken for containers whose records are lost.
+	Members []netip.Addr
 	// Vacant are prefixes known to hold no container without a record.
 	Vacant []netip.Prefix
 	// Unguarded are links known to need no Guard besides those that are asked for.

@@ -95,6 +95,7 @@ func (t *tx) remember(out *Outcome) {
 // without its guard: unused links, then the rules, then the links that are wanted.
 func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync syncers) *Outcome {
 	out := &Outcome{Snapshot: after, State: desired.Of(after), Drift: changedFiles(before.Domains, after.Domains)}
+	out.State.Rules.Members = memberAddrs(before)
 	if t.Disown != nil {
 		out.disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })
 	}

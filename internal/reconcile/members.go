@@ -53,6 +53,15 @@ func (o *Outcome) withoutRecord() []netip.Addr {
 	return addrs
 }
 
+func memberAddrs(s desired.Snapshot) (addrs []netip.Addr) {
+	for _, scope := range s.Scopes() {
+		for _, m := range scope.Members {
+			addrs = append(addrs, m.Addrs...)
+		}
+	}
+	return addrs
+}
+
 // updateMembers is updatePorts for the policy tables. It declines a change of identity,
 // after which the container's connections must be judged again.
 func (t *tx) updateMembers(ctx context.Context, change desired.Change) bool {

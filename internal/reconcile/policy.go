@@ -145,8 +145,10 @@ func (t *tx) withPolicies(ctx context.Context, before, after desired.Snapshot) (
 			if after.Network(n.Name) == nil {
 				continue
 			}
-			if before.DomainOf(n.Name) == nil {
-				if n.Unrecorded, err = t.unrecorded(ctx, before, after, d.File, n.Name); err != nil {
+			// An edited network may bring other links under the policy.
+			if before.DomainOf(n.Name) == nil || (t.editsNetwork(before) && t.Network.Name == n.Name) {
+				found, err := t.unrecorded(ctx, before, after, d.File, n.Name)
+				if n.Unrecorded = slices.Concat(n.Unrecorded, found); err != nil {
 					return after, err
 				}
 			}
@@ -176,9 +178,11 @@ func (t *tx) unrecorded(ctx context.Context, before, after desired.Snapshot, fil
 	if exists, existsErr := t.policyTables().Exists(ctx, file); existsErr != nil || (exists && !stored) {
 		return nil, errors.Join(err, existsErr)
 	}
+	held, heldErr := t.policyTables().Veths(ctx, file)
 	return slices.DeleteFunc(members, func(m model.Member) bool {
-		return slices.ContainsFunc(before.Domains, func(d model.Domain) bool { return before.ScopeOf(d).Covers(m.Addrs[0]) })
-	}), err
+		return slices.Contains(held, m.Plugs[0].Veth) ||
+			slices.ContainsFunc(before.Domains, func(d model.Domain) bool { return before.ScopeOf(d).Covers(m.Addrs[0]) })
+	}), errors.Join(err, heldErr)
 }
 
 // checkPolicies holds the guards that concern policy.

@@ -55,7 +55,11 @@ func TestPolicyRefusals(t *testing.T) {
 			return h.Network(name, append(keys, `"builtin": true`, delegates(`{"type": "bridge", "bridge": "br8", "isGateway": true,
 				"ipam": {"type": "host-local", "subnet": "10.8.0.0/24", "rangeStart": "`+first+`", "rangeEnd": "`+last+`"}}`))...)
 		}
-		half("low", "10.8.0.2", "10.8.0.9", lab.PolicyKey).Add(c)
+		low, twin := half("low", "10.8.0.2", "10.8.0.9", lab.PolicyKey), h.Container("twin").As("dev/twin")
+		c.Args = append(c.Args, [2]string{"MAC", "02:00:00:00:00:0a"})
+		low.Add(low.Add(c))
+		twin.Args = append(twin.Args, [2]string{"MAC", "02:00:00:00:00:0b"}, [2]string{"MAC", "02:00:00:00:00:0A"})
+		h.Refused(low.TryAdd(twin), codeEnvironment, "MAC 02:00:00:00:00:0a belongs to")
 		h.Refused(half("high", "10.8.0.10", "10.8.0.19").TryAdd(h.Container("beside")), codeConfig, "share a bridge", "policyFile")
 		// Nor may a network that is under the policy already move to such a bridge.
 		h.Refused(h.Network("low", lab.PolicyKey, delegates(bridge("br7", "10.7.0.0/24"))).TryAdd(h.Container("moved").As("prod/web")), codeConfig, "wire0", "cut off")

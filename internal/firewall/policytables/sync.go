@@ -142,6 +142,15 @@ func (s *Syncer) Exists(ctx context.Context, file string) (bool, error) {
 	return slices.ContainsFunc(tables, func(t *nft.Table) bool { return t.Name == TableName(file) }), err
 }
 
+// Veths returns those of the containers that the kernel's tables for a policy file hold.
+func (s *Syncer) Veths(ctx context.Context, file string) (veths []string, err error) {
+	plugs, err := s.Conn.ReadSet(ctx, tableOf(file, nft.TableFamilyINet), setPlugs)
+	for _, plug := range plugs {
+		veths = append(veths, strings.TrimRight(plug.Key, "\x00"))
+	}
+	return veths, err
+}
+
 // found is a domain's tables as the kernel has them.
 type found struct {
 	tables       []*nft.Table
@@ -189,7 +198,7 @@ func (s *Syncer) diff(ctx context.Context, want model.Rules) (report Report, dif
 		if err != nil {
 			return report, nil, err
 		}
-		differences = append(differences, report.compare(l, domain, have, want.Recorded)...)
+		differences = append(differences, report.compare(l, domain, have, slices.Concat(want.Recorded, want.Members))...)
 	}
 	// The ledger has lost these domains, which must not open their containers.
 	for name, have := range kernel {
@@ -234,28 +243,35 @@ func (f found) running(known map[netip.Addr]bool) map[string][]netip.Addr {
 }
 
 // compare returns the differences of one domain. recorded are the addresses of all
-// attachments that have a record.
+// containers that the ledger knows, or did before this transaction.
 func (r *Report) compare(l *layout, domain model.Scope, have found, recorded []netip.Addr) (differences []nftables.Difference) {
-	wanted, inet, bridge := elementsOf(l.index, domain.Members), inetTable(l, domain), bridgeTable(l, domain)
-	if len(domain.Bridges) == 0 {
-		bridge.Table = nftables.Table{Table: bridge.Table.Table}
+	known := map[netip.Addr]bool{}
+	for _, addr := range recorded {
+		known[addr] = true
 	}
-	had, has := addrs(have.inet.Elements), addrs(wanted.inet)
-
-	// A container whose record is lost keeps its elements while they mean what they did.
-	var orphans map[string][]netip.Addr
-	if have.inet.HasSets(inet.Table) && have.bridge.HasSets(bridge.Table) {
-		known := map[netip.Addr]bool{}
-		for _, addr := range recorded {
+	for _, m := range domain.Members {
+		for _, addr := range m.Addrs {
 			known[addr] = true
 		}
-		for _, m := range domain.Members {
-			for _, addr := range m.Addrs {
-				known[addr] = true
-			}
-		}
-		orphans = have.running(known)
 	}
+	// A container whose record is lost keeps its elements while they mean what they did. Its
+	// network may be lost too, and have been the only one with a bridge, or of an IP version.
+	orphans := have.running(known)
+	bridged := len(domain.Bridges) > 0 || slices.ContainsFunc(have.bridge.Elements, func(e nftables.Element) bool { return orphans[e.Owner] != nil })
+	served := slices.Clone(domain.Families)
+	for _, own := range orphans {
+		for _, addr := range own {
+			served = append(served, model.FamilyOf(addr))
+		}
+	}
+	slices.Sort(served)
+	domain.Families = slices.Compact(served)
+
+	wanted, inet, bridge := elementsOf(l.index, domain.Members), inetTable(l, domain), bridgeTable(l, domain)
+	if !have.inet.HasSets(inet.Table) || (bridged && !have.bridge.HasSets(bridge.Table)) {
+		orphans = nil
+	}
+	had, has := addrs(have.inet.Elements), addrs(wanted.inet)
 	for _, own := range orphans {
 		r.Orphans = append(r.Orphans, own...)
 	}
@@ -272,10 +288,10 @@ func (r *Report) compare(l *layout, domain model.Scope, have found, recorded []n
 		}
 		d := want.DifferenceFrom(have)
 		differences = append(differences, d)
-		r.noteDifference(d, domain.File, had, has)
+		r.noteDifference(d, domain, had, has)
 	}
 	differ(inet.Table, wanted.inet, have.inet)
-	if len(domain.Bridges) > 0 {
+	if bridged {
 		differ(bridge.Table, wanted.bridge, have.bridge)
 	} else if i := slices.IndexFunc(have.tables, func(t *nft.Table) bool { return t.Family == nft.TableFamilyBridge }); i >= 0 {
 		r.note(model.Stale, "nftables table "+have.tables[i].Name)
@@ -285,11 +301,11 @@ func (r *Report) compare(l *layout, domain model.Scope, have found, recorded []n
 }
 
 // noteDifference takes the owners' addresses as they were, and as they should be.
-func (r *Report) noteDifference(d nftables.Difference, file string, had, has map[string][]netip.Addr) {
+func (r *Report) noteDifference(d nftables.Difference, domain model.Scope, had, has map[string][]netip.Addr) {
 	if d.Rebuilt {
-		r.note(model.Missing, "nftables table "+TableName(file)+" for the policy "+file)
+		r.note(model.Missing, "nftables table "+TableName(domain.File)+" for the policy "+domain.File)
 	} else if d.Rewritten() {
-		r.note(model.Stale, "nftables rules for the policy "+file)
+		r.note(model.Stale, "nftables rules for the policy "+domain.File)
 	}
 	r.Outdated = r.Outdated || d.Rewritten()
 	owners := map[string]bool{}
@@ -301,7 +317,10 @@ func (r *Report) noteDifference(d nftables.Difference, file string, had, has map
 		kind, own := model.Missing, has[e.Owner]
 		if own == nil {
 			kind, own = model.Stale, had[e.Owner]
-			r.Left = append(r.Left, own...)
+			// A container that has left with its whole network runs on, and keeps its connections.
+			if slices.ContainsFunc(own, domain.Covers) {
+				r.Left = append(r.Left, own...)
+			}
 		}
 		if r.Outdated = r.Outdated || (had[e.Owner] != nil && has[e.Owner] != nil); !d.Rewritten() {
 			r.note(kind, fmt.Sprintf("policy set elements for %v", own))
