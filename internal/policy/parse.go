@@ -15,8 +15,11 @@ const (
 	MaxSize  = 1 << 20
 	MaxRules = 1000
 	// MaxItems counts the entries, and the items of their lists, in the whole file.
-	MaxItems = 8000
-	maxName  = 256
+	MaxItems = 4000
+	// MaxSelectors counts those that differ. Each is a set, which the kernel finds by going
+	// through them all.
+	MaxSelectors = 1200
+	maxName      = 256
 )
 
 // Parse validates the text of a policy file. Its error is an *Error.
@@ -25,7 +28,7 @@ func Parse(text string) (*Policy, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &parser{reader: reader{text: text}, names: map[string]bool{}}
+	r := &parser{reader: reader{text: text}, names: map[string]bool{}, selectors: map[Selector]bool{}}
 	if p := r.policy(root); r.err == nil {
 		return p, nil
 	}
@@ -34,8 +37,9 @@ func Parse(text string) (*Policy, error) {
 
 type parser struct {
 	reader
-	names map[string]bool
-	items int
+	names     map[string]bool
+	selectors map[Selector]bool
+	items     int
 }
 
 func (r *parser) policy(root *hujson.Value) *Policy {
@@ -96,7 +100,11 @@ func (r *parser) selector(v *hujson.Value, f fields) Selector {
 	if f.get("namespace") == nil {
 		r.failf(v, `the selector has no "namespace"; name one, or write "*" for all`)
 	}
-	return Selector{r.string(f.get("namespace"), "namespace"), r.string(f.get("job"), "job"), r.string(f.get("group"), "group")}
+	s := Selector{r.string(f.get("namespace"), "namespace"), r.string(f.get("job"), "job"), r.string(f.get("group"), "group")}
+	if r.selectors[s] = true; len(r.selectors) > MaxSelectors {
+		r.failf(v, "the file exceeds the limit of %d different selectors; join some with wildcards", MaxSelectors)
+	}
+	return s
 }
 
 func (r *parser) entry(v *hujson.Value, d Direction) Entry {

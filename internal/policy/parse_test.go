@@ -22,6 +22,10 @@ func withEgress(entry string) string {
 // In each text, ^ marks where the fault is.
 func TestFaultsAreLocatedAndExplained(t *testing.T) {
 	const rule = `{"select": {"namespace": "a"}, "egress": []}`
+	var peers strings.Builder
+	for i := range policy.MaxSelectors - 1 {
+		fmt.Fprintf(&peers, `{"namespace": "n%d"},`, i)
+	}
 	for _, c := range [][2]string{
 		{"^ \n", "the file is empty"},
 		{"^[]", "must be an object"},
@@ -67,6 +71,7 @@ func TestFaultsAreLocatedAndExplained(t *testing.T) {
 		{"^" + strings.Repeat(" ", policy.MaxSize) + "{}", "1024 KiB"},
 		{"^" + strings.Repeat("[", policy.MaxSize), "lists and objects"},
 		{withRules(strings.Repeat(rule+",", policy.MaxRules) + "^" + rule), "1000 rules"},
+		{withEgress(`{"to": [` + peers.String() + `^{"namespace": "last"}]}`), "different selectors"},
 		{withEgress(`{"ports": [` + strings.Repeat(`"1",`, policy.MaxItems-1) + `^"1"]}`), fmt.Sprint(policy.MaxItems, " entries")},
 	} {
 		text := strings.Replace(c[0], "^", "", 1)
