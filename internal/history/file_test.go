@@ -1,6 +1,7 @@
 package history
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -46,6 +47,19 @@ func TestRotation(t *testing.T) {
 	}
 	if files, _ := os.ReadDir(string(dir)); len(files) != 2 {
 		t.Errorf("the directory has %v, want two files", files)
+	}
+}
+
+func TestLogThatCannotBeMovedStopsGrowing(t *testing.T) {
+	dir := Dir(t.TempDir())
+	if err := errors.Join(os.Mkdir(dir.older(), 0o700), os.WriteFile(dir.current(), nil, 0o600), os.Truncate(dir.current(), fileLimit)); err != nil {
+		t.Fatal(err)
+	}
+	if dir.appendLine([]byte("{}")) == nil {
+		t.Error("got no error")
+	}
+	if info, err := os.Stat(dir.current()); err != nil || info.Size() != fileLimit {
+		t.Errorf("the log has grown past its limit: %v", err)
 	}
 }
 

@@ -102,7 +102,7 @@ func TestAgentSurvives(t *testing.T) {
 		}
 		equal(h, "repairs beside calls", a.Metric("repairs_total"), 0)
 		equal(h, "ADDs", a.Metric(`calls_total{command="ADD"}`), 5)
-		h.Must(a.Signal(syscall.SIGSTOP))
+		a.Pause()
 		apps.Del(apps.Add(passer))
 
 		// More events than its queue holds push out that of the damage.
@@ -124,7 +124,7 @@ func TestAgentSurvives(t *testing.T) {
 
 		// What it cannot mend makes it unhealthy, and keeps it from nothing else.
 		a.AwaitMetric("agent_sweeps_total", 1)
-		h.Must(a.Signal(syscall.SIGSTOP))
+		a.Pause()
 		h.Sh("ip link del nomad-cni0; ip link add nomad-cni0 type veth")
 		h.Must(a.Signal(syscall.SIGCONT))
 		healthIs := func(want int, phrase string) {
@@ -155,11 +155,17 @@ func TestAgentSurvives(t *testing.T) {
 		h.Must(os.Setenv("WATCHDOG_USEC", "60000"))
 		a = h.StartAgent()
 		a.Await("WATCHDOG=1")
-		h.Must(a.Signal(syscall.SIGTERM))
-		state, err := a.Wait()
-		h.Must(err)
-		equal(h, "exit status after SIGTERM", state.ExitCode(), 0)
+		equal(h, "exit status after SIGTERM", a.Terminate(), 0)
 		answers(h, 8080, web)
+
+		// Forwarding that an empty host leaves to Docker is nothing to mend.
+		apps.Del(web)
+		h.Sh("touch /run/docker.sock; echo 0 >/proc/sys/net/ipv4/ip_forward")
+		a = startQuietAgent(h)
+		compared := a.Metric("agent_comparisons_total")
+		h.Sh("ip link add other0 type veth; ip link del other0")
+		time.Sleep(300 * time.Millisecond) // longer than it waits before a repair
+		equal(h, "comparisons on an empty host", a.Metric("agent_comparisons_total"), compared)
 	})
 }
 

@@ -128,12 +128,29 @@ func TestHelperHoldsNothingAndLosesNothing(t *testing.T) {
 		equal(h, "flows after any next call", flowsOf(h, c), 0)
 
 		// One that dies before it gets to the link leaves that to the DEL.
-		h.Shadow("tuning", `[ $CNI_COMMAND != DEL ] || for pid in $(cat /proc/$PPID/task/*/children); do
-			if grep -q `+helperName+` /proc/$pid/cmdline; then kill -9 $pid; touch /run/killed; fi; done; real`)
+		signalInDel := func(signal string) {
+			h.Shadow("tuning", `[ $CNI_COMMAND != DEL ] || for pid in $(cat /proc/$PPID/task/*/children); do
+				if grep -q `+helperName+` /proc/$pid/cmdline; then kill -`+signal+` $pid; touch /run/`+signal+`; fi; done; real`)
+		}
+		signalInDel("KILL")
 		n.Del(n.Add(c))
-		h.Sh("test -e /run/killed")
+		h.Sh("test -e /run/KILL")
 		h.Must(clean.Diff(h.Snapshot()))
 		bare(h, c)
+
+		// One that is held up spares the next namespace to get the same small ID.
+		signalInDel("STOP")
+		former, heir := h.Container("former"), h.Container("heir")
+		h.Sh("ip netns set former 77")
+		n.Del(n.Add(former))
+		former.Die()
+		h.Sh("test -e /run/STOP; ip netns set heir 77")
+		n.Add(heir)
+		for _, pid := range helpers() {
+			_ = syscall.Kill(pid, syscall.SIGCONT) // the ADD's own may have ended
+		}
+		awaitHelpers(h)
+		h.Reaches(heir.IP(), lab.Port, "heir")
 	})
 }
 

@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"nomad-bridge-cni/test/lab"
@@ -19,6 +20,9 @@ type fakeDocker struct {
 	// netns has the path for each pause container's name.
 	netns sync.Map
 	made  int
+	// busy makes it refuse to answer, and refused counts the times.
+	busy    atomic.Bool
+	refused atomic.Int32
 }
 
 const fakeDockerSocket = "/run/lab/docker.sock"
@@ -29,7 +33,10 @@ func startFakeDocker(h *lab.Host) *fakeDocker {
 	h.Must(err)
 	go func() {
 		_ = http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if path, known := d.netns.Load(strings.Split(r.URL.Path, "/")[2]); known {
+			if d.busy.Load() {
+				d.refused.Add(1)
+				http.Error(w, "busy", http.StatusServiceUnavailable)
+			} else if path, known := d.netns.Load(strings.Split(r.URL.Path, "/")[2]); known {
 				fmt.Fprintf(w, `{"State": {"Running": true}, "NetworkSettings": {"SandboxKey": %q}}`, path)
 			} else {
 				http.Error(w, `{"message": "No such container"}`, http.StatusNotFound)
@@ -108,8 +115,38 @@ func TestReattach(t *testing.T) {
 		operate(h, "repair")
 		isBack()
 
-		// Once Docker has removed the container, nothing is kept for it.
+		// A port that a later container has taken stays with that one.
+		successor := apps.Add(h.Container("successor", 8080).As("prod/shop"))
 		c.Die()
+		d.pause(c)
+		operate(h, "repair")
+		answers(h, 8080, successor)
+		lacks(h, operate(h, "history"), "from container successor")
+		apps.Del(successor)
+		isBack()
+
+		// If the runtime makes the network anew after a failed try, its new address holds.
+		c.Die()
+		d.pause(c)
+		mend = h.Shadow("tuning", `[ $CNI_COMMAND != ADD ] || fail injected`)
+		tryOperate(h, "repair").exits(1, "injected")
+		mend()
+		apps.Del(c)
+		apps.Add(c)
+		contains(h, operate(h, "repair"), "Nothing to mend")
+		isBack()
+
+		// A daemon that fails is not waited for once for each allocation, as by an ADD in a full pool.
+		twin := h.Container("twin")
+		twin.ID = "5f2e0c1a-0000-4000-8000-000000000002"
+		apps.Add(d.pause(twin).As("prod/shop")).Die()
+		c.Die()
+		d.busy.Store(true)
+		contains(h, operate(h, "gc"), "Nothing to remove")
+		equal(h, "questions to a daemon that fails", d.refused.Load(), 1)
+		d.busy.Store(false)
+
+		// Once Docker has removed the container, nothing is kept for it.
 		d.netns.Clear()
 		contains(h, operate(h, "gc"), c.ID)
 		lacks(h, strings.Join(h.Snapshot(), "\n")+stateFiles(h), c.ID)

@@ -2,6 +2,7 @@ package lab
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -11,7 +12,10 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
+
+	"nomad-bridge-cni/pkg/lock"
 )
 
 // AgentAddress is where StartAgent has the agent listen, in the sandbox.
@@ -67,6 +71,27 @@ func (a *Agent) Await(state string) {
 	if string(message[:max(size, 0)]) != state {
 		a.h.T.Fatalf("the agent told systemd %q, want %q: %v", message[:max(size, 0)], state, err)
 	}
+}
+
+// Pause stops it until a SIGCONT, at a moment when it does not hold the host lock.
+func (a *Agent) Pause() {
+	a.h.T.Helper()
+	held, err := lock.Acquire(a.h.T.Context(), StateDir+"/host.lock")
+	a.h.Must(err)
+	defer held.Release()
+	a.h.Must(a.Signal(syscall.SIGSTOP))
+	_, err = syscall.Wait4(a.Pid, nil, syscall.WUNTRACED, nil)
+	a.h.Must(err)
+}
+
+// Terminate ends it as systemd would, and returns its exit status.
+func (a *Agent) Terminate() int {
+	a.h.T.Helper()
+	// It would wait for room in a socket that nobody reads.
+	a.h.Must(errors.Join(a.notify.Close(), a.Signal(syscall.SIGTERM)))
+	state, err := a.Wait()
+	a.h.Must(err)
+	return state.ExitCode()
 }
 
 // Log returns what the sandbox's agents have written.
