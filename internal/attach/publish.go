@@ -29,7 +29,7 @@ func Prepare(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 }
 
 // Publish ends every ADD, whether it is new or adds to an attachment. It opens the
-// ports, for which rec now counts as the newest, and delivers the result.
+// ports, for which the runtime's ADD makes rec the newest, and delivers the result.
 //
 // New limits on access come into force with the ports. Old ones are lifted only once
 // the result is delivered, so that an ADD that fails lets nobody in.
@@ -46,7 +46,9 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	for _, text := range rec.Warnings {
 		h.Log.Warn(text)
 	}
-	rec.Phase, rec.Order = model.Attached, ledger.Now()
+	if rec.Phase, rec.Order = model.Attached, ledger.Now(); p.Call.Reattach != nil {
+		rec.Order = p.Call.Reattach.Order
+	}
 	edit, lift := secondEdit(h.Store, p, rec)
 	out, err := h.Update(ctx, edit)
 	if err != nil {

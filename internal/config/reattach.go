@@ -3,6 +3,7 @@ package config
 import (
 	"net/netip"
 	"strings"
+	"time"
 )
 
 // reattachVariable is set in the environment of an ADD that we repeat in the runtime's
@@ -14,12 +15,14 @@ const reattachVariable = "NOMAD_BRIDGE_CNI_REATTACH"
 type Reattach struct {
 	// Addrs are those that the container had.
 	Addrs []netip.Addr
+	// Order is that of its record. It keeps that, and so takes no later container's port.
+	Order time.Duration
 }
 
-// ReattachEnv returns the variable, with its value.
-func ReattachEnv(addrs []netip.Addr) string {
-	text := reattachVariable + "=addresses"
-	for _, addr := range addrs {
+// Env returns the variable, with its value.
+func (r Reattach) Env() string {
+	text := reattachVariable + "=" + r.Order.String()
+	for _, addr := range r.Addrs {
 		text += " " + addr.String()
 	}
 	return text
@@ -35,6 +38,8 @@ func ParseReattach(getenv func(string) string) *Reattach {
 	for word := range strings.FieldsSeq(text) {
 		if addr, err := netip.ParseAddr(word); err == nil {
 			r.Addrs = append(r.Addrs, addr)
+		} else if order, err := time.ParseDuration(word); err == nil {
+			r.Order = order
 		}
 	}
 	return r

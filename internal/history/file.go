@@ -46,6 +46,13 @@ func (d Dir) appendLine(line []byte) error {
 	if err := unix.Fstat(fd, &st); err != nil {
 		return err
 	}
+	// Of the writers that find the file full, only the first may move it. Their lines end it.
+	var now unix.Stat_t
+	if st.Size >= fileLimit && unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) == nil && unix.Stat(d.current(), &now) == nil && now.Ino == st.Ino {
+		if err := os.Rename(d.current(), d.older()); err != nil {
+			return err
+		}
+	}
 	// A line that a crash or a full disk has torn must not take this one with it.
 	var last [1]byte
 	if n, _ := unix.Pread(fd, last[:], max(st.Size-1, 0)); n == 1 && last[0] != '\n' {
@@ -54,12 +61,7 @@ func (d Dir) appendLine(line []byte) error {
 	if _, err := unix.Write(fd, append(line, '\n')); err != nil {
 		return &fs.PathError{Op: "write", Path: d.current(), Err: err}
 	}
-	// Of the writers that find the file full, only the first may move it.
-	var now unix.Stat_t
-	if st.Size < fileLimit || unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) != nil || unix.Stat(d.current(), &now) != nil || now.Ino != st.Ino {
-		return nil //nolint:nilerr // another writer sees to it
-	}
-	return os.Rename(d.current(), d.older())
+	return nil
 }
 
 // Read passes every entry to visit, oldest first. It returns the number of lines that

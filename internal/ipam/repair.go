@@ -31,6 +31,16 @@ func (o Owed) Drift() model.Drift {
 	return model.Drift{Kind: model.LeaseDrift, What: fmt.Sprintf("%s has lost its lease of %s", o.holder, o.addr)}
 }
 
+// stands reports whether the lease is still asked for. An owner that is deleted loses its
+// record before its lease.
+func (o Owed) stands(store ledger.Store) bool {
+	if o.key == "" {
+		return true
+	}
+	rec, _ := store.Get(ledger.Ready, o.key)
+	return rec != nil && rec.Has(o.addr)
+}
+
 // Lost returns the leases that running containers, and their host-side links, no
 // longer have, so that host-local could give their addresses out again.
 func Lost(store ledger.Store, running ...*model.Attachment) (lost []Owed) {
@@ -39,7 +49,7 @@ func Lost(store ledger.Store, running ...*model.Attachment) (lost []Owed) {
 		if owed.dir == "" || !pooled || slices.Contains(lost, owed) {
 			return
 		}
-		if held, _ := owed.dir.Read(owed.addr); held.Nameless() {
+		if held, _ := owed.dir.Read(owed.addr); held.Nameless() && owed.stands(store) {
 			lost = append(lost, owed)
 		}
 	}
@@ -61,18 +71,15 @@ func Lost(store ledger.Store, running ...*model.Attachment) (lost []Owed) {
 	return lost
 }
 
-// Restore writes lost leases back. An owner that is deleted meanwhile loses its
-// record before its lease, so one that has no record afterwards gets none.
+// Restore writes lost leases back. An owner that is deleted meanwhile gets none.
 func Restore(ctx context.Context, store ledger.Store, lost []Owed) (err error) {
 	for _, owed := range lost {
 		holder, reserveErr := owed.dir.Reserve(ctx, owed.addr, owed.owner)
-		if err = errors.Join(err, reserveErr); holder != owed.owner || owed.key == "" {
+		if err = errors.Join(err, reserveErr); holder != owed.owner || owed.stands(store) {
 			continue
 		}
-		if rec, _ := store.Get(ledger.Ready, owed.key); rec == nil || !rec.Has(owed.addr) {
-			if l, ok := owed.dir.Read(owed.addr); ok && l.Owner == owed.owner {
-				err = errors.Join(err, owed.dir.Release(ctx, l))
-			}
+		if l, ok := owed.dir.Read(owed.addr); ok && l.Owner == owed.owner {
+			err = errors.Join(err, owed.dir.Release(ctx, l))
 		}
 	}
 	return cnierr.IO.Wrap(err)

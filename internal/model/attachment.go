@@ -51,8 +51,8 @@ type Attachment struct {
 	Sandbox             Sandbox
 	Network             Network
 	Phase               Phase
-	// Order is the time from boot to the latest ADD. The greater gets a port. It
-	// is 0 for an attachment that was taken over while it ran.
+	// Order is the time from boot to the runtime's latest ADD. The greater gets a port.
+	// It is 0 for an attachment that was taken over while it ran.
 	Order time.Duration
 
 	CNIVersion string

@@ -40,10 +40,14 @@ type Judge struct {
 	// runs guards the socket: a connection would start a daemon that the operator has
 	// stopped, if systemd activates it by that.
 	runs func() bool
+	// failure is why the daemon has not answered. The rest would wait for it in vain.
+	failure error
 }
 
 // NewJudge returns one for a single pass over the ledger.
-func NewJudge(h *reconcile.Host) Judge { return Judge{h.Docker, sync.OnceValue(liveness.DockerdRuns)} }
+func NewJudge(h *reconcile.Host) *Judge {
+	return &Judge{socket: h.Docker, runs: sync.OnceValue(liveness.DockerdRuns)}
+}
 
 // Suspect reports whether an attachment is a Docker allocation's, and has lost the path
 // of its namespace without a DEL.
@@ -57,36 +61,52 @@ func Suspect(rec *model.Attachment) bool {
 }
 
 // Needs reports whether a dead attachment's record and addresses must be kept.
-func (j Judge) Needs(ctx context.Context, rec *model.Attachment) bool {
-	f, _, _ := j.fateOf(ctx, rec) // in doubt it is awaited
+func (j *Judge) Needs(ctx context.Context, rec *model.Attachment) bool {
+	f, _ := j.fateOf(ctx, rec)
 	return f != unconcerned
 }
 
-// fateOf returns the path of the new namespace, if there is one.
-func (j Judge) fateOf(ctx context.Context, rec *model.Attachment) (f fate, path string, err error) {
+// fateOf returns the path of the new namespace, if there is one. In doubt it is awaited.
+func (j *Judge) fateOf(ctx context.Context, rec *model.Attachment) (f fate, path string) {
 	if !Suspect(rec) {
-		return unconcerned, "", nil
+		return unconcerned, ""
 	}
-	if !j.runs() {
-		return awaited, "", nil
+	if j.failure != nil || !j.runs() {
+		return awaited, ""
 	}
-	switch path, err = j.socket.Netns(ctx, rec.ContainerID); {
+	path, err := j.socket.Netns(ctx, rec.ContainerID)
+	switch {
 	case errors.Is(err, docker.ErrNoContainer):
-		return unconcerned, "", nil
+		return unconcerned, ""
 	case err != nil:
-		return awaited, "", fmt.Errorf("ask Docker for the namespace of %s: %w; if its socket is elsewhere, give --docker-socket", rec, err)
+		j.failure = fmt.Errorf("ask Docker for the namespace of %s: %w; if its socket is elsewhere, give --docker-socket", rec, err)
+		return awaited, ""
 	case path == "":
-		return awaited, "", nil
+		return awaited, ""
 	}
-	return replaced, path, nil
+	return replaced, path
+}
+
+// current returns an attachment's record, or nil. Where an earlier try did not finish, its
+// copy stands for that, unless the runtime has made an ADD of its own since.
+func current(store ledger.Store, key model.Key) *model.Attachment {
+	rec, _ := store.Get(ledger.Ready, key)
+	if copied, _ := store.Get(ledger.Reattaching, key); copied != nil && (rec == nil || rec.Order == copied.Order) {
+		return copied
+	}
+	return rec
 }
 
 // suspects returns the attachments that may be cut off, oldest first, as their ADDs came.
-// Where an earlier try did not finish, its copy stands for the record.
-func suspects(store ledger.Store, recorded []*model.Attachment) ([]*model.Attachment, error) {
-	all, _, err := store.All(ledger.Reattaching)
+func suspects(store ledger.Store, recorded []*model.Attachment) (all []*model.Attachment, err error) {
+	keys, err := store.Keys(ledger.Reattaching)
 	for _, rec := range recorded {
-		if (rec.Phase == model.Attached || rec.Phase == model.Dead) && Suspect(rec) && !store.Has(ledger.Reattaching, rec.Key()) {
+		if (rec.Phase == model.Attached || rec.Phase == model.Dead) && Suspect(rec) && !slices.Contains(keys, rec.Key()) {
+			keys = append(keys, rec.Key())
+		}
+	}
+	for _, key := range keys {
+		if rec := current(store, key); rec != nil {
 			all = append(all, rec)
 		}
 	}
@@ -99,14 +119,11 @@ func Due(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (
 	all, err := suspects(h.Store, recorded)
 	judge := NewJudge(h)
 	for _, rec := range all {
-		f, _, askErr := judge.fateOf(ctx, rec)
-		if askErr != nil { // the rest would wait for the same daemon
-			return drift, errors.Join(err, askErr)
-		} else if f == replaced {
+		if f, _ := judge.fateOf(ctx, rec); f == replaced {
 			drift = append(drift, driftOf(rec))
 		}
 	}
-	return drift, err
+	return drift, errors.Join(err, judge.failure)
 }
 
 func driftOf(rec *model.Attachment) model.Drift {

@@ -33,24 +33,22 @@ func All(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (
 	judge := NewJudge(h)
 	for _, rec := range all {
 		// Another process may have seen to it while this one waited for the lock.
-		if now, _ := h.Store.Get(ledger.Ready, rec.Key()); (now == nil || now.Sandbox != rec.Sandbox) && !h.Store.Has(ledger.Reattaching, rec.Key()) {
+		if rec = current(h.Store, rec.Key()); rec == nil {
 			continue
 		}
-		switch f, path, askErr := judge.fateOf(ctx, rec); {
-		case askErr != nil: // the rest would wait for the same daemon
-			return drift, true, errors.Join(err, askErr)
-		case f == awaited:
+		switch f, path := judge.fateOf(ctx, rec); f {
+		case awaited:
 			waiting = true
-		case f == unconcerned:
+		case unconcerned:
 			err = errors.Join(err, h.Store.Delete(ledger.Reattaching, rec.Key()))
-		default:
+		case replaced:
 			drift = append(drift, driftOf(rec))
 			if addErr := attachAgain(ctx, h, rec, path); addErr != nil {
 				waiting, err = true, errors.Join(err, fmt.Errorf("attach %s again: %w", rec, addErr))
 			}
 		}
 	}
-	return drift, waiting, err
+	return drift, waiting, errors.Join(err, judge.failure)
 }
 
 // attachAgain first sets a copy of the record aside. The ADD replaces the record, and
@@ -86,7 +84,7 @@ func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, 
 	}
 
 	runner := h.Plugins.Runner(&model.Attachment{ContainerID: rec.ContainerID, Path: rec.Path, CNIVersion: version}, path)
-	runner.AsRuntime, runner.Env = true, append(slices.Clone(runner.Env), config.ReattachEnv(rec.Addrs()))
+	runner.AsRuntime, runner.Env = true, append(slices.Clone(runner.Env), config.Reattach{Addrs: rec.Addrs(), Order: rec.Order}.Env())
 	res, err := runner.Add(ctx, steps, nil)
 	if err != nil {
 		return err

@@ -61,7 +61,7 @@ func (h *Host) restoreRulesOf(ctx context.Context, rec *model.Attachment) (tried
 		defer unlock()
 	}
 	// It may have been deleted or replaced since the host lock was released.
-	if now, _ := h.Store.Get(ledger.Ready, key); now == nil || now.Order != rec.Order {
+	if now, _ := h.Store.Get(ledger.Ready, key); now == nil || now.Order != rec.Order || now.Sandbox != rec.Sandbox {
 		return false, nil
 	}
 	if err = h.Driver.Restore(ctx, rec); err != nil {

@@ -133,7 +133,8 @@ func (t *tx) warnOfRivals(ctx context.Context, out *Outcome) {
 	if rec == nil || rec.Phase != model.Attached || rec.Order == 0 {
 		return
 	}
-	rivals := append(out.Snapshot.Rivals(rec, model.Attached), unrecordedRivals(ctx, rec, out.Snapshot, out.Firewall)...)
+	older := out.Snapshot.WithoutAttachments(func(other *model.Attachment) bool { return other.Order > rec.Order })
+	rivals := append(older.Rivals(rec, model.Attached), unrecordedRivals(ctx, rec, out.Snapshot, out.Firewall)...)
 	for _, r := range rivals {
 		const text = `took host port %s from %s; set "portConflict": "refuse" to fail instead`
 		rec.Warnf(text, r.Mapping, r.Owner)

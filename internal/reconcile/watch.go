@@ -62,6 +62,7 @@ func (h *Host) LinkDrift(choose func(shared []int) []model.Key) (drift []model.D
 		return nil, false
 	}
 	links, indexes := digest.Links, linkIndexes(digest.Links)
+	links.Idle = len(digest.Sample("")) == 0
 	if keys := choose(slices.Collect(maps.Values(digest.Indexes))); len(keys) > 0 {
 		s, _ := h.readShared() // what cannot be read asks for nothing
 		for _, key := range keys {

@@ -68,6 +68,9 @@ func Remove(s model.Sandbox, id model.LinkID, del func(ns rtnl.Namespace, index 
 	if link == nil || link.Kind == "device" {
 		return err
 	}
+	if s.NSID < uniqueFloor { // del may act late, when that ID is another namespace's
+		del = rtnl.Namespace.DeleteLink
+	}
 	return del(rtnl.Namespace(s.NSID), link.Index)
 }
 
