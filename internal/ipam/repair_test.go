@@ -17,7 +17,7 @@ func TestLeaseThatADelHasFreedIsNotLost(t *testing.T) {
 	rec := &model.Attachment{
 		ContainerID: "web", IfName: "eth0", Phase: model.Attached, Result: []byte("{}"),
 		Network:    model.Network{Name: "apps", Pools: []model.Pool{{Dir: dir, Ranges: ranges}}},
-		Interfaces: []model.Interface{{Name: "eth0", LeaseDir: dir, Addrs: []netip.Prefix{addr}}},
+		Interfaces: []model.Interface{{LinkID: model.LinkID{Name: "eth0"}, LeaseDir: dir, Addrs: []netip.Prefix{addr}}},
 	}
 	if err := errors.Join(store.Create(), store.Put(rec)); err != nil {
 		t.Fatal(err)

@@ -94,8 +94,17 @@ func TestHelperHoldsNothingAndLosesNothing(t *testing.T) {
 		h.Connect()
 		n := h.Network("apps", builtin, delegates(bridge("br0", "10.1.0.0/24"), portmap, `{"type": "tuning"}`))
 		clean, expect := h.Baseline(n), steadySender(h)
-		c := n.Add(h.Container("web", 8080))
-		awaitHelpers(h)
+		// The next call starts no helper until init has collected the last.
+		add := func(c *lab.Container) *lab.Container {
+			n.Add(c)
+			awaitHelpers(h)
+			h.Eventually(func() error {
+				_, err := h.Try("test ! -e /proc/$(cat " + lab.StateDir + "/helper.pid)/stat")
+				return err
+			})
+			return c
+		}
+		c := add(h.Container("web", 8080))
 		expect("web")
 
 		// The helper hangs on this, once it has deleted the link.
@@ -133,7 +142,7 @@ func TestHelperHoldsNothingAndLosesNothing(t *testing.T) {
 				if grep -q `+helperName+` /proc/$pid/cmdline; then kill -`+signal+` $pid; touch /run/`+signal+`; fi; done; real`)
 		}
 		signalInDel("KILL")
-		n.Del(n.Add(c))
+		n.Del(add(c))
 		h.Sh("test -e /run/KILL")
 		h.Must(clean.Diff(h.Snapshot()))
 		bare(h, c)
@@ -142,7 +151,7 @@ func TestHelperHoldsNothingAndLosesNothing(t *testing.T) {
 		signalInDel("STOP")
 		former, heir := h.Container("former"), h.Container("heir")
 		h.Sh("ip netns set former 77")
-		n.Del(n.Add(former))
+		n.Del(add(former))
 		former.Die()
 		h.Sh("test -e /run/STOP; ip netns set heir 77")
 		n.Add(heir)
