@@ -19,6 +19,7 @@ func TestPolicyRefusals(t *testing.T) {
 		h.WritePolicy("{\"version\": 1,\n  \"isolateNamespace\": true}")
 		h.Refused(n.TryAdd(c), codeConfig, lab.PolicyFile, "line 2, column 3", `did you mean "isolateNamespaces"?`)
 		tryOperate(h, "policy", "check", lab.PolicyFile).exits(2, lab.PolicyFile+`:2:3: unknown key "isolateNamespace"`)
+		tryOperate(h, "policy", "apply").exits(2, "line 2, column 3")
 		tryOperate(h, "init").exits(1, "line 2, column 3")
 		equal(h, "the line", examine(h).has("error", "policy-invalid", "every ADD is refused").Line, 2)
 		h.Sh("rm " + lab.PolicyFile + "; mkfifo " + lab.PolicyFile)
@@ -110,6 +111,7 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		name := strings.Fields(h.Sh("nft list tables bridge"))[2]
 		h.Sh(`for family in inet bridge; do nft list table $family ` + name + ` >/run/lab/saved; nft delete table $family ` + name + `; nft -f /run/lab/saved; done`)
 		p.closed(outsider.Netns, api.IP(), lab.Port).try()
+		contains(h, operate(h, "repair"), "nftables rules for the policy") // nft's reading of them admits VLAN tags
 		h.Sh("nft flush chain inet " + name + " forward_in; nft flush set bridge " + name + " sources_v4; nft add chain inet " + name + " extra")
 		n.Del(late)
 		holds()

@@ -57,10 +57,6 @@ func (b *builder) senders(rule func(...exprs)) {
 	owns := func(set string, addr field) exprs { return in(set, inLink(), srcMAC(), addr) }
 	advert := slices.Concat(v6.frame(), icmpv6(neighborAdvert, neighborAdvert))
 
-	// The other rules would do, but not as nft loads them from a saved copy.
-	for _, tag := range []uint16{unix.ETH_P_8021Q, unix.ETH_P_8021AD} {
-		rule(etherType(tag), in(setPlugs, inLink()), goOnTo(chainForged))
-	}
 	rule(v4.frame(), owns(v4.set(setSources), v4.src()), accept())
 	rule(v6.frame(), owns(v6.set(setSources), v6.src()), goOnTo("from_global"))
 	rule(v6.frame(), owns(setLinkLocal, v6.src()), goOnTo("from_link_local"))
@@ -99,7 +95,9 @@ func (b *builder) senders(rule func(...exprs)) {
 	for i := range addrWords {
 		claim(advert, exprs{advertised(nft.TypeClassID, 4*i).load(1), setPriority()}, notIn(setWord+strconv.Itoa(i), v6.src(), priority()), goOnTo(chainForged))
 	}
-	claim(clearPriority())
+	// None of those rules matches a fragment that ends before the address does.
+	claim(advert, exprs{advertised(nft.TypeClassID, 4*(addrWords-1)).load(1), setPriority()}, clearPriority(), accept())
+	claim(goOnTo(chainForged))
 
 	// Every kernel sends some ICMPv6 unasked, which is not worth counting.
 	forged := b.chain(chainForged)
