@@ -94,8 +94,17 @@ func TestHelperHoldsNothingAndLosesNothing(t *testing.T) {
 		h.Connect()
 		n := h.Network("apps", builtin, delegates(bridge("br0", "10.1.0.0/24"), portmap, `{"type": "tuning"}`))
 		clean, expect := h.Baseline(n), steadySender(h)
-		c := n.Add(h.Container("web", 8080))
-		awaitHelpers(h)
+		// The next call starts no helper until init has collected the last.
+		add := func(c *lab.Container) *lab.Container {
+			n.Add(c)
+			awaitHelpers(h)
+			h.Eventually(func() error {
+				_, err := h.Try("test ! -e /proc/$(cat " + lab.StateDir + "/helper.pid)/stat")
+				return err
+			})
+			return c
+		}
+		c := add(h.Container("web", 8080))
 		expect("web")
 
 		// The helper hangs on this, once it has deleted the link.
@@ -128,12 +137,29 @@ func TestHelperHoldsNothingAndLosesNothing(t *testing.T) {
 		equal(h, "flows after any next call", flowsOf(h, c), 0)
 
 		// One that dies before it gets to the link leaves that to the DEL.
-		h.Shadow("tuning", `[ $CNI_COMMAND != DEL ] || for pid in $(cat /proc/$PPID/task/*/children); do
-			if grep -q `+helperName+` /proc/$pid/cmdline; then kill -9 $pid; touch /run/killed; fi; done; real`)
-		n.Del(n.Add(c))
-		h.Sh("test -e /run/killed")
+		signalInDel := func(signal string) {
+			h.Shadow("tuning", `[ $CNI_COMMAND != DEL ] || for pid in $(cat /proc/$PPID/task/*/children); do
+				if grep -q `+helperName+` /proc/$pid/cmdline; then kill -`+signal+` $pid; touch /run/`+signal+`; fi; done; real`)
+		}
+		signalInDel("KILL")
+		n.Del(add(c))
+		h.Sh("test -e /run/KILL")
 		h.Must(clean.Diff(h.Snapshot()))
 		bare(h, c)
+
+		// One that is held up spares the next namespace to get the same small ID.
+		signalInDel("STOP")
+		former, heir := h.Container("former"), h.Container("heir")
+		h.Sh("ip netns set former 77")
+		n.Del(add(former))
+		former.Die()
+		h.Sh("test -e /run/STOP; ip netns set heir 77")
+		n.Add(heir)
+		for _, pid := range helpers() {
+			_ = syscall.Kill(pid, syscall.SIGCONT) // the ADD's own may have ended
+		}
+		awaitHelpers(h)
+		h.Reaches(heir.IP(), lab.Port, "heir")
 	})
 }
 
