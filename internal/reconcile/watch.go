@@ -62,6 +62,7 @@ func (h *Host) LinkDrift(choose func(shared []int) []model.Key) (drift []model.D
 	if digest == nil {
 		return nil, false
 	}
+	digest.Links.Idle = len(digest.Sample("")) == 0
 	if drift = hostnet.Diff(digest.Links).Drift; len(drift) > 0 {
 		return drift, true
 	}
