@@ -16,10 +16,9 @@ import (
 )
 
 // domains is made on first use. Each file has a line of JSON, the index, and then the policy's text.
-const (
-	domains      Shelf = "policies"
-	domainSuffix       = ".policy"
-)
+const domains Shelf = "policies"
+
+const domainSuffix = ".policy"
 
 type domainV1 struct {
 	Version int `json:"version"`

@@ -1,6 +1,7 @@
 package policy_test
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -101,7 +102,7 @@ func TestThePageShowsTheExamples(t *testing.T) {
 		t.Fatal(files, err)
 	}
 	for _, file := range files {
-		if text, err := os.ReadFile(file); err != nil || !strings.Contains(string(page), string(text)) {
+		if text, err := os.ReadFile(file); err != nil || !bytes.Contains(page, text) {
 			t.Errorf("docs/policy.md does not have %s as it is: %v", file, err)
 		}
 	}

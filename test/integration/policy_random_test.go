@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"nomad-bridge-cni/test/lab"
 )
@@ -133,10 +134,22 @@ type oracleCheck struct {
 	open         bool
 }
 
+// askPatiently allows for hundreds of probes at once on a busy machine. A datagram is still
+// sent only once.
+func (c oracleCheck) askPatiently(protocol lab.Protocol, host string, port int) (lab.Answer, error) {
+	const patience = 20 * time.Second
+	conn, err := c.from.Dial(protocol, host, port, patience)
+	if err != nil {
+		return lab.Answer{}, err
+	}
+	defer conn.Close()
+	return lab.Exchange(conn, patience)
+}
+
 func (c oracleCheck) run() error {
 	ask := c.from.Glance
 	if c.open {
-		ask = c.from.Ask
+		ask = c.askPatiently
 	}
 	answer, err := ask(c.protocol, c.host, c.port)
 	if c.open && errors.Is(err, syscall.ECONNRESET) { // the server has accepted, and tired of a busy client
