@@ -21,11 +21,11 @@ type Reattach struct {
 
 // Env returns the variable, with its value.
 func (r Reattach) Env() string {
-	text := reattachVariable + "=" + r.Order.String()
+	words := []string{r.Order.String()}
 	for _, addr := range r.Addrs {
-		text += " " + addr.String()
+		words = append(words, addr.String())
 	}
-	return text
+	return reattachVariable + "=" + strings.Join(words, " ")
 }
 
 // ParseReattach returns nil for a call that the runtime makes.
