@@ -59,8 +59,8 @@ type agent struct {
 	index   ledger.Index
 	health  health
 	metrics *exporter.Exporter
-	// drifts counts the times that the host was found out of order.
-	drifts atomic.Uint64
+	// stirs counts the times that the host was found out of order, or a namespace ended.
+	stirs atomic.Uint64
 	// rest gives memory back to the kernel once work has paused.
 	rest *time.Timer
 }
@@ -81,7 +81,10 @@ func Run(ctx context.Context, c Config) error {
 	debug.SetMemoryLimit(24 << 20)
 
 	a := &agent{Config: c, log: c.logger(c.LogLevel), index: ledger.Index{Store: ledger.Store{Dir: ledger.DefaultDir}}}
-	a.rest = time.AfterFunc(restTime, debug.FreeOSMemory)
+	a.rest = time.AfterFunc(restTime, func() {
+		debug.SetGCPercent(restingGC)
+		debug.FreeOSMemory()
+	})
 	a.metrics = exporter.New(exporter.Sources{Host: new(survey{agent: a}).families, Index: &a.index, Health: a.health.err, Log: a.log})
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
@@ -147,12 +150,18 @@ func (a *agent) newHost() *reconcile.Host {
 	return h
 }
 
-const restTime = 2 * time.Second
+const (
+	restTime = 2 * time.Second
+	// Work is quicker for collecting less garbage. At rest, that would only fill fresh pages.
+	workingGC, restingGC = 400, 100
+)
 
 // work runs f with a handle of its own, under a time limit that the watchdog enforces.
 func (a *agent) work(ctx context.Context, what string, limit time.Duration, f func(context.Context, *reconcile.Host)) {
 	defer a.health.begin(what, limit)()
+	a.rest.Stop()
 	defer a.rest.Reset(restTime)
+	debug.SetGCPercent(workingGC)
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	f(ctx, a.newHost())
@@ -161,7 +170,7 @@ func (a *agent) work(ctx context.Context, what string, limit time.Duration, f fu
 // mended reports the outcome of a repair.
 func (a *agent) mended(drift []model.Drift, start time.Time, err error) {
 	if len(drift) > 0 {
-		a.drifts.Add(1)
+		a.stirs.Add(1)
 		a.metrics.Repaired(drift)
 	}
 	if err != nil {
@@ -180,7 +189,7 @@ func (a *agent) warn(what string, err error) {
 // activity returns a number that stays the same while nothing happens on the host.
 func (a *agent) activity() uint64 {
 	_, version := a.index.Records()
-	return version + a.drifts.Load()
+	return version + a.stirs.Load()
 }
 
 // sleep reports whether ctx has lasted.

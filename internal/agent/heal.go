@@ -20,7 +20,7 @@ const (
 	// are its own, and it mends the others.
 	graceTime = 150 * time.Millisecond
 	// Legacy iptables sends no events, and nor do most sysctls, such as route_localnet.
-	legacyPoll = 400 * time.Millisecond
+	legacyPoll = 500 * time.Millisecond
 	sysctlPoll = 5 * time.Second
 	// repairTime bounds one repair.
 	repairTime = 2 * time.Minute
@@ -72,7 +72,10 @@ func (h *healer) run(ctx context.Context) error {
 // event come.
 func (h *healer) step(ctx context.Context) (wait time.Duration) {
 	defer h.health.begin("watch", repairTime)()
-	h.changes.Add(h.watcher.Take())
+	heard := h.watcher.Take()
+	if h.changes.Add(heard); len(heard.Namespaces) > 0 {
+		h.stirs.Add(1) // a stock container may have left something for gc
+	}
 	wait = h.poll(ctx)
 	now := time.Now()
 	if !h.noticed.IsZero() && now.Before(h.pausedUntil) {
@@ -82,8 +85,9 @@ func (h *healer) step(ctx context.Context) (wait time.Duration) {
 	host := h.newHost()
 	if h.inOrder(host) {
 		h.changes, h.tablesChanged, h.noticed = events.Changes{}, false, time.Time{}
-		// A burst of calls brings a stream of events, and should have the processor.
-		sleep(ctx, min(4*time.Since(now), 5*settleTime))
+		if heard.Generation != 0 || len(heard.Links) > 0 { // a burst of calls should have the processor
+			sleep(ctx, min(4*time.Since(now), 5*settleTime))
+		}
 		if h.failures > 0 {
 			return min(wait, time.Until(h.retryAt))
 		}
@@ -93,7 +97,7 @@ func (h *healer) step(ctx context.Context) (wait time.Duration) {
 		h.noticed = now
 	}
 	if now.Before(h.pausedUntil) {
-		h.drifts.Add(1) // it is there for the metrics to see
+		h.stirs.Add(1) // it is there for the metrics to see
 		return 0
 	}
 	if now.Sub(h.noticed) < graceTime && host.Busy() {

@@ -11,18 +11,24 @@ import (
 type pace struct {
 	// activity is as it was before the work.
 	activity uint64
-	next     time.Time
+	ended    time.Time
+	cost     time.Duration
 }
 
-// measure runs work, and returns the pace at which that takes a thousandth of a core.
+// measure runs work, and notes what it has cost the processor.
 func measure(activity uint64, work func()) pace {
-	const share, longest = 1000, 15 * time.Minute
 	before := processorTime()
 	work()
-	return pace{activity, time.Now().Add(min(share*(processorTime()-before), longest))}
+	return pace{activity, time.Now(), processorTime() - before}
 }
 
-func (p pace) due(activity uint64) bool { return activity != p.activity || !time.Now().Before(p.next) }
+// due gives the work 0.05% of a core on a quiet host, or a turn every hour.
+func (p pace) due(activity uint64) bool { return activity != p.activity || p.rested(2000) }
+
+// rested reports whether the work has paused for so many times its cost, or an hour.
+func (p pace) rested(times int) bool {
+	return time.Since(p.ended) >= min(time.Duration(times)*p.cost, time.Hour)
+}
 
 // processorTime includes that of the programs that the agent has run.
 func processorTime() (total time.Duration) {

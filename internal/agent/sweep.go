@@ -2,8 +2,10 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 	"time"
 
@@ -23,47 +25,75 @@ func (a *agent) sweeper() duty {
 	asked := make(chan os.Signal, 1)
 	signal.Notify(asked, syscall.SIGHUP)
 	return func(ctx context.Context) error {
-		var last pace
+		s := sweeps{agent: a}
 		for timer := time.NewTimer(0); ; timer.Reset(a.Interval) {
 			select {
 			case <-ctx.Done():
 				return nil
 			case <-asked:
-				last = pace{}
+				s = sweeps{agent: a}
 			case <-timer.C:
 			}
-			if activity := a.activity(); last.due(activity) || a.newHost().PolicyChanged() {
-				collects := ledger.Now() >= a.GCDelay
-				last = measure(activity, func() {
-					a.work(ctx, "sweep", sweepTime, func(ctx context.Context, h *reconcile.Host) { a.sweep(ctx, h, collects) })
-				})
-				if a.metrics.Swept(); !collects {
-					last = pace{}
-				}
-			}
+			s.runDue(ctx)
 		}
 	}
 }
 
-// sweep does what `repair` and `gc` do, and what `doctor` does if there is anyone to tell.
-// After a boot it does not collect, so that Nomad's allocations get their old addresses.
-func (a *agent) sweep(ctx context.Context, h *reconcile.Host, collects bool) {
-	start := time.Now()
-	drift, err := repair.Host(ctx, h)
-	a.mended(drift, start, err)
-	files, err := conflist.Load(a.ConfigDirs)
-	a.warn("cannot read the conflists", err)
-	if collects {
-		found, err := gc.Host(ctx, h, doctor.Leased(files), false)
-		a.warn("cannot collect everything", err)
-		if len(found) > 0 {
-			a.drifts.Add(1)
-			a.log.Info("collected what dead containers left", "leftovers", len(found))
+// sweeps knows when the parts of a sweep are next due.
+type sweeps struct {
+	*agent
+	tidied, examined pace
+	// broken says that doctor has found an error, which the operator may be mending.
+	broken bool
+}
+
+func (s *sweeps) runDue(ctx context.Context) {
+	// doctor costs the most, so even on a busy host it gets only a hundredth of a core.
+	const doctorShare = 100
+	activity := s.activity()
+	tidy := s.tidied.due(activity) || s.newHost().PolicyChanged()
+	examine := s.Listen != "" && (s.examined.due(activity) || s.broken) && s.examined.rested(doctorShare)
+	if tidy {
+		// After a boot, Nomad's allocations get time to return to their old addresses.
+		collects := ledger.Now() >= s.GCDelay
+		s.tidied = measure(activity, func() {
+			s.work(ctx, "sweep", sweepTime, func(ctx context.Context, h *reconcile.Host) { s.tidy(ctx, h, collects) })
+		})
+		if !collects {
+			s.tidied = pace{}
 		}
 	}
-	if a.Listen != "" {
-		report, err := doctor.Examine(ctx, h, doctor.Input{Files: files, PluginDirs: config.PluginPath(os.Getenv), NomadConfig: a.NomadConfig})
-		a.warn("cannot examine the host", err)
-		a.metrics.Examined(report)
+	if examine {
+		s.examined = measure(activity, func() { s.work(ctx, "sweep", sweepTime, s.examine) })
 	}
+	if tidy {
+		s.metrics.Swept()
+	}
+}
+
+// tidy does what `repair` and `gc` do.
+func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
+	start := time.Now()
+	drift, err := repair.Host(ctx, h)
+	if s.mended(drift, start, err); !collects {
+		return
+	}
+	files, err := conflist.Load(s.ConfigDirs)
+	found, gcErr := gc.Host(ctx, h, doctor.Leased(files), false)
+	s.warn("cannot collect everything", errors.Join(err, gcErr))
+	if len(found) > 0 {
+		s.stirs.Add(1)
+		s.log.Info("collected what dead containers left", "leftovers", len(found))
+	}
+}
+
+func (s *sweeps) examine(ctx context.Context, h *reconcile.Host) {
+	var report *doctor.Report
+	files, err := conflist.Load(s.ConfigDirs)
+	if err == nil {
+		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, PluginDirs: config.PluginPath(os.Getenv), NomadConfig: s.NomadConfig})
+	}
+	s.warn("cannot examine the host", err)
+	s.broken = err != nil || slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return f.Severity == doctor.Error })
+	s.metrics.Examined(report)
 }

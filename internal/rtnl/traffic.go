@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"fmt"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
@@ -17,18 +16,42 @@ func (ns Namespace) Traffic(index int) (*Traffic, error) {
 	if err != nil && !vanished(err) {
 		return nil, fmt.Errorf("read a link's counters: %w", err)
 	}
+	if len(replies) == 0 {
+		return nil, nil
+	}
+	return trafficIn(attribute(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_STATS64)), nil
+}
+
+// HostTraffic returns that of all the host's links, by index. It costs far less than
+// asking for each, since the kernel need not look up their peers' namespaces.
+func HostTraffic() (map[int]Traffic, error) {
+	const statsLink64 = 1 // IFLA_STATS_LINK_64
+	replies, err := Host.request(unix.RTM_GETSTATS, unix.NLM_F_DUMP, statsHeader{filter: 1 << (statsLink64 - 1)})
+	if err != nil {
+		return nil, fmt.Errorf("read the links' counters: %w", err)
+	}
+	all := map[int]Traffic{}
 	for _, reply := range replies {
-		attrs, err := nl.ParseRouteAttr(reply[unix.SizeofIfInfomsg:])
-		if err != nil {
-			return nil, err
-		}
-		for _, attr := range attrs {
-			if attr.Attr.Type == unix.IFLA_STATS64 {
-				var t Traffic
-				_, err := binary.Decode(attr.Value, binary.NativeEndian, &t)
-				return &t, err
-			}
+		if t := trafficIn(attribute(reply[statsHeader{}.Len():], statsLink64)); t != nil {
+			all[int(binary.NativeEndian.Uint32(reply[4:]))] = *t
 		}
 	}
-	return nil, nil
+	return all, nil
+}
+
+// statsHeader is the kernel's if_stats_msg: a family, a link's index and a filter.
+type statsHeader struct{ filter uint32 }
+
+func (statsHeader) Len() int { return 12 }
+
+func (h statsHeader) Serialize() []byte {
+	return binary.NativeEndian.AppendUint32(make([]byte, 8), h.filter)
+}
+
+func trafficIn(stats []byte) *Traffic {
+	var t Traffic
+	if _, err := binary.Decode(stats, binary.NativeEndian, &t); err != nil {
+		return nil
+	}
+	return &t
 }

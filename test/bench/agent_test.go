@@ -22,7 +22,9 @@ type agentScale struct {
 	idleTime, soakTime          time.Duration
 }
 
-var agentSoak = flag.Duration("bench-agent-soak", 30*time.Second, "the length of the agent's soak")
+var agentIdleOnly = flag.Bool("bench-agent-idle", false, "measure only what the agent costs while it is idle")
+
+var agentSoak = flag.Duration("bench-agent-soak", 24*time.Second, "the length of the agent's soak")
 
 // TestAgentCost is `make bench-agent`. Without -bench-run it is a test of the harness.
 func TestAgentCost(t *testing.T) {
@@ -32,7 +34,7 @@ func TestAgentCost(t *testing.T) {
 	}
 	scale, firewalls := agentScale{2, 3, 1, 2, 0, 0}, []lab.Firewall{lab.NFTables}
 	if p.timed {
-		scale, firewalls = agentScale{250, 1000, 5, 300, 30 * time.Second, *agentSoak}, append(firewalls, lab.IPTablesNFT, lab.IPTablesLegacy)
+		scale, firewalls = agentScale{250, 1000, 5, 200, 30 * time.Second, *agentSoak}, append(firewalls, lab.IPTablesNFT, lab.IPTablesLegacy)
 	}
 	for _, firewall := range firewalls {
 		// The outer subtest waits for the parallel one inside it.
@@ -67,7 +69,20 @@ func (b *agentBench) run() {
 	b.PrivateEtc()
 	// The history goes to the machine's own disk, as it would.
 	b.Sh("mkdir /var/lib/nomad-bridge-cni /etc/nomad-bridge-cni; mount --bind '" + b.T.TempDir() + "' /var/lib/nomad-bridge-cni")
+	b.NewNetns("timed")
+	b.NewNetns("passer")
 	b.network = b.Network("apps", `"builtin": true, "subnets": ["`+subnet+`"]`)
+	if !*agentIdleOnly {
+		b.atWork()
+	}
+	b.growTo(b.healed)
+	if b.Firewall != lab.IPTablesLegacy { // there each ADD rewrites every rule
+		b.growTo(b.idle)
+	}
+	b.idleCost()
+}
+
+func (b *agentBench) atWork() {
 	if b.Firewall == lab.NFTables {
 		b.timeCalls()
 	}
@@ -77,20 +92,18 @@ func (b *agentBench) run() {
 		b.soak()
 	}
 	b.agent.Kill()
-	if b.Firewall != lab.IPTablesLegacy { // there each ADD rewrites every rule
-		b.growTo(b.idle)
-	}
-	b.idleCost()
 }
 
+// container describes one whose namespace exists.
 func (b *agentBench) container(id, job string, port int) *lab.Container {
 	return &lab.Container{
-		Netns: b.NewNetns(id), ID: id, IfName: "eth0", Mappings: lab.Ports("", port),
+		Netns: b.NetnsAt(id, "/run/netns/"+id), ID: id, IfName: "eth0", Mappings: lab.Ports("", port),
 		Args: lab.JobArgs("default", job, "main"),
 	}
 }
 
 func (b *agentBench) growTo(n int) {
+	b.Sh(fmt.Sprintf("seq -f 'netns add c%%g' %d %d | ip -batch -", len(b.running), n-1))
 	for i := len(b.running); i < n; i++ {
 		b.running = append(b.running, b.container(fmt.Sprint("c", i), fmt.Sprint("job", i/10), firstPort+i))
 		b.network.Call("ADD", b.running[i]).Must()
@@ -129,7 +142,7 @@ func (b *agentBench) timeCalls() {
 		for range max(b.calls/turns, 1) {
 			for _, command := range []string{"ADD", "DEL"} {
 				call := b.network.Call(command, c)
-				time.Sleep(25 * time.Millisecond) // for the last call's helper to end
+				time.Sleep(15 * time.Millisecond) // for the last call's helper to end
 				start := time.Now()
 				call.Must()
 				samples[command+setting] = append(samples[command+setting], time.Since(start).Seconds()*1000)
@@ -217,10 +230,11 @@ func (b *agentBench) soak() {
 			}
 		}
 		b.rest()
+		heap := b.agent.Metric("go_memstats_heap_alloc_bytes")
 		fds, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", b.agent.Pid))
 		b.Must(err)
-		b.printf("soak, after %d rounds: %.1f MB resident, %.2f MB of live heap, %d descriptors, %.0f goroutines",
-			rounds, b.megabytes("VmRSS"), b.agent.Metric("go_memstats_next_gc_bytes")/2e6, len(fds), b.agent.Metric("go_goroutines"))
+		b.printf("soak, after %d rounds: %.1f MB resident, %.1f MB of heap in use, %d descriptors, %.0f goroutines",
+			rounds, b.megabytes("VmRSS"), heap/1e6, len(fds), b.agent.Metric("go_goroutines"))
 	}
 }
 
@@ -244,7 +258,7 @@ func (b *agentBench) idleCost() {
 	before = b.processorSeconds()
 	b.Must(b.agent.Signal(syscall.SIGHUP))
 	b.awaitSweep(2)
-	b.printf("%d containers, idle and scraped every %s: %.2f%% of a core, %.1f MB resident; a sweep takes %.2f s of a core; peak %.1f MB",
+	b.printf("%d containers, idle and scraped every %s: %.2f%% of a core, %.1f MB resident; a sweep with doctor takes %.2f s of a core; peak %.1f MB",
 		len(b.running), scrapeEvery, 100*share, resident, b.processorSeconds()-before, b.megabytes("VmHWM"))
 }
 

@@ -69,6 +69,7 @@ func TestAgentHeals(t *testing.T) {
 		h.Reaches(web.IP6(), lab.Port, "web")
 		contains(h, a.Log(), "nomad-cni0 is missing")
 		lacks(h, a.Log(), "backing off")
+		a.AwaitMetric(`job_transmit_packets_total{network="lan"`, 3)
 
 		// Neither its own changes wake it, nor a program that keeps to its own table.
 		h.Eventually(func() error { return inOrder(h) })
