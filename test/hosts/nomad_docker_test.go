@@ -66,9 +66,12 @@ func TestNomadDockerDriver(t *testing.T) {
 		h.healthy()
 
 		restart := func(meanwhile func()) {
+			// Nomad fails an allocation whose restart delay ends while dockerd is down.
+			n.client.Signal(syscall.SIGSTOP)
 			d.stop()
 			meanwhile()
 			d.start()
+			n.client.Signal(syscall.SIGCONT)
 			for _, alloc := range allocs {
 				d.serveInTask(alloc).StopServing()
 			}
