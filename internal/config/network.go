@@ -69,6 +69,8 @@ type Network struct {
 	AllowFrom []netip.Prefix
 	// PolicyFile is empty if the network is under no policy.
 	PolicyFile string
+	// Cluster is nil for a network that ends at this node.
+	Cluster    *Cluster
 	MTUFrom    string
 	HostAccess *HostAccess
 	Masquerade Masquerade
