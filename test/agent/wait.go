@@ -3,6 +3,9 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"regexp"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -23,6 +26,25 @@ func Wait(h *lab.Host, condition func() error) {
 		}
 	}
 	h.T.Fatal(err)
+}
+
+// AwaitGone waits until no line of the host's snapshot matches one of the patterns.
+func AwaitGone(h *lab.Host, patterns ...string) {
+	h.T.Helper()
+	trace := regexp.MustCompile(strings.Join(patterns, "|"))
+	Wait(h, func() error {
+		if left := slices.DeleteFunc(h.Snapshot(), func(line string) bool { return !trace.MatchString(line) }); len(left) > 0 {
+			return fmt.Errorf("left on the host:\n%s", strings.Join(left, "\n"))
+		}
+		return nil
+	})
+}
+
+// AwaitNoContainer waits until only what networks share is left: no host-side link, lease,
+// record, chain or mapping of a container, whoever made it.
+func AwaitNoContainer(h *lab.Host) {
+	h.T.Helper()
+	AwaitGone(h, `^link (veth|nbh-)`, `/cni/`, `^(attachments|pending|hostlinks|locks)/`, `CNI-(DN-)?[0-9a-f]{21}`, `--to-destination`, `(tcp|udp) \. \d+ :`)
 }
 
 // Ready waits until each server has a leader and a keyring, and each client can

@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"testing"
 
+	"nomad-bridge-cni/test/agent"
 	"nomad-bridge-cni/test/lab"
 )
 
@@ -47,6 +48,6 @@ func TestCtrRunWithCNI(t *testing.T) {
 
 		web.StopServing()
 		h.run("ctr", "task", "kill", "--signal", "SIGKILL", "web")
-		h.awaitNoContainer()
+		agent.AwaitNoContainer(h.Host)
 	})
 }

@@ -123,6 +123,6 @@ func TestNomadDockerDriver(t *testing.T) {
 		for _, alloc := range allocs {
 			n.server.StopJob(alloc.JobID)
 		}
-		h.awaitNoContainer()
+		agent.AwaitNoContainer(h.Host)
 	})
 }

@@ -4,8 +4,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"path/filepath"
-	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/hashicorp/nomad/api"
@@ -65,22 +63,4 @@ func (n *node) place(job *api.Job) *api.Allocation {
 func (n *node) recorded(alloc *api.Allocation) {
 	n.T.Helper()
 	contains(n.host, n.operate("list", "--json"), alloc.ID, `"`+alloc.NetworkStatus.Address+`"`)
-}
-
-// awaitGone waits until no link, lease, record or rule matches one of the patterns.
-func (h *host) awaitGone(patterns ...string) {
-	h.T.Helper()
-	trace := regexp.MustCompile(strings.Join(patterns, "|"))
-	h.await(func() error {
-		if left := slices.DeleteFunc(h.Snapshot(), func(line string) bool { return !trace.MatchString(line) }); len(left) > 0 {
-			return fmt.Errorf("left on the host:\n%s", strings.Join(left, "\n"))
-		}
-		return nil
-	})
-}
-
-// awaitNoContainer waits until only what networks share is left.
-func (h *host) awaitNoContainer() {
-	h.T.Helper()
-	h.awaitGone(`^link (veth|nbh-)`, `/cni/`, `^(attachments|pending|hostlinks|locks)/`, `CNI-(DN-)?[0-9a-f]{21}`, `--to-destination`, `(tcp|udp) \. \d+ :`)
 }

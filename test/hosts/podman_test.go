@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"nomad-bridge-cni/test/agent"
 	"nomad-bridge-cni/test/lab"
 )
 
@@ -88,7 +89,7 @@ func (p podman) servesPorts() {
 	}
 	p.remove(plain, fixed)
 	p.LAN.Misses(lab.HostV4, 8080)
-	p.awaitNoContainer()
+	agent.AwaitNoContainer(p.Host)
 }
 
 func TestPodmanOnAMigratedNetwork(t *testing.T) {
@@ -124,6 +125,6 @@ func TestPodmanContainerOnTwoNetworks(t *testing.T) {
 		h.Reaches("127.0.0.1", 8080, "twice")
 		h.healthy()
 		p.remove(c)
-		h.awaitNoContainer()
+		agent.AwaitNoContainer(h.Host)
 	})
 }

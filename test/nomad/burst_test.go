@@ -4,6 +4,7 @@ import (
 	"os"
 	"testing"
 
+	"nomad-bridge-cni/test/agent"
 	"nomad-bridge-cni/test/lab"
 )
 
@@ -27,7 +28,7 @@ func TestTwentyAtOnce(t *testing.T) {
 
 func (n *node) burst(id string, m mode) {
 	n.T.Helper()
-	n.lacks(`^link nomad|CNI-|NOMAD-`)
+	agent.AwaitGone(n.Host, `^link nomad|CNI-|NOMAD-`)
 	allocs := n.run(renamed(n.job("web", m, "count = 20"), id))
 	n.serves(allocs...)
 	addresses := map[string]bool{}

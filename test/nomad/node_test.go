@@ -174,7 +174,7 @@ func (n *node) stop(jobIDs ...string) {
 			traces = append(traces, alloc.ID, regexp.QuoteMeta(alloc.NetworkStatus.Address)+`\b`)
 		}
 	}
-	n.lacks(strings.Join(traces, "|"))
+	agent.AwaitGone(n.Host, traces...)
 }
 
 // clean stops every job, and waits until only what networks share is left.
@@ -185,21 +185,8 @@ func (n *node) clean() {
 		jobIDs = append(jobIDs, alloc.JobID)
 	}
 	n.stop(slices.Compact(jobIDs)...)
-	// Host-side links, leases, records, per-container chains and mappings, whoever's.
-	n.lacks(`^link (veth|nbh-)|/cni/|^(attachments|pending|hostlinks|locks)/|CNI-(DN-)?[0-9a-f]{21}|--to-destination|(tcp|udp) \. \d+ :`)
+	agent.AwaitNoContainer(n.Host)
 	equal(n, "attachments on record", len(n.attachments()), 0)
-}
-
-// lacks waits until no line of the host's snapshot matches a pattern.
-func (n *node) lacks(pattern string) {
-	n.T.Helper()
-	trace := regexp.MustCompile(pattern)
-	agent.Wait(n.Host, func() error {
-		if left := slices.DeleteFunc(n.Snapshot(), func(line string) bool { return !trace.MatchString(line) }); len(left) > 0 {
-			return fmt.Errorf("left on the host:\n%s", strings.Join(left, "\n"))
-		}
-		return nil
-	})
 }
 
 func (n *node) info() *api.Node {

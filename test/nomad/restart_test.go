@@ -113,6 +113,6 @@ func (n *node) reboot(allocs ...*api.Allocation) {
 		for link in $(ip -br link | awk -F '[@ ]' '/^(veth|nomad)/ {print $1}'); do ip link del "$link" || :; done
 		rm -rf /run/cni ` + lab.StateDir)
 	n.Sysctl("net/ipv4/ip_forward", "0")
-	n.lacks(`^link (veth|nomad)`)
+	agent.AwaitGone(n.Host, `^link (veth|nomad)`)
 	n.resume(allocs...)
 }

@@ -56,7 +56,7 @@ func TestSwitchingDropInOnAndOff(t *testing.T) {
 		oursToStock.end()
 
 		n.clean()
-		n.lacks(`NOMAD-CNI-.* -[sd] 172\.26\.64\.0/20`)
+		agent.AwaitGone(n.Host, `NOMAD-CNI-.* -[sd] 172\.26\.64\.0/20`)
 	})
 }
 
