@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/oracle"
 )
 
 // slot is a place for one container at a time.
@@ -15,7 +16,7 @@ type slot struct {
 	index   int
 	c       *lab.Container
 	// identity is the job that c belongs to.
-	identity oracleEnd
+	identity oracle.End
 	// attached is the round of the latest successful ADD, or 0.
 	attached int
 	// generation counts the IDs used up. An ID is abandoned to lose its DEL.
@@ -38,8 +39,8 @@ func (m *model) fill(s *slot) {
 		ports = append(ports, firstSharedPort+m.random.IntN(sharedPorts))
 	}
 	s.c = m.h.Container(fmt.Sprintf("c%d-%d", s.index, s.generation), ports...)
-	s.identity = randomContainer(m.random)
-	s.c.Args = s.identity.args()
+	s.identity = oracle.RandomContainer(m.random)
+	s.c.Args = s.identity.Args()
 }
 
 // operation picks what happens to a slot in this round.

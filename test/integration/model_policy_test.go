@@ -5,20 +5,21 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/oracle"
 )
 
 // drawPolicy writes a policy that limits containers only among themselves, so that the
 // model's other probes can go on from and to the machines outside.
 func (m *model) drawPolicy() {
-	m.policy = randomPolicy(m.random, 8)
-	outside := []oraclePeer{{CIDR: "0.0.0.0/0"}, {CIDR: "::/0"}}
+	m.policy = oracle.RandomPolicy(m.random, 8)
+	outside := []oracle.Peer{{CIDR: "0.0.0.0/0"}, {CIDR: "::/0"}}
 	for i := range m.policy.Rules {
 		r := &m.policy.Rules[i]
 		if r.Ingress != nil {
-			r.Ingress = append(r.Ingress, oracleEntry{From: outside})
+			r.Ingress = append(r.Ingress, oracle.Entry{From: outside})
 		}
 		if r.Egress != nil {
-			r.Egress = append(r.Egress, oracleEntry{To: outside})
+			r.Egress = append(r.Egress, oracle.Entry{To: outside})
 		}
 	}
 	m.h.WritePolicy(m.policy.String())
@@ -41,15 +42,15 @@ func (m *model) probePolicy(p *probes) {
 			if from == to || !certain {
 				continue
 			}
-			check := oracleCheck{
-				from: from.c.Netns, host: to.c.IP(), port: lab.Port, server: to.c.Name,
-				protocol: oneAtRandom(m.random, lab.TCP, lab.UDP), ends: fmt.Sprint(from.identity, to.identity),
+			check := oracle.Check{
+				From: from.c.Netns, Host: to.c.IP(), Port: lab.Port, Server: to.c.Name,
+				Protocol: oracle.OneOf(m.random, lab.TCP, lab.UDP), Ends: fmt.Sprint(from.identity, to.identity),
 			}
 			if from.c.IP6() != "" && to.c.IP6() != "" && m.random.IntN(2) == 0 {
-				check.host = to.c.IP6()
+				check.Host = to.c.IP6()
 			}
-			check.open = !published && m.policy.allows(from.identity, to.identity, check.protocol, lab.Port)
-			p.add("the policy holds", check.run)
+			check.Open = !published && m.policy.Allows(from.identity, to.identity, check.Protocol, lab.Port)
+			p.add("the policy holds", check.Run)
 		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/oracle"
 )
 
 var (
@@ -60,7 +61,7 @@ type model struct {
 	networks []*modelNetwork
 	slots    []*slot
 	// policy is that of the bridge networks.
-	policy oraclePolicy
+	policy oracle.Policy
 	// agent is nil unless it runs.
 	agent *lab.Agent
 	// events are those still to come before the deck is shuffled again.

@@ -6,12 +6,10 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"strings"
-	"sync/atomic"
-	"syscall"
 	"testing"
-	"time"
 
 	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/oracle"
 )
 
 var policyRounds = flag.Int("policy-rounds", 3, "random policies for each firewall in TestPolicyOracle")
@@ -26,8 +24,8 @@ const otherPort = lab.Port + 1
 // tenant is a running container, and what the oracle knows of it.
 type tenant struct {
 	*lab.Container
-	oracleEnd
-	network *lab.Network
+	identity oracle.End
+	network  *lab.Network
 }
 
 // A dozen containers on a bridge, on ptp and behind the drop-in. The pools are small, so
@@ -52,14 +50,14 @@ func TestPolicyOracle(t *testing.T) {
 		builtin, routed, dropIn := bridged(true), h.Network("routed", lab.PolicyKey, delegates(ptpLink, portmap)), h.Conflist(nomadBridge)
 		networks := []*lab.Network{builtin, bridged(false), routed, dropIn}
 
-		policy, made := randomPolicy(random, 6), 0
+		policy, made := oracle.RandomPolicy(random, 6), 0
 		h.WritePolicy(policy.String())
 		tenants := make([]*tenant, 12)
 		newTenant := func(n *lab.Network, hostPorts ...int) *tenant {
 			made++
-			c := &tenant{h.Container(fmt.Sprint("c", made), hostPorts...), randomContainer(random), n}
+			c := &tenant{h.Container(fmt.Sprint("c", made), hostPorts...), oracle.RandomContainer(random), n}
 			c.Serve(otherPort)
-			c.Args = c.args()
+			c.Args = c.identity.Args()
 			return c
 		}
 		replace := func(slots []int) {
@@ -79,7 +77,7 @@ func TestPolicyOracle(t *testing.T) {
 		var open, closed int
 		for round := 0; round < *policyRounds && !h.T.Failed(); round++ {
 			if round > 0 {
-				policy = randomPolicy(random, oneAtRandom(random, 4, 8, 24))
+				policy = oracle.RandomPolicy(random, oracle.OneOf(random, 4, 8, 24))
 				h.WritePolicy(policy.String())
 				// If no command reads it, the next ADD must.
 				if command := [][]string{nil, {"policy", "apply"}, {"repair"}}[round%3]; command != nil {
@@ -89,27 +87,18 @@ func TestPolicyOracle(t *testing.T) {
 			}
 			passerBy := newTenant(networks[round%len(networks)])
 			checks := oracleChecks(h, random, policy, tenants)
-			var next atomic.Int32
-			together(h, 200, func(worker int) (err error) {
+			together(h, 2, func(worker int) error {
 				if worker == 0 {
 					return errors.Join(passerBy.network.TryAdd(passerBy.Container), passerBy.network.TryDel(passerBy.Container))
 				}
-				for i := int(next.Add(1)) - 1; i < len(checks); i = int(next.Add(1)) - 1 {
-					err = errors.Join(err, checks[i].run())
-				}
+				answering, err := oracle.RunAll(checks)
+				open, closed = open+answering, closed+len(checks)-answering
 				return err
 			})
-			for _, check := range checks {
-				if check.open {
-					open++
-				} else {
-					closed++
-				}
-			}
-			check := oneAtRandom(random, checks...)
-			if check.from != h.Netns {
-				verdict := map[bool]string{true: "allowed", false: "denied"}[check.open]
-				contains(h, operate(h, "policy", "explain", check.client, check.host, fmt.Sprint(check.port, "/", check.protocol)), verdict+": ")
+			check := oracle.OneOf(random, checks...)
+			if check.From != h.Netns {
+				verdict := map[bool]string{true: "allowed", false: "denied"}[check.Open]
+				contains(h, operate(h, "policy", "explain", check.Client, check.Host, fmt.Sprint(check.Port, "/", check.Protocol)), verdict+": ")
 			}
 			equal(h, "what repair would do", operate(h, "repair", "--dry-run"), "Nothing to mend.\n")
 			if h.T.Failed() {
@@ -123,62 +112,24 @@ func TestPolicyOracle(t *testing.T) {
 	})
 }
 
-// oracleCheck is one connection, and whether the oracle allows it.
-type oracleCheck struct {
-	from *lab.Netns
-	// client names from for `policy explain`.
-	client, host string
-	protocol     lab.Protocol
-	port         int
-	server, ends string
-	open         bool
-}
-
-// askPatiently allows for hundreds of probes at once on a busy machine. A datagram is still
-// sent only once.
-func (c oracleCheck) askPatiently(protocol lab.Protocol, host string, port int) (lab.Answer, error) {
-	const patience = 20 * time.Second
-	conn, err := c.from.Dial(protocol, host, port, patience)
-	if err != nil {
-		return lab.Answer{}, err
-	}
-	defer conn.Close()
-	return lab.Exchange(conn, patience)
-}
-
-func (c oracleCheck) run() error {
-	ask := c.from.Glance
-	if c.open {
-		ask = c.askPatiently
-	}
-	answer, err := ask(c.protocol, c.host, c.port)
-	if c.open && errors.Is(err, syscall.ECONNRESET) { // the server has accepted, and tired of a busy client
-		answer, err = ask(c.protocol, c.host, c.port)
-	}
-	if (err == nil) != c.open || (c.open && answer.Server != c.server) {
-		return fmt.Errorf("%s from %s to %s port %d (%s): open should be %t, and %q answered (%v)", c.protocol, c.from.Name, c.host, c.port, c.ends, c.open, answer.Server, err) //nolint:errorlint // it may be nil
-	}
-	return nil
-}
-
 // oracleChecks tries every pair on TCP and UDP, directly and through a host port. Which
 // family and which port is left to chance.
-func oracleChecks(h *lab.Host, random *rand.Rand, policy oraclePolicy, tenants []*tenant) (checks []oracleCheck) {
+func oracleChecks(h *lab.Host, random *rand.Rand, policy oracle.Policy, tenants []*tenant) (checks []oracle.Check) {
 	type party struct {
 		*lab.Netns
-		oracleEnd
+		oracle.End
 		// addrs holds the IPv4 and the IPv6 address.
 		addrs    [2]string
 		hostPort int
 	}
 	host := [2]string{lab.HostV4, lab.HostV6}
-	parties := []party{{h.Netns, oracleEnd{host: true}, host, 0}, {h.LAN, oracleEnd{}, [2]string{lab.LANV4, lab.LANV6}, 0}, {h.Far, oracleEnd{}, [2]string{lab.FarV4, lab.FarV6}, 0}}
+	parties := []party{{h.Netns, oracle.End{Host: true}, host, 0}, {h.LAN, oracle.End{}, [2]string{lab.LANV4, lab.LANV6}, 0}, {h.Far, oracle.End{}, [2]string{lab.FarV4, lab.FarV6}, 0}}
 	for _, c := range tenants {
-		parties = append(parties, party{c.Netns, c.oracleEnd, [2]string{c.IP(), c.IP6()}, c.Mappings[0].HostPort})
+		parties = append(parties, party{c.Netns, c.identity, [2]string{c.IP(), c.IP6()}, c.Mappings[0].HostPort})
 	}
 	for _, from := range parties {
 		for _, to := range parties {
-			if from.Netns == to.Netns || (!from.container && !to.container) {
+			if from.Netns == to.Netns || (!from.Container && !to.Container) {
 				continue
 			}
 			for _, way := range []string{"tcp direct", "udp direct", "tcp mapped", "udp mapped"} {
@@ -186,13 +137,13 @@ func oracleChecks(h *lab.Host, random *rand.Rand, policy oraclePolicy, tenants [
 				if from.addrs[1] == "" || to.addrs[1] == "" {
 					family = 0
 				}
-				from.addr, to.addr = from.addrs[family], to.addrs[family]
-				port := oneAtRandom(random, lab.Port, otherPort)
-				check := oracleCheck{from.Netns, from.addr, to.addr, lab.Protocol(way[:3]), port, to.Name, fmt.Sprint(from.oracleEnd, to.oracleEnd), false}
+				from.Addr, to.Addr = from.addrs[family], to.addrs[family]
+				port := oracle.OneOf(random, lab.Port, otherPort)
+				check := oracle.Check{From: from.Netns, Client: from.Addr, Host: to.Addr, Protocol: lab.Protocol(way[:3]), Port: port, Server: to.Name, Ends: fmt.Sprint(from.End, to.End)}
 				if strings.HasSuffix(way, "mapped") {
-					check.host, check.port, port = host[family], to.hostPort, lab.Port
+					check.Host, check.Port, port = host[family], to.hostPort, lab.Port
 				}
-				if check.open = policy.allows(from.oracleEnd, to.oracleEnd, check.protocol, port); check.port != 0 {
+				if check.Open = policy.Allows(from.End, to.End, check.Protocol, port); check.Port != 0 {
 					checks = append(checks, check)
 				}
 			}

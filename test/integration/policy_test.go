@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/oracle"
 )
 
 // paths are connections to try at once, since each closed one takes a timeout to show.
@@ -32,7 +33,7 @@ func (p *paths) closed(from *lab.Netns, host string, port int) *paths {
 // onlyTCP expects UDP to the same port to be dropped.
 func (p *paths) onlyTCP(from *lab.Netns, host string, port int, server string) *paths {
 	for _, protocol := range []lab.Protocol{lab.TCP, lab.UDP} {
-		p.add("the path", oracleCheck{from: from, host: host, protocol: protocol, port: port, server: server, open: protocol == lab.TCP}.run)
+		p.add("the path", oracle.Check{From: from, Host: host, Protocol: protocol, Port: port, Server: server, Open: protocol == lab.TCP}.Run)
 	}
 	return p
 }
