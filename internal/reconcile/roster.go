@@ -34,7 +34,6 @@ func (h *Host) Roster() (r Roster, err error) {
 		}
 	}
 	r.Attachments = slices.Concat(ready, h.inEffect(pending))
-	r.Snapshot = h.withMeshes(r.Snapshot, Edit{})
 	return r, errors.Join(err, pendingErr, readyErr)
 }
 
