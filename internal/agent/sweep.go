@@ -12,6 +12,7 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/gc"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/reconcile"
@@ -79,7 +80,7 @@ func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
 		return
 	}
 	files, err := conflist.Load(s.ConfigDirs)
-	found, gcErr := gc.Host(ctx, h, doctor.Leased(files), false)
+	found, gcErr := gc.Host(ctx, h, conflist.Leased(files), false)
 	s.warn("cannot collect everything", errors.Join(err, gcErr))
 	if len(found) > 0 {
 		s.stirs.Add(1)
@@ -94,6 +95,6 @@ func (s *sweeps) examine(ctx context.Context, h *reconcile.Host) {
 		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, PluginDirs: config.PluginPath(os.Getenv), NomadConfig: s.NomadConfig})
 	}
 	s.warn("cannot examine the host", err)
-	s.broken = err != nil || slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return f.Severity == doctor.Error })
+	s.broken = err != nil || slices.ContainsFunc(report.Findings, func(f finding.Finding) bool { return f.Severity == finding.Error })
 	s.metrics.Examined(report)
 }

@@ -13,7 +13,11 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/doctor/finding"
+	"nomad-bridge-cni/internal/doctor/ports"
 	"nomad-bridge-cni/internal/doctor/probe"
+	"nomad-bridge-cni/internal/doctor/trials"
+	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/printable"
 	"nomad-bridge-cni/internal/reconcile"
 )
@@ -33,7 +37,7 @@ With --probe it also sends real packets, to this host and its containers alone.`
 	}
 	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
 	sends := cmd.Flags().Bool("probe", false, "connect to each mapped TCP port, ping each container's gateway, and show what answered")
-	nomadConfig := cmd.Flags().String("nomad-config", doctor.DefaultNomadConfig, "the Nomad agent's configuration file or directory, as a `PATH`")
+	nomadConfig := cmd.Flags().String("nomad-config", nomadconfig.DefaultPath, "the Nomad agent's configuration file or directory, as a `PATH`")
 	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
 		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
 			return usagef("--port: %d is not a port; use 1 to 65535", *port)
@@ -45,7 +49,7 @@ With --probe it also sends real packets, to this host and its containers alone.`
 		if err != nil {
 			return err
 		}
-		h.Docker = doctor.DockerSocket(a.docker, *nomadConfig)
+		h.Docker = nomadconfig.DockerSocket(a.docker, *nomadConfig)
 		report, err := doctor.Examine(ctx, h, doctor.Input{
 			Files: files, PluginDirs: config.PluginPath(a.Getenv), NomadConfig: *nomadConfig, Port: uint16(*port), Probe: *sends,
 		})
@@ -55,7 +59,7 @@ With --probe it also sends real packets, to this host and its containers alone.`
 		if err := a.printReport(report); err != nil {
 			return err
 		}
-		if slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return f.Severity == doctor.Error }) {
+		if slices.ContainsFunc(report.Findings, func(f finding.Finding) bool { return f.Severity == finding.Error }) {
 			return exitError{status: statusProblem}
 		}
 		return nil
@@ -79,7 +83,7 @@ func (a *app) printReport(report *doctor.Report) error {
 	if len(report.Probes) > 0 {
 		err = errors.Join(err, a.printProbes(report.Probes), a.println(""))
 	}
-	counts := map[doctor.Severity]int{}
+	counts := map[finding.Severity]int{}
 	for _, f := range report.Findings {
 		counts[f.Severity]++
 		err = errors.Join(err, a.println(a.describe(f)))
@@ -89,13 +93,13 @@ func (a *app) printReport(report *doctor.Report) error {
 	}
 	verdict := "No problems"
 	if len(report.Findings) > 0 {
-		verdict = count(counts[doctor.Error], "error") + " and " + count(counts[doctor.Warning], "warning")
+		verdict = count(counts[finding.Error], "error") + " and " + count(counts[finding.Warning], "warning")
 	}
 	return errors.Join(err, a.println(fmt.Sprintf("%s (%s, %s).", verdict, count(report.Conflists, "conflist"), count(report.Running, "running container"))))
 }
 
-func (a *app) printPaths(paths []doctor.Path) error {
-	colours := map[doctor.Listening]colour{doctor.Listens: green, doctor.Silent: red, doctor.ListenUnknown: yellow}
+func (a *app) printPaths(paths []ports.Path) error {
+	colours := map[ports.Listening]colour{ports.Listens: green, ports.Silent: red, ports.ListenUnknown: yellow}
 	rows := make([]row, len(paths))
 	for i, p := range paths {
 		anyone := "anyone"
@@ -110,11 +114,11 @@ func (a *app) printPaths(paths []doctor.Path) error {
 	return a.printTable([]string{"HOST PORT", "LEADS TO", "NETWORK", "JOB", "ALLOCATION", "CLIENTS", "LISTENING"}, rows)
 }
 
-func (a *app) printProbes(probes []doctor.Probed) error {
+func (a *app) printProbes(probes []trials.Probed) error {
 	rows := make([]row, len(probes))
 	for i, p := range probes {
 		to, result, c := p.Target(), string(p.Result), plain
-		if p.Path == doctor.ToGatewayFullSize && p.Size != 0 {
+		if p.Path == trials.ToGatewayFullSize && p.Size != 0 {
 			to += fmt.Sprintf(" (%d bytes)", p.Size)
 		}
 		if p.Note != "" {
@@ -131,10 +135,10 @@ func (a *app) printProbes(probes []doctor.Probed) error {
 }
 
 // describe leaves long lines whole, so that a fix can be copied.
-func (a *app) describe(f doctor.Finding) string {
+func (a *app) describe(f finding.Finding) string {
 	const mostDetails = 5
 	c, where := yellow, ""
-	if f.Severity == doctor.Error {
+	if f.Severity == finding.Error {
 		c = red
 	}
 	switch {

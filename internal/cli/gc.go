@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/gc"
 	"nomad-bridge-cni/internal/reconcile"
 )
@@ -27,7 +27,7 @@ directories and for Nomad's built-in network. In doubt, a thing stays.`,
 		if err != nil {
 			return err
 		}
-		found, err := gc.Host(ctx, h, doctor.Leased(files), *dryRun)
+		found, err := gc.Host(ctx, h, conflist.Leased(files), *dryRun)
 		rows := make([]row, len(found))
 		for i, left := range found {
 			found[i].Addrs = listOf(left.Addrs)

@@ -18,7 +18,7 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/plugin"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/lock"
@@ -115,7 +115,7 @@ Exit status: 0 success, 1 a problem was found or remains, 2 wrong usage or input
 	root.SetErr(a.Stderr)
 	flags := root.PersistentFlags()
 	flags.StringArrayVar(&a.configDirs, "config-dir", nil, conflist.DirsUsage)
-	flags.StringVar(&a.docker, "docker-socket", "", doctor.DockerSocketUsage)
+	flags.StringVar(&a.docker, "docker-socket", "", nomadconfig.DockerSocketUsage)
 	flags.BoolVar(&a.json, "json", false, "print one JSON document")
 	flags.DurationVar(&a.timeout, "timeout", 5*time.Minute, "give up after this long")
 	_ = root.MarkPersistentFlagDirname("config-dir") // fails only for an unknown flag
@@ -178,7 +178,7 @@ func (a *app) onHost(body func(context.Context, *reconcile.Host) error) func(*co
 		}
 		log := slog.New(slog.NewTextHandler(a.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 		h := reconcile.NewHost(config.DefaultOptions, log, a.Env, a.Stderr)
-		h.Docker = doctor.DockerSocket(a.docker, doctor.DefaultNomadConfig)
+		h.Docker = nomadconfig.DockerSocket(a.docker, nomadconfig.DefaultPath)
 		return body(ctx, h)
 	})
 }

@@ -8,7 +8,7 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/doctor/pools"
 	"nomad-bridge-cni/internal/facts"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/reconcile"
@@ -29,13 +29,13 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Fa
 		}
 	}
 	networks = append(networks, seen.InForce()...)
-	pools, err := doctor.Pools(networks)
+	uses, err := pools.Count(networks)
 	// Drift that could not be measured must not be published as none.
 	if err := errors.Join(err, seen.Err); err != nil {
 		return nil, err
 	}
 	policies, err := policyFamilies(ctx, h, seen.Roster)
-	return append(familiesOf(networks, pools, seen), policies...), err
+	return append(familiesOf(networks, uses, seen), policies...), err
 }
 
 // JobLabels returns the labels of a job's series. Prometheus itself sets one named "job".
@@ -43,13 +43,13 @@ func JobLabels(network string, job model.Job) []string {
 	return []string{"network", network, "nomad_namespace", job.Namespace, "nomad_job", job.ID}
 }
 
-func familiesOf(networks []model.Network, pools []doctor.PoolUse, seen *repair.Inspection) []*Family {
+func familiesOf(networks []model.Network, uses []pools.Use, seen *repair.Inspection) []*Family {
 	info := NewGauge("build_info", "The release of the plugin.")
 	info.Add(1, "version", version.Version)
 
 	size := NewGauge("pool_addresses", "Addresses that host-local can lease.")
 	leased := NewGauge("pool_leased_addresses", "Addresses that host-local has leased.")
-	for _, pool := range pools {
+	for _, pool := range uses {
 		size.Add(pool.Size, "network", pool.Network, "subnet", pool.Subnet.String())
 		leased.Add(float64(pool.Leased), "network", pool.Network, "subnet", pool.Subnet.String())
 	}

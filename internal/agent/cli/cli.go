@@ -18,7 +18,7 @@ import (
 	"nomad-bridge-cni/internal/clusteripam/nomad"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/printable"
 	"nomad-bridge-cni/internal/version"
 	"nomad-bridge-cni/pkg/lock"
@@ -77,8 +77,8 @@ another agent runs.`,
 	c, flags := agent.Config{Stderr: stderr}, cmd.Flags()
 	flags.StringVar(&c.Listen, "listen", "", "serve /metrics and /healthz on `ADDRESS`, such as 127.0.0.1:9646")
 	dirs := flags.StringArray("config-dir", nil, conflist.DirsUsage)
-	socket := flags.String("docker-socket", "", doctor.DockerSocketUsage)
-	flags.StringVar(&c.NomadConfig, "nomad-config", doctor.DefaultNomadConfig, "the Nomad agent's configuration file or directory, as a `PATH`")
+	socket := flags.String("docker-socket", "", nomadconfig.DockerSocketUsage)
+	flags.StringVar(&c.NomadConfig, "nomad-config", nomadconfig.DefaultPath, "the Nomad agent's configuration file or directory, as a `PATH`")
 	flags.DurationVar(&c.Interval, "interval", time.Minute, "the least time between sweeps, which do what repair and gc do")
 	flags.DurationVar(&c.GCDelay, "gc-delay", 5*time.Minute, "leave dead containers' addresses alone for this long after boot")
 	level := flags.String("log-level", "info", "log at this `LEVEL`: debug, info, warn or error")
@@ -91,7 +91,7 @@ another agent runs.`,
 		if _, err := os.Stat(c.NomadConfig); err != nil && flags.Changed("nomad-config") {
 			return fmt.Errorf("--nomad-config: %w; give what the Nomad agent gets as -config", err)
 		}
-		c.LogLevel, c.Docker = least, doctor.DockerSocket(*socket, c.NomadConfig)
+		c.LogLevel, c.Docker = least, nomadconfig.DockerSocket(*socket, c.NomadConfig)
 		if c.ConfigDirs, err = conflist.Dirs(*dirs, os.Getenv); err != nil {
 			return err
 		}

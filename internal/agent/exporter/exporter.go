@@ -19,6 +19,7 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/doctor"
+	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/metrics"
@@ -104,7 +105,7 @@ func (e *Exporter) Examined(report *doctor.Report) {
 	defer e.mu.Unlock()
 	e.findings = metrics.NewGauge("findings", "What doctor found in the latest sweep.")
 	if report == nil {
-		report = &doctor.Report{Findings: []doctor.Finding{{Code: doctor.CheckFailed, Severity: doctor.Error}}}
+		report = &doctor.Report{Findings: []finding.Finding{{Code: finding.CheckFailed, Severity: finding.Error}}}
 	}
 	for _, f := range report.Findings {
 		e.findings.Add(1, "code", string(f.Code), "severity", string(f.Severity))

@@ -1,4 +1,5 @@
-package doctor
+// Package pools counts the leases in each subnet.
+package pools
 
 import (
 	"errors"
@@ -11,26 +12,8 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Leased returns the networks whose leases may be on the host without a record:
-// those of the conflists, and Nomad's built-in one. Only their names and lease
-// directories are filled in.
-func Leased(files []*conflist.File) []model.Network {
-	network := func(name string, dirs []lease.Dir) model.Network {
-		n := model.Network{Name: name}
-		for _, dir := range dirs {
-			n.Pools = append(n.Pools, model.Pool{Dir: string(dir)})
-		}
-		return n
-	}
-	networks := []model.Network{network(conflist.NomadNetwork, conflist.NomadLeaseDirs())}
-	for _, f := range files {
-		networks = append(networks, network(f.Name, f.LeaseDirs()))
-	}
-	return networks
-}
-
-// PoolUse is how many of a network's addresses in one subnet are leased.
-type PoolUse struct {
+// Use is how many of a network's addresses in one subnet are leased.
+type Use struct {
 	Network string
 	Subnet  netip.Prefix
 	// Size is not exact for the largest IPv6 ranges.
@@ -38,9 +21,9 @@ type PoolUse struct {
 	Leased int
 }
 
-// Pools counts host-local's leases. Where networks has several descriptions of a
+// Count counts host-local's leases. Where networks has several descriptions of a
 // subnet, the first counts.
-func Pools(networks []model.Network) (uses []PoolUse, err error) {
+func Count(networks []model.Network) (uses []Use, err error) {
 	seen := map[string]bool{}
 	for _, n := range networks {
 		if seen[n.Name+n.Revision()] {
@@ -59,9 +42,9 @@ func Pools(networks []model.Network) (uses []PoolUse, err error) {
 			}
 			err = errors.Join(err, listErr)
 			for _, r := range pool.Ranges {
-				at := slices.IndexFunc(uses, func(u PoolUse) bool { return u.Network == n.Name && u.Subnet == r.Subnet })
+				at := slices.IndexFunc(uses, func(u Use) bool { return u.Network == n.Name && u.Subnet == r.Subnet })
 				if at < 0 {
-					at, uses = len(uses), append(uses, PoolUse{Network: n.Name, Subnet: r.Subnet})
+					at, uses = len(uses), append(uses, Use{Network: n.Name, Subnet: r.Subnet})
 				}
 				if at < earlier {
 					continue

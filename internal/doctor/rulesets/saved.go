@@ -1,4 +1,4 @@
-package doctor
+package rulesets
 
 import (
 	"fmt"
@@ -9,14 +9,13 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/doctor/finding"
+	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/doctor/trace"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
-
-// What `nft list ruleset` prints for rules that iptables wrote is a translation. Loaded
-// again, it is in force, while iptables can no longer read or remove it.
 
 // savedRulesets are the files that the distributions' nftables.service loads.
 var savedRulesets = []string{"/etc/nftables.conf", "/etc/nftables.d/*", "/etc/nftables/*", "/etc/sysconfig/nftables.conf"}
@@ -27,14 +26,14 @@ func isPluginChain(name string) bool {
 	return strings.HasPrefix(strings.TrimPrefix(name, "NOMAD-"), "CNI-") && !strings.HasSuffix(name, "-ADMIN")
 }
 
-// checkSavedFiles finds such a copy before the next boot loads it.
-func (x *exam) checkSavedFiles() {
+// CheckSavedFiles finds such a copy before the next boot loads it.
+func CheckSavedFiles(x *survey.Survey) {
 	declaration := regexp.MustCompile(`(?m)^\s*chain\s+"?` + portmap.DNATChain + `\b|^\s*chain\s+"?NOMAD-CNI-`)
 	for _, pattern := range savedRulesets {
 		paths, _ := filepath.Glob(pattern) // the pattern is valid
 		for _, path := range paths {
 			if text, _ := os.ReadFile(path); declaration.Match(text) { // what we cannot read, we cannot judge
-				x.report(Finding{Severity: Warning, Code: RulesetUnreadable, File: path,
+				x.Report(finding.Finding{Severity: finding.Warning, Code: finding.RulesetUnreadable, File: path,
 					Cause: "this saved ruleset has a copy of the plugins' iptables chains; once nft loads it, iptables cannot read them, and old ports stay open",
 					Fix:   "remove the chains named CNI-* and NOMAD-CNI-* from the file, with the rules that jump to them"})
 			}
@@ -43,7 +42,7 @@ func (x *exam) checkSavedFiles() {
 }
 
 // checkUnreadable finds such a copy in the kernel.
-func (x *exam) checkUnreadable(fw trace.Firewall, family model.Family) {
+func checkUnreadable(x *survey.Survey, fw trace.Firewall, family model.Family) {
 	for _, name := range []string{"nat", "mangle", "filter"} {
 		if !fw.Current.Listing.Illegible(name) && !fw.Other.Listing.Illegible(name) {
 			continue
@@ -62,17 +61,17 @@ func (x *exam) checkUnreadable(fw trace.Firewall, family model.Family) {
 			}
 		}
 		for _, chain := range chains {
-			if strings.HasPrefix(chain, "CNI-DN-") && !slices.ContainsFunc(x.containers, func(c runningContainer) bool { return c.ChainName("DN-") == chain }) {
+			if strings.HasPrefix(chain, "CNI-DN-") && !slices.ContainsFunc(x.Containers, func(c survey.Container) bool { return c.ChainName("DN-") == chain }) {
 				ports = append(ports, "chain "+chain+" maps the ports of a container that is gone")
 			}
 		}
-		f := Finding{Severity: severityIf(len(ports) > 0), Code: RulesetUnreadable, Details: ports,
+		f := finding.Finding{Severity: finding.ErrorIf(len(ports) > 0), Code: finding.RulesetUnreadable, Details: ports,
 			Cause: fmt.Sprintf("%s cannot read table %s, as after `nft -f` of a saved ruleset, so the plugins' old rules there can be neither mended nor removed",
 				iptables.Program(family), table),
-			Fix: "nft " + conflist.Quote(strings.Join(script, "; ")) + " && " + command("repair") + " # and keep these chains out of the saved file"}
+			Fix: "nft " + conflist.Quote(strings.Join(script, "; ")) + " && " + finding.Command("repair") + " # and keep these chains out of the saved file"}
 		if len(ports) > 0 {
 			f.Cause += ", and old ports lead to whoever has the address now"
 		}
-		x.report(f)
+		x.Report(f)
 	}
 }

@@ -1,4 +1,4 @@
-package doctor
+package setup
 
 import (
 	"fmt"
@@ -9,16 +9,20 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/doctor/finding"
+	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/dropin"
+	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/rtnl"
 )
 
-// checkDropIn finds out whether Nomad's bridge mode reaches this binary.
-func (x *exam) checkDropIn() {
-	used, err := dropin.UsedPath(x.host.Store)
-	x.failed("read the records", err)
+// CheckDropIn finds out whether Nomad's bridge mode reaches this binary. It returns the
+// drop-in's directory if so.
+func CheckDropIn(x *survey.Survey) (inEffect string) {
+	used, err := dropin.UsedPath(x.Host.Store)
+	x.Failed("read the records", err)
 	path, source := x.PluginDirs, "CNI_PATH, and no cni_path is set in "+x.NomadConfig+" (see --nomad-config)"
-	if setting := x.nomadSetting("cni_path"); setting != "" {
+	if setting := nomadconfig.Setting(x.NomadConfig, "cni_path"); setting != "" {
 		path, source = filepath.SplitList(setting), "cni_path"
 	} else if len(used) > 0 {
 		path = used // what the runtime really passed
@@ -27,14 +31,14 @@ func (x *exam) checkDropIn() {
 	installed := slices.IndexFunc(candidates, func(dir string) bool {
 		return slices.ContainsFunc(dropin.Steps, func(name string) bool { return dropin.Linked(filepath.Join(dir, name)) })
 	})
-	fault := func(severity Severity, fix, format string, args ...any) {
-		x.report(Finding{Severity: severity, Code: DropIn, Cause: fmt.Sprintf(format, args...), Fix: fix})
+	fault := func(severity finding.Severity, fix, format string, args ...any) {
+		x.Report(finding.Finding{Severity: severity, Code: finding.DropIn, Cause: fmt.Sprintf(format, args...), Fix: fix})
 	}
 	if installed < 0 {
 		if len(used) > 0 {
-			fault(Error, command("drop-in remove"), "the drop-in's links are gone, but its containers were not handed to the stock plugins")
+			fault(finding.Error, finding.Command("drop-in remove"), "the drop-in's links are gone, but its containers were not handed to the stock plugins")
 		}
-		return
+		return ""
 	}
 
 	dir := candidates[installed]
@@ -46,21 +50,22 @@ func (x *exam) checkDropIn() {
 	settings := dropin.ReadSettings()
 	switch missing := dropin.Missing(dir); {
 	case len(missing) > 0:
-		fault(Error, command("drop-in install "+dir), "the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
+		fault(finding.Error, finding.Command("drop-in install "+dir), "the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
 	case first < 0 || path[first] != dir:
 		stock := slices.DeleteFunc(slices.Clone(path), func(d string) bool { return d == dir })
-		fault(Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart the agent", strings.Join(append([]string{dir}, stock...), ":")),
+		fault(finding.Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart the agent", strings.Join(append([]string{dir}, stock...), ":")),
 			"the drop-in in %s is not in effect, because it is not first in %s", dir, source)
 	case realErr != nil && !settings.Builtin:
-		fault(Error, "add the stock plugins' directory to cni_path, after "+dir, "the drop-in has no stock plugins to call")
+		fault(finding.Error, "add the stock plugins' directory to cni_path, after "+dir, "the drop-in has no stock plugins to call")
 	default:
-		x.DropIn = dir
+		inEffect = dir
 	}
 	if settings.Err != nil {
-		fault(Error, "correct "+dropin.SettingsFile, "%s", cnierr.Message(settings.Err))
+		fault(finding.Error, "correct "+dropin.SettingsFile, "%s", cnierr.Message(settings.Err))
 	} else if name := settings.MTUFrom; name != "" {
 		if link, err := rtnl.Host.LinkNamed(name); link == nil && err == nil {
-			fault(Error, "bring it up, or name another", "%s: mtuFrom: this host has no link %q", dropin.SettingsFile, name)
+			fault(finding.Error, "bring it up, or name another", "%s: mtuFrom: this host has no link %q", dropin.SettingsFile, name)
 		}
 	}
+	return inEffect
 }

@@ -1,4 +1,4 @@
-package doctor
+package trials
 
 import (
 	"context"
@@ -6,12 +6,15 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/doctor/blame"
 	"nomad-bridge-cni/internal/doctor/probe"
+	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/doctor/trace"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/policy"
 	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/internal/sysctl"
@@ -19,37 +22,34 @@ import (
 	"nomad-bridge-cni/pkg/result"
 )
 
-// This file decides which paths are probed. Each is checked on paper first, so that no
-// packet goes anywhere but to this host and its containers.
-
 // endpoint is one address of a container, whose paths are being listed.
 type endpoint struct {
-	*exam
-	c    runningContainer
+	*survey.Survey
+	c    survey.Container
 	addr netip.Addr
-	wiring
+	survey.Wiring
 	fw trace.Firewall
 }
 
 // trialsOf returns a container's paths. Its namespace stays open until done.
-func (x *exam) trialsOf(ctx context.Context, c runningContainer) (trials []*trial, done func()) {
+func trialsOf(ctx context.Context, x *survey.Survey, c survey.Container) (trials []*trial, done func()) {
 	var netns *sandbox.Netns
-	for _, addr := range c.addrs {
-		e := endpoint{exam: x, c: c, addr: addr, fw: x.firewalls[model.FamilyOf(addr)]}
+	for _, addr := range c.Addrs {
+		e := endpoint{Survey: x, c: c, addr: addr, fw: x.Firewalls[model.FamilyOf(addr)]}
 		var err error
-		if e.wiring, err = x.wiringOf(c, addr); err != nil {
+		if e.Wiring, err = x.WiringOf(c, addr); err != nil {
 			t := e.trial(ByContainerAddress, netip.AddrPortFrom(addr, 0))
-			x.skip(t, err)
+			skip(x, t, err)
 			trials = append(trials, t)
 			continue
 		}
 		trials = append(trials, e.fromHost()...)
 		for _, t := range e.toGateway() {
 			if t.Result == "" && netns == nil && err == nil {
-				netns, err = liveness.Open(ctx, e.sandbox)
+				netns, err = liveness.Open(ctx, e.Sandbox)
 			}
 			if t.probe.From = netns; t.Result == "" && err != nil {
-				x.skip(t, err)
+				skip(x, t, err)
 			}
 			trials = append(trials, t)
 		}
@@ -57,7 +57,7 @@ func (x *exam) trialsOf(ctx context.Context, c runningContainer) (trials []*tria
 	return trials, netns.Close
 }
 
-func (e endpoint) trial(path ProbePath, to netip.AddrPort) *trial {
+func (e endpoint) trial(path Path, to netip.AddrPort) *trial {
 	t := &trial{container: e.c, probe: probe.Probe{Kind: probe.Connect, To: to},
 		Probed: Probed{Network: e.c.Network, ContainerID: e.c.ContainerID, Path: path, To: to.Addr(), Port: to.Port()}}
 	if path == ToGatewayFullSize {
@@ -65,8 +65,8 @@ func (e endpoint) trial(path ProbePath, to netip.AddrPort) *trial {
 	} else if to.Port() == 0 {
 		t.probe.Kind = probe.Ping
 	}
-	if e.c.record != nil {
-		t.Job = e.c.record.Job
+	if e.c.Record != nil {
+		t.Job = e.c.Record.Job
 	}
 	return t
 }
@@ -77,7 +77,7 @@ func (e endpoint) fromHost() (trials []*trial) {
 	if e.addr.Is4() {
 		localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	}
-	add := func(path ProbePath, to netip.AddrPort, p port) {
+	add := func(path Path, to netip.AddrPort, p survey.Port) {
 		if !slices.ContainsFunc(trials, func(t *trial) bool { return t.Path == path && t.probe.To == to }) {
 			t := e.trial(path, to)
 			t.port = p
@@ -85,8 +85,8 @@ func (e endpoint) fromHost() (trials []*trial) {
 			trials = append(trials, t)
 		}
 	}
-	for _, p := range e.c.ports {
-		if p.Protocol != portmap.TCP || p.to.Addr() != e.addr {
+	for _, p := range e.c.Ports {
+		if p.Protocol != portmap.TCP || p.To.Addr() != e.addr {
 			continue
 		}
 		// A port with a hostIP is on that address alone.
@@ -99,10 +99,10 @@ func (e endpoint) fromHost() (trials []*trial) {
 			add(ByHostAddress, netip.AddrPortFrom(e.hostAddress(), p.HostPort), p)
 			add(ByLocalhost, netip.AddrPortFrom(localhost, p.HostPort), p)
 		}
-		add(ByContainerAddress, p.to, p)
+		add(ByContainerAddress, p.To, p)
 	}
 	if len(trials) == 0 {
-		add(ByContainerAddress, netip.AddrPortFrom(e.addr, 0), port{})
+		add(ByContainerAddress, netip.AddrPortFrom(e.addr, 0), survey.Port{})
 	}
 	return trials
 }
@@ -110,11 +110,11 @@ func (e endpoint) fromHost() (trials []*trial) {
 // hostAddress returns the uplink's address in the endpoint's family, or else that of
 // its own link. It is not valid if neither has one.
 func (e endpoint) hostAddress() netip.Addr {
-	uplink, _ := rtnl.Host.LinkNamed(e.arrival(netip.Addr{})) // the host may have none
+	uplink, _ := rtnl.Host.LinkNamed(e.Arrival(netip.Addr{})) // the host may have none
 	if addr := e.addressOn(uplink); addr.IsValid() {
 		return addr
 	}
-	return e.addressOn(e.link)
+	return e.addressOn(e.Link)
 }
 
 // addressOn returns one that a link of the host's, which may be nil, has in the
@@ -138,20 +138,20 @@ func (e endpoint) addressOn(link *model.Link) (found netip.Addr) {
 func (e endpoint) judge(t *trial) (result probe.Result, note string) {
 	mapped := t.Path != ByContainerAddress
 	switch {
-	case e.link == nil && e.meantForHost():
+	case e.Link == nil && e.meantForHost():
 		return Astray, "the host has no route to the container"
-	case e.link == nil:
-		return Closed, "the host has no way to this " + e.inside.Kind + " container"
+	case e.Link == nil:
+		return Closed, "the host has no way to this " + e.Inside.Kind + " container"
 	case mapped && !t.To.IsValid():
 		return Skipped, "the host has no address of this family"
 	case mapped && !hostnet.IsLocal(t.To):
 		return Closed, "the host does not have this hostIP"
 	case t.To == netip.IPv6Loopback():
 		return Closed, "Linux does not route ::1 off the host"
-	case mapped && !e.masquerades() && (t.To.IsLoopback() || e.peer == nil):
+	case mapped && !e.masquerades() && (t.To.IsLoopback() || e.Peer == nil):
 		return Closed, `portmap has "snat": false`
 	}
-	p := trace.Packet{IPv6: e.addr.Is6(), In: "lo", Out: e.link.Name, Dst: t.To, Protocol: t.port.Protocol, Port: t.Port, ToHost: mapped}
+	p := trace.Packet{IPv6: e.addr.Is6(), In: "lo", Out: e.Link.Name, Dst: t.To, Protocol: t.port.Protocol, Port: t.Port, ToHost: mapped}
 	query := rtnl.Query{Dst: e.addr, Protocol: p.Protocol.Number(), DstPort: t.port.ContainerPort}
 	if mapped {
 		if p.Out, p.Src = "lo", t.To; !t.To.IsLoopback() {
@@ -162,43 +162,43 @@ func (e endpoint) judge(t *trial) (result probe.Result, note string) {
 	// Our nftables chain comes before those of iptables. Stock portmap has a table of its own.
 	priority := math.MaxInt
 	if mapped {
-		priority = map[model.Backend]int{model.NFTables: -110, model.IPTables: -100}[t.port.backend]
+		priority = map[model.Backend]int{model.NFTables: -110, model.IPTables: -100}[t.port.Backend]
 	}
-	opaque := e.c.record != nil && e.c.record.Ports.Opaque
+	opaque := e.c.Record != nil && e.c.Record.Ports.Opaque
 	if chain := e.fw.Translator(p, priority); chain != "" && (!mapped || !opaque) {
 		return Astray, chain + " takes it first"
 	}
-	if !mapped || t.port.backend == model.IPTables {
+	if !mapped || t.port.Backend == model.IPTables {
 		var end trace.Fate
 		p, end = e.fw.Current.Follow(iptables.Chain{Table: "nat", Name: "OUTPUT"}, p)
 		own := end.Chain.Name == e.c.ChainName("DN-")
 		switch {
 		case !own && end.Target == "DNAT":
 			return Astray, e.fw.Current.Program + " chain " + end.Chain.String() + " takes it first"
-		case mapped && !own && (e.c.record == nil || opaque) && e.fw.Current.Jumps("OUTPUT", portmap.DNATChain) &&
+		case mapped && !own && (e.c.Record == nil || opaque) && e.fw.Current.Jumps("OUTPUT", portmap.DNATChain) &&
 			e.fw.Current.Jumps(portmap.DNATChain, e.c.ChainName("DN-")):
 			return Closed, "portmap's conditions turn the host away"
 		}
 	}
 	query.Mark = p.Mark.Value
-	if way, err := rtnl.Lookup(query); err != nil || way.Link != e.link.Index {
-		return Astray, "the host would not send it out of " + e.link.Name
+	if way, err := rtnl.Lookup(query); err != nil || way.Link != e.Link.Index {
+		return Astray, "the host would not send it out of " + e.Link.Name
 	}
 	return "", ""
 }
 
 // meantForHost reports whether the container's network gives the host a way to it.
 func (e endpoint) meantForHost() bool {
-	if e.c.record == nil {
-		return e.addressOn(e.peer).IsValid() || (e.peer != nil && e.addressOn(linkAt(e.peer.Master)).IsValid())
+	if e.c.Record == nil {
+		return e.addressOn(e.Peer).IsValid() || (e.Peer != nil && e.addressOn(survey.LinkAt(e.Peer.Master)).IsValid())
 	}
-	return slices.ContainsFunc(e.c.record.Network.Subnets, func(s model.Subnet) bool { return s.Prefix.Contains(e.addr) })
+	return slices.ContainsFunc(e.c.Record.Network.Subnets, func(s model.Subnet) bool { return s.Prefix.Contains(e.addr) })
 }
 
 // masquerades reports whether the port mappings hide clients that the container could
 // not answer otherwise.
 func (e endpoint) masquerades() bool {
-	if rec := e.c.record; rec != nil {
+	if rec := e.c.Record; rec != nil {
 		return rec.Ports.SNAT != portmap.SNATNone || slices.ContainsFunc(slices.Concat(rec.Network.Subnets, rec.Subnets), func(s model.Subnet) bool {
 			return s.Prefix.Contains(e.addr) && s.SNAT != portmap.SNATNone
 		})
@@ -209,21 +209,21 @@ func (e endpoint) masquerades() bool {
 // toGateway returns the paths from inside the container, less its namespace.
 func (e endpoint) toGateway() (trials []*trial) {
 	gateway := e.gateway()
-	for _, path := range []ProbePath{ToGateway, ToGatewayFullSize} {
+	for _, path := range []Path{ToGateway, ToGatewayFullSize} {
 		t := e.trial(path, netip.AddrPortFrom(gateway, 0))
 		switch {
 		case !gateway.IsValid():
 			t.Result, t.Note = Skipped, "no gateway is known"
-		case e.link == nil && e.meantForHost():
+		case e.Link == nil && e.meantForHost():
 			t.Result, t.Note = Astray, "the host has no route back"
-		case e.link == nil || !hostnet.IsLocal(gateway):
+		case e.Link == nil || !hostnet.IsLocal(gateway):
 			t.Result, t.Note = Skipped, "the gateway is not this host"
 		default:
-			if way, err := rtnl.Lookup(rtnl.Query{Src: gateway, Dst: e.addr}); err != nil || way.Link != e.link.Index {
-				t.Result, t.Note = Astray, "the host would not answer out of "+e.link.Name
+			if way, err := rtnl.Lookup(rtnl.Query{Src: gateway, Dst: e.addr}); err != nil || way.Link != e.Link.Index {
+				t.Result, t.Note = Astray, "the host would not answer out of "+e.Link.Name
 			}
 			// Such a ping would only add to the job's count of drops.
-			if denial := e.policyAgainstPings(e.addr, gateway); denial != "" && t.Result == "" {
+			if denial := policyAgainstPings(e.Survey, e.addr, gateway); denial != "" && t.Result == "" {
 				t.Result, t.Note = Closed, denial
 			}
 			t.excuse = e.ignoresPings(gateway)
@@ -236,10 +236,10 @@ func (e endpoint) toGateway() (trials []*trial) {
 // gateway is what the ADD's result said. Stock plugins keep none, so there it is the
 // host's address on the container's link.
 func (e endpoint) gateway() netip.Addr {
-	if e.c.record == nil {
-		return e.addressOn(e.link)
+	if e.c.Record == nil {
+		return e.addressOn(e.Link)
 	}
-	if res, err := result.Decode(e.c.record.Result); err == nil {
+	if res, err := result.Decode(e.c.Record.Result); err == nil {
 		for _, ip := range res.IPs {
 			if gateway, _ := netip.AddrFromSlice(ip.Gateway); ip.Address.IP.Equal(e.addr.AsSlice()) {
 				return gateway.Unmap()
@@ -259,10 +259,20 @@ func (e endpoint) ignoresPings(gateway netip.Addr) string {
 	if value, _ := key.Get(); value == "1" { // old kernels lack that of IPv6
 		return string(key) + " is 1"
 	}
-	ping := trace.Packet{IPv6: gateway.Is6(), In: e.link.Name, Src: e.addr, Dst: gateway, ToHost: true}
+	ping := trace.Packet{IPv6: gateway.Is6(), In: e.Link.Name, Src: e.addr, Dst: gateway, ToHost: true}
 	if _, stops := e.fw.Pass(ping, trace.Input); len(stops) > 0 {
-		culprit, _ := blameRule(stops[0])
+		culprit, _ := blame.Rule(stops[0])
 		return culprit + " drops pings"
+	}
+	return ""
+}
+
+// policyAgainstPings says why a policy drops a container's pings, or returns "".
+func policyAgainstPings(x *survey.Survey, from, to netip.Addr) string {
+	for _, d := range x.Policies {
+		if verdict := d.Judge(from, to, policy.PortOf(policy.ICMP, 0)); !verdict.Allowed() && !d.Audit {
+			return "the policy's " + verdict.Denial(d.Text)
+		}
 	}
 	return ""
 }

@@ -1,26 +1,28 @@
-package doctor
+package ports
 
 import (
 	"fmt"
 	"slices"
 
+	"nomad-bridge-cni/internal/doctor/finding"
+	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/hostports"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// checkSockets finds the host's sockets on mapped ports, whichever of the two came first.
-func (x *exam) checkSockets() {
+// CheckSockets finds the host's sockets on mapped ports, whichever of the two came first.
+func CheckSockets(x *survey.Survey) {
 	var mappings []portmap.Mapping
-	owners := map[portmap.Mapping]runningContainer{}
-	for _, c := range x.containers {
-		for _, p := range c.ports {
+	owners := map[portmap.Mapping]survey.Container{}
+	for _, c := range x.Containers {
+		for _, p := range c.Ports {
 			mappings, owners[p.Mapping] = append(mappings, p.Mapping), c
 		}
 	}
 	// Each of these mappings has an address, and so one family.
 	conflicts, err := hostports.Find(mappings, func(model.Family) bool { return true })
-	x.failed("look for sockets on mapped ports", err)
+	x.Failed("look for sockets on mapped ports", err)
 	holders := hostports.Holders(conflicts)
 	for _, conflict := range conflicts {
 		c, all := owners[conflict.Mapping], holders[conflict.Socket.Inode]
@@ -34,9 +36,9 @@ func (x *exam) checkSockets() {
 		case len(all) > 0:
 			continue
 		}
-		x.report(Finding{Severity: severityIf(c.record != nil && c.record.Network.RefusePorts), Code: PortContested, Network: c.Network,
+		x.Report(finding.Finding{Severity: finding.ErrorIf(c.Record != nil && c.Record.Network.RefusePorts), Code: finding.PortContested, Network: c.Network,
 			Cause:   fmt.Sprintf("%s has host port %d too, and only one of the two gets its clients", who, conflict.Socket.Port()),
-			Details: []string{fmt.Sprintf("%s of %s, and the socket %s", port{Mapping: conflict.Mapping}, c, conflict.Socket)},
+			Details: []string{fmt.Sprintf("%s of %s, and the socket %s", survey.Port{Mapping: conflict.Mapping}, c, conflict.Socket)},
 			Fix:     fix + ", or give the job another; reserved_ports in Nomad's client block keeps jobs off it"})
 	}
 }

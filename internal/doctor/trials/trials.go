@@ -1,4 +1,5 @@
-package doctor
+// Package trials tries each container's paths with real packets.
+package trials
 
 import (
 	"cmp"
@@ -9,21 +10,24 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/doctor/finding"
+	"nomad-bridge-cni/internal/doctor/ports"
 	"nomad-bridge-cni/internal/doctor/probe"
+	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
 )
 
-// ProbePath is one of the ways that are tried for each container.
-type ProbePath string
+// Path is one of the ways that are tried for each container.
+type Path string
 
 // The paths. The first three start on the host, and the others in the container.
 const (
-	ByHostAddress      ProbePath = "host-address"
-	ByLocalhost        ProbePath = "localhost"
-	ByContainerAddress ProbePath = "container-address"
-	ToGateway          ProbePath = "gateway"
-	ToGatewayFullSize  ProbePath = "gateway-full-size"
+	ByHostAddress      Path = "host-address"
+	ByLocalhost        Path = "localhost"
+	ByContainerAddress Path = "container-address"
+	ToGateway          Path = "gateway"
+	ToGatewayFullSize  Path = "gateway-full-size"
 )
 
 // The results besides those of package probe.
@@ -41,7 +45,7 @@ type Probed struct {
 	Network     string     `json:"network"`
 	ContainerID string     `json:"containerID"`
 	Job         model.Job  `json:"job,omitzero"`
-	Path        ProbePath  `json:"path"`
+	Path        Path       `json:"path"`
 	To          netip.Addr `json:"to,omitzero"`
 	// Port is that of a TCP connection, and Size that of a ping.
 	Port   uint16       `json:"port,omitempty"`
@@ -49,7 +53,7 @@ type Probed struct {
 	Result probe.Result `json:"result"`
 	Note   string       `json:"note,omitempty"`
 	// Finding is the code of the finding that explains a failure.
-	Finding Code `json:"finding,omitempty"`
+	Finding finding.Code `json:"finding,omitempty"`
 }
 
 // Target returns the address, with the port if there is one.
@@ -67,20 +71,20 @@ func (p Probed) Target() string {
 type trial struct {
 	Probed
 	probe     probe.Probe
-	container runningContainer
+	container survey.Container
 	// port is the mapping that a connection is for.
-	port port
+	port survey.Port
 	// excuse is why silence would be no fault, if it would not.
 	excuse string
 }
 
-// runProbes tries every path of every container, and reports the failures that no other
+// Run tries every path of every container, and reports the failures that no other
 // finding explains. It must be the last check.
-func (x *exam) runProbes(ctx context.Context) {
+func Run(ctx context.Context, x *survey.Survey) []Probed {
 	var trials []*trial
-	for _, c := range x.containers {
-		if x.Port == 0 || len(c.ports) > 0 {
-			more, done := x.trialsOf(ctx, c)
+	for _, c := range x.Containers {
+		if x.Port == 0 || len(c.Ports) > 0 {
+			more, done := trialsOf(ctx, x, c)
 			defer done()
 			trials = append(trials, more...)
 		}
@@ -91,26 +95,27 @@ func (x *exam) runProbes(ctx context.Context) {
 		probes[i] = t.probe
 	}
 	for i, outcome := range probe.Run(ctx, probes) {
-		x.noteOutcome(sent[i], outcome)
+		noteOutcome(x, sent[i], outcome)
 	}
 	known := slices.Clone(x.Findings)
-	x.Probes = []Probed{}
+	probed := []Probed{}
 	for _, t := range trials {
 		failed := t.Result == probe.Silent || t.Result == probe.Refused || t.Result == Astray
-		if rec := t.container.record; failed && rec != nil && !x.host.Store.Has(ledger.Ready, rec.Key()) {
+		if rec := t.container.Record; failed && rec != nil && !x.Host.Store.Has(ledger.Ready, rec.Key()) {
 			t.Result, t.Note = Skipped, "the container has stopped meanwhile"
-		} else if failed && (t.Result != probe.Refused || !x.explainRefusal(t)) {
-			x.explainSilence(t, known)
+		} else if failed && (t.Result != probe.Refused || !explainRefusal(x, t)) {
+			explainSilence(x, t, known)
 		}
-		x.Probes = append(x.Probes, t.Probed)
+		probed = append(probed, t.Probed)
 	}
+	return probed
 }
 
-func (x *exam) noteOutcome(t *trial, outcome probe.Outcome) {
+func noteOutcome(x *survey.Survey, t *trial, outcome probe.Outcome) {
 	t.Result, t.Size = outcome.Result, outcome.Size
 	switch {
 	case outcome.Err != nil:
-		x.skip(t, outcome.Err)
+		skip(x, t, outcome.Err)
 	case t.Result == probe.Silent && t.excuse != "":
 		t.Result, t.Note = Closed, t.excuse
 	case outcome.Reason != nil:
@@ -119,56 +124,56 @@ func (x *exam) noteOutcome(t *trial, outcome probe.Outcome) {
 }
 
 // skip notes that a path could not be tried, which is no proof that it works.
-func (x *exam) skip(t *trial, err error) {
-	t.Result, t.Note, t.Finding = Skipped, cnierr.Message(err), CheckFailed
-	x.report(Finding{Severity: Warning, Code: CheckFailed, Network: t.Network, Cause: "cannot probe some containers",
-		Details: []string{fmt.Sprintf("%s: %s", t.container, t.Note)}, Fix: "remove that cause, and run " + x.commandOnFiles("doctor --probe") + " again"})
+func skip(x *survey.Survey, t *trial, err error) {
+	t.Result, t.Note, t.Finding = Skipped, cnierr.Message(err), finding.CheckFailed
+	x.Report(finding.Finding{Severity: finding.Warning, Code: finding.CheckFailed, Network: t.Network, Cause: "cannot probe some containers",
+		Details: []string{fmt.Sprintf("%s: %s", t.container, t.Note)}, Fix: "remove that cause, and run " + x.CommandOnFiles("doctor --probe") + " again"})
 }
 
 // explainRefusal reports whether a connection was refused for want of a listener. The
 // path is then open, since the reset has come back along it.
-func (x *exam) explainRefusal(t *trial) bool {
-	listeners, err := t.container.listeners()
-	if err != nil || t.port.servedBy(listeners) {
+func explainRefusal(x *survey.Survey, t *trial) bool {
+	listeners, err := t.container.Listeners()
+	if err != nil || t.port.ServedBy(listeners) {
 		return false
 	}
 	t.Note = "nothing listens"
 	// Nomad maps each port for both protocols and both families, and few tasks serve all.
-	if !slices.ContainsFunc(t.container.ports, func(twin port) bool { return twin.HostPort == t.port.HostPort && twin.servedBy(listeners) }) {
-		first := slices.IndexFunc(t.container.ports, func(twin port) bool { return twin.HostPort == t.port.HostPort })
-		f := silence(t.container, t.container.ports[first].to, listeners)
-		f.Severity, t.Finding = Warning, f.Code
-		x.report(f)
+	if !slices.ContainsFunc(t.container.Ports, func(twin survey.Port) bool { return twin.HostPort == t.port.HostPort && twin.ServedBy(listeners) }) {
+		first := slices.IndexFunc(t.container.Ports, func(twin survey.Port) bool { return twin.HostPort == t.port.HostPort })
+		f := ports.NoListener(t.container, t.container.Ports[first].To, listeners)
+		f.Severity, t.Finding = finding.Warning, f.Code
+		x.Report(f)
 	}
 	return true
 }
 
 // causes has the kinds of error that can keep each path from answering.
-var causes = func() map[ProbePath][]Code {
-	link := []Code{ContainerBroken, LinkWrong, RouteWrong, SubnetOverlap}
-	mapped := slices.Concat(link, []Code{RulesMissing, RulesShadowed, RulesetUnreadable})
-	return map[ProbePath][]Code{
-		ByHostAddress: mapped, ByLocalhost: slices.Concat(mapped, []Code{SysctlWrong, MarkConflict}),
-		ByContainerAddress: link, ToGateway: link, ToGatewayFullSize: slices.Concat(link, []Code{MTUMismatch}),
+var causes = func() map[Path][]finding.Code {
+	link := []finding.Code{finding.ContainerBroken, finding.LinkWrong, finding.RouteWrong, finding.SubnetOverlap}
+	mapped := slices.Concat(link, []finding.Code{finding.RulesMissing, finding.RulesShadowed, finding.RulesetUnreadable})
+	return map[Path][]finding.Code{
+		ByHostAddress: mapped, ByLocalhost: slices.Concat(mapped, []finding.Code{finding.SysctlWrong, finding.MarkConflict}),
+		ByContainerAddress: link, ToGateway: link, ToGatewayFullSize: slices.Concat(link, []finding.Code{finding.MTUMismatch}),
 	}
 }()
 
 // explainSilence names the known finding that accounts for a failed path, or reports
 // the path itself.
-func (x *exam) explainSilence(t *trial, known []Finding) {
-	at := slices.IndexFunc(known, func(f Finding) bool {
+func explainSilence(x *survey.Survey, t *trial, known []finding.Finding) {
+	at := slices.IndexFunc(known, func(f finding.Finding) bool {
 		// These two are about single containers.
-		others := (f.Code == ContainerBroken || f.Code == MTUMismatch) && !strings.Contains(fmt.Sprint(f.Cause, f.Details), t.container.String())
-		return f.Severity == Error && slices.Contains(causes[t.Path], f.Code) && cmp.Or(f.Network, t.Network) == t.Network && !others
+		others := (f.Code == finding.ContainerBroken || f.Code == finding.MTUMismatch) && !strings.Contains(fmt.Sprint(f.Cause, f.Details), t.container.String())
+		return f.Severity == finding.Error && slices.Contains(causes[t.Path], f.Code) && cmp.Or(f.Network, t.Network) == t.Network && !others
 	})
 	if at >= 0 {
 		t.Finding = known[at].Code
 		return
 	}
-	t.Finding = PathSilent
+	t.Finding = finding.PathSilent
 	detail := strings.TrimSuffix(fmt.Sprintf("%s %s of %s: %s, %s", t.Path, t.Target(), t.container, t.Result, t.Note), ", ")
-	x.report(Finding{Severity: Error, Code: PathSilent, Network: t.Network, Details: []string{detail},
+	x.Report(finding.Finding{Severity: finding.Error, Code: finding.PathSilent, Network: t.Network, Details: []string{detail},
 		Cause: "real packets get no answer on these paths, and no other check explains it",
-		Fix: "run `tcpdump -ni any host " + t.container.addrs[0].String() + "` during another probe, to see where they end; " +
+		Fix: "run `tcpdump -ni any host " + t.container.Addrs[0].String() + "` during another probe, to see where they end; " +
 			"then look at `nft list ruleset` and `tc filter` there, on the host and in the container"})
 }

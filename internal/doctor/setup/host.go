@@ -1,0 +1,61 @@
+package setup
+
+import (
+	"fmt"
+
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/doctor/finding"
+	"nomad-bridge-cni/internal/doctor/survey"
+	"nomad-bridge-cni/internal/hostnet"
+	"nomad-bridge-cni/internal/kmod"
+	"nomad-bridge-cni/internal/nomadconfig"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
+)
+
+// CheckModules finds kernel modules that the networks need and cannot have.
+func CheckModules(x *survey.Survey) {
+	frozen, _ := sysctl.Key("kernel/modules_disabled").Get()
+	for _, n := range x.Networks {
+		for _, module := range kmod.Needed(n.Config) {
+			f := finding.Finding{Severity: finding.Error, Code: finding.ModuleMissing, Network: n.Config.Name}
+			switch state := module.State(); {
+			case state == kmod.Missing:
+				f.Cause = fmt.Sprintf("the running kernel has no %s module", module)
+				f.Fix = "install the running kernel's modules, or reboot if it was upgraded; then " + x.CommandOnFiles("init")
+			case state == kmod.Unloaded && frozen == "1":
+				f.Cause = fmt.Sprintf("the %s module is not loaded, and kernel.modules_disabled forbids that now", module)
+				f.Fix = fmt.Sprintf("echo %s >>/etc/modules-load.d/%s.conf, and reboot", module, config.PluginName)
+			default:
+				continue // the kernel loads it on first use
+			}
+			x.Report(f)
+		}
+	}
+	if kmod.Bridge.State() == kmod.Unloaded && frozen != "1" {
+		x.Report(finding.Finding{Severity: finding.Warning, Code: finding.ModuleMissing, Fix: x.CommandOnFiles("init"),
+			Cause: `the bridge module is not loaded, so a Nomad agent that starts now may not place mode = "bridge" jobs`})
+	}
+}
+
+// CheckLinkSpeed looks at the link that Nomad fingerprints.
+func CheckLinkSpeed(x *survey.Survey) {
+	// What tun devices claim on older kernels, and a task's default demand.
+	const nominal = 10
+	if speed := nomadconfig.Setting(x.NomadConfig, "network_speed"); speed != "" && speed != "0" {
+		return
+	}
+	link, _ := hostnet.Uplink() // CheckNetworks reports a failure
+	if name := nomadconfig.Setting(x.NomadConfig, "network_interface"); name != "" {
+		link, _ = rtnl.Host.LinkNamed(name) // nil for a template, which only Nomad can expand
+	}
+	if link == nil || hostnet.Speed(link) > nominal {
+		return
+	}
+	claim := "no speed"
+	if hostnet.Speed(link) > 0 {
+		claim = fmt.Sprintf("%d Mbit/s", hostnet.Speed(link))
+	}
+	x.Report(finding.Finding{Severity: finding.Warning, Code: finding.LinkSpeed, Fix: "set network_speed = 1000, or the real figure, in Nomad's client block",
+		Cause: fmt.Sprintf("%s reports %s, so Nomad may refuse to place tasks that ask for mbits", link.Name, claim)})
+}
