@@ -41,7 +41,7 @@ func Teardown(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 		return rulesErr // its ports still lead to its address, so that must stay taken
 	}
 	finishEviction := evictFlows(h, *rec, hint)
-	err := errors.Join(rulesErr, h.ForgetConnections(rec), removeInterfaces(ctx, h, rec, hint))
+	err := errors.Join(rulesErr, removeInterfaces(ctx, h, rec, hint))
 	hung := ctx.Err() != nil
 	finishEviction()
 	ctx, cancel := h.Cleanup(ctx)
@@ -71,6 +71,10 @@ func RollBack(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 // removeInterfaces has the driver do its DEL, and removes the links and leases that
 // it leaves.
 func removeInterfaces(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hint string) error {
+	// The driver would free the addresses, whose next owner would inherit the connections.
+	if err := h.ForgetConnections(rec); err != nil {
+		return errors.Join(err, removeLinks(h, rec))
+	}
 	path := ""
 	if netns := reopenForSteps(rec, hint); netns != nil {
 		defer netns.Close()
