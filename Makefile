@@ -29,7 +29,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
 .PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster test-hosts \
-	test-systemd test-packaging soak bench bench-agent bench-crowded bench-policy bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
+	test-systemd test-packaging test-harness soak bench bench-agent bench-crowded bench-policy bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -52,13 +52,13 @@ install: $(if $(shell command -v go),build) ## Copy the binaries to /opt/cni/bin
 	@scripts/install.sh '$(DESTDIR)$(CNI_BIN_DIR)' $(PROGRAMS)
 
 test: lab released ## Run the unit and integration tests
-	$(GOTEST) -timeout 30m $(UNIT) ./test/integration ./test/bench
+	$(GOTEST) -timeout 30m $(UNIT) ./test/integration -skip TestSoak
 
 test-unit: ## Run the unit tests, which need no privilege
 	go test -trimpath -count=1 $(UNIT)
 
 test-integration: lab released ## Run the integration tests (RUN=pattern)
-	$(GOTEST) -timeout 30m ./test/integration -run '$(value RUN)'
+	$(GOTEST) -timeout 30m ./test/integration -skip TestSoak -run '$(value RUN)'
 
 test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's kernel in QEMU (RUN=pattern)
 	@scripts/need.sh vm
@@ -81,6 +81,10 @@ test-hosts: lab released nomad build/hosts build/prometheus $(CONSUL) ## Test be
 test-packaging: dist stock ## Install the packages, and a fresh clone, in throwaway roots and use them
 	@scripts/need.sh packaging
 	@packaging/check.sh
+
+test-harness: lab ## Run the benchmarks and the soak at a tiny scale
+	$(GOTEST) -timeout 30m ./test/bench
+	$(GOTEST) -timeout 30m ./test/integration -run TestSoak
 
 released-records: lab released build/vm/vmlinuz ## Have the last release write the record fixtures that are missing
 	@scripts/need.sh vm

@@ -113,10 +113,8 @@ func (h *Host) Hide(programs ...string) {
 func (h *Host) PrivateEtc() {
 	h.T.Helper()
 	h.Sh(`[ ! -d /run/lab/etc ] || exit 0; mkdir /run/lab/etc /run/lab/real-etc; mount --rbind /etc /run/lab/real-etc
-		for entry in /etc/*; do
-			[ $entry != /etc/nomad-bridge-cni ] || continue
-			if [ -L $entry ]; then cp -P $entry /run/lab/etc/; else ln -s /run/lab/real-etc/${entry#/etc/} /run/lab/etc/; fi
-		done
+		find /run/lab/real-etc/* -maxdepth 0 ! -name nomad-bridge-cni \
+			\( -type l -exec cp -Pt /run/lab/etc {} + -o -exec ln -st /run/lab/etc {} + \)
 		mount --bind /run/lab/etc /etc`)
 }
 
