@@ -85,7 +85,9 @@ func TestPolicyOracle(t *testing.T) {
 				}
 				replace(random.Perm(len(tenants))[:4])
 			}
-			passerBy := newTenant(networks[round%len(networks)])
+			// Not through the stock bridge plugin. Its ADD sets the bridge's MAC again, on which
+			// the kernel forgets the bridge's neighbours, and drops what is queued for them.
+			passerBy := newTenant([]*lab.Network{builtin, routed}[round%2])
 			checks := oracleChecks(h, random, policy, tenants)
 			together(h, 2, func(worker int) error {
 				if worker == 0 {
