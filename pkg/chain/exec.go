@@ -101,7 +101,7 @@ func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin io.Reader
 		return nil, errUnused
 	}
 	if ctx.Err() != nil {
-		return nil, errors.Join(fmt.Errorf("ended before it finished: %w", context.Cause(ctx)), Reap(r.Tag))
+		return nil, errors.Join(unfinished(ctx), Reap(r.Tag))
 	}
 	reported := &types.Error{}
 	if json.Unmarshal(stdout.data, reported) == nil && reported.Msg != "" {
@@ -110,6 +110,10 @@ func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin io.Reader
 	// A plugin that crashed may have left children that are still at work.
 	output := bytes.TrimSpace(slices.Concat(stderr.data, stdout.data[:min(len(stdout.data), maxStderr)]))
 	return nil, errors.Join(types.NewError(types.ErrInternal, err.Error(), string(output)), Reap(r.Tag))
+}
+
+func unfinished(ctx context.Context) error {
+	return fmt.Errorf("ended before it finished: %w", context.Cause(ctx))
 }
 
 func (r *Runner) environment(v verb, step Step) []string {

@@ -73,12 +73,12 @@ func (r *Runner) claim(v verb, step Step) *early {
 
 // finish gives the plugin its configuration and waits for its end.
 func (e *early) finish(ctx context.Context, config []byte) ([]byte, error) {
-	defer context.AfterFunc(ctx, func() { e.cancel(context.Cause(ctx)) })()
-	if ctx.Err() == nil {
-		_, _ = e.stdin.Write(config) // if the plugin has died, e.err says how
-	} else {
-		e.cancel(context.Cause(ctx))
+	if ctx.Err() != nil {
+		e.abort() // what it makes of an empty input, if it is quicker than the kill, is no answer
+		return nil, unfinished(ctx)
 	}
+	defer context.AfterFunc(ctx, func() { e.cancel(context.Cause(ctx)) })()
+	_, _ = e.stdin.Write(config) // if the plugin has died, e.err says how
 	_ = e.stdin.Close()
 	<-e.done
 	return e.out, e.err

@@ -56,7 +56,7 @@ func TestPrestart(t *testing.T) {
 	defer prestart(step)()
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if _, err := r.Add(ctx, []chain.Step{step}, nil); !errors.Is(err, context.Canceled) {
-		t.Errorf("after its context has ended: %v", err)
+	if _, err := r.Add(ctx, []chain.Step{step}, nil); !errors.Is(err, context.Canceled) || len(tagged(r)) != 0 {
+		t.Errorf("after its context has ended: %v, with %d processes left", err, len(tagged(r)))
 	}
 }
