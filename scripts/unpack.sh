@@ -1,11 +1,14 @@
 #!/bin/sh
 # unpack.sh [--with-dependencies] DIR PACKAGE...: unpack distribution packages
 # into DIR without installing them, and with the option also those that they need
-# and this machine lacks. DIR appears whole or not at all, so make can trust it.
+# and this machine lacks, so that DIR/usr can be laid over /usr. DIR appears whole
+# or not at all, so make can trust it.
 set -eu
 dependencies() { :; }
+merged=
 if [ "$1" = --with-dependencies ]; then
 	dependencies() { apt-get --simulate --no-install-recommends install "$@" | awk '$1 == "Inst" { print $2 }'; }
+	merged="bin sbin lib lib64"
 	shift
 fi
 dir=$1
@@ -30,6 +33,13 @@ if ! download "$@" 2>/dev/null; then
 fi
 for deb in "$work"/*.deb; do
 	dpkg-deb -x "$deb" "$work/root"
+done
+# Packages still put files in /lib and the like, which on the machine are links into /usr.
+for top in $merged; do
+	if [ -d "$work/root/$top" ]; then
+		cp -a "$work/root/$top" "$work/root/usr/"
+		rm -r "${work:?}/root/$top"
+	fi
 done
 rm -rf "$dir"
 mv "$work/root" "$dir"
