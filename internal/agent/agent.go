@@ -20,13 +20,13 @@ import (
 
 	"nomad-bridge-cni/internal/agent/events"
 	"nomad-bridge-cni/internal/agent/exporter"
-	"nomad-bridge-cni/internal/clusteripam/nomad"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/docker"
 	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/lock"
 )

@@ -6,11 +6,10 @@ import (
 	"slices"
 	"time"
 
-	"nomad-bridge-cni/internal/clusteripam/nomad"
-	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/detach"
 	"nomad-bridge-cni/internal/liveness"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/internal/sandbox"
 )
@@ -61,7 +60,7 @@ func (a *agent) removeEnded(ctx context.Context, h *reconcile.Host) (open bool, 
 		cancel()
 		if err = errors.Join(err, askErr); errors.Is(askErr, nomad.ErrUnreachable) {
 			break
-		} else if alloc != nil && alloc.State == pool.Stopped {
+		} else if alloc != nil && alloc.State == nomad.Stopped {
 			ended = append(ended, rec)
 		}
 	}

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"nomad-bridge-cni/internal/clusteripam/nomad"
+	"nomad-bridge-cni/internal/nomad"
 )
 
 // Nomad makes one CNI call at a time on a node, tries a failed ADD three times, and
@@ -33,7 +33,7 @@ func (n *Network) within(full, brief time.Duration, f func(context.Context) erro
 	switch failed := errors.Is(err, nomad.ErrUnreachable); {
 	case failed && !outage:
 		journal.NoteOutage()
-	case !failed && n.Nomad.Answered:
+	case !failed && n.Nomad.Answered():
 		journal.EndOutage()
 	}
 	return err

@@ -18,11 +18,11 @@ import (
 	"go4.org/netipx"
 
 	"nomad-bridge-cni/internal/clusteripam/journal"
-	"nomad-bridge-cni/internal/clusteripam/nomad"
 	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
 )
 
 // PluginName is the plugin's binary and its ipam.type.

@@ -10,9 +10,9 @@ import (
 	"os"
 	"slices"
 
-	"nomad-bridge-cni/internal/clusteripam/nomad"
 	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/pkg/lock"
 )
 
@@ -93,12 +93,12 @@ func (n *Network) tidy(ctx context.Context, suspects []*pool.Claim, err error) (
 
 func (n *Network) withdrawIfOver(ctx context.Context, claim *pool.Claim) error {
 	state, err := n.Nomad.State(ctx, claim.Holder.ContainerID)
-	if err != nil || state == pool.Running || state == pool.Disconnected {
+	if err != nil || state == nomad.Running || state == nomad.Disconnected {
 		return err
 	}
 	return withdrawIf(n.Config, claim, func(now *pool.Claim) (bool, error) {
 		// No task is left to need the interface, and its DEL may never come.
-		if state == pool.Stopped {
+		if state == nomad.Stopped {
 			if err := removeInterface(now); err != nil {
 				return false, err
 			}

@@ -15,9 +15,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/agent"
-	"nomad-bridge-cni/internal/clusteripam/nomad"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/printable"
 	"nomad-bridge-cni/internal/version"

@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/clusteripam"
-	"nomad-bridge-cni/internal/clusteripam/pool"
+	"nomad-bridge-cni/internal/nomad"
 )
 
 func (o *options) gc() *cobra.Command {
@@ -23,7 +23,7 @@ func (o *options) gc() *cobra.Command {
 				}
 				rows, err := rowsOf(ctx, n)
 				for _, lease := range rows {
-					if lease.State == pool.Stopped {
+					if lease.State == nomad.Stopped {
 						cmd.Printf("%s: %s is still held by stopped %s; run gc on that node\n", n.Network, lease.Addr, lease.Holder)
 					}
 				}

@@ -14,19 +14,20 @@ import (
 
 	"nomad-bridge-cni/internal/clusteripam"
 	"nomad-bridge-cni/internal/clusteripam/pool"
+	"nomad-bridge-cni/internal/nomad"
 )
 
 // The states of a lease that has no allocation to take its state from.
 const (
-	reserved pool.State = "reserved"
-	held     pool.State = "held"
+	reserved nomad.State = "reserved"
+	held     nomad.State = "held"
 )
 
 // row is a lease with the state of its holder.
 type row struct {
 	Network string `json:"network"`
 	pool.Entry
-	State pool.State `json:"state"`
+	State nomad.State `json:"state"`
 }
 
 func rowsOf(ctx context.Context, n *clusteripam.Network) ([]row, error) {
@@ -42,7 +43,7 @@ func rowsOf(ctx context.Context, n *clusteripam.Network) ([]row, error) {
 	for i, entry := range entries {
 		rows[i] = row{n.Network, entry, reserved}
 		if entry.Holder.IsAllocation() {
-			rows[i].State = cmp.Or(states[entry.Holder.ContainerID], pool.Forgotten)
+			rows[i].State = cmp.Or(states[entry.Holder.ContainerID], nomad.Forgotten)
 		} else if entry.Held() {
 			rows[i].State = held
 		}

@@ -12,6 +12,7 @@ import (
 
 	"nomad-bridge-cni/internal/clusteripam"
 	"nomad-bridge-cni/internal/clusteripam/pool"
+	"nomad-bridge-cni/internal/nomad"
 )
 
 // override is one run of release.
@@ -86,7 +87,7 @@ func (r *override) run(ctx context.Context, cmd *cobra.Command, n *clusteripam.N
 		})
 	})
 	for _, lease := range chosen {
-		if lease.State == pool.Running && !r.force {
+		if lease.State == nomad.Running && !r.force {
 			return fmt.Errorf("%s is held by %s, which is running; stop it, or add --force", lease.Addr, lease.Holder)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/nomad"
 )
 
 // acquisition is the work on one new claim.
@@ -92,9 +93,9 @@ func (a *acquisition) yields(ctx context.Context, lease Lease, what string, code
 	switch state, err := a.Cluster.State(ctx, holder.ContainerID); {
 	case err != nil:
 		return err
-	case state == Running:
+	case state == nomad.Running:
 		return code.Errorf("%s is held by %s, which is running; stop it first", what, holder)
-	case state == Stopped && a.mayWait(ctx):
+	case state == nomad.Stopped && a.mayWait(ctx):
 		return errHandover
 	default:
 		return code.Errorf("%s is held by %w", what, DoubtError{holder, state})
@@ -111,7 +112,7 @@ func (a *acquisition) mayWait(ctx context.Context) bool {
 // DoubtError says that Nomad cannot tell whether a holder still has its address. Its own node can.
 type DoubtError struct {
 	Holder Holder
-	State  State
+	State  nomad.State
 }
 
 func (e DoubtError) Error() string {

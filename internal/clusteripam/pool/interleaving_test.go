@@ -12,6 +12,9 @@ import (
 	"strconv"
 	"testing"
 	"testing/synctest"
+
+	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/variable/variabletest"
 )
 
 var seeds = flag.Uint64("seeds", 150, "how many interleavings to try")
@@ -23,7 +26,8 @@ func TestInterleavings(t *testing.T) {
 	seen := map[string]int{}
 	for seed := range *seeds {
 		synctest.Test(t, func(t *testing.T) {
-			w := &world{t: t, seed: seed, rand: rand.New(rand.NewPCG(seed, 1)), store: newMemory(), seen: seen, bound: map[Name][]netip.Addr{}}
+			w := &world{t: t, seed: seed, store: newMemory(), bound: map[Name][]netip.Addr{}}
+			w.Faults = &variabletest.Faults{Store: w.store.Memory, Rand: rand.New(rand.NewPCG(seed, 1)), Seen: seen}
 			w.run()
 		})
 		if t.Failed() {
@@ -50,16 +54,14 @@ type container struct {
 }
 
 type world struct {
+	*variabletest.Faults
 	t          *testing.T
 	seed       uint64
-	rand       *rand.Rand
 	store      *memory
 	journals   []*notebook
 	containers []*container
 	calls      []func() (struct{}, bool)
-	late       []func()
 	bound      map[Name][]netip.Addr
-	seen       map[string]int
 	started    int
 }
 
@@ -67,20 +69,16 @@ func (w *world) failf(format string, args ...any) {
 	w.t.Errorf("seed %d: %s", w.seed, fmt.Sprintf(format, args...))
 }
 
-func (w *world) chance(percent int) bool { return w.rand.IntN(100) < percent }
-
 func (w *world) run() {
 	w.journals = []*notebook{newNotebook(), newNotebook(), newNotebook()}
 	for step := 0; step < 600 || len(w.calls) > 0; step++ {
 		switch {
-		case len(w.late) > 0 && w.chance(5):
-			i := w.rand.IntN(len(w.late))
-			w.late[i]()
-			w.late = slices.Delete(w.late, i, i+1)
-		case len(w.calls) == 0 || (step < 600 && len(w.calls) < 5 && w.chance(25)):
+		case len(w.Late) > 0 && w.Chance(5):
+			w.Deliver()
+		case len(w.calls) == 0 || (step < 600 && len(w.calls) < 5 && w.Chance(25)):
 			w.begin()
 		default:
-			i := w.rand.IntN(len(w.calls))
+			i := w.Rand.IntN(len(w.calls))
 			if _, more := w.calls[i](); !more {
 				w.calls = slices.Delete(w.calls, i, i+1)
 			}
@@ -93,34 +91,34 @@ func (w *world) run() {
 func (w *world) spawn(journal *notebook, c *container, body func(Node)) {
 	c.busy = true
 	next, _ := iter.Pull(func(yield func(struct{}) bool) {
-		p := &process{world: w, notebook: journal, yield: yield}
-		body(newNode(p, p, w.rand.Uint64()))
+		p := &process{&variabletest.Process{Faults: w.Faults, Yield: yield}, journal, w.store}
+		body(newNode(p, p, w.Rand.Uint64()))
 		c.busy = false
 	})
 	w.calls = append(w.calls, next)
 }
 
 func (w *world) begin() {
-	ctx, journal := w.t.Context(), w.journals[w.rand.IntN(len(w.journals))]
+	ctx, journal := w.t.Context(), w.journals[w.Rand.IntN(len(w.journals))]
 	idle := slices.DeleteFunc(slices.Clone(w.containers), func(c *container) bool { return c.busy })
-	if len(idle) == 0 || (len(w.containers) < 8 && w.chance(45)) {
+	if len(idle) == 0 || (len(w.containers) < 8 && w.Chance(45)) {
 		w.add(w.newContainer(journal))
 		return
 	}
-	c := idle[w.rand.IntN(len(idle))]
+	c := idle[w.Rand.IntN(len(idle))]
 	id, allocation := c.req.Holder.ContainerID, c.req.Holder.IsAllocation()
-	switch roll := w.rand.IntN(100); {
+	switch roll := w.Rand.IntN(100); {
 	case roll < 25:
 		w.add(c)
 	case roll < 60: // DEL, after which the same ID may be added again
 		c.using = nil
 		_ = c.journal.Withdraw(c.req.Holder.Attachment)
 		w.spawn(c.journal, c, func(n Node) { _, _ = n.Settle(ctx) })
-		if w.chance(70) {
+		if w.Chance(70) {
 			w.remove(c)
 		}
 	case roll < 82 && allocation: // whatever Nomad says, no DEL has come and it keeps its addresses
-		w.store.states[id] = []State{Stopped, Lost, Disconnected, Forgotten}[w.rand.IntN(4)]
+		w.store.states[id] = []nomad.State{nomad.Stopped, nomad.Lost, nomad.Disconnected, nomad.Forgotten}[w.Rand.IntN(4)]
 	default:
 		w.spawn(journal, &container{}, func(n Node) { _, _ = n.Settle(ctx) })
 	}
@@ -134,17 +132,17 @@ func (w *world) newContainer(journal *notebook) *container {
 	w.started++
 	// All nodes have the same host name, which must not matter.
 	c := &container{req: request(strconv.Itoa(w.started), worldSets...), journal: journal}
-	w.store.states[c.req.Holder.ContainerID] = Running
+	w.store.states[c.req.Holder.ContainerID] = nomad.Running
 	twin := func(other *container) bool { return other.journal == journal && !other.req.Holder.IsAllocation() }
-	if w.chance(25) && !slices.ContainsFunc(w.containers, twin) && journal.live[Attachment{"1", "eth1"}].Netns == "" {
+	if w.Chance(25) && !slices.ContainsFunc(w.containers, twin) && journal.live[Attachment{"1", "eth1"}].Netns == "" {
 		// No allocation, though it has the ID of one, and the same on every node.
 		c.req.Holder, c.req.Netns = Holder{Attachment: Attachment{"1", "eth1"}}, "/run/netns/1"
 	}
-	switch roll := w.rand.IntN(100); {
+	switch roll := w.Rand.IntN(100); {
 	case roll < 40:
-		c.req.Name = Name{[]string{"default", "other"}[w.rand.IntN(2)], "db"}
+		c.req.Name = Name{[]string{"default", "other"}[w.Rand.IntN(2)], "db"}
 	case roll < 55:
-		c.req.Fixed = []netip.Addr{netip.AddrFrom4([4]byte{10, 0, 0, byte(61 + w.rand.IntN(6))})}
+		c.req.Fixed = []netip.Addr{netip.AddrFrom4([4]byte{10, 0, 0, byte(61 + w.Rand.IntN(6))})}
 	}
 	w.containers = append(w.containers, c)
 	return c
@@ -154,7 +152,7 @@ func (w *world) add(c *container) {
 	w.spawn(c.journal, c, func(n Node) {
 		addrs, err := n.Acquire(w.t.Context(), c.req)
 		if errors.Is(err, ErrExhausted) {
-			w.seen["exhausted"]++
+			w.Seen["exhausted"]++
 		}
 		if err == nil {
 			w.checkResult(c, addrs)
@@ -185,7 +183,7 @@ func (w *world) checkResult(c *container, addrs []netip.Addr) {
 	} else if w.bound[c.req.Name] != nil {
 		event, want = "name moved", w.bound[c.req.Name]
 	}
-	if w.seen[event]++; !slices.Equal(addrs, want) {
+	if w.Seen[event]++; !slices.Equal(addrs, want) {
 		w.failf("%s: got %v, want %v", event, addrs, want)
 	}
 	if !c.req.Name.IsZero() {
@@ -206,7 +204,7 @@ func (w *world) checkNothingIsLeft() {
 			w.failf("%d claims are not settled: %v", len(journal.withdrawn), err)
 		}
 	}
-	for _, write := range w.late {
+	for _, write := range w.Late {
 		write()
 	}
 	entries, err := n.Entries(ctx)
@@ -228,73 +226,19 @@ func (w *world) checkNothingIsLeft() {
 
 // process is one call's faulty view of the cluster, and of its node's journal.
 type process struct {
-	*world
+	*variabletest.Process
 	*notebook
-	yield  func(struct{}) bool
-	killed bool
+	store *memory
 }
 
-var errTimeout = errors.New("timed out")
-
-// travel lets other calls run while a request or an answer is on its way.
-func (p *process) travel() error {
-	if !p.killed {
-		p.yield(struct{}{})
-		if p.killed = p.chance(1); p.killed {
-			p.seen["killed"]++
-		}
-	}
-	if p.killed || p.chance(1) {
-		return errTimeout
-	}
-	return nil
-}
-
-func (p *process) Read(_ context.Context, path string) (Variable, error) {
-	v := p.store.latest(path)
-	if all := append([]Variable{{}}, p.store.versions[path]...); p.chance(8) {
-		p.seen["stale read"]++
-		v = all[max(0, len(all)-1-p.rand.IntN(4))]
-	}
-	return v, p.travel()
-}
-
-func (p *process) Write(ctx context.Context, path string, v Variable) (uint64, error) {
-	if err := p.travel(); err != nil {
-		return 0, err
-	}
-	if p.chance(8) {
-		p.late = append(p.late, func() {
-			_, err := p.store.Write(ctx, path, v)
-			p.seen[map[bool]string{true: "late write applied", false: "late write void"}[err == nil]]++
-		})
-		return 0, errTimeout
-	}
-	index, err := p.store.Write(ctx, path, v)
-	if err == nil && p.chance(12) {
-		// The caller gives up, or sends the write again and finds the index changed.
-		p.seen["answer lost"]++
-		index, err = 0, []error{errTimeout, ErrConflict}[p.rand.IntN(2)]
-	}
-	if lost := p.travel(); lost != nil {
-		return 0, lost
-	}
-	return index, err
-}
-
-func (p *process) List(ctx context.Context, prefix string) (map[string]uint64, error) {
-	indexes, _ := p.store.List(ctx, prefix)
-	return indexes, p.travel()
-}
-
-func (p *process) State(ctx context.Context, id string) (State, error) {
+func (p *process) State(ctx context.Context, id string) (nomad.State, error) {
 	state, _ := p.store.State(ctx, id)
-	return state, p.travel()
+	return state, p.Travel()
 }
 
 func (p *process) Withdraw(a Attachment) error {
-	if p.killed {
-		return errTimeout
+	if p.Killed {
+		return variabletest.ErrTimeout
 	}
 	return p.notebook.Withdraw(a)
 }

@@ -2,71 +2,24 @@ package pool
 
 import (
 	"context"
-	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"regexp"
 	"slices"
-	"strings"
+
+	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/variable/variabletest"
 )
 
-// memory is a Cluster with Nomad's check-and-set and limits, and no faults.
+// memory is a Cluster with no faults.
 type memory struct {
-	// versions holds every version of each variable, oldest first.
-	versions map[string][]Variable
-	index    uint64
-	states   map[string]State
-	requests int
+	*variabletest.Memory
+	states map[string]nomad.State
 }
 
-func newMemory() *memory {
-	return &memory{versions: map[string][]Variable{}, states: map[string]State{}}
-}
+func newMemory() *memory { return &memory{variabletest.NewMemory(), map[string]nomad.State{}} }
 
-func (m *memory) latest(path string) Variable {
-	if all := m.versions[path]; len(all) > 0 {
-		return all[len(all)-1]
-	}
-	return Variable{}
-}
-
-func (m *memory) Read(_ context.Context, path string) (Variable, error) {
-	m.requests++
-	return m.latest(path), nil
-}
-
-var validPath = regexp.MustCompile(`^[a-zA-Z0-9_~/-]{1,128}$`)
-
-func (m *memory) Write(_ context.Context, path string, v Variable) (uint64, error) {
-	m.requests++
-	size := 0
-	for key, value := range v.Items {
-		size += len(key) + len(value)
-	}
-	switch {
-	case size > 64<<10 || !validPath.MatchString(path):
-		return 0, fmt.Errorf("too large or misnamed: %d bytes at %q", size, path)
-	case v.Index != m.latest(path).Index:
-		return 0, ErrConflict
-	}
-	m.index++
-	m.versions[path] = append(m.versions[path], Variable{v.Items, m.index})
-	return m.index, nil
-}
-
-func (m *memory) List(_ context.Context, prefix string) (map[string]uint64, error) {
-	m.requests++
-	indexes := map[string]uint64{}
-	for path := range m.versions {
-		if strings.HasPrefix(path, prefix) {
-			indexes[path] = m.latest(path).Index
-		}
-	}
-	return indexes, nil
-}
-
-func (m *memory) State(_ context.Context, id string) (State, error) {
-	m.requests++
+func (m *memory) State(_ context.Context, id string) (nomad.State, error) {
+	m.Requests.Add(1)
 	return m.states[id], nil
 }
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/variable"
 )
 
 // Journal is a node's durable list of its claims. A claim is live until it is
@@ -83,7 +84,7 @@ func (n Node) Acquire(ctx context.Context, req Request) ([]netip.Addr, error) {
 		switch err := (&acquisition{Node: n, claim: claim}).run(ctx, req); {
 		case err == nil:
 			return claim.Addrs, nil
-		case !errors.Is(err, errOvertaken) || n.pause(ctx, attempt) != nil:
+		case !errors.Is(err, errOvertaken) || variable.Pause(ctx, n.Rand, attempt) != nil:
 			return nil, errors.Join(err, n.Journal.Withdraw(req.Holder.Attachment))
 		}
 	}

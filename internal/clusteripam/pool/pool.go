@@ -14,50 +14,18 @@ package pool
 
 import (
 	"context"
-	"errors"
 	"math/rand/v2"
+
+	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/variable"
 )
-
-// ErrConflict says that a variable no longer has the index that a write expected.
-// The cause may be an earlier copy of that same write.
-var ErrConflict = errors.New("the variable has changed")
-
-// Variable is one version of a Nomad Variable. Index is 0 if it does not exist.
-type Variable struct {
-	Items map[string]string
-	Index uint64
-}
 
 // Cluster is what a pool needs of Nomad.
 type Cluster interface {
-	Read(ctx context.Context, path string) (Variable, error)
-	// Write stores v.Items if the variable is still at v.Index, and returns its new
-	// index. After any error but ErrConflict, the write may yet be applied.
-	Write(ctx context.Context, path string, v Variable) (uint64, error)
-	// List returns the index of each variable whose path starts with prefix.
-	List(ctx context.Context, prefix string) (map[string]uint64, error)
+	variable.Store
 	// State returns the state of one allocation.
-	State(ctx context.Context, id string) (State, error)
+	State(ctx context.Context, id string) (nomad.State, error)
 }
-
-// State is what Nomad knows of an allocation.
-type State string
-
-// No state proves that an address is free. Only the holder's own node can see that.
-const (
-	// Running covers one that is starting, or whose tasks are still being stopped.
-	Running State = "running"
-	// Stopped is the report of the allocation's own client that every task has ended.
-	// The interface answers until the DEL, which a client that restarts meanwhile never sends.
-	Stopped State = "stopped"
-	// Disconnected is one on a silent node, which may resume it.
-	Disconnected State = "disconnected"
-	// Lost is one that the servers have given up on. Its node may still run it.
-	Lost State = "lost"
-	// Forgotten is one that the servers do not show. They collect lost allocations
-	// as well as stopped ones, and hide those that the token may not read.
-	Forgotten State = "forgotten"
-)
 
 // Pool is one network's addresses. It is not safe for concurrent use.
 type Pool struct {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/nomad"
 )
 
 func mustAcquire(t *testing.T, n Node, req Request) netip.Addr {
@@ -27,19 +28,19 @@ func TestRequestsDoNotGrowUpToTheLastAddress(t *testing.T) {
 	n := newNode(store, newNotebook(), 1)
 	given := map[netip.Addr]bool{}
 	for i := range 1021 {
-		store.requests = 0
+		store.Requests.Store(0)
 		given[mustAcquire(t, n, request(strconv.Itoa(i), set))] = true
 		// A probe, the survey's two, the block's two, and two to note it as full.
-		if store.requests > 7 {
-			t.Fatalf("ADD %d took %d requests", i, store.requests)
+		if store.Requests.Load() > 7 {
+			t.Fatalf("ADD %d took %d requests", i, store.Requests.Load())
 		}
 	}
 	if len(given) != 1021 || given[set[0].Gateway] {
 		t.Errorf("%d distinct addresses, want all 1021 but the gateway", len(given))
 	}
-	store.requests = 0
-	if _, err := n.Acquire(t.Context(), request("extra", set)); !errors.Is(err, ErrExhausted) || store.requests > 4 {
-		t.Errorf("a full pool gave %v after %d requests", err, store.requests)
+	store.Requests.Store(0)
+	if _, err := n.Acquire(t.Context(), request("extra", set)); !errors.Is(err, ErrExhausted) || store.Requests.Load() > 4 {
+		t.Errorf("a full pool gave %v after %d requests", err, store.Requests.Load())
 	}
 
 	// The release leaves the note that its block is full, which must not hide it.
@@ -73,10 +74,10 @@ func TestFullBlocksStayKnown(t *testing.T) {
 		}
 	}
 	for i := range 20 {
-		store.requests = 0
+		store.Requests.Store(0)
 		mustAcquire(t, n, request("new"+strconv.Itoa(i), span("10.0.0.0/20", "10.0.0.1", "10.0.4.50")))
-		if store.requests > 5 {
-			t.Errorf("ADD %d took %d requests", i, store.requests)
+		if store.Requests.Load() > 5 {
+			t.Errorf("ADD %d took %d requests", i, store.Requests.Load())
 		}
 	}
 }
@@ -87,8 +88,8 @@ func TestHugeRangeUsesFewVariables(t *testing.T) {
 	for i := range 1000 {
 		mustAcquire(t, n, request(strconv.Itoa(i), set))
 	}
-	if len(store.versions) > window {
-		t.Errorf("%d variables, want at most %d", len(store.versions), window)
+	if len(store.Versions) > window {
+		t.Errorf("%d variables, want at most %d", len(store.Versions), window)
 	}
 }
 
@@ -118,7 +119,7 @@ func TestLongestLabelsFitNomadsLimits(t *testing.T) {
 
 func TestNoStateOfAHolderFreesItsAddress(t *testing.T) {
 	set := span("10.0.0.0/24", "10.0.0.2", "10.0.0.2")
-	for _, state := range []State{Running, Lost, Disconnected, Forgotten, Stopped} {
+	for _, state := range []nomad.State{nomad.Running, nomad.Lost, nomad.Disconnected, nomad.Forgotten, nomad.Stopped} {
 		for refusal, wish := range map[cnierr.Code]func(*Request){
 			cnierr.NoAddress:    func(*Request) {},
 			cnierr.AddressTaken: func(r *Request) { r.Fixed = []netip.Addr{set[0].First} },
@@ -166,11 +167,11 @@ func TestUnknownFormatIsLeftAlone(t *testing.T) {
 	store, set := newMemory(), span("10.0.0.0/24", "10.0.0.2", "10.0.0.9")
 	n := newNode(store, newNotebook(), 1)
 	path := n.blockPath(set[0].First)
-	for _, items := range []map[string]string{{"version": "2", "data": "{}"}, {"version": format, "data": "{"}} {
-		index, _ := store.Write(t.Context(), path, Variable{items, store.latest(path).Index})
+	for _, items := range []map[string]string{{"version": "2", "data": "{}"}, {"version": "1", "data": "{"}} {
+		index, _ := store.Put(t.Context(), path, items)
 		_, err := n.Acquire(t.Context(), request("c", set))
-		if cnierr.CodeOf(err) != cnierr.Decode || !strings.Contains(err.Error(), path) || store.index != index {
-			t.Errorf("%v: got %v, and the index went from %d to %d", items, err, index, store.index)
+		if cnierr.CodeOf(err) != cnierr.Decode || !strings.Contains(err.Error(), path) || store.Index != index {
+			t.Errorf("%v: got %v, and the index went from %d to %d", items, err, index, store.Index)
 		}
 	}
 }

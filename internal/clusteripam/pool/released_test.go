@@ -11,6 +11,9 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/variable"
 )
 
 // The networks of the fixture, and its one Nomad allocation.
@@ -34,13 +37,13 @@ func releasedNode(t *testing.T, network string) (Node, *memory) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	var variables map[string]Variable
+	var variables map[string]variable.Variable
 	if err := json.Unmarshal(data, &variables); err != nil {
 		t.Fatal(err)
 	}
 	store := newMemory()
 	for name, v := range variables {
-		store.versions[name], store.index = []Variable{v}, max(store.index, v.Index)
+		store.Versions[name], store.Index = []variable.Variable{v}, max(store.Index, v.Index)
 	}
 	n := newNode(store, newNotebook(), 1)
 	n.Network = network
@@ -85,7 +88,7 @@ func TestReleasedVariablesAreRewrittenUnchanged(t *testing.T) {
 		t.Fatalf("variables: %v, %v", names, err)
 	}
 	for name := range names {
-		before := store.latest(name)
+		before := store.Latest(name)
 		switch {
 		case strings.Contains(name, "/blocks/"):
 			_, err = update(t.Context(), n.Pool, name, func(*block, uint64) error { return nil })
@@ -94,7 +97,7 @@ func TestReleasedVariablesAreRewrittenUnchanged(t *testing.T) {
 		case path.Base(name) == "full":
 			_, err = update(t.Context(), n.Pool, name, func(*fullBlocks, uint64) error { return nil })
 		}
-		after := store.latest(name)
+		after := store.Latest(name)
 		if err != nil || after.Index == before.Index || after.Items["version"] != before.Items["version"] || after.Items["data"] != before.Items["data"] {
 			t.Errorf("%s: %v\n got %v\nwant %v", name, err, after, before)
 		}
@@ -103,7 +106,7 @@ func TestReleasedVariablesAreRewrittenUnchanged(t *testing.T) {
 
 func TestReleasedLeasesDecideNewOnes(t *testing.T) {
 	n, store := releasedNode(t, releasedNetwork)
-	store.states[releasedAllocation] = Running
+	store.states[releasedAllocation] = nomad.Running
 	for _, c := range []struct {
 		id   string
 		name Name

@@ -1,4 +1,4 @@
-// Package nomad is the pool's and the agent's connection to Nomad's HTTP API.
+// Package nomad is the cluster IPAM's and the agent's connection to Nomad's HTTP API.
 package nomad
 
 import (
@@ -14,6 +14,7 @@ import (
 	"os"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -31,14 +32,20 @@ type Config struct {
 	TLS       TLS    `json:"tls"`
 	// Names is zero for a Config that comes from a conflist.
 	Names Names `json:"-"`
+	// Once leaves it to the caller to repeat a request that gets no answer.
+	Once bool `json:"-"`
 }
 
 // Names are what errors call the settings.
-type Names struct{ Address, TokenFile, Namespace, TLS, CAFile, CertFile, KeyFile, ServerName string }
+type Names struct {
+	Address, TokenFile, Namespace, TLS, CAFile, CertFile, KeyFile, ServerName string
+	// Rights has a refusal name the right that the request needed.
+	Rights bool
+}
 
 func (c Config) names() Names {
 	return cmp.Or(c.Names, Names{
-		"ipam.address", "ipam.tokenFile", "ipam.namespace", "ipam.tls", "ipam.tls.caFile", "ipam.tls.certFile", "ipam.tls.keyFile", "ipam.tls.serverName",
+		"ipam.address", "ipam.tokenFile", "ipam.namespace", "ipam.tls", "ipam.tls.caFile", "ipam.tls.certFile", "ipam.tls.keyFile", "ipam.tls.serverName", false,
 	})
 }
 
@@ -61,25 +68,29 @@ type TLS struct {
 	ServerName string `json:"serverName"`
 }
 
-// ErrUnreachable is wrapped by the error of a request that ran out of time.
+// ErrUnreachable is wrapped by the error of a request that got no answer in time.
 var ErrUnreachable = cnierr.Retry.Errorf("no answer from Nomad's servers")
 
-// Client repeats each request until it is answered or its context ends.
+// Client repeats each request until it is answered or its context ends. It is safe for
+// concurrent use.
 type Client struct {
 	api            *api.Client
 	http           *http.Client
 	names          Names
 	address, token string
-	// Answered is set once the servers have answered a request.
-	Answered bool
+	once           bool
+	answered       atomic.Bool
 }
+
+// Answered reports whether the servers have answered a request.
+func (c *Client) Answered() bool { return c.answered.Load() }
 
 var validToken = regexp.MustCompile(`^[\x21-\x7e]+$`)
 
 // New reads the token and the TLS files. It sends nothing.
 func New(config Config) (*Client, error) {
 	names := config.names()
-	c := &Client{address: config.Address, names: names}
+	c := &Client{address: config.Address, names: names, once: config.Once}
 	for _, file := range []struct{ key, path string }{
 		{names.TokenFile, config.TokenFile}, {names.CAFile, config.TLS.CAFile}, {names.CertFile, config.TLS.CertFile}, {names.KeyFile, config.TLS.KeyFile},
 	} {
@@ -99,7 +110,7 @@ func New(config Config) (*Client, error) {
 		}
 	}
 	c.http = &http.Client{
-		Transport: &http.Transport{TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12}},
+		Transport: &http.Transport{TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12}, MaxIdleConnsPerHost: 6},
 		// A redirect would carry the token along.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
@@ -116,35 +127,42 @@ func New(config Config) (*Client, error) {
 // Close lets go of the connections, which a process that goes on must do.
 func (c *Client) Close() { c.http.CloseIdleConnections() }
 
-// do runs a request, which must be safe to repeat. action completes "cannot ...".
-func (c *Client) do(ctx context.Context, action string, request func() error) error {
+// do runs a request, which must be safe to repeat. action completes "cannot ...", and right
+// is what the token needs for it.
+func (c *Client) do(ctx context.Context, action, right string, request func() error) error {
 	var last error
 	for wait := 50 * time.Millisecond; ; wait = min(2*wait, 500*time.Millisecond) {
 		err := request()
 		if err == nil {
-			c.Answered = true
+			c.answered.Store(true)
 			return nil
 		}
-		if fix := c.names.remedy(err); fix != "" {
+		if fix := c.names.remedy(err, right); fix != "" {
 			return cnierr.Config.Errorf("cannot %s at %s: %s; %s", action, c.address, c.quote(err), fix)
 		}
 		if last == nil || ctx.Err() == nil {
 			last = err // which says more than that time ran out
 		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("%w through %s, to %s: %s", ErrUnreachable, c.address, action, c.quote(last))
-		case <-time.After(wait/2 + rand.N(wait/2)): //nolint:gosec // this only spreads load
+		if !c.once {
+			select {
+			case <-ctx.Done():
+			case <-time.After(wait/2 + rand.N(wait/2)): //nolint:gosec // this only spreads load
+				continue
+			}
 		}
+		return fmt.Errorf("%w through %s, to %s: %s", ErrUnreachable, c.address, action, c.quote(last))
 	}
 }
 
 // remedy returns what to do about an error, or "" if trying again may cure it.
-func (n Names) remedy(err error) string {
+func (n Names) remedy(err error, right string) string {
 	_, unverified := errors.AsType[*tls.CertificateVerificationError](err)
 	op, isOp := errors.AsType[*net.OpError](err)
 	switch status := statusOf(err); {
 	case status == http.StatusForbidden || status == http.StatusUnauthorized:
+		if n.Rights {
+			return fmt.Sprintf("%s must hold a valid token with the right %q there", n.TokenFile, right)
+		}
 		return n.TokenFile + " must hold a valid token with the plugin's policy"
 	case status != 0 && status < http.StatusInternalServerError && status != http.StatusTooManyRequests && status != http.StatusRequestTimeout:
 		return "check " + n.Address + " and " + n.Namespace

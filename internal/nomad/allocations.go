@@ -11,9 +11,27 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"nomad-bridge-cni/internal/clusteripam/pool"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/model"
+)
+
+// State is what Nomad knows of an allocation.
+type State string
+
+// No state proves that an address is free. Only the holder's own node can see that.
+const (
+	// Running covers one that is starting, or whose tasks are still being stopped.
+	Running State = "running"
+	// Stopped is the report of the allocation's own client that every task has ended.
+	// The interface answers until the DEL, which a client that restarts meanwhile never sends.
+	Stopped State = "stopped"
+	// Disconnected is one on a silent node, which may resume it.
+	Disconnected State = "disconnected"
+	// Lost is one that the servers have given up on. Its node may still run it.
+	Lost State = "lost"
+	// Forgotten is one that the servers do not show. They collect lost allocations
+	// as well as stopped ones, and hide those that the token may not read.
+	Forgotten State = "forgotten"
 )
 
 // Allocation is what the plugin uses of one.
@@ -22,7 +40,7 @@ type Allocation struct {
 	// Meta is the job's meta block, overlaid with the group's, with the
 	// allocation's index in place of ${NOMAD_ALLOC_INDEX}.
 	Meta  map[string]string
-	State pool.State
+	State State
 }
 
 var allocationIndex = regexp.MustCompile(`\[(\d+)\]$`)
@@ -37,7 +55,7 @@ func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error)
 	}
 	var alloc *api.Allocation
 	var hidden bool
-	err := c.do(ctx, "read allocation "+id, func() (err error) {
+	err := c.do(ctx, "read allocation "+id, "read-job", func() (err error) {
 		alloc, _, err = c.api.Allocations().Info(id, query(ctx))
 		// Nomad answers with the status of an outage, so only the words tell.
 		hidden = statusOf(err) == http.StatusInternalServerError && strings.Contains(err.Error(), "Unknown allocation")
@@ -68,44 +86,44 @@ func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error)
 }
 
 // stateOf goes by what the client reported, and never by what the servers desire.
-func stateOf(clientStatus string, tasks map[string]*api.TaskState) pool.State {
+func stateOf(clientStatus string, tasks map[string]*api.TaskState) State {
 	switch clientStatus {
 	case api.AllocClientStatusLost:
-		return pool.Lost
+		return Lost
 	case api.AllocClientStatusUnknown:
-		return pool.Disconnected
+		return Disconnected
 	case api.AllocClientStatusComplete, api.AllocClientStatusFailed:
 		// An allocation is "failed" as soon as one task is, while the others still run.
 		for _, task := range tasks {
 			if task == nil || task.State != "dead" {
-				return pool.Running
+				return Running
 			}
 		}
 		if len(tasks) > 0 {
-			return pool.Stopped
+			return Stopped
 		}
 	}
-	return pool.Running
+	return Running
 }
 
-// State implements pool.Cluster.
-func (c *Client) State(ctx context.Context, id string) (pool.State, error) {
+// State returns the state of one allocation.
+func (c *Client) State(ctx context.Context, id string) (State, error) {
 	alloc, err := c.Allocation(ctx, id)
 	switch {
 	case errors.Is(err, errHidden):
-		return pool.Forgotten, nil
+		return Forgotten, nil
 	case alloc == nil:
-		return pool.Forgotten, err
+		return Forgotten, err
 	}
 	return alloc.State, nil
 }
 
-// Stopped returns the IDs of all allocations whose state is pool.Stopped.
+// Stopped returns the IDs of all allocations whose state is Stopped.
 func (c *Client) Stopped(ctx context.Context) (map[string]bool, error) {
 	states, err := c.states(ctx, `ClientStatus == "complete" or ClientStatus == "failed"`)
 	stopped := map[string]bool{}
 	for id, state := range states {
-		if state == pool.Stopped {
+		if state == Stopped {
 			stopped[id] = true
 		}
 	}
@@ -113,11 +131,11 @@ func (c *Client) Stopped(ctx context.Context) (map[string]bool, error) {
 }
 
 // States returns the state of every allocation that is not forgotten.
-func (c *Client) States(ctx context.Context) (map[string]pool.State, error) { return c.states(ctx, "") }
+func (c *Client) States(ctx context.Context) (map[string]State, error) { return c.states(ctx, "") }
 
-func (c *Client) states(ctx context.Context, filter string) (map[string]pool.State, error) {
-	states := map[string]pool.State{}
-	err := c.do(ctx, "list allocations", func() error {
+func (c *Client) states(ctx context.Context, filter string) (map[string]State, error) {
+	states := map[string]State{}
+	err := c.do(ctx, "list allocations", "read-job", func() error {
 		options := query(ctx)
 		options.Namespace, options.Filter = api.AllNamespacesNamespace, filter
 		list, _, err := c.api.Allocations().List(options)

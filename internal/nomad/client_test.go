@@ -9,8 +9,6 @@ import (
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
-
-	"nomad-bridge-cni/internal/clusteripam/pool"
 )
 
 func TestOnlyTheClientsReportMeansStopped(t *testing.T) {
@@ -18,17 +16,17 @@ func TestOnlyTheClientsReportMeansStopped(t *testing.T) {
 	for _, c := range []struct {
 		status string
 		tasks  map[string]*api.TaskState
-		want   pool.State
+		want   State
 	}{
-		{"complete", map[string]*api.TaskState{"a": dead}, pool.Stopped},
-		{"failed", map[string]*api.TaskState{"a": dead, "b": dead}, pool.Stopped},
-		{"failed", map[string]*api.TaskState{"a": dead, "b": running}, pool.Running},
-		{"failed", nil, pool.Running},
-		{"pending", nil, pool.Running},
-		{"running", map[string]*api.TaskState{"a": dead}, pool.Running},
-		{"lost", map[string]*api.TaskState{"a": dead}, pool.Lost},
-		{"unknown", map[string]*api.TaskState{"a": running}, pool.Disconnected},
-		{"a later release's", map[string]*api.TaskState{"a": dead}, pool.Running},
+		{"complete", map[string]*api.TaskState{"a": dead}, Stopped},
+		{"failed", map[string]*api.TaskState{"a": dead, "b": dead}, Stopped},
+		{"failed", map[string]*api.TaskState{"a": dead, "b": running}, Running},
+		{"failed", nil, Running},
+		{"pending", nil, Running},
+		{"running", map[string]*api.TaskState{"a": dead}, Running},
+		{"lost", map[string]*api.TaskState{"a": dead}, Lost},
+		{"unknown", map[string]*api.TaskState{"a": running}, Disconnected},
+		{"a later release's", map[string]*api.TaskState{"a": dead}, Running},
 	} {
 		if got := stateOf(c.status, c.tasks); got != c.want {
 			t.Errorf("%s with %d tasks: got %s, want %s", c.status, len(c.tasks), got, c.want)
@@ -55,7 +53,7 @@ func TestPipesAreNotRead(t *testing.T) {
 
 func TestEchoedTokenIsHidden(t *testing.T) {
 	c := &Client{token: "hunter2"}
-	err := c.do(t.Context(), "read", func() error { return errors.Join(http.ErrSchemeMismatch, errors.New("X-Nomad-Token: hunter2")) })
+	err := c.do(t.Context(), "read", "read", func() error { return errors.Join(http.ErrSchemeMismatch, errors.New("X-Nomad-Token: hunter2")) })
 	if err == nil || strings.Contains(err.Error(), "hunter2") {
 		t.Errorf("got %v", err)
 	}

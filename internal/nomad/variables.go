@@ -1,0 +1,117 @@
+package nomad
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"nomad-bridge-cni/internal/variable"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+// longestWait is how long a blocking query lasts if nothing changes. Servers whose index
+// has gone back may not end it sooner.
+const longestWait = 2 * time.Minute
+
+// blocking returns the options of a query that waits for an index above after. They also
+// bound the wait for servers that fall silent.
+func blocking(ctx context.Context, after uint64) (*api.QueryOptions, context.CancelFunc) {
+	if after == 0 {
+		return query(ctx), func() {}
+	}
+	ctx, cancel := context.WithTimeout(ctx, longestWait+longestWait/4) // Nomad adds up to a sixteenth
+	options := query(ctx)
+	options.WaitIndex, options.WaitTime = after, longestWait
+	return options, cancel
+}
+
+// Read implements variable.Store.
+func (c *Client) Read(ctx context.Context, path string) (variable.Variable, error) {
+	found, _, err := c.AwaitVariable(ctx, path, 0)
+	return found, err
+}
+
+// AwaitVariable is Read, once the variable may have changed since the call that returned
+// the index after. For 0 it does not wait.
+func (c *Client) AwaitVariable(ctx context.Context, path string, after uint64) (found variable.Variable, index uint64, err error) {
+	err = c.onVariable(ctx, "read", path, func() error {
+		options, cancel := blocking(ctx, after)
+		defer cancel()
+		v, meta, err := c.api.Variables().Peek(path, options)
+		if v != nil {
+			found = variable.Variable{Items: v.Items, Index: v.ModifyIndex}
+		}
+		if err == nil {
+			index = max(meta.LastIndex, 1)
+		}
+		return err
+	})
+	return found, index, err
+}
+
+// onVariable is do for a request that needs the right that is named like its verb.
+func (c *Client) onVariable(ctx context.Context, verb, path string, request func() error) error {
+	return c.do(ctx, verb+" variable "+path, verb, request)
+}
+
+// Write implements variable.Store. Of its repeats at most one is applied.
+func (c *Client) Write(ctx context.Context, path string, v variable.Variable) (index uint64, err error) {
+	var conflict bool
+	err = c.onVariable(ctx, "write", path, func() error {
+		written, _, err := c.api.Variables().CheckedUpdate(
+			&api.Variable{Path: path, Items: v.Items, ModifyIndex: v.Index}, (&api.WriteOptions{}).WithContext(ctx))
+		if _, conflict = errors.AsType[api.ErrCASConflict](err); conflict {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if written == nil || written.ModifyIndex <= v.Index {
+			return errors.New("the answer does not confirm the write")
+		}
+		index = written.ModifyIndex
+		return nil
+	})
+	if conflict {
+		return 0, variable.ErrConflict
+	}
+	return index, err
+}
+
+// Put stores items whatever the variable's index is, and returns the new one.
+func (c *Client) Put(ctx context.Context, path string, items map[string]string) (index uint64, err error) {
+	err = c.onVariable(ctx, "write", path, func() error {
+		written, _, err := c.api.Variables().Update(&api.Variable{Path: path, Items: items}, (&api.WriteOptions{}).WithContext(ctx))
+		if err == nil {
+			index = written.ModifyIndex
+		}
+		return err
+	})
+	return index, err
+}
+
+// List implements variable.Store.
+func (c *Client) List(ctx context.Context, prefix string) (map[string]uint64, error) {
+	indexes, _, err := c.Await(ctx, prefix, 0)
+	return indexes, err
+}
+
+// Await is List, once something may have changed since the call that returned the index
+// after. For 0 it does not wait.
+func (c *Client) Await(ctx context.Context, prefix string, after uint64) (indexes map[string]uint64, index uint64, err error) {
+	indexes = map[string]uint64{}
+	err = c.do(ctx, "list variables below "+prefix, "list", func() error {
+		options, cancel := blocking(ctx, after)
+		defer cancel()
+		list, meta, err := c.api.Variables().PrefixList(prefix, options)
+		for _, v := range list {
+			indexes[v.Path] = v.ModifyIndex
+		}
+		if err == nil {
+			index = max(meta.LastIndex, 1)
+		}
+		return err
+	})
+	return indexes, index, err
+}
