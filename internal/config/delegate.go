@@ -56,6 +56,8 @@ type Delegate struct {
 	// Unimplemented is, under Builtin, the field of a bridge or portmap entry that only
 	// its stock plugin can serve, if any.
 	Unimplemented string
+	// fromCluster means that the entry gets its subnets from the node's membership.
+	fromCluster bool
 
 	// At most one of these is set, after Type.
 	Link     *Link
@@ -108,7 +110,7 @@ func (n *Network) Routed() bool {
 func readDelegates(r reader, n *Network) []Delegate {
 	entries := read[[]Object](r, "delegates", nil)
 	if !r.Has("delegates") {
-		entries = defaultList(r)
+		entries = defaultList(r, n)
 	} else {
 		for _, key := range []string{"bridge", "subnets"} {
 			if r.Has(key) {
@@ -123,14 +125,19 @@ func readDelegates(r reader, n *Network) []Delegate {
 	delegates := make([]Delegate, len(entries))
 	for i, entry := range entries {
 		field := fmt.Sprintf("delegates[%d]", i)
+		// Until the node's own subnets are known, the whole ranges stand in for them.
+		open := n.Cluster != nil && leavesRangesOpen(entry)
+		if open {
+			entry = withSubnets(entry, n.Cluster.Prefixes())
+		}
 		delegates[i] = readDelegate(r.child(field, entry), n)
-		delegates[i].Field = field
+		delegates[i].Field, delegates[i].fromCluster = field, open
 	}
 	return delegates
 }
 
 // defaultList spells out the shorthand.
-func defaultList(r reader) []Object {
+func defaultList(r reader, n *Network) []Object {
 	texts := read(r, "subnets", []string{DefaultSubnet})
 	if len(texts) == 0 {
 		r.failf("subnets", "is empty").fixf("give an IPv4 subnet, an IPv6 subnet or one of each")
@@ -143,13 +150,17 @@ func defaultList(r reader) []Object {
 		}
 		subnets = append(subnets, subnet)
 	}
+	bridge, ipam := DefaultBridge, HostLocalOn(subnets)
+	if n.Cluster != nil {
+		bridge, ipam = model.ClusterBridge(n.Name), Object{"type": Marshal(HostLocal)}
+	}
 	yes := Marshal(true)
 	return []Object{
 		{"type": Marshal(TypeLoopback)},
 		{
-			"type": Marshal(TypeBridge), "bridge": Marshal(linkName(r, "bridge", DefaultBridge)), "isGateway": yes, "ipMasq": yes,
+			"type": Marshal(TypeBridge), "bridge": Marshal(linkName(r, "bridge", bridge)), "isGateway": yes, "ipMasq": yes,
 			"capabilities": Marshal(Object{"ips": yes, "mac": yes}),
-			"ipam":         Marshal(HostLocalOn(subnets)),
+			"ipam":         Marshal(ipam),
 		},
 		{"type": Marshal(TypeFirewall)},
 		{"type": Marshal(TypePortmap)},

@@ -10,7 +10,7 @@ import (
 
 var (
 	ownKeys = []string{
-		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom", "policyFile",
+		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom", "policyFile", "cluster",
 		"masquerade", "noMasquerade", "mtuFrom", "hostAccess", "builtin", "lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
 	}
 	runtimeKeys = []string{

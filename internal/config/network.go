@@ -69,6 +69,8 @@ type Network struct {
 	AllowFrom []netip.Prefix
 	// PolicyFile is empty if the network is under no policy.
 	PolicyFile string
+	// Cluster is nil for a network that ends at this node.
+	Cluster    *Cluster
 	MTUFrom    string
 	HostAccess *HostAccess
 	Masquerade Masquerade
@@ -142,10 +144,12 @@ func FromObject(o Object) (n *Network, err error) {
 	if !isName(n.Name, maxName) {
 		r.failf("name", "%.60q is not a network name", n.Name).fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
 	}
+	n.Cluster = readCluster(r, n)
 	n.readDNS(r)
 	n.Delegates = readDelegates(r, n)
 	r.checkDepth(1)
 	n.crossCheck(r)
+	n.checkCluster(r)
 	unusable := err != nil
 	// A mistyped key explains other faults, so it is the one to report.
 	var typo error

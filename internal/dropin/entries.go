@@ -39,7 +39,9 @@ func (list entries) without(pluginType string) entries {
 // "delegates" and input were the call for our own entry.
 func (list entries) assemble(settings, input config.Object) (*config.Network, error) {
 	o := config.Object{}
-	maps.Copy(o, settings)
+	if maps.Copy(o, settings); input.Name() != nomadNetwork {
+		o.Delete("cluster") // its ranges can serve one network only
+	}
 	for _, key := range []string{"name", "cniVersion", "prevResult", "args", "cni.dev/valid-attachments", "cni.dev/attachments"} {
 		if value, ok := input.Lookup(key); ok {
 			o[key] = value

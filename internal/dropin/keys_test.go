@@ -14,6 +14,7 @@ func TestEverySettingIsRefusedOrReachesTheNetwork(t *testing.T) {
 	samples := map[string]string{
 		"backend": `"nftables"`, "portConflict": `"refuse"`, "ingress": `"published"`, "allowFrom": `["192.0.2.0/24"]`, "mtuFrom": `"wg0"`,
 		"masquerade": `{"ipv6": false}`, "noMasquerade": `["10.0.0.0/8"]`, "builtin": `true`, "policyFile": `"/etc/policy.json"`,
+		"cluster":     `{"ranges": [{"subnet": "10.1.0.0/16", "nodePrefix": 24}]}`,
 		"lockTimeout": `"1s"`, "timeout": `"1s"`, "logFile": `"/var/log/cni.log"`, "logLevel": `"debug"`,
 	}
 	input, err := config.ParseObject([]byte(`{"cniVersion": "1.0.0", "name": "nomad", "type": "bridge", "isGateway": true, "ipMasq": true,

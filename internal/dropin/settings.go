@@ -18,8 +18,11 @@ import (
 // SettingsFile holds the settings that a conflist built into Nomad has no place for.
 const SettingsFile = "/etc/nomad-bridge-cni/drop-in.json"
 
+// nomadNetwork is the name of Nomad's built-in network.
+const nomadNetwork = "nomad"
+
 // settingKeys are those of our keys that the runtime's conflist does not decide.
-var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "policyFile", "masquerade", "noMasquerade", "mtuFrom", "builtin", "lockTimeout", "timeout", "logFile", "logLevel"}
+var settingKeys = []string{"backend", "portConflict", "ingress", "allowFrom", "policyFile", "cluster", "masquerade", "noMasquerade", "mtuFrom", "builtin", "lockTimeout", "timeout", "logFile", "logLevel"}
 
 // Settings is the content of SettingsFile.
 type Settings struct {
@@ -28,6 +31,8 @@ type Settings struct {
 	MTUFrom    string
 	Builtin    bool
 	PolicyFile string
+	// Cluster applies to Nomad's built-in network alone. It may be nil.
+	Cluster *config.Cluster
 	// Keys is nil if the file is faulty, for the reason Err.
 	Keys config.Object
 	Err  error
@@ -42,7 +47,7 @@ func ParseSettings(data []byte) Settings {
 	if err != nil {
 		return Settings{Options: config.OptionsOf(data), Err: cnierr.Config.Errorf("%s: %w", SettingsFile, err)}
 	}
-	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Builtin: sample.Builtin, PolicyFile: sample.PolicyFile, Keys: keys}
+	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Builtin: sample.Builtin, PolicyFile: sample.PolicyFile, Cluster: sample.Cluster, Keys: keys}
 }
 
 // readSettings returns the file's keys, and the default network under them.
@@ -62,7 +67,7 @@ func readSettings(data []byte) (config.Object, *config.Network, error) {
 		}
 	}
 	sample := maps.Clone(keys)
-	config.Set(sample, "name", "nomad")
+	config.Set(sample, "name", nomadNetwork)
 	config.Set(sample, "cniVersion", "1.0.0")
 	n, err := config.FromObject(sample)
 	return keys, n, err

@@ -29,14 +29,15 @@ func Plan(ctx context.Context, store ledger.Store, cfg *config.Network, call con
 
 // For returns the facts for a network's plan.
 func For(ctx context.Context, store ledger.Store, network string) plan.Facts {
-	return host{rtnl.Host, ctx, store, store.Network(network)}
+	return host{rtnl.Host, ctx, store, network, store.Network(network)}
 }
 
 type host struct {
 	rtnl.Namespace
-	ctx    context.Context
-	store  ledger.Store
-	stored *model.Network
+	ctx     context.Context
+	store   ledger.Store
+	network string
+	stored  *model.Network
 }
 
 func (h host) Stored() *model.Network              { return h.stored }
@@ -47,6 +48,8 @@ func (host) IsLocal(addr netip.Addr) bool          { return hostnet.IsLocal(addr
 func (host) StrictReversePath(link string) bool    { return sysctl.StrictReversePath(link) }
 func (host) StableMAC(link string) string          { return hostnet.StableMAC(link) }
 func (host) HasIPTables() bool                     { return iptables.Installed() }
+
+func (h host) Membership() (*model.Membership, error) { return h.store.Membership(h.network) }
 
 // DefaultBackend is iptables unless that is known not to work.
 func (h host) DefaultBackend() model.Backend {

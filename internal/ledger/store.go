@@ -41,7 +41,11 @@ const (
 )
 
 // Store is the state directory.
-type Store struct{ Dir string }
+type Store struct {
+	Dir string
+	// Durable holds what must outlast a reboot. It is empty for DefaultDurable.
+	Durable string
+}
 
 // Create makes the directories if they are missing.
 func (s Store) Create() error {

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -62,6 +63,7 @@ type networkV1 struct {
 	Guarded     []model.LinkPattern  `json:"guarded,omitzero"`
 	DropIn      bool                 `json:"dropIn,omitempty"`
 	Firewalld   model.Firewalld      `json:"firewalld,omitzero"`
+	Cluster     []netip.Prefix       `json:"cluster,omitzero"`
 	Companions  json.RawMessage      `json:"companions,omitempty"`
 }
 
@@ -114,7 +116,7 @@ func networkToV1(n model.Network) networkV1 {
 		Version: version, Name: n.Name, Backend: n.Backend, Revision: n.Revision(), Access: &n.Access, RefusePorts: n.RefusePorts,
 		Bases: n.Chains, Segments: withAccess(n.Subnets, n.Access), Host: n.Links, Pools: n.Pools, Guarded: n.Guarded,
 		DropIn: n.Note != nil, Companions: n.Note,
-		Firewalld: n.Firewalld,
+		Firewalld: n.Firewalld, Cluster: n.ClusterRanges,
 	}
 }
 
@@ -123,7 +125,7 @@ func (v networkV1) model(own []model.Subnet) model.Network {
 	n := model.Network{
 		Name: v.Name, Backend: v.Backend, RefusePorts: v.RefusePorts,
 		Chains: v.Bases, Subnets: withAccess(v.Segments, model.Access{}), Links: v.Host, Pools: v.Pools, Guarded: v.Guarded, Note: v.Companions,
-		Firewalld: v.Firewalld,
+		Firewalld: v.Firewalld, ClusterRanges: v.Cluster,
 	}
 	if v.DropIn && n.Note == nil {
 		n.Note = json.RawMessage("[]")

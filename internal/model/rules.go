@@ -72,6 +72,8 @@ type Subnet struct {
 	Prefix  netip.Prefix `json:"subnet"`
 	// Peers is the subnet around one that is a single container, or a Part.
 	Peers netip.Prefix `json:"peers,omitzero"`
+	// Cluster is the range around the subnet of a cluster network. All of it counts as neighbours.
+	Cluster netip.Prefix `json:"cluster,omitzero"`
 	// Link is the host's interface to the subnet; empty if there are many.
 	Link string `json:"link,omitempty"`
 	// Routed means that the host is the subnet's gateway, so the subnet holds

@@ -22,6 +22,7 @@ const (
 
 // host is a plan.Facts. Its first link is the uplink.
 type host struct {
+	membership *model.Membership
 	links      []model.Link
 	stored     *model.Network
 	backend    model.Backend
@@ -51,6 +52,8 @@ func withBridge(mac string, mtu int) func(*host) {
 }
 
 func onIPTables(h *host) { h.backend = model.IPTables }
+
+func (h *host) Membership() (*model.Membership, error) { return h.membership, nil }
 
 func (h *host) find(match func(model.Link) bool) (*model.Link, error) {
 	if i := slices.IndexFunc(h.links, match); i >= 0 && h.err == nil {

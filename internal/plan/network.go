@@ -20,6 +20,9 @@ func (p *Plan) network() model.Network {
 	if n.Firewalld.Open = p.Config.Ingress == model.IngressOpen; p.firewall != nil {
 		n.Firewalld.Zone = p.firewall.Firewall.Zone
 	}
+	if cluster := p.Config.Cluster; cluster != nil {
+		n.ClusterRanges = cluster.Prefixes()
+	}
 	if p.KeepsStored() {
 		n.Access, n.Firewalld.Open = p.Stored.Access, p.Stored.Firewalld.Open
 	}
@@ -87,6 +90,7 @@ func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bo
 	case l != nil && l.Gateway:
 		s.Link, s.Routed, s.Unmarked = l.GatewayLink(), true, p.unmarked()
 		s.Outbound, s.Opens, s.Indirect = !p.stockFirewall, p.ownFirewall() && p.firewall.Firewall.Opens, !replies
+		s.Cluster = p.rangeAround(addr.Addr())
 		s = s.With(model.Access{})
 	case l != nil && l.HostLink != nil:
 		s.Link, s.Indirect = l.HostLink.Name, true

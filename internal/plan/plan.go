@@ -32,6 +32,8 @@ type Facts interface {
 	StableMAC(link string) string
 	// Stored is the ledger's network of the plan's name, or nil.
 	Stored() *model.Network
+	// Membership is the node's place in the cluster network of the plan's name, or nil.
+	Membership() (*model.Membership, error)
 	HasIPTables() bool
 	// DefaultBackend serves a configuration that names none.
 	DefaultBackend() model.Backend
@@ -47,6 +49,8 @@ type Plan struct {
 	Links   []*Link
 	// Stored is the ledger's network as it was when the plan was made, or nil.
 	Stored *model.Network
+	// Membership is nil unless this is a cluster network in which the node has a subnet.
+	Membership *model.Membership
 	// Fault is why an ADD cannot work. DEL and GC go on regardless.
 	Fault error
 
@@ -60,8 +64,13 @@ type Plan struct {
 
 // New makes the plan for a call.
 func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
-	p := &Plan{Config: cfg, Call: call, Stored: facts.Stored(), facts: facts, portmap: cfg.Find(config.TypePortmap), firewall: cfg.Find(config.TypeFirewall)}
+	p := &Plan{Config: cfg, Call: call, Stored: facts.Stored(), facts: facts}
 	p.Request, p.Fault = cfg.Request(call.Args)
+	if cfg.Cluster != nil {
+		p.joinCluster()
+		cfg = p.Config
+	}
+	p.portmap, p.firewall = cfg.Find(config.TypePortmap), cfg.Find(config.TypeFirewall)
 	p.backend = Backend(cfg, facts)
 	if p.backend == model.IPTables && !facts.HasIPTables() {
 		p.fail(config.Faultf("backend", "iptables is not installed").Fixf(`install it, or set "backend": "nftables"`))

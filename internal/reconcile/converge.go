@@ -42,7 +42,7 @@ func (h *Host) Compare(ctx context.Context) (Roster, *Outcome, error) {
 		return roster, nil, err
 	}
 	t := &tx{Host: h} // the kernel is compared with the policies in force, not with their files
-	after, err := t.withPolicies(ctx, roster.Snapshot, t.apply(roster.Snapshot, newVacancy(ctx, roster.Snapshot).proved))
+	after, err := t.edited(ctx, roster.Snapshot)
 	if err != nil {
 		return roster, nil, err
 	}

@@ -34,6 +34,7 @@ func (h *Host) Roster() (r Roster, err error) {
 		}
 	}
 	r.Attachments = slices.Concat(ready, h.inEffect(pending))
+	r.Snapshot = h.withMeshes(r.Snapshot, Edit{})
 	return r, errors.Join(err, pendingErr, readyErr)
 }
 

@@ -13,6 +13,11 @@ import (
 // storeNew writes the files that are new or have changed. The networks come after
 // their containers' copies, so that a failure leaves the access as it was.
 func (t *tx) storeNew(before, after desired.Snapshot) error {
+	if t.Mesh != nil {
+		if err := t.Store.PutMesh(*t.Mesh); err != nil {
+			return err
+		}
+	}
 	if err := t.storeDomains(before, after); err != nil && (t.Put == nil || t.Put.Phase != model.Removing) {
 		return err
 	}

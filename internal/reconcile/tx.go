@@ -22,6 +22,9 @@ type Edit struct {
 	Access *model.Network
 	// Policies put stored networks, and so all of their containers, under policy files.
 	Policies []PolicyChoice
+	// Mesh replaces the node's membership of a cluster network, and its peers. They take
+	// effect while the network is stored. Without Self.Subnets, it ends the membership.
+	Mesh *model.Mesh
 	// Put replaces an attachment's record. It needs the attachment's lock.
 	Put *model.Attachment
 	// PortsWritten says that stock portmap has written Put's rules since this
@@ -102,6 +105,11 @@ func (h *Host) locked(ctx context.Context, f func() error) error {
 	return f()
 }
 
+// edited returns the ledger's contents as the transaction will leave them.
+func (t *tx) edited(ctx context.Context, before desired.Snapshot) (desired.Snapshot, error) {
+	return t.withPolicies(ctx, before, t.withMeshes(t.apply(before, newVacancy(ctx, before).proved), t.Edit))
+}
+
 // updateAll reads every record, and compares every rule.
 func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 	t.Reached("comparing everything")
@@ -110,7 +118,7 @@ func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 		return nil, err
 	}
 	before := roster.Snapshot
-	after, err := t.withPolicies(ctx, before, t.apply(before, newVacancy(ctx, before).proved))
+	after, err := t.edited(ctx, before)
 	if err != nil {
 		return nil, err
 	}

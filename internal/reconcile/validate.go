@@ -17,6 +17,11 @@ import (
 
 // validate holds every guard on a change of the ledger.
 func (t *tx) validate(ctx context.Context, before, after desired.Snapshot) error {
+	if t.Mesh != nil && len(t.Mesh.Self.Subnets) > 0 {
+		if err := t.Mesh.Check(); err != nil {
+			return cnierr.Config.Wrap(err)
+		}
+	}
 	if t.editsNetwork(before) {
 		var self model.Key
 		if t.Put != nil {
