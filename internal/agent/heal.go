@@ -133,10 +133,13 @@ func (h *healer) inOrder(host *reconcile.Host) bool {
 		}
 		h.changes.Generation, h.tablesChanged = 0, false
 	}
-	if !c.Sysctls && len(c.Links)+len(c.Namespaces) == 0 {
+	if !c.Sysctls && !c.Overlay && len(c.Links)+len(c.Namespaces) == 0 {
 		return true
 	}
 	drift, known := host.LinkDrift(h.concerned)
+	if len(drift) == 0 {
+		drift = host.OverlayDrift(func(index int) bool { return c.Overlay || c.Links[index] })
+	}
 	return (known || h.failures > 0) && !slices.ContainsFunc(drift, func(d model.Drift) bool { return !slices.Contains(h.leftOver, d) })
 }
 

@@ -40,7 +40,9 @@ const (
 	initPrepared initState = "prepared"
 	initMended   initState = "mended"
 	initReady    initState = "ready"
-	initFailed   initState = "failed"
+	// initWaiting is a cluster network in which the agent has yet to claim a subnet.
+	initWaiting initState = "waiting"
+	initFailed  initState = "failed"
 )
 
 type initModule struct {
@@ -190,6 +192,10 @@ func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, policies []re
 		done.Bridges = append(done.Bridges, bridge.Name)
 	}
 	err := p.Fault
+	if errors.Is(err, plan.ErrNoSubnet) {
+		done.State = initWaiting
+		return done, nil
+	}
 	// An ADD would retire the idle one, and so each run would undo the last.
 	for _, other := range prepared {
 		err = errors.Join(err, desired.Clash(n, other))
@@ -246,7 +252,7 @@ func (a *app) printInit(report initReport) error {
 	if a.json {
 		return printJSON(a, report)
 	}
-	colours := map[initState]colour{initLoaded: green, initPrepared: green, initMended: yellow, initMissing: red, initFailed: red}
+	colours := map[initState]colour{initLoaded: green, initPrepared: green, initMended: yellow, initWaiting: yellow, initMissing: red, initFailed: red}
 	var rows []row
 	for _, m := range report.Modules {
 		if m.State != initUnknown {

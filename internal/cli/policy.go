@@ -57,7 +57,7 @@ func (a *app) policyCheckCommand() *cobra.Command {
 		Use:   "check FILE",
 		Short: "Validate a policy file",
 		Long: `Validate a policy file, and exit 2 if it is faulty. For root, also warn of each selector
-that matches nothing running on this node.`,
+that matches nothing running on this node, or on the other nodes of a cluster network.`,
 		Example: "  nomad-bridge-cni policy check /etc/nomad-bridge-cni/policy.json",
 		Args:    cobra.ExactArgs(1),
 	}
@@ -89,7 +89,14 @@ func (a *app) checkPolicy(file string, h *reconcile.Host) error {
 		for _, rec := range roster.In(model.Attached) {
 			running = append(running, rec.Job)
 		}
-		warnings = append(warnings, p.Unmatched(text, running)...)
+		where := "on this node"
+		for _, peer := range h.WithRemote(roster.Snapshot).Remote.Containers {
+			where = "in the cluster"
+			for _, c := range peer.Containers {
+				running = append(running, c.Job)
+			}
+		}
+		warnings = append(warnings, p.Unmatched(text, running, where)...)
 	}
 	located := func(e *policy.Error, kind string) string {
 		return printable.Text(fmt.Sprintf("%s:%d:%d: %s%s", file, e.Line, e.Column, kind, e.Message))

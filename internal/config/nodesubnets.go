@@ -71,6 +71,11 @@ func (n *Network) checkFixedSubnets() error {
 			return Faultf("cluster.ranges", "subnet %s of network %s is not a /%d within %s", subnets[i], n.Name, r.NodePrefix, r.Subnet).Fixf(fix)
 		}
 	}
+	if slot, ok := n.Cluster.SlotOf(subnets[0]); !ok {
+		return Faultf("cluster.ranges", "subnet %s of network %s is not among the first %d, which is all that %v have room for", subnets[0], n.Name, n.Cluster.Slots(), n.Cluster.Prefixes()).Fixf(fix)
+	} else if twins := n.Cluster.SubnetsAt(slot); !slices.Equal(twins, subnets) {
+		return Faultf("cluster.ranges", "subnets %v of network %s are not at the same place in their ranges", subnets, n.Name).Fixf("use %s with %s", twins[1], twins[0])
+	}
 	for _, r := range n.Find(TypeBridge).Link.IPAM.Ranges {
 		if r.Gateway != model.GatewayOf(r.Subnet) {
 			return Faultf("cluster", "other nodes take %s for this one's gateway, not %s", model.GatewayOf(r.Subnet), r.Gateway).Fixf(`remove "gateway" from the ipam`)

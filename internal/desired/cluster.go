@@ -1,6 +1,7 @@
 package desired
 
 import (
+	"cmp"
 	"slices"
 
 	"nomad-bridge-cni/internal/model"
@@ -23,4 +24,43 @@ func (s Snapshot) Mesh(network string) *model.Mesh {
 		return &s.Meshes[i]
 	}
 	return nil
+}
+
+// meshes returns those that are stored. A cluster network that has none, because the node
+// has lost its subnet, gets one without peers, which keeps its ranges closed.
+func meshes(s Snapshot) []model.Mesh {
+	all := slices.Clone(s.Meshes)
+	for _, n := range s.InForce() {
+		if n.ClusterRanges == nil || slices.ContainsFunc(all, func(m model.Mesh) bool { return m.Network == n.Name }) {
+			continue
+		}
+		m := model.Membership{Network: n.Name, Cluster: model.Cluster{Tunnel: model.TunnelNever}}
+		for _, r := range scopeCluster(n.Name, n.ClusterRanges, subnetsOf(n)).Ranges {
+			m.Ranges, m.Self.Subnets = append(m.Ranges, model.ClusterRange{Subnet: r.Whole, NodePrefix: r.Own.Bits()}), append(m.Self.Subnets, r.Own)
+		}
+		all = append(all, model.Mesh{Membership: m})
+	}
+	return all
+}
+
+func carriers(s Snapshot) (names []string) {
+	for _, m := range s.Meshes {
+		if names = union(names, m.Interface); m.Tunnel != model.TunnelNever {
+			names = append(names, model.TunnelLink(m.Network))
+		}
+	}
+	return names
+}
+
+// clusterSubnets returns this node's subnets in cluster networks, sorted.
+func clusterSubnets(s Snapshot) (all []model.ScopeRange) {
+	for _, n := range s.InForce() {
+		for _, subnet := range n.Subnets {
+			if subnet.Cluster.IsValid() {
+				all = union(all, model.ScopeRange{Whole: subnet.Cluster, Own: subnet.Prefix})
+			}
+		}
+	}
+	slices.SortFunc(all, func(a, b model.ScopeRange) int { return cmp.Or(a.Own.Compare(b.Own), a.Whole.Compare(b.Whole)) })
+	return all
 }

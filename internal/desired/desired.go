@@ -30,7 +30,7 @@ func Of(s Snapshot) State {
 		return cmp.Or(cmp.Compare(a.Family, b.Family), cmp.Compare(a.Backend, b.Backend),
 			cmp.Compare(a.AdminChain, b.AdminChain), cmp.Compare(a.MarkBit, b.MarkBit))
 	})
-	state.Rules.Policies = s.Scopes()
+	state.Rules.Policies, state.Rules.Meshes, state.Links.Carriers = s.Scopes(), meshes(s), carriers(s)
 	for _, scope := range state.Rules.Policies {
 		state.Links.Filtered = append(state.Links.Filtered, scope.Bridges...)
 	}

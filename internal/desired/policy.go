@@ -33,6 +33,8 @@ func (s Snapshot) Scopes() (scopes []model.Scope) {
 				}
 			}
 		}
+		scope.Clusters = s.clustersOf(d)
+		s.withhold(scope)
 		scopes = append(scopes, scope)
 	}
 	return scopes

@@ -14,9 +14,10 @@ type Snapshot struct {
 	HostLeases []model.HostLease
 	// Domains are in the order of their files.
 	Domains []model.Domain
-	// Meshes are those of the cluster networks in force, by name, where the node has a
-	// subnet. The fast path leaves them out.
+	// Meshes are the cluster networks in which the node has a subnet, whether or not they
+	// are stored since boot. The fast path leaves them out.
 	Meshes []model.Mesh
+	Remote Remote
 	// Attachments are newest first within each phase. One that is Attached may be
 	// there as Adding too, while a call adds to it.
 	Attachments []*model.Attachment

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -63,6 +64,8 @@ type group struct {
 	// with no container, since it may have one whose record is lost.
 	limits   model.Access
 	outbound bool
+	// cluster is the widest range that any of them has, since other nodes route all of the subnet.
+	cluster netip.Prefix
 	// variants are the ways in which the running containers were started.
 	variants map[string]*variant
 }
@@ -74,6 +77,9 @@ type variant struct {
 
 func (g *group) add(subnet model.Subnet) {
 	g.backends = union(g.backends, subnet.Backend)
+	if subnet.Cluster.IsValid() && (!g.cluster.IsValid() || subnet.Cluster.Bits() < g.cluster.Bits()) {
+		g.cluster = subnet.Cluster
+	}
 	g.limits = g.limits.Strictest(model.Access{Ingress: subnet.Ingress, AllowFrom: subnet.AllowFrom})
 }
 
@@ -121,7 +127,7 @@ func (g *group) subnets() (all []model.Subnet) {
 		whole = model.Subnet{Prefix: g.Prefix, Link: g.Link, Routed: whole.Routed, Outbound: g.outbound, SNAT: portmap.SNATNone}
 	}
 	for _, subnet := range append(parts, whole) {
-		subnet.Opens, subnet.AllowFrom = false, g.limits.AllowFrom
+		subnet.Opens, subnet.AllowFrom, subnet.Cluster = false, g.limits.AllowFrom, g.cluster
 		if g.limits.Ingress == model.IngressPublished {
 			subnet.Ingress = model.IngressPublished
 		}

@@ -121,7 +121,7 @@ func Rules(s model.Rules, backend model.Backend) []Rule {
 	for _, wanted := range s.Subnets {
 		subnet := subnet(wanted)
 		if backend == model.IPTables {
-			all = append(all, subnet.own(Admit, subnet.admitRules())...)
+			all = append(all, subnet.own(Admit, append(subnet.admitRules(), subnet.clusterRules()...))...)
 		}
 		if subnet.Backend != backend {
 			continue
@@ -198,6 +198,28 @@ func (s subnet) admitRules() []Rule {
 	return []Rule{s.from("outbound", AnyConn, Accept), s.to("replies and mapped ports", Solicited, Accept)}
 }
 
+// clusterRules admit the other nodes' containers, and their hosts, as if they were on the
+// bridge. The network's own table has dropped any forged source in the range.
+func (s subnet) clusterRules() []Rule {
+	if s.Part || !s.Cluster.IsValid() {
+		return nil
+	}
+	out := s.from("to the cluster", AnyConn, Accept)
+	if out.Dst = is(s.Cluster); s.Outbound {
+		return []Rule{s.fromCluster(Accept)}
+	}
+	return []Rule{s.fromCluster(Accept), out}
+}
+
+func (s subnet) fromCluster(action Action) Rule {
+	rule := s.to("from the cluster", AnyConn, action)
+	rule.Src = is(s.Cluster)
+	return rule
+}
+
+// neighbours returns the destinations that always see a container's own address.
+func (s subnet) neighbours() netip.Prefix { return cmp.Or(s.Cluster, s.Peers, s.Prefix) }
+
 // loopbackRules close a port that is mapped on 127.0.0.1 to clients on other links than
 // the guarded ones. DNAT comes before the kernel's own check of that address, and the
 // host's own clients are never forwarded.
@@ -230,8 +252,8 @@ func (s subnet) invalidRules() []Rule {
 		return []Rule{drop}
 	case !s.Routed || !s.Masquerade:
 		return nil
-	case s.Link == "":
-		drop.Dst = not(cmp.Or(s.Peers, s.Prefix))
+	case s.Link == "" || s.Cluster.IsValid():
+		drop.Dst = not(s.neighbours())
 	}
 	return append(s.exceptions(s.from("noMasquerade", Invalid, Return)), drop)
 }
@@ -259,6 +281,9 @@ func (s subnet) policyRules() []Rule {
 		return nil
 	}
 	var rules []Rule
+	if s.Cluster.IsValid() && (s.Ingress == model.IngressPublished || len(s.AllowFrom) > 0) {
+		rules = append(rules, s.fromCluster(Return))
+	}
 	if s.Ingress == model.IngressPublished {
 		rules = append(rules, s.outside(s.to("ingress published", Unsolicited, Drop)))
 	}
@@ -320,7 +345,7 @@ func (s subnet) outboundRules() []Rule {
 		return nil
 	}
 	group := model.FamilyOf(s.Prefix.Addr()).Multicast()
-	outbound := Rule{Purpose: "ipMasq", Src: is(s.Prefix), Dst: not(cmp.Or(s.Peers, s.Prefix)), Action: Masquerade}
+	outbound := Rule{Purpose: "ipMasq", Src: is(s.Prefix), Dst: not(s.neighbours()), Action: Masquerade}
 	if s.Routed {
 		outbound.Out = not(s.Link) // or bridged broadcasts would match
 	}

@@ -6,10 +6,13 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
+
 	"github.com/godbus/dbus/v5"
 )
 
-// PolicyName is our policy, which admits routed clients to the open subnets.
+// PolicyName is our policy, which admits routed clients to the open subnets, and other nodes
+// to those of cluster networks.
 const PolicyName = "nomad-cni-open"
 
 // settings describe a zone or a policy. Empty lists are left out.
@@ -19,7 +22,7 @@ const rulesKey = "rich_rules"
 
 func newPolicy() settings {
 	return settings{
-		"description":   dbus.MakeVariant(`Admits routed clients to container networks with "ingress": "open". nomad-bridge-cni rewrites its rules.`),
+		"description":   dbus.MakeVariant(`Admits routed clients to container networks with "ingress": "open", and other nodes to cluster networks. nomad-bridge-cni rewrites its rules.`),
 		"ingress_zones": dbus.MakeVariant([]string{"ANY"}),
 		"egress_zones":  dbus.MakeVariant([]string{"ANY"}),
 		"target":        dbus.MakeVariant("CONTINUE"),
@@ -29,14 +32,16 @@ func newPolicy() settings {
 }
 
 // acceptRules spells the rules as firewalld prints them.
-func acceptRules(open []netip.Prefix) []string {
+func acceptRules(want model.Zoning) []string {
 	rules := []string{}
-	for _, subnet := range open {
-		family := "ipv6"
-		if subnet.Addr().Is4() {
-			family = "ipv4"
-		}
-		rules = append(rules, fmt.Sprintf(`rule family="%s" destination address="%s" accept`, family, subnet))
+	accept := func(source string, subnet netip.Prefix) {
+		rules = append(rules, fmt.Sprintf(`rule family="ipv%d" %sdestination address="%s" accept`, model.FamilyOf(subnet.Addr()), source, subnet))
+	}
+	for _, subnet := range want.Open {
+		accept("", subnet)
+	}
+	for _, r := range want.Clusters {
+		accept(fmt.Sprintf(`source address="%s" `, r.Whole), r.Own)
 	}
 	return rules
 }
@@ -64,17 +69,16 @@ func describePolicy(state string, in scope) string {
 
 // syncPolicy leaves a policy that is no longer needed in place, without rules, so that
 // no second reload is ever needed.
-func (r *run) syncPolicy(open []netip.Prefix) {
-	if len(open) == 0 && !r.claims.Policy {
+func (r *run) syncPolicy(rules []string) {
+	if len(rules) == 0 && !r.claims.Policy {
 		return // and firewalld may be too old to know of policies
 	}
 	if !r.claims.Policy && !r.DryRun && r.err == nil {
 		r.claims.Policy = true
 		r.err = r.claims.store()
 	}
-	rules := acceptRules(open)
 	switch path := r.storedPolicy(); {
-	case path == "" && len(open) > 0:
+	case path == "" && len(rules) > 0:
 		r.change(describePolicy("is missing from", permanent), func() error {
 			policy := newPolicy()
 			policy[rulesKey] = dbus.MakeVariant(rules)
@@ -87,7 +91,7 @@ func (r *run) syncPolicy(open []netip.Prefix) {
 	}
 	if r.policyLoaded() {
 		r.setRunningRules(rules)
-	} else if len(open) > 0 && (r.DryRun || r.storedPolicy() != "") {
+	} else if len(rules) > 0 && (r.DryRun || r.storedPolicy() != "") {
 		r.change(describePolicy("is missing from", running), func() error { return r.Reload(r.ctx, r.reload) })
 	}
 }

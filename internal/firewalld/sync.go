@@ -25,7 +25,7 @@ func (s Syncer) Sync(ctx context.Context, want model.Zoning) ([]model.Drift, err
 	}
 	return s.run(ctx, func(r *run) {
 		r.syncBindings(want)
-		r.syncPolicy(want.Open)
+		r.syncPolicy(acceptRules(want))
 	})
 }
 

@@ -1,8 +1,10 @@
 package flows
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"nomad-bridge-cni/internal/conntrack"
 	"nomad-bridge-cni/internal/firewall/policytables"
@@ -32,7 +34,7 @@ func Forget(addrs []netip.Addr) error {
 // those of addresses that have lost their container. report is that of the tables.
 func Forbidden(domains []*policy.Domain, report policytables.Report) error {
 	return conntrack.Review(policytables.EndedMark, func(c conntrack.Connection) conntrack.Fate {
-		both, fate := ends(c), conntrack.Keep
+		both := ends(c)
 		either := func(f func(netip.Addr) bool) bool { return f(both[0]) || f(both[1]) }
 		switch {
 		case either(func(addr netip.Addr) bool { return slices.Contains(report.Left, addr) }):
@@ -40,19 +42,44 @@ func Forbidden(domains []*policy.Domain, report policytables.Report) error {
 		case either(func(addr netip.Addr) bool { return slices.Contains(report.Orphans, addr) }):
 			return conntrack.Keep // their identity is not known here
 		}
-		port := policy.PortOf(policy.Protocol(c.Protocol), c.Reply.Src.Port())
-		for _, d := range domains {
-			switch {
-			case d.Audit:
-			case either(d.Vacant):
-				return conntrack.Delete
-			case !either(d.Covers) || d.Judge(both[0], both[1], port).Allowed():
-			case port.Protocol() == policy.TCP:
-				fate = conntrack.Mark
-			default:
-				return conntrack.Delete
-			}
-		}
-		return fate
+		return judge(domains, c)
 	})
+}
+
+// Demoted is Forbidden for the connections of some addresses on other nodes. It asks for
+// the domains only if there is one.
+func Demoted(addrs map[netip.Addr]bool, read func() ([]*policy.Domain, error)) error {
+	if len(addrs) == 0 {
+		return nil
+	}
+	var readErr error
+	domains := sync.OnceValue(func() (domains []*policy.Domain) {
+		domains, readErr = read()
+		return domains
+	})
+	err := conntrack.Review(policytables.EndedMark, func(c conntrack.Connection) conntrack.Fate {
+		if both := ends(c); addrs[both[0]] || addrs[both[1]] {
+			return judge(domains(), c)
+		}
+		return conntrack.Keep
+	})
+	return errors.Join(err, readErr)
+}
+
+func judge(domains []*policy.Domain, c conntrack.Connection) conntrack.Fate {
+	both, fate := ends(c), conntrack.Keep
+	port := policy.PortOf(policy.Protocol(c.Protocol), c.Reply.Src.Port())
+	for _, d := range domains {
+		switch {
+		case d.Audit:
+		case slices.ContainsFunc(both[:], d.Vacant):
+			return conntrack.Delete
+		case !slices.ContainsFunc(both[:], d.Covers) || d.JudgeHere(both[0], both[1], port).Allowed():
+		case port.Protocol() == policy.TCP:
+			fate = conntrack.Mark
+		default:
+			return conntrack.Delete
+		}
+	}
+	return fate
 }

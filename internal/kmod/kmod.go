@@ -30,6 +30,7 @@ const (
 	Macvlan         Module = "macvlan"
 	IPvlan          Module = "ipvlan"
 	VLAN            Module = "8021q"
+	VXLAN           Module = "vxlan"
 	Conntrack       Module = "nf_conntrack"
 	NAT             Module = "nf_nat"
 	NFTables        Module = "nf_tables"
@@ -81,7 +82,7 @@ func (m Module) probe() (present, certain bool) {
 		return exists("/proc/sys/net/bridge"), true
 	case m == VLAN:
 		return knowsLinkKind("vlan")
-	case m == Bridge, m == Veth, m == Macvlan, m == IPvlan:
+	case m == Bridge, m == Veth, m == Macvlan, m == IPvlan, m == VXLAN:
 		return knowsLinkKind(string(m))
 	}
 	return false, false
@@ -125,8 +126,11 @@ func Needed(cfg *config.Network) []Module {
 		config.TypeMacvlan: {Macvlan}, config.TypeIPvlan: {IPvlan}, config.TypeVLAN: {VLAN},
 	}
 	modules := []Module{Conntrack, NAT}
-	if cfg.Backend == model.NFTables || cfg.PolicyFile != "" {
+	if cfg.Backend == model.NFTables || cfg.PolicyFile != "" || cfg.Cluster != nil {
 		modules = append(modules, NFTables)
+	}
+	if cfg.Cluster != nil && cfg.Cluster.Tunnel != model.TunnelNever {
+		modules = append(modules, VXLAN)
 	}
 	for _, d := range cfg.Delegates {
 		modules = append(modules, byType[d.Type]...)

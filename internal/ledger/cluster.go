@@ -39,6 +39,12 @@ func (s Store) ClusterDir() string {
 	return filepath.Join(cmp.Or(s.Durable, DefaultDurable), "cluster")
 }
 
+// Clustered reports whether the host has ever been a node of a cluster network.
+func (s Store) Clustered() bool {
+	_, err := os.Lstat(s.ClusterDir())
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
 // MeshDir returns the directory of one cluster network. All of it goes with the membership.
 func (s Store) MeshDir(network string) string {
 	return filepath.Join(s.ClusterDir(), "networks", network)

@@ -59,10 +59,21 @@ func (r ClusterRange) Holds(subnet netip.Prefix) bool {
 	return subnet.Bits() == r.NodePrefix && subnet == subnet.Masked() && r.Subnet.Contains(subnet.Addr())
 }
 
-// Fits reports whether subnets has one of each range, in their order.
+// Fits reports whether subnets are those of a slot.
 func (c Cluster) Fits(subnets []netip.Prefix) bool {
-	return slices.EqualFunc(c.Ranges, subnets, ClusterRange.Holds)
+	if len(subnets) == 0 || len(subnets) != len(c.Ranges) {
+		return false
+	}
+	slot, ok := c.SlotOf(subnets[0])
+	return ok && slices.Equal(c.SubnetsAt(slot), subnets)
 }
+
+// TunnelsToNodes reports whether containers reach the peers' own addresses through the tunnel.
+// Under a policy they keep their source there, which a router between would not pass.
+func (c Cluster) TunnelsToNodes() bool { return c.Policy && c.Tunnel != TunnelNever }
+
+// NodeRouteMark is the bit of the packet mark that chooses those routes.
+const NodeRouteMark uint32 = 1 << 12
 
 // ContainerMTU returns that of a node's containers. It leaves room for the tunnel whether
 // or not a peer needs one yet.
@@ -181,6 +192,17 @@ type Mesh struct {
 	Peers []Node
 }
 
+// PeerAddrs returns the peers' own addresses, sorted.
+func (m Mesh) PeerAddrs() (addrs []netip.Addr) {
+	for _, peer := range m.Peers {
+		for _, addr := range peer.Addrs {
+			addrs = append(addrs, addr.Addr())
+		}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(addrs)
+}
+
 // Check fails if a subnet is not one of the ranges', or has two holders, or if a node
 // could not be reached.
 func (m Mesh) Check() error {
@@ -204,7 +226,7 @@ func (c Cluster) CheckNode(n Node) error {
 	const leastMTU = 576
 	switch {
 	case !c.Fits(n.Subnets):
-		return fmt.Errorf("its subnets %v are not one of each of the ranges %v", n.Subnets, c.Prefixes())
+		return fmt.Errorf("its subnets %v are not those of one node in the ranges %v", n.Subnets, c.Prefixes())
 	case n.MTU < leastMTU:
 		return fmt.Errorf("its MTU of %d is below %d", n.MTU, leastMTU)
 	case len(n.Addrs) == 0 || len(n.Addrs) > 2 || (len(n.Addrs) == 2 && (!n.Addrs[0].Addr().Is4() || n.Addrs[1].Addr().Is4())):

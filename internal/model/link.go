@@ -65,6 +65,8 @@ type Links struct {
 	Localnet []string `json:"localnet,omitempty"`
 	// Filtered names the bridges whose own traffic must pass the forward chains.
 	Filtered []string `json:"filtered,omitempty"`
+	// Carriers names the tunnels and interfaces through which other nodes are reached.
+	Carriers []string `json:"carriers,omitempty"`
 	// Veths and Routes each belong to one container.
 	Veths  []Veth  `json:"-"`
 	Routes []Route `json:"-"`

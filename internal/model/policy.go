@@ -43,6 +43,8 @@ type Member struct {
 	Addrs       []netip.Addr `json:"addrs"`
 	// Plugs are the only ways in for packets from those addresses.
 	Plugs []Plug `json:"plugs"`
+	// Withheld means that other nodes may take it for another job, so it is closed to them.
+	Withheld bool `json:"-"`
 }
 
 // Plug is a veth pair between the host and a container.
@@ -103,6 +105,20 @@ type Scope struct {
 	// Subnets hold the containers' addresses. Those in PTP are on no bridge.
 	Subnets, PTP []netip.Prefix
 	Members      []Member
+	Clusters     []ScopeCluster
+}
+
+// Running returns the job of every container, on this node and on the others.
+func (s Scope) Running() (jobs []Job) {
+	for _, m := range s.Members {
+		jobs = append(jobs, m.Job)
+	}
+	for _, cluster := range s.Clusters {
+		for _, c := range cluster.Containers {
+			jobs = append(jobs, c.Job)
+		}
+	}
+	return jobs
 }
 
 // Covers reports whether addr is one that a container of the domain may have.

@@ -34,6 +34,8 @@ type Rules struct {
 	Guards  []Guard
 	// Policies have tables of their own, on either backend.
 	Policies []Scope
+	// Meshes have one each too.
+	Meshes []Mesh
 	// PortSets are ordered newest first: the first to name a port gets it.
 	PortSets []PortSet
 	// Removals are containers whose rules must go, whoever wrote them.
@@ -118,7 +120,7 @@ func (s Subnet) With(access Access) Subnet {
 
 // Masquerades reports whether connections that leave the subnet for dst get the host's address.
 func (s Subnet) Masquerades(dst netip.Addr) bool {
-	return s.Masquerade && !slices.ContainsFunc(s.NoMasquerade, func(p netip.Prefix) bool { return p.Contains(dst) })
+	return s.Masquerade && !s.Cluster.Contains(dst) && !slices.ContainsFunc(s.NoMasquerade, func(p netip.Prefix) bool { return p.Contains(dst) })
 }
 
 // Same reports whether both are the same prefix on the same link, whatever their

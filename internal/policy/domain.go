@@ -13,16 +13,24 @@ type Domain struct {
 	model.Scope
 
 	members map[netip.Addr]*model.Member
-	parties map[*model.Member]Party
+	remote  map[netip.Addr]model.Job
+	parties map[model.Job]Party
 	host    []netip.Addr
 }
 
 // In applies the policy to a scope. host lists the host's own addresses.
 func (p *Policy) In(scope model.Scope, host []netip.Addr) *Domain {
-	d := &Domain{p, scope, map[netip.Addr]*model.Member{}, map[*model.Member]Party{}, slices.Concat(host, scope.Gateways)}
+	d := &Domain{p, scope, map[netip.Addr]*model.Member{}, map[netip.Addr]model.Job{}, map[model.Job]Party{}, slices.Concat(host, scope.Gateways)}
 	for i := range scope.Members {
 		for _, addr := range scope.Members[i].Addrs {
 			d.members[addr] = &scope.Members[i]
+		}
+	}
+	for _, cluster := range scope.Clusters {
+		for _, c := range cluster.Containers {
+			for _, addr := range c.Addrs {
+				d.remote[addr] = c.Job
+			}
 		}
 	}
 	return d
@@ -31,8 +39,8 @@ func (p *Policy) In(scope model.Scope, host []netip.Addr) *Domain {
 // Member returns the container that has an address, or nil.
 func (d *Domain) Member(addr netip.Addr) *model.Member { return d.members[addr] }
 
-// Jobs returns the identity of each container, with every launch counted as its job
-// unless a selector tells them apart.
+// Jobs returns the identity of each container on any node, with every launch counted as its
+// job unless a selector tells them apart.
 func (d *Domain) Jobs(others ...*Policy) (jobs []model.Job) {
 	var selectors []Selector
 	for _, p := range append(others, d.Policy) {
@@ -41,10 +49,10 @@ func (d *Domain) Jobs(others ...*Policy) (jobs []model.Job) {
 		}
 		p.eachPeer(func(peer Peer) { selectors = append(selectors, peer.Selector) })
 	}
-	for _, m := range d.Members {
-		job := m.Job.Root()
-		if job.ID != m.Job.ID && slices.ContainsFunc(selectors, func(s Selector) bool { return s.Matches(job) != s.Matches(m.Job) }) {
-			job = m.Job
+	for _, launch := range d.Running() {
+		job := launch.Root()
+		if job.ID != launch.ID && slices.ContainsFunc(selectors, func(s Selector) bool { return s.Matches(job) != s.Matches(launch) }) {
+			job = launch
 		}
 		jobs = append(jobs, job)
 	}
@@ -53,16 +61,23 @@ func (d *Domain) Jobs(others ...*Policy) (jobs []model.Job) {
 
 // At returns whoever has an address.
 func (d *Domain) At(addr netip.Addr) Party {
-	m := d.members[addr]
-	switch _, known := d.parties[m]; {
-	case m == nil && (addr.IsLoopback() || slices.Contains(d.host, addr)):
+	r, elsewhere := d.Elsewhere(addr)
+	switch m := d.members[addr]; {
+	case m != nil:
+		return d.partyOf(m.Job)
+	case addr.IsLoopback() || slices.Contains(d.host, addr):
 		return Party{Endpoint: Endpoint{Kind: Host}}
-	case m == nil:
-		return Party{Endpoint: Endpoint{Addr: addr}}
-	case !known:
-		d.parties[m] = d.Party(Endpoint{Kind: Container, Job: m.Job})
+	case elsewhere:
+		return d.remoteAt(r, addr)
 	}
-	return d.parties[m]
+	return Party{Endpoint: Endpoint{Addr: addr}}
+}
+
+func (d *Domain) partyOf(job model.Job) Party {
+	if _, known := d.parties[job]; !known {
+		d.parties[job] = d.Party(Endpoint{Kind: Container, Job: job})
+	}
+	return d.parties[job]
 }
 
 // Vacant reports whether addr is one for a container, and no known one has it. Nothing
@@ -74,5 +89,5 @@ func (d *Domain) Judge(from, to netip.Addr, port Port) Verdict {
 	if m := d.members[from]; m != nil && m == d.members[to] {
 		return Verdict{{Direction: Egress, Reason: Itself}, {Direction: Ingress, Reason: Itself}}
 	}
-	return Judge(d.At(from), d.At(to), port)
+	return d.across(Judge(d.At(from), d.At(to), port), from, to)
 }

@@ -31,14 +31,18 @@ func (p *Policy) Party(e Endpoint) Party {
 // Reason is why one end of a connection agrees to it, or does not.
 type Reason int
 
-// The reasons. The last two deny.
+// The reasons. Those from NotListed on deny.
 const (
 	Unlimited Reason = iota
 	FromHost
 	Itself
 	Listed
+	Elsewhere
 	NotListed
 	OtherNamespace
+	NotKnown
+	OtherNetwork
+	Withheld
 )
 
 // Consent is one end's answer.
@@ -58,20 +62,26 @@ func (p Party) consent(d Direction, peer Party, listed func(*Entry) bool) Consen
 	if d == Ingress && peer.Kind == Host {
 		return Consent{Direction: d, Reason: FromHost}
 	}
+	if p.Kind == Unknown {
+		return Consent{Direction: d, Reason: Elsewhere}
+	}
 	foreign := d == Ingress && p.isolated && peer.isolated && p.Job.Namespace != peer.Job.Namespace
 	for i, rule := range p.rules[d] {
 		for j := range rule.Entries[d] {
 			entry := &rule.Entries[d][j]
-			named := slices.ContainsFunc(entry.Peers, func(q Peer) bool { return (q.Kind == JobPeer || !foreign) && q.matches(peer.Endpoint) })
+			named := slices.ContainsFunc(entry.Peers, func(q Peer) bool { return (q.Kind == JobPeer || !foreign) && q.matches(d, peer.Endpoint) })
 			if named && listed(entry) {
 				return Consent{d, Listed, p.rules[d][i : i+1], entry}
 			}
 		}
 	}
 	c := Consent{Direction: d, Rules: p.rules[d]}
-	if foreign {
+	switch {
+	case foreign && peer.Kind == Unknown:
+		c.Reason = NotKnown
+	case foreign:
 		c.Reason = OtherNamespace
-	} else if len(c.Rules) > 0 {
+	case len(c.Rules) > 0:
 		c.Reason = NotListed
 	}
 	return c
@@ -121,6 +131,14 @@ func (c Consent) Explain(text string) string {
 		return "not listed by " + strings.Join(limits, " or ")
 	case OtherNamespace:
 		return `"isolateNamespaces" refuses another namespace, and no ingress entry names the client by a selector for this port`
+	case NotKnown:
+		return `"isolateNamespaces" refuses an address for which its node has published no container`
+	case OtherNetwork:
+		return "only a container of the cluster network may connect to its other nodes"
+	case Withheld:
+		return "other nodes may still take its address for another job's, until this node's agent has published it"
+	case Elsewhere:
+		return "its own node decides"
 	default:
 		return "no rule limits it"
 	}

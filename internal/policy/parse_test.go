@@ -87,7 +87,7 @@ func TestFaultsAreLocatedAndExplained(t *testing.T) {
 func TestWarnings(t *testing.T) {
 	text := withRules(`{"select": {"namespace": "a"}}`, "\n"+`{"select": {"namespace": "b"}, "ingress": [{"from": []}, {"from": [{"namespace": "c"}]}]}`) + "// no newline"
 	p := parse(t, text)
-	got := fmt.Sprint(p.Warnings(text), p.Unmatched(text, jobs("a/x", "b/x")))
+	got := fmt.Sprint(p.Warnings(text), p.Unmatched(text, jobs("a/x", "b/x"), "on this node"))
 	for _, want := range []string{"line 1, column 26: the rule has neither", "line 2, column 44: the entry has an empty list", `matches namespace "c"]`} {
 		if !strings.Contains(got, want) || strings.Count(got, "line ") != 3 {
 			t.Errorf("got %s, want three, with %q", got, want)

@@ -87,14 +87,16 @@ type Peer struct {
 	Ranges []netipx.IPRange
 }
 
-func (p *Peer) matches(e Endpoint) bool {
+// matches names another node's host only as a client. As a server it would lead on, through
+// its mapped ports, to containers that the entry does not name.
+func (p *Peer) matches(d Direction, e Endpoint) bool {
 	switch p.Kind {
 	case JobPeer:
 		return e.Kind == Container && p.Selector.Matches(e.Job)
 	case CIDRPeer:
-		return e.Kind == Outside && slices.ContainsFunc(p.Ranges, func(r netipx.IPRange) bool { return r.Contains(e.Addr) })
+		return (e.Kind == Outside || (e.Kind == OtherHost && d == Ingress)) && slices.ContainsFunc(p.Ranges, func(r netipx.IPRange) bool { return r.Contains(e.Addr) })
 	case HostPeer:
-		return e.Kind == Host
+		return e.Kind == Host || (e.Kind == OtherHost && d == Ingress)
 	default:
 		return true
 	}
@@ -153,6 +155,10 @@ const (
 	Outside EndpointKind = iota
 	Container
 	Host
+	// OtherHost is another node of a cluster network, at its gateway address.
+	OtherHost
+	// Unknown is any other address of such a node for which it has published no container.
+	Unknown
 )
 
 // Endpoint is one end of a connection.
@@ -160,7 +166,7 @@ type Endpoint struct {
 	Kind EndpointKind
 	// Job is a container's identity, if it has one.
 	Job model.Job
-	// Addr matters only for Outside.
+	// Addr matters only for Outside, OtherHost and Unknown.
 	Addr netip.Addr
 }
 
@@ -170,6 +176,10 @@ func (e Endpoint) String() string {
 		return "host"
 	case e.Kind == Outside:
 		return e.Addr.String()
+	case e.Kind == OtherHost:
+		return "another node's host"
+	case e.Kind == Unknown:
+		return "unknown"
 	case !e.Job.Identified():
 		return "unidentified"
 	}

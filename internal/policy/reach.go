@@ -76,10 +76,7 @@ func (p *Policy) Gains(other *Policy, jobs []model.Job, families []model.Family)
 func distinct(jobs []model.Job) []Endpoint {
 	seen := map[Endpoint]bool{}
 	for _, job := range jobs {
-		if job.Alloc = ""; !job.Identified() {
-			job = model.Job{}
-		}
-		seen[Endpoint{Kind: Container, Job: job}] = true
+		seen[Endpoint{Kind: Container, Job: job.Identity()}] = true
 	}
 	return slices.Collect(maps.Keys(seen))
 }

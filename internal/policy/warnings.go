@@ -22,11 +22,11 @@ func (p *Policy) Warnings(text string) (warnings []*Error) {
 	return warnings
 }
 
-// Unmatched returns a warning for each selector that matches none of the jobs.
-func (p *Policy) Unmatched(text string, running []model.Job) (warnings []*Error) {
+// Unmatched returns a warning for each selector that matches none of the jobs, which run where it says.
+func (p *Policy) Unmatched(text string, running []model.Job, where string) (warnings []*Error) {
 	check := func(s Selector, at Offset) {
 		if !slices.ContainsFunc(running, s.Matches) {
-			warnings = append(warnings, errorAt(text, at, "nothing running on this node matches "+s.String()))
+			warnings = append(warnings, errorAt(text, at, "nothing running "+where+" matches "+s.String()))
 		}
 	}
 	for _, rule := range p.Rules {

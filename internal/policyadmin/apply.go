@@ -163,6 +163,7 @@ func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (ch
 	if err != nil {
 		return change, err
 	}
+	after = h.WithRemote(after)
 	// A network's containers move from one domain, or none, to another.
 	type move struct{ from, to *model.Domain }
 	var moves []move
@@ -187,22 +188,22 @@ func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (ch
 		s := after
 		s.Domains = []model.Domain{*cmp.Or(m.to, m.from), {Networks: networks[m]}}
 		scopes := s.Scopes()
-		change.add(policies[0], policies[1].In(scopes[0], nil), scopes[1].Members)
+		change.add(policies[0], policies[1].In(scopes[0], nil), scopes[1])
 	}
 	return change, nil
 }
 
 // PreviewDraft returns what would change if a draft took the place of a domain's policy.
 func PreviewDraft(v View) (change Change) {
-	change.add(v.inForce, v.Domain, v.Members)
+	change.add(v.inForce, v.Domain, v.Scope)
 	return change
 }
 
-// add adds the paths that start or end at one of the members.
-func (c *Change) add(old *policy.Policy, d *policy.Domain, members []model.Member) {
+// add adds the paths that start or end at a container of part.
+func (c *Change) add(old *policy.Policy, d *policy.Domain, part model.Scope) {
 	next, jobs := d.Policy, d.Jobs(old)
 	concerned := map[string]bool{}
-	for _, job := range next.In(model.Scope{Members: members}, nil).Jobs(old) {
+	for _, job := range next.In(part, nil).Jobs(old) {
 		concerned[policy.Endpoint{Kind: policy.Container, Job: job}.String()] = true
 	}
 	switch {

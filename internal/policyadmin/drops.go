@@ -42,7 +42,7 @@ func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
 			age[addr] = ledger.Now() - rec.Order
 		}
 	}
-	domains, err := h.PolicyDomains(roster.Scopes())
+	domains, err := h.PolicyDomains(h.WithRemote(roster.Snapshot).Scopes())
 	for _, d := range domains {
 		flows, err := policytables.Flows(ctx, d.File)
 		if err != nil {
@@ -59,7 +59,7 @@ func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
 			}
 			drop := Drop{d.File, d.Mode(), name(f.From), f.From, name(f.To), f.To, f.Port.String(), f.Packets, int(f.Age.Seconds()), ""}
 			if drop.From != "" && drop.To != "" {
-				drop.Reason = d.Judge(f.From, f.To, f.Port).Denial(d.Text)
+				drop.Reason = d.JudgeHere(f.From, f.To, f.Port).Denial(d.Text)
 			}
 			drops = append(drops, drop)
 		}

@@ -29,7 +29,7 @@ func Open(h *reconcile.Host, network, draft string) (v View, err error) {
 		return v, err
 	}
 	v.snapshot, v.inForce = roster.Snapshot, &policy.Policy{}
-	s := roster.Snapshot
+	s := h.WithRemote(roster.Snapshot)
 	s.Domains = slices.DeleteFunc(slices.Clone(s.Domains), func(d model.Domain) bool {
 		return len(d.Networks) == 0 || (network != "" && d.Network(network) == nil)
 	})

@@ -1,35 +1,65 @@
 package reconcile
 
 import (
+	"errors"
 	"slices"
 
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/overlay"
 )
 
-// withMeshes returns s with the mesh of each cluster network in force. A host that has no
-// such network is spared every look at the disk.
-func (h *Host) withMeshes(s desired.Snapshot, edit Edit) desired.Snapshot {
+// meshes returns those on the disk. A host that has none pays one failed system call.
+func (h *Host) meshes() (all []model.Mesh) {
+	names, err := h.Store.MeshNames()
+	h.Tolerate("other nodes are out of reach", err)
+	for _, name := range names {
+		if m := h.readMesh(name); m != nil {
+			all = append(all, *m)
+		}
+	}
+	return all
+}
+
+// withMesh returns s with the edit's mesh in the place of the stored one.
+func (e Edit) withMesh(s desired.Snapshot) desired.Snapshot {
+	m := e.Mesh
+	if m == nil {
+		return s
+	}
+	if s.Meshes = slices.DeleteFunc(slices.Clone(s.Meshes), func(old model.Mesh) bool { return old.Network == m.Network }); len(m.Self.Subnets) > 0 {
+		s.Meshes = append(s.Meshes, *m)
+	}
 	// The gateway of a subnet that the node has given up must not stay on its bridge.
-	if m := edit.Mesh; m != nil {
-		s = s.WithoutNetworks(func(n model.Network) bool {
-			return n.Name == m.Network && n.ClusterRanges != nil && !m.Serves(n) && !s.Uses(n.Name)
-		})
+	return s.WithoutNetworks(func(n model.Network) bool {
+		return n.Name == m.Network && n.ClusterRanges != nil && !m.Serves(n) && !s.Uses(n.Name)
+	})
+}
+
+// clustered reports whether the kernel should hold something of a cluster network, or may.
+func (h *Host) clustered(want model.Rules) bool { return len(want.Meshes) > 0 || h.Store.Clustered() }
+
+// syncOverlay runs one step of the comparison of tunnels and routes.
+func (t *tx) syncOverlay(out *Outcome, sync syncers, step func(overlay.Syncer, []model.Mesh) overlay.Report) {
+	// No tunnel is opened without the table that guards it.
+	if t.clustered(out.State.Rules) && out.clusterErr == nil {
+		report := step(overlay.Syncer{DryRun: !sync.mends}, out.State.Rules.Meshes)
+		out.addDrift(report.Drift)
+		out.overlayErr = errors.Join(out.overlayErr, report.Err)
 	}
-	var meshes []model.Mesh
-	for _, name := range s.ClusterNetworks() {
-		m := s.Mesh(name)
-		if edit.Mesh != nil && edit.Mesh.Network == name {
-			m = edit.Mesh
-		} else if m == nil {
-			m = h.readMesh(name)
-		}
-		if m != nil && slices.ContainsFunc(s.InForce(), m.Serves) {
-			meshes = append(meshes, *m)
-		}
+}
+
+// OverlayDrift is LinkDrift for the tunnels and the routes to other nodes. It compares them
+// only if touched selects one of their links by its index.
+func (h *Host) OverlayDrift(touched func(index int) bool) []model.Drift {
+	digest := h.Store.Digest()
+	if digest == nil || !slices.ContainsFunc(digest.Links.Carriers, func(name string) bool { return touched(digest.Indexes[name]) }) {
+		return nil
 	}
-	s.Meshes = meshes
-	return s
+	s, _ := h.readShared() // what cannot be read asks for nothing
+	s.Meshes = h.meshes()
+	want, look := desired.Of(s).Rules.Meshes, overlay.Syncer{DryRun: true}
+	return append(look.Prune(want).Drift, look.Sync(want).Drift...)
 }
 
 // readMesh returns nil if the node is no member. Files that cannot be used close that

@@ -8,25 +8,29 @@ import (
 
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/clustertable"
 	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/firewall/policytables"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/overlay"
 )
 
 // syncers is how a comparison treats the kernel: it mends it, or only looks.
 type syncers struct {
-	rules  func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
-	policy func(*policytables.Syncer, context.Context, model.Rules) (policytables.Report, error)
-	links  func(model.Links) hostnet.Report
+	rules   func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
+	policy  func(*policytables.Syncer, context.Context, model.Rules) (policytables.Report, error)
+	cluster func(context.Context, *nftables.Conn, []model.Mesh) ([]model.Drift, error)
+	links   func(model.Links) hostnet.Report
 	// mends says that the kernel changes, so that a second look must confirm it.
 	mends bool
 }
 
 var (
-	look = syncers{firewall.Syncer.Diff, (*policytables.Syncer).Diff, hostnet.Diff, false}
-	mend = syncers{firewall.Syncer.Apply, (*policytables.Syncer).Apply, hostnet.Apply, true}
+	look = syncers{firewall.Syncer.Diff, (*policytables.Syncer).Diff, clustertable.Diff, hostnet.Diff, false}
+	mend = syncers{firewall.Syncer.Apply, (*policytables.Syncer).Apply, clustertable.Apply, hostnet.Apply, true}
 )
 
 func (t *tx) backends() map[model.Backend]firewall.Syncer {
@@ -94,6 +98,7 @@ func (t *tx) remember(out *Outcome) {
 // compare goes through the host in an order in which route_localnet is never on
 // without its guard: unused links, then the rules, then the links that are wanted.
 func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync syncers) *Outcome {
+	after = t.WithRemote(after)
 	out := &Outcome{Snapshot: after, State: desired.Of(after), Drift: changedFiles(before.Domains, after.Domains)}
 	out.State.Rules.Members = memberAddrs(before)
 	if t.Disown != nil {
@@ -102,6 +107,7 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 	vacancy := newVacancy(ctx, after, out.disowned...)
 	unused, guarded := t.claim(before, out.State, vacancy, sync.mends)
 	out.addLinks(sync.links(model.Links{Unused: unused}))
+	t.syncOverlay(out, sync, overlay.Syncer.Prune)
 	out.State.Rules.Guards = vacancy.withFormerGuards(out.State.Rules, guarded)
 
 	t.syncRules(ctx, out, vacancy, sync)
@@ -122,6 +128,7 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 	links.Idle = len(after.In(model.Adding, model.Attached)) == 0
 	links.SubnetRoutes = t.Thorough
 	out.addLinks(sync.links(links))
+	t.syncOverlay(out, sync, overlay.Syncer.Sync)
 	for _, rec := range after.In(model.Attached) {
 		if rec.RulesLost {
 			out.addDrift([]model.Drift{{Kind: model.Missing, What: "rules that stock plugins write for " + rec.String()}})
@@ -172,6 +179,9 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 			continue // another round is certain, and can do the rest
 		}
 		var round firewall.Report
+		if t.clustered(want) {
+			round.Drift, out.clusterErr = sync.cluster(ctx, &t.nft, want.Meshes)
+		}
 		out.rulesErrs = map[model.Backend]error{}
 		for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
 			report, err := sync.rules(t.backends()[backend], ctx, want)
@@ -186,7 +196,7 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 		want.Vacant, want.Unguarded = append(want.Vacant, vacant...), append(want.Unguarded, unguarded...)
 		released := len(vacant)+len(unguarded) > 0
 		// The iptables backend has made its own second tries.
-		again := released || (sync.mends && (len(round.Drift)+len(tables.Drift) > 0 || out.rulesErrs[model.NFTables] != nil || out.policyErr != nil))
+		again := released || (sync.mends && (len(round.Drift)+len(tables.Drift) > 0 || out.rulesErrs[model.NFTables] != nil || out.policyErr != nil || out.clusterErr != nil))
 		switch {
 		case ctx.Err() != nil || out.rulesErrs[model.IPTables] != nil:
 			return

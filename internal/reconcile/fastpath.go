@@ -86,7 +86,7 @@ func (t *tx) sample() (s desired.Snapshot, ok bool) {
 			s.Attachments = append(s.Attachments, intent)
 		}
 	}
-	return s, err == nil
+	return t.withPublications(s), err == nil
 }
 
 // canUpdateInPlace reports whether the change concerns no other container, and needs

@@ -26,7 +26,9 @@ func (t *tx) finishPolicies(out *Outcome) (err error) {
 		report.Left = slices.DeleteFunc(slices.Clone(report.Left), rec.Has)
 	}
 	domains, err := t.PolicyDomains(out.State.Rules.Policies)
-	if len(domains) > 0 && (report.Outdated || len(report.Left) > 0 || t.digest == nil) {
+	// An agent may have been killed before it had ended those of a remote container.
+	unsure := t.digest == nil || (t.Thorough && len(out.Snapshot.Remote.Published) > 0)
+	if len(domains) > 0 && (report.Outdated || len(report.Left) > 0 || unsure) {
 		err = flows.Forbidden(domains, report)
 	}
 	for _, d := range out.Snapshot.Domains {

@@ -33,6 +33,10 @@ type Outcome struct {
 	// they forbid may live on.
 	policyErr, endErr error
 	linkErrs          map[string]error
+	// clusterErr is why the tables of cluster networks may be wrong, and overlayErr their routes.
+	clusterErr, overlayErr error
+	// demoted are the addresses on other nodes whose connections are to be judged again.
+	demoted map[netip.Addr]bool
 	// newNetwork says that the edit has stored a network that is new or has changed.
 	newNetwork bool
 	// due are the attachments whose driver is to restore their rules.
@@ -72,7 +76,7 @@ func (o *Outcome) addDrift(drift []model.Drift) {
 
 // Err returns everything that failed.
 func (o *Outcome) Err() error {
-	err := errors.Join(o.RulesErr(), o.restoreErr, o.zoningErr)
+	err := errors.Join(o.RulesErr(), o.restoreErr, o.zoningErr, o.overlayErr)
 	for _, name := range slices.Sorted(maps.Keys(o.linkErrs)) {
 		err = errors.Join(err, o.linkErrs[name])
 	}
@@ -81,7 +85,7 @@ func (o *Outcome) Err() error {
 
 // RulesErr returns why the rules of either backend are not known to be in order.
 func (o *Outcome) RulesErr() error {
-	err := errors.Join(o.rulesErrs[model.IPTables], o.rulesErrs[model.NFTables], o.policyErr, o.endErr)
+	err := errors.Join(o.rulesErrs[model.IPTables], o.rulesErrs[model.NFTables], o.policyErr, o.endErr, o.clusterErr)
 	if o.Firewall.Unread {
 		err = errors.Join(err, errors.New("some of the host's rules could not be read; check that `iptables-save` and `nft list ruleset` work"))
 	}
@@ -109,6 +113,8 @@ func (o *Outcome) errOf(e Edit) error {
 		return cnierr.Host.Wrap(o.rulesErrs[e.Access.Backend])
 	case e.HostLease != nil:
 		return o.linkErrs[e.HostLease.Link.Name]
+	case e.Mesh != nil || e.Remote != nil:
+		return errors.Join(o.policyErr, o.endErr, o.clusterErr, o.overlayErr)
 	}
 	return nil
 }
@@ -116,6 +122,9 @@ func (o *Outcome) errOf(e Edit) error {
 // ErrFor returns what keeps a network from working.
 func (o *Outcome) ErrFor(n model.Network) error {
 	err := errors.Join(o.rulesErrs[n.Backend], o.policyErrFor(n))
+	if n.ClusterRanges != nil { // a peer that is out of reach is no reason to refuse a container
+		err = errors.Join(err, o.clusterErr)
+	}
 	if n.Links.Forward4 || n.Links.Forward6 {
 		err = errors.Join(err, o.linkErrs[""])
 	}

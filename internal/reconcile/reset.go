@@ -13,6 +13,7 @@ import (
 	"nomad-bridge-cni/internal/firewalld"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/overlay"
 )
 
 // Cleared is what Reset removed, and what it left.
@@ -102,10 +103,12 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	}
 	// With no record asking for them, all of our rules are orphans.
 	t, seen, vacancy := &tx{Host: h}, &Outcome{State: out.State}, newVacancy(ctx, desired.Snapshot{})
+	t.syncOverlay(out, sync, overlay.Syncer.Prune)
+	t.syncOverlay(out, sync, overlay.Syncer.Sync)
 	t.syncRules(ctx, seen, vacancy, look)
 	out.State.Rules.Vacant, out.State.Rules.Unguarded = seen.Firewall.Orphans, c.releaseGuards(seen.Firewall.OrphanGuards, inventory.Unused)
 	t.syncRules(ctx, out, vacancy, sync)
-	if used := len(out.Drift)+len(roster.Networks) > 0 || h.Store.Claims() != nil; out.Err() != nil || !used {
+	if used := len(out.Drift)+len(roster.Networks)+len(roster.Meshes) > 0 || h.Store.Claims() != nil; out.Err() != nil || !used {
 		return out.Err()
 	}
 	shared, err := iptables.RetireShared(ctx, out.State.Rules.Removals, dryRun)
@@ -126,8 +129,15 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	for _, n := range roster.Networks {
 		out.addDrift([]model.Drift{{Kind: model.Stale, What: "record of network " + n.Name}})
 	}
+	for _, m := range roster.Meshes {
+		out.addDrift([]model.Drift{{Kind: model.Stale, What: "peers of cluster network " + m.Network}})
+		c.Kept = append(c.Kept, fmt.Sprintf("the claim on %s in Nomad's variables; `nomad-bridge-agent release` frees it", m.Self.Subnets[0]))
+	}
 	if out.Err() != nil || dryRun {
 		return out.Err()
 	}
-	return errors.Join(t.deleteOld(roster.Snapshot, desired.Snapshot{}), h.Store.DeleteNotes())
+	for _, m := range roster.Meshes {
+		err = errors.Join(err, h.Store.DeleteMesh(m.Network))
+	}
+	return errors.Join(err, t.deleteOld(roster.Snapshot, desired.Snapshot{}), h.Store.DeleteNotes())
 }

@@ -34,7 +34,8 @@ func (h *Host) Roster() (r Roster, err error) {
 		}
 	}
 	r.Attachments = slices.Concat(ready, h.inEffect(pending))
-	r.Snapshot = h.withMeshes(r.Snapshot, Edit{})
+	r.Meshes = h.meshes()
+	r.Snapshot = h.withPublications(r.Snapshot)
 	return r, errors.Join(err, pendingErr, readyErr)
 }
 

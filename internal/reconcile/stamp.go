@@ -84,7 +84,7 @@ func linkNames(links model.Links) (names []string) {
 	for _, link := range links.HostLinks {
 		names = append(names, link.Name)
 	}
-	return names
+	return append(names, links.Carriers...)
 }
 
 func linkIndexes(links model.Links) map[string]int {

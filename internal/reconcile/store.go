@@ -17,6 +17,10 @@ func (t *tx) storeNew(before, after desired.Snapshot) error {
 		if err := t.Store.PutMesh(*t.Mesh); err != nil {
 			return err
 		}
+		t.Tolerate("cannot update the ledger", t.Store.PruneRemotes(*t.Mesh))
+	}
+	if _, err := t.storeRemote(); err != nil {
+		return err
 	}
 	if err := t.storeDomains(before, after); err != nil && (t.Put == nil || t.Put.Phase != model.Removing) {
 		return err

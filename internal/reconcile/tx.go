@@ -22,9 +22,12 @@ type Edit struct {
 	Access *model.Network
 	// Policies put stored networks, and so all of their containers, under policy files.
 	Policies []PolicyChoice
-	// Mesh replaces the node's membership of a cluster network, and its peers. They take
-	// effect while the network is stored. Without Self.Subnets, it ends the membership.
+	// Mesh replaces the node's membership of a cluster network, and its peers.
+	// Without Self.Subnets, it ends the membership.
 	Mesh *model.Mesh
+	// Remote replaces the containers of some peers. A list is ignored unless its node is a
+	// peer once Mesh has taken effect, and goes when that ends.
+	Remote []model.PeerContainers
 	// Put replaces an attachment's record. It needs the attachment's lock.
 	Put *model.Attachment
 	// PortsWritten says that stock portmap has written Put's rules since this
@@ -77,6 +80,9 @@ func (h *Host) Update(ctx context.Context, edit Edit) (*Outcome, error) {
 		}
 		h.restoreDriverRules(ctx, out)
 		h.syncZoning(ctx, out, edit.Thorough)
+		if edit.Remote != nil {
+			err = errors.Join(err, h.finishRemote(edit.Remote, out))
+		}
 	}
 	return out, err
 }
@@ -84,7 +90,11 @@ func (h *Host) Update(ctx context.Context, edit Edit) (*Outcome, error) {
 func (h *Host) transact(ctx context.Context, edit Edit) (out *Outcome, err error) {
 	err = h.locked(ctx, func() error {
 		t := h.begin(ctx, edit)
-		if out, err = t.updateInPlace(ctx); out == nil && err == nil {
+		fastPath := t.updateInPlace
+		if edit.Remote != nil {
+			fastPath = t.updateRemote
+		}
+		if out, err = fastPath(ctx); out == nil && err == nil {
 			out, err = t.updateAll(ctx)
 		}
 		return err
@@ -107,7 +117,7 @@ func (h *Host) locked(ctx context.Context, f func() error) error {
 
 // edited returns the ledger's contents as the transaction will leave them.
 func (t *tx) edited(ctx context.Context, before desired.Snapshot) (desired.Snapshot, error) {
-	return t.withPolicies(ctx, before, t.withMeshes(t.apply(before, newVacancy(ctx, before).proved), t.Edit))
+	return t.withPolicies(ctx, before, t.withMesh(t.apply(before, newVacancy(ctx, before).proved)))
 }
 
 // updateAll reads every record, and compares every rule.

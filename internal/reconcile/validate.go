@@ -31,7 +31,7 @@ func (t *tx) validate(ctx context.Context, before, after desired.Snapshot) error
 			return err
 		}
 	}
-	if err := t.checkPolicies(before, after); err != nil {
+	if err := cmp.Or(t.checkRemote(), t.checkPolicies(before, after)); err != nil {
 		return err
 	}
 	if t.Access != nil {

@@ -2,9 +2,13 @@ package agent
 
 import (
 	"bufio"
+	"errors"
+	"fmt"
+	"os"
 	"os/exec"
 	"strconv"
 	"strings"
+	"syscall"
 
 	"nomad-bridge-cni/test/lab"
 )
@@ -25,18 +29,27 @@ func Local(h *lab.Host) *Machine { return &Machine{Netns: h.Netns, h: h} }
 // /sys, /run and /var/lib, and shares only /run/lab with the sandbox.
 func NewMachine(h *lab.Host, netns *lab.Netns) *Machine {
 	h.T.Helper()
+	m := &Machine{Netns: netns, h: h}
+	m.boot()
+	return m
+}
+
+func (m *Machine) boot() {
+	h := m.h
+	h.T.Helper()
 	h.Must(lab.HideMachineCgroups())
-	keeper := netns.Command("unshare", "--mount", "--uts", "sh", "-ec", `
+	keeper := m.Netns.Command("unshare", "--mount", "--uts", "sh", "-ec", `
 		cd /run/lab
 		mount -t sysfs sysfs /sys
-		mount -t tmpfs tmpfs /var/lib
+		mkdir -p "disks/$0"
+		mount --bind "disks/$0" /var/lib
 		mount -t tmpfs tmpfs /run
 		mkdir /run/lab
 		mount --no-canonicalize --bind . /run/lab
 		hostname "$0"
 		ip link set lo up
 		echo ready
-		exec sleep infinity`, netns.Name)
+		exec sleep infinity`, m.Name)
 	var stderr strings.Builder
 	keeper.Stderr = &stderr
 	stdout, err := keeper.StdoutPipe()
@@ -44,9 +57,29 @@ func NewMachine(h *lab.Host, netns *lab.Netns) *Machine {
 	stop := h.Start(keeper)
 	if _, err := bufio.NewReader(stdout).ReadString('\n'); err != nil {
 		stop()
-		h.T.Fatalf("set up machine %s: %s", netns.Name, stderr.String())
+		h.T.Fatalf("set up machine %s: %s", m.Name, stderr.String())
 	}
-	return &Machine{Netns: netns, h: h, keeper: strconv.Itoa(keeper.Process.Pid)}
+	m.keeper = strconv.Itoa(keeper.Process.Pid)
+}
+
+// PowerCycle kills all that runs on a separate machine, and starts it again with a new
+// network namespace that has no link. Of its files, only /var/lib stays.
+func (m *Machine) PowerCycle() {
+	m.h.T.Helper()
+	mounts, err := os.Readlink("/proc/" + m.keeper + "/ns/mnt")
+	m.h.Must(err)
+	m.h.Eventually(func() (err error) {
+		for _, pid := range lab.Descendants(os.Getpid()) {
+			if its, _ := os.Readlink("/proc/" + strconv.Itoa(pid) + "/ns/mnt"); its == mounts {
+				err = errors.Join(fmt.Errorf("process %d still runs on %s", pid, m.Name), syscall.Kill(pid, syscall.SIGKILL))
+			}
+		}
+		return err
+	})
+	m.StopServing()
+	m.Unmount()
+	*m.Netns = *m.h.NewNetns(m.Name)
+	m.boot()
 }
 
 // Command prepares a program to run on the machine, with the machine's files.

@@ -1,14 +1,8 @@
 package hosts
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
-	"io"
-	"net"
-	"strconv"
 	"testing"
-	"time"
 
 	"nomad-bridge-cni/test/agent"
 	"nomad-bridge-cni/test/lab"
@@ -97,37 +91,7 @@ func TestNomadOnNebula(t *testing.T) {
 			}
 			receiver := tasks[nodes[1].Name]
 			receiver.StopServing()
-			h.Must(transfer(h, tasks[nodes[0].Name], receiver, nodes[1].overlay, port))
+			h.Must(tasks[nodes[0].Name].Transfer(nodes[1].overlay, port, receiver, lab.Port))
 		}
 	})
-}
-
-// transfer sends a megabyte over TCP to a port that is mapped to the receiver's lab.Port.
-func transfer(h *host, sender, receiver *lab.Netns, address string, port int) error {
-	const timeout = 30 * time.Second
-	var listener net.Listener
-	h.Must(receiver.Do(func() (err error) {
-		listener, err = new(net.ListenConfig).Listen(h.T.Context(), "tcp4", ":"+strconv.Itoa(lab.Port))
-		return err
-	}))
-	defer listener.Close()
-	out, err := sender.Dial(lab.TCP, address, port, timeout)
-	if err != nil {
-		return err
-	}
-	defer out.Close()
-	data := bytes.Repeat([]byte("overlay "), 1<<17)
-	go func() { _, _ = out.Write(data) }() // the receiver notices a failure
-	h.Must(listener.(*net.TCPListener).SetDeadline(time.Now().Add(timeout)))
-	in, err := listener.Accept()
-	if err != nil {
-		return err
-	}
-	defer in.Close()
-	h.Must(in.SetDeadline(time.Now().Add(timeout)))
-	got := make([]byte, len(data))
-	if n, err := io.ReadFull(in, got); !bytes.Equal(got, data) {
-		return errors.Join(fmt.Errorf("%d of %d bytes crossed the overlay", n, len(data)), err)
-	}
-	return nil
 }

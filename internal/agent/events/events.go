@@ -17,6 +17,7 @@ import (
 
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
 )
 
 // Changes is what has been heard of.
@@ -24,8 +25,12 @@ type Changes struct {
 	// Generation is that of the latest nftables transaction in a table that bears on
 	// ours, or 0.
 	Generation uint32
-	// Links has the indexes of links that have changed, or have lost an address or a route.
+	// Links has the indexes of links that have changed, have got or lost an address, or have lost a route.
 	Links map[int]bool
+	// Addrs means that the host's addresses or default routes have changed.
+	Addrs bool
+	// Overlay means that a routing rule is gone, or a route of a cluster network.
+	Overlay bool
 	// Sysctls means that one has changed, such as forwarding.
 	Sysctls bool
 	// Namespaces have ended.
@@ -40,6 +45,7 @@ func (c *Changes) Add(later Changes) {
 		c.Generation = later.Generation
 	}
 	c.Sysctls, c.Lost = c.Sysctls || later.Sysctls, c.Lost || later.Lost
+	c.Addrs, c.Overlay = c.Addrs || later.Addrs, c.Overlay || later.Overlay
 	c.Links, c.Namespaces = union(c.Links, later.Links), union(c.Namespaces, later.Namespaces)
 }
 
@@ -67,7 +73,7 @@ func Watch(ctx context.Context) (*Watcher, error) {
 	w := &Watcher{Ready: make(chan struct{}, 1), Failed: make(chan error, 2)}
 	err := w.listen(ctx, unix.NETLINK_ROUTE, linkChanges,
 		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
-		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID)
+		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE)
 	if err != nil {
 		return nil, fmt.Errorf("listen for changes of links: %w", err)
 	}
@@ -183,11 +189,24 @@ func attribute(m syscall.NetlinkMessage, header int, kind uint16) []byte {
 func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 	number := func(value []byte) int32 { return int32(binary.NativeEndian.Uint32(value)) }
 	var index []byte
-	switch m.Header.Type {
-	case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_DELADDR:
-		index = m.Data[min(4, len(m.Data)):] // both headers have it there
-	case unix.RTM_DELROUTE:
-		index = attribute(m, unix.SizeofRtMsg, unix.RTA_OIF)
+	switch kind := m.Header.Type; kind {
+	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
+		index = m.Data[min(4, len(m.Data)):]
+	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+		changes.Addrs = len(m.Data) >= unix.SizeofIfAddrmsg && nl.DeserializeIfAddrmsg(m.Data).Scope == unix.RT_SCOPE_UNIVERSE
+		if changes.Addrs || kind == unix.RTM_DELADDR {
+			index = m.Data[min(4, len(m.Data)):]
+		}
+	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
+		if len(m.Data) < unix.SizeofRtMsg {
+			break
+		}
+		route := nl.DeserializeRtMsg(m.Data)
+		if changes.Addrs = route.Dst_len == 0; kind == unix.RTM_DELROUTE {
+			index, changes.Overlay = attribute(m, unix.SizeofRtMsg, unix.RTA_OIF), route.Protocol == rtnl.Protocol
+		}
+	case unix.RTM_DELRULE:
+		changes.Overlay = true
 	case unix.RTM_NEWNETCONF:
 		return Changes{Sysctls: true}, true
 	case unix.RTM_DELNSID:
@@ -195,8 +214,8 @@ func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 			return Changes{Namespaces: map[model.NSID]bool{model.NSID(number(id)): true}}, true
 		}
 	}
-	if len(index) < 4 {
-		return changes, false
+	if len(index) >= 4 {
+		changes.Links = map[int]bool{int(number(index)): true}
 	}
-	return Changes{Links: map[int]bool{int(number(index)): true}}, true
+	return changes, changes.Links != nil || changes.Addrs || changes.Overlay
 }

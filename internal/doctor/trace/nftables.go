@@ -12,6 +12,7 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 
+	"nomad-bridge-cni/internal/firewall/clustertable"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/firewall/policytables"
@@ -65,6 +66,7 @@ func OpenForeign(ctx context.Context) (*Foreign, error) {
 	f.chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
 		name := nameOf(chain.Table)
 		return name == "inet "+nftables.TableName || strings.HasPrefix(chain.Table.Name, policytables.TablePrefix) ||
+			strings.HasPrefix(chain.Table.Name, clustertable.TablePrefix) ||
 			slices.ContainsFunc(tables, func(t *nft.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
 	})
 	return f, nil

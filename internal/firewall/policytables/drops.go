@@ -10,6 +10,7 @@ import (
 	nft "github.com/google/nftables"
 
 	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/firewall/nftexpr"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/policy"
 )
@@ -38,9 +39,9 @@ func Counts(ctx context.Context, domain model.Scope) (counts [][2]uint64, err er
 			byOwner[e.Owner] = sums
 		}
 	}
-	for _, f := range families() {
+	for _, f := range nftexpr.Families() {
 		for _, d := range policy.Directions() {
-			add(nft.TableFamilyINet, f.set(setDenied+d.String()), d)
+			add(nft.TableFamilyINet, f.Set(setDenied+d.String()), d)
 		}
 	}
 	add(nft.TableFamilyINet, setForged, policy.Egress)
@@ -65,12 +66,12 @@ type Flow struct {
 func Flows(ctx context.Context, file string) (flows []Flow, err error) {
 	var conn nftables.Conn
 	defer conn.Close()
-	for _, f := range families() {
+	for _, f := range nftexpr.Families() {
 		for _, set := range []string{setFlows, setPortlessFlows} {
-			elements, readErr := conn.ReadSet(ctx, tableOf(file, nft.TableFamilyINet), f.set(set))
+			elements, readErr := conn.ReadSet(ctx, tableOf(file, nft.TableFamilyINet), f.Set(set))
 			err = errors.Join(err, readErr)
 			for _, e := range elements {
-				size := int(f.addrType().Bytes)
+				size := int(f.AddrType().Bytes)
 				data := append([]byte(e.Key), make([]byte, 2*size+8)...) // the port may be missing
 				from, _ := netip.AddrFromSlice(data[:size])
 				to, _ := netip.AddrFromSlice(data[size : 2*size])

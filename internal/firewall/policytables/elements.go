@@ -8,6 +8,7 @@ import (
 	"strconv"
 
 	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/firewall/nftexpr"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/policy"
 )
@@ -45,6 +46,11 @@ const (
 // namespaceHalves makes the hash 64 bits long, which no two namespaces share.
 const namespaceHalves = 2
 
+func namespaceHash(job model.Job) [namespaceHalves][]byte {
+	sum := sha256.Sum256([]byte(job.Namespace))
+	return [namespaceHalves][]byte{sum[:4], sum[4:8]}
+}
+
 // addrWords is the length of an IPv6 address, in words of 32 bits.
 const addrWords = 4
 
@@ -66,43 +72,44 @@ func (e *elements) add(x index, m model.Member) {
 	}
 	owner := ownerOf(m)
 	inet := func(set string, parts ...[]byte) {
-		e.inet = append(e.inet, nftables.Element{Set: set, Key: key(parts...), Owner: owner})
+		e.inet = append(e.inet, nftables.Element{Set: set, Key: nftexpr.Key(parts...), Owner: owner})
 	}
-	sets := x.setsOf(m.Job)
+	sets, _ := x.setsOf(m.Job)
+	if m.Withheld {
+		sets = append(sets, setWithheld)
+	}
 	if sets = append(sets, setContainers); m.Job.Identified() {
 		sets = append(sets, setIdentified, setDenied+policy.Ingress.String(), setDenied+policy.Egress.String())
 	}
 	for _, addr := range m.Addrs {
-		f, ip := familyOf(addr), addr.AsSlice()
+		f, ip := nftexpr.FamilyOf(addr), addr.AsSlice()
 		for _, set := range sets {
-			inet(f.set(set), ip)
+			inet(f.Set(set), ip)
 		}
 		for _, own := range m.Addrs {
-			if familyOf(own) == f {
-				inet(f.set(setSelf), ip, own.AsSlice())
+			if nftexpr.FamilyOf(own) == f {
+				inet(f.Set(setSelf), ip, own.AsSlice())
 			}
 		}
 		if x.isolates && m.Job.Identified() {
-			sum := sha256.Sum256([]byte(m.Job.Namespace))
-			for i := range namespaceHalves {
-				half := sum[4*i : 4*i+4]
-				inet(f.set(setInNamespace+strconv.Itoa(i)), ip, half)
-				inet(f.set(setNamespaceOf+strconv.Itoa(i)), ip)
+			for i, half := range namespaceHash(m.Job) {
+				inet(f.Set(setInNamespace+strconv.Itoa(i)), ip, half)
+				inet(f.Set(setNamespaceOf+strconv.Itoa(i)), ip)
 				e.inet[len(e.inet)-1].Value = string(half)
 			}
 		}
 	}
 	for _, plug := range m.Plugs {
 		origin := plug.Bridge
-		inet(setPlugs, linkName(plug.Veth))
-		inet(setForged, linkName(plug.Veth))
+		inet(setPlugs, nftexpr.LinkName(plug.Veth))
+		inet(setForged, nftexpr.LinkName(plug.Veth))
 		if origin == "" {
 			origin = plug.Veth
 		} else {
 			e.addPort(x, m, plug, sets)
 		}
 		for _, addr := range m.Addrs {
-			inet(familyOf(addr).set(setOrigins), linkName(origin), addr.AsSlice())
+			inet(nftexpr.FamilyOf(addr).Set(setOrigins), nftexpr.LinkName(origin), addr.AsSlice())
 		}
 	}
 }
@@ -110,9 +117,9 @@ func (e *elements) add(x index, m model.Member) {
 // addPort adds what the bridge table holds of one veth. sets are those of its job.
 func (e *elements) addPort(x index, m model.Member, plug model.Plug, sets []string) {
 	bridge := func(set string, parts ...[]byte) {
-		e.bridge = append(e.bridge, nftables.Element{Set: set, Key: key(parts...), Owner: ownerOf(m)})
+		e.bridge = append(e.bridge, nftables.Element{Set: set, Key: nftexpr.Key(parts...), Owner: ownerOf(m)})
 	}
-	veth := linkName(plug.Veth)
+	veth := nftexpr.LinkName(plug.Veth)
 	bridge(setPlugs, veth)
 	bridge(setForged, veth)
 	mac, err := net.ParseMAC(plug.MAC)
@@ -129,8 +136,8 @@ func (e *elements) addPort(x index, m model.Member, plug model.Plug, sets []stri
 		}
 	}
 	for _, addr := range m.Addrs {
-		bridge(familyOf(addr).set(setContainers), addr.AsSlice())
-		bridge(familyOf(addr).set(setSources), veth, mac, addr.AsSlice())
+		bridge(nftexpr.FamilyOf(addr).Set(setContainers), addr.AsSlice())
+		bridge(nftexpr.FamilyOf(addr).Set(setSources), veth, mac, addr.AsSlice())
 	}
 	isolated := x.isolates && m.Job.Identified()
 	for _, d := range policy.Directions() {

@@ -16,7 +16,8 @@ type index struct {
 	isolates bool
 	// limited names for each direction the set of the jobs that some rule limits.
 	limited [2]string
-	// entries has for each selector its three fields, and the names of its sets.
+	// entries has for each selector its three fields, the names of its sets, and that of
+	// its own set if it names peers.
 	entries string
 }
 
@@ -40,8 +41,12 @@ func indexOf(l *layout) index {
 		}
 	}
 	entries := []string{strings.Join([]string{strconv.FormatBool(l.IsolateNamespaces), l.limited[policy.Ingress].set(), l.limited[policy.Egress].set()}, endOfField)}
+	asPeer := map[policy.Selector]string{}
+	for _, g := range l.peers {
+		asPeer[g.selectors[0]] = g.set()
+	}
 	for _, s := range selectors {
-		entries = append(entries, strings.Join([]string{s.Namespace, s.Job, s.Group, strings.Join(sets[s], " ")}, endOfField))
+		entries = append(entries, strings.Join([]string{s.Namespace, s.Job, s.Group, strings.Join(sets[s], " "), asPeer[s]}, endOfField))
 	}
 	return readIndex(strings.Join(entries, endOfEntry))
 }
@@ -56,14 +61,16 @@ func nextField(text *string) (field string) {
 	return field
 }
 
-func (x index) setsOf(job model.Job) (sets []string) {
+// setsOf returns the sets of a container on this node, and asPeer those of one on another.
+func (x index) setsOf(job model.Job) (sets, asPeer []string) {
 	for entry := range strings.SplitSeq(x.entries, endOfEntry) {
 		if s := (policy.Selector{Namespace: nextField(&entry), Job: nextField(&entry), Group: nextField(&entry)}); s.Matches(job) {
-			sets = append(sets, strings.Fields(entry)...)
+			sets = append(sets, strings.Fields(nextField(&entry))...)
+			asPeer = append(asPeer, strings.Fields(entry)...)
 		}
 	}
 	slices.Sort(sets)
-	return slices.Compact(sets)
+	return slices.Compact(sets), asPeer
 }
 
 // multicastSet names the set of the veths that nothing limits in a direction.

@@ -7,9 +7,9 @@ import (
 
 	nft "github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/firewall/nftexpr"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/policy"
 )
@@ -39,16 +39,16 @@ func inetTable(l *layout, domain model.Scope) *builder {
 	for _, d := range policy.Directions() {
 		b.deny(d)
 	}
-	input := b.hooked("input", nft.ChainHookInput, beforeFilters)
+	input := b.Hooked("input", nft.ChainHookInput, beforeFilters)
 	if len(domain.PTP) > 0 {
 		// Before connection tracking, which a forged packet could mislead.
-		b.hooked("prerouting", nft.ChainHookPrerouting, *nft.ChainPriorityRaw)(b.veths())
+		b.Hooked("prerouting", nft.ChainHookPrerouting, *nft.ChainPriorityRaw)(b.veths())
 	} else {
-		input(packetType().is(unix.PACKET_MULTICAST), b.veths())
+		input(packetType().Is(unix.PACKET_MULTICAST), b.veths())
 	}
 	b.egress(input, "to_host", policy.HostPeer)
-	b.egress(b.hooked("forward_out", nft.ChainHookForward, beforeFilters), "from_job", policy.JobPeer, policy.CIDRPeer)
-	b.ingress(b.hooked("forward_in", nft.ChainHookForward, beforeFilters+1))
+	b.egress(b.Hooked("forward_out", nft.ChainHookForward, beforeFilters), "from_job", policy.JobPeer, policy.CIDRPeer)
+	b.ingress(b.Hooked("forward_in", nft.ChainHookForward, beforeFilters+1))
 	return b
 }
 
@@ -61,35 +61,36 @@ func (b *builder) served() (served []family) {
 }
 
 func (b *builder) inetSets() {
-	b.set(setPlugs, nft.TypeIFName)
-	b.set(setForged, nft.TypeIFName).Counter = true
-	for _, f := range families() {
-		b.set(f.set(setContainers), f.addrType())
-		b.set(f.set(setOrigins), nft.TypeIFName, f.addrType())
+	b.Set(setPlugs, nft.TypeIFName)
+	b.Set(setForged, nft.TypeIFName).Counter = true
+	for _, f := range nftexpr.Families() {
+		b.Set(f.Set(setContainers), f.AddrType())
+		b.Set(f.Set(setOrigins), nft.TypeIFName, f.AddrType())
 	}
 	for _, f := range b.served() {
-		addr := f.addrType()
-		b.set(f.set(setIdentified), addr)
-		b.set(f.set(setSelf), addr, addr)
+		addr := f.AddrType()
+		b.Set(f.Set(setIdentified), addr)
+		b.Set(f.Set(setSelf), addr, addr)
 		for _, d := range policy.Directions() {
-			b.set(f.set(setDenied+d.String()), addr).Counter = true
+			b.Set(f.Set(setDenied+d.String()), addr).Counter = true
 		}
 		for _, flows := range []*nft.Set{
-			b.set(f.set(setFlows), addr, addr, nft.TypeInetProto, nft.TypeInetService),
-			b.set(f.set(setPortlessFlows), addr, addr, nft.TypeInetProto),
+			b.Set(f.Set(setFlows), addr, addr, nft.TypeInetProto, nft.TypeInetService),
+			b.Set(f.Set(setPortlessFlows), addr, addr, nft.TypeInetProto),
 		} {
 			flows.Dynamic, flows.HasTimeout, flows.Timeout, flows.Size = true, true, FlowMemory, maxFlows
 		}
 		for i := 0; i < namespaceHalves && b.IsolateNamespaces; i++ {
-			b.set(f.set(setInNamespace+strconv.Itoa(i)), addr, nft.TypeClassID)
-			of := b.set(f.set(setNamespaceOf+strconv.Itoa(i)), addr)
+			b.Set(f.Set(setInNamespace+strconv.Itoa(i)), addr, nft.TypeClassID)
+			of := b.Set(f.Set(setNamespaceOf+strconv.Itoa(i)), addr)
 			of.IsMap, of.DataType = true, nft.TypeClassID
 		}
+		b.remoteSets(f)
 		named := map[string]bool{}
 		for _, g := range b.groups {
 			if !named[g.set()] {
 				named[g.set()] = true
-				b.set(f.set(g.set()), addr)
+				b.Set(f.Set(g.set()), addr)
 			}
 		}
 	}
@@ -98,32 +99,32 @@ func (b *builder) inetSets() {
 // discovery accepts what IPv6 needs to find a neighbour, and cannot leave the link.
 func (b *builder) discovery() {
 	const hopLimitOffset, neverRouted = 7, 255
-	rule, v6 := b.chain(chainDiscovery), family(model.IPv6)
-	hopLimit := payload(nft.TypeInetProto, expr.PayloadBaseNetworkHeader, hopLimitOffset)
-	rule(v6.packet(), icmpv6(neighborSolicit, neighborAdvert), hopLimit.is(neverRouted), accept())
-	onLink := v6.dst().is(0xff, 0x02)
-	rule(v6.packet(), onLink, icmpv6(listenerReport, listenerDone), accept())
-	rule(v6.packet(), onLink, icmpv6(listenerReport2, listenerReport2), accept())
+	rule, v6 := b.Chain(chainDiscovery), nftexpr.IPv6
+	hopLimit := nftexpr.Payload(nft.TypeInetProto, expr.PayloadBaseNetworkHeader, hopLimitOffset)
+	rule(v6.Packet(), icmpv6(neighborSolicit, neighborAdvert), hopLimit.Is(neverRouted), nftexpr.Accept())
+	onLink := v6.Dst().Is(0xff, 0x02)
+	rule(v6.Packet(), onLink, icmpv6(listenerReport, listenerDone), nftexpr.Accept())
+	rule(v6.Packet(), onLink, icmpv6(listenerReport2, listenerReport2), nftexpr.Accept())
 
-	rule = b.chain(chainClosed)
-	rule(jump(chainDiscovery))
+	rule = b.Chain(chainClosed)
+	rule(nftexpr.Jump(chainDiscovery))
 	rule(exprs{&expr.Counter{}}, b.drop())
 }
 
 // screen stops a container that is not known yet, and anyone else who uses the address
 // of one that is.
 func (b *builder) screen() {
-	rule := b.chain(chainScreen)
-	for _, f := range families() {
-		rule(f.packet(), in(f.set(setOrigins), inLink(), f.src()), back())
-		rule(f.packet(), in(f.set(setContainers), f.src()), goOnTo(chainClosed))
+	rule := b.Chain(chainScreen)
+	for _, f := range nftexpr.Families() {
+		rule(f.Packet(), nftexpr.In(f.Set(setOrigins), nftexpr.InLink(), f.Src()), nftexpr.Return())
+		rule(f.Packet(), nftexpr.In(f.Set(setContainers), f.Src()), nftexpr.GoTo(chainClosed))
 	}
 	for _, bridge := range b.domain.Bridges {
-		rule(inLink().is(linkName(bridge)...), goOnTo(chainClosed))
+		rule(nftexpr.InLink().Is(nftexpr.LinkName(bridge)...), nftexpr.GoTo(chainClosed))
 	}
 	for _, subnet := range b.domain.Subnets {
-		f := familyOf(subnet.Addr())
-		rule(inLink().isVeth(), f.packet(), f.src().within(netipx.RangeOfPrefix(subnet)), goOnTo(chainClosed))
+		f := nftexpr.FamilyOf(subnet.Addr())
+		rule(isVeth(nftexpr.InLink()), f.Packet(), f.Src().Inside(subnet), nftexpr.GoTo(chainClosed))
 	}
 }
 
@@ -132,126 +133,132 @@ func (b *builder) screen() {
 // returns the end of the rule that leads there.
 func (b *builder) veths() exprs {
 	const name = "from_veth"
-	rule := b.chain(name)
-	rule(family(model.IPv6).packet(), icmpv6(routerSolicit, routerAdvert), b.drop())
-	for _, f := range families() {
-		rule(f.packet(), in(f.set(setOrigins), inLink(), f.src()), accept())
+	rule := b.Chain(name)
+	rule(nftexpr.IPv6.Packet(), icmpv6(routerSolicit, routerAdvert), b.drop())
+	for _, f := range nftexpr.Families() {
+		rule(f.Packet(), nftexpr.In(f.Set(setOrigins), nftexpr.InLink(), f.Src()), nftexpr.Accept())
 	}
-	rule(jump(chainDiscovery))
-	rule(in(setForged, inLink()))
+	rule(nftexpr.Jump(chainDiscovery))
+	rule(nftexpr.In(setForged, nftexpr.InLink()))
 	rule(b.drop())
-	return append(in(setPlugs, inLink()), goOnTo(name)...)
+	return append(nftexpr.In(setPlugs, nftexpr.InLink()), nftexpr.GoTo(name)...)
 }
 
-func ct(key expr.CtKey) field {
-	return field{nft.TypeMark, func(register uint32) expr.Any { return &expr.Ct{Key: key, Register: register} }}
-}
-
-func packetType() field { return meta(nft.TypePktType, expr.MetaKeyPKTTYPE) }
-
-func established() exprs {
-	return ct(expr.CtKeySTATE).hasAny(native(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED))
-}
+func packetType() field { return nftexpr.Meta(nft.TypePktType, expr.MetaKeyPKTTYPE) }
 
 // egress fills a base chain. kinds are the peers that a packet there can be going to.
 func (b *builder) egress(rule func(...exprs), limitedChain string, kinds ...policy.PeerKind) {
 	if !b.Audit {
-		rule(ct(expr.CtKeyMARK).is(native(EndedMark)...), protocol().is(unix.IPPROTO_TCP), exprs{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
+		rule(nftexpr.Conn(expr.CtKeyMARK).Is(nftexpr.Native(EndedMark)...), nftexpr.Protocol().Is(unix.IPPROTO_TCP), exprs{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 	}
-	rule(established(), accept())
-	rule(jump(chainScreen))
+	rule(nftexpr.Established(), nftexpr.Accept())
+	rule(nftexpr.Jump(chainScreen))
 	for _, f := range b.served() {
-		name := f.set(limitedChain)
-		rule(f.packet(), in(f.set(b.limited[policy.Egress].set()), f.src()), goOnTo(name))
-		limited := b.chain(name)
+		if slices.Contains(kinds, policy.JobPeer) {
+			b.toRemote(rule, f)
+		}
+		name := f.Set(limitedChain)
+		rule(f.Packet(), nftexpr.In(f.Set(b.limited[policy.Egress].set()), f.Src()), nftexpr.GoTo(name))
+		limited := b.Chain(name)
 		for _, kind := range append(kinds, policy.AnyPeer) {
 			b.grants(limited, f, policy.Egress, kind)
 		}
-		limited(goOnTo(chainDeny + policy.Egress.String()))
+		limited(nftexpr.GoTo(chainDeny + policy.Egress.String()))
 	}
 }
 
 func (b *builder) ingress(rule func(...exprs)) {
-	rule(established(), accept())
+	rule(nftexpr.Established(), nftexpr.Accept())
 	for _, f := range b.served() {
-		name := f.set("to_job")
-		rule(f.packet(), in(f.set(setIdentified), f.dst()), goOnTo(name))
-		job := b.chain(name)
+		b.fromRemote(rule, f)
+		name := f.Set("to_job")
+		rule(f.Packet(), nftexpr.In(f.Set(setIdentified), f.Dst()), nftexpr.GoTo(name))
+		job := b.Chain(name)
 		b.grants(job, f, policy.Ingress, policy.JobPeer)
 		if b.IsolateNamespaces {
-			job(f.packet(), in(f.set(setIdentified), f.src()), jump(f.set(chainIsolate)))
+			job(f.Packet(), nftexpr.In(f.Set(setIdentified), f.Src()), nftexpr.Jump(f.Set(chainIsolate)))
 		}
-		job(f.packet(), notIn(f.set(b.limited[policy.Ingress].set()), f.dst()), accept())
+		job(f.Packet(), nftexpr.NotIn(f.Set(b.limited[policy.Ingress].set()), f.Dst()), nftexpr.Accept())
 		b.grants(job, f, policy.Ingress, policy.AnyPeer)
 		b.grants(job, f, policy.Ingress, policy.CIDRPeer)
-		job(goOnTo(chainDeny + policy.Ingress.String()))
-		rule(f.packet(), in(f.set(setContainers), f.dst()), accept())
+		job(nftexpr.GoTo(chainDeny + policy.Ingress.String()))
+		rule(f.Packet(), nftexpr.In(f.Set(setContainers), f.Dst()), nftexpr.Accept())
 	}
 	// What is left is for no container that is known. The bridge table, which sees each
 	// receiver, decides on a broadcast.
 	for _, bridge := range b.domain.Bridges {
-		rule(outLink().is(linkName(bridge)...), packetType().isNot(unix.PACKET_BROADCAST), packetType().isNot(unix.PACKET_MULTICAST), goOnTo(chainClosed))
+		rule(nftexpr.OutLink().Is(nftexpr.LinkName(bridge)...), packetType().IsNot(unix.PACKET_BROADCAST), packetType().IsNot(unix.PACKET_MULTICAST), nftexpr.GoTo(chainClosed))
 	}
 	for _, subnet := range b.domain.PTP {
-		f := familyOf(subnet.Addr())
-		rule(outLink().isVeth(), f.packet(), f.dst().within(netipx.RangeOfPrefix(subnet)), goOnTo(chainClosed))
+		f := nftexpr.FamilyOf(subnet.Addr())
+		rule(isVeth(nftexpr.OutLink()), f.Packet(), f.Dst().Inside(subnet), nftexpr.GoTo(chainClosed))
 	}
 }
 
-// isolate denies a packet between two namespaces. nftables cannot compare two lookups, so
-// the source's namespace is carried to the second in the packet's priority, which the
-// veth that it is about to cross would clear anyway.
+// isolate denies a packet between two namespaces.
 func (b *builder) isolate() {
 	if !b.IsolateNamespaces {
 		return
 	}
 	for _, f := range b.served() {
-		rule := b.chain(f.set(chainIsolate))
-		for i := range namespaceHalves {
-			half := strconv.Itoa(i)
-			lookUp := &expr.Lookup{SourceRegister: 1, DestRegister: 1, IsDestRegSet: true, SetName: f.set(setNamespaceOf + half)}
-			rule(f.packet(), exprs{f.src().load(1), lookUp, setPriority()}, notIn(f.set(setInNamespace+half), f.dst(), priority()),
-				clearPriority(), goOnTo(chainDeny+policy.Ingress.String()))
-		}
-		rule(clearPriority())
+		b.sameNamespace(b.Chain(f.Set(chainIsolate)), f, f.Src(), setInNamespace, f.Dst())
 	}
 }
 
-// ends returns the address of the container that a direction is about, and its peer's.
-func (f family) ends(d policy.Direction) (own, peer field) {
-	if d == policy.Ingress {
-		return f.dst(), f.src()
+// sameNamespace denies a packet unless sets have the other end in the namespace of a
+// container of this node. nftables cannot compare two lookups, so that namespace is carried
+// to the second in the packet's priority, which the veth that it is about to cross would
+// clear anyway.
+func (b *builder) sameNamespace(rule func(...exprs), f family, local field, sets string, other field) {
+	for i := range namespaceHalves {
+		half := strconv.Itoa(i)
+		lookUp := &expr.Lookup{SourceRegister: 1, DestRegister: 1, IsDestRegSet: true, SetName: f.Set(setNamespaceOf + half)}
+		rule(f.Packet(), exprs{local.Load(1), lookUp, setPriority()}, nftexpr.NotIn(f.Set(sets+half), other, priority()),
+			clearPriority(), nftexpr.GoTo(chainDeny+policy.Ingress.String()))
 	}
-	return f.src(), f.dst()
+	rule(clearPriority())
+}
+
+// ends returns the address of the container that a direction is about, and its peer's.
+func ends(f family, d policy.Direction) (own, peer field) {
+	if d == policy.Ingress {
+		return f.Dst(), f.Src()
+	}
+	return f.Src(), f.Dst()
 }
 
 // grants adds rules that accept what the entries list for one kind of peer.
 func (b *builder) grants(rule func(...exprs), f family, d policy.Direction, kind policy.PeerKind) {
-	own, peer := f.ends(d)
+	b.grantsAmong("", rule, f, d, kind)
+}
+
+// grantsAmong takes the prefix of the sets in which jobs are looked up as peers.
+func (b *builder) grantsAmong(prefix string, rule func(...exprs), f family, d policy.Direction, kind policy.PeerKind) {
+	own, peer := ends(f, d)
 	for i, bucket := range b.buckets[d][kind] {
-		name := f.set(fmt.Sprintf("%s_%s%d", d, [...]string{"any", "job", "cidr", "host"}[kind], i))
+		name := f.Set(fmt.Sprintf("%s%s_%s%d", prefix, d, [...]string{"any", "job", "cidr", "host"}[kind], i))
 		var notContainer exprs
 		if kind == policy.CIDRPeer {
-			notContainer = notIn(f.set(setContainers), peer)
+			notContainer = nftexpr.NotIn(f.Set(setContainers), peer)
 		}
-		rule(f.packet(), in(f.set(bucket.subjects.set()), own), notContainer, jump(name))
-		if _, filled := b.chains[name]; filled {
+		rule(f.Packet(), nftexpr.In(f.Set(bucket.subjects.set()), own), notContainer, nftexpr.Jump(name))
+		if b.HasChain(name) {
 			continue
 		}
-		listed := b.chain(name)
+		listed := b.Chain(name)
 		for _, g := range bucket.grants {
-			subject := in(f.set(g.subject.set()), own)
+			subject := nftexpr.In(f.Set(g.subject.set()), own)
 			switch kind {
 			case policy.JobPeer:
-				listed(f.packet(), subject, in(f.set(g.peers.set()), peer), b.acceptPorts(g.ports))
+				listed(f.Packet(), subject, nftexpr.In(f.Set(prefix+g.peers.set()), peer), b.acceptPorts(g.ports))
 			case policy.CIDRPeer:
 				for _, r := range g.peer.Ranges {
-					if familyOf(r.From()) == f {
-						listed(f.packet(), peer.within(r), subject, b.acceptPorts(g.ports))
+					if nftexpr.FamilyOf(r.From()) == f {
+						listed(f.Packet(), peer.Within(r), subject, b.acceptPorts(g.ports))
 					}
 				}
 			default:
-				listed(f.packet(), subject, b.acceptPorts(g.ports))
+				listed(f.Packet(), subject, b.acceptPorts(g.ports))
 			}
 		}
 	}
@@ -261,43 +268,43 @@ func (b *builder) grants(rule func(...exprs), f family, d policy.Direction, kind
 // of rules is the sum of peers and ports and not their product.
 func (b *builder) acceptPorts(ports policy.Ports) exprs {
 	one := func(r policy.PortRange) exprs {
-		return slices.Concat(protocol().is(byte(r.First.Protocol())), dstPort().between(big16(r.First.Number()), big16(r.Last.Number())), accept())
+		return slices.Concat(nftexpr.Protocol().Is(byte(r.First.Protocol())), nftexpr.DstPort().Between(nftexpr.Big16(r.First.Number()), nftexpr.Big16(r.Last.Number())), nftexpr.Accept())
 	}
 	switch {
 	case ports.All():
-		return accept()
+		return nftexpr.Accept()
 	case len(ports) == 1:
 		return one(ports[0])
 	}
 	name := "ports_" + shortHash(ports.String())
-	if _, filled := b.chains[name]; !filled {
-		rule := b.chain(name)
+	if !b.HasChain(name) {
+		rule := b.Chain(name)
 		for _, r := range ports {
 			rule(one(r))
 		}
 	}
-	return jump(name)
+	return nftexpr.Jump(name)
 }
 
 // deny counts, notes and drops a packet, unless it is one that no policy can forbid.
 func (b *builder) deny(d policy.Direction) {
-	rule := b.chain(chainDeny + d.String())
-	rule(jump(chainDiscovery))
+	rule := b.Chain(chainDeny + d.String())
+	rule(nftexpr.Jump(chainDiscovery))
 	for _, f := range b.served() {
-		own, _ := f.ends(d)
-		rule(f.packet(), in(f.set(setSelf), f.src(), f.dst()), accept())
-		rule(f.packet(), in(f.set(setDenied+d.String()), own))
+		own, _ := ends(f, d)
+		rule(f.Packet(), nftexpr.In(f.Set(setSelf), f.Src(), f.Dst()), nftexpr.Accept())
+		rule(f.Packet(), nftexpr.In(f.Set(setDenied+d.String()), own))
 		note := func(set string, fields ...field) exprs {
-			return append(concatenate(fields...), &expr.Dynset{
-				SrcRegKey: 1, SetName: f.set(set), Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: exprs{&expr.Counter{}},
+			return append(nftexpr.Concatenate(fields...), &expr.Dynset{
+				SrcRegKey: 1, SetName: f.Set(set), Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: exprs{&expr.Counter{}},
 			})
 		}
 		var portless exprs
 		for _, p := range policy.PortProtocols() {
-			rule(f.packet(), protocol().is(byte(p)), note(setFlows, f.src(), f.dst(), protocol(), dstPort()))
-			portless = append(portless, protocol().isNot(byte(p))...)
+			rule(f.Packet(), nftexpr.Protocol().Is(byte(p)), note(setFlows, f.Src(), f.Dst(), nftexpr.Protocol(), nftexpr.DstPort()))
+			portless = append(portless, nftexpr.Protocol().IsNot(byte(p))...)
 		}
-		rule(f.packet(), portless, note(setPortlessFlows, f.src(), f.dst(), protocol()))
+		rule(f.Packet(), portless, note(setPortlessFlows, f.Src(), f.Dst(), nftexpr.Protocol()))
 	}
 	if b.Audit {
 		rule(exprs{

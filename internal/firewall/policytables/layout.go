@@ -54,8 +54,10 @@ type bucket struct {
 // layout is a policy cut into sets and chains. It does not depend on the containers.
 type layout struct {
 	*policy.Policy
-	index   index
-	groups  []*group
+	index  index
+	groups []*group
+	// peers are the groups that a "from" or "to" names.
+	peers   []*group
 	limited [2]*group
 	// buckets holds the grants by direction and by kind of peer.
 	buckets [2][policy.HostPeer + 1][]bucket
@@ -86,7 +88,9 @@ func layOut(p *policy.Policy) *layout {
 				for j := range entry.Peers {
 					g := grant{subject: groupOf(rule.Select), peer: &entry.Peers[j], ports: entry.Ports}
 					if g.peer.Kind == policy.JobPeer {
-						g.peers = groupOf(g.peer.Selector)
+						if g.peers = groupOf(g.peer.Selector); !slices.Contains(l.peers, g.peers) {
+							l.peers = append(l.peers, g.peers)
+						}
 					}
 					grants[g.peer.Kind] = append(grants[g.peer.Kind], g)
 				}

@@ -204,6 +204,7 @@ func (s *Syncer) diff(ctx context.Context, want model.Rules) (report Report, dif
 	for name, have := range kernel {
 		if len(have.running(nil)) > 0 {
 			report.OrphanTables = append(report.OrphanTables, name)
+			differences = append(differences, report.withoutRemote(name, have))
 		} else {
 			remove(have)
 		}
@@ -288,9 +289,9 @@ func (r *Report) compare(l *layout, domain model.Scope, have found, recorded []n
 		}
 		d := want.DifferenceFrom(have)
 		differences = append(differences, d)
-		r.noteDifference(d, domain, had, has)
+		r.noteDifference(r.noteRemote(d, domain), domain, had, has)
 	}
-	differ(inet.Table, wanted.inet, have.inet)
+	differ(inet.Table, append(wanted.inet, remoteElements(l.index, domain)...), have.inet)
 	if bridged {
 		differ(bridge.Table, wanted.bridge, have.bridge)
 	} else if i := slices.IndexFunc(have.tables, func(t *nft.Table) bool { return t.Family == nft.TableFamilyBridge }); i >= 0 {
