@@ -69,7 +69,7 @@ linters:
           files:
             - "**/internal/**"
             - "!**/internal/{adopt,attach,detach,gc,hostaccess,reattach,reconcile,repair,reset}/**"
-            - &edges "!**/internal/{agent,cli,clusteripam,conflist,doctor,dropin,metrics,plugin,policyadmin}/**"
+            - &edges "!**/internal/{agent,cli,clusterconf,clusteripam,conflist,doctor,dropin,metrics,plugin,policyadmin}/**"
             - "!$test"
           deny:
             - {pkg: nomad-bridge-cni/internal/reconcile, desc: imports run downwards only}
@@ -87,6 +87,7 @@ linters:
             - {pkg: nomad-bridge-cni/internal/agent, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/metrics, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/cli, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/clusterconf, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/clusteripam, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/conflist, desc: imports run downwards only}
             - {pkg: nomad-bridge-cni/internal/doctor, desc: imports run downwards only}

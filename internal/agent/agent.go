@@ -20,6 +20,7 @@ import (
 
 	"nomad-bridge-cni/internal/agent/events"
 	"nomad-bridge-cni/internal/agent/exporter"
+	"nomad-bridge-cni/internal/clusterstatus"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/docker"
@@ -33,9 +34,6 @@ import (
 
 // Name is the program's.
 const Name = "nomad-bridge-agent"
-
-// lockPath is outside the ledger's directory, which may be deleted while the agent runs.
-const lockPath = "/run/" + Name + ".lock"
 
 // Config is what the operator has chosen.
 type Config struct {
@@ -70,7 +68,7 @@ type duty func(ctx context.Context) error
 
 // Run works until ctx ends.
 func Run(ctx context.Context, c Config) error {
-	held, err := lock.Try(lockPath)
+	held, err := lock.Try(clusterstatus.AgentLock)
 	if errors.Is(err, lock.ErrHeld) {
 		return fmt.Errorf("another agent runs on this host: %w; stop that one first", err)
 	} else if err != nil {
@@ -110,7 +108,7 @@ func Run(ctx context.Context, c Config) error {
 
 // start mends the host once, and returns the duties. By then no change can go unheard.
 func (a *agent) start(ctx context.Context) ([]duty, error) {
-	duties := []duty{a.feedWatchdog, a.sweeper()}
+	duties := []duty{a.feedWatchdog, a.sweeper(), a.clusterKeeper()}
 	if a.Listen != "" {
 		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", a.Listen)
 		if err != nil {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -14,6 +15,7 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/doctor"
 	"nomad-bridge-cni/internal/doctor/finding"
+	"nomad-bridge-cni/internal/doctor/peers"
 	"nomad-bridge-cni/internal/doctor/ports"
 	"nomad-bridge-cni/internal/doctor/probe"
 	"nomad-bridge-cni/internal/doctor/trials"
@@ -29,15 +31,16 @@ func (a *app) doctorCommand() *cobra.Command {
 		Long: `Examine the conflists, plugins, kernel, firewalls and records, and print each
 fault with its fix. It changes nothing. It exits 0 if there are only warnings.
 
-With --probe it also sends real packets, to this host and its containers alone.`,
+With --probe it also sends real packets, to this host, its containers and the other nodes
+of its cluster networks alone.`,
 		Example: `  nomad-bridge-cni doctor
   nomad-bridge-cni doctor --port 8080
   nomad-bridge-cni doctor --probe`,
 		Args: cobra.NoArgs,
 	}
 	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
-	sends := cmd.Flags().Bool("probe", false, "connect to each mapped TCP port, ping each container's gateway, and show what answered")
-	nomadConfig := cmd.Flags().String("nomad-config", nomadconfig.DefaultPath, "the Nomad agent's configuration file or directory, as a `PATH`")
+	sends := cmd.Flags().Bool("probe", false, "connect to each mapped TCP port, ping each container's gateway and each other node, and show what answered")
+	nomadConfig := cmd.Flags().String("nomad-config", nomadconfig.DefaultPath, nomadconfig.Usage)
 	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
 		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
 			return usagef("--port: %d is not a port; use 1 to 65535", *port)
@@ -82,6 +85,9 @@ func (a *app) printReport(report *doctor.Report) error {
 	}
 	if len(report.Probes) > 0 {
 		err = errors.Join(err, a.printProbes(report.Probes), a.println(""))
+	}
+	if len(report.Peers) > 0 {
+		err = errors.Join(err, a.printPeers(report.Peers), a.println(""))
 	}
 	counts := map[finding.Severity]int{}
 	for _, f := range report.Findings {
@@ -132,6 +138,18 @@ func (a *app) printProbes(probes []trials.Probed) error {
 		rows[i] = row{[]string{p.Network, p.Job.ID, p.ContainerID, string(p.Path), to, result}, c}
 	}
 	return a.printTable([]string{"NETWORK", "JOB", "ALLOCATION", "PATH", "TO", "RESULT"}, rows)
+}
+
+func (a *app) printPeers(probes []peers.Probed) error {
+	rows := make([]row, len(probes))
+	for i, p := range probes {
+		result, c := string(p.Result), green
+		if p.Finding != "" {
+			result, c = result+"; see "+string(p.Finding), red
+		}
+		rows[i] = row{[]string{p.Network, p.Node, p.Subnet.String(), string(p.Path), strconv.Itoa(p.Size), result}, c}
+	}
+	return a.printTable([]string{"NETWORK", "NODE", "SUBNET", "PATH", "BYTES", "RESULT"}, rows)
 }
 
 // describe leaves long lines whole, so that a fix can be copied.

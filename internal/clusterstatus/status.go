@@ -47,12 +47,14 @@ const (
 	Clone Kind = "clone"
 	// Variable is one that is damaged, foreign, missing or absurd.
 	Variable Kind = "variable"
+	// Path means that there is no way to a peer.
+	Path Kind = "path"
 	// Policy means that the policy variable is faulty or missing.
 	Policy Kind = "policy"
 )
 
 // Kinds lists them all.
-var Kinds = []Kind{Servers, Access, Settings, Host, Subnet, Clone, Variable, Policy}
+var Kinds = []Kind{Servers, Access, Settings, Host, Subnet, Clone, Variable, Path, Policy}
 
 // Problem is something that the operator should know of. Its text may come from other machines.
 type Problem struct {
@@ -67,6 +69,11 @@ func Problemf(kind Kind, fix, format string, args ...any) Problem {
 }
 
 func (p Problem) Error() string { return p.Cause + "; " + p.Fix }
+
+// Repeats reports whether both say the same. Every request fails alike without the servers, or a right.
+func (p Problem) Repeats(o Problem) bool {
+	return p == o || (p.Kind == o.Kind && p.Fix == o.Fix && (p.Kind == Servers || p.Kind == Access))
+}
 
 // Status is the state of one network.
 type Status struct {

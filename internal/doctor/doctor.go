@@ -10,6 +10,7 @@ import (
 	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/doctor/forwarding"
 	"nomad-bridge-cni/internal/doctor/mtus"
+	"nomad-bridge-cni/internal/doctor/peers"
 	"nomad-bridge-cni/internal/doctor/policies"
 	"nomad-bridge-cni/internal/doctor/ports"
 	"nomad-bridge-cni/internal/doctor/records"
@@ -32,9 +33,11 @@ type Report struct {
 	// Paths says where Input.Port leads.
 	Paths []ports.Path `json:"paths,omitempty"`
 	// Probes says what answered, under Input.Probe.
-	Probes    []trials.Probed `json:"probes,omitzero"`
-	Conflists int             `json:"conflists"`
-	Running   int             `json:"running"`
+	Probes []trials.Probed `json:"probes,omitzero"`
+	// Peers says the same of the other nodes of cluster networks.
+	Peers     []peers.Probed `json:"peers,omitempty"`
+	Conflists int            `json:"conflists"`
+	Running   int            `json:"running"`
 	// DropIn is the drop-in's directory, if it is in effect.
 	DropIn string `json:"dropIn,omitempty"`
 }
@@ -59,6 +62,7 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 	forwarding.CheckSysctls(x)
 	defer x.ReadFirewalls(ctx)()
 	checkFirewalls(x)
+	peers.Check(x)
 	ports.CheckSockets(x)
 	subnets.CheckPools(x)
 	subnets.CheckOverlaps(x)
@@ -70,7 +74,7 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 		report.Paths = ports.Follow(x)
 	}
 	if in.Probe {
-		report.Probes = trials.Run(ctx, x)
+		report.Probes, report.Peers = trials.Run(ctx, x), peers.Probe(ctx, x)
 	}
 	// Checks that were cut short would blame what they did not get to see.
 	if err := context.Cause(ctx); err != nil {

@@ -7,9 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"nomad-bridge-cni/internal/atomicfile"
 	"nomad-bridge-cni/internal/cnierr"
@@ -104,10 +106,10 @@ func (s Store) PutMesh(m model.Mesh) error {
 	}
 	dir := s.MeshDir(m.Network)
 	// Whoever finds the membership finds its peers.
-	if err := WriteDurable(filepath.Join(dir, peersFile), config.Marshal(peersV1{version, m.Peers})); err != nil {
+	if err := writeDurable(filepath.Join(dir, peersFile), config.Marshal(peersV1{version, m.Peers})); err != nil {
 		return err
 	}
-	return WriteDurable(filepath.Join(dir, membershipFile), config.Marshal(membershipV1{version, m.Membership}))
+	return writeDurable(filepath.Join(dir, membershipFile), config.Marshal(membershipV1{version, m.Membership}))
 }
 
 // DeleteMesh needs the host lock.
@@ -123,6 +125,49 @@ func (s Store) DeleteMesh(network string) error {
 		return cnierr.IO.Wrap(err)
 	}
 	return cnierr.IO.Wrap(os.RemoveAll(dir))
+}
+
+func (s Store) nodeIDPath() string { return filepath.Join(s.ClusterDir(), "node-id") }
+
+// KnownNodeID returns the ID by which other nodes know this one, or "".
+func (s Store) KnownNodeID() string {
+	text, _ := rawfile.Read(s.nodeIDPath())
+	return string(bytes.TrimSpace(text))
+}
+
+// newNodeID keeps the agent's networks from each making one.
+var newNodeID sync.Mutex
+
+// NodeID is KnownNodeID for the agent, which makes one if need be. If only that file is
+// lost, a membership still tells.
+func (s Store) NodeID() (string, error) {
+	newNodeID.Lock()
+	defer newNodeID.Unlock()
+	id := s.KnownNodeID()
+	if id != "" {
+		return id, nil
+	}
+	if memberships, _ := s.Memberships(); len(memberships) > 0 {
+		id = memberships[0].Self.ID
+	}
+	id = cmp.Or(id, model.NewTag())
+	if err := writeDurable(s.nodeIDPath(), []byte(id+"\n")); err != nil {
+		return "", err
+	}
+	return id, nil
+}
+
+func (s Store) seenPath(network string) string { return filepath.Join(s.MeshDir(network), "seen.json") }
+
+// Seen is a cache: the index of each peer's variable, by its first subnet, that the
+// stored peers and their containers are at least as new as.
+func (s Store) Seen(network string) map[netip.Prefix]uint64 {
+	return loadOrZero[map[netip.Prefix]uint64](s.seenPath(network))
+}
+
+// PutSeen is for the agent alone.
+func (s Store) PutSeen(network string, seen map[netip.Prefix]uint64) error {
+	return cnierr.IO.Wrap(writer.Write(s.seenPath(network), config.Marshal(seen)))
 }
 
 func checkVersion(found int) error {
@@ -149,9 +194,9 @@ func readDurable[T any](path string, v *T, check func() error) (found bool, err 
 	return true, nil
 }
 
-// WriteDurable replaces a file so that it outlasts a power cut, unless it has that content
+// writeDurable replaces a file so that it outlasts a power cut, unless it has that content
 // already. It makes the directory, and needs a lock over the path.
-func WriteDurable(path string, data []byte) error {
+func writeDurable(path string, data []byte) error {
 	if old, err := rawfile.Read(path); err == nil && bytes.Equal(old, data) {
 		return nil
 	}

@@ -5,6 +5,7 @@ package metrics
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
@@ -35,7 +36,7 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Fa
 		return nil, err
 	}
 	policies, err := policyFamilies(ctx, h, seen.Roster)
-	return append(familiesOf(networks, uses, seen), policies...), err
+	return slices.Concat(familiesOf(networks, uses, seen), policies, clusterFamilies(networks, seen.Meshes)), err
 }
 
 // JobLabels returns the labels of a job's series. Prometheus itself sets one named "job".

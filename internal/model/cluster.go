@@ -46,6 +46,11 @@ func (c Cluster) Covers(addr netip.Addr) bool {
 	return slices.ContainsFunc(c.Ranges, func(r ClusterRange) bool { return r.Subnet.Contains(addr) })
 }
 
+// Serves reports whether containers have addresses of a family.
+func (c Cluster) Serves(family Family) bool {
+	return slices.ContainsFunc(c.Ranges, func(r ClusterRange) bool { return FamilyOf(r.Subnet.Addr()) == family })
+}
+
 // Prefixes returns the whole ranges.
 func (c Cluster) Prefixes() (prefixes []netip.Prefix) {
 	for _, r := range c.Ranges {
@@ -53,6 +58,8 @@ func (c Cluster) Prefixes() (prefixes []netip.Prefix) {
 	}
 	return prefixes
 }
+
+func (r ClusterRange) String() string { return fmt.Sprintf("%s by /%d", r.Subnet, r.NodePrefix) }
 
 // Holds reports whether subnet is one of those that the range is cut into.
 func (r ClusterRange) Holds(subnet netip.Prefix) bool {
@@ -87,7 +94,7 @@ func (c Cluster) ContainerMTU(n Node) int {
 	default:
 		mtu -= overIPv6
 	}
-	if slices.ContainsFunc(c.Ranges, func(r ClusterRange) bool { return r.Subnet.Addr().Is6() }) {
+	if c.Serves(IPv6) {
 		return max(mtu, leastIPv6)
 	}
 	return mtu
@@ -125,6 +132,9 @@ type Node struct {
 	// MTU is that of the link that has Addrs.
 	MTU int `json:"mtu"`
 }
+
+// Compare orders nodes by their first subnets.
+func (n Node) Compare(o Node) int { return n.Subnets[0].Compare(o.Subnets[0]) }
 
 // GatewayOf returns a node's own address in its subnet.
 func GatewayOf(subnet netip.Prefix) netip.Addr { return subnet.Addr().Next() }
@@ -168,12 +178,18 @@ const (
 func (m Membership) PathTo(peer Node, family Family) Path {
 	ours, theirs := m.Self.Addr(family), peer.Addr(family)
 	switch {
+	case m.SharesAddr(peer):
 	case m.Tunnel != TunnelAlways && ours.Contains(theirs.Addr()) && theirs.Contains(ours.Addr()):
 		return Direct
 	case m.Tunnel != TunnelNever && m.Underlay(peer).IsValid():
 		return VXLAN
 	}
 	return NoPath
+}
+
+// SharesAddr reports whether a peer has this node's address, as one may that is gone.
+func (m Membership) SharesAddr(peer Node) bool {
+	return slices.ContainsFunc(peer.Addrs, func(p netip.Prefix) bool { return HasAddr(m.Self.Addrs, p.Addr()) })
 }
 
 // Underlay returns the peer's end of the tunnel, which is not valid if there can be none.

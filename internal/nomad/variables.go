@@ -101,7 +101,7 @@ func (c *Client) List(ctx context.Context, prefix string) (map[string]uint64, er
 // after. For 0 it does not wait.
 func (c *Client) Await(ctx context.Context, prefix string, after uint64) (indexes map[string]uint64, index uint64, err error) {
 	indexes = map[string]uint64{}
-	err = c.do(ctx, "list variables below "+prefix, "list", func() error {
+	err = c.do(ctx, "list variables below "+prefix, "read", func() error {
 		options, cancel := blocking(ctx, after)
 		defer cancel()
 		list, meta, err := c.api.Variables().PrefixList(prefix, options)

@@ -14,6 +14,9 @@ import (
 // DefaultPath is where Nomad's packages keep the agent's configuration.
 const DefaultPath = "/etc/nomad.d"
 
+// Usage describes the flag that names another.
+const Usage = "the Nomad agent's configuration file or directory, as a `PATH`"
+
 // Setting returns the last value that the file or directory config gives a key, or "".
 // A pattern will do, since the keys that we ask for are unique and plain.
 func Setting(config, key string) (value string) {

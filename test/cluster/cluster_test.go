@@ -40,7 +40,7 @@ func newFleet(t *testing.T) *fleet {
 	for i := 1; i <= 3; i++ {
 		m, addr := f.machine(fmt.Sprint("server", i), i)
 		f.servers = append(f.servers, agent.StartServer(f.Host, agent.Config{
-			Name: m.Name, Machine: m, Address: addr, Peers: []string{"192.0.2.1", "192.0.2.2", "192.0.2.3"}, HCL: aclOn + heartbeats,
+			Name: m.Name, Machine: m, Address: addr, Peers: []string{"192.0.2.1", "192.0.2.2", "192.0.2.3"}, HCL: agent.ACLOn + heartbeats,
 		}))
 	}
 	f.nomad, f.cniArgs = f.servers[0], f.servers[0].AtLeast(1, 9)
@@ -52,7 +52,7 @@ func newFleet(t *testing.T) *fleet {
 	for i := 1; i <= 3; i++ {
 		m, addr := f.machine(fmt.Sprint("client", i), 10+i)
 		f.clients = append(f.clients, agent.StartClient(f.Host, agent.Config{
-			Name: m.Name, Machine: m, Address: addr, Interface: "eth0", Conflists: []string{conflist}, HCL: aclOn,
+			Name: m.Name, Machine: m, Address: addr, Interface: "eth0", Conflists: []string{conflist}, HCL: agent.ACLOn,
 		}, f.servers[0], f.servers[1:]...))
 	}
 	agent.Ready(f.clients...)

@@ -16,7 +16,7 @@ func TestWiredNamesakeKeepsItsLease(t *testing.T) {
 	s := newSite(t)
 	node, _ := s.machine("node-a", 11)
 	server := s.server(agent.Config{})
-	agent.Ready(agent.StartClient(s.Host, agent.Config{HCL: aclOn}, server))
+	agent.Ready(agent.StartClient(s.Host, agent.Config{HCL: agent.ACLOn}, server))
 	server.Submit(agent.Job("vm", "host", 1))
 	id := server.Running("vm", 1)[0].ID
 	network := s.stock("lan", ranges4(100))

@@ -5,13 +5,9 @@ package cluster
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
-
-	"github.com/hashicorp/nomad/api"
 
 	"nomad-bridge-cni/test/agent"
 	"nomad-bridge-cni/test/lab"
@@ -28,10 +24,7 @@ const (
 	codeNoLease      = 105
 )
 
-const (
-	aclOn     = "acl { enabled = true }\n"
-	tokenFile = "/run/lab/token"
-)
+const tokenFile = "/run/lab/token"
 
 func binary() string { return filepath.Join(lab.BinDir(), "nomad-cluster-ipam") }
 
@@ -62,7 +55,7 @@ func (s *site) machine(name string, number int) (*agent.Machine, string) {
 
 // server starts a lone server on the sandbox's own host.
 func (s *site) server(config agent.Config) *agent.Agent {
-	config.Address, config.HCL = lab.RouterV4, aclOn+config.HCL
+	config.Address, config.HCL = lab.RouterV4, agent.ACLOn+config.HCL
 	server := agent.StartServer(s.Host, config)
 	s.authorize(server)
 	return server
@@ -72,26 +65,8 @@ func (s *site) server(config agent.Config) *agent.Agent {
 func (s *site) authorize(servers ...*agent.Agent) {
 	agent.BootstrapACL(servers...)
 	agent.Ready(servers...)
-	s.token = s.tokenWith(servers[0], "ipam", s.documentedPolicy())
+	s.token = servers[0].TokenWith("ipam", agent.DocumentedPolicy(s.Host, "cluster-ipam.md"))
 	s.Write(tokenFile, s.token+"\n", 0o600)
-}
-
-func (s *site) documentedPolicy() string {
-	page, err := os.ReadFile(filepath.Join(lab.Root(), "docs", "cluster-ipam.md"))
-	s.Must(err)
-	policy := regexp.MustCompile("(?s)```hcl\n(namespace .*?)```").FindSubmatch(page)
-	if policy == nil {
-		s.T.Fatal("the documentation has no policy")
-	}
-	return string(policy[1])
-}
-
-func (s *site) tokenWith(server *agent.Agent, name, policy string) string {
-	_, err := server.API.ACLPolicies().Upsert(&api.ACLPolicy{Name: name, Rules: policy}, nil)
-	s.Must(err)
-	token, _, err := server.API.ACLTokens().Create(&api.ACLToken{Type: "client", Policies: []string{name}}, nil)
-	s.Must(err)
-	return token.SecretID
 }
 
 // operate runs an operator command on a machine.

@@ -303,8 +303,8 @@ func wrongTokens(p pair) {
 
 	// The policy is the least: each capability is needed. TestReclaim covers read-job.
 	for capability, other := range map[string]string{"read": "write", "write": "read"} {
-		policy := strings.Replace(p.documentedPolicy(), `"read", "write"`, `"`+other+`"`, 1)
-		c := attempt("no-"+capability, p.tokenWith(p.server, "no-"+capability, policy))
+		policy := strings.Replace(agent.DocumentedPolicy(p.Host, "cluster-ipam.md"), `"read", "write"`, `"`+other+`"`, 1)
+		c := attempt("no-"+capability, p.server.TokenWith("no-"+capability, policy))
 		c.keys = map[string]string{"name": `"empty"`}
 		p.refused(c, codeConfig, "403")
 	}

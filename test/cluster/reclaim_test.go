@@ -20,7 +20,7 @@ func TestReclaim(t *testing.T) {
 	a, _ := s.machine("node-a", 11)
 	b, _ := s.machine("node-b", 12)
 	server := s.server(agent.Config{})
-	agent.Ready(agent.StartClient(s.Host, agent.Config{HCL: aclOn}, server))
+	agent.Ready(agent.StartClient(s.Host, agent.Config{HCL: agent.ACLOn}, server))
 	_, err := server.API.Namespaces().Register(&api.Namespace{Name: "prod"}, nil)
 	s.Must(err)
 	named := agent.Job("named", "host", 1)
@@ -67,8 +67,8 @@ func TestReclaim(t *testing.T) {
 	}
 
 	// Nomad hides an allocation from a token without read-job, which must free nothing.
-	blind := strings.ReplaceAll(s.documentedPolicy(), `"read-job"`, "")
-	s.Write("/run/lab/blind", s.tokenWith(server, "blind", blind), 0o600)
+	blind := strings.ReplaceAll(agent.DocumentedPolicy(s.Host, "cluster-ipam.md"), `"read-job"`, "")
+	s.Write("/run/lab/blind", server.TokenWith("blind", blind), 0o600)
 	blindHeir := dbHeir
 	blindHeir.network = s.stock("names", ranges4(110), `"tokenFile": "/run/lab/blind"`)
 	s.refused(blindHeir, codeRetry, db, "forgotten")

@@ -40,7 +40,7 @@ func TestWriteReleasedLeases(t *testing.T) {
 	s.InstallRelease()
 	node, _ := s.machine("node-a", 11)
 	server := s.server(agent.Config{})
-	agent.Ready(agent.StartClient(s.Host, agent.Config{HCL: aclOn}, server))
+	agent.Ready(agent.StartClient(s.Host, agent.Config{HCL: agent.ACLOn}, server))
 	job := agent.Job("shop", "host", 1)
 	job.Meta = map[string]string{"cni_ip_name": "db"}
 	server.Submit(job)

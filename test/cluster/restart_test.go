@@ -25,7 +25,7 @@ func TestStoppedWithoutDEL(t *testing.T) {
 	for i := range 2 {
 		m, addr := s.machine(fmt.Sprint("client", i), 11+i)
 		clients = append(clients, agent.StartClient(s.Host, agent.Config{
-			Name: m.Name, Machine: m, Address: addr, Interface: "eth0", Conflists: []string{string(network.List.Bytes)}, HCL: aclOn,
+			Name: m.Name, Machine: m, Address: addr, Interface: "eth0", Conflists: []string{string(network.List.Bytes)}, HCL: agent.ACLOn,
 		}, server))
 	}
 	agent.Ready(clients...)

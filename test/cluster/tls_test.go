@@ -2,10 +2,7 @@ package cluster
 
 import (
 	"fmt"
-	"os"
 	"testing"
-
-	"github.com/hashicorp/nomad/api"
 
 	"nomad-bridge-cni/test/agent"
 )
@@ -15,21 +12,10 @@ func TestMutualTLS(t *testing.T) {
 		return
 	}
 	s := newSite(t)
-	const dir = "/run/lab/tls/"
-	s.Must(os.Mkdir(dir, 0o700))
-	for _, args := range [][]string{{"ca", "create"}, {"cert", "create", "-server"}, {"cert", "create", "-cli"}} {
-		cmd := s.Command(append([]string{agent.Binary(), "tls"}, args...)...)
-		cmd.Dir = dir
-		s.Must(cmd.Run())
-	}
-	const ca, cert, key = dir + "nomad-agent-ca.pem", dir + "global-cli-nomad.pem", dir + "global-cli-nomad-key.pem"
-	s.server(agent.Config{
-		TLS: &api.TLSConfig{CACert: ca, ClientCert: cert, ClientKey: key},
-		HCL: fmt.Sprintf("tls {\n http = true\n rpc = true\n verify_https_client = true\n ca_file = %q\n cert_file = %q\n key_file = %q\n}",
-			ca, dir+"global-server-nomad.pem", dir+"global-server-nomad-key.pem"),
-	})
+	agent.MakeCertificates(s.Host)
+	s.server(agent.Config{}.WithTLS("server"))
 
-	authority, identity := fmt.Sprintf(`"caFile": %q`, ca), fmt.Sprintf(`"certFile": %q, "keyFile": %q`, cert, key)
+	authority, identity := fmt.Sprintf(`"caFile": %q`, agent.CAFile), fmt.Sprintf(`"certFile": %q, "keyFile": %q`, agent.CertFile, agent.KeyFile)
 	with := func(keys string) call { return call{network: s.stock("secure", ranges4(100), keys), id: "c"} }
 	s.refused(with(`"address": "", "tls": {`+authority+`}`), codeConfig, "ipam.tls.certFile")
 	s.refused(with(`"address": "", "tls": {`+identity+`}`), codeConfig, "ipam.tls.caFile")

@@ -1,12 +1,14 @@
 package site
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	"nomad-bridge-cni/test/lab"
 )
@@ -16,7 +18,7 @@ import (
 // Program prepares one of them, with the sandbox's conflists and plugins.
 func (n *Node) Program(name string, args ...string) *exec.Cmd {
 	cmd := n.Command(append([]string{filepath.Join(lab.BinDir(), name)}, args...)...)
-	cmd.Env = append(os.Environ(), "NETCONFPATH="+lab.ConfDir, "CNI_PATH="+strings.Join(n.site.Path, ":"))
+	cmd.Env = append(os.Environ(), "NETCONFPATH="+cmp.Or(n.ConfDir, lab.ConfDir), "CNI_PATH="+strings.Join(n.h.Path, ":"))
 	return cmd
 }
 
@@ -31,29 +33,41 @@ func (n *Node) TryRun(name string, args ...string) (string, error) {
 
 // Run is TryRun that must succeed.
 func (n *Node) Run(name string, args ...string) string {
-	n.site.T.Helper()
+	n.h.T.Helper()
 	out, err := n.TryRun(name, args...)
-	n.site.Must(err)
+	n.h.Must(err)
 	return out
 }
 
-// StartAgent starts nomad-bridge-agent, and does not wait for it. kill ends it with SIGKILL.
-func (n *Node) StartAgent(flags ...string) (process *os.Process, kill func()) {
-	n.site.T.Helper()
+// StartAgent starts nomad-bridge-agent, and does not wait for it.
+func (n *Node) StartAgent(flags ...string) {
+	n.h.T.Helper()
 	log, err := os.OpenFile(n.agentLog(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
-	n.site.Must(err)
+	n.h.Must(err)
 	defer log.Close()
 	if info, err := log.Stat(); err == nil && info.Size() == 0 {
-		n.site.T.Cleanup(func() {
-			if text := n.AgentLog(); n.site.T.Failed() {
-				n.site.T.Logf("the log of %s's agent ends with:\n%s", n.Name, text[max(0, len(text)-3000):])
+		n.h.T.Cleanup(func() {
+			if text := n.AgentLog(); n.h.T.Failed() {
+				n.h.T.Logf("the log of %s's agent ends with:\n%s", n.Name, text[max(0, len(text)-1200):])
 			}
 		})
 	}
 	cmd := n.Program("nomad-bridge-agent", append([]string{"run"}, flags...)...)
 	cmd.Stdout, cmd.Stderr = log, log
-	kill = n.site.Start(cmd)
-	return cmd.Process, kill
+	n.killAgent = n.h.Start(cmd)
+	n.agent = cmd.Process
+}
+
+// KillAgent ends it with SIGKILL.
+func (n *Node) KillAgent() { n.killAgent() }
+
+// AgentPID returns its process ID.
+func (n *Node) AgentPID() int { return n.agent.Pid }
+
+// ReloadAgent has it read its configuration again.
+func (n *Node) ReloadAgent() {
+	n.h.T.Helper()
+	n.h.Must(n.agent.Signal(syscall.SIGHUP))
 }
 
 func (n *Node) agentLog() string { return "/run/lab/agent-" + n.Name + ".log" }
@@ -66,7 +80,7 @@ func (n *Node) AgentLog() string {
 
 // Container creates a container on the node that answers with its ID.
 func (n *Node) Container(id string, hostPorts ...int) *lab.Container {
-	n.site.T.Helper()
+	n.h.T.Helper()
 	n.Sh("ip netns add " + id)
 	c := &lab.Container{Netns: n.NetnsAt(id, "/run/netns/"+id), ID: id, IfName: "eth0", Mappings: lab.Ports("", hostPorts...)}
 	c.Serve(lab.Port)
@@ -87,13 +101,19 @@ func (n *Node) Call(command string, network *lab.Network, c *lab.Container) erro
 
 // Add is an ADD that must succeed. It returns c.
 func (n *Node) Add(network *lab.Network, c *lab.Container) *lab.Container {
-	n.site.T.Helper()
-	n.site.Must(n.Call("ADD", network, c))
+	n.h.T.Helper()
+	n.h.Must(n.Call("ADD", network, c))
 	return c
 }
 
 // Del is a DEL that must succeed.
 func (n *Node) Del(network *lab.Network, c *lab.Container) {
-	n.site.T.Helper()
-	n.site.Must(n.Call("DEL", network, c))
+	n.h.T.Helper()
+	n.h.Must(n.Call("DEL", network, c))
+}
+
+// Configure gives the node a conflist that the others do not have.
+func (n *Node) Configure(network *lab.Network) {
+	n.ConfDir = "/run/lab/net.d-" + n.Name
+	n.h.Write(filepath.Join(n.ConfDir, filepath.Base(network.File)), string(network.List.Bytes), 0o644)
 }

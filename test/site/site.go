@@ -6,6 +6,7 @@ package site
 
 import (
 	"fmt"
+	"os"
 	"strconv"
 
 	"nomad-bridge-cni/test/agent"
@@ -74,17 +75,25 @@ type Node struct {
 	*agent.Machine
 	LAN    LAN
 	Number int
+	// ConfDir is where the node's programs find conflists: by default lab.ConfDir.
+	ConfDir string
 
-	site *Site
+	h *lab.Host
+	// agent is the latest that was started.
+	agent     *os.Process
+	killAgent func()
 }
 
 // Node plugs a new machine in. Its name is also that of its port on the switch.
 func (s *Site) Node(name string, lan LAN, number int) *Node {
 	s.T.Helper()
-	n := &Node{Machine: agent.NewMachine(s.Host, s.NewNetns(name)), LAN: lan, Number: number, site: s}
+	n := &Node{Machine: agent.NewMachine(s.Host, s.NewNetns(name)), LAN: lan, Number: number, h: s.Host}
 	n.plugIn()
 	return n
 }
+
+// NodeOn takes a machine that is on none of the LANs.
+func NodeOn(h *lab.Host, m *agent.Machine) *Node { return &Node{Machine: m, h: h} }
 
 // V4 returns the node's address.
 func (n *Node) V4() string { return n.LAN.V4(n.Number) }
@@ -93,17 +102,17 @@ func (n *Node) V4() string { return n.LAN.V4(n.Number) }
 func (n *Node) V6() string { return n.LAN.V6(n.Number) }
 
 func (n *Node) plugIn() {
-	n.site.T.Helper()
+	n.h.T.Helper()
 	n.Sysctl("net/ipv6/conf/default/accept_dad", "0")
-	n.site.Sh(fmt.Sprintf("ip link add %[1]s up type veth peer name eth0 netns %[1]s", n.Name))
+	n.h.Sh(fmt.Sprintf("ip link add name %[1]s up type veth peer name eth0 netns %[1]s", n.Name))
 	n.Move(n.LAN, n.Number)
 }
 
 // Move gives the node new addresses, on either LAN.
 func (n *Node) Move(lan LAN, number int) {
-	n.site.T.Helper()
+	n.h.T.Helper()
 	n.LAN, n.Number = lan, number
-	n.site.Sh(fmt.Sprintf("ip link set %s master %s", n.Name, lan))
+	n.h.Sh(fmt.Sprintf("ip link set dev %s master %s", n.Name, lan))
 	n.Netns.Sh(`ip addr flush dev eth0 scope global; ip -batch - <<-END
 		link set eth0 up
 		addr add ` + n.V4() + `/24 dev eth0
@@ -116,9 +125,9 @@ func (n *Node) Move(lan LAN, number int) {
 // Reboot cuts the power. The node comes back with its addresses, its MAC and its /var/lib,
 // and runs nothing.
 func (n *Node) Reboot() {
-	n.site.T.Helper()
+	n.h.T.Helper()
 	mac := n.Sh("cat /sys/class/net/eth0/address")
-	n.site.Sh("ip link del " + n.Name)
+	n.h.Sh("ip link del dev " + n.Name)
 	n.PowerCycle()
 	n.plugIn()
 	n.Sh("ip link set eth0 address " + mac)

@@ -43,7 +43,7 @@ func Run(args []string, stdout, stderr io.Writer) int {
 	}
 	root := runCommand(agent.Name, stderr)
 	root.Version, root.SilenceErrors, root.SilenceUsage = version.Version, true, true
-	root.AddCommand(runCommand("run", stderr))
+	root.AddCommand(runCommand("run", stderr), nodesCommand(), releaseCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -67,7 +67,8 @@ func runCommand(name string, stderr io.Writer) *cobra.Command {
 		Short: "Mend container networks as soon as something breaks them",
 		Long: `Watch the firewall, links, routes and sysctls, and restore what running containers
 need. Attach Docker jobs again after a restart of dockerd, remove what dead containers
-left, and serve metrics. SIGHUP starts a sweep at once.
+left, keep this node in its cluster networks, and serve metrics. SIGHUP starts a sweep at
+once, and has the cluster networks' configuration read again.
 
 Exit status: 0 stopped by a signal, 1 a failure, 2 wrong usage, 3 no privilege, or
 another agent runs.`,
@@ -78,7 +79,7 @@ another agent runs.`,
 	flags.StringVar(&c.Listen, "listen", "", "serve /metrics and /healthz on `ADDRESS`, such as 127.0.0.1:9646")
 	dirs := flags.StringArray("config-dir", nil, conflist.DirsUsage)
 	socket := flags.String("docker-socket", "", nomadconfig.DockerSocketUsage)
-	flags.StringVar(&c.NomadConfig, "nomad-config", nomadconfig.DefaultPath, "the Nomad agent's configuration file or directory, as a `PATH`")
+	flags.StringVar(&c.NomadConfig, "nomad-config", nomadconfig.DefaultPath, nomadconfig.Usage)
 	flags.DurationVar(&c.Interval, "interval", time.Minute, "the least time between sweeps, which do what repair and gc do")
 	flags.DurationVar(&c.GCDelay, "gc-delay", 5*time.Minute, "leave dead containers' addresses alone for this long after boot")
 	level := flags.String("log-level", "info", "log at this `LEVEL`: debug, info, warn or error")

@@ -34,6 +34,20 @@ func Rule(stop trace.Stop) (culprit, fix string) {
 	return culprit, "if that is not meant: " + Edit(stop.Ruleset.Program, "-D", stop.Fate.Chain, stop.Fate.Spec)
 }
 
+// UDPPort names what drops packets for one of the host's own ports, and says how to open it on a link.
+func UDPPort(stop trace.Stop, link string, port uint16) (culprit, fix string) {
+	switch culprit, _ = Forwarding(stop, netip.Prefix{}, false); {
+	case strings.HasSuffix(culprit, "(ufw)"):
+		return culprit, fmt.Sprintf("ufw allow in on %s to any port %d proto udp", conflist.Quote(link), port)
+	case strings.HasSuffix(culprit, "(firewalld)"):
+		zone := fmt.Sprintf(`--zone="$(firewall-cmd --get-zone-of-interface=%s 2>/dev/null || firewall-cmd --get-default-zone)" --add-port=%d/udp`, conflist.Quote(link), port)
+		return culprit, fmt.Sprintf("firewall-cmd %s && firewall-cmd --permanent %[1]s", zone)
+	case stop.Ruleset == nil:
+		return culprit, "nft " + conflist.Quote(fmt.Sprintf("insert rule %s %s iifname %q udp dport %d accept", stop.Drop.Table, stop.Drop.Base, link, port))
+	}
+	return culprit, Edit(stop.Ruleset.Program, "-I", stop.Fate.Chain, fmt.Sprintf("-i %s -p udp --dport %d -j ACCEPT", link, port))
+}
+
 // inRuleset names the program behind a drop, and its own way to make an exception,
 // which survives its reloads.
 func inRuleset(r *trace.Ruleset, end trace.Fate, subnet netip.Prefix, current bool) (culprit, fix string) {

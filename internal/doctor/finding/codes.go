@@ -51,5 +51,10 @@ const (
 	PolicyPending      Code = "policy-pending"
 	PolicyUnidentified Code = "policy-unidentified"
 	PolicyOrphaned     Code = "policy-orphaned"
+	AgentStopped       Code = "agent-stopped"
+	ClusterProblem     Code = "cluster-problem"
+	TunnelClosed       Code = "tunnel-closed"
+	PeerMTU            Code = "peer-mtu"
+	PeerSilent         Code = "peer-silent"
 	CheckFailed        Code = "check-failed"
 )

@@ -28,7 +28,9 @@ func CheckNetworks(x *survey.Survey) {
 	}
 	for _, n := range x.Networks {
 		limit := uplink
-		if n.Config.MTUFrom != "" {
+		if n.Membership != nil {
+			limit = &model.Link{LinkID: model.LinkID{Name: "the way to other nodes"}, MTU: n.Membership.ContainerMTU(n.Membership.Self)}
+		} else if n.Config.MTUFrom != "" {
 			limit, _ = rtnl.Host.LinkNamed(n.Config.MTUFrom) // its absence is the plan's fault
 		}
 		for _, d := range n.Config.Delegates {

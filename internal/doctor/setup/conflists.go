@@ -15,6 +15,7 @@ import (
 	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/facts"
 	"nomad-bridge-cni/internal/nomadconfig"
+	"nomad-bridge-cni/internal/plan"
 )
 
 const portMappings = "portMappings"
@@ -77,8 +78,9 @@ func invalid(severity finding.Severity, fault *config.Error) finding.Finding {
 }
 
 func checkNetwork(x *survey.Survey, n survey.Network) {
-	// CheckOverlaps reports a subnet that cuts the host off, for stock networks too.
-	if n.Fault != nil && !n.Stock && !errors.Is(n.Fault, facts.ErrCutsOff) {
+	// CheckOverlaps reports a subnet that cuts the host off, for stock networks too, and
+	// package peers why a node has none.
+	if n.Fault != nil && !n.Stock && !errors.Is(n.Fault, facts.ErrCutsOff) && !errors.Is(n.Fault, plan.ErrNoSubnet) {
 		fault := config.FaultOf(n.Fault)
 		x.ReportIn(n.File, n.Locate(fault.Field), invalid(finding.Error, fault))
 	}

@@ -240,6 +240,8 @@ func (p Packet) connection(key expr.CtKey) []byte {
 		return []byte{0}
 	case key == expr.CtKeySTATE && p.reply:
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitESTABLISHED)
+	case key == expr.CtKeySTATE && p.Untracked:
+		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitUNTRACKED)
 	case key == expr.CtKeySTATE:
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)
 	case key == expr.CtKeySTATUS && p.Mapped:

@@ -178,6 +178,9 @@ func (c condition) test(p Packet) (holds, known bool) {
 	case "--dport", "--dports":
 		return inPorts(p.Port, c.value), p.Port != 0
 	case "--ctstate", "--state":
+		if p.Untracked {
+			return among("UNTRACKED"), true
+		}
 		return (!p.reply && among("NEW")) || (p.reply && among("ESTABLISHED")) || (p.Mapped && among("DNAT")), true
 	case "--ctdir":
 		return (c.value == "REPLY") == p.reply, true

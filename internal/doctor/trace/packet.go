@@ -22,7 +22,9 @@ type Packet struct {
 	// Mapped means that its destination has been translated.
 	Mapped bool
 	// ToHost means that its destination is one of the host's addresses.
-	ToHost         bool
+	ToHost bool
+	// Untracked means that it belongs to no connection.
+	Untracked      bool
 	Mark, ConnMark Mark
 	// MarkedBy names the chain that last changed Mark.
 	MarkedBy string

@@ -79,7 +79,7 @@ type trial struct {
 }
 
 // Run tries every path of every container, and reports the failures that no other
-// finding explains. It must be the last check.
+// finding explains. It must follow the checks that send nothing.
 func Run(ctx context.Context, x *survey.Survey) []Probed {
 	var trials []*trial
 	for _, c := range x.Containers {

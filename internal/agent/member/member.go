@@ -1,0 +1,231 @@
+// Package member keeps this node in one cluster network. It claims the node's subnets,
+// publishes its addresses and jobs, and hands what the other nodes publish to the reconciler.
+// Whatever fails, the host keeps what it has.
+package member
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"nomad-bridge-cni/internal/agent/events"
+	"nomad-bridge-cni/internal/cluster"
+	"nomad-bridge-cni/internal/clusterconf"
+	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/reconcile"
+)
+
+const (
+	// talkTime bounds the requests of one step. What they have achieved by then stays.
+	talkTime = 20 * time.Second
+	// resyncTime is about how often every node is listed, for a change whose bell never rang.
+	resyncTime = 10 * time.Minute
+)
+
+// Agent is what a member needs of the process around it.
+type Agent struct {
+	Store ledger.Store
+	Log   *slog.Logger
+	// Work runs f with a handle on the host, under the watchdog.
+	Work func(ctx context.Context, what string, f func(context.Context, *reconcile.Host))
+	// Activity returns a number that changes when containers may have.
+	Activity func() uint64
+	// Changed is called when the status has.
+	Changed func()
+}
+
+// member belongs to one goroutine.
+type member struct {
+	Agent
+	config clusterconf.Network
+	id     string
+
+	client *nomad.Client
+	// directory is nil until there are settings to go by.
+	directory *cluster.Directory
+	bells     cluster.Bells
+	// resyncAt is when to compare the settings and list every node again.
+	resyncAt time.Time
+
+	// link is the node's side of the underlay, or nil if it must be looked at again.
+	link *underlay
+	// mesh is as the ledger has it. It has no Self.Subnets while the node holds none.
+	mesh model.Mesh
+	// applied means that the kernel has it too.
+	applied bool
+	// again means that the node has new subnets, which makes more work due.
+	again       bool
+	seenSavedAt time.Time
+
+	holding
+	reporting
+}
+
+// Run works until ctx ends.
+func Run(ctx context.Context, a Agent, n clusterconf.Network) error {
+	a.Log = a.Log.With("network", n.Name)
+	watcher, err := events.Watch(ctx)
+	if err != nil {
+		return err
+	}
+	m := &member{Agent: a, config: n}
+	news, policies := make(chan heard), make(chan error)
+	var listeners sync.WaitGroup
+	defer listeners.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	defer m.disconnect()
+	listeners.Go(func() { listen(ctx, n.Network, &m.peerCount, news) })
+	if n.Cluster.PolicyVariable != "" {
+		listeners.Go(func() { followPolicy(ctx, a, n.Network, policies) })
+	}
+	var retry backoff
+	for timer := time.NewTimer(0); ; {
+		select {
+		case <-ctx.Done():
+			return nil
+		case err := <-watcher.Failed:
+			return err
+		case <-watcher.Ready:
+			if !m.concerns(watcher.Take()) {
+				continue
+			}
+		case h := <-news:
+			// A change may have been missed meanwhile, or a token have been replaced.
+			if m.listenErr = h.err; h.err != nil {
+				m.resyncAt = time.Time{}
+				m.report()
+				continue
+			}
+			m.bells = h.bells
+		case m.policyErr = <-policies:
+		case <-timer.C:
+		}
+		for m.again = true; m.again; {
+			m.again = false
+			m.stepErr = m.step(ctx)
+		}
+		if ctx.Err() != nil {
+			return nil
+		}
+		m.report()
+		timer.Reset(cmp.Or(retry.after(cmp.Or(m.stepErr, m.settingsErr)), time.Until(m.resyncAt)))
+	}
+}
+
+// concerns reports whether the kernel's changes may need a step.
+func (m *member) concerns(c events.Changes) bool {
+	if c.Lost || c.Addrs || (m.link != nil && c.Links[m.link.index]) {
+		m.link = nil
+		return true
+	}
+	return m.config.Cluster.Policy && m.Activity() != m.listedAt
+}
+
+// step does whatever is due. What it learns of the other nodes is applied even if the rest fails.
+func (m *member) step(ctx context.Context) (err error) {
+	if m.id == "" {
+		if m.id, err = m.Store.NodeID(); err != nil {
+			return err
+		}
+	}
+	talk, cancel := context.WithTimeout(ctx, talkTime)
+	defer cancel()
+	if err = m.learn(talk); err == nil {
+		if err = m.hold(ctx, talk); m.subnets != nil {
+			err = cmp.Or(err, m.directory.Answer(talk, m.bells, m.subnets[0]))
+		}
+	}
+	if err != nil { // the token and the certificates may have been renewed
+		m.disconnect()
+	}
+	return cmp.Or(err, m.apply(ctx))
+}
+
+// learn brings the directory up to date.
+func (m *member) learn(ctx context.Context) (err error) {
+	if m.client == nil {
+		if m.client, err = Connect(m.config.Cluster, true); err != nil {
+			m.client = nil
+			return err
+		}
+	}
+	if m.directory != nil {
+		m.directory.Store = m.client
+		if stored, _ := m.Store.Membership(m.config.Name); stored == nil && m.mesh.Self.Subnets != nil {
+			m.directory, m.mesh = nil, model.Mesh{} // someone has deleted the files
+		}
+	}
+	if m.directory == nil || m.settingsErr != nil || !time.Now().Before(m.resyncAt) {
+		if err := m.agree(ctx); err != nil {
+			return err
+		}
+	}
+	if time.Now().Before(m.resyncAt) {
+		return m.directory.Follow(ctx, m.bells)
+	}
+	if err := m.directory.Refresh(ctx); err != nil {
+		return err
+	}
+	m.bells, m.resyncAt = nil, time.Now().Add(resyncTime/2+rand.N(resyncTime)) //nolint:gosec // this only spreads load
+	return nil
+}
+
+// agree opens the directory. A node whose configuration differs from the cluster's cannot
+// join. One that has joined before goes on with the settings that it had then.
+func (m *member) agree(ctx context.Context) error {
+	stored, err := Stored(m.Store, m.config.Name)
+	m.warn("what is stored of the cluster is read again from the servers", err)
+	registry := Registry(m.client, m.config.Network)
+	if m.overlapErr = checkOverlaps(m.Store, m.config.Network); m.overlapErr != nil && (stored == nil || !stored.Equal(registry.Cluster)) {
+		m.settingsErr, m.overlapErr = m.overlapErr, nil
+	} else if err := registry.Agree(ctx); err == nil || isProblem(err) {
+		m.settingsErr = err
+	} else {
+		return err
+	}
+	if m.settingsErr != nil {
+		if stored == nil {
+			return m.settingsErr
+		}
+		registry.Cluster = stored.Cluster
+	}
+	if m.directory == nil || !m.directory.Equal(registry.Cluster) {
+		m.directory, m.resyncAt, m.applied, m.holding = Open(m.Store, registry, stored), time.Time{}, false, holding{}
+		if stored != nil {
+			m.mesh, m.subnets = *stored, stored.Self.Subnets
+		}
+	}
+	return nil
+}
+
+func (m *member) disconnect() {
+	if m.client != nil {
+		m.client.Close()
+		m.client = nil
+	}
+}
+
+// backoff spaces the attempts after a failure.
+type backoff struct{ failures int }
+
+// after returns the pause after an attempt, which is 0 for a success.
+func (b *backoff) after(err error) time.Duration {
+	if err == nil {
+		b.failures = 0
+		return 0
+	}
+	longest := 15 * time.Second // the operator has to act
+	if errors.Is(err, nomad.ErrUnreachable) {
+		longest = 4 * time.Second
+	}
+	pause := min(100*time.Millisecond<<min(b.failures, 10), longest)
+	b.failures++
+	return pause/2 + rand.N(pause/2) //nolint:gosec // this only spreads load
+}

@@ -1,0 +1,161 @@
+// Package cluster keeps a cluster network's nodes in Nomad Variables. It knows nothing of
+// the host. Below nomad-bridge-cni/NETWORK/ there are:
+//
+//	settings             what all nodes must agree on, written by the first
+//	nodes/SHARD/SUBNET   one node: its claim, its addresses and, under a policy, its jobs
+//	bells/SHARD          rewritten after each change in that shard
+//	bells/call           a roll call
+//	answers/SUBNET       rewritten by a node that has heard one
+//
+// A claim is the check-and-set that creates a node's variable, or takes over a released one.
+//
+// A blocking list wakes on a write to any variable, and returns a line for each that it covers.
+// So agents wait on the few bells, list only a shard whose bell has rung, and read only what
+// has changed in it.
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"nomad-bridge-cni/internal/clusterstatus"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/variable"
+)
+
+// Root starts the path of every variable.
+const Root = "nomad-bridge-cni/"
+
+const shards = 32
+
+// Store holds the variables.
+type Store interface {
+	variable.Store
+	// Put writes whatever the variable's index is, and returns the new one.
+	Put(ctx context.Context, path string, items map[string]string) (uint64, error)
+	// Await is List, once something may have changed since the call that returned after.
+	Await(ctx context.Context, prefix string, after uint64) (indexes map[string]uint64, index uint64, err error)
+}
+
+// Registry is one network's variables.
+type Registry struct {
+	Store   Store
+	Network string
+	model.Cluster
+	Rand *rand.Rand
+	// Readers is how many variables may be read at once.
+	Readers int
+}
+
+func (r Registry) dir() string          { return variable.Dir(Root, r.Network) }
+func (r Registry) settingsPath() string { return r.dir() + "settings" }
+func (r Registry) nodesDir() string     { return r.dir() + "nodes/" }
+func (r Registry) bellsDir() string     { return r.dir() + "bells/" }
+
+func shardOf(subnet netip.Prefix) string { return fmt.Sprintf("%02d", model.Number(subnet)%shards) }
+
+// nodePath goes by the node's first subnet.
+func (r Registry) nodePath(subnet netip.Prefix) string {
+	return r.nodesDir() + shardOf(subnet) + "/" + variable.Addr(subnet.Addr())
+}
+
+
+// Agreed returns the cluster's settings, or nil if it has none yet.
+//
+// A list leaves out in silence what the token may not see. This fails instead, so it comes first.
+func (r Registry) Agreed(ctx context.Context) (*model.Cluster, error) {
+	agreed, index, err := variable.Load[model.Cluster](ctx, r.Store, r.settingsPath())
+	if fault, ok := errors.AsType[variable.FormatError](err); ok {
+		return nil, unreadable(fault, "the next agent to look writes it anew")
+	} else if err != nil || index == 0 {
+		return nil, err
+	}
+	return &agreed, nil
+}
+
+// Agree fails unless the cluster has the registry's settings. If it has none, it gets them.
+func (r Registry) Agree(ctx context.Context) error {
+	agreed, err := r.Agreed(ctx)
+	if err == nil && agreed == nil {
+		if _, err = variable.Replace(ctx, r.Store, r.settingsPath(), r.Cluster, 0); errors.Is(err, variable.ErrConflict) {
+			return r.Agree(ctx)
+		}
+	}
+	if err != nil || agreed == nil || agreed.Equal(r.Cluster) {
+		return err
+	}
+	return clusterstatus.Problemf(clusterstatus.Settings,
+		fmt.Sprintf("use the same configuration on every node, or to change it for all, run `nomad var purge %s`", r.settingsPath()),
+		"this node's configuration differs from the cluster's: %s", differences(r.Cluster, *agreed))
+}
+
+func differences(ours, theirs model.Cluster) string {
+	var all []string
+	for _, d := range [][3]string{
+		{"cluster.ranges", fmt.Sprint(ours.Ranges), fmt.Sprint(theirs.Ranges)},
+		{"cluster.tunnel", string(ours.Tunnel), string(theirs.Tunnel)},
+		{"cluster.vni", fmt.Sprint(ours.VNI), fmt.Sprint(theirs.VNI)},
+		{"cluster.port", fmt.Sprint(ours.Port), fmt.Sprint(theirs.Port)},
+		{"policyFile", setOrNot(ours.Policy), setOrNot(theirs.Policy)},
+	} {
+		if d[1] != d[2] {
+			all = append(all, fmt.Sprintf("%s is %s here and %.200s there", d[0], d[1], d[2]))
+		}
+	}
+	return strings.Join(all, ", ")
+}
+
+func setOrNot(set bool) string {
+	if set {
+		return "set"
+	}
+	return "not set"
+}
+
+// unreadable takes what follows from a purge of the variable.
+func unreadable(fault variable.FormatError, afterPurge string) clusterstatus.Problem {
+	if _, err := strconv.Atoi(fault.Version); fault.Err == nil && err == nil {
+		return clusterstatus.Problemf(clusterstatus.Variable, "upgrade this node", "variable %s has the later format %.20s", fault.Path, fault.Version)
+	}
+	cause := "is not one of ours"
+	if fault.Err != nil {
+		cause = fmt.Sprintf("is damaged: %.200s", fault.Err)
+	}
+	return unusable(fault.Path, cause, afterPurge)
+}
+
+func unusable(path, cause, afterPurge string) clusterstatus.Problem {
+	return clusterstatus.Problemf(clusterstatus.Variable, fmt.Sprintf("run `nomad var purge %s`, and %s", path, afterPurge), "variable %s %s", path, cause)
+}
+
+// Ring tells every agent that the variable of a node with this first subnet has changed.
+func (r Registry) Ring(ctx context.Context, subnet netip.Prefix) error {
+	_, err := r.stir(ctx, r.bellsDir()+shardOf(subnet), map[string]string{})
+	return err
+}
+
+// stir writes a variable so that its index rises, which it need not for the same items.
+func (r Registry) stir(ctx context.Context, path string, items map[string]string) (uint64, error) {
+	items["nonce"] = strconv.FormatUint(r.Rand.Uint64(), 36)
+	return r.Store.Put(ctx, path, items)
+}
+
+// Bells is the index of each bell, by its name.
+type Bells map[string]uint64
+
+// AwaitBells returns once a bell may have rung since the call that returned after. For 0 it
+// does not wait. It may run beside any other call.
+func (r Registry) AwaitBells(ctx context.Context, after uint64) (Bells, uint64, error) {
+	indexes, index, err := r.Store.Await(ctx, r.bellsDir(), after)
+	bells := Bells{}
+	for path, rung := range indexes {
+		bells[strings.TrimPrefix(path, r.bellsDir())] = rung
+	}
+	return bells, index, err
+}
+

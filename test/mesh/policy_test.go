@@ -1,0 +1,252 @@
+package mesh
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"nomad-bridge-cni/test/agent"
+	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/oracle"
+	"nomad-bridge-cni/test/site"
+)
+
+const (
+	policyVariable = "network/policy"
+	// Each machine has its own /var/lib.
+	policyFile  = "/var/lib/policy.json"
+	sharedByVar = `"policyVariable": "` + policyVariable + `"`
+	ownFileKey  = `"policyFile": "` + policyFile + `"`
+
+	tenantsApart = `{"version": 1, "isolateNamespaces": true}`
+	onlyAPI      = `{"version": 1, "rules": [{"select": {"namespace": "prod", "job": "db"}, "ingress": [{"from": [{"namespace": "prod", "job": "api"}]}]}]}`
+)
+
+// setPolicy puts the variable, and waits until it is in force on the nodes.
+func (f *fixture) setPolicy(text string, nodes ...*site.Node) {
+	f.T.Helper()
+	f.put(policyVariable, map[string]string{"policy": text})
+	for _, n := range nodes {
+		agent.Wait(f.Host, func() error {
+			// The ledger has the text before the kernel does, under the host lock.
+			stored, err := n.Try("flock " + lab.StateDir + "/host.lock cat " + lab.StateDir + "/policies/*.policy")
+			if err == nil && !strings.HasSuffix(stored, "\n"+text) {
+				err = fmt.Errorf("%s has not taken the policy", n.Name)
+			}
+			return err
+		})
+	}
+}
+
+// awaitKnown waits until each node knows the container's job, or that it has none.
+func (f *fixture) awaitKnown(c *lab.Container, nodes ...*site.Node) {
+	f.T.Helper()
+	for _, n := range nodes {
+		agent.Wait(f.Host, func() error {
+			_, err := n.Try(fmt.Sprintf(`flock %s/host.lock grep -qF '"%s"' -r /var/lib/nomad-bridge-cni/cluster/networks/mesh/remote`, lab.StateDir, c.IP()))
+			return err
+		})
+	}
+}
+
+type placed struct {
+	*lab.Container
+	oracle.End
+	node     *site.Node
+	hostPort int
+}
+
+// TestPolicyAgainstOracle sends real packets between random jobs on three nodes, under random policies.
+func TestPolicyAgainstOracle(t *testing.T) {
+	lab.Parallel(t)
+	for seed, firewall := range []lab.Firewall{lab.NFTables, lab.IPTablesNFT} {
+		t.Run(string(firewall), func(t *testing.T) {
+			run(t, firewall, func(f *fixture) {
+				random := rand.New(rand.NewPCG(uint64(seed), 16))
+				f.put(policyVariable, map[string]string{"policy": `{"version": 1, "unidentified": "allow"}`})
+				network := f.Network(name, clusterKey(dualStack, sharedByVar), ownFileKey, fmt.Sprint(`"builtin": `, seed == 0))
+				nodes := []*site.Node{f.node("a", site.East, 1), f.node("b", site.East, 2), f.node("c", site.West, 3)}
+				site.Join(name, nodes...)
+				var all []placed
+				for i := range 9 {
+					p := placed{End: oracle.RandomContainer(random), node: nodes[i%3], hostPort: 9000 + i}
+					p.Container = p.node.Container(fmt.Sprint("c", i), p.hostPort)
+					p.Container.Args = p.End.Args()
+					all = append(all, p)
+					p.node.Add(network, p.Container)
+					f.awaitKnown(p.Container, nodes[(i+1)%3], nodes[(i+2)%3])
+				}
+				open, tried := 0, 0
+				for range 6 {
+					policy := oracle.RandomPolicy(random, 6)
+					f.setPolicy(policy.String(), nodes...)
+					checks := checksOf(policy, random, all, nodes)
+					passed, err := oracle.RunAll(checks)
+					if open, tried = open+passed, tried+len(checks); err != nil {
+						t.Fatalf("%v\n%s", err, policy)
+					}
+				}
+				if open < tried/10 || open > tried*9/10 {
+					t.Errorf("%d of %d connections were open, so the policies test little", open, tried)
+				}
+			})
+		})
+	}
+}
+
+func checksOf(policy oracle.Policy, random *rand.Rand, all []placed, nodes []*site.Node) (checks []oracle.Check) {
+	for _, to := range all {
+		for _, addr := range site.AddrsOf(to.Container) {
+			protocol := oracle.OneOf(random, lab.TCP, lab.UDP)
+			add := func(from *lab.Netns, client oracle.End, host string, port int, open bool) {
+				checks = append(checks, oracle.Check{From: from, Host: host, Protocol: protocol, Port: port, Server: to.ID, Open: open, Ends: fmt.Sprintf("%+v to %+v", client, to.End)})
+			}
+			mapped := addrLike(addr, to.node.V4(), to.node.V6())
+			for _, from := range all {
+				if from.node != to.node {
+					add(from.Netns, from.End, addr, lab.Port, policy.Allows(from.End, to.End, protocol, lab.Port))
+					// The client's node sees only an address and a port.
+					add(from.Netns, from.End, mapped, to.hostPort,
+						policy.LetsOut(from.End, oracle.End{Addr: mapped}, protocol, to.hostPort) && policy.LetsIn(from.End, to.End, protocol, lab.Port))
+				}
+			}
+			for _, n := range nodes {
+				if n != to.node {
+					gateways := n.Gateways(name)
+					host, outside := oracle.End{OtherHost: true, Addr: addrLike(addr, gateways[0], gateways[1])}, oracle.End{Addr: addrLike(addr, n.V4(), n.V6())}
+					add(n.Netns, host, addr, lab.Port, policy.LetsIn(host, to.End, protocol, lab.Port))
+					add(n.Netns, outside, mapped, to.hostPort, policy.LetsIn(outside, to.End, protocol, lab.Port))
+				}
+			}
+		}
+	}
+	return checks
+}
+
+func (f *fixture) underPolicy(text string) *trio {
+	f.put(policyVariable, map[string]string{"policy": text})
+	n := f.trio(clusterKey(site.Range4, sharedByVar), ownFileKey)
+	f.awaitConnected(n.ca, n.cb, n.cc)
+	return n
+}
+
+func TestUnknownAddressIsRefused(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(tenantsApart)
+		n.c.KillAgent()
+		unknown := n.add(n.c, "unknown", "prod/web")
+		unknown.Misses(n.ca.IP(), lab.Port)
+		unknown.Misses(n.a.V4(), 8080)
+		contains(t, n.a.Run(site.Plugin, "policy", "explain", n.cc.IP(), n.ca.IP(), "80/tcp"), "allowed: prod/web/main to prod/web/main")
+		contains(t, n.a.Run(site.Plugin, "policy", "explain", unknown.IP(), n.ca.IP(), "80/tcp"), "denied", "published no container")
+		contains(t, n.a.Run(site.Plugin, "policy", "drops"), unknown.IP())
+		n.c.StartAgent()
+		f.awaitConnected(n.ca, unknown)
+		f.Must(unknown.ReachAsItself(n.a.V4(), 8080, n.ca.ID))
+		f.Must(unknown.ReachAsItself(n.a.V4(), lab.Port, n.a.Name))
+
+		// What it knows of the others outlasts a reboot, with no server to ask.
+		outsider := n.add(n.c, "outsider", "ci/build")
+		f.awaitKnown(outsider, n.a)
+		f.server.Kill()
+		n.a.Reboot()
+		harden(n.a)
+		again := n.a.Add(n.network, n.a.Container("ca").As("prod/web"))
+		f.awaitConnected(again, unknown)
+		outsider.Misses(again.IP(), lab.Port)
+	})
+}
+
+// With its agent stopped, a node cannot tell the others that an address has a new owner.
+func TestRecycledAddressInheritsNothing(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(onlyAPI)
+		db, api := n.add(n.a, "db", "prod/db", 5432), n.add(n.c, "api", "prod/api")
+		f.awaitKnown(api, n.a)
+		api.Reaches(db.IP(), lab.Port, db.ID)
+		n.c.KillAgent()
+		n.c.Del(n.network, api)
+		heir := n.c.Container("heir").As("ci/build")
+		heir.Args = append(heir.Args, [2]string{"IP", api.IP()})
+		n.c.Add(n.network, heir)
+		heir.Misses(db.IP(), lab.Port)
+		heir.Misses(n.a.V4(), 5432)
+		heir.Reaches(n.cc.IP(), lab.Port, n.cc.ID)
+
+		n.c.StartAgent()
+		f.awaitConnected(heir, n.ca)
+		f.Eventually(func() error { return heir.Miss(db.IP(), lab.Port) })
+	})
+}
+
+func TestPolicyFromAVariable(t *testing.T) {
+	run(t, lab.IPTablesNFT, func(f *fixture) {
+		// No container starts before there is a policy.
+		network, early := f.Network(name, clusterKey(site.Range4, sharedByVar), ownFileKey), f.node("early", site.East, 9)
+		early.StartAgent()
+		early.AwaitProblem(name, "policy", "does not exist", "nomad var put")
+		f.Eventually(func() error {
+			_, err := os.Stat(early.Path("/var/lib/nomad-bridge-cni/cluster/networks/mesh/membership.json"))
+			return err
+		})
+		f.Refused(early.Call("ADD", network, early.Container("refused").As("prod/web")), codeConfig, "policyFile")
+
+		n := f.underPolicy(openPolicy)
+		early.AwaitNoProblem(name)
+		db, api := n.add(n.a, "db", "prod/db"), n.add(n.c, "api", "prod/api")
+		f.awaitKnown(api, n.a)
+		kept, ended := f.connect(api, db, 6000), f.connect(n.cc, db, 6001)
+
+		f.Write("/run/lab/next.json", "\ufeff"+strings.ReplaceAll(onlyAPI, ", ", ",\r\n"), 0o644)
+		out, err := f.server.Command("var", "put", "-force", policyVariable, "policy=@/run/lab/next.json").CombinedOutput()
+		if err != nil {
+			t.Fatalf("nomad var put: %v: %s", err, out)
+		}
+		f.Eventually(func() error { return n.cc.Miss(db.IP(), lab.Port) })
+		f.Eventually(func() error {
+			if ended() == nil {
+				return errors.New("the forbidden connection still works")
+			}
+			return nil
+		})
+		f.Must(kept())
+
+		for items, phrase := range map[[2]string]string{
+			{"policy", `{"version": 1, "rule": []}`}: `line 1`, {"policy", "{"}: "not a valid policy", {"other", openPolicy}: `no item "policy"`,
+		} {
+			f.put(policyVariable, map[string]string{items[0]: items[1]})
+			n.a.AwaitProblem(name, "policy", phrase, "last good policy")
+			n.cc.Misses(db.IP(), lab.Port)
+			api.Reaches(db.IP(), lab.Port, db.ID)
+			f.setPolicy(onlyAPI, n.a)
+			n.a.AwaitNoProblem(name)
+		}
+	})
+}
+
+// connect opens a connection that stays. echo returns an error once it has ended.
+func (f *fixture) connect(from, to *lab.Container, port int) (echo func() error) {
+	var listener net.Listener
+	f.Must(to.Do(func() (err error) {
+		listener, err = new(net.ListenConfig).Listen(f.T.Context(), "tcp4", fmt.Sprint(":", port))
+		return err
+	}))
+	defer listener.Close()
+	client, err := from.Dial(lab.TCP, to.IP(), port, 5*time.Second)
+	f.Must(err)
+	server, err := listener.Accept()
+	f.Must(err)
+	go func() { _, _ = io.Copy(server, server) }() // until the sandbox ends
+	return func() error {
+		_, writeErr := client.Write([]byte{1})
+		deadlineErr := client.SetReadDeadline(time.Now().Add(5 * time.Second))
+		_, err := client.Read(make([]byte, 1))
+		return errors.Join(writeErr, deadlineErr, err)
+	}
+}
