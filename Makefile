@@ -28,8 +28,8 @@ PROGRAMS = $(patsubst cmd/%/main.go,bin/%,$(wildcard cmd/*/main.go))
 UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
 
-.PHONY: build stock help demo install test test-unit test-integration test-vm test-nomad test-cluster test-hosts \
-	test-systemd test-packaging test-harness soak bench bench-agent bench-crowded bench-policy bench-ipam fuzz lint check-api dist clean lab nomad linter released released-records released-leases
+.PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-nomad test-cluster test-mesh test-hosts \
+	test-systemd test-packaging test-harness soak bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab nomad linter released released-records released-leases
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -45,6 +45,10 @@ help: ## List these targets
 demo: build stock ## Attach a container in throwaway namespaces and fetch a page from it
 	@scripts/need.sh demo
 	@scripts/privileged.sh scripts/demo.sh
+
+demo-cluster: build stock nomad ## Join two nodes in throwaway namespaces, and put a policy between their jobs
+	@scripts/need.sh demo-cluster
+	@NOMAD_BIN='$(NOMAD_BIN)' scripts/privileged.sh scripts/demo-cluster.sh
 
 # sudo drops Go from PATH, so `make && sudo make install` installs what is built.
 install: $(if $(shell command -v go),build) ## Copy the binaries to /opt/cni/bin (DESTDIR, CNI_BIN_DIR)
@@ -75,6 +79,9 @@ test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_
 test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad servers
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
 
+test-mesh: lab nomad ## Test cluster networks on several machines, with real Nomad servers (RUN=pattern)
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/mesh -run '$(value RUN)'
+
 test-hosts: lab released nomad build/hosts build/prometheus $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula, Consul and Prometheus (RUN=pattern)
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 $(GOTEST) -timeout 30m ./test/hosts -run '$(value RUN)'
 
@@ -82,8 +89,8 @@ test-packaging: dist stock ## Install the packages, and a fresh clone, in throwa
 	@scripts/need.sh packaging
 	@packaging/check.sh
 
-test-harness: lab ## Run the benchmarks and the soak at a tiny scale
-	$(GOTEST) -timeout 30m ./test/bench
+test-harness: lab nomad ## Run the benchmarks and the soak at a tiny scale
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/bench
 	$(GOTEST) -timeout 30m ./test/integration -run TestSoak
 
 released-records: lab released build/vm/vmlinuz ## Have the last release write the record fixtures that are missing
@@ -112,6 +119,9 @@ bench-policy: lab ## Measure what a policy costs, with 1,000 containers and 200 
 
 bench-ipam: lab nomad ## Measure the cluster IPAM
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/cluster -run TestBench -v -bench-run
+
+bench-cluster: lab nomad ## Measure a cluster network, and its agent with 1,000 peers
+	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestClusterCost -v -bench-run
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@scripts/fuzz.sh $(FUZZTIME)

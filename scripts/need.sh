@@ -9,14 +9,16 @@ PATH=$PATH:/usr/sbin:/sbin
 wants() {
 	case $1 in
 	demo) echo iproute2:ip iptables:iptables util-linux:unshare mount:mount busybox-static:busybox ;;
-	test) wants demo
-		echo nftables:nft conntrack:conntrack dnsmasq-base:dnsmasq ethtool:ethtool kmod:modprobe procps:sysctl python3:python3 ;;
+	demo-cluster) wants demo
+		echo nftables:nft ;;
+	test) wants demo-cluster
+		echo conntrack:conntrack dnsmasq-base:dnsmasq ethtool:ethtool kmod:modprobe procps:sysctl python3:python3 ;;
 	vm) wants test
 		echo qemu-system-x86:qemu-system-x86_64 xz-utils:xz zstd:zstd ;;
 	packaging) wants demo
 		echo git:git systemd:systemd-analyze rpm:rpm ;;
 	lint) echo shellcheck:shellcheck ;;
-	*) echo "need.sh: unknown group '$1'; use demo, test, vm, packaging or lint" >&2; exit 2 ;;
+	*) echo "need.sh: unknown group '$1'; use demo, demo-cluster, test, vm, packaging or lint" >&2; exit 2 ;;
 	esac
 }
 

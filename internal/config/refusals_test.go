@@ -23,6 +23,12 @@ func hostLocal(members string) string {
 
 func afterBridge(members string) string { return delegates(`{"type": "bridge"}, {` + members + `}`) }
 
+func clusterRange(members string) string { return `"cluster": {"ranges": [{` + members + `}]}` }
+
+func cluster(members string) string {
+	return `"cluster": {"ranges": [{"subnet": "10.64.0.0/12", "nodePrefix": 24}], ` + members + `}`
+}
+
 func repeat(item string, n int) string { return strings.Repeat(item+",", n-1) + item }
 
 func refusals() []refusal {
@@ -33,6 +39,31 @@ func refusals() []refusal {
 		{`"name": ""`, "name", "letters, digits"},
 		{`"name": "../apps"`, "name", "letters, digits"},
 		{`"name": "` + strings.Repeat("n", 201) + `"`, "name", "up to 200"},
+		{`"cluster": []`, "cluster", "want an object"},
+		{`"cluster": {}`, "cluster.ranges", `"nodePrefix": 24`},
+		{clusterRange(`"subnet": "10.64.0.0/12"`), "cluster.ranges[0].nodePrefix", "from 13 to 30"},
+		{clusterRange(`"subnet": "10.64.0.0/12", "nodePrefix": 12`), "cluster.ranges[0].nodePrefix", "13 to 30"},
+		{clusterRange(`"subnet": "10.64.0.0/12", "nodePrefix": "24"`), "cluster.ranges[0].nodePrefix", "want a"},
+		{clusterRange(`"subnet": "10.64.0.0", "nodePrefix": 24`), "cluster.ranges[0].subnet", "/"},
+		{clusterRange(`"nodePrefix": 24`), "cluster.ranges[0].subnet", "/"},
+		{clusterRange(`"subnet": "224.0.0.0/8", "nodePrefix": 24`), "cluster.ranges[0].subnet", ""},
+		{clusterRange(`"subnet": "10.64.0.0/12", "nodePrefix": 24, "prefix": 1`), "cluster.ranges[0].prefix", "nodePrefix"},
+		{clusterRange(`"subnet": "10.64.0.0/12", "nodePrefix": 24}, {"subnet": "10.128.0.0/12", "nodePrefix": 24`), "cluster.ranges", "one of each"},
+		{cluster(`"tunnel": "vxlan"`), "cluster.tunnel", `"always"`},
+		{cluster(`"vni": 16777216`), "cluster.vni", "1 to 16777215"},
+		{cluster(`"port": 0`), "cluster.port", "1 to 65535"},
+		{cluster(`"interface": "eth 0"`), "cluster.interface", "up to 15"},
+		{cluster(`"interfce": "eth0"`), "cluster.interfce", `"interface"`},
+		{cluster(`"nomad": {"token": "hunter2"}`), "cluster.nomad.token", "tokenFile"},
+		{cluster(`"nomad": {"tokenFile": "token"}`), "cluster.nomad.tokenFile", "absolute"},
+		{cluster(`"policyVariable": "network/policy"`), "cluster.policyVariable", "policyFile"},
+		{cluster(`"policyVariable": "../x"`) + `, "policyFile": "/p.json"`, "cluster.policyVariable", "network/policy"},
+		{cluster(`"vni": 1`) + `, "subnets": ["10.64.1.0/24"]`, "subnets", "remove the key"},
+		{cluster(`"vni": 1`) + `, "mtuFrom": "wg0"`, "mtuFrom", "cluster.interface"},
+		{cluster(`"vni": 1`) + ", " + lan + "null", "cluster", `"delegates"`},
+		{cluster(`"vni": 1`) + ", " + bridge(`"isGateway": true, "ipam": {"type": "host-local", `+subnet+`}`), "cluster.ranges", "bridge_network_subnet"},
+		{`"cluster": {"ranges": [{"subnet": "10.0.0.0/8", "nodePrefix": 24}, {"subnet": "fd64::/48", "nodePrefix": 64}]}, ` +
+			bridge(`"isGateway": true, "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.0.7.0/24"}], [{"subnet": "fd64::/64"}]]}`), "cluster.ranges", "fd64:0:0:7::/64"},
 		{`"name": 7`, "name", "want a string"},
 		{`"advertise": "eth 0"`, "advertise", "up to 15"},
 		{`"mtuFrom": "sixteen-letters0"`, "mtuFrom", "up to 15"},

@@ -199,6 +199,9 @@ func (a *Agent) Start() {
 	}()
 }
 
+// PID returns the ID of the agent's process.
+func (a *Agent) PID() int { return a.process.Pid }
+
 // Signal sends a signal to the agent's process.
 func (a *Agent) Signal(signal syscall.Signal) {
 	a.h.T.Helper()

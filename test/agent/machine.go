@@ -45,7 +45,7 @@ func (m *Machine) boot() {
 		mount --bind "disks/$0" /var/lib
 		mount -t tmpfs tmpfs /run
 		mkdir /run/lab
-		mount --no-canonicalize --bind . /run/lab
+		mount --no-canonicalize --rbind . /run/lab
 		hostname "$0"
 		ip link set lo up
 		echo ready

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -234,7 +233,7 @@ func (b *agentBench) soak() {
 		fds, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", b.agent.Pid))
 		b.Must(err)
 		b.printf("soak, after %d rounds: %.1f MB resident, %.1f MB of heap in use, %d descriptors, %.0f goroutines",
-			rounds, b.megabytes("VmRSS"), heap/1e6, len(fds), b.agent.Metric("go_goroutines"))
+			rounds, b.process().megabytes("VmRSS"), heap/1e6, len(fds), b.agent.Metric("go_goroutines"))
 	}
 }
 
@@ -249,37 +248,17 @@ func (b *agentBench) idleCost() {
 	const scrapeEvery = 15 * time.Second
 	b.start()
 	b.rest()
-	start, before := time.Now(), b.processorSeconds()
+	start, before := time.Now(), b.process().processorSeconds()
 	for range b.idleTime / scrapeEvery {
 		b.agent.Get("/metrics")
 		time.Sleep(scrapeEvery)
 	}
-	share, resident := (b.processorSeconds()-before)/time.Since(start).Seconds(), b.megabytes("VmRSS")
-	before = b.processorSeconds()
+	share, resident := (b.process().processorSeconds()-before)/time.Since(start).Seconds(), b.process().megabytes("VmRSS")
+	before = b.process().processorSeconds()
 	b.Must(b.agent.Signal(syscall.SIGHUP))
 	b.awaitSweep(2)
 	b.printf("%d containers, idle and scraped every %s: %.2f%% of a core, %.1f MB resident; a sweep with doctor takes %.2f s of a core; peak %.1f MB",
-		len(b.running), scrapeEvery, 100*share, resident, b.processorSeconds()-before, b.megabytes("VmHWM"))
+		len(b.running), scrapeEvery, 100*share, resident, b.process().processorSeconds()-before, b.process().megabytes("VmHWM"))
 }
 
-// processorSeconds includes the programs that the agent has run.
-func (b *agentBench) processorSeconds() (seconds float64) {
-	const ticksPerSecond = 100
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", b.agent.Pid))
-	b.Must(err)
-	for _, field := range strings.Fields(string(stat))[13:17] {
-		ticks, err := strconv.ParseFloat(field, 64)
-		b.Must(err)
-		seconds += ticks / ticksPerSecond
-	}
-	return seconds
-}
-
-func (b *agentBench) megabytes(field string) float64 {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", b.agent.Pid))
-	b.Must(err)
-	_, rest, _ := strings.Cut(string(status), field+":")
-	kibibytes, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
-	b.Must(err)
-	return kibibytes * 1024 / 1e6
-}
+func (b *agentBench) process() processOf { return processOf{b.Host, b.agent.Pid} }

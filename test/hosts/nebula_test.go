@@ -6,6 +6,7 @@ import (
 
 	"nomad-bridge-cni/test/agent"
 	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/site"
 )
 
 const nebulaConfig = `
@@ -52,6 +53,25 @@ func (h *host) startNebula() [2]*overlayNode {
 		h.await(func() error { return n.Reach(nodes[1-i].overlay, lab.Port, nodes[1-i].Name) })
 	}
 	return nodes
+}
+
+// The overlay's MTU of 1300 leaves less than IPv6 needs.
+func TestNomadClusterOverNebula(t *testing.T) {
+	on(t, []lab.Firewall{lab.NFTables}, func(h *host) {
+		agent.Ready(agent.StartServer(h.Host, agent.Config{Address: "203.0.113.254"}))
+		network := h.Network("mesh", meshKey("203.0.113.254", `"interface": "nebula1", `))
+		var nodes []*site.Node
+		for _, n := range h.startNebula() {
+			nodes = append(nodes, site.NodeOn(h.Host, n.Machine))
+		}
+		site.Join("mesh", nodes...)
+		// Nothing of the containers' may be on the LAN in the clear.
+		h.Sh(`nft 'add table bridge wire; add chain bridge wire forward { type filter hook forward priority 0; };
+			add rule bridge wire forward udp dport 4242 accept; add rule bridge wire forward meta l4proto { tcp, udp } counter drop'`)
+		h.Must(site.Connected(nodes[0].Add(network, nodes[0].Container("first")), nodes[1].Add(network, nodes[1].Container("second"))))
+		contains(h, h.Sh("nft list table bridge wire"), "packets 0 ")
+		contains(h, nodes[0].Run(site.Agent, "nodes"), "100.64.0.2", "vxlan")
+	})
 }
 
 // Two clients have the overlay as their network_interface (nomad#7761).

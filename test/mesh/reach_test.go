@@ -1,10 +1,13 @@
 package mesh
 
 import (
+	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"nomad-bridge-cni/test/lab"
 	"nomad-bridge-cni/test/site"
@@ -69,8 +72,14 @@ func (t *trio) checkEverythingElseWorks() {
 		}
 	}
 	// A health check may bind the node's own address.
-	contains(t.T, t.a.Sh(fmt.Sprintf("socat -T1 -u TCP:%s,bind=%s -", netip.AddrPortFrom(netip.MustParseAddr(t.cc.IP()), lab.Port),
-		addrLike(t.cc.IP(), t.a.V4(), "["+t.a.V6()+"],pf=ip6"))), t.cc.ID+" "+t.a.Gateways(name)[0])
+	t.Must(t.a.Do(func() error {
+		conn, err := net.DialUDP("udp", &net.UDPAddr{IP: net.ParseIP(addrLike(t.cc.IP(), t.a.V4(), t.a.V6()))}, &net.UDPAddr{IP: net.ParseIP(t.cc.IP()), Port: lab.Port})
+		if err == nil {
+			_, err = lab.Exchange(conn, 3*time.Second)
+			err = errors.Join(err, conn.Close())
+		}
+		return err
+	}))
 }
 
 func (t *trio) checkListing(near string) {
