@@ -189,12 +189,3 @@ func (a *agent) activity() uint64 {
 	_, version := a.index.Records()
 	return version + a.stirs.Load()
 }
-
-// sleep reports whether ctx has lasted.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
-}

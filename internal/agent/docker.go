@@ -9,6 +9,7 @@ import (
 	"nomad-bridge-cni/internal/reattach"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/internal/repair"
+	"nomad-bridge-cni/internal/sleep"
 )
 
 // followDocker attaches allocations again after a restart of dockerd. That unmounts their
@@ -20,7 +21,7 @@ func (a *agent) followDocker(ctx context.Context, mounts <-chan struct{}) error 
 		if failures++; err == nil {
 			failures = 0
 		}
-		if !sleep(ctx, doubled(spacing, failures, longest)) {
+		if !sleep.For(ctx, doubled(spacing, failures, longest)) {
 			return nil
 		}
 		var again <-chan time.Time

@@ -11,6 +11,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/internal/repair"
+	"nomad-bridge-cni/internal/sleep"
 )
 
 const (
@@ -62,7 +63,7 @@ func (h *healer) run(ctx context.Context) error {
 		case err := <-h.watcher.Failed:
 			return err
 		case <-h.watcher.Ready:
-			sleep(ctx, settleTime)
+			sleep.For(ctx, settleTime)
 		case <-timer.C:
 		}
 	}
@@ -79,14 +80,14 @@ func (h *healer) step(ctx context.Context) (wait time.Duration) {
 	wait = h.poll(ctx)
 	now := time.Now()
 	if !h.noticed.IsZero() && now.Before(h.pausedUntil) {
-		sleep(ctx, h.pausedUntil.Sub(now))
+		sleep.For(ctx, h.pausedUntil.Sub(now))
 		return 0
 	}
 	host := h.newHost()
 	if h.inOrder(host) {
 		h.changes, h.tablesChanged, h.noticed = events.Changes{}, false, time.Time{}
 		if heard.Generation != 0 || len(heard.Links) > 0 { // a burst of calls should have the processor
-			sleep(ctx, min(4*time.Since(now), 5*settleTime))
+			sleep.For(ctx, min(4*time.Since(now), 5*settleTime))
 		}
 		if h.failures > 0 {
 			return min(wait, time.Until(h.retryAt))

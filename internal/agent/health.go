@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
+
+	"nomad-bridge-cni/internal/sleep"
 )
 
 // health knows whether the agent is doing its job.
@@ -64,7 +66,7 @@ func (h *health) err() error {
 // that fails is no reason: the next process would fail alike.
 func (a *agent) feedWatchdog(ctx context.Context) error {
 	period, err := daemon.SdWatchdogEnabled(false)
-	for period > 0 && sleep(ctx, period/3) {
+	for period > 0 && sleep.For(ctx, period/3) {
 		if err := a.health.hung(); err != nil {
 			a.warn("no longer feeding the watchdog", err)
 		} else {

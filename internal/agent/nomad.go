@@ -12,6 +12,7 @@ import (
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/internal/sandbox"
+	"nomad-bridge-cni/internal/sleep"
 )
 
 // followNomad removes the attachments of allocations that have ended without a DEL, as
@@ -33,7 +34,7 @@ func (a *agent) followNomad(ctx context.Context) error {
 				last = pace{}
 			}
 		}
-		if !sleep(ctx, min(a.Interval, often)) {
+		if !sleep.For(ctx, min(a.Interval, often)) {
 			return nil
 		}
 	}

@@ -23,7 +23,7 @@ func (e TakenError) Error() string {
 
 // Index returns that of the variable of these subnets, as it was last seen.
 func (d *Directory) Index(subnets []netip.Prefix) uint64 {
-	return d.entries[d.nodePath(subnets[0])].index
+	return d.entries[d.NodePath(subnets[0])].index
 }
 
 // Hold writes a node's variable, and returns its subnets. A node without any gets free ones.
@@ -38,7 +38,9 @@ func (d *Directory) Hold(ctx context.Context, self model.Node, jobs []model.Remo
 				return nil, err
 			}
 		}
-		switch e := d.entries[d.nodePath(rec.Subnets[0])]; {
+		path := d.NodePath(rec.Subnets[0])
+		e := d.entries[path]
+		switch {
 		case e.fault != nil && e.index != 0:
 			return nil, *e.fault
 		case e.holder != nil && e.holder.ID != self.ID:
@@ -46,6 +48,10 @@ func (d *Directory) Hold(ctx context.Context, self model.Node, jobs []model.Remo
 		}
 		if err = d.write(ctx, rec); !errors.Is(err, variable.ErrConflict) {
 			return rec.Subnets, err
+		}
+		// The caller must find out whether that was this machine, or a copy of it.
+		if now := d.entries[path].holder; now != nil && now.ID == self.ID && now.Addrs[0] != self.Addrs[0] && (e.holder == nil || now.Addrs[0] != e.holder.Addrs[0]) {
+			return nil, fmt.Errorf("a node with this one's ID has written from %s: %w", now.Addrs[0].Addr(), err)
 		}
 		if err := variable.Pause(ctx, d.Rand, attempt); err != nil {
 			return nil, fmt.Errorf("other nodes keep claiming the same subnets: %w", err)
@@ -55,7 +61,7 @@ func (d *Directory) Hold(ctx context.Context, self model.Node, jobs []model.Remo
 
 // write replaces a variable if it is as the directory has it, and otherwise reads it again.
 func (d *Directory) write(ctx context.Context, rec record) error {
-	path := d.nodePath(rec.Subnets[0])
+	path := d.NodePath(rec.Subnets[0])
 	index, err := variable.Replace(ctx, d.Store, path, rec, d.entries[path].index)
 	switch {
 	case errors.Is(err, variable.ErrConflict):
@@ -74,7 +80,7 @@ func (d *Directory) choose(id string, attempt int) ([]netip.Prefix, error) {
 		return own[0].Subnets, nil
 	}
 	var unused, released [][]netip.Prefix
-	entryOf := func(subnets []netip.Prefix) entry { return d.entries[d.nodePath(subnets[0])] }
+	entryOf := func(subnets []netip.Prefix) entry { return d.entries[d.NodePath(subnets[0])] }
 	spread := 1 << min(2*attempt, 12)
 	for slot := 0; slot < d.Slots() && len(unused) < spread; slot++ {
 		subnets := d.SubnetsAt(slot)
@@ -98,7 +104,7 @@ func (d *Directory) choose(id string, attempt int) ([]netip.Prefix, error) {
 // Release frees a node's subnets, unless another node has them by now, and rings.
 func (d *Directory) Release(ctx context.Context, n model.Node) error {
 	for attempt := 0; ; attempt++ {
-		switch e := d.entries[d.nodePath(n.Subnets[0])]; {
+		switch e := d.entries[d.NodePath(n.Subnets[0])]; {
 		case e.fault != nil && e.index != 0:
 			return *e.fault
 		case e.holder == nil || e.holder.ID != n.ID:

@@ -55,7 +55,7 @@ func Open(r Registry, known []model.Node, seen func(model.Node) uint64) *Directo
 	d := &Directory{Registry: r, Lists: map[string]model.PeerContainers{}, entries: map[string]entry{}, heard: Bells{}}
 	for _, n := range known {
 		if r.CheckNode(n) == nil {
-			d.entries[r.nodePath(n.Subnets[0])] = entry{index: seen(n), holder: &n}
+			d.entries[r.NodePath(n.Subnets[0])] = entry{index: seen(n), holder: &n}
 		}
 	}
 	return d
@@ -96,17 +96,32 @@ func (d *Directory) Of(id string) (claims []model.Node) {
 
 // Problems returns what is wrong with single variables, by their paths.
 func (d *Directory) Problems() (problems []clusterstatus.Problem) {
-	var paths []string
+	for _, path := range d.faulty() {
+		problems = append(problems, *d.entries[path].fault)
+	}
+	return problems
+}
+
+func (d *Directory) faulty() (paths []string) {
 	for path, e := range d.entries {
 		if e.fault != nil {
 			paths = append(paths, path)
 		}
 	}
 	slices.Sort(paths)
-	for _, path := range paths {
-		problems = append(problems, *d.entries[path].fault)
+	return paths
+}
+
+// Recheck reads the first few faulty variables again, since whoever mends one rings no bell.
+func (d *Directory) Recheck(ctx context.Context) error {
+	const most = 20
+	paths := d.faulty()
+	for _, path := range paths[:min(most, len(paths))] {
+		if err := d.note(path, d.read(ctx, path)); err != nil {
+			return err
+		}
 	}
-	return problems
+	return nil
 }
 
 // Refresh lists every node, and reads those that have changed. What it has read stays known after an error.
@@ -185,7 +200,7 @@ func (r Registry) readAll(ctx context.Context, paths []string) []reading {
 
 // note takes in a reading. It fails only if that says nothing about the variable.
 func (d *Directory) note(path string, found reading) error {
-	const rewritten = "its node's agent writes it anew"
+	const rewritten = "while its node's agent runs, which writes it anew"
 	e := entry{index: found.index, holder: d.entries[path].holder}
 	list := model.PeerContainers{Network: d.Network, Node: found.ID, Subnets: found.Subnets, Containers: found.Jobs}
 	switch format, malformed := errors.AsType[variable.FormatError](found.err); {
@@ -199,11 +214,12 @@ func (d *Directory) note(path string, found reading) error {
 	case found.index == 0:
 		e.fault = new(clusterstatus.Problemf(clusterstatus.Variable, fmt.Sprintf("start the agent there, or if the node is gone, run `nomad-bridge-agent release %s`", e.holder.Subnets[0]),
 			"variable %s of node %q is missing", path, e.holder.Name))
+	case found.Released && len(found.Subnets) > 0 && d.NodePath(found.Subnets[0]) == path: // perhaps in ranges that have changed since
+		delete(d.Lists, path)
+		e.holder = nil
 	default:
 		if err := d.check(path, found.record, list); err != nil {
 			e.fault = new(unusable(path, fmt.Sprintf("is ignored: node %.64q: %.300s", found.Name, err), rewritten))
-		} else if delete(d.Lists, path); found.Released {
-			e.holder = nil
 		} else if e.holder = new(found.Node); d.Policy {
 			d.Lists[path] = list
 		}
@@ -217,7 +233,7 @@ func (r Registry) check(path string, rec record, list model.PeerContainers) erro
 	switch err := r.CheckNode(rec.Node); {
 	case err != nil:
 		return err
-	case r.nodePath(rec.Subnets[0]) != path:
+	case r.NodePath(rec.Subnets[0]) != path:
 		return fmt.Errorf("it claims %s, whose variable is another", rec.Subnets[0])
 	case rec.ID == "" || len(rec.ID) > longestName || len(rec.Name) > longestName:
 		return errors.New("its ID is missing, or that or its name is too long")

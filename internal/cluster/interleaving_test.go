@@ -131,7 +131,7 @@ func (w *world) checkHolders() {
 		if !m.inUse {
 			continue
 		}
-		if found := r.read(w.t.Context(), r.nodePath(m.Subnets[0])); found.ID != m.ID || found.Released || !slices.Equal(found.Subnets, m.Subnets) {
+		if found := r.read(w.t.Context(), r.NodePath(m.Subnets[0])); found.ID != m.ID || found.Released || !slices.Equal(found.Subnets, m.Subnets) {
 			w.t.Errorf("%s uses %v, and the servers have %+v", m.ID, m.Subnets, found)
 		}
 	}

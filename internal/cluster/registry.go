@@ -18,8 +18,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -57,13 +59,14 @@ func (r Registry) settingsPath() string { return r.dir() + "settings" }
 func (r Registry) nodesDir() string     { return r.dir() + "nodes/" }
 func (r Registry) bellsDir() string     { return r.dir() + "bells/" }
 
-func shardOf(subnet netip.Prefix) string { return fmt.Sprintf("%02d", model.Number(subnet)%shards) }
-
-// nodePath goes by the node's first subnet.
-func (r Registry) nodePath(subnet netip.Prefix) string {
-	return r.nodesDir() + shardOf(subnet) + "/" + variable.Addr(subnet.Addr())
+func shardOf(subnet netip.Prefix) string {
+	return fmt.Sprintf("%02d", model.SubnetNumber(subnet)%shards)
 }
 
+// NodePath returns the variable of the node with this first subnet.
+func (r Registry) NodePath(subnet netip.Prefix) string {
+	return r.nodesDir() + shardOf(subnet) + "/" + variable.Addr(subnet.Addr())
+}
 
 // Agreed returns the cluster's settings, or nil if it has none yet.
 //
@@ -71,17 +74,21 @@ func (r Registry) nodePath(subnet netip.Prefix) string {
 func (r Registry) Agreed(ctx context.Context) (*model.Cluster, error) {
 	agreed, index, err := variable.Load[model.Cluster](ctx, r.Store, r.settingsPath())
 	if fault, ok := errors.AsType[variable.FormatError](err); ok {
-		return nil, unreadable(fault, "the next agent to look writes it anew")
+		return nil, unreadable(fault, "and the next agent to look writes it anew")
 	} else if err != nil || index == 0 {
 		return nil, err
 	}
 	return &agreed, nil
 }
 
-// Agree fails unless the cluster has the registry's settings. If it has none, it gets them.
+// Agree fails unless the cluster has the registry's settings. If it has none, it gets them,
+// provided that they leave every node its subnets.
 func (r Registry) Agree(ctx context.Context) error {
 	agreed, err := r.Agreed(ctx)
 	if err == nil && agreed == nil {
+		if err := r.checkClaims(ctx); err != nil {
+			return err
+		}
 		if _, err = variable.Replace(ctx, r.Store, r.settingsPath(), r.Cluster, 0); errors.Is(err, variable.ErrConflict) {
 			return r.Agree(ctx)
 		}
@@ -92,6 +99,28 @@ func (r Registry) Agree(ctx context.Context) error {
 	return clusterstatus.Problemf(clusterstatus.Settings,
 		fmt.Sprintf("use the same configuration on every node, or to change it for all, run `nomad var purge %s`", r.settingsPath()),
 		"this node's configuration differs from the cluster's: %s", differences(r.Cluster, *agreed))
+}
+
+// checkClaims fails if a node holds subnets that the ranges do not have. Another node could
+// otherwise claim one that overlaps them.
+func (r Registry) checkClaims(ctx context.Context) error {
+	listed, err := r.Store.List(ctx, r.nodesDir())
+	if err != nil {
+		return err
+	}
+	for batch := range slices.Chunk(slices.Sorted(maps.Keys(listed)), max(1, r.Readers)) {
+		for _, found := range r.readAll(ctx, batch) {
+			switch _, malformed := errors.AsType[variable.FormatError](found.err); {
+			case malformed: // the directory reports it
+			case found.err != nil:
+				return found.err
+			case len(found.Subnets) > 0 && !found.Released && !r.Fits(found.Subnets):
+				return clusterstatus.Problemf(clusterstatus.Settings, "ranges in use can only be widened, so put them back, and release every node before any other change",
+					"cluster.ranges %v leave no place for %.200s of node %.64q", r.Ranges, fmt.Sprint(found.Subnets), found.Name)
+			}
+		}
+	}
+	return nil
 }
 
 func differences(ours, theirs model.Cluster) string {
@@ -117,7 +146,7 @@ func setOrNot(set bool) string {
 	return "not set"
 }
 
-// unreadable takes what follows from a purge of the variable.
+// unreadable takes the words that follow the advice to purge the variable.
 func unreadable(fault variable.FormatError, afterPurge string) clusterstatus.Problem {
 	if _, err := strconv.Atoi(fault.Version); fault.Err == nil && err == nil {
 		return clusterstatus.Problemf(clusterstatus.Variable, "upgrade this node", "variable %s has the later format %.20s", fault.Path, fault.Version)
@@ -130,17 +159,17 @@ func unreadable(fault variable.FormatError, afterPurge string) clusterstatus.Pro
 }
 
 func unusable(path, cause, afterPurge string) clusterstatus.Problem {
-	return clusterstatus.Problemf(clusterstatus.Variable, fmt.Sprintf("run `nomad var purge %s`, and %s", path, afterPurge), "variable %s %s", path, cause)
+	return clusterstatus.Problemf(clusterstatus.Variable, fmt.Sprintf("run `nomad var purge %s` %s", path, afterPurge), "variable %s %s", path, cause)
 }
 
 // Ring tells every agent that the variable of a node with this first subnet has changed.
 func (r Registry) Ring(ctx context.Context, subnet netip.Prefix) error {
-	_, err := r.stir(ctx, r.bellsDir()+shardOf(subnet), map[string]string{})
+	_, err := r.touch(ctx, r.bellsDir()+shardOf(subnet), map[string]string{})
 	return err
 }
 
-// stir writes a variable so that its index rises, which it need not for the same items.
-func (r Registry) stir(ctx context.Context, path string, items map[string]string) (uint64, error) {
+// touch writes a variable so that its index rises, which it need not for the same items.
+func (r Registry) touch(ctx context.Context, path string, items map[string]string) (uint64, error) {
 	items["nonce"] = strconv.FormatUint(r.Rand.Uint64(), 36)
 	return r.Store.Put(ctx, path, items)
 }
@@ -158,4 +187,3 @@ func (r Registry) AwaitBells(ctx context.Context, after uint64) (Bells, uint64, 
 	}
 	return bells, index, err
 }
-

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/sleep"
 	"nomad-bridge-cni/internal/variable"
 )
 
@@ -19,8 +20,8 @@ const (
 	callBell = "call"
 	// callKey lists the first subnets of the nodes that are to answer, or is everyone.
 	callKey, everyone = "nodes", "*"
-	// CallTime is how long an agent gets to answer.
-	CallTime = 4 * time.Second
+	// callTime is how long an agent gets to answer.
+	callTime = 4 * time.Second
 )
 
 func (r Registry) answersDir() string { return r.dir() + "answers/" }
@@ -35,18 +36,16 @@ func (r Registry) Call(ctx context.Context, nodes []model.Node) (silent []model.
 	const look, repeat = 100 * time.Millisecond, time.Second
 	silent = slices.Clone(nodes)
 	var first uint64
-	for start, calledAt := time.Now(), (time.Time{}); len(silent) > 0 && time.Since(start) < CallTime; {
+	for start, calledAt := time.Now(), (time.Time{}); len(silent) > 0 && time.Since(start) < callTime; {
 		if time.Since(calledAt) >= repeat {
-			index, err := r.stir(ctx, r.bellsDir()+callBell, map[string]string{callKey: namesOf(silent)})
+			index, err := r.touch(ctx, r.bellsDir()+callBell, map[string]string{callKey: namesOf(silent)})
 			if err != nil {
 				return nil, err
 			}
 			first, calledAt = cmp.Or(first, index), time.Now()
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, look) {
 			return nil, context.Cause(ctx)
-		case <-time.After(look):
 		}
 		answers, err := r.Store.List(ctx, r.answersDir())
 		if err != nil {
@@ -77,7 +76,7 @@ func (d *Directory) Answer(ctx context.Context, bells Bells, subnet netip.Prefix
 	}
 	call, err := d.Store.Read(ctx, d.bellsDir()+callBell)
 	if called := call.Items[callKey]; called == everyone || slices.Contains(strings.Fields(called), subnet.String()) {
-		_, err = d.stir(ctx, d.answerPath(subnet), map[string]string{})
+		_, err = d.touch(ctx, d.answerPath(subnet), map[string]string{})
 	}
 	if err == nil {
 		d.heard[callBell] = bells[callBell]

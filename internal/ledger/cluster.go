@@ -41,9 +41,9 @@ func (s Store) ClusterDir() string {
 	return filepath.Join(cmp.Or(s.Durable, DefaultDurable), "cluster")
 }
 
-// Clustered reports whether the host has ever been a node of a cluster network.
+// Clustered reports whether the host has been a node of a cluster network since DeleteMeshes.
 func (s Store) Clustered() bool {
-	_, err := os.Lstat(s.ClusterDir())
+	_, err := os.Lstat(s.MeshDir(""))
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
@@ -118,13 +118,25 @@ func (s Store) DeleteMesh(network string) error {
 	switch err := os.Remove(filepath.Join(dir, membershipFile)); {
 	case err == nil:
 		// A power cut must not bring back a subnet that another node may have by then.
-		if err := syncDir(dir); err != nil {
+		if err := syncPath(dir); err != nil {
 			return cnierr.IO.Wrap(err)
 		}
 	case !errors.Is(err, fs.ErrNotExist):
 		return cnierr.IO.Wrap(err)
 	}
 	return cnierr.IO.Wrap(os.RemoveAll(dir))
+}
+
+// DeleteMeshes leaves only the node's ID. It needs the host lock.
+func (s Store) DeleteMeshes() error {
+	names, err := s.MeshNames()
+	for _, name := range names {
+		err = errors.Join(err, s.DeleteMesh(name))
+	}
+	if err != nil || !s.Clustered() {
+		return err
+	}
+	return cnierr.IO.Wrap(os.Remove(s.MeshDir("")))
 }
 
 func (s Store) nodeIDPath() string { return filepath.Join(s.ClusterDir(), "node-id") }
@@ -220,13 +232,13 @@ func makeDurableDir(dir string) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	return syncDir(filepath.Dir(dir))
+	return syncPath(filepath.Dir(dir))
 }
 
-func syncDir(path string) error {
-	dir, err := os.Open(path)
+func syncPath(path string) error {
+	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
-	return errors.Join(dir.Sync(), dir.Close())
+	return errors.Join(file.Sync(), file.Close())
 }

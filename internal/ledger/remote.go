@@ -73,7 +73,7 @@ func (s Store) SyncRemotes(lists []model.PeerContainers) error {
 	return syncFiles(paths...)
 }
 
-// PruneRemotes deletes the lists of those that are not the mesh's peers. It needs the host lock.
+// PruneRemotes deletes the lists of those that are not the mesh's peers, and all if it has no policy. It needs the host lock.
 func (s Store) PruneRemotes(m model.Mesh) error {
 	names, err := rawfile.Names(s.remoteDir(m.Network))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -81,7 +81,7 @@ func (s Store) PruneRemotes(m model.Mesh) error {
 	}
 	kept := make(map[string]bool, len(m.Peers))
 	for _, peer := range m.Peers {
-		kept[remoteName(peer.ID, peer.Subnets)] = true
+		kept[remoteName(peer.ID, peer.Subnets)] = m.Policy
 	}
 	for _, name := range names {
 		if !kept[name] {
@@ -120,14 +120,14 @@ func (s Store) SyncPublication(network string) error { return syncFiles(s.public
 func syncFiles(paths ...string) error {
 	dirs := map[string]bool{}
 	for _, path := range paths {
-		if err := syncDir(path); err == nil {
+		if err := syncPath(path); err == nil {
 			dirs[filepath.Dir(path)] = true
 		} else if !errors.Is(err, fs.ErrNotExist) {
 			return cnierr.IO.Wrap(err)
 		}
 	}
 	for dir := range dirs {
-		if err := syncDir(dir); err != nil {
+		if err := syncPath(dir); err != nil {
 			return cnierr.IO.Wrap(err)
 		}
 	}

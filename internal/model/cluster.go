@@ -156,8 +156,8 @@ type Membership struct {
 	Self      Node   `json:"self"`
 }
 
-// Serves reports whether n is the membership's network, on the node's present subnets.
-func (m Membership) Serves(n Network) bool {
+// Matches reports whether n is the membership's network, on the node's present subnets.
+func (m Membership) Matches(n Network) bool {
 	lacks := func(subnet netip.Prefix) bool {
 		return !slices.ContainsFunc(n.Pools, func(p Pool) bool { return p.Ranges.Covers(subnet.Addr()) })
 	}

@@ -48,13 +48,13 @@ func numberOf(subnet netip.Prefix) *big.Int {
 	return n.Rsh(n, uint(subnet.Addr().BitLen()-subnet.Bits()))
 }
 
-// Number tells a subnet from all others of its range. Unlike its slot, it stays the same
+// SubnetNumber tells a subnet from all others of its range. Unlike its slot, it stays the same
 // if the range is widened.
-func Number(subnet netip.Prefix) uint32 {
+func SubnetNumber(subnet netip.Prefix) uint32 {
 	return binary.BigEndian.Uint32(numberOf(subnet).FillBytes(make([]byte, net.IPv6len))[net.IPv6len-4:])
 }
 
 // TunnelMAC returns that of the node's VXLAN link, which every peer can work out.
 func (n Node) TunnelMAC() net.HardwareAddr {
-	return binary.BigEndian.AppendUint32([]byte{0x02, 0x6e}, Number(n.Subnets[0]))
+	return binary.BigEndian.AppendUint32([]byte{0x02, 0x6e}, SubnetNumber(n.Subnets[0]))
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/sleep"
 )
 
 // Config says how to reach Nomad. The process's NOMAD_ and proxy variables are
@@ -53,9 +54,9 @@ func (c Config) names() Names {
 func (c Config) CheckAddress() error {
 	switch u, err := url.Parse(c.Address); {
 	case err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Host == "" || u.User != nil || u.RawQuery != "" || len(u.Path) > 1:
-		return cnierr.Config.Errorf(`%s: want a scheme, a host and a port and nothing else, like "http://127.0.0.1:4646"`, c.names().Address)
+		return configErrorf(`%s: want a scheme, a host and a port and nothing else, like "http://127.0.0.1:4646"`, c.names().Address)
 	case u.Scheme == "http" && c.TLS != (TLS{}):
-		return cnierr.Config.Errorf("%s: with %s set, it must start with https://", c.names().Address, c.names().TLS)
+		return configErrorf("%s: with %s set, it must start with https://", c.names().Address, c.names().TLS)
 	}
 	return nil
 }
@@ -70,6 +71,15 @@ type TLS struct {
 
 // ErrUnreachable is wrapped by the error of a request that got no answer in time.
 var ErrUnreachable = cnierr.Retry.Errorf("no answer from Nomad's servers")
+
+// ConfigError is a fault in a Config, or in a file that it names.
+type ConfigError struct{ error }
+
+func (e ConfigError) Unwrap() error { return e.error }
+
+func configErrorf(format string, args ...any) error {
+	return ConfigError{cnierr.Config.Errorf(format, args...)}
+}
 
 // Client repeats each request until it is answered or its context ends. It is safe for
 // concurrent use.
@@ -96,17 +106,17 @@ func New(config Config) (*Client, error) {
 	} {
 		// Reading a pipe or a device may never end.
 		if info, err := os.Stat(file.path); err == nil && !info.Mode().IsRegular() {
-			return nil, cnierr.Config.Errorf("%s: %s is not a regular file; name one that is", file.key, file.path)
+			return nil, configErrorf("%s: %s is not a regular file; name one that is", file.key, file.path)
 		}
 	}
 	if config.TokenFile != "" {
 		data, err := os.ReadFile(config.TokenFile)
 		if err != nil {
 			// The path is left out, in case someone has put the token itself there.
-			return nil, cnierr.Config.Errorf("%s: %w; name a file that holds the token's secret ID", names.TokenFile, errors.Unwrap(err))
+			return nil, configErrorf("%s: %w; name a file that holds the token's secret ID", names.TokenFile, errors.Unwrap(err))
 		}
 		if c.token = strings.TrimSpace(string(data)); !validToken.MatchString(c.token) {
-			return nil, cnierr.Config.Errorf("%s: %s must hold the token's secret ID and nothing else", names.TokenFile, config.TokenFile)
+			return nil, configErrorf("%s: %s must hold the token's secret ID and nothing else", names.TokenFile, config.TokenFile)
 		}
 	}
 	c.http = &http.Client{
@@ -118,7 +128,7 @@ func New(config Config) (*Client, error) {
 		CACert: config.TLS.CAFile, ClientCert: config.TLS.CertFile, ClientKey: config.TLS.KeyFile, TLSServerName: config.TLS.ServerName,
 	})
 	if err != nil {
-		return nil, cnierr.Config.Errorf("%s: %w; %s, %s and %s must name PEM files", names.TLS, err, names.CAFile, names.CertFile, names.KeyFile)
+		return nil, configErrorf("%s: %w; %s, %s and %s must name PEM files", names.TLS, err, names.CAFile, names.CertFile, names.KeyFile)
 	}
 	c.api, err = api.NewClient(&api.Config{Address: config.Address, Namespace: config.Namespace, SecretID: c.token, HttpClient: c.http})
 	return c, cnierr.Config.Wrap(err)
@@ -138,19 +148,14 @@ func (c *Client) do(ctx context.Context, action, right string, request func() er
 			return nil
 		}
 		if fix := c.names.remedy(err, right); fix != "" {
-			return cnierr.Config.Errorf("cannot %s at %s: %s; %s", action, c.address, c.quote(err), fix)
+			return configErrorf("cannot %s at %s: %s; %s", action, c.address, c.quote(err), fix)
 		}
 		if last == nil || ctx.Err() == nil {
 			last = err // which says more than that time ran out
 		}
-		if !c.once {
-			select {
-			case <-ctx.Done():
-			case <-time.After(wait/2 + rand.N(wait/2)): //nolint:gosec // this only spreads load
-				continue
-			}
+		if c.once || !sleep.For(ctx, wait/2+rand.N(wait/2)) { //nolint:gosec // this only spreads load
+			return fmt.Errorf("%w through %s, to %s: %s", ErrUnreachable, c.address, action, c.quote(last))
 		}
-		return fmt.Errorf("%w through %s, to %s: %s", ErrUnreachable, c.address, action, c.quote(last))
 	}
 }
 

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"time"
 
-	"nomad-bridge-cni/internal/variable"
-
 	"github.com/hashicorp/nomad/api"
+
+	"nomad-bridge-cni/internal/variable"
 )
 
 // longestWait is how long a blocking query lasts if nothing changes. Servers whose index

@@ -56,7 +56,7 @@ func (h *Host) Publishing(ctx context.Context, network string, list []model.Remo
 	return h.editPublication(ctx, network, list, func(old model.Publication) model.Publication { return old.With(list) })
 }
 
-// Published says that the servers have this list, and that no earlier one can replace it.
+// Published says that the other nodes know of no containers but these. An address may occur twice.
 func (h *Host) Published(ctx context.Context, network string, list []model.RemoteContainer) error {
 	return h.editPublication(ctx, network, list, func(model.Publication) model.Publication { return model.Publication("").With(list) })
 }
@@ -69,7 +69,7 @@ func (h *Host) editPublication(ctx context.Context, network string, list []model
 		if compare = h.Store.Digest() == nil; before == after {
 			return nil
 		}
-		// One of the list need not have a record.
+		// A container whose record is lost is in the list too, and withholdsOthers cannot see it.
 		freed := slices.ContainsFunc(list, func(c model.RemoteContainer) bool {
 			return before.Contradicts(c.Job, c.Addrs) && !after.Contradicts(c.Job, c.Addrs)
 		})

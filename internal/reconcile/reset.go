@@ -136,8 +136,5 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	if out.Err() != nil || dryRun {
 		return out.Err()
 	}
-	for _, m := range roster.Meshes {
-		err = errors.Join(err, h.Store.DeleteMesh(m.Network))
-	}
-	return errors.Join(err, t.deleteOld(roster.Snapshot, desired.Snapshot{}), h.Store.DeleteNotes())
+	return errors.Join(err, h.Store.DeleteMeshes(), t.deleteOld(roster.Snapshot, desired.Snapshot{}), h.Store.DeleteNotes())
 }

@@ -43,7 +43,7 @@ func (t *tx) validate(ctx context.Context, before, after desired.Snapshot) error
 	if rec == nil || rec.Phase == model.Removing {
 		return nil
 	}
-	if err := cmp.Or(after.CheckAddrs(rec), after.CheckAccess(rec.Network)); err != nil || !t.claimsPorts() {
+	if err := cmp.Or(t.checkMembership(rec), after.CheckAddrs(rec), after.CheckAccess(rec.Network)); err != nil || !t.claimsPorts() {
 		return err
 	}
 	rivals := after.Rivals(rec, model.Adding, model.Attached)
@@ -60,6 +60,18 @@ func (t *tx) validate(ctx context.Context, before, after desired.Snapshot) error
 			rivals[0].Mapping, rivals[0].Owner)
 	}
 	return nil
+}
+
+// checkMembership fails an ADD whose node has let go of its subnet since the call began.
+func (t *tx) checkMembership(rec *model.Attachment) error {
+	if rec.Phase != model.Adding || rec.Network.ClusterRanges == nil {
+		return nil
+	}
+	m, err := t.Store.Membership(rec.Network.Name)
+	if err == nil && (m == nil || !m.Matches(rec.Network)) {
+		return cnierr.Retry.Errorf("network %s: this node's subnet has just changed; try again", rec.Network.Name)
+	}
+	return err
 }
 
 // editsNetwork reports whether the edit stores a network that is new or has changed.

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/sleep"
 )
 
 const (
@@ -130,10 +131,6 @@ func Update[T any](ctx context.Context, store Store, jitter *rand.Rand, path str
 
 // Pause waits for a random time, which grows with the attempts, so that rivals part.
 func Pause(ctx context.Context, jitter *rand.Rand, attempt int) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(time.Duration(jitter.Int64N(int64(10*time.Millisecond) << min(attempt, 5)))):
-		return nil
-	}
+	sleep.For(ctx, time.Duration(jitter.Int64N(int64(10*time.Millisecond)<<min(attempt, 5))))
+	return ctx.Err()
 }

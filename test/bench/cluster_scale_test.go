@@ -74,7 +74,7 @@ func (s *simulation) publish(peer model.Node, count int) (addr netip.Addr) {
 	addr = model.GatewayOf(peer.Subnets[0])
 	for i := range count {
 		addr = addr.Next()
-		namespace, job := benchJob(int(model.Number(peer.Subnets[0])) + i)
+		namespace, job := benchJob(int(model.SubnetNumber(peer.Subnets[0])) + i)
 		containers = append(containers, model.RemoteContainer{Addrs: []netip.Addr{addr}, Job: model.Job{Namespace: namespace, ID: job, Group: "main"}})
 	}
 	_, err := s.Hold(s.T.Context(), peer, containers)

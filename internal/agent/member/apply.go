@@ -41,7 +41,7 @@ func (m *member) apply(ctx context.Context) (err error) {
 				out, err = h.Update(ctx, edit)
 			}
 			if out != nil { // the ledger has it, whatever the kernel has said
-				m.took(mesh)
+				m.noteStored(mesh)
 			}
 		})
 		if m.applied = err == nil; err != nil || m.directory == nil {
@@ -50,7 +50,7 @@ func (m *member) apply(ctx context.Context) (err error) {
 		clear(m.directory.Lists)
 		m.saveSeen()
 	}
-	return m.prepareNetwork(ctx)
+	return m.prepareNetwork(ctx, m.mesh.Membership)
 }
 
 // nextMesh returns what the ledger should have.
@@ -69,7 +69,8 @@ func (m *member) nextMesh() model.Mesh {
 	return mesh
 }
 
-func (m *member) took(mesh model.Mesh) {
+// noteStored follows a mesh into the ledger.
+func (m *member) noteStored(mesh model.Mesh) {
 	if !slices.Equal(mesh.Self.Subnets, m.mesh.Self.Subnets) {
 		m.listed, m.again = false, true
 	}
@@ -92,9 +93,9 @@ func (m *member) saveSeen() {
 
 // prepareNetwork does what `init` does, so that the host reaches other nodes' containers
 // before it has any of its own. Of Nomad's built-in network, the drop-in's calls know more.
-func (m *member) prepareNetwork(ctx context.Context) (err error) {
+func (m *member) prepareNetwork(ctx context.Context, membership model.Membership) (err error) {
 	stored := m.Store.Network(m.config.Name)
-	if m.mesh.Self.Subnets == nil || m.settingsErr != nil || (stored != nil && (m.mesh.Serves(*stored) || m.config.BuiltIn())) {
+	if membership.Self.Subnets == nil || m.settingsErr != nil || (stored != nil && (membership.Matches(*stored) || m.config.BuiltIn())) {
 		return nil
 	}
 	var policies []reconcile.PolicyChoice

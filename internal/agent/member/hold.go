@@ -28,8 +28,10 @@ type holding struct {
 	index      uint64
 	// carrier names the link that has the addresses of self.
 	carrier string
-	// unrung and unconfirmed are what is left to do after that write.
-	unrung, unconfirmed bool
+	// mustRing means that the other nodes have not been told of that write.
+	mustRing bool
+	// unsettled has the lists since the last one that all peers have read, or since a write failed.
+	unsettled []sentList
 
 	// running has the node's containers as of the activity listedAt, less omitted.
 	running  []model.RemoteContainer
@@ -42,8 +44,8 @@ type holding struct {
 	cloneCheckAt time.Time
 }
 
-// hold makes the node's variable say what is true of it. Only requests use talk.
-func (m *member) hold(ctx, talk context.Context) (err error) {
+// hold makes the node's variable say what is true of it. requests is the context of those to the servers.
+func (m *member) hold(ctx, requests context.Context) (err error) {
 	if m.link == nil {
 		if m.link, err = findUnderlay(m.config.Cluster.Interface, m.directory.Cluster, m.mesh.Membership); err != nil {
 			return err
@@ -51,26 +53,23 @@ func (m *member) hold(ctx, talk context.Context) (err error) {
 	}
 	name, _ := os.Hostname() // it is only for people
 	self := model.Node{ID: m.id, Name: name, Addrs: m.link.addrs, MTU: m.link.mtu}
-	if err := m.checkClone(talk, self); err != nil {
+	if err := m.checkClone(requests, self); err != nil {
 		return err
 	}
 	if self.Subnets, err = m.wanted(ctx); err != nil {
 		return err
 	}
-	if err := m.write(ctx, talk, self); err != nil {
+	if err := m.write(ctx, requests, self); err != nil {
 		return err
 	}
-	if m.carrier = m.link.name; m.unrung {
-		if err := m.directory.Ring(talk, m.subnets[0]); err != nil {
+	if m.carrier = m.link.name; m.mustRing {
+		if err := m.directory.Ring(requests, m.subnets[0]); err != nil {
 			return err
 		}
-		m.unrung = false
+		m.mustRing = false
+		m.startSettling()
 	}
-	if m.unconfirmed {
-		m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Published(ctx, m.config.Name, m.jobs) })
-		m.unconfirmed = err != nil
-	}
-	return cmp.Or(err, m.releaseSpares(talk))
+	return cmp.Or(m.settle(ctx), m.releaseSpares(requests))
 }
 
 // wanted returns the subnets to write, or nil for any. A node keeps those that its containers use.
@@ -109,7 +108,7 @@ func usedSubnets(h *reconcile.Host, network string) (subnets []netip.Prefix, err
 
 // write writes the variable if it may differ. A new process always does, which voids any
 // write of the last one that is still on its way.
-func (m *member) write(ctx, talk context.Context, self model.Node) (err error) {
+func (m *member) write(ctx, requests context.Context, self model.Node) (err error) {
 	publishes := m.directory.Policy && self.Subnets != nil && slices.Equal(self.Subnets, m.mesh.Self.Subnets)
 	var jobs []model.RemoteContainer
 	if publishes {
@@ -120,13 +119,14 @@ func (m *member) write(ctx, talk context.Context, self model.Node) (err error) {
 	if reflect.DeepEqual(self, m.self) && reflect.DeepEqual(jobs, m.jobs) && m.directory.Index(self.Subnets) == m.index {
 		return nil
 	}
-	if m.self, m.unconfirmed = (model.Node{}), false; publishes {
+	unsettled := m.unsettled
+	if m.self, m.unsettled = (model.Node{}), nil; publishes {
 		if m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Publishing(ctx, m.config.Name, jobs) }); err != nil {
 			return err
 		}
 	}
 	m.sent = self
-	self.Subnets, err = m.directory.Hold(talk, self, jobs)
+	self.Subnets, err = m.directory.Hold(requests, self, jobs)
 	if taken, ok := errors.AsType[cluster.TakenError](err); ok {
 		return m.lose(taken)
 	} else if err != nil {
@@ -135,7 +135,10 @@ func (m *member) write(ctx, talk context.Context, self model.Node) (err error) {
 	if !slices.Equal(self.Subnets, m.subnets) {
 		m.Log.Info("holding this node's subnets", "subnets", self.Subnets)
 	}
-	m.subnets, m.self, m.jobs, m.unrung, m.unconfirmed = self.Subnets, self, jobs, true, publishes
+	if publishes {
+		m.unsettled = append(unsettled, sentList{jobs: jobs})
+	}
+	m.subnets, m.self, m.jobs, m.mustRing = self.Subnets, self, jobs, true
 	m.index = m.directory.Index(m.subnets)
 	return nil
 }

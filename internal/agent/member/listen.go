@@ -3,12 +3,14 @@ package member
 import (
 	"context"
 	"maps"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"nomad-bridge-cni/internal/cluster"
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/sleep"
 )
 
 // await repeats a blocking query until ctx ends. The query returns the index to wait for
@@ -18,7 +20,7 @@ func await(ctx context.Context, c *config.Cluster, query func(client *nomad.Clie
 	for ctx.Err() == nil {
 		client, err := Connect(c, true)
 		if err == nil {
-			for index, rest := uint64(0), time.Duration(0); err == nil && sleep(ctx, rest); {
+			for index, rest := uint64(0), time.Duration(0); err == nil && sleep.For(ctx, rest); {
 				if index, rest, err = query(client, index); err == nil {
 					retry.after(nil)
 				}
@@ -27,18 +29,9 @@ func await(ctx context.Context, c *config.Cluster, query func(client *nomad.Clie
 		}
 		if ctx.Err() == nil {
 			failed(err)
-			sleep(ctx, retry.after(err))
+			sleep.For(ctx, retry.after(err))
 		}
 	}
-}
-
-// sleep reports whether ctx has lasted.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
 }
 
 func send[T any](ctx context.Context, to chan<- T, value T) {
@@ -54,10 +47,14 @@ type heard struct {
 	err   error
 }
 
-// listen sends the bells whenever one has rung. It rests the longer the more peers there are,
-// so that in a busy cluster all agents together ask no more often than in a small one.
+// restAmong returns the pause between two looks at the bells. It grows with the peers, so that
+// in a busy cluster all agents together ask no more often than in a small one.
+func restAmong(peers int) time.Duration {
+	return 20*time.Millisecond + time.Duration(peers)*200*time.Microsecond
+}
+
+// listen sends the bells whenever one has rung.
 func listen(ctx context.Context, n *config.Network, peers *atomic.Int64, news chan<- heard) {
-	const leastRest, restPerPeer = 20 * time.Millisecond, 200 * time.Microsecond
 	var last cluster.Bells
 	await(ctx, n.Cluster, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
 		bells, index, err := Registry(client, n).AwaitBells(ctx, after)
@@ -65,6 +62,42 @@ func listen(ctx context.Context, n *config.Network, peers *atomic.Int64, news ch
 			last = bells
 			send(ctx, news, heard{bells: bells})
 		}
-		return index, leastRest + time.Duration(peers.Load())*restPerPeer, err
+		return index, restAmong(int(peers.Load())), err
 	}, func(err error) { send(ctx, news, heard{err: err}) })
+}
+
+// ownWatch follows this node's own variable, since whoever purges or overwrites it rings no bell.
+type ownWatch struct {
+	// indexes gets each new index of the variable, which is 0 if that is gone.
+	indexes chan uint64
+	path    string
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+// follow ends the present watch, unless it is on that path. An empty path starts no other.
+func (w *ownWatch) follow(ctx context.Context, c *config.Cluster, path string) {
+	const rest = time.Second
+	if path == w.path {
+		return
+	}
+	if w.path != "" {
+		w.stop()
+		w.running.Wait()
+	}
+	if w.path = path; path == "" {
+		return
+	}
+	ctx, w.stop = context.WithCancel(ctx)
+	w.running.Go(func() {
+		var last uint64
+		await(ctx, c, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
+			v, index, err := client.AwaitVariable(ctx, path, after)
+			if err == nil && (after == 0 || v.Index != last) {
+				last = v.Index
+				send(ctx, w.indexes, last)
+			}
+			return index, rest, err
+		}, func(error) {}) // listen meets the same faults
+	})
 }

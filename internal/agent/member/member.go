@@ -9,6 +9,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
@@ -22,8 +23,8 @@ import (
 )
 
 const (
-	// talkTime bounds the requests of one step. What they have achieved by then stays.
-	talkTime = 20 * time.Second
+	// requestTime bounds the requests of one step. What they have achieved by then stays.
+	requestTime = 20 * time.Second
 	// resyncTime is about how often every node is listed, for a change whose bell never rang.
 	resyncTime = 10 * time.Minute
 )
@@ -52,6 +53,8 @@ type member struct {
 	bells     cluster.Bells
 	// resyncAt is when to compare the settings and list every node again.
 	resyncAt time.Time
+	// recheckAt is when to read the faulty variables again.
+	recheckAt time.Time
 
 	// link is the node's side of the underlay, or nil if it must be looked at again.
 	link *underlay
@@ -85,6 +88,8 @@ func Run(ctx context.Context, a Agent, n clusterconf.Network) error {
 	if n.Cluster.PolicyVariable != "" {
 		listeners.Go(func() { followPolicy(ctx, a, n.Network, policies) })
 	}
+	own := &ownWatch{indexes: make(chan uint64)}
+	defer own.follow(ctx, n.Cluster, "")
 	var retry backoff
 	for timer := time.NewTimer(0); ; {
 		select {
@@ -97,13 +102,20 @@ func Run(ctx context.Context, a Agent, n clusterconf.Network) error {
 				continue
 			}
 		case h := <-news:
-			// A change may have been missed meanwhile, or a token have been replaced.
 			if m.listenErr = h.err; h.err != nil {
-				m.resyncAt = time.Time{}
+				// The bells tell what an outage has hidden, but not what a faulty token has.
+				if !errors.Is(h.err, nomad.ErrUnreachable) {
+					m.resyncAt = time.Time{}
+				}
 				m.report()
 				continue
 			}
 			m.bells = h.bells
+		case index := <-own.indexes:
+			if index != 0 && index <= m.index {
+				continue
+			}
+			m.resyncAt = time.Time{}
 		case m.policyErr = <-policies:
 		case <-timer.C:
 		}
@@ -115,8 +127,33 @@ func Run(ctx context.Context, a Agent, n clusterconf.Network) error {
 			return nil
 		}
 		m.report()
-		timer.Reset(cmp.Or(retry.after(cmp.Or(m.stepErr, m.settingsErr)), time.Until(m.resyncAt)))
+		own.follow(ctx, n.Cluster, m.ownPath())
+		pause := retry.after(cmp.Or(m.stepErr, m.settingsErr))
+		if due := time.Until(m.nextDue()); m.stepErr == nil && (pause == 0 || due < pause) {
+			pause = due
+		}
+		timer.Reset(pause)
 	}
+}
+
+// ownPath returns that of the node's variable, or "" while it has no subnets.
+func (m *member) ownPath() string {
+	if m.directory == nil || m.subnets == nil {
+		return ""
+	}
+	return m.directory.NodePath(m.subnets[0])
+}
+
+// nextDue returns when a step is needed even if nothing happens.
+func (m *member) nextDue() time.Time {
+	due := []time.Time{m.resyncAt}
+	if m.directory != nil && len(m.directory.Problems()) > 0 {
+		due = append(due, m.recheckAt)
+	}
+	if len(m.unsettled) > 0 {
+		due = append(due, m.unsettled[0].readBy)
+	}
+	return slices.MinFunc(due, time.Time.Compare)
 }
 
 // concerns reports whether the kernel's changes may need a step.
@@ -135,17 +172,23 @@ func (m *member) step(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	talk, cancel := context.WithTimeout(ctx, talkTime)
+	var bootErr error
+	if m.directory == nil { // the servers may be down
+		if stored, _ := m.Store.Membership(m.config.Name); stored != nil && stored.Equal(m.config.Cluster.Cluster) {
+			bootErr = m.prepareNetwork(ctx, *stored)
+		}
+	}
+	requests, cancel := context.WithTimeout(ctx, requestTime)
 	defer cancel()
-	if err = m.learn(talk); err == nil {
-		if err = m.hold(ctx, talk); m.subnets != nil {
-			err = cmp.Or(err, m.directory.Answer(talk, m.bells, m.subnets[0]))
+	if err = m.learn(requests); err == nil {
+		if err = m.hold(ctx, requests); m.subnets != nil {
+			err = cmp.Or(err, m.directory.Answer(requests, m.bells, m.subnets[0]))
 		}
 	}
 	if err != nil { // the token and the certificates may have been renewed
 		m.disconnect()
 	}
-	return cmp.Or(err, m.apply(ctx))
+	return cmp.Or(err, m.apply(ctx), bootErr)
 }
 
 // learn brings the directory up to date.
@@ -168,7 +211,11 @@ func (m *member) learn(ctx context.Context) (err error) {
 		}
 	}
 	if time.Now().Before(m.resyncAt) {
-		return m.directory.Follow(ctx, m.bells)
+		if err := m.directory.Follow(ctx, m.bells); err != nil || time.Now().Before(m.recheckAt) {
+			return err
+		}
+		m.recheckAt = time.Now().Add(50 * restAmong(len(m.mesh.Peers)))
+		return m.directory.Recheck(ctx)
 	}
 	if err := m.directory.Refresh(ctx); err != nil {
 		return err

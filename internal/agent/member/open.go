@@ -13,12 +13,9 @@ import (
 // This file gets from a configuration and the ledger to the network's variables, for the
 // agent and for its commands.
 
-// nomadKeys starts the name of each setting that says how to reach Nomad.
-const nomadKeys = "cluster.nomad."
-
 // Connect reads the token and the certificates. With once, the client repeats no request.
 func Connect(c *config.Cluster, once bool) (*nomad.Client, error) {
-	const key = nomadKeys
+	const key = "cluster.nomad."
 	api := nomad.Config{
 		Address: c.Nomad.Address, TokenFile: c.Nomad.TokenFile, Namespace: c.Nomad.Namespace, Once: once,
 		TLS: nomad.TLS{CAFile: c.Nomad.CAFile, CertFile: c.Nomad.CertFile, KeyFile: c.Nomad.KeyFile, ServerName: c.Nomad.ServerName},

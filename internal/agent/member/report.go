@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -106,9 +105,10 @@ func ProblemOf(err error) clusterstatus.Problem {
 		return clusterstatus.Problemf(clusterstatus.Servers, "check the Nomad agent and its servers, without which this node keeps the peers that it knows", "%s", message)
 	}
 	p := clusterstatus.Problem{Kind: clusterstatus.Host}
-	if p.Cause, p.Fix = cnierr.CauseAndFix(message, "remove that cause, and the agent tries again"); strings.Contains(message, nomadKeys) {
+	if _, ok := errors.AsType[nomad.ConfigError](err); ok {
 		p.Kind = clusterstatus.Access
 	}
+	p.Cause, p.Fix = cnierr.CauseAndFix(message, "remove that cause, and the agent tries again")
 	return p
 }
 

@@ -24,8 +24,9 @@ type underlay struct {
 	addrs      []netip.Prefix
 }
 
-// findUnderlay takes the configured name, if any. It prefers the link and the addresses that
-// the node has published before, so that a floating address or a lost default route moves nothing.
+// findUnderlay takes the configured link, or else the default route's, or else the one that
+// the node has published before. It keeps the published addresses while the link has them,
+// so that a floating address moves nothing.
 func findUnderlay(name string, c model.Cluster, last model.Membership) (*underlay, error) {
 	problem := func(format string, args ...any) error {
 		return clusterstatus.Problemf(clusterstatus.Host, "bring it up, or name the link that leads to the other nodes in cluster.interface", format, args...)

@@ -102,7 +102,11 @@ func explain(x *survey.Survey, m model.Mesh, t trial, agent clusterstatus.Answer
 	case askErr != nil:
 		return finding.Finding{Code: finding.PeerSilent, Cause: fmt.Sprintf("these nodes answer only at their own addresses, and their agents cannot be asked: %v", askErr), Fix: there}
 	case t.Path == model.VXLAN:
-		return finding.Finding{Code: finding.TunnelClosed, Cause: fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, so UDP port %d is closed there or on the way", m.Port),
+		cause := fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, so UDP port %d is closed there or on the way", m.Port)
+		if !t.host {
+			cause += ", or the nodes drop pings"
+		}
+		return finding.Finding{Code: finding.TunnelClosed, Cause: cause,
 			Fix: fmt.Sprintf("%s, which names a firewall of that host; then open UDP port %d between the nodes in every other", there, m.Port)}
 	}
 	return finding.Finding{Code: finding.PeerSilent, Cause: "the agents of these nodes run, but the link drops the containers' addresses, as clouds do, or the nodes drop pings",

@@ -1,0 +1,50 @@
+package member
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
+)
+
+// Peers read a list of jobs a moment after the servers have it. Until then they judge by the
+// one before, so an address that has passed to another job stays closed to them that long.
+
+// sentList is a list of jobs that the servers have taken.
+type sentList struct {
+	jobs []model.RemoteContainer
+	// readBy is when every peer that follows the servers has read it, or a later one. It is
+	// zero until the bell has rung.
+	readBy time.Time
+}
+
+// startSettling follows a ring of the bell.
+func (m *member) startSettling() {
+	const leastTime = 2 * time.Second
+	for i, list := range m.unsettled {
+		if list.readBy.IsZero() {
+			m.unsettled[i].readBy = time.Now().Add(leastTime + 2*restAmong(len(m.mesh.Peers)))
+		}
+	}
+}
+
+// settle tells the ledger which lists the peers can still be judging by.
+func (m *member) settle(ctx context.Context) (err error) {
+	read := 0
+	for read < len(m.unsettled) && time.Now().After(m.unsettled[read].readBy) {
+		read++
+	}
+	if read == 0 {
+		return nil
+	}
+	var jobs []model.RemoteContainer
+	for _, list := range m.unsettled[read-1:] {
+		jobs = append(jobs, list.jobs...)
+	}
+	if m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Published(ctx, m.config.Name, jobs) }); err == nil {
+		m.unsettled = slices.Delete(m.unsettled, 0, read)
+	}
+	return err
+}
