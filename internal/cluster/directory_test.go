@@ -1,12 +1,14 @@
 package cluster
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
 
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/variable"
 	"nomad-bridge-cni/internal/variable/variabletest"
 )
 
@@ -87,5 +89,18 @@ func TestContainersThatDoNotFitAreLeftOut(t *testing.T) {
 		if hold(t, d, n, jobs); (omitted == 0) != c.fit || published == 0 || published+omitted != len(containers) || len(d.Problems()) > 0 {
 			t.Errorf("%+v: %d are published and %d left out: %v", c, published, omitted, d.Problems())
 		}
+	}
+}
+
+func TestWriteOfACopyIsNotOverwritten(t *testing.T) {
+	store := variabletest.NewMemory()
+	original, twin := Open(registry(store, large, 1), nil, nil), Open(registry(store, large, 2), nil, nil)
+	self := hold(t, original, newNode(0), nil)
+	must(t, twin.Refresh(t.Context()))
+	copied := self
+	copied.Addrs = newNode(1).Addrs
+	hold(t, twin, copied, nil)
+	if _, err := original.Hold(t.Context(), self, nil); !errors.Is(err, variable.ErrConflict) || original.Of(self.ID)[0].Addrs[0] != copied.Addrs[0] {
+		t.Errorf("got %v, with the claims %v", err, original.Of(self.ID))
 	}
 }

@@ -94,7 +94,11 @@ func TestAddNeedsOnlyTheDisk(t *testing.T) {
 		n.a.Sh("ip link del nbv-mesh")
 		f.Must(site.Connected(n.add(n.a, "last", "prod/web"), cb, cc))
 
+		// A host with no container of its own reaches the others' too.
+		n.a.Reboot()
+		harden(n.a)
 		n.a.StartAgent()
+		agent.Wait(f.Host, func() error { return n.a.Reach(cc.IP(), lab.Port, cc.ID) })
 		n.a.AwaitProblem(name, "servers", "no answer from Nomad's servers")
 		equal(t, "nodes that are listed without the servers", len(n.a.Nodes()[0].Nodes), 3)
 		f.server.Start()
@@ -106,7 +110,7 @@ func TestResetLeavesNothing(t *testing.T) {
 	run(t, lab.NFTables, func(f *fixture) {
 		f.WritePolicy(openPolicy)
 		network, a, c := f.Network(name, clusterKey(dualStack), lab.PolicyKey), f.Node("a", site.East, 1), f.node("c", site.West, 3)
-		const state = "ip -o link | cut -d: -f2; ip route show table all | grep -v fe80; ip rule; ip -6 rule; nft list tables | grep nomad || true"
+		const state = "ip -o link | cut -d: -f2; ip route show table all | grep -v fe80; ip rule; ip -6 rule; nft list tables | grep nomad || true; ls -d /var/lib/nomad-bridge-cni/cluster/networks 2>/dev/null || true"
 		before := a.Sh(state)
 		site.Join(name, a, c)
 		subnets := fmt.Sprint(a.Subnets(name))

@@ -29,6 +29,12 @@ func (f *fixture) put(path string, items map[string]string) {
 	f.Must(err)
 }
 
+func (f *fixture) purge(path string) {
+	f.T.Helper()
+	_, err := f.server.API.Variables().Delete(path, nil)
+	f.Must(err)
+}
+
 func TestFaultyNodeChangesNothing(t *testing.T) {
 	run(t, lab.NFTables, func(f *fixture) {
 		f.WritePolicy(openPolicy)
@@ -107,9 +113,7 @@ func TestFaultyVariableChangesNothing(t *testing.T) {
 			if contains(t, out, c.phrases...); strings.ContainsRune(out+n.a.AgentLog(), 0x1b) || strings.Contains(out, "hunter2") {
 				t.Errorf("a variable's text has come through: %q", out)
 			}
-			_, err := f.server.API.Variables().Delete(c.path, nil)
-			f.Must(err)
-			f.put(dir+"bells/"+shard, map[string]string{"nonce": fmt.Sprint("purged ", i)})
+			f.purge(c.path)
 			n.a.AwaitNoProblem(name)
 			n.c.AwaitNoProblem(name)
 		}
@@ -118,11 +122,7 @@ func TestFaultyVariableChangesNothing(t *testing.T) {
 		list, _, err := f.server.API.Variables().List(nil)
 		f.Must(err)
 		for _, v := range list {
-			_, err := f.server.API.Variables().Delete(v.Path, nil)
-			f.Must(err)
-		}
-		for _, node := range n.nodes() {
-			node.ReloadAgent()
+			f.purge(v.Path)
 		}
 		agent.Wait(f.Host, func() error {
 			if listing := n.b.Nodes()[0]; len(listing.Problems) > 0 || strings.Count(f.variables(), "/nodes/") != 3 {

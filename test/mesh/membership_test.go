@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 
 	"nomad-bridge-cni/test/agent"
@@ -118,8 +119,7 @@ func TestSettingsCanBeChanged(t *testing.T) {
 		n.a.AwaitProblem(name, "settings", "cluster.ranges is [10.64.0.0/12 by /24] here", "cluster.port is 4790 here and 4789 there", "nomad var purge")
 		f.Must(site.Connected(n.ca, n.cb, n.cc))
 
-		_, err := f.server.API.Variables().Delete("nomad-bridge-cni/mesh/settings", nil)
-		f.Must(err)
+		f.purge("nomad-bridge-cni/mesh/settings")
 		for _, node := range n.nodes() {
 			node.ReloadAgent()
 			f.awaitNoRoute(node, "10.64.0.0/22")
@@ -142,5 +142,46 @@ func TestTwoNetworks(t *testing.T) {
 		oa.Misses(n.cc.IP(), lab.Port)
 		equal(t, "networks that are listed", len(n.a.Nodes()), 2)
 		equal(t, "networks that are listed by name", len(n.a.Nodes("--network", second)), 1)
+	})
+}
+
+// Subnets of another size would overlap those in use.
+func TestRangesInUseCanOnlyBeWidened(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		f.Network(name, clusterKey(site.Range4))
+		old, late := f.node("old", site.East, 1), f.node("late", site.West, 2)
+		site.Join(name, old)
+		old.KillAgent()
+		f.purge("nomad-bridge-cni/mesh/settings")
+		late.Configure(f.Network(name, clusterKey(`{"subnet": "10.64.0.0/12", "nodePrefix": 23}`)))
+		variables := f.variables()
+		late.StartAgent()
+		late.AwaitProblem(name, "settings", `[10.64.0.0/24] of node "old"`, "release every node")
+		equal(t, "the variables", f.variables(), variables)
+
+		old.Configure(f.Network(name, clusterKey(site.Range4)))
+		old.Run(site.Agent, "release", "old")
+		late.ReloadAgent()
+		site.Converge(name, late)
+		late.AwaitNoProblem(name)
+		equal(t, "the size of its subnet", late.Subnets(name)[0].Bits(), 23)
+	})
+}
+
+func TestAddThatWaitsWhileTheSubnetGoesIsRefused(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		network, a := f.Network(name, clusterKey(site.Range4)), f.node("a", site.East, 1)
+		site.Join(name, a)
+		a.Del(network, a.Add(network, a.Container("first")))
+		a.KillAgent()
+		hostLock, err := os.Open(a.Path(lab.StateDir + "/host.lock"))
+		f.Must(err)
+		f.Must(syscall.Flock(int(hostLock.Fd()), syscall.LOCK_EX))
+		late, outcome := a.Container("late"), make(chan error)
+		go func() { outcome <- a.Call("ADD", network, late) }()
+		f.Eventually(func() error { _, err := f.Try("grep -e '-> FLOCK' /proc/locks"); return err })
+		a.Sh("rm -r /var/lib/nomad-bridge-cni/cluster/networks/mesh")
+		f.Must(hostLock.Close())
+		f.Refused(<-outcome, codeRetry, "subnet has just changed")
 	})
 }

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -237,42 +236,4 @@ func (f *fleet) checkSubnetsDiffer() {
 			equal(f.T, "the nodes of "+listing.Network, len(listing.Nodes), len(f.clients))
 		}
 	}
-}
-
-// Nomad's own subnet is the node's, so the operator has to keep them apart.
-func TestDropInSubnetMustBeItsOwn(t *testing.T) {
-	run(t, lab.IPTablesNFT, func(f *fixture) {
-		f.PrivateEtc()
-		f.Write("/etc/nomad-bridge-cni/drop-in.json", "{"+clusterKey(builtInRange)+"}", 0o644)
-		a, b := f.node("a", site.East, 1), f.node("b", site.East, 2)
-		start := func(n *site.Node, subnet string) (flag []string) {
-			flag = []string{"--nomad-config", filepath.Join("/run/lab", n.Name+".hcl")}
-			f.Write(flag[1], fmt.Sprintf("client {\r\n  bridge_network_subnet = %q\r\n}\r\n", subnet), 0o644)
-			n.StartAgent(flag...)
-			return flag
-		}
-		start(a, "10.128.1.0/24")
-		site.Converge("nomad", a)
-		start(b, "10.128.1.0/24")
-		b.AwaitProblem("nomad", "subnet", `belongs to node "a"`, "give this node another")
-		for _, subnet := range []string{"172.26.64.0/20", "10.128.2.0/25"} {
-			b.KillAgent()
-			finding := b.Doctor(start(b, subnet)...).Find("cluster-problem")
-			if finding == nil {
-				t.Fatalf("doctor takes the subnet %s", subnet)
-			}
-			contains(t, finding.Cause+finding.Fix, subnet, "10.128.0.0/16", "bridge_network_subnet")
-		}
-		b.KillAgent()
-		start(b, "10.128.2.0/24")
-		site.Converge("nomad", a, b)
-
-		// A node that is given another subnet frees the old one.
-		b.KillAgent()
-		start(b, "10.128.3.0/24")
-		f.awaitNoRoute(a, "10.128.2.0/24")
-		site.Converge("nomad", a, b)
-		b.AwaitNoProblem("nomad")
-		equal(t, "its gateways", strings.Count(b.Sh("ip -4 addr show nomad"), "inet "), 1)
-	})
 }

@@ -30,21 +30,26 @@ func (m *member) startSettling() {
 	}
 }
 
-// settle tells the ledger which lists the peers can still be judging by.
+// settle tells the ledger which jobs the peers can still know of.
 func (m *member) settle(ctx context.Context) (err error) {
-	read := 0
-	for read < len(m.unsettled) && time.Now().After(m.unsettled[read].readBy) {
-		read++
-	}
+	jobs, read := knownAt(m.unsettled, time.Now())
 	if read == 0 {
 		return nil
-	}
-	var jobs []model.RemoteContainer
-	for _, list := range m.unsettled[read-1:] {
-		jobs = append(jobs, list.jobs...)
 	}
 	if m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Published(ctx, m.config.Name, jobs) }); err == nil {
 		m.unsettled = slices.Delete(m.unsettled, 0, read)
 	}
 	return err
+}
+
+// knownAt returns how many of the lists every peer has read, and the jobs of the last of those
+// and of all later ones.
+func knownAt(lists []sentList, now time.Time) (jobs []model.RemoteContainer, read int) {
+	for _, list := range lists {
+		if !list.readBy.IsZero() && !now.Before(list.readBy) {
+			jobs, read = nil, read+1
+		}
+		jobs = append(jobs, list.jobs...)
+	}
+	return jobs, read
 }
