@@ -81,3 +81,11 @@ groups:
         annotations:
           summary: A flush on {{ $labels.instance }} has taken your own rules from {{ $labels.chain }}
           description: The agent restores only its own rules. `nomad-bridge-cni doctor` lists those that are lost.
+
+      - alert: NomadBridgeClusterProblem
+        expr: nomad_bridge_cni_cluster_problems > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a problem of the kind {{ $labels.kind }} in cluster network {{ $labels.network }}"
+          description: "`nomad-bridge-agent nodes` prints the cause and the fix."

@@ -46,11 +46,12 @@ func (h *host) dashboardQueries() (queries []string) {
 func TestPrometheus(t *testing.T) {
 	on(t, []lab.Firewall{lab.NFTables}, func(h *host) {
 		alerts, promtool := filepath.Join(lab.Root(), "monitoring/alerts.yml"), prometheusProgram("promtool")
-		contains(h, h.run(promtool, "check", "rules", "--lint-fatal", alerts), "10 rules found")
+		contains(h, h.run(promtool, "check", "rules", "--lint-fatal", alerts), "11 rules found")
 		h.run(promtool, "test", "rules", "testdata/alerts_test.yml")
 
 		apps := h.Network("apps", `"subnets": ["10.5.0.0/29"]`, lab.PolicyKey)
 		h.WritePolicy(`{"version": 1}`)
+		h.Network("mesh", `"cluster": {"ranges": [{"subnet": "10.64.0.0/12", "nodePrefix": 24}]}`) // whose Nomad does not run
 		h.Write(lab.ConfDir+"/broken.conflist", "{", 0o644)
 		a := h.StartAgent()
 		h.Write("/run/lab/prometheus.yml", fmt.Sprintf(`{global: {scrape_interval: 200ms, evaluation_interval: 200ms}, rule_files: [%q],
@@ -101,6 +102,7 @@ func TestPrometheus(t *testing.T) {
 			`nomad_bridge_cni_port_takeovers_total == 1`,
 			`nomad_bridge_cni_findings{code="conflist-invalid",severity="error"} == 1`,
 			`nomad_bridge_cni_job_attachments{nomad_job=~"a.x1b.2J.b."} == 1`,
+			`nomad_bridge_cni_cluster_problems{network="mesh",kind="servers"} == 1`,
 			`nomad_bridge_cni_policy_denied_packets_total`,
 			`ALERTS{alertname="NomadBridgeCallsFailing",alertstate="firing"}`,
 		) {

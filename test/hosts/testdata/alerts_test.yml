@@ -29,8 +29,10 @@ tests:
       - {series: 'nomad_bridge_cni_pool_leased_addresses{instance="good"}', values: 200x60}
       - {series: 'nomad_bridge_cni_admin_rules_lost{instance="bad", chain="CNI-ADMIN"}', values: 2x60}
       - {series: 'nomad_bridge_cni_admin_rules_lost{instance="good", chain="CNI-ADMIN"}', values: 0x60}
+      - {series: 'nomad_bridge_cni_cluster_problems{instance="bad", network="mesh", kind="access"}', values: 1x60}
+      - {series: 'nomad_bridge_cni_cluster_problems{instance="good", network="mesh", kind="servers"}', values: 0x56 1x4}
     promql_expr_test:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 60m
         exp_samples:
-          - {labels: '{instance="bad"}', value: 10}
+          - {labels: '{instance="bad"}', value: 11}
