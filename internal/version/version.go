@@ -2,4 +2,4 @@
 package version
 
 // Version is a semantic version. A release build may set it with -ldflags -X.
-var Version = "1.0.0"
+var Version = "1.1.0"
