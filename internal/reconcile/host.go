@@ -98,6 +98,19 @@ func (h *Host) LockNetwork(ctx context.Context, name string) (*lock.Lock, error)
 	return h.acquire(ctx, h.Store.NetworkLock(name), "the network's lock")
 }
 
+// AwaitTransaction returns once the transaction that is under way has ended, or seems to hang.
+func (h *Host) AwaitTransaction(ctx context.Context) {
+	const patience = 5 * time.Second
+	if !ledger.Held(h.Store.HostLock()) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	if held, err := lock.Acquire(ctx, h.Store.HostLock()); err == nil {
+		held.Release()
+	}
+}
+
 // LockWait returns the context for waiting for a lock, which lockTimeout bounds.
 func (h *Host) LockWait(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(ctx, h.options.LockTimeout)

@@ -32,13 +32,14 @@ type Inspection struct {
 	Err error
 }
 
-// Inspect finds what Host would mend. It changes nothing and takes no lock, so a call
-// under way can look like drift: only what two looks agree on counts.
+// Inspect finds what Host would mend. It changes nothing and holds up no call, so one that is
+// under way can look like drift: only what is still there after that transaction counts.
 func Inspect(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 	first, err := look(ctx, h)
 	if err != nil || len(first.Drift) == 0 {
 		return first, err
 	}
+	h.AwaitTransaction(ctx)
 	second, err := look(ctx, h)
 	if err == nil {
 		second.Drift = slices.DeleteFunc(second.Drift, func(d model.Drift) bool { return !slices.Contains(first.Drift, d) })

@@ -152,6 +152,21 @@ func holdHostLock(h *lab.Host) (release func()) {
 	return func() { h.Must(file.Close()) }
 }
 
+// A transaction changes the ledger first, so until it ends the kernel differs.
+func TestTransactionUnderWayIsNoDrift(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		h.Network("apps").Add(h.Container("web", 8080))
+		release, verdict := holdHostLock(h), make(chan error)
+		h.Sysctl("net/ipv4/ip_forward", "0")
+		contains(h, operate(h, "repair", "--dry-run"), "ip_forward") // one that hangs hides nothing
+		go func() { verdict <- inOrder(h) }()
+		h.Eventually(func() error { _, err := h.Try("grep -e '-> FLOCK' /proc/locks"); return err })
+		h.Sysctl("net/ipv4/ip_forward", "1")
+		release()
+		h.Must(<-verdict)
+	})
+}
+
 func TestLockTimeout(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		n := h.Network("apps", `"lockTimeout": "200ms"`)
