@@ -43,7 +43,7 @@ func (m *model) switchDropIn() {
 	m.checkAll(slots) // by the stock plugins
 	m.verify()
 
-	installDropIn(m.h, n.access.keys()...)
+	installDropIn(m.h, n.keys()...)
 	m.checkAll(slots)
 	// Taking a container over may bring the limits back. The next ADD must.
 	m.mayApply(n)

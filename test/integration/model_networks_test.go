@@ -120,9 +120,14 @@ func (n *modelNetwork) edit(h *lab.Host, random *rand.Rand) {
 	n.write(h)
 }
 
+// keys returns those that a conflist and the drop-in's settings have in common.
+func (n *modelNetwork) keys() []string {
+	return append(n.access.keys(), fmt.Sprintf(`"builtin": %t`, n.builtin))
+}
+
 func (n *modelNetwork) write(h *lab.Host) {
 	ports := fmt.Sprintf(`{"type": "portmap", "capabilities": {"portMappings": true}, "snat": %t}`, n.options.snat)
-	keys := append(n.access.keys(), fmt.Sprintf(`"builtin": %t`, n.builtin))
+	keys := n.keys()
 	switch n.kind {
 	case bridgeNetwork:
 		link := fmt.Sprintf(`{"type": "bridge", "bridge": %q, "isGateway": true, "ipMasq": %t, "mtu": %d, "ipam": {"type": "host-local", %s}}`,
