@@ -5,14 +5,12 @@ import (
 	"errors"
 	"os"
 	"os/signal"
-	"slices"
 	"syscall"
 	"time"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/doctor"
-	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/gc"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/reconcile"
@@ -95,6 +93,6 @@ func (s *sweeps) examine(ctx context.Context, h *reconcile.Host) {
 		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, PluginDirs: config.PluginPath(os.Getenv), NomadConfig: s.NomadConfig})
 	}
 	s.warn("cannot examine the host", err)
-	s.broken = err != nil || slices.ContainsFunc(report.Findings, func(f finding.Finding) bool { return f.Severity == finding.Error })
+	s.broken = err != nil || report.HasErrors()
 	s.metrics.Examined(report)
 }

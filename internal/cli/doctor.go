@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -62,7 +61,7 @@ of its cluster networks alone.`,
 		if err := a.printReport(report); err != nil {
 			return err
 		}
-		if slices.ContainsFunc(report.Findings, func(f finding.Finding) bool { return f.Severity == finding.Error }) {
+		if report.HasErrors() {
 			return exitError{status: statusProblem}
 		}
 		return nil

@@ -42,6 +42,11 @@ type Report struct {
 	DropIn string `json:"dropIn,omitempty"`
 }
 
+// HasErrors reports whether any finding is more than a warning.
+func (r *Report) HasErrors() bool {
+	return slices.ContainsFunc(r.Findings, func(f finding.Finding) bool { return f.Severity == finding.Error })
+}
+
 // Examine fails only if the records cannot be read or ctx ends. A check that cannot
 // be made is a finding.
 func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) {

@@ -1,11 +1,7 @@
 package integration
 
 import (
-	"errors"
-	"net"
-	"strings"
 	"testing"
-	"time"
 
 	"nomad-bridge-cni/test/lab"
 )
@@ -48,25 +44,7 @@ func TestInvalidPacketsDoNotLeave(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
 		c := h.Network("apps").Add(h.Container("web"))
-		var sniffer net.PacketConn
-		h.Must(h.LAN.Do(func() (err error) {
-			sniffer, err = net.ListenIP("ip4:tcp", nil)
-			return err
-		}))
-		// leaked sends a reset that belongs to no connection, which NAT passes over.
-		leaked := func() bool {
-			h.Must(c.Do(func() error {
-				conn, err := net.DialIP("ip4:tcp", nil, &net.IPAddr{IP: net.ParseIP(lab.LANV4)})
-				if err != nil {
-					return err
-				}
-				_, err = conn.Write([]byte{0x30, 0x39, 0, lab.Port, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 0x04, 0, 0, 0, 0, 0, 0})
-				return errors.Join(err, conn.Close())
-			}))
-			h.Must(sniffer.SetDeadline(time.Now().Add(500 * time.Millisecond)))
-			_, source, err := sniffer.ReadFrom(make([]byte, 64))
-			return err == nil && strings.HasPrefix(source.String(), "172.26.")
-		}
+		leaked := func() bool { return strayArrives(h, c, h.LAN, lab.LANV4) } // NAT passes over such a packet
 		equal(h, "leaked", leaked(), false)
 		h.Sh("iptables -t mangle -F NOMAD-CNI-GUARD || nft flush chain inet nomad_cni guard")
 		equal(h, "leaked without the guard", leaked(), true)
