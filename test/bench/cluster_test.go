@@ -68,10 +68,6 @@ func (b *clusterBench) times(n int) int {
 
 func (b *clusterBench) row(cells ...string) { b.lines = append(b.lines, cells) }
 
-func (b *clusterBench) compare(what string, base, ours []float64) {
-	b.row(what, rounded(median(base)), rounded(median(ours)), fmt.Sprintf("%.2f", median(ours)/median(base)))
-}
-
 // mesh writes the conflist of a network whose agents call the server at a port of the router.
 func (b *clusterBench) mesh(port int, keys ...string) *lab.Network {
 	return b.Network(meshName, append(keys, fmt.Sprintf(`"cluster": {"ranges": [%s], "nomad": {"address": "http://%s:%d"}}`, site.Range4, site.East.V4(site.Router), port))...)
@@ -127,7 +123,8 @@ func (b *clusterBench) measureAdds() {
 				samples[0], samples[1] = append(samples[0], without), append(samples[1], with)
 			}
 		}
-		b.compare(who.title(), samples[0], samples[1])
+		without, with := median(samples[0]), median(samples[1])
+		b.row(who.title(), rounded(without), rounded(with), fmt.Sprintf("%.2f", with/without))
 	}
 }
 
@@ -161,7 +158,7 @@ func (b *clusterBench) untilAnswered(start time.Time, addr func() []string, clie
 func (b *clusterBench) measureConvergence() {
 	b.WritePolicy(tenantsApart)
 	network := b.mesh(4646, lab.PolicyKey, builtinNFTables.keys())
-	nodes := []*site.Node{b.node(site.East), b.node(site.East), b.node(site.West)}
+	nodes := b.trio()
 	site.Join(meshName, nodes...)
 	var tasks []*lab.Netns
 	for _, n := range nodes {

@@ -14,17 +14,11 @@ import (
 	"nomad-bridge-cni/test/site"
 )
 
-// byHand gives a machine a bridge, one container and the masquerading that it needs for the
-// outside. Its subnet has the machine's number. It routes to the peers as the plugin would.
-func (b *clusterBench) byHand(n *site.Node, peers ...*site.Node) *lab.Netns {
-	c := b.container(n)
+// routeByHand gives a machine the routes and the tunnel that a cluster network would. Each
+// machine's subnet has its number.
+func routeByHand(n *site.Node, peers ...*site.Node) {
 	n.Sh(fmt.Sprintf(`echo 1 >/proc/sys/net/ipv4/ip_forward
-		ip link add br0 mtu 1450 up type bridge; ip addr add 10.200.%[1]d.1/24 dev br0
-		ip link add port0 mtu 1450 up master br0 type veth peer name eth0 mtu 1450 netns %[2]s
-		ip -n %[2]s link set eth0 up; ip -n %[2]s addr add 10.200.%[1]d.2/24 dev eth0; ip -n %[2]s route add default via 10.200.%[1]d.1
-		ip link add vx0 address 02:00:00:00:00:%02[1]x mtu 1450 up type vxlan id 1 dstport 4789 local %[3]s nolearning
-		nft 'add table ip nat; add chain ip nat out { type nat hook postrouting priority 100; };
-			add rule ip nat out ip saddr 10.200.%[1]d.0/24 ip daddr != 10.200.0.0/16 masquerade'`, n.Number, c.ID, n.V4()))
+		ip link add vx0 address 02:00:00:00:00:%02x mtu 1450 up type vxlan id 1 dstport 4789 local %s nolearning`, n.Number, n.V4()))
 	for _, peer := range peers {
 		if peer.LAN == n.LAN {
 			n.Sh(fmt.Sprintf("ip route add 10.200.%d.0/24 via %s", peer.Number, peer.V4()))
@@ -33,28 +27,74 @@ func (b *clusterBench) byHand(n *site.Node, peers ...*site.Node) *lab.Netns {
 		n.Sh(fmt.Sprintf(`ip neigh add 10.200.%[1]d.1 lladdr 02:00:00:00:00:%02[1]x dev vx0; bridge fdb add 02:00:00:00:00:%02[1]x dev vx0 dst %[2]s
 			ip route add 10.200.%[1]d.0/24 via 10.200.%[1]d.1 dev vx0 onlink`, peer.Number, peer.V4()))
 	}
-	return c.Netns
 }
 
-// measureTraffic takes turns between our nodes and three that are set up by hand.
-func (b *clusterBench) measureTraffic() {
-	network := b.mesh(4646, builtinNFTables.keys())
-	ours := []*site.Node{b.node(site.East), b.node(site.East), b.node(site.West)}
-	site.Join(meshName, ours...)
-	var tasks []*lab.Container
-	for _, n := range ours {
-		tasks = append(tasks, n.Add(network, b.container(n)))
-	}
-	first, near, far := b.node(site.East), b.node(site.East), b.node(site.West)
-	client := b.byHand(first, near, far)
+// endpoint is a container with its address.
+type endpoint struct {
+	*lab.Netns
+	addr string
+}
 
-	b.row("Between two nodes' containers", "By hand", "Ours", "Ratio")
-	for i, peer := range []*site.Node{near, far} {
-		pairs := [2]socketPair{
-			b.connectPair(client, b.byHand(peer, first), fmt.Sprintf("10.200.%d.2", peer.Number)),
-			b.connectPair(tasks[0].Netns, tasks[1+i].Netns, tasks[1+i].IP()),
+// onBareBridge makes a container with no rule but the masquerading that it needs for the outside.
+func (b *clusterBench) onBareBridge(n *site.Node) endpoint {
+	c := b.container(n)
+	n.Sh(fmt.Sprintf(`ip link add br0 mtu 1450 up type bridge; ip addr add 10.200.%[1]d.1/24 dev br0
+		ip link add port0 mtu 1450 up master br0 type veth peer name eth0 mtu 1450 netns %[2]s
+		ip -n %[2]s link set eth0 up; ip -n %[2]s addr add 10.200.%[1]d.2/24 dev eth0; ip -n %[2]s route add default via 10.200.%[1]d.1
+		nft 'add table ip nat; add chain ip nat out { type nat hook postrouting priority 100; };
+			add rule ip nat out ip saddr 10.200.%[1]d.0/24 ip daddr != 10.200.0.0/16 masquerade'`, n.Number, c.ID))
+	return endpoint{c.Netns, fmt.Sprintf("10.200.%d.2", n.Number)}
+}
+
+// onLocalNetwork makes a container as one would without the key "cluster".
+func (b *clusterBench) onLocalNetwork(n *site.Node) endpoint {
+	keys := fmt.Sprintf(`"subnets": ["10.200.%d.0/24"], "noMasquerade": ["10.200.0.0/16"], "mtuFrom": "vx0"`, n.Number)
+	c := n.Add(b.Network(fmt.Sprint("local", n.Number), keys, builtinNFTables.keys()), b.container(n))
+	return endpoint{c.Netns, c.IP()}
+}
+
+// trio returns a machine, one on its LAN, and one beyond the router.
+func (b *clusterBench) trio() []*site.Node {
+	return []*site.Node{b.node(site.East), b.node(site.East), b.node(site.West)}
+}
+
+// byHand returns a container on each of a trio that no agent has set up.
+func (b *clusterBench) byHand(attach func(*site.Node) endpoint) (ends []endpoint) {
+	nodes := b.trio()
+	routeByHand(nodes[0], nodes[1:]...)
+	routeByHand(nodes[1], nodes[0])
+	routeByHand(nodes[2], nodes[0])
+	for _, n := range nodes {
+		ends = append(ends, attach(n))
+	}
+	return ends
+}
+
+// measureTraffic takes turns between a cluster network and two kinds of machine that are routed by hand.
+func (b *clusterBench) measureTraffic() {
+	network, nodes := b.mesh(4646, builtinNFTables.keys()), b.trio()
+	site.Join(meshName, nodes...)
+	var ours []endpoint
+	for _, n := range nodes {
+		c := n.Add(network, b.container(n))
+		ours = append(ours, endpoint{c.Netns, c.IP()})
+	}
+	sides := [...][]endpoint{ours, b.byHand(b.onLocalNetwork), b.byHand(b.onBareBridge)}
+
+	b.row("Between two nodes' containers", "Cluster network", "By hand, local network", "Ratio", "By hand, bare bridge", "Ratio")
+	compare := func(what string, samples [len(sides)][]float64) {
+		cells := []string{what, rounded(median(samples[0]))}
+		for _, base := range samples[1:] {
+			cells = append(cells, rounded(median(base)), fmt.Sprintf("%.2f", median(samples[0])/median(base)))
 		}
-		var rates, trips [2][]float64
+		b.row(cells...)
+	}
+	for i, path := range []string{"plain route", "VXLAN"} {
+		var pairs []socketPair
+		for _, ends := range sides {
+			pairs = append(pairs, b.connectPair(ends[0].Netns, ends[1+i].Netns, ends[1+i].addr))
+		}
+		var rates, trips [len(sides)][]float64
 		for range b.times(100) {
 			for side, pair := range pairs {
 				rate, rateErr := pair.throughput(b.plan.window)
@@ -63,9 +103,8 @@ func (b *clusterBench) measureTraffic() {
 				rates[side], trips[side] = append(rates[side], rate), append(trips[side], trip)
 			}
 		}
-		path := [...]string{"plain route", "VXLAN"}[i]
-		b.compare("Throughput, "+path+" (Gbit/s)", rates[0], rates[1])
-		b.compare("Round trip, "+path+" (µs)", trips[0], trips[1])
+		compare("Throughput, "+path+" (Gbit/s)", rates)
+		compare("Round trip, "+path+" (µs)", trips)
 	}
 }
 
