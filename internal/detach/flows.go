@@ -20,7 +20,7 @@ func evictFlows(h *reconcile.Host, rec model.Attachment, hint string) (finish fu
 		stale := model.StaleFlows{Ports: rec.Ports, Former: rec.Addrs(), Senders: senders(h, &rec, hint, false)}
 		return func() {
 			if !backlog.Takes(stale) {
-				h.Tolerate("cannot clear stale UDP flows", flows.Evict([]model.StaleFlows{stale}))
+				h.Tolerate("cannot clear stale UDP flows", flows.Evict(h.Store, []model.StaleFlows{stale}))
 			}
 		}
 	}

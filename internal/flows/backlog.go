@@ -3,8 +3,13 @@ package flows
 import (
 	"net/netip"
 	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/conntrack"
+	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -19,8 +24,9 @@ func (b Backlog) Takes(stale model.StaleFlows) bool {
 	return b != nil && ((!udp && len(stale.Senders) == 0) || b(stale) == nil)
 }
 
-// Evict deletes the flows of a backlog, oldest first, with one walk of the table.
-func Evict(backlog []model.StaleFlows) error {
+// Evict deletes the flows of a backlog, oldest first, with one walk of the table. A port may
+// have changed hands again by now, so a flow that leads to its present owner stays.
+func Evict(store ledger.Store, backlog []model.StaleFlows) error {
 	var sets []model.PortSet
 	var mappings []portmap.Mapping
 	var addrs, former, senders []netip.Addr
@@ -40,5 +46,10 @@ func Evict(backlog []model.StaleFlows) error {
 	scope := scopeFrom(slices.Concat(addrs, former))
 	scope.Ports, scope.Sources = scopeOf(mappings, model.Network{}).Ports, senders
 	wrong, abandoned := misdirected(sets, former), startedBy(senders)
-	return conntrack.Evict(scope, func(f conntrack.Flow) bool { return wrong(f) || abandoned(f) })
+	present := sync.OnceValue(func() firewall.Forwards { return firewall.Resolve(store.PortSetsWith(mappings)) })
+	served := func(f conntrack.Flow) bool {
+		forward, mapped := present().Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: f.Original.Dst})
+		return mapped && forward.To == f.Reply.Src
+	}
+	return conntrack.Evict(scope, func(f conntrack.Flow) bool { return abandoned(f) || (wrong(f) && !served(f)) })
 }

@@ -44,7 +44,7 @@ func (s Store) BacklogUnattended() bool {
 // else is at work on it. What evict has returned from is deleted, even after an error:
 // every later call would otherwise meet that again. Each round first waits for gather, so
 // that it serves the calls that follow as well.
-func (s Store) WorkOffBacklog(gather time.Duration, evict func([]model.StaleFlows) error) (err error) {
+func (s Store) WorkOffBacklog(gather time.Duration, evict func(Store, []model.StaleFlows) error) (err error) {
 	// Looking again without the lock finds what a call has added while it was held.
 	for more := true; more && s.BacklogUnattended(); {
 		var roundErr error
@@ -54,7 +54,7 @@ func (s Store) WorkOffBacklog(gather time.Duration, evict func([]model.StaleFlow
 	return err
 }
 
-func (s Store) workOff(gather time.Duration, evict func([]model.StaleFlows) error) (more bool, err error) {
+func (s Store) workOff(gather time.Duration, evict func(Store, []model.StaleFlows) error) (more bool, err error) {
 	dir, err := os.Open(s.backlogDir())
 	if err != nil {
 		return false, s.ioError(err)
@@ -71,7 +71,7 @@ func (s Store) workOff(gather time.Duration, evict func([]model.StaleFlows) erro
 			all = append(all, *stale)
 		}
 	}
-	evictErr := evict(all)
+	evictErr := evict(s, all)
 	for _, name := range list {
 		err = errors.Join(err, s.remove(s.path(backlog, name)))
 	}

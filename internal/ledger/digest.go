@@ -73,6 +73,26 @@ func items(list []byte) iter.Seq[[]byte] {
 	}
 }
 
+// itemSet holds the items of a list.
+type itemSet map[string]bool
+
+func itemSetOf(list string) itemSet {
+	set := itemSet{}
+	for item := range items([]byte(list)) {
+		set[string(item)] = true
+	}
+	return set
+}
+
+func (s itemSet) hasAny(list []byte) bool {
+	for item := range items(list) {
+		if s[string(item)] {
+			return true
+		}
+	}
+	return false
+}
+
 // cutField takes from text what comes before the separator, and the separator.
 func cutField(text *[]byte, separator byte) []byte {
 	field := *text
@@ -154,21 +174,14 @@ func (d *Digest) Sample(except model.Key) (keys []model.Key) {
 // Overlaps reports whether another container has one of rec's addresses or host
 // ports, or another attachment of its container may share its iptables chain.
 func (d *Digest) Overlaps(rec *model.Attachment) bool {
-	own := map[string]bool{}
-	for item := range items([]byte(addrList(rec.Addrs()) + portList(rec.Ports.Mappings))) {
-		own[string(item)] = true
-	}
+	own := itemSetOf(addrList(rec.Addrs()) + portList(rec.Ports.Mappings))
 	key, sibling := rec.Key(), []byte(rec.ContainerID+"@")
 	for e := range d.entries() {
 		if e.is(key) {
 			continue
 		}
-		for _, list := range [][]byte{e.addrs, e.ports} {
-			for item := range items(list) {
-				if own[string(item)] {
-					return true
-				}
-			}
+		if own.hasAny(e.addrs) || own.hasAny(e.ports) {
+			return true
 		}
 		if rec.Ports.Backend == model.IPTables && len(e.ports) > 0 && bytes.HasPrefix(e.key, sibling) {
 			return true
@@ -200,6 +213,27 @@ func (s Store) Holders(network string) (map[netip.Addr]model.Key, error) {
 		}
 	}
 	return holders, nil
+}
+
+// PortSetsWith returns those of the ready records that have one of these host ports, and
+// perhaps others, newest first. A record that cannot be read has none.
+func (s Store) PortSetsWith(mappings []portmap.Mapping) (sets []model.PortSet) {
+	var keys []model.Key
+	if d := s.Digest(); d == nil {
+		keys, _ = s.Keys(Ready)
+	} else {
+		ports := itemSetOf(portList(mappings))
+		for e := range d.entries() {
+			if len(e.key) > 0 && ports.hasAny(e.ports) {
+				keys = append(keys, model.Key(e.key))
+			}
+		}
+	}
+	records, _ := s.getAll(Ready, keys)
+	for _, rec := range records {
+		sets = append(sets, rec.PortSets()...)
+	}
+	return sets
 }
 
 // encode returns a line of JSON, then a line for each entry.

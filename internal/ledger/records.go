@@ -92,6 +92,11 @@ func (s Store) Keys(shelf Shelf) ([]model.Key, error) { return names[model.Key](
 // All reads a shelf, newest first, and lists apart the records that cannot be read.
 func (s Store) All(shelf Shelf) (records []*model.Attachment, damaged []model.Key, err error) {
 	keys, err := s.Keys(shelf)
+	records, damaged = s.getAll(shelf, keys)
+	return records, damaged, err
+}
+
+func (s Store) getAll(shelf Shelf, keys []model.Key) (records []*model.Attachment, damaged []model.Key) {
 	for _, key := range keys {
 		if rec, err := s.Get(shelf, key); err != nil {
 			damaged = append(damaged, key)
@@ -100,7 +105,7 @@ func (s Store) All(shelf Shelf) (records []*model.Attachment, damaged []model.Ke
 		}
 	}
 	slices.SortStableFunc(records, func(a, b *model.Attachment) int { return cmp.Compare(b.Order, a.Order) })
-	return records, damaged, err
+	return records, damaged
 }
 
 // BeginRemoval puts a ready record on the Pending shelf as well, so that some

@@ -88,6 +88,34 @@ func TestHelperClearsStaleFlows(t *testing.T) {
 	})
 }
 
+// A helper has a low priority, so on a busy host later calls overtake it.
+func TestLateHelperSparesTheNextOwnersFlows(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		lab.UnderInit()
+		h.Connect()
+		fast := h.Network("apps", builtin)
+		first := fast.Add(h.Container("first", 8080))
+		awaitHelpers(h)
+		slow := h.Network("apps") // its calls leave nothing to a helper
+		overtaken := func(early func(), next *lab.Container) {
+			backlog, err := os.Open(backlogDir)
+			h.Must(err)
+			h.Must(syscall.Flock(int(backlog.Fd()), syscall.LOCK_EX))
+			early()
+			slow.Add(next)
+			steadySender(h)(next.Name)
+			h.Must(backlog.Close())
+			slow.Check(next) // any call takes the backlog up
+			awaitHelpers(h)
+			equal(h, "flows to "+next.Name, flowsOf(h, next), 1)
+		}
+		heir := h.Container("heir", 8080)
+		heir.Args = append(heir.Args, [2]string{"IP", first.IP()})
+		overtaken(func() { fast.Del(first) }, heir)
+		overtaken(func() { fast.Add(h.Container("loser", 8080)) }, h.Container("winner", 8080))
+	})
+}
+
 func TestHelperHoldsNothingAndLosesNothing(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
 		lab.UnderInit()
