@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 )
 
@@ -217,6 +218,17 @@ func (m Mesh) PeerAddrs() (addrs []netip.Addr) {
 	}
 	slices.SortFunc(addrs, netip.Addr.Compare)
 	return slices.Compact(addrs)
+}
+
+// Extends reports whether m is earlier with more peers, and no other change.
+func (m Mesh) Extends(earlier Mesh) bool {
+	missing := earlier.Peers // both lists are in the order of the subnets
+	for _, peer := range m.Peers {
+		if len(missing) > 0 && reflect.DeepEqual(peer, missing[0]) {
+			missing = missing[1:]
+		}
+	}
+	return len(missing) == 0 && len(m.Peers) > len(earlier.Peers) && reflect.DeepEqual(m.Membership, earlier.Membership)
 }
 
 // Check fails if a subnet is not one of the ranges', or has two holders, or if a node

@@ -1,10 +1,12 @@
 package reconcile
 
 import (
+	"context"
 	"errors"
 	"slices"
 
 	"nomad-bridge-cni/internal/desired"
+	"nomad-bridge-cni/internal/firewall/clustertable"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/overlay"
 )
@@ -34,6 +36,27 @@ func (e Edit) withMesh(s desired.Snapshot) desired.Snapshot {
 	return s.WithoutNetworks(func(n model.Network) bool {
 		return n.Name == m.Network && n.ClusterRanges != nil && !m.Matches(n) && !s.Uses(n.Name)
 	})
+}
+
+// storeJoins stores the edit's mesh if that only adds peers, and reports whether it has.
+func (t *tx) storeJoins(stored model.Mesh) bool {
+	// With no peer their file may be damaged, and then what the kernel holds of them is unknown.
+	if len(stored.Peers) == 0 || !t.Mesh.Extends(stored) || t.Mesh.Check() != nil {
+		return false
+	}
+	// A list that an earlier membership of a new peer has left is not in the kernel.
+	err := errors.Join(t.Store.DeleteDigest(), t.Store.PruneRemotes(stored))
+	return err == nil && t.Store.PutMesh(*t.Mesh) == nil
+}
+
+// admitJoins opens the tunnel to the new peers, and routes to them.
+func (t *tx) admitJoins(ctx context.Context, before, after desired.Snapshot) error {
+	t.Reached("adding only the new peers")
+	commits, err := clustertable.UpdatePeers(ctx, &t.nft, *before.Mesh(t.Mesh.Network), *t.Mesh)
+	if t.lastStamp = t.lastStamp.after(commits); err != nil {
+		return err
+	}
+	return overlay.Syncer{}.Sync(desired.Of(after).Rules.Meshes).Err
 }
 
 // clustered reports whether the kernel should hold something of a cluster network, or may.

@@ -83,29 +83,40 @@ func (t *tx) storeRemote() (change remoteChange, err error) {
 	return change, err
 }
 
-// updateRemote is the fast path for an edit that has only Remote. It reads no record, and
-// nothing of other peers. With neither an Outcome nor an error, everything must be compared.
+// updateRemote is the fast path for an edit that has only new lists and new peers. It reads no
+// record, and no list of another peer. With neither an Outcome nor an error, everything must be compared.
 func (t *tx) updateRemote(ctx context.Context) (*Outcome, error) {
-	if !reflect.DeepEqual(t.Edit, Edit{Remote: t.Remote}) || !t.rulesHold(0) {
+	if !reflect.DeepEqual(t.Edit, Edit{Mesh: t.Mesh, Remote: t.Remote}) || !t.rulesHold(0) {
 		return nil, nil
 	}
 	before, err := t.readShared()
 	if err = cmp.Or(t.checkRemote(), err); err != nil {
 		return nil, err
 	}
+	after := before
+	if t.Mesh != nil {
+		before.Meshes = t.meshes()
+		if stored := before.Mesh(t.Mesh.Network); stored == nil || !t.linksHold || !t.storeJoins(*stored) {
+			return nil, nil
+		}
+		after = t.withMesh(before)
+	}
 	change, err := t.storeRemote()
 	if err != nil {
 		return nil, err
-	} else if change.after == nil {
+	} else if change.after == nil && t.Mesh == nil {
 		return &Outcome{}, nil
 	}
-	digest, after := t.digest, before
+	digest := t.digest
 	if t.digest = nil; change.damaged {
 		return nil, nil
 	}
 	before.Remote.Containers, after.Remote.Containers = change.before, change.after
 	commits, lost, err := t.policyTables().UpdateRemote(ctx, before.Scopes(), after.Scopes())
-	if t.lastStamp = t.stamp.after(commits); err != nil || t.readStamp(ctx) != t.lastStamp {
+	if t.lastStamp = t.stamp.after(commits); err == nil && t.Mesh != nil {
+		err = t.admitJoins(ctx, before, after)
+	}
+	if err != nil || t.readStamp(ctx) != t.lastStamp {
 		return nil, nil //nolint:nilerr // the full comparison mends it, or says why not
 	}
 	digest.Stamp = t.lastStamp.String()

@@ -91,7 +91,7 @@ func (h *Host) transact(ctx context.Context, edit Edit) (out *Outcome, err error
 	err = h.locked(ctx, func() error {
 		t := h.begin(ctx, edit)
 		fastPath := t.updateInPlace
-		if edit.Remote != nil {
+		if edit.Remote != nil || edit.Mesh != nil {
 			fastPath = t.updateRemote
 		}
 		if out, err = fastPath(ctx); out == nil && err == nil {

@@ -136,6 +136,31 @@ func (f *fixture) underPolicy(text string) *trio {
 	return n
 }
 
+// Under a policy, a full comparison reads the jobs of every node.
+func TestJoinTakesTheFastPath(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(tenantsApart)
+		n.a.KillAgent()
+		n.a.StartAgent("--log-level", "debug", "--interval", "1h")
+		// A join may meet the agent's first comparison.
+		for number := 4; number < 9; number++ {
+			late, logged := f.node(fmt.Sprint("late", number), site.West, number), len(n.a.AgentLog())
+			site.Join(name, late)
+			friend, outsider := n.add(late, late.Name+"-friend", "prod/web"), n.add(late, late.Name+"-outsider", "ci/build")
+			f.awaitConnected(n.ca, friend)
+			f.awaitKnown(outsider, n.a)
+			outsider.Misses(n.ca.IP(), lab.Port)
+			f.Must(friend.ReachAsItself(n.a.V4(), 8080, n.ca.ID))
+			contains(t, n.a.Run(site.Plugin, "repair", "--dry-run"), "Nothing to mend")
+			if _, since, fast := strings.Cut(n.a.AgentLog()[logged:], "adding only the new peers"); fast {
+				equal(t, "a repair after it", strings.Contains(since, "msg=mended"), false)
+				return
+			}
+		}
+		t.Error("every join took a full comparison")
+	})
+}
+
 func TestUnknownAddressIsRefused(t *testing.T) {
 	run(t, lab.NFTables, func(f *fixture) {
 		n := f.underPolicy(tenantsApart)

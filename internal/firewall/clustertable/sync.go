@@ -36,6 +36,12 @@ func Apply(ctx context.Context, conn *nftables.Conn, want []model.Mesh) ([]model
 	return drift, err
 }
 
+// UpdatePeers changes a table that is known to match before, without reading it.
+func UpdatePeers(ctx context.Context, conn *nftables.Conn, before, after model.Mesh) (commits uint32, err error) {
+	table := tableOf(after)
+	return conn.Mend(ctx, nftables.ElementChange(table.Table, tableOf(before).Elements, table.Elements))
+}
+
 func diff(ctx context.Context, conn *nftables.Conn, want []model.Mesh) (drift []model.Drift, differences []nftables.Difference, err error) {
 	tables, err := conn.Tables(ctx, nft.TableFamilyINet)
 	if err != nil && len(want) == 0 && nftables.Absent(err) {
