@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"net"
 	"net/http"
 	"net/http/httputil"
@@ -16,7 +15,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"nomad-bridge-cni/internal/agent/member"
 	"nomad-bridge-cni/internal/cluster"
+	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/test/lab"
@@ -59,12 +60,13 @@ type simulation struct {
 	peers []model.Node
 }
 
+// simulate founds the cluster that the conflist describes.
 func (b *clusterBench) simulate() *simulation {
 	client, err := nomad.New(nomad.Config{Address: b.server.URL()})
-	b.Must(err)
-	r := cluster.Registry{Store: client, Network: meshName, Rand: rand.New(rand.NewPCG(1, 1)), Cluster: model.Cluster{
-		Ranges: []model.ClusterRange{{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24}}, Policy: true,
-	}}
+	files, loadErr := conflist.Load([]string{lab.ConfDir})
+	b.Must(errors.Join(err, loadErr))
+	r := member.Registry(client, files[0].Network)
+	b.Must(r.Agree(b.T.Context()))
 	return &simulation{clusterBench: b, Directory: cluster.Open(r, nil, nil)}
 }
 
@@ -95,7 +97,8 @@ func (s *simulation) addPeer() model.Node {
 
 func (b *clusterBench) measureScale() {
 	b.WritePolicy(benchPolicy(policyRules, 0))
-	m, s, network, n := b.startMeter(), b.simulate(), b.mesh(meterPort, lab.PolicyKey, builtinNFTables.keys()), b.node(site.East)
+	network := b.mesh(meterPort, lab.PolicyKey, builtinNFTables.keys())
+	m, s, n := b.startMeter(), b.simulate(), b.node(site.East)
 	for range max(3, b.times(simulatedPeers)) {
 		s.addPeer()
 	}
