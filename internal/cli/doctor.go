@@ -45,7 +45,7 @@ of its cluster networks alone.`,
 			return usagef("--port: %d is not a port; use 1 to 65535", *port)
 		}
 		if _, err := os.Stat(*nomadConfig); err != nil && cmd.Flags().Changed("nomad-config") {
-			return usagef("--nomad-config: %v; give what the agent gets as -config", err)
+			return usagef("--nomad-config: %v; give what Nomad gets as -config", err)
 		}
 		files, err := a.conflists()
 		if err != nil {

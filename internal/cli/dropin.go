@@ -30,7 +30,7 @@ func (a *app) dropInCommand() *cobra.Command {
 		Use:   "install [DIR]",
 		Short: "Link the stock plugins' names to this binary, and print the cni_path line",
 		Long: `Make links named loopback, bridge, firewall and portmap in DIR (default ` + dropin.DefaultDir + `).
-Put the printed line in Nomad's client block and restart the agent. Running
+Put the printed line in Nomad's client block and restart Nomad. Running
 allocations are not disturbed. Settings are read from ` + dropin.SettingsFile + `.`,
 		Example: "  nomad-bridge-cni drop-in install",
 		Args:    cobra.MaximumNArgs(1),
@@ -83,7 +83,7 @@ func (a *app) installDropIn(_ context.Context, args []string) error {
 			CNIPath string `json:"cniPath"`
 		}{dir, path})
 	}
-	return a.println(fmt.Sprintf("# Put this in the client block of Nomad's configuration, and restart the agent.\ncni_path = %q", path))
+	return a.println(fmt.Sprintf("# Put this in the client block of Nomad's configuration, and restart Nomad.\ncni_path = %q", path))
 }
 
 // stockPath returns the directories that follow the drop-in's in cni_path.

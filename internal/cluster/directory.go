@@ -157,7 +157,7 @@ func (d *Directory) refresh(ctx context.Context, prefix string) error {
 	}
 	for path := range d.entries {
 		if _, exists := listed[path]; !exists && strings.HasPrefix(path, prefix) {
-			d.note(path, reading{})
+			_ = d.note(path, reading{}) // only a failed read is an error
 		}
 	}
 	maps.DeleteFunc(listed, func(path string, index uint64) bool { return d.entries[path].index == index })

@@ -57,7 +57,7 @@ const (
 var Kinds = []Kind{Servers, Access, Settings, Host, Subnet, Clone, Variable, Path, Policy}
 
 // Problem is something that the operator should know of. Its text may come from other machines.
-type Problem struct {
+type Problem struct { //nolint:errname // it is mostly listed, and only at times returned
 	Kind  Kind   `json:"kind"`
 	Cause string `json:"cause"`
 	Fix   string `json:"fix"`

@@ -53,7 +53,7 @@ func refusals() []refusal {
 		{cluster(`"vni": 16777216`), "cluster.vni", "1 to 16777215"},
 		{cluster(`"port": 0`), "cluster.port", "1 to 65535"},
 		{cluster(`"interface": "eth 0"`), "cluster.interface", "up to 15"},
-		{cluster(`"interfce": "eth0"`), "cluster.interfce", `"interface"`},
+		{cluster(`"interfaze": "eth0"`), "cluster.interfaze", `"interface"`},
 		{cluster(`"nomad": {"token": "hunter2"}`), "cluster.nomad.token", "tokenFile"},
 		{cluster(`"nomad": {"tokenFile": "token"}`), "cluster.nomad.tokenFile", "absolute"},
 		{cluster(`"policyVariable": "network/policy"`), "cluster.policyVariable", "policyFile"},

@@ -66,7 +66,7 @@ func (r *run) tunnel(m model.Mesh) int {
 	if link.MTU != want.MTU {
 		r.change(fmt.Sprintf("%s has MTU %d, not %d", link.Name, link.MTU, want.MTU), func() error { return netlink.LinkSetMTU(device, want.MTU) })
 	}
-	if m.Cluster.Serves(model.IPv6) {
+	if m.Serves(model.IPv6) {
 		r.sysctl(sysctl.IPv6(link.Name, "accept_dad"), "0")
 		r.sysctl(sysctl.IPv6(link.Name, "disable_ipv6"), "0")
 	}

@@ -139,7 +139,8 @@ func (b *clusterBench) connectPair(from, to *lab.Netns, addr string) (p socketPa
 
 // uninterrupted repeats a call that one of the runtime's signals has ended.
 func uninterrupted(call func() (int, error)) (n int, err error) {
-	for n, err = call(); errors.Is(err, unix.EINTR); n, err = call() {
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		n, err = call()
 	}
 	return n, err
 }

@@ -136,7 +136,7 @@ func (m *member) write(ctx, requests context.Context, self model.Node) (err erro
 		m.Log.Info("holding this node's subnets", "subnets", self.Subnets)
 	}
 	if publishes {
-		m.unsettled = append(unsettled, sentList{jobs: jobs})
+		m.unsettled = slices.Concat(unsettled, []sentList{{jobs: jobs}})
 	}
 	m.subnets, m.self, m.jobs, m.mustRing = self.Subnets, self, jobs, true
 	m.index = m.directory.Index(m.subnets)
@@ -185,7 +185,7 @@ func (m *member) checkClone(ctx context.Context, self model.Node) error {
 		return err
 	}
 	m.subnets, m.cloneCheckAt = nil, time.Now().Add(recheck)
-	m.cloneErr = clusterstatus.Problemf(clusterstatus.Clone, fmt.Sprintf("on the machine that is a copy, delete %s and restart the agent", m.Store.ClusterDir()),
+	m.cloneErr = clusterstatus.Problemf(clusterstatus.Clone, fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", m.Store.ClusterDir()),
 		"node %q at %s has the same ID as this one", others[0].Name, others[0].Addrs[0].Addr())
 	return m.cloneErr
 }

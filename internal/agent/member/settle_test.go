@@ -1,6 +1,7 @@
 package member
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -18,11 +19,11 @@ func TestAListCountsUntilPeersHaveReadALaterOne(t *testing.T) {
 		read int
 	}{{9, "abc", 0}, {10, "abc", 1}, {19, "abc", 1}, {20, "bc", 2}, {1000, "bc", 2}} {
 		jobs, read := knownAt(lists, time.Unix(c.now, 0))
-		var names string
+		var names []string
 		for _, job := range jobs {
-			names += job.Job.ID
+			names = append(names, job.Job.ID)
 		}
-		if names != c.jobs || read != c.read {
+		if strings.Join(names, "") != c.jobs || read != c.read {
 			t.Errorf("at %d: got %q and %d read, want %q and %d", c.now, names, read, c.jobs, c.read)
 		}
 	}

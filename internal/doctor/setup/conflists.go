@@ -58,7 +58,7 @@ func checkNameCase(x *survey.Survey, file *conflist.File) {
 	}
 	x.ReportIn(file, file.Locate("name"), finding.Finding{Severity: finding.Error, Code: finding.ConflistUnloadable,
 		Cause: fmt.Sprintf("Nomad turns a job's network mode to lower case, so it never finds network %q", file.Name),
-		Fix:   fmt.Sprintf("name it %q, and restart the agent", lower)})
+		Fix:   fmt.Sprintf("name it %q, and restart Nomad", lower)})
 }
 
 // checkStockFault reports the faults on which stock plugins agree with us. The

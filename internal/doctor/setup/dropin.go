@@ -53,7 +53,7 @@ func CheckDropIn(x *survey.Survey) (inEffect string) {
 		fault(finding.Error, finding.Command("drop-in install "+dir), "the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
 	case first < 0 || path[first] != dir:
 		stock := slices.DeleteFunc(slices.Clone(path), func(d string) bool { return d == dir })
-		fault(finding.Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart the agent", strings.Join(append([]string{dir}, stock...), ":")),
+		fault(finding.Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart Nomad", strings.Join(append([]string{dir}, stock...), ":")),
 			"the drop-in in %s is not in effect, because it is not first in %s", dir, source)
 	case realErr != nil && !settings.Builtin:
 		fault(finding.Error, "add the stock plugins' directory to cni_path, after "+dir, "the drop-in has no stock plugins to call")
