@@ -73,19 +73,19 @@ func (s Store) SyncRemotes(lists []model.PeerContainers) error {
 	return syncFiles(paths...)
 }
 
-// PruneRemotes deletes the lists of those that are not the mesh's peers, and all if it has no policy. It needs the host lock.
-func (s Store) PruneRemotes(m model.Mesh) error {
-	names, err := rawfile.Names(s.remoteDir(m.Network))
+// PruneRemotes deletes the lists of all nodes but these. It needs the host lock.
+func (s Store) PruneRemotes(network string, keep []model.Node) error {
+	names, err := rawfile.Names(s.remoteDir(network))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	kept := make(map[string]bool, len(m.Peers))
-	for _, peer := range m.Peers {
-		kept[remoteName(peer.ID, peer.Subnets)] = m.Policy
+	kept := make(map[string]bool, len(keep))
+	for _, peer := range keep {
+		kept[remoteName(peer.ID, peer.Subnets)] = true
 	}
 	for _, name := range names {
 		if !kept[name] {
-			err = errors.Join(err, os.Remove(filepath.Join(s.remoteDir(m.Network), name)))
+			err = errors.Join(err, os.Remove(filepath.Join(s.remoteDir(network), name)))
 		}
 	}
 	return cnierr.IO.Wrap(err)

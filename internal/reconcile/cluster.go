@@ -39,13 +39,13 @@ func (e Edit) withMesh(s desired.Snapshot) desired.Snapshot {
 }
 
 // storeJoins stores the edit's mesh if that only adds peers, and reports whether it has.
-func (t *tx) storeJoins(stored model.Mesh) bool {
+func (t *tx) storeJoins(stored *model.Mesh) bool {
 	// With no peer their file may be damaged, and then what the kernel holds of them is unknown.
-	if len(stored.Peers) == 0 || !t.Mesh.Extends(stored) || t.Mesh.Check() != nil {
+	if stored == nil || len(stored.Peers) == 0 || !t.Mesh.Extends(*stored) || t.Mesh.Check() != nil {
 		return false
 	}
-	// A list that an earlier membership of a new peer has left is not in the kernel.
-	err := errors.Join(t.Store.DeleteDigest(), t.Store.PruneRemotes(stored))
+	// A list that an earlier membership of a new peer has left is not in the kernel. All others are.
+	err := errors.Join(t.Store.DeleteDigest(), t.Store.PruneRemotes(stored.Network, stored.Peers))
 	return err == nil && t.Store.PutMesh(*t.Mesh) == nil
 }
 

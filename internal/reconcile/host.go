@@ -100,7 +100,7 @@ func (h *Host) LockNetwork(ctx context.Context, name string) (*lock.Lock, error)
 
 // AwaitTransaction returns once the transaction that is under way has ended, or seems to hang.
 func (h *Host) AwaitTransaction(ctx context.Context) {
-	const patience = 5 * time.Second
+	const patience = 3 * time.Second // a scrape has 8 s for this and two looks
 	if !ledger.Held(h.Store.HostLock()) {
 		return
 	}

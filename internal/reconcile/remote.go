@@ -96,10 +96,10 @@ func (t *tx) updateRemote(ctx context.Context) (*Outcome, error) {
 	after := before
 	if t.Mesh != nil {
 		before.Meshes = t.meshes()
-		if stored := before.Mesh(t.Mesh.Network); stored == nil || !t.linksHold || !t.storeJoins(*stored) {
+		// Only the records tell whether a network that does not match the mesh may go.
+		if after = t.withMesh(before); len(after.Networks) < len(before.Networks) || !t.linksHold || !t.storeJoins(before.Mesh(t.Mesh.Network)) {
 			return nil, nil
 		}
-		after = t.withMesh(before)
 	}
 	change, err := t.storeRemote()
 	if err != nil {

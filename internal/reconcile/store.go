@@ -17,7 +17,11 @@ func (t *tx) storeNew(before, after desired.Snapshot) error {
 		if err := t.Store.PutMesh(*t.Mesh); err != nil {
 			return err
 		}
-		t.Tolerate("cannot update the ledger", t.Store.PruneRemotes(*t.Mesh))
+		var publishers []model.Node
+		if t.Mesh.Policy {
+			publishers = t.Mesh.Peers
+		}
+		t.Tolerate("cannot update the ledger", t.Store.PruneRemotes(t.Mesh.Network, publishers))
 	}
 	if _, err := t.storeRemote(); err != nil {
 		return err

@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -160,7 +161,12 @@ func TestTransactionUnderWayIsNoDrift(t *testing.T) {
 		h.Sysctl("net/ipv4/ip_forward", "0")
 		contains(h, operate(h, "repair", "--dry-run"), "ip_forward") // one that hangs hides nothing
 		go func() { verdict <- inOrder(h) }()
-		h.Eventually(func() error { _, err := h.Try("grep -e '-> FLOCK' /proc/locks"); return err })
+		h.Eventually(func() error {
+			if locks, err := os.ReadFile("/proc/locks"); !strings.Contains(string(locks), "-> FLOCK") {
+				return errors.Join(errors.New("nobody waits for a lock"), err)
+			}
+			return nil
+		})
 		h.Sysctl("net/ipv4/ip_forward", "1")
 		release()
 		h.Must(<-verdict)

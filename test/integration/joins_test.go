@@ -1,0 +1,58 @@
+package integration
+
+import (
+	"fmt"
+	"io"
+	"log/slog"
+	"net/netip"
+	"os"
+	"slices"
+	"testing"
+
+	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
+	data "nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/test/lab"
+)
+
+// The test stands in for the agent, to reach states that it is in only for a moment, or after a fault.
+func TestJoinsEqualTheFullComparison(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		h.Connect()
+		h.WritePolicy(`{"version": 1, "isolateNamespaces": true}`)
+		n := h.Network("mesh", lab.PolicyKey, `"cluster": {"ranges": [{"subnet": "10.64.0.0/16", "nodePrefix": 24}]}`)
+		files, err := conflist.Load([]string{lab.ConfDir})
+		h.Must(err)
+		mesh := data.Mesh{Membership: data.Membership{Network: "mesh", Cluster: files[0].Network.Cluster.Cluster, Interface: "uplink0"}}
+		node := func(slot int, addr string) data.Node {
+			return data.Node{ID: fmt.Sprint("node", slot), Subnets: mesh.SubnetsAt(slot), Addrs: []netip.Prefix{netip.MustParsePrefix(addr + "/24")}, MTU: 1500}
+		}
+		mesh.Self = node(0, lab.HostV4)
+		// join adds a peer on the LAN, and one beyond the router.
+		join := func(when string) {
+			for _, lan := range []string{"192.0.2.", "198.51.100."} {
+				slot := len(mesh.Peers) + 1
+				peer := node(slot, fmt.Sprint(lan, 200+slot))
+				mesh.Peers = append(slices.Clone(mesh.Peers), peer)
+				job := data.RemoteContainer{Addrs: []netip.Addr{data.GatewayOf(peer.Subnets[0]).Next()}, Job: data.Job{Namespace: "prod", ID: "web", Group: "main"}}
+				host := reconcile.NewHost(config.DefaultOptions, slog.New(slog.DiscardHandler), os.Environ(), io.Discard)
+				h.Must(host.Store.Create())
+				_, err := host.Update(t.Context(), reconcile.Edit{Mesh: &mesh, Remote: []data.PeerContainers{
+					{Network: mesh.Network, Node: peer.ID, Subnets: peer.Subnets, Containers: []data.RemoteContainer{job}},
+				}})
+				h.Must(err)
+				if err := inOrder(h); err != nil {
+					h.T.Fatalf("%s, after %s has joined: %v", when, peer.ID, err)
+				}
+			}
+		}
+		join("with no container")
+		n.Add(h.Container("web").As("prod/web"))
+		join("with a container")
+		mesh.Policy = false
+		join("with a membership from before the policy")
+		mesh.Policy, mesh.Ranges = true, []data.ClusterRange{{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24}}
+		join("with a network from before the range was widened")
+	})
+}
