@@ -2,13 +2,17 @@ package nomad
 
 import (
 	"errors"
+	"io"
 	"net/http"
+	"net/http/httptest"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
+
+	"nomad-bridge-cni/internal/variable"
 )
 
 func TestOnlyTheClientsReportMeansStopped(t *testing.T) {
@@ -56,5 +60,37 @@ func TestEchoedTokenIsHidden(t *testing.T) {
 	err := c.do(t.Context(), "read", "read", func() error { return errors.Join(http.ErrSchemeMismatch, errors.New("X-Nomad-Token: hunter2")) })
 	if err == nil || strings.Contains(err.Error(), "hunter2") {
 		t.Errorf("got %v", err)
+	}
+}
+
+// The server stands in for a Nomad client that is shutting down, which lasts too short to be met on purpose.
+func TestEmptyAnswersAreNoAnswers(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		for name, value := range map[string]string{"Index": "0", "LastContact": "0", "KnownLeader": "false"} {
+			w.Header().Set("X-Nomad-"+name, value)
+		}
+		switch {
+		case r.Method == http.MethodPut:
+			_, _ = io.WriteString(w, "null")
+		case r.URL.Path == "/v1/vars":
+			_, _ = io.WriteString(w, "[]")
+		default:
+			http.Error(w, "variable not found", http.StatusNotFound)
+		}
+	}))
+	defer server.Close()
+	c, err := New(Config{Address: server.URL})
+	if err != nil {
+		t.Fatal(err)
+	}
+	c.once = true
+	_, readErr := c.Read(t.Context(), "a")
+	_, listErr := c.List(t.Context(), "a")
+	_, writeErr := c.Write(t.Context(), "a", variable.Variable{Items: map[string]string{"b": "c"}})
+	_, putErr := c.Put(t.Context(), "a", map[string]string{"b": "c"})
+	for request, err := range map[string]error{"Read": readErr, "List": listErr, "Write": writeErr, "Put": putErr} {
+		if !errors.Is(err, ErrUnreachable) || !strings.Contains(err.Error(), "the answer") {
+			t.Errorf("%s: got %v", request, err)
+		}
 	}
 }

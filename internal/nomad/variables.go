@@ -26,6 +26,32 @@ func blocking(ctx context.Context, after uint64) (*api.QueryOptions, context.Can
 	return options, cancel
 }
 
+// errEmptyAnswer is for a Nomad client that is shutting down. It reports success for whatever
+// it could not pass on, with a reply in which all is zero.
+var errEmptyAnswer = errors.New("the answer has not come from a server")
+
+// indexOf returns the index to wait for after a query.
+func indexOf(meta *api.QueryMeta, err error) (uint64, error) {
+	switch {
+	case err != nil:
+		return 0, err
+	case meta.LastIndex == 0 && !meta.KnownLeader:
+		return 0, errEmptyAnswer
+	}
+	return max(meta.LastIndex, 1), nil
+}
+
+// indexOfWrite returns the new index of a variable, which must be above the old one.
+func indexOfWrite(written *api.Variable, old uint64, err error) (uint64, error) {
+	switch {
+	case err != nil:
+		return 0, err
+	case written == nil || written.ModifyIndex <= old:
+		return 0, errors.New("the answer does not confirm the write")
+	}
+	return written.ModifyIndex, nil
+}
+
 // Read implements variable.Store.
 func (c *Client) Read(ctx context.Context, path string) (variable.Variable, error) {
 	found, _, err := c.AwaitVariable(ctx, path, 0)
@@ -42,9 +68,7 @@ func (c *Client) AwaitVariable(ctx context.Context, path string, after uint64) (
 		if v != nil {
 			found = variable.Variable{Items: v.Items, Index: v.ModifyIndex}
 		}
-		if err == nil {
-			index = max(meta.LastIndex, 1)
-		}
+		index, err = indexOf(meta, err)
 		return err
 	})
 	return found, index, err
@@ -64,14 +88,8 @@ func (c *Client) Write(ctx context.Context, path string, v variable.Variable) (i
 		if _, conflict = errors.AsType[api.ErrCASConflict](err); conflict {
 			return nil
 		}
-		if err != nil {
-			return err
-		}
-		if written == nil || written.ModifyIndex <= v.Index {
-			return errors.New("the answer does not confirm the write")
-		}
-		index = written.ModifyIndex
-		return nil
+		index, err = indexOfWrite(written, v.Index, err)
+		return err
 	})
 	if conflict {
 		return 0, variable.ErrConflict
@@ -83,9 +101,7 @@ func (c *Client) Write(ctx context.Context, path string, v variable.Variable) (i
 func (c *Client) Put(ctx context.Context, path string, items map[string]string) (index uint64, err error) {
 	err = c.onVariable(ctx, "write", path, func() error {
 		written, _, err := c.api.Variables().Update(&api.Variable{Path: path, Items: items}, (&api.WriteOptions{}).WithContext(ctx))
-		if err == nil {
-			index = written.ModifyIndex
-		}
+		index, err = indexOfWrite(written, 0, err)
 		return err
 	})
 	return index, err
@@ -108,9 +124,7 @@ func (c *Client) Await(ctx context.Context, prefix string, after uint64) (indexe
 		for _, v := range list {
 			indexes[v.Path] = v.ModifyIndex
 		}
-		if err == nil {
-			index = max(meta.LastIndex, 1)
-		}
+		index, err = indexOf(meta, err)
 		return err
 	})
 	return indexes, index, err
