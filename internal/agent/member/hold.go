@@ -21,11 +21,12 @@ import (
 type holding struct {
 	// subnets is nil while the node has none. Those from the disk count until the servers say otherwise.
 	subnets []netip.Prefix
-	// sent is the node as this process last tried to write it. self, jobs and index are
-	// those of the last write that is known to have succeeded.
-	sent, self model.Node
-	jobs       []model.RemoteContainer
-	index      uint64
+	// self, jobs and index are those of the last write that is known to have succeeded.
+	self  model.Node
+	jobs  []model.RemoteContainer
+	index uint64
+	// sentFrom has the node's first address in that write, and in each that was tried since.
+	sentFrom []netip.Addr
 	// carrier names the link that has the addresses of self.
 	carrier string
 	// mustRing means that the other nodes have not been told of that write.
@@ -125,7 +126,9 @@ func (m *member) write(ctx, requests context.Context, self model.Node) (err erro
 			return err
 		}
 	}
-	m.sent = self
+	if from := self.Addrs[0].Addr(); !slices.Contains(m.sentFrom, from) {
+		m.sentFrom = append(m.sentFrom, from)
+	}
 	self.Subnets, err = m.directory.Hold(requests, self, jobs)
 	if taken, ok := errors.AsType[cluster.TakenError](err); ok {
 		return m.lose(taken)
@@ -139,7 +142,7 @@ func (m *member) write(ctx, requests context.Context, self model.Node) (err erro
 		m.unsettled = slices.Concat(unsettled, []sentList{{jobs: jobs}})
 	}
 	m.subnets, m.self, m.jobs, m.mustRing = self.Subnets, self, jobs, true
-	m.index = m.directory.Index(m.subnets)
+	m.index, m.sentFrom = m.directory.Index(m.subnets), []netip.Addr{self.Addrs[0].Addr()}
 	return nil
 }
 
@@ -171,9 +174,8 @@ func (m *member) lose(taken cluster.TakenError) error {
 // its variable says has either moved or been copied, and a roll call tells which.
 func (m *member) checkClone(ctx context.Context, self model.Node) error {
 	const recheck = 15 * time.Second
-	known := [][]netip.Prefix{self.Addrs, m.sent.Addrs}
 	others := slices.DeleteFunc(m.directory.Of(m.id), func(n model.Node) bool {
-		return slices.ContainsFunc(known, func(addrs []netip.Prefix) bool { return len(addrs) > 0 && addrs[0].Addr() == n.Addrs[0].Addr() })
+		return n.Addrs[0].Addr() == self.Addrs[0].Addr() || slices.Contains(m.sentFrom, n.Addrs[0].Addr())
 	})
 	if len(others) == 0 {
 		return nil
