@@ -20,14 +20,14 @@ func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*Family {
 	for _, m := range meshes {
 		names[m.Network] = true
 		joined.Add(1, "network", m.Network)
-		for _, path := range []model.Path{model.Direct, model.VXLAN, model.NoPath} {
-			peers.Add(0, "network", m.Network, "path", string(path))
-		}
 		for _, peer := range m.Peers {
 			peers.Add(1, "network", m.Network, "path", string(m.PathTo(peer, model.FamilyOf(peer.Subnets[0].Addr()))))
 		}
 	}
 	for name := range names {
+		for _, path := range []model.Path{model.Direct, model.VXLAN, model.NoPath} {
+			peers.Add(0, "network", name, "path", string(path))
+		}
 		status, _ := clusterstatus.Read(name) // doctor reports a damaged one
 		if status == nil || !clusterstatus.AgentRuns() {
 			continue

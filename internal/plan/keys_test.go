@@ -2,6 +2,7 @@ package plan_test
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -19,7 +20,13 @@ import (
 func effect(t *testing.T, backend model.Backend, keys ...string) string {
 	t.Helper()
 	h := newHost(func(h *host) { h.backend, h.links[1].MTU = backend, 1300 })
-	p, rec := add(t, h, parse(t, keys...), 1)
+	cfg := parse(t, keys...)
+	if c := cfg.Cluster; c != nil {
+		h.membership = &model.Membership{Cluster: c.Cluster, Interface: "uplink0", Self: model.Node{
+			Subnets: c.SubnetsAt(0), Addrs: []netip.Prefix{netip.MustParsePrefix("192.0.2.1/24")}, MTU: 1450,
+		}}
+	}
+	p, rec := add(t, h, cfg, 1)
 	state := desired.Of(desired.Snapshot{Networks: []model.Network{p.Network}, Attachments: []*model.Attachment{rec.In(model.Attached)}})
 	var text strings.Builder
 	fmt.Fprintf(&text, "%v %s %t %s %s %q %v %v", p.Config.Options, p.Config.PolicyFile, rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
@@ -44,6 +51,7 @@ func TestEveryKeyOfOurEntryHasAnEffect(t *testing.T) {
 		"delegates":    {`"name": "apps"`, "[" + macvlan + "]"},
 		"bridge":       {`"name": "apps"`, `"br7"`},
 		"subnets":      {`"name": "apps"`, `["10.7.0.0/24"]`},
+		"cluster":      {`"name": "apps"`, `{"ranges": [{"subnet": "10.64.0.0/12", "nodePrefix": 24}]}`},
 		"advertise":    {delegates(gateway, second), `"net1"`},
 		"backend":      {usual, `"OTHER"`},
 		"portConflict": {usual, `"refuse"`},

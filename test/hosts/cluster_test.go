@@ -1,6 +1,7 @@
 package hosts
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -50,6 +51,12 @@ func TestNomadClusterBehindFirewalls(t *testing.T) {
 					h.Sh(strings.Replace(f.Fix, "ufw ", ufw+" ", 1))
 				}
 				for range 2 {
+					h.await(func() error { // the nodes' own paths come back before the mapped ports
+						if out := h.operate("repair", "--dry-run"); !strings.Contains(out, "Nothing to mend") {
+							return errors.New(out)
+						}
+						return nil
+					})
 					h.await(func() error { return site.Connected(containers...) })
 					for _, c := range containers[1:] {
 						h.Reaches(c.IP(), lab.Port, c.ID)

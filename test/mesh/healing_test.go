@@ -56,9 +56,9 @@ func TestHealing(t *testing.T) {
 						if now := overlayOf(n.a); now != before {
 							return fmt.Errorf("after %s: %w", harm, lab.Snapshot(strings.Split(before, "\n")).Diff(strings.Split(now, "\n")))
 						}
-						return nil
+						// The peers may still be following an address that a flap has taken for a moment.
+						return site.Connected(n.ca, n.cb, n.cc)
 					})
-					f.awaitConnected(n.ca, n.cb, n.cc)
 				}
 			})
 		})

@@ -159,7 +159,15 @@ func TestOnNomad(t *testing.T) {
 
 	stage("it changes its address, and its LAN")
 	restless.Move(site.East, 77)
-	restless.nomad.Restart() // or it would take minutes to notice
+	restless.nomad.Restart()          // or it would take minutes to notice
+	agent.Wait(f.Host, func() error { // it may first publish the IPv4 address alone
+		for _, pair := range [][2]*client{{east, restless}, {near, restless}, {restless, east}} {
+			if routes := pair[0].Routes(); !strings.Contains(routes, " via "+pair[1].V6()+" ") {
+				return fmt.Errorf("%s has no plain route to %s:\n%s", pair[0].Name, pair[1].Name, routes)
+			}
+		}
+		return nil
+	})
 	f.allConnected()
 	equal(t, "the path to it", east.Nodes("--network", name, restless.Name)[0].Nodes[0].Paths[restless.Subnets(name)[0]], "direct")
 
