@@ -21,8 +21,10 @@ func overlayOf(n *site.Node) string {
 	return strings.Join(lines, "\n")
 }
 
+// flap comes last, because an agent may publish the address that it takes for a moment.
+const flap = "ip link set eth0 down; sleep 0.3; ip link set eth0 up; ip addr add 2001:db8:1::1/64 dev eth0 nodad; ip route add default via 192.0.2.254; ip route add default via 2001:db8:1::fe"
+
 var harms = []string{
-	"ip link set eth0 down; sleep 0.3; ip link set eth0 up; ip addr add 2001:db8:1::1/64 dev eth0 nodad; ip route add default via 192.0.2.254; ip route add default via 2001:db8:1::fe",
 	"ip link del nbv-mesh",
 	"ip link set nbv-mesh down",
 	"ip link set nbv-mesh address 02:00:00:00:00:01",
@@ -33,6 +35,7 @@ var harms = []string{
 	"nft flush ruleset",
 	"nft flush set inet nomad_cni_cluster_mesh peers_v4",
 	"nft list ruleset >/run/saved; nft flush ruleset; nft -f /run/saved",
+	flap,
 }
 
 func TestHealing(t *testing.T) {
@@ -56,9 +59,13 @@ func TestHealing(t *testing.T) {
 						if now := overlayOf(n.a); now != before {
 							return fmt.Errorf("after %s: %w", harm, lab.Snapshot(strings.Split(before, "\n")).Diff(strings.Split(now, "\n")))
 						}
-						// The peers may still be following an address that a flap has taken for a moment.
-						return site.Connected(n.ca, n.cb, n.cc)
+						return nil
 					})
+					if harm == flap && healer == "agent" { // the peers may still be following
+						agent.Wait(f.Host, func() error { return site.Connected(n.ca, n.cb, n.cc) })
+					} else {
+						f.awaitConnected(n.ca, n.cb, n.cc)
+					}
 				}
 			})
 		})
