@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"nomad-bridge-cni/internal/sleep"
 )
 
 // ErrExpired reports that what Poll waited for did not come.
@@ -15,10 +17,8 @@ func Poll(ctx context.Context, limit time.Duration, done func() (bool, error)) e
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, 5*time.Millisecond) {
 			return context.Cause(ctx)
-		case <-time.After(5 * time.Millisecond):
 		}
 	}
 	return ErrExpired
