@@ -40,10 +40,12 @@ type syncer struct {
 	indexes map[string]int
 	// replaced holds the bridges that we made, and that are no longer ours.
 	replaced map[string]model.Bridge
+	// rejoined holds the bridges that have got a port back, and so may be new to it.
+	rejoined map[string]bool
 }
 
 func (s *syncer) sync(want model.Links) Report {
-	s.Errs, s.indexes, s.replaced = map[string]error{}, map[string]int{}, map[string]model.Bridge{}
+	s.Errs, s.indexes, s.replaced, s.rejoined = map[string]error{}, map[string]int{}, map[string]model.Bridge{}, map[string]bool{}
 	s.removeUnused(want.Unused)
 	for _, bridge := range want.Bridges {
 		s.subject = bridge.Name
@@ -61,6 +63,10 @@ func (s *syncer) sync(want model.Links) Report {
 	for _, veth := range want.Veths {
 		s.subject = veth.Name
 		s.veth(veth)
+	}
+	for name := range s.rejoined {
+		// If it fails, the containers find out when their neighbour entries expire.
+		_ = announceBridge(s.index(name))
 	}
 	for _, name := range want.Localnet {
 		if s.subject = name; s.index(name) != 0 {

@@ -16,7 +16,10 @@ func (s *syncer) veth(want model.Veth) {
 		return
 	}
 	if bridge := s.index(want.Bridge); want.Bridge != "" && (bridge == 0 || link.Master != bridge) {
-		s.change(model.LinkDrift, link.Name+" is not a port of "+want.Bridge, func() error { return errors.Join(join(want, bridge), s.restoreMAC(want.Bridge)) })
+		rejoin := func() error { return errors.Join(join(want, bridge), s.restoreMAC(want.Bridge)) }
+		if s.change(model.LinkDrift, link.Name+" is not a port of "+want.Bridge, rejoin) {
+			s.rejoined[want.Bridge] = true
+		}
 	}
 	s.up(link)
 	if want.Localnet {

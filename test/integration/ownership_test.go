@@ -59,6 +59,60 @@ func TestBridgeThatTheStockPluginMakesAnewKeepsItsMAC(t *testing.T) {
 	})
 }
 
+// A container goes on sending to the gateway's old MAC until its neighbour entry expires.
+func TestContainersLearnTheNewMACOfTheirBridge(t *testing.T) {
+	t.Parallel()
+	const readMAC = "cat /sys/class/net/br0/address"
+	// The stock plugin gives a random MAC to a bridge that is deleted during the first ADD.
+	byStock := func(h *lab.Host) {
+		h.Shadow("bridge", `[ $CNI_COMMAND-$CNI_CONTAINERID != ADD-first ] || ip link del br0; real`)
+	}
+	byOperator := func(h *lab.Host) { h.Sh("ip link add br0 address 02:00:00:00:00:01 up type bridge") }
+	for name, bridge := range map[string]struct {
+		made func(*lab.Host)
+		harm string
+	}{
+		"the stock plugin's is deleted":   {byStock, "ip link del br0"},
+		"the stock plugin's loses a port": {byStock, "ip link set $(ls /sys/class/net/br0/brif | head -1) nomaster"},
+		"the operator's is replaced":      {byOperator, "ip link del br0; ip link add br0 address 02:00:00:00:00:02 up type bridge"},
+	} {
+		scenario(t, name, func(h *lab.Host) {
+			h.Serve(lab.Port)
+			bridge.made(h)
+			n := h.Network("apps", delegates(`{"type": "bridge", "bridge": "br0", "isGateway": true,
+				"ipam": {"type": "host-local", "ranges": [[{"subnet": "10.1.0.0/24"}], [{"subnet": "fd00:1::/64"}]]}}`))
+			containers := []*lab.Container{n.Add(h.Container("first")), n.Add(h.Container("second"))}
+			reachGateways := func() {
+				for _, c := range containers {
+					for _, ip := range c.Result.IPs {
+						c.Reaches(ip.Gateway.String(), lab.Port, "host")
+					}
+				}
+			}
+			for _, c := range containers {
+				for _, family := range []string{"ipv4", "ipv6"} {
+					c.Sysctl("net/"+family+"/neigh/eth0/delay_first_probe_time", "600")
+				}
+			}
+			reachGateways()
+			known := h.Sh(readMAC)
+
+			h.Sh(bridge.harm)
+			operate(h, "repair")
+			if h.Sh(readMAC) == known {
+				h.T.Fatal("the bridge has kept its MAC")
+			}
+			for _, c := range containers {
+				for _, ip := range c.Result.IPs {
+					contains(h, c.Sh("ip neighbour show "+ip.Gateway.String()), strings.TrimSpace(h.Sh(readMAC)))
+				}
+			}
+			reachGateways()
+			nothingToRepair(h, "after the repair")
+		})
+	}
+}
+
 // An ID cannot be taken back, and shows in `ip netns` for as long as the namespace lives.
 func TestUnrelatedNamespacesGetNoID(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
