@@ -29,11 +29,17 @@ func DocumentedPolicy(h *lab.Host, page string) string {
 // TokenWith returns the secret of a new token that has one policy alone.
 func (a *Agent) TokenWith(name, policy string) string {
 	a.h.T.Helper()
-	_, err := a.API.ACLPolicies().Upsert(&api.ACLPolicy{Name: name, Rules: policy}, nil)
-	a.h.Must(err)
+	a.SetPolicy(name, policy)
 	token, _, err := a.API.ACLTokens().Create(&api.ACLToken{Type: "client", Policies: []string{name}}, nil)
 	a.h.Must(err)
 	return token.SecretID
+}
+
+// SetPolicy writes an ACL policy, and so changes the rights of the tokens that have it.
+func (a *Agent) SetPolicy(name, policy string) {
+	a.h.T.Helper()
+	_, err := a.API.ACLPolicies().Upsert(&api.ACLPolicy{Name: name, Rules: policy}, nil)
+	a.h.Must(err)
 }
 
 const tlsDir = "/run/lab/tls/"

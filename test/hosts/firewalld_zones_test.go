@@ -95,7 +95,7 @@ func TestFirewalldTrustsOnlyContainers(t *testing.T) {
 		lateNetwork, late, added := network("late", bridge("late0", 9), firewall), h.Container("late"), make(chan error)
 		go func() { added <- lateNetwork.TryAdd(late) }()
 		h.awaitSuccess("sh", "-c", "! flock -n "+lab.StateDir+"/firewalld.lock true")
-		h.run("flock", "-n", lab.StateDir+"/host.lock", "true")
+		h.run("flock", "-n", lab.HostLock, "true")
 		h.Must(<-added)
 		networks[late] = lateNetwork
 		h.Must(f.daemon.Process.Signal(syscall.SIGCONT))

@@ -49,7 +49,7 @@ func watchHostLock(h *lab.Host) (verify func(step string)) {
 	for _, plugin := range []string{"bridge", "macvlan", "host-local", "firewall", "portmap"} {
 		// The wait allows for a caller that takes the lock briefly while a plugin runs.
 		h.Shadow(plugin, `: >`+ran+`
-			[ -e `+underLock+` ] || flock -w 2 `+lab.StateDir+`/host.lock true || echo "$CNI_COMMAND of `+plugin+`" >`+underLock+`
+			[ -e `+underLock+` ] || flock -w 2 `+lab.HostLock+` true || echo "$CNI_COMMAND of `+plugin+`" >`+underLock+`
 			real`)
 	}
 	return func(step string) {

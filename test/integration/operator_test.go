@@ -140,7 +140,7 @@ func TestCommandLine(t *testing.T) {
 			tryOperate(h, "init", "--nomad-bridge-name", "a b").exits(2, "--nomad-bridge-name")
 			tryOperate(h, "list", "--json", "--prometheus").exits(2, "choose one")
 		})
-		defer holdHostLock(h)()
+		defer h.HoldLock(lab.HostLock)()
 		tryOperate(h, "repair", "--timeout", "200ms").exits(3, "host lock")
 		operate(h, "doctor")
 

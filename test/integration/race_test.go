@@ -1,11 +1,9 @@
 package integration
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"strings"
-	"syscall"
 	"testing"
 
 	"nomad-bridge-cni/test/lab"
@@ -146,27 +144,15 @@ func TestSharedChainsEqualStock(t *testing.T) {
 	})
 }
 
-func holdHostLock(h *lab.Host) (release func()) {
-	file, err := os.Open(lab.StateDir + "/host.lock")
-	h.Must(err)
-	h.Must(syscall.Flock(int(file.Fd()), syscall.LOCK_EX))
-	return func() { h.Must(file.Close()) }
-}
-
 // A transaction changes the ledger first, so until it ends the kernel differs.
 func TestTransactionUnderWayIsNoDrift(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
 		h.Network("apps").Add(h.Container("web", 8080))
-		release, verdict := holdHostLock(h), make(chan error)
+		release, verdict := h.HoldLock(lab.HostLock), make(chan error)
 		h.Sysctl("net/ipv4/ip_forward", "0")
 		contains(h, operate(h, "repair", "--dry-run"), "ip_forward") // one that hangs hides nothing
 		go func() { verdict <- inOrder(h) }()
-		h.Eventually(func() error {
-			if locks, err := os.ReadFile("/proc/locks"); !strings.Contains(string(locks), "-> FLOCK") {
-				return errors.Join(errors.New("nobody waits for a lock"), err)
-			}
-			return nil
-		})
+		h.AwaitLockWaiter()
 		h.Sysctl("net/ipv4/ip_forward", "1")
 		release()
 		h.Must(<-verdict)
@@ -179,7 +165,7 @@ func TestLockTimeout(t *testing.T) {
 		clean := h.Baseline(n)
 		running, c := n.Add(h.Container("running", 8081)), h.Container("web", 8080)
 		before := h.Snapshot()
-		release := holdHostLock(h)
+		release := h.HoldLock(lab.HostLock)
 		h.Refused(n.TryAdd(c), codeRetry, "host lock", "lockTimeout")
 		h.Unchanged(before)
 		n.Check(running) // failing would cost it its network

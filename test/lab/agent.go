@@ -76,7 +76,7 @@ func (a *Agent) Await(state string) {
 // Pause stops it until a SIGCONT, at a moment when it does not hold the host lock.
 func (a *Agent) Pause() {
 	a.h.T.Helper()
-	held, err := lock.Acquire(a.h.T.Context(), StateDir+"/host.lock")
+	held, err := lock.Acquire(a.h.T.Context(), HostLock)
 	a.h.Must(err)
 	defer held.Release()
 	a.h.Must(a.Signal(syscall.SIGSTOP))

@@ -17,6 +17,7 @@ func TestMain(m *testing.M) { lab.Main(m) }
 const (
 	name      = "mesh"
 	tokenFile = "/run/lab/token"
+	aclPolicy = "mesh"
 	dualStack = site.Range4 + ", " + site.Range6
 
 	codeConfig = 7
@@ -47,7 +48,7 @@ func run(t *testing.T, firewall lab.Firewall, body func(f *fixture)) {
 func authorize(h *lab.Host, servers ...*agent.Agent) {
 	agent.BootstrapACL(servers...)
 	agent.Ready(servers...)
-	h.Write(tokenFile, servers[0].TokenWith("mesh", agent.DocumentedPolicy(h, "cluster.md"))+"\n", 0o600)
+	h.Write(tokenFile, servers[0].TokenWith(aclPolicy, agent.DocumentedPolicy(h, "cluster.md"))+"\n", 0o600)
 }
 
 // clusterKey returns that member of our entry. more are further members of it.

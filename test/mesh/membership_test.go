@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"strings"
-	"syscall"
 	"testing"
 
 	"nomad-bridge-cni/test/agent"
@@ -86,6 +85,22 @@ func TestCopiedMachineIsRefused(t *testing.T) {
 		site.Converge(name, append(n.nodes(), twin)...)
 		stop()
 		f.Must(site.Connected(n.ca, n.cc, n.add(twin, "ct", "prod/web")))
+	})
+}
+
+// A roll call for the node's old address would hold up its peers for seconds.
+func TestMovedNodeIsNoCopyAfterAFailedWrite(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n, policy := f.trio(clusterKey(site.Range4)), agent.DocumentedPolicy(f.Host, "cluster.md")
+		f.server.SetPolicy(aclPolicy, strings.Replace(policy, `"write"`, `"list"`, 1))
+		n.b.Move(site.West, 2)
+		n.b.AwaitProblem(name, "access", `"write"`)
+		f.server.SetPolicy(aclPolicy, policy)
+		n.b.AwaitNoProblem(name)
+		f.awaitConnected(n.ca, n.cb, n.cc)
+		if variables := f.variables(); strings.Contains(variables, "bells/call") {
+			t.Errorf("the node has held a roll call:\n%s", variables)
+		}
 	})
 }
 
@@ -174,14 +189,12 @@ func TestAddThatWaitsWhileTheSubnetGoesIsRefused(t *testing.T) {
 		site.Join(name, a)
 		a.Del(network, a.Add(network, a.Container("first")))
 		a.KillAgent()
-		hostLock, err := os.Open(a.Path(lab.StateDir + "/host.lock"))
-		f.Must(err)
-		f.Must(syscall.Flock(int(hostLock.Fd()), syscall.LOCK_EX))
+		release := f.HoldLock(a.Path(lab.HostLock))
 		late, outcome := a.Container("late"), make(chan error)
 		go func() { outcome <- a.Call("ADD", network, late) }()
-		f.Eventually(func() error { _, err := f.Try("grep -e '-> FLOCK' /proc/locks"); return err })
+		f.AwaitLockWaiter()
 		a.Sh("rm -r /var/lib/nomad-bridge-cni/cluster/networks/mesh")
-		f.Must(hostLock.Close())
+		release()
 		f.Refused(<-outcome, codeRetry, "subnet has just changed")
 	})
 }

@@ -35,7 +35,7 @@ func (f *fixture) setPolicy(text string, nodes ...*site.Node) {
 	for _, n := range nodes {
 		agent.Wait(f.Host, func() error {
 			// The ledger has the text before the kernel does, under the host lock.
-			stored, err := n.Try("flock " + lab.StateDir + "/host.lock cat " + lab.StateDir + "/policies/*.policy")
+			stored, err := n.Try("flock " + lab.HostLock + " cat " + lab.StateDir + "/policies/*.policy")
 			if err == nil && !strings.HasSuffix(stored, "\n"+text) {
 				err = fmt.Errorf("%s has not taken the policy", n.Name)
 			}
@@ -49,7 +49,7 @@ func (f *fixture) awaitKnown(c *lab.Container, nodes ...*site.Node) {
 	f.T.Helper()
 	for _, n := range nodes {
 		agent.Wait(f.Host, func() error {
-			_, err := n.Try(fmt.Sprintf(`flock %s/host.lock grep -qF '"%s"' -r /var/lib/nomad-bridge-cni/cluster/networks/mesh/remote`, lab.StateDir, c.IP()))
+			_, err := n.Try(fmt.Sprintf(`flock %s grep -qF '"%s"' -r /var/lib/nomad-bridge-cni/cluster/networks/mesh/remote`, lab.HostLock, c.IP()))
 			return err
 		})
 	}
