@@ -59,8 +59,11 @@ func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error)
 		alloc, _, err = c.api.Allocations().Info(id, query(ctx))
 		// Nomad answers with the status of an outage, so only the words tell.
 		hidden = statusOf(err) == http.StatusInternalServerError && strings.Contains(err.Error(), "Unknown allocation")
-		if hidden || statusOf(err) == http.StatusNotFound {
+		switch {
+		case hidden:
 			return nil
+		case statusOf(err) == http.StatusNotFound:
+			return c.reachesServers(ctx)
 		}
 		return err
 	})
@@ -83,6 +86,15 @@ func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error)
 		}
 	}
 	return &Allocation{alloc.Namespace, alloc.JobID, meta, stateOf(alloc.ClientStatus, alloc.TaskStates)}, nil
+}
+
+// reachesServers tells a true "not found" from an empty answer, which has the same status.
+func (c *Client) reachesServers(ctx context.Context) error {
+	var leader string
+	if _, err := c.api.Raw().Query("/v1/status/leader", &leader, query(ctx)); err != nil || leader != "" {
+		return err
+	}
+	return errEmptyAnswer
 }
 
 // stateOf goes by what the client reported, and never by what the servers desire.
@@ -138,10 +150,11 @@ func (c *Client) states(ctx context.Context, filter string) (map[string]State, e
 	err := c.do(ctx, "list allocations", "read-job", func() error {
 		options := query(ctx)
 		options.Namespace, options.Filter = api.AllNamespacesNamespace, filter
-		list, _, err := c.api.Allocations().List(options)
+		list, meta, err := c.api.Allocations().List(options)
 		for _, alloc := range list {
 			states[alloc.ID] = stateOf(alloc.ClientStatus, alloc.TaskStates)
 		}
+		_, err = indexOf(meta, err)
 		return err
 	})
 	return states, err

@@ -72,10 +72,12 @@ func TestEmptyAnswersAreNoAnswers(t *testing.T) {
 		switch {
 		case r.Method == http.MethodPut:
 			_, _ = io.WriteString(w, "null")
-		case r.URL.Path == "/v1/vars":
+		case r.URL.Path == "/v1/vars", r.URL.Path == "/v1/allocations":
 			_, _ = io.WriteString(w, "[]")
+		case r.URL.Path == "/v1/status/leader":
+			_, _ = io.WriteString(w, `""`)
 		default:
-			http.Error(w, "variable not found", http.StatusNotFound)
+			http.Error(w, "not found", http.StatusNotFound)
 		}
 	}))
 	defer server.Close()
@@ -88,7 +90,11 @@ func TestEmptyAnswersAreNoAnswers(t *testing.T) {
 	_, listErr := c.List(t.Context(), "a")
 	_, writeErr := c.Write(t.Context(), "a", variable.Variable{Items: map[string]string{"b": "c"}})
 	_, putErr := c.Put(t.Context(), "a", map[string]string{"b": "c"})
-	for request, err := range map[string]error{"Read": readErr, "List": listErr, "Write": writeErr, "Put": putErr} {
+	_, stateErr := c.State(t.Context(), "00000000-0000-4000-8000-000000000000")
+	_, statesErr := c.States(t.Context())
+	for request, err := range map[string]error{
+		"Read": readErr, "List": listErr, "Write": writeErr, "Put": putErr, "State": stateErr, "States": statesErr,
+	} {
 		if !errors.Is(err, ErrUnreachable) || !strings.Contains(err.Error(), "the answer") {
 			t.Errorf("%s: got %v", request, err)
 		}
