@@ -50,6 +50,18 @@ func (n *node) addNetwork(network *lab.Network) {
 	n.config.Conflists = append(n.config.Conflists, string(network.List.Bytes))
 }
 
+// secure turns on ACLs and mutual TLS. It comes before start.
+func (n *node) secure() {
+	n.T.Helper()
+	agent.MakeCertificates(n.Host)
+	n.server.Kill()
+	n.server.Config, n.config = n.server.WithTLS("server"), n.config.WithTLS("client")
+	n.server.HCL += agent.ACLOn
+	n.config.HCL += agent.ACLOn
+	n.server.Start()
+	n.config.Token = agent.BootstrapACL(n.server)
+}
+
 // start starts the client, and waits until it can be given work.
 func (n *node) start() {
 	n.T.Helper()

@@ -18,6 +18,7 @@ import (
 func TestStoppedWithoutDEL(t *testing.T) {
 	onHost(t, func(n *node) {
 		n.addNetwork(n.Network("apps", `"portConflict": "refuse"`))
+		n.secure()
 		n.start()
 		onPort := func(job *api.Job) *api.Job {
 			job.TaskGroups[0].Networks[0].ReservedPorts = []api.Port{{Label: "http", Value: 8080, To: lab.Port}}
@@ -50,7 +51,10 @@ func TestStoppedWithoutDEL(t *testing.T) {
 		awaitFile("entered")
 		other := n.Network("other", `"bridge": "other0", "subnets": ["10.9.0.0/24"]`)
 		unknown := other.Add(n.Container("00000000-0000-4000-8000-000000000000"))
-		ours := n.StartAgent("--interval", "1s", "--nomad-address", n.client.URL())
+		const tokenFile = "/run/lab/token"
+		n.Write(tokenFile, n.server.TokenWith("agent", `namespace "default" { capabilities = ["read-job"] }`), 0o600)
+		ours := n.StartAgent("--interval", "1s", "--nomad-address", n.client.URL(), "--nomad-token-file", tokenFile,
+			"--nomad-ca-file", agent.CAFile, "--nomad-cert-file", agent.CertFile, "--nomad-key-file", agent.KeyFile)
 		ours.AwaitMetric("agent_sweeps_total", 1)
 		time.Sleep(time.Second)
 		equal(n, "reclaims while a process is there", ours.Metric("reclaims_total"), 0)
