@@ -63,7 +63,17 @@ func (ns Namespace) Ports(index int) ([]model.Link, error) {
 }
 
 func (ns Namespace) links(flags int, parts ...nl.NetlinkRequestData) ([]model.Link, error) {
-	return parseLinks(ns.request(unix.RTM_GETLINK, flags, append(ns.target(unix.IFLA_TARGET_NETNSID, parts...), withoutStats())...))
+	replies, err := ns.request(unix.RTM_GETLINK, flags, append(ns.target(unix.IFLA_TARGET_NETNSID, parts...), withoutStats())...)
+	if flags == unix.NLM_F_DUMP {
+		replies = slices.DeleteFunc(replies, isDyingVeth)
+	}
+	return parseLinks(replies, err)
+}
+
+// isDyingVeth reports whether a veth's other end is in a namespace that has lost its ID,
+// and is about to lose its links. In a list it would pass for a pair with both ends here.
+func isDyingVeth(reply []byte) bool {
+	return number(reply[unix.SizeofIfInfomsg:], unix.IFLA_LINK_NETNSID, 0) == int(model.NoNSID) && parseLink(reply).Kind == "veth"
 }
 
 // LinkNamed returns nil if the socket's namespace has no such link.

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/liveness"
 	data "nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/rtnl"
@@ -240,6 +241,26 @@ func TestScanOfRecordedLinks(t *testing.T) {
 		})
 		if _, err := liveness.Open(t.Context(), s); err == nil {
 			t.Error("a dead namespace was opened")
+		}
+	})
+}
+
+// A namespace loses its ID before its links. In between, its veth looks like one that
+// has both ends on the host, which a policy refuses and which keeps a bridge from removal.
+func TestPortOfADyingNamespaceIsNotForeign(t *testing.T) {
+	onScanHost(t, func(h scanHost) {
+		scope := data.Scope{Bridges: []string{"br0"}, Subnets: []netip.Prefix{scanSubnet}}
+		for n := byte(2); n < 12; n++ {
+			h.bridged(fmt.Sprint("dying", n), n).Unmount()
+			for deadline := time.Now().Add(time.Minute); ; {
+				_, err := hostnet.ContainersIn(scope, func(data.NSID) bool { return false })
+				port, lookErr := rtnl.Host.LinkNamed(fmt.Sprint("v", n))
+				if h.Must(errors.Join(err, lookErr)); port == nil {
+					break
+				} else if time.Now().After(deadline) {
+					t.Fatal("the namespace is still alive")
+				}
+			}
 		}
 	})
 }
