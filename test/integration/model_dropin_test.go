@@ -34,7 +34,8 @@ func (m *model) switchDropIn() {
 	if m.h.T.Failed() {
 		return
 	}
-	traces := regexp.MustCompile(fmt.Sprintf(`(?m)^.*\b(%d|%s)\b.*$`, leaving.ownPort(), regexp.QuoteMeta(leaving.c.IP())))
+	// After a colon, the port's digits are a group of some IPv6 address.
+	traces := regexp.MustCompile(fmt.Sprintf(`(?m)^.*([ ,]%d|\b%s)\b.*$`, leaving.ownPort(), regexp.QuoteMeta(leaving.c.IP())))
 	if left := traces.FindAllString(m.h.Rules(), -1); left != nil {
 		m.h.T.Errorf("the switch left rules of the deleted %s:\n%s", leaving.c.ID, strings.Join(left, "\n"))
 	}
