@@ -4,7 +4,8 @@ import (
 	"errors"
 	"os"
 	"strings"
-	"syscall"
+
+	"nomad-bridge-cni/pkg/lock"
 )
 
 // HostLock is the file that a transaction locks.
@@ -13,10 +14,9 @@ const HostLock = StateDir + "/host.lock"
 // HoldLock locks a file as the plugin does, so that its calls have to wait.
 func (h *Host) HoldLock(path string) (release func()) {
 	h.T.Helper()
-	file, err := os.Open(path)
+	held, err := lock.Acquire(h.T.Context(), path)
 	h.Must(err)
-	h.Must(syscall.Flock(int(file.Fd()), syscall.LOCK_EX))
-	return func() { h.Must(file.Close()) }
+	return held.Release
 }
 
 // AwaitLockWaiter waits until some process waits for a lock.
