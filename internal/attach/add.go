@@ -89,9 +89,15 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	defer unlock()
 	detach.Sweep(ctx, h, a.plan.Key())
 	rec, err := a.loadOrClean(ctx)
+	if err != nil {
+		return err
+	}
+	if err := CheckHostPorts(h, a.plan, rec); err != nil {
+		return err
+	}
 	if rec != nil {
 		err = Repeat(ctx, h, a.plan, rec, a.watch, deliver)
-	} else if err == nil {
+	} else {
 		err = a.create(ctx)
 	}
 	if err == nil && lift {

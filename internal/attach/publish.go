@@ -15,9 +15,6 @@ import (
 // delegates would otherwise race to create, and writes down the intent, by which the
 // next call undoes the attachment if this one is killed.
 func Prepare(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment) error {
-	if err := checkSockets(h, rec); err != nil {
-		return err
-	}
 	intent := rec.In(model.Adding)
 	intent.Order = 0
 	edit := reconcile.Edit{Network: &p.Network, Policies: plannedPolicy(p), Put: intent}
@@ -37,11 +34,6 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	res, err := result.Decode(rec.Result)
 	if err != nil {
 		return err
-	}
-	if !h.Store.Has(ledger.Pending, rec.Key()) { // Prepare has not looked
-		if err := checkSockets(h, rec); err != nil {
-			return err
-		}
 	}
 	for _, text := range rec.Warnings {
 		h.Log.Warn(text)

@@ -23,24 +23,33 @@ func (a *app) repairCommand() *cobra.Command {
 as after a firewall reload. Calls that were killed halfway are undone, and Docker
 jobs that a restart of dockerd has cut off are attached again.
 
-Your own rules in an admin chain are not restored. If a flush has taken some, they are
-listed until they are back or acknowledged.`,
+Your own rules that a flush has taken from an admin chain are put back first. While one
+cannot be, nothing is forwarded for containers.`,
 		Example: "  nomad-bridge-cni repair --dry-run",
 		Args:    cobra.NoArgs,
 	}
 	dryRun := cmd.Flags().BoolP("dry-run", "n", false, "say what would be mended, and change nothing")
-	acknowledge := cmd.Flags().Bool("acknowledge", false, "stop reporting the rules that a flush has taken from admin chains")
+	acknowledge := cmd.Flags().Bool("acknowledge", false, "give up your rules that a flush has taken and that cannot be put back")
+	allowTransit := cmd.Flags().Bool("allow-transit", false, "let the host forward between its own networks, until the next boot")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "acknowledge")
+	cmd.MarkFlagsMutuallyExclusive("dry-run", "allow-transit")
 	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
-		drift, admin, err := mend(ctx, h, *dryRun)
-		var acknowledged []model.AdminChain
-		if *acknowledge {
-			var ackErr error
-			if acknowledged, ackErr = h.Acknowledge(ctx); ackErr == nil {
-				admin = nil
-			} else {
-				acknowledged, err = nil, errors.Join(err, ackErr)
+		if *allowTransit {
+			if err := h.AllowTransit(ctx); err != nil {
+				return err
 			}
+		}
+		drift, admin, err := mend(ctx, h, *dryRun)
+		// That has put back what it could. Only the rest is given up.
+		var acknowledged []model.AdminChain
+		if *acknowledge && len(lostRules(admin)) > 0 {
+			acknowledged, err = h.Acknowledge(ctx)
+			if err != nil {
+				return err
+			}
+			var unsealed []model.Drift
+			unsealed, admin, err = mend(ctx, h, false)
+			drift = append(drift, unsealed...)
 		}
 		if a.json {
 			return errors.Join(err, printJSON(a, struct {
@@ -53,7 +62,7 @@ listed until they are back or acknowledged.`,
 		}
 		err = a.printWork([]string{"PROBLEM", "WHAT"}, driftRows(drift), work{"mend", "Mended", "problem"}, *dryRun, err)
 		return errors.Join(err, a.printLost(lostRules(acknowledged), "Acknowledged the loss of %s:"),
-			a.printLost(lostRules(admin), "A flush has taken %s of yours. Put back what you need, and run `repair --acknowledge` for the rest:"))
+			a.printLost(lostRules(admin), "A flush has taken %s of yours:"))
 	})
 	return cmd
 }

@@ -36,8 +36,10 @@ type PortConflict string
 
 // The values of the portConflict key.
 const (
-	Newest PortConflict = "newest"
-	Refuse PortConflict = "refuse"
+	// SpareHost is the default. The newest container wins, but none takes a port of the host's.
+	SpareHost PortConflict = ""
+	Newest    PortConflict = "newest"
+	Refuse    PortConflict = "refuse"
 )
 
 // Options are the settings that concern a call rather than a network.
@@ -64,8 +66,9 @@ type Network struct {
 	// Backend is empty if the host decides.
 	Backend      model.Backend
 	PortConflict PortConflict
-	// Ingress is empty if the conflist does not say.
+	// Ingress is empty if the conflist does not say. Private decides then.
 	Ingress   model.Ingress
+	Private   PrivateSubnets
 	AllowFrom []netip.Prefix
 	// PolicyFile is empty if the network is under no policy.
 	PolicyFile string
@@ -121,7 +124,7 @@ func FromObject(o Object) (n *Network, err error) {
 		Options:      readOptions(r),
 		Advertise:    linkName(r, "advertise", ""),
 		Backend:      readBackend(r, "backend"),
-		PortConflict: choose(r, "portConflict", Newest, Newest, Refuse),
+		PortConflict: choose(r, "portConflict", SpareHost, Newest, Refuse),
 		Ingress:      choose(r, "ingress", "", model.IngressOpen, model.IngressPublished),
 		AllowFrom:    readAllowFrom(r),
 		PolicyFile:   readPolicyFile(r),

@@ -145,10 +145,7 @@ func (f *File) advise(m *Migration, cfg *config.Network) error {
 	if extension := filepath.Ext(f.Path); f.single || (extension != ".conflist" && extension != "") {
 		m.notef("save the output under a name that ends in .conflist, and move %s out of the directory", f.Path)
 	}
-	if entry := cfg.Find(config.TypeFirewall); cfg.Routed() && entry != nil && !entry.Firewall.Opaque {
-		m.notef(`hosts with a route to the containers will reach all their ports, even if iptables' FORWARD policy is to drop; ` +
-			`to admit only mapped ports, add "ingress": "published" beside "delegates"`)
-	}
+	m.adviseOnIngress(cfg)
 	names := map[string]string{}
 	for _, d := range cfg.Delegates {
 		if d.Link == nil || !d.Stock() {
@@ -163,4 +160,21 @@ func (f *File) advise(m *Migration, cfg *config.Network) error {
 		}
 	}
 	return nil
+}
+
+// adviseOnIngress says where routed hosts will reach more, or less, than on the stock plugins.
+func (m *Migration) adviseOnIngress(cfg *config.Network) {
+	hasGateway := func(masqueraded bool) bool {
+		return slices.ContainsFunc(cfg.Delegates, func(d config.Delegate) bool {
+			return d.Link != nil && d.Link.Gateway && d.Link.Masquerade == masqueraded
+		})
+	}
+	if hasGateway(true) {
+		m.notef(`other machines and networks will reach only the containers' mapped ports; ` +
+			`if you route to their own addresses, add "ingress": "open" beside "delegates"`)
+	}
+	if entry := cfg.Find(config.TypeFirewall); hasGateway(false) && entry != nil && !entry.Firewall.Opaque {
+		m.notef(`without ipMasq, hosts with a route to the containers will reach all their ports, even if iptables' FORWARD policy is to drop; ` +
+			`to admit only mapped ports, add "ingress": "published" beside "delegates"`)
+	}
 }

@@ -13,7 +13,7 @@ import (
 const (
 	NomadNetwork = "nomad"
 	NomadBridge  = "nomad"
-	NomadSubnet  = "172.26.64.0/20"
+	NomadSubnet  = config.NomadSubnet
 )
 
 // NomadLeaseDirs returns where recent and older releases of Nomad keep the
@@ -27,10 +27,15 @@ func NomadLeaseDirs() []lease.Dir {
 func Nomad(bridge string, subnets []netip.Prefix) (*config.Network, error) {
 	ipam := config.HostLocalOn(subnets)
 	config.Set(ipam, "dataDir", config.NomadDataDir)
-	return config.Parse(fmt.Appendf(nil, `{"cniVersion": "0.4.0", "name": %q, "backend": "iptables", "delegates": [
+	n, err := config.Parse(fmt.Appendf(nil, `{"cniVersion": "0.4.0", "name": %q, "backend": "iptables", "delegates": [
 		{"type": "loopback"},
 		{"type": "bridge", "bridge": %s, "isGateway": true, "ipMasq": true, "mtu": 1500, "ipam": %s},
 		{"type": "firewall", "backend": "iptables", "iptablesAdminChainName": %q},
 		{"type": "portmap"}]}`,
 		NomadNetwork, config.Marshal(bridge), config.Marshal(ipam), config.NomadAdminChain))
+	if err != nil {
+		return nil, err
+	}
+	n.Private = config.NonePrivate
+	return n, nil
 }

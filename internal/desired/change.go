@@ -43,5 +43,6 @@ func (s State) Shared() State {
 	for i := range scopes {
 		scopes[i].Members = nil
 	}
-	return State{model.Rules{Policies: scopes, Chains: s.Rules.Chains, Subnets: s.Rules.Subnets, Guards: s.Rules.Guards}, s.Links}
+	rules := model.Rules{Policies: scopes, Chains: s.Rules.Chains, Subnets: s.Rules.Subnets, Guards: s.Rules.Guards, Exemptions: s.Rules.Exemptions}
+	return State{rules, s.Links}
 }

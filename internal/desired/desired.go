@@ -38,6 +38,7 @@ func Of(s Snapshot) State {
 	for _, rec := range s.Attachments {
 		state.add(rec, running)
 	}
+	state.Rules.Exemptions = exemptions(running)
 	return state
 }
 
@@ -73,6 +74,24 @@ func (s *State) add(rec *model.Attachment, running []*model.Attachment) {
 			return slices.ContainsFunc(running, func(heir *model.Attachment) bool { return slices.Contains(routes(heir), route) })
 		})...)
 	}
+}
+
+// exemptions returns those of all running containers, in an order that does not depend on
+// which came last.
+func exemptions(running []*model.Attachment) (all []model.Exemption) {
+	for _, rec := range running {
+		for _, listener := range rec.Ports.Spared {
+			for _, target := range rec.Ports.Targets {
+				if target.Addr().Is4() == listener.At.Addr().Is4() {
+					all = union(all, model.Exemption{Listener: listener, Backend: rec.Ports.Backend, Container: target.Addr()})
+				}
+			}
+		}
+	}
+	slices.SortFunc(all, func(a, b model.Exemption) int {
+		return cmp.Or(a.Container.Compare(b.Container), a.At.Compare(b.At), cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Backend, b.Backend))
+	})
+	return all
 }
 
 // union appends the values that list lacks.

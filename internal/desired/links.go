@@ -18,6 +18,7 @@ func sharedLinks(s Snapshot) (links model.Links) {
 	guarded := map[string]bool{}
 	for _, n := range s.InForce() {
 		links.Forward4, links.Forward6 = links.Forward4 || n.Links.Forward4, links.Forward6 || n.Links.Forward6
+		links.DelegateForwards = links.DelegateForwards || n.Links.DelegateForwards
 		for _, bridge := range n.Links.Bridges {
 			bridge.Localnet = bridge.Localnet && n.Serves(model.IPv4)
 			bridges = append(bridges, bridge)

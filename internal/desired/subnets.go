@@ -28,7 +28,7 @@ func subnets(s Snapshot) (all []model.Subnet) {
 	}
 	for _, n := range s.Networks {
 		for _, subnet := range n.Subnets {
-			groupOf(subnet.With(n.Access)).stored = true
+			groupOf(subnet.InForce(n.Access)).stored = true
 		}
 	}
 	// Containers that have the same address stay in this order.
@@ -39,10 +39,12 @@ func subnets(s Snapshot) (all []model.Subnet) {
 	for _, rec := range running {
 		access := s.accessOf(rec)
 		for _, subnet := range rec.Network.Subnets {
-			groupOf(subnet.With(access)).addMember(subnet.With(access), rec)
+			subnet.Private = subnet.Private || (subnet.Masquerade && s.isPrivate(rec.Network.Name, subnet))
+			subnet = subnet.InForce(access)
+			groupOf(subnet).addMember(subnet, rec)
 		}
 		for _, subnet := range rec.Subnets {
-			all = append(all, subnet.With(access))
+			all = append(all, subnet.InForce(access))
 		}
 	}
 	for _, g := range groups {
@@ -52,6 +54,14 @@ func subnets(s Snapshot) (all []model.Subnet) {
 		return cmp.Or(a.Prefix.Compare(b.Prefix), strings.Compare(a.Link, b.Link), cmp.Compare(a.Backend, b.Backend))
 	})
 	return all
+}
+
+// isPrivate reports whether the stored network of that name has the subnet as a private
+// one. That closes all of its masqueraded containers, even those of a release that had no
+// such default, just as an edit of its access would.
+func (s Snapshot) isPrivate(network string, subnet model.Subnet) bool {
+	stored := s.Network(network)
+	return stored != nil && slices.ContainsFunc(stored.Subnets, func(o model.Subnet) bool { return o.Same(subnet) && o.Private })
 }
 
 // group is all who describe one prefix on one link.
@@ -89,8 +99,8 @@ func (g *group) addMember(subnet model.Subnet, rec *model.Attachment) {
 	}
 	// That which the stored network would make sorts first.
 	outdated := subnet.Masquerade != g.Masquerade || !slices.Equal(subnet.NoMasquerade, g.NoMasquerade) ||
-		subnet.SNAT != g.SNAT || (subnet.Ingress == model.IngressOpen) != (g.Ingress == model.IngressOpen)
-	key := fmt.Sprint(outdated && g.stored, subnet.Ingress == model.IngressOpen, subnet.Masquerade, subnet.SNAT,
+		subnet.SNAT != g.SNAT || (subnet.Ingress == model.IngressOpen) != (g.Ingress == model.IngressOpen) || subnet.Private != g.Private
+	key := fmt.Sprint(outdated && g.stored, !subnet.Private, subnet.Ingress == model.IngressOpen, subnet.Masquerade, subnet.SNAT,
 		subnet.Unmarked, subnet.Indirect, subnet.KeepSourceOn, subnet.Bypass, subnet.NoMasquerade, subnet.Mark)
 	if g.variants[key] == nil {
 		g.variants[key] = &variant{Subnet: subnet}
@@ -109,6 +119,12 @@ func (g *group) addMember(subnet model.Subnet, rec *model.Attachment) {
 // and go without a change of rules.
 func (g *group) subnets() (all []model.Subnet) {
 	keys, whole := slices.Sorted(maps.Keys(g.variants)), g.Subnet
+	// A container whose record is lost must not be opened by neighbours that are routed.
+	if g.stored && g.Private && len(keys) > 0 && !g.variants[keys[0]].Private {
+		const first = ""
+		g.variants[first] = &variant{Subnet: g.Subnet}
+		keys = slices.Insert(keys, 0, first)
+	}
 	if len(keys) > 0 {
 		whole = g.variants[keys[0]].Subnet
 		whole.Outbound = g.outbound
@@ -129,7 +145,7 @@ func (g *group) subnets() (all []model.Subnet) {
 	for _, subnet := range append(parts, whole) {
 		subnet.Opens, subnet.AllowFrom, subnet.Cluster = false, g.limits.AllowFrom, g.cluster
 		if g.limits.Ingress == model.IngressPublished {
-			subnet.Ingress = model.IngressPublished
+			subnet.Ingress, subnet.Private = model.IngressPublished, false
 		}
 		for _, subnet.Backend = range g.backends {
 			all = append(all, subnet)

@@ -25,7 +25,11 @@ func Withdraw(ctx context.Context, h *reconcile.Host, rec *model.Attachment) err
 	h.Tolerate("cannot note the removal", h.Store.BeginRemoval(rec.Key()))
 	h.Helper.Start() // there will be a socket or a link for it
 	rec.Phase, rec.RetryAt = model.Removing, 0
-	_, err := h.Update(ctx, reconcile.Edit{Put: rec})
+	out, err := h.Update(ctx, reconcile.Edit{Put: rec})
+	// The ports are gone. Stock portmap would only fail on a table that iptables cannot read.
+	if err == nil && out.Firewall.Fault != nil && rec.Ports.Backend != model.NFTables {
+		rec.Steps = slices.DeleteFunc(slices.Clone(rec.Steps), func(s chain.Step) bool { return s.Type == config.TypePortmap })
+	}
 	return err
 }
 

@@ -122,6 +122,7 @@ func (s Step) check(ctx context.Context, h *reconcile.Host, rec *model.Attachmen
 		return err
 	}
 	defer netns.Close()
+	attach.SpareListeners(h, p)
 	if _, err := s.describe(p, rec, netns); err != nil {
 		return err
 	}
@@ -135,6 +136,9 @@ func (s Step) add(ctx context.Context, h *reconcile.Host, rec *model.Attachment)
 	}
 	p, known, err := s.plan(ctx, h, rec)
 	if err != nil {
+		return err
+	}
+	if err := attach.CheckHostPorts(h, p, rec); err != nil {
 		return err
 	}
 	steps, ports := p.Steps(nil), s.Input.Type() == config.TypePortmap

@@ -63,6 +63,7 @@ func (list entries) assemble(settings, input config.Object) (*config.Network, er
 		return nil, err
 	}
 	n.AttachmentNote, n.NetworkNote = config.Marshal(list), config.Marshal(list[1:])
+	n.Private = config.NomadsDefaultPrivate
 	n.AdminChain = "" // the firewall step, if there is one, will name it
 	if d := n.Find(config.TypeFirewall); d != nil {
 		// A conflist that merely lies in the drop-in's path has not asked for more than

@@ -47,9 +47,16 @@ func (host) VLANs(index int) ([]model.VLAN, error) { return rtnl.VLANs(index) }
 func (host) IsLocal(addr netip.Addr) bool          { return hostnet.IsLocal(addr) }
 func (host) StrictReversePath(link string) bool    { return sysctl.StrictReversePath(link) }
 func (host) StableMAC(link string) string          { return hostnet.StableMAC(link) }
-func (host) HasIPTables() bool                     { return iptables.Installed() }
 
 func (h host) Membership() (*model.Membership, error) { return h.store.Membership(h.network) }
+
+// HasIPTables runs the command only for a network that has not used it yet.
+func (h host) HasIPTables() bool {
+	if h.stored != nil && h.stored.Backend == model.IPTables {
+		return iptables.Installed()
+	}
+	return iptables.TakesExtensions(h.ctx)
+}
 
 // DefaultBackend is iptables unless that is known not to work.
 func (h host) DefaultBackend() model.Backend {

@@ -24,6 +24,8 @@ const (
 	Admit
 	// SourceNAT is postrouting.
 	SourceNAT
+	// Exempt is just before mapped ports are translated.
+	Exempt
 )
 
 // Conn is a condition on a packet's connection.
@@ -91,6 +93,9 @@ type Rule struct {
 	Action   Action
 	// OtherMark takes the place of Mark, unless it is 0.
 	OtherMark uint32
+	// Protocol and Port match the destination port, unless they are zero.
+	Protocol portmap.Protocol
+	Port     uint16
 }
 
 // Mark returns the bit that the rule sets or tests.
@@ -102,6 +107,9 @@ func (r Rule) Identity() string {
 	text := fmt.Sprintf("{%v %v %v %v %v %v %v %v %v %v %v}", r.Stage, r.Subnet, r.Purpose, r.Src, r.Dst, r.In, r.Out, r.Conn, r.FromHost, r.Marked, r.Action)
 	if r.OtherMark != 0 {
 		text += fmt.Sprint(r.OtherMark)
+	}
+	if r.Port != 0 {
+		text += fmt.Sprint(r.Protocol, r.Port)
 	}
 	return text
 }
@@ -115,6 +123,11 @@ func Rules(s model.Rules, backend model.Backend) []Rule {
 	for _, guard := range s.Guards {
 		if guard.Backend == backend {
 			all = append(all, guardRules(guard.Link)...)
+		}
+	}
+	for _, exemption := range s.Exemptions {
+		if exemption.Backend == backend {
+			all = append(all, exemptionRule(exemption))
 		}
 	}
 	everyLink := slices.Contains(s.Guards, model.Guard{Backend: backend, Link: model.EveryLink})
@@ -132,6 +145,9 @@ func Rules(s model.Rules, backend model.Backend) []Rule {
 		if len(subnet.NoMasquerade) > 0 {
 			masquerade = &last
 		}
+		if slices.Contains(s.Sealed, model.FamilyOf(subnet.Prefix.Addr())) {
+			all = append(all, subnet.own(Guard, subnet.sealRules())...)
+		}
 		if !everyLink {
 			all = append(all, subnet.own(Guard, subnet.loopbackRules())...)
 		}
@@ -140,7 +156,7 @@ func Rules(s model.Rules, backend model.Backend) []Rule {
 		all = append(all, subnet.own(Guard, subnet.markRules())...)
 		all = append(all, subnet.own(SourceNAT, subnet.mappedRules())...)
 		*masquerade = append(*masquerade, subnet.own(SourceNAT, subnet.outboundRules())...)
-		policy = append(policy, subnet.own(Guard, subnet.policyRules())...)
+		policy = append(policy, subnet.own(Guard, subnet.accessRules())...)
 	}
 	var rules []Rule
 	seen := map[Rule]bool{}
@@ -151,6 +167,18 @@ func Rules(s model.Rules, backend model.Backend) []Rule {
 		}
 	}
 	return rules
+}
+
+// ExemptionPurpose ends the comment of every rule that keeps clients from mapped ports.
+const ExemptionPurpose = "leaves this address to the host"
+
+// exemptionRule belongs to the container's address, so it stays for as long as the
+// container's ports do if its record is lost.
+func exemptionRule(e model.Exemption) Rule {
+	return Rule{
+		Stage: Exempt, Subnet: model.HostPrefix(e.Container), Purpose: ExemptionPurpose,
+		Dst: is(model.HostPrefix(e.At.Addr())), Protocol: e.Protocol, Port: e.At.Port(), Action: Return,
+	}
 }
 
 // subnet builds the rules of a model.Subnet.
@@ -178,6 +206,8 @@ func (s subnet) from(purpose string, conn Conn, action Action) Rule {
 func (s subnet) outside(r Rule) Rule {
 	if s.Link != "" {
 		r.In = not(s.Link)
+	} else if s.Part {
+		r.Src = not(s.Peers)
 	} else {
 		r.Src = not(s.Prefix)
 	}
@@ -186,16 +216,42 @@ func (s subnet) outside(r Rule) Rule {
 
 func (s subnet) admitRules() []Rule {
 	switch {
-	case s.Part && s.Ingress == model.IngressOpen:
-		return []Rule{s.to("ingress open", AnyConn, Accept)}
 	case s.Part:
-		return nil
+		return s.directRules()
 	case !s.Outbound:
 		return []Rule{s.from("mapped ports", Mapped, Accept), s.to("mapped ports", Mapped, Accept)}
-	case s.Ingress == model.IngressOpen:
+	case s.Ingress == model.IngressOpen && !s.Private:
 		return []Rule{s.from("outbound", AnyConn, Accept), s.to("ingress open", AnyConn, Accept)}
 	}
-	return []Rule{s.from("outbound", AnyConn, Accept), s.to("replies and mapped ports", Solicited, Accept)}
+	return append([]Rule{s.from("outbound", AnyConn, Accept), s.to("replies and mapped ports", Solicited, Accept)}, s.directRules()...)
+}
+
+// directRules admit the clients that may connect straight to a container.
+func (s subnet) directRules() []Rule {
+	if s.Ingress != model.IngressOpen {
+		return nil
+	}
+	if !s.Private {
+		return []Rule{s.to("ingress open", AnyConn, Accept)}
+	}
+	rules := s.fromUnmasqueraded(AnyConn, Accept)
+	if !s.Routed { // the bridge may hold other machines, which have no rule of their own
+		bridged := s.to("from the same bridge", AnyConn, Accept)
+		bridged.In = is(s.Link)
+		rules = append(rules, bridged)
+	}
+	return rules
+}
+
+// fromUnmasqueraded returns a rule for each network that sees the containers' own
+// addresses, and so must have a route to them.
+func (s subnet) fromUnmasqueraded(conn Conn, action Action) (rules []Rule) {
+	for _, source := range s.NoMasquerade {
+		rule := s.to("from noMasquerade", conn, action)
+		rule.Src = is(source)
+		rules = append(rules, rule)
+	}
+	return rules
 }
 
 // clusterRules admit the other nodes' containers, and their hosts, as if they were on the
@@ -228,6 +284,19 @@ func (s subnet) loopbackRules() []Rule {
 		return nil
 	}
 	return []Rule{s.to("localhost ports stay on this host", MappedLoopback, Drop)}
+}
+
+// sealRules stand in for the operator's lost rules, which may have closed anything.
+func (s subnet) sealRules() []Rule {
+	const purpose = "closed until the admin chain is whole"
+	if s.Part {
+		return nil
+	}
+	conn := Mapped
+	if s.Routed || s.Outbound {
+		conn = AnyConn
+	}
+	return []Rule{s.from(purpose, conn, Drop), s.to(purpose, conn, Drop)}
 }
 
 func (s subnet) mssRules() []Rule {
@@ -276,19 +345,31 @@ func (s subnet) markRules() []Rule {
 	return []Rule{mark}
 }
 
-func (s subnet) policyRules() []Rule {
-	if s.Part {
+// accessRules drop the clients that may not connect.
+func (s subnet) accessRules() []Rule {
+	limits := slices.Concat(s.ingressRules(), s.allowFromRules())
+	if len(limits) == 0 || !s.Cluster.IsValid() {
+		return limits
+	}
+	return append([]Rule{s.fromCluster(Return)}, limits...)
+}
+
+// ingressRules keep routed hosts from the ports that are not mapped. A subnet that is cut
+// into parts is published as a whole, but private part by part.
+func (s subnet) ingressRules() []Rule {
+	drop := s.outside(s.to("ingress published", Unsolicited, Drop))
+	switch {
+	case s.Private:
+		return append(s.fromUnmasqueraded(Unsolicited, Return), drop)
+	case s.Ingress == model.IngressPublished && !s.Part:
+		return []Rule{drop}
+	}
+	return nil
+}
+
+func (s subnet) allowFromRules() (rules []Rule) {
+	if s.Part || len(s.AllowFrom) == 0 {
 		return nil
-	}
-	var rules []Rule
-	if s.Cluster.IsValid() && (s.Ingress == model.IngressPublished || len(s.AllowFrom) > 0) {
-		rules = append(rules, s.fromCluster(Return))
-	}
-	if s.Ingress == model.IngressPublished {
-		rules = append(rules, s.outside(s.to("ingress published", Unsolicited, Drop)))
-	}
-	if len(s.AllowFrom) == 0 {
-		return rules
 	}
 	for _, source := range s.AllowFrom {
 		if model.FamilyOf(source.Addr()) != model.FamilyOf(s.Prefix.Addr()) {

@@ -3,6 +3,7 @@
 package firewall
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"slices"
@@ -44,8 +45,10 @@ type Report struct {
 	OrphanPorts []StockContainer
 	// Lost are the owners of opaque port sets that the stock plugin must rewrite.
 	Lost []portmap.Owner
-	// Admin holds every look at an admin chain, oldest first.
-	Admin []AdminReading
+	// Admin is what is known of the operator's chains after the latest look. Merge leaves it alone.
+	Admin []model.AdminChain
+	// Fault is why the backend cannot serve its networks, although it can remove containers.
+	Fault error
 	// Unread means that a ruleset on which nothing relies could not be read, and so
 	// is not known to be in order.
 	Unread bool
@@ -70,7 +73,7 @@ func (r *Report) Merge(o Report) {
 	r.Orphans = union(r.Orphans, o.Orphans)
 	r.OrphanGuards = union(r.OrphanGuards, o.OrphanGuards)
 	r.OrphanPorts = append(r.OrphanPorts, o.OrphanPorts...)
-	r.Admin = append(r.Admin, o.Admin...)
+	r.Fault = cmp.Or(r.Fault, o.Fault)
 	r.Lost = union(r.Lost, o.Lost)
 	r.Flushed, r.Unread = r.Flushed || o.Flushed, r.Unread || o.Unread
 	for _, stock := range o.Stock {

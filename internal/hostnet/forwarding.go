@@ -14,12 +14,37 @@ import (
 // forwarding turns on the host-wide switches. These are the only sysctls that do not go
 // with a link of ours, so it notes what they were.
 func (s *syncer) forwarding(want model.Links) {
-	if want.Forward4 && !rtnl.Forwards(unix.AF_INET) && !leftToDocker(want) {
+	if want.Forward4 && !Forwards(model.IPv4) && !leftToDocker(want) {
 		s.hostSysctl(sysctl.Forward4, "1")
 	}
-	if want.Forward6 && !rtnl.Forwards(unix.AF_INET6) && s.keepRouterAdvertisements() && !leftToDocker(want) {
+	if want.Forward6 && !Forwards(model.IPv6) && s.keepRouterAdvertisements() && !leftToDocker(want) {
 		s.hostSysctl(sysctl.Forward6, "1")
 	}
+}
+
+// ForwardingSwitch names a family's host-wide switch.
+func ForwardingSwitch(family model.Family) sysctl.Key {
+	if family == model.IPv6 {
+		return sysctl.Forward6
+	}
+	return sysctl.Forward4
+}
+
+// Forwards reports whether a family's host-wide switch is on.
+func Forwards(family model.Family) bool {
+	if family == model.IPv6 {
+		return rtnl.Forwards(unix.AF_INET6)
+	}
+	return rtnl.Forwards(unix.AF_INET)
+}
+
+// NeedsForwarding reports whether Apply, or a delegate after it, sees to it that a family is forwarded.
+func NeedsForwarding(want model.Links, family model.Family) bool {
+	asked := want.Forward4
+	if family == model.IPv6 {
+		asked = want.Forward6
+	}
+	return (asked && !leftToDocker(want)) || (want.DelegateForwards && !want.Idle)
 }
 
 // leftToDocker reports whether forwarding is to stay off for now. Docker makes DROP the

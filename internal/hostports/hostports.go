@@ -5,6 +5,8 @@
 package hostports
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -26,6 +28,11 @@ type Socket struct {
 
 func (s Socket) String() string { return fmt.Sprintf("%s/%s", s.AddrPort, s.Protocol) }
 
+// Listener returns the socket as records name it.
+func (s Socket) Listener() model.Listener {
+	return model.Listener{Protocol: s.Protocol, At: s.AddrPort}
+}
+
 // shares reports whether m, in one family, and the socket want some of the same clients.
 func (s Socket) shares(m portmap.Mapping, family model.Family) bool {
 	addr := s.Addr()
@@ -41,6 +48,12 @@ type Conflict struct {
 	Socket  Socket
 }
 
+// OnLoopbackAlone reports whether the socket has only a loopback address, and the mapping
+// has other addresses to serve.
+func (c Conflict) OnLoopbackAlone() bool {
+	return c.Socket.Addr().IsLoopback() && !c.Mapping.Specific()
+}
+
 // Find returns the conflicts of mappings in the families that are served. For a few
 // ports that are free, its cost does not depend on how many sockets the host has.
 func Find(mappings []portmap.Mapping, served func(model.Family) bool) (conflicts []Conflict, err error) {
@@ -50,7 +63,7 @@ func Find(mappings []portmap.Mapping, served func(model.Family) bool) (conflicts
 		byPort := map[uint16][]portmap.Mapping{}
 		first, last := uint16(65535), uint16(0)
 		for _, m := range mappings {
-			if m.Protocol == protocol && (len(mappings) > mostBinds || !isFree(m, families)) {
+			if m.Protocol == protocol && (len(mappings) > mostBinds || tryBind(m, families) != nil) {
 				byPort[m.HostPort] = append(byPort[m.HostPort], m)
 				first, last = min(first, m.HostPort), max(last, m.HostPort)
 			}
@@ -58,9 +71,10 @@ func Find(mappings []portmap.Mapping, served func(model.Family) bool) (conflicts
 		if len(byPort) == 0 {
 			continue
 		}
-		sockets, err := list(protocol, first, last)
-		if err != nil {
-			return conflicts, fmt.Errorf("list the host's %s sockets: %w", protocol, err)
+		sockets, listErr := list(protocol, first, last)
+		if listErr != nil {
+			err = errors.Join(err, fmt.Errorf("list the host's %s sockets: %w", protocol, listErr))
+			conflicts = append(conflicts, unlisted(mappings, protocol, families)...)
 		}
 		for _, s := range sockets {
 			for _, m := range byPort[s.Port()] {
@@ -70,23 +84,41 @@ func Find(mappings []portmap.Mapping, served func(model.Family) bool) (conflicts
 			}
 		}
 	}
-	return conflicts, nil
+	return conflicts, err
 }
 
-// isFree reports whether a mapping's port can be bound. That is one lookup in a hash
+// unlisted returns the conflicts that binding alone can show, for a kernel that cannot list
+// a protocol's sockets. Each socket is taken to have all of its mapping's addresses.
+func unlisted(mappings []portmap.Mapping, protocol portmap.Protocol, families []model.Family) (conflicts []Conflict) {
+	for _, m := range mappings {
+		if m.Protocol == protocol && errors.Is(tryBind(m, families), unix.EADDRINUSE) {
+			at := netip.AddrPortFrom(cmp.Or(m.HostIP, netip.IPv4Unspecified()), m.HostPort)
+			conflicts = append(conflicts, Conflict{m, Socket{Protocol: protocol, AddrPort: at}})
+		}
+	}
+	return conflicts
+}
+
+// tryBind returns nil if a mapping's port can be bound. That is one lookup in a hash
 // table, where even a filtered listing walks all of it. The bind lasts microseconds,
 // on a port whose clients are the container's anyway.
-func isFree(m portmap.Mapping, families []model.Family) bool {
+func tryBind(m portmap.Mapping, families []model.Family) error {
 	if m.Protocol == portmap.SCTP {
-		return false // a socket would load the module
+		return errors.ErrUnsupported // a socket would load the module
 	}
-	return !slices.ContainsFunc(families, func(family model.Family) bool {
+	for _, family := range families {
 		addr := family.Unspecified()
 		if m.Specific() {
 			addr = m.HostIP
 		}
-		return model.FamilyOf(addr) == family && m.Serves(addr) && bind(m.Protocol, netip.AddrPortFrom(addr, m.HostPort)) != nil
-	})
+		if model.FamilyOf(addr) != family || !m.Serves(addr) {
+			continue
+		}
+		if err := bind(m.Protocol, netip.AddrPortFrom(addr, m.HostPort)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func bind(protocol portmap.Protocol, at netip.AddrPort) error {
@@ -103,6 +135,12 @@ func bind(protocol portmap.Protocol, at netip.AddrPort) error {
 		return err
 	}
 	defer unix.Close(fd)
+	// Otherwise :: would collide with a socket of the other family.
+	if domain == unix.AF_INET6 {
+		if err := unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1); err != nil {
+			return err
+		}
+	}
 	// With this, only a listener is in TCP's way. UDP would share the port with a server.
 	if protocol == portmap.TCP {
 		if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1); err != nil {

@@ -43,6 +43,16 @@ func (s Store) PutAdminChains(chains []model.AdminChain) error {
 	return s.write(s.adminChainsPath(), config.Marshal(chains))
 }
 
+func (s Store) transitPath() string { return filepath.Join(s.Dir, "transit.json") }
+
+// Transit returns nil if there is no note.
+func (s Store) Transit() *model.TransitNote { return load[model.TransitNote](s.transitPath()) }
+
+// PutTransit needs the host lock.
+func (s Store) PutTransit(note model.TransitNote) error {
+	return s.write(s.transitPath(), config.Marshal(note))
+}
+
 func (s Store) switchedPath() string { return filepath.Join(s.Dir, "sysctls.json") }
 
 // Switched returns the sysctls that we have changed, in that order.
@@ -59,7 +69,7 @@ func (s Store) AddSwitched(more []model.Switched) error {
 // DeleteNotes deletes all that is stored besides networks, attachments and host-side
 // links. It needs the host lock.
 func (s Store) DeleteNotes() (err error) {
-	for _, path := range []string{s.zonedPath(), s.adminChainsPath(), s.switchedPath(), s.claimsPath()} {
+	for _, path := range []string{s.zonedPath(), s.adminChainsPath(), s.switchedPath(), s.transitPath(), s.claimsPath()} {
 		err = errors.Join(err, s.remove(path))
 	}
 	return err

@@ -128,6 +128,14 @@ type Ports struct {
 	Backend Backend `json:"backend,omitempty"`
 	// Opaque means that only the stock portmap plugin can write the rules.
 	Opaque bool `json:"opaque,omitempty"`
+	// Spared are the host's listeners on loopback addresses, which the mappings leave alone.
+	Spared []Listener `json:"spared,omitempty"`
+}
+
+// Listener is a socket of the host's that takes new clients at one address.
+type Listener struct {
+	Protocol portmap.Protocol `json:"protocol"`
+	At       netip.AddrPort   `json:"at"`
 }
 
 // Key returns the attachment's key.

@@ -55,6 +55,9 @@ type Links struct {
 	HostLinks []HostLink `json:"hostLinks,omitempty"`
 	Forward4  bool       `json:"forward4,omitempty"`
 	Forward6  bool       `json:"forward6,omitempty"`
+	// DelegateForwards means that a stock plugin will turn forwarding on for whichever
+	// families its IPAM plugin gives, which are not known beforehand.
+	DelegateForwards bool `json:"delegateForwards,omitempty"`
 	// Idle means that no container is attached, or on its way.
 	Idle bool `json:"-"`
 	// SubnetRoutes asks for the route that comes with each of a bridge's gateways. It

@@ -36,8 +36,15 @@ type Rules struct {
 	Policies []Scope
 	// Meshes have one each too.
 	Meshes []Mesh
+	// Transit has a table too. It is empty unless it was we who turned forwarding on.
+	Transit []Transit
+	// Sealed are the families in which the operator's own rules are lost and cannot be put
+	// back. Nothing is forwarded for containers there.
+	Sealed []Family
 	// PortSets are ordered newest first: the first to name a port gets it.
 	PortSets []PortSet
+	// Exemptions come before all port sets.
+	Exemptions []Exemption
 	// Removals are containers whose rules must go, whoever wrote them.
 	Removals []Removal
 	// Recorded are the addresses of all attachments that have a record, whether
@@ -87,6 +94,10 @@ type Subnet struct {
 	NoMasquerade []netip.Prefix `json:"noMasquerade,omitempty"`
 	// Opens means that ingress is open unless the network's access says otherwise.
 	Opens bool `json:"opens,omitempty"`
+	// Private means that nobody is meant to route to the subnet, which is masqueraded. From
+	// outside, only NoMasquerade and Cluster may connect straight to a container, and only
+	// for them does Ingress count.
+	Private bool `json:"private,omitempty"`
 	// Ingress is empty if direct connections are left to the host's firewall.
 	Ingress   Ingress        `json:"ingress,omitempty"`
 	AllowFrom []netip.Prefix `json:"allowFrom,omitempty"`
@@ -118,6 +129,16 @@ func (s Subnet) With(access Access) Subnet {
 	return s
 }
 
+// InForce returns the subnet as its rules are to be written. Private is only a default,
+// so it gives way to an ingress that the network has chosen.
+func (s Subnet) InForce(access Access) Subnet {
+	s = s.With(access)
+	if access.Ingress == IngressOpen || s.Ingress == IngressPublished {
+		s.Private = false
+	}
+	return s
+}
+
 // Masquerades reports whether connections that leave the subnet for dst get the host's address.
 func (s Subnet) Masquerades(dst netip.Addr) bool {
 	return s.Masquerade && !s.Cluster.Contains(dst) && !slices.ContainsFunc(s.NoMasquerade, func(p netip.Prefix) bool { return p.Contains(dst) })
@@ -137,6 +158,13 @@ type PortSet struct {
 	SNAT    portmap.SNAT
 	// Opaque means that only the stock portmap plugin can write these rules.
 	Opaque bool
+}
+
+// Exemption keeps a listener's clients from a container that maps its port on every address.
+type Exemption struct {
+	Listener
+	Backend   Backend
+	Container netip.Addr
 }
 
 // Removal is a container that is being deleted or is dead.

@@ -43,6 +43,9 @@ func (p *Plan) network() model.Network {
 				p.needFamily(&n, l, family)
 			}
 		}
+		if l.Gateway && l.IPAM.Type != "" && !l.IPAM.Has(model.IPv4) && !l.IPAM.Has(model.IPv6) {
+			n.Links.DelegateForwards = true
+		}
 		// host-local is sure to use a family's only subnet. IPv4 comes first, as it
 		// does in an attachment's copy.
 		for _, gateway := range slices.SortedFunc(slices.Values(soleGateways(l.IPAM.Ranges)), netip.Prefix.Compare) {
@@ -113,6 +116,20 @@ func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bo
 	if l != nil {
 		s.Masquerade, s.NoMasquerade = p.Config.Masquerade.Of(l.Delegate, model.FamilyOf(addr.Addr()))
 	}
+	if s.Masquerade && p.Config.PrivateByDefault(addr.Masked()) {
+		p.makePrivate(&s, l, gateway)
+	}
 	s.Indirect = s.Indirect && s.SNAT != portmap.SNATNone
 	return s
+}
+
+// makePrivate closes a masqueraded subnet to routed hosts, if it is this host that routes
+// for it. On a bridge without "isGateway" the operator may have given it that role.
+func (p *Plan) makePrivate(s *model.Subnet, l *Link, gateway netip.Addr) {
+	switch {
+	case s.Routed:
+		s.Private = true
+	case l.bridge != nil && l.VLAN == 0 && gateway.IsValid() && p.facts.IsLocal(gateway):
+		s.Private, s.Link = true, l.Bridge
+	}
 }

@@ -34,6 +34,7 @@ type Facts interface {
 	Stored() *model.Network
 	// Membership is the node's place in the cluster network of the plan's name, or nil.
 	Membership() (*model.Membership, error)
+	// HasIPTables reports whether there is an iptables that can take our rules.
 	HasIPTables() bool
 	// DefaultBackend serves a configuration that names none.
 	DefaultBackend() model.Backend
@@ -51,6 +52,11 @@ type Plan struct {
 	Stored *model.Network
 	// Membership is nil unless this is a cluster network in which the node has a subnet.
 	Membership *model.Membership
+	// Spared are the host's listeners that the call's mappings are to leave alone. Whoever
+	// has looked at the host's sockets sets them, before any record is made from the plan.
+	Spared []model.Listener
+	// Warnings are for the record, besides those that the plan finds itself.
+	Warnings []string
 	// Fault is why an ADD cannot work. DEL and GC go on regardless.
 	Fault error
 
@@ -73,7 +79,8 @@ func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 	p.portmap, p.firewall = cfg.Find(config.TypePortmap), cfg.Find(config.TypeFirewall)
 	p.backend = Backend(cfg, facts)
 	if p.backend == model.IPTables && !facts.HasIPTables() {
-		p.fail(config.Faultf("backend", "iptables is not installed").Fixf(`install it, or set "backend": "nftables"`))
+		p.fail(config.Faultf("backend", "iptables is not installed, or the kernel lacks its extensions").
+			Fixf(`install it (on RHEL, with kernel-modules-extra), or set "backend": "nftables"`))
 	}
 	for i := range cfg.Delegates {
 		if d := &cfg.Delegates[i]; d.Link != nil {

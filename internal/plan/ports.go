@@ -17,10 +17,10 @@ const stockPortmapLimit = 32
 
 // ports returns the call's mappings, with the addresses of rec that they lead to.
 func (p *Plan) ports(rec *model.Attachment) model.Ports {
-	if p.portmap == nil || len(p.Request.Mappings) == 0 {
+	if len(p.Mappings()) == 0 {
 		return model.Ports{Backend: rec.Ports.Backend}
 	}
-	ports := model.Ports{Mappings: p.Request.Mappings, SNAT: p.snat(), Backend: p.backend, Opaque: p.opaquePorts()}
+	ports := model.Ports{Mappings: p.Request.Mappings, SNAT: p.snat(), Backend: p.backend, Opaque: p.opaquePorts(), Spared: p.Spared}
 	if ports.Opaque {
 		ports.Backend = cmp.Or(p.portmap.Portmap.Backend, model.IPTables)
 	} else if p.unmarked() {
@@ -42,6 +42,20 @@ func (p *Plan) ports(rec *model.Attachment) model.Ports {
 		}
 	}
 	return ports
+}
+
+// Mappings returns the host ports that the call is to map.
+func (p *Plan) Mappings() []portmap.Mapping {
+	if p.portmap == nil {
+		return nil
+	}
+	return p.Request.Mappings
+}
+
+// CanSpare reports whether the mappings can leave out single addresses. We have no place
+// for that in the table of stock portmap's own nftables backend.
+func (p *Plan) CanSpare() bool {
+	return p.portmap != nil && (!p.opaquePorts() || p.portmap.Portmap.Backend != model.NFTables)
 }
 
 // Repeat gives a running attachment the ports of a repeated ADD, if that takes no
@@ -81,6 +95,9 @@ func (p *Plan) describeTargets(rec *model.Attachment) {
 func (p *Plan) StockWritesPorts() bool {
 	if p.portmap == nil || p.portmap.Deferred || p.serves(p.portmap) || p.opaquePorts() || len(p.Request.Mappings) > stockPortmapLimit {
 		return false
+	}
+	if len(p.Spared) > 0 {
+		return false // it would take the listeners' clients until our exemptions follow
 	}
 	l := p.Link(p.portOrder()[0])
 	return p.unmarked() || (l != nil && l.Gateway)

@@ -13,7 +13,7 @@ import (
 
 // warn names the cure for each mapping that cannot work as configured.
 func (p *Plan) warn(rec *model.Attachment) {
-	for _, text := range p.Config.Warnings {
+	for _, text := range slices.Concat(p.Config.Warnings, p.Warnings) {
 		rec.Warnf("%s", text)
 	}
 	if p.Config.Ingress == model.IngressPublished {

@@ -2,36 +2,60 @@ package reconcile
 
 import (
 	"context"
+	"fmt"
 	"slices"
 
+	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/model"
 )
 
-// A flush takes the operator's rules from the admin chains along with ours. Once ours
-// are back nothing shows that, so each comparison notes what those chains hold.
+// A flush takes the operator's rules from the admin chains along with ours. Each comparison
+// notes what those chains hold, so that theirs can be put back before ours let traffic through.
 
-// followAdminChains works out which of the operator's rules are lost, and with store
-// notes that for later calls.
-func (t *tx) followAdminChains(out *Outcome, store bool) {
-	readings := out.Firewall.Admin
-	if store && t.digest == nil { // a call that was killed may have mended a flush
-		for i := range readings {
-			readings[i].Flushed = readings[i].Flushed || !readings[i].Unread
-		}
-	}
-	known := t.Store.AdminChains()
-	out.AdminChains = firewall.FollowAdminChains(known, out.State.Rules.Chains, readings)
-	same := slices.EqualFunc(known, out.AdminChains, func(a, b model.AdminChain) bool {
+// restoreAdminChains puts back what a flush has taken, and returns what it did.
+func (t *tx) restoreAdminChains(ctx context.Context, out *Outcome) firewall.Report {
+	report := iptables.Syncer{Admin: out.AdminChains}.RestoreAdminChains(ctx, out.State.Rules)
+	t.noteAdminChains(out, report.Admin, true)
+	return report
+}
+
+// noteAdminChains takes in what is known after a look, and with store keeps it for later calls.
+func (t *tx) noteAdminChains(out *Outcome, chains []model.AdminChain, store bool) {
+	same := slices.EqualFunc(out.AdminChains, chains, func(a, b model.AdminChain) bool {
 		return a.Family == b.Family && a.Name == b.Name && slices.Equal(a.Rules, b.Rules) && slices.Equal(a.Lost, b.Lost)
 	})
+	out.AdminChains = chains
 	if store && !same {
-		t.Tolerate("cannot note what the admin chains hold", t.Store.PutAdminChains(out.AdminChains))
+		t.Tolerate("cannot note what the admin chains hold", t.Store.PutAdminChains(chains))
 	}
 }
 
-// Acknowledge stops the reports of the admin chains' lost rules, and returns the chains
-// as they were known.
+// sealedFamilies returns those in which rules of the operator's are still lost.
+func sealedFamilies(chains []model.AdminChain) (families []model.Family) {
+	for _, chain := range chains {
+		if len(chain.Lost) > 0 {
+			families = append(families, chain.Family)
+		}
+	}
+	return families
+}
+
+// adminErr returns why a family that the network serves is sealed, or nil. A nil network stands for all.
+func (o *Outcome) adminErr(n *model.Network) error {
+	for _, chain := range o.AdminChains {
+		if len(chain.Lost) > 0 && o.mended && (n == nil || n.Serves(chain.Family)) {
+			return fmt.Errorf("nothing is forwarded for containers, because a flush took your rule `%s -A %s %s` and it cannot be put back; "+
+				"restore what it needs, such as its ipset, and run `%s repair`, or give it up with `repair --acknowledge`",
+				iptables.Program(chain.Family), chain.Name, chain.Lost[0], config.PluginName)
+		}
+	}
+	return nil
+}
+
+// Acknowledge gives up the rules that could not be put back, and returns the chains as they
+// were known. The next transaction forwards again.
 func (h *Host) Acknowledge(ctx context.Context) (known []model.AdminChain, err error) {
 	err = h.locked(ctx, func() error {
 		known = h.Store.AdminChains()

@@ -1,7 +1,9 @@
 package reconcile
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -12,6 +14,7 @@ import (
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/firewall/policytables"
+	"nomad-bridge-cni/internal/firewall/transittable"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -23,18 +26,20 @@ type syncers struct {
 	rules   func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
 	policy  func(*policytables.Syncer, context.Context, model.Rules) (policytables.Report, error)
 	cluster func(context.Context, *nftables.Conn, []model.Mesh) ([]model.Drift, error)
+	transit func(context.Context, *nftables.Conn, model.Rules) ([]model.Drift, error)
 	links   func(model.Links) hostnet.Report
 	// mends says that the kernel changes, so that a second look must confirm it.
 	mends bool
 }
 
 var (
-	look = syncers{firewall.Syncer.Diff, (*policytables.Syncer).Diff, clustertable.Diff, hostnet.Diff, false}
-	mend = syncers{firewall.Syncer.Apply, (*policytables.Syncer).Apply, clustertable.Apply, hostnet.Apply, true}
+	look = syncers{firewall.Syncer.Diff, (*policytables.Syncer).Diff, clustertable.Diff, transittable.Diff, hostnet.Diff, false}
+	mend = syncers{firewall.Syncer.Apply, (*policytables.Syncer).Apply, clustertable.Apply, transittable.Apply, hostnet.Apply, true}
 )
 
-func (t *tx) backends() map[model.Backend]firewall.Syncer {
-	return map[model.Backend]firewall.Syncer{model.NFTables: &t.nft, model.IPTables: iptables.Syncer{Thorough: t.Thorough}}
+// backends returns their syncers. admin is what is known of the admin chains.
+func (t *tx) backends(admin []model.AdminChain) map[model.Backend]firewall.Syncer {
+	return map[model.Backend]firewall.Syncer{model.NFTables: &t.nft, model.IPTables: iptables.Syncer{Thorough: t.Thorough, Admin: admin}}
 }
 
 // Compare finds what Update would mend. It changes nothing and takes no lock, so a
@@ -101,6 +106,8 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 	after = t.WithRemote(after)
 	out := &Outcome{Snapshot: after, State: desired.Of(after), Drift: changedFiles(before.Domains, after.Domains)}
 	out.State.Rules.Members = memberAddrs(before)
+	out.AdminChains, out.mended = t.Store.AdminChains(), sync.mends
+	idle := len(after.In(model.Adding, model.Attached)) == 0
 	if t.Disown != nil {
 		out.disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })
 	}
@@ -110,8 +117,14 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 	t.syncOverlay(out, sync, overlay.Syncer.Prune)
 	out.State.Rules.Guards = vacancy.withFormerGuards(out.State.Rules, guarded)
 
+	forwarding := out.State.Links
+	forwarding.Idle = idle
+	out.State.Rules.Transit, out.transitErr = t.closedTransit(ctx, forwarding, sync.mends)
+	out.transitUnknown = out.transitErr != nil
 	t.syncRules(ctx, out, vacancy, sync)
-	t.followAdminChains(out, sync.mends)
+	if len(sealedFamilies(out.AdminChains)) > 0 {
+		out.stamp = stamp{} // every call tries again, and no ADD takes the fast path past its error
+	}
 
 	// A network whose rules are not in place gets no links.
 	unguarded := func(n model.Network) bool { return out.rulesErrs[n.Backend] != nil }
@@ -125,7 +138,10 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 		own := desired.Of(after.WithoutAttachments(func(rec *model.Attachment) bool { return rec != t.Put || unguarded(rec.Network) }))
 		links.Veths, links.Routes = own.Links.Veths, own.Links.Routes
 	}
-	links.Idle = len(after.In(model.Adding, model.Attached)) == 0
+	if out.transitErr != nil || ctx.Err() != nil { // forwarding must not come before the rules that limit it
+		links.Forward4, links.Forward6 = false, false
+	}
+	links.Idle = idle
 	links.SubnetRoutes = t.Thorough
 	out.addLinks(sync.links(links))
 	t.syncOverlay(out, sync, overlay.Syncer.Sync)
@@ -182,13 +198,12 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 		if t.clustered(want) {
 			round.Drift, out.clusterErr = sync.cluster(ctx, &t.nft, want.Meshes)
 		}
-		out.rulesErrs = map[model.Backend]error{}
-		for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
-			report, err := sync.rules(t.backends()[backend], ctx, want)
-			if round.Merge(report); err != nil {
-				out.rulesErrs[backend] = err
-			}
+		round.Drift = append(round.Drift, t.syncTransit(ctx, out, want, sync)...)
+		if sync.mends {
+			round.Merge(t.restoreAdminChains(ctx, out))
 		}
+		want.Sealed = sealedFamilies(out.AdminChains)
+		round.Merge(t.syncBackends(ctx, out, want, sync))
 		out.addRules(round)
 		vacant := slices.DeleteFunc(slices.Clone(round.Orphans), func(prefix netip.Prefix) bool { return !vacancy.proved(prefix) })
 		inPlace := slices.DeleteFunc(slices.Clone(want.Guards), func(g model.Guard) bool { return out.rulesErrs[g.Backend] != nil })
@@ -196,7 +211,8 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 		want.Vacant, want.Unguarded = append(want.Vacant, vacant...), append(want.Unguarded, unguarded...)
 		released := len(vacant)+len(unguarded) > 0
 		// The iptables backend has made its own second tries.
-		again := released || (sync.mends && (len(round.Drift)+len(tables.Drift) > 0 || out.rulesErrs[model.NFTables] != nil || out.policyErr != nil || out.clusterErr != nil))
+		failed := cmp.Or(out.rulesErrs[model.NFTables], out.policyErr, out.clusterErr, out.transitErr) != nil
+		again := released || (sync.mends && (len(round.Drift)+len(tables.Drift) > 0 || failed))
 		switch {
 		case ctx.Err() != nil || out.rulesErrs[model.IPTables] != nil:
 			return
@@ -207,6 +223,23 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 			return
 		}
 	}
+}
+
+// syncBackends is one round for the networks' own rules.
+func (t *tx) syncBackends(ctx context.Context, out *Outcome, want model.Rules, sync syncers) (round firewall.Report) {
+	out.rulesErrs, out.removalErrs = map[model.Backend]error{}, map[model.Backend]error{}
+	for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
+		report, err := sync.rules(t.backends(out.AdminChains)[backend], ctx, want)
+		round.Merge(report)
+		if backend == model.IPTables {
+			t.noteAdminChains(out, report.Admin, sync.mends)
+		}
+		out.removalErrs[backend] = err
+		if err = errors.Join(err, report.Fault); err != nil {
+			out.rulesErrs[backend] = err
+		}
+	}
+	return round
 }
 
 // LeftBridge reports whether a bridge of rec's is waiting for its last container to go.

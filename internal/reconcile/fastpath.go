@@ -127,7 +127,7 @@ func (t *tx) updatePorts(ctx context.Context, change desired.Change) bool {
 	if (t.PortsWritten && len(change.Before) == 0) || reflect.DeepEqual(change.Before, change.After) {
 		return true
 	}
-	for _, backend := range t.backends() {
+	for _, backend := range t.backends(nil) {
 		commits, err := backend.Update(ctx, change.Before, change.After)
 		if t.lastStamp = t.lastStamp.after(commits); err != nil {
 			return false

@@ -29,6 +29,14 @@ type Outcome struct {
 	// stamp is valid if the rules are known to be in order.
 	stamp     stamp
 	rulesErrs map[model.Backend]error
+	// removalErrs are those of rulesErrs that may have left a removed container's rules in place.
+	removalErrs map[model.Backend]error
+	// mended says that the kernel was changed, and not only looked at.
+	mended bool
+	// transitErr is why the host may forward between its own networks. transitUnknown says
+	// that not even those networks are known.
+	transitErr     error
+	transitUnknown bool
 	// policyErr is why the policy tables may be wrong, and endErr why connections that
 	// they forbid may live on.
 	policyErr, endErr error
@@ -52,7 +60,7 @@ type Outcome struct {
 
 // addRules adds a round's report. Only the last one tells who else has rules.
 func (o *Outcome) addRules(round firewall.Report) {
-	o.Firewall.Stock, o.Firewall.OrphanPorts, o.Firewall.Unread = nil, nil, false
+	o.Firewall.Stock, o.Firewall.OrphanPorts, o.Firewall.Unread, o.Firewall.Fault = nil, nil, false, nil
 	o.Firewall.Merge(round)
 	o.addDrift(round.Drift)
 }
@@ -76,7 +84,7 @@ func (o *Outcome) addDrift(drift []model.Drift) {
 
 // Err returns everything that failed.
 func (o *Outcome) Err() error {
-	err := errors.Join(o.RulesErr(), o.restoreErr, o.zoningErr, o.overlayErr)
+	err := errors.Join(o.RulesErr(), o.restoreErr, o.zoningErr, o.overlayErr, o.transitErr, o.adminErr(nil))
 	for _, name := range slices.Sorted(maps.Keys(o.linkErrs)) {
 		err = errors.Join(err, o.linkErrs[name])
 	}
@@ -84,8 +92,11 @@ func (o *Outcome) Err() error {
 }
 
 // RulesErr returns why the rules of either backend are not known to be in order.
-func (o *Outcome) RulesErr() error {
-	err := errors.Join(o.rulesErrs[model.IPTables], o.rulesErrs[model.NFTables], o.policyErr, o.endErr, o.clusterErr)
+func (o *Outcome) RulesErr() error { return o.withOtherRules(o.rulesErrs) }
+
+// withOtherRules joins the backends' errors with those of the tables that belong to neither.
+func (o *Outcome) withOtherRules(backends map[model.Backend]error) error {
+	err := errors.Join(backends[model.IPTables], backends[model.NFTables], o.policyErr, o.endErr, o.clusterErr)
 	if o.Firewall.Unread {
 		err = errors.Join(err, errors.New("some of the host's rules could not be read; check that `iptables-save` and `nft list ruleset` work"))
 	}
@@ -95,10 +106,12 @@ func (o *Outcome) RulesErr() error {
 // errOf returns what has kept an edit from taking effect.
 func (o *Outcome) errOf(e Edit) error {
 	switch removing := e.Put != nil && e.Put.Phase == model.Removing; {
-	case e.Remove != nil || e.Disown != nil || (removing && e.Put.StockRules && len(e.Put.Addrs()) > 0):
-		return o.RulesErr() // stock plugins choose their own backend
+	case e.Disown != nil:
+		return o.RulesErr()
+	case e.Remove != nil || (removing && e.Put.StockRules && len(e.Put.Addrs()) > 0):
+		return o.withOtherRules(o.removalErrs) // stock plugins choose their own backend
 	case removing:
-		return errors.Join(o.rulesErrs[e.Put.Network.Backend], o.policyErrFor(e.Put.Network))
+		return errors.Join(o.removalErrs[e.Put.Network.Backend], o.policyErrFor(e.Put.Network))
 	case e.Put != nil:
 		err := o.ErrFor(e.Put.Network)
 		for _, iface := range e.Put.Interfaces {
@@ -121,12 +134,12 @@ func (o *Outcome) errOf(e Edit) error {
 
 // ErrFor returns what keeps a network from working.
 func (o *Outcome) ErrFor(n model.Network) error {
-	err := errors.Join(o.rulesErrs[n.Backend], o.policyErrFor(n))
+	err := errors.Join(o.rulesErrs[n.Backend], o.policyErrFor(n), o.adminErr(&n))
 	if n.ClusterRanges != nil { // a peer that is out of reach is no reason to refuse a container
 		err = errors.Join(err, o.clusterErr)
 	}
-	if n.Links.Forward4 || n.Links.Forward6 {
-		err = errors.Join(err, o.linkErrs[""])
+	if n.Links.Forward4 || n.Links.Forward6 || n.Links.DelegateForwards {
+		err = errors.Join(err, o.linkErrs[""], o.transitErr)
 	}
 	for _, name := range linkNames(n.Links) {
 		err = errors.Join(err, o.linkErrs[name])

@@ -10,6 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/transittable"
 	"nomad-bridge-cni/internal/firewalld"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/model"
@@ -55,6 +56,21 @@ func (c *Cleared) clearFirewalld(ctx context.Context, dryRun bool) error {
 		return fmt.Errorf("%w; firewalld keeps what %s lists until it runs and this command is repeated", err, firewalld.ClaimsFile)
 	}
 	return nil
+}
+
+// clearTransit removes the table that keeps the host's networks apart, unless forwarding
+// stays on. undone are the sysctls that have been turned back.
+func (c *Cleared) clearTransit(ctx context.Context, t *tx, out *Outcome, undone []model.Switched, sync syncers) {
+	stillOn := slices.DeleteFunc(slices.Clone(out.State.Rules.Transit), func(transit model.Transit) bool {
+		return slices.ContainsFunc(undone, func(s model.Switched) bool { return s.Key == string(hostnet.ForwardingSwitch(transit.Family)) })
+	})
+	if len(stillOn) > 0 {
+		c.Kept = append(c.Kept, "nftables table "+transittable.Name+", which keeps the host's own networks apart while forwarding is on; "+
+			"`nft delete table inet "+transittable.Name+"` joins them")
+	}
+	if len(stillOn) < len(out.State.Rules.Transit) {
+		out.addDrift(t.syncTransit(ctx, out, model.Rules{Transit: stillOn}, sync))
+	}
 }
 
 // releaseGuards returns the guards that may go once what is unused is undone. The rest
@@ -103,6 +119,10 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	}
 	// With no record asking for them, all of our rules are orphans.
 	t, seen, vacancy := &tx{Host: h}, &Outcome{State: out.State}, newVacancy(ctx, desired.Snapshot{})
+	out.State.Rules.Transit, err = t.closedTransit(ctx, model.Links{}, false)
+	if err != nil {
+		return err
+	}
 	t.syncOverlay(out, sync, overlay.Syncer.Prune)
 	t.syncOverlay(out, sync, overlay.Syncer.Sync)
 	t.syncRules(ctx, seen, vacancy, look)
@@ -117,14 +137,17 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 		return err
 	}
 
-	switch switched := h.Store.Switched(); {
+	switched := h.Store.Switched()
+	switch {
 	case len(switched) == 0:
 	case inventory.Router != "":
-		c.Kept = append(c.Kept, "forwarding, which "+inventory.Router+" may need")
+		c.Kept, switched = append(c.Kept, "forwarding, which "+inventory.Router+" may need"), nil
 	case shared.OthersForward:
-		c.Kept = append(c.Kept, "forwarding, for which other programs have iptables rules")
-	default:
-		out.addLinks(hostnet.SwitchBack(switched, dryRun))
+		c.Kept, switched = append(c.Kept, "forwarding, for which other programs have iptables rules"), nil
+	}
+	out.addLinks(hostnet.SwitchBack(switched, dryRun))
+	if out.Err() == nil {
+		c.clearTransit(ctx, t, out, switched, sync)
 	}
 	for _, n := range roster.Networks {
 		out.addDrift([]model.Drift{{Kind: model.Stale, What: "record of network " + n.Name}})

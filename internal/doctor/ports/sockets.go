@@ -26,6 +26,9 @@ func CheckSockets(x *survey.Survey) {
 	holders := hostports.Holders(conflicts)
 	for _, conflict := range conflicts {
 		c, all := owners[conflict.Mapping], holders[conflict.Socket.Inode]
+		if isSpared(c, conflict) {
+			continue
+		}
 		rivals := slices.DeleteFunc(slices.Clone(all), func(p hostports.Process) bool { return p.Reserves(c.ContainerID) })
 		who, fix := "a program on the host", fmt.Sprintf("stop what `ss -lnp 'sport = :%d'` shows", conflict.Socket.Port())
 		switch {
@@ -41,4 +44,12 @@ func CheckSockets(x *survey.Survey) {
 			Details: []string{fmt.Sprintf("%s of %s, and the socket %s", survey.Port{Mapping: conflict.Mapping}, c, conflict.Socket)},
 			Fix:     fix + ", or give the job another; reserved_ports in Nomad's client block keeps jobs off it"})
 	}
+}
+
+// isSpared reports whether the socket keeps its clients, and the container gets all others.
+func isSpared(c survey.Container, conflict hostports.Conflict) bool {
+	if c.Record == nil || !conflict.OnLoopbackAlone() {
+		return false
+	}
+	return conflict.Socket.Addr().Is6() || slices.Contains(c.Record.Ports.Spared, conflict.Socket.Listener())
 }

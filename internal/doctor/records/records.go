@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/cnierr"
-	"nomad-bridge-cni/internal/doctor/blame"
 	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/firewall/iptables"
@@ -23,7 +22,7 @@ func CheckDrift(x *survey.Survey) {
 	kinds := map[model.DriftKind]finding.Finding{
 		model.Missing:        {Severity: inUse, Code: finding.RulesMissing, Cause: "rules are missing, as after a firewall reload"},
 		model.Shadowed:       {Severity: finding.Error, Code: finding.RulesShadowed, Cause: "older rules for the same host ports come first"},
-		model.OrderDrift:     {Severity: inUse, Code: finding.RulesOrder, Cause: "container traffic is accepted before Docker's isolation and DOCKER-USER see it"},
+		model.OrderDrift:     {Severity: inUse, Code: finding.RulesOrder, Cause: "container traffic is accepted before your drops or Docker's see it, or is dropped before it is accepted"},
 		model.FirewalldDrift: {Severity: inUse, Code: finding.FirewalldWrong, Cause: "firewalld's zones or policies are not as the networks need them"},
 		model.Duplicated:     {Severity: finding.Warning, Code: finding.RulesDuplicated, Cause: "rules are there more than once"},
 		model.Stale:          {Severity: finding.Warning, Code: finding.RulesStale, Cause: "rules serve no running container"},
@@ -44,20 +43,12 @@ func CheckDrift(x *survey.Survey) {
 // CheckAdminChains reports the operator's rules that a flush has taken.
 func CheckAdminChains(x *survey.Survey) {
 	for _, chain := range x.Seen.AdminChains {
-		program := iptables.Program(chain.Family)
-		var commands []string
-		for i, spec := range chain.Lost {
-			commands = append(commands, blame.Edit(program, "-I", iptables.Chain{Table: "filter", Name: chain.Name}, fmt.Sprint(i+1, " ", spec)))
-		}
-		if len(commands) == 0 {
+		if len(chain.Lost) == 0 {
 			continue
 		}
-		if len(x.Seen.Drift) > 0 { // the chain itself may be missing
-			commands = append([]string{finding.Command("repair")}, commands...)
-		}
-		x.Report(finding.Finding{Severity: finding.Error, Code: finding.AdminRulesLost, Details: chain.Lost, Fix: strings.Join(commands, " && "),
-			Cause: fmt.Sprintf("a flush has taken your rules from %s chain %s (if they are not wanted, run `%s`)",
-				program, chain.Name, finding.Command("repair --acknowledge"))})
+		x.Report(finding.Finding{Severity: finding.Error, Code: finding.AdminRulesLost, Details: chain.Lost, Fix: finding.Command("repair"),
+			Cause: fmt.Sprintf("a flush has taken your rules from %s chain %s; while one cannot be put back, as when its ipset is gone, "+
+				"nothing is forwarded for containers (`%s` gives it up)", iptables.Program(chain.Family), chain.Name, finding.Command("repair --acknowledge"))})
 	}
 }
 

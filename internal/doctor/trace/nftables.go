@@ -65,7 +65,7 @@ func OpenForeign(ctx context.Context) (*Foreign, error) {
 	const dormant = 1 | 1<<24 // the library leaves the flags in network order
 	f.chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
 		name := nameOf(chain.Table)
-		return name == "inet "+nftables.TableName || strings.HasPrefix(chain.Table.Name, policytables.TablePrefix) ||
+		return name == "inet "+nftables.TableName || name == "inet "+nftables.TableName+"_transit" || strings.HasPrefix(chain.Table.Name, policytables.TablePrefix) ||
 			strings.HasPrefix(chain.Table.Name, clustertable.TablePrefix) ||
 			slices.ContainsFunc(tables, func(t *nft.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
 	})

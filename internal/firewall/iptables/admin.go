@@ -3,47 +3,134 @@ package iptables
 import (
 	"context"
 	"maps"
-	"regexp"
 	"slices"
-	"sync"
+	"strings"
 	"time"
 
-	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/firewall"
 	"nomad-bridge-cni/internal/model"
 )
 
-// nomadsAccept matches the rule that Nomad itself keeps in its admin chain. Our own
-// accepts do its work.
-var nomadsAccept = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^-d \S+ -o \S+ -j ACCEPT$`) })
+// An admin chain holds the operator's rules, and a flush takes those along with ours. So
+// each comparison notes what the admin chains hold, and the chains that they lead to. A rule
+// that has gone while ours are missing too is lost. Any other was deleted on purpose.
 
-// readAdminChains reports what the operator's chains hold.
-func readAdminChains(have Listing, want model.Rules, family model.Family) (readings []firewall.AdminReading) {
-	if have.Illegible("filter") {
-		return nil
+// followAdminChains returns what is known of one family's admin chains after a look at have.
+// It leaves out those of which there is nothing to know.
+func followAdminChains(known []model.AdminChain, have Listing, want model.Rules, family model.Family) (chains []model.AdminChain) {
+	if have == nil || have.Illegible("filter") {
+		return slices.DeleteFunc(slices.Clone(known), func(c model.AdminChain) bool { return c.Family != family })
 	}
-	// A stock plugin may have made the shared chains again since a flush, but not ours.
-	oursLost := len(have[admitChain].Rules) == 0 && slices.ContainsFunc(firewall.Rules(want, model.IPTables), func(r firewall.Rule) bool {
-		return r.Stage == firewall.Admit && model.FamilyOf(r.Subnet.Addr()) == family
-	})
-	for _, shared := range want.Chains {
-		if shared.Family != family || shared.AdminChain == "" {
-			continue
+	seen := map[string]bool{}
+	var follow func(name string, flushed bool)
+	follow = func(name string, flushed bool) {
+		if seen[name] {
+			return
 		}
-		content := have[Chain{"filter", shared.AdminChain}]
-		reached := slices.ContainsFunc(have[forwardChain].Rules, func(spec string) bool { return target(spec) == shared.AdminChain })
-		readings = append(readings, firewall.AdminReading{
-			Family: family, Name: shared.AdminChain, Unread: content.Unread, Flushed: oursLost || !reached,
-			Rules: slices.DeleteFunc(slices.Clone(content.Rules), func(spec string) bool {
-				return shared.AdminChain == config.NomadAdminChain && nomadsAccept().MatchString(spec)
-			}),
-		})
+		seen[name] = true
+		chain := model.AdminChain{Family: family, Name: name}
+		if at := indexOfAdminChain(known, family, name); at >= 0 {
+			chain = known[at]
+		}
+		chain = updated(chain, have[Chain{"filter", name}], flushed)
+		if len(chain.Rules)+len(chain.Lost) > 0 {
+			chains = append(chains, chain)
+		}
+		for _, next := range chainsCalledBy(slices.Concat(chain.Rules, chain.Lost)) {
+			follow(next, flushed)
+		}
 	}
-	return readings
+	for _, name := range adminChainsOf(want, family) {
+		follow(name, have.showsFlush(name, want, family))
+	}
+	return chains
 }
 
-// findAdminChain enters an admin chain in the listing, with its rules if netlink alone
-// can tell them. They are the operator's business, and may be many.
+func adminChainsOf(want model.Rules, family model.Family) (names []string) {
+	for _, shared := range want.Chains {
+		if shared.Family == family && shared.AdminChain != "" {
+			names = append(names, shared.AdminChain)
+		}
+	}
+	return names
+}
+
+func indexOfAdminChain(chains []model.AdminChain, family model.Family, name string) int {
+	return slices.IndexFunc(chains, func(c model.AdminChain) bool { return c.Family == family && c.Name == name })
+}
+
+// showsFlush reports whether our own rules around an admin chain are missing. A stock plugin
+// may have made the shared chains again since a flush, but not ours.
+func (l Listing) showsFlush(adminChain string, want model.Rules, family model.Family) bool {
+	reached := slices.ContainsFunc(l[forwardChain].Rules, func(spec string) bool { return target(spec) == adminChain })
+	return !reached || (len(l[admitChain].Rules) == 0 && len(renderAll(want, family)[firewall.Admit]) > 0)
+}
+
+// updated returns what is known of a chain that now has this content.
+func updated(chain model.AdminChain, content Content, flushed bool) model.AdminChain {
+	if content.Unread {
+		return chain
+	}
+	present := slices.DeleteFunc(slices.Clone(content.Rules), func(spec string) bool { return belongsToNomad(chain.Name, spec) })
+	missing := chain.Lost
+	if flushed {
+		missing = slices.Concat(chain.Lost, chain.Rules)
+	}
+	chain.Rules, chain.Lost = present, nil
+	accounted := map[string]bool{}
+	for _, spec := range present {
+		accounted[spec] = true
+	}
+	for _, spec := range missing {
+		if !accounted[spec] {
+			chain.Lost = append(chain.Lost, spec)
+		}
+		accounted[spec] = true
+	}
+	return chain
+}
+
+// builtinTargets are those of the filter table that take no option, and so look like chains.
+var builtinTargets = []string{"ACCEPT", "DROP", "RETURN", "REJECT", "LOG", "NFLOG", "NFQUEUE", "QUEUE", "TRACE", "TARPIT"}
+
+// chainsCalledBy returns the names of the chains that the rules jump or go to, other than
+// ours. No option follows the name of a chain.
+func chainsCalledBy(specs []string) (names []string) {
+	for _, spec := range specs {
+		name := outlineOf(spec).target
+		isChain := strings.HasSuffix(spec, " "+name) && !slices.Contains(builtinTargets, name)
+		if name != "" && isChain && name != admitChain.Name && !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// findAdminChains enters in the listing the wanted admin chains, the known ones, and those
+// that they lead to.
+func (r *reader) findAdminChains(ctx context.Context, want model.Rules, known []model.AdminChain) error {
+	names := append(adminChainsOf(want, r.family), nomadAdminChain.Name)
+	for _, chain := range known {
+		if chain.Family == r.family {
+			names = append(names, chain.Name)
+			names = append(names, chainsCalledBy(slices.Concat(chain.Rules, chain.Lost))...)
+		}
+	}
+	for i := 0; i < len(names); i++ {
+		chain := Chain{"filter", names[i]}
+		if r.asked[chain] {
+			continue
+		}
+		if err := r.findAdminChain(ctx, chain); err != nil {
+			return err
+		}
+		names = append(names, chainsCalledBy(r.have[chain].Rules)...)
+	}
+	return nil
+}
+
+// findAdminChain enters one chain in the listing, with its rules if netlink alone can tell
+// them. They are the operator's business, and may be many.
 func (r *reader) findAdminChain(ctx context.Context, chain Chain) error {
 	size, err := r.find(ctx, chain)
 	if size == 0 {
@@ -60,18 +147,28 @@ func (r *reader) findAdminChain(ctx context.Context, chain Chain) error {
 	return nil
 }
 
-// readUnread fills in the chains that a reading by name has passed over. On a very
-// busy host they stay unread.
+// readUnread fills in the chains that a reading by name has passed over, and those that they
+// lead to. On a very busy host they stay unread.
 func (c command) readUnread(ctx context.Context, have Listing) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
+	var unread []Chain
 	for chain, content := range have {
-		if !content.Unread {
+		if content.Unread {
+			unread = append(unread, chain)
+		}
+	}
+	for i := 0; i < len(unread); i++ {
+		chain := unread[i]
+		out, err := c.restore(ctx, listingScript([]Chain{chain}, nil))
+		if err != nil {
 			continue
 		}
-		chains := []Chain{chain}
-		if out, err := c.restore(ctx, listingScript(chains, nil)); err == nil {
-			maps.Copy(have, parseChains(out, chains))
+		maps.Copy(have, parseChains(out, []Chain{chain}))
+		for _, name := range chainsCalledBy(have[chain].Rules) {
+			if next := (Chain{chain.Table, name}); have[next].Rules == nil && !slices.Contains(unread, next) {
+				unread = append(unread, next)
+			}
 		}
 	}
 }

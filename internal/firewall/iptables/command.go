@@ -55,8 +55,12 @@ func Program(family model.Family) string {
 var errNotInstalled = errors.New(`not installed; install it, or set "backend": "nftables"`)
 
 // find costs a process only if the command is a wrapper of some kind.
-func find(ctx context.Context, family model.Family) (c command, err error) {
-	c = command{family: family, name: Program(family)}
+func find(ctx context.Context, family model.Family) (command, error) {
+	return findNamed(ctx, family, Program(family))
+}
+
+func findNamed(ctx context.Context, family model.Family, name string) (c command, err error) {
+	c = command{family: family, name: name}
 	if c.path, err = exec.LookPath(c.name); err != nil {
 		return c, fmt.Errorf("%s is %w", c.name, errNotInstalled)
 	}
@@ -107,7 +111,7 @@ func (c command) write(ctx context.Context, s script) error {
 	if err == nil && len(s.tables) > 0 {
 		_, err = c.restore(ctx, s.String())
 	}
-	return err
+	return errors.Join(err, c.deleteHidden(ctx, s.hidden))
 }
 
 // run returns what the program printed, even if it failed.

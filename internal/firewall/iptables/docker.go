@@ -2,7 +2,6 @@ package iptables
 
 import (
 	"slices"
-	"strconv"
 	"strings"
 
 	"nomad-bridge-cni/internal/model"
@@ -15,8 +14,8 @@ var filterForward = Chain{"filter", "FORWARD"}
 // up to 28.0.0, and DOCKER-FORWARD since.
 const dockerPrefix = "DOCKER"
 
-// ensureBelowDocker is ensure for the rule of FORWARD that leads to our accepts. It goes
-// first, but after Docker's jumps, which hold its isolation and the operator's drops.
+// ensureBelowDocker is ensure for the rule of FORWARD that leads to the admin chains. It goes
+// first, but after Docker's jumps, whose drops an accept in those chains must not undo.
 // Docker puts those on top whenever it starts or creates a network, so this is the one
 // order that both keep.
 func (s *script) ensureBelowDocker(have Listing, spec string) {
@@ -44,6 +43,5 @@ func (s *script) ensureBelowDocker(have Listing, spec string) {
 	for range have.count(filterForward, spec) {
 		s.edit("-D", filterForward, spec)
 	}
-	// Only a number can name this place. If rules move meanwhile, the next look shows it.
-	s.edit("-I", filterForward, strconv.Itoa(above+1)+" "+spec)
+	s.insert(filterForward, above, others, spec)
 }

@@ -20,6 +20,17 @@ type Content struct {
 	Rules []string
 	// Unread means that a reading by name has left the chain's rules out.
 	Unread bool
+	// Sketch stands in for the rules of another program's chain in a reading by name. It
+	// tells only where each rule leads, and whether that depends on the packet.
+	Sketch []string
+}
+
+// sketched returns the rules, or else their sketches.
+func (c Content) sketched() []string {
+	if c.Sketch != nil {
+		return c.Sketch
+	}
+	return c.Rules
 }
 
 // Listing is one family's ruleset.
@@ -80,6 +91,17 @@ func (l Listing) count(c Chain, spec string) (n int) {
 		}
 	}
 	return n
+}
+
+// callers returns the names of the chains that jump to c, sorted.
+func (l Listing) callers(c Chain) (names []string) {
+	for chain, content := range l {
+		if chain.Table == c.Table && slices.ContainsFunc(content.sketched(), func(spec string) bool { return target(spec) == c.Name }) {
+			names = append(names, chain.Name)
+		}
+	}
+	slices.Sort(names)
+	return names
 }
 
 // Args is a rule as command-line arguments.

@@ -12,7 +12,8 @@ import (
 // ownChain holds the networks' rules of one stage. Nobody else writes it.
 type ownChain struct {
 	Chain
-	stage  firewall.Stage
+	stage firewall.Stage
+	// parent is the built-in chain that leads to it.
 	parent string
 }
 
@@ -21,35 +22,43 @@ var guardChain = Chain{"mangle", "NOMAD-CNI-GUARD"}
 var ownChains = []ownChain{
 	{Chain{"mangle", "NOMAD-CNI-LOOPBACK"}, firewall.Arrival, "PREROUTING"},
 	{guardChain, firewall.Guard, "FORWARD"},
-	// Below CNI-FORWARD, so that admin chains and stock isolation come first.
-	{admitChain, firewall.Admit, forwardChain.Name},
+	{admitChain, firewall.Admit, filterForward.Name},
 	{Chain{"nat", "NOMAD-CNI-MASQ"}, firewall.SourceNAT, "POSTROUTING"},
 }
 
 func diffNetworks(s *script, have Listing, want model.Rules, family model.Family) {
+	byStage := renderAll(want, family)
+	for _, own := range ownChains {
+		if !have.Illegible(own.Table) {
+			own.diff(s, have, s.withOrphans(want, byStage[own.stage], have[own.Chain].Rules), family)
+		}
+	}
+}
+
+// renderAll returns the wanted rules of a family by their stage.
+func renderAll(want model.Rules, family model.Family) map[firewall.Stage][]string {
 	byStage := map[firewall.Stage][]string{}
 	for _, rule := range firewall.Rules(want, model.IPTables) {
 		if model.FamilyOf(rule.Subnet.Addr()) == family {
 			byStage[rule.Stage] = append(byStage[rule.Stage], render(rule))
 		}
 	}
-	for _, own := range ownChains {
-		if have.Illegible(own.Table) {
-			continue
-		}
-		own.diff(s, have, firewall.Interleave(byStage[own.stage], have[own.Chain].Rules,
-			func(a, b string) bool { return a == b },
-			func(spec string) bool {
-				return s.KeepOrphanRule(want, model.IPTables, Split(spec).Value("--comment"))
-			}))
-	}
+	return byStage
 }
 
-func (c ownChain) diff(s *script, have Listing, rules []string) {
+// withOrphans returns the wanted rules, and those of the present ones that may serve a
+// container whose record is lost.
+func (s *script) withOrphans(want model.Rules, wanted, present []string) []string {
+	same := func(a, b string) bool { return a == b }
+	orphan := func(spec string) bool { return s.KeepOrphanRule(want, model.IPTables, Split(spec).Value("--comment")) }
+	return firewall.Interleave(wanted, present, same, orphan)
+}
+
+func (c ownChain) diff(s *script, have Listing, rules []string, family model.Family) {
 	if len(rules) == 0 {
 		if have.has(c.Chain) {
 			s.Note(model.Stale, "chain "+c.String())
-			s.remove(have, c.Chain, c.parent)
+			s.remove(have, c.Chain, have.callers(c.Chain)...)
 		}
 		return
 	}
@@ -62,7 +71,11 @@ func (c ownChain) diff(s *script, have Listing, rules []string) {
 		}
 		s.replace(c.Chain, rules)
 	}
-	// Drops must precede other programs' accepts; our accepts must not.
+	if c.Chain == admitChain {
+		s.placeAccepts(have, family)
+		return
+	}
+	// Our drops must precede other programs' accepts.
 	s.ensure(have, Chain{c.Table, c.parent}, "-j "+c.Name, c.Table == "mangle")
 }
 
@@ -90,6 +103,9 @@ func render(r firewall.Rule) string {
 	words := slices.Concat(option("-s", r.Src), option("-d", r.Dst), option("-i", r.In), option("-o", r.Out))
 	if r.Action == firewall.ClampMSS {
 		words = append(words, "-p tcp -m tcp --tcp-flags SYN,RST SYN")
+	}
+	if r.Port != 0 {
+		words = append(words, fmt.Sprintf("-p %[1]s -m %[1]s --dport %[2]d", r.Protocol, r.Port))
 	}
 	if r.Conn != firewall.AnyConn {
 		words = append(words, connSpecs[r.Conn])

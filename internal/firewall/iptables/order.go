@@ -26,7 +26,7 @@ type jumpOrder struct {
 func newJumpOrder(specs []string, gone map[string]bool) *jumpOrder {
 	o := &jumpOrder{byChain: map[string][]*jump{}, byPort: map[string][]*jump{}}
 	for _, spec := range specs {
-		if !gone[target(spec)] {
+		if !gone[target(spec)] && !isExemption(spec) {
 			o.append(spec)
 		}
 	}

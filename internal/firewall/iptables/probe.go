@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"strconv"
+	"strings"
 
 	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/model"
@@ -17,12 +18,35 @@ func Installed() bool {
 	return err == nil
 }
 
-// Usable reports whether the iptables command can reach and read the tables that
+var errNoExtensions = errors.New(`the kernel lacks its extensions; install them (on RHEL, kernel-modules-extra), or set "backend": "nftables"`)
+
+// TakesExtensions reports whether the host has an iptables command that can write our rules,
+// as far as that is known.
+func TakesExtensions(ctx context.Context) bool {
+	c, err := find(ctx, model.IPv4)
+	return !errors.Is(err, errNotInstalled) && !c.lacksExtensions(ctx)
+}
+
+// lacksExtensions reports whether the kernel is known to refuse every rule with a match or a
+// target of iptables, as RHEL 10 does without nft_compat. Listings and bare chains work even
+// there. So it asks whether a rule exists, which changes nothing, and reads the complaint.
+func (c command) lacksExtensions(ctx context.Context) bool {
+	if c.variant != NFT {
+		return false // the legacy variant would have no tables either
+	}
+	_, err := run(ctx, c.path, c.name, "", "-C", "FORWARD", "-m", "comment", "--comment", "probe", "-m", "conntrack", "--ctstate", "DNAT")
+	return err != nil && (strings.Contains(err.Error(), "missing kernel module") || strings.Contains(err.Error(), "Couldn't load match"))
+}
+
+// Usable reports whether the iptables command can read and write the tables that
 // its backend needs. An error means that this is not known.
 func Usable(ctx context.Context) (bool, error) {
 	c, err := find(ctx, model.IPv4)
 	if err == nil {
 		_, err = run(ctx, c.path, c.name, "", "--wait", strconv.Itoa(lockWait), "-t", "nat", "-S", "POSTROUTING")
+	}
+	if err == nil && c.lacksExtensions(ctx) {
+		return false, nil
 	}
 	if err == nil {
 		return Legible(ctx)
@@ -41,7 +65,7 @@ func Legible(ctx context.Context) (bool, error) {
 		var have Listing
 		c, err := find(ctx, family)
 		if err == nil {
-			have, err = c.read(ctx, model.Rules{Chains: []model.SharedChains{{Backend: model.IPTables, Family: family}}})
+			have, err = c.read(ctx, model.Rules{Chains: []model.SharedChains{{Backend: model.IPTables, Family: family}}}, nil)
 		}
 		if !absent(family, err) {
 			unknown = errors.Join(unknown, err)
@@ -72,5 +96,6 @@ func absent(family model.Family, err error) bool {
 		return false
 	}
 	_, ipv6Err := os.Stat("/proc/net/if_inet6")
-	return errors.Is(err, errNotInstalled) || nftables.Absent(err) || (family == model.IPv6 && os.IsNotExist(ipv6Err))
+	noCommand := errors.Is(err, errNotInstalled) || errors.Is(err, errNoExtensions)
+	return noCommand || nftables.Absent(err) || (family == model.IPv6 && os.IsNotExist(ipv6Err))
 }

@@ -29,11 +29,12 @@ const (
 	tryingTime  = 250 * time.Millisecond
 )
 
-// read returns at least the chains that a comparison with want looks at.
+// read returns at least the chains that a comparison with want looks at. admin are
+// the operator's chains that are known so far.
 //
 // The legacy variant can only list everything. So does the nft variant while the
 // ruleset is small, because only that shows native rules anywhere in a table.
-func (c command) read(ctx context.Context, want model.Rules) (Listing, error) {
+func (c command) read(ctx context.Context, want model.Rules, admin []model.AdminChain) (Listing, error) {
 	if c.variant == Legacy {
 		return c.list(ctx)
 	}
@@ -53,7 +54,7 @@ func (c command) read(ctx context.Context, want model.Rules) (Listing, error) {
 			return have, nil
 		}
 	}
-	if err := r.readRelevant(ctx, want); errors.Is(err, errNotByName) {
+	if err := r.readRelevant(ctx, want, admin); errors.Is(err, errNotByName) {
 		return c.list(ctx)
 	} else if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.name, err)
@@ -73,15 +74,15 @@ type reader struct {
 	asked  map[Chain]bool
 }
 
-func (r *reader) table(name string) *nft.Table {
-	if r.family == model.IPv6 {
+func (c command) table(name string) *nft.Table {
+	if c.family == model.IPv6 {
 		return &nft.Table{Name: name, Family: nft.TableFamilyIPv6}
 	}
 	return &nft.Table{Name: name, Family: nft.TableFamilyIPv4}
 }
 
-func (r *reader) readRelevant(ctx context.Context, want model.Rules) error {
-	chains := []Chain{dnatChain, setMarkChain, masqChain, {"nat", "PREROUTING"}, {"nat", "OUTPUT"}, {"filter", "FORWARD"}}
+func (r *reader) readRelevant(ctx context.Context, want model.Rules, admin []model.AdminChain) error {
+	chains := []Chain{dnatChain, setMarkChain, masqChain, {"nat", "PREROUTING"}, {"nat", "OUTPUT"}, forwardChain}
 	for _, own := range ownChains {
 		chains = append(chains, own.Chain, Chain{own.Table, own.parent})
 	}
@@ -116,11 +117,33 @@ func (r *reader) readRelevant(ctx context.Context, want model.Rules) error {
 		return err
 	}
 
-	for _, shared := range want.Chains {
-		if admin := (Chain{"filter", shared.AdminChain}); admin.Name != "" && !r.asked[admin] {
-			if err := r.findAdminChain(ctx, admin); err != nil {
-				return err
-			}
+	if err := r.findAdminChains(ctx, want, admin); err != nil {
+		return err
+	}
+	return r.sketchBelow(ctx, filterForward)
+}
+
+// sketchBelow sketches the chains to which a chain hands every packet, and so on from those.
+func (r *reader) sketchBelow(ctx context.Context, chain Chain) error {
+	for _, rule := range r.have.othersIn(chain) {
+		next, leads := rule.leadsEveryPacketTo()
+		if !leads || r.have[next].Sketch != nil {
+			continue
+		}
+		rules, err := r.conn.Rules(ctx, r.table(next.Table), next.Name)
+		if err != nil {
+			return err
+		}
+		if len(rules) == 0 {
+			continue // it is empty, or a target such as LOG
+		}
+		content := r.have[next]
+		for _, rule := range rules {
+			content.Sketch = append(content.Sketch, sketch(rule, r.family))
+		}
+		r.have[next] = content
+		if err := r.sketchBelow(ctx, next); err != nil {
+			return err
 		}
 	}
 	return nil

@@ -24,30 +24,35 @@ type Retirement struct {
 // and those of gone for removed.
 func RetireShared(ctx context.Context, gone []model.Removal, dryRun bool) (r Retirement, err error) {
 	for _, family := range model.Families {
-		var have Listing
 		c, familyErr := find(ctx, family)
 		if familyErr == nil {
-			have, familyErr = c.list(ctx)
-		}
-		if familyErr == nil {
-			var s script
-			kept := len(r.Kept)
-			r.retire(&s, without(have, gone))
-			for i := kept; i < len(r.Kept); i++ {
-				r.Kept[i] = c.name + " " + r.Kept[i]
-			}
-			for _, d := range s.Drift {
-				r.Removed = append(r.Removed, model.Drift{Kind: d.Kind, What: c.name + " " + d.What})
-			}
-			if !dryRun {
-				familyErr = c.write(ctx, s)
-			}
+			familyErr = r.retireIn(ctx, c, gone, dryRun)
 		}
 		if !absent(family, familyErr) {
 			err = errors.Join(err, familyErr)
 		}
 	}
 	return r, err
+}
+
+func (r *Retirement) retireIn(ctx context.Context, c command, gone []model.Removal, dryRun bool) error {
+	have, err := c.list(ctx)
+	if err != nil {
+		return err
+	}
+	var s script
+	kept := len(r.Kept)
+	r.retire(&s, without(have, gone))
+	for i := kept; i < len(r.Kept); i++ {
+		r.Kept[i] = c.name + " " + r.Kept[i]
+	}
+	for _, d := range s.Drift {
+		r.Removed = append(r.Removed, model.Drift{Kind: d.Kind, What: c.name + " " + d.What})
+	}
+	if dryRun {
+		return nil
+	}
+	return c.write(ctx, s)
 }
 
 // without returns the listing as it is once our own chains and some containers' are gone.
@@ -59,10 +64,13 @@ func without(have Listing, gone []model.Removal) Listing {
 	for _, removal := range gone {
 		names[portChain(removal.Owner).Name], names[masqueradeChain(removal.Owner).Name] = true, true
 	}
+	ours := func(spec string) bool {
+		return names[target(spec)] || isExemption(spec) || strings.HasSuffix(spec, bypassEnd)
+	}
 	rest := Listing{}
 	for chain, content := range have {
 		if !names[chain.Name] {
-			rest[chain] = Content{Rules: slices.DeleteFunc(slices.Clone(content.Rules), func(spec string) bool { return names[target(spec)] })}
+			rest[chain] = Content{Rules: slices.DeleteFunc(slices.Clone(content.Rules), ours)}
 		}
 	}
 	return rest

@@ -1,8 +1,8 @@
 package iptables
 
 import (
-	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"nomad-bridge-cni/internal/firewall"
@@ -16,6 +16,8 @@ type script struct {
 	// shared are chains to create first, which other programs may be creating too.
 	shared []Chain
 	tables map[string]*tableScript
+	// hidden are chains of the nat table to delete by netlink, since iptables cannot read it.
+	hidden []string
 }
 
 // tableScript keeps the order that references between chains require.
@@ -51,7 +53,7 @@ func (s *script) edit(op string, c Chain, spec string) {
 func (s *script) remove(have Listing, c Chain, parents ...string) {
 	for _, name := range parents {
 		parent := Chain{c.Table, name}
-		for _, spec := range have[parent].Rules {
+		for _, spec := range have[parent].sketched() {
 			if target(spec) == c.Name {
 				s.edit("-D", parent, spec)
 			}
@@ -85,12 +87,58 @@ func (s *script) ensure(have Listing, c Chain, spec string, first bool) {
 	}
 }
 
+// insert puts a rule at an index of a chain that has so many rules by then. Only a number
+// can name such a place. If rules move meanwhile, the next look shows it.
+func (s *script) insert(c Chain, index, length int, spec string) {
+	if index == length {
+		s.edit("-A", c, spec)
+	} else {
+		s.edit("-I", c, strconv.Itoa(index+1)+" "+spec)
+	}
+}
+
+// preview returns a chain's rules as the edits so far will leave them.
+func (s *script) preview(have Listing, c Chain) []string {
+	rules := slices.Clone(have[c].sketched())
+	if s.tables[c.Table] == nil {
+		return rules
+	}
+	for _, line := range s.tables[c.Table].edits {
+		op, rest, _ := strings.Cut(line, " ")
+		spec, concerned := strings.CutPrefix(rest, c.Name+" ")
+		if !concerned {
+			continue
+		}
+		switch op {
+		case "-A":
+			rules = append(rules, spec)
+		case "-D":
+			if at := slices.Index(rules, spec); at >= 0 {
+				rules = slices.Delete(rules, at, at+1)
+			}
+		case "-I":
+			first, numbered, _ := strings.Cut(spec, " ")
+			if number, err := strconv.Atoi(first); err == nil {
+				rules = slices.Insert(rules, number-1, numbered)
+			} else {
+				rules = slices.Insert(rules, 0, spec)
+			}
+		}
+	}
+	return rules
+}
+
 func (s *script) String() string {
+	// Each table is a commit of its own, so what closes goes before nat, which opens ports.
+	order := []string{"filter", "mangle", "nat"}
+	if s.removes(guardChain) { // that chain shows that the nat chains are ours to remove
+		order = []string{"nat", "mangle", "filter"}
+	}
 	var lines []string
-	// nat goes before mangle, whose chain shows that the nat chains are ours to remove.
-	for _, name := range slices.Backward(slices.Sorted(maps.Keys(s.tables))) {
-		t := s.tables[name]
-		lines = slices.Concat(lines, []string{"*" + name}, t.declarations, t.edits, t.removals, []string{"COMMIT", ""})
+	for _, name := range order {
+		if t := s.tables[name]; t != nil {
+			lines = slices.Concat(lines, []string{"*" + name}, t.declarations, t.edits, t.removals, []string{"COMMIT", ""})
+		}
 	}
 	return strings.Join(lines, "\n")
 }

@@ -18,13 +18,12 @@ import (
 // only what we and the stock plugins write in built-in chains and in the filter
 // table, and fails on anything else. Of a built-in chain it takes just the jumps to
 // those programs' chains, since nothing else there concerns us. In the filter table
-// it matters where they stand, so any other rule is there too, as a bare jump to one of
-// Docker's chains or as an empty text.
+// it matters where they stand, so any other rule is there too, as a sketch.
 func spell(chain Chain, rules []nftables.KernelRule, family model.Family) (specs []string, ok bool) {
 	builtin := slices.Contains([]string{"PREROUTING", "FORWARD", "OUTPUT", "POSTROUTING"}, chain.Name)
 	for _, rule := range rules {
 		s := speller{family: family, unknown: rule.Comment != ""}
-		if !builtin || bytes.Contains(rule.Exprs, []byte("CNI-")) || bytes.Contains(rule.Exprs, []byte(dockerPrefix)) {
+		if !builtin || bytes.Contains(rule.Exprs, []byte("CNI-")) {
 			s.options = map[string]string{}
 			for _, expr := range rule.Exprs.All() {
 				s.take(expr.Get(unix.NFTA_EXPR_NAME).Text(), expr.Get(unix.NFTA_EXPR_DATA))
@@ -32,10 +31,8 @@ func spell(chain Chain, rules []nftables.KernelRule, family model.Family) (specs
 		}
 		switch foreign := builtin && !strings.HasPrefix(strings.TrimPrefix(s.target, "NOMAD-"), "CNI-"); {
 		case foreign && chain != filterForward:
-		case foreign && strings.HasPrefix(s.target, dockerPrefix):
-			specs = append(specs, "-j "+s.target)
 		case foreign:
-			specs = append(specs, "")
+			specs = append(specs, sketch(rule, family))
 		case s.unknown || s.target == "":
 			return nil, false
 		default:
@@ -84,14 +81,9 @@ func (s *speller) take(name string, data nftables.Attrs) {
 		match := spellMatch(data.Get(unix.NFTA_MATCH_NAME).Text(), data.Get(unix.NFTA_MATCH_INFO))
 		s.matches, known = append(s.matches, match), match != ""
 	case "immediate":
-		const accept = 1 // NF_ACCEPT
-		verdict := data.Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT)
-		switch int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()) {
-		case unix.NFT_JUMP:
-			s.target, known = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text(), true
-		case accept:
-			s.target, known = "ACCEPT", true
-		}
+		var goTo bool
+		s.target, goTo = verdictOf(data)
+		known = s.target != "" && !goTo
 	}
 	s.unknown = s.unknown || !known
 }

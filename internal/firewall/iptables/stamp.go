@@ -14,6 +14,12 @@ import (
 	"nomad-bridge-cni/internal/rawfile"
 )
 
+// legacyTables are the files that list the legacy variant's tables.
+var legacyTables = map[model.Family]string{
+	model.IPv4: "/proc/thread-self/net/ip_tables_names",
+	model.IPv6: "/proc/thread-self/net/ip6_tables_names",
+}
+
 // Stamper reads the stamps of one call. It looks for the commands only once, which
 // takes a process if they are wrappers.
 type Stamper struct {
@@ -43,8 +49,8 @@ func (s *Stamper) Stamp(ctx context.Context) (uint64, error) {
 		names         string
 		domain, level int
 	}{
-		{"/proc/thread-self/net/ip_tables_names", unix.AF_INET, unix.IPPROTO_IP},
-		{"/proc/thread-self/net/ip6_tables_names", unix.AF_INET6, unix.IPPROTO_IPV6},
+		{legacyTables[model.IPv4], unix.AF_INET, unix.IPPROTO_IP},
+		{legacyTables[model.IPv6], unix.AF_INET6, unix.IPPROTO_IPV6},
 	} {
 		// Asking about a table that is not listed would create it.
 		names, err := rawfile.Read(family.names)

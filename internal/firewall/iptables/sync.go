@@ -20,6 +20,8 @@ const attempts = 5
 type Syncer struct {
 	// Thorough reads the admin chains even where that is costly.
 	Thorough bool
+	// Admin is what is known of the admin chains so far.
+	Admin []model.AdminChain
 }
 
 // Diff implements firewall.Syncer.
@@ -34,9 +36,10 @@ func (s Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Re
 	// the variants. So after any failure, look again and do what is still due.
 	for range attempts {
 		rulesets, found, readErr := s.compare(ctx, want)
-		report.Stock = nil // only the last look counts
+		report.Stock, report.Fault = nil, nil // only the last look counts
 		report.Merge(found)
-		writeErr := inParallel(rulesets, func(r *ruleset) error { return r.write(ctx, r.script) })
+		report.Admin, s.Admin = found.Admin, found.Admin
+		writeErr := inParallel(rulesets, func(r *ruleset) error { return r.commit(ctx) })
 		if err = errors.Join(readErr, writeErr); writeErr == nil || ctx.Err() != nil {
 			break
 		}
@@ -48,8 +51,20 @@ func (s Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Re
 type ruleset struct {
 	command
 	// have is nil unless the rules have been read.
-	have   Listing
+	have Listing
+	// hidden is nil unless have lacks the nat table because iptables cannot read it.
+	hidden hiddenChains
 	script script
+	// former is nil unless the other variant has rules of ours too.
+	former *ruleset
+}
+
+// commit carries out the script. The former variant loses its rules only once this one has them.
+func (r *ruleset) commit(ctx context.Context) error {
+	if err := r.write(ctx, r.script); err != nil || r.former == nil {
+		return err
+	}
+	return r.former.commit(ctx)
 }
 
 func inParallel(rulesets []*ruleset, do func(*ruleset) error) error {
@@ -68,39 +83,50 @@ func (s Syncer) compare(ctx context.Context, want model.Rules) (rulesets []*rule
 		rulesets = append(rulesets, &ruleset{command: command{family: family}})
 	}
 	err = inParallel(rulesets, func(r *ruleset) error {
-		err := r.load(ctx, want)
-		if s.Thorough {
+		err := r.load(ctx, want, s.Admin)
+		if s.Thorough || r.have[nomadAdminChain].Unread {
 			r.readUnread(ctx, r.have)
+		}
+		if r.have != nil && r.have.Fault() == nil {
+			r.former = r.formerRuleset(ctx, want)
 		}
 		return err
 	})
 	// A container that is found dead in one family is dead in both.
 	for _, r := range rulesets {
 		want.Removals = slices.Concat(want.Removals, overtaken(r.have, want))
+		if r.former != nil {
+			want.Removals = slices.Concat(want.Removals, overtaken(r.former.have, want))
+		}
 	}
 	for _, r := range rulesets {
-		if r.have != nil {
-			r.script = diff(r.have, want, r.family)
+		report.Admin = append(report.Admin, followAdminChains(s.Admin, r.have, want, r.family)...)
+		report.Merge(r.diff(want))
+		if r.former != nil {
+			report.Merge(r.former.diff(leftBehind(want)))
 		}
-		for i, drift := range r.script.Drift {
-			r.script.Drift[i].What = r.name + " " + drift.What
-		}
-		report.Merge(r.script.Report)
 	}
 	return rulesets, report, err
 }
 
 // load reads the rules. A failure is an error only if want relies on them.
-func (r *ruleset) load(ctx context.Context, want model.Rules) (err error) {
-	if r.command, err = find(ctx, r.family); err == nil {
-		r.have, err = r.read(ctx, want)
+func (r *ruleset) load(ctx context.Context, want model.Rules, admin []model.AdminChain) (err error) {
+	relied := firewall.Uses(want, model.IPTables, r.family)
+	r.command, err = find(ctx, r.family)
+	if err == nil {
+		r.have, err = r.read(ctx, want, admin)
 	}
-	if !firewall.Uses(want, model.IPTables, r.family) {
+	// Asking takes a process, which a rule that has extensions already makes needless.
+	hasExtensions := len(r.have[admitChain].Rules)+len(r.have[guardChain].Rules) > 0
+	if err == nil && (relied || concerns(want, r.family)) && !hasExtensions && r.lacksExtensions(ctx) {
+		r.have, err = nil, fmt.Errorf("%s: %w", r.name, errNoExtensions)
+	}
+	if r.have.Illegible(dnatChain.Table) {
+		r.hidden, err = r.readHidden(ctx)
+	}
+	if !relied {
 		r.script.Unread = err != nil && !absent(r.family, err) && concerns(want, r.family)
 		return context.Cause(ctx)
-	}
-	if fault := r.have.Fault(); fault != nil {
-		return fmt.Errorf("%s: %w", r.name, fault)
 	}
 	return err
 }
@@ -113,13 +139,26 @@ func concerns(want model.Rules, family model.Family) bool {
 	})
 }
 
-// diff returns what would turn have into want.
-func diff(have Listing, want model.Rules, family model.Family) (s script) {
-	s.Admin = readAdminChains(have, want, family)
-	diffShared(&s, have, want, family)
-	diffNetworks(&s, have, want, family)
-	if !have.Illegible(dnatChain.Table) {
-		diffPorts(&s, have, want, family)
+// diff works out the script that would turn the rules into want, and returns its report.
+func (r *ruleset) diff(want model.Rules) firewall.Report {
+	if r.have == nil {
+		return r.script.Report
 	}
-	return s
+	s := &r.script
+	if fault := r.have.Fault(); fault != nil && firewall.Uses(want, model.IPTables, r.family) {
+		s.Fault = fmt.Errorf("%s: %w", r.name, fault)
+	}
+	diffShared(s, r.have, want, r.family)
+	diffNetworks(s, r.have, want, r.family)
+	diffNomadBypass(s, r.have, want)
+	if r.have.Illegible(dnatChain.Table) {
+		diffHidden(s, r.hidden, want)
+	} else {
+		diffPorts(s, r.have, want, r.family)
+		diffExemptions(s, r.have, want, r.family)
+	}
+	for i, drift := range s.Drift {
+		s.Drift[i].What = r.name + " " + drift.What
+	}
+	return s.Report
 }

@@ -17,7 +17,7 @@ import (
 // chain is a chain of our table, on a hook of its own.
 type chain struct {
 	*nft.Chain
-	// stage selects the networks' rules for it, unless it holds the lookups.
+	// stage selects the networks' rules for it. The lookups, if it has them, follow those.
 	stage   firewall.Stage
 	lookups bool
 }
@@ -30,8 +30,8 @@ func hooked(name string, kind nft.ChainType, hook *nft.ChainHook, priority nft.C
 // the usual -100, so a stale stock rule cannot capture a port.
 var chains = []chain{
 	{Chain: hooked("loopback", nft.ChainTypeFilter, nft.ChainHookPrerouting, -150), stage: firewall.Arrival},
-	{Chain: hooked("prerouting", nft.ChainTypeNAT, nft.ChainHookPrerouting, -110), lookups: true},
-	{Chain: hooked("output", nft.ChainTypeNAT, nft.ChainHookOutput, -110), lookups: true},
+	{Chain: hooked("prerouting", nft.ChainTypeNAT, nft.ChainHookPrerouting, -110), stage: firewall.Exempt, lookups: true},
+	{Chain: hooked("output", nft.ChainTypeNAT, nft.ChainHookOutput, -110), stage: firewall.Exempt, lookups: true},
 	{Chain: hooked("guard", nft.ChainTypeFilter, nft.ChainHookForward, -150), stage: firewall.Guard},
 	{Chain: hooked("postrouting", nft.ChainTypeNAT, nft.ChainHookPostrouting, 110), stage: firewall.SourceNAT},
 }
@@ -54,12 +54,6 @@ type rule struct {
 
 func (c chain) rules(networks []firewall.Rule) []rule {
 	var rules []rule
-	if c.lookups {
-		for _, m := range portMaps {
-			rules = append(rules, m.lookupRule())
-		}
-		return rules
-	}
 	for _, r := range networks {
 		if r.Stage != c.stage {
 			continue
@@ -67,6 +61,11 @@ func (c chain) rules(networks []firewall.Rule) []rule {
 		for i, exprs := range render(r) {
 			sum := crc32.ChecksumIEEE(fmt.Appendf(nil, "%d %s", i, r.Identity()))
 			rules = append(rules, rule{comment: fmt.Sprintf("%s (%08x)", r.Comment(), sum), exprs: exprs})
+		}
+	}
+	if c.lookups {
+		for _, m := range portMaps {
+			rules = append(rules, m.lookupRule())
 		}
 	}
 	return rules

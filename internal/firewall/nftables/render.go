@@ -33,6 +33,13 @@ func render(r firewall.Rule) [][]expr.Any {
 	exprs := slices.Concat(l.isFamily(),
 		l.matchPrefix(l.src, r.Src), l.matchPrefix(l.dst, r.Dst),
 		matchLink(expr.MetaKeyIIFNAME, r.In), matchLink(expr.MetaKeyOIFNAME, r.Out))
+	if r.Port != 0 {
+		const portOffset = 2
+		exprs = append(exprs,
+			&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, compare([]byte{r.Protocol.Number()}, false),
+			&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: portOffset, Len: 2},
+			compare(binary.BigEndian.AppendUint16(nil, r.Port), false))
+	}
 	if r.FromHost {
 		exprs = append(exprs, isLocal(expr.Fib{FlagSADDR: true})...)
 	}

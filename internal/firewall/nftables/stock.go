@@ -60,3 +60,24 @@ func isMasqueradeOf(comment string, r model.Removal) bool {
 	cut := len(comment) >= limit && len(id) >= leastID && strings.HasPrefix(r.Owner.ContainerID, id)
 	return strings.Contains(head, ", net: "+r.Owner.Network+", ") && (id == r.Owner.ContainerID || cut)
 }
+
+// DeleteChains deletes chains of any table in one transaction. jumps holds the handles of the
+// rules that lead to them, by the chain that those are in.
+func (c *Conn) DeleteChains(ctx context.Context, t *nft.Table, names []string, jumps map[string][]uint64) error {
+	if err := c.open(ctx); err != nil {
+		return err
+	}
+	for parent, handles := range jumps {
+		for _, handle := range handles {
+			if err := c.nft.DelRule(&nft.Rule{Table: t, Chain: &nft.Chain{Table: t, Name: parent}, Handle: handle}); err != nil {
+				c.Close()
+				return err
+			}
+		}
+	}
+	for _, name := range names {
+		c.nft.FlushChain(&nft.Chain{Table: t, Name: name})
+		c.nft.DelChain(&nft.Chain{Table: t, Name: name})
+	}
+	return c.commit(ctx)
+}

@@ -52,6 +52,12 @@ type KernelTable struct {
 	rules           map[string][]KernelRule
 }
 
+// Exists reports whether the kernel has the table.
+func (k KernelTable) Exists() bool { return k.exists }
+
+// HasSet reports whether the table has a set of that name.
+func (k KernelTable) HasSet(name string) bool { return k.sets[name] != nil }
+
 // HasSets reports whether the kernel has a set for each name in want.
 func (k KernelTable) HasSets(want Table) bool {
 	return !slices.ContainsFunc(want.Sets, func(s *nft.Set) bool { return k.sets[s.Name] == nil })

@@ -44,6 +44,15 @@ func InLink() Field { return Meta(nft.TypeIFName, expr.MetaKeyIIFNAME) }
 // OutLink is the name of the link that it leaves on.
 func OutLink() Field { return Meta(nft.TypeIFName, expr.MetaKeyOIFNAME) }
 
+// From linux/netfilter/nf_tables.h, since Linux 5.1.
+const metaInKind, metaOutKind expr.MetaKey = 26, 27
+
+// InKind is the kind of InLink, such as "bridge". A network card has none, and ends the rule.
+func InKind() Field { return Meta(nft.TypeIFName, metaInKind) }
+
+// OutKind is the same for OutLink.
+func OutKind() Field { return Meta(nft.TypeIFName, metaOutKind) }
+
 // Protocol is the transport protocol's number.
 func Protocol() Field { return Meta(nft.TypeInetProto, expr.MetaKeyL4PROTO) }
 

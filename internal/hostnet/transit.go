@@ -1,0 +1,48 @@
+package hostnet
+
+import (
+	"regexp"
+	"sync"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/rtnl"
+	"nomad-bridge-cni/internal/sysctl"
+)
+
+// guestBridge matches the bridges of container and VM managers. Each wants its guests
+// forwarded and filters for them itself, and its bridge may be there before it has started.
+var guestBridge = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^(docker0|docker_gwbridge|br-[0-9a-f]{12}|nomad|(cni|cni-podman|podman|virbr|lxcbr|lxdbr|incusbr)\d+)$`)
+})
+
+// ObserveTransit returns the host's own networks, while a family is not forwarded yet.
+func ObserveTransit(family model.Family) (model.Transit, error) {
+	links, err := rtnl.Host.Links()
+	bridges := map[int]bool{}
+	for _, link := range links {
+		bridges[link.Index] = link.Kind == "bridge"
+	}
+	transit := model.Transit{Family: family}
+	for _, link := range links {
+		forGuests := link.Kind == "bridge" && (Ours(&link) || guestBridge().MatchString(link.Name))
+		if link.Name == "lo" || bridges[link.Master] || forGuests {
+			continue
+		}
+		transit.Links = append(transit.Links, link.Name)
+		if link.Kind == "bridge" {
+			transit.Bridges = append(transit.Bridges, link.Name)
+		}
+		if isOn(ownSwitch(link.Name, family)) {
+			transit.Forwarding = append(transit.Forwarding, link.Name)
+		}
+	}
+	return transit, err
+}
+
+// ownSwitch names the sysctl that forwards one link's packets while the host-wide one is off.
+func ownSwitch(link string, family model.Family) sysctl.Key {
+	if family == model.IPv6 {
+		return sysctl.IPv6(link, "force_forwarding") // since Linux 6.17
+	}
+	return sysctl.IPv4(link, "forwarding")
+}
