@@ -42,7 +42,7 @@ func TestSmallestNetwork(t *testing.T) {
 		types = append(types, d.Type)
 	}
 	wantPrinted(t, "[loopback bridge firewall portmap]", types)
-	wantPrinted(t, "30s 1m0s WARN newest []", n.LockTimeout, n.Timeout, n.LogLevel, n.PortConflict, n.Warnings)
+	wantPrinted(t, "30s 1m0s WARN true []", n.LockTimeout, n.Timeout, n.LogLevel, n.PortConflict == config.SpareHost, n.Warnings)
 	link := n.Find("bridge").Link
 	wantPrinted(t, "nomad-cni0 true true true", link.Bridge, link.Gateway, link.Masquerade, link.Hairpin)
 	wantPrinted(t, "/var/lib/cni/networks/apps [{172.26.80.0/20 172.26.80.1 172.26.95.254 172.26.80.1}]", link.IPAM.LeaseDir, link.IPAM.Ranges)

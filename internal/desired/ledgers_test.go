@@ -41,6 +41,8 @@ type conflist struct {
 	access       model.Access
 	// opens is the firewall entry's default. stockFirewall leaves that entry to stock.
 	opens, stockFirewall bool
+	// private makes a masqueraded subnet answer only at its mapped ports by default.
+	private bool
 }
 
 // apps is a bridge network with the usual settings.
@@ -92,7 +94,7 @@ func (c conflist) network() model.Network {
 			n.Subnets = append(n.Subnets, model.Subnet{
 				Backend: c.backend, Prefix: prefix, Link: c.linkName(), Routed: c.routed(),
 				Outbound: c.routed() && !c.stockFirewall, Opens: c.routed() && c.opens && !c.stockFirewall,
-				Masquerade: c.ipMasq && c.routed(), SNAT: c.snat, Indirect: !c.routed() && c.snat != portmap.SNATNone,
+				Masquerade: c.ipMasq && c.routed(), Private: c.private && c.ipMasq && c.routed(), SNAT: c.snat, Indirect: !c.routed() && c.snat != portmap.SNATNone,
 			}.With(model.Access{}))
 		}
 	}
@@ -188,7 +190,7 @@ func newGenerator(seed uint64) *generator {
 		c := apps
 		c.name, c.kind, c.link, c.subnet = name, pick(g, bridged, bridged, bridged, ptp, hostAccess, hostAccess, lan), g.IntN(2), 1+g.IntN(2)
 		c.backend, c.dualStack, c.refusePorts, c.access = pick(g, model.NFTables, model.IPTables), g.oneIn(3), g.oneIn(3), g.access()
-		c.opens = g.oneIn(2)
+		c.opens, c.private = g.oneIn(2), !g.oneIn(3)
 		g.versions = append(g.versions, c)
 		for g.oneIn(2) {
 			c = g.edit(c)
@@ -237,6 +239,7 @@ func (g *generator) edit(c conflist) conflist {
 		func(c *conflist) { c.dualStack = !c.dualStack },
 		func(c *conflist) { c.link, c.subnet = g.IntN(2), 1+g.IntN(2) },
 		func(c *conflist) { c.opens = !c.opens },
+		func(c *conflist) { c.private = !c.private },
 		func(c *conflist) { c.stockFirewall = !c.stockFirewall },
 		func(c *conflist) { c.adminChain = "ADMIN" },
 		func(c *conflist) { c.access = g.access() },
@@ -257,6 +260,10 @@ func (g *generator) attach(c conflist, id string, mappings []portmap.Mapping) *m
 	rec := c.attach(id, 2+g.IntN(12), mappings...)
 	g.clock++
 	rec.Order, rec.StockRules = g.clock, g.oneIn(10)
+	if len(mappings) > 0 && g.oneIn(8) {
+		stub := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.53"), mappings[0].HostPort)
+		rec.Ports.Spared = []model.Listener{{Protocol: mappings[0].Protocol, At: stub}}
+	}
 	// The container's default route leads through another interface.
 	if len(rec.Network.Subnets) > 0 && c.snat != portmap.SNATNone && g.oneIn(12) {
 		rec.Network.Subnets[0].Indirect = true

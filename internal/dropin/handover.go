@@ -159,6 +159,6 @@ func checkNomadAdmits(ctx context.Context, roster reconcile.Roster) (err error) 
 func mayDrop(have iptables.Listing) bool {
 	forward := have[iptables.Chain{Table: "filter", Name: "FORWARD"}]
 	return forward.Policy == "DROP" || slices.ContainsFunc(forward.Rules, func(spec string) bool {
-		return !slices.Contains([]string{"ACCEPT", "CNI-FORWARD"}, iptables.Split(spec).Value("-j"))
+		return !slices.Contains([]string{"ACCEPT", "CNI-FORWARD", "NOMAD-CNI-FORWARD"}, iptables.Split(spec).Value("-j"))
 	})
 }

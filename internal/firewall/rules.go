@@ -40,7 +40,8 @@ const (
 	MappedInbound
 	// Solicited is Mapped, or part of an existing connection.
 	Solicited
-	Unsolicited
+	// Unanswered is a packet that is no part of an existing connection.
+	Unanswered
 	Invalid
 	// MappedLoopback is MappedInbound, from a client that asked for 127.0.0.0/8.
 	MappedLoopback
@@ -234,7 +235,7 @@ func (s subnet) directRules() []Rule {
 	if !s.Private {
 		return []Rule{s.to("ingress open", AnyConn, Accept)}
 	}
-	rules := s.fromUnmasqueraded(AnyConn, Accept)
+	rules := s.fromUnmasqueraded(Accept)
 	if !s.Routed { // the bridge may hold other machines, which have no rule of their own
 		bridged := s.to("from the same bridge", AnyConn, Accept)
 		bridged.In = is(s.Link)
@@ -245,9 +246,9 @@ func (s subnet) directRules() []Rule {
 
 // fromUnmasqueraded returns a rule for each network that sees the containers' own
 // addresses, and so must have a route to them.
-func (s subnet) fromUnmasqueraded(conn Conn, action Action) (rules []Rule) {
+func (s subnet) fromUnmasqueraded(action Action) (rules []Rule) {
 	for _, source := range s.NoMasquerade {
-		rule := s.to("from noMasquerade", conn, action)
+		rule := s.to("from noMasquerade", AnyConn, action)
 		rule.Src = is(source)
 		rules = append(rules, rule)
 	}
@@ -347,7 +348,7 @@ func (s subnet) markRules() []Rule {
 
 // accessRules drop the clients that may not connect.
 func (s subnet) accessRules() []Rule {
-	limits := slices.Concat(s.ingressRules(), s.allowFromRules())
+	limits := slices.Concat(s.allowFromRules(), s.ingressRules())
 	if len(limits) == 0 || !s.Cluster.IsValid() {
 		return limits
 	}
@@ -356,13 +357,17 @@ func (s subnet) accessRules() []Rule {
 
 // ingressRules keep routed hosts from the ports that are not mapped. A subnet that is cut
 // into parts is published as a whole, but private part by part.
+//
+// Mapped ports get a rule of their own, since `nft list ruleset` loses the negation of
+// "DNAT" in an iptables rule. A saved copy would then drop just their clients.
 func (s subnet) ingressRules() []Rule {
-	drop := s.outside(s.to("ingress published", Unsolicited, Drop))
+	mapped := s.to("mapped ports", Mapped, Return)
+	drop := s.outside(s.to("ingress published", Unanswered, Drop))
 	switch {
 	case s.Private:
-		return append(s.fromUnmasqueraded(Unsolicited, Return), drop)
+		return slices.Concat([]Rule{mapped}, s.fromUnmasqueraded(Return), []Rule{drop})
 	case s.Ingress == model.IngressPublished && !s.Part:
-		return []Rule{drop}
+		return []Rule{mapped, drop}
 	}
 	return nil
 }

@@ -16,8 +16,9 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// digestEnd closes the file, and names its format.
-const digestEnd = "end 2"
+// digestEnd closes the file, and names its format. Raise it also when the same records come
+// to ask for other rules, so that the first call after an upgrade compares everything.
+const digestEnd = "end 3"
 
 // Digest is a cache that spares a call from reading every record and rule. It
 // says: when the ruleset had this stamp, the kernel matched these attachments.

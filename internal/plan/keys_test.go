@@ -55,7 +55,7 @@ func TestEveryKeyOfOurEntryHasAnEffect(t *testing.T) {
 		"advertise":    {delegates(gateway, second), `"net1"`},
 		"backend":      {usual, `"OTHER"`},
 		"portConflict": {usual, `"refuse"`},
-		"ingress":      {usual, `"published"`},
+		"ingress":      {usual, `"open"`},
 		"allowFrom":    {usual, `["192.0.2.0/24"]`},
 		"masquerade":   {usual, `{"ipv4": false}`},
 		"noMasquerade": {usual, `["192.0.2.0/24"]`},

@@ -40,7 +40,7 @@ func TestBridgeNetwork(t *testing.T) {
 		Chains: []model.SharedChains{{Backend: model.NFTables, Family: model.IPv4, MarkBit: 13, AdminChain: "CNI-ADMIN"}},
 		Subnets: []model.Subnet{{
 			Backend: model.NFTables, Prefix: subnet, Link: "br0", Routed: true, Outbound: true, Masquerade: true, SNAT: portmap.SNATHairpin,
-			Opens: true, Ingress: model.IngressOpen,
+			Opens: true, Private: true, Ingress: model.IngressOpen,
 		}},
 		Guarded: []model.LinkPattern{"br0"},
 		Links:   model.Links{Forward4: true, Bridges: []model.Bridge{{Name: "br0", MAC: ourMAC, MTU: 1450, Gateways: prefixes("10.1.0.1/24"), Localnet: true}}},
@@ -128,7 +128,7 @@ func TestPTPNetwork(t *testing.T) {
 	p, rec := add(t, newHost(), parse(t, delegates(`{"type": "ptp", "ipMasq": true, `+ipam+`}`, portMap)), 1)
 	same(t, "links", p.Network.Links, model.Links{Forward4: true})
 	same(t, "subnets", rec.Network.Subnets, []model.Subnet{{
-		Backend: model.NFTables, Prefix: subnet, Routed: true, Outbound: true, Masquerade: true, SNAT: portmap.SNATHairpin,
+		Backend: model.NFTables, Prefix: subnet, Routed: true, Outbound: true, Masquerade: true, Private: true, SNAT: portmap.SNATHairpin,
 	}})
 	same(t, "veths", rec.Interfaces[0].Veths, []model.Veth{{Name: "veth1", Index: vethIndex, Localnet: true}})
 }

@@ -120,7 +120,7 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 	forwarding := out.State.Links
 	forwarding.Idle = idle
 	out.State.Rules.Transit, out.transitErr = t.closedTransit(ctx, forwarding, sync.mends)
-	out.transitUnknown = out.transitErr != nil
+	out.leaveTransit = out.transitErr != nil
 	t.syncRules(ctx, out, vacancy, sync)
 	if len(sealedFamilies(out.AdminChains)) > 0 {
 		out.stamp = stamp{} // every call tries again, and no ADD takes the fast path past its error

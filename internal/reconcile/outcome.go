@@ -33,10 +33,10 @@ type Outcome struct {
 	removalErrs map[model.Backend]error
 	// mended says that the kernel was changed, and not only looked at.
 	mended bool
-	// transitErr is why the host may forward between its own networks. transitUnknown says
-	// that not even those networks are known.
-	transitErr     error
-	transitUnknown bool
+	// transitErr is why the host may forward between its own networks. leaveTransit has
+	// its table stay as it is, as when those networks are not known.
+	transitErr   error
+	leaveTransit bool
 	// policyErr is why the policy tables may be wrong, and endErr why connections that
 	// they forbid may live on.
 	policyErr, endErr error

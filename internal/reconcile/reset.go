@@ -10,6 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/desired"
 	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/nftables"
 	"nomad-bridge-cni/internal/firewall/transittable"
 	"nomad-bridge-cni/internal/firewalld"
 	"nomad-bridge-cni/internal/hostnet"
@@ -58,19 +59,27 @@ func (c *Cleared) clearFirewalld(ctx context.Context, dryRun bool) error {
 	return nil
 }
 
-// clearTransit removes the table that keeps the host's networks apart, unless forwarding
-// stays on. undone are the sysctls that have been turned back.
-func (c *Cleared) clearTransit(ctx context.Context, t *tx, out *Outcome, undone []model.Switched, sync syncers) {
-	stillOn := slices.DeleteFunc(slices.Clone(out.State.Rules.Transit), func(transit model.Transit) bool {
+// stillForwarded returns the families whose switch is not among those that have been turned back.
+func stillForwarded(closed []model.Transit, undone []model.Switched) []model.Transit {
+	return slices.DeleteFunc(closed, func(transit model.Transit) bool {
 		return slices.ContainsFunc(undone, func(s model.Switched) bool { return s.Key == string(hostnet.ForwardingSwitch(transit.Family)) })
 	})
-	if len(stillOn) > 0 {
+}
+
+// clearTransit removes the table that keeps the host's networks apart, or else cuts it down
+// to the families that are still forwarded.
+func (c *Cleared) clearTransit(ctx context.Context, t *tx, out *Outcome, closed []model.Transit, sync syncers) error {
+	drift, err := sync.transit(ctx, &t.nft, model.Rules{Transit: closed})
+	if len(closed) == 0 {
+		out.addDrift(drift)
+	} else if err == nil {
 		c.Kept = append(c.Kept, "nftables table "+transittable.Name+", which keeps the host's own networks apart while forwarding is on; "+
 			"`nft delete table inet "+transittable.Name+"` joins them")
 	}
-	if len(stillOn) < len(out.State.Rules.Transit) {
-		out.addDrift(t.syncTransit(ctx, out, model.Rules{Transit: stillOn}, sync))
+	if nftables.Absent(err) {
+		return nil
 	}
+	return err
 }
 
 // releaseGuards returns the guards that may go once what is unused is undone. The rest
@@ -119,7 +128,8 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	}
 	// With no record asking for them, all of our rules are orphans.
 	t, seen, vacancy := &tx{Host: h}, &Outcome{State: out.State}, newVacancy(ctx, desired.Snapshot{})
-	out.State.Rules.Transit, err = t.closedTransit(ctx, model.Links{}, false)
+	out.leaveTransit, seen.leaveTransit = true, true // until forwarding is off
+	transit, err := t.closedTransit(ctx, model.Links{}, false)
 	if err != nil {
 		return err
 	}
@@ -146,8 +156,11 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 		c.Kept, switched = append(c.Kept, "forwarding, for which other programs have iptables rules"), nil
 	}
 	out.addLinks(hostnet.SwitchBack(switched, dryRun))
-	if out.Err() == nil {
-		c.clearTransit(ctx, t, out, switched, sync)
+	if out.Err() != nil {
+		return out.Err()
+	}
+	if err := c.clearTransit(ctx, t, out, stillForwarded(transit, switched), sync); err != nil {
+		return err
 	}
 	for _, n := range roster.Networks {
 		out.addDrift([]model.Drift{{Kind: model.Stale, What: "record of network " + n.Name}})

@@ -59,9 +59,9 @@ func (t *tx) transitNote(ctx context.Context, stored *model.TransitNote) (model.
 	return model.TransitNote{Closed: closed}, err
 }
 
-// syncTransit makes the table match want, unless it is not known what is to be closed.
+// syncTransit makes the table match want, unless it is to be left alone.
 func (t *tx) syncTransit(ctx context.Context, out *Outcome, want model.Rules, sync syncers) []model.Drift {
-	if out.transitUnknown {
+	if out.leaveTransit {
 		return nil
 	}
 	drift, err := sync.transit(ctx, &t.nft, want)

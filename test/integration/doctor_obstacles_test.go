@@ -111,15 +111,19 @@ func TestDoctorOnASavedRuleset(t *testing.T) {
 		h.PrivateEtc()
 		n := h.Network("apps")
 		old := n.Add(h.Container("old", 8080))
+		older := n.Add(h.Container("older", 8081))
 		h.Sh("rm -f /etc/nftables.conf; nft list ruleset >/etc/nftables.conf")
 		examine(h).only("warning", "ruleset-unreadable", "nftables.conf", "once nft loads it")
 
 		// A reboot.
 		old.Die()
+		older.Die()
 		h.Sh("rm -r " + lab.StateDir + " " + leases + "; nft flush ruleset; ip link del nomad-cni0; nft -f /etc/nftables.conf")
 		h.Must(os.Remove("/etc/nftables.conf"))
 		c := n.Add(h.Container("new", 9000))
-		h.LAN.Reaches(lab.HostV4, 8080, c.Name)
+		equal(h, "the address", c.IP(), old.IP())
+		h.LAN.Misses(lab.HostV4, 8080)
+		h.LAN.Reaches(lab.HostV4, 9000, c.Name)
 		d := examine(h)
 		for _, f := range d.Findings {
 			equal(h, "a finding", f.Code, "ruleset-unreadable")

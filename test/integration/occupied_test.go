@@ -131,7 +131,7 @@ func TestHostSocketOwnsItsPort(t *testing.T) {
 		h.Refused(dual.TryAdd(c), codePortTaken, "[::]:6666")
 		h.Must(only6.Close())
 
-		n = h.Network("apps")
+		n = h.Network("apps", `"portConflict": "newest"`)
 		c.Mappings = lab.Ports("", 2222)
 		answers(h, 2222, n.Add(c))
 		contains(h, recordOf(h, c), "host port 2222/tcp is in use by the host's socket")
@@ -143,7 +143,7 @@ func TestHostSocketOwnsItsPort(t *testing.T) {
 
 func TestReservedPortIsNoRival(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
-		n := h.Network("apps", `"portConflict": "refuse"`)
+		n := h.Network("apps")
 		c := h.Container("web", 8080)
 		listener := hostSocket(h, "tcp4", ":8080")
 		reservation, err := listener.(*net.TCPListener).File()
@@ -172,7 +172,7 @@ func TestReservedPortIsNoRival(t *testing.T) {
 		hold(c.ID)
 		stop := hold("other")
 		h.Must(reservation.Close())
-		examine(h).only("error", "port-contested", "conmon (process")
+		examine(h).only("warning", "port-contested", "conmon (process")
 		stop()
 		healthy(h)
 	})
@@ -182,7 +182,7 @@ func TestDropInSparesWhatTheHostUses(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
 		h.Serve(2222)
-		installDropIn(h, `"portConflict": "refuse"`)
+		installDropIn(h)
 		n, c := h.Conflist(nomadBridge), h.Container("web", 2222)
 		h.Sh("ip addr add 172.26.70.9/16 dev uplink0")
 		h.Refused(n.TryAdd(c), codeConfig, "own address 172.26.70.9 on uplink0")

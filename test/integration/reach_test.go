@@ -40,24 +40,27 @@ type kind struct {
 const routedIPAM = `"ipam": {"type": "host-local", "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}],
 	"ranges": [[{"subnet": "172.26.80.0/20"}], [{"subnet": "fd00:80::/64"}]]}`
 
+const theLAN = `["192.0.2.0/24", "2001:db8:1::/64"]`
+
 func sibling(plugin, mode, ipam string) string {
 	return delegates(fmt.Sprintf(`{"type": %q, "mode": %q, %s}`, plugin, mode, ipam), portmap)
 }
 
 var (
 	open       = row{kept, "", kept, kept, kept, kept}
+	mappedOnly = row{kept, "", kept, kept, closed, closed}
 	viaGateway = row{kept, hidden, hidden, hidden, kept, kept}
 	allHidden  = row{hidden, hidden, hidden, hidden, hidden, hidden}
 )
 
 var kinds = []kind{
-	{"bridge", []string{dualStack}, true, open, viaGateway},
-	{"bridge, ingress published", []string{dualStack, `"ingress": "published"`}, true, row{kept, "", kept, kept, closed, closed}, viaGateway},
-	{
-		"bridge, allowFrom the LAN", []string{dualStack, `"allowFrom": ["192.0.2.0/24", "2001:db8:1::/64"]`}, true,
-		open, row{kept, hidden, hidden, hidden, kept, closed},
-	},
-	{"ptp", []string{delegates(`{"type": "ptp", "ipMasq": true, `+routedIPAM+`}`, `{"type": "firewall"}`, portmap)}, true, open, viaGateway},
+	{"bridge", []string{dualStack}, true, mappedOnly, viaGateway},
+	{"bridge, ingress open", []string{dualStack, `"ingress": "open"`}, true, open, viaGateway},
+	{"bridge, noMasquerade the LAN", []string{dualStack, `"noMasquerade": ` + theLAN}, true, row{kept, "", kept, kept, kept, closed}, viaGateway},
+	{"bridge, masquerade false", []string{dualStack, `"masquerade": false`}, true, open, viaGateway},
+	{"bridge, masquerade false, ingress published", []string{dualStack, `"masquerade": false, "ingress": "published"`}, true, mappedOnly, viaGateway},
+	{"bridge, allowFrom the LAN", []string{dualStack, `"allowFrom": ` + theLAN}, true, mappedOnly, row{kept, hidden, hidden, hidden, kept, closed}},
+	{"ptp", []string{delegates(`{"type": "ptp", "ipMasq": true, `+routedIPAM+`}`, `{"type": "firewall"}`, portmap)}, true, mappedOnly, viaGateway},
 	{"macvlan, hostAccess", []string{`"hostAccess": {}`, sibling("macvlan", "bridge", lanIPAM)}, false, open, allHidden},
 	{
 		"macvlan, hostAccess, allowFrom beyond",

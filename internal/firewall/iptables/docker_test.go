@@ -19,9 +19,9 @@ func TestOurJumpGoesBelowDockers(t *testing.T) {
 		"Docker 28 and ufw": {append(recent, "-j ufw-before-forward", "-j REJECT"), "-I FORWARD 3 " + ours},
 		"in place":          {append(recent, ours), ""},
 		"further down":      {append(recent, "-j KUBE-FORWARD", ours), ""},
-		"on top":            {slices.Concat([]string{ours}, recent), "-D FORWARD " + ours + "; -I FORWARD 3 " + ours},
-		"between":           {[]string{recent[0], ours, recent[1]}, "-D FORWARD " + ours + "; -I FORWARD 3 " + ours},
-		"above and below":   {slices.Concat([]string{ours}, recent, []string{ours}), "-D FORWARD " + ours + "; -D FORWARD " + ours + "; -I FORWARD 3 " + ours},
+		"on top":            {slices.Concat([]string{ours}, recent), "-D FORWARD " + ours + "; -A FORWARD " + ours},
+		"between":           {[]string{recent[0], ours, recent[1]}, "-D FORWARD " + ours + "; -A FORWARD " + ours},
+		"above and below":   {slices.Concat([]string{ours}, recent, []string{ours}), "-D FORWARD " + ours + "; -D FORWARD " + ours + "; -A FORWARD " + ours},
 		"twice below":       {append(recent, ours, ours), "-D FORWARD " + ours},
 	} {
 		var s script

@@ -84,7 +84,7 @@ var connSpecs = map[firewall.Conn]string{
 	firewall.MappedInbound:  "-m conntrack --ctstate DNAT --ctdir ORIGINAL",
 	firewall.MappedLoopback: "-m conntrack --ctstate DNAT --ctorigdst " + model.Loopback.String() + " --ctdir ORIGINAL",
 	firewall.Solicited:      "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT",
-	firewall.Unsolicited:    "-m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT",
+	firewall.Unanswered:     "-m conntrack ! --ctstate RELATED,ESTABLISHED",
 	firewall.Invalid:        "-m conntrack --ctstate INVALID",
 }
 

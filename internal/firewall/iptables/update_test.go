@@ -99,3 +99,10 @@ func TestUpdateEqualsTheFullDiff(t *testing.T) {
 		}
 	}
 }
+
+// diff returns the script that would turn have into want.
+func diff(have Listing, want model.Rules, family model.Family) script {
+	r := ruleset{command: command{family: family}, have: have}
+	r.diff(want)
+	return r.script
+}

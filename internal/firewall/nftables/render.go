@@ -123,12 +123,8 @@ func matchConn(conn firewall.Conn) [][]expr.Any {
 			&expr.Ct{Key: expr.CtKeyDST, Register: 1}, mask(net.CIDRMask(model.Loopback.Bits(), 8*len(asked))), compare(asked, false))}
 	case firewall.Solicited:
 		return [][]expr.Any{state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED), mapped(true)}
-	case firewall.Unsolicited:
-		// A packet with no connection has no status, and fails any test of it.
-		return [][]expr.Any{
-			append(state(expr.CtStateBitNEW), mapped(false)...),
-			state(expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED),
-		}
+	case firewall.Unanswered:
+		return [][]expr.Any{state(expr.CtStateBitNEW | expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED)}
 	case firewall.Invalid:
 		return [][]expr.Any{state(expr.CtStateBitINVALID)}
 	case firewall.AnyConn:
