@@ -37,6 +37,8 @@ const (
 // Judge asks Docker about attachments, but only about those that may need it.
 type Judge struct {
 	socket docker.Socket
+	// guessed means that the socket may be another daemon's than Nomad's.
+	guessed bool
 	// runs guards the socket: a connection would start a daemon that the operator has
 	// stopped, if systemd activates it by that.
 	runs func() bool
@@ -46,7 +48,7 @@ type Judge struct {
 
 // NewJudge returns one for a single pass over the ledger.
 func NewJudge(h *reconcile.Host) *Judge {
-	return &Judge{socket: h.Docker, runs: sync.OnceValue(liveness.DockerdRuns)}
+	return &Judge{socket: h.Docker, guessed: h.DockerIsGuessed, runs: sync.OnceValue(liveness.DockerdRuns)}
 }
 
 // Suspect reports whether an attachment is a Docker allocation's, and has lost the path
@@ -76,6 +78,8 @@ func (j *Judge) fateOf(ctx context.Context, rec *model.Attachment) (f fate, path
 	}
 	path, err := j.socket.Netns(ctx, rec.ContainerID)
 	switch {
+	case errors.Is(err, docker.ErrNoContainer) && j.guessed:
+		return awaited, ""
 	case errors.Is(err, docker.ErrNoContainer):
 		return unconcerned, ""
 	case err != nil:

@@ -39,6 +39,10 @@ type Host struct {
 	History *history.Recorder
 	// Docker is the daemon that runs Nomad's Docker jobs.
 	Docker docker.Socket
+	// DockerIsGuessed means that they may run on another, so a container unknown to this one may live.
+	DockerIsGuessed bool
+	// PluginDirs is where commands find plugins for work that no record gives a path for.
+	PluginDirs []string
 	// Helper is nil until UseHelper, and where there can be none.
 	Helper *helper.Helper
 	// BeforeLock, if set, runs before each lock is waited for, and so before any change.
