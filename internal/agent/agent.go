@@ -23,9 +23,9 @@ import (
 	"nomad-bridge-cni/internal/clusterstatus"
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/docker"
 	"nomad-bridge-cni/internal/history"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/locations"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/reconcile"
@@ -38,12 +38,11 @@ const Name = "nomad-bridge-agent"
 // Config is what the operator has chosen.
 type Config struct {
 	// Listen is empty for no HTTP server.
-	Listen     string
-	ConfigDirs []string
-	Docker     docker.Socket
-	// NomadConfig is the Nomad agent's configuration, and Nomad its API or nil.
-	NomadConfig string
-	Nomad       *nomad.Config
+	Listen string
+	// Locations are those at the start. The duties ask the locator for the latest.
+	Locations locations.Locations
+	// Nomad is Nomad's API, or nil.
+	Nomad *nomad.Config
 	// Interval is the least time between sweeps. GCDelay counts from boot.
 	Interval, GCDelay time.Duration
 	LogLevel          slog.Level
@@ -54,10 +53,12 @@ type Config struct {
 type agent struct {
 	Config
 	log     *slog.Logger
+	locator *locator
 	index   ledger.Index
 	health  health
 	metrics *exporter.Exporter
-	// stirs counts the times that the host was found out of order, or a namespace ended.
+	// stirs counts the times that the host was found out of order, a namespace ended,
+	// or Nomad's configuration changed.
 	stirs atomic.Uint64
 	// rest gives memory back to the kernel once work has paused.
 	rest *time.Timer
@@ -79,6 +80,7 @@ func Run(ctx context.Context, c Config) error {
 	debug.SetMemoryLimit(24 << 20)
 
 	a := &agent{Config: c, log: c.logger(c.LogLevel), index: ledger.Index{Store: ledger.Store{Dir: ledger.DefaultDir}}}
+	a.locator = newLocator(c.Locations, a.log)
 	a.rest = time.AfterFunc(restTime, func() {
 		debug.SetGCPercent(restingGC)
 		debug.FreeOSMemory()
@@ -144,8 +146,20 @@ func (a *agent) newHost() *reconcile.Host {
 		level = max(level, slog.LevelWarn)
 	}
 	h := reconcile.NewHost(config.DefaultOptions, a.logger(level), os.Environ(), a.Stderr)
-	h.Docker, h.History.By = a.Docker, history.ByAgent
+	h.History.By = history.ByAgent
+	where := a.locator.current()
+	h.Docker = where.Docker
+	h.DockerIsGuessed = where.DockerIsGuessed()
+	h.PluginDirs = where.PluginDirs
 	return h
+}
+
+// relocate reads Nomad's configuration again. A change makes the paced work due.
+func (a *agent) relocate() {
+	changed := a.locator.refresh()
+	if changed {
+		a.stirs.Add(1)
+	}
 }
 
 const (

@@ -56,11 +56,13 @@ func (a *agent) clusterKeeper() duty {
 // configure starts and stops members. One whose file has become faulty goes on as it is.
 // With afresh, all others start over, and so look at everything again.
 func (c *clusters) configure(ctx context.Context, afresh bool) {
-	files, err := conflist.Load(c.ConfigDirs)
+	c.relocate()
+	where := c.locator.current()
+	files, err := conflist.Load(where.ConflistDirs)
 	if c.warn("cannot read the conflists", err); err != nil {
 		return
 	}
-	networks, faults := clusterconf.Find(files, c.NomadConfig)
+	networks, faults := clusterconf.Find(files, where)
 	known := c.faults
 	c.faults = map[string]string{}
 	for file, fault := range faults {

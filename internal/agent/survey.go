@@ -28,7 +28,7 @@ func (s *survey) families() ([]*metrics.Family, error) {
 		s.pace = measure(activity, func() {
 			s.work(context.Background(), "scrape", limit, func(ctx context.Context, h *reconcile.Host) {
 				var files []*conflist.File
-				if files, s.err = conflist.Load(s.ConfigDirs); s.err == nil {
+				if files, s.err = conflist.Load(s.locator.current().ConflistDirs); s.err == nil {
 					s.last, s.err = metrics.Host(ctx, h, files)
 				}
 			})

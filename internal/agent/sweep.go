@@ -8,7 +8,6 @@ import (
 	"syscall"
 	"time"
 
-	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/doctor"
 	"nomad-bridge-cni/internal/gc"
@@ -33,6 +32,7 @@ func (a *agent) sweeper() duty {
 				s = sweeps{agent: a}
 			case <-timer.C:
 			}
+			a.relocate()
 			s.runDue(ctx)
 		}
 	}
@@ -77,7 +77,14 @@ func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
 	if s.mended(drift, start, err); !collects {
 		return
 	}
-	files, err := conflist.Load(s.ConfigDirs)
+	where := s.locator.current()
+	// A conflist's leases are part of the proof that a stock container is dead.
+	err = where.RequireConflistDirs()
+	if err != nil {
+		s.warn("collecting nothing", err)
+		return
+	}
+	files, err := conflist.Load(where.ConflistDirs)
 	found, gcErr := gc.Host(ctx, h, conflist.Leased(files), false)
 	s.warn("cannot collect everything", errors.Join(err, gcErr))
 	if len(found) > 0 {
@@ -88,9 +95,10 @@ func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
 
 func (s *sweeps) examine(ctx context.Context, h *reconcile.Host) {
 	var report *doctor.Report
-	files, err := conflist.Load(s.ConfigDirs)
+	where := s.locator.current()
+	files, err := conflist.Load(where.ConflistDirs)
 	if err == nil {
-		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, PluginDirs: config.PluginPath(os.Getenv), NomadConfig: s.NomadConfig})
+		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: where})
 	}
 	s.warn("cannot examine the host", err)
 	s.broken = err != nil || report.HasErrors()

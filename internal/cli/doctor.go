@@ -5,20 +5,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/doctor"
 	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/doctor/peers"
 	"nomad-bridge-cni/internal/doctor/ports"
 	"nomad-bridge-cni/internal/doctor/probe"
 	"nomad-bridge-cni/internal/doctor/trials"
-	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/printable"
 	"nomad-bridge-cni/internal/reconcile"
 )
@@ -39,22 +37,15 @@ of its cluster networks alone.`,
 	}
 	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
 	sends := cmd.Flags().Bool("probe", false, "connect to each mapped TCP port, ping each container's gateway and each other node, and show what answered")
-	nomadConfig := cmd.Flags().String("nomad-config", nomadconfig.DefaultPath, nomadconfig.Usage)
-	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
+	cmd.RunE = a.onHostQuietly(func(ctx context.Context, h *reconcile.Host) error {
 		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
 			return usagef("--port: %d is not a port; use 1 to 65535", *port)
 		}
-		if _, err := os.Stat(*nomadConfig); err != nil && cmd.Flags().Changed("nomad-config") {
-			return usagef("--nomad-config: %v; give what Nomad gets as -config", err)
-		}
-		files, err := a.conflists()
+		files, err := conflist.Load(a.where.ConflistDirs)
 		if err != nil {
 			return err
 		}
-		h.Docker = nomadconfig.DockerSocket(a.docker, *nomadConfig)
-		report, err := doctor.Examine(ctx, h, doctor.Input{
-			Files: files, PluginDirs: config.PluginPath(a.Getenv), NomadConfig: *nomadConfig, Port: uint16(*port), Probe: *sends,
-		})
+		report, err := doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: a.where, Port: uint16(*port), Probe: *sends})
 		if err != nil {
 			return err
 		}

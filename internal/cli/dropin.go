@@ -30,8 +30,9 @@ func (a *app) dropInCommand() *cobra.Command {
 		Use:   "install [DIR]",
 		Short: "Link the stock plugins' names to this binary, and print the cni_path line",
 		Long: `Make links named loopback, bridge, firewall and portmap in DIR (default ` + dropin.DefaultDir + `).
-Put the printed line in Nomad's client block and restart Nomad. Running
-allocations are not disturbed. Settings are read from ` + dropin.SettingsFile + `.`,
+Put the printed line in Nomad's client block and restart Nomad. It keeps the directories
+of the client's cni_path. Running allocations are not disturbed.
+Settings are read from ` + dropin.SettingsFile + `.`,
 		Example: "  nomad-bridge-cni drop-in install",
 		Args:    cobra.MaximumNArgs(1),
 		RunE:    a.runE(a.installDropIn),
@@ -65,6 +66,15 @@ func (a *app) installDropIn(_ context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
+	err = a.locate()
+	if err != nil {
+		return err
+	}
+	// A line that lacked one of the client's directories would break its other networks.
+	err = a.where.RequirePluginDirs()
+	if err != nil {
+		return usagef("%w; correct that, or set CNI_PATH", err)
+	}
 	binary, err := os.Executable()
 	if err != nil {
 		return err
@@ -88,7 +98,7 @@ func (a *app) installDropIn(_ context.Context, args []string) error {
 
 // stockPath returns the directories that follow the drop-in's in cni_path.
 func (a *app) stockPath(dropInDir string) []string {
-	given := slices.DeleteFunc(config.PluginPath(a.Getenv), func(dir string) bool { return dir == dropInDir })
+	given := slices.DeleteFunc(slices.Clone(a.where.PluginDirs), func(dir string) bool { return dir == dropInDir })
 	defaults := config.DefaultPluginPath()
 	if len(given) > 0 && !slices.Equal(given, defaults) {
 		return given

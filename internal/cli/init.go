@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -22,12 +21,6 @@ import (
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 )
-
-// nomadBridge holds the flags that mirror Nomad's client settings.
-type nomadBridge struct {
-	wanted                bool
-	name, subnet, subnet6 string
-}
 
 // initState is what init did about a module or a network.
 type initState string
@@ -65,59 +58,24 @@ type initReport struct {
 }
 
 func (a *app) initCommand() *cobra.Command {
-	var nomad nomadBridge
 	cmd := &cobra.Command{
 		Use:   "init",
 		Short: "Load modules, set sysctls, and create bridges and shared chains",
 		Long: `Prepare the host for every conflist that uses this plugin, so that the first
 containers have nothing to create. Run it before Nomad starts. It is repeatable.`,
 		Example: `  nomad-bridge-cni init
-  nomad-bridge-cni init --nomad-bridge --nomad-bridge-subnet 10.9.0.0/20`,
+  nomad-bridge-cni init --nomad-bridge`,
 		Args: cobra.NoArgs,
 	}
-	flags := cmd.Flags()
-	flags.BoolVar(&nomad.wanted, "nomad-bridge", false, `also prepare Nomad's built-in network, for mode = "bridge"`)
-	flags.StringVar(&nomad.name, "nomad-bridge-name", conflist.NomadBridge, "the client's bridge_network_name")
-	flags.StringVar(&nomad.subnet, "nomad-bridge-subnet", conflist.NomadSubnet, "the client's bridge_network_subnet")
-	flags.StringVar(&nomad.subnet6, "nomad-bridge-subnet-ipv6", "", "the client's bridge_network_subnet_ipv6")
+	bridge := addNomadBridgeFlags(cmd.Flags())
 	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
-		nomad.wanted = nomad.wanted || slices.ContainsFunc([]string{"name", "subnet", "subnet-ipv6"},
-			func(setting string) bool { return flags.Changed("nomad-bridge-" + setting) })
-		builtIn, err := nomad.network()
+		builtIn, err := bridge.network(a.where)
 		if err != nil {
 			return err
 		}
 		return a.runInit(ctx, h, builtIn)
 	})
 	return cmd
-}
-
-// network returns nil unless the built-in network is wanted.
-func (n nomadBridge) network() (*config.Network, error) {
-	if !n.wanted {
-		return nil, nil
-	}
-	if !config.IsLinkName(n.name) {
-		return nil, usagef("--nomad-bridge-name: %q is not an interface name; use up to 15 letters, digits, dots, dashes and underscores", n.name)
-	}
-	subnet, err := netip.ParsePrefix(n.subnet)
-	if err != nil || !subnet.Addr().Is4() {
-		return nil, usagef("--nomad-bridge-subnet: %q is not an IPv4 subnet; write it like %s", n.subnet, conflist.NomadSubnet)
-	}
-	subnets := []netip.Prefix{subnet}
-	if n.subnet6 != "" {
-		if subnet, err = netip.ParsePrefix(n.subnet6); err != nil || !subnet.Addr().Is6() {
-			return nil, usagef("--nomad-bridge-subnet-ipv6: %q is not an IPv6 subnet; write it like fd00:a110:c8::/80", n.subnet6)
-		}
-		subnets = append(subnets, subnet)
-	}
-	cfg, err := conflist.Nomad(n.name, subnets)
-	if err != nil {
-		fault := config.FaultOf(err)
-		fault.Field = "--nomad-bridge-subnet" // in place of a key that the operator never wrote
-		return nil, exitError{statusUsage, fault}
-	}
-	return cfg, nil
 }
 
 func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Network) error {
@@ -146,8 +104,7 @@ func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Ne
 		}
 	}
 	if len(configs) == 0 {
-		dirs, _ := conflist.Dirs(a.configDirs, a.Getenv) // they have been read
-		a.notef("no usable conflist in %s names this plugin, so there is no network to prepare", strings.Join(dirs, " or "))
+		a.notef("no usable conflist in %s names this plugin, so there is no network to prepare", strings.Join(a.where.ConflistDirs, " or "))
 	}
 
 	modules, modulesErr := loadModules(ctx, configs)

@@ -6,12 +6,13 @@ import (
 	"os"
 
 	"nomad-bridge-cni/internal/atomicfile"
+	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/metrics"
 	"nomad-bridge-cni/internal/reconcile"
 )
 
 func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) error {
-	files, err := a.conflists()
+	files, err := conflist.Load(a.where.ConflistDirs)
 	if err != nil {
 		return err
 	}

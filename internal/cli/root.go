@@ -10,7 +10,6 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
-	"strings"
 	"syscall"
 	"time"
 
@@ -18,7 +17,7 @@ import (
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
-	"nomad-bridge-cni/internal/nomadconfig"
+	"nomad-bridge-cni/internal/locations"
 	"nomad-bridge-cni/internal/plugin"
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/pkg/lock"
@@ -68,10 +67,11 @@ func usagef(format string, args ...any) error {
 // app is one run of an operator command.
 type app struct {
 	plugin.Process
-	configDirs []string
-	docker     string
-	json       bool
-	timeout    time.Duration
+	named   locations.Flags
+	json    bool
+	timeout time.Duration
+	// where is set by locate.
+	where locations.Locations
 }
 
 // Run serves the command that args name, and returns the exit status.
@@ -101,8 +101,8 @@ func (a *app) rootCommand() *cobra.Command {
 		Use:   config.PluginName,
 		Short: "Prepare, inspect and mend the container networks of this host",
 		Long: `A CNI plugin that runs standard plugins as one transaction. With a command, it is
-the operator's tool. Plugins are found through CNI_PATH, else in
-` + strings.Join(config.DefaultPluginPath(), " and ") + `.
+the operator's tool. It finds conflists, plugins and Docker where Nomad's configuration
+says. Flags, NETCONFPATH and CNI_PATH override that.
 
 Exit status: 0 success, 1 a problem was found or remains, 2 wrong usage or input,
 3 no privilege or no lock.`,
@@ -114,8 +114,9 @@ Exit status: 0 success, 1 a problem was found or remains, 2 wrong usage or input
 	root.SetOut(a.Stdout)
 	root.SetErr(a.Stderr)
 	flags := root.PersistentFlags()
-	flags.StringArrayVar(&a.configDirs, "config-dir", nil, conflist.DirsUsage)
-	flags.StringVar(&a.docker, "docker-socket", "", nomadconfig.DockerSocketUsage)
+	a.named.AddNomadConfig(flags)
+	a.named.AddConfigDir(flags)
+	a.named.AddDockerSocket(flags)
 	flags.BoolVar(&a.json, "json", false, "print one JSON document")
 	flags.DurationVar(&a.timeout, "timeout", 5*time.Minute, "give up after this long")
 	_ = root.MarkPersistentFlagDirname("config-dir") // fails only for an unknown flag
@@ -170,23 +171,54 @@ func (a *app) runE(body func(ctx context.Context, args []string) error) func(*co
 	}
 }
 
-// onHost is runE for a command that looks at the host, and so root.
-func (a *app) onHost(body func(context.Context, *reconcile.Host) error) func(*cobra.Command, []string) error {
-	return a.runE(func(ctx context.Context, _ []string) error {
-		if os.Geteuid() != 0 {
-			return exitError{statusUnable, errors.New("only root can see the host's rules and records; run it with sudo")}
+// hostBody is the work of a command that looks at the host.
+type hostBody func(context.Context, *reconcile.Host) error
+
+// onHost is runE for a command that looks at the host, and so root. It warns of faults in
+// Nomad's configuration, and goes on.
+func (a *app) onHost(body hostBody) func(*cobra.Command, []string) error {
+	return a.onHostQuietly(func(ctx context.Context, h *reconcile.Host) error {
+		for _, warning := range a.where.Warnings() {
+			a.notef("%s", warning)
 		}
-		log := slog.New(slog.NewTextHandler(a.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
-		h := reconcile.NewHost(config.DefaultOptions, log, a.Env, a.Stderr)
-		h.Docker = nomadconfig.DockerSocket(a.docker, nomadconfig.DefaultPath)
 		return body(ctx, h)
 	})
 }
 
-func (a *app) conflists() ([]*conflist.File, error) {
-	dirs, err := conflist.Dirs(a.configDirs, a.Getenv)
+// onHostQuietly is onHost for a command that reports those faults by itself.
+func (a *app) onHostQuietly(body hostBody) func(*cobra.Command, []string) error {
+	return a.runE(func(ctx context.Context, _ []string) error {
+		if os.Geteuid() != 0 {
+			return exitError{statusUnable, errors.New("only root can see the host's rules and records; run it with sudo")}
+		}
+		err := a.locate()
+		if err != nil {
+			return err
+		}
+		log := slog.New(slog.NewTextHandler(a.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+		h := reconcile.NewHost(config.DefaultOptions, log, a.Env, a.Stderr)
+		h.Docker = a.where.Docker
+		h.DockerIsGuessed = a.where.DockerIsGuessed()
+		h.PluginDirs = a.where.PluginDirs
+		return body(ctx, h)
+	})
+}
+
+// locate reads Nomad's configuration. Only a wrong flag is an error.
+func (a *app) locate() error {
+	err := a.named.Check()
 	if err != nil {
-		return nil, exitError{statusUsage, err}
+		return exitError{statusUsage, err}
 	}
-	return conflist.Load(dirs)
+	a.where = locations.Find(a.named, a.Getenv)
+	return nil
+}
+
+// conflists is for a command that acts on them, and so must not read a guessed directory.
+func (a *app) conflists() ([]*conflist.File, error) {
+	err := a.where.RequireConflistDirs()
+	if err != nil {
+		return nil, usagef("%w; correct that, or give --config-dir", err)
+	}
+	return conflist.Load(a.where.ConflistDirs)
 }

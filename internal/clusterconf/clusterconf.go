@@ -7,11 +7,12 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/dropin"
-	"nomad-bridge-cni/internal/nomadconfig"
+	"nomad-bridge-cni/internal/locations"
 )
 
 // Network is one of them.
@@ -24,9 +25,8 @@ type Network struct {
 // BuiltIn reports whether this is Nomad's own network, served by the drop-in.
 func (n Network) BuiltIn() bool { return n.File == dropin.SettingsFile }
 
-// Find returns them, and what is wrong with each file that may describe one. nomadConfig
-// is the Nomad agent's configuration.
-func Find(files []*conflist.File, nomadConfig string) (networks []Network, faults map[string]error) {
+// Find returns them, and what is wrong with each file that may describe one.
+func Find(files []*conflist.File, where locations.Locations) (networks []Network, faults map[string]error) {
 	faults = map[string]error{}
 	for _, f := range files {
 		switch {
@@ -40,10 +40,10 @@ func Find(files []*conflist.File, nomadConfig string) (networks []Network, fault
 	err := settings.Err
 	if settings.Cluster != nil {
 		var n *config.Network
-		if n, err = builtIn(settings, nomadConfig); err == nil {
+		if n, err = builtIn(settings, where); err == nil {
 			networks = append(networks, Network{n, dropin.SettingsFile})
 		} else {
-			err = fmt.Errorf("%s: with Nomad's configuration in %s: %w", dropin.SettingsFile, nomadConfig, err)
+			err = fmt.Errorf("%s: with Nomad's configuration in %s: %w", dropin.SettingsFile, strings.Join(where.NomadPaths, " and "), err)
 		}
 	}
 	if err != nil {
@@ -53,10 +53,18 @@ func Find(files []*conflist.File, nomadConfig string) (networks []Network, fault
 }
 
 // builtIn describes Nomad's own network as the drop-in will see it.
-func builtIn(settings dropin.Settings, nomadConfig string) (*config.Network, error) {
+func builtIn(settings dropin.Settings, where locations.Locations) (*config.Network, error) {
+	// With a guessed subnet the node would give up the one that its containers use.
+	err := where.RequireNomad("bridge_network_subnet")
+	if err != nil {
+		return nil, err
+	}
 	var subnets []netip.Prefix
-	for key, fallback := range map[string]string{"bridge_network_subnet": conflist.NomadSubnet, "bridge_network_subnet_ipv6": ""} {
-		if text := cmp.Or(nomadconfig.Setting(nomadConfig, key), fallback); text != "" {
+	for key, text := range map[string]string{
+		"bridge_network_subnet":      cmp.Or(where.Nomad.BridgeSubnet, conflist.NomadSubnet),
+		"bridge_network_subnet_ipv6": where.Nomad.BridgeSubnetIPv6,
+	} {
+		if text != "" {
 			subnet, err := netip.ParsePrefix(text)
 			if err != nil {
 				return nil, fmt.Errorf("%s: %.60q is not a subnet; write it like 10.64.1.0/24", key, text)
@@ -65,7 +73,7 @@ func builtIn(settings dropin.Settings, nomadConfig string) (*config.Network, err
 		}
 	}
 	slices.SortFunc(subnets, netip.Prefix.Compare)
-	stock, err := conflist.Nomad(cmp.Or(nomadconfig.Setting(nomadConfig, "bridge_network_name"), conflist.NomadBridge), subnets)
+	stock, err := conflist.Nomad(cmp.Or(where.Nomad.BridgeName, conflist.NomadBridge), subnets)
 	if err != nil {
 		return nil, err
 	}

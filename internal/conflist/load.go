@@ -14,32 +14,6 @@ import (
 	"nomad-bridge-cni/internal/config"
 )
 
-// SharedDir is the configuration directory of runtimes other than Nomad.
-const SharedDir = "/etc/cni/net.d"
-
-// DefaultDirs returns Nomad's configuration directory, and that of other runtimes.
-func DefaultDirs() []string { return []string{"/opt/cni/config", SharedDir} }
-
-// DirsUsage describes the flag whose values Dirs takes.
-const DirsUsage = "read conflists from `DIR`; may be repeated (default NETCONFPATH, else /opt/cni/config and " + SharedDir + ")"
-
-// Dirs returns the directories that hold conflists: those that the operator has named with
-// --config-dir, which must exist, or else in the environment, or else the defaults.
-func Dirs(named []string, getenv func(string) string) ([]string, error) {
-	for _, dir := range named {
-		if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-			return nil, fmt.Errorf("--config-dir: %s is not a directory; give the one that holds the conflists", dir)
-		}
-	}
-	if len(named) > 0 {
-		return named, nil
-	}
-	if dirs := filepath.SplitList(getenv("NETCONFPATH")); len(dirs) > 0 {
-		return dirs, nil
-	}
-	return DefaultDirs(), nil
-}
-
 // Read parses what r holds, under the name path.
 func Read(path string, r io.Reader) (*File, error) {
 	data, err := io.ReadAll(io.LimitReader(r, config.MaxInput+1))

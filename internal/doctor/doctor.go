@@ -55,6 +55,7 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 		return nil, err
 	}
 	report := &Report{Conflists: len(in.Files), Running: len(x.Containers)}
+	setup.CheckNomadConfig(x)
 	setup.CheckConflists(x)
 	setup.CheckDelegates(ctx, x)
 	setup.CheckModules(x)

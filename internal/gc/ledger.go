@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"slices"
 
-	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/detach"
 	"nomad-bridge-cni/internal/hostaccess"
 	"nomad-bridge-cni/internal/lease"
@@ -130,7 +129,7 @@ func (c *collector) hostLinks(ctx context.Context) {
 		}
 		// This looks again under the network's lock. No attachment has the record's key.
 		c.collect(func() error {
-			return hostaccess.Release(ctx, c.Host, &model.Attachment{Network: n, Path: config.PluginPath(os.Getenv)})
+			return hostaccess.Release(ctx, c.Host, &model.Attachment{Network: n, Path: c.PluginDirs})
 		}, found...)
 	}
 }

@@ -1,59 +1,125 @@
-// Package nomadconfig reads single settings from the Nomad agent's configuration.
+// Package nomadconfig reads the Nomad agent's configuration files as Nomad does, and
+// returns the few settings that concern container networks.
 package nomadconfig
 
 import (
 	"cmp"
-	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
-
-	"nomad-bridge-cni/internal/docker"
 )
 
 // DefaultPath is where Nomad's packages keep the agent's configuration.
 const DefaultPath = "/etc/nomad.d"
 
-// Usage describes the flag that names another.
-const Usage = "the Nomad agent's configuration file or directory, as a `PATH`"
+// Config is what the files say together. A setting that none of them makes is empty.
+type Config struct {
+	// CNIPath and CNIConfigDir are absolute and clean.
+	CNIPath      []string
+	CNIConfigDir string
+	// These describe the network of mode = "bridge" jobs.
+	BridgeName, BridgeSubnet, BridgeSubnetIPv6 string
+	// NetworkInterface is a link's name, or a go-sockaddr template that is not expanded.
+	NetworkInterface string
+	// NetworkSpeed is in Mbit/s.
+	NetworkSpeed int
+	// DockerEndpoint is a URL, such as unix:///var/run/docker.sock.
+	DockerEndpoint string
+}
 
-// Setting returns the last value that the file or directory config gives a key, or "".
-// A pattern will do, since the keys that we ask for are unique and plain.
-func Setting(config, key string) (value string) {
-	paths := []string{config}
-	entries, _ := os.ReadDir(config) // it may be one file, or not there
-	for _, entry := range entries {
-		if extension := filepath.Ext(entry.Name()); extension == ".hcl" || extension == ".json" {
-			paths = append(paths, filepath.Join(config, entry.Name()))
-		}
-	}
-	comments := regexp.MustCompile(`(?m)(^|\s)(#|//).*$|(^|\s)/\*(?s:.*?)\*/`)
-	setting := regexp.MustCompile(`\b` + key + `"?\s*[=:]\s*(?:"([^"]*)"|(\w+))`)
+// Load reads paths in order, as Nomad reads its -config arguments. Each is a file or a
+// directory. A file with a fault is left out, and the others still count.
+func Load(paths []string) (Config, []*FileError) {
+	var merged settings
+	var faults []*FileError
 	for _, path := range paths {
-		if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
-			continue
+		files, err := filesAt(path)
+		if err != nil {
+			faults = append(faults, unreadable(path, err))
 		}
-		text, _ := os.ReadFile(path)
-		for _, match := range setting.FindAllSubmatch(comments.ReplaceAll(text, nil), -1) {
-			value = string(match[1]) + string(match[2])
+		for _, file := range files {
+			own, fault := loadFile(file)
+			if fault != nil {
+				faults = append(faults, fault)
+				continue
+			}
+			merged = merged.overriddenBy(own)
 		}
 	}
-	return value
+	return merged.config(), faults
 }
 
-// DockerSocketUsage describes the flag whose value DockerSocket takes.
-const DockerSocketUsage = "ask Docker at this `PATH` (default the endpoint in " + DefaultPath + ", else DOCKER_HOST, else " + string(docker.DefaultSocket) + ")"
-
-// DockerSocket returns the one that the operator has named, or else the one that Nomad's
-// Docker driver uses. config is as for Setting.
-func DockerSocket(named, config string) docker.Socket {
-	if named != "" {
-		return docker.Socket(strings.TrimPrefix(named, "unix://"))
+func loadFile(path string) (settings, *FileError) {
+	text, err := readFile(path)
+	if err != nil {
+		return settings{}, unreadable(path, err)
 	}
-	for _, endpoint := range []string{Setting(config, "endpoint"), os.Getenv("DOCKER_HOST")} {
-		if path, local := strings.CutPrefix(endpoint, "unix://"); local {
-			return cmp.Or(docker.Socket(path), docker.DefaultSocket)
+	s, err := parse(text)
+	if err != nil {
+		return settings{}, unparsable(path, text, err)
+	}
+	return s, nil
+}
+
+// settings are the values of one file, or of several, as they were written.
+type settings struct {
+	cniPath, cniConfigDir                      string
+	bridgeName, bridgeSubnet, bridgeSubnetIPv6 string
+	networkInterface                           string
+	networkSpeed                               int
+	// dockerOption is "docker.endpoint" in the client's options, or nil.
+	dockerOption *string
+	// dockerPlugin is nil unless the Docker plugin has a config block.
+	dockerPlugin *pluginConfig
+}
+
+// pluginConfig is the config block of the Docker plugin.
+type pluginConfig struct {
+	endpoint string
+	hasKeys  bool
+}
+
+// overriddenBy merges a later file into s. An empty value changes nothing, and a plugin's
+// config block is replaced as a whole.
+func (s settings) overriddenBy(later settings) settings {
+	s.cniPath = cmp.Or(later.cniPath, s.cniPath)
+	s.cniConfigDir = cmp.Or(later.cniConfigDir, s.cniConfigDir)
+	s.bridgeName = cmp.Or(later.bridgeName, s.bridgeName)
+	s.bridgeSubnet = cmp.Or(later.bridgeSubnet, s.bridgeSubnet)
+	s.bridgeSubnetIPv6 = cmp.Or(later.bridgeSubnetIPv6, s.bridgeSubnetIPv6)
+	s.networkInterface = cmp.Or(later.networkInterface, s.networkInterface)
+	s.networkSpeed = cmp.Or(later.networkSpeed, s.networkSpeed)
+	s.dockerOption = cmp.Or(later.dockerOption, s.dockerOption)
+	replacesPlugin := later.dockerPlugin != nil && later.dockerPlugin.hasKeys
+	if replacesPlugin || s.dockerPlugin == nil {
+		s.dockerPlugin = later.dockerPlugin
+	}
+	return s
+}
+
+func (s settings) config() Config {
+	c := Config{
+		BridgeName:       s.bridgeName,
+		BridgeSubnet:     s.bridgeSubnet,
+		BridgeSubnetIPv6: s.bridgeSubnetIPv6,
+		NetworkInterface: strings.TrimSpace(s.networkInterface),
+		NetworkSpeed:     s.networkSpeed,
+	}
+	for _, dir := range filepath.SplitList(s.cniPath) {
+		if dir != "" {
+			c.CNIPath = append(c.CNIPath, absolute(dir))
 		}
 	}
-	return docker.DefaultSocket
+	if s.cniConfigDir != "" {
+		c.CNIConfigDir = absolute(s.cniConfigDir)
+	}
+	// Nomad ignores the Docker driver's options once the plugin has a config block.
+	if s.dockerPlugin != nil {
+		c.DockerEndpoint = s.dockerPlugin.endpoint
+	} else if s.dockerOption != nil {
+		c.DockerEndpoint = *s.dockerOption
+	}
+	return c
 }
+
+// absolute resolves dir as a Nomad under systemd does, whose working directory is the root.
+func absolute(dir string) string { return filepath.Join("/", dir) }

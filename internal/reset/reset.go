@@ -6,11 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/detach"
 	"nomad-bridge-cni/internal/hostaccess"
 	"nomad-bridge-cni/internal/hostnet"
@@ -54,7 +52,7 @@ func removeDead(ctx context.Context, h *reconcile.Host, roster reconcile.Roster)
 	}
 	for _, n := range roster.Networks {
 		if len(n.Links.HostLinks) > 0 {
-			err = errors.Join(err, hostaccess.Release(ctx, h, &model.Attachment{Network: n, Path: config.PluginPath(os.Getenv)}))
+			err = errors.Join(err, hostaccess.Release(ctx, h, &model.Attachment{Network: n, Path: h.PluginDirs}))
 		}
 	}
 	return err

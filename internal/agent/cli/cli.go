@@ -16,9 +16,8 @@ import (
 
 	"nomad-bridge-cni/internal/agent"
 	"nomad-bridge-cni/internal/cnierr"
-	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/locations"
 	"nomad-bridge-cni/internal/nomad"
-	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/printable"
 	"nomad-bridge-cni/internal/version"
 	"nomad-bridge-cni/pkg/lock"
@@ -68,7 +67,7 @@ func runCommand(name string, stderr io.Writer) *cobra.Command {
 		Long: `Watch the firewall, links, routes and sysctls, and restore what running containers
 need. Attach Docker jobs again after a restart of dockerd, remove what dead containers
 left, keep this node in its cluster networks, and serve metrics. SIGHUP starts a sweep at
-once, and has the cluster networks' configuration read again.
+once, and has Nomad's configuration and the cluster networks' read again.
 
 Exit status: 0 stopped by a signal, 1 a failure, 2 wrong usage, 3 no privilege, or
 another agent runs.`,
@@ -77,9 +76,10 @@ another agent runs.`,
 	}
 	c, flags := agent.Config{Stderr: stderr}, cmd.Flags()
 	flags.StringVar(&c.Listen, "listen", "", "serve /metrics and /healthz on `ADDRESS`, such as 127.0.0.1:9646")
-	dirs := flags.StringArray("config-dir", nil, conflist.DirsUsage)
-	socket := flags.String("docker-socket", "", nomadconfig.DockerSocketUsage)
-	flags.StringVar(&c.NomadConfig, "nomad-config", nomadconfig.DefaultPath, nomadconfig.Usage)
+	var named locations.Flags
+	named.AddNomadConfig(flags)
+	named.AddConfigDir(flags)
+	named.AddDockerSocket(flags)
 	flags.DurationVar(&c.Interval, "interval", time.Minute, "the least time between sweeps, which do what repair and gc do")
 	flags.DurationVar(&c.GCDelay, "gc-delay", 5*time.Minute, "leave dead containers' addresses alone for this long after boot")
 	level := flags.String("log-level", "info", "log at this `LEVEL`: debug, info, warn or error")
@@ -89,13 +89,12 @@ another agent runs.`,
 		if least.UnmarshalText([]byte(*level)) != nil {
 			return fmt.Errorf("--log-level: %q is not a level; use debug, info, warn or error", *level)
 		}
-		if _, err := os.Stat(c.NomadConfig); err != nil && flags.Changed("nomad-config") {
-			return fmt.Errorf("--nomad-config: %w; give what the Nomad agent gets as -config", err)
-		}
-		c.LogLevel, c.Docker = least, nomadconfig.DockerSocket(*socket, c.NomadConfig)
-		if c.ConfigDirs, err = conflist.Dirs(*dirs, os.Getenv); err != nil {
+		c.LogLevel = least
+		err = named.Check()
+		if err != nil {
 			return err
 		}
+		c.Locations = locations.Find(named, os.Getenv)
 		if c.Nomad, err = checkNomad(api); err != nil {
 			return err
 		}

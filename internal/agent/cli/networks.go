@@ -13,13 +13,15 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/agent"
 	"nomad-bridge-cni/internal/agent/member"
 	"nomad-bridge-cni/internal/cluster"
 	"nomad-bridge-cni/internal/clusterconf"
 	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/ledger"
+	"nomad-bridge-cni/internal/locations"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/nomadconfig"
+	"nomad-bridge-cni/internal/printable"
 )
 
 const nodeUsage = "NODE is a host name, a subnet, an address, or the first 8 or more characters of an ID."
@@ -37,16 +39,29 @@ func noSuchNode(name string) error {
 
 // networks holds the flags that say which cluster networks a command is for.
 type networks struct {
-	dirs              []string
-	name, nomadConfig string
+	named locations.Flags
+	name  string
 }
 
 func networkFlags(cmd *cobra.Command) *networks {
 	n := &networks{}
-	cmd.Flags().StringArrayVar(&n.dirs, "config-dir", nil, conflist.DirsUsage)
+	n.named.AddNomadConfig(cmd.Flags())
+	n.named.AddConfigDir(cmd.Flags())
 	cmd.Flags().StringVar(&n.name, "network", "", "only the cluster network of this `NAME`")
-	cmd.Flags().StringVar(&n.nomadConfig, "nomad-config", nomadconfig.DefaultPath, nomadconfig.Usage)
 	return n
+}
+
+// locate reads Nomad's configuration, and warns of its faults. Only a wrong flag is an error.
+func (n *networks) locate(cmd *cobra.Command) (locations.Locations, error) {
+	err := n.named.Check()
+	if err != nil {
+		return locations.Locations{}, err
+	}
+	where := locations.Find(n.named, os.Getenv)
+	for _, warning := range where.Warnings() {
+		cmd.PrintErrf("%s: %s\n", agent.Name, printable.Text(warning))
+	}
+	return where, nil
 }
 
 // view is one network as the servers have it or, after err, as this node has.
@@ -67,22 +82,18 @@ func (v view) nodes() []model.Node {
 	return nodes
 }
 
-func (n *networks) each(ctx context.Context, f func(context.Context, view) error) error {
-	dirs, err := conflist.Dirs(n.dirs, os.Getenv)
-	if err != nil {
-		return err
-	}
+func (n *networks) each(ctx context.Context, where locations.Locations, f func(context.Context, view) error) error {
 	if os.Geteuid() != 0 {
 		return runError{fmt.Errorf("%w: only root can read what this node knows; run it with sudo", os.ErrPermission)}
 	}
-	files, err := conflist.Load(dirs)
-	found, faults := clusterconf.Find(files, n.nomadConfig)
+	files, err := conflist.Load(where.ConflistDirs)
+	found, faults := clusterconf.Find(files, where)
 	if found = slices.DeleteFunc(found, func(c clusterconf.Network) bool { return n.name != "" && c.Name != n.name }); len(found) == 0 {
 		for _, file := range slices.Sorted(maps.Keys(faults)) {
 			err = errors.Join(err, faults[file])
 		}
 		return runError{errors.Join(err, fmt.Errorf(`no conflist in %s has the key "cluster"%s; name its directory with --config-dir`,
-			strings.Join(dirs, " or "), strings.TrimSuffix(fmt.Sprintf(" and the name %q", n.name), ` and the name ""`)))}
+			strings.Join(where.ConflistDirs, " or "), strings.TrimSuffix(fmt.Sprintf(" and the name %q", n.name), ` and the name ""`)))}
 	}
 	for _, c := range found {
 		if networkErr := visit(ctx, c, f); networkErr != nil {

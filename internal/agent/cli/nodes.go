@@ -30,12 +30,16 @@ If the servers do not answer, list the nodes that this one knows. It exits 1 if 
 ` + nodeUsage,
 		Example: "  nomad-bridge-agent nodes\n  nomad-bridge-agent nodes --ask client7",
 	}
-	where := networkFlags(cmd)
+	chosen := networkFlags(cmd)
 	ask := cmd.Flags().Bool("ask", false, "also ask through the servers whose agents run")
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
+		where, err := chosen.locate(cmd)
+		if err != nil {
+			return err
+		}
 		var listings []clusterstatus.Listing
-		err := where.each(cmd.Context(), func(ctx context.Context, v view) error {
+		err = chosen.each(cmd.Context(), where, func(ctx context.Context, v view) error {
 			listings = append(listings, v.listing(ctx, names, *ask))
 			return nil
 		})

@@ -27,10 +27,18 @@ you can know that it runs no containers any more. A node whose agent answers is 
 		Example: "  nomad-bridge-agent release client7\n  nomad-bridge-agent release 10.64.7.0/24",
 		Args:    cobra.ExactArgs(1),
 	}
-	where := networkFlags(cmd)
+	chosen := networkFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		where, err := chosen.locate(cmd)
+		if err != nil {
+			return err
+		}
+		err = where.RequireConflistDirs()
+		if err != nil {
+			return fmt.Errorf("%w; correct that, or give --config-dir", err)
+		}
 		found := false
-		err := where.each(cmd.Context(), func(ctx context.Context, v view) error {
+		err = chosen.each(cmd.Context(), where, func(ctx context.Context, v view) error {
 			named := slices.DeleteFunc(v.nodes(), func(n model.Node) bool { return !isNamed(n, args[0]) })
 			if v.err != nil || len(named) == 0 {
 				return v.err

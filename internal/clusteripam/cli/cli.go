@@ -12,6 +12,7 @@ import (
 
 	"nomad-bridge-cni/internal/clusteripam"
 	"nomad-bridge-cni/internal/cnierr"
+	"nomad-bridge-cni/internal/locations"
 	"nomad-bridge-cni/internal/version"
 )
 
@@ -22,6 +23,7 @@ func About() string { return clusteripam.PluginName + " v" + version.Version }
 type options struct {
 	config, network string
 	timeout         time.Duration
+	named           locations.Flags
 }
 
 // Run runs a command line and returns the exit status.
@@ -41,7 +43,8 @@ func Run(args []string, stdout, stderr io.Writer) int {
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
 	flags := root.PersistentFlags()
-	flags.StringVar(&o.config, "config", "/opt/cni/config", "a conflist, or a directory of them")
+	flags.StringVar(&o.config, "config", "", "a conflist, or a directory of them (default NETCONFPATH, else Nomad's cni_config_dir)")
+	o.named.AddNomadConfig(flags)
 	flags.StringVar(&o.network, "network", "", "only the network with this name")
 	flags.DurationVar(&o.timeout, "timeout", 30*time.Second, "how long to wait for Nomad, for each network")
 	root.AddCommand(o.list(), o.gc(), o.release())

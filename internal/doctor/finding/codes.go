@@ -9,6 +9,7 @@ const (
 	ConflistUnloadable Code = "conflist-unloadable"
 	ConflistIgnored    Code = "conflist-ignored"
 	ConflistDuplicate  Code = "conflist-duplicate"
+	NomadConfigInvalid Code = "nomad-config-invalid"
 	PortCapability     Code = "port-capability"
 	DelegateMissing    Code = "delegate-missing"
 	DelegateOld        Code = "delegate-old"

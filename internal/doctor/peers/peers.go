@@ -26,7 +26,7 @@ const (
 
 // Check reports what the agent says, and what it cannot see. It needs the firewalls.
 func Check(x *survey.Survey) {
-	networks, faults := clusterconf.Find(x.Files, x.NomadConfig)
+	networks, faults := clusterconf.Find(x.Files, x.Locations)
 	// The other checks report a file that is faulty by itself.
 	if err := faults[dropin.SettingsFile]; err != nil && dropin.ReadSettings().Err == nil {
 		f := finding.Finding{Severity: finding.Error, Code: finding.ClusterProblem, Network: conflist.NomadNetwork}
@@ -37,7 +37,7 @@ func Check(x *survey.Survey) {
 		checkAgent(x, n)
 	}
 	for _, m := range x.Seen.Meshes {
-		if len(faults) == 0 && !slices.ContainsFunc(networks, func(n clusterconf.Network) bool { return n.Name == m.Network }) {
+		if len(faults) == 0 && x.RequireConflistDirs() == nil && !slices.ContainsFunc(networks, func(n clusterconf.Network) bool { return n.Name == m.Network }) {
 			x.Report(finding.Finding{Severity: finding.Warning, Code: finding.ClusterProblem, Network: m.Network,
 				Cause: fmt.Sprintf("this node holds %v, but no conflist has the network, so its peers are not kept up to date", m.Self.Subnets),
 				Fix:   fmt.Sprintf("put the conflist back; to leave, then stop the agent and run `%s release %s`", agentName, m.Self.Subnets[0])})

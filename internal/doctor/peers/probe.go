@@ -124,7 +124,7 @@ func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []
 	if at < 0 {
 		return nil, errors.New(agentName + " is not installed beside this program")
 	}
-	args := []string{"nodes", "--ask", "--json", "--network", network, "--nomad-config", x.NomadConfig}
+	args := append([]string{"nodes", "--ask", "--json", "--network", network}, x.NomadArgs()...)
 	for _, file := range x.Files {
 		if file.Name == network {
 			args = append(args, "--config-dir", filepath.Dir(file.Path))

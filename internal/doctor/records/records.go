@@ -35,7 +35,7 @@ func CheckDrift(x *survey.Survey) {
 	for _, d := range x.Seen.Drift {
 		// Unfinished calls are among the leftovers.
 		if f, worded := kinds[d.Kind]; worded {
-			f.Details, f.Fix = []string{d.What}, finding.Command("repair")
+			f.Details, f.Fix = []string{d.What}, x.CommandOnNomad("repair")
 			x.Report(f)
 		}
 	}

@@ -14,7 +14,6 @@ import (
 	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/facts"
-	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/plan"
 )
 
@@ -53,7 +52,7 @@ func CheckConflists(x *survey.Survey) {
 func checkNameCase(x *survey.Survey, file *conflist.File) {
 	lower, dir := strings.ToLower(file.Name), filepath.Dir(file.Path)
 	inUse := slices.ContainsFunc(x.Containers, func(c survey.Container) bool { return c.Network == file.Name })
-	if lower == file.Name || inUse || (dir == conflist.SharedDir && dir != filepath.Clean(nomadconfig.Setting(x.NomadConfig, "cni_config_dir"))) {
+	if lower == file.Name || inUse || x.OnlyOtherRuntimesRead(dir) {
 		return
 	}
 	x.ReportIn(file, file.Locate("name"), finding.Finding{Severity: finding.Error, Code: finding.ConflistUnloadable,

@@ -29,6 +29,9 @@ type program struct {
 
 // CheckDelegates asks each plugin that a conflist needs for its versions.
 func CheckDelegates(ctx context.Context, x *survey.Survey) {
+	if x.RequirePluginDirs() != nil {
+		return // a plugin that is missing from a guessed path is no finding
+	}
 	programs := map[string]program{}
 	check := func(file *conflist.File, name string, wrapped bool) {
 		if _, asked := programs[name]; !asked {
@@ -108,7 +111,7 @@ func (p program) judge(name, version string, wrapped bool) (f finding.Finding, f
 	switch {
 	case p.findErr != nil:
 		return finding.Finding{Severity: finding.Error, Code: finding.DelegateMissing, Cause: cmp.Or(errors.Unwrap(p.findErr), p.findErr).Error(),
-			Fix: "install it there (the stock ones come in the cni-plugins release), or set CNI_PATH to Nomad's cni_path"}, true
+			Fix: "install it there (the stock ones come in the cni-plugins release), or add its directory to Nomad's cni_path; CNI_PATH, if set, must be the same"}, true
 	case p.runErr != nil:
 		return finding.Finding{Severity: finding.Error, Code: finding.DelegateMissing, Cause: p.path + " does not run: " + cnierr.Message(p.runErr), Fix: upgrade}, true
 	case version == "" || slices.Contains(p.versions, version):

@@ -9,10 +9,10 @@ import (
 
 	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/config"
+	"nomad-bridge-cni/internal/conflist"
 	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/dropin"
-	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/rtnl"
 )
 
@@ -21,9 +21,10 @@ import (
 func CheckDropIn(x *survey.Survey) (inEffect string) {
 	used, err := dropin.UsedPath(x.Host.Store)
 	x.Failed("read the records", err)
-	path, source := x.PluginDirs, "CNI_PATH, and no cni_path is set in "+x.NomadConfig+" (see --nomad-config)"
-	if setting := nomadconfig.Setting(x.NomadConfig, "cni_path"); setting != "" {
-		path, source = filepath.SplitList(setting), "cni_path"
+	path, source := x.PluginDirs, "CNI_PATH, and no cni_path is set in "+strings.Join(x.NomadPaths, " or ")+" (see --nomad-config)"
+	// Nomad's own setting decides what it runs, whatever CNI_PATH this command was given.
+	if len(x.Nomad.CNIPath) > 0 {
+		path, source = x.Nomad.CNIPath, "cni_path"
 	} else if len(used) > 0 {
 		path = used // what the runtime really passed
 	}
@@ -50,7 +51,9 @@ func CheckDropIn(x *survey.Survey) (inEffect string) {
 	settings := dropin.ReadSettings()
 	switch missing := dropin.Missing(dir); {
 	case len(missing) > 0:
-		fault(finding.Error, finding.Command("drop-in install "+dir), "the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
+		fault(finding.Error, x.CommandOnNomad("drop-in install "+conflist.Quote(dir)), "the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
+	case x.RequireNomad("cni_path") != nil:
+		// CheckNomadConfig has said why the order of the directories is unknown.
 	case first < 0 || path[first] != dir:
 		stock := slices.DeleteFunc(slices.Clone(path), func(d string) bool { return d == dir })
 		fault(finding.Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart Nomad", strings.Join(append([]string{dir}, stock...), ":")),

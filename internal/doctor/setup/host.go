@@ -8,7 +8,6 @@ import (
 	"nomad-bridge-cni/internal/doctor/survey"
 	"nomad-bridge-cni/internal/hostnet"
 	"nomad-bridge-cni/internal/kmod"
-	"nomad-bridge-cni/internal/nomadconfig"
 	"nomad-bridge-cni/internal/rtnl"
 	"nomad-bridge-cni/internal/sysctl"
 )
@@ -42,12 +41,14 @@ func CheckModules(x *survey.Survey) {
 func CheckLinkSpeed(x *survey.Survey) {
 	// What tun devices claim on older kernels, and a task's default demand.
 	const nominal = 10
-	if speed := nomadconfig.Setting(x.NomadConfig, "network_speed"); speed != "" && speed != "0" {
+	mayBeSet := x.Nomad.NetworkSpeed != 0 || x.RequireNomad("network_speed") != nil
+	if mayBeSet {
 		return
 	}
 	link, _ := hostnet.Uplink() // CheckNetworks reports a failure
-	if name := nomadconfig.Setting(x.NomadConfig, "network_interface"); name != "" {
-		link, _ = rtnl.Host.LinkNamed(name) // nil for a template, which only Nomad can expand
+	if x.Nomad.NetworkInterface != "" {
+		// A go-sockaddr template names no link. The library that expands it would slow every CNI call.
+		link, _ = rtnl.Host.LinkNamed(x.Nomad.NetworkInterface)
 	}
 	if link == nil || hostnet.Speed(link) > nominal {
 		return

@@ -2,7 +2,6 @@ package survey
 
 import (
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -43,17 +42,20 @@ func (x *Survey) Failed(what string, err error) {
 	}
 }
 
-// CommandOnFiles is command for one that must read the conflists that we have read.
+// CommandOnFiles is finding.Command for one that must read the conflists that we have read.
 func (x *Survey) CommandOnFiles(name string) string {
-	words, usual := []string{name}, true
-	for _, file := range x.Files {
-		dir, _ := filepath.Abs(filepath.Dir(file.Path)) // the file was read from there
-		if usual = usual && slices.Contains(conflist.DefaultDirs(), dir); !slices.Contains(words, "--config-dir "+conflist.Quote(dir)) {
-			words = append(words, "--config-dir "+conflist.Quote(dir))
-		}
-	}
-	if usual {
-		return finding.Command(name)
+	return commandWith(name, slices.Concat(x.ConflistArgs(), x.NomadArgs(), x.DockerArgs()))
+}
+
+// CommandOnNomad is finding.Command for one that needs Nomad's settings or its Docker, and no conflist.
+func (x *Survey) CommandOnNomad(name string) string {
+	return commandWith(name, slices.Concat(x.NomadArgs(), x.DockerArgs()))
+}
+
+func commandWith(name string, args []string) string {
+	words := []string{name}
+	for _, arg := range args {
+		words = append(words, conflist.Quote(arg))
 	}
 	return finding.Command(strings.Join(words, " "))
 }

@@ -12,6 +12,7 @@ import (
 	"nomad-bridge-cni/internal/doctor/trace"
 	"nomad-bridge-cni/internal/gc"
 	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/locations"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/policy"
 	"nomad-bridge-cni/internal/reconcile"
@@ -20,10 +21,9 @@ import (
 
 // Input is what to examine, besides the host.
 type Input struct {
-	Files      []*conflist.File
-	PluginDirs []string
-	// NomadConfig is the Nomad agent's configuration file or directory.
-	NomadConfig string
+	locations.Locations
+	// Files are the conflists in ConflistDirs.
+	Files []*conflist.File
 	// Port, if not 0, is the host port to follow.
 	Port uint16
 	// Probe asks for real packets to be sent.
