@@ -78,3 +78,29 @@ func TestDropInWithTwoRanges(t *testing.T) {
 		f.Must(site.Connected(containers...))
 	})
 }
+
+// Without the file, the agent would take Nomad's default for this node's subnet.
+func TestBrokenNomadConfigKeepsTheSubnet(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		const client = "/run/lab/client.hcl"
+		f.PrivateEtc()
+		f.Write("/etc/nomad-bridge-cni/drop-in.json", "{"+clusterKey(builtInRange)+"}", 0o644)
+		f.Write(client, `client { bridge_network_subnet = "10.128.1.0/24" }`, 0o644)
+		a := f.node("a", site.East, 1)
+		a.StartAgent("--nomad-config", client)
+		site.Converge("nomad", a)
+
+		a.KillAgent()
+		f.Write(client, `client { bridge_network_subnet = "10.128.1.0/24"`, 0o644)
+		a.StartAgent("--nomad-config", client)
+		finding := a.Doctor("--nomad-config", client).Find("cluster-problem")
+		if finding == nil {
+			t.Fatal("doctor does not say that the network is out of date")
+		}
+		contains(t, finding.Cause, "cannot tell Nomad's bridge_network_subnet", client+":1:")
+
+		f.Write("/run/lab/mended.hcl", `client { bridge_network_subnet = "10.128.1.0/24" }`, 0o644)
+		claims := a.Nodes("--nomad-config", "/run/lab/mended.hcl")[0].Nodes
+		equal(t, "the subnets that the servers know", fmt.Sprint(len(claims), claims[0].Subnets), "1 [10.128.1.0/24]")
+	})
+}
