@@ -127,6 +127,7 @@ func (a *agent) start(ctx context.Context) ([]duty, error) {
 	if err := events.Mounts(mounts); err != nil {
 		return nil, err
 	}
+	duties = append(duties, a.hostAddrFollower(watcher.LocalAddrs))
 	h := &healer{agent: a, watcher: watcher}
 	h.mend(ctx)
 	return append(duties, h.run, func(ctx context.Context) error { return a.followDocker(ctx, mounts) }), nil

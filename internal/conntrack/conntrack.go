@@ -24,6 +24,9 @@ type Flow struct {
 	key []byte
 }
 
+// Redirected reports whether NAT has changed the flow's destination.
+func (f Flow) Redirected() bool { return f.Reply.Src != f.Original.Dst }
+
 // Tuple is one direction of a flow.
 type Tuple struct{ Src, Dst netip.AddrPort }
 

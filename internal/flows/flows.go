@@ -126,29 +126,32 @@ func Mended(rules model.Rules, rewired []netip.Addr) error {
 
 // scopeOf selects the flows that mappings on a network may concern.
 func scopeOf(mappings []portmap.Mapping, n model.Network) conntrack.Scope {
-	scope := conntrack.Scope{IPv4: n.Serves(model.IPv4), IPv6: n.Serves(model.IPv6), Ports: map[uint16]bool{}}
+	return conntrack.Scope{IPv4: n.Serves(model.IPv4), IPv6: n.Serves(model.IPv6), Ports: udpPorts(mappings)}
+}
+
+func udpPorts(mappings []portmap.Mapping) map[uint16]bool {
+	ports := map[uint16]bool{}
 	for _, m := range mappings {
 		if m.Protocol == portmap.UDP {
-			scope.Ports[m.HostPort] = true
+			ports[m.HostPort] = true
 		}
 	}
-	return scope
+	return ports
 }
 
 // misdirected selects the flows that do not go where the mappings now lead: those
 // to a mapped port of the host, and those still translated to a former target.
 // A flow to the same port number on another machine is neither.
 func misdirected(sets []model.PortSet, former []netip.Addr) func(conntrack.Flow) bool {
-	forwards, local := firewall.Resolve(sets), map[netip.Addr]bool{}
+	forwards := firewall.Resolve(sets)
+	local := localAddrs{}
 	return func(f conntrack.Flow) bool {
 		dst := f.Original.Dst
 		forward, mapped := forwards.Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: dst})
-		if !mapped {
-			return f.Reply.Src != dst && slices.Contains(former, f.Reply.Src.Addr())
+		if mapped && f.Reply.Src == forward.To {
+			return false
 		}
-		if _, asked := local[dst.Addr()]; !asked {
-			local[dst.Addr()] = hostnet.IsLocal(dst.Addr())
-		}
-		return local[dst.Addr()] && f.Reply.Src != forward.To
+		leadsToFormer := f.Redirected() && slices.Contains(former, f.Reply.Src.Addr())
+		return leadsToFormer || (mapped && local.has(dst.Addr()))
 	}
 }

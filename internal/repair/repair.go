@@ -10,6 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/detach"
 	"nomad-bridge-cni/internal/firewall"
+	"nomad-bridge-cni/internal/flows"
 	"nomad-bridge-cni/internal/ipam"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/reattach"
@@ -108,7 +109,8 @@ func run(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcil
 }
 
 // Running makes an edit, and restores the rules, links and leases of every running
-// container. The Outcome is nil if nothing could be compared.
+// container. It also ends the UDP flows that a change of the host's addresses has made
+// stale. The Outcome is nil if nothing could be compared.
 func Running(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
 	start := time.Now()
 	edit.Thorough = true
@@ -116,6 +118,7 @@ func Running(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reco
 	if out == nil {
 		return nil, nil, err
 	}
+	h.Tolerate("cannot clear stale UDP flows", flows.FollowHostAddrs(out.State.Rules.PortSets))
 	running := out.Snapshot.In(model.Attached)
 	lost := ipam.Lost(h.Store, running...)
 	err = errors.Join(err, ipam.Restore(ctx, h.Store, lost))

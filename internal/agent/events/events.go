@@ -29,6 +29,8 @@ type Changes struct {
 	Links map[int]bool
 	// Addrs means that the host's addresses or default routes have changed.
 	Addrs bool
+	// LocalAddrs means that an address has begun or ceased to be the host's own.
+	LocalAddrs bool
 	// Overlay means that a routing rule is gone, or a route of a cluster network.
 	Overlay bool
 	// Sysctls means that one has changed, such as forwarding.
@@ -46,6 +48,7 @@ func (c *Changes) Add(later Changes) {
 	}
 	c.Sysctls, c.Lost = c.Sysctls || later.Sysctls, c.Lost || later.Lost
 	c.Addrs, c.Overlay = c.Addrs || later.Addrs, c.Overlay || later.Overlay
+	c.LocalAddrs = c.LocalAddrs || later.LocalAddrs
 	c.Links, c.Namespaces = union(c.Links, later.Links), union(c.Namespaces, later.Namespaces)
 }
 
@@ -61,6 +64,9 @@ func union[K comparable](set, more map[K]bool) map[K]bool {
 type Watcher struct {
 	// Ready has a value when there may be some.
 	Ready chan struct{}
+	// LocalAddrs has a value when the host may have gained or lost an address. It is for a
+	// second reader, which does not take the changes.
+	LocalAddrs chan struct{}
 	// Failed gets the reason why no more will be heard.
 	Failed chan error
 
@@ -70,7 +76,7 @@ type Watcher struct {
 
 // Watch listens until ctx ends. A kernel without nftables has no such events to miss.
 func Watch(ctx context.Context) (*Watcher, error) {
-	w := &Watcher{Ready: make(chan struct{}, 1), Failed: make(chan error, 2)}
+	w := &Watcher{Ready: make(chan struct{}, 1), LocalAddrs: make(chan struct{}, 1), Failed: make(chan error, 2)}
 	err := w.listen(ctx, unix.NETLINK_ROUTE, linkChanges,
 		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
 		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE)
@@ -96,6 +102,9 @@ func (w *Watcher) add(changes Changes) {
 	w.changes.Add(changes)
 	w.mu.Unlock()
 	Signal(w.Ready)
+	if changes.LocalAddrs || changes.Lost {
+		Signal(w.LocalAddrs)
+	}
 }
 
 // Signal fills a channel of capacity 1, unless it is full.
@@ -217,5 +226,6 @@ func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 	if len(index) >= 4 {
 		changes.Links = map[int]bool{int(number(index)): true}
 	}
-	return changes, changes.Links != nil || changes.Addrs || changes.Overlay
+	changes.LocalAddrs = changesLocalAddrs(m)
+	return changes, changes.Links != nil || changes.Addrs || changes.LocalAddrs || changes.Overlay
 }
