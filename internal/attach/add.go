@@ -207,6 +207,7 @@ func (a *addition) announceAndPublish(ctx context.Context, rec *model.Attachment
 		announcing.Go(func() { a.announceAddrs(ctx, interfaces) })
 	}
 	return Publish(ctx, a.Host, a.plan, rec, a.watch, func(res *current.Result) error {
+		a.Tolerate("cannot clear stale UDP flows", flows.Inherited(a.Store, rec))
 		a.StartHelper()
 		if announcing.Wait(); late {
 			a.announceAddrs(ctx, interfaces)

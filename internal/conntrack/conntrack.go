@@ -48,13 +48,13 @@ func (s Scope) empty() bool { return s.Ports != nil && len(s.Ports)+len(s.Source
 // Evict deletes the flows in scope for which stale is true. Call it after the
 // rules have changed.
 func Evict(scope Scope, stale func(Flow) bool) error {
-	flows, err := scope.dump()
-	return errors.Join(err, remove(flows, stale))
+	flows, err := scope.List()
+	return errors.Join(err, DeleteFlows(flows, stale))
 }
 
-// dump walks the kernel's table once per family, which takes milliseconds even
-// when it is nearly empty.
-func (s Scope) dump() ([]Flow, error) {
+// List returns the flows in scope. It walks the kernel's table once per family, which
+// takes milliseconds even when that is nearly empty.
+func (s Scope) List() ([]Flow, error) {
 	// Beyond this many entries, two walks that the kernel filters beat one that it cannot.
 	const crowded = 4096
 	if s.empty() {
@@ -125,7 +125,8 @@ func (s Scope) filter(req *nl.NetlinkRequest, family uint8) {
 	req.AddData(filter)
 }
 
-func remove(flows []Flow, stale func(Flow) bool) error {
+// DeleteFlows deletes those of the flows for which stale is true.
+func DeleteFlows(flows []Flow, stale func(Flow) bool) error {
 	for _, flow := range flows {
 		if !stale(flow) {
 			continue

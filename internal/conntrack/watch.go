@@ -10,7 +10,7 @@ import (
 
 // Watch lets the slow walk of the table run before the rules change, beside
 // other work. Flows that begin after the walk has passed are reported as events,
-// so none escapes. Where events are off or lost, Evict walks the table itself.
+// so none escapes. Where events are off or lost, List walks the table itself.
 type Watch struct {
 	scope  Scope
 	walk   sync.WaitGroup
@@ -30,7 +30,7 @@ func StartWatch(scope Scope) *Watch {
 			return
 		}
 		if w.events, w.err = subscribe(); w.err == nil {
-			w.flows, w.err = scope.dump()
+			w.flows, w.err = scope.List()
 		}
 	})
 	return w
@@ -49,14 +49,24 @@ func subscribe() (int, error) {
 	return fd, nil
 }
 
-// Evict deletes the flows for which stale is true. Call it after the rules have
-// changed. It may be called again, for the flows that have begun since.
+// Evict deletes the flows for which stale is true. Call it after the rules have changed.
 func (w *Watch) Evict(stale func(Flow) bool) error {
+	flows, err := w.List()
+	return errors.Join(err, DeleteFlows(flows, stale))
+}
+
+// List returns the flows in scope. It may be called again, and then adds those that have
+// begun since.
+func (w *Watch) List() ([]Flow, error) {
 	w.walk.Wait()
-	if w.events < 0 || w.err != nil || !w.drain() {
-		return Evict(w.scope, stale)
+	if w.events < 0 || w.err != nil {
+		return w.scope.List()
 	}
-	return remove(w.flows, stale)
+	whole := w.drain()
+	if !whole {
+		return w.scope.List()
+	}
+	return w.flows, nil
 }
 
 // drain reads the queued events, and reports whether that was all of them.

@@ -1,7 +1,6 @@
 package detach
 
 import (
-	"net/netip"
 	"slices"
 	"sync"
 
@@ -11,23 +10,46 @@ import (
 	"nomad-bridge-cni/internal/reconcile"
 	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/pkg/chain"
+	"nomad-bridge-cni/pkg/portmap"
 )
 
 // evictFlows starts to delete the UDP flows of a withdrawn attachment, beside the rest
-// of its teardown. Call finish once its interfaces are gone, and it can start no more.
+// of its teardown. Call it before the addresses are freed, and finish once the interfaces
+// are gone and can start no more flows.
 func evictFlows(h *reconcile.Host, rec model.Attachment, hint string) (finish func()) {
-	if backlog := h.Backlog(); backlog != nil && len(rec.Addrs()) > 0 {
-		stale := model.StaleFlows{Ports: rec.Ports, Former: rec.Addrs(), Senders: senders(h, &rec, hint, false)}
+	const failure = "cannot clear stale UDP flows"
+	routed := routesThroughHost(&rec)
+	hasUDPPorts := slices.ContainsFunc(rec.Ports.Mappings, func(m portmap.Mapping) bool { return m.Protocol == portmap.UDP })
+	if !routed && !hasUDPPorts {
+		return func() {}
+	}
+	stale, err := flows.Vacate(h.Store, &rec)
+	h.Tolerate("cannot note that the addresses are being freed", err)
+	if len(stale.Former) == 0 {
+		return func() {}
+	}
+
+	if backlog := h.Backlog(); backlog != nil {
+		if routed {
+			stale.Senders = stale.Former
+		}
 		return func() {
-			if !backlog.Takes(stale) {
-				h.Tolerate("cannot clear stale UDP flows", flows.Evict(h.Store, []model.StaleFlows{stale}))
+			handedOver := backlog.Takes(stale)
+			if !handedOver {
+				h.Tolerate(failure, flows.Evict(h.Store, []model.StaleFlows{stale}))
 			}
 		}
 	}
+
 	var eviction sync.WaitGroup
 	unplugged := make(chan struct{})
 	eviction.Go(func() {
-		h.Tolerate("cannot clear stale UDP flows", flows.Departed(&rec, senders(h, &rec, hint, true), unplugged))
+		// The call waits for the walk of the table, which the container's counters may spare it.
+		mayHaveSent := routed && (hasUnknownPlugin(&rec) || carriedUDP(rec.Sandbox, hint))
+		if mayHaveSent {
+			stale.Senders = stale.Former
+		}
+		h.Tolerate(failure, flows.Departed(h.Store, stale, rec.Network, unplugged))
 	})
 	return func() {
 		close(unplugged)
@@ -35,27 +57,16 @@ func evictFlows(h *reconcile.Host, rec model.Attachment, hint string) (finish fu
 	}
 }
 
-// senders returns the addresses from which rec may have started UDP flows through the
-// host. Finding those flows takes a walk of the whole table, which most of these
-// questions can spare. The container's counters are worth reading only if the call waits
-// for that walk.
-func senders(h *reconcile.Host, rec *model.Attachment, hint string, waits bool) []netip.Addr {
-	if len(rec.Addrs()) == 0 {
-		return nil
-	}
-	// An unknown plugin may route in its own way, or hand the link to a virtual
-	// machine, whose packets the namespace does not count.
-	if !slices.ContainsFunc(rec.Steps, func(s chain.Step) bool { return !config.Delegate{Type: s.Type}.Stock() }) {
-		if !slices.ContainsFunc(slices.Concat(rec.Network.Subnets, rec.Subnets), func(s model.Subnet) bool { return s.Routed || s.Masquerade }) {
-			return nil
-		}
-		if waits && !carriedUDP(rec.Sandbox, hint) {
-			return nil
-		}
-	}
-	// By the time of a retry, an address may have a new owner.
-	holders, _ := h.Store.Holders(rec.Network.Name)
-	return slices.DeleteFunc(rec.Addrs(), func(addr netip.Addr) bool { return holders[addr] != "" && holders[addr] != rec.Key() })
+// routesThroughHost reports whether the host may track the flows that rec starts.
+func routesThroughHost(rec *model.Attachment) bool {
+	subnets := slices.Concat(rec.Network.Subnets, rec.Subnets)
+	return hasUnknownPlugin(rec) || slices.ContainsFunc(subnets, func(s model.Subnet) bool { return s.Routed || s.Masquerade })
+}
+
+// hasUnknownPlugin reports a plugin that may route in its own way, or hand the link to a
+// virtual machine, whose packets the namespace does not count.
+func hasUnknownPlugin(rec *model.Attachment) bool {
+	return slices.ContainsFunc(rec.Steps, func(s chain.Step) bool { return !config.Delegate{Type: s.Type}.Stock() })
 }
 
 func carriedUDP(s model.Sandbox, hint string) bool {

@@ -1,11 +1,10 @@
 package flows
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
 	"sync"
-
-	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/conntrack"
 	"nomad-bridge-cni/internal/firewall"
@@ -20,19 +19,26 @@ type Backlog func(model.StaleFlows) error
 
 // Takes reports whether the caller need not deal with the flows.
 func (b Backlog) Takes(stale model.StaleFlows) bool {
-	udp := slices.ContainsFunc(stale.Ports.Mappings, func(m portmap.Mapping) bool { return m.Protocol == portmap.UDP })
-	return b != nil && ((!udp && len(stale.Senders) == 0) || b(stale) == nil)
+	if b == nil {
+		return false
+	}
+	nothingToDo := len(udpPorts(stale.Ports.Mappings)) == 0 && len(stale.Former) == 0
+	if nothingToDo {
+		return true
+	}
+	return b(stale) == nil
 }
 
-// Evict deletes the flows of a backlog, oldest first, with one walk of the table. A port may
-// have changed hands again by now, so a flow that leads to its present owner stays.
+// Evict deletes the flows of a backlog, oldest first, with one walk of the table. A port or an
+// address may have changed hands again by now, and the flows of its present owner stay.
 func Evict(store ledger.Store, backlog []model.StaleFlows) error {
 	var sets []model.PortSet
 	var mappings []portmap.Mapping
-	var addrs, former, senders []netip.Addr
+	var addrs, senders []netip.Addr
 	for _, stale := range backlog {
 		mappings = append(mappings, stale.Ports.Mappings...)
-		former, senders = append(former, stale.Former...), append(senders, stale.Senders...)
+		senders = append(senders, stale.Senders...)
+		addrs = append(addrs, stale.Former...)
 		for _, target := range stale.Ports.Targets {
 			addrs = append(addrs, target.Addr())
 		}
@@ -43,13 +49,14 @@ func Evict(store ledger.Store, backlog []model.StaleFlows) error {
 			return slices.ContainsFunc(set.Targets, func(target netip.Prefix) bool { return slices.Contains(stale.Former, target.Addr()) })
 		})
 	}
-	scope := scopeFrom(slices.Concat(addrs, former))
-	scope.Ports, scope.Sources = scopeOf(mappings, model.Network{}).Ports, senders
-	wrong, abandoned := misdirected(sets, former), startedBy(senders)
+	scope := scopeFrom(addrs)
+	scope.Ports = udpPorts(mappings)
+	scope.Sources = senders
 	present := sync.OnceValue(func() firewall.Forwards { return firewall.Resolve(store.PortSetsWith(mappings)) })
-	served := func(f conntrack.Flow) bool {
-		forward, mapped := present().Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: f.Original.Dst})
-		return mapped && forward.To == f.Reply.Src
-	}
-	return conntrack.Evict(scope, func(f conntrack.Flow) bool { return abandoned(f) || (wrong(f) && !served(f)) })
+	err := deleteUnlessTaken(store, backlog, scope.List, func(former []netip.Addr) func(conntrack.Flow) bool {
+		abandoned := startedBy(former)
+		wrong := misdirected(sets, former)
+		return func(f conntrack.Flow) bool { return abandoned(f) || (wrong(f) && !follows(f, present())) }
+	})
+	return errors.Join(err, store.RemoveVacated(notesOf(backlog...)))
 }

@@ -62,27 +62,6 @@ func (w Watch) Published(rec *model.Attachment, sets []model.PortSet) error {
 	}))
 }
 
-// Departed deletes the flows of an attachment that is being removed: at once those that
-// lead to it through its mappings, and those that it started from the addresses senders
-// once unplugged is closed. The peer of such a flow keeps it alive, and with it keeps the
-// host's port from the container's replacement.
-func Departed(rec *model.Attachment, senders []netip.Addr, unplugged <-chan struct{}) error {
-	if len(senders) == 0 {
-		return Withdrawn(rec, nil)
-	}
-	scope := scopeOf(rec.Ports.Mappings, rec.Network)
-	from := scopeFrom(senders)
-	scope.IPv4, scope.IPv6, scope.Sources = scope.IPv4 || from.IPv4, scope.IPv6 || from.IPv6, senders
-	watch := conntrack.StartWatch(scope)
-	defer watch.Close()
-	var err error
-	if len(scope.Ports) > 0 {
-		err = watch.Evict(misdirected(nil, rec.Addrs()))
-	}
-	<-unplugged
-	return errors.Join(err, watch.Evict(startedBy(senders)))
-}
-
 // Abandoned deletes the flows that dead containers started from these addresses.
 func Abandoned(addrs []netip.Addr) error { return conntrack.Evict(scopeFrom(addrs), startedBy(addrs)) }
 

@@ -23,10 +23,18 @@ const backlog Shelf = "flows"
 
 func (s Store) backlogDir() string { return filepath.Join(s.Dir, string(backlog)) }
 
+func (s Store) createBacklogDir() error {
+	err := os.Mkdir(s.backlogDir(), 0o700)
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	return s.ioError(err)
+}
+
 // PutStaleFlows adds to the backlog. It needs no lock.
 func (s Store) PutStaleFlows(stale model.StaleFlows) error {
-	if err := os.Mkdir(s.backlogDir(), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
-		return s.ioError(err)
+	if err := s.createBacklogDir(); err != nil {
+		return err
 	}
 	return s.write(s.path(backlog, fmt.Sprintf("%s-%d", timeName(Now()), os.Getpid())), config.Marshal(stale))
 }

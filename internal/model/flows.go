@@ -10,4 +10,7 @@ type StaleFlows struct {
 	// it started from those of them in Senders are stale too.
 	Former  []netip.Addr `json:"former,omitempty"`
 	Senders []netip.Addr `json:"senders,omitempty"`
+	// Tag names the ledger's notes that the Former addresses have no next owner yet. It is
+	// empty if there are none.
+	Tag string `json:"tag,omitempty"`
 }
