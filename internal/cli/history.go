@@ -86,6 +86,8 @@ func (a *app) printHistory(q history.Query, answer history.Answer) error {
 	}
 	if !q.At.IsZero() && q.At.Before(answer.Begins) {
 		a.notef("the history begins at %s, so holders before that may be missing", localTime(answer.Begins))
+	} else if !q.At.IsZero() && q.At.Before(answer.CompleteSince) {
+		a.notef("the history is complete only since %s, so earlier holders of busy jobs may be missing", localTime(answer.CompleteSince))
 	}
 	if a.json {
 		return printJSON(a, answer)

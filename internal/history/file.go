@@ -2,6 +2,7 @@ package history
 
 import (
 	"bufio"
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,7 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Dir holds the log: a current file, and the one before it.
+// Dir holds the log: a current file, the one before it, and an archive that keeps a fair
+// share of the lines before those.
 type Dir string
 
 const (
@@ -21,7 +23,8 @@ const (
 	DefaultDir Dir = "/var/lib/nomad-bridge-cni"
 	// OffSwitch is a file whose presence keeps every process from writing history.
 	OffSwitch = "/etc/nomad-bridge-cni/history.off"
-	// fileLimit is the size at which the current file takes the older one's place.
+	// fileLimit is the size at which the current file takes the older one's place. It is
+	// also the most that the archive holds.
 	fileLimit = 8 << 20
 )
 
@@ -30,8 +33,10 @@ func Off() bool { return unix.Access(OffSwitch, unix.F_OK) == nil }
 
 func (d Dir) current() string { return filepath.Join(string(d), "history.jsonl") }
 func (d Dir) older() string   { return filepath.Join(string(d), "history.1.jsonl") }
+func (d Dir) archive() string { return filepath.Join(string(d), "history.2.jsonl") }
 
-// appendLine waits for no lock and no disk. The kernel keeps appends from mixing.
+// appendLine waits for no lock and no disk, unless the file is full. The kernel keeps
+// appends from mixing.
 func (d Dir) appendLine(line []byte) error {
 	const flags = unix.O_RDWR | unix.O_APPEND | unix.O_CREAT | unix.O_NONBLOCK | unix.O_CLOEXEC
 	fd, err := unix.Open(d.current(), flags, 0o600)
@@ -47,10 +52,15 @@ func (d Dir) appendLine(line []byte) error {
 		return err
 	}
 	// Of the writers that find the file full, only the first may move it. Their lines end it.
-	var now unix.Stat_t
-	if st.Size >= fileLimit && unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) == nil && unix.Stat(d.current(), &now) == nil && now.Ino == st.Ino {
-		if err := os.Rename(d.current(), d.older()); err != nil {
-			return err
+	var archiveErr error
+	if st.Size >= fileLimit {
+		first := d.lockCurrent(fd, st.Ino)
+		if first {
+			// If this fails, as on a full disk, the newest lines still matter more than the older file.
+			archiveErr = d.archiveOlder()
+			if err := os.Rename(d.current(), d.older()); err != nil {
+				return err
+			}
 		}
 	}
 	// A line that a crash or a full disk has torn must not take this one with it.
@@ -61,24 +71,45 @@ func (d Dir) appendLine(line []byte) error {
 	if _, err := unix.Write(fd, append(line, '\n')); err != nil {
 		return &fs.PathError{Op: "write", Path: d.current(), Err: err}
 	}
-	return nil
+	return archiveErr
 }
 
-// Read passes every entry to visit, oldest first. It returns the number of lines that
-// are torn, or of a later format.
-func (d Dir) Read(visit func(Entry)) (skipped int, err error) {
-	// In this order a rotation in between yields one file twice, and loses neither.
-	current, err := openLog(d.current())
+// lockCurrent locks an open file without waiting, and reports whether it has got the lock
+// and the file is still the current one.
+func (d Dir) lockCurrent(fd int, inode uint64) bool {
+	if err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return false
+	}
+	var now unix.Stat_t
+	err := unix.Stat(d.current(), &now)
+	return err == nil && now.Ino == inode
+}
+
+// Read passes every entry to visit, oldest first. archived says that the entry comes from
+// the archive, which has gaps. It returns the number of lines that are torn, or of a later format.
+func (d Dir) Read(visit func(e Entry, archived bool)) (skipped int, err error) {
+	// In this order a rotation in between yields lines twice, and loses none.
+	current, currentErr := openLog(d.current())
 	older, olderErr := openLog(d.older())
+	archive, archiveErr := openLog(d.archive())
 	defer current.close()
 	defer older.close()
-	err = errors.Join(err, olderErr)
-	if older != nil && (current == nil || !os.SameFile(older.info, current.info)) {
-		err = errors.Join(err, older.read(visit))
-		skipped += older.skipped
+	defer archive.close()
+	rotated := current != nil && older != nil && os.SameFile(older.info, current.info)
+
+	archivedLines, olderLines, linesErr := linesBefore(archive, older)
+	err = errors.Join(currentErr, olderErr, archiveErr, linesErr)
+	for _, line := range archivedLines {
+		skipped += decode(line, func(e Entry) { visit(e, true) })
+	}
+	visitRecent := func(e Entry) { visit(e, false) }
+	if !rotated {
+		for _, line := range olderLines {
+			skipped += decode(line, visitRecent)
+		}
 	}
 	if current != nil {
-		err = errors.Join(err, current.read(visit))
+		err = errors.Join(err, current.read(visitRecent))
 		skipped += current.skipped
 	}
 	return skipped, err
@@ -162,11 +193,39 @@ func (l *logFile) read(visit func(Entry)) error {
 			return err
 		}
 		l.offset += int64(len(line))
-		var e Entry
-		if json.Unmarshal(line, &e) == nil && e.Version == version {
-			visit(e)
-		} else if len(line) > 1 {
-			l.skipped++
+		l.skipped += decode(line, visit)
+	}
+}
+
+// lines returns all that have an end. A file that is nil has none.
+func (l *logFile) lines() (lines [][]byte, err error) {
+	if l == nil {
+		return nil, nil
+	}
+	text := make([]byte, l.info.Size())
+	size, err := l.file.ReadAt(text, 0)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	for line := range bytes.Lines(text[:size]) {
+		if bytes.HasSuffix(line, []byte("\n")) {
+			lines = append(lines, line)
 		}
 	}
+	return lines, nil
+}
+
+// decode passes a line's entry to visit. It returns 1 if it has had to skip the line.
+func decode(line []byte, visit func(Entry)) (skipped int) {
+	const blank = "\n"
+	if string(line) == blank {
+		return 0
+	}
+	var e Entry
+	err := json.Unmarshal(line, &e)
+	if err != nil || e.Version != version {
+		return 1
+	}
+	visit(e)
+	return 0
 }

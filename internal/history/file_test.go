@@ -13,7 +13,7 @@ import (
 
 // Writers that race through several rotations lose and tear nothing, and stay in bounds.
 func TestRotation(t *testing.T) {
-	const writers, rounds, each = 4, 30, 4
+	const writers, rounds, each = 4, 45, 4
 	dir, padding := Dir(t.TempDir()+"/new"), strings.Repeat("x", fileLimit/200)
 	follower, followed := dir.Follow(), map[string]int{}
 	for round := range rounds {
@@ -42,11 +42,11 @@ func TestRotation(t *testing.T) {
 		t.Errorf("followed %d lines, want %d", len(followed), writers*rounds*each)
 	}
 	kept := 0
-	if skipped, err := dir.Read(func(Entry) { kept++ }); skipped != 0 || err != nil || kept < 190 || kept > 410 {
-		t.Errorf("read %d lines and skipped %d, want one to two files' worth and none: %v", kept, skipped, err)
+	if skipped, err := dir.Read(func(Entry, bool) { kept++ }); skipped != 0 || err != nil || kept < 390 || kept > 610 {
+		t.Errorf("read %d lines and skipped %d, want two to three files' worth and none: %v", kept, skipped, err)
 	}
-	if files, _ := os.ReadDir(string(dir)); len(files) != 2 {
-		t.Errorf("the directory has %v, want two files", files)
+	if files, _ := os.ReadDir(string(dir)); len(files) != 3 {
+		t.Errorf("the directory has %v, want three files", files)
 	}
 }
 
@@ -73,7 +73,7 @@ func TestUnreadableLinesAreSkipped(t *testing.T) {
 		t.Fatal(err)
 	}
 	var events []Event
-	skipped, err := dir.Read(func(e Entry) { events = append(events, e.Event) })
+	skipped, err := dir.Read(func(e Entry, _ bool) { events = append(events, e.Event) })
 	if got := fmt.Sprint(events, skipped, err); got != "[ADD repair] 2 <nil>" {
 		t.Errorf("got %s", got)
 	}

@@ -54,15 +54,23 @@ type Answer struct {
 	Holders []Tenure `json:"holders"`
 	Events  []Entry  `json:"events"`
 	// Begins is the time of the oldest line.
-	Begins  time.Time `json:"begins,omitzero"`
-	Skipped int       `json:"skipped"`
+	Begins time.Time `json:"begins,omitzero"`
+	// CompleteSince is set if the log begins in the archive, where busy jobs have lost lines.
+	// It is the time of the first line after that.
+	CompleteSince time.Time `json:"completeSince,omitzero"`
+	Skipped       int       `json:"skipped"`
 }
 
 // Ask answers a query. recorded are the attachments that the ledger has now.
 func (d Dir) Ask(q Query, recorded []*model.Attachment) (a Answer, err error) {
 	a.Holders, a.Events = []Tenure{}, []Entry{}
 	t := newTimeline()
-	a.Skipped, err = d.Read(func(e Entry) {
+	inArchive := false
+	a.Skipped, err = d.Read(func(e Entry, archived bool) {
+		if inArchive && !archived {
+			a.CompleteSince = e.Time
+		}
+		inArchive = archived
 		if a.Begins.IsZero() {
 			a.Begins = e.Time
 		}
