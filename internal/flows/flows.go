@@ -62,27 +62,6 @@ func (w Watch) Published(rec *model.Attachment, sets []model.PortSet) error {
 	}))
 }
 
-// Departed deletes the flows of an attachment that is being removed: at once those that
-// lead to it through its mappings, and those that it started from the addresses senders
-// once unplugged is closed. The peer of such a flow keeps it alive, and with it keeps the
-// host's port from the container's replacement.
-func Departed(rec *model.Attachment, senders []netip.Addr, unplugged <-chan struct{}) error {
-	if len(senders) == 0 {
-		return Withdrawn(rec, nil)
-	}
-	scope := scopeOf(rec.Ports.Mappings, rec.Network)
-	from := scopeFrom(senders)
-	scope.IPv4, scope.IPv6, scope.Sources = scope.IPv4 || from.IPv4, scope.IPv6 || from.IPv6, senders
-	watch := conntrack.StartWatch(scope)
-	defer watch.Close()
-	var err error
-	if len(scope.Ports) > 0 {
-		err = watch.Evict(misdirected(nil, rec.Addrs()))
-	}
-	<-unplugged
-	return errors.Join(err, watch.Evict(startedBy(senders)))
-}
-
 // Abandoned deletes the flows that dead containers started from these addresses.
 func Abandoned(addrs []netip.Addr) error { return conntrack.Evict(scopeFrom(addrs), startedBy(addrs)) }
 
@@ -126,29 +105,32 @@ func Mended(rules model.Rules, rewired []netip.Addr) error {
 
 // scopeOf selects the flows that mappings on a network may concern.
 func scopeOf(mappings []portmap.Mapping, n model.Network) conntrack.Scope {
-	scope := conntrack.Scope{IPv4: n.Serves(model.IPv4), IPv6: n.Serves(model.IPv6), Ports: map[uint16]bool{}}
+	return conntrack.Scope{IPv4: n.Serves(model.IPv4), IPv6: n.Serves(model.IPv6), Ports: udpPorts(mappings)}
+}
+
+func udpPorts(mappings []portmap.Mapping) map[uint16]bool {
+	ports := map[uint16]bool{}
 	for _, m := range mappings {
 		if m.Protocol == portmap.UDP {
-			scope.Ports[m.HostPort] = true
+			ports[m.HostPort] = true
 		}
 	}
-	return scope
+	return ports
 }
 
 // misdirected selects the flows that do not go where the mappings now lead: those
 // to a mapped port of the host, and those still translated to a former target.
 // A flow to the same port number on another machine is neither.
 func misdirected(sets []model.PortSet, former []netip.Addr) func(conntrack.Flow) bool {
-	forwards, local := firewall.Resolve(sets), map[netip.Addr]bool{}
+	forwards := firewall.Resolve(sets)
+	local := localAddrs{}
 	return func(f conntrack.Flow) bool {
 		dst := f.Original.Dst
 		forward, mapped := forwards.Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: dst})
-		if !mapped {
-			return f.Reply.Src != dst && slices.Contains(former, f.Reply.Src.Addr())
+		if mapped && f.Reply.Src == forward.To {
+			return false
 		}
-		if _, asked := local[dst.Addr()]; !asked {
-			local[dst.Addr()] = hostnet.IsLocal(dst.Addr())
-		}
-		return local[dst.Addr()] && f.Reply.Src != forward.To
+		leadsToFormer := f.Redirected() && slices.Contains(former, f.Reply.Src.Addr())
+		return leadsToFormer || (mapped && local.has(dst.Addr()))
 	}
 }
