@@ -107,8 +107,27 @@ check_archive() {
 		((machine == ${arch#*:})) || fail "the ${arch%:*} archive is for another machine"
 	done
 	local top=(/srv/*_linux_"$(dpkg --print-architecture)")
-	install -D -t /opt/cni/bin "${top[0]}"/bin/*
+	install_archive "${top[0]}"
+	check_archive_upgrade "${top[0]}"
 	attach "${top[0]}/examples/bridge.conflist"
+}
+
+# install_archive DIR runs the command of docs/install.md in an unpacked archive.
+install_archive() { (cd "$1" && ./install.sh /opt/cni/bin bin/* >/dev/null); }
+
+# check_archive_upgrade DIR installs the archive again and again, and calls the plugin
+# all the while. No call may find it missing, half written or open for writing.
+check_archive_upgrade() {
+	local installer output calls=0
+	for _ in {1..20}; do install_archive "$1"; done &
+	installer=$!
+	while kill -0 $installer 2>/dev/null; do
+		output=$(CNI_COMMAND=VERSION /opt/cni/bin/$name </dev/null 2>&1) || fail "a call failed during an upgrade: $output"
+		((++calls < 100000)) || fail "install.sh does not end"
+	done
+	wait $installer || fail "install.sh failed over an installed release"
+	((calls > 0)) || fail "no call was made during an upgrade"
+	[[ -z $(find /opt/cni/bin -name '.*') ]] || fail "install.sh left a temporary file"
 }
 
 check_clone() {

@@ -47,6 +47,7 @@ for arch in amd64 arm64; do
 	mkdir "build/dist/$top"
 	cp -r $root/opt/cni/bin $root/usr/share/$name/* $root/usr/share/doc/$name/* "build/dist/$top/"
 	stage "build/dist/$top/systemd" packaging/systemd/* packaging/default
+	install -m 755 scripts/install.sh "build/dist/$top/"
 	tar -C build/dist --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" -czf "dist/$top.tar.gz" "$top"
 done
 
