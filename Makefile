@@ -3,8 +3,12 @@ NOMAD_VERSION ?= 1.6.3
 NOMAD_BIN ?= $(CURDIR)/build/nomad-$(NOMAD_VERSION)/bin/nomad
 FUZZTIME ?= 20s
 VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/version.go)
-# The release that running containers, stored files and importers of pkg/ may come from.
-RELEASED_COMMIT = 5d4da51e1be8b1fbafc8b84660b02a599a51cddc
+# The last release, which running containers, stored files and importers of pkg/ may come from.
+# The fixtures that it writes go in directories named after its version.
+RELEASED_VERSION = 1.1.0
+RELEASED_COMMIT = fc3a0c190988e7a86508bf43893b550e9ec5f578
+# Release 1.0.0, whose records and rules a later one has to convert.
+FIRST_RELEASE_COMMIT = 5d4da51e1be8b1fbafc8b84660b02a599a51cddc
 CONSUL_VERSION = 1.7.3
 CONSUL = build/consul/bin/consul
 NFPM_VERSION = 2.48.0
@@ -27,9 +31,11 @@ GOTEST = LAB_PREBUILT=1 go test -trimpath -count=1 -exec '$(CURDIR)/scripts/priv
 PROGRAMS = $(patsubst cmd/%/main.go,bin/%,$(wildcard cmd/*/main.go))
 UNIT = ./cmd/... ./internal/... ./pkg/...
 FIXTURES = build/cni-old build/ufw
+RELEASES = build/released/$(RELEASED_COMMIT) build/first-release/$(FIRST_RELEASE_COMMIT)
 
 .PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-nomad test-cluster test-mesh test-hosts \
-	test-systemd test-packaging test-harness soak bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab nomad linter released released-records released-leases
+	test-systemd test-packaging test-harness soak bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab nomad linter \
+	released released-records released-leases released-cluster released-history
 
 build: ## Build static binaries into bin/
 	$(GOBUILD) -o bin/ ./cmd/...
@@ -37,7 +43,7 @@ build: ## Build static binaries into bin/
 stock: ## Build the stock plugins and cnitool, as pinned in go.mod, into build/cni/
 	go build -trimpath -ldflags '-s -w -X $(STOCK)/pkg/utils/buildversion.BuildVersion=$(STOCK_VERSION)' -o build/cni/ tool
 
-released: build/released/$(RELEASED_COMMIT) ## Build the last release from git history into build/released/
+released: $(RELEASES) ## Build the last release and the first from git history, into build/
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s%s\n", $$1, $$2 }' Makefile
@@ -79,7 +85,7 @@ test-nomad: lab nomad ## Run jobs on a real Nomad agent (NOMAD_VERSION or NOMAD_
 test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad servers
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
 
-test-mesh: lab nomad ## Test cluster networks on several machines, with real Nomad servers (RUN=pattern)
+test-mesh: lab released nomad ## Test cluster networks on several machines, with real Nomad servers (RUN=pattern)
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/mesh -run '$(value RUN)'
 
 test-hosts: lab released nomad build/hosts build/prometheus $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula, Consul and Prometheus (RUN=pattern)
@@ -96,10 +102,16 @@ test-harness: lab nomad ## Run the benchmarks and the soak at a tiny scale
 released-records: lab released build/vm/vmlinuz ## Have the last release write the record fixtures that are missing
 	@scripts/need.sh vm
 	go test -trimpath -c -o build/integration.test ./test/integration
-	@scripts/released-records.sh build/integration.test internal/ledger/testdata/v1
+	@scripts/released-records.sh build/integration.test internal/ledger/testdata/$(RELEASED_VERSION)/run
 
 released-leases: lab released nomad ## Have the last release write the cluster IPAM's fixtures, if they are missing
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster -v -run TestWriteReleasedLeases -released-leases=v1
+
+released-cluster: lab released nomad ## Have the last release write the cluster networks' fixtures that are missing
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/mesh -v -run TestWriteReleasedCluster -released-cluster=$(RELEASED_VERSION)
+
+released-history: lab released ## Have the last release write the history's fixture, if it is missing
+	$(GOTEST) ./test/integration -v -run TestWriteReleasedHistory -released-history=$(RELEASED_VERSION)
 
 soak: lab ## Run 10,000 random operations and look for leaks (SOAK_FLAGS=-agent for with the agent on)
 	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -v -parallel 3 -run TestSoak -soak=10000 $(SOAK_FLAGS)
@@ -151,7 +163,7 @@ build/cni-old:
 	@scripts/unpack.sh $@.deb containernetworking-plugins
 	@mv "$$(dirname "$$(find $@.deb/usr -type f -name host-local)")" $@ && rm -r $@.deb
 
-build/released/$(RELEASED_COMMIT):
+$(RELEASES):
 	@scripts/released.sh $(@D) $(@F)
 
 build/ufw:

@@ -5,6 +5,7 @@
 set -euo pipefail
 scripts=$(dirname "$(realpath "$0")")
 binary=$(realpath "$1")
+mkdir -p "$2"
 dir=$(realpath "$2")
 cd "$scripts/../test/integration"
 write=("$binary" -test.run '^TestWriteReleasedRecords$' -released-records "$dir")

@@ -114,12 +114,16 @@ func sorted(words string) string {
 	return strings.Join(slices.Sorted(strings.FieldsSeq(words)), " ")
 }
 
-// The release had the stock plugin trust each container of a cni/* network, and left
-// those of the drop-in to the default zone.
+// Both releases trust the containers of a cni/* network, and leave those of the drop-in to
+// the default zone. The first had the stock plugin do that, for one container at a time.
 func TestUpgradeBesideFirewalldKeepsWhatContainersReach(t *testing.T) {
+	lab.EachRelease(t, upgradeBesideFirewalld)
+}
+
+func upgradeBesideFirewalld(t *testing.T, release lab.Release) {
 	both(t, func(h *host) {
 		f := h.startFirewalld("public")
-		h.InstallRelease()
+		h.Install(release)
 		apps := h.Network("apps")
 		cni := []*lab.Container{apps.Add(h.Container("old", 8080))}
 		const dropInDir = "/run/lab/drop-in"

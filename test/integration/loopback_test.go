@@ -70,7 +70,7 @@ func TestLoopbackGuardNamesOnlyOurLinks(t *testing.T) {
 func TestUpgradeFromReleaseNarrowsTheLoopbackGuard(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		const everyLink = "127.0.0.0/8 stays on this host"
-		h.InstallRelease()
+		h.Install(lab.FirstRelease)
 		h.Connect()
 		h.Serve(lab.Port)
 		n, unknown := h.Network("apps"), h.Network("overlay", `"backend": "`+h.Firewall.Backend()+`"`, delegates(overlayPlugin(h), portmap))

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -39,9 +40,11 @@ type upgradedHost struct {
 	nextPort                        int
 }
 
-func TestUpgradeFromReleaseUnderTraffic(t *testing.T) {
+func TestUpgradeFromReleaseUnderTraffic(t *testing.T) { lab.EachRelease(t, upgradeUnderTraffic) }
+
+func upgradeUnderTraffic(t *testing.T, release lab.Release) {
 	lab.Each(t, func(h *lab.Host) {
-		u := newUpgradedHost(h)
+		u := newUpgradedHost(h, release)
 		adopted := u.add(u.nomad, "adopted") // by the stock plugins
 		installReleasedDropIn(h)
 		u.nomad.Check(adopted.Container)
@@ -52,11 +55,12 @@ func TestUpgradeFromReleaseUnderTraffic(t *testing.T) {
 		stop := u.keepBusy(staying)
 
 		h.Upgrade()
-		u.nothingToRepair("after the upgrade")
+		u.repairSpares(containersOf(all)...)
 		u.lists(all)
 		equal(h, "list after the upgrade", fmt.Sprint(u.list()), fmt.Sprint(listed))
 		u.check(all)
 		added := u.addToEach("added")
+		u.nothingToRepair("after the first calls")
 		u.probe(slices.Concat(leaving, added))
 		u.remove(leaving)
 		running := slices.Concat(staying, added)
@@ -90,8 +94,12 @@ func TestUpgradeFromReleaseUnderTraffic(t *testing.T) {
 }
 
 func TestUpgradeFromReleaseUndoesKilledCalls(t *testing.T) {
+	lab.EachRelease(t, upgradeAfterKilledCalls)
+}
+
+func upgradeAfterKilledCalls(t *testing.T, release lab.Release) {
 	lab.Both(t, func(h *lab.Host) {
-		h.InstallRelease()
+		h.Install(release)
 		n := h.Network("apps", delegates(bridge("br0", "10.1.0.0/24"), portmap, `{"type": "tuning"}`))
 		clean := h.Baseline(n)
 		removed, added := n.Add(h.Container("removed", 8080)), h.Container("added", 8081)
@@ -119,11 +127,63 @@ func TestUpgradeFromReleaseUndoesKilledCalls(t *testing.T) {
 	})
 }
 
-// Behind a plugin that we do not know, the release kept allowFrom only in the records of
-// containers with mapped ports. Here the newest has none.
+// The release attaches containers under a policy. What that allows must keep flowing, and
+// what it forbids must stay closed, while the new binary takes the policy's tables over.
+func TestUpgradeFromReleaseUnderAPolicy(t *testing.T) {
+	const policy = `{"version": 1, "isolateNamespaces": true, "rules": [
+		{"select": {"namespace": "prod", "job": "db"}, "ingress": [{"from": [{"namespace": "prod", "job": "api"}]}], "egress": []}]}`
+	lab.Both(t, func(h *lab.Host) {
+		h.InstallRelease()
+		h.Connect()
+		h.WritePolicy(policy)
+		n := h.Network("apps", dualStack, lab.PolicyKey)
+		db := n.Add(h.Container("db", 5432).As("prod/db"))
+		api := n.Add(h.Container("api", 8080).As("prod/api"))
+		web := n.Add(h.Container("web").As("prod/web"))
+		build := n.Add(h.Container("build").As("ci/build"))
+		u := &upgradedHost{Host: h}
+		stop := u.repeat(map[string]func() error{
+			"api's connection to db": u.establish(api.Netns, db.IP(), unmappedPort, workload{Container: db}, unmappedPort),
+			"api to db": func() error {
+				return errors.Join(api.Reach(db.IP(), lab.Port, "db"), api.Reach(db.IP6(), lab.Port, "db"))
+			},
+			"api to db's mapped port":  func() error { return api.Reach(lab.HostV4, 5432, "db") },
+			"the LAN to api":           func() error { return h.LAN.Reach(lab.HostV4, 8080, "api") },
+			"web to db":                func() error { return web.Miss(db.IP(), lab.Port) },
+			"web to db over IPv6":      func() error { return web.Miss(db.IP6(), lab.Port) },
+			"the LAN to db":            func() error { return h.LAN.Miss(lab.HostV4, 5432) },
+			"another namespace to api": func() error { return build.Miss(api.IP(), lab.Port) },
+			"db to the outside":        func() error { return db.Miss(lab.FarV4, lab.Port) },
+		})
+
+		// Without its file, the policy can only come from what the release has stored.
+		h.Must(os.Remove(lab.PolicyFile))
+		h.Upgrade()
+		u.repairSpares(db, api, web, build)
+		newAPI := n.Add(h.Container("new-api").As("prod/api"))
+		newDB := n.Add(h.Container("new-db").As("prod/db"))
+		p := &paths{h: h}
+		p.open(newAPI.Netns, db.IP(), lab.Port, "db").open(api.Netns, newDB.IP(), lab.Port, "new-db")
+		p.closed(web.Netns, newDB.IP(), lab.Port).closed(build.Netns, newAPI.IP(), lab.Port).try()
+		h.WritePolicy(policy)
+		n.Check(db)
+		u.nothingToRepair("after the first calls")
+		stop()
+
+		// The release's containers follow a policy that the new binary applies.
+		h.WritePolicy(strings.Replace(policy, `"job": "api"`, `"job": "web"`, 1))
+		h.RunInstalled("policy", "apply")
+		p.open(web.Netns, db.IP(), lab.Port, "db").closed(api.Netns, db.IP(), lab.Port).try()
+		n.Del(db, api, web, build, newAPI, newDB)
+		u.nothingToRepair("after the last DEL")
+	})
+}
+
+// Behind a plugin that we do not know, the first release kept allowFrom only in the records
+// of containers with mapped ports. Here the newest has none.
 func TestUpgradeFromReleaseKeepsAllowFromBehindAnUnknownPlugin(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
-		h.InstallRelease()
+		h.Install(lab.FirstRelease)
 		routingLAN(h)
 		// Like an overlay network's plugin, it hands over to bridge with settings of its own.
 		h.Shadow("overlay", `printf %s '`+bridge("cni0", "10.9.0.0/24", `"cniVersion": "1.0.0", "name": "apps"`)+`' | `+lab.InstallDir+`/bridge`)
@@ -142,14 +202,14 @@ func TestUpgradeFromReleaseKeepsAllowFromBehindAnUnknownPlugin(t *testing.T) {
 	})
 }
 
-func newUpgradedHost(h *lab.Host) *upgradedHost {
-	h.InstallRelease()
+func newUpgradedHost(h *lab.Host, release lab.Release) *upgradedHost {
+	h.Install(release)
 	h.Connect()
 	// With these routes, only our rules keep the LAN from a container's own address.
 	h.LAN.Sh("ip route add 172.26.0.0/16 via " + lab.HostV4 + "; ip route add fd00::/16 via " + lab.HostV6)
 	return &upgradedHost{
 		Host: h,
-		dual: h.Network("dual", dualStack),
+		dual: h.Network("dual", dualStack, `"ingress": "open"`),
 		published: h.Network("published", `"bridge": "nomad-cni1", "subnets": ["172.26.96.0/20"]`,
 			`"ingress": "published", "allowFrom": ["192.0.2.0/24"]`),
 		nomad:    builtInNomad(h, "nomad", "172.26.64.0/20", "/var/run/cni"),
@@ -204,7 +264,11 @@ func (u *upgradedHost) open(w workload) error {
 	err := errors.Join(u.LAN.Reach(lab.HostV4, w.port, w.Name), u.Reach(localhost, w.port, w.Name),
 		u.Reach(w.IP(), lab.Port, w.Name), w.Reach(lab.FarV4, lab.Port, "far"))
 	if w.network != u.published {
-		err = errors.Join(err, u.Far.Reach(lab.HostV4, w.port, w.Name), u.LAN.Reach(w.IP(), lab.Port, w.Name))
+		err = errors.Join(err, u.Far.Reach(lab.HostV4, w.port, w.Name))
+	}
+	// The drop-in is left out, since its default of ingress depends on the release.
+	if w.network == u.dual || w.network == u.macvlan {
+		err = errors.Join(err, u.LAN.Reach(w.IP(), lab.Port, w.Name))
 	}
 	if w.network == u.dual {
 		err = errors.Join(err, u.LAN.Reach(lab.HostV6, w.port, w.Name), w.Reach(lab.FarV6, lab.Port, "far"))
@@ -344,6 +408,33 @@ func (u *upgradedHost) repair(flags ...string) []struct{ Kind, What string } {
 	u.Must(json.Unmarshal(u.RunInstalled(append([]string{"repair", "--json"}, flags...)...), &out))
 	equal(u.Host, "repair's errors", strings.Join(out.Errors, "\n"), "")
 	return out.Changes
+}
+
+// repairSpares fails the test if repair finds fault with what the release has made for one
+// of the containers. It may want to change the rules that all containers share.
+func (u *upgradedHost) repairSpares(containers ...*lab.Container) {
+	u.T.Helper()
+	var names []string
+	for _, c := range containers {
+		names = append(names, c.ID)
+		for _, ip := range c.Result.IPs {
+			names = append(names, regexp.QuoteMeta(ip.Address.IP.String()))
+		}
+	}
+	namesOne := regexp.MustCompile(`\b(` + strings.Join(names, "|") + `)\b`)
+	for _, change := range u.repair("--dry-run") {
+		ofRules := slices.Contains([]string{"missing", "stale", "order"}, change.Kind)
+		if !ofRules || namesOne.MatchString(change.What) {
+			u.T.Errorf("after the upgrade, repair would change: %v", change)
+		}
+	}
+}
+
+func containersOf(workloads []workload) (containers []*lab.Container) {
+	for _, w := range workloads {
+		containers = append(containers, w.Container)
+	}
+	return containers
 }
 
 func (u *upgradedHost) nothingToRepair(when string) {

@@ -3,6 +3,7 @@ package site
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -17,9 +18,31 @@ import (
 
 // Program prepares one of them, with the sandbox's conflists and plugins.
 func (n *Node) Program(name string, args ...string) *exec.Cmd {
-	cmd := n.Command(append([]string{filepath.Join(lab.BinDir(), name)}, args...)...)
-	cmd.Env = append(os.Environ(), "NETCONFPATH="+cmp.Or(n.ConfDir, lab.ConfDir), "CNI_PATH="+strings.Join(n.h.Path, ":"))
+	cmd := n.Command(append([]string{n.programPath(name)}, args...)...)
+	cmd.Env = append(os.Environ(), "NETCONFPATH="+cmp.Or(n.ConfDir, lab.ConfDir), "CNI_PATH="+n.cniPath())
 	return cmd
+}
+
+func (n *Node) programPath(name string) string {
+	return filepath.Join(cmp.Or(n.installDir, lab.BinDir()), name)
+}
+
+func (n *Node) cniPath() string { return cmp.Or(n.installDir, strings.Join(n.h.Path, ":")) }
+
+// InstallRelease has the node run the last release from now on.
+func (n *Node) InstallRelease() {
+	n.h.T.Helper()
+	n.installDir = "/run/lab/cni-" + n.Name
+	n.h.InstallIn(n.installDir, lab.LastRelease)
+}
+
+// Upgrade replaces the release with this checkout's programs, and restarts the agent as
+// a package does.
+func (n *Node) Upgrade() {
+	n.h.T.Helper()
+	n.h.UpgradeIn(n.installDir)
+	n.StopAgent()
+	n.StartAgent()
 }
 
 // TryRun runs one of them, and returns all that it printed.
@@ -58,6 +81,18 @@ func (n *Node) StartAgent(flags ...string) {
 	n.agent = cmd.Process
 }
 
+// StopAgent ends it with SIGTERM, as systemd would, and waits until it has gone.
+func (n *Node) StopAgent() {
+	n.h.T.Helper()
+	n.h.Must(n.agent.Signal(syscall.SIGTERM))
+	n.h.Eventually(func() error {
+		if pid, err := syscall.Wait4(n.agent.Pid, nil, syscall.WNOHANG, nil); pid == 0 || err != nil {
+			return errors.Join(fmt.Errorf("the agent of %s has not ended", n.Name), err)
+		}
+		return nil
+	})
+}
+
 // KillAgent ends it with SIGKILL.
 func (n *Node) KillAgent() { n.killAgent() }
 
@@ -89,8 +124,8 @@ func (n *Node) Container(id string, hostPorts ...int) *lab.Container {
 
 // Call sends a CNI command for one of the node's containers. A successful ADD sets c.Result.
 func (n *Node) Call(command string, network *lab.Network, c *lab.Container) error {
-	prepared := network.Call(command, c).Setenv("CNI_NETNS", "/run/netns/"+c.ID)
-	local, cmd := prepared.Cmd(), n.Command(prepared.Program)
+	prepared := network.Call(command, c).Setenv("CNI_NETNS", "/run/netns/"+c.ID).Setenv("CNI_PATH", n.cniPath())
+	local, cmd := prepared.Cmd(), n.Command(n.programPath(Plugin))
 	cmd.Stdin, cmd.Env = local.Stdin, local.Env
 	out, err := lab.Output(cmd)
 	if err == nil && command == "ADD" {

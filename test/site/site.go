@@ -79,6 +79,9 @@ type Node struct {
 	ConfDir string
 
 	h *lab.Host
+	// installDir has the node's own copy of the programs and the stock plugins, after
+	// InstallRelease. While it is empty, the node runs those of the checkout.
+	installDir string
 	// agent is the latest that was started.
 	agent     *os.Process
 	killAgent func()
