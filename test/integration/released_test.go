@@ -4,6 +4,7 @@ import (
 	"flag"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"nomad-bridge-cni/test/lab"
@@ -42,16 +43,14 @@ func TestWriteReleasedRecords(t *testing.T) {
 				t.Skipf("%s exists", fixture)
 			}
 			h := lab.NewHost(t, s.firewall)
+			h.Sh("hostname node-a") // a hostAccess link's MAC is made from it
 			h.InstallRelease()
 			h.Connect()
 			s.run(h)
 			for pattern, text := range s.shows {
 				contains(h, h.Sh("cat "+lab.StateDir+"/"+pattern), text)
 			}
-			lacks(h, h.Sh("find "+lab.StateDir+" -type f -exec cat {} +"), lab.Root()+"/")
-			if !t.Failed() {
-				h.Must(os.CopyFS(fixture, os.DirFS(lab.StateDir)))
-			}
+			h.KeepFixture(lab.StateDir, fixture)
 		})
 	}
 }
@@ -114,6 +113,28 @@ const (
 	webRecord  = "attachments/web@eth0.json"
 	webPending = "pending/web@eth0.json"
 )
+
+// everyKeyPolicy has every key of a policy file, every kind of peer and of port, a comment
+// and trailing commas.
+const everyKeyPolicy = `{
+  "version": 1,
+  "mode": "enforce",
+  "isolateNamespaces": true,
+  "unidentified": "allow",
+  "rules": [
+    // The database answers its clients, and opens no connection of its own.
+    {"name": "database",
+     "select": {"namespace": "prod", "job": "db"},
+     "ingress": [{"from": [{"namespace": "prod", "job": "shop", "group": "front"}], "ports": ["5432/tcp"]},
+                 {"from": [{"cidr": "2001:db8:1::/64"}], "ports": ["8000-8099/udp", "9/sctp"]}],
+     "egress": []},
+    {"name": "builds",
+     "select": {"namespace": "ci-*"},
+     "egress": [{"to": [{"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}], "ports": ["443/tcp"]},
+                {"to": [{"host": true}], "ports": ["53"]}]},
+  ],
+}
+`
 
 var recordScenarios = []recordScenario{
 	{"nftables", lab.NFTables, map[string]string{webRecord: `"backend":"nftables"`}, twoOnABridge(dualStack)},
@@ -218,7 +239,59 @@ var recordScenarios = []recordScenario{
 		stock := stockNetwork(h, "apps", entry)
 		stock.Add(h.Container("running"))
 		stock.Add(h.Container("dead")).Die()
+		// The ADD of a container that still has an old lease judges all the others too.
+		stock.Add(h.Container("web")).Die()
 		h.Sh("touch -d yesterday " + leases + "apps/*")
 		h.Network("apps", delegates(entry, portmap)).Add(allocation(h, "web", 8080))
+	}},
+	{"default", lab.IPTablesNFT, map[string]string{"sysctls.json": "ip_forward", "claims.json": "nomad-cni0"}, func(h *lab.Host) {
+		h.Shipped("bridge").Add(allocation(h, "web", 8080))
+	}},
+	{"builtin", lab.NFTables, map[string]string{webRecord: `"leaseDir"`}, twoOnABridge(dualStack, `"builtin": true`)},
+	{"admin-rules", lab.IPTablesNFT, map[string]string{"admin-chains.json": `"lost"`}, func(h *lab.Host) {
+		n := h.Network("apps")
+		web := n.Add(allocation(h, "web", 8080))
+		h.Sh("iptables -A CNI-ADMIN -d 203.0.113.1 -j DROP; iptables -A CNI-ADMIN -d 203.0.113.2 -j DROP")
+		n.Check(web)
+		h.Sh("iptables -F; iptables -X")
+		n.Check(web)
+		h.Sh("iptables -A CNI-ADMIN -d 203.0.113.1 -j DROP")
+		n.Check(web)
+	}},
+	{"reattaching", lab.NFTables, map[string]string{"reattaching/*": `"mappings"`}, func(h *lab.Host) {
+		docker := startFakeDocker(h)
+		n := h.Conflist(`{"cniVersion": "1.0.0", "name": "apps", "plugins": [
+			{"type": "nomad-bridge-cni", "capabilities": {"portMappings": true}}, {"type": "tuning"}]}`)
+		c := allocation(h, "5f2e0c1a-0000-4000-8000-000000000001", 8080)
+		n.Add(docker.pause(c))
+		c.Die()
+		docker.pause(c)
+		h.Shadow("tuning", `[ $CNI_COMMAND != ADD ] || fail injected`)
+		h.Sh("! NETCONFPATH=" + lab.ConfDir + " CNI_PATH=" + strings.Join(h.Path, ":") + " " +
+			lab.InstallDir + "/nomad-bridge-cni repair --docker-socket " + fakeDockerSocket)
+	}},
+	{"policy", lab.NFTables, map[string]string{"policies/*": `"fromRuntime":true`}, func(h *lab.Host) {
+		h.WritePolicy(everyKeyPolicy)
+		n := h.Network("apps", dualStack, lab.PolicyKey)
+		n.Add(allocation(h, "web", 8080))
+		n.Add(h.Container("db").As("prod/db"))
+		n.Add(h.Container("build").As("ci-7/make"))
+		n.Add(h.Container("unidentified"))
+	}},
+	{"policy-unrecorded", lab.IPTablesNFT, map[string]string{"policies/*": `"unrecorded"`}, func(h *lab.Host) {
+		entry := bridge("br0", "10.1.0.0/24")
+		stockNetwork(h, "apps", entry).Add(h.Container("running"))
+		h.Network("apps", delegates(entry, portmap)).Add(allocation(h, "web", 8080))
+		h.WritePolicy(`{"version": 1, "mode": "audit", "isolateNamespaces": true}`)
+		h.Network("apps", delegates(entry, portmap), lab.PolicyKey)
+		h.RunInstalled("policy", "apply")
+	}},
+	{"policy-two-files", lab.IPTablesNFT, map[string]string{"policies/*": `"name":"nomad"`}, func(h *lab.Host) {
+		h.WritePolicy(h.ShippedPolicy("tenants"))
+		h.Network("apps", lab.PolicyKey).Add(h.Container("proxy").As("platform/proxy"))
+		h.Write("/run/lab/egress.json", h.ShippedPolicy("egress"), 0o644)
+		ci := h.Network("ci", `"policyFile": "/run/lab/egress.json"`, delegates(bridge("br0", "10.1.0.0/24")))
+		ci.Add(h.Container("build").As("ci-7/make"))
+		oneByDropIn(lab.PolicyKey)(h)
 	}},
 }
