@@ -137,7 +137,7 @@ func holding(addrs ...string) []model.Interface {
 
 func FuzzDigest(f *testing.F) {
 	f.Add(ledger.EncodeDigest(&ledger.Digest{}))
-	f.Add([]byte(`{"stamp":"1","host":{"bridges":[{"name":"br0"}]},"links":{"br0":2}}` + "\nc1@eth0 apps 0a1b 10.0.0.2, 80t,\n    53u,\nend 2"))
+	f.Add([]byte(`{"stamp":"1","host":{"bridges":[{"name":"br0"}]},"links":{"br0":2}}` + "\nc1@eth0 apps 0a1b 10.0.0.2, 80t,\n    53u,\nend 3"))
 	f.Add([]byte("{}\nc1@eth0 apps 10.0.0.2, 80t,\nend 1"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		d := ledger.DecodeDigest(data)
@@ -146,7 +146,7 @@ func FuzzDigest(f *testing.F) {
 		}
 		written := ledger.EncodeDigest(d)
 		again := ledger.DecodeDigest(written)
-		if again == nil || !bytes.HasSuffix(data, []byte("\nend 2")) {
+		if again == nil || !bytes.HasSuffix(data, []byte("\nend 3")) {
 			t.Fatalf("%q was accepted, and stored as %q", data, written)
 		}
 		// Writing drops the empty lists of links. All else must come back.

@@ -246,7 +246,7 @@ func TestDropInOpensOnlyNomadsBridge(t *testing.T) {
 		h.Sh("iptables -P FORWARD DROP")
 		installDropIn(h)
 		other := stockNetwork(h, "other", bridge("br1", "10.1.0.0/24"), `{"type": "firewall"}`, portmap)
-		open, closed := h.Conflist(nomadBridge).Add(h.Container("open")), other.Add(h.Container("closed", 8080))
+		open, closed := nomadOn(h, "10.7.0.0/24", "fd00:7::/64").Add(h.Container("open")), other.Add(h.Container("closed", 8080))
 		for _, c := range []*lab.Container{open, closed} {
 			h.LAN.Sh("ip route add " + c.IP() + " via " + lab.HostV4)
 		}

@@ -147,10 +147,11 @@ func TestEditOfIngressPolicyLeavesRunningContainersOpen(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		routingLAN(h)
 		h.Sh("iptables -P FORWARD DROP")
-		old := h.Network("apps", editable).Add(h.Container("old"))
+		const routed = `"masquerade": false`
+		old := h.Network("apps", editable, routed).Add(h.Container("old"))
 		h.LAN.Reaches(old.IP(), lab.Port, old.Name)
 		isolated := strings.Replace(editable, `{"type": "firewall"}`, `{"type": "firewall", "ingressPolicy": "same-bridge"}`, 1)
-		young := h.Network("apps", isolated).Add(h.Container("young"))
+		young := h.Network("apps", isolated, routed).Add(h.Container("young"))
 		h.LAN.Reaches(old.IP(), lab.Port, old.Name)
 		h.Reaches(young.IP(), lab.Port, young.Name)
 		h.LAN.Misses(young.IP(), lab.Port)

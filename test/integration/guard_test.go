@@ -61,7 +61,7 @@ func TestPolicyChangeAppliesToRunningContainers(t *testing.T) {
 		h.Far.Reaches(lab.HostV4, 8080, "web")
 		h.Network("other", `"bridge": "br1", "subnets": ["10.1.0.0/24"]`).Add(h.Container("stranger")).Misses(c.IP(), lab.Port)
 
-		h.Network("apps", `"allowFrom": ["192.0.2.0/24"]`).Add(h.Container("next"))
+		h.Network("apps", openIngress, `"allowFrom": ["192.0.2.0/24"]`).Add(h.Container("next"))
 		h.LAN.Reaches(c.IP(), lab.Port, "web")
 		h.LAN.Reaches(lab.HostV4, 8080, "web")
 		h.Far.Misses(lab.HostV4, 8080)

@@ -52,10 +52,11 @@ const (
 )
 
 const (
-	localhost = "127.0.0.1"
-	dualStack = `"subnets": ["172.26.80.0/20", "fd00:80::/64"]`
-	portmap   = `{"type": "portmap", "capabilities": {"portMappings": true}}`
-	leases    = "/var/lib/cni/networks/"
+	localhost   = "127.0.0.1"
+	dualStack   = `"subnets": ["172.26.80.0/20", "fd00:80::/64"]`
+	openIngress = `"ingress": "open"`
+	portmap     = `{"type": "portmap", "capabilities": {"portMappings": true}}`
+	leases      = "/var/lib/cni/networks/"
 )
 
 // delegates returns the delegates key for a list of entries.

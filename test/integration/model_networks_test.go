@@ -12,7 +12,8 @@ import (
 // access says who may connect. A network has that of its last successful ADD or
 // init, for all its running containers.
 type access struct {
-	published bool
+	// ingress is empty if the configuration leaves it out.
+	ingress string
 	// allowFrom is a key of modelClients, or "" for anyone.
 	allowFrom string
 }
@@ -24,8 +25,8 @@ var modelClients = map[string]string{
 }
 
 func (a access) keys() (keys []string) {
-	if a.published {
-		keys = append(keys, `"ingress": "published"`)
+	if a.ingress != "" {
+		keys = append(keys, fmt.Sprintf(`"ingress": %q`, a.ingress))
 	}
 	if a.allowFrom != "" {
 		keys = append(keys, `"allowFrom": `+modelClients[a.allowFrom])
@@ -109,7 +110,10 @@ func (n *modelNetwork) edit(h *lab.Host, random *rand.Rand) {
 	what := random.IntN(3)
 	n.builtin = toss()
 	if what != 0 {
-		n.access = access{published: n.kind != macvlanNetwork && toss(), allowFrom: []string{"", "lan", "far"}[random.IntN(3)]}
+		n.access = access{allowFrom: []string{"", "lan", "far"}[random.IntN(3)]}
+		if n.kind != macvlanNetwork {
+			n.access.ingress = []string{"", "open", "published"}[random.IntN(3)]
+		}
 	}
 	if what != 1 && n.kind != dropInNetwork {
 		n.options.mtu = 1400 + 50*random.IntN(3)

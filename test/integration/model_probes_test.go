@@ -99,7 +99,7 @@ func (m *model) probePort(p *probes, port int) {
 
 // probeIngress tests a container's own addresses: from the host, the LAN and another bridge.
 func (m *model) probeIngress(p *probes, s *slot) {
-	published, certain := s.network.inForce.agree(func(a access) bool { return a.published })
+	published, certain := s.closedToRoutedHosts()
 	for _, ip := range s.c.Result.IPs {
 		p.expect(true, "for the host, "+s.c.ID, m.h.Netns, ip.Address.IP.String(), lab.Port, s.c.Name)
 		if certain {
@@ -111,6 +111,18 @@ func (m *model) probeIngress(p *probes, s *slot) {
 	if certain && published && stranger >= 0 {
 		p.expect(false, "by ingress, "+s.c.ID, live[stranger].c.Netns, s.c.IP(), lab.Port, "")
 	}
+}
+
+// closedToRoutedHosts reports whether only a container's mapped ports answer, and whether that
+// is certain. Without an ingress, its own masquerading decides.
+func (s *slot) closedToRoutedHosts() (closed, certain bool) {
+	var answers oneOf[bool]
+	for _, a := range s.network.inForce {
+		for _, o := range s.options {
+			answers.add(a.ingress == "published" || (a.ingress == "" && o.ipMasq))
+		}
+	}
+	return answers[0], len(answers) == 1
 }
 
 // probeOptions tests that a container has the options of the ADD that attached it.

@@ -43,11 +43,11 @@ func TestPolicyOracle(t *testing.T) {
 			n.Serve(otherPort)
 		}
 		h.Sh("echo 0 >/proc/sys/net/bridge/bridge-nf-call-iptables; echo 0 >/proc/sys/net/bridge/bridge-nf-call-ip6tables")
-		installDropIn(h, lab.PolicyKey)
+		installDropIn(h, lab.PolicyKey, openIngress)
 		bridged := func(builtin bool) *lab.Network {
-			return h.Network("apps", lab.PolicyKey, fmt.Sprintf(`"builtin": %t, "subnets": ["10.1.0.0/28", "fd00:1::/124"]`, builtin))
+			return h.Network("apps", lab.PolicyKey, openIngress, fmt.Sprintf(`"builtin": %t, "subnets": ["10.1.0.0/28", "fd00:1::/124"]`, builtin))
 		}
-		builtin, routed, dropIn := bridged(true), h.Network("routed", lab.PolicyKey, delegates(ptpLink, portmap)), h.Conflist(nomadBridge)
+		builtin, routed, dropIn := bridged(true), h.Network("routed", lab.PolicyKey, openIngress, delegates(ptpLink, portmap)), h.Conflist(nomadBridge)
 		networks := []*lab.Network{builtin, bridged(false), routed, dropIn}
 
 		policy, made := oracle.RandomPolicy(random, 6), 0

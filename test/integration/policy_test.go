@@ -262,7 +262,10 @@ func TestPolicyCoversAContainerInTheMaking(t *testing.T) {
 		h.WritePolicy(`{"version": 1}`)
 		const tuning, dual = `{"type": "tuning"}`, `{"type": "bridge", "bridge": "br1", "isDefaultGateway": true, "ipMasq": true,
 			"ipam": {"type": "host-local", "ranges": [[{"subnet": "10.1.0.0/24"}], [{"subnet": "fd00:1::/64"}]]}}`
-		networks := []*lab.Network{h.Network("apps", lab.PolicyKey, `"builtin": true`, delegates(dual, tuning)), h.Network("routed", lab.PolicyKey, delegates(ptpLink, tuning))}
+		networks := []*lab.Network{
+			h.Network("apps", lab.PolicyKey, openIngress, builtin, delegates(dual, tuning)),
+			h.Network("routed", lab.PolicyKey, openIngress, delegates(ptpLink, tuning)),
+		}
 		h.Shadow("tuning", `[ $CNI_COMMAND$CNI_CONTAINERID != ADDearly0 -a $CNI_COMMAND$CNI_CONTAINERID != ADDearly1 ] || { touch /run/lab/$CNI_CONTAINERID; sleep 60; }; real`)
 		p := &paths{h: h}
 		var stops []func()

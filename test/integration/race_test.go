@@ -13,6 +13,7 @@ import (
 func reboot(h *lab.Host) {
 	flush(h)
 	h.Sh(`for link in $(ip -o link | sed -En 's/^[0-9]+: ((nomad-cni|br|appbr|nbh-)[^:@]*).*/\1/p'); do ip link del $link; done
+		sysctl -w net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0
 		rm -rf ` + lab.StateDir + ` /var/lib/cni/results`)
 }
 
@@ -124,7 +125,7 @@ func TestLostRaceForAChain(t *testing.T) {
 
 func TestSharedChainsEqualStock(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.IPTablesNFT, lab.IPTablesLegacy}, func(h *lab.Host) {
-		const show = `(iptables-save; ip6tables-save) | grep -E 'CNI-HOSTPORT|CNI-DN-|CNI firewall' | sort`
+		const show = `(iptables-save; ip6tables-save) | grep -E 'CNI-HOSTPORT|CNI-DN-|CNI firewall' | grep -v -- '-d ::1/128' | sort`
 		c := h.Container("web", 8080)
 		c.Mappings = append(lab.Ports(lab.HostV4, 8082), c.Mappings...)
 		stock := h.Conflist(shape(h, "dual-stack"))

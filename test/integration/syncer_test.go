@@ -211,7 +211,7 @@ func crowd(h *lab.Host, rules int) {
 					name = fmt.Sprint(chain, i)
 					script.WriteString(":" + name + " - [0:0]\n")
 				}
-				fmt.Fprintf(&script, "-A %s -s 198.18.%d.%d -j RETURN\n", name, i>>8, i&255)
+				fmt.Fprintf(&script, "-A %s -s 198.18.%d.%d -j ACCEPT\n", name, i>>8, i&255)
 			}
 		}
 		script.WriteString("COMMIT\n")

@@ -29,18 +29,9 @@ func innerNetwork(h *lab.Host, link, kind string, number int) (machine *lab.Netn
 	return machine, v4, v6
 }
 
-// connectWithoutForwarding is for tests that must not inherit the machine's own setting.
-func connectWithoutForwarding(h *lab.Host) {
-	if h.LAN == nil {
-		h.Connect()
-	}
-	h.Sysctl("net/ipv4/ip_forward", "0")
-	routeFromLAN(h)
-}
-
 func TestTheHostDoesNotBecomeARouter(t *testing.T) {
 	eachWayIn(t, func(h *lab.Host, network func() *lab.Network) {
-		connectWithoutForwarding(h)
+		routeFromLAN(h)
 		db, db4, db6 := innerNetwork(h, "db0", "", 51)
 		_, vm4, _ := innerNetwork(h, "vmbr0", "bridge", 52)
 		apart := func() {
@@ -81,7 +72,8 @@ func TestTheHostDoesNotBecomeARouter(t *testing.T) {
 
 func TestWhatTheHostForwardedBeforeStillPasses(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
-		connectWithoutForwarding(h)
+		h.Connect()
+		routeFromLAN(h)
 		a, _, a6 := innerNetwork(h, "a0", "", 51)
 		_, b4, _ := innerNetwork(h, "b0", "", 52)
 		_, docker4, _ := innerNetwork(h, "docker0", "bridge", 53)
@@ -106,7 +98,8 @@ func TestWhatTheHostForwardedBeforeStillPasses(t *testing.T) {
 
 func TestAHostThatRoutesAlreadyGetsNoTransitTable(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
-		connectWithoutForwarding(h)
+		h.Connect()
+		routeFromLAN(h)
 		_, db4, _ := innerNetwork(h, "db0", "", 51)
 		h.Sysctl("net/ipv4/ip_forward", "1")
 		h.Network("apps").Add(h.Container("web"))
@@ -118,7 +111,8 @@ func TestAHostThatRoutesAlreadyGetsNoTransitTable(t *testing.T) {
 // With an IPAM plugin that we cannot see into, it is the stock bridge plugin that turns forwarding on.
 func TestADelegateDoesNotMakeTheHostARouter(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
-		connectWithoutForwarding(h)
+		h.Connect()
+		routeFromLAN(h)
 		_, db4, _ := innerNetwork(h, "db0", "", 51)
 		h.Sh("ln -s " + lab.StockDir() + "/host-local " + h.Path[0] + "/site-ipam")
 		list := delegates(strings.Replace(bridge("br0", "10.1.0.0/24"), "host-local", "site-ipam", 1), portmap)
@@ -129,7 +123,8 @@ func TestADelegateDoesNotMakeTheHostARouter(t *testing.T) {
 
 func TestResetKeepsTheHostsNetworksApartWhileForwardingStaysOn(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
-		connectWithoutForwarding(h)
+		h.Connect()
+		routeFromLAN(h)
 		_, db4, _ := innerNetwork(h, "db0", "", 51)
 		n, c := h.Network("apps"), h.Container("web")
 		n.Del(n.Add(c))
@@ -148,7 +143,8 @@ func TestResetKeepsTheHostsNetworksApartWhileForwardingStaysOn(t *testing.T) {
 func TestVMALaterVLANIsOneOfTheHostsNetworks(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.NeedLink("vlan")
-		connectWithoutForwarding(h)
+		h.Connect()
+		routeFromLAN(h)
 		h.Network("apps", builtin).Add(h.Container("web"))
 		office := h.NewNetns("office")
 		office.Serve(lab.Port)

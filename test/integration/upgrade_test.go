@@ -443,3 +443,26 @@ func (u *upgradedHost) nothingToRepair(when string) {
 		u.T.Errorf("%s, repair would change: %v", when, changes)
 	}
 }
+
+func TestUpgradeClosesRunningContainersAtTheNextAdd(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.InstallRelease()
+		h.Connect()
+		routeFromLAN(h)
+		h.Sh("iptables -P FORWARD DROP; iptables -A FORWARD -s " + lab.FarV4 + " -j DROP")
+		installReleasedDropIn(h)
+		networks := []*lab.Network{h.Network("apps"), h.Conflist(nomadBridge)}
+		var old []*lab.Container
+		for i, n := range networks {
+			c := n.Add(h.Container(fmt.Sprint("old", i), 8080+i))
+			all(h, reach(h.LAN, c.IP(), lab.Port, c.Name), reach(h.Far, lab.HostV4, 8080+i, c.Name))
+			old = append(old, c)
+		}
+
+		h.Upgrade()
+		for i, n := range networks {
+			n.Add(h.Container(fmt.Sprint("new", i)))
+			all(h, miss(h.LAN, old[i].IP(), lab.Port), miss(h.Far, lab.HostV4, 8080+i), reach(h.LAN, lab.HostV4, 8080+i, old[i].Name))
+		}
+	})
+}

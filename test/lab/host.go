@@ -84,6 +84,7 @@ func NewHost(t *testing.T, firewall Firewall) *Host {
 	}
 	h.UseIPTables(variant)
 	h.Sh("ip link set lo up")
+	h.Sysctl("net/ipv4/ip_forward", "0") // a new namespace inherits the machine's
 	return h
 }
 
