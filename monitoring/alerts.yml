@@ -80,7 +80,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A flush on {{ $labels.instance }} has taken your own rules from {{ $labels.chain }}
-          description: The agent restores only its own rules. `nomad-bridge-cni doctor` lists those that are lost.
+          description: They cannot be put back, so nothing is forwarded for containers. `nomad-bridge-cni doctor` lists them.
 
       - alert: NomadBridgeClusterProblem
         expr: nomad_bridge_cni_cluster_problems > 0

@@ -26,7 +26,7 @@ stage $root/usr/share/$name/examples conflist/*
 stage $root/usr/share/$name/examples/policy policy/*
 stage $root/usr/share/$name/monitoring monitoring/*
 stage $root/usr/lib/systemd/system packaging/systemd/*
-find . -maxdepth 1 \( -name README.md -o -name LICENSE \) -exec install -D -m 644 -t $root/usr/share/doc/$name {} +
+find . -maxdepth 1 \( -name README.md -o -name CHANGELOG.md -o -name LICENSE \) -exec install -D -m 644 -t $root/usr/share/doc/$name {} +
 stage $root/usr/share/doc/$name/docs docs/*
 
 completion() { mkdir -p "$root/usr/share/${2%/*}" && bin/$name completion "$1" >"$root/usr/share/$2"; }

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Attach a container with conflist/bridge.conflist, fetch a page from it through
-# a mapped port, and detach it. `make demo` builds what this needs.
+# a mapped port, find its other port closed, and detach it. `make demo` builds what this needs.
 set -eu
 cd "$(dirname "$0")/.."
 PATH=$PWD/build/cni:$PATH:/usr/sbin:/sbin
@@ -23,11 +23,12 @@ ip link set lo up
 step() { printf '\n== %s\n' "$1"; }
 run() { echo "\$ $*" && "$@"; }
 
-step "Start a container: a network namespace with a web server on port 80"
+step "Start a container: a network namespace with a web server on port 80, and a private one on 6379"
 run ip netns add web
 mkdir /run/www
 echo "Hello from the container." >/run/www/index.html
 run ip netns exec web busybox httpd -p 80 -h /run/www
+run ip netns exec web busybox httpd -p 6379 -h /run/www
 
 step "Describe the network"
 run cat "$conflist"
@@ -43,6 +44,23 @@ echo
 step "Fetch a page through the mapped port"
 fetch() { timeout 10 busybox wget -q -Y off -O - "$1"; }
 run fetch http://127.0.0.1:8080/
+
+step "Try both ports from a machine on the LAN that has a route to the container"
+ip netns add lan
+ip link add uplink0 up type veth peer name eth0 netns lan
+ip address add 192.0.2.10/24 dev uplink0
+ip -n lan address add 192.0.2.50/24 dev eth0
+ip -n lan link set eth0 up
+container=$(ip -n web -4 -brief address show eth0 | awk '{ sub("/.*", "", $3); print $3 }')
+run ip -n lan route add "$container" via 192.0.2.10
+fetch_from_lan() { ip netns exec lan timeout 3 busybox wget -q -Y off -O - "$1"; }
+run fetch_from_lan http://192.0.2.10:8080/
+if run fetch_from_lan "http://$container:6379/"; then
+	echo "Port 6379 answers the LAN, although it is not mapped." >&2
+	exit 1
+fi
+echo "Port 6379 is not mapped, so it stays closed to the LAN. The host can still use it:"
+run fetch "http://$container:6379/"
 
 step "Detach the container"
 run cnitool del apps /run/netns/web

@@ -45,6 +45,8 @@ type Outcome struct {
 	clusterErr, overlayErr error
 	// demoted are the addresses on other nodes whose connections are to be judged again.
 	demoted map[netip.Addr]bool
+	// outranked are the running containers from which the edit has taken a port.
+	outranked []desired.Rival
 	// newNetwork says that the edit has stored a network that is new or has changed.
 	newNetwork bool
 	// due are the attachments whose driver is to restore their rules.

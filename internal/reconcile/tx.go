@@ -75,6 +75,9 @@ func (h *Host) Update(ctx context.Context, edit Edit) (*Outcome, error) {
 	h.History.Saw(edit.Put)
 	out, err := h.transact(ctx, edit)
 	if out != nil {
+		for _, rival := range out.outranked { // a line may take a rotation, so not under the host lock
+			h.History.TookOver(edit.Put, rival.Mapping, rival.Owner)
+		}
 		if !edit.Thorough && out.mendedFlush(edit) {
 			h.History.Repaired(out.Drift, start, out.Err())
 		}

@@ -152,10 +152,10 @@ func (t *tx) warnOfRivals(ctx context.Context, out *Outcome) {
 	}
 	older := out.Snapshot.WithoutAttachments(func(other *model.Attachment) bool { return other.Order > rec.Order })
 	rivals := append(older.Rivals(rec, model.Attached), unrecordedRivals(ctx, rec, out.Snapshot, out.Firewall)...)
+	out.outranked = rivals
 	for _, r := range rivals {
 		const text = `took host port %s from %s; set "portConflict": "refuse" to fail instead`
 		rec.Warnf(text, r.Mapping, r.Owner)
-		t.History.TookOver(rec, r.Mapping, r.Owner)
 		t.Log.Warn(fmt.Sprintf(text, r.Mapping, r.Owner))
 	}
 	if len(rivals) > 0 {
