@@ -8,6 +8,15 @@ import (
 	"nomad-bridge-cni/internal/firewall/nftables"
 )
 
+// originalPort is `ct original proto-dst`, the destination port before any translation.
+// The library cannot decode an expression that has a direction.
+type originalPort struct{ expr.Ct }
+
+func isOriginalPort(name string, data nftables.Attrs) bool {
+	const original = 0 // IP_CT_DIR_ORIGINAL
+	return name == "ct" && data.Get(unix.NFTA_CT_KEY).Number() == unix.NFT_CT_PROTO_DST && data.Get(unix.NFTA_CT_DIRECTION).Number() == original
+}
+
 // decodeRule returns a rule for evaluate. The library's own reader gives up on a whole
 // chain for one expression that it cannot decode, such as `ct original daddr`.
 func decodeRule(family nft.TableFamily, rule nftables.KernelRule) *nft.Rule {
@@ -17,10 +26,15 @@ func decodeRule(family nft.TableFamily, rule nftables.KernelRule) *nft.Rule {
 		if name == "immediate" && data.Get(unix.NFTA_IMMEDIATE_DREG).Number() == unix.NFT_REG_VERDICT {
 			name = "verdict"
 		}
+		if isOriginalPort(name, data) {
+			register := uint32(data.Get(unix.NFTA_CT_DREG).Number())
+			decoded.Exprs = append(decoded.Exprs, &originalPort{expr.Ct{Register: register}})
+			continue
+		}
 		e := map[string]expr.Any{
 			"bitwise": &expr.Bitwise{}, "cmp": &expr.Cmp{}, "counter": &expr.Counter{}, "ct": &expr.Ct{}, "fib": &expr.Fib{},
-			"immediate": &expr.Immediate{}, "log": &expr.Log{}, "lookup": &expr.Lookup{}, "meta": &expr.Meta{}, "nat": &expr.NAT{},
-			"objref": &expr.Objref{}, "payload": &expr.Payload{}, "queue": &expr.Queue{}, "range": &expr.Range{},
+			"immediate": &expr.Immediate{}, "log": &expr.Log{}, "lookup": &expr.Lookup{}, "masq": &expr.Masq{}, "meta": &expr.Meta{},
+			"nat": &expr.NAT{}, "objref": &expr.Objref{}, "payload": &expr.Payload{}, "queue": &expr.Queue{}, "range": &expr.Range{},
 			"reject": &expr.Reject{}, "verdict": &expr.Verdict{},
 		}[name]
 		if e == nil || expr.Unmarshal(byte(family), data, e) != nil {

@@ -75,6 +75,8 @@ func (w *walk) evaluate(rule []expr.Any, chain string, reached bool) (verdict ex
 			} else if e.Key == expr.CtKeyMARK {
 				remark(w.packet.Mark, markIn(r.load(unix.NFT_REG_1, unix.NFT_REG32_SIZE)))
 			}
+		case *originalPort:
+			r.store(e.Register, w.packet.originalPort())
 		case *expr.Payload:
 			r.store(e.DestRegister, w.packet.header(e))
 		case *expr.Bitwise:
@@ -106,7 +108,7 @@ func (w *walk) evaluate(rule []expr.Any, chain string, reached bool) (verdict ex
 			return *e, certain
 		case *expr.Reject:
 			return expr.Verdict{Kind: expr.VerdictDrop}, certain
-		case *expr.NAT:
+		case *expr.NAT, *expr.Masq:
 			return expr.Verdict{Kind: translated}, certain
 		case *expr.Queue:
 			return expr.Verdict{Kind: expr.VerdictAccept}, false
@@ -198,6 +200,12 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 	if p.IPv6 {
 		family, ether = unix.NFPROTO_IPV6, unix.ETH_P_IPV6
 	}
+	switch {
+	case p.FromHost && key == expr.MetaKeyIIFNAME:
+		return make([]byte, unix.IFNAMSIZ)
+	case p.FromHost && key == expr.MetaKeyIIF:
+		return make([]byte, unix.NFT_REG32_SIZE)
+	}
 	switch key {
 	case expr.MetaKeyNFPROTO:
 		return []byte{family}
@@ -221,12 +229,20 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 	return nil
 }
 
-// route knows only whether the destination is the host.
+// route knows only whether the source or the destination is the host.
 func (p Packet) route(e *expr.Fib) []byte {
-	if p.ToHost && e.ResultADDRTYPE && e.FlagDADDR && !e.FlagIIF && !e.FlagOIF {
+	local := (p.ToHost && e.FlagDADDR) || (p.FromHost && e.FlagSADDR)
+	if local && e.ResultADDRTYPE && !e.FlagIIF && !e.FlagOIF {
 		return binary.NativeEndian.AppendUint32(nil, unix.RTN_LOCAL)
 	}
 	return nil
+}
+
+func (p Packet) originalPort() []byte {
+	if p.hostPort == 0 {
+		return nil
+	}
+	return binary.BigEndian.AppendUint16(nil, p.hostPort)
 }
 
 func (p Packet) connection(key expr.CtKey) []byte {

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -23,6 +24,15 @@ type Stage struct {
 // The priorities at which addresses are translated.
 const destinationNAT, sourceNAT = -100, 100
 
+// MappingPriority returns the priority of a backend's port mappings among the chains that
+// translate destinations. Our nftables chains come before those of iptables.
+func MappingPriority(backend model.Backend) int {
+	if backend == model.NFTables {
+		return destinationNAT - 10
+	}
+	return destinationNAT
+}
+
 // The stages.
 var (
 	// Arrival is prerouting before the destination is translated, and Translated after.
@@ -30,14 +40,16 @@ var (
 	Translated = Stage{unix.NF_INET_PRE_ROUTING, "PREROUTING", destinationNAT + 1, math.MaxInt}
 	Input      = Stage{unix.NF_INET_LOCAL_IN, "INPUT", math.MinInt, math.MaxInt}
 	Forward    = Stage{unix.NF_INET_FORWARD, "FORWARD", math.MinInt, math.MaxInt}
-	// Output is the host's own packet, before its destination is translated.
-	Output = Stage{unix.NF_INET_LOCAL_OUT, "OUTPUT", math.MinInt, destinationNAT}
+	// Output is the host's own packet, before its destination is translated, and
+	// OutputTranslated after.
+	Output           = Stage{unix.NF_INET_LOCAL_OUT, "OUTPUT", math.MinInt, destinationNAT}
+	OutputTranslated = Stage{unix.NF_INET_LOCAL_OUT, "OUTPUT", destinationNAT + 1, math.MaxInt}
 	// Departure is postrouting before the source is translated.
 	Departure = Stage{unix.NF_INET_POST_ROUTING, "POSTROUTING", math.MinInt, sourceNAT}
 )
 
 // tablePriorities are those of the iptables tables that filter or mark.
-var tablePriorities = map[string]int{"raw": -300, "mangle": -150, "filter": 0}
+var tablePriorities = map[string]int{"raw": -300, "mangle": -150, "filter": 0, "security": 50}
 
 // Firewall is all the rules that one family's packets meet.
 type Firewall struct {
@@ -111,8 +123,6 @@ func (f Firewall) Arrive(link string, client netip.Addr, host, container netip.A
 		p.Dst = host.Addr()
 	}
 	p, before := f.Pass(p, Arrival)
-	p.Dst, p.Port, p.Mapped, p.ToHost = container.Addr(), container.Port(), true, false
-	p.remark(p.Mark.with(mark, Mark{Value: mark}, mark), p.ConnMark, true, "the port mappings")
-	p, after := f.Pass(p, Translated)
+	p, after := f.Pass(p.MapTo(container, mark), Translated)
 	return p, append(before, after...)
 }

@@ -128,7 +128,7 @@ func (r *Ruleset) through(chain iptables.Chain, p *Packet, doubtful *bool, enter
 			}
 		}
 		switch {
-		case !slices.Contains([]string{"ACCEPT", "DROP", "REJECT", "RETURN", "DNAT", "REDIRECT", "NFQUEUE"}, end.Target):
+		case !slices.Contains([]string{"ACCEPT", "DROP", "REJECT", "RETURN", "DNAT", "REDIRECT", "SNAT", "MASQUERADE", "NFQUEUE"}, end.Target):
 		case !certain:
 			*doubtful = *doubtful || !end.Dropped()
 		case end.Target == "RETURN":
@@ -163,6 +163,9 @@ func (c condition) test(p Packet) (holds, known bool) {
 		}
 		return inPrefix(p.Dst, c.value)
 	case "-i":
+		if p.FromHost {
+			return c.value == "+", true
+		}
 		return onLink(p.In, c.value)
 	case "-o":
 		return onLink(p.Out, c.value)
@@ -177,6 +180,8 @@ func (c condition) test(p Packet) (holds, known bool) {
 		return p.ConnMark.is(c.value)
 	case "--dport", "--dports":
 		return inPorts(p.Port, c.value), p.Port != 0
+	case "--ctorigdstport":
+		return inPorts(p.hostPort, c.value), p.hostPort != 0
 	case "--ctstate", "--state":
 		if p.Untracked {
 			return among("UNTRACKED"), true
@@ -184,6 +189,8 @@ func (c condition) test(p Packet) (holds, known bool) {
 		return (!p.reply && among("NEW")) || (p.reply && among("ESTABLISHED")) || (p.Mapped && among("DNAT")), true
 	case "--ctdir":
 		return (c.value == "REPLY") == p.reply, true
+	case "--src-type":
+		return among("LOCAL"), p.FromHost
 	case "--dst-type":
 		return among("LOCAL"), p.ToHost
 	}

@@ -71,7 +71,11 @@ func (p *Packet) remark(packet, conn Mark, certain bool, by string) {
 	if packet.Value != p.Mark.Value {
 		p.MarkedBy = by
 	}
+	lostBefore := p.LostPortMark()
 	p.Mark, p.ConnMark = packet, conn
+	if p.LostPortMark() && !lostBefore {
+		p.ClearedBy = by
+	}
 }
 
 // marks returns the packet's and the connection's marks after the rule's target.

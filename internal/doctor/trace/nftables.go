@@ -12,10 +12,8 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 
-	"nomad-bridge-cni/internal/firewall/clustertable"
 	"nomad-bridge-cni/internal/firewall/iptables"
 	"nomad-bridge-cni/internal/firewall/nftables"
-	"nomad-bridge-cni/internal/firewall/policytables"
 )
 
 // Drop is a place where another table ends a packet. An accept in our own table
@@ -65,9 +63,8 @@ func OpenForeign(ctx context.Context) (*Foreign, error) {
 	const dormant = 1 | 1<<24 // the library leaves the flags in network order
 	f.chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
 		name := nameOf(chain.Table)
-		return name == "inet "+nftables.TableName || strings.HasPrefix(chain.Table.Name, policytables.TablePrefix) ||
-			strings.HasPrefix(chain.Table.Name, clustertable.TablePrefix) ||
-			slices.ContainsFunc(tables, func(t *nft.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
+		ours := strings.HasPrefix(chain.Table.Name, nftables.TableName)
+		return ours || slices.ContainsFunc(tables, func(t *nft.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
 	})
 	return f, nil
 }
@@ -136,11 +133,7 @@ func (f *Foreign) follow(base *nft.Chain, p *Packet) (drop Drop, dropped bool) {
 // Translator names a native chain that is certain to give the host's own packet another
 // destination, among those of at most a priority. It returns "" if there is none.
 func (f Firewall) Translator(p Packet, priority int) string {
-	var listed []string
-	if f.Current.Variant == iptables.NFT && !f.Current.Listing.Illegible("nat") {
-		listed = []string{"nat"}
-	}
-	for _, base := range f.Foreign.on(Output, true, p.IPv6, listed) {
+	for _, base := range f.nativeNATChains(Output, p.IPv6) {
 		w := &walk{Foreign: f.Foreign, table: base.Table, packet: &p}
 		if end, chain := w.chain(base.Name, true, 0); end == translated && int(*base.Priority) <= priority {
 			return "chain " + chain + " of nftables table " + nameOf(base.Table)
@@ -149,7 +142,21 @@ func (f Firewall) Translator(p Packet, priority int) string {
 	return ""
 }
 
-// translated stands for the end of a packet's walk at a dnat statement. No rule has this verdict.
+// nativeNATChains returns the chains on a stage's hook that translate addresses, less
+// the one that iptables-nft has listed.
+func (f Firewall) nativeNATChains(stage Stage, ipv6 bool) []*nft.Chain {
+	var listed []string
+	for _, r := range []*Ruleset{f.Current, f.Other} {
+		_, has := r.Listing[iptables.Chain{Table: "nat", Name: stage.chain}]
+		if has && r.Variant == iptables.NFT && !r.Listing.Illegible("nat") {
+			listed = []string{"nat"}
+		}
+	}
+	return f.Foreign.on(stage, true, ipv6, listed)
+}
+
+// translated stands for the end of a packet's walk at a statement that changes an address.
+// No rule has this verdict.
 const translated = expr.VerdictStolen
 
 // walk is one packet's way through one table.
