@@ -96,6 +96,7 @@ func checkFirewalls(x *survey.Survey) {
 		rulesets.Check(x, family)
 		forwarding.CheckFlows(x, family)
 		forwarding.CheckObstacles(x, family)
+		forwarding.CheckHostClients(x, family)
 		x.Failed("read nftables", x.Firewalls[family].Foreign.Err())
 	}
 	rulesets.CheckSavedFiles(x)

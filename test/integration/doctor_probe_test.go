@@ -138,13 +138,13 @@ func TestProbeStaysOnTheHost(t *testing.T) {
 		h.Sh("iptables -t nat -I OUTPUT -d " + lab.HostV4 + " -p tcp --dport 8080 -j DNAT --to " + lab.LANV4 + ":80")
 		h.LAN.Sh("nft 'table inet seen { chain in { type filter hook prerouting priority 0; meta l4proto tcp counter; }; }'")
 		d := examine(h, "--probe")
-		d.only("error", "path-silent", "nat/OUTPUT takes it first")
-		d.probes("web", "host-address", lab.HostV4, "astray path-silent")
+		d.only("error", "rules-shadowed", "nat/OUTPUT takes the host's own clients")
+		d.probes("web", "host-address", lab.HostV4, "astray rules-shadowed")
 		d.probes("web", "localhost", localhost, "answered")
 		d.probes("private", "host-address", lab.HostV4, "closed")
 		h.Sh(`iptables -t nat -D OUTPUT 1; nft 'table ip mine { chain out { type nat hook output priority -150;
 			fib daddr type local tcp dport 8080 dnat to ` + lab.LANV4 + `:80; }; }'`)
-		examine(h, "--probe").only("error", "path-silent", "chain out of nftables table ip mine takes it first")
+		examine(h, "--probe").only("error", "rules-shadowed", "chain out of nftables table ip mine takes the host's own clients")
 		contains(h, h.LAN.Sh("nft list table inet seen"), "packets 0 ")
 	})
 }

@@ -17,15 +17,22 @@ import (
 // current means that the stop is in the rules that the iptables command sees.
 func Forwarding(stop trace.Stop, subnet netip.Prefix, current bool) (culprit, fix string) {
 	if stop.Ruleset == nil {
-		return inTable(stop.Drop, subnet)
+		culprit, fix = inTable(stop.Drop, subnet)
+	} else {
+		culprit, fix = inRuleset(stop.Ruleset, stop.Fate, subnet, current)
 	}
-	return inRuleset(stop.Ruleset, stop.Fate, subnet, current)
+	if isStrictForwardPorts(stop) {
+		return strings.TrimSuffix(culprit, " (firewalld)") + " (firewalld's StrictForwardPorts)", strictForwardPortsFix()
+	}
+	return culprit, fix
 }
 
 // Rule names a drop that only its author can judge, and says how to remove it.
 func Rule(stop trace.Stop) (culprit, fix string) {
-	culprit, _ = Forwarding(stop, netip.Prefix{}, false)
+	culprit, fix = Forwarding(stop, netip.Prefix{}, false)
 	switch {
+	case isStrictForwardPorts(stop):
+		return culprit, fix
 	case stop.Ruleset == nil:
 		return culprit, fmt.Sprintf("if that is not meant, make an exception there; see `nft list chain %s %s`", stop.Drop.Table, stop.Drop.Chain)
 	case stop.Fate.Spec == "":
@@ -89,13 +96,17 @@ func inTable(drop trace.Drop, subnet netip.Prefix) (culprit, fix string) {
 	case strings.HasPrefix(name, "docker"):
 		culprit += " (Docker)"
 	}
-	ip := "ip"
-	if subnet.Addr().Is6() {
-		ip = "ip6"
-	}
 	return culprit, "nft " + conflist.Quote(fmt.Sprintf(
 		"insert rule %s %s %s saddr %s accept; insert rule %[1]s %[2]s %[3]s daddr %[4]s ct state established,related accept; "+
-			"insert rule %[1]s %[2]s %[3]s daddr %[4]s ct status dnat accept", drop.Table, drop.Base, ip, subnet))
+			"insert rule %[1]s %[2]s %[3]s daddr %[4]s ct status dnat accept", drop.Table, drop.Base, headerOf(subnet), subnet))
+}
+
+// headerOf returns nft's word for the header that holds a subnet's addresses.
+func headerOf(subnet netip.Prefix) string {
+	if subnet.Addr().Is6() {
+		return "ip6"
+	}
+	return "ip"
 }
 
 // FirewalldFix returns the commands by which firewalld forwards a subnet's traffic.

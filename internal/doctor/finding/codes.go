@@ -38,6 +38,7 @@ const (
 	PortUnmapped       Code = "port-unmapped"
 	PortContested      Code = "port-contested"
 	PortBlocked        Code = "port-blocked"
+	HostBlocked        Code = "host-blocked"
 	MarkConflict       Code = "mark-conflict"
 	RouteWrong         Code = "route-wrong"
 	RulesetUnreadable  Code = "ruleset-unreadable"

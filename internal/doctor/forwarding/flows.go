@@ -136,11 +136,11 @@ func checkFlow(x *survey.Survey, f flow, fw trace.Firewall) {
 			continue
 		}
 		culprit, fix := blame.Forwarding(stop, f.subnet, current)
-		reportDrop(x, f, culprit, fix, stop.Doubtful())
+		reportDrop(x, f, stop, culprit, fix)
 	}
 }
 
-func reportDrop(x *survey.Survey, f flow, culprit, fix string, doubtful bool) {
+func reportDrop(x *survey.Survey, f flow, stop trace.Stop, culprit, fix string) {
 	if f.port != nil && f.owner.Spare(*f.port) {
 		return
 	}
@@ -148,9 +148,9 @@ func reportDrop(x *survey.Survey, f flow, culprit, fix string, doubtful bool) {
 		return // that has been reported, with a better fix
 	}
 	cause := fmt.Sprintf("%s drops forwarded traffic of %s", culprit, f.subnet)
-	if doubtful {
+	if stop.Doubtful() {
 		f.what += ", except from or to places that an earlier rule allows"
 	}
-	x.Report(finding.Finding{Severity: finding.ErrorIf(!doubtful && f.owner != nil), Code: finding.ForwardDropped, Network: f.network,
-		Cause: cause, Details: []string{f.what}, Fix: fix})
+	x.Report(finding.Finding{Severity: finding.ErrorIf(!stop.Doubtful() && f.owner != nil), Code: finding.ForwardDropped, Network: f.network,
+		Cause: cause, Details: append(blame.FixNotes(stop), f.what), Fix: fix})
 }

@@ -35,11 +35,11 @@ func CheckObstacles(x *survey.Survey, family model.Family) {
 			target := routing.Target{Addr: addr, Subnet: x.SubnetOf(addr), Link: w.Link, Routed: x.RoutedLink(c, addr) != nil}
 			for _, p := range ports {
 				target.Ports, target.Mark = append(target.Ports, p.Mapping), hairpinMark(c, p)
-				way := portWay{x, fw, c, p, w.Link.Name}
+				way := portWay{Survey: x, fw: fw, c: c, port: p, link: w.Link.Name}
 				if !p.HostIP.IsLoopback() {
 					way.checkClients(bridges)
+					way.checkHairpin()
 				}
-				way.checkHairpin()
 			}
 			if policy == nil {
 				continue
@@ -103,6 +103,8 @@ type portWay struct {
 	c    survey.Container
 	port survey.Port
 	link string
+	// clients says whose way it is, unless it is everyone's.
+	clients string
 }
 
 // send returns a client's packet as it leaves for the container, and the drops on its
@@ -114,10 +116,15 @@ func (w portWay) send(from string, client netip.Addr, mark uint32) (p trace.Pack
 	return p, early, late
 }
 
-func (w portWay) found(severity finding.Severity, code finding.Code, cause, fix string) {
-	if !w.c.Spare(w.port) {
-		w.Report(finding.Finding{Severity: severity, Code: code, Network: w.c.Network, Cause: cause, Fix: fix, Details: []string{fmt.Sprintf("%s of %s", w.port, w.c)}})
+func (w portWay) found(severity finding.Severity, code finding.Code, cause, fix string, notes ...string) {
+	if w.c.Spare(w.port) {
+		return
 	}
+	detail := fmt.Sprintf("%s of %s", w.port, w.c)
+	if w.clients != "" {
+		detail += ", " + w.clients
+	}
+	w.Report(finding.Finding{Severity: severity, Code: code, Network: w.c.Network, Cause: cause, Fix: fix, Details: append(notes, detail)})
 }
 
 // checkClients follows clients from outside, and from the host's other bridges.
@@ -146,28 +153,6 @@ func (w portWay) checkClients(bridges []clientBridge) {
 		if stops := slices.Concat(early, late, back); len(stops) > 0 {
 			culprit, fix := blame.Rule(stops[0])
 			w.found(finding.Warning, finding.PortBlocked, fmt.Sprintf("%s isolates %s from %s, so containers there get no answer at mapped ports", culprit, b.name, w.link), fix)
-		}
-	}
-}
-
-const otherMarkBit = `give that rule another bit, or set "markMasqBit" on every portmap entry to one that is free and restart the allocations`
-
-// checkHairpin finds what other rules make of the mark on a port's nearest clients.
-func (w portWay) checkHairpin() {
-	mark := hairpinMark(w.c, w.port)
-	if mark == 0 {
-		return
-	}
-	p, early, late := w.send(w.link, w.port.To.Addr(), mark)
-	if (p.Mark.Value|p.Mark.Unknown)&mark == 0 {
-		w.found(finding.Error, finding.MarkConflict, fmt.Sprintf("%s clears the mark %#x, without which mapped ports do not answer the containers' own subnet or localhost", p.MarkedBy, mark),
-			fmt.Sprintf(`make that rule keep the bit, with a mask such as %#x, or set "backend": "nftables", which needs no mark`, ^mark))
-	}
-	if stops := slices.Concat(early, late); len(stops) > 0 {
-		if _, early, late := w.send(w.link, w.port.To.Addr(), 0); len(early)+len(late) == 0 {
-			culprit, _ := blame.Rule(stops[0])
-			w.found(finding.Error, finding.MarkConflict, fmt.Sprintf("%s drops packets with the mark %#x, which the port mappings put on clients in the containers' own subnet",
-				culprit, mark), otherMarkBit)
 		}
 	}
 }

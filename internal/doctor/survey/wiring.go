@@ -132,3 +132,29 @@ func (x *Survey) Arrival(hostIP netip.Addr) string {
 	}
 	return cmp.Or(x.arrivals[hostIP], x.arrivals[netip.Addr{}])
 }
+
+// HostAddress returns the uplink's address in a container's family, or else that of link,
+// which leads to the container. It is not valid if neither has one.
+func (x *Survey) HostAddress(container netip.Addr, link *model.Link) netip.Addr {
+	uplink, _ := rtnl.Host.LinkNamed(x.Arrival(netip.Addr{})) // the host may have none
+	return cmp.Or(AddressOn(uplink, container), AddressOn(link, container))
+}
+
+// AddressOn returns one that a link of the host's, which may be nil, has in a container's
+// family: in its subnet if possible.
+func AddressOn(link *model.Link, container netip.Addr) (found netip.Addr) {
+	if link == nil {
+		return found
+	}
+	addrs, _ := rtnl.Host.Addrs(link.Index) // it has gone meanwhile
+	for _, a := range slices.Backward(addrs) {
+		if !a.Usable() || a.Tentative() || a.Addr().Is4() != container.Is4() {
+			continue
+		}
+		found = a.Addr()
+		if a.Contains(container) {
+			break
+		}
+	}
+	return found
+}

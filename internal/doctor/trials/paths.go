@@ -96,7 +96,7 @@ func (e endpoint) fromHost() (trials []*trial) {
 		case p.Specific():
 			add(ByHostAddress, netip.AddrPortFrom(p.HostIP, p.HostPort), p)
 		default:
-			add(ByHostAddress, netip.AddrPortFrom(e.hostAddress(), p.HostPort), p)
+			add(ByHostAddress, netip.AddrPortFrom(e.HostAddress(e.addr, e.Link), p.HostPort), p)
 			add(ByLocalhost, netip.AddrPortFrom(localhost, p.HostPort), p)
 		}
 		add(ByContainerAddress, p.To, p)
@@ -107,32 +107,7 @@ func (e endpoint) fromHost() (trials []*trial) {
 	return trials
 }
 
-// hostAddress returns the uplink's address in the endpoint's family, or else that of
-// its own link. It is not valid if neither has one.
-func (e endpoint) hostAddress() netip.Addr {
-	uplink, _ := rtnl.Host.LinkNamed(e.Arrival(netip.Addr{})) // the host may have none
-	if addr := e.addressOn(uplink); addr.IsValid() {
-		return addr
-	}
-	return e.addressOn(e.Link)
-}
-
-// addressOn returns one that a link of the host's, which may be nil, has in the
-// endpoint's family: in its subnet if possible.
-func (e endpoint) addressOn(link *model.Link) (found netip.Addr) {
-	if link == nil {
-		return found
-	}
-	addrs, _ := rtnl.Host.Addrs(link.Index) // it has gone meanwhile
-	for _, a := range slices.Backward(addrs) {
-		if a.Usable() && !a.Tentative() && a.Addr().Is4() == e.addr.Is4() {
-			if found = a.Addr(); a.Contains(e.addr) {
-				break
-			}
-		}
-	}
-	return found
-}
+func (e endpoint) addressOn(link *model.Link) netip.Addr { return survey.AddressOn(link, e.addr) }
 
 // judge returns the result of a path from the host that must not be tried, or "".
 func (e endpoint) judge(t *trial) (result probe.Result, note string) {
@@ -159,11 +134,11 @@ func (e endpoint) judge(t *trial) (result probe.Result, note string) {
 		}
 	}
 	p, _ = e.fw.Pass(p, trace.Output)
-	// Our nftables chain comes before those of iptables. Stock portmap has a table of its own.
 	priority := math.MaxInt
 	if mapped {
-		priority = map[model.Backend]int{model.NFTables: -110, model.IPTables: -100}[t.port.Backend]
+		priority = trace.MappingPriority(t.port.Backend)
 	}
+	// Stock portmap, which writes an opaque container's rules, may have a table of its own.
 	opaque := e.c.Record != nil && e.c.Record.Ports.Opaque
 	if chain := e.fw.Translator(p, priority); chain != "" && (!mapped || !opaque) {
 		return Astray, chain + " takes it first"
