@@ -10,6 +10,7 @@ import (
 	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/doctor/forwarding"
 	"nomad-bridge-cni/internal/doctor/mtus"
+	"nomad-bridge-cni/internal/doctor/neighbours"
 	"nomad-bridge-cni/internal/doctor/peers"
 	"nomad-bridge-cni/internal/doctor/policies"
 	"nomad-bridge-cni/internal/doctor/ports"
@@ -67,6 +68,7 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 	forwarding.CheckSysctls(x)
 	defer x.ReadFirewalls(ctx)()
 	checkFirewalls(x)
+	neighbours.Check(x)
 	peers.Check(x)
 	ports.CheckSockets(x)
 	subnets.CheckPools(x)

@@ -57,5 +57,6 @@ const (
 	TunnelClosed       Code = "tunnel-closed"
 	PeerMTU            Code = "peer-mtu"
 	PeerSilent         Code = "peer-silent"
+	NeighboursFull     Code = "neighbours-full"
 	CheckFailed        Code = "check-failed"
 )

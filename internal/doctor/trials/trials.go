@@ -150,7 +150,7 @@ func explainRefusal(x *survey.Survey, t *trial) bool {
 
 // causes has the kinds of error that can keep each path from answering.
 var causes = func() map[Path][]finding.Code {
-	link := []finding.Code{finding.ContainerBroken, finding.LinkWrong, finding.RouteWrong, finding.SubnetOverlap}
+	link := []finding.Code{finding.ContainerBroken, finding.LinkWrong, finding.RouteWrong, finding.SubnetOverlap, finding.NeighboursFull}
 	mapped := slices.Concat(link, []finding.Code{finding.RulesMissing, finding.RulesShadowed, finding.RulesetUnreadable, finding.HostBlocked})
 	return map[Path][]finding.Code{
 		ByHostAddress: mapped, ByLocalhost: slices.Concat(mapped, []finding.Code{finding.SysctlWrong, finding.MarkConflict}),
