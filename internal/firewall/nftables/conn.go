@@ -18,12 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// bufferSize fits the largest transaction and its acknowledgements. With the
-	// default, a large batch fails or reports ENOBUFS although it was committed.
-	bufferSize = 16 << 20
-	ioTimeout  = 20 * time.Second
-)
+const ioTimeout = 20 * time.Second
 
 // Conn is a netlink connection that opens on first use. Closing one after a
 // deletion waits for the kernel's RCU grace period, so callers close it once
@@ -35,7 +30,13 @@ type Conn struct {
 	// unwatch keeps the last caller's context from interrupting the socket. It
 	// returns false if that is too late.
 	unwatch func() bool
+	// netns is a descriptor of the network namespace to act in, or 0 for the caller's.
+	netns int
 }
+
+// InNamespace returns a Conn that acts only in the network namespace of a descriptor,
+// which must stay open while the Conn is used.
+func InNamespace(fd int) *Conn { return &Conn{netns: fd} }
 
 // open readies c for operations that fail once ctx ends.
 func (c *Conn) open(ctx context.Context) (err error) {
@@ -46,7 +47,7 @@ func (c *Conn) open(ctx context.Context) (err error) {
 		c.Close()
 	}
 	if c.nft == nil {
-		c.nft, err = nft.New(nft.AsLasting(), nft.WithSockOptions(func(socket *netlink.Conn) error {
+		c.nft, err = nft.New(nft.AsLasting(), nft.WithNetNSFd(c.netns), nft.WithSockOptions(func(socket *netlink.Conn) error {
 			c.socket = socket
 			return errors.Join(socket.SetReadBuffer(bufferSize), socket.SetWriteBuffer(bufferSize))
 		}))
@@ -66,7 +67,7 @@ func (c *Conn) Close() {
 		c.unwatch()
 		go func() { _ = conn.CloseLasting() }()
 	}
-	*c = Conn{}
+	*c = Conn{netns: c.netns}
 }
 
 // commit sends the queued transaction, if any. A connection that failed keeps its
@@ -77,7 +78,7 @@ func (c *Conn) commit(ctx context.Context) error {
 	}
 	if err := c.nft.Flush(); err != nil {
 		c.Close()
-		return errors.Join(fmt.Errorf("nftables transaction: %w", err), context.Cause(ctx))
+		return errors.Join(fmt.Errorf("nftables transaction: %w", explainOverflow(err)), context.Cause(ctx))
 	}
 	return nil
 }

@@ -11,5 +11,5 @@ func (c *Conn) HandOver(give func(fd int)) {
 	}
 	c.unwatch()
 	_ = c.nft.CloseLasting()
-	*c = Conn{}
+	*c = Conn{netns: c.netns}
 }
