@@ -7,6 +7,7 @@ import (
 	"context"
 	"slices"
 
+	"nomad-bridge-cni/internal/doctor/buffers"
 	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/doctor/forwarding"
 	"nomad-bridge-cni/internal/doctor/mtus"
@@ -68,6 +69,7 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 	forwarding.CheckSysctls(x)
 	defer x.ReadFirewalls(ctx)()
 	checkFirewalls(x)
+	buffers.Check(ctx, x)
 	neighbours.Check(x)
 	peers.Check(x)
 	ports.CheckSockets(x)

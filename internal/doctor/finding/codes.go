@@ -58,5 +58,6 @@ const (
 	PeerMTU            Code = "peer-mtu"
 	PeerSilent         Code = "peer-silent"
 	NeighboursFull     Code = "neighbours-full"
+	NetlinkCapped      Code = "netlink-capped"
 	CheckFailed        Code = "check-failed"
 )

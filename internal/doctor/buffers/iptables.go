@@ -1,0 +1,87 @@
+package buffers
+
+import (
+	"context"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
+	"time"
+
+	"nomad-bridge-cni/internal/doctor/finding"
+	"nomad-bridge-cni/internal/doctor/survey"
+	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// checkIPTables tries the port mappings of the iptables backend. The nft variant sends them
+// over netlink too, at several rules for each port.
+func checkIPTables(ctx context.Context, x *survey.Survey, family model.Family, limit nftables.BufferCap) {
+	current := x.Firewalls[family].Current
+	lines := portRules(x.Seen.Rules.PortSets, family)
+	if current.Variant != iptables.NFT || len(lines) == 0 {
+		return
+	}
+	program := current.Program + "-restore"
+	var output []byte
+	err := inScratchNamespace(func(int) (err error) {
+		// A child starts in the network namespace of the thread that starts it.
+		cmd := exec.CommandContext(ctx, program, "--noflush")
+		cmd.Stdin = strings.NewReader(natScript(lines))
+		cmd.WaitDelay = time.Second
+		output, err = cmd.CombinedOutput()
+		return err
+	})
+	if err == nil {
+		return
+	}
+	// The C library's words for EMSGSIZE: glibc's end in "long", and musl's in "large".
+	if !strings.Contains(string(output), "Message too l") {
+		x.Failed("try whether the iptables rules fit the netlink buffers", fmt.Errorf("%s: %w: %s", program, err, strings.TrimSpace(string(output))))
+		return
+	}
+	// Some releases of iptables keep the default size when they may not force a larger one.
+	settings := append(slices.Clone(limit.Raise), fmt.Sprintf("net.core.wmem_default=%d", roomFor(x.Seen.Rules.PortSets)))
+	x.Report(finding.Finding{Severity: finding.ErrorIf(x.Drifted(model.Missing)), Code: finding.NetlinkCapped, Cause: capped + "its iptables rules",
+		Details: []string{program + " cannot restore the port mappings after a firewall reload"},
+		Fix:     finding.OutsideContainer + finding.SetSysctls(settings...)})
+}
+
+// roomFor returns a buffer size that fits the mappings of either family, and as many again.
+func roomFor(sets []model.PortSet) int {
+	const bytesPerRule, mebibyte = 512, 1 << 20
+	rules := max(len(portRules(sets, model.IPv4)), len(portRules(sets, model.IPv6)))
+	return (2*rules*bytesPerRule/mebibyte + 1) * mebibyte
+}
+
+// portRules returns the containers' chains and rules in one family, as lines for iptables-restore.
+func portRules(sets []model.PortSet, family model.Family) (lines []string) {
+	declared := map[string]bool{}
+	for _, set := range sets {
+		for _, target := range set.Targets {
+			if set.Backend != model.IPTables || model.FamilyOf(target.Addr()) != family {
+				continue
+			}
+			chain := set.Owner.ChainName("DN-")
+			if !declared[chain] {
+				declared[chain] = true
+				lines = append(lines, "-N "+chain)
+			}
+			for _, rule := range portmap.ChainRules(set.Mappings, target, set.SNAT) {
+				lines = append(lines, "-A "+chain+" "+rule)
+			}
+			for _, jump := range set.Owner.Jumps(set.Mappings) {
+				lines = append(lines, "-A "+portmap.DNATChain+" "+jump)
+			}
+		}
+	}
+	return lines
+}
+
+// natScript puts lines into the nat table, after the shared chains that they refer to.
+func natScript(lines []string) string {
+	start := []string{"*nat", "-N " + portmap.DNATChain, "-N " + portmap.SetMarkChain}
+	return strings.Join(slices.Concat(start, lines, []string{"COMMIT\n"}), "\n")
+}
