@@ -7,9 +7,11 @@ import (
 	"context"
 	"slices"
 
+	"nomad-bridge-cni/internal/doctor/buffers"
 	"nomad-bridge-cni/internal/doctor/finding"
 	"nomad-bridge-cni/internal/doctor/forwarding"
 	"nomad-bridge-cni/internal/doctor/mtus"
+	"nomad-bridge-cni/internal/doctor/neighbours"
 	"nomad-bridge-cni/internal/doctor/peers"
 	"nomad-bridge-cni/internal/doctor/policies"
 	"nomad-bridge-cni/internal/doctor/ports"
@@ -68,6 +70,8 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 	forwarding.CheckSysctls(x)
 	defer x.ReadFirewalls(ctx)()
 	checkFirewalls(x)
+	buffers.Check(ctx, x)
+	neighbours.Check(x)
 	peers.Check(x)
 	ports.CheckSockets(x)
 	subnets.CheckPools(x)
@@ -97,6 +101,7 @@ func checkFirewalls(x *survey.Survey) {
 		rulesets.Check(x, family)
 		forwarding.CheckFlows(x, family)
 		forwarding.CheckObstacles(x, family)
+		forwarding.CheckHostClients(x, family)
 		x.Failed("read nftables", x.Firewalls[family].Foreign.Err())
 	}
 	rulesets.CheckSavedFiles(x)

@@ -39,6 +39,7 @@ const (
 	PortUnmapped       Code = "port-unmapped"
 	PortContested      Code = "port-contested"
 	PortBlocked        Code = "port-blocked"
+	HostBlocked        Code = "host-blocked"
 	MarkConflict       Code = "mark-conflict"
 	RouteWrong         Code = "route-wrong"
 	RulesetUnreadable  Code = "ruleset-unreadable"
@@ -57,5 +58,7 @@ const (
 	TunnelClosed       Code = "tunnel-closed"
 	PeerMTU            Code = "peer-mtu"
 	PeerSilent         Code = "peer-silent"
+	NeighboursFull     Code = "neighbours-full"
+	NetlinkCapped      Code = "netlink-capped"
 	CheckFailed        Code = "check-failed"
 )
