@@ -2,6 +2,7 @@ package hostnet
 
 import (
 	"regexp"
+	"strings"
 	"sync"
 
 	"nomad-bridge-cni/internal/model"
@@ -25,7 +26,8 @@ func ObserveTransit(family model.Family) (model.Transit, error) {
 	transit := model.Transit{Family: family}
 	for _, link := range links {
 		forGuests := link.Kind == "bridge" && (Ours(&link) || guestBridge().MatchString(link.Name))
-		if link.Name == "lo" || bridges[link.Master] || forGuests {
+		hostSide := strings.HasPrefix(link.Name, model.HostLinkPrefix)
+		if link.Name == "lo" || bridges[link.Master] || forGuests || hostSide {
 			continue
 		}
 		transit.Links = append(transit.Links, link.Name)

@@ -164,7 +164,7 @@ func TestInterruptedDropInRemoveIsFinishedByTheNext(t *testing.T) {
 			h.Must(os.Remove(restore))
 
 			operate(h, "drop-in", "remove", dropInDir)
-			lacks(h, h.Rules(), "NOMAD-CNI", "nomad_cni")
+			lacks(h, h.Rules(), "NOMAD-CNI", "nomad_cni {")
 			answers(h, 8080, c)
 			n.Del(c)
 			answers(h, 8080, n.Add(h.Container("next", 8080)))

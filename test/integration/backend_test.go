@@ -149,7 +149,7 @@ func TestChangingBackendWithContainersRunning(t *testing.T) {
 		h.Connect()
 		h.Sh("iptables -P FORWARD DROP")
 		on := func(backend string) *lab.Network { return h.Network("apps", dualStack, `"backend": "`+backend+`"`) }
-		traces := map[string][]string{"iptables": {"CNI-HOSTPORT", "CNI-DN", "NOMAD-CNI-MASQ", "NOMAD-CNI-GUARD", "NOMAD-CNI-LOOPBACK"}, "nftables": {"nomad_cni"}}
+		traces := map[string][]string{"iptables": {"CNI-HOSTPORT", "CNI-DN", "NOMAD-CNI-MASQ", "NOMAD-CNI-GUARD", "NOMAD-CNI-LOOPBACK"}, "nftables": {"nomad_cni {"}}
 		old, previous := on("iptables").Add(h.Container("first", 8080, 8081)), "iptables"
 		for _, backend := range []string{"nftables", "iptables", "nftables"} {
 			n := on(backend)

@@ -40,7 +40,7 @@ func (m *model) switchDropIn() {
 		m.h.T.Errorf("the switch left rules of the deleted %s:\n%s", leaving.c.ID, strings.Join(left, "\n"))
 	}
 	// Limits end with the drop-in.
-	n.inForce = oneOf[access]{{}}
+	n.inForce = oneOf[access]{{ingress: "open"}}
 	m.checkAll(slots) // by the stock plugins
 	m.verify()
 

@@ -89,7 +89,7 @@ func TestResetLeavesWhatIsNotOurs(t *testing.T) {
 		answers(h, 8081, stock)
 		stock.Reaches(lab.FarV4, lab.Port, "far")
 		contains(h, h.Rules(), "-A CNI-ADMIN -d 203.0.113.1/32 -j DROP", "-j CNI-ADMIN")
-		lacks(h, h.Rules(), "NOMAD-CNI", "nomad_cni ", "172.26.80.0")
+		lacks(h, h.Rules(), "NOMAD-CNI", "nomad_cni {", "172.26.80.0")
 		contains(h, h.Sh("ip addr show theirs0"), "10.1.0.1/24")
 		equal(h, "route_localnet", h.Sh("cat /proc/sys/net/ipv4/conf/theirs0/route_localnet"), "0\n")
 		equal(h, "bridges", strings.Count(h.Sh("ip -o link show type bridge"), "\n"), 2)

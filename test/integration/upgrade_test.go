@@ -102,6 +102,8 @@ func upgradeAfterKilledCalls(t *testing.T, release lab.Release) {
 		h.Install(release)
 		n := h.Network("apps", delegates(bridge("br0", "10.1.0.0/24"), portmap, `{"type": "tuning"}`))
 		clean := h.Baseline(n)
+		// The first call of the new binary moves this jump.
+		clean[slices.Index(clean, "-A CNI-FORWARD -j NOMAD-CNI-FORWARD")] = "-A FORWARD -j NOMAD-CNI-FORWARD"
 		removed, added := n.Add(h.Container("removed", 8080)), h.Container("added", 8081)
 		// Each call would undo the other if it were dead already, so one kill ends both.
 		unshadow := h.Shadow("tuning", `[ $CNI_COMMAND != VERSION ] || { real; exit; }

@@ -100,7 +100,11 @@ func (c command) list(ctx context.Context) (Listing, error) {
 }
 
 func (c command) restore(ctx context.Context, input string) (string, error) {
-	return c.sibling(ctx, "-restore", input, "--noflush", "--wait", strconv.Itoa(lockWait))
+	out, err := c.sibling(ctx, "-restore", input, "--noflush", "--wait", strconv.Itoa(lockWait))
+	if err != nil && strings.Contains(err.Error(), "Message too long") {
+		err = fmt.Errorf("%w; the netlink buffers of an unprivileged container are too small, and `doctor` says which sysctls to raise", err)
+	}
+	return out, err
 }
 
 // write carries out a script.

@@ -55,13 +55,14 @@ func (o outline) isCatchAll() bool {
 }
 
 // mayDrop reports whether our accepts must follow the rule. Any chain may get a drop at
-// any time, except those in which ufw logs and carries out its default.
+// any time. The exceptions are those in which ufw logs and carries out its default, and
+// CNI-FORWARD, which the packet has been through already.
 func (o outline) mayDrop() bool {
 	program, purpose, _ := strings.Cut(o.target, "-")
 	if program == "ufw" || program == "ufw6" {
 		return !slices.Contains([]string{"after-logging-forward", "reject-forward", "track-forward"}, purpose)
 	}
-	return !slices.Contains([]string{"", "ACCEPT", "LOG", "NFLOG"}, o.target)
+	return !slices.Contains([]string{"", "ACCEPT", "LOG", "NFLOG", forwardChain.Name}, o.target)
 }
 
 // leadsEveryPacketTo returns the chain, if the target is one, that may hold the catch-all.
