@@ -43,7 +43,7 @@ func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr e
 	if rec == nil {
 		if err = cfgErr; cfg != nil {
 			p = facts.Plan(ctx, h.Store, cfg, call)
-			SpareListeners(h, p)
+			p.Spared, _ = SortListeners(h, p) // it runs already, so no port is refused
 			rec, err = adopt.Describe(ctx, h.Store, p, netns, damage != nil)
 		}
 		// The conflist may be faulty, or describe more than the container was given.

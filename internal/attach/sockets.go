@@ -18,28 +18,32 @@ import (
 //
 // Sockets come and go without the host lock, so it is not needed here.
 func CheckHostPorts(h *reconcile.Host, p *plan.Plan, running *model.Attachment) error {
-	for _, c := range SpareListeners(h, p) {
+	spared, conflicts := SortListeners(h, p)
+	p.Spared = spared
+	// An allocation that is attached again had its ports before any such socket.
+	reattached := p.Call.Reattach != nil && p.Config.PortConflict == config.SpareHost
+	refuses := p.Config.PortConflict != config.Newest && !reattached
+	for _, c := range conflicts {
 		// A repeated ADD takes nothing by keeping a port that it has.
 		if running != nil && slices.Contains(running.Ports.Mappings, c.Mapping) {
 			continue
 		}
-		if p.Config.PortConflict != config.Newest {
+		if refuses {
 			return cnierr.PortTaken.Errorf("%s, a service's or that of Docker's -p; stop the program that `ss -lnp 'sport = :%d'` shows, "+
 				`choose another port, or set "portConflict": "newest"`, c, c.Mapping.HostPort)
 		}
-		p.Warnings = append(p.Warnings, fmt.Sprintf(`%s, and only one of the two gets its clients; remove "portConflict": "newest" to fail instead`, c))
+		p.Warnings = append(p.Warnings, fmt.Sprintf("%s, and only one of the two gets its clients; give one of them another port", c))
 	}
 	return nil
 }
 
-// SpareListeners finds the host's sockets on the plan's ports. By default, one that listens
-// on a loopback address alone keeps that address, and the plan notes it as Spared. It
-// returns the conflicts that remain.
-func SpareListeners(h *reconcile.Host, p *plan.Plan) (remaining []hostports.Conflict) {
+// SortListeners finds the host's sockets on the plan's ports. By default, one that listens on
+// a loopback address alone is spared, and keeps that address. The rest remain conflicts.
+func SortListeners(h *reconcile.Host, p *plan.Plan) (spared []model.Listener, remaining []hostports.Conflict) {
 	conflicts, err := hostports.Find(p.Mappings(), p.Network.Serves)
 	h.Tolerate("cannot tell whether the host uses the ports", err)
 	if len(conflicts) == 0 || hostports.CallerReserves() {
-		return nil
+		return nil, nil
 	}
 	maySpare := p.Config.PortConflict == config.SpareHost && p.CanSpare()
 	for _, c := range conflicts {
@@ -47,8 +51,8 @@ func SpareListeners(h *reconcile.Host, p *plan.Plan) (remaining []hostports.Conf
 		case !maySpare || !c.OnLoopbackAlone():
 			remaining = append(remaining, c)
 		case c.Socket.Addr().Is4(): // no mapping ever takes ::1
-			p.Spared = append(p.Spared, c.Socket.Listener())
+			spared = append(spared, c.Socket.Listener())
 		}
 	}
-	return remaining
+	return spared, remaining
 }

@@ -101,7 +101,7 @@ func (g *group) addMember(subnet model.Subnet, rec *model.Attachment) {
 	outdated := subnet.Masquerade != g.Masquerade || !slices.Equal(subnet.NoMasquerade, g.NoMasquerade) ||
 		subnet.SNAT != g.SNAT || (subnet.Ingress == model.IngressOpen) != (g.Ingress == model.IngressOpen) || subnet.Private != g.Private
 	key := fmt.Sprint(outdated && g.stored, !subnet.Private, subnet.Ingress == model.IngressOpen, subnet.Masquerade, subnet.SNAT,
-		subnet.Unmarked, subnet.Indirect, subnet.KeepSourceOn, subnet.Bypass, subnet.NoMasquerade, subnet.Mark)
+		subnet.Unmarked, subnet.Indirect, subnet.KeepSourceOn, subnet.Bypass, subnet.NoMasquerade, subnet.Mark, subnet.Siblings)
 	if g.variants[key] == nil {
 		g.variants[key] = &variant{Subnet: subnet}
 	}
@@ -119,7 +119,8 @@ func (g *group) addMember(subnet model.Subnet, rec *model.Attachment) {
 // and go without a change of rules.
 func (g *group) subnets() (all []model.Subnet) {
 	keys, whole := slices.Sorted(maps.Keys(g.variants)), g.Subnet
-	// A container whose record is lost must not be opened by neighbours that are routed.
+	// Addresses with no record keep the stored network's private default, even if every
+	// running container is open.
 	if g.stored && g.Private && len(keys) > 0 && !g.variants[keys[0]].Private {
 		const first = ""
 		g.variants[first] = &variant{Subnet: g.Subnet}

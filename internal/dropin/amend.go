@@ -122,7 +122,7 @@ func (s Step) check(ctx context.Context, h *reconcile.Host, rec *model.Attachmen
 		return err
 	}
 	defer netns.Close()
-	attach.SpareListeners(h, p)
+	p.Spared, _ = attach.SortListeners(h, p) // it runs already, so no port is refused
 	if _, err := s.describe(p, rec, netns); err != nil {
 		return err
 	}

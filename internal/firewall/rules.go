@@ -361,15 +361,26 @@ func (s subnet) accessRules() []Rule {
 // Mapped ports get a rule of their own, since `nft list ruleset` loses the negation of
 // "DNAT" in an iptables rule. A saved copy would then drop just their clients.
 func (s subnet) ingressRules() []Rule {
-	mapped := s.to("mapped ports", Mapped, Return)
-	drop := s.outside(s.to("ingress published", Unanswered, Drop))
-	switch {
-	case s.Private:
-		return slices.Concat([]Rule{mapped}, s.fromUnmasqueraded(Return), []Rule{drop})
-	case s.Ingress == model.IngressPublished && !s.Part:
-		return []Rule{mapped, drop}
+	published := s.Ingress == model.IngressPublished && !s.Part
+	if !s.Private && !published {
+		return nil
 	}
-	return nil
+	rules := []Rule{s.to("mapped ports", Mapped, Return)}
+	if s.Private {
+		rules = append(rules, s.fromUnmasqueraded(Return)...)
+	}
+	drop := s.to("ingress published", Unanswered, Drop)
+	if s.Link == "" { // on ptp a neighbour is known by its address, which only counts on a veth
+		forged := drop
+		forged.In = not(string(model.PTPLinks))
+		rules = append(rules, forged)
+	}
+	for _, sibling := range s.Siblings {
+		neighbour := s.to("from the same network", AnyConn, Return)
+		neighbour.Src = is(sibling)
+		rules = append(rules, neighbour)
+	}
+	return append(rules, s.outside(drop))
 }
 
 func (s subnet) allowFromRules() (rules []Rule) {

@@ -97,7 +97,7 @@ func TestReleasedHistoryIsReadWhole(t *testing.T) {
 		"02.308099 DEL by call: " + later + " removed since 02.225060 in 0.063087s" + boot2,
 	}
 	var got []string
-	skipped, err := released.Read(func(e history.Entry) { got = append(got, describeEntry(e)) })
+	skipped, err := released.Read(func(e history.Entry, _ bool) { got = append(got, describeEntry(e)) })
 	if err != nil || skipped > 0 || len(got) != len(want) {
 		t.Fatalf("read %d entries and skipped %d, want %d: %v", len(got), skipped, len(want), err)
 	}

@@ -9,4 +9,6 @@ type AdminChain struct {
 	Rules []string `json:"rules,omitempty"`
 	// Lost were taken by a flush, and are neither back nor acknowledged.
 	Lost []string `json:"lost,omitempty"`
+	// Order holds the rules as they stood before that flush, for as long as any is lost.
+	Order []string `json:"order,omitempty"`
 }

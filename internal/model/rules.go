@@ -81,6 +81,9 @@ type Subnet struct {
 	Prefix  netip.Prefix `json:"subnet"`
 	// Peers is the subnet around one that is a single container, or a Part.
 	Peers netip.Prefix `json:"peers,omitzero"`
+	// Siblings are a ptp network's other subnets of this family. With no link in common, only
+	// their addresses show that they are neighbours.
+	Siblings []netip.Prefix `json:"siblings,omitempty"`
 	// Cluster is the range around the subnet of a cluster network. All of it counts as neighbours.
 	Cluster netip.Prefix `json:"cluster,omitzero"`
 	// Link is the host's interface to the subnet; empty if there are many.

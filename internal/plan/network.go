@@ -94,6 +94,9 @@ func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bo
 		s.Link, s.Routed, s.Unmarked = l.GatewayLink(), true, p.unmarked()
 		s.Outbound, s.Opens, s.Indirect = !p.stockFirewall, p.ownFirewall() && p.firewall.Firewall.Opens, !replies
 		s.Cluster = p.rangeAround(addr.Addr())
+		if s.Link == "" {
+			s.Siblings = siblingsOf(s.Prefix, l.IPAM.Ranges)
+		}
 		s = s.With(model.Access{})
 	case l != nil && l.HostLink != nil:
 		s.Link, s.Indirect = l.HostLink.Name, true
@@ -132,4 +135,14 @@ func (p *Plan) makePrivate(s *model.Subnet, l *Link, gateway netip.Addr) {
 	case l.bridge != nil && l.VLAN == 0 && gateway.IsValid() && p.facts.IsLocal(gateway):
 		s.Private, s.Link = true, l.Bridge
 	}
+}
+
+// siblingsOf returns the other subnets of the same family among the ranges.
+func siblingsOf(subnet netip.Prefix, ranges model.Ranges) (siblings []netip.Prefix) {
+	for _, r := range ranges {
+		if r.Subnet != subnet && r.Subnet.Addr().Is4() == subnet.Addr().Is4() {
+			siblings = with(siblings, r.Subnet)
+		}
+	}
+	return siblings
 }

@@ -24,7 +24,8 @@ func (t *tx) restoreAdminChains(ctx context.Context, out *Outcome) firewall.Repo
 // noteAdminChains takes in what is known after a look, and with store keeps it for later calls.
 func (t *tx) noteAdminChains(out *Outcome, chains []model.AdminChain, store bool) {
 	same := slices.EqualFunc(out.AdminChains, chains, func(a, b model.AdminChain) bool {
-		return a.Family == b.Family && a.Name == b.Name && slices.Equal(a.Rules, b.Rules) && slices.Equal(a.Lost, b.Lost)
+		return a.Family == b.Family && a.Name == b.Name && slices.Equal(a.Rules, b.Rules) && slices.Equal(a.Lost, b.Lost) &&
+			slices.Equal(a.Order, b.Order)
 	})
 	out.AdminChains = chains
 	if store && !same {
@@ -45,7 +46,7 @@ func sealedFamilies(chains []model.AdminChain) (families []model.Family) {
 // adminErr returns why a family that the network serves is sealed, or nil. A nil network stands for all.
 func (o *Outcome) adminErr(n *model.Network) error {
 	for _, chain := range o.AdminChains {
-		if len(chain.Lost) > 0 && o.mended && (n == nil || n.Serves(chain.Family)) {
+		if len(chain.Lost) > 0 && o.mending && (n == nil || n.Serves(chain.Family)) {
 			return fmt.Errorf("nothing is forwarded for containers, because a flush took your rule `%s -A %s %s` and it cannot be put back; "+
 				"restore what it needs, such as its ipset, and run `%s repair`, or give it up with `repair --acknowledge`",
 				iptables.Program(chain.Family), chain.Name, chain.Lost[0], config.PluginName)
@@ -61,7 +62,7 @@ func (h *Host) Acknowledge(ctx context.Context) (known []model.AdminChain, err e
 		known = h.Store.AdminChains()
 		chains := slices.Clone(known)
 		for i := range chains {
-			chains[i].Lost = nil
+			chains[i].Lost, chains[i].Order = nil, nil
 		}
 		return h.Store.PutAdminChains(chains)
 	})

@@ -106,7 +106,7 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 	after = t.WithRemote(after)
 	out := &Outcome{Snapshot: after, State: desired.Of(after), Drift: changedFiles(before.Domains, after.Domains)}
 	out.State.Rules.Members = memberAddrs(before)
-	out.AdminChains, out.mended = t.Store.AdminChains(), sync.mends
+	out.AdminChains, out.mending = t.Store.AdminChains(), sync.mends
 	idle := len(after.In(model.Adding, model.Attached)) == 0
 	if t.Disown != nil {
 		out.disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })

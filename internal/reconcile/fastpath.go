@@ -25,6 +25,10 @@ func (t *tx) updateInPlace(ctx context.Context) (*Outcome, error) {
 	if !ok || t.editsNetwork(sample) || !t.keepsPolicies(sample) {
 		return nil, nil
 	}
+	// A delegate may be about to turn forwarding on, which an idle host has not prepared for.
+	if t.digest.Links.DelegateForwards && len(sample.In(model.Attached)) == 0 {
+		return nil, nil
+	}
 	change, sharedUnchanged := desired.ChangeOf(sample, rec)
 	if !sharedUnchanged || !t.canUpdateInPlace(sample.Find(rec.Key()), change) {
 		return nil, nil

@@ -31,8 +31,8 @@ type Outcome struct {
 	rulesErrs map[model.Backend]error
 	// removalErrs are those of rulesErrs that may have left a removed container's rules in place.
 	removalErrs map[model.Backend]error
-	// mended says that the kernel was changed, and not only looked at.
-	mended bool
+	// mending says that the comparison changes the kernel, and does not only look.
+	mending bool
 	// transitErr is why the host may forward between its own networks. leaveTransit has
 	// its table stay as it is, as when those networks are not known.
 	transitErr   error
@@ -94,10 +94,10 @@ func (o *Outcome) Err() error {
 }
 
 // RulesErr returns why the rules of either backend are not known to be in order.
-func (o *Outcome) RulesErr() error { return o.withOtherRules(o.rulesErrs) }
+func (o *Outcome) RulesErr() error { return o.joinRulesErrs(o.rulesErrs) }
 
-// withOtherRules joins the backends' errors with those of the tables that belong to neither.
-func (o *Outcome) withOtherRules(backends map[model.Backend]error) error {
+// joinRulesErrs joins the backends' errors with those of the tables that belong to neither.
+func (o *Outcome) joinRulesErrs(backends map[model.Backend]error) error {
 	err := errors.Join(backends[model.IPTables], backends[model.NFTables], o.policyErr, o.endErr, o.clusterErr)
 	if o.Firewall.Unread {
 		err = errors.Join(err, errors.New("some of the host's rules could not be read; check that `iptables-save` and `nft list ruleset` work"))
@@ -111,7 +111,7 @@ func (o *Outcome) errOf(e Edit) error {
 	case e.Disown != nil:
 		return o.RulesErr()
 	case e.Remove != nil || (removing && e.Put.StockRules && len(e.Put.Addrs()) > 0):
-		return o.withOtherRules(o.removalErrs) // stock plugins choose their own backend
+		return o.joinRulesErrs(o.removalErrs) // stock plugins choose their own backend
 	case removing:
 		return errors.Join(o.removalErrs[e.Put.Network.Backend], o.policyErrFor(e.Put.Network))
 	case e.Put != nil:

@@ -14,14 +14,14 @@ func TestDockerOwnsItsPorts(t *testing.T) {
 			both(t, func(h *host) {
 				d := h.startDocker(fmt.Sprint("--userland-proxy=", proxy))
 				d.container("theirs", publish(9000)...)
-				n, c := h.Network("apps", `"portConflict": "refuse"`), h.Container("ours", 9000)
+				n, c := h.Network("apps"), h.Container("ours", 9000)
 				h.Refused(n.TryAdd(c), codePortTaken, "9000/tcp", "Docker's -p")
 				c.Mappings = c.Mappings[1:]
 				h.Refused(n.TryAdd(c), codePortTaken, "9000/udp")
 				h.LAN.Reaches(lab.HostV4, 9000, "theirs")
 
 				c.Mappings = lab.Ports("", 9000)
-				h.Network("apps").Add(c)
+				h.Network("apps", `"portConflict": "newest"`).Add(c)
 				contains(h, h.operate("list", "--json"), "host port 9000/tcp is in use")
 				contains(h, h.finds("port-contested").Cause, "Docker's -p has host port 9000 too")
 				h.run("docker", "rm", "--force", "theirs")

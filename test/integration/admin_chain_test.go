@@ -23,7 +23,7 @@ func TestAdminRulesComeBackAfterAFlush(t *testing.T) {
 			admin = "NOMAD-ADMIN"
 		}
 		inBothFamilies(h, `$ipt -N mine; $ipt -A mine -s $far -m comment --comment "it's banned" -j REJECT; $ipt -A `+admin+` -j mine
-			$ipt -A `+admin+` -d $far -j DROP`)
+			$ipt -A `+admin+` -d $far -j DROP; $ipt -A `+admin+` -d $far -o other0 -j ACCEPT`)
 		n.Check(c)
 		before := h.Sh("iptables -S " + admin + "; iptables -S mine")
 		for i, flush := range []string{"nft flush ruleset", "iptables -F; ip6tables -F"} {

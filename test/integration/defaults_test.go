@@ -100,6 +100,28 @@ func TestMasqueradedNetworksAreClosedOnAnOpenHost(t *testing.T) {
 	})
 }
 
+func TestPTPNeighboursAreKnownByAddressAndLink(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		routeFromLAN(h)
+		h.Sh("echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter")
+		n := h.Network("apps", delegates(`{"type": "ptp", "ipMasq": true, "ipam": {"type": "host-local", "routes": [{"dst": "0.0.0.0/0"}],
+			"ranges": [[{"subnet": "10.1.0.0/30"}, {"subnet": "10.2.0.0/24"}]]}}`))
+		first, second := n.Add(h.Container("first")), n.Add(h.Container("second"))
+		equal(h, "addresses", first.IP()+" "+second.IP(), "10.1.0.2 10.2.0.2")
+
+		// The LAN poses as a neighbour. No reply could reach it, so the container's counters tell.
+		received := func() string { return second.Sh("grep ^Udp: /proc/net/snmp") }
+		before := received()
+		h.LAN.Sh("ip addr add 10.2.0.77/32 dev lo; ip route add 10.2.0.2 via " + lab.HostV4 + " src 10.2.0.77")
+		h.LAN.Misses(second.IP(), lab.Port)
+		equal(h, "UDP counters", received(), before)
+
+		all(h, reach(first.Netns, second.IP(), lab.Port, "second"), reach(second.Netns, first.IP(), lab.Port, "first"))
+		equal(h, "a neighbour's datagram is counted", received() != before, true)
+	})
+}
+
 func TestEachFamilyHasItsOwnDefaultIngress(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()

@@ -23,10 +23,12 @@ func onlyFarIsBanned(h *lab.Host, c *lab.Container) {
 
 func TestOperatorsDropsWinOverOurAccepts(t *testing.T) {
 	firewalls := map[string]string{
-		"before a policy":    `$ipt -P FORWARD DROP; $ipt -A FORWARD -s $far -j DROP`,
-		"in a chain":         `$ipt -N bans2; $ipt -A FORWARD -j bans2; $ipt -A FORWARD -j LOG; $ipt -A FORWARD -j REJECT; $ipt -A bans2 -s $far -j DROP`,
-		"a list of who may":  `$ipt -N may; $ipt -A FORWARD -j may; $ipt -A may ! -s $far -j RETURN; $ipt -A may -j DROP`,
-		"a catch-all by -g":  `$ipt -N end; $ipt -A end -j DROP; $ipt -A FORWARD -s $far -j end; $ipt -A FORWARD -g end`,
+		"before a policy":   `$ipt -P FORWARD DROP; $ipt -A FORWARD -s $far -j DROP`,
+		"in a chain":        `$ipt -N bans2; $ipt -A FORWARD -j bans2; $ipt -A FORWARD -j LOG; $ipt -A FORWARD -j REJECT; $ipt -A bans2 -s $far -j DROP`,
+		"a list of who may": `$ipt -N may; $ipt -A FORWARD -j may; $ipt -A may ! -s $far -j RETURN; $ipt -A may -j DROP`,
+		"a catch-all by -g": `$ipt -N end; $ipt -A end -j DROP; $ipt -A FORWARD -s $far -j end; $ipt -A FORWARD -g end`,
+		"a chain that bans use too": `$ipt -N log; $ipt -A log -p udp --dport 137 -j DROP; $ipt -A log -j DROP
+			$ipt -A FORWARD -s $far -j log; $ipt -A FORWARD -j log`,
 		"one for a protocol": `$ipt -A FORWARD -s $far -j DROP; $ipt -A FORWARD -p udp -j REJECT; $ipt -A FORWARD -p tcp -j REJECT; $ipt -A FORWARD -j DROP`,
 	}
 	body := func(large bool) func(h *lab.Host) {

@@ -116,7 +116,9 @@ func TestADelegateDoesNotMakeTheHostARouter(t *testing.T) {
 		_, db4, _ := innerNetwork(h, "db0", "", 51)
 		h.Sh("ln -s " + lab.StockDir() + "/host-local " + h.Path[0] + "/site-ipam")
 		list := delegates(strings.Replace(bridge("br0", "10.1.0.0/24"), "host-local", "site-ipam", 1), portmap)
-		answers(h, 8080, h.Network("apps", list).Add(h.Container("web", 8080)))
+		n := h.Network("apps", list)
+		operate(h, "init")
+		answers(h, 8080, n.Add(h.Container("web", 8080)))
 		h.LAN.Misses(db4, lab.Port)
 	})
 }

@@ -19,7 +19,8 @@ import (
 //	-A FORWARD -j LOG                  tells of what the default is about to drop
 //	-A FORWARD -j REJECT               the catch-all
 //
-// If FORWARD hands every packet to a chain that has both kinds of drop, the jump goes there.
+// If FORWARD hands every packet to a chain that has both kinds of drop, the jump goes there,
+// unless other rules use that chain to drop what they match.
 
 // admitJump is the rule of FORWARD that leads to our accepts.
 var admitJump = "-j " + admitChain.Name
@@ -101,37 +102,74 @@ func (l Listing) placeOfAccepts() place {
 	return p
 }
 
+// ending says what becomes of the packets that no rule of a chain accepts or singles out.
+type ending int
+
+const (
+	// allReturn is a chain without a catch-all.
+	allReturn ending = iota
+	// someReturn is a chain with a RETURN. If it drops the rest, it is a list of who may pass.
+	someReturn
+	noneReturn
+)
+
 // placeIn returns the place among a chain's rules from start on, or in a chain that one of
-// them leads to. final says that no packet comes back from the chain.
-func (l Listing) placeIn(chain Chain, start, depth int) (p place, final bool) {
+// them leads to.
+func (l Listing) placeIn(chain Chain, start, depth int) (place, ending) {
 	const deepest = 16 // the kernel allows no loop, but a reading by name is not atomic
 	rules := l.othersIn(chain)
-	p = place{chain: chain, first: start, last: len(rules)}
+	p := place{chain: chain, first: start, last: len(rules)}
 	for i := start; i < len(rules); i++ {
 		rule := rules[i]
 		if rule.target == "RETURN" && chain != filterForward {
-			return p, false // a drop that only some packets escape is a list of who may pass
+			return p, someReturn
 		}
 		if beginsWithCatchAll(rules[i:]) {
 			p.last = i
-			return p, true
+			return p, noneReturn
 		}
 		if next, leads := rule.leadsEveryPacketTo(); leads && l.has(next) && depth < deepest {
-			inner, final := l.placeIn(next, 0, depth+1)
+			inner, end := l.placeIn(next, 0, depth+1)
+			holdsDefault := end == noneReturn || (end == allReturn && rule.goTo)
+			// The place is deeper still, or comes after a drop in next.
 			hasOwnDrops := inner.chain != next || inner.first > 0
-			if (final || rule.goTo) && hasOwnDrops {
-				return inner, true
+			if holdsDefault && hasOwnDrops && l.forwardingJumpsTo(next) == 1 {
+				return inner, noneReturn
 			}
-			if final || rule.goTo {
+			if holdsDefault {
 				p.last = i
-				return p, true
+				return p, noneReturn
 			}
 		}
 		if rule.mayDrop() {
 			p.first = i + 1
 		}
 	}
-	return p, false
+	return p, allReturn
+}
+
+// The built-in chains that no forwarded packet passes.
+var filterInput, filterOutput = Chain{"filter", "INPUT"}, Chain{"filter", "OUTPUT"}
+
+// forwardingJumpsTo counts the rules that lead to a chain, other than those of INPUT and OUTPUT.
+func (l Listing) forwardingJumpsTo(c Chain) int {
+	jumpsFrom := func(from Chain) (jumps int) {
+		for _, rule := range l.othersIn(from) {
+			if rule.target == c.Name {
+				jumps++
+			}
+		}
+		return jumps
+	}
+	all := l[c].Jumps
+	if all == 0 {
+		for from := range l {
+			if from.Table == c.Table {
+				all += jumpsFrom(from)
+			}
+		}
+	}
+	return all - jumpsFrom(filterInput) - jumpsFrom(filterOutput)
 }
 
 // othersIn returns a chain's rules, less the jumps to our accepts.

@@ -15,13 +15,13 @@ import (
 // each comparison notes what the admin chains hold, and the chains that they lead to. A rule
 // that has gone while ours are missing too is lost. Any other was deleted on purpose.
 
-// followAdminChains returns what is known of one family's admin chains after a look at have.
+// updateAdminChains returns what is known of one family's admin chains after a look at have.
 // It leaves out those of which there is nothing to know.
-func followAdminChains(known []model.AdminChain, have Listing, want model.Rules, family model.Family) (chains []model.AdminChain) {
+func updateAdminChains(known []model.AdminChain, have Listing, want model.Rules, family model.Family) (chains []model.AdminChain) {
 	if have == nil || have.Illegible("filter") {
 		return slices.DeleteFunc(slices.Clone(known), func(c model.AdminChain) bool { return c.Family != family })
 	}
-	seen := map[string]bool{}
+	seen, nomad := map[string]bool{}, nomadRulesFor(want)
 	var follow func(name string, flushed bool)
 	follow = func(name string, flushed bool) {
 		if seen[name] {
@@ -32,7 +32,9 @@ func followAdminChains(known []model.AdminChain, have Listing, want model.Rules,
 		if at := indexOfAdminChain(known, family, name); at >= 0 {
 			chain = known[at]
 		}
-		chain = updated(chain, have[Chain{"filter", name}], flushed)
+		if content := have[Chain{"filter", name}]; !content.Unread {
+			chain = withPresentRules(chain, nomad.leaveOut(name, content.Rules), flushed)
+		}
 		if len(chain.Rules)+len(chain.Lost) > 0 {
 			chains = append(chains, chain)
 		}
@@ -66,28 +68,43 @@ func (l Listing) showsFlush(adminChain string, want model.Rules, family model.Fa
 	return !reached || (len(l[admitChain].Rules) == 0 && len(renderAll(want, family)[firewall.Admit]) > 0)
 }
 
-// updated returns what is known of a chain that now has this content.
-func updated(chain model.AdminChain, content Content, flushed bool) model.AdminChain {
-	if content.Unread {
-		return chain
-	}
-	present := slices.DeleteFunc(slices.Clone(content.Rules), func(spec string) bool { return belongsToNomad(chain.Name, spec) })
-	missing := chain.Lost
-	if flushed {
-		missing = slices.Concat(chain.Lost, chain.Rules)
-	}
-	chain.Rules, chain.Lost = present, nil
-	accounted := map[string]bool{}
+// withPresentRules returns what is known of a chain that now has these rules.
+func withPresentRules(chain model.AdminChain, present []string, flushed bool) model.AdminChain {
+	isPresent := map[string]bool{}
 	for _, spec := range present {
-		accounted[spec] = true
+		isPresent[spec] = true
 	}
-	for _, spec := range missing {
-		if !accounted[spec] {
-			chain.Lost = append(chain.Lost, spec)
+	missing := slices.Clone(chain.Lost)
+	if flushed {
+		// If some rules are back already, the operator has loaded a version of their own. A
+		// drop that it lacks may yet be an oversight, but an accept must not return unasked.
+		reloaded := slices.ContainsFunc(chain.Rules, func(spec string) bool { return isPresent[spec] })
+		for _, spec := range chain.Rules {
+			if !reloaded || !letsPass(spec) {
+				missing = append(missing, spec)
+			}
 		}
-		accounted[spec] = true
 	}
-	return chain
+	lost := slices.DeleteFunc(withoutRepeats(missing), func(spec string) bool { return isPresent[spec] })
+	var order []string
+	if len(lost) > 0 {
+		order = withoutRepeats(slices.Concat(chain.Order, chain.Rules, chain.Lost))
+	}
+	return model.AdminChain{Family: chain.Family, Name: chain.Name, Rules: present, Lost: lost, Order: order}
+}
+
+func letsPass(spec string) bool { return target(spec) == "ACCEPT" || target(spec) == "RETURN" }
+
+// withoutRepeats keeps the first copy of each rule, which is the one that packets meet.
+func withoutRepeats(specs []string) (first []string) {
+	seen := map[string]bool{}
+	for _, spec := range specs {
+		if !seen[spec] {
+			first = append(first, spec)
+		}
+		seen[spec] = true
+	}
+	return first
 }
 
 // builtinTargets are those of the filter table that take no option, and so look like chains.
@@ -106,9 +123,9 @@ func chainsCalledBy(specs []string) (names []string) {
 	return names
 }
 
-// findAdminChains enters in the listing the wanted admin chains, the known ones, and those
+// readAdminChains enters in the listing the wanted admin chains, the known ones, and those
 // that they lead to.
-func (r *reader) findAdminChains(ctx context.Context, want model.Rules, known []model.AdminChain) error {
+func (r *reader) readAdminChains(ctx context.Context, want model.Rules, known []model.AdminChain) error {
 	names := append(adminChainsOf(want, r.family), nomadAdminChain.Name)
 	for _, chain := range known {
 		if chain.Family == r.family {
@@ -121,7 +138,7 @@ func (r *reader) findAdminChains(ctx context.Context, want model.Rules, known []
 		if r.asked[chain] {
 			continue
 		}
-		if err := r.findAdminChain(ctx, chain); err != nil {
+		if err := r.readAdminChain(ctx, chain); err != nil {
 			return err
 		}
 		names = append(names, chainsCalledBy(r.have[chain].Rules)...)
@@ -129,9 +146,9 @@ func (r *reader) findAdminChains(ctx context.Context, want model.Rules, known []
 	return nil
 }
 
-// findAdminChain enters one chain in the listing, with its rules if netlink alone can tell
+// readAdminChain enters one chain in the listing, with its rules if netlink alone can tell
 // them. They are the operator's business, and may be many.
-func (r *reader) findAdminChain(ctx context.Context, chain Chain) error {
+func (r *reader) readAdminChain(ctx context.Context, chain Chain) error {
 	size, err := r.find(ctx, chain)
 	if size == 0 {
 		return err

@@ -17,11 +17,12 @@ func (s Syncer) RestoreAdminChains(ctx context.Context, want model.Rules) (repor
 			continue
 		}
 		r := &ruleset{command: command{family: family}}
-		chains := r.lookAtAdminChains(ctx, want, s.Admin)
+		chains := r.rereadAdminChains(ctx, want, s.Admin)
 		if hasLost(chains) && r.have != nil {
-			restored := r.restoreAdminChains(ctx, want, s.Admin, chains)
-			report.Merge(restored)
-			chains = r.lookAtAdminChains(ctx, want, chains)
+			lost := chains
+			report.Merge(r.restoreAdminChains(ctx, want, lost))
+			chains = r.rereadAdminChains(ctx, want, lost)
+			r.noteRestored(&report, lost, chains)
 		}
 		report.Admin = append(report.Admin, chains...)
 	}
@@ -32,35 +33,43 @@ func hasLost(chains []model.AdminChain) bool {
 	return slices.ContainsFunc(chains, func(c model.AdminChain) bool { return len(c.Lost) > 0 })
 }
 
-// lookAtAdminChains reads the rules anew. If it cannot, what was known still stands.
-func (r *ruleset) lookAtAdminChains(ctx context.Context, want model.Rules, known []model.AdminChain) []model.AdminChain {
+// rereadAdminChains reads the rules anew. If it cannot, what was known still stands.
+func (r *ruleset) rereadAdminChains(ctx context.Context, want model.Rules, known []model.AdminChain) []model.AdminChain {
 	r.have = nil
 	_ = r.load(ctx, want, known) // the comparison that follows reports it
 	r.readUnread(ctx, r.have)
-	return followAdminChains(known, r.have, want, r.family)
+	return updateAdminChains(known, r.have, want, r.family)
 }
 
-// restoreAdminChains writes the lost rules of chains. earlier tells in which order they stood.
-func (r *ruleset) restoreAdminChains(ctx context.Context, want model.Rules, earlier, chains []model.AdminChain) firewall.Report {
+// noteRestored reports the chains that lack fewer rules than before.
+func (r *ruleset) noteRestored(report *firewall.Report, before, after []model.AdminChain) {
+	for _, chain := range before {
+		var stillLost []string
+		if at := indexOfAdminChain(after, chain.Family, chain.Name); at >= 0 {
+			stillLost = after[at].Lost
+		}
+		if len(stillLost) < len(chain.Lost) {
+			report.Note(model.Missing, r.name+" rules of yours in filter/"+chain.Name)
+		}
+	}
+}
+
+// restoreAdminChains writes the lost rules, and the shared rules that lead to them.
+func (r *ruleset) restoreAdminChains(ctx context.Context, want model.Rules, chains []model.AdminChain) firewall.Report {
 	var s script
 	diffShared(&s, r.have, want, r.family)
+	delete(s.tables, "nat") // those would open ports, so they wait for the comparison
 	for _, admin := range chains {
 		for _, name := range append(chainsCalledBy(admin.Lost), admin.Name) {
 			if chain := (Chain{"filter", name}); !r.have.has(chain) && !slices.Contains(s.shared, chain) {
 				s.shared = append(s.shared, chain)
 			}
 		}
+		s.putBack(r.have, admin, admin.Lost, want)
 	}
-	for _, admin := range chains {
-		if len(admin.Lost) > 0 {
-			s.Note(model.Missing, "your rules in filter/"+admin.Name)
-			s.putBack(r.have, admin, rememberedOrder(earlier, admin))
-		}
-	}
-	// The nat table's shared rules would open ports, so they wait for the comparison.
-	delete(s.tables, "nat")
 	if r.write(ctx, s) != nil {
-		r.restoreOneByOne(ctx, earlier, chains)
+		r.restoreOneByOne(ctx, want, chains)
+		return firewall.Report{} // the comparison will write the shared rules, and report them
 	}
 	for i := range s.Drift {
 		s.Drift[i].What = r.name + " " + s.Drift[i].What
@@ -69,12 +78,12 @@ func (r *ruleset) restoreAdminChains(ctx context.Context, want model.Rules, earl
 }
 
 // restoreOneByOne gets past a rule that the kernel refuses, such as one whose ipset is gone.
-func (r *ruleset) restoreOneByOne(ctx context.Context, earlier, chains []model.AdminChain) {
+func (r *ruleset) restoreOneByOne(ctx context.Context, want model.Rules, chains []model.AdminChain) {
 	for _, admin := range chains {
-		chain, order := Chain{"filter", admin.Name}, rememberedOrder(earlier, admin)
+		chain := Chain{"filter", admin.Name}
 		for _, spec := range admin.Lost {
 			var s script
-			s.putBack(r.have, model.AdminChain{Name: admin.Name, Lost: []string{spec}}, order)
+			s.putBack(r.have, admin, []string{spec}, want)
 			if r.write(ctx, s) == nil {
 				r.have[chain] = Content{Rules: s.preview(r.have, chain)}
 			}
@@ -82,31 +91,21 @@ func (r *ruleset) restoreOneByOne(ctx context.Context, earlier, chains []model.A
 	}
 }
 
-// rememberedOrder returns a chain's rules as they stood before the flush. Those that an
-// earlier flush took come first, since their place is no longer known.
-func rememberedOrder(earlier []model.AdminChain, admin model.AdminChain) []string {
-	at := indexOfAdminChain(earlier, admin.Family, admin.Name)
-	if at < 0 {
-		return admin.Lost
-	}
-	return slices.Concat(earlier[at].Lost, earlier[at].Rules)
-}
-
-// putBack inserts each lost rule before the first present one that followed it. So a rule
-// that the operator has added since the flush stays ahead, unless it is behind one of those.
-func (s *script) putBack(have Listing, admin model.AdminChain, order []string) {
-	chain := Chain{"filter", admin.Name}
+// putBack writes some of a chain's lost rules. Each goes before the first surviving rule
+// that used to follow it, or before Nomad's accept, or else at the end.
+func (s *script) putBack(have Listing, admin model.AdminChain, lost []string, want model.Rules) {
+	chain, nomad := Chain{"filter", admin.Name}, nomadRulesFor(want)
 	rules := slices.Clone(have[chain].Rules)
 	rank := map[string]int{}
-	for i, spec := range order {
+	for i, spec := range admin.Order {
 		rank[spec] = i
 	}
-	for _, lost := range admin.Lost {
-		at := slices.IndexFunc(rules, func(spec string) bool { return rank[spec] > rank[lost] || belongsToNomad(admin.Name, spec) })
+	for _, spec := range lost {
+		at := slices.IndexFunc(rules, func(present string) bool { return rank[present] > rank[spec] || nomad.has(admin.Name, present) })
 		if at < 0 {
 			at = len(rules)
 		}
-		s.insert(chain, at, len(rules), lost)
-		rules = slices.Insert(rules, at, lost)
+		s.insert(chain, at, len(rules), spec)
+		rules = slices.Insert(rules, at, spec)
 	}
 }

@@ -18,8 +18,8 @@ import (
 // there keep working, so they must still go with their containers. This file finds and
 // deletes them by netlink, which reads any rule.
 
-// hiddenChains holds the containers' chains of such a table. Those for ports have the
-// addresses that they lead to.
+// hiddenChains holds all chains of such a table. Those for ports have the addresses that
+// they lead to.
 type hiddenChains map[string][]netip.Addr
 
 func (c command) readHidden(ctx context.Context) (hiddenChains, error) {

@@ -23,6 +23,8 @@ type Content struct {
 	// Sketch stands in for the rules of another program's chain in a reading by name. It
 	// tells only where each rule leads, and whether that depends on the packet.
 	Sketch []string
+	// Jumps counts the rules that lead to a sketched chain, since they may not have been read.
+	Jumps int
 }
 
 // sketched returns the rules, or else their sketches.

@@ -2,10 +2,8 @@ package iptables
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
-	"sync"
 
 	"nomad-bridge-cni/internal/config"
 	"nomad-bridge-cni/internal/model"
@@ -18,28 +16,39 @@ import (
 
 var nomadAdminChain = Chain{"filter", config.NomadAdminChain}
 
-var nomadsAccept = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^-d \S+ -o \S+ -j ACCEPT$`) })
-
 // bypassEnd ends our RETURN, which begins as Nomad's accept does.
 const bypassEnd = `-m comment --comment "NOMAD-CNI-FORWARD admits this later" -j RETURN`
 
-// belongsToNomad reports whether a rule of an admin chain is Nomad's accept or our way
-// round it, and so not the operator's.
-func belongsToNomad(chain, spec string) bool {
-	return chain == nomadAdminChain.Name && (strings.HasSuffix(spec, bypassEnd) || nomadsAccept().MatchString(spec))
+func isBypass(spec string) bool { return strings.HasSuffix(spec, bypassEnd) }
+
+// nomadRules maps the accept that Nomad would write for each subnet that we serve to our
+// RETURN for it.
+type nomadRules map[string]string
+
+func nomadRulesFor(want model.Rules) nomadRules {
+	rules := nomadRules{}
+	for _, subnet := range want.Subnets {
+		if subnet.Routed && subnet.Outbound {
+			match := fmt.Sprintf("-d %s -o %s ", subnet.Prefix, subnet.Link)
+			rules[match+"-j ACCEPT"] = match + bypassEnd
+		}
+	}
+	return rules
+}
+
+// has reports whether a rule of an admin chain is one of the two, and so not the operator's.
+func (n nomadRules) has(chain, spec string) bool {
+	return chain == nomadAdminChain.Name && (isBypass(spec) || n[spec] != "")
+}
+
+// leaveOut returns the operator's own rules among those of an admin chain.
+func (n nomadRules) leaveOut(chain string, specs []string) []string {
+	return slices.DeleteFunc(slices.Clone(specs), func(spec string) bool { return n.has(chain, spec) })
 }
 
 // diffNomadBypass keeps a RETURN before each of Nomad's accepts whose work we do, and no other.
 func diffNomadBypass(s *script, have Listing, want model.Rules) {
-	present := have[nomadAdminChain].Rules
-	bypassOf := map[string]string{}
-	for _, subnet := range want.Subnets {
-		if subnet.Routed && subnet.Outbound {
-			match := fmt.Sprintf("-d %s -o %s ", subnet.Prefix, subnet.Link)
-			bypassOf[match+"-j ACCEPT"] = match + bypassEnd
-		}
-	}
-	isBypass := func(spec string) bool { return strings.HasSuffix(spec, bypassEnd) }
+	present, bypassOf := have[nomadAdminChain].Rules, nomadRulesFor(want)
 	var wanted []string
 	for _, spec := range slices.DeleteFunc(slices.Clone(present), isBypass) {
 		if bypass := bypassOf[spec]; bypass != "" {

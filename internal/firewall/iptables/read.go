@@ -117,7 +117,7 @@ func (r *reader) readRelevant(ctx context.Context, want model.Rules, admin []mod
 		return err
 	}
 
-	if err := r.findAdminChains(ctx, want, admin); err != nil {
+	if err := r.readAdminChains(ctx, want, admin); err != nil {
 		return err
 	}
 	return r.sketchBelow(ctx, filterForward)
@@ -130,22 +130,40 @@ func (r *reader) sketchBelow(ctx context.Context, chain Chain) error {
 		if !leads || r.have[next].Sketch != nil {
 			continue
 		}
-		rules, err := r.conn.Rules(ctx, r.table(next.Table), next.Name)
-		if err != nil {
+		if err := r.sketchChain(ctx, next); err != nil {
 			return err
 		}
-		if len(rules) == 0 {
-			continue // it is empty, or a target such as LOG
-		}
-		content := r.have[next]
-		for _, rule := range rules {
-			content.Sketch = append(content.Sketch, sketch(rule, r.family))
-		}
-		r.have[next] = content
 		if err := r.sketchBelow(ctx, next); err != nil {
 			return err
 		}
+		// It matters whether the other jumps are from INPUT and OUTPUT, which may be long.
+		_, end := r.have.placeIn(next, 0, 0)
+		if r.have[next].Jumps > 1 && (end == noneReturn || rule.goTo) {
+			if err := errors.Join(r.sketchChain(ctx, filterInput), r.sketchChain(ctx, filterOutput)); err != nil {
+				return err
+			}
+		}
 	}
+	return nil
+}
+
+// sketchChain leaves the listing as it is if the chain is empty, or is a target such as LOG.
+func (r *reader) sketchChain(ctx context.Context, chain Chain) error {
+	found, err := r.conn.Chain(ctx, r.table(chain.Table), chain.Name)
+	if found == nil {
+		return err
+	}
+	rules, err := r.conn.Rules(ctx, r.table(chain.Table), chain.Name)
+	if len(rules) == 0 {
+		return err
+	}
+	content := r.have[chain]
+	content.Jumps = int(found.Get(unix.NFTA_CHAIN_USE).Number()) - len(rules)
+	content.Sketch = nil
+	for _, rule := range rules {
+		content.Sketch = append(content.Sketch, sketch(rule, r.family))
+	}
+	r.have[chain] = content
 	return nil
 }
 

@@ -65,7 +65,7 @@ func without(have Listing, gone []model.Removal) Listing {
 		names[portChain(removal.Owner).Name], names[masqueradeChain(removal.Owner).Name] = true, true
 	}
 	ours := func(spec string) bool {
-		return names[target(spec)] || isExemption(spec) || strings.HasSuffix(spec, bypassEnd)
+		return names[target(spec)] || isExemption(spec) || isBypass(spec)
 	}
 	rest := Listing{}
 	for chain, content := range have {

@@ -100,7 +100,7 @@ func (s Syncer) compare(ctx context.Context, want model.Rules) (rulesets []*rule
 		}
 	}
 	for _, r := range rulesets {
-		report.Admin = append(report.Admin, followAdminChains(s.Admin, r.have, want, r.family)...)
+		report.Admin = append(report.Admin, updateAdminChains(s.Admin, r.have, want, r.family)...)
 		report.Merge(r.diff(want))
 		if r.former != nil {
 			report.Merge(r.former.diff(leftBehind(want)))

@@ -48,8 +48,8 @@ func (c command) mayHoldOurs(ctx context.Context, variant Variant) bool {
 	})
 }
 
-// leftBehind returns what the former variant is to hold. That is what iptables holds for
-// networks on the nftables backend: the accepts, and no port.
+// leftBehind returns what the former variant is to hold. It pretends that every network
+// uses the nftables backend, for which iptables holds the accepts and nothing else.
 func leftBehind(want model.Rules) model.Rules {
 	want.Chains, want.Subnets = slices.Clone(want.Chains), slices.Clone(want.Subnets)
 	for i := range want.Chains {
