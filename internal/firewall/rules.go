@@ -157,7 +157,7 @@ func Rules(s model.Rules, backend model.Backend) []Rule {
 		all = append(all, subnet.own(Guard, subnet.markRules())...)
 		all = append(all, subnet.own(SourceNAT, subnet.mappedRules())...)
 		*masquerade = append(*masquerade, subnet.own(SourceNAT, subnet.outboundRules())...)
-		policy = append(policy, subnet.own(Guard, subnet.accessRules())...)
+		policy = append(policy, subnet.own(Guard, subnet.accessRules(policyPartners(s, wanted)))...)
 	}
 	var rules []Rule
 	seen := map[Rule]bool{}
@@ -346,9 +346,26 @@ func (s subnet) markRules() []Rule {
 	return []Rule{mark}
 }
 
-// accessRules drop the clients that may not connect.
-func (s subnet) accessRules() []Rule {
-	limits := slices.Concat(s.allowFromRules(), s.ingressRules())
+// policyPartners returns the subnets of the other networks that are under the same policy
+// file as own. The operator has made them one domain, in which the policy decides.
+func policyPartners(all model.Rules, own model.Subnet) (partners []model.Subnet) {
+	addr := own.Prefix.Addr()
+	at := slices.IndexFunc(all.Policies, func(scope model.Scope) bool { return scope.Covers(addr) })
+	if at < 0 {
+		return nil
+	}
+	for _, other := range all.Subnets {
+		inDomain := other.Routed && !other.Part && all.Policies[at].Covers(other.Prefix.Addr())
+		if inDomain && other.Prefix.Addr().Is4() == addr.Is4() && !other.Prefix.Contains(addr) {
+			partners = append(partners, other)
+		}
+	}
+	return partners
+}
+
+// accessRules drop the clients that may not connect. partners are those of its policy.
+func (s subnet) accessRules(partners []model.Subnet) []Rule {
+	limits := slices.Concat(s.allowFromRules(), s.ingressRules(partners))
 	if len(limits) == 0 || !s.Cluster.IsValid() {
 		return limits
 	}
@@ -360,14 +377,14 @@ func (s subnet) accessRules() []Rule {
 //
 // Mapped ports get a rule of their own, since `nft list ruleset` loses the negation of
 // "DNAT" in an iptables rule. A saved copy would then drop just their clients.
-func (s subnet) ingressRules() []Rule {
+func (s subnet) ingressRules(partners []model.Subnet) []Rule {
 	published := s.Ingress == model.IngressPublished && !s.Part
 	if !s.Private && !published {
 		return nil
 	}
 	rules := []Rule{s.to("mapped ports", Mapped, Return)}
 	if s.Private {
-		rules = append(rules, s.fromUnmasqueraded(Return)...)
+		rules = slices.Concat(rules, s.fromUnmasqueraded(Return), s.fromPartners(partners))
 	}
 	drop := s.to("ingress published", Unanswered, Drop)
 	if s.Link == "" { // on ptp a neighbour is known by its address, which only counts on a veth
@@ -381,6 +398,15 @@ func (s subnet) ingressRules() []Rule {
 		rules = append(rules, neighbour)
 	}
 	return append(rules, s.outside(drop))
+}
+
+func (s subnet) fromPartners(partners []model.Subnet) (rules []Rule) {
+	for _, partner := range partners {
+		rule := s.to("left to the policy", AnyConn, Return)
+		rule.Src, rule.In = is(partner.Prefix), is(cmp.Or(partner.Link, string(model.PTPLinks)))
+		rules = append(rules, rule)
+	}
+	return rules
 }
 
 func (s subnet) allowFromRules() (rules []Rule) {

@@ -98,8 +98,8 @@ type Subnet struct {
 	// Opens means that ingress is open unless the network's access says otherwise.
 	Opens bool `json:"opens,omitempty"`
 	// Private means that nobody is meant to route to the subnet, which is masqueraded. From
-	// outside, only NoMasquerade and Cluster may connect straight to a container, and only
-	// for them does Ingress count.
+	// outside, only NoMasquerade, Cluster and the other networks of its policy may connect
+	// straight to a container.
 	Private bool `json:"private,omitempty"`
 	// Ingress is empty if direct connections are left to the host's firewall.
 	Ingress   Ingress        `json:"ingress,omitempty"`

@@ -7,8 +7,11 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-// ourJump is the rule of FORWARD that leads to our accepts, and the stock plugin's.
-const ourJump = `-m comment --comment "CNI firewall plugin rules" -j CNI-FORWARD`
+// The rules of FORWARD that lead to the admin chains and the stock plugin's accepts, and to ours.
+const (
+	sharedJump = `-m comment --comment "CNI firewall plugin rules" -j CNI-FORWARD`
+	ourJump    = "-j NOMAD-CNI-FORWARD"
+)
 
 func TestDockersDropsHoldWhoeverStartedFirst(t *testing.T) {
 	for _, first := range []string{"docker", "plugin"} {
@@ -39,14 +42,16 @@ func TestDockersDropsHoldWhoeverStartedFirst(t *testing.T) {
 				h.run("docker", "network", "create", "other")
 				holds()
 
-				// The last release, and the stock plugin, put the jump on top.
+				// Some other program puts both jumps on top.
 				onTop := func() {
-					h.Sh("iptables -D FORWARD " + ourJump + "; iptables -I FORWARD " + ourJump)
+					for _, jump := range []string{ourJump, sharedJump} {
+						h.Sh("iptables -D FORWARD " + jump + "; iptables -I FORWARD " + jump)
+					}
 					h.Far.Reaches(lab.HostV4, 8080, "web")
 				}
 				onTop()
 				contains(h, strings.Join(h.finds("rules-order").Details, "\n"), "before Docker's chains")
-				contains(h, h.operate("list", "--prometheus"), `drift{kind="order"} 1`)
+				contains(h, h.operate("list", "--prometheus"), `drift{kind="order"} 2`)
 				n.Check(web)
 				holds()
 

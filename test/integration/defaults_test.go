@@ -122,6 +122,24 @@ func TestPTPNeighboursAreKnownByAddressAndLink(t *testing.T) {
 	})
 }
 
+func TestThePolicyDecidesBetweenItsNetworks(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		routeFromLAN(h)
+		h.Sh("iptables -P FORWARD DROP")
+		h.WritePolicy(`{"version": 1, "isolateNamespaces": true}`)
+		const second = `"bridge": "br1", "subnets": ["10.1.0.0/24"]`
+		api := h.Network("apps", lab.PolicyKey).Add(h.Container("api").As("prod/api"))
+		n := h.Network("second", lab.PolicyKey, second)
+		web, test := n.Add(h.Container("web").As("prod/web")), n.Add(h.Container("test").As("dev/test"))
+		all(h, reach(web.Netns, api.IP(), lab.Port, "api"), miss(test.Netns, api.IP(), lab.Port), miss(h.LAN, api.IP(), lab.Port))
+
+		h.Network("second", second)
+		operate(h, "policy", "apply")
+		all(h, miss(web.Netns, api.IP(), lab.Port), miss(api.Netns, web.IP(), lab.Port))
+	})
+}
+
 func TestEachFamilyHasItsOwnDefaultIngress(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()

@@ -38,10 +38,7 @@ func (m *model) probePolicy(p *probes) {
 	members := slices.DeleteFunc(m.live(), func(s *slot) bool { return s.network.kind != bridgeNetwork })
 	for _, from := range members {
 		for _, to := range members {
-			published, certain := to.closedToRoutedHosts()
-			if from.network == to.network {
-				published, certain = false, true
-			}
+			published, certain := to.network.inForce.agree(func(a access) bool { return a.ingress == "published" && from.network != to.network })
 			if from == to || !certain {
 				continue
 			}

@@ -107,7 +107,10 @@ func (m *model) probeIngress(p *probes, s *slot) {
 		}
 	}
 	live := m.live()
-	stranger := slices.IndexFunc(live, func(other *slot) bool { return other.network != s.network && other.network.kind != macvlanNetwork })
+	stranger := slices.IndexFunc(live, func(other *slot) bool {
+		onePolicy := other.network.kind == bridgeNetwork && s.network.kind == bridgeNetwork // probePolicy has those
+		return other.network != s.network && other.network.kind != macvlanNetwork && !onePolicy
+	})
 	if certain && published && stranger >= 0 {
 		p.expect(false, "by ingress, "+s.c.ID, live[stranger].c.Netns, s.c.IP(), lab.Port, "")
 	}

@@ -153,14 +153,14 @@ func TestWithoutATunnel(t *testing.T) {
 // another tunnel has our port.
 func TestBesideOthersMasqueradingAndTunnels(t *testing.T) {
 	run(t, lab.IPTablesNFT, func(f *fixture) {
-		n := f.trio(clusterKey(site.Range4))
+		n := f.trio(clusterKey(site.Range4), `"portConflict": "newest"`)
 		for i, node := range []*site.Node{n.a, n.c} {
 			other := []*site.Node{n.c, n.a}[i]
 			node.Sh(fmt.Sprintf(`iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE; iptables -t nat -A POSTROUTING -o nbv-mesh -j MASQUERADE
 				iptables -t mangle -A FORWARD -o nbv-mesh -j MARK --set-xmark 0x2000/0x2000
 				ip link add other up type vxlan id 1 dstport 4789 remote %s; ip addr add 172.20.0.%d/24 dev other`, other.V4(), i+1))
 		}
-		// A job may even map the tunnel's port.
+		// With that key, a job may even map the tunnel's port.
 		greedy := n.add(n.c, "greedy", "prod/greedy", 4789)
 		f.Must(site.Connected(n.ca, n.cb, n.cc))
 		n.c.Del(n.network, greedy)
