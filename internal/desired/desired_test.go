@@ -26,7 +26,9 @@ func (p packet) meets(state desired.State, backend model.Backend, stage firewall
 	within := func(m firewall.Match[netip.Prefix], addr netip.Addr) bool {
 		return !m.Set() || m.Value.Contains(addr) != m.Not
 	}
-	on := func(m firewall.Match[string], link string) bool { return !m.Set() || model.LinkPattern(m.Value).Matches(link) != m.Not }
+	on := func(m firewall.Match[string], link string) bool {
+		return !m.Set() || model.LinkPattern(m.Value).Matches(link) != m.Not
+	}
 	conns := []firewall.Conn{firewall.AnyConn, firewall.Unanswered}
 	if p.mapped {
 		conns = []firewall.Conn{firewall.AnyConn, firewall.Mapped, firewall.MappedInbound, firewall.Solicited, firewall.Unanswered}

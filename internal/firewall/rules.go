@@ -2,121 +2,12 @@ package firewall
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
-
-// Stage is the place in the packet path where a rule acts.
-type Stage int
-
-const (
-	// Arrival is prerouting, before any address translation.
-	Arrival Stage = iota
-	// Guard is forwarding, before any filter chain can accept the packet.
-	Guard
-	// Admit is the FORWARD chain of the iptables filter table. No other table
-	// can undo a drop there, so these rules go to iptables on both backends.
-	Admit
-	// SourceNAT is postrouting.
-	SourceNAT
-	// Exempt is just before mapped ports are translated.
-	Exempt
-)
-
-// Conn is a condition on a packet's connection.
-type Conn int
-
-// The conditions.
-const (
-	AnyConn Conn = iota
-	// Mapped is either direction of a connection to a mapped port.
-	Mapped
-	// MappedInbound is the client's direction of such a connection.
-	MappedInbound
-	// Solicited is Mapped, or part of an existing connection.
-	Solicited
-	// Unanswered is a packet that is no part of an existing connection.
-	Unanswered
-	Invalid
-	// MappedLoopback is MappedInbound, from a client that asked for 127.0.0.0/8.
-	MappedLoopback
-)
-
-// Action is what a rule does.
-type Action int
-
-// The actions.
-const (
-	Accept Action = iota
-	Drop
-	Return
-	Masquerade
-	ClampMSS
-	SetMark
-)
-
-// Mark asks for masquerading. It is the stock plugin's default bit.
-const Mark uint32 = 1 << portmap.DefaultMarkBit
-
-// Match is a condition on one value. Its zero value matches everything.
-type Match[T comparable] struct {
-	Value T
-	Not   bool
-}
-
-// Set reports whether m is a condition at all.
-func (m Match[T]) Set() bool {
-	var zero T
-	return m.Value != zero
-}
-
-func is[T comparable](v T) Match[T]  { return Match[T]{Value: v} }
-func not[T comparable](v T) Match[T] { return Match[T]{Value: v, Not: true} }
-
-// Rule is one rule of a network, in terms that both backends can express.
-type Rule struct {
-	Stage Stage
-	// Subnet is the subnet that the rule serves.
-	Subnet   netip.Prefix
-	Purpose  string
-	Src, Dst Match[netip.Prefix]
-	// In and Out are model.LinkPatterns.
-	In, Out Match[string]
-	Conn    Conn
-	// FromHost matches a source address of the host's own.
-	FromHost bool
-	Marked   bool
-	Action   Action
-	// OtherMark takes the place of Mark, unless it is 0.
-	OtherMark uint32
-	// Protocol and Port match the destination port, unless they are zero.
-	Protocol portmap.Protocol
-	Port     uint16
-}
-
-// Mark returns the bit that the rule sets or tests.
-func (r Rule) Mark() uint32 { return cmp.Or(r.OtherMark, Mark) }
-
-// Identity is text that differs between any two rules. Running containers' rules carry
-// its checksum, so a new field must add nothing to it while it is zero.
-func (r Rule) Identity() string {
-	text := fmt.Sprintf("{%v %v %v %v %v %v %v %v %v %v %v}", r.Stage, r.Subnet, r.Purpose, r.Src, r.Dst, r.In, r.Out, r.Conn, r.FromHost, r.Marked, r.Action)
-	if r.OtherMark != 0 {
-		text += fmt.Sprint(r.OtherMark)
-	}
-	if r.Port != 0 {
-		text += fmt.Sprint(r.Protocol, r.Port)
-	}
-	return text
-}
-
-// Comment identifies the rule to a reader, and its subnet to a later Sync.
-func (r Rule) Comment() string { return r.Subnet.String() + " " + r.Purpose }
 
 // Rules returns the rules that backend holds, in order within each stage.
 func Rules(s model.Rules, backend model.Backend) []Rule {
@@ -205,73 +96,15 @@ func (s subnet) from(purpose string, conn Conn, action Action) Rule {
 // outside narrows r to packets that do not come from the subnet. The link is
 // the better witness, since a source address can be forged.
 func (s subnet) outside(r Rule) Rule {
-	if s.Link != "" {
+	switch {
+	case s.Link != "":
 		r.In = not(s.Link)
-	} else if s.Part {
+	case s.Part:
 		r.Src = not(s.Peers)
-	} else {
+	default:
 		r.Src = not(s.Prefix)
 	}
 	return r
-}
-
-func (s subnet) admitRules() []Rule {
-	switch {
-	case s.Part:
-		return s.directRules()
-	case !s.Outbound:
-		return []Rule{s.from("mapped ports", Mapped, Accept), s.to("mapped ports", Mapped, Accept)}
-	case s.Ingress == model.IngressOpen && !s.Private:
-		return []Rule{s.from("outbound", AnyConn, Accept), s.to("ingress open", AnyConn, Accept)}
-	}
-	return append([]Rule{s.from("outbound", AnyConn, Accept), s.to("replies and mapped ports", Solicited, Accept)}, s.directRules()...)
-}
-
-// directRules admit the clients that may connect straight to a container.
-func (s subnet) directRules() []Rule {
-	if s.Ingress != model.IngressOpen {
-		return nil
-	}
-	if !s.Private {
-		return []Rule{s.to("ingress open", AnyConn, Accept)}
-	}
-	rules := s.fromUnmasqueraded(Accept)
-	if !s.Routed { // the bridge may hold other machines, which have no rule of their own
-		bridged := s.to("from the same bridge", AnyConn, Accept)
-		bridged.In = is(s.Link)
-		rules = append(rules, bridged)
-	}
-	return rules
-}
-
-// fromUnmasqueraded returns a rule for each network that sees the containers' own
-// addresses, and so must have a route to them.
-func (s subnet) fromUnmasqueraded(action Action) (rules []Rule) {
-	for _, source := range s.NoMasquerade {
-		rule := s.to("from noMasquerade", AnyConn, action)
-		rule.Src = is(source)
-		rules = append(rules, rule)
-	}
-	return rules
-}
-
-// clusterRules admit the other nodes' containers, and their hosts, as if they were on the
-// bridge. The network's own table has dropped any forged source in the range.
-func (s subnet) clusterRules() []Rule {
-	if s.Part || !s.Cluster.IsValid() {
-		return nil
-	}
-	out := s.from("to the cluster", AnyConn, Accept)
-	if out.Dst = is(s.Cluster); s.Outbound {
-		return []Rule{s.fromCluster(Accept)}
-	}
-	return []Rule{s.fromCluster(Accept), out}
-}
-
-func (s subnet) fromCluster(action Action) Rule {
-	rule := s.to("from the cluster", AnyConn, action)
-	rule.Src = is(s.Cluster)
-	return rule
 }
 
 // neighbours returns the destinations that always see a container's own address.
@@ -285,19 +118,6 @@ func (s subnet) loopbackRules() []Rule {
 		return nil
 	}
 	return []Rule{s.to("localhost ports stay on this host", MappedLoopback, Drop)}
-}
-
-// sealRules stand in for the operator's lost rules, which may have closed anything.
-func (s subnet) sealRules() []Rule {
-	const purpose = "closed until the admin chain is whole"
-	if s.Part {
-		return nil
-	}
-	conn := Mapped
-	if s.Routed || s.Outbound {
-		conn = AnyConn
-	}
-	return []Rule{s.from(purpose, conn, Drop), s.to(purpose, conn, Drop)}
 }
 
 func (s subnet) mssRules() []Rule {
@@ -346,90 +166,6 @@ func (s subnet) markRules() []Rule {
 	return []Rule{mark}
 }
 
-// policyPartners returns the subnets of the other networks that are under the same policy
-// file as own. The operator has made them one domain, in which the policy decides.
-func policyPartners(all model.Rules, own model.Subnet) (partners []model.Subnet) {
-	addr := own.Prefix.Addr()
-	at := slices.IndexFunc(all.Policies, func(scope model.Scope) bool { return scope.Covers(addr) })
-	if at < 0 {
-		return nil
-	}
-	for _, other := range all.Subnets {
-		inDomain := other.Routed && !other.Part && all.Policies[at].Covers(other.Prefix.Addr())
-		if inDomain && other.Prefix.Addr().Is4() == addr.Is4() && !other.Prefix.Contains(addr) {
-			partners = append(partners, other)
-		}
-	}
-	return partners
-}
-
-// accessRules drop the clients that may not connect. partners are those of its policy.
-func (s subnet) accessRules(partners []model.Subnet) []Rule {
-	limits := slices.Concat(s.allowFromRules(), s.ingressRules(partners))
-	if len(limits) == 0 || !s.Cluster.IsValid() {
-		return limits
-	}
-	return append([]Rule{s.fromCluster(Return)}, limits...)
-}
-
-// ingressRules keep routed hosts from the ports that are not mapped. A subnet that is cut
-// into parts is published as a whole, but private part by part.
-//
-// Mapped ports get a rule of their own, since `nft list ruleset` loses the negation of
-// "DNAT" in an iptables rule. A saved copy would then drop just their clients.
-func (s subnet) ingressRules(partners []model.Subnet) []Rule {
-	published := s.Ingress == model.IngressPublished && !s.Part
-	if !s.Private && !published {
-		return nil
-	}
-	rules := []Rule{s.to("mapped ports", Mapped, Return)}
-	if s.Private {
-		rules = slices.Concat(rules, s.fromUnmasqueraded(Return), s.fromPartners(partners))
-	}
-	drop := s.to("ingress published", Unanswered, Drop)
-	if s.Link == "" { // on ptp a neighbour is known by its address, which only counts on a veth
-		forged := drop
-		forged.In = not(string(model.PTPLinks))
-		rules = append(rules, forged)
-	}
-	for _, sibling := range s.Siblings {
-		neighbour := s.to("from the same network", AnyConn, Return)
-		neighbour.Src = is(sibling)
-		rules = append(rules, neighbour)
-	}
-	return append(rules, s.outside(drop))
-}
-
-func (s subnet) fromPartners(partners []model.Subnet) (rules []Rule) {
-	for _, partner := range partners {
-		rule := s.to("left to the policy", AnyConn, Return)
-		rule.Src, rule.In = is(partner.Prefix), is(cmp.Or(partner.Link, string(model.PTPLinks)))
-		rules = append(rules, rule)
-	}
-	return rules
-}
-
-func (s subnet) allowFromRules() (rules []Rule) {
-	if s.Part || len(s.AllowFrom) == 0 {
-		return nil
-	}
-	for _, source := range s.AllowFrom {
-		if model.FamilyOf(source.Addr()) != model.FamilyOf(s.Prefix.Addr()) {
-			continue
-		}
-		allow := s.to("allowFrom", MappedInbound, Return)
-		if source.Bits() > 0 {
-			allow.Src = is(source)
-		}
-		rules = append(rules, allow)
-	}
-	refuse := s.to("not in allowFrom", MappedInbound, Drop)
-	if s.Routed {
-		refuse = s.outside(refuse) // neighbours can connect directly anyway
-	}
-	return append(rules, refuse)
-}
-
 // mappedRules masquerade the clients of mapped ports that need it.
 func (s subnet) mappedRules() []Rule {
 	var rules []Rule
@@ -474,11 +210,4 @@ func (s subnet) outboundRules() []Rule {
 	}
 	return slices.Concat([]Rule{{Purpose: "multicast keeps its source", Src: is(s.Prefix), Dst: is(group), Action: Return}},
 		s.exceptions(Rule{Purpose: "noMasquerade", Src: is(s.Prefix), Action: Return}), []Rule{outbound})
-}
-
-// SubnetOf returns the subnet that a rule's Comment names, if any.
-func SubnetOf(comment string) netip.Prefix {
-	text, _, _ := strings.Cut(comment, " ")
-	subnet, _ := netip.ParsePrefix(text)
-	return subnet
 }

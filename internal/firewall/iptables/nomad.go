@@ -16,10 +16,10 @@ import (
 
 var nomadAdminChain = Chain{"filter", config.NomadAdminChain}
 
-// bypassEnd ends our RETURN, which begins as Nomad's accept does.
-const bypassEnd = `-m comment --comment "NOMAD-CNI-FORWARD admits this later" -j RETURN`
+// returnEnd ends our RETURN, which begins as Nomad's accept does.
+const returnEnd = `-m comment --comment "NOMAD-CNI-FORWARD admits this later" -j RETURN`
 
-func isBypass(spec string) bool { return strings.HasSuffix(spec, bypassEnd) }
+func isBypass(spec string) bool { return strings.HasSuffix(spec, returnEnd) }
 
 // nomadRules maps the accept that Nomad would write for each subnet that we serve to our
 // RETURN for it.
@@ -30,7 +30,7 @@ func nomadRulesFor(want model.Rules) nomadRules {
 	for _, subnet := range want.Subnets {
 		if subnet.Routed && subnet.Outbound {
 			match := fmt.Sprintf("-d %s -o %s ", subnet.Prefix, subnet.Link)
-			rules[match+"-j ACCEPT"] = match + bypassEnd
+			rules[match+"-j ACCEPT"] = match + returnEnd
 		}
 	}
 	return rules

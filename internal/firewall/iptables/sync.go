@@ -34,11 +34,13 @@ func (s Syncer) Diff(ctx context.Context, want model.Rules) (firewall.Report, er
 func (s Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Report, err error) {
 	// An exit status does not tell a lost race from a fault, and differs between
 	// the variants. So after any failure, look again and do what is still due.
+	report.Admin = s.Admin
 	for range attempts {
-		rulesets, found, readErr := s.compare(ctx, want)
+		latest := Syncer{Thorough: s.Thorough, Admin: report.Admin}
+		rulesets, found, readErr := latest.compare(ctx, want)
 		report.Stock, report.Fault = nil, nil // only the last look counts
 		report.Merge(found)
-		report.Admin, s.Admin = found.Admin, found.Admin
+		report.Admin = found.Admin
 		writeErr := inParallel(rulesets, func(r *ruleset) error { return r.commit(ctx) })
 		if err = errors.Join(readErr, writeErr); writeErr == nil || ctx.Err() != nil {
 			break
