@@ -100,9 +100,8 @@ func policyPartners(all model.Rules, own model.Subnet) (partners []model.Subnet)
 	return partners
 }
 
-// accessRules drop the clients that may not connect. partners are those of its policy.
-func (s subnet) accessRules(partners []model.Subnet) []Rule {
-	limits := slices.Concat(s.allowFromRules(), s.ingressRules(partners))
+// exceptCluster returns limits on access, which do not hold for a cluster network's nodes.
+func (s subnet) exceptCluster(limits []Rule) []Rule {
 	if len(limits) == 0 || !s.Cluster.IsValid() {
 		return limits
 	}

@@ -11,7 +11,7 @@ import (
 
 // Rules returns the rules that backend holds, in order within each stage.
 func Rules(s model.Rules, backend model.Backend) []Rule {
-	var all, policy, last []Rule
+	var all, allowFrom, ingress, last []Rule
 	for _, guard := range s.Guards {
 		if guard.Backend == backend {
 			all = append(all, guardRules(guard.Link)...)
@@ -31,8 +31,8 @@ func Rules(s model.Rules, backend model.Backend) []Rule {
 		if subnet.Backend != backend {
 			continue
 		}
-		// A rule that returns ends the chain for the other subnets too. So the policies
-		// follow the rest, and the exceptions of noMasquerade follow those.
+		// A rule that returns ends the chain for the other subnets too. So the rules of
+		// allowFrom follow the rest, then those of ingress, and then the exceptions of noMasquerade.
 		masquerade := &all
 		if len(subnet.NoMasquerade) > 0 {
 			masquerade = &last
@@ -48,11 +48,12 @@ func Rules(s model.Rules, backend model.Backend) []Rule {
 		all = append(all, subnet.own(Guard, subnet.markRules())...)
 		all = append(all, subnet.own(SourceNAT, subnet.mappedRules())...)
 		*masquerade = append(*masquerade, subnet.own(SourceNAT, subnet.outboundRules())...)
-		policy = append(policy, subnet.own(Guard, subnet.accessRules(policyPartners(s, wanted)))...)
+		allowFrom = append(allowFrom, subnet.own(Guard, subnet.exceptCluster(subnet.allowFromRules()))...)
+		ingress = append(ingress, subnet.own(Guard, subnet.exceptCluster(subnet.ingressRules(policyPartners(s, wanted))))...)
 	}
 	var rules []Rule
 	seen := map[Rule]bool{}
-	for _, rule := range slices.Concat(all, policy, last) {
+	for _, rule := range slices.Concat(all, allowFrom, ingress, last) {
 		if !seen[rule] {
 			seen[rule] = true
 			rules = append(rules, rule)

@@ -143,7 +143,7 @@ func TestPolicyCannotBeGotRound(t *testing.T) {
 			{"select": {"namespace": "prod", "job": "db"}, "ingress": [{"from": [{"namespace": "prod", "job": "api"}, {"cidr": "203.0.113.0/24"}]}]},
 			{"select": {"namespace": "dev"}, "egress": [{"to": [{"namespace": "prod", "job": "api"}, {"cidr": "198.51.100.0/24"}]}]}]}`
 		h.WritePolicy(text)
-		apps, routed := h.Network("apps", lab.PolicyKey, dualStack), h.Network("routed", lab.PolicyKey, delegates(ptpLink))
+		apps, routed := h.Network("apps", lab.PolicyKey, openIngress, dualStack), h.Network("routed", lab.PolicyKey, openIngress, delegates(ptpLink))
 		containers := []*lab.Container{h.Container("db").As("prod/db"), h.Container("api").As("prod/api"), h.Container("web").As("prod/web"), h.Container("dev").As("dev/x"), h.Container("ptp").As("dev/x")}
 		together(h, len(containers), func(i int) error {
 			return map[bool]*lab.Network{true: apps, false: routed}[i < 4].TryAdd(containers[i])

@@ -50,8 +50,10 @@ func outlineOf(spec string) (o outline) {
 // built-in chain, leads to its policy.
 func (o outline) isCatchAll() bool {
 	// On its iptables backend, firewalld rejects in every zone what the zone does not allow.
-	firewalldZones := strings.HasPrefix(o.target, "FORWARD_POLICIES") || (strings.HasPrefix(o.target, "FORWARD_") && strings.Contains(o.target, "ZONES"))
-	return o.scope == everyPacket && (slices.Contains([]string{"DROP", "REJECT", "RETURN"}, o.target) || firewalldZones)
+	purpose, prefixed := strings.CutPrefix(o.target, "FORWARD_")
+	firewalldZones := prefixed && (strings.Contains(purpose, "ZONES") || strings.HasPrefix(purpose, "POLICIES"))
+	final := slices.Contains([]string{"DROP", "REJECT", "RETURN"}, o.target)
+	return o.scope == everyPacket && (final || firewalldZones)
 }
 
 // mayDrop reports whether our accepts must follow the rule. Any chain may get a drop at
