@@ -29,8 +29,8 @@ func CheckHostPorts(h *reconcile.Host, p *plan.Plan, running *model.Attachment) 
 			continue
 		}
 		if refuses {
-			return cnierr.PortTaken.Errorf("%s, a service's or that of Docker's -p; stop the program that `ss -lnp 'sport = :%d'` shows, "+
-				`choose another port, or set "portConflict": "newest"`, c, c.Mapping.HostPort)
+			return cnierr.PortTaken.Errorf("%s, a service's or that of Docker's -p; choose another port, move the program that "+
+				"`ss -lnp 'sport = :%d'` shows, "+`or set "portConflict": "newest"`, c, c.Mapping.HostPort)
 		}
 		p.Warnings = append(p.Warnings, fmt.Sprintf("%s, and only one of the two gets its clients; give one of them another port", c))
 	}

@@ -38,19 +38,17 @@ cannot be, nothing is forwarded for containers.`,
 			if err := h.AllowTransit(ctx); err != nil {
 				return err
 			}
+			a.notef("the host may forward between all of its networks until the next boot")
 		}
-		drift, admin, err := mend(ctx, h, *dryRun)
-		// That has put back what it could. Only the rest is given up.
 		var acknowledged []model.AdminChain
-		if *acknowledge && len(lostRules(admin)) > 0 {
+		if *acknowledge {
+			var err error
 			acknowledged, err = h.Acknowledge(ctx)
 			if err != nil {
 				return err
 			}
-			var unsealed []model.Drift
-			unsealed, admin, err = mend(ctx, h, false)
-			drift = append(drift, unsealed...)
 		}
+		drift, admin, err := mend(ctx, h, *dryRun)
 		if a.json {
 			return errors.Join(err, printJSON(a, struct {
 				DryRun       bool          `json:"dryRun"`

@@ -58,6 +58,9 @@ func (o *Outcome) adminErr(n *model.Network) error {
 // Acknowledge gives up the rules that could not be put back, and returns the chains as they
 // were known. The next transaction forwards again.
 func (h *Host) Acknowledge(ctx context.Context) (known []model.AdminChain, err error) {
+	if err := h.Store.Create(); err != nil {
+		return nil, err
+	}
 	err = h.locked(ctx, func() error {
 		known = h.Store.AdminChains()
 		chains := slices.Clone(known)

@@ -282,6 +282,16 @@ func TestALoopbackListenerKeepsItsAddress(t *testing.T) {
 		n.Del(c)
 		h.Unchanged(clean)
 
+		// A listener that comes after the job is spared by the job's replacement.
+		c.Mappings = lab.Ports("", 5353)
+		n.Add(c)
+		serveLoopback(h, stub+":5353")
+		examine(h).only("warning", "port-contested", "nomad alloc stop dns")
+		n.Del(c)
+		n.Add(c)
+		h.Reaches(stub, 5353, "host")
+		n.Del(c)
+
 		c.Mappings = lab.Ports(stub, 53)
 		h.Refused(n.TryAdd(c), codePortTaken, stub+":53")
 	})

@@ -242,3 +242,10 @@ func TestCallsDoNotReadNomadConfig(t *testing.T) {
 		equal(h, "opened by gc", wasOpened(), true)
 	})
 }
+
+func TestDoctorNamesAMistypedConflistDirectory(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.Write("/run/nomad.d/client.hcl", `client { cni_config_dir = "/run/lab/net.dd" }`, 0o644)
+		examine(h).only("warning", "nomad-config-invalid", "/run/lab/net.dd does not exist")
+	})
+}

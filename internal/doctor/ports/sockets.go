@@ -39,10 +39,14 @@ func CheckSockets(x *survey.Survey) {
 		case len(all) > 0:
 			continue
 		}
+		fix += ", or give the job another; reserved_ports in Nomad's client block keeps jobs off it"
+		if c.Record != nil && conflict.OnLoopbackAlone() && !c.Record.Network.RefusePorts {
+			fix = "nomad alloc stop " + c.ContainerID + ` # unless "portConflict" is set, its replacement leaves that address to the host`
+		}
 		x.Report(finding.Finding{Severity: finding.ErrorIf(c.Record != nil && c.Record.Network.RefusePorts), Code: finding.PortContested, Network: c.Network,
 			Cause:   fmt.Sprintf("%s has host port %d too, and only one of the two gets its clients", who, conflict.Socket.Port()),
 			Details: []string{fmt.Sprintf("%s of %s, and the socket %s", survey.Port{Mapping: conflict.Mapping}, c, conflict.Socket)},
-			Fix:     fix + ", or give the job another; reserved_ports in Nomad's client block keeps jobs off it"})
+			Fix:     fix})
 	}
 }
 

@@ -22,7 +22,7 @@ func CheckDrift(x *survey.Survey) {
 	kinds := map[model.DriftKind]finding.Finding{
 		model.Missing:        {Severity: inUse, Code: finding.RulesMissing, Cause: "rules are missing, as after a firewall reload"},
 		model.Shadowed:       {Severity: finding.Error, Code: finding.RulesShadowed, Cause: "older rules for the same host ports come first"},
-		model.OrderDrift:     {Severity: inUse, Code: finding.RulesOrder, Cause: "container traffic is accepted before your drops or Docker's see it, or is dropped before it is accepted"},
+		model.OrderDrift:     {Severity: inUse, Code: finding.RulesOrder, Cause: "our accepts belong after your drops and Docker's, and before any catch-all"},
 		model.FirewalldDrift: {Severity: inUse, Code: finding.FirewalldWrong, Cause: "firewalld's zones or policies are not as the networks need them"},
 		model.Duplicated:     {Severity: finding.Warning, Code: finding.RulesDuplicated, Cause: "rules are there more than once"},
 		model.Stale:          {Severity: finding.Warning, Code: finding.RulesStale, Cause: "rules serve no running container"},

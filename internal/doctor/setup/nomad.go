@@ -1,6 +1,9 @@
 package setup
 
 import (
+	"errors"
+	"io/fs"
+	"os"
 	"strings"
 
 	"nomad-bridge-cni/internal/conflist"
@@ -8,8 +11,16 @@ import (
 	"nomad-bridge-cni/internal/doctor/survey"
 )
 
-// CheckNomadConfig reports each of Nomad's configuration files that cannot be read.
+// CheckNomadConfig reports each of Nomad's configuration files that cannot be read, and a
+// cni_config_dir that leads nowhere.
 func CheckNomadConfig(x *survey.Survey) {
+	if dir := x.Nomad.CNIConfigDir; dir != "" && isMissing(dir) {
+		x.Report(finding.Finding{
+			Severity: finding.Warning, Code: finding.NomadConfigInvalid,
+			Cause: "Nomad's cni_config_dir " + dir + " does not exist, so it has no cni/ network",
+			Fix:   "correct cni_config_dir in Nomad's client block, or put the conflists there",
+		})
+	}
 	validate := []string{"nomad config validate"}
 	for _, path := range x.NomadPaths {
 		validate = append(validate, conflist.Quote(path))
@@ -23,4 +34,9 @@ func CheckNomadConfig(x *survey.Survey) {
 			Fix:     "correct it until `" + strings.Join(validate, " ") + "` passes; if Nomad's configuration is elsewhere, give --nomad-config",
 		})
 	}
+}
+
+func isMissing(path string) bool {
+	_, err := os.Stat(path)
+	return errors.Is(err, fs.ErrNotExist)
 }
