@@ -57,10 +57,11 @@ func (s subnet) clusterRules() []Rule {
 	if s.Part || !s.Cluster.IsValid() {
 		return nil
 	}
-	out := s.from("to the cluster", AnyConn, Accept)
-	if out.Dst = is(s.Cluster); s.Outbound {
+	if s.Outbound { // that admits the way to the cluster too
 		return []Rule{s.fromCluster(Accept)}
 	}
+	out := s.from("to the cluster", AnyConn, Accept)
+	out.Dst = is(s.Cluster)
 	return []Rule{s.fromCluster(Accept), out}
 }
 

@@ -36,6 +36,6 @@ func (r *Report) KeepOrphanRule(want model.Rules, backend model.Backend, comment
 	if slices.Contains(want.Guards, model.Guard{Backend: backend, Link: link}) || slices.Contains(want.Unguarded, link) {
 		return false
 	}
-	r.OrphanGuards = union(r.OrphanGuards, []model.LinkPattern{link})
+	r.OrphanGuards = Union(r.OrphanGuards, []model.LinkPattern{link})
 	return true
 }

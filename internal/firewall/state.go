@@ -68,25 +68,26 @@ func (r *Report) Note(kind model.DriftKind, what string) {
 
 // Merge adds whatever o has and r lacks.
 func (r *Report) Merge(o Report) {
-	r.Drift = union(r.Drift, o.Drift)
-	r.Rewired = union(r.Rewired, o.Rewired)
-	r.Orphans = union(r.Orphans, o.Orphans)
-	r.OrphanGuards = union(r.OrphanGuards, o.OrphanGuards)
+	r.Drift = Union(r.Drift, o.Drift)
+	r.Rewired = Union(r.Rewired, o.Rewired)
+	r.Orphans = Union(r.Orphans, o.Orphans)
+	r.OrphanGuards = Union(r.OrphanGuards, o.OrphanGuards)
 	r.OrphanPorts = append(r.OrphanPorts, o.OrphanPorts...)
 	r.Fault = cmp.Or(r.Fault, o.Fault)
-	r.Lost = union(r.Lost, o.Lost)
+	r.Lost = Union(r.Lost, o.Lost)
 	r.Flushed, r.Unread = r.Flushed || o.Flushed, r.Unread || o.Unread
 	for _, stock := range o.Stock {
 		i := slices.IndexFunc(r.Stock, func(s StockContainer) bool { return s.Owner == stock.Owner })
 		if i < 0 {
 			i, r.Stock = len(r.Stock), append(r.Stock, StockContainer{Owner: stock.Owner})
 		}
-		r.Stock[i].Addrs = union(r.Stock[i].Addrs, stock.Addrs)
-		r.Stock[i].Mappings = union(r.Stock[i].Mappings, stock.Mappings)
+		r.Stock[i].Addrs = Union(r.Stock[i].Addrs, stock.Addrs)
+		r.Stock[i].Mappings = Union(r.Stock[i].Mappings, stock.Mappings)
 	}
 }
 
-func union[T comparable](list, more []T) []T {
+// Union joins two lists, and keeps the first copy of each element.
+func Union[T comparable](list, more []T) []T {
 	seen := map[T]bool{}
 	return slices.DeleteFunc(slices.Concat(list, more), func(v T) bool {
 		repeated := seen[v]

@@ -23,7 +23,9 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 		var tables policytables.Report
 		tables, out.policyErr = sync.policy(t.policyTables(), ctx, want)
 		out.Policy.Merge(tables)
-		if out.addDrift(tables.Drift); sync.mends && tables.Outdated && out.policyErr == nil && i == 0 {
+		out.addDrift(tables.Drift)
+		rewrotePolicy := sync.mends && tables.Outdated && out.policyErr == nil
+		if rewrotePolicy && i == 0 {
 			continue // another round is certain, and can do the rest
 		}
 		var round firewall.Report

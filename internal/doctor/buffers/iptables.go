@@ -20,7 +20,7 @@ import (
 // over netlink too, at several rules for each port.
 func checkIPTables(ctx context.Context, x *survey.Survey, family model.Family, limit nftables.BufferCap) {
 	current := x.Firewalls[family].Current
-	lines := portRules(x.Seen.Rules.PortSets, family)
+	lines := iptables.PortLines(x.Seen.Rules.PortSets, family)
 	if current.Variant != iptables.NFT || len(lines) == 0 {
 		return
 	}
@@ -52,32 +52,8 @@ func checkIPTables(ctx context.Context, x *survey.Survey, family model.Family, l
 // roomFor returns a buffer size that fits the mappings of either family, and as many again.
 func roomFor(sets []model.PortSet) int {
 	const bytesPerRule, mebibyte = 512, 1 << 20
-	rules := max(len(portRules(sets, model.IPv4)), len(portRules(sets, model.IPv6)))
+	rules := max(len(iptables.PortLines(sets, model.IPv4)), len(iptables.PortLines(sets, model.IPv6)))
 	return (2*rules*bytesPerRule/mebibyte + 1) * mebibyte
-}
-
-// portRules returns the containers' chains and rules in one family, as lines for iptables-restore.
-func portRules(sets []model.PortSet, family model.Family) (lines []string) {
-	declared := map[string]bool{}
-	for _, set := range sets {
-		for _, target := range set.Targets {
-			if set.Backend != model.IPTables || model.FamilyOf(target.Addr()) != family {
-				continue
-			}
-			chain := set.Owner.ChainName("DN-")
-			if !declared[chain] {
-				declared[chain] = true
-				lines = append(lines, "-N "+chain)
-			}
-			for _, rule := range portmap.ChainRules(set.Mappings, target, set.SNAT) {
-				lines = append(lines, "-A "+chain+" "+rule)
-			}
-			for _, jump := range set.Owner.Jumps(set.Mappings) {
-				lines = append(lines, "-A "+portmap.DNATChain+" "+jump)
-			}
-		}
-	}
-	return lines
 }
 
 // natScript puts lines into the nat table, after the shared chains that they refer to.

@@ -70,7 +70,10 @@ func addressesToAsk(c survey.Container, port survey.Port, hostAddress netip.Addr
 
 // checkHostClient follows a connection from the host to one of its own addresses, and back.
 func (w portWay) checkHostClient(asked netip.Addr) {
-	request := trace.Packet{IPv6: asked.Is6(), FromHost: true, ToHost: true, Out: "lo", Src: asked, Dst: asked, Protocol: w.port.Protocol, Port: w.port.HostPort}
+	request := trace.Packet{
+		IPv6: asked.Is6(), FromHost: true, ToHost: true, Out: "lo",
+		Src: asked, Dst: asked, Protocol: w.port.Protocol, Port: w.port.HostPort,
+	}
 	if asked.IsLoopback() {
 		request.Src = localhost
 	}
@@ -129,7 +132,10 @@ func (w portWay) mapHostClient(request trace.Packet) (mark uint32, mapped bool) 
 // explainUnmapped takes the end of a request that iptables does not send to the container.
 func (w portWay) explainUnmapped(request trace.Packet, end trace.Fate) {
 	rules := w.fw.Current
-	outside := trace.Packet{IPv6: request.IPv6, In: w.Arrival(w.port.HostIP), Dst: request.Dst, ToHost: true, Protocol: request.Protocol, Port: request.Port}
+	outside := trace.Packet{
+		IPv6: request.IPv6, ToHost: true, In: w.Arrival(w.port.HostIP),
+		Dst: request.Dst, Protocol: request.Protocol, Port: request.Port,
+	}
 	_, outsideEnd := rules.Follow(iptables.Chain{Table: "nat", Name: "PREROUTING"}, outside)
 	// What stops every client, or is known to the reconciler, has been reported already.
 	reported := outsideEnd.Chain.Name != w.c.ChainName("DN-") || (w.c.Record != nil && w.Drifted(model.Missing))
@@ -137,11 +143,13 @@ func (w portWay) explainUnmapped(request trace.Packet, end trace.Fate) {
 	case reported:
 	case end.Spec != "":
 		cause := fmt.Sprintf("%s chain %s takes %s first", rules.Program, end.Chain, hostClients)
-		w.found(finding.ErrorIf(!end.Doubtful), finding.RulesShadowed, cause, "stop the program that has the port, or: "+blame.Edit(rules.Program, "-D", end.Chain, end.Spec))
+		fix := "stop the program that has the port, or: " + blame.Edit(rules.Program, "-D", end.Chain, end.Spec)
+		w.found(finding.ErrorIf(!end.Doubtful), finding.RulesShadowed, cause, fix)
 	// With the jump in place, it is portmap's conditions that turn the host away.
 	case !rules.Jumps(natOutput.Name, portmap.DNATChain):
 		cause := fmt.Sprintf("nothing in %s chain %s leads to the port mappings", rules.Program, natOutput)
-		w.found(finding.Error, finding.RulesMissing, cause, blame.Edit(rules.Program, "-A", natOutput, "-m addrtype --dst-type LOCAL -j "+portmap.DNATChain))
+		fix := blame.Edit(rules.Program, "-A", natOutput, "-m addrtype --dst-type LOCAL -j "+portmap.DNATChain)
+		w.found(finding.Error, finding.RulesMissing, cause, fix)
 	}
 }
 

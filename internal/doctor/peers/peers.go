@@ -37,7 +37,9 @@ func Check(x *survey.Survey) {
 		checkAgent(x, n)
 	}
 	for _, m := range x.Seen.Meshes {
-		if len(faults) == 0 && x.RequireConflistDirs() == nil && !slices.ContainsFunc(networks, func(n clusterconf.Network) bool { return n.Name == m.Network }) {
+		allRead := len(faults) == 0 && x.RequireConflistDirs() == nil
+		configured := slices.ContainsFunc(networks, func(n clusterconf.Network) bool { return n.Name == m.Network })
+		if allRead && !configured {
 			x.Report(finding.Finding{Severity: finding.Warning, Code: finding.ClusterProblem, Network: m.Network,
 				Cause: fmt.Sprintf("this node holds %v, but no conflist has the network, so its peers are not kept up to date", m.Self.Subnets),
 				Fix:   fmt.Sprintf("put the conflist back; to leave, then stop the agent and run `%s release %s`", agentName, m.Self.Subnets[0])})

@@ -10,6 +10,8 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/firewall/nftables"
 )
 
 // registers are the kernel's, byte by byte, with a note of which bytes are known.
@@ -246,7 +248,6 @@ func (p Packet) originalPort() []byte {
 }
 
 func (p Packet) connection(key expr.CtKey) []byte {
-	const statusDNAT = 1 << 5 // IPS_DST_NAT
 	switch {
 	case key == expr.CtKeyMARK:
 		return p.ConnMark.bytes()
@@ -261,7 +262,7 @@ func (p Packet) connection(key expr.CtKey) []byte {
 	case key == expr.CtKeySTATE:
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)
 	case key == expr.CtKeySTATUS && p.Mapped:
-		return binary.NativeEndian.AppendUint32(nil, statusDNAT)
+		return binary.NativeEndian.AppendUint32(nil, nftables.StatusDNAT)
 	case key == expr.CtKeySTATUS:
 		return make([]byte, 4)
 	}

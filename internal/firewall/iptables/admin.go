@@ -74,7 +74,7 @@ func withPresentRules(chain model.AdminChain, present []string, flushed bool) mo
 	for _, spec := range present {
 		isPresent[spec] = true
 	}
-	missing := slices.Clone(chain.Lost)
+	var missing []string
 	if flushed {
 		// If some rules are back already, the operator has loaded a version of their own. A
 		// drop that it lacks may yet be an oversight, but an accept must not return unasked.
@@ -85,27 +85,15 @@ func withPresentRules(chain model.AdminChain, present []string, flushed bool) mo
 			}
 		}
 	}
-	lost := slices.DeleteFunc(withoutRepeats(missing), func(spec string) bool { return isPresent[spec] })
+	lost := slices.DeleteFunc(firewall.Union(chain.Lost, missing), func(spec string) bool { return isPresent[spec] })
 	var order []string
 	if len(lost) > 0 {
-		order = withoutRepeats(slices.Concat(chain.Order, chain.Rules, chain.Lost))
+		order = firewall.Union(chain.Order, slices.Concat(chain.Rules, chain.Lost))
 	}
 	return model.AdminChain{Family: chain.Family, Name: chain.Name, Rules: present, Lost: lost, Order: order}
 }
 
 func letsPass(spec string) bool { return target(spec) == "ACCEPT" || target(spec) == "RETURN" }
-
-// withoutRepeats keeps the first copy of each rule, which is the one that packets meet.
-func withoutRepeats(specs []string) (first []string) {
-	seen := map[string]bool{}
-	for _, spec := range specs {
-		if !seen[spec] {
-			first = append(first, spec)
-		}
-		seen[spec] = true
-	}
-	return first
-}
 
 // builtinTargets are those of the filter table that take no option, and so look like chains.
 var builtinTargets = []string{"ACCEPT", "DROP", "RETURN", "REJECT", "LOG", "NFLOG", "NFQUEUE", "QUEUE", "TRACE", "TARPIT"}

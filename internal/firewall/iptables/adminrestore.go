@@ -71,9 +71,7 @@ func (r *ruleset) restoreAdminChains(ctx context.Context, want model.Rules, chai
 		r.restoreOneByOne(ctx, want, chains)
 		return firewall.Report{} // the comparison will write the shared rules, and report them
 	}
-	for i := range s.Drift {
-		s.Drift[i].What = r.name + " " + s.Drift[i].What
-	}
+	s.attribute(r.name)
 	return s.Report
 }
 

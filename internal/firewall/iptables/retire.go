@@ -46,9 +46,8 @@ func (r *Retirement) retireIn(ctx context.Context, c command, gone []model.Remov
 	for i := kept; i < len(r.Kept); i++ {
 		r.Kept[i] = c.name + " " + r.Kept[i]
 	}
-	for _, d := range s.Drift {
-		r.Removed = append(r.Removed, model.Drift{Kind: d.Kind, What: c.name + " " + d.What})
-	}
+	s.attribute(c.name)
+	r.Removed = append(r.Removed, s.Drift...)
 	if dryRun {
 		return nil
 	}

@@ -23,6 +23,13 @@ type script struct {
 // tableScript keeps the order that references between chains require.
 type tableScript struct{ declarations, edits, removals []string }
 
+// attribute starts each difference with the name of the program, which tells the family.
+func (s *script) attribute(program string) {
+	for i, drift := range s.Drift {
+		s.Drift[i].What = program + " " + drift.What
+	}
+}
+
 func (s *script) table(c Chain) *tableScript {
 	if s.tables == nil {
 		s.tables = map[string]*tableScript{}

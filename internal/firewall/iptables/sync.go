@@ -159,8 +159,6 @@ func (r *ruleset) diff(want model.Rules) firewall.Report {
 		diffPorts(s, r.have, want, r.family)
 		diffExemptions(s, r.have, want, r.family)
 	}
-	for i, drift := range s.Drift {
-		s.Drift[i].What = r.name + " " + drift.What
-	}
+	s.attribute(r.name)
 	return s.Report
 }

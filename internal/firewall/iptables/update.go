@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"context"
+	"slices"
 
 	"nomad-bridge-cni/internal/model"
 )
@@ -35,6 +36,14 @@ func (Syncer) Update(ctx context.Context, before, after []model.PortSet) (commit
 		commits++
 	}
 	return commits, nil
+}
+
+// PortLines returns the lines of iptables-restore that write the chains and rules of
+// the port sets into the nat table of one family.
+func PortLines(sets []model.PortSet, family model.Family) []string {
+	s := updateOf(nil, sets, family)
+	nat := s.table(dnatChain)
+	return slices.Concat(nat.declarations, nat.edits)
 }
 
 // updateOf deletes the chains of port sets that the kernel has just as wanted, and

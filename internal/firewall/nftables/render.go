@@ -14,7 +14,8 @@ import (
 	"nomad-bridge-cni/internal/firewall"
 )
 
-const statusDNAT = 1 << 5 // IPS_DST_NAT
+// StatusDNAT is the bit of a tracked connection whose destination is translated.
+const StatusDNAT = 1 << 5 // IPS_DST_NAT
 
 // layout says where a family's header keeps its addresses.
 type layout struct {
@@ -44,7 +45,7 @@ func render(r firewall.Rule) [][]expr.Any {
 		exprs = append(exprs, isLocal(expr.Fib{FlagSADDR: true})...)
 	}
 	if r.Marked {
-		exprs = append(exprs, anyBit(&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, r.Mark(), true)...)
+		exprs = append(exprs, anyBit(&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, r.Mark())...)
 	}
 	var rules [][]expr.Any
 	for _, conn := range matchConn(r.Conn) {
@@ -68,8 +69,8 @@ func mask(bits []byte) expr.Any {
 func native(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
 
 // anyBit tests whether the loaded value has any of the bits.
-func anyBit(load expr.Any, bits uint32, want bool) []expr.Any {
-	return []expr.Any{load, mask(native(bits)), compare(native(0), want)}
+func anyBit(load expr.Any, bits uint32) []expr.Any {
+	return []expr.Any{load, mask(native(bits)), compare(native(0), true)}
 }
 
 func (l layout) isFamily() []expr.Any {
@@ -107,22 +108,20 @@ func isLocal(fib expr.Fib) []expr.Any {
 // matchConn returns alternatives, any one of which satisfies the condition.
 func matchConn(conn firewall.Conn) [][]expr.Any {
 	state := func(bits uint32) []expr.Any {
-		return anyBit(&expr.Ct{Key: expr.CtKeySTATE, Register: 1}, bits, true)
+		return anyBit(&expr.Ct{Key: expr.CtKeySTATE, Register: 1}, bits)
 	}
-	mapped := func(want bool) []expr.Any {
-		return anyBit(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, statusDNAT, want)
-	}
+	mapped := anyBit(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, StatusDNAT)
 	switch conn {
 	case firewall.Mapped:
-		return [][]expr.Any{mapped(true)}
+		return [][]expr.Any{mapped}
 	case firewall.MappedInbound:
-		return [][]expr.Any{append(mapped(true), &expr.Ct{Key: expr.CtKeyDIRECTION, Register: 1}, compare([]byte{0}, false))}
+		return [][]expr.Any{append(mapped, &expr.Ct{Key: expr.CtKeyDIRECTION, Register: 1}, compare([]byte{0}, false))}
 	case firewall.MappedLoopback:
 		asked := model.Loopback.Addr().AsSlice()
 		return [][]expr.Any{append(matchConn(firewall.MappedInbound)[0],
 			&expr.Ct{Key: expr.CtKeyDST, Register: 1}, mask(net.CIDRMask(model.Loopback.Bits(), 8*len(asked))), compare(asked, false))}
 	case firewall.Solicited:
-		return [][]expr.Any{state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED), mapped(true)}
+		return [][]expr.Any{state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED), mapped}
 	case firewall.Unanswered:
 		return [][]expr.Any{state(expr.CtStateBitNEW | expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED)}
 	case firewall.Invalid:

@@ -95,7 +95,6 @@ func addSets(b *nftexpr.Builder, transit model.Transit) {
 // containerPackets returns a condition for each direction of each subnet. Its link may be
 // one of the host's, such as a bridge of the operator's.
 func containerPackets(subnets []model.Subnet) (matches []nftexpr.Exprs) {
-	const statusDNAT = 1 << 5
 	for i, s := range subnets {
 		if s.Part || slices.ContainsFunc(subnets[:i], s.Same) {
 			continue
@@ -108,11 +107,13 @@ func containerPackets(subnets []model.Subnet) (matches []nftexpr.Exprs) {
 			start, _ := model.PTPLinks.Prefix()
 			in, out = nftexpr.InLink().Is([]byte(start)...), nftexpr.OutLink().Is([]byte(start)...)
 		default: // the subnet may be a LAN, and only mapped ports lead through the host
-			in = nftexpr.Conn(expr.CtKeySTATUS).HasAny(nftexpr.Native(statusDNAT))
+			in = nftexpr.Conn(expr.CtKeySTATUS).HasAny(nftexpr.Native(nftables.StatusDNAT))
 			out = in
 		}
 		f := nftexpr.FamilyOf(s.Prefix.Addr())
-		matches = append(matches, slices.Concat(in, f.Packet(), f.Src().Inside(s.Prefix)), slices.Concat(out, f.Packet(), f.Dst().Inside(s.Prefix)))
+		from := slices.Concat(in, f.Packet(), f.Src().Inside(s.Prefix))
+		to := slices.Concat(out, f.Packet(), f.Dst().Inside(s.Prefix))
+		matches = append(matches, from, to)
 	}
 	return matches
 }
