@@ -16,6 +16,12 @@ var guestBridge = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(`^(docker0|docker_gwbridge|br-[0-9a-f]{12}|nomad|(cni|cni-podman|podman|virbr|lxcbr|lxdbr|incusbr)\d+)$`)
 })
 
+// containerLink matches the random names that the stock plugins and Docker give to a link
+// which comes and goes with one container. It may be on no bridge, for a moment or for good.
+var containerLink = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^(veth[0-9a-f]{7,8}|bwp[0-9a-f]{12})$`)
+})
+
 // ObserveTransit returns the host's own networks, while a family is not forwarded yet.
 func ObserveTransit(family model.Family) (model.Transit, error) {
 	links, err := rtnl.Host.Links()
@@ -27,7 +33,7 @@ func ObserveTransit(family model.Family) (model.Transit, error) {
 	for _, link := range links {
 		forGuests := link.Kind == "bridge" && (Ours(&link) || guestBridge().MatchString(link.Name))
 		hostSide := strings.HasPrefix(link.Name, model.HostLinkPrefix)
-		if link.Name == "lo" || bridges[link.Master] || forGuests || hostSide {
+		if link.Name == "lo" || bridges[link.Master] || forGuests || hostSide || containerLink().MatchString(link.Name) {
 			continue
 		}
 		transit.Links = append(transit.Links, link.Name)

@@ -96,6 +96,22 @@ func TestWhatTheHostForwardedBeforeStillPasses(t *testing.T) {
 	})
 }
 
+// A container's veth is on no bridge while it is made or destroyed, and with ptp never.
+func TestAContainersLinkIsNotOneOfTheHostsNetworks(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		const ofCNI, ofDocker, ofBandwidth = "vethe6c314f7", "veth9b1d0c2", "bwp0123456789ab"
+		h.Connect()
+		routeFromLAN(h)
+		guest, _, _ := innerNetwork(h, ofCNI, "", 51)
+		_, own4, _ := innerNetwork(h, "veth0", "", 52)
+		h.Sh("ip link add " + ofDocker + " type veth peer name " + ofBandwidth)
+
+		h.Network("apps").Add(h.Container("web"))
+		lacks(h, h.Rules(), ofCNI, ofDocker, ofBandwidth)
+		all(h, reach(guest, lab.LANV4, lab.Port, "lan"), miss(h.LAN, own4, lab.Port))
+	})
+}
+
 func TestAHostThatRoutesAlreadyGetsNoTransitTable(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
