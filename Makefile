@@ -2,7 +2,7 @@ CNI_BIN_DIR ?= /opt/cni/bin
 NOMAD_VERSION ?= 1.6.3
 NOMAD_BIN ?= $(CURDIR)/build/nomad-$(NOMAD_VERSION)/bin/nomad
 FUZZTIME ?= 20s
-VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/version.go)
+VERSION ?= $(shell sed -n 's/^var Release = "\(.*\)"/\1/p' internal/model/config/version.go)
 # The last release, which running containers, stored files and importers of pkg/ may come from.
 # The fixtures that it writes go in directories named after its version.
 RELEASED_VERSION = 1.1.0
@@ -102,7 +102,7 @@ test-harness: lab nomad ## Run the benchmarks and the soak at a tiny scale
 released-records: lab released build/vm/vmlinuz ## Have the last release write the record fixtures that are missing
 	@scripts/need.sh vm
 	go test -trimpath -c -o build/integration.test ./test/integration
-	@scripts/released-records.sh build/integration.test internal/ledger/testdata/$(RELEASED_VERSION)/run
+	@scripts/released-records.sh build/integration.test internal/host/ledger/testdata/$(RELEASED_VERSION)/run
 
 released-leases: lab released nomad ## Have the last release write the cluster IPAM's fixtures, if they are missing
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) ./test/cluster -v -run TestWriteReleasedLeases -released-leases=v1
@@ -123,7 +123,7 @@ bench-crowded: lab ## Measure calls beside many foreign rules, processes, files 
 	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestCrowdedHost -v -bench-run
 
 bench-agent: lab ## Measure how soon the agent mends, and what it and the history cost
-	go test -trimpath ./internal/history -run NONE -bench Call -benchtime 1x
+	go test -trimpath ./internal/host/history -run NONE -bench Call -benchtime 1x
 	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestAgentCost -v -bench-run
 
 bench-policy: lab ## Measure what a policy costs, with 1,000 containers and 200 rules

@@ -34,7 +34,7 @@ completion bash bash-completion/completions/$name
 completion fish fish/vendor_completions.d/$name.fish
 
 for arch in amd64 arm64; do
-	GOOS=linux GOARCH=$arch go build -trimpath -ldflags "-s -w -X $name/internal/version.Version=$VERSION" -o $root/opt/cni/bin/ ./cmd/...
+	GOOS=linux GOARCH=$arch go build -trimpath -ldflags "-s -w -X $name/internal/model/config.Release=$VERSION" -o $root/opt/cni/bin/ ./cmd/...
 	for program in "$root"/opt/cni/bin/*; do
 		ln -sf "${program#"$root"}" $root/usr/bin/
 	done

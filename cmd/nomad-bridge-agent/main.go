@@ -7,8 +7,8 @@ import (
 	"os"
 	"runtime"
 
-	"nomad-bridge-cni/internal/agent/cli"
-	"nomad-bridge-cni/internal/firewall/iptables"
+	"nomad-bridge-cni/internal/app/agent/cli"
+	"nomad-bridge-cni/internal/host/firewall/iptables"
 )
 
 // The main thread stands for the process in /proc, so it must never be lent to a

@@ -8,12 +8,12 @@ import (
 	"path/filepath"
 	"slices"
 
-	"nomad-bridge-cni/internal/cli"
-	"nomad-bridge-cni/internal/dropin"
-	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/helper"
-	"nomad-bridge-cni/internal/ledger"
-	"nomad-bridge-cni/internal/plugin"
+	"nomad-bridge-cni/internal/app/cli"
+	"nomad-bridge-cni/internal/app/plugin"
+	"nomad-bridge-cni/internal/feature/dropin"
+	"nomad-bridge-cni/internal/host/firewall/iptables"
+	"nomad-bridge-cni/internal/host/helper"
+	"nomad-bridge-cni/internal/host/ledger"
 )
 
 // growStack gives the goroutine at once all the stack that a call needs. Otherwise it is

@@ -10,8 +10,8 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"nomad-bridge-cni/internal/clusteripam"
-	"nomad-bridge-cni/internal/clusteripam/cli"
+	"nomad-bridge-cni/internal/feature/clusteripam"
+	"nomad-bridge-cni/internal/feature/clusteripam/cli"
 )
 
 // The main thread stands for the process in /proc, so it must never be lent to a

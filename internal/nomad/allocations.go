@@ -11,8 +11,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"nomad-bridge-cni/internal/cnierr"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
 )
 
 // State is what Nomad knows of an allocation.

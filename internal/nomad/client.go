@@ -19,8 +19,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"nomad-bridge-cni/internal/cnierr"
-	"nomad-bridge-cni/internal/sleep"
+	"nomad-bridge-cni/internal/linux/pace"
+	"nomad-bridge-cni/internal/model/cnierr"
 )
 
 // Config says how to reach Nomad. The process's NOMAD_ and proxy variables are
@@ -153,7 +153,7 @@ func (c *Client) do(ctx context.Context, action, right string, request func() er
 		if last == nil || ctx.Err() == nil {
 			last = err // which says more than that time ran out
 		}
-		if c.once || !sleep.For(ctx, wait/2+rand.N(wait/2)) { //nolint:gosec // this only spreads load
+		if c.once || !pace.Sleep(ctx, wait/2+rand.N(wait/2)) { //nolint:gosec // this only spreads load
 			return fmt.Errorf("%w through %s, to %s: %s", ErrUnreachable, c.address, action, c.quote(last))
 		}
 	}

@@ -11,8 +11,6 @@ import (
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
-
-	"nomad-bridge-cni/internal/variable"
 )
 
 func TestOnlyTheClientsReportMeansStopped(t *testing.T) {
@@ -88,7 +86,7 @@ func TestEmptyAnswersAreNoAnswers(t *testing.T) {
 	c.once = true
 	_, readErr := c.Read(t.Context(), "a")
 	_, listErr := c.List(t.Context(), "a")
-	_, writeErr := c.Write(t.Context(), "a", variable.Variable{Items: map[string]string{"b": "c"}})
+	_, writeErr := c.Write(t.Context(), "a", Variable{Items: map[string]string{"b": "c"}})
 	_, putErr := c.Put(t.Context(), "a", map[string]string{"b": "c"})
 	_, stateErr := c.State(t.Context(), "00000000-0000-4000-8000-000000000000")
 	_, statesErr := c.States(t.Context())

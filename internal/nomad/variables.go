@@ -6,8 +6,6 @@ import (
 	"time"
 
 	"github.com/hashicorp/nomad/api"
-
-	"nomad-bridge-cni/internal/variable"
 )
 
 // longestWait is how long a blocking query lasts if nothing changes. Servers whose index
@@ -53,20 +51,20 @@ func indexOfWrite(written *api.Variable, old uint64, err error) (uint64, error) 
 }
 
 // Read implements variable.Store.
-func (c *Client) Read(ctx context.Context, path string) (variable.Variable, error) {
+func (c *Client) Read(ctx context.Context, path string) (Variable, error) {
 	found, _, err := c.AwaitVariable(ctx, path, 0)
 	return found, err
 }
 
 // AwaitVariable is Read, once the variable may have changed since the call that returned
 // the index after. For 0 it does not wait.
-func (c *Client) AwaitVariable(ctx context.Context, path string, after uint64) (found variable.Variable, index uint64, err error) {
+func (c *Client) AwaitVariable(ctx context.Context, path string, after uint64) (found Variable, index uint64, err error) {
 	err = c.onVariable(ctx, "read", path, func() error {
 		options, cancel := blocking(ctx, after)
 		defer cancel()
 		v, meta, err := c.api.Variables().Peek(path, options)
 		if v != nil {
-			found = variable.Variable{Items: v.Items, Index: v.ModifyIndex}
+			found = Variable{Items: v.Items, Index: v.ModifyIndex}
 		}
 		index, err = indexOf(meta, err)
 		return err
@@ -80,7 +78,7 @@ func (c *Client) onVariable(ctx context.Context, verb, path string, request func
 }
 
 // Write implements variable.Store. Of its repeats at most one is applied.
-func (c *Client) Write(ctx context.Context, path string, v variable.Variable) (index uint64, err error) {
+func (c *Client) Write(ctx context.Context, path string, v Variable) (index uint64, err error) {
 	var conflict bool
 	err = c.onVariable(ctx, "write", path, func() error {
 		written, _, err := c.api.Variables().CheckedUpdate(
@@ -92,7 +90,7 @@ func (c *Client) Write(ctx context.Context, path string, v variable.Variable) (i
 		return err
 	})
 	if conflict {
-		return 0, variable.ErrConflict
+		return 0, ErrConflict
 	}
 	return index, err
 }

@@ -15,11 +15,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"nomad-bridge-cni/internal/agent/member"
-	"nomad-bridge-cni/internal/cluster"
-	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/feature/cluster/member"
+	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/conflist"
 	"nomad-bridge-cni/test/lab"
 	"nomad-bridge-cni/test/site"
 )
@@ -56,7 +56,7 @@ func (b *clusterBench) startMeter() *meter {
 // packet is sent to their addresses.
 type simulation struct {
 	*clusterBench
-	*cluster.Directory
+	*registry.Directory
 	peers []model.Node
 }
 
@@ -67,7 +67,7 @@ func (b *clusterBench) simulate() *simulation {
 	b.Must(errors.Join(err, loadErr))
 	r := member.Registry(client, files[0].Network)
 	b.Must(r.Agree(b.T.Context()))
-	return &simulation{clusterBench: b, Directory: cluster.Open(r, nil, nil)}
+	return &simulation{clusterBench: b, Directory: registry.Open(r, nil, nil)}
 }
 
 // publish gives a peer so many containers, each of another job, and returns the last one's address.
@@ -181,7 +181,7 @@ func (b *clusterBench) measureScale() {
 func (s *simulation) serverCost() (milliseconds float64) {
 	const followers = 2000
 	ctx, server := s.T.Context(), processOf{s.Host, s.server.PID()}
-	const dir = cluster.Root + meshName + "/"
+	const dir = registry.Root + meshName + "/"
 	before := server.processorSeconds()
 	for range followers {
 		for _, prefix := range []string{"bells/", "bells/", "nodes/01/"} {

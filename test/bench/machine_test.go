@@ -13,7 +13,7 @@ import (
 	"strconv"
 	"strings"
 
-	"nomad-bridge-cni/internal/version"
+	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/test/lab"
 )
 
@@ -29,7 +29,7 @@ func describeMachine(ctx context.Context) machine {
 		hardware += ", a virtual machine"
 	}
 	software := []string{
-		"nomad-bridge-cni " + version.Version, "stock plugins " + stockVersion(), runtime.Version(),
+		"nomad-bridge-cni " + config.Release, "stock plugins " + stockVersion(), runtime.Version(),
 		"iptables " + programVersion(ctx, "iptables-nft") + " (nf_tables)", "nft " + programVersion(ctx, "nft"),
 	}
 	if netavarkPath() != "" {

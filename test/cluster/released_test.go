@@ -27,7 +27,7 @@ func TestWriteReleasedLeases(t *testing.T) {
 	}
 	poolFixture, journalFixture := "/run/lab/pool", "/run/lab/journal"
 	if *releasedLeases != "" {
-		packages := filepath.Join(lab.Root(), "internal", "clusteripam")
+		packages := filepath.Join(lab.Root(), "internal", "feature", "clusteripam")
 		poolFixture = filepath.Join(packages, "pool", "testdata", *releasedLeases)
 		journalFixture = filepath.Join(packages, "journal", "testdata", *releasedLeases)
 	}

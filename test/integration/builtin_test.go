@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/pkg/lock"
 	"nomad-bridge-cni/test/lab"
 )

@@ -9,10 +9,10 @@ import (
 	"slices"
 	"testing"
 
-	"nomad-bridge-cni/internal/config"
-	"nomad-bridge-cni/internal/conflist"
+	"nomad-bridge-cni/internal/core/reconcile"
 	data "nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/reconcile"
+	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/nomad/conflist"
 	"nomad-bridge-cni/test/lab"
 )
 

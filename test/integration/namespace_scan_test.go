@@ -15,11 +15,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/hostnet"
-	"nomad-bridge-cni/internal/liveness"
+	"nomad-bridge-cni/internal/host/hostnet"
+	"nomad-bridge-cni/internal/host/liveness"
+	"nomad-bridge-cni/internal/host/sandbox"
+	"nomad-bridge-cni/internal/linux/rtnl"
 	data "nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/rtnl"
-	"nomad-bridge-cni/internal/sandbox"
 	"nomad-bridge-cni/test/lab"
 )
 

@@ -19,7 +19,7 @@ func TestWriteReleasedHistory(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		fixture := "/run/lab/fixture"
 		if *releasedHistory != "" {
-			fixture = filepath.Join(lab.Root(), "internal", "history", "testdata", *releasedHistory)
+			fixture = filepath.Join(lab.Root(), "internal", "host", "history", "testdata", *releasedHistory)
 		}
 		if _, err := os.Stat(fixture); err == nil {
 			t.Skipf("%s exists", fixture)

@@ -14,9 +14,9 @@ import (
 
 	nft "github.com/google/nftables"
 
-	"nomad-bridge-cni/internal/firewall"
-	"nomad-bridge-cni/internal/firewall/iptables"
-	"nomad-bridge-cni/internal/firewall/nftables"
+	"nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/host/firewall/iptables"
+	"nomad-bridge-cni/internal/host/firewall/nftables"
 	desired "nomad-bridge-cni/internal/model"
 	ports "nomad-bridge-cni/pkg/portmap"
 	"nomad-bridge-cni/test/lab"

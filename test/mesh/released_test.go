@@ -37,9 +37,9 @@ func (f *fixture) writeReleasedCluster(scenario string) {
 	if *releasedCluster != "" {
 		packages = filepath.Join(lab.Root(), "internal")
 	}
-	variablesFile := filepath.Join(packages, "cluster", "testdata", *releasedCluster, scenario+".json")
-	runDir := filepath.Join(packages, "ledger", "testdata", *releasedCluster, "run", scenario)
-	varLibDir := filepath.Join(packages, "ledger", "testdata", *releasedCluster, "var-lib", scenario)
+	variablesFile := filepath.Join(packages, "feature", "cluster", "registry", "testdata", *releasedCluster, scenario+".json")
+	runDir := filepath.Join(packages, "host", "ledger", "testdata", *releasedCluster, "run", scenario)
+	varLibDir := filepath.Join(packages, "host", "ledger", "testdata", *releasedCluster, "var-lib", scenario)
 	for _, path := range []string{variablesFile, runDir, varLibDir} {
 		if _, err := os.Stat(path); err == nil {
 			f.T.Skipf("%s exists", path)

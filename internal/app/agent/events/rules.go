@@ -1,0 +1,43 @@
+package events
+
+import (
+	"encoding/binary"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/host/firewall/nftables"
+)
+
+// transaction follows the events of one nftables commit, which end with its generation.
+type transaction struct{ matters bool }
+
+func (t *transaction) changes(m syscall.NetlinkMessage) (changes Changes, matter bool) {
+	const header = 4 // struct nfgenmsg, which begins with the family
+	if m.Header.Type>>8 != unix.NFNL_SUBSYS_NFTABLES || len(m.Data) < header {
+		return changes, false
+	}
+	if m.Header.Type&0xff == unix.NFT_MSG_NEWGEN {
+		id := attribute(m, header, unix.NFTA_GEN_ID)
+		if matter, t.matters = t.matters && len(id) == 4, false; matter {
+			changes.Generation = binary.BigEndian.Uint32(id)
+		}
+		return changes, matter
+	}
+	// Every kind of object names its table in the same attribute.
+	t.matters = t.matters || bearsOnOurs(m.Data[0], unix.ByteSliceToString(attribute(m, header, unix.NFTA_TABLE_NAME)))
+	return changes, false
+}
+
+// bearsOnOurs reports whether a table is ours, one of iptables-nft, or firewalld's, which
+// every reload replaces.
+func bearsOnOurs(family uint8, table string) bool {
+	if family == unix.NFPROTO_IPV4 || family == unix.NFPROTO_IPV6 {
+		if slices.Contains([]string{"filter", "nat", "mangle", "raw"}, table) {
+			return true
+		}
+	}
+	return strings.HasPrefix(table, nftables.TableName) || strings.HasPrefix(table, "firewalld")
+}

@@ -1,0 +1,186 @@
+// Package exporter serves the agent's /metrics and /healthz.
+package exporter
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"nomad-bridge-cni/internal/app/doctor"
+	"nomad-bridge-cni/internal/app/doctor/finding"
+	"nomad-bridge-cni/internal/app/metrics"
+	"nomad-bridge-cni/internal/host/history"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+)
+
+// Sources are what a scrape asks.
+type Sources struct {
+	// Host returns the metrics of `list --prometheus`.
+	Host   func() ([]*metrics.Family, error)
+	Index  *ledger.Index
+	Health func() error
+	Log    *slog.Logger
+}
+
+// Exporter is safe for concurrent use.
+type Exporter struct {
+	sources  Sources
+	registry *prometheus.Registry
+
+	comparisons, sweeps, lost prometheus.Counter
+	sweptAt                   prometheus.Gauge
+
+	mu      sync.Mutex
+	calls   *calls
+	traffic traffic
+	// findings is nil while there is no report.
+	findings *metrics.Family
+	// pause is in force until pauseEnd.
+	pause    time.Duration
+	pauseEnd time.Time
+}
+
+// New starts to count.
+func New(sources Sources) *Exporter {
+	registry := prometheus.NewRegistry()
+	own := promauto.With(prometheus.WrapRegistererWithPrefix(metrics.Prefix, registry))
+	counter := func(name, help string) prometheus.Counter {
+		return own.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
+	}
+	e := &Exporter{
+		sources: sources, registry: registry, calls: newCalls(),
+		comparisons: counter("agent_comparisons_total", "Full comparisons that the agent has made at its start, or after an event."),
+		sweeps:      counter("agent_sweeps_total", "Sweeps that the agent has finished."),
+		lost:        counter("agent_lost_events_total", "Times that the kernel has dropped events, so that everything was compared."),
+		sweptAt:     own.NewGauge(prometheus.GaugeOpts{Name: "agent_last_sweep_timestamp_seconds", Help: "When the latest sweep ended."}),
+	}
+	registry.MustRegister(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewGoCollector(), scrape{e})
+	return e
+}
+
+// Compared counts a comparison.
+func (e *Exporter) Compared() { e.comparisons.Inc() }
+
+// LostEvents counts an overflow.
+func (e *Exporter) LostEvents() { e.lost.Inc() }
+
+// Repaired counts a repair of the agent's own, which needs no history.
+func (e *Exporter) Repaired(drift []model.Drift) {
+	e.calls.repaired(history.ByAgent, model.CountKinds(drift))
+}
+
+// Swept counts a sweep. It also keeps up with the history, in case nobody scrapes.
+func (e *Exporter) Swept() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	_ = e.calls.follow() // a scrape reports it
+	e.sweptAt.SetToCurrentTime()
+	e.sweeps.Inc()
+}
+
+// BackedOff publishes a pause until end.
+func (e *Exporter) BackedOff(pause time.Duration, end time.Time) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.pause, e.pauseEnd = pause, end
+}
+
+// Examined publishes doctor's report, which is nil if that has failed.
+func (e *Exporter) Examined(report *doctor.Report) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.findings = metrics.NewGauge("findings", "What doctor found in the latest sweep.")
+	if report == nil {
+		report = &doctor.Report{Findings: []finding.Finding{{Code: finding.CheckFailed, Severity: finding.Error}}}
+	}
+	for _, f := range report.Findings {
+		e.findings.Add(1, "code", string(f.Code), "severity", string(f.Severity))
+	}
+}
+
+// Serve answers requests until ctx ends.
+func (e *Exporter) Serve(ctx context.Context, listener net.Listener) error {
+	const scrapers, patience = 4, 30 * time.Second
+	mux := http.NewServeMux()
+	// A compressor takes a megabyte, which is more than a scrape.
+	mux.Handle("GET /metrics", promhttp.HandlerFor(e.registry, promhttp.HandlerOpts{MaxRequestsInFlight: scrapers, DisableCompression: true}))
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		if err := e.sources.Health(); err != nil {
+			http.Error(w, model.Printable(cnierr.Message(err)), http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	})
+	server := &http.Server{
+		Handler: mux, ReadTimeout: patience, WriteTimeout: patience, IdleTimeout: 10 * patience, MaxHeaderBytes: 16 << 10,
+		ErrorLog: slog.NewLogLogger(e.sources.Log.Handler(), slog.LevelWarn),
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	return fmt.Errorf("serve %s: %w", listener.Addr(), server.Serve(listener))
+}
+
+// scrape collects what is measured only when someone asks. It describes nothing in advance.
+type scrape struct{ *Exporter }
+
+func (scrape) Describe(chan<- *prometheus.Desc) {}
+
+func (s scrape) Collect(out chan<- prometheus.Metric) {
+	families, err := s.sources.Host()
+	if err != nil { // drift that could not be measured must not be published as none
+		families = nil
+	}
+	families = slices.Clip(families)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	records, _ := s.sources.Index.Records()
+	counted, trafficErr := s.traffic.read(records)
+	for _, err := range []error{err, trafficErr, s.calls.follow()} {
+		if err != nil {
+			s.sources.Log.Warn("cannot measure everything", "error", cnierr.Message(err))
+		}
+	}
+	if s.findings != nil {
+		families = append(families, s.findings)
+	}
+	gauge := func(name, help string, value float64, holds bool) {
+		family := metrics.NewGauge(name, help)
+		if families = append(families, family); !holds {
+			value = 0
+		}
+		family.Add(value)
+	}
+	gauge("agent_healthy", "1 if /healthz answers ok and the host could be measured.", 1, err == nil && s.sources.Health() == nil)
+	gauge("agent_backoff_seconds", "The pause between repairs while another program keeps undoing them.", s.pause.Seconds(), time.Now().Before(s.pauseEnd))
+	for _, family := range append(families, counted...) {
+		send(out, family)
+	}
+	s.calls.collect(out)
+}
+
+func send(out chan<- prometheus.Metric, family *metrics.Family) {
+	kind := prometheus.GaugeValue
+	if family.Type == metrics.Counter {
+		kind = prometheus.CounterValue
+	}
+	for _, series := range family.Series() {
+		names := slices.Sorted(maps.Keys(series.Labels))
+		var values []string
+		for _, name := range names {
+			values = append(values, series.Labels[name])
+		}
+		out <- prometheus.MustNewConstMetric(prometheus.NewDesc(family.Name, family.Help, names, nil), kind, series.Value, values...)
+	}
+}

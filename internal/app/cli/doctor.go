@@ -1,0 +1,168 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/app/doctor"
+	"nomad-bridge-cni/internal/app/doctor/finding"
+	"nomad-bridge-cni/internal/app/doctor/peers"
+	"nomad-bridge-cni/internal/app/doctor/ports"
+	"nomad-bridge-cni/internal/app/doctor/probe"
+	"nomad-bridge-cni/internal/app/doctor/trials"
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad/conflist"
+)
+
+func (a *app) doctorCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Find out why a port does not answer, and how to mend it",
+		Long: `Examine the conflists, plugins, kernel, firewalls and records, and print each
+fault with its fix. It changes nothing. It exits 0 if there are only warnings.
+
+With --probe it also sends real packets, to this host, its containers and the other nodes
+of its cluster networks alone.`,
+		Example: `  nomad-bridge-cni doctor
+  nomad-bridge-cni doctor --port 8080
+  nomad-bridge-cni doctor --probe`,
+		Args: cobra.NoArgs,
+	}
+	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
+	sends := cmd.Flags().Bool("probe", false, "connect to each mapped TCP port, ping each container's gateway and each other node, and show what answered")
+	cmd.RunE = a.onHostQuietly(func(ctx context.Context, h *reconcile.Host) error {
+		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
+			return usagef("--port: %d is not a port; use 1 to 65535", *port)
+		}
+		files, err := conflist.Load(a.where.ConflistDirs)
+		if err != nil {
+			return err
+		}
+		report, err := doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: a.where, Port: uint16(*port), Probe: *sends})
+		if err != nil {
+			return err
+		}
+		if err := a.printReport(report); err != nil {
+			return err
+		}
+		if report.HasErrors() {
+			return exitError{status: statusProblem}
+		}
+		return nil
+	})
+	return cmd
+}
+
+func (a *app) printReport(report *doctor.Report) error {
+	if a.json {
+		return printJSON(a, report)
+	}
+	var err error
+	if len(report.Paths) > 0 {
+		err = errors.Join(a.printPaths(report.Paths), a.println(""))
+	}
+	for _, p := range report.Paths {
+		if p.Policy != "" {
+			err = errors.Join(err, a.println(model.Printable(fmt.Sprintf("%s/%s is under the policy %s.", p.Host, p.Protocol, p.Policy))))
+		}
+	}
+	if len(report.Probes) > 0 {
+		err = errors.Join(err, a.printProbes(report.Probes), a.println(""))
+	}
+	if len(report.Peers) > 0 {
+		err = errors.Join(err, a.printPeers(report.Peers), a.println(""))
+	}
+	counts := map[finding.Severity]int{}
+	for _, f := range report.Findings {
+		counts[f.Severity]++
+		err = errors.Join(err, a.println(a.describe(f)))
+	}
+	if report.DropIn != "" {
+		err = errors.Join(err, a.println("The drop-in in "+model.Printable(report.DropIn)+" is in effect."))
+	}
+	verdict := "No problems"
+	if len(report.Findings) > 0 {
+		verdict = count(counts[finding.Error], "error") + " and " + count(counts[finding.Warning], "warning")
+	}
+	return errors.Join(err, a.println(fmt.Sprintf("%s (%s, %s).", verdict, count(report.Conflists, "conflist"), count(report.Running, "running container"))))
+}
+
+func (a *app) printPaths(paths []ports.Path) error {
+	colours := map[ports.Listening]colour{ports.Listens: green, ports.Silent: red, ports.ListenUnknown: yellow}
+	rows := make([]row, len(paths))
+	for i, p := range paths {
+		anyone := "anyone"
+		if p.Policy != "" {
+			anyone = "by policy"
+		}
+		rows[i] = row{[]string{
+			fmt.Sprintf("%s/%s", p.Host, p.Protocol), p.To.String(), p.Network, p.Job.ID, cmp.Or(p.ContainerID, "(the host)"),
+			cmp.Or(commaList(p.AllowFrom), anyone), string(p.Listening),
+		}, colours[p.Listening]}
+	}
+	return a.printTable([]string{"HOST PORT", "LEADS TO", "NETWORK", "JOB", "ALLOCATION", "CLIENTS", "LISTENING"}, rows)
+}
+
+func (a *app) printProbes(probes []trials.Probed) error {
+	rows := make([]row, len(probes))
+	for i, p := range probes {
+		to, result, c := p.Target(), string(p.Result), plain
+		if p.Path == trials.ToGatewayFullSize && p.Size != 0 {
+			to += fmt.Sprintf(" (%d bytes)", p.Size)
+		}
+		if p.Note != "" {
+			result += ": " + p.Note
+		}
+		if p.Finding != "" {
+			result, c = result+"; see "+string(p.Finding), red
+		} else if p.Result == probe.Answered {
+			c = green
+		}
+		rows[i] = row{[]string{p.Network, p.Job.ID, p.ContainerID, string(p.Path), to, result}, c}
+	}
+	return a.printTable([]string{"NETWORK", "JOB", "ALLOCATION", "PATH", "TO", "RESULT"}, rows)
+}
+
+func (a *app) printPeers(probes []peers.Probed) error {
+	rows := make([]row, len(probes))
+	for i, p := range probes {
+		result, c := string(p.Result), green
+		if p.Finding != "" {
+			result, c = result+"; see "+string(p.Finding), red
+		}
+		rows[i] = row{[]string{p.Network, p.Node, p.Subnet.String(), string(p.Path), strconv.Itoa(p.Size), result}, c}
+	}
+	return a.printTable([]string{"NETWORK", "NODE", "SUBNET", "PATH", "BYTES", "RESULT"}, rows)
+}
+
+// describe leaves long lines whole, so that a fix can be copied.
+func (a *app) describe(f finding.Finding) string {
+	const mostDetails = 5
+	c, where := yellow, ""
+	if f.Severity == finding.Error {
+		c = red
+	}
+	switch {
+	case f.Line > 0:
+		where = fmt.Sprintf(" in %s:%d:%d", f.File, f.Line, f.Column)
+	case f.File != "":
+		where = " in " + f.File
+	case f.Network != "":
+		where = " on network " + f.Network
+	}
+	lines := []string{a.paint(c, string(f.Severity)) + ": " + string(f.Code) + model.Printable(where), "  " + model.Printable(f.Cause)}
+	for _, detail := range f.Details[:min(len(f.Details), mostDetails)] {
+		lines = append(lines, "    - "+model.Printable(detail))
+	}
+	if more := len(f.Details) - mostDetails; more > 0 {
+		lines = append(lines, fmt.Sprintf("    - and %d more; --json lists all", more))
+	}
+	return strings.Join(append(lines, "  fix: "+model.Printable(f.Fix), ""), "\n")
+}

@@ -1,0 +1,46 @@
+package metrics
+
+import (
+	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/model"
+)
+
+// clusterFamilies takes the networks that are configured or in force.
+func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*Family {
+	joined := NewGauge("cluster_joined", "Whether this node has its subnets in a cluster network.")
+	peers := NewGauge("cluster_peers", "Other nodes of a cluster network, by the path to their first subnet.")
+	problems := NewGauge("cluster_problems", "What the agent reports about a cluster network.")
+	names := map[string]bool{}
+	for _, n := range networks {
+		if n.ClusterRanges != nil {
+			names[n.Name] = true
+			joined.Add(0, "network", n.Name)
+		}
+	}
+	for _, m := range meshes {
+		names[m.Network] = true
+		joined.Add(1, "network", m.Network)
+		for _, peer := range m.Peers {
+			peers.Add(1, "network", m.Network, "path", string(m.PathTo(peer, model.FamilyOf(peer.Subnets[0].Addr()))))
+		}
+	}
+	for name := range names {
+		for _, path := range []model.Path{model.Direct, model.VXLAN, model.NoPath} {
+			peers.Add(0, "network", name, "path", string(path))
+		}
+		status, _ := clusterstatus.Read(name) // doctor reports a damaged one
+		if status == nil || !clusterstatus.AgentRuns() {
+			continue
+		}
+		for _, kind := range clusterstatus.Kinds {
+			problems.Add(0, "network", name, "kind", string(kind))
+		}
+		for _, p := range status.Problems {
+			problems.Add(1, "network", name, "kind", string(p.Kind))
+		}
+	}
+	if len(names) == 0 {
+		return nil
+	}
+	return []*Family{joined, peers, problems}
+}

@@ -1,0 +1,46 @@
+package metrics
+
+import (
+	"context"
+	"slices"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+)
+
+// policyFamilies returns none on a host without a policy.
+func policyFamilies(ctx context.Context, h *reconcile.Host, roster reconcile.Roster) ([]*Family, error) {
+	domains, err := h.PolicyDomains(roster.Scopes())
+	if len(domains) == 0 {
+		return nil, err
+	}
+	info := NewGauge("policy_info", "The policies in force.")
+	valid := NewGauge("policy_file_valid", "Whether the policy's file can be used. If not, the last good policy is in force.")
+	unidentified := NewGauge("policy_unidentified_containers", "Running containers that have no job identity.")
+	// A sum over a job's containers would fall when one stops, which reads as a reset.
+	denied := NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
+	for _, d := range domains {
+		info.Add(1, "file", d.File, "mode", d.Mode())
+		if _, _, err := h.ReadPolicy(d.File); err == nil {
+			valid.Add(1, "file", d.File)
+		}
+		valid.Add(0, "file", d.File)
+		unidentified.Add(0, "file", d.File)
+		counts, err := tables.Counts(ctx, d.Scope)
+		if err != nil {
+			return nil, err
+		}
+		for i, m := range d.Members {
+			if !m.Job.Identified() {
+				unidentified.Add(1, "file", d.File)
+				continue
+			}
+			for _, direction := range spec.Directions() {
+				labels := slices.Concat(JobLabels(m.Network, m.Job.Root()), []string{"container", m.ContainerID, "direction", direction.String()})
+				denied.Add(float64(counts[i][direction]), labels...)
+			}
+		}
+	}
+	return []*Family{info, valid, unidentified, denied}, nil
+}

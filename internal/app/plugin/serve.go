@@ -1,0 +1,112 @@
+package plugin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"syscall"
+	"time"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/dropin"
+	"nomad-bridge-cni/internal/host/history"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+// serve runs f under the call's deadline, signals and log, and prints its error. It
+// prints nothing if the call turns out to be the real plugin's.
+func (p Process) serve(call history.Call, input []byte, options config.Options, f func(context.Context, *reconcile.Host) error) (status int, err error) {
+	timedOut := fmt.Errorf("the call's timeout of %s ran out (%w)", options.Timeout, context.DeadlineExceeded)
+	defer p.Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })()
+
+	// A signal makes ADD roll back. DEL has nothing to go back to, so it finishes.
+	ctx, awaitSignals, stop := catchSignals()
+	defer func() {
+		if errors.Is(err, dropin.ErrNotOurs) { // otherwise the process is about to end
+			stop()
+		}
+	}()
+	if call.Command == config.Del {
+		ctx = context.WithoutCancel(ctx)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, options.Timeout, timedOut)
+	defer cancel()
+	log, closeLog := p.openLog(options)
+	defer closeLog()
+	log = log.With("command", string(call.Command), "container", call.ContainerID)
+
+	h := reconcile.NewHost(options, log, p.Env, p.Stderr)
+	record := h.History.Begin(call)
+	h.BeforeLock = awaitSignals
+	switch err = recovering(func() error { defer h.Finish(); return f(ctx, h) }); {
+	case errors.Is(err, dropin.ErrNotOurs):
+		return 0, err
+	case err == nil:
+		record(nil)
+		log.Info("done")
+		return 0, nil
+	case ctx.Err() != nil:
+		err = cnierr.Retry.Wrap(err)
+	}
+	record(err)
+	log.Error("failed", "error", cnierr.Message(err))
+	return p.reply(call.Command, input, nil, err), err
+}
+
+// catchSignals returns a context that a signal ends. Catching them takes three new threads,
+// so it starts beside the call's first steps, and holds only once await has returned.
+func catchSignals() (ctx context.Context, await, stop func()) {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	signals, caught := make(chan os.Signal, 1), make(chan struct{})
+	go func() {
+		signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+		// A write to a reader that has gone, the runtime or a program that we run, must
+		// fail and do no more. Ignoring the signal would pass that on to those programs.
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+		close(caught)
+		cancel(fmt.Errorf("%s signal received (%w)", <-signals, context.Canceled))
+	}()
+	await = func() { <-caught }
+	return ctx, await, func() { await(); signal.Stop(signals) }
+}
+
+// Watchdog ends the process once its timeout and the time for cleaning up have passed.
+// A context cannot end a system call that hangs, as on a dead mount or a full pipe. The
+// next call undoes whatever this one leaves. report says so and returns the exit status.
+func (p Process) Watchdog(options config.Options, report func() int) (stop func() bool) {
+	const cleanupStages = 3
+	return time.AfterFunc(options.Timeout+cleanupStages*options.CleanupTime(), func() {
+		time.AfterFunc(time.Second, func() { p.Exit(1) }) // the report may hang as well
+		p.Exit(report())
+	}).Stop
+}
+
+func recovering(f func() error) (err error) {
+	defer func() {
+		if fault := recover(); fault != nil {
+			err = fmt.Errorf("internal error: %v: %s", fault, debug.Stack())
+		}
+	}()
+	return f()
+}
+
+// openLog falls back to standard error: a log that cannot be opened must not cost
+// a container its network.
+func (p Process) openLog(options config.Options) (log *slog.Logger, closeLog func()) {
+	level := &slog.HandlerOptions{Level: options.LogLevel}
+	log = slog.New(slog.NewTextHandler(p.Stderr, level))
+	if options.LogFile == "" {
+		return log, func() {}
+	}
+	file, err := os.OpenFile(options.LogFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE|syscall.O_NONBLOCK, 0o600)
+	if err != nil {
+		log.Warn("cannot open logFile", "error", err)
+		return log, func() {}
+	}
+	return slog.New(slog.NewTextHandler(file, level)), func() { _ = file.Close() }
+}

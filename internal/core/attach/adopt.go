@@ -1,0 +1,65 @@
+package attach
+
+import (
+	"context"
+
+	"nomad-bridge-cni/internal/core/detach"
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/host/sandbox"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/plan"
+	"nomad-bridge-cni/pkg/result"
+)
+
+// describeRunning returns the whole record of a running attachment, and changes nothing. It
+// counts as older than any other, and so takes no port from one.
+func describeRunning(ctx context.Context, store ledger.Store, p *plan.Plan, netns *sandbox.Netns, ours bool) (*model.Attachment, error) {
+	rec, err := inferRecord(ctx, store, p, netns, ours)
+	if err != nil {
+		return nil, err
+	}
+	for _, iface := range rec.Interfaces {
+		if iface.Index == 0 || !rec.Sandbox.Is(netns.Sandbox) {
+			return nil, cnierr.ContainerBroken.Errorf("%s has no interface %s of this network", rec, iface.Name)
+		}
+	}
+	res, err := p.PrevResult()
+	if res == nil && err == nil {
+		res, err = result.Decode(rec.Result)
+	}
+	if err != nil {
+		return nil, err
+	}
+	rec.Phase = model.Attached
+	return rec, cnierr.ContainerBroken.Wrap(p.Complete(rec, netns, result.Merge(nil, res, p.Call.IfName, p.Call.Netns)))
+}
+
+// enrol stores a record that Describe has made. It is never pending, since a kill
+// would then have the running container undone. A stored network stays as it is.
+func enrol(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment, netns *sandbox.Netns) error {
+	if len(p.Network.Links.HostLinks) > 0 {
+		// The host must not be given the container's address.
+		for _, iface := range rec.Interfaces {
+			for _, addr := range iface.Addrs {
+				if l := p.Link(iface.Name); l != nil && iface.LeaseDir != "" && l.IPAM.Leases(addr.Addr()) {
+					if _, err := lease.Dir(iface.LeaseDir).Reserve(ctx, addr.Addr(), lease.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}); err != nil {
+						return err
+					}
+				}
+			}
+		}
+		if err := detach.AcquireHostLinks(ctx, h, p, rec); err != nil {
+			return err
+		}
+		h.Tolerate("the container cannot reach the host", detach.RouteToHost(netns, rec))
+	}
+	edit := reconcile.Edit{Put: rec}
+	if h.Store.Network(p.Network.Name) == nil {
+		edit.Network = &p.Network
+	}
+	_, err := h.Update(ctx, edit)
+	return err
+}

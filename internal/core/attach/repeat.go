@@ -1,0 +1,85 @@
+package attach
+
+import (
+	"context"
+	"slices"
+
+	"nomad-bridge-cni/internal/core/detach"
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/host/flows"
+	"nomad-bridge-cni/internal/host/ipam"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/host/liveness"
+	"nomad-bridge-cni/internal/host/sandbox"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/plan"
+)
+
+// isIntactRepeat reports whether this ADD repeats one that succeeded, and so needs
+// neither the delegates nor the links that the conflist names.
+func (a *addition) isIntactRepeat() bool {
+	key := a.plan.Key()
+	rec, _ := a.Store.Get(ledger.Ready, key)
+	_, badRequest := a.plan.Config.Request(a.plan.Call.Args)
+	return badRequest == nil && rec != nil && !a.Store.Has(ledger.Pending, key) && a.isIntact(rec)
+}
+
+func (a *addition) isIntact(rec *model.Attachment) bool {
+	return rec.Sandbox.Is(a.netns.Sandbox) && sandbox.Verify(rec) == nil
+}
+
+// loadOrClean returns the attachment's record if it is intact. Otherwise it clears
+// away whatever an earlier call left, and returns nil.
+func (a *addition) loadOrClean(ctx context.Context) (*model.Attachment, error) {
+	rec, unfinished, err := detach.Load(a.Host, a.plan.Key())
+	switch {
+	case err != nil:
+		a.Log.Warn("rebuilding the attachment", "error", err)
+		if rec, err = inferRecord(ctx, a.Store, a.plan, a.netns, true); err != nil {
+			return nil, err
+		}
+	case rec == nil:
+		return nil, nil
+	case unfinished || liveness.Of(rec) == liveness.Gone:
+	case !rec.Sandbox.Is(a.netns.Sandbox):
+		return nil, ipam.StillHeld(rec.ContainerID, rec.Advertised())
+	case rec.Network.Name != a.plan.Network.Name:
+		return nil, a.refuse(ctx, rec)
+	case a.isIntact(rec):
+		return rec, nil
+	}
+	a.prefer = append(a.prefer, rec.Addrs()...)
+	// What a delegate cannot undo need not stop a new ADD. An interface that is
+	// left does, in create.
+	err = detach.Teardown(ctx, a.Host, rec, a.plan.Call.Netns)
+	if err != nil && a.Store.Has(ledger.Ready, rec.Key()) {
+		return nil, err
+	}
+	a.Tolerate("cannot undo all of an earlier call", err)
+	return nil, nil
+}
+
+// refuse fails an ADD whose interface name attaches the container to another network.
+// It keeps the DEL that follows away from that attachment, which has the same key.
+func (a *addition) refuse(ctx context.Context, rec *model.Attachment) error {
+	if name := a.plan.Network.Name; !slices.Contains(rec.Refused, name) {
+		a.Tolerate("cannot note the refusal", a.Annotate(ctx, rec.Key(), func(rec *model.Attachment) { rec.Refused = append(rec.Refused, name) }))
+	}
+	return cnierr.InterfaceExists.Errorf("%s already attaches this container to network %s; choose another CNI_IFNAME, or DEL that first",
+		rec.IfName, rec.Network.Name)
+}
+
+// Repeat serves an ADD for an attachment that is intact. Its container may be
+// running, so a failure leaves it attached.
+func Repeat(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment, watch flows.Watch, deliver Deliver) error {
+	before := *rec
+	p.Repeat(rec)
+	identify(rec, p.Call)
+	h.Tolerate("cannot restore leases", ipam.Repair(ctx, h.Store, rec.Network))
+	err := Publish(ctx, h, p, rec, watch, deliver)
+	if err == nil && !slices.Equal(before.Ports.Mappings, rec.Ports.Mappings) {
+		h.Tolerate("cannot clear stale UDP flows", flows.Withdrawn(&before, rec.PortSets()))
+	}
+	return err
+}

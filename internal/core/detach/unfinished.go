@@ -1,0 +1,123 @@
+package detach
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/pkg/chain"
+	"nomad-bridge-cni/pkg/lock"
+)
+
+const (
+	// sweepTime bounds what a call spends on other attachments' unfinished work.
+	sweepTime = 3 * time.Second
+	// finishTime bounds the work on one attachment, so that a hung delegate does not
+	// use up the time of all the rest.
+	finishTime = 10 * time.Second
+)
+
+// Load returns an attachment's record, or nil. unfinished means that a call on it
+// died or failed; its delegates are then ended. The error is for a record that is
+// damaged. It needs the attachment's lock.
+func Load(h *reconcile.Host, key model.Key) (rec *model.Attachment, unfinished bool, err error) {
+	unfinished = h.Store.Has(ledger.Pending, key)
+	if rec, err = h.Store.Latest(key); rec != nil && unfinished {
+		h.Tolerate("cannot end the delegates of a killed call", chain.Reap(rec.Tag))
+	}
+	return rec, unfinished, err
+}
+
+// Sweep undoes, in passing, the attachments whose ADD or DEL died or failed.
+func Sweep(ctx context.Context, h *reconcile.Host, except model.Key) {
+	keys, err := h.Store.Keys(ledger.Pending)
+	h.Tolerate("cannot look for unfinished calls", err)
+	if len(keys) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, sweepTime)
+	defer cancel()
+	for _, key := range keys {
+		if key != except && ctx.Err() == nil {
+			_, err := finish(ctx, h, key, ledger.Now())
+			h.Tolerate("cannot finish an earlier call", err)
+		}
+	}
+}
+
+// FinishAll is Sweep for a caller that has time and wants to know: it does not wait
+// for a failed removal's pause to end, and returns what it undid.
+func FinishAll(ctx context.Context, h *reconcile.Host) (finished []*model.Attachment, err error) {
+	defer h.Finish()
+	keys, err := h.Store.Keys(ledger.Pending)
+	for _, key := range keys {
+		one, cancel := context.WithTimeout(ctx, finishTime)
+		rec, finishErr := finish(one, h, key, ledger.Now()+reconcile.RetryPause)
+		cancel()
+		if err = errors.Join(err, finishErr); rec != nil && finishErr == nil {
+			finished = append(finished, rec)
+		}
+	}
+	return finished, err
+}
+
+// Unfinished returns those of the pending records on which no call is at work. It
+// changes nothing.
+func Unfinished(store ledger.Store, pending []*model.Attachment) []*model.Attachment {
+	return slices.DeleteFunc(slices.Clone(pending), func(rec *model.Attachment) bool {
+		return ledger.Held(store.AttachmentLock(rec.Key())) || !store.Has(ledger.Pending, rec.Key())
+	})
+}
+
+// finish undoes an attachment and returns it, if it is unfinished, its retry is due by
+// then, and no call is at work on it. A damaged record is left to gc.
+func finish(ctx context.Context, h *reconcile.Host, key model.Key, then time.Duration) (*model.Attachment, error) {
+	unlock, err := h.TryLock(key)
+	if err != nil {
+		return nil, nil // whoever has the lock is at work on it
+	}
+	defer unlock()
+	rec, unfinished, _ := Load(h, key)
+	if rec == nil || !unfinished || rec.RetryAt > then {
+		return nil, nil
+	}
+	h.Log.Info("undoing an unfinished call", "attachment", key)
+	if err = reclaim(ctx, h, rec, "a call did not finish"); err != nil {
+		rec.RetryAt = ledger.Now() + reconcile.RetryPause
+		h.Tolerate("cannot note what is left", h.Store.Put(rec))
+	}
+	return rec, err
+}
+
+// Evict tears down another call's attachment, unless a call is at work on it or has
+// replaced it since rec was read.
+func Evict(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error {
+	const moment = 50 * time.Millisecond // others take the lock for that long to see whether it is free
+	waiting, cancel := context.WithTimeout(ctx, moment)
+	defer cancel()
+	unlock, err := h.Lock(waiting, rec.Key())
+	if errors.Is(err, lock.ErrHeld) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	now, _, err := Load(h, rec.Key())
+	if now == nil || now.Order != rec.Order || now.Sandbox != rec.Sandbox {
+		return err
+	}
+	return reclaim(ctx, h, now, "it got no DEL")
+}
+
+// reclaim is Teardown for an attachment that is not the call's own.
+func reclaim(ctx context.Context, h *reconcile.Host, rec *model.Attachment, why string) error {
+	start := time.Now()
+	err := Teardown(ctx, h, rec, "")
+	h.History.Reclaimed(rec, why, start, err)
+	return err
+}

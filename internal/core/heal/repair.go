@@ -1,0 +1,159 @@
+package heal
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/core/detach"
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/host/flows"
+	"nomad-bridge-cni/internal/host/ipam"
+	"nomad-bridge-cni/internal/model"
+)
+
+// This file brings the whole host in line with the ledger, or says what that
+// would take. CHECK, `repair`, `init` and `doctor` all come through here.
+
+// Inspection is the ledger compared with the host.
+type Inspection struct {
+	reconcile.Roster
+	Drift []model.Drift
+	// Rules is what the firewall should hold.
+	Rules model.Rules
+	// Stock are containers that have stock rules and no running record.
+	Stock []firewall.StockContainer
+	// AdminChains are those in which the operator has rules, or has lost some.
+	AdminChains []model.AdminChain
+	// OrphanTables are policy tables that the ledger has lost, and that still hold containers.
+	OrphanTables []string
+	// Err is why some of the kernel's state could not be compared.
+	Err error
+}
+
+// Inspect finds what Host would mend. It changes nothing and holds up no call, so one that is
+// under way can look like drift: only what is still there after that transaction counts.
+func Inspect(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
+	first, err := look(ctx, h)
+	if err != nil || len(first.Drift) == 0 {
+		return first, err
+	}
+	h.AwaitTransaction(ctx)
+	second, err := look(ctx, h)
+	if err == nil {
+		second.Drift = slices.DeleteFunc(second.Drift, func(d model.Drift) bool { return !slices.Contains(first.Drift, d) })
+	}
+	return second, err
+}
+
+func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
+	roster, out, err := h.Compare(ctx)
+	if err != nil {
+		return nil, err
+	}
+	h.CompareZoning(ctx, out)
+	cutOff, dockerErr := dueForReattachment(ctx, h, roster.Attachments)
+	drift := slices.Concat(out.Drift, leaseDrift(ipam.Lost(h.Store, roster.In(model.Attached)...)),
+		unfinishedDrift(detach.Unfinished(h.Store, roster.Pending)), cutOff)
+	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains,
+		OrphanTables: out.Policy.OrphanTables, Err: errors.Join(out.Err(), dockerErr)}, nil
+}
+
+// Repair mends the host's side of every running container, undoes the calls that died,
+// and returns what was wrong. It goes on past errors.
+func Repair(ctx context.Context, h *reconcile.Host) ([]model.Drift, error) {
+	out, mended, err := run(ctx, h, reconcile.Edit{})
+	if out != nil {
+		err = errors.Join(err, out.Err())
+	}
+	return mended, err
+}
+
+// Init is Host for one network, which it stores with its access, under the policy chosen. It fails only for
+// that network. If it was stored already, fresh is false, and mended is what had
+// drifted since.
+func Init(ctx context.Context, h *reconcile.Host, n model.Network, policies []reconcile.PolicyChoice) (fresh bool, mended []model.Drift, err error) {
+	stored := h.Store.Network(n.Name)
+	if stored != nil {
+		n.Note = stored.Note
+	}
+	out, mended, err := run(ctx, h, reconcile.Edit{Network: &n, Access: &n, Policies: policies})
+	if out != nil && err == nil {
+		err = errors.Join(out.RulesErr(), out.ZoningErr()) // on either backend, some of its rules are in iptables
+	}
+	if stored == nil || stored.Revision() != n.Revision() || !stored.Access.Equal(n.Access) {
+		return true, nil, err
+	}
+	return false, mended, err
+}
+
+func run(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
+	if err := h.Store.Create(); err != nil {
+		return nil, nil, err
+	}
+	out, mended, err := RepairRunning(ctx, h, edit)
+	if out == nil {
+		return nil, nil, err
+	}
+	// RepairRunning containers come first, since this may wait for delegates.
+	finished, finishErr := detach.FinishAll(ctx, h)
+	cutOff, _, dockerErr := CutOff(ctx, h, out.Snapshot.Attachments)
+	finishErr = errors.Join(finishErr, dockerErr)
+	if edit.Network != nil {
+		h.Tolerate("cannot finish an earlier call", finishErr)
+		finishErr = nil
+	}
+	return out, slices.Concat(mended, unfinishedDrift(finished), cutOff), errors.Join(err, finishErr)
+}
+
+// RepairRunning makes an edit, and restores the rules, links and leases of every running
+// container. It also ends the UDP flows that a change of the host's addresses has made
+// stale. The Outcome is nil if nothing could be compared.
+func RepairRunning(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
+	start := time.Now()
+	edit.Thorough = true
+	out, err := h.Update(ctx, edit)
+	if out == nil {
+		return nil, nil, err
+	}
+	h.Tolerate("cannot clear stale UDP flows", flows.FollowHostAddrs(out.State.Rules.PortSets))
+	running := out.Snapshot.In(model.Attached)
+	lost := ipam.Lost(h.Store, running...)
+	err = errors.Join(err, ipam.Restore(ctx, h.Store, lost))
+	seen := map[string]bool{}
+	for _, rec := range running {
+		if revision := rec.Network.Revision(); !seen[revision] {
+			seen[revision], err = true, errors.Join(err, ipam.Repair(ctx, h.Store, rec.Network))
+		}
+	}
+	mended := slices.Concat(out.Drift, leaseDrift(lost))
+	if edit.Network == nil || len(running) > 0 { // what the first init builds was never lost
+		h.History.Repaired(mended, start, errors.Join(err, out.Err()))
+	}
+	return out, mended, err
+}
+
+// CutOff is the part of Host for allocations that a restart of dockerd has cut off.
+// waiting says that Docker may yet bring some back.
+func CutOff(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (mended []model.Drift, waiting bool, err error) {
+	start := time.Now()
+	mended, waiting, err = reattachAll(ctx, h, recorded)
+	h.History.Repaired(mended, start, err)
+	return mended, waiting, err
+}
+
+func leaseDrift(lost []ipam.Owed) (drift []model.Drift) {
+	for _, owed := range lost {
+		drift = append(drift, owed.Drift())
+	}
+	return drift
+}
+
+func unfinishedDrift(records []*model.Attachment) (drift []model.Drift) {
+	for _, rec := range records {
+		drift = append(drift, model.Drift{Kind: model.UnfinishedDrift, What: "a call for " + rec.String() + " did not finish"})
+	}
+	return drift
+}

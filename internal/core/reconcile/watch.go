@@ -1,0 +1,91 @@
+package reconcile
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+
+	"nomad-bridge-cni/internal/host/hostnet"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/host/liveness"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// These tell a process that watches the host whether a transaction is worth its cost.
+// They take no lock and read no rule.
+
+// Mark is a state of the ruleset.
+type Mark struct {
+	// Generation counts nftables transactions. Tables is the stamp of an iptables.Stamper.
+	Generation uint32
+	Tables     uint64
+}
+
+// Covers reports whether m is that state, or a later one.
+func (m Mark) Covers(o Mark) bool {
+	return m.Tables == o.Tables && (o.Generation == 0 || int32(m.Generation-o.Generation) >= 0)
+}
+
+// Mark returns the present one.
+func (h *Host) Mark(ctx context.Context) Mark {
+	defer h.nft.Close()
+	s := h.readStamp(ctx)
+	return Mark{s.generation, s.iptables}
+}
+
+// Verified returns the last in which any process has found the rules in order.
+func (h *Host) Verified() (m Mark, ok bool) {
+	digest := h.Store.Digest()
+	if digest == nil {
+		return m, false
+	}
+	_, err := fmt.Sscanf(digest.Stamp, stampFormat, new(uint64), &m.Generation, &m.Tables)
+	return m, err == nil
+}
+
+// Busy reports whether a call or a command is at work.
+func (h *Host) Busy() bool {
+	entries, _ := os.ReadDir(h.Store.LockDir()) // none before the first call
+	return slices.ContainsFunc(entries, func(e os.DirEntry) bool { return ledger.Held(h.Store.AttachmentLock(model.Key(e.Name()))) }) ||
+		ledger.Held(h.Store.HostLock())
+}
+
+// LinkDrift compares the shared links and sysctls, and if those are in order what belongs
+// to the attachments that choose picks. It gets the indexes of the shared links. An
+// attachment that has died with its rules in place counts too. known is false if there is
+// nothing to go by.
+func (h *Host) LinkDrift(choose func(shared []int) []model.Key) (drift []model.Drift, known bool) {
+	digest := h.Store.Digest()
+	if digest == nil {
+		return nil, false
+	}
+	digest.Links.Idle = len(digest.Sample("")) == 0
+	if drift = hostnet.Diff(digest.Links).Drift; len(drift) > 0 {
+		return drift, true
+	}
+	if !maps.Equal(digest.Indexes, linkIndexes(digest.Links)) {
+		return []model.Drift{{Kind: model.LinkDrift, What: "a link has been made anew"}}, true
+	}
+	keys := choose(slices.Collect(maps.Values(digest.Indexes)))
+	if len(keys) == 0 {
+		return nil, true
+	}
+	if drift = hostnet.Diff(model.Links{Bridges: digest.Links.Bridges, SubnetRoutes: true}).Drift; len(drift) > 0 {
+		return drift, true
+	}
+	s, _ := h.readShared() // what cannot be read asks for nothing
+	for _, key := range keys {
+		switch rec, _ := h.Store.Get(ledger.Ready, key); {
+		case rec == nil || !digest.Attached(key):
+		case liveness.Of(rec) == liveness.Gone:
+			return []model.Drift{{Kind: model.Stale, What: rec.String() + " has died"}}, true
+		default:
+			s.Attachments = append(s.Attachments, rec)
+		}
+	}
+	own := desired.Of(s).Links
+	return hostnet.Diff(model.Links{Veths: own.Veths, Routes: own.Routes}).Drift, true
+}

@@ -1,0 +1,112 @@
+package member
+
+import (
+	"context"
+	"maps"
+	"reflect"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/core/heal"
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/host/facts"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+func (m *member) work(ctx context.Context, f func(context.Context, *reconcile.Host)) {
+	m.Work(ctx, "cluster network "+m.config.Name, f)
+}
+
+// apply hands the directory to the reconciler, as far as that has not got it.
+func (m *member) apply(ctx context.Context) (err error) {
+	if m.directory == nil {
+		return nil
+	}
+	mesh := m.nextMesh()
+	if mesh.Self.Subnets == nil && m.mesh.Self.Subnets == nil {
+		return nil
+	}
+	edit := reconcile.Edit{}
+	if !m.applied || !reflect.DeepEqual(mesh, m.mesh) {
+		edit.Mesh = &mesh
+	}
+	if maps.DeleteFunc(m.directory.Lists, func(_ string, list model.PeerContainers) bool { return list.Node == m.id }); mesh.Self.Subnets != nil {
+		edit.Remote = slices.Collect(maps.Values(m.directory.Lists))
+	}
+	if edit.Mesh != nil || edit.Remote != nil {
+		m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
+			var out *reconcile.Outcome
+			if err = h.Store.Create(); err == nil {
+				out, err = h.Update(ctx, edit)
+			}
+			if out != nil { // the ledger has it, whatever the kernel has said
+				m.noteStored(mesh)
+			}
+		})
+		if m.applied = err == nil; err != nil || m.directory == nil {
+			return err
+		}
+		clear(m.directory.Lists)
+		m.saveSeen()
+	}
+	return m.prepareNetwork(ctx, m.mesh.Membership)
+}
+
+// nextMesh returns what the ledger should have.
+func (m *member) nextMesh() model.Mesh {
+	if m.subnets == nil {
+		return model.Mesh{Membership: model.Membership{Network: m.config.Name}}
+	}
+	mesh := model.Mesh{Membership: m.mesh.Membership}
+	// Until the servers have the node's new address, its peers accept only the old one.
+	if m.self.Subnets != nil {
+		mesh.Membership = model.Membership{Network: m.config.Name, Cluster: m.directory.Cluster, Interface: m.carrier, Self: m.self}
+	}
+	mesh.Peers = slices.DeleteFunc(m.directory.Nodes(), func(n model.Node) bool {
+		return n.ID == m.id || n.Subnets[0] == mesh.Self.Subnets[0] || mesh.CheckNode(n) != nil
+	})
+	return mesh
+}
+
+// noteStored follows a mesh into the ledger.
+func (m *member) noteStored(mesh model.Mesh) {
+	if !slices.Equal(mesh.Self.Subnets, m.mesh.Self.Subnets) {
+		m.listed, m.again = false, true
+	}
+	if len(mesh.Peers) != len(m.mesh.Peers) {
+		m.Log.Info("the other nodes have changed", "peers", len(mesh.Peers))
+	}
+	if m.mesh = mesh; mesh.Self.Subnets == nil {
+		m.directory = nil // the ledger has forgotten the peers' containers
+	}
+	m.peerCount.Store(int64(len(mesh.Peers)))
+}
+
+// saveSeen spares the next process reading every node. An older copy only costs it more reads.
+func (m *member) saveSeen() {
+	if time.Since(m.seenSavedAt) > time.Minute {
+		m.seenSavedAt = time.Now()
+		m.warn("cannot note what has been read", m.Store.PutSeen(m.config.Name, m.directory.Seen()))
+	}
+}
+
+// prepareNetwork does what `init` does, so that the host reaches other nodes' containers
+// before it has any of its own. Of Nomad's built-in network, the drop-in's calls know more.
+func (m *member) prepareNetwork(ctx context.Context, membership model.Membership) (err error) {
+	stored := m.Store.Network(m.config.Name)
+	if membership.Self.Subnets == nil || m.settingsErr != nil || (stored != nil && (membership.Matches(*stored) || m.config.BuiltIn())) {
+		return nil
+	}
+	var policies []reconcile.PolicyChoice
+	if !m.config.BuiltIn() {
+		policies = []reconcile.PolicyChoice{{Network: m.config.Name, File: m.config.PolicyFile}}
+	}
+	m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
+		p := facts.Plan(ctx, h.Store, m.config.Network, config.Call{})
+		if err = p.Fault; err == nil {
+			_, _, err = heal.Init(ctx, h, p.Network, policies)
+		}
+	})
+	return err
+}

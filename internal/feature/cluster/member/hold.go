@@ -1,0 +1,209 @@
+package member
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"reflect"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster/registry"
+	"nomad-bridge-cni/internal/model"
+)
+
+// holding is the node's own part of the variables.
+type holding struct {
+	// subnets is nil while the node has none. Those from the disk count until the servers say otherwise.
+	subnets []netip.Prefix
+	// self, jobs and index are those of the last write that is known to have succeeded.
+	self  model.Node
+	jobs  []model.RemoteContainer
+	index uint64
+	// sentFrom has the node's first address in that write, and in each that was tried since.
+	sentFrom []netip.Addr
+	// carrier names the link that has the addresses of self.
+	carrier string
+	// mustRing means that the other nodes have not been told of that write.
+	mustRing bool
+	// unsettled has the lists since the last one that all peers have read, or since a write failed.
+	unsettled []sentList
+
+	// running has the node's containers as of the activity listedAt, less omitted.
+	running  []model.RemoteContainer
+	listedAt uint64
+	listed   bool
+	omitted  int
+
+	// cloneErr stands until cloneCheckAt.
+	cloneErr     error
+	cloneCheckAt time.Time
+}
+
+// hold makes the node's variable say what is true of it. requests is the context of those to the servers.
+func (m *member) hold(ctx, requests context.Context) (err error) {
+	if m.link == nil {
+		if m.link, err = findUnderlay(m.config.Cluster.Interface, m.directory.Cluster, m.mesh.Membership); err != nil {
+			return err
+		}
+	}
+	name, _ := os.Hostname() // it is only for people
+	self := model.Node{ID: m.id, Name: name, Addrs: m.link.addrs, MTU: m.link.mtu}
+	if err := m.checkClone(requests, self); err != nil {
+		return err
+	}
+	if self.Subnets, err = m.wanted(ctx); err != nil {
+		return err
+	}
+	if err := m.write(ctx, requests, self); err != nil {
+		return err
+	}
+	if m.carrier = m.link.name; m.mustRing {
+		if err := m.directory.Ring(requests, m.subnets[0]); err != nil {
+			return err
+		}
+		m.mustRing = false
+		m.startSettling()
+	}
+	return cmp.Or(m.settle(ctx), m.releaseSpares(requests))
+}
+
+// wanted returns the subnets to write, or nil for any. A node keeps those that its containers use.
+func (m *member) wanted(ctx context.Context) (subnets []netip.Prefix, err error) {
+	fixed := m.config.FixedSubnets()
+	if !m.directory.Fits(fixed) { // there are none, or the configuration is not in force
+		fixed = nil
+	}
+	if m.directory.Fits(m.subnets) && (fixed == nil || slices.Equal(fixed, m.subnets)) {
+		return m.subnets, nil
+	}
+	var used []netip.Prefix
+	m.work(ctx, func(_ context.Context, h *reconcile.Host) { used, err = usedSubnets(h, m.config.Name) })
+	switch {
+	case err != nil || used == nil || slices.Equal(used, fixed):
+		return fixed, err
+	case fixed == nil && m.directory.Fits(used):
+		return used, nil
+	}
+	return nil, clusterstatus.Problemf(clusterstatus.Subnet, "drain the node, or put its configuration back",
+		"containers still run in %v, so this node cannot take another subnet", used)
+}
+
+// usedSubnets returns those of a running container of the network, or nil.
+func usedSubnets(h *reconcile.Host, network string) (subnets []netip.Prefix, err error) {
+	roster, err := h.Roster()
+	for _, rec := range roster.In(model.Adding, model.Attached) {
+		if rec.Network.Name == network && subnets == nil {
+			for _, subnet := range rec.Network.Subnets {
+				subnets = append(subnets, subnet.Prefix)
+			}
+		}
+	}
+	return subnets, err
+}
+
+// write writes the variable if it may differ. A new process always does, which voids any
+// write of the last one that is still on its way.
+func (m *member) write(ctx, requests context.Context, self model.Node) (err error) {
+	publishes := m.directory.Policy && self.Subnets != nil && slices.Equal(self.Subnets, m.mesh.Self.Subnets)
+	var jobs []model.RemoteContainer
+	if publishes {
+		if jobs, err = m.listContainers(ctx); err != nil {
+			return err
+		}
+	}
+	if reflect.DeepEqual(self, m.self) && reflect.DeepEqual(jobs, m.jobs) && m.directory.Index(self.Subnets) == m.index {
+		return nil
+	}
+	unsettled := m.unsettled
+	if m.self, m.unsettled = (model.Node{}), nil; publishes {
+		if m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Publishing(ctx, m.config.Name, jobs) }); err != nil {
+			return err
+		}
+	}
+	if from := self.Addrs[0].Addr(); !slices.Contains(m.sentFrom, from) {
+		m.sentFrom = append(m.sentFrom, from)
+	}
+	self.Subnets, err = m.directory.Hold(requests, self, jobs)
+	if taken, ok := errors.AsType[registry.TakenError](err); ok {
+		return m.lose(taken)
+	} else if err != nil {
+		return err
+	}
+	if !slices.Equal(self.Subnets, m.subnets) {
+		m.Log.Info("holding this node's subnets", "subnets", self.Subnets)
+	}
+	if publishes {
+		m.unsettled = slices.Concat(unsettled, []sentList{{jobs: jobs}})
+	}
+	m.subnets, m.self, m.jobs, m.mustRing = self.Subnets, self, jobs, true
+	m.index, m.sentFrom = m.directory.Index(m.subnets), []netip.Addr{self.Addrs[0].Addr()}
+	return nil
+}
+
+func (m *member) listContainers(ctx context.Context) (_ []model.RemoteContainer, err error) {
+	if activity := m.Activity(); !m.listed || activity != m.listedAt {
+		var containers []model.RemoteContainer
+		if m.work(ctx, func(_ context.Context, h *reconcile.Host) { containers, err = h.OwnContainers(m.config.Name) }); err != nil {
+			return nil, err
+		}
+		m.running, m.omitted = registry.ByJob(containers)
+		m.listed, m.listedAt = true, activity
+	}
+	return m.running, nil
+}
+
+// lose gives up subnets that another node has.
+func (m *member) lose(taken registry.TakenError) error {
+	fix := "stop this node's containers on the network, and it claims another"
+	if m.config.FixedSubnets() != nil {
+		fix = fmt.Sprintf("give this node another, or if that one is gone, run `nomad-bridge-agent release %s`", taken.Holder.Subnets[0])
+	}
+	if slices.Equal(m.subnets, taken.Holder.Subnets) {
+		m.subnets = nil
+	}
+	return clusterstatus.Problemf(clusterstatus.Subnet, fix, "%v", taken)
+}
+
+// checkClone fails if another machine has this one's ID. One that is at another address than
+// its variable says has either moved or been copied, and a roll call tells which.
+func (m *member) checkClone(ctx context.Context, self model.Node) error {
+	const recheck = 15 * time.Second
+	others := slices.DeleteFunc(m.directory.Of(m.id), func(n model.Node) bool {
+		return n.Addrs[0].Addr() == self.Addrs[0].Addr() || slices.Contains(m.sentFrom, n.Addrs[0].Addr())
+	})
+	if len(others) == 0 {
+		return nil
+	} else if time.Now().Before(m.cloneCheckAt) {
+		return m.cloneErr
+	}
+	silent, err := m.directory.Call(ctx, others)
+	if err != nil || len(silent) == len(others) {
+		return err
+	}
+	m.subnets, m.cloneCheckAt = nil, time.Now().Add(recheck)
+	m.cloneErr = clusterstatus.Problemf(clusterstatus.Clone, fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", m.Store.ClusterDir()),
+		"node %q at %s has the same ID as this one", others[0].Name, others[0].Addrs[0].Addr())
+	return m.cloneErr
+}
+
+// releaseSpares frees any other subnets in this node's name: those that it has left, or
+// that a write claimed whose answer was lost. No container uses them.
+func (m *member) releaseSpares(ctx context.Context) error {
+	if !slices.Equal(m.subnets, m.mesh.Self.Subnets) {
+		return nil // until the ledger has let go of them
+	}
+	for _, n := range m.directory.Of(m.id) {
+		if !slices.Equal(n.Subnets, m.subnets) {
+			if err := m.directory.Release(ctx, n); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,66 @@
+package member
+
+import (
+	"math/rand/v2"
+
+	"nomad-bridge-cni/internal/feature/cluster/registry"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+// This file gets from a configuration and the ledger to the network's variables, for the
+// agent and for its commands.
+
+// Connect reads the token and the certificates. With once, the client repeats no request.
+func Connect(c *config.Cluster, once bool) (*nomad.Client, error) {
+	const key = "cluster.nomad."
+	api := nomad.Config{
+		Address: c.Nomad.Address, TokenFile: c.Nomad.TokenFile, Namespace: c.Nomad.Namespace, Once: once,
+		TLS: nomad.TLS{CAFile: c.Nomad.CAFile, CertFile: c.Nomad.CertFile, KeyFile: c.Nomad.KeyFile, ServerName: c.Nomad.ServerName},
+		Names: nomad.Names{
+			Address: key + "address", TokenFile: key + "tokenFile", Namespace: key + "namespace", TLS: key + "tls", Rights: true,
+			CAFile: key + "tls.caFile", CertFile: key + "tls.certFile", KeyFile: key + "tls.keyFile", ServerName: key + "tls.serverName",
+		},
+	}
+	if err := api.CheckAddress(); err != nil {
+		return nil, err
+	}
+	return nomad.New(api)
+}
+
+// Registry returns a network's variables.
+func Registry(client *nomad.Client, n *config.Network) registry.Registry {
+	return registry.Registry{
+		Store: client, Network: n.Name, Cluster: n.Cluster.Cluster, Readers: 4,
+		Rand: rand.New(rand.NewPCG(rand.Uint64(), rand.Uint64())), //nolint:gosec // this only parts rivals
+	}
+}
+
+// Stored returns the ledger's mesh, which is nil if the node is no member. It may lack its
+// peers beside an error.
+func Stored(store ledger.Store, network string) (*model.Mesh, error) {
+	membership, err := store.Membership(network)
+	if membership == nil {
+		return nil, err
+	}
+	peers, err := store.Peers(network)
+	return &model.Mesh{Membership: *membership, Peers: peers}, err
+}
+
+// Open returns a directory that need not read again what the ledger has. stored may be nil.
+func Open(store ledger.Store, r registry.Registry, stored *model.Mesh) *registry.Directory {
+	if stored == nil {
+		return registry.Open(r, nil, nil)
+	}
+	seen := store.Seen(r.Network)
+	return registry.Open(r, stored.Peers, func(n model.Node) uint64 {
+		if r.Policy {
+			if list, _ := store.Remote(model.PeerContainers{Network: r.Network, Node: n.ID, Subnets: n.Subnets}); list == nil {
+				return 0
+			}
+		}
+		return seen[n.Subnets[0]]
+	})
+}

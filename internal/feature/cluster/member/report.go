@@ -1,0 +1,118 @@
+package member
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+// reporting is what is wrong, as each part of the member last found it.
+type reporting struct {
+	stepErr, settingsErr, overlapErr, listenErr, policyErr error
+	status                                                 *clusterstatus.Status
+	// peerCount is also read by the goroutine that listens.
+	peerCount atomic.Int64
+}
+
+// report logs each problem when it begins, and keeps the network's status file.
+func (m *member) report() {
+	next := clusterstatus.Status{Network: m.config.Name, Joined: m.mesh.Self.Subnets != nil, Changed: time.Now(), Problems: m.problems()}
+	if m.directory == nil {
+		stored, _ := m.Store.Membership(m.config.Name) // agree reports any fault
+		next.Joined = stored != nil
+	}
+	var old []clusterstatus.Problem
+	if m.status != nil {
+		if old = m.status.Problems; m.status.Joined == next.Joined && slices.EqualFunc(old, next.Problems, clusterstatus.Problem.Repeats) {
+			return
+		}
+	}
+	for _, p := range next.Problems {
+		if !slices.ContainsFunc(old, p.Repeats) {
+			m.Log.Warn(p.Cause, "problem", p.Kind, "fix", p.Fix)
+		}
+	}
+	if len(old) > 0 && len(next.Problems) == 0 {
+		m.Log.Info("the cluster network has no more problems")
+	}
+	m.status = &next
+	m.warn("cannot write the network's status", next.Write())
+	m.Changed()
+}
+
+func (m *member) problems() []clusterstatus.Problem {
+	const most = 20
+	problems := []clusterstatus.Problem{}
+	add := func(p clusterstatus.Problem) {
+		if len(problems) < most && !slices.ContainsFunc(problems, p.Repeats) {
+			problems = append(problems, p)
+		}
+	}
+	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.listenErr, m.policyErr} {
+		if err != nil {
+			add(ProblemOf(err))
+		}
+	}
+	if m.omitted > 0 {
+		add(clusterstatus.Problemf(clusterstatus.Variable, "run fewer jobs on this node, or give them shorter names",
+			"%d containers do not fit into this node's variable, so other nodes take them for unknown", m.omitted))
+	}
+	for _, peer := range m.mesh.Peers {
+		for _, subnet := range peer.Subnets {
+			if m.mesh.PathTo(peer, model.FamilyOf(subnet.Addr())) == model.NoPath {
+				add(clusterstatus.Problemf(clusterstatus.Path, noPathFix(m.mesh, peer), "there is no way to %s of node %q at %v", subnet, peer.Name, peer.Addrs))
+			}
+		}
+	}
+	if m.directory != nil {
+		for _, p := range m.directory.Problems() {
+			add(p)
+		}
+	}
+	return problems
+}
+
+func noPathFix(m model.Mesh, peer model.Node) string {
+	switch {
+	case m.SharesAddr(peer):
+		return fmt.Sprintf("if it is gone, run `nomad-bridge-agent release %s`", peer.Subnets[0])
+	case m.Tunnel == model.TunnelNever:
+		return `put the nodes on one link, or leave out "tunnel": "never"`
+	}
+	return "give both nodes an IPv4 address on cluster.interface, or neither"
+}
+
+func isProblem(err error) bool {
+	_, ok := errors.AsType[clusterstatus.Problem](err)
+	return ok
+}
+
+// ProblemOf words any error of a cluster network for the operator.
+func ProblemOf(err error) clusterstatus.Problem {
+	if p, ok := errors.AsType[clusterstatus.Problem](err); ok {
+		return p
+	}
+	message := cnierr.Message(err)
+	if errors.Is(err, nomad.ErrUnreachable) || errors.Is(err, nomad.ErrConflict) {
+		return clusterstatus.Problemf(clusterstatus.Servers, "check the Nomad agent and its servers, without which this node keeps the peers that it knows", "%s", message)
+	}
+	p := clusterstatus.Problem{Kind: clusterstatus.Host}
+	if _, ok := errors.AsType[nomad.ConfigError](err); ok {
+		p.Kind = clusterstatus.Access
+	}
+	p.Cause, p.Fix = cnierr.CauseAndFix(message, "remove that cause, and the agent tries again")
+	return p
+}
+
+func (m *member) warn(what string, err error) {
+	if err != nil {
+		m.Log.Warn(what, "error", cnierr.Message(err))
+	}
+}

@@ -1,0 +1,124 @@
+package member
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/host/hostnet"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+// underlay is the link over which the other nodes reach this one.
+type underlay struct {
+	name       string
+	index, mtu int
+	addrs      []netip.Prefix
+}
+
+// findUnderlay takes the configured link, or else the default route's, or else the one that
+// the node has published before. It keeps the published addresses while the link has them,
+// so that a floating address moves nothing.
+func findUnderlay(name string, c model.Cluster, last model.Membership) (*underlay, error) {
+	problem := func(format string, args ...any) error {
+		return clusterstatus.Problemf(clusterstatus.Host, "bring it up, or name the link that leads to the other nodes in cluster.interface", format, args...)
+	}
+	var link *model.Link
+	var err error
+	if name == "" {
+		link, err = hostnet.Uplink()
+	}
+	if name = cmp.Or(name, last.Interface); link == nil && err == nil && name != "" {
+		link, err = rtnl.Host.LinkNamed(name)
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case link == nil && name == "":
+		return nil, problem("the host has no default route")
+	case link == nil:
+		return nil, problem("the host has no link %s", name)
+	}
+	all, err := rtnl.Host.Addrs(link.Index)
+	if err != nil {
+		return nil, err
+	}
+	u := &underlay{name: link.Name, index: link.Index, mtu: link.MTU}
+	for _, family := range model.Families {
+		addr := steadyAddr(all, family, last.Self.Addr(family))
+		if !addr.IsValid() || (len(u.addrs) > 0 && !c.Serves(family)) {
+			continue
+		}
+		// WireGuard and Nebula go by a packet's destination, and know no next hop.
+		if link.MAC == "" && c.Tunnel != model.TunnelNever {
+			addr = model.HostPrefix(addr.Addr())
+		}
+		u.addrs = append(u.addrs, addr)
+	}
+	if err := c.CheckNode(model.Node{Subnets: c.SubnetsAt(0), Addrs: u.addrs, MTU: u.mtu}); len(u.addrs) == 0 {
+		return nil, problem("link %s has no address", link.Name)
+	} else if err != nil {
+		return nil, problem("link %s cannot serve: %v", link.Name, err)
+	}
+	return u, nil
+}
+
+// steadyAddr returns last if the link still has it, and otherwise its first address that is meant to last.
+func steadyAddr(all []rtnl.Addr, family model.Family, last netip.Prefix) (found netip.Prefix) {
+	const fleeting = unix.IFA_F_TEMPORARY | unix.IFA_F_TENTATIVE | unix.IFA_F_DEPRECATED // the first is also IPv4's "secondary"
+	for _, a := range slices.Backward(all) {
+		if a.Addr() == last.Addr() {
+			return a.Prefix
+		}
+		if model.FamilyOf(a.Addr()) == family && a.Addr().IsGlobalUnicast() && a.Flags&fleeting == 0 {
+			found = a.Prefix
+		}
+	}
+	return found
+}
+
+// checkOverlaps fails if routes for the ranges would take over one of the host's networks. A
+// wider route through a router is no such network.
+func checkOverlaps(store ledger.Store, n *config.Network) error {
+	addrs, addrsErr := rtnl.Host.Addrs(0)
+	routes, routesErr := hostnet.MainRoutes()
+	ours, oursErr := rtnl.TaggedRoutes()
+	bridge, bridgeErr := rtnl.Host.LinkNamed(n.Find(config.TypeBridge).Link.Bridge)
+	if err := errors.Join(addrsErr, routesErr, oursErr, bridgeErr); err != nil {
+		return err
+	}
+	own, tagged := cmp.Or(bridge, &model.Link{}).Index, map[netip.Prefix]bool{}
+	for _, route := range ours {
+		tagged[route.Dst] = true
+	}
+	others, _ := store.Memberships() // their own members report them
+	for _, whole := range n.Cluster.Prefixes() {
+		overlap := func(what string) error {
+			return clusterstatus.Problemf(clusterstatus.Host, "choose cluster.ranges that no node's `ip route` shows", "range %s overlaps %s", whole, what)
+		}
+		for _, a := range addrs {
+			if a.Link != own && whole.Overlaps(a.Prefix) {
+				return overlap(fmt.Sprintf("the network of the host's address %s", a.Prefix))
+			}
+		}
+		for _, r := range routes {
+			if r.Link.Index != own && !tagged[r.To] && r.To.Bits() >= whole.Bits() && whole.Overlaps(r.To) {
+				return overlap(fmt.Sprintf("the host's route to %s on %s", r.To, r.Link.Name))
+			}
+		}
+		for _, other := range others {
+			if other.Network != n.Name && slices.ContainsFunc(other.Prefixes(), whole.Overlaps) {
+				return overlap("that of cluster network " + other.Network)
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,144 @@
+package registry
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+// TakenError says that the subnets that a node must have are another's.
+type TakenError struct{ Holder model.Node }
+
+func (e TakenError) Error() string {
+	return fmt.Sprintf("subnet %s belongs to node %q at %s", e.Holder.Subnets[0], e.Holder.Name, e.Holder.Addrs[0].Addr())
+}
+
+// Index returns that of the variable of these subnets, as it was last seen.
+func (d *Directory) Index(subnets []netip.Prefix) uint64 {
+	return d.entries[d.NodePath(subnets[0])].index
+}
+
+// Hold writes a node's variable, and returns its subnets. A node without any gets free ones.
+// They are its own only if there is no error. The caller must then Ring.
+//
+// After a success, no earlier write to that variable can be applied any more.
+func (d *Directory) Hold(ctx context.Context, self model.Node, jobs []model.RemoteContainer) (subnets []netip.Prefix, err error) {
+	for attempt := 0; ; attempt++ {
+		rec := record{Node: self, Jobs: jobs}
+		if self.Subnets == nil {
+			if rec.Subnets, err = d.choose(self.ID, attempt); err != nil {
+				return nil, err
+			}
+		}
+		path := d.NodePath(rec.Subnets[0])
+		e := d.entries[path]
+		switch {
+		case e.fault != nil && e.index != 0:
+			return nil, *e.fault
+		case e.holder != nil && e.holder.ID != self.ID:
+			return nil, TakenError{*e.holder}
+		}
+		if err = d.write(ctx, rec); !errors.Is(err, nomad.ErrConflict) {
+			return rec.Subnets, err
+		}
+		// The caller must find out whether that was this machine, or a copy of it.
+		if now := d.entries[path].holder; now != nil && now.ID == self.ID && now.Addrs[0] != self.Addrs[0] && (e.holder == nil || now.Addrs[0] != e.holder.Addrs[0]) {
+			return nil, fmt.Errorf("a node with this one's ID has written from %s: %w", now.Addrs[0].Addr(), err)
+		}
+		if err := nomad.Pause(ctx, d.Rand, attempt); err != nil {
+			return nil, fmt.Errorf("other nodes keep claiming the same subnets: %w", err)
+		}
+	}
+}
+
+// write replaces a variable if it is as the directory has it, and otherwise reads it again.
+func (d *Directory) write(ctx context.Context, rec record) error {
+	path := d.NodePath(rec.Subnets[0])
+	index, err := nomad.Replace(ctx, d.Store, path, rec, d.entries[path].index)
+	switch {
+	case errors.Is(err, nomad.ErrConflict):
+		return cmp.Or(d.note(path, d.read(ctx, path)), err)
+	case err != nil:
+		return err
+	}
+	return d.note(path, reading{record: rec, index: index})
+}
+
+// choose returns the subnets that the node has already, or else free ones. A released node
+// may still be running, so its subnets come last, those released earliest first. Nodes that
+// start together spread out with each attempt.
+func (d *Directory) choose(id string, attempt int) ([]netip.Prefix, error) {
+	if own := d.Of(id); own != nil {
+		return own[0].Subnets, nil
+	}
+	var unused, released [][]netip.Prefix
+	entryOf := func(subnets []netip.Prefix) entry { return d.entries[d.NodePath(subnets[0])] }
+	spread := 1 << min(2*attempt, 12)
+	for slot := 0; slot < d.Slots() && len(unused) < spread; slot++ {
+		subnets := d.SubnetsAt(slot)
+		if e := entryOf(subnets); e == (entry{}) {
+			unused = append(unused, subnets)
+		} else if e.holder == nil && e.fault == nil {
+			released = append(released, subnets)
+		}
+	}
+	if unused == nil {
+		slices.SortFunc(released, func(a, b []netip.Prefix) int { return cmp.Compare(entryOf(a).index, entryOf(b).index) })
+		unused = released[:min(spread, len(released))]
+	}
+	if len(unused) == 0 {
+		return nil, clusterstatus.Problemf(clusterstatus.Subnet, "free that of a node that is gone with `nomad-bridge-agent release`, or widen cluster.ranges",
+			"all %d subnets of %v are taken", d.Slots(), d.Prefixes())
+	}
+	return unused[d.Rand.IntN(len(unused))], nil
+}
+
+// Release frees a node's subnets, unless another node has them by now, and rings.
+func (d *Directory) Release(ctx context.Context, n model.Node) error {
+	for attempt := 0; ; attempt++ {
+		switch e := d.entries[d.NodePath(n.Subnets[0])]; {
+		case e.fault != nil && e.index != 0:
+			return *e.fault
+		case e.holder == nil || e.holder.ID != n.ID:
+			return d.Ring(ctx, n.Subnets[0])
+		}
+		if err := d.write(ctx, record{Node: n, Released: true}); errors.Is(err, nomad.ErrConflict) {
+			if err := nomad.Pause(ctx, d.Rand, attempt); err != nil {
+				return fmt.Errorf("node %q keeps writing its variable: %w", n.Name, err)
+			}
+		} else if err != nil {
+			return err
+		}
+	}
+}
+
+// ByJob joins the containers of each job, as a node's variable holds them. It leaves out
+// those that do not fit, and says how many they are.
+func ByJob(containers []model.RemoteContainer) (jobs []model.RemoteContainer, omitted int) {
+	const room = nomad.MaxSize - 4<<10 // the rest is for the node itself
+	size, places := 0, map[model.Job]int{}
+	for _, c := range containers {
+		at, known := places[c.Job]
+		text, _ := json.Marshal(c) // every field can be encoded
+		if known {
+			text, _ = json.Marshal(c.Addrs)
+		}
+		if size+len(text)+1 > room {
+			omitted++
+			continue
+		}
+		if size += len(text) + 1; !known {
+			at, places[c.Job], jobs = len(jobs), len(jobs), append(jobs, model.RemoteContainer{Job: c.Job})
+		}
+		jobs[at].Addrs = append(jobs[at].Addrs, c.Addrs...)
+	}
+	return jobs, omitted
+}

@@ -1,0 +1,242 @@
+package registry
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+
+	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+// record is what a node's variable holds.
+type record struct {
+	model.Node
+	// Released means that any node may claim the subnets. The variable stays, so that no
+	// write that is still on its way can create it again.
+	Released bool `json:"released,omitempty"`
+	// Jobs has one item for each job, with the addresses of all its containers.
+	Jobs []model.RemoteContainer `json:"jobs,omitempty"`
+}
+
+// entry is what is known of one path below nodes/.
+type entry struct {
+	// index is 0 if there is no such variable.
+	index uint64
+	// holder is the last node that is known to have had the subnets. Only a release or
+	// another claim takes it away: a variable that is lost or damaged changes nothing.
+	holder *model.Node
+	// fault is why the variable cannot be used.
+	fault *clusterstatus.Problem
+}
+
+// Directory is one process's knowledge of the nodes. It is not safe for concurrent use.
+type Directory struct {
+	Registry
+	// Lists has the containers that have been read and not yet taken, by their node's path.
+	// It is filled only under a policy.
+	Lists map[string]model.PeerContainers
+
+	entries map[string]entry
+	// heard has each bell as it was before its shard was last listed.
+	heard Bells
+}
+
+// Open starts from the nodes that were known before. seen gives the index that Seen had for
+// one then, or 0 to have it read again.
+func Open(r Registry, known []model.Node, seen func(model.Node) uint64) *Directory {
+	d := &Directory{Registry: r, Lists: map[string]model.PeerContainers{}, entries: map[string]entry{}, heard: Bells{}}
+	for _, n := range known {
+		if r.CheckNode(n) == nil {
+			d.entries[r.NodePath(n.Subnets[0])] = entry{index: seen(n), holder: &n}
+		}
+	}
+	return d
+}
+
+// Seen returns the index at which each node was last read whole, by its first subnet.
+func (d *Directory) Seen() map[netip.Prefix]uint64 {
+	seen := make(map[netip.Prefix]uint64, len(d.entries))
+	for _, e := range d.entries {
+		if e.holder != nil && e.fault == nil {
+			seen[e.holder.Subnets[0]] = e.index
+		}
+	}
+	return seen
+}
+
+// Nodes returns all that hold subnets, in their order.
+func (d *Directory) Nodes() (nodes []model.Node) {
+	for _, e := range d.entries {
+		if e.holder != nil {
+			nodes = append(nodes, *e.holder)
+		}
+	}
+	slices.SortFunc(nodes, model.Node.Compare)
+	return nodes
+}
+
+// Of returns the claims in one node's name.
+func (d *Directory) Of(id string) (claims []model.Node) {
+	for _, e := range d.entries {
+		if e.holder != nil && e.holder.ID == id {
+			claims = append(claims, *e.holder)
+		}
+	}
+	slices.SortFunc(claims, model.Node.Compare)
+	return claims
+}
+
+// Problems returns what is wrong with single variables, by their paths.
+func (d *Directory) Problems() (problems []clusterstatus.Problem) {
+	for _, path := range d.faulty() {
+		problems = append(problems, *d.entries[path].fault)
+	}
+	return problems
+}
+
+func (d *Directory) faulty() (paths []string) {
+	for path, e := range d.entries {
+		if e.fault != nil {
+			paths = append(paths, path)
+		}
+	}
+	slices.Sort(paths)
+	return paths
+}
+
+// Recheck reads the first few faulty variables again, since whoever mends one rings no bell.
+func (d *Directory) Recheck(ctx context.Context) error {
+	const most = 20
+	paths := d.faulty()
+	for _, path := range paths[:min(most, len(paths))] {
+		if err := d.note(path, d.read(ctx, path)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Refresh lists every node, and reads those that have changed. What it has read stays known after an error.
+func (d *Directory) Refresh(ctx context.Context) error {
+	bells, _, err := d.AwaitBells(ctx, 0)
+	if err == nil {
+		err = d.refresh(ctx, d.nodesDir())
+	}
+	if delete(bells, callBell); err == nil {
+		maps.Copy(d.heard, bells)
+	}
+	return err
+}
+
+// Follow is Refresh for the shards whose bells have rung.
+func (d *Directory) Follow(ctx context.Context, bells Bells) error {
+	for _, shard := range slices.Sorted(maps.Keys(bells)) {
+		if shard == callBell || bells[shard] == d.heard[shard] {
+			continue
+		}
+		if err := d.refresh(ctx, d.nodesDir()+shard+"/"); err != nil {
+			return err
+		}
+		d.heard[shard] = bells[shard]
+	}
+	return nil
+}
+
+func (d *Directory) refresh(ctx context.Context, prefix string) error {
+	listed, err := d.Store.List(ctx, prefix)
+	if err != nil {
+		return err
+	}
+	for path := range d.entries {
+		if _, exists := listed[path]; !exists && strings.HasPrefix(path, prefix) {
+			_ = d.note(path, reading{}) // only a failed read is an error
+		}
+	}
+	maps.DeleteFunc(listed, func(path string, index uint64) bool { return d.entries[path].index == index })
+	for batch := range slices.Chunk(slices.Sorted(maps.Keys(listed)), max(1, d.Readers)) {
+		for i, found := range d.readAll(ctx, batch) {
+			if found.err == nil && found.index < listed[batch[i]] {
+				found.err = fmt.Errorf("%s has changed while it was read: %w", batch[i], nomad.ErrConflict)
+			}
+			err = cmp.Or(err, d.note(batch[i], found))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// reading is the outcome of one read.
+type reading struct {
+	record
+	index uint64
+	err   error
+}
+
+func (r Registry) read(ctx context.Context, path string) (found reading) {
+	found.record, found.index, found.err = nomad.Load[record](ctx, r.Store, path)
+	return found
+}
+
+func (r Registry) readAll(ctx context.Context, paths []string) []reading {
+	found := make([]reading, len(paths))
+	var others sync.WaitGroup
+	for i := 1; i < len(paths); i++ {
+		others.Go(func() { found[i] = r.read(ctx, paths[i]) })
+	}
+	found[0] = r.read(ctx, paths[0])
+	others.Wait()
+	return found
+}
+
+// note takes in a reading. It fails only if that says nothing about the variable.
+func (d *Directory) note(path string, found reading) error {
+	const rewritten = "while its node's agent runs, which writes it anew"
+	e := entry{index: found.index, holder: d.entries[path].holder}
+	list := model.PeerContainers{Network: d.Network, Node: found.ID, Subnets: found.Subnets, Containers: found.Jobs}
+	switch format, malformed := errors.AsType[nomad.FormatError](found.err); {
+	case malformed:
+		e.fault = new(unreadable(format, rewritten))
+	case found.err != nil:
+		return found.err
+	case found.index == 0 && e.holder == nil:
+		delete(d.entries, path)
+		return nil
+	case found.index == 0:
+		e.fault = new(clusterstatus.Problemf(clusterstatus.Variable, fmt.Sprintf("start the agent there, or if the node is gone, run `nomad-bridge-agent release %s`", e.holder.Subnets[0]),
+			"variable %s of node %q is missing", path, e.holder.Name))
+	case found.Released && len(found.Subnets) > 0 && d.NodePath(found.Subnets[0]) == path: // perhaps in ranges that have changed since
+		delete(d.Lists, path)
+		e.holder = nil
+	default:
+		if err := d.check(path, found.record, list); err != nil {
+			e.fault = new(unusable(path, fmt.Sprintf("is ignored: node %.64q: %.300s", found.Name, err), rewritten))
+		} else if e.holder = new(found.Node); d.Policy {
+			d.Lists[path] = list
+		}
+	}
+	d.entries[path] = e
+	return nil
+}
+
+func (r Registry) check(path string, rec record, list model.PeerContainers) error {
+	const longestName = 255
+	switch err := r.CheckNode(rec.Node); {
+	case err != nil:
+		return err
+	case r.NodePath(rec.Subnets[0]) != path:
+		return fmt.Errorf("it claims %s, whose variable is another", rec.Subnets[0])
+	case rec.ID == "" || len(rec.ID) > longestName || len(rec.Name) > longestName:
+		return errors.New("its ID is missing, or that or its name is too long")
+	}
+	return list.Check()
+}

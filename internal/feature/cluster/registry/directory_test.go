@@ -1,0 +1,106 @@
+package registry
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/nomadtest"
+)
+
+var large = model.Cluster{Policy: true, Ranges: []model.ClusterRange{{Subnet: netip.MustParsePrefix("10.0.0.0/8"), NodePrefix: 20}}}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func hold(t *testing.T, d *Directory, n model.Node, jobs []model.RemoteContainer) model.Node {
+	t.Helper()
+	subnets, err := d.Hold(t.Context(), n, jobs)
+	must(t, err)
+	must(t, d.Ring(t.Context(), subnets[0]))
+	n.Subnets = subnets
+	return n
+}
+
+func TestOneChangeCostsThreeRequests(t *testing.T) {
+	store := nomadtest.NewMemory()
+	writer, reader := Open(registry(store, large, 1), nil, nil), Open(registry(store, large, 2), nil, nil)
+	var last model.Node
+	for i := range 200 {
+		last = hold(t, writer, newNode(i), nil)
+	}
+	must(t, reader.Refresh(t.Context()))
+	clear(reader.Lists)
+	hold(t, writer, last, []model.RemoteContainer{{Addrs: []netip.Addr{model.GatewayOf(last.Subnets[0]).Next()}}})
+
+	store.Requests.Store(0)
+	bells, _, err := reader.AwaitBells(t.Context(), 0)
+	must(t, err)
+	must(t, reader.Follow(t.Context(), bells))
+	if store.Requests.Load() != 3 || len(reader.Lists) != 1 {
+		t.Errorf("%d requests have brought %d lists", store.Requests.Load(), len(reader.Lists))
+	}
+
+	seen := reader.Seen()
+	restarted := Open(reader.Registry, reader.Nodes(), func(n model.Node) uint64 { return seen[n.Subnets[0]] })
+	store.Requests.Store(0)
+	if must(t, restarted.Refresh(t.Context())); store.Requests.Load() != 2 || len(restarted.Nodes()) != 200 {
+		t.Errorf("a restart has taken %d requests for %d nodes", store.Requests.Load(), len(restarted.Nodes()))
+	}
+}
+
+func TestReleasedSubnetsComeLast(t *testing.T) {
+	d := Open(registry(nomadtest.NewMemory(), fourSlots, 1), nil, nil)
+	first, second := hold(t, d, newNode(0), nil), hold(t, d, newNode(1), nil)
+	must(t, d.Release(t.Context(), second))
+	must(t, d.Release(t.Context(), first))
+	for i, want := range []string{"10.64.2.0/24 fd64:0:0:2::/64", "10.64.3.0/24 fd64:0:0:3::/64", "10.64.1.0/24 fd64:0:0:1::/64", "10.64.0.0/24 fd64::/64"} {
+		if got := fmt.Sprint(hold(t, d, newNode(2+i), nil).Subnets); got != "["+want+"]" {
+			t.Errorf("claim %d got %s, want %s", i, got, want)
+		}
+	}
+}
+
+func TestContainersThatDoNotFitAreLeftOut(t *testing.T) {
+	for _, c := range []struct {
+		jobs, nameLength int
+		fit              bool
+	}{{1, 20, true}, {300, 20, true}, {3000, 20, false}, {100, 1000, false}} {
+		d := Open(registry(nomadtest.NewMemory(), large, 1), nil, nil)
+		n := hold(t, d, newNode(0), nil)
+		var containers []model.RemoteContainer
+		for addr := model.GatewayOf(n.Subnets[0]).Next(); len(containers) < 2000; addr = addr.Next() {
+			job := model.Job{Namespace: "prod", ID: fmt.Sprint(len(containers)%c.jobs, strings.Repeat("<", c.nameLength/5), strings.Repeat("x", c.nameLength*4/5))}
+			containers = append(containers, model.RemoteContainer{Addrs: []netip.Addr{addr}, Job: job})
+		}
+		jobs, omitted := ByJob(containers)
+		published := 0
+		for _, job := range jobs {
+			published += len(job.Addrs)
+		}
+		if hold(t, d, n, jobs); (omitted == 0) != c.fit || published == 0 || published+omitted != len(containers) || len(d.Problems()) > 0 {
+			t.Errorf("%+v: %d are published and %d left out: %v", c, published, omitted, d.Problems())
+		}
+	}
+}
+
+func TestWriteOfACopyIsNotOverwritten(t *testing.T) {
+	store := nomadtest.NewMemory()
+	original, twin := Open(registry(store, large, 1), nil, nil), Open(registry(store, large, 2), nil, nil)
+	self := hold(t, original, newNode(0), nil)
+	must(t, twin.Refresh(t.Context()))
+	copied := self
+	copied.Addrs = newNode(1).Addrs
+	hold(t, twin, copied, nil)
+	if _, err := original.Hold(t.Context(), self, nil); !errors.Is(err, nomad.ErrConflict) || original.Of(self.ID)[0].Addrs[0] != copied.Addrs[0] {
+		t.Errorf("got %v, with the claims %v", err, original.Of(self.ID))
+	}
+}

@@ -1,0 +1,85 @@
+package registry
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"nomad-bridge-cni/internal/linux/pace"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+// Agents send no heartbeats, which would wake every node all the time. Whoever needs to know
+// whether one runs calls it.
+
+const (
+	callBell = "call"
+	// callKey lists the first subnets of the nodes that are to answer, or is everyone.
+	callKey, everyone = "nodes", "*"
+	// callTime is how long an agent gets to answer.
+	callTime = 4 * time.Second
+)
+
+func (r Registry) answersDir() string { return r.dir() + "answers/" }
+
+func (r Registry) answerPath(subnet netip.Prefix) string {
+	return r.answersDir() + nomad.Addr(subnet.Addr())
+}
+
+// Call returns those of the nodes whose agents do not answer. It repeats itself, since
+// another call may take its place.
+func (r Registry) Call(ctx context.Context, nodes []model.Node) (silent []model.Node, err error) {
+	const look, repeat = 100 * time.Millisecond, time.Second
+	silent = slices.Clone(nodes)
+	var first uint64
+	for start, calledAt := time.Now(), (time.Time{}); len(silent) > 0 && time.Since(start) < callTime; {
+		if time.Since(calledAt) >= repeat {
+			index, err := r.touch(ctx, r.bellsDir()+callBell, map[string]string{callKey: namesOf(silent)})
+			if err != nil {
+				return nil, err
+			}
+			first, calledAt = cmp.Or(first, index), time.Now()
+		}
+		if !pace.Sleep(ctx, look) {
+			return nil, context.Cause(ctx)
+		}
+		answers, err := r.Store.List(ctx, r.answersDir())
+		if err != nil {
+			return nil, err
+		}
+		silent = slices.DeleteFunc(silent, func(n model.Node) bool { return answers[r.answerPath(n.Subnets[0])] > first })
+	}
+	return silent, nil
+}
+
+func namesOf(nodes []model.Node) string {
+	const most = 1000 // as many as fit in a variable
+	if len(nodes) > most {
+		return everyone
+	}
+	names := make([]string, len(nodes))
+	for i, n := range nodes {
+		names[i] = n.Subnets[0].String()
+	}
+	return strings.Join(names, " ")
+}
+
+// Answer tells a caller that the agent of the node with this first subnet runs, if the bells
+// have a new call for it.
+func (d *Directory) Answer(ctx context.Context, bells Bells, subnet netip.Prefix) error {
+	if bells[callBell] == d.heard[callBell] {
+		return nil
+	}
+	call, err := d.Store.Read(ctx, d.bellsDir()+callBell)
+	if called := call.Items[callKey]; called == everyone || slices.Contains(strings.Fields(called), subnet.String()) {
+		_, err = d.touch(ctx, d.answerPath(subnet), map[string]string{})
+	}
+	if err == nil {
+		d.heard[callBell] = bells[callBell]
+	}
+	return err
+}

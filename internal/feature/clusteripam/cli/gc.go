@@ -1,0 +1,34 @@
+package cli
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/feature/clusteripam"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+func (o *options) gc() *cobra.Command {
+	return &cobra.Command{
+		Use:   "gc",
+		Short: "Release the leases of allocations that ended on this node without a DEL, and finish its offline DELs",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error {
+				settled, tidyErr := n.Tidy(ctx)
+				for _, claim := range settled {
+					cmd.Printf("%s: settled the claim of %s\n", n.Network, claim.Holder)
+				}
+				rows, err := rowsOf(ctx, n)
+				for _, lease := range rows {
+					if lease.State == nomad.Stopped {
+						cmd.Printf("%s: %s is still held by stopped %s; run gc on that node\n", n.Network, lease.Addr, lease.Holder)
+					}
+				}
+				return errors.Join(tidyErr, err)
+			})
+		},
+	}
+}

@@ -1,0 +1,113 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/feature/clusteripam"
+	"nomad-bridge-cni/internal/feature/clusteripam/pool"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+// override is one run of release.
+type override struct {
+	name, node    string
+	forget, force bool
+}
+
+func (o *options) release() *cobra.Command {
+	var r override
+	cmd := &cobra.Command{
+		Use:   "release [ADDRESS | --name [NAMESPACE/]NAME | --node HOSTNAME]",
+		Short: "Take addresses from a holder that cannot give them back",
+		Long: "Take addresses from a holder that cannot give them back, such as one on a dead node.\n" +
+			"Nothing tells the holder: if it still runs, two containers will share the address.",
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			matches, err := r.matcher(args)
+			if err != nil {
+				return err
+			}
+			if configs, _ := o.networks(); len(configs) > 1 { // each reports the error
+				return fmt.Errorf("%d networks use this plugin; choose one with --network", len(configs))
+			}
+			return o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error { return r.run(ctx, cmd, n, matches) })
+		},
+	}
+	cmd.Flags().StringVar(&r.name, "name", "", "the addresses of this name")
+	cmd.Flags().StringVar(&r.node, "node", "", "all addresses held on this node")
+	cmd.Flags().BoolVar(&r.forget, "forget", false, "also end the reservation of a named address")
+	cmd.Flags().BoolVar(&r.force, "force", false, "even if Nomad reports the allocation running")
+	return cmd
+}
+
+func (r *override) matcher(args []string) (func(row) bool, error) {
+	switch {
+	case len(args) == 1 && r.name == "" && r.node == "":
+		addr, err := netip.ParseAddr(args[0])
+		if err != nil {
+			return nil, fmt.Errorf("%.60q is not an IP address; for a named one, use --name", args[0])
+		}
+		return func(lease row) bool { return lease.Addr == addr.Unmap() }, nil
+	case len(args) == 0 && r.name != "" && r.node == "":
+		namespace, label, qualified := strings.Cut(r.name, "/")
+		if !qualified {
+			namespace, label = "default", r.name
+		}
+		name, err := pool.NewName(namespace, label)
+		if err != nil {
+			return nil, fmt.Errorf("--name: %w", err)
+		}
+		return func(lease row) bool { return lease.Name == name }, nil
+	case len(args) == 0 && r.name == "" && r.node != "":
+		return func(lease row) bool { return lease.Holder.Node == r.node }, nil
+	}
+	return nil, errors.New("give exactly one of an address, --name and --node")
+}
+
+func (r *override) run(ctx context.Context, cmd *cobra.Command, n *clusteripam.Network, matches func(row) bool) error {
+	all, err := rowsOf(ctx, n)
+	if err != nil {
+		return err
+	}
+	matched := slices.DeleteFunc(slices.Clone(all), func(lease row) bool { return !matches(lease) })
+	if len(matched) == 0 {
+		return errors.New("no lease matches; `nomad-cluster-ipam list` shows them all")
+	}
+	// The addresses of one attachment, or of one name, are of use only together.
+	chosen := slices.DeleteFunc(all, func(lease row) bool {
+		return !slices.ContainsFunc(matched, func(m row) bool {
+			return (m.Held() && m.Holder.Claim == lease.Holder.Claim) || (!m.Name.IsZero() && m.Name == lease.Name)
+		})
+	})
+	for _, lease := range chosen {
+		if lease.State == nomad.Running && !r.force {
+			return fmt.Errorf("%s is held by %s, which is running; stop it, or add --force", lease.Addr, lease.Holder)
+		}
+	}
+	for _, lease := range chosen {
+		if err := n.Release(ctx, lease.Entry); err != nil {
+			return err
+		}
+		if lease.Held() {
+			cmd.Printf("released %s from %s\n", lease.Addr, lease.Holder)
+		}
+		switch {
+		case lease.Name.IsZero():
+		case !r.forget:
+			cmd.Printf("%s stays reserved for %s; --forget ends that\n", lease.Addr, lease.Name)
+		default:
+			if err := n.Forget(ctx, lease.Entry); err != nil {
+				return err
+			}
+			cmd.Printf("%s is no longer reserved for %s\n", lease.Addr, lease.Name)
+		}
+	}
+	return nil
+}

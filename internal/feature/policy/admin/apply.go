@@ -1,0 +1,220 @@
+// Package admin answers an operator's questions about the policies of a host, and
+// applies them.
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"nomad-bridge-cni/internal/core/heal"
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/dropin"
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/host/facts"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/model/plan"
+	"nomad-bridge-cni/internal/nomad/conflist"
+)
+
+// InputError is a fault in what the operator wrote or asked.
+type InputError struct{ error }
+
+func inputf(format string, args ...any) error { return InputError{fmt.Errorf(format, args...)} }
+
+// Choices returns the policy file that the configuration on disk gives each stored network.
+// A network whose configuration is not there, or is faulty, keeps the one that it has.
+func Choices(h *reconcile.Host, files []*conflist.File) (choices []reconcile.PolicyChoice, err error) {
+	networks, err := h.Store.Networks()
+	domains, domainsErr := h.Store.Domains()
+	for _, n := range networks {
+		choice := reconcile.PolicyChoice{Network: n.Name}
+		for _, d := range domains {
+			if d.Network(n.Name) != nil {
+				choice.File = d.File
+			}
+		}
+		if cfg := configOf(files, n.Name); cfg != nil {
+			choice.File = cfg.PolicyFile
+		} else if n.Note != nil {
+			if settings := dropin.ReadSettings(); settings.Err == nil {
+				choice.File = settings.PolicyFile
+			}
+		}
+		choices = append(choices, choice)
+	}
+	return choices, errors.Join(err, domainsErr)
+}
+
+func configOf(files []*conflist.File, network string) *config.Network {
+	if i := slices.IndexFunc(files, func(f *conflist.File) bool { return f.InForce() && f.Name == network }); i >= 0 {
+		return files[i].Network
+	}
+	return nil
+}
+
+// checkedChoices is Choices for a caller that must not go on past a faulty file.
+func checkedChoices(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]reconcile.PolicyChoice, error) {
+	choices, err := Choices(h, files)
+	if err != nil {
+		return nil, err
+	}
+	for _, choice := range choices {
+		for _, f := range files {
+			if f.Name == choice.Network && f.Own() >= 0 && f.Network == nil && len(f.Faults) > 0 {
+				return nil, InputError{f.Explain(f.Faults[0])}
+			}
+		}
+		if h.Store.Network(choice.Network).Note != nil {
+			err = dropin.ReadSettings().Err
+		}
+		if cfg := configOf(files, choice.Network); cfg != nil && choice.File != "" {
+			err = facts.Plan(ctx, h.Store, cfg, config.Call{}).Fault
+		}
+		if err == nil && choice.File != "" {
+			_, _, err = h.ReadPolicy(choice.File)
+		}
+		if err != nil {
+			return nil, inputf("network %s: %w; nothing was changed", choice.Network, err)
+		}
+	}
+	return choices, nil
+}
+
+// unusedNetworks returns those that name a policy file, and that no call has stored yet.
+func unusedNetworks(ctx context.Context, h *reconcile.Host, files []*conflist.File) (plans []*plan.Plan, err error) {
+	for _, f := range files {
+		if !f.InForce() || f.Network == nil || f.Network.PolicyFile == "" || h.Store.Network(f.Name) != nil {
+			continue
+		}
+		p := facts.Plan(ctx, h.Store, f.Network, config.Call{})
+		_, _, err := h.ReadPolicy(f.Network.PolicyFile)
+		if err := cmp.Or(p.Fault, err); err != nil {
+			return nil, inputf("network %s: %w; nothing was changed", f.Name, err)
+		}
+		plans = append(plans, p)
+	}
+	return plans, nil
+}
+
+// Applied is a policy in force.
+type Applied struct {
+	File       string   `json:"file"`
+	Mode       string   `json:"mode"`
+	Rules      int      `json:"rules"`
+	Networks   []string `json:"networks"`
+	Containers int      `json:"containers"`
+}
+
+// Apply brings every policy file into force, in one transaction. If one is faulty it
+// changes nothing.
+func Apply(ctx context.Context, h *reconcile.Host, files []*conflist.File) (applied []Applied, err error) {
+	choices, err := checkedChoices(ctx, h, files)
+	if err != nil {
+		return nil, err
+	}
+	unused, err := unusedNetworks(ctx, h, files)
+	if err != nil || len(choices)+len(unused) == 0 {
+		return nil, err
+	}
+	// The runtime may still have a conflist without the key, so these cannot wait for an ADD.
+	for _, p := range unused {
+		choice := reconcile.PolicyChoice{Network: p.Config.Name, File: p.Config.PolicyFile}
+		choices = append(choices, choice)
+		if _, _, err := heal.Init(ctx, h, p.Network, choices); err != nil {
+			return nil, fmt.Errorf("network %s: %w", choice.Network, err)
+		}
+	}
+	out, err := h.Update(ctx, reconcile.Edit{Policies: choices})
+	if err != nil {
+		return nil, err
+	}
+	domains, err := h.PolicyDomains(out.State.Rules.Policies)
+	for _, d := range domains {
+		one := Applied{File: d.File, Mode: d.Mode(), Rules: len(d.Rules), Containers: len(d.Members)}
+		for _, n := range out.Snapshot.Networks {
+			if in := out.Snapshot.DomainOf(n.Name); in != nil && in.File == d.File {
+				one.Networks, err = append(one.Networks, n.Name), cmp.Or(err, out.ErrFor(n))
+			}
+		}
+		applied = append(applied, one)
+	}
+	return applied, err
+}
+
+// Change is what running jobs would lose and gain.
+type Change struct {
+	Lost, Gained []spec.Path
+	// Audited means that the paths are compared as written, though nothing is dropped
+	// before or after.
+	Audited bool
+}
+
+// Preview returns what Apply would change.
+func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (change Change, err error) {
+	choices, err := checkedChoices(ctx, h, files)
+	if err != nil {
+		return change, err
+	}
+	before, after, err := h.PreviewPolicies(ctx, choices)
+	if err != nil {
+		return change, err
+	}
+	after = h.WithRemote(after)
+	// A network's containers move from one domain, or none, to another.
+	type move struct{ from, to *model.Domain }
+	var moves []move
+	networks := map[move][]model.DomainNetwork{}
+	for _, n := range after.Networks {
+		m := move{before.DomainOf(n.Name), after.DomainOf(n.Name)}
+		if networks[m] == nil && m != (move{}) {
+			moves = append(moves, m)
+		}
+		networks[m] = append(networks[m], model.DomainNetwork{Name: n.Name})
+	}
+	for _, m := range moves {
+		policies := [2]*spec.Policy{{}, {}}
+		for i, d := range []*model.Domain{m.from, m.to} {
+			if d == nil {
+				continue
+			}
+			if policies[i], err = spec.Parse(d.Text); err != nil {
+				return change, err
+			}
+		}
+		s := after
+		s.Domains = []model.Domain{*cmp.Or(m.to, m.from), {Networks: networks[m]}}
+		scopes := s.Scopes()
+		change.add(policies[0], policies[1].In(scopes[0], nil), scopes[1])
+	}
+	return change, nil
+}
+
+// PreviewDraft returns what would change if a draft took the place of a domain's policy.
+func PreviewDraft(v View) (change Change) {
+	change.add(v.inForce, v.Domain, v.Scope)
+	return change
+}
+
+// add adds the paths that start or end at a container of part.
+func (c *Change) add(old *spec.Policy, d *spec.Domain, part model.Scope) {
+	next, jobs := d.Policy, d.Jobs(old)
+	concerned := map[string]bool{}
+	for _, job := range next.In(part, nil).Jobs(old) {
+		concerned[spec.Endpoint{Kind: spec.Container, Job: job}.String()] = true
+	}
+	switch {
+	case old.Audit && !next.Audit:
+		old = &spec.Policy{}
+	case next.Audit && (old.Audit || (len(old.Rules) == 0 && !old.IsolateNamespaces)):
+		c.Audited = true
+	case next.Audit:
+		next = &spec.Policy{}
+	}
+	others := func(p spec.Path) bool { return !concerned[p.From] && !concerned[p.To] }
+	c.Lost = append(c.Lost, slices.DeleteFunc(old.Gains(next, jobs, d.Families), others)...)
+	c.Gained = append(c.Gained, slices.DeleteFunc(next.Gains(old, jobs, d.Families), others)...)
+}

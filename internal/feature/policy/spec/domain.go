@@ -1,0 +1,93 @@
+package spec
+
+import (
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+// Domain is a policy together with who has which address.
+type Domain struct {
+	*Policy
+	model.Scope
+
+	members map[netip.Addr]*model.Member
+	remote  map[netip.Addr]model.Job
+	parties map[model.Job]Party
+	host    []netip.Addr
+}
+
+// In applies the policy to a scope. host lists the host's own addresses.
+func (p *Policy) In(scope model.Scope, host []netip.Addr) *Domain {
+	d := &Domain{p, scope, map[netip.Addr]*model.Member{}, map[netip.Addr]model.Job{}, map[model.Job]Party{}, slices.Concat(host, scope.Gateways)}
+	for i := range scope.Members {
+		for _, addr := range scope.Members[i].Addrs {
+			d.members[addr] = &scope.Members[i]
+		}
+	}
+	for _, cluster := range scope.Clusters {
+		for _, c := range cluster.Containers {
+			for _, addr := range c.Addrs {
+				d.remote[addr] = c.Job
+			}
+		}
+	}
+	return d
+}
+
+// Member returns the container that has an address, or nil.
+func (d *Domain) Member(addr netip.Addr) *model.Member { return d.members[addr] }
+
+// Jobs returns the identity of each container on any node, with every launch counted as its
+// job unless a selector tells them apart.
+func (d *Domain) Jobs(others ...*Policy) (jobs []model.Job) {
+	var selectors []Selector
+	for _, p := range append(others, d.Policy) {
+		for _, rule := range p.Rules {
+			selectors = append(selectors, rule.Select)
+		}
+		p.eachPeer(func(peer Peer) { selectors = append(selectors, peer.Selector) })
+	}
+	for _, launch := range d.Running() {
+		job := launch.Root()
+		if job.ID != launch.ID && slices.ContainsFunc(selectors, func(s Selector) bool { return s.Matches(job) != s.Matches(launch) }) {
+			job = launch
+		}
+		jobs = append(jobs, job)
+	}
+	return jobs
+}
+
+// At returns whoever has an address.
+func (d *Domain) At(addr netip.Addr) Party {
+	r, elsewhere := d.Elsewhere(addr)
+	switch m := d.members[addr]; {
+	case m != nil:
+		return d.partyOf(m.Job)
+	case addr.IsLoopback() || slices.Contains(d.host, addr):
+		return Party{Endpoint: Endpoint{Kind: Host}}
+	case elsewhere:
+		return d.remoteAt(r, addr)
+	}
+	return Party{Endpoint: Endpoint{Addr: addr}}
+}
+
+func (d *Domain) partyOf(job model.Job) Party {
+	if _, known := d.parties[job]; !known {
+		d.parties[job] = d.Party(Endpoint{Kind: Container, Job: job})
+	}
+	return d.parties[job]
+}
+
+// Vacant reports whether addr is one for a container, and no known one has it. Nothing
+// but the host gets through to such an address, or from it.
+func (d *Domain) Vacant(addr netip.Addr) bool { return d.Covers(addr) && d.At(addr).Kind == Outside }
+
+// Judge decides a connection by its real ends, after any DNAT.
+func (d *Domain) Judge(from, to netip.Addr, port Port) Verdict {
+	if m := d.members[from]; m != nil && m == d.members[to] {
+		return Verdict{{Direction: Egress, Reason: Itself}, {Direction: Ingress, Reason: Itself}}
+	}
+	return d.across(Judge(d.At(from), d.At(to), port), from, to)
+}

@@ -1,0 +1,191 @@
+package spec
+
+import (
+	"net/netip"
+	"strings"
+
+	"github.com/tailscale/hujson"
+	"go4.org/netipx"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+// Limits on a policy file, which keep its change within one kernel transaction.
+const (
+	MaxSize  = 1 << 20
+	MaxRules = 1000
+	// MaxItems counts the entries, and the items of their lists, in the whole file.
+	MaxItems = 4000
+	// MaxSelectors counts those that differ. Each is a set, which the kernel finds by going
+	// through them all.
+	MaxSelectors = 1200
+	maxName      = 256
+)
+
+// Parse validates the text of a policy file. Its error is an *Error.
+func Parse(text string) (*Policy, error) {
+	root, err := parseJSON(text)
+	if err != nil {
+		return nil, err
+	}
+	r := &parser{reader: reader{text: text}, names: map[string]bool{}, selectors: map[Selector]bool{}}
+	if p := r.policy(root); r.err == nil {
+		return p, nil
+	}
+	return nil, r.err
+}
+
+type parser struct {
+	reader
+	names     map[string]bool
+	selectors map[Selector]bool
+	items     int
+}
+
+func (r *parser) policy(root *hujson.Value) *Policy {
+	f := r.object(root, "the policy", "version", "mode", "isolateNamespaces", "unidentified", "rules")
+	if version := f.get("version"); version == nil {
+		r.failf(root, `"version" is missing; add "version": 1`)
+	} else if number, _ := version.Value.(hujson.Literal); string(number) != "1" {
+		r.failf(version, `this release reads only "version": 1, without quotes`)
+	}
+	p := &Policy{
+		Audit:             r.chooses(f.get("mode"), "mode", "enforce", "audit"),
+		IsolateNamespaces: r.bool(f.get("isolateNamespaces"), "isolateNamespaces"),
+		AllowUnidentified: r.chooses(f.get("unidentified"), "unidentified", "refuse", "allow"),
+	}
+	rules := r.list(f.get("rules"), "rules")
+	if len(rules) > MaxRules {
+		r.failf(&rules[MaxRules], "the file exceeds the limit of %d rules; join some with wildcards", MaxRules)
+	}
+	for i := 0; i < len(rules) && r.err == nil; i++ {
+		p.Rules = append(p.Rules, r.rule(&rules[i]))
+	}
+	return p
+}
+
+func (r *parser) rule(v *hujson.Value) Rule {
+	f := r.object(v, "a rule", "name", "select", "ingress", "egress")
+	rule := Rule{Name: r.string(f.get("name"), "name"), Offset: Offset(v.StartOffset)}
+	if rule.Name != "" && r.names[rule.Name] {
+		r.failf(f.get("name"), "another rule is named %.60q; give each its own name", rule.Name)
+	}
+	r.names[rule.Name] = true
+	if selector := f.get("select"); selector == nil {
+		r.failf(v, `the rule has no "select"; add one, such as {"namespace": "*"} for every job`)
+	} else {
+		rule.Select = r.selector(selector, r.object(selector, `"select"`, "namespace", "job", "group"))
+	}
+	for _, d := range Directions() {
+		if list := f.get(d.String()); list != nil {
+			rule.Entries[d] = []Entry{}
+			r.each(list, d.String(), func(v *hujson.Value) { rule.Entries[d] = append(rule.Entries[d], r.entry(v, d)) })
+		}
+	}
+	return rule
+}
+
+// each goes through a list whose items count towards MaxItems.
+func (r *parser) each(v *hujson.Value, key string, visit func(*hujson.Value)) {
+	items := r.list(v, key)
+	for i := 0; i < len(items) && r.err == nil; i++ {
+		if r.items++; r.items > MaxItems {
+			r.failf(&items[i], "the file exceeds the limit of %d entries, peers, exceptions and ports; join some with wildcards and ranges", MaxItems)
+		}
+		visit(&items[i])
+	}
+}
+
+func (r *parser) selector(v *hujson.Value, f fields) Selector {
+	if f.get("namespace") == nil {
+		r.failf(v, `the selector has no "namespace"; name one, or write "*" for all`)
+	}
+	s := Selector{r.string(f.get("namespace"), "namespace"), r.string(f.get("job"), "job"), r.string(f.get("group"), "group")}
+	if r.selectors[s] = true; len(r.selectors) > MaxSelectors {
+		r.failf(v, "the file exceeds the limit of %d different selectors; join some with wildcards", MaxSelectors)
+	}
+	return s
+}
+
+func (r *parser) entry(v *hujson.Value, d Direction) Entry {
+	peers := [...]string{"from", "to"}[d]
+	f := r.object(v, [...]string{"an ingress entry", "an egress entry"}[d], peers, "ports")
+	entry := Entry{Offset: Offset(v.StartOffset)}
+	if f.get(peers) == nil {
+		entry.Peers = []Peer{{Kind: AnyPeer}}
+	}
+	r.each(f.get(peers), peers, func(v *hujson.Value) { entry.Peers = append(entry.Peers, r.peer(v)) })
+	if f.get("ports") == nil {
+		entry.Ports = AllPorts()
+	}
+	r.each(f.get("ports"), "ports", func(v *hujson.Value) { entry.Ports = append(entry.Ports, r.ports(v)...) })
+	entry.Ports = entry.Ports.union(nil)
+	return entry
+}
+
+func (r *parser) ports(v *hujson.Value) Ports {
+	number, _ := v.Value.(hujson.Literal)
+	text := string(number)
+	if v.Value.Kind() != '0' {
+		text = r.string(v, "ports")
+	}
+	ports, err := ParsePorts(text)
+	if err != nil {
+		r.failf(v, `%.60q %v; write it like "53", "443/tcp" or "8000-8099/udp"`, text, err)
+	}
+	return ports
+}
+
+func (r *parser) peer(v *hujson.Value) Peer {
+	f := r.object(v, "a peer", "namespace", "job", "group", "cidr", "except", "host")
+	peer := Peer{Offset: Offset(v.StartOffset)}
+	host, cidr, except := f.get("host"), f.get("cidr"), f.get("except")
+	switch {
+	case host != nil && len(f) == 1:
+		if peer.Kind = HostPeer; !r.bool(host, "host") {
+			r.failf(host, `"host" can only be true; remove the peer`)
+		}
+	case cidr != nil && (len(f) == 1 || (len(f) == 2 && except != nil)):
+		peer.Kind = CIDRPeer
+		peer.Ranges, peer.CIDR = r.ranges(cidr, except)
+	case host == nil && cidr == nil && except == nil:
+		peer.Kind, peer.Selector = JobPeer, r.selector(v, f)
+	default:
+		r.failf(v, `a peer is a selector, or a "cidr" with its "except", or "host"; give each a peer of its own`)
+	}
+	return peer
+}
+
+func (r *parser) ranges(cidr, except *hujson.Value) (ranges []netipx.IPRange, words string) {
+	whole := r.prefix(cidr, "cidr")
+	if except == nil {
+		return []netipx.IPRange{netipx.RangeOfPrefix(whole)}, whole.String()
+	}
+	var b netipx.IPSetBuilder
+	b.AddPrefix(whole)
+	parts := []string{whole.String(), "except"}
+	r.each(except, "except", func(v *hujson.Value) {
+		part := r.prefix(v, "except")
+		if !whole.Contains(part.Addr()) || part.Bits() <= whole.Bits() {
+			r.failf(v, "%s is not a part of %s; remove it", part, whole)
+		}
+		b.RemovePrefix(part)
+		parts = append(parts, part.String())
+	})
+	set, _ := b.IPSet() // prefix has reported any that is not valid
+	return set.Ranges(), strings.Join(parts, " ")
+}
+
+func (r *parser) prefix(v *hujson.Value, key string) netip.Prefix {
+	text := r.string(v, key)
+	prefix, err := netip.ParsePrefix(text)
+	if addr, addrErr := netip.ParseAddr(text); addrErr == nil && addr.Zone() == "" {
+		prefix, err = model.HostPrefix(addr), nil
+	}
+	if err != nil || prefix.Addr().Is4In6() {
+		r.failf(v, `%.60q is not a CIDR; write it like "192.0.2.0/24"`, text)
+	} else if prefix != prefix.Masked() {
+		r.failf(v, "%s has bits beyond its length; write %q for the network, or %q for the one address", prefix, prefix.Masked(), prefix.Addr())
+	}
+	return prefix
+}

@@ -1,0 +1,187 @@
+// Package spec reads a policy file, and says who may connect to whom under it.
+// docs/policy.md describes the file. It does no I/O.
+package spec
+
+import (
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go4.org/netipx"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+// Policy is a valid policy file. Its zero value allows everything.
+type Policy struct {
+	// Audit means that what is denied is counted and logged, and passes.
+	Audit             bool
+	IsolateNamespaces bool
+	// AllowUnidentified means that a container with no job identity may be attached.
+	AllowUnidentified bool
+	Rules             []Rule
+}
+
+// Mode returns the value of the key "mode".
+func (p *Policy) Mode() string {
+	if p.Audit {
+		return "audit"
+	}
+	return "enforce"
+}
+
+// Direction is a connection's way, as seen from a container.
+type Direction int
+
+// The directions.
+const (
+	Ingress Direction = iota
+	Egress
+)
+
+// Directions lists both.
+func Directions() [2]Direction { return [2]Direction{Ingress, Egress} }
+
+func (d Direction) String() string { return [...]string{"ingress", "egress"}[d] }
+
+// Rule limits the containers that it selects.
+type Rule struct {
+	// Name is empty if the file gives none.
+	Name   string
+	Offset Offset
+	Select Selector
+	// Entries is nil for a direction that the rule leaves alone.
+	Entries [2][]Entry
+}
+
+// Limits reports whether the rule has a list for the direction, even an empty one.
+func (r *Rule) Limits(d Direction) bool { return r.Entries[d] != nil }
+
+// Entry allows connections with some peers, to some ports.
+type Entry struct {
+	Offset Offset
+	Peers  []Peer
+	Ports  Ports
+}
+
+// PeerKind is a way to name the other end of a connection.
+type PeerKind int
+
+// The kinds of peer.
+const (
+	// AnyPeer stands for a "from" or "to" that is left out.
+	AnyPeer PeerKind = iota
+	JobPeer
+	CIDRPeer
+	HostPeer
+)
+
+// Peer is one item of a "from" or "to".
+type Peer struct {
+	Kind     PeerKind
+	Offset   Offset
+	Selector Selector
+	// Ranges is a CIDR less its exceptions, and CIDR the same in words.
+	CIDR   string
+	Ranges []netipx.IPRange
+}
+
+// matches names another node's host only as a client. As a server it would lead on, through
+// its mapped ports, to containers that the entry does not name.
+func (p *Peer) matches(d Direction, e Endpoint) bool {
+	switch p.Kind {
+	case JobPeer:
+		return e.Kind == Container && p.Selector.Matches(e.Job)
+	case CIDRPeer:
+		return (e.Kind == Outside || (e.Kind == OtherHost && d == Ingress)) && slices.ContainsFunc(p.Ranges, func(r netipx.IPRange) bool { return r.Contains(e.Addr) })
+	case HostPeer:
+		return e.Kind == Host || (e.Kind == OtherHost && d == Ingress)
+	default:
+		return true
+	}
+}
+
+// Selector picks containers by their identity. An empty field matches anything.
+type Selector struct{ Namespace, Job, Group string }
+
+// Matches reports whether the selector picks the job's containers.
+func (s Selector) Matches(job model.Job) bool {
+	if !job.Identified() || !matches(s.Namespace, job.Namespace) || !matches(s.Group, job.Group) {
+		return false
+	}
+	for more := true; more; job, more = job.Parent() {
+		if matches(s.Job, job.ID) {
+			return true
+		}
+	}
+	return false
+}
+
+func (s Selector) String() string {
+	text := "namespace " + strconv.Quote(s.Namespace)
+	if s.Job != "" {
+		text += ", job " + strconv.Quote(s.Job)
+	}
+	if s.Group != "" {
+		text += ", group " + strconv.Quote(s.Group)
+	}
+	return text
+}
+
+// matches takes * in pattern for any run of characters, and the rest as it stands.
+func matches(pattern, name string) bool {
+	first, rest, wild := strings.Cut(pattern, "*")
+	if !wild {
+		return pattern == "" || pattern == name
+	}
+	name, ok := strings.CutPrefix(name, first)
+	for ok {
+		var part string
+		if part, rest, wild = strings.Cut(rest, "*"); !wild {
+			return strings.HasSuffix(name, part)
+		}
+		_, name, ok = strings.Cut(name, part)
+	}
+	return false
+}
+
+// EndpointKind is what stands at one end of a connection.
+type EndpointKind int
+
+// The kinds of endpoint.
+const (
+	// Outside is neither this host nor a container of the domain.
+	Outside EndpointKind = iota
+	Container
+	Host
+	// OtherHost is another node of a cluster network, at its gateway address.
+	OtherHost
+	// Unknown is any other address of such a node for which it has published no container.
+	Unknown
+)
+
+// Endpoint is one end of a connection.
+type Endpoint struct {
+	Kind EndpointKind
+	// Job is a container's identity, if it has one.
+	Job model.Job
+	// Addr matters only for Outside, OtherHost and Unknown.
+	Addr netip.Addr
+}
+
+func (e Endpoint) String() string {
+	switch {
+	case e.Kind == Host:
+		return "host"
+	case e.Kind == Outside:
+		return e.Addr.String()
+	case e.Kind == OtherHost:
+		return "another node's host"
+	case e.Kind == Unknown:
+		return "unknown"
+	case !e.Job.Identified():
+		return "unidentified"
+	}
+	return strings.TrimSuffix(e.Job.Namespace+"/"+e.Job.ID+"/"+e.Job.Group, "/")
+}

@@ -1,0 +1,51 @@
+package spec
+
+import (
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+func (d *Domain) isRemote(addr netip.Addr) bool {
+	_, elsewhere := d.Elsewhere(addr)
+	return elsewhere
+}
+
+// remoteAt returns whoever has an address of another node.
+func (d *Domain) remoteAt(r model.ScopeRange, addr netip.Addr) Party {
+	if job, known := d.remote[addr]; known {
+		return d.partyOf(job)
+	}
+	if addr == model.GatewayOf(netip.PrefixFrom(addr, r.Own.Bits()).Masked()) {
+		return Party{Endpoint: Endpoint{Kind: OtherHost, Addr: addr}}
+	}
+	return Party{Endpoint: Endpoint{Kind: Unknown, Addr: addr}, isolated: d.IsolateNamespaces}
+}
+
+// across adds to a verdict what holds only between nodes, whatever the rules say.
+func (d *Domain) across(v Verdict, from, to netip.Addr) Verdict {
+	if m := d.members[from]; m != nil {
+		switch r, elsewhere := d.Elsewhere(to); {
+		case elsewhere && !r.Own.Contains(from):
+			v[0] = Consent{Direction: Egress, Reason: OtherNetwork}
+		case m.Withheld && (elsewhere || slices.ContainsFunc(d.Clusters, func(c model.ScopeCluster) bool { return slices.Contains(c.Nodes, to) })):
+			v[0] = Consent{Direction: Egress, Reason: Withheld}
+		}
+	}
+	if m := d.members[to]; m != nil && m.Withheld && d.isRemote(from) {
+		v[1] = Consent{Direction: Ingress, Reason: Withheld}
+	}
+	return v
+}
+
+// JudgeHere is Judge for this node's firewall, which leaves a remote end to its own node.
+func (d *Domain) JudgeHere(from, to netip.Addr, port Port) Verdict {
+	v := d.Judge(from, to, port)
+	for i, addr := range [...]netip.Addr{from, to} {
+		if d.isRemote(addr) {
+			v[i] = Consent{Direction: v[i].Direction, Reason: Elsewhere}
+		}
+	}
+	return v
+}

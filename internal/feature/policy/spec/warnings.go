@@ -1,0 +1,42 @@
+package spec
+
+import (
+	"cmp"
+	"slices"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+// Warnings returns what is valid in text, which p was parsed from, but has no effect.
+func (p *Policy) Warnings(text string) (warnings []*Error) {
+	for _, rule := range p.Rules {
+		if !rule.Limits(Ingress) && !rule.Limits(Egress) {
+			warnings = append(warnings, errorAt(text, rule.Offset, `the rule has neither "ingress" nor "egress", so it limits nothing`))
+		}
+		for _, entry := range slices.Concat(rule.Entries[:]...) {
+			if len(entry.Peers) == 0 || len(entry.Ports) == 0 {
+				warnings = append(warnings, errorAt(text, entry.Offset, "the entry has an empty list, so it allows nothing; leave the key out to mean any"))
+			}
+		}
+	}
+	return warnings
+}
+
+// Unmatched returns a warning for each selector that matches none of the jobs, which run where it says.
+func (p *Policy) Unmatched(text string, running []model.Job, where string) (warnings []*Error) {
+	check := func(s Selector, at Offset) {
+		if !slices.ContainsFunc(running, s.Matches) {
+			warnings = append(warnings, errorAt(text, at, "nothing running "+where+" matches "+s.String()))
+		}
+	}
+	for _, rule := range p.Rules {
+		check(rule.Select, rule.Offset)
+	}
+	p.eachPeer(func(peer Peer) {
+		if peer.Kind == JobPeer {
+			check(peer.Selector, peer.Offset)
+		}
+	})
+	slices.SortStableFunc(warnings, func(a, b *Error) int { return cmp.Compare(a.Line, b.Line) })
+	return warnings
+}

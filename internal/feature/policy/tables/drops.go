@@ -1,0 +1,84 @@
+package tables
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"net/netip"
+	"time"
+
+	nft "github.com/google/nftables"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/host/firewall/nftexpr"
+	"nomad-bridge-cni/internal/model"
+)
+
+// The kernel notes denied flows in sets of its own filling.
+const (
+	setFlows         = "denied_flows"
+	setPortlessFlows = "denied_portless_flows"
+	// FlowMemory is how long it keeps one after its last packet.
+	FlowMemory = time.Hour
+	maxFlows   = 4096
+)
+
+// Counts returns for each of the domain's members how many packets were denied in each
+// direction since it was attached.
+func Counts(ctx context.Context, domain model.Scope) (counts [][2]uint64, err error) {
+	var conn nftables.Conn
+	defer conn.Close()
+	byOwner := map[string][2]uint64{}
+	add := func(table nft.TableFamily, set string, d spec.Direction) {
+		elements, readErr := conn.ReadSet(ctx, tableOf(domain.File, table), set)
+		err = errors.Join(err, readErr)
+		for _, e := range elements {
+			sums := byOwner[e.Owner]
+			sums[d] += e.Packets
+			byOwner[e.Owner] = sums
+		}
+	}
+	for _, f := range nftexpr.Families() {
+		for _, d := range spec.Directions() {
+			add(nft.TableFamilyINet, f.Set(setDenied+d.String()), d)
+		}
+	}
+	add(nft.TableFamilyINet, setForged, spec.Egress)
+	add(nft.TableFamilyBridge, setForged, spec.Egress)
+	counts = make([][2]uint64, len(domain.Members))
+	for i, m := range domain.Members {
+		counts[i] = byOwner[ownerOf(m)]
+	}
+	return counts, err
+}
+
+// Flow is the denied packets from one address to one port of another.
+type Flow struct {
+	From, To netip.Addr
+	Port     spec.Port
+	Packets  uint64
+	// Age is the time since the last of them.
+	Age time.Duration
+}
+
+// Flows returns what the policy of a file has denied within FlowMemory.
+func Flows(ctx context.Context, file string) (flows []Flow, err error) {
+	var conn nftables.Conn
+	defer conn.Close()
+	for _, f := range nftexpr.Families() {
+		for _, set := range []string{setFlows, setPortlessFlows} {
+			elements, readErr := conn.ReadSet(ctx, tableOf(file, nft.TableFamilyINet), f.Set(set))
+			err = errors.Join(err, readErr)
+			for _, e := range elements {
+				size := int(f.AddrType().Bytes)
+				data := append([]byte(e.Key), make([]byte, 2*size+8)...) // the port may be missing
+				from, _ := netip.AddrFromSlice(data[:size])
+				to, _ := netip.AddrFromSlice(data[size : 2*size])
+				port := spec.PortOf(spec.Protocol(data[2*size]), binary.BigEndian.Uint16(data[2*size+4:]))
+				flows = append(flows, Flow{from, to, port, e.Packets, FlowMemory - time.Duration(e.ExpiresMillis)*time.Millisecond})
+			}
+		}
+	}
+	return flows, err
+}

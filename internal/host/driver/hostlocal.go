@@ -1,0 +1,89 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+// allocate leases the container's addresses.
+func (p *port) allocate(ctx context.Context, containerID string) ([]lease.Grant, error) {
+	if p.iface.LeaseDir == "" {
+		return nil, nil
+	}
+	grants, err := lease.Dir(p.iface.LeaseDir).Allocate(ctx, lease.Owner{ContainerID: containerID, IfName: p.iface.Name}, p.RangeSets, p.Addrs)
+	if errors.Is(err, ErrPoolFull) || errors.Is(err, ErrNotAvailable) {
+		return nil, cnierr.NoAddress.Wrap(err)
+	}
+	return grants, cnierr.IO.Wrap(err)
+}
+
+// routes returns the configured routes, and the default routes that are still due.
+func (p *port) routes(grants []lease.Grant) []*types.Route {
+	routes := slices.Clone(p.Routes)
+	for _, grant := range grants {
+		everywhere := model.IPNet(netip.PrefixFrom(model.FamilyOf(grant.Addr).Unspecified(), 0))
+		if p.DefaultRoute && !slices.ContainsFunc(routes, func(r *types.Route) bool { return r.GW != nil && r.Dst.String() == everywhere.String() }) {
+			routes = append(routes, &types.Route{Dst: *everywhere, GW: grant.Range.Gateway.AsSlice()})
+		}
+	}
+	return routes
+}
+
+// ipConfigs describes the grants as addresses of a result's interface at an index.
+func ipConfigs(grants []lease.Grant, at int) (ips []*current.IPConfig) {
+	for _, grant := range grants {
+		ips = append(ips, &current.IPConfig{Interface: new(at), Address: *model.IPNet(addrOf(grant)), Gateway: grant.Range.Gateway.AsSlice()})
+	}
+	return ips
+}
+
+func addrOf(g lease.Grant) netip.Prefix { return netip.PrefixFrom(g.Addr, g.Range.Subnet.Bits()) }
+
+// dns returns the entry's settings, or else those in its resolvConf.
+func (p *port) dns() (dns types.DNS, err error) {
+	if p.ResolvConf != "" {
+		text, err := files.ReadText(p.ResolvConf)
+		if err != nil {
+			return dns, config.Faultf("ipam.resolvConf", "%v", err).Fixf("name a file like /etc/resolv.conf, or remove the key")
+		}
+		dns = parseResolvConf(string(text))
+	}
+	if p.DNS != nil {
+		dns = *p.DNS
+	}
+	return dns, nil
+}
+
+// parseResolvConf adds up repeated lines as host-local does, though a resolver would
+// take only the last search line.
+func parseResolvConf(text string) (dns types.DNS) {
+	for line := range strings.Lines(text) {
+		words := strings.Fields(line)
+		if len(words) < 2 {
+			continue
+		}
+		switch values := words[1:]; words[0] {
+		case "nameserver":
+			dns.Nameservers = append(dns.Nameservers, values[0])
+		case "domain":
+			dns.Domain = values[0]
+		case "search":
+			dns.Search = append(dns.Search, values...)
+		case "options":
+			dns.Options = append(dns.Options, values...)
+		}
+	}
+	return dns
+}

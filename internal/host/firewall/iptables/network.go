@@ -1,0 +1,134 @@
+package iptables
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/model"
+)
+
+// ownChain holds the networks' rules of one stage. Nobody else writes it.
+type ownChain struct {
+	Chain
+	stage firewall.Stage
+	// parent is the built-in chain that leads to it.
+	parent string
+}
+
+var guardChain = Chain{"mangle", "NOMAD-CNI-GUARD"}
+
+var ownChains = []ownChain{
+	{Chain{"mangle", "NOMAD-CNI-LOOPBACK"}, firewall.Arrival, "PREROUTING"},
+	{guardChain, firewall.Guard, "FORWARD"},
+	{admitChain, firewall.Admit, filterForward.Name},
+	{Chain{"nat", "NOMAD-CNI-MASQ"}, firewall.SourceNAT, "POSTROUTING"},
+}
+
+func diffNetworks(s *script, have Listing, want model.Rules, family model.Family) {
+	byStage := renderAll(want, family)
+	for _, own := range ownChains {
+		if !have.Illegible(own.Table) {
+			own.diff(s, have, s.withOrphans(want, byStage[own.stage], have[own.Chain].Rules), family)
+		}
+	}
+}
+
+// renderAll returns the wanted rules of a family by their stage.
+func renderAll(want model.Rules, family model.Family) map[firewall.Stage][]string {
+	byStage := map[firewall.Stage][]string{}
+	for _, rule := range firewall.Rules(want, model.IPTables) {
+		if model.FamilyOf(rule.Subnet.Addr()) == family {
+			byStage[rule.Stage] = append(byStage[rule.Stage], render(rule))
+		}
+	}
+	return byStage
+}
+
+// withOrphans returns the wanted rules, and those of the present ones that may serve a
+// container whose record is lost.
+func (s *script) withOrphans(want model.Rules, wanted, present []string) []string {
+	same := func(a, b string) bool { return a == b }
+	orphan := func(spec string) bool { return s.KeepOrphanRule(want, model.IPTables, Split(spec).Value("--comment")) }
+	return firewall.Interleave(wanted, present, same, orphan)
+}
+
+func (c ownChain) diff(s *script, have Listing, rules []string, family model.Family) {
+	if len(rules) == 0 {
+		if have.has(c.Chain) {
+			s.Note(model.Stale, "chain "+c.String())
+			s.remove(have, c.Chain, have.callers(c.Chain)...)
+		}
+		return
+	}
+	if !slices.Equal(rules, have[c.Chain].Rules) {
+		if slices.ContainsFunc(rules, func(spec string) bool { return have.count(c.Chain, spec) == 0 }) {
+			s.Note(model.Missing, "rules in "+c.String())
+			s.Flushed = s.Flushed || len(have[c.Chain].Rules) == 0
+		} else {
+			s.Note(model.Stale, "rules in "+c.String())
+		}
+		s.replace(c.Chain, rules)
+	}
+	if c.Chain == admitChain {
+		s.placeAccepts(have, family)
+		return
+	}
+	// Our drops must precede other programs' accepts.
+	s.ensure(have, Chain{c.Table, c.parent}, "-j "+c.Name, c.Table == "mangle")
+}
+
+var connSpecs = map[firewall.Conn]string{
+	firewall.Mapped:         "-m conntrack --ctstate DNAT",
+	firewall.MappedInbound:  "-m conntrack --ctstate DNAT --ctdir ORIGINAL",
+	firewall.MappedLoopback: "-m conntrack --ctstate DNAT --ctorigdst " + model.Loopback.String() + " --ctdir ORIGINAL",
+	firewall.Solicited:      "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT",
+	firewall.Unanswered:     "-m conntrack ! --ctstate RELATED,ESTABLISHED",
+	firewall.Invalid:        "-m conntrack --ctstate INVALID",
+}
+
+var actionSpecs = map[firewall.Action]string{
+	firewall.Accept:     "ACCEPT",
+	firewall.Drop:       "DROP",
+	firewall.Return:     "RETURN",
+	firewall.Masquerade: "MASQUERADE",
+	firewall.ClampMSS:   "TCPMSS --clamp-mss-to-pmtu",
+	firewall.SetMark:    "MARK --set-xmark",
+}
+
+// render spells a rule as iptables-save will print it, so that comparing text
+// is enough.
+func render(r firewall.Rule) string {
+	words := slices.Concat(option("-s", r.Src), option("-d", r.Dst), option("-i", r.In), option("-o", r.Out))
+	if r.Action == firewall.ClampMSS {
+		words = append(words, "-p tcp -m tcp --tcp-flags SYN,RST SYN")
+	}
+	if r.Port != 0 {
+		words = append(words, fmt.Sprintf("-p %[1]s -m %[1]s --dport %[2]d", r.Protocol, r.Port))
+	}
+	if r.Conn != firewall.AnyConn {
+		words = append(words, connSpecs[r.Conn])
+	}
+	if r.FromHost {
+		words = append(words, "-m addrtype --src-type LOCAL")
+	}
+	mark := fmt.Sprintf("%#[1]x/%#[1]x", r.Mark())
+	if r.Marked {
+		words = append(words, "-m mark --mark", mark)
+	}
+	if words = append(words, commentSpec(r.Comment()), "-j", actionSpecs[r.Action]); r.Action == firewall.SetMark {
+		words = append(words, mark)
+	}
+	return strings.Join(words, " ")
+}
+
+func option[T comparable](name string, m firewall.Match[T]) []string {
+	switch {
+	case !m.Set():
+		return nil
+	case m.Not:
+		return []string{"!", name, fmt.Sprint(m.Value)}
+	}
+	return []string{name, fmt.Sprint(m.Value)}
+}

@@ -1,0 +1,58 @@
+package nftables
+
+import (
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// randomPortSet has one of each family's addresses or both, and ports from firstPort on.
+func randomPortSet(dice *rand.Rand, n int, firstPort uint16) model.PortSet {
+	targets := []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.0.0.%d/24", n+2)), netip.MustParsePrefix(fmt.Sprintf("fd00::%d/64", n+2))}
+	p := model.PortSet{
+		Owner:   portmap.Owner{Network: "apps", ContainerID: fmt.Sprint("c", n)},
+		Backend: []model.Backend{model.NFTables, model.NFTables, model.IPTables}[dice.IntN(3)],
+		Targets: [][]netip.Prefix{targets, targets[:1], targets[1:]}[dice.IntN(3)],
+	}
+	for range 1 + dice.IntN(6) {
+		p.Mappings = append(p.Mappings, portmap.Mapping{
+			Protocol: []portmap.Protocol{portmap.TCP, portmap.UDP}[dice.IntN(2)],
+			HostIP:   []netip.Addr{{}, netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}[dice.IntN(3)],
+			HostPort: firstPort + uint16(dice.IntN(3)), ContainerPort: 80 + uint16(dice.IntN(2)),
+		})
+	}
+	return p
+}
+
+func TestUpdateEqualsTheFullDiff(t *testing.T) {
+	for seed := range uint64(1000) {
+		dice := rand.New(rand.NewPCG(seed, 0))
+		var others []model.PortSet
+		for n := range dice.IntN(5) {
+			others = append(others, randomPortSet(dice, n, 8000)) // these contest each other's ports
+		}
+		// The subject arrives, leaves or changes.
+		before := []model.PortSet{randomPortSet(dice, 9, 9000)}[:dice.IntN(2)]
+		after := []model.PortSet{randomPortSet(dice, 9, 9000)}[:dice.IntN(2)]
+		orphan := randomPortSet(dice, 20, 7000)
+		have := elementsOf(firewall.Resolve(slices.Concat(before, others, []model.PortSet{orphan})))
+
+		want := model.Rules{PortSets: slices.Concat(after, others)}
+		for _, p := range slices.Concat(before, want.PortSets) {
+			for _, target := range p.Targets {
+				want.Recorded = append(want.Recorded, target.Addr())
+			}
+		}
+		fast, full := updateOf(before, after), changeOf(have, wantedElements(&firewall.Report{}, have, want))
+		if !maps.Equal(fast.stale, full.stale) || !maps.Equal(fast.missing, full.missing) {
+			t.Errorf("seed %d: Update would change %v, and Apply %v", seed, fast, full)
+		}
+	}
+}

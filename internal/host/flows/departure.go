@@ -1,0 +1,136 @@
+package flows
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/conntrack"
+	"nomad-bridge-cni/internal/model"
+)
+
+// Vacate begins the removal of rec's flows, and must come before its addresses are freed.
+// The flows may be deleted only after another container has got an address, so it leaves
+// the notes by which that container's flows are spared. The result can be used after an error.
+func Vacate(store ledger.Store, rec *model.Attachment) (stale model.StaleFlows, err error) {
+	stale = model.StaleFlows{Ports: rec.Ports, Former: rec.Addrs(), Tag: rec.Tag}
+	notes := notesOf(stale)
+	for _, note := range notes {
+		err = errors.Join(err, store.PutVacated(note))
+	}
+	if err != nil {
+		stale.Tag = ""
+	}
+
+	// By the time of a retry, an address may already have a next owner. The notes come first,
+	// so that an owner which is published only after this look will find them.
+	holders, _ := store.Holders(rec.Network.Name)
+	stale.Former = slices.DeleteFunc(stale.Former, func(addr netip.Addr) bool {
+		return holders[addr] != "" && holders[addr] != rec.Key()
+	})
+	needed := notesOf(stale)
+	needless := slices.DeleteFunc(notes, func(note ledger.Vacated) bool { return slices.Contains(needed, note) })
+	return stale, errors.Join(err, store.RemoveVacated(needless))
+}
+
+// Departed deletes the flows of an attachment of n that is being removed: at once those that
+// lead to it through its mappings, and those that it started once unplugged is closed. The
+// peer of such a flow keeps it alive, and with it keeps the host's port from the container's
+// replacement.
+func Departed(store ledger.Store, stale model.StaleFlows, n model.Network, unplugged <-chan struct{}) error {
+	removal := []model.StaleFlows{stale}
+	scope := scopeOf(stale.Ports.Mappings, n)
+	leadsToIt := func(former []netip.Addr) func(conntrack.Flow) bool { return misdirected(nil, former) }
+	if len(stale.Senders) == 0 {
+		err := deleteUnlessTaken(store, removal, scope.List, leadsToIt)
+		return errors.Join(err, store.RemoveVacated(notesOf(stale)))
+	}
+	from := scopeFrom(stale.Senders)
+	scope.IPv4 = scope.IPv4 || from.IPv4
+	scope.IPv6 = scope.IPv6 || from.IPv6
+	scope.Sources = stale.Senders
+	watch := conntrack.StartWatch(scope)
+	defer watch.Close()
+	var inboundErr error
+	if len(scope.Ports) > 0 {
+		inboundErr = deleteUnlessTaken(store, removal, watch.List, leadsToIt)
+	}
+	<-unplugged
+	outboundErr := deleteUnlessTaken(store, removal, watch.List, startedBy)
+	return errors.Join(inboundErr, outboundErr, store.RemoveVacated(notesOf(stale)))
+}
+
+// Inherited deletes the flows that earlier owners of a new attachment's addresses have left,
+// if their teardowns have not yet done so. From then on those teardowns delete nothing more.
+// Call it after rec has been published, and before its container starts.
+func Inherited(store ledger.Store, rec *model.Attachment) error {
+	notes := store.VacatedAmong(rec.Addrs())
+	if len(notes) == 0 {
+		return nil
+	}
+	addrs := addrsOf(notes)
+	scope := scopeFrom(addrs)
+	scope.Ports = nil // the earlier owners' ports are not known here
+	abandoned := startedBy(addrs)
+	own := firewall.Resolve(rec.PortSets())
+	err := conntrack.Evict(scope, func(f conntrack.Flow) bool {
+		leadsHere := f.Redirected() && slices.Contains(addrs, f.Reply.Src.Addr())
+		return abandoned(f) || (leadsHere && !follows(f, own))
+	})
+	return errors.Join(err, store.RemoveVacated(notes))
+}
+
+// follows reports whether a flow goes where the forwards lead.
+func follows(f conntrack.Flow, forwards firewall.Forwards) bool {
+	forward, mapped := forwards.Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: f.Original.Dst})
+	return mapped && forward.To == f.Reply.Src
+}
+
+// deleteUnlessTaken lists flows, and deletes those that the selector calls stale. The selector
+// is given the former addresses on which no next owner can have started a flow yet. They are
+// worked out after the slow listing, and stay so until the flows have been deleted.
+func deleteUnlessTaken(
+	store ledger.Store,
+	removals []model.StaleFlows,
+	list func() ([]conntrack.Flow, error),
+	selector func(former []netip.Addr) func(conntrack.Flow) bool,
+) error {
+	flows, listErr := list()
+	if len(flows) == 0 {
+		return listErr
+	}
+	var withoutNotes []netip.Addr
+	for _, stale := range removals {
+		if stale.Tag == "" {
+			withoutNotes = append(withoutNotes, stale.Former...)
+		}
+	}
+	deleteErr := store.HoldVacated(notesOf(removals...), func(held []ledger.Vacated) error {
+		former := slices.Concat(withoutNotes, addrsOf(held))
+		return conntrack.DeleteFlows(flows, selector(former))
+	})
+	return errors.Join(listErr, deleteErr)
+}
+
+func notesOf(removals ...model.StaleFlows) (notes []ledger.Vacated) {
+	for _, stale := range removals {
+		if stale.Tag == "" {
+			continue
+		}
+		for _, addr := range stale.Former {
+			notes = append(notes, ledger.Vacated{Addr: addr, Tag: stale.Tag})
+		}
+	}
+	return notes
+}
+
+func addrsOf(notes []ledger.Vacated) (addrs []netip.Addr) {
+	for _, note := range notes {
+		addrs = append(addrs, note.Addr)
+	}
+	return addrs
+}

@@ -1,0 +1,125 @@
+package history
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// Recorder writes the entries of one call or command. It never fails its caller.
+type Recorder struct {
+	Dir Dir
+	By  Actor
+	Log *slog.Logger
+
+	// key is that of the call's attachment, and subject its latest record.
+	key     model.Key
+	subject *model.Attachment
+}
+
+// Call is a CNI call that is under way.
+type Call struct {
+	config.Call
+	Network string
+	// Step is as in Entry.
+	Step string
+}
+
+// Begin notes the start of a call. Pass its outcome to end.
+func (r *Recorder) Begin(call Call) (end func(error)) {
+	r.By, r.key = ByCall, model.KeyOf(call.ContainerID, call.IfName)
+	start := time.Now()
+	return func(err error) {
+		e := Entry{Event: Event(call.Command), Step: call.Step, Seconds: secondsSince(start)}
+		e.Holder = Holder{Network: call.Network, ContainerID: call.ContainerID, IfName: call.IfName, Job: call.Args.Job()}
+		if rec := r.subject; rec != nil {
+			if e.Holder = HolderOf(rec); rec.Phase == model.Removing {
+				e.State, e.Since = Removed, addedAt(rec)
+			} else if rec.Phase == model.Attached && err == nil {
+				e.State = Attached
+			}
+		}
+		// Some runtimes ask for STATUS every few seconds.
+		routine := call.Command == config.Status || (call.Step != "" && (e.State != Attached || len(e.Ports) == 0))
+		if err != nil {
+			e.Code = cnierr.CodeOf(err)
+		} else if routine {
+			return
+		}
+		r.write(e, err)
+	}
+}
+
+// Saw keeps a record that is being stored, if it is that of the call's attachment.
+func (r *Recorder) Saw(rec *model.Attachment) {
+	if rec != nil && rec.Key() == r.key {
+		r.subject = rec
+	}
+}
+
+// TookOver notes that rec has taken a host port from another container.
+func (r *Recorder) TookOver(rec *model.Attachment, port portmap.Mapping, from string) {
+	e := Entry{Event: TakeOver, Holder: HolderOf(rec), Detail: fmt.Sprintf("took host port %s from %s", port, from)}
+	e.Ports = []portmap.Mapping{port}
+	r.write(e, nil)
+}
+
+// Reclaimed notes the removal, begun at start, of something that got no DEL of its own.
+func (r *Recorder) Reclaimed(rec *model.Attachment, what string, start time.Time, err error) {
+	r.write(Entry{Event: Reclaim, Holder: HolderOf(rec), State: Removed, Since: addedAt(rec), Detail: what, Seconds: secondsSince(start)}, err)
+}
+
+// Repaired notes a repair, begun at start, if it found any drift.
+func (r *Recorder) Repaired(drift []model.Drift, start time.Time, err error) {
+	if len(drift) == 0 {
+		return
+	}
+	r.write(Entry{Event: Repair, Changes: model.CountKinds(drift), Detail: model.Summarize(drift), Seconds: secondsSince(start)}, err)
+}
+
+func (r *Recorder) write(e Entry, failure error) {
+	if Off() {
+		return
+	}
+	e.Version, e.Time, e.By, e.Boot = version, time.Now().UTC().Truncate(time.Microsecond), cmp.Or(r.By, ByCommand), thisBoot()
+	if failure != nil {
+		e.Error = cnierr.Message(failure)
+	}
+	// A few long lines must not push all the others out.
+	const longest = 1000
+	for _, text := range []*string{&e.Network, &e.Job.Namespace, &e.Job.ID, &e.Job.Group, &e.Job.Alloc, &e.Detail, &e.Error} {
+		*text = (*text)[:min(len(*text), longest)]
+	}
+	if err := r.Dir.appendLine(e.line()); err != nil {
+		r.Log.Warn("cannot write history", "error", err)
+	}
+}
+
+func secondsSince(start time.Time) float64 { return float64(time.Since(start).Microseconds()) / 1e6 }
+
+// bootTime is as the clock has it now.
+func bootTime() time.Time { return time.Now().UTC().Add(-ledger.Now()).Truncate(time.Microsecond) }
+
+// addedAt is zero for a record whose ADD has not finished, or was not ours.
+func addedAt(rec *model.Attachment) time.Time {
+	if rec.Order == 0 {
+		return time.Time{}
+	}
+	return bootTime().Add(rec.Order).Truncate(time.Microsecond)
+}
+
+var thisBoot = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, reboots go unnoticed
+	first, _, _ := strings.Cut(string(id), "-")
+	return first
+})

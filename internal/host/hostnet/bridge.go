@@ -1,0 +1,93 @@
+package hostnet
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"net"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+
+	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/model"
+)
+
+var thisBoot = sync.OnceValue(func() string {
+	id, _ := files.ReadRaw("/proc/sys/kernel/random/boot_id")
+	return fmt.Sprintf("%s%d ", id, rtnl.HostInode())
+})
+
+// StableMAC returns a MAC for a link of ours that is the same until the next
+// boot, so that containers' neighbour entries outlive the link, and that
+// differs between hosts on one LAN.
+func StableMAC(name string) string {
+	sum := sha256.Sum256([]byte(thisBoot() + name))
+	sum[0] = sum[0]&^0x01 | 0x02 // unicast, locally administered
+	return net.HardwareAddr(sum[:6]).String()
+}
+
+func (s *syncer) bridge(want model.Bridge) {
+	link := s.ensure("bridge", want.Name, func() error { return createBridge(want) })
+	if link == nil {
+		return
+	}
+	if !Ours(link) && want.MAC == StableMAC(want.Name) {
+		s.replaced[want.Name] = want
+	}
+	settings := rtnl.SettingsOf(link.Index)
+	if Ours(link) {
+		if ipv6 := anyIPv6(want.Gateways); !settings.QuietIPv6 || (ipv6 && !settings.IPv6) {
+			s.quietIPv6(link, ipv6)
+		}
+		if link.MTU != want.MTU {
+			s.change(model.LinkDrift, fmt.Sprintf("%s has MTU %d, not %d", link.Name, link.MTU, want.MTU), func() error {
+				return netlink.LinkSetMTU(rtnl.Device(link.Index), want.MTU)
+			})
+		}
+	}
+	s.up(link)
+	if have, err := rtnl.Host.UsableAddrs(link.Index); !s.fail(want.Name, err) {
+		s.assign(link, have, want.Gateways)
+	}
+	if want.Localnet && !settings.RouteLocalnet {
+		s.sysctl(localnet(want.Name), "1")
+	}
+}
+
+// restoreMAC gives a bridge of ours that someone has made anew the MAC that its
+// containers know, and with it the settings of a bridge of ours. The stock plugin makes
+// it anew if it is deleted during an ADD.
+func (s *syncer) restoreMAC(name string) error {
+	want, replaced := s.replaced[name]
+	if !replaced {
+		return nil
+	}
+	delete(s.replaced, name)
+	mac, _ := net.ParseMAC(StableMAC(name))
+	if err := netlink.LinkSetHardwareAddr(rtnl.Device(s.index(name)), mac); err != nil {
+		return err
+	}
+	s.bridge(want)
+	return nil
+}
+
+func createBridge(b model.Bridge) (err error) {
+	bridge := &netlink.Bridge{LinkAttrs: netlink.NewLinkAttrs()}
+	bridge.Name = b.Name
+	// A bridge without a MAC of its own borrows its ports', which come and go.
+	if bridge.HardwareAddr, err = net.ParseMAC(b.MAC); err != nil {
+		return err
+	}
+	if b.VLANFiltering {
+		bridge.VlanFiltering = &b.VLANFiltering
+	}
+	if err := netlink.LinkAdd(bridge); err != nil {
+		return err
+	}
+	// An MTU given at creation would last only until the last port leaves.
+	if err := netlink.LinkSetMTU(bridge, b.MTU); err != nil || !b.Promisc {
+		return err
+	}
+	return netlink.SetPromiscOn(bridge)
+}

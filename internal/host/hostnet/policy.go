@@ -1,0 +1,88 @@
+package hostnet
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/linux/sysctl"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+// filter brings a bridge's own traffic to the host's forward chains.
+func (s *syncer) filter(bridge string) {
+	if sysctl.BridgeNetfilter.State() != sysctl.Present {
+		s.fail("bridge "+bridge, errors.New("policyFile needs the kernel module br_netfilter, which is not loaded; run `"+config.PluginName+" init`"))
+	}
+	if !rtnl.CallsNetfilter(bridge) && s.index(bridge) != 0 {
+		s.change(model.SysctlDrift, bridge+" has nf_call_iptables, nf_call_ip6tables or no_linklocal_learn off", func() error { return rtnl.SetCallsNetfilter(s.index(bridge), true) })
+	}
+}
+
+// claimFilters claims our own bridges, and the others on which it is we who turn
+// br_netfilter on.
+func (c *claimer) claimFilters(old, want []string) {
+	for _, name := range want {
+		if link := c.link(name); link == nil || Ours(link) || slices.Contains(old, name) || !rtnl.CallsNetfilter(name) {
+			c.Filtered = append(c.Filtered, name)
+		}
+	}
+	for _, name := range old {
+		if !slices.Contains(want, name) && rtnl.CallsNetfilter(name) {
+			c.Filtered, c.unused.Filtered = append(c.Filtered, name), append(c.unused.Filtered, name)
+		}
+	}
+}
+
+// Addrs returns all of the host's own addresses.
+func Addrs() (addrs []netip.Addr, err error) {
+	all, err := rtnl.Host.Addrs(0)
+	for _, a := range all {
+		addrs = append(addrs, a.Addr())
+	}
+	return addrs, err
+}
+
+// ContainersIn returns the containers on a scope's links, other than those in namespaces
+// that are known. It fails if a bridge has a port that a policy would cut off.
+func ContainersIn(scope model.Scope, known func(model.NSID) bool) (members []model.Member, err error) {
+	links, err := rtnl.Host.Links()
+	if err != nil {
+		return nil, err
+	}
+	bridges := map[int]string{}
+	for _, link := range links {
+		if slices.Contains(scope.Bridges, link.Name) {
+			bridges[link.Index] = link.Name
+		}
+	}
+	for _, link := range links {
+		bridge, container := bridges[link.Master], link.Kind == "veth" && link.ParentNS != model.NoNSID
+		if bridge != "" && !container {
+			return nil, config.Faultf("policyFile", "bridge %s has the port %s, which leads to no container and would be cut off", bridge, link.Name).
+				Fixf("give the network a bridge of its own")
+		}
+		if !container || known(link.ParentNS) || (bridge == "" && (link.Master != 0 || len(scope.PTP) == 0)) {
+			continue
+		}
+		inside := rtnl.Namespace(link.ParentNS)
+		peer, err := inside.LinkAt(link.Parent)
+		prefixes, addrsErr := inside.UsableAddrs(link.Parent)
+		if err := errors.Join(err, addrsErr); err != nil {
+			return nil, err
+		}
+		var m model.Member
+		for _, prefix := range prefixes {
+			if scope.Covers(prefix.Addr()) {
+				m.Addrs = append(m.Addrs, prefix.Addr())
+			}
+		}
+		if peer != nil && len(m.Addrs) > 0 {
+			m.Plugs = []model.Plug{{Veth: link.Name, MAC: peer.MAC, Bridge: bridge}}
+			members = append(members, m)
+		}
+	}
+	return members, nil
+}

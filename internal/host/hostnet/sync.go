@@ -1,0 +1,181 @@
+// Package hostnet makes the host's own links match a model.Links.
+package hostnet
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/linux/sysctl"
+	"nomad-bridge-cni/internal/model"
+)
+
+// Report is what Diff or Apply found.
+type Report struct {
+	Drift []model.Drift
+	// Errs holds what failed by the name of its link, and under "" the rest.
+	Errs map[string]error
+	// Switched are the sysctls that were changed, other than those of our links.
+	Switched []model.Switched
+}
+
+// Diff reports what Apply would change, and changes nothing.
+func Diff(want model.Links) Report { return (&syncer{dryRun: true}).sync(want) }
+
+// Apply makes the host match want, and goes on past errors. It removes only what
+// want lists as unused.
+func Apply(want model.Links) Report { return (&syncer{}).sync(want) }
+
+type syncer struct {
+	Report
+	dryRun bool
+	// subject is the name under which errors are filed.
+	subject string
+	// indexes holds the links that have been looked up, by name.
+	indexes map[string]int
+	// replaced holds the bridges that we made, and that are no longer ours.
+	replaced map[string]model.Bridge
+	// rejoined holds the bridges that have got a port back, and so may be new to it.
+	rejoined map[string]bool
+}
+
+func (s *syncer) sync(want model.Links) Report {
+	s.Errs, s.indexes, s.replaced, s.rejoined = map[string]error{}, map[string]int{}, map[string]model.Bridge{}, map[string]bool{}
+	s.removeUnused(want.Unused)
+	for _, bridge := range want.Bridges {
+		s.subject = bridge.Name
+		if s.bridge(bridge); slices.Contains(want.Filtered, bridge.Name) {
+			s.filter(bridge.Name)
+		}
+		if want.SubnetRoutes {
+			s.subnetRoutes(bridge)
+		}
+	}
+	for _, link := range want.HostLinks {
+		s.subject = link.Name
+		s.hostLink(link)
+	}
+	for _, veth := range want.Veths {
+		s.subject = veth.Name
+		s.veth(veth)
+	}
+	for name := range s.rejoined {
+		// If it fails, the containers find out when their neighbour entries expire.
+		_ = announceBridge(s.index(name))
+	}
+	for _, name := range want.Localnet {
+		if s.subject = name; s.index(name) != 0 {
+			s.sysctl(localnet(name), "1")
+		}
+	}
+	for _, route := range want.Routes {
+		s.subject = route.Link
+		s.route(route)
+	}
+	s.subject = ""
+	s.forwarding(want)
+	return s.Report
+}
+
+// change notes a difference and mends it. It reports whether it is now mended.
+func (s *syncer) change(kind model.DriftKind, what string, mend func() error) bool {
+	s.Drift = append(s.Drift, model.Drift{Kind: kind, What: what})
+	return !s.dryRun && !s.fail(what, mend())
+}
+
+func (s *syncer) fail(what string, err error) bool {
+	if err != nil {
+		s.Errs[s.subject] = errors.Join(s.Errs[s.subject], fmt.Errorf("%s: %w", what, err))
+	}
+	return err != nil
+}
+
+// ensure returns the link, which it creates if need be, or nil.
+func (s *syncer) ensure(kind, name string, create func() error) *model.Link {
+	what := kind + " " + name
+	link, err := rtnl.Host.LinkNamed(name)
+	if link == nil && err == nil {
+		if !s.change(model.LinkDrift, what+" is missing", func() error { return existsIsFine(create()) }) {
+			return nil
+		}
+		if link, err = rtnl.Host.LinkNamed(name); link == nil && err == nil {
+			err = errors.New("deleted as soon as it was made")
+		}
+	}
+	if err == nil && link.Kind != kind {
+		err = fmt.Errorf("the name belongs to a %s link; choose another name", link.Kind)
+	}
+	if s.fail(what, err) {
+		return nil
+	}
+	s.indexes[name] = link.Index
+	return link
+}
+
+// index returns a link's index, or 0.
+func (s *syncer) index(name string) int {
+	if _, known := s.indexes[name]; !known && name != "" {
+		if link, _ := rtnl.Host.LinkNamed(name); link != nil {
+			s.indexes[name] = link.Index
+		}
+	}
+	return s.indexes[name]
+}
+
+func existsIsFine(err error) error {
+	if errors.Is(err, unix.EEXIST) {
+		return nil
+	}
+	return err
+}
+
+func (s *syncer) up(link *model.Link) {
+	if !link.Up {
+		s.change(model.LinkDrift, link.Name+" is down", func() error { return netlink.LinkSetUp(rtnl.Device(link.Index)) })
+	}
+}
+
+// assign gives the link the addresses that it lacks. They skip duplicate
+// address detection, so that they work at once.
+func (s *syncer) assign(link *model.Link, have, want []netip.Prefix) {
+	for _, addr := range want {
+		if slices.Contains(have, addr) {
+			continue
+		}
+		s.change(model.LinkDrift, fmt.Sprintf("%s lacks the address %s", link.Name, addr), func() error {
+			request := &netlink.Addr{IPNet: model.IPNet(addr)}
+			if addr.Addr().Is6() {
+				request.Flags = unix.IFA_F_NODAD
+			}
+			return existsIsFine(netlink.AddrAdd(rtnl.Device(link.Index), request))
+		})
+	}
+}
+
+// quietIPv6 prepares a link of ours that is still down: it takes no routes from
+// containers, and its link-local address is ready at once.
+func (s *syncer) quietIPv6(link *model.Link, wanted bool) {
+	if _, err := sysctl.IPv6(link.Name, "accept_ra").Get(); err != nil {
+		return // no IPv6 here
+	}
+	s.sysctl(sysctl.IPv6(link.Name, "accept_ra"), "0")
+	s.sysctl(sysctl.IPv6(link.Name, "accept_dad"), "0")
+	if wanted {
+		s.sysctl(sysctl.IPv6(link.Name, "disable_ipv6"), "0")
+	}
+}
+
+func anyIPv6(addrs []netip.Prefix) bool {
+	return slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return p.Addr().Is6() })
+}
+
+func (s *syncer) sysctl(key sysctl.Key, want string) {
+	if have, _ := key.Get(); have != want {
+		s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) })
+	}
+}

@@ -1,0 +1,83 @@
+package ledger
+
+import (
+	"errors"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+// Zoned is a cache that spares a call from asking firewalld: when its table was this
+// Instance, it held this Zoning.
+type Zoned struct {
+	Instance uint64       `json:"instance"`
+	Zoning   model.Zoning `json:"zoning"`
+	// RetryAt is set if firewalld failed instead. It is the time from boot before which
+	// an ADD or DEL does not wait for it again.
+	RetryAt time.Duration `json:"retryAt,omitempty"`
+}
+
+func (s Store) zonedPath() string { return filepath.Join(s.Dir, "firewalld.json") }
+
+// FirewalldLock returns the path of the lock over changes to firewalld.
+func (s Store) FirewalldLock() string { return filepath.Join(s.Dir, "firewalld.lock") }
+
+// Zoned returns the zero value if there is none.
+func (s Store) Zoned() Zoned { return loadOrZero[Zoned](s.zonedPath()) }
+
+// PutZoned needs the firewalld lock.
+func (s Store) PutZoned(z Zoned) error { return s.write(s.zonedPath(), config.Marshal(z)) }
+
+func (s Store) adminChainsPath() string { return filepath.Join(s.Dir, "admin-chains.json") }
+
+// AdminChains returns what is known of the operator's rules.
+func (s Store) AdminChains() []model.AdminChain {
+	return loadOrZero[[]model.AdminChain](s.adminChainsPath())
+}
+
+// PutAdminChains needs the host lock.
+func (s Store) PutAdminChains(chains []model.AdminChain) error {
+	return s.write(s.adminChainsPath(), config.Marshal(chains))
+}
+
+func (s Store) transitPath() string { return filepath.Join(s.Dir, "transit.json") }
+
+// Transit returns nil if there is no note.
+func (s Store) Transit() *model.TransitNote { return load[model.TransitNote](s.transitPath()) }
+
+// PutTransit needs the host lock.
+func (s Store) PutTransit(note model.TransitNote) error {
+	return s.write(s.transitPath(), config.Marshal(note))
+}
+
+func (s Store) switchedPath() string { return filepath.Join(s.Dir, "sysctls.json") }
+
+// Switched returns the sysctls that we have changed, in that order.
+func (s Store) Switched() []model.Switched { return loadOrZero[[]model.Switched](s.switchedPath()) }
+
+// AddSwitched needs the host lock.
+func (s Store) AddSwitched(more []model.Switched) error {
+	earlier := slices.DeleteFunc(s.Switched(), func(old model.Switched) bool {
+		return slices.ContainsFunc(more, func(o model.Switched) bool { return o.Key == old.Key })
+	})
+	return s.write(s.switchedPath(), config.Marshal(slices.Concat(earlier, more)))
+}
+
+// DeleteNotes deletes all that is stored besides networks, attachments and host-side
+// links. It needs the host lock.
+func (s Store) DeleteNotes() (err error) {
+	for _, path := range []string{s.zonedPath(), s.adminChainsPath(), s.switchedPath(), s.transitPath(), s.claimsPath()} {
+		err = errors.Join(err, s.remove(path))
+	}
+	return err
+}
+
+func loadOrZero[T any](path string) (value T) {
+	if loaded := load[T](path); loaded != nil {
+		return *loaded
+	}
+	return value
+}

@@ -1,0 +1,119 @@
+package ledger
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/model"
+)
+
+// Now returns the time since boot. Records go by it, because unlike the clock it
+// never steps.
+func Now() time.Duration {
+	var ts unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &ts) // it cannot fail for this clock
+	return time.Duration(ts.Nano())
+}
+
+// Get returns a record, or nil if there is none. The error wraps ErrDamaged.
+func (s Store) Get(shelf Shelf, key model.Key) (*model.Attachment, error) {
+	path := s.path(shelf, string(key))
+	data, err := files.ReadRaw(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
+	}
+	rec, err := decodeRecord(shelf, data)
+	if err == nil && rec.Key() != key {
+		err = fmt.Errorf("%w: it describes %s", ErrDamaged, rec.Key())
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return rec, nil
+}
+
+// Latest returns the record that knows most of an attachment, or nil. The error
+// is for one that is damaged.
+func (s Store) Latest(key model.Key) (*model.Attachment, error) {
+	ready, err := s.Get(Ready, key)
+	pending, pendingErr := s.Get(Pending, key)
+	switch {
+	case pending != nil && (ready == nil || pending.Result != nil):
+		return pending, nil
+	case ready != nil:
+		return ready, nil
+	}
+	return nil, cmp.Or(err, pendingErr)
+}
+
+// Has reports whether there is a record, whole or damaged.
+func (s Store) Has(shelf Shelf, key model.Key) bool {
+	_, err := os.Lstat(s.path(shelf, string(key)))
+	return err == nil
+}
+
+// Recorded reports whether an attachment has a record on either shelf.
+func (s Store) Recorded(key model.Key) bool { return s.Has(Ready, key) || s.Has(Pending, key) }
+
+// Put stores a record on the shelf of its phase.
+func (s Store) Put(rec *model.Attachment) error {
+	shelf := Pending
+	if rec.Phase == model.Attached || rec.Phase == model.Dead {
+		shelf = Ready
+	}
+	return s.write(s.path(shelf, string(rec.Key())), encodeRecord(rec))
+}
+
+// Delete removes a record if it exists.
+func (s Store) Delete(shelf Shelf, key model.Key) error { return s.remove(s.path(shelf, string(key))) }
+
+// DeleteDamaged removes a record if it cannot be read.
+func (s Store) DeleteDamaged(shelf Shelf, key model.Key) error {
+	if _, damage := s.Get(shelf, key); damage != nil {
+		return s.Delete(shelf, key)
+	}
+	return nil
+}
+
+// Keys lists a shelf.
+func (s Store) Keys(shelf Shelf) ([]model.Key, error) { return names[model.Key](s, shelf) }
+
+// All reads a shelf, newest first, and lists apart the records that cannot be read.
+func (s Store) All(shelf Shelf) (records []*model.Attachment, damaged []model.Key, err error) {
+	keys, err := s.Keys(shelf)
+	records, damaged = s.getAll(shelf, keys)
+	return records, damaged, err
+}
+
+func (s Store) getAll(shelf Shelf, keys []model.Key) (records []*model.Attachment, damaged []model.Key) {
+	for _, key := range keys {
+		if rec, err := s.Get(shelf, key); err != nil {
+			damaged = append(damaged, key)
+		} else if rec != nil {
+			records = append(records, rec)
+		}
+	}
+	slices.SortStableFunc(records, func(a, b *model.Attachment) int { return cmp.Compare(b.Order, a.Order) })
+	return records, damaged
+}
+
+// BeginRemoval puts a ready record on the Pending shelf as well, so that some
+// later call finishes the job if this one cannot. It needs no free space.
+func (s Store) BeginRemoval(key model.Key) error {
+	err := os.Link(s.path(Ready, string(key)), s.path(Pending, string(key)))
+	if errors.Is(err, fs.ErrExist) || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return s.ioError(err)
+}

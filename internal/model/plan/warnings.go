@@ -1,0 +1,105 @@
+package plan
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// warn names the cure for each mapping that cannot work as configured.
+func (p *Plan) warn(rec *model.Attachment) {
+	for _, text := range slices.Concat(p.Config.Warnings, p.Warnings) {
+		rec.Warnf("%s", text)
+	}
+	if p.Config.Ingress == model.IngressPublished {
+		for _, l := range p.Links {
+			if !l.Gateway {
+				rec.Warnf(`"ingress": "published" does not cover %s, whose traffic the host does not route; filter it on the LAN`, l.Name)
+			}
+		}
+	}
+	for _, l := range p.Links {
+		// ipvlan hands such packets to the parent, while the route back is our link.
+		if l.HostLink != nil && l.Mode == "l2" && p.facts.StrictReversePath(l.master) {
+			rec.Warnf("strict rp_filter keeps ipvlan l2 containers from the host's own IPv4 address; "+
+				"run `sysctl -w net/ipv4/conf/%s/rp_filter=2`", l.master)
+		}
+	}
+	p.warnOfRequest(rec)
+	for _, iface := range rec.Interfaces {
+		for _, target := range rec.Ports.Targets {
+			if l := p.Link(iface.Name); l != nil && slices.Contains(iface.Addrs, target) {
+				p.warnOfPath(rec, l, target.Addr())
+			}
+		}
+	}
+	checked := map[netip.Addr]bool{}
+	for _, m := range rec.Ports.Mappings {
+		if checked[m.HostIP] {
+			continue
+		}
+		checked[m.HostIP] = true
+		switch {
+		case !slices.ContainsFunc(rec.Ports.Targets, func(t netip.Prefix) bool { return m.Serves(t.Addr()) }):
+			rec.Warnf("%s cannot answer: the container has no address of that family; add such a subnet, or change hostIP", m)
+		case m.HostIP == netip.IPv6Loopback():
+			rec.Warnf("%s cannot answer: Linux does not route ::1 off the host; use hostIP 127.0.0.1", m)
+		case m.HostIP.IsLoopback() && p.snat() == portmap.SNATNone:
+			rec.Warnf(`%s cannot answer without masquerading; remove "snat": false from portmap`, m)
+		case m.Specific() && !p.facts.IsLocal(m.HostIP):
+			rec.Warnf("%s will not answer until the host has the address %s; add it, or change hostIP", m, m.HostIP)
+		}
+	}
+}
+
+// warnOfRequest names what the runtime has asked for, and not got.
+func (p *Plan) warnOfRequest(rec *model.Attachment) {
+	cfg := p.Config
+	if p.portmap == nil && len(p.Request.Mappings) > 0 && !cfg.Takes(config.CapPortMappings) {
+		rec.Warnf(`the ports are not mapped; add {"type": "portmap"} to "delegates"`)
+	}
+	for _, capability := range slices.Sorted(maps.Keys(cfg.Runtime)) {
+		ours := strings.EqualFold(capability, config.CapPortMappings) || strings.EqualFold(capability, config.CapIPs)
+		// A drop-in step's runtimeConfig is its own entry's.
+		if !ours && cfg.Runtime.Has(capability) && !cfg.Takes(capability) && cfg.AttachmentNote == nil {
+			rec.Warnf(`runtimeConfig.%.60s is ignored; declare it under "capabilities" in the delegate that is to get it`, capability)
+		}
+	}
+	for _, addr := range p.Request.Addrs {
+		if !rec.Has(addr) {
+			rec.Warnf("the container was to have %s, but its IPAM plugin has not given it that; use one that takes fixed addresses, such as host-local", addr)
+		}
+	}
+	if p.portmap != nil && len(p.Request.Addrs) > 0 && len(p.Request.Mappings) == 0 && maps.Equal(cfg.Capabilities, map[string]bool{config.CapIPs: true}) {
+		rec.Warnf(`no ports were sent, as happens under podman with a fixed address; give the %s entry "capabilities": {"portMappings": true, "ips": true}`,
+			config.PluginName)
+	}
+}
+
+func (p *Plan) warnOfPath(rec *model.Attachment, l *Link, target netip.Addr) {
+	switch {
+	case l.Sibling(l.Type) && l.HostLink == nil:
+		rec.Warnf(`mapped ports cannot answer, because the host cannot reach a %s container; add "hostAccess": {} to the %s entry`,
+			l.Type, config.PluginName)
+	case l.HostLink != nil && p.snat() == portmap.SNATNone:
+		rec.Warnf(`mapped ports cannot answer, because replies on %s bypass the host; remove "snat": false from portmap`, l.Type)
+	case l.HostLink != nil && len(l.HostLink.Addrs) > 0 && !slices.ContainsFunc(l.HostLink.Addrs, func(a netip.Addr) bool { return a.Is4() == target.Is4() }):
+		rec.Warnf("the host cannot reach %s; add an address of that family to hostAccess.address", target)
+	case l.bridge != nil && !l.Gateway && !p.bridgeReaches(l.Bridge, target):
+		rec.Warnf(`mapped ports cannot answer, because %s has no address in the container's subnet; set "isGateway": true`, l.Bridge)
+	}
+}
+
+func (p *Plan) bridgeReaches(name string, target netip.Addr) bool {
+	bridge, _ := p.facts.LinkNamed(name)
+	if bridge == nil {
+		return false
+	}
+	addrs, _ := p.facts.UsableAddrs(bridge.Index)
+	return slices.ContainsFunc(addrs, func(a netip.Prefix) bool { return a.Contains(target) })
+}
