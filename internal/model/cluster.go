@@ -162,7 +162,7 @@ func (m Membership) Matches(n Network) bool {
 	lacks := func(subnet netip.Prefix) bool {
 		return !slices.ContainsFunc(n.Pools, func(p Pool) bool { return p.Ranges.Covers(subnet.Addr()) })
 	}
-	return n.Name == m.Network && len(m.Self.Subnets) > 0 && slices.Equal(n.ClusterRanges, m.Prefixes()) && !slices.ContainsFunc(m.Self.Subnets, lacks)
+	return n.Name == m.Network && len(m.Self.Subnets) > 0 && slices.Equal(n.Spans, m.Prefixes()) && !slices.ContainsFunc(m.Self.Subnets, lacks)
 }
 
 // Path is the way in which containers' packets get to a peer.

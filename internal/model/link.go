@@ -88,9 +88,9 @@ type Unused struct {
 	Routes   []Route
 }
 
-// Claims is what we have asked of the host's links, and must undo once no network
+// Owned is what we have asked of the host's links, and must undo once no network
 // needs it. A bridge's Localnet says that it was we who turned that on.
-type Claims struct {
+type Owned struct {
 	Bridges   []Bridge `json:"bridges,omitempty"`
 	HostLinks []string `json:"hostLinks,omitempty"`
 	// Localnet names the links of Links.Localnet on which we turned that on.

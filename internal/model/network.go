@@ -33,8 +33,8 @@ type Network struct {
 	Guarded []LinkPattern `json:",omitzero"`
 	// Firewalld is left out of the Revision where it is empty.
 	Firewalld Firewalld `json:",omitzero"`
-	// ClusterRanges hold the subnets of all nodes. They are nil for a network that ends at this one.
-	ClusterRanges []netip.Prefix `json:",omitzero"`
+	// Spans hold the subnets of all nodes. They are nil for a network that ends at this one.
+	Spans []netip.Prefix `json:",omitzero"`
 	// Note is stored unread, for whoever put the configuration together.
 	Note json.RawMessage
 }

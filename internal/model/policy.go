@@ -6,9 +6,9 @@ import (
 	"strings"
 )
 
-// Domain is the networks that name one policy file, as the ledger stores them. One
+// StoredDomain is the networks that name one policy file, as the ledger stores them. One
 // without networks asks that its rules be removed.
-type Domain struct {
+type StoredDomain struct {
 	File string `json:"file"`
 	// Text is the last content of File that was a valid policy.
 	Text string `json:"-"`
@@ -28,7 +28,7 @@ type DomainNetwork struct {
 }
 
 // Network returns the domain's network of that name, or nil.
-func (d Domain) Network(name string) *DomainNetwork {
+func (d StoredDomain) Network(name string) *DomainNetwork {
 	if i := slices.IndexFunc(d.Networks, func(n DomainNetwork) bool { return n.Name == name }); i >= 0 {
 		return &d.Networks[i]
 	}
@@ -41,14 +41,14 @@ type Member struct {
 	Network     string       `json:"-"`
 	Job         Job          `json:"-"`
 	Addrs       []netip.Addr `json:"addrs"`
-	// Plugs are the only ways in for packets from those addresses.
-	Plugs []Plug `json:"plugs"`
-	// Withheld means that other nodes may take it for another job, so it is closed to them.
-	Withheld bool `json:"-"`
+	// Veths are the only ways in for packets from those addresses.
+	Veths []VethPair `json:"plugs"`
+	// Disputed means that other nodes may take it for another job, so it is closed to them.
+	Disputed bool `json:"-"`
 }
 
-// Plug is a veth pair between the host and a container.
-type Plug struct {
+// VethPair is a veth pair between the host and a container.
+type VethPair struct {
 	// Veth names the host's end, and MAC is that of the container's.
 	Veth string `json:"veth"`
 	MAC  string `json:"mac"`
@@ -59,7 +59,7 @@ type Plug struct {
 // Overlaps reports whether both have an address or a veth in common.
 func (m Member) Overlaps(o Member) bool {
 	return slices.ContainsFunc(m.Addrs, func(addr netip.Addr) bool { return slices.Contains(o.Addrs, addr) }) ||
-		slices.ContainsFunc(m.Plugs, func(p Plug) bool { return slices.Contains(o.Plugs, p) })
+		slices.ContainsFunc(m.Veths, func(p VethPair) bool { return slices.Contains(o.Veths, p) })
 }
 
 // Member returns the attachment as policy sees it.
@@ -67,7 +67,7 @@ func (a *Attachment) Member() Member {
 	m := Member{ContainerID: a.ContainerID, Network: a.Network.Name, Job: a.Job, Addrs: a.Addrs()}
 	for _, iface := range a.Interfaces {
 		if len(iface.Veths) > 0 {
-			m.Plugs = append(m.Plugs, Plug{Veth: iface.Veths[0].Name, MAC: iface.MAC, Bridge: iface.Veths[0].Bridge})
+			m.Veths = append(m.Veths, VethPair{Veth: iface.Veths[0].Name, MAC: iface.MAC, Bridge: iface.Veths[0].Bridge})
 		}
 	}
 	return m
@@ -94,8 +94,8 @@ func (j Job) Root() Job {
 	return j
 }
 
-// Scope is what the firewall should hold for one domain: its policy, and to whom that applies.
-type Scope struct {
+// Domain is what the firewall should hold for one domain: its policy, and to whom that applies.
+type Domain struct {
 	File, Text, Index string
 	// Families is empty if the domain has no networks left, and its rules must go.
 	Families []Family
@@ -105,15 +105,15 @@ type Scope struct {
 	// Subnets hold the containers' addresses. Those in PTP are on no bridge.
 	Subnets, PTP []netip.Prefix
 	Members      []Member
-	Clusters     []ScopeCluster
+	Remote       []RemoteNetwork
 }
 
 // Running returns the job of every container, on this node and on the others.
-func (s Scope) Running() (jobs []Job) {
+func (s Domain) Running() (jobs []Job) {
 	for _, m := range s.Members {
 		jobs = append(jobs, m.Job)
 	}
-	for _, cluster := range s.Clusters {
+	for _, cluster := range s.Remote {
 		for _, c := range cluster.Containers {
 			jobs = append(jobs, c.Job)
 		}
@@ -122,6 +122,6 @@ func (s Scope) Running() (jobs []Job) {
 }
 
 // Covers reports whether addr is one that a container of the domain may have.
-func (s Scope) Covers(addr netip.Addr) bool {
+func (s Domain) Covers(addr netip.Addr) bool {
 	return slices.ContainsFunc(s.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(addr) })
 }

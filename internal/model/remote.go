@@ -99,26 +99,26 @@ func quoted(job Job) string {
 	return strconv.Quote(job.Namespace) + " " + strconv.Quote(job.ID) + " " + strconv.Quote(job.Group)
 }
 
-// ScopeCluster is a cluster network within a policy domain.
-type ScopeCluster struct {
+// RemoteNetwork is a cluster network within a policy domain.
+type RemoteNetwork struct {
 	Network string
-	Ranges  []ScopeRange
+	Ranges  []Span
 	// Nodes are the peers' own addresses, and Containers what they have published.
 	Nodes      []netip.Addr
 	Containers []RemoteContainer
 }
 
-// ScopeRange is a cluster network's range, and this node's subnet of it. The others' are as large.
-type ScopeRange struct{ Whole, Own netip.Prefix }
+// Span is a cluster network's range, and this node's subnet of it. The others' are as large.
+type Span struct{ Whole, Own netip.Prefix }
 
 // Elsewhere returns the range in which addr is for another node, if there is one.
-func (s Scope) Elsewhere(addr netip.Addr) (ScopeRange, bool) {
-	for _, c := range s.Clusters {
+func (s Domain) Elsewhere(addr netip.Addr) (Span, bool) {
+	for _, c := range s.Remote {
 		for _, r := range c.Ranges {
 			if r.Whole.Contains(addr) && !r.Own.Contains(addr) && !s.Covers(addr) {
 				return r, true
 			}
 		}
 	}
-	return ScopeRange{}, false
+	return Span{}, false
 }

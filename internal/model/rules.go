@@ -33,7 +33,7 @@ type Rules struct {
 	Subnets []Subnet
 	Guards  []Guard
 	// Policies have tables of their own, on either backend.
-	Policies []Scope
+	Policies []Domain
 	// Meshes have one each too.
 	Meshes []Mesh
 	// Transit has a table too. It is empty unless it was we who turned forwarding on.
@@ -84,8 +84,8 @@ type Subnet struct {
 	// Siblings are a ptp network's other subnets of this family. With no link in common, only
 	// their addresses show that they are neighbours.
 	Siblings []netip.Prefix `json:"siblings,omitempty"`
-	// Cluster is the range around the subnet of a cluster network. All of it counts as neighbours.
-	Cluster netip.Prefix `json:"cluster,omitzero"`
+	// Span is the range around the subnet of a cluster network. All of it counts as neighbours.
+	Span netip.Prefix `json:"cluster,omitzero"`
 	// Link is the host's interface to the subnet; empty if there are many.
 	Link string `json:"link,omitempty"`
 	// Routed means that the host is the subnet's gateway, so the subnet holds
@@ -144,7 +144,7 @@ func (s Subnet) InForce(access Access) Subnet {
 
 // Masquerades reports whether connections that leave the subnet for dst get the host's address.
 func (s Subnet) Masquerades(dst netip.Addr) bool {
-	return s.Masquerade && !s.Cluster.Contains(dst) && !slices.ContainsFunc(s.NoMasquerade, func(p netip.Prefix) bool { return p.Contains(dst) })
+	return s.Masquerade && !s.Span.Contains(dst) && !slices.ContainsFunc(s.NoMasquerade, func(p netip.Prefix) bool { return p.Contains(dst) })
 }
 
 // Same reports whether both are the same prefix on the same link, whatever their

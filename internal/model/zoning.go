@@ -22,14 +22,14 @@ type Zoning struct {
 	Departed []ZoneMember `json:"departed,omitempty"`
 	// Open are the subnets that routed hosts may connect to.
 	Open []netip.Prefix `json:"open,omitempty"`
-	// Clusters are the subnets that the rest of their cluster network may connect to.
-	Clusters []ScopeRange `json:"clusters,omitempty"`
+	// Spans are the subnets that the rest of their cluster network may connect to.
+	Spans []Span `json:"clusters,omitempty"`
 }
 
 // Equal reports whether both ask for the same.
 func (z Zoning) Equal(o Zoning) bool {
 	return slices.Equal(z.Members, o.Members) && slices.Equal(z.Departed, o.Departed) && slices.Equal(z.Open, o.Open) &&
-		slices.Equal(z.Clusters, o.Clusters)
+		slices.Equal(z.Spans, o.Spans)
 }
 
 // ZoneMember is a subnet of containers, or one container, in a zone.

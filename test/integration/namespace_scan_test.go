@@ -44,12 +44,12 @@ func onScanHost(t *testing.T, body func(h scanHost)) {
 
 func scanAddr(n byte) netip.Addr { return netip.AddrFrom4([4]byte{10, 9, 0, n}) }
 
-func scanClaim(id string, n byte) liveness.Claim {
-	return liveness.Claim{ContainerID: id, IfName: "eth0", Addrs: []netip.Addr{scanAddr(n)}}
+func scanClaim(id string, n byte) liveness.Subject {
+	return liveness.Subject{ContainerID: id, IfName: "eth0", Addrs: []netip.Addr{scanAddr(n)}}
 }
 
-func scanVethClaim(n byte) liveness.Claim {
-	return liveness.Claim{Addrs: []netip.Addr{scanAddr(n)}, Veth: true}
+func scanVethClaim(n byte) liveness.Subject {
+	return liveness.Subject{Addrs: []netip.Addr{scanAddr(n)}, Veth: true}
 }
 
 // bridged makes a namespace with address n on a port of br0.
@@ -89,7 +89,7 @@ func (h scanHost) scan(depth liveness.Depth) *liveness.Scan {
 }
 
 // judges compares the verdicts at each of the three depths with want.
-func (h scanHost) judges(what string, claim liveness.Claim, want string) {
+func (h scanHost) judges(what string, claim liveness.Subject, want string) {
 	h.T.Helper()
 	var got []string
 	for _, depth := range scanDepths {
@@ -161,10 +161,10 @@ func TestScanDoubts(t *testing.T) {
 
 		vm := h.bridged("vm", 3)
 		vm.Sh("ip addr flush dev eth0")
-		anyLink := liveness.Claim{ContainerID: "vm"}
+		anyLink := liveness.Subject{ContainerID: "vm"}
 		h.judges("a wired namesake", scanClaim("vm", 3), "unknown unknown unknown")
 		h.judges("a namesake with any link", anyLink, "unknown unknown unknown")
-		h.judges("another interface", liveness.Claim{ContainerID: "vm", IfName: "eth1"}, "unknown unknown gone")
+		h.judges("another interface", liveness.Subject{ContainerID: "vm", IfName: "eth1"}, "unknown unknown gone")
 		h.judges("an ID that is a path", scanClaim("../netns/vm", 3), "unknown unknown gone")
 		vm.Sh("ip link del eth0")
 		h.judges("an unwired namesake", scanClaim("vm", 3), "unknown unknown gone")
@@ -249,7 +249,7 @@ func TestScanOfRecordedLinks(t *testing.T) {
 // has both ends on the host, which a policy refuses and which keeps a bridge from removal.
 func TestPortOfADyingNamespaceIsNotForeign(t *testing.T) {
 	onScanHost(t, func(h scanHost) {
-		scope := data.Scope{Bridges: []string{"br0"}, Subnets: []netip.Prefix{scanSubnet}}
+		scope := data.Domain{Bridges: []string{"br0"}, Subnets: []netip.Prefix{scanSubnet}}
 		for n := byte(2); n < 12; n++ {
 			h.bridged(fmt.Sprint("dying", n), n).Unmount()
 			for deadline := time.Now().Add(time.Minute); ; {

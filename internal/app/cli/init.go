@@ -133,9 +133,9 @@ func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Ne
 // preferRecorded keeps the description that drop-in calls gave the built-in
 // network. They saw Nomad's own settings, which we are only told of.
 func preferRecorded(h *reconcile.Host, n model.Network) model.Network {
-	roster, _ := h.Roster() // Init fails on the same fault
+	contents, _ := h.Contents() // Init fails on the same fault
 	stored := h.Store.Network(n.Name)
-	if stored != nil && slices.ContainsFunc(roster.In(model.Attached), func(rec *model.Attachment) bool { return rec.Network.Name == n.Name }) {
+	if stored != nil && slices.ContainsFunc(contents.In(model.Attached), func(rec *model.Attachment) bool { return rec.Network.Name == n.Name }) {
 		return *stored
 	}
 	return n

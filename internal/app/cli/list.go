@@ -49,18 +49,18 @@ func (a *app) listCommand() *cobra.Command {
 		case *output != "":
 			return usagef("--output is for --prometheus; add that, or redirect the output")
 		}
-		roster, err := h.Roster()
+		contents, err := h.Contents()
 		if err != nil {
 			return err
 		}
-		return a.printAttachments(attachmentsOf(roster))
+		return a.printAttachments(attachmentsOf(contents))
 	})
 	return cmd
 }
 
-func attachmentsOf(roster reconcile.Roster) []attachment {
+func attachmentsOf(contents reconcile.Contents) []attachment {
 	list := []attachment{}
-	for rec, owner := range roster.Owners() {
+	for rec, owner := range contents.Owners() {
 		list = append(list, attachment{
 			Network: rec.Network.Name, ContainerID: rec.ContainerID, IfName: rec.IfName, Netns: rec.Sandbox.Path,
 			Namespace: rec.Job.Namespace, Job: rec.Job.ID, Group: rec.Job.Group, Alloc: rec.Job.Alloc,

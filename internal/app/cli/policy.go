@@ -80,16 +80,16 @@ func (a *app) checkPolicy(file string, h *reconcile.Host) error {
 	if fault, faulty := errors.AsType[*spec.Error](err); faulty {
 		faults = append(faults, fault)
 	} else if warnings = append(warnings, p.Warnings(text)...); h != nil {
-		roster, err := h.Roster()
+		contents, err := h.Contents()
 		if err != nil {
 			return err
 		}
 		var running []model.Job
-		for _, rec := range roster.In(model.Attached) {
+		for _, rec := range contents.In(model.Attached) {
 			running = append(running, rec.Job)
 		}
 		where := "on this node"
-		for _, peer := range h.WithRemote(roster.Snapshot).Remote.Containers {
+		for _, peer := range h.WithRemote(contents.Snapshot).Remote.Containers {
 			where = "in the cluster"
 			for _, c := range peer.Containers {
 				running = append(running, c.Job)

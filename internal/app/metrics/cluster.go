@@ -12,7 +12,7 @@ func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*Family {
 	problems := NewGauge("cluster_problems", "What the agent reports about a cluster network.")
 	names := map[string]bool{}
 	for _, n := range networks {
-		if n.ClusterRanges != nil {
+		if n.Spans != nil {
 			names[n.Name] = true
 			joined.Add(0, "network", n.Name)
 		}

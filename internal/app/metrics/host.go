@@ -34,7 +34,7 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Fa
 	if err := errors.Join(err, seen.Err); err != nil {
 		return nil, err
 	}
-	policies, err := policyFamilies(ctx, h, seen.Roster)
+	policies, err := policyFamilies(ctx, h, seen.Contents)
 	return slices.Concat(familiesOf(networks, uses, seen), policies, clusterFamilies(networks, seen.Meshes)), err
 }
 

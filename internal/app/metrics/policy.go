@@ -10,8 +10,8 @@ import (
 )
 
 // policyFamilies returns none on a host without a policy.
-func policyFamilies(ctx context.Context, h *reconcile.Host, roster reconcile.Roster) ([]*Family, error) {
-	domains, err := h.PolicyDomains(roster.Scopes())
+func policyFamilies(ctx context.Context, h *reconcile.Host, contents reconcile.Contents) ([]*Family, error) {
+	domains, err := h.PolicyDomains(contents.Scopes())
 	if len(domains) == 0 {
 		return nil, err
 	}
@@ -27,7 +27,7 @@ func policyFamilies(ctx context.Context, h *reconcile.Host, roster reconcile.Ros
 		}
 		valid.Add(0, "file", d.File)
 		unidentified.Add(0, "file", d.File)
-		counts, err := tables.Counts(ctx, d.Scope)
+		counts, err := tables.Counts(ctx, d.Domain)
 		if err != nil {
 			return nil, err
 		}

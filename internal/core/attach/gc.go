@@ -31,7 +31,7 @@ func GC(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config
 	detach.Sweep(ctx, h, "")
 	p := facts.Plan(ctx, h.Store, cfg, call)
 	if cfg.Valid == nil {
-		_, err := heal.CollectNetwork(ctx, h, p.Network, heal.Scope{})
+		_, err := heal.CollectNetwork(ctx, h, p.Network, heal.Limits{})
 		return cnierr.Incomplete.Wrap(err)
 	}
 
@@ -54,7 +54,7 @@ func GC(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config
 		}
 	}
 	err = errors.Join(err, removeUnlisted(ctx, h, p, listed))
-	_, collectErr := heal.CollectNetwork(ctx, h, p.Network, heal.Scope{Keep: listed})
+	_, collectErr := heal.CollectNetwork(ctx, h, p.Network, heal.Limits{Keep: listed})
 	return cnierr.Incomplete.Wrap(errors.Join(err, collectErr, forwardGC(ctx, h, p, valid)))
 }
 
@@ -82,11 +82,11 @@ func removeUnlisted(ctx context.Context, h *reconcile.Host, p *plan.Plan, listed
 // forwardGC passes GC on. Interface plugins do not relay it, so IPAM is called
 // directly, except host-local, whose leases are already dealt with.
 func forwardGC(ctx context.Context, h *reconcile.Host, p *plan.Plan, valid []types.GCAttachment) error {
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	if err != nil {
 		return err
 	}
-	for _, rec := range slices.Concat(roster.Attachments, roster.Pending) {
+	for _, rec := range slices.Concat(contents.Attachments, contents.Pending) {
 		for _, iface := range rec.Interfaces {
 			a := types.GCAttachment{ContainerID: rec.ContainerID, IfName: iface.Name}
 			if rec.Network.Name == p.Network.Name && !slices.Contains(valid, a) {
@@ -94,7 +94,7 @@ func forwardGC(ctx context.Context, h *reconcile.Host, p *plan.Plan, valid []typ
 			}
 		}
 	}
-	for _, host := range roster.HostLeases {
+	for _, host := range contents.HostLeases {
 		if p.Network.HostLink(host.Link.Name) != nil {
 			valid = append(valid, types.GCAttachment{ContainerID: host.Owner, IfName: host.Link.Name})
 		}

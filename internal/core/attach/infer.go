@@ -153,7 +153,7 @@ func (ev evidence) findByAddress(ctx context.Context, rec *model.Attachment, lea
 	}
 	scan := liveness.ScanNamespaces(ctx, depth)
 	for _, addr := range leased {
-		if scan.Judge(liveness.Claim{Addrs: []netip.Addr{addr.Addr()}, Veth: veth}) == liveness.Unknown {
+		if scan.Judge(liveness.Subject{Addrs: []netip.Addr{addr.Addr()}, Veth: veth}) == liveness.Unknown {
 			return scan.Err()
 		}
 		// With two users of the address, there is no telling which is meant.

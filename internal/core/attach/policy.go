@@ -31,7 +31,7 @@ func plannedPolicy(p *plan.Plan) []reconcile.PolicyChoice {
 	return policyOf(p.Config)
 }
 
-func domainOf(h *reconcile.Host, network string) (*model.Domain, error) {
+func domainOf(h *reconcile.Host, network string) (*model.StoredDomain, error) {
 	domains, err := h.Store.Domains()
 	return desired.Snapshot{Domains: domains}.DomainOf(network), err
 }
@@ -69,9 +69,9 @@ func (a *addition) checkMAC() error {
 	if macs == nil {
 		return nil
 	}
-	roster, err := a.Roster()
-	for _, other := range roster.In(model.Attached) {
-		for _, plug := range other.Member().Plugs {
+	contents, err := a.Contents()
+	for _, other := range contents.In(model.Attached) {
+		for _, plug := range other.Member().Veths {
 			if other.Key() != a.plan.Key() && slices.Contains(macs, plug.MAC) &&
 				slices.ContainsFunc(a.plan.Network.Links.Bridges, func(b model.Bridge) bool { return b.Name == plug.Bridge }) {
 				return cnierr.Environment.Errorf("CNI_ARGS: MAC %s belongs to %s; choose another, or remove it from the job's cni args", plug.MAC, other)

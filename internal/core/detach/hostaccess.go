@@ -159,7 +159,7 @@ func ReleaseHostLinks(ctx context.Context, h *reconcile.Host, rec *model.Attachm
 		return err
 	}
 	defer held.Remove()
-	// In this order, an ADD that finishes meanwhile is seen on one of the shelves.
+	// In this order, an ADD that finishes meanwhile is seen on one of the folders.
 	pending, _, pendingErr := h.Store.All(ledger.Pending)
 	ready, damaged, err := h.Store.All(ledger.Ready)
 	if err := errors.Join(pendingErr, err); err != nil {

@@ -46,8 +46,8 @@ type Leftover struct {
 	Addrs       []netip.Addr `json:"addresses"`
 }
 
-// Scope narrows a collection on one network.
-type Scope struct {
+// Limits narrows a collection on one network.
+type Limits struct {
 	// Keep, if set, selects owners that stay even if they are dead.
 	Keep func(lease.Owner) bool
 	// Most, if not 0, bounds the number of records to tear down.
@@ -56,9 +56,9 @@ type Scope struct {
 
 // CollectNetwork removes the dead attachments, leases and stock rules of one network, and
 // returns them. It goes on past errors.
-func CollectNetwork(ctx context.Context, h *reconcile.Host, n model.Network, scope Scope) ([]Leftover, error) {
-	c := &collector{Host: h, Scope: scope, only: n.Name}
-	if err := c.survey(ctx, func(reconcile.Roster) []model.Network { return []model.Network{n} }); err != nil {
+func CollectNetwork(ctx context.Context, h *reconcile.Host, n model.Network, scope Limits) ([]Leftover, error) {
+	c := &collector{Host: h, Limits: scope, only: n.Name}
+	if err := c.survey(ctx, func(reconcile.Contents) []model.Network { return []model.Network{n} }); err != nil {
 		return nil, err
 	}
 	c.owned(ctx)
@@ -77,7 +77,7 @@ func CollectHost(ctx context.Context, h *reconcile.Host, others []model.Network,
 	}
 	locks := c.locks()
 	pending := c.unfinished(ctx)
-	err := c.survey(ctx, func(r reconcile.Roster) []model.Network {
+	err := c.survey(ctx, func(r reconcile.Contents) []model.Network {
 		networks := slices.Concat(r.Networks, others)
 		for _, rec := range slices.Concat(r.Attachments, pending) {
 			networks = append(networks, rec.Network)
@@ -100,13 +100,13 @@ func CollectHost(ctx context.Context, h *reconcile.Host, others []model.Network,
 // collector is one collection.
 type collector struct {
 	*reconcile.Host
-	Scope
+	Limits
 	// only, if set, restricts records and rules to one network.
 	only   string
 	dryRun bool
 
-	roster reconcile.Roster
-	stock  []firewall.StockContainer
+	contents reconcile.Contents
+	stock    []firewall.StockContainer
 	// forwarded are the addresses that have the stock firewall plugin's rules.
 	forwarded []netip.Addr
 	pools     []pool
@@ -125,13 +125,13 @@ type pool struct {
 
 // survey reads everything before it scans the namespaces, so that whatever appears
 // meanwhile is not taken for dead. networks picks those whose leases are searched.
-func (c *collector) survey(ctx context.Context, networks func(reconcile.Roster) []model.Network) error {
-	roster, seen, err := c.Compare(ctx)
+func (c *collector) survey(ctx context.Context, networks func(reconcile.Contents) []model.Network) error {
+	contents, seen, err := c.Compare(ctx)
 	if err != nil {
 		return err
 	}
-	c.roster, c.stock = roster, seen.Firewall.Stock
-	for _, n := range networks(roster) {
+	c.contents, c.stock = contents, seen.Firewall.Stock
+	for _, n := range networks(contents) {
 		for _, p := range n.Pools {
 			dir := lease.Dir(p.Dir)
 			if dir != "" && !slices.ContainsFunc(c.pools, func(known pool) bool { return known.dir == dir }) {
@@ -174,13 +174,13 @@ func (c *collector) recorded(network, containerID string, addr netip.Addr) bool 
 	accounts := func(rec *model.Attachment) bool {
 		return rec.Network.Name == network && (rec.ContainerID == containerID || rec.Has(addr))
 	}
-	return slices.ContainsFunc(c.roster.Attachments, accounts) || slices.ContainsFunc(c.roster.Pending, accounts)
+	return slices.ContainsFunc(c.contents.Attachments, accounts) || slices.ContainsFunc(c.contents.Pending, accounts)
 }
 
 // owned collects what names its dead owner: records, leases and stock rules.
 func (c *collector) owned(ctx context.Context) {
 	docker := NewJudge(c.Host)
-	for _, rec := range c.roster.In(model.Dead) {
+	for _, rec := range c.contents.In(model.Dead) {
 		owner := lease.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}
 		if c.covers(rec.Network.Name, owner) && liveness.OfAddrs(rec) == liveness.Gone && (c.Most == 0 || len(c.found) < c.Most) &&
 			!docker.Needs(ctx, rec) {

@@ -62,9 +62,9 @@ func (c *collector) unfinished(ctx context.Context) []*model.Attachment {
 func (c *collector) damaged(ctx context.Context) {
 	_, pending, err := c.Store.All(ledger.Pending)
 	c.err = errors.Join(c.err, err)
-	for _, key := range slices.Compact(slices.Sorted(slices.Values(slices.Concat(c.roster.Damaged, pending)))) {
+	for _, key := range slices.Compact(slices.Sorted(slices.Values(slices.Concat(c.contents.Damaged, pending)))) {
 		id, ifName := key.Split()
-		if c.scan.Judge(liveness.Claim{ContainerID: id, IfName: ifName}) != liveness.Gone ||
+		if c.scan.Judge(liveness.Subject{ContainerID: id, IfName: ifName}) != liveness.Gone ||
 			c.mayRun(lease.Owner{ContainerID: id, IfName: ifName}) || ledger.Held(c.Store.AttachmentLock(key)) {
 			continue
 		}
@@ -87,7 +87,7 @@ func (c *collector) mayRun(owner lease.Owner) bool {
 			continue
 		}
 		for _, user := range users {
-			recorded := slices.ContainsFunc(c.roster.In(model.Attached), func(rec *model.Attachment) bool {
+			recorded := slices.ContainsFunc(c.contents.In(model.Attached), func(rec *model.Attachment) bool {
 				return rec.Sandbox.NSID == user.Sandbox.NSID && rec.Has(addr)
 			})
 			if !recorded && (held.ContainerID == owner.ContainerID || (user.Link.Name == owner.IfName && user.Container)) {
@@ -110,16 +110,16 @@ func (c *collector) leaseOf(addr netip.Addr) lease.Lease {
 // hostLinks collects the host-side links that no record uses. DEL leaves them while
 // any record is damaged, since that one might.
 func (c *collector) hostLinks(ctx context.Context) {
-	if slices.ContainsFunc(c.roster.Damaged, func(key model.Key) bool {
+	if slices.ContainsFunc(c.contents.Damaged, func(key model.Key) bool {
 		id, _ := key.Split()
 		return !slices.ContainsFunc(c.found, func(l Leftover) bool { return l.Kind == LeftDamaged && l.ContainerID == id })
 	}) {
 		return
 	}
-	for _, n := range c.roster.Networks {
+	for _, n := range c.contents.Networks {
 		var found []Leftover
 		for _, link := range n.Links.HostLinks {
-			used := slices.ContainsFunc(slices.Concat(c.roster.Attachments, c.roster.Pending), func(rec *model.Attachment) bool {
+			used := slices.ContainsFunc(slices.Concat(c.contents.Attachments, c.contents.Pending), func(rec *model.Attachment) bool {
 				return rec.Network.HostLink(link.Name) != nil
 			})
 			if host := c.Store.HostLease(link.Name); host != nil && !used {

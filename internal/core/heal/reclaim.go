@@ -71,7 +71,7 @@ func FreeHostAddrs(ctx context.Context, h *reconcile.Host, p *plan.Plan, l *plan
 // that no call waits for it in turn.
 func MakeRoom(ctx context.Context, h *reconcile.Host, n model.Network, self model.Key) bool {
 	const batch, patience = 8, 10 * time.Second // each costs a few delegate calls, and one address is enough
-	freed, err := CollectNetwork(ctx, h, n, Scope{Most: batch})
+	freed, err := CollectNetwork(ctx, h, n, Limits{Most: batch})
 	h.Tolerate("cannot reclaim addresses", err)
 	if ipam.HasRoom(n) {
 		return true

@@ -19,7 +19,7 @@ import (
 
 // Inspection is the ledger compared with the host.
 type Inspection struct {
-	reconcile.Roster
+	reconcile.Contents
 	Drift []model.Drift
 	// Rules is what the firewall should hold.
 	Rules model.Rules
@@ -49,15 +49,15 @@ func Inspect(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 }
 
 func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
-	roster, out, err := h.Compare(ctx)
+	contents, out, err := h.Compare(ctx)
 	if err != nil {
 		return nil, err
 	}
 	h.CompareZoning(ctx, out)
-	cutOff, dockerErr := dueForReattachment(ctx, h, roster.Attachments)
-	drift := slices.Concat(out.Drift, leaseDrift(ipam.Lost(h.Store, roster.In(model.Attached)...)),
-		unfinishedDrift(detach.Unfinished(h.Store, roster.Pending)), cutOff)
-	return &Inspection{Roster: roster, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains,
+	cutOff, dockerErr := dueForReattachment(ctx, h, contents.Attachments)
+	drift := slices.Concat(out.Drift, leaseDrift(ipam.Lost(h.Store, contents.In(model.Attached)...)),
+		unfinishedDrift(detach.Unfinished(h.Store, contents.Pending)), cutOff)
+	return &Inspection{Contents: contents, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains,
 		OrphanTables: out.Policy.OrphanTables, Err: errors.Join(out.Err(), dockerErr)}, nil
 }
 

@@ -24,33 +24,33 @@ import (
 // what dead containers of ours have left. It changes nothing with dryRun, or if any
 // container runs or might.
 func Reset(ctx context.Context, h *reconcile.Host, dryRun bool) (reconcile.Cleared, error) {
-	roster, seen, err := h.Compare(ctx)
+	contents, seen, err := h.Compare(ctx)
 	if err == nil {
 		err = seen.RulesErr()
 	}
 	if err == nil {
-		err = proveEmpty(ctx, h.Store, roster, seen.Firewall.Orphans)
+		err = proveEmpty(ctx, h.Store, contents, seen.Firewall.Orphans)
 	}
 	if err == nil && !dryRun {
-		err = removeDead(ctx, h, roster)
+		err = removeDead(ctx, h, contents)
 	}
 	if err != nil {
 		return reconcile.Cleared{}, err
 	}
 	cleared, err := h.Reset(ctx, dryRun)
-	for _, rec := range roster.In(model.Dead) {
+	for _, rec := range contents.In(model.Dead) {
 		cleared.Changes = slices.Insert(cleared.Changes, 0, model.Drift{Kind: model.Stale, What: "record and leases of dead " + rec.String()})
 	}
 	return cleared, err
 }
 
 // removeDead also frees the addresses of host-side links that outlived their containers.
-func removeDead(ctx context.Context, h *reconcile.Host, roster reconcile.Roster) error {
+func removeDead(ctx context.Context, h *reconcile.Host, contents reconcile.Contents) error {
 	err := h.Store.Create()
-	for _, rec := range roster.In(model.Dead) {
+	for _, rec := range contents.In(model.Dead) {
 		err = errors.Join(err, detach.Evict(ctx, h, rec))
 	}
-	for _, n := range roster.Networks {
+	for _, n := range contents.Networks {
 		if len(n.Links.HostLinks) > 0 {
 			err = errors.Join(err, detach.ReleaseHostLinks(ctx, h, &model.Attachment{Network: n, Path: h.PluginDirs}))
 		}
@@ -60,10 +60,10 @@ func removeDead(ctx context.Context, h *reconcile.Host, roster reconcile.Roster)
 
 // proveEmpty returns every reason to think that a container needs the host as it is.
 // orphans are the prefixes that rules of ours serve without a record.
-func proveEmpty(ctx context.Context, store ledger.Store, roster reconcile.Roster, orphans []netip.Prefix) error {
-	doubts, err := recordedDoubts(store, roster)
+func proveEmpty(ctx context.Context, store ledger.Store, contents reconcile.Contents, orphans []netip.Prefix) error {
+	doubts, err := recordedDoubts(store, contents)
 	if len(doubts) == 0 && err == nil {
-		doubts, err = unrecordedDoubts(ctx, store, roster, orphans)
+		doubts, err = unrecordedDoubts(ctx, store, contents, orphans)
 	}
 	if len(doubts) == 0 {
 		return err
@@ -75,8 +75,8 @@ func proveEmpty(ctx context.Context, store ledger.Store, roster reconcile.Roster
 	return errors.Join(err, errors.New(strings.Join(doubts, "\n")), errors.New("nothing was changed; stop the containers, run `gc`, and try again"))
 }
 
-func recordedDoubts(store ledger.Store, roster reconcile.Roster) (doubts []string, err error) {
-	for _, rec := range roster.In(model.Attached, model.Dead) {
+func recordedDoubts(store ledger.Store, contents reconcile.Contents) (doubts []string, err error) {
+	for _, rec := range contents.In(model.Attached, model.Dead) {
 		if rec.Phase == model.Attached || liveness.OfAddrs(rec) != liveness.Gone {
 			doubts = append(doubts, rec.String()+" is attached")
 		}
@@ -86,7 +86,7 @@ func recordedDoubts(store ledger.Store, roster reconcile.Roster) (doubts []strin
 		id, _ := key.Split()
 		doubts = append(doubts, "a call for container "+id+" has not finished")
 	}
-	for _, key := range roster.Damaged {
+	for _, key := range contents.Damaged {
 		id, _ := key.Split()
 		doubts = append(doubts, "the record of container "+id+" is damaged, so it may be running")
 	}
@@ -95,14 +95,14 @@ func recordedDoubts(store ledger.Store, roster reconcile.Roster) (doubts []strin
 
 // unrecordedDoubts looks for stock containers on our networks, and for ours whose
 // records are lost.
-func unrecordedDoubts(ctx context.Context, store ledger.Store, roster reconcile.Roster, orphans []netip.Prefix) (doubts []string, err error) {
-	inventory, err := hostnet.TakeInventory(model.Claims{})
+func unrecordedDoubts(ctx context.Context, store ledger.Store, contents reconcile.Contents, orphans []netip.Prefix) (doubts []string, err error) {
+	inventory, err := hostnet.TakeInventory(model.Owned{})
 	for _, bridge := range inventory.Occupied {
 		doubts = append(doubts, "a container is on bridge "+bridge)
 	}
 	subnets := slices.Clone(orphans)
 	var leases []lease.Lease
-	for _, n := range roster.Networks {
+	for _, n := range contents.Networks {
 		for _, subnet := range n.Subnets {
 			if subnet.Routed {
 				subnets = append(subnets, subnet.Prefix)

@@ -24,7 +24,7 @@ func (c *collector) stockRules(ctx context.Context) {
 		id, network := stock.Owner.ContainerID, stock.Owner.Network
 		unclaimed := slices.DeleteFunc(slices.Clone(stock.Addrs), c.isRecordedAddr)
 		if c.covers(network, lease.Owner{ContainerID: id}) && !c.recorded(network, id, netip.Addr{}) &&
-			c.scan.Judge(liveness.Claim{ContainerID: id, Addrs: unclaimed}) == liveness.Gone {
+			c.scan.Judge(liveness.Subject{ContainerID: id, Addrs: unclaimed}) == liveness.Gone {
 			dead, found = append(dead, stockRecord(network, id, unclaimed...)), append(found, Leftover{LeftRules, network, id, stock.Addrs})
 		}
 	}
@@ -39,7 +39,7 @@ func (c *collector) stockRules(ctx context.Context) {
 }
 
 func (c *collector) isRecordedAddr(addr netip.Addr) bool {
-	return slices.ContainsFunc(c.roster.In(model.Attached), func(rec *model.Attachment) bool { return rec.Has(addr) })
+	return slices.ContainsFunc(c.contents.In(model.Attached), func(rec *model.Attachment) bool { return rec.Has(addr) })
 }
 
 func (c *collector) removeRules(ctx context.Context, dead func() []*model.Attachment) error {
@@ -64,7 +64,7 @@ func (c *collector) forwardRules(ctx context.Context) {
 	var found []Leftover
 	for _, addr := range c.forwarded {
 		reported := slices.ContainsFunc(c.found, func(l Leftover) bool { return slices.Contains(l.Addrs, addr) })
-		if !reported && !leased(addr) && c.scan.Judge(liveness.Claim{Addrs: []netip.Addr{addr}}) == liveness.Gone {
+		if !reported && !leased(addr) && c.scan.Judge(liveness.Subject{Addrs: []netip.Addr{addr}}) == liveness.Gone {
 			addrs, found = append(addrs, addr), append(found, Leftover{Kind: LeftRules, Addrs: []netip.Addr{addr}})
 		}
 	}

@@ -34,7 +34,7 @@ func (e Edit) withMesh(s desired.Snapshot) desired.Snapshot {
 	}
 	// The gateway of a subnet that the node has given up must not stay on its bridge.
 	return s.WithoutNetworks(func(n model.Network) bool {
-		return n.Name == m.Network && n.ClusterRanges != nil && !m.Matches(n) && !s.Uses(n.Name)
+		return n.Name == m.Network && n.Spans != nil && !m.Matches(n) && !s.Uses(n.Name)
 	})
 }
 

@@ -41,21 +41,21 @@ func (t *tx) backends(admin []model.AdminChain) map[model.Backend]firewall.Synce
 
 // Compare finds what Update would mend. It changes nothing and takes no lock, so a
 // call under way can look like drift.
-func (h *Host) Compare(ctx context.Context) (Roster, *Outcome, error) {
+func (h *Host) Compare(ctx context.Context) (Contents, *Outcome, error) {
 	defer h.nft.Close()
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	if err != nil {
-		return roster, nil, err
+		return contents, nil, err
 	}
 	t := &tx{Host: h} // the kernel is compared with the policies in force, not with their files
-	after, err := t.edited(ctx, roster.Snapshot)
+	after, err := t.edited(ctx, contents.Snapshot)
 	if err != nil {
-		return roster, nil, err
+		return contents, nil, err
 	}
 	t.Thorough = true
-	out := t.compare(ctx, roster.Snapshot, after, look)
-	out.addDrift(h.changedPolicies(roster.Domains))
-	return roster, out, nil
+	out := t.compare(ctx, contents.Snapshot, after, look)
+	out.addDrift(h.changedPolicies(contents.Domains))
+	return contents, out, nil
 }
 
 // converge makes the kernel match after.
@@ -153,8 +153,8 @@ func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync s
 // claim brings the claims on the host's links up to want, and returns what is unused, and
 // the links that are or were to be guarded.
 func (t *tx) claim(before desired.Snapshot, want desired.State, vacancy vacancy, store bool) (model.Unused, []model.LinkPattern) {
-	stored := t.Store.Claims()
-	var old model.Claims
+	stored := t.Store.Owned()
+	var old model.Owned
 	if stored != nil {
 		old = *stored
 	} else { // an earlier release kept none
@@ -165,21 +165,21 @@ func (t *tx) claim(before desired.Snapshot, want desired.State, vacancy vacancy,
 		}
 	}
 	old.Bridges = slices.DeleteFunc(slices.Clone(old.Bridges), func(b model.Bridge) bool { return vacancy.disownsBridge(b.Name) })
-	claims, unused, err := hostnet.Claim(old, want.Links, vacancy.proved)
+	claims, unused, err := hostnet.UpdateOwned(old, want.Links, vacancy.proved)
 	if err != nil {
 		t.Tolerate("cannot look for unused links", err)
 		return model.Unused{}, old.Guarded
 	}
 	claims.Guarded = append(linksOf(want.Rules.Guards), vacancy.formerGuards(old.Guarded, want.Rules.Guards)...)
 	if store && (stored == nil || !reflect.DeepEqual(claims, *stored)) {
-		t.Tolerate("cannot store the claims on links", t.Store.PutClaims(claims))
+		t.Tolerate("cannot store the claims on links", t.Store.PutOwned(claims))
 	}
 	return unused, claims.Guarded
 }
 
 // LeftBridge reports whether a bridge of rec's is waiting for its last container to go.
 func (h *Host) LeftBridge(rec *model.Attachment) bool {
-	claims := h.Store.Claims()
+	claims := h.Store.Owned()
 	return claims != nil && slices.ContainsFunc(claims.Occupied, func(name string) bool {
 		return slices.Contains(rec.Network.Guarded, model.LinkPattern(name)) ||
 			slices.ContainsFunc(rec.Network.Links.Bridges, func(b model.Bridge) bool { return b.Name == name })

@@ -86,11 +86,11 @@ func (h *Host) lockedFirewalld(ctx context.Context, f func(desired.Snapshot) err
 	}
 	defer held.Release()
 	defer h.nft.Close()
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	if err != nil {
 		return err
 	}
-	return f(roster.Snapshot)
+	return f(contents.Snapshot)
 }
 
 // CompareZoning adds to what Compare has found what Update would mend in firewalld.

@@ -137,7 +137,7 @@ func (o *Outcome) errOf(e Edit) error {
 // ErrFor returns what keeps a network from working.
 func (o *Outcome) ErrFor(n model.Network) error {
 	err := errors.Join(o.rulesErrs[n.Backend], o.policyErrFor(n), o.adminErr(&n))
-	if n.ClusterRanges != nil { // a peer that is out of reach is no reason to refuse a container
+	if n.Spans != nil { // a peer that is out of reach is no reason to refuse a container
 		err = errors.Join(err, o.clusterErr)
 	}
 	if n.Links.Forward4 || n.Links.Forward6 || n.Links.DelegateForwards {

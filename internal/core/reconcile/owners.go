@@ -20,7 +20,7 @@ const (
 )
 
 // Owners yields each attachment once. One whose record is damaged has only its key.
-func (r Roster) Owners() iter.Seq2[*model.Attachment, Owner] {
+func (r Contents) Owners() iter.Seq2[*model.Attachment, Owner] {
 	var damaged []*model.Attachment
 	for _, key := range r.Damaged {
 		id, ifName := key.Split()

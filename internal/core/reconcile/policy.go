@@ -44,7 +44,7 @@ func (h *Host) ReadPolicy(file string) (text string, p *spec.Policy, err error) 
 }
 
 // PolicyDomains returns the policy in force in each scope that has networks.
-func (h *Host) PolicyDomains(scopes []model.Scope) (domains []*spec.Domain, err error) {
+func (h *Host) PolicyDomains(scopes []model.Domain) (domains []*spec.Evaluator, err error) {
 	for _, scope := range scopes {
 		if len(scope.Subnets) == 0 {
 			continue
@@ -59,7 +59,7 @@ func (h *Host) PolicyDomains(scopes []model.Scope) (domains []*spec.Domain, err 
 }
 
 // PolicyDomain returns a scope under the policy of its text.
-func (h *Host) PolicyDomain(scope model.Scope) (*spec.Domain, error) {
+func (h *Host) PolicyDomain(scope model.Domain) (*spec.Evaluator, error) {
 	p, err := h.policies.Parse(scope.File, scope.Text)
 	host, hostErr := hostnet.Addrs()
 	if err := errors.Join(err, hostErr); err != nil {
@@ -71,7 +71,7 @@ func (h *Host) PolicyDomain(scope model.Scope) (*spec.Domain, error) {
 // choosePolicies returns the domains after the edit, each with its file's text if that is
 // due to be read, and is valid. It reads under the host lock, so that an older text can
 // never follow a newer one.
-func (t *tx) choosePolicies(stored []model.Domain) ([]model.Domain, error) {
+func (t *tx) choosePolicies(stored []model.StoredDomain) ([]model.StoredDomain, error) {
 	s := desired.Snapshot{Domains: slices.Clone(stored)}
 	for _, choice := range t.Policies {
 		s.Domains = choice.apply(s)
@@ -103,7 +103,7 @@ func (t *tx) choosePolicies(stored []model.Domain) ([]model.Domain, error) {
 }
 
 // apply returns the snapshot's domains with the choice made. A new one has no text.
-func (c PolicyChoice) apply(s desired.Snapshot) []model.Domain {
+func (c PolicyChoice) apply(s desired.Snapshot) []model.StoredDomain {
 	entry := model.DomainNetwork{Name: c.Network}
 	if d := s.DomainOf(c.Network); d != nil {
 		entry = *d.Network(c.Network)
@@ -115,9 +115,9 @@ func (c PolicyChoice) apply(s desired.Snapshot) []model.Domain {
 	if entry.FromRuntime = c.FromRuntime; c.File == "" {
 		return s.Domains
 	}
-	at, found := slices.BinarySearchFunc(s.Domains, c.File, func(d model.Domain, file string) int { return strings.Compare(d.File, file) })
+	at, found := slices.BinarySearchFunc(s.Domains, c.File, func(d model.StoredDomain, file string) int { return strings.Compare(d.File, file) })
 	if !found {
-		s.Domains = slices.Insert(s.Domains, at, model.Domain{File: c.File})
+		s.Domains = slices.Insert(s.Domains, at, model.StoredDomain{File: c.File})
 	}
 	s.Domains[at].Networks = append(slices.Clone(s.Domains[at].Networks), entry)
 	return s.Domains
@@ -153,7 +153,7 @@ func (t *tx) withPolicies(ctx context.Context, before, after desired.Snapshot) (
 				}
 			}
 			n.Unrecorded = slices.DeleteFunc(slices.Clone(n.Unrecorded), func(m model.Member) bool {
-				veth, err := rtnl.Host.LinkNamed(m.Plugs[0].Veth)
+				veth, err := rtnl.Host.LinkNamed(m.Veths[0].Veth)
 				return (veth == nil && err == nil) || after.Records(m)
 			})
 			kept = append(kept, n)
@@ -168,20 +168,20 @@ func (t *tx) withPolicies(ctx context.Context, before, after desired.Snapshot) (
 // under a policy. Where one has been in force, such a container has lost its record
 // instead, and must not become an outsider that nothing limits.
 func (t *tx) unrecorded(ctx context.Context, before, after desired.Snapshot, file, network string) ([]model.Member, error) {
-	scope := after.ScopeOf(model.Domain{Networks: []model.DomainNetwork{{Name: network}}})
+	scope := after.ScopeOf(model.StoredDomain{Networks: []model.DomainNetwork{{Name: network}}})
 	members, err := hostnet.ContainersIn(scope, func(nsid model.NSID) bool {
 		return slices.ContainsFunc(after.Attachments, func(rec *model.Attachment) bool {
 			return rec.Sandbox.NSID == nsid && rec.Network.Name == network
 		})
 	})
-	stored := slices.ContainsFunc(before.Domains, func(d model.Domain) bool { return d.File == file })
+	stored := slices.ContainsFunc(before.Domains, func(d model.StoredDomain) bool { return d.File == file })
 	if exists, existsErr := t.policyTables().Exists(ctx, file); existsErr != nil || (exists && !stored) {
 		return nil, errors.Join(err, existsErr)
 	}
 	held, heldErr := t.policyTables().Veths(ctx, file)
 	return slices.DeleteFunc(members, func(m model.Member) bool {
-		return slices.Contains(held, m.Plugs[0].Veth) ||
-			slices.ContainsFunc(before.Domains, func(d model.Domain) bool { return before.ScopeOf(d).Covers(m.Addrs[0]) })
+		return slices.Contains(held, m.Veths[0].Veth) ||
+			slices.ContainsFunc(before.Domains, func(d model.StoredDomain) bool { return before.ScopeOf(d).Covers(m.Addrs[0]) })
 	}), errors.Join(err, heldErr)
 }
 
@@ -213,7 +213,7 @@ func (t *tx) checkPolicies(before, after desired.Snapshot) error {
 func (t *tx) storeDomains(before, after desired.Snapshot) error {
 	for _, left := range []bool{false, true} {
 		for _, d := range after.Domains {
-			at := slices.IndexFunc(before.Domains, func(old model.Domain) bool { return old.File == d.File })
+			at := slices.IndexFunc(before.Domains, func(old model.StoredDomain) bool { return old.File == d.File })
 			if (at >= 0 && len(d.Networks) < len(before.Domains[at].Networks)) != left || (at >= 0 && reflect.DeepEqual(before.Domains[at], d)) {
 				continue
 			}
@@ -226,9 +226,9 @@ func (t *tx) storeDomains(before, after desired.Snapshot) error {
 }
 
 // changedFiles returns the domains whose text after has anew.
-func changedFiles(before, after []model.Domain) (drift []model.Drift) {
+func changedFiles(before, after []model.StoredDomain) (drift []model.Drift) {
 	for _, d := range after {
-		if slices.ContainsFunc(before, func(old model.Domain) bool { return old.File == d.File && old.Text != d.Text }) {
+		if slices.ContainsFunc(before, func(old model.StoredDomain) bool { return old.File == d.File && old.Text != d.Text }) {
 			drift = append(drift, model.Drift{Kind: model.PolicyDrift, What: d.File + " has changed since it was last applied"})
 		}
 	}
@@ -239,15 +239,15 @@ func changedFiles(before, after []model.Domain) (drift []model.Drift) {
 // leave it. It changes nothing.
 func (h *Host) PreviewPolicies(ctx context.Context, choices []PolicyChoice) (before, after desired.Snapshot, err error) {
 	defer h.nft.Close()
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	if err != nil {
 		return before, after, err
 	}
 	t := &tx{Host: h, Edit: Edit{Policies: choices, Thorough: true}, quiet: true}
-	if after, err = t.withPolicies(ctx, roster.Snapshot, roster.Snapshot); err == nil {
-		err = t.checkPolicies(roster.Snapshot, after)
+	if after, err = t.withPolicies(ctx, contents.Snapshot, contents.Snapshot); err == nil {
+		err = t.checkPolicies(contents.Snapshot, after)
 	}
-	return roster.Snapshot, after, err
+	return contents.Snapshot, after, err
 }
 
 // PolicyChanged reports whether a policy file has a valid text that is not in force.
@@ -256,7 +256,7 @@ func (h *Host) PolicyChanged() bool {
 	return len(h.changedPolicies(domains)) > 0
 }
 
-func (h *Host) changedPolicies(stored []model.Domain) []model.Drift {
+func (h *Host) changedPolicies(stored []model.StoredDomain) []model.Drift {
 	read, _ := (&tx{Host: h, Edit: Edit{Thorough: true}, quiet: true}).choosePolicies(stored) // only a new domain can fail
 	return changedFiles(stored, read)
 }

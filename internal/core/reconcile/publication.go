@@ -33,12 +33,12 @@ func (h *Host) withPublications(s desired.Snapshot) desired.Snapshot {
 // OwnContainers returns what the other nodes of a cluster network are to be told, in the
 // order of the addresses. It takes no lock.
 func (h *Host) OwnContainers(network string) (list []model.RemoteContainer, err error) {
-	roster, err := h.Roster()
-	mesh := roster.Mesh(network)
+	contents, err := h.Contents()
+	mesh := contents.Mesh(network)
 	if err != nil || mesh == nil {
 		return nil, err
 	}
-	for _, scope := range roster.Scopes() {
+	for _, scope := range contents.Scopes() {
 		for _, m := range scope.Members {
 			addrs := slices.DeleteFunc(slices.Clone(m.Addrs), mesh.Self.Lacks)
 			if m.Network == network && len(addrs) > 0 {

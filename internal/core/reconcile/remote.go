@@ -127,13 +127,13 @@ func (t *tx) updateRemote(ctx context.Context) (*Outcome, error) {
 // finishRemote does what is too slow for the host lock, which every allocation in the
 // cluster makes every node take. If it is cut short, a thorough comparison makes up for it.
 func (h *Host) finishRemote(lists []model.PeerContainers, out *Outcome) error {
-	err := flows.Demoted(out.demoted, func() ([]*spec.Domain, error) {
-		roster, err := h.Roster()
+	err := flows.Demoted(out.demoted, func() ([]*spec.Evaluator, error) {
+		contents, err := h.Contents()
 		if err != nil {
 			return nil, err
 		}
-		roster.Remote.Containers = lists
-		return h.PolicyDomains(roster.Scopes())
+		contents.Remote.Containers = lists
+		return h.PolicyDomains(contents.Scopes())
 	})
 	if err != nil {
 		err = errors.Join(fmt.Errorf("end the connections that the policy forbids: %w", err), h.Store.DeleteDigest())

@@ -96,13 +96,13 @@ func (c *Cleared) releaseGuards(guards []model.LinkPattern, unused model.Unused)
 }
 
 func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	if err != nil {
 		return err
 	}
-	claims := h.Store.Claims()
+	claims := h.Store.Owned()
 	if claims == nil { // an earlier release kept none
-		claims = &model.Claims{Bridges: desired.Of(roster.Snapshot).Links.Bridges}
+		claims = &model.Owned{Bridges: desired.Of(contents.Snapshot).Links.Bridges}
 	}
 	inventory, err := hostnet.TakeInventory(*claims)
 	if err != nil {
@@ -110,7 +110,7 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	}
 	sync := look
 	if !dryRun {
-		if len(roster.Attachments)+len(roster.Pending)+len(roster.Damaged)+len(inventory.Occupied) > 0 {
+		if len(contents.Attachments)+len(contents.Pending)+len(contents.Damaged)+len(inventory.Occupied) > 0 {
 			return ErrInUse
 		}
 		if err := h.Store.DeleteDigest(); err != nil {
@@ -120,7 +120,7 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	}
 
 	// The links go first, so that route_localnet is never on without its guard.
-	out := &Outcome{State: desired.Of(desired.Snapshot{Attachments: roster.In(model.Dead)})}
+	out := &Outcome{State: desired.Of(desired.Snapshot{Attachments: contents.In(model.Dead)})}
 	defer func() { c.Changes = out.Drift }()
 	c.Kept = inventory.Kept
 	if out.addLinks(sync.links(model.Links{Unused: inventory.Unused})); out.Err() != nil {
@@ -138,7 +138,7 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	t.syncRules(ctx, seen, vacancy, look)
 	out.State.Rules.Vacant, out.State.Rules.Unguarded = seen.Firewall.Orphans, c.releaseGuards(seen.Firewall.OrphanGuards, inventory.Unused)
 	t.syncRules(ctx, out, vacancy, sync)
-	if used := len(out.Drift)+len(roster.Networks)+len(roster.Meshes) > 0 || h.Store.Claims() != nil; out.Err() != nil || !used {
+	if used := len(out.Drift)+len(contents.Networks)+len(contents.Meshes) > 0 || h.Store.Owned() != nil; out.Err() != nil || !used {
 		return out.Err()
 	}
 	shared, err := iptables.RetireShared(ctx, out.State.Rules.Removals, dryRun)
@@ -162,15 +162,15 @@ func (h *Host) clearHost(ctx context.Context, c *Cleared, dryRun bool) error {
 	if err := c.clearTransit(ctx, t, out, stillForwarded(transit, switched), sync); err != nil {
 		return err
 	}
-	for _, n := range roster.Networks {
+	for _, n := range contents.Networks {
 		out.addDrift([]model.Drift{{Kind: model.Stale, What: "record of network " + n.Name}})
 	}
-	for _, m := range roster.Meshes {
+	for _, m := range contents.Meshes {
 		out.addDrift([]model.Drift{{Kind: model.Stale, What: "peers of cluster network " + m.Network}})
 		c.Kept = append(c.Kept, fmt.Sprintf("the claim on %s in Nomad's variables; `nomad-bridge-agent release` frees it", m.Self.Subnets[0]))
 	}
 	if out.Err() != nil || dryRun {
 		return out.Err()
 	}
-	return errors.Join(err, h.Store.DeleteMeshes(), t.deleteOld(roster.Snapshot, desired.Snapshot{}), h.Store.DeleteNotes())
+	return errors.Join(err, h.Store.DeleteMeshes(), t.deleteOld(contents.Snapshot, desired.Snapshot{}), h.Store.DeleteNotes())
 }

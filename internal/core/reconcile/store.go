@@ -73,7 +73,7 @@ func (t *tx) deleteOld(before, after desired.Snapshot) (err error) {
 		}
 	}
 	for _, d := range before.Domains {
-		if !slices.ContainsFunc(after.Domains, func(kept model.Domain) bool { return kept.File == d.File }) {
+		if !slices.ContainsFunc(after.Domains, func(kept model.StoredDomain) bool { return kept.File == d.File }) {
 			err = errors.Join(err, t.Store.DeleteDomain(d.File))
 		}
 	}
@@ -85,7 +85,7 @@ func (t *tx) deleteOld(before, after desired.Snapshot) (err error) {
 	return err
 }
 
-// storeRecord moves a record to the shelf of its phase.
+// storeRecord moves a record to the folder of its phase.
 func (h *Host) storeRecord(rec *model.Attachment) error {
 	err := h.Store.Put(rec)
 	if rec.Phase != model.Removing {

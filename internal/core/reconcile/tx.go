@@ -126,11 +126,11 @@ func (t *tx) edited(ctx context.Context, before desired.Snapshot) (desired.Snaps
 // updateAll reads every record, and compares every rule.
 func (t *tx) updateAll(ctx context.Context) (*Outcome, error) {
 	t.Reached("comparing everything")
-	roster, err := t.Roster()
+	contents, err := t.Contents()
 	if err != nil {
 		return nil, err
 	}
-	before := roster.Snapshot
+	before := contents.Snapshot
 	after, err := t.edited(ctx, before)
 	if err != nil {
 		return nil, err

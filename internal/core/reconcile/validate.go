@@ -64,7 +64,7 @@ func (t *tx) validate(ctx context.Context, before, after desired.Snapshot) error
 
 // checkMembership fails an ADD whose node has let go of its subnet since the call began.
 func (t *tx) checkMembership(rec *model.Attachment) error {
-	if rec.Phase != model.Adding || rec.Network.ClusterRanges == nil {
+	if rec.Phase != model.Adding || rec.Network.Spans == nil {
 		return nil
 	}
 	m, err := t.Store.Membership(rec.Network.Name)
@@ -98,7 +98,7 @@ func (t *tx) claimsPorts() bool {
 // containers that no record tells of.
 func (t *tx) checkBridges(ctx context.Context, before desired.Snapshot) error {
 	n, known := t.Network, desired.Of(before).Links.Bridges
-	if claims := t.Store.Claims(); claims != nil {
+	if claims := t.Store.Owned(); claims != nil {
 		known = append(known, claims.Bridges...)
 	}
 	for _, pool := range n.Pools {

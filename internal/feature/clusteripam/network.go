@@ -72,7 +72,7 @@ func pathIsMissing(claim *pool.Claim) bool {
 }
 
 func isGone(claim *pool.Claim, scan *liveness.Scan) bool {
-	return scan.Judge(liveness.Claim{ContainerID: claim.Holder.ContainerID, IfName: claim.Holder.IfName, Addrs: claim.Addrs}) == liveness.Gone
+	return scan.Judge(liveness.Subject{ContainerID: claim.Holder.ContainerID, IfName: claim.Holder.IfName, Addrs: claim.Addrs}) == liveness.Gone
 }
 
 func (n *Network) allocationClaims() ([]*pool.Claim, error) {

@@ -48,12 +48,12 @@ func Remove(ctx context.Context, h *reconcile.Host, dir string) (links, handed [
 		return nil, nil, err
 	}
 	defer unlock()
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	dirs, dirsErr := UsedPath(h.Store)
-	if err := errors.Join(err, dirsErr, checkNomadAdmits(ctx, roster)); err != nil {
+	if err := errors.Join(err, dirsErr, checkNomadAdmits(ctx, contents)); err != nil {
 		return nil, nil, err
 	}
-	if handed, err = handOver(ctx, h, roster); err == nil {
+	if handed, err = handOver(ctx, h, contents); err == nil {
 		for _, dir := range append(dirs, dir) {
 			removed, unlinkErr := unlink(dir)
 			links, err = append(links, removed...), errors.Join(err, unlinkErr)
@@ -65,9 +65,9 @@ func Remove(ctx context.Context, h *reconcile.Host, dir string) (links, handed [
 	return links, handed, err
 }
 
-func handOver(ctx context.Context, h *reconcile.Host, roster reconcile.Roster) (handed []string, err error) {
+func handOver(ctx context.Context, h *reconcile.Host, contents reconcile.Contents) (handed []string, err error) {
 	// Newest first, since under stock the first rule for a port keeps it.
-	for _, rec := range slices.Concat(roster.In(model.Attached, model.Dead), roster.Pending) {
+	for _, rec := range slices.Concat(contents.In(model.Attached, model.Dead), contents.Pending) {
 		if rec.Note == nil {
 			continue
 		}
@@ -129,9 +129,9 @@ func prepareHandOver(ctx context.Context, h *reconcile.Host, key model.Key) (run
 // checkNomadAdmits fails if only our rules let traffic in to Nomad's bridge. That is so
 // from a firewall flush until Nomad next writes its own rule, in a chain that is not
 // ours to change.
-func checkNomadAdmits(ctx context.Context, roster reconcile.Roster) (err error) {
+func checkNomadAdmits(ctx context.Context, contents reconcile.Contents) (err error) {
 	var subnets []model.Subnet
-	for _, rec := range roster.In(model.Attached) {
+	for _, rec := range contents.In(model.Attached) {
 		nomads := slices.ContainsFunc(rec.Network.Chains, func(c model.SharedChains) bool { return c.AdminChain == config.NomadAdminChain })
 		for _, subnet := range rec.Network.Subnets {
 			if nomads && rec.Note != nil && !slices.ContainsFunc(subnets, subnet.Same) {

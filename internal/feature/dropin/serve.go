@@ -68,8 +68,8 @@ func (s Step) keys(h *reconcile.Host) config.Object {
 	if s.Settings.Err == nil {
 		return s.Settings.Keys
 	}
-	roster, _ := h.Roster() // whatever can be read
-	keys, inForce := config.Object{}, roster.InForce()
+	contents, _ := h.Contents() // whatever can be read
+	keys, inForce := config.Object{}, contents.InForce()
 	if i := slices.IndexFunc(inForce, func(n model.Network) bool { return n.Name == s.Input.Name() }); i >= 0 {
 		n := inForce[i]
 		config.Set(keys, "backend", n.Backend)

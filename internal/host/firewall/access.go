@@ -54,20 +54,20 @@ func (s subnet) fromUnmasqueraded(action Action) (rules []Rule) {
 // clusterRules admit the other nodes' containers, and their hosts, as if they were on the
 // bridge. The network's own table has dropped any forged source in the range.
 func (s subnet) clusterRules() []Rule {
-	if s.Part || !s.Cluster.IsValid() {
+	if s.Part || !s.Span.IsValid() {
 		return nil
 	}
 	if s.Outbound { // that admits the way to the cluster too
 		return []Rule{s.fromCluster(Accept)}
 	}
 	out := s.from("to the cluster", AnyConn, Accept)
-	out.Dst = is(s.Cluster)
+	out.Dst = is(s.Span)
 	return []Rule{s.fromCluster(Accept), out}
 }
 
 func (s subnet) fromCluster(action Action) Rule {
 	rule := s.to("from the cluster", AnyConn, action)
-	rule.Src = is(s.Cluster)
+	rule.Src = is(s.Span)
 	return rule
 }
 
@@ -88,7 +88,7 @@ func (s subnet) sealRules() []Rule {
 // file as own. The operator has made them one domain, in which the policy decides.
 func policyPartners(all model.Rules, own model.Subnet) (partners []model.Subnet) {
 	addr := own.Prefix.Addr()
-	at := slices.IndexFunc(all.Policies, func(scope model.Scope) bool { return scope.Covers(addr) })
+	at := slices.IndexFunc(all.Policies, func(scope model.Domain) bool { return scope.Covers(addr) })
 	if at < 0 {
 		return nil
 	}
@@ -103,7 +103,7 @@ func policyPartners(all model.Rules, own model.Subnet) (partners []model.Subnet)
 
 // exceptCluster returns limits on access, which do not hold for a cluster network's nodes.
 func (s subnet) exceptCluster(limits []Rule) []Rule {
-	if len(limits) == 0 || !s.Cluster.IsValid() {
+	if len(limits) == 0 || !s.Span.IsValid() {
 		return limits
 	}
 	return append([]Rule{s.fromCluster(Return)}, limits...)

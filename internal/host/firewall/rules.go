@@ -109,7 +109,7 @@ func (s subnet) outside(r Rule) Rule {
 }
 
 // neighbours returns the destinations that always see a container's own address.
-func (s subnet) neighbours() netip.Prefix { return cmp.Or(s.Cluster, s.Peers, s.Prefix) }
+func (s subnet) neighbours() netip.Prefix { return cmp.Or(s.Span, s.Peers, s.Prefix) }
 
 // loopbackRules close a port that is mapped on 127.0.0.1 to clients on other links than
 // the guarded ones. DNAT comes before the kernel's own check of that address, and the
@@ -143,7 +143,7 @@ func (s subnet) invalidRules() []Rule {
 		return []Rule{drop}
 	case !s.Routed || !s.Masquerade:
 		return nil
-	case s.Link == "" || s.Cluster.IsValid():
+	case s.Link == "" || s.Span.IsValid():
 		drop.Dst = not(s.neighbours())
 	}
 	return append(s.exceptions(s.from("noMasquerade", Invalid, Return)), drop)

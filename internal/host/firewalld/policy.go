@@ -40,7 +40,7 @@ func acceptRules(want model.Zoning) []string {
 	for _, subnet := range want.Open {
 		accept("", subnet)
 	}
-	for _, r := range want.Clusters {
+	for _, r := range want.Spans {
 		accept(fmt.Sprintf(`source address="%s" `, r.Whole), r.Own)
 	}
 	return rules

@@ -31,7 +31,7 @@ func FollowHostAddrs(sets []model.PortSet) error {
 			translatedOnlyIfLocal[target.Addr()] = !set.Opaque
 		}
 	}
-	scope := conntrack.Scope{
+	scope := conntrack.Filter{
 		IPv4:  slices.ContainsFunc(targets, netip.Addr.Is4),
 		IPv6:  slices.ContainsFunc(targets, netip.Addr.Is6),
 		Ports: udpPorts(mappings),

@@ -18,7 +18,7 @@ import (
 // Watch collects the flows to an attachment's ports while it is being made.
 type Watch struct {
 	*conntrack.Watch
-	scope   conntrack.Scope
+	scope   conntrack.Filter
 	backlog Backlog
 }
 
@@ -26,7 +26,7 @@ type Watch struct {
 func StartWatch(mappings []portmap.Mapping, n model.Network, backlog Backlog) Watch {
 	scope := scopeOf(mappings, n)
 	if backlog != nil {
-		return Watch{conntrack.StartWatch(scopeFrom(nil)), conntrack.Scope{Ports: scope.Ports}, backlog}
+		return Watch{conntrack.StartWatch(scopeFrom(nil)), conntrack.Filter{Ports: scope.Ports}, backlog}
 	}
 	return Watch{conntrack.StartWatch(scope), scope, nil}
 }
@@ -70,8 +70,8 @@ func startedBy(addrs []netip.Addr) func(conntrack.Flow) bool {
 }
 
 // scopeFrom selects the flows that the addresses started.
-func scopeFrom(addrs []netip.Addr) conntrack.Scope {
-	return conntrack.Scope{
+func scopeFrom(addrs []netip.Addr) conntrack.Filter {
+	return conntrack.Filter{
 		IPv4: slices.ContainsFunc(addrs, netip.Addr.Is4), IPv6: slices.ContainsFunc(addrs, netip.Addr.Is6),
 		Ports: map[uint16]bool{}, Sources: addrs,
 	}
@@ -94,7 +94,7 @@ func Mended(rules model.Rules, rewired []netip.Addr) error {
 	abandoned := startedBy(slices.DeleteFunc(slices.Clone(rewired), func(addr netip.Addr) bool {
 		return rules.Holders[addr] != "" || !slices.Contains(rules.Recorded, addr)
 	}))
-	return conntrack.Evict(conntrack.Scope{IPv4: true, IPv6: true}, func(f conntrack.Flow) bool {
+	return conntrack.Evict(conntrack.Filter{IPv4: true, IPv6: true}, func(f conntrack.Flow) bool {
 		return wrong(f) || abandoned(f) || slices.ContainsFunc(rules.Subnets, func(s model.Subnet) bool {
 			dst := f.Original.Dst.Addr()
 			bare := s.Prefix.Contains(f.Original.Src.Addr()) && f.Reply.Dst == f.Original.Src && !s.Prefix.Contains(dst) && !s.Peers.Contains(dst)
@@ -104,8 +104,8 @@ func Mended(rules model.Rules, rewired []netip.Addr) error {
 }
 
 // scopeOf selects the flows that mappings on a network may concern.
-func scopeOf(mappings []portmap.Mapping, n model.Network) conntrack.Scope {
-	return conntrack.Scope{IPv4: n.Serves(model.IPv4), IPv6: n.Serves(model.IPv6), Ports: udpPorts(mappings)}
+func scopeOf(mappings []portmap.Mapping, n model.Network) conntrack.Filter {
+	return conntrack.Filter{IPv4: n.Serves(model.IPv4), IPv6: n.Serves(model.IPv6), Ports: udpPorts(mappings)}
 }
 
 func udpPorts(mappings []portmap.Mapping) map[uint16]bool {

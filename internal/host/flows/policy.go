@@ -32,7 +32,7 @@ func Forget(addrs []netip.Addr) error {
 
 // Forbidden ends the connections that a policy in force would not allow, and deletes
 // those of addresses that have lost their container. report is that of the tables.
-func Forbidden(domains []*spec.Domain, report tables.Report) error {
+func Forbidden(domains []*spec.Evaluator, report tables.Report) error {
 	return conntrack.Review(tables.EndedMark, func(c conntrack.Connection) conntrack.Fate {
 		both := ends(c)
 		either := func(f func(netip.Addr) bool) bool { return f(both[0]) || f(both[1]) }
@@ -48,12 +48,12 @@ func Forbidden(domains []*spec.Domain, report tables.Report) error {
 
 // Demoted is Forbidden for the connections of some addresses on other nodes. It asks for
 // the domains only if there is one.
-func Demoted(addrs map[netip.Addr]bool, read func() ([]*spec.Domain, error)) error {
+func Demoted(addrs map[netip.Addr]bool, read func() ([]*spec.Evaluator, error)) error {
 	if len(addrs) == 0 {
 		return nil
 	}
 	var readErr error
-	domains := sync.OnceValue(func() (domains []*spec.Domain) {
+	domains := sync.OnceValue(func() (domains []*spec.Evaluator) {
 		domains, readErr = read()
 		return domains
 	})
@@ -66,7 +66,7 @@ func Demoted(addrs map[netip.Addr]bool, read func() ([]*spec.Domain, error)) err
 	return errors.Join(err, readErr)
 }
 
-func judge(domains []*spec.Domain, c conntrack.Connection) conntrack.Fate {
+func judge(domains []*spec.Evaluator, c conntrack.Connection) conntrack.Fate {
 	both, fate := ends(c), conntrack.Keep
 	port := spec.PortOf(spec.Protocol(c.Protocol), c.Reply.Src.Port())
 	for _, d := range domains {

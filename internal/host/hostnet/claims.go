@@ -33,12 +33,12 @@ func WithLocalnet(among func(name string) bool) (names []string, err error) {
 	return names, err
 }
 
-// Claim returns the claims that go with want, and what the old ones asked of the host
+// UpdateOwned returns the claims that go with want, and what the old ones asked of the host
 // that must now be undone: left in place, a gateway would hold the route to a subnet
 // that has moved. It changes nothing. vacant says that no container is in a subnet.
 //
 // A claim lasts until what it names is seen to be gone, so that none is lost in a crash.
-func Claim(old model.Claims, want model.Links, vacant func(netip.Prefix) bool) (model.Claims, model.Unused, error) {
+func UpdateOwned(old model.Owned, want model.Links, vacant func(netip.Prefix) bool) (model.Owned, model.Unused, error) {
 	c := claimer{unused: model.Unused{Gateways: map[string][]netip.Prefix{}}, vacant: vacant}
 	for _, bridge := range want.Bridges {
 		c.keep(bridge, findBridge(old.Bridges, bridge.Name))
@@ -67,7 +67,7 @@ func Claim(old model.Claims, want model.Links, vacant func(netip.Prefix) bool) (
 		}
 	}
 	c.claimFilters(old.Filtered, want.Filtered)
-	return c.Claims, c.unused, c.err
+	return c.Owned, c.unused, c.err
 }
 
 func findBridge(bridges []model.Bridge, name string) *model.Bridge {
@@ -78,7 +78,7 @@ func findBridge(bridges []model.Bridge, name string) *model.Bridge {
 }
 
 type claimer struct {
-	model.Claims
+	model.Owned
 	unused model.Unused
 	vacant func(netip.Prefix) bool
 	err    error

@@ -47,7 +47,7 @@ func Addrs() (addrs []netip.Addr, err error) {
 
 // ContainersIn returns the containers on a scope's links, other than those in namespaces
 // that are known. It fails if a bridge has a port that a policy would cut off.
-func ContainersIn(scope model.Scope, known func(model.NSID) bool) (members []model.Member, err error) {
+func ContainersIn(scope model.Domain, known func(model.NSID) bool) (members []model.Member, err error) {
 	links, err := rtnl.Host.Links()
 	if err != nil {
 		return nil, err
@@ -80,7 +80,7 @@ func ContainersIn(scope model.Scope, known func(model.NSID) bool) (members []mod
 			}
 		}
 		if peer != nil && len(m.Addrs) > 0 {
-			m.Plugs = []model.Plug{{Veth: link.Name, MAC: peer.MAC, Bridge: bridge}}
+			m.Veths = []model.VethPair{{Veth: link.Name, MAC: peer.MAC, Bridge: bridge}}
 			members = append(members, m)
 		}
 	}

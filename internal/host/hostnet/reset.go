@@ -23,7 +23,7 @@ type Inventory struct {
 }
 
 // TakeInventory knows our links by themselves, so it finds those whose records are lost.
-func TakeInventory(claims model.Claims) (inv Inventory, err error) {
+func TakeInventory(claims model.Owned) (inv Inventory, err error) {
 	links, err := rtnl.Host.Links()
 	for _, link := range links {
 		claim := findBridge(claims.Bridges, link.Name)

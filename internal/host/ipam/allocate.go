@@ -77,7 +77,7 @@ func ReleaseEarlier(ctx context.Context, store ledger.Store, dir lease.Dir, owne
 		}
 		for _, l := range own {
 			// The namespace that is named after the container is the new one.
-			switch scan.Judge(liveness.Claim{Addrs: []netip.Addr{l.Addr}, Veth: veth}) {
+			switch scan.Judge(liveness.Subject{Addrs: []netip.Addr{l.Addr}, Veth: veth}) {
 			case liveness.Alive:
 				return nil, StillHeld(l.ContainerID, l.Addr)
 			case liveness.Unknown:

@@ -23,7 +23,7 @@ const HostOwnerPrefix = config.PluginName + "-host-"
 // Read the lease before making the scan.
 func Judge(store ledger.Store, scan *liveness.Scan, l lease.Lease) liveness.Verdict {
 	if !strings.HasPrefix(l.ContainerID, HostOwnerPrefix) {
-		return scan.Judge(liveness.Claim{ContainerID: l.ContainerID, IfName: l.IfName, Addrs: []netip.Addr{l.Addr}})
+		return scan.Judge(liveness.Subject{ContainerID: l.ContainerID, IfName: l.IfName, Addrs: []netip.Addr{l.Addr}})
 	}
 	if store.HostLease(l.IfName) != nil {
 		return liveness.Alive

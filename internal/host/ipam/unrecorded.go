@@ -57,7 +57,7 @@ func repairUnrecorded(ctx context.Context, store ledger.Store, pool model.Pool, 
 	})
 }
 
-// recordedIDs returns the containers that have a record on either shelf.
+// recordedIDs returns the containers that have a record on either folder.
 func recordedIDs(store ledger.Store) map[string]bool {
 	pending, _ := store.Keys(ledger.Pending)
 	ready, _ := store.Keys(ledger.Ready)

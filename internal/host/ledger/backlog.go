@@ -19,7 +19,7 @@ import (
 
 // backlog holds the stale flows that calls have left for a helper process to delete. It
 // is made on first use, and the directory is its own lock.
-const backlog Shelf = "flows"
+const backlog Folder = "flows"
 
 func (s Store) backlogDir() string { return filepath.Join(s.Dir, string(backlog)) }
 

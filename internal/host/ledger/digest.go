@@ -23,7 +23,7 @@ const digestEnd = "end 3"
 // Digest is a cache that spares a call from reading every record and rule. It
 // says: when the ruleset had this stamp, the kernel matched these attachments.
 //
-// It is deleted before the Ready shelf or the rules change and written after,
+// It is deleted before the Ready folder or the rules change and written after,
 // so a crash in between costs one full comparison.
 type Digest struct {
 	// Stamp identifies the state of the ruleset. Empty means unknown.
@@ -123,7 +123,7 @@ func (d *Digest) add(key model.Key, network, revision, addrs, ports string) {
 	d.lines = append(append(d.lines, strings.Join([]string{string(key), network, revision, addrs, ports}, " ")...), '\n')
 }
 
-// Add notes a record, if it is one of the Ready shelf.
+// Add notes a record, if it is one of the Ready folder.
 func (d *Digest) Add(rec *model.Attachment) {
 	switch rec.Phase {
 	case model.Attached:

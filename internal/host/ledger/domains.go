@@ -16,13 +16,13 @@ import (
 )
 
 // domains is made on first use. Each file has a line of JSON, the index, and then the policy's text.
-const domains Shelf = "policies"
+const domains Folder = "policies"
 
 const domainSuffix = ".policy"
 
 type domainV1 struct {
 	Version int `json:"version"`
-	model.Domain
+	model.StoredDomain
 }
 
 func (s Store) domainPath(file string) string {
@@ -30,7 +30,7 @@ func (s Store) domainPath(file string) string {
 }
 
 // Domains returns the policy domains that can be read, in the order of their files.
-func (s Store) Domains() (all []model.Domain, err error) {
+func (s Store) Domains() (all []model.StoredDomain, err error) {
 	dir := filepath.Join(s.Dir, string(domains))
 	names, err := files.Names(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -47,15 +47,15 @@ func (s Store) Domains() (all []model.Domain, err error) {
 		var v domainV1
 		if header, rest, _ := bytes.Cut(data, []byte{'\n'}); json.Unmarshal(header, &v) == nil && v.Version == version {
 			v.Index, v.Text, _ = strings.Cut(string(rest), "\n")
-			all = append(all, v.Domain)
+			all = append(all, v.StoredDomain)
 		}
 	}
-	slices.SortFunc(all, func(a, b model.Domain) int { return strings.Compare(a.File, b.File) })
+	slices.SortFunc(all, func(a, b model.StoredDomain) int { return strings.Compare(a.File, b.File) })
 	return all, nil
 }
 
 // PutDomain stores a policy domain.
-func (s Store) PutDomain(d model.Domain) error {
+func (s Store) PutDomain(d model.StoredDomain) error {
 	path := s.domainPath(d.File)
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return s.ioError(err)

@@ -10,7 +10,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Index is a long-lived process's view of the Ready shelf. It reads a record only when
+// Index is a long-lived process's view of the Ready folder. It reads a record only when
 // its file has changed, and keeps only whose it is, its namespace and its interfaces.
 type Index struct {
 	Store Store

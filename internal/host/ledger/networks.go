@@ -63,11 +63,11 @@ func (s Store) DeleteHostLease(link string) error { return s.remove(s.path(hostL
 
 func (s Store) claimsPath() string { return filepath.Join(s.Dir, "claims.json") }
 
-// Claims returns nil if none have been stored.
-func (s Store) Claims() *model.Claims { return load[model.Claims](s.claimsPath()) }
+// Owned returns nil if none have been stored.
+func (s Store) Owned() *model.Owned { return load[model.Owned](s.claimsPath()) }
 
-// PutClaims stores the claims.
-func (s Store) PutClaims(c model.Claims) error { return s.write(s.claimsPath(), config.Marshal(c)) }
+// PutOwned stores the claims.
+func (s Store) PutOwned(c model.Owned) error { return s.write(s.claimsPath(), config.Marshal(c)) }
 
 // UnrecordedLeases is a cache of the leases in a directory that no record accounts
 // for, such as those of stock containers or from before a reboot. It spares a scan

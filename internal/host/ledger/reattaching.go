@@ -9,9 +9,9 @@ import (
 
 // Reattaching holds a copy of each record whose container is being attached to a new
 // namespace. It is made on first use, and changes only under ReattachLock.
-const Reattaching Shelf = "reattaching"
+const Reattaching Folder = "reattaching"
 
-// ReattachLock returns the path of the lock over that shelf. It comes before all others.
+// ReattachLock returns the path of the lock over that folder. It comes before all others.
 func (s Store) ReattachLock() string { return filepath.Join(s.Dir, "reattach.lock") }
 
 // PutReattaching stores a copy.

@@ -129,7 +129,7 @@ func TestStoreSetsDamagedRecordsApart(t *testing.T) {
 		must(t, s.Delete(ledger.Ready, r.Key()))
 	}
 	if pending, err := s.Get(ledger.Pending, r.Key()); pending == nil || pending.Phase != model.Removing || s.Has(ledger.Ready, r.Key()) {
-		t.Errorf("the record did not move to the pending shelf: %v", err)
+		t.Errorf("the record did not move to the pending folder: %v", err)
 	}
 }
 
@@ -138,7 +138,7 @@ func TestPhaseDecidesTheShelf(t *testing.T) {
 	must(t, err)
 	for _, c := range []struct {
 		put, read model.Phase
-		shelf     ledger.Shelf
+		folder    ledger.Folder
 		result    json.RawMessage
 	}{
 		{model.Adding, model.Adding, ledger.Pending, nil},
@@ -153,8 +153,8 @@ func TestPhaseDecidesTheShelf(t *testing.T) {
 		must(t, s.Put(rec))
 		got, err := s.Latest(rec.Key())
 		must(t, err)
-		if got.Phase != c.read || !s.Has(c.shelf, rec.Key()) {
-			t.Errorf("%s with %d bytes of result: read as %s, want %s in %s", c.put, len(c.result), got.Phase, c.read, c.shelf)
+		if got.Phase != c.read || !s.Has(c.folder, rec.Key()) {
+			t.Errorf("%s with %d bytes of result: read as %s, want %s in %s", c.put, len(c.result), got.Phase, c.read, c.folder)
 		}
 	}
 }

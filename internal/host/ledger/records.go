@@ -24,8 +24,8 @@ func Now() time.Duration {
 }
 
 // Get returns a record, or nil if there is none. The error wraps ErrDamaged.
-func (s Store) Get(shelf Shelf, key model.Key) (*model.Attachment, error) {
-	path := s.path(shelf, string(key))
+func (s Store) Get(folder Folder, key model.Key) (*model.Attachment, error) {
+	path := s.path(folder, string(key))
 	data, err := files.ReadRaw(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -33,7 +33,7 @@ func (s Store) Get(shelf Shelf, key model.Key) (*model.Attachment, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
 	}
-	rec, err := decodeRecord(shelf, data)
+	rec, err := decodeRecord(folder, data)
 	if err == nil && rec.Key() != key {
 		err = fmt.Errorf("%w: it describes %s", ErrDamaged, rec.Key())
 	}
@@ -58,47 +58,49 @@ func (s Store) Latest(key model.Key) (*model.Attachment, error) {
 }
 
 // Has reports whether there is a record, whole or damaged.
-func (s Store) Has(shelf Shelf, key model.Key) bool {
-	_, err := os.Lstat(s.path(shelf, string(key)))
+func (s Store) Has(folder Folder, key model.Key) bool {
+	_, err := os.Lstat(s.path(folder, string(key)))
 	return err == nil
 }
 
-// Recorded reports whether an attachment has a record on either shelf.
+// Recorded reports whether an attachment has a record on either folder.
 func (s Store) Recorded(key model.Key) bool { return s.Has(Ready, key) || s.Has(Pending, key) }
 
-// Put stores a record on the shelf of its phase.
+// Put stores a record on the folder of its phase.
 func (s Store) Put(rec *model.Attachment) error {
-	shelf := Pending
+	folder := Pending
 	if rec.Phase == model.Attached || rec.Phase == model.Dead {
-		shelf = Ready
+		folder = Ready
 	}
-	return s.write(s.path(shelf, string(rec.Key())), encodeRecord(rec))
+	return s.write(s.path(folder, string(rec.Key())), encodeRecord(rec))
 }
 
 // Delete removes a record if it exists.
-func (s Store) Delete(shelf Shelf, key model.Key) error { return s.remove(s.path(shelf, string(key))) }
+func (s Store) Delete(folder Folder, key model.Key) error {
+	return s.remove(s.path(folder, string(key)))
+}
 
 // DeleteDamaged removes a record if it cannot be read.
-func (s Store) DeleteDamaged(shelf Shelf, key model.Key) error {
-	if _, damage := s.Get(shelf, key); damage != nil {
-		return s.Delete(shelf, key)
+func (s Store) DeleteDamaged(folder Folder, key model.Key) error {
+	if _, damage := s.Get(folder, key); damage != nil {
+		return s.Delete(folder, key)
 	}
 	return nil
 }
 
-// Keys lists a shelf.
-func (s Store) Keys(shelf Shelf) ([]model.Key, error) { return names[model.Key](s, shelf) }
+// Keys lists a folder.
+func (s Store) Keys(folder Folder) ([]model.Key, error) { return names[model.Key](s, folder) }
 
-// All reads a shelf, newest first, and lists apart the records that cannot be read.
-func (s Store) All(shelf Shelf) (records []*model.Attachment, damaged []model.Key, err error) {
-	keys, err := s.Keys(shelf)
-	records, damaged = s.getAll(shelf, keys)
+// All reads a folder, newest first, and lists apart the records that cannot be read.
+func (s Store) All(folder Folder) (records []*model.Attachment, damaged []model.Key, err error) {
+	keys, err := s.Keys(folder)
+	records, damaged = s.getAll(folder, keys)
 	return records, damaged, err
 }
 
-func (s Store) getAll(shelf Shelf, keys []model.Key) (records []*model.Attachment, damaged []model.Key) {
+func (s Store) getAll(folder Folder, keys []model.Key) (records []*model.Attachment, damaged []model.Key) {
 	for _, key := range keys {
-		if rec, err := s.Get(shelf, key); err != nil {
+		if rec, err := s.Get(folder, key); err != nil {
 			damaged = append(damaged, key)
 		} else if rec != nil {
 			records = append(records, rec)
@@ -108,7 +110,7 @@ func (s Store) getAll(shelf Shelf, keys []model.Key) (records []*model.Attachmen
 	return records, damaged
 }
 
-// BeginRemoval puts a ready record on the Pending shelf as well, so that some
+// BeginRemoval puts a ready record on the Pending folder as well, so that some
 // later call finishes the job if this one cannot. It needs no free space.
 func (s Store) BeginRemoval(key model.Key) error {
 	err := os.Link(s.path(Ready, string(key)), s.path(Pending, string(key)))

@@ -160,8 +160,8 @@ func rewriteState(t *testing.T, from, to ledger.Store) {
 	for _, rec := range copies {
 		must(t, to.PutReattaching(rec))
 	}
-	if claims := from.Claims(); claims != nil {
-		must(t, to.PutClaims(*claims))
+	if claims := from.Owned(); claims != nil {
+		must(t, to.PutOwned(*claims))
 	}
 	must(t, to.AddSwitched(from.Switched()))
 	must(t, to.PutAdminChains(from.AdminChains()))
@@ -173,7 +173,7 @@ func TestRelease110NotesAreRead(t *testing.T) {
 		t.Errorf("sysctls: got %+v", switched)
 	}
 
-	claims := storeOf110("policy").Claims()
+	claims := storeOf110("policy").Owned()
 	if claims == nil || len(claims.Bridges) != 1 {
 		t.Fatalf("claims: got %+v", claims)
 	}
@@ -199,13 +199,13 @@ func TestRelease110NotesAreRead(t *testing.T) {
 	equalText(t, "unrecorded leases", leases, "map[10.1.0.2:{0 running} 10.1.0.3:{1798604950395111811 dead}]")
 }
 
-func describeDomain(d model.Domain, p *spec.Policy) string {
+func describeDomain(d model.StoredDomain, p *spec.Policy) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s %s isolates=%t rules=%d", d.File, p.Mode(), p.IsolateNamespaces, len(p.Rules))
 	for _, n := range d.Networks {
 		fmt.Fprintf(&text, ", %s fromRuntime=%t", n.Name, n.FromRuntime)
 		for _, m := range n.Unrecorded {
-			fmt.Fprintf(&text, " with %v at %v", m.Addrs, m.Plugs)
+			fmt.Fprintf(&text, " with %v at %v", m.Addrs, m.Veths)
 		}
 	}
 	return text.String()

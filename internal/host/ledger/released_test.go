@@ -28,7 +28,7 @@ var (
 // A conflist with a firewall entry is open unless it says otherwise.
 var releasedStates = map[string]struct {
 	access model.Access
-	// pending is the phase of the record on that shelf, if there is one.
+	// pending is the phase of the record on that folder, if there is one.
 	pending model.Phase
 }{
 	"published":        {access: restricted},
@@ -120,10 +120,10 @@ type contents struct {
 
 func readAll(t *testing.T, s ledger.Store) (c contents) {
 	t.Helper()
-	records := func(shelf ledger.Shelf) []*model.Attachment {
-		all, damaged, err := s.All(shelf)
+	records := func(folder ledger.Folder) []*model.Attachment {
+		all, damaged, err := s.All(folder)
 		if err != nil || len(damaged) > 0 {
-			t.Fatalf("%s: damaged %v, %v", shelf, damaged, err)
+			t.Fatalf("%s: damaged %v, %v", folder, damaged, err)
 		}
 		return all
 	}

@@ -22,21 +22,21 @@ import (
 // DefaultDir is on a tmpfs, so records end with the kernel state they describe.
 const DefaultDir = "/run/nomad-bridge-cni"
 
-// Shelf is a directory of the store. Records are on two, so that a DEL needs no
+// Folder is a directory of the store. Records are on two, so that a DEL needs no
 // free space to say that it has begun.
-type Shelf string
+type Folder string
 
 const (
 	// Ready holds finished attachments, and changes only under the host lock.
-	Ready Shelf = "attachments"
+	Ready Folder = "attachments"
 	// Pending holds attachments with an ADD or DEL under way. If no process has
 	// the attachment's lock, the call died, and the attachment is to be undone.
-	Pending Shelf = "pending"
+	Pending Folder = "pending"
 
-	networks   Shelf = "networks"
-	hostLinks  Shelf = "hostlinks"
-	unrecorded Shelf = "guests"
-	locks      Shelf = "locks"
+	networks   Folder = "networks"
+	hostLinks  Folder = "hostlinks"
+	unrecorded Folder = "guests"
+	locks      Folder = "locks"
 )
 
 // Store is the state directory.
@@ -48,9 +48,9 @@ type Store struct {
 
 // Create makes the directories if they are missing.
 func (s Store) Create() error {
-	shelves := []Shelf{Ready, Pending, networks, hostLinks, unrecorded, locks}
-	for _, shelf := range shelves {
-		if err := os.MkdirAll(filepath.Join(s.Dir, string(shelf)), 0o700); err != nil {
+	folders := []Folder{Ready, Pending, networks, hostLinks, unrecorded, locks}
+	for _, folder := range folders {
+		if err := os.MkdirAll(filepath.Join(s.Dir, string(folder)), 0o700); err != nil {
 			return s.ioError(err)
 		}
 	}
@@ -81,13 +81,13 @@ func Held(path string) bool {
 	return unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB) != nil
 }
 
-func (s Store) path(shelf Shelf, name string) string {
-	return filepath.Join(s.Dir, string(shelf), name+".json")
+func (s Store) path(folder Folder, name string) string {
+	return filepath.Join(s.Dir, string(folder), name+".json")
 }
 
-// names lists the files of a shelf in order, without their extension.
-func names[T ~string](s Store, shelf Shelf) (list []T, err error) {
-	entries, err := files.Names(filepath.Join(s.Dir, string(shelf)))
+// names lists the files of a folder in order, without their extension.
+func names[T ~string](s Store, folder Folder) (list []T, err error) {
+	entries, err := files.Names(filepath.Join(s.Dir, string(folder)))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, s.ioError(err)
 	}
@@ -100,9 +100,9 @@ func names[T ~string](s Store, shelf Shelf) (list []T, err error) {
 	return list, nil
 }
 
-// loadAll returns whatever get can read of a shelf.
-func loadAll[T any](s Store, shelf Shelf, get func(name string) *T) (all []T, err error) {
-	list, err := names[string](s, shelf)
+// loadAll returns whatever get can read of a folder.
+func loadAll[T any](s Store, folder Folder, get func(name string) *T) (all []T, err error) {
+	list, err := names[string](s, folder)
 	for _, name := range list {
 		if value := get(name); value != nil {
 			all = append(all, *value)

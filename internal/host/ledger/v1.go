@@ -83,8 +83,8 @@ func encodeRecord(a *model.Attachment) []byte {
 	})
 }
 
-// decodeRecord reads a record of a shelf. The error wraps ErrDamaged.
-func decodeRecord(shelf Shelf, data []byte) (*model.Attachment, error) {
+// decodeRecord reads a record of a folder. The error wraps ErrDamaged.
+func decodeRecord(folder Folder, data []byte) (*model.Attachment, error) {
 	var r recordV1
 	switch err := json.Unmarshal(data, &r); {
 	case err != nil:
@@ -94,9 +94,9 @@ func decodeRecord(shelf Shelf, data []byte) (*model.Attachment, error) {
 	case r.ContainerID != config.SafeID(r.ContainerID) || r.IfName == "" || r.Network.Name == "":
 		return nil, fmt.Errorf("%w: it does not say whose it is", ErrDamaged)
 	}
-	// The shelf counts for more than the field, since a DEL links the file there.
+	// The folder counts for more than the field, since a DEL links the file there.
 	phase := model.Removing
-	if shelf == Ready {
+	if folder == Ready {
 		phase = model.Attached
 	} else if r.Phase == model.Adding || (r.Phase == "" && r.Result == nil) {
 		phase = model.Adding
@@ -116,7 +116,7 @@ func networkToV1(n model.Network) networkV1 {
 		Version: version, Name: n.Name, Backend: n.Backend, Revision: n.Revision(), Access: &n.Access, RefusePorts: n.RefusePorts,
 		Bases: n.Chains, Segments: withAccess(n.Subnets, n.Access), Host: n.Links, Pools: n.Pools, Guarded: n.Guarded,
 		DropIn: n.Note != nil, Companions: n.Note,
-		Firewalld: n.Firewalld, Cluster: n.ClusterRanges,
+		Firewalld: n.Firewalld, Cluster: n.Spans,
 	}
 }
 
@@ -125,7 +125,7 @@ func (v networkV1) model(own []model.Subnet) model.Network {
 	n := model.Network{
 		Name: v.Name, Backend: v.Backend, RefusePorts: v.RefusePorts,
 		Chains: v.Bases, Subnets: withAccess(v.Segments, model.Access{}), Links: v.Host, Pools: v.Pools, Guarded: v.Guarded, Note: v.Companions,
-		Firewalld: v.Firewalld, ClusterRanges: v.Cluster,
+		Firewalld: v.Firewalld, Spans: v.Cluster,
 	}
 	if v.DropIn && n.Note == nil {
 		n.Note = json.RawMessage("[]")

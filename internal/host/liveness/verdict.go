@@ -67,8 +67,8 @@ func OfLinks(s model.Sandbox, links []model.LinkID) Verdict {
 	return verdict
 }
 
-// Claim is what a lease or a rule says about a container that has no record.
-type Claim struct {
+// Subject is what a lease or a rule says about a container that has no record.
+type Subject struct {
 	// ContainerID is empty if only the addresses count. IfName is empty if unknown.
 	ContainerID, IfName string
 	Addrs               []netip.Addr
@@ -80,7 +80,7 @@ type Claim struct {
 // scan, so that its owner is seen either in its ADD or with its address.
 //
 // Gone takes a scan of Everything, except for a Veth claim with no ContainerID.
-func (s *Scan) Judge(c Claim) Verdict {
+func (s *Scan) Judge(c Subject) Verdict {
 	if slices.ContainsFunc(c.Addrs, func(addr netip.Addr) bool { return len(s.Users(addr)) > 0 }) {
 		return Alive
 	}
@@ -94,7 +94,7 @@ func (s *Scan) Judge(c Claim) Verdict {
 // namesakeWired reports whether a namespace named after the container, as runtimes
 // name them, is still connected. Some move the address off the link, as into a
 // virtual machine, so such a namespace is reason for doubt.
-func (s *Scan) namesakeWired(c Claim) bool {
+func (s *Scan) namesakeWired(c Subject) bool {
 	return slices.ContainsFunc(s.linksAt[netnsDir+"/"+c.ContainerID], func(l model.Link) bool {
 		return l.Name == c.IfName || (c.IfName == "" && l.ParentNS != model.NoNSID)
 	})

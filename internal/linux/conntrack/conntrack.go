@@ -30,8 +30,8 @@ func (f Flow) Redirected() bool { return f.Reply.Src != f.Original.Dst }
 // Tuple is one direction of a flow.
 type Tuple struct{ Src, Dst netip.AddrPort }
 
-// Scope selects the flows that may be stale.
-type Scope struct {
+// Filter selects the flows that may be stale.
+type Filter struct {
 	IPv4, IPv6 bool
 	// Ports are destination ports. Nil selects every UDP flow.
 	Ports map[uint16]bool
@@ -39,22 +39,22 @@ type Scope struct {
 	Sources []netip.Addr
 }
 
-func (s Scope) covers(src netip.Addr, dstPort uint16) bool {
+func (s Filter) covers(src netip.Addr, dstPort uint16) bool {
 	return s.Ports == nil || s.Ports[dstPort] || slices.Contains(s.Sources, src)
 }
 
-func (s Scope) empty() bool { return s.Ports != nil && len(s.Ports)+len(s.Sources) == 0 }
+func (s Filter) empty() bool { return s.Ports != nil && len(s.Ports)+len(s.Sources) == 0 }
 
 // Evict deletes the flows in scope for which stale is true. Call it after the
 // rules have changed.
-func Evict(scope Scope, stale func(Flow) bool) error {
+func Evict(scope Filter, stale func(Flow) bool) error {
 	flows, err := scope.List()
 	return errors.Join(err, DeleteFlows(flows, stale))
 }
 
 // List returns the flows in scope. It walks the kernel's table once per family, which
 // takes milliseconds even when that is nearly empty.
-func (s Scope) List() ([]Flow, error) {
+func (s Filter) List() ([]Flow, error) {
 	// Beyond this many entries, two walks that the kernel filters beat one that it cannot.
 	const crowded = 4096
 	if s.empty() {
@@ -67,13 +67,13 @@ func (s Scope) List() ([]Flow, error) {
 	var flows [3][]Flow
 	var errs [3]error
 	var wg sync.WaitGroup
-	walk := func(i int, part Scope, family uint8) {
+	walk := func(i int, part Filter, family uint8) {
 		wg.Go(func() { flows[i], errs[i] = part.dumpFamily(family) })
 	}
 	switch {
 	case s.IPv4 && len(s.Ports) == 1 && len(s.Sources) > 0 && count > crowded:
-		walk(0, Scope{Ports: s.Ports}, unix.AF_INET)
-		walk(1, Scope{Ports: map[uint16]bool{}, Sources: s.Sources}, unix.AF_INET)
+		walk(0, Filter{Ports: s.Ports}, unix.AF_INET)
+		walk(1, Filter{Ports: map[uint16]bool{}, Sources: s.Sources}, unix.AF_INET)
 	case s.IPv4:
 		walk(0, s, unix.AF_INET)
 	}
@@ -84,7 +84,7 @@ func (s Scope) List() ([]Flow, error) {
 	return slices.Concat(flows[:]...), errors.Join(errs[:]...)
 }
 
-func (s Scope) dumpFamily(family uint8) (flows []Flow, err error) {
+func (s Filter) dumpFamily(family uint8) (flows []Flow, err error) {
 	req := newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP)
 	req.AddData(&nl.Nfgenmsg{NfgenFamily: family})
 	s.filter(req, family)
@@ -101,7 +101,7 @@ func (s Scope) dumpFamily(family uint8) (flows []Flow, err error) {
 // filter has the kernel leave out other protocols, and all but the scope's flows if it
 // has just one port or one source. Kernels before 5.8 ignore it, and many later ones
 // compare IPv6 addresses the wrong way round.
-func (s Scope) filter(req *nl.NetlinkRequest, family uint8) {
+func (s Filter) filter(req *nl.NetlinkRequest, family uint8) {
 	const ctaFilter, ctaFilterOrigFlags, bySource, byProtocol, byDstPort = 25, 1, 1 << 0, 1 << 3, 1 << 5
 	sources := slices.DeleteFunc(slices.Clone(s.Sources), func(addr netip.Addr) bool { return addr.Is4() != (family == unix.AF_INET) })
 	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)

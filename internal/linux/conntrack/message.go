@@ -12,7 +12,7 @@ import (
 
 // collect appends the flow in a ctnetlink message if it is in scope. It
 // allocates nothing for the others, of which there may be hundreds of thousands.
-func (s Scope) collect(flows []Flow, message []byte) []Flow {
+func (s Filter) collect(flows []Flow, message []byte) []Flow {
 	if len(message) < nl.SizeofNfgenmsg {
 		return flows
 	}

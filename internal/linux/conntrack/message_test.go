@@ -20,11 +20,11 @@ func TestCollect(t *testing.T) {
 	} {
 		original, reply := tupleAttr(nl.CTA_TUPLE_ORIG, unix.IPPROTO_UDP, want.Original), tupleAttr(nl.CTA_TUPLE_REPLY, unix.IPPROTO_UDP, want.Reply)
 		message := slices.Concat(header, original, reply, zone)
-		got := Scope{Ports: map[uint16]bool{5353: true}}.collect(nil, message)
+		got := Filter{Ports: map[uint16]bool{5353: true}}.collect(nil, message)
 		if len(got) != 1 || got[0].Original != want.Original || got[0].Reply != want.Reply || !bytes.Equal(got[0].key, slices.Concat(header, original, zone)) {
 			t.Errorf("got %+v, want %+v", got, want)
 		}
-		if got := (Scope{Ports: map[uint16]bool{53: true}}).collect(nil, message); got != nil {
+		if got := (Filter{Ports: map[uint16]bool{53: true}}).collect(nil, message); got != nil {
 			t.Errorf("another port's flow was collected: %+v", got)
 		}
 
@@ -34,7 +34,7 @@ func TestCollect(t *testing.T) {
 			refused = append(refused, message[:length])
 		}
 		for _, message := range refused {
-			if got := (Scope{}).collect(nil, message); got != nil {
+			if got := (Filter{}).collect(nil, message); got != nil {
 				t.Errorf("%x gave %+v", message, got)
 			}
 		}

@@ -23,7 +23,7 @@ const (
 // The listing may skip an entry when another is deleted meanwhile. That deleted
 // entry would be in the first reading and not in the second, so two equal readings
 // that match the kernel's own count are whole.
-func (s Scope) readProcTable(count int) (flows []Flow, whole bool) {
+func (s Filter) readProcTable(count int) (flows []Flow, whole bool) {
 	if count == 0 || count > maxProcEntries {
 		return nil, count == 0
 	}
@@ -39,7 +39,7 @@ func (s Scope) readProcTable(count int) (flows []Flow, whole bool) {
 
 // scanProcTable returns what identifies each entry of the listing, and the flows in
 // scope, unless it cannot make sense of one.
-func (s Scope) scanProcTable(text []byte) (entries [][]byte, flows []Flow, ok bool) {
+func (s Filter) scanProcTable(text []byte) (entries [][]byte, flows []Flow, ok bool) {
 	for line := range bytes.Lines(text) {
 		// The head has the protocol and a timer. The original direction comes next.
 		head, tuples, _ := bytes.Cut(line, []byte(" src="))

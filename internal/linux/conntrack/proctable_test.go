@@ -12,7 +12,7 @@ func TestScanProcTable(t *testing.T) {
 ipv6     10 tcp      6 431999 ESTABLISHED src=2001:0db8::1 dst=2001:0db8::2 sport=1 dport=8081 src=2001:0db8::2 dst=2001:0db8::1 sport=8081 dport=1 [ASSURED] mark=0 use=2
 ipv4     2 icmp     1 29 src=192.0.2.50 dst=192.0.2.10 type=8 code=0 id=7 src=192.0.2.10 dst=192.0.2.50 type=0 code=0 id=7 mark=0 use=2
 `
-	scan := func(s Scope, text string) (found string, ok bool) {
+	scan := func(s Filter, text string) (found string, ok bool) {
 		s.IPv4 = true
 		entries, flows, ok := s.scanProcTable([]byte(text))
 		for _, f := range flows {
@@ -21,12 +21,12 @@ ipv4     2 icmp     1 29 src=192.0.2.50 dst=192.0.2.10 type=8 code=0 id=7 src=19
 		return found, ok
 	}
 	const flow = "3 {192.0.2.50:53 192.0.2.10:8080} {10.1.0.2:80 192.0.2.50:53}"
-	from := func(source string) Scope {
-		return Scope{Ports: map[uint16]bool{}, Sources: []netip.Addr{netip.MustParseAddr(source)}}
+	from := func(source string) Filter {
+		return Filter{Ports: map[uint16]bool{}, Sources: []netip.Addr{netip.MustParseAddr(source)}}
 	}
-	to := func(port uint16) Scope { return Scope{Ports: map[uint16]bool{port: true}} }
+	to := func(port uint16) Filter { return Filter{Ports: map[uint16]bool{port: true}} }
 	// Only the first direction of a UDP flow counts.
-	for want, scopes := range map[string][]Scope{
+	for want, scopes := range map[string][]Filter{
 		flow: {{}, to(8080), from("192.0.2.50")},
 		"":   {to(8081), to(53), to(80), to(808), from("10.1.0.2"), from("2001:db8::1")},
 	} {

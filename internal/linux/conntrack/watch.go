@@ -12,7 +12,7 @@ import (
 // other work. Flows that begin after the walk has passed are reported as events,
 // so none escapes. Where events are off or lost, List walks the table itself.
 type Watch struct {
-	scope  Scope
+	scope  Filter
 	walk   sync.WaitGroup
 	events int // the socket, or -1
 	flows  []Flow
@@ -20,7 +20,7 @@ type Watch struct {
 }
 
 // StartWatch begins to collect the flows in scope. End it with Close.
-func StartWatch(scope Scope) *Watch {
+func StartWatch(scope Filter) *Watch {
 	w := &Watch{scope: scope, events: -1}
 	if scope.empty() {
 		return w

@@ -12,7 +12,7 @@ import (
 type Change struct {
 	Before, After []model.PortSet
 	// ScopesBefore and ScopesAfter have no other attachment among their members.
-	ScopesBefore, ScopesAfter []model.Scope
+	ScopesBefore, ScopesAfter []model.Domain
 	// Links holds its veths and routes, and the routes that it leaves.
 	Links model.Links
 }

@@ -10,7 +10,7 @@ import (
 // ClusterNetworks returns the names of those in force, sorted.
 func (s Snapshot) ClusterNetworks() (names []string) {
 	for _, n := range s.InForce() {
-		if n.ClusterRanges != nil {
+		if n.Spans != nil {
 			names = union(names, n.Name)
 		}
 	}
@@ -31,11 +31,11 @@ func (s Snapshot) Mesh(network string) *model.Mesh {
 func meshes(s Snapshot) []model.Mesh {
 	all := slices.Clone(s.Meshes)
 	for _, n := range s.InForce() {
-		if n.ClusterRanges == nil || slices.ContainsFunc(all, func(m model.Mesh) bool { return m.Network == n.Name }) {
+		if n.Spans == nil || slices.ContainsFunc(all, func(m model.Mesh) bool { return m.Network == n.Name }) {
 			continue
 		}
 		m := model.Membership{Network: n.Name, Cluster: model.Cluster{Tunnel: model.TunnelNever}}
-		for _, r := range scopeCluster(n.Name, n.ClusterRanges, subnetsOf(n)).Ranges {
+		for _, r := range scopeCluster(n.Name, n.Spans, subnetsOf(n)).Ranges {
 			m.Ranges, m.Self.Subnets = append(m.Ranges, model.ClusterRange{Subnet: r.Whole, NodePrefix: r.Own.Bits()}), append(m.Self.Subnets, r.Own)
 		}
 		all = append(all, model.Mesh{Membership: m})
@@ -53,14 +53,14 @@ func carriers(s Snapshot) (names []string) {
 }
 
 // clusterSubnets returns this node's subnets in cluster networks, sorted.
-func clusterSubnets(s Snapshot) (all []model.ScopeRange) {
+func clusterSubnets(s Snapshot) (all []model.Span) {
 	for _, n := range s.InForce() {
 		for _, subnet := range n.Subnets {
-			if subnet.Cluster.IsValid() {
-				all = union(all, model.ScopeRange{Whole: subnet.Cluster, Own: subnet.Prefix})
+			if subnet.Span.IsValid() {
+				all = union(all, model.Span{Whole: subnet.Span, Own: subnet.Prefix})
 			}
 		}
 	}
-	slices.SortFunc(all, func(a, b model.ScopeRange) int { return cmp.Or(a.Own.Compare(b.Own), a.Whole.Compare(b.Whole)) })
+	slices.SortFunc(all, func(a, b model.Span) int { return cmp.Or(a.Own.Compare(b.Own), a.Whole.Compare(b.Whole)) })
 	return all
 }

@@ -10,15 +10,15 @@ import (
 )
 
 // DomainOf returns the policy domain that a network is in, or nil.
-func (s Snapshot) DomainOf(network string) *model.Domain {
-	if i := slices.IndexFunc(s.Domains, func(d model.Domain) bool { return d.Network(network) != nil }); i >= 0 {
+func (s Snapshot) DomainOf(network string) *model.StoredDomain {
+	if i := slices.IndexFunc(s.Domains, func(d model.StoredDomain) bool { return d.Network(network) != nil }); i >= 0 {
 		return &s.Domains[i]
 	}
 	return nil
 }
 
 // Scopes returns what each domain asks of the firewall.
-func (s Snapshot) Scopes() (scopes []model.Scope) {
+func (s Snapshot) Scopes() (scopes []model.Domain) {
 	for _, d := range s.Domains {
 		scope := s.ScopeOf(d)
 		for _, rec := range s.In(model.Attached) {
@@ -33,7 +33,7 @@ func (s Snapshot) Scopes() (scopes []model.Scope) {
 				}
 			}
 		}
-		scope.Clusters = s.clustersOf(d)
+		scope.Remote = s.clustersOf(d)
 		s.withhold(scope)
 		scopes = append(scopes, scope)
 	}
@@ -46,8 +46,8 @@ func (s Snapshot) Records(m model.Member) bool {
 }
 
 // ScopeOf returns a domain's links and subnets, without its members.
-func (s Snapshot) ScopeOf(d model.Domain) model.Scope {
-	scope := model.Scope{File: d.File, Text: d.Text, Index: d.Index}
+func (s Snapshot) ScopeOf(d model.StoredDomain) model.Domain {
+	scope := model.Domain{File: d.File, Text: d.Text, Index: d.Index}
 	for _, n := range s.InForce() {
 		for _, pool := range n.Pools {
 			if d.Network(n.Name) == nil || !pool.Routed {

@@ -19,12 +19,12 @@ type Remote struct {
 }
 
 // clustersOf returns the cluster networks of a domain.
-func (s Snapshot) clustersOf(d model.Domain) (clusters []model.ScopeCluster) {
+func (s Snapshot) clustersOf(d model.StoredDomain) (clusters []model.RemoteNetwork) {
 	for _, n := range s.InForce() { // the stored one comes first, and has the node's present subnets
-		if n.ClusterRanges == nil || d.Network(n.Name) == nil || slices.ContainsFunc(clusters, func(c model.ScopeCluster) bool { return c.Network == n.Name }) {
+		if n.Spans == nil || d.Network(n.Name) == nil || slices.ContainsFunc(clusters, func(c model.RemoteNetwork) bool { return c.Network == n.Name }) {
 			continue
 		}
-		c := scopeCluster(n.Name, n.ClusterRanges, subnetsOf(n))
+		c := scopeCluster(n.Name, n.Spans, subnetsOf(n))
 		if mesh := s.Mesh(n.Name); mesh != nil {
 			c.Nodes = mesh.PeerAddrs()
 		}
@@ -41,22 +41,22 @@ func (s Snapshot) clustersOf(d model.Domain) (clusters []model.ScopeCluster) {
 	return clusters
 }
 
-func scopeCluster(network string, ranges, own []netip.Prefix) model.ScopeCluster {
-	c := model.ScopeCluster{Network: network}
+func scopeCluster(network string, ranges, own []netip.Prefix) model.RemoteNetwork {
+	c := model.RemoteNetwork{Network: network}
 	for _, whole := range ranges {
 		if i := slices.IndexFunc(own, whole.Overlaps); i >= 0 {
-			c.Ranges = append(c.Ranges, model.ScopeRange{Whole: whole, Own: own[i]})
+			c.Ranges = append(c.Ranges, model.Span{Whole: whole, Own: own[i]})
 		}
 	}
 	return c
 }
 
 // withhold marks the members that other nodes may take for another job.
-func (s Snapshot) withhold(scope model.Scope) {
-	for _, c := range scope.Clusters {
+func (s Snapshot) withhold(scope model.Domain) {
+	for _, c := range scope.Remote {
 		for i, m := range scope.Members {
 			if m.Network == c.Network {
-				scope.Members[i].Withheld = s.Remote.Published[c.Network].Contradicts(m.Job, m.Addrs)
+				scope.Members[i].Disputed = s.Remote.Published[c.Network].Contradicts(m.Job, m.Addrs)
 			}
 		}
 	}

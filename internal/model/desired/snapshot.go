@@ -13,7 +13,7 @@ type Snapshot struct {
 	Networks   []model.Network
 	HostLeases []model.HostLease
 	// Domains are in the order of their files.
-	Domains []model.Domain
+	Domains []model.StoredDomain
 	// Meshes are the cluster networks in which the node has a subnet, whether or not they
 	// are stored since boot. The fast path leaves them out.
 	Meshes []model.Mesh

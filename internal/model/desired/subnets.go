@@ -87,8 +87,8 @@ type variant struct {
 
 func (g *group) add(subnet model.Subnet) {
 	g.backends = union(g.backends, subnet.Backend)
-	if subnet.Cluster.IsValid() && (!g.cluster.IsValid() || subnet.Cluster.Bits() < g.cluster.Bits()) {
-		g.cluster = subnet.Cluster
+	if subnet.Span.IsValid() && (!g.cluster.IsValid() || subnet.Span.Bits() < g.cluster.Bits()) {
+		g.cluster = subnet.Span
 	}
 	g.limits = g.limits.Strictest(model.Access{Ingress: subnet.Ingress, AllowFrom: subnet.AllowFrom})
 }
@@ -144,7 +144,7 @@ func (g *group) subnets() (all []model.Subnet) {
 		whole = model.Subnet{Prefix: g.Prefix, Link: g.Link, Routed: whole.Routed, Outbound: g.outbound, SNAT: portmap.SNATNone}
 	}
 	for _, subnet := range append(parts, whole) {
-		subnet.Opens, subnet.AllowFrom, subnet.Cluster = false, g.limits.AllowFrom, g.cluster
+		subnet.Opens, subnet.AllowFrom, subnet.Span = false, g.limits.AllowFrom, g.cluster
 		if g.limits.Ingress == model.IngressPublished {
 			subnet.Ingress, subnet.Private = model.IngressPublished, false
 		}

@@ -40,7 +40,7 @@ func Zoning(s Snapshot, ours func(model.Bridge) bool) (z model.Zoning) {
 		return cmp.Or(a.Prefix.Compare(b.Prefix), cmp.Compare(a.Link, b.Link), cmp.Compare(a.Zone, b.Zone), cmp.Compare(a.By, b.By))
 	})
 	z.Members, z.Departed, z.Open = slices.Compact(z.Members), departed(s), openSubnets(s)
-	z.Clusters = clusterSubnets(s)
+	z.Spans = clusterSubnets(s)
 	return z
 }
 

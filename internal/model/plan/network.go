@@ -21,7 +21,7 @@ func (p *Plan) network() model.Network {
 		n.Firewalld.Zone = p.firewall.Firewall.Zone
 	}
 	if cluster := p.Config.Cluster; cluster != nil {
-		n.ClusterRanges = cluster.Prefixes()
+		n.Spans = cluster.Prefixes()
 	}
 	if p.KeepsStored() {
 		n.Access, n.Firewalld.Open = p.Stored.Access, p.Stored.Firewalld.Open
@@ -93,7 +93,7 @@ func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bo
 	case l != nil && l.Gateway:
 		s.Link, s.Routed, s.Unmarked = l.GatewayLink(), true, p.unmarked()
 		s.Outbound, s.Opens, s.Indirect = !p.stockFirewall, p.ownFirewall() && p.firewall.Firewall.Opens, !replies
-		s.Cluster = p.rangeAround(addr.Addr())
+		s.Span = p.rangeAround(addr.Addr())
 		if s.Link == "" {
 			s.Siblings = siblingsOf(s.Prefix, l.IPAM.Ranges)
 		}

@@ -85,11 +85,11 @@ func (v view) release(ctx context.Context, claims []model.Node) error {
 
 func leave(ctx context.Context, network string) error {
 	h := reconcile.NewHost(config.DefaultOptions, slog.New(slog.DiscardHandler), os.Environ(), io.Discard)
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	if err = errors.Join(err, h.Store.Create()); err != nil {
 		return err
 	}
-	if roster.Uses(network) {
+	if contents.Uses(network) {
 		return errors.New("containers of this node still use the subnet; drain the node first")
 	}
 	_, err = h.Update(ctx, reconcile.Edit{Mesh: &model.Mesh{Membership: model.Membership{Network: network}}})

@@ -68,7 +68,7 @@ func portsOverflow(ctx context.Context, x *survey.Survey, rules model.Rules) boo
 }
 
 // policiesOverflow tries the policies together, since they are written in one transaction.
-func policiesOverflow(ctx context.Context, x *survey.Survey, policies []model.Scope) bool {
+func policiesOverflow(ctx context.Context, x *survey.Survey, policies []model.Domain) bool {
 	if len(policies) == 0 {
 		return false
 	}

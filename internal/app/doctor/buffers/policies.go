@@ -11,7 +11,7 @@ import (
 
 // policiesOnDisk returns what the firewall would hold with every valid policy file in force,
 // on the networks that have been used and on those that only a conflist describes.
-func policiesOnDisk(x *survey.Survey) []model.Scope {
+func policiesOnDisk(x *survey.Survey) []model.Domain {
 	snapshot := x.Seen.Snapshot
 	choices, _ := admin.Choices(x.Host, x.Files) // policies.Check reports a failure
 	for _, n := range x.Networks {
@@ -27,27 +27,27 @@ func policiesOnDisk(x *survey.Survey) []model.Scope {
 
 // domainsOf groups networks by their policy files. It leaves out the files that are
 // faulty, which policies.Check reports.
-func domainsOf(x *survey.Survey, choices []reconcile.PolicyChoice) (domains []model.Domain) {
+func domainsOf(x *survey.Survey, choices []reconcile.PolicyChoice) (domains []model.StoredDomain) {
 	for _, choice := range choices {
 		if choice.File == "" {
 			continue
 		}
 		network := model.DomainNetwork{Name: choice.Network}
-		at := slices.IndexFunc(domains, func(d model.Domain) bool { return d.File == choice.File })
+		at := slices.IndexFunc(domains, func(d model.StoredDomain) bool { return d.File == choice.File })
 		if at >= 0 {
 			domains[at].Networks = append(domains[at].Networks, network)
 			continue
 		}
 		text, _, err := x.Host.ReadPolicy(choice.File)
 		if err == nil {
-			domains = append(domains, model.Domain{File: choice.File, Text: text, Networks: []model.DomainNetwork{network}})
+			domains = append(domains, model.StoredDomain{File: choice.File, Text: text, Networks: []model.DomainNetwork{network}})
 		}
 	}
 	return domains
 }
 
 // textsOf returns each policy's text by its file.
-func textsOf(policies []model.Scope) map[string]string {
+func textsOf(policies []model.Domain) map[string]string {
 	texts := map[string]string{}
 	for _, p := range policies {
 		texts[p.File] = p.Text

@@ -27,7 +27,7 @@ func Check(x *survey.Survey) {
 	x.Failed("read the policies in force", err)
 	pending := finding.Finding{Severity: finding.Warning, Code: finding.PolicyPending, Cause: "the policy on disk is not the one in force", Fix: x.CommandOnFiles("policy apply")}
 	for _, choice := range choices {
-		if d := cmp.Or(x.Seen.DomainOf(choice.Network), &model.Domain{}); d.File != choice.File {
+		if d := cmp.Or(x.Seen.DomainOf(choice.Network), &model.StoredDomain{}); d.File != choice.File {
 			pending.Details = append(pending.Details, fmt.Sprintf("network %s names %s, and is under %s", choice.Network, cmp.Or(choice.File, "no file"), cmp.Or(d.File, "none")))
 		}
 	}
@@ -64,7 +64,7 @@ func nameOf(x *survey.Survey, m model.Member) string {
 			return fmt.Sprintf("%s at %s", c, m.Addrs[0])
 		}
 	}
-	return fmt.Sprintf("the container at %s, behind %s", m.Addrs[0], m.Plugs[0].Veth)
+	return fmt.Sprintf("the container at %s, behind %s", m.Addrs[0], m.Veths[0].Veth)
 }
 
 // checkPolicyFiles reads every file that is in force or is named.
@@ -89,7 +89,7 @@ func checkPolicyFiles(x *survey.Survey) {
 		if fault, located := errors.AsType[*spec.Error](err); located {
 			f.Line, f.Column, f.Cause = fault.Line, fault.Column, fault.Message
 		}
-		if slices.ContainsFunc(x.Policies, func(d *spec.Domain) bool { return d.File == file }) {
+		if slices.ContainsFunc(x.Policies, func(d *spec.Evaluator) bool { return d.File == file }) {
 			f.Details = []string{"the last good policy stays in force until the next reboot, after which every ADD is refused"}
 		}
 		x.Report(f)

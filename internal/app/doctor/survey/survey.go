@@ -41,7 +41,7 @@ type Survey struct {
 	Leftovers  []heal.Leftover
 	Containers []Container
 	// Policies are those in force, as far as PoliciesErr has let them be read.
-	Policies    []*spec.Domain
+	Policies    []*spec.Evaluator
 	PoliciesErr error
 	// Firewalls is set by ReadFirewalls.
 	Firewalls map[model.Family]trace.Firewall

@@ -96,8 +96,8 @@ func (m *member) wanted(ctx context.Context) (subnets []netip.Prefix, err error)
 
 // usedSubnets returns those of a running container of the network, or nil.
 func usedSubnets(h *reconcile.Host, network string) (subnets []netip.Prefix, err error) {
-	roster, err := h.Roster()
-	for _, rec := range roster.In(model.Adding, model.Attached) {
+	contents, err := h.Contents()
+	for _, rec := range contents.In(model.Adding, model.Attached) {
 		if rec.Network.Name == network && subnets == nil {
 			for _, subnet := range rec.Network.Subnets {
 				subnets = append(subnets, subnet.Prefix)

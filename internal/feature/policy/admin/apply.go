@@ -165,7 +165,7 @@ func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (ch
 	}
 	after = h.WithRemote(after)
 	// A network's containers move from one domain, or none, to another.
-	type move struct{ from, to *model.Domain }
+	type move struct{ from, to *model.StoredDomain }
 	var moves []move
 	networks := map[move][]model.DomainNetwork{}
 	for _, n := range after.Networks {
@@ -177,7 +177,7 @@ func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (ch
 	}
 	for _, m := range moves {
 		policies := [2]*spec.Policy{{}, {}}
-		for i, d := range []*model.Domain{m.from, m.to} {
+		for i, d := range []*model.StoredDomain{m.from, m.to} {
 			if d == nil {
 				continue
 			}
@@ -186,7 +186,7 @@ func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (ch
 			}
 		}
 		s := after
-		s.Domains = []model.Domain{*cmp.Or(m.to, m.from), {Networks: networks[m]}}
+		s.Domains = []model.StoredDomain{*cmp.Or(m.to, m.from), {Networks: networks[m]}}
 		scopes := s.Scopes()
 		change.add(policies[0], policies[1].In(scopes[0], nil), scopes[1])
 	}
@@ -195,12 +195,12 @@ func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (ch
 
 // PreviewDraft returns what would change if a draft took the place of a domain's policy.
 func PreviewDraft(v View) (change Change) {
-	change.add(v.inForce, v.Domain, v.Scope)
+	change.add(v.inForce, v.Evaluator, v.Domain)
 	return change
 }
 
 // add adds the paths that start or end at a container of part.
-func (c *Change) add(old *spec.Policy, d *spec.Domain, part model.Scope) {
+func (c *Change) add(old *spec.Policy, d *spec.Evaluator, part model.Domain) {
 	next, jobs := d.Policy, d.Jobs(old)
 	concerned := map[string]bool{}
 	for _, job := range next.In(part, nil).Jobs(old) {

@@ -32,17 +32,17 @@ type Drop struct {
 
 // Drops returns what the host's policies have denied of late, the most recent first.
 func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	if err != nil {
 		return nil, err
 	}
 	age := map[netip.Addr]time.Duration{}
-	for _, rec := range roster.In(model.Attached) {
+	for _, rec := range contents.In(model.Attached) {
 		for _, addr := range rec.Addrs() {
 			age[addr] = ledger.Now() - rec.Order
 		}
 	}
-	domains, err := h.PolicyDomains(h.WithRemote(roster.Snapshot).Scopes())
+	domains, err := h.PolicyDomains(h.WithRemote(contents.Snapshot).Scopes())
 	for _, d := range domains {
 		flows, err := tables.Flows(ctx, d.File)
 		if err != nil {

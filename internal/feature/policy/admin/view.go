@@ -15,7 +15,7 @@ import (
 
 // View is one domain's running containers, under its policy or under a draft.
 type View struct {
-	*spec.Domain
+	*spec.Evaluator
 	inForce  *spec.Policy
 	snapshot desired.Snapshot
 }
@@ -24,13 +24,13 @@ type View struct {
 // names a file to put in the place of its policy, or is empty. A draft can also be tried
 // on networks that are under no policy yet.
 func Open(h *reconcile.Host, network, draft string) (v View, err error) {
-	roster, err := h.Roster()
+	contents, err := h.Contents()
 	if err != nil {
 		return v, err
 	}
-	v.snapshot, v.inForce = roster.Snapshot, &spec.Policy{}
-	s := h.WithRemote(roster.Snapshot)
-	s.Domains = slices.DeleteFunc(slices.Clone(s.Domains), func(d model.Domain) bool {
+	v.snapshot, v.inForce = contents.Snapshot, &spec.Policy{}
+	s := h.WithRemote(contents.Snapshot)
+	s.Domains = slices.DeleteFunc(slices.Clone(s.Domains), func(d model.StoredDomain) bool {
 		return len(d.Networks) == 0 || (network != "" && d.Network(network) == nil)
 	})
 	switch {
@@ -45,7 +45,7 @@ func Open(h *reconcile.Host, network, draft string) (v View, err error) {
 	case draft == "":
 		return v, inputf("no policy is in force; set \"policyFile\" and run `policy apply`, or try a file with --file")
 	default:
-		s.Domains = []model.Domain{{}}
+		s.Domains = []model.StoredDomain{{}}
 		for _, n := range s.Networks {
 			if n.Name == cmp.Or(network, n.Name) {
 				s.Domains[0].Networks = append(s.Domains[0].Networks, model.DomainNetwork{Name: n.Name})
@@ -58,7 +58,7 @@ func Open(h *reconcile.Host, network, draft string) (v View, err error) {
 			return v, InputError{err}
 		}
 	}
-	v.Domain, err = h.PolicyDomain(s.Scopes()[0])
+	v.Evaluator, err = h.PolicyDomain(s.Scopes()[0])
 	return v, err
 }
 

@@ -7,10 +7,10 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Domain is a policy together with who has which address.
-type Domain struct {
+// Evaluator is a policy together with who has which address.
+type Evaluator struct {
 	*Policy
-	model.Scope
+	model.Domain
 
 	members map[netip.Addr]*model.Member
 	remote  map[netip.Addr]model.Job
@@ -19,14 +19,14 @@ type Domain struct {
 }
 
 // In applies the policy to a scope. host lists the host's own addresses.
-func (p *Policy) In(scope model.Scope, host []netip.Addr) *Domain {
-	d := &Domain{p, scope, map[netip.Addr]*model.Member{}, map[netip.Addr]model.Job{}, map[model.Job]Party{}, slices.Concat(host, scope.Gateways)}
+func (p *Policy) In(scope model.Domain, host []netip.Addr) *Evaluator {
+	d := &Evaluator{p, scope, map[netip.Addr]*model.Member{}, map[netip.Addr]model.Job{}, map[model.Job]Party{}, slices.Concat(host, scope.Gateways)}
 	for i := range scope.Members {
 		for _, addr := range scope.Members[i].Addrs {
 			d.members[addr] = &scope.Members[i]
 		}
 	}
-	for _, cluster := range scope.Clusters {
+	for _, cluster := range scope.Remote {
 		for _, c := range cluster.Containers {
 			for _, addr := range c.Addrs {
 				d.remote[addr] = c.Job
@@ -37,11 +37,11 @@ func (p *Policy) In(scope model.Scope, host []netip.Addr) *Domain {
 }
 
 // Member returns the container that has an address, or nil.
-func (d *Domain) Member(addr netip.Addr) *model.Member { return d.members[addr] }
+func (d *Evaluator) Member(addr netip.Addr) *model.Member { return d.members[addr] }
 
 // Jobs returns the identity of each container on any node, with every launch counted as its
 // job unless a selector tells them apart.
-func (d *Domain) Jobs(others ...*Policy) (jobs []model.Job) {
+func (d *Evaluator) Jobs(others ...*Policy) (jobs []model.Job) {
 	var selectors []Selector
 	for _, p := range append(others, d.Policy) {
 		for _, rule := range p.Rules {
@@ -60,7 +60,7 @@ func (d *Domain) Jobs(others ...*Policy) (jobs []model.Job) {
 }
 
 // At returns whoever has an address.
-func (d *Domain) At(addr netip.Addr) Party {
+func (d *Evaluator) At(addr netip.Addr) Party {
 	r, elsewhere := d.Elsewhere(addr)
 	switch m := d.members[addr]; {
 	case m != nil:
@@ -73,7 +73,7 @@ func (d *Domain) At(addr netip.Addr) Party {
 	return Party{Endpoint: Endpoint{Addr: addr}}
 }
 
-func (d *Domain) partyOf(job model.Job) Party {
+func (d *Evaluator) partyOf(job model.Job) Party {
 	if _, known := d.parties[job]; !known {
 		d.parties[job] = d.Party(Endpoint{Kind: Container, Job: job})
 	}
@@ -82,10 +82,10 @@ func (d *Domain) partyOf(job model.Job) Party {
 
 // Vacant reports whether addr is one for a container, and no known one has it. Nothing
 // but the host gets through to such an address, or from it.
-func (d *Domain) Vacant(addr netip.Addr) bool { return d.Covers(addr) && d.At(addr).Kind == Outside }
+func (d *Evaluator) Vacant(addr netip.Addr) bool { return d.Covers(addr) && d.At(addr).Kind == Outside }
 
 // Judge decides a connection by its real ends, after any DNAT.
-func (d *Domain) Judge(from, to netip.Addr, port Port) Verdict {
+func (d *Evaluator) Judge(from, to netip.Addr, port Port) Verdict {
 	if m := d.members[from]; m != nil && m == d.members[to] {
 		return Verdict{{Direction: Egress, Reason: Itself}, {Direction: Ingress, Reason: Itself}}
 	}

@@ -7,13 +7,13 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-func (d *Domain) isRemote(addr netip.Addr) bool {
+func (d *Evaluator) isRemote(addr netip.Addr) bool {
 	_, elsewhere := d.Elsewhere(addr)
 	return elsewhere
 }
 
 // remoteAt returns whoever has an address of another node.
-func (d *Domain) remoteAt(r model.ScopeRange, addr netip.Addr) Party {
+func (d *Evaluator) remoteAt(r model.Span, addr netip.Addr) Party {
 	if job, known := d.remote[addr]; known {
 		return d.partyOf(job)
 	}
@@ -24,23 +24,23 @@ func (d *Domain) remoteAt(r model.ScopeRange, addr netip.Addr) Party {
 }
 
 // across adds to a verdict what holds only between nodes, whatever the rules say.
-func (d *Domain) across(v Verdict, from, to netip.Addr) Verdict {
+func (d *Evaluator) across(v Verdict, from, to netip.Addr) Verdict {
 	if m := d.members[from]; m != nil {
 		switch r, elsewhere := d.Elsewhere(to); {
 		case elsewhere && !r.Own.Contains(from):
 			v[0] = Consent{Direction: Egress, Reason: OtherNetwork}
-		case m.Withheld && (elsewhere || slices.ContainsFunc(d.Clusters, func(c model.ScopeCluster) bool { return slices.Contains(c.Nodes, to) })):
+		case m.Disputed && (elsewhere || slices.ContainsFunc(d.Remote, func(c model.RemoteNetwork) bool { return slices.Contains(c.Nodes, to) })):
 			v[0] = Consent{Direction: Egress, Reason: Withheld}
 		}
 	}
-	if m := d.members[to]; m != nil && m.Withheld && d.isRemote(from) {
+	if m := d.members[to]; m != nil && m.Disputed && d.isRemote(from) {
 		v[1] = Consent{Direction: Ingress, Reason: Withheld}
 	}
 	return v
 }
 
 // JudgeHere is Judge for this node's firewall, which leaves a remote end to its own node.
-func (d *Domain) JudgeHere(from, to netip.Addr, port Port) Verdict {
+func (d *Evaluator) JudgeHere(from, to netip.Addr, port Port) Verdict {
 	v := d.Judge(from, to, port)
 	for i, addr := range [...]netip.Addr{from, to} {
 		if d.isRemote(addr) {

@@ -23,7 +23,7 @@ const (
 // bridgeTable holds the rules that tie each address to one veth, in both directions, so
 // that the inet table can go by addresses. They come before br_netfilter, and before the
 // bridge learns a MAC.
-func bridgeTable(l *layout, domain model.Scope) *builder {
+func bridgeTable(l *layout, domain model.Domain) *builder {
 	const first = -300
 	b := newBuilder(tableOf(domain.File, nft.TableFamilyBridge), l, domain)
 	b.Set(setPlugs, nft.TypeIFName)

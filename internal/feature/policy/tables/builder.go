@@ -11,10 +11,10 @@ import (
 type builder struct {
 	*nftexpr.Builder
 	*layout
-	domain model.Scope
+	domain model.Domain
 }
 
-func newBuilder(t *nft.Table, l *layout, domain model.Scope) *builder {
+func newBuilder(t *nft.Table, l *layout, domain model.Domain) *builder {
 	return &builder{nftexpr.NewBuilder(t), l, domain}
 }
 

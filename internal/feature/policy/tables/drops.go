@@ -26,7 +26,7 @@ const (
 
 // Counts returns for each of the domain's members how many packets were denied in each
 // direction since it was attached.
-func Counts(ctx context.Context, domain model.Scope) (counts [][2]uint64, err error) {
+func Counts(ctx context.Context, domain model.Domain) (counts [][2]uint64, err error) {
 	var conn nftables.Conn
 	defer conn.Close()
 	byOwner := map[string][2]uint64{}

@@ -56,10 +56,10 @@ const addrWords = 4
 
 // ownerOf returns the comment of a member's elements.
 func ownerOf(m model.Member) string {
-	if len(m.Plugs) == 0 {
+	if len(m.Veths) == 0 {
 		return m.Addrs[0].String()
 	}
-	return m.Plugs[0].Veth
+	return m.Veths[0].Veth
 }
 
 // elements is the content of a domain's two tables.
@@ -75,7 +75,7 @@ func (e *elements) add(x index, m model.Member) {
 		e.inet = append(e.inet, nftables.Element{Set: set, Key: nftexpr.Key(parts...), Owner: owner})
 	}
 	sets, _ := x.setsOf(m.Job)
-	if m.Withheld {
+	if m.Disputed {
 		sets = append(sets, setWithheld)
 	}
 	if sets = append(sets, setContainers); m.Job.Identified() {
@@ -99,7 +99,7 @@ func (e *elements) add(x index, m model.Member) {
 			}
 		}
 	}
-	for _, plug := range m.Plugs {
+	for _, plug := range m.Veths {
 		origin := plug.Bridge
 		inet(setPlugs, nftexpr.LinkName(plug.Veth))
 		inet(setForged, nftexpr.LinkName(plug.Veth))
@@ -115,7 +115,7 @@ func (e *elements) add(x index, m model.Member) {
 }
 
 // addPort adds what the bridge table holds of one veth. sets are those of its job.
-func (e *elements) addPort(x index, m model.Member, plug model.Plug, sets []string) {
+func (e *elements) addPort(x index, m model.Member, plug model.VethPair, sets []string) {
 	bridge := func(set string, parts ...[]byte) {
 		e.bridge = append(e.bridge, nftables.Element{Set: set, Key: nftexpr.Key(parts...), Owner: ownerOf(m)})
 	}

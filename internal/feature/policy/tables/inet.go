@@ -29,7 +29,7 @@ const (
 
 // inetTable holds the rules that judge connections. They come after any DNAT, and
 // before the chains in which a host's firewall accepts.
-func inetTable(l *layout, domain model.Scope) *builder {
+func inetTable(l *layout, domain model.Domain) *builder {
 	const beforeFilters = -140
 	b := newBuilder(tableOf(domain.File, nft.TableFamilyINet), l, domain)
 	b.inetSets()

@@ -35,7 +35,7 @@ const (
 func isRemote(e nftables.Element) bool { return strings.HasPrefix(e.Set, remote) }
 
 func (b *builder) remoteSets(f family) {
-	if len(b.domain.Clusters) == 0 {
+	if len(b.domain.Remote) == 0 {
 		return
 	}
 	b.Set(f.Set(setNodes), f.AddrType())
@@ -51,16 +51,16 @@ func (b *builder) remoteSets(f family) {
 	}
 }
 
-func (b *builder) clusterRanges(f family) (ranges []model.ScopeRange) {
-	for _, c := range b.domain.Clusters {
+func (b *builder) clusterRanges(f family) (ranges []model.Span) {
+	for _, c := range b.domain.Remote {
 		ranges = append(ranges, c.Ranges...)
 	}
-	return slices.DeleteFunc(ranges, func(r model.ScopeRange) bool { return nftexpr.FamilyOf(r.Own.Addr()) != f })
+	return slices.DeleteFunc(ranges, func(r model.Span) bool { return nftexpr.FamilyOf(r.Own.Addr()) != f })
 }
 
 // elsewhere matches an address of the range that is for another node. Containers may still
 // run on a subnet that this one has had before.
-func (b *builder) elsewhere(r model.ScopeRange, addr field) exprs {
+func (b *builder) elsewhere(r model.Span, addr field) exprs {
 	match := slices.Concat(addr.Inside(r.Whole), addr.Outside(r.Own))
 	for _, subnet := range b.domain.Subnets {
 		if subnet != r.Own && subnet.Overlaps(r.Whole) {
@@ -71,7 +71,7 @@ func (b *builder) elsewhere(r model.ScopeRange, addr field) exprs {
 }
 
 // gateway matches the address that each node has itself in its subnet of the range.
-func gateway(r model.ScopeRange, addr field) exprs {
+func gateway(r model.Span, addr field) exprs {
 	size := r.Whole.Addr().BitLen()
 	mask, subnetBits := net.CIDRMask(r.Whole.Bits(), size), net.CIDRMask(r.Own.Bits(), size)
 	for i := range mask {
@@ -136,7 +136,7 @@ func (b *builder) fromRemote(rule func(...exprs), f family) {
 }
 
 // remoteElements returns all that the inet table holds of other nodes.
-func remoteElements(x index, domain model.Scope) (elements []nftables.Element) {
+func remoteElements(x index, domain model.Domain) (elements []nftables.Element) {
 	// entry is a set, and what follows the address in its key.
 	type entry struct {
 		set  string
@@ -149,7 +149,7 @@ func remoteElements(x index, domain model.Scope) (elements []nftables.Element) {
 	}
 	var nodes []netip.Addr
 	byJob := map[model.Job][]entry{}
-	for _, cluster := range domain.Clusters {
+	for _, cluster := range domain.Remote {
 		nodes = append(nodes, cluster.Nodes...)
 		for _, c := range cluster.Containers {
 			entries, known := byJob[c.Job]
@@ -182,7 +182,7 @@ func remoteElements(x index, domain model.Scope) (elements []nftables.Element) {
 }
 
 // noteRemote returns the difference without the elements of other nodes.
-func (r *Report) noteRemote(d nftables.Difference, domain model.Scope) nftables.Difference {
+func (r *Report) noteRemote(d nftables.Difference, domain model.Domain) nftables.Difference {
 	stale, missing := slices.ContainsFunc(d.Stale, isRemote), slices.ContainsFunc(d.Missing, isRemote)
 	if !stale && !missing {
 		return d
@@ -212,7 +212,7 @@ func (r *Report) withoutRemote(name string, have found) nftables.Difference {
 
 // UpdateRemote is Update for the containers of other nodes. lost are the addresses that
 // may now do less than before.
-func (s *Syncer) UpdateRemote(ctx context.Context, before, after []model.Scope) (commits uint32, lost map[netip.Addr]bool, err error) {
+func (s *Syncer) UpdateRemote(ctx context.Context, before, after []model.Domain) (commits uint32, lost map[netip.Addr]bool, err error) {
 	var differences []nftables.Difference
 	lost = map[netip.Addr]bool{}
 	for i, domain := range after {

@@ -122,7 +122,7 @@ func (s *Syncer) Apply(ctx context.Context, want model.Rules) (Report, error) {
 // Update changes only the elements of these members, without reading the kernel, and
 // returns how many transactions that took. Both lists have the same domains, whose
 // tables the caller must know to be in sync.
-func (s *Syncer) Update(ctx context.Context, before, after []model.Scope) (commits uint32, err error) {
+func (s *Syncer) Update(ctx context.Context, before, after []model.Domain) (commits uint32, err error) {
 	var differences []nftables.Difference
 	for i, domain := range after {
 		if reflect.DeepEqual(before[i].Members, domain.Members) {
@@ -245,7 +245,7 @@ func (f found) running(known map[netip.Addr]bool) map[string][]netip.Addr {
 
 // compare returns the differences of one domain. recorded are the addresses of all
 // containers that the ledger knows, or did before this transaction.
-func (r *Report) compare(l *layout, domain model.Scope, have found, recorded []netip.Addr) (differences []nftables.Difference) {
+func (r *Report) compare(l *layout, domain model.Domain, have found, recorded []netip.Addr) (differences []nftables.Difference) {
 	known := map[netip.Addr]bool{}
 	for _, addr := range recorded {
 		known[addr] = true
@@ -302,7 +302,7 @@ func (r *Report) compare(l *layout, domain model.Scope, have found, recorded []n
 }
 
 // noteDifference takes the owners' addresses as they were, and as they should be.
-func (r *Report) noteDifference(d nftables.Difference, domain model.Scope, had, has map[string][]netip.Addr) {
+func (r *Report) noteDifference(d nftables.Difference, domain model.Domain, had, has map[string][]netip.Addr) {
 	if d.Rebuilt {
 		r.note(model.Missing, "nftables table "+TableName(domain.File)+" for the policy "+domain.File)
 	} else if d.Rewritten() {

@@ -11,8 +11,8 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Roster is what the ledger knows, and who of it lives.
-type Roster struct {
+// Contents is what the ledger knows, and who of it lives.
+type Contents struct {
 	desired.Snapshot
 	// Pending have a call under way, or one that died.
 	Pending []*model.Attachment
@@ -20,8 +20,8 @@ type Roster struct {
 	Damaged []model.Key
 }
 
-// Roster reads the whole ledger. It changes nothing.
-func (h *Host) Roster() (r Roster, err error) {
+// Contents reads the whole ledger. It changes nothing.
+func (h *Host) Contents() (r Contents, err error) {
 	// An ADD's record is ready before it stops being pending, so in this order a
 	// reader without the host lock does not miss it.
 	pending, _, pendingErr := h.Store.All(ledger.Pending)
@@ -40,7 +40,7 @@ func (h *Host) Roster() (r Roster, err error) {
 }
 
 // inEffect returns the pending records that bear on the desired state: an ADD only
-// while its process lives, and a DEL only once it has left the Ready shelf.
+// while its process lives, and a DEL only once it has left the Ready folder.
 func (h *Host) inEffect(pending []*model.Attachment) []*model.Attachment {
 	return slices.DeleteFunc(slices.Clone(pending), func(rec *model.Attachment) bool {
 		if rec.Phase == model.Adding {
