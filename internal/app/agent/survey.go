@@ -7,6 +7,7 @@ import (
 
 	"nomad-bridge-cni/internal/app/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/model/metric"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -16,11 +17,11 @@ type survey struct {
 	*agent
 	mu   sync.Mutex
 	pace effort
-	last []*metrics.Family
+	last []*metric.Family
 	err  error
 }
 
-func (s *survey) families() ([]*metrics.Family, error) {
+func (s *survey) families() ([]*metric.Family, error) {
 	const limit = 8 * time.Second // within Prometheus's default for a scrape
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -11,12 +11,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/app/doctor"
-	"nomad-bridge-cni/internal/app/doctor/finding"
-	"nomad-bridge-cni/internal/app/doctor/peers"
-	"nomad-bridge-cni/internal/app/doctor/ports"
-	"nomad-bridge-cni/internal/app/doctor/probe"
-	"nomad-bridge-cni/internal/app/doctor/trials"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/cluster/admin"
+	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -79,7 +77,7 @@ func (a *app) printReport(report *doctor.Report) error {
 	if len(report.Peers) > 0 {
 		err = errors.Join(err, a.printPeers(report.Peers), a.println(""))
 	}
-	counts := map[finding.Severity]int{}
+	counts := map[survey.Severity]int{}
 	for _, f := range report.Findings {
 		counts[f.Severity]++
 		err = errors.Join(err, a.println(a.describe(f)))
@@ -89,13 +87,13 @@ func (a *app) printReport(report *doctor.Report) error {
 	}
 	verdict := "No problems"
 	if len(report.Findings) > 0 {
-		verdict = count(counts[finding.Error], "error") + " and " + count(counts[finding.Warning], "warning")
+		verdict = count(counts[survey.Error], "error") + " and " + count(counts[survey.Warning], "warning")
 	}
 	return errors.Join(err, a.println(fmt.Sprintf("%s (%s, %s).", verdict, count(report.Conflists, "conflist"), count(report.Running, "running container"))))
 }
 
-func (a *app) printPaths(paths []ports.Path) error {
-	colours := map[ports.Listening]colour{ports.Listens: green, ports.Silent: red, ports.ListenUnknown: yellow}
+func (a *app) printPaths(paths []doctor.PortPath) error {
+	colours := map[doctor.Listening]colour{doctor.Listens: green, doctor.NotListening: red, doctor.ListenUnknown: yellow}
 	rows := make([]row, len(paths))
 	for i, p := range paths {
 		anyone := "anyone"
@@ -110,11 +108,11 @@ func (a *app) printPaths(paths []ports.Path) error {
 	return a.printTable([]string{"HOST PORT", "LEADS TO", "NETWORK", "JOB", "ALLOCATION", "CLIENTS", "LISTENING"}, rows)
 }
 
-func (a *app) printProbes(probes []trials.Probed) error {
+func (a *app) printProbes(probes []doctor.Probed) error {
 	rows := make([]row, len(probes))
 	for i, p := range probes {
 		to, result, c := p.Target(), string(p.Result), plain
-		if p.Path == trials.ToGatewayFullSize && p.Size != 0 {
+		if p.Path == doctor.ToGatewayFullSize && p.Size != 0 {
 			to += fmt.Sprintf(" (%d bytes)", p.Size)
 		}
 		if p.Note != "" {
@@ -122,7 +120,7 @@ func (a *app) printProbes(probes []trials.Probed) error {
 		}
 		if p.Finding != "" {
 			result, c = result+"; see "+string(p.Finding), red
-		} else if p.Result == probe.Answered {
+		} else if p.Result == trace.Answered {
 			c = green
 		}
 		rows[i] = row{[]string{p.Network, p.Job.ID, p.ContainerID, string(p.Path), to, result}, c}
@@ -130,7 +128,7 @@ func (a *app) printProbes(probes []trials.Probed) error {
 	return a.printTable([]string{"NETWORK", "JOB", "ALLOCATION", "PATH", "TO", "RESULT"}, rows)
 }
 
-func (a *app) printPeers(probes []peers.Probed) error {
+func (a *app) printPeers(probes []admin.Probed) error {
 	rows := make([]row, len(probes))
 	for i, p := range probes {
 		result, c := string(p.Result), green
@@ -143,10 +141,10 @@ func (a *app) printPeers(probes []peers.Probed) error {
 }
 
 // describe leaves long lines whole, so that a fix can be copied.
-func (a *app) describe(f finding.Finding) string {
+func (a *app) describe(f survey.Finding) string {
 	const mostDetails = 5
 	c, where := yellow, ""
-	if f.Severity == finding.Error {
+	if f.Severity == survey.Error {
 		c = red
 	}
 	switch {

@@ -8,6 +8,7 @@ import (
 	"nomad-bridge-cni/internal/app/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/model/metric"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -20,7 +21,7 @@ func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) 
 	if err != nil {
 		return err
 	}
-	text := metrics.Text(families)
+	text := metric.Text(families)
 	if path == "" {
 		_, err = fmt.Fprint(a.Stdout, text)
 		return err

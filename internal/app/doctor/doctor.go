@@ -7,21 +7,11 @@ import (
 	"context"
 	"slices"
 
-	"nomad-bridge-cni/internal/app/doctor/buffers"
-	"nomad-bridge-cni/internal/app/doctor/finding"
-	"nomad-bridge-cni/internal/app/doctor/forwarding"
-	"nomad-bridge-cni/internal/app/doctor/mtus"
-	"nomad-bridge-cni/internal/app/doctor/neighbours"
-	"nomad-bridge-cni/internal/app/doctor/peers"
-	"nomad-bridge-cni/internal/app/doctor/policies"
-	"nomad-bridge-cni/internal/app/doctor/ports"
-	"nomad-bridge-cni/internal/app/doctor/records"
-	"nomad-bridge-cni/internal/app/doctor/rulesets"
-	"nomad-bridge-cni/internal/app/doctor/setup"
-	"nomad-bridge-cni/internal/app/doctor/subnets"
-	"nomad-bridge-cni/internal/app/doctor/survey"
-	"nomad-bridge-cni/internal/app/doctor/trials"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
+	clusteradmin "nomad-bridge-cni/internal/feature/cluster/admin"
+	dropinadmin "nomad-bridge-cni/internal/feature/dropin/admin"
+	policyadmin "nomad-bridge-cni/internal/feature/policy/admin"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -31,22 +21,22 @@ type Input = survey.Input
 // Report is the outcome of an examination.
 type Report struct {
 	// Findings has the errors first.
-	Findings []finding.Finding `json:"findings"`
+	Findings []survey.Finding `json:"findings"`
 	// Paths says where Input.Port leads.
-	Paths []ports.Path `json:"paths,omitempty"`
+	Paths []PortPath `json:"paths,omitempty"`
 	// Probes says what answered, under Input.Probe.
-	Probes []trials.Probed `json:"probes,omitzero"`
+	Probes []Probed `json:"probes,omitzero"`
 	// Peers says the same of the other nodes of cluster networks.
-	Peers     []peers.Probed `json:"peers,omitempty"`
-	Conflists int            `json:"conflists"`
-	Running   int            `json:"running"`
+	Peers     []clusteradmin.Probed `json:"peers,omitempty"`
+	Conflists int                   `json:"conflists"`
+	Running   int                   `json:"running"`
 	// DropIn is the drop-in's directory, if it is in effect.
 	DropIn string `json:"dropIn,omitempty"`
 }
 
 // HasErrors reports whether any finding is more than a warning.
 func (r *Report) HasErrors() bool {
-	return slices.ContainsFunc(r.Findings, func(f finding.Finding) bool { return f.Severity == finding.Error })
+	return slices.ContainsFunc(r.Findings, func(f survey.Finding) bool { return f.Severity == survey.Error })
 }
 
 // Examine fails only if the records cannot be read or ctx ends. A check that cannot
@@ -57,52 +47,52 @@ func Examine(ctx context.Context, h *reconcile.Host, in Input) (*Report, error) 
 		return nil, err
 	}
 	report := &Report{Conflists: len(in.Files), Running: len(x.Containers)}
-	setup.CheckNomadConfig(x)
-	setup.CheckConflists(x)
-	setup.CheckDelegates(ctx, x)
-	setup.CheckModules(x)
-	records.CheckDrift(x)
-	policies.Check(x)
-	records.CheckAdminChains(x)
-	records.CheckLeftovers(x)
-	records.CheckContainers(x)
-	records.CheckAllocations(ctx, x)
-	forwarding.CheckSysctls(x)
+	checkNomadConfig(x)
+	checkConflists(x)
+	checkDelegates(ctx, x)
+	checkModules(x)
+	checkDrift(x)
+	policyadmin.Check(x)
+	checkAdminChains(x)
+	checkLeftovers(x)
+	checkRecords(x)
+	checkAllocations(ctx, x)
+	checkForwardingSysctls(x)
 	defer x.ReadFirewalls(ctx)()
 	checkFirewalls(x)
-	buffers.Check(ctx, x)
-	neighbours.Check(x)
-	peers.Check(x)
-	ports.CheckSockets(x)
-	subnets.CheckPools(x)
-	subnets.CheckOverlaps(x)
-	mtus.CheckNetworks(x)
-	mtus.CheckVeths(x)
-	setup.CheckLinkSpeed(x)
-	report.DropIn = setup.CheckDropIn(x)
+	checkNetlinkBuffers(ctx, x)
+	checkNeighbourTables(x)
+	clusteradmin.Check(x)
+	checkHostSockets(x)
+	checkPools(x)
+	checkOverlaps(x)
+	checkNetworkMTUs(x)
+	checkVethMTUs(x)
+	checkLinkSpeed(x)
+	report.DropIn = dropinadmin.CheckDropIn(x)
 	if in.Port != 0 {
-		report.Paths = ports.Follow(x)
+		report.Paths = followPort(x)
 	}
 	if in.Probe {
-		report.Probes, report.Peers = trials.Run(ctx, x), peers.Probe(ctx, x)
+		report.Probes, report.Peers = probeContainers(ctx, x), clusteradmin.Probe(ctx, x)
 	}
 	// Checks that were cut short would blame what they did not get to see.
 	if err := context.Cause(ctx); err != nil {
 		return nil, err
 	}
 	report.Findings = x.Findings
-	slices.SortStableFunc(report.Findings, func(a, b finding.Finding) int { return cmp.Compare(a.Severity, b.Severity) })
+	slices.SortStableFunc(report.Findings, func(a, b survey.Finding) int { return cmp.Compare(a.Severity, b.Severity) })
 	return report, nil
 }
 
 func checkFirewalls(x *survey.Survey) {
-	rulesets.CheckVariants(x)
+	checkIPTablesVariants(x)
 	for _, family := range model.Families {
-		rulesets.Check(x, family)
-		forwarding.CheckFlows(x, family)
-		forwarding.CheckObstacles(x, family)
-		forwarding.CheckHostClients(x, family)
+		checkRuleset(x, family)
+		checkForwarding(x, family)
+		checkObstacles(x, family)
+		checkHostClients(x, family)
 		x.Failed("read nftables", x.Firewalls[family].Foreign.Err())
 	}
-	rulesets.CheckSavedFiles(x)
+	checkSavedRulesets(x)
 }

@@ -3,13 +3,14 @@ package metrics
 import (
 	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/metric"
 )
 
 // clusterFamilies takes the networks that are configured or in force.
-func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*Family {
-	joined := NewGauge("cluster_joined", "Whether this node has its subnets in a cluster network.")
-	peers := NewGauge("cluster_peers", "Other nodes of a cluster network, by the path to their first subnet.")
-	problems := NewGauge("cluster_problems", "What the agent reports about a cluster network.")
+func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*metric.Family {
+	joined := metric.NewGauge("cluster_joined", "Whether this node has its subnets in a cluster network.")
+	peers := metric.NewGauge("cluster_peers", "Other nodes of a cluster network, by the path to their first subnet.")
+	problems := metric.NewGauge("cluster_problems", "What the agent reports about a cluster network.")
 	names := map[string]bool{}
 	for _, n := range networks {
 		if n.Spans != nil {
@@ -42,5 +43,5 @@ func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*Family {
 	if len(names) == 0 {
 		return nil
 	}
-	return []*Family{joined, peers, problems}
+	return []*metric.Family{joined, peers, problems}
 }

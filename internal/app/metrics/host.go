@@ -7,17 +7,18 @@ import (
 	"errors"
 	"slices"
 
-	"nomad-bridge-cni/internal/app/doctor/pools"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/model/metric"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 // Host compares the host with the ledger, and counts. It changes nothing.
-func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Family, error) {
+func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*metric.Family, error) {
 	seen, err := heal.Inspect(ctx, h)
 	if err != nil {
 		return nil, err
@@ -29,7 +30,7 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Fa
 		}
 	}
 	networks = append(networks, seen.InForce()...)
-	uses, err := pools.Count(networks)
+	uses, err := survey.CountLeases(networks)
 	// Drift that could not be measured must not be published as none.
 	if err := errors.Join(err, seen.Err); err != nil {
 		return nil, err
@@ -38,24 +39,19 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Fa
 	return slices.Concat(familiesOf(networks, uses, seen), policies, clusterFamilies(networks, seen.Meshes)), err
 }
 
-// JobLabels returns the labels of a job's series. Prometheus itself sets one named "job".
-func JobLabels(network string, job model.Job) []string {
-	return []string{"network", network, "nomad_namespace", job.Namespace, "nomad_job", job.ID}
-}
-
-func familiesOf(networks []model.Network, uses []pools.Use, seen *heal.Inspection) []*Family {
-	info := NewGauge("build_info", "The release of the plugin.")
+func familiesOf(networks []model.Network, uses []survey.PoolUse, seen *heal.Inspection) []*metric.Family {
+	info := metric.NewGauge("build_info", "The release of the plugin.")
 	info.Add(1, "version", config.Release)
 
-	size := NewGauge("pool_addresses", "Addresses that host-local can lease.")
-	leased := NewGauge("pool_leased_addresses", "Addresses that host-local has leased.")
+	size := metric.NewGauge("pool_addresses", "Addresses that host-local can lease.")
+	leased := metric.NewGauge("pool_leased_addresses", "Addresses that host-local has leased.")
 	for _, pool := range uses {
 		size.Add(pool.Size, "network", pool.Network, "subnet", pool.Subnet.String())
 		leased.Add(float64(pool.Leased), "network", pool.Network, "subnet", pool.Subnet.String())
 	}
 
-	attachments := NewGauge("attachments", "Attachments, by whether their owner lives.")
-	jobs := NewGauge("job_attachments", "Attachments of running containers, by Nomad job.")
+	attachments := metric.NewGauge("attachments", "Attachments, by whether their owner lives.")
+	jobs := metric.NewGauge("job_attachments", "Attachments of running containers, by Nomad job.")
 	for _, n := range networks {
 		for _, state := range []reconcile.Owner{reconcile.OwnerAlive, reconcile.OwnerDead, reconcile.OwnerPending} {
 			attachments.Add(0, "network", n.Name, "owner", string(state))
@@ -64,11 +60,11 @@ func familiesOf(networks []model.Network, uses []pools.Use, seen *heal.Inspectio
 	for rec, owner := range seen.Owners() {
 		attachments.Add(1, "network", rec.Network.Name, "owner", string(owner))
 		if owner == reconcile.OwnerAlive && rec.Job.ID != "" {
-			jobs.Add(1, JobLabels(rec.Network.Name, rec.Job)...)
+			jobs.Add(1, metric.JobLabels(rec.Network.Name, rec.Job)...)
 		}
 	}
 
-	drift := NewGauge("drift", "Differences between the host and the records, which repair would mend.")
+	drift := metric.NewGauge("drift", "Differences between the host and the records, which repair would mend.")
 	for _, kind := range model.DriftKinds {
 		drift.Add(0, "kind", string(kind))
 	}
@@ -76,7 +72,7 @@ func familiesOf(networks []model.Network, uses []pools.Use, seen *heal.Inspectio
 		drift.Add(1, "kind", string(d.Kind))
 	}
 
-	lost := NewGauge("admin_rules_lost", "The operator's rules that a flush has taken from an admin chain.")
+	lost := metric.NewGauge("admin_rules_lost", "The operator's rules that a flush has taken from an admin chain.")
 	for _, shared := range seen.Rules.Chains {
 		if shared.AdminChain != "" {
 			lost.Add(0, "chain", shared.AdminChain)
@@ -85,5 +81,5 @@ func familiesOf(networks []model.Network, uses []pools.Use, seen *heal.Inspectio
 	for _, chain := range seen.AdminChains {
 		lost.Add(float64(len(chain.Lost)), "chain", chain.Name)
 	}
-	return []*Family{info, size, leased, attachments, jobs, drift, lost}
+	return []*metric.Family{info, size, leased, attachments, jobs, drift, lost}
 }

@@ -7,19 +7,20 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/model/metric"
 )
 
 // policyFamilies returns none on a host without a policy.
-func policyFamilies(ctx context.Context, h *reconcile.Host, contents reconcile.Contents) ([]*Family, error) {
+func policyFamilies(ctx context.Context, h *reconcile.Host, contents reconcile.Contents) ([]*metric.Family, error) {
 	domains, err := h.PolicyDomains(contents.Scopes())
 	if len(domains) == 0 {
 		return nil, err
 	}
-	info := NewGauge("policy_info", "The policies in force.")
-	valid := NewGauge("policy_file_valid", "Whether the policy's file can be used. If not, the last good policy is in force.")
-	unidentified := NewGauge("policy_unidentified_containers", "Running containers that have no job identity.")
+	info := metric.NewGauge("policy_info", "The policies in force.")
+	valid := metric.NewGauge("policy_file_valid", "Whether the policy's file can be used. If not, the last good policy is in force.")
+	unidentified := metric.NewGauge("policy_unidentified_containers", "Running containers that have no job identity.")
 	// A sum over a job's containers would fall when one stops, which reads as a reset.
-	denied := NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
+	denied := metric.NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
 	for _, d := range domains {
 		info.Add(1, "file", d.File, "mode", d.Mode())
 		if _, _, err := h.ReadPolicy(d.File); err == nil {
@@ -37,10 +38,10 @@ func policyFamilies(ctx context.Context, h *reconcile.Host, contents reconcile.C
 				continue
 			}
 			for _, direction := range spec.Directions() {
-				labels := slices.Concat(JobLabels(m.Network, m.Job.Root()), []string{"container", m.ContainerID, "direction", direction.String()})
+				labels := slices.Concat(metric.JobLabels(m.Network, m.Job.Root()), []string{"container", m.ContainerID, "direction", direction.String()})
 				denied.Add(float64(counts[i][direction]), labels...)
 			}
 		}
 	}
-	return []*Family{info, valid, unidentified, denied}, nil
+	return []*metric.Family{info, valid, unidentified, denied}, nil
 }

@@ -18,18 +18,18 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"nomad-bridge-cni/internal/app/doctor"
-	"nomad-bridge-cni/internal/app/doctor/finding"
-	"nomad-bridge-cni/internal/app/metrics"
+	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/metric"
 )
 
 // Sources are what a scrape asks.
 type Sources struct {
 	// Host returns the metrics of `list --prometheus`.
-	Host   func() ([]*metrics.Family, error)
+	Host   func() ([]*metric.Family, error)
 	Index  *ledger.Index
 	Health func() error
 	Log    *slog.Logger
@@ -47,7 +47,7 @@ type Exporter struct {
 	calls   *calls
 	traffic traffic
 	// findings is nil while there is no report.
-	findings *metrics.Family
+	findings *metric.Family
 	// pause is in force until pauseEnd.
 	pause    time.Duration
 	pauseEnd time.Time
@@ -56,7 +56,7 @@ type Exporter struct {
 // New starts to count.
 func New(sources Sources) *Exporter {
 	registry := prometheus.NewRegistry()
-	own := promauto.With(prometheus.WrapRegistererWithPrefix(metrics.Prefix, registry))
+	own := promauto.With(prometheus.WrapRegistererWithPrefix(metric.Prefix, registry))
 	counter := func(name, help string) prometheus.Counter {
 		return own.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
 	}
@@ -102,9 +102,9 @@ func (e *Exporter) BackedOff(pause time.Duration, end time.Time) {
 func (e *Exporter) Examined(report *doctor.Report) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.findings = metrics.NewGauge("findings", "What doctor found in the latest sweep.")
+	e.findings = metric.NewGauge("findings", "What doctor found in the latest sweep.")
 	if report == nil {
-		report = &doctor.Report{Findings: []finding.Finding{{Code: finding.CheckFailed, Severity: finding.Error}}}
+		report = &doctor.Report{Findings: []survey.Finding{{Code: survey.CheckFailed, Severity: survey.Error}}}
 	}
 	for _, f := range report.Findings {
 		e.findings.Add(1, "code", string(f.Code), "severity", string(f.Severity))
@@ -156,7 +156,7 @@ func (s scrape) Collect(out chan<- prometheus.Metric) {
 		families = append(families, s.findings)
 	}
 	gauge := func(name, help string, value float64, holds bool) {
-		family := metrics.NewGauge(name, help)
+		family := metric.NewGauge(name, help)
 		if families = append(families, family); !holds {
 			value = 0
 		}
@@ -170,9 +170,9 @@ func (s scrape) Collect(out chan<- prometheus.Metric) {
 	s.calls.collect(out)
 }
 
-func send(out chan<- prometheus.Metric, family *metrics.Family) {
+func send(out chan<- prometheus.Metric, family *metric.Family) {
 	kind := prometheus.GaugeValue
-	if family.Type == metrics.Counter {
+	if family.Type == metric.Counter {
 		kind = prometheus.CounterValue
 	}
 	for _, series := range family.Series() {

@@ -1,0 +1,56 @@
+package doctor
+
+import (
+	"slices"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/policy/admin"
+	"nomad-bridge-cni/internal/model"
+)
+
+// policiesOnDisk returns what the firewall would hold with every valid policy file in force,
+// on the networks that have been used and on those that only a conflist describes.
+func policiesOnDisk(x *survey.Survey) []model.Domain {
+	snapshot := x.Seen.Snapshot
+	choices, _ := admin.Choices(x.Host, x.Files) // policies.Check reports a failure
+	for _, n := range x.Networks {
+		unused := snapshot.Network(n.Config.Name) == nil
+		if unused && n.Fault == nil {
+			snapshot = snapshot.WithNetwork(n.Network)
+			choices = append(choices, reconcile.PolicyChoice{Network: n.Config.Name, File: n.Config.PolicyFile})
+		}
+	}
+	snapshot.Domains = domainsOf(x, choices)
+	return x.Host.WithRemote(snapshot).Scopes()
+}
+
+// domainsOf groups networks by their policy files. It leaves out the files that are
+// faulty, which policies.Check reports.
+func domainsOf(x *survey.Survey, choices []reconcile.PolicyChoice) (domains []model.StoredDomain) {
+	for _, choice := range choices {
+		if choice.File == "" {
+			continue
+		}
+		network := model.DomainNetwork{Name: choice.Network}
+		at := slices.IndexFunc(domains, func(d model.StoredDomain) bool { return d.File == choice.File })
+		if at >= 0 {
+			domains[at].Networks = append(domains[at].Networks, network)
+			continue
+		}
+		text, _, err := x.Host.ReadPolicy(choice.File)
+		if err == nil {
+			domains = append(domains, model.StoredDomain{File: choice.File, Text: text, Networks: []model.DomainNetwork{network}})
+		}
+	}
+	return domains
+}
+
+// textsOf returns each policy's text by its file.
+func textsOf(policies []model.Domain) map[string]string {
+	texts := map[string]string{}
+	for _, p := range policies {
+		texts[p.File] = p.Text
+	}
+	return texts
+}

@@ -1,0 +1,76 @@
+package doctor
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/host/firewall/iptables"
+	"nomad-bridge-cni/internal/host/trace"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad/conflist"
+	"nomad-bridge-cni/pkg/portmap"
+)
+
+// savedRulesets are the files that the distributions' nftables.service loads.
+var savedRulesets = []string{"/etc/nftables.conf", "/etc/nftables.d/*", "/etc/nftables/*", "/etc/sysconfig/nftables.conf"}
+
+// isPluginChain reports whether we or the stock plugins write an iptables chain. An admin
+// chain's rules are the operator's.
+func isPluginChain(name string) bool {
+	return strings.HasPrefix(strings.TrimPrefix(name, "NOMAD-"), "CNI-") && !strings.HasSuffix(name, "-ADMIN")
+}
+
+// checkSavedRulesets finds such a copy before the next boot loads it.
+func checkSavedRulesets(x *survey.Survey) {
+	declaration := regexp.MustCompile(`(?m)^\s*chain\s+"?` + portmap.DNATChain + `\b|^\s*chain\s+"?NOMAD-CNI-`)
+	for _, pattern := range savedRulesets {
+		paths, _ := filepath.Glob(pattern) // the pattern is valid
+		for _, path := range paths {
+			if text, _ := os.ReadFile(path); declaration.Match(text) { // what we cannot read, we cannot judge
+				x.Report(survey.Finding{Severity: survey.Warning, Code: survey.RulesetUnreadable, File: path,
+					Cause: "this saved ruleset has a copy of the plugins' iptables chains; once nft loads it, iptables cannot read them, and old ports stay open",
+					Fix:   "remove the chains named CNI-* and NOMAD-CNI-* from the file, with the rules that jump to them"})
+			}
+		}
+	}
+}
+
+// checkUnreadableTables finds such a copy in the kernel.
+func checkUnreadableTables(x *survey.Survey, fw trace.Firewall, family model.Family) {
+	for _, name := range []string{"nat", "mangle", "filter"} {
+		if !fw.Current.Listing.Illegible(name) && !fw.Other.Listing.Illegible(name) {
+			continue
+		}
+		table, chains, jumps := fw.Foreign.Subtree(family == model.IPv6, name, isPluginChain)
+		if len(chains) == 0 {
+			continue
+		}
+		var script, ports []string
+		for _, jump := range jumps {
+			script = append(script, fmt.Sprintf("delete rule %s %s handle %d", table, jump.Chain, jump.Handle))
+		}
+		for _, verb := range []string{"flush", "delete"} {
+			for _, chain := range chains {
+				script = append(script, fmt.Sprintf("%s chain %s %s", verb, table, chain))
+			}
+		}
+		for _, chain := range chains {
+			if strings.HasPrefix(chain, "CNI-DN-") && !slices.ContainsFunc(x.Containers, func(c survey.Container) bool { return c.ChainName("DN-") == chain }) {
+				ports = append(ports, "chain "+chain+" maps the ports of a container that is gone")
+			}
+		}
+		f := survey.Finding{Severity: survey.ErrorIf(len(ports) > 0), Code: survey.RulesetUnreadable, Details: ports,
+			Cause: fmt.Sprintf("%s cannot read table %s, as after `nft -f` of a saved ruleset, so the plugins' old rules there can be neither mended nor removed",
+				iptables.Program(family), table),
+			Fix: "nft " + conflist.Quote(strings.Join(script, "; ")) + " && " + survey.Command("repair") + " # and keep these chains out of the saved file"}
+		if len(ports) > 0 {
+			f.Cause += ", and old ports lead to whoever has the address now"
+		}
+		x.Report(f)
+	}
+}
