@@ -18,10 +18,9 @@ import (
 
 	"github.com/coreos/go-systemd/v22/daemon"
 
-	"nomad-bridge-cni/internal/app/agent/events"
 	"nomad-bridge-cni/internal/app/agent/exporter"
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -64,12 +63,9 @@ type agent struct {
 	rest *time.Timer
 }
 
-// duty runs until ctx ends. An error ends the agent.
-type duty func(ctx context.Context) error
-
 // Run works until ctx ends.
 func Run(ctx context.Context, c Config) error {
-	held, err := lock.Try(clusterstatus.AgentLock)
+	held, err := lock.Try(duty.AgentLock)
 	if errors.Is(err, lock.ErrHeld) {
 		return fmt.Errorf("another agent runs on this host: %w; stop that one first", err)
 	} else if err != nil {
@@ -109,8 +105,8 @@ func Run(ctx context.Context, c Config) error {
 }
 
 // start mends the host once, and returns the duties. By then no change can go unheard.
-func (a *agent) start(ctx context.Context) ([]duty, error) {
-	duties := []duty{a.feedWatchdog, a.sweeper(), a.clusterKeeper()}
+func (a *agent) start(ctx context.Context) ([]duty.Duty, error) {
+	duties := []duty.Duty{a.feedWatchdog, a.sweeper(), a.clusterKeeper()}
 	if a.Listen != "" {
 		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", a.Listen)
 		if err != nil {
@@ -121,12 +117,12 @@ func (a *agent) start(ctx context.Context) ([]duty, error) {
 	if a.Nomad != nil {
 		duties = append(duties, a.followNomad)
 	}
-	watcher, err := events.Watch(ctx)
+	watcher, err := duty.Watch(ctx)
 	if err != nil {
 		return nil, err
 	}
 	mounts := make(chan struct{}, 1)
-	if err := events.Mounts(mounts); err != nil {
+	if err := duty.Mounts(mounts); err != nil {
 		return nil, err
 	}
 	duties = append(duties, a.hostAddrFollower(watcher.LocalAddrs))

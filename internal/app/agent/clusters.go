@@ -9,9 +9,9 @@ import (
 	"syscall"
 	"time"
 
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster/clusterconf"
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/member"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -26,12 +26,12 @@ type clusters struct {
 }
 
 type runningMember struct {
-	clusterconf.Network
+	cluster.ConfiguredNetwork
 	stop func()
 }
 
 // clusterKeeper returns the duty. It reads the configuration at each interval, and from now on at SIGHUP.
-func (a *agent) clusterKeeper() duty {
+func (a *agent) clusterKeeper() duty.Duty {
 	asked := make(chan os.Signal, 1)
 	signal.Notify(asked, syscall.SIGHUP)
 	return func(ctx context.Context) error {
@@ -62,7 +62,7 @@ func (c *clusters) configure(ctx context.Context, afresh bool) {
 	if c.warn("cannot read the conflists", err); err != nil {
 		return
 	}
-	networks, faults := clusterconf.Find(files, where)
+	networks, faults := cluster.FindNetworks(files, where)
 	known := c.faults
 	c.faults = map[string]string{}
 	for file, fault := range faults {
@@ -71,11 +71,11 @@ func (c *clusters) configure(ctx context.Context, afresh bool) {
 		}
 	}
 	c.stopAll(func(m runningMember) bool {
-		at := slices.IndexFunc(networks, func(n clusterconf.Network) bool { return n.Name == m.Name })
+		at := slices.IndexFunc(networks, func(n cluster.ConfiguredNetwork) bool { return n.Name == m.Name })
 		if at < 0 {
 			return faults[m.File] == nil
 		}
-		return afresh || !reflect.DeepEqual(networks[at], m.Network)
+		return afresh || !reflect.DeepEqual(networks[at], m.ConfiguredNetwork)
 	})
 	for _, n := range networks {
 		if !slices.ContainsFunc(c.members, func(m runningMember) bool { return m.Name == n.Name }) {
@@ -84,7 +84,7 @@ func (c *clusters) configure(ctx context.Context, afresh bool) {
 	}
 }
 
-func (c *clusters) start(ctx context.Context, n clusterconf.Network) {
+func (c *clusters) start(ctx context.Context, n cluster.ConfiguredNetwork) {
 	ctx, cancel := context.WithCancel(ctx)
 	done := make(chan struct{})
 	go func() {
@@ -105,7 +105,7 @@ func (c *clusters) start(ctx context.Context, n clusterconf.Network) {
 	c.members = append(c.members, runningMember{n, func() {
 		cancel()
 		<-done
-		c.warn("cannot remove the network's status", clusterstatus.Remove(n.Name))
+		c.warn("cannot remove the network's status", cluster.RemoveStatus(n.Name))
 	}})
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/flows"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -14,7 +15,7 @@ import (
 
 // hostAddrFollower returns the duty that makes steady UDP senders follow an address that
 // the host has gained or lost. It takes no lock, and goes on while repairs are backing off.
-func (a *agent) hostAddrFollower(changed <-chan struct{}) duty {
+func (a *agent) hostAddrFollower(changed <-chan struct{}) duty.Duty {
 	return func(ctx context.Context) error {
 		for {
 			select {

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"nomad-bridge-cni/internal/app/agent/events"
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
@@ -32,13 +32,13 @@ const (
 // start no repair, and the host lock stays free.
 type healer struct {
 	*agent
-	watcher *events.Watcher
+	watcher *duty.Watcher
 	stamper iptables.Stamper
 	backoff backoff
 
 	// changes are those that nothing has accounted for yet. tables is the latest stamp of
 	// legacy iptables, and tablesChanged belongs with the changes.
-	changes       events.Changes
+	changes       duty.Changes
 	tables        uint64
 	tablesChanged bool
 	polledAt      time.Time
@@ -85,7 +85,7 @@ func (h *healer) step(ctx context.Context) (wait time.Duration) {
 	}
 	host := h.newHost()
 	if h.inOrder(host) {
-		h.changes, h.tablesChanged, h.noticed = events.Changes{}, false, time.Time{}
+		h.changes, h.tablesChanged, h.noticed = duty.Changes{}, false, time.Time{}
 		if heard.Generation != 0 || len(heard.Links) > 0 { // a burst of calls should have the processor
 			pace.Sleep(ctx, min(4*time.Since(now), 5*settleTime))
 		}
@@ -134,12 +134,12 @@ func (h *healer) inOrder(host *reconcile.Host) bool {
 		}
 		h.changes.Generation, h.tablesChanged = 0, false
 	}
-	if !c.Sysctls && !c.Overlay && len(c.Links)+len(c.Namespaces) == 0 {
+	if !c.Sysctls && !c.Routing && len(c.Links)+len(c.Namespaces) == 0 {
 		return true
 	}
 	drift, known := host.LinkDrift(h.concerned)
 	if len(drift) == 0 {
-		drift = host.OverlayDrift(func(index int) bool { return c.Overlay || c.Links[index] })
+		drift = host.OverlayDrift(func(index int) bool { return c.Routing || c.Links[index] })
 	}
 	return (known || h.failures > 0) && !slices.ContainsFunc(drift, func(d model.Drift) bool { return !slices.Contains(h.leftOver, d) })
 }
@@ -172,7 +172,7 @@ func (h *healer) mend(ctx context.Context) {
 			h.metrics.LostEvents()
 			h.log.Info("events were lost, so everything is compared")
 		}
-		h.changes, h.tablesChanged, h.noticed, h.stamper = events.Changes{}, false, time.Time{}, iptables.Stamper{}
+		h.changes, h.tablesChanged, h.noticed, h.stamper = duty.Changes{}, false, time.Time{}, iptables.Stamper{}
 		var drift []model.Drift
 		err := host.Store.Create()
 		if err == nil {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/app/doctor"
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -18,7 +19,7 @@ import (
 const sweepTime = 5 * time.Minute
 
 // sweeper returns the duty that does the timer's work. It takes SIGHUP from now on.
-func (a *agent) sweeper() duty {
+func (a *agent) sweeper() duty.Duty {
 	asked := make(chan os.Signal, 1)
 	signal.Notify(asked, syscall.SIGHUP)
 	return func(ctx context.Context) error {

@@ -1,7 +1,8 @@
 package metrics
 
 import (
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/metric"
 )
@@ -29,11 +30,11 @@ func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*metric.Fa
 		for _, path := range []model.Path{model.Direct, model.VXLAN, model.NoPath} {
 			peers.Add(0, "network", name, "path", string(path))
 		}
-		status, _ := clusterstatus.Read(name) // doctor reports a damaged one
-		if status == nil || !clusterstatus.AgentRuns() {
+		status, _ := cluster.ReadStatus(name) // doctor reports a damaged one
+		if status == nil || !duty.AgentRuns() {
 			continue
 		}
-		for _, kind := range clusterstatus.Kinds {
+		for _, kind := range cluster.ProblemKinds {
 			problems.Add(0, "network", name, "kind", string(kind))
 		}
 		for _, p := range status.Problems {

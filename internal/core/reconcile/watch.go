@@ -89,3 +89,21 @@ func (h *Host) LinkDrift(choose func(shared []int) []model.Key) (drift []model.D
 	own := desired.Of(s).Links
 	return hostnet.Diff(model.Links{Veths: own.Veths, Routes: own.Routes}).Drift, true
 }
+
+// Unchanged reports whether the shared links, the sysctls and every feature's links and routes
+// are as the last transaction left them, and whether those attachments are alive, with their
+// veths and routes in place. It is false if there is nothing to go by.
+func (h *Host) Unchanged(keys ...model.Key) bool {
+	drift, known := h.LinkDrift(func([]int) []model.Key { return keys })
+	return known && len(drift) == 0 && len(h.OverlayDrift(func(int) bool { return true })) == 0
+}
+
+// SharedLinks returns the indexes of the links that belong to no single attachment, as the
+// last transaction left them.
+func (h *Host) SharedLinks() []int {
+	digest := h.Store.Digest()
+	if digest == nil {
+		return nil
+	}
+	return slices.Collect(maps.Values(digest.Indexes))
+}

@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/app/agent"
-	"nomad-bridge-cni/internal/feature/cluster/clusterconf"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/member"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -85,8 +85,8 @@ func (n *networks) each(ctx context.Context, where conflist.Locations, f func(co
 		return runError{fmt.Errorf("%w: only root can read what this node knows; run it with sudo", os.ErrPermission)}
 	}
 	files, err := conflist.Load(where.ConflistDirs)
-	found, faults := clusterconf.Find(files, where)
-	if found = slices.DeleteFunc(found, func(c clusterconf.Network) bool { return n.name != "" && c.Name != n.name }); len(found) == 0 {
+	found, faults := cluster.FindNetworks(files, where)
+	if found = slices.DeleteFunc(found, func(c cluster.ConfiguredNetwork) bool { return n.name != "" && c.Name != n.name }); len(found) == 0 {
 		for _, file := range slices.Sorted(maps.Keys(faults)) {
 			err = errors.Join(err, faults[file])
 		}
@@ -101,7 +101,7 @@ func (n *networks) each(ctx context.Context, where conflist.Locations, f func(co
 	return failure(err)
 }
 
-func visit(ctx context.Context, c clusterconf.Network, f func(context.Context, view) error) error {
+func visit(ctx context.Context, c cluster.ConfiguredNetwork, f func(context.Context, view) error) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	store := ledger.Store{Dir: ledger.DefaultDir}

@@ -14,7 +14,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/member"
 	"nomad-bridge-cni/internal/model"
 )
@@ -37,7 +38,7 @@ If the servers do not answer, list the nodes that this one knows. It exits 1 if 
 		if err != nil {
 			return err
 		}
-		var listings []clusterstatus.Listing
+		var listings []cluster.Listing
 		err = chosen.each(cmd.Context(), where, func(ctx context.Context, v view) error {
 			listings = append(listings, v.listing(ctx, names, *ask))
 			return nil
@@ -55,7 +56,7 @@ If the servers do not answer, list the nodes that this one knows. It exits 1 if 
 				err = errors.Join(err, fmt.Errorf("network %s: %w", l.Network, p))
 			}
 		}
-		if len(names) > 0 && !slices.ContainsFunc(listings, func(l clusterstatus.Listing) bool { return len(l.Nodes) > 0 }) {
+		if len(names) > 0 && !slices.ContainsFunc(listings, func(l cluster.Listing) bool { return len(l.Nodes) > 0 }) {
 			err = errors.Join(err, noSuchNode(names[0]))
 		}
 		return failure(err)
@@ -63,8 +64,8 @@ If the servers do not answer, list the nodes that this one knows. It exits 1 if 
 	return cmd
 }
 
-func (v view) listing(ctx context.Context, names []string, ask bool) clusterstatus.Listing {
-	l := clusterstatus.Listing{Network: v.Network, Nodes: []clusterstatus.Node{}, Problems: []clusterstatus.Problem{}}
+func (v view) listing(ctx context.Context, names []string, ask bool) cluster.Listing {
+	l := cluster.Listing{Network: v.Network, Nodes: []cluster.ListedNode{}, Problems: []cluster.Problem{}}
 	nodes := slices.DeleteFunc(v.nodes(), func(n model.Node) bool {
 		return len(names) > 0 && !slices.ContainsFunc(names, func(name string) bool { return isNamed(n, name) })
 	})
@@ -74,15 +75,15 @@ func (v view) listing(ctx context.Context, names []string, ask bool) clusterstat
 		silent, err = v.Call(ctx, nodes)
 	}
 	for _, n := range nodes {
-		row := clusterstatus.Node{Node: n, Self: n.ID == v.id, Paths: map[netip.Prefix]model.Path{}}
+		row := cluster.ListedNode{Node: n, Self: n.ID == v.id, Paths: map[netip.Prefix]model.Path{}}
 		for _, subnet := range n.Subnets {
 			if v.stored != nil && !row.Self {
 				row.Paths[subnet] = v.stored.PathTo(n, model.FamilyOf(subnet.Addr()))
 			}
 		}
 		if ask && err == nil {
-			if row.Agent = clusterstatus.Answers; slices.ContainsFunc(silent, func(o model.Node) bool { return o.Subnets[0] == n.Subnets[0] }) {
-				row.Agent = clusterstatus.Silent
+			if row.Agent = cluster.AgentAnswers; slices.ContainsFunc(silent, func(o model.Node) bool { return o.Subnets[0] == n.Subnets[0] }) {
+				row.Agent = cluster.AgentSilent
 			}
 		}
 		l.Nodes = append(l.Nodes, row)
@@ -90,7 +91,7 @@ func (v view) listing(ctx context.Context, names []string, ask bool) clusterstat
 	if l.Problems = append(l.Problems, v.Problems()...); err != nil {
 		l.Problems = append(l.Problems, member.ProblemOf(err))
 	}
-	if status, _ := clusterstatus.Read(v.Network); status != nil && clusterstatus.AgentRuns() {
+	if status, _ := cluster.ReadStatus(v.Network); status != nil && duty.AgentRuns() {
 		for _, p := range status.Problems {
 			if !slices.ContainsFunc(l.Problems, p.Repeats) {
 				l.Problems = append(l.Problems, p)
@@ -100,7 +101,7 @@ func (v view) listing(ctx context.Context, names []string, ask bool) clusterstat
 	return l
 }
 
-func printListings(out io.Writer, listings []clusterstatus.Listing, ask bool) error {
+func printListings(out io.Writer, listings []cluster.Listing, ask bool) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	line := func(agent string, cells ...string) {
 		if ask {

@@ -6,9 +6,9 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/cluster/clusterconf"
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
@@ -24,7 +24,7 @@ const (
 
 // Check reports what the agent says, and what it cannot see. It needs the firewalls.
 func Check(x *survey.Survey) {
-	networks, faults := clusterconf.Find(x.Files, x.Locations)
+	networks, faults := cluster.FindNetworks(x.Files, x.Locations)
 	// The other checks report a file that is faulty by itself.
 	if err := faults[dropin.SettingsFile]; err != nil && dropin.ReadSettings().Err == nil {
 		f := survey.Finding{Severity: survey.Error, Code: survey.ClusterProblem, Network: conflist.NomadNetwork}
@@ -36,7 +36,7 @@ func Check(x *survey.Survey) {
 	}
 	for _, m := range x.Seen.Meshes {
 		allRead := len(faults) == 0 && x.RequireConflistDirs() == nil
-		configured := slices.ContainsFunc(networks, func(n clusterconf.Network) bool { return n.Name == m.Network })
+		configured := slices.ContainsFunc(networks, func(n cluster.ConfiguredNetwork) bool { return n.Name == m.Network })
 		if allRead && !configured {
 			x.Report(survey.Finding{Severity: survey.Warning, Code: survey.ClusterProblem, Network: m.Network,
 				Cause: fmt.Sprintf("this node holds %v, but no conflist has the network, so its peers are not kept up to date", m.Self.Subnets),
@@ -46,9 +46,9 @@ func Check(x *survey.Survey) {
 	}
 }
 
-func checkAgent(x *survey.Survey, n clusterconf.Network) {
+func checkAgent(x *survey.Survey, n cluster.ConfiguredNetwork) {
 	joined := x.Seen.Mesh(n.Name) != nil
-	status, err := clusterstatus.Read(n.Name)
+	status, err := cluster.ReadStatus(n.Name)
 	x.Failed("read the agent's status", err)
 	f := survey.Finding{Severity: survey.ErrorIf(!joined), Code: survey.AgentStopped, Network: n.Name, Fix: startAgent}
 	effect := "this node has no subnet, and every ADD fails"
@@ -56,13 +56,13 @@ func checkAgent(x *survey.Survey, n clusterconf.Network) {
 		effect = "this node learns of no change in the cluster, and tells of none"
 	}
 	switch {
-	case !clusterstatus.AgentRuns():
+	case !duty.AgentRuns():
 		f.Cause = agentName + " does not run, so " + effect
 	case status == nil:
 		f.Cause, f.Fix = agentName+" has not taken the network up, so "+effect, "systemctl reload "+agentName+" # and give it --config-dir if "+n.File+" is not where it looks"
 	default:
 		for _, p := range status.Problems {
-			x.Report(survey.Finding{Severity: survey.ErrorIf(!joined || p.Kind == clusterstatus.Path), Code: survey.ClusterProblem, Network: n.Name, Cause: p.Cause, Fix: p.Fix})
+			x.Report(survey.Finding{Severity: survey.ErrorIf(!joined || p.Kind == cluster.PathProblem), Code: survey.ClusterProblem, Network: n.Name, Cause: p.Cause, Fix: p.Fix})
 		}
 		return
 	}

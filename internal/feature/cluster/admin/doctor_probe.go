@@ -13,8 +13,9 @@ import (
 	"slices"
 	"time"
 
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 )
@@ -84,7 +85,7 @@ func try(ctx context.Context, x *survey.Survey, m model.Mesh) (trials []trial) {
 }
 
 // explain takes the outcome of the roll call for the peer, or why there is none.
-func explain(x *survey.Survey, m model.Mesh, t trial, agent clusterstatus.Answer, askErr error) survey.Finding {
+func explain(x *survey.Survey, m model.Mesh, t trial, agent cluster.Answer, askErr error) survey.Finding {
 	const there = "run `nomad-bridge-cni doctor` there"
 	switch {
 	case t.small:
@@ -92,11 +93,11 @@ func explain(x *survey.Survey, m model.Mesh, t trial, agent clusterstatus.Answer
 			Fix: "lower the MTU of " + m.Interface + " to what the network carries, on the nodes of one side, and restart their allocations"}
 	case x.Drifted(model.LinkDrift) || x.Drifted(model.Missing):
 		return survey.Finding{Code: survey.PeerSilent, Cause: "these nodes do not answer, and this host is not as its records say", Fix: survey.Command("repair")}
-	case !clusterstatus.AgentRuns() && (!t.host || agent != clusterstatus.Silent):
+	case !duty.AgentRuns() && (!t.host || agent != cluster.AgentSilent):
 		return survey.Finding{Code: survey.AgentStopped, Cause: "these nodes do not answer, and with " + agentName + " stopped here, what each side knows of the other may be out of date", Fix: startAgent}
-	case agent == clusterstatus.Silent && t.host:
+	case agent == cluster.AgentSilent && t.host:
 		return survey.Finding{Code: survey.AgentStopped, Cause: "these nodes are up, but their agents are stopped or cannot reach the servers, so they may not know this node", Fix: "on each: " + startAgent}
-	case !t.host && agent != clusterstatus.Answers:
+	case !t.host && agent != cluster.AgentAnswers:
 		return survey.Finding{Code: survey.PeerSilent, Cause: "these nodes answer at none of their addresses", Fix: "start each, or if it is gone, run `" + agentName + " release SUBNET`"}
 	case askErr != nil:
 		return survey.Finding{Code: survey.PeerSilent, Cause: fmt.Sprintf("these nodes answer only at their own addresses, and their agents cannot be asked: %v", askErr), Fix: there}
@@ -113,7 +114,7 @@ func explain(x *survey.Survey, m model.Mesh, t trial, agent clusterstatus.Answer
 }
 
 // askAgents holds a roll call by way of the agent's program, since this one has no HTTP client.
-func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []netip.Prefix) (map[netip.Prefix]clusterstatus.Answer, error) {
+func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []netip.Prefix) (map[netip.Prefix]cluster.Answer, error) {
 	if len(subnets) == 0 {
 		return nil, nil
 	}
@@ -135,11 +136,11 @@ func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 	defer cancel()
 	out, err := exec.CommandContext(ctx, filepath.Join(dirs[at], agentName), args...).Output() // it exits 1 for any problem
-	var listings []clusterstatus.Listing
+	var listings []cluster.Listing
 	if json.Unmarshal(out, &listings) != nil || len(listings) != 1 {
 		return nil, fmt.Errorf("%s nodes: %w", agentName, cmp.Or(err, errors.New("it printed no list")))
 	}
-	answers := map[netip.Prefix]clusterstatus.Answer{}
+	answers := map[netip.Prefix]cluster.Answer{}
 	for _, n := range listings[0].Nodes {
 		if n.Agent == "" && len(listings[0].Problems) > 0 {
 			return nil, errors.New(listings[0].Problems[0].Cause)

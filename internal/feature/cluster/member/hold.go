@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/model"
 )
@@ -90,7 +90,7 @@ func (m *member) wanted(ctx context.Context) (subnets []netip.Prefix, err error)
 	case fixed == nil && m.directory.Fits(used):
 		return used, nil
 	}
-	return nil, clusterstatus.Problemf(clusterstatus.Subnet, "drain the node, or put its configuration back",
+	return nil, cluster.Problemf(cluster.SubnetProblem, "drain the node, or put its configuration back",
 		"containers still run in %v, so this node cannot take another subnet", used)
 }
 
@@ -167,7 +167,7 @@ func (m *member) lose(taken registry.TakenError) error {
 	if slices.Equal(m.subnets, taken.Holder.Subnets) {
 		m.subnets = nil
 	}
-	return clusterstatus.Problemf(clusterstatus.Subnet, fix, "%v", taken)
+	return cluster.Problemf(cluster.SubnetProblem, fix, "%v", taken)
 }
 
 // checkClone fails if another machine has this one's ID. One that is at another address than
@@ -187,7 +187,7 @@ func (m *member) checkClone(ctx context.Context, self model.Node) error {
 		return err
 	}
 	m.subnets, m.cloneCheckAt = nil, time.Now().Add(recheck)
-	m.cloneErr = clusterstatus.Problemf(clusterstatus.Clone, fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", m.Store.ClusterDir()),
+	m.cloneErr = cluster.Problemf(cluster.CloneProblem, fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", m.Store.ClusterDir()),
 		"node %q at %s has the same ID as this one", others[0].Name, others[0].Addrs[0].Addr())
 	return m.cloneErr
 }

@@ -13,9 +13,9 @@ import (
 	"sync"
 	"time"
 
-	"nomad-bridge-cni/internal/app/agent/events"
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster/clusterconf"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -44,7 +44,7 @@ type Agent struct {
 // member belongs to one goroutine.
 type member struct {
 	Agent
-	config clusterconf.Network
+	config cluster.ConfiguredNetwork
 	id     string
 
 	client *nomad.Client
@@ -71,9 +71,9 @@ type member struct {
 }
 
 // Run works until ctx ends.
-func Run(ctx context.Context, a Agent, n clusterconf.Network) error {
+func Run(ctx context.Context, a Agent, n cluster.ConfiguredNetwork) error {
 	a.Log = a.Log.With("network", n.Name)
-	watcher, err := events.Watch(ctx)
+	watcher, err := duty.Watch(ctx)
 	if err != nil {
 		return err
 	}
@@ -157,7 +157,7 @@ func (m *member) nextDue() time.Time {
 }
 
 // concerns reports whether the kernel's changes may need a step.
-func (m *member) concerns(c events.Changes) bool {
+func (m *member) concerns(c duty.Changes) bool {
 	if c.Lost || c.Addrs || (m.link != nil && c.Links[m.link.index]) {
 		m.link = nil
 		return true

@@ -10,7 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model/config"
@@ -42,7 +42,7 @@ func followPolicy(ctx context.Context, a Agent, n *config.Network, outcomes chan
 
 func policyIn(path string, v nomad.Variable) (string, error) {
 	problem := func(format string, args ...any) error {
-		return clusterstatus.Problemf(clusterstatus.Policy, fmt.Sprintf("the last good policy stays in force until you run `nomad var put -force %s %s=@FILE`", path, policyItem),
+		return cluster.Problemf(cluster.PolicyProblem, fmt.Sprintf("the last good policy stays in force until you run `nomad var put -force %s %s=@FILE`", path, policyItem),
 			"variable %s %s", path, fmt.Sprintf(format, args...))
 	}
 	item, given := v.Items[policyItem]
@@ -62,7 +62,7 @@ func policyIn(path string, v nomad.Variable) (string, error) {
 func install(ctx context.Context, a Agent, h *reconcile.Host, file, text string) error {
 	if old, _, err := h.ReadPolicy(file); err != nil || old != text {
 		if err := errors.Join(os.MkdirAll(filepath.Dir(file), 0o700), files.Replace(file, []byte(text), 0o644)); err != nil {
-			return clusterstatus.Problemf(clusterstatus.Policy, "name a policyFile that root can write", "cannot keep the policy: %v", err)
+			return cluster.Problemf(cluster.PolicyProblem, "name a policyFile that root can write", "cannot keep the policy: %v", err)
 		}
 		a.Log.Info("took a new policy from its variable", "file", file)
 	}

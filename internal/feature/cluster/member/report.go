@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad"
@@ -16,21 +16,21 @@ import (
 // reporting is what is wrong, as each part of the member last found it.
 type reporting struct {
 	stepErr, settingsErr, overlapErr, listenErr, policyErr error
-	status                                                 *clusterstatus.Status
+	status                                                 *cluster.Status
 	// peerCount is also read by the goroutine that listens.
 	peerCount atomic.Int64
 }
 
 // report logs each problem when it begins, and keeps the network's status file.
 func (m *member) report() {
-	next := clusterstatus.Status{Network: m.config.Name, Joined: m.mesh.Self.Subnets != nil, Changed: time.Now(), Problems: m.problems()}
+	next := cluster.Status{Network: m.config.Name, Joined: m.mesh.Self.Subnets != nil, Changed: time.Now(), Problems: m.problems()}
 	if m.directory == nil {
 		stored, _ := m.Store.Membership(m.config.Name) // agree reports any fault
 		next.Joined = stored != nil
 	}
-	var old []clusterstatus.Problem
+	var old []cluster.Problem
 	if m.status != nil {
-		if old = m.status.Problems; m.status.Joined == next.Joined && slices.EqualFunc(old, next.Problems, clusterstatus.Problem.Repeats) {
+		if old = m.status.Problems; m.status.Joined == next.Joined && slices.EqualFunc(old, next.Problems, cluster.Problem.Repeats) {
 			return
 		}
 	}
@@ -47,10 +47,10 @@ func (m *member) report() {
 	m.Changed()
 }
 
-func (m *member) problems() []clusterstatus.Problem {
+func (m *member) problems() []cluster.Problem {
 	const most = 20
-	problems := []clusterstatus.Problem{}
-	add := func(p clusterstatus.Problem) {
+	problems := []cluster.Problem{}
+	add := func(p cluster.Problem) {
 		if len(problems) < most && !slices.ContainsFunc(problems, p.Repeats) {
 			problems = append(problems, p)
 		}
@@ -61,13 +61,13 @@ func (m *member) problems() []clusterstatus.Problem {
 		}
 	}
 	if m.omitted > 0 {
-		add(clusterstatus.Problemf(clusterstatus.Variable, "run fewer jobs on this node, or give them shorter names",
+		add(cluster.Problemf(cluster.VariableProblem, "run fewer jobs on this node, or give them shorter names",
 			"%d containers do not fit into this node's variable, so other nodes take them for unknown", m.omitted))
 	}
 	for _, peer := range m.mesh.Peers {
 		for _, subnet := range peer.Subnets {
 			if m.mesh.PathTo(peer, model.FamilyOf(subnet.Addr())) == model.NoPath {
-				add(clusterstatus.Problemf(clusterstatus.Path, noPathFix(m.mesh, peer), "there is no way to %s of node %q at %v", subnet, peer.Name, peer.Addrs))
+				add(cluster.Problemf(cluster.PathProblem, noPathFix(m.mesh, peer), "there is no way to %s of node %q at %v", subnet, peer.Name, peer.Addrs))
 			}
 		}
 	}
@@ -90,22 +90,22 @@ func noPathFix(m model.Mesh, peer model.Node) string {
 }
 
 func isProblem(err error) bool {
-	_, ok := errors.AsType[clusterstatus.Problem](err)
+	_, ok := errors.AsType[cluster.Problem](err)
 	return ok
 }
 
 // ProblemOf words any error of a cluster network for the operator.
-func ProblemOf(err error) clusterstatus.Problem {
-	if p, ok := errors.AsType[clusterstatus.Problem](err); ok {
+func ProblemOf(err error) cluster.Problem {
+	if p, ok := errors.AsType[cluster.Problem](err); ok {
 		return p
 	}
 	message := cnierr.Message(err)
 	if errors.Is(err, nomad.ErrUnreachable) || errors.Is(err, nomad.ErrConflict) {
-		return clusterstatus.Problemf(clusterstatus.Servers, "check the Nomad agent and its servers, without which this node keeps the peers that it knows", "%s", message)
+		return cluster.Problemf(cluster.ServersProblem, "check the Nomad agent and its servers, without which this node keeps the peers that it knows", "%s", message)
 	}
-	p := clusterstatus.Problem{Kind: clusterstatus.Host}
+	p := cluster.Problem{Kind: cluster.HostProblem}
 	if _, ok := errors.AsType[nomad.ConfigError](err); ok {
-		p.Kind = clusterstatus.Access
+		p.Kind = cluster.AccessProblem
 	}
 	p.Cause, p.Fix = cnierr.CauseAndFix(message, "remove that cause, and the agent tries again")
 	return p

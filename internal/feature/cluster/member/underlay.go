@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/rtnl"
@@ -29,7 +29,7 @@ type underlay struct {
 // so that a floating address moves nothing.
 func findUnderlay(name string, c model.Cluster, last model.Membership) (*underlay, error) {
 	problem := func(format string, args ...any) error {
-		return clusterstatus.Problemf(clusterstatus.Host, "bring it up, or name the link that leads to the other nodes in cluster.interface", format, args...)
+		return cluster.Problemf(cluster.HostProblem, "bring it up, or name the link that leads to the other nodes in cluster.interface", format, args...)
 	}
 	var link *model.Link
 	var err error
@@ -102,7 +102,7 @@ func checkOverlaps(store ledger.Store, n *config.Network) error {
 	others, _ := store.Memberships() // their own members report them
 	for _, whole := range n.Cluster.Prefixes() {
 		overlap := func(what string) error {
-			return clusterstatus.Problemf(clusterstatus.Host, "choose cluster.ranges that no node's `ip route` shows", "range %s overlaps %s", whole, what)
+			return cluster.Problemf(cluster.HostProblem, "choose cluster.ranges that no node's `ip route` shows", "range %s overlaps %s", whole, what)
 		}
 		for _, a := range addrs {
 			if a.Link != own && whole.Overlaps(a.Prefix) {

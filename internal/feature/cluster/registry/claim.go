@@ -9,7 +9,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -95,7 +95,7 @@ func (d *Directory) choose(id string, attempt int) ([]netip.Prefix, error) {
 		unused = released[:min(spread, len(released))]
 	}
 	if len(unused) == 0 {
-		return nil, clusterstatus.Problemf(clusterstatus.Subnet, "free that of a node that is gone with `nomad-bridge-agent release`, or widen cluster.ranges",
+		return nil, cluster.Problemf(cluster.SubnetProblem, "free that of a node that is gone with `nomad-bridge-agent release`, or widen cluster.ranges",
 			"all %d subnets of %v are taken", d.Slots(), d.Prefixes())
 	}
 	return unused[d.Rand.IntN(len(unused))], nil

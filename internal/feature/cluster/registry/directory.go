@@ -11,7 +11,7 @@ import (
 	"strings"
 	"sync"
 
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -34,7 +34,7 @@ type entry struct {
 	// another claim takes it away: a variable that is lost or damaged changes nothing.
 	holder *model.Node
 	// fault is why the variable cannot be used.
-	fault *clusterstatus.Problem
+	fault *cluster.Problem
 }
 
 // Directory is one process's knowledge of the nodes. It is not safe for concurrent use.
@@ -95,7 +95,7 @@ func (d *Directory) Of(id string) (claims []model.Node) {
 }
 
 // Problems returns what is wrong with single variables, by their paths.
-func (d *Directory) Problems() (problems []clusterstatus.Problem) {
+func (d *Directory) Problems() (problems []cluster.Problem) {
 	for _, path := range d.faulty() {
 		problems = append(problems, *d.entries[path].fault)
 	}
@@ -212,7 +212,7 @@ func (d *Directory) note(path string, found reading) error {
 		delete(d.entries, path)
 		return nil
 	case found.index == 0:
-		e.fault = new(clusterstatus.Problemf(clusterstatus.Variable, fmt.Sprintf("start the agent there, or if the node is gone, run `nomad-bridge-agent release %s`", e.holder.Subnets[0]),
+		e.fault = new(cluster.Problemf(cluster.VariableProblem, fmt.Sprintf("start the agent there, or if the node is gone, run `nomad-bridge-agent release %s`", e.holder.Subnets[0]),
 			"variable %s of node %q is missing", path, e.holder.Name))
 	case found.Released && len(found.Subnets) > 0 && d.NodePath(found.Subnets[0]) == path: // perhaps in ranges that have changed since
 		delete(d.Lists, path)

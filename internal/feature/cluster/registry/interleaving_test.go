@@ -11,7 +11,7 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/nomadtest"
 )
@@ -105,7 +105,7 @@ func (w *world) begin(m *machine) {
 
 func (w *world) join(d *Directory, m *machine) {
 	subnets, err := d.Hold(w.t.Context(), m.Node, nil)
-	_, full := errors.AsType[clusterstatus.Problem](err)
+	_, full := errors.AsType[cluster.Problem](err)
 	switch _, taken := errors.AsType[TakenError](err); {
 	case full:
 		w.Seen["full"]++

@@ -25,7 +25,7 @@ import (
 	"strconv"
 	"strings"
 
-	"nomad-bridge-cni/internal/feature/cluster/clusterstatus"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -96,7 +96,7 @@ func (r Registry) Agree(ctx context.Context) error {
 	if err != nil || agreed == nil || agreed.Equal(r.Cluster) {
 		return err
 	}
-	return clusterstatus.Problemf(clusterstatus.Settings,
+	return cluster.Problemf(cluster.SettingsProblem,
 		fmt.Sprintf("use the same configuration on every node, or to change it for all, run `nomad var purge %s`", r.settingsPath()),
 		"this node's configuration differs from the cluster's: %s", differences(r.Cluster, *agreed))
 }
@@ -115,7 +115,7 @@ func (r Registry) checkClaims(ctx context.Context) error {
 			case found.err != nil:
 				return found.err
 			case len(found.Subnets) > 0 && !found.Released && !r.Fits(found.Subnets):
-				return clusterstatus.Problemf(clusterstatus.Settings, "ranges in use can only be widened, so put them back, and release every node before any other change",
+				return cluster.Problemf(cluster.SettingsProblem, "ranges in use can only be widened, so put them back, and release every node before any other change",
 					"cluster.ranges %v leave no place for %.200s of node %.64q", r.Ranges, fmt.Sprint(found.Subnets), found.Name)
 			}
 		}
@@ -147,9 +147,9 @@ func setOrNot(set bool) string {
 }
 
 // unreadable takes the words that follow the advice to purge the variable.
-func unreadable(fault nomad.FormatError, afterPurge string) clusterstatus.Problem {
+func unreadable(fault nomad.FormatError, afterPurge string) cluster.Problem {
 	if _, err := strconv.Atoi(fault.Version); fault.Err == nil && err == nil {
-		return clusterstatus.Problemf(clusterstatus.Variable, "upgrade this node", "variable %s has the later format %.20s", fault.Path, fault.Version)
+		return cluster.Problemf(cluster.VariableProblem, "upgrade this node", "variable %s has the later format %.20s", fault.Path, fault.Version)
 	}
 	cause := "is not one of ours"
 	if fault.Err != nil {
@@ -158,8 +158,8 @@ func unreadable(fault nomad.FormatError, afterPurge string) clusterstatus.Proble
 	return unusable(fault.Path, cause, afterPurge)
 }
 
-func unusable(path, cause, afterPurge string) clusterstatus.Problem {
-	return clusterstatus.Problemf(clusterstatus.Variable, fmt.Sprintf("run `nomad var purge %s` %s", path, afterPurge), "variable %s %s", path, cause)
+func unusable(path, cause, afterPurge string) cluster.Problem {
+	return cluster.Problemf(cluster.VariableProblem, fmt.Sprintf("run `nomad var purge %s` %s", path, afterPurge), "variable %s %s", path, cause)
 }
 
 // Ring tells every agent that the variable of a node with this first subnet has changed.

@@ -1,5 +1,4 @@
-// Package clusterconf finds the cluster networks that this node is configured for.
-package clusterconf
+package cluster
 
 import (
 	"cmp"
@@ -14,23 +13,23 @@ import (
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// Network is one of them.
-type Network struct {
+// ConfiguredNetwork is one of them.
+type ConfiguredNetwork struct {
 	*config.Network
 	// File is its conflist, or the drop-in's settings.
 	File string
 }
 
 // BuiltIn reports whether this is Nomad's own network, served by the drop-in.
-func (n Network) BuiltIn() bool { return n.File == dropin.SettingsFile }
+func (n ConfiguredNetwork) BuiltIn() bool { return n.File == dropin.SettingsFile }
 
-// Find returns them, and what is wrong with each file that may describe one.
-func Find(files []*conflist.File, where conflist.Locations) (networks []Network, faults map[string]error) {
+// FindNetworks returns them, and what is wrong with each file that may describe one.
+func FindNetworks(files []*conflist.File, where conflist.Locations) (networks []ConfiguredNetwork, faults map[string]error) {
 	faults = map[string]error{}
 	for _, f := range files {
 		switch {
 		case f.InForce() && f.Network != nil && f.Network.Cluster != nil:
-			networks = append(networks, Network{f.Network, f.Path})
+			networks = append(networks, ConfiguredNetwork{f.Network, f.Path})
 		case !f.InForce() && (len(f.Plugins) == 0 || (f.Own() >= 0 && f.Plugins[f.Own()].Has("cluster"))):
 			faults[f.Path] = f.Explain(f.Faults[0])
 		}
@@ -40,7 +39,7 @@ func Find(files []*conflist.File, where conflist.Locations) (networks []Network,
 	if settings.Cluster != nil {
 		var n *config.Network
 		if n, err = builtIn(settings, where); err == nil {
-			networks = append(networks, Network{n, dropin.SettingsFile})
+			networks = append(networks, ConfiguredNetwork{n, dropin.SettingsFile})
 		} else {
 			err = fmt.Errorf("%s: with Nomad's configuration in %s: %w", dropin.SettingsFile, strings.Join(where.NomadPaths, " and "), err)
 		}

@@ -1,4 +1,4 @@
-package events
+package duty
 
 import (
 	"net/netip"

@@ -1,4 +1,4 @@
-package events
+package duty
 
 import (
 	"errors"
@@ -19,7 +19,7 @@ func Mounts(changed chan<- struct{}) error {
 		for {
 			// The runtime's poller does not wait for this kind of event.
 			if _, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLPRI}}, -1); err == nil {
-				Signal(changed)
+				wake(changed)
 			} else if !errors.Is(err, unix.EINTR) {
 				return // the sweeps find the same, later
 			}

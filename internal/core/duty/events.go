@@ -1,6 +1,4 @@
-// Package events hears from the kernel of changes that may concern container networks.
-// It says where to look, and never what is wrong.
-package events
+package duty
 
 import (
 	"context"
@@ -31,8 +29,8 @@ type Changes struct {
 	Addrs bool
 	// LocalAddrs means that an address has begun or ceased to be the host's own.
 	LocalAddrs bool
-	// Overlay means that a routing rule is gone, or a route of a cluster network.
-	Overlay bool
+	// Routing means that a routing rule is gone, or a route of a cluster network.
+	Routing bool
 	// Sysctls means that one has changed, such as forwarding.
 	Sysctls bool
 	// Namespaces have ended.
@@ -47,7 +45,7 @@ func (c *Changes) Add(later Changes) {
 		c.Generation = later.Generation
 	}
 	c.Sysctls, c.Lost = c.Sysctls || later.Sysctls, c.Lost || later.Lost
-	c.Addrs, c.Overlay = c.Addrs || later.Addrs, c.Overlay || later.Overlay
+	c.Addrs, c.Routing = c.Addrs || later.Addrs, c.Routing || later.Routing
 	c.LocalAddrs = c.LocalAddrs || later.LocalAddrs
 	c.Links, c.Namespaces = union(c.Links, later.Links), union(c.Namespaces, later.Namespaces)
 }
@@ -101,14 +99,14 @@ func (w *Watcher) add(changes Changes) {
 	w.mu.Lock()
 	w.changes.Add(changes)
 	w.mu.Unlock()
-	Signal(w.Ready)
+	wake(w.Ready)
 	if changes.LocalAddrs || changes.Lost {
-		Signal(w.LocalAddrs)
+		wake(w.LocalAddrs)
 	}
 }
 
-// Signal fills a channel of capacity 1, unless it is full.
-func Signal(ready chan<- struct{}) {
+// wake fills a channel of capacity 1, unless it is full.
+func wake(ready chan<- struct{}) {
 	select {
 	case ready <- struct{}{}:
 	default:
@@ -212,10 +210,10 @@ func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 		}
 		route := nl.DeserializeRtMsg(m.Data)
 		if changes.Addrs = route.Dst_len == 0; kind == unix.RTM_DELROUTE {
-			index, changes.Overlay = attribute(m, unix.SizeofRtMsg, unix.RTA_OIF), route.Protocol == rtnl.Protocol
+			index, changes.Routing = attribute(m, unix.SizeofRtMsg, unix.RTA_OIF), route.Protocol == rtnl.Protocol
 		}
 	case unix.RTM_DELRULE:
-		changes.Overlay = true
+		changes.Routing = true
 	case unix.RTM_NEWNETCONF:
 		return Changes{Sysctls: true}, true
 	case unix.RTM_DELNSID:
@@ -227,5 +225,5 @@ func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 		changes.Links = map[int]bool{int(number(index)): true}
 	}
 	changes.LocalAddrs = changesLocalAddrs(m)
-	return changes, changes.Links != nil || changes.Addrs || changes.LocalAddrs || changes.Overlay
+	return changes, changes.Links != nil || changes.Addrs || changes.LocalAddrs || changes.Routing
 }
