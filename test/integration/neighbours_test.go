@@ -29,6 +29,48 @@ func TestDeadRecordDoesNotHideItsSuccessor(t *testing.T) {
 	})
 }
 
+func TestLateDelOfARenamedNetworkSparesTheSuccessor(t *testing.T) {
+	entries := []string{bridge("br0", "10.1.0.0/24"), `{"type": "firewall", "ingressPolicy": "same-bridge"}`, portmap}
+	lateDel := func(h *lab.Host, old *lab.Network) {
+		h.Connect()
+		dead := old.Add(h.Container("dead", 8080))
+		dead.Die()
+		successor := h.Network("renamed", delegates(entries...)).Add(h.Container("successor", 8081))
+		equal(h, "address", successor.IP(), dead.IP())
+		peer, socket := listenUDP(h, h.LAN, peerPort), listenUDP(h, successor.Netns, 5060)
+		send(h, socket, lab.LANV4, peerPort, peer)
+
+		h.Network("apps", delegates(entries...)).Del(dead)
+		// No port is mapped to the socket, so only its tracked flow leads there.
+		equal(h, "the peer's reply arrives", send(h, peer, lab.HostV4, 5060, socket) != "", true)
+		contains(h, h.Sh("iptables -S CNI-FORWARD"), successor.IP()+"/32")
+		answers(h, 8081, successor)
+	}
+	scenario(t, "recorded", func(h *lab.Host) {
+		lateDel(h, h.Network("apps", delegates(entries...)))
+	}, lab.IPTablesNFT, lab.NFTables)
+	scenario(t, "attached by stock plugins", func(h *lab.Host) {
+		lateDel(h, stockNetwork(h, "apps", entries...))
+	}, lab.IPTablesNFT, lab.NFTables)
+}
+
+func TestDeadPredecessorDoesNotKeepFlowsAlive(t *testing.T) {
+	lab.Both(t, func(h *lab.Host) {
+		h.Connect()
+		entries := delegates(bridge("br0", "10.1.0.0/24"), portmap)
+		dead := h.Network("apps", entries).Add(h.Container("dead"))
+		dead.Die()
+		renamed := h.Network("renamed", entries)
+		c := renamed.Add(h.Container("successor"))
+		equal(h, "address", c.IP(), dead.IP())
+		send(h, listenUDP(h, c.Netns, 5060), lab.LANV4, peerPort, listenUDP(h, h.LAN, peerPort))
+		flows := "conntrack -L -p udp -s " + c.IP()
+		contains(h, h.Sh(flows), "sport=5060")
+		renamed.Del(c)
+		lacks(h, h.Sh(flows), "sport=5060")
+	})
+}
+
 func TestStaleStockRuleDoesNotLeadIntoASuccessor(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()

@@ -39,7 +39,7 @@ func inferRecord(ctx context.Context, store ledger.Store, p *plan.Plan, netns *s
 	res := &current.Result{CNIVersion: current.ImplementedSpecVersion}
 	for i := range rec.Interfaces {
 		iface := &rec.Interfaces[i]
-		ev := evidence{plan: p, iface: iface, holders: holders, ours: ours}
+		ev := evidence{store: store, plan: p, iface: iface, holders: holders, ours: ours}
 		if prev != nil {
 			ev.reported = result.Addresses(prev, iface.Name)
 		}
@@ -69,6 +69,7 @@ func inferRecord(ctx context.Context, store ledger.Store, p *plan.Plan, netns *s
 
 // evidence decides what belongs to one interface of an attachment with no record.
 type evidence struct {
+	store   ledger.Store
 	plan    *plan.Plan
 	iface   *model.Interface
 	holders ipam.Holders
@@ -152,7 +153,16 @@ func (ev evidence) findByAddress(ctx context.Context, rec *model.Attachment, lea
 		depth = liveness.Numbered
 	}
 	scan := liveness.ScanNamespaces(ctx, depth)
+	// A link that has a successor's address is the successor's, even if the lease is still ours.
+	lessee := model.Attachment{ContainerID: rec.ContainerID, IfName: rec.IfName, Interfaces: []model.Interface{{Addrs: leased}}}
+	successors, err := ev.store.Successors(&lessee)
+	if err != nil {
+		return err
+	}
 	for _, addr := range leased {
+		if successors[addr.Addr()] != "" {
+			continue
+		}
 		if scan.Judge(liveness.Subject{Addrs: []netip.Addr{addr.Addr()}, Veth: veth}) == liveness.Unknown {
 			return scan.Err()
 		}

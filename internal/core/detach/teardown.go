@@ -127,11 +127,9 @@ func spareSuccessor(store ledger.Store, rec *model.Attachment) {
 	if !slices.ContainsFunc(rec.Steps, firewall) {
 		return
 	}
-	holders, _ := store.Holders(rec.Network.Name)
-	for _, addr := range rec.Addrs() {
-		if holders[addr] != "" {
-			rec.Steps = slices.DeleteFunc(slices.Clone(rec.Steps), firewall)
-		}
+	successors, _ := store.Successors(rec)
+	if len(successors) > 0 {
+		rec.Steps = slices.DeleteFunc(slices.Clone(rec.Steps), firewall)
 	}
 }
 

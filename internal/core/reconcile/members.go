@@ -85,9 +85,9 @@ func (h *Host) ForgetConnections(rec *model.Attachment) error {
 		return err
 	}
 	// By the time of a retry, an address may have a new owner.
-	holders, err := h.Store.Holders(rec.Network.Name)
+	successors, err := h.Store.Successors(rec)
 	if err != nil {
 		return err
 	}
-	return flows.Forget(slices.DeleteFunc(rec.Addrs(), func(addr netip.Addr) bool { return holders[addr] != "" && holders[addr] != rec.Key() }))
+	return flows.Forget(slices.DeleteFunc(rec.Addrs(), func(addr netip.Addr) bool { return successors[addr] != "" }))
 }

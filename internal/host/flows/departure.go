@@ -28,9 +28,9 @@ func Vacate(store ledger.Store, rec *model.Attachment) (stale model.StaleFlows, 
 
 	// By the time of a retry, an address may already have a next owner. The notes come first,
 	// so that an owner which is published only after this look will find them.
-	holders, _ := store.Holders(rec.Network.Name)
+	successors, _ := store.Successors(rec)
 	stale.Former = slices.DeleteFunc(stale.Former, func(addr netip.Addr) bool {
-		return holders[addr] != "" && holders[addr] != rec.Key()
+		return successors[addr] != ""
 	})
 	needed := notesOf(stale)
 	needless := slices.DeleteFunc(notes, func(note ledger.Vacated) bool { return slices.Contains(needed, note) })
