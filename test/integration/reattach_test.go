@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -46,6 +47,16 @@ func startFakeDocker(h *lab.Host) *fakeDocker {
 	h.Sh("ln -s $(command -v sleep) /run/lab/dockerd")
 	h.Start(h.Command("/run/lab/dockerd", "1000"))
 	return d
+}
+
+// serveAtDefaultSocket lets CNI calls find the daemon, since they know no other path.
+func (d *fakeDocker) serveAtDefaultSocket() {
+	dir, err := filepath.EvalSymlinks("/var/run")
+	d.h.Must(err)
+	if dir != "/run" {
+		d.h.T.Skip("/var/run does not lead to the sandbox's own /run")
+	}
+	d.h.Must(os.Symlink(fakeDockerSocket, "/run/docker.sock"))
 }
 
 // pause gives an allocation a new namespace, whose servers answer with its name.
@@ -150,5 +161,45 @@ func TestReattach(t *testing.T) {
 		d.netns.Clear()
 		contains(h, operate(h, "gc"), c.ID)
 		lacks(h, strings.Join(h.Snapshot(), "\n")+stateFiles(h), c.ID)
+	})
+}
+
+func TestAddressOfAnAllocationThatDockerMayBringBack(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		h.Connect()
+		h.Must(os.Setenv("DOCKER_HOST", "unix://"+fakeDockerSocket))
+		d := startFakeDocker(h)
+		d.serveAtDefaultSocket()
+		apps := h.Network("apps")
+		c, rival := h.Container("placeholder", 8080), h.Container("rival")
+		c.ID = "5f2e0c1a-0000-4000-8000-000000000001"
+		c.Args = [][2]string{{"IP", "172.26.80.50"}}
+		rival.Args = c.Args
+		apps.Add(d.pause(c))
+		isKept := func() {
+			h.T.Helper()
+			h.Refused(apps.TryAdd(rival), codeAddressTaken, "172.26.80.50", "Docker")
+			contains(h, operate(h, "gc"), "Nothing to remove")
+			tryOperate(h, "reset").exits(1, "Docker", "nothing was changed")
+		}
+
+		// The address is kept while the daemon does not answer, and once it has made the new namespace.
+		c.Die()
+		d.busy.Store(true)
+		isKept()
+		d.busy.Store(false)
+		d.pause(c)
+		isKept()
+
+		// The allocation itself may ask for it by name.
+		contains(h, operate(h, "repair"), "new, empty namespace")
+		h.Reaches("172.26.80.50", lab.Port, c.Name)
+		answers(h, 8080, c)
+
+		// It is free once Docker has removed the container.
+		c.Die()
+		d.netns.Clear()
+		apps.Add(rival)
+		h.Reaches("172.26.80.50", lab.Port, "rival")
 	})
 }

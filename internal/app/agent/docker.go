@@ -7,6 +7,7 @@ import (
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model"
 )
@@ -43,7 +44,7 @@ func (a *agent) reattach(ctx context.Context) (waiting bool, err error) {
 		var suspects []*model.Attachment
 		outlines, _ := a.index.Records()
 		for _, outline := range outlines {
-			if !heal.Suspect(outline) {
+			if !liveness.MayBeCutOff(outline) {
 				continue
 			}
 			if rec, _ := h.Store.Get(ledger.Ready, outline.Key()); rec != nil {

@@ -68,7 +68,7 @@ func (a *agent) removeEnded(ctx context.Context, h *reconcile.Host) (open bool, 
 	ended, lookErr := unoccupied(ctx, ended) // a task may have started since
 	for _, rec := range ended {
 		a.log.Info("removing an allocation that has ended without a DEL", "attachment", rec.String())
-		err = errors.Join(err, detach.Evict(ctx, h, rec))
+		err = errors.Join(err, detach.Evict(ctx, h, liveness.EndedByRuntime(rec)))
 	}
 	return true, errors.Join(err, lookErr)
 }

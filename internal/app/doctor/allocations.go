@@ -5,7 +5,6 @@ import (
 	"os"
 	"slices"
 
-	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/docker"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -78,7 +77,7 @@ func checkDockerAllocations(ctx context.Context, x *survey.Survey) error {
 func canReattach(x *survey.Survey, allocID string) bool {
 	copies, _, _ := x.Host.Store.All(ledger.Reattaching) // repair.Inspect has reported a failure
 	return slices.ContainsFunc(slices.Concat(x.Seen.Attachments, copies), func(rec *model.Attachment) bool {
-		return rec.ContainerID == allocID && heal.Suspect(rec)
+		return rec.ContainerID == allocID && liveness.MayBeCutOff(rec)
 	})
 }
 

@@ -50,7 +50,7 @@ func GC(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config
 	records, _, err := h.Store.All(ledger.Ready)
 	for _, rec := range records {
 		if rec.Network.Name == cfg.Name && !listed(lease.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}) {
-			err = errors.Join(err, detach.Evict(ctx, h, rec))
+			err = errors.Join(err, detach.Evict(ctx, h, liveness.EndedByRuntime(rec)))
 		}
 	}
 	err = errors.Join(err, removeUnlisted(ctx, h, p, listed))

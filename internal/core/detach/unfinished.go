@@ -8,6 +8,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/chain"
 	"nomad-bridge-cni/pkg/lock"
@@ -93,9 +94,13 @@ func finish(ctx context.Context, h *reconcile.Host, key model.Key, then time.Dur
 	return rec, err
 }
 
-// Evict tears down another call's attachment, unless a call is at work on it or has
-// replaced it since rec was read.
-func Evict(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error {
+// Evict tears down an attachment that has had no DEL, unless a call is at work on it or has
+// replaced it since the proof was made.
+func Evict(ctx context.Context, h *reconcile.Host, proof liveness.Proof) error {
+	rec := proof.Record()
+	if rec == nil {
+		return errors.New("no attachment is evicted without proof that its container is gone")
+	}
 	const moment = 50 * time.Millisecond // others take the lock for that long to see whether it is free
 	waiting, cancel := context.WithTimeout(ctx, moment)
 	defer cancel()

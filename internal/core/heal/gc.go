@@ -179,12 +179,15 @@ func (c *collector) recorded(network, containerID string, addr netip.Addr) bool 
 
 // owned collects what names its dead owner: records, leases and stock rules.
 func (c *collector) owned(ctx context.Context) {
-	docker := NewJudge(c.Host)
+	judge := newJudge(c.Host)
 	for _, rec := range c.contents.In(model.Dead) {
 		owner := lease.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}
-		if c.covers(rec.Network.Name, owner) && liveness.OfAddrs(rec) == liveness.Gone && (c.Most == 0 || len(c.found) < c.Most) &&
-			!docker.Needs(ctx, rec) {
-			c.collect(func() error { return detach.Evict(ctx, c.Host, rec) }, Leftover{LeftAttachment, rec.Network.Name, rec.ContainerID, rec.Addrs()})
+		enough := c.Most > 0 && len(c.found) >= c.Most
+		if enough || !c.covers(rec.Network.Name, owner) {
+			continue
+		}
+		if proof, err := judge.ProveGone(ctx, rec); err == nil {
+			c.collect(func() error { return detach.Evict(ctx, c.Host, proof) }, Leftover{LeftAttachment, rec.Network.Name, rec.ContainerID, rec.Addrs()})
 		}
 	}
 	for _, p := range c.pools {

@@ -30,30 +30,31 @@ func reattachAll(ctx context.Context, h *reconcile.Host, recorded []*model.Attac
 		return nil, true, lockErr
 	}
 	defer held.Release()
-	judge := NewJudge(h)
+	judge := newJudge(h)
 	for _, rec := range all {
 		// Another process may have seen to it while this one waited for the lock.
 		if rec = currentRecord(h.Store, rec.Key()); rec == nil {
 			continue
 		}
-		switch f, path := judge.fateOf(ctx, rec); f {
-		case awaited:
+		switch fate, replacement := judge.FateOf(ctx, rec); fate {
+		case liveness.Awaited:
 			waiting = true
-		case unconcerned:
+		case liveness.Final:
 			err = errors.Join(err, h.Store.Delete(ledger.Reattaching, rec.Key()))
-		case replaced:
+		case liveness.Replaced:
 			drift = append(drift, driftOf(rec))
-			if addErr := attachAgain(ctx, h, rec, path); addErr != nil {
+			if addErr := attachAgain(ctx, h, rec, replacement); addErr != nil {
 				waiting, err = true, errors.Join(err, fmt.Errorf("attach %s again: %w", rec, addErr))
 			}
 		}
 	}
-	return drift, waiting, errors.Join(err, judge.failure)
+	return drift, waiting, errors.Join(err, judge.Err())
 }
 
 // attachAgain first sets a copy of the record aside. The ADD replaces the record, and
 // if it fails or is killed leaves none.
-func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, path string) error {
+func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, replacement *liveness.Replacement) error {
+	path := replacement.Path
 	ctx, cancel := context.WithTimeout(ctx, config.DefaultOptions.Timeout)
 	defer cancel()
 	steps, version, err := docker.CachedSteps(rec)
@@ -68,17 +69,17 @@ func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, 
 	}
 	// Sockets that are closing keep a namespace, and its address, for minutes.
 	lingers := liveness.Of(rec) != liveness.Gone
+	var proof liveness.Proof
 	if lingers {
-		old, err := liveness.Open(ctx, rec.Sandbox)
-		if old.Close(); !errors.Is(err, liveness.ErrUnreachable) && liveness.Of(rec) != liveness.Gone {
-			return errors.Join(errors.New("its old namespace may still be in use"), err)
+		if proof, err = replacement.ProveOldUnused(ctx); err != nil {
+			return err
 		}
 	}
 	if err := h.Store.PutReattaching(rec); err != nil {
 		return err
 	}
 	if lingers {
-		if err := detach.Evict(ctx, h, rec); err != nil {
+		if err := detach.Evict(ctx, h, proof); err != nil {
 			return err
 		}
 	}

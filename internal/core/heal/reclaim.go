@@ -2,6 +2,7 @@ package heal
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/desired"
 	"nomad-bridge-cni/internal/model/plan"
@@ -32,10 +34,7 @@ func FreeAddress(ctx context.Context, h *reconcile.Host, p *plan.Plan, l *plan.L
 	}
 	switch other, _ := h.Store.Get(ledger.Ready, holder); {
 	case other != nil:
-		if liveness.Of(other) != liveness.Gone || liveness.OfAddrs(other) != liveness.Gone {
-			return desired.AddressTaken(addr, other.String())
-		}
-		return detach.Evict(ctx, h, other)
+		return evictHolder(ctx, h, other, addr)
 	case leased:
 		if ipam.Judge(h.Store, liveness.ScanNamespaces(ctx, liveness.Everything), held) != liveness.Gone {
 			return desired.AddressTaken(addr, "container "+held.ContainerID)
@@ -53,6 +52,18 @@ func FreeAddress(ctx context.Context, h *reconcile.Host, p *plan.Plan, l *plan.L
 		return scan.Failed()
 	}
 	return nil
+}
+
+// evictHolder removes the attachment that has addr, if its container is gone for good.
+func evictHolder(ctx context.Context, h *reconcile.Host, holder *model.Attachment, addr netip.Addr) error {
+	proof, err := newJudge(h).ProveGone(ctx, holder)
+	if errors.Is(err, liveness.ErrMayReturn) {
+		return cnierr.AddressTaken.Errorf("address %s is kept for %s: %w; stop that allocation, or ask for another address", addr, holder, err)
+	}
+	if err != nil {
+		return desired.AddressTaken(addr, holder.String())
+	}
+	return detach.Evict(ctx, h, proof)
 }
 
 // FreeHostAddrs frees a dead container's lease of the addresses that are configured

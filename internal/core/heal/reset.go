@@ -10,6 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/host/docker"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/lease"
@@ -25,17 +26,20 @@ import (
 // container runs or might.
 func Reset(ctx context.Context, h *reconcile.Host, dryRun bool) (reconcile.Cleared, error) {
 	contents, seen, err := h.Compare(ctx)
-	if err == nil {
-		err = seen.RulesErr()
-	}
-	if err == nil {
-		err = proveEmpty(ctx, h.Store, contents, seen.Firewall.Orphans)
-	}
-	if err == nil && !dryRun {
-		err = removeDead(ctx, h, contents)
-	}
 	if err != nil {
 		return reconcile.Cleared{}, err
+	}
+	if err := seen.RulesErr(); err != nil {
+		return reconcile.Cleared{}, err
+	}
+	dead, err := proveEmpty(ctx, h, contents, seen.Firewall.Orphans)
+	if err != nil {
+		return reconcile.Cleared{}, err
+	}
+	if !dryRun {
+		if err := removeDead(ctx, h, dead, contents.Networks); err != nil {
+			return reconcile.Cleared{}, err
+		}
 	}
 	cleared, err := h.Reset(ctx, dryRun)
 	for _, rec := range contents.In(model.Dead) {
@@ -45,12 +49,12 @@ func Reset(ctx context.Context, h *reconcile.Host, dryRun bool) (reconcile.Clear
 }
 
 // removeDead also frees the addresses of host-side links that outlived their containers.
-func removeDead(ctx context.Context, h *reconcile.Host, contents reconcile.Contents) error {
+func removeDead(ctx context.Context, h *reconcile.Host, dead []liveness.Proof, networks []model.Network) error {
 	err := h.Store.Create()
-	for _, rec := range contents.In(model.Dead) {
-		err = errors.Join(err, detach.Evict(ctx, h, rec))
+	for _, proof := range dead {
+		err = errors.Join(err, detach.Evict(ctx, h, proof))
 	}
-	for _, n := range contents.Networks {
+	for _, n := range networks {
 		if len(n.Links.HostLinks) > 0 {
 			err = errors.Join(err, detach.ReleaseHostLinks(ctx, h, &model.Attachment{Network: n, Path: h.PluginDirs}))
 		}
@@ -58,29 +62,46 @@ func removeDead(ctx context.Context, h *reconcile.Host, contents reconcile.Conte
 	return err
 }
 
-// proveEmpty returns every reason to think that a container needs the host as it is.
-// orphans are the prefixes that rules of ours serve without a record.
-func proveEmpty(ctx context.Context, store ledger.Store, contents reconcile.Contents, orphans []netip.Prefix) error {
-	doubts, err := recordedDoubts(store, contents)
+// proveEmpty returns a proof for each record, or else an error with every reason to think that a
+// container needs the host as it is. orphans are the prefixes that rules of ours serve without a record.
+func proveEmpty(ctx context.Context, h *reconcile.Host, contents reconcile.Contents, orphans []netip.Prefix) ([]liveness.Proof, error) {
+	dead, doubts := judgeRecords(ctx, h, contents.In(model.Attached, model.Dead))
+	unsettled, err := unsettledDoubts(h.Store, contents)
+	doubts = append(doubts, unsettled...)
 	if len(doubts) == 0 && err == nil {
-		doubts, err = unrecordedDoubts(ctx, store, contents, orphans)
+		doubts, err = unrecordedDoubts(ctx, h.Store, contents, orphans)
 	}
 	if len(doubts) == 0 {
-		return err
+		return dead, err
 	}
 	const most = 10
 	if len(doubts) > most {
 		doubts = append(doubts[:most], fmt.Sprintf("and %d more", len(doubts)-most))
 	}
-	return errors.Join(err, errors.New(strings.Join(doubts, "\n")), errors.New("nothing was changed; stop the containers, run `gc`, and try again"))
+	advice := errors.New("nothing was changed; stop the containers, run `gc`, and try again")
+	return nil, errors.Join(err, errors.New(strings.Join(doubts, "\n")), advice)
 }
 
-func recordedDoubts(store ledger.Store, contents reconcile.Contents) (doubts []string, err error) {
-	for _, rec := range contents.In(model.Attached, model.Dead) {
-		if rec.Phase == model.Attached || liveness.OfAddrs(rec) != liveness.Gone {
+// judgeRecords returns a proof for each container that is gone for good, and a doubt for each other.
+func judgeRecords(ctx context.Context, h *reconcile.Host, records []*model.Attachment) (dead []liveness.Proof, doubts []string) {
+	judge := newJudge(h)
+	for _, rec := range records {
+		proof, err := judge.ProveGone(ctx, rec)
+		switch {
+		case errors.Is(err, liveness.ErrMayReturn):
+			doubts = append(doubts, fmt.Sprintf("%s is kept: %v; with dockerd running, remove its container %s",
+				rec, err, docker.PauseContainer(rec.ContainerID)))
+		case err != nil:
 			doubts = append(doubts, rec.String()+" is attached")
+		default:
+			dead = append(dead, proof)
 		}
 	}
+	return dead, doubts
+}
+
+// unsettledDoubts names the records that cannot be judged: those of unfinished calls, and damaged ones.
+func unsettledDoubts(store ledger.Store, contents reconcile.Contents) (doubts []string, err error) {
 	pending, err := store.Keys(ledger.Pending)
 	for _, key := range pending {
 		id, _ := key.Split()

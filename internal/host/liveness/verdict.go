@@ -31,9 +31,9 @@ func Of(rec *model.Attachment) Verdict {
 	return OfLinks(rec.Sandbox, links)
 }
 
-// OfAddrs judges an attachment by whether its namespace still has one of its addresses,
+// ofAddrs judges an attachment by whether its namespace still has one of its addresses,
 // perhaps on a link that has taken the place of its own.
-func OfAddrs(rec *model.Attachment) Verdict {
+func ofAddrs(rec *model.Attachment) Verdict {
 	if rec.Sandbox.NSID == model.NoNSID {
 		return Gone
 	}
