@@ -17,7 +17,6 @@ import (
 	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/host/flows"
 	"nomad-bridge-cni/internal/host/ipam"
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/model"
@@ -151,8 +150,8 @@ func (a *addition) claimAddrs(ctx context.Context) error {
 		noEarlier, a.noneLost = ipam.Survey(a.Store, a.plan.Network, a.plan.Call.ContainerID, holders)
 	}
 	for _, l := range a.plan.Links {
-		if dir := lease.Dir(l.IPAM.LeaseDir); dir != "" {
-			owner := lease.Owner{ContainerID: a.plan.Call.ContainerID, IfName: l.Name}
+		if dir := ipam.Dir(l.IPAM.LeaseDir); dir != "" {
+			owner := ipam.Owner{ContainerID: a.plan.Call.ContainerID, IfName: l.Name}
 			if l.Port == nil || !noEarlier {
 				earlier, err := ipam.ReleaseEarlier(ctx, a.Store, dir, owner, l.IsVeth(), holders)
 				if a.prefer = append(a.prefer, earlier...); err != nil {

@@ -5,7 +5,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/model"
@@ -45,7 +45,7 @@ func enrol(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Atta
 		for _, iface := range rec.Interfaces {
 			for _, addr := range iface.Addrs {
 				if l := p.Link(iface.Name); l != nil && iface.LeaseDir != "" && l.IPAM.Leases(addr.Addr()) {
-					if _, err := lease.Dir(iface.LeaseDir).Reserve(ctx, addr.Addr(), lease.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}); err != nil {
+					if _, err := ipam.Dir(iface.LeaseDir).Reserve(ctx, addr.Addr(), ipam.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}); err != nil {
 						return err
 					}
 				}

@@ -12,7 +12,6 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/host/ipam"
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -44,12 +43,12 @@ func GC(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config
 			}
 		}
 	}
-	listed := func(owner lease.Owner) bool {
-		return slices.ContainsFunc(valid, func(a types.GCAttachment) bool { return owner.Is(lease.Owner(a)) })
+	listed := func(owner ipam.Owner) bool {
+		return slices.ContainsFunc(valid, func(a types.GCAttachment) bool { return owner.Is(ipam.Owner(a)) })
 	}
 	records, _, err := h.Store.All(ledger.Ready)
 	for _, rec := range records {
-		if rec.Network.Name == cfg.Name && !listed(lease.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}) {
+		if rec.Network.Name == cfg.Name && !listed(ipam.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}) {
 			err = errors.Join(err, detach.Evict(ctx, h, liveness.EndedByRuntime(rec)))
 		}
 	}
@@ -60,12 +59,12 @@ func GC(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config
 
 // removeUnlisted sends a DEL for each running container that has a lease, no record
 // and no place in the runtime's list. Dead ones are collected all at once instead.
-func removeUnlisted(ctx context.Context, h *reconcile.Host, p *plan.Plan, listed func(lease.Owner) bool) (err error) {
+func removeUnlisted(ctx context.Context, h *reconcile.Host, p *plan.Plan, listed func(ipam.Owner) bool) (err error) {
 	for _, l := range p.Links {
 		if l.IPAM.LeaseDir == "" || l.IfName != "" {
 			continue
 		}
-		leases, listErr := lease.Dir(l.IPAM.LeaseDir).List(nil)
+		leases, listErr := ipam.Dir(l.IPAM.LeaseDir).List(nil)
 		err = errors.Join(err, listErr)
 		scan := liveness.ScanNamespaces(ctx, liveness.Everything)
 		for _, held := range leases {

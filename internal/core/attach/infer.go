@@ -9,7 +9,6 @@ import (
 
 	"nomad-bridge-cni/internal/host/driver"
 	"nomad-bridge-cni/internal/host/ipam"
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/host/sandbox"
@@ -80,7 +79,7 @@ type evidence struct {
 
 func (ev evidence) gather(ctx context.Context, rec *model.Attachment, netns *sandbox.Netns) error {
 	var leased []netip.Prefix
-	if dir := lease.Dir(ev.iface.LeaseDir); dir != "" {
+	if dir := ipam.Dir(ev.iface.LeaseDir); dir != "" {
 		leases, err := dir.Of(ev.owner())
 		if err != nil {
 			return err
@@ -110,8 +109,8 @@ func (ev evidence) gather(ctx context.Context, rec *model.Attachment, netns *san
 	return err
 }
 
-func (ev evidence) owner() lease.Owner {
-	return lease.Owner{ContainerID: ev.plan.Call.ContainerID, IfName: ev.iface.Name}
+func (ev evidence) owner() ipam.Owner {
+	return ipam.Owner{ContainerID: ev.plan.Call.ContainerID, IfName: ev.iface.Name}
 }
 
 func (ev evidence) someoneElses(addr netip.Addr) bool {
@@ -121,7 +120,7 @@ func (ev evidence) someoneElses(addr netip.Addr) bool {
 	if ev.iface.LeaseDir == "" {
 		return false
 	}
-	l, _ := lease.Dir(ev.iface.LeaseDir).Read(addr)
+	l, _ := ipam.Dir(ev.iface.LeaseDir).Read(addr)
 	return !l.Nameless() && !l.Is(ev.owner())
 }
 

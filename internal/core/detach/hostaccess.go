@@ -12,7 +12,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ipam"
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/linux/rtnl"
@@ -100,9 +99,9 @@ func releaseEarlier(ctx context.Context, store ledger.Store, host *model.HostLea
 	if host.LeaseDir == "" {
 		return nil
 	}
-	dir := lease.Dir(host.LeaseDir)
+	dir := ipam.Dir(host.LeaseDir)
 	leases, err := dir.List(nil)
-	leases = slices.DeleteFunc(leases, func(l lease.Lease) bool {
+	leases = slices.DeleteFunc(leases, func(l ipam.Lease) bool {
 		return !strings.HasPrefix(l.ContainerID, ipam.HostOwnerPrefix) || (l.IfName != host.Link.Name && store.HostLease(l.IfName) != nil)
 	})
 	return errors.Join(err, dir.Release(ctx, leases...))
@@ -110,12 +109,12 @@ func releaseEarlier(ctx context.Context, store ledger.Store, host *model.HostLea
 
 // reserve keeps host-local from giving out the configured addresses.
 func reserve(ctx context.Context, host *model.HostLease, l *plan.Link) error {
-	owner := lease.Owner{ContainerID: host.Owner, IfName: host.Link.Name}
+	owner := ipam.Owner{ContainerID: host.Owner, IfName: host.Link.Name}
 	for _, addr := range l.HostLink.Addrs {
 		if host.LeaseDir == "" || !l.IPAM.Leases(addr) {
 			continue
 		}
-		if holder, err := lease.Dir(host.LeaseDir).Reserve(ctx, addr, owner); err != nil {
+		if holder, err := ipam.Dir(host.LeaseDir).Reserve(ctx, addr, owner); err != nil {
 			return err
 		} else if holder != owner {
 			return cnierr.AddressTaken.Errorf("address %s is leased to container %s; choose one outside the range", addr, holder.ContainerID)
@@ -193,8 +192,8 @@ func remove(ctx context.Context, h *reconcile.Host, host *model.HostLease, rec *
 		return err
 	}
 	var err error
-	if dir := lease.Dir(host.LeaseDir); dir != "" {
-		leases, listErr := dir.Of(lease.Owner{ContainerID: host.Owner, IfName: host.Link.Name})
+	if dir := ipam.Dir(host.LeaseDir); dir != "" {
+		leases, listErr := dir.Of(ipam.Owner{ContainerID: host.Owner, IfName: host.Link.Name})
 		err = errors.Join(listErr, dir.Release(ctx, leases...))
 	} else if host.IPAM != nil {
 		err = runner.Del(ctx, []chain.Step{*host.IPAM}, nil)

@@ -14,7 +14,6 @@ import (
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/host/flows"
 	"nomad-bridge-cni/internal/host/ipam"
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -49,7 +48,7 @@ type Leftover struct {
 // Limits narrows a collection on one network.
 type Limits struct {
 	// Keep, if set, selects owners that stay even if they are dead.
-	Keep func(lease.Owner) bool
+	Keep func(ipam.Owner) bool
 	// Most, if not 0, bounds the number of records to tear down.
 	Most int
 }
@@ -119,8 +118,8 @@ type collector struct {
 // pool is a lease directory as it was read.
 type pool struct {
 	network string
-	dir     lease.Dir
-	leases  []lease.Lease
+	dir     ipam.Dir
+	leases  []ipam.Lease
 }
 
 // survey reads everything before it scans the namespaces, so that whatever appears
@@ -133,10 +132,10 @@ func (c *collector) survey(ctx context.Context, networks func(reconcile.Contents
 	c.contents, c.stock = contents, seen.Firewall.Stock
 	for _, n := range networks(contents) {
 		for _, p := range n.Pools {
-			dir := lease.Dir(p.Dir)
+			dir := ipam.Dir(p.Dir)
 			if dir != "" && !slices.ContainsFunc(c.pools, func(known pool) bool { return known.dir == dir }) {
 				leases, err := dir.List(nil)
-				slices.SortFunc(leases, func(a, b lease.Lease) int { return a.Addr.Compare(b.Addr) })
+				slices.SortFunc(leases, func(a, b ipam.Lease) int { return a.Addr.Compare(b.Addr) })
 				c.pools, c.err = append(c.pools, pool{n.Name, dir, leases}), errors.Join(c.err, err)
 			}
 		}
@@ -165,7 +164,7 @@ func (c *collector) collect(remove func() error, found ...Leftover) {
 	}
 }
 
-func (c *collector) covers(network string, owner lease.Owner) bool {
+func (c *collector) covers(network string, owner ipam.Owner) bool {
 	return (c.only == "" || c.only == network) && (c.Keep == nil || !c.Keep(owner))
 }
 
@@ -181,7 +180,7 @@ func (c *collector) recorded(network, containerID string, addr netip.Addr) bool 
 func (c *collector) owned(ctx context.Context) {
 	judge := newJudge(c.Host)
 	for _, rec := range c.contents.In(model.Dead) {
-		owner := lease.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}
+		owner := ipam.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}
 		enough := c.Most > 0 && len(c.found) >= c.Most
 		if enough || !c.covers(rec.Network.Name, owner) {
 			continue
@@ -191,10 +190,10 @@ func (c *collector) owned(ctx context.Context) {
 		}
 	}
 	for _, p := range c.pools {
-		var dead []lease.Lease
+		var dead []ipam.Lease
 		var found []Leftover
 		for _, l := range p.leases {
-			if c.covers(p.network, l.Owner) && !c.recorded(p.network, l.ContainerID, l.Addr) && ipam.Judge(c.Store, c.scan, l) == liveness.Gone {
+			if c.covers(p.network, l.Owner) && !c.recorded(p.network, l.ContainerID, l.Addr) && ipam.JudgeLease(c.Store, c.scan, l) == liveness.Gone {
 				dead, found = append(dead, l), append(found, Leftover{LeftLease, p.network, l.ContainerID, []netip.Addr{l.Addr}})
 			}
 		}
@@ -204,11 +203,11 @@ func (c *collector) owned(ctx context.Context) {
 }
 
 // freeLeases removes dead owners' stock rules, and then their leases.
-func freeLeases(ctx context.Context, h *reconcile.Host, network string, dir lease.Dir, leases []lease.Lease) error {
+func freeLeases(ctx context.Context, h *reconcile.Host, network string, dir ipam.Dir, leases []ipam.Lease) error {
 	start := time.Now()
 	_, err := h.Update(ctx, reconcile.Edit{Remove: func() (dead []*model.Attachment) {
 		// An owner that has come back since the scan has a new lease, or is about to.
-		leases = slices.DeleteFunc(leases, func(l lease.Lease) bool {
+		leases = slices.DeleteFunc(leases, func(l ipam.Lease) bool {
 			now, _ := dir.Read(l.Addr)
 			return now != l || h.Store.Has(ledger.Pending, ipam.KeyOf(l.Owner))
 		})

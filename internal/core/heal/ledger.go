@@ -10,7 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -65,7 +65,7 @@ func (c *collector) damaged(ctx context.Context) {
 	for _, key := range slices.Compact(slices.Sorted(slices.Values(slices.Concat(c.contents.Damaged, pending)))) {
 		id, ifName := key.Split()
 		if c.scan.Judge(liveness.Subject{ContainerID: id, IfName: ifName}) != liveness.Gone ||
-			c.mayRun(lease.Owner{ContainerID: id, IfName: ifName}) || ledger.Held(c.Store.AttachmentLock(key)) {
+			c.mayRun(ipam.Owner{ContainerID: id, IfName: ifName}) || ledger.Held(c.Store.AttachmentLock(key)) {
 			continue
 		}
 		c.collect(func() error {
@@ -80,7 +80,7 @@ func (c *collector) damaged(ctx context.Context) {
 }
 
 // mayRun reports whether some running container could be owner.
-func (c *collector) mayRun(owner lease.Owner) bool {
+func (c *collector) mayRun(owner ipam.Owner) bool {
 	for addr, users := range c.scan.All() {
 		held := c.leaseOf(addr)
 		if !held.Nameless() && held.ContainerID != owner.ContainerID && len(users) == 1 {
@@ -98,13 +98,13 @@ func (c *collector) mayRun(owner lease.Owner) bool {
 	return false
 }
 
-func (c *collector) leaseOf(addr netip.Addr) lease.Lease {
+func (c *collector) leaseOf(addr netip.Addr) ipam.Lease {
 	for _, p := range c.pools {
 		if held, leased := p.dir.Read(addr); leased {
 			return held
 		}
 	}
-	return lease.Lease{}
+	return ipam.Lease{}
 }
 
 // hostLinks collects the host-side links that no record uses. DEL leaves them while

@@ -11,7 +11,6 @@ import (
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ipam"
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -24,8 +23,8 @@ import (
 // FreeAddress frees an address that an ADD asks for by name on a link, or says who
 // has it. holder is the key of the ready record that has it, if any.
 func FreeAddress(ctx context.Context, h *reconcile.Host, p *plan.Plan, l *plan.Link, addr netip.Addr, holder model.Key) error {
-	var held lease.Lease
-	dir, leased := lease.Dir(l.IPAM.LeaseDir), false
+	var held ipam.Lease
+	dir, leased := ipam.Dir(l.IPAM.LeaseDir), false
 	if dir != "" {
 		held, leased = dir.Read(addr)
 	}
@@ -36,10 +35,10 @@ func FreeAddress(ctx context.Context, h *reconcile.Host, p *plan.Plan, l *plan.L
 	case other != nil:
 		return evictHolder(ctx, h, other, addr)
 	case leased:
-		if ipam.Judge(h.Store, liveness.ScanNamespaces(ctx, liveness.Everything), held) != liveness.Gone {
+		if ipam.JudgeLease(h.Store, liveness.ScanNamespaces(ctx, liveness.Everything), held) != liveness.Gone {
 			return desired.AddressTaken(addr, "container "+held.ContainerID)
 		}
-		return freeLeases(ctx, h, p.Network.Name, dir, []lease.Lease{held})
+		return freeLeases(ctx, h, p.Network.Name, dir, []ipam.Lease{held})
 	case l.IPAM.Type == config.Static: // it keeps no leases, so only the links can tell
 		depth := liveness.Named
 		if l.IsVeth() {
@@ -70,7 +69,7 @@ func evictHolder(ctx context.Context, h *reconcile.Host, holder *model.Attachmen
 // for a link's host-side sibling. A running container's is for hostaccess to refuse.
 func FreeHostAddrs(ctx context.Context, h *reconcile.Host, p *plan.Plan, l *plan.Link) {
 	for _, addr := range l.HostLink.Addrs {
-		if held, leased := lease.Dir(l.IPAM.LeaseDir).Read(addr); leased && !strings.HasPrefix(held.ContainerID, ipam.HostOwnerPrefix) {
+		if held, leased := ipam.Dir(l.IPAM.LeaseDir).Read(addr); leased && !strings.HasPrefix(held.ContainerID, ipam.HostOwnerPrefix) {
 			h.Tolerate("hostAccess", FreeAddress(ctx, h, p, l, addr, ""))
 		}
 	}

@@ -13,7 +13,6 @@ import (
 	"nomad-bridge-cni/internal/host/docker"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ipam"
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -122,7 +121,7 @@ func unrecordedDoubts(ctx context.Context, store ledger.Store, contents reconcil
 		doubts = append(doubts, "a container is on bridge "+bridge)
 	}
 	subnets := slices.Clone(orphans)
-	var leases []lease.Lease
+	var leases []ipam.Lease
 	for _, n := range contents.Networks {
 		for _, subnet := range n.Subnets {
 			if subnet.Routed {
@@ -131,7 +130,7 @@ func unrecordedDoubts(ctx context.Context, store ledger.Store, contents reconcil
 		}
 		for _, pool := range n.Pools {
 			if pool.Dir != "" {
-				listed, listErr := lease.Dir(pool.Dir).List(nil)
+				listed, listErr := ipam.Dir(pool.Dir).List(nil)
 				leases, err = append(leases, listed...), errors.Join(err, listErr)
 			}
 		}
@@ -147,7 +146,7 @@ func unrecordedDoubts(ctx context.Context, store ledger.Store, contents reconcil
 		}
 	}
 	for _, l := range leases {
-		if !strings.HasPrefix(l.ContainerID, ipam.HostOwnerPrefix) && ipam.Judge(store, scan, l) != liveness.Gone {
+		if !strings.HasPrefix(l.ContainerID, ipam.HostOwnerPrefix) && ipam.JudgeLease(store, scan, l) != liveness.Gone {
 			doubts = append(doubts, fmt.Sprintf("container %s may still use the address %s", l.ContainerID, l.Addr))
 		}
 	}

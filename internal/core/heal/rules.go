@@ -8,7 +8,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -23,7 +23,7 @@ func (c *collector) stockRules(ctx context.Context) {
 	for _, stock := range c.stock {
 		id, network := stock.Owner.ContainerID, stock.Owner.Network
 		unclaimed := slices.DeleteFunc(slices.Clone(stock.Addrs), c.isRecordedAddr)
-		if c.covers(network, lease.Owner{ContainerID: id}) && !c.recorded(network, id, netip.Addr{}) &&
+		if c.covers(network, ipam.Owner{ContainerID: id}) && !c.recorded(network, id, netip.Addr{}) &&
 			c.scan.Judge(liveness.Subject{ContainerID: id, Addrs: unclaimed}) == liveness.Gone {
 			dead, found = append(dead, stockRecord(network, id, unclaimed...)), append(found, Leftover{LeftRules, network, id, stock.Addrs})
 		}

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -35,9 +35,9 @@ func CountLeases(networks []model.Network) (uses []PoolUse, err error) {
 			if pool.Dir == "" {
 				continue
 			}
-			leased, listErr := lease.Dir(pool.Dir).Addrs()
+			leased, listErr := ipam.Dir(pool.Dir).Addrs()
 			// The built-in network's description names the directory of recent releases.
-			if dirs := conflist.NomadLeaseDirs(); len(leased) == 0 && listErr == nil && lease.Dir(pool.Dir) == dirs[0] {
+			if dirs := conflist.NomadLeaseDirs(); len(leased) == 0 && listErr == nil && ipam.Dir(pool.Dir) == dirs[0] {
 				leased, listErr = dirs[1].Addrs()
 			}
 			err = errors.Join(err, listErr)

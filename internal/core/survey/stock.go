@@ -3,7 +3,7 @@ package survey
 import (
 	"slices"
 
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
@@ -14,18 +14,18 @@ import (
 // Masqueraded is an address in use on a network where stock plugins write an
 // iptables rule for each. Its lease outlasts a flush of those rules.
 type Masqueraded struct {
-	lease.Lease
+	ipam.Lease
 	network string
-	Dir     lease.Dir
+	Dir     ipam.Dir
 }
 
 // findMasqueraded must run before the rules and the records are read, so that
 // these show every ADD that it takes for finished.
 func (x *Survey) findMasqueraded() (found []Masqueraded) {
-	search := func(network string, dir lease.Dir) {
+	search := func(network string, dir ipam.Dir) {
 		leases, _ := dir.List(nil) // the search for leftovers reports a failure
 		for _, l := range leases {
-			if l.ContainerID != "" && l.Owner != lease.Unknown {
+			if l.ContainerID != "" && l.Owner != ipam.UnknownOwner {
 				found = append(found, Masqueraded{l, network, dir})
 			}
 		}
@@ -45,7 +45,7 @@ func (x *Survey) findMasqueraded() (found []Masqueraded) {
 		}
 		for _, d := range cfg.Delegates {
 			if l := d.Link; l != nil && l.Masquerade && l.MasqBackend != model.NFTables && l.IPAM.LeaseDir != "" {
-				search(file.Name, lease.Dir(l.IPAM.LeaseDir))
+				search(file.Name, ipam.Dir(l.IPAM.LeaseDir))
 			}
 		}
 	}

@@ -7,7 +7,7 @@ import (
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/model"
 )
@@ -31,7 +31,7 @@ type Driver interface {
 
 // The failures of Add that a caller can do something about.
 var (
-	ErrPoolFull     = lease.ErrFull
-	ErrNotAvailable = lease.ErrUnavailable
+	ErrPoolFull     = ipam.ErrFull
+	ErrNotAvailable = ipam.ErrUnavailable
 	ErrNoBridge     = errors.New("the bridge has just been deleted")
 )

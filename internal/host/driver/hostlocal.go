@@ -10,7 +10,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -18,11 +18,11 @@ import (
 )
 
 // allocate leases the container's addresses.
-func (p *port) allocate(ctx context.Context, containerID string) ([]lease.Grant, error) {
+func (p *port) allocate(ctx context.Context, containerID string) ([]ipam.Grant, error) {
 	if p.iface.LeaseDir == "" {
 		return nil, nil
 	}
-	grants, err := lease.Dir(p.iface.LeaseDir).Allocate(ctx, lease.Owner{ContainerID: containerID, IfName: p.iface.Name}, p.RangeSets, p.Addrs)
+	grants, err := ipam.Dir(p.iface.LeaseDir).Allocate(ctx, ipam.Owner{ContainerID: containerID, IfName: p.iface.Name}, p.RangeSets, p.Addrs)
 	if errors.Is(err, ErrPoolFull) || errors.Is(err, ErrNotAvailable) {
 		return nil, cnierr.NoAddress.Wrap(err)
 	}
@@ -30,7 +30,7 @@ func (p *port) allocate(ctx context.Context, containerID string) ([]lease.Grant,
 }
 
 // routes returns the configured routes, and the default routes that are still due.
-func (p *port) routes(grants []lease.Grant) []*types.Route {
+func (p *port) routes(grants []ipam.Grant) []*types.Route {
 	routes := slices.Clone(p.Routes)
 	for _, grant := range grants {
 		everywhere := model.IPNet(netip.PrefixFrom(model.FamilyOf(grant.Addr).Unspecified(), 0))
@@ -42,14 +42,14 @@ func (p *port) routes(grants []lease.Grant) []*types.Route {
 }
 
 // ipConfigs describes the grants as addresses of a result's interface at an index.
-func ipConfigs(grants []lease.Grant, at int) (ips []*current.IPConfig) {
+func ipConfigs(grants []ipam.Grant, at int) (ips []*current.IPConfig) {
 	for _, grant := range grants {
 		ips = append(ips, &current.IPConfig{Interface: new(at), Address: *model.IPNet(addrOf(grant)), Gateway: grant.Range.Gateway.AsSlice()})
 	}
 	return ips
 }
 
-func addrOf(g lease.Grant) netip.Prefix { return netip.PrefixFrom(g.Addr, g.Range.Subnet.Bits()) }
+func addrOf(g ipam.Grant) netip.Prefix { return netip.PrefixFrom(g.Addr, g.Range.Subnet.Bits()) }
 
 // dns returns the entry's settings, or else those in its resolvConf.
 func (p *port) dns() (dns types.DNS, err error) {

@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/hostnet"
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/sysctl"
@@ -64,7 +64,7 @@ func (p *port) add(ctx context.Context, containerID string) (*current.Result, er
 }
 
 // connect returns both ends of a new veth pair that is ready for traffic.
-func (p *port) connect(ctx context.Context, bridge *model.Link, grants []lease.Grant, routes []*types.Route) (inner, outer *model.Link, err error) {
+func (p *port) connect(ctx context.Context, bridge *model.Link, grants []ipam.Grant, routes []*types.Route) (inner, outer *model.Link, err error) {
 	if inner, err = p.createVeth(bridge); err == nil {
 		err = p.configure(inner, grants, routes)
 	}
@@ -129,7 +129,7 @@ func (p *port) prepareBridge(bridge *model.Link) error {
 
 // becomeGateway gives the bridge the gateways that only the leases tell, IPv4 first.
 // bridge is as it was before it had the new port.
-func (p *port) becomeGateway(bridge *model.Link, grants []lease.Grant) error {
+func (p *port) becomeGateway(bridge *model.Link, grants []ipam.Grant) error {
 	for _, family := range model.Families {
 		for _, grant := range grants {
 			if model.FamilyOf(grant.Addr) != family {
@@ -175,8 +175,8 @@ func (p *port) ensureGateway(bridge *model.Link, gateway netip.Prefix) error {
 
 // configure gives the container's end its settings, addresses and routes, and raises it.
 // arp_notify is left to the ADD's own announcement, since each one floods every port.
-func (p *port) configure(inner *model.Link, grants []lease.Grant, routes []*types.Route) error {
-	ipv6 := slices.ContainsFunc(grants, func(g lease.Grant) bool { return g.Addr.Is6() })
+func (p *port) configure(inner *model.Link, grants []ipam.Grant, routes []*types.Route) error {
+	ipv6 := slices.ContainsFunc(grants, func(g ipam.Grant) bool { return g.Addr.Is6() })
 	return p.netns.Configure(func(s *rtnl.Socket) error {
 		// Where these fail there is no IPv6, or it is none of the container's concern.
 		if p.iface.IgnoreRouters {
@@ -212,11 +212,11 @@ func (p *port) configure(inner *model.Link, grants []lease.Grant, routes []*type
 
 // kernelRoute leads through the first gateway of its family unless it names another.
 // As under the stock plugin, mtu and advmss reach only the result.
-func kernelRoute(r *types.Route, inner *model.Link, grants []lease.Grant) rtnl.Route {
+func kernelRoute(r *types.Route, inner *model.Link, grants []ipam.Grant) rtnl.Route {
 	route := rtnl.Route{Link: inner.Index, Metric: r.Priority}
 	route.Dst, _ = netipx.FromStdIPNet(&r.Dst) // the configuration has been validated
 	route.Gateway, _ = netipx.FromStdIP(r.GW)
-	if i := slices.IndexFunc(grants, func(g lease.Grant) bool { return g.Addr.Is4() == route.Dst.Addr().Is4() }); r.GW == nil && i >= 0 {
+	if i := slices.IndexFunc(grants, func(g ipam.Grant) bool { return g.Addr.Is4() == route.Dst.Addr().Is4() }); r.GW == nil && i >= 0 {
 		route.Gateway = grants[i].Range.Gateway
 	}
 	if r.Table != nil {

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -29,7 +28,7 @@ func Survey(store ledger.Store, n model.Network, containerID string, holders Hol
 		if pool.Dir == "" {
 			continue
 		}
-		dir, known := lease.Dir(pool.Dir), store.UnrecordedLeases(pool.Dir)
+		dir, known := Dir(pool.Dir), store.UnrecordedLeases(pool.Dir)
 		addrs, err := dir.Leased()
 		if err != nil {
 			return false, false
@@ -60,15 +59,15 @@ func Survey(store ledger.Store, n model.Network, containerID string, holders Hol
 // ReleaseEarlier frees an owner's leases from before a reboot, which would make
 // host-local refuse it, and returns their addresses. It fails if one may be in use.
 // veth says that they would be on a veth.
-func ReleaseEarlier(ctx context.Context, store ledger.Store, dir lease.Dir, owner lease.Owner, veth bool, holders Holders) (addrs []netip.Addr, err error) {
+func ReleaseEarlier(ctx context.Context, store ledger.Store, dir Dir, owner Owner, veth bool, holders Holders) (addrs []netip.Addr, err error) {
 	unrecorded, err := dir.List(func(addr netip.Addr) bool { return holders[addr] != "" })
-	own := slices.DeleteFunc(slices.Clone(unrecorded), func(l lease.Lease) bool { return !l.Is(owner) })
+	own := slices.DeleteFunc(slices.Clone(unrecorded), func(l Lease) bool { return !l.Is(owner) })
 	if err != nil || len(own) == 0 {
 		return nil, cnierr.IO.Wrap(err)
 	}
 	// After a reboot every container is in this case, so one scan judges them all.
 	err = editCache(ctx, store, dir, func(cache ledger.UnrecordedLeases) (ledger.UnrecordedLeases, error) {
-		if !slices.ContainsFunc(own, func(l lease.Lease) bool { return cache[l.Addr].VacantAt != l.Written }) {
+		if !slices.ContainsFunc(own, func(l Lease) bool { return cache[l.Addr].VacantAt != l.Written }) {
 			return cache, nil
 		}
 		scan := liveness.ScanNamespaces(ctx, liveness.Everything)
@@ -88,7 +87,7 @@ func ReleaseEarlier(ctx context.Context, store ledger.Store, dir lease.Dir, owne
 		judged := ledger.UnrecordedLeases{}
 		maps.Copy(judged, cache)
 		for _, l := range unrecorded {
-			if l.Is(owner) || Judge(store, scan, l) == liveness.Gone {
+			if l.Is(owner) || JudgeLease(store, scan, l) == liveness.Gone {
 				judged[l.Addr] = ledger.UnrecordedLease{VacantAt: l.Written, ContainerID: l.ContainerID}
 			}
 		}
@@ -114,7 +113,7 @@ func StillHeld(containerID string, addr netip.Addr) error {
 // name, they spare it reading every lease in search of one of the container's,
 // which ReleaseEarlier has ruled out. If one is taken meanwhile, the ADD must start
 // over without them, so there are none while another call is under way.
-func NextAddrs(store ledger.Store, dir lease.Dir, ranges model.Ranges, holders Holders) (addrs []netip.Addr) {
+func NextAddrs(store ledger.Store, dir Dir, ranges model.Ranges, holders Holders) (addrs []netip.Addr) {
 	const worthwhile = 16
 	// With one range for each family, a range's position is that of its set.
 	simple := len(ranges) == 1 || (len(ranges) == 2 && ranges[0].First.Is4() != ranges[1].First.Is4())
@@ -142,7 +141,7 @@ func mayBeFull(pool model.Pool) bool {
 	if pool.Dir == "" {
 		return true
 	}
-	leased, err := lease.Dir(pool.Dir).Addrs()
+	leased, err := Dir(pool.Dir).Addrs()
 	room := map[model.Family]bool{}
 	for _, r := range pool.Ranges {
 		var used int64

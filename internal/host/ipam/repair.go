@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -17,9 +16,9 @@ import (
 
 // Owed is a lease that a running container, or the host, should have.
 type Owed struct {
-	dir   lease.Dir
+	dir   Dir
 	addr  netip.Addr
-	owner lease.Owner
+	owner Owner
 	// key is that of the record that asks for it, and empty for the host.
 	key model.Key
 	// holder names the owner in messages.
@@ -56,14 +55,14 @@ func Lost(store ledger.Store, running ...*model.Attachment) (lost []Owed) {
 	for _, rec := range running {
 		for _, iface := range rec.Interfaces {
 			for _, addr := range iface.Addrs {
-				check(rec, Owed{lease.Dir(iface.LeaseDir), addr.Addr(), lease.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}, rec.Key(), rec.String()})
+				check(rec, Owed{Dir(iface.LeaseDir), addr.Addr(), Owner{ContainerID: rec.ContainerID, IfName: iface.Name}, rec.Key(), rec.String()})
 			}
 			if iface.HostLink == "" {
 				continue
 			}
 			if host := store.HostLease(iface.HostLink); host != nil {
 				for _, addr := range host.Link.Addrs {
-					check(rec, Owed{lease.Dir(host.LeaseDir), addr, lease.Owner{ContainerID: host.Owner, IfName: iface.HostLink}, "", "the host's link " + iface.HostLink})
+					check(rec, Owed{Dir(host.LeaseDir), addr, Owner{ContainerID: host.Owner, IfName: iface.HostLink}, "", "the host's link " + iface.HostLink})
 				}
 			}
 		}
@@ -97,7 +96,7 @@ func Repair(ctx context.Context, store ledger.Store, n model.Network) error {
 		if pool.Dir == "" {
 			continue
 		}
-		leased, err := lease.Dir(pool.Dir).Addrs()
+		leased, err := Dir(pool.Dir).Addrs()
 		if err != nil {
 			return cnierr.IO.Wrap(err)
 		}

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync"
 
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -21,14 +20,14 @@ import (
 // first look at a pool, and when a lease has vanished. leased are the addresses that
 // have a lease and no holder. lost says that a holder's lease has vanished.
 func repairUnrecorded(ctx context.Context, store ledger.Store, pool model.Pool, leased map[netip.Addr]bool, holders Holders, lost bool) error {
-	dir := lease.Dir(pool.Dir)
+	dir := Dir(pool.Dir)
 	survey := func(known ledger.UnrecordedLeases) (now ledger.UnrecordedLeases, vanished bool) {
 		now = ledger.UnrecordedLeases{}
 		recorded := sync.OnceValue(func() map[string]bool { return recordedIDs(store) })
 		for addr := range leased {
 			if entry, seen := known[addr]; seen {
 				now[addr] = entry
-			} else if l, ok := dir.Read(addr); ok && l.Owner != (lease.Owner{}) && !recorded()[l.ContainerID] {
+			} else if l, ok := dir.Read(addr); ok && l.Owner != (Owner{}) && !recorded()[l.ContainerID] {
 				now[addr] = ledger.UnrecordedLease{ContainerID: l.ContainerID} // not that of a call under way
 			}
 		}
@@ -72,7 +71,7 @@ func recordedIDs(store ledger.Store) map[string]bool {
 // holdUnleased leases to an unknown owner every address of the pool that a container
 // without a record has, and notes it in cache.
 func holdUnleased(ctx context.Context, store ledger.Store, pool model.Pool, depth liveness.Depth, cache ledger.UnrecordedLeases) error {
-	dir, scan := lease.Dir(pool.Dir), liveness.ScanNamespaces(ctx, depth)
+	dir, scan := Dir(pool.Dir), liveness.ScanNamespaces(ctx, depth)
 	for addr, users := range scan.All() {
 		if _, leased := dir.Read(addr); leased || !pool.Ranges.Leases(addr) {
 			continue
@@ -92,7 +91,7 @@ func holdUnleased(ctx context.Context, store ledger.Store, pool model.Pool, dept
 			return cnierr.Config.Errorf("a running container has %s from the separate leases in %s, which overlap those in %s; "+
 				"give this network its own subnet, or the other's name and dataDir", addr, other, dir)
 		}
-		if _, err := dir.Reserve(ctx, addr, lease.Unknown); err != nil {
+		if _, err := dir.Reserve(ctx, addr, UnknownOwner); err != nil {
 			return err
 		}
 		cache[addr] = ledger.UnrecordedLease{}
@@ -105,7 +104,7 @@ func holdUnleased(ctx context.Context, store ledger.Store, pool model.Pool, dept
 }
 
 // editCache replaces a directory's cache with what edit returns, unless that fails.
-func editCache(ctx context.Context, store ledger.Store, dir lease.Dir, edit func(ledger.UnrecordedLeases) (ledger.UnrecordedLeases, error)) error {
+func editCache(ctx context.Context, store ledger.Store, dir Dir, edit func(ledger.UnrecordedLeases) (ledger.UnrecordedLeases, error)) error {
 	held, err := lock.Acquire(ctx, store.UnrecordedLock(string(dir)))
 	if err != nil {
 		return cnierr.IO.Wrap(err)

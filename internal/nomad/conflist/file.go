@@ -14,7 +14,7 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/pkg/chain"
 )
@@ -185,22 +185,22 @@ func (f *File) Understood() bool {
 
 // LeaseDirs returns where host-local keeps the network's leases. It asks less of
 // a stock file than Wrapped does.
-func (f *File) LeaseDirs() (dirs []lease.Dir) {
+func (f *File) LeaseDirs() (dirs []ipam.Dir) {
 	if f.Network != nil {
 		for _, d := range f.Network.Delegates {
 			if d.Link != nil && d.Link.IPAM.LeaseDir != "" {
-				dirs = append(dirs, lease.Dir(d.Link.IPAM.LeaseDir))
+				dirs = append(dirs, ipam.Dir(d.Link.IPAM.LeaseDir))
 			}
 		}
 	}
 	for _, plugin := range f.Plugins {
 		// Runtimes refuse a name that is not safe in a path.
-		if ipam := IPAMOf(plugin); ipam.Type() == config.HostLocal && f.Name == config.SafeID(f.Name) {
-			dirs = append(dirs, lease.Dir(filepath.Join(cmp.Or(valueOf[string](ipam, "dataDir"), config.DataDir), f.Name)))
+		if entry := IPAMOf(plugin); entry.Type() == config.HostLocal && f.Name == config.SafeID(f.Name) {
+			dirs = append(dirs, ipam.Dir(filepath.Join(cmp.Or(valueOf[string](entry, "dataDir"), config.DataDir), f.Name)))
 		}
 	}
 	// A relative one depends on the runtime's working directory.
-	return slices.DeleteFunc(dirs, func(dir lease.Dir) bool { return !filepath.IsAbs(string(dir)) })
+	return slices.DeleteFunc(dirs, func(dir ipam.Dir) bool { return !filepath.IsAbs(string(dir)) })
 }
 
 // IPAMOf returns an entry's ipam object, or nil.

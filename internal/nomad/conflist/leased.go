@@ -1,7 +1,7 @@
 package conflist
 
 import (
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -9,7 +9,7 @@ import (
 // those of the conflists, and Nomad's built-in one. Only their names and lease
 // directories are filled in.
 func Leased(files []*File) []model.Network {
-	network := func(name string, dirs []lease.Dir) model.Network {
+	network := func(name string, dirs []ipam.Dir) model.Network {
 		n := model.Network{Name: name}
 		for _, dir := range dirs {
 			n.Pools = append(n.Pools, model.Pool{Dir: string(dir)})

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"path/filepath"
 
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/model/config"
 )
 
@@ -18,8 +18,8 @@ const (
 
 // NomadLeaseDirs returns where recent and older releases of Nomad keep the
 // leases of the built-in network.
-func NomadLeaseDirs() []lease.Dir {
-	return []lease.Dir{lease.Dir(filepath.Join(config.NomadDataDir, NomadNetwork)), lease.Dir(filepath.Join(config.DataDir, NomadNetwork))}
+func NomadLeaseDirs() []ipam.Dir {
+	return []ipam.Dir{ipam.Dir(filepath.Join(config.NomadDataDir, NomadNetwork)), ipam.Dir(filepath.Join(config.DataDir, NomadNetwork))}
 }
 
 // Nomad describes the built-in network as the stock plugins build it. They give

@@ -1,4 +1,4 @@
-package lease_test
+package ipam_test
 
 import (
 	"context"
@@ -8,13 +8,13 @@ import (
 	"path/filepath"
 	"testing"
 
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/pkg/lock"
 )
 
 var (
 	addr    = netip.MustParseAddr("10.0.0.2")
-	web, db = lease.Owner{ContainerID: "web", IfName: "eth0"}, lease.Owner{ContainerID: "db", IfName: "eth0"}
+	web, db = ipam.Owner{ContainerID: "web", IfName: "eth0"}, ipam.Owner{ContainerID: "db", IfName: "eth0"}
 )
 
 func must(t *testing.T, err error) {
@@ -24,13 +24,13 @@ func must(t *testing.T, err error) {
 	}
 }
 
-func dirWith(t *testing.T, files map[string]string) lease.Dir {
+func dirWith(t *testing.T, files map[string]string) ipam.Dir {
 	t.Helper()
 	dir := t.TempDir()
 	for name, content := range files {
 		must(t, os.WriteFile(filepath.Join(dir, name), []byte(content), 0o600))
 	}
-	return lease.Dir(dir)
+	return ipam.Dir(dir)
 }
 
 func TestOfReadsBothFormatsAndNoOtherFile(t *testing.T) {
@@ -52,7 +52,7 @@ func TestOfReadsBothFormatsAndNoOtherFile(t *testing.T) {
 }
 
 func TestReserveTakesOnlyWhatHasNoKnownOwner(t *testing.T) {
-	for content, want := range map[string]lease.Owner{"": web, "\x00\x00\x00": web, lease.Unknown.ContainerID + "\r\n": web, "db\r\neth0": db} {
+	for content, want := range map[string]ipam.Owner{"": web, "\x00\x00\x00": web, ipam.UnknownOwner.ContainerID + "\r\n": web, "db\r\neth0": db} {
 		dir := dirWith(t, map[string]string{addr.String(): content})
 		holder, err := dir.Reserve(t.Context(), addr, web)
 		if l, _ := dir.Read(addr); err != nil || holder != want || l.Owner != want {

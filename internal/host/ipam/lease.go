@@ -1,8 +1,4 @@
-// Package lease gives access to the lease files of the host-local IPAM plugin.
-//
-// A lease is a file named after its address that holds the container ID, CR LF
-// and the interface name. Old ones hold the ID alone.
-package lease
+package ipam
 
 import (
 	"context"
@@ -33,7 +29,7 @@ func (o Owner) Is(other Owner) bool {
 }
 
 // Nameless reports whether the lease names no container.
-func (o Owner) Nameless() bool { return o == Owner{} || o == Unknown }
+func (o Owner) Nameless() bool { return o == Owner{} || o == UnknownOwner }
 
 // Lease is one lease file.
 type Lease struct {
@@ -128,7 +124,7 @@ func (d Dir) Rival(addr netip.Addr) Dir {
 		for _, network := range networks {
 			other := Dir(filepath.Join(parent, network.Name()))
 			if info, err := os.Stat(string(other)); err == nil && !os.SameFile(info, own) {
-				if l, leased := other.Read(addr); leased && l.Owner != Unknown {
+				if l, leased := other.Read(addr); leased && l.Owner != UnknownOwner {
 					return other
 				}
 			}
@@ -152,8 +148,8 @@ func (d Dir) Release(ctx context.Context, leases ...Lease) error {
 	})
 }
 
-// Unknown holds an address that is in use by a container of unknown ID.
-var Unknown = Owner{ContainerID: "nomad-bridge-cni-unknown"}
+// UnknownOwner holds an address that is in use by a container of unknown ID.
+var UnknownOwner = Owner{ContainerID: "nomad-bridge-cni-unknown"}
 
 // Reserve leases addr to owner unless it has a known owner, and returns who
 // holds it then.

@@ -1,4 +1,4 @@
-package lease_test
+package ipam_test
 
 import (
 	"fmt"
@@ -13,7 +13,7 @@ import (
 	"github.com/containernetworking/plugins/plugins/ipam/host-local/backend/allocator"
 	"github.com/containernetworking/plugins/plugins/ipam/host-local/backend/disk"
 
-	"nomad-bridge-cni/internal/host/lease"
+	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -54,10 +54,10 @@ func TestAllocateChoosesAsHostLocalDoes(t *testing.T) {
 			t.Fatal(err)
 		}
 		t.Cleanup(func() { _ = store.Close() })
-		dir, stock := lease.Dir(filepath.Join(root, "ours")), allocator.NewIPAllocator(&theirs, store, 0)
+		dir, stock := ipam.Dir(filepath.Join(root, "ours")), allocator.NewIPAllocator(&theirs, store, 0)
 
 		for step := range 30 {
-			owner := lease.Owner{ContainerID: fmt.Sprint("c", step), IfName: "eth0"}
+			owner := ipam.Owner{ContainerID: fmt.Sprint("c", step), IfName: "eth0"}
 			var requested []netip.Addr
 			var requestedIP net.IP
 			switch dice.IntN(4) {

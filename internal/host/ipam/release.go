@@ -1,5 +1,3 @@
-// Package ipam keeps host-local's leases in line with the containers that run. None
-// of it needs the host lock.
 package ipam
 
 import (
@@ -9,7 +7,6 @@ import (
 	"strings"
 	"sync"
 
-	"nomad-bridge-cni/internal/host/lease"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
@@ -19,9 +16,9 @@ import (
 // HostOwnerPrefix starts the container ID under which the host leases an address.
 const HostOwnerPrefix = config.PluginName + "-host-"
 
-// Judge tells whether the owner of a lease that no record accounts for still runs.
+// JudgeLease tells whether the owner of a lease that no record accounts for still runs.
 // Read the lease before making the scan.
-func Judge(store ledger.Store, scan *liveness.Scan, l lease.Lease) liveness.Verdict {
+func JudgeLease(store ledger.Store, scan *liveness.Scan, l Lease) liveness.Verdict {
 	if !strings.HasPrefix(l.ContainerID, HostOwnerPrefix) {
 		return scan.Judge(liveness.Subject{ContainerID: l.ContainerID, IfName: l.IfName, Addrs: []netip.Addr{l.Addr}})
 	}
@@ -32,7 +29,7 @@ func Judge(store ledger.Store, scan *liveness.Scan, l lease.Lease) liveness.Verd
 }
 
 // KeyOf returns the key that the owner of a lease would have in the ledger.
-func KeyOf(owner lease.Owner) model.Key {
+func KeyOf(owner Owner) model.Key {
 	return model.KeyOf(config.SafeID(owner.ContainerID), owner.IfName)
 }
 
@@ -40,11 +37,11 @@ func KeyOf(owner lease.Owner) model.Key {
 func Release(ctx context.Context, store ledger.Store, rec *model.Attachment) (err error) {
 	scan := sync.OnceValue(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Everything) })
 	for _, iface := range rec.Interfaces {
-		dir, owner := lease.Dir(iface.LeaseDir), lease.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}
+		dir, owner := Dir(iface.LeaseDir), Owner{ContainerID: rec.ContainerID, IfName: iface.Name}
 		if dir == "" {
 			continue
 		}
-		var left []lease.Lease
+		var left []Lease
 		for _, addr := range iface.Addrs {
 			if l, ok := dir.Read(addr.Addr()); ok && (l.Is(owner) || l.Nameless()) {
 				left = append(left, l)
@@ -57,7 +54,7 @@ func Release(ctx context.Context, store ledger.Store, rec *model.Attachment) (er
 			all, listErr := dir.List(func(addr netip.Addr) bool { return holders[addr] != "" })
 			err = errors.Join(err, holdersErr, listErr)
 			for _, l := range all {
-				if l.Is(owner) || (l.Owner == lease.Owner{} && Judge(store, scan(), l) == liveness.Gone) {
+				if l.Is(owner) || (l.Owner == Owner{} && JudgeLease(store, scan(), l) == liveness.Gone) {
 					left = append(left, l)
 				}
 			}
