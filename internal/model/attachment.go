@@ -163,13 +163,6 @@ func (a *Attachment) Interface(name string) *Interface {
 	return nil
 }
 
-// JustBuilt reports whether this process's builtin driver has made all of the attachment.
-// It is false for any record that has been read.
-func (a *Attachment) JustBuilt() bool {
-	return a.Phase == Attached && len(a.Steps) == 0 && len(a.Interfaces) > 0 &&
-		!slices.ContainsFunc(a.Interfaces, func(i Interface) bool { return i.Builtin == nil })
-}
-
 // Addrs returns the addresses of all interfaces.
 func (a *Attachment) Addrs() (addrs []netip.Addr) {
 	for _, i := range a.Interfaces {

@@ -25,7 +25,7 @@ func (p Process) serve(call history.Call, input []byte, options config.Options, 
 	defer p.Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })()
 
 	// A signal makes ADD roll back. DEL has nothing to go back to, so it finishes.
-	ctx, awaitSignals, stop := catchSignals()
+	ctx, stop := catchSignals()
 	defer func() {
 		if errors.Is(err, dropin.ErrNotOurs) { // otherwise the process is about to end
 			stop()
@@ -42,7 +42,6 @@ func (p Process) serve(call history.Call, input []byte, options config.Options, 
 
 	h := reconcile.NewHost(options, log, p.Env, p.Stderr)
 	record := h.History.Begin(call)
-	h.BeforeLock = awaitSignals
 	switch err = recovering(func() error { defer h.Finish(); return f(ctx, h) }); {
 	case errors.Is(err, dropin.ErrNotOurs):
 		return 0, err
@@ -58,21 +57,20 @@ func (p Process) serve(call history.Call, input []byte, options config.Options, 
 	return p.reply(call.Command, input, nil, err), err
 }
 
-// catchSignals returns a context that a signal ends. Catching them takes three new threads,
-// so it starts beside the call's first steps, and holds only once await has returned.
-func catchSignals() (ctx context.Context, await, stop func()) {
+// catchSignals returns a context that a signal ends.
+func catchSignals() (ctx context.Context, stop func()) {
+	// A write to a reader that has gone, the runtime or a program that we run, must
+	// fail and do no more. Ignoring the signal would pass that on to those programs.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	ctx, cancel := context.WithCancelCause(context.Background())
-	signals, caught := make(chan os.Signal, 1), make(chan struct{})
 	go func() {
-		signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
-		// A write to a reader that has gone, the runtime or a program that we run, must
-		// fail and do no more. Ignoring the signal would pass that on to those programs.
-		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-		close(caught)
-		cancel(fmt.Errorf("%s signal received (%w)", <-signals, context.Canceled))
+		received := <-signals
+		cancel(fmt.Errorf("%s signal received (%w)", received, context.Canceled))
 	}()
-	await = func() { <-caught }
-	return ctx, await, func() { await(); signal.Stop(signals) }
+	return ctx, func() { signal.Stop(signals) }
 }
 
 // Watchdog ends the process once its timeout and the time for cleaning up have passed.

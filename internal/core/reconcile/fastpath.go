@@ -54,7 +54,7 @@ func (t *tx) updateInPlace(ctx context.Context) (*Outcome, error) {
 	if err := t.storeRecord(rec); err != nil {
 		return nil, err
 	}
-	if (!t.linksFresh && len(hostnet.Apply(change.Links).Errs) > 0) || !t.updatePorts(ctx, change) || !t.updateMembers(ctx, change) {
+	if len(hostnet.Apply(change.Links).Errs) > 0 || !t.updatePorts(ctx, change) || !t.updateMembers(ctx, change) {
 		t.digest = nil
 		return nil, nil
 	}

@@ -43,8 +43,6 @@ type Host struct {
 	PluginDirs []string
 	// Helper is nil until UseHelper, and where there can be none.
 	Helper *helper.Helper
-	// BeforeLock, if set, runs before each lock is waited for, and so before any change.
-	BeforeLock func()
 
 	options  config.Options
 	nft      nftables.Conn
@@ -54,8 +52,6 @@ type Host struct {
 	held map[model.Key]bool
 	// lastStamp is that of the ruleset as this process last left it, in order.
 	lastStamp stamp
-	// linksSeen is the digest whose links this process last found in order, or nil.
-	linksSeen *ledger.Digest
 }
 
 // NewHost returns the handle. env and stderr are the delegates'.
@@ -119,9 +115,6 @@ func (h *Host) LockWait(ctx context.Context) (context.Context, context.CancelFun
 }
 
 func (h *Host) acquire(ctx context.Context, path, what string) (*lock.Lock, error) {
-	if h.BeforeLock != nil {
-		h.BeforeLock()
-	}
 	// A lock is nearly always free, and setting a timer wakes another thread.
 	if held, err := lock.Try(path); !errors.Is(err, lock.ErrHeld) {
 		return held, cnierr.IO.Wrap(err)

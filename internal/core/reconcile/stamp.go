@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"reflect"
 
 	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/host/hostnet"
@@ -49,20 +48,10 @@ func (h *Host) begin(ctx context.Context, edit Edit) *tx {
 		return t
 	}
 	t.stamp = h.readStamp(ctx)
-	// No other plugin has run since the ADD's first transaction looked, a moment ago.
-	if seen := h.linksSeen; seen != nil && edit.Put != nil && edit.Put.JustBuilt() {
-		if t.linksFresh = maps.Equal(seen.Indexes, t.digest.Indexes) && reflect.DeepEqual(seen.Links, t.digest.Links); t.linksFresh {
-			t.linksHold = true
-			return t
-		}
-	}
 	t.linksHold = maps.Equal(t.digest.Indexes, linkIndexes(t.digest.Links))
 	if t.linksHold {
 		report := hostnet.Diff(t.digest.Links)
 		t.linksHold = len(report.Drift)+len(report.Errs) == 0
-	}
-	if h.linksSeen = nil; t.linksHold {
-		h.linksSeen = t.digest
 	}
 	return t
 }

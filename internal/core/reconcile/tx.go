@@ -59,8 +59,6 @@ type tx struct {
 	stamp stamp
 	// linksHold says that the shared links are as the digest has them.
 	linksHold bool
-	// linksFresh says that Put's own are in order too, and that none was looked at again.
-	linksFresh bool
 	// quiet keeps a faulty policy file out of the log.
 	quiet bool
 }
