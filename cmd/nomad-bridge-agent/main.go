@@ -8,6 +8,10 @@ import (
 	"runtime"
 
 	"nomad-bridge-cni/internal/app/agent/cli"
+	"nomad-bridge-cni/internal/core/survey"
+	clusteradmin "nomad-bridge-cni/internal/feature/cluster/admin"
+	dropinadmin "nomad-bridge-cni/internal/feature/dropin/admin"
+	policyadmin "nomad-bridge-cni/internal/feature/policy/admin"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 )
 
@@ -15,9 +19,14 @@ import (
 // container's namespace.
 func init() { runtime.LockOSThread() }
 
+// checkers lists the features that have checks or metrics.
+func checkers() []survey.Checker {
+	return []survey.Checker{policyadmin.Feature{}, clusteradmin.Feature{}, dropinadmin.Feature{}}
+}
+
 func main() {
 	if err := iptables.ExtendPath(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}
-	os.Exit(cli.Run(os.Args[1:], os.Stdout, os.Stderr))
+	os.Exit(cli.Run(os.Args[1:], os.Stdout, os.Stderr, checkers()))
 }

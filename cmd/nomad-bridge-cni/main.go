@@ -10,7 +10,11 @@ import (
 
 	"nomad-bridge-cni/internal/app/cli"
 	"nomad-bridge-cni/internal/app/plugin"
+	"nomad-bridge-cni/internal/core/survey"
+	clusteradmin "nomad-bridge-cni/internal/feature/cluster/admin"
 	"nomad-bridge-cni/internal/feature/dropin"
+	dropinadmin "nomad-bridge-cni/internal/feature/dropin/admin"
+	policyadmin "nomad-bridge-cni/internal/feature/policy/admin"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 	"nomad-bridge-cni/internal/host/helper"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -23,6 +27,11 @@ import (
 func growStack() byte {
 	var room [40 << 10]byte
 	return room[len(os.Args)%len(room)]
+}
+
+// checkers lists the features that have checks or metrics.
+func checkers() []survey.Checker {
+	return []survey.Checker{policyadmin.Feature{}, clusteradmin.Feature{}, dropinadmin.Feature{}}
 }
 
 func main() {
@@ -48,6 +57,6 @@ func main() {
 	case len(os.Args) < 2:
 		fmt.Println(cli.VersionLine())
 	default:
-		os.Exit(cli.Run(process, os.Args[1:]))
+		os.Exit(cli.Run(process, os.Args[1:], checkers()))
 	}
 }

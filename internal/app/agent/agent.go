@@ -19,6 +19,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"nomad-bridge-cni/internal/app/agent/exporter"
+	"nomad-bridge-cni/internal/app/doctor"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/history"
@@ -46,6 +47,8 @@ type Config struct {
 	Interval, GCDelay time.Duration
 	LogLevel          slog.Level
 	Stderr            io.Writer
+	// Checkers are the features that have checks or metrics.
+	Checkers []doctor.Checker
 }
 
 // agent is what the duties share.

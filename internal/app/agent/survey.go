@@ -30,7 +30,7 @@ func (s *survey) families() ([]*metric.Family, error) {
 			s.work(context.Background(), "scrape", limit, func(ctx context.Context, h *reconcile.Host) {
 				var files []*conflist.File
 				if files, s.err = conflist.Load(s.locator.current().ConflistDirs); s.err == nil {
-					s.last, s.err = metrics.Host(ctx, h, files)
+					s.last, s.err = metrics.Host(ctx, h, files, s.Checkers)
 				}
 			})
 		})

@@ -98,7 +98,7 @@ func (s *sweeps) examine(ctx context.Context, h *reconcile.Host) {
 	where := s.locator.current()
 	files, err := conflist.Load(where.ConflistDirs)
 	if err == nil {
-		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: where})
+		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: where, Features: s.Checkers})
 	}
 	s.warn("cannot examine the host", err)
 	s.broken = err != nil || report.HasErrors()

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -13,7 +12,6 @@ import (
 	"nomad-bridge-cni/internal/app/doctor"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/cluster/admin"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -34,7 +32,8 @@ of its cluster networks alone.`,
 		Args: cobra.NoArgs,
 	}
 	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
-	sends := cmd.Flags().Bool("probe", false, "connect to each mapped TCP port, ping each container's gateway and each other node, and show what answered")
+	sends := cmd.Flags().Bool("probe", false,
+		"connect to each mapped TCP port, ping each container's gateway and each other node, and show what answered")
 	cmd.RunE = a.onHostQuietly(func(ctx context.Context, h *reconcile.Host) error {
 		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
 			return usagef("--port: %d is not a port; use 1 to 65535", *port)
@@ -43,7 +42,8 @@ of its cluster networks alone.`,
 		if err != nil {
 			return err
 		}
-		report, err := doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: a.where, Port: uint16(*port), Probe: *sends})
+		input := doctor.Input{Files: files, Locations: a.where, Port: uint16(*port), Probe: *sends, Features: a.checkers}
+		report, err := doctor.Examine(ctx, h, input)
 		if err != nil {
 			return err
 		}
@@ -62,34 +62,54 @@ func (a *app) printReport(report *doctor.Report) error {
 	if a.json {
 		return printJSON(a, report)
 	}
-	var err error
+	var errs []error
 	if len(report.Paths) > 0 {
-		err = errors.Join(a.printPaths(report.Paths), a.println(""))
+		errs = append(errs, a.printPaths(report.Paths), a.println(""))
 	}
 	for _, p := range report.Paths {
-		if p.Policy != "" {
-			err = errors.Join(err, a.println(model.Printable(fmt.Sprintf("%s/%s is under the policy %s.", p.Host, p.Protocol, p.Policy))))
+		if p.Limit != "" {
+			line := fmt.Sprintf("%s/%s is under the policy %s.", p.Host, p.Protocol, p.Limit)
+			errs = append(errs, a.println(model.Printable(line)))
 		}
 	}
 	if len(report.Probes) > 0 {
-		err = errors.Join(err, a.printProbes(report.Probes), a.println(""))
+		errs = append(errs, a.printProbes(report.Probes), a.println(""))
 	}
-	if len(report.Peers) > 0 {
-		err = errors.Join(err, a.printPeers(report.Peers), a.println(""))
+	for _, table := range report.Tables {
+		errs = append(errs, a.printFeatureTable(table), a.println(""))
 	}
+	for _, f := range report.Findings {
+		errs = append(errs, a.println(a.describe(f)))
+	}
+	for _, note := range report.Notes {
+		errs = append(errs, a.println(model.Printable(note.Sentence)))
+	}
+	errs = append(errs, a.println(summaryOf(report)))
+	return errors.Join(errs...)
+}
+
+func summaryOf(report *doctor.Report) string {
 	counts := map[survey.Severity]int{}
 	for _, f := range report.Findings {
 		counts[f.Severity]++
-		err = errors.Join(err, a.println(a.describe(f)))
-	}
-	if report.DropIn != "" {
-		err = errors.Join(err, a.println("The drop-in in "+model.Printable(report.DropIn)+" is in effect."))
 	}
 	verdict := "No problems"
 	if len(report.Findings) > 0 {
 		verdict = count(counts[survey.Error], "error") + " and " + count(counts[survey.Warning], "warning")
 	}
-	return errors.Join(err, a.println(fmt.Sprintf("%s (%s, %s).", verdict, count(report.Conflists, "conflist"), count(report.Running, "running container"))))
+	return fmt.Sprintf("%s (%s, %s).", verdict, count(report.Conflists, "conflist"), count(report.Running, "running container"))
+}
+
+func (a *app) printFeatureTable(table survey.Table) error {
+	rows := make([]row, len(table.Rows))
+	for i, r := range table.Rows {
+		c := green
+		if r.Failed() {
+			c = red
+		}
+		rows[i] = row{r.Cells(), c}
+	}
+	return a.printTable(table.Header, rows)
 }
 
 func (a *app) printPaths(paths []doctor.PortPath) error {
@@ -97,7 +117,7 @@ func (a *app) printPaths(paths []doctor.PortPath) error {
 	rows := make([]row, len(paths))
 	for i, p := range paths {
 		anyone := "anyone"
-		if p.Policy != "" {
+		if p.Limit != "" {
 			anyone = "by policy"
 		}
 		rows[i] = row{[]string{
@@ -111,7 +131,9 @@ func (a *app) printPaths(paths []doctor.PortPath) error {
 func (a *app) printProbes(probes []doctor.Probed) error {
 	rows := make([]row, len(probes))
 	for i, p := range probes {
-		to, result, c := p.Target(), string(p.Result), plain
+		to := p.Target()
+		result := string(p.Result)
+		c := plain
 		if p.Path == doctor.ToGatewayFullSize && p.Size != 0 {
 			to += fmt.Sprintf(" (%d bytes)", p.Size)
 		}
@@ -119,25 +141,14 @@ func (a *app) printProbes(probes []doctor.Probed) error {
 			result += ": " + p.Note
 		}
 		if p.Finding != "" {
-			result, c = result+"; see "+string(p.Finding), red
+			result += "; see " + string(p.Finding)
+			c = red
 		} else if p.Result == trace.Answered {
 			c = green
 		}
 		rows[i] = row{[]string{p.Network, p.Job.ID, p.ContainerID, string(p.Path), to, result}, c}
 	}
 	return a.printTable([]string{"NETWORK", "JOB", "ALLOCATION", "PATH", "TO", "RESULT"}, rows)
-}
-
-func (a *app) printPeers(probes []admin.Probed) error {
-	rows := make([]row, len(probes))
-	for i, p := range probes {
-		result, c := string(p.Result), green
-		if p.Finding != "" {
-			result, c = result+"; see "+string(p.Finding), red
-		}
-		rows[i] = row{[]string{p.Network, p.Node, p.Subnet.String(), string(p.Path), strconv.Itoa(p.Size), result}, c}
-	}
-	return a.printTable([]string{"NETWORK", "NODE", "SUBNET", "PATH", "BYTES", "RESULT"}, rows)
 }
 
 // describe leaves long lines whole, so that a fix can be copied.

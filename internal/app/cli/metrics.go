@@ -17,7 +17,7 @@ func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) 
 	if err != nil {
 		return err
 	}
-	families, err := metrics.Host(ctx, h, conflists)
+	families, err := metrics.Host(ctx, h, conflists, a.checkers)
 	if err != nil {
 		return err
 	}

@@ -17,6 +17,7 @@ import (
 
 	"nomad-bridge-cni/internal/app/plugin"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad/conflist"
 	"nomad-bridge-cni/pkg/lock"
@@ -66,16 +67,17 @@ func usagef(format string, args ...any) error {
 // app is one run of an operator command.
 type app struct {
 	plugin.Process
-	named   conflist.LocationFlags
-	json    bool
-	timeout time.Duration
+	checkers []survey.Checker
+	named    conflist.LocationFlags
+	json     bool
+	timeout  time.Duration
 	// where is set by locate.
 	where conflist.Locations
 }
 
 // Run serves the command that args name, and returns the exit status.
-func Run(p plugin.Process, args []string) int {
-	a := &app{Process: p}
+func Run(p plugin.Process, args []string, checkers []survey.Checker) int {
+	a := &app{Process: p, checkers: checkers}
 	root := a.rootCommand()
 	root.SetArgs(args)
 	cmd, err := root.ExecuteC()

@@ -1,26 +1,22 @@
-// Package buffers finds rules that do not fit the netlink buffers of an unprivileged
-// container, such as LXC's.
-//
-// What fits depends on the kernel and on iptables' release, so nothing is estimated. The
-// rules are written to an empty network namespace, all at once, as after a firewall reload.
 package doctor
 
 import (
 	"context"
 	"errors"
-	"maps"
 
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/model"
 )
 
-// checkNetlinkBuffers tries the port mappings, the policies in force and the policies on disk. It does
-// nothing for root on the machine, whose buffers have no cap.
+// checkNetlinkBuffers finds rules that do not fit the netlink buffers of an unprivileged
+// container, such as LXC's. It does nothing for root on the machine, whose buffers have no cap.
+//
+// What fits depends on the kernel and on iptables' release, so nothing is estimated. The
+// rules are written to an empty network namespace, all at once, as after a firewall reload.
 func checkNetlinkBuffers(ctx context.Context, x *survey.Survey) {
 	limit, err := nftables.ReadBufferCap()
 	x.Failed("read the cap on netlink buffers", err)
@@ -37,53 +33,38 @@ func checkNetlinkBuffers(ctx context.Context, x *survey.Survey) {
 
 const capped = "this host is an unprivileged container, whose netlink buffers are too small for "
 
+// checkNFTablesFit tries the port mappings, and then each transaction of the features.
 func checkNFTablesFit(ctx context.Context, x *survey.Survey, limit nftables.BufferCap) {
-	report := func(broken bool, detail string) {
-		x.Report(survey.Finding{Severity: survey.ErrorIf(broken), Code: survey.NetlinkCapped, Details: []string{detail},
-			Cause: capped + "its nftables rules", Fix: survey.OutsideContainer + survey.SetSysctls(limit.Raise...)})
+	for _, t := range append(portTransactions(x), x.FeatureTransactions()...) {
+		if overflows(ctx, x, t) {
+			x.Report(survey.Finding{Severity: t.Severity, Code: survey.NetlinkCapped, Details: []string{t.Loss},
+				Cause: capped + "its nftables rules", Fix: survey.OutsideContainer + survey.SetSysctls(limit.Raise...)})
+		}
 	}
+}
+
+// portTransactions returns none if no network uses the nftables backend.
+func portTransactions(x *survey.Survey) []survey.Transaction {
 	rules := x.Seen.Rules
-	if portsOverflow(ctx, x, rules) {
-		report(x.Drifted(model.Missing), "the port mappings cannot be restored after a firewall reload")
-	}
-	if policiesOverflow(ctx, x, rules.Policies) {
-		report(x.Drifted(model.Missing), "the policy in force cannot be restored after a firewall reload or a reboot")
-	}
-	onDisk := policiesOnDisk(x)
-	pending := !maps.Equal(textsOf(onDisk), textsOf(rules.Policies))
-	if pending && policiesOverflow(ctx, x, onDisk) {
-		report(true, "the policy on disk cannot be loaded")
-	}
-}
-
-func portsOverflow(ctx context.Context, x *survey.Survey, rules model.Rules) bool {
 	if !firewall.Uses(rules, model.NFTables, model.Families[:]...) {
-		return false
+		return nil
 	}
-	return overflows(x, func(conn *nftables.Conn) error {
-		_, err := conn.Apply(ctx, rules)
-		return err
-	})
+	return []survey.Transaction{{
+		Write: func(ctx context.Context, conn *nftables.Conn) error {
+			_, err := conn.Apply(ctx, rules)
+			return err
+		},
+		Loss:     "the port mappings cannot be restored after a firewall reload",
+		Severity: survey.ErrorIf(x.Drifted(model.Missing)),
+	}}
 }
 
-// policiesOverflow tries the policies together, since they are written in one transaction.
-func policiesOverflow(ctx context.Context, x *survey.Survey, policies []model.Domain) bool {
-	if len(policies) == 0 {
-		return false
-	}
-	return overflows(x, func(conn *nftables.Conn) error {
-		syncer := tables.Syncer{Conn: conn}
-		_, err := syncer.Apply(ctx, model.Rules{Policies: policies})
-		return err
-	})
-}
-
-// overflows reports whether write's transaction is too large to be sent, in an empty namespace.
-func overflows(x *survey.Survey, write func(*nftables.Conn) error) bool {
+// overflows reports whether a transaction is too large to be sent, in an empty namespace.
+func overflows(ctx context.Context, x *survey.Survey, t survey.Transaction) bool {
 	err := inScratchNamespace(func(fd int) error {
 		conn := nftables.InNamespace(fd)
 		defer conn.Close()
-		return write(conn)
+		return t.Write(ctx, conn)
 	})
 	switch {
 	case errors.Is(err, unix.EMSGSIZE):

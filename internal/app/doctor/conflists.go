@@ -1,4 +1,3 @@
-// Package setup checks what the operator has installed for the networks.
 package doctor
 
 import (
@@ -12,7 +11,6 @@ import (
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -76,9 +74,9 @@ func invalid(severity survey.Severity, fault *config.Error) survey.Finding {
 }
 
 func checkNetwork(x *survey.Survey, n survey.Network) {
-	// CheckOverlaps reports a subnet that cuts the host off, for stock networks too, and
-	// package peers why a node has none.
-	if n.Fault != nil && !n.Stock && !errors.Is(n.Fault, facts.ErrCutsOff) && !errors.Is(n.Fault, plan.ErrNoSubnet) {
+	// checkOverlaps reports a subnet that cuts the host off, for stock networks too.
+	reportedElsewhere := errors.Is(n.Fault, facts.ErrCutsOff) || x.FeatureExplains(n.Fault)
+	if n.Fault != nil && !n.Stock && !reportedElsewhere {
 		fault := config.FaultOf(n.Fault)
 		x.ReportIn(n.File, n.Locate(fault.Field), invalid(survey.Error, fault))
 	}

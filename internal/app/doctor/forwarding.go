@@ -1,4 +1,3 @@
-// Package forwarding finds what keeps the host from forwarding its containers' packets.
 package doctor
 
 import (

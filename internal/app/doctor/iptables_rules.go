@@ -1,4 +1,3 @@
-// Package rulesets finds faults in the iptables rules that the reconciler does not compare.
 package doctor
 
 import (
@@ -33,18 +32,10 @@ func checkIPTablesVariants(x *survey.Survey) {
 	}
 }
 
-// checkRuleset examines one family's rules in the kernel.
-func checkRuleset(x *survey.Survey, family model.Family) {
-	fw := x.Firewalls[family]
-	checkUnreadableTables(x, fw, family)
-	checkDuplicateRules(x, fw.Current)
-	checkStockRules(x, fw.Current, family)
-	checkTranslation(x, fw.Current, family)
-}
-
 // checkDuplicateRules finds what racing stock plugins leave in chains that no record
 // accounts for.
-func checkDuplicateRules(x *survey.Survey, r *trace.Ruleset) {
+func checkDuplicateRules(x *survey.Survey, family model.Family) {
+	r := x.Firewalls[family].Current
 	var details, commands []string
 	chains := slices.SortedFunc(maps.Keys(r.Rules), func(a, b iptables.Chain) int { return strings.Compare(a.String(), b.String()) })
 	for _, chain := range chains {
@@ -66,7 +57,8 @@ func checkDuplicateRules(x *survey.Survey, r *trace.Ruleset) {
 }
 
 // checkStockRules finds stock containers that have lost rules of their own.
-func checkStockRules(x *survey.Survey, r *trace.Ruleset, family model.Family) {
+func checkStockRules(x *survey.Survey, family model.Family) {
+	r := x.Firewalls[family].Current
 	if r.Listing == nil {
 		return
 	}
@@ -87,7 +79,8 @@ func checkStockRules(x *survey.Survey, r *trace.Ruleset, family model.Family) {
 
 // checkTranslation sends a client's packet to each mapped port, and sees whether
 // it comes out at the container.
-func checkTranslation(x *survey.Survey, r *trace.Ruleset, family model.Family) {
+func checkTranslation(x *survey.Survey, family model.Family) {
+	r := x.Firewalls[family].Current
 	prerouting := iptables.Chain{Table: "nat", Name: "PREROUTING"}
 	for _, c := range x.Containers {
 		// The reconciler's own findings say it better.

@@ -1,5 +1,3 @@
-// Package neighbours finds a neighbour table that is too small. The kernel has one for
-// IPv4 and one for IPv6, which the host and all of its containers share.
 package doctor
 
 import (

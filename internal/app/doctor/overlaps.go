@@ -1,4 +1,3 @@
-// Package subnets checks that the networks have addresses to give.
 package doctor
 
 import (

@@ -1,4 +1,3 @@
-// Package ports finds out who gets a host port's clients.
 package doctor
 
 import (
@@ -8,7 +7,6 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
@@ -35,8 +33,8 @@ type PortPath struct {
 	Job         model.Job      `json:"job,omitzero"`
 	// AllowFrom is empty if the network admits any client.
 	AllowFrom []netip.Prefix `json:"allowFrom,omitempty"`
-	// Policy says how a policy limits the clients, if one does.
-	Policy    string    `json:"policy,omitempty"`
+	// Limit says how a feature limits the clients further, if one does.
+	Limit     string    `json:"policy,omitempty"`
 	Listening Listening `json:"listening"`
 }
 
@@ -100,7 +98,7 @@ func followInto(x *survey.Survey, c survey.Container) (paths []PortPath) {
 	answered := false
 	for _, port := range c.Ports {
 		path := PortPath{Protocol: port.Protocol, Host: netip.AddrPortFrom(port.HostIP, port.HostPort), To: port.To,
-			Network: c.Network, ContainerID: c.ContainerID, Policy: policyAt(x, port), Listening: NotListening}
+			Network: c.Network, ContainerID: c.ContainerID, Limit: x.FeatureAdmits(port), Listening: NotListening}
 		if c.Record != nil {
 			path.Job = c.Record.Job
 		}
@@ -122,18 +120,6 @@ func followInto(x *survey.Survey, c survey.Container) (paths []PortPath) {
 		x.Report(noListener(c, c.Ports[0].To, listeners))
 	}
 	return paths
-}
-
-// policyAt says how a policy limits the clients of a container's port, or returns "".
-func policyAt(x *survey.Survey, p survey.Port) string {
-	for _, d := range x.Policies {
-		if limit := d.At(p.To.Addr()).Admits(spec.PortOf(spec.Protocol(p.Protocol.Number()), p.To.Port()), d.Text); limit != "" && d.Audit {
-			return d.File + ", once it is enforced: " + limit
-		} else if limit != "" {
-			return d.File + ": " + limit
-		}
-	}
-	return ""
 }
 
 // noListener words the finding that none of a container's listeners is at to.

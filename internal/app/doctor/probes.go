@@ -1,4 +1,3 @@
-// Package trials tries each container's paths with real packets.
 package doctor
 
 import (

@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/liveness"
@@ -196,7 +195,7 @@ func (e endpoint) toGateway() (trials []*trial) {
 				t.Result, t.Note = Astray, "the host would not answer out of "+e.Link.Name
 			}
 			// Such a ping would only add to the job's count of drops.
-			if denial := policyAgainstPings(e.Survey, e.addr, gateway); denial != "" && t.Result == "" {
+			if denial := e.FeatureDropsPing(e.addr, gateway); denial != "" && t.Result == "" {
 				t.Result, t.Note = Closed, denial
 			}
 			t.excuse = e.ignoresPings(gateway)
@@ -236,16 +235,6 @@ func (e endpoint) ignoresPings(gateway netip.Addr) string {
 	if _, stops := e.fw.Pass(ping, trace.Input); len(stops) > 0 {
 		culprit, _ := survey.BlameRule(stops[0])
 		return culprit + " drops pings"
-	}
-	return ""
-}
-
-// policyAgainstPings says why a policy drops a container's pings, or returns "".
-func policyAgainstPings(x *survey.Survey, from, to netip.Addr) string {
-	for _, d := range x.Policies {
-		if verdict := d.Judge(from, to, spec.PortOf(spec.ICMP, 0)); !verdict.Allowed() && !d.Audit {
-			return "the policy's " + verdict.Denial(d.Text)
-		}
 	}
 	return ""
 }

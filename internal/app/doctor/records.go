@@ -1,4 +1,3 @@
-// Package records reports where the host departs from the ledger.
 package doctor
 
 import (

@@ -10,7 +10,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/conflist"
 	"nomad-bridge-cni/pkg/portmap"
@@ -41,7 +40,8 @@ func checkSavedRulesets(x *survey.Survey) {
 }
 
 // checkUnreadableTables finds such a copy in the kernel.
-func checkUnreadableTables(x *survey.Survey, fw trace.Firewall, family model.Family) {
+func checkUnreadableTables(x *survey.Survey, family model.Family) {
+	fw := x.Firewalls[family]
 	for _, name := range []string{"nat", "mangle", "filter"} {
 		if !fw.Current.Listing.Illegible(name) && !fw.Other.Listing.Illegible(name) {
 			continue

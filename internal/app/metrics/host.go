@@ -1,11 +1,8 @@
-// Package metrics measures the host, for `list --prometheus` and for the agent. It does
-// not use Prometheus's client library, which every CNI call would have to load.
 package metrics
 
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -17,8 +14,9 @@ import (
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// Host compares the host with the ledger, and counts. It changes nothing.
-func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*metric.Family, error) {
+// Host compares the host with the ledger, and counts. It changes nothing. If a feature cannot
+// be measured, the other metrics are returned with its error.
+func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, features []survey.Checker) ([]*metric.Family, error) {
 	seen, err := heal.Inspect(ctx, h)
 	if err != nil {
 		return nil, err
@@ -30,26 +28,44 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*me
 		}
 	}
 	networks = append(networks, seen.InForce()...)
-	uses, err := survey.CountLeases(networks)
+	pools, err := survey.CountLeases(networks)
 	// Drift that could not be measured must not be published as none.
 	if err := errors.Join(err, seen.Err); err != nil {
 		return nil, err
 	}
-	policies, err := policyFamilies(ctx, h, seen.Contents)
-	return slices.Concat(familiesOf(networks, uses, seen), policies, clusterFamilies(networks, seen.Meshes)), err
+
+	families := []*metric.Family{buildInfo()}
+	families = append(families, poolFamilies(pools)...)
+	families = append(families, attachmentFamilies(networks, seen)...)
+	families = append(families, driftFamily(seen), lostRulesFamily(seen))
+	var errs []error
+	for _, feature := range features {
+		if measurer, ok := feature.(survey.Measurer); ok {
+			more, err := measurer.Metrics(ctx, h, seen, networks)
+			families = append(families, more...)
+			errs = append(errs, err)
+		}
+	}
+	return families, errors.Join(errs...)
 }
 
-func familiesOf(networks []model.Network, uses []survey.PoolUse, seen *heal.Inspection) []*metric.Family {
+func buildInfo() *metric.Family {
 	info := metric.NewGauge("build_info", "The release of the plugin.")
 	info.Add(1, "version", config.Release)
+	return info
+}
 
+func poolFamilies(pools []survey.PoolUse) []*metric.Family {
 	size := metric.NewGauge("pool_addresses", "Addresses that host-local can lease.")
 	leased := metric.NewGauge("pool_leased_addresses", "Addresses that host-local has leased.")
-	for _, pool := range uses {
+	for _, pool := range pools {
 		size.Add(pool.Size, "network", pool.Network, "subnet", pool.Subnet.String())
 		leased.Add(float64(pool.Leased), "network", pool.Network, "subnet", pool.Subnet.String())
 	}
+	return []*metric.Family{size, leased}
+}
 
+func attachmentFamilies(networks []model.Network, seen *heal.Inspection) []*metric.Family {
 	attachments := metric.NewGauge("attachments", "Attachments, by whether their owner lives.")
 	jobs := metric.NewGauge("job_attachments", "Attachments of running containers, by Nomad job.")
 	for _, n := range networks {
@@ -63,7 +79,10 @@ func familiesOf(networks []model.Network, uses []survey.PoolUse, seen *heal.Insp
 			jobs.Add(1, metric.JobLabels(rec.Network.Name, rec.Job)...)
 		}
 	}
+	return []*metric.Family{attachments, jobs}
+}
 
+func driftFamily(seen *heal.Inspection) *metric.Family {
 	drift := metric.NewGauge("drift", "Differences between the host and the records, which repair would mend.")
 	for _, kind := range model.DriftKinds {
 		drift.Add(0, "kind", string(kind))
@@ -71,7 +90,10 @@ func familiesOf(networks []model.Network, uses []survey.PoolUse, seen *heal.Insp
 	for _, d := range seen.Drift {
 		drift.Add(1, "kind", string(d.Kind))
 	}
+	return drift
+}
 
+func lostRulesFamily(seen *heal.Inspection) *metric.Family {
 	lost := metric.NewGauge("admin_rules_lost", "The operator's rules that a flush has taken from an admin chain.")
 	for _, shared := range seen.Rules.Chains {
 		if shared.AdminChain != "" {
@@ -81,5 +103,5 @@ func familiesOf(networks []model.Network, uses []survey.PoolUse, seen *heal.Insp
 	for _, chain := range seen.AdminChains {
 		lost.Add(float64(len(chain.Lost)), "chain", chain.Name)
 	}
-	return []*metric.Family{info, size, leased, attachments, jobs, drift, lost}
+	return lost
 }

@@ -1,4 +1,3 @@
-// Package blame turns a dropped packet into advice about the firewall that dropped it.
 package survey
 
 import (

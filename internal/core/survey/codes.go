@@ -3,7 +3,8 @@ package survey
 // Code is the kind of a finding. The values are a public promise.
 type Code string
 
-// The kinds of finding. docs/operations.md explains each.
+// The kinds of finding of the core's checks. Features declare their own.
+// docs/operations.md explains each.
 const (
 	ConflistInvalid    Code = "conflist-invalid"
 	ConflistUnloadable Code = "conflist-unloadable"
@@ -34,7 +35,6 @@ const (
 	MTUTooHigh         Code = "mtu-too-high"
 	NoHostAccess       Code = "no-host-access"
 	LinkSpeed          Code = "link-speed"
-	DropIn             Code = "drop-in"
 	StoredWarning      Code = "stored-warning"
 	PortUnmapped       Code = "port-unmapped"
 	PortContested      Code = "port-contested"
@@ -49,15 +49,6 @@ const (
 	RulesOrder         Code = "rules-order"
 	FirewalldWrong     Code = "firewalld-wrong"
 	AdminRulesLost     Code = "admin-rules-lost"
-	PolicyInvalid      Code = "policy-invalid"
-	PolicyPending      Code = "policy-pending"
-	PolicyUnidentified Code = "policy-unidentified"
-	PolicyOrphaned     Code = "policy-orphaned"
-	AgentStopped       Code = "agent-stopped"
-	ClusterProblem     Code = "cluster-problem"
-	TunnelClosed       Code = "tunnel-closed"
-	PeerMTU            Code = "peer-mtu"
-	PeerSilent         Code = "peer-silent"
 	NeighboursFull     Code = "neighbours-full"
 	NetlinkCapped      Code = "netlink-capped"
 	CheckFailed        Code = "check-failed"

@@ -1,4 +1,3 @@
-// Package finding is the form in which doctor says what is wrong.
 package survey
 
 import (

@@ -1,4 +1,3 @@
-// Package pools counts the leases in each subnet.
 package survey
 
 import (

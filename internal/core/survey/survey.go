@@ -1,4 +1,3 @@
-// Package survey looks at the host once, for all of doctor's checks.
 package survey
 
 import (
@@ -9,7 +8,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
@@ -25,36 +23,42 @@ type Input struct {
 	Port uint16
 	// Probe asks for real packets to be sent.
 	Probe bool
+	// Features are those that bring checks of their own.
+	Features []Checker
 }
 
-// Survey is the host as one examination sees it, with the findings so far.
+// Survey is the host as one examination sees it, with what the checks have reported so far.
 type Survey struct {
 	Input
-	Findings []Finding
-	Host     *reconcile.Host
-	Seen     *heal.Inspection
+	Host *reconcile.Host
+	// Seen is the ledger, and how the host differs from it.
+	Seen *heal.Inspection
 	// Networks are those of the conflists in force, stock ones included.
 	Networks []Network
 	// BuiltIn is set if stock containers run on Nomad's own bridge.
-	BuiltIn    *model.Network
+	BuiltIn *model.Network
+	// Leftovers are what gc would remove.
 	Leftovers  []heal.Leftover
 	Containers []Container
-	// Policies are those in force, as far as PoliciesErr has let them be read.
-	Policies    []*spec.Evaluator
-	PoliciesErr error
 	// Firewalls is set by ReadFirewalls.
 	Firewalls map[model.Family]trace.Firewall
 
-	// These are the memories of Arrival, Descriptions, WiringOf and LinkTo.
+	// Findings grows by Report. Features append to Tables and Notes.
+	Findings []Finding
+	Tables   []Table
+	Notes    []Note
+
+	features []Checks
+	// These cache the answers of Arrival, Descriptions, WiringOf and LinkTo.
 	arrivals  map[netip.Addr]string
 	described []model.Network
 	wirings   map[address]Wiring
 	routes    map[netip.Prefix]*model.Link
-	// scan is made at most once, and only if a question needs it.
+	// scan looks into every network namespace. It does so at most once, and only if a check needs it.
 	scan func() *liveness.Scan
 }
 
-// Take fails only if the records cannot be read.
+// Take looks at the host. It fails only if the records cannot be read.
 func Take(ctx context.Context, h *reconcile.Host, in Input) (*Survey, error) {
 	x := &Survey{Input: in, Findings: []Finding{}, Host: h, wirings: map[address]Wiring{}}
 	x.scan = sync.OnceValue(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Everything) })
@@ -68,7 +72,9 @@ func Take(ctx context.Context, h *reconcile.Host, in Input) (*Survey, error) {
 	x.Failed("look for leftovers", err)
 	x.findContainers(ctx, leased)
 	x.findNetworks(ctx)
-	x.Policies, x.PoliciesErr = h.PolicyDomains(x.Seen.Scopes())
+	for _, feature := range in.Features {
+		x.features = append(x.features, feature.Checks(x))
+	}
 	return x, nil
 }
 

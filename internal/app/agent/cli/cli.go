@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/app/agent"
+	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -34,15 +35,15 @@ const (
 type runError struct{ error }
 
 // Run serves the command that args name, and returns the exit status.
-func Run(args []string, stdout, stderr io.Writer) int {
+func Run(args []string, stdout, stderr io.Writer, checkers []survey.Checker) int {
 	// Nomad runs every program in cni_path like this, to learn its version.
 	if len(args) == 0 {
 		fmt.Fprintf(stdout, "%s v%s\nStart it with '%[1]s run', or see '%[1]s --help'.\n", agent.Name, config.Release)
 		return 0
 	}
-	root := runCommand(agent.Name, stderr)
+	root := runCommand(agent.Name, stderr, checkers)
 	root.Version, root.SilenceErrors, root.SilenceUsage = config.Release, true, true
-	root.AddCommand(runCommand("run", stderr), nodesCommand(), releaseCommand())
+	root.AddCommand(runCommand("run", stderr, checkers), nodesCommand(), releaseCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -60,7 +61,7 @@ func Run(args []string, stdout, stderr io.Writer) int {
 	return statusProblem
 }
 
-func runCommand(name string, stderr io.Writer) *cobra.Command {
+func runCommand(name string, stderr io.Writer, checkers []survey.Checker) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   name,
 		Short: "Mend container networks as soon as something breaks them",
@@ -74,7 +75,7 @@ another agent runs.`,
 		Example: "  nomad-bridge-agent run --listen 127.0.0.1:9646 --nomad-address http://127.0.0.1:4646",
 		Args:    cobra.NoArgs,
 	}
-	c, flags := agent.Config{Stderr: stderr}, cmd.Flags()
+	c, flags := agent.Config{Stderr: stderr, Checkers: checkers}, cmd.Flags()
 	flags.StringVar(&c.Listen, "listen", "", "serve /metrics and /healthz on `ADDRESS`, such as 127.0.0.1:9646")
 	var named conflist.LocationFlags
 	named.AddNomadConfig(flags)

@@ -1,7 +1,8 @@
-// Package peers checks this node's place in its cluster networks, and the ways to the other nodes.
 package admin
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -22,23 +24,54 @@ const (
 	startAgent = "systemctl enable --now " + agentName
 )
 
-// Check reports what the agent says, and what it cannot see. It needs the firewalls.
-func Check(x *survey.Survey) {
+// The kinds of finding about cluster networks. The values are a public promise.
+const (
+	agentStopped   survey.Code = "agent-stopped"
+	clusterProblem survey.Code = "cluster-problem"
+	tunnelClosed   survey.Code = "tunnel-closed"
+	peerMTU        survey.Code = "peer-mtu"
+	peerSilent     survey.Code = "peer-silent"
+)
+
+// Checks examines this node's place in its cluster networks, and the ways to the other nodes.
+func (Feature) Checks(x *survey.Survey) survey.Checks {
+	return survey.Checks{
+		At: map[survey.Stage]func(context.Context){
+			survey.AfterFirewalls: func(context.Context) { checkMemberships(x) },
+			survey.AfterProbes:    func(ctx context.Context) { probePeers(ctx, x) },
+		},
+		// checkAgent says why a node has no subnet.
+		Explains:     func(fault error) bool { return errors.Is(fault, plan.ErrNoSubnet) },
+		NarrowestWay: wayToOtherNodes,
+	}
+}
+
+// wayToOtherNodes returns nil unless n is a cluster network in which this node has a subnet.
+func wayToOtherNodes(n survey.Network) *survey.Bottleneck {
+	m := n.Membership
+	if m == nil {
+		return nil
+	}
+	return &survey.Bottleneck{Name: "the way to other nodes", MTU: m.ContainerMTU(m.Self)}
+}
+
+// checkMemberships reports what the agent says about each network, and what the agent cannot see.
+func checkMemberships(x *survey.Survey) {
 	networks, faults := cluster.FindNetworks(x.Files, x.Locations)
-	// The other checks report a file that is faulty by itself.
+	// If the settings are faulty even without Nomad's configuration, the drop-in's check reports that.
 	if err := faults[dropin.SettingsFile]; err != nil && dropin.ReadSettings().Err == nil {
-		f := survey.Finding{Severity: survey.Error, Code: survey.ClusterProblem, Network: conflist.NomadNetwork}
+		f := survey.Finding{Severity: survey.Error, Code: clusterProblem, Network: conflist.NomadNetwork}
 		f.Cause, f.Fix = cnierr.CauseAndFix(cnierr.Message(err), "correct that setting")
 		x.Report(f)
 	}
 	for _, n := range networks {
 		checkAgent(x, n)
 	}
+	allRead := len(faults) == 0 && x.RequireConflistDirs() == nil
 	for _, m := range x.Seen.Meshes {
-		allRead := len(faults) == 0 && x.RequireConflistDirs() == nil
 		configured := slices.ContainsFunc(networks, func(n cluster.ConfiguredNetwork) bool { return n.Name == m.Network })
 		if allRead && !configured {
-			x.Report(survey.Finding{Severity: survey.Warning, Code: survey.ClusterProblem, Network: m.Network,
+			x.Report(survey.Finding{Severity: survey.Warning, Code: clusterProblem, Network: m.Network,
 				Cause: fmt.Sprintf("this node holds %v, but no conflist has the network, so its peers are not kept up to date", m.Self.Subnets),
 				Fix:   fmt.Sprintf("put the conflist back; to leave, then stop the agent and run `%s release %s`", agentName, m.Self.Subnets[0])})
 		}
@@ -46,34 +79,36 @@ func Check(x *survey.Survey) {
 	}
 }
 
+// checkAgent passes on the problems that the agent has with a network, or reports that no agent follows it.
 func checkAgent(x *survey.Survey, n cluster.ConfiguredNetwork) {
 	joined := x.Seen.Mesh(n.Name) != nil
 	status, err := cluster.ReadStatus(n.Name)
 	x.Failed("read the agent's status", err)
-	f := survey.Finding{Severity: survey.ErrorIf(!joined), Code: survey.AgentStopped, Network: n.Name, Fix: startAgent}
 	effect := "this node has no subnet, and every ADD fails"
 	if joined {
 		effect = "this node learns of no change in the cluster, and tells of none"
 	}
+	stopped := survey.Finding{Severity: survey.ErrorIf(!joined), Code: agentStopped, Network: n.Name}
 	switch {
 	case !duty.AgentRuns():
-		f.Cause = agentName + " does not run, so " + effect
+		stopped.Cause = agentName + " does not run, so " + effect
+		stopped.Fix = startAgent
+		x.Report(stopped)
 	case status == nil:
-		f.Cause, f.Fix = agentName+" has not taken the network up, so "+effect, "systemctl reload "+agentName+" # and give it --config-dir if "+n.File+" is not where it looks"
+		stopped.Cause = agentName + " has not taken the network up, so " + effect
+		stopped.Fix = "systemctl reload " + agentName + " # and give it --config-dir if " + n.File + " is not where it looks"
+		x.Report(stopped)
 	default:
 		for _, p := range status.Problems {
-			x.Report(survey.Finding{Severity: survey.ErrorIf(!joined || p.Kind == cluster.PathProblem), Code: survey.ClusterProblem, Network: n.Name, Cause: p.Cause, Fix: p.Fix})
+			broken := !joined || p.Kind == cluster.PathProblem
+			x.Report(survey.Finding{Severity: survey.ErrorIf(broken), Code: clusterProblem, Network: n.Name, Cause: p.Cause, Fix: p.Fix})
 		}
-		return
 	}
-	x.Report(f)
 }
 
 // checkTunnelPort follows a peer's VXLAN packet through this host's firewalls.
 func checkTunnelPort(x *survey.Survey, m model.Mesh) {
-	at := slices.IndexFunc(m.Peers, func(peer model.Node) bool {
-		return slices.ContainsFunc(peer.Subnets, func(s netip.Prefix) bool { return m.PathTo(peer, model.FamilyOf(s.Addr())) == model.VXLAN })
-	})
+	at := slices.IndexFunc(m.Peers, func(peer model.Node) bool { return usesTunnel(m, peer) })
 	if at < 0 {
 		return
 	}
@@ -82,7 +117,13 @@ func checkTunnelPort(x *survey.Survey, m model.Mesh) {
 	_, stops := x.Firewalls[model.FamilyOf(own)].Pass(packet, trace.Arrival, trace.Translated, trace.Input)
 	for _, stop := range stops {
 		culprit, fix := survey.BlameUDPPort(stop, m.Interface, m.Port)
-		x.Report(survey.Finding{Severity: survey.ErrorIf(!stop.Doubtful()), Code: survey.TunnelClosed, Network: m.Network, Fix: fix,
+		x.Report(survey.Finding{Severity: survey.ErrorIf(!stop.Doubtful()), Code: tunnelClosed, Network: m.Network, Fix: fix,
 			Cause: fmt.Sprintf("%s drops UDP port %d on %s, where the tunnel's packets arrive from other nodes", culprit, m.Port, m.Interface)})
 	}
+}
+
+func usesTunnel(m model.Mesh, peer model.Node) bool {
+	return slices.ContainsFunc(peer.Subnets, func(subnet netip.Prefix) bool {
+		return m.PathTo(peer, model.FamilyOf(subnet.Addr())) == model.VXLAN
+	})
 }

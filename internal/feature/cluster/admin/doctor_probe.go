@@ -10,7 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
+	"strconv"
 	"time"
 
 	"nomad-bridge-cni/internal/core/duty"
@@ -20,8 +20,8 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Probed is the way to one subnet of a peer, and what a full-size packet made of it.
-type Probed struct {
+// probed is the way to one subnet of a peer, and what came of a full-size ping on it.
+type probed struct {
 	Network string       `json:"network"`
 	Node    string       `json:"node"`
 	Subnet  netip.Prefix `json:"subnet"`
@@ -32,112 +32,151 @@ type Probed struct {
 	Finding survey.Code `json:"finding,omitempty"`
 }
 
-// trial is a Probed with what tells its failures apart.
-type trial struct {
-	Probed
-	peer model.Node
-	// small and host say whether a small ping was answered: on the same way, and at the peer's own address.
-	small, host bool
+// Cells returns the line that doctor prints.
+func (p probed) Cells() []string {
+	result := string(p.Result)
+	if p.Failed() {
+		result += "; see " + string(p.Finding)
+	}
+	return []string{p.Network, p.Node, p.Subnet.String(), string(p.Path), strconv.Itoa(p.Size), result}
 }
 
-// Probe pings the gateway of each peer's subnets.
-func Probe(ctx context.Context, x *survey.Survey) (probed []Probed) {
+// Failed reports whether the ping got no answer.
+func (p probed) Failed() bool { return p.Finding != "" }
+
+// trial is a probed way, with the two small pings that tell its failures apart.
+type trial struct {
+	probed
+	peer model.Node
+	// smallAnswered is about a ping on the same way, and hostAnswered about one to the peer's own address.
+	smallAnswered, hostAnswered bool
+}
+
+// probePeers pings the gateway of each peer's subnets, and adds the results to the report.
+func probePeers(ctx context.Context, x *survey.Survey) {
+	table := survey.Table{Key: "peers", Header: []string{"NETWORK", "NODE", "SUBNET", "PATH", "BYTES", "RESULT"}}
 	for _, m := range x.Seen.Meshes {
-		trials := try(ctx, x, m)
-		var silent []netip.Prefix
-		for _, t := range trials {
-			if t.Result != trace.Answered && !t.small {
-				silent = append(silent, t.Subnet)
-			}
-		}
-		agents, err := askAgents(ctx, x, m.Network, silent)
-		for _, t := range trials {
-			if t.Result != trace.Answered {
-				f := explain(x, m, t, agents[t.Subnet], err)
-				f.Severity, f.Network, f.Details = survey.Error, m.Network, []string{fmt.Sprintf("%s of node %q at %s", t.Subnet, t.Node, t.peer.Addrs[0].Addr())}
-				x.Report(f)
-				t.Finding = f.Code
-			}
-			probed = append(probed, t.Probed)
+		table.Rows = append(table.Rows, probeMesh(ctx, x, m)...)
+	}
+	if len(table.Rows) > 0 {
+		x.Tables = append(x.Tables, table)
+	}
+}
+
+func probeMesh(ctx context.Context, x *survey.Survey, m model.Mesh) (rows []survey.Row) {
+	trials := pingPeers(ctx, x, m)
+	var silent []netip.Prefix
+	for _, t := range trials {
+		if t.Result != trace.Answered && !t.smallAnswered {
+			silent = append(silent, t.Subnet)
 		}
 	}
-	return probed
+	agents, askErr := askAgents(ctx, x, m.Network, silent)
+	for _, t := range trials {
+		if t.Result != trace.Answered {
+			f := explainFailure(x, m, t, agents[t.Subnet], askErr)
+			f.Severity = survey.Error
+			f.Network = m.Network
+			f.Details = []string{fmt.Sprintf("%s of node %q at %s", t.Subnet, t.Node, t.peer.Addrs[0].Addr())}
+			x.Report(f)
+			t.Finding = f.Code
+		}
+		rows = append(rows, t.probed)
+	}
+	return rows
 }
 
-func try(ctx context.Context, x *survey.Survey, m model.Mesh) (trials []trial) {
+// pingPeers sends three pings for each subnet of each peer, all at once.
+func pingPeers(ctx context.Context, x *survey.Survey, m model.Mesh) (trials []trial) {
 	var probes []trace.Probe
 	for _, peer := range m.Peers {
 		for _, subnet := range peer.Subnets {
-			if path := m.PathTo(peer, model.FamilyOf(subnet.Addr())); path != model.NoPath { // the agent reports that
-				gateway, host := netip.AddrPortFrom(model.GatewayOf(subnet), 0), netip.AddrPortFrom(peer.Addrs[0].Addr(), 0)
-				trials = append(trials, trial{Probed: Probed{Network: m.Network, Node: peer.Name, Subnet: subnet, Path: path}, peer: peer})
-				probes = append(probes, trace.Probe{Kind: trace.FullPing, To: gateway}, trace.Probe{Kind: trace.Ping, To: gateway}, trace.Probe{Kind: trace.Ping, To: host})
+			path := m.PathTo(peer, model.FamilyOf(subnet.Addr()))
+			if path == model.NoPath {
+				continue // The agent reports that there is no path.
 			}
+			trials = append(trials, trial{probed: probed{Network: m.Network, Node: peer.Name, Subnet: subnet, Path: path}, peer: peer})
+			gateway := netip.AddrPortFrom(model.GatewayOf(subnet), 0)
+			host := netip.AddrPortFrom(peer.Addrs[0].Addr(), 0)
+			probes = append(probes,
+				trace.Probe{Kind: trace.FullPing, To: gateway},
+				trace.Probe{Kind: trace.Ping, To: gateway},
+				trace.Probe{Kind: trace.Ping, To: host})
 		}
 	}
 	outcomes := trace.Send(ctx, probes)
 	for i := range trials {
-		t, full, small, host := &trials[i], outcomes[3*i], outcomes[3*i+1], outcomes[3*i+2]
+		full, small, host := outcomes[3*i], outcomes[3*i+1], outcomes[3*i+2]
 		x.Failed("probe other nodes", cmp.Or(full.Err, small.Err, host.Err))
-		t.Result, t.Size, t.small, t.host = cmp.Or(full.Result, trace.Silent), full.Size, small.Result == trace.Answered, host.Result == trace.Answered
+		t := &trials[i]
+		t.Result = cmp.Or(full.Result, trace.Silent)
+		t.Size = full.Size
+		t.smallAnswered = small.Result == trace.Answered
+		t.hostAnswered = host.Result == trace.Answered
 	}
 	return trials
 }
 
-// explain takes the outcome of the roll call for the peer, or why there is none.
-func explain(x *survey.Survey, m model.Mesh, t trial, agent cluster.Answer, askErr error) survey.Finding {
+// explainFailure returns the likeliest cause of a trial that got no answer. agent says whether
+// the peer's agent has answered the roll call, and askErr why no roll call could be held.
+func explainFailure(x *survey.Survey, m model.Mesh, t trial, agent cluster.Answer, askErr error) survey.Finding {
 	const there = "run `nomad-bridge-cni doctor` there"
+	upWithoutAgent := t.hostAnswered && agent == cluster.AgentSilent
+	f := survey.Finding{Code: peerSilent}
 	switch {
-	case t.small:
-		return survey.Finding{Code: survey.PeerMTU, Cause: fmt.Sprintf("these nodes answer a small packet, but none of %d bytes, so the MTU between is less than their links say", t.Size),
-			Fix: "lower the MTU of " + m.Interface + " to what the network carries, on the nodes of one side, and restart their allocations"}
+	case t.smallAnswered:
+		f.Code = peerMTU
+		f.Cause = fmt.Sprintf("these nodes answer a small packet, but none of %d bytes, so the MTU between is less than their links say", t.Size)
+		f.Fix = "lower the MTU of " + m.Interface + " to what the network carries, on the nodes of one side, and restart their allocations"
 	case x.Drifted(model.LinkDrift) || x.Drifted(model.Missing):
-		return survey.Finding{Code: survey.PeerSilent, Cause: "these nodes do not answer, and this host is not as its records say", Fix: survey.Command("repair")}
-	case !duty.AgentRuns() && (!t.host || agent != cluster.AgentSilent):
-		return survey.Finding{Code: survey.AgentStopped, Cause: "these nodes do not answer, and with " + agentName + " stopped here, what each side knows of the other may be out of date", Fix: startAgent}
-	case agent == cluster.AgentSilent && t.host:
-		return survey.Finding{Code: survey.AgentStopped, Cause: "these nodes are up, but their agents are stopped or cannot reach the servers, so they may not know this node", Fix: "on each: " + startAgent}
-	case !t.host && agent != cluster.AgentAnswers:
-		return survey.Finding{Code: survey.PeerSilent, Cause: "these nodes answer at none of their addresses", Fix: "start each, or if it is gone, run `" + agentName + " release SUBNET`"}
+		f.Cause = "these nodes do not answer, and this host is not as its records say"
+		f.Fix = survey.Command("repair")
+	case upWithoutAgent:
+		f.Code = agentStopped
+		f.Cause = "these nodes are up, but their agents are stopped or cannot reach the servers, so they may not know this node"
+		f.Fix = "on each: " + startAgent
+	case !duty.AgentRuns():
+		f.Code = agentStopped
+		f.Cause = "these nodes do not answer, and with " + agentName + " stopped here, what each side knows of the other may be out of date"
+		f.Fix = startAgent
+	case !t.hostAnswered && agent != cluster.AgentAnswers:
+		f.Cause = "these nodes answer at none of their addresses"
+		f.Fix = "start each, or if it is gone, run `" + agentName + " release SUBNET`"
 	case askErr != nil:
-		return survey.Finding{Code: survey.PeerSilent, Cause: fmt.Sprintf("these nodes answer only at their own addresses, and their agents cannot be asked: %v", askErr), Fix: there}
+		f.Cause = fmt.Sprintf("these nodes answer only at their own addresses, and their agents cannot be asked: %v", askErr)
+		f.Fix = there
 	case t.Path == model.VXLAN:
-		cause := fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, so UDP port %d is closed there or on the way", m.Port)
-		if !t.host {
-			cause += ", or the nodes drop pings"
+		f.Code = tunnelClosed
+		f.Cause = fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, so UDP port %d is closed there or on the way", m.Port)
+		if !t.hostAnswered {
+			f.Cause += ", or the nodes drop pings"
 		}
-		return survey.Finding{Code: survey.TunnelClosed, Cause: cause,
-			Fix: fmt.Sprintf("%s, which names a firewall of that host; then open UDP port %d between the nodes in every other", there, m.Port)}
+		f.Fix = fmt.Sprintf("%s, which names a firewall of that host; then open UDP port %d between the nodes in every other", there, m.Port)
+	default:
+		f.Cause = "the agents of these nodes run, but the link drops the containers' addresses, as clouds do, or the nodes drop pings"
+		f.Fix = there + `; in a cloud, set "tunnel": "always" on every node`
 	}
-	return survey.Finding{Code: survey.PeerSilent, Cause: "the agents of these nodes run, but the link drops the containers' addresses, as clouds do, or the nodes drop pings",
-		Fix: there + `; in a cloud, set "tunnel": "always" on every node`}
+	return f
 }
 
-// askAgents holds a roll call by way of the agent's program, since this one has no HTTP client.
+// askAgents holds a roll call of the agents that own the subnets. It runs the agent's program
+// for that, since this one has no HTTP client.
 func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []netip.Prefix) (map[netip.Prefix]cluster.Answer, error) {
+	const patience = 15 * time.Second
 	if len(subnets) == 0 {
 		return nil, nil
 	}
-	self, _ := os.Executable() // the plugins' directories remain
-	dirs := append([]string{filepath.Dir(self)}, x.PluginDirs...)
-	at := slices.IndexFunc(dirs, func(dir string) bool { _, err := exec.LookPath(filepath.Join(dir, agentName)); return err == nil })
-	if at < 0 {
-		return nil, errors.New(agentName + " is not installed beside this program")
+	program, err := findAgentProgram(x.PluginDirs)
+	if err != nil {
+		return nil, err
 	}
-	args := append([]string{"nodes", "--ask", "--json", "--network", network}, x.NomadArgs()...)
-	for _, file := range x.Files {
-		if file.Name == network {
-			args = append(args, "--config-dir", filepath.Dir(file.Path))
-		}
-	}
-	for _, subnet := range subnets {
-		args = append(args, subnet.String())
-	}
-	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	out, err := exec.CommandContext(ctx, filepath.Join(dirs[at], agentName), args...).Output() // it exits 1 for any problem
+	// The program exits with 1 for any problem in the cluster, and prints its list all the same.
+	out, err := exec.CommandContext(ctx, program, rollCallArgs(x, network, subnets)...).Output()
 	var listings []cluster.Listing
-	if json.Unmarshal(out, &listings) != nil || len(listings) != 1 {
+	decodeErr := json.Unmarshal(out, &listings)
+	if decodeErr != nil || len(listings) != 1 {
 		return nil, fmt.Errorf("%s nodes: %w", agentName, cmp.Or(err, errors.New("it printed no list")))
 	}
 	answers := map[netip.Prefix]cluster.Answer{}
@@ -150,4 +189,29 @@ func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []
 		}
 	}
 	return answers, nil
+}
+
+// findAgentProgram looks beside this program, and then in the plugins' directories.
+func findAgentProgram(pluginDirs []string) (string, error) {
+	self, _ := os.Executable() // If that fails, the plugins' directories are still searched.
+	for _, dir := range append([]string{filepath.Dir(self)}, pluginDirs...) {
+		program := filepath.Join(dir, agentName)
+		if _, err := exec.LookPath(program); err == nil {
+			return program, nil
+		}
+	}
+	return "", errors.New(agentName + " is not installed beside this program")
+}
+
+func rollCallArgs(x *survey.Survey, network string, subnets []netip.Prefix) []string {
+	args := append([]string{"nodes", "--ask", "--json", "--network", network}, x.NomadArgs()...)
+	for _, file := range x.Files {
+		if file.Name == network {
+			args = append(args, "--config-dir", filepath.Dir(file.Path))
+		}
+	}
+	for _, subnet := range subnets {
+		args = append(args, subnet.String())
+	}
+	return args
 }

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -15,59 +16,101 @@ import (
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// CheckDropIn finds out whether Nomad's bridge mode reaches this binary. It returns the
-// drop-in's directory if so.
-func CheckDropIn(x *survey.Survey) (inEffect string) {
+// dropInFault is the kind of every finding about the drop-in. The value is a public promise.
+const dropInFault survey.Code = "drop-in"
+
+// Checks finds out whether Nomad's bridge mode reaches this binary.
+func (Feature) Checks(x *survey.Survey) survey.Checks {
+	return survey.Checks{
+		At: map[survey.Stage]func(context.Context){survey.AfterHost: func(context.Context) { checkDropIn(x) }},
+	}
+}
+
+func checkDropIn(x *survey.Survey) {
 	used, err := dropin.UsedPath(x.Host.Store)
 	x.Failed("read the records", err)
-	path, source := x.PluginDirs, "CNI_PATH, and no cni_path is set in "+strings.Join(x.NomadPaths, " or ")+" (see --nomad-config)"
-	// Nomad's own setting decides what it runs, whatever CNI_PATH this command was given.
-	if len(x.Nomad.CNIPath) > 0 {
-		path, source = x.Nomad.CNIPath, "cni_path"
-	} else if len(used) > 0 {
-		path = used // what the runtime really passed
-	}
-	candidates := slices.Concat(path, []string{dropin.DefaultDir}, used)
-	installed := slices.IndexFunc(candidates, func(dir string) bool {
-		return slices.ContainsFunc(dropin.Steps, func(name string) bool { return dropin.Linked(filepath.Join(dir, name)) })
-	})
-	fault := func(severity survey.Severity, fix, format string, args ...any) {
-		x.Report(survey.Finding{Severity: severity, Code: survey.DropIn, Cause: fmt.Sprintf(format, args...), Fix: fix})
-	}
+	path := searchPathOf(x, used)
+	candidates := slices.Concat(path.dirs, []string{dropin.DefaultDir}, used)
+	installed := slices.IndexFunc(candidates, hasAnyLink)
 	if installed < 0 {
 		if len(used) > 0 {
-			fault(survey.Error, survey.Command("drop-in remove"), "the drop-in's links are gone, but its containers were not handed to the stock plugins")
+			const cause = "the drop-in's links are gone, but its containers were not handed to the stock plugins"
+			reportFault(x, survey.Error, cause, survey.Command("drop-in remove"))
 		}
-		return ""
+		return
 	}
-
-	dir := candidates[installed]
-	first := slices.IndexFunc(path, func(d string) bool {
-		_, err := os.Lstat(filepath.Join(d, config.TypeBridge))
-		return err == nil
-	})
-	_, realErr := dropin.Real(config.TypeBridge, path)
 	settings := dropin.ReadSettings()
-	switch missing := dropin.Missing(dir); {
+	checkInEffect(x, candidates[installed], path, settings)
+	checkSettings(x, settings)
+}
+
+// searchPath is where Nomad looks for its plugins.
+type searchPath struct {
+	dirs []string
+	// source names the setting that dirs come from.
+	source string
+}
+
+// searchPathOf takes the directories that the runtime really passed to the drop-in, if it has been called.
+func searchPathOf(x *survey.Survey, used []string) searchPath {
+	// Nomad's own setting decides what it runs, whatever CNI_PATH this command was given.
+	if len(x.Nomad.CNIPath) > 0 {
+		return searchPath{dirs: x.Nomad.CNIPath, source: "cni_path"}
+	}
+	source := "CNI_PATH, and no cni_path is set in " + strings.Join(x.NomadPaths, " or ") + " (see --nomad-config)"
+	if len(used) > 0 {
+		return searchPath{dirs: used, source: source}
+	}
+	return searchPath{dirs: x.PluginDirs, source: source}
+}
+
+func hasAnyLink(dir string) bool {
+	return slices.ContainsFunc(dropin.Steps, func(name string) bool { return dropin.Linked(filepath.Join(dir, name)) })
+}
+
+func hasBridgePlugin(dir string) bool {
+	_, err := os.Lstat(filepath.Join(dir, config.TypeBridge))
+	return err == nil
+}
+
+// checkInEffect reports why the drop-in in dir is not in effect, or notes that it is.
+func checkInEffect(x *survey.Survey, dir string, path searchPath, settings dropin.Settings) {
+	missing := dropin.Missing(dir)
+	first := slices.IndexFunc(path.dirs, hasBridgePlugin)
+	_, stockErr := dropin.Real(config.TypeBridge, path.dirs)
+	switch {
 	case len(missing) > 0:
-		fault(survey.Error, x.CommandOnNomad("drop-in install "+conflist.Quote(dir)), "the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
+		cause := fmt.Sprintf("the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
+		reportFault(x, survey.Error, cause, x.CommandOnNomad("drop-in install "+conflist.Quote(dir)))
 	case x.RequireNomad("cni_path") != nil:
-		// CheckNomadConfig has said why the order of the directories is unknown.
-	case first < 0 || path[first] != dir:
-		stock := slices.DeleteFunc(slices.Clone(path), func(d string) bool { return d == dir })
-		fault(survey.Warning, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart Nomad", strings.Join(append([]string{dir}, stock...), ":")),
-			"the drop-in in %s is not in effect, because it is not first in %s", dir, source)
-	case realErr != nil && !settings.Builtin:
-		fault(survey.Error, "add the stock plugins' directory to cni_path, after "+dir, "the drop-in has no stock plugins to call")
-	default:
-		inEffect = dir
+		// The check of Nomad's configuration has said why the order of the directories is unknown.
+	case first < 0 || path.dirs[first] != dir:
+		others := slices.DeleteFunc(slices.Clone(path.dirs), func(other string) bool { return other == dir })
+		wanted := strings.Join(append([]string{dir}, others...), ":")
+		cause := fmt.Sprintf("the drop-in in %s is not in effect, because it is not first in %s", dir, path.source)
+		reportFault(x, survey.Warning, cause, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart Nomad", wanted))
+	case stockErr != nil && !settings.Builtin:
+		reportFault(x, survey.Error, "the drop-in has no stock plugins to call", "add the stock plugins' directory to cni_path, after "+dir)
+	case dir != "":
+		x.Notes = append(x.Notes, survey.Note{Key: "dropIn", Value: dir, Sentence: "The drop-in in " + dir + " is in effect."})
 	}
+}
+
+func checkSettings(x *survey.Survey, settings dropin.Settings) {
 	if settings.Err != nil {
-		fault(survey.Error, "correct "+dropin.SettingsFile, "%s", cnierr.Message(settings.Err))
-	} else if name := settings.MTUFrom; name != "" {
-		if link, err := rtnl.Host.LinkNamed(name); link == nil && err == nil {
-			fault(survey.Error, "bring it up, or name another", "%s: mtuFrom: this host has no link %q", dropin.SettingsFile, name)
-		}
+		reportFault(x, survey.Error, cnierr.Message(settings.Err), "correct "+dropin.SettingsFile)
+		return
 	}
-	return inEffect
+	if settings.MTUFrom == "" {
+		return
+	}
+	link, err := rtnl.Host.LinkNamed(settings.MTUFrom)
+	if link == nil && err == nil {
+		cause := fmt.Sprintf("%s: mtuFrom: this host has no link %q", dropin.SettingsFile, settings.MTUFrom)
+		reportFault(x, survey.Error, cause, "bring it up, or name another")
+	}
+}
+
+func reportFault(x *survey.Survey, severity survey.Severity, cause, fix string) {
+	x.Report(survey.Finding{Severity: severity, Code: dropInFault, Cause: cause, Fix: fix})
 }

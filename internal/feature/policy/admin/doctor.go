@@ -1,10 +1,11 @@
-// Package policies checks that the policies on disk are in force.
 package admin
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/survey"
@@ -15,49 +16,119 @@ import (
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// Check compares the policies in force with their files. What a policy means to drop
-// is no finding.
-func Check(x *survey.Survey) {
-	x.Failed("read the policies in force", x.PoliciesErr)
-	checkPolicyFiles(x)
+// The kinds of finding about policies. The values are a public promise.
+const (
+	policyInvalid      survey.Code = "policy-invalid"
+	policyPending      survey.Code = "policy-pending"
+	policyUnidentified survey.Code = "policy-unidentified"
+	policyOrphaned     survey.Code = "policy-orphaned"
+)
 
-	choices, err := Choices(x.Host, x.Files)
-	x.Failed("read the policies in force", err)
-	pending := survey.Finding{Severity: survey.Warning, Code: survey.PolicyPending, Cause: "the policy on disk is not the one in force", Fix: x.CommandOnFiles("policy apply")}
-	for _, choice := range choices {
-		if d := cmp.Or(x.Seen.DomainOf(choice.Network), &model.StoredDomain{}); d.File != choice.File {
-			pending.Details = append(pending.Details, fmt.Sprintf("network %s names %s, and is under %s", choice.Network, cmp.Or(choice.File, "no file"), cmp.Or(d.File, "none")))
-		}
-	}
-	for _, d := range x.Seen.Drift {
-		if d.Kind == model.PolicyDrift {
-			pending.Details = append(pending.Details, d.What)
-		}
-	}
-	if len(pending.Details) > 0 {
-		x.Report(pending)
-	}
+// examination is the policies' part in one run of doctor.
+type examination struct {
+	*survey.Survey
+	// inForce is empty if readErr is set.
+	inForce []*spec.Evaluator
+	readErr error
+}
 
-	for _, d := range x.Policies {
-		for _, m := range d.Members {
-			if !m.Job.Identified() {
-				x.Report(survey.Finding{Severity: survey.Warning, Code: survey.PolicyUnidentified, Network: m.Network, Details: []string{describeMember(x, m)},
-					Cause: "containers have no job identity, so no rule of the policy limits or admits them",
-					Fix:   "restart Nomad 1.9.4 or later, which then says whose they are; or stop those allocations"})
-			}
-		}
-	}
-	if tables := x.Seen.OrphanTables; len(tables) > 0 {
-		x.Report(survey.Finding{Severity: survey.Warning, Code: survey.PolicyOrphaned, Details: tables, Fix: x.CommandOnFiles("init") + ", and restart Nomad",
-			Cause: "the record of a policy is lost; its tables stay as they are while they hold a container, and admit no new one"})
+// Checks compares the policies in force with their files. What a policy means to drop is no finding.
+func (Feature) Checks(x *survey.Survey) survey.Checks {
+	e := examination{Survey: x}
+	e.inForce, e.readErr = x.Host.PolicyDomains(x.Seen.Scopes())
+	return survey.Checks{
+		At:           map[survey.Stage]func(context.Context){survey.AfterDrift: e.check},
+		Transactions: e.transactions,
+		Admits:       e.admits,
+		DropsPing:    e.dropsPing,
 	}
 }
 
-func describeMember(x *survey.Survey, m model.Member) string {
+func (e examination) check(context.Context) {
+	e.Failed("read the policies in force", e.readErr)
+	e.checkFiles()
+	e.checkPending()
+	e.checkIdentities()
+	e.checkOrphans()
+}
+
+// checkFiles reads every policy file that is in force, or that the configuration names.
+func (e examination) checkFiles() {
+	files := []string{dropin.ReadSettings().PolicyFile}
+	for _, n := range e.Networks {
+		files = append(files, n.Config.PolicyFile)
+	}
+	for _, d := range e.inForce {
+		files = append(files, d.File)
+	}
+	slices.Sort(files)
+	for _, file := range slices.Compact(files) {
+		if file == "" {
+			continue
+		}
+		if _, _, err := e.Host.ReadPolicy(file); err != nil {
+			e.reportInvalid(file, err)
+		}
+	}
+}
+
+func (e examination) reportInvalid(file string, err error) {
+	f := survey.Finding{Severity: survey.Error, Code: policyInvalid, File: file, Cause: cnierr.Message(err),
+		Details: []string{"there is no earlier policy, so every ADD is refused"}, Fix: "edit the file until `" + survey.Command("policy check "+conflist.Quote(file)) + "` passes it"}
+	if fault, located := errors.AsType[*spec.Error](err); located {
+		f.Line, f.Column, f.Cause = fault.Line, fault.Column, fault.Message
+	}
+	if slices.ContainsFunc(e.inForce, func(d *spec.Evaluator) bool { return d.File == file }) {
+		f.Details = []string{"the last good policy stays in force until the next reboot, after which every ADD is refused"}
+	}
+	e.Report(f)
+}
+
+// checkPending finds networks that name another file than the one in force, and files that have been edited.
+func (e examination) checkPending() {
+	choices, err := Choices(e.Host, e.Files)
+	e.Failed("read the policies in force", err)
+	var details []string
+	for _, choice := range choices {
+		var inForce string
+		if d := e.Seen.DomainOf(choice.Network); d != nil {
+			inForce = d.File
+		}
+		if inForce != choice.File {
+			named, under := cmp.Or(choice.File, "no file"), cmp.Or(inForce, "none")
+			details = append(details, fmt.Sprintf("network %s names %s, and is under %s", choice.Network, named, under))
+		}
+	}
+	for _, d := range e.Seen.Drift {
+		if d.Kind == model.PolicyDrift {
+			details = append(details, d.What)
+		}
+	}
+	if len(details) > 0 {
+		e.Report(survey.Finding{Severity: survey.Warning, Code: policyPending, Details: details,
+			Cause: "the policy on disk is not the one in force", Fix: e.CommandOnFiles("policy apply")})
+	}
+}
+
+// checkIdentities finds containers under a policy whose job is not known.
+func (e examination) checkIdentities() {
+	for _, d := range e.inForce {
+		for _, m := range d.Members {
+			if m.Job.Identified() {
+				continue
+			}
+			e.Report(survey.Finding{Severity: survey.Warning, Code: policyUnidentified, Network: m.Network, Details: []string{e.describe(m)},
+				Cause: "containers have no job identity, so no rule of the policy limits or admits them",
+				Fix:   "restart Nomad 1.9.4 or later, which then says whose they are; or stop those allocations"})
+		}
+	}
+}
+
+func (e examination) describe(m model.Member) string {
 	if m.ContainerID != "" {
 		return fmt.Sprintf("container %s at %s", m.ContainerID, m.Addrs[0])
 	}
-	for _, c := range x.Containers {
+	for _, c := range e.Containers {
 		if slices.Contains(c.Addrs, m.Addrs[0]) {
 			return fmt.Sprintf("%s at %s", c, m.Addrs[0])
 		}
@@ -65,31 +136,37 @@ func describeMember(x *survey.Survey, m model.Member) string {
 	return fmt.Sprintf("the container at %s, behind %s", m.Addrs[0], m.Veths[0].Veth)
 }
 
-// checkPolicyFiles reads every file that is in force or is named.
-func checkPolicyFiles(x *survey.Survey) {
-	files := []string{dropin.ReadSettings().PolicyFile}
-	for _, n := range x.Networks {
-		files = append(files, n.Config.PolicyFile)
+// checkOrphans reports the tables of policies that the ledger has lost.
+func (e examination) checkOrphans() {
+	if tables := e.Seen.OrphanTables; len(tables) > 0 {
+		e.Report(survey.Finding{Severity: survey.Warning, Code: policyOrphaned, Details: tables, Fix: e.CommandOnFiles("init") + ", and restart Nomad",
+			Cause: "the record of a policy is lost; its tables stay as they are while they hold a container, and admit no new one"})
 	}
-	for _, d := range x.Policies {
-		files = append(files, d.File)
-	}
-	for _, file := range slices.Compact(slices.Sorted(slices.Values(files))) {
-		if file == "" {
+}
+
+// admits says how a policy limits the clients of a container's port, or returns "".
+func (e examination) admits(p survey.Port) string {
+	port := spec.PortOf(spec.Protocol(p.Protocol.Number()), p.To.Port())
+	for _, d := range e.inForce {
+		limit := d.At(p.To.Addr()).Admits(port, d.Text)
+		if limit == "" {
 			continue
 		}
-		_, _, err := x.Host.ReadPolicy(file)
-		if err == nil {
-			continue
+		if d.Audit {
+			return d.File + ", once it is enforced: " + limit
 		}
-		f := survey.Finding{Severity: survey.Error, Code: survey.PolicyInvalid, File: file, Cause: cnierr.Message(err),
-			Details: []string{"there is no earlier policy, so every ADD is refused"}, Fix: "edit the file until `" + survey.Command("policy check "+conflist.Quote(file)) + "` passes it"}
-		if fault, located := errors.AsType[*spec.Error](err); located {
-			f.Line, f.Column, f.Cause = fault.Line, fault.Column, fault.Message
-		}
-		if slices.ContainsFunc(x.Policies, func(d *spec.Evaluator) bool { return d.File == file }) {
-			f.Details = []string{"the last good policy stays in force until the next reboot, after which every ADD is refused"}
-		}
-		x.Report(f)
+		return d.File + ": " + limit
 	}
+	return ""
+}
+
+// dropsPing says why a policy drops a container's pings, or returns "".
+func (e examination) dropsPing(from, to netip.Addr) string {
+	for _, d := range e.inForce {
+		verdict := d.Judge(from, to, spec.PortOf(spec.ICMP, 0))
+		if !verdict.Allowed() && !d.Audit {
+			return "the policy's " + verdict.Denial(d.Text)
+		}
+	}
+	return ""
 }

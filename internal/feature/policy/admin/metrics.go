@@ -1,23 +1,25 @@
-package metrics
+package admin
 
 import (
 	"context"
-	"slices"
 
+	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/metric"
 )
 
-// policyFamilies returns none on a host without a policy.
-func policyFamilies(ctx context.Context, h *reconcile.Host, contents reconcile.Contents) ([]*metric.Family, error) {
-	domains, err := h.PolicyDomains(contents.Scopes())
+// Metrics measures the policies in force. It returns none on a host without a policy.
+func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metric.Family, error) {
+	domains, err := h.PolicyDomains(seen.Scopes())
 	if len(domains) == 0 {
 		return nil, err
 	}
 	info := metric.NewGauge("policy_info", "The policies in force.")
-	valid := metric.NewGauge("policy_file_valid", "Whether the policy's file can be used. If not, the last good policy is in force.")
+	valid := metric.NewGauge("policy_file_valid",
+		"Whether the policy's file can be used. If not, the last good policy is in force.")
 	unidentified := metric.NewGauge("policy_unidentified_containers", "Running containers that have no job identity.")
 	// A sum over a job's containers would fall when one stops, which reads as a reset.
 	denied := metric.NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
@@ -38,7 +40,8 @@ func policyFamilies(ctx context.Context, h *reconcile.Host, contents reconcile.C
 				continue
 			}
 			for _, direction := range spec.Directions() {
-				labels := slices.Concat(metric.JobLabels(m.Network, m.Job.Root()), []string{"container", m.ContainerID, "direction", direction.String()})
+				labels := metric.JobLabels(m.Network, m.Job.Root())
+				labels = append(labels, "container", m.ContainerID, "direction", direction.String())
 				denied.Add(float64(counts[i][direction]), labels...)
 			}
 		}

@@ -1,14 +1,18 @@
-package metrics
+package admin
 
 import (
+	"context"
+
 	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/core/heal"
+	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/metric"
 )
 
-// clusterFamilies takes the networks that are configured or in force.
-func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*metric.Family {
+// Metrics measures this node's place in each cluster network. It returns none if there is no such network.
+func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspection, networks []model.Network) ([]*metric.Family, error) {
 	joined := metric.NewGauge("cluster_joined", "Whether this node has its subnets in a cluster network.")
 	peers := metric.NewGauge("cluster_peers", "Other nodes of a cluster network, by the path to their first subnet.")
 	problems := metric.NewGauge("cluster_problems", "What the agent reports about a cluster network.")
@@ -19,7 +23,7 @@ func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*metric.Fa
 			joined.Add(0, "network", n.Name)
 		}
 	}
-	for _, m := range meshes {
+	for _, m := range seen.Meshes {
 		names[m.Network] = true
 		joined.Add(1, "network", m.Network)
 		for _, peer := range m.Peers {
@@ -30,7 +34,7 @@ func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*metric.Fa
 		for _, path := range []model.Path{model.Direct, model.VXLAN, model.NoPath} {
 			peers.Add(0, "network", name, "path", string(path))
 		}
-		status, _ := cluster.ReadStatus(name) // doctor reports a damaged one
+		status, _ := cluster.ReadStatus(name) // Doctor reports a status that cannot be read.
 		if status == nil || !duty.AgentRuns() {
 			continue
 		}
@@ -42,7 +46,7 @@ func clusterFamilies(networks []model.Network, meshes []model.Mesh) []*metric.Fa
 		}
 	}
 	if len(names) == 0 {
-		return nil
+		return nil, nil
 	}
-	return []*metric.Family{joined, peers, problems}
+	return []*metric.Family{joined, peers, problems}, nil
 }

@@ -1,19 +1,53 @@
-package doctor
+package admin
 
 import (
+	"context"
+	"maps"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/policy/admin"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/model"
 )
+
+// transactions returns the writes that doctor tries against the netlink buffers: that of the
+// policies in force, and that of the policies on disk if they differ.
+func (e examination) transactions() (all []survey.Transaction) {
+	inForce := e.Seen.Rules.Policies
+	if len(inForce) > 0 {
+		all = append(all, survey.Transaction{
+			Write:    writeOf(inForce),
+			Loss:     "the policy in force cannot be restored after a firewall reload or a reboot",
+			Severity: survey.ErrorIf(e.Drifted(model.Missing)),
+		})
+	}
+	onDisk := policiesOnDisk(e.Survey)
+	if len(onDisk) > 0 && !maps.Equal(textsOf(onDisk), textsOf(inForce)) {
+		all = append(all, survey.Transaction{
+			Write:    writeOf(onDisk),
+			Loss:     "the policy on disk cannot be loaded",
+			Severity: survey.Error,
+		})
+	}
+	return all
+}
+
+// writeOf writes all the policies in one transaction, as the reconciler does.
+func writeOf(policies []model.Domain) func(context.Context, *nftables.Conn) error {
+	return func(ctx context.Context, conn *nftables.Conn) error {
+		syncer := tables.Syncer{Conn: conn}
+		_, err := syncer.Apply(ctx, model.Rules{Policies: policies})
+		return err
+	}
+}
 
 // policiesOnDisk returns what the firewall would hold with every valid policy file in force,
 // on the networks that have been used and on those that only a conflist describes.
 func policiesOnDisk(x *survey.Survey) []model.Domain {
 	snapshot := x.Seen.Snapshot
-	choices, _ := admin.Choices(x.Host, x.Files) // policies.Check reports a failure
+	choices, _ := Choices(x.Host, x.Files) // checkPending reports a failure.
 	for _, n := range x.Networks {
 		unused := snapshot.Network(n.Config.Name) == nil
 		if unused && n.Fault == nil {
@@ -26,7 +60,7 @@ func policiesOnDisk(x *survey.Survey) []model.Domain {
 }
 
 // domainsOf groups networks by their policy files. It leaves out the files that are
-// faulty, which policies.Check reports.
+// faulty, which checkFiles reports.
 func domainsOf(x *survey.Survey, choices []reconcile.PolicyChoice) (domains []model.StoredDomain) {
 	for _, choice := range choices {
 		if choice.File == "" {
