@@ -32,6 +32,9 @@ type Rules struct {
 	Chains  []SharedChains
 	Subnets []Subnet
 	Guards  []Guard
+	// Joined are groups of subnets whose containers may connect straight to each other,
+	// although the subnets are Private.
+	Joined [][]netip.Prefix
 	// Policies have tables of their own, on either backend.
 	Policies []Domain
 	// Meshes have one each too.

@@ -2,76 +2,14 @@ package firewall
 
 import (
 	"cmp"
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/model"
 )
 
-// This file has the rules that say who may connect to a subnet's containers. Those of the
-// stage Guard drop the clients that may not. Those of Admit then take the rest past the
-// default of the host's own firewall.
-
-func (s subnet) admitRules() []Rule {
-	switch {
-	case s.Part:
-		return s.directRules()
-	case !s.Outbound:
-		return []Rule{s.from("mapped ports", Mapped, Accept), s.to("mapped ports", Mapped, Accept)}
-	case s.Ingress == model.IngressOpen && !s.Private:
-		return []Rule{s.from("outbound", AnyConn, Accept), s.to("ingress open", AnyConn, Accept)}
-	}
-	return append([]Rule{s.from("outbound", AnyConn, Accept), s.to("replies and mapped ports", Solicited, Accept)}, s.directRules()...)
-}
-
-// directRules admit the clients that may connect straight to a container.
-func (s subnet) directRules() []Rule {
-	if s.Ingress != model.IngressOpen {
-		return nil
-	}
-	if !s.Private {
-		return []Rule{s.to("ingress open", AnyConn, Accept)}
-	}
-	rules := s.fromUnmasqueraded(Accept)
-	if !s.Routed { // the bridge may hold other machines, which have no rule of their own
-		bridged := s.to("from the same bridge", AnyConn, Accept)
-		bridged.In = is(s.Link)
-		rules = append(rules, bridged)
-	}
-	return rules
-}
-
-// fromUnmasqueraded returns a rule for each network that sees the containers' own
-// addresses, and so must have a route to them.
-func (s subnet) fromUnmasqueraded(action Action) (rules []Rule) {
-	for _, source := range s.NoMasquerade {
-		rule := s.to("from noMasquerade", AnyConn, action)
-		rule.Src = is(source)
-		rules = append(rules, rule)
-	}
-	return rules
-}
-
-// clusterRules admit the other nodes' containers, and their hosts, as if they were on the
-// bridge. The network's own table has dropped any forged source in the range.
-func (s subnet) clusterRules() []Rule {
-	if s.Part || !s.Span.IsValid() {
-		return nil
-	}
-	if s.Outbound { // that admits the way to the cluster too
-		return []Rule{s.fromCluster(Accept)}
-	}
-	out := s.from("to the cluster", AnyConn, Accept)
-	out.Dst = is(s.Span)
-	return []Rule{s.fromCluster(Accept), out}
-}
-
-func (s subnet) fromCluster(action Action) Rule {
-	rule := s.to("from the cluster", AnyConn, action)
-	rule.Src = is(s.Span)
-	return rule
-}
-
-// sealRules stand in for the operator's lost rules, which may have closed anything.
+// sealRules close the subnet while the operator's own rules are lost, since those may have
+// closed anything.
 func (s subnet) sealRules() []Rule {
 	const purpose = "closed until the admin chain is whole"
 	if s.Part {
@@ -84,47 +22,58 @@ func (s subnet) sealRules() []Rule {
 	return []Rule{s.from(purpose, conn, Drop), s.to(purpose, conn, Drop)}
 }
 
-// policyPartners returns the subnets of the other networks that are under the same policy
-// file as own. The operator has made them one domain, in which the policy decides.
-func policyPartners(all model.Rules, own model.Subnet) (partners []model.Subnet) {
-	addr := own.Prefix.Addr()
-	at := slices.IndexFunc(all.Policies, func(scope model.Domain) bool { return scope.Covers(addr) })
-	if at < 0 {
+// loopbackRules close a port that is mapped on 127.0.0.1 to clients on other links than
+// the guarded ones. DNAT comes before the kernel's own check of that address, and the
+// host's own clients are never forwarded.
+func (s subnet) loopbackRules() []Rule {
+	if s.Part || !s.Prefix.Addr().Is4() {
 		return nil
 	}
-	for _, other := range all.Subnets {
-		inDomain := other.Routed && !other.Part && all.Policies[at].Covers(other.Prefix.Addr())
-		if inDomain && other.Prefix.Addr().Is4() == addr.Is4() && !other.Prefix.Contains(addr) {
-			partners = append(partners, other)
-		}
-	}
-	return partners
+	return []Rule{s.to("localhost ports stay on this host", MappedLoopback, Drop)}
 }
 
-// exceptCluster returns limits on access, which do not hold for a cluster network's nodes.
-func (s subnet) exceptCluster(limits []Rule) []Rule {
-	if len(limits) == 0 || !s.Span.IsValid() {
-		return limits
+// allowFromRules close the mapped ports to the clients that allowFrom does not list.
+func (s subnet) allowFromRules() []Rule {
+	if s.Part || len(s.AllowFrom) == 0 {
+		return nil
 	}
-	return append([]Rule{s.fromCluster(Return)}, limits...)
+	rules := s.spanIsExempt()
+	for _, source := range s.AllowFrom {
+		if model.FamilyOf(source.Addr()) != s.family() {
+			continue
+		}
+		allow := s.to("allowFrom", MappedInbound, Return)
+		if source.Bits() > 0 {
+			allow.Src = is(source)
+		}
+		rules = append(rules, allow)
+	}
+	refuse := s.to("not in allowFrom", MappedInbound, Drop)
+	if s.Routed {
+		refuse = s.outside(refuse) // Neighbours can connect directly anyway.
+	}
+	return append(rules, refuse)
 }
 
 // ingressRules keep routed hosts from the ports that are not mapped. A subnet that is cut
-// into parts is published as a whole, but private part by part.
+// into parts is published as a whole, but private part by part. joined are the subnets whose
+// containers may connect to it although it is private.
 //
 // Mapped ports get a rule of their own, since `nft list ruleset` loses the negation of
 // "DNAT" in an iptables rule. A saved copy would then drop just their clients.
-func (s subnet) ingressRules(partners []model.Subnet) []Rule {
+func (s subnet) ingressRules(joined []model.Subnet) []Rule {
 	published := s.Ingress == model.IngressPublished && !s.Part
 	if !s.Private && !published {
 		return nil
 	}
-	rules := []Rule{s.to("mapped ports", Mapped, Return)}
-	if s.Private {
-		rules = slices.Concat(rules, s.fromUnmasqueraded(Return), s.fromPartners(partners))
-	}
+	rules := append(s.spanIsExempt(), s.to("mapped ports", Mapped, Return))
 	drop := s.to("ingress published", Unanswered, Drop)
-	if s.Link == "" { // on ptp a neighbour is known by its address, which only counts on a veth
+	if s.Private {
+		rules = slices.Concat(rules, s.fromUnmasqueraded(Return), s.fromJoined(joined))
+		drop.Purpose = "private unless ingress is open"
+	}
+	if s.Link == "" {
+		// On ptp a neighbour is known only by its address, which counts only on a veth.
 		forged := drop
 		forged.In = not(string(model.PTPLinks))
 		rules = append(rules, forged)
@@ -137,32 +86,62 @@ func (s subnet) ingressRules(partners []model.Subnet) []Rule {
 	return append(rules, s.outside(drop))
 }
 
-func (s subnet) fromPartners(partners []model.Subnet) (rules []Rule) {
-	for _, partner := range partners {
-		rule := s.to("left to the policy", AnyConn, Return)
-		rule.Src, rule.In = is(partner.Prefix), is(cmp.Or(partner.Link, string(model.PTPLinks)))
+// spanIsExempt returns the rule that takes the neighbours on other hosts past the limits
+// that follow it, if the subnet has such neighbours.
+func (s subnet) spanIsExempt() []Rule {
+	if !s.Span.IsValid() {
+		return nil
+	}
+	return []Rule{s.fromSpan(Return)}
+}
+
+func (s subnet) fromSpan(action Action) Rule {
+	rule := s.to("from the span", AnyConn, action)
+	rule.Src = is(s.Span)
+	return rule
+}
+
+// fromUnmasqueraded returns a rule for each network that sees the containers' own
+// addresses, and so must have a route to them.
+func (s subnet) fromUnmasqueraded(action Action) []Rule {
+	var rules []Rule
+	for _, source := range s.NoMasquerade {
+		rule := s.to("from noMasquerade", AnyConn, action)
+		rule.Src = is(source)
 		rules = append(rules, rule)
 	}
 	return rules
 }
 
-func (s subnet) allowFromRules() (rules []Rule) {
-	if s.Part || len(s.AllowFrom) == 0 {
+func (s subnet) fromJoined(joined []model.Subnet) []Rule {
+	var rules []Rule
+	for _, other := range joined {
+		rule := s.to("from a joined subnet", AnyConn, Return)
+		rule.Src = is(other.Prefix)
+		rule.In = is(cmp.Or(other.Link, string(model.PTPLinks)))
+		rules = append(rules, rule)
+	}
+	return rules
+}
+
+// joinedWith returns the other subnets of own's family that want.Joined puts in one group with it.
+func joinedWith(want model.Rules, own subnet) []model.Subnet {
+	addr := own.Prefix.Addr()
+	at := slices.IndexFunc(want.Joined, func(group []netip.Prefix) bool { return covers(group, addr) })
+	if at < 0 {
 		return nil
 	}
-	for _, source := range s.AllowFrom {
-		if model.FamilyOf(source.Addr()) != model.FamilyOf(s.Prefix.Addr()) {
-			continue
+	var joined []model.Subnet
+	for _, other := range want.Subnets {
+		inGroup := other.Routed && !other.Part && covers(want.Joined[at], other.Prefix.Addr())
+		sameFamily := subnet(other).family() == own.family()
+		if inGroup && sameFamily && !other.Prefix.Contains(addr) {
+			joined = append(joined, other)
 		}
-		allow := s.to("allowFrom", MappedInbound, Return)
-		if source.Bits() > 0 {
-			allow.Src = is(source)
-		}
-		rules = append(rules, allow)
 	}
-	refuse := s.to("not in allowFrom", MappedInbound, Drop)
-	if s.Routed {
-		refuse = s.outside(refuse) // neighbours can connect directly anyway
-	}
-	return append(rules, refuse)
+	return joined
+}
+
+func covers(prefixes []netip.Prefix, addr netip.Addr) bool {
+	return slices.ContainsFunc(prefixes, func(prefix netip.Prefix) bool { return prefix.Contains(addr) })
 }

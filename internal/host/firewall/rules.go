@@ -1,59 +1,74 @@
 package firewall
 
 import (
-	"cmp"
-	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/pkg/portmap"
 )
 
 // Rules returns the rules that backend holds, in order within each stage.
-func Rules(s model.Rules, backend model.Backend) []Rule {
-	var all, allowFrom, ingress, last []Rule
-	for _, guard := range s.Guards {
+func Rules(want model.Rules, backend model.Backend) []Rule {
+	var all sections
+	for _, guard := range want.Guards {
 		if guard.Backend == backend {
-			all = append(all, guardRules(guard.Link)...)
+			all.first = append(all.first, guardRules(guard.Link)...)
 		}
 	}
-	for _, exemption := range s.Exemptions {
+	for _, exemption := range want.Exemptions {
 		if exemption.Backend == backend {
-			all = append(all, exemptionRule(exemption))
+			all.first = append(all.first, exemptionRule(exemption))
 		}
 	}
-	everyLink := slices.Contains(s.Guards, model.Guard{Backend: backend, Link: model.EveryLink})
-	for _, wanted := range s.Subnets {
-		subnet := subnet(wanted)
+	for _, wanted := range want.Subnets {
+		s := subnet(wanted)
 		if backend == model.IPTables {
-			all = append(all, subnet.own(Admit, append(subnet.admitRules(), subnet.clusterRules()...))...)
+			all.first = append(all.first, s.in(Admit, s.admitRules(), s.spanRules())...)
 		}
-		if subnet.Backend != backend {
-			continue
+		if s.Backend == backend {
+			all.add(want, s)
 		}
-		// A rule that returns ends the chain for the other subnets too. So the rules of
-		// allowFrom follow the rest, then those of ingress, and then the exceptions of noMasquerade.
-		masquerade := &all
-		if len(subnet.NoMasquerade) > 0 {
-			masquerade = &last
-		}
-		if slices.Contains(s.Sealed, model.FamilyOf(subnet.Prefix.Addr())) {
-			all = append(all, subnet.own(Guard, subnet.sealRules())...)
-		}
-		if !everyLink {
-			all = append(all, subnet.own(Guard, subnet.loopbackRules())...)
-		}
-		all = append(all, subnet.own(Guard, subnet.mssRules())...)
-		*masquerade = append(*masquerade, subnet.own(Guard, subnet.invalidRules())...)
-		all = append(all, subnet.own(Guard, subnet.markRules())...)
-		all = append(all, subnet.own(SourceNAT, subnet.mappedRules())...)
-		*masquerade = append(*masquerade, subnet.own(SourceNAT, subnet.outboundRules())...)
-		allowFrom = append(allowFrom, subnet.own(Guard, subnet.exceptCluster(subnet.allowFromRules()))...)
-		ingress = append(ingress, subnet.own(Guard, subnet.exceptCluster(subnet.ingressRules(policyPartners(s, wanted))))...)
 	}
+	return withoutRepeats(slices.Concat(all.first, all.allowFrom, all.ingress, all.noMasquerade))
+}
+
+// sections are the parts of the list of rules, in their order. All subnets share one chain
+// for each stage, so a rule that returns skips the later rules of the other subnets too.
+// Rules that return therefore come after all those that they must not skip.
+type sections struct {
+	first     []Rule
+	allowFrom []Rule
+	ingress   []Rule
+	// noMasquerade has the rules for outbound traffic of the subnets that have such exceptions.
+	noMasquerade []Rule
+}
+
+// add adds a subnet's rules of the stages Guard and SourceNAT.
+func (all *sections) add(want model.Rules, s subnet) {
+	outbound := &all.first
+	if len(s.NoMasquerade) > 0 {
+		outbound = &all.noMasquerade
+	}
+	if slices.Contains(want.Sealed, s.family()) {
+		all.first = append(all.first, s.in(Guard, s.sealRules())...)
+	}
+	everyLinkGuarded := slices.Contains(want.Guards, model.Guard{Backend: s.Backend, Link: model.EveryLink})
+	if !everyLinkGuarded {
+		all.first = append(all.first, s.in(Guard, s.loopbackRules())...)
+	}
+	all.first = append(all.first, s.in(Guard, s.mssRules())...)
+	*outbound = append(*outbound, s.in(Guard, s.invalidRules())...)
+	all.first = append(all.first, s.in(Guard, s.markRules())...)
+	all.first = append(all.first, s.in(SourceNAT, s.mappedRules())...)
+	*outbound = append(*outbound, s.in(SourceNAT, s.outboundRules())...)
+	all.allowFrom = append(all.allowFrom, s.in(Guard, s.allowFromRules())...)
+	all.ingress = append(all.ingress, s.in(Guard, s.ingressRules(joinedWith(want, s)))...)
+}
+
+// withoutRepeats keeps the first copy of each rule.
+func withoutRepeats(all []Rule) []Rule {
 	var rules []Rule
 	seen := map[Rule]bool{}
-	for _, rule := range slices.Concat(all, allowFrom, ingress, last) {
+	for _, rule := range all {
 		if !seen[rule] {
 			seen[rule] = true
 			rules = append(rules, rule)
@@ -77,25 +92,35 @@ func exemptionRule(e model.Exemption) Rule {
 // subnet builds the rules of a model.Subnet.
 type subnet model.Subnet
 
-func (s subnet) own(stage Stage, rules []Rule) []Rule {
+func (s subnet) family() model.Family { return model.FamilyOf(s.Prefix.Addr()) }
+
+// in joins lists of rules, puts them in a stage, and marks them as the subnet's. The rules
+// of a part belong to the whole subnet.
+func (s subnet) in(stage Stage, lists ...[]Rule) []Rule {
+	owner := s.Prefix
+	if s.Part {
+		owner = s.Peers
+	}
+	rules := slices.Concat(lists...)
 	for i := range rules {
-		if rules[i].Stage, rules[i].Subnet = stage, s.Prefix; s.Part {
-			rules[i].Subnet = s.Peers
-		}
+		rules[i].Stage = stage
+		rules[i].Subnet = owner
 	}
 	return rules
 }
 
+// to returns a rule for packets on their way to the subnet.
 func (s subnet) to(purpose string, conn Conn, action Action) Rule {
 	return Rule{Purpose: purpose, Dst: is(s.Prefix), Out: is(s.Link), Conn: conn, Action: action}
 }
 
+// from returns a rule for packets that come from the subnet.
 func (s subnet) from(purpose string, conn Conn, action Action) Rule {
 	return Rule{Purpose: purpose, Src: is(s.Prefix), In: is(s.Link), Conn: conn, Action: action}
 }
 
-// outside narrows r to packets that do not come from the subnet. The link is
-// the better witness, since a source address can be forged.
+// outside narrows r to packets that do not come from the subnet. It tests the link
+// where there is one, since a source address can be forged.
 func (s subnet) outside(r Rule) Rule {
 	switch {
 	case s.Link != "":
@@ -108,107 +133,14 @@ func (s subnet) outside(r Rule) Rule {
 	return r
 }
 
-// neighbours returns the destinations that always see a container's own address.
-func (s subnet) neighbours() netip.Prefix { return cmp.Or(s.Span, s.Peers, s.Prefix) }
-
-// loopbackRules close a port that is mapped on 127.0.0.1 to clients on other links than
-// the guarded ones. DNAT comes before the kernel's own check of that address, and the
-// host's own clients are never forwarded.
-func (s subnet) loopbackRules() []Rule {
-	if s.Part || !s.Prefix.Addr().Is4() {
-		return nil
-	}
-	return []Rule{s.to("localhost ports stay on this host", MappedLoopback, Drop)}
-}
-
+// mssRules make TCP choose segments that fit the route, in case the ICMP that would say so is lost.
 func (s subnet) mssRules() []Rule {
 	if s.Part && s.Routed {
-		return nil // those of the whole subnet do
+		return nil // The rules of the whole subnet cover it.
 	}
 	conn := Mapped
 	if s.Routed {
 		conn = AnyConn
 	}
 	return []Rule{s.from("MSS fits the route", conn, ClampMSS), s.to("MSS fits the route", conn, ClampMSS)}
-}
-
-// invalidRules drop what NAT would pass over, and so let out with the private source.
-// Where there is no NAT, such a packet may be half of a connection whose other half
-// takes another way.
-func (s subnet) invalidRules() []Rule {
-	drop := s.from("invalid packets", Invalid, Drop)
-	drop.Out = not(s.Link)
-	switch {
-	case !s.Routed && s.Indirect && s.Link != "":
-		return []Rule{drop}
-	case !s.Routed || !s.Masquerade:
-		return nil
-	case s.Link == "" || s.Span.IsValid():
-		drop.Dst = not(s.neighbours())
-	}
-	return append(s.exceptions(s.from("noMasquerade", Invalid, Return)), drop)
-}
-
-// exceptions returns r for each destination that is not masqueraded.
-func (s subnet) exceptions(r Rule) (rules []Rule) {
-	for _, destination := range s.NoMasquerade {
-		r.Dst = is(destination)
-		rules = append(rules, r)
-	}
-	return rules
-}
-
-func (s subnet) markRules() []Rule {
-	if s.KeepSourceOn == "" {
-		return nil
-	}
-	mark := s.to("replies would bypass the host", MappedInbound, SetMark)
-	mark.In, mark.OtherMark = not(s.KeepSourceOn), s.Mark
-	return []Rule{mark}
-}
-
-// mappedRules masquerade the clients of mapped ports that need it.
-func (s subnet) mappedRules() []Rule {
-	var rules []Rule
-	mapped := func(purpose string, narrow func(*Rule)) {
-		rule := s.to(purpose, MappedInbound, Masquerade)
-		narrow(&rule)
-		rules = append(rules, rule)
-	}
-	switch {
-	case s.KeepSourceOn != "":
-		mapped("replies would bypass the host", func(r *Rule) { r.Marked, r.OtherMark = true, s.Mark })
-		// These two pass the output hook, and so miss the mark.
-		mapped("the host's own clients", func(r *Rule) { r.FromHost = true })
-		mapped("hairpin", func(r *Rule) { r.Src = is(cmp.Or(s.Peers, s.Prefix)) })
-	case s.Indirect:
-		mapped("replies would bypass the host", func(*Rule) {})
-	case s.Backend == model.IPTables && !s.Unmarked:
-		// Each container's own chain marks what CNI-HOSTPORT-MASQ masquerades.
-	case s.SNAT == portmap.SNATAll:
-		mapped("masqAll", func(*Rule) {})
-	case s.SNAT == portmap.SNATHairpin:
-		// No link: a packet that is bridged back has none in postrouting.
-		mapped("hairpin", func(r *Rule) { r.Src, r.Out = is(cmp.Or(s.Peers, s.Prefix)), Match[string]{} })
-		if s.Prefix.Addr().Is4() {
-			mapped("localhost", func(r *Rule) { r.Src = is(model.Loopback) })
-		}
-	}
-	for _, clients := range s.Bypass {
-		mapped("replies would bypass the host", func(r *Rule) { r.Src = is(clients) })
-	}
-	return rules
-}
-
-func (s subnet) outboundRules() []Rule {
-	if !s.Masquerade {
-		return nil
-	}
-	group := model.FamilyOf(s.Prefix.Addr()).Multicast()
-	outbound := Rule{Purpose: "ipMasq", Src: is(s.Prefix), Dst: not(s.neighbours()), Action: Masquerade}
-	if s.Routed {
-		outbound.Out = not(s.Link) // or bridged broadcasts would match
-	}
-	return slices.Concat([]Rule{{Purpose: "multicast keeps its source", Src: is(s.Prefix), Dst: is(group), Action: Return}},
-		s.exceptions(Rule{Purpose: "noMasquerade", Src: is(s.Prefix), Action: Return}), []Rule{outbound})
 }

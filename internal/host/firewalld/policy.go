@@ -11,8 +11,8 @@ import (
 	"github.com/godbus/dbus/v5"
 )
 
-// PolicyName is our policy, which admits routed clients to the open subnets, and other nodes
-// to those of cluster networks.
+// PolicyName is our policy, which admits routed clients to the open subnets, and the
+// neighbours on other hosts to each subnet that has a span.
 const PolicyName = "nomad-cni-open"
 
 // settings describe a zone or a policy. Empty lists are left out.
@@ -22,7 +22,7 @@ const rulesKey = "rich_rules"
 
 func newPolicy() settings {
 	return settings{
-		"description":   dbus.MakeVariant(`Admits routed clients to container networks with "ingress": "open", and other nodes to cluster networks. nomad-bridge-cni rewrites its rules.`),
+		"description":   dbus.MakeVariant(`Admits routed clients to container networks with "ingress": "open", and neighbours on other hosts to networks that span them. nomad-bridge-cni rewrites its rules.`),
 		"ingress_zones": dbus.MakeVariant([]string{"ANY"}),
 		"egress_zones":  dbus.MakeVariant([]string{"ANY"}),
 		"target":        dbus.MakeVariant("CONTINUE"),

@@ -181,7 +181,7 @@ func (s *syncer) removeUnused(unused model.Unused) {
 	}
 	for _, name := range unused.Filtered {
 		remove(name, func(link *model.Link) {
-			s.change(model.SysctlDrift, name+" has nf_call_iptables on for no policy", func() error { return rtnl.SetCallsNetfilter(link.Index, false) })
+			s.change(model.SysctlDrift, name+" has nf_call_iptables on, although nothing filters its traffic", func() error { return rtnl.SetCallsNetfilter(link.Index, false) })
 		})
 	}
 	for _, name := range unused.Links {

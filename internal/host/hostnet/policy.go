@@ -14,7 +14,7 @@ import (
 // filter brings a bridge's own traffic to the host's forward chains.
 func (s *syncer) filter(bridge string) {
 	if sysctl.BridgeNetfilter.State() != sysctl.Present {
-		s.fail("bridge "+bridge, errors.New("policyFile needs the kernel module br_netfilter, which is not loaded; run `"+config.PluginName+" init`"))
+		s.fail("bridge "+bridge, errors.New("filtering its traffic needs the kernel module br_netfilter, which is not loaded; run `"+config.PluginName+" init`"))
 	}
 	if !rtnl.CallsNetfilter(bridge) && s.index(bridge) != 0 {
 		s.change(model.SysctlDrift, bridge+" has nf_call_iptables, nf_call_ip6tables or no_linklocal_learn off", func() error { return rtnl.SetCallsNetfilter(s.index(bridge), true) })

@@ -44,5 +44,6 @@ func (s State) Shared() State {
 		scopes[i].Members = nil
 	}
 	rules := model.Rules{Policies: scopes, Chains: s.Rules.Chains, Subnets: s.Rules.Subnets, Guards: s.Rules.Guards, Exemptions: s.Rules.Exemptions}
+	rules.Joined = s.Rules.Joined
 	return State{rules, s.Links}
 }

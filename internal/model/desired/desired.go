@@ -33,6 +33,7 @@ func Of(s Snapshot) State {
 	state.Rules.Policies, state.Rules.Meshes, state.Links.Carriers = s.Scopes(), meshes(s), carriers(s)
 	for _, scope := range state.Rules.Policies {
 		state.Links.Filtered = append(state.Links.Filtered, scope.Bridges...)
+		state.Rules.Joined = append(state.Rules.Joined, scope.Subnets)
 	}
 	running := s.In(model.Attached)
 	for _, rec := range s.Attachments {
