@@ -206,9 +206,11 @@ func (a *app) policyExplainCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "explain FROM TO PORT",
 		Short: "Say whether a connection is allowed, and by which rule",
-		Long: `Say whether the policy in force allows a connection, and by which rule. FROM and TO are
-each NAMESPACE/JOB, NAMESPACE/JOB/GROUP, an address, an allocation's ID, or host. A mapped
-port of the host is followed to its container. PORT is like 5432/tcp, 53 or icmp.`,
+		Long: `Say whether the policy in force and the network's own settings allow a connection, and by
+which rule. FROM and TO are each NAMESPACE/JOB, NAMESPACE/JOB/GROUP, an address, an
+allocation's ID, or host. A mapped port of the host is followed to its container, and a
+container is tried both directly and through the ports that are mapped to it.
+PORT is like 5432/tcp, 53 or icmp.`,
 		Example: `  nomad-bridge-cni policy explain prod/api prod/db 5432/tcp
   nomad-bridge-cni policy explain 192.0.2.7 host 8080`,
 		Args: cobra.ExactArgs(3),
@@ -238,6 +240,9 @@ port of the host is followed to its container. PORT is like 5432/tcp, 53 or icmp
 			}
 			lines = append(lines, verdict+model.Printable(fmt.Sprintf(": %s to %s, %s", answer.From, answer.To, answer.Port)),
 				model.Printable("  egress:  "+answer.Egress), model.Printable("  ingress: "+answer.Ingress))
+			if answer.Path != "" {
+				lines = append(lines, model.Printable("  path:    "+answer.Path))
+			}
 		}
 		if v.Audit {
 			lines = append(lines, "The policy is in audit mode, so what it denies is counted, and passes.")

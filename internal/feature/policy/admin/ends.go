@@ -1,0 +1,136 @@
+package admin
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/model"
+)
+
+// end is one end of a connection, as the operator has named it.
+type end struct {
+	spec.Party
+	// addr is set if the name stands for one container or machine.
+	addr netip.Addr
+	// addrs are all that the end may use. The host has none unless it was named by one.
+	addrs []netip.Addr
+}
+
+// resolve reads "host", an address, the start of a container's ID, or NAMESPACE/JOB with
+// or without /GROUP. Such a job need not be running.
+func (v View) resolve(name string) ([]end, error) {
+	if addr, err := netip.ParseAddr(name); err == nil {
+		return v.resolveAddr(addr.Unmap())
+	}
+	switch {
+	case name == "host":
+		return []end{{Party: spec.Party{Endpoint: spec.Endpoint{Kind: spec.Host}}}}, nil
+	case strings.Contains(name, "/"):
+		return v.resolveJob(name)
+	}
+	return v.resolveContainer(name)
+}
+
+func (v View) resolveAddr(addr netip.Addr) ([]end, error) {
+	if v.Vacant(addr) {
+		return nil, inputf("no running container has %s, so only the host can reach it; name a job instead, as NAMESPACE/JOB", addr)
+	}
+	return []end{v.endAt(addr)}, nil
+}
+
+// endAt returns whoever has one of the addresses, which all belong to one container or machine.
+func (v View) endAt(addrs ...netip.Addr) end {
+	return end{Party: v.At(addrs[0]), addr: addrs[0], addrs: addrs}
+}
+
+// resolveContainer finds the container whose ID is id, or else the only one whose ID starts with it.
+func (v View) resolveContainer(id string) ([]end, error) {
+	var ends []end
+	for _, m := range v.Members {
+		if id == "" || !strings.HasPrefix(m.ContainerID, id) {
+			continue
+		}
+		if m.ContainerID == id {
+			return []end{v.endAt(m.Addrs...)}, nil
+		}
+		ends = append(ends, v.endAt(m.Addrs...))
+	}
+	if len(ends) != 1 {
+		return nil, inputf("%d running containers have an ID that starts with %.60q; "+
+			"give NAMESPACE/JOB, an address, an allocation's ID or host", len(ends), id)
+	}
+	return ends, nil
+}
+
+// resolveJob returns an end for each running task group that has the name, or else one for
+// a job of that name that may yet start.
+func (v View) resolveJob(name string) ([]end, error) {
+	namespace, rest, _ := strings.Cut(name, "/")
+	var jobs []model.Job
+	for _, job := range v.Jobs() {
+		job.Alloc = ""
+		if job.Namespace == namespace && hasName(job, rest) && !slices.Contains(jobs, job) {
+			jobs = append(jobs, job)
+		}
+	}
+	if jobs == nil {
+		job := parseJob(namespace, rest)
+		if !job.Identified() {
+			return nil, inputf("%.60q lacks a namespace or a job; write it like prod/db", name)
+		}
+		jobs = []model.Job{job}
+	}
+	var ends []end
+	for _, job := range jobs {
+		party := v.Party(spec.Endpoint{Kind: spec.Container, Job: job})
+		ends = append(ends, end{Party: party, addrs: v.addrsOf(job)})
+	}
+	slices.SortFunc(ends, func(a, b end) int { return strings.Compare(a.String(), b.String()) })
+	return ends, nil
+}
+
+// hasName reports whether name is JOB or JOB/GROUP, for a job or the one that launched it.
+func hasName(job model.Job, name string) bool {
+	root := job.Root()
+	return slices.Contains([]string{job.ID, job.ID + "/" + job.Group, root.ID, root.ID + "/" + job.Group}, name)
+}
+
+// parseJob reads JOB or JOB/GROUP. The ID of a periodic or dispatched launch has a slash of its own.
+func parseJob(namespace, name string) model.Job {
+	cut := strings.LastIndex(name, "/")
+	last := name[cut+1:]
+	isLaunch := strings.HasPrefix(last, "periodic-") || strings.HasPrefix(last, "dispatch-")
+	if cut < 0 || isLaunch {
+		return model.Job{Namespace: namespace, ID: name}
+	}
+	return model.Job{Namespace: namespace, ID: name[:cut], Group: last}
+}
+
+// addrsOf returns the addresses of a task group's containers, those on this node first.
+// One that runs nowhere may start in any subnet of the domain, so each subnet's own address,
+// which no container has, stands in for it.
+func (v View) addrsOf(job model.Job) []netip.Addr {
+	belongs := func(running model.Job) bool { return running.Identity() == job || running.Root() == job }
+	var addrs []netip.Addr
+	for _, m := range v.Members {
+		if belongs(m.Job) {
+			addrs = append(addrs, m.Addrs...)
+		}
+	}
+	for _, network := range v.Remote {
+		for _, c := range network.Containers {
+			if belongs(c.Job) {
+				addrs = append(addrs, c.Addrs...)
+			}
+		}
+	}
+	if len(addrs) > 0 {
+		return addrs
+	}
+	for _, subnet := range v.Subnets {
+		addrs = append(addrs, subnet.Addr())
+	}
+	return addrs
+}
