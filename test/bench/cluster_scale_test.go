@@ -80,7 +80,7 @@ func (s *simulation) publish(peer model.Node, count int) (addr netip.Addr) {
 		containers = append(containers, model.RemoteContainer{Addrs: []netip.Addr{addr}, Job: model.Job{Namespace: namespace, ID: job, Group: "main"}})
 	}
 	_, err := s.Hold(s.T.Context(), peer, containers)
-	s.Must(errors.Join(err, s.Ring(s.T.Context(), peer.Subnets[0])))
+	s.Must(errors.Join(err, s.MarkChanged(s.T.Context(), peer.Subnets[0])))
 	return addr
 }
 

@@ -22,7 +22,7 @@ func zoningOf(s desired.Snapshot) model.Zoning {
 // zoningHolds reports whether firewalld has been seen to hold want since it last loaded
 // its configuration. paused says that it has just failed to take want.
 func (h *Host) zoningHolds(instance uint64, want model.Zoning) (holds, paused bool) {
-	if want.Equal(model.Zoning{}) && !firewalld.Claimed() {
+	if want.Equal(model.Zoning{}) && !firewalld.OwnsAnything() {
 		return true, false
 	}
 	last := h.Store.Zoned()

@@ -54,7 +54,7 @@ func (h *Host) Reset(ctx context.Context, dryRun bool) (c Cleared, err error) {
 func (c *Cleared) clearFirewalld(ctx context.Context, dryRun bool) error {
 	removed, err := firewalld.Syncer{DryRun: dryRun, Vacant: func(netip.Prefix) bool { return true }}.Reset(ctx)
 	if c.Changes = append(c.Changes, removed...); err != nil {
-		return fmt.Errorf("%w; firewalld keeps what %s lists until it runs and this command is repeated", err, firewalld.ClaimsFile)
+		return fmt.Errorf("%w; firewalld keeps what %s lists until it runs and this command is repeated", err, firewalld.OwnedFile)
 	}
 	return nil
 }

@@ -63,19 +63,19 @@ func (r *run) policyLoaded() bool {
 	return slices.Contains(ask[[]string](r.bus, mainPath, "policy.getPolicies"), PolicyName)
 }
 
-func describePolicy(state string, in scope) string {
+func describePolicy(state string, in configuration) string {
 	return fmt.Sprintf("policy %s %s firewalld's %s configuration", PolicyName, state, in)
 }
 
 // syncPolicy leaves a policy that is no longer needed in place, without rules, so that
 // no second reload is ever needed.
 func (r *run) syncPolicy(rules []string) {
-	if len(rules) == 0 && !r.claims.Policy {
+	if len(rules) == 0 && !r.owned.Policy {
 		return // and firewalld may be too old to know of policies
 	}
-	if !r.claims.Policy && !r.DryRun && r.err == nil {
-		r.claims.Policy = true
-		r.err = r.claims.store()
+	if !r.owned.Policy && !r.DryRun && r.err == nil {
+		r.owned.Policy = true
+		r.err = r.owned.store()
 	}
 	switch path := r.storedPolicy(); {
 	case path == "" && len(rules) > 0:
@@ -107,7 +107,7 @@ func (r *run) setRunningRules(rules []string) {
 // removePolicy does not reload, so the policy's name stays in the runtime configuration
 // until something else does.
 func (r *run) removePolicy() {
-	if !r.claims.Policy {
+	if !r.owned.Policy {
 		return
 	}
 	if r.policyLoaded() {
@@ -117,7 +117,7 @@ func (r *run) removePolicy() {
 		r.change(describePolicy("is no longer needed in", permanent), func() error { return r.do(path, "config.policy.remove") })
 	}
 	if r.err == nil && r.refused == nil && !r.DryRun {
-		r.claims.Policy = false
-		r.refused = r.claims.store()
+		r.owned.Policy = false
+		r.refused = r.owned.store()
 	}
 }

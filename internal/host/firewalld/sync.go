@@ -20,7 +20,7 @@ type Syncer struct {
 
 // Sync returns what differed. It goes on past what firewalld refuses.
 func (s Syncer) Sync(ctx context.Context, want model.Zoning) ([]model.Drift, error) {
-	if want.Equal(model.Zoning{}) && !Claimed() {
+	if want.Equal(model.Zoning{}) && !OwnsAnything() {
 		return nil, nil
 	}
 	return s.run(ctx, func(r *run) {
@@ -31,7 +31,7 @@ func (s Syncer) Sync(ctx context.Context, want model.Zoning) ([]model.Drift, err
 
 // Reset removes all that we have put in firewalld's configuration, and returns it.
 func (s Syncer) Reset(ctx context.Context) ([]model.Drift, error) {
-	if !Claimed() {
+	if !OwnsAnything() {
 		return nil, nil
 	}
 	return s.run(ctx, func(r *run) {
@@ -44,19 +44,19 @@ func (s Syncer) Reset(ctx context.Context) ([]model.Drift, error) {
 type run struct {
 	Syncer
 	*bus
-	claims  claims
+	owned   owned
 	drift   []model.Drift
 	refused error
 }
 
 func (s Syncer) run(ctx context.Context, work func(*run)) ([]model.Drift, error) {
-	claims, err := loadClaims()
+	claims, err := loadOwned()
 	if err != nil {
 		return nil, err
 	}
 	b, disconnect := connect(ctx)
 	defer disconnect()
-	r := &run{Syncer: s, bus: b, claims: claims}
+	r := &run{Syncer: s, bus: b, owned: claims}
 	work(r)
 	return r.drift, errors.Join(r.refused, r.err)
 }
@@ -75,10 +75,10 @@ func (r *run) change(what string, mend func() error) {
 	}
 }
 
-// scope is one of firewalld's two configurations.
-type scope string
+// configuration is one of firewalld's two configurations.
+type configuration string
 
 const (
-	running   scope = "runtime"
-	permanent scope = "permanent"
+	running   configuration = "runtime"
+	permanent configuration = "permanent"
 )

@@ -21,14 +21,14 @@ const (
 
 // binding puts a link or a source in a zone, in one of the configurations.
 type binding struct {
-	Scope scope  `json:"scope"`
-	Zone  string `json:"zone"`
-	Kind  kind   `json:"kind"`
-	Name  string `json:"name"`
+	In   configuration `json:"scope"`
+	Zone string        `json:"zone"`
+	Kind kind          `json:"kind"`
+	Name string        `json:"name"`
 }
 
 func (b binding) describe(state string) string {
-	return fmt.Sprintf("%s %s %s zone %s in firewalld's %s configuration", strings.ToLower(string(b.Kind)), b.Name, state, b.Zone, b.Scope)
+	return fmt.Sprintf("%s %s %s zone %s in firewalld's %s configuration", strings.ToLower(string(b.Kind)), b.Name, state, b.Zone, b.In)
 }
 
 func bindingsOf(m model.ZoneMember) []binding {
@@ -49,21 +49,21 @@ func (r *run) syncBindings(want model.Zoning) {
 		wanted = append(wanted, bindingsOf(m)...)
 	}
 	zones := zones{bus: r.bus, known: map[binding]string{}}
-	if len(wanted)+len(want.Departed)+len(r.claims.Bindings) > 0 {
+	if len(wanted)+len(want.Departed)+len(r.owned.Bindings) > 0 {
 		zones.active = ask[map[string]map[string][]string](r.bus, mainPath, "zone.getActiveZones")
 	}
-	for _, c := range slices.Clone(r.claims.Bindings) {
+	for _, c := range slices.Clone(r.owned.Bindings) {
 		switch {
 		case zones.of(c.binding) != c.Zone: // the operator has moved or removed it
 			if r.err == nil && !r.DryRun {
-				r.refused = errors.Join(r.refused, r.release(c))
+				r.refused = errors.Join(r.refused, r.disown(c))
 			}
 		case !slices.Contains(wanted, c.binding) && (c.Serves.IsSingleIP() || r.Vacant(c.Serves)):
 			r.change(c.describe("is no longer needed in"), func() error {
 				if err := r.edit("remove", c.binding); err != nil {
 					return err
 				}
-				return r.release(c)
+				return r.disown(c)
 			})
 			zones.set(c.binding, "")
 		}
@@ -79,30 +79,30 @@ func (r *run) syncBindings(want model.Zoning) {
 		}
 		for _, b := range bindingsOf(m) {
 			if zones.of(b) == "" {
-				r.change(b.describe("is missing from"), func() error { return r.bind(claim{b, m.Prefix}) })
+				r.change(b.describe("is missing from"), func() error { return r.bind(ownedBinding{b, m.Prefix}) })
 				zones.set(b, b.Zone)
 			}
 		}
 	}
 }
 
-func (r *run) bind(c claim) error {
-	r.claims.Bindings = append(r.claims.Bindings, c)
-	if err := r.claims.store(); err != nil {
+func (r *run) bind(c ownedBinding) error {
+	r.owned.Bindings = append(r.owned.Bindings, c)
+	if err := r.owned.store(); err != nil {
 		return err
 	}
 	return r.edit("add", c.binding)
 }
 
-func (r *run) release(c claim) error {
-	r.claims.Bindings = slices.DeleteFunc(r.claims.Bindings, func(o claim) bool { return o == c })
-	return r.claims.store()
+func (r *run) disown(c ownedBinding) error {
+	r.owned.Bindings = slices.DeleteFunc(r.owned.Bindings, func(o ownedBinding) bool { return o == c })
+	return r.owned.store()
 }
 
 // edit adds or removes a binding.
 func (r *run) edit(verb string, b binding) error {
 	method := "zone." + verb + string(b.Kind)
-	if b.Scope == running {
+	if b.In == running {
 		return r.do(mainPath, method, b.Zone, b.Name)
 	}
 	var zone dbus.ObjectPath
@@ -129,7 +129,7 @@ func (z zones) set(b binding, zone string) {
 // of returns the zone that has b's member in b's scope, or "".
 func (z zones) of(b binding) string {
 	b.Zone = ""
-	if _, known := z.known[b]; !known && b.Scope == permanent {
+	if _, known := z.known[b]; !known && b.In == permanent {
 		z.known[b] = ask[string](z.bus, configPath, "config.getZoneOf"+string(b.Kind), b.Name)
 	} else if !known {
 		z.known[b] = z.activeZoneOf(b)

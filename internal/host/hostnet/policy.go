@@ -23,7 +23,7 @@ func (s *syncer) filter(bridge string) {
 
 // claimFilters claims our own bridges, and the others on which it is we who turn
 // br_netfilter on.
-func (c *claimer) claimFilters(old, want []string) {
+func (c *ownership) claimFilters(old, want []string) {
 	for _, name := range want {
 		if link := c.link(name); link == nil || Ours(link) || slices.Contains(old, name) || !rtnl.CallsNetfilter(name) {
 			c.Filtered = append(c.Filtered, name)

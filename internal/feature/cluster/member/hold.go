@@ -64,7 +64,7 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 		return err
 	}
 	if m.carrier = m.link.name; m.mustRing {
-		if err := m.directory.Ring(requests, m.subnets[0]); err != nil {
+		if err := m.directory.MarkChanged(requests, m.subnets[0]); err != nil {
 			return err
 		}
 		m.mustRing = false

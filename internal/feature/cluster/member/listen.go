@@ -43,7 +43,7 @@ func send[T any](ctx context.Context, to chan<- T, value T) {
 
 // heard is the bells, or why they cannot be heard.
 type heard struct {
-	bells registry.Bells
+	bells registry.Markers
 	err   error
 }
 
@@ -55,9 +55,9 @@ func restAmong(peers int) time.Duration {
 
 // listen sends the bells whenever one has rung.
 func listen(ctx context.Context, n *config.Network, peers *atomic.Int64, news chan<- heard) {
-	var last registry.Bells
+	var last registry.Markers
 	await(ctx, n.Cluster, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
-		bells, index, err := Registry(client, n).AwaitBells(ctx, after)
+		bells, index, err := Registry(client, n).AwaitMarkers(ctx, after)
 		if err == nil && (after == 0 || !maps.Equal(bells, last)) {
 			last = bells
 			send(ctx, news, heard{bells: bells})

@@ -50,7 +50,7 @@ type member struct {
 	client *nomad.Client
 	// directory is nil until there are settings to go by.
 	directory *registry.Directory
-	bells     registry.Bells
+	bells     registry.Markers
 	// resyncAt is when to compare the settings and list every node again.
 	resyncAt time.Time
 	// recheckAt is when to read the faulty variables again.

@@ -108,7 +108,7 @@ func (d *Directory) Release(ctx context.Context, n model.Node) error {
 		case e.fault != nil && e.index != 0:
 			return *e.fault
 		case e.holder == nil || e.holder.ID != n.ID:
-			return d.Ring(ctx, n.Subnets[0])
+			return d.MarkChanged(ctx, n.Subnets[0])
 		}
 		if err := d.write(ctx, record{Node: n, Released: true}); errors.Is(err, nomad.ErrConflict) {
 			if err := nomad.Pause(ctx, d.Rand, attempt); err != nil {

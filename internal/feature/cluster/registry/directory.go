@@ -45,14 +45,14 @@ type Directory struct {
 	Lists map[string]model.PeerContainers
 
 	entries map[string]entry
-	// heard has each bell as it was before its shard was last listed.
-	heard Bells
+	// followed has each bell as it was before its shard was last listed.
+	followed Markers
 }
 
 // Open starts from the nodes that were known before. seen gives the index that Seen had for
 // one then, or 0 to have it read again.
 func Open(r Registry, known []model.Node, seen func(model.Node) uint64) *Directory {
-	d := &Directory{Registry: r, Lists: map[string]model.PeerContainers{}, entries: map[string]entry{}, heard: Bells{}}
+	d := &Directory{Registry: r, Lists: map[string]model.PeerContainers{}, entries: map[string]entry{}, followed: Markers{}}
 	for _, n := range known {
 		if r.CheckNode(n) == nil {
 			d.entries[r.NodePath(n.Subnets[0])] = entry{index: seen(n), holder: &n}
@@ -126,26 +126,26 @@ func (d *Directory) Recheck(ctx context.Context) error {
 
 // Refresh lists every node, and reads those that have changed. What it has read stays known after an error.
 func (d *Directory) Refresh(ctx context.Context) error {
-	bells, _, err := d.AwaitBells(ctx, 0)
+	markers, _, err := d.AwaitMarkers(ctx, 0)
 	if err == nil {
 		err = d.refresh(ctx, d.nodesDir())
 	}
-	if delete(bells, callBell); err == nil {
-		maps.Copy(d.heard, bells)
+	if delete(markers, callMarker); err == nil {
+		maps.Copy(d.followed, markers)
 	}
 	return err
 }
 
-// Follow is Refresh for the shards whose bells have rung.
-func (d *Directory) Follow(ctx context.Context, bells Bells) error {
-	for _, shard := range slices.Sorted(maps.Keys(bells)) {
-		if shard == callBell || bells[shard] == d.heard[shard] {
+// Follow is Refresh for the shards whose markers have index.
+func (d *Directory) Follow(ctx context.Context, markers Markers) error {
+	for _, shard := range slices.Sorted(maps.Keys(markers)) {
+		if shard == callMarker || markers[shard] == d.followed[shard] {
 			continue
 		}
 		if err := d.refresh(ctx, d.nodesDir()+shard+"/"); err != nil {
 			return err
 		}
-		d.heard[shard] = bells[shard]
+		d.followed[shard] = markers[shard]
 	}
 	return nil
 }

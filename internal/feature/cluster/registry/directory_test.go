@@ -25,7 +25,7 @@ func hold(t *testing.T, d *Directory, n model.Node, jobs []model.RemoteContainer
 	t.Helper()
 	subnets, err := d.Hold(t.Context(), n, jobs)
 	must(t, err)
-	must(t, d.Ring(t.Context(), subnets[0]))
+	must(t, d.MarkChanged(t.Context(), subnets[0]))
 	n.Subnets = subnets
 	return n
 }
@@ -42,7 +42,7 @@ func TestOneChangeCostsThreeRequests(t *testing.T) {
 	hold(t, writer, last, []model.RemoteContainer{{Addrs: []netip.Addr{model.GatewayOf(last.Subnets[0]).Next()}}})
 
 	store.Requests.Store(0)
-	bells, _, err := reader.AwaitBells(t.Context(), 0)
+	bells, _, err := reader.AwaitMarkers(t.Context(), 0)
 	must(t, err)
 	must(t, reader.Follow(t.Context(), bells))
 	if store.Requests.Load() != 3 || len(reader.Lists) != 1 {

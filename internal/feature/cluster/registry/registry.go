@@ -57,7 +57,7 @@ type Registry struct {
 func (r Registry) dir() string          { return nomad.Dir(Root, r.Network) }
 func (r Registry) settingsPath() string { return r.dir() + "settings" }
 func (r Registry) nodesDir() string     { return r.dir() + "nodes/" }
-func (r Registry) bellsDir() string     { return r.dir() + "bells/" }
+func (r Registry) markersDir() string   { return r.dir() + "bells/" }
 
 func shardOf(subnet netip.Prefix) string {
 	return fmt.Sprintf("%02d", model.SubnetNumber(subnet)%shards)
@@ -162,9 +162,9 @@ func unusable(path, cause, afterPurge string) cluster.Problem {
 	return cluster.Problemf(cluster.VariableProblem, fmt.Sprintf("run `nomad var purge %s` %s", path, afterPurge), "variable %s %s", path, cause)
 }
 
-// Ring tells every agent that the variable of a node with this first subnet has changed.
-func (r Registry) Ring(ctx context.Context, subnet netip.Prefix) error {
-	_, err := r.touch(ctx, r.bellsDir()+shardOf(subnet), map[string]string{})
+// MarkChanged tells every agent that the variable of a node with this first subnet has changed.
+func (r Registry) MarkChanged(ctx context.Context, subnet netip.Prefix) error {
+	_, err := r.touch(ctx, r.markersDir()+shardOf(subnet), map[string]string{})
 	return err
 }
 
@@ -174,16 +174,16 @@ func (r Registry) touch(ctx context.Context, path string, items map[string]strin
 	return r.Store.Put(ctx, path, items)
 }
 
-// Bells is the index of each bell, by its name.
-type Bells map[string]uint64
+// Markers is the index of each bell, by its name.
+type Markers map[string]uint64
 
-// AwaitBells returns once a bell may have rung since the call that returned after. For 0 it
+// AwaitMarkers returns once a bell may have rung since the call that returned after. For 0 it
 // does not wait. It may run beside any other call.
-func (r Registry) AwaitBells(ctx context.Context, after uint64) (Bells, uint64, error) {
-	indexes, index, err := r.Store.Await(ctx, r.bellsDir(), after)
-	bells := Bells{}
+func (r Registry) AwaitMarkers(ctx context.Context, after uint64) (Markers, uint64, error) {
+	indexes, index, err := r.Store.Await(ctx, r.markersDir(), after)
+	bells := Markers{}
 	for path, rung := range indexes {
-		bells[strings.TrimPrefix(path, r.bellsDir())] = rung
+		bells[strings.TrimPrefix(path, r.markersDir())] = rung
 	}
 	return bells, index, err
 }

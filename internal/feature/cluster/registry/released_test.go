@@ -106,7 +106,7 @@ func TestReleasedClaimsDecideNewOnes(t *testing.T) {
 
 func TestReleasedRollCallIsAnswered(t *testing.T) {
 	d, store := releasedCluster(t, "cluster")
-	bells, _, err := d.AwaitBells(t.Context(), 0)
+	bells, _, err := d.AwaitMarkers(t.Context(), 0)
 	must(t, err)
 	before := store.Index
 	must(t, d.Answer(t.Context(), bells, netip.MustParsePrefix("10.64.1.0/24")))

@@ -17,7 +17,7 @@ import (
 // whether one runs calls it.
 
 const (
-	callBell = "call"
+	callMarker = "call"
 	// callKey lists the first subnets of the nodes that are to answer, or is everyone.
 	callKey, everyone = "nodes", "*"
 	// callTime is how long an agent gets to answer.
@@ -38,7 +38,7 @@ func (r Registry) Call(ctx context.Context, nodes []model.Node) (silent []model.
 	var first uint64
 	for start, calledAt := time.Now(), (time.Time{}); len(silent) > 0 && time.Since(start) < callTime; {
 		if time.Since(calledAt) >= repeat {
-			index, err := r.touch(ctx, r.bellsDir()+callBell, map[string]string{callKey: namesOf(silent)})
+			index, err := r.touch(ctx, r.markersDir()+callMarker, map[string]string{callKey: namesOf(silent)})
 			if err != nil {
 				return nil, err
 			}
@@ -70,16 +70,16 @@ func namesOf(nodes []model.Node) string {
 
 // Answer tells a caller that the agent of the node with this first subnet runs, if the bells
 // have a new call for it.
-func (d *Directory) Answer(ctx context.Context, bells Bells, subnet netip.Prefix) error {
-	if bells[callBell] == d.heard[callBell] {
+func (d *Directory) Answer(ctx context.Context, markers Markers, subnet netip.Prefix) error {
+	if markers[callMarker] == d.followed[callMarker] {
 		return nil
 	}
-	call, err := d.Store.Read(ctx, d.bellsDir()+callBell)
+	call, err := d.Store.Read(ctx, d.markersDir()+callMarker)
 	if called := call.Items[callKey]; called == everyone || slices.Contains(strings.Fields(called), subnet.String()) {
 		_, err = d.touch(ctx, d.answerPath(subnet), map[string]string{})
 	}
 	if err == nil {
-		d.heard[callBell] = bells[callBell]
+		d.followed[callMarker] = markers[callMarker]
 	}
 	return err
 }

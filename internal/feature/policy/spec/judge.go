@@ -42,7 +42,7 @@ const (
 	OtherNamespace
 	NotKnown
 	OtherNetwork
-	Withheld
+	Disputed
 )
 
 // Consent is one end's answer.
@@ -135,7 +135,7 @@ func (c Consent) Explain(text string) string {
 		return `"isolateNamespaces" refuses an address for which its node has published no container`
 	case OtherNetwork:
 		return "only a container of the cluster network may connect to its other nodes"
-	case Withheld:
+	case Disputed:
 		return "other nodes may still take its address for another job's, until this node's agent has published it"
 	case Elsewhere:
 		return "its own node decides"

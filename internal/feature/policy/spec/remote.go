@@ -30,11 +30,11 @@ func (d *Evaluator) across(v Verdict, from, to netip.Addr) Verdict {
 		case elsewhere && !r.Own.Contains(from):
 			v[0] = Consent{Direction: Egress, Reason: OtherNetwork}
 		case m.Disputed && (elsewhere || slices.ContainsFunc(d.Remote, func(c model.RemoteNetwork) bool { return slices.Contains(c.Nodes, to) })):
-			v[0] = Consent{Direction: Egress, Reason: Withheld}
+			v[0] = Consent{Direction: Egress, Reason: Disputed}
 		}
 	}
 	if m := d.members[to]; m != nil && m.Disputed && d.isRemote(from) {
-		v[1] = Consent{Direction: Ingress, Reason: Withheld}
+		v[1] = Consent{Direction: Ingress, Reason: Disputed}
 	}
 	return v
 }

@@ -186,7 +186,7 @@ func (l Listing) othersIn(chain Chain) (rules []outline) {
 // in its own way.
 func beginsWithCatchAll(rules []outline) bool {
 	for _, rule := range rules {
-		if rule.scope != oneProtocol || rule.target != "REJECT" {
+		if rule.reach != oneProtocol || rule.target != "REJECT" {
 			return rule.isCatchAll()
 		}
 	}

@@ -12,17 +12,17 @@ import (
 
 // outline is as much of another program's rule as decides where our accepts go.
 type outline struct {
-	scope  scope
+	reach  reach
 	target string
 	// goTo means that packets do not come back from the target to the next rule.
 	goTo bool
 }
 
-// scope says which packets a rule is for.
-type scope int
+// reach says which packets a rule is for.
+type reach int
 
 const (
-	everyPacket scope = iota
+	everyPacket reach = iota
 	oneProtocol
 	somePackets
 )
@@ -37,9 +37,9 @@ func outlineOf(spec string) (o outline) {
 			return o
 		case option == "--comment" || (option == "-m" && value == "comment"):
 		case option == "-p":
-			o.scope = max(o.scope, oneProtocol)
+			o.reach = max(o.reach, oneProtocol)
 		default:
-			o.scope = somePackets
+			o.reach = somePackets
 			i-- // the option may have no value
 		}
 	}
@@ -53,7 +53,7 @@ func (o outline) isCatchAll() bool {
 	purpose, prefixed := strings.CutPrefix(o.target, "FORWARD_")
 	firewalldZones := prefixed && (strings.Contains(purpose, "ZONES") || strings.HasPrefix(purpose, "POLICIES"))
 	final := slices.Contains([]string{"DROP", "REJECT", "RETURN"}, o.target)
-	return o.scope == everyPacket && (final || firewalldZones)
+	return o.reach == everyPacket && (final || firewalldZones)
 }
 
 // mayDrop reports whether our accepts must follow the rule. Any chain may get a drop at
@@ -71,7 +71,7 @@ func (o outline) mayDrop() bool {
 // Docker's hold none: even a bare drop in DOCKER-USER is meant for containers.
 func (o outline) leadsEveryPacketTo() (Chain, bool) {
 	ours := o.target == forwardChain.Name || o.target == admitChain.Name
-	return Chain{"filter", o.target}, o.scope == everyPacket && o.target != "" && !ours && !strings.HasPrefix(o.target, dockerPrefix)
+	return Chain{"filter", o.target}, o.reach == everyPacket && o.target != "" && !ours && !strings.HasPrefix(o.target, dockerPrefix)
 }
 
 // sketch returns a text with the same outline as a rule of the nft variant. That spares
@@ -81,11 +81,11 @@ func sketch(rule nftables.KernelRule, family model.Family) string {
 	for _, expr := range rule.Exprs.All() {
 		o.take(expr.Get(unix.NFTA_EXPR_NAME).Text(), expr.Get(unix.NFTA_EXPR_DATA), family)
 	}
-	conditions := map[scope]string{oneProtocol: "-p some ", somePackets: "-m some "}[o.scope]
+	conditions := map[reach]string{oneProtocol: "-p some ", somePackets: "-m some "}[o.reach]
 	switch {
 	case o.target == "":
 		return ""
-	case o.target == admitChain.Name && o.scope != everyPacket:
+	case o.target == admitChain.Name && o.reach != everyPacket:
 		return nestedAdmitJump(family) // it may have to be deleted, which takes its whole text
 	case o.goTo:
 		return conditions + "-g " + o.target
@@ -121,7 +121,7 @@ func (o *outline) take(name string, data nftables.Attrs, family model.Family) {
 		o.target, o.goTo = verdictOf(data)
 		condition = everyPacket
 	}
-	o.scope = max(o.scope, condition)
+	o.reach = max(o.reach, condition)
 }
 
 // verdictOf returns the target that an immediate expression stands for, or "" if it only

@@ -39,7 +39,7 @@ func WithLocalnet(among func(name string) bool) (names []string, err error) {
 //
 // A claim lasts until what it names is seen to be gone, so that none is lost in a crash.
 func UpdateOwned(old model.Owned, want model.Links, vacant func(netip.Prefix) bool) (model.Owned, model.Unused, error) {
-	c := claimer{unused: model.Unused{Gateways: map[string][]netip.Prefix{}}, vacant: vacant}
+	c := ownership{unused: model.Unused{Gateways: map[string][]netip.Prefix{}}, vacant: vacant}
 	for _, bridge := range want.Bridges {
 		c.keep(bridge, findBridge(old.Bridges, bridge.Name))
 	}
@@ -77,21 +77,21 @@ func findBridge(bridges []model.Bridge, name string) *model.Bridge {
 	return nil
 }
 
-type claimer struct {
+type ownership struct {
 	model.Owned
 	unused model.Unused
 	vacant func(netip.Prefix) bool
 	err    error
 }
 
-func (c *claimer) link(name string) *model.Link {
+func (c *ownership) link(name string) *model.Link {
 	link, err := rtnl.Host.LinkNamed(name)
 	c.err = errors.Join(c.err, err)
 	return link
 }
 
 // keep claims a bridge that is wanted. old is its earlier claim, or nil.
-func (c *claimer) keep(want model.Bridge, old *model.Bridge) {
+func (c *ownership) keep(want model.Bridge, old *model.Bridge) {
 	link := c.link(want.Name)
 	ours := link == nil || Ours(link)
 	claim := model.Bridge{Name: want.Name, Gateways: slices.Clone(want.Gateways), Localnet: want.Localnet && (ours || !localnetOn(want.Name))}
@@ -112,7 +112,7 @@ func (c *claimer) keep(want model.Bridge, old *model.Bridge) {
 }
 
 // giveUp deals with a bridge that is no longer wanted, once no container is on it.
-func (c *claimer) giveUp(old model.Bridge) {
+func (c *ownership) giveUp(old model.Bridge) {
 	link := c.link(old.Name)
 	if link == nil || link.Kind != "bridge" {
 		return
@@ -133,7 +133,7 @@ func (c *claimer) giveUp(old model.Bridge) {
 
 // giveUpLocalnet has route_localnet turned off on another program's link, once no
 // container is on it. wanted says that the link is also the bridge of a network.
-func (c *claimer) giveUpLocalnet(name string, wanted bool) {
+func (c *ownership) giveUpLocalnet(name string, wanted bool) {
 	link := c.link(name)
 	if c.Localnet = append(c.Localnet, name); link == nil || wanted {
 		return
