@@ -52,7 +52,7 @@ func (a *agent) reattach(ctx context.Context) (waiting bool, err error) {
 			}
 		}
 		var drift []model.Drift
-		drift, waiting, err = heal.CutOff(ctx, h, suspects)
+		drift, waiting, err = heal.Reattach(ctx, h, suspects)
 		a.mended(drift, start, err)
 	})
 	return waiting, err

@@ -42,17 +42,18 @@ func evictFlows(h *reconcile.Host, rec model.Attachment, hint string) (finish fu
 	}
 
 	var eviction sync.WaitGroup
-	unplugged := make(chan struct{})
+	linksGone := make(chan struct{})
 	eviction.Go(func() {
-		// The call waits for the walk of the table, which the container's counters may spare it.
+		// The call waits for this walk of the connection table. The walk is shorter, or not needed,
+		// if the container's counters show that it never sent UDP.
 		mayHaveSent := routed && (hasUnknownPlugin(&rec) || carriedUDP(rec.Sandbox, hint))
 		if mayHaveSent {
 			stale.Senders = stale.Former
 		}
-		h.Tolerate(failure, flows.Departed(h.Store, stale, rec.Network, unplugged))
+		h.Tolerate(failure, flows.Departed(h.Store, stale, rec.Network, linksGone))
 	})
 	return func() {
-		close(unplugged)
+		close(linksGone)
 		eviction.Wait()
 	}
 }

@@ -1,5 +1,3 @@
-// Package detach undoes an attachment by its record, whoever asks: its own DEL, a
-// failed ADD, or a later call that finds it unfinished or dead.
 package detach
 
 import (
@@ -22,8 +20,9 @@ import (
 // finishes the job if this one does not. It needs the attachment's lock.
 func Withdraw(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error {
 	h.Tolerate("cannot note the removal", h.Store.BeginRemoval(rec.Key()))
-	h.Helper.Start() // there will be a socket or a link for it
-	rec.Phase, rec.RetryAt = model.Removing, 0
+	h.Helper.Start() // this teardown will hand it a socket to close or a link to delete
+	rec.Phase = model.Removing
+	rec.RetryAt = 0
 	out, err := h.Update(ctx, reconcile.Edit{Put: rec})
 	// The ports are gone. Stock portmap would only fail on a table that iptables cannot read.
 	if err == nil && out.Firewall.Fault != nil && rec.Ports.Backend != model.NFTables {
@@ -55,8 +54,12 @@ func Teardown(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 	if err == nil {
 		return nil
 	}
-	// The address may have a new owner by the time of the retry.
-	rec.StockRules, rec.Tag = rec.StockRules && rulesErr != nil, ""
+	// The address may have a new owner by the time of the retry, so stock rules that have been
+	// removed must not be removed again.
+	if rulesErr == nil {
+		rec.StockRules = false
+	}
+	rec.Tag = ""
 	if hung {
 		rec.RetryAt = ledger.Now() + reconcile.RetryPause
 	}
@@ -74,7 +77,7 @@ func RollBack(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 // removeInterfaces has the driver do its DEL, and removes the links and leases that
 // it leaves.
 func removeInterfaces(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hint string) error {
-	// The driver would free the addresses, whose next owner would inherit the connections.
+	// While connections are left, the driver must not free the addresses: their next owner would inherit them.
 	if err := h.ForgetConnections(rec); err != nil {
 		return errors.Join(err, removeLinks(h, rec))
 	}
@@ -136,8 +139,10 @@ func spareSuccessor(store ledger.Store, rec *model.Attachment) {
 func removeLinks(h *reconcile.Host, rec *model.Attachment) (err error) {
 	var names []string
 	for _, iface := range rec.Interfaces {
-		names, err = append(names, iface.Name), errors.Join(err, sandbox.Remove(rec.Sandbox, iface.LinkID, h.Helper.DeleteLink))
+		names = append(names, iface.Name)
+		err = errors.Join(err, sandbox.Remove(rec.Sandbox, iface.LinkID, h.Helper.DeleteLink))
 	}
+	// An ADD that did not finish may have made links that its record does not name.
 	if rec.Before != nil {
 		err = errors.Join(err, sandbox.RemoveNew(rec.Sandbox, rec.Before, names))
 	}
@@ -152,7 +157,7 @@ func deleteRecord(ctx context.Context, h *reconcile.Host, rec *model.Attachment)
 		}
 	}
 	if len(rec.Network.Links.HostLinks) > 0 {
-		return ReleaseHostLinks(ctx, h, rec)
+		return releaseHostLinks(ctx, h, rec)
 	}
 	return h.Store.Delete(ledger.Pending, rec.Key())
 }

@@ -8,10 +8,8 @@ import (
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
-	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/chain"
-	"nomad-bridge-cni/pkg/lock"
 )
 
 const (
@@ -27,7 +25,8 @@ const (
 // damaged. It needs the attachment's lock.
 func Load(h *reconcile.Host, key model.Key) (rec *model.Attachment, unfinished bool, err error) {
 	unfinished = h.Store.Has(ledger.Pending, key)
-	if rec, err = h.Store.Latest(key); rec != nil && unfinished {
+	rec, err = h.Store.Latest(key)
+	if rec != nil && unfinished {
 		h.Tolerate("cannot end the delegates of a killed call", chain.Reap(rec.Tag))
 	}
 	return rec, unfinished, err
@@ -59,7 +58,8 @@ func FinishAll(ctx context.Context, h *reconcile.Host) (finished []*model.Attach
 		one, cancel := context.WithTimeout(ctx, finishTime)
 		rec, finishErr := finish(one, h, key, ledger.Now()+reconcile.RetryPause)
 		cancel()
-		if err = errors.Join(err, finishErr); rec != nil && finishErr == nil {
+		err = errors.Join(err, finishErr)
+		if rec != nil && finishErr == nil {
 			finished = append(finished, rec)
 		}
 	}
@@ -75,54 +75,22 @@ func Unfinished(store ledger.Store, pending []*model.Attachment) []*model.Attach
 }
 
 // finish undoes an attachment and returns it, if it is unfinished, its retry is due by
-// then, and no call is at work on it. A damaged record is left to gc.
-func finish(ctx context.Context, h *reconcile.Host, key model.Key, then time.Duration) (*model.Attachment, error) {
+// the time dueBy, and no call is at work on it. A damaged record is left to gc.
+func finish(ctx context.Context, h *reconcile.Host, key model.Key, dueBy time.Duration) (*model.Attachment, error) {
 	unlock, err := h.TryLock(key)
 	if err != nil {
 		return nil, nil // whoever has the lock is at work on it
 	}
 	defer unlock()
 	rec, unfinished, _ := Load(h, key)
-	if rec == nil || !unfinished || rec.RetryAt > then {
+	if rec == nil || !unfinished || rec.RetryAt > dueBy {
 		return nil, nil
 	}
 	h.Log.Info("undoing an unfinished call", "attachment", key)
-	if err = reclaim(ctx, h, rec, "a call did not finish"); err != nil {
+	err = reclaim(ctx, h, rec, "a call did not finish")
+	if err != nil {
 		rec.RetryAt = ledger.Now() + reconcile.RetryPause
 		h.Tolerate("cannot note what is left", h.Store.Put(rec))
 	}
 	return rec, err
-}
-
-// Evict tears down an attachment that has had no DEL, unless a call is at work on it or has
-// replaced it since the proof was made.
-func Evict(ctx context.Context, h *reconcile.Host, proof liveness.Proof) error {
-	rec := proof.Record()
-	if rec == nil {
-		return errors.New("no attachment is evicted without proof that its container is gone")
-	}
-	const moment = 50 * time.Millisecond // others take the lock for that long to see whether it is free
-	waiting, cancel := context.WithTimeout(ctx, moment)
-	defer cancel()
-	unlock, err := h.Lock(waiting, rec.Key())
-	if errors.Is(err, lock.ErrHeld) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	defer unlock()
-	now, _, err := Load(h, rec.Key())
-	if now == nil || now.Order != rec.Order || now.Sandbox != rec.Sandbox {
-		return err
-	}
-	return reclaim(ctx, h, now, "it got no DEL")
-}
-
-// reclaim is Teardown for an attachment that is not the call's own.
-func reclaim(ctx context.Context, h *reconcile.Host, rec *model.Attachment, why string) error {
-	start := time.Now()
-	err := Teardown(ctx, h, rec, "")
-	h.History.Reclaimed(rec, why, start, err)
-	return err
 }

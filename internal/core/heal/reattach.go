@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -18,8 +19,16 @@ import (
 	"nomad-bridge-cni/pkg/lock"
 )
 
-// reattachAll attaches every allocation that is cut off to its new namespace, and returns what it
-// found wrong. waiting says that some may need it later. It goes on past errors.
+// Reattach attaches every allocation that a restart of dockerd has cut off to its new namespace,
+// and returns what it found wrong. waiting says that Docker may yet bring some back, or that some
+// need another try. It goes on past errors.
+func Reattach(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (mended []model.Drift, waiting bool, err error) {
+	start := time.Now()
+	mended, waiting, err = reattachAll(ctx, h, recorded)
+	h.History.Repaired(mended, start, err)
+	return mended, waiting, err
+}
+
 func reattachAll(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (drift []model.Drift, waiting bool, err error) {
 	all, err := suspects(h.Store, recorded)
 	if len(all) == 0 {
@@ -31,30 +40,32 @@ func reattachAll(ctx context.Context, h *reconcile.Host, recorded []*model.Attac
 	}
 	defer held.Release()
 	judge := newJudge(h)
-	for _, rec := range all {
+	for _, suspect := range all {
 		// Another process may have seen to it while this one waited for the lock.
-		if rec = currentRecord(h.Store, rec.Key()); rec == nil {
+		rec := currentRecord(h.Store, suspect.Key())
+		if rec == nil {
 			continue
 		}
-		switch fate, replacement := judge.FateOf(ctx, rec); fate {
+		fate, replacement := judge.FateOf(ctx, rec)
+		switch fate {
 		case liveness.Awaited:
 			waiting = true
 		case liveness.Final:
 			err = errors.Join(err, h.Store.Delete(ledger.Reattaching, rec.Key()))
 		case liveness.Replaced:
-			drift = append(drift, driftOf(rec))
+			drift = append(drift, namespaceDrift(rec))
 			if addErr := attachAgain(ctx, h, rec, replacement); addErr != nil {
-				waiting, err = true, errors.Join(err, fmt.Errorf("attach %s again: %w", rec, addErr))
+				waiting = true
+				err = errors.Join(err, fmt.Errorf("attach %s again: %w", rec, addErr))
 			}
 		}
 	}
 	return drift, waiting, errors.Join(err, judge.Err())
 }
 
-// attachAgain first sets a copy of the record aside. The ADD replaces the record, and
-// if it fails or is killed leaves none.
+// attachAgain repeats the runtime's own ADD, through every plugin of the conflist, so that the
+// plugins before and after ours do their part as well.
 func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, replacement *liveness.Replacement) error {
-	path := replacement.Path
 	ctx, cancel := context.WithTimeout(ctx, config.DefaultOptions.Timeout)
 	defer cancel()
 	steps, version, err := docker.CachedSteps(rec)
@@ -64,52 +75,58 @@ func attachAgain(ctx context.Context, h *reconcile.Host, rec *model.Attachment, 
 	for i := range steps {
 		steps[i].Args = withJob(steps[i].Args, rec.Job)
 	}
-	if err := checkVacant(h.Store, rec, path); err != nil {
+	if err := checkNameIsFree(h.Store, rec, replacement.Path); err != nil {
 		return err
 	}
-	// Sockets that are closing keep a namespace, and its address, for minutes.
-	lingers := liveness.Of(rec) != liveness.Gone
-	var proof liveness.Proof
-	if lingers {
-		if proof, err = replacement.ProveOldUnused(ctx); err != nil {
-			return err
-		}
-	}
-	if err := h.Store.PutReattaching(rec); err != nil {
+	if err := leaveOldNamespace(ctx, h, rec, replacement); err != nil {
 		return err
-	}
-	if lingers {
-		if err := detach.Evict(ctx, h, proof); err != nil {
-			return err
-		}
 	}
 
-	runner := h.Plugins.Runner(&model.Attachment{ContainerID: rec.ContainerID, Path: rec.Path, CNIVersion: version}, path)
-	runner.AsRuntime, runner.Env = true, append(slices.Clone(runner.Env), config.Reattach{Addrs: rec.Addrs(), Order: rec.Order}.Env())
+	runner := h.Plugins.Runner(&model.Attachment{ContainerID: rec.ContainerID, Path: rec.Path, CNIVersion: version}, replacement.Path)
+	runner.AsRuntime = true
+	runner.Env = append(slices.Clone(runner.Env), config.Reattach{Addrs: rec.Addrs(), Order: rec.Order}.Env())
 	res, err := runner.Add(ctx, steps, nil)
 	if err != nil {
 		return err
 	}
-	// Nomad goes on advertising the first address, so another is no cure.
-	if now, _ := h.Store.Get(ledger.Ready, rec.Key()); now != nil && now.Advertised() != rec.Advertised() {
-		err = errors.Join(fmt.Errorf("it cannot have its address %s back; run `nomad alloc stop %s`", rec.Advertised(), rec.ContainerID),
-			runner.Del(ctx, steps, res))
+	// Nomad goes on advertising the old address, so any other is of no use.
+	now, _ := h.Store.Get(ledger.Ready, rec.Key())
+	if now != nil && now.Advertised() != rec.Advertised() {
+		lost := fmt.Errorf("it cannot have its address %s back; run `nomad alloc stop %s`", rec.Advertised(), rec.ContainerID)
+		err = errors.Join(lost, runner.Del(ctx, steps, res))
 	}
 	return errors.Join(err, h.Store.Delete(ledger.Reattaching, rec.Key()))
 }
 
-// withJob adds the identity that a record has learnt since an ADD that had none.
+// leaveOldNamespace clears the way for the new ADD. It sets a copy of the record aside, because
+// that ADD replaces the record, and leaves none if it fails or is killed.
+func leaveOldNamespace(ctx context.Context, h *reconcile.Host, rec *model.Attachment, replacement *liveness.Replacement) error {
+	if liveness.Of(rec) == liveness.Gone {
+		return h.Store.PutReattaching(rec) // the ADD itself removes an attachment whose links are gone
+	}
+	proof, err := replacement.ProveOldUnused(ctx)
+	if err != nil {
+		return err
+	}
+	if err := h.Store.PutReattaching(rec); err != nil {
+		return err
+	}
+	return detach.Evict(ctx, h, proof)
+}
+
+// withJob adds the job to CNI_ARGS that lack it. The record may have learnt it from a later call.
 func withJob(args string, job model.Job) string {
 	if !job.Identified() || config.Args(args).Job().Identified() {
 		return args
 	}
-	return strings.TrimSuffix(fmt.Sprintf("IgnoreUnknown=true;NOMAD_NAMESPACE=%s;NOMAD_JOB_ID=%s;NOMAD_GROUP_NAME=%s;NOMAD_ALLOC_ID=%s;%s",
-		job.Namespace, job.ID, job.Group, job.Alloc, args), ";")
+	joined := fmt.Sprintf("IgnoreUnknown=true;NOMAD_NAMESPACE=%s;NOMAD_JOB_ID=%s;NOMAD_GROUP_NAME=%s;NOMAD_ALLOC_ID=%s;%s",
+		job.Namespace, job.ID, job.Group, job.Alloc, args)
+	return strings.TrimSuffix(joined, ";")
 }
 
-// checkVacant fails if the new namespace has an interface of rec's name that is not ours,
+// checkNameIsFree fails if the new namespace has an interface of rec's name that is not ours,
 // which the DEL after a refused ADD would remove.
-func checkVacant(store ledger.Store, rec *model.Attachment, path string) error {
+func checkNameIsFree(store ledger.Store, rec *model.Attachment, path string) error {
 	netns, err := sandbox.Open(path)
 	if err != nil {
 		return fmt.Errorf("%s %w", path, err)

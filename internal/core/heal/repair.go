@@ -14,9 +14,6 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// This file brings the whole host in line with the ledger, or says what that
-// would take. CHECK, `repair`, `init` and `doctor` all come through here.
-
 // Inspection is the ledger compared with the host.
 type Inspection struct {
 	reconcile.Contents
@@ -33,8 +30,8 @@ type Inspection struct {
 	Err error
 }
 
-// Inspect finds what Host would mend. It changes nothing and holds up no call, so one that is
-// under way can look like drift: only what is still there after that transaction counts.
+// Inspect finds what Repair would mend. It changes nothing and holds up no call, so one that is
+// under way can look like drift. Only what a second look finds too, after that transaction, counts.
 func Inspect(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 	first, err := look(ctx, h)
 	if err != nil || len(first.Drift) == 0 {
@@ -55,8 +52,9 @@ func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 	}
 	h.CompareZoning(ctx, out)
 	cutOff, dockerErr := dueForReattachment(ctx, h, contents.Attachments)
-	drift := slices.Concat(out.Drift, leaseDrift(ipam.Lost(h.Store, contents.In(model.Attached)...)),
-		unfinishedDrift(detach.Unfinished(h.Store, contents.Pending)), cutOff)
+	lostLeases := ipam.Lost(h.Store, contents.In(model.Attached)...)
+	unfinished := detach.Unfinished(h.Store, contents.Pending)
+	drift := slices.Concat(out.Drift, leaseDrift(lostLeases), unfinishedDrift(unfinished), cutOff)
 	return &Inspection{Contents: contents, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains,
 		OrphanTables: out.Policy.OrphanTables, Err: errors.Join(out.Err(), dockerErr)}, nil
 }
@@ -64,32 +62,36 @@ func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 // Repair mends the host's side of every running container, undoes the calls that died,
 // and returns what was wrong. It goes on past errors.
 func Repair(ctx context.Context, h *reconcile.Host) ([]model.Drift, error) {
-	out, mended, err := run(ctx, h, reconcile.Edit{})
+	out, mended, err := repairAll(ctx, h, reconcile.Edit{})
 	if out != nil {
 		err = errors.Join(err, out.Err())
 	}
 	return mended, err
 }
 
-// Init is Host for one network, which it stores with its access, under the policy chosen. It fails only for
-// that network. If it was stored already, fresh is false, and mended is what had
-// drifted since.
-func Init(ctx context.Context, h *reconcile.Host, n model.Network, policies []reconcile.PolicyChoice) (fresh bool, mended []model.Drift, err error) {
+// Init stores a network with its access, and repairs the host. It fails only for that network.
+// If the network was stored already, fresh is false, and mended is what had drifted since.
+func Init(
+	ctx context.Context, h *reconcile.Host, n model.Network, policies []reconcile.PolicyChoice,
+) (fresh bool, mended []model.Drift, err error) {
 	stored := h.Store.Network(n.Name)
 	if stored != nil {
 		n.Note = stored.Note
 	}
-	out, mended, err := run(ctx, h, reconcile.Edit{Network: &n, Access: &n, Policies: policies})
+	out, mended, err := repairAll(ctx, h, reconcile.Edit{Network: &n, Access: &n, Policies: policies})
 	if out != nil && err == nil {
 		err = errors.Join(out.RulesErr(), out.ZoningErr()) // on either backend, some of its rules are in iptables
 	}
-	if stored == nil || stored.Revision() != n.Revision() || !stored.Access.Equal(n.Access) {
+	unchanged := stored != nil && stored.Revision() == n.Revision() && stored.Access.Equal(n.Access)
+	if !unchanged {
 		return true, nil, err
 	}
 	return false, mended, err
 }
 
-func run(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
+// repairAll makes an edit, and then does all of Repair's work. If the edit stores a network, as that
+// of Init does, the troubles of other attachments are only logged.
+func repairAll(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
 	if err := h.Store.Create(); err != nil {
 		return nil, nil, err
 	}
@@ -97,9 +99,9 @@ func run(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcil
 	if out == nil {
 		return nil, nil, err
 	}
-	// RepairRunning containers come first, since this may wait for delegates.
+	// The running containers came first, since what follows may wait for delegates.
 	finished, finishErr := detach.FinishAll(ctx, h)
-	cutOff, _, dockerErr := CutOff(ctx, h, out.Snapshot.Attachments)
+	cutOff, _, dockerErr := Reattach(ctx, h, out.Snapshot.Attachments)
 	finishErr = errors.Join(finishErr, dockerErr)
 	if edit.Network != nil {
 		h.Tolerate("cannot finish an earlier call", finishErr)
@@ -125,23 +127,17 @@ func RepairRunning(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) 
 	seen := map[string]bool{}
 	for _, rec := range running {
 		if revision := rec.Network.Revision(); !seen[revision] {
-			seen[revision], err = true, errors.Join(err, ipam.Repair(ctx, h.Store, rec.Network))
+			seen[revision] = true
+			err = errors.Join(err, ipam.Repair(ctx, h.Store, rec.Network))
 		}
 	}
 	mended := slices.Concat(out.Drift, leaseDrift(lost))
-	if edit.Network == nil || len(running) > 0 { // what the first init builds was never lost
+	// What the first init builds was never lost, so it is no repair for the history.
+	firstInit := edit.Network != nil && len(running) == 0
+	if !firstInit {
 		h.History.Repaired(mended, start, errors.Join(err, out.Err()))
 	}
 	return out, mended, err
-}
-
-// CutOff is the part of Host for allocations that a restart of dockerd has cut off.
-// waiting says that Docker may yet bring some back.
-func CutOff(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (mended []model.Drift, waiting bool, err error) {
-	start := time.Now()
-	mended, waiting, err = reattachAll(ctx, h, recorded)
-	h.History.Repaired(mended, start, err)
-	return mended, waiting, err
 }
 
 func leaseDrift(lost []ipam.Owed) (drift []model.Drift) {

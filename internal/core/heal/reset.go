@@ -18,8 +18,6 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// This file takes all that we have made off a host that has no containers.
-
 // Reset removes our links, rules, sysctls and part of firewalld's configuration, and
 // what dead containers of ours have left. It changes nothing with dryRun, or if any
 // container runs or might.
@@ -42,21 +40,20 @@ func Reset(ctx context.Context, h *reconcile.Host, dryRun bool) (reconcile.Clear
 	}
 	cleared, err := h.Reset(ctx, dryRun)
 	for _, rec := range contents.In(model.Dead) {
-		cleared.Changes = slices.Insert(cleared.Changes, 0, model.Drift{Kind: model.Stale, What: "record and leases of dead " + rec.String()})
+		removed := model.Drift{Kind: model.Stale, What: "record and leases of dead " + rec.String()}
+		cleared.Changes = slices.Insert(cleared.Changes, 0, removed)
 	}
 	return cleared, err
 }
 
-// removeDead also frees the addresses of host-side links that outlived their containers.
+// removeDead evicts the dead, and frees the addresses of host-side links that outlived their containers.
 func removeDead(ctx context.Context, h *reconcile.Host, dead []liveness.Proof, networks []model.Network) error {
 	err := h.Store.Create()
 	for _, proof := range dead {
 		err = errors.Join(err, detach.Evict(ctx, h, proof))
 	}
 	for _, n := range networks {
-		if len(n.Links.HostLinks) > 0 {
-			err = errors.Join(err, detach.ReleaseHostLinks(ctx, h, &model.Attachment{Network: n, Path: h.PluginDirs}))
-		}
+		err = errors.Join(err, detach.ReleaseUnusedHostLinks(ctx, h, n))
 	}
 	return err
 }
@@ -68,7 +65,7 @@ func proveEmpty(ctx context.Context, h *reconcile.Host, contents reconcile.Conte
 	unsettled, err := unsettledDoubts(h.Store, contents)
 	doubts = append(doubts, unsettled...)
 	if len(doubts) == 0 && err == nil {
-		doubts, err = unrecordedDoubts(ctx, h.Store, contents, orphans)
+		doubts, err = unrecordedDoubts(ctx, h.Store, contents.Networks, orphans)
 	}
 	if len(doubts) == 0 {
 		return dead, err
@@ -115,40 +112,55 @@ func unsettledDoubts(store ledger.Store, contents reconcile.Contents) (doubts []
 
 // unrecordedDoubts looks for stock containers on our networks, and for ours whose
 // records are lost.
-func unrecordedDoubts(ctx context.Context, store ledger.Store, contents reconcile.Contents, orphans []netip.Prefix) (doubts []string, err error) {
+func unrecordedDoubts(ctx context.Context, store ledger.Store, networks []model.Network, orphans []netip.Prefix) ([]string, error) {
+	var doubts []string
 	inventory, err := hostnet.TakeInventory(model.Owned{})
 	for _, bridge := range inventory.Occupied {
 		doubts = append(doubts, "a container is on bridge "+bridge)
 	}
-	subnets := slices.Clone(orphans)
-	var leases []ipam.Lease
-	for _, n := range contents.Networks {
-		for _, subnet := range n.Subnets {
-			if subnet.Routed {
-				subnets = append(subnets, subnet.Prefix)
-			}
-		}
-		for _, pool := range n.Pools {
-			if pool.Dir != "" {
-				listed, listErr := ipam.Dir(pool.Dir).List(nil)
-				leases, err = append(leases, listed...), errors.Join(err, listErr)
-			}
-		}
-	}
+	leases, listErr := leasesOf(networks)
+	err = errors.Join(err, listErr)
 	scan := liveness.ScanNamespaces(ctx, liveness.Everything)
 	if scan.Err() != nil {
 		return append(doubts, fmt.Sprintf("cannot tell which containers live: %v", scan.Err())), err
 	}
+	subnets := slices.Concat(orphans, routedSubnets(networks))
 	slices.SortFunc(subnets, netip.Prefix.Compare)
+	noneRecorded := func(netip.Addr) bool { return false }
 	for _, subnet := range slices.Compact(subnets) {
-		if scan.JudgeSubnet(subnet, func(netip.Addr) bool { return false }) != liveness.Gone {
+		if scan.JudgeSubnet(subnet, noneRecorded) != liveness.Gone {
 			doubts = append(doubts, "a container has an address in "+subnet.String())
 		}
 	}
 	for _, l := range leases {
-		if !strings.HasPrefix(l.ContainerID, ipam.HostOwnerPrefix) && ipam.JudgeLease(store, scan, l) != liveness.Gone {
+		if !l.IsHost() && ipam.JudgeLease(store, scan, l) != liveness.Gone {
 			doubts = append(doubts, fmt.Sprintf("container %s may still use the address %s", l.ContainerID, l.Addr))
 		}
 	}
 	return doubts, err
+}
+
+func routedSubnets(networks []model.Network) (prefixes []netip.Prefix) {
+	for _, n := range networks {
+		for _, subnet := range n.Subnets {
+			if subnet.Routed {
+				prefixes = append(prefixes, subnet.Prefix)
+			}
+		}
+	}
+	return prefixes
+}
+
+func leasesOf(networks []model.Network) (leases []ipam.Lease, err error) {
+	for _, n := range networks {
+		for _, pool := range n.Pools {
+			if pool.Dir == "" {
+				continue
+			}
+			listed, listErr := ipam.Dir(pool.Dir).List(nil)
+			leases = append(leases, listed...)
+			err = errors.Join(err, listErr)
+		}
+	}
+	return leases, err
 }

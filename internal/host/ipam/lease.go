@@ -28,6 +28,9 @@ func (o Owner) Is(other Owner) bool {
 	return o.ContainerID == other.ContainerID && (o.IfName == "" || o.IfName == other.IfName)
 }
 
+// IsHost reports whether the lease is that of a host-side link.
+func (o Owner) IsHost() bool { return strings.HasPrefix(o.ContainerID, HostOwnerPrefix) }
+
 // Nameless reports whether the lease names no container.
 func (o Owner) Nameless() bool { return o == Owner{} || o == UnknownOwner }
 

@@ -12,31 +12,27 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// This file gives Nomad's Docker allocations their network back after a restart
-// of dockerd. That puts each in a new, empty namespace, and Nomad calls no plugin.
-//
-// It repeats the runtime's own ADD, through every plugin of the conflist, so that the
-// drop-in's steps and the plugins that follow ours do their part as well.
-
-func newJudge(h *reconcile.Host) *liveness.Judge {
-	return liveness.NewJudge(h.Docker, h.DockerIsGuessed)
-}
-
-// currentRecord returns an attachment's record, or nil. Where an earlier try did not finish, its
-// copy stands for that, unless the runtime has made an ADD of its own since.
+// currentRecord returns an attachment's record, or nil. If an earlier reattachment did not finish,
+// it returns the copy which that set aside, unless the runtime has made an ADD of its own since.
 func currentRecord(store ledger.Store, key model.Key) *model.Attachment {
 	rec, _ := store.Get(ledger.Ready, key)
-	if copied, _ := store.Get(ledger.Reattaching, key); copied != nil && (rec == nil || rec.Order == copied.Order) {
-		return copied
+	copied, _ := store.Get(ledger.Reattaching, key)
+	if copied == nil {
+		return rec
 	}
-	return rec
+	addedSince := rec != nil && rec.Order != copied.Order
+	if addedSince {
+		return rec
+	}
+	return copied
 }
 
-// suspects returns the attachments that may be cut off, oldest first, as their ADDs came.
+// suspects returns the attachments that may be cut off, in the order of their ADDs.
 func suspects(store ledger.Store, recorded []*model.Attachment) (all []*model.Attachment, err error) {
 	keys, err := store.Keys(ledger.Reattaching)
 	for _, rec := range recorded {
-		if (rec.Phase == model.Attached || rec.Phase == model.Dead) && liveness.MayBeCutOff(rec) && !slices.Contains(keys, rec.Key()) {
+		ready := rec.Phase == model.Attached || rec.Phase == model.Dead
+		if ready && liveness.MayBeCutOff(rec) && !slices.Contains(keys, rec.Key()) {
 			keys = append(keys, rec.Key())
 		}
 	}
@@ -49,18 +45,18 @@ func suspects(store ledger.Store, recorded []*model.Attachment) (all []*model.At
 	return all, err
 }
 
-// dueForReattachment returns what All would mend. It changes nothing.
+// dueForReattachment returns what Reattach would mend. It changes nothing.
 func dueForReattachment(ctx context.Context, h *reconcile.Host, recorded []*model.Attachment) (drift []model.Drift, err error) {
 	all, err := suspects(h.Store, recorded)
 	judge := newJudge(h)
 	for _, rec := range all {
 		if fate, _ := judge.FateOf(ctx, rec); fate == liveness.Replaced {
-			drift = append(drift, driftOf(rec))
+			drift = append(drift, namespaceDrift(rec))
 		}
 	}
 	return drift, errors.Join(err, judge.Err())
 }
 
-func driftOf(rec *model.Attachment) model.Drift {
+func namespaceDrift(rec *model.Attachment) model.Drift {
 	return model.Drift{Kind: model.NamespaceDrift, What: rec.String() + " has a new, empty namespace from Docker"}
 }
