@@ -7,9 +7,10 @@ import (
 	"os"
 	"runtime"
 
-	"nomad-bridge-cni/internal/app/agent/cli"
-	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/app/agent"
+	"nomad-bridge-cni/internal/core/command"
 	clusteradmin "nomad-bridge-cni/internal/feature/cluster/admin"
+	"nomad-bridge-cni/internal/feature/cluster/member"
 	dropinadmin "nomad-bridge-cni/internal/feature/dropin/admin"
 	policyadmin "nomad-bridge-cni/internal/feature/policy/admin"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
@@ -19,14 +20,14 @@ import (
 // container's namespace.
 func init() { runtime.LockOSThread() }
 
-// checkers lists the features that have checks or metrics.
-func checkers() []survey.Checker {
-	return []survey.Checker{policyadmin.Feature{}, clusteradmin.Feature{}, dropinadmin.Feature{}}
+// features lists the optional parts of the agent.
+func features() []command.Feature {
+	return []command.Feature{policyadmin.Feature{}, clusteradmin.Feature{}, member.Feature{}, dropinadmin.Feature{}}
 }
 
 func main() {
 	if err := iptables.ExtendPath(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}
-	os.Exit(cli.Run(os.Args[1:], os.Stdout, os.Stderr, checkers()))
+	os.Exit(int(agent.Run(command.OwnProcess(), os.Args[1:], features())))
 }

@@ -10,7 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/app/cli"
 	"nomad-bridge-cni/internal/app/plugin"
-	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/core/command"
 	clusteradmin "nomad-bridge-cni/internal/feature/cluster/admin"
 	"nomad-bridge-cni/internal/feature/dropin"
 	dropinadmin "nomad-bridge-cni/internal/feature/dropin/admin"
@@ -18,6 +18,7 @@ import (
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 	"nomad-bridge-cni/internal/host/helper"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model/config"
 )
 
 // growStack gives the goroutine at once all the stack that a call needs. Otherwise it is
@@ -29,9 +30,9 @@ func growStack() byte {
 	return room[len(os.Args)%len(room)]
 }
 
-// checkers lists the features that have checks or metrics.
-func checkers() []survey.Checker {
-	return []survey.Checker{policyadmin.Feature{}, clusteradmin.Feature{}, dropinadmin.Feature{}}
+// features lists the optional parts of the plugin. None of them may link net/http, which every call would have to load.
+func features() []command.Feature {
+	return []command.Feature{policyadmin.Feature{}, clusteradmin.Feature{}, dropinadmin.Feature{}}
 }
 
 func main() {
@@ -45,18 +46,20 @@ func main() {
 	if err := iptables.ExtendPath(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}
-	process := plugin.Process{Env: os.Environ(), Getenv: os.Getenv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, Exit: os.Exit}
-	name, called := filepath.Base(os.Args[0]), os.Getenv("CNI_COMMAND") != ""
-	switch standIn := slices.Contains(dropin.Steps, name); {
+	process := command.OwnProcess()
+	name := filepath.Base(os.Args[0])
+	called := os.Getenv("CNI_COMMAND") != ""
+	standIn := slices.Contains(dropin.Steps, name)
+	switch {
 	case standIn && called:
-		os.Exit(plugin.RunAs(os.Args[0], process))
+		os.Exit(plugin.RunAs(os.Args[0], plugin.Process(process)))
 	case standIn:
 		fmt.Println(dropin.About(name))
 	case called:
-		os.Exit(plugin.Run(process))
+		os.Exit(plugin.Run(plugin.Process(process)))
 	case len(os.Args) < 2:
-		fmt.Println(cli.VersionLine())
+		fmt.Println(command.VersionLine(config.PluginName))
 	default:
-		os.Exit(cli.Run(process, os.Args[1:], checkers()))
+		os.Exit(int(cli.Run(process, os.Args[1:], features())))
 	}
 }

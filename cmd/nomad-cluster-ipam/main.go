@@ -10,6 +10,7 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/feature/clusteripam"
 	"nomad-bridge-cni/internal/feature/clusteripam/cli"
 )
@@ -20,8 +21,8 @@ func init() { runtime.LockOSThread() }
 
 func main() {
 	if os.Getenv("CNI_COMMAND") == "" {
-		os.Exit(cli.Run(os.Args[1:], os.Stdout, os.Stderr))
+		os.Exit(int(cli.Run(command.OwnProcess(), os.Args[1:])))
 	}
 	plugin := clusteripam.Plugin{Log: slog.New(slog.NewTextHandler(os.Stderr, nil))}
-	skel.PluginMainFuncs(plugin.Funcs(), version.All, cli.About())
+	skel.PluginMainFuncs(plugin.Funcs(), version.All, command.VersionLine(clusteripam.PluginName))
 }

@@ -1,16 +1,11 @@
-// Package agent keeps the host in line with the ledger between calls. It runs a few
-// duties side by side, and each does its work through the same code as the operator's
-// commands. All that it knows is in the ledger, so it may be killed at any moment.
 package agent
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
-	"os"
 	"runtime/debug"
 	"sync"
 	"sync/atomic"
@@ -19,55 +14,57 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"nomad-bridge-cni/internal/app/agent/exporter"
-	"nomad-bridge-cni/internal/app/doctor"
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
-	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/conflist"
 	"nomad-bridge-cni/pkg/lock"
 )
 
-// Name is the program's.
-const Name = "nomad-bridge-agent"
+const (
+	// memoryLimit is a soft one, which trades time for memory while a thousand containers are compared.
+	memoryLimit = 24 << 20
+	// Work is quicker if less garbage is collected. At rest, that would only fill fresh pages.
+	workingGC, restingGC = 400, 100
+	// restTime is how long after its last work the agent gives memory back.
+	restTime = 2 * time.Second
+)
 
-// Config is what the operator has chosen.
-type Config struct {
-	// Listen is empty for no HTTP server.
-	Listen string
-	// Locations are those at the start. The duties ask the locator for the latest.
-	Locations conflist.Locations
-	// Nomad is Nomad's API, or nil.
-	Nomad *nomad.Config
-	// Interval is the least time between sweeps. GCDelay counts from boot.
-	Interval, GCDelay time.Duration
-	LogLevel          slog.Level
-	Stderr            io.Writer
-	// Checkers are the features that have checks or metrics.
-	Checkers []doctor.Checker
+// options are what the operator has chosen.
+type options struct {
+	// listen is empty for no HTTP server.
+	listen string
+	// api is Nomad's, or nil.
+	api *nomad.Config
+	// interval is the least time between sweeps. gcDelay counts from boot.
+	interval, gcDelay time.Duration
+	logLevel          slog.Level
 }
 
 // agent is what the duties share.
 type agent struct {
-	Config
+	options
+	program *command.Program
 	log     *slog.Logger
 	locator *locator
 	index   ledger.Index
 	health  health
 	metrics *exporter.Exporter
-	// stirs counts the times that the host was found out of order, a namespace ended,
-	// or Nomad's configuration changed.
-	stirs atomic.Uint64
+	// otherActivity counts what happens without a change of the records, such as a repair,
+	// the end of a namespace, or a change of Nomad's configuration.
+	otherActivity atomic.Uint64
 	// rest gives memory back to the kernel once work has paused.
 	rest *time.Timer
 }
 
-// Run works until ctx ends.
-func Run(ctx context.Context, c Config) error {
+// run works until ctx ends, or a duty fails.
+func run(ctx context.Context, p *command.Program, o options) error {
 	held, err := lock.Try(duty.AgentLock)
 	if errors.Is(err, lock.ErrHeld) {
 		return fmt.Errorf("another agent runs on this host: %w; stop that one first", err)
@@ -75,16 +72,9 @@ func Run(ctx context.Context, c Config) error {
 		return err
 	}
 	defer held.Release()
-	// A soft limit, which trades time for memory while a thousand containers are compared.
-	debug.SetMemoryLimit(24 << 20)
+	debug.SetMemoryLimit(memoryLimit)
 
-	a := &agent{Config: c, log: c.logger(c.LogLevel), index: ledger.Index{Store: ledger.Store{Dir: ledger.DefaultDir}}}
-	a.locator = newLocator(c.Locations, a.log)
-	a.rest = time.AfterFunc(restTime, func() {
-		debug.SetGCPercent(restingGC)
-		debug.FreeOSMemory()
-	})
-	a.metrics = exporter.New(exporter.Sources{Host: new(survey{agent: a}).families, Index: &a.index, Health: a.health.err, Log: a.log})
+	a := newAgent(p, o)
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	duties, err := a.start(ctx)
@@ -93,11 +83,12 @@ func Run(ctx context.Context, c Config) error {
 	}
 	a.notify(daemon.SdNotifyReady)
 	a.log.Info("ready")
+
 	var running sync.WaitGroup
 	failures := make([]error, len(duties))
-	for i, run := range duties {
+	for i, d := range duties {
 		running.Go(func() {
-			if err := run(ctx); err != nil && ctx.Err() == nil {
+			if err := d(ctx); err != nil && ctx.Err() == nil {
 				failures[i] = err
 				stop(err)
 			}
@@ -107,70 +98,96 @@ func Run(ctx context.Context, c Config) error {
 	return errors.Join(failures...)
 }
 
-// start mends the host once, and returns the duties. By then no change can go unheard.
+func newAgent(p *command.Program, o options) *agent {
+	a := &agent{options: o, program: p, log: p.Logger(o.logLevel)}
+	a.index.Store = ledger.Store{Dir: ledger.DefaultDir}
+	a.locator = newLocator(p.Where, a.log)
+	a.rest = time.AfterFunc(restTime, func() {
+		debug.SetGCPercent(restingGC)
+		debug.FreeOSMemory()
+	})
+	measured := &hostMetrics{agent: a}
+	a.metrics = exporter.New(exporter.Sources{Host: measured.families, Index: &a.index, Health: a.health.err, Log: a.log})
+	return a
+}
+
+// start mends the host once, and returns the duties. It listens to the kernel before it
+// mends, so that no later change goes unheard.
 func (a *agent) start(ctx context.Context) ([]duty.Duty, error) {
-	duties := []duty.Duty{a.feedWatchdog, a.sweeper(), a.clusterKeeper()}
-	if a.Listen != "" {
-		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", a.Listen)
+	duties := []duty.Duty{a.feedWatchdog, a.sweepDuty(duty.Reloads())}
+	for _, feature := range command.Implementing[duty.Bringer](a.program.Features) {
+		duties = append(duties, feature.Duties(a.forFeatures())...)
+	}
+	if a.listen != "" {
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", a.listen)
 		if err != nil {
 			return nil, fmt.Errorf("--listen: %w", err)
 		}
 		duties = append(duties, func(ctx context.Context) error { return a.metrics.Serve(ctx, listener) })
 	}
-	if a.Nomad != nil {
+	if a.api != nil {
 		duties = append(duties, a.followNomad)
 	}
+
 	watcher, err := duty.Watch(ctx)
 	if err != nil {
 		return nil, err
 	}
-	mounts := make(chan struct{}, 1)
-	if err := duty.Mounts(mounts); err != nil {
+	mounts, err := duty.WatchMounts()
+	if err != nil {
 		return nil, err
 	}
-	duties = append(duties, a.hostAddrFollower(watcher.LocalAddrs))
 	h := &healer{agent: a, watcher: watcher}
 	h.mend(ctx)
-	return append(duties, h.run, func(ctx context.Context) error { return a.followDocker(ctx, mounts) }), nil
+	return append(duties, watcher.AwaitFailure, h.run, a.hostAddrDuty(watcher.LocalAddrs), a.dockerDuty(mounts)), nil
 }
 
-func (c Config) logger(level slog.Level) *slog.Logger {
-	return slog.New(slog.NewTextHandler(c.Stderr, &slog.HandlerOptions{Level: level}))
+// forFeatures returns what the features' duties get of the agent.
+func (a *agent) forFeatures() duty.Agent {
+	return duty.Agent{
+		Store:    a.index.Store,
+		Log:      a.log,
+		Features: a.program.Features,
+		Interval: a.interval,
+		Locate:   a.relocate,
+		Work: func(ctx context.Context, what string, f func(context.Context, *reconcile.Host)) {
+			a.work(ctx, what, repairTime, f)
+		},
+		Activity:     a.activity,
+		NoteActivity: a.noteActivity,
+	}
+}
+
+// checkers returns the features that add to doctor and to the metrics.
+func (a *agent) checkers() []survey.Checker {
+	return command.Implementing[survey.Checker](a.program.Features)
 }
 
 // newHost returns a handle for one piece of work, since a handle remembers what it has seen.
 func (a *agent) newHost() *reconcile.Host {
-	// After a flush the reconciler has a line of information for every rule.
-	level := a.LogLevel
+	// After a flush the reconciler would log a line of information for every rule.
+	level := a.logLevel
 	if level > slog.LevelDebug {
 		level = max(level, slog.LevelWarn)
 	}
-	h := reconcile.NewHost(config.DefaultOptions, a.logger(level), os.Environ(), a.Stderr)
+	h := a.program.NewHost(a.program.Logger(level), a.locator.current())
 	h.History.By = history.ByAgent
-	where := a.locator.current()
-	h.Docker = where.Docker
-	h.DockerIsGuessed = where.DockerIsGuessed()
-	h.PluginDirs = where.PluginDirs
 	return h
 }
 
-// relocate reads Nomad's configuration again. A change makes the paced work due.
-func (a *agent) relocate() {
+// relocate reads Nomad's configuration again. A change makes all budgeted work due.
+func (a *agent) relocate() conflist.Locations {
 	changed := a.locator.refresh()
 	if changed {
-		a.stirs.Add(1)
+		a.noteActivity()
 	}
+	return a.locator.current()
 }
-
-const (
-	restTime = 2 * time.Second
-	// Work is quicker for collecting less garbage. At rest, that would only fill fresh pages.
-	workingGC, restingGC = 400, 100
-)
 
 // work runs f with a handle of its own, under a time limit that the watchdog enforces.
 func (a *agent) work(ctx context.Context, what string, limit time.Duration, f func(context.Context, *reconcile.Host)) {
-	defer a.health.begin(what, limit)()
+	end := a.health.begin(what, limit)
+	defer end()
 	a.rest.Stop()
 	defer a.rest.Reset(restTime)
 	debug.SetGCPercent(workingGC)
@@ -179,10 +196,10 @@ func (a *agent) work(ctx context.Context, what string, limit time.Duration, f fu
 	f(ctx, a.newHost())
 }
 
-// mended reports the outcome of a repair.
-func (a *agent) mended(drift []model.Drift, start time.Time, err error) {
+// reportRepair logs and counts the outcome of a repair.
+func (a *agent) reportRepair(drift []model.Drift, start time.Time, err error) {
 	if len(drift) > 0 {
-		a.stirs.Add(1)
+		a.noteActivity()
 		a.metrics.Repaired(drift)
 	}
 	if err != nil {
@@ -201,5 +218,7 @@ func (a *agent) warn(what string, err error) {
 // activity returns a number that stays the same while nothing happens on the host.
 func (a *agent) activity() uint64 {
 	_, version := a.index.Records()
-	return version + a.stirs.Load()
+	return version + a.otherActivity.Load()
 }
+
+func (a *agent) noteActivity() { a.otherActivity.Add(1) }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -12,32 +13,35 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// followDocker attaches allocations again after a restart of dockerd. That unmounts their
-// namespaces and mounts new ones, so until then it needs no word with Docker.
-func (a *agent) followDocker(ctx context.Context, mounts <-chan struct{}) error {
-	const spacing, longest = 500 * time.Millisecond, 10 * time.Second
-	for tries, failures := 0, 0; ; tries++ {
-		waiting, err := a.reattach(ctx)
-		if failures++; err == nil {
-			failures = 0
-		}
-		if !pace.Sleep(ctx, doubled(spacing, failures, longest)) {
-			return nil
-		}
-		var again <-chan time.Time
-		if waiting {
-			again = time.After(doubled(spacing, tries, longest) - spacing)
-		}
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-mounts:
-			tries = -1
-		case <-again:
-		}
+// dockerDuty attaches allocations again after a restart of dockerd. A restart unmounts their
+// namespaces and mounts new ones, so Docker need not be asked until the mounts change.
+func (a *agent) dockerDuty(mounts <-chan struct{}) duty.Duty {
+	spacing := pace.Backoff{First: 500 * time.Millisecond, Longest: 10 * time.Second}
+	return func(ctx context.Context) error {
+		// failures counts the attempts in a row that failed, and tries all since the mounts last changed.
+		var failures, tries int
+		pace.Runner{Wake: mounts}.Run(ctx, func(mountsChanged bool) pace.Next {
+			if mountsChanged {
+				tries = 0
+			}
+			waiting, err := a.reattach(ctx)
+			if err != nil {
+				failures++
+			} else {
+				failures = 0
+			}
+			next := pace.Next{NotBefore: time.Now().Add(spacing.Pause(failures))}
+			if waiting {
+				next.Due = time.Now().Add(spacing.Pause(tries))
+			}
+			tries++
+			return next
+		})
+		return nil
 	}
 }
 
+// reattach makes one attempt. waiting says that an allocation is still cut off, and may yet be attached.
 func (a *agent) reattach(ctx context.Context) (waiting bool, err error) {
 	a.work(ctx, "attachment of Docker's namespaces", sweepTime, func(ctx context.Context, h *reconcile.Host) {
 		start := time.Now()
@@ -53,7 +57,7 @@ func (a *agent) reattach(ctx context.Context) (waiting bool, err error) {
 		}
 		var drift []model.Drift
 		drift, waiting, err = heal.Reattach(ctx, h, suspects)
-		a.mended(drift, start, err)
+		a.reportRepair(drift, start, err)
 	})
 	return waiting, err
 }

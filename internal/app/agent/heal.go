@@ -34,171 +34,245 @@ type healer struct {
 	*agent
 	watcher *duty.Watcher
 	stamper iptables.Stamper
-	backoff backoff
-
-	// changes are those that nothing has accounted for yet. tables is the latest stamp of
-	// legacy iptables, and tablesChanged belongs with the changes.
-	changes       duty.Changes
+	// tables is the latest stamp of legacy iptables.
 	tables        uint64
-	tablesChanged bool
-	polledAt      time.Time
-	// noticed is when the host was found out of order, or zero.
-	noticed time.Time
+	sysctlsPolled time.Time
+
+	pending pending
+	// leftover is nil unless the latest repair could not vouch for the host.
+	leftover *leftover
+	backoff  backoff
 	// pausedUntil holds back the next repair.
 	pausedUntil time.Time
+}
 
-	// After a repair that could not vouch for the host, these say what it has left. The
-	// same is not tried again before retryAt.
+// pending is what has changed, and no transaction has accounted for yet.
+type pending struct {
+	duty.Changes
+	// tablesChanged and sysctlsDue come from polling, and not from events.
+	tablesChanged, sysctlsDue bool
+	// noticed is when the host was found out of order, or zero.
+	noticed time.Time
+}
+
+// leftover is what a repair has left that failed, or could not verify the rules. That alone
+// starts no other repair before retryAt.
+type leftover struct {
+	// failures counts such repairs in a row.
 	failures int
 	retryAt  time.Time
-	leftMark reconcile.Mark
-	leftOver []model.Drift
+	mark     reconcile.Mark
+	// linksDiffer means that Host.Unchanged is false as it is, and so cannot tell of new damage.
+	linksDiffer bool
+	// echoes means that the next events about links may be those of the failed repair itself.
+	echoes bool
 }
 
 func (h *healer) run(ctx context.Context) error {
-	for timer := time.NewTimer(0); ; timer.Reset(h.step(ctx)) {
-		select {
-		case <-ctx.Done():
-			return nil
-		case err := <-h.watcher.Failed:
-			return err
-		case <-h.watcher.Ready:
-			pace.Sleep(ctx, settleTime)
-		case <-timer.C:
-		}
-	}
+	runner := pace.Runner{Wake: h.watcher.Ready, Settle: settleTime}
+	runner.Run(ctx, func(bool) pace.Next { return h.step(ctx) })
+	return nil
 }
 
-// step looks, and mends if that is due. It returns the time until the next step, should no
-// event come.
-func (h *healer) step(ctx context.Context) (wait time.Duration) {
-	defer h.health.begin("watch", repairTime)()
-	heard := h.watcher.Take()
-	if h.changes.Add(heard); len(heard.Namespaces) > 0 {
-		h.stirs.Add(1) // a stock container may have left something for gc
-	}
-	wait = h.poll(ctx)
+// step looks at the host, and mends it if that is due.
+func (h *healer) step(ctx context.Context) pace.Next {
+	end := h.health.begin("watch", repairTime)
+	defer end()
+	heard := h.takeEvents()
+	nextPoll := h.poll(ctx)
 	now := time.Now()
-	if !h.noticed.IsZero() && now.Before(h.pausedUntil) {
-		pace.Sleep(ctx, h.pausedUntil.Sub(now))
-		return 0
-	}
 	host := h.newHost()
+	h.acceptVerifiedRules(host)
 	if h.inOrder(host) {
-		h.changes, h.tablesChanged, h.noticed = duty.Changes{}, false, time.Time{}
-		if heard.Generation != 0 || len(heard.Links) > 0 { // a burst of calls should have the processor
-			pace.Sleep(ctx, min(4*time.Since(now), 5*settleTime))
-		}
-		if h.failures > 0 {
-			return min(wait, time.Until(h.retryAt))
-		}
-		return wait
+		h.pending = pending{}
+		return h.afterLook(heard, now, nextPoll)
 	}
-	if h.noticed.IsZero() {
-		h.noticed = now
+
+	if h.pending.noticed.IsZero() {
+		h.pending.noticed = now
 	}
 	if now.Before(h.pausedUntil) {
-		h.stirs.Add(1) // it is there for the metrics to see
-		return 0
+		h.noteActivity() // the metrics must show the drift meanwhile
+		return pace.Next{NotBefore: h.pausedUntil, Due: h.pausedUntil}
 	}
-	if now.Sub(h.noticed) < graceTime && host.Busy() {
-		return settleTime
+	if now.Sub(h.pending.noticed) < graceTime && host.Busy() {
+		return pace.Next{Due: time.Now().Add(settleTime)}
 	}
 	h.mend(ctx)
-	return 0
+	return pace.Next{Due: time.Now().Add(settleTime)} // by then the repair's own events have arrived
 }
 
-// poll looks for what sends no event, and returns the time until it should again.
-func (h *healer) poll(ctx context.Context) time.Duration {
-	if time.Since(h.polledAt) >= sysctlPoll {
-		h.changes.Sysctls, h.polledAt = true, time.Now()
+// takeEvents adds the kernel's latest events to what is pending, and returns them.
+func (h *healer) takeEvents() duty.Changes {
+	heard := h.watcher.Take()
+	if len(heard.Namespaces) > 0 {
+		h.noteActivity() // a stock container may have left something for gc
 	}
-	if tables, err := h.stamper.Stamp(ctx); err == nil && tables != h.tables {
-		h.tables, h.tablesChanged = tables, true
+	if h.leftover != nil && h.leftover.echoes {
+		// Otherwise each failing repair would start the next. The retry finds what else they told of.
+		heard.Links, heard.Routing, heard.Sysctls = nil, false, false
+		h.leftover.echoes = false
+	}
+	h.pending.Add(heard)
+	return heard
+}
+
+// poll looks for what sends no event, and returns when it should look again.
+func (h *healer) poll(ctx context.Context) time.Time {
+	if time.Since(h.sysctlsPolled) >= sysctlPoll {
+		h.pending.sysctlsDue = true
+		h.sysctlsPolled = time.Now()
+	}
+	tables, err := h.stamper.Stamp(ctx)
+	if err == nil && tables != h.tables {
+		h.tables = tables
+		h.pending.tablesChanged = true
 	}
 	if h.stamper.Legacy {
-		return legacyPoll
+		return time.Now().Add(legacyPoll)
 	}
-	return sysctlPoll - time.Since(h.polledAt)
+	return h.sysctlsPolled.Add(sysctlPoll)
 }
 
+// afterLook plans the next step after a look that began at start and found the host in order.
+func (h *healer) afterLook(heard duty.Changes, start, nextPoll time.Time) pace.Next {
+	next := pace.Next{Due: nextPoll}
+	if h.leftover != nil && h.leftover.retryAt.Before(nextPoll) {
+		next.Due = h.leftover.retryAt
+	}
+	// In a burst of calls, looking takes a fifth of the time, and the calls have the rest.
+	if heard.Generation != 0 || len(heard.Links) > 0 {
+		next.NotBefore = time.Now().Add(min(4*time.Since(start), 5*settleTime))
+	}
+	return next
+}
+
+func (p pending) rulesChanged() bool { return p.Generation != 0 || p.tablesChanged }
+
+// acceptVerifiedRules forgets the pending changes of rules if a transaction has seen them.
+func (h *healer) acceptVerifiedRules(host *reconcile.Host) {
+	if !h.pending.rulesChanged() {
+		return
+	}
+	changed := reconcile.Mark{Generation: h.pending.Generation, Tables: h.tables}
+	verified, known := host.Verified()
+	foundInOrder := known && verified.Covers(changed)
+	triedInVain := h.leftover != nil && h.leftover.mark.Covers(changed)
+	if foundInOrder || triedInVain {
+		h.pending.Generation = 0
+		h.pending.tablesChanged = false
+	}
+}
+
+// inOrder reports whether nothing that is pending needs a repair.
 func (h *healer) inOrder(host *reconcile.Host) bool {
-	c := h.changes
-	if c.Lost || (h.failures > 0 && !time.Now().Before(h.retryAt)) {
+	retryDue := h.leftover != nil && !time.Now().Before(h.leftover.retryAt)
+	if h.pending.Lost || h.pending.rulesChanged() || retryDue {
 		return false
 	}
-	if c.Generation != 0 || h.tablesChanged {
-		seen := reconcile.Mark{Generation: c.Generation, Tables: h.tables}
-		if verified, ok := host.Verified(); (!ok || !verified.Covers(seen)) && (h.failures == 0 || !h.leftMark.Covers(seen)) {
-			return false
-		}
-		h.changes.Generation, h.tablesChanged = 0, false
-	}
-	if !c.Sysctls && !c.Routing && len(c.Links)+len(c.Namespaces) == 0 {
-		return true
-	}
-	drift, known := host.LinkDrift(h.concerned)
-	if len(drift) == 0 {
-		drift = host.OverlayDrift(func(index int) bool { return c.Routing || c.Links[index] })
-	}
-	return (known || h.failures > 0) && !slices.ContainsFunc(drift, func(d model.Drift) bool { return !slices.Contains(h.leftOver, d) })
+	return h.linksInOrder(host)
 }
 
-// concerned returns the attachments that the changes may have harmed.
-func (h *healer) concerned(sharedLinks []int) (keys []model.Key) {
-	c := h.changes
-	if len(c.Links)+len(c.Namespaces) == 0 {
-		return nil
+// linksInOrder is inOrder for links, routes, sysctls and namespaces.
+func (h *healer) linksInOrder(host *reconcile.Host) bool {
+	p := h.pending
+	hostWide := p.Sysctls || p.Routing
+	var sharedLinkChanged bool
+	var keys []model.Key
+	switch {
+	case len(p.Links) > 0 || len(p.Namespaces) > 0:
+		sharedLinkChanged = slices.ContainsFunc(host.SharedLinks(), func(index int) bool { return p.Links[index] })
+		// A link that goes down loses its routes with no event for them, so any attachment may be harmed.
+		keys = h.attachments(func(rec *model.Attachment) bool { return sharedLinkChanged || touches(p.Changes, rec) })
+	case !hostWide && !p.sysctlsDue:
+		return true
 	}
-	// A link that goes down loses its routes with no event for them.
-	all := slices.ContainsFunc(sharedLinks, func(index int) bool { return c.Links[index] })
+	if h.leftover != nil && h.leftover.linksDiffer {
+		// Only the events themselves can tell whether something else has broken.
+		return !hostWide && !sharedLinkChanged && len(keys) == 0
+	}
+	return host.Unchanged(keys...)
+}
+
+// attachments returns the keys of those that are chosen.
+func (h *healer) attachments(chosen func(*model.Attachment) bool) (keys []model.Key) {
 	records, _ := h.index.Records()
 	for _, rec := range records {
-		if all || c.Namespaces[rec.Sandbox.NSID] || slices.ContainsFunc(rec.Interfaces, func(iface model.Interface) bool {
-			return slices.ContainsFunc(iface.Veths, func(veth model.Veth) bool { return c.Links[veth.Index] })
-		}) {
+		if chosen(rec) {
 			keys = append(keys, rec.Key())
 		}
 	}
 	return keys
 }
 
+// touches reports whether the changes are about an attachment's namespace or one of its veths.
+func touches(c duty.Changes, rec *model.Attachment) bool {
+	for _, iface := range rec.Interfaces {
+		for _, veth := range iface.Veths {
+			if c.Links[veth.Index] {
+				return true
+			}
+		}
+	}
+	return c.Namespaces[rec.Sandbox.NSID]
+}
+
 // mend repairs the running containers as CHECK does. Whatever may wait for a delegate or
 // for Docker is left to the other duties.
 func (h *healer) mend(ctx context.Context) {
 	h.work(ctx, "repair", repairTime, func(ctx context.Context, host *reconcile.Host) {
-		start, noticed := time.Now(), h.noticed
-		if h.metrics.Compared(); h.changes.Lost {
+		start := time.Now()
+		h.metrics.Compared()
+		if h.pending.Lost {
 			h.metrics.LostEvents()
 			h.log.Info("events were lost, so everything is compared")
 		}
-		h.changes, h.tablesChanged, h.noticed, h.stamper = duty.Changes{}, false, time.Time{}, iptables.Stamper{}
-		var drift []model.Drift
-		err := host.Store.Create()
-		if err == nil {
-			var out *reconcile.Outcome
-			if out, drift, err = heal.RepairRunning(ctx, host, reconcile.Edit{}); out != nil {
-				err = errors.Join(err, out.Err())
-			}
-		}
-		h.mended(drift, start, err)
+		noticed := h.pending.noticed
+		h.pending = pending{}
+		h.stamper = iptables.Stamper{} // it finds out anew whether the host uses legacy iptables
+
+		drift, err := repairRunning(ctx, host)
+		h.reportRepair(drift, start, err)
 		h.health.repaired(err)
-		h.planRetry(ctx, host, drift, err)
+		h.noteLeftover(ctx, host, err)
 		h.pause(drift, err, noticed, start)
 	})
 }
 
-func (h *healer) planRetry(ctx context.Context, host *reconcile.Host, drift []model.Drift, err error) {
-	if _, verified := host.Verified(); err == nil && verified {
-		h.failures, h.leftOver = 0, nil
+func repairRunning(ctx context.Context, host *reconcile.Host) ([]model.Drift, error) {
+	if err := host.Store.Create(); err != nil {
+		return nil, err
+	}
+	out, drift, err := heal.RepairRunning(ctx, host, reconcile.Edit{})
+	if out != nil {
+		err = errors.Join(err, out.Err())
+	}
+	return drift, err
+}
+
+// noteLeftover plans a retry, unless the repair that has ended with err vouches for the host.
+func (h *healer) noteLeftover(ctx context.Context, host *reconcile.Host, err error) {
+	_, verified := host.Verified()
+	if err == nil && verified {
+		h.leftover = nil
 		return
 	}
-	h.retryAt, h.leftMark, h.leftOver = time.Now().Add(doubled(graceTime, h.failures, time.Minute)), host.Mark(ctx), nil
-	if h.failures++; err != nil {
-		h.leftOver = drift
+	earlierFailures := 0
+	if h.leftover != nil {
+		earlierFailures = h.leftover.failures
+	}
+	retries := pace.Backoff{First: graceTime, Longest: time.Minute}
+	linksDiffer := !host.Unchanged(h.attachments(func(*model.Attachment) bool { return true })...)
+	h.leftover = &leftover{
+		failures:    earlierFailures + 1,
+		retryAt:     time.Now().Add(retries.Pause(earlierFailures)),
+		mark:        host.Mark(ctx),
+		linksDiffer: linksDiffer,
+		echoes:      linksDiffer && err != nil,
 	}
 }
 
+// pause holds back the next repair, if this one was in vain or keeps being undone.
 func (h *healer) pause(drift []model.Drift, err error, noticed, start time.Time) {
 	now := time.Now()
 	if len(drift) == 0 || err != nil {
@@ -206,7 +280,8 @@ func (h *healer) pause(drift []model.Drift, err error, noticed, start time.Time)
 		return
 	}
 	pause := h.backoff.afterMending(drift, noticed, now)
-	if h.pausedUntil = now.Add(pause); pause > 0 {
+	h.pausedUntil = now.Add(pause)
+	if pause > 0 {
 		h.metrics.BackedOff(pause, h.pausedUntil.Add(undoneWithin))
 		h.log.Warn("another program keeps undoing a repair; backing off", "pause", pause, "what", model.Summarize(drift))
 	}

@@ -21,7 +21,7 @@ type health struct {
 	failure error
 }
 
-// begin notes work that its context should end within limit.
+// begin notes the start of work whose context ends after limit. It counts as hung a minute after that.
 func (h *health) begin(what string, limit time.Duration) (end func()) {
 	const cleanup = time.Minute
 	h.mu.Lock()
@@ -66,14 +66,18 @@ func (h *health) err() error {
 // that fails is no reason: the next process would fail alike.
 func (a *agent) feedWatchdog(ctx context.Context) error {
 	period, err := daemon.SdWatchdogEnabled(false)
-	for period > 0 && pace.Sleep(ctx, period/3) {
+	if period == 0 {
+		return err
+	}
+	pace.Runner{Period: period / 3}.Run(ctx, func(bool) pace.Next {
 		if err := a.health.hung(); err != nil {
 			a.warn("no longer feeding the watchdog", err)
 		} else {
 			a.notify(daemon.SdNotifyWatchdog)
 		}
-	}
-	return err
+		return pace.Next{}
+	})
+	return nil
 }
 
 // notify does nothing unless systemd listens.

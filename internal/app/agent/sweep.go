@@ -3,78 +3,88 @@ package agent
 import (
 	"context"
 	"errors"
-	"os"
-	"os/signal"
-	"syscall"
+	"slices"
 	"time"
 
 	"nomad-bridge-cni/internal/app/doctor"
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 const sweepTime = 5 * time.Minute
 
-// sweeper returns the duty that does the timer's work. It takes SIGHUP from now on.
-func (a *agent) sweeper() duty.Duty {
-	asked := make(chan os.Signal, 1)
-	signal.Notify(asked, syscall.SIGHUP)
+// sweepDuty does the work of the repair timer at each interval. After a reload all of it is due.
+func (a *agent) sweepDuty(reloads <-chan struct{}) duty.Duty {
 	return func(ctx context.Context) error {
 		s := sweeps{agent: a}
-		for timer := time.NewTimer(0); ; timer.Reset(a.Interval) {
-			select {
-			case <-ctx.Done():
-				return nil
-			case <-asked:
+		pace.Runner{Wake: reloads, Period: a.interval}.Run(ctx, func(reloaded bool) pace.Next {
+			if reloaded {
 				s = sweeps{agent: a}
-			case <-timer.C:
 			}
 			a.relocate()
 			s.runDue(ctx)
-		}
+			return pace.Next{}
+		})
+		return nil
 	}
 }
 
 // sweeps knows when the parts of a sweep are next due.
 type sweeps struct {
 	*agent
-	tidied, examined effort
+	tidying, examining pace.Budget
 	// broken says that doctor has found an error, which the operator may be mending.
 	broken bool
 }
 
 func (s *sweeps) runDue(ctx context.Context) {
-	// doctor costs the most, so even on a busy host it gets only a hundredth of a core.
-	const doctorShare = 100
 	activity := s.activity()
-	tidy := s.tidied.due(activity) || s.newHost().PolicyChanged()
-	examine := s.Listen != "" && (s.examined.due(activity) || s.broken) && s.examined.rested(doctorShare)
+	tidy := s.tidying.Due(activity) || s.inputChanged()
+	examine := s.examinationDue(activity)
 	if tidy {
 		// After a boot, Nomad's allocations get time to return to their old addresses.
-		collects := ledger.Now() >= s.GCDelay
-		s.tidied = measure(activity, func() {
+		collects := ledger.Now() >= s.gcDelay
+		s.tidying.Spend(activity, func() {
 			s.work(ctx, "sweep", sweepTime, func(ctx context.Context, h *reconcile.Host) { s.tidy(ctx, h, collects) })
 		})
 		if !collects {
-			s.tidied = effort{}
+			s.tidying.Reset()
 		}
 	}
 	if examine {
-		s.examined = measure(activity, func() { s.work(ctx, "sweep", sweepTime, s.examine) })
+		s.examining.Spend(activity, func() { s.work(ctx, "sweep", sweepTime, s.examine) })
 	}
 	if tidy {
 		s.metrics.Swept()
 	}
 }
 
-// tidy does what `repair` and `gc` do.
+// inputChanged reports whether the operator has changed a file that a feature's rules come from.
+func (s *sweeps) inputChanged() bool {
+	h := s.newHost()
+	watchers := command.Implementing[duty.InputWatcher](s.program.Features)
+	return slices.ContainsFunc(watchers, func(w duty.InputWatcher) bool { return w.InputChanged(h) })
+}
+
+// examinationDue reports whether doctor should run. Only the metrics show what it finds.
+func (s *sweeps) examinationDue(activity uint64) bool {
+	// doctor costs the most, so even on a busy host it gets only a hundredth of a core.
+	const leastRest = 100
+	wanted := s.examining.Due(activity) || s.broken
+	return s.listen != "" && wanted && s.examining.Rested(leastRest)
+}
+
+// tidy does what `repair` does, and with collects also what `gc` does.
 func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
 	start := time.Now()
 	drift, err := heal.Repair(ctx, h)
-	if s.mended(drift, start, err); !collects {
+	s.reportRepair(drift, start, err)
+	if !collects {
 		return
 	}
 	where := s.locator.current()
@@ -88,7 +98,7 @@ func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
 	found, gcErr := heal.CollectHost(ctx, h, conflist.Leased(files), false)
 	s.warn("cannot collect everything", errors.Join(err, gcErr))
 	if len(found) > 0 {
-		s.stirs.Add(1)
+		s.noteActivity()
 		s.log.Info("collected what dead containers left", "leftovers", len(found))
 	}
 }
@@ -98,7 +108,7 @@ func (s *sweeps) examine(ctx context.Context, h *reconcile.Host) {
 	where := s.locator.current()
 	files, err := conflist.Load(where.ConflistDirs)
 	if err == nil {
-		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: where, Features: s.Checkers})
+		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: where, Features: s.checkers()})
 	}
 	s.warn("cannot examine the host", err)
 	s.broken = err != nil || report.HasErrors()

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/app/doctor"
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/trace"
@@ -34,15 +35,15 @@ of its cluster networks alone.`,
 	port := cmd.Flags().IntP("port", "p", 0, "follow host port `N` to its container, and see whether anything listens")
 	sends := cmd.Flags().Bool("probe", false,
 		"connect to each mapped TCP port, ping each container's gateway and each other node, and show what answered")
-	cmd.RunE = a.onHostQuietly(func(ctx context.Context, h *reconcile.Host) error {
+	cmd.RunE = a.OnHostQuietly(func(ctx context.Context, h *reconcile.Host) error {
 		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
-			return usagef("--port: %d is not a port; use 1 to 65535", *port)
+			return command.Usagef("--port: %d is not a port; use 1 to 65535", *port)
 		}
-		files, err := conflist.Load(a.where.ConflistDirs)
+		files, err := conflist.Load(a.Where.ConflistDirs)
 		if err != nil {
 			return err
 		}
-		input := doctor.Input{Files: files, Locations: a.where, Port: uint16(*port), Probe: *sends, Features: a.checkers}
+		input := doctor.Input{Files: files, Locations: a.Where, Port: uint16(*port), Probe: *sends, Features: a.checkers()}
 		report, err := doctor.Examine(ctx, h, input)
 		if err != nil {
 			return err
@@ -51,7 +52,7 @@ of its cluster networks alone.`,
 			return err
 		}
 		if report.HasErrors() {
-			return exitError{status: statusProblem}
+			return command.ProblemsShown()
 		}
 		return nil
 	})
@@ -59,32 +60,32 @@ of its cluster networks alone.`,
 }
 
 func (a *app) printReport(report *doctor.Report) error {
-	if a.json {
-		return printJSON(a, report)
+	if a.JSON {
+		return command.PrintJSON(a.Program, report)
 	}
 	var errs []error
 	if len(report.Paths) > 0 {
-		errs = append(errs, a.printPaths(report.Paths), a.println(""))
+		errs = append(errs, a.printPaths(report.Paths), a.Println(""))
 	}
 	for _, p := range report.Paths {
 		if p.Limit != "" {
 			line := fmt.Sprintf("%s/%s is under the policy %s.", p.Host, p.Protocol, p.Limit)
-			errs = append(errs, a.println(model.Printable(line)))
+			errs = append(errs, a.Println(model.Printable(line)))
 		}
 	}
 	if len(report.Probes) > 0 {
-		errs = append(errs, a.printProbes(report.Probes), a.println(""))
+		errs = append(errs, a.printProbes(report.Probes), a.Println(""))
 	}
 	for _, table := range report.Tables {
-		errs = append(errs, a.printFeatureTable(table), a.println(""))
+		errs = append(errs, a.printFeatureTable(table), a.Println(""))
 	}
 	for _, f := range report.Findings {
-		errs = append(errs, a.println(a.describe(f)))
+		errs = append(errs, a.Println(a.describe(f)))
 	}
 	for _, note := range report.Notes {
-		errs = append(errs, a.println(model.Printable(note.Sentence)))
+		errs = append(errs, a.Println(model.Printable(note.Sentence)))
 	}
-	errs = append(errs, a.println(summaryOf(report)))
+	errs = append(errs, a.Println(summaryOf(report)))
 	return errors.Join(errs...)
 }
 
@@ -95,45 +96,47 @@ func summaryOf(report *doctor.Report) string {
 	}
 	verdict := "No problems"
 	if len(report.Findings) > 0 {
-		verdict = count(counts[survey.Error], "error") + " and " + count(counts[survey.Warning], "warning")
+		verdict = command.Count(counts[survey.Error], "error") + " and " + command.Count(counts[survey.Warning], "warning")
 	}
-	return fmt.Sprintf("%s (%s, %s).", verdict, count(report.Conflists, "conflist"), count(report.Running, "running container"))
+	return fmt.Sprintf("%s (%s, %s).", verdict, command.Count(report.Conflists, "conflist"), command.Count(report.Running, "running container"))
 }
 
 func (a *app) printFeatureTable(table survey.Table) error {
-	rows := make([]row, len(table.Rows))
-	for i, r := range table.Rows {
-		c := green
+	out := command.NewTable(table.Header...)
+	for _, r := range table.Rows {
+		c := command.Green
 		if r.Failed() {
-			c = red
+			c = command.Red
 		}
-		rows[i] = row{r.Cells(), c}
+		out.AddColoured(c, r.Cells()...)
 	}
-	return a.printTable(table.Header, rows)
+	return a.PrintTable(out)
 }
 
 func (a *app) printPaths(paths []doctor.PortPath) error {
-	colours := map[doctor.Listening]colour{doctor.Listens: green, doctor.NotListening: red, doctor.ListenUnknown: yellow}
-	rows := make([]row, len(paths))
-	for i, p := range paths {
+	colours := map[doctor.Listening]command.Colour{
+		doctor.Listens: command.Green, doctor.NotListening: command.Red, doctor.ListenUnknown: command.Yellow,
+	}
+	table := command.NewTable("HOST PORT", "LEADS TO", "NETWORK", "JOB", "ALLOCATION", "CLIENTS", "LISTENING")
+	for _, p := range paths {
 		anyone := "anyone"
 		if p.Limit != "" {
 			anyone = "by policy"
 		}
-		rows[i] = row{[]string{
+		table.AddColoured(colours[p.Listening],
 			fmt.Sprintf("%s/%s", p.Host, p.Protocol), p.To.String(), p.Network, p.Job.ID, cmp.Or(p.ContainerID, "(the host)"),
-			cmp.Or(commaList(p.AllowFrom), anyone), string(p.Listening),
-		}, colours[p.Listening]}
+			cmp.Or(command.CommaList(p.AllowFrom), anyone), string(p.Listening),
+		)
 	}
-	return a.printTable([]string{"HOST PORT", "LEADS TO", "NETWORK", "JOB", "ALLOCATION", "CLIENTS", "LISTENING"}, rows)
+	return a.PrintTable(table)
 }
 
 func (a *app) printProbes(probes []doctor.Probed) error {
-	rows := make([]row, len(probes))
-	for i, p := range probes {
+	table := command.NewTable("NETWORK", "JOB", "ALLOCATION", "PATH", "TO", "RESULT")
+	for _, p := range probes {
 		to := p.Target()
 		result := string(p.Result)
-		c := plain
+		c := command.Plain
 		if p.Path == doctor.ToGatewayFullSize && p.Size != 0 {
 			to += fmt.Sprintf(" (%d bytes)", p.Size)
 		}
@@ -142,21 +145,21 @@ func (a *app) printProbes(probes []doctor.Probed) error {
 		}
 		if p.Finding != "" {
 			result += "; see " + string(p.Finding)
-			c = red
+			c = command.Red
 		} else if p.Result == trace.Answered {
-			c = green
+			c = command.Green
 		}
-		rows[i] = row{[]string{p.Network, p.Job.ID, p.ContainerID, string(p.Path), to, result}, c}
+		table.AddColoured(c, p.Network, p.Job.ID, p.ContainerID, string(p.Path), to, result)
 	}
-	return a.printTable([]string{"NETWORK", "JOB", "ALLOCATION", "PATH", "TO", "RESULT"}, rows)
+	return a.PrintTable(table)
 }
 
 // describe leaves long lines whole, so that a fix can be copied.
 func (a *app) describe(f survey.Finding) string {
 	const mostDetails = 5
-	c, where := yellow, ""
+	c, where := command.Yellow, ""
 	if f.Severity == survey.Error {
-		c = red
+		c = command.Red
 	}
 	switch {
 	case f.Line > 0:
@@ -166,7 +169,7 @@ func (a *app) describe(f survey.Finding) string {
 	case f.Network != "":
 		where = " on network " + f.Network
 	}
-	lines := []string{a.paint(c, string(f.Severity)) + ": " + string(f.Code) + model.Printable(where), "  " + model.Printable(f.Cause)}
+	lines := []string{a.Paint(c, string(f.Severity)) + ": " + string(f.Code) + model.Printable(where), "  " + model.Printable(f.Cause)}
 	for _, detail := range f.Details[:min(len(f.Details), mostDetails)] {
 		lines = append(lines, "    - "+model.Printable(detail))
 	}

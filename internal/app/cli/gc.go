@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -22,25 +23,25 @@ directories and for Nomad's built-in network. In doubt, a thing stays.`,
 		Args:    cobra.NoArgs,
 	}
 	dryRun := cmd.Flags().BoolP("dry-run", "n", false, "say what would be removed, and change nothing")
-	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
-		files, err := a.conflists()
+	cmd.RunE = a.OnHost(func(ctx context.Context, h *reconcile.Host) error {
+		files, err := a.Conflists()
 		if err != nil {
 			return err
 		}
 		found, err := heal.CollectHost(ctx, h, conflist.Leased(files), *dryRun)
-		rows := make([]row, len(found))
+		table := command.NewTable("KIND", "NETWORK", "CONTAINER", "ADDRESSES")
 		for i, left := range found {
-			found[i].Addrs = listOf(left.Addrs)
-			rows[i].cells = []string{string(left.Kind), left.Network, left.ContainerID, commaList(left.Addrs)}
+			found[i].Addrs = command.ListOf(left.Addrs)
+			table.Add(string(left.Kind), left.Network, left.ContainerID, command.CommaList(left.Addrs))
 		}
-		if a.json {
-			return errors.Join(err, printJSON(a, struct {
+		if a.JSON {
+			return errors.Join(err, command.PrintJSON(a.Program, struct {
 				DryRun    bool            `json:"dryRun"`
 				Leftovers []heal.Leftover `json:"leftovers"`
 				Errors    []string        `json:"errors"`
-			}{*dryRun, listOf(found), messages(err)}))
+			}{*dryRun, command.ListOf(found), command.Messages(err)}))
 		}
-		return a.printWork([]string{"KIND", "NETWORK", "CONTAINER", "ADDRESSES"}, rows, work{"remove", "Removed", "leftover"}, *dryRun, err)
+		return a.printWork(table, wording{"remove", "Removed", "leftover"}, *dryRun, err)
 	})
 	return cmd
 }

@@ -10,7 +10,9 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -27,24 +29,11 @@ first. With a filter, first print who held what it selects, from when until when
   nomad-bridge-cni history --job prod/shop`,
 		Args: cobra.NoArgs,
 	}
-	flags := cmd.Flags()
-	ip := flags.String("ip", "", "select by a container's `ADDRESS`")
-	port := flags.IntP("port", "p", 0, "select by host port `N`")
-	job := flags.String("job", "", "select by a Nomad `JOB`, given as ID or NAMESPACE/ID")
-	at := flags.String("at", "", "select the holders at `TIME`: local as in '2026-03-01 02:30' or 02:30, RFC 3339, or as long ago as 12h")
-	cmd.RunE = a.onHost(func(_ context.Context, h *reconcile.Host) (err error) {
-		q := history.Query{Port: uint16(*port), Job: *job}
-		if q.Addr, err = netip.ParseAddr(strings.TrimSpace(*ip)); err != nil && flags.Changed("ip") {
-			return usagef("--ip: %q is not an IP address; write it like 172.26.80.7", *ip)
-		}
-		if q.Addr = q.Addr.Unmap(); flags.Changed("port") && (*port < 1 || *port > 65535) {
-			return usagef("--port: %d is not a port; use 1 to 65535", *port)
-		}
-		if flags.Changed("job") && *job == "" {
-			return usagef("--job: the name is empty; give ID or NAMESPACE/ID")
-		}
-		if q.At = parseMoment(*at, time.Now()); q.At.IsZero() && flags.Changed("at") {
-			return usagef("--at: %q is not a time; write it like '2026-03-01 02:30', 02:30, 2026-03-01T02:30:00Z or 12h", *at)
+	filter := addHistoryFlags(cmd.Flags())
+	cmd.RunE = a.OnHost(func(_ context.Context, h *reconcile.Host) error {
+		q, err := filter.query()
+		if err != nil {
+			return err
 		}
 		recorded, _, err := h.Store.All(ledger.Ready)
 		answer, readErr := h.History.Dir.Ask(q, recorded)
@@ -56,6 +45,38 @@ first. With a filter, first print who held what it selects, from when until when
 	return cmd
 }
 
+// historyFlags select a part of the history.
+type historyFlags struct {
+	set         *pflag.FlagSet
+	ip, job, at string
+	port        int
+}
+
+func addHistoryFlags(set *pflag.FlagSet) *historyFlags {
+	f := &historyFlags{set: set}
+	set.StringVar(&f.ip, "ip", "", "select by a container's `ADDRESS`")
+	set.IntVarP(&f.port, "port", "p", 0, "select by host port `N`")
+	set.StringVar(&f.job, "job", "", "select by a Nomad `JOB`, given as ID or NAMESPACE/ID")
+	set.StringVar(&f.at, "at", "", "select the holders at `TIME`: local as in '2026-03-01 02:30' or 02:30, RFC 3339, or as long ago as 12h")
+	return f
+}
+
+func (f *historyFlags) query() (history.Query, error) {
+	addr, addrErr := netip.ParseAddr(strings.TrimSpace(f.ip))
+	q := history.Query{Addr: addr.Unmap(), Port: uint16(f.port), Job: f.job, At: parseMoment(f.at, time.Now())}
+	switch {
+	case f.set.Changed("ip") && addrErr != nil:
+		return q, command.Usagef("--ip: %q is not an IP address; write it like 172.26.80.7", f.ip)
+	case f.set.Changed("port") && (f.port < 1 || f.port > 65535):
+		return q, command.Usagef("--port: %d is not a port; use 1 to 65535", f.port)
+	case f.set.Changed("job") && f.job == "":
+		return q, command.Usagef("--job: the name is empty; give ID or NAMESPACE/ID")
+	case f.set.Changed("at") && q.At.IsZero():
+		return q, command.Usagef("--at: %q is not a time; write it like '2026-03-01 02:30', 02:30, 2026-03-01T02:30:00Z or 12h", f.at)
+	}
+	return q, nil
+}
+
 // parseMoment returns the zero time for text that it does not understand. A time of day
 // is the latest such.
 func parseMoment(text string, now time.Time) time.Time {
@@ -64,7 +85,10 @@ func parseMoment(text string, now time.Time) time.Time {
 		return now.Add(-ago)
 	}
 	text = strings.Replace(text, "T", " ", 1)
-	for _, layout := range []string{time.DateTime + "Z07:00", time.DateTime + "Z0700", "2006-01-02 15:04Z07:00", time.DateTime, "2006-01-02 15:04", time.DateOnly} {
+	withDate := []string{
+		time.DateTime + "Z07:00", time.DateTime + "Z0700", "2006-01-02 15:04Z07:00", time.DateTime, "2006-01-02 15:04", time.DateOnly,
+	}
+	for _, layout := range withDate {
 		if at, err := time.ParseInLocation(layout, text, now.Location()); err == nil {
 			return at
 		}
@@ -82,18 +106,18 @@ func parseMoment(text string, now time.Time) time.Time {
 
 func (a *app) printHistory(q history.Query, answer history.Answer) error {
 	if history.Off() {
-		a.notef("history is turned off; remove %s to turn it on", history.OffSwitch)
+		a.Notef("history is turned off; remove %s to turn it on", history.OffSwitch)
 	}
 	if !q.At.IsZero() && q.At.Before(answer.Begins) {
-		a.notef("the history begins at %s, so holders before that may be missing", localTime(answer.Begins))
+		a.Notef("the history begins at %s, so holders before that may be missing", localTime(answer.Begins))
 	} else if !q.At.IsZero() && q.At.Before(answer.CompleteSince) {
-		a.notef("the history is complete only since %s, so earlier holders of busy jobs may be missing", localTime(answer.CompleteSince))
+		a.Notef("the history is complete only since %s, so earlier holders of busy jobs may be missing", localTime(answer.CompleteSince))
 	}
-	if a.json {
-		return printJSON(a, answer)
+	if a.JSON {
+		return command.PrintJSON(a.Program, answer)
 	}
 	if answer.Skipped > 0 {
-		a.notef("skipped %s that could not be read", count(answer.Skipped, "line"))
+		a.Notef("skipped %s that could not be read", command.Count(answer.Skipped, "line"))
 	}
 	var err error
 	if q != (history.Query{}) {
@@ -101,37 +125,46 @@ func (a *app) printHistory(q history.Query, answer history.Answer) error {
 		if len(answer.Events) == 0 {
 			return err
 		}
-		err = errors.Join(err, a.println(""))
+		err = errors.Join(err, a.Println(""))
 	}
-	rows := make([]row, len(answer.Events))
-	for i, e := range answer.Events {
-		note, c := e.Detail, plain
+	return errors.Join(err, a.printEvents(answer.Events))
+}
+
+func (a *app) printEvents(events []history.Entry) error {
+	table := command.NewTable("TIME", "EVENT", "NETWORK", "NAMESPACE", "JOB", "ALLOCATION", "ADDRESSES", "PORTS", "TOOK", "NOTE")
+	for _, e := range events {
+		note, colour := e.Detail, command.Plain
 		if e.Error != "" {
-			note, c = strings.TrimPrefix(note+"; failed: "+e.Error, "; "), red
+			note = strings.TrimPrefix(note+"; failed: "+e.Error, "; ")
+			colour = command.Red
 		}
 		took := time.Duration(e.Seconds * float64(time.Second)).Round(time.Millisecond)
-		rows[i] = row{append(append([]string{localTime(e.Time), strings.TrimSpace(string(e.Event) + " " + e.Step)}, holderCells(e.Holder)...), took.String(), note), c}
+		cells := []string{localTime(e.Time), strings.TrimSpace(string(e.Event) + " " + e.Step)}
+		cells = append(cells, holderCells(e.Holder)...)
+		cells = append(cells, took.String(), note)
+		table.AddColoured(colour, cells...)
 	}
-	return errors.Join(err, a.printTable([]string{"TIME", "EVENT", "NETWORK", "NAMESPACE", "JOB", "ALLOCATION", "ADDRESSES", "PORTS", "TOOK", "NOTE"}, rows))
+	return a.PrintTable(table)
 }
 
 func (a *app) printHolders(holders []history.Tenure) error {
 	if len(holders) == 0 {
-		return a.println("No holder is on record.")
+		return a.Println("No holder is on record.")
 	}
-	rows := make([]row, len(holders))
-	for i, t := range holders {
+	table := command.NewTable("NETWORK", "NAMESPACE", "JOB", "ALLOCATION", "ADDRESSES", "PORTS", "FROM", "UNTIL")
+	for _, t := range holders {
 		until := "now"
 		if t.End != "" {
 			until = fmt.Sprintf("%s (%s)", localTime(t.Until), t.End)
 		}
-		rows[i].cells = append(holderCells(t.Holder), localTime(t.From), until)
+		table.Add(append(holderCells(t.Holder), localTime(t.From), until)...)
 	}
-	return a.printTable([]string{"NETWORK", "NAMESPACE", "JOB", "ALLOCATION", "ADDRESSES", "PORTS", "FROM", "UNTIL"}, rows)
+	return a.PrintTable(table)
 }
 
 func holderCells(h history.Holder) []string {
-	return []string{h.Network, h.Job.Namespace, h.Job.ID, cmp.Or(h.Job.Alloc, h.ContainerID), commaList(h.Addrs), portSummary(h.Ports)}
+	alloc := cmp.Or(h.Job.Alloc, h.ContainerID)
+	return []string{h.Network, h.Job.Namespace, h.Job.ID, alloc, command.CommaList(h.Addrs), portSummary(h.Ports)}
 }
 
 func localTime(at time.Time) string {

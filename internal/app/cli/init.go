@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/facts"
@@ -32,7 +33,7 @@ const (
 	initPrepared initState = "prepared"
 	initMended   initState = "mended"
 	initReady    initState = "ready"
-	// initWaiting is a cluster network in which the agent has yet to claim a subnet.
+	// initWaiting is a network that has no subnet until the agent has got one for it.
 	initWaiting initState = "waiting"
 	initFailed  initState = "failed"
 )
@@ -67,8 +68,8 @@ containers have nothing to create. Run it before Nomad starts. It is repeatable.
 		Args: cobra.NoArgs,
 	}
 	bridge := addNomadBridgeFlags(cmd.Flags())
-	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
-		builtIn, err := bridge.network(a.where)
+	cmd.RunE = a.OnHost(func(ctx context.Context, h *reconcile.Host) error {
+		builtIn, err := bridge.network(a.Where)
 		if err != nil {
 			return err
 		}
@@ -77,19 +78,50 @@ containers have nothing to create. Run it before Nomad starts. It is repeatable.
 	return cmd
 }
 
+// runInit prepares the conflists' networks, and builtIn unless that is nil.
 func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Network) error {
-	files, err := a.conflists()
+	files, err := a.Conflists()
 	if err != nil {
 		return err
 	}
-	var configs []*config.Network
+	configs, configsErr := a.networksToInit(files, builtIn)
+	modules, modulesErr := loadModules(ctx, configs)
+	report := initReport{Modules: modules, Networks: []initNetwork{}}
+	err = errors.Join(configsErr, modulesErr)
+
+	var prepared []model.Network
+	for _, cfg := range configs {
+		p := facts.Plan(ctx, h.Store, cfg, config.Call{})
+		var edit reconcile.Edit
+		if cfg == builtIn {
+			// The stock plugins may well serve it, so no feature has a say.
+			p.Network = preferRecorded(h, p.Network)
+		} else {
+			for _, feature := range command.Implementing[command.InitAmender](a.Features) {
+				feature.AmendInit(cfg, &edit)
+			}
+		}
+		done, initErr := initOne(ctx, h, p, edit, prepared)
+		report.Networks = append(report.Networks, done)
+		if initErr != nil {
+			err = errors.Join(err, fmt.Errorf("network %s: %w", cfg.Name, initErr))
+			continue
+		}
+		prepared = append(prepared, p.Network)
+	}
+	report.Errors = command.Messages(err)
+	return errors.Join(a.printInit(report), err)
+}
+
+// networksToInit returns the usable networks, beside an error for the faulty files.
+func (a *app) networksToInit(files []*conflist.File, builtIn *config.Network) (configs []*config.Network, err error) {
 	if builtIn != nil {
 		configs = append(configs, builtIn)
 	}
 	for _, f := range files {
 		for _, fault := range f.Faults {
 			if fault.Kind == conflist.Ignored || fault.Kind == conflist.Duplicate {
-				a.notef("skipping %v", f.Explain(fault))
+				a.Notef("skipping %v", f.Explain(fault))
 			} else {
 				err = errors.Join(err, f.Explain(fault))
 			}
@@ -103,45 +135,25 @@ func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Ne
 		}
 	}
 	if len(configs) == 0 {
-		a.notef("no usable conflist in %s names this plugin, so there is no network to prepare", strings.Join(a.where.ConflistDirs, " or "))
+		a.Notef("no usable conflist in %s names this plugin, so there is no network to prepare", strings.Join(a.Where.ConflistDirs, " or "))
 	}
-
-	modules, modulesErr := loadModules(ctx, configs)
-	report := initReport{Modules: modules, Networks: []initNetwork{}}
-	err = errors.Join(err, modulesErr)
-	var prepared []model.Network
-	for _, cfg := range configs {
-		p := facts.Plan(ctx, h.Store, cfg, config.Call{})
-		if cfg == builtIn {
-			p.Network = preferRecorded(h, p.Network)
-		}
-		var policies []reconcile.PolicyChoice
-		if cfg != builtIn { // only the drop-in's own calls prove that it is in effect
-			policies = []reconcile.PolicyChoice{{Network: cfg.Name, File: cfg.PolicyFile}}
-		}
-		done, initErr := initOne(ctx, h, p, policies, prepared)
-		if report.Networks = append(report.Networks, done); initErr != nil {
-			err = errors.Join(err, fmt.Errorf("network %s: %w", cfg.Name, initErr))
-		} else {
-			prepared = append(prepared, p.Network)
-		}
-	}
-	report.Errors = messages(err)
-	return errors.Join(a.printInit(report), err)
+	return configs, err
 }
 
-// preferRecorded keeps the description that drop-in calls gave the built-in
+// preferRecorded keeps the description that the calls of running containers gave the built-in
 // network. They saw Nomad's own settings, which we are only told of.
 func preferRecorded(h *reconcile.Host, n model.Network) model.Network {
 	contents, _ := h.Contents() // Init fails on the same fault
 	stored := h.Store.Network(n.Name)
-	if stored != nil && slices.ContainsFunc(contents.In(model.Attached), func(rec *model.Attachment) bool { return rec.Network.Name == n.Name }) {
+	inUse := slices.ContainsFunc(contents.In(model.Attached), func(rec *model.Attachment) bool { return rec.Network.Name == n.Name })
+	if stored != nil && inUse {
 		return *stored
 	}
 	return n
 }
 
-func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, policies []reconcile.PolicyChoice, prepared []model.Network) (initNetwork, error) {
+// initOne prepares a network, unless it clashes with one that this run has prepared.
+func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, edit reconcile.Edit, prepared []model.Network) (initNetwork, error) {
 	n := p.Network
 	done := initNetwork{Name: n.Name, Backend: n.Backend, Bridges: []string{}, State: initFailed, Changes: []model.Drift{}}
 	for _, bridge := range n.Links.Bridges {
@@ -152,15 +164,16 @@ func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, policies []re
 		done.State = initWaiting
 		return done, nil
 	}
-	// An ADD would retire the idle one, and so each run would undo the last.
+	// Storing a network retires an idle one that it clashes with, so each run would undo the last.
 	for _, other := range prepared {
 		err = errors.Join(err, desired.Clash(n, other))
 	}
 	if err != nil {
 		return done, errors.New(cnierr.Message(err))
 	}
-	fresh, mended, err := heal.Init(ctx, h, n, policies)
-	switch done.Changes = listOf(mended); {
+	fresh, mended, err := heal.Init(ctx, h, n, edit.Policies)
+	done.Changes = command.ListOf(mended)
+	switch {
 	case err != nil:
 	case fresh:
 		done.State = initPrepared
@@ -186,37 +199,47 @@ func loadModules(ctx context.Context, configs []*config.Network) (report []initM
 		before[module] = module.State()
 	}
 	for _, module := range slices.Compact(slices.Sorted(slices.Values(all))) {
-		state := initPresent
-		if before[module] != sysctl.Present {
-			switch loadErr := module.Load(ctx); {
-			case loadErr == nil:
-				state = initLoaded
-			case before[module] == sysctl.Unknown:
-				state = initUnknown
-			case slices.Contains(needed, module):
-				state, err = initMissing, errors.Join(err, fmt.Errorf("%w; install the running kernel's modules", loadErr))
-			default:
-				state = initMissing
-			}
+		state, loadErr := loadModule(ctx, module, before[module])
+		if loadErr != nil && slices.Contains(needed, module) {
+			err = errors.Join(err, fmt.Errorf("%w; install the running kernel's modules", loadErr))
 		}
 		report = append(report, initModule{module, state})
 	}
 	return report, err
 }
 
-func (a *app) printInit(report initReport) error {
-	if a.json {
-		return printJSON(a, report)
+// loadModule fails only if the module is known to be missing.
+func loadModule(ctx context.Context, module sysctl.Module, before sysctl.ModuleState) (initState, error) {
+	if before == sysctl.Present {
+		return initPresent, nil
 	}
-	colours := map[initState]colour{initLoaded: green, initPrepared: green, initMended: yellow, initWaiting: yellow, initMissing: red, initFailed: red}
-	var rows []row
+	err := module.Load(ctx)
+	switch {
+	case err == nil:
+		return initLoaded, nil
+	case before == sysctl.Unknown:
+		return initUnknown, nil
+	}
+	return initMissing, err
+}
+
+func (a *app) printInit(report initReport) error {
+	if a.JSON {
+		return command.PrintJSON(a.Program, report)
+	}
+	colours := map[initState]command.Colour{
+		initLoaded: command.Green, initPrepared: command.Green,
+		initMended: command.Yellow, initWaiting: command.Yellow,
+		initMissing: command.Red, initFailed: command.Red,
+	}
+	table := command.NewTable("KIND", "NAME", "BACKEND", "BRIDGE", "STATE")
 	for _, m := range report.Modules {
 		if m.State != initUnknown {
-			rows = append(rows, row{[]string{"module", string(m.Name), "", "", string(m.State)}, colours[m.State]})
+			table.AddColoured(colours[m.State], "module", string(m.Name), "", "", string(m.State))
 		}
 	}
 	for _, n := range report.Networks {
-		rows = append(rows, row{[]string{"network", n.Name, string(n.Backend), commaList(n.Bridges), string(n.State)}, colours[n.State]})
+		table.AddColoured(colours[n.State], "network", n.Name, string(n.Backend), command.CommaList(n.Bridges), string(n.State))
 	}
-	return a.printTable([]string{"KIND", "NAME", "BACKEND", "BRIDGE", "STATE"}, rows)
+	return a.PrintTable(table)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -40,14 +41,14 @@ func (a *app) listCommand() *cobra.Command {
 	}
 	metrics := cmd.Flags().Bool("prometheus", false, "print pool use, attachments and drift as Prometheus metrics")
 	output := cmd.Flags().StringP("output", "o", "", "with --prometheus, replace `FILE` atomically instead of printing")
-	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
+	cmd.RunE = a.OnHost(func(ctx context.Context, h *reconcile.Host) error {
 		switch {
-		case *metrics && a.json:
-			return usagef("--prometheus and --json are two formats; choose one")
+		case *metrics && a.JSON:
+			return command.Usagef("--prometheus and --json are two formats; choose one")
 		case *metrics:
 			return a.writeMetrics(ctx, h, *output)
 		case *output != "":
-			return usagef("--output is for --prometheus; add that, or redirect the output")
+			return command.Usagef("--output is for --prometheus; add that, or redirect the output")
 		}
 		contents, err := h.Contents()
 		if err != nil {
@@ -64,8 +65,8 @@ func attachmentsOf(contents reconcile.Contents) []attachment {
 		list = append(list, attachment{
 			Network: rec.Network.Name, ContainerID: rec.ContainerID, IfName: rec.IfName, Netns: rec.Sandbox.Path,
 			Namespace: rec.Job.Namespace, Job: rec.Job.ID, Group: rec.Job.Group, Alloc: rec.Job.Alloc,
-			Address: rec.Advertised(), Addresses: listOf(rec.Addrs()), Ports: listOf(rec.Ports.Mappings),
-			Owner: owner, Warnings: listOf(rec.Warnings),
+			Address: rec.Advertised(), Addresses: command.ListOf(rec.Addrs()), Ports: command.ListOf(rec.Ports.Mappings),
+			Owner: owner, Warnings: command.ListOf(rec.Warnings),
 		})
 	}
 	slices.SortFunc(list, func(a, b attachment) int {
@@ -75,22 +76,25 @@ func attachmentsOf(contents reconcile.Contents) []attachment {
 }
 
 func (a *app) printAttachments(list []attachment) error {
-	if a.json {
-		return printJSON(a, struct {
+	if a.JSON {
+		return command.PrintJSON(a.Program, struct {
 			Attachments []attachment `json:"attachments"`
 		}{list})
 	}
-	colours := map[reconcile.Owner]colour{reconcile.OwnerAlive: green, reconcile.OwnerDead: red, reconcile.OwnerPending: yellow, reconcile.OwnerUnknown: yellow}
-	rows := make([]row, len(list))
-	for i, at := range list {
+	colours := map[reconcile.Owner]command.Colour{
+		reconcile.OwnerAlive:   command.Green,
+		reconcile.OwnerDead:    command.Red,
+		reconcile.OwnerPending: command.Yellow,
+		reconcile.OwnerUnknown: command.Yellow,
+	}
+	table := command.NewTable("NETWORK", "NAMESPACE", "JOB", "ALLOCATION", "ADDRESS", "PORTS", "OWNER")
+	for _, at := range list {
 		address, _ := at.Address.MarshalText() // empty if there is none
 		// Nomad's container ID is the allocation's, even in releases that send no labels.
-		rows[i] = row{
-			[]string{at.Network, at.Namespace, at.Job, cmp.Or(at.Alloc, at.ContainerID), string(address), portSummary(at.Ports), string(at.Owner)},
-			colours[at.Owner],
-		}
+		alloc := cmp.Or(at.Alloc, at.ContainerID)
+		table.AddColoured(colours[at.Owner], at.Network, at.Namespace, at.Job, alloc, string(address), portSummary(at.Ports), string(at.Owner))
 	}
-	return a.printTable([]string{"NETWORK", "NAMESPACE", "JOB", "ALLOCATION", "ADDRESS", "PORTS", "OWNER"}, rows)
+	return a.PrintTable(table)
 }
 
 // portSummary writes Nomad's pair of mappings as one, as in "8080->80/tcp+udp".

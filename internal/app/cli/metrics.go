@@ -6,6 +6,7 @@ import (
 	"os"
 
 	"nomad-bridge-cni/internal/app/metrics"
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model/metric"
@@ -13,11 +14,11 @@ import (
 )
 
 func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) error {
-	conflists, err := conflist.Load(a.where.ConflistDirs)
+	conflists, err := conflist.Load(a.Where.ConflistDirs)
 	if err != nil {
 		return err
 	}
-	families, err := metrics.Host(ctx, h, conflists, a.checkers)
+	families, err := metrics.Host(ctx, h, conflists, a.checkers())
 	if err != nil {
 		return err
 	}
@@ -27,7 +28,7 @@ func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) 
 		return err
 	}
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
-		return usagef("--output: %s is not a regular file; name one to replace", path)
+		return command.Usagef("--output: %s is not a regular file; name one to replace", path)
 	}
 	// node_exporter does not run as root.
 	if err := files.Replace(path, []byte(text), 0o644); err != nil {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -21,18 +22,18 @@ are not disturbed. FILE is not changed; - reads standard input.`,
 		ValidArgsFunction: func(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
 			return []string{"conflist", "conf", "json"}, cobra.ShellCompDirectiveFilterFileExt
 		},
-		RunE: a.runE(func(_ context.Context, args []string) error {
+		RunE: a.Run(func(_ context.Context, args []string) error {
 			migration, err := a.migrate(args[0])
 			if err != nil {
-				return exitError{statusUsage, err}
+				return command.Usage(err)
 			}
-			if a.json {
-				return printJSON(a, migration)
+			if a.JSON {
+				return command.PrintJSON(a.Program, migration)
 			}
 			for _, note := range migration.Notes {
-				a.notef("%s", note)
+				a.Notef("%s", note)
 			}
-			return a.println(string(migration.Conflist))
+			return a.Println(string(migration.Conflist))
 		}),
 	}
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -60,12 +61,13 @@ func (f nomadBridgeFlags) network(where conflist.Locations) (*config.Network, er
 	for _, flag := range []bridgeFlag{f.name, f.subnet, f.subnet6} {
 		err := where.RequireNomad(flag.key)
 		if err != nil && !flag.Changed {
-			return nil, usagef("%w; correct that, or give --%s", err, flag.Name)
+			return nil, command.Usagef("%w; correct that, or give --%s", err, flag.Name)
 		}
 	}
 	name := f.name.or(cmp.Or(where.Nomad.BridgeName, conflist.NomadBridge))
 	if !config.IsLinkName(name) {
-		return nil, usagef("%s: %q is not an interface name; use up to 15 letters, digits, dots, dashes and underscores", f.name.source(), name)
+		const fix = "use up to 15 letters, digits, dots, dashes and underscores"
+		return nil, command.Usagef("%s: %q is not an interface name; %s", f.name.source(), name, fix)
 	}
 	subnets, err := f.subnets(where)
 	if err != nil {
@@ -75,7 +77,7 @@ func (f nomadBridgeFlags) network(where conflist.Locations) (*config.Network, er
 	if err != nil {
 		fault := config.FaultOf(err)
 		fault.Field = f.subnet.source() // in place of a key that the operator never wrote
-		return nil, exitError{statusUsage, fault}
+		return nil, command.Usage(fault)
 	}
 	return cfg, nil
 }
@@ -84,7 +86,7 @@ func (f nomadBridgeFlags) subnets(where conflist.Locations) ([]netip.Prefix, err
 	text := f.subnet.or(cmp.Or(where.Nomad.BridgeSubnet, conflist.NomadSubnet))
 	subnet, err := netip.ParsePrefix(text)
 	if err != nil || !subnet.Addr().Is4() {
-		return nil, usagef("%s: %q is not an IPv4 subnet; write it like %s", f.subnet.source(), text, conflist.NomadSubnet)
+		return nil, command.Usagef("%s: %q is not an IPv4 subnet; write it like %s", f.subnet.source(), text, conflist.NomadSubnet)
 	}
 	text = f.subnet6.or(where.Nomad.BridgeSubnetIPv6)
 	if text == "" {
@@ -92,7 +94,7 @@ func (f nomadBridgeFlags) subnets(where conflist.Locations) ([]netip.Prefix, err
 	}
 	subnet6, err := netip.ParsePrefix(text)
 	if err != nil || !subnet6.Addr().Is6() {
-		return nil, usagef("%s: %q is not an IPv6 subnet; write it like fd00:a110:c8::/80", f.subnet6.source(), text)
+		return nil, command.Usagef("%s: %q is not an IPv6 subnet; write it like fd00:a110:c8::/80", f.subnet6.source(), text)
 	}
 	return []netip.Prefix{subnet, subnet6}, nil
 }

@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
@@ -32,12 +32,12 @@ cannot be, nothing is forwarded for containers.`,
 	allowTransit := cmd.Flags().Bool("allow-transit", false, "let the host forward between its own networks, until the next boot")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "acknowledge")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "allow-transit")
-	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
+	cmd.RunE = a.OnHost(func(ctx context.Context, h *reconcile.Host) error {
 		if *allowTransit {
 			if err := h.AllowTransit(ctx); err != nil {
 				return err
 			}
-			a.notef("the host may forward between all of its networks until the next boot")
+			a.Notef("the host may forward between all of its networks until the next boot")
 		}
 		var acknowledged []model.AdminChain
 		if *acknowledge {
@@ -48,20 +48,36 @@ cannot be, nothing is forwarded for containers.`,
 			}
 		}
 		drift, admin, err := mend(ctx, h, *dryRun)
-		if a.json {
-			return errors.Join(err, printJSON(a, struct {
-				DryRun       bool          `json:"dryRun"`
-				Changes      []model.Drift `json:"changes"`
-				Lost         []lostRule    `json:"lostAdminRules,omitempty"`
-				Acknowledged []lostRule    `json:"acknowledged,omitempty"`
-				Errors       []string      `json:"errors"`
-			}{*dryRun, listOf(drift), lostRules(admin), lostRules(acknowledged), messages(err)}))
+		report := repairReport{
+			DryRun:       *dryRun,
+			Changes:      command.ListOf(drift),
+			Lost:         lostRules(admin),
+			Acknowledged: lostRules(acknowledged),
+			Errors:       command.Messages(err),
 		}
-		err = a.printWork([]string{"PROBLEM", "WHAT"}, driftRows(drift), work{"mend", "Mended", "problem"}, *dryRun, err)
-		return errors.Join(err, a.printLost(lostRules(acknowledged), "Acknowledged the loss of %s:"),
-			a.printLost(lostRules(admin), "A flush has taken %s of yours:"))
+		return a.printRepair(report, err)
 	})
 	return cmd
+}
+
+type repairReport struct {
+	DryRun       bool          `json:"dryRun"`
+	Changes      []model.Drift `json:"changes"`
+	Lost         []lostRule    `json:"lostAdminRules,omitempty"`
+	Acknowledged []lostRule    `json:"acknowledged,omitempty"`
+	Errors       []string      `json:"errors"`
+}
+
+// printRepair prints the report, and passes on the repair's error.
+func (a *app) printRepair(report repairReport, err error) error {
+	if a.JSON {
+		return errors.Join(err, command.PrintJSON(a.Program, report))
+	}
+	return errors.Join(
+		a.printWork(driftTable("PROBLEM", report.Changes), wording{"mend", "Mended", "problem"}, report.DryRun, err),
+		a.printLost(report.Acknowledged, "Acknowledged the loss of %s:"),
+		a.printLost(report.Lost, "A flush has taken %s of yours:"),
+	)
 }
 
 func mend(ctx context.Context, h *reconcile.Host, dryRun bool) ([]model.Drift, []model.AdminChain, error) {
@@ -74,14 +90,6 @@ func mend(ctx context.Context, h *reconcile.Host, dryRun bool) ([]model.Drift, [
 		return nil, nil, err
 	}
 	return seen.Drift, seen.AdminChains, seen.Err
-}
-
-func driftRows(drift []model.Drift) []row {
-	rows := make([]row, len(drift))
-	for i, d := range drift {
-		rows[i].cells = []string{string(d.Kind), d.What}
-	}
-	return rows
 }
 
 // lostRule is an operator's rule that a flush has taken from an admin chain.
@@ -105,29 +113,9 @@ func (a *app) printLost(lost []lostRule, heading string) error {
 	if len(lost) == 0 {
 		return nil
 	}
-	lines := []string{a.paint(yellow, fmt.Sprintf(heading, count(len(lost), "rule")))}
+	lines := []string{a.Paint(command.Yellow, fmt.Sprintf(heading, command.Count(len(lost), "rule")))}
 	for _, l := range lost {
 		lines = append(lines, model.Printable("  "+l.Program+" -A "+l.Chain+" "+l.Rule))
 	}
-	return a.println(strings.Join(lines, "\n"))
-}
-
-// work holds the words for what a command does.
-type work struct{ verb, done, noun string }
-
-// printWork says what was done, or would be, and passes on err.
-func (a *app) printWork(header []string, rows []row, words work, dryRun bool, err error) error {
-	things := count(len(rows), words.noun)
-	summary := words.done + " " + things + "."
-	switch {
-	case len(rows) == 0 && err != nil:
-		return err
-	case len(rows) == 0:
-		return a.println("Nothing to " + words.verb + ".")
-	case dryRun:
-		summary = "Would " + words.verb + " " + things + "."
-	case err != nil:
-		summary = "Found " + things + ", and could not " + words.verb + " everything."
-	}
-	return errors.Join(a.printTable(header, rows), a.println(summary), err)
+	return a.Println(lines...)
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model"
@@ -22,20 +23,20 @@ What other programs or the operator have made stays.`,
 		Args:    cobra.NoArgs,
 	}
 	dryRun := cmd.Flags().BoolP("dry-run", "n", false, "say what would be removed, and change nothing")
-	cmd.RunE = a.onHost(func(ctx context.Context, h *reconcile.Host) error {
+	cmd.RunE = a.OnHost(func(ctx context.Context, h *reconcile.Host) error {
 		cleared, err := heal.Reset(ctx, h, *dryRun)
-		if a.json {
-			return errors.Join(err, printJSON(a, struct {
+		if a.JSON {
+			return errors.Join(err, command.PrintJSON(a.Program, struct {
 				DryRun  bool          `json:"dryRun"`
 				Changes []model.Drift `json:"changes"`
 				Kept    []string      `json:"kept"`
 				Errors  []string      `json:"errors"`
-			}{*dryRun, listOf(cleared.Changes), listOf(cleared.Kept), messages(err)}))
+			}{*dryRun, command.ListOf(cleared.Changes), command.ListOf(cleared.Kept), command.Messages(err)}))
 		}
 		for _, kept := range cleared.Kept {
-			a.notef("leaving %s", kept)
+			a.Notef("leaving %s", kept)
 		}
-		return a.printWork([]string{"KIND", "WHAT"}, driftRows(cleared.Changes), work{"remove", "Removed", "thing"}, *dryRun, err)
+		return a.printWork(driftTable("KIND", cleared.Changes), wording{"remove", "Removed", "thing"}, *dryRun, err)
 	})
 	return cmd
 }

@@ -6,13 +6,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/pkg/chain"
 )
-
-// VersionLine is what the program prints with no arguments. Nomad takes the first
-// semantic version in it for the plugin's.
-func VersionLine() string { return config.PluginName + " v" + config.Release }
 
 func (a *app) versionCommand() *cobra.Command {
 	return &cobra.Command{
@@ -20,15 +17,15 @@ func (a *app) versionCommand() *cobra.Command {
 		Short:   "Print the release number",
 		Example: "  nomad-bridge-cni version --json",
 		Args:    cobra.NoArgs,
-		RunE:    a.runE(func(context.Context, []string) error { return a.printVersion() }),
+		RunE:    a.Run(func(context.Context, []string) error { return a.printVersion() }),
 	}
 }
 
 func (a *app) printVersion() error {
-	if !a.json {
-		return a.println(VersionLine())
+	if !a.JSON {
+		return a.Println(command.VersionLine(a.Name))
 	}
-	return printJSON(a, struct {
+	return command.PrintJSON(a.Program, struct {
 		Version     string   `json:"version"`
 		CNIVersions []string `json:"cniVersions"`
 		Go          string   `json:"go"`

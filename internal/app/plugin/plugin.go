@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/core/attach"
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -20,14 +21,7 @@ import (
 )
 
 // Process is the plugin's view of its process.
-type Process struct {
-	Env            []string
-	Getenv         func(string) string
-	Stdin          io.Reader
-	Stdout, Stderr io.Writer
-	// Exit ends a call that has outlasted its timeout.
-	Exit func(status int)
-}
+type Process command.Process
 
 // Run serves one CNI call and returns the exit status.
 func Run(p Process) int {

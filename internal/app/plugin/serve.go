@@ -9,8 +9,8 @@ import (
 	"os/signal"
 	"runtime/debug"
 	"syscall"
-	"time"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/host/history"
@@ -22,7 +22,7 @@ import (
 // prints nothing if the call turns out to be the real plugin's.
 func (p Process) serve(call history.Call, input []byte, options config.Options, f func(context.Context, *reconcile.Host) error) (status int, err error) {
 	timedOut := fmt.Errorf("the call's timeout of %s ran out (%w)", options.Timeout, context.DeadlineExceeded)
-	defer p.Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })()
+	defer command.Process(p).Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })()
 
 	// A signal makes ADD roll back. DEL has nothing to go back to, so it finishes.
 	ctx, stop := catchSignals()
@@ -71,17 +71,6 @@ func catchSignals() (ctx context.Context, stop func()) {
 		cancel(fmt.Errorf("%s signal received (%w)", received, context.Canceled))
 	}()
 	return ctx, func() { signal.Stop(signals) }
-}
-
-// Watchdog ends the process once its timeout and the time for cleaning up have passed.
-// A context cannot end a system call that hangs, as on a dead mount or a full pipe. The
-// next call undoes whatever this one leaves. report says so and returns the exit status.
-func (p Process) Watchdog(options config.Options, report func() int) (stop func() bool) {
-	const cleanupStages = 3
-	return time.AfterFunc(options.Timeout+cleanupStages*options.CleanupTime(), func() {
-		time.AfterFunc(time.Second, func() { p.Exit(1) }) // the report may hang as well
-		p.Exit(report())
-	}).Stop
 }
 
 func recovering(f func() error) (err error) {

@@ -10,6 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -69,7 +70,7 @@ func Reloads() <-chan struct{} {
 	reloads := make(chan struct{}, 1)
 	go func() {
 		for range signals {
-			wake(reloads)
+			pace.Wake(reloads)
 		}
 	}()
 	return reloads

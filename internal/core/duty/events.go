@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
@@ -87,6 +88,16 @@ func Watch(ctx context.Context) (*Watcher, error) {
 	return w, nil
 }
 
+// AwaitFailure is a Duty that fails as soon as no more will be heard.
+func (w *Watcher) AwaitFailure(ctx context.Context) error {
+	select {
+	case <-ctx.Done():
+		return nil
+	case err := <-w.Failed:
+		return err
+	}
+}
+
 // Take returns the changes since the last time.
 func (w *Watcher) Take() (changes Changes) {
 	w.mu.Lock()
@@ -99,17 +110,9 @@ func (w *Watcher) add(changes Changes) {
 	w.mu.Lock()
 	w.changes.Add(changes)
 	w.mu.Unlock()
-	wake(w.Ready)
+	pace.Wake(w.Ready)
 	if changes.LocalAddrs || changes.Lost {
-		wake(w.LocalAddrs)
-	}
-}
-
-// wake fills a channel of capacity 1, unless it is full.
-func wake(ready chan<- struct{}) {
-	select {
-	case ready <- struct{}{}:
-	default:
+		pace.Wake(w.LocalAddrs)
 	}
 }
 

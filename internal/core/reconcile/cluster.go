@@ -7,6 +7,7 @@ import (
 
 	"nomad-bridge-cni/internal/feature/cluster/clustertable"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
+	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/desired"
 )
@@ -72,17 +73,15 @@ func (t *tx) syncOverlay(out *Outcome, sync syncers, step func(overlay.Syncer, [
 	}
 }
 
-// OverlayDrift is LinkDrift for the tunnels and the routes to other nodes. It compares them
-// only if touched selects one of their links by its index.
-func (h *Host) OverlayDrift(touched func(index int) bool) []model.Drift {
-	digest := h.Store.Digest()
-	if digest == nil || !slices.ContainsFunc(digest.Links.Carriers, func(name string) bool { return touched(digest.Indexes[name]) }) {
-		return nil
+// overlayUnchanged is Unchanged for the tunnels and the routes to other nodes.
+func (h *Host) overlayUnchanged(digest *ledger.Digest) bool {
+	if len(digest.Links.Carriers) == 0 {
+		return true
 	}
 	s, _ := h.readShared() // what cannot be read asks for nothing
 	s.Meshes = h.meshes()
 	want, look := desired.Of(s).Rules.Meshes, overlay.Syncer{DryRun: true}
-	return append(look.Prune(want).Drift, look.Sync(want).Drift...)
+	return len(look.Prune(want).Drift) == 0 && len(look.Sync(want).Drift) == 0
 }
 
 // readMesh returns nil if the node is no member. Files that cannot be used close that

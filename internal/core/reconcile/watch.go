@@ -53,49 +53,41 @@ func (h *Host) Busy() bool {
 		ledger.Held(h.Store.HostLock())
 }
 
-// LinkDrift compares the shared links and sysctls, and if those are in order what belongs
-// to the attachments that choose picks. It gets the indexes of the shared links. An
-// attachment that has died with its rules in place counts too. known is false if there is
-// nothing to go by.
-func (h *Host) LinkDrift(choose func(shared []int) []model.Key) (drift []model.Drift, known bool) {
-	digest := h.Store.Digest()
-	if digest == nil {
-		return nil, false
-	}
-	digest.Links.Idle = len(digest.Sample("")) == 0
-	if drift = hostnet.Diff(digest.Links).Drift; len(drift) > 0 {
-		return drift, true
-	}
-	if !maps.Equal(digest.Indexes, linkIndexes(digest.Links)) {
-		return []model.Drift{{Kind: model.LinkDrift, What: "a link has been made anew"}}, true
-	}
-	keys := choose(slices.Collect(maps.Values(digest.Indexes)))
-	if len(keys) == 0 {
-		return nil, true
-	}
-	if drift = hostnet.Diff(model.Links{Bridges: digest.Links.Bridges, SubnetRoutes: true}).Drift; len(drift) > 0 {
-		return drift, true
-	}
-	s, _ := h.readShared() // what cannot be read asks for nothing
-	for _, key := range keys {
-		switch rec, _ := h.Store.Get(ledger.Ready, key); {
-		case rec == nil || !digest.Attached(key):
-		case liveness.Of(rec) == liveness.Gone:
-			return []model.Drift{{Kind: model.Stale, What: rec.String() + " has died"}}, true
-		default:
-			s.Attachments = append(s.Attachments, rec)
-		}
-	}
-	own := desired.Of(s).Links
-	return hostnet.Diff(model.Links{Veths: own.Veths, Routes: own.Routes}).Drift, true
-}
-
 // Unchanged reports whether the shared links, the sysctls and every feature's links and routes
 // are as the last transaction left them, and whether those attachments are alive, with their
 // veths and routes in place. It is false if there is nothing to go by.
 func (h *Host) Unchanged(keys ...model.Key) bool {
-	drift, known := h.LinkDrift(func([]int) []model.Key { return keys })
-	return known && len(drift) == 0 && len(h.OverlayDrift(func(int) bool { return true })) == 0
+	digest := h.Store.Digest()
+	if digest == nil {
+		return false
+	}
+	digest.Links.Idle = len(digest.Sample("")) == 0
+	if len(hostnet.Diff(digest.Links).Drift) > 0 || !maps.Equal(digest.Indexes, linkIndexes(digest.Links)) {
+		return false
+	}
+	return h.attachmentsUnchanged(digest, keys) && h.overlayUnchanged(digest)
+}
+
+func (h *Host) attachmentsUnchanged(digest *ledger.Digest, keys []model.Key) bool {
+	if len(keys) == 0 {
+		return true
+	}
+	if len(hostnet.Diff(model.Links{Bridges: digest.Links.Bridges, SubnetRoutes: true}).Drift) > 0 {
+		return false
+	}
+	s, _ := h.readShared() // what cannot be read asks for nothing
+	for _, key := range keys {
+		rec, _ := h.Store.Get(ledger.Ready, key)
+		if rec == nil || !digest.Attached(key) {
+			continue
+		}
+		if liveness.Of(rec) == liveness.Gone {
+			return false
+		}
+		s.Attachments = append(s.Attachments, rec)
+	}
+	own := desired.Of(s).Links
+	return len(hostnet.Diff(model.Links{Veths: own.Veths, Routes: own.Routes}).Drift) == 0
 }
 
 // SharedLinks returns the indexes of the links that belong to no single attachment, as the

@@ -33,6 +33,8 @@ type Settings struct {
 	PolicyFile string
 	// Cluster applies to Nomad's built-in network alone. It may be nil.
 	Cluster *config.Cluster
+	// Sample is the default network under the file's keys. It is nil if the file is faulty.
+	Sample *config.Network
 	// Keys is nil if the file is faulty, for the reason Err.
 	Keys config.Object
 	Err  error
@@ -47,7 +49,7 @@ func ParseSettings(data []byte) Settings {
 	if err != nil {
 		return Settings{Options: config.OptionsOf(data), Err: cnierr.Config.Errorf("%s: %w", SettingsFile, err)}
 	}
-	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Builtin: sample.Builtin, PolicyFile: sample.PolicyFile, Cluster: sample.Cluster, Keys: keys}
+	return Settings{Options: sample.Options, MTUFrom: sample.MTUFrom, Builtin: sample.Builtin, PolicyFile: sample.PolicyFile, Cluster: sample.Cluster, Keys: keys, Sample: sample}
 }
 
 // readSettings returns the file's keys, and the default network under them.

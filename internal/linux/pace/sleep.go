@@ -5,9 +5,7 @@ import (
 	"time"
 )
 
-// This file waits in a way that a context can cut short.
-
-// Sleep waits for d, and reports whether ctx has lasted.
+// Sleep waits for d, or until ctx ends. It reports whether ctx has lasted.
 func Sleep(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-ctx.Done():

@@ -6,6 +6,7 @@
 package conflist
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -178,9 +179,32 @@ func (f *File) Explain(fault Fault) error {
 // InForce reports whether a runtime would serve the file's network from it.
 func (f *File) InForce() bool { return len(f.Faults) == 0 }
 
+// Has reports whether the file has a fault of that kind.
+func (f *File) Has(kind FaultKind) bool {
+	return slices.ContainsFunc(f.Faults, func(fault Fault) bool { return fault.Kind == kind })
+}
+
 // Understood reports whether the file's meaning is clear, whatever Nomad makes of it.
-func (f *File) Understood() bool {
-	return !slices.ContainsFunc(f.Faults, func(fault Fault) bool { return fault.Kind == Invalid }) && len(f.Plugins) > 0
+func (f *File) Understood() bool { return !f.Has(Invalid) && len(f.Plugins) > 0 }
+
+// MayMention reports whether the file has a word in it, or cannot be read as a JSON object.
+func (f *File) MayMention(word string) bool {
+	return f.doc == nil || bytes.Contains(f.doc.text, []byte(word))
+}
+
+// IPAMOfType returns the first ipam object of that type among the plugins and their delegates, or nil.
+func (f *File) IPAMOfType(pluginType string) config.Object { return ipamOfType(f.Plugins, pluginType) }
+
+func ipamOfType(entries []config.Object, pluginType string) config.Object {
+	for _, entry := range entries {
+		if own := IPAMOf(entry); own.Type() == pluginType {
+			return own
+		}
+		if found := ipamOfType(valueOf[[]config.Object](entry, "delegates"), pluginType); found != nil {
+			return found
+		}
+	}
+	return nil
 }
 
 // LeaseDirs returns where host-local keeps the network's leases. It asks less of

@@ -15,11 +15,6 @@ import (
 	"nomad-bridge-cni/internal/nomad/nomadconfig"
 )
 
-// This file decides where the commands and the agent find conflists, plugins and
-// Docker: from their flags, their environment and Nomad's configuration.
-//
-// A CNI call never comes here. The runtime tells it all that it needs.
-
 const (
 	// nomadConfigVariable lists Nomad's -config arguments, with colons between them.
 	nomadConfigVariable = "NOMAD_CONFIG_PATH"
@@ -29,7 +24,9 @@ const (
 	sharedDir = "/etc/cni/net.d"
 )
 
-// Locations is the decision, with what it was made from.
+// Locations says where the commands and the agent find conflists, plugins and Docker. That is
+// decided from their flags, their environment and Nomad's configuration. A CNI call needs none
+// of it, since the runtime tells it everything.
 //
 // If one of Nomad's files is faulty, whatever that file might have set is a guess from the
 // other files and the defaults. A guess is good enough to report and to heal. Before removing
@@ -46,24 +43,25 @@ type Locations struct {
 	NomadPaths  []string
 	NomadFaults []*nomadconfig.FileError
 
-	flags  LocationFlags
-	getenv func(string) string
+	flags     LocationFlags
+	getenv    func(string) string
+	providers []Provider
 	// guessed means that Nomad lacks the settings of a faulty file.
 	guessed bool
 }
 
-// Locate reads Nomad's configuration and makes the decision.
-func Locate(flags LocationFlags, getenv func(string) string) Locations {
-	l := Locations{flags: flags, getenv: getenv}
+// Locate reads Nomad's configuration and decides. The providers add to the Configuration.
+func Locate(flags LocationFlags, getenv func(string) string, providers ...Provider) Locations {
+	l := Locations{flags: flags, getenv: getenv, providers: providers}
 	l.readNomad()
 	l.decide()
 	return l
 }
 
-// FindAgain is Find for a program that keeps running. While a file is faulty, the last
+// FindAgain is Locate for a program that keeps running. While a file is faulty, the last
 // settings that were read in full stay in force, as they do in a running Nomad.
 func (l Locations) FindAgain() Locations {
-	next := Locate(l.flags, l.getenv)
+	next := Locate(l.flags, l.getenv, l.providers...)
 	if next.guessed && !l.guessed {
 		next.Nomad = l.Nomad
 		next.guessed = false

@@ -10,7 +10,6 @@ import (
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -58,18 +57,20 @@ func wayToOtherNodes(n survey.Network) *survey.Bottleneck {
 // checkMemberships reports what the agent says about each network, and what the agent cannot see.
 func checkMemberships(x *survey.Survey) {
 	networks, faults := cluster.FindNetworks(x.Files, x.Locations)
-	// If the settings are faulty even without Nomad's configuration, the drop-in's check reports that.
-	if err := faults[dropin.SettingsFile]; err != nil && dropin.ReadSettings().Err == nil {
-		f := survey.Finding{Severity: survey.Error, Code: clusterProblem, Network: conflist.NomadNetwork}
-		f.Cause, f.Fix = cnierr.CauseAndFix(cnierr.Message(err), "correct that setting")
-		x.Report(f)
+	for _, settings := range x.Configuration(x.Files).Settings {
+		// If the settings are faulty even without Nomad's configuration, their own feature reports that.
+		if err := faults[settings.File]; err != nil && settings.Err == nil {
+			f := survey.Finding{Severity: survey.Error, Code: clusterProblem, Network: conflist.NomadNetwork}
+			f.Cause, f.Fix = cnierr.CauseAndFix(cnierr.Message(err), "correct that setting")
+			x.Report(f)
+		}
 	}
 	for _, n := range networks {
 		checkAgent(x, n)
 	}
 	allRead := len(faults) == 0 && x.RequireConflistDirs() == nil
 	for _, m := range x.Seen.Meshes {
-		configured := slices.ContainsFunc(networks, func(n cluster.ConfiguredNetwork) bool { return n.Name == m.Network })
+		configured := slices.ContainsFunc(networks, func(n conflist.Configured) bool { return n.Name == m.Network })
 		if allRead && !configured {
 			x.Report(survey.Finding{Severity: survey.Warning, Code: clusterProblem, Network: m.Network,
 				Cause: fmt.Sprintf("this node holds %v, but no conflist has the network, so its peers are not kept up to date", m.Self.Subnets),
@@ -80,7 +81,7 @@ func checkMemberships(x *survey.Survey) {
 }
 
 // checkAgent passes on the problems that the agent has with a network, or reports that no agent follows it.
-func checkAgent(x *survey.Survey, n cluster.ConfiguredNetwork) {
+func checkAgent(x *survey.Survey, n conflist.Configured) {
 	joined := x.Seen.Mesh(n.Name) != nil
 	status, err := cluster.ReadStatus(n.Name)
 	x.Failed("read the agent's status", err)

@@ -87,7 +87,7 @@ func (m *member) noteStored(mesh model.Mesh) {
 func (m *member) saveSeen() {
 	if time.Since(m.seenSavedAt) > time.Minute {
 		m.seenSavedAt = time.Now()
-		m.warn("cannot note what has been read", m.Store.PutSeen(m.config.Name, m.directory.Seen()))
+		warn(m.Log, "cannot note what has been read", m.Store.PutSeen(m.config.Name, m.directory.Seen()))
 	}
 }
 
@@ -95,11 +95,11 @@ func (m *member) saveSeen() {
 // before it has any of its own. Of Nomad's built-in network, the drop-in's calls know more.
 func (m *member) prepareNetwork(ctx context.Context, membership model.Membership) (err error) {
 	stored := m.Store.Network(m.config.Name)
-	if membership.Self.Subnets == nil || m.settingsErr != nil || (stored != nil && (membership.Matches(*stored) || m.config.BuiltIn())) {
+	if membership.Self.Subnets == nil || m.settingsErr != nil || (stored != nil && (membership.Matches(*stored) || m.config.BuiltIn)) {
 		return nil
 	}
 	var policies []reconcile.PolicyChoice
-	if !m.config.BuiltIn() {
+	if !m.config.BuiltIn {
 		policies = []reconcile.PolicyChoice{{Network: m.config.Name, File: m.config.PolicyFile}}
 	}
 	m.work(ctx, func(ctx context.Context, h *reconcile.Host) {

@@ -18,7 +18,7 @@ import (
 func await(ctx context.Context, c *config.Cluster, query func(client *nomad.Client, after uint64) (uint64, time.Duration, error), failed func(error)) {
 	var retry backoff
 	for ctx.Err() == nil {
-		client, err := Connect(c, true)
+		client, err := connect(c)
 		if err == nil {
 			for index, rest := uint64(0), time.Duration(0); err == nil && pace.Sleep(ctx, rest); {
 				if index, rest, err = query(client, index); err == nil {

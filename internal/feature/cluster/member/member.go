@@ -7,19 +7,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
 
 	"nomad-bridge-cni/internal/core/duty"
-	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
-	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 const (
@@ -29,22 +26,10 @@ const (
 	resyncTime = 10 * time.Minute
 )
 
-// Agent is what a member needs of the process around it.
-type Agent struct {
-	Store ledger.Store
-	Log   *slog.Logger
-	// Work runs f with a handle on the host, under the watchdog.
-	Work func(ctx context.Context, what string, f func(context.Context, *reconcile.Host))
-	// Activity returns a number that changes when containers may have.
-	Activity func() uint64
-	// Changed is called when the status has.
-	Changed func()
-}
-
 // member belongs to one goroutine.
 type member struct {
-	Agent
-	config cluster.ConfiguredNetwork
+	duty.Agent
+	config conflist.Configured
 	id     string
 
 	client *nomad.Client
@@ -70,8 +55,8 @@ type member struct {
 	reporting
 }
 
-// Run works until ctx ends.
-func Run(ctx context.Context, a Agent, n cluster.ConfiguredNetwork) error {
+// run works until ctx ends.
+func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	a.Log = a.Log.With("network", n.Name)
 	watcher, err := duty.Watch(ctx)
 	if err != nil {
@@ -194,7 +179,7 @@ func (m *member) step(ctx context.Context) (err error) {
 // learn brings the directory up to date.
 func (m *member) learn(ctx context.Context) (err error) {
 	if m.client == nil {
-		if m.client, err = Connect(m.config.Cluster, true); err != nil {
+		if m.client, err = connect(m.config.Cluster); err != nil {
 			m.client = nil
 			return err
 		}
@@ -227,8 +212,8 @@ func (m *member) learn(ctx context.Context) (err error) {
 // agree opens the directory. A node whose configuration differs from the cluster's cannot
 // join. One that has joined before goes on with the settings that it had then.
 func (m *member) agree(ctx context.Context) error {
-	stored, err := Stored(m.Store, m.config.Name)
-	m.warn("what is stored of the cluster is read again from the servers", err)
+	stored, err := storedMesh(m.Store, m.config.Name)
+	warn(m.Log, "what is stored of the cluster is read again from the servers", err)
 	registry := Registry(m.client, m.config.Network)
 	if m.overlapErr = checkOverlaps(m.Store, m.config.Network); m.overlapErr != nil && (stored == nil || !stored.Equal(registry.Cluster)) {
 		m.settingsErr, m.overlapErr = m.overlapErr, nil
@@ -244,7 +229,7 @@ func (m *member) agree(ctx context.Context) error {
 		registry.Cluster = stored.Cluster
 	}
 	if m.directory == nil || !m.directory.Equal(registry.Cluster) {
-		m.directory, m.resyncAt, m.applied, m.holding = Open(m.Store, registry, stored), time.Time{}, false, holding{}
+		m.directory, m.resyncAt, m.applied, m.holding = openDirectory(m.Store, registry, stored), time.Time{}, false, holding{}
 		if stored != nil {
 			m.mesh, m.subnets = *stored, stored.Self.Subnets
 		}

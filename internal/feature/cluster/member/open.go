@@ -10,14 +10,12 @@ import (
 	"nomad-bridge-cni/internal/nomad"
 )
 
-// This file gets from a configuration and the ledger to the network's variables, for the
-// agent and for its commands.
-
-// Connect reads the token and the certificates. With once, the client repeats no request.
-func Connect(c *config.Cluster, once bool) (*nomad.Client, error) {
+// connect reads the token and the certificates. The client repeats no request, since its callers
+// retry with their own pauses.
+func connect(c *config.Cluster) (*nomad.Client, error) {
 	const key = "cluster.nomad."
 	api := nomad.Config{
-		Address: c.Nomad.Address, TokenFile: c.Nomad.TokenFile, Namespace: c.Nomad.Namespace, Once: once,
+		Address: c.Nomad.Address, TokenFile: c.Nomad.TokenFile, Namespace: c.Nomad.Namespace, Once: true,
 		TLS: nomad.TLS{CAFile: c.Nomad.CAFile, CertFile: c.Nomad.CertFile, KeyFile: c.Nomad.KeyFile, ServerName: c.Nomad.ServerName},
 		Names: nomad.Names{
 			Address: key + "address", TokenFile: key + "tokenFile", Namespace: key + "namespace", TLS: key + "tls", Rights: true,
@@ -38,9 +36,9 @@ func Registry(client *nomad.Client, n *config.Network) registry.Registry {
 	}
 }
 
-// Stored returns the ledger's mesh, which is nil if the node is no member. It may lack its
+// storedMesh returns the ledger's mesh, which is nil if the node is no member. It may lack its
 // peers beside an error.
-func Stored(store ledger.Store, network string) (*model.Mesh, error) {
+func storedMesh(store ledger.Store, network string) (*model.Mesh, error) {
 	membership, err := store.Membership(network)
 	if membership == nil {
 		return nil, err
@@ -49,8 +47,8 @@ func Stored(store ledger.Store, network string) (*model.Mesh, error) {
 	return &model.Mesh{Membership: *membership, Peers: peers}, err
 }
 
-// Open returns a directory that need not read again what the ledger has. stored may be nil.
-func Open(store ledger.Store, r registry.Registry, stored *model.Mesh) *registry.Directory {
+// openDirectory returns a directory that need not read again what the ledger has. stored may be nil.
+func openDirectory(store ledger.Store, r registry.Registry, stored *model.Mesh) *registry.Directory {
 	if stored == nil {
 		return registry.Open(r, nil, nil)
 	}

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster"
@@ -22,7 +23,7 @@ const policyItem = "policy"
 
 // followPolicy keeps the network's policy file equal to its variable, and in force. After
 // each look it sends what is wrong, or nil.
-func followPolicy(ctx context.Context, a Agent, n *config.Network, outcomes chan<- error) {
+func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes chan<- error) {
 	const rest = 200 * time.Millisecond // a variable that does not exist changes with every other
 	await(ctx, n.Cluster, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
 		v, index, err := client.AwaitVariable(ctx, n.Cluster.PolicyVariable, after)
@@ -59,7 +60,7 @@ func policyIn(path string, v nomad.Variable) (string, error) {
 	return text, nil
 }
 
-func install(ctx context.Context, a Agent, h *reconcile.Host, file, text string) error {
+func install(ctx context.Context, a duty.Agent, h *reconcile.Host, file, text string) error {
 	if old, _, err := h.ReadPolicy(file); err != nil || old != text {
 		if err := errors.Join(os.MkdirAll(filepath.Dir(file), 0o700), files.Replace(file, []byte(text), 0o644)); err != nil {
 			return cluster.Problemf(cluster.PolicyProblem, "name a policyFile that root can write", "cannot keep the policy: %v", err)

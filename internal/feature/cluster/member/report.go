@@ -3,6 +3,7 @@ package member
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -43,8 +44,8 @@ func (m *member) report() {
 		m.Log.Info("the cluster network has no more problems")
 	}
 	m.status = &next
-	m.warn("cannot write the network's status", next.Write())
-	m.Changed()
+	warn(m.Log, "cannot write the network's status", next.Write())
+	m.NoteActivity()
 }
 
 func (m *member) problems() []cluster.Problem {
@@ -57,7 +58,7 @@ func (m *member) problems() []cluster.Problem {
 	}
 	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.listenErr, m.policyErr} {
 		if err != nil {
-			add(ProblemOf(err))
+			add(problemOf(err))
 		}
 	}
 	if m.omitted > 0 {
@@ -94,8 +95,8 @@ func isProblem(err error) bool {
 	return ok
 }
 
-// ProblemOf words any error of a cluster network for the operator.
-func ProblemOf(err error) cluster.Problem {
+// problemOf words any error of a cluster network for the operator.
+func problemOf(err error) cluster.Problem {
 	if p, ok := errors.AsType[cluster.Problem](err); ok {
 		return p
 	}
@@ -111,8 +112,8 @@ func ProblemOf(err error) cluster.Problem {
 	return p
 }
 
-func (m *member) warn(what string, err error) {
+func warn(log *slog.Logger, what string, err error) {
 	if err != nil {
-		m.Log.Warn(what, "error", cnierr.Message(err))
+		log.Warn(what, "error", cnierr.Message(err))
 	}
 }

@@ -3,15 +3,12 @@ package cli
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/feature/clusteripam"
 	"nomad-bridge-cni/internal/feature/clusteripam/pool"
 	"nomad-bridge-cni/internal/nomad"
@@ -52,7 +49,6 @@ func rowsOf(ctx context.Context, n *clusteripam.Network) ([]row, error) {
 }
 
 func (o *options) list() *cobra.Command {
-	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "list",
 		Short: "Show who holds which address",
@@ -67,29 +63,27 @@ func (o *options) list() *cobra.Command {
 			switch {
 			case err != nil && len(all) == 0:
 				return err
-			case asJSON:
-				return errors.Join(err, json.NewEncoder(cmd.OutOrStdout()).Encode(all))
+			case o.JSON:
+				return errors.Join(err, command.PrintJSONLine(&o.Program, all))
 			}
-			return errors.Join(err, printTable(cmd.OutOrStdout(), all))
+			return errors.Join(err, o.PrintTable(tableOf(all)))
 		},
 	}
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	cmd.Flags().BoolVar(&o.JSON, "json", false, "print JSON")
 	return cmd
 }
 
-func printTable(out io.Writer, rows []row) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NETWORK\tADDRESS\tNAME\tSTATE\tNODE\tCONTAINER\tJOB\tSINCE")
+func tableOf(rows []row) *command.Table {
+	table := command.NewTable("NETWORK", "ADDRESS", "NAME", "STATE", "NODE", "CONTAINER", "JOB", "SINCE")
 	for _, r := range rows {
-		name, since := "-", "-"
+		var name, since string
 		if !r.Name.IsZero() {
 			name = r.Name.String()
 		}
 		if r.Held() {
 			since = r.Holder.Since.Format(time.RFC3339)
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", r.Network, r.Addr, name, r.State,
-			cmp.Or(r.Holder.Node, "-"), cmp.Or(r.Holder.ContainerID, "-"), cmp.Or(r.Holder.Job, "-"), since)
+		table.Add(r.Network, r.Addr.String(), name, string(r.State), r.Holder.Node, r.Holder.ContainerID, r.Holder.Job, since)
 	}
-	return table.Flush()
+	return table
 }

@@ -15,7 +15,7 @@ import (
 	"nomad-bridge-cni/internal/nomad"
 )
 
-// override is one run of release.
+// override is one run of release, in which the operator overrides the holders.
 type override struct {
 	name, node    string
 	forget, force bool
@@ -34,7 +34,8 @@ func (o *options) release() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if configs, _ := o.networks(); len(configs) > 1 { // each reports the error
+			configs, _ := o.networks() // o.each reports the error
+			if len(configs) > 1 {
 				return fmt.Errorf("%d networks use this plugin; choose one with --network", len(configs))
 			}
 			return o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error { return r.run(ctx, cmd, n, matches) })
@@ -80,34 +81,45 @@ func (r *override) run(ctx context.Context, cmd *cobra.Command, n *clusteripam.N
 	if len(matched) == 0 {
 		return errors.New("no lease matches; `nomad-cluster-ipam list` shows them all")
 	}
-	// The addresses of one attachment, or of one name, are of use only together.
-	chosen := slices.DeleteFunc(all, func(lease row) bool {
-		return !slices.ContainsFunc(matched, func(m row) bool {
-			return (m.Held() && m.Holder.Claim == lease.Holder.Claim) || (!m.Name.IsZero() && m.Name == lease.Name)
-		})
-	})
+	chosen := slices.DeleteFunc(all, func(lease row) bool { return !slices.ContainsFunc(matched, lease.goesWith) })
 	for _, lease := range chosen {
 		if lease.State == nomad.Running && !r.force {
 			return fmt.Errorf("%s is held by %s, which is running; stop it, or add --force", lease.Addr, lease.Holder)
 		}
 	}
 	for _, lease := range chosen {
-		if err := n.Release(ctx, lease.Entry); err != nil {
+		if err := r.release(ctx, cmd, n, lease); err != nil {
 			return err
 		}
-		if lease.Held() {
-			cmd.Printf("released %s from %s\n", lease.Addr, lease.Holder)
-		}
-		switch {
-		case lease.Name.IsZero():
-		case !r.forget:
-			cmd.Printf("%s stays reserved for %s; --forget ends that\n", lease.Addr, lease.Name)
-		default:
-			if err := n.Forget(ctx, lease.Entry); err != nil {
-				return err
-			}
-			cmd.Printf("%s is no longer reserved for %s\n", lease.Addr, lease.Name)
-		}
 	}
+	return nil
+}
+
+// goesWith reports whether two addresses belong to one attachment or to one name. Such
+// addresses are of use only together.
+func (r row) goesWith(other row) bool {
+	sameAttachment := other.Held() && other.Holder.Claim == r.Holder.Claim
+	sameName := !other.Name.IsZero() && other.Name == r.Name
+	return sameAttachment || sameName
+}
+
+func (r *override) release(ctx context.Context, cmd *cobra.Command, n *clusteripam.Network, lease row) error {
+	if err := n.Release(ctx, lease.Entry); err != nil {
+		return err
+	}
+	if lease.Held() {
+		cmd.Printf("released %s from %s\n", lease.Addr, lease.Holder)
+	}
+	if lease.Name.IsZero() {
+		return nil
+	}
+	if !r.forget {
+		cmd.Printf("%s stays reserved for %s; --forget ends that\n", lease.Addr, lease.Name)
+		return nil
+	}
+	if err := n.Forget(ctx, lease.Entry); err != nil {
+		return err
+	}
+	cmd.Printf("%s is no longer reserved for %s\n", lease.Addr, lease.Name)
 	return nil
 }

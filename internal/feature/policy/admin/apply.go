@@ -11,7 +11,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/model"
@@ -27,7 +26,7 @@ func inputf(format string, args ...any) error { return InputError{fmt.Errorf(for
 
 // Choices returns the policy file that the configuration on disk gives each stored network.
 // A network whose configuration is not there, or is faulty, keeps the one that it has.
-func Choices(h *reconcile.Host, files []*conflist.File) (choices []reconcile.PolicyChoice, err error) {
+func Choices(h *reconcile.Host, configured conflist.Configuration) (choices []reconcile.PolicyChoice, err error) {
 	networks, err := h.Store.Networks()
 	domains, domainsErr := h.Store.Domains()
 	for _, n := range networks {
@@ -37,12 +36,10 @@ func Choices(h *reconcile.Host, files []*conflist.File) (choices []reconcile.Pol
 				choice.File = d.File
 			}
 		}
-		if cfg := configOf(files, n.Name); cfg != nil {
+		if cfg := configOf(configured.Files, n.Name); cfg != nil {
 			choice.File = cfg.PolicyFile
-		} else if n.Note != nil {
-			if settings := dropin.ReadSettings(); settings.Err == nil {
-				choice.File = settings.PolicyFile
-			}
+		} else if settings := configured.SettingsOf(n); settings != nil && settings.Err == nil {
+			choice.File = settings.Keys.PolicyFile
 		}
 		choices = append(choices, choice)
 	}
@@ -57,21 +54,21 @@ func configOf(files []*conflist.File, network string) *config.Network {
 }
 
 // checkedChoices is Choices for a caller that must not go on past a faulty file.
-func checkedChoices(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]reconcile.PolicyChoice, error) {
-	choices, err := Choices(h, files)
+func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) ([]reconcile.PolicyChoice, error) {
+	choices, err := Choices(h, configured)
 	if err != nil {
 		return nil, err
 	}
 	for _, choice := range choices {
-		for _, f := range files {
+		for _, f := range configured.Files {
 			if f.Name == choice.Network && f.Own() >= 0 && f.Network == nil && len(f.Faults) > 0 {
 				return nil, InputError{f.Explain(f.Faults[0])}
 			}
 		}
-		if h.Store.Network(choice.Network).Note != nil {
-			err = dropin.ReadSettings().Err
+		if settings := configured.SettingsOf(*h.Store.Network(choice.Network)); settings != nil {
+			err = settings.Err
 		}
-		if cfg := configOf(files, choice.Network); cfg != nil && choice.File != "" {
+		if cfg := configOf(configured.Files, choice.Network); cfg != nil && choice.File != "" {
 			err = facts.Plan(ctx, h.Store, cfg, config.Call{}).Fault
 		}
 		if err == nil && choice.File != "" {
@@ -111,12 +108,12 @@ type Applied struct {
 
 // Apply brings every policy file into force, in one transaction. If one is faulty it
 // changes nothing.
-func Apply(ctx context.Context, h *reconcile.Host, files []*conflist.File) (applied []Applied, err error) {
-	choices, err := checkedChoices(ctx, h, files)
+func Apply(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) (applied []Applied, err error) {
+	choices, err := checkedChoices(ctx, h, configured)
 	if err != nil {
 		return nil, err
 	}
-	unused, err := unusedNetworks(ctx, h, files)
+	unused, err := unusedNetworks(ctx, h, configured.Files)
 	if err != nil || len(choices)+len(unused) == 0 {
 		return nil, err
 	}
@@ -154,8 +151,8 @@ type Change struct {
 }
 
 // Preview returns what Apply would change.
-func Preview(ctx context.Context, h *reconcile.Host, files []*conflist.File) (change Change, err error) {
-	choices, err := checkedChoices(ctx, h, files)
+func Preview(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) (change Change, err error) {
+	choices, err := checkedChoices(ctx, h, configured)
 	if err != nil {
 		return change, err
 	}

@@ -9,7 +9,6 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -54,7 +53,12 @@ func (e examination) check(context.Context) {
 
 // checkFiles reads every policy file that is in force, or that the configuration names.
 func (e examination) checkFiles() {
-	files := []string{dropin.ReadSettings().PolicyFile}
+	var files []string
+	for _, settings := range e.Configuration(e.Files).Settings {
+		if settings.Err == nil {
+			files = append(files, settings.Keys.PolicyFile)
+		}
+	}
 	for _, n := range e.Networks {
 		files = append(files, n.Config.PolicyFile)
 	}
@@ -86,7 +90,7 @@ func (e examination) reportInvalid(file string, err error) {
 
 // checkPending finds networks that name another file than the one in force, and files that have been edited.
 func (e examination) checkPending() {
-	choices, err := Choices(e.Host, e.Files)
+	choices, err := Choices(e.Host, e.Configuration(e.Files))
 	e.Failed("read the policies in force", err)
 	var details []string
 	for _, choice := range choices {

@@ -47,7 +47,7 @@ func writeOf(policies []model.Domain) func(context.Context, *nftables.Conn) erro
 // on the networks that have been used and on those that only a conflist describes.
 func policiesOnDisk(x *survey.Survey) []model.Domain {
 	snapshot := x.Seen.Snapshot
-	choices, _ := Choices(x.Host, x.Files) // checkPending reports a failure.
+	choices, _ := Choices(x.Host, x.Configuration(x.Files)) // checkPending reports a failure.
 	for _, n := range x.Networks {
 		unused := snapshot.Network(n.Config.Name) == nil
 		if unused && n.Fault == nil {

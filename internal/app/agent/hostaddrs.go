@@ -13,23 +13,22 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// hostAddrFollower returns the duty that makes steady UDP senders follow an address that
-// the host has gained or lost. It takes no lock, and goes on while repairs are backing off.
-func (a *agent) hostAddrFollower(changed <-chan struct{}) duty.Duty {
+// hostAddrDuty makes steady UDP senders follow an address that the host has gained or lost.
+// It takes no lock, and goes on while repairs are backing off.
+func (a *agent) hostAddrDuty(changes <-chan struct{}) duty.Duty {
 	return func(ctx context.Context) error {
-		for {
-			select {
-			case <-ctx.Done():
-				return nil
-			case <-changed:
+		pace.Runner{Wake: changes}.Run(ctx, func(changed bool) pace.Next {
+			if !changed {
+				return pace.Next{}
 			}
 			start := time.Now()
 			a.work(ctx, "deletion of stale flows", repairTime, func(_ context.Context, h *reconcile.Host) {
 				a.warn("cannot clear stale UDP flows", followHostAddrs(h.Store))
 			})
 			// Addresses that keep changing get at most half of a processor.
-			pace.Sleep(ctx, time.Since(start))
-		}
+			return pace.Next{NotBefore: time.Now().Add(time.Since(start))}
+		})
+		return nil
 	}
 }
 

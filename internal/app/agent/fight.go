@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -31,31 +32,34 @@ type backoff struct {
 // afterMending returns the pause after a repair that has ended at now. noticed is when
 // its drift was first seen. A pause means that someone keeps undoing the repairs.
 func (b *backoff) afterMending(drift []model.Drift, noticed, now time.Time) time.Duration {
-	const compared = 64
+	const remembered = 64 // after a flush there may be thousands
 	again := slices.ContainsFunc(drift, func(d model.Drift) bool { return slices.Contains(b.mended, d) })
-	if b.undone++; !again || noticed.Sub(b.mendedAt) > undoneWithin {
+	if again && noticed.Sub(b.mendedAt) <= undoneWithin {
+		b.undone++
+	} else {
 		b.undone = 0
 	}
-	b.mended, b.mendedAt = slices.Clone(drift[:min(len(drift), compared)]), now
+	b.mended = slices.Clone(drift[:min(len(drift), remembered)])
+	b.mendedAt = now
 	if b.undone < patience {
 		return 0
 	}
-	return doubled(time.Second, b.undone-patience, longestPause)
+	return pace.Backoff{First: time.Second, Longest: longestPause}.Pause(b.undone - patience)
 }
 
 // afterNothing returns the pause after a repair that took so long and did no good. A
 // program that is busy with its own rules then costs a tenth of a core at most.
 func (b *backoff) afterNothing(took time.Duration, now time.Time) time.Duration {
 	pause := min(9*took, longestPause)
-	if b.fruitless++; now.Sub(b.fruitlessAt) > 2*(pause+took) {
+	inARow := now.Sub(b.fruitlessAt) <= 2*(pause+took)
+	if inARow {
+		b.fruitless++
+	} else {
 		b.fruitless = 0
 	}
-	if b.fruitlessAt = now; b.fruitless < patience {
+	b.fruitlessAt = now
+	if b.fruitless < patience {
 		return 0
 	}
 	return pause
-}
-
-func doubled(first time.Duration, times int, most time.Duration) time.Duration {
-	return min(first<<min(times, 16), most)
 }

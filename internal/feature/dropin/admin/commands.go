@@ -1,4 +1,4 @@
-package cli
+package admin
 
 import (
 	"context"
@@ -11,20 +11,26 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/model/config"
 )
 
-func (a *app) dropInCommand() *cobra.Command {
+var _ command.PluginCommander = Feature{}
+
+// commands is one run of `drop-in`.
+type commands struct{ *command.Program }
+
+// PluginCommands brings `drop-in`.
+func (Feature) PluginCommands(p *command.Program) []*cobra.Command {
+	c := commands{p}
 	cmd := &cobra.Command{
 		Use:     "drop-in",
 		Short:   `Serve Nomad's mode = "bridge" jobs, or stop doing so`,
 		Example: "  nomad-bridge-cni drop-in install",
 		Args:    cobra.NoArgs,
-		RunE: a.runE(func(context.Context, []string) error {
-			return usagef("drop-in: say install or remove")
-		}),
+		RunE:    c.Refuse("drop-in: say install or remove"),
 	}
 	cmd.AddCommand(&cobra.Command{
 		Use:   "install [DIR]",
@@ -35,7 +41,7 @@ of the client's cni_path. Running allocations are not disturbed.
 Settings are read from ` + dropin.SettingsFile + `.`,
 		Example: "  nomad-bridge-cni drop-in install",
 		Args:    cobra.MaximumNArgs(1),
-		RunE:    a.runE(a.installDropIn),
+		RunE:    c.Run(c.install),
 	}, &cobra.Command{
 		Use:   "remove [DIR]",
 		Short: "Hand running containers to the stock plugins, and delete the links",
@@ -45,10 +51,10 @@ attached through). Run it before you change cni_path.`,
 		Example: "  nomad-bridge-cni drop-in remove",
 		Args:    cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return a.onHost(func(ctx context.Context, h *reconcile.Host) error { return a.removeDropIn(ctx, h, args) })(cmd, args)
+			return c.OnHost(func(ctx context.Context, h *reconcile.Host) error { return c.remove(ctx, h, args) })(cmd, args)
 		},
 	})
-	return cmd
+	return []*cobra.Command{cmd}
 }
 
 func dropInDir(args []string) (string, error) {
@@ -56,24 +62,24 @@ func dropInDir(args []string) (string, error) {
 		return dropin.DefaultDir, nil
 	}
 	if strings.ContainsAny(args[0], ":\"\n") {
-		return "", usagef("DIR: %q cannot be part of cni_path; choose one without colons and quotes", args[0])
+		return "", command.Usagef("DIR: %q cannot be part of cni_path; choose one without colons and quotes", args[0])
 	}
 	return filepath.Abs(args[0])
 }
 
-func (a *app) installDropIn(_ context.Context, args []string) error {
+func (c commands) install(_ context.Context, args []string) error {
 	dir, err := dropInDir(args)
 	if err != nil {
 		return err
 	}
-	err = a.locate()
+	err = c.Locate()
 	if err != nil {
 		return err
 	}
 	// A line that lacked one of the client's directories would break its other networks.
-	err = a.where.RequirePluginDirs()
+	err = c.Where.RequirePluginDirs()
 	if err != nil {
-		return usagef("%w; correct that, or set CNI_PATH", err)
+		return command.Usagef("%w; correct that, or set CNI_PATH", err)
 	}
 	binary, err := os.Executable()
 	if err != nil {
@@ -82,47 +88,52 @@ func (a *app) installDropIn(_ context.Context, args []string) error {
 	if err := dropin.Install(dir, binary); err != nil {
 		return err
 	}
-	stock := a.stockPath(dir)
-	if _, err := dropin.Real(config.TypeBridge, stock); err != nil && !dropin.ReadSettings().Builtin {
-		a.notef("the drop-in needs the stock plugins: %v", err)
+	stock := c.stockPath(dir)
+	_, err = dropin.Real(config.TypeBridge, stock)
+	if err != nil && !dropin.ReadSettings().Builtin {
+		c.Notef("the drop-in needs the stock plugins: %v", err)
 	}
 	path := strings.Join(append([]string{dir}, stock...), ":")
-	if a.json {
-		return printJSON(a, struct {
+	if c.JSON {
+		return command.PrintJSON(c.Program, struct {
 			Dir     string `json:"dir"`
 			CNIPath string `json:"cniPath"`
 		}{dir, path})
 	}
-	return a.println(fmt.Sprintf("# Put this in the client block of Nomad's configuration, and restart Nomad.\ncni_path = %q", path))
+	return c.Println(fmt.Sprintf("# Put this in the client block of Nomad's configuration, and restart Nomad.\ncni_path = %q", path))
 }
 
 // stockPath returns the directories that follow the drop-in's in cni_path.
-func (a *app) stockPath(dropInDir string) []string {
-	given := slices.DeleteFunc(slices.Clone(a.where.PluginDirs), func(dir string) bool { return dir == dropInDir })
+func (c commands) stockPath(dropInDir string) []string {
+	given := slices.DeleteFunc(slices.Clone(c.Where.PluginDirs), func(dir string) bool { return dir == dropInDir })
 	defaults := config.DefaultPluginPath()
 	if len(given) > 0 && !slices.Equal(given, defaults) {
 		return given
 	}
 	// Older Nomad releases report no plugin at all if cni_path has an empty or missing directory.
-	return append(defaults[:1:1], slices.DeleteFunc(defaults[1:], func(dir string) bool {
-		plugins, _ := os.ReadDir(dir)
-		return len(plugins) == 0
-	})...)
+	path := []string{defaults[0]}
+	for _, dir := range defaults[1:] {
+		plugins, _ := os.ReadDir(dir) // none, if it is missing
+		if len(plugins) > 0 {
+			path = append(path, dir)
+		}
+	}
+	return path
 }
 
-func (a *app) removeDropIn(ctx context.Context, h *reconcile.Host, args []string) error {
+func (c commands) remove(ctx context.Context, h *reconcile.Host, args []string) error {
 	dir, err := dropInDir(args)
 	if err != nil {
 		return err
 	}
 	removed, handed, err := dropin.Remove(ctx, h, dir)
-	if a.json {
-		return errors.Join(err, printJSON(a, struct {
+	if c.JSON {
+		return errors.Join(err, command.PrintJSON(c.Program, struct {
 			Removed    []string `json:"removed"`
 			HandedOver []string `json:"handedOver"`
 			Errors     []string `json:"errors"`
-		}{listOf(removed), listOf(handed), messages(err)}))
+		}{command.ListOf(removed), command.ListOf(handed), command.Messages(err)}))
 	}
-	return errors.Join(err, a.println(fmt.Sprintf("Removed %s, and handed %s to the stock plugins.",
-		count(len(removed), "link"), count(len(handed), "running container"))))
+	return errors.Join(err, c.Println(fmt.Sprintf("Removed %s, and handed %s to the stock plugins.",
+		command.Count(len(removed), "link"), command.Count(len(handed), "running container"))))
 }

@@ -1,0 +1,16 @@
+// Package agent is nomad-bridge-agent, which keeps the host in line with the ledger between calls.
+//
+// It runs a few duties side by side, each on a pace.Runner:
+//
+//   - heal.go turns the kernel's events into repairs, and fight.go spaces those out.
+//   - sweep.go does what `repair`, `gc` and `doctor` do, at intervals.
+//   - docker.go attaches allocations again after a restart of dockerd.
+//   - ended.go removes the allocations that have ended without a DEL.
+//   - hostaddrs.go has UDP flows follow the host's addresses.
+//   - health.go feeds systemd's watchdog, and package exporter serves /metrics and /healthz.
+//
+// Features add duties through core/duty, and commands through core/command.
+//
+// Each duty does its work through the same code as the operator's commands. All that the
+// agent knows is in the ledger, so it may be killed at any moment.
+package agent
