@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/pkg/lock"
 	"nomad-bridge-cni/test/lab"
 )
@@ -199,7 +199,7 @@ func TestBuiltinWritesPortsInOneRestore(t *testing.T) {
 		n.Add(h.Container("first", 8000))
 		c := h.Container("web", 8080, 8081)
 		h.Sh(": >/run/debug.log")
-		var conn nftables.Conn
+		var conn nft.Conn
 		defer conn.Close()
 		generation := func() uint32 {
 			count, err := conn.Generation()

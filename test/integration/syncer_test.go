@@ -12,11 +12,12 @@ import (
 	"strings"
 	"testing"
 
-	nft "github.com/google/nftables"
+	"github.com/google/nftables"
 
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	backend "nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	desired "nomad-bridge-cni/internal/model"
 	ports "nomad-bridge-cni/pkg/portmap"
 	"nomad-bridge-cni/test/lab"
@@ -45,9 +46,9 @@ func rulesFor(h *lab.Host, subnets ...int) desired.Rules {
 // syncBoth calls Syncer.Diff or Syncer.Apply of both backends.
 func syncBoth(h *lab.Host, method func(firewall.Syncer, context.Context, desired.Rules) (firewall.Report, error), want desired.Rules) (all firewall.Report) {
 	h.T.Helper()
-	var conn nftables.Conn
+	var conn nft.Conn
 	defer conn.Close()
-	for _, syncer := range []firewall.Syncer{&conn, iptables.Syncer{}} {
+	for _, syncer := range []firewall.Syncer{backend.Syncer{Conn: &conn}, iptables.Syncer{}} {
 		report, err := method(syncer, h.T.Context(), want)
 		h.Must(err)
 		all.Merge(report)
@@ -180,7 +181,7 @@ func TestSyncersEndWithTheContext(t *testing.T) {
 		h.Eventually(func() error { return exec.CommandContext(ctx, "test", "-e", "/run/lab/waiting").Run() })
 		cancel()
 		equal(h, "iptables is cancelled", errors.Is(<-done, context.Canceled), true)
-		_, err := new(nftables.Conn).Apply(ctx, desired.Rules{})
+		_, err := backend.Syncer{Conn: new(nft.Conn)}.Apply(ctx, desired.Rules{})
 		equal(h, "nftables is cancelled", errors.Is(err, context.Canceled), true)
 	})
 }
@@ -291,19 +292,19 @@ func TestLongChainIsReadWhileItShrinks(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
 		const total, deletions = 3000, 200
 		crowd(h, total)
-		var conn nftables.Conn
+		var conn nft.Conn
 		defer conn.Close()
-		table := &nft.Table{Name: "filter", Family: nft.TableFamilyIPv4}
+		table := nft.TableID{Name: "filter", Family: nftables.TableFamilyIPv4}
 		all, err := conn.Rules(h.T.Context(), table, "BANS")
 		h.Must(err)
 		equal(h, "rules", len(all), total)
 
 		done := make(chan error, 1)
 		go func() {
-			var other nft.Conn
+			var other nftables.Conn
 			var err error
 			for _, rule := range all[:deletions] {
-				err = errors.Join(err, other.DelRule(&nft.Rule{Table: table, Chain: &nft.Chain{Name: "BANS"}, Handle: rule.Handle}), other.Flush())
+				err = errors.Join(err, other.DelRule(&nftables.Rule{Table: &nftables.Table{Name: table.Name, Family: table.Family}, Chain: &nftables.Chain{Name: "BANS"}, Handle: rule.Handle}), other.Flush())
 			}
 			done <- err
 		}()
@@ -313,7 +314,7 @@ func TestLongChainIsReadWhileItShrinks(t *testing.T) {
 				contains(h, err.Error(), "changes too fast")
 				continue
 			}
-			rules = slices.DeleteFunc(rules, func(r nftables.KernelRule) bool { return r.Handle < all[deletions].Handle })
+			rules = slices.DeleteFunc(rules, func(r nft.KernelRule) bool { return r.Handle < all[deletions].Handle })
 			equal(h, "rules that were never deleted", len(rules), total-deletions)
 		}
 		h.Must(<-done)

@@ -9,6 +9,7 @@ import (
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -18,7 +19,7 @@ import (
 // What fits depends on the kernel and on iptables' release, so nothing is estimated. The
 // rules are written to an empty network namespace, all at once, as after a firewall reload.
 func checkNetlinkBuffers(ctx context.Context, x *survey.Survey) {
-	limit, err := nftables.ReadBufferCap()
+	limit, err := nft.ReadBufferCap()
 	x.Failed("read the cap on netlink buffers", err)
 	if !limit.Applies {
 		return
@@ -34,7 +35,7 @@ func checkNetlinkBuffers(ctx context.Context, x *survey.Survey) {
 const capped = "this host is an unprivileged container, whose netlink buffers are too small for "
 
 // checkNFTablesFit tries the port mappings, and then each transaction of the features.
-func checkNFTablesFit(ctx context.Context, x *survey.Survey, limit nftables.BufferCap) {
+func checkNFTablesFit(ctx context.Context, x *survey.Survey, limit nft.BufferCap) {
 	for _, t := range append(portTransactions(x), x.FeatureTransactions()...) {
 		if overflows(ctx, x, t) {
 			x.Report(survey.Finding{Severity: t.Severity, Code: survey.NetlinkCapped, Details: []string{t.Loss},
@@ -50,8 +51,8 @@ func portTransactions(x *survey.Survey) []survey.Transaction {
 		return nil
 	}
 	return []survey.Transaction{{
-		Write: func(ctx context.Context, conn *nftables.Conn) error {
-			_, err := conn.Apply(ctx, rules)
+		Write: func(ctx context.Context, conn *nft.Conn) error {
+			_, err := nftables.Syncer{Conn: conn}.Apply(ctx, rules)
 			return err
 		},
 		Loss:     "the port mappings cannot be restored after a firewall reload",
@@ -62,7 +63,7 @@ func portTransactions(x *survey.Survey) []survey.Transaction {
 // overflows reports whether a transaction is too large to be sent, in an empty namespace.
 func overflows(ctx context.Context, x *survey.Survey, t survey.Transaction) bool {
 	err := inScratchNamespace(func(fd int) error {
-		conn := nftables.InNamespace(fd)
+		conn := nft.InNamespace(fd)
 		defer conn.Close()
 		return t.Write(ctx, conn)
 	})

@@ -10,14 +10,14 @@ import (
 
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
 // checkIPTablesFit tries the port mappings of the iptables backend. The nft variant sends them
 // over netlink too, at several rules for each port.
-func checkIPTablesFit(ctx context.Context, x *survey.Survey, family model.Family, limit nftables.BufferCap) {
+func checkIPTablesFit(ctx context.Context, x *survey.Survey, family model.Family, limit nft.BufferCap) {
 	current := x.Firewalls[family].Current
 	lines := iptables.PortLines(x.Seen.Rules.PortSets, family)
 	if current.Variant != iptables.NFT || len(lines) == 0 {

@@ -13,7 +13,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
@@ -82,7 +82,7 @@ func Watch(ctx context.Context) (*Watcher, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listen for changes of links: %w", err)
 	}
-	if err := w.listen(ctx, unix.NETLINK_NETFILTER, new(transaction).changes, unix.NFNLGRP_NFTABLES); err != nil && !nftables.Absent(err) {
+	if err := w.listen(ctx, unix.NETLINK_NETFILTER, new(transaction).changes, unix.NFNLGRP_NFTABLES); err != nil && !nft.Absent(err) {
 		return nil, fmt.Errorf("listen for changes of rules: %w", err)
 	}
 	return w, nil

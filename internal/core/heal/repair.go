@@ -56,7 +56,7 @@ func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 	unfinished := detach.Unfinished(h.Store, contents.Pending)
 	drift := slices.Concat(out.Drift, leaseDrift(lostLeases), unfinishedDrift(unfinished), cutOff)
 	return &Inspection{Contents: contents, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains,
-		OrphanTables: out.Policy.OrphanTables, Err: errors.Join(out.Err(), dockerErr)}, nil
+		OrphanTables: out.Policy.Orphans.Tables, Err: errors.Join(out.Err(), dockerErr)}, nil
 }
 
 // Repair mends the host's side of every running container, undoes the calls that died,

@@ -53,7 +53,8 @@ func (t *tx) storeJoins(stored *model.Mesh) bool {
 // admitJoins opens the tunnel to the new peers, and routes to them.
 func (t *tx) admitJoins(ctx context.Context, before, after desired.Snapshot) error {
 	t.Reached("adding only the new peers")
-	commits, err := clustertable.UpdatePeers(ctx, &t.nft, *before.Mesh(t.Mesh.Network), *t.Mesh)
+	stored := []model.Mesh{*before.Mesh(t.Mesh.Network)}
+	_, commits, err := t.updateElements(ctx, clustertable.Of(stored), clustertable.Of([]model.Mesh{*t.Mesh}))
 	if t.lastStamp = t.lastStamp.after(commits); err != nil {
 		return err
 	}

@@ -5,13 +5,10 @@ import (
 	"reflect"
 	"slices"
 
-	"nomad-bridge-cni/internal/feature/cluster/clustertable"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
-	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 	"nomad-bridge-cni/internal/host/firewall/nftables"
-	"nomad-bridge-cni/internal/host/firewall/transittable"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -20,23 +17,20 @@ import (
 
 // syncers is how a comparison treats the kernel: it mends it, or only looks.
 type syncers struct {
-	rules   func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
-	policy  func(*tables.Syncer, context.Context, model.Rules) (tables.Report, error)
-	cluster func(context.Context, *nftables.Conn, []model.Mesh) ([]model.Drift, error)
-	transit func(context.Context, *nftables.Conn, model.Rules) ([]model.Drift, error)
-	links   func(model.Links) hostnet.Report
+	rules func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
+	links func(model.Links) hostnet.Report
 	// mends says that the kernel changes, so that a second look must confirm it.
 	mends bool
 }
 
 var (
-	look = syncers{firewall.Syncer.Diff, (*tables.Syncer).Diff, clustertable.Diff, transittable.Diff, hostnet.Diff, false}
-	mend = syncers{firewall.Syncer.Apply, (*tables.Syncer).Apply, clustertable.Apply, transittable.Apply, hostnet.Apply, true}
+	look = syncers{firewall.Syncer.Diff, hostnet.Diff, false}
+	mend = syncers{firewall.Syncer.Apply, hostnet.Apply, true}
 )
 
 // backends returns their syncers. admin is what is known of the admin chains.
 func (t *tx) backends(admin []model.AdminChain) map[model.Backend]firewall.Syncer {
-	return map[model.Backend]firewall.Syncer{model.NFTables: &t.nft, model.IPTables: iptables.Syncer{Thorough: t.Thorough, Admin: admin}}
+	return map[model.Backend]firewall.Syncer{model.NFTables: nftables.Syncer{Conn: &t.nft}, model.IPTables: iptables.Syncer{Thorough: t.Thorough, Admin: admin}}
 }
 
 // Compare finds what Update would mend. It changes nothing and takes no lock, so a

@@ -13,14 +13,13 @@ import (
 	"log/slog"
 	"time"
 
-	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/docker"
 	"nomad-bridge-cni/internal/host/driver"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/host/helper"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -44,10 +43,9 @@ type Host struct {
 	// Helper is nil until UseHelper, and where there can be none.
 	Helper *helper.Helper
 
-	options  config.Options
-	nft      nftables.Conn
-	stamper  iptables.Stamper
-	policies tables.Syncer
+	options config.Options
+	nft     nft.Conn
+	stamper iptables.Stamper
 	// held are the attachments whose lock this process has.
 	held map[model.Key]bool
 	// lastStamp is that of the ruleset as this process last left it, in order.

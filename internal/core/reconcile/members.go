@@ -29,7 +29,7 @@ func (t *tx) finishPolicies(out *Outcome) (err error) {
 	// An agent may have been killed before it had ended those of a remote container.
 	unsure := t.digest == nil || (t.Thorough && len(out.Snapshot.Remote.Published) > 0)
 	if len(domains) > 0 && (report.Outdated || len(report.Left) > 0 || unsure) {
-		err = flows.Forbidden(domains, report)
+		err = flows.Forbidden(domains, report.Left, report.Orphans.Addrs)
 	}
 	for _, d := range out.Snapshot.Domains {
 		if len(d.Networks) == 0 {
@@ -44,7 +44,7 @@ func (t *tx) finishPolicies(out *Outcome) (err error) {
 
 // withoutRecord returns the addresses that have elements in the policy tables, and no record.
 func (o *Outcome) withoutRecord() []netip.Addr {
-	addrs := slices.Clone(o.Policy.Orphans)
+	addrs := slices.Clone(o.Policy.Orphans.Addrs)
 	for _, d := range o.Snapshot.Domains {
 		for _, n := range d.Networks {
 			for _, m := range n.Unrecorded {
@@ -72,7 +72,7 @@ func (t *tx) updateMembers(ctx context.Context, change desired.Change) bool {
 			return false
 		}
 	}
-	commits, err := t.policyTables().Update(ctx, change.ScopesBefore, change.ScopesAfter)
+	_, commits, err := t.updateElements(ctx, policyTables(change.ScopesBefore), policyTables(change.ScopesAfter))
 	t.lastStamp = t.lastStamp.after(commits)
 	return err == nil && (commits == 0 || t.readStamp(ctx) == t.lastStamp)
 }

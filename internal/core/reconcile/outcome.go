@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/host/flows"
 	"nomad-bridge-cni/internal/host/hostnet"
@@ -22,7 +21,7 @@ type Outcome struct {
 	State    desired.State
 	Drift    []model.Drift
 	Firewall firewall.Report
-	Policy   tables.Report
+	Policy   PolicyReport
 	// AdminChains are those in which the operator has rules, or has lost some.
 	AdminChains []model.AdminChain
 

@@ -28,17 +28,12 @@ type PolicyChoice struct {
 	FromRuntime bool
 }
 
-func (h *Host) policyTables() *tables.Syncer {
-	h.policies.Conn = &h.nft
-	return &h.policies
-}
-
 // ReadPolicy returns the text of a policy file, and what it says.
 func (h *Host) ReadPolicy(file string) (text string, p *spec.Policy, err error) {
 	data, err := files.ReadRegular(file, spec.MaxSize)
 	if err == nil {
 		text = string(data)
-		p, err = h.policies.Parse(file, text)
+		p, err = tables.Parse(file, text)
 	}
 	return text, p, err
 }
@@ -60,7 +55,7 @@ func (h *Host) PolicyDomains(scopes []model.Domain) (domains []*spec.Evaluator, 
 
 // PolicyDomain returns a scope under the policy of its text.
 func (h *Host) PolicyDomain(scope model.Domain) (*spec.Evaluator, error) {
-	p, err := h.policies.Parse(scope.File, scope.Text)
+	p, err := tables.Parse(scope.File, scope.Text)
 	host, hostErr := hostnet.Addrs()
 	if err := errors.Join(err, hostErr); err != nil {
 		return nil, err
@@ -88,7 +83,7 @@ func (t *tx) choosePolicies(stored []model.StoredDomain) ([]model.StoredDomain, 
 			continue
 		}
 		if err == nil {
-			_, err = t.policies.Parse(d.File, string(data))
+			_, err = tables.Parse(d.File, string(data))
 		}
 		switch {
 		case err == nil:
@@ -159,7 +154,7 @@ func (t *tx) withPolicies(ctx context.Context, before, after desired.Snapshot) (
 			kept = append(kept, n)
 		}
 		after.Domains[i].Networks = kept
-		after.Domains[i].Index, _ = t.policies.Index(d.File, d.Text) // syncing the tables reports any error
+		after.Domains[i].Index, _ = tables.Index(d.File, d.Text) // syncing the tables reports any error
 	}
 	return after, nil
 }
@@ -175,10 +170,10 @@ func (t *tx) unrecorded(ctx context.Context, before, after desired.Snapshot, fil
 		})
 	})
 	stored := slices.ContainsFunc(before.Domains, func(d model.StoredDomain) bool { return d.File == file })
-	if exists, existsErr := t.policyTables().Exists(ctx, file); existsErr != nil || (exists && !stored) {
+	if exists, existsErr := tables.Exists(ctx, &t.nft, file); existsErr != nil || (exists && !stored) {
 		return nil, errors.Join(err, existsErr)
 	}
-	held, heldErr := t.policyTables().Veths(ctx, file)
+	held, heldErr := tables.Veths(ctx, &t.nft, file)
 	return slices.DeleteFunc(members, func(m model.Member) bool {
 		return slices.Contains(held, m.Veths[0].Veth) ||
 			slices.ContainsFunc(before.Domains, func(d model.StoredDomain) bool { return before.ScopeOf(d).Covers(m.Addrs[0]) })
@@ -198,7 +193,7 @@ func (t *tx) checkPolicies(before, after desired.Snapshot) error {
 	}
 	d, old := after.DomainOf(rec.Network.Name), before.Find(rec.Key())
 	if d != nil && !rec.Job.Identified() && (old == nil || old.Phase != model.Attached) {
-		if p, err := t.policies.Parse(d.File, d.Text); err != nil {
+		if p, err := tables.Parse(d.File, d.Text); err != nil {
 			return err
 		} else if !p.AllowUnidentified {
 			return cnierr.Config.Errorf("CNI_ARGS does not name the container's job by NOMAD_NAMESPACE and NOMAD_JOB_ID, so the policy %s cannot tell what it may do; "+

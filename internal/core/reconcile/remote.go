@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/flows"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -112,7 +113,8 @@ func (t *tx) updateRemote(ctx context.Context) (*Outcome, error) {
 		return nil, nil
 	}
 	before.Remote.Containers, after.Remote.Containers = change.before, change.after
-	commits, lost, err := t.policyTables().UpdateRemote(ctx, before.Scopes(), after.Scopes())
+	domains := after.Scopes()
+	differences, commits, err := t.updateElements(ctx, policyTables(before.Scopes()), policyTables(domains))
 	if t.lastStamp = t.stamp.after(commits); err == nil && t.Mesh != nil {
 		err = t.admitJoins(ctx, before, after)
 	}
@@ -121,7 +123,7 @@ func (t *tx) updateRemote(ctx context.Context) (*Outcome, error) {
 	}
 	digest.Stamp = t.lastStamp.String()
 	t.Tolerate("cannot cache the host's state", t.Store.PutDigest(digest))
-	return &Outcome{demoted: lost}, nil
+	return &Outcome{demoted: tables.Explain(domains, tables.Orphans{}, differences).Demoted}, nil
 }
 
 // finishRemote does what is too slow for the host lock, which every allocation in the

@@ -11,9 +11,9 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 	"nomad-bridge-cni/internal/host/firewall/nftables"
-	"nomad-bridge-cni/internal/host/firewall/transittable"
 	"nomad-bridge-cni/internal/host/firewalld"
 	"nomad-bridge-cni/internal/host/hostnet"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/desired"
 )
@@ -73,10 +73,10 @@ func (c *Cleared) clearTransit(ctx context.Context, t *tx, out *Outcome, closed 
 	if len(closed) == 0 {
 		out.addDrift(drift)
 	} else if err == nil {
-		c.Kept = append(c.Kept, "nftables table "+transittable.Name+", which keeps the host's own networks apart while forwarding is on; "+
-			"`nft delete table inet "+transittable.Name+"` joins them")
+		c.Kept = append(c.Kept, "nftables table "+nftables.TransitTableName+", which keeps the host's own networks apart while forwarding is on; "+
+			"`nft delete table inet "+nftables.TransitTableName+"` joins them")
 	}
-	if nftables.Absent(err) {
+	if nft.Absent(err) {
 		return nil
 	}
 	return err

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/model"
 )
@@ -20,9 +19,9 @@ func (t *tx) syncRules(ctx context.Context, out *Outcome, vacancy vacancy, sync 
 	for i := range rounds {
 		before := t.readStamp(ctx)
 		// A policy comes before the rules that let anyone in.
-		var tables tables.Report
-		tables, out.policyErr = sync.policy(t.policyTables(), ctx, want)
-		out.Policy.Merge(tables)
+		var tables PolicyReport
+		tables, out.policyErr = sync.policy(ctx, &t.nft, want)
+		out.Policy.merge(tables)
 		out.addDrift(tables.Drift)
 		rewrotePolicy := sync.mends && tables.Outdated && out.policyErr == nil
 		if rewrotePolicy && i == 0 {

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"maps"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/host/hostnet"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
@@ -38,7 +38,7 @@ func (s stamp) after(commits uint32) stamp {
 func (h *Host) readStamp(ctx context.Context) stamp {
 	generation, err := h.nft.Generation()
 	tables, tablesErr := h.stamper.Stamp(ctx)
-	return stamp{(err == nil || nftables.Absent(err)) && tablesErr == nil, generation, tables}
+	return stamp{(err == nil || nft.Absent(err)) && tablesErr == nil, generation, tables}
 }
 
 // begin finds out cheaply whether anything has changed since the digest was written.

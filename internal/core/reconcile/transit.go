@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/host/firewall/nftables"
-	"nomad-bridge-cni/internal/host/firewall/transittable"
 	"nomad-bridge-cni/internal/host/hostnet"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -55,7 +55,7 @@ func (t *tx) transitNote(ctx context.Context, stored *model.TransitNote) (model.
 	if stored != nil {
 		return *stored, nil
 	}
-	closed, err := transittable.Read(ctx, &t.nft)
+	closed, err := nftables.ReadTransit(ctx, &t.nft)
 	return model.TransitNote{Closed: closed}, err
 }
 
@@ -65,7 +65,7 @@ func (t *tx) syncTransit(ctx context.Context, out *Outcome, want model.Rules, sy
 		return nil
 	}
 	drift, err := sync.transit(ctx, &t.nft, want)
-	if nftables.Absent(err) {
+	if nft.Absent(err) {
 		// The iptables backend runs on kernels that cannot hold the table. doctor reports it as missing.
 		t.Log.Warn("the host forwards between all of its networks; closing them needs nftables and Linux 5.1", "error", err)
 		drift, err = nil, nil

@@ -6,7 +6,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/metric"
 )
@@ -55,7 +55,7 @@ const (
 // Transaction is a write to nftables that must fit the netlink buffers as a whole.
 type Transaction struct {
 	// Write is given a connection to an empty network namespace.
-	Write func(context.Context, *nftables.Conn) error
+	Write func(context.Context, *nft.Conn) error
 	// Loss says what cannot be done if it does not fit, and Severity how bad that is now.
 	Loss     string
 	Severity Severity

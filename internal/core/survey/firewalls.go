@@ -6,15 +6,15 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/host/trace"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
 // ReadFirewalls readies x.firewalls, which read nftables on demand until done.
 func (x *Survey) ReadFirewalls(ctx context.Context) (done func()) {
 	foreign, err := trace.OpenForeign(ctx)
-	if !nftables.Absent(err) {
+	if !nft.Absent(err) {
 		x.Failed("read nftables", err)
 	}
 	x.Firewalls = map[model.Family]trace.Firewall{}

@@ -13,7 +13,7 @@ import (
 
 	"github.com/godbus/dbus/v5"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 )
 
 const (
@@ -29,7 +29,7 @@ const (
 // Instance identifies firewalld's nftables table, which every start and reload makes
 // anew. It is 0 if there is none: with its iptables backend, our own accepts come
 // before its rules.
-func Instance(conn *nftables.Conn) uint64 {
+func Instance(conn *nft.Conn) uint64 {
 	// The second table stands in for the first during a reload.
 	for _, table := range []string{"firewalld", "firewalld_policy_drop"} {
 		if handle := conn.TableHandle(table); handle != 0 {

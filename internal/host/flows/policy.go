@@ -31,15 +31,15 @@ func Forget(addrs []netip.Addr) error {
 }
 
 // Forbidden ends the connections that a policy in force would not allow, and deletes
-// those of addresses that have lost their container. report is that of the tables.
-func Forbidden(domains []*spec.Evaluator, report tables.Report) error {
+// those of the addresses that their containers have left. Those of orphans stay.
+func Forbidden(domains []*spec.Evaluator, left, orphans []netip.Addr) error {
 	return conntrack.Review(tables.EndedMark, func(c conntrack.Connection) conntrack.Fate {
 		both := ends(c)
 		either := func(f func(netip.Addr) bool) bool { return f(both[0]) || f(both[1]) }
 		switch {
-		case either(func(addr netip.Addr) bool { return slices.Contains(report.Left, addr) }):
+		case either(func(addr netip.Addr) bool { return slices.Contains(left, addr) }):
 			return conntrack.Delete
-		case either(func(addr netip.Addr) bool { return slices.Contains(report.Orphans, addr) }):
+		case either(func(addr netip.Addr) bool { return slices.Contains(orphans, addr) }):
 			return conntrack.Keep // their identity is not known here
 		}
 		return judge(domains, c)

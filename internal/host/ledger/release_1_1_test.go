@@ -235,7 +235,7 @@ func TestRelease110PoliciesInForceOpenWhole(t *testing.T) {
 				must(t, rewritten.PutDomain(d))
 
 				// The stored index names the kernel's sets that hold the running containers.
-				index, err := new(tables.Syncer).Index(d.File, d.Text)
+				index, err := tables.Index(d.File, d.Text)
 				must(t, err)
 				if d.Index != index {
 					t.Errorf("%s has the index %q, and would now get %q", d.File, d.Index, index)

@@ -1,26 +1,26 @@
 package trace
 
 import (
-	nft "github.com/google/nftables"
+	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 )
 
 // originalPort is `ct original proto-dst`, the destination port before any translation.
 // The library cannot decode an expression that has a direction.
 type originalPort struct{ expr.Ct }
 
-func isOriginalPort(name string, data nftables.Attrs) bool {
+func isOriginalPort(name string, data nft.Attrs) bool {
 	const original = 0 // IP_CT_DIR_ORIGINAL
 	return name == "ct" && data.Get(unix.NFTA_CT_KEY).Number() == unix.NFT_CT_PROTO_DST && data.Get(unix.NFTA_CT_DIRECTION).Number() == original
 }
 
 // decodeRule returns a rule for evaluate. The library's own reader gives up on a whole
 // chain for one expression that it cannot decode, such as `ct original daddr`.
-func decodeRule(family nft.TableFamily, rule nftables.KernelRule) *nft.Rule {
-	decoded := &nft.Rule{Handle: rule.Handle}
+func decodeRule(family nftables.TableFamily, rule nft.KernelRule) *nftables.Rule {
+	decoded := &nftables.Rule{Handle: rule.Handle}
 	for _, item := range rule.Exprs.All() {
 		name, data := item.Get(unix.NFTA_EXPR_NAME).Text(), item.Get(unix.NFTA_EXPR_DATA)
 		if name == "immediate" && data.Get(unix.NFTA_IMMEDIATE_DREG).Number() == unix.NFT_REG_VERDICT {

@@ -6,12 +6,12 @@ import (
 	"net"
 	"slices"
 
-	nft "github.com/google/nftables"
+	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 )
 
 // registers are the kernel's, byte by byte, with a note of which bytes are known.
@@ -95,7 +95,7 @@ func (w *walk) evaluate(rule []expr.Any, chain string, reached bool) (verdict ex
 			matches, known = within(value, e.FromData, e.ToData) == (e.Op == expr.CmpOpEq), value != nil
 		case *expr.Lookup:
 			elements := w.elementsOf(e.SetName)
-			var found *nft.SetElement
+			var found *nftables.SetElement
 			found, known = lookup(elements, &r, e.SourceRegister)
 			matches = (found != nil) != e.Invert
 			switch verdictMap := e.IsDestRegSet && e.DestRegister == unix.NFT_REG_VERDICT; {
@@ -157,16 +157,16 @@ func within(value, first, last []byte) bool {
 	return bytes.Compare(first, value) <= 0 && bytes.Compare(value, last) <= 0
 }
 
-func lookup(elements []nft.SetElement, r *registers, register uint32) (found *nft.SetElement, known bool) {
+func lookup(elements []nftables.SetElement, r *registers, register uint32) (found *nftables.SetElement, known bool) {
 	if len(elements) == 0 {
 		return nil, true
 	}
 	key := r.load(register, len(elements[0].Key))
 	// Ranges over several fields would need each field's length.
-	if key == nil || slices.ContainsFunc(elements, func(e nft.SetElement) bool { return e.KeyEnd != nil }) {
+	if key == nil || slices.ContainsFunc(elements, func(e nftables.SetElement) bool { return e.KeyEnd != nil }) {
 		return nil, false
 	}
-	intervals := slices.ContainsFunc(elements, func(e nft.SetElement) bool { return e.IntervalEnd })
+	intervals := slices.ContainsFunc(elements, func(e nftables.SetElement) bool { return e.IntervalEnd })
 	for i, e := range elements {
 		order := bytes.Compare(e.Key, key)
 		nearer := found == nil || bytes.Compare(found.Key, e.Key) < 0 || (bytes.Equal(found.Key, e.Key) && found.IntervalEnd)
@@ -262,7 +262,7 @@ func (p Packet) connection(key expr.CtKey) []byte {
 	case key == expr.CtKeySTATE:
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)
 	case key == expr.CtKeySTATUS && p.Mapped:
-		return binary.NativeEndian.AppendUint32(nil, nftables.StatusDNAT)
+		return binary.NativeEndian.AppendUint32(nil, nft.StatusDNAT)
 	case key == expr.CtKeySTATUS:
 		return make([]byte, 4)
 	}

@@ -8,12 +8,13 @@ import (
 	"strings"
 	"time"
 
-	nft "github.com/google/nftables"
+	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 
 	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	backend "nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 )
 
 // Drop is a place where another table ends a packet. An accept in our own table
@@ -30,25 +31,27 @@ type Drop struct {
 
 // Foreign is the other programs' tables. It reads each chain and set once.
 type Foreign struct {
-	conn *nft.Conn
+	conn *nftables.Conn
 	// readRules uses a connection of its own, which closeRules ends.
-	readRules  func(*nft.Table, string) ([]nftables.KernelRule, error)
+	readRules  func(*nftables.Table, string) ([]nft.KernelRule, error)
 	closeRules func()
-	chains     []*nft.Chain
-	rules      map[string][]*nft.Rule
-	elements   map[string][]nft.SetElement
+	chains     []*nftables.Chain
+	rules      map[string][]*nftables.Rule
+	elements   map[string][]nftables.SetElement
 	err        error
 }
 
 // OpenForeign starts to read the other tables, over a connection that Close ends.
 func OpenForeign(ctx context.Context) (*Foreign, error) {
 	const ioTimeout = 20 * time.Second
-	f := &Foreign{rules: map[string][]*nft.Rule{}, elements: map[string][]nft.SetElement{}}
-	var raw nftables.Conn
-	f.readRules = func(t *nft.Table, chain string) ([]nftables.KernelRule, error) { return raw.Rules(ctx, t, chain) }
+	f := &Foreign{rules: map[string][]*nftables.Rule{}, elements: map[string][]nftables.SetElement{}}
+	var raw nft.Conn
+	f.readRules = func(t *nftables.Table, chain string) ([]nft.KernelRule, error) {
+		return raw.Rules(ctx, nft.TableID{Family: t.Family, Name: t.Name}, chain)
+	}
 	f.closeRules = raw.Close
 	var err error
-	f.conn, err = nft.New(nft.AsLasting(), nft.WithSockOptions(func(socket *netlink.Conn) error {
+	f.conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(socket *netlink.Conn) error {
 		return socket.SetDeadline(time.Now().Add(ioTimeout))
 	}))
 	if err != nil {
@@ -61,10 +64,10 @@ func OpenForeign(ctx context.Context) (*Foreign, error) {
 		return nil, fmt.Errorf("list nftables: %w", err)
 	}
 	const dormant = 1 | 1<<24 // the library leaves the flags in network order
-	f.chains = slices.DeleteFunc(chains, func(chain *nft.Chain) bool {
+	f.chains = slices.DeleteFunc(chains, func(chain *nftables.Chain) bool {
 		name := nameOf(chain.Table)
-		ours := strings.HasPrefix(chain.Table.Name, nftables.TableName)
-		return ours || slices.ContainsFunc(tables, func(t *nft.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
+		ours := strings.HasPrefix(chain.Table.Name, backend.TableName)
+		return ours || slices.ContainsFunc(tables, func(t *nftables.Table) bool { return nameOf(t) == name && t.Flags&dormant != 0 })
 	})
 	return f, nil
 }
@@ -77,13 +80,13 @@ func (f *Foreign) Close() {
 	}
 }
 
-func nameOf(t *nft.Table) string {
+func nameOf(t *nftables.Table) string {
 	switch t.Family {
-	case nft.TableFamilyIPv4:
+	case nftables.TableFamilyIPv4:
 		return "ip " + t.Name
-	case nft.TableFamilyIPv6:
+	case nftables.TableFamilyIPv6:
 		return "ip6 " + t.Name
-	case nft.TableFamilyINet:
+	case nftables.TableFamilyINet:
 		return "inet " + t.Name
 	default:
 		return fmt.Sprint(t.Family, " ", t.Name)
@@ -101,18 +104,18 @@ func (f *Foreign) Err() error {
 // on returns the chains on a stage's hook that translate addresses, or else the others.
 // It leaves out the built-in chain of the tables in listed: iptables-nft spells their
 // matches better.
-func (f *Foreign) on(stage Stage, nat, ipv6 bool, listed []string) (bases []*nft.Chain) {
+func (f *Foreign) on(stage Stage, nat, ipv6 bool, listed []string) (bases []*nftables.Chain) {
 	if f == nil {
 		return nil
 	}
 	family := familyOf(ipv6)
 	for _, base := range f.chains {
 		t := base.Table
-		if base.Hooknum == nil || uint32(*base.Hooknum) != stage.hook || base.Priority == nil || (base.Type == nft.ChainTypeNAT) != nat {
+		if base.Hooknum == nil || uint32(*base.Hooknum) != stage.hook || base.Priority == nil || (base.Type == nftables.ChainTypeNAT) != nat {
 			continue
 		}
 		spelled := t.Family == family && base.Name == stage.chain && slices.Contains(listed, t.Name)
-		if !spelled && (t.Family == family || t.Family == nft.TableFamilyINet) {
+		if !spelled && (t.Family == family || t.Family == nftables.TableFamilyINet) {
 			bases = append(bases, base)
 		}
 	}
@@ -120,10 +123,10 @@ func (f *Foreign) on(stage Stage, nat, ipv6 bool, listed []string) (bases []*nft
 }
 
 // follow sends a packet into a chain on a hook.
-func (f *Foreign) follow(base *nft.Chain, p *Packet) (drop Drop, dropped bool) {
+func (f *Foreign) follow(base *nftables.Chain, p *Packet) (drop Drop, dropped bool) {
 	w := &walk{Foreign: f, table: base.Table, packet: p}
 	end, chain := w.chain(base.Name, true, 0)
-	byPolicy := end == expr.VerdictContinue && base.Policy != nil && *base.Policy == nft.ChainPolicyDrop
+	byPolicy := end == expr.VerdictContinue && base.Policy != nil && *base.Policy == nftables.ChainPolicyDrop
 	if byPolicy {
 		chain = base.Name
 	}
@@ -144,7 +147,7 @@ func (f Firewall) Translator(p Packet, priority int) string {
 
 // nativeNATChains returns the chains on a stage's hook that translate addresses, less
 // the one that iptables-nft has listed.
-func (f Firewall) nativeNATChains(stage Stage, ipv6 bool) []*nft.Chain {
+func (f Firewall) nativeNATChains(stage Stage, ipv6 bool) []*nftables.Chain {
 	var listed []string
 	for _, r := range []*Ruleset{f.Current, f.Other} {
 		_, has := r.Listing[iptables.Chain{Table: "nat", Name: stage.chain}]
@@ -162,7 +165,7 @@ const translated = expr.VerdictStolen
 // walk is one packet's way through one table.
 type walk struct {
 	*Foreign
-	table    *nft.Table
+	table    *nftables.Table
 	packet   *Packet
 	doubtful bool
 }
@@ -195,7 +198,7 @@ func (w *walk) chain(name string, entered bool, depth int) (end expr.VerdictKind
 	return expr.VerdictContinue, ""
 }
 
-func (w *walk) rulesOf(chain string) []*nft.Rule {
+func (w *walk) rulesOf(chain string) []*nftables.Rule {
 	key := nameOf(w.table) + " " + chain
 	if _, read := w.rules[key]; !read && w.err == nil {
 		rules, err := w.readRules(w.table, chain)
@@ -209,10 +212,10 @@ func (w *walk) rulesOf(chain string) []*nft.Rule {
 	return w.rules[key]
 }
 
-func (w *walk) elementsOf(set string) []nft.SetElement {
+func (w *walk) elementsOf(set string) []nftables.SetElement {
 	key := nameOf(w.table) + " " + set
 	if _, read := w.elements[key]; !read && w.err == nil {
-		elements, err := w.conn.GetSetElements(&nft.Set{Name: set, Table: w.table})
+		elements, err := w.conn.GetSetElements(&nftables.Set{Name: set, Table: w.table})
 		if w.elements[key] = elements; err != nil {
 			w.err = fmt.Errorf("list set %s: %w", key, err)
 		}
@@ -232,7 +235,7 @@ func (f *Foreign) Subtree(ipv6 bool, name string, selects func(chain string) boo
 	if f == nil {
 		return "", nil, nil
 	}
-	w := &walk{Foreign: f, table: &nft.Table{Name: name, Family: familyOf(ipv6)}}
+	w := &walk{Foreign: f, table: &nftables.Table{Name: name, Family: familyOf(ipv6)}}
 	table = nameOf(w.table)
 	var others []string
 	for _, chain := range f.chains {
@@ -257,9 +260,9 @@ func (f *Foreign) Subtree(ipv6 bool, name string, selects func(chain string) boo
 	return table, chains, jumps
 }
 
-func familyOf(ipv6 bool) nft.TableFamily {
+func familyOf(ipv6 bool) nftables.TableFamily {
 	if ipv6 {
-		return nft.TableFamilyIPv6
+		return nftables.TableFamilyIPv6
 	}
-	return nft.TableFamilyIPv4
+	return nftables.TableFamilyIPv4
 }

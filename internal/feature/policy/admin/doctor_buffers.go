@@ -8,7 +8,7 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/feature/policy/tables"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -35,10 +35,12 @@ func (e examination) transactions() (all []survey.Transaction) {
 }
 
 // writeOf writes all the policies in one transaction, as the reconciler does.
-func writeOf(policies []model.Domain) func(context.Context, *nftables.Conn) error {
-	return func(ctx context.Context, conn *nftables.Conn) error {
-		syncer := tables.Syncer{Conn: conn}
-		_, err := syncer.Apply(ctx, model.Rules{Policies: policies})
+func writeOf(policies []model.Domain) func(context.Context, *nft.Conn) error {
+	return func(ctx context.Context, conn *nft.Conn) error {
+		differences, err := conn.Compare(ctx, "", tables.Of(policies, tables.Orphans{}))
+		if err == nil {
+			_, err = conn.Write(ctx, differences...)
+		}
 		return err
 	}
 }

@@ -1,27 +1,32 @@
 package tables
 
 import (
-	nft "github.com/google/nftables"
-
-	"nomad-bridge-cni/internal/host/firewall/nftexpr"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
 // builder puts one of a domain's tables together.
 type builder struct {
-	*nftexpr.Builder
+	nft.Builder
 	*layout
 	domain model.Domain
 }
 
-func newBuilder(t *nft.Table, l *layout, domain model.Domain) *builder {
-	return &builder{nftexpr.NewBuilder(t), l, domain}
+// build parses the domain's policy, and returns the sets and chains that fill adds.
+func build(domain model.Domain, fill func(*builder)) (nft.Layout, error) {
+	l, err := layoutOf(domain.File, domain.Text)
+	if err != nil {
+		return nft.Layout{}, err
+	}
+	b := &builder{layout: l, domain: domain}
+	fill(b)
+	return b.Layout, nil
 }
 
 // drop is the only way to drop a packet, so that audit mode drops none.
-func (b *builder) drop() exprs {
+func (b *builder) drop() nft.Exprs {
 	if b.Audit {
-		return nftexpr.Accept()
+		return nft.Accept()
 	}
-	return nftexpr.Drop()
+	return nft.Drop()
 }

@@ -7,11 +7,8 @@ import (
 	"net/netip"
 	"time"
 
-	nft "github.com/google/nftables"
-
 	"nomad-bridge-cni/internal/feature/policy/spec"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
-	"nomad-bridge-cni/internal/host/firewall/nftexpr"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -27,11 +24,12 @@ const (
 // Counts returns for each of the domain's members how many packets were denied in each
 // direction since it was attached.
 func Counts(ctx context.Context, domain model.Domain) (counts [][2]uint64, err error) {
-	var conn nftables.Conn
+	var conn nft.Conn
 	defer conn.Close()
+	name := TableName(domain.File)
 	byOwner := map[string][2]uint64{}
-	add := func(table nft.TableFamily, set string, d spec.Direction) {
-		elements, readErr := conn.ReadSet(ctx, tableOf(domain.File, table), set)
+	add := func(table nft.TableID, set string, d spec.Direction) {
+		elements, readErr := conn.ReadSet(ctx, table, set)
 		err = errors.Join(err, readErr)
 		for _, e := range elements {
 			sums := byOwner[e.Owner]
@@ -39,13 +37,13 @@ func Counts(ctx context.Context, domain model.Domain) (counts [][2]uint64, err e
 			byOwner[e.Owner] = sums
 		}
 	}
-	for _, f := range nftexpr.Families() {
+	for _, f := range nft.Families() {
 		for _, d := range spec.Directions() {
-			add(nft.TableFamilyINet, f.Set(setDenied+d.String()), d)
+			add(nft.Inet(name), f.Set(setDenied+d.String()), d)
 		}
 	}
-	add(nft.TableFamilyINet, setForged, spec.Egress)
-	add(nft.TableFamilyBridge, setForged, spec.Egress)
+	add(nft.Inet(name), setForged, spec.Egress)
+	add(nft.Bridge(name), setForged, spec.Egress)
 	counts = make([][2]uint64, len(domain.Members))
 	for i, m := range domain.Members {
 		counts[i] = byOwner[ownerOf(m)]
@@ -64,11 +62,11 @@ type Flow struct {
 
 // Flows returns what the policy of a file has denied within FlowMemory.
 func Flows(ctx context.Context, file string) (flows []Flow, err error) {
-	var conn nftables.Conn
+	var conn nft.Conn
 	defer conn.Close()
-	for _, f := range nftexpr.Families() {
+	for _, f := range nft.Families() {
 		for _, set := range []string{setFlows, setPortlessFlows} {
-			elements, readErr := conn.ReadSet(ctx, tableOf(file, nft.TableFamilyINet), f.Set(set))
+			elements, readErr := conn.ReadSet(ctx, nft.Inet(TableName(file)), f.Set(set))
 			err = errors.Join(err, readErr)
 			for _, e := range elements {
 				size := int(f.AddrType().Bytes)

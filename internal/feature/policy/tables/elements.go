@@ -1,6 +1,7 @@
 package tables
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"net"
 	"net/netip"
@@ -8,42 +9,46 @@ import (
 	"strconv"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
-	"nomad-bridge-cni/internal/host/firewall/nftexpr"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
 // The sets that every policy has. Those with addresses exist once for each family.
 const (
-	// In both tables: addresses, and veths.
+	// setContainers holds the containers' addresses, and setVeths their veths, in both tables.
 	setContainers = "containers"
-	setPlugs      = "plugs"
-
-	// setForged counts for each veth what it sent in another's name.
+	setVeths      = "plugs"
+	// setForged counts for each veth what it has sent in another's name, in both tables.
 	setForged = "forged"
+)
 
-	// In the inet table.
+// The sets of the inet table.
+const (
+	// setIdentified holds the addresses of the containers whose job is known.
 	setIdentified = "identified"
 	// setOrigins binds addresses to the link on which the host's IP layer sees them.
 	setOrigins = "origins"
-	setSelf    = "self"
-	// setDenied counts for each address, and exists for each direction.
+	// setSelf holds the pairs of addresses that belong to one container.
+	setSelf = "self"
+	// setDenied counts the denied packets of each address, and exists for each direction.
 	setDenied = "denied_"
 	// setNamespaceOf maps an address to half of its namespace's hash, and setInNamespace
-	// holds the same pairs.
+	// holds the same pairs. They exist for each half.
 	setNamespaceOf = "namespace_of"
 	setInNamespace = "in_namespace"
+)
 
-	// In the bridge table.
+// The sets of the bridge table.
+const (
 	setMACs = "macs"
 	// setSources and setLinkLocal bind addresses to a veth and a MAC.
 	setSources   = "sources"
 	setLinkLocal = "link_local"
-	// setWord pairs an IPv6 address with one of its words, and exists for each.
+	// setWord pairs an IPv6 address with one of its words, and exists for each word.
 	setWord = "word"
 )
 
-// namespaceHalves makes the hash 64 bits long, which no two namespaces share.
+// namespaceHalves makes the hash 64 bits long, so that no two namespaces share one.
 const namespaceHalves = 2
 
 func namespaceHash(job model.Job) [namespaceHalves][]byte {
@@ -62,105 +67,140 @@ func ownerOf(m model.Member) string {
 	return m.Veths[0].Veth
 }
 
-// elements is the content of a domain's two tables.
-type elements struct{ inet, bridge []nftables.Element }
+// elements is some of the content of a domain's two tables.
+type elements struct{ inet, bridge []nft.Element }
 
-// add adds all that the tables hold of one container.
-func (e *elements) add(x index, m model.Member) {
-	if len(m.Addrs) == 0 {
-		return
+// elementsOf returns all that the tables hold of this node's containers. A key may repeat,
+// since containers on different bridges may have one MAC.
+func elementsOf(x index, members []model.Member) (all elements) {
+	for _, m := range members {
+		if len(m.Addrs) == 0 {
+			continue
+		}
+		c := container{Member: m, index: x, owner: ownerOf(m), elements: &all}
+		c.jobSets, _ = x.setsOf(m.Job)
+		c.addAddrs()
+		for _, veth := range m.Veths {
+			c.addVeth(veth)
+			if veth.Bridge != "" {
+				c.addBridgePort(veth)
+			}
+		}
 	}
-	owner := ownerOf(m)
-	inet := func(set string, parts ...[]byte) {
-		e.inet = append(e.inet, nftables.Element{Set: set, Key: nftexpr.Key(parts...), Owner: owner})
+	return all
+}
+
+// container adds the elements of one member.
+type container struct {
+	model.Member
+	*elements
+	index index
+	owner string
+	// jobSets are the sets of the selectors that match its job.
+	jobSets []string
+}
+
+func (c container) inInet(set string, key ...[]byte) {
+	c.inet = append(c.inet, nft.Element{Set: set, Key: nft.Key(key...), Owner: c.owner})
+}
+
+func (c container) inBridge(set string, key ...[]byte) {
+	c.bridge = append(c.bridge, nft.Element{Set: set, Key: nft.Key(key...), Owner: c.owner})
+}
+
+// isolated reports whether the policy keeps other namespaces away from the container.
+func (c container) isolated() bool { return c.index.isolates && c.Job.Identified() }
+
+// addrSets returns the sets of the inet table that hold each of the container's addresses.
+func (c container) addrSets() []string {
+	sets := slices.Clone(c.jobSets)
+	if c.Disputed {
+		sets = append(sets, setDisputed)
 	}
-	sets, _ := x.setsOf(m.Job)
-	if m.Disputed {
-		sets = append(sets, setWithheld)
-	}
-	if sets = append(sets, setContainers); m.Job.Identified() {
+	sets = append(sets, setContainers)
+	if c.Job.Identified() {
 		sets = append(sets, setIdentified, setDenied+spec.Ingress.String(), setDenied+spec.Egress.String())
 	}
-	for _, addr := range m.Addrs {
-		f, ip := nftexpr.FamilyOf(addr), addr.AsSlice()
+	return sets
+}
+
+func (c container) addAddrs() {
+	sets := c.addrSets()
+	for _, addr := range c.Addrs {
+		f, ip := nft.FamilyOf(addr), addr.AsSlice()
 		for _, set := range sets {
-			inet(f.Set(set), ip)
+			c.inInet(f.Set(set), ip)
 		}
-		for _, own := range m.Addrs {
-			if nftexpr.FamilyOf(own) == f {
-				inet(f.Set(setSelf), ip, own.AsSlice())
+		for _, own := range c.Addrs {
+			if nft.FamilyOf(own) == f {
+				c.inInet(f.Set(setSelf), ip, own.AsSlice())
 			}
 		}
-		if x.isolates && m.Job.Identified() {
-			for i, half := range namespaceHash(m.Job) {
-				inet(f.Set(setInNamespace+strconv.Itoa(i)), ip, half)
-				inet(f.Set(setNamespaceOf+strconv.Itoa(i)), ip)
-				e.inet[len(e.inet)-1].Value = string(half)
-			}
+		if !c.isolated() {
+			continue
 		}
-	}
-	for _, plug := range m.Veths {
-		origin := plug.Bridge
-		inet(setPlugs, nftexpr.LinkName(plug.Veth))
-		inet(setForged, nftexpr.LinkName(plug.Veth))
-		if origin == "" {
-			origin = plug.Veth
-		} else {
-			e.addPort(x, m, plug, sets)
-		}
-		for _, addr := range m.Addrs {
-			inet(nftexpr.FamilyOf(addr).Set(setOrigins), nftexpr.LinkName(origin), addr.AsSlice())
+		for i, half := range namespaceHash(c.Job) {
+			c.inInet(f.Set(setInNamespace+strconv.Itoa(i)), ip, half)
+			mapping := nft.Element{Set: f.Set(setNamespaceOf + strconv.Itoa(i)), Key: nft.Key(ip), Value: nft.Key(half), Owner: c.owner}
+			c.inet = append(c.inet, mapping)
 		}
 	}
 }
 
-// addPort adds what the bridge table holds of one veth. sets are those of its job.
-func (e *elements) addPort(x index, m model.Member, plug model.VethPair, sets []string) {
-	bridge := func(set string, parts ...[]byte) {
-		e.bridge = append(e.bridge, nftables.Element{Set: set, Key: nftexpr.Key(parts...), Owner: ownerOf(m)})
+// addVeth adds what the inet table holds of one veth.
+func (c container) addVeth(veth model.VethPair) {
+	c.inInet(setVeths, nft.LinkName(veth.Veth))
+	c.inInet(setForged, nft.LinkName(veth.Veth))
+	origin := cmp.Or(veth.Bridge, veth.Veth)
+	for _, addr := range c.Addrs {
+		c.inInet(nft.FamilyOf(addr).Set(setOrigins), nft.LinkName(origin), addr.AsSlice())
 	}
-	veth := nftexpr.LinkName(plug.Veth)
-	bridge(setPlugs, veth)
-	bridge(setForged, veth)
-	mac, err := net.ParseMAC(plug.MAC)
+}
+
+// addBridgePort adds what the bridge table holds of one veth.
+func (c container) addBridgePort(veth model.VethPair) {
+	name := nft.LinkName(veth.Veth)
+	c.inBridge(setVeths, name)
+	c.inBridge(setForged, name)
+	mac, err := net.ParseMAC(veth.MAC)
 	if err != nil {
-		return // nothing is bound to the veth, so nothing passes it
+		return // Nothing is bound to the veth, so nothing passes it.
 	}
-	bridge(setMACs, mac)
-	if v6 := slices.DeleteFunc(slices.Clone(m.Addrs), netip.Addr.Is4); len(v6) > 0 {
-		bridge(setLinkLocal, veth, mac, linkLocal(mac).AsSlice())
+	c.inBridge(setMACs, mac)
+	if v6 := slices.DeleteFunc(slices.Clone(c.Addrs), netip.Addr.Is4); len(v6) > 0 {
+		c.inBridge(setLinkLocal, name, mac, linkLocal(mac).AsSlice())
 		for _, addr := range append(v6, linkLocal(mac)) {
-			for i := range addrWords {
-				bridge(setWord+strconv.Itoa(i), addr.AsSlice(), addr.AsSlice()[4*i:4*i+4])
-			}
+			c.addWords(addr.AsSlice())
 		}
 	}
-	for _, addr := range m.Addrs {
-		bridge(nftexpr.FamilyOf(addr).Set(setContainers), addr.AsSlice())
-		bridge(nftexpr.FamilyOf(addr).Set(setSources), veth, mac, addr.AsSlice())
+	for _, addr := range c.Addrs {
+		c.inBridge(nft.FamilyOf(addr).Set(setContainers), addr.AsSlice())
+		c.inBridge(nft.FamilyOf(addr).Set(setSources), name, mac, addr.AsSlice())
 	}
-	isolated := x.isolates && m.Job.Identified()
 	for _, d := range spec.Directions() {
-		if !slices.Contains(sets, x.limited[d]) && (d == spec.Egress || !isolated) {
-			bridge(x.multicastSet(d), veth)
+		limited := slices.Contains(c.jobSets, c.index.limited[d]) || (d == spec.Ingress && c.isolated())
+		if !limited {
+			c.inBridge(c.index.multicastSet(d), name)
 		}
 	}
 }
 
-func elementsOf(x index, members []model.Member) (e elements) {
-	for _, m := range members {
-		e.add(x, m)
+func (c container) addWords(addr []byte) {
+	for i := range addrWords {
+		c.inBridge(setWord+strconv.Itoa(i), addr, addr[4*i:4*i+4])
 	}
-	return elements{distinct(e.inet), distinct(e.bridge)}
 }
 
-// distinct keeps the first element of each key. Containers on different bridges may
-// have one MAC.
-func distinct(list []nftables.Element) []nftables.Element {
-	seen := make(map[[2]string]bool, len(list))
-	return slices.DeleteFunc(list, func(e nftables.Element) bool {
-		repeated := seen[[2]string{e.Set, e.Key}]
-		seen[[2]string{e.Set, e.Key}] = true
-		return repeated
-	})
+// gatewayElements puts the gateways among the bridge table's containers, so that an unknown veth
+// cannot pose as one.
+func gatewayElements(domain model.Domain) (elements []nft.Element) {
+	for _, gateway := range domain.Gateways {
+		elements = append(elements, nft.Element{Set: nft.FamilyOf(gateway).Set(setContainers), Key: nft.Key(gateway.AsSlice())})
+	}
+	return elements
+}
+
+// linkLocal returns the address that Linux derives from a MAC.
+func linkLocal(mac net.HardwareAddr) netip.Addr {
+	return netip.AddrFrom16([16]byte{0xfe, 0x80, 8: mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
 }

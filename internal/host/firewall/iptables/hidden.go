@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -23,7 +23,7 @@ import (
 type hiddenChains map[string][]netip.Addr
 
 func (c command) readHidden(ctx context.Context) (hiddenChains, error) {
-	var conn nftables.Conn
+	var conn nft.Conn
 	defer conn.Close()
 	table := c.table("nat")
 	names, err := conn.ChainNames(ctx, table)
@@ -51,7 +51,7 @@ func (c command) readHidden(ctx context.Context) (hiddenChains, error) {
 
 // translatedTo returns the address that a port rule leads to, whether iptables wrote it or
 // nft has loaded a saved copy of it. The address is not valid for any other rule.
-func translatedTo(rule nftables.KernelRule, family model.Family) netip.Addr {
+func translatedTo(rule nft.KernelRule, family model.Family) netip.Addr {
 	size := family.Unspecified().BitLen() / 8
 	for _, expr := range rule.Exprs.All() {
 		data := expr.Get(unix.NFTA_EXPR_DATA)
@@ -111,7 +111,7 @@ func (c command) deleteHidden(ctx context.Context, names []string) error {
 	if len(names) == 0 {
 		return nil
 	}
-	var conn nftables.Conn
+	var conn nft.Conn
 	defer conn.Close()
 	table := c.table("nat")
 	jumps := map[string][]uint64{}

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -76,7 +76,7 @@ func (o outline) leadsEveryPacketTo() (Chain, bool) {
 
 // sketch returns a text with the same outline as a rule of the nft variant. That spares
 // iptables the reading of a long chain, which on a busy host might never end.
-func sketch(rule nftables.KernelRule, family model.Family) string {
+func sketch(rule nft.KernelRule, family model.Family) string {
 	var o outline
 	for _, expr := range rule.Exprs.All() {
 		o.take(expr.Get(unix.NFTA_EXPR_NAME).Text(), expr.Get(unix.NFTA_EXPR_DATA), family)
@@ -94,7 +94,7 @@ func sketch(rule nftables.KernelRule, family model.Family) string {
 }
 
 // take adds one expression of a rule to the outline.
-func (o *outline) take(name string, data nftables.Attrs, family model.Family) {
+func (o *outline) take(name string, data nft.Attrs, family model.Family) {
 	const ipv4Protocol = 9 // its offset in the header
 	condition := somePackets
 	switch name {
@@ -126,7 +126,7 @@ func (o *outline) take(name string, data nftables.Attrs, family model.Family) {
 
 // verdictOf returns the target that an immediate expression stands for, or "" if it only
 // loads a value.
-func verdictOf(data nftables.Attrs) (target string, goTo bool) {
+func verdictOf(data nft.Attrs) (target string, goTo bool) {
 	const drop, accept = 0, 1 // NF_DROP, NF_ACCEPT
 	verdict := data.Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT)
 	if verdict == nil {

@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -97,5 +97,5 @@ func absent(family model.Family, err error) bool {
 	}
 	_, ipv6Err := os.Stat("/proc/net/if_inet6")
 	noCommand := errors.Is(err, errNotInstalled) || errors.Is(err, errNoExtensions)
-	return noCommand || nftables.Absent(err) || (family == model.IPv6 && os.IsNotExist(ipv6Err))
+	return noCommand || nft.Absent(err) || (family == model.IPv6 && os.IsNotExist(ipv6Err))
 }

@@ -9,11 +9,11 @@ import (
 	"strings"
 	"time"
 
-	nft "github.com/google/nftables"
+	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -69,16 +69,16 @@ type reader struct {
 	command
 	// relied means that the iptables backend is in use in this family.
 	relied bool
-	conn   nftables.Conn
+	conn   nft.Conn
 	have   Listing
 	asked  map[Chain]bool
 }
 
-func (c command) table(name string) *nft.Table {
+func (c command) table(name string) nft.TableID {
 	if c.family == model.IPv6 {
-		return &nft.Table{Name: name, Family: nft.TableFamilyIPv6}
+		return nft.TableID{Name: name, Family: nftables.TableFamilyIPv6}
 	}
-	return &nft.Table{Name: name, Family: nft.TableFamilyIPv4}
+	return nft.TableID{Name: name, Family: nftables.TableFamilyIPv4}
 }
 
 func (r *reader) readRelevant(ctx context.Context, want model.Rules, admin []model.AdminChain) error {

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -19,7 +19,7 @@ import (
 // table, and fails on anything else. Of a built-in chain it takes just the jumps to
 // those programs' chains, since nothing else there concerns us. In the filter table
 // it matters where they stand, so any other rule is there too, as a sketch.
-func spell(chain Chain, rules []nftables.KernelRule, family model.Family) (specs []string, ok bool) {
+func spell(chain Chain, rules []nft.KernelRule, family model.Family) (specs []string, ok bool) {
 	builtin := slices.Contains([]string{"PREROUTING", "FORWARD", "OUTPUT", "POSTROUTING"}, chain.Name)
 	for _, rule := range rules {
 		s := speller{family: family, unknown: rule.Comment != ""}
@@ -60,7 +60,7 @@ var (
 	linkOptions = map[uint64]string{unix.NFT_META_IIFNAME: "-i", unix.NFT_META_OIFNAME: "-o"}
 )
 
-func (s *speller) take(name string, data nftables.Attrs) {
+func (s *speller) take(name string, data nft.Attrs) {
 	known := false
 	switch name {
 	case "counter":
@@ -90,7 +90,7 @@ func (s *speller) take(name string, data nftables.Attrs) {
 
 // value spells what the loaded field is compared with. A comparison that is shorter
 // than the field is a prefix of an address, or a wildcard for a link.
-func (s *speller) value(data nftables.Attrs) (text string, known bool) {
+func (s *speller) value(data nft.Attrs) (text string, known bool) {
 	if s.loaded == "-i" || s.loaded == "-o" {
 		return data.Text(), len(data.Text()) < len(data) && s.mask == nil
 	}
@@ -118,7 +118,7 @@ func (s *speller) String() string {
 var connStates = map[uint16]string{0x06: "RELATED,ESTABLISHED", 0x80: "DNAT", 0x86: "RELATED,ESTABLISHED,DNAT"}
 
 // spellMatch returns "" for a match that it does not know.
-func spellMatch(name string, info nftables.Attrs) string {
+func spellMatch(name string, info nft.Attrs) string {
 	field := func(offset int) uint16 { return binary.NativeEndian.Uint16(info[offset:]) }
 	switch name {
 	case "comment":

@@ -4,8 +4,8 @@ import (
 	"context"
 	"slices"
 
-	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -40,7 +40,7 @@ func (c command) mayHoldOurs(ctx context.Context, variant Variant) bool {
 		tables, _ := files.ReadRaw(legacyTables[c.family]) // it is missing without the module
 		return len(tables) > 0
 	}
-	var conn nftables.Conn
+	var conn nft.Conn
 	defer conn.Close()
 	return slices.ContainsFunc([]Chain{admitChain, guardChain}, func(chain Chain) bool {
 		found, _ := conn.Chain(ctx, c.table(chain.Table), chain.Name) // the kernel may have no nftables

@@ -2,13 +2,13 @@ package nftables
 
 import (
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"testing"
 
 	"nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -42,7 +42,7 @@ func TestUpdateEqualsTheFullDiff(t *testing.T) {
 		before := []model.PortSet{randomPortSet(dice, 9, 9000)}[:dice.IntN(2)]
 		after := []model.PortSet{randomPortSet(dice, 9, 9000)}[:dice.IntN(2)]
 		orphan := randomPortSet(dice, 20, 7000)
-		have := elementsOf(firewall.Resolve(slices.Concat(before, others, []model.PortSet{orphan})))
+		have, _ := Table(model.Rules{PortSets: slices.Concat(before, others, []model.PortSet{orphan})})
 
 		want := model.Rules{PortSets: slices.Concat(after, others)}
 		for _, p := range slices.Concat(before, want.PortSets) {
@@ -50,8 +50,11 @@ func TestUpdateEqualsTheFullDiff(t *testing.T) {
 				want.Recorded = append(want.Recorded, target.Addr())
 			}
 		}
-		fast, full := updateOf(before, after), changeOf(have, wantedElements(&firewall.Report{}, have, want))
-		if !maps.Equal(fast.stale, full.stale) || !maps.Equal(fast.missing, full.missing) {
+		whole := have
+		whole.Elements = withOrphanPorts(&firewall.Report{}, have.Elements, want)
+		differences, _ := nft.Between([]nft.Table{have}, []nft.Table{whole})
+		fast, full := portsBetween(before, after)[0], differences[0]
+		if !slices.Equal(fast.Stale, full.Stale) || !slices.Equal(fast.Missing, full.Missing) {
 			t.Errorf("seed %d: Update would change %v, and Apply %v", seed, fast, full)
 		}
 	}

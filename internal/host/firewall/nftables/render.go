@@ -1,160 +1,131 @@
 package nftables
 
 import (
-	"encoding/binary"
+	"fmt"
+	"hash/crc32"
 	"net"
 	"net/netip"
 	"slices"
 
+	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
-// StatusDNAT is the bit of a tracked connection whose destination is translated.
-const StatusDNAT = 1 << 5 // IPS_DST_NAT
-
-// layout says where a family's header keeps its addresses.
-type layout struct {
-	nfproto           byte
-	src, dst, addrLen uint32
-}
-
-var layouts = map[model.Family]layout{
-	model.IPv4: {unix.NFPROTO_IPV4, 12, 16, 4},
-	model.IPv6: {unix.NFPROTO_IPV6, 8, 24, 16},
-}
-
 // render returns the kernel rules that together express r.
-func render(r firewall.Rule) [][]expr.Any {
-	l := layouts[model.FamilyOf(r.Subnet.Addr())]
-	exprs := slices.Concat(l.isFamily(),
-		l.matchPrefix(l.src, r.Src), l.matchPrefix(l.dst, r.Dst),
-		matchLink(expr.MetaKeyIIFNAME, r.In), matchLink(expr.MetaKeyOIFNAME, r.Out))
+func render(r firewall.Rule) (rules []nft.Rule) {
+	packet := matchPacket(r)
+	for i, connection := range matchConnection(r.Conn) {
+		rules = append(rules, nft.Rule{Exprs: slices.Concat(packet, connection, action(r)), Comment: commentOf(r, i)})
+	}
+	return rules
+}
+
+// commentOf returns the comment of the i-th kernel rule of r. It starts with the subnet, which
+// tells whether the rule is an orphan. Its checksum tells the rule from others of that purpose,
+// so that orphans keep their place among them.
+func commentOf(r firewall.Rule, i int) string {
+	sum := crc32.ChecksumIEEE(fmt.Appendf(nil, "%d %s", i, r.Identity()))
+	return fmt.Sprintf("%s (%08x)", r.Comment(), sum)
+}
+
+// matchPacket returns the conditions of r that do not concern the connection.
+func matchPacket(r firewall.Rule) nft.Exprs {
+	f := nft.FamilyOf(r.Subnet.Addr())
+	exprs := slices.Concat(
+		f.Packet(),
+		matchPrefix(f.Src(), r.Src),
+		matchPrefix(f.Dst(), r.Dst),
+		matchLink(nft.InLink(), r.In),
+		matchLink(nft.OutLink(), r.Out),
+	)
 	if r.Port != 0 {
-		const portOffset = 2
-		exprs = append(exprs,
-			&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, compare([]byte{r.Protocol.Number()}, false),
-			&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: portOffset, Len: 2},
-			compare(binary.BigEndian.AppendUint16(nil, r.Port), false))
+		exprs = slices.Concat(exprs, nft.Protocol().Is(r.Protocol.Number()), nft.DstPort().Is(nft.Big16(r.Port)...))
 	}
 	if r.FromHost {
 		exprs = append(exprs, isLocal(expr.Fib{FlagSADDR: true})...)
 	}
 	if r.Marked {
-		exprs = append(exprs, anyBit(&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, r.Mark())...)
+		exprs = append(exprs, nft.Mark().HasAny(nft.Native(r.Mark()))...)
 	}
-	var rules [][]expr.Any
-	for _, conn := range matchConn(r.Conn) {
-		rules = append(rules, slices.Concat(exprs, conn, action(r)))
-	}
-	return rules
+	return exprs
 }
 
-func compare(data []byte, not bool) expr.Any {
-	op := expr.CmpOpEq
-	if not {
-		op = expr.CmpOpNeq
-	}
-	return &expr.Cmp{Op: op, Register: 1, Data: data}
-}
-
-func mask(bits []byte) expr.Any {
-	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(bits)), Mask: bits, Xor: make([]byte, len(bits))}
-}
-
-func native(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
-
-// anyBit tests whether the loaded value has any of the bits.
-func anyBit(load expr.Any, bits uint32) []expr.Any {
-	return []expr.Any{load, mask(native(bits)), compare(native(0), true)}
-}
-
-func (l layout) isFamily() []expr.Any {
-	return []expr.Any{&expr.Meta{Key: expr.MetaKeyNFPROTO, Register: 1}, compare([]byte{l.nfproto}, false)}
-}
-
-func (l layout) matchPrefix(offset uint32, m firewall.Match[netip.Prefix]) []expr.Any {
+func matchPrefix(addr nft.Field, m firewall.Match[netip.Prefix]) nft.Exprs {
 	if !m.Set() {
 		return nil
 	}
-	return []expr.Any{
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: l.addrLen},
-		mask(net.CIDRMask(m.Value.Bits(), m.Value.Addr().BitLen())),
-		compare(m.Value.Addr().AsSlice(), m.Not),
-	}
+	network := m.Value.Addr()
+	return addr.Masked(net.CIDRMask(m.Value.Bits(), network.BitLen())).Compare(!m.Not, network.AsSlice())
 }
 
-func matchLink(key expr.MetaKey, m firewall.Match[string]) []expr.Any {
+func matchLink(link nft.Field, m firewall.Match[string]) nft.Exprs {
 	if !m.Set() {
 		return nil
 	}
-	name := make([]byte, unix.IFNAMSIZ)
-	copy(name, m.Value)
 	if start, many := model.LinkPattern(m.Value).Prefix(); many {
-		name = []byte(start)
+		return link.Compare(!m.Not, []byte(start))
 	}
-	return []expr.Any{&expr.Meta{Key: key, Register: 1}, compare(name, m.Not)}
+	return link.Compare(!m.Not, nft.LinkName(m.Value))
 }
 
-func isLocal(fib expr.Fib) []expr.Any {
-	fib.Register, fib.ResultADDRTYPE = 1, true
-	return []expr.Any{&fib, compare(native(unix.RTN_LOCAL), false)}
+// isLocal matches if the address that lookup selects is one of the host's own.
+func isLocal(lookup expr.Fib) nft.Exprs {
+	lookup.ResultADDRTYPE = true
+	return nft.Route(lookup).Is(nft.Native(unix.RTN_LOCAL)...)
 }
 
-// matchConn returns alternatives, any one of which satisfies the condition.
-func matchConn(conn firewall.Conn) [][]expr.Any {
-	state := func(bits uint32) []expr.Any {
-		return anyBit(&expr.Ct{Key: expr.CtKeySTATE, Register: 1}, bits)
-	}
-	mapped := anyBit(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, StatusDNAT)
+// matchConnection returns alternatives, any one of which satisfies the condition.
+func matchConnection(conn firewall.Conn) []nft.Exprs {
+	state := func(bits uint32) nft.Exprs { return nft.Tracked(expr.CtKeySTATE).HasAny(nft.Native(bits)) }
+	mapped := nft.DestinationTranslated()
 	switch conn {
 	case firewall.Mapped:
-		return [][]expr.Any{mapped}
+		return []nft.Exprs{mapped}
 	case firewall.MappedInbound:
-		return [][]expr.Any{append(mapped, &expr.Ct{Key: expr.CtKeyDIRECTION, Register: 1}, compare([]byte{0}, false))}
+		return []nft.Exprs{slices.Concat(mapped, nft.FromClient())}
 	case firewall.MappedLoopback:
-		asked := model.Loopback.Addr().AsSlice()
-		return [][]expr.Any{append(matchConn(firewall.MappedInbound)[0],
-			&expr.Ct{Key: expr.CtKeyDST, Register: 1}, mask(net.CIDRMask(model.Loopback.Bits(), 8*len(asked))), compare(asked, false))}
+		askedForLoopback := matchPrefix(nft.Tracked(expr.CtKeyDST), firewall.Match[netip.Prefix]{Value: model.Loopback})
+		return []nft.Exprs{slices.Concat(mapped, nft.FromClient(), askedForLoopback)}
 	case firewall.Solicited:
-		return [][]expr.Any{state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED), mapped}
+		return []nft.Exprs{nft.Established(), mapped}
 	case firewall.Unanswered:
-		return [][]expr.Any{state(expr.CtStateBitNEW | expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED)}
+		return []nft.Exprs{state(expr.CtStateBitNEW | expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED)}
 	case firewall.Invalid:
-		return [][]expr.Any{state(expr.CtStateBitINVALID)}
+		return []nft.Exprs{state(expr.CtStateBitINVALID)}
 	case firewall.AnyConn:
 	}
-	return [][]expr.Any{nil}
+	return []nft.Exprs{nil}
 }
 
-func action(r firewall.Rule) []expr.Any {
+func action(r firewall.Rule) nft.Exprs {
 	switch r.Action {
 	case firewall.Drop:
-		return []expr.Any{&expr.Verdict{Kind: expr.VerdictDrop}}
+		return nft.Drop()
 	case firewall.Return:
-		return []expr.Any{&expr.Verdict{Kind: expr.VerdictReturn}}
+		return nft.Return()
 	case firewall.Masquerade:
-		return []expr.Any{&expr.Masq{}}
+		return nft.Exprs{&expr.Masq{}}
 	case firewall.SetMark:
-		return []expr.Any{
-			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1},
-			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: native(^r.Mark()), Xor: native(r.Mark())},
-			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
-		}
+		return nft.SetMark(r.Mark(), r.Mark())
 	case firewall.ClampMSS:
-		const flagsOffset, syn, rst, optionMSS = 13, 0x02, 0x04, 2
-		return []expr.Any{
-			&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, compare([]byte{unix.IPPROTO_TCP}, false),
-			&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsOffset, Len: 1},
-			mask([]byte{syn | rst}), compare([]byte{syn}, false),
-			&expr.Rt{Key: expr.RtTCPMSS, Register: 1},
-			&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Op: expr.ByteorderHton, Len: 2, Size: 2},
-			&expr.Exthdr{SourceRegister: 1, Op: expr.ExthdrOpTcpopt, Type: optionMSS, Offset: 2, Len: 2},
-		}
+		return clampMSS()
 	case firewall.Accept:
 	}
-	return []expr.Any{&expr.Verdict{Kind: expr.VerdictAccept}}
+	return nft.Accept()
+}
+
+// clampMSS lowers the segment size that a SYN announces to what its route can carry.
+func clampMSS() nft.Exprs {
+	const flagsOffset, syn, rst, optionMSS = 13, 0x02, 0x04, 2
+	flags := nft.Payload(nftables.TypeTCPFlag, expr.PayloadBaseTransportHeader, flagsOffset)
+	return slices.Concat(nft.Protocol().Is(unix.IPPROTO_TCP), flags.Masked([]byte{syn | rst}).Is(syn), nft.Exprs{
+		&expr.Rt{Key: expr.RtTCPMSS, Register: 1},
+		&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Op: expr.ByteorderHton, Len: 2, Size: 2},
+		&expr.Exthdr{SourceRegister: 1, Op: expr.ExthdrOpTcpopt, Type: optionMSS, Offset: 2, Len: 2},
+	})
 }

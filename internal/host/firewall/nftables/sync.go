@@ -4,121 +4,118 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-
-	nft "github.com/google/nftables"
 
 	"nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
-// TableName is our table, in the inet family.
-const TableName = "nomad_cni"
-
-var table = &nft.Table{Name: TableName, Family: nft.TableFamilyINet}
+// Syncer is the firewall.Syncer of this backend.
+type Syncer struct{ Conn *nft.Conn }
 
 // Diff implements firewall.Syncer.
-func (c *Conn) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
-	defer c.Close() // drops whatever was queued
-	report, _, err := c.diff(ctx, want)
+func (s Syncer) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
+	report, _, err := s.compare(ctx, want)
 	return report, err
 }
 
 // Apply implements firewall.Syncer. It removes our table once nothing needs it,
 // and what stock plugins wrote in nftables for removed containers.
-func (c *Conn) Apply(ctx context.Context, want model.Rules) (firewall.Report, error) {
-	report, activate, err := c.diff(ctx, want)
-	if err != nil {
-		c.Close()
-		return report, err
+func (s Syncer) Apply(ctx context.Context, want model.Rules) (firewall.Report, error) {
+	report, differences, err := s.compare(ctx, want)
+	if err == nil {
+		_, err = s.Conn.Write(ctx, differences...)
 	}
-	if err := c.commit(ctx); err != nil || !activate {
-		return report, err
-	}
-	// The kernel refuses to add a chain in the transaction that activates its table.
-	c.nft.AddTable(table)
-	return report, c.commit(ctx)
+	return report, err
 }
 
 // Update implements firewall.Syncer.
-func (c *Conn) Update(ctx context.Context, before, after []model.PortSet) (commits uint32, err error) {
-	change := updateOf(before, after)
-	if len(change.stale)+len(change.missing) == 0 {
-		return 0, nil
-	}
-	if err := c.open(ctx); err != nil {
-		return 0, err
-	}
-	if err := c.queueElements(change); err != nil {
-		c.Close()
-		return 0, err
-	}
-	return 1, c.commit(ctx)
+func (s Syncer) Update(ctx context.Context, before, after []model.PortSet) (commits uint32, err error) {
+	return s.Conn.Write(ctx, portsBetween(before, after)...)
 }
 
-// diff queues the transaction that would end the difference, and says whether the
-// table has to be activated after it.
-func (c *Conn) diff(ctx context.Context, want model.Rules) (report firewall.Report, activate bool, err error) {
-	required := firewall.Uses(want, model.NFTables, model.Families[:]...)
-	have, err := c.list(ctx)
+// portsBetween returns the change for port sets whose ports no other has.
+func portsBetween(before, after []model.PortSet) []nft.Difference {
+	old, _ := Table(model.Rules{PortSets: before})
+	now, _ := Table(model.Rules{PortSets: after})
+	differences, _ := nft.Between([]nft.Table{old}, []nft.Table{now}) // Both have the same design.
+	return differences
+}
+
+func (s Syncer) compare(ctx context.Context, want model.Rules) (report firewall.Report, differences []nft.Difference, err error) {
+	layout, err := design{firewall.Rules(want, model.NFTables)}.Build()
+	if err != nil {
+		return report, nil, err
+	}
+	// Only our own chains and maps are read, so any that an operator has added stay.
+	have, err := s.Conn.ReadParts(ctx, nft.Inet(TableName), layout)
 	if err == nil {
-		err = c.removeStock(ctx, &report, want.Removals)
+		differences, err = s.stockDeletions(ctx, &report, want.Removals)
 	}
 	if err != nil {
-		c.Close()
-		if required || ctx.Err() != nil {
-			return firewall.Report{}, false, errors.Join(fmt.Errorf("list nftables: %w", err), context.Cause(ctx))
+		if required(want) || ctx.Err() != nil {
+			return firewall.Report{}, nil, errors.Join(fmt.Errorf("list nftables: %w", err), context.Cause(ctx))
 		}
-		return firewall.Report{Unread: !Absent(err)}, false, nil
+		return firewall.Report{Unread: !nft.Absent(err)}, nil, nil
 	}
-	elements := wantedElements(&report, have.elements, want)
-	rules := wantedRules(&report, have, want)
-	if !required && len(elements) == 0 && len(report.Orphans)+len(report.OrphanGuards) == 0 {
-		if have.exists {
-			report.Note(model.Stale, "nftables table "+TableName)
-			report.Rewired = targetsOf(have.elements)
-			c.nft.DelTable(table)
+
+	table := nft.Table{TableID: nft.Inet(TableName)}
+	table.Elements = withOrphanPorts(&report, have.Elements, want)
+	table.Design = withOrphanRules(&report, layout, have, want)
+	hasOrphans := len(report.Orphans)+len(report.OrphanGuards) > 0
+	switch {
+	case required(want) || len(table.Elements) > 0 || hasOrphans:
+		d, err := table.DifferenceFrom(have)
+		if err != nil {
+			return report, nil, err
 		}
-		return report, false, nil
+		noteDifference(&report, d, have)
+		differences = append(differences, d)
+	case have.Exists:
+		report.Note(model.Stale, "nftables table "+TableName)
+		report.Rewired = targetsOf(have.Elements)
+		differences = append(differences, nft.Deletion(table.TableID))
 	}
-	if !have.whole() {
-		report.Note(model.Missing, "nftables table "+TableName)
-		report.Flushed = true
-		if have.inactive {
-			report.Rewired = targetsOf(elements)
-		}
-		if have.misshapen {
-			c.nft.DelTable(table)
-			have = listing{}
-			rules = wantedRules(&report, have, want)
-		}
-		if err := c.completeTable(have); err != nil {
-			return report, false, err
-		}
-	}
-	change := changeOf(have.elements, elements)
-	err = errors.Join(c.diffRules(&report, have, rules), c.queueElements(change))
-	change.noteIn(&report)
-	return report, have.inactive, err
+	return report, differences, nil
 }
 
-// completeTable queues the table, maps and chains that have lacks.
-func (c *Conn) completeTable(have listing) error {
-	if !have.exists {
-		c.nft.AddTable(table)
-	}
-	for _, m := range portMaps {
-		if slices.Contains(have.maps, m) {
-			continue
-		}
-		if err := c.nft.AddSet(m.set(), nil); err != nil {
-			return err
+// noteDifference words a difference, and says which flows it may have sent the wrong way.
+func noteDifference(report *firewall.Report, d nft.Difference, have nft.KernelTable) {
+	if d.Rebuilt || d.Incomplete {
+		report.Note(model.Missing, "nftables table "+TableName)
+		report.Flushed = true
+	} else {
+		for _, c := range d.Chains {
+			noteChain(report, c, len(have.Rules[c.Name]))
 		}
 	}
-	for _, chain := range chains {
-		if _, exists := have.rules[chain.Name]; !exists || slices.Contains(have.dropping, chain.Name) {
-			c.nft.AddChain(chain.Chain)
-		}
+	if have.Dormant {
+		report.Rewired = targetsOf(d.Want)
 	}
-	return nil
+	notePorts(report, model.Stale, d.Stale)
+	notePorts(report, model.Missing, d.Missing)
+}
+
+// noteChain takes the number of rules that are present in the chain.
+func noteChain(report *firewall.Report, c nft.ChainDifference, present int) {
+	what := "nftables rules in " + TableName + "/" + c.Name
+	if present > len(c.Rules) {
+		report.Note(model.Stale, what)
+		return
+	}
+	report.Note(model.Missing, what)
+	if len(c.Replaced) == 0 {
+		report.Flushed = true
+	}
+}
+
+func notePorts(report *firewall.Report, kind model.DriftKind, changed []nft.Element) {
+	targets := targetsOf(changed)
+	for _, addr := range targets {
+		report.Note(kind, fmt.Sprintf("nftables port mappings to %s", addr))
+	}
+	if len(targets) == 0 && len(changed) > 0 {
+		report.Note(kind, "nftables port mappings in "+TableName)
+	}
+	report.Rewired = append(report.Rewired, targets...)
 }

@@ -1,10 +1,10 @@
-package nftexpr
+package nft
 
 import (
 	"net/netip"
 	"strconv"
 
-	nft "github.com/google/nftables"
+	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
@@ -37,7 +37,9 @@ func pick[T any](f Family, v4, v6 T) T {
 func (f Family) Set(name string) string { return name + "_v" + strconv.Itoa(int(f)) }
 
 // AddrType is the type of a set of the family's addresses.
-func (f Family) AddrType() nft.SetDatatype { return pick(f, nft.TypeIPAddr, nft.TypeIP6Addr) }
+func (f Family) AddrType() nftables.SetDatatype {
+	return pick(f, nftables.TypeIPAddr, nftables.TypeIP6Addr)
+}
 
 // Src is the source address.
 func (f Family) Src() Field {
@@ -53,12 +55,12 @@ func (f Family) Dst() Field {
 func (f Family) Number() byte { return pick[byte](f, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6) }
 
 // Packet matches the family in an inet table.
-func (f Family) Packet() Exprs { return Meta(nft.TypeNFProto, expr.MetaKeyNFPROTO).Is(f.Number()) }
+func (f Family) Packet() Exprs { return Meta(nftables.TypeNFProto, expr.MetaKeyNFPROTO).Is(f.Number()) }
 
 // Frame matches it in a bridge table.
 func (f Family) Frame() Exprs { return EtherType(pick[uint16](f, unix.ETH_P_IP, unix.ETH_P_IPV6)) }
 
 // EtherType reads the frame as it was sent, so one with a VLAN tag has that type.
 func EtherType(kind uint16) Exprs {
-	return Payload(nft.TypeEtherType, expr.PayloadBaseLLHeader, 12).Is(Big16(kind)...)
+	return Payload(nftables.TypeEtherType, expr.PayloadBaseLLHeader, 12).Is(Big16(kind)...)
 }

@@ -1,0 +1,30 @@
+// Package tables describes the two nftables tables that enforce the policy of a domain, whichever
+// backend its networks have. A domain is the networks that name one policy file.
+//
+// The bridge table ties each address to one veth, so that the inet table can go by addresses:
+//
+//	prerouting    drops a container's frame unless its MAC and address belong to its veth
+//	forward       gives a container only the frames that are addressed to it
+//	output        does the same for the host's frames
+//
+// br_netfilter then takes a bridged packet to the inet table, as routing does for every other.
+// There an established connection passes at once. A new one meets these chains:
+//
+//	prerouting    on ptp networks, drops a source address that does not belong to the veth
+//	input         screens a packet for the host, and judges it by its source's egress rules
+//	forward_out   does the same for a packet that is forwarded
+//	forward_in    then judges that one by its target's ingress rules
+//	screen        stops a container that is not known yet, and anyone who uses a known one's address
+//	deny_*        counts, notes and drops what the policy forbids
+//
+// Rules depend only on the policy and the networks. A container is a few set elements, and
+// without them it is closed. So [Of] finds a container's elements without parsing the policy.
+//
+// Each node judges its own end of a connection, so a container on another node is only ever a
+// peer. It is in a set for each selector of a "from" or "to" that matches it, and its namespace
+// is noted. A container of this node is disputed while other nodes may take it for another job,
+// and for so long it is closed to them.
+//
+// [ObserveOrphans] finds what must stay although its records are lost, [Of] says what the tables
+// should hold, and [Explain] says what their differences mean.
+package tables

@@ -1,0 +1,37 @@
+package nft
+
+import (
+	"github.com/google/nftables/expr"
+)
+
+func verdict(kind expr.VerdictKind, chain string) Exprs {
+	return Exprs{&expr.Verdict{Kind: kind, Chain: chain}}
+}
+
+// Accept ends the base chain. Other chains on the hook may still drop the packet.
+func Accept() Exprs { return verdict(expr.VerdictAccept, "") }
+
+// Drop is final.
+func Drop() Exprs { return verdict(expr.VerdictDrop, "") }
+
+// Return goes back to the last Jump.
+func Return() Exprs { return verdict(expr.VerdictReturn, "") }
+
+// Jump comes back unless the chain decides.
+func Jump(chain string) Exprs { return verdict(expr.VerdictJump, chain) }
+
+// GoTo does not come back.
+func GoTo(chain string) Exprs { return verdict(expr.VerdictGoto, chain) }
+
+// Count counts the packets that get this far in a rule.
+func Count() Exprs { return Exprs{&expr.Counter{}} }
+
+// SetMeta stores a value in something that the kernel knows about the packet.
+func SetMeta(key expr.MetaKey, value Field) Exprs {
+	return append(value.Load(1), &expr.Meta{Key: key, Register: 1, SourceRegister: true})
+}
+
+// SetMark gives some bits of the packet's mark the values that they have in value.
+func SetMark(bits, value uint32) Exprs {
+	return SetMeta(expr.MetaKeyMARK, Mark().bitwise(Native(^bits), Native(value)))
+}

@@ -1,0 +1,119 @@
+package nft
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// KernelTable is a table as the kernel has it. Its zero value is no table.
+type KernelTable struct {
+	Exists bool
+	// Dormant means that packets meet none of its chains.
+	Dormant bool
+	// Rules holds the rules of each chain.
+	Rules map[string][]KernelRule
+	// Elements leaves out the sets that packets fill.
+	Elements []Element
+
+	sets, chains map[string]Attrs
+}
+
+// HasSet reports whether the table has a set of that name.
+func (k KernelTable) HasSet(name string) bool { return k.sets[name] != nil }
+
+// Read reads all of a table.
+func (c *Conn) Read(ctx context.Context, t TableID) (KernelTable, error) {
+	return c.read(ctx, t, nil)
+}
+
+// ReadParts reads only the sets and chains that a layout names. Unlike Read, it takes no
+// longer on a host where other programs have thousands of chains.
+func (c *Conn) ReadParts(ctx context.Context, t TableID, parts Layout) (KernelTable, error) {
+	return c.read(ctx, t, &parts)
+}
+
+// read reads the parts of a table, or all of it if parts is nil.
+func (c *Conn) read(ctx context.Context, t TableID, parts *Layout) (KernelTable, error) {
+	var k KernelTable
+	found, err := c.table(ctx, t)
+	if found != nil {
+		k.Exists = true
+		k.Dormant = found.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0
+		err = c.readChains(ctx, t, parts, &k)
+	}
+	if k.Exists && err == nil {
+		err = c.readSets(ctx, t, parts, &k)
+	}
+	if err != nil {
+		return KernelTable{}, fmt.Errorf("read nftables table %s: %w", t.Name, err)
+	}
+	return k, nil
+}
+
+func (c *Conn) readChains(ctx context.Context, t TableID, parts *Layout, into *KernelTable) error {
+	chains, err := c.findChains(ctx, t, parts)
+	if err != nil {
+		return err
+	}
+	into.chains = map[string]Attrs{}
+	into.Rules = map[string][]KernelRule{}
+	for _, chain := range chains {
+		name := chain.Get(unix.NFTA_CHAIN_NAME).Text()
+		into.chains[name] = chain
+		into.Rules[name], err = c.Rules(ctx, t, name)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Conn) findChains(ctx context.Context, t TableID, parts *Layout) (chains []Attrs, err error) {
+	if parts == nil {
+		return c.chains(ctx, t)
+	}
+	for _, chain := range parts.Chains {
+		found, err := c.Chain(ctx, t, chain.Name)
+		if err != nil {
+			return nil, err
+		}
+		if found != nil {
+			chains = append(chains, found)
+		}
+	}
+	return chains, nil
+}
+
+func (c *Conn) readSets(ctx context.Context, t TableID, parts *Layout, into *KernelTable) error {
+	into.sets = map[string]Attrs{}
+	var filledByUs []string
+	inTable := map[uint16]string{unix.NFTA_SET_TABLE: t.Name}
+	err := c.each(ctx, request{kind: unix.NFT_MSG_GETSET, family: t.Family, names: inTable}, func(set Attrs) {
+		name := set.Get(unix.NFTA_SET_NAME).Text()
+		flags := set.Get(unix.NFTA_SET_FLAGS).Number()
+		asked := parts == nil || slices.ContainsFunc(parts.Sets, func(s *Set) bool { return s.Name == name })
+		if !asked || flags&unix.NFT_SET_ANONYMOUS != 0 {
+			return
+		}
+		into.sets[name] = set
+		if flags&unix.NFT_SET_EVAL == 0 {
+			filledByUs = append(filledByUs, name)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	for _, name := range filledByUs {
+		elements, err := c.ReadSet(ctx, t, name)
+		if err != nil {
+			return err
+		}
+		for _, e := range elements {
+			into.Elements = append(into.Elements, e.Element)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,107 @@
+package nft
+
+import (
+	"time"
+
+	"github.com/google/nftables"
+)
+
+// TableID names a table.
+type TableID struct {
+	Family nftables.TableFamily
+	Name   string
+}
+
+// Inet names a table of the inet family, which sees IPv4 and IPv6 packets.
+func Inet(name string) TableID { return TableID{nftables.TableFamilyINet, name} }
+
+// Bridge names a table of the bridge family, which sees the frames that enter a bridge.
+func Bridge(name string) TableID { return TableID{nftables.TableFamilyBridge, name} }
+
+// Table is all that a table should hold.
+type Table struct {
+	TableID
+	Design Design
+	// Elements may repeat a key. Each repeat is one more owner, and the first is written.
+	Elements []Element
+}
+
+// Design is what a table's sets and chains are made from. It is plain data, so that
+// reflect.DeepEqual can tell that two designs would build the same.
+type Design interface {
+	// Build is pure. It is called only when the kernel is compared, so it may be slow.
+	Build() (Layout, error)
+}
+
+// Element is an element of a set or map. Key and Value are in the kernel's encoding.
+type Element struct {
+	Set, Key, Value string
+	// Owner is written as the element's comment.
+	Owner string
+}
+
+// Layout is a table without its elements.
+type Layout struct {
+	Sets   []*Set
+	Chains []Chain
+	// AsFound stands for whichever sets and chains the kernel has. Only the elements of such
+	// a table are compared, and it is never created.
+	AsFound bool
+}
+
+// Build makes a Layout its own Design.
+func (l Layout) Build() (Layout, error) { return l, nil }
+
+// Set is a set, or a map if it has a Value.
+type Set struct {
+	Name       string
+	Key, Value nftables.SetDatatype
+	// Counter makes each element count the packets that are looked up in it.
+	Counter bool
+	// Timeout is set if packets fill the set, up to Size elements. Those are never compared.
+	Timeout time.Duration
+	Size    uint32
+}
+
+// Chain is a list of rules. A base chain has a Hook, and accepts what its rules leave open.
+type Chain struct {
+	Name  string
+	Hook  *Hook
+	Rules []Rule
+}
+
+// Hook is the place of a base chain in the packet's path.
+type Hook struct {
+	Type     nftables.ChainType
+	At       nftables.ChainHook
+	Priority nftables.ChainPriority
+}
+
+// Rule is a rule of a Chain.
+type Rule struct {
+	Exprs Exprs
+	// Comment is optional. If it is set, the kernel's rule must have it too.
+	Comment string
+	// Handle is set, in place of Exprs, for a rule of the kernel's that is to stay as it is.
+	Handle uint64
+}
+
+func (r Rule) kept() bool { return r.Handle != 0 }
+
+// place is what no two elements of a table in the kernel have in common.
+type place struct{ set, key string }
+
+func (e Element) place() place { return place{e.Set, e.Key} }
+
+// distinct returns the first element of each place.
+func distinct(elements []Element) []Element {
+	seen := make(map[place]bool, len(elements))
+	firsts := make([]Element, 0, len(elements))
+	for _, e := range elements {
+		if !seen[e.place()] {
+			seen[e.place()] = true
+			firsts = append(firsts, e)
+		}
+	}
+	return firsts
+}
