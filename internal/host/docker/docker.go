@@ -1,5 +1,3 @@
-// Package docker asks a Docker daemon about the containers of Nomad's allocations.
-// It changes nothing.
 package docker
 
 import (
@@ -28,7 +26,7 @@ const (
 	patience        = 10 * time.Second
 )
 
-// Allocation is one that has a running container.
+// Allocation is a Nomad allocation that has a running container.
 type Allocation struct {
 	ID string
 	// Paused says that the container which holds its network namespace runs.
@@ -51,7 +49,8 @@ func (s Socket) Allocations(ctx context.Context) ([]Allocation, error) {
 		id := c.Labels[allocationLabel]
 		at := slices.IndexFunc(allocs, func(a Allocation) bool { return a.ID == id })
 		if at < 0 {
-			at, allocs = len(allocs), append(allocs, Allocation{ID: id})
+			at = len(allocs)
+			allocs = append(allocs, Allocation{ID: id})
 		}
 		if slices.Contains(c.Names, "/"+PauseContainer(id)) {
 			allocs[at].Paused = true
@@ -85,8 +84,7 @@ func (s Socket) Netns(ctx context.Context, allocID string) (string, error) {
 	return c.NetworkSettings.SandboxKey, err
 }
 
-// get speaks HTTP/1.0, whose answer is all that the connection yields. Linking net/http
-// would make every CNI call pay for its start-up.
+// get makes one request. It speaks HTTP/1.0, where the answer is simply all that the connection yields.
 func get[T any](ctx context.Context, s Socket, path string) (answer T, err error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
@@ -95,7 +93,8 @@ func get[T any](ctx context.Context, s Socket, path string) (answer T, err error
 		return answer, err
 	}
 	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
+	stopWatching := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
+	defer stopWatching()
 	if _, err := fmt.Fprintf(conn, "GET %s HTTP/1.0\r\nHost: docker\r\n\r\n", path); err != nil {
 		return answer, err
 	}

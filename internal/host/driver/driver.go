@@ -1,4 +1,3 @@
-// Package driver defines how a container's interfaces are made and removed.
 package driver
 
 import (

@@ -37,7 +37,8 @@ func (d Dir) Allocate(ctx context.Context, owner Owner, sets []model.Ranges, req
 		case set < 0:
 			return nil, fmt.Errorf("requested address %s %w: it is in no range; ask for one that is", addr, ErrUnavailable)
 		case chosen[set].IsValid():
-			return nil, fmt.Errorf("requested address %s %w beside %s; ask for one from each set of ranges", addr, ErrUnavailable, chosen[set])
+			return nil, fmt.Errorf("requested address %s %w beside %s; ask for one from each set of ranges",
+				addr, ErrUnavailable, chosen[set])
 		}
 		chosen[set] = addr
 	}
@@ -78,7 +79,8 @@ func (d Dir) allocateFrom(owner Owner, index int, set model.Ranges, requested ne
 		file, err := os.OpenFile(d.path(grant.Addr), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 		if errors.Is(err, fs.ErrExist) {
 			continue
-		} else if err != nil {
+		}
+		if err != nil {
 			return Grant{}, err
 		}
 		_, err = file.Write(owner.content())

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"strings"
 	"sync"
 
 	"nomad-bridge-cni/internal/host/ledger"
@@ -19,7 +18,7 @@ const HostOwnerPrefix = config.PluginName + "-host-"
 // JudgeLease tells whether the owner of a lease that no record accounts for still runs.
 // Read the lease before making the scan.
 func JudgeLease(store ledger.Store, scan *liveness.Scan, l Lease) liveness.Verdict {
-	if !strings.HasPrefix(l.ContainerID, HostOwnerPrefix) {
+	if !l.IsHost() {
 		return scan.Judge(liveness.Subject{ContainerID: l.ContainerID, IfName: l.IfName, Addrs: []netip.Addr{l.Addr}})
 	}
 	if store.HostLease(l.IfName) != nil {
@@ -37,29 +36,39 @@ func KeyOf(owner Owner) model.Key {
 func Release(ctx context.Context, store ledger.Store, rec *model.Attachment) (err error) {
 	scan := sync.OnceValue(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Everything) })
 	for _, iface := range rec.Interfaces {
-		dir, owner := Dir(iface.LeaseDir), Owner{ContainerID: rec.ContainerID, IfName: iface.Name}
+		dir := Dir(iface.LeaseDir)
 		if dir == "" {
 			continue
 		}
+		owner := Owner{ContainerID: rec.ContainerID, IfName: iface.Name}
 		var left []Lease
 		for _, addr := range iface.Addrs {
-			if l, ok := dir.Read(addr.Addr()); ok && (l.Is(owner) || l.Nameless()) {
+			l, leased := dir.Read(addr.Addr())
+			if leased && (l.Is(owner) || l.Nameless()) {
 				left = append(left, l)
 			}
 		}
 		if len(iface.Addrs) == 0 {
-			// The ADD never learned its address. If host-local was killed between
-			// creating and filling the file, it does not even name an owner.
-			holders, holdersErr := store.Holders(rec.Network.Name)
-			all, listErr := dir.List(func(addr netip.Addr) bool { return holders[addr] != "" })
-			err = errors.Join(err, holdersErr, listErr)
-			for _, l := range all {
-				if l.Is(owner) || (l.Owner == Owner{} && JudgeLease(store, scan(), l) == liveness.Gone) {
-					left = append(left, l)
-				}
-			}
+			var searchErr error
+			left, searchErr = searchLeases(store, rec.Network.Name, dir, owner, scan)
+			err = errors.Join(err, searchErr)
 		}
 		err = errors.Join(err, dir.Release(ctx, left...))
 	}
 	return err
+}
+
+// searchLeases finds the leases of an ADD that never learned its addresses. If host-local was
+// killed between creating and filling a file, that names no owner, and is returned if nobody has
+// its address.
+func searchLeases(store ledger.Store, network string, dir Dir, owner Owner, scan func() *liveness.Scan) (found []Lease, err error) {
+	holders, holdersErr := store.Holders(network)
+	unrecorded, listErr := dir.List(func(addr netip.Addr) bool { return holders[addr] != "" })
+	for _, l := range unrecorded {
+		empty := l.Owner == Owner{}
+		if l.Is(owner) || (empty && JudgeLease(store, scan(), l) == liveness.Gone) {
+			found = append(found, l)
+		}
+	}
+	return found, errors.Join(holdersErr, listErr)
 }

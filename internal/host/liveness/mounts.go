@@ -7,10 +7,12 @@ import (
 	"strings"
 )
 
+var networkFileSystems = []string{"nfs", "nfs4", "cifs", "smb3", "ceph", "9p", "virtiofs", "afs", "lustre", "autofs"}
+
 // remoteType matches the file systems on which a lookup waits for a server. A thread
 // that waits for a FUSE server cannot even be killed, so its process cannot exit.
 func remoteType(name string) bool {
-	return strings.HasPrefix(name, "fuse") || slices.Contains([]string{"nfs", "nfs4", "cifs", "smb3", "ceph", "9p", "virtiofs", "afs", "lustre", "autofs"}, name)
+	return strings.HasPrefix(name, "fuse") || slices.Contains(networkFileSystems, name)
 }
 
 var unescapePath = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
@@ -29,12 +31,16 @@ func readMounts(thread string) (mountTable, error) {
 	for line := range strings.Lines(string(text)) {
 		mount, source, _ := strings.Cut(line, " - ")
 		fsType, _, _ := strings.Cut(source, " ")
-		switch fields := strings.Split(mount, " "); {
-		case len(fields) < 5:
-		case fsType == "nsfs" && strings.HasPrefix(fields[3], "net:["):
-			table.namespaces[unescapePath.Replace(fields[4])] = fields[3]
+		fields := strings.Split(mount, " ")
+		if len(fields) < 5 {
+			continue
+		}
+		root, mountPoint := fields[3], unescapePath.Replace(fields[4])
+		switch {
+		case fsType == "nsfs" && strings.HasPrefix(root, "net:["):
+			table.namespaces[mountPoint] = root
 		case remoteType(fsType):
-			table.remote[unescapePath.Replace(fields[4])] = fsType
+			table.remote[mountPoint] = fsType
 		}
 	}
 	return table, err

@@ -36,7 +36,9 @@ func find(ctx context.Context, s model.Sandbox) (found *sandbox.Netns, err error
 	}
 	walkErr := walk(ctx, Everything, func(netns *sandbox.Netns) (more bool) {
 		// A scan's User may lack either the NSID or the cookie.
-		if (s.NSID != model.NoNSID && netns.NSID != s.NSID) || (s.Cookie != 0 && netns.Cookie != s.Cookie) {
+		otherID := s.NSID != model.NoNSID && netns.NSID != s.NSID
+		otherCookie := s.Cookie != 0 && netns.Cookie != s.Cookie
+		if otherID || otherCookie {
 			return true
 		}
 		found, err = netns.Clone()

@@ -79,7 +79,8 @@ func unlessGone(thread string, err error) error {
 		return nil
 	}
 	// A thread that is exiting has no memory.
-	if sizes, statErr := os.ReadFile(thread + "/statm"); gone(statErr) || bytes.HasPrefix(sizes, []byte("0 ")) {
+	sizes, statErr := os.ReadFile(thread + "/statm")
+	if gone(statErr) || bytes.HasPrefix(sizes, []byte("0 ")) {
 		return nil
 	}
 	return err
@@ -95,11 +96,13 @@ func unlessForeign(err error) error {
 	const needed = 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_SYS_ADMIN
 	var caps [2]unix.CapUserData
 	capsErr := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
+	capable := capsErr == nil && caps[0].Effective&needed == needed
 	name, nameErr := os.Readlink(ownThread + "/ns/user")
-	if capsErr != nil || caps[0].Effective&needed != needed || nameErr != nil || name == initialUserNamespace {
-		return err
+	nested := nameErr == nil && name != initialUserNamespace
+	if capable && nested {
+		return nil
 	}
-	return nil
+	return err
 }
 
 func listDir(dir string) ([]string, error) {

@@ -107,8 +107,8 @@ func (s *Scan) run(ctx context.Context) {
 	s.fail(context.Cause(ctx))
 }
 
-// listNSIDs does not rely on the kernel's list, which may be cut off: the host's
-// links name the veth peers, and a scan of Everything finds the rest in /proc.
+// listNSIDs returns the IDs of the other namespaces. It does not rely on the kernel's list alone,
+// which may be cut off: the host's links name the veth peers, and a scan of Everything finds the rest in /proc.
 func (s *Scan) listNSIDs() map[model.NSID]bool {
 	veths, linksErr := rtnl.Host.LinksOfKind("veth")
 	listed, complete, listErr := rtnl.NSIDs()

@@ -56,7 +56,7 @@ func (s *Scan) enter(netns *sandbox.Netns) error {
 	}
 	s.linksAt[netns.Path] = view.Links
 	if s.entered[netns.Inode()] {
-		return nil // under another name
+		return nil // it was read before, by another path
 	}
 	s.entered[netns.Inode()] = true
 	s.addUsers(netns.Sandbox, view.Addrs, func(index int) (*model.Link, model.NSID, error) {
@@ -83,6 +83,7 @@ func (s *Scan) query(id model.NSID) error {
 // linkLookup returns a link, or nil, and the ParentNS that stands for the host.
 type linkLookup func(index int) (link *model.Link, host model.NSID, err error)
 
+// addUsers notes the usable addresses of one namespace. Their links are looked up on first use.
 func (s *Scan) addUsers(in model.Sandbox, addrs []rtnl.Addr, lookup linkLookup) {
 	for _, a := range addrs {
 		if !a.Usable() {

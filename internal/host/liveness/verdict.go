@@ -1,4 +1,3 @@
-// Package liveness tells whether containers still run. It changes nothing.
 package liveness
 
 import (
@@ -22,7 +21,7 @@ const (
 
 func (v Verdict) String() string { return [...]string{"unknown", "alive", "gone"}[v] }
 
-// Of judges an attachment by its record.
+// Of judges an attachment by the links that its record names.
 func Of(rec *model.Attachment) Verdict {
 	var links []model.LinkID
 	for _, iface := range rec.Interfaces {
@@ -37,7 +36,8 @@ func ofAddrs(rec *model.Attachment) Verdict {
 	if rec.Sandbox.NSID == model.NoNSID {
 		return Gone
 	}
-	switch addrs, err := rtnl.Namespace(rec.Sandbox.NSID).Addrs(0); {
+	addrs, err := rtnl.Namespace(rec.Sandbox.NSID).Addrs(0)
+	switch {
 	case err != nil:
 		return Unknown
 	case slices.ContainsFunc(addrs, func(a rtnl.Addr) bool { return rec.Has(a.Addr()) }):
@@ -58,7 +58,8 @@ func OfLinks(s model.Sandbox, links []model.LinkID) Verdict {
 	}
 	verdict := Gone
 	for _, id := range links {
-		if link, err := sandbox.Find(s, id); err != nil {
+		link, err := sandbox.Find(s, id)
+		if err != nil {
 			verdict = Unknown
 		} else if link != nil {
 			return Alive
@@ -76,32 +77,35 @@ type Subject struct {
 	Veth bool
 }
 
-// Judge tells whether a claim's owner still runs. Read the claim before making the
-// scan, so that its owner is seen either in its ADD or with its address.
+// Judge tells whether a subject still runs. Read its lease or rule before making the scan, so that
+// the container is seen either in its ADD or with its address.
 //
-// Gone takes a scan of Everything, except for a Veth claim with no ContainerID.
-func (s *Scan) Judge(c Subject) Verdict {
-	if slices.ContainsFunc(c.Addrs, func(addr netip.Addr) bool { return len(s.Users(addr)) > 0 }) {
+// Gone takes a scan of Everything, except for a subject with Veth and no ContainerID.
+func (s *Scan) Judge(subject Subject) Verdict {
+	if slices.ContainsFunc(subject.Addrs, func(addr netip.Addr) bool { return len(s.Users(addr)) > 0 }) {
 		return Alive
 	}
-	deepEnough := s.depth == Everything || (c.ContainerID == "" && c.Veth)
-	if s.err != nil || !deepEnough || s.adding[c.ContainerID] || s.namesakeWired(c) {
+	deepEnough := s.depth == Everything || (subject.ContainerID == "" && subject.Veth)
+	if s.err != nil || !deepEnough {
+		return Unknown
+	}
+	if s.adding[subject.ContainerID] || s.namedNamespaceIsConnected(subject) {
 		return Unknown
 	}
 	return Gone
 }
 
-// namesakeWired reports whether a namespace named after the container, as runtimes
-// name them, is still connected. Some move the address off the link, as into a
+// namedNamespaceIsConnected reports whether a namespace that is named after the container, as
+// runtimes name them, still has its link. Some runtimes move the address off the link, as into a
 // virtual machine, so such a namespace is reason for doubt.
-func (s *Scan) namesakeWired(c Subject) bool {
-	return slices.ContainsFunc(s.linksAt[netnsDir+"/"+c.ContainerID], func(l model.Link) bool {
-		return l.Name == c.IfName || (c.IfName == "" && l.ParentNS != model.NoNSID)
+func (s *Scan) namedNamespaceIsConnected(subject Subject) bool {
+	return slices.ContainsFunc(s.linksAt[netnsDir+"/"+subject.ContainerID], func(l model.Link) bool {
+		return l.Name == subject.IfName || (subject.IfName == "" && l.ParentNS != model.NoNSID)
 	})
 }
 
-// JudgeSubnet tells whether a container has an address in subnet that recorded
-// rejects. The subnet must be one that our rules serve: its containers then have
+// JudgeSubnet tells whether a container has an address in subnet, other than those for which
+// recorded is true. The subnet must be one that our rules serve: its containers then have
 // NSIDs, so a scan of any depth can prove that there is none.
 func (s *Scan) JudgeSubnet(subnet netip.Prefix, recorded func(netip.Addr) bool) Verdict {
 	for addr := range s.users {

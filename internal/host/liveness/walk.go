@@ -55,8 +55,9 @@ func walk(ctx context.Context, depth Depth, visit func(*sandbox.Netns) (more boo
 	// Mounts come last, since few of them lead anywhere new, and they may be remote.
 	for view, threads := range w.mountTables {
 		for _, thread := range threads {
-			if w.mounts(ctx, thread); w.mountView(thread) == view {
-				break // it lasted, so the others would show the same
+			w.mounts(ctx, thread)
+			if w.mountView(thread) == view {
+				break // the thread outlived the look, so the others would show the same mounts
 			}
 		}
 	}
@@ -66,6 +67,7 @@ func walk(ctx context.Context, depth Depth, visit func(*sandbox.Netns) (more boo
 // fail notes an error met while reading a thread's files.
 func (w *walker) fail(thread string, err error) { w.err = cmp.Or(w.err, unlessGone(thread, err)) }
 
+// open visits the namespace at path, if that is one and has not been seen.
 func (w *walker) open(ctx context.Context, thread, path string) {
 	if ctx.Err() != nil {
 		return
@@ -80,12 +82,17 @@ func (w *walker) open(ctx context.Context, thread, path string) {
 	defer netns.Close()
 	// Each entry of netnsDir counts, since its name may be a container's ID.
 	name := procName(netns)
-	if (!w.seen[name] || filepath.Dir(path) == netnsDir) && !w.visit(netns) {
-		w.stop()
+	if w.seen[name] && filepath.Dir(path) != netnsDir {
+		return
 	}
 	w.seen[name] = true
+	more := w.visit(netns)
+	if !more {
+		w.stop()
+	}
 }
 
+// named visits the namespaces that runtimes have mounted in their usual directories.
 func (w *walker) named(ctx context.Context) {
 	table, err := readMounts(ownThread)
 	w.fail(ownThread, err)
@@ -102,6 +109,7 @@ func (w *walker) named(ctx context.Context) {
 	}
 }
 
+// process visits the namespaces that a process is in or has open, and notes its view of the mounts.
 func (w *walker) process(ctx context.Context, process string) {
 	threads, err := listDir(process + "/task")
 	w.fail(process, err)
@@ -111,7 +119,8 @@ func (w *walker) process(ctx context.Context, process string) {
 		if name == "" {
 			continue
 		}
-		if running = cmp.Or(running, thread); !w.seen[name] {
+		running = cmp.Or(running, thread)
+		if !w.seen[name] {
 			w.open(ctx, thread, thread+"/ns/net")
 		}
 		view := w.mountView(thread)
@@ -123,15 +132,17 @@ func (w *walker) process(ctx context.Context, process string) {
 	descriptors, err := listDir(running + "/fd")
 	w.fail(running, err)
 	for _, path := range descriptors {
-		// One that was opened through a mount, since removed, reads as "/".
-		if name := w.readlink(running, path); name == "/" || (strings.HasPrefix(name, "net:[") && !w.seen[name]) {
+		// A namespace that was opened through a mount, since removed, reads as "/".
+		name := w.readlink(running, path)
+		newNamespace := strings.HasPrefix(name, "net:[") && !w.seen[name]
+		if newNamespace || name == "/" {
 			w.open(ctx, running, path)
 		}
 	}
 }
 
-// mounts passes over a mount that another covers. If nothing else holds its
-// namespace, then no process is in it and none can enter.
+// mounts visits the namespaces that are mounted in a thread's view. It passes over a mount that
+// another covers. If nothing else holds its namespace, then no process is in it and none can enter.
 func (w *walker) mounts(ctx context.Context, thread string) {
 	if ctx.Err() != nil {
 		return

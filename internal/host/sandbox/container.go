@@ -44,8 +44,9 @@ func (n *Netns) LoopbackAddrs() ([]netip.Prefix, error) {
 func (n *Netns) IgnoreRouters() (restore func() error, err error) {
 	acceptRA := sysctl.IPv6("default", "accept_ra")
 	var before string
-	err = n.do(func() error {
-		if before, _ = acceptRA.Get(); before == "" {
+	err = n.Do(func() error {
+		before, _ = acceptRA.Get()
+		if before == "" {
 			return nil // no IPv6 at all
 		}
 		return acceptRA.Set("0")
@@ -54,7 +55,7 @@ func (n *Netns) IgnoreRouters() (restore func() error, err error) {
 		if before == "" {
 			return nil
 		}
-		return n.do(func() error { return acceptRA.Set(before) })
+		return n.Do(func() error { return acceptRA.Set(before) })
 	}, err
 }
 
@@ -71,7 +72,7 @@ func (n *Netns) Announce(link model.LinkID, ipv6 bool) error {
 		return err
 	}
 	if ipv6 {
-		err = n.do(func() error { return sysctl.IPv6(link.Name, "ndisc_notify").Set("1") })
+		err = n.Do(func() error { return sysctl.IPv6(link.Name, "ndisc_notify").Set("1") })
 	}
 	return errors.Join(err, socket.SetARPNotify(link.Index), socket.SetMAC(link.Index, mac))
 }
@@ -79,7 +80,7 @@ func (n *Netns) Announce(link model.LinkID, ipv6 bool) error {
 // RouteVia adds a host route in the namespace to each destination, through the
 // gateway of its family.
 func (n *Netns) RouteVia(link model.LinkID, destinations, gateways []netip.Addr) error {
-	return n.do(func() error {
+	return n.Do(func() error {
 		for _, gateway := range gateways {
 			for _, dst := range destinations {
 				if dst.Is4() != gateway.Is4() {
@@ -146,5 +147,5 @@ func (n *Netns) Configure(f func(*rtnl.Socket) error) error {
 	if err != nil {
 		return err
 	}
-	return n.do(func() error { return f(socket) })
+	return n.Do(func() error { return f(socket) })
 }

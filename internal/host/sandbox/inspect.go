@@ -19,7 +19,7 @@ func (n *Netns) Inspect() (view View, err error) {
 	if err != nil {
 		return view, err
 	}
-	err = n.do(func() (err error) {
+	err = n.Do(func() (err error) {
 		if view.Addrs, err = rtnl.Current.Addrs(0); err != nil {
 			return err
 		}
@@ -36,7 +36,7 @@ func (n *Netns) Inspect() (view View, err error) {
 // kernel search all of the host's NSIDs, and perhaps assign further ones.
 func (n *Netns) inside() (_ *rtnl.Socket, err error) {
 	if n.socket == nil {
-		err = n.do(func() (err error) {
+		err = n.Do(func() (err error) {
 			n.socket, err = rtnl.Open()
 			return err
 		})

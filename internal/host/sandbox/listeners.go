@@ -25,14 +25,27 @@ func (l Listener) Accepts(addr netip.Addr) bool {
 	return l.Addr() == addr || (l.Addr().IsUnspecified() && (l.Addr().Is6() || addr.Is4()))
 }
 
+// The states, as the kernel prints them, in which a socket takes new clients.
+const (
+	tcpListening   = "0A"
+	udpUnconnected = "07"
+)
+
+// socketTables are the files of /proc/net that list sockets.
+var socketTables = []struct {
+	file     string
+	protocol portmap.Protocol
+	state    string
+}{
+	{"tcp", portmap.TCP, tcpListening},
+	{"tcp6", portmap.TCP, tcpListening},
+	{"udp", portmap.UDP, udpUnconnected},
+	{"udp6", portmap.UDP, udpUnconnected},
+}
+
 // Listeners returns the TCP and UDP listeners in the calling thread's namespace.
 func Listeners() (found []Listener, err error) {
-	const listening, unconnected = "0A", "07"
-	for _, table := range []struct {
-		file     string
-		protocol portmap.Protocol
-		state    string
-	}{{"tcp", portmap.TCP, listening}, {"tcp6", portmap.TCP, listening}, {"udp", portmap.UDP, unconnected}, {"udp6", portmap.UDP, unconnected}} {
+	for _, table := range socketTables {
 		text, err := os.ReadFile("/proc/thread-self/net/" + table.file)
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return nil, err
@@ -61,7 +74,7 @@ func parseSocket(text string) netip.AddrPort {
 
 // Listeners returns those inside the namespace.
 func (n *Netns) Listeners() (found []Listener, err error) {
-	err = n.do(func() (err error) {
+	err = n.Do(func() (err error) {
 		found, err = Listeners()
 		return err
 	})

@@ -58,7 +58,7 @@ func open(path string, then func(*Netns) error) (*Netns, error) {
 	return n, nil
 }
 
-// open learns what the path leads to from the kernel's cache alone. Really opening
+// open opens n.Path if it is a network namespace. It learns that from the kernel's cache alone. Really opening
 // it, or a plain stat, could wait forever if it is a file on a dead mount.
 func (n *Netns) open() error {
 	host, err := hostNetns()
@@ -92,11 +92,12 @@ func (n *Netns) open() error {
 
 // readCookie sets Cookie, unless the NSID identifies the namespace by itself.
 func (n *Netns) readCookie() error {
-	if n.Cookie = 0; n.NSID >= uniqueFloor {
+	n.Cookie = 0
+	if n.NSID >= uniqueFloor {
 		return nil
 	}
-	n.Cookie = n.inode // reused in time, but all that kernels before 5.14 offer
-	return n.do(func() error {
+	n.Cookie = n.inode // kernels before 5.14 offer nothing better, though an inode is reused in time
+	return n.Do(func() error {
 		socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
 			return err
@@ -124,9 +125,11 @@ func (n *Netns) Identify() (err error) {
 func assignNSID(fd int) (model.NSID, error) {
 	for range 8 {
 		id := uniqueFloor + rand.N(uniqueFloor-1) //nolint:gosec // it must be unique, not secret
-		if err := rtnl.SetNSID(fd, id); err == nil {
+		err := rtnl.SetNSID(fd, id)
+		if err == nil {
 			return id, nil
-		} else if !errors.Is(err, unix.EEXIST) {
+		}
+		if !errors.Is(err, unix.EEXIST) {
 			return model.NoNSID, fmt.Errorf("assign a namespace ID: %w", err)
 		}
 		// The number is taken, or the namespace has one.
@@ -180,10 +183,9 @@ var hostNetns = sync.OnceValues(func() (nsFile, error) {
 	return nsFile{fd, st.Dev, st.Ino}, err
 })
 
-// do runs f inside the namespace, on the calling thread: handing it to another
-// costs more than most f. Requests by NSID must not be made
-// from there.
-func (n *Netns) do(f func() error) error {
+// Do runs f inside the namespace, on the calling thread, since handing it to another costs more
+// than most f. A socket that f opens stays there. Requests by NSID must not be made from there.
+func (n *Netns) Do(f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	host, err := hostNetns()
@@ -202,6 +204,3 @@ func (n *Netns) do(f func() error) error {
 	}()
 	return f()
 }
-
-// Do runs f inside the namespace. A socket that f opens stays there.
-func (n *Netns) Do(f func() error) error { return n.do(f) }

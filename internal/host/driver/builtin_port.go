@@ -5,18 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net"
-	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
-	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/linux/rtnl"
@@ -25,7 +21,7 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// port is one interface in the making.
+// port is an interface that the builtin driver is making: a veth pair with one end on a bridge.
 type port struct {
 	*model.BridgePort
 	iface model.Interface
@@ -51,9 +47,11 @@ func (p *port) add(ctx context.Context, containerID string) (*current.Result, er
 	}
 	res := &current.Result{CNIVersion: current.ImplementedSpecVersion, Routes: p.routes(grants), DNS: dns}
 	inner, outer, err := p.connect(ctx, bridge, grants, res.Routes)
-	// A bridge that is gone explains any error. One with no MAC of its own has a new one.
+	// The bridge is read again for two reasons. If it is gone, that explains any error. And if it
+	// has no MAC of its own, it may have taken that of the new port.
 	bridge, bridgeErr := p.bridge()
-	if err = errors.Join(bridgeErr, err); err != nil {
+	err = errors.Join(bridgeErr, err)
+	if err != nil {
 		return nil, err
 	}
 	res.Interfaces = []*current.Interface{
@@ -64,26 +62,23 @@ func (p *port) add(ctx context.Context, containerID string) (*current.Result, er
 }
 
 // connect returns both ends of a new veth pair that is ready for traffic.
-func (p *port) connect(ctx context.Context, bridge *model.Link, grants []ipam.Grant, routes []*types.Route) (inner, outer *model.Link, err error) {
-	if inner, err = p.createVeth(bridge); err == nil {
-		err = p.configure(inner, grants, routes)
+func (p *port) connect(
+	ctx context.Context, bridge *model.Link, grants []ipam.Grant, routes []*types.Route,
+) (inner, outer *model.Link, err error) {
+	inner, err = p.createVeth(bridge)
+	if err != nil {
+		return nil, nil, err
 	}
-	if err == nil && p.Gateway {
-		err = p.becomeGateway(bridge, grants)
+	if err := p.configure(inner, grants, routes); err != nil {
+		return nil, nil, err
 	}
-	if err == nil {
-		outer, err = awaitRunning(ctx, inner.Parent)
+	if p.Gateway {
+		if err := p.becomeGateway(bridge, grants); err != nil {
+			return nil, nil, err
+		}
 	}
+	outer, err = awaitRunning(ctx, inner.Parent)
 	return inner, outer, err
-}
-
-// bridge returns the bridge, which the ADD's first transaction has made.
-func (p *port) bridge() (*model.Link, error) {
-	bridge, err := rtnl.Host.LinkNamed(p.Bridge)
-	if bridge == nil && err == nil {
-		err = fmt.Errorf("%s: %w", p.Bridge, ErrNoBridge)
-	}
-	return bridge, err
 }
 
 // createVeth returns the container's end of a new pair, which is still down. Each end
@@ -94,13 +89,15 @@ func (p *port) createVeth(bridge *model.Link) (*model.Link, error) {
 	for range 8 {
 		// NetworkManager and networkd leave links alone whose name starts like this.
 		pair.Name = fmt.Sprintf("veth%08x", rand.Uint32()) //nolint:gosec // it must be unique, not secret
-		if err = p.netns.AddVeth(pair); !errors.Is(err, unix.EEXIST) {
+		err = p.netns.AddVeth(pair)
+		if !errors.Is(err, unix.EEXIST) {
 			break
 		}
 	}
 	if errors.Is(err, unix.EXFULL) {
 		return nil, fmt.Errorf("bridge %s has all the 1,023 ports that Linux allows; put further containers on another", p.Bridge)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("create %s on bridge %s: %w", p.iface.Name, p.Bridge, err)
 	}
 	inner, err := p.netns.Link(p.iface.Name)
@@ -113,64 +110,6 @@ func (p *port) createVeth(bridge *model.Link) (*model.Link, error) {
 		err = rtnl.SetBridgePort(inner.Parent, p.Hairpin, p.Isolated)
 	}
 	return inner, err
-}
-
-// prepareBridge makes the settings that the transaction leaves alone on a bridge that
-// exists already, or that is someone else's.
-func (p *port) prepareBridge(bridge *model.Link) error {
-	if !hostnet.Ours(bridge) {
-		_ = sysctl.IPv6(bridge.Name, "accept_ra").Set("0") // without IPv6 there is no such setting
-	}
-	if p.Promisc {
-		return netlink.SetPromiscOn(rtnl.Device(bridge.Index))
-	}
-	return nil
-}
-
-// becomeGateway gives the bridge the gateways that only the leases tell, IPv4 first.
-// bridge is as it was before it had the new port.
-func (p *port) becomeGateway(bridge *model.Link, grants []ipam.Grant) error {
-	for _, family := range model.Families {
-		for _, grant := range grants {
-			if model.FamilyOf(grant.Addr) != family {
-				continue
-			}
-			if err := p.ensureGateway(bridge, netip.PrefixFrom(grant.Range.Gateway, grant.Range.Subnet.Bits())); err != nil {
-				return err
-			}
-		}
-	}
-	// Containers remember the gateway's MAC, which would otherwise follow the ports'.
-	if mac, _ := net.ParseMAC(bridge.MAC); mac != nil && !hostnet.Ours(bridge) {
-		return netlink.LinkSetHardwareAddr(rtnl.Device(bridge.Index), mac)
-	}
-	return nil
-}
-
-// ensureGateway gives the bridge an address. In its way are those listed before it that
-// are IPv4 like it, or in an overlapping IPv6 subnet.
-func (p *port) ensureGateway(bridge *model.Link, gateway netip.Prefix) error {
-	have, err := rtnl.Host.UsableAddrs(bridge.Index)
-	if err != nil {
-		return err
-	}
-	for _, other := range have {
-		switch inTheWay := (other.Addr().Is4() && gateway.Addr().Is4()) || other.Overlaps(gateway); {
-		case other == gateway:
-			return nil
-		case inTheWay && !p.ForceAddress:
-			return config.Faultf("ipam", "bridge %s already has the address %s, and the gateway is %s", bridge.Name, other, gateway).
-				Fixf(`choose another bridge, or set "forceAddress": true to replace that address`)
-		case inTheWay:
-			if err := netlink.AddrDel(rtnl.Device(bridge.Index), &netlink.Addr{IPNet: model.IPNet(other)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
-				return fmt.Errorf("remove %s from %s: %w", other, bridge.Name, err)
-			}
-		}
-	}
-	if err := netlink.AddrAdd(rtnl.Device(bridge.Index), &netlink.Addr{IPNet: model.IPNet(gateway)}); err != nil && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("give %s the address %s: %w", bridge.Name, gateway, err)
-	}
-	return nil
 }
 
 // configure gives the container's end its settings, addresses and routes, and raises it.
@@ -210,14 +149,15 @@ func (p *port) configure(inner *model.Link, grants []ipam.Grant, routes []*types
 	})
 }
 
-// kernelRoute leads through the first gateway of its family unless it names another.
+// kernelRoute converts a route, which leads through the first gateway of its family unless it names another.
 // As under the stock plugin, mtu and advmss reach only the result.
 func kernelRoute(r *types.Route, inner *model.Link, grants []ipam.Grant) rtnl.Route {
 	route := rtnl.Route{Link: inner.Index, Metric: r.Priority}
 	route.Dst, _ = netipx.FromStdIPNet(&r.Dst) // the configuration has been validated
 	route.Gateway, _ = netipx.FromStdIP(r.GW)
-	if i := slices.IndexFunc(grants, func(g ipam.Grant) bool { return g.Addr.Is4() == route.Dst.Addr().Is4() }); r.GW == nil && i >= 0 {
-		route.Gateway = grants[i].Range.Gateway
+	sameFamily := slices.IndexFunc(grants, func(g ipam.Grant) bool { return g.Addr.Is4() == route.Dst.Addr().Is4() })
+	if r.GW == nil && sameFamily >= 0 {
+		route.Gateway = grants[sameFamily].Range.Gateway
 	}
 	if r.Table != nil {
 		route.Table = *r.Table

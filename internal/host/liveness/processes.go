@@ -22,7 +22,8 @@ func ReadOccupancy(ctx context.Context) (Occupancy, error) {
 	for _, process := range processes {
 		if ctx.Err() == nil {
 			name, err := os.Readlink(process + "/ns/net")
-			occupied[name], failure = true, cmp.Or(failure, unlessGone(process, err))
+			occupied[name] = true
+			failure = cmp.Or(failure, unlessGone(process, err))
 		}
 	}
 	return occupied, cmp.Or(failure, context.Cause(ctx))
@@ -34,9 +35,9 @@ func (o Occupancy) Has(netns *sandbox.Netns) bool { return o[procName(netns)] }
 // procName returns what the links in /proc call a namespace.
 func procName(netns *sandbox.Netns) string { return fmt.Sprintf("net:[%d]", netns.Inode()) }
 
-// DockerdRuns reports whether a Docker daemon does. It walks /proc.
+// DockerdRuns reports whether a Docker daemon is running. It walks /proc.
 func DockerdRuns() bool {
-	processes, _ := listProcesses() // one that cannot be seen is not asked
+	processes, _ := listProcesses() // a daemon that cannot be seen counts as stopped
 	return slices.ContainsFunc(processes, func(process string) bool {
 		stat, _ := os.ReadFile(process + "/stat")
 		return bytes.Contains(stat, []byte(" (dockerd) ")) && !bytes.Contains(stat, []byte(") Z "))

@@ -22,7 +22,8 @@ func (p *port) allocate(ctx context.Context, containerID string) ([]ipam.Grant, 
 	if p.iface.LeaseDir == "" {
 		return nil, nil
 	}
-	grants, err := ipam.Dir(p.iface.LeaseDir).Allocate(ctx, ipam.Owner{ContainerID: containerID, IfName: p.iface.Name}, p.RangeSets, p.Addrs)
+	owner := ipam.Owner{ContainerID: containerID, IfName: p.iface.Name}
+	grants, err := ipam.Dir(p.iface.LeaseDir).Allocate(ctx, owner, p.RangeSets, p.Addrs)
 	if errors.Is(err, ErrPoolFull) || errors.Is(err, ErrNotAvailable) {
 		return nil, cnierr.NoAddress.Wrap(err)
 	}
@@ -34,7 +35,8 @@ func (p *port) routes(grants []ipam.Grant) []*types.Route {
 	routes := slices.Clone(p.Routes)
 	for _, grant := range grants {
 		everywhere := model.IPNet(netip.PrefixFrom(model.FamilyOf(grant.Addr).Unspecified(), 0))
-		if p.DefaultRoute && !slices.ContainsFunc(routes, func(r *types.Route) bool { return r.GW != nil && r.Dst.String() == everywhere.String() }) {
+		isDefault := func(r *types.Route) bool { return r.GW != nil && r.Dst.String() == everywhere.String() }
+		if p.DefaultRoute && !slices.ContainsFunc(routes, isDefault) {
 			routes = append(routes, &types.Route{Dst: *everywhere, GW: grant.Range.Gateway.AsSlice()})
 		}
 	}
@@ -44,7 +46,8 @@ func (p *port) routes(grants []ipam.Grant) []*types.Route {
 // ipConfigs describes the grants as addresses of a result's interface at an index.
 func ipConfigs(grants []ipam.Grant, at int) (ips []*current.IPConfig) {
 	for _, grant := range grants {
-		ips = append(ips, &current.IPConfig{Interface: new(at), Address: *model.IPNet(addrOf(grant)), Gateway: grant.Range.Gateway.AsSlice()})
+		address := model.IPNet(addrOf(grant))
+		ips = append(ips, &current.IPConfig{Interface: new(at), Address: *address, Gateway: grant.Range.Gateway.AsSlice()})
 	}
 	return ips
 }
@@ -74,7 +77,8 @@ func parseResolvConf(text string) (dns types.DNS) {
 		if len(words) < 2 {
 			continue
 		}
-		switch values := words[1:]; words[0] {
+		values := words[1:]
+		switch words[0] {
 		case "nameserver":
 			dns.Nameservers = append(dns.Nameservers, values[0])
 		case "domain":

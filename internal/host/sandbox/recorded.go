@@ -1,5 +1,3 @@
-// Package sandbox works inside containers' network namespaces. What takes only a
-// model.Sandbox needs no path to the namespace.
 package sandbox
 
 import (
@@ -30,8 +28,9 @@ func Reopen(s model.Sandbox, hint string) *Netns {
 	return nil
 }
 
-// certain reports whether the NSID still means this namespace, or none.
-func certain(s model.Sandbox) bool {
+// idIsReliable reports whether the NSID cannot have passed to another namespace: it is one of
+// our unique ones, or the recorded path still leads to this namespace.
+func idIsReliable(s model.Sandbox) bool {
 	if s.NSID >= uniqueFloor {
 		return true
 	}
@@ -47,7 +46,7 @@ func Find(s model.Sandbox, id model.LinkID) (*model.Link, error) {
 		return nil, nil
 	}
 	link, err := rtnl.Namespace(s.NSID).LinkAt(id.Index)
-	if link == nil || link.MAC == id.MAC || certain(s) {
+	if link == nil || link.MAC == id.MAC || idIsReliable(s) {
 		return link, err
 	}
 	return nil, nil
@@ -61,7 +60,7 @@ func Addrs(s model.Sandbox, link *model.Link) ([]netip.Prefix, error) {
 	return rtnl.Namespace(s.NSID).UsableAddrs(link.Index)
 }
 
-// Remove has del delete a virtual link if it still exists. A physical one stays, since
+// Remove deletes a virtual link by calling del, if the link still exists. A physical one stays, since
 // it goes back to the host.
 func Remove(s model.Sandbox, id model.LinkID, del func(ns rtnl.Namespace, index int) error) error {
 	link, err := Find(s, id)
@@ -78,7 +77,7 @@ func Remove(s model.Sandbox, id model.LinkID, del func(ns rtnl.Namespace, index 
 // before and have one of names, or the temporary name that stock plugins give a
 // link until it is in place.
 func RemoveNew(s model.Sandbox, before []int, names []string) error {
-	if s.NSID == model.NoNSID || !certain(s) {
+	if s.NSID == model.NoNSID || !idIsReliable(s) {
 		return nil
 	}
 	ns := rtnl.Namespace(s.NSID)

@@ -18,9 +18,7 @@ import (
 	"nomad-bridge-cni/pkg/result"
 )
 
-// This file is the driver that runs other CNI plugins.
-
-// Plugins runs the plugins that records name. It is not safe for concurrent use.
+// Plugins is the driver that runs the CNI plugins that records name. It is not safe for concurrent use.
 type Plugins struct {
 	// Env and Stderr are the plugins' environment and standard error.
 	Env    []string
@@ -59,12 +57,13 @@ func (p *Plugins) Prestart(cfg *config.Network, call config.Call, tag string) (d
 	return p.early.Prestart(step)
 }
 
-// Add implements driver.Driver.
+// Add implements Driver.
 func (p *Plugins) Add(ctx context.Context, rec *model.Attachment, netns *sandbox.Netns, prev *current.Result) (*current.Result, error) {
 	runner := p.early
 	if runner == nil || runner.Tag != rec.Tag {
 		runner = p.Runner(rec, netns.Path)
 	}
+	// IgnoreRouters changes a default of the namespace, which is put back once its step has run.
 	restore := func() error { return nil }
 	runner.BeforeAdd = func(step chain.Step) (err error) {
 		if err := restore(); err != nil {
@@ -82,7 +81,7 @@ func (p *Plugins) Add(ctx context.Context, rec *model.Attachment, netns *sandbox
 	return res, errors.Join(classify(err), restore())
 }
 
-// Del implements driver.Driver.
+// Del implements Driver.
 func (p *Plugins) Del(ctx context.Context, rec *model.Attachment, netns string) (err error) {
 	if len(rec.Steps) == 0 {
 		return nil
@@ -91,19 +90,22 @@ func (p *Plugins) Del(ctx context.Context, rec *model.Attachment, netns string) 
 	runner := p.Runner(rec, netns)
 	var failed []chain.Step
 	for _, step := range slices.Backward(rec.Steps) {
-		switch stepErr := classify(runner.Del(ctx, []chain.Step{step}, prev)); {
+		stepErr := classify(runner.Del(ctx, []chain.Step{step}, prev))
+		switch {
 		case errors.Is(stepErr, errNoDHCPDaemon): // it keeps leases in memory only
 			p.Log.Warn("the DHCP lease is left to expire", "error", cnierr.Message(stepErr))
 		case stepErr != nil:
-			failed, err = slices.Insert(failed, 0, step), errors.Join(err, stepErr)
+			failed = slices.Insert(failed, 0, step)
+			err = errors.Join(err, stepErr)
 		}
 	}
 	rec.Steps = failed
 	return err
 }
 
-// Check implements driver.Driver.
+// Check implements Driver.
 func (p *Plugins) Check(ctx context.Context, rec *model.Attachment, netns string) error {
+	// The record describes the work of these plugins, so it is verified without them.
 	described := []string{config.TypeBridge, config.TypeMacvlan, config.TypeIPvlan, config.TypePTP, config.TypePortmap}
 	steps := slices.DeleteFunc(slices.Clone(rec.Steps), func(s chain.Step) bool { return slices.Contains(described, s.Type) })
 	res, _ := result.Decode(rec.Result)
@@ -117,10 +119,10 @@ func ruleSteps(rec *model.Attachment) []chain.Step {
 	})
 }
 
-// HasRules implements driver.Driver.
+// HasRules implements Driver.
 func (p *Plugins) HasRules(rec *model.Attachment) bool { return len(ruleSteps(rec)) > 0 }
 
-// Restore implements driver.Driver.
+// Restore implements Driver.
 func (p *Plugins) Restore(ctx context.Context, rec *model.Attachment) error {
 	res, err := result.Decode(rec.Result)
 	if err != nil {
