@@ -34,7 +34,7 @@ const (
 	Forgotten State = "forgotten"
 )
 
-// Allocation is what the plugin uses of one.
+// Allocation holds the parts of a Nomad allocation that we use.
 type Allocation struct {
 	Namespace, JobID string
 	// Meta is the job's meta block, overlaid with the group's, with the
@@ -149,7 +149,8 @@ func (c *Client) states(ctx context.Context, filter string) (map[string]State, e
 	states := map[string]State{}
 	err := c.do(ctx, "list allocations", "read-job", func() error {
 		options := query(ctx)
-		options.Namespace, options.Filter = api.AllNamespacesNamespace, filter
+		options.Namespace = api.AllNamespacesNamespace
+		options.Filter = filter
 		list, meta, err := c.api.Allocations().List(options)
 		for _, alloc := range list {
 			states[alloc.ID] = stateOf(alloc.ClientStatus, alloc.TaskStates)

@@ -50,7 +50,7 @@ func indexOfWrite(written *api.Variable, old uint64, err error) (uint64, error) 
 	return written.ModifyIndex, nil
 }
 
-// Read implements variable.Store.
+// Read implements Store.
 func (c *Client) Read(ctx context.Context, path string) (Variable, error) {
 	found, _, err := c.AwaitVariable(ctx, path, 0)
 	return found, err
@@ -77,13 +77,14 @@ func (c *Client) onVariable(ctx context.Context, verb, path string, request func
 	return c.do(ctx, verb+" variable "+path, verb, request)
 }
 
-// Write implements variable.Store. Of its repeats at most one is applied.
+// Write implements Store. Of its repeats at most one is applied.
 func (c *Client) Write(ctx context.Context, path string, v Variable) (index uint64, err error) {
 	var conflict bool
 	err = c.onVariable(ctx, "write", path, func() error {
 		written, _, err := c.api.Variables().CheckedUpdate(
 			&api.Variable{Path: path, Items: v.Items, ModifyIndex: v.Index}, (&api.WriteOptions{}).WithContext(ctx))
-		if _, conflict = errors.AsType[api.ErrCASConflict](err); conflict {
+		_, conflict = errors.AsType[api.ErrCASConflict](err)
+		if conflict {
 			return nil
 		}
 		index, err = indexOfWrite(written, v.Index, err)
@@ -105,7 +106,7 @@ func (c *Client) Put(ctx context.Context, path string, items map[string]string) 
 	return index, err
 }
 
-// List implements variable.Store.
+// List implements Store.
 func (c *Client) List(ctx context.Context, prefix string) (map[string]uint64, error) {
 	indexes, _, err := c.Await(ctx, prefix, 0)
 	return indexes, err

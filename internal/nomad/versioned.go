@@ -16,9 +16,6 @@ import (
 	"nomad-bridge-cni/internal/model/cnierr"
 )
 
-// This file keeps versioned JSON values in Nomad Variables, and changes them by
-// check-and-set. It does not know how they are reached.
-
 const (
 	// MaxSize is the most that Nomad allows for a variable's keys and values together.
 	MaxSize = 64 << 10
@@ -75,7 +72,8 @@ func (e FormatError) Error() string {
 	if e.Err != nil {
 		return fmt.Sprintf("variable %s is damaged: %v; restore it with `nomad var put`", e.Path, e.Err)
 	}
-	return fmt.Sprintf("variable %s has format version %.20q, and this release knows %s; upgrade the plugin on this node", e.Path, e.Version, format)
+	return fmt.Sprintf("variable %s has format version %.20q, and this release knows %s; upgrade the plugin on this node",
+		e.Path, e.Version, format)
 }
 
 func (e FormatError) Unwrap() error { return e.Err }
@@ -88,12 +86,14 @@ func Load[T any](ctx context.Context, store Store, path string) (value T, index 
 		return value, 0, err
 	}
 	fault := FormatError{Path: path, Version: v.Items["version"]}
-	if fault.Version == format {
-		if fault.Err = json.Unmarshal([]byte(v.Items["data"]), &value); fault.Err == nil {
-			return value, v.Index, nil
-		}
+	if fault.Version != format {
+		return value, v.Index, cnierr.Decode.Wrap(fault)
 	}
-	return value, v.Index, cnierr.Decode.Wrap(fault)
+	fault.Err = json.Unmarshal([]byte(v.Items["data"]), &value)
+	if fault.Err != nil {
+		return value, v.Index, cnierr.Decode.Wrap(fault)
+	}
+	return value, v.Index, nil
 }
 
 // Replace writes a variable that is at index, and returns as Store.Write does.
@@ -111,8 +111,10 @@ func Replace[T any](ctx context.Context, store Store, path string, value T, inde
 // index. It writes even if nothing changed, which voids writes still on their way.
 // If change fails, Update returns the index that change saw.
 //
-// change may be shown its own earlier work.
-func Update[T any](ctx context.Context, store Store, jitter *rand.Rand, path string, change func(value *T, index uint64) error) (uint64, error) {
+// A write can be applied and still report a conflict, so change may be shown its own earlier work.
+func Update[T any](
+	ctx context.Context, store Store, jitter *rand.Rand, path string, change func(value *T, index uint64) error,
+) (uint64, error) {
 	for attempt := 0; ; attempt++ {
 		value, index, err := Load[T](ctx, store, path)
 		if err != nil {
@@ -121,7 +123,8 @@ func Update[T any](ctx context.Context, store Store, jitter *rand.Rand, path str
 		if err := change(&value, index); err != nil {
 			return index, err
 		}
-		if index, err = Replace(ctx, store, path, value, index); !errors.Is(err, ErrConflict) {
+		index, err = Replace(ctx, store, path, value, index)
+		if !errors.Is(err, ErrConflict) {
 			return index, err
 		}
 		if err := Pause(ctx, jitter, attempt); err != nil {
@@ -130,7 +133,7 @@ func Update[T any](ctx context.Context, store Store, jitter *rand.Rand, path str
 	}
 }
 
-// Pause waits for a random time, which grows with the attempts, so that rivals part.
+// Pause waits for a random time, which grows with the attempts, so that rival writers stop colliding.
 func Pause(ctx context.Context, jitter *rand.Rand, attempt int) error {
 	pace.Sleep(ctx, time.Duration(jitter.Int64N(int64(10*time.Millisecond)<<min(attempt, 5))))
 	return ctx.Err()

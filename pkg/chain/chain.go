@@ -1,5 +1,3 @@
-// Package chain runs a list of CNI plugins as a runtime would, but as one
-// transaction: a failed ADD is rolled back, and DEL goes on past errors.
 package chain
 
 import (
@@ -30,7 +28,7 @@ type Step struct {
 	// Config is the plugin's JSON configuration, with its name and
 	// runtimeConfig. The Runner adds cniVersion and prevResult.
 	Config json.RawMessage `json:"config"`
-	// Fresh withholds prevResult on ADD, for plugins that would mistake an
+	// Fresh leaves out prevResult on ADD, for plugins that would mistake an
 	// earlier interface or address for their own.
 	Fresh bool `json:"fresh,omitempty"`
 }
@@ -83,8 +81,10 @@ func (r *Runner) Add(ctx context.Context, steps []Step, prev *current.Result) (*
 			// Left would only repeat the failure on every later call.
 			_ = r.del(ctx, step, prev)
 			failure := &Error{Err: err}
-			if undo, ok := errors.AsType[*Error](r.Del(ctx, steps[:i], prev)); ok {
-				failure.Err, failure.Left = errors.Join(err, undo.Err), undo.Left
+			undoErr := r.Del(ctx, steps[:i], prev)
+			if undo, ok := errors.AsType[*Error](undoErr); ok {
+				failure.Err = errors.Join(err, undo.Err)
+				failure.Left = undo.Left
 			}
 			return nil, failure
 		}

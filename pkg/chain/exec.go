@@ -53,7 +53,8 @@ func find(name string, dirs []string, self os.FileInfo) (string, error) {
 		if err != nil || dir == "" {
 			continue
 		}
-		switch info, err := os.Stat(path); {
+		info, err := os.Stat(path)
+		switch {
 		case err != nil || !info.Mode().IsRegular():
 		case self != nil && os.SameFile(info, self):
 			note = fmt.Sprintf(" (%s is this program itself)", path)
@@ -90,7 +91,8 @@ func (r *Runner) execute(ctx context.Context, v verb, step Step, stdin io.Reader
 		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 		cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 		cmd.WaitDelay = pipeDelay
-		if err = cmd.Run(); !errors.Is(err, syscall.ETXTBSY) {
+		err = cmd.Run()
+		if !errors.Is(err, syscall.ETXTBSY) {
 			break
 		}
 	}

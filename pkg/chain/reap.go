@@ -28,7 +28,8 @@ func Reap(tag string) error {
 		if err != nil {
 			return err
 		}
-		if clean++; killed {
+		clean++
+		if killed {
 			clean = 0
 		}
 		if clean == 2 {
@@ -57,8 +58,9 @@ func killMarked(marker []byte) (killed bool, err error) {
 		if err != nil {
 			continue
 		}
-		if marked(entry.Name()) && process.Kill() == nil {
-			killed = true
+		if marked(entry.Name()) {
+			err := process.Kill()
+			killed = killed || err == nil
 		}
 		_ = process.Release()
 	}

@@ -11,7 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// opening makes the one inheritable descriptor of a lock file the newest.
+// opening lets one open run at a time, so that the only inheritable descriptor of a lock file
+// is the one that this open has just made.
 var opening sync.Mutex
 
 // open returns an unlocked Lock whose descriptors close on exec.
@@ -42,6 +43,13 @@ func open(path string) (*Lock, error) {
 	return l, nil
 }
 
+// refersTo reports whether a descriptor is open on the file.
+func refersTo(fd int, file *unix.Stat_t) bool {
+	var st unix.Stat_t
+	err := unix.Fstat(fd, &st)
+	return err == nil && st.Dev == file.Dev && st.Ino == file.Ino
+}
+
 // closeTwinOnExec flags the other descriptor that refers to the same file as fd.
 func closeTwinOnExec(fd int) error {
 	var want unix.Stat_t
@@ -50,9 +58,9 @@ func closeTwinOnExec(fd int) error {
 	}
 	// It is the only one that is inheritable, and usually the next that was free.
 	for twin := fd + 1; twin < fd+8; twin++ {
-		var st unix.Stat_t
-		if flags, err := unix.FcntlInt(uintptr(twin), unix.F_GETFD, 0); err == nil && flags == 0 &&
-			unix.Fstat(twin, &st) == nil && st.Dev == want.Dev && st.Ino == want.Ino {
+		flags, err := unix.FcntlInt(uintptr(twin), unix.F_GETFD, 0)
+		inheritable := err == nil && flags == 0
+		if inheritable && refersTo(twin, &want) {
 			unix.CloseOnExec(twin)
 			return nil
 		}
@@ -62,9 +70,8 @@ func closeTwinOnExec(fd int) error {
 		return err
 	}
 	for _, entry := range entries {
-		var st unix.Stat_t
 		twin, err := strconv.Atoi(entry.Name())
-		if err == nil && unix.Fstat(twin, &st) == nil && st.Dev == want.Dev && st.Ino == want.Ino {
+		if err == nil && refersTo(twin, &want) {
 			unix.CloseOnExec(twin)
 		}
 	}

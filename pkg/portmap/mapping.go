@@ -1,6 +1,3 @@
-// Package portmap describes host port mappings: how runtimes spell them, when
-// two collide, and the iptables rules that the stock portmap plugin writes
-// for them.
 package portmap
 
 import (
@@ -95,9 +92,11 @@ func Parse(data []byte) ([]Mapping, error) {
 			return nil, fmt.Errorf("portMappings[%d].%w", i, err)
 		}
 		host := Mapping{Protocol: m.Protocol, HostIP: m.HostIP, HostPort: m.HostPort}
-		switch to, repeated := seen[host]; {
+		to, repeated := seen[host]
+		switch {
 		case repeated && to != m.ContainerPort:
-			return nil, fmt.Errorf("portMappings[%d].hostPort: %s leads to both container port %d and %d; keep one", i, m, to, m.ContainerPort)
+			return nil, fmt.Errorf("portMappings[%d].hostPort: %s leads to both container port %d and %d; keep one",
+				i, m, to, m.ContainerPort)
 		case repeated:
 		case m.Specific():
 			specific = append(specific, m)
@@ -123,7 +122,8 @@ func (e entry) mapping() (m Mapping, err error) {
 	if m.ContainerPort, err = port("containerPort", e.ContainerPort); err != nil {
 		return m, err
 	}
-	if m.Protocol = Protocol(strings.ToLower(e.Protocol)); m.Protocol == "" {
+	m.Protocol = Protocol(strings.ToLower(e.Protocol))
+	if m.Protocol == "" {
 		m.Protocol = TCP
 	}
 	if m.Protocol.Number() == 0 {

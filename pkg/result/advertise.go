@@ -19,7 +19,8 @@ func Addresses(r *current.Result, ifName string) []netip.Prefix {
 		}
 		addr, ok := netip.AddrFromSlice(ip.Address.IP)
 		bits, _ := ip.Address.Mask.Size()
-		switch addr = addr.Unmap(); {
+		addr = addr.Unmap()
+		switch {
 		case !ok || addr.IsLoopback() || addr.IsUnspecified():
 		case addr.Is4():
 			v4 = append(v4, netip.PrefixFrom(addr, bits))
@@ -40,7 +41,9 @@ func Addresses(r *current.Result, ifName string) []netip.Prefix {
 // virtual machine's interfaces keep their addresses, which its runtime reads there.
 func Advertise(r *current.Result, ifName string) *current.Result {
 	out := &current.Result{CNIVersion: r.CNIVersion, Routes: r.Routes, DNS: r.DNS}
-	keys, all, kept := keysOf(r), indexInterfaces(r), map[interfaceKey]int{}
+	keys := keysOf(r)
+	all := indexInterfaces(r)
+	kept := map[interfaceKey]int{}
 	for _, i := range r.Interfaces {
 		if i == nil || i.Name == "lo" {
 			continue
@@ -56,13 +59,16 @@ func Advertise(r *current.Result, ifName string) *current.Result {
 	for _, ip := range r.IPs {
 		owner := keys[interfaceOf(r, ip)]
 		at, listed := kept[owner]
-		if !listed || owner.name == "" || ip.Address.IP.IsLoopback() || (owner.inSandbox && owner.guest == "" && owner.name < ifName) {
+		owned := listed && owner.name != ""
+		sortsFirst := owner.inSandbox && owner.guest == "" && owner.name < ifName
+		if !owned || sortsFirst || ip.Address.IP.IsLoopback() {
 			continue
 		}
 		ip = ip.Copy()
 		ip.Interface = new(at)
 		out.IPs = append(out.IPs, ip)
 	}
+	// The addresses of ifName come first, and IPv4 before IPv6.
 	rank := func(ip *current.IPConfig) (n int) {
 		if owner := interfaceOf(out, ip); owner.Name != ifName {
 			n += 2

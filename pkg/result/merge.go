@@ -1,6 +1,3 @@
-// Package result combines the results of CNI plugins and shapes the outcome so
-// that a runtime advertises the intended address. No function changes its
-// arguments.
 package result
 
 import (
@@ -31,6 +28,7 @@ func Merge(prev, next *current.Result, ifName, sandbox string) *current.Result {
 	return out
 }
 
+// carries reports whether next has addresses, and all of prev's interfaces.
 func carries(next, prev *current.Result) bool {
 	if next == nil || len(next.IPs) == 0 {
 		return false
@@ -56,7 +54,8 @@ type interfaceKey struct {
 // sandbox that is no path is a virtual machine, which may reuse any name and address.
 func keysOf(r *current.Result) map[*current.Interface]interfaceKey {
 	namespace := func(i *current.Interface) bool { return i != nil && filepath.IsAbs(i.Sandbox) }
-	nested, keys := slices.ContainsFunc(r.Interfaces, namespace), map[*current.Interface]interfaceKey{}
+	nested := slices.ContainsFunc(r.Interfaces, namespace)
+	keys := map[*current.Interface]interfaceKey{}
 	for _, i := range r.Interfaces {
 		if i == nil {
 			continue
@@ -72,7 +71,8 @@ func keysOf(r *current.Result) map[*current.Interface]interfaceKey {
 
 // indexInterfaces returns where each of r's interfaces first appears.
 func indexInterfaces(r *current.Result) map[interfaceKey]int {
-	keys, index := keysOf(r), map[interfaceKey]int{}
+	keys := keysOf(r)
+	index := map[interfaceKey]int{}
 	for at, i := range slices.Backward(r.Interfaces) {
 		if i != nil {
 			index[keys[i]] = at
@@ -83,7 +83,8 @@ func indexInterfaces(r *current.Result) map[interfaceKey]int {
 
 // absorb adds to out whatever it lacks of in, and renumbers the addresses.
 func absorb(out, in *current.Result, fallback *current.Interface) {
-	keys, index := keysOf(in), indexInterfaces(out)
+	keys := keysOf(in)
+	index := indexInterfaces(out)
 	keys[fallback] = interfaceKey{name: fallback.Name, inSandbox: fallback.Sandbox != ""}
 	place := func(i *current.Interface) int {
 		if _, placed := index[keys[i]]; !placed {
@@ -116,10 +117,15 @@ func absorb(out, in *current.Result, fallback *current.Interface) {
 		ips = append(ips, ip)
 	}
 	// One plugin may give the same address to several interfaces.
-	out.IPs = append(out.IPs, lacking(out.IPs, ips, func(ip *current.IPConfig) string { return ip.Address.IP.String() + " " + strconv.Itoa(*ip.Interface) })...)
+	addrAndInterface := func(ip *current.IPConfig) string { return ip.Address.IP.String() + " " + strconv.Itoa(*ip.Interface) }
+	out.IPs = append(out.IPs, lacking(out.IPs, ips, addrAndInterface)...)
 	for _, route := range lacking(out.Routes, in.Routes, (*types.Route).String) {
 		out.Routes = append(out.Routes, route.Copy())
 	}
+	absorbDNS(out, in)
+}
+
+func absorbDNS(out, in *current.Result) {
 	out.DNS.Nameservers = union(out.DNS.Nameservers, in.DNS.Nameservers)
 	out.DNS.Search = union(out.DNS.Search, in.DNS.Search)
 	out.DNS.Options = union(out.DNS.Options, in.DNS.Options)
@@ -130,10 +136,14 @@ func absorb(out, in *current.Result, fallback *current.Interface) {
 
 // interfaceOf returns the interface that ip points at, or nil.
 func interfaceOf(r *current.Result, ip *current.IPConfig) *current.Interface {
-	if ip == nil || ip.Interface == nil || *ip.Interface < 0 || *ip.Interface >= len(r.Interfaces) {
+	if ip == nil || ip.Interface == nil {
 		return nil
 	}
-	return r.Interfaces[*ip.Interface]
+	at := *ip.Interface
+	if at < 0 || at >= len(r.Interfaces) {
+		return nil
+	}
+	return r.Interfaces[at]
 }
 
 // lacking returns the first item of more for each key that have lacks. It skips nils.

@@ -30,7 +30,8 @@ func (n *Network) within(full, brief time.Duration, f func(context.Context) erro
 	ctx, cancel := context.WithTimeout(context.Background(), full)
 	defer cancel()
 	err := f(ctx)
-	switch failed := errors.Is(err, nomad.ErrUnreachable); {
+	failed := errors.Is(err, nomad.ErrUnreachable)
+	switch {
 	case failed && !outage:
 		journal.NoteOutage()
 	case !failed && n.Nomad.Answered():

@@ -47,7 +47,8 @@ func onSublink(call *skel.CmdArgs, f func(netlink.Link) error) error {
 func removeInterface(claim *pool.Claim) error {
 	return onLink(claim.Netns, claim.Holder.IfName, func(link netlink.Link) error {
 		assigned, err := netlinksafe.AddrList(link, netlink.FAMILY_ALL)
-		if !slices.ContainsFunc(assigned, func(addr netlink.Addr) bool { return slices.Contains(claim.Addrs, addrOf(addr.IP)) }) {
+		claimed := func(addr netlink.Addr) bool { return slices.Contains(claim.Addrs, addrOf(addr.IP)) }
+		if !slices.ContainsFunc(assigned, claimed) {
 			return err
 		}
 		return netlink.LinkDel(link)

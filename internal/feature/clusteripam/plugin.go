@@ -29,6 +29,7 @@ func (p Plugin) Funcs() skel.CNIFuncs {
 	return skel.CNIFuncs{Add: serve(p.add), Del: serve(p.del), Check: serve(check), GC: serve(p.gc), Status: serve(status)}
 }
 
+// serve wraps a command: it parses the configuration first, and turns an error into the CNI's form.
 func serve(command func(*Config, *skel.CmdArgs) error) func(*skel.CmdArgs) error {
 	return func(call *skel.CmdArgs) error {
 		c, err := ParseConfig(call.StdinData)
@@ -81,6 +82,8 @@ func (p Plugin) add(c *Config, call *skel.CmdArgs) error {
 	return types.PrintResult(result, o.version)
 }
 
+// acquire takes an ADD's addresses. If dead claims of this node are in the way, it tidies them
+// and tries once more.
 func (p Plugin) acquire(ctx context.Context, n *Network, call *skel.CmdArgs, o *offer) ([]netip.Addr, error) {
 	held, err := n.Config.Journal.Lock(ctx, attachmentOf(call))
 	if err != nil {
@@ -173,10 +176,12 @@ func (p Plugin) gc(c *Config, call *skel.CmdArgs) error {
 	if err := json.Unmarshal(call.StdinData, &doc); err != nil {
 		return cnierr.Decode.Errorf("cni.dev/valid-attachments: %w", err)
 	}
+	always := func(*pool.Claim) (bool, error) { return true, nil }
 	claims, err := c.Journal.AllLive()
 	for _, claim := range claims {
-		if doc.Valid != nil && !slices.Contains(doc.Valid, types.GCAttachment{ContainerID: claim.Holder.ContainerID, IfName: claim.Holder.IfName}) {
-			err = errors.Join(err, withdrawIf(c, claim, func(*pool.Claim) (bool, error) { return true, nil }))
+		attachment := types.GCAttachment{ContainerID: claim.Holder.ContainerID, IfName: claim.Holder.IfName}
+		if doc.Valid != nil && !slices.Contains(doc.Valid, attachment) {
+			err = errors.Join(err, withdrawIf(c, claim, always))
 		}
 	}
 	p.settle(c, (*Network).Tidy)

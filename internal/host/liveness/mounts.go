@@ -35,7 +35,8 @@ func readMounts(thread string) (mountTable, error) {
 		if len(fields) < 5 {
 			continue
 		}
-		root, mountPoint := fields[3], unescapePath.Replace(fields[4])
+		root := fields[3]
+		mountPoint := unescapePath.Replace(fields[4])
 		switch {
 		case fsType == "nsfs" && strings.HasPrefix(root, "net:["):
 			table.namespaces[mountPoint] = root

@@ -37,7 +37,8 @@ func unreadable(path string, err error) *FileError {
 // unparsable finds the place in text that an error of parse is about.
 func unparsable(path string, text []byte, err error) *FileError {
 	if hasByteOrderMark(text) {
-		return &FileError{File: path, Line: 1, Column: 1, Cause: "Nomad reads only UTF-8 without a byte order mark, and this file starts with one"}
+		const cause = "Nomad reads only UTF-8 without a byte order mark, and this file starts with one"
+		return &FileError{File: path, Line: 1, Column: 1, Cause: cause}
 	}
 	placed, isPlaced := errors.AsType[*parser.PosError](err)
 	if isPlaced {

@@ -46,7 +46,8 @@ var ErrTimeout = errors.New("timed out")
 func (p *Process) Travel() error {
 	if !p.Killed {
 		p.Yield(struct{}{})
-		if p.Killed = p.Chance(1); p.Killed {
+		p.Killed = p.Chance(1)
+		if p.Killed {
 			p.Seen["killed"]++
 		}
 	}
@@ -56,17 +57,18 @@ func (p *Process) Travel() error {
 	return nil
 }
 
-// Read implements variable.Store.
+// Read implements nomad.Store.
 func (p *Process) Read(_ context.Context, path string) (nomad.Variable, error) {
 	v := p.Store.Latest(path)
-	if all := append([]nomad.Variable{{}}, p.Store.Versions[path]...); p.Chance(8) {
+	if p.Chance(8) {
+		all := append([]nomad.Variable{{}}, p.Store.Versions[path]...)
 		p.Seen["stale read"]++
 		v = all[max(0, len(all)-1-p.Rand.IntN(4))]
 	}
 	return v, p.Travel()
 }
 
-// Write implements variable.Store.
+// Write implements nomad.Store.
 func (p *Process) Write(ctx context.Context, path string, v nomad.Variable) (uint64, error) {
 	// A caller that gets no answer gives up, or sends the write again and finds the index changed.
 	return p.send(func() (uint64, error) { return p.Store.Write(ctx, path, v) }, nomad.ErrConflict)
@@ -83,15 +85,19 @@ func (p *Process) send(write func() (uint64, error), repeated error) (uint64, er
 	}
 	if p.Chance(8) {
 		p.Late = append(p.Late, func() {
-			_, err := write()
-			p.Seen[map[bool]string{true: "late write applied", false: "late write void"}[err == nil]]++
+			if _, err := write(); err != nil {
+				p.Seen["late write void"]++
+				return
+			}
+			p.Seen["late write applied"]++
 		})
 		return 0, ErrTimeout
 	}
 	index, err := write()
 	if err == nil && p.Chance(12) {
 		p.Seen["answer lost"]++
-		index, err = 0, []error{ErrTimeout, repeated}[p.Rand.IntN(2)]
+		index = 0
+		err = []error{ErrTimeout, repeated}[p.Rand.IntN(2)]
 	}
 	if lost := p.Travel(); lost != nil {
 		return 0, lost
@@ -99,7 +105,7 @@ func (p *Process) send(write func() (uint64, error), repeated error) (uint64, er
 	return index, err
 }
 
-// List implements variable.Store.
+// List implements nomad.Store.
 func (p *Process) List(ctx context.Context, prefix string) (map[string]uint64, error) {
 	indexes, _, err := p.Await(ctx, prefix, 0)
 	return indexes, err

@@ -1,4 +1,3 @@
-// Package nomadtest imitates Nomad's variables, and a faulty way to them, for tests.
 package nomadtest
 
 import (
@@ -32,7 +31,7 @@ func (m *Memory) Latest(path string) nomad.Variable {
 	return nomad.Variable{}
 }
 
-// Read implements variable.Store.
+// Read implements nomad.Store.
 func (m *Memory) Read(_ context.Context, path string) (nomad.Variable, error) {
 	m.Requests.Add(1)
 	return m.Latest(path), nil
@@ -40,7 +39,7 @@ func (m *Memory) Read(_ context.Context, path string) (nomad.Variable, error) {
 
 var validPath = regexp.MustCompile(`^[a-zA-Z0-9_~/-]{1,128}$`)
 
-// Write implements variable.Store.
+// Write implements nomad.Store.
 func (m *Memory) Write(_ context.Context, path string, v nomad.Variable) (uint64, error) {
 	m.Requests.Add(1)
 	size := 0
@@ -63,7 +62,7 @@ func (m *Memory) Put(ctx context.Context, path string, items map[string]string) 
 	return m.Write(ctx, path, nomad.Variable{Items: items, Index: m.Latest(path).Index})
 }
 
-// List implements variable.Store.
+// List implements nomad.Store.
 func (m *Memory) List(_ context.Context, prefix string) (map[string]uint64, error) {
 	m.Requests.Add(1)
 	indexes := map[string]uint64{}

@@ -1,12 +1,3 @@
-// Package journal keeps a node's claims on a pool in files:
-//
-//	live/<attachment>.json   one for each attachment that has, or is getting, addresses
-//	withdrawn/<claim>.json   given up here, but not yet in the cluster
-//	locks/<attachment>       keeps calls for one attachment apart
-//	outage                   the boot ID and uptime when the servers last failed to answer
-//
-// A claim is withdrawn by a rename, which needs neither the servers nor disk space.
-// The modification times of withdrawn claims give their order, and not their age.
 package journal
 
 import (
@@ -53,7 +44,7 @@ func (d Dir) Create() error {
 	return nil
 }
 
-// key is a file name, whatever the IDs hold.
+// key returns a name for the attachment that is safe in a path, whatever its IDs hold.
 func key(a pool.Attachment) string {
 	return fmt.Sprintf("%.16x", sha256.Sum256([]byte(a.ContainerID+"\x00"+a.IfName)))
 }
@@ -85,7 +76,8 @@ func read(path string) (*pool.Claim, error) {
 		return nil, cnierr.IO.Wrap(err)
 	}
 	f := file{Claim: &pool.Claim{}}
-	switch err := json.Unmarshal(data, &f); {
+	err = json.Unmarshal(data, &f)
+	switch {
 	case f.Version > format:
 		return nil, cnierr.Decode.Errorf("%s has format version %d, and this release knows %d; upgrade the plugin", path, f.Version, format)
 	case err != nil || f.Version != format || !f.Held():
@@ -118,9 +110,10 @@ func (d Dir) Withdraw(a pool.Attachment) error {
 	if claim != nil {
 		name = claim.Holder.Claim
 	}
-	// The clock may have been set back since the last claim was withdrawn.
+	// The file is made newer than all withdrawn ones, since the clock may have been set back. That
+	// may fail, because the order only says which claim is settled first.
 	if earlier, _ := d.files("withdrawn"); len(earlier) > 0 {
-		_ = os.Chtimes(d.livePath(a), time.Time{}, earlier[0].ModTime().Add(time.Second)) // the order only says what is urgent
+		_ = os.Chtimes(d.livePath(a), time.Time{}, earlier[0].ModTime().Add(time.Second))
 	}
 	return cnierr.IO.Wrap(os.Rename(d.livePath(a), d.withdrawnPath(name)))
 }
@@ -143,7 +136,8 @@ func (d Dir) list(sub string) (claims []*pool.Claim, err error) {
 	files, err := d.files(sub)
 	for _, file := range files {
 		claim, readErr := read(filepath.Join(string(d), sub, file.Name()))
-		if err = errors.Join(err, readErr); claim != nil {
+		err = errors.Join(err, readErr)
+		if claim != nil {
 			claims = append(claims, claim)
 		}
 	}
@@ -157,10 +151,12 @@ func (d Dir) files(sub string) (files []fs.FileInfo, err error) {
 		return nil, nil
 	}
 	for _, entry := range entries {
-		// Another call may have removed the file since.
-		if info, infoErr := entry.Info(); infoErr != nil && !errors.Is(infoErr, fs.ErrNotExist) {
+		info, infoErr := entry.Info()
+		switch {
+		case errors.Is(infoErr, fs.ErrNotExist): // another call has removed the file since
+		case infoErr != nil:
 			err = errors.Join(err, infoErr)
-		} else if infoErr == nil && strings.HasSuffix(entry.Name(), ".json") {
+		case strings.HasSuffix(entry.Name(), ".json"):
 			files = append(files, info)
 		}
 	}

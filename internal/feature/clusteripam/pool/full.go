@@ -52,7 +52,8 @@ func (p *Pool) updateBlock(ctx context.Context, addr netip.Addr, change func(*bl
 		before := len(b.Leases)
 		err := change(b)
 		b.Full = b.Full && len(b.Leases) >= before
-		full, note.Free = b.Full, b.free(addr)
+		full = b.Full
+		note.Free = b.free(addr)
 		return err
 	})
 	if err == nil && full {
@@ -68,12 +69,16 @@ func (p *Pool) noteFull(ctx context.Context, base netip.Addr, note fullNote) {
 	defer cancel()
 	// After a failure, the next node to find the block full notes it.
 	_, _ = update(ctx, p, p.fullPath(), func(noted *fullBlocks, _ uint64) error {
-		if known, ok := (*noted)[base]; (ok && known.Index >= note.Index) || (!ok && len(*noted) >= maxFullBlocks) {
+		known, listed := (*noted)[base]
+		upToDate := listed && known.Index >= note.Index
+		noRoom := !listed && len(*noted) >= maxFullBlocks
+		if upToDate || noRoom {
 			return errNoted
 		}
 		all := fullBlocks{}
 		maps.Copy(all, *noted)
-		all[base], *noted = note, all
+		all[base] = note
+		*noted = all
 		return nil
 	})
 }
@@ -86,7 +91,8 @@ func (p *Pool) survey(ctx context.Context, set Set, full map[netip.Addr]bool) er
 	}
 	indexes, err := p.Cluster.List(ctx, p.blockDir())
 	for base, note := range noted {
-		if indexes[p.blockPath(base)] == note.Index && (note.Free == 0 || note.Free&set.maskIn(base) == 0) {
+		unchanged := indexes[p.blockPath(base)] == note.Index
+		if unchanged && (note.Free == 0 || note.Free&set.maskIn(base) == 0) {
 			full[base] = true
 		}
 	}

@@ -76,7 +76,10 @@ func (h Holder) String() string {
 
 // stored bounds the labels, so that a full block fits its variable and prints safely.
 func (h Holder) stored() Holder {
-	h.ContainerID, h.IfName, h.Node, h.Job = label(h.ContainerID), label(h.IfName), label(h.Node), label(h.Job)
+	h.ContainerID = label(h.ContainerID)
+	h.IfName = label(h.IfName)
+	h.Node = label(h.Node)
+	h.Job = label(h.Job)
 	h.Since = h.Since.UTC().Truncate(time.Second)
 	return h
 }

@@ -45,7 +45,8 @@ func (r Request) validate() error {
 	for _, addr := range r.Fixed {
 		i := slices.IndexFunc(r.Sets, func(s Set) bool { return s.Has(addr) })
 		if i < 0 {
-			return cnierr.Config.Errorf("the requested address %s is a gateway or outside the ranges %v; ask for one within them", addr, r.Sets)
+			return cnierr.Config.Errorf("the requested address %s is a gateway or outside the ranges %v; ask for one within them",
+				addr, r.Sets)
 		}
 		if first := r.Sets[i].among(r.Fixed); first != addr {
 			return cnierr.Config.Errorf("the requested addresses %s and %s are in the same range set; ask for one of them", first, addr)
@@ -81,10 +82,17 @@ func (n Node) Acquire(ctx context.Context, req Request) ([]netip.Addr, error) {
 		}
 		claim = &Claim{Lease: req.Lease, Netns: req.Netns}
 		claim.Holder.Claim = rand.Text()
-		switch err := (&acquisition{Node: n, claim: claim}).run(ctx, req); {
-		case err == nil:
+		work := &acquisition{Node: n, claim: claim}
+		err := work.run(ctx, req)
+		if err == nil {
 			return claim.Addrs, nil
-		case !errors.Is(err, errOvertaken) || nomad.Pause(ctx, n.Rand, attempt) != nil:
+		}
+		again := errors.Is(err, errOvertaken)
+		if again {
+			outOfTime := nomad.Pause(ctx, n.Rand, attempt)
+			again = outOfTime == nil
+		}
+		if !again {
 			return nil, errors.Join(err, n.Journal.Withdraw(req.Holder.Attachment))
 		}
 	}
@@ -100,9 +108,11 @@ func (n Node) renew(ctx context.Context, claim *Claim, req Request) ([]netip.Add
 	for _, set := range req.Sets {
 		addrs = append(addrs, set.among(claim.Addrs))
 	}
-	if claim.Name != req.Name || slices.Contains(addrs, netip.Addr{}) ||
-		slices.ContainsFunc(req.Fixed, func(addr netip.Addr) bool { return !slices.Contains(addrs, addr) }) {
-		return nil, cnierr.AddressTaken.Errorf("%s already holds %v under another name, requested address or range; send DEL first", claim.Holder, claim.Addrs)
+	lacksSet := slices.Contains(addrs, netip.Addr{})
+	lacksFixed := slices.ContainsFunc(req.Fixed, func(addr netip.Addr) bool { return !slices.Contains(addrs, addr) })
+	if claim.Name != req.Name || lacksSet || lacksFixed {
+		return nil, cnierr.AddressTaken.Errorf("%s already holds %v under another name, requested address or range; send DEL first",
+			claim.Holder, claim.Addrs)
 	}
 	for _, addr := range addrs {
 		var ours bool
@@ -125,9 +135,13 @@ func (n Node) renew(ctx context.Context, claim *Claim, req Request) ([]netip.Add
 func (n Node) Settle(ctx context.Context) (settled []*Claim, err error) {
 	claims, err := n.Journal.Withdrawn()
 	for _, claim := range claims {
-		if settleErr := n.settle(ctx, claim); settleErr == nil {
+		settleErr := n.settle(ctx, claim)
+		if settleErr == nil {
 			settled = append(settled, claim)
-		} else if err = errors.Join(err, settleErr); ctx.Err() != nil {
+			continue
+		}
+		err = errors.Join(err, settleErr)
+		if ctx.Err() != nil {
 			break
 		}
 	}

@@ -20,7 +20,8 @@ func (p *Pool) drop(ctx context.Context, lease Lease, addrs []netip.Addr) error 
 	if !lease.Name.IsZero() && len(addrs) > 0 {
 		// This write keeps a late one from binding the name to an address freed below.
 		_, err := update(ctx, p, p.namePath(lease.Name), func(b *binding, _ uint64) error {
-			b.Name, reserved = lease.Name, b.Addrs
+			b.Name = lease.Name
+			reserved = b.Addrs
 			return nil
 		})
 		if err != nil {
@@ -82,7 +83,8 @@ func (p *Pool) Forget(ctx context.Context, entry Entry) error {
 		return nil
 	}
 	_, err := update(ctx, p, p.namePath(entry.Name), func(b *binding, _ uint64) error {
-		b.Name, b.Addrs = entry.Name, slices.DeleteFunc(b.Addrs, func(addr netip.Addr) bool { return addr == entry.Addr })
+		b.Name = entry.Name
+		b.Addrs = slices.DeleteFunc(b.Addrs, func(addr netip.Addr) bool { return addr == entry.Addr })
 		return nil
 	})
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"nomad-bridge-cni/internal/model/cnierr"
 )
@@ -22,8 +23,13 @@ var ErrExhausted = cnierr.NoAddress.Errorf("no IP addresses available")
 // number of leases.
 func (a *acquisition) takeAny(ctx context.Context, set Set) (netip.Addr, error) {
 	full := map[netip.Addr]bool{}
-	for base, ok := a.choose(set, full); ok; base, ok = a.choose(set, full) {
-		if addr, err := a.takeFrom(ctx, set, base); !errors.Is(err, errBlockFull) {
+	for {
+		base, ok := a.choose(set, full)
+		if !ok {
+			break
+		}
+		addr, err := a.takeFrom(ctx, set, base)
+		if !errors.Is(err, errBlockFull) {
 			return addr, err
 		}
 		if len(full) == 0 {
@@ -43,13 +49,41 @@ func (p *Pool) choose(set Set, full map[netip.Addr]bool) (base netip.Addr, ok bo
 	var open []netip.Addr
 	for base := range set.blocks() {
 		if !full[base] {
-			if open = append(open, base); len(open) == window {
-				break
-			}
+			open = append(open, base)
+		}
+		if len(open) == window {
+			break
 		}
 	}
 	if len(open) == 0 {
 		return netip.Addr{}, false
 	}
 	return open[p.Rand.IntN(len(open))], true
+}
+
+var errBlockFull = errors.New("the block is full")
+
+// takeFrom takes a free address of one block.
+func (a *acquisition) takeFrom(ctx context.Context, set Set, base netip.Addr) (addr netip.Addr, err error) {
+	err = a.take(ctx, set, base, func(b *block) error {
+		var free []netip.Addr
+		for _, addr = range set.within(base) {
+			lease, leased := b.Leases[addr]
+			if lease.Holder.Claim == a.claim.Holder.Claim {
+				return nil // an earlier write was applied after all
+			}
+			if !leased {
+				free = append(free, addr)
+			}
+		}
+		if len(free) == 0 {
+			return errBlockFull
+		}
+		// The next is the first after b.Last, or else the first of all.
+		next := slices.IndexFunc(free, b.Last.Less)
+		addr = free[max(0, next)]
+		b.Last = addr
+		return a.enter(b, addr)
+	})
+	return addr, err
 }
