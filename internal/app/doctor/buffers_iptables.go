@@ -36,8 +36,7 @@ func checkIPTablesFit(ctx context.Context, x *survey.Survey, family model.Family
 	if err == nil {
 		return
 	}
-	// The C library's words for EMSGSIZE: glibc's end in "long", and musl's in "large".
-	if !strings.Contains(string(output), "Message too l") {
+	if !iptables.SaysTooLarge(string(output)) {
 		x.Failed("try whether the iptables rules fit the netlink buffers", fmt.Errorf("%s: %w: %s", program, err, strings.TrimSpace(string(output))))
 		return
 	}

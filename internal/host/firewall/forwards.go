@@ -33,6 +33,7 @@ func (s Socket) Mapping(containerPort uint16) portmap.Mapping {
 // Forward is where a Socket leads.
 type Forward struct {
 	To netip.AddrPort
+	// By is the port set that has won the socket.
 	By *model.PortSet
 }
 

@@ -40,6 +40,7 @@ const (
 	Solicited
 	// Unanswered is a packet that is no part of an existing connection.
 	Unanswered
+	// Invalid is a packet that connection tracking cannot place.
 	Invalid
 	// MappedLoopback is MappedInbound, from a client that asked for 127.0.0.0/8.
 	MappedLoopback
@@ -80,7 +81,8 @@ func not[T comparable](v T) Match[T] { return Match[T]{Value: v, Not: true} }
 type Rule struct {
 	Stage Stage
 	// Subnet is the subnet that the rule serves.
-	Subnet   netip.Prefix
+	Subnet netip.Prefix
+	// Purpose follows the subnet in the rule's comment, and is shown to operators.
 	Purpose  string
 	Src, Dst Match[netip.Prefix]
 	// In and Out are model.LinkPatterns.
@@ -88,8 +90,9 @@ type Rule struct {
 	Conn    Conn
 	// FromHost matches a source address of the host's own.
 	FromHost bool
-	Marked   bool
-	Action   Action
+	// Marked matches a packet that has the bit that Mark returns.
+	Marked bool
+	Action Action
 	// OtherMark takes the place of Mark, unless it is 0.
 	OtherMark uint32
 	// Protocol and Port match the destination port, unless they are zero.
@@ -103,7 +106,8 @@ func (r Rule) Mark() uint32 { return cmp.Or(r.OtherMark, Mark) }
 // Identity is text that differs between any two rules. Running containers' rules carry
 // its checksum, so a new field must add nothing to it while it is zero.
 func (r Rule) Identity() string {
-	text := fmt.Sprintf("{%v %v %v %v %v %v %v %v %v %v %v}", r.Stage, r.Subnet, r.Purpose, r.Src, r.Dst, r.In, r.Out, r.Conn, r.FromHost, r.Marked, r.Action)
+	text := fmt.Sprintf("{%v %v %v %v %v %v %v %v %v %v %v}",
+		r.Stage, r.Subnet, r.Purpose, r.Src, r.Dst, r.In, r.Out, r.Conn, r.FromHost, r.Marked, r.Action)
 	if r.OtherMark != 0 {
 		text += fmt.Sprint(r.OtherMark)
 	}

@@ -1,5 +1,3 @@
-// Package firewall describes the packet rules that the host should have, as
-// data. Its subpackages iptables and nftables make the kernel match.
 package firewall
 
 import (

@@ -47,7 +47,8 @@ func (s *script) placeAccepts(have Listing, family model.Family) {
 
 	jumps := have.admitJumps()
 	inPlace := slices.ContainsFunc(jumps, func(j admitJumpAt) bool {
-		return j.chain == place.chain && j.spec == wanted && place.first <= j.index && j.index <= place.last
+		inRange := place.first <= j.index && j.index <= place.last
+		return j.chain == place.chain && j.spec == wanted && inRange
 	})
 	switch {
 	case len(jumps) == 0:
@@ -75,7 +76,8 @@ type admitJumpAt struct {
 
 func (l Listing) admitJumps() (jumps []admitJumpAt) {
 	for _, name := range l.callers(admitChain) {
-		chain, others := Chain{admitChain.Table, name}, 0
+		chain := Chain{admitChain.Table, name}
+		others := 0
 		for _, spec := range l[chain].sketched() {
 			if target(spec) == admitChain.Name {
 				jumps = append(jumps, admitJumpAt{chain, spec, others})
@@ -110,13 +112,14 @@ const (
 	allReturn ending = iota
 	// someReturn is a chain with a RETURN. If it drops the rest, it is a list of who may pass.
 	someReturn
+	// noneReturn is a chain that has a catch-all, or leads to one.
 	noneReturn
 )
 
 // placeIn returns the place among a chain's rules from start on, or in a chain that one of
 // them leads to.
 func (l Listing) placeIn(chain Chain, start, depth int) (place, ending) {
-	const deepest = 16 // the kernel allows no loop, but a reading by name is not atomic
+	const deepest = 16 // The kernel allows no loop, but a reading by name is not atomic.
 	rules := l.othersIn(chain)
 	p := place{chain: chain, first: start, last: len(rules)}
 	for i := start; i < len(rules); i++ {
@@ -128,7 +131,8 @@ func (l Listing) placeIn(chain Chain, start, depth int) (place, ending) {
 			p.last = i
 			return p, noneReturn
 		}
-		if next, leads := rule.leadsEveryPacketTo(); leads && l.has(next) && depth < deepest {
+		next, leads := rule.leadsEveryPacketTo()
+		if leads && l.has(next) && depth < deepest {
 			inner, end := l.placeIn(next, 0, depth+1)
 			holdsDefault := end == noneReturn || (end == allReturn && rule.goTo)
 			// The place is deeper still, or comes after a drop in next.

@@ -21,7 +21,8 @@ func updateAdminChains(known []model.AdminChain, have Listing, want model.Rules,
 	if have == nil || have.Illegible("filter") {
 		return slices.DeleteFunc(slices.Clone(known), func(c model.AdminChain) bool { return c.Family != family })
 	}
-	seen, nomad := map[string]bool{}, nomadRulesFor(want)
+	seen := map[string]bool{}
+	nomad := nomadRulesFor(want)
 	var follow func(name string, flushed bool)
 	follow = func(name string, flushed bool) {
 		if seen[name] {
@@ -65,7 +66,10 @@ func indexOfAdminChain(chains []model.AdminChain, family model.Family, name stri
 // may have made the shared chains again since a flush, but not ours.
 func (l Listing) showsFlush(adminChain string, want model.Rules, family model.Family) bool {
 	reached := slices.ContainsFunc(l[forwardChain].Rules, func(spec string) bool { return target(spec) == adminChain })
-	return !reached || (len(l[admitChain].Rules) == 0 && len(renderAll(want, family)[firewall.Admit]) > 0)
+	if !reached {
+		return true
+	}
+	return len(l[admitChain].Rules) == 0 && len(renderAll(want, family)[firewall.Admit]) > 0
 }
 
 // withPresentRules returns what is known of a chain that now has these rules.
@@ -103,8 +107,8 @@ var builtinTargets = []string{"ACCEPT", "DROP", "RETURN", "REJECT", "LOG", "NFLO
 func chainsCalledBy(specs []string) (names []string) {
 	for _, spec := range specs {
 		name := outlineOf(spec).target
-		isChain := strings.HasSuffix(spec, " "+name) && !slices.Contains(builtinTargets, name)
-		if name != "" && isChain && name != admitChain.Name && !slices.Contains(names, name) {
+		isChain := name != "" && strings.HasSuffix(spec, " "+name) && !slices.Contains(builtinTargets, name)
+		if isChain && name != admitChain.Name && !slices.Contains(names, name) {
 			names = append(names, name)
 		}
 	}
@@ -144,7 +148,8 @@ func (r *reader) readAdminChain(ctx context.Context, chain Chain) error {
 	content := Content{Unread: true}
 	if size <= oneReading {
 		rules, err := r.conn.Rules(ctx, r.table(chain.Table), chain.Name)
-		if specs, ok := spell(chain, rules, r.family); ok && err == nil {
+		specs, spelled := spell(chain, rules, r.family)
+		if spelled && err == nil {
 			content = Content{Rules: specs}
 		}
 	}

@@ -36,7 +36,7 @@ func hasLost(chains []model.AdminChain) bool {
 // rereadAdminChains reads the rules anew. If it cannot, what was known still stands.
 func (r *ruleset) rereadAdminChains(ctx context.Context, want model.Rules, known []model.AdminChain) []model.AdminChain {
 	r.have = nil
-	_ = r.load(ctx, want, known) // the comparison that follows reports it
+	_ = r.load(ctx, want, known) // The comparison that follows reports the error.
 	r.readUnread(ctx, r.have)
 	return updateAdminChains(known, r.have, want, r.family)
 }
@@ -58,7 +58,7 @@ func (r *ruleset) noteRestored(report *firewall.Report, before, after []model.Ad
 func (r *ruleset) restoreAdminChains(ctx context.Context, want model.Rules, chains []model.AdminChain) firewall.Report {
 	var s script
 	diffShared(&s, r.have, want, r.family)
-	delete(s.tables, "nat") // those would open ports, so they wait for the comparison
+	delete(s.tables, "nat") // Its rules would open ports, so they wait for the comparison.
 	for _, admin := range chains {
 		for _, name := range append(chainsCalledBy(admin.Lost), admin.Name) {
 			if chain := (Chain{"filter", name}); !r.have.has(chain) && !slices.Contains(s.shared, chain) {
@@ -67,9 +67,9 @@ func (r *ruleset) restoreAdminChains(ctx context.Context, want model.Rules, chai
 		}
 		s.putBack(r.have, admin, admin.Lost, want)
 	}
-	if r.write(ctx, s) != nil {
+	if err := r.write(ctx, s); err != nil {
 		r.restoreOneByOne(ctx, want, chains)
-		return firewall.Report{} // the comparison will write the shared rules, and report them
+		return firewall.Report{} // The comparison will write the shared rules, and report them.
 	}
 	s.attribute(r.name)
 	return s.Report
@@ -82,7 +82,7 @@ func (r *ruleset) restoreOneByOne(ctx context.Context, want model.Rules, chains 
 		for _, spec := range admin.Lost {
 			var s script
 			s.putBack(r.have, admin, []string{spec}, want)
-			if r.write(ctx, s) == nil {
+			if err := r.write(ctx, s); err == nil {
 				r.have[chain] = Content{Rules: s.preview(r.have, chain)}
 			}
 		}
@@ -92,7 +92,8 @@ func (r *ruleset) restoreOneByOne(ctx context.Context, want model.Rules, chains 
 // putBack writes some of a chain's lost rules. Each goes before the first surviving rule
 // that used to follow it, or before Nomad's accept, or else at the end.
 func (s *script) putBack(have Listing, admin model.AdminChain, lost []string, want model.Rules) {
-	chain, nomad := Chain{"filter", admin.Name}, nomadRulesFor(want)
+	chain := Chain{"filter", admin.Name}
+	nomad := nomadRulesFor(want)
 	rules := slices.Clone(have[chain].Rules)
 	rank := map[string]int{}
 	for i, spec := range admin.Order {

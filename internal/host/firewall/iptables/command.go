@@ -1,8 +1,3 @@
-// Package iptables makes the iptables ruleset match a model.Rules, through
-// whichever variant, legacy or nft, the host's iptables command is.
-//
-// A comparison reads a Listing, works out a script from it without any I/O, and
-// hands that to one iptables-restore.
 package iptables
 
 import (
@@ -54,22 +49,29 @@ func Program(family model.Family) string {
 
 var errNotInstalled = errors.New(`not installed; install it, or set "backend": "nftables"`)
 
-// find costs a process only if the command is a wrapper of some kind.
+// find returns a family's command. It starts a process only if that is a wrapper of some kind.
 func find(ctx context.Context, family model.Family) (command, error) {
 	return findNamed(ctx, family, Program(family))
 }
 
-func findNamed(ctx context.Context, family model.Family, name string) (c command, err error) {
-	c = command{family: family, name: name}
-	if c.path, err = exec.LookPath(c.name); err != nil {
-		return c, fmt.Errorf("%s is %w", c.name, errNotInstalled)
+func findNamed(ctx context.Context, family model.Family, name string) (command, error) {
+	c := command{family: family, name: name}
+	path, err := exec.LookPath(name)
+	if err != nil {
+		return c, fmt.Errorf("%s is %w", name, errNotInstalled)
 	}
-	target, _ := filepath.EvalSymlinks(c.path)
+	c.path = path
+
+	// The name of the binary tells the variant, or else what it prints as its version.
+	target, _ := filepath.EvalSymlinks(path)
 	evidence := filepath.Base(target)
 	if strings.HasPrefix(evidence, "xtables-") {
 		c.multi = target
-	} else if evidence, err = run(ctx, c.path, c.name, "", "--version"); err != nil {
-		return c, err
+	} else {
+		evidence, err = run(ctx, path, name, "", "--version")
+		if err != nil {
+			return c, err
+		}
 	}
 	c.variant = Legacy
 	if strings.Contains(evidence, "nft") || strings.Contains(evidence, "nf_tables") {
@@ -84,7 +86,8 @@ func (c command) sibling(ctx context.Context, suffix, stdin string, args ...stri
 	path := c.multi
 	if path == "" {
 		var err error
-		if path, err = exec.LookPath(c.name + "-" + string(c.variant) + suffix); err != nil {
+		path, err = exec.LookPath(c.name + "-" + string(c.variant) + suffix)
+		if err != nil {
 			path = c.name + suffix
 		}
 	}
@@ -101,10 +104,17 @@ func (c command) list(ctx context.Context) (Listing, error) {
 
 func (c command) restore(ctx context.Context, input string) (string, error) {
 	out, err := c.sibling(ctx, "-restore", input, "--noflush", "--wait", strconv.Itoa(lockWait))
-	if err != nil && strings.Contains(err.Error(), "Message too long") {
-		err = fmt.Errorf("%w; the netlink buffers of an unprivileged container are too small, and `doctor` says which sysctls to raise", err)
+	if err != nil && SaysTooLarge(err.Error()) {
+		err = fmt.Errorf("%w; the netlink buffers of an unprivileged container are too small, "+
+			"and `doctor` says which sysctls to raise", err)
 	}
 	return out, err
+}
+
+// SaysTooLarge reports whether iptables-restore's output says that a transaction did not fit
+// the netlink buffer. It gives EMSGSIZE only in the words of its C library, glibc or musl.
+func SaysTooLarge(output string) bool {
+	return strings.Contains(output, "Message too long") || strings.Contains(output, "Message too large")
 }
 
 // write carries out a script.
@@ -126,7 +136,9 @@ func run(ctx context.Context, path, name, stdin string, args ...string) (string,
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, path, args...)
 	cmd.Args[0] = name
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(stdin), &stdout, &stderr
+	cmd.Stdin = strings.NewReader(stdin)
+	cmd.Stdout = &stdout
+	cmd.Stderr = &stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	cmd.WaitDelay = time.Second

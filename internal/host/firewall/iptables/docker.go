@@ -20,17 +20,21 @@ const dockerPrefix = "DOCKER"
 // order that both keep.
 func (s *script) ensureBelowDocker(have Listing, spec string) {
 	rules := have[filterForward].Rules
-	// above counts other programs' rules down to Docker's last jump.
-	above, others, bypassed := 0, 0, false
+	others := 0       // Other programs' rules.
+	above := 0        // Those of them down to Docker's last jump.
+	bypassed := false // Whether our rule comes before that jump.
 	for i, rule := range rules {
 		if rule == spec {
 			continue
 		}
-		if others++; strings.HasPrefix(target(rule), dockerPrefix) {
-			above, bypassed = others, others <= i
+		others++
+		if strings.HasPrefix(target(rule), dockerPrefix) {
+			above = others
+			bypassed = others <= i
 		}
 	}
-	if above == 0 || (!bypassed && slices.Contains(rules, spec)) {
+	inPlace := !bypassed && slices.Contains(rules, spec)
+	if above == 0 || inPlace {
 		s.ensure(have, filterForward, spec, true)
 		return
 	}

@@ -19,7 +19,8 @@ func isExemption(spec string) bool {
 	return strings.HasSuffix(spec, firewall.ExemptionPurpose+`" -j RETURN`)
 }
 
-// diffExemptions follows the edits of the jumps in that chain, some of which go to its top.
+// diffExemptions keeps the exemptions at the top of CNI-HOSTPORT-DNAT. It must run after
+// diffPorts, which may move a container's jump there.
 func diffExemptions(s *script, have Listing, want model.Rules, family model.Family) {
 	exists := have.has(dnatChain) || slices.Contains(s.shared, dnatChain)
 	if !exists || s.removes(dnatChain) {
@@ -35,7 +36,8 @@ func diffExemptions(s *script, have Listing, want model.Rules, family model.Fami
 		return
 	}
 
-	switch what := "exemptions in " + dnatChain.String(); {
+	what := "exemptions in " + dnatChain.String()
+	switch {
 	case len(wanted) < len(present):
 		s.Note(model.Stale, what)
 	case !slices.Equal(wanted, present):

@@ -15,8 +15,8 @@ import (
 )
 
 // One native nftables rule in the nat table hides all of it from iptables. Containers' chains
-// there keep working, so they must still go with their containers. This file finds and
-// deletes them by netlink, which reads any rule.
+// there keep working, so they must still go with their containers. They are found and
+// deleted by netlink, which reads any rule.
 
 // hiddenChains holds all chains of such a table. Those for ports have the addresses that
 // they lead to.
@@ -64,7 +64,9 @@ func translatedTo(rule nft.KernelRule, family model.Family) netip.Addr {
 			if data.Get(unix.NFTA_TARGET_REV).Number() == 0 {
 				offset = 8 // in struct nf_nat_ipv4_multi_range_compat
 			}
-			if info := data.Get(unix.NFTA_TARGET_INFO); data.Get(unix.NFTA_TARGET_NAME).Text() == "DNAT" && len(info) >= offset+size {
+			info := data.Get(unix.NFTA_TARGET_INFO)
+			isDNAT := data.Get(unix.NFTA_TARGET_NAME).Text() == "DNAT"
+			if isDNAT && len(info) >= offset+size {
 				octets = info[offset : offset+size]
 			}
 		}

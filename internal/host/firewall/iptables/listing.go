@@ -35,7 +35,7 @@ func (c Content) sketched() []string {
 	return c.Rules
 }
 
-// Listing is one family's ruleset.
+// Listing is one family's ruleset. A chain without a name marks its table as illegible.
 type Listing map[Chain]Content
 
 // Parse reads the output of iptables-save, and skips lines of other kinds.
@@ -43,7 +43,8 @@ func Parse(saved string) Listing {
 	listing := Listing{}
 	table := ""
 	for line := range strings.Lines(saved) {
-		switch line = strings.TrimRight(line, " \r\n"); {
+		line = strings.TrimRight(line, " \r\n")
+		switch {
 		case strings.HasPrefix(line, "*"):
 			table = line[1:]
 		case strings.HasPrefix(line, ":"):
@@ -97,8 +98,9 @@ func (l Listing) count(c Chain, spec string) (n int) {
 
 // callers returns the names of the chains that jump to c, sorted.
 func (l Listing) callers(c Chain) (names []string) {
+	jumpsHere := func(spec string) bool { return target(spec) == c.Name }
 	for chain, content := range l {
-		if chain.Table == c.Table && slices.ContainsFunc(content.sketched(), func(spec string) bool { return target(spec) == c.Name }) {
+		if chain.Table == c.Table && slices.ContainsFunc(content.sketched(), jumpsHere) {
 			names = append(names, chain.Name)
 		}
 	}
@@ -120,14 +122,17 @@ func Split(spec string) Args {
 			i++
 			word = append(word, spec[i])
 		case c == '"':
-			inWord, quoted = true, !quoted
+			inWord = true
+			quoted = !quoted
 		case c == ' ' && !quoted:
 			if inWord {
 				args = append(args, string(word))
 			}
-			word, inWord = word[:0], false
+			word = word[:0]
+			inWord = false
 		default:
-			word, inWord = append(word, c), true
+			word = append(word, c)
+			inWord = true
 		}
 	}
 	if inWord {
@@ -146,7 +151,8 @@ func commentSpec(text string) string {
 // Value returns the argument of an option, or "" if it is absent or negated.
 func (a Args) Value(option string) string {
 	i := slices.Index(a, option)
-	if i < 0 || i+1 == len(a) || (i > 0 && a[i-1] == "!") {
+	negated := i > 0 && a[i-1] == "!"
+	if i < 0 || i+1 == len(a) || negated {
 		return ""
 	}
 	return a[i+1]

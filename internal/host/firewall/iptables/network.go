@@ -26,6 +26,7 @@ var ownChains = []ownChain{
 	{Chain{"nat", "NOMAD-CNI-MASQ"}, firewall.SourceNAT, "POSTROUTING"},
 }
 
+// diffNetworks brings our own chains in line.
 func diffNetworks(s *script, have Listing, want model.Rules, family model.Family) {
 	byStage := renderAll(want, family)
 	for _, own := range ownChains {
@@ -54,6 +55,7 @@ func (s *script) withOrphans(want model.Rules, wanted, present []string) []strin
 	return firewall.Interleave(wanted, present, same, orphan)
 }
 
+// diff gives the chain these rules and a jump to it, or removes it if there are none.
 func (c ownChain) diff(s *script, have Listing, rules []string, family model.Family) {
 	if len(rules) == 0 {
 		if have.has(c.Chain) {
@@ -63,7 +65,8 @@ func (c ownChain) diff(s *script, have Listing, rules []string, family model.Fam
 		return
 	}
 	if !slices.Equal(rules, have[c.Chain].Rules) {
-		if slices.ContainsFunc(rules, func(spec string) bool { return have.count(c.Chain, spec) == 0 }) {
+		lacksOne := slices.ContainsFunc(rules, func(spec string) bool { return have.count(c.Chain, spec) == 0 })
+		if lacksOne {
 			s.Note(model.Missing, "rules in "+c.String())
 			s.Flushed = s.Flushed || len(have[c.Chain].Rules) == 0
 		} else {
@@ -117,7 +120,8 @@ func render(r firewall.Rule) string {
 	if r.Marked {
 		words = append(words, "-m mark --mark", mark)
 	}
-	if words = append(words, commentSpec(r.Comment()), "-j", actionSpecs[r.Action]); r.Action == firewall.SetMark {
+	words = append(words, commentSpec(r.Comment()), "-j", actionSpecs[r.Action])
+	if r.Action == firewall.SetMark {
 		words = append(words, mark)
 	}
 	return strings.Join(words, " ")

@@ -36,7 +36,7 @@ func nomadRulesFor(want model.Rules) nomadRules {
 	return rules
 }
 
-// has reports whether a rule of an admin chain is one of the two, and so not the operator's.
+// has reports whether a rule of an admin chain is Nomad's accept or our RETURN, and so not the operator's.
 func (n nomadRules) has(chain, spec string) bool {
 	return chain == nomadAdminChain.Name && (isBypass(spec) || n[spec] != "")
 }
@@ -48,7 +48,8 @@ func (n nomadRules) leaveOut(chain string, specs []string) []string {
 
 // diffNomadBypass keeps a RETURN before each of Nomad's accepts whose work we do, and no other.
 func diffNomadBypass(s *script, have Listing, want model.Rules) {
-	present, bypassOf := have[nomadAdminChain].Rules, nomadRulesFor(want)
+	present := have[nomadAdminChain].Rules
+	bypassOf := nomadRulesFor(want)
 	var wanted []string
 	for _, spec := range slices.DeleteFunc(slices.Clone(present), isBypass) {
 		if bypass := bypassOf[spec]; bypass != "" {

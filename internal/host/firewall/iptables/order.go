@@ -69,7 +69,8 @@ func (o *jumpOrder) promote(s *script, chain string, mayPrecede func(chain strin
 		})
 		if shadowed {
 			o.first--
-			j.rank, moved = o.first, true
+			j.rank = o.first
+			moved = true
 			s.edit("-D", dnatChain, j.spec)
 			s.edit("-I", dnatChain, j.spec)
 		}

@@ -33,7 +33,8 @@ func outlineOf(spec string) (o outline) {
 	for i := 0; i+1 < len(args); i += 2 {
 		switch option, value := args[i], args[i+1]; {
 		case option == "-j" || option == "-g":
-			o.target, o.goTo = value, option == "-g"
+			o.target = value
+			o.goTo = option == "-g"
 			return o
 		case option == "--comment" || (option == "-m" && value == "comment"):
 		case option == "-p":
@@ -71,7 +72,8 @@ func (o outline) mayDrop() bool {
 // Docker's hold none: even a bare drop in DOCKER-USER is meant for containers.
 func (o outline) leadsEveryPacketTo() (Chain, bool) {
 	ours := o.target == forwardChain.Name || o.target == admitChain.Name
-	return Chain{"filter", o.target}, o.reach == everyPacket && o.target != "" && !ours && !strings.HasPrefix(o.target, dockerPrefix)
+	mayHoldIt := o.target != "" && !ours && !strings.HasPrefix(o.target, dockerPrefix)
+	return Chain{"filter", o.target}, o.reach == everyPacket && mayHoldIt
 }
 
 // sketch returns a text with the same outline as a rule of the nft variant. That spares
@@ -86,7 +88,7 @@ func sketch(rule nft.KernelRule, family model.Family) string {
 	case o.target == "":
 		return ""
 	case o.target == admitChain.Name && o.reach != everyPacket:
-		return nestedAdmitJump(family) // it may have to be deleted, which takes its whole text
+		return nestedAdmitJump(family) // It may have to be deleted, which takes its whole text.
 	case o.goTo:
 		return conditions + "-g " + o.target
 	}
@@ -114,9 +116,11 @@ func (o *outline) take(name string, data nft.Attrs, family model.Family) {
 			condition = oneProtocol
 		}
 	case "target":
-		o.target, condition = data.Get(unix.NFTA_TARGET_NAME).Text(), everyPacket
+		o.target = data.Get(unix.NFTA_TARGET_NAME).Text()
+		condition = everyPacket
 	case "reject":
-		o.target, condition = "REJECT", everyPacket
+		o.target = "REJECT"
+		condition = everyPacket
 	case "immediate":
 		o.target, o.goTo = verdictOf(data)
 		condition = everyPacket

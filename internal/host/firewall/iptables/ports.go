@@ -51,16 +51,21 @@ func containers(want model.Rules, family model.Family) []*container {
 // container's or that of an ADD under way, so it is outranked but not removed.
 func diffPorts(s *script, have Listing, want model.Rules, family model.Family) {
 	wanted := containers(want, family)
-	known := map[string]bool{}
+	// pending holds the chains of the wanted containers that the loop below has not reached.
+	pending := map[string]bool{}
 	for _, c := range wanted {
-		known[c.chain.Name] = true
+		pending[c.chain.Name] = true
 	}
-	gone := removeContainers(s, have, want.Removals, known)
+	gone := removeContainers(s, have, want.Removals, pending)
 	order := newJumpOrder(have[dnatChain].Rules, gone)
-	if retired := !firewall.Uses(want, model.IPTables, family) && have.has(guardChain); retired && len(order.byChain) == 0 {
+	retired := !firewall.Uses(want, model.IPTables, family) && have.has(guardChain)
+	if retired && len(order.byChain) == 0 {
 		removeHostportChains(s, have)
 	}
 
+	// The oldest comes first, so the pending chains are those of newer containers. Only they
+	// may stay ahead of the one in hand.
+	done := map[string]bool{}
 	for _, c := range slices.Backward(wanted) {
 		what := fmt.Sprintf("port mappings of %s on %s", c.Owner.ContainerID, c.Owner.Network)
 		if !c.Opaque {
@@ -69,14 +74,15 @@ func diffPorts(s *script, have Listing, want model.Rules, family model.Family) {
 			s.Note(model.Missing, what)
 			s.Lost = append(s.Lost, c.Owner)
 		}
-		// From here on, only newer containers may stay ahead of this one.
-		if order.promote(s, c.chain.Name, func(chain string) bool { return known[chain] }) {
+		moved := order.promote(s, c.chain.Name, func(chain string) bool { return pending[chain] })
+		if moved {
 			s.Note(model.Shadowed, what)
 			s.Rewired = append(s.Rewired, c.addr)
 		}
-		known[c.chain.Name], gone[c.chain.Name] = false, true
+		delete(pending, c.chain.Name)
+		done[c.chain.Name] = true
 	}
-	s.Stock = stockIn(have, func(chain string) bool { return gone[chain] })
+	s.Stock = stockIn(have, func(chain string) bool { return gone[chain] || done[chain] })
 }
 
 func (c *container) diff(s *script, have Listing, order *jumpOrder, what string) {

@@ -16,19 +16,11 @@ var canary = Chain{"filter", "NOMAD-CNI-RELOAD"}
 // Preserve runs reload, and puts every program's rules back if that has flushed them,
 // as older releases of firewalld do.
 func Preserve(ctx context.Context, reload func() error) (err error) {
-	var undo []func(context.Context) error
+	var backups []*backup
 	for _, family := range model.Families {
-		c, saveErr := find(ctx, family)
-		if absent(family, saveErr) {
-			continue
-		}
-		var saved string
-		if saveErr == nil {
-			saved, saveErr = c.sibling(ctx, "-save", "")
-		}
-		if have := Parse(saved); saveErr == nil && len(have) > 0 && !have.Illegible(canary.Table) {
-			saveErr = c.ensure(ctx, sharedSet{chains: []Chain{canary}})
-			undo = append(undo, func(ctx context.Context) error { return c.restoreIfFlushed(ctx, saved) })
+		b, saveErr := save(ctx, family)
+		if b != nil {
+			backups = append(backups, b)
 		}
 		if saveErr != nil && !absent(family, saveErr) {
 			err = errors.Join(err, fmt.Errorf("save the rules before a reload: %w", saveErr))
@@ -39,10 +31,34 @@ func Preserve(ctx context.Context, reload func() error) (err error) {
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*lockWait*time.Second)
 	defer cancel()
-	for _, restore := range undo {
-		err = errors.Join(err, restore(ctx))
+	for _, b := range backups {
+		err = errors.Join(err, b.restoreIfFlushed(ctx, b.saved))
 	}
 	return err
+}
+
+// backup is one family's rules, as iptables-save printed them.
+type backup struct {
+	command
+	saved string
+}
+
+// save returns a family's rules and creates the canary, or returns nil if there is nothing
+// that could be put back. A backup that comes with an error must still be restored.
+func save(ctx context.Context, family model.Family) (*backup, error) {
+	c, err := find(ctx, family)
+	if err != nil {
+		return nil, err
+	}
+	saved, err := c.sibling(ctx, "-save", "")
+	if err != nil {
+		return nil, err
+	}
+	have := Parse(saved)
+	if len(have) == 0 || have.Illegible(canary.Table) {
+		return nil, nil
+	}
+	return &backup{c, saved}, c.ensure(ctx, sharedSet{chains: []Chain{canary}})
 }
 
 func (c command) restoreIfFlushed(ctx context.Context, saved string) error {

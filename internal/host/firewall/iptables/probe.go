@@ -18,7 +18,8 @@ func Installed() bool {
 	return err == nil
 }
 
-var errNoExtensions = errors.New(`the kernel lacks its extensions; install them (on RHEL, kernel-modules-extra), or set "backend": "nftables"`)
+var errNoExtensions = errors.New(`the kernel lacks its extensions; ` +
+	`install them (on RHEL, kernel-modules-extra), or set "backend": "nftables"`)
 
 // TakesExtensions reports whether the host has an iptables command that can write our rules,
 // as far as that is known.
@@ -32,7 +33,7 @@ func TakesExtensions(ctx context.Context) bool {
 // there. So it asks whether a rule exists, which changes nothing, and reads the complaint.
 func (c command) lacksExtensions(ctx context.Context) bool {
 	if c.variant != NFT {
-		return false // the legacy variant would have no tables either
+		return false // On such a kernel the legacy variant would have no tables either.
 	}
 	_, err := run(ctx, c.path, c.name, "", "-C", "FORWARD", "-m", "comment", "--comment", "probe", "-m", "conntrack", "--ctstate", "DNAT")
 	return err != nil && (strings.Contains(err.Error(), "missing kernel module") || strings.Contains(err.Error(), "Couldn't load match"))
@@ -51,7 +52,9 @@ func Usable(ctx context.Context) (bool, error) {
 	if err == nil {
 		return Legible(ctx)
 	}
-	if exit, ok := errors.AsType[*exec.ExitError](err); (ok && exit.Exited()) || absent(model.IPv4, err) {
+	exit, ran := errors.AsType[*exec.ExitError](err)
+	refused := ran && exit.Exited()
+	if refused || absent(model.IPv4, err) {
 		return false, nil
 	}
 	return false, err
@@ -70,7 +73,8 @@ func Legible(ctx context.Context) (bool, error) {
 		if !absent(family, err) {
 			unknown = errors.Join(unknown, err)
 		}
-		if legible := have.Fault() == nil; !legible {
+		legible := have.Fault() == nil
+		if !legible {
 			return false, nil
 		}
 	}

@@ -54,9 +54,11 @@ func (c command) read(ctx context.Context, want model.Rules, admin []model.Admin
 			return have, nil
 		}
 	}
-	if err := r.readRelevant(ctx, want, admin); errors.Is(err, errNotByName) {
+	err = r.readRelevant(ctx, want, admin)
+	if errors.Is(err, errNotByName) {
 		return c.list(ctx)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.name, err)
 	}
 	return r.have, nil
@@ -81,6 +83,7 @@ func (c command) table(name string) nft.TableID {
 	return nft.TableID{Name: name, Family: nftables.TableFamilyIPv4}
 }
 
+// readRelevant reads the chains that a comparison with want looks at.
 func (r *reader) readRelevant(ctx context.Context, want model.Rules, admin []model.AdminChain) error {
 	chains := []Chain{dnatChain, setMarkChain, masqChain, {"nat", "PREROUTING"}, {"nat", "OUTPUT"}, forwardChain}
 	for _, own := range ownChains {
@@ -191,9 +194,12 @@ func (r *reader) readChains(ctx context.Context, chains []Chain) error {
 		if err != nil {
 			return err
 		}
+		if size == 0 {
+			continue
+		}
 		// To print any chain, iptables-nft loads all the built-in ones of its table, which
 		// may be long. That is worth it only where we must know that it can read them.
-		if size > 0 && (chain.Table == "filter" || !r.relied) {
+		if chain.Table == "filter" || !r.relied {
 			rules, err := r.conn.Rules(ctx, r.table(chain.Table), chain.Name)
 			if err != nil {
 				return err
@@ -203,9 +209,7 @@ func (r *reader) readChains(ctx context.Context, chains []Chain) error {
 				continue
 			}
 		}
-		if size > 0 {
-			sizes[chain] = size
-		}
+		sizes[chain] = size
 	}
 	return r.listChains(ctx, sizes)
 }
@@ -230,7 +234,8 @@ func (r *reader) listChains(ctx context.Context, sizes map[Chain]int) error {
 		}
 		// The message for a missing chain can also be that it is incompatible.
 		failed := chains[len(printed)]
-		switch size, err := r.find(ctx, failed); {
+		size, err := r.find(ctx, failed)
+		switch {
 		case err != nil:
 			return err
 		case size == 0:
@@ -250,9 +255,11 @@ func listingScript(chains []Chain, sizes map[Chain]int) string {
 	for len(chains) > 0 {
 		table := chains[0].Table
 		script.WriteString("*" + table + "\n")
-		for load := 0; len(chains) > 0 && chains[0].Table == table && load < oneReading; chains = chains[1:] {
+		load := 0
+		for len(chains) > 0 && chains[0].Table == table && load < oneReading {
 			script.WriteString("-S " + chains[0].Name + "\n")
 			load += sizes[chains[0]]
+			chains = chains[1:]
 		}
 		script.WriteString("COMMIT\n")
 	}
@@ -266,8 +273,10 @@ func parseChains(out string, chains []Chain) Listing {
 	for line := range strings.Lines(out) {
 		op, rest, _ := strings.Cut(strings.TrimRight(line, " \n"), " ")
 		name, spec, _ := strings.Cut(rest, " ")
-		switch next := len(listing); {
-		case (op == "-N" || op == "-P") && next < len(chains) && chains[next].Name == name:
+		next := len(listing)
+		declares := op == "-N" || op == "-P"
+		switch {
+		case declares && next < len(chains) && chains[next].Name == name:
 			current = chains[next]
 			listing[current] = Content{}
 		case op == "-A" && name == current.Name && next > 0:

@@ -61,7 +61,8 @@ func without(have Listing, gone []model.Removal) Listing {
 		names[own.Name] = true
 	}
 	for _, removal := range gone {
-		names[portChain(removal.Owner).Name], names[masqueradeChain(removal.Owner).Name] = true, true
+		names[portChain(removal.Owner).Name] = true
+		names[masqueradeChain(removal.Owner).Name] = true
 	}
 	ours := func(spec string) bool {
 		return names[target(spec)] || isExemption(spec) || isBypass(spec)
@@ -98,14 +99,6 @@ func (r *Retirement) retire(s *script, have Listing) {
 
 // retireForward removes CNI-FORWARD if it leads only to empty admin chains, and those.
 func (r *Retirement) retireForward(s *script, have Listing) {
-	referrers := func(chain Chain) (names []string) {
-		for from, content := range have {
-			if from.Table == chain.Table && slices.ContainsFunc(content.Rules, func(spec string) bool { return strings.HasSuffix(spec, " "+chain.Name) }) {
-				names = append(names, from.Name)
-			}
-		}
-		return names
-	}
 	admins := map[string]bool{}
 	for _, spec := range have[forwardChain].Rules {
 		admin := Chain{"filter", target(spec)}
@@ -120,11 +113,23 @@ func (r *Retirement) retireForward(s *script, have Listing) {
 		admins[admin.Name] = true
 	}
 	s.Note(model.Stale, "chain "+forwardChain.String())
-	s.remove(have, forwardChain, referrers(forwardChain)...)
+	s.remove(have, forwardChain, have.referrers(forwardChain)...)
 	for _, name := range slices.Sorted(maps.Keys(admins)) {
-		if admin := (Chain{"filter", name}); len(referrers(admin)) == 1 {
+		admin := Chain{"filter", name}
+		if len(have.referrers(admin)) == 1 {
 			s.Note(model.Stale, "chain "+admin.String())
 			s.remove(have, admin)
 		}
 	}
+}
+
+// referrers returns the names of the chains that jump or go to c.
+func (l Listing) referrers(c Chain) (names []string) {
+	leadsHere := func(spec string) bool { return strings.HasSuffix(spec, " "+c.Name) }
+	for from, content := range l {
+		if from.Table == c.Table && slices.ContainsFunc(content.Rules, leadsHere) {
+			names = append(names, from.Name)
+		}
+	}
+	return names
 }

@@ -76,7 +76,8 @@ func (s *script) remove(have Listing, c Chain, parents ...string) {
 // ensure leaves exactly one copy of a rule that all containers depend on. A new one
 // goes first in the chain, or last.
 func (s *script) ensure(have Listing, c Chain, spec string, first bool) {
-	copies, what := have.count(c, spec), "rule in "+c.String()+": "+spec
+	copies := have.count(c, spec)
+	what := "rule in " + c.String() + ": " + spec
 	switch {
 	case copies > 1:
 		s.Note(model.Duplicated, what)
@@ -94,8 +95,8 @@ func (s *script) ensure(have Listing, c Chain, spec string, first bool) {
 	}
 }
 
-// insert puts a rule at an index of a chain that has so many rules by then. Only a number
-// can name such a place. If rules move meanwhile, the next look shows it.
+// insert puts a rule at an index of a chain, which has length rules by then. Only a number
+// can name such a place. If other programs move rules meanwhile, the next comparison mends it.
 func (s *script) insert(c Chain, index, length int, spec string) {
 	if index == length {
 		s.edit("-A", c, spec)
@@ -138,7 +139,8 @@ func (s *script) preview(have Listing, c Chain) []string {
 func (s *script) String() string {
 	// Each table is a commit of its own, so what closes goes before nat, which opens ports.
 	order := []string{"filter", "mangle", "nat"}
-	if s.removes(guardChain) { // that chain shows that the nat chains are ours to remove
+	if s.removes(guardChain) {
+		// That chain shows that the nat chains are ours to remove, so it must outlast them.
 		order = []string{"nat", "mangle", "filter"}
 	}
 	var lines []string

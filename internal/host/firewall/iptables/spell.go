@@ -29,7 +29,9 @@ func spell(chain Chain, rules []nft.KernelRule, family model.Family) (specs []st
 				s.take(expr.Get(unix.NFTA_EXPR_NAME).Text(), expr.Get(unix.NFTA_EXPR_DATA))
 			}
 		}
-		switch foreign := builtin && !strings.HasPrefix(strings.TrimPrefix(s.target, "NOMAD-"), "CNI-"); {
+		leadsToCNI := strings.HasPrefix(strings.TrimPrefix(s.target, "NOMAD-"), "CNI-")
+		foreign := builtin && !leadsToCNI
+		switch {
 		case foreign && chain != filterForward:
 		case foreign:
 			specs = append(specs, sketch(rule, family))
@@ -60,16 +62,19 @@ var (
 	linkOptions = map[uint64]string{unix.NFT_META_IIFNAME: "-i", unix.NFT_META_OIFNAME: "-o"}
 )
 
+// take adds one expression to the rule.
 func (s *speller) take(name string, data nft.Attrs) {
 	known := false
 	switch name {
 	case "counter":
 		known = true
 	case "payload":
-		s.loaded, s.mask = addrOptions[s.family][data.Get(unix.NFTA_PAYLOAD_OFFSET).Number()], nil
+		s.loaded = addrOptions[s.family][data.Get(unix.NFTA_PAYLOAD_OFFSET).Number()]
+		s.mask = nil
 		known = s.loaded != "" && data.Get(unix.NFTA_PAYLOAD_BASE).Number() == unix.NFT_PAYLOAD_NETWORK_HEADER
 	case "meta":
-		s.loaded, s.mask = linkOptions[data.Get(unix.NFTA_META_KEY).Number()], nil
+		s.loaded = linkOptions[data.Get(unix.NFTA_META_KEY).Number()]
+		s.mask = nil
 		known = s.loaded != ""
 	case "bitwise":
 		s.mask = net.IPMask(data.Get(unix.NFTA_BITWISE_MASK).Get(unix.NFTA_DATA_VALUE))
@@ -79,7 +84,8 @@ func (s *speller) take(name string, data nft.Attrs) {
 		known = known && data.Get(unix.NFTA_CMP_OP).Number() == unix.NFT_CMP_EQ
 	case "match":
 		match := spellMatch(data.Get(unix.NFTA_MATCH_NAME).Text(), data.Get(unix.NFTA_MATCH_INFO))
-		s.matches, known = append(s.matches, match), match != ""
+		s.matches = append(s.matches, match)
+		known = match != ""
 	case "immediate":
 		var goTo bool
 		s.target, goTo = verdictOf(data)
@@ -127,14 +133,23 @@ func spellMatch(name string, info nft.Attrs) string {
 		}
 	case "addrtype":
 		const source, dest, flags, size = 0, 2, 4, 8 // struct xt_addrtype_info_v1
-		if len(info) == size && field(source) == 0 && field(dest) == 1<<unix.RTN_LOCAL && info[flags:].Number() == 0 {
+		if len(info) != size {
+			return ""
+		}
+		toLocal := field(source) == 0 && field(dest) == 1<<unix.RTN_LOCAL
+		if toLocal && info[flags:].Number() == 0 {
 			return "-m addrtype --dst-type LOCAL"
 		}
 	case "conntrack":
 		const matchFlags, invertFlags, stateMask, size = 146, 148, 150, 162 // struct xt_conntrack_mtinfo3
 		const stateAlone = 1
-		if len(info) >= size && field(matchFlags) == stateAlone && field(invertFlags) == 0 && connStates[field(stateMask)] != "" {
-			return "-m conntrack --ctstate " + connStates[field(stateMask)]
+		if len(info) < size {
+			return ""
+		}
+		onlyState := field(matchFlags) == stateAlone && field(invertFlags) == 0
+		states := connStates[field(stateMask)]
+		if onlyState && states != "" {
+			return "-m conntrack --ctstate " + states
 		}
 	}
 	return ""

@@ -33,15 +33,9 @@ type Stamper struct {
 // nftables generation covers the nft variant's.
 func (s *Stamper) Stamp(ctx context.Context) (uint64, error) {
 	if s.variants == nil {
-		var variants []byte
-		for _, family := range model.Families {
-			c, err := find(ctx, family)
-			if err != nil && !absent(family, err) {
-				return 0, err
-			}
-			variants, s.Legacy = append(variants, c.name+string(c.variant)...), s.Legacy || c.variant == Legacy
+		if err := s.findVariants(ctx); err != nil {
+			return 0, err
 		}
-		s.variants = variants
 	}
 	hash := fnv.New64a()
 	hash.Write(s.variants)
@@ -68,6 +62,20 @@ func (s *Stamper) Stamp(ctx context.Context) (uint64, error) {
 	return hash.Sum64(), nil
 }
 
+func (s *Stamper) findVariants(ctx context.Context) error {
+	var variants []byte
+	for _, family := range model.Families {
+		c, err := find(ctx, family)
+		if err != nil && !absent(family, err) {
+			return err
+		}
+		variants = append(variants, c.name+string(c.variant)...)
+		s.Legacy = s.Legacy || c.variant == Legacy
+	}
+	s.variants = variants
+	return nil
+}
+
 // tableInfo returns the kernel's struct ipt_getinfo: the table's name, the
 // offsets of its built-in chains, its number of rules and its size.
 func tableInfo(domain, level int, table string) ([]byte, error) {
@@ -77,7 +85,8 @@ func tableInfo(domain, level int, table string) ([]byte, error) {
 		return nil, err
 	}
 	defer unix.Close(fd)
-	info, size := make([]byte, infoLen), uint32(infoLen)
+	info := make([]byte, infoLen)
+	size := uint32(infoLen)
 	copy(info[:nameLen-1], table)
 	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), soGetInfo,
 		uintptr(unsafe.Pointer(&info[0])), uintptr(unsafe.Pointer(&size)), 0)

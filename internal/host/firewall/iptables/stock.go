@@ -52,6 +52,7 @@ func stockIn(have Listing, skip func(chain string) bool) []firewall.StockContain
 	return found.Stock
 }
 
+// mappingsIn returns the mappings in the rules of a port chain, and the addresses that they lead to.
 func mappingsIn(rules []string) (mappings []portmap.Mapping, addrs []netip.Addr) {
 	for _, spec := range rules {
 		args := Split(spec)
@@ -97,6 +98,7 @@ func overtaken(have Listing, want model.Rules) (removals []model.Removal) {
 // are still in use, and returns the names of the chains that it deleted.
 func removeContainers(s *script, have Listing, removals []model.Removal, inUse map[string]bool) map[string]bool {
 	gone := map[string]bool{}
+	unforwarded := map[netip.Addr]bool{}
 	for _, r := range removals {
 		remove := func(chain Chain, parent, what string) {
 			if !have.has(chain) || inUse[chain.Name] || gone[chain.Name] {
@@ -114,19 +116,22 @@ func removeContainers(s *script, have Listing, removals []model.Removal, inUse m
 		}
 		remove(masqueradeChain(r.Owner), postrouting.Name, "masquerade rules")
 		for _, addr := range r.Addrs {
-			for _, spec := range stockForwardRules(addr) {
-				if gone[spec] {
-					continue
-				}
-				gone[spec] = true
-				for range have.count(forwardChain, spec) {
-					s.Note(model.Stale, "forward rules of "+addr.String())
-					s.edit("-D", forwardChain, spec)
-				}
+			if !unforwarded[addr] {
+				unforwarded[addr] = true
+				removeStockForwarding(s, have, addr)
 			}
 		}
 	}
 	return gone
+}
+
+func removeStockForwarding(s *script, have Listing, addr netip.Addr) {
+	for _, spec := range stockForwardRules(addr) {
+		for range have.count(forwardChain, spec) {
+			s.Note(model.Stale, "forward rules of "+addr.String())
+			s.edit("-D", forwardChain, spec)
+		}
+	}
 }
 
 // stockForwardRules returns what the stock firewall plugin adds for an address.
@@ -146,7 +151,8 @@ func (l Listing) StockForwarded() (addrs []netip.Addr) {
 			continue
 		}
 		rules := stockForwardRules(source.Addr())
-		if slices.Contains(rules, spec) && !slices.ContainsFunc(rules, func(rule string) bool { return l.count(forwardChain, rule) == 0 }) {
+		isMissing := func(rule string) bool { return l.count(forwardChain, rule) == 0 }
+		if slices.Contains(rules, spec) && !slices.ContainsFunc(rules, isMissing) {
 			addrs = append(addrs, source.Addr())
 		}
 	}

@@ -38,11 +38,14 @@ func (s Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Re
 	for range attempts {
 		latest := Syncer{Thorough: s.Thorough, Admin: report.Admin}
 		rulesets, found, readErr := latest.compare(ctx, want)
-		report.Stock, report.Fault = nil, nil // only the last look counts
+		// For these two, only the last reading counts.
+		report.Stock = nil
+		report.Fault = nil
 		report.Merge(found)
 		report.Admin = found.Admin
 		writeErr := inParallel(rulesets, func(r *ruleset) error { return r.commit(ctx) })
-		if err = errors.Join(readErr, writeErr); writeErr == nil || ctx.Err() != nil {
+		err = errors.Join(readErr, writeErr)
+		if writeErr == nil || ctx.Err() != nil {
 			break
 		}
 	}
@@ -118,10 +121,13 @@ func (r *ruleset) load(ctx context.Context, want model.Rules, admin []model.Admi
 	if err == nil {
 		r.have, err = r.read(ctx, want, admin)
 	}
-	// Asking takes a process, which a rule that has extensions already makes needless.
-	hasExtensions := len(r.have[admitChain].Rules)+len(r.have[guardChain].Rules) > 0
-	if err == nil && (relied || concerns(want, r.family)) && !hasExtensions && r.lacksExtensions(ctx) {
-		r.have, err = nil, fmt.Errorf("%s: %w", r.name, errNoExtensions)
+	// Asking the kernel about extensions takes a process. All of our rules use some, so
+	// there is no need if any is there.
+	mustWrite := relied || concerns(want, r.family)
+	mustAsk := err == nil && mustWrite && !r.have.holdsOurRules()
+	if mustAsk && r.lacksExtensions(ctx) {
+		r.have = nil
+		err = fmt.Errorf("%s: %w", r.name, errNoExtensions)
 	}
 	if r.have.Illegible(dnatChain.Table) {
 		r.hidden, err = r.readHidden(ctx)
@@ -131,6 +137,10 @@ func (r *ruleset) load(ctx context.Context, want model.Rules, admin []model.Admi
 		return context.Cause(ctx)
 	}
 	return err
+}
+
+func (l Listing) holdsOurRules() bool {
+	return len(l[admitChain].Rules)+len(l[guardChain].Rules) > 0
 }
 
 // concerns reports whether a network has accepts in a family, as it does on either

@@ -25,10 +25,10 @@ func (c command) formerRuleset(ctx context.Context, want model.Rules) *ruleset {
 	}
 	former, err := findNamed(ctx, c.family, c.name+"-"+string(variant))
 	if err != nil {
-		return nil // without its program, nobody has switched from it
+		return nil // Without its program, nobody has switched from it.
 	}
-	have, _ := former.read(ctx, leftBehind(want), nil) // doctor reports rules there
-	if len(have[admitChain].Rules)+len(have[guardChain].Rules) == 0 {
+	have, _ := former.read(ctx, leftBehind(want), nil) // If this fails, `doctor` reports the rules there.
+	if !have.holdsOurRules() {
 		return nil
 	}
 	return &ruleset{command: former, have: have}
@@ -51,14 +51,16 @@ func (c command) mayHoldOurs(ctx context.Context, variant Variant) bool {
 // leftBehind returns what the former variant is to hold. It pretends that every network
 // uses the nftables backend, for which iptables holds the accepts and nothing else.
 func leftBehind(want model.Rules) model.Rules {
-	want.Chains, want.Subnets = slices.Clone(want.Chains), slices.Clone(want.Subnets)
+	want.Chains = slices.Clone(want.Chains)
+	want.Subnets = slices.Clone(want.Subnets)
 	for i := range want.Chains {
 		want.Chains[i].Backend = model.NFTables
 	}
 	for i := range want.Subnets {
 		want.Subnets[i].Backend = model.NFTables
 	}
-	want.Removals, want.Unguarded = slices.Clone(want.Removals), slices.Clone(want.Unguarded)
+	want.Removals = slices.Clone(want.Removals)
+	want.Unguarded = slices.Clone(want.Unguarded)
 	for _, p := range want.PortSets {
 		want.Removals = append(want.Removals, model.Removal{Owner: p.Owner})
 	}
