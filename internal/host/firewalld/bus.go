@@ -1,8 +1,3 @@
-// Package firewalld makes a running firewalld match a model.Zoning, over D-Bus.
-//
-// Containers join a zone that exists already, both at run time and permanently, so a
-// reload loses nothing and none is needed. Only the policy behind "ingress": "open"
-// takes one, once, because firewalld cannot create a policy at run time.
 package firewalld
 
 import (
@@ -50,13 +45,13 @@ type bus struct {
 // connect returns a bus that has failed already if there is no connection.
 func connect(ctx context.Context) (b *bus, disconnect func()) {
 	life, disconnect := context.WithCancel(ctx)
-	b = &bus{ctx: ctx}
 	slow := time.AfterFunc(callTime, disconnect)
 	defer slow.Stop()
-	if b.conn, b.err = dbus.ConnectSystemBus(dbus.WithContext(life)); b.err != nil {
-		b.err = fmt.Errorf("cannot reach firewalld on the system D-Bus: %w", b.err)
+	conn, err := dbus.ConnectSystemBus(dbus.WithContext(life))
+	if err != nil {
+		err = fmt.Errorf("cannot reach firewalld on the system D-Bus: %w", err)
 	}
-	return b, disconnect
+	return &bus{ctx: ctx, conn: conn, err: err}, disconnect
 }
 
 // try calls a method, whose name is relative to the service's. It never has the bus

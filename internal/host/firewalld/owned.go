@@ -18,8 +18,8 @@ import (
 // while there is something.
 const OwnedFile = "/var/lib/nomad-bridge-cni/firewalld.json"
 
-// owned is the content of ClaimsFile. A claim is stored before what it names is
-// made, and dropped after that is gone, so that none is lost in a crash.
+// owned is the content of OwnedFile. An entry is stored before what it names is
+// made, and dropped after that is gone, so that a crash makes us forget nothing.
 type owned struct {
 	Bindings []ownedBinding `json:"bindings,omitempty"`
 	Policy   bool           `json:"policy,omitempty"`
@@ -31,25 +31,25 @@ type ownedBinding struct {
 	Serves netip.Prefix `json:"serves"`
 }
 
-func loadOwned() (c owned, err error) {
+func loadOwned() (o owned, err error) {
 	data, err := os.ReadFile(OwnedFile)
 	if errors.Is(err, fs.ErrNotExist) {
-		return c, nil
+		return o, nil
 	}
 	if err == nil {
-		err = json.Unmarshal(data, &c)
+		err = json.Unmarshal(data, &o)
 	}
 	if err != nil {
-		return c, fmt.Errorf("read %s: %w; restore it, or delete it to leave the zones' present members to the operator", OwnedFile, err)
+		return o, fmt.Errorf("read %s: %w; restore it, or delete it to leave the zones' present members to the operator", OwnedFile, err)
 	}
-	return c, nil
+	return o, nil
 }
 
-func (c owned) store() error {
+func (o owned) store() error {
 	dir := filepath.Dir(OwnedFile)
-	if len(c.Bindings) == 0 && !c.Policy {
+	if len(o.Bindings) == 0 && !o.Policy {
 		if err := os.Remove(OwnedFile); !errors.Is(err, fs.ErrNotExist) {
-			_ = os.Remove(dir) // it stays if anything else is in it
+			_ = os.Remove(dir) // The folder stays if anything else is in it.
 			return err
 		}
 		return nil
@@ -57,7 +57,7 @@ func (c owned) store() error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	return files.Locked{Suffix: ".tmp", Sync: true}.Write(OwnedFile, config.Marshal(c))
+	return files.Locked{Suffix: ".tmp", Sync: true}.Write(OwnedFile, config.Marshal(o))
 }
 
 // OwnsAnything reports whether firewalld's configuration may hold anything of ours.

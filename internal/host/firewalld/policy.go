@@ -20,14 +20,18 @@ type settings map[string]dbus.Variant
 
 const rulesKey = "rich_rules"
 
-func newPolicy() settings {
+const policyDescription = `Admits routed clients to container networks with "ingress": "open", ` +
+	`and neighbours on other hosts to networks that span them. nomad-bridge-cni rewrites its rules.`
+
+func newPolicy(rules []string) settings {
 	return settings{
-		"description":   dbus.MakeVariant(`Admits routed clients to container networks with "ingress": "open", and neighbours on other hosts to networks that span them. nomad-bridge-cni rewrites its rules.`),
+		"description":   dbus.MakeVariant(policyDescription),
 		"ingress_zones": dbus.MakeVariant([]string{"ANY"}),
 		"egress_zones":  dbus.MakeVariant([]string{"ANY"}),
 		"target":        dbus.MakeVariant("CONTINUE"),
 		// The operator's policies come first.
 		"priority": dbus.MakeVariant(int32(math.MaxInt16)),
+		rulesKey:   dbus.MakeVariant(rules),
 	}
 }
 
@@ -35,13 +39,14 @@ func newPolicy() settings {
 func acceptRules(want model.Zoning) []string {
 	rules := []string{}
 	accept := func(source string, subnet netip.Prefix) {
-		rules = append(rules, fmt.Sprintf(`rule family="ipv%d" %sdestination address="%s" accept`, model.FamilyOf(subnet.Addr()), source, subnet))
+		family := model.FamilyOf(subnet.Addr())
+		rules = append(rules, fmt.Sprintf(`rule family="ipv%d" %sdestination address="%s" accept`, family, source, subnet))
 	}
 	for _, subnet := range want.Open {
 		accept("", subnet)
 	}
-	for _, r := range want.Spans {
-		accept(fmt.Sprintf(`source address="%s" `, r.Whole), r.Own)
+	for _, span := range want.Spans {
+		accept(fmt.Sprintf(`source address="%s" `, span.Whole), span.Own)
 	}
 	return rules
 }
@@ -71,33 +76,44 @@ func describePolicy(state string, in configuration) string {
 // no second reload is ever needed.
 func (r *run) syncPolicy(rules []string) {
 	if len(rules) == 0 && !r.owned.Policy {
-		return // and firewalld may be too old to know of policies
+		return // Nothing is asked of firewalld, which may be too old to know of policies.
 	}
-	if !r.owned.Policy && !r.DryRun && r.err == nil {
+	if !r.owned.Policy && r.mayWrite() {
 		r.owned.Policy = true
 		r.err = r.owned.store()
 	}
-	switch path := r.storedPolicy(); {
-	case path == "" && len(rules) > 0:
-		r.change(describePolicy("is missing from", permanent), func() error {
-			policy := newPolicy()
-			policy[rulesKey] = dbus.MakeVariant(rules)
-			return r.do(configPath, "config.addPolicy", PolicyName, policy)
-		})
-	case path != "" && !ask[settings](r.bus, path, "config.policy.getSettings").hasRules(rules):
-		r.change(describePolicy("does not admit just the open subnets in", permanent), func() error {
-			return r.do(path, "config.policy.update", settings{rulesKey: dbus.MakeVariant(rules)})
-		})
-	}
+	r.setPermanentRules(rules)
 	if r.policyLoaded() {
 		r.setRunningRules(rules)
-	} else if len(rules) > 0 && (r.DryRun || r.storedPolicy() != "") {
+		return
+	}
+	// A reload helps only if firewalld has taken the permanent policy.
+	if len(rules) > 0 && (r.DryRun || r.storedPolicy() != "") {
 		r.change(describePolicy("is missing from", running), func() error { return r.Reload(r.ctx, r.reload) })
 	}
 }
 
+func (r *run) setPermanentRules(rules []string) {
+	path := r.storedPolicy()
+	if path == "" {
+		if len(rules) > 0 {
+			r.change(describePolicy("is missing from", permanent), func() error {
+				return r.do(configPath, "config.addPolicy", PolicyName, newPolicy(rules))
+			})
+		}
+		return
+	}
+	have := ask[settings](r.bus, path, "config.policy.getSettings")
+	if !have.hasRules(rules) {
+		r.change(describePolicy("does not admit just the open subnets in", permanent), func() error {
+			return r.do(path, "config.policy.update", settings{rulesKey: dbus.MakeVariant(rules)})
+		})
+	}
+}
+
 func (r *run) setRunningRules(rules []string) {
-	if !ask[settings](r.bus, mainPath, "policy.getPolicySettings", PolicyName).hasRules(rules) {
+	have := ask[settings](r.bus, mainPath, "policy.getPolicySettings", PolicyName)
+	if !have.hasRules(rules) {
 		r.change(describePolicy("does not admit just the open subnets in", running), func() error {
 			return r.do(mainPath, "policy.setPolicySettings", PolicyName, settings{rulesKey: dbus.MakeVariant(rules)})
 		})
@@ -116,7 +132,7 @@ func (r *run) removePolicy() {
 	if path := r.storedPolicy(); path != "" {
 		r.change(describePolicy("is no longer needed in", permanent), func() error { return r.do(path, "config.policy.remove") })
 	}
-	if r.err == nil && r.refused == nil && !r.DryRun {
+	if r.mayWrite() && r.refused == nil {
 		r.owned.Policy = false
 		r.refused = r.owned.store()
 	}

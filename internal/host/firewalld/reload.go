@@ -34,7 +34,8 @@ func (b *bus) reload() error {
 	for _, kind := range objectKinds {
 		before = append(before, kind.read(b))
 	}
-	entries, direct := b.ipsetEntries(), b.directItems()
+	entries := b.ipsetEntries()
+	direct := b.directItems()
 	err := b.try(reloadTime, mainPath, "reload").Err
 	if err != nil {
 		return err
@@ -44,7 +45,7 @@ func (b *bus) reload() error {
 		// A link or source must leave one zone before it can join another. Docker puts its
 		// own back meanwhile, which can make a first try fail.
 		_ = kind.restore(b, before[i], common)
-		if kind.restore(b, before[i], earlier) != nil {
+		if firstErr := kind.restore(b, before[i], earlier); firstErr != nil {
 			err = errors.Join(err, kind.restore(b, before[i], earlier))
 		}
 	}
@@ -58,7 +59,8 @@ func (b *bus) ipsetEntries() map[string][]string {
 	all := map[string][]string{}
 	for _, name := range ask[[]string](b, mainPath, "ipset.getIPSets") {
 		var entries []string
-		if b.try(callTime, mainPath, "ipset.getEntries", name).Store(&entries) == nil { // else the kernel has not taken the set
+		// This fails for a set that the kernel has not taken.
+		if err := b.try(callTime, mainPath, "ipset.getEntries", name).Store(&entries); err == nil {
 			all[name] = entries
 		}
 	}
@@ -82,7 +84,7 @@ func (b *bus) directItems() map[string][][]any {
 	all := map[string][][]any{}
 	for _, kind := range directKinds {
 		var items [][]any
-		_ = b.try(callTime, mainPath, "direct.getAll"+kind+"s").Store(&items) // the interface is deprecated, and may go
+		_ = b.try(callTime, mainPath, "direct.getAll"+kind+"s").Store(&items) // The interface is deprecated, and may go.
 		all[kind] = items
 	}
 	return all
@@ -106,17 +108,21 @@ func (b *bus) restoreDirect(before map[string][][]any) (err error) {
 	return err
 }
 
-// choice returns the items that a list is to have.
+// choice returns the items that a list is to have. D-Bus gives them as strings or as tuples
+// of strings, depending on the list.
 type choice func(before, now []any) []any
 
+// earlier chooses the items from before the reload.
 func earlier(before, _ []any) []any { return before }
 
+// common chooses the items that the list had before and has now, so it only removes.
 func common(before, now []any) []any {
 	return slices.DeleteFunc(slices.Clone(now), func(item any) bool {
 		return !slices.ContainsFunc(before, func(o any) bool { return reflect.DeepEqual(item, o) })
 	})
 }
 
+// restore sets the lists of each zone or policy that existed before, as choose says.
 func (o objects) restore(b *bus, before map[string]settings, choose choice) (err error) {
 	for name, now := range o.read(b) {
 		if old, existed := before[name]; existed {
@@ -131,12 +137,15 @@ func (o objects) restore(b *bus, before map[string]settings, choose choice) (err
 // editsOf returns the switches and lists to set. The other settings cannot be changed
 // at run time.
 func editsOf(before, now settings, choose choice) settings {
-	all, edits := maps.Clone(now), settings{}
+	edits := settings{}
+	all := maps.Clone(now)
 	maps.Copy(all, before)
 	for key, sample := range all {
 		if _, isSwitch := sample.Value().(bool); isSwitch {
-			if on := before[key].Value() == true; on != (now[key].Value() == true) {
-				edits[key] = dbus.MakeVariant(on)
+			wasOn, _ := before[key].Value().(bool)
+			isOn, _ := now[key].Value().(bool)
+			if wasOn != isOn {
+				edits[key] = dbus.MakeVariant(wasOn)
 			}
 			continue
 		}

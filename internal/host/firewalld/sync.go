@@ -44,22 +44,26 @@ func (s Syncer) Reset(ctx context.Context) ([]model.Drift, error) {
 type run struct {
 	Syncer
 	*bus
-	owned   owned
-	drift   []model.Drift
+	owned owned
+	drift []model.Drift
+	// refused holds the failures that leave the bus usable.
 	refused error
 }
 
 func (s Syncer) run(ctx context.Context, work func(*run)) ([]model.Drift, error) {
-	claims, err := loadOwned()
+	owned, err := loadOwned()
 	if err != nil {
 		return nil, err
 	}
 	b, disconnect := connect(ctx)
 	defer disconnect()
-	r := &run{Syncer: s, bus: b, owned: claims}
+	r := &run{Syncer: s, bus: b, owned: owned}
 	work(r)
 	return r.drift, errors.Join(r.refused, r.err)
 }
+
+// mayWrite reports whether this is no dry run, and every question so far has been answered.
+func (r *run) mayWrite() bool { return !r.DryRun && r.err == nil }
 
 // change notes a difference and mends it, unless an answer that it rests on is missing.
 func (r *run) change(what string, mend func() error) {
@@ -70,7 +74,9 @@ func (r *run) change(what string, mend func() error) {
 	if r.DryRun {
 		return
 	}
-	if err := mend(); !errors.Is(err, r.err) {
+	err := mend()
+	// An error that has failed the bus is in r.err already.
+	if !errors.Is(err, r.err) {
 		r.refused = errors.Join(r.refused, err)
 	}
 }

@@ -31,10 +31,12 @@ func (b binding) describe(state string) string {
 	return fmt.Sprintf("%s %s %s zone %s in firewalld's %s configuration", strings.ToLower(string(b.Kind)), b.Name, state, b.Zone, b.In)
 }
 
+// bindingsOf returns a member's binding at run time and then, unless it is one container's
+// address, its permanent one.
 func bindingsOf(m model.ZoneMember) []binding {
 	now := binding{running, m.Zone, source, m.Prefix.String()}
 	if m.By == model.ByLink {
-		now.Kind, now.Name = link, m.Link
+		now = binding{running, m.Zone, link, m.Link}
 	}
 	if m.By == model.ByAddress {
 		return []binding{now}
@@ -48,54 +50,72 @@ func (r *run) syncBindings(want model.Zoning) {
 	for _, m := range want.Members {
 		wanted = append(wanted, bindingsOf(m)...)
 	}
-	zones := zones{bus: r.bus, known: map[binding]string{}}
+	z := zones{bus: r.bus, known: map[binding]string{}}
 	if len(wanted)+len(want.Departed)+len(r.owned.Bindings) > 0 {
-		zones.active = ask[map[string]map[string][]string](r.bus, mainPath, "zone.getActiveZones")
+		z.active = ask[map[string]map[string][]string](r.bus, mainPath, "zone.getActiveZones")
 	}
-	for _, c := range slices.Clone(r.owned.Bindings) {
-		switch {
-		case zones.of(c.binding) != c.Zone: // the operator has moved or removed it
-			if r.err == nil && !r.DryRun {
-				r.refused = errors.Join(r.refused, r.disown(c))
-			}
-		case !slices.Contains(wanted, c.binding) && (c.Serves.IsSingleIP() || r.Vacant(c.Serves)):
-			r.change(c.describe("is no longer needed in"), func() error {
-				if err := r.edit("remove", c.binding); err != nil {
-					return err
-				}
-				return r.disown(c)
-			})
-			zones.set(c.binding, "")
-		}
-	}
+	r.removeUnwanted(z, wanted)
 	for _, m := range want.Departed {
-		if b := bindingsOf(m)[0]; zones.of(b) == b.Zone {
+		b := bindingsOf(m)[0]
+		if z.of(b) == b.Zone {
 			r.change(b.describe("is no longer needed in"), func() error { return r.edit("remove", b) })
 		}
 	}
 	for _, m := range want.Members {
-		if zones.placedElsewhere(m) {
+		r.addMissing(z, m)
+	}
+}
+
+// removeUnwanted removes the bindings that we own, and that neither are wanted nor may serve
+// a container whose record is lost.
+func (r *run) removeUnwanted(z zones, wanted []binding) {
+	for _, b := range slices.Clone(r.owned.Bindings) {
+		if z.of(b.binding) != b.Zone {
+			// The operator has moved or removed it, so it is no longer ours.
+			if r.mayWrite() {
+				r.refused = errors.Join(r.refused, r.disown(b))
+			}
 			continue
 		}
-		for _, b := range bindingsOf(m) {
-			if zones.of(b) == "" {
-				r.change(b.describe("is missing from"), func() error { return r.bind(ownedBinding{b, m.Prefix}) })
-				zones.set(b, b.Zone)
-			}
+		if slices.Contains(wanted, b.binding) {
+			continue
+		}
+		if b.Serves.IsSingleIP() || r.Vacant(b.Serves) {
+			r.change(b.describe("is no longer needed in"), func() error { return r.unbind(b) })
+			z.set(b.binding, "")
 		}
 	}
 }
 
-func (r *run) bind(c ownedBinding) error {
-	r.owned.Bindings = append(r.owned.Bindings, c)
+func (r *run) addMissing(z zones, m model.ZoneMember) {
+	if z.placedElsewhere(m) {
+		return
+	}
+	for _, b := range bindingsOf(m) {
+		if z.of(b) == "" {
+			r.change(b.describe("is missing from"), func() error { return r.bind(ownedBinding{b, m.Prefix}) })
+			z.set(b, b.Zone)
+		}
+	}
+}
+
+func (r *run) bind(b ownedBinding) error {
+	r.owned.Bindings = append(r.owned.Bindings, b)
 	if err := r.owned.store(); err != nil {
 		return err
 	}
-	return r.edit("add", c.binding)
+	return r.edit("add", b.binding)
 }
 
-func (r *run) disown(c ownedBinding) error {
-	r.owned.Bindings = slices.DeleteFunc(r.owned.Bindings, func(o ownedBinding) bool { return o == c })
+func (r *run) unbind(b ownedBinding) error {
+	if err := r.edit("remove", b.binding); err != nil {
+		return err
+	}
+	return r.disown(b)
+}
+
+func (r *run) disown(b ownedBinding) error {
+	r.owned.Bindings = slices.DeleteFunc(r.owned.Bindings, func(o ownedBinding) bool { return o == b })
 	return r.owned.store()
 }
 
@@ -126,12 +146,15 @@ func (z zones) set(b binding, zone string) {
 	z.known[b] = zone
 }
 
-// of returns the zone that has b's member in b's scope, or "".
+// of returns the zone that has b's member in b's configuration, or "".
 func (z zones) of(b binding) string {
 	b.Zone = ""
-	if _, known := z.known[b]; !known && b.In == permanent {
+	if zone, known := z.known[b]; known {
+		return zone
+	}
+	if b.In == permanent {
 		z.known[b] = ask[string](z.bus, configPath, "config.getZoneOf"+string(b.Kind), b.Name)
-	} else if !known {
+	} else {
 		z.known[b] = z.activeZoneOf(b)
 	}
 	return z.known[b]
@@ -144,7 +167,8 @@ func (z zones) activeZoneOf(b binding) (found string) {
 				return zone
 			}
 			// A link's name may end in a wildcard. By itself, that stands for the default zone.
-			if stem, wild := strings.CutSuffix(name, "+"); wild && stem != "" && strings.HasPrefix(b.Name, stem) {
+			stem, wild := strings.CutSuffix(name, "+")
+			if wild && stem != "" && strings.HasPrefix(b.Name, stem) {
 				found = max(found, zone)
 			}
 		}

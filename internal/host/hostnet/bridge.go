@@ -10,9 +10,12 @@ import (
 
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
 )
 
+// thisBoot identifies the boot and the host's network namespace.
 var thisBoot = sync.OnceValue(func() string {
 	id, _ := files.ReadRaw("/proc/sys/kernel/random/boot_id")
 	return fmt.Sprintf("%s%d ", id, rtnl.HostInode())
@@ -32,26 +35,43 @@ func (s *syncer) bridge(want model.Bridge) {
 	if link == nil {
 		return
 	}
-	if !Ours(link) && want.MAC == StableMAC(want.Name) {
-		s.replaced[want.Name] = want
-	}
 	settings := rtnl.SettingsOf(link.Index)
 	if Ours(link) {
-		if ipv6 := anyIPv6(want.Gateways); !settings.QuietIPv6 || (ipv6 && !settings.IPv6) {
+		ipv6 := anyIPv6(want.Gateways)
+		lacksIPv6 := ipv6 && !settings.IPv6
+		if !settings.QuietIPv6 || lacksIPv6 {
 			s.quietIPv6(link, ipv6)
 		}
-		if link.MTU != want.MTU {
-			s.change(model.LinkDrift, fmt.Sprintf("%s has MTU %d, not %d", link.Name, link.MTU, want.MTU), func() error {
-				return netlink.LinkSetMTU(rtnl.Device(link.Index), want.MTU)
-			})
-		}
+		s.mtu(link, want.MTU)
+	} else if want.MAC == StableMAC(want.Name) {
+		s.replaced[want.Name] = want
 	}
 	s.up(link)
-	if have, err := rtnl.Host.UsableAddrs(link.Index); !s.fail(want.Name, err) {
-		s.assign(link, have, want.Gateways)
-	}
+	s.assign(link, want.Gateways)
 	if want.Localnet && !settings.RouteLocalnet {
 		s.sysctl(localnet(want.Name), "1")
+	}
+}
+
+func (s *syncer) mtu(link *model.Link, want int) {
+	if link.MTU != want {
+		what := fmt.Sprintf("%s has MTU %d, not %d", link.Name, link.MTU, want)
+		s.change(model.LinkDrift, what, func() error { return netlink.LinkSetMTU(rtnl.Device(link.Index), want) })
+	}
+}
+
+// filter brings the traffic between a bridge's ports to the host's forward chains.
+func (s *syncer) filter(bridge string) {
+	if sysctl.BridgeNetfilter.State() != sysctl.Present {
+		s.fail("bridge "+bridge, fmt.Errorf("filtering its traffic needs the kernel module br_netfilter, "+
+			"which is not loaded; run `%s init`", config.PluginName))
+	}
+	if rtnl.CallsNetfilter(bridge) {
+		return
+	}
+	if index := s.index(bridge); index != 0 {
+		what := bridge + " has nf_call_iptables, nf_call_ip6tables or no_linklocal_learn off"
+		s.change(model.SysctlDrift, what, func() error { return rtnl.SetCallsNetfilter(index, true) })
 	}
 }
 
@@ -72,13 +92,15 @@ func (s *syncer) restoreMAC(name string) error {
 	return nil
 }
 
-func createBridge(b model.Bridge) (err error) {
+func createBridge(b model.Bridge) error {
+	mac, err := net.ParseMAC(b.MAC)
+	if err != nil {
+		return err
+	}
 	bridge := &netlink.Bridge{LinkAttrs: netlink.NewLinkAttrs()}
 	bridge.Name = b.Name
 	// A bridge without a MAC of its own borrows its ports', which come and go.
-	if bridge.HardwareAddr, err = net.ParseMAC(b.MAC); err != nil {
-		return err
-	}
+	bridge.HardwareAddr = mac
 	if b.VLANFiltering {
 		bridge.VlanFiltering = &b.VLANFiltering
 	}
@@ -86,8 +108,11 @@ func createBridge(b model.Bridge) (err error) {
 		return err
 	}
 	// An MTU given at creation would last only until the last port leaves.
-	if err := netlink.LinkSetMTU(bridge, b.MTU); err != nil || !b.Promisc {
+	if err := netlink.LinkSetMTU(bridge, b.MTU); err != nil {
 		return err
 	}
-	return netlink.SetPromiscOn(bridge)
+	if b.Promisc {
+		return netlink.SetPromiscOn(bridge)
+	}
+	return nil
 }

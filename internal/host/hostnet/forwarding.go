@@ -14,11 +14,19 @@ import (
 // forwarding turns on the host-wide switches. These are the only sysctls that do not go
 // with a link of ours, so it notes what they were.
 func (s *syncer) forwarding(want model.Links) {
-	if want.Forward4 && !Forwards(model.IPv4) && !leftToDocker(want) {
-		s.hostSysctl(sysctl.Forward4, "1")
-	}
-	if want.Forward6 && !Forwards(model.IPv6) && s.keepRouterAdvertisements() && !leftToDocker(want) {
-		s.hostSysctl(sysctl.Forward6, "1")
+	for _, family := range model.Families {
+		if !asksForForwarding(want, family) || Forwards(family) {
+			continue
+		}
+		if family == model.IPv6 {
+			if err := s.keepRouterAdvertisements(); err != nil {
+				s.fail("list links", err)
+				continue
+			}
+		}
+		if weTurnOn(want, family) {
+			s.hostSysctl(ForwardingSwitch(family), "1")
+		}
 	}
 }
 
@@ -40,11 +48,20 @@ func Forwards(family model.Family) bool {
 
 // NeedsForwarding reports whether Apply, or a delegate after it, sees to it that a family is forwarded.
 func NeedsForwarding(want model.Links, family model.Family) bool {
-	asked := want.Forward4
+	delegateTurnsOn := want.DelegateForwards && !want.Idle
+	return weTurnOn(want, family) || delegateTurnsOn
+}
+
+// weTurnOn reports whether Apply turns a family's switch on, if it is off.
+func weTurnOn(want model.Links, family model.Family) bool {
+	return asksForForwarding(want, family) && !leftToDocker(want)
+}
+
+func asksForForwarding(want model.Links, family model.Family) bool {
 	if family == model.IPv6 {
-		asked = want.Forward6
+		return want.Forward6
 	}
-	return (asked && !leftToDocker(want)) || (want.DelegateForwards && !want.Idle)
+	return want.Forward4
 }
 
 // leftToDocker reports whether forwarding is to stay off for now. Docker makes DROP the
@@ -59,24 +76,28 @@ func leftToDocker(want model.Links) bool {
 	return daemonErr == nil || socketErr == nil
 }
 
-// keepRouterAdvertisements prepares for IPv6 forwarding. When that is turned on, the
-// kernel drops the default routes that router advertisements gave to links with
-// accept_ra=1, and ignores further ones. A value of 2 keeps those links as they were.
-func (s *syncer) keepRouterAdvertisements() (ok bool) {
+// keepRouterAdvertisements prepares for IPv6 forwarding, whether we turn that on or Docker
+// does. The kernel then drops the default routes that router advertisements gave to links
+// with accept_ra=1, and ignores further ones. A value of 2 keeps those links as they were.
+func (s *syncer) keepRouterAdvertisements() error {
 	links, err := rtnl.Host.Links()
 	for _, link := range links {
+		if link.Name == "lo" || link.Master != 0 {
+			continue
+		}
 		acceptRA := sysctl.IPv6(link.Name, "accept_ra")
 		forwarding, _ := sysctl.IPv6(link.Name, "forwarding").Get()
-		if isOn(acceptRA) && forwarding == "0" && link.Name != "lo" && link.Master == 0 {
+		if isOn(acceptRA) && forwarding == "0" {
 			s.hostSysctl(acceptRA, "2")
 		}
 	}
-	return !s.fail("list links", err)
+	return err
 }
 
 func (s *syncer) hostSysctl(key sysctl.Key, want string) {
 	before, _ := key.Get()
-	if s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) }) {
+	changed := s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) })
+	if changed {
 		s.Switched = append(s.Switched, model.Switched{Key: string(key), From: before, To: want})
 	}
 }

@@ -18,6 +18,7 @@ var ipvlanModes = map[string]netlink.IPVlanMode{
 	"l3s": netlink.IPVLAN_MODE_L3S,
 }
 
+// hostLink syncs the link through which the host reaches a macvlan or ipvlan network's containers.
 func (s *syncer) hostLink(want model.HostLink) {
 	link := s.ensure(want.Kind, want.Name, func() error { return createHostLink(want) })
 	if link == nil {
@@ -35,9 +36,7 @@ func (s *syncer) hostLink(want model.HostLink) {
 		s.sysctl(localnet(want.Name), "1")
 	}
 	s.up(link)
-	if have, err := rtnl.Host.UsableAddrs(link.Index); !s.fail(want.Name, err) {
-		s.assign(link, have, addrs)
-	}
+	s.assign(link, addrs)
 }
 
 func createHostLink(h model.HostLink) error {
@@ -49,11 +48,14 @@ func createHostLink(h model.HostLink) error {
 		return fmt.Errorf("its parent %s is missing", h.Parent)
 	}
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.ParentIndex, attrs.MTU = h.Name, parent.Index, h.MTU
+	attrs.Name = h.Name
+	attrs.ParentIndex = parent.Index
+	attrs.MTU = h.MTU
 	if h.Kind == "ipvlan" {
 		return netlink.LinkAdd(&netlink.IPVlan{LinkAttrs: attrs, Mode: ipvlanModes[h.Mode]})
 	}
-	if attrs.HardwareAddr, err = net.ParseMAC(StableMAC(h.Name)); err != nil {
+	attrs.HardwareAddr, err = net.ParseMAC(StableMAC(h.Name))
+	if err != nil {
 		return err
 	}
 	return netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: netlink.MACVLAN_MODE_BRIDGE})

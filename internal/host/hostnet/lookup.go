@@ -32,6 +32,15 @@ func BridgesWithin(subnet netip.Prefix) (bridges []*model.Link, err error) {
 	return bridges, err
 }
 
+// Addrs returns all of the host's own addresses.
+func Addrs() (addrs []netip.Addr, err error) {
+	all, err := rtnl.Host.Addrs(0)
+	for _, a := range all {
+		addrs = append(addrs, a.Addr())
+	}
+	return addrs, err
+}
+
 // IsLocal reports whether addr is one of the host's own.
 func IsLocal(addr netip.Addr) bool {
 	routes, err := netlink.RouteGet(addr.AsSlice())

@@ -39,7 +39,7 @@ func OccupantOf(pool model.Pool, r model.Range) (*Occupant, error) {
 		return nil, err
 	}
 	for _, a := range addrs {
-		// Overlays give their device an address of the node's subnet that no container gets.
+		// An overlay such as flannel gives its device an address of the subnet that no container gets.
 		spare := a.IsSingleIP() && (a.Addr() == r.Gateway || a.Addr() == r.Subnet.Addr())
 		if !r.Subnet.Contains(a.Addr()) || spare {
 			continue
@@ -74,7 +74,8 @@ func routerIn(subnet netip.Prefix, except string) (*Occupant, error) {
 	var hops []hop
 	note := func(gateway net.IP, link int) {
 		addr, _ := netip.AddrFromSlice(gateway)
-		if h := (hop{addr.Unmap(), link}); subnet.Contains(h.addr) && !slices.Contains(hops, h) {
+		h := hop{addr.Unmap(), link}
+		if subnet.Contains(h.addr) && !slices.Contains(hops, h) {
 			hops = append(hops, h)
 		}
 	}
@@ -113,9 +114,12 @@ func HasGateway(pool model.Pool, r model.Range) (bool, error) {
 		if a.Addr() != r.Gateway {
 			return false
 		}
-		link, _ := rtnl.Host.LinkAt(a.Link) // it has gone meanwhile
-		if link == nil || pool.Link == "" {
-			return link != nil && link.Kind == "veth" && a.IsSingleIP()
+		link, _ := rtnl.Host.LinkAt(a.Link) // It fails if the link has gone meanwhile.
+		if link == nil {
+			return false
+		}
+		if pool.Link == "" {
+			return link.Kind == "veth" && a.IsSingleIP()
 		}
 		return link.Name == pool.Link && a.Bits() == r.Subnet.Bits()
 	}), err

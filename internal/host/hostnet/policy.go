@@ -2,48 +2,12 @@ package hostnet
 
 import (
 	"errors"
-	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/linux/rtnl"
-	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 )
-
-// filter brings a bridge's own traffic to the host's forward chains.
-func (s *syncer) filter(bridge string) {
-	if sysctl.BridgeNetfilter.State() != sysctl.Present {
-		s.fail("bridge "+bridge, errors.New("filtering its traffic needs the kernel module br_netfilter, which is not loaded; run `"+config.PluginName+" init`"))
-	}
-	if !rtnl.CallsNetfilter(bridge) && s.index(bridge) != 0 {
-		s.change(model.SysctlDrift, bridge+" has nf_call_iptables, nf_call_ip6tables or no_linklocal_learn off", func() error { return rtnl.SetCallsNetfilter(s.index(bridge), true) })
-	}
-}
-
-// claimFilters claims our own bridges, and the others on which it is we who turn
-// br_netfilter on.
-func (c *ownership) claimFilters(old, want []string) {
-	for _, name := range want {
-		if link := c.link(name); link == nil || Ours(link) || slices.Contains(old, name) || !rtnl.CallsNetfilter(name) {
-			c.Filtered = append(c.Filtered, name)
-		}
-	}
-	for _, name := range old {
-		if !slices.Contains(want, name) && rtnl.CallsNetfilter(name) {
-			c.Filtered, c.unused.Filtered = append(c.Filtered, name), append(c.unused.Filtered, name)
-		}
-	}
-}
-
-// Addrs returns all of the host's own addresses.
-func Addrs() (addrs []netip.Addr, err error) {
-	all, err := rtnl.Host.Addrs(0)
-	for _, a := range all {
-		addrs = append(addrs, a.Addr())
-	}
-	return addrs, err
-}
 
 // ContainersIn returns the containers on a scope's links, other than those in namespaces
 // that are known. It fails if a bridge has a port that a policy would cut off.

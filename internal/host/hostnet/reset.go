@@ -14,7 +14,7 @@ import (
 type Inventory struct {
 	// Occupied names the bridges of ours that containers are on.
 	Occupied []string
-	// Unused is what to undo if there is none.
+	// Unused is what to undo if no bridge is occupied.
 	Unused model.Unused
 	// Kept says which bridges stay, and why.
 	Kept []string
@@ -22,31 +22,38 @@ type Inventory struct {
 	Router string
 }
 
-// TakeInventory knows our links by themselves, so it finds those whose records are lost.
-func TakeInventory(claims model.Owned) (inv Inventory, err error) {
+// TakeInventory recognises our links by their MACs and names, so it also finds those that
+// owned does not list because their records are lost.
+func TakeInventory(owned model.Owned) (inv Inventory, err error) {
 	links, err := rtnl.Host.Links()
 	for _, link := range links {
-		claim := findBridge(claims.Bridges, link.Name)
+		ownedBridge := findBridge(owned.Bridges, link.Name)
+		ownedLocalnet := slices.Contains(owned.Localnet, link.Name)
+		isHostLink := (link.Kind == "macvlan" || link.Kind == "ipvlan") && strings.HasPrefix(link.Name, model.HostLinkPrefix)
 		switch {
 		case link.Kind == "bridge" && Ours(&link):
 			inv.addBridge(link, links)
-		case (link.Kind == "macvlan" || link.Kind == "ipvlan") && strings.HasPrefix(link.Name, model.HostLinkPrefix):
+		case isHostLink:
 			inv.Unused.Links = append(inv.Unused.Links, link.Name)
-		case claim != nil:
-			inv.keep(link.Name, "which this plugin did not create", claim.Localnet || slices.Contains(claims.Localnet, link.Name))
-		case slices.Contains(claims.Localnet, link.Name):
+		case ownedBridge != nil:
+			inv.keep(link.Name, "which this plugin did not create", ownedBridge.Localnet || ownedLocalnet)
+		case ownedLocalnet:
 			inv.Unused.Localnet = append(inv.Unused.Localnet, link.Name)
 		}
-		if slices.Contains(claims.Filtered, link.Name) && !slices.Contains(inv.Unused.Links, link.Name) {
+		if slices.Contains(inv.Unused.Links, link.Name) {
+			continue
+		}
+		if slices.Contains(owned.Filtered, link.Name) {
 			inv.Unused.Filtered = append(inv.Unused.Filtered, link.Name)
 		}
-		if slices.Contains([]string{"bridge", "tun", "wireguard"}, link.Kind) && !slices.Contains(inv.Unused.Links, link.Name) {
+		if slices.Contains([]string{"bridge", "tun", "wireguard"}, link.Kind) {
 			inv.Router = link.Name
 		}
 	}
 	return inv, err
 }
 
+// addBridge sorts a bridge of ours by its ports, which are among links.
 func (inv *Inventory) addBridge(bridge model.Link, links []model.Link) {
 	var gateways []string
 	foreign := ""
@@ -56,7 +63,7 @@ func (inv *Inventory) addBridge(bridge model.Link, links []model.Link) {
 		}
 		peer := slices.IndexFunc(links, func(l model.Link) bool { return l.Index == port.Parent })
 		switch {
-		case port.Kind == "veth" && port.ParentNS != model.NoNSID:
+		case leadsToContainer(port):
 			inv.Occupied = append(inv.Occupied, bridge.Name)
 			return
 		case port.Kind == "veth" && peer >= 0 && strings.HasPrefix(links[peer].Name, bridge.Name+"."): // a VLAN's gateway
@@ -65,7 +72,8 @@ func (inv *Inventory) addBridge(bridge model.Link, links []model.Link) {
 			foreign = port.Name
 		}
 	}
-	if inv.Unused.Links = append(inv.Unused.Links, gateways...); foreign != "" {
+	inv.Unused.Links = append(inv.Unused.Links, gateways...)
+	if foreign != "" {
 		inv.keep(bridge.Name, "because someone has made "+foreign+" a port of it", true)
 	} else {
 		inv.Unused.Links = append(inv.Unused.Links, bridge.Name)
@@ -73,7 +81,8 @@ func (inv *Inventory) addBridge(bridge model.Link, links []model.Link) {
 }
 
 func (inv *Inventory) keep(bridge, why string, ourLocalnet bool) {
-	if inv.Kept = append(inv.Kept, "bridge "+bridge+", "+why); ourLocalnet {
+	inv.Kept = append(inv.Kept, "bridge "+bridge+", "+why)
+	if ourLocalnet {
 		inv.Unused.Localnet = append(inv.Unused.Localnet, bridge)
 	}
 }
@@ -81,7 +90,7 @@ func (inv *Inventory) keep(bridge, why string, ourLocalnet bool) {
 // SwitchBack undoes changes of sysctls, last first, except those that someone has
 // changed again. With dryRun it only says what it would do.
 func SwitchBack(switched []model.Switched, dryRun bool) Report {
-	s := syncer{Report: Report{Errs: map[string]error{}}, dryRun: dryRun}
+	s := newSyncer(dryRun)
 	for _, change := range slices.Backward(switched) {
 		key := sysctl.Key(change.Key)
 		if now, _ := key.Get(); now == change.To {

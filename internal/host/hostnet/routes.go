@@ -29,7 +29,8 @@ func MainRoutes() ([]MainRoute, error) {
 	links := map[int]*model.Link{}
 	for _, route := range table {
 		if route.Link != 0 && links[route.Link] == nil {
-			if links[route.Link], err = rtnl.Host.LinkAt(route.Link); err != nil {
+			links[route.Link], err = rtnl.Host.LinkAt(route.Link)
+			if err != nil {
 				return nil, err
 			}
 		}
@@ -46,7 +47,7 @@ func LinkTo(addr netip.Addr) *model.Link {
 	if err != nil || len(routes) == 0 {
 		return nil
 	}
-	link, _ := rtnl.Host.LinkAt(routes[0].LinkIndex) // it has gone meanwhile
+	link, _ := rtnl.Host.LinkAt(routes[0].LinkIndex) // It fails if the link has gone meanwhile.
 	return link
 }
 

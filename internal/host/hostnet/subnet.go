@@ -15,8 +15,12 @@ import (
 // subnetRoutes restores the routes that the kernel added with a bridge's gateways. It
 // leaves alone a bridge of the operator's, one in a VRF, and one with no container.
 func (s *syncer) subnetRoutes(want model.Bridge) {
-	link, _ := rtnl.Host.LinkNamed(want.Name) // bridge has reported a failure
-	if link == nil || !Ours(link) || link.Master != 0 || !link.Running {
+	link, _ := rtnl.Host.LinkNamed(want.Name) // If this fails, the sync of the bridge has said so.
+	if link == nil || !Ours(link) {
+		return
+	}
+	inVRF := link.Master != 0
+	if inVRF || !link.Running {
 		return
 	}
 	have, _ := rtnl.Host.UsableAddrs(link.Index)
@@ -25,23 +29,29 @@ func (s *syncer) subnetRoutes(want model.Bridge) {
 			continue
 		}
 		routed, err := hasRoute(gateway, link.Index)
-		if s.fail(want.Name, err) || routed {
-			continue
+		if err != nil {
+			s.fail(want.Name, err)
+		} else if !routed {
+			what := fmt.Sprintf("the route to %s through %s is missing", gateway.Masked(), want.Name)
+			s.change(model.LinkDrift, what, func() error { return addSubnetRoute(gateway, link.Index) })
 		}
-		s.change(model.LinkDrift, fmt.Sprintf("the route to %s through %s is missing", gateway.Masked(), want.Name), func() error {
-			route := &netlink.Route{LinkIndex: link.Index, Dst: model.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL}
-			if gateway.Addr().Is4() {
-				route.Scope, route.Src = netlink.SCOPE_LINK, gateway.Addr().AsSlice()
-			} else {
-				route.Priority = 256 // the kernel's own metric
-			}
-			return existsIsFine(netlink.RouteAppend(route))
-		})
 	}
 }
 
-// hasRoute reads the table, which may be large, only if a neighbour of the gateway is
-// routed elsewhere.
+// addSubnetRoute adds the route just as the kernel does with an address.
+func addSubnetRoute(gateway netip.Prefix, index int) error {
+	route := &netlink.Route{LinkIndex: index, Dst: model.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL}
+	if gateway.Addr().Is4() {
+		route.Scope = netlink.SCOPE_LINK
+		route.Src = gateway.Addr().AsSlice()
+	} else {
+		route.Priority = 256
+	}
+	return existsIsFine(netlink.RouteAppend(route))
+}
+
+// hasRoute reports whether the gateway's subnet is routed to a link. It reads the table,
+// which may be large, only if a neighbour of the gateway is routed elsewhere.
 func hasRoute(gateway netip.Prefix, index int) (bool, error) {
 	neighbour := gateway.Addr().Next()
 	if !gateway.Contains(neighbour.Next()) {

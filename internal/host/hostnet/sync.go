@@ -1,4 +1,3 @@
-// Package hostnet makes the host's own links match a model.Links.
 package hostnet
 
 import (
@@ -25,12 +24,13 @@ type Report struct {
 }
 
 // Diff reports what Apply would change, and changes nothing.
-func Diff(want model.Links) Report { return (&syncer{dryRun: true}).sync(want) }
+func Diff(want model.Links) Report { return newSyncer(true).sync(want) }
 
 // Apply makes the host match want, and goes on past errors. It removes only what
 // want lists as unused.
-func Apply(want model.Links) Report { return (&syncer{}).sync(want) }
+func Apply(want model.Links) Report { return newSyncer(false).sync(want) }
 
+// syncer is one pass over the host's links.
 type syncer struct {
 	Report
 	dryRun bool
@@ -44,12 +44,22 @@ type syncer struct {
 	rejoined map[string]bool
 }
 
+func newSyncer(dryRun bool) *syncer {
+	return &syncer{
+		Report:   Report{Errs: map[string]error{}},
+		dryRun:   dryRun,
+		indexes:  map[string]int{},
+		replaced: map[string]model.Bridge{},
+		rejoined: map[string]bool{},
+	}
+}
+
 func (s *syncer) sync(want model.Links) Report {
-	s.Errs, s.indexes, s.replaced, s.rejoined = map[string]error{}, map[string]int{}, map[string]model.Bridge{}, map[string]bool{}
 	s.removeUnused(want.Unused)
 	for _, bridge := range want.Bridges {
 		s.subject = bridge.Name
-		if s.bridge(bridge); slices.Contains(want.Filtered, bridge.Name) {
+		s.bridge(bridge)
+		if slices.Contains(want.Filtered, bridge.Name) {
 			s.filter(bridge.Name)
 		}
 		if want.SubnetRoutes {
@@ -69,7 +79,8 @@ func (s *syncer) sync(want model.Links) Report {
 		_ = announceBridge(s.index(name))
 	}
 	for _, name := range want.Localnet {
-		if s.subject = name; s.index(name) != 0 {
+		s.subject = name
+		if s.index(name) != 0 {
 			s.sysctl(localnet(name), "1")
 		}
 	}
@@ -85,14 +96,19 @@ func (s *syncer) sync(want model.Links) Report {
 // change notes a difference and mends it. It reports whether it is now mended.
 func (s *syncer) change(kind model.DriftKind, what string, mend func() error) bool {
 	s.Drift = append(s.Drift, model.Drift{Kind: kind, What: what})
-	return !s.dryRun && !s.fail(what, mend())
+	if s.dryRun {
+		return false
+	}
+	if err := mend(); err != nil {
+		s.fail(what, err)
+		return false
+	}
+	return true
 }
 
-func (s *syncer) fail(what string, err error) bool {
-	if err != nil {
-		s.Errs[s.subject] = errors.Join(s.Errs[s.subject], fmt.Errorf("%s: %w", what, err))
-	}
-	return err != nil
+// fail files an error under the link in hand.
+func (s *syncer) fail(what string, err error) {
+	s.Errs[s.subject] = errors.Join(s.Errs[s.subject], fmt.Errorf("%s: %w", what, err))
 }
 
 // ensure returns the link, which it creates if need be, or nil.
@@ -100,21 +116,24 @@ func (s *syncer) ensure(kind, name string, create func() error) *model.Link {
 	what := kind + " " + name
 	link, err := rtnl.Host.LinkNamed(name)
 	if link == nil && err == nil {
-		if !s.change(model.LinkDrift, what+" is missing", func() error { return existsIsFine(create()) }) {
+		created := s.change(model.LinkDrift, what+" is missing", func() error { return existsIsFine(create()) })
+		if !created {
 			return nil
 		}
-		if link, err = rtnl.Host.LinkNamed(name); link == nil && err == nil {
-			err = errors.New("deleted as soon as it was made")
-		}
+		link, err = rtnl.Host.LinkNamed(name)
 	}
-	if err == nil && link.Kind != kind {
-		err = fmt.Errorf("the name belongs to a %s link; choose another name", link.Kind)
+	switch {
+	case err != nil:
+		s.fail(what, err)
+	case link == nil:
+		s.fail(what, errors.New("deleted as soon as it was made"))
+	case link.Kind != kind:
+		s.fail(what, fmt.Errorf("the name belongs to a %s link; choose another name", link.Kind))
+	default:
+		s.indexes[name] = link.Index
+		return link
 	}
-	if s.fail(what, err) {
-		return nil
-	}
-	s.indexes[name] = link.Index
-	return link
+	return nil
 }
 
 // index returns a link's index, or 0.
@@ -142,7 +161,12 @@ func (s *syncer) up(link *model.Link) {
 
 // assign gives the link the addresses that it lacks. They skip duplicate
 // address detection, so that they work at once.
-func (s *syncer) assign(link *model.Link, have, want []netip.Prefix) {
+func (s *syncer) assign(link *model.Link, want []netip.Prefix) {
+	have, err := rtnl.Host.UsableAddrs(link.Index)
+	if err != nil {
+		s.fail(link.Name, err)
+		return
+	}
 	for _, addr := range want {
 		if slices.Contains(have, addr) {
 			continue
@@ -161,7 +185,7 @@ func (s *syncer) assign(link *model.Link, have, want []netip.Prefix) {
 // containers, and its link-local address is ready at once.
 func (s *syncer) quietIPv6(link *model.Link, wanted bool) {
 	if _, err := sysctl.IPv6(link.Name, "accept_ra").Get(); err != nil {
-		return // no IPv6 here
+		return // The host has no IPv6.
 	}
 	s.sysctl(sysctl.IPv6(link.Name, "accept_ra"), "0")
 	s.sysctl(sysctl.IPv6(link.Name, "accept_dad"), "0")

@@ -31,9 +31,8 @@ func ObserveTransit(family model.Family) (model.Transit, error) {
 	}
 	transit := model.Transit{Family: family}
 	for _, link := range links {
-		forGuests := link.Kind == "bridge" && (Ours(&link) || guestBridge().MatchString(link.Name))
-		hostSide := strings.HasPrefix(link.Name, model.HostLinkPrefix)
-		if link.Name == "lo" || bridges[link.Master] || forGuests || hostSide || containerLink().MatchString(link.Name) {
+		isPort := bridges[link.Master]
+		if link.Name == "lo" || isPort || isForGuests(&link) {
 			continue
 		}
 		transit.Links = append(transit.Links, link.Name)
@@ -45,6 +44,14 @@ func ObserveTransit(family model.Family) (model.Transit, error) {
 		}
 	}
 	return transit, err
+}
+
+// isForGuests reports whether a link leads to containers or VMs.
+func isForGuests(link *model.Link) bool {
+	if link.Kind == "bridge" && (Ours(link) || guestBridge().MatchString(link.Name)) {
+		return true
+	}
+	return strings.HasPrefix(link.Name, model.HostLinkPrefix) || containerLink().MatchString(link.Name)
 }
 
 // ownSwitch names the sysctl that forwards one link's packets while the host-wide one is off.

@@ -11,15 +11,16 @@ import (
 
 func (s *syncer) veth(want model.Veth) {
 	link, err := rtnl.Host.LinkAt(want.Index)
-	// A veth cannot lose one end alone, so a missing port is a dead container.
-	if s.fail(want.Name, err) || link == nil || link.Kind != "veth" {
+	if err != nil {
+		s.fail(want.Name, err)
 		return
 	}
-	if bridge := s.index(want.Bridge); want.Bridge != "" && (bridge == 0 || link.Master != bridge) {
-		rejoin := func() error { return errors.Join(join(want, bridge), s.restoreMAC(want.Bridge)) }
-		if s.change(model.LinkDrift, link.Name+" is not a port of "+want.Bridge, rejoin) {
-			s.rejoined[want.Bridge] = true
-		}
+	// A veth cannot lose one end alone, so a missing port is a dead container.
+	if link == nil || link.Kind != "veth" {
+		return
+	}
+	if want.Bridge != "" {
+		s.port(link, want)
 	}
 	s.up(link)
 	if want.Localnet {
@@ -27,6 +28,21 @@ func (s *syncer) veth(want model.Veth) {
 	}
 }
 
+// port puts a veth back on its bridge if it has left it.
+func (s *syncer) port(link *model.Link, want model.Veth) {
+	bridge := s.index(want.Bridge)
+	if bridge != 0 && link.Master == bridge {
+		return
+	}
+	rejoined := s.change(model.LinkDrift, link.Name+" is not a port of "+want.Bridge, func() error {
+		return errors.Join(join(want, bridge), s.restoreMAC(want.Bridge))
+	})
+	if rejoined {
+		s.rejoined[want.Bridge] = true
+	}
+}
+
+// join makes a veth a port of the bridge with that index, with the settings that it had.
 func join(p model.Veth, bridge int) error {
 	link := rtnl.Device(p.Index)
 	if bridge == 0 {
@@ -49,10 +65,15 @@ func join(p model.Veth, bridge int) error {
 func (s *syncer) route(want model.Route) {
 	what := "the route to " + want.To.String() + " through " + want.Link
 	link, err := rtnl.Host.LinkNamed(want.Link)
-	if s.fail(what, err) || link == nil {
+	if err != nil {
+		s.fail(what, err)
 		return
 	}
-	if have, err := netlink.RouteGet(want.To.AsSlice()); err == nil && len(have) > 0 && have[0].LinkIndex == link.Index {
+	if link == nil {
+		return
+	}
+	have, err := netlink.RouteGet(want.To.AsSlice())
+	if err == nil && len(have) > 0 && have[0].LinkIndex == link.Index {
 		return
 	}
 	s.change(model.LinkDrift, what+" is missing", func() error {
@@ -69,6 +90,7 @@ func (s *syncer) route(want model.Route) {
 	})
 }
 
+// through returns the route to one container's address on a link.
 func through(r model.Route, link *model.Link) *netlink.Route {
 	return &netlink.Route{LinkIndex: link.Index, Dst: model.IPNet(model.HostPrefix(r.To)), Scope: netlink.SCOPE_LINK}
 }
