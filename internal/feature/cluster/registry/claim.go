@@ -21,20 +21,21 @@ func (e TakenError) Error() string {
 	return fmt.Sprintf("subnet %s belongs to node %q at %s", e.Holder.Subnets[0], e.Holder.Name, e.Holder.Addrs[0].Addr())
 }
 
-// Index returns that of the variable of these subnets, as it was last seen.
+// Index returns the index that the variable of these subnets had when it was last seen.
 func (d *Directory) Index(subnets []netip.Prefix) uint64 {
 	return d.entries[d.NodePath(subnets[0])].index
 }
 
 // Hold writes a node's variable, and returns its subnets. A node without any gets free ones.
-// They are its own only if there is no error. The caller must then Ring.
+// They are its own only if there is no error. The caller must then call MarkChanged.
 //
 // After a success, no earlier write to that variable can be applied any more.
 func (d *Directory) Hold(ctx context.Context, self model.Node, jobs []model.RemoteContainer) (subnets []netip.Prefix, err error) {
 	for attempt := 0; ; attempt++ {
 		rec := record{Node: self, Jobs: jobs}
 		if self.Subnets == nil {
-			if rec.Subnets, err = d.choose(self.ID, attempt); err != nil {
+			rec.Subnets, err = d.choose(self.ID, attempt)
+			if err != nil {
 				return nil, err
 			}
 		}
@@ -46,17 +47,28 @@ func (d *Directory) Hold(ctx context.Context, self model.Node, jobs []model.Remo
 		case e.holder != nil && e.holder.ID != self.ID:
 			return nil, TakenError{*e.holder}
 		}
-		if err = d.write(ctx, rec); !errors.Is(err, nomad.ErrConflict) {
+		err = d.write(ctx, rec)
+		if !errors.Is(err, nomad.ErrConflict) {
 			return rec.Subnets, err
 		}
 		// The caller must find out whether that was this machine, or a copy of it.
-		if now := d.entries[path].holder; now != nil && now.ID == self.ID && now.Addrs[0] != self.Addrs[0] && (e.holder == nil || now.Addrs[0] != e.holder.Addrs[0]) {
+		now := d.entries[path].holder
+		if wroteFromElsewhere(self, e.holder, now) {
 			return nil, fmt.Errorf("a node with this one's ID has written from %s: %w", now.Addrs[0].Addr(), err)
 		}
 		if err := nomad.Pause(ctx, d.Rand, attempt); err != nil {
 			return nil, fmt.Errorf("other nodes keep claiming the same subnets: %w", err)
 		}
 	}
+}
+
+// wroteFromElsewhere reports whether a variable, whose holder was before and is now, has been
+// written with self's ID from a new address that is not self's.
+func wroteFromElsewhere(self model.Node, before, now *model.Node) bool {
+	if now == nil || now.ID != self.ID || now.Addrs[0] == self.Addrs[0] {
+		return false
+	}
+	return before == nil || now.Addrs[0] != before.Addrs[0]
 }
 
 // write replaces a variable if it is as the directory has it, and otherwise reads it again.
@@ -95,22 +107,25 @@ func (d *Directory) choose(id string, attempt int) ([]netip.Prefix, error) {
 		unused = released[:min(spread, len(released))]
 	}
 	if len(unused) == 0 {
-		return nil, cluster.Problemf(cluster.SubnetProblem, "free that of a node that is gone with `nomad-bridge-agent release`, or widen cluster.ranges",
-			"all %d subnets of %v are taken", d.Slots(), d.Prefixes())
+		const fix = "free that of a node that is gone with `nomad-bridge-agent release`, or widen cluster.ranges"
+		return nil, cluster.Problemf(cluster.SubnetProblem, fix, "all %d subnets of %v are taken", d.Slots(), d.Prefixes())
 	}
 	return unused[d.Rand.IntN(len(unused))], nil
 }
 
-// Release frees a node's subnets, unless another node has them by now, and rings.
+// Release frees a node's subnets, unless another node has them by now, and marks the change.
 func (d *Directory) Release(ctx context.Context, n model.Node) error {
 	for attempt := 0; ; attempt++ {
-		switch e := d.entries[d.NodePath(n.Subnets[0])]; {
+		e := d.entries[d.NodePath(n.Subnets[0])]
+		switch {
 		case e.fault != nil && e.index != 0:
 			return *e.fault
 		case e.holder == nil || e.holder.ID != n.ID:
 			return d.MarkChanged(ctx, n.Subnets[0])
 		}
-		if err := d.write(ctx, record{Node: n, Released: true}); errors.Is(err, nomad.ErrConflict) {
+		// After a write that succeeds, the next round finds no holder.
+		err := d.write(ctx, record{Node: n, Released: true})
+		if errors.Is(err, nomad.ErrConflict) {
 			if err := nomad.Pause(ctx, d.Rand, attempt); err != nil {
 				return fmt.Errorf("node %q keeps writing its variable: %w", n.Name, err)
 			}
@@ -124,7 +139,8 @@ func (d *Directory) Release(ctx context.Context, n model.Node) error {
 // those that do not fit, and says how many they are.
 func ByJob(containers []model.RemoteContainer) (jobs []model.RemoteContainer, omitted int) {
 	const room = nomad.MaxSize - 4<<10 // the rest is for the node itself
-	size, places := 0, map[model.Job]int{}
+	size := 0
+	places := map[model.Job]int{}
 	for _, c := range containers {
 		at, known := places[c.Job]
 		text, _ := json.Marshal(c) // every field can be encoded
@@ -135,8 +151,11 @@ func ByJob(containers []model.RemoteContainer) (jobs []model.RemoteContainer, om
 			omitted++
 			continue
 		}
-		if size += len(text) + 1; !known {
-			at, places[c.Job], jobs = len(jobs), len(jobs), append(jobs, model.RemoteContainer{Job: c.Job})
+		size += len(text) + 1
+		if !known {
+			at = len(jobs)
+			places[c.Job] = at
+			jobs = append(jobs, model.RemoteContainer{Job: c.Job})
 		}
 		jobs[at].Addrs = append(jobs[at].Addrs, c.Addrs...)
 	}

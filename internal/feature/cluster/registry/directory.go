@@ -45,7 +45,7 @@ type Directory struct {
 	Lists map[string]model.PeerContainers
 
 	entries map[string]entry
-	// followed has each bell as it was before its shard was last listed.
+	// followed has the index that each marker had before its shard was last listed.
 	followed Markers
 }
 
@@ -72,7 +72,7 @@ func (d *Directory) Seen() map[netip.Prefix]uint64 {
 	return seen
 }
 
-// Nodes returns all that hold subnets, in their order.
+// Nodes returns all nodes that hold subnets, sorted.
 func (d *Directory) Nodes() (nodes []model.Node) {
 	for _, e := range d.entries {
 		if e.holder != nil {
@@ -112,7 +112,7 @@ func (d *Directory) faulty() (paths []string) {
 	return paths
 }
 
-// Recheck reads the first few faulty variables again, since whoever mends one rings no bell.
+// Recheck reads the first few faulty variables again, since whoever mends one by hand changes no marker.
 func (d *Directory) Recheck(ctx context.Context) error {
 	const most = 20
 	paths := d.faulty()
@@ -127,16 +127,18 @@ func (d *Directory) Recheck(ctx context.Context) error {
 // Refresh lists every node, and reads those that have changed. What it has read stays known after an error.
 func (d *Directory) Refresh(ctx context.Context) error {
 	markers, _, err := d.AwaitMarkers(ctx, 0)
-	if err == nil {
-		err = d.refresh(ctx, d.nodesDir())
+	if err != nil {
+		return err
 	}
-	if delete(markers, callMarker); err == nil {
-		maps.Copy(d.followed, markers)
+	if err := d.refresh(ctx, d.nodesDir()); err != nil {
+		return err
 	}
-	return err
+	delete(markers, callMarker) // A roll call is still to be answered.
+	maps.Copy(d.followed, markers)
+	return nil
 }
 
-// Follow is Refresh for the shards whose markers have index.
+// Follow is Refresh for the shards whose markers have changed.
 func (d *Directory) Follow(ctx context.Context, markers Markers) error {
 	for _, shard := range slices.Sorted(maps.Keys(markers)) {
 		if shard == callMarker || markers[shard] == d.followed[shard] {
@@ -150,6 +152,7 @@ func (d *Directory) Follow(ctx context.Context, markers Markers) error {
 	return nil
 }
 
+// refresh lists the variables below prefix, and reads those whose index has changed.
 func (d *Directory) refresh(ctx context.Context, prefix string) error {
 	listed, err := d.Store.List(ctx, prefix)
 	if err != nil {
@@ -157,7 +160,7 @@ func (d *Directory) refresh(ctx context.Context, prefix string) error {
 	}
 	for path := range d.entries {
 		if _, exists := listed[path]; !exists && strings.HasPrefix(path, prefix) {
-			_ = d.note(path, reading{}) // only a failed read is an error
+			_ = d.note(path, reading{}) // It fails only for a failed read.
 		}
 	}
 	maps.DeleteFunc(listed, func(path string, index uint64) bool { return d.entries[path].index == index })
@@ -198,41 +201,59 @@ func (r Registry) readAll(ctx context.Context, paths []string) []reading {
 	return found
 }
 
+// whileAgentRuns follows the advice to purge a node's variable.
+const whileAgentRuns = "while its node's agent runs, which writes it anew"
+
 // note takes in a reading. It fails only if that says nothing about the variable.
 func (d *Directory) note(path string, found reading) error {
-	const rewritten = "while its node's agent runs, which writes it anew"
 	e := entry{index: found.index, holder: d.entries[path].holder}
-	list := model.PeerContainers{Network: d.Network, Node: found.ID, Subnets: found.Subnets, Containers: found.Jobs}
-	switch format, malformed := errors.AsType[nomad.FormatError](found.err); {
+	format, malformed := errors.AsType[nomad.FormatError](found.err)
+	// A release counts even if the ranges have changed since, so it is not checked further.
+	released := found.Released && len(found.Subnets) > 0 && d.NodePath(found.Subnets[0]) == path
+	switch {
 	case malformed:
-		e.fault = new(unreadable(format, rewritten))
+		e.fault = new(unreadable(format, whileAgentRuns))
 	case found.err != nil:
 		return found.err
 	case found.index == 0 && e.holder == nil:
 		delete(d.entries, path)
 		return nil
 	case found.index == 0:
-		e.fault = new(cluster.Problemf(cluster.VariableProblem, fmt.Sprintf("start the agent there, or if the node is gone, run `nomad-bridge-agent release %s`", e.holder.Subnets[0]),
-			"variable %s of node %q is missing", path, e.holder.Name))
-	case found.Released && len(found.Subnets) > 0 && d.NodePath(found.Subnets[0]) == path: // perhaps in ranges that have changed since
+		e.fault = new(missing(path, *e.holder))
+	case released:
 		delete(d.Lists, path)
 		e.holder = nil
 	default:
-		if err := d.check(path, found.record, list); err != nil {
-			e.fault = new(unusable(path, fmt.Sprintf("is ignored: node %.64q: %.300s", found.Name, err), rewritten))
-		} else if e.holder = new(found.Node); d.Policy {
-			d.Lists[path] = list
-		}
+		d.noteClaim(path, found.record, &e)
 	}
 	d.entries[path] = e
 	return nil
 }
 
+// noteClaim makes a record's node the holder of an entry, unless the record is not valid.
+func (d *Directory) noteClaim(path string, rec record, e *entry) {
+	list := model.PeerContainers{Network: d.Network, Node: rec.ID, Subnets: rec.Subnets, Containers: rec.Jobs}
+	if err := d.check(path, rec, list); err != nil {
+		e.fault = new(unusable(path, fmt.Sprintf("is ignored: node %.64q: %.300s", rec.Name, err), whileAgentRuns))
+		return
+	}
+	e.holder = new(rec.Node)
+	if d.Policy {
+		d.Lists[path] = list
+	}
+}
+
+func missing(path string, holder model.Node) cluster.Problem {
+	fix := fmt.Sprintf("start the agent there, or if the node is gone, run `nomad-bridge-agent release %s`", holder.Subnets[0])
+	return cluster.Problemf(cluster.VariableProblem, fix, "variable %s of node %q is missing", path, holder.Name)
+}
+
 func (r Registry) check(path string, rec record, list model.PeerContainers) error {
 	const longestName = 255
-	switch err := r.CheckNode(rec.Node); {
-	case err != nil:
+	if err := r.CheckNode(rec.Node); err != nil {
 		return err
+	}
+	switch {
 	case r.NodePath(rec.Subnets[0]) != path:
 		return fmt.Errorf("it claims %s, whose variable is another", rec.Subnets[0])
 	case rec.ID == "" || len(rec.ID) > longestName || len(rec.Name) > longestName:

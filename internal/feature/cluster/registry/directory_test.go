@@ -42,9 +42,9 @@ func TestOneChangeCostsThreeRequests(t *testing.T) {
 	hold(t, writer, last, []model.RemoteContainer{{Addrs: []netip.Addr{model.GatewayOf(last.Subnets[0]).Next()}}})
 
 	store.Requests.Store(0)
-	bells, _, err := reader.AwaitMarkers(t.Context(), 0)
+	markers, _, err := reader.AwaitMarkers(t.Context(), 0)
 	must(t, err)
-	must(t, reader.Follow(t.Context(), bells))
+	must(t, reader.Follow(t.Context(), markers))
 	if store.Requests.Load() != 3 || len(reader.Lists) != 1 {
 		t.Errorf("%d requests have brought %d lists", store.Requests.Load(), len(reader.Lists))
 	}

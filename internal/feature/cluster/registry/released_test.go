@@ -71,7 +71,7 @@ func TestReleasedVariablesAreReadWhole(t *testing.T) {
 }
 
 // Nodes are upgraded one by one, so the release goes on reading what this code writes, and
-// waits on the same bells.
+// waits on the same markers.
 func TestReleasedNodesAreRewrittenUnchanged(t *testing.T) {
 	for _, fixture := range []string{"cluster", "cluster-policy"} {
 		d, store := releasedCluster(t, fixture)
@@ -79,7 +79,7 @@ func TestReleasedNodesAreRewrittenUnchanged(t *testing.T) {
 		if len(nodes) != 2 {
 			t.Fatalf("%s: got the nodes %v", fixture, nodes)
 		}
-		for i, paths := range []struct{ node, bell string }{
+		for i, paths := range []struct{ node, marker string }{
 			{"nomad-bridge-cni/mesh/nodes/00/10-64-0-0", "nomad-bridge-cni/mesh/bells/00"},
 			{"nomad-bridge-cni/mesh/nodes/01/10-64-1-0", "nomad-bridge-cni/mesh/bells/01"},
 		} {
@@ -89,8 +89,8 @@ func TestReleasedNodesAreRewrittenUnchanged(t *testing.T) {
 			if after.Index == before.Index || after.Items["version"] != before.Items["version"] || after.Items["data"] != before.Items["data"] {
 				t.Errorf("%s: %s:\n got %v\nwant %v", fixture, paths.node, after, before)
 			}
-			if store.Latest(paths.bell).Index < after.Index {
-				t.Errorf("%s: %s has not rung", fixture, paths.bell)
+			if store.Latest(paths.marker).Index < after.Index {
+				t.Errorf("%s: %s has not changed", fixture, paths.marker)
 			}
 		}
 	}
@@ -106,10 +106,10 @@ func TestReleasedClaimsDecideNewOnes(t *testing.T) {
 
 func TestReleasedRollCallIsAnswered(t *testing.T) {
 	d, store := releasedCluster(t, "cluster")
-	bells, _, err := d.AwaitMarkers(t.Context(), 0)
+	markers, _, err := d.AwaitMarkers(t.Context(), 0)
 	must(t, err)
 	before := store.Index
-	must(t, d.Answer(t.Context(), bells, netip.MustParsePrefix("10.64.1.0/24")))
+	must(t, d.Answer(t.Context(), markers, netip.MustParsePrefix("10.64.1.0/24")))
 	if answer := store.Latest("nomad-bridge-cni/mesh/answers/10-64-1-0"); answer.Index <= before {
 		t.Errorf("the answer is still %v", answer)
 	}

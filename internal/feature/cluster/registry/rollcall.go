@@ -18,8 +18,10 @@ import (
 
 const (
 	callMarker = "call"
-	// callKey lists the first subnets of the nodes that are to answer, or is everyone.
-	callKey, everyone = "nodes", "*"
+	// callKey is the item that lists the first subnets of the nodes that are to answer.
+	callKey = "nodes"
+	// everyone stands in for a list that would be too long.
+	everyone = "*"
 	// callTime is how long an agent gets to answer.
 	callTime = 4 * time.Second
 )
@@ -35,14 +37,17 @@ func (r Registry) answerPath(subnet netip.Prefix) string {
 func (r Registry) Call(ctx context.Context, nodes []model.Node) (silent []model.Node, err error) {
 	const look, repeat = 100 * time.Millisecond, time.Second
 	silent = slices.Clone(nodes)
-	var first uint64
-	for start, calledAt := time.Now(), (time.Time{}); len(silent) > 0 && time.Since(start) < callTime; {
+	var first uint64 // The index of the first call. An answer counts if its own is higher.
+	var calledAt time.Time
+	start := time.Now()
+	for len(silent) > 0 && time.Since(start) < callTime {
 		if time.Since(calledAt) >= repeat {
 			index, err := r.touch(ctx, r.markersDir()+callMarker, map[string]string{callKey: namesOf(silent)})
 			if err != nil {
 				return nil, err
 			}
-			first, calledAt = cmp.Or(first, index), time.Now()
+			first = cmp.Or(first, index)
+			calledAt = time.Now()
 		}
 		if !pace.Sleep(ctx, look) {
 			return nil, context.Cause(ctx)
@@ -68,14 +73,15 @@ func namesOf(nodes []model.Node) string {
 	return strings.Join(names, " ")
 }
 
-// Answer tells a caller that the agent of the node with this first subnet runs, if the bells
-// have a new call for it.
+// Answer tells a caller that the agent of the node with this first subnet runs, if the markers
+// show a new call for it.
 func (d *Directory) Answer(ctx context.Context, markers Markers, subnet netip.Prefix) error {
 	if markers[callMarker] == d.followed[callMarker] {
 		return nil
 	}
 	call, err := d.Store.Read(ctx, d.markersDir()+callMarker)
-	if called := call.Items[callKey]; called == everyone || slices.Contains(strings.Fields(called), subnet.String()) {
+	called := call.Items[callKey]
+	if called == everyone || slices.Contains(strings.Fields(called), subnet.String()) {
 		_, err = d.touch(ctx, d.answerPath(subnet), map[string]string{})
 	}
 	if err == nil {

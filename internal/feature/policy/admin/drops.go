@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
@@ -36,7 +37,7 @@ func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
 	if err != nil {
 		return nil, err
 	}
-	age := map[netip.Addr]time.Duration{}
+	age := ages{}
 	for _, rec := range contents.In(model.Attached) {
 		for _, addr := range rec.Addrs() {
 			age[addr] = ledger.Now() - rec.Order
@@ -49,15 +50,12 @@ func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
 			return nil, err
 		}
 		for _, f := range flows {
-			// A packet from before a container's start was its predecessor's.
-			name := func(addr netip.Addr) string {
-				const tick = 20 * time.Millisecond // the kernel's clock is that coarse
-				if since, runs := age[addr]; d.Vacant(addr) || (runs && since+tick < f.Age) {
-					return ""
-				}
-				return d.At(addr).String()
+			drop := Drop{
+				File: d.File, Mode: d.Mode(),
+				From: age.nameAt(d, f.From, f.Age), FromAddr: f.From,
+				To: age.nameAt(d, f.To, f.Age), ToAddr: f.To,
+				Port: f.Port.String(), Packets: f.Packets, Seconds: int(f.Age.Seconds()),
 			}
-			drop := Drop{d.File, d.Mode(), name(f.From), f.From, name(f.To), f.To, f.Port.String(), f.Packets, int(f.Age.Seconds()), ""}
 			if drop.From != "" && drop.To != "" {
 				drop.Reason = d.JudgeHere(f.From, f.To, f.Port).Denial(d.Text)
 			}
@@ -65,7 +63,23 @@ func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
 		}
 	}
 	slices.SortFunc(drops, func(a, b Drop) int {
-		return cmp.Or(cmp.Compare(a.Seconds, b.Seconds), a.FromAddr.Compare(b.FromAddr), a.ToAddr.Compare(b.ToAddr), cmp.Compare(a.Port, b.Port))
+		return cmp.Or(cmp.Compare(a.Seconds, b.Seconds),
+			a.FromAddr.Compare(b.FromAddr), a.ToAddr.Compare(b.ToAddr), cmp.Compare(a.Port, b.Port))
 	})
 	return drops, err
+}
+
+// ages says for how long each running container has had its address.
+type ages map[netip.Addr]time.Duration
+
+// nameAt names whoever had an address some time ago. It returns "" if that was a container
+// that has gone since, whether or not another has the address now.
+func (a ages) nameAt(d *spec.Evaluator, addr netip.Addr, ago time.Duration) string {
+	const tick = 20 * time.Millisecond // The kernel's clock is that coarse.
+	age, runs := a[addr]
+	startedLater := runs && age+tick < ago
+	if d.Vacant(addr) || startedLater {
+		return ""
+	}
+	return d.At(addr).String()
 }

@@ -10,7 +10,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Graph is who may connect to whom.
+// Graph is who may connect to whom under the policy. A network's own settings may close more.
 type Graph struct {
 	// Nodes has every running task group, even one with no path.
 	Nodes []string
@@ -25,7 +25,8 @@ func (v View) Graph() Graph {
 	g := Graph{Paths: v.Paths(jobs, v.Families), index: map[string]int{}}
 	add := func(name string) {
 		if _, known := g.index[name]; !known {
-			g.index[name], g.Nodes = len(g.Nodes), append(g.Nodes, name)
+			g.index[name] = len(g.Nodes)
+			g.Nodes = append(g.Nodes, name)
 		}
 	}
 	for _, p := range g.Paths {
@@ -40,32 +41,49 @@ func (v View) Graph() Graph {
 
 // Mermaid returns a flowchart.
 func (g Graph) Mermaid() string {
-	// Whoever may submit a job chooses its name, and Mermaid reads HTML and Markdown in labels.
-	return g.draw("flowchart LR", "    n%d[%s]", "    n%d -->|%[3]s| n%[2]d", "", func(text string) string {
-		var label strings.Builder
-		for _, r := range text {
-			if unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune(" /.,:-", r) {
-				label.WriteRune(r)
-			} else {
-				fmt.Fprintf(&label, "#%d;", r)
-			}
+	return g.draw(notation{head: "flowchart LR", node: "    n%d[%s]", edge: "    n%d -->|%[3]s| n%[2]d", quote: quoteForMermaid})
+}
+
+// quoteForMermaid escapes all but plain characters. Whoever may submit a job chooses its
+// name, and Mermaid reads HTML and Markdown in labels.
+func quoteForMermaid(text string) string {
+	var label strings.Builder
+	for _, r := range text {
+		if unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune(" /.,:-", r) {
+			label.WriteRune(r)
+		} else {
+			fmt.Fprintf(&label, "#%d;", r)
 		}
-		return `"` + label.String() + `"`
-	})
+	}
+	return `"` + label.String() + `"`
 }
 
 // DOT returns a graph for Graphviz.
 func (g Graph) DOT() string {
-	return g.draw("digraph policy {\n    rankdir=LR;", "    n%d [label=%s];", "    n%d -> n%d [label=%s];", "\n}", strconv.Quote)
+	return g.draw(notation{
+		head:  "digraph policy {\n    rankdir=LR;",
+		node:  "    n%d [label=%s];",
+		edge:  "    n%d -> n%d [label=%s];",
+		tail:  "\n}",
+		quote: strconv.Quote,
+	})
 }
 
-func (g Graph) draw(head, node, edge, tail string, quote func(string) string) string {
-	lines := []string{head}
+// notation is a language for graphs.
+type notation struct {
+	head, tail string
+	// node formats a node's number and label. edge formats two such numbers and a label.
+	node, edge string
+	quote      func(label string) string
+}
+
+func (g Graph) draw(n notation) string {
+	lines := []string{n.head}
 	for i, name := range g.Nodes {
-		lines = append(lines, fmt.Sprintf(node, i, quote(model.Printable(name))))
+		lines = append(lines, fmt.Sprintf(n.node, i, n.quote(model.Printable(name))))
 	}
 	for _, p := range g.Paths {
-		lines = append(lines, fmt.Sprintf(edge, g.index[p.From], g.index[p.To], quote(p.Ports.String())))
+		lines = append(lines, fmt.Sprintf(n.edge, g.index[p.From], g.index[p.To], n.quote(p.Ports.String())))
 	}
-	return strings.Join(lines, "\n") + tail
+	return strings.Join(lines, "\n") + n.tail
 }

@@ -18,16 +18,23 @@ type Evaluator struct {
 	host    []netip.Addr
 }
 
-// In applies the policy to a scope. host lists the host's own addresses.
-func (p *Policy) In(scope model.Domain, host []netip.Addr) *Evaluator {
-	d := &Evaluator{p, scope, map[netip.Addr]*model.Member{}, map[netip.Addr]model.Job{}, map[model.Job]Party{}, slices.Concat(host, scope.Gateways)}
-	for i := range scope.Members {
-		for _, addr := range scope.Members[i].Addrs {
-			d.members[addr] = &scope.Members[i]
+// In applies the policy to a domain. host lists the host's own addresses.
+func (p *Policy) In(domain model.Domain, host []netip.Addr) *Evaluator {
+	d := &Evaluator{
+		Policy:  p,
+		Domain:  domain,
+		members: map[netip.Addr]*model.Member{},
+		remote:  map[netip.Addr]model.Job{},
+		parties: map[model.Job]Party{},
+		host:    slices.Concat(host, domain.Gateways),
+	}
+	for i := range domain.Members {
+		for _, addr := range domain.Members[i].Addrs {
+			d.members[addr] = &domain.Members[i]
 		}
 	}
-	for _, cluster := range scope.Remote {
-		for _, c := range cluster.Containers {
+	for _, network := range domain.Remote {
+		for _, c := range network.Containers {
 			for _, addr := range c.Addrs {
 				d.remote[addr] = c.Job
 			}
@@ -39,8 +46,8 @@ func (p *Policy) In(scope model.Domain, host []netip.Addr) *Evaluator {
 // Member returns the container that has an address, or nil.
 func (d *Evaluator) Member(addr netip.Addr) *model.Member { return d.members[addr] }
 
-// Jobs returns the identity of each container on any node, with every launch counted as its
-// job unless a selector tells them apart.
+// Jobs returns the identity of each container on any node, with every periodic or dispatched
+// launch counted as its job, unless a selector of this policy or of the others tells them apart.
 func (d *Evaluator) Jobs(others ...*Policy) (jobs []model.Job) {
 	var selectors []Selector
 	for _, p := range append(others, d.Policy) {
@@ -51,7 +58,8 @@ func (d *Evaluator) Jobs(others ...*Policy) (jobs []model.Job) {
 	}
 	for _, launch := range d.Running() {
 		job := launch.Root()
-		if job.ID != launch.ID && slices.ContainsFunc(selectors, func(s Selector) bool { return s.Matches(job) != s.Matches(launch) }) {
+		tellsApart := func(s Selector) bool { return s.Matches(job) != s.Matches(launch) }
+		if job.ID != launch.ID && slices.ContainsFunc(selectors, tellsApart) {
 			job = launch
 		}
 		jobs = append(jobs, job)
@@ -61,14 +69,15 @@ func (d *Evaluator) Jobs(others ...*Policy) (jobs []model.Job) {
 
 // At returns whoever has an address.
 func (d *Evaluator) At(addr netip.Addr) Party {
-	r, elsewhere := d.Elsewhere(addr)
-	switch m := d.members[addr]; {
+	span, elsewhere := d.Elsewhere(addr)
+	m := d.members[addr]
+	switch {
 	case m != nil:
 		return d.partyOf(m.Job)
 	case addr.IsLoopback() || slices.Contains(d.host, addr):
 		return Party{Endpoint: Endpoint{Kind: Host}}
 	case elsewhere:
-		return d.remoteAt(r, addr)
+		return d.remoteAt(span, addr)
 	}
 	return Party{Endpoint: Endpoint{Addr: addr}}
 }

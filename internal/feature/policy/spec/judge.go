@@ -9,19 +9,26 @@ import (
 // Party is an endpoint with the rules that limit it.
 type Party struct {
 	Endpoint
+	// isolated means that "isolateNamespaces" applies to it.
 	isolated bool
-	rules    [2][]*Rule
+	// rules holds those that limit each Direction.
+	rules [2][]*Rule
 }
 
 // Party looks up the rules that select an endpoint.
 func (p *Policy) Party(e Endpoint) Party {
 	party := Party{Endpoint: e, isolated: p.IsolateNamespaces && e.Kind == Container && e.Job.Identified()}
+	if e.Kind != Container {
+		return party
+	}
 	for i := range p.Rules {
-		if rule := &p.Rules[i]; e.Kind == Container && rule.Select.Matches(e.Job) {
-			for _, d := range Directions() {
-				if rule.Limits(d) {
-					party.rules[d] = append(party.rules[d], rule)
-				}
+		rule := &p.Rules[i]
+		if !rule.Select.Matches(e.Job) {
+			continue
+		}
+		for _, d := range Directions() {
+			if rule.Limits(d) {
+				party.rules[d] = append(party.rules[d], rule)
 			}
 		}
 	}
@@ -49,7 +56,7 @@ const (
 type Consent struct {
 	Direction Direction
 	Reason    Reason
-	// Rules is the one that has Entry, or else those that limit this end.
+	// Rules holds the rule that has Entry if the reason is Listed, and otherwise all that limit this end.
 	Rules []*Rule
 	Entry *Entry
 }
@@ -57,7 +64,8 @@ type Consent struct {
 // Given reports whether this end agrees.
 func (c Consent) Given() bool { return c.Reason < NotListed }
 
-// consent passes each entry that names the peer to listed, until that returns true.
+// consent returns p's answer to a peer. It passes each entry that names the peer to listed,
+// which says whether the entry has the port in question.
 func (p Party) consent(d Direction, peer Party, listed func(*Entry) bool) Consent {
 	if d == Ingress && peer.Kind == Host {
 		return Consent{Direction: d, Reason: FromHost}
@@ -66,11 +74,12 @@ func (p Party) consent(d Direction, peer Party, listed func(*Entry) bool) Consen
 		return Consent{Direction: d, Reason: Elsewhere}
 	}
 	foreign := d == Ingress && p.isolated && peer.isolated && p.Job.Namespace != peer.Job.Namespace
+	// Only a selector can name a container of another namespace.
+	namesPeer := func(q Peer) bool { return (q.Kind == JobPeer || !foreign) && q.matches(d, peer.Endpoint) }
 	for i, rule := range p.rules[d] {
 		for j := range rule.Entries[d] {
 			entry := &rule.Entries[d][j]
-			named := slices.ContainsFunc(entry.Peers, func(q Peer) bool { return (q.Kind == JobPeer || !foreign) && q.matches(d, peer.Endpoint) })
-			if named && listed(entry) {
+			if slices.ContainsFunc(entry.Peers, namesPeer) && listed(entry) {
 				return Consent{d, Listed, p.rules[d][i : i+1], entry}
 			}
 		}
@@ -101,17 +110,25 @@ func Judge(from, to Party, port Port) Verdict {
 
 // openPorts returns every port that Judge allows.
 func openPorts(from, to Party) Ports {
-	side := func(own Party, d Direction, peer Party) (ports Ports) {
-		if own.consent(d, peer, func(e *Entry) bool { ports = ports.union(e.Ports); return false }).Given() {
-			return AllPorts()
-		}
-		return ports
-	}
-	out := side(from, Egress, to)
+	out := from.consentedPorts(Egress, to)
 	if len(out) == 0 {
 		return nil
 	}
-	return out.without(side(to, Ingress, from).complement())
+	return out.without(to.consentedPorts(Ingress, from).complement())
+}
+
+// consentedPorts returns every port for which p consents to a peer.
+func (p Party) consentedPorts(d Direction, peer Party) Ports {
+	var ports Ports
+	collect := func(e *Entry) bool {
+		ports = ports.union(e.Ports)
+		return false // That keeps consent going through all the entries.
+	}
+	unlimited := p.consent(d, peer, collect).Given()
+	if unlimited {
+		return AllPorts()
+	}
+	return ports
 }
 
 // Explain puts the answer into words. text is the policy's, for the line numbers.
@@ -163,14 +180,18 @@ func (p Party) Admits(port Port, text string) string {
 	for _, rule := range p.rules[Ingress] {
 		limits = append(limits, cite(text, rule, rule.Offset))
 		for _, entry := range rule.Entries[Ingress] {
+			if !entry.Ports.Contains(port) {
+				continue
+			}
 			for _, peer := range entry.Peers {
-				if !entry.Ports.Contains(port) || peer.Kind == HostPeer {
-					continue
-				}
-				if anyone = anyone || peer.Kind == AnyPeer; peer.Kind == JobPeer {
+				switch peer.Kind {
+				case AnyPeer:
+					anyone = true
+				case JobPeer:
 					peers = append(peers, peer.Selector.String())
-				} else if peer.Kind == CIDRPeer {
+				case CIDRPeer:
 					peers = append(peers, peer.CIDR)
+				case HostPeer: // The host may always connect, and is named last.
 				}
 			}
 		}

@@ -29,12 +29,14 @@ func Parse(text string) (*Policy, error) {
 		return nil, err
 	}
 	r := &parser{reader: reader{text: text}, names: map[string]bool{}, selectors: map[Selector]bool{}}
-	if p := r.policy(root); r.err == nil {
-		return p, nil
+	p := r.policy(root)
+	if r.err != nil {
+		return nil, r.err
 	}
-	return nil, r.err
+	return p, nil
 }
 
+// parser builds a Policy. It has seen these names of rules and selectors, and so many items.
 type parser struct {
 	reader
 	names     map[string]bool
@@ -89,8 +91,10 @@ func (r *parser) rule(v *hujson.Value) Rule {
 func (r *parser) each(v *hujson.Value, key string, visit func(*hujson.Value)) {
 	items := r.list(v, key)
 	for i := 0; i < len(items) && r.err == nil; i++ {
-		if r.items++; r.items > MaxItems {
-			r.failf(&items[i], "the file exceeds the limit of %d entries, peers, exceptions and ports; join some with wildcards and ranges", MaxItems)
+		r.items++
+		if r.items > MaxItems {
+			r.failf(&items[i], "the file exceeds the limit of %d entries, peers, exceptions and ports; "+
+				"join some with wildcards and ranges", MaxItems)
 		}
 		visit(&items[i])
 	}
@@ -101,7 +105,8 @@ func (r *parser) selector(v *hujson.Value, f fields) Selector {
 		r.failf(v, `the selector has no "namespace"; name one, or write "*" for all`)
 	}
 	s := Selector{r.string(f.get("namespace"), "namespace"), r.string(f.get("job"), "job"), r.string(f.get("group"), "group")}
-	if r.selectors[s] = true; len(r.selectors) > MaxSelectors {
+	r.selectors[s] = true
+	if len(r.selectors) > MaxSelectors {
 		r.failf(v, "the file exceeds the limit of %d different selectors; join some with wildcards", MaxSelectors)
 	}
 	return s
@@ -119,7 +124,7 @@ func (r *parser) entry(v *hujson.Value, d Direction) Entry {
 		entry.Ports = AllPorts()
 	}
 	r.each(f.get("ports"), "ports", func(v *hujson.Value) { entry.Ports = append(entry.Ports, r.ports(v)...) })
-	entry.Ports = entry.Ports.union(nil)
+	entry.Ports = entry.Ports.union(nil) // That sorts the ranges and joins them.
 	return entry
 }
 
@@ -139,17 +144,23 @@ func (r *parser) ports(v *hujson.Value) Ports {
 func (r *parser) peer(v *hujson.Value) Peer {
 	f := r.object(v, "a peer", "namespace", "job", "group", "cidr", "except", "host")
 	peer := Peer{Offset: Offset(v.StartOffset)}
-	host, cidr, except := f.get("host"), f.get("cidr"), f.get("except")
+	host := f.get("host")
+	cidr := f.get("cidr")
+	except := f.get("except")
+	onlyCIDRKeys := len(f) == 1 || (len(f) == 2 && except != nil)
 	switch {
 	case host != nil && len(f) == 1:
-		if peer.Kind = HostPeer; !r.bool(host, "host") {
+		peer.Kind = HostPeer
+		isTrue := r.bool(host, "host")
+		if !isTrue {
 			r.failf(host, `"host" can only be true; remove the peer`)
 		}
-	case cidr != nil && (len(f) == 1 || (len(f) == 2 && except != nil)):
+	case cidr != nil && onlyCIDRKeys:
 		peer.Kind = CIDRPeer
 		peer.Ranges, peer.CIDR = r.ranges(cidr, except)
 	case host == nil && cidr == nil && except == nil:
-		peer.Kind, peer.Selector = JobPeer, r.selector(v, f)
+		peer.Kind = JobPeer
+		peer.Selector = r.selector(v, f)
 	default:
 		r.failf(v, `a peer is a selector, or a "cidr" with its "except", or "host"; give each a peer of its own`)
 	}
@@ -176,16 +187,18 @@ func (r *parser) ranges(cidr, except *hujson.Value) (ranges []netipx.IPRange, wo
 	return set.Ranges(), strings.Join(parts, " ")
 }
 
+// prefix reads a CIDR or a single address.
 func (r *parser) prefix(v *hujson.Value, key string) netip.Prefix {
 	text := r.string(v, key)
-	prefix, err := netip.ParsePrefix(text)
-	if addr, addrErr := netip.ParseAddr(text); addrErr == nil && addr.Zone() == "" {
-		prefix, err = model.HostPrefix(addr), nil
+	prefix, _ := netip.ParsePrefix(text) // After an error it is not valid.
+	if addr, err := netip.ParseAddr(text); err == nil && addr.Zone() == "" {
+		prefix = model.HostPrefix(addr)
 	}
-	if err != nil || prefix.Addr().Is4In6() {
+	if !prefix.IsValid() || prefix.Addr().Is4In6() {
 		r.failf(v, `%.60q is not a CIDR; write it like "192.0.2.0/24"`, text)
 	} else if prefix != prefix.Masked() {
-		r.failf(v, "%s has bits beyond its length; write %q for the network, or %q for the one address", prefix, prefix.Masked(), prefix.Addr())
+		r.failf(v, "%s has bits beyond its length; write %q for the network, or %q for the one address",
+			prefix, prefix.Masked(), prefix.Addr())
 	}
 	return prefix
 }

@@ -1,5 +1,3 @@
-// Package spec reads a policy file, and says who may connect to whom under it.
-// docs/policy.md describes the file. It does no I/O.
 package spec
 
 import (
@@ -87,19 +85,26 @@ type Peer struct {
 	Ranges []netipx.IPRange
 }
 
-// matches names another node's host only as a client. As a server it would lead on, through
+// matches reports whether the peer names e, in an entry of direction d.
+//
+// It names another node's host only as a client. As a server that host would lead on, through
 // its mapped ports, to containers that the entry does not name.
 func (p *Peer) matches(d Direction, e Endpoint) bool {
+	otherHostAsClient := e.Kind == OtherHost && d == Ingress
 	switch p.Kind {
 	case JobPeer:
 		return e.Kind == Container && p.Selector.Matches(e.Job)
 	case CIDRPeer:
-		return (e.Kind == Outside || (e.Kind == OtherHost && d == Ingress)) && slices.ContainsFunc(p.Ranges, func(r netipx.IPRange) bool { return r.Contains(e.Addr) })
+		return (e.Kind == Outside || otherHostAsClient) && p.contains(e.Addr)
 	case HostPeer:
-		return e.Kind == Host || (e.Kind == OtherHost && d == Ingress)
+		return e.Kind == Host || otherHostAsClient
 	default:
 		return true
 	}
+}
+
+func (p *Peer) contains(addr netip.Addr) bool {
+	return slices.ContainsFunc(p.Ranges, func(r netipx.IPRange) bool { return r.Contains(addr) })
 }
 
 // Selector picks containers by their identity. An empty field matches anything.
@@ -110,6 +115,7 @@ func (s Selector) Matches(job model.Job) bool {
 	if !job.Identified() || !matches(s.Namespace, job.Namespace) || !matches(s.Group, job.Group) {
 		return false
 	}
+	// A periodic or dispatched launch also counts as the job that launched it.
 	for more := true; more; job, more = job.Parent() {
 		if matches(s.Job, job.ID) {
 			return true
@@ -138,7 +144,8 @@ func matches(pattern, name string) bool {
 	name, ok := strings.CutPrefix(name, first)
 	for ok {
 		var part string
-		if part, rest, wild = strings.Cut(rest, "*"); !wild {
+		part, rest, wild = strings.Cut(rest, "*")
+		if !wild {
 			return strings.HasSuffix(name, part)
 		}
 		_, name, ok = strings.Cut(name, part)

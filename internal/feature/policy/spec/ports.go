@@ -121,7 +121,7 @@ func (p Ports) String() string {
 	switch {
 	case p.All():
 		return "any port"
-	case p.Contains(0): // no list in a file has it
+	case p.Contains(0): // No list in a file has port 0, so the set is all ports less such a list.
 		return "any port but " + p.complement().String()
 	}
 	texts := make([]string, len(p))
@@ -143,11 +143,13 @@ func ParsePorts(text string) (ports Ports, err error) {
 	}
 	first, firstErr := strconv.ParseUint(from, 10, 16)
 	last, lastErr := strconv.ParseUint(to, 10, 16)
-	if firstErr != nil || lastErr != nil || first == 0 || last < first {
+	numeric := firstErr == nil && lastErr == nil
+	if !numeric || first == 0 || last < first {
 		return nil, errors.New("is not a port from 1 to 65535, or a rising range of them")
 	}
 	for _, protocol := range PortProtocols() {
-		if strings.EqualFold(name, protocol.String()) || (!named && protocol != SCTP) {
+		implied := !named && protocol != SCTP
+		if implied || strings.EqualFold(name, protocol.String()) {
 			ports = append(ports, PortRange{PortOf(protocol, uint16(first)), PortOf(protocol, uint16(last))})
 		}
 	}

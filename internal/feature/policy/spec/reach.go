@@ -28,48 +28,60 @@ func (p *Policy) Paths(jobs []model.Job, families []model.Family) []Path {
 
 // Gains returns the Paths that p has and other lacks. A nil other has none.
 func (p *Policy) Gains(other *Policy, jobs []model.Job, families []model.Family) (paths []Path) {
-	type node struct {
-		name string
-		// own and other are the node under each policy.
-		own, other Party
-	}
-	nodeOf := func(e Endpoint) node {
-		n := node{name: e.String(), own: p.Party(e)}
-		if other != nil {
-			n.other = other.Party(e)
-		}
-		return n
-	}
-	gained := func(from, to node) Ports {
-		ports := openPorts(from.own, to.own)
-		if other != nil && len(ports) > 0 {
-			return ports.without(openPorts(from.other, to.other))
-		}
-		return ports
-	}
+	c := comparison{own: p, other: other}
 	var containers []node
 	for _, e := range distinct(jobs) {
-		containers = append(containers, nodeOf(e))
+		containers = append(containers, c.nodeOf(e))
 	}
-	host, world := nodeOf(Endpoint{Kind: Host}), slice(families, p, cmp.Or(other, p))
+	servers := slices.Concat(containers, []node{c.nodeOf(Endpoint{Kind: Host})})
+	world := worldOf(families, p, cmp.Or(other, p))
 	for _, job := range containers {
-		for _, to := range slices.Concat(containers, []node{host}) {
-			if ports := gained(job, to); len(ports) > 0 {
+		for _, to := range servers {
+			if ports := c.gained(job, to); len(ports) > 0 {
 				paths = append(paths, Path{job.name, to.name, ports})
 			}
 		}
-		outside := func(addr netip.Addr) node {
-			return node{own: Party{Endpoint: Endpoint{Addr: addr}}, other: Party{Endpoint: Endpoint{Addr: addr}}}
-		}
-		for name, ports := range world.group(func(addr netip.Addr) Ports { return gained(job, outside(addr)) }) {
+		for name, ports := range world.group(func(addr netip.Addr) Ports { return c.gained(job, outsider(addr)) }) {
 			paths = append(paths, Path{job.name, name, ports})
 		}
-		for name, ports := range world.group(func(addr netip.Addr) Ports { return gained(outside(addr), job) }) {
+		for name, ports := range world.group(func(addr netip.Addr) Ports { return c.gained(outsider(addr), job) }) {
 			paths = append(paths, Path{name, job.name, ports})
 		}
 	}
 	slices.SortFunc(paths, func(a, b Path) int { return cmp.Or(cmp.Compare(a.From, b.From), cmp.Compare(a.To, b.To)) })
 	return paths
+}
+
+// comparison is two policies. other may be nil.
+type comparison struct{ own, other *Policy }
+
+// node is an endpoint under each policy of a comparison.
+type node struct {
+	name       string
+	own, other Party
+}
+
+func (c comparison) nodeOf(e Endpoint) node {
+	n := node{name: e.String(), own: c.own.Party(e)}
+	if c.other != nil {
+		n.other = c.other.Party(e)
+	}
+	return n
+}
+
+// outsider returns a machine outside, which no rule selects.
+func outsider(addr netip.Addr) node {
+	party := Party{Endpoint: Endpoint{Addr: addr}}
+	return node{own: party, other: party}
+}
+
+// gained returns the ports that are open under the own policy and not under the other.
+func (c comparison) gained(from, to node) Ports {
+	ports := openPorts(from.own, to.own)
+	if c.other != nil && len(ports) > 0 {
+		return ports.without(openPorts(from.other, to.other))
+	}
+	return ports
 }
 
 // distinct returns one container of each task group.
@@ -84,7 +96,8 @@ func distinct(jobs []model.Job) []Endpoint {
 // world is every address, in ranges within which no policy makes a difference.
 type world []netipx.IPRange
 
-func slice(families []model.Family, policies ...*Policy) (w world) {
+// worldOf cuts the families' addresses wherever a CIDR of the policies begins or ends.
+func worldOf(families []model.Family, policies ...*Policy) (w world) {
 	var starts []netip.Addr
 	for _, p := range policies {
 		p.eachPeer(func(peer Peer) {
@@ -98,7 +111,8 @@ func slice(families []model.Family, policies ...*Policy) (w world) {
 		rest := netipx.RangeOfPrefix(netip.PrefixFrom(family.Unspecified(), 0))
 		for _, start := range starts {
 			if rest.Contains(start) && start != rest.From() {
-				w, rest = append(w, netipx.IPRangeFrom(rest.From(), start.Prev())), netipx.IPRangeFrom(start, rest.To())
+				w = append(w, netipx.IPRangeFrom(rest.From(), start.Prev()))
+				rest = netipx.IPRangeFrom(start, rest.To())
 			}
 		}
 		w = append(w, rest)
@@ -113,7 +127,8 @@ func (w world) group(portsOf func(netip.Addr) Ports) map[string]Ports {
 	for _, r := range w {
 		if open := portsOf(r.From()); len(open) > 0 {
 			key := open.String()
-			members[key], ports[key] = append(members[key], r), open
+			members[key] = append(members[key], r)
+			ports[key] = open
 		}
 	}
 	named := map[string]Ports{}

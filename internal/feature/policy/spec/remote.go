@@ -13,23 +13,30 @@ func (d *Evaluator) isRemote(addr netip.Addr) bool {
 }
 
 // remoteAt returns whoever has an address of another node.
-func (d *Evaluator) remoteAt(r model.Span, addr netip.Addr) Party {
+func (d *Evaluator) remoteAt(span model.Span, addr netip.Addr) Party {
 	if job, known := d.remote[addr]; known {
 		return d.partyOf(job)
 	}
-	if addr == model.GatewayOf(netip.PrefixFrom(addr, r.Own.Bits()).Masked()) {
+	nodeSubnet := netip.PrefixFrom(addr, span.Own.Bits()).Masked()
+	if addr == model.GatewayOf(nodeSubnet) {
 		return Party{Endpoint: Endpoint{Kind: OtherHost, Addr: addr}}
 	}
 	return Party{Endpoint: Endpoint{Kind: Unknown, Addr: addr}, isolated: d.IsolateNamespaces}
 }
 
+// isNode reports whether addr is another node's own address, outside the cluster network.
+func (d *Evaluator) isNode(addr netip.Addr) bool {
+	return slices.ContainsFunc(d.Remote, func(network model.RemoteNetwork) bool { return slices.Contains(network.Nodes, addr) })
+}
+
 // across adds to a verdict what holds only between nodes, whatever the rules say.
 func (d *Evaluator) across(v Verdict, from, to netip.Addr) Verdict {
 	if m := d.members[from]; m != nil {
-		switch r, elsewhere := d.Elsewhere(to); {
-		case elsewhere && !r.Own.Contains(from):
+		span, elsewhere := d.Elsewhere(to)
+		switch {
+		case elsewhere && !span.Own.Contains(from):
 			v[0] = Consent{Direction: Egress, Reason: OtherNetwork}
-		case m.Disputed && (elsewhere || slices.ContainsFunc(d.Remote, func(c model.RemoteNetwork) bool { return slices.Contains(c.Nodes, to) })):
+		case m.Disputed && (elsewhere || d.isNode(to)):
 			v[0] = Consent{Direction: Egress, Reason: Disputed}
 		}
 	}

@@ -55,7 +55,7 @@ func parseJSON(text string) (*hujson.Value, error) {
 		return &root, nil
 	}
 	line, at := 1, 1
-	_, _ = fmt.Sscanf(err.Error(), "hujson: line %d, column %d", &line, &at) // it has the place in no other form
+	_, _ = fmt.Sscanf(err.Error(), "hujson: line %d, column %d", &line, &at) // The error has the place only as text.
 	for _, earlier := range strings.SplitAfter(text+"\n", "\n")[:line-1] {
 		at += len(earlier)
 	}
@@ -96,7 +96,8 @@ func (r *reader) object(v *hujson.Value, what string, keys ...string) fields {
 	f := fields(object.Members)
 	for i := 0; i < len(f) && r.err == nil; i++ {
 		name := f[i].Name.Value.(hujson.Literal)
-		switch key := string(name[1 : len(name)-1]); {
+		key := string(name[1 : len(name)-1])
+		switch {
 		case !slices.Contains(keys, key):
 			r.failf(&f[i].Name, "unknown key %.60q in %s; %s", key, what, suggest(key, keys))
 		case f[:i].get(key) != nil:
@@ -107,7 +108,7 @@ func (r *reader) object(v *hujson.Value, what string, keys ...string) fields {
 }
 
 func suggest(word string, known []string) string {
-	// A wrong direction or plural is too far off, or too near another key, for spelling to tell.
+	// The nearest spelling would not find what these common mistakes mean.
 	meant := map[string]string{"from": "to", "to": "from", "selector": "select", "protocol": "ports"}[word]
 	if !slices.Contains(known, meant) {
 		meant = config.Nearest(word, known)
@@ -164,7 +165,7 @@ func (r *reader) bool(v *hujson.Value, key string) bool {
 	return v != nil && v.Value.Kind() == 't'
 }
 
-// chooses reports whether the value is other, and not the default.
+// chooses reads a key with two values, of which usual is the default. It reports whether the value is other.
 func (r *reader) chooses(v *hujson.Value, key, usual, other string) bool {
 	value := r.string(v, key)
 	if v != nil && value != usual && value != other {

@@ -15,14 +15,16 @@ func (p *Policy) Warnings(text string) (warnings []*Error) {
 		}
 		for _, entry := range slices.Concat(rule.Entries[:]...) {
 			if len(entry.Peers) == 0 || len(entry.Ports) == 0 {
-				warnings = append(warnings, errorAt(text, entry.Offset, "the entry has an empty list, so it allows nothing; leave the key out to mean any"))
+				const message = "the entry has an empty list, so it allows nothing; leave the key out to mean any"
+				warnings = append(warnings, errorAt(text, entry.Offset, message))
 			}
 		}
 	}
 	return warnings
 }
 
-// Unmatched returns a warning for each selector that matches none of the jobs, which run where it says.
+// Unmatched returns a warning for each selector that matches none of the running jobs. where
+// says where those run, such as "on this node".
 func (p *Policy) Unmatched(text string, running []model.Job, where string) (warnings []*Error) {
 	check := func(s Selector, at Offset) {
 		if !slices.ContainsFunc(running, s.Matches) {
