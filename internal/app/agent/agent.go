@@ -158,7 +158,7 @@ func (a *agent) forFeatures() duty.Agent {
 	}
 }
 
-// checkers returns the features that add to doctor and to the metrics.
+// checkers returns the features that add to doctor.
 func (a *agent) checkers() []survey.Checker {
 	return command.Implementing[survey.Checker](a.program.Features)
 }

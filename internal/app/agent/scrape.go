@@ -6,7 +6,9 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/app/metrics"
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model/metric"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -39,5 +41,5 @@ func (m *hostMetrics) measure(ctx context.Context, h *reconcile.Host) {
 		m.err = err
 		return
 	}
-	m.last, m.err = metrics.Host(ctx, h, files, m.checkers())
+	m.last, m.err = metrics.Host(ctx, h, files, command.Implementing[survey.Measurer](m.program.Features))
 }

@@ -98,7 +98,9 @@ func summaryOf(report *doctor.Report) string {
 	if len(report.Findings) > 0 {
 		verdict = command.Count(counts[survey.Error], "error") + " and " + command.Count(counts[survey.Warning], "warning")
 	}
-	return fmt.Sprintf("%s (%s, %s).", verdict, command.Count(report.Conflists, "conflist"), command.Count(report.Running, "running container"))
+	conflists := command.Count(report.Conflists, "conflist")
+	running := command.Count(report.Running, "running container")
+	return fmt.Sprintf("%s (%s, %s).", verdict, conflists, running)
 }
 
 func (a *app) printFeatureTable(table survey.Table) error {

@@ -8,6 +8,7 @@ import (
 	"nomad-bridge-cni/internal/app/metrics"
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model/metric"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -18,7 +19,7 @@ func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) 
 	if err != nil {
 		return err
 	}
-	families, err := metrics.Host(ctx, h, conflists, a.checkers())
+	families, err := metrics.Host(ctx, h, conflists, command.Implementing[survey.Measurer](a.Features))
 	if err != nil {
 		return err
 	}

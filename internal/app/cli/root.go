@@ -20,7 +20,7 @@ func Run(p command.Process, args []string, features []command.Feature) command.S
 	return a.Execute(a.rootCommand(), args)
 }
 
-// checkers returns the features that add to doctor and to the metrics.
+// checkers returns the features that add to doctor.
 func (a *app) checkers() []survey.Checker { return command.Implementing[survey.Checker](a.Features) }
 
 // commands lists the subcommands. Cobra has help and completion.

@@ -15,7 +15,7 @@ import (
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// checkAllocations looks for what happens to an allocation with no CNI call.
+// checkAllocations finds allocations whose state has changed without any CNI call.
 func checkAllocations(ctx context.Context, x *survey.Survey) {
 	checkEmptyNamespaces(ctx, x)
 	// A connection would start a daemon that systemd activates by its socket.
@@ -31,29 +31,41 @@ func checkEmptyNamespaces(ctx context.Context, x *survey.Survey) {
 		return
 	}
 	occupied, err := liveness.ReadOccupancy(ctx)
-	if x.Failed("tell which allocations have a task", err); err != nil {
+	if err != nil {
+		x.Failed("tell which allocations have a task", err)
 		return
 	}
 	for _, rec := range records {
-		if netns, err := sandbox.Open(rec.Sandbox.Path); err == nil { // else only a process holds it
-			if !occupied.Has(netns) {
-				reportIdle(x, rec, "ip netns delete ID", ". With --nomad-address, nomad-bridge-agent removes those that are complete")
-			}
-			netns.Close()
+		netns, err := sandbox.Open(rec.Sandbox.Path)
+		if err != nil {
+			continue // The namespace has no file any more, so it is a process that keeps it alive.
 		}
+		if !occupied.Has(netns) {
+			reportIdle(x, rec, "ip netns delete ID", ". With --nomad-address, nomad-bridge-agent removes those that are complete")
+		}
+		netns.Close()
 	}
 }
 
+// reportIdle takes the command that removes such an allocation, and a sentence to end the fix with.
 func reportIdle(x *survey.Survey, rec *model.Attachment, removal, instead string) {
-	x.Report(survey.Finding{Severity: survey.Warning, Code: survey.AllocationIdle, Network: rec.Network.Name, Details: []string{rec.String()},
-		Cause: "allocations hold addresses and ports but run no task; Nomad sends no DEL for one that was stopping when its agent restarted",
-		Fix:   "for each ID that `nomad alloc status` shows as complete or no longer knows, run `" + removal + "`; then `" + x.CommandOnFiles("gc") + "`" + instead})
+	x.Report(survey.Finding{
+		Severity: survey.Warning,
+		Code:     survey.AllocationIdle,
+		Network:  rec.Network.Name,
+		Cause: "allocations hold addresses and ports but run no task; " +
+			"Nomad sends no DEL for one that was stopping when its agent restarted",
+		Details: []string{rec.String()},
+		Fix: "for each ID that `nomad alloc status` shows as complete or no longer knows, run `" + removal + "`; then `" +
+			x.CommandOnFiles("gc") + "`" + instead,
+	})
 }
 
+// checkDockerAllocations finds Docker allocations that run no task, or that have lost their network for good.
 func checkDockerAllocations(ctx context.Context, x *survey.Survey) error {
 	socket := x.Host.Docker
 	if _, err := os.Stat(string(socket)); err != nil {
-		return nil //nolint:nilerr // no daemon listens, so the namespaces are those of a stopped one
+		return nil //nolint:nilerr // Without its socket, Nomad's Docker daemon is stopped, and cannot be asked.
 	}
 	allocs, err := socket.Allocations(ctx)
 	attached := x.Seen.In(model.Attached)
@@ -64,18 +76,22 @@ func checkDockerAllocations(ctx context.Context, x *survey.Survey) error {
 		case at >= 0 && alloc.Tasks == 0:
 			reportIdle(x, attached[at], "docker rm --force "+docker.PauseContainer("ID"), "")
 		case at < 0 && docker.HasCachedAddOf(alloc.ID) && isUnconnected(ctx, socket, alloc.ID):
-			x.Report(survey.Finding{Severity: survey.Error, Code: survey.AllocationCutOff,
-				Cause: "allocation " + alloc.ID + " has no network: a restart of dockerd gave it a new, empty namespace, and no record is left to attach it by",
-				Fix:   "nomad alloc stop " + conflist.Quote(alloc.ID)})
+			x.Report(survey.Finding{
+				Severity: survey.Error,
+				Code:     survey.AllocationCutOff,
+				Cause: "allocation " + alloc.ID + " has no network: a restart of dockerd gave it a new, " +
+					"empty namespace, and no record is left to attach it by",
+				Fix: "nomad alloc stop " + conflist.Quote(alloc.ID),
+			})
 		}
 	}
 	return err
 }
 
-// canReattach reports whether `repair` has what it needs of an allocation, and so has
-// its own word on it.
+// canReattach reports whether `repair` has a record by which it could attach an allocation
+// again. If that is needed, checkDrift reports it.
 func canReattach(x *survey.Survey, allocID string) bool {
-	copies, _, _ := x.Host.Store.All(ledger.Reattaching) // repair.Inspect has reported a failure
+	copies, _, _ := x.Host.Store.All(ledger.Reattaching) // heal.Inspect has reported a failure.
 	return slices.ContainsFunc(slices.Concat(x.Seen.Attachments, copies), func(rec *model.Attachment) bool {
 		return rec.ContainerID == allocID && liveness.MayBeCutOff(rec)
 	})
@@ -83,7 +99,7 @@ func canReattach(x *survey.Survey, allocID string) bool {
 
 // isUnconnected reports whether an allocation's namespace is known to have no address.
 func isUnconnected(ctx context.Context, socket docker.Socket, allocID string) bool {
-	path, _ := socket.Netns(ctx, allocID) // it may have stopped since the listing
+	path, _ := socket.Netns(ctx, allocID) // The allocation may have stopped since the listing.
 	netns, err := sandbox.Open(path)
 	if err != nil {
 		return false

@@ -32,14 +32,20 @@ func checkNetlinkBuffers(ctx context.Context, x *survey.Survey) {
 	}
 }
 
+// capped begins the cause of each finding about the buffers.
 const capped = "this host is an unprivileged container, whose netlink buffers are too small for "
 
 // checkNFTablesFit tries the port mappings, and then each transaction of the features.
 func checkNFTablesFit(ctx context.Context, x *survey.Survey, limit nft.BufferCap) {
 	for _, t := range append(portTransactions(x), x.FeatureTransactions()...) {
 		if overflows(ctx, x, t) {
-			x.Report(survey.Finding{Severity: t.Severity, Code: survey.NetlinkCapped, Details: []string{t.Loss},
-				Cause: capped + "its nftables rules", Fix: survey.OutsideContainer + survey.SetSysctls(limit.Raise...)})
+			x.Report(survey.Finding{
+				Severity: t.Severity,
+				Code:     survey.NetlinkCapped,
+				Cause:    capped + "its nftables rules",
+				Details:  []string{t.Loss},
+				Fix:      survey.OutsideContainer + survey.SetSysctls(limit.Raise...),
+			})
 		}
 	}
 }

@@ -37,14 +37,19 @@ func checkIPTablesFit(ctx context.Context, x *survey.Survey, family model.Family
 		return
 	}
 	if !iptables.SaysTooLarge(string(output)) {
-		x.Failed("try whether the iptables rules fit the netlink buffers", fmt.Errorf("%s: %w: %s", program, err, strings.TrimSpace(string(output))))
+		err = fmt.Errorf("%s: %w: %s", program, err, strings.TrimSpace(string(output)))
+		x.Failed("try whether the iptables rules fit the netlink buffers", err)
 		return
 	}
 	// Some releases of iptables keep the default size when they may not force a larger one.
 	settings := append(slices.Clone(limit.Raise), fmt.Sprintf("net.core.wmem_default=%d", roomFor(x.Seen.Rules.PortSets)))
-	x.Report(survey.Finding{Severity: survey.ErrorIf(x.Drifted(model.Missing)), Code: survey.NetlinkCapped, Cause: capped + "its iptables rules",
-		Details: []string{program + " cannot restore the port mappings after a firewall reload"},
-		Fix:     survey.OutsideContainer + survey.SetSysctls(settings...)})
+	x.Report(survey.Finding{
+		Severity: survey.ErrorIf(x.Drifted(model.Missing)),
+		Code:     survey.NetlinkCapped,
+		Cause:    capped + "its iptables rules",
+		Details:  []string{program + " cannot restore the port mappings after a firewall reload"},
+		Fix:      survey.OutsideContainer + survey.SetSysctls(settings...),
+	})
 }
 
 // roomFor returns a buffer size that fits the mappings of either family, and as many again.

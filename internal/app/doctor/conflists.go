@@ -19,19 +19,7 @@ const portMappings = "portMappings"
 // checkConflists reports what is wrong in each file, with its line.
 func checkConflists(x *survey.Survey) {
 	for _, file := range x.Files {
-		for _, fault := range file.Faults {
-			f := survey.Finding{Severity: survey.Error, Code: survey.ConflistInvalid, Cause: fault.Cause, Fix: fault.Fix}
-			switch fault.Kind {
-			case conflist.Invalid:
-			case conflist.Unloadable:
-				f.Code, f.Cause = survey.ConflistUnloadable, "Nomad cannot load this file: "+f.Cause
-			case conflist.Ignored:
-				f.Severity, f.Code = survey.Warning, survey.ConflistIgnored
-			case conflist.Duplicate:
-				f.Severity, f.Code = survey.Warning, survey.ConflistDuplicate
-			}
-			x.ReportIn(file, fault.Position, f)
-		}
+		reportFileFaults(x, file)
 		if !file.InForce() {
 			continue
 		}
@@ -44,21 +32,42 @@ func checkConflists(x *survey.Survey) {
 	}
 }
 
+// reportFileFaults reports what was found when the file was loaded.
+func reportFileFaults(x *survey.Survey, file *conflist.File) {
+	for _, fault := range file.Faults {
+		f := survey.Finding{Severity: survey.Error, Code: survey.ConflistInvalid, Cause: fault.Cause, Fix: fault.Fix}
+		switch fault.Kind {
+		case conflist.Invalid:
+		case conflist.Unloadable:
+			f.Code = survey.ConflistUnloadable
+			f.Cause = "Nomad cannot load this file: " + f.Cause
+		case conflist.Ignored:
+			f.Severity, f.Code = survey.Warning, survey.ConflistIgnored
+		case conflist.Duplicate:
+			f.Severity, f.Code = survey.Warning, survey.ConflistDuplicate
+		}
+		x.ReportIn(file, fault.Position, f)
+	}
+}
+
 // checkNameCase finds a network that no job can ask for. It leaves alone one that some
 // other runtime evidently uses.
 func checkNameCase(x *survey.Survey, file *conflist.File) {
-	lower, dir := strings.ToLower(file.Name), filepath.Dir(file.Path)
+	lower := strings.ToLower(file.Name)
 	inUse := slices.ContainsFunc(x.Containers, func(c survey.Container) bool { return c.Network == file.Name })
-	if lower == file.Name || inUse || x.OnlyOtherRuntimesRead(dir) {
+	if lower == file.Name || inUse || x.OnlyOtherRuntimesRead(filepath.Dir(file.Path)) {
 		return
 	}
-	x.ReportIn(file, file.Locate("name"), survey.Finding{Severity: survey.Error, Code: survey.ConflistUnloadable,
-		Cause: fmt.Sprintf("Nomad turns a job's network mode to lower case, so it never finds network %q", file.Name),
-		Fix:   fmt.Sprintf("name it %q, and restart Nomad", lower)})
+	x.ReportIn(file, file.Locate("name"), survey.Finding{
+		Severity: survey.Error,
+		Code:     survey.ConflistUnloadable,
+		Cause:    fmt.Sprintf("Nomad turns a job's network mode to lower case, so it never finds network %q", file.Name),
+		Fix:      fmt.Sprintf("name it %q, and restart Nomad", lower),
+	})
 }
 
-// checkStockFault reports the faults on which stock plugins agree with us. The
-// rest of what we would refuse, they may well accept.
+// checkStockFault takes the reason why we would refuse a stock conflist, and reports it only if
+// the stock plugins refuse that too.
 func checkStockFault(x *survey.Survey, n survey.Network, fault config.Error) {
 	switch field := fault.Field; {
 	case field == "name":
@@ -70,9 +79,15 @@ func checkStockFault(x *survey.Survey, n survey.Network, fault config.Error) {
 }
 
 func invalid(severity survey.Severity, fault *config.Error) survey.Finding {
-	return survey.Finding{Severity: severity, Code: survey.ConflistInvalid, Cause: fault.Problem(), Fix: cmp.Or(fault.Fix, "correct the conflist")}
+	return survey.Finding{
+		Severity: severity,
+		Code:     survey.ConflistInvalid,
+		Cause:    fault.Problem(),
+		Fix:      cmp.Or(fault.Fix, "correct the conflist"),
+	}
 }
 
+// checkNetwork looks at a conflist that could be parsed.
 func checkNetwork(x *survey.Survey, n survey.Network) {
 	// checkOverlaps reports a subnet that cuts the host off, for stock networks too.
 	reportedElsewhere := errors.Is(n.Fault, facts.ErrCutsOff) || x.FeatureExplains(n.Fault)
@@ -81,9 +96,19 @@ func checkNetwork(x *survey.Survey, n survey.Network) {
 		x.ReportIn(n.File, n.Locate(fault.Field), invalid(survey.Error, fault))
 	}
 	for _, text := range n.Config.Warnings {
-		x.ReportIn(n.File, n.Locate(""), survey.Finding{Severity: survey.Warning, Code: survey.ConflistIgnored, Cause: text, Fix: "remove the key, or move it to a delegate"})
+		x.ReportIn(n.File, n.Locate(""), survey.Finding{
+			Severity: survey.Warning,
+			Code:     survey.ConflistIgnored,
+			Cause:    text,
+			Fix:      "remove the key, or move it to a delegate",
+		})
 	}
 	checkCapability(x, n)
+	checkHostAccess(x, n)
+}
+
+// checkHostAccess finds macvlan and ipvlan networks whose containers the host cannot reach.
+func checkHostAccess(x *survey.Survey, n survey.Network) {
 	for _, d := range n.Config.Delegates {
 		if d.Link == nil || !d.Link.Sibling(d.Type) || n.Config.HostAccess != nil {
 			continue
@@ -92,36 +117,67 @@ func checkNetwork(x *survey.Survey, n survey.Network) {
 		if n.Stock {
 			fix = "wrap the file with `" + survey.Command("migrate "+conflist.Quote(n.File.Path)) + "`, and " + fix
 		}
-		x.ReportIn(n.File, n.Locate(d.Field), survey.Finding{Severity: survey.Warning, Code: survey.NoHostAccess, Fix: fix,
-			Cause: "the host cannot reach its own " + d.Type + " containers, so health checks and mapped ports get no answer"})
+		x.ReportIn(n.File, n.Locate(d.Field), survey.Finding{
+			Severity: survey.Warning,
+			Code:     survey.NoHostAccess,
+			Cause:    "the host cannot reach its own " + d.Type + " containers, so health checks and mapped ports get no answer",
+			Fix:      fix,
+		})
 	}
 }
 
+// checkCapability finds a network on which the ports that a job asks for would not be mapped.
 func checkCapability(x *survey.Survey, n survey.Network) {
-	portmap := n.Config.Find(config.TypePortmap)
-	routed := n.Config.Routed()
-	asks, entry, place := n.Config.Capabilities[portMappings], config.PluginName, n.Locate("capabilities")
-	if n.Stock && portmap != nil {
-		asks, entry, place = portmap.Capabilities[portMappings], config.TypePortmap, n.Locate(portmap.Field)
-	}
 	// A portmap entry of the runtime's own, after ours, does the job too.
-	elsewhere := !n.Stock && slices.ContainsFunc(n.File.Plugins, func(p config.Object) bool {
+	mappedElsewhere := !n.Stock && slices.ContainsFunc(n.File.Plugins, func(p config.Object) bool {
 		return p.Type() == config.TypePortmap && conflist.Declares(p, portMappings)
 	})
+	if mappedElsewhere {
+		return
+	}
+	portmap := n.Config.Find(config.TypePortmap)
+	if portmap == nil {
+		checkMissingPortmap(x, n)
+		return
+	}
+	// The runtime sends the ports to the entry that it calls: portmap in a stock file, and otherwise ours.
+	entry := config.PluginName
+	field := "capabilities"
+	asks := n.Config.Capabilities[portMappings]
+	if n.Stock {
+		entry = config.TypePortmap
+		field = portmap.Field
+		asks = portmap.Capabilities[portMappings]
+	}
+	if asks || len(portmap.Portmap.Mappings) > 0 {
+		return
+	}
+	x.ReportIn(n.File, n.Locate(field), survey.Finding{
+		Severity: survey.Error,
+		Code:     survey.PortCapability,
+		Cause:    "the " + entry + " entry lacks the portMappings capability, so the runtime sends no ports and reports no error",
+		Fix:      `add "capabilities": {"portMappings": true} to that entry, and restart Nomad`,
+	})
+}
+
+// checkMissingPortmap takes a network without a portmap entry, and warns if it seems meant to have ports.
+func checkMissingPortmap(x *survey.Survey, n survey.Network) {
+	routed := n.Config.Routed()
 	switch {
-	case elsewhere, portmap != nil && len(portmap.Portmap.Mappings) > 0:
-	case portmap != nil && !asks:
-		x.ReportIn(n.File, place, survey.Finding{Severity: survey.Error, Code: survey.PortCapability,
-			Cause: "the " + entry + " entry lacks the portMappings capability, so the runtime sends no ports and reports no error",
-			Fix:   `add "capabilities": {"portMappings": true} to that entry, and restart Nomad`})
-	// Many a stock network is meant to have no ports, so this waits until one is missed.
-	case portmap == nil && n.Stock && routed && x.Port != 0:
-		x.ReportIn(n.File, n.File.Locate("plugins"), survey.Finding{Severity: survey.Warning, Code: survey.PortCapability,
-			Cause: "no plugin maps ports, so those that a job asks for do not answer",
-			Fix:   `add {"type": "portmap", "capabilities": {"portMappings": true}} to "plugins", and restart its allocations`})
-	case portmap == nil && !n.Stock && (asks || routed):
-		x.ReportIn(n.File, n.Locate("delegates"), survey.Finding{Severity: survey.Warning, Code: survey.PortCapability,
-			Cause: "no delegate maps ports, so those that a job asks for do not answer",
-			Fix:   `add {"type": "portmap"} to "delegates", and "capabilities": {"portMappings": true} beside it`})
+	// Many stock networks are meant to have no ports, so they are reported only when the operator follows one.
+	case n.Stock && routed && x.Port != 0:
+		x.ReportIn(n.File, n.File.Locate("plugins"), survey.Finding{
+			Severity: survey.Warning,
+			Code:     survey.PortCapability,
+			Cause:    "no plugin maps ports, so those that a job asks for do not answer",
+			Fix:      `add {"type": "portmap", "capabilities": {"portMappings": true}} to "plugins", and restart its allocations`,
+		})
+	case !n.Stock && (routed || n.Config.Capabilities[portMappings]):
+		x.ReportIn(n.File, n.Locate("delegates"), survey.Finding{
+			Severity: survey.Warning,
+			Code:     survey.PortCapability,
+			Cause:    "no delegate maps ports, so those that a job asks for do not answer",
+			Fix:      `add {"type": "portmap"} to "delegates", and "capabilities": {"portMappings": true} beside it`,
+		})
 	}
 }

@@ -29,7 +29,7 @@ type program struct {
 // checkDelegates asks each plugin that a conflist needs for its versions.
 func checkDelegates(ctx context.Context, x *survey.Survey) {
 	if x.RequirePluginDirs() != nil {
-		return // a plugin that is missing from a guessed path is no finding
+		return // The directories are only a guess, so a plugin that is missing there proves nothing.
 	}
 	programs := map[string]program{}
 	check := func(file *conflist.File, name string, wrapped bool) {
@@ -40,26 +40,30 @@ func checkDelegates(ctx context.Context, x *survey.Survey) {
 			x.ReportIn(file, conflist.Position{}, f)
 		}
 	}
+	// These are the plugins that the runtime calls, with their IPAM plugins.
 	for _, file := range x.Files {
+		if !file.InForce() {
+			continue
+		}
 		for _, plugin := range file.Plugins {
-			switch name := plugin.Type(); {
-			case !file.InForce():
-			case name == config.PluginName:
+			if plugin.Type() == config.PluginName {
 				checkInstalled(x, file)
-			default:
-				check(file, name, false)
-				if ipam := conflist.IPAMOf(plugin).Type(); ipam != "" {
-					check(file, ipam, false)
-				}
+				continue
+			}
+			check(file, plugin.Type(), false)
+			if ipam := conflist.IPAMOf(plugin).Type(); ipam != "" {
+				check(file, ipam, false)
 			}
 		}
 	}
+	// These are the plugins that we call.
 	for _, n := range x.Networks {
 		checkBuiltin(x, n)
+		if n.Stock {
+			continue
+		}
 		for _, program := range n.Programs() {
-			if !n.Stock {
-				check(n.File, program.Name, true)
-			}
+			check(n.File, program.Name, true)
 		}
 	}
 }
@@ -69,31 +73,40 @@ func checkBuiltin(x *survey.Survey, n survey.Network) {
 	for i := range n.Config.Delegates {
 		d := &n.Config.Delegates[i]
 		if field := n.Unimplemented(d); field != "" {
-			x.ReportIn(n.File, n.Locate(field), survey.Finding{Severity: survey.Warning, Code: survey.NotBuiltin,
-				Cause: field + ": the builtin driver does not implement this, so the entry goes to the stock " + d.Type + " plugin",
-				Fix:   "remove the key if you can do without it, and otherwise keep that plugin installed"})
+			x.ReportIn(n.File, n.Locate(field), survey.Finding{
+				Severity: survey.Warning,
+				Code:     survey.NotBuiltin,
+				Cause:    field + ": the builtin driver does not implement this, so the entry goes to the stock " + d.Type + " plugin",
+				Fix:      "remove the key if you can do without it, and otherwise keep that plugin installed",
+			})
 		}
 	}
 }
 
-// checkInstalled cannot use chain.Find, which passes over the running program.
+// checkInstalled looks for this plugin itself. It cannot use chain.Find, which passes over the running program.
 func checkInstalled(x *survey.Survey, file *conflist.File) {
-	if slices.ContainsFunc(x.PluginDirs, func(dir string) bool {
+	installed := slices.ContainsFunc(x.PluginDirs, func(dir string) bool {
 		info, err := os.Stat(filepath.Join(dir, config.PluginName))
 		return err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0
-	}) {
+	})
+	if installed {
 		return
 	}
 	self, _ := os.Executable()
-	x.ReportIn(file, conflist.Position{}, survey.Finding{Severity: survey.Error, Code: survey.DelegateMissing,
-		Cause: fmt.Sprintf("no plugin %q in %s", config.PluginName, strings.Join(x.PluginDirs, ", ")),
-		Fix: fmt.Sprintf("install -D %s %s",
-			conflist.Quote(cmp.Or(self, config.PluginName)), conflist.Quote(filepath.Join(x.PluginDirs[0], config.PluginName)))})
+	from := cmp.Or(self, config.PluginName)
+	to := filepath.Join(x.PluginDirs[0], config.PluginName)
+	x.ReportIn(file, conflist.Position{}, survey.Finding{
+		Severity: survey.Error,
+		Code:     survey.DelegateMissing,
+		Cause:    fmt.Sprintf("no plugin %q in %s", config.PluginName, strings.Join(x.PluginDirs, ", ")),
+		Fix:      fmt.Sprintf("install -D %s %s", conflist.Quote(from), conflist.Quote(to)),
+	})
 }
 
 func askProgram(ctx context.Context, x *survey.Survey, name string) (p program) {
 	const patience = 10 * time.Second
-	if p.path, p.findErr = chain.Find(name, x.PluginDirs); p.findErr != nil {
+	p.path, p.findErr = chain.Find(name, x.PluginDirs)
+	if p.findErr != nil {
 		return p
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
@@ -103,23 +116,38 @@ func askProgram(ctx context.Context, x *survey.Survey, name string) (p program) 
 	return p
 }
 
-// judge returns what is wrong with a plugin for a conflist of some version. We
-// can speak to a wrapped one in an older version; a runtime cannot.
+// judge returns what is wrong with a plugin for a conflist of some version. wrapped means
+// that we call it. We can fall back to an older version, and a runtime cannot.
 func (p program) judge(name, version string, wrapped bool) (f survey.Finding, faulty bool) {
 	upgrade := "install a current release of " + name + " as " + p.path
 	switch {
 	case p.findErr != nil:
-		return survey.Finding{Severity: survey.Error, Code: survey.DelegateMissing, Cause: cmp.Or(errors.Unwrap(p.findErr), p.findErr).Error(),
-			Fix: "install it there (the stock ones come in the cni-plugins release), or add its directory to Nomad's cni_path; CNI_PATH, if set, must be the same"}, true
+		return survey.Finding{
+			Severity: survey.Error,
+			Code:     survey.DelegateMissing,
+			Cause:    cmp.Or(errors.Unwrap(p.findErr), p.findErr).Error(),
+			Fix: "install it there (the stock ones come in the cni-plugins release), " +
+				"or add its directory to Nomad's cni_path; CNI_PATH, if set, must be the same",
+		}, true
 	case p.runErr != nil:
-		return survey.Finding{Severity: survey.Error, Code: survey.DelegateMissing, Cause: p.path + " does not run: " + cnierr.Message(p.runErr), Fix: upgrade}, true
+		return survey.Finding{
+			Severity: survey.Error,
+			Code:     survey.DelegateMissing,
+			Cause:    p.path + " does not run: " + cnierr.Message(p.runErr),
+			Fix:      upgrade,
+		}, true
 	case version == "" || slices.Contains(p.versions, version):
 		return survey.Finding{}, false
 	}
-	f = survey.Finding{Severity: survey.Error, Code: survey.DelegateOld, Fix: upgrade,
-		Cause: fmt.Sprintf("%s speaks CNI %s, and the conflist asks for %s", p.path, strings.Join(p.versions, ", "), version)}
+	f = survey.Finding{
+		Severity: survey.Error,
+		Code:     survey.DelegateOld,
+		Cause:    fmt.Sprintf("%s speaks CNI %s, and the conflist asks for %s", p.path, strings.Join(p.versions, ", "), version),
+		Fix:      upgrade,
+	}
 	if wrapped && slices.ContainsFunc(chain.Versions(), func(v string) bool { return slices.Contains(p.versions, v) }) {
-		f.Severity, f.Cause = survey.Warning, f.Cause+", so each call is made again in a version that it knows"
+		f.Severity = survey.Warning
+		f.Cause += ", so each call is made again in a version that it knows"
 	}
 	return f, true
 }

@@ -15,9 +15,6 @@ import (
 // Input is what to examine, besides the host.
 type Input = survey.Input
 
-// Checker is a feature that brings checks of its own.
-type Checker = survey.Checker
-
 // Report is the outcome of an examination.
 type Report struct {
 	// Findings has the errors first.

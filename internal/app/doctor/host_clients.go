@@ -33,15 +33,12 @@ func checkHostClients(x *survey.Survey, family model.Family) {
 }
 
 func checkHostClientsOf(x *survey.Survey, c survey.Container, addr netip.Addr) {
-	wiring, _ := x.WiringOf(c, addr) // CheckContainers reports a lost link
+	wiring, _ := x.WiringOf(c, addr) // checkRecords reports a lost link.
 	if wiring.Link == nil {
 		return
 	}
 	hostAddress := x.HostAddress(addr, wiring.Link)
-	for _, port := range c.Ports {
-		if port.To.Addr() != addr {
-			continue
-		}
+	for _, port := range c.PortsAt(addr) {
 		for _, asked := range addressesToAsk(c, port, hostAddress) {
 			way := portWay{Survey: x, fw: x.Firewalls[model.FamilyOf(addr)], c: c, port: port, link: wiring.Link.Name}
 			way.clients = "from the host to " + asked.String()
@@ -109,11 +106,10 @@ func (w portWay) checkHostClient(asked netip.Addr) {
 // mapHostClient reports whether the port mappings send a request to the container, and with
 // which mark. If another rule is in their way, that is a finding.
 func (w portWay) mapHostClient(request trace.Packet) (mark uint32, mapped bool) {
-	// Stock portmap, which writes an opaque container's rules, may have a table of its own.
-	opaque := w.c.Record != nil && w.c.Record.Ports.Opaque
 	rival := w.fw.Translator(request, trace.MappingPriority(w.port.Backend))
-	if rival != "" && !opaque {
-		w.found(survey.Error, survey.RulesShadowed, rival+" takes "+hostClients+" first", "stop the program that has the port, or delete that rule")
+	if rival != "" && !w.c.HasOpaquePorts() {
+		cause := rival + " takes " + hostClients + " first"
+		w.found(survey.Error, survey.RulesShadowed, cause, "stop the program that has the port, or delete that rule")
 		return 0, false
 	}
 	if w.port.Backend != model.IPTables {
@@ -127,7 +123,7 @@ func (w portWay) mapHostClient(request trace.Packet) (mark uint32, mapped bool) 
 	return p.Mark.Value & markBit(w.c), true
 }
 
-// explainUnmapped takes the end of a request that iptables does not send to the container.
+// explainUnmapped reports why iptables does not send a request to the container. end is where it went instead.
 func (w portWay) explainUnmapped(request trace.Packet, end trace.Fate) {
 	rules := w.fw.Current
 	outside := trace.Packet{
@@ -143,7 +139,7 @@ func (w portWay) explainUnmapped(request trace.Packet, end trace.Fate) {
 		cause := fmt.Sprintf("%s chain %s takes %s first", rules.Program, end.Chain, hostClients)
 		fix := "stop the program that has the port, or: " + survey.IPTablesCommand(rules.Program, "-D", end.Chain, end.Spec)
 		w.found(survey.ErrorIf(!end.Doubtful), survey.RulesShadowed, cause, fix)
-	// With the jump in place, it is portmap's conditions that turn the host away.
+	// If the jump is in place, portmap's own conditions turn the host away, which is meant.
 	case !rules.Jumps(natOutput.Name, portmap.DNATChain):
 		cause := fmt.Sprintf("nothing in %s chain %s leads to the port mappings", rules.Program, natOutput)
 		fix := survey.IPTablesCommand(rules.Program, "-A", natOutput, "-m addrtype --dst-type LOCAL -j "+portmap.DNATChain)

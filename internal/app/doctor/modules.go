@@ -4,8 +4,6 @@ import (
 	"fmt"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/host/hostnet"
-	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model/config"
 )
@@ -24,37 +22,17 @@ func checkModules(x *survey.Survey) {
 				f.Cause = fmt.Sprintf("the %s module is not loaded, and kernel.modules_disabled forbids that now", module)
 				f.Fix = fmt.Sprintf("echo %s >>/etc/modules-load.d/%s.conf, and reboot", module, config.PluginName)
 			default:
-				continue // the kernel loads it on first use
+				continue // The module is loaded, or the kernel loads it on first use.
 			}
 			x.Report(f)
 		}
 	}
 	if sysctl.Bridge.State() == sysctl.Unloaded && frozen != "1" {
-		x.Report(survey.Finding{Severity: survey.Warning, Code: survey.ModuleMissing, Fix: x.CommandOnFiles("init"),
-			Cause: `the bridge module is not loaded, so a Nomad agent that starts now may not place mode = "bridge" jobs`})
+		x.Report(survey.Finding{
+			Severity: survey.Warning,
+			Code:     survey.ModuleMissing,
+			Cause:    `the bridge module is not loaded, so a Nomad agent that starts now may not place mode = "bridge" jobs`,
+			Fix:      x.CommandOnFiles("init"),
+		})
 	}
-}
-
-// checkLinkSpeed looks at the link that Nomad fingerprints.
-func checkLinkSpeed(x *survey.Survey) {
-	// What tun devices claim on older kernels, and a task's default demand.
-	const nominal = 10
-	mayBeSet := x.Nomad.NetworkSpeed != 0 || x.RequireNomad("network_speed") != nil
-	if mayBeSet {
-		return
-	}
-	link, _ := hostnet.Uplink() // CheckNetworks reports a failure
-	if x.Nomad.NetworkInterface != "" {
-		// A go-sockaddr template names no link. The library that expands it would slow every CNI call.
-		link, _ = rtnl.Host.LinkNamed(x.Nomad.NetworkInterface)
-	}
-	if link == nil || hostnet.Speed(link) > nominal {
-		return
-	}
-	claim := "no speed"
-	if hostnet.Speed(link) > 0 {
-		claim = fmt.Sprintf("%d Mbit/s", hostnet.Speed(link))
-	}
-	x.Report(survey.Finding{Severity: survey.Warning, Code: survey.LinkSpeed, Fix: "set network_speed = 1000, or the real figure, in Nomad's client block",
-		Cause: fmt.Sprintf("%s reports %s, so Nomad may refuse to place tasks that ask for mbits", link.Name, claim)})
 }

@@ -75,6 +75,11 @@ func checkGatewayMTUs(x *survey.Survey, n survey.Network, limit survey.Bottlenec
 }
 
 func mtuTooHigh(mtu int, limit survey.Bottleneck, fix string) survey.Finding {
-	return survey.Finding{Severity: survey.Warning, Code: survey.MTUTooHigh, Fix: fix,
-		Cause: fmt.Sprintf("the MTU of %d is above the %d of %s, so large packets are lost where ICMP is filtered", mtu, limit.MTU, limit.Name)}
+	return survey.Finding{
+		Severity: survey.Warning,
+		Code:     survey.MTUTooHigh,
+		Cause: fmt.Sprintf("the MTU of %d is above the %d of %s, "+
+			"so large packets are lost where ICMP is filtered", mtu, limit.MTU, limit.Name),
+		Fix: fix,
+	}
 }

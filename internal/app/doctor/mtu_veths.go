@@ -11,18 +11,25 @@ import (
 func checkVethMTUs(x *survey.Survey) {
 	for _, c := range x.Containers {
 		for _, addr := range c.Addrs {
-			w, _ := x.WiringOf(c, addr) // CheckContainers reports a lost link
+			w, _ := x.WiringOf(c, addr) // checkRecords reports a lost link.
 			if w.Peer == nil || w.Peer.MTU == w.Inside.MTU {
 				continue
 			}
-			f := survey.Finding{Severity: survey.Error, Code: survey.MTUMismatch, Network: c.Network, Details: []string{fmt.Sprintf("%s of %s", w.Inside.Name, c)},
-				Cause: fmt.Sprintf("the MTU is %d in the container and %d at the host's end of its veth, so ", w.Inside.MTU, w.Peer.MTU),
-				Fix:   `set "mtu" on the interface plugin's entry and on no later one, and restart the allocations`}
-			// TCP keeps within the lower MTU of its two ends, but neighbours both have the higher.
+			f := survey.Finding{
+				Severity: survey.Error,
+				Code:     survey.MTUMismatch,
+				Network:  c.Network,
+				Cause:    fmt.Sprintf("the MTU is %d in the container and %d at the host's end of its veth, so ", w.Inside.MTU, w.Peer.MTU),
+				Details:  []string{fmt.Sprintf("%s of %s", w.Inside.Name, c)},
+				Fix:      `set "mtu" on the interface plugin's entry and on no later one, and restart the allocations`,
+			}
+			// TCP keeps within the lower MTU of its two ends. That does not help two neighbouring
+			// containers, which both have the higher one.
 			if w.Inside.MTU > w.Peer.MTU {
 				f.Cause += "its large packets are lost"
 			} else {
-				f.Severity, f.Cause = survey.Warning, f.Cause+"large UDP packets to it are lost"
+				f.Severity = survey.Warning
+				f.Cause += "large UDP packets to it are lost"
 			}
 			reportAtMTU(x, f, w.Inside.MTU)
 		}

@@ -12,7 +12,8 @@ import (
 // host's entry for it, and the container's for its gateway.
 const entriesPerAddress = 2
 
-// checkNeighbourTables reports each table that is full, nearly full, or too small for the running containers.
+// checkNeighbourTables reports each table that is full, nearly full, or too small for the running
+// containers. The kernel has one for IPv4 and one for IPv6, which the host and all containers share.
 func checkNeighbourTables(x *survey.Survey) {
 	for _, family := range model.Families {
 		t, found, err := readNeighbourTable(family)
@@ -44,7 +45,8 @@ func countAddresses(containers []survey.Container, family model.Family) (count i
 	return count
 }
 
-// judge takes the number of addresses that running containers have in the table's family.
+// judge returns what is wrong with the table's size. It takes the number of addresses that running containers
+// have in the table's family.
 func (t neighbourTable) judge(addresses int) (f survey.Finding, tooSmall bool) {
 	nearLimit := func(entries int) bool { return entries*10 >= t.limit*9 }
 	expected := addresses * entriesPerAddress
@@ -82,6 +84,7 @@ func (t neighbourTable) judge(addresses int) (f survey.Finding, tooSmall bool) {
 
 	const growth = 8
 	limit := growth * max(t.limit, t.entries, expected)
-	f.Fix = survey.SetSysctls(fmt.Sprintf("%sgc_thresh3=%d", prefix, limit), fmt.Sprintf("%sgc_thresh2=%d", prefix, max(limit/2, t.softLimit)))
+	softLimit := max(limit/2, t.softLimit)
+	f.Fix = survey.SetSysctls(fmt.Sprintf("%sgc_thresh3=%d", prefix, limit), fmt.Sprintf("%sgc_thresh2=%d", prefix, softLimit))
 	return f, true
 }

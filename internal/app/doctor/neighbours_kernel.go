@@ -86,7 +86,7 @@ func parseNeighbourTable(reply []byte) (t neighbourTable, err error) {
 }
 
 // countExempt counts the host's entries that the kernel does not hold against the limit:
-// permanent ones, such as a cluster network's, and those of a routing daemon.
+// permanent ones, which programs add for themselves, and those of a routing daemon.
 func countExempt(family int) (count int, err error) {
 	entries, err := netlink.NeighList(0, family)
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {

@@ -15,9 +15,10 @@ import (
 func checkNomadConfig(x *survey.Survey) {
 	if dir := x.Nomad.CNIConfigDir; dir != "" && isMissing(dir) {
 		x.Report(survey.Finding{
-			Severity: survey.Warning, Code: survey.NomadConfigInvalid,
-			Cause: "Nomad's cni_config_dir " + dir + " does not exist, so it has no cni/ network",
-			Fix:   "correct cni_config_dir in Nomad's client block, or put the conflists there",
+			Severity: survey.Warning,
+			Code:     survey.NomadConfigInvalid,
+			Cause:    "Nomad's cni_config_dir " + dir + " does not exist, so it has no cni/ network",
+			Fix:      "correct cni_config_dir in Nomad's client block, or put the conflists there",
 		})
 	}
 	validate := []string{"nomad config validate"}
@@ -26,11 +27,15 @@ func checkNomadConfig(x *survey.Survey) {
 	}
 	for _, fault := range x.NomadFaults {
 		x.Report(survey.Finding{
-			Severity: survey.Error, Code: survey.NomadConfigInvalid,
-			File: fault.File, Line: fault.Line, Column: fault.Column,
-			Cause:   "cannot read Nomad's configuration: " + fault.Cause,
-			Details: []string{"without its settings, the other checks may have looked in the wrong directories"},
-			Fix:     "correct it until `" + strings.Join(validate, " ") + "` passes; if Nomad's configuration is elsewhere, give --nomad-config",
+			Severity: survey.Error,
+			Code:     survey.NomadConfigInvalid,
+			File:     fault.File,
+			Line:     fault.Line,
+			Column:   fault.Column,
+			Cause:    "cannot read Nomad's configuration: " + fault.Cause,
+			Details:  []string{"without its settings, the other checks may have looked in the wrong directories"},
+			Fix: "correct it until `" + strings.Join(validate, " ") + "` passes; if Nomad's configuration is elsewhere, " +
+				"give --nomad-config",
 		})
 	}
 }

@@ -1,15 +1,12 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -27,7 +24,7 @@ const (
 	ToGatewayFullSize  ProbePath = "gateway-full-size"
 )
 
-// The results besides those of package probe.
+// The results besides those of a probe that was sent.
 const (
 	// Closed means that the path is not meant to answer.
 	Closed trace.Result = "closed"
@@ -71,12 +68,12 @@ type trial struct {
 	container survey.Container
 	// port is the mapping that a connection is for.
 	port survey.Port
-	// excuse is why silence would be no fault, if it would not.
+	// excuse is set if silence on this path is the operator's choice, and says why.
 	excuse string
 }
 
-// probeContainers tries every path of every container, and reports the failures that no other
-// finding explains. It must follow the checks that send nothing.
+// probeContainers tries every path of every container with real packets, and reports the
+// failures that no other finding explains. It must follow the checks that send nothing.
 func probeContainers(ctx context.Context, x *survey.Survey) []Probed {
 	var trials []*trial
 	for _, c := range x.Containers {
@@ -86,26 +83,28 @@ func probeContainers(ctx context.Context, x *survey.Survey) []Probed {
 			trials = append(trials, more...)
 		}
 	}
-	sent := slices.DeleteFunc(slices.Clone(trials), func(t *trial) bool { return t.Result != "" })
-	probes := make([]trace.Probe, len(sent))
-	for i, t := range sent {
-		probes[i] = t.probe
-	}
-	for i, outcome := range trace.Send(ctx, probes) {
-		noteOutcome(x, sent[i], outcome)
-	}
+	sendTrials(ctx, x, trials)
 	known := slices.Clone(x.Findings)
 	probed := []Probed{}
 	for _, t := range trials {
-		failed := t.Result == trace.Silent || t.Result == trace.Refused || t.Result == Astray
-		if rec := t.container.Record; failed && rec != nil && !x.Host.Store.Has(ledger.Ready, rec.Key()) {
-			t.Result, t.Note = Skipped, "the container has stopped meanwhile"
-		} else if failed && (t.Result != trace.Refused || !explainRefusal(x, t)) {
-			explainSilence(x, t, known)
+		if t.Result == trace.Silent || t.Result == trace.Refused || t.Result == Astray {
+			explainFailure(x, t, known)
 		}
 		probed = append(probed, t.Probed)
 	}
 	return probed
+}
+
+// sendTrials sends those that have no result yet, all at once.
+func sendTrials(ctx context.Context, x *survey.Survey, trials []*trial) {
+	open := slices.DeleteFunc(slices.Clone(trials), func(t *trial) bool { return t.Result != "" })
+	probes := make([]trace.Probe, len(open))
+	for i, t := range open {
+		probes[i] = t.probe
+	}
+	for i, outcome := range trace.Send(ctx, probes) {
+		noteOutcome(x, open[i], outcome)
+	}
 }
 
 func noteOutcome(x *survey.Survey, t *trial, outcome trace.Outcome) {
@@ -122,55 +121,15 @@ func noteOutcome(x *survey.Survey, t *trial, outcome trace.Outcome) {
 
 // skip notes that a path could not be tried, which is no proof that it works.
 func skip(x *survey.Survey, t *trial, err error) {
-	t.Result, t.Note, t.Finding = Skipped, cnierr.Message(err), survey.CheckFailed
-	x.Report(survey.Finding{Severity: survey.Warning, Code: survey.CheckFailed, Network: t.Network, Cause: "cannot probe some containers",
-		Details: []string{fmt.Sprintf("%s: %s", t.container, t.Note)}, Fix: "remove that cause, and run " + x.CommandOnFiles("doctor --probe") + " again"})
-}
-
-// explainRefusal reports whether a connection was refused for want of a listener. The
-// path is then open, since the reset has come back along it.
-func explainRefusal(x *survey.Survey, t *trial) bool {
-	listeners, err := t.container.Listeners()
-	if err != nil || t.port.ServedBy(listeners) {
-		return false
-	}
-	t.Note = "nothing listens"
-	// Nomad maps each port for both protocols and both families, and few tasks serve all.
-	if !slices.ContainsFunc(t.container.Ports, func(twin survey.Port) bool { return twin.HostPort == t.port.HostPort && twin.ServedBy(listeners) }) {
-		first := slices.IndexFunc(t.container.Ports, func(twin survey.Port) bool { return twin.HostPort == t.port.HostPort })
-		f := noListener(t.container, t.container.Ports[first].To, listeners)
-		f.Severity, t.Finding = survey.Warning, f.Code
-		x.Report(f)
-	}
-	return true
-}
-
-// causes has the kinds of error that can keep each path from answering.
-var causes = func() map[ProbePath][]survey.Code {
-	link := []survey.Code{survey.ContainerBroken, survey.LinkWrong, survey.RouteWrong, survey.SubnetOverlap, survey.NeighboursFull}
-	mapped := slices.Concat(link, []survey.Code{survey.RulesMissing, survey.RulesShadowed, survey.RulesetUnreadable, survey.HostBlocked})
-	return map[ProbePath][]survey.Code{
-		ByHostAddress: mapped, ByLocalhost: slices.Concat(mapped, []survey.Code{survey.SysctlWrong, survey.MarkConflict}),
-		ByContainerAddress: link, ToGateway: link, ToGatewayFullSize: slices.Concat(link, []survey.Code{survey.MTUMismatch}),
-	}
-}()
-
-// explainSilence names the known finding that accounts for a failed path, or reports
-// the path itself.
-func explainSilence(x *survey.Survey, t *trial, known []survey.Finding) {
-	at := slices.IndexFunc(known, func(f survey.Finding) bool {
-		// These two are about single containers.
-		others := (f.Code == survey.ContainerBroken || f.Code == survey.MTUMismatch) && !strings.Contains(fmt.Sprint(f.Cause, f.Details), t.container.String())
-		return f.Severity == survey.Error && slices.Contains(causes[t.Path], f.Code) && cmp.Or(f.Network, t.Network) == t.Network && !others
+	t.Result = Skipped
+	t.Note = cnierr.Message(err)
+	t.Finding = survey.CheckFailed
+	x.Report(survey.Finding{
+		Severity: survey.Warning,
+		Code:     survey.CheckFailed,
+		Network:  t.Network,
+		Cause:    "cannot probe some containers",
+		Details:  []string{fmt.Sprintf("%s: %s", t.container, t.Note)},
+		Fix:      "remove that cause, and run " + x.CommandOnFiles("doctor --probe") + " again",
 	})
-	if at >= 0 {
-		t.Finding = known[at].Code
-		return
-	}
-	t.Finding = survey.PathSilent
-	detail := strings.TrimSuffix(fmt.Sprintf("%s %s of %s: %s, %s", t.Path, t.Target(), t.container, t.Result, t.Note), ", ")
-	x.Report(survey.Finding{Severity: survey.Error, Code: survey.PathSilent, Network: t.Network, Details: []string{detail},
-		Cause: "real packets get no answer on these paths, and no other check explains it",
-		Fix: "run `tcpdump -ni any host " + t.container.Addrs[0].String() + "` during another probe, to see where they end; " +
-			"then look at `nft list ruleset` and `tc filter` there, on the host and in the container"})
 }

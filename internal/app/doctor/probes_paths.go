@@ -13,10 +13,8 @@ import (
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/linux/rtnl"
-	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
-	"nomad-bridge-cni/pkg/result"
 )
 
 // endpoint is one address of a container, whose paths are being listed.
@@ -28,13 +26,13 @@ type endpoint struct {
 	fw trace.Firewall
 }
 
-// trialsOf returns a container's paths. Its namespace stays open until done.
+// trialsOf returns a container's paths. Its namespace stays open until done is called.
 func trialsOf(ctx context.Context, x *survey.Survey, c survey.Container) (trials []*trial, done func()) {
 	var netns *sandbox.Netns
 	for _, addr := range c.Addrs {
-		e := endpoint{Survey: x, c: c, addr: addr, fw: x.Firewalls[model.FamilyOf(addr)]}
-		var err error
-		if e.Wiring, err = x.WiringOf(c, addr); err != nil {
+		wiring, err := x.WiringOf(c, addr)
+		e := endpoint{Survey: x, c: c, addr: addr, Wiring: wiring, fw: x.Firewalls[model.FamilyOf(addr)]}
+		if err != nil {
 			t := e.trial(ByContainerAddress, netip.AddrPortFrom(addr, 0))
 			skip(x, t, err)
 			trials = append(trials, t)
@@ -42,21 +40,29 @@ func trialsOf(ctx context.Context, x *survey.Survey, c survey.Container) (trials
 		}
 		trials = append(trials, e.fromHost()...)
 		for _, t := range e.toGateway() {
-			if t.Result == "" && netns == nil && err == nil {
+			trials = append(trials, t)
+			if t.Result != "" {
+				continue
+			}
+			// The namespace is opened only once a packet has to be sent from it.
+			if netns == nil && err == nil {
 				netns, err = liveness.Open(ctx, e.Sandbox)
 			}
-			if t.probe.From = netns; t.Result == "" && err != nil {
+			t.probe.From = netns
+			if err != nil {
 				skip(x, t, err)
 			}
-			trials = append(trials, t)
 		}
 	}
 	return trials, netns.Close
 }
 
 func (e endpoint) trial(path ProbePath, to netip.AddrPort) *trial {
-	t := &trial{container: e.c, probe: trace.Probe{Kind: trace.Connect, To: to},
-		Probed: Probed{Network: e.c.Network, ContainerID: e.c.ContainerID, Path: path, To: to.Addr(), Port: to.Port()}}
+	t := &trial{
+		Probed:    Probed{Network: e.c.Network, ContainerID: e.c.ContainerID, Path: path, To: to.Addr(), Port: to.Port()},
+		probe:     trace.Probe{Kind: trace.Connect, To: to},
+		container: e.c,
+	}
 	if path == ToGatewayFullSize {
 		t.probe.Kind = trace.FullPing
 	} else if to.Port() == 0 {
@@ -70,9 +76,9 @@ func (e endpoint) trial(path ProbePath, to netip.AddrPort) *trial {
 
 // fromHost returns the paths to each mapped TCP port. An address without one is pinged.
 func (e endpoint) fromHost() (trials []*trial) {
-	localhost := netip.IPv6Loopback()
+	loopback := netip.IPv6Loopback()
 	if e.addr.Is4() {
-		localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		loopback = localhost
 	}
 	add := func(path ProbePath, to netip.AddrPort, p survey.Port) {
 		if !slices.ContainsFunc(trials, func(t *trial) bool { return t.Path == path && t.probe.To == to }) {
@@ -82,8 +88,8 @@ func (e endpoint) fromHost() (trials []*trial) {
 			trials = append(trials, t)
 		}
 	}
-	for _, p := range e.c.Ports {
-		if p.Protocol != portmap.TCP || p.To.Addr() != e.addr {
+	for _, p := range e.c.PortsAt(e.addr) {
+		if p.Protocol != portmap.TCP {
 			continue
 		}
 		// A port with a hostIP is on that address alone.
@@ -94,7 +100,7 @@ func (e endpoint) fromHost() (trials []*trial) {
 			add(ByHostAddress, netip.AddrPortFrom(p.HostIP, p.HostPort), p)
 		default:
 			add(ByHostAddress, netip.AddrPortFrom(e.HostAddress(e.addr, e.Link), p.HostPort), p)
-			add(ByLocalhost, netip.AddrPortFrom(localhost, p.HostPort), p)
+			add(ByLocalhost, netip.AddrPortFrom(loopback, p.HostPort), p)
 		}
 		add(ByContainerAddress, p.To, p)
 	}
@@ -104,9 +110,8 @@ func (e endpoint) fromHost() (trials []*trial) {
 	return trials
 }
 
-func (e endpoint) addressOn(link *model.Link) netip.Addr { return survey.AddressOn(link, e.addr) }
-
-// judge returns the result of a path from the host that must not be tried, or "".
+// judge returns the result of a path from the host that must not be tried, or "" if it may be.
+// A probe is sent only if it is certain to stay on this host and to go to this container.
 func (e endpoint) judge(t *trial) (result trace.Result, note string) {
 	mapped := t.Path != ByContainerAddress
 	switch {
@@ -123,118 +128,86 @@ func (e endpoint) judge(t *trial) (result trace.Result, note string) {
 	case mapped && !e.masquerades() && (t.To.IsLoopback() || e.Peer == nil):
 		return Closed, `portmap has "snat": false`
 	}
+	return e.judgeByRules(t, mapped)
+}
+
+// judgeByRules simulates the packet's way through the chains that translate it, and looks up its route.
+func (e endpoint) judgeByRules(t *trial, mapped bool) (result trace.Result, note string) {
 	p := trace.Packet{IPv6: e.addr.Is6(), In: "lo", Out: e.Link.Name, Dst: t.To, Protocol: t.port.Protocol, Port: t.Port, ToHost: mapped}
 	query := rtnl.Query{Dst: e.addr, Protocol: p.Protocol.Number(), DstPort: t.port.ContainerPort}
+	// Any chain that translates can take a packet for the container's own address. One for a
+	// mapped port can be taken only before the port mappings.
+	priority := math.MaxInt
 	if mapped {
-		if p.Out, p.Src = "lo", t.To; !t.To.IsLoopback() {
+		priority = trace.MappingPriority(t.port.Backend)
+		p.Out, p.Src = "lo", t.To
+		if !t.To.IsLoopback() {
 			query.Src = t.To
 		}
 	}
 	p, _ = e.fw.Pass(p, trace.Output)
-	priority := math.MaxInt
-	if mapped {
-		priority = trace.MappingPriority(t.port.Backend)
-	}
-	// Stock portmap, which writes an opaque container's rules, may have a table of its own.
-	opaque := e.c.Record != nil && e.c.Record.Ports.Opaque
-	if chain := e.fw.Translator(p, priority); chain != "" && (!mapped || !opaque) {
-		return Astray, chain + " takes it first"
+	rival := e.fw.Translator(p, priority)
+	mayBePortmap := mapped && e.c.HasOpaquePorts()
+	if rival != "" && !mayBePortmap {
+		return Astray, rival + " takes it first"
 	}
 	if !mapped || t.port.Backend == model.IPTables {
 		var end trace.Fate
-		p, end = e.fw.Current.Follow(iptables.Chain{Table: "nat", Name: "OUTPUT"}, p)
+		p, end = e.fw.Current.Follow(natOutput, p)
 		own := end.Chain.Name == e.c.ChainName("DN-")
 		switch {
 		case !own && end.Target == "DNAT":
 			return Astray, e.fw.Current.Program + " chain " + end.Chain.String() + " takes it first"
-		case mapped && !own && (e.c.Record == nil || opaque) && e.fw.Current.Jumps("OUTPUT", portmap.DNATChain) &&
-			e.fw.Current.Jumps(portmap.DNATChain, e.c.ChainName("DN-")):
+		case !own && mapped && e.hasIntactStockJumps():
 			return Closed, "portmap's conditions turn the host away"
 		}
 	}
 	query.Mark = p.Mark.Value
-	if way, err := rtnl.Lookup(query); err != nil || way.Link != e.Link.Index {
+	if !e.routesToContainer(query) {
 		return Astray, "the host would not send it out of " + e.Link.Name
 	}
 	return "", ""
 }
 
+// hasIntactStockJumps reports whether stock portmap wrote the container's rules, and the jumps
+// from the output hook to them are in place. Only the conditions on a jump can then stop a packet.
+func (e endpoint) hasIntactStockJumps() bool {
+	byStock := e.c.Record == nil || e.c.HasOpaquePorts()
+	rules := e.fw.Current
+	return byStock && rules.Jumps(natOutput.Name, portmap.DNATChain) && rules.Jumps(portmap.DNATChain, e.c.ChainName("DN-"))
+}
+
+func (e endpoint) routesToContainer(query rtnl.Query) bool {
+	way, err := rtnl.Lookup(query)
+	return err == nil && way.Link == e.Link.Index
+}
+
 // meantForHost reports whether the container's network gives the host a way to it.
 func (e endpoint) meantForHost() bool {
-	if e.c.Record == nil {
-		return e.addressOn(e.Peer).IsValid() || (e.Peer != nil && e.addressOn(survey.LinkAt(e.Peer.Master)).IsValid())
+	if rec := e.c.Record; rec != nil {
+		return slices.ContainsFunc(rec.Network.Subnets, func(s model.Subnet) bool { return s.Prefix.Contains(e.addr) })
 	}
-	return slices.ContainsFunc(e.c.Record.Network.Subnets, func(s model.Subnet) bool { return s.Prefix.Contains(e.addr) })
+	if e.Peer == nil {
+		return false
+	}
+	// The stock plugins give the host an address on the veth, or on its bridge.
+	bridge := survey.LinkAt(e.Peer.Master)
+	return survey.AddressOn(e.Peer, e.addr).IsValid() || survey.AddressOn(bridge, e.addr).IsValid()
 }
 
 // masquerades reports whether the port mappings hide clients that the container could
 // not answer otherwise.
 func (e endpoint) masquerades() bool {
-	if rec := e.c.Record; rec != nil {
-		return rec.Ports.SNAT != portmap.SNATNone || slices.ContainsFunc(slices.Concat(rec.Network.Subnets, rec.Subnets), func(s model.Subnet) bool {
-			return s.Prefix.Contains(e.addr) && s.SNAT != portmap.SNATNone
-		})
+	rec := e.c.Record
+	if rec == nil {
+		// Stock portmap writes only DNAT rules if it has "snat": false.
+		rules := e.fw.Current.Rules[iptables.Chain{Table: "nat", Name: e.c.ChainName("DN-")}]
+		return slices.ContainsFunc(rules, func(r trace.Rule) bool { return r.Target != "DNAT" })
 	}
-	return slices.ContainsFunc(e.fw.Current.Rules[iptables.Chain{Table: "nat", Name: e.c.ChainName("DN-")}], func(r trace.Rule) bool { return r.Target != "DNAT" })
-}
-
-// toGateway returns the paths from inside the container, less its namespace.
-func (e endpoint) toGateway() (trials []*trial) {
-	gateway := e.gateway()
-	for _, path := range []ProbePath{ToGateway, ToGatewayFullSize} {
-		t := e.trial(path, netip.AddrPortFrom(gateway, 0))
-		switch {
-		case !gateway.IsValid():
-			t.Result, t.Note = Skipped, "no gateway is known"
-		case e.Link == nil && e.meantForHost():
-			t.Result, t.Note = Astray, "the host has no route back"
-		case e.Link == nil || !hostnet.IsLocal(gateway):
-			t.Result, t.Note = Skipped, "the gateway is not this host"
-		default:
-			if way, err := rtnl.Lookup(rtnl.Query{Src: gateway, Dst: e.addr}); err != nil || way.Link != e.Link.Index {
-				t.Result, t.Note = Astray, "the host would not answer out of "+e.Link.Name
-			}
-			// Such a ping would only add to the job's count of drops.
-			if denial := e.FeatureDropsPing(e.addr, gateway); denial != "" && t.Result == "" {
-				t.Result, t.Note = Closed, denial
-			}
-			t.excuse = e.ignoresPings(gateway)
-		}
-		trials = append(trials, t)
+	if rec.Ports.SNAT != portmap.SNATNone {
+		return true
 	}
-	return trials
-}
-
-// gateway is what the ADD's result said. Stock plugins keep none, so there it is the
-// host's address on the container's link.
-func (e endpoint) gateway() netip.Addr {
-	if e.c.Record == nil {
-		return e.addressOn(e.Link)
-	}
-	if res, err := result.Decode(e.c.Record.Result); err == nil {
-		for _, ip := range res.IPs {
-			if gateway, _ := netip.AddrFromSlice(ip.Gateway); ip.Address.IP.Equal(e.addr.AsSlice()) {
-				return gateway.Unmap()
-			}
-		}
-	}
-	return netip.Addr{}
-}
-
-// ignoresPings says why the host does not answer the container's pings, if that is its
-// operator's choice. Its containers work none the worse for it.
-func (e endpoint) ignoresPings(gateway netip.Addr) string {
-	key := sysctl.Key("net/ipv6/icmp/echo_ignore_all")
-	if gateway.Is4() {
-		key = "net/ipv4/icmp_echo_ignore_all"
-	}
-	if value, _ := key.Get(); value == "1" { // old kernels lack that of IPv6
-		return string(key) + " is 1"
-	}
-	ping := trace.Packet{IPv6: gateway.Is6(), In: e.Link.Name, Src: e.addr, Dst: gateway, ToHost: true}
-	if _, stops := e.fw.Pass(ping, trace.Input); len(stops) > 0 {
-		culprit, _ := survey.BlameRule(stops[0])
-		return culprit + " drops pings"
-	}
-	return ""
+	return slices.ContainsFunc(slices.Concat(rec.Network.Subnets, rec.Subnets), func(s model.Subnet) bool {
+		return s.Prefix.Contains(e.addr) && s.SNAT != portmap.SNATNone
+	})
 }

@@ -10,6 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
+	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/conflist"
 	"nomad-bridge-cni/pkg/portmap"
@@ -24,22 +25,31 @@ func isPluginChain(name string) bool {
 	return strings.HasPrefix(strings.TrimPrefix(name, "NOMAD-"), "CNI-") && !strings.HasSuffix(name, "-ADMIN")
 }
 
-// checkSavedRulesets finds such a copy before the next boot loads it.
+// checkSavedRulesets finds a saved nftables ruleset with a copy of the plugins' iptables chains,
+// before the next boot loads it. iptables cannot read the rules that nft loads from such a copy.
 func checkSavedRulesets(x *survey.Survey) {
 	declaration := regexp.MustCompile(`(?m)^\s*chain\s+"?` + portmap.DNATChain + `\b|^\s*chain\s+"?NOMAD-CNI-`)
 	for _, pattern := range savedRulesets {
-		paths, _ := filepath.Glob(pattern) // the pattern is valid
+		paths, _ := filepath.Glob(pattern) // The pattern is valid.
 		for _, path := range paths {
-			if text, _ := os.ReadFile(path); declaration.Match(text) { // what we cannot read, we cannot judge
-				x.Report(survey.Finding{Severity: survey.Warning, Code: survey.RulesetUnreadable, File: path,
-					Cause: "this saved ruleset has a copy of the plugins' iptables chains; once nft loads it, iptables cannot read them, and old ports stay open",
-					Fix:   "remove the chains named CNI-* and NOMAD-CNI-* from the file, with the rules that jump to them"})
+			text, _ := os.ReadFile(path) // A file that cannot be read is passed over.
+			if !declaration.Match(text) {
+				continue
 			}
+			x.Report(survey.Finding{
+				Severity: survey.Warning,
+				Code:     survey.RulesetUnreadable,
+				File:     path,
+				Cause: "this saved ruleset has a copy of the plugins' iptables chains; " +
+					"once nft loads it, iptables cannot read them, and old ports stay open",
+				Fix: "remove the chains named CNI-* and NOMAD-CNI-* from the file, with the rules that jump to them",
+			})
 		}
 	}
 }
 
-// checkUnreadableTables finds such a copy in the kernel.
+// checkUnreadableTables finds the plugins' chains in a table that iptables cannot read, as after
+// nft has loaded a saved copy of them.
 func checkUnreadableTables(x *survey.Survey, family model.Family) {
 	fw := x.Firewalls[family]
 	for _, name := range []string{"nat", "mangle", "filter"} {
@@ -50,27 +60,43 @@ func checkUnreadableTables(x *survey.Survey, family model.Family) {
 		if len(chains) == 0 {
 			continue
 		}
-		var script, ports []string
-		for _, jump := range jumps {
-			script = append(script, fmt.Sprintf("delete rule %s %s handle %d", table, jump.Chain, jump.Handle))
+		stale := describeStalePortChains(x, chains)
+		cause := fmt.Sprintf("%s cannot read table %s, as after `nft -f` of a saved ruleset, "+
+			"so the plugins' old rules there can be neither mended nor removed", iptables.Program(family), table)
+		if len(stale) > 0 {
+			cause += ", and old ports lead to whoever has the address now"
 		}
-		for _, verb := range []string{"flush", "delete"} {
-			for _, chain := range chains {
-				script = append(script, fmt.Sprintf("%s chain %s %s", verb, table, chain))
-			}
-		}
-		for _, chain := range chains {
-			if strings.HasPrefix(chain, "CNI-DN-") && !slices.ContainsFunc(x.Containers, func(c survey.Container) bool { return c.ChainName("DN-") == chain }) {
-				ports = append(ports, "chain "+chain+" maps the ports of a container that is gone")
-			}
-		}
-		f := survey.Finding{Severity: survey.ErrorIf(len(ports) > 0), Code: survey.RulesetUnreadable, Details: ports,
-			Cause: fmt.Sprintf("%s cannot read table %s, as after `nft -f` of a saved ruleset, so the plugins' old rules there can be neither mended nor removed",
-				iptables.Program(family), table),
-			Fix: "nft " + conflist.Quote(strings.Join(script, "; ")) + " && " + survey.Command("repair") + " # and keep these chains out of the saved file"}
-		if len(ports) > 0 {
-			f.Cause += ", and old ports lead to whoever has the address now"
-		}
-		x.Report(f)
+		fix := removeChainsCommand(table, chains, jumps) + " && " + survey.Command("repair")
+		x.Report(survey.Finding{
+			Severity: survey.ErrorIf(len(stale) > 0),
+			Code:     survey.RulesetUnreadable,
+			Cause:    cause,
+			Details:  stale,
+			Fix:      fix + " # and keep these chains out of the saved file",
+		})
 	}
+}
+
+func describeStalePortChains(x *survey.Survey, chains []string) (details []string) {
+	for _, chain := range chains {
+		inUse := slices.ContainsFunc(x.Containers, func(c survey.Container) bool { return c.ChainName("DN-") == chain })
+		if strings.HasPrefix(chain, "CNI-DN-") && !inUse {
+			details = append(details, "chain "+chain+" maps the ports of a container that is gone")
+		}
+	}
+	return details
+}
+
+// removeChainsCommand empties all the chains before it deletes any, since they jump to each other.
+func removeChainsCommand(table string, chains []string, jumps []trace.Jump) string {
+	var script []string
+	for _, jump := range jumps {
+		script = append(script, fmt.Sprintf("delete rule %s %s handle %d", table, jump.Chain, jump.Handle))
+	}
+	for _, verb := range []string{"flush", "delete"} {
+		for _, chain := range chains {
+			script = append(script, fmt.Sprintf("%s chain %s %s", verb, table, chain))
+		}
+	}
+	return "nft " + conflist.Quote(strings.Join(script, "; "))
 }

@@ -16,7 +16,7 @@ import (
 
 // Host compares the host with the ledger, and counts. It changes nothing. If a feature cannot
 // be measured, the other metrics are returned with its error.
-func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, features []survey.Checker) ([]*metric.Family, error) {
+func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, features []survey.Measurer) ([]*metric.Family, error) {
 	seen, err := heal.Inspect(ctx, h)
 	if err != nil {
 		return nil, err
@@ -40,11 +40,9 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, featur
 	families = append(families, driftFamily(seen), lostRulesFamily(seen))
 	var errs []error
 	for _, feature := range features {
-		if measurer, ok := feature.(survey.Measurer); ok {
-			more, err := measurer.Metrics(ctx, h, seen, networks)
-			families = append(families, more...)
-			errs = append(errs, err)
-		}
+		more, err := feature.Metrics(ctx, h, seen, networks)
+		families = append(families, more...)
+		errs = append(errs, err)
 	}
 	return families, errors.Join(errs...)
 }

@@ -1,6 +1,10 @@
 package survey
 
-import "nomad-bridge-cni/internal/host/trace"
+import (
+	"net/netip"
+
+	"nomad-bridge-cni/internal/host/trace"
+)
 
 // isStrictForwardPorts reports whether the stop is in a chain that firewalld has only under
 // StrictForwardPorts=yes. There it rejects every translated connection, before any zone is
@@ -17,7 +21,8 @@ func isStrictForwardPorts(stop trace.Stop) bool {
 // strictForwardPortsFix turns the setting off, for which firewall-cmd has no option. A forward
 // port in firewalld would name one container's address, and fail with the next allocation.
 func strictForwardPortsFix() string {
-	const edit = `sed -i --follow-symlinks 's/^[[:space:]]*StrictForwardPorts[[:space:]]*=.*/StrictForwardPorts=no/' /etc/firewalld/firewalld.conf`
+	const edit = `sed -i --follow-symlinks 's/^[[:space:]]*StrictForwardPorts[[:space:]]*=.*/StrictForwardPorts=no/'` +
+		` /etc/firewalld/firewalld.conf`
 	return edit + " && firewall-cmd --reload && " + Command("repair")
 }
 
@@ -27,4 +32,10 @@ func FixNotes(stop trace.Stop) []string {
 		return []string{"the fix also admits the ports that other programs publish, such as Docker and podman"}
 	}
 	return nil
+}
+
+// FirewalldFix returns the commands by which firewalld forwards a subnet's traffic.
+func FirewalldFix(subnet netip.Prefix) string {
+	trust := "firewall-cmd --permanent --zone=trusted --add-source=" + subnet.String()
+	return trust + " && firewall-cmd --reload && " + Command("repair")
 }

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 
 	"nomad-bridge-cni/internal/host/trace"
-	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 // BlameHostRequests names what drops the host's own packets after a mapped port has sent them
@@ -31,7 +30,7 @@ func blameWithException(stop trace.Stop, iptablesMatch, nftMatch string) (culpri
 	case isStrictForwardPorts(stop):
 		return culprit, fix
 	case stop.Ruleset == nil:
-		return culprit, "nft " + conflist.Quote(fmt.Sprintf("insert rule %s %s %s accept", stop.Drop.Table, stop.Drop.Base, nftMatch))
+		return culprit, insertAccepts(stop.Drop, nftMatch)
 	}
 	return culprit, IPTablesCommand(stop.Ruleset.Program, "-I", stop.Fate.Chain, iptablesMatch+" -j ACCEPT")
 }

@@ -1,15 +1,6 @@
 package survey
 
-import (
-	"cmp"
-	"os"
-	"os/exec"
-
-	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/internal/nomad/conflist"
-)
-
-// Severity says whether something is broken now.
+// Severity says whether something is broken now. The worse one sorts first.
 type Severity string
 
 // The severities.
@@ -42,15 +33,4 @@ func ErrorIf(broken bool) Severity {
 		return Error
 	}
 	return Warning
-}
-
-// Command names the program by its path where a shell would not find it: only the
-// packages put it on PATH.
-func Command(args string) string {
-	program := config.PluginName
-	if _, err := exec.LookPath(program); err != nil {
-		self, _ := os.Executable()
-		program = conflist.Quote(cmp.Or(self, program))
-	}
-	return program + " " + args
 }

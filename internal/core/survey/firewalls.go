@@ -11,7 +11,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// ReadFirewalls readies x.firewalls, which read nftables on demand until done.
+// ReadFirewalls sets x.Firewalls. They read nftables on demand, until done is called.
 func (x *Survey) ReadFirewalls(ctx context.Context) (done func()) {
 	foreign, err := trace.OpenForeign(ctx)
 	if !nft.Absent(err) {
@@ -31,7 +31,8 @@ func readRulesets(ctx context.Context, family model.Family) (current, other *tra
 	program := iptables.Program(family)
 	// If a network needs the command, the reconciler has reported its failure.
 	listing, variant, _ := iptables.List(ctx, family)
-	current, hidden := trace.NewRuleset(program, variant, listing), iptables.Legacy
+	current = trace.NewRuleset(program, variant, listing)
+	hidden := iptables.Legacy
 	if variant == iptables.Legacy {
 		hidden = iptables.NFT
 	}
@@ -39,8 +40,8 @@ func readRulesets(ctx context.Context, family model.Family) (current, other *tra
 	return current, other
 }
 
-// save lists a variant's rules. Unlike -L, it creates no table. Without the program
-// there is no telling.
+// save lists a variant's rules. Unlike -L, it creates no table. If the variant's program is
+// not installed, its rules cannot be seen, and the text is empty.
 func save(ctx context.Context, program string, variant iptables.Variant) string {
 	cmd := exec.CommandContext(ctx, program+"-"+string(variant)+"-save")
 	cmd.WaitDelay = time.Second

@@ -34,7 +34,7 @@ func (x *Survey) findNetworks(ctx context.Context) {
 		}
 		n := Network{File: file, Config: file.Network, Stock: file.Network == nil}
 		if n.Stock {
-			n.Config, _ = file.Wrapped() // the check of the conflists reports a fault
+			n.Config, _ = file.Wrapped() // The check of the conflists reports a fault.
 		}
 		if n.Config != nil {
 			n.Plan = facts.Plan(ctx, x.Host.Store, n.Config, config.Call{})
@@ -43,13 +43,13 @@ func (x *Survey) findNetworks(ctx context.Context) {
 	}
 }
 
-// Locate returns the place of a field of n.cfg, such as "delegates[1].mtu".
+// Locate returns the place of a field of n.Config in the file, such as "delegates[1].mtu".
 func (n Network) Locate(field string) conflist.Position {
 	if !n.Stock {
 		return n.File.Locate(n.File.Field(n.File.Own()) + "." + field)
 	}
 	var index int
-	_, _ = fmt.Sscanf(field, "delegates[%d]", &index) // any other field is put on the first entry
+	_, _ = fmt.Sscanf(field, "delegates[%d]", &index) // Any other field is put on the first entry.
 	_, rest, _ := strings.Cut(field, "]")
 	return n.File.Locate(n.File.Field(index) + rest)
 }
@@ -76,8 +76,8 @@ func (x *Survey) Descriptions() []model.Network {
 	return all
 }
 
-// SubnetOf returns the subnet around addr if it holds containers alone, and
-// otherwise just addr: a fix must not open a LAN.
+// SubnetOf returns the subnet around addr if it holds only containers. Otherwise it returns
+// just addr, since a fix must not open a whole LAN.
 func (x *Survey) SubnetOf(addr netip.Addr) netip.Prefix {
 	for _, n := range x.Descriptions() {
 		for _, pool := range n.Pools {
@@ -93,7 +93,8 @@ func (x *Survey) SubnetOf(addr netip.Addr) netip.Prefix {
 
 // IsBuiltIn reports whether a name is that of Nomad's own network, and of no conflist.
 func (x *Survey) IsBuiltIn(network string) bool {
-	return network == conflist.NomadNetwork && !slices.ContainsFunc(x.Files, func(f *conflist.File) bool { return f.Name == network })
+	hasConflist := slices.ContainsFunc(x.Files, func(f *conflist.File) bool { return f.Name == network })
+	return network == conflist.NomadNetwork && !hasConflist
 }
 
 // findBuiltIn describes Nomad's built-in network, which has no conflist, by the
@@ -107,7 +108,7 @@ func (x *Survey) findBuiltIn() *config.Network {
 		if bridge == nil || bridge.Kind != "bridge" {
 			continue
 		}
-		own, _ := rtnl.Host.UsableAddrs(bridge.Index) // without them there is no description
+		own, _ := rtnl.Host.UsableAddrs(bridge.Index) // Without them, the network cannot be described.
 		var subnets []netip.Prefix
 		for _, gateway := range own {
 			if slices.ContainsFunc(c.Addrs, gateway.Contains) {

@@ -2,6 +2,7 @@ package survey
 
 import (
 	"errors"
+	"maps"
 	"math/big"
 	"net/netip"
 	"slices"
@@ -22,41 +23,60 @@ type PoolUse struct {
 
 // CountLeases counts host-local's leases. Where networks has several descriptions of a
 // subnet, the first counts.
-func CountLeases(networks []model.Network) (uses []PoolUse, err error) {
+func CountLeases(networks []model.Network) ([]PoolUse, error) {
+	var uses []PoolUse
+	var errs []error
 	seen := map[string]bool{}
 	for _, n := range networks {
 		if seen[n.Name+n.Revision()] {
 			continue
 		}
 		seen[n.Name+n.Revision()] = true
-		earlier := len(uses)
-		for _, pool := range n.Pools {
-			if pool.Dir == "" {
-				continue
+		more, err := countNetwork(n)
+		errs = append(errs, err)
+		for _, use := range more {
+			counted := slices.ContainsFunc(uses, func(u PoolUse) bool { return u.Network == use.Network && u.Subnet == use.Subnet })
+			if !counted {
+				uses = append(uses, use)
 			}
-			leased, listErr := ipam.Dir(pool.Dir).Addrs()
-			// The built-in network's description names the directory of recent releases.
-			if dirs := conflist.NomadLeaseDirs(); len(leased) == 0 && listErr == nil && ipam.Dir(pool.Dir) == dirs[0] {
-				leased, listErr = dirs[1].Addrs()
+		}
+	}
+	return uses, errors.Join(errs...)
+}
+
+// countNetwork adds up the ranges that one description of a network has in each subnet.
+func countNetwork(n model.Network) (uses []PoolUse, err error) {
+	for _, pool := range n.Pools {
+		if pool.Dir == "" {
+			continue
+		}
+		leased, listErr := leasedAddrs(ipam.Dir(pool.Dir))
+		err = errors.Join(err, listErr)
+		for _, r := range pool.Ranges {
+			at := slices.IndexFunc(uses, func(u PoolUse) bool { return u.Subnet == r.Subnet })
+			if at < 0 {
+				at = len(uses)
+				uses = append(uses, PoolUse{Network: n.Name, Subnet: r.Subnet})
 			}
-			err = errors.Join(err, listErr)
-			for _, r := range pool.Ranges {
-				at := slices.IndexFunc(uses, func(u PoolUse) bool { return u.Network == n.Name && u.Subnet == r.Subnet })
-				if at < 0 {
-					at, uses = len(uses), append(uses, PoolUse{Network: n.Name, Subnet: r.Subnet})
-				}
-				if at < earlier {
-					continue
-				}
-				size, _ := new(big.Float).SetInt(r.Size()).Float64()
-				uses[at].Size += size
-				for addr := range leased {
-					if r.Contains(addr) {
-						uses[at].Leased++
-					}
+			size, _ := new(big.Float).SetInt(r.Size()).Float64()
+			uses[at].Size += size
+			for _, addr := range leased {
+				if r.Contains(addr) {
+					uses[at].Leased++
 				}
 			}
 		}
 	}
 	return uses, err
+}
+
+func leasedAddrs(dir ipam.Dir) ([]netip.Addr, error) {
+	leased, err := dir.Addrs()
+	// The built-in network's description names the directory of recent releases of Nomad.
+	// If that is empty, an older release may be using the other.
+	nomadDirs := conflist.NomadLeaseDirs()
+	if len(leased) == 0 && err == nil && dir == nomadDirs[0] {
+		leased, err = nomadDirs[1].Addrs()
+	}
+	return slices.Collect(maps.Keys(leased)), err
 }

@@ -3,13 +3,13 @@ package survey
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// Report adds a finding, or its details to one that says the same.
+// Report adds a finding. If an earlier one has the same cause, that one gets its details
+// instead, and the worse of the two severities.
 func (x *Survey) Report(f Finding) {
 	at := slices.IndexFunc(x.Findings, func(o Finding) bool {
 		return o.Code == f.Code && o.Network == f.Network && o.File == f.File && o.Cause == f.Cause
@@ -36,25 +36,11 @@ func (x *Survey) ReportIn(file *conflist.File, at conflist.Position, f Finding) 
 // Failed reports that a check could not do what it names, unless err is nil.
 func (x *Survey) Failed(what string, err error) {
 	if err != nil {
-		x.Report(Finding{Severity: Error, Code: CheckFailed, Cause: fmt.Sprintf("cannot %s: %s", what, cnierr.Message(err)),
-			Fix: "remove that cause, and run " + x.CommandOnFiles("doctor") + " again"})
+		x.Report(Finding{
+			Severity: Error,
+			Code:     CheckFailed,
+			Cause:    fmt.Sprintf("cannot %s: %s", what, cnierr.Message(err)),
+			Fix:      "remove that cause, and run " + x.CommandOnFiles("doctor") + " again",
+		})
 	}
-}
-
-// CommandOnFiles is finding.Command for one that must read the conflists that we have read.
-func (x *Survey) CommandOnFiles(name string) string {
-	return commandWith(name, slices.Concat(x.ConflistArgs(), x.NomadArgs(), x.DockerArgs()))
-}
-
-// CommandOnNomad is finding.Command for one that needs Nomad's settings or its Docker, and no conflist.
-func (x *Survey) CommandOnNomad(name string) string {
-	return commandWith(name, slices.Concat(x.NomadArgs(), x.DockerArgs()))
-}
-
-func commandWith(name string, args []string) string {
-	words := []string{name}
-	for _, arg := range args {
-		words = append(words, conflist.Quote(arg))
-	}
-	return Command(strings.Join(words, " "))
 }

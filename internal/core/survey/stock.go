@@ -19,57 +19,76 @@ type Masqueraded struct {
 	Dir     ipam.Dir
 }
 
-// findMasqueraded must run before the rules and the records are read, so that
-// these show every ADD that it takes for finished.
+// findMasqueraded returns the leases of running containers on such networks. It must run before
+// the rules and the records are read, so that those show every ADD that it has seen finished.
 func (x *Survey) findMasqueraded() (found []Masqueraded) {
-	search := func(network string, dir ipam.Dir) {
-		leases, _ := dir.List(nil) // the search for leftovers reports a failure
-		for _, l := range leases {
-			if l.ContainerID != "" && l.Owner != ipam.UnknownOwner {
-				found = append(found, Masqueraded{l, network, dir})
-			}
-		}
-	}
 	if x.IsBuiltIn(conflist.NomadNetwork) {
 		for _, dir := range conflist.NomadLeaseDirs() {
-			search(conflist.NomadNetwork, dir)
+			found = append(found, leasesIn(conflist.NomadNetwork, dir)...)
 		}
 	}
 	for _, file := range x.Files {
-		if !file.InForce() || file.Network != nil {
-			continue
-		}
-		cfg, err := file.Wrapped()
-		if err != nil {
-			continue
-		}
-		for _, d := range cfg.Delegates {
-			if l := d.Link; l != nil && l.Masquerade && l.MasqBackend != model.NFTables && l.IPAM.LeaseDir != "" {
-				search(file.Name, ipam.Dir(l.IPAM.LeaseDir))
-			}
+		for _, dir := range masqueradedDirs(file) {
+			found = append(found, leasesIn(file.Name, dir)...)
 		}
 	}
-	return slices.DeleteFunc(found, func(m Masqueraded) bool {
-		scan := x.scan()
-		return scan.Err() != nil || scan.Adding(m.ContainerID) || !slices.ContainsFunc(scan.Users(m.Addr), func(u liveness.User) bool { return u.Container })
-	})
+	return slices.DeleteFunc(found, func(m Masqueraded) bool { return !x.isRunning(m) })
+}
+
+// masqueradedDirs returns the lease directories of a stock conflist's entries that masquerade with iptables.
+func masqueradedDirs(file *conflist.File) (dirs []ipam.Dir) {
+	if !file.InForce() || file.Network != nil {
+		return nil
+	}
+	cfg, err := file.Wrapped()
+	if err != nil {
+		return nil
+	}
+	for _, d := range cfg.Delegates {
+		usesIPTables := d.Link != nil && d.Link.Masquerade && d.Link.MasqBackend != model.NFTables
+		if usesIPTables && d.Link.IPAM.LeaseDir != "" {
+			dirs = append(dirs, ipam.Dir(d.Link.IPAM.LeaseDir))
+		}
+	}
+	return dirs
+}
+
+func leasesIn(network string, dir ipam.Dir) (found []Masqueraded) {
+	leases, _ := dir.List(nil) // The search for leftovers reports a failure.
+	for _, l := range leases {
+		if l.ContainerID != "" && l.Owner != ipam.UnknownOwner {
+			found = append(found, Masqueraded{Lease: l, network: network, Dir: dir})
+		}
+	}
+	return found
+}
+
+// isRunning reports whether a container is known to have the address, and its ADD has finished.
+func (x *Survey) isRunning(m Masqueraded) bool {
+	scan := x.scan()
+	if scan.Err() != nil || scan.Adding(m.ContainerID) {
+		return false
+	}
+	return slices.ContainsFunc(scan.Users(m.Addr), func(u liveness.User) bool { return u.Container })
 }
 
 // addMasqueraded notes an address with its stock container, which may have no rule left.
 func (x *Survey) addMasqueraded(m Masqueraded) {
 	owner := portmap.Owner{Network: m.network, ContainerID: m.ContainerID}
-	key := model.KeyOf(config.SafeID(m.ContainerID), m.IfName)
-	recorded := x.Host.Store.Recorded(key)
+	recorded := x.Host.Store.Recorded(model.KeyOf(config.SafeID(m.ContainerID), m.IfName))
 	// An old lease can name an address that another container has now.
-	if recorded || slices.ContainsFunc(x.Containers, func(c Container) bool { return c.Owner != owner && slices.Contains(c.Addrs, m.Addr) }) {
+	taken := slices.ContainsFunc(x.Containers, func(c Container) bool { return c.Owner != owner && slices.Contains(c.Addrs, m.Addr) })
+	if recorded || taken {
 		return
 	}
 	at := slices.IndexFunc(x.Containers, func(c Container) bool { return c.Owner == owner })
 	if at < 0 {
-		at, x.Containers = len(x.Containers), append(x.Containers, Container{Owner: owner})
+		at = len(x.Containers)
+		x.Containers = append(x.Containers, Container{Owner: owner})
 	}
 	c := &x.Containers[at]
-	if c.Masqueraded = append(c.Masqueraded, m); !slices.Contains(c.Addrs, m.Addr) {
+	c.Masqueraded = append(c.Masqueraded, m)
+	if !slices.Contains(c.Addrs, m.Addr) {
 		c.Addrs = append(c.Addrs, m.Addr)
 	}
 }

@@ -72,52 +72,60 @@ type Stop struct {
 func (s Stop) Doubtful() bool { return s.Fate.Doubtful || s.Drop.Doubtful }
 
 // Pass sends a packet through the stages, and returns it with the marks that it has got.
-// It goes on after a drop, since each must be removed.
+// The packet goes on after a drop, since the operator must remove every one of them.
 func (f Firewall) Pass(p Packet, stages ...Stage) (Packet, []Stop) {
-	type step struct {
-		priority int
-		take     func()
-	}
 	var stops []Stop
 	for _, stage := range stages {
-		var steps []step
-		var listed []string
-		for _, r := range []*Ruleset{f.Current, f.Other} {
-			for table, priority := range tablePriorities {
-				chain := iptables.Chain{Table: table, Name: stage.chain}
-				if _, has := r.Listing[chain]; !has {
-					continue
-				}
-				if r.Variant == iptables.NFT {
-					listed = append(listed, table)
-				}
-				steps = append(steps, step{priority, func() {
-					if end := r.follow(chain, &p); end.Dropped() {
-						stops = append(stops, Stop{Ruleset: r, Fate: end})
-					}
-				}})
-			}
-		}
-		for _, base := range f.Foreign.on(stage, false, p.IPv6, listed) {
-			steps = append(steps, step{int(*base.Priority), func() {
-				if drop, dropped := f.Foreign.follow(base, &p); dropped {
-					stops = append(stops, Stop{Drop: drop})
-				}
-			}})
-		}
-		slices.SortStableFunc(steps, func(a, b step) int { return cmp.Compare(a.priority, b.priority) })
-		for _, s := range steps {
-			if stage.first <= s.priority && s.priority <= stage.last {
-				s.take()
+		for _, chain := range f.filtersOf(stage, p.IPv6) {
+			if stop, dropped := chain.follow(&p); dropped {
+				stops = append(stops, stop)
 			}
 		}
 	}
 	return p, stops
 }
 
+// filter is a chain on a hook that can mark or drop a packet, in iptables or in nftables.
+type filter struct {
+	priority int
+	follow   func(*Packet) (stop Stop, dropped bool)
+}
+
+// filtersOf returns a stage's chains in the order in which the kernel runs them.
+func (f Firewall) filtersOf(stage Stage, ipv6 bool) []filter {
+	var filters []filter
+	// These tables of nftables have been listed by iptables-nft, and must not be followed twice.
+	var listed []string
+	for _, r := range []*Ruleset{f.Current, f.Other} {
+		for table, priority := range tablePriorities {
+			chain := iptables.Chain{Table: table, Name: stage.chain}
+			if _, has := r.Listing[chain]; !has {
+				continue
+			}
+			if r.Variant == iptables.NFT {
+				listed = append(listed, table)
+			}
+			filters = append(filters, filter{priority, func(p *Packet) (Stop, bool) {
+				end := r.follow(chain, p)
+				return Stop{Ruleset: r, Fate: end}, end.Dropped()
+			}})
+		}
+	}
+	for _, base := range f.Foreign.on(stage, false, ipv6, listed) {
+		filters = append(filters, filter{int(*base.Priority), func(p *Packet) (Stop, bool) {
+			drop, dropped := f.Foreign.follow(base, p)
+			return Stop{Drop: drop}, dropped
+		}})
+	}
+	slices.SortStableFunc(filters, func(a, b filter) int { return cmp.Compare(a.priority, b.priority) })
+	return slices.DeleteFunc(filters, func(c filter) bool { return c.priority < stage.first || c.priority > stage.last })
+}
+
 // Arrive takes a client's packet for a mapped port as far as the routing decision. The
 // client's and the host's address may be unknown. mark is what the translation sets.
-func (f Firewall) Arrive(link string, client netip.Addr, host, container netip.AddrPort, protocol portmap.Protocol, mark uint32) (Packet, []Stop) {
+func (f Firewall) Arrive(
+	link string, client netip.Addr, host, container netip.AddrPort, protocol portmap.Protocol, mark uint32,
+) (Packet, []Stop) {
 	p := Packet{IPv6: container.Addr().Is6(), In: link, Src: client, Protocol: protocol, Port: host.Port(), ToHost: true}
 	if !host.Addr().IsUnspecified() {
 		p.Dst = host.Addr()

@@ -1,16 +1,13 @@
 package trace
 
 import (
-	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 )
 
-// Ruleset is one family's iptables rules in one variant, ready to have packets
-// sent through them on paper.
+// Ruleset is one family's iptables rules in one variant, parsed for the simulator.
 type Ruleset struct {
 	// Program is the command that edits these rules.
 	Program string
@@ -28,11 +25,6 @@ type Rule struct {
 	final bool
 }
 
-type condition struct {
-	option, value string
-	negated       bool
-}
-
 // NewRuleset parses the rules of a listing.
 func NewRuleset(program string, variant iptables.Variant, listing iptables.Listing) *Ruleset {
 	r := &Ruleset{program, variant, listing, map[iptables.Chain][]Rule{}}
@@ -40,36 +32,6 @@ func NewRuleset(program string, variant iptables.Variant, listing iptables.Listi
 		for _, spec := range content.Rules {
 			r.Rules[chain] = append(r.Rules[chain], parseRule(spec))
 		}
-	}
-	return r
-}
-
-func parseRule(spec string) Rule {
-	r, args, negated, module := Rule{Spec: spec}, iptables.Split(spec), false, ""
-	for i := 0; i < len(args); i++ {
-		option, value := args[i], ""
-		if option == "!" {
-			negated = true
-			continue
-		}
-		if i+1 < len(args) && (option == "--comment" || (!strings.HasPrefix(args[i+1], "-") && args[i+1] != "!")) {
-			i++
-			value = args[i]
-		}
-		switch {
-		case option == "-j" || option == "-g":
-			r.Target, r.final = value, option == "-g"
-			return r // the rest is the target's
-		case option == "--comment":
-		case option == "-m" && slices.Contains([]string{"comment", "conntrack", "state", "tcp", "udp", "sctp", "multiport", "addrtype",
-			"icmp", "icmp6", "mark", "connmark"}, value):
-			module = value
-		case option == "--mark": // two modules have this option
-			r.conditions = append(r.conditions, condition{module, value, negated})
-		default:
-			r.conditions = append(r.conditions, condition{option, value, negated})
-		}
-		negated = false
 	}
 	return r
 }
@@ -107,28 +69,32 @@ func (r *Ruleset) follow(chain iptables.Chain, p *Packet) Fate {
 // through walks a chain. entered says that every jump on the way there was certain.
 func (r *Ruleset) through(chain iptables.Chain, p *Packet, doubtful *bool, entered bool, depth int) Fate {
 	const deepest = 32
-	// What our own guard drops, the conflist has asked for.
+	// Our own guard drops only what the conflist has asked it to, so that is no fault.
 	if depth > deepest || chain.Name == "NOMAD-CNI-GUARD" {
 		return Fate{}
 	}
+	// The rules in these chains name containers' addresses. If both of a packet's links are
+	// known, the address that is unknown is that of a stranger, which none of them matches.
+	onlyCertainMatches := strings.HasSuffix(chain.Name, "CNI-FORWARD") && p.In != "" && p.Out != ""
 	for _, rule := range r.Rules[chain] {
 		possible, certain := rule.matches(*p)
-		// These chains name containers' addresses, and a packet's unknown end is none.
-		if !possible || (!certain && strings.HasSuffix(chain.Name, "CNI-FORWARD") && p.In != "" && p.Out != "") {
+		if !possible || (onlyCertainMatches && !certain) {
 			continue
 		}
 		if rule.setsMarks() {
 			packet, conn := rule.marks(*p)
 			p.remark(packet, conn, certain && entered && !*doubtful, r.Program+" chain "+chain.String())
 		}
-		end, next := Fate{Target: rule.Target, Chain: chain, Spec: rule.Spec}, iptables.Chain{Table: chain.Table, Name: rule.Target}
+		end := Fate{Target: rule.Target, Chain: chain, Spec: rule.Spec}
+		next := iptables.Chain{Table: chain.Table, Name: rule.Target}
 		if _, jump := r.Listing[next]; jump {
-			if end = r.through(next, p, doubtful, entered && certain, depth+1); end.Target == "" && rule.final {
+			end = r.through(next, p, doubtful, entered && certain, depth+1)
+			if end.Target == "" && rule.final {
 				end.Target = "RETURN"
 			}
 		}
 		switch {
-		case !slices.Contains([]string{"ACCEPT", "DROP", "REJECT", "RETURN", "DNAT", "REDIRECT", "SNAT", "MASQUERADE", "NFQUEUE"}, end.Target):
+		case !endsChain(end.Target):
 		case !certain:
 			*doubtful = *doubtful || !end.Dropped()
 		case end.Target == "RETURN":
@@ -140,84 +106,11 @@ func (r *Ruleset) through(chain iptables.Chain, p *Packet, doubtful *bool, enter
 	return Fate{}
 }
 
-func (r Rule) matches(p Packet) (possible, certain bool) {
-	certain = true
-	for _, c := range r.conditions {
-		holds, known := c.test(p)
-		if known && holds == c.negated {
-			return false, true
-		}
-		certain = certain && known
-	}
-	return true, certain
-}
-
-func (c condition) test(p Packet) (holds, known bool) {
-	among := func(word string) bool { return slices.Contains(strings.Split(c.value, ","), word) }
-	switch c.option {
-	case "-s":
-		return inPrefix(p.Src, c.value)
-	case "-d":
-		if prefix, _ := netip.ParsePrefix(c.value); !p.Dst.IsValid() && prefix.Addr().IsLoopback() {
-			return false, true
-		}
-		return inPrefix(p.Dst, c.value)
-	case "-i":
-		if p.FromHost {
-			return c.value == "+", true
-		}
-		return onLink(p.In, c.value)
-	case "-o":
-		return onLink(p.Out, c.value)
-	case "-p":
-		number, names := p.protocol()
-		return slices.Contains(names, c.value) || c.value == strconv.Itoa(int(number)), true
-	case "--icmp-type", "--icmpv6-type":
-		return c.value == "any" || c.value == strconv.Itoa(int(p.echoType())), true
-	case "mark":
-		return p.Mark.is(c.value)
-	case "connmark":
-		return p.ConnMark.is(c.value)
-	case "--dport", "--dports":
-		return inPorts(p.Port, c.value), p.Port != 0
-	case "--ctorigdstport":
-		return inPorts(p.hostPort, c.value), p.hostPort != 0
-	case "--ctstate", "--state":
-		if p.Untracked {
-			return among("UNTRACKED"), true
-		}
-		return (!p.reply && among("NEW")) || (p.reply && among("ESTABLISHED")) || (p.Mapped && among("DNAT")), true
-	case "--ctdir":
-		return (c.value == "REPLY") == p.reply, true
-	case "--src-type":
-		return among("LOCAL"), p.FromHost
-	case "--dst-type":
-		return among("LOCAL"), p.ToHost
-	}
-	return false, false
-}
-
-func inPrefix(addr netip.Addr, text string) (holds, known bool) {
-	prefix, err := netip.ParsePrefix(text)
-	return prefix.Contains(addr), err == nil && addr.IsValid()
-}
-
-func onLink(link, pattern string) (holds, known bool) {
-	prefix, wildcard := strings.CutSuffix(pattern, "+")
-	return link == pattern || (wildcard && strings.HasPrefix(link, prefix)), link != ""
-}
-
-func inPorts(port uint16, list string) bool {
-	for item := range strings.SplitSeq(list, ",") {
-		from, to, span := strings.Cut(item, ":")
-		first, _ := strconv.Atoi(from)
-		last := first
-		if span {
-			last, _ = strconv.Atoi(to)
-		}
-		if first <= int(port) && int(port) <= last {
-			return true
-		}
+// endsChain reports whether a packet meets no further rule of the chain after this target.
+func endsChain(target string) bool {
+	switch target {
+	case "ACCEPT", "DROP", "REJECT", "RETURN", "DNAT", "REDIRECT", "SNAT", "MASQUERADE", "NFQUEUE":
+		return true
 	}
 	return false
 }

@@ -39,6 +39,7 @@ func (m Mark) bytes() []byte {
 	return binary.NativeEndian.AppendUint32(nil, m.Value)
 }
 
+// markIn returns the mark that a register holds. Nil stands for a value that is unknown.
 func markIn(register []byte) Mark {
 	if register == nil {
 		return unknownMark
@@ -56,17 +57,19 @@ func (m Mark) is(text string) (holds, known bool) {
 // parseMark reads "0x1/0xff". A missing mask or value has every bit.
 func parseMark(text string) (value, mask uint32) {
 	number := func(text string) uint32 {
-		n, _ := strconv.ParseUint(cmp.Or(text, "0xffffffff"), 0, 32) // iptables-save wrote it
+		n, _ := strconv.ParseUint(cmp.Or(text, "0xffffffff"), 0, 32) // iptables-save prints only valid numbers.
 		return uint32(n)
 	}
 	valueText, maskText, _ := strings.Cut(text, "/")
 	return number(valueText), number(maskText)
 }
 
-// remark gives the packet new marks, for certain or perhaps. by names the chain.
+// remark gives the packet and its connection new marks. If it is not certain that the rule
+// applies, the bits that would change become unknown. by names the rule's chain.
 func (p *Packet) remark(packet, conn Mark, certain bool, by string) {
 	if !certain {
-		packet, conn = packet.or(p.Mark), conn.or(p.ConnMark)
+		packet = packet.or(p.Mark)
+		conn = conn.or(p.ConnMark)
 	}
 	if packet.Value != p.Mark.Value {
 		p.MarkedBy = by

@@ -1,5 +1,3 @@
-// Package trace works out what the host's firewall rules would do with a packet,
-// without sending one.
 package trace
 
 import (
@@ -44,7 +42,8 @@ type Packet struct {
 // with mark added to its own.
 func (p Packet) MapTo(container netip.AddrPort, mark uint32) Packet {
 	p.hostPort, p.portMark = p.Port, mark
-	p.Dst, p.Port = container.Addr(), container.Port()
+	p.Dst = container.Addr()
+	p.Port = container.Port()
 	p.Mapped, p.ToHost = true, false
 	p.remark(p.Mark.with(mark, Mark{Value: mark}, mark), p.ConnMark, true, "the port mappings")
 	return p

@@ -1,9 +1,3 @@
-// Package probe sends real packets, and says what came back. It sends no payload to a
-// service: a TCP connection is closed as soon as it is made.
-//
-// All probes are started from one thread and then waited for together. Each is judged by
-// what the kernel holds for its socket, so an answer counts however late a busy host lets
-// this process look.
 package trace
 
 import (
@@ -17,9 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/sandbox"
+	"nomad-bridge-cni/internal/model"
 )
 
-// A probe is given up after so many intervals, and a ping is repeated in each. TCP and
+// A probe is given up after four intervals, and a ping is repeated in each. TCP and
 // neighbour discovery repeat a lost packet after a second, so one loss of either does
 // not count as silence.
 const (
@@ -30,7 +25,7 @@ const (
 // ProbeKind is what a probe sends.
 type ProbeKind int
 
-// The kinds.
+// The kinds of probe.
 const (
 	// Connect is a TCP handshake.
 	Connect ProbeKind = iota
@@ -83,20 +78,23 @@ type attempt struct {
 
 func (a *attempt) ended() bool { return a.Result != "" || a.Err != nil }
 
-// Send makes the probes, and returns their outcomes in order. Some thousands of them wait
-// side by side, and so take hardly longer than one.
+// Send sends the probes, and returns their outcomes in order. It sends no payload to a service:
+// a TCP connection is closed as soon as it is made.
+//
+// All probes are started from one thread and then waited for together, so some thousands take
+// hardly longer than one. Each is judged by what the kernel holds for its socket, so an answer
+// counts however late a busy host lets this process look.
 func Send(ctx context.Context, probes []Probe) []Outcome {
-	var limit unix.Rlimit
-	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // without it they run one by one
-	const most = 8192                              // well within the ephemeral ports
 	outcomes := make([]Outcome, 0, len(probes))
-	for batch := range slices.Chunk(probes, int(max(1, min(limit.Cur/2, most)))) {
+	for batch := range slices.Chunk(probes, batchSize()) {
 		attempts := make([]*attempt, len(batch))
 		for i, p := range batch {
-			attempts[i] = &attempt{Probe: p, socket: -1}
-			if attempts[i].Err = context.Cause(ctx); attempts[i].Err == nil {
-				attempts[i].start()
+			a := &attempt{Probe: p, socket: -1}
+			a.Err = context.Cause(ctx)
+			if a.Err == nil {
+				a.start()
 			}
+			attempts[i] = a
 		}
 		await(ctx, slices.Clone(attempts))
 		for _, a := range attempts {
@@ -106,33 +104,53 @@ func Send(ctx context.Context, probes []Probe) []Outcome {
 	return outcomes
 }
 
+// batchSize returns how many sockets may be open at once.
+func batchSize() int {
+	const most = 8192 // This is well within the range of ephemeral ports.
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // If this fails, the probes run one by one.
+	return int(max(1, min(limit.Cur/2, most)))
+}
+
 // start opens the socket, and sends the first packet.
 func (a *attempt) start() {
-	domain, to := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: a.To.Addr().As16(), Port: int(a.To.Port())})
-	if a.To.Addr().Is4() {
-		domain, to = unix.AF_INET, &unix.SockaddrInet4{Addr: a.To.Addr().As4(), Port: int(a.To.Port())}
+	if err := a.openSocket(); err != nil {
+		a.Err = fmt.Errorf("open a socket: %w", err)
+		return
 	}
+	err := unix.Connect(a.socket, sockaddrOf(a.To))
+	if err != nil && !errors.Is(err, unix.EINPROGRESS) {
+		a.fail(err)
+		return
+	}
+	if a.Kind != Connect {
+		a.startPing()
+	}
+}
+
+// openSocket opens it in the namespace that the probe is sent from.
+func (a *attempt) openSocket() error {
+	domain := addressFamily(model.FamilyOf(a.To.Addr()))
 	kind, protocol := unix.SOCK_STREAM, unix.IPPROTO_TCP
 	if a.Kind != Connect {
-		kind, protocol = unix.SOCK_RAW, a.icmp().protocol
+		kind = unix.SOCK_RAW
+		protocol = a.icmp().protocol
 	}
 	open := func() (err error) {
 		a.socket, err = unix.Socket(domain, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
 		return err
 	}
-	var err error
 	if a.From == nil {
-		err = open()
-	} else {
-		err = a.From.Do(open)
+		return open()
 	}
-	if err != nil {
-		a.Err = fmt.Errorf("open a socket: %w", err)
-	} else if err := unix.Connect(a.socket, to); err != nil && !errors.Is(err, unix.EINPROGRESS) {
-		a.fail(err)
-	} else if a.Kind != Connect {
-		a.startPing()
+	return a.From.Do(open)
+}
+
+func sockaddrOf(to netip.AddrPort) unix.Sockaddr {
+	if to.Addr().Is4() {
+		return &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
 	}
+	return &unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}
 }
 
 // await ends every attempt, and closes its socket.
@@ -143,26 +161,38 @@ func await(ctx context.Context, pending []*attempt) {
 				a.sendPing()
 			}
 		}
-		// The last look is taken after the time is up.
-		for deadline, last := time.Now().Add(interval), false; !last && ctx.Err() == nil; {
-			last = time.Until(deadline) <= 0
-			if pending = look(pending, max(0, time.Until(deadline))); len(pending) == 0 {
-				return
-			}
+		pending = awaitInterval(ctx, pending)
+		if len(pending) == 0 {
+			return
 		}
 	}
 	for _, a := range pending {
 		a.Result = Silent
 	}
-	look(pending, 0)
+	poll(pending, 0)
 }
 
-// look waits until a socket has news, takes in all that there is, and returns the
-// attempts that go on. It closes the others.
-func look(pending []*attempt, wait time.Duration) []*attempt {
+// awaitInterval returns the attempts that have no answer after one interval. It polls once more
+// after the time is up, so that an answer counts even if this process was held up.
+func awaitInterval(ctx context.Context, pending []*attempt) []*attempt {
+	deadline := time.Now().Add(interval)
+	for ctx.Err() == nil {
+		left := max(0, time.Until(deadline))
+		pending = poll(pending, left)
+		if len(pending) == 0 || left == 0 {
+			break
+		}
+	}
+	return pending
+}
+
+// poll waits until a socket is ready, reads every one that is, and returns the attempts that
+// go on. It closes the sockets of the others.
+func poll(pending []*attempt, wait time.Duration) []*attempt {
 	sockets := make([]unix.PollFd, len(pending))
 	for i, a := range pending {
-		if sockets[i] = (unix.PollFd{Fd: int32(a.socket), Events: unix.POLLIN}); a.Kind == Connect {
+		sockets[i] = unix.PollFd{Fd: int32(a.socket), Events: unix.POLLIN}
+		if a.Kind == Connect {
 			sockets[i].Events = unix.POLLOUT
 		}
 		if a.ended() {
@@ -185,7 +215,7 @@ func look(pending []*attempt, wait time.Duration) []*attempt {
 			a.readReplies()
 		}
 		if a.ended() && a.socket >= 0 {
-			_ = unix.Close(a.socket) // nothing was written to a service
+			_ = unix.Close(a.socket) // No data was written, so none can be lost.
 		}
 	}
 	return slices.DeleteFunc(pending, (*attempt).ended)
@@ -193,14 +223,17 @@ func look(pending []*attempt, wait time.Duration) []*attempt {
 
 func (a *attempt) finishHandshake() {
 	code, err := unix.GetsockoptInt(a.socket, unix.SOL_SOCKET, unix.SO_ERROR)
-	// These two errors come after the handshake, from a server that has hung up already.
-	if errno := unix.Errno(code); err != nil {
+	if err != nil {
 		a.Err = err
-	} else if errno == 0 || errno == unix.ECONNRESET || errno == unix.EPIPE {
-		a.Result = Answered
-	} else {
-		a.fail(errno)
+		return
 	}
+	errno := unix.Errno(code)
+	// These two errors come after the handshake, from a server that has hung up already.
+	if errno == 0 || errno == unix.ECONNRESET || errno == unix.EPIPE {
+		a.Result = Answered
+		return
+	}
+	a.fail(errno)
 }
 
 // fail tells an error that says something about the path from one that is our own.
@@ -209,7 +242,7 @@ func (a *attempt) fail(err error) {
 	case unix.ECONNREFUSED:
 		a.Result = Refused
 	case unix.EHOSTUNREACH, unix.ENETUNREACH, unix.ENETDOWN, unix.EHOSTDOWN, unix.EMSGSIZE, unix.ETIMEDOUT, unix.ENOPROTOOPT,
-		unix.EACCES, unix.EPERM, unix.EINVAL: // the last three are a firewall's, or a route's that drops
+		unix.EACCES, unix.EPERM, unix.EINVAL: // These three come from a firewall, or from a route that drops.
 		a.Result, a.Reason = Silent, errno
 	default:
 		a.Err = err

@@ -72,9 +72,15 @@ func checkMemberships(x *survey.Survey) {
 	for _, m := range x.Seen.Meshes {
 		configured := slices.ContainsFunc(networks, func(n conflist.Configured) bool { return n.Name == m.Network })
 		if allRead && !configured {
-			x.Report(survey.Finding{Severity: survey.Warning, Code: clusterProblem, Network: m.Network,
-				Cause: fmt.Sprintf("this node holds %v, but no conflist has the network, so its peers are not kept up to date", m.Self.Subnets),
-				Fix:   fmt.Sprintf("put the conflist back; to leave, then stop the agent and run `%s release %s`", agentName, m.Self.Subnets[0])})
+			x.Report(survey.Finding{
+				Severity: survey.Warning,
+				Code:     clusterProblem,
+				Network:  m.Network,
+				Cause: fmt.Sprintf("this node holds %v, but no conflist has the network, "+
+					"so its peers are not kept up to date", m.Self.Subnets),
+				Fix: fmt.Sprintf("put the conflist back; to leave, "+
+					"then stop the agent and run `%s release %s`", agentName, m.Self.Subnets[0]),
+			})
 		}
 		checkTunnelPort(x, m)
 	}
@@ -114,12 +120,27 @@ func checkTunnelPort(x *survey.Survey, m model.Mesh) {
 		return
 	}
 	own := m.Self.Addrs[0].Addr()
-	packet := trace.Packet{IPv6: own.Is6(), In: m.Interface, Src: m.Underlay(m.Peers[at]), Dst: own, Protocol: portmap.UDP, Port: m.Port, ToHost: true, Untracked: true}
+	packet := trace.Packet{
+		IPv6:      own.Is6(),
+		In:        m.Interface,
+		Src:       m.Underlay(m.Peers[at]),
+		Dst:       own,
+		Protocol:  portmap.UDP,
+		Port:      m.Port,
+		ToHost:    true,
+		Untracked: true,
+	}
 	_, stops := x.Firewalls[model.FamilyOf(own)].Pass(packet, trace.Arrival, trace.Translated, trace.Input)
 	for _, stop := range stops {
 		culprit, fix := survey.BlameUDPPort(stop, m.Interface, m.Port)
-		x.Report(survey.Finding{Severity: survey.ErrorIf(!stop.Doubtful()), Code: tunnelClosed, Network: m.Network, Fix: fix,
-			Cause: fmt.Sprintf("%s drops UDP port %d on %s, where the tunnel's packets arrive from other nodes", culprit, m.Port, m.Interface)})
+		x.Report(survey.Finding{
+			Severity: survey.ErrorIf(!stop.Doubtful()),
+			Code:     tunnelClosed,
+			Network:  m.Network,
+			Cause: fmt.Sprintf("%s drops UDP port %d on %s, "+
+				"where the tunnel's packets arrive from other nodes", culprit, m.Port, m.Interface),
+			Fix: fix,
+		})
 	}
 }
 

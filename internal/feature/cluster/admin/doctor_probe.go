@@ -126,7 +126,8 @@ func explainFailure(x *survey.Survey, m model.Mesh, t trial, agent cluster.Answe
 	switch {
 	case t.smallAnswered:
 		f.Code = peerMTU
-		f.Cause = fmt.Sprintf("these nodes answer a small packet, but none of %d bytes, so the MTU between is less than their links say", t.Size)
+		f.Cause = fmt.Sprintf("these nodes answer a small packet, but none of %d bytes, "+
+			"so the MTU between is less than their links say", t.Size)
 		f.Fix = "lower the MTU of " + m.Interface + " to what the network carries, on the nodes of one side, and restart their allocations"
 	case x.Drifted(model.LinkDrift) || x.Drifted(model.Missing):
 		f.Cause = "these nodes do not answer, and this host is not as its records say"
@@ -147,11 +148,13 @@ func explainFailure(x *survey.Survey, m model.Mesh, t trial, agent cluster.Answe
 		f.Fix = there
 	case t.Path == model.VXLAN:
 		f.Code = tunnelClosed
-		f.Cause = fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, so UDP port %d is closed there or on the way", m.Port)
+		f.Cause = fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, "+
+			"so UDP port %d is closed there or on the way", m.Port)
 		if !t.hostAnswered {
 			f.Cause += ", or the nodes drop pings"
 		}
-		f.Fix = fmt.Sprintf("%s, which names a firewall of that host; then open UDP port %d between the nodes in every other", there, m.Port)
+		f.Fix = fmt.Sprintf("%s, which names a firewall of that host; "+
+			"then open UDP port %d between the nodes in every other", there, m.Port)
 	default:
 		f.Cause = "the agents of these nodes run, but the link drops the containers' addresses, as clouds do, or the nodes drop pings"
 		f.Fix = there + `; in a cloud, set "tunnel": "always" on every node`

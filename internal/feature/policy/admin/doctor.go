@@ -77,8 +77,14 @@ func (e examination) checkFiles() {
 }
 
 func (e examination) reportInvalid(file string, err error) {
-	f := survey.Finding{Severity: survey.Error, Code: policyInvalid, File: file, Cause: cnierr.Message(err),
-		Details: []string{"there is no earlier policy, so every ADD is refused"}, Fix: "edit the file until `" + survey.Command("policy check "+conflist.Quote(file)) + "` passes it"}
+	f := survey.Finding{
+		Severity: survey.Error,
+		Code:     policyInvalid,
+		File:     file,
+		Cause:    cnierr.Message(err),
+		Details:  []string{"there is no earlier policy, so every ADD is refused"},
+		Fix:      "edit the file until `" + survey.Command("policy check "+conflist.Quote(file)) + "` passes it",
+	}
 	if fault, located := errors.AsType[*spec.Error](err); located {
 		f.Line, f.Column, f.Cause = fault.Line, fault.Column, fault.Message
 	}
@@ -99,7 +105,8 @@ func (e examination) checkPending() {
 			inForce = d.File
 		}
 		if inForce != choice.File {
-			named, under := cmp.Or(choice.File, "no file"), cmp.Or(inForce, "none")
+			named := cmp.Or(choice.File, "no file")
+			under := cmp.Or(inForce, "none")
 			details = append(details, fmt.Sprintf("network %s names %s, and is under %s", choice.Network, named, under))
 		}
 	}
@@ -109,8 +116,13 @@ func (e examination) checkPending() {
 		}
 	}
 	if len(details) > 0 {
-		e.Report(survey.Finding{Severity: survey.Warning, Code: policyPending, Details: details,
-			Cause: "the policy on disk is not the one in force", Fix: e.CommandOnFiles("policy apply")})
+		e.Report(survey.Finding{
+			Severity: survey.Warning,
+			Code:     policyPending,
+			Cause:    "the policy on disk is not the one in force",
+			Details:  details,
+			Fix:      e.CommandOnFiles("policy apply"),
+		})
 	}
 }
 
@@ -121,9 +133,14 @@ func (e examination) checkIdentities() {
 			if m.Job.Identified() {
 				continue
 			}
-			e.Report(survey.Finding{Severity: survey.Warning, Code: policyUnidentified, Network: m.Network, Details: []string{e.describe(m)},
-				Cause: "containers have no job identity, so no rule of the policy limits or admits them",
-				Fix:   "restart Nomad 1.9.4 or later, which then says whose they are; or stop those allocations"})
+			e.Report(survey.Finding{
+				Severity: survey.Warning,
+				Code:     policyUnidentified,
+				Network:  m.Network,
+				Cause:    "containers have no job identity, so no rule of the policy limits or admits them",
+				Details:  []string{e.describe(m)},
+				Fix:      "restart Nomad 1.9.4 or later, which then says whose they are; or stop those allocations",
+			})
 		}
 	}
 }
@@ -143,8 +160,13 @@ func (e examination) describe(m model.Member) string {
 // checkOrphans reports the tables of policies that the ledger has lost.
 func (e examination) checkOrphans() {
 	if tables := e.Seen.OrphanTables; len(tables) > 0 {
-		e.Report(survey.Finding{Severity: survey.Warning, Code: policyOrphaned, Details: tables, Fix: e.CommandOnFiles("init") + ", and restart Nomad",
-			Cause: "the record of a policy is lost; its tables stay as they are while they hold a container, and admit no new one"})
+		e.Report(survey.Finding{
+			Severity: survey.Warning,
+			Code:     policyOrphaned,
+			Cause:    "the record of a policy is lost; its tables stay as they are while they hold a container, and admit no new one",
+			Details:  tables,
+			Fix:      e.CommandOnFiles("init") + ", and restart Nomad",
+		})
 	}
 }
 

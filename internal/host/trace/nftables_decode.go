@@ -14,7 +14,9 @@ type originalPort struct{ expr.Ct }
 
 func isOriginalPort(name string, data nft.Attrs) bool {
 	const original = 0 // IP_CT_DIR_ORIGINAL
-	return name == "ct" && data.Get(unix.NFTA_CT_KEY).Number() == unix.NFT_CT_PROTO_DST && data.Get(unix.NFTA_CT_DIRECTION).Number() == original
+	return name == "ct" &&
+		data.Get(unix.NFTA_CT_KEY).Number() == unix.NFT_CT_PROTO_DST &&
+		data.Get(unix.NFTA_CT_DIRECTION).Number() == original
 }
 
 // decodeRule returns a rule for evaluate. The library's own reader gives up on a whole
@@ -22,7 +24,8 @@ func isOriginalPort(name string, data nft.Attrs) bool {
 func decodeRule(family nftables.TableFamily, rule nft.KernelRule) *nftables.Rule {
 	decoded := &nftables.Rule{Handle: rule.Handle}
 	for _, item := range rule.Exprs.All() {
-		name, data := item.Get(unix.NFTA_EXPR_NAME).Text(), item.Get(unix.NFTA_EXPR_DATA)
+		name := item.Get(unix.NFTA_EXPR_NAME).Text()
+		data := item.Get(unix.NFTA_EXPR_DATA)
 		if name == "immediate" && data.Get(unix.NFTA_IMMEDIATE_DREG).Number() == unix.NFT_REG_VERDICT {
 			name = "verdict"
 		}
@@ -38,7 +41,7 @@ func decodeRule(family nftables.TableFamily, rule nft.KernelRule) *nftables.Rule
 			"reject": &expr.Reject{}, "verdict": &expr.Verdict{},
 		}[name]
 		if e == nil || expr.Unmarshal(byte(family), data, e) != nil {
-			e = nil // may or may not match
+			e = nil // To evaluate, nil is an expression that may or may not match.
 		}
 		decoded.Exprs = append(decoded.Exprs, e)
 	}

@@ -36,8 +36,9 @@ const (
 // startPing makes the request for a connected socket, and sends it.
 func (a *attempt) startPing() {
 	f := a.icmp()
-	if a.Size = f.headerSize + echoSize; a.Kind == FullPing {
-		forbidErr := unix.SetsockoptInt(a.socket, f.level, f.discover, unix.IP_PMTUDISC_DO) // IPv6's value is the same
+	a.Size = f.headerSize + echoSize
+	if a.Kind == FullPing {
+		forbidErr := unix.SetsockoptInt(a.socket, f.level, f.discover, unix.IP_PMTUDISC_DO) // IPv6 uses the same value.
 		mtu, err := unix.GetsockoptInt(a.socket, f.level, f.mtu)
 		if err := errors.Join(forbidErr, err); err != nil {
 			a.Err = fmt.Errorf("find the route's MTU: %w", err)
@@ -47,7 +48,7 @@ func (a *attempt) startPing() {
 	}
 	// The rest is zeros, so only the type and one number count in the checksum, and their
 	// sum has no carry. The kernel replaces ICMPv6's.
-	id := rand.N[uint16](1 << 14) // it tells our replies from others
+	id := rand.N[uint16](1 << 14) // It tells the replies to this request from others.
 	a.echo = make([]byte, a.Size-f.headerSize)
 	a.echo[0] = f.request
 	binary.BigEndian.PutUint16(a.echo[checksumAt:], ^(uint16(f.request)<<8 + id))
@@ -56,13 +57,15 @@ func (a *attempt) startPing() {
 }
 
 func (a *attempt) sendPing() {
-	// A full queue is one more lost packet.
-	if _, err := unix.Write(a.socket, a.echo); err != nil && !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.ENOBUFS) {
+	_, err := unix.Write(a.socket, a.echo)
+	// A full queue counts as a lost packet, and the ping is repeated.
+	queueFull := errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.ENOBUFS)
+	if err != nil && !queueFull {
 		a.fail(err)
 	}
 }
 
-// readReplies looks for ours among what has come. A raw socket gets every ICMP message
+// readReplies looks for the reply to this attempt's request. A raw socket gets every ICMP message
 // from its peer, and in IPv4 with the IP header.
 func (a *attempt) readReplies() {
 	const longestHeader, most = 60, 1000
