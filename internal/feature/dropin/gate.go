@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/pkg/lock"
 )
 
@@ -56,7 +56,7 @@ func lockDir(ctx context.Context, path string, how int) (unlock func(), err erro
 		return nil, err
 	}
 	const patience = time.Hour // ctx ends sooner
-	err = rtnl.Poll(ctx, patience, func() (bool, error) { return unix.Flock(int(dir.Fd()), how|unix.LOCK_NB) == nil, nil })
+	err = pace.Poll(ctx, patience, func() (bool, error) { return unix.Flock(int(dir.Fd()), how|unix.LOCK_NB) == nil, nil })
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("gave up on the drop-in's lock: %w; try again, or raise lockTimeout", lock.ErrHeld), dir.Close())
 	}

@@ -15,6 +15,7 @@ import (
 
 	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/sandbox"
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
@@ -170,7 +171,7 @@ func kernelRoute(r *types.Route, inner *model.Link, grants []ipam.Grant) rtnl.Ro
 
 // awaitRunning returns the host's end once the kernel has told the bridge of its carrier.
 func awaitRunning(ctx context.Context, index int) (outer *model.Link, err error) {
-	err = rtnl.Poll(ctx, 3*time.Second, func() (done bool, err error) {
+	err = pace.Poll(ctx, 3*time.Second, func() (done bool, err error) {
 		outer, err = rtnl.Host.LinkAt(index)
 		return outer == nil || outer.Running, err
 	})

@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
@@ -63,7 +64,7 @@ func ForgetNeighbours(linkName string, addrs []netip.Prefix) {
 // forwarded packets, which takes a link-local address. The kernel assigns it up
 // to a second after a bridge gains its first port.
 func AwaitLinkLocal(ctx context.Context, name string) error {
-	err := rtnl.Poll(ctx, 3*time.Second, func() (bool, error) {
+	err := pace.Poll(ctx, 3*time.Second, func() (bool, error) {
 		link, err := rtnl.Host.LinkNamed(name)
 		if link == nil {
 			return true, err
@@ -73,7 +74,7 @@ func AwaitLinkLocal(ctx context.Context, name string) error {
 			return a.Addr().Is6() && a.Addr().IsLinkLocalUnicast() && !a.Tentative()
 		}), err
 	})
-	if errors.Is(err, rtnl.ErrExpired) {
+	if errors.Is(err, pace.ErrExpired) {
 		err = fmt.Errorf("%s has no link-local IPv6 address, so forwarded IPv6 cannot reach it", name)
 	}
 	return err

@@ -4,11 +4,11 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"os"
-	"slices"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -35,13 +35,18 @@ func list(protocol portmap.Protocol, first, last uint16) (sockets []Socket, err 
 	if protocol == portmap.UDP {
 		state = unconnected
 	}
+	diag, err := nlsock.Open(unix.NETLINK_SOCK_DIAG)
+	if err != nil {
+		return nil, err
+	}
+	defer diag.Close()
+	filter := nl.NewRtAttr(attrFilter, portFilter(first, last))
 	for _, family := range []byte{unix.AF_INET, unix.AF_INET6} {
-		header := make([]byte, requestSize) // struct inet_diag_req_v2
-		header[0], header[1] = family, protocol.Number()
+		header := make(nlsock.Bytes, requestSize) // struct inet_diag_req_v2
+		header[0] = family
+		header[1] = protocol.Number()
 		binary.NativeEndian.PutUint32(header[4:], 1<<state)
-		req := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
-		req.AddRawData(slices.Concat(header, nl.NewRtAttr(attrFilter, portFilter(first, last)).Serialize()))
-		replies, err := req.Execute(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY)
+		replies, err := diag.Request(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP, header, filter)
 		if err != nil {
 			return nil, err
 		}
@@ -79,11 +84,12 @@ func parse(protocol portmap.Protocol, reply []byte) (Socket, error) {
 	if reply[0] == unix.AF_INET {
 		addr = netip.AddrFrom4([4]byte(reply[addrAt:]))
 	}
-	attrs, err := nl.ParseRouteAttrAsMap(reply[replySize:])
-	v6Only := attrs[attrV6Only].Value
+	v6Only := nlsock.AttrsOf(reply, replySize).Get(attrV6Only)
+	takesIPv4 := len(v6Only) == 0 || v6Only[0] == 0
 	return Socket{
-		Protocol: protocol, AddrPort: netip.AddrPortFrom(addr, binary.BigEndian.Uint16(reply[portAt:])),
-		DualStack: addr == netip.IPv6Unspecified() && (len(v6Only) == 0 || v6Only[0] == 0),
+		Protocol:  protocol,
+		AddrPort:  netip.AddrPortFrom(addr, binary.BigEndian.Uint16(reply[portAt:])),
+		DualStack: addr == netip.IPv6Unspecified() && takesIPv4,
 		Inode:     binary.NativeEndian.Uint32(reply[inodeAt:]),
-	}, err
+	}, nil
 }

@@ -29,7 +29,7 @@ func CallerReserves() bool {
 	return false
 }
 
-// describe returns zero values for a process that cannot be seen.
+// describe returns a process's name and its parent's ID, or zero values if it cannot be seen.
 func describe(pid int) (name string, parent int) {
 	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
 	_, rest, _ := strings.Cut(string(stat), "(")
@@ -57,7 +57,7 @@ func (p Process) IsDocker() bool { return p.Name == "docker-proxy" || p.Name == 
 // hands them to that container's conmon, and nerdctl to a sleep.
 func (p Process) Reserves(containerID string) bool {
 	if p.Name == "conmon" {
-		args, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", p.PID)) // it has ended meanwhile
+		args, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", p.PID)) // it may have ended meanwhile
 		return slices.Contains(strings.Split(string(args), "\x00"), containerID)
 	}
 	return p.Name == "sleep" || slices.Contains(reservers, p.Name)
@@ -66,7 +66,8 @@ func (p Process) Reserves(containerID string) bool {
 // Holders returns the processes that have each of the conflicts' sockets open, by its
 // inode. It reads every descriptor of every process, so it is not for an ADD.
 func Holders(conflicts []Conflict) map[uint32][]Process {
-	wanted, holders := map[string]uint32{}, map[uint32][]Process{}
+	holders := map[uint32][]Process{}
+	wanted := map[string]uint32{} // the inodes, by the text of a link in /proc/PID/fd
 	for _, c := range conflicts {
 		wanted[fmt.Sprintf("socket:[%d]", c.Socket.Inode)] = c.Socket.Inode
 	}
@@ -75,12 +76,16 @@ func Holders(conflicts []Conflict) map[uint32][]Process {
 	}
 	descriptors, _ := filepath.Glob("/proc/[0-9]*/fd/*") // the pattern is valid
 	for _, path := range descriptors {
-		target, _ := os.Readlink(path) // it has been closed meanwhile
-		if inode, found := wanted[target]; found {
-			pid, _ := strconv.Atoi(strings.Split(path, "/")[2])
-			if name, _ := describe(pid); !slices.Contains(holders[inode], Process{pid, name}) {
-				holders[inode] = append(holders[inode], Process{pid, name})
-			}
+		target, _ := os.Readlink(path) // it may have been closed meanwhile
+		inode, found := wanted[target]
+		if !found {
+			continue
+		}
+		pid, _ := strconv.Atoi(strings.Split(path, "/")[2])
+		name, _ := describe(pid)
+		holder := Process{PID: pid, Name: name}
+		if !slices.Contains(holders[inode], holder) {
+			holders[inode] = append(holders[inode], holder)
 		}
 	}
 	return holders

@@ -1,13 +1,10 @@
-// Package hostports finds the host's own sockets on the ports that containers map.
-//
-// That covers Docker's published ports too: without its userland proxy, dockerd holds
-// a socket on each itself.
 package hostports
 
 import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -57,30 +54,45 @@ func (c Conflict) OnLoopbackAlone() bool {
 // Find returns the conflicts of mappings in the families that are served. For a few
 // ports that are free, its cost does not depend on how many sockets the host has.
 func Find(mappings []portmap.Mapping, served func(model.Family) bool) (conflicts []Conflict, err error) {
-	const mostBinds = 64 // beyond this, one listing is cheaper
 	families := slices.DeleteFunc(slices.Clone(model.Families[:]), func(f model.Family) bool { return !served(f) })
 	for _, protocol := range []portmap.Protocol{portmap.TCP, portmap.UDP, portmap.SCTP} {
-		byPort := map[uint16][]portmap.Mapping{}
-		first, last := uint16(65535), uint16(0)
-		for _, m := range mappings {
-			if m.Protocol == protocol && (len(mappings) > mostBinds || tryBind(m, families) != nil) {
-				byPort[m.HostPort] = append(byPort[m.HostPort], m)
-				first, last = min(first, m.HostPort), max(last, m.HostPort)
-			}
-		}
-		if len(byPort) == 0 {
-			continue
-		}
-		sockets, listErr := list(protocol, first, last)
+		found, listErr := listed(maybeTaken(mappings, protocol, families), protocol, families)
 		if listErr != nil {
 			err = errors.Join(err, fmt.Errorf("list the host's %s sockets: %w", protocol, listErr))
-			conflicts = append(conflicts, unlisted(mappings, protocol, families)...)
+			found = unlisted(mappings, protocol, families)
 		}
-		for _, s := range sockets {
-			for _, m := range byPort[s.Port()] {
-				if slices.ContainsFunc(families, func(f model.Family) bool { return s.shares(m, f) }) {
-					conflicts = append(conflicts, Conflict{m, s})
-				}
+		conflicts = append(conflicts, found...)
+	}
+	return conflicts, err
+}
+
+// maybeTaken returns, by host port, the mappings of one protocol that are not known to be free.
+func maybeTaken(mappings []portmap.Mapping, protocol portmap.Protocol, families []model.Family) map[uint16][]portmap.Mapping {
+	const mostBinds = 64 // beyond this, one listing is cheaper
+	byPort := map[uint16][]portmap.Mapping{}
+	for _, m := range mappings {
+		if m.Protocol != protocol {
+			continue
+		}
+		free := len(mappings) <= mostBinds && tryBind(m, families) == nil
+		if !free {
+			byPort[m.HostPort] = append(byPort[m.HostPort], m)
+		}
+	}
+	return byPort
+}
+
+// listed returns the conflicts of mappings with the sockets that the kernel lists on their ports.
+func listed(byPort map[uint16][]portmap.Mapping, protocol portmap.Protocol, families []model.Family) (conflicts []Conflict, err error) {
+	if len(byPort) == 0 {
+		return nil, nil
+	}
+	ports := slices.Collect(maps.Keys(byPort))
+	sockets, err := list(protocol, slices.Min(ports), slices.Max(ports))
+	for _, s := range sockets {
+		for _, m := range byPort[s.Port()] {
+			if slices.ContainsFunc(families, func(f model.Family) bool { return s.shares(m, f) }) {
+				conflicts = append(conflicts, Conflict{m, s})
 			}
 		}
 	}
@@ -91,7 +103,10 @@ func Find(mappings []portmap.Mapping, served func(model.Family) bool) (conflicts
 // a protocol's sockets. Each socket is taken to have all of its mapping's addresses.
 func unlisted(mappings []portmap.Mapping, protocol portmap.Protocol, families []model.Family) (conflicts []Conflict) {
 	for _, m := range mappings {
-		if m.Protocol == protocol && errors.Is(tryBind(m, families), unix.EADDRINUSE) {
+		if m.Protocol != protocol {
+			continue
+		}
+		if err := tryBind(m, families); errors.Is(err, unix.EADDRINUSE) {
 			at := netip.AddrPortFrom(cmp.Or(m.HostIP, netip.IPv4Unspecified()), m.HostPort)
 			conflicts = append(conflicts, Conflict{m, Socket{Protocol: protocol, AddrPort: at}})
 		}
@@ -126,9 +141,11 @@ func bind(protocol portmap.Protocol, at netip.AddrPort) error {
 	if protocol == portmap.TCP {
 		kind = unix.SOCK_STREAM
 	}
-	domain, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: at.Addr().As16(), Port: int(at.Port())})
+	domain := unix.AF_INET6
+	address := unix.Sockaddr(&unix.SockaddrInet6{Addr: at.Addr().As16(), Port: int(at.Port())})
 	if at.Addr().Is4() {
-		domain, address = unix.AF_INET, &unix.SockaddrInet4{Addr: at.Addr().As4(), Port: int(at.Port())}
+		domain = unix.AF_INET
+		address = &unix.SockaddrInet4{Addr: at.Addr().As4(), Port: int(at.Port())}
 	}
 	fd, err := unix.Socket(domain, kind|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -141,7 +158,8 @@ func bind(protocol portmap.Protocol, at netip.AddrPort) error {
 			return err
 		}
 	}
-	// With this, only a listener is in TCP's way. UDP would share the port with a server.
+	// With SO_REUSEADDR only a listener makes a TCP bind fail, and a lingering connection does
+	// not. A UDP socket must not have it, or it would share the port with a server.
 	if protocol == portmap.TCP {
 		if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1); err != nil {
 			return err
@@ -150,7 +168,7 @@ func bind(protocol portmap.Protocol, at netip.AddrPort) error {
 	return unix.Bind(fd, address)
 }
 
-// Taken is in the warning that an ADD stores for a conflict.
+// Taken is the phrase by which a conflict can be recognised among the warnings that an ADD has stored.
 const Taken = "is in use by the host's socket"
 
 // String names both sides.

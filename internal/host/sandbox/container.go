@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
@@ -106,7 +107,7 @@ func (n *Netns) Routes() (model.RouteTable, error) { return query(n, (*rtnl.Sock
 // ones, if slaac is not zero.
 func (n *Netns) SettleIPv6(ctx context.Context, link *model.Link, slaac time.Duration) (learned []netip.Prefix, err error) {
 	start := time.Now()
-	err = rtnl.Poll(ctx, slaac+dadTimeout, func() (bool, error) {
+	err = pace.Poll(ctx, slaac+dadTimeout, func() (bool, error) {
 		addrs, err := n.addrs(link.Index)
 		learned = nil
 		waiting := false
@@ -124,7 +125,7 @@ func (n *Netns) SettleIPv6(ctx context.Context, link *model.Link, slaac time.Dur
 		}
 		return !waiting && (len(learned) > 0 || time.Since(start) >= slaac), err
 	})
-	if errors.Is(err, rtnl.ErrExpired) {
+	if errors.Is(err, pace.ErrExpired) {
 		err = fmt.Errorf("the IPv6 addresses of %s stay tentative; check that its link has a carrier", link.Name)
 	}
 	return learned, err

@@ -1,11 +1,14 @@
 package rtnl
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/nlsock"
 )
 
 // Addr is one address of a link.
@@ -25,7 +28,7 @@ func (a Addr) Usable() bool {
 	return !ip.IsLoopback() && (ip.Is4() || !ip.IsLinkLocalUnicast())
 }
 
-// Addrs returns those of one link, or of all for index 0.
+// Addrs returns the addresses of one link, or of all links for index 0.
 func (ns Namespace) Addrs(index int) (addrs []Addr, err error) {
 	err = ns.withSocket(func(s *Socket) (err error) {
 		addrs, err = s.addrs(ns, index)
@@ -40,23 +43,19 @@ func (s *Socket) Addrs(index int) ([]Addr, error) { return s.addrs(Current, inde
 func (s *Socket) addrs(ns Namespace, index int) ([]Addr, error) {
 	header := nl.NewIfAddrmsg(unix.AF_UNSPEC)
 	header.Index = uint32(index)
-	replies, err := s.request(unix.RTM_GETADDR, unix.NLM_F_DUMP, ns.target(unix.IFA_TARGET_NETNSID, header)...)
+	replies, err := s.conn.Request(unix.RTM_GETADDR, unix.NLM_F_DUMP, ns.target(unix.IFA_TARGET_NETNSID, header)...)
 	if err != nil && !vanished(err) {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}
 	var found []Addr
 	for _, reply := range replies {
 		msg := nl.DeserializeIfAddrmsg(reply)
-		attrs, err := nl.ParseRouteAttrAsMap(reply[msg.Len():])
-		if err != nil {
-			return nil, err
-		}
-		local, ok := attrs[unix.IFA_LOCAL]
-		if !ok {
-			local = attrs[unix.IFA_ADDRESS]
-		}
-		if addr, ok := netip.AddrFromSlice(local.Value); ok && (index == 0 || int(msg.Index) == index) {
-			found = append(found, Addr{netip.PrefixFrom(addr, int(msg.Prefixlen)), int(msg.Index), msg.Flags})
+		attrs := nlsock.AttrsOf(reply, msg.Len())
+		// On a point-to-point link IFA_ADDRESS is the peer's. IPv6 sends IFA_LOCAL only there.
+		addr := cmp.Or(attrs.Addr(unix.IFA_LOCAL), attrs.Addr(unix.IFA_ADDRESS))
+		wanted := index == 0 || int(msg.Index) == index
+		if wanted && addr.IsValid() {
+			found = append(found, Addr{Prefix: netip.PrefixFrom(addr, int(msg.Prefixlen)), Link: int(msg.Index), Flags: msg.Flags})
 		}
 	}
 	return found, nil

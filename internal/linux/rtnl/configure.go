@@ -9,6 +9,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -19,16 +20,9 @@ func family(addr netip.Addr) int {
 	return unix.AF_INET6
 }
 
-func (s *Socket) change(kind, flags int, parts ...nl.NetlinkRequestData) error {
-	_, err := s.request(kind, flags|unix.NLM_F_ACK, parts...)
-	return err
-}
-
 // SetUp raises a link.
 func (s *Socket) SetUp(index int) error {
-	header := linkHeader(index)
-	header.Flags, header.Change = unix.IFF_UP, unix.IFF_UP
-	return s.change(unix.RTM_SETLINK, 0, header)
+	return s.change(unix.RTM_SETLINK, 0, upHeader(index))
 }
 
 // SetMAC sets a link's MAC.
@@ -39,10 +33,11 @@ func (s *Socket) SetMAC(index int, mac net.HardwareAddr) error {
 // AddAddr gives a link an address, and for IPv4 its subnet's broadcast address.
 func (s *Socket) AddAddr(index int, addr netip.Prefix) error {
 	header := nl.NewIfAddrmsg(family(addr.Addr()))
-	header.Index, header.Prefixlen = uint32(index), uint8(addr.Bits())
-	parts := []nl.NetlinkRequestData{header, nl.NewRtAttr(unix.IFA_LOCAL, addr.Addr().AsSlice()), nl.NewRtAttr(unix.IFA_ADDRESS, addr.Addr().AsSlice())}
+	header.Index = uint32(index)
+	header.Prefixlen = uint8(addr.Bits())
+	parts := []nlsock.Part{header, addrAttr(unix.IFA_LOCAL, addr.Addr()), addrAttr(unix.IFA_ADDRESS, addr.Addr())}
 	if addr.Addr().Is4() {
-		parts = append(parts, nl.NewRtAttr(unix.IFA_BROADCAST, netipx.PrefixLastIP(addr).AsSlice()))
+		parts = append(parts, addrAttr(unix.IFA_BROADCAST, netipx.PrefixLastIP(addr)))
 	}
 	return s.change(unix.RTM_NEWADDR, unix.NLM_F_CREATE|unix.NLM_F_EXCL, parts...)
 }
@@ -58,13 +53,15 @@ type Route struct {
 // destination.
 func (s *Socket) PrependRoute(r Route) error {
 	header := nl.NewRtMsg()
-	header.Family, header.Dst_len, header.Scope = uint8(family(r.Dst.Addr())), uint8(r.Dst.Bits()), uint8(r.Scope)
-	parts := []nl.NetlinkRequestData{header, nl.NewRtAttr(unix.RTA_DST, r.Dst.Addr().AsSlice()), numberAttr(unix.RTA_OIF, r.Link)}
+	header.Family = uint8(family(r.Dst.Addr()))
+	header.Dst_len = uint8(r.Dst.Bits())
+	header.Scope = uint8(r.Scope)
+	parts := []nlsock.Part{header, addrAttr(unix.RTA_DST, r.Dst.Addr()), numberAttr(unix.RTA_OIF, r.Link)}
 	if r.Gateway.IsValid() {
 		if model.FamilyOf(r.Gateway) != model.FamilyOf(r.Dst.Addr()) {
 			return unix.EAFNOSUPPORT
 		}
-		parts = append(parts, nl.NewRtAttr(unix.RTA_GATEWAY, r.Gateway.AsSlice()))
+		parts = append(parts, addrAttr(unix.RTA_GATEWAY, r.Gateway))
 	}
 	if r.Metric > 0 {
 		parts = append(parts, numberAttr(unix.RTA_PRIORITY, r.Metric))
@@ -78,6 +75,6 @@ func (s *Socket) PrependRoute(r Route) error {
 // DeleteNeighbour drops the host's entry for an address on a link.
 func DeleteNeighbour(index int, addr netip.Addr) error {
 	header := &netlink.Ndmsg{Family: uint8(family(addr)), Index: uint32(index)}
-	_, err := request(unix.RTM_DELNEIGH, unix.NLM_F_ACK, header, nl.NewRtAttr(unix.NDA_DST, addr.AsSlice()))
+	_, err := Request(unix.RTM_DELNEIGH, unix.NLM_F_ACK, header, addrAttr(unix.NDA_DST, addr))
 	return err
 }

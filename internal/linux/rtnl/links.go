@@ -1,7 +1,6 @@
 package rtnl
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"net"
@@ -11,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -28,15 +28,35 @@ func linkHeader(index int) *nl.IfInfomsg {
 	return header
 }
 
+// upHeader is linkHeader for a request that also raises the link.
+func upHeader(index int) *nl.IfInfomsg {
+	header := linkHeader(index)
+	header.Flags = unix.IFF_UP
+	header.Change = unix.IFF_UP
+	return header
+}
+
+// linkAttrs returns the attributes of the kernel's description of a link.
+func linkAttrs(reply []byte) nlsock.Attrs { return nlsock.AttrsOf(reply, unix.SizeofIfInfomsg) }
+
+// hostLinkAttrs returns those of the host's link that the parts name, or none if it cannot be read.
+func hostLinkAttrs(parts ...nlsock.Part) nlsock.Attrs {
+	replies, _ := Request(unix.RTM_GETLINK, 0, append(parts, withoutStats())...)
+	if len(replies) == 0 {
+		return nil
+	}
+	return linkAttrs(replies[0])
+}
+
 // LinkAt returns nil if there is no such link or namespace.
 func (ns Namespace) LinkAt(index int) (*model.Link, error) { return ns.link(linkHeader(index)) }
 
 // LinkNamed returns nil if there is no such link or namespace.
 func (ns Namespace) LinkNamed(name string) (*model.Link, error) {
-	return ns.link(linkHeader(0), nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(name)))
+	return ns.link(linkHeader(0), nameAttr(name))
 }
 
-func (ns Namespace) link(parts ...nl.NetlinkRequestData) (*model.Link, error) {
+func (ns Namespace) link(parts ...nlsock.Part) (*model.Link, error) {
 	return first(ns.links(0, parts...))
 }
 
@@ -50,7 +70,8 @@ func first(links []model.Link, err error) (*model.Link, error) {
 // Links returns none if there is no such namespace.
 func (ns Namespace) Links() ([]model.Link, error) { return ns.links(unix.NLM_F_DUMP, linkHeader(0)) }
 
-// LinksOfKind returns every link, lo included, if the kernel does not know the kind.
+// LinksOfKind returns the links of a kind, such as "veth". If the kernel does not know the
+// kind, it returns every link, lo included.
 func (ns Namespace) LinksOfKind(kind string) ([]model.Link, error) {
 	filter := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
 	filter.AddRtAttr(nl.IFLA_INFO_KIND, nl.ZeroTerminated(kind))
@@ -59,11 +80,12 @@ func (ns Namespace) LinksOfKind(kind string) ([]model.Link, error) {
 
 // Ports returns the links that are ports of the bridge at index.
 func (ns Namespace) Ports(index int) ([]model.Link, error) {
-	return ns.links(unix.NLM_F_DUMP, linkHeader(0), nl.NewRtAttr(unix.IFLA_MASTER, nl.Uint32Attr(uint32(index))))
+	return ns.links(unix.NLM_F_DUMP, linkHeader(0), numberAttr(unix.IFLA_MASTER, index))
 }
 
-func (ns Namespace) links(flags int, parts ...nl.NetlinkRequestData) ([]model.Link, error) {
-	replies, err := ns.request(unix.RTM_GETLINK, flags, append(ns.target(unix.IFLA_TARGET_NETNSID, parts...), withoutStats())...)
+func (ns Namespace) links(flags int, parts ...nlsock.Part) ([]model.Link, error) {
+	parts = append(ns.target(unix.IFLA_TARGET_NETNSID, parts...), withoutStats())
+	replies, err := ns.request(unix.RTM_GETLINK, flags, parts...)
 	if flags == unix.NLM_F_DUMP {
 		replies = slices.DeleteFunc(replies, isDyingVeth)
 	}
@@ -73,17 +95,19 @@ func (ns Namespace) links(flags int, parts ...nl.NetlinkRequestData) ([]model.Li
 // isDyingVeth reports whether a veth's other end is in a namespace that has lost its ID,
 // and is about to lose its links. In a list it would pass for a pair with both ends here.
 func isDyingVeth(reply []byte) bool {
-	return number(reply[unix.SizeofIfInfomsg:], unix.IFLA_LINK_NETNSID, 0) == int(model.NoNSID) && parseLink(reply).Kind == "veth"
+	peerLostID := linkAttrs(reply).Int(unix.IFLA_LINK_NETNSID, 0) == int(model.NoNSID)
+	return peerLostID && parseLink(reply).Kind == "veth"
 }
 
 // LinkNamed returns nil if the socket's namespace has no such link.
 func (s *Socket) LinkNamed(name string) (*model.Link, error) {
-	return first(parseLinks(s.request(unix.RTM_GETLINK, 0, linkHeader(0), nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(name)), withoutStats())))
+	replies, err := s.conn.Request(unix.RTM_GETLINK, 0, linkHeader(0), nameAttr(name), withoutStats())
+	return first(parseLinks(replies, err))
 }
 
 // Links returns those of the socket's namespace.
 func (s *Socket) Links() ([]model.Link, error) {
-	return parseLinks(s.request(unix.RTM_GETLINK, unix.NLM_F_DUMP, linkHeader(0), withoutStats()))
+	return parseLinks(s.conn.Request(unix.RTM_GETLINK, unix.NLM_F_DUMP, linkHeader(0), withoutStats()))
 }
 
 // withoutStats spares the kernel summing counters over every processor.
@@ -105,15 +129,19 @@ func parseLinks(replies [][]byte, err error) ([]model.Link, error) {
 
 // parseLink calls a link without a kind a "device". A MAC of zeros counts as none.
 func parseLink(reply []byte) model.Link {
-	header, attrs := nl.DeserializeIfInfomsg(reply), reply[unix.SizeofIfInfomsg:]
+	header := nl.DeserializeIfInfomsg(reply)
+	attrs := linkAttrs(reply)
 	link := model.Link{
-		LinkID: model.LinkID{Name: unix.ByteSliceToString(attribute(attrs, unix.IFLA_IFNAME)), Index: int(header.Index)},
-		Kind:   cmp.Or(unix.ByteSliceToString(attribute(attribute(attrs, unix.IFLA_LINKINFO), unix.IFLA_INFO_KIND)), "device"),
-		Up:     header.Flags&unix.IFF_UP != 0, Running: bytes.Equal(attribute(attrs, unix.IFLA_OPERSTATE), []byte{netlink.OperUp}),
-		MTU: number(attrs, unix.IFLA_MTU, 0), Master: number(attrs, unix.IFLA_MASTER, 0), Parent: number(attrs, unix.IFLA_LINK, 0),
-		ParentNS: model.NSID(number(attrs, unix.IFLA_LINK_NETNSID, int(model.NoNSID))),
+		LinkID:   model.LinkID{Name: attrs.Text(unix.IFLA_IFNAME), Index: int(header.Index)},
+		Kind:     cmp.Or(attrs.Nested(unix.IFLA_LINKINFO).Text(unix.IFLA_INFO_KIND), "device"),
+		Up:       header.Flags&unix.IFF_UP != 0,
+		Running:  attrs.Uint8(unix.IFLA_OPERSTATE) == netlink.OperUp,
+		MTU:      attrs.Int(unix.IFLA_MTU, 0),
+		Master:   attrs.Int(unix.IFLA_MASTER, 0),
+		Parent:   attrs.Int(unix.IFLA_LINK, 0),
+		ParentNS: model.NSID(attrs.Int(unix.IFLA_LINK_NETNSID, int(model.NoNSID))),
 	}
-	if mac := attribute(attrs, unix.IFLA_ADDRESS); len(mac) > 0 && slices.Max(mac) > 0 {
+	if mac := attrs.Get(unix.IFLA_ADDRESS); len(mac) > 0 && slices.Max(mac) > 0 {
 		link.MAC = net.HardwareAddr(mac).String()
 	}
 	return link
@@ -126,14 +154,4 @@ func (ns Namespace) DeleteLink(index int) error {
 		return nil
 	}
 	return err
-}
-
-// VLANs returns the VLANs that a port of one of the host's bridges is in.
-func VLANs(index int) ([]model.VLAN, error) {
-	ports, err := consistent(netlink.BridgeVlanList)
-	var vlans []model.VLAN
-	for _, info := range ports[int32(index)] {
-		vlans = append(vlans, model.VLAN{ID: info.Vid, PVID: info.PortVID(), Untagged: info.EngressUntag()})
-	}
-	return vlans, err
 }

@@ -1,11 +1,12 @@
 package rtnl
 
 import (
-	"encoding/binary"
 	"net/netip"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/nlsock"
 )
 
 // Query describes a packet whose route is wanted. Only Dst is required.
@@ -30,39 +31,39 @@ type Way struct {
 // Lookup asks the kernel for a packet's route, policy rules included, as `ip route get`
 // does. Nothing is sent. If the kernel would drop the packet, the error is its reason.
 func Lookup(q Query) (Way, error) {
-	header := &nl.RtMsg{RtMsg: unix.RtMsg{Family: unix.AF_INET6, Dst_len: uint8(q.Dst.BitLen()), Src_len: uint8(q.Src.BitLen())}}
-	if q.Dst.Is4() {
-		header.Family, header.Flags = unix.AF_INET, unix.RTM_F_LOOKUP_TABLE // IPv6 always names the table
-	}
-	parts := []nl.NetlinkRequestData{header, nl.NewRtAttr(unix.RTA_DST, q.Dst.AsSlice()), nl.NewRtAttr(unix.RTA_MARK, nl.Uint32Attr(q.Mark))}
-	if q.Src.IsValid() {
-		parts = append(parts, nl.NewRtAttr(unix.RTA_SRC, q.Src.AsSlice()))
-	}
-	if q.In != 0 {
-		parts = append(parts, nl.NewRtAttr(unix.RTA_IIF, nl.Uint32Attr(uint32(q.In))))
-	}
-	if q.Protocol == unix.IPPROTO_TCP || q.Protocol == unix.IPPROTO_UDP { // the kernel takes no other with ports
-		parts = append(parts, nl.NewRtAttr(unix.RTA_IP_PROTO, []byte{q.Protocol}),
-			nl.NewRtAttr(unix.RTA_SPORT, binary.BigEndian.AppendUint16(nil, q.SrcPort)),
-			nl.NewRtAttr(unix.RTA_DPORT, binary.BigEndian.AppendUint16(nil, q.DstPort)))
-	}
-	replies, err := request(unix.RTM_GETROUTE, 0, parts...)
+	replies, err := Request(unix.RTM_GETROUTE, 0, q.parts()...)
 	if err != nil {
 		return Way{}, err
 	}
 	if len(replies) == 0 {
 		return Way{}, unix.ENETUNREACH
 	}
-	msg := nl.DeserializeRtMsg(replies[0])
-	attrs, err := nl.ParseRouteAttrAsMap(replies[0][msg.Len():])
-	number := func(kind uint16) int {
-		if value := attrs[kind].Value; len(value) == 4 {
-			return int(binary.NativeEndian.Uint32(value))
-		}
-		return 0
+	header := nl.DeserializeRtMsg(replies[0])
+	attrs := nlsock.AttrsOf(replies[0], header.Len())
+	way := Way{Link: attrs.Int(unix.RTA_OIF, 0), Local: header.Type == unix.RTN_LOCAL, Table: int(attrs.Uint32(unix.RTA_TABLE))}
+	if header.Type != unix.RTN_UNICAST && !way.Local {
+		return way, unix.ENETUNREACH
 	}
-	if err == nil && msg.Type != unix.RTN_UNICAST && msg.Type != unix.RTN_LOCAL {
-		err = unix.ENETUNREACH
+	return way, nil
+}
+
+// parts encodes the query. The netlink library cannot put a protocol or ports into one.
+func (q Query) parts() []nlsock.Part {
+	header := &nl.RtMsg{RtMsg: unix.RtMsg{Family: uint8(family(q.Dst)), Dst_len: uint8(q.Dst.BitLen()), Src_len: uint8(q.Src.BitLen())}}
+	if q.Dst.Is4() {
+		header.Flags = unix.RTM_F_LOOKUP_TABLE // IPv6 always names the table
 	}
-	return Way{Link: number(unix.RTA_OIF), Local: msg.Type == unix.RTN_LOCAL, Table: number(unix.RTA_TABLE)}, err
+	parts := []nlsock.Part{header, addrAttr(unix.RTA_DST, q.Dst), numberAttr(unix.RTA_MARK, int(q.Mark))}
+	if q.Src.IsValid() {
+		parts = append(parts, addrAttr(unix.RTA_SRC, q.Src))
+	}
+	if q.In != 0 {
+		parts = append(parts, numberAttr(unix.RTA_IIF, q.In))
+	}
+	if q.Protocol == unix.IPPROTO_TCP || q.Protocol == unix.IPPROTO_UDP { // the kernel takes no other with ports
+		parts = append(parts, nl.NewRtAttr(unix.RTA_IP_PROTO, []byte{q.Protocol}),
+			nl.NewRtAttr(unix.RTA_SPORT, nl.BEUint16Attr(q.SrcPort)),
+			nl.NewRtAttr(unix.RTA_DPORT, nl.BEUint16Attr(q.DstPort)))
+	}
+	return parts
 }

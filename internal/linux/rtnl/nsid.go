@@ -1,13 +1,13 @@
 package rtnl
 
 import (
-	"errors"
 	"fmt"
 	"runtime"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -15,16 +15,18 @@ import (
 // those are certain to be all. Recent kernels end the dump after one buffer, as if
 // it were complete: at about 1,150 IDs, or at 130 if memory is fragmented.
 func NSIDs() (ids []model.NSID, complete bool, err error) {
-	socket, err := nl.Subscribe(unix.NETLINK_ROUTE)
+	socket, err := nlsock.Open(unix.NETLINK_ROUTE)
 	if err != nil {
 		return nil, false, fmt.Errorf("list namespaces: %w", err)
 	}
 	defer socket.Close()
 	// The kernel uses a large buffer only for a socket that has been read before.
 	for range 3 {
-		if ids, complete, err = dumpNSIDs(socket); err != nil {
+		ids, complete, err = dumpNSIDs(socket)
+		if err != nil {
 			return nil, false, fmt.Errorf("list namespaces: %w", err)
-		} else if complete {
+		}
+		if complete {
 			break
 		}
 	}
@@ -34,36 +36,26 @@ func NSIDs() (ids []model.NSID, complete bool, err error) {
 // dumpNSIDs takes a dump for complete if it left room in the first buffer, or went
 // on beyond it. The kernel fills that buffer during the send, and charges it to the
 // socket, which tells its size.
-func dumpNSIDs(socket *nl.NetlinkSocket) (ids []model.NSID, complete bool, err error) {
+func dumpNSIDs(socket *nlsock.Socket) (ids []model.NSID, complete bool, err error) {
 	const overhead = 2048 // more than the part of a buffer that holds no messages
-	req := nl.NewNetlinkRequest(unix.RTM_GETNSID, unix.NLM_F_DUMP)
-	req.AddData(nl.NewRtGenMsg())
-	if err := errors.Join(socket.SetReceiveTimeout(&nl.SocketTimeoutTv), socket.Send(req)); err != nil {
+	if err := socket.Send(unix.RTM_GETNSID, unix.NLM_F_DUMP, nl.NewRtGenMsg()); err != nil {
 		return nil, false, err
 	}
-	buffer, err := unix.GetsockoptInt(socket.GetFd(), unix.SOL_SOCKET, unix.SO_MEMINFO)
+	buffer, err := unix.GetsockoptInt(socket.FD(), unix.SOL_SOCKET, unix.SO_MEMINFO)
 	if err != nil {
 		return nil, false, err
 	}
-	for size := 0; ; {
-		messages, _, err := socket.Receive()
-		if err != nil {
-			return nil, false, err
-		}
-		for _, m := range messages {
-			if m.Header.Type != unix.RTM_NEWNSID { // the end, or an error
-				if code := int32(nl.NativeEndian().Uint32(m.Data)); code != 0 {
-					return nil, false, unix.Errno(-code)
-				}
-				return ids, size < buffer-overhead || size > buffer, nil
-			}
-			id, err := parseNSID(m.Data)
-			if err != nil {
-				return nil, false, err
-			}
-			ids, size = append(ids, id), size+int(m.Header.Len)
-		}
+	size := 0
+	err = socket.Receive(func(reply []byte) {
+		ids = append(ids, parseNSID(reply))
+		size += unix.NLMSG_HDRLEN + len(reply)
+	})
+	if err != nil {
+		return nil, false, err
 	}
+	leftRoom := size < buffer-overhead
+	wentOn := size > buffer
+	return ids, leftRoom || wentOn, nil
 }
 
 // NSIDOf returns the ID that Host or Current has for the namespace open at fd, or
@@ -79,24 +71,21 @@ func HostNSID() (model.NSID, error) {
 }
 
 func (ns Namespace) nsid(attr, value int) (model.NSID, error) {
-	replies, err := ns.request(unix.RTM_GETNSID, 0, nl.NewRtGenMsg(), nl.NewRtAttr(attr, nl.Uint32Attr(uint32(value))))
+	replies, err := ns.request(unix.RTM_GETNSID, 0, nl.NewRtGenMsg(), numberAttr(attr, value))
 	if err != nil || len(replies) == 0 {
 		return model.NoNSID, err
 	}
-	return parseNSID(replies[0])
+	return parseNSID(replies[0]), nil
 }
 
 // SetNSID gives the namespace open at fd an ID: any free one for model.NoNSID.
 func SetNSID(fd int, id model.NSID) error {
-	_, err := request(unix.RTM_NEWNSID, unix.NLM_F_ACK, nl.NewRtGenMsg(),
-		nl.NewRtAttr(unix.NETNSA_FD, nl.Uint32Attr(uint32(fd))), nl.NewRtAttr(unix.NETNSA_NSID, nl.Uint32Attr(uint32(id))))
+	_, err := Request(unix.RTM_NEWNSID, unix.NLM_F_ACK, nl.NewRtGenMsg(),
+		numberAttr(unix.NETNSA_FD, fd), numberAttr(unix.NETNSA_NSID, int(id)))
 	return err
 }
 
-func parseNSID(reply []byte) (model.NSID, error) {
-	attrs, err := nl.ParseRouteAttrAsMap(reply[nl.NewRtGenMsg().Len():])
-	if value := attrs[unix.NETNSA_NSID].Value; len(value) == 4 {
-		return model.NSID(nl.NativeEndian().Uint32(value)), nil
-	}
-	return model.NoNSID, err
+func parseNSID(reply []byte) model.NSID {
+	attrs := nlsock.AttrsOf(reply, nl.NewRtGenMsg().Len())
+	return model.NSID(attrs.Int(unix.NETNSA_NSID, int(model.NoNSID)))
 }

@@ -11,8 +11,12 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/internal/model"
 )
+
+// Protocol is the number that tells our routes and routing rules from all others.
+const Protocol = 110
 
 // Routes reads the host's main table. family is one of the AF constants.
 func Routes(family int) (model.RouteTable, error) { return hostRoutes(family, anyRoute) }
@@ -41,11 +45,12 @@ func (s *Socket) routes(family int, keep func(dst netip.Prefix) bool) (table mod
 		families = []int{unix.AF_INET, unix.AF_INET6}
 	}
 	for _, family := range families {
-		found, err := consistent(func() (model.RouteTable, error) { return s.dumpRoutes(uint8(family), keep) })
-		// ENOENT: the table has never had a route.
-		if table = append(table, found...); err != nil && !errors.Is(err, unix.ENOENT) {
+		found, err := nlsock.Consistent(func() (model.RouteTable, error) { return s.dumpRoutes(uint8(family), keep) })
+		// ENOENT means that the table has never had a route.
+		if err != nil && !errors.Is(err, unix.ENOENT) {
 			return nil, fmt.Errorf("list routes: %w", err)
 		}
+		table = append(table, found...)
 	}
 	slices.SortStableFunc(table, func(a, b model.TableRoute) int { return cmp.Compare(a.Metric, b.Metric) })
 	return table, nil
@@ -53,27 +58,33 @@ func (s *Socket) routes(family int, keep func(dst netip.Prefix) bool) (table mod
 
 func (s *Socket) dumpRoutes(family uint8, keep func(dst netip.Prefix) bool) (table model.RouteTable, err error) {
 	filter := &nl.RtMsg{RtMsg: unix.RtMsg{Family: family, Table: unix.RT_TABLE_MAIN}}
-	err = s.exchange(unix.RTM_GETROUTE, unix.NLM_F_DUMP, []nl.NetlinkRequestData{filter}, func(reply []byte) {
-		header, attrs := nl.DeserializeRtMsg(reply), reply[unix.SizeofRtMsg:]
+	collect := func(reply []byte) {
+		header := nl.DeserializeRtMsg(reply)
 		// A kernel without IPv6 answers for the families that it has.
 		if header.Family != family || header.Type != unix.RTN_UNICAST {
 			return
 		}
-		dst, ok := netip.AddrFromSlice(attribute(attrs, unix.RTA_DST))
-		if !ok && family == unix.AF_INET {
-			dst = netip.IPv4Unspecified()
-		} else if !ok {
-			dst = netip.IPv6Unspecified()
-		}
-		route := model.TableRoute{
-			Dst: netip.PrefixFrom(dst, int(header.Dst_len)), Link: number(attrs, unix.RTA_OIF, 0), Metric: int(uint32(number(attrs, unix.RTA_PRIORITY, 0))),
-		}
-		if hops := attribute(attrs, unix.RTA_MULTIPATH); len(hops) >= unix.SizeofRtNexthop {
-			route.Link = int(binary.NativeEndian.Uint32(hops[4:])) // the first one's rtnh_ifindex
-		}
-		if keep(route.Dst) {
+		if route := parseRoute(header, nlsock.AttrsOf(reply, unix.SizeofRtMsg)); keep(route.Dst) {
 			table = append(table, route)
 		}
-	})
+	}
+	err = s.conn.Visit(collect, unix.RTM_GETROUTE, unix.NLM_F_DUMP, filter)
 	return table, err
+}
+
+func parseRoute(header *nl.RtMsg, attrs nlsock.Attrs) model.TableRoute {
+	// A default route has no destination.
+	anywhere := netip.IPv6Unspecified()
+	if header.Family == unix.AF_INET {
+		anywhere = netip.IPv4Unspecified()
+	}
+	route := model.TableRoute{
+		Dst:    netip.PrefixFrom(cmp.Or(attrs.Addr(unix.RTA_DST), anywhere), int(header.Dst_len)),
+		Link:   attrs.Int(unix.RTA_OIF, 0),
+		Metric: int(attrs.Uint32(unix.RTA_PRIORITY)),
+	}
+	if hops := attrs.Get(unix.RTA_MULTIPATH); len(hops) >= unix.SizeofRtNexthop {
+		route.Link = int(binary.NativeEndian.Uint32(hops[4:])) // the first hop's rtnh_ifindex
+	}
+	return route
 }

@@ -5,38 +5,51 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/nlsock"
 )
 
-// The sysctls in this file go by netlink because a path below /proc/sys/net takes longer
-// to look up with every namespace that has used it: half a millisecond at a thousand.
-
-// From linux/ip.h, linux/ipv6.h and linux/netconf.h.
+// From linux/ip.h, whose IPV4_DEVCONF constants count from 1.
 const (
-	arpNotify, routeLocalnet         = 22, 26 // IPV4_DEVCONF_, which counts from 1
-	acceptRA, disableIPv6, acceptDAD = 3, 26, 27
-	netconfIndex, netconfForwarding  = 1, 2
+	arpNotify     = 22
+	routeLocalnet = 26
+)
+
+// From linux/ipv6.h, whose DEVCONF constants count from 0.
+const (
+	acceptRA    = 3
+	disableIPv6 = 26
+	acceptDAD   = 27
+)
+
+// From linux/netconf.h.
+const (
+	netconfIndex      = 1
+	netconfForwarding = 2
 )
 
 // Settings are some of a link's sysctls. One that cannot be read is false.
+//
+// They are read over netlink because a path below /proc/sys/net takes longer to look up with
+// every namespace that has used it: half a millisecond at a thousand.
 type Settings struct {
 	// QuietIPv6 says that accept_ra and accept_dad are 0, and IPv6 that disable_ipv6 is.
 	QuietIPv6, IPv6 bool
 	RouteLocalnet   bool
 }
 
-// SettingsOf returns those of one of the host's links.
+// SettingsOf returns the settings of one of the host's links.
 func SettingsOf(index int) Settings {
-	replies, _ := request(unix.RTM_GETLINK, 0, linkHeader(index), withoutStats())
-	if len(replies) == 0 {
-		return Settings{}
-	}
-	families := attribute(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_AF_SPEC)
-	v4, v6 := attribute(attribute(families, unix.AF_INET), unix.IFLA_INET_CONF), attribute(attribute(families, unix.AF_INET6), unix.IFLA_INET6_CONF)
+	families := hostLinkAttrs(linkHeader(index)).Nested(unix.IFLA_AF_SPEC)
+	v4 := families.Nested(unix.AF_INET).Get(unix.IFLA_INET_CONF)
+	v6 := families.Nested(unix.AF_INET6).Get(unix.IFLA_INET6_CONF)
 	is := func(values []byte, at int, want uint32) bool {
 		return len(values) >= 4*(at+1) && binary.NativeEndian.Uint32(values[4*at:]) == want
 	}
 	return Settings{
-		QuietIPv6: is(v6, acceptRA, 0) && is(v6, acceptDAD, 0), IPv6: is(v6, disableIPv6, 0), RouteLocalnet: is(v4, routeLocalnet-1, 1),
+		QuietIPv6:     is(v6, acceptRA, 0) && is(v6, acceptDAD, 0),
+		IPv6:          is(v6, disableIPv6, 0),
+		RouteLocalnet: is(v4, routeLocalnet-1, 1),
 	}
 }
 
@@ -45,8 +58,8 @@ func Forwards(family uint8) bool {
 	const allLinks = -1
 	header := nl.NewRtGenMsg()
 	header.Family = family
-	replies, _ := request(unix.RTM_GETNETCONF, 0, header, numberAttr(netconfIndex, allLinks))
-	return len(replies) > 0 && number(replies[0][header.Len():], netconfForwarding, 0) == 1
+	replies, _ := Request(unix.RTM_GETNETCONF, 0, header, numberAttr(netconfIndex, allLinks))
+	return len(replies) > 0 && nlsock.AttrsOf(replies[0], header.Len()).Int(netconfForwarding, 0) == 1
 }
 
 // SetARPNotify turns arp_notify on for a link.

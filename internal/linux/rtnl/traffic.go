@@ -5,6 +5,8 @@ import (
 	"fmt"
 
 	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/nlsock"
 )
 
 // Traffic is what a link has counted: the start of the kernel's rtnl_link_stats64.
@@ -19,21 +21,23 @@ func (ns Namespace) Traffic(index int) (*Traffic, error) {
 	if len(replies) == 0 {
 		return nil, nil
 	}
-	return trafficIn(attribute(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_STATS64)), nil
+	return trafficIn(linkAttrs(replies[0]).Get(unix.IFLA_STATS64)), nil
 }
 
-// HostTraffic returns that of all the host's links, by index. It costs far less than
+// HostTraffic returns the traffic of all the host's links, by index. It costs far less than
 // asking for each, since the kernel need not look up their peers' namespaces.
 func HostTraffic() (map[int]Traffic, error) {
 	const statsLink64 = 1 // IFLA_STATS_LINK_64
-	replies, err := Host.request(unix.RTM_GETSTATS, unix.NLM_F_DUMP, statsHeader{filter: 1 << (statsLink64 - 1)})
+	replies, err := Request(unix.RTM_GETSTATS, unix.NLM_F_DUMP, statsHeader{filter: 1 << (statsLink64 - 1)})
 	if err != nil {
 		return nil, fmt.Errorf("read the links' counters: %w", err)
 	}
 	all := map[int]Traffic{}
 	for _, reply := range replies {
-		if t := trafficIn(attribute(reply[statsHeader{}.Len():], statsLink64)); t != nil {
-			all[int(binary.NativeEndian.Uint32(reply[4:]))] = *t
+		attrs := nlsock.AttrsOf(reply, statsHeader{}.Len())
+		if t := trafficIn(attrs.Get(statsLink64)); t != nil {
+			index := int(binary.NativeEndian.Uint32(reply[4:]))
+			all[index] = *t
 		}
 	}
 	return all, nil

@@ -1,7 +1,6 @@
 package rtnl
 
 import (
-	"fmt"
 	"net"
 
 	"github.com/vishvananda/netlink/nl"
@@ -20,36 +19,18 @@ type Veth struct {
 // netlink library would join the bridge in a second one. As under the stock plugin,
 // only the peer has a queue length.
 func AddVeth(v Veth, fd int) error {
-	header := linkHeader(0)
-	header.Flags, header.Change = unix.IFF_UP, unix.IFF_UP
 	info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
 	info.AddRtAttr(nl.IFLA_INFO_KIND, nl.ZeroTerminated("veth"))
 	peer := info.AddRtAttr(nl.IFLA_INFO_DATA, nil).AddRtAttr(nl.VETH_INFO_PEER, nil)
 	nl.NewIfInfomsgChild(peer, unix.AF_UNSPEC)
-	peer.AddRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(v.PeerName))
+	peer.AddChild(nameAttr(v.PeerName))
 	peer.AddChild(numberAttr(unix.IFLA_MTU, v.MTU))
 	peer.AddChild(numberAttr(unix.IFLA_NET_NS_FD, fd))
 	if v.PeerMAC != nil {
 		peer.AddRtAttr(unix.IFLA_ADDRESS, v.PeerMAC)
 	}
-	_, err := request(unix.RTM_NEWLINK, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, header,
-		nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(v.Name)), numberAttr(unix.IFLA_MTU, v.MTU),
+	_, err := Request(unix.RTM_NEWLINK, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, upHeader(0),
+		nameAttr(v.Name), numberAttr(unix.IFLA_MTU, v.MTU),
 		numberAttr(unix.IFLA_MASTER, v.Master), numberAttr(unix.IFLA_TXQLEN, 0), info)
 	return err
-}
-
-// SetBridgePort turns on flags of a port of one of the host's bridges.
-func SetBridgePort(index int, hairpin, isolated bool) error {
-	header := nl.NewIfInfomsg(unix.AF_BRIDGE)
-	header.Index = int32(index)
-	flags := nl.NewRtAttr(unix.IFLA_PROTINFO|unix.NLA_F_NESTED, nil)
-	for attr, on := range map[int]bool{nl.IFLA_BRPORT_MODE: hairpin, nl.IFLA_BRPORT_ISOLATED: isolated} {
-		if on {
-			flags.AddRtAttr(attr, []byte{1})
-		}
-	}
-	if _, err := request(unix.RTM_SETLINK, unix.NLM_F_ACK, header, flags); err != nil {
-		return fmt.Errorf("set the bridge port's flags: %w", err)
-	}
-	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/rtnl"
@@ -90,7 +91,7 @@ func steadyAddr(all []rtnl.Addr, family model.Family, last netip.Prefix) (found 
 func checkOverlaps(store ledger.Store, n *config.Network) error {
 	addrs, addrsErr := rtnl.Host.Addrs(0)
 	routes, routesErr := hostnet.MainRoutes()
-	ours, oursErr := rtnl.TaggedRoutes()
+	ours, oursErr := overlay.TaggedRoutes()
 	bridge, bridgeErr := rtnl.Host.LinkNamed(n.Find(config.TypeBridge).Link.Bridge)
 	if err := errors.Join(addrsErr, routesErr, oursErr, bridgeErr); err != nil {
 		return err

@@ -33,17 +33,17 @@ func (r *run) wayOf(m model.Mesh) way {
 
 // routes returns those that the kernel can take as the host is now. A link or an address
 // that is gone has taken its routes along, and they are missing only once it is back.
-func (w way) routes(addrs []rtnl.Addr) (routes []rtnl.TaggedRoute) {
+func (w way) routes(addrs []rtnl.Addr) (routes []TaggedRoute) {
 	for i, own := range w.Self.Subnets {
 		// Or packets for a subnet that no peer has would follow the default route.
-		routes = append(routes, rtnl.TaggedRoute{Table: unix.RT_TABLE_MAIN, Dst: w.Ranges[i].Subnet})
+		routes = append(routes, TaggedRoute{Table: unix.RT_TABLE_MAIN, Dst: w.Ranges[i].Subnet})
 		family, gateway := model.FamilyOf(own.Addr()), model.GatewayOf(own)
 		if !slices.ContainsFunc(addrs, func(a rtnl.Addr) bool { return a.Addr() == gateway && !a.Tentative() }) {
 			continue
 		}
 		onLAN := slices.ContainsFunc(addrs, func(a rtnl.Addr) bool { return a.Link == w.carrier && a.Masked() == w.Self.Addr(family).Masked() })
 		for _, peer := range w.Peers {
-			route := rtnl.TaggedRoute{Table: unix.RT_TABLE_MAIN, Dst: peer.Subnets[i], Src: gateway, MTU: min(w.ContainerMTU(w.Self), w.ContainerMTU(peer))}
+			route := TaggedRoute{Table: unix.RT_TABLE_MAIN, Dst: peer.Subnets[i], Src: gateway, MTU: min(w.ContainerMTU(w.Self), w.ContainerMTU(peer))}
 			node := peer.Addr(family).Addr()
 			switch path := w.PathTo(peer, family); {
 			case path == model.Direct && onLAN:
@@ -63,7 +63,7 @@ func (w way) routes(addrs []rtnl.Addr) (routes []rtnl.TaggedRoute) {
 
 func (r *run) routes(ways []way) {
 	addrs, err := rtnl.Host.Addrs(0)
-	have, listErr := rtnl.TaggedRoutes()
+	have, listErr := TaggedRoutes()
 	if r.fail("read the host's addresses", err) || r.fail("read the routes to other nodes", listErr) {
 		return
 	}
@@ -71,8 +71,8 @@ func (r *run) routes(ways []way) {
 		table uint32
 		dst   netip.Prefix
 	}
-	keyOf := func(route rtnl.TaggedRoute) key { return key{route.Table, route.Dst} }
-	var want []rtnl.TaggedRoute
+	keyOf := func(route TaggedRoute) key { return key{route.Table, route.Dst} }
+	var want []TaggedRoute
 	taken := map[key]bool{}
 	for _, w := range ways {
 		for _, route := range w.routes(addrs) {
@@ -81,12 +81,12 @@ func (r *run) routes(ways []way) {
 			}
 		}
 	}
-	describe := func(state string) func(rtnl.TaggedRoute) string {
-		return func(route rtnl.TaggedRoute) string {
+	describe := func(state string) func(TaggedRoute) string {
+		return func(route TaggedRoute) string {
 			return fmt.Sprintf("the cluster's route to %s is %s", route.Dst, state)
 		}
 	}
 	missing, stale := differ(want, have, keyOf)
-	changeAll(r, missing, describe("missing"), rtnl.TaggedRoute.Replace)
-	changeAll(r, stale, describe("stale"), rtnl.TaggedRoute.Delete)
+	changeAll(r, missing, describe("missing"), TaggedRoute.Replace)
+	changeAll(r, stale, describe("stale"), TaggedRoute.Delete)
 }

@@ -1,18 +1,16 @@
-// Package rtnl asks the kernel about any network namespace by its ID, without
-// entering it.
 package rtnl
 
 import (
 	"errors"
-	"sync"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/internal/model"
 )
 
-// Namespace is the target of a request.
+// Namespace is the network namespace that a request is about: Host, Current, or the ID that
+// the host has for another.
 type Namespace model.NSID
 
 // Host is the namespace that the process started in.
@@ -28,23 +26,16 @@ func HostInode() uint64 {
 	return st.Ino
 }
 
-// hostSocket lasts as long as the process.
-var hostSocket = sync.OnceValues(Open)
-
-func request(kind, flags int, parts ...nl.NetlinkRequestData) ([][]byte, error) {
-	return Host.request(kind, flags, parts...)
-}
-
-func (ns Namespace) request(kind, flags int, parts ...nl.NetlinkRequestData) (replies [][]byte, err error) {
+func (ns Namespace) request(kind, flags int, parts ...nlsock.Part) (replies [][]byte, err error) {
 	err = ns.withSocket(func(s *Socket) (err error) {
-		replies, err = s.request(kind, flags, parts...)
+		replies, err = s.conn.Request(kind, flags, parts...)
 		return err
 	})
 	return replies, err
 }
 
-// withSocket opens one for Current, since a socket stays in the namespace in which it
-// was made.
+// withSocket passes f the socket for the namespace. Current needs a new one each time, since a
+// socket stays in the namespace in which it was made.
 func (ns Namespace) withSocket(f func(*Socket) error) error {
 	open := hostSocket
 	if ns == Current {
@@ -60,20 +51,12 @@ func (ns Namespace) withSocket(f func(*Socket) error) error {
 	return f(s)
 }
 
-func consistent[T any](dump func() (T, error)) (list T, err error) {
-	for range 20 {
-		if list, err = dump(); !errors.Is(err, nl.ErrDumpInterrupted) {
-			break
-		}
-	}
-	return list, err
-}
-
-func (ns Namespace) target(attr int, parts ...nl.NetlinkRequestData) []nl.NetlinkRequestData {
+// target adds the namespace's ID to a request, as an attribute of the given kind.
+func (ns Namespace) target(attr int, parts ...nlsock.Part) []nlsock.Part {
 	if ns == Host || ns == Current {
 		return parts
 	}
-	return append(parts, nl.NewRtAttr(attr, nl.Uint32Attr(uint32(ns))))
+	return append(parts, numberAttr(attr, int(ns)))
 }
 
 // vanished reports whether a request failed for want of its link or namespace.

@@ -1,23 +1,22 @@
-package rtnl
+package pace
 
 import (
 	"context"
 	"errors"
 	"time"
-
-	"nomad-bridge-cni/internal/linux/pace"
 )
 
 // ErrExpired reports that what Poll waited for did not come.
 var ErrExpired = errors.New("wait expired")
 
-// Poll waits for at most limit until the kernel has done something by itself.
+// Poll asks done every few milliseconds, for at most limit. It is for what the kernel or
+// another process does without telling anyone.
 func Poll(ctx context.Context, limit time.Duration, done func() (bool, error)) error {
 	for deadline := time.Now().Add(limit); time.Now().Before(deadline); {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		if !pace.Sleep(ctx, 5*time.Millisecond) {
+		if !Sleep(ctx, 5*time.Millisecond) {
 			return context.Cause(ctx)
 		}
 	}

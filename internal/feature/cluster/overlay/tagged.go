@@ -1,0 +1,96 @@
+package overlay
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/nlsock"
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/model"
+)
+
+// taggedMetric keeps a replacement away from any other program's route to the same place.
+const taggedMetric = 512
+
+// TaggedRoute is one of the host's routes that has rtnl.Protocol. Without a Link it says
+// that Dst is unreachable.
+type TaggedRoute struct {
+	Table        uint32
+	Dst          netip.Prefix
+	Link, MTU    int
+	Gateway, Src netip.Addr
+	// OnLink means that Gateway is in none of the link's subnets.
+	OnLink bool
+}
+
+// TaggedRoutes returns our routes in every table. It has the kernel leave out the others,
+// however many they are, which the netlink library cannot do.
+func TaggedRoutes() (routes []TaggedRoute, err error) {
+	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+		filter := &nl.RtMsg{RtMsg: unix.RtMsg{Family: family, Protocol: rtnl.Protocol}}
+		replies, err := rtnl.Request(unix.RTM_GETROUTE, unix.NLM_F_DUMP, filter)
+		if err != nil {
+			return nil, fmt.Errorf("list routes: %w", err)
+		}
+		for _, reply := range replies {
+			header := nl.DeserializeRtMsg(reply)
+			attrs := nlsock.AttrsOf(reply, unix.SizeofRtMsg)
+			cached := header.Flags&unix.RTM_F_CLONED != 0
+			if header.Family == family && !cached && attrs.Uint32(unix.RTA_PRIORITY) == taggedMetric {
+				routes = append(routes, parseTaggedRoute(header, attrs))
+			}
+		}
+	}
+	return routes, nil
+}
+
+func parseTaggedRoute(header *nl.RtMsg, attrs nlsock.Attrs) TaggedRoute {
+	r := TaggedRoute{Table: attrs.Uint32(unix.RTA_TABLE), Dst: netip.PrefixFrom(attrs.Addr(unix.RTA_DST), int(header.Dst_len))}
+	if header.Type == unix.RTN_UNICAST {
+		r.Link = attrs.Int(unix.RTA_OIF, 0)
+		r.MTU = attrs.Nested(unix.RTA_METRICS).Int(unix.RTAX_MTU, 0)
+		r.Gateway = attrs.Addr(unix.RTA_GATEWAY)
+		r.Src = attrs.Addr(unix.RTA_PREFSRC)
+		r.OnLink = header.Flags&unix.RTNH_F_ONLINK != 0
+	}
+	return r
+}
+
+// identity returns as much of the route as tells it from all others.
+func (r TaggedRoute) identity() *netlink.Route {
+	table := cmp.Or(r.Table, unix.RT_TABLE_MAIN)
+	return &netlink.Route{Table: int(table), Dst: model.IPNet(r.Dst), Protocol: rtnl.Protocol, Priority: taggedMetric}
+}
+
+// Replace adds the route, or puts it in the place of ours to the same destination, in one step.
+func (r TaggedRoute) Replace() error {
+	route := r.identity()
+	if r.Link == 0 {
+		route.Type = unix.RTN_UNREACHABLE
+		return netlink.RouteReplace(route)
+	}
+	route.LinkIndex = r.Link
+	route.MTU = r.MTU
+	route.Gw = r.Gateway.AsSlice()
+	route.Src = r.Src.AsSlice()
+	if r.OnLink {
+		route.SetFlag(netlink.FLAG_ONLINK)
+	}
+	return netlink.RouteReplace(route)
+}
+
+// Delete removes the route if it still exists.
+func (r TaggedRoute) Delete() error {
+	route := r.identity()
+	route.Scope = netlink.SCOPE_NOWHERE
+	if err := netlink.RouteDel(route); !errors.Is(err, unix.ESRCH) {
+		return err
+	}
+	return nil
+}
