@@ -17,7 +17,7 @@ import (
 // fails, the call deletes them itself.
 type Backlog func(model.StaleFlows) error
 
-// Takes reports whether the caller need not deal with the flows.
+// Takes adds the flows to the backlog, and reports whether the caller is rid of them.
 func (b Backlog) Takes(stale model.StaleFlows) bool {
 	if b == nil {
 		return false
@@ -32,31 +32,38 @@ func (b Backlog) Takes(stale model.StaleFlows) bool {
 // Evict deletes the flows of a backlog, oldest first, with one walk of the table. A port or an
 // address may have changed hands again by now, and the flows of its present owner stay.
 func Evict(store ledger.Store, backlog []model.StaleFlows) error {
-	var sets []model.PortSet
 	var mappings []portmap.Mapping
 	var addrs, senders []netip.Addr
 	for _, stale := range backlog {
 		mappings = append(mappings, stale.Ports.Mappings...)
 		senders = append(senders, stale.Senders...)
 		addrs = append(addrs, stale.Former...)
-		for _, target := range stale.Ports.Targets {
-			addrs = append(addrs, target.Addr())
-		}
-		if len(stale.Former) == 0 {
-			sets = slices.Insert(sets, 0, model.PortSet{Mappings: stale.Ports.Mappings, Targets: stale.Ports.Targets})
-		}
-		sets = slices.DeleteFunc(sets, func(set model.PortSet) bool {
-			return slices.ContainsFunc(set.Targets, func(target netip.Prefix) bool { return slices.Contains(stale.Former, target.Addr()) })
-		})
+		addrs = append(addrs, targetAddrs(stale.Ports.Targets)...)
 	}
-	scope := scopeFrom(addrs)
-	scope.Ports = udpPorts(mappings)
-	scope.Sources = senders
+	filter := inFamiliesOf(addrs)
+	filter.Ports = udpPorts(mappings)
+	filter.Sources = senders
+
+	sets := stillPublished(backlog)
 	present := sync.OnceValue(func() firewall.Forwards { return firewall.Resolve(store.PortSetsWith(mappings)) })
-	err := deleteUnlessTaken(store, backlog, scope.List, func(former []netip.Addr) func(conntrack.Flow) bool {
+	err := deleteUnlessTaken(store, backlog, filter, func(former []netip.Addr) staleness {
 		abandoned := startedBy(former)
 		wrong := misdirected(sets, former)
-		return func(f conntrack.Flow) bool { return abandoned(f) || (wrong(f) && !follows(f, present())) }
+		return func(f conntrack.Connection) bool { return abandoned(f) || (wrong(f) && !follows(f, present())) }
 	})
 	return errors.Join(err, store.RemoveVacated(notesOf(backlog...)))
+}
+
+// stillPublished returns the port sets that the backlog's ADDs have published and its later
+// teardowns have not removed, newest first. An entry without former addresses is an ADD's.
+func stillPublished(backlog []model.StaleFlows) (sets []model.PortSet) {
+	for _, stale := range backlog {
+		if len(stale.Former) == 0 {
+			sets = slices.Insert(sets, 0, model.PortSet{Mappings: stale.Ports.Mappings, Targets: stale.Ports.Targets})
+			continue
+		}
+		isFormer := func(target netip.Prefix) bool { return slices.Contains(stale.Former, target.Addr()) }
+		sets = slices.DeleteFunc(sets, func(set model.PortSet) bool { return slices.ContainsFunc(set.Targets, isFormer) })
+	}
+	return sets
 }

@@ -5,8 +5,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/conntrack"
@@ -38,29 +36,29 @@ func Vacate(store ledger.Store, rec *model.Attachment) (stale model.StaleFlows, 
 }
 
 // Departed deletes the flows of an attachment of n that is being removed: at once those that
-// lead to it through its mappings, and those that it started once unplugged is closed. The
+// lead to it through its mappings, and those that it started once disconnected is closed. The
 // peer of such a flow keeps it alive, and with it keeps the host's port from the container's
 // replacement.
-func Departed(store ledger.Store, stale model.StaleFlows, n model.Network, unplugged <-chan struct{}) error {
+func Departed(store ledger.Store, stale model.StaleFlows, n model.Network, disconnected <-chan struct{}) error {
 	removal := []model.StaleFlows{stale}
-	scope := scopeOf(stale.Ports.Mappings, n)
-	leadsToIt := func(former []netip.Addr) func(conntrack.Flow) bool { return misdirected(nil, former) }
+	filter := toPorts(stale.Ports.Mappings, n)
+	leadsToIt := func(former []netip.Addr) staleness { return misdirected(nil, former) }
 	if len(stale.Senders) == 0 {
-		err := deleteUnlessTaken(store, removal, scope.List, leadsToIt)
+		err := deleteUnlessTaken(store, removal, filter, leadsToIt)
 		return errors.Join(err, store.RemoveVacated(notesOf(stale)))
 	}
-	from := scopeFrom(stale.Senders)
-	scope.IPv4 = scope.IPv4 || from.IPv4
-	scope.IPv6 = scope.IPv6 || from.IPv6
-	scope.Sources = stale.Senders
-	watch := conntrack.StartWatch(scope)
+	from := fromAddrs(stale.Senders)
+	filter.IPv4 = filter.IPv4 || from.IPv4
+	filter.IPv6 = filter.IPv6 || from.IPv6
+	filter.Sources = from.Sources
+	watch := conntrack.StartWatch(filter)
 	defer watch.Close()
 	var inboundErr error
-	if len(scope.Ports) > 0 {
-		inboundErr = deleteUnlessTaken(store, removal, watch.List, leadsToIt)
+	if len(filter.Ports) > 0 {
+		inboundErr = deleteUnlessTaken(store, removal, watch, leadsToIt)
 	}
-	<-unplugged
-	outboundErr := deleteUnlessTaken(store, removal, watch.List, startedBy)
+	<-disconnected
+	outboundErr := deleteUnlessTaken(store, removal, watch, startedBy)
 	return errors.Join(inboundErr, outboundErr, store.RemoveVacated(notesOf(stale)))
 }
 
@@ -73,21 +71,14 @@ func Inherited(store ledger.Store, rec *model.Attachment) error {
 		return nil
 	}
 	addrs := addrsOf(notes)
-	scope := scopeFrom(addrs)
-	scope.Ports = nil // the earlier owners' ports are not known here
+	filter := inFamiliesOf(addrs)
+	filter.All = true // the earlier owners' ports are not known here
 	abandoned := startedBy(addrs)
 	own := firewall.Resolve(rec.PortSets())
-	err := conntrack.Evict(scope, func(f conntrack.Flow) bool {
-		leadsHere := f.Redirected() && slices.Contains(addrs, f.Reply.Src.Addr())
-		return abandoned(f) || (leadsHere && !follows(f, own))
+	err := deleteStale(filter, func(f conntrack.Connection) bool {
+		return abandoned(f) || (leadsTo(f, addrs) && !follows(f, own))
 	})
 	return errors.Join(err, store.RemoveVacated(notes))
-}
-
-// follows reports whether a flow goes where the forwards lead.
-func follows(f conntrack.Flow, forwards firewall.Forwards) bool {
-	forward, mapped := forwards.Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: f.Original.Dst})
-	return mapped && forward.To == f.Reply.Src
 }
 
 // deleteUnlessTaken lists flows, and deletes those that the selector calls stale. The selector
@@ -96,10 +87,10 @@ func follows(f conntrack.Flow, forwards firewall.Forwards) bool {
 func deleteUnlessTaken(
 	store ledger.Store,
 	removals []model.StaleFlows,
-	list func() ([]conntrack.Flow, error),
-	selector func(former []netip.Addr) func(conntrack.Flow) bool,
+	candidates lister,
+	selector func(former []netip.Addr) staleness,
 ) error {
-	flows, listErr := list()
+	flows, listErr := candidates.List()
 	if len(flows) == 0 {
 		return listErr
 	}
@@ -111,11 +102,12 @@ func deleteUnlessTaken(
 	}
 	deleteErr := store.HoldVacated(notesOf(removals...), func(held []ledger.Vacated) error {
 		former := slices.Concat(withoutNotes, addrsOf(held))
-		return conntrack.DeleteFlows(flows, selector(former))
+		return deleteAmong(flows, selector(former))
 	})
 	return errors.Join(listErr, deleteErr)
 }
 
+// notesOf returns the notes that Vacate has left for teardowns. One without a tag could leave none.
 func notesOf(removals ...model.StaleFlows) (notes []ledger.Vacated) {
 	for _, stale := range removals {
 		if stale.Tag == "" {

@@ -2,12 +2,8 @@ package flows
 
 import (
 	"net/netip"
-	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall"
-	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/linux/conntrack"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
@@ -31,16 +27,13 @@ func FollowHostAddrs(sets []model.PortSet) error {
 			translatedOnlyIfLocal[target.Addr()] = !set.Opaque
 		}
 	}
-	scope := conntrack.Filter{
-		IPv4:  slices.ContainsFunc(targets, netip.Addr.Is4),
-		IPv6:  slices.ContainsFunc(targets, netip.Addr.Is6),
-		Ports: udpPorts(mappings),
-	}
+	filter := inFamiliesOf(targets)
+	filter.Ports = udpPorts(mappings)
 	forwards := firewall.Resolve(sets)
 	local := localAddrs{}
-	return conntrack.Evict(scope, func(f conntrack.Flow) bool {
+	return deleteStale(filter, func(f conntrack.Connection) bool {
 		dst := f.Original.Dst
-		_, mapped := forwards.Lookup(firewall.Socket{Protocol: unix.IPPROTO_UDP, AddrPort: dst})
+		_, mapped := forwards.Lookup(udpSocket(dst))
 		// A loopback address never moves, and some are left untranslated on purpose.
 		if !mapped || dst.Addr().IsLoopback() {
 			return false
@@ -50,16 +43,4 @@ func FollowHostAddrs(sets []model.PortSet) error {
 		}
 		return translatedOnlyIfLocal[f.Reply.Src.Addr()] && !local.has(dst.Addr())
 	})
-}
-
-// localAddrs tells whether addresses are the host's own, and asks the kernel once for each.
-type localAddrs map[netip.Addr]bool
-
-func (known localAddrs) has(addr netip.Addr) bool {
-	local, asked := known[addr]
-	if !asked {
-		local = hostnet.IsLocal(addr)
-		known[addr] = local
-	}
-	return local
 }

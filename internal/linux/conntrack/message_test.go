@@ -10,21 +10,37 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+func tupleAttr(direction int, protocol uint8, t Tuple) []byte {
+	src, dst := nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST
+	if t.Src.Addr().Is6() {
+		src, dst = nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
+	}
+	attr := nl.NewRtAttr(unix.NLA_F_NESTED|direction, nil)
+	ip := attr.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil)
+	ip.AddRtAttr(src, t.Src.Addr().AsSlice())
+	ip.AddRtAttr(dst, t.Dst.Addr().AsSlice())
+	proto := attr.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
+	proto.AddRtAttr(nl.CTA_PROTO_NUM, nl.Uint8Attr(protocol))
+	proto.AddRtAttr(nl.CTA_PROTO_SRC_PORT, nl.BEUint16Attr(t.Src.Port()))
+	proto.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(t.Dst.Port()))
+	return attr.Serialize()
+}
+
 func TestCollect(t *testing.T) {
 	at := netip.MustParseAddrPort
 	header := []byte{unix.AF_INET, 0, 0, 0}
 	zone := nl.NewRtAttr(nl.CTA_ZONE, nl.BEUint16Attr(7)).Serialize()
-	for _, want := range []Flow{
+	for _, want := range []Connection{
 		{Original: Tuple{at("192.0.2.50:999"), at("192.0.2.10:5353")}, Reply: Tuple{at("10.0.0.2:53"), at("192.0.2.50:999")}},
 		{Original: Tuple{at("[2001:db8::5]:999"), at("[2001:db8::1]:5353")}, Reply: Tuple{at("[fd00::2]:53"), at("[2001:db8::5]:999")}},
 	} {
 		original, reply := tupleAttr(nl.CTA_TUPLE_ORIG, unix.IPPROTO_UDP, want.Original), tupleAttr(nl.CTA_TUPLE_REPLY, unix.IPPROTO_UDP, want.Reply)
 		message := slices.Concat(header, original, reply, zone)
-		got := Filter{Ports: map[uint16]bool{5353: true}}.collect(nil, message)
+		got := collect(nil, message, Filter{Ports: map[uint16]bool{5353: true}}.selects)
 		if len(got) != 1 || got[0].Original != want.Original || got[0].Reply != want.Reply || !bytes.Equal(got[0].key, slices.Concat(header, original, zone)) {
 			t.Errorf("got %+v, want %+v", got, want)
 		}
-		if got := (Filter{Ports: map[uint16]bool{53: true}}).collect(nil, message); got != nil {
+		if got := collect(nil, message, Filter{Ports: map[uint16]bool{53: true}}.selects); got != nil {
 			t.Errorf("another port's flow was collected: %+v", got)
 		}
 
@@ -34,7 +50,7 @@ func TestCollect(t *testing.T) {
 			refused = append(refused, message[:length])
 		}
 		for _, message := range refused {
-			if got := (Filter{}).collect(nil, message); got != nil {
+			if got := collect(nil, message, Filter{All: true}.selects); got != nil {
 				t.Errorf("%x gave %+v", message, got)
 			}
 		}

@@ -3,97 +3,87 @@ package conntrack
 import (
 	"errors"
 	"sync"
-	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/nlsock"
+	"nomad-bridge-cni/internal/linux/sysctl"
 )
 
-// Watch lets the slow walk of the table run before the rules change, beside
-// other work. Flows that begin after the walk has passed are reported as events,
-// so none escapes. Where events are off or lost, List walks the table itself.
+// Watch lets the slow walk of the table run beside other work, before its result is needed.
+// The kernel reports the flows that begin after the walk has passed as events, so none escapes.
+// Where events are off or have been lost, List walks the table itself.
+//
+// It serves the calls that must have deleted their stale flows when they return. If they walked
+// the table only after changing the rules, an ADD with UDP ports would take a quarter longer.
 type Watch struct {
-	scope  Filter
-	walk   sync.WaitGroup
-	events int // the socket, or -1
-	flows  []Flow
+	filter Filter
+	// walk ends when the fields below have been set.
+	walk sync.WaitGroup
+	// events is nil if the watch is not listening.
+	events *nlsock.Socket
+	flows  []Connection
 	err    error
 }
 
-// StartWatch begins to collect the flows in scope. End it with Close.
-func StartWatch(scope Filter) *Watch {
-	w := &Watch{scope: scope, events: -1}
-	if scope.empty() {
-		return w
+// StartWatch begins to collect the flows that the filter selects. End it with Close.
+func StartWatch(filter Filter) *Watch {
+	w := &Watch{filter: filter}
+	if !filter.empty() {
+		w.walk.Go(w.subscribeAndWalk)
 	}
-	w.walk.Go(func() {
-		if setting := sysctl("nf_conntrack_events"); setting == "" || setting == "0" {
-			return
-		}
-		if w.events, w.err = subscribe(); w.err == nil {
-			w.flows, w.err = scope.List()
-		}
-	})
 	return w
 }
 
-func subscribe() (int, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_NETFILTER)
-	if err != nil {
-		return -1, err
+func (w *Watch) subscribeAndWalk() {
+	setting, _ := sysctl.Key("net/netfilter/nf_conntrack_events").Get()
+	if setting == "" || setting == "0" {
+		return
 	}
-	// A smaller buffer only makes the second walk more likely.
-	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 2<<20)
-	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: 1 << (unix.NFNLGRP_CONNTRACK_NEW - 1)}); err != nil {
-		return -1, errors.Join(err, unix.Close(fd))
+	w.events, w.err = nlsock.Subscribe(unix.NETLINK_NETFILTER, unix.NFNLGRP_CONNTRACK_NEW)
+	if w.err != nil {
+		return
 	}
-	return fd, nil
+	// If this fails, events are only more likely to be lost, and List then walks the table again.
+	_ = unix.SetsockoptInt(w.events.FD(), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 2<<20)
+	w.flows, w.err = w.filter.List()
 }
 
-// Evict deletes the flows for which stale is true. Call it after the rules have changed.
-func (w *Watch) Evict(stale func(Flow) bool) error {
-	flows, err := w.List()
-	return errors.Join(err, DeleteFlows(flows, stale))
-}
-
-// List returns the flows in scope. It may be called again, and then adds those that have
-// begun since.
-func (w *Watch) List() ([]Flow, error) {
+// List returns the flows that the filter selects. It may be called again, and then adds those
+// that have begun since.
+func (w *Watch) List() ([]Connection, error) {
 	w.walk.Wait()
-	if w.events < 0 || w.err != nil {
-		return w.scope.List()
+	if w.events != nil && w.err == nil {
+		w.err = w.readEvents()
 	}
-	whole := w.drain()
-	if !whole {
-		return w.scope.List()
+	if w.events == nil || w.err != nil {
+		return w.filter.List()
 	}
 	return w.flows, nil
 }
 
-// drain reads the queued events, and reports whether that was all of them.
-func (w *Watch) drain() bool {
+// readEvents adds the flows of the queued events. It fails unless it has seen all of them.
+func (w *Watch) readEvents() error {
 	const limit = 20000 // new flows may arrive as fast as we read
-	buffer := make([]byte, 16<<10)
 	for range limit {
-		n, err := unix.Read(w.events, buffer)
-		if err != nil {
-			return errors.Is(err, unix.EAGAIN)
-		}
-		messages, err := syscall.ParseNetlinkMessage(buffer[:n])
-		if err != nil {
-			return false
+		messages, err := w.events.Read()
+		if errors.Is(err, unix.EAGAIN) {
+			return nil
+		} else if err != nil {
+			return err
 		}
 		for _, message := range messages {
-			w.flows = w.scope.collect(w.flows, message.Data)
+			w.flows = collect(w.flows, message.Data, w.filter.selects)
 		}
 	}
-	return false
+	return unix.ENOBUFS
 }
 
 // Close ends the watch.
 func (w *Watch) Close() {
 	w.walk.Wait()
-	if w.events >= 0 {
-		_ = unix.Close(w.events)
-		w.events = -1
+	if w.events != nil {
+		w.events.Close()
+		w.events = nil
 	}
 }
