@@ -21,15 +21,6 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// growStack gives the goroutine at once all the stack that a call needs. Otherwise it is
-// doubled and copied several times, each time with more frames to look up.
-//
-//go:noinline
-func growStack() byte {
-	var room [40 << 10]byte
-	return room[len(os.Args)%len(room)]
-}
-
 // features lists the optional parts of the plugin. None of them may link net/http, which every call would have to load.
 func features() []command.Feature {
 	return []command.Feature{policyadmin.Feature{}, clusteradmin.Feature{}, dropinadmin.Feature{}}
@@ -42,7 +33,6 @@ func main() {
 		}
 		return
 	}
-	growStack()
 	if err := iptables.ExtendPath(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}

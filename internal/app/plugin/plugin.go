@@ -1,9 +1,3 @@
-// Package plugin is the process's side of the CNI protocol: environment and
-// standard input in, one JSON document out.
-//
-// It does not use the CNI library's skel package, which refuses container IDs
-// that we accept, drops the context of errors, and checks for the host's own
-// namespace only after the command has run.
 package plugin
 
 import (
@@ -37,37 +31,49 @@ func Run(p Process) int {
 		return p.reply(call.Command, input, versionDocument(input), nil)
 	}
 	cfg, cfgErr := config.Parse(input)
-	noted := history.Call{Call: call}
-	var options config.Options
-	if cfg != nil {
-		options, noted.Network = cfg.Options, cfg.Name
-	} else {
-		entry, _ := config.ParseObject(input) // cfgErr has the reason
-		options, noted.Network = config.OptionsOf(input), entry.Name()
-	}
+	options, network := optionsAndName(cfg, input)
+	noted := history.Call{Call: call, Network: network}
 	status, _ := p.serve(noted, input, options, func(ctx context.Context, h *reconcile.Host) error {
 		if cfg != nil && cfg.Builtin {
 			h.UseHelper()
 		}
-		switch since := introduced[call.Command]; {
-		case cfg != nil && cfg.CNIVersion < since:
-			return cnierr.Version.Errorf("cniVersion: %s has no %s; raise it to %s or later", cfg.CNIVersion, call.Command, since)
-		case call.Command == config.Del:
-			return attach.Del(ctx, h, cfg, cfgErr, call)
-		case call.Command == config.Check:
-			return attach.Check(ctx, h, cfg, cfgErr, call)
-		case cfgErr != nil:
-			return cfgErr
-		case call.Command == config.GC:
-			return attach.GC(ctx, h, cfg, call)
-		case call.Command == config.Status:
-			return attach.Status(ctx, h, cfg, call)
-		}
-		return attach.Add(ctx, h, cfg, call, p.deliverer(ctx, cfg.CNIVersion))
+		return p.dispatch(ctx, h, call, cfg, cfgErr)
 	})
 	return status
 }
 
+// optionsAndName returns the call's options and its network's name. If the configuration
+// could not be parsed, it takes what it can from the input.
+func optionsAndName(cfg *config.Network, input []byte) (config.Options, string) {
+	if cfg != nil {
+		return cfg.Options, cfg.Name
+	}
+	entry, _ := config.ParseObject(input) // config.Parse has reported the reason
+	return config.OptionsOf(input), entry.Name()
+}
+
+// dispatch carries out the call's command. DEL and CHECK go ahead even if the configuration
+// is faulty, since they can work from the record.
+func (p Process) dispatch(ctx context.Context, h *reconcile.Host, call config.Call, cfg *config.Network, cfgErr error) error {
+	since := introduced[call.Command]
+	switch {
+	case cfg != nil && cfg.CNIVersion < since:
+		return cnierr.Version.Errorf("cniVersion: %s has no %s; raise it to %s or later", cfg.CNIVersion, call.Command, since)
+	case call.Command == config.Del:
+		return attach.Del(ctx, h, cfg, cfgErr, call)
+	case call.Command == config.Check:
+		return attach.Check(ctx, h, cfg, cfgErr, call)
+	case cfgErr != nil:
+		return cfgErr
+	case call.Command == config.GC:
+		return attach.GC(ctx, h, cfg, call)
+	case call.Command == config.Status:
+		return attach.Status(ctx, h, cfg, call)
+	}
+	return attach.Add(ctx, h, cfg, call, p.deliverer(ctx, cfg.CNIVersion))
+}
+
+// introduced has the version of the CNI specification that brought each of the later commands.
 var introduced = map[config.Command]string{config.Check: "0.4.0", config.GC: "1.1.0", config.Status: "1.1.0"}
 
 // readInput reads the configuration. If that is not needed, it only lends the
@@ -77,7 +83,8 @@ func (p Process) readInput(needed bool) ([]byte, error) {
 		data []byte
 		err  error
 	}
-	done, wait := make(chan read, 1), time.Second
+	done := make(chan read, 1)
+	wait := time.Second
 	if needed {
 		wait = config.DefaultOptions.Timeout
 	}

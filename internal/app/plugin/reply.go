@@ -17,7 +17,8 @@ import (
 // reply prints the outcome of a call and returns the exit status.
 func (p Process) reply(command config.Command, input, output []byte, err error) (status int) {
 	if err != nil {
-		output, status = errorDocument(command, input, err), 1
+		output = errorDocument(command, input, err)
+		status = 1
 	}
 	if len(output) > 0 {
 		if _, err := p.Stdout.Write(append(output, '\n')); err != nil {

@@ -3,6 +3,7 @@ package plugin
 import (
 	"runtime/debug"
 
+	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/pkg/result"
@@ -18,13 +19,15 @@ func prepareRuntime(command config.Command) {
 }
 
 // warmUp has encoding/json build its tables, in the order in which a call needs them. That
-// is a tenth of the call's work, and can be done on another processor.
+// is a tenth of the call's work, and can be done on another processor. Without it an ADD with
+// the builtin driver and nftables takes 7% longer.
 func warmUp(command config.Command) {
 	ledger.WarmUp()
-	if command != config.Add {
-		return
+	if command == config.Add {
+		const sample = `{"interfaces":[{}],"ips":[{"address":"0.0.0.0/0"}],"routes":[{"dst":"0.0.0.0/0"}]}`
+		if res, err := result.Decode([]byte(sample)); err == nil {
+			config.Marshal(res)
+		}
 	}
-	if res, err := result.Decode([]byte(`{"interfaces":[{}],"ips":[{"address":"0.0.0.0/0"}],"routes":[{"dst":"0.0.0.0/0"}]}`)); err == nil {
-		config.Marshal(res)
-	}
+	config.Marshal(history.Entry{})
 }

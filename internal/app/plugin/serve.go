@@ -18,11 +18,15 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
+// work is what one CNI call does.
+type work func(context.Context, *reconcile.Host) error
+
 // serve runs f under the call's deadline, signals and log, and prints its error. It
 // prints nothing if the call turns out to be the real plugin's.
-func (p Process) serve(call history.Call, input []byte, options config.Options, f func(context.Context, *reconcile.Host) error) (status int, err error) {
+func (p Process) serve(call history.Call, input []byte, options config.Options, f work) (status int, err error) {
 	timedOut := fmt.Errorf("the call's timeout of %s ran out (%w)", options.Timeout, context.DeadlineExceeded)
-	defer command.Process(p).Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })()
+	stopWatchdog := command.Process(p).Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })
+	defer stopWatchdog()
 
 	// A signal makes ADD roll back. DEL has nothing to go back to, so it finishes.
 	ctx, stop := catchSignals()
@@ -42,7 +46,11 @@ func (p Process) serve(call history.Call, input []byte, options config.Options, 
 
 	h := reconcile.NewHost(options, log, p.Env, p.Stderr)
 	record := h.History.Begin(call)
-	switch err = recovering(func() error { defer h.Finish(); return f(ctx, h) }); {
+	err = recovering(func() error {
+		defer h.Finish()
+		return f(ctx, h)
+	})
+	switch {
 	case errors.Is(err, dropin.ErrNotOurs):
 		return 0, err
 	case err == nil:
@@ -73,6 +81,7 @@ func catchSignals() (ctx context.Context, stop func()) {
 	return ctx, func() { signal.Stop(signals) }
 }
 
+// recovering turns a panic into an error, so that the runtime still gets a reply.
 func recovering(f func() error) (err error) {
 	defer func() {
 		if fault := recover(); fault != nil {

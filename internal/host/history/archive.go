@@ -10,7 +10,7 @@ import (
 	"nomad-bridge-cni/internal/linux/files"
 )
 
-// archiveWriter needs the lock on the current file.
+// archiveWriter may be used only by the process that holds the lock on the current file.
 var archiveWriter = files.Locked{Suffix: ".tmp"}
 
 // archiveOlder adds the older file's lines to the archive, and drops what does not fit.

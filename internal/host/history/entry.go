@@ -1,5 +1,3 @@
-// Package history keeps a bounded log of what happened to attachments, which outlasts a
-// reboot, and tells from it who had an address or a port. docs/history.md has the format.
 package history
 
 import (
@@ -8,6 +6,7 @@ import (
 
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -63,7 +62,8 @@ type Entry struct {
 	Version int       `json:"version"`
 	Time    time.Time `json:"time"`
 	Event   Event     `json:"event"`
-	// Step names the drop-in's plugin if the call only added to the bridge step's work.
+	// Step is set if the call only added to an attachment that an earlier call had made. It
+	// is the name of the plugin as which we were called.
 	Step string `json:"step,omitempty"`
 	By   Actor  `json:"by"`
 	Holder
@@ -79,3 +79,6 @@ type Entry struct {
 	// Boot tells one boot of the host from another.
 	Boot string `json:"boot"`
 }
+
+// line encodes the entry. Nothing in it can act on the terminal of someone who reads the file.
+func (e Entry) line() []byte { return model.PrintableJSON(config.Marshal(e)) }

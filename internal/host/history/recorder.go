@@ -37,27 +37,37 @@ type Call struct {
 
 // Begin notes the start of a call. Pass its outcome to end.
 func (r *Recorder) Begin(call Call) (end func(error)) {
-	r.By, r.key = ByCall, model.KeyOf(call.ContainerID, call.IfName)
+	r.By = ByCall
+	r.key = model.KeyOf(call.ContainerID, call.IfName)
 	start := time.Now()
-	return func(err error) {
-		e := Entry{Event: Event(call.Command), Step: call.Step, Seconds: secondsSince(start)}
-		e.Holder = Holder{Network: call.Network, ContainerID: call.ContainerID, IfName: call.IfName, Job: call.Args.Job()}
-		if rec := r.subject; rec != nil {
-			if e.Holder = HolderOf(rec); rec.Phase == model.Removing {
-				e.State, e.Since = Removed, addedAt(rec)
-			} else if rec.Phase == model.Attached && err == nil {
-				e.State = Attached
-			}
+	return func(err error) { r.endCall(call, start, err) }
+}
+
+func (r *Recorder) endCall(call Call, start time.Time, err error) {
+	e := Entry{Event: Event(call.Command), Step: call.Step, Seconds: secondsSince(start)}
+	e.Holder = Holder{Network: call.Network, ContainerID: call.ContainerID, IfName: call.IfName, Job: call.Args.Job()}
+	if rec := r.subject; rec != nil {
+		e.Holder = HolderOf(rec)
+		if rec.Phase == model.Removing {
+			e.State = Removed
+			e.Since = addedAt(rec)
+		} else if rec.Phase == model.Attached && err == nil {
+			e.State = Attached
 		}
-		// Some runtimes ask for STATUS every few seconds.
-		routine := call.Command == config.Status || (call.Step != "" && (e.State != Attached || len(e.Ports) == 0))
-		if err != nil {
-			e.Code = cnierr.CodeOf(err)
-		} else if routine {
-			return
-		}
-		r.write(e, err)
 	}
+	if err != nil {
+		e.Code = cnierr.CodeOf(err)
+	} else if isRoutine(e) {
+		return
+	}
+	r.write(e, err)
+}
+
+// isRoutine reports whether a call that has succeeded is not worth a line. Some runtimes ask
+// for STATUS every few seconds, and a later step tells something new only if it opens ports.
+func isRoutine(e Entry) bool {
+	opensPorts := e.State == Attached && len(e.Ports) > 0
+	return e.Event == Event(config.Status) || (e.Step != "" && !opensPorts)
 }
 
 // Saw keeps a record that is being stored, if it is that of the call's attachment.
@@ -76,7 +86,8 @@ func (r *Recorder) TookOver(rec *model.Attachment, port portmap.Mapping, from st
 
 // Reclaimed notes the removal, begun at start, of something that got no DEL of its own.
 func (r *Recorder) Reclaimed(rec *model.Attachment, what string, start time.Time, err error) {
-	r.write(Entry{Event: Reclaim, Holder: HolderOf(rec), State: Removed, Since: addedAt(rec), Detail: what, Seconds: secondsSince(start)}, err)
+	e := Entry{Event: Reclaim, Holder: HolderOf(rec), State: Removed, Since: addedAt(rec), Detail: what, Seconds: secondsSince(start)}
+	r.write(e, err)
 }
 
 // Repaired notes a repair, begun at start, if it found any drift.
@@ -91,7 +102,10 @@ func (r *Recorder) write(e Entry, failure error) {
 	if Off() {
 		return
 	}
-	e.Version, e.Time, e.By, e.Boot = version, time.Now().UTC().Truncate(time.Microsecond), cmp.Or(r.By, ByCommand), thisBoot()
+	e.Version = version
+	e.Time = timestamp()
+	e.By = cmp.Or(r.By, ByCommand)
+	e.Boot = thisBoot()
 	if failure != nil {
 		e.Error = cnierr.Message(failure)
 	}
@@ -105,12 +119,15 @@ func (r *Recorder) write(e Entry, failure error) {
 	}
 }
 
+// timestamp is the present time, as precisely as the log has it.
+func timestamp() time.Time { return time.Now().UTC().Truncate(time.Microsecond) }
+
 func secondsSince(start time.Time) float64 { return float64(time.Since(start).Microseconds()) / 1e6 }
 
-// bootTime is as the clock has it now.
+// bootTime returns when the host started, going by the clock as it is set now.
 func bootTime() time.Time { return time.Now().UTC().Add(-ledger.Now()).Truncate(time.Microsecond) }
 
-// addedAt is zero for a record whose ADD has not finished, or was not ours.
+// addedAt returns the time of a record's latest ADD. It is zero if that has not finished, or was not ours.
 func addedAt(rec *model.Attachment) time.Time {
 	if rec.Order == 0 {
 		return time.Time{}
@@ -118,6 +135,7 @@ func addedAt(rec *model.Attachment) time.Time {
 	return bootTime().Add(rec.Order).Truncate(time.Microsecond)
 }
 
+// thisBoot returns an ID that changes with every reboot.
 var thisBoot = sync.OnceValue(func() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, reboots go unnoticed
 	first, _, _ := strings.Cut(string(id), "-")

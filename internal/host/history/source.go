@@ -13,8 +13,8 @@ type source struct {
 	// since a job that crashes in a loop may get a new one each time.
 	network string
 	ports   int
-	// failed means that all of the container's events did. A job's failures then do not
-	// push out the record of what it has held.
+	// failed means that every event of the container was a failure. Such containers have a
+	// share of their own, so that a job's failures do not push out the record of what it has held.
 	failed bool
 }
 
@@ -50,8 +50,8 @@ func (s source) merge(other source) source {
 }
 
 // skim finds a line's container and source without decoding it, which would be several times
-// slower. A quote within a JSON string is escaped, so no value can pass
-// for a key. The keys are in the order of Entry's fields.
+// slower. A quote within a JSON string is escaped, so no value can pass for a key. The keys
+// are in the order of Entry's fields.
 func skim(line []byte) (containerID string, s source) {
 	head, portsAndRest, hasPorts := bytes.Cut(line, []byte(`"ports":[`))
 	ports, tail, _ := bytes.Cut(portsAndRest, []byte("]"))

@@ -7,9 +7,6 @@ import (
 	"path/filepath"
 )
 
-// This file replaces files so that a reader sees the old content or the
-// new, and never a part.
-
 // Replace replaces path, and needs no lock. Its temporary file is hidden and has a
 // random name, so one that a killed writer leaves stays there.
 func Replace(path string, data []byte, perm fs.FileMode) error {
@@ -30,18 +27,22 @@ type Locked struct {
 	Sync bool
 }
 
-// Replace replaces path.
+// Write replaces path.
 func (l Locked) Write(path string, data []byte) error {
-	if !l.Sync {
-		err := WriteRaw(path+l.Suffix, os.O_CREATE|os.O_TRUNC, data)
-		if err == nil {
-			err = os.Rename(path+l.Suffix, path)
-		}
-		if err != nil {
-			l.RemoveTemp(path)
-		}
-		return err
+	if l.Sync {
+		return l.writeAndSync(path, data)
 	}
+	err := WriteRaw(path+l.Suffix, os.O_CREATE|os.O_TRUNC, data)
+	if err == nil {
+		err = os.Rename(path+l.Suffix, path)
+	}
+	if err != nil {
+		l.RemoveTemp(path)
+	}
+	return err
+}
+
+func (l Locked) writeAndSync(path string, data []byte) error {
 	temp, err := os.OpenFile(path+l.Suffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
@@ -62,7 +63,9 @@ func (l Locked) RemoveTemp(path string) { _ = os.Remove(path + l.Suffix) }
 // commit fills temp and renames it to path, or else removes it.
 func commit(temp *os.File, path string, data []byte, beforeClose func() error) error {
 	_, err := temp.Write(data)
-	if err = errors.Join(err, beforeClose(), temp.Close()); err == nil {
+	err = errors.Join(err, beforeClose())
+	err = errors.Join(err, temp.Close())
+	if err == nil {
 		err = os.Rename(temp.Name(), path)
 	}
 	if err != nil {

@@ -2,18 +2,46 @@ package files
 
 import (
 	"bytes"
+	"errors"
+	"io"
+	"io/fs"
 	"os"
+	"syscall"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
-// This file reads files that people write, as editors save them.
-
 // ReadText returns the decoded content of a file.
 func ReadText(path string) ([]byte, error) {
 	data, err := os.ReadFile(path)
 	return DecodeText(data), err
+}
+
+// ReadRegular is ReadText for a caller that must not hang. It refuses a pipe or a device, and
+// returns more than limit bytes, but not the rest, of a file that is longer.
+func ReadRegular(path string, limit int) ([]byte, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err == nil && !info.Mode().IsRegular() {
+		err = &fs.PathError{Op: "read", Path: path, Err: errors.New("not a regular file")}
+	}
+	if err != nil {
+		return nil, err
+	}
+	// The buffer has one byte to spare. If that is filled too, the file is too long or has grown.
+	data := make([]byte, min(int(info.Size()), limit)+1)
+	size, err := io.ReadFull(file, data)
+	if err == nil {
+		return data, nil
+	} else if errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) {
+		return DecodeText(data[:size]), nil
+	}
+	return nil, err
 }
 
 // DecodeText drops byte order marks from the start of data, and converts it to UTF-8

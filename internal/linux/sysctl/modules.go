@@ -18,8 +18,6 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// This file provides the kernel modules that networks rely on.
-
 // Module is a kernel module, which may also be built in.
 type Module string
 
@@ -50,7 +48,7 @@ const (
 	Unknown ModuleState = "unknown"
 )
 
-// ModuleState looks for the module without causing it to be loaded.
+// State looks for the module without causing it to be loaded.
 func (m Module) State() ModuleState {
 	present, certain := m.probe()
 	if present {
@@ -75,7 +73,6 @@ func (m Module) State() ModuleState {
 // probe asks the kernel. A built-in module without parameters is not in
 // /sys/module, so only some absences are certain.
 func (m Module) probe() (present, certain bool) {
-	exists := func(path string) bool { _, err := os.Stat(path); return err == nil }
 	switch {
 	case exists("/sys/module/" + string(m)):
 		return true, true
@@ -89,13 +86,23 @@ func (m Module) probe() (present, certain bool) {
 	return false, false
 }
 
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
 // knowsLinkKind lists the links of a kind. The kernel ignores the filter if it
 // does not know the kind, and then lists lo as well.
 func knowsLinkKind(kind string) (known, certain bool) {
 	links, err := rtnl.Host.LinksOfKind(kind)
-	return err == nil && !slices.ContainsFunc(links, func(l model.Link) bool { return l.Index == rtnl.LoopbackIndex }), err == nil
+	if err != nil {
+		return false, false
+	}
+	listsLoopback := slices.ContainsFunc(links, func(l model.Link) bool { return l.Index == rtnl.LoopbackIndex })
+	return !listsLoopback, true
 }
 
+// listedIn reports whether one of depmod's index files names the module.
 func (m Module) listedIn(index string) (bool, error) {
 	data, err := os.ReadFile(index)
 	for line := range strings.Lines(string(data)) {

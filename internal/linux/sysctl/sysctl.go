@@ -1,4 +1,3 @@
-// Package sysctl gives access to the settings of a network namespace.
 package sysctl
 
 import (
