@@ -92,7 +92,8 @@ func (a *app) printAttachments(list []attachment) error {
 		address, _ := at.Address.MarshalText() // empty if there is none
 		// Nomad's container ID is the allocation's, even in releases that send no labels.
 		alloc := cmp.Or(at.Alloc, at.ContainerID)
-		table.AddColoured(colours[at.Owner], at.Network, at.Namespace, at.Job, alloc, string(address), portSummary(at.Ports), string(at.Owner))
+		table.AddColoured(colours[at.Owner],
+			at.Network, at.Namespace, at.Job, alloc, string(address), portSummary(at.Ports), string(at.Owner))
 	}
 	return a.PrintTable(table)
 }

@@ -2,7 +2,6 @@ package duty
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,11 +14,10 @@ import (
 
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/linux/pace"
-	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
 
-// Changes is what has been heard of.
+// Changes is what the kernel has told of.
 type Changes struct {
 	// Generation is that of the latest nftables transaction in a table that bears on
 	// ours, or 0.
@@ -30,13 +28,13 @@ type Changes struct {
 	Addrs bool
 	// LocalAddrs means that an address has begun or ceased to be the host's own.
 	LocalAddrs bool
-	// Routing means that a routing rule is gone, or a route of a cluster network.
+	// Routing means that a routing rule is gone, or a route that has our protocol number.
 	Routing bool
-	// Sysctls means that one has changed, such as forwarding.
+	// Sysctls means that a sysctl such as forwarding has changed.
 	Sysctls bool
-	// Namespaces have ended.
+	// Namespaces has the IDs of network namespaces that have ended.
 	Namespaces map[model.NSID]bool
-	// Lost means that events have been, so anything may have changed.
+	// Lost means that the kernel has dropped events, so anything may have changed.
 	Lost bool
 }
 
@@ -45,10 +43,13 @@ func (c *Changes) Add(later Changes) {
 	if later.Generation != 0 {
 		c.Generation = later.Generation
 	}
-	c.Sysctls, c.Lost = c.Sysctls || later.Sysctls, c.Lost || later.Lost
-	c.Addrs, c.Routing = c.Addrs || later.Addrs, c.Routing || later.Routing
+	c.Sysctls = c.Sysctls || later.Sysctls
+	c.Lost = c.Lost || later.Lost
+	c.Addrs = c.Addrs || later.Addrs
+	c.Routing = c.Routing || later.Routing
 	c.LocalAddrs = c.LocalAddrs || later.LocalAddrs
-	c.Links, c.Namespaces = union(c.Links, later.Links), union(c.Namespaces, later.Namespaces)
+	c.Links = union(c.Links, later.Links)
+	c.Namespaces = union(c.Namespaces, later.Namespaces)
 }
 
 func union[K comparable](set, more map[K]bool) map[K]bool {
@@ -61,7 +62,7 @@ func union[K comparable](set, more map[K]bool) map[K]bool {
 
 // Watcher collects changes until they are taken.
 type Watcher struct {
-	// Ready has a value when there may be some.
+	// Ready has a value when there may be changes to take.
 	Ready chan struct{}
 	// LocalAddrs has a value when the host may have gained or lost an address. It is for a
 	// second reader, which does not take the changes.
@@ -102,7 +103,8 @@ func (w *Watcher) AwaitFailure(ctx context.Context) error {
 func (w *Watcher) Take() (changes Changes) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	changes, w.changes = w.changes, Changes{}
+	changes = w.changes
+	w.changes = Changes{}
 	return changes
 }
 
@@ -116,7 +118,7 @@ func (w *Watcher) add(changes Changes) {
 	}
 }
 
-// decoder reports whether a message is of interest.
+// decoder returns what a message tells of, and whether that is of interest.
 type decoder func(syscall.NetlinkMessage) (Changes, bool)
 
 func (w *Watcher) listen(ctx context.Context, protocol int, decode decoder, groups ...int) error {
@@ -128,7 +130,8 @@ func (w *Watcher) listen(ctx context.Context, protocol int, decode decoder, grou
 	context.AfterFunc(ctx, func() { _ = socket.Close() })
 	// One transaction can bring thousands of events. Past the limit they count as lost.
 	const queue = 4 << 20
-	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, queue) != nil {
+	err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, queue)
+	if err != nil { // as in a user namespace
 		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, queue)
 	}
 	err = errors.Join(err, unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}))
@@ -145,7 +148,8 @@ func (w *Watcher) receive(socket *os.File, decode decoder) {
 	// After an overflow the kernel drops events in silence until the queue is empty, so
 	// the loss is reported again then.
 	raw, err := socket.SyscallConn()
-	datagram, overflowed := make([]byte, 64<<10), false
+	datagram := make([]byte, 64<<10)
+	overflowed := false
 	var readErr error
 	if err == nil {
 		err = raw.Read(func(fd uintptr) (done bool) {
@@ -194,39 +198,4 @@ func attribute(m syscall.NetlinkMessage, header int, kind uint16) []byte {
 		}
 	}
 	return nil
-}
-
-func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
-	number := func(value []byte) int32 { return int32(binary.NativeEndian.Uint32(value)) }
-	var index []byte
-	switch kind := m.Header.Type; kind {
-	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
-		index = m.Data[min(4, len(m.Data)):]
-	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
-		changes.Addrs = len(m.Data) >= unix.SizeofIfAddrmsg && nl.DeserializeIfAddrmsg(m.Data).Scope == unix.RT_SCOPE_UNIVERSE
-		if changes.Addrs || kind == unix.RTM_DELADDR {
-			index = m.Data[min(4, len(m.Data)):]
-		}
-	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
-		if len(m.Data) < unix.SizeofRtMsg {
-			break
-		}
-		route := nl.DeserializeRtMsg(m.Data)
-		if changes.Addrs = route.Dst_len == 0; kind == unix.RTM_DELROUTE {
-			index, changes.Routing = attribute(m, unix.SizeofRtMsg, unix.RTA_OIF), route.Protocol == rtnl.Protocol
-		}
-	case unix.RTM_DELRULE:
-		changes.Routing = true
-	case unix.RTM_NEWNETCONF:
-		return Changes{Sysctls: true}, true
-	case unix.RTM_DELNSID:
-		if id := attribute(m, 4, unix.NETNSA_NSID); len(id) == 4 {
-			return Changes{Namespaces: map[model.NSID]bool{model.NSID(number(id)): true}}, true
-		}
-	}
-	if len(index) >= 4 {
-		changes.Links = map[int]bool{int(number(index)): true}
-	}
-	changes.LocalAddrs = changesLocalAddrs(m)
-	return changes, changes.Links != nil || changes.Addrs || changes.LocalAddrs || changes.Routing
 }

@@ -21,7 +21,9 @@ func (t *transaction) changes(m syscall.NetlinkMessage) (changes Changes, matter
 	}
 	if m.Header.Type&0xff == unix.NFT_MSG_NEWGEN {
 		id := attribute(m, header, unix.NFTA_GEN_ID)
-		if matter, t.matters = t.matters && len(id) == 4, false; matter {
+		matter = t.matters && len(id) == 4
+		t.matters = false
+		if matter {
 			changes.Generation = binary.BigEndian.Uint32(id)
 		}
 		return changes, matter

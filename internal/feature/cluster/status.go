@@ -44,7 +44,9 @@ const (
 )
 
 // ProblemKinds lists them all.
-var ProblemKinds = []ProblemKind{ServersProblem, AccessProblem, SettingsProblem, HostProblem, SubnetProblem, CloneProblem, VariableProblem, PathProblem, PolicyProblem}
+var ProblemKinds = []ProblemKind{
+	ServersProblem, AccessProblem, SettingsProblem, HostProblem, SubnetProblem, CloneProblem, VariableProblem, PathProblem, PolicyProblem,
+}
 
 // Problem is something that the operator should know of. Its text may come from other machines.
 type Problem struct { //nolint:errname // it is mostly listed, and only at times returned
@@ -60,9 +62,13 @@ func Problemf(kind ProblemKind, fix, format string, args ...any) Problem {
 
 func (p Problem) Error() string { return p.Cause + "; " + p.Fix }
 
-// Repeats reports whether both say the same. Every request fails alike without the servers, or a right.
+// Repeats reports whether both problems say the same. Without the servers, or without a right,
+// every request fails with a cause of its own, so those problems are told apart by their fix.
 func (p Problem) Repeats(o Problem) bool {
-	return p == o || (p.Kind == o.Kind && p.Fix == o.Fix && (p.Kind == ServersProblem || p.Kind == AccessProblem))
+	if p.Kind == ServersProblem || p.Kind == AccessProblem {
+		return p.Kind == o.Kind && p.Fix == o.Fix
+	}
+	return p == o
 }
 
 // Status is the state of one network.

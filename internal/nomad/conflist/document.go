@@ -34,31 +34,43 @@ type document struct {
 func parseDocument(data []byte) (*document, *Fault) {
 	d := decode(data)
 	if len(bytes.TrimSpace(d.text)) == 0 {
-		return nil, &Fault{Kind: Invalid, Position: Position{1, 1}, Cause: "the file is empty", Fix: "write a conflist into it, or remove it"}
+		return nil, d.invalid(0, "the file is empty", "write a conflist into it, or remove it")
 	}
 	syntax, malformed := errors.AsType[*json.SyntaxError](json.Unmarshal(d.text, new(json.RawMessage)))
 	// hujson has no limit of its own on nesting.
-	if malformed && strings.Contains(syntax.Error(), "max depth") || bytes.Count(d.text, []byte("["))+bytes.Count(d.text, []byte("{")) > maxBrackets {
+	tooDeep := malformed && strings.Contains(syntax.Error(), "max depth")
+	brackets := bytes.Count(d.text, []byte("[")) + bytes.Count(d.text, []byte("{"))
+	if tooDeep || brackets > maxBrackets {
 		return nil, &Fault{Kind: Invalid, Cause: "the file has far more brackets than any conflist", Fix: "move it elsewhere"}
 	}
 	var err error
-	// A comment on the last line needs its end.
+	// hujson wants a newline after a comment on the last line.
 	if d.root, err = hujson.Parse(append(bytes.Clone(d.text), '\n')); err != nil {
 		return nil, d.syntaxFault(err)
 	}
 	if malformed {
-		at, what := int(syntax.Offset)-1, "a comment"
-		if d.text[at] != '/' {
-			at, what = bytes.LastIndexByte(d.text[:at], ','), "a trailing comma"
-		}
-		d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: d.position(at), Cause: "JSON does not allow " + what})
+		d.noteExtension(int(syntax.Offset) - 1)
 	}
 	d.root.Standardize()
 	if d.root.Value.Kind() != '{' {
-		return nil, &Fault{Kind: Invalid, Position: d.position(d.root.StartOffset), Cause: "a conflist is a JSON object, and this is not",
-			Fix: `write it as {"cniVersion": "1.0.0", "name": "NAME", "plugins": [...]}`}
+		return nil, d.invalid(d.root.StartOffset, "a conflist is a JSON object, and this is not",
+			`write it as {"cniVersion": "1.0.0", "name": "NAME", "plugins": [...]}`)
 	}
 	return d, nil
+}
+
+// noteExtension notes what hujson has accepted at the offset where plain JSON fails.
+func (d *document) noteExtension(offset int) {
+	what := "a comment"
+	if d.text[offset] != '/' {
+		what = "a trailing comma"
+		offset = bytes.LastIndexByte(d.text[:offset], ',')
+	}
+	d.flaws = append(d.flaws, Fault{Kind: Unloadable, Position: d.position(offset), Cause: "JSON does not allow " + what})
+}
+
+func (d *document) invalid(offset int, cause, fix string) *Fault {
+	return &Fault{Kind: Invalid, Position: d.position(offset), Cause: cause, Fix: fix}
 }
 
 const maxBrackets = 50_000
@@ -87,26 +99,27 @@ func (d *document) syntaxFault(err error) *Fault {
 	before := bytes.Join(lines[:min(max(line, 1), len(lines))-1], nil)
 	offset := min(len(before)+max(column-1, 0), len(d.text))
 	cause := cmp.Or(errors.Unwrap(err), err).Error()
-	fault := &Fault{Kind: Invalid, Position: d.position(offset), Cause: fmt.Sprintf("malformed JSON: %.100s", cause), Fix: "correct the file there"}
-	switch r, _ := utf8.DecodeRune(d.text[offset:]); {
+	malformed := fmt.Sprintf("malformed JSON: %.100s", cause)
+	r, _ := utf8.DecodeRune(d.text[offset:])
+	switch {
 	case strings.Contains(cause, "unexpected EOF"):
-		fault.Cause, fault.Fix = "the file ends before its JSON does", "close the open bracket, string or comment"
+		return d.invalid(offset, "the file ends before its JSON does", "close the open bracket, string or comment")
 	case strings.ContainsRune("“”„‘’'", r):
-		fault.Cause, fault.Fix = fmt.Sprintf("%c is not a JSON quotation mark", r), `use straight double quotes (")`
+		return d.invalid(offset, fmt.Sprintf("%c is not a JSON quotation mark", r), `use straight double quotes (")`)
 	case r == '#':
-		fault.Cause, fault.Fix = "JSON does not allow a # comment", "remove it"
+		return d.invalid(offset, "JSON does not allow a # comment", "remove it")
 	case r == '`':
-		fault.Cause, fault.Fix = "a Markdown fence is not JSON", "remove the lines of backticks"
+		return d.invalid(offset, "a Markdown fence is not JSON", "remove the lines of backticks")
 	case r == utf8.RuneError || r == 0: // UTF-32, and UTF-16 with no mark, have zero bytes
-		fault.Cause, fault.Fix = "the text is not UTF-8", "save the file as UTF-8"
+		return d.invalid(offset, "the text is not UTF-8", "save the file as UTF-8")
 	case r != '"' && (!unicode.IsGraphic(r) || unicode.IsSpace(r)):
-		fault.Cause, fault.Fix = fmt.Sprintf("JSON does not allow the invisible character %U", r), "replace it with a plain space"
+		return d.invalid(offset, fmt.Sprintf("JSON does not allow the invisible character %U", r), "replace it with a plain space")
 	case strings.Contains(cause, "after top-level value"):
-		fault.Cause, fault.Fix = "text follows the end of the conflist", "keep one JSON object in each file, and check the brackets"
+		return d.invalid(offset, "text follows the end of the conflist", "keep one JSON object in each file, and check the brackets")
 	case unicode.IsLetter(r):
-		fault.Fix = "put keys and strings in double quotes, and write true, false and null in lower case"
+		return d.invalid(offset, malformed, "put keys and strings in double quotes, and write true, false and null in lower case")
 	}
-	return fault
+	return d.invalid(offset, malformed, "correct the file there")
 }
 
 func (d *document) position(offset int) Position {
@@ -179,7 +192,7 @@ func (d *document) repeatedKey() *Fault {
 		seen := map[string]bool{}
 		for _, m := range parent.Members {
 			if seen[keyOf(m)] {
-				return &Fault{Kind: Invalid, Position: d.position(m.Name.StartOffset), Cause: fmt.Sprintf("the key %.60q is given twice", keyOf(m)), Fix: "keep one"}
+				return d.invalid(m.Name.StartOffset, fmt.Sprintf("the key %.60q is given twice", keyOf(m)), "keep one")
 			}
 			seen[keyOf(m)] = true
 		}

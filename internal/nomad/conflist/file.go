@@ -1,8 +1,3 @@
-// Package conflist shows a network configuration file as a runtime would see it, down to
-// the place where it would fail.
-//
-// It does not use libcni, which would link an HTTP client into every CNI call,
-// and which reports no positions.
 package conflist
 
 import (
@@ -64,7 +59,8 @@ func Parse(path string, data []byte) *File {
 		return f
 	}
 	var fault *Fault
-	if f.doc, fault = parseDocument(data); fault != nil {
+	f.doc, fault = parseDocument(data)
+	if fault != nil {
 		f.Faults = []Fault{*fault}
 		return f
 	}
@@ -72,13 +68,16 @@ func Parse(path string, data []byte) *File {
 		flaw.Fix = "save it as plain JSON in UTF-8"
 		f.Faults = append(f.Faults, flaw)
 	}
-	if f.readList() && f.Own() >= 0 {
-		var err error
-		if f.Network, err = config.FromObject(f.entry(f.Plugins[f.Own()], f.CNIVersion)); err != nil {
-			f.Network = nil
-			f.refuse(config.FaultOf(err))
-		}
+	isList := f.readList()
+	if !isList || f.Own() < 0 {
+		return f
 	}
+	network, err := config.FromObject(f.entry(f.Plugins[f.Own()], f.CNIVersion))
+	if err != nil {
+		f.refuse(config.FaultOf(err))
+		return f
+	}
+	f.Network = network
 	return f
 }
 
@@ -95,7 +94,8 @@ func (f *File) refuse(fault *config.Error) {
 	f.fail(Invalid, field, fault.Problem(), cmp.Or(fault.Fix, "correct the file there"))
 }
 
-// readList takes what a runtime takes. Unlike a plugin, that matches keys exactly.
+// readList reads the keys that a runtime reads, and reports whether they are valid. Unlike a
+// plugin, a runtime matches keys exactly.
 func (f *File) readList() bool {
 	top := config.Object{}
 	for _, m := range f.doc.members() {
@@ -113,10 +113,12 @@ func (f *File) readList() bool {
 		f.fail(Invalid, "cniVersions", "cniVersions is not a list of strings", `write it like ["1.0.0"]`)
 		return false
 	case top["plugins"] == nil && top.Has("type"):
-		f.single, f.Plugins = true, []config.Object{top}
+		f.single = true
+		f.Plugins = []config.Object{top}
 	case json.Unmarshal(top["plugins"], &f.Plugins) != nil || len(f.Plugins) == 0:
 		f.Plugins = nil
-		f.fail(Invalid, "plugins", "the network has no list of plugins", `give it one, as in "plugins": [{"type": "`+config.PluginName+`"}]`)
+		const fix = `give it one, as in "plugins": [{"type": "` + config.PluginName + `"}]`
+		f.fail(Invalid, "plugins", "the network has no list of plugins", fix)
 		return false
 	}
 	for _, version := range versions {

@@ -33,7 +33,8 @@ func (f *LocationFlags) AddConfigDir(set *pflag.FlagSet) {
 // AddDockerSocket adds --docker-socket to a command's flags.
 func (f *LocationFlags) AddDockerSocket(set *pflag.FlagSet) {
 	set.StringVar(&f.DockerSocket, "docker-socket", "",
-		"ask Docker at this `PATH` (default the endpoint of Nomad's Docker driver, else DOCKER_HOST, else "+string(docker.DefaultSocket)+")")
+		"ask Docker at this `PATH` (default the endpoint of Nomad's Docker driver, else DOCKER_HOST, else "+
+			string(docker.DefaultSocket)+")")
 }
 
 // Check refuses a configuration path or a conflist directory that does not exist.

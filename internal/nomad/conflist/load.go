@@ -44,10 +44,13 @@ func Load(dirs []string) ([]*File, error) {
 		}
 		for _, entry := range entries {
 			path := filepath.Join(dir, entry.Name())
-			switch loaded := slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(path)); {
+			nomadLoads := slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(path))
+			switch {
 			case entry.IsDir():
-			case loaded:
-				if f := loadFile(path); f.checkName(files) {
+			case nomadLoads:
+				f := loadFile(path)
+				keep := f.checkName(files)
+				if keep {
 					files = append(files, f)
 				}
 			case !setAside(entry.Name()):
@@ -81,7 +84,8 @@ func loadFile(path string) *File {
 		f, err = Open(path)
 	}
 	if err != nil {
-		return &File{Path: path, Faults: []Fault{{Kind: Unloadable, Cause: "cannot read it: " + err.Error(), Fix: "make it readable, or remove it"}}}
+		fault := Fault{Kind: Unloadable, Cause: "cannot read it: " + err.Error(), Fix: "make it readable, or remove it"}
+		return &File{Path: path, Faults: []Fault{fault}}
 	}
 	switch list := filepath.Ext(path) == ".conflist"; {
 	case list && f.single:
@@ -92,8 +96,10 @@ func loadFile(path string) *File {
 	return f
 }
 
+// rename returns the command that gives the file the extension that its content needs.
 func (f *File) rename() string {
-	stem, extension := strings.TrimSuffix(f.Path, filepath.Ext(f.Path)), ".conflist"
+	stem := strings.TrimSuffix(f.Path, filepath.Ext(f.Path))
+	extension := ".conflist"
 	if f.single {
 		extension = ".conf"
 	}
@@ -108,7 +114,8 @@ func (f *File) checkName(earlier []*File) bool {
 		return true
 	}
 	first := earlier[i]
-	if first.Path == f.Path || (filepath.Dir(first.Path) != filepath.Dir(f.Path) && bytes.Equal(first.doc.text, f.doc.text)) {
+	isCopy := filepath.Dir(first.Path) != filepath.Dir(f.Path) && bytes.Equal(first.doc.text, f.doc.text)
+	if first.Path == f.Path || isCopy {
 		return false
 	}
 	f.fail(Duplicate, "name", fmt.Sprintf("%s already defines network %q, and only the first file counts", first.Path, f.Name),

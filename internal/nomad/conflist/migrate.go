@@ -87,7 +87,8 @@ func (f *File) wrap(m *Migration) json.RawMessage {
 		}
 	}
 	maps.DeleteFunc(capabilities, func(_ string, declared bool) bool { return !declared })
-	if !capabilities["portMappings"] && slices.ContainsFunc(f.Plugins, func(p config.Object) bool { return p.Type() == config.TypePortmap }) {
+	hasPortmap := slices.ContainsFunc(f.Plugins, func(p config.Object) bool { return p.Type() == config.TypePortmap })
+	if hasPortmap && !capabilities["portMappings"] {
 		capabilities["portMappings"] = true
 		m.notef("portmap did not declare the portMappings capability, so the runtime's ports were never mapped; the output declares it")
 	}
@@ -155,8 +156,10 @@ func (f *File) advise(m *Migration, cfg *config.Network) error {
 			return f.explainWrapped(config.Faultf(d.Field, "%s and %s would create the same interface", earlier, d.Type).
 				Fixf(`give one of them its own "ifName", such as "net1"`))
 		}
-		if names[d.IfName] = d.Type; d.Link.Sibling(d.Type) {
-			m.notef(`the host cannot reach its own %s containers; for health checks and mapped ports, add "hostAccess": {} beside "delegates"`, d.Type)
+		names[d.IfName] = d.Type
+		if d.Link.Sibling(d.Type) {
+			m.notef(`the host cannot reach its own %s containers; `+
+				`for health checks and mapped ports, add "hostAccess": {} beside "delegates"`, d.Type)
 		}
 	}
 	return nil
@@ -174,7 +177,8 @@ func (m *Migration) adviseOnIngress(cfg *config.Network) {
 			`if you route to their own addresses, add "ingress": "open" beside "delegates"`)
 	}
 	if entry := cfg.Find(config.TypeFirewall); hasGateway(false) && entry != nil && !entry.Firewall.Opaque {
-		m.notef(`without ipMasq, hosts with a route to the containers will reach all their ports, even if iptables' FORWARD policy is to drop; ` +
+		m.notef(`without ipMasq, hosts with a route to the containers will reach all their ports, ` +
+			`even if iptables' FORWARD policy is to drop; ` +
 			`to admit only mapped ports, add "ingress": "published" beside "delegates"`)
 	}
 }

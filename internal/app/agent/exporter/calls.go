@@ -14,7 +14,7 @@ import (
 )
 
 // calls counts what other processes do, from the lines that they add to the history. So
-// a call has no word with the agent.
+// a call never has to talk to the agent.
 type calls struct {
 	log                                                    *history.Follower
 	total, failures, repairs, changes, reclaims, takeOvers *prometheus.CounterVec
@@ -44,7 +44,7 @@ func newCalls() *calls {
 		}, []string{"command"}),
 	}
 	// Prometheus sees no increase in a series that begins at 1.
-	for _, command := range commands[:3] {
+	for _, command := range []config.Command{config.Add, config.Del, config.Check} {
 		c.total.WithLabelValues(string(command))
 		c.seconds.WithLabelValues(string(command))
 		for _, code := range cnierr.Codes() {
@@ -67,24 +67,29 @@ func codeLabel(code cnierr.Code) string { return strconv.FormatUint(uint64(code)
 // follow counts the new lines.
 func (c *calls) follow() error {
 	return c.log.Read(func(e history.Entry) {
-		switch command := string(e.Event); {
+		switch {
 		case e.Event == history.Repair && e.By != history.ByAgent && slices.Contains(actors, e.By):
 			c.repaired(e.By, e.Changes)
 		case e.Event == history.Reclaim:
 			c.reclaims.WithLabelValues().Inc()
 		case e.Event == history.TakeOver:
 			c.takeOvers.WithLabelValues().Inc()
-		case !slices.Contains(commands, config.Command(command)):
-		case e.Step == "":
-			c.total.WithLabelValues(command).Inc()
-			c.seconds.WithLabelValues(command).Observe(e.Seconds)
-			fallthrough
-		default: // a later step of the drop-in belongs to a call that has been counted
-			if e.Error != "" {
-				c.failures.WithLabelValues(command, codeLabel(e.Code)).Inc()
-			}
+		case slices.Contains(commands, config.Command(e.Event)):
+			c.called(e)
 		}
 	})
+}
+
+func (c *calls) called(e history.Entry) {
+	command := string(e.Event)
+	// A line with a step belongs to a call that has been counted. Only its failure is new.
+	if e.Step == "" {
+		c.total.WithLabelValues(command).Inc()
+		c.seconds.WithLabelValues(command).Observe(e.Seconds)
+	}
+	if e.Error != "" {
+		c.failures.WithLabelValues(command, codeLabel(e.Code)).Inc()
+	}
 }
 
 func (c *calls) repaired(by history.Actor, changes map[model.DriftKind]int) {

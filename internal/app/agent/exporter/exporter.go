@@ -1,4 +1,3 @@
-// Package exporter serves the agent's /metrics and /healthz.
 package exporter
 
 import (
@@ -53,7 +52,7 @@ type Exporter struct {
 	pauseEnd time.Time
 }
 
-// New starts to count.
+// New returns an exporter that counts the calls from now on.
 func New(sources Sources) *Exporter {
 	registry := prometheus.NewRegistry()
 	own := promauto.With(prometheus.WrapRegistererWithPrefix(metric.Prefix, registry))
@@ -71,10 +70,10 @@ func New(sources Sources) *Exporter {
 	return e
 }
 
-// Compared counts a comparison.
+// Compared counts a full comparison of the host.
 func (e *Exporter) Compared() { e.comparisons.Inc() }
 
-// LostEvents counts an overflow.
+// LostEvents counts a time that the kernel has dropped events.
 func (e *Exporter) LostEvents() { e.lost.Inc() }
 
 // Repaired counts a repair of the agent's own, which needs no history.
@@ -116,7 +115,8 @@ func (e *Exporter) Serve(ctx context.Context, listener net.Listener) error {
 	const scrapers, patience = 4, 30 * time.Second
 	mux := http.NewServeMux()
 	// A compressor takes a megabyte, which is more than a scrape.
-	mux.Handle("GET /metrics", promhttp.HandlerFor(e.registry, promhttp.HandlerOpts{MaxRequestsInFlight: scrapers, DisableCompression: true}))
+	options := promhttp.HandlerOpts{MaxRequestsInFlight: scrapers, DisableCompression: true}
+	mux.Handle("GET /metrics", promhttp.HandlerFor(e.registry, options))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		if err := e.sources.Health(); err != nil {
 			http.Error(w, model.Printable(cnierr.Message(err)), http.StatusServiceUnavailable)
@@ -128,7 +128,8 @@ func (e *Exporter) Serve(ctx context.Context, listener net.Listener) error {
 		Handler: mux, ReadTimeout: patience, WriteTimeout: patience, IdleTimeout: 10 * patience, MaxHeaderBytes: 16 << 10,
 		ErrorLog: slog.NewLogLogger(e.sources.Log.Handler(), slog.LevelWarn),
 	}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	stop := context.AfterFunc(ctx, func() { _ = server.Close() })
+	defer stop()
 	return fmt.Errorf("serve %s: %w", listener.Addr(), server.Serve(listener))
 }
 
@@ -147,7 +148,8 @@ func (s scrape) Collect(out chan<- prometheus.Metric) {
 	defer s.mu.Unlock()
 	records, _ := s.sources.Index.Records()
 	counted, trafficErr := s.traffic.read(records)
-	for _, err := range []error{err, trafficErr, s.calls.follow()} {
+	callsErr := s.calls.follow()
+	for _, err := range []error{err, trafficErr, callsErr} {
 		if err != nil {
 			s.sources.Log.Warn("cannot measure everything", "error", cnierr.Message(err))
 		}
@@ -155,19 +157,33 @@ func (s scrape) Collect(out chan<- prometheus.Metric) {
 	if s.findings != nil {
 		families = append(families, s.findings)
 	}
-	gauge := func(name, help string, value float64, holds bool) {
-		family := metric.NewGauge(name, help)
-		if families = append(families, family); !holds {
-			value = 0
-		}
-		family.Add(value)
-	}
-	gauge("agent_healthy", "1 if /healthz answers ok and the host could be measured.", 1, err == nil && s.sources.Health() == nil)
-	gauge("agent_backoff_seconds", "The pause between repairs while another program keeps undoing them.", s.pause.Seconds(), time.Now().Before(s.pauseEnd))
+	healthy := err == nil && s.sources.Health() == nil
+	families = append(families, healthGauge(healthy), s.backoffGauge())
 	for _, family := range append(families, counted...) {
 		send(out, family)
 	}
 	s.calls.collect(out)
+}
+
+func healthGauge(healthy bool) *metric.Family {
+	gauge := metric.NewGauge("agent_healthy", "1 if /healthz answers ok and the host could be measured.")
+	if healthy {
+		gauge.Add(1)
+	} else {
+		gauge.Add(0)
+	}
+	return gauge
+}
+
+// backoffGauge needs e.mu.
+func (e *Exporter) backoffGauge() *metric.Family {
+	gauge := metric.NewGauge("agent_backoff_seconds", "The pause between repairs while another program keeps undoing them.")
+	if time.Now().Before(e.pauseEnd) {
+		gauge.Add(e.pause.Seconds())
+	} else {
+		gauge.Add(0)
+	}
+	return gauge
 }
 
 func send(out chan<- prometheus.Metric, family *metric.Family) {

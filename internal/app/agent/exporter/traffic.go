@@ -41,10 +41,12 @@ func (t *traffic) read(records []*model.Attachment) ([]*metric.Family, error) {
 			link := containerLink{rec.Sandbox, iface.LinkID}
 			before := t.links[link]
 			now, readErr := trafficOf(rec, iface, host)
-			if err = cmp.Or(err, readErr); now == nil {
+			err = cmp.Or(err, readErr)
+			if now == nil {
 				now = &before
 			}
-			next.links[link], sum = *now, plusGrowth(sum, before, *now)
+			next.links[link] = *now
+			sum = plusGrowth(sum, before, *now)
 		}
 		next.jobs[job] = sum
 	}

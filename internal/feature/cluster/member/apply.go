@@ -18,8 +18,8 @@ func (m *member) work(ctx context.Context, f func(context.Context, *reconcile.Ho
 	m.Work(ctx, "cluster network "+m.config.Name, f)
 }
 
-// apply hands the directory to the reconciler, as far as that has not got it.
-func (m *member) apply(ctx context.Context) (err error) {
+// apply hands the reconciler what the directory has and the ledger lacks.
+func (m *member) apply(ctx context.Context) error {
 	if m.directory == nil {
 		return nil
 	}
@@ -31,26 +31,34 @@ func (m *member) apply(ctx context.Context) (err error) {
 	if !m.applied || !reflect.DeepEqual(mesh, m.mesh) {
 		edit.Mesh = &mesh
 	}
-	if maps.DeleteFunc(m.directory.Lists, func(_ string, list model.PeerContainers) bool { return list.Node == m.id }); mesh.Self.Subnets != nil {
+	maps.DeleteFunc(m.directory.Lists, func(_ string, list model.PeerContainers) bool { return list.Node == m.id })
+	if mesh.Self.Subnets != nil {
 		edit.Remote = slices.Collect(maps.Values(m.directory.Lists))
 	}
 	if edit.Mesh != nil || edit.Remote != nil {
-		m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
-			var out *reconcile.Outcome
-			if err = h.Store.Create(); err == nil {
-				out, err = h.Update(ctx, edit)
-			}
-			if out != nil { // the ledger has it, whatever the kernel has said
-				m.noteStored(mesh)
-			}
-		})
-		if m.applied = err == nil; err != nil || m.directory == nil {
+		err := m.update(ctx, edit, mesh)
+		m.applied = err == nil
+		if err != nil || m.directory == nil { // without a directory, the node has left the network
 			return err
 		}
 		clear(m.directory.Lists)
 		m.saveSeen()
 	}
 	return m.prepareNetwork(ctx, m.mesh.Membership)
+}
+
+// update runs the transaction after which the ledger has mesh.
+func (m *member) update(ctx context.Context, edit reconcile.Edit, mesh model.Mesh) (err error) {
+	m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
+		var out *reconcile.Outcome
+		if err = h.Store.Create(); err == nil {
+			out, err = h.Update(ctx, edit)
+		}
+		if out != nil { // the ledger has it, whatever the kernel has said
+			m.noteStored(mesh)
+		}
+	})
+	return err
 }
 
 // nextMesh returns what the ledger should have.
@@ -69,21 +77,24 @@ func (m *member) nextMesh() model.Mesh {
 	return mesh
 }
 
-// noteStored follows a mesh into the ledger.
+// noteStored takes note that the ledger now has mesh.
 func (m *member) noteStored(mesh model.Mesh) {
 	if !slices.Equal(mesh.Self.Subnets, m.mesh.Self.Subnets) {
-		m.listed, m.again = false, true
+		m.listed = false
+		m.subnetsChanged = true
 	}
 	if len(mesh.Peers) != len(m.mesh.Peers) {
 		m.Log.Info("the other nodes have changed", "peers", len(mesh.Peers))
 	}
-	if m.mesh = mesh; mesh.Self.Subnets == nil {
+	m.mesh = mesh
+	if mesh.Self.Subnets == nil {
 		m.directory = nil // the ledger has forgotten the peers' containers
 	}
 	m.peerCount.Store(int64(len(mesh.Peers)))
 }
 
-// saveSeen spares the next process reading every node. An older copy only costs it more reads.
+// saveSeen stores which variables have been read, so that the next process need not read every
+// node. An older copy only costs it more reads, so it is written once a minute at most.
 func (m *member) saveSeen() {
 	if time.Since(m.seenSavedAt) > time.Minute {
 		m.seenSavedAt = time.Now()
@@ -92,10 +103,15 @@ func (m *member) saveSeen() {
 }
 
 // prepareNetwork does what `init` does, so that the host reaches other nodes' containers
-// before it has any of its own. Of Nomad's built-in network, the drop-in's calls know more.
+// before it has any of its own. A stored description of Nomad's built-in network stays, since
+// it comes from Nomad's own calls.
 func (m *member) prepareNetwork(ctx context.Context, membership model.Membership) (err error) {
+	if membership.Self.Subnets == nil || m.settingsErr != nil {
+		return nil
+	}
 	stored := m.Store.Network(m.config.Name)
-	if membership.Self.Subnets == nil || m.settingsErr != nil || (stored != nil && (membership.Matches(*stored) || m.config.BuiltIn)) {
+	prepared := stored != nil && (membership.Matches(*stored) || m.config.BuiltIn)
+	if prepared {
 		return nil
 	}
 	var policies []reconcile.PolicyChoice

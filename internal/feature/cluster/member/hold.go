@@ -29,12 +29,13 @@ type holding struct {
 	sentFrom []netip.Addr
 	// carrier names the link that has the addresses of self.
 	carrier string
-	// mustRing means that the other nodes have not been told of that write.
-	mustRing bool
+	// unannounced means that the change marker has yet to tell the other nodes of that write.
+	unannounced bool
 	// unsettled has the lists since the last one that all peers have read, or since a write failed.
 	unsettled []sentList
 
-	// running has the node's containers as of the activity listedAt, less omitted.
+	// running has the node's containers as they were at the activity listedAt, if listed is
+	// true. omitted counts those that do not fit into the variable.
 	running  []model.RemoteContainer
 	listedAt uint64
 	listed   bool
@@ -63,14 +64,17 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 	if err := m.write(ctx, requests, self); err != nil {
 		return err
 	}
-	if m.carrier = m.link.name; m.mustRing {
+	m.carrier = m.link.name
+	if m.unannounced {
 		if err := m.directory.MarkChanged(requests, m.subnets[0]); err != nil {
 			return err
 		}
-		m.mustRing = false
+		m.unannounced = false
 		m.startSettling()
 	}
-	return cmp.Or(m.settle(ctx), m.releaseSpares(requests))
+	settleErr := m.settle(ctx)
+	releaseErr := m.releaseSpares(requests)
+	return cmp.Or(settleErr, releaseErr)
 }
 
 // wanted returns the subnets to write, or nil for any. A node keeps those that its containers use.
@@ -117,12 +121,17 @@ func (m *member) write(ctx, requests context.Context, self model.Node) (err erro
 			return err
 		}
 	}
-	if reflect.DeepEqual(self, m.self) && reflect.DeepEqual(jobs, m.jobs) && m.directory.Index(self.Subnets) == m.index {
+	unchanged := reflect.DeepEqual(self, m.self) && reflect.DeepEqual(jobs, m.jobs)
+	if unchanged && m.directory.Index(self.Subnets) == m.index {
 		return nil
 	}
+	// If the write fails, what the servers have is unknown.
 	unsettled := m.unsettled
-	if m.self, m.unsettled = (model.Node{}), nil; publishes {
-		if m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Publishing(ctx, m.config.Name, jobs) }); err != nil {
+	m.self = model.Node{}
+	m.unsettled = nil
+	if publishes {
+		m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Publishing(ctx, m.config.Name, jobs) })
+		if err != nil {
 			return err
 		}
 	}
@@ -135,26 +144,40 @@ func (m *member) write(ctx, requests context.Context, self model.Node) (err erro
 	} else if err != nil {
 		return err
 	}
-	if !slices.Equal(self.Subnets, m.subnets) {
-		m.Log.Info("holding this node's subnets", "subnets", self.Subnets)
-	}
 	if publishes {
 		m.unsettled = slices.Concat(unsettled, []sentList{{jobs: jobs}})
 	}
-	m.subnets, m.self, m.jobs, m.mustRing = self.Subnets, self, jobs, true
-	m.index, m.sentFrom = m.directory.Index(m.subnets), []netip.Addr{self.Addrs[0].Addr()}
+	m.noteWritten(self, jobs)
 	return nil
 }
 
-func (m *member) listContainers(ctx context.Context) (_ []model.RemoteContainer, err error) {
-	if activity := m.Activity(); !m.listed || activity != m.listedAt {
-		var containers []model.RemoteContainer
-		if m.work(ctx, func(_ context.Context, h *reconcile.Host) { containers, err = h.OwnContainers(m.config.Name) }); err != nil {
-			return nil, err
-		}
-		m.running, m.omitted = registry.ByJob(containers)
-		m.listed, m.listedAt = true, activity
+// noteWritten takes note of a write that has succeeded.
+func (m *member) noteWritten(self model.Node, jobs []model.RemoteContainer) {
+	if !slices.Equal(self.Subnets, m.subnets) {
+		m.Log.Info("holding this node's subnets", "subnets", self.Subnets)
 	}
+	m.subnets = self.Subnets
+	m.self = self
+	m.jobs = jobs
+	m.index = m.directory.Index(m.subnets)
+	m.sentFrom = []netip.Addr{self.Addrs[0].Addr()}
+	m.unannounced = true
+}
+
+// listContainers returns the node's containers. It reads the ledger only if something has happened on the host.
+func (m *member) listContainers(ctx context.Context) (_ []model.RemoteContainer, err error) {
+	activity := m.Activity()
+	if m.listed && activity == m.listedAt {
+		return m.running, nil
+	}
+	var containers []model.RemoteContainer
+	m.work(ctx, func(_ context.Context, h *reconcile.Host) { containers, err = h.OwnContainers(m.config.Name) })
+	if err != nil {
+		return nil, err
+	}
+	m.running, m.omitted = registry.ByJob(containers)
+	m.listed = true
+	m.listedAt = activity
 	return m.running, nil
 }
 
@@ -179,15 +202,18 @@ func (m *member) checkClone(ctx context.Context, self model.Node) error {
 	})
 	if len(others) == 0 {
 		return nil
-	} else if time.Now().Before(m.cloneCheckAt) {
+	}
+	if time.Now().Before(m.cloneCheckAt) {
 		return m.cloneErr
 	}
 	silent, err := m.directory.Call(ctx, others)
 	if err != nil || len(silent) == len(others) {
 		return err
 	}
-	m.subnets, m.cloneCheckAt = nil, time.Now().Add(recheck)
-	m.cloneErr = cluster.Problemf(cluster.CloneProblem, fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", m.Store.ClusterDir()),
+	m.subnets = nil
+	m.cloneCheckAt = time.Now().Add(recheck)
+	fix := fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", m.Store.ClusterDir())
+	m.cloneErr = cluster.Problemf(cluster.CloneProblem, fix,
 		"node %q at %s has the same ID as this one", others[0].Name, others[0].Addrs[0].Addr())
 	return m.cloneErr
 }
@@ -196,7 +222,7 @@ func (m *member) checkClone(ctx context.Context, self model.Node) error {
 // that a write claimed whose answer was lost. No container uses them.
 func (m *member) releaseSpares(ctx context.Context) error {
 	if !slices.Equal(m.subnets, m.mesh.Self.Subnets) {
-		return nil // until the ledger has let go of them
+		return nil // the ledger still has the old ones
 	}
 	for _, n := range m.directory.Of(m.id) {
 		if !slices.Equal(n.Subnets, m.subnets) {

@@ -1,13 +1,9 @@
-// Package member keeps this node in one cluster network. It claims the node's subnets,
-// publishes its addresses and jobs, and hands what the other nodes publish to the reconciler.
-// Whatever fails, the host keeps what it has.
 package member
 
 import (
 	"cmp"
 	"context"
 	"errors"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -19,114 +15,169 @@ import (
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-const (
-	// requestTime bounds the requests of one step. What they have achieved by then stays.
-	requestTime = 20 * time.Second
-	// resyncTime is about how often every node is listed, for a change whose bell never rang.
-	resyncTime = 10 * time.Minute
-)
+// requestTime bounds the requests of one step. What they have achieved by then stays.
+const requestTime = 20 * time.Second
 
-// member belongs to one goroutine.
+// member is this node in one cluster network. It belongs to one goroutine.
 type member struct {
 	duty.Agent
 	config conflist.Configured
-	id     string
+	// id is this node's.
+	id string
 
 	client *nomad.Client
 	// directory is nil until there are settings to go by.
 	directory *registry.Directory
-	bells     registry.Markers
+	// markers are the latest that the servers have sent.
+	markers registry.Markers
 	// resyncAt is when to compare the settings and list every node again.
 	resyncAt time.Time
 	// recheckAt is when to read the faulty variables again.
 	recheckAt time.Time
+	retry     backoff
 
 	// link is the node's side of the underlay, or nil if it must be looked at again.
 	link *underlay
 	// mesh is as the ledger has it. It has no Self.Subnets while the node holds none.
 	mesh model.Mesh
-	// applied means that the kernel has it too.
+	// applied means that the kernel has the mesh too.
 	applied bool
-	// again means that the node has new subnets, which makes more work due.
-	again       bool
-	seenSavedAt time.Time
+	// subnetsChanged means that this step has stored other subnets, which makes another step due.
+	subnetsChanged bool
+	seenSavedAt    time.Time
 
 	holding
 	reporting
 }
 
-// run works until ctx ends.
+// inputs are what wakes a member.
+type inputs struct {
+	kernel  *duty.Watcher
+	markers chan markersOrError
+	own     *ownWatch
+	// policies gets the outcome of each look at the policy's variable.
+	policies chan error
+	due      *time.Timer
+}
+
+// run keeps the node in a network until ctx ends. It fails only if it cannot hear the kernel.
 func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	a.Log = a.Log.With("network", n.Name)
-	watcher, err := duty.Watch(ctx)
+	kernel, err := duty.Watch(ctx)
 	if err != nil {
 		return err
 	}
 	m := &member{Agent: a, config: n}
-	news, policies := make(chan heard), make(chan error)
+	in := inputs{
+		kernel:   kernel,
+		markers:  make(chan markersOrError),
+		own:      &ownWatch{indexes: make(chan uint64)},
+		policies: make(chan error),
+		due:      time.NewTimer(0),
+	}
 	var listeners sync.WaitGroup
 	defer listeners.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	defer m.disconnect()
-	listeners.Go(func() { listen(ctx, n.Network, &m.peerCount, news) })
+	defer in.own.stop()
+	listeners.Go(func() { followMarkers(ctx, n.Network, &m.peerCount, in.markers) })
 	if n.Cluster.PolicyVariable != "" {
-		listeners.Go(func() { followPolicy(ctx, a, n.Network, policies) })
+		listeners.Go(func() { followPolicy(ctx, a, n.Network, in.policies) })
 	}
-	own := &ownWatch{indexes: make(chan uint64)}
-	defer own.follow(ctx, n.Cluster, "")
-	var retry backoff
-	for timer := time.NewTimer(0); ; {
-		select {
-		case <-ctx.Done():
-			return nil
-		case err := <-watcher.Failed:
+
+	for ctx.Err() == nil {
+		stepDue, err := m.await(ctx, in)
+		if err != nil {
 			return err
-		case <-watcher.Ready:
-			if !m.concerns(watcher.Take()) {
-				continue
-			}
-		case h := <-news:
-			if m.listenErr = h.err; h.err != nil {
-				// The bells tell what an outage has hidden, but not what a faulty token has.
-				if !errors.Is(h.err, nomad.ErrUnreachable) {
-					m.resyncAt = time.Time{}
-				}
-				m.report()
-				continue
-			}
-			m.bells = h.bells
-		case index := <-own.indexes:
-			if index != 0 && index <= m.index {
-				continue
-			}
-			m.resyncAt = time.Time{}
-		case m.policyErr = <-policies:
-		case <-timer.C:
 		}
-		for m.again = true; m.again; {
-			m.again = false
-			m.stepErr = m.step(ctx)
+		if !stepDue {
+			continue
 		}
+		m.stepUntilStable(ctx)
 		if ctx.Err() != nil {
-			return nil
+			break
 		}
 		m.report()
-		own.follow(ctx, n.Cluster, m.ownPath())
-		pause := retry.after(cmp.Or(m.stepErr, m.settingsErr))
-		if due := time.Until(m.nextDue()); m.stepErr == nil && (pause == 0 || due < pause) {
-			pause = due
-		}
-		timer.Reset(pause)
+		in.own.follow(ctx, n.Cluster, m.ownPath())
+		in.due.Reset(m.nextPause())
+	}
+	return nil
+}
+
+// await takes one input, and reports whether it calls for a step.
+func (m *member) await(ctx context.Context, in inputs) (stepDue bool, err error) {
+	select {
+	case <-ctx.Done():
+		return false, nil
+	case err := <-in.kernel.Failed:
+		return false, err
+	case <-in.kernel.Ready:
+		return m.noteKernelChanges(in.kernel.Take()), nil
+	case heard := <-in.markers:
+		return m.noteMarkers(heard), nil
+	case index := <-in.own.indexes:
+		return m.noteOwnIndex(index), nil
+	case m.policyErr = <-in.policies:
+		return true, nil
+	case <-in.due.C:
+		return true, nil
 	}
 }
 
-// ownPath returns that of the node's variable, or "" while it has no subnets.
+// noteKernelChanges reports whether the underlay may have changed, or the containers to publish.
+func (m *member) noteKernelChanges(c duty.Changes) (stepDue bool) {
+	underlayTouched := m.link != nil && c.Links[m.link.index]
+	if c.Lost || c.Addrs || underlayTouched {
+		m.link = nil
+		return true
+	}
+	return m.config.Cluster.Policy && m.Activity() != m.listedAt
+}
+
+func (m *member) noteMarkers(heard markersOrError) (stepDue bool) {
+	m.markersErr = heard.err
+	if heard.err == nil {
+		m.markers = heard.markers
+		return true
+	}
+	// After an outage the markers tell what was missed. After a faulty token they do not.
+	if !errors.Is(heard.err, nomad.ErrUnreachable) {
+		m.resyncSoon()
+	}
+	m.report()
+	return false
+}
+
+// noteOwnIndex reports whether someone else has written this node's variable, or has purged it.
+func (m *member) noteOwnIndex(index uint64) (stepDue bool) {
+	ownWrite := index != 0 && index <= m.index
+	if ownWrite {
+		return false
+	}
+	m.resyncSoon()
+	return true
+}
+
+// ownPath returns the path of the node's variable, or "" while it has no subnets.
 func (m *member) ownPath() string {
 	if m.directory == nil || m.subnets == nil {
 		return ""
 	}
 	return m.directory.NodePath(m.subnets[0])
+}
+
+// nextPause returns the time from a step to the next, should no input come.
+func (m *member) nextPause() time.Duration {
+	retry := m.retry.after(cmp.Or(m.stepErr, m.settingsErr))
+	due := time.Until(m.nextDue())
+	switch {
+	case m.stepErr != nil: // what was due is still due, and would make the member spin
+		return retry
+	case m.settingsErr != nil:
+		return min(retry, due)
+	}
+	return due
 }
 
 // nextDue returns when a step is needed even if nothing happens.
@@ -141,100 +192,60 @@ func (m *member) nextDue() time.Time {
 	return slices.MinFunc(due, time.Time.Compare)
 }
 
-// concerns reports whether the kernel's changes may need a step.
-func (m *member) concerns(c duty.Changes) bool {
-	if c.Lost || c.Addrs || (m.link != nil && c.Links[m.link.index]) {
-		m.link = nil
-		return true
+// stepUntilStable takes a step, and one more each time that the node's subnets have changed.
+func (m *member) stepUntilStable(ctx context.Context) {
+	for {
+		m.subnetsChanged = false
+		m.stepErr = m.step(ctx)
+		if !m.subnetsChanged {
+			return
+		}
 	}
-	return m.config.Cluster.Policy && m.Activity() != m.listedAt
 }
 
 // step does whatever is due. What it learns of the other nodes is applied even if the rest fails.
-func (m *member) step(ctx context.Context) (err error) {
+func (m *member) step(ctx context.Context) error {
 	if m.id == "" {
-		if m.id, err = m.Store.NodeID(); err != nil {
+		id, err := m.Store.NodeID()
+		if err != nil {
 			return err
 		}
+		m.id = id
 	}
-	var bootErr error
-	if m.directory == nil { // the servers may be down
-		if stored, _ := m.Store.Membership(m.config.Name); stored != nil && stored.Equal(m.config.Cluster.Cluster) {
-			bootErr = m.prepareNetwork(ctx, *stored)
-		}
+	bootErr := m.prepareFromLedger(ctx)
+	exchangeErr := m.exchange(ctx)
+	if exchangeErr != nil {
+		m.disconnect() // the token and the certificates may have been renewed
 	}
+	applyErr := m.apply(ctx)
+	return cmp.Or(exchangeErr, applyErr, bootErr)
+}
+
+// prepareFromLedger prepares the network before the servers have answered, since they may be down.
+func (m *member) prepareFromLedger(ctx context.Context) error {
+	if m.directory != nil {
+		return nil
+	}
+	stored, _ := m.Store.Membership(m.config.Name) // agree reports any fault
+	if stored == nil || !stored.Equal(m.config.Cluster.Cluster) {
+		return nil
+	}
+	return m.prepareNetwork(ctx, *stored)
+}
+
+// exchange makes a step's requests: it reads the other nodes, writes this one, and answers roll calls.
+func (m *member) exchange(ctx context.Context) error {
 	requests, cancel := context.WithTimeout(ctx, requestTime)
 	defer cancel()
-	if err = m.learn(requests); err == nil {
-		if err = m.hold(ctx, requests); m.subnets != nil {
-			err = cmp.Or(err, m.directory.Answer(requests, m.bells, m.subnets[0]))
-		}
-	}
-	if err != nil { // the token and the certificates may have been renewed
-		m.disconnect()
-	}
-	return cmp.Or(err, m.apply(ctx), bootErr)
-}
-
-// learn brings the directory up to date.
-func (m *member) learn(ctx context.Context) (err error) {
-	if m.client == nil {
-		if m.client, err = connect(m.config.Cluster); err != nil {
-			m.client = nil
-			return err
-		}
-	}
-	if m.directory != nil {
-		m.directory.Store = m.client
-		if stored, _ := m.Store.Membership(m.config.Name); stored == nil && m.mesh.Self.Subnets != nil {
-			m.directory, m.mesh = nil, model.Mesh{} // someone has deleted the files
-		}
-	}
-	if m.directory == nil || m.settingsErr != nil || !time.Now().Before(m.resyncAt) {
-		if err := m.agree(ctx); err != nil {
-			return err
-		}
-	}
-	if time.Now().Before(m.resyncAt) {
-		if err := m.directory.Follow(ctx, m.bells); err != nil || time.Now().Before(m.recheckAt) {
-			return err
-		}
-		m.recheckAt = time.Now().Add(50 * restAmong(len(m.mesh.Peers)))
-		return m.directory.Recheck(ctx)
-	}
-	if err := m.directory.Refresh(ctx); err != nil {
+	if err := m.learn(requests); err != nil {
 		return err
 	}
-	m.bells, m.resyncAt = nil, time.Now().Add(resyncTime/2+rand.N(resyncTime)) //nolint:gosec // this only spreads load
-	return nil
-}
-
-// agree opens the directory. A node whose configuration differs from the cluster's cannot
-// join. One that has joined before goes on with the settings that it had then.
-func (m *member) agree(ctx context.Context) error {
-	stored, err := storedMesh(m.Store, m.config.Name)
-	warn(m.Log, "what is stored of the cluster is read again from the servers", err)
-	registry := Registry(m.client, m.config.Network)
-	if m.overlapErr = checkOverlaps(m.Store, m.config.Network); m.overlapErr != nil && (stored == nil || !stored.Equal(registry.Cluster)) {
-		m.settingsErr, m.overlapErr = m.overlapErr, nil
-	} else if err := registry.Agree(ctx); err == nil || isProblem(err) {
-		m.settingsErr = err
-	} else {
-		return err
+	holdErr := m.hold(ctx, requests)
+	if m.subnets == nil {
+		return holdErr
 	}
-	if m.settingsErr != nil {
-		if stored == nil {
-			return m.settingsErr
-		}
-		registry.Cluster = stored.Cluster
-	}
-	if m.directory == nil || !m.directory.Equal(registry.Cluster) {
-		m.directory, m.resyncAt, m.applied, m.holding = openDirectory(m.Store, registry, stored), time.Time{}, false, holding{}
-		if stored != nil {
-			m.mesh, m.subnets = *stored, stored.Self.Subnets
-		}
-	}
-	return nil
+	answerErr := m.directory.Answer(requests, m.markers, m.subnets[0])
+	return cmp.Or(holdErr, answerErr)
 }
 
 func (m *member) disconnect() {
@@ -242,22 +253,4 @@ func (m *member) disconnect() {
 		m.client.Close()
 		m.client = nil
 	}
-}
-
-// backoff spaces the attempts after a failure.
-type backoff struct{ failures int }
-
-// after returns the pause after an attempt, which is 0 for a success.
-func (b *backoff) after(err error) time.Duration {
-	if err == nil {
-		b.failures = 0
-		return 0
-	}
-	longest := 15 * time.Second // the operator has to act
-	if errors.Is(err, nomad.ErrUnreachable) {
-		longest = 4 * time.Second
-	}
-	pause := min(100*time.Millisecond<<min(b.failures, 10), longest)
-	b.failures++
-	return pause/2 + rand.N(pause/2) //nolint:gosec // this only spreads load
 }

@@ -48,6 +48,7 @@ func storedMesh(store ledger.Store, network string) (*model.Mesh, error) {
 }
 
 // openDirectory returns a directory that need not read again what the ledger has. stored may be nil.
+// A peer whose list of containers is needed and missing counts as not read.
 func openDirectory(store ledger.Store, r registry.Registry, stored *model.Mesh) *registry.Directory {
 	if stored == nil {
 		return registry.Open(r, nil, nil)

@@ -8,11 +8,11 @@ import (
 	"path/filepath"
 	"time"
 
+	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
@@ -21,16 +21,22 @@ import (
 // policyItem is the item of the variable that holds the policy's text.
 const policyItem = "policy"
 
+// policyChecker is the feature that knows what a valid policy is.
+type policyChecker interface {
+	CheckPolicy(text string) error
+}
+
 // followPolicy keeps the network's policy file equal to its variable, and in force. After
 // each look it sends what is wrong, or nil.
 func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes chan<- error) {
-	const rest = 200 * time.Millisecond // a variable that does not exist changes with every other
-	await(ctx, n.Cluster, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
+	const rest = 200 * time.Millisecond // the wait for a missing variable ends whenever any other variable changes
+	checkers := command.Implementing[policyChecker](a.Features)
+	repeat(ctx, n.Cluster, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
 		v, index, err := client.AwaitVariable(ctx, n.Cluster.PolicyVariable, after)
 		if err != nil {
 			return 0, 0, err
 		}
-		text, fault := policyIn(n.Cluster.PolicyVariable, v)
+		text, fault := policyIn(n.Cluster.PolicyVariable, v, checkers)
 		if fault == nil {
 			a.Work(ctx, "policy of "+n.Name, func(ctx context.Context, h *reconcile.Host) { err = install(ctx, a, h, n.PolicyFile, text) })
 		}
@@ -41,10 +47,11 @@ func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes
 	}, func(err error) { send(ctx, outcomes, err) })
 }
 
-func policyIn(path string, v nomad.Variable) (string, error) {
+// policyIn returns the text of the policy in the variable at path, if that is valid.
+func policyIn(path string, v nomad.Variable, checkers []policyChecker) (string, error) {
+	fix := fmt.Sprintf("the last good policy stays in force until you run `nomad var put -force %s %s=@FILE`", path, policyItem)
 	problem := func(format string, args ...any) error {
-		return cluster.Problemf(cluster.PolicyProblem, fmt.Sprintf("the last good policy stays in force until you run `nomad var put -force %s %s=@FILE`", path, policyItem),
-			"variable %s %s", path, fmt.Sprintf(format, args...))
+		return cluster.Problemf(cluster.PolicyProblem, fix, "variable %s %s", path, fmt.Sprintf(format, args...))
 	}
 	item, given := v.Items[policyItem]
 	switch {
@@ -54,12 +61,15 @@ func policyIn(path string, v nomad.Variable) (string, error) {
 		return "", problem("has no item %q", policyItem)
 	}
 	text := string(files.DecodeText([]byte(item)))
-	if _, err := spec.Parse(text); err != nil {
-		return "", problem("is not a valid policy: %v", err)
+	for _, checker := range checkers {
+		if err := checker.CheckPolicy(text); err != nil {
+			return "", problem("is not a valid policy: %v", err)
+		}
 	}
 	return text, nil
 }
 
+// install writes the policy to its file, and brings that into force.
 func install(ctx context.Context, a duty.Agent, h *reconcile.Host, file, text string) error {
 	if old, _, err := h.ReadPolicy(file); err != nil || old != text {
 		if err := errors.Join(os.MkdirAll(filepath.Dir(file), 0o700), files.Replace(file, []byte(text), 0o644)); err != nil {

@@ -16,9 +16,9 @@ import (
 
 // reporting is what is wrong, as each part of the member last found it.
 type reporting struct {
-	stepErr, settingsErr, overlapErr, listenErr, policyErr error
-	status                                                 *cluster.Status
-	// peerCount is also read by the goroutine that listens.
+	stepErr, settingsErr, overlapErr, markersErr, policyErr error
+	status                                                  *cluster.Status
+	// peerCount is also read by followMarkers.
 	peerCount atomic.Int64
 }
 
@@ -31,7 +31,8 @@ func (m *member) report() {
 	}
 	var old []cluster.Problem
 	if m.status != nil {
-		if old = m.status.Problems; m.status.Joined == next.Joined && slices.EqualFunc(old, next.Problems, cluster.Problem.Repeats) {
+		old = m.status.Problems
+		if m.status.Joined == next.Joined && slices.EqualFunc(old, next.Problems, cluster.Problem.Repeats) {
 			return
 		}
 	}
@@ -56,7 +57,7 @@ func (m *member) problems() []cluster.Problem {
 			problems = append(problems, p)
 		}
 	}
-	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.listenErr, m.policyErr} {
+	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.markersErr, m.policyErr} {
 		if err != nil {
 			add(problemOf(err))
 		}
@@ -68,7 +69,8 @@ func (m *member) problems() []cluster.Problem {
 	for _, peer := range m.mesh.Peers {
 		for _, subnet := range peer.Subnets {
 			if m.mesh.PathTo(peer, model.FamilyOf(subnet.Addr())) == model.NoPath {
-				add(cluster.Problemf(cluster.PathProblem, noPathFix(m.mesh, peer), "there is no way to %s of node %q at %v", subnet, peer.Name, peer.Addrs))
+				add(cluster.Problemf(cluster.PathProblem, noPathFix(m.mesh, peer),
+					"there is no way to %s of node %q at %v", subnet, peer.Name, peer.Addrs))
 			}
 		}
 	}
@@ -102,7 +104,8 @@ func problemOf(err error) cluster.Problem {
 	}
 	message := cnierr.Message(err)
 	if errors.Is(err, nomad.ErrUnreachable) || errors.Is(err, nomad.ErrConflict) {
-		return cluster.Problemf(cluster.ServersProblem, "check the Nomad agent and its servers, without which this node keeps the peers that it knows", "%s", message)
+		const fix = "check the Nomad agent and its servers, without which this node keeps the peers that it knows"
+		return cluster.Problem{Kind: cluster.ServersProblem, Cause: message, Fix: fix}
 	}
 	p := cluster.Problem{Kind: cluster.HostProblem}
 	if _, ok := errors.AsType[nomad.ConfigError](err); ok {

@@ -16,11 +16,11 @@ import (
 type sentList struct {
 	jobs []model.RemoteContainer
 	// readBy is when every peer that follows the servers has read it, or a later one. It is
-	// zero until the bell has rung.
+	// zero until the change marker has been moved.
 	readBy time.Time
 }
 
-// startSettling follows a ring of the bell.
+// startSettling starts the wait for the lists that the change marker has just announced.
 func (m *member) startSettling() {
 	const leastTime = 2 * time.Second
 	for i, list := range m.unsettled {
@@ -36,7 +36,8 @@ func (m *member) settle(ctx context.Context) (err error) {
 	if read == 0 {
 		return nil
 	}
-	if m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Published(ctx, m.config.Name, jobs) }); err == nil {
+	m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Published(ctx, m.config.Name, jobs) })
+	if err == nil {
 		m.unsettled = slices.Delete(m.unsettled, 0, read)
 	}
 	return err
@@ -47,7 +48,8 @@ func (m *member) settle(ctx context.Context) (err error) {
 func knownAt(lists []sentList, now time.Time) (jobs []model.RemoteContainer, read int) {
 	for _, list := range lists {
 		if !list.readBy.IsZero() && !now.Before(list.readBy) {
-			jobs, read = nil, read+1
+			jobs = nil
+			read++
 		}
 		jobs = append(jobs, list.jobs...)
 	}

@@ -25,28 +25,12 @@ type underlay struct {
 	addrs      []netip.Prefix
 }
 
-// findUnderlay takes the configured link, or else the default route's, or else the one that
-// the node has published before. It keeps the published addresses while the link has them,
-// so that a floating address moves nothing.
+// findUnderlay describes the link with its addresses. It keeps the published addresses while
+// the link has them, so that a floating address moves nothing.
 func findUnderlay(name string, c model.Cluster, last model.Membership) (*underlay, error) {
-	problem := func(format string, args ...any) error {
-		return cluster.Problemf(cluster.HostProblem, "bring it up, or name the link that leads to the other nodes in cluster.interface", format, args...)
-	}
-	var link *model.Link
-	var err error
-	if name == "" {
-		link, err = hostnet.Uplink()
-	}
-	if name = cmp.Or(name, last.Interface); link == nil && err == nil && name != "" {
-		link, err = rtnl.Host.LinkNamed(name)
-	}
-	switch {
-	case err != nil:
+	link, err := underlayLink(name, last.Interface)
+	if err != nil {
 		return nil, err
-	case link == nil && name == "":
-		return nil, problem("the host has no default route")
-	case link == nil:
-		return nil, problem("the host has no link %s", name)
 	}
 	all, err := rtnl.Host.Addrs(link.Index)
 	if err != nil {
@@ -64,12 +48,38 @@ func findUnderlay(name string, c model.Cluster, last model.Membership) (*underla
 		}
 		u.addrs = append(u.addrs, addr)
 	}
-	if err := c.CheckNode(model.Node{Subnets: c.SubnetsAt(0), Addrs: u.addrs, MTU: u.mtu}); len(u.addrs) == 0 {
-		return nil, problem("link %s has no address", link.Name)
-	} else if err != nil {
-		return nil, problem("link %s cannot serve: %v", link.Name, err)
+	if len(u.addrs) == 0 {
+		return nil, underlayProblem("link %s has no address", link.Name)
+	}
+	if err := c.CheckNode(model.Node{Subnets: c.SubnetsAt(0), Addrs: u.addrs, MTU: u.mtu}); err != nil {
+		return nil, underlayProblem("link %s cannot serve: %v", link.Name, err)
 	}
 	return u, nil
+}
+
+// underlayLink takes the configured link, or else the default route's, or else the one that
+// the node has published before. Either name may be empty.
+func underlayLink(configured, published string) (*model.Link, error) {
+	if configured == "" {
+		link, err := hostnet.Uplink()
+		if link != nil || err != nil {
+			return link, err
+		}
+	}
+	name := cmp.Or(configured, published)
+	if name == "" {
+		return nil, underlayProblem("the host has no default route")
+	}
+	link, err := rtnl.Host.LinkNamed(name)
+	if link == nil && err == nil {
+		return nil, underlayProblem("the host has no link %s", name)
+	}
+	return link, err
+}
+
+func underlayProblem(format string, args ...any) error {
+	const fix = "bring it up, or name the link that leads to the other nodes in cluster.interface"
+	return cluster.Problemf(cluster.HostProblem, fix, format, args...)
 }
 
 // steadyAddr returns last if the link still has it, and otherwise its first address that is meant to last.
@@ -103,7 +113,8 @@ func checkOverlaps(store ledger.Store, n *config.Network) error {
 	others, _ := store.Memberships() // their own members report them
 	for _, whole := range n.Cluster.Prefixes() {
 		overlap := func(what string) error {
-			return cluster.Problemf(cluster.HostProblem, "choose cluster.ranges that no node's `ip route` shows", "range %s overlaps %s", whole, what)
+			const fix = "choose cluster.ranges that no node's `ip route` shows"
+			return cluster.Problemf(cluster.HostProblem, fix, "range %s overlaps %s", whole, what)
 		}
 		for _, a := range addrs {
 			if a.Link != own && whole.Overlaps(a.Prefix) {
@@ -111,7 +122,9 @@ func checkOverlaps(store ledger.Store, n *config.Network) error {
 			}
 		}
 		for _, r := range routes {
-			if r.Link.Index != own && !tagged[r.To] && r.To.Bits() >= whole.Bits() && whole.Overlaps(r.To) {
+			foreign := r.Link.Index != own && !tagged[r.To]
+			inside := r.To.Bits() >= whole.Bits() && whole.Overlaps(r.To)
+			if foreign && inside {
 				return overlap(fmt.Sprintf("the host's route to %s on %s", r.To, r.Link.Name))
 			}
 		}

@@ -1,0 +1,80 @@
+package duty
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"syscall"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/model"
+)
+
+// linkChanges is the decoder of the events about links, addresses, routes, sysctls and namespaces.
+func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
+	switch m.Header.Type {
+	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
+		changes.Links = linkInHeader(m)
+	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+		changes = addrChanges(m)
+	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
+		changes = routeChanges(m)
+	case unix.RTM_DELRULE:
+		changes.Routing = true
+	case unix.RTM_NEWNETCONF:
+		return Changes{Sysctls: true}, true
+	case unix.RTM_DELNSID:
+		const header = 4 // struct rtgenmsg, padded
+		if id := attribute(m, header, unix.NETNSA_NSID); len(id) == 4 {
+			return Changes{Namespaces: map[model.NSID]bool{model.NSID(nativeInt(id)): true}}, true
+		}
+	}
+	return changes, changes.Links != nil || changes.Addrs || changes.LocalAddrs || changes.Routing
+}
+
+// addrChanges passes over a new link-local address, which every veth gets.
+func addrChanges(m syscall.NetlinkMessage) (changes Changes) {
+	changes.Addrs = len(m.Data) >= unix.SizeofIfAddrmsg && nl.DeserializeIfAddrmsg(m.Data).Scope == unix.RT_SCOPE_UNIVERSE
+	if changes.Addrs || m.Header.Type == unix.RTM_DELADDR {
+		changes.Links = linkInHeader(m)
+	}
+	return changes
+}
+
+func routeChanges(m syscall.NetlinkMessage) (changes Changes) {
+	if len(m.Data) < unix.SizeofRtMsg {
+		return changes
+	}
+	route := nl.DeserializeRtMsg(m.Data)
+	changes.Addrs = route.Dst_len == 0
+	if m.Header.Type == unix.RTM_DELROUTE {
+		changes.Links = linkSet(attribute(m, unix.SizeofRtMsg, unix.RTA_OIF))
+		changes.Routing = route.Protocol == rtnl.Protocol
+	}
+	// The rules for mapped ports go by the routes of type local, and not by the addresses of
+	// links. An IPv6 address gets its route only after duplicate address detection.
+	if route.Type == unix.RTN_LOCAL {
+		dst, _ := netip.AddrFromSlice(attribute(m, unix.SizeofRtMsg, unix.RTA_DST))
+		everyVethHasOne := dst.Is6() && dst.IsLinkLocalUnicast()
+		changes.LocalAddrs = !everyVethHasOne
+	}
+	return changes
+}
+
+// linkInHeader returns the link of a message about a link or an address. Both headers have its index at the same offset.
+func linkInHeader(m syscall.NetlinkMessage) map[int]bool {
+	const offset = 4
+	return linkSet(m.Data[min(offset, len(m.Data)):])
+}
+
+// linkSet returns the set of the one index that value begins with, or nil if it is too short.
+func linkSet(value []byte) map[int]bool {
+	if len(value) < 4 {
+		return nil
+	}
+	return map[int]bool{int(nativeInt(value)): true}
+}
+
+func nativeInt(value []byte) int32 { return int32(binary.NativeEndian.Uint32(value)) }

@@ -1,0 +1,15 @@
+// Package member keeps this node in its cluster networks. It is the part of that feature which
+// talks to Nomad's API, so only the agent links it.
+//
+// The agent runs one member for each network (duty.go). A member wakes when a change marker
+// moves, when its own variable or the host's underlay changes, or when something falls due,
+// and then takes one step (member.go):
+//
+//   - learn.go reads what the other nodes have published into the directory.
+//   - hold.go claims this node's subnets, and publishes its addresses and jobs.
+//   - apply.go hands the directory to the reconciler, which writes the ledger and the kernel.
+//   - report.go logs what is wrong, and keeps the status file that doctor reads.
+//
+// Whatever fails, the host keeps what it has. The package also has the agent's commands
+// `nodes` and `release`.
+package member
