@@ -155,6 +155,8 @@ var ruleEdits = []struct{ what, pattern, replacement string }{
 	{"a state", `established,related`, "established,related,new"},
 	{"a mark", `0x0000(0020|1000)`, "0x00000040"},
 	{"a translation", `(snat ip to) 10\.64\.1\.1`, "$1 10.64.1.2"},
+	{"a set of its own", `^`, "meta skuid { 1, 2 } "},
+	{"a chain of its own", `\bdrop$`, "jump { counter; }"},
 	{"one more match", `^`, "meta skuid 0 "},
 }
 
@@ -197,6 +199,17 @@ func TestEditedRulesAreMended(t *testing.T) {
 			equal(k.Host, "at least six kinds of edit apply", made >= 6, true)
 		}
 		equal(k.Host, "the mended rules", k.Rules(), before)
+	})
+}
+
+// Release 1.1.0 had a checksum for a comment on the rules that now have none.
+func TestCommentsOfEarlierReleasesAreNoDrift(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		k := writtenTables{h, new(nft.Conn), backend.TransitTables(everyBackendRule())}
+		defer k.conn.Close()
+		k.mend()
+		replaceRule(h, "inet nomad_cni_transit from_v4", "@links_v4", `iifname @links_v4 goto to_v4 comment "8a610b2a"`)
+		equal(h, "chains that differ", k.mend(), "")
 	})
 }
 

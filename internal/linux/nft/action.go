@@ -11,16 +11,16 @@ func verdict(kind expr.VerdictKind, chain string) Exprs {
 // Accept ends the base chain. Other chains on the hook may still drop the packet.
 func Accept() Exprs { return verdict(expr.VerdictAccept, "") }
 
-// Drop is final.
+// Drop discards the packet, whatever other chains would say.
 func Drop() Exprs { return verdict(expr.VerdictDrop, "") }
 
-// Return goes back to the last Jump.
+// Return goes back to the rule after the last Jump.
 func Return() Exprs { return verdict(expr.VerdictReturn, "") }
 
-// Jump comes back unless the chain decides.
+// Jump goes to a chain, and comes back unless that decides.
 func Jump(chain string) Exprs { return verdict(expr.VerdictJump, chain) }
 
-// GoTo does not come back.
+// GoTo goes to a chain, and does not come back.
 func GoTo(chain string) Exprs { return verdict(expr.VerdictGoto, chain) }
 
 // Count counts the packets that get this far in a rule.

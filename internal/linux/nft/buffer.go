@@ -57,7 +57,7 @@ func explainOverflow(err error) error {
 	if !overflowed {
 		return err
 	}
-	limit, _ := ReadBufferCap() // err then goes unexplained
+	limit, _ := ReadBufferCap() // If that fails, err goes unexplained.
 	if len(limit.Raise) == 0 {
 		return err
 	}

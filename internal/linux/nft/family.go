@@ -20,7 +20,7 @@ const (
 	IPv6 = Family(model.IPv6)
 )
 
-// Families lists both.
+// Families lists both families.
 func Families() [2]Family { return [2]Family{IPv4, IPv6} }
 
 // FamilyOf returns the family of addr.
@@ -33,7 +33,7 @@ func pick[T any](f Family, v4, v6 T) T {
 	return v6
 }
 
-// Set returns the name of the family's own set or chain.
+// Set returns the name of the family's copy of a set or chain, such as "peers_v4".
 func (f Family) Set(name string) string { return name + "_v" + strconv.Itoa(int(f)) }
 
 // AddrType is the type of a set of the family's addresses.
@@ -51,16 +51,16 @@ func (f Family) Dst() Field {
 	return Payload(f.AddrType(), expr.PayloadBaseNetworkHeader, pick[uint32](f, 16, 24))
 }
 
-// Number is netfilter's for the family.
+// Number is netfilter's number for the family.
 func (f Family) Number() byte { return pick[byte](f, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6) }
 
 // Packet matches the family in an inet table.
 func (f Family) Packet() Exprs { return Meta(nftables.TypeNFProto, expr.MetaKeyNFPROTO).Is(f.Number()) }
 
-// Frame matches it in a bridge table.
+// Frame matches the family in a bridge table.
 func (f Family) Frame() Exprs { return EtherType(pick[uint16](f, unix.ETH_P_IP, unix.ETH_P_IPV6)) }
 
-// EtherType reads the frame as it was sent, so one with a VLAN tag has that type.
+// EtherType matches the type in a frame as it was sent. A frame with a VLAN tag has the tag's type.
 func EtherType(kind uint16) Exprs {
 	return Payload(nftables.TypeEtherType, expr.PayloadBaseLLHeader, 12).Is(Big16(kind)...)
 }

@@ -38,10 +38,10 @@ func InLink() Field { return Meta(nftables.TypeIFName, expr.MetaKeyIIFNAME) }
 // OutLink is the name of the link that it leaves on.
 func OutLink() Field { return Meta(nftables.TypeIFName, expr.MetaKeyOIFNAME) }
 
-// From linux/netfilter/nf_tables.h, since Linux 5.1.
+// These keys of linux/netfilter/nf_tables.h exist since Linux 5.1.
 const metaInKind, metaOutKind expr.MetaKey = 26, 27
 
-// InKind is the kind of InLink, such as "bridge". A network card has none, and ends the rule.
+// InKind is the kind of InLink, such as "bridge". A network card has none, so no test of it matches.
 func InKind() Field { return Meta(nftables.TypeIFName, metaInKind) }
 
 // OutKind is the same for OutLink.

@@ -22,7 +22,7 @@ func (f Field) IsNot(value ...byte) Exprs {
 	return append(f.Load(1), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: value})
 }
 
-// Between includes both ends.
+// Between matches a value from first to last, both included.
 func (f Field) Between(first, last []byte) Exprs {
 	if slices.Equal(first, last) {
 		return f.Is(first...)
@@ -36,9 +36,10 @@ func (f Field) Within(r netipx.IPRange) Exprs { return f.Between(r.From().AsSlic
 // Inside matches an address of the prefix.
 func (f Field) Inside(p netip.Prefix) Exprs { return f.Within(netipx.RangeOfPrefix(p)) }
 
-// Outside matches any other.
+// Outside is the opposite of Inside.
 func (f Field) Outside(p netip.Prefix) Exprs {
-	first, last := p.Addr().AsSlice(), netipx.PrefixLastIP(p).AsSlice()
+	first := p.Addr().AsSlice()
+	last := netipx.PrefixLastIP(p).AsSlice()
 	return append(f.Load(1), &expr.Range{Op: expr.CmpOpNeq, Register: 1, FromData: first, ToData: last})
 }
 

@@ -61,6 +61,10 @@ func (c *Conn) readChains(ctx context.Context, t TableID, parts *Layout, into *K
 	into.chains = map[string]Attrs{}
 	into.Rules = map[string][]KernelRule{}
 	for _, chain := range chains {
+		const flags, anonymous = 10, 1 << 2 // NFTA_CHAIN_FLAGS, NFT_CHAIN_BINDING
+		if chain.Get(flags).Number()&anonymous != 0 {
+			continue // It is a part of one rule, and goes with that.
+		}
 		name := chain.Get(unix.NFTA_CHAIN_NAME).Text()
 		into.chains[name] = chain
 		into.Rules[name], err = c.Rules(ctx, t, name)

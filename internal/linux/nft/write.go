@@ -76,7 +76,7 @@ func (c *Conn) DeleteChains(ctx context.Context, t TableID, names []string, jump
 
 func (t TableID) object() *nftables.Table { return &nftables.Table{Family: t.Family, Name: t.Name} }
 
-// queue adds things before the rules that refer to them, and deletes things after those.
+// queue adds a set or chain before anything refers to it, and deletes one only after nothing does.
 func (d Difference) queue(batch *nftables.Conn) (err error) {
 	table := d.object()
 	if d.Deleted || d.replace {
@@ -100,11 +100,11 @@ func (d Difference) queue(batch *nftables.Conn) (err error) {
 	for _, name := range d.deleteChains {
 		batch.FlushChain(&nftables.Chain{Table: table, Name: name})
 	}
-	for _, name := range d.deleteChains {
-		batch.DelChain(&nftables.Chain{Table: table, Name: name})
-	}
 	for _, name := range d.deleteSets {
 		batch.DelSet(&nftables.Set{Table: table, Name: name})
+	}
+	for _, name := range d.deleteChains {
+		batch.DelChain(&nftables.Chain{Table: table, Name: name})
 	}
 	// Deletions come first, since a key that changes hands must be free.
 	err = errors.Join(err, queueElements(table, d.Stale, batch.SetDeleteElements))

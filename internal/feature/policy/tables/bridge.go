@@ -53,7 +53,9 @@ func (b *builder) bridgeSets() {
 // senders lets a container speak only with its own MAC and addresses, and only IP and
 // ARP without a VLAN tag.
 func (b *builder) senders(rule nft.AddRule) {
-	v4, v6, arp := nft.IPv4, nft.IPv6, nft.EtherType(unix.ETH_P_ARP)
+	v4 := nft.IPv4
+	v6 := nft.IPv6
+	arp := nft.EtherType(unix.ETH_P_ARP)
 	owns := func(set string, addr nft.Field) nft.Exprs { return nft.In(set, nft.InLink(), srcMAC(), addr) }
 
 	rule(v4.Frame(), owns(v4.Set(setSources), v4.Src()), nft.Accept())

@@ -12,11 +12,11 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// The kernel notes denied flows in sets of its own filling.
+// The rules note each denied flow in one of these sets.
 const (
 	setFlows         = "denied_flows"
 	setPortlessFlows = "denied_portless_flows"
-	// FlowMemory is how long it keeps one after its last packet.
+	// FlowMemory is how long the kernel keeps a flow after its last packet.
 	FlowMemory = time.Hour
 	maxFlows   = 4096
 )
@@ -69,14 +69,22 @@ func Flows(ctx context.Context, file string) (flows []Flow, err error) {
 			elements, readErr := conn.ReadSet(ctx, nft.Inet(TableName(file)), f.Set(set))
 			err = errors.Join(err, readErr)
 			for _, e := range elements {
-				size := int(f.AddrType().Bytes)
-				data := append([]byte(e.Key), make([]byte, 2*size+8)...) // the port may be missing
-				from, _ := netip.AddrFromSlice(data[:size])
-				to, _ := netip.AddrFromSlice(data[size : 2*size])
-				port := spec.PortOf(spec.Protocol(data[2*size]), binary.BigEndian.Uint16(data[2*size+4:]))
-				flows = append(flows, Flow{from, to, port, e.Packets, FlowMemory - time.Duration(e.ExpiresMillis)*time.Millisecond})
+				flows = append(flows, decodeFlow(f, e))
 			}
 		}
 	}
 	return flows, err
+}
+
+// decodeFlow reads the key "source . destination . protocol . port", in which the port may be missing.
+func decodeFlow(f nft.Family, e nft.Counted) Flow {
+	const word = 4 // The protocol and the port are each padded to this.
+	size := int(f.AddrType().Bytes)
+	key := make([]byte, 2*size+2*word)
+	copy(key, e.Key)
+	from, _ := netip.AddrFromSlice(key[:size])
+	to, _ := netip.AddrFromSlice(key[size : 2*size])
+	port := spec.PortOf(spec.Protocol(key[2*size]), binary.BigEndian.Uint16(key[2*size+word:]))
+	timeLeft := time.Duration(e.ExpiresMillis) * time.Millisecond
+	return Flow{From: from, To: to, Port: port, Packets: e.Packets, Age: FlowMemory - timeLeft}
 }

@@ -127,7 +127,8 @@ func (c container) addrSets() []string {
 func (c container) addAddrs() {
 	sets := c.addrSets()
 	for _, addr := range c.Addrs {
-		f, ip := nft.FamilyOf(addr), addr.AsSlice()
+		f := nft.FamilyOf(addr)
+		ip := addr.AsSlice()
 		for _, set := range sets {
 			c.inInet(f.Set(set), ip)
 		}

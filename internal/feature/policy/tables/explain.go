@@ -42,6 +42,8 @@ func Explain(domains []model.Domain, orphans Orphans, differences []nft.Differen
 			f.explainMembers(*domain, d, inetOf(d, differences))
 		}
 	}
+	slices.SortFunc(f.Left, netip.Addr.Compare)
+	f.Left = slices.Compact(f.Left) // Both tables of a domain name the same containers.
 	return f
 }
 
@@ -100,7 +102,8 @@ func (f *Findings) demote(addr netip.Addr) {
 
 // explainMembers goes through the containers of this node whose elements differ in d.
 func (f *Findings) explainMembers(domain model.Domain, d, inet nft.Difference) {
-	before, after := ownersIn(inet.Have), ownersIn(inet.Want)
+	before := ownersIn(inet.Have)
+	after := ownersIn(inet.Want)
 	for _, owner := range changedOwners(d) {
 		had, has := before[owner], after[owner]
 		kind, addrs := model.Missing, has

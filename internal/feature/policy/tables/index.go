@@ -21,7 +21,7 @@ type index struct {
 	entries string
 }
 
-// The separators are not printable, as every selector is.
+// No selector can hold these separators, since selectors are printable.
 const (
 	endOfField = "\x00"
 	endOfEntry = "\x01"
@@ -35,38 +35,53 @@ func indexOf(l *layout) index {
 			if sets[s] == nil {
 				selectors = append(selectors, s)
 			}
-			if !slices.Contains(sets[s], g.set()) {
-				sets[s] = append(sets[s], g.set())
+			if !slices.Contains(sets[s], g.set) {
+				sets[s] = append(sets[s], g.set)
 			}
 		}
 	}
-	entries := []string{strings.Join([]string{strconv.FormatBool(l.IsolateNamespaces), l.limited[spec.Ingress].set(), l.limited[spec.Egress].set()}, endOfField)}
+	head := []string{strconv.FormatBool(l.IsolateNamespaces), l.limited[spec.Ingress].set, l.limited[spec.Egress].set}
+	entries := []string{strings.Join(head, endOfField)}
 	asPeer := map[spec.Selector]string{}
 	for _, g := range l.peers {
-		asPeer[g.selectors[0]] = g.set()
+		asPeer[g.selectors[0]] = g.set
 	}
 	for _, s := range selectors {
-		entries = append(entries, strings.Join([]string{s.Namespace, s.Job, s.Group, strings.Join(sets[s], " "), asPeer[s]}, endOfField))
+		fields := []string{s.Namespace, s.Job, s.Group, strings.Join(sets[s], " "), asPeer[s]}
+		entries = append(entries, strings.Join(fields, endOfField))
 	}
 	return readIndex(strings.Join(entries, endOfEntry))
 }
 
 func readIndex(text string) index {
 	head, entries, _ := strings.Cut(text, endOfEntry)
-	return index{text, nextField(&head) == "true", [2]string{nextField(&head), nextField(&head)}, entries}
+	fields := fieldReader{head}
+	x := index{text: text, entries: entries}
+	x.isolates = fields.next() == "true"
+	x.limited[spec.Ingress] = fields.next()
+	x.limited[spec.Egress] = fields.next()
+	return x
 }
 
-func nextField(text *string) (field string) {
-	field, *text, _ = strings.Cut(*text, endOfField)
+// fieldReader takes an entry apart without allocating, since every ADD reads all entries.
+type fieldReader struct{ rest string }
+
+func (r *fieldReader) next() (field string) {
+	field, r.rest, _ = strings.Cut(r.rest, endOfField)
 	return field
 }
 
 // setsOf returns the sets of a container on this node, and asPeer those of one on another.
 func (x index) setsOf(job model.Job) (sets, asPeer []string) {
 	for entry := range strings.SplitSeq(x.entries, endOfEntry) {
-		if s := (spec.Selector{Namespace: nextField(&entry), Job: nextField(&entry), Group: nextField(&entry)}); s.Matches(job) {
-			sets = append(sets, strings.Fields(nextField(&entry))...)
-			asPeer = append(asPeer, strings.Fields(entry)...)
+		fields := fieldReader{entry}
+		var s spec.Selector
+		s.Namespace = fields.next()
+		s.Job = fields.next()
+		s.Group = fields.next()
+		if s.Matches(job) {
+			sets = append(sets, strings.Fields(fields.next())...)
+			asPeer = append(asPeer, strings.Fields(fields.next())...)
 		}
 	}
 	slices.Sort(sets)

@@ -13,22 +13,21 @@ import (
 // group is the containers that any of some selectors picks.
 type group struct {
 	selectors []spec.Selector
-	name      string
+	// set is the name of its set. That depends only on the selectors, so a change of the
+	// policy never changes which containers belong in a set.
+	set string
 }
 
-// set names the group by its selectors, so that a set's members never change with
-// the policy.
-func (g *group) set() string {
-	if g.name == "" {
-		var text []byte
-		for _, s := range g.selectors {
-			for _, part := range [...]string{s.Namespace, s.Job, s.Group} {
-				text = append(append(strconv.AppendInt(text, int64(len(part)), 10), ':'), part...)
-			}
+func newGroup(selectors []spec.Selector) *group {
+	var text []byte
+	for _, s := range selectors {
+		for _, part := range [...]string{s.Namespace, s.Job, s.Group} {
+			text = strconv.AppendInt(text, int64(len(part)), 10)
+			text = append(text, ':')
+			text = append(text, part...)
 		}
-		g.name = "jobs_" + shortHash(string(text))
 	}
-	return g.name
+	return &group{selectors, "jobs_" + shortHash(string(text))}
 }
 
 func shortHash(text string) string {
@@ -36,7 +35,7 @@ func shortHash(text string) string {
 	return hex.EncodeToString(sum[:8])
 }
 
-// grant is one peer of one entry.
+// grant lets the containers that a rule selects talk to one peer of one of its entries.
 type grant struct {
 	subject *group
 	peer    *spec.Peer
@@ -56,59 +55,86 @@ type layout struct {
 	*spec.Policy
 	index  index
 	groups []*group
+	// single finds the groups that have one selector.
+	single map[spec.Selector]*group
 	// peers are the groups that a "from" or "to" names.
-	peers   []*group
+	peers []*group
+	// limited holds for each direction the containers that some rule limits.
 	limited [2]*group
 	// buckets holds the grants by direction and by kind of peer.
 	buckets [2][spec.HostPeer + 1][]bucket
 }
 
 func layOut(p *spec.Policy) *layout {
-	l := &layout{Policy: p}
-	single := make(map[spec.Selector]*group, 2*len(p.Rules))
-	groupOf := func(selectors ...spec.Selector) *group {
-		if len(selectors) == 1 && single[selectors[0]] != nil {
-			return single[selectors[0]]
-		}
-		g := &group{selectors: selectors}
-		if l.groups = append(l.groups, g); len(selectors) == 1 {
-			single[selectors[0]] = g
-		}
-		return g
-	}
+	l := &layout{Policy: p, single: make(map[spec.Selector]*group, 2*len(p.Rules))}
 	for _, d := range spec.Directions() {
-		var limited []spec.Selector
-		var grants [spec.HostPeer + 1][]grant
-		for i := range p.Rules {
-			rule := &p.Rules[i]
-			if rule.Limits(d) {
-				limited = append(limited, rule.Select)
-			}
-			for _, entry := range rule.Entries[d] {
-				for j := range entry.Peers {
-					g := grant{subject: groupOf(rule.Select), peer: &entry.Peers[j], ports: entry.Ports}
-					if g.peer.Kind == spec.JobPeer {
-						if g.peers = groupOf(g.peer.Selector); !slices.Contains(l.peers, g.peers) {
-							l.peers = append(l.peers, g.peers)
-						}
-					}
-					grants[g.peer.Kind] = append(grants[g.peer.Kind], g)
-				}
-			}
-		}
-		l.limited[d] = groupOf(limited...)
+		grants := l.grantsIn(d)
+		l.limited[d] = l.groupOf(l.limitedIn(d)...)
 		for kind, list := range grants {
-			// With this size a packet meets as many buckets as it does grants in one.
-			size := max(8, int(math.Sqrt(float64(len(list)))))
-			for part := range slices.Chunk(list, size) {
-				subjects := make([]spec.Selector, len(part))
-				for i, g := range part {
-					subjects[i] = g.subject.selectors[0]
-				}
-				l.buckets[d][kind] = append(l.buckets[d][kind], bucket{groupOf(slices.Compact(subjects)...), part})
-			}
+			l.buckets[d][kind] = l.bucketsOf(list)
 		}
 	}
 	l.index = indexOf(l)
 	return l
+}
+
+// groupOf returns the group of these selectors. It adds one, unless a single selector has one already.
+func (l *layout) groupOf(selectors ...spec.Selector) *group {
+	if len(selectors) == 1 && l.single[selectors[0]] != nil {
+		return l.single[selectors[0]]
+	}
+	g := newGroup(selectors)
+	l.groups = append(l.groups, g)
+	if len(selectors) == 1 {
+		l.single[selectors[0]] = g
+	}
+	return g
+}
+
+// limitedIn returns the selectors of the rules that limit a direction.
+func (l *layout) limitedIn(d spec.Direction) (selectors []spec.Selector) {
+	for i := range l.Rules {
+		if l.Rules[i].Limits(d) {
+			selectors = append(selectors, l.Rules[i].Select)
+		}
+	}
+	return selectors
+}
+
+// grantsIn returns the grants of a direction, by their kind of peer.
+func (l *layout) grantsIn(d spec.Direction) (grants [spec.HostPeer + 1][]grant) {
+	for _, rule := range l.Rules {
+		for _, entry := range rule.Entries[d] {
+			for i := range entry.Peers {
+				g := grant{subject: l.groupOf(rule.Select), peer: &entry.Peers[i], ports: entry.Ports}
+				if g.peer.Kind == spec.JobPeer {
+					g.peers = l.peerGroupOf(g.peer.Selector)
+				}
+				grants[g.peer.Kind] = append(grants[g.peer.Kind], g)
+			}
+		}
+	}
+	return grants
+}
+
+func (l *layout) peerGroupOf(selector spec.Selector) *group {
+	g := l.groupOf(selector)
+	if !slices.Contains(l.peers, g) {
+		l.peers = append(l.peers, g)
+	}
+	return g
+}
+
+// bucketsOf cuts n grants into about √n buckets of √n, which keeps a packet's path short.
+func (l *layout) bucketsOf(grants []grant) (buckets []bucket) {
+	const smallest = 8
+	size := max(smallest, int(math.Sqrt(float64(len(grants)))))
+	for part := range slices.Chunk(grants, size) {
+		subjects := make([]spec.Selector, len(part))
+		for i, g := range part {
+			subjects[i] = g.subject.selectors[0]
+		}
+		buckets = append(buckets, bucket{l.groupOf(slices.Compact(subjects)...), part})
+	}
+	return buckets
 }

@@ -30,7 +30,7 @@ func setPriority(value nft.Field) nft.Exprs { return nft.SetMeta(expr.MetaKeyPRI
 
 func clearPriority() nft.Exprs { return setPriority(nft.Constant(nftables.TypeClassID, nft.Native(0))) }
 
-// isVeth goes by the name that the stock plugins and the builtin driver give.
+// isVeth matches a link that is named as the stock plugins and the builtin driver name their veths.
 func isVeth(f nft.Field) nft.Exprs {
 	start, _ := model.PTPLinks.Prefix()
 	return f.Is([]byte(start)...)
@@ -53,3 +53,5 @@ func icmpv6(first, last byte) nft.Exprs {
 	kind := nft.Payload(nftables.TypeICMP6Type, expr.PayloadBaseTransportHeader, 0)
 	return slices.Concat(nft.Protocol().Is(unix.IPPROTO_ICMPV6), kind.Between([]byte{first}, []byte{last}))
 }
+
+func packetType() nft.Field { return nft.Meta(nftables.TypePktType, expr.MetaKeyPKTTYPE) }

@@ -31,7 +31,7 @@ func (b *builder) remoteSets(f nft.Family) {
 	b.Set(f.Set(setNodes), f.AddrType())
 	b.Set(f.Set(setDisputed), f.AddrType())
 	for _, g := range b.peers {
-		b.Set(f.Set(remote+g.set()), f.AddrType())
+		b.Set(f.Set(remote+g.set), f.AddrType())
 	}
 	if b.IsolateNamespaces {
 		b.Set(f.Set(setOutsiders), f.AddrType())
@@ -41,6 +41,7 @@ func (b *builder) remoteSets(f nft.Family) {
 	}
 }
 
+// clusterRanges returns the ranges of the domain's cluster networks in one family.
 func (b *builder) clusterRanges(f nft.Family) (ranges []model.Span) {
 	for _, c := range b.domain.Remote {
 		ranges = append(ranges, c.Ranges...)
@@ -49,7 +50,7 @@ func (b *builder) clusterRanges(f nft.Family) (ranges []model.Span) {
 }
 
 // elsewhere matches an address of the range that is for another node. Containers may still
-// run on a subnet that this one has had before.
+// run on a subnet of the range that this node has had before.
 func (b *builder) elsewhere(r model.Span, addr nft.Field) nft.Exprs {
 	match := slices.Concat(addr.Inside(r.Whole), addr.Outside(r.Own))
 	for _, subnet := range b.domain.Subnets {
@@ -60,10 +61,11 @@ func (b *builder) elsewhere(r model.Span, addr nft.Field) nft.Exprs {
 	return match
 }
 
-// gateway matches the address that each node has itself in its subnet of the range.
+// gateway matches the first address of any node's subnet of the range, which is the node's own.
 func gateway(r model.Span, addr nft.Field) nft.Exprs {
 	size := r.Whole.Addr().BitLen()
-	mask, subnetBits := net.CIDRMask(r.Whole.Bits(), size), net.CIDRMask(r.Own.Bits(), size)
+	mask := net.CIDRMask(r.Whole.Bits(), size)
+	subnetBits := net.CIDRMask(r.Own.Bits(), size)
 	for i := range mask {
 		mask[i] |= ^subnetBits[i]
 	}
@@ -72,20 +74,21 @@ func gateway(r model.Span, addr nft.Field) nft.Exprs {
 
 // toRemote judges the egress of a screened packet, if it is for another node.
 func (b *builder) toRemote(rule nft.AddRule, f nft.Family) {
-	ranges, deny := b.clusterRanges(f), nft.GoTo(chainDeny+spec.Egress.String())
+	ranges := b.clusterRanges(f)
+	deny := denied(spec.Egress)
 	if len(ranges) == 0 {
 		return
 	}
 	name := f.Set(remote + "to")
 	rule(f.Packet(), nft.In(f.Set(setDisputed), f.Src()), nft.In(f.Set(setNodes), f.Dst()), deny)
 	for _, r := range ranges {
-		// One of another network would arrive masqueraded, and pass for this host.
+		// A container of another network would arrive masqueraded, and be taken for this host.
 		rule(f.Packet(), b.elsewhere(r, f.Dst()), f.Src().Outside(r.Own), nft.In(f.Set(setContainers), f.Src()), deny)
 		rule(f.Packet(), b.elsewhere(r, f.Dst()), nft.GoTo(name))
 	}
 	to := b.Chain(name)
 	to(f.Packet(), nft.In(f.Set(setDisputed), f.Src()), deny)
-	to(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Egress].set()), f.Src()), nft.Accept())
+	to(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Egress].set), f.Src()), nft.Accept())
 	b.grantsAmong(remote, to, f, spec.Egress, spec.JobPeer)
 	b.grants(to, f, spec.Egress, spec.AnyPeer)
 	to(deny)
@@ -93,24 +96,20 @@ func (b *builder) toRemote(rule nft.AddRule, f nft.Family) {
 
 // fromRemote judges the ingress of a screened packet, if it is from another node.
 func (b *builder) fromRemote(rule nft.AddRule, f nft.Family) {
-	ranges, deny := b.clusterRanges(f), nft.GoTo(chainDeny+spec.Ingress.String())
+	ranges := b.clusterRanges(f)
+	deny := denied(spec.Ingress)
 	if len(ranges) == 0 {
 		return
 	}
-	fromJob, fromHost, isolate := f.Set(remote+"from_job"), f.Set(remote+"from_host"), f.Set(remote+chainIsolate)
+	fromJob := f.Set(remote + "from_job")
+	fromHost := f.Set(remote + "from_host")
+	isolate := f.Set(remote + chainIsolate)
 	for _, r := range ranges {
 		rule(f.Packet(), b.elsewhere(r, f.Src()), nft.In(f.Set(setDisputed), f.Dst()), deny)
 		rule(f.Packet(), b.elsewhere(r, f.Src()), gateway(r, f.Src()), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(fromHost))
 		rule(f.Packet(), b.elsewhere(r, f.Src()), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(fromJob))
 	}
-	admit := func(rule nft.AddRule, kinds ...spec.PeerKind) {
-		rule(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Ingress].set()), f.Dst()), nft.Accept())
-		for _, kind := range kinds {
-			b.grants(rule, f, spec.Ingress, kind)
-		}
-		rule(deny)
-	}
-	admit(b.Chain(fromHost), spec.HostPeer, spec.AnyPeer, spec.CIDRPeer)
+	b.admitRemote(b.Chain(fromHost), f, spec.HostPeer, spec.AnyPeer, spec.CIDRPeer)
 
 	job := b.Chain(fromJob)
 	b.grantsAmong(remote, job, f, spec.Ingress, spec.JobPeer)
@@ -119,5 +118,15 @@ func (b *builder) fromRemote(rule nft.AddRule, f nft.Family) {
 		job(f.Packet(), nft.NotIn(f.Set(setOutsiders), f.Src()), nft.Jump(isolate))
 		b.sameNamespace(b.Chain(isolate), f, f.Dst(), remote+setInNamespace, f.Src())
 	}
-	admit(job, spec.AnyPeer)
+	b.admitRemote(job, f, spec.AnyPeer)
+}
+
+// admitRemote ends a chain. It accepts a packet if nothing limits its target, or if the policy
+// lists its sender as one of these kinds of peer.
+func (b *builder) admitRemote(rule nft.AddRule, f nft.Family, kinds ...spec.PeerKind) {
+	rule(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Ingress].set), f.Dst()), nft.Accept())
+	for _, kind := range kinds {
+		b.grants(rule, f, spec.Ingress, kind)
+	}
+	rule(denied(spec.Ingress))
 }

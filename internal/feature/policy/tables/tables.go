@@ -36,7 +36,8 @@ func tablesOf(domain model.Domain, orphans orphanElements) []nft.Table {
 	}
 	x := readIndex(domain.Index)
 	members := elementsOf(x, domain.Members)
-	name, bare := TableName(domain.File), withoutContainers(domain)
+	name := TableName(domain.File)
+	bare := withoutContainers(domain)
 	tables := []nft.Table{{
 		TableID:  nft.Inet(name),
 		Design:   inetDesign{bare},

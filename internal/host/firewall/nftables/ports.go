@@ -135,7 +135,8 @@ func decode(e nft.Element) (socket firewall.Socket, to netip.AddrPort, ok bool) 
 	}
 	m := portMaps[at]
 	addrLen := int(m.family.AddrType().Bytes)
-	key, value := []byte(e.Key), []byte(e.Value)
+	key := []byte(e.Key)
+	value := []byte(e.Value)
 	host := model.Family(m.family).Unspecified()
 	if m.specific && len(key) > addrLen {
 		host, _ = netip.AddrFromSlice(key[:addrLen])

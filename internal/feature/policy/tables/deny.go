@@ -1,0 +1,47 @@
+package tables
+
+import (
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/linux/nft"
+)
+
+// denied is the verdict for a packet that the policy forbids.
+func denied(d spec.Direction) nft.Exprs { return nft.GoTo(chainDeny + d.String()) }
+
+// deny counts, notes and drops a packet, unless it is one that no policy can forbid.
+func (b *builder) deny(d spec.Direction) {
+	rule := b.Chain(chainDeny + d.String())
+	rule(nft.Jump(chainDiscovery))
+	for _, f := range b.served() {
+		own, _ := ends(f, d)
+		rule(f.Packet(), nft.In(f.Set(setSelf), f.Src(), f.Dst()), nft.Accept())
+		rule(f.Packet(), nft.In(f.Set(setDenied+d.String()), own)) // The lookup itself counts the packet.
+		var portless nft.Exprs
+		for _, p := range spec.PortProtocols() {
+			rule(f.Packet(), nft.Protocol().Is(byte(p)), noteFlow(f.Set(setFlows), f.Src(), f.Dst(), nft.Protocol(), nft.DstPort()))
+			portless = append(portless, nft.Protocol().IsNot(byte(p))...)
+		}
+		rule(f.Packet(), portless, noteFlow(f.Set(setPortlessFlows), f.Src(), f.Dst(), nft.Protocol()))
+	}
+	if b.Audit {
+		rule(logSome("nomad-bridge-cni audit " + d.String() + ": "))
+	}
+	rule(b.drop())
+}
+
+// noteFlow adds the packet's fields to a set, or renews them there, and counts the packet.
+func noteFlow(set string, fields ...nft.Field) nft.Exprs {
+	update := &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: nft.Count()}
+	return append(nft.Concatenate(fields...), update)
+}
+
+// logSome writes at most ten packets a second to the kernel's log, after a first burst.
+func logSome(prefix string) nft.Exprs {
+	return nft.Exprs{
+		&expr.Limit{Type: expr.LimitTypePkts, Rate: 10, Unit: expr.LimitTimeSecond, Burst: 50},
+		&expr.Log{Key: 1<<unix.NFTA_LOG_PREFIX | 1<<unix.NFTA_LOG_LEVEL, Level: expr.LogLevelInfo, Data: []byte(prefix)},
+	}
+}

@@ -1,0 +1,92 @@
+package tables
+
+import (
+	"slices"
+	"strconv"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/linux/nft"
+)
+
+// egress fills a base chain with the rules that judge a packet by its source. A source that the
+// policy limits goes on to limitedChain. kinds are the peers that a packet there can be going to.
+func (b *builder) egress(rule nft.AddRule, limitedChain string, kinds ...spec.PeerKind) {
+	if !b.Audit {
+		ended := nft.Tracked(expr.CtKeyMARK).Is(nft.Native(EndedMark)...)
+		reset := nft.Exprs{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}
+		rule(ended, nft.Protocol().Is(unix.IPPROTO_TCP), reset)
+	}
+	rule(nft.Established(), nft.Accept())
+	rule(nft.Jump(chainScreen))
+	for _, f := range b.served() {
+		if slices.Contains(kinds, spec.JobPeer) {
+			b.toRemote(rule, f)
+		}
+		name := f.Set(limitedChain)
+		rule(f.Packet(), nft.In(f.Set(b.limited[spec.Egress].set), f.Src()), nft.GoTo(name))
+		limited := b.Chain(name)
+		for _, kind := range append(kinds, spec.AnyPeer) {
+			b.grants(limited, f, spec.Egress, kind)
+		}
+		limited(denied(spec.Egress))
+	}
+}
+
+// ingress fills a base chain with the rules that judge a packet by its target.
+func (b *builder) ingress(rule nft.AddRule) {
+	rule(nft.Established(), nft.Accept())
+	for _, f := range b.served() {
+		b.fromRemote(rule, f)
+		name := f.Set("to_job")
+		rule(f.Packet(), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(name))
+		job := b.Chain(name)
+		b.grants(job, f, spec.Ingress, spec.JobPeer)
+		if b.IsolateNamespaces {
+			job(f.Packet(), nft.In(f.Set(setIdentified), f.Src()), nft.Jump(f.Set(chainIsolate)))
+		}
+		job(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Ingress].set), f.Dst()), nft.Accept())
+		b.grants(job, f, spec.Ingress, spec.AnyPeer)
+		b.grants(job, f, spec.Ingress, spec.CIDRPeer)
+		job(denied(spec.Ingress))
+		rule(f.Packet(), nft.In(f.Set(setContainers), f.Dst()), nft.Accept())
+	}
+	// Any packet that gets here is for no known container. A broadcast or multicast is left to the
+	// bridge table, which sees each receiver.
+	unicast := slices.Concat(packetType().IsNot(unix.PACKET_BROADCAST), packetType().IsNot(unix.PACKET_MULTICAST))
+	for _, bridge := range b.domain.Bridges {
+		rule(nft.OutLink().Is(nft.LinkName(bridge)...), unicast, nft.GoTo(chainClosed))
+	}
+	for _, subnet := range b.domain.PTP {
+		f := nft.FamilyOf(subnet.Addr())
+		rule(isVeth(nft.OutLink()), f.Packet(), f.Dst().Inside(subnet), nft.GoTo(chainClosed))
+	}
+}
+
+// isolate denies a packet between two namespaces.
+func (b *builder) isolate() {
+	if !b.IsolateNamespaces {
+		return
+	}
+	for _, f := range b.served() {
+		b.sameNamespace(b.Chain(f.Set(chainIsolate)), f, f.Src(), setInNamespace, f.Dst())
+	}
+}
+
+// sameNamespace denies a packet unless both of its ends are in one namespace. local is the address
+// of a container of this node. The other address is looked up in the sets whose names start with sets.
+//
+// nftables cannot compare the results of two lookups. So the first result is carried to the second
+// lookup in the packet's priority, which the veth that it is about to cross would clear anyway.
+func (b *builder) sameNamespace(rule nft.AddRule, f nft.Family, local nft.Field, sets string, other nft.Field) {
+	for i := range namespaceHalves {
+		half := strconv.Itoa(i)
+		namespace := local.Through(f.Set(setNamespaceOf+half), nftables.TypeClassID)
+		differs := nft.NotIn(f.Set(sets+half), other, priority())
+		rule(f.Packet(), setPriority(namespace), differs, clearPriority(), denied(spec.Ingress))
+	}
+	rule(clearPriority())
+}
