@@ -51,6 +51,11 @@ func (f Filter) List() ([]Connection, error) {
 	if entries == 0 {
 		return nil, nil
 	}
+	if entries <= maxProcEntries {
+		if flows, ok := f.readProcTable(); ok {
+			return flows, nil
+		}
+	}
 	parts := f.split(entries)
 	flows := make([][]Connection, len(parts))
 	errs := make([]error, len(parts))

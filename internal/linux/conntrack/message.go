@@ -52,3 +52,28 @@ func parsePort(value []byte) uint16 {
 	}
 	return binary.BigEndian.Uint16(value)
 }
+
+// udpKey returns the key of a UDP flow in the default zone.
+func udpKey(original Tuple) nlsock.Bytes {
+	header := nl.Nfgenmsg{NfgenFamily: unix.AF_INET}
+	if original.Src.Addr().Is6() {
+		header.NfgenFamily = unix.AF_INET6
+	}
+	return slices.Concat(header.Serialize(), tupleAttr(nl.CTA_TUPLE_ORIG, unix.IPPROTO_UDP, original))
+}
+
+func tupleAttr(direction int, protocol uint8, t Tuple) []byte {
+	src, dst := nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST
+	if t.Src.Addr().Is6() {
+		src, dst = nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
+	}
+	attr := nl.NewRtAttr(unix.NLA_F_NESTED|direction, nil)
+	ip := attr.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil)
+	ip.AddRtAttr(src, t.Src.Addr().AsSlice())
+	ip.AddRtAttr(dst, t.Dst.Addr().AsSlice())
+	proto := attr.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
+	proto.AddRtAttr(nl.CTA_PROTO_NUM, nl.Uint8Attr(protocol))
+	proto.AddRtAttr(nl.CTA_PROTO_SRC_PORT, nl.BEUint16Attr(t.Src.Port()))
+	proto.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(t.Dst.Port()))
+	return attr.Serialize()
+}

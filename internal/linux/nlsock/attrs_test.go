@@ -30,7 +30,7 @@ func TestAttrs(t *testing.T) {
 	if got := attrs.Addr(addr); got != want {
 		t.Errorf("address: got %s", got)
 	}
-	for size := range len(message) {
+	for size := range message {
 		if got := AttrsOf(message[:size], 4).Get(addr); got != nil {
 			t.Errorf("the first %d bytes gave the last attribute: %x", size, got)
 		}
