@@ -29,5 +29,5 @@ func warmUp(command config.Command) {
 			config.Marshal(res)
 		}
 	}
-	config.Marshal(history.Entry{})
+	history.WarmUp()
 }

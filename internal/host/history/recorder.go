@@ -119,6 +119,10 @@ func (r *Recorder) write(e Entry, failure error) {
 	}
 }
 
+// WarmUp does the part of writing an entry that a process needs only once. A call runs it on
+// another processor, while it does its own work.
+func WarmUp() { Entry{Time: timestamp(), Boot: thisBoot()}.line() }
+
 // timestamp is the present time, as precisely as the log has it.
 func timestamp() time.Time { return time.Now().UTC().Truncate(time.Microsecond) }
 
