@@ -9,7 +9,7 @@ import (
 
 	"nomad-bridge-cni/internal/app/agent"
 	"nomad-bridge-cni/internal/core/command"
-	clusteradmin "nomad-bridge-cni/internal/feature/cluster/admin"
+	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster/member"
 	dropinadmin "nomad-bridge-cni/internal/feature/dropin/admin"
 	policyadmin "nomad-bridge-cni/internal/feature/policy/admin"
@@ -21,8 +21,8 @@ import (
 func init() { runtime.LockOSThread() }
 
 // features lists the optional parts of the agent.
-func features() []command.Feature {
-	return []command.Feature{policyadmin.Feature{}, clusteradmin.Feature{}, member.Feature{}, dropinadmin.Feature{}}
+func features() reconcile.Features {
+	return reconcile.Features{policyadmin.Feature{}, member.Feature{}, dropinadmin.Feature{}}
 }
 
 func main() {

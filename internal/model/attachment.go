@@ -90,15 +90,6 @@ type Attachment struct {
 // NewTag returns a value for an Attachment's Tag.
 func NewTag() string { return fmt.Sprintf("%016x%016x", rand.Uint64(), rand.Uint64()) } //nolint:gosec // it must be unique, not secret
 
-// Job says which Nomad workload an attachment is. Older Nomad releases send none
-// of it.
-type Job struct {
-	Namespace string `json:"namespace,omitempty"`
-	ID        string `json:"id,omitempty"`
-	Group     string `json:"group,omitempty"`
-	Alloc     string `json:"alloc,omitempty"`
-}
-
 // Interface is one of the container's interfaces.
 type Interface struct {
 	LinkID

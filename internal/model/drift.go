@@ -22,14 +22,14 @@ const (
 	LeaseDrift      DriftKind = "lease"
 	UnfinishedDrift DriftKind = "unfinished"
 	FirewalldDrift  DriftKind = "firewalld"
-	// PolicyDrift is a policy file that has changed since it was read.
-	PolicyDrift DriftKind = "policy"
 	// NamespaceDrift is an allocation that a restart of dockerd has put in a new namespace.
 	NamespaceDrift DriftKind = "namespace"
 )
 
-// DriftKinds lists them all.
-var DriftKinds = []DriftKind{Missing, Duplicated, Stale, Shadowed, OrderDrift, LinkDrift, SysctlDrift, LeaseDrift, UnfinishedDrift, FirewalldDrift, PolicyDrift, NamespaceDrift}
+// DriftKinds lists the core's. A feature may have more.
+var DriftKinds = []DriftKind{
+	Missing, Duplicated, Stale, Shadowed, OrderDrift, LinkDrift, SysctlDrift, LeaseDrift, UnfinishedDrift, FirewalldDrift, NamespaceDrift,
+}
 
 // Drift is one difference between the host and the desired state.
 type Drift struct {

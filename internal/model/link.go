@@ -60,21 +60,32 @@ type Links struct {
 	DelegateForwards bool `json:"delegateForwards,omitempty"`
 	// Idle means that no container is attached, or on its way.
 	Idle bool `json:"-"`
-	// SubnetRoutes asks for the route that comes with each of a bridge's gateways. It
-	// seldom goes by itself, so not every call looks.
-	SubnetRoutes bool `json:"-"`
 	// Localnet names other programs' links that lead to containers, and through which
 	// clients on 127.0.0.1 are to reach mapped ports.
 	Localnet []string `json:"localnet,omitempty"`
 	// Filtered names the bridges whose own traffic must pass the forward chains.
 	Filtered []string `json:"filtered,omitempty"`
-	// Carriers names the tunnels and interfaces through which other nodes are reached.
-	Carriers []string `json:"carriers,omitempty"`
+	// Watched names links that a feature relies on. They are only looked at.
+	Watched []string `json:"watched,omitempty"`
 	// Veths and Routes each belong to one container.
 	Veths  []Veth  `json:"-"`
 	Routes []Route `json:"-"`
 	Unused Unused  `json:"-"`
 }
+
+// SharedNames returns the names of the links that belong to no single container.
+func (l Links) SharedNames() (names []string) {
+	for _, bridge := range l.Bridges {
+		names = append(names, bridge.Name)
+	}
+	for _, link := range l.HostLinks {
+		names = append(names, link.Name)
+	}
+	return append(names, l.Watched...)
+}
+
+// NeedForwarding reports whether the host must forward packets of some family.
+func (l Links) NeedForwarding() bool { return l.Forward4 || l.Forward6 || l.DelegateForwards }
 
 // Unused is what the host must no longer have.
 type Unused struct {

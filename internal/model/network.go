@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"net/netip"
+	"reflect"
 	"slices"
 
 	"nomad-bridge-cni/pkg/chain"
@@ -33,7 +34,7 @@ type Network struct {
 	Guarded []LinkPattern `json:",omitzero"`
 	// Firewalld is left out of the Revision where it is empty.
 	Firewalld Firewalld `json:",omitzero"`
-	// Spans hold the subnets of all nodes. They are nil for a network that ends at this one.
+	// Spans are the ranges that hold the subnets of all hosts. They are nil for a network that ends at this one.
 	Spans []netip.Prefix `json:",omitzero"`
 	// Note is stored unread, for whoever put the configuration together.
 	Note json.RawMessage
@@ -45,6 +46,23 @@ func (n Network) Revision() string {
 	text, _ := json.Marshal(n) // every field can be encoded
 	sum := sha256.Sum256(text)
 	return hex.EncodeToString(sum[:8])
+}
+
+// SameRevision reports whether both differ in nothing but their Access.
+func (n Network) SameRevision(o Network) bool {
+	// Comparing the fields is much cheaper, but takes an empty list for another than a nil one.
+	n.Access = o.Access
+	return reflect.DeepEqual(n, o) || n.Revision() == o.Revision()
+}
+
+// PoolSubnets returns the subnet of each range of each pool.
+func (n Network) PoolSubnets() (subnets []netip.Prefix) {
+	for _, pool := range n.Pools {
+		for _, r := range pool.Ranges {
+			subnets = append(subnets, r.Subnet)
+		}
+	}
+	return subnets
 }
 
 // Serves reports whether the network has rules for a family.

@@ -1,5 +1,3 @@
-// Package model holds the values that the other packages pass around: networks,
-// attachments, and the state that they ask of the host. It does no I/O.
 package model
 
 import (
@@ -31,41 +29,36 @@ const (
 type Rules struct {
 	Chains  []SharedChains
 	Subnets []Subnet
-	Guards  []Guard
-	// Joined are groups of subnets whose containers may connect straight to each other,
-	// although the subnets are Private.
+	// Joined are groups of subnets whose containers may connect straight to each other, although
+	// the subnets are private.
 	Joined [][]netip.Prefix
-	// Policies have tables of their own, on either backend.
-	Policies []Domain
-	// Meshes have one each too.
-	Meshes []Mesh
-	// Transit has a table too. It is empty unless it was we who turned forwarding on.
+	Guards []Guard
+	// Transit has a table of its own. It is empty unless it was we who turned forwarding on.
 	Transit []Transit
-	// Sealed are the families in which the operator's own rules are lost and cannot be put
-	// back. Nothing is forwarded for containers there.
-	Sealed []Family
 	// PortSets are ordered newest first: the first to name a port gets it.
 	PortSets []PortSet
 	// Exemptions come before all port sets.
 	Exemptions []Exemption
 	// Removals are containers whose rules must go, whoever wrote them.
 	Removals []Removal
-	// Recorded are the addresses of all attachments that have a record, whether
-	// live, dead or being removed.
+	// Recorded are the addresses of all attachments that have a record, whether live, dead or
+	// being removed.
 	Recorded []netip.Addr
-	// Members are the addresses that were under a policy before this transaction. Those that
-	// have left it with their network are not taken for containers whose records are lost.
-	Members []netip.Addr
-	// Vacant are prefixes known to hold no container without a record.
-	Vacant []netip.Prefix
-	// Unguarded are links known to need no Guard besides those that are asked for.
-	Unguarded []LinkPattern
-	// Holders maps each address of a live attachment to its container's ID.
-	// Another container's stock rules for it are stale.
+	// Unrecorded says which rules of ours stay although nothing above asks for them. If it is nil,
+	// nothing has been seen, and all of them stay.
+	Unrecorded Unrecorded
+	// Holders maps each address of a live attachment to its container's ID. Another container's
+	// stock rules for it are stale.
 	Holders map[netip.Addr]string
-	// Adding are the IDs of containers with a call under way.
-	// Their stock rules are never taken for stale.
+	// Adding are the IDs of containers with a call under way. Their stock rules are never taken for stale.
 	Adding []string
+}
+
+// Uses reports whether a network relies on a backend in any of the families.
+func (r Rules) Uses(backend Backend, families ...Family) bool {
+	return slices.ContainsFunc(r.Chains, func(c SharedChains) bool {
+		return c.Backend == backend && slices.Contains(families, c.Family)
+	})
 }
 
 // SharedChains is what a network needs in one family before its first container.
@@ -77,7 +70,7 @@ type SharedChains struct {
 	AdminChain string `json:"adminChain"`
 }
 
-// Subnet is one subnet of a network, and the policy for its traffic. Where no
+// Subnet is one subnet of a network, and how its traffic is treated. Where no
 // link tells the containers from the rest of a LAN, each is a subnet by itself.
 type Subnet struct {
 	Backend Backend      `json:"backend"`
@@ -87,7 +80,8 @@ type Subnet struct {
 	// Siblings are a ptp network's other subnets of this family. With no link in common, only
 	// their addresses show that they are neighbours.
 	Siblings []netip.Prefix `json:"siblings,omitempty"`
-	// Span is the range around the subnet of a cluster network. All of it counts as neighbours.
+	// Span is the range around the subnet, if the network goes on to other hosts. All of it counts as
+	// neighbours.
 	Span netip.Prefix `json:"cluster,omitzero"`
 	// Link is the host's interface to the subnet; empty if there are many.
 	Link string `json:"link,omitempty"`
@@ -101,7 +95,7 @@ type Subnet struct {
 	// Opens means that ingress is open unless the network's access says otherwise.
 	Opens bool `json:"opens,omitempty"`
 	// Private means that nobody is meant to route to the subnet, which is masqueraded. From
-	// outside, only NoMasquerade, Cluster and the other networks of its policy may connect
+	// outside, only NoMasquerade, Span and the subnets that are Joined with it may connect
 	// straight to a container.
 	Private bool `json:"private,omitempty"`
 	// Ingress is empty if direct connections are left to the host's firewall.
@@ -151,7 +145,7 @@ func (s Subnet) Masquerades(dst netip.Addr) bool {
 }
 
 // Same reports whether both are the same prefix on the same link, whatever their
-// policies.
+// other settings.
 func (s Subnet) Same(o Subnet) bool { return s.Prefix == o.Prefix && s.Link == o.Link }
 
 // PortSet is the port mappings of one attachment.

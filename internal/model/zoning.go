@@ -22,7 +22,7 @@ type Zoning struct {
 	Departed []ZoneMember `json:"departed,omitempty"`
 	// Open are the subnets that routed hosts may connect to.
 	Open []netip.Prefix `json:"open,omitempty"`
-	// Spans are the subnets that the rest of their cluster network may connect to.
+	// Spans are the subnets that the rest of their network, on other hosts, may connect to.
 	Spans []Span `json:"clusters,omitempty"`
 }
 

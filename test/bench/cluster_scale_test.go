@@ -15,8 +15,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/policy"
+	"nomad-bridge-cni/internal/model/config"
+
 	"nomad-bridge-cni/internal/feature/cluster/member"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -57,13 +62,13 @@ func (b *clusterBench) startMeter() *meter {
 type simulation struct {
 	*clusterBench
 	*registry.Directory
-	peers []model.Node
+	peers []topology.Node
 }
 
 // simulate founds the cluster that the conflist describes.
 func (b *clusterBench) simulate() *simulation {
 	client, err := nomad.New(nomad.Config{Address: b.server.URL()})
-	files, loadErr := conflist.Load([]string{lab.ConfDir})
+	files, loadErr := conflist.Load(config.Schema{policy.Feature{}, cluster.Feature{}}, []string{lab.ConfDir})
 	b.Must(errors.Join(err, loadErr))
 	r := member.Registry(client, files[0].Network)
 	b.Must(r.Agree(b.T.Context()))
@@ -71,22 +76,22 @@ func (b *clusterBench) simulate() *simulation {
 }
 
 // publish gives a peer so many containers, each of another job, and returns the last one's address.
-func (s *simulation) publish(peer model.Node, count int) (addr netip.Addr) {
-	var containers []model.RemoteContainer
+func (s *simulation) publish(peer topology.Node, count int) (addr netip.Addr) {
+	var containers []model.Container
 	addr = model.GatewayOf(peer.Subnets[0])
 	for i := range count {
 		addr = addr.Next()
-		namespace, job := benchJob(int(model.SubnetNumber(peer.Subnets[0])) + i)
-		containers = append(containers, model.RemoteContainer{Addrs: []netip.Addr{addr}, Job: model.Job{Namespace: namespace, ID: job, Group: "main"}})
+		namespace, job := benchJob(int(topology.SubnetNumber(peer.Subnets[0])) + i)
+		containers = append(containers, model.Container{Addrs: []netip.Addr{addr}, Job: model.Job{Namespace: namespace, ID: job, Group: "main"}})
 	}
 	_, err := s.Hold(s.T.Context(), peer, containers)
 	s.Must(errors.Join(err, s.MarkChanged(s.T.Context(), peer.Subnets[0])))
 	return addr
 }
 
-func (s *simulation) addPeer() model.Node {
+func (s *simulation) addPeer() topology.Node {
 	i := len(s.peers) + 1 // the real node gets the first subnet
-	peer := model.Node{
+	peer := topology.Node{
 		ID: fmt.Sprintf("%032d", i), Name: fmt.Sprint("simulated", i), Subnets: s.SubnetsAt(i), MTU: 1500,
 		Addrs: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("198.18.%d.%d/24", i/250, 1+i%250))},
 	}

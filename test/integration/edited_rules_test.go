@@ -11,6 +11,8 @@ import (
 	"github.com/google/nftables"
 
 	"nomad-bridge-cni/internal/feature/cluster/clustertable"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	backend "nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/linux/nft"
@@ -42,6 +44,7 @@ func everyBackendRule() desired.Rules {
 	single.Bypass = prefixList("198.51.100.1/32")
 	listener := desired.Listener{Protocol: ports.UDP, At: netip.MustParseAddrPort("192.0.2.1:53")}
 	return desired.Rules{
+		Chains:     []desired.SharedChains{{Backend: desired.NFTables, Family: desired.IPv4}},
 		Subnets:    []desired.Subnet{bridge, ptp, single},
 		Guards:     []desired.Guard{{Backend: desired.NFTables, Link: "br1"}, {Backend: desired.NFTables, Link: desired.PTPLinks}},
 		Exemptions: []desired.Exemption{{Listener: listener, Backend: desired.NFTables, Container: netip.MustParseAddr("10.1.0.2")}},
@@ -49,22 +52,22 @@ func everyBackendRule() desired.Rules {
 	}
 }
 
-func everyClusterRule() []desired.Mesh {
+func everyClusterRule() []topology.Mesh {
 	ranges := prefixList("10.64.0.0/12", "fd00:64::/48")
-	return []desired.Mesh{{Membership: desired.Membership{
+	return []topology.Mesh{{Membership: topology.Membership{
 		Network: "mesh", Interface: "lan0",
-		Cluster: desired.Cluster{
-			Ranges: []desired.ClusterRange{{Subnet: ranges[0], NodePrefix: 24}, {Subnet: ranges[1], NodePrefix: 64}},
-			Tunnel: desired.TunnelAuto, VNI: 7, Port: 4789, Policy: true,
+		Cluster: topology.Cluster{
+			Ranges: []topology.Range{{Subnet: ranges[0], NodePrefix: 24}, {Subnet: ranges[1], NodePrefix: 64}},
+			Tunnel: topology.TunnelAuto, VNI: 7, Port: 4789, Policy: true,
 		},
-		Self: desired.Node{Subnets: prefixList("10.64.1.0/24", "fd00:64:0:1::/64"), Addrs: prefixList("192.0.2.1/24")},
+		Self: topology.Node{Subnets: prefixList("10.64.1.0/24", "fd00:64:0:1::/64"), Addrs: prefixList("192.0.2.1/24")},
 	}}}
 }
 
-func everyPolicyRule(mode string) []desired.Domain {
+func everyPolicyRule(mode string) []spec.Domain {
 	own := prefixList("10.64.1.0/24", "fd00:64:0:1::/64", "10.3.0.0/24")
 	whole := prefixList("10.64.0.0/12", "fd00:64::/48")
-	return []desired.Domain{{
+	return []spec.Domain{{
 		File: "/etc/" + mode + ".json",
 		Text: `{"version": 1, "mode": "` + mode + `", "isolateNamespaces": true, "rules": [{"select": {"namespace": "prod", "job": "db"},
 			"ingress": [{"from": [{"namespace": "prod", "job": "api"}], "ports": ["5432/tcp"]}],
@@ -76,9 +79,8 @@ func everyPolicyRule(mode string) []desired.Domain {
 
 // forEachKindOfTable runs body on a host of its own, in which the tables have been written.
 func forEachKindOfTable(t *testing.T, body func(k writtenTables)) {
-	main, _ := backend.Table(everyBackendRule())
 	for name, want := range map[string][]nft.Table{
-		"backend": {main},
+		"backend": backend.Tables(everyBackendRule()),
 		"transit": backend.TransitTables(everyBackendRule()),
 		"cluster": clustertable.Of(everyClusterRule()),
 		"policy":  tables.Of(everyPolicyRule("enforce"), tables.Orphans{}),

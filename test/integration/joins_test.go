@@ -9,7 +9,11 @@ import (
 	"slices"
 	"testing"
 
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/policy"
+
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	data "nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -22,11 +26,12 @@ func TestJoinsEqualTheFullComparison(t *testing.T) {
 		h.Connect()
 		h.WritePolicy(`{"version": 1, "isolateNamespaces": true}`)
 		n := h.Network("mesh", lab.PolicyKey, `"cluster": {"ranges": [{"subnet": "10.64.0.0/16", "nodePrefix": 24}]}`)
-		files, err := conflist.Load([]string{lab.ConfDir})
+		features := reconcile.Features{policy.Feature{}, cluster.Feature{}}
+		files, err := conflist.Load(features.Schema(), []string{lab.ConfDir})
 		h.Must(err)
-		mesh := data.Mesh{Membership: data.Membership{Network: "mesh", Cluster: files[0].Network.Cluster.Cluster, Interface: "uplink0"}}
-		node := func(slot int, addr string) data.Node {
-			return data.Node{ID: fmt.Sprint("node", slot), Subnets: mesh.SubnetsAt(slot), Addrs: []netip.Prefix{netip.MustParsePrefix(addr + "/24")}, MTU: 1500}
+		mesh := topology.Mesh{Membership: topology.Membership{Network: "mesh", Cluster: cluster.SettingsOf(files[0].Network).Cluster, Interface: "uplink0"}}
+		node := func(slot int, addr string) topology.Node {
+			return topology.Node{ID: fmt.Sprint("node", slot), Subnets: mesh.SubnetsAt(slot), Addrs: []netip.Prefix{netip.MustParsePrefix(addr + "/24")}, MTU: 1500}
 		}
 		mesh.Self = node(0, lab.HostV4)
 		// join adds a peer on the LAN, and one beyond the router.
@@ -35,12 +40,12 @@ func TestJoinsEqualTheFullComparison(t *testing.T) {
 				slot := len(mesh.Peers) + 1
 				peer := node(slot, fmt.Sprint(lan, 200+slot))
 				mesh.Peers = append(slices.Clone(mesh.Peers), peer)
-				job := data.RemoteContainer{Addrs: []netip.Addr{data.GatewayOf(peer.Subnets[0]).Next()}, Job: data.Job{Namespace: "prod", ID: "web", Group: "main"}}
-				host := reconcile.NewHost(config.DefaultOptions, slog.New(slog.DiscardHandler), os.Environ(), io.Discard)
+				job := data.Container{Addrs: []netip.Addr{data.GatewayOf(peer.Subnets[0]).Next()}, Job: data.Job{Namespace: "prod", ID: "web", Group: "main"}}
+				host := reconcile.NewHost(features, config.DefaultOptions, slog.New(slog.DiscardHandler), os.Environ(), io.Discard)
 				h.Must(host.Store.Create())
-				_, err := host.Update(t.Context(), reconcile.Edit{Mesh: &mesh, Remote: []data.PeerContainers{
-					{Network: mesh.Network, Node: peer.ID, Subnets: peer.Subnets, Containers: []data.RemoteContainer{job}},
-				}})
+				_, err := cluster.Update(t.Context(), host, &mesh, []topology.PeerContainers{
+					{Network: mesh.Network, Node: peer.ID, Subnets: peer.Subnets, Containers: []data.Container{job}},
+				})
 				h.Must(err)
 				if err := inOrder(h); err != nil {
 					h.T.Fatalf("%s, after %s has joined: %v", when, peer.ID, err)
@@ -52,7 +57,7 @@ func TestJoinsEqualTheFullComparison(t *testing.T) {
 		join("with a container")
 		mesh.Policy = false
 		join("with a membership from before the policy")
-		mesh.Policy, mesh.Ranges = true, []data.ClusterRange{{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24}}
+		mesh.Policy, mesh.Ranges = true, []topology.Range{{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24}}
 		join("with a network from before the range was widened")
 	})
 }

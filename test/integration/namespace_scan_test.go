@@ -13,9 +13,11 @@ import (
 	"testing"
 	"time"
 
+	feature "nomad-bridge-cni/internal/feature/policy"
+
 	"golang.org/x/sys/unix"
 
-	"nomad-bridge-cni/internal/host/hostnet"
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/linux/rtnl"
@@ -249,11 +251,11 @@ func TestScanOfRecordedLinks(t *testing.T) {
 // has both ends on the host, which a policy refuses and which keeps a bridge from removal.
 func TestPortOfADyingNamespaceIsNotForeign(t *testing.T) {
 	onScanHost(t, func(h scanHost) {
-		scope := data.Domain{Bridges: []string{"br0"}, Subnets: []netip.Prefix{scanSubnet}}
+		scope := spec.Domain{Bridges: []string{"br0"}, Subnets: []netip.Prefix{scanSubnet}}
 		for n := byte(2); n < 12; n++ {
 			h.bridged(fmt.Sprint("dying", n), n).Unmount()
 			for deadline := time.Now().Add(time.Minute); ; {
-				_, err := hostnet.ContainersIn(scope, func(data.NSID) bool { return false })
+				_, err := feature.ContainersOn(scope, func(data.NSID) bool { return false })
 				port, lookErr := rtnl.Host.LinkNamed(fmt.Sprint("v", n))
 				if h.Must(errors.Join(err, lookErr)); port == nil {
 					break

@@ -24,9 +24,9 @@ import (
 )
 
 // rulesFor asks for the subnets 10.N.0.0/24, each with a container at .2 that has port 8000+N.
-func rulesFor(h *lab.Host, subnets ...int) desired.Rules {
+func rulesFor(h *lab.Host, subnets ...int) firewall.Target {
 	backend := desired.Backend(h.Firewall.Backend())
-	var want desired.Rules
+	var want firewall.Target
 	for _, n := range subnets {
 		target := netip.MustParsePrefix(fmt.Sprintf("10.%d.0.2/24", n))
 		want.Chains = []desired.SharedChains{{Backend: backend, Family: desired.IPv4, MarkBit: ports.DefaultMarkBit, AdminChain: "CNI-ADMIN"}}
@@ -43,12 +43,12 @@ func rulesFor(h *lab.Host, subnets ...int) desired.Rules {
 	return want
 }
 
-// syncBoth calls Syncer.Diff or Syncer.Apply of both backends.
-func syncBoth(h *lab.Host, method func(firewall.Syncer, context.Context, desired.Rules) (firewall.Report, error), want desired.Rules) (all firewall.Report) {
+// syncBoth calls Diff or Apply of both backends.
+func syncBoth(h *lab.Host, method func(firewall.Backend, context.Context, firewall.Target) (firewall.Findings, error), want firewall.Target) (all firewall.Findings) {
 	h.T.Helper()
 	var conn nft.Conn
 	defer conn.Close()
-	for _, syncer := range []firewall.Syncer{backend.Syncer{Conn: &conn}, iptables.Syncer{}} {
+	for _, syncer := range []firewall.Backend{backend.Backend{Conn: &conn}, iptables.Backend{}} {
 		report, err := method(syncer, h.T.Context(), want)
 		h.Must(err)
 		all.Merge(report)
@@ -57,11 +57,11 @@ func syncBoth(h *lab.Host, method func(firewall.Syncer, context.Context, desired
 }
 
 // converge applies want, and checks that Diff foretold the change and then finds none.
-func converge(h *lab.Host, want desired.Rules) firewall.Report {
+func converge(h *lab.Host, want firewall.Target) firewall.Findings {
 	h.T.Helper()
-	foretold, report := syncBoth(h, firewall.Syncer.Diff, want), syncBoth(h, firewall.Syncer.Apply, want)
+	foretold, report := syncBoth(h, firewall.Backend.Diff, want), syncBoth(h, firewall.Backend.Apply, want)
 	equal(h, "Apply's report", fmt.Sprint(report), fmt.Sprint(foretold))
-	equal(h, "drift after Apply", fmt.Sprint(syncBoth(h, firewall.Syncer.Diff, want).Drift), "[]")
+	equal(h, "drift after Apply", fmt.Sprint(syncBoth(h, firewall.Backend.Diff, want).Drift), "[]")
 	return report
 }
 
@@ -94,16 +94,16 @@ func TestOrphansKeepTheirPlace(t *testing.T) {
 			equal(h, "the rules", strings.Join(comments.FindAllString(ownRules(h), -1), "\n"), strings.Join(comments.FindAllString(before, -1), "\n"))
 		}
 
-		var nothing desired.Rules
+		var nothing firewall.Target
 		report = converge(h, nothing)
 		equal(h, "drift", len(report.Drift), 0)
 		contains(h, fmt.Sprint(report.Orphans), "10.1.0.0/24", "10.2.0.0/24", "10.3.0.0/24")
-		nothing.Vacant, nothing.Unguarded = report.Orphans, []desired.LinkPattern{"br1", "br3"}
+		nothing.Unrecorded, nothing.RetiredGuards = desired.NoUnrecorded{}, []desired.LinkPattern{"br1", "br3"}
 		report = converge(h, nothing)
 		equal(h, "orphans", fmt.Sprint(report.Orphans, report.OrphanGuards), "[] [br2]")
 		contains(h, ownRules(h), "stays off br2")
 		lacks(h, ownRules(h), "10.2.0.0/24 ingress", "stays off br1")
-		nothing.Unguarded = report.OrphanGuards
+		nothing.RetiredGuards = report.OrphanGuards
 		converge(h, nothing)
 		lacks(h, h.Rules(), "NOMAD-CNI", "nomad_cni")
 	})
@@ -152,7 +152,7 @@ func TestFailedListingIsNotTakenForARuleset(t *testing.T) {
 		h.Write("/run/lab/killed", "#!/bin/sh\nkill -9 $$\n", 0o755)
 		h.Sh("mount --bind /run/lab/killed " + multi)
 
-		report, err := iptables.Syncer{}.Apply(ctx, want)
+		report, err := iptables.Backend{}.Apply(ctx, want)
 		equal(h, "failed", err != nil, h.Firewall != lab.NFTables)
 		equal(h, "unread", report.Unread, h.Firewall == lab.NFTables)
 		_, usableErr := iptables.Usable(ctx)
@@ -162,7 +162,7 @@ func TestFailedListingIsNotTakenForARuleset(t *testing.T) {
 
 		h.Sh("umount " + multi)
 		h.Hide("xtables-nft-multi", "xtables-legacy-multi")
-		report, err = iptables.Syncer{}.Diff(ctx, desired.Rules{})
+		report, err = iptables.Backend{}.Diff(ctx, firewall.Target{})
 		h.Must(err)
 		equal(h, "unread without iptables", report.Unread, false)
 	})
@@ -175,13 +175,13 @@ func TestSyncersEndWithTheContext(t *testing.T) {
 		ctx, cancel := context.WithCancel(h.T.Context())
 		done := make(chan error)
 		go func() {
-			_, err := iptables.Syncer{}.Apply(ctx, desired.Rules{})
+			_, err := iptables.Backend{}.Apply(ctx, firewall.Target{})
 			done <- err
 		}()
 		h.Eventually(func() error { return exec.CommandContext(ctx, "test", "-e", "/run/lab/waiting").Run() })
 		cancel()
 		equal(h, "iptables is cancelled", errors.Is(<-done, context.Canceled), true)
-		_, err := backend.Syncer{Conn: new(nft.Conn)}.Apply(ctx, desired.Rules{})
+		_, err := backend.Backend{Conn: new(nft.Conn)}.Apply(ctx, firewall.Target{})
 		equal(h, "nftables is cancelled", errors.Is(err, context.Canceled), true)
 	})
 }
@@ -226,14 +226,14 @@ func TestCrowdedRulesetIsReadByName(t *testing.T) {
 		stock := h.Conflist(shape(h, "dual-stack")).Add(h.Container("stock", 8080))
 		converge(h, rulesFor(h, 1, 2))
 		want := rulesFor(h, 1, 2)
-		small, before := syncBoth(h, firewall.Syncer.Diff, want), ownRules(h)
+		small, before := syncBoth(h, firewall.Backend.Diff, want), ownRules(h)
 		equal(h, "stock containers", len(small.Stock), 1)
 
 		crowd(h, 2000)
 		// The wrapper leads to these, which log their use.
 		h.Sh(`cd /run/lab/bin; rm iptables; printf '#!/bin/sh\nexec iptables-nft "$@"\n' >iptables
 			printf '#!/bin/sh\ntouch /run/lab/listed\nexec xtables-nft-multi iptables-save\n' >iptables-nft-save; chmod +x iptables iptables-nft-save`)
-		equal(h, "the report", fmt.Sprint(syncBoth(h, firewall.Syncer.Diff, want)), fmt.Sprint(small))
+		equal(h, "the report", fmt.Sprint(syncBoth(h, firewall.Backend.Diff, want)), fmt.Sprint(small))
 
 		h.Sh(`iptables -A FORWARD -m comment --comment "CNI firewall plugin rules" -j CNI-FORWARD; iptables -F NOMAD-CNI-FORWARD`)
 		if h.Firewall == lab.IPTablesNFT {
@@ -282,7 +282,7 @@ func TestCrowdedRulesetCostsTheNFTablesBackendNoProcess(t *testing.T) {
 		h.Sh("mount --bind /run/lab/broken $(readlink /run/lab/bin/iptables)")
 
 		want.Removals = []desired.Removal{{Stock: true, Addrs: []netip.Addr{netip.MustParseAddr("10.7.0.2")}}}
-		report := syncBoth(h, firewall.Syncer.Diff, want)
+		report := syncBoth(h, firewall.Backend.Diff, want)
 		equal(h, "unread", report.Unread, false)
 		equal(h, "drift", fmt.Sprint(report.Drift), "[{stale iptables forward rules of 10.7.0.2}]")
 	})

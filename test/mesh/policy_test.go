@@ -152,7 +152,7 @@ func TestJoinTakesTheFastPath(t *testing.T) {
 			outsider.Misses(n.ca.IP(), lab.Port)
 			f.Must(friend.ReachAsItself(n.a.V4(), 8080, n.ca.ID))
 			contains(t, n.a.Run(site.Plugin, "repair", "--dry-run"), "Nothing to mend")
-			if _, since, fast := strings.Cut(n.a.AgentLog()[logged:], "adding only the new peers"); fast {
+			if _, since, fast := strings.Cut(n.a.AgentLog()[logged:], "writing only the difference"); fast {
 				equal(t, "a repair after it", strings.Contains(since, "msg=mended"), false)
 				return
 			}

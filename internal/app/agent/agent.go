@@ -115,7 +115,7 @@ func newAgent(p *command.Program, o options) *agent {
 // mends, so that no later change goes unheard.
 func (a *agent) start(ctx context.Context) ([]duty.Duty, error) {
 	duties := []duty.Duty{a.feedWatchdog, a.sweepDuty(duty.Reloads())}
-	for _, feature := range command.Implementing[duty.Bringer](a.program.Features) {
+	for _, feature := range reconcile.Implementing[duty.Bringer](a.program.Features) {
 		duties = append(duties, feature.Duties(a.forFeatures())...)
 	}
 	if a.listen != "" {
@@ -160,7 +160,7 @@ func (a *agent) forFeatures() duty.Agent {
 
 // checkers returns the features that add to doctor.
 func (a *agent) checkers() []survey.Checker {
-	return command.Implementing[survey.Checker](a.program.Features)
+	return reconcile.Implementing[survey.Checker](a.program.Features)
 }
 
 // newHost returns a handle for one piece of work, since a handle remembers what it has seen.

@@ -12,12 +12,13 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
 )
 
 // Run serves the command that args name, and returns the exit status.
-func Run(process command.Process, args []string, features []command.Feature) command.Status {
+func Run(process command.Process, args []string, features reconcile.Features) command.Status {
 	p := &command.Program{Process: process, Name: duty.AgentName, Features: features, OneLineErrors: true}
 	if len(args) == 0 {
 		fmt.Fprintf(p.Stdout, "%s\nStart it with '%s run', or see '%[2]s --help'.\n", command.VersionLine(p.Name), p.Name)
@@ -26,7 +27,7 @@ func Run(process command.Process, args []string, features []command.Feature) com
 	root := runCommand(p, p.Name)
 	root.Version = config.Release
 	root.AddCommand(runCommand(p, "run"))
-	for _, feature := range command.Implementing[command.AgentCommander](features) {
+	for _, feature := range reconcile.Implementing[command.AgentCommander](features) {
 		root.AddCommand(feature.AgentCommands(p)...)
 	}
 	return p.Execute(root, args)

@@ -83,7 +83,7 @@ func (h *healer) step(ctx context.Context) pace.Next {
 	now := time.Now()
 	host := h.newHost()
 	h.acceptVerifiedRules(host)
-	if h.inOrder(host) {
+	if h.inOrder(ctx, host) {
 		h.pending = pending{}
 		return h.afterLook(heard, now, nextPoll)
 	}
@@ -165,16 +165,16 @@ func (h *healer) acceptVerifiedRules(host *reconcile.Host) {
 }
 
 // inOrder reports whether nothing that is pending needs a repair.
-func (h *healer) inOrder(host *reconcile.Host) bool {
+func (h *healer) inOrder(ctx context.Context, host *reconcile.Host) bool {
 	retryDue := h.leftover != nil && !time.Now().Before(h.leftover.retryAt)
 	if h.pending.Lost || h.pending.rulesChanged() || retryDue {
 		return false
 	}
-	return h.linksInOrder(host)
+	return h.linksInOrder(ctx, host)
 }
 
 // linksInOrder is inOrder for links, routes, sysctls and namespaces.
-func (h *healer) linksInOrder(host *reconcile.Host) bool {
+func (h *healer) linksInOrder(ctx context.Context, host *reconcile.Host) bool {
 	p := h.pending
 	hostWide := p.Sysctls || p.Routing
 	var sharedLinkChanged bool
@@ -191,7 +191,8 @@ func (h *healer) linksInOrder(host *reconcile.Host) bool {
 		// Only the events themselves can tell whether something else has broken.
 		return !hostWide && !sharedLinkChanged && len(keys) == 0
 	}
-	return host.Unchanged(keys...)
+	mayHarmFeatures := p.Routing || sharedLinkChanged
+	return host.Unchanged(keys...) && (!mayHarmFeatures || host.FeaturesUnchanged(ctx))
 }
 
 // attachments returns the keys of those that are chosen.
@@ -243,7 +244,7 @@ func repairRunning(ctx context.Context, host *reconcile.Host) ([]model.Drift, er
 	if err := host.Store.Create(); err != nil {
 		return nil, err
 	}
-	out, drift, err := heal.RepairRunning(ctx, host, reconcile.Edit{})
+	out, drift, err := heal.RepairRunning(ctx, host)
 	if out != nil {
 		err = errors.Join(err, out.Err())
 	}

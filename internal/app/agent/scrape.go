@@ -6,12 +6,10 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/app/metrics"
-	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model/metric"
-	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 // hostMetrics keeps the metrics of `list --prometheus` between scrapes, since they take a
@@ -36,10 +34,10 @@ func (m *hostMetrics) families() ([]*metric.Family, error) {
 }
 
 func (m *hostMetrics) measure(ctx context.Context, h *reconcile.Host) {
-	files, err := conflist.Load(m.locator.current().ConflistDirs)
+	files, err := m.locator.current().Conflists()
 	if err != nil {
 		m.err = err
 		return
 	}
-	m.last, m.err = metrics.Host(ctx, h, files, command.Implementing[survey.Measurer](m.program.Features))
+	m.last, m.err = metrics.Host(ctx, h, files, reconcile.Implementing[survey.Measurer](m.program.Features))
 }

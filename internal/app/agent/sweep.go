@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/app/doctor"
-	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -67,7 +66,7 @@ func (s *sweeps) runDue(ctx context.Context) {
 // inputChanged reports whether the operator has changed a file that a feature's rules come from.
 func (s *sweeps) inputChanged() bool {
 	h := s.newHost()
-	watchers := command.Implementing[duty.InputWatcher](s.program.Features)
+	watchers := reconcile.Implementing[duty.InputWatcher](s.program.Features)
 	return slices.ContainsFunc(watchers, func(w duty.InputWatcher) bool { return w.InputChanged(h) })
 }
 
@@ -94,7 +93,7 @@ func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
 		s.warn("collecting nothing", err)
 		return
 	}
-	files, err := conflist.Load(where.ConflistDirs)
+	files, err := where.Conflists()
 	found, gcErr := heal.CollectHost(ctx, h, conflist.Leased(files), false)
 	s.warn("cannot collect everything", errors.Join(err, gcErr))
 	if len(found) > 0 {
@@ -106,7 +105,7 @@ func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
 func (s *sweeps) examine(ctx context.Context, h *reconcile.Host) {
 	var report *doctor.Report
 	where := s.locator.current()
-	files, err := conflist.Load(where.ConflistDirs)
+	files, err := where.Conflists()
 	if err == nil {
 		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: where, Features: s.checkers()})
 	}

@@ -15,7 +15,6 @@ import (
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 func (a *app) doctorCommand() *cobra.Command {
@@ -39,7 +38,7 @@ of its cluster networks alone.`,
 		if cmd.Flags().Changed("port") && (*port < 1 || *port > 65535) {
 			return command.Usagef("--port: %d is not a port; use 1 to 65535", *port)
 		}
-		files, err := conflist.Load(a.Where.ConflistDirs)
+		files, err := a.Where.Conflists()
 		if err != nil {
 			return err
 		}

@@ -12,7 +12,6 @@ import (
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -91,17 +90,15 @@ func (a *app) runInit(ctx context.Context, h *reconcile.Host, builtIn *config.Ne
 
 	var prepared []model.Network
 	for _, cfg := range configs {
-		p := facts.Plan(ctx, h.Store, cfg, config.Call{})
-		var edit reconcile.Edit
+		p := h.Plan(ctx, cfg, config.Call{})
+		var edits []reconcile.Edit
 		if cfg == builtIn {
 			// The stock plugins may well serve it, so no feature has a say.
 			p.Network = preferRecorded(h, p.Network)
 		} else {
-			for _, feature := range command.Implementing[command.InitAmender](a.Features) {
-				feature.AmendInit(cfg, &edit)
-			}
+			edits = h.FeatureEdits(reconcile.OnInit, cfg, config.Call{})
 		}
-		done, initErr := initOne(ctx, h, p, edit, prepared)
+		done, initErr := initOne(ctx, h, p, edits, prepared)
 		report.Networks = append(report.Networks, done)
 		if initErr != nil {
 			err = errors.Join(err, fmt.Errorf("network %s: %w", cfg.Name, initErr))
@@ -153,14 +150,14 @@ func preferRecorded(h *reconcile.Host, n model.Network) model.Network {
 }
 
 // initOne prepares a network, unless it clashes with one that this run has prepared.
-func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, edit reconcile.Edit, prepared []model.Network) (initNetwork, error) {
+func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, edits []reconcile.Edit, prepared []model.Network) (initNetwork, error) {
 	n := p.Network
 	done := initNetwork{Name: n.Name, Backend: n.Backend, Bridges: []string{}, State: initFailed, Changes: []model.Drift{}}
 	for _, bridge := range n.Links.Bridges {
 		done.Bridges = append(done.Bridges, bridge.Name)
 	}
 	err := p.Fault
-	if errors.Is(err, plan.ErrNoSubnet) {
+	if errors.Is(err, plan.ErrNotYet) {
 		done.State = initWaiting
 		return done, nil
 	}
@@ -171,7 +168,7 @@ func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, edit reconcil
 	if err != nil {
 		return done, errors.New(cnierr.Message(err))
 	}
-	fresh, mended, err := heal.Init(ctx, h, n, edit.Policies)
+	fresh, mended, err := heal.Init(ctx, h, n, edits...)
 	done.Changes = command.ListOf(mended)
 	switch {
 	case err != nil:

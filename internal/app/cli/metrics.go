@@ -11,15 +11,14 @@ import (
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model/metric"
-	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) error {
-	conflists, err := conflist.Load(a.Where.ConflistDirs)
+	conflists, err := a.Where.Conflists()
 	if err != nil {
 		return err
 	}
-	families, err := metrics.Host(ctx, h, conflists, command.Implementing[survey.Measurer](a.Features))
+	families, err := metrics.Host(ctx, h, conflists, reconcile.Implementing[survey.Measurer](a.Features))
 	if err != nil {
 		return err
 	}

@@ -42,9 +42,9 @@ func (a *app) migrate(path string) (*conflist.Migration, error) {
 	var file *conflist.File
 	var err error
 	if path == "-" {
-		file, err = conflist.Read("stdin", a.Stdin)
+		file, err = conflist.Read(a.Features.Schema(), "stdin", a.Stdin)
 	} else {
-		file, err = conflist.Open(path)
+		file, err = conflist.Open(a.Features.Schema(), path)
 	}
 	if err != nil {
 		return nil, err

@@ -33,21 +33,19 @@ cannot be, nothing is forwarded for containers.`,
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "acknowledge")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "allow-transit")
 	cmd.RunE = a.OnHost(func(ctx context.Context, h *reconcile.Host) error {
+		var edits []reconcile.Edit
+		var acknowledged []model.AdminChain
 		if *allowTransit {
-			if err := h.AllowTransit(ctx); err != nil {
-				return err
-			}
+			edits = append(edits, reconcile.AllowTransit{})
+		}
+		if *acknowledge {
+			edits = append(edits, reconcile.GiveUpAdminRules{})
+			acknowledged = h.Store.Notes().AdminChains
+		}
+		drift, admin, err := mend(ctx, h, *dryRun, edits)
+		if transit := h.Store.Notes().Transit; *allowTransit && transit != nil && transit.Allowed {
 			a.Notef("the host may forward between all of its networks until the next boot")
 		}
-		var acknowledged []model.AdminChain
-		if *acknowledge {
-			var err error
-			acknowledged, err = h.Acknowledge(ctx)
-			if err != nil {
-				return err
-			}
-		}
-		drift, admin, err := mend(ctx, h, *dryRun)
 		report := repairReport{
 			DryRun:       *dryRun,
 			Changes:      command.ListOf(drift),
@@ -80,16 +78,16 @@ func (a *app) printRepair(report repairReport, err error) error {
 	)
 }
 
-func mend(ctx context.Context, h *reconcile.Host, dryRun bool) ([]model.Drift, []model.AdminChain, error) {
+func mend(ctx context.Context, h *reconcile.Host, dryRun bool, edits []reconcile.Edit) ([]model.Drift, []model.AdminChain, error) {
 	if !dryRun {
-		drift, err := heal.Repair(ctx, h)
-		return drift, h.Store.AdminChains(), err
+		drift, err := heal.Repair(ctx, h, edits...)
+		return drift, h.Store.Notes().AdminChains, err
 	}
 	seen, err := heal.Inspect(ctx, h)
 	if err != nil {
 		return nil, nil, err
 	}
-	return seen.Drift, seen.AdminChains, seen.Err
+	return seen.Drift, seen.Notes.AdminChains, seen.Err
 }
 
 // lostRule is an operator's rule that a flush has taken from an admin chain.

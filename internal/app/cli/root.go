@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/model/config"
 )
@@ -15,13 +16,13 @@ import (
 type app struct{ *command.Program }
 
 // Run serves the command that args name, and returns the exit status.
-func Run(p command.Process, args []string, features []command.Feature) command.Status {
+func Run(p command.Process, args []string, features reconcile.Features) command.Status {
 	a := &app{&command.Program{Process: p, Name: config.PluginName, Features: features}}
 	return a.Execute(a.rootCommand(), args)
 }
 
 // checkers returns the features that add to doctor.
-func (a *app) checkers() []survey.Checker { return command.Implementing[survey.Checker](a.Features) }
+func (a *app) checkers() []survey.Checker { return reconcile.Implementing[survey.Checker](a.Features) }
 
 // commands lists the subcommands. Cobra has help and completion.
 func (a *app) commands() []*cobra.Command {
@@ -36,7 +37,7 @@ func (a *app) commands() []*cobra.Command {
 		a.migrateCommand(),
 		a.versionCommand(),
 	}
-	for _, feature := range command.Implementing[command.PluginCommander](a.Features) {
+	for _, feature := range reconcile.Implementing[command.PluginCommander](a.Features) {
 		commands = append(commands, feature.PluginCommands(a.Program)...)
 	}
 	return commands

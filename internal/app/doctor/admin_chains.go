@@ -9,7 +9,7 @@ import (
 
 // checkAdminChains reports the operator's rules that a flush has taken.
 func checkAdminChains(x *survey.Survey) {
-	for _, chain := range x.Seen.AdminChains {
+	for _, chain := range x.Seen.Notes.AdminChains {
 		if len(chain.Lost) == 0 {
 			continue
 		}

@@ -53,12 +53,12 @@ func checkNFTablesFit(ctx context.Context, x *survey.Survey, limit nft.BufferCap
 // portTransactions returns none if no network uses the nftables backend.
 func portTransactions(x *survey.Survey) []survey.Transaction {
 	rules := x.Seen.Rules
-	if !firewall.Uses(rules, model.NFTables, model.Families[:]...) {
+	if !rules.Uses(model.NFTables, model.Families[:]...) {
 		return nil
 	}
 	return []survey.Transaction{{
 		Write: func(ctx context.Context, conn *nft.Conn) error {
-			_, err := nftables.Syncer{Conn: conn}.Apply(ctx, rules)
+			_, err := nftables.Backend{Conn: conn}.Apply(ctx, firewall.Target{Rules: rules})
 			return err
 		},
 		Loss:     "the port mappings cannot be restored after a firewall reload",

@@ -7,7 +7,6 @@ import (
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/metric"
@@ -24,7 +23,7 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, featur
 	var networks []model.Network
 	for _, f := range files {
 		if f.InForce() && f.Network != nil {
-			networks = append(networks, facts.Plan(ctx, h.Store, f.Network, config.Call{}).Network)
+			networks = append(networks, h.Plan(ctx, f.Network, config.Call{}).Network)
 		}
 	}
 	networks = append(networks, seen.InForce()...)
@@ -37,7 +36,7 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, featur
 	families := []*metric.Family{buildInfo()}
 	families = append(families, poolFamilies(pools)...)
 	families = append(families, attachmentFamilies(networks, seen)...)
-	families = append(families, driftFamily(seen), lostRulesFamily(seen))
+	families = append(families, driftFamily(h.Features.DriftKinds(), seen), lostRulesFamily(seen))
 	var errs []error
 	for _, feature := range features {
 		more, err := feature.Metrics(ctx, h, seen, networks)
@@ -80,9 +79,9 @@ func attachmentFamilies(networks []model.Network, seen *heal.Inspection) []*metr
 	return []*metric.Family{attachments, jobs}
 }
 
-func driftFamily(seen *heal.Inspection) *metric.Family {
+func driftFamily(kinds []model.DriftKind, seen *heal.Inspection) *metric.Family {
 	drift := metric.NewGauge("drift", "Differences between the host and the records, which repair would mend.")
-	for _, kind := range model.DriftKinds {
+	for _, kind := range kinds {
 		drift.Add(0, "kind", string(kind))
 	}
 	for _, d := range seen.Drift {
@@ -98,7 +97,7 @@ func lostRulesFamily(seen *heal.Inspection) *metric.Family {
 			lost.Add(0, "chain", shared.AdminChain)
 		}
 	}
-	for _, chain := range seen.AdminChains {
+	for _, chain := range seen.Notes.AdminChains {
 		lost.Add(float64(len(chain.Lost)), "chain", chain.Name)
 	}
 	return lost

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"path/filepath"
+	"slices"
 	"time"
 
 	"nomad-bridge-cni/internal/core/attach"
@@ -15,10 +17,34 @@ import (
 )
 
 // Process is the plugin's view of its process.
-type Process command.Process
+type Process struct {
+	command.Process
+	Features reconcile.Features
+}
 
-// Run serves one CNI call and returns the exit status.
-func Run(p Process) int {
+// Serve serves the process if a runtime has started it as a plugin, and returns the exit status. path
+// is the name under which it was started. Otherwise it does nothing, and served is false.
+func Serve(p Process, path string) (status int, served bool) {
+	name := filepath.Base(path)
+	called := p.Getenv("CNI_COMMAND") != ""
+	for _, standIn := range reconcile.Implementing[StandIn](p.Features) {
+		if !slices.Contains(standIn.StandsInFor(), name) {
+			continue
+		}
+		if !called {
+			fmt.Fprintln(p.Stdout, standIn.About(name))
+			return 0, true
+		}
+		return p.runAs(standIn, path), true
+	}
+	if !called {
+		return 0, false
+	}
+	return p.run(), true
+}
+
+// run serves one CNI call made under our own name.
+func (p Process) run() int {
 	call, err := config.ParseCall(p.Getenv)
 	prepareRuntime(call.Command)
 	input, readErr := p.readInput(err == nil && call.Command != config.Version)
@@ -30,7 +56,7 @@ func Run(p Process) int {
 	case call.Command == config.Version:
 		return p.reply(call.Command, input, versionDocument(input), nil)
 	}
-	cfg, cfgErr := config.Parse(input)
+	cfg, cfgErr := p.Features.Schema().Parse(input)
 	options, network := optionsAndName(cfg, input)
 	noted := history.Call{Call: call, Network: network}
 	status, _ := p.serve(noted, input, options, func(ctx context.Context, h *reconcile.Host) error {

@@ -10,9 +10,8 @@ import (
 	"runtime/debug"
 	"syscall"
 
-	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/attach"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -25,13 +24,13 @@ type work func(context.Context, *reconcile.Host) error
 // prints nothing if the call turns out to be the real plugin's.
 func (p Process) serve(call history.Call, input []byte, options config.Options, f work) (status int, err error) {
 	timedOut := fmt.Errorf("the call's timeout of %s ran out (%w)", options.Timeout, context.DeadlineExceeded)
-	stopWatchdog := command.Process(p).Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })
+	stopWatchdog := p.Watchdog(options, func() int { return p.reply(call.Command, input, nil, timedOut) })
 	defer stopWatchdog()
 
 	// A signal makes ADD roll back. DEL has nothing to go back to, so it finishes.
 	ctx, stop := catchSignals()
 	defer func() {
-		if errors.Is(err, dropin.ErrNotOurs) { // otherwise the process is about to end
+		if errors.Is(err, attach.ErrNotOurs) { // otherwise the process is about to end
 			stop()
 		}
 	}()
@@ -44,14 +43,14 @@ func (p Process) serve(call history.Call, input []byte, options config.Options, 
 	defer closeLog()
 	log = log.With("command", string(call.Command), "container", call.ContainerID)
 
-	h := reconcile.NewHost(options, log, p.Env, p.Stderr)
+	h := reconcile.NewHost(p.Features, options, log, p.Env, p.Stderr)
 	record := h.History.Begin(call)
 	err = recovering(func() error {
 		defer h.Finish()
 		return f(ctx, h)
 	})
 	switch {
-	case errors.Is(err, dropin.ErrNotOurs):
+	case errors.Is(err, attach.ErrNotOurs):
 		return 0, err
 	case err == nil:
 		record(nil)

@@ -14,7 +14,6 @@ import (
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/driver"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/host/flows"
 	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -26,8 +25,15 @@ import (
 	"nomad-bridge-cni/internal/model/plan"
 )
 
+// ErrNotOurs is a feature's answer to a call that it has taken in a stock plugin's place, and that
+// belongs to the real plugin after all.
+var ErrNotOurs = errors.New("not a network that this plugin serves")
+
 // Deliver hands an ADD's result to the runtime. If it fails, so does the ADD.
 type Deliver func(*current.Result) error
+
+// Work serves one CNI call.
+type Work func(ctx context.Context, h *reconcile.Host, deliver Deliver) error
 
 // addition is one ADD. Its methods run under the attachment's lock.
 type addition struct {
@@ -46,8 +52,6 @@ type addition struct {
 	// watch collects the UDP flows to the attachment's ports from the start.
 	watch   flows.Watch
 	deliver Deliver
-	// underPolicy means that the container is closed until it is published.
-	underPolicy bool
 }
 
 // Add attaches a container. If it fails, nothing is left. If it is repeated, it
@@ -60,7 +64,7 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	if !h.Store.Has(ledger.Ready, model.KeyOf(call.ContainerID, call.IfName)) {
 		defer h.Plugins.Prestart(cfg, call, a.tag)()
 	}
-	a.plan = facts.Plan(ctx, h.Store, cfg, call)
+	a.plan = h.Plan(ctx, cfg, call)
 	if a.netns, err = sandbox.OfCall(call.Netns); err != nil {
 		return err
 	}
@@ -71,10 +75,7 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	if fault := errors.Join(a.plan.Fault, driver.FindDelegates(a.plan)); fault != nil && !a.isIntactRepeat() {
 		return fault
 	}
-	lift, err := a.beginPolicy()
-	if err != nil {
-		return err
-	}
+	afterwards := h.FeatureEdits(reconcile.AfterAdd, a.plan.Config, call)
 	a.watch = flows.StartWatch(a.plan.Request.Mappings, a.plan.Network, h.Backlog())
 	defer a.watch.Close()
 	h.Reached("planned")
@@ -97,8 +98,9 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	} else {
 		err = a.create(ctx)
 	}
-	if err == nil && lift {
-		liftPolicy(ctx, h, cfg.Name)
+	if err == nil && len(afterwards) > 0 {
+		_, updateErr := h.Update(ctx, afterwards...)
+		h.Tolerate("the network's earlier limits stay in force", updateErr)
 	}
 	return err
 }
@@ -185,12 +187,16 @@ func (a *addition) attempt(ctx context.Context) error {
 	for _, link := range links {
 		rec.Before = append(rec.Before, link.Index)
 	}
-	if err := Prepare(ctx, a.Host, a.plan, rec); err != nil {
+	prepared, err := Prepare(ctx, a.Host, a.plan, rec)
+	if err != nil {
+		if prepared != nil { // the intent has been stored, and nothing has been built
+			err = errors.Join(err, a.Store.Delete(ledger.Pending, rec.Key()))
+		}
 		return err
 	}
 	a.Reached("prepared")
 	if err = a.build(ctx, rec); err == nil {
-		err = a.announceAndPublish(ctx, rec)
+		err = a.announceAndPublish(ctx, rec, prepared.State.Links.Filtered)
 	}
 	if err != nil {
 		return detach.RollBack(ctx, a.Host, rec, a.plan.Call.Netns, err)
@@ -199,13 +205,15 @@ func (a *addition) attempt(ctx context.Context) error {
 }
 
 // announceAndPublish does both at once. An announcement goes to every port of the bridge,
-// and the kernel has its sender do the work of all who receive it.
-func (a *addition) announceAndPublish(ctx context.Context, rec *model.Attachment) error {
+// and the kernel has its sender do the work of all who receive it. filtered names the bridges
+// whose own traffic passes the host's firewall.
+func (a *addition) announceAndPublish(ctx context.Context, rec *model.Attachment, filtered []string) error {
 	var announcing sync.WaitGroup
 	defer announcing.Wait()
 	interfaces := slices.Clone(rec.Interfaces)
-	// A policy drops the neighbour advertisements of a container that it does not know yet.
-	late := a.underPolicy && rec.Network.Serves(model.IPv6)
+	// Such a bridge may drop the neighbour advertisements of a container that is not published yet.
+	onFiltered := slices.ContainsFunc(rec.Network.Links.Bridges, func(b model.Bridge) bool { return slices.Contains(filtered, b.Name) })
+	late := onFiltered && rec.Network.Serves(model.IPv6)
 	if !late {
 		announcing.Go(func() { a.announceAddrs(ctx, interfaces) })
 	}

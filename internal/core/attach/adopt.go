@@ -56,10 +56,10 @@ func enrol(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Atta
 		}
 		h.Tolerate("the container cannot reach the host", detach.RouteToHost(netns, rec))
 	}
-	edit := reconcile.Edit{Put: rec}
+	edits := []reconcile.Edit{reconcile.PutRecord{Record: rec}}
 	if h.Store.Network(p.Network.Name) == nil {
-		edit.Network = &p.Network
+		edits = append(edits, reconcile.PutNetwork{Network: p.Network})
 	}
-	_, err := h.Update(ctx, edit)
+	_, err := h.Update(ctx, edits...)
 	return err
 }

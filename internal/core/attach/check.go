@@ -7,7 +7,6 @@ import (
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/model"
@@ -41,7 +40,7 @@ func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr e
 	var p *plan.Plan // set if the attachment is to be taken over
 	if rec == nil {
 		if err = cfgErr; cfg != nil {
-			p = facts.Plan(ctx, h.Store, cfg, call)
+			p = h.Plan(ctx, cfg, call)
 			p.Spared, _ = SortListeners(h, p) // it runs already, so no port is refused
 			rec, err = describeRunning(ctx, h.Store, p, netns, damage != nil)
 		}
@@ -66,8 +65,8 @@ func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr e
 	if p != nil {
 		h.Tolerate("cannot take over the attachment", enrol(ctx, h, p, rec, netns))
 	}
-	h.Tolerate("cannot bring the attachment under its policy", checkPolicy(ctx, h, cfg, call, rec))
-	_, _, err = heal.RepairRunning(ctx, h, reconcile.Edit{})
+	h.Tolerate("cannot bring the attachment in line with its conflist", followCall(ctx, h, cfg, call, rec))
+	_, _, err = heal.RepairRunning(ctx, h)
 	h.Tolerate("cannot repair the host side", err)
 	// The driver's complaints are warnings, since the container's interface is in order.
 	if err := h.Driver.Check(ctx, rec, call.Netns); err != nil {
@@ -75,6 +74,28 @@ func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr e
 		h.Tolerate("cannot store a warning", h.Annotate(ctx, key, func(rec *model.Attachment) { rec.Warnf("%s", cnierr.Message(err)) }))
 	}
 	return nil
+}
+
+// followCall takes from a CHECK what is news: the job's identity, and what the features' keys say.
+// cfg may be nil.
+func followCall(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call, rec *model.Attachment) error {
+	if learnt := identify(rec, call); learnt {
+		if _, err := h.Update(ctx, reconcile.PutRecord{Record: rec}); err != nil {
+			return err
+		}
+	}
+	if cfg == nil || cfg.Name != rec.Network.Name {
+		return nil
+	}
+	edits := h.FeatureEdits(reconcile.OnCheck, cfg, call)
+	if len(edits) == 0 {
+		return nil
+	}
+	if fault := h.Plan(ctx, cfg, call).Fault; fault != nil {
+		return fault
+	}
+	_, err := h.Update(ctx, edits...)
+	return err
 }
 
 // looksAttached is all that can be checked with neither a record nor a conflist.

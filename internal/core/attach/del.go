@@ -60,7 +60,7 @@ func inferForDel(ctx context.Context, h *reconcile.Host, cfg *config.Network, cf
 	netns, _ := sandbox.OfCall(call.Netns)
 	defer netns.Close()
 	if cfg != nil {
-		return inferRecord(ctx, h.Store, facts.Plan(ctx, h.Store, cfg, call), netns, ours)
+		return inferRecord(ctx, h.Store, h.Plan(ctx, cfg, call), netns, ours)
 	}
 	if netns != nil {
 		if link, _ := netns.Link(call.IfName); link != nil {
@@ -81,10 +81,10 @@ func followBackend(ctx context.Context, h *reconcile.Host, cfg *config.Network, 
 	if host.Stored() == nil || host.Stored().Backend == plan.Backend(cfg, host) {
 		return nil
 	}
-	p := plan.New(cfg, call, host)
+	p := h.Plan(ctx, cfg, call)
 	if p.Fault != nil {
 		return p.Fault
 	}
-	_, err := h.Update(ctx, reconcile.Edit{Network: &p.Network})
+	_, err := h.Update(ctx, reconcile.PutNetwork{Network: p.Network})
 	return err
 }

@@ -10,7 +10,6 @@ import (
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/liveness"
@@ -28,7 +27,7 @@ func GC(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config
 		return err
 	}
 	detach.Sweep(ctx, h, "")
-	p := facts.Plan(ctx, h.Store, cfg, call)
+	p := h.Plan(ctx, cfg, call)
 	if cfg.Valid == nil {
 		_, err := heal.CollectNetwork(ctx, h, p.Network, heal.Limits{})
 		return cnierr.Incomplete.Wrap(err)

@@ -14,15 +14,15 @@ import (
 // Prepare is an ADD's first transaction. It mends what has drifted, creates what the
 // delegates would otherwise race to create, and writes down the intent, by which the
 // next call undoes the attachment if this one is killed.
-func Prepare(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment) error {
+func Prepare(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment) (*reconcile.Outcome, error) {
 	intent := rec.In(model.Adding)
 	intent.Order = 0
-	edit := reconcile.Edit{Network: &p.Network, Policies: plannedPolicy(p), Put: intent}
-	if p.KeepsStored() {
-		edit.Network = nil
+	edits := []reconcile.Edit{reconcile.PutRecord{Record: intent}}
+	if !p.KeepsStored() {
+		edits = append(edits, reconcile.PutNetwork{Network: p.Network})
 	}
-	_, err := h.Update(ctx, edit)
-	return err
+	edits = append(edits, h.FeatureEdits(reconcile.OnAdd, p.Config, p.Call)...)
+	return h.Update(ctx, edits...)
 }
 
 // Publish ends every ADD, whether it is new or adds to an attachment. It opens the
@@ -38,11 +38,13 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	for _, text := range rec.Warnings {
 		h.Log.Warn(text)
 	}
-	if rec.Phase, rec.Order = model.Attached, ledger.Now(); p.Call.Reattach != nil {
+	rec.Phase = model.Attached
+	rec.Order = ledger.Now()
+	if p.Call.Reattach != nil {
 		rec.Order = p.Call.Reattach.Order
 	}
-	edit, lift := secondEdit(h.Store, p, rec)
-	out, err := h.Update(ctx, edit)
+	edits, widens := publishingEdits(h, p, rec)
+	out, err := h.Update(ctx, edits...)
 	if err != nil {
 		return err
 	}
@@ -56,37 +58,46 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	if err := deliver(result.Advertise(res, rec.Advertise)); err != nil {
 		return err
 	}
-	if err := h.Store.Delete(ledger.Pending, rec.Key()); err != nil || !lift {
+	if err := h.Store.Delete(ledger.Pending, rec.Key()); err != nil || !widens {
 		return err
 	}
-	_, err = h.Update(ctx, reconcile.Edit{Access: &rec.Network})
+	_, err = h.Update(ctx, reconcile.SetAccess{Network: rec.Network})
 	h.Tolerate("the network's earlier limits stay in force", err)
 	return nil
 }
 
-// secondEdit returns the edit that publishes rec. lift says that its configuration
-// admits more than the network will even then.
-func secondEdit(store ledger.Store, p *plan.Plan, rec *model.Attachment) (edit reconcile.Edit, lift bool) {
-	prepared := store.Has(ledger.Pending, rec.Key()) // a repeat has run no delegate
-	edit = reconcile.Edit{Put: rec, PortsWritten: prepared && p.StockWritesPorts()}
+// publishingEdits returns the edits that publish rec. widens reports that this ADD's conflist admits
+// more clients than the network does after them. That takes effect only once the result is delivered.
+func publishingEdits(h *reconcile.Host, p *plan.Plan, rec *model.Attachment) (edits []reconcile.Edit, widens bool) {
+	prepared := h.Store.Has(ledger.Pending, rec.Key()) // a repeated ADD has had no first transaction
+	edits = append(edits, reconcile.PutRecord{Record: rec, PortsWritten: prepared && p.StockWritesPorts()})
 	if !prepared {
-		edit.Policies = plannedPolicy(p)
+		edits = append(edits, h.FeatureEdits(reconcile.OnAdd, p.Config, p.Call)...)
 	}
-	stored := store.Network(rec.Network.Name)
+	stored := h.Store.Network(rec.Network.Name)
 	if stored == nil {
-		return edit, false
+		return edits, false
 	}
-	// Prepare withholds a subnet that has containers without a record.
-	if whole := *stored; prepared && len(stored.Subnets) < len(p.Network.Subnets) {
-		if whole.Subnets = p.Network.Subnets; whole.Revision() == p.Network.Revision() {
-			edit.Network = &p.Network
-		}
+	if prepared && lacksOnlySubnets(*stored, p.Network) {
+		edits = append(edits, reconcile.PutNetwork{Network: p.Network})
 	}
+
 	narrowed := rec.Network
-	if narrowed.Access = stored.Access.NarrowedTo(rec.Network.Access); !narrowed.Access.Equal(stored.Access) {
-		edit.Access = &narrowed
+	narrowed.Access = stored.Access.NarrowedTo(rec.Network.Access)
+	if !narrowed.Access.Equal(stored.Access) {
+		edits = append(edits, reconcile.SetAccess{Network: narrowed})
 	}
 	// If the access has changed since this ADD began, a later call has set it.
 	outdated := p.Stored != nil && !p.Stored.Access.Equal(stored.Access)
-	return edit, !outdated && !narrowed.Access.Equal(rec.Network.Access)
+	return edits, !outdated && !narrowed.Access.Equal(rec.Network.Access)
+}
+
+// lacksOnlySubnets reports whether stored is the planned network with some subnets left out, as the
+// first transaction leaves out those that have containers without a record.
+func lacksOnlySubnets(stored, planned model.Network) bool {
+	if len(stored.Subnets) >= len(planned.Subnets) {
+		return false
+	}
+	stored.Subnets = planned.Subnets
+	return stored.SameRevision(planned)
 }

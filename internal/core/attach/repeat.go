@@ -13,6 +13,7 @@ import (
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/plan"
 )
 
@@ -82,4 +83,15 @@ func Repeat(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Att
 		h.Tolerate("cannot clear stale UDP flows", flows.Withdrawn(&before, rec.PortSets()))
 	}
 	return err
+}
+
+// identify gives a record the identity that an earlier runtime did not send. One that it has is
+// never replaced.
+func identify(rec *model.Attachment, call config.Call) (changed bool) {
+	job := call.Args.Job()
+	if !job.Identified() || rec.Job.Identified() {
+		return false
+	}
+	rec.Job = job
+	return true
 }

@@ -8,7 +8,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/driver"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -17,7 +16,7 @@ import (
 // Status reports whether an ADD could be served. A full pool is no failure: under
 // Nomad that would block teardown, the very thing that frees addresses.
 func Status(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call) error {
-	p := facts.Plan(ctx, h.Store, cfg, call)
+	p := h.Plan(ctx, cfg, call)
 	if err := driver.FindDelegates(p); err != nil {
 		return cnierr.Unavailable.Wrap(err)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -17,7 +18,7 @@ import (
 type Program struct {
 	Process
 	Name     string
-	Features []Feature
+	Features reconcile.Features
 	// OneLineErrors puts all errors on one line, with no pointer to --help. Otherwise each
 	// error has a line of its own.
 	OneLineErrors bool

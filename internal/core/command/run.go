@@ -77,7 +77,7 @@ func (p *Program) Logger(level slog.Level) *slog.Logger {
 
 // NewHost returns a handle on the host. Every command and every duty of the agent gets its handle here.
 func (p *Program) NewHost(log *slog.Logger, where conflist.Locations) *reconcile.Host {
-	h := reconcile.NewHost(config.DefaultOptions, log, p.Env, p.Stderr)
+	h := reconcile.NewHost(p.Features, config.DefaultOptions, log, p.Env, p.Stderr)
 	h.Docker = where.Docker
 	h.DockerIsGuessed = where.DockerIsGuessed()
 	h.PluginDirs = where.PluginDirs
@@ -89,7 +89,9 @@ func (p *Program) Locate() error {
 	if err := p.Named.Check(); err != nil {
 		return Usage(err)
 	}
-	p.Where = conflist.Locate(p.Named, p.Getenv, Implementing[conflist.Provider](p.Features)...)
+	p.Where = conflist.Locate(p.Named, p.Getenv)
+	p.Where.Schema = p.Features.Schema()
+	p.Where.Providers = reconcile.Implementing[conflist.Provider](p.Features)
 	return nil
 }
 
@@ -114,7 +116,7 @@ func (p *Program) Conflists() ([]*conflist.File, error) {
 	if err := p.RequireConflistDirs(); err != nil {
 		return nil, err
 	}
-	return conflist.Load(p.Where.ConflistDirs)
+	return p.Where.Conflists()
 }
 
 // OnNetwork does one network's share of a command's work, under a timeout of its own. The

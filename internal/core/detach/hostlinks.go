@@ -95,7 +95,7 @@ func newHostLease(p *plan.Plan, l *plan.Link) *model.HostLease {
 
 // storeHostLease writes a host-side link to the ledger, and makes the kernel's link match it.
 func storeHostLease(ctx context.Context, h *reconcile.Host, host *model.HostLease) error {
-	_, err := h.Update(ctx, reconcile.Edit{HostLease: host})
+	_, err := h.Update(ctx, reconcile.PutHostLease{Lease: *host})
 	return err
 }
 

@@ -23,7 +23,7 @@ func Withdraw(ctx context.Context, h *reconcile.Host, rec *model.Attachment) err
 	h.Helper.Start() // this teardown will hand it a socket to close or a link to delete
 	rec.Phase = model.Removing
 	rec.RetryAt = 0
-	out, err := h.Update(ctx, reconcile.Edit{Put: rec})
+	out, err := h.Update(ctx, reconcile.PutRecord{Record: rec})
 	// The ports are gone. Stock portmap would only fail on a table that iptables cannot read.
 	if err == nil && out.Firewall.Fault != nil && rec.Ports.Backend != model.NFTables {
 		rec.Steps = slices.DeleteFunc(slices.Clone(rec.Steps), func(s chain.Step) bool { return s.Type == config.TypePortmap })
@@ -78,7 +78,7 @@ func RollBack(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hin
 // it leaves.
 func removeInterfaces(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hint string) error {
 	// While connections are left, the driver must not free the addresses: their next owner would inherit them.
-	if err := h.ForgetConnections(rec); err != nil {
+	if err := h.ReleaseAddrs(rec); err != nil {
 		return errors.Join(err, removeLinks(h, rec))
 	}
 	path := ""
@@ -152,7 +152,7 @@ func removeLinks(h *reconcile.Host, rec *model.Attachment) (err error) {
 // deleteRecord ends a teardown: it removes what rec was the last to need, and the record.
 func deleteRecord(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error {
 	if h.LeftBridge(rec) || sharedChain(h.Store, rec) {
-		if _, err := h.Update(ctx, reconcile.Edit{}); err != nil {
+		if _, err := h.Update(ctx); err != nil {
 			return err
 		}
 	}

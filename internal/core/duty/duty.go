@@ -28,9 +28,6 @@ func AgentRuns() bool { return ledger.Held(AgentLock) }
 // Duty runs until ctx ends. An error before that ends the agent.
 type Duty func(ctx context.Context) error
 
-// Feature is one of those that a program lists. It implements the optional interfaces that it needs.
-type Feature = any
-
 // Bringer is a feature with duties of its own.
 type Bringer interface {
 	// Duties is called once, before the agent says that it is ready. It must not block.
@@ -49,7 +46,7 @@ type Agent struct {
 	Store ledger.Store
 	Log   *slog.Logger
 	// Features are all that the program lists.
-	Features []Feature
+	Features reconcile.Features
 	// Interval is how often the operator wants the configuration to be read again.
 	Interval time.Duration
 	// Locate reads Nomad's configuration again.

@@ -80,7 +80,7 @@ func (c *collector) discard(ctx context.Context, key model.Key) error {
 		return err
 	}
 	defer unlock()
-	_, err = c.Update(ctx, reconcile.Edit{Discard: key})
+	_, err = c.Update(ctx, reconcile.DiscardDamaged{Key: key})
 	return err
 }
 

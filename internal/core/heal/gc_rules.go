@@ -89,8 +89,19 @@ func (c *collector) isLeased(addr netip.Addr) bool {
 // removeRules removes the rules of containers that have no record. stillDead names them. It is
 // called under the host lock, where it can make sure that they have not come back.
 func removeRules(ctx context.Context, h *reconcile.Host, stillDead func() []*model.Attachment) error {
-	_, err := h.Update(ctx, reconcile.Edit{Remove: stillDead})
+	_, err := h.Update(ctx, &removeIfStillDead{stillDead: stillDead})
 	return err
+}
+
+// removeIfStillDead is the edit that names the containers only once its transaction has the lock.
+type removeIfStillDead struct {
+	reconcile.RemoveRules
+	stillDead func() []*model.Attachment
+}
+
+func (e *removeIfStillDead) Requires(store ledger.Store) reconcile.Requirements {
+	e.Of = e.stillDead()
+	return e.RemoveRules.Requires(store)
 }
 
 // stockRecord describes a dead stock container well enough to have its rules removed.

@@ -16,16 +16,13 @@ import (
 
 // Inspection is the ledger compared with the host.
 type Inspection struct {
+	// Contents has the notes and the features' parts as the comparison has brought them up to date.
 	reconcile.Contents
 	Drift []model.Drift
 	// Rules is what the firewall should hold.
 	Rules model.Rules
 	// Stock are containers that have stock rules and no running record.
 	Stock []firewall.StockContainer
-	// AdminChains are those in which the operator has rules, or has lost some.
-	AdminChains []model.AdminChain
-	// OrphanTables are policy tables that the ledger has lost, and that still hold containers.
-	OrphanTables []string
 	// Err is why some of the kernel's state could not be compared.
 	Err error
 }
@@ -50,19 +47,21 @@ func look(ctx context.Context, h *reconcile.Host) (*Inspection, error) {
 	if err != nil {
 		return nil, err
 	}
-	h.CompareZoning(ctx, out)
+	h.CompareFirewalld(ctx, out)
 	cutOff, dockerErr := dueForReattachment(ctx, h, contents.Attachments)
 	lostLeases := ipam.Lost(h.Store, contents.In(model.Attached)...)
 	unfinished := detach.Unfinished(h.Store, contents.Pending)
 	drift := slices.Concat(out.Drift, leaseDrift(lostLeases), unfinishedDrift(unfinished), cutOff)
-	return &Inspection{Contents: contents, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, AdminChains: out.AdminChains,
-		OrphanTables: out.Policy.Orphans.Tables, Err: errors.Join(out.Err(), dockerErr)}, nil
+	contents.Notes = out.Snapshot.Notes
+	contents.Parts = out.Snapshot.Parts
+	err = errors.Join(out.Err(), dockerErr)
+	return &Inspection{Contents: contents, Drift: drift, Rules: out.State.Rules, Stock: out.Firewall.Stock, Err: err}, nil
 }
 
 // Repair mends the host's side of every running container, undoes the calls that died,
-// and returns what was wrong. It goes on past errors.
-func Repair(ctx context.Context, h *reconcile.Host) ([]model.Drift, error) {
-	out, mended, err := repairAll(ctx, h, reconcile.Edit{})
+// and returns what was wrong. It makes the edits first, and goes on past errors.
+func Repair(ctx context.Context, h *reconcile.Host, edits ...reconcile.Edit) ([]model.Drift, error) {
+	out, mended, err := repairAll(ctx, h, edits)
 	if out != nil {
 		err = errors.Join(err, out.Err())
 	}
@@ -70,19 +69,20 @@ func Repair(ctx context.Context, h *reconcile.Host) ([]model.Drift, error) {
 }
 
 // Init stores a network with its access, and repairs the host. It fails only for that network.
-// If the network was stored already, fresh is false, and mended is what had drifted since.
+// more are the features' edits for it. If the network was stored already, fresh is false, and mended is what had drifted since.
 func Init(
-	ctx context.Context, h *reconcile.Host, n model.Network, policies []reconcile.PolicyChoice,
+	ctx context.Context, h *reconcile.Host, n model.Network, more ...reconcile.Edit,
 ) (fresh bool, mended []model.Drift, err error) {
 	stored := h.Store.Network(n.Name)
 	if stored != nil {
 		n.Note = stored.Note
 	}
-	out, mended, err := repairAll(ctx, h, reconcile.Edit{Network: &n, Access: &n, Policies: policies})
+	edits := append([]reconcile.Edit{reconcile.PutNetwork{Network: n, WithAccess: true}}, more...)
+	out, mended, err := repairAll(ctx, h, edits)
 	if out != nil && err == nil {
-		err = errors.Join(out.RulesErr(), out.ZoningErr()) // on either backend, some of its rules are in iptables
+		err = errors.Join(out.RulesErr(), out.ErrIn(model.InFirewalld)) // on either backend, some of its rules are in iptables
 	}
-	unchanged := stored != nil && stored.Revision() == n.Revision() && stored.Access.Equal(n.Access)
+	unchanged := stored != nil && stored.SameRevision(n) && stored.Access.Equal(n.Access)
 	if !unchanged {
 		return true, nil, err
 	}
@@ -91,11 +91,11 @@ func Init(
 
 // repairAll makes an edit, and then does all of Repair's work. If the edit stores a network, as that
 // of Init does, the troubles of other attachments are only logged.
-func repairAll(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
+func repairAll(ctx context.Context, h *reconcile.Host, edits []reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
 	if err := h.Store.Create(); err != nil {
 		return nil, nil, err
 	}
-	out, mended, err := RepairRunning(ctx, h, edit)
+	out, mended, err := RepairRunning(ctx, h, edits...)
 	if out == nil {
 		return nil, nil, err
 	}
@@ -103,7 +103,7 @@ func repairAll(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*re
 	finished, finishErr := detach.FinishAll(ctx, h)
 	cutOff, _, dockerErr := Reattach(ctx, h, out.Snapshot.Attachments)
 	finishErr = errors.Join(finishErr, dockerErr)
-	if edit.Network != nil {
+	if storesNetwork(edits) {
 		h.Tolerate("cannot finish an earlier call", finishErr)
 		finishErr = nil
 	}
@@ -113,10 +113,9 @@ func repairAll(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*re
 // RepairRunning makes an edit, and restores the rules, links and leases of every running
 // container. It also ends the UDP flows that a change of the host's addresses has made
 // stale. The Outcome is nil if nothing could be compared.
-func RepairRunning(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
+func RepairRunning(ctx context.Context, h *reconcile.Host, edits ...reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
 	start := time.Now()
-	edit.Thorough = true
-	out, err := h.Update(ctx, edit)
+	out, err := h.Update(ctx, append(slices.Clone(edits), reconcile.CompareThoroughly{})...)
 	if out == nil {
 		return nil, nil, err
 	}
@@ -133,11 +132,15 @@ func RepairRunning(ctx context.Context, h *reconcile.Host, edit reconcile.Edit) 
 	}
 	mended := slices.Concat(out.Drift, leaseDrift(lost))
 	// What the first init builds was never lost, so it is no repair for the history.
-	firstInit := edit.Network != nil && len(running) == 0
+	firstInit := storesNetwork(edits) && len(running) == 0
 	if !firstInit {
 		h.History.Repaired(mended, start, errors.Join(err, out.Err()))
 	}
 	return out, mended, err
+}
+
+func storesNetwork(edits []reconcile.Edit) bool {
+	return len(reconcile.EditsOf[reconcile.PutNetwork](edits)) > 0
 }
 
 func leaseDrift(lost []ipam.Owed) (drift []model.Drift) {

@@ -11,7 +11,7 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Contents is what the ledger knows, and who of it lives.
+// Contents is what the ledger holds, with each container judged alive or dead.
 type Contents struct {
 	desired.Snapshot
 	// Pending have a call under way, or one that died.
@@ -20,27 +20,31 @@ type Contents struct {
 	Damaged []model.Key
 }
 
-// Contents reads the whole ledger. It changes nothing.
-func (h *Host) Contents() (r Contents, err error) {
-	// An ADD's record is ready before it stops being pending, so in this order a
-	// reader without the host lock does not miss it.
+// Contents reads the ledger at the depth Local. It takes no lock, and changes nothing.
+func (h *Host) Contents() (Contents, error) { return h.read(Local, nil) }
+
+// WholeContents is Contents with the containers of other hosts, which may be many.
+func (h *Host) WholeContents() (Contents, error) { return h.read(Whole, nil) }
+
+// read returns as much as it can despite an error.
+func (h *Host) read(depth Depth, edits []Edit) (Contents, error) {
+	// An ADD's record is ready before it stops being pending, so in this order a reader without
+	// the host lock does not miss it.
 	pending, _, pendingErr := h.Store.All(ledger.Pending)
 	ready, damaged, readyErr := h.Store.All(ledger.Ready)
-	r.Snapshot, err = h.readShared()
-	r.Pending, r.Damaged = pending, damaged
+	s, sharedErr := h.readShared(depth, edits)
 	for _, rec := range ready {
 		if liveness.Of(rec) == liveness.Gone {
 			rec.Phase = model.Dead
 		}
 	}
-	r.Attachments = slices.Concat(ready, h.inEffect(pending))
-	r.Meshes = h.meshes()
-	r.Snapshot = h.withPublications(r.Snapshot)
-	return r, errors.Join(err, pendingErr, readyErr)
+	s.Attachments = slices.Concat(ready, h.inEffect(pending))
+	s.Notes = h.Store.Notes()
+	return Contents{Snapshot: s, Pending: pending, Damaged: damaged}, errors.Join(sharedErr, pendingErr, readyErr)
 }
 
-// inEffect returns the pending records that bear on the desired state: an ADD only
-// while its process lives, and a DEL only once it has left the Ready folder.
+// inEffect returns the pending records that bear on the desired state: an ADD only while its
+// process lives, and a DEL only once its record has left the Ready folder.
 func (h *Host) inEffect(pending []*model.Attachment) []*model.Attachment {
 	return slices.DeleteFunc(slices.Clone(pending), func(rec *model.Attachment) bool {
 		if rec.Phase == model.Adding {
@@ -50,17 +54,21 @@ func (h *Host) inEffect(pending []*model.Attachment) []*model.Attachment {
 	})
 }
 
-// readShared returns the ledger without its attachments.
-func (h *Host) readShared() (s desired.Snapshot, err error) {
+// readShared returns the networks, the host-side links and the features' parts.
+func (h *Host) readShared(depth Depth, edits []Edit) (s desired.Snapshot, err error) {
 	s.Networks, err = h.Store.Networks()
-	domains, domainsErr := h.Store.Domains()
-	s.Domains, err = domains, errors.Join(err, domainsErr)
 	leases, leasesErr := h.Store.HostLeases()
+	err = errors.Join(err, leasesErr)
 	for _, l := range leases {
 		// If the parent is gone, so are the containers' links, and ours cannot be made.
 		if parent, err := rtnl.Host.LinkNamed(l.Link.Parent); parent != nil || err != nil {
 			s.HostLeases = append(s.HostLeases, l)
 		}
 	}
-	return s, errors.Join(err, leasesErr)
+	for _, feature := range h.Features {
+		part, loadErr := feature.Load(h, depth, edits)
+		err = errors.Join(err, loadErr)
+		s.Parts = append(s.Parts, part)
+	}
+	return s, err
 }

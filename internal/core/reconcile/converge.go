@@ -2,180 +2,226 @@ package reconcile
 
 import (
 	"context"
-	"reflect"
+	"errors"
 	"slices"
 
-	"nomad-bridge-cni/internal/feature/cluster/overlay"
-	"nomad-bridge-cni/internal/host/firewall"
-	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/host/hostnet"
-	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// syncers is how a comparison treats the kernel: it mends it, or only looks.
-type syncers struct {
-	rules func(firewall.Syncer, context.Context, model.Rules) (firewall.Report, error)
-	links func(model.Links) hostnet.Report
-	// mends says that the kernel changes, so that a second look must confirm it.
-	mends bool
+// comparison is one pass over the whole host.
+type comparison struct {
+	*transaction
+	*Outcome
+	facts    desired.Facts
+	features []*featureState
+	// transitUnknown means that the host's own networks could not be listed. Their table then
+	// stays as it is.
+	transitUnknown bool
+	// verified is the stamp under which the rules were last found in order. It is not valid if
+	// they were not, or if the next call has to look again all the same.
+	verified stamp
+	// firewalldRuns says that firewalld has a table in the kernel.
+	firewalldRuns bool
 }
 
-var (
-	look = syncers{firewall.Syncer.Diff, hostnet.Diff, false}
-	mend = syncers{firewall.Syncer.Apply, hostnet.Apply, true}
-)
-
-// backends returns their syncers. admin is what is known of the admin chains.
-func (t *tx) backends(admin []model.AdminChain) map[model.Backend]firewall.Syncer {
-	return map[model.Backend]firewall.Syncer{model.NFTables: nftables.Syncer{Conn: &t.nft}, model.IPTables: iptables.Syncer{Thorough: t.Thorough, Admin: admin}}
+// featureState is one feature in a comparison.
+type featureState struct {
+	Feature
+	Wants
+	// unobserved is why its facts are not known, and tablesErr why its tables are not in order.
+	unobserved, tablesErr error
 }
 
-// Compare finds what Update would mend. It changes nothing and takes no lock, so a
-// call under way can look like drift.
-func (h *Host) Compare(ctx context.Context) (Contents, *Outcome, error) {
-	defer h.nft.Close()
-	contents, err := h.Contents()
-	if err != nil {
-		return contents, nil, err
-	}
-	t := &tx{Host: h} // the kernel is compared with the policies in force, not with their files
-	after, err := t.edited(ctx, contents.Snapshot)
-	if err != nil {
-		return contents, nil, err
-	}
-	t.Thorough = true
-	out := t.compare(ctx, contents.Snapshot, after, look)
-	out.addDrift(h.changedPolicies(contents.Domains))
-	return contents, out, nil
+// refused reports whether the kernel has refused the feature's tables, and its files must be put back.
+func (f *featureState) refused() bool { return f.Tables.Revert && f.tablesErr != nil }
+
+// converge makes the host match after, and logs what was wrong.
+func (t *transaction) converge(ctx context.Context, before, after desired.Snapshot) *comparison {
+	c := t.compare(ctx, before, after)
+	t.logMended(c.Drift)
+	t.Tolerate("cannot reconcile the host", c.Err())
+	c.planRestore()
+	c.planFirewalld()
+	return c
 }
 
-// converge makes the kernel match after.
-func (t *tx) converge(ctx context.Context, before, after desired.Snapshot) *Outcome {
-	out := t.compare(ctx, before, after, mend)
-	if out.policyErr == nil {
-		out.endErr = t.finishPolicies(out)
+func (h *Host) logMended(drift []model.Drift) {
+	for _, d := range drift {
+		h.Log.Info("mended", "problem", d.Kind, "what", d.What)
 	}
-	for _, drift := range out.Drift {
-		t.Log.Info("mended", "problem", drift.Kind, "what", drift.What)
-	}
-	t.Tolerate("cannot reconcile the host", out.Err())
-	if len(out.switched) > 0 {
-		t.Tolerate("cannot note the changed sysctls", t.Store.AddSwitched(out.switched))
-	}
-	if lost, unzoned := t.noteLostRules(out), t.noteZoning(out); lost || unzoned {
-		out.stamp = stamp{} // every call looks, until one has seen to what is due
-	}
-	return out
 }
 
-// remember leaves a digest of a comparison, for the next call's fast path.
-func (t *tx) remember(out *Outcome) {
-	if out.endErr != nil {
-		return
-	}
-	digest := &ledger.Digest{Stamp: out.stamp.String(), Links: out.State.Shared().Links, Firewalld: out.firewalld}
-	digest.Indexes = linkIndexes(digest.Links)
-	for _, rec := range out.Snapshot.Attachments {
-		digest.Add(rec)
-	}
-	for _, other := range slices.Concat(out.Firewall.Stock, out.Firewall.OrphanPorts) {
-		digest.AddStock(other.Addrs, other.Mappings)
-	}
-	if addrs := out.withoutRecord(); len(addrs) > 0 {
-		digest.AddStock(addrs, nil)
-	}
-	t.lastStamp = out.stamp
-	t.Tolerate("cannot cache the host's state", t.Store.PutDigest(digest))
-}
+// compare works out the desired state, and runs every syncer in three stages. In this order no
+// link is ever open without the rules that guard it, nor is route_localnet or forwarding on.
+func (t *transaction) compare(ctx context.Context, before, after desired.Snapshot) *comparison {
+	c := t.newComparison(after)
+	c.observe(ctx, before)
+	c.desire()
 
-// compare goes through the host in an order in which route_localnet is never on
-// without its guard: unused links, then the rules, then the links that are wanted.
-func (t *tx) compare(ctx context.Context, before, after desired.Snapshot, sync syncers) *Outcome {
-	after = t.WithRemote(after)
-	out := &Outcome{Snapshot: after, State: desired.Of(after), Drift: changedFiles(before.Domains, after.Domains)}
-	out.State.Rules.Members = memberAddrs(before)
-	out.AdminChains, out.mending = t.Store.AdminChains(), sync.mends
-	idle := len(after.In(model.Adding, model.Attached)) == 0
-	if t.Disown != nil {
-		out.disowned = slices.DeleteFunc(before.InForce(), func(n model.Network) bool { return !t.Disown(n) })
-	}
-	vacancy := newVacancy(ctx, after, out.disowned...)
-	unused, guarded := t.claim(before, out.State, vacancy, sync.mends)
-	out.addLinks(sync.links(model.Links{Unused: unused}))
-	t.syncOverlay(out, sync, overlay.Syncer.Prune)
-	out.State.Rules.Guards = vacancy.withFormerGuards(out.State.Rules, guarded)
+	c.closeLinks(ctx, c.State.Links.Unused)
+	c.syncRules(ctx, c.observationOf(c.Snapshot).disownedBridges())
+	c.openLinks(ctx)
+	c.openFeatures(ctx)
 
-	forwarding := out.State.Links
-	forwarding.Idle = idle
-	out.State.Rules.Transit, out.transitErr = t.closedTransit(ctx, forwarding, sync.mends)
-	out.leaveTransit = out.transitErr != nil
-	t.syncRules(ctx, out, vacancy, sync)
-	if len(sealedFamilies(out.AdminChains)) > 0 {
-		out.stamp = stamp{} // every call tries again, and no ADD takes the fast path past its error
-	}
-
-	// A network whose rules are not in place gets no links.
-	unguarded := func(n model.Network) bool { return out.rulesErrs[n.Backend] != nil }
-	links := out.State.Links
-	if len(out.rulesErrs) > 0 {
-		guarded := after.WithoutNetworks(unguarded).WithoutAttachments(func(rec *model.Attachment) bool { return unguarded(rec.Network) })
-		links = desired.Of(guarded).Links
-	}
-	// A veth or route goes wrong by itself too seldom to look at each one every time.
-	if t.linksHold && !t.Thorough {
-		own := desired.Of(after.WithoutAttachments(func(rec *model.Attachment) bool { return rec != t.Put || unguarded(rec.Network) }))
-		links.Veths, links.Routes = own.Links.Veths, own.Links.Routes
-	}
-	if out.transitErr != nil || ctx.Err() != nil { // forwarding must not come before the rules that limit it
-		links.Forward4, links.Forward6 = false, false
-	}
-	links.Idle = idle
-	links.SubnetRoutes = t.Thorough
-	out.addLinks(sync.links(links))
-	t.syncOverlay(out, sync, overlay.Syncer.Sync)
-	for _, rec := range after.In(model.Attached) {
+	for _, rec := range c.Snapshot.In(model.Attached) {
 		if rec.RulesLost {
-			out.addDrift([]model.Drift{{Kind: model.Missing, What: "rules that stock plugins write for " + rec.String()}})
+			c.Note(model.Missing, "rules that stock plugins write for "+rec.String())
 		}
 	}
-	return out
+	return c
 }
 
-// claim brings the claims on the host's links up to want, and returns what is unused, and
-// the links that are or were to be guarded.
-func (t *tx) claim(before desired.Snapshot, want desired.State, vacancy vacancy, store bool) (model.Unused, []model.LinkPattern) {
-	stored := t.Store.Owned()
-	var old model.Owned
-	if stored != nil {
-		old = *stored
-	} else { // an earlier release kept none
-		state := desired.Of(before)
-		old.Bridges, old.Guarded = state.Links.Bridges, linksOf(state.Rules.Guards)
-		for _, link := range state.Links.HostLinks {
-			old.HostLinks = append(old.HostLinks, link.Name)
+func (t *transaction) newComparison(s desired.Snapshot) *comparison {
+	c := &comparison{transaction: t, Outcome: &Outcome{Snapshot: s}}
+	for _, feature := range t.Features {
+		c.features = append(c.features, &featureState{Feature: feature})
+	}
+	return c
+}
+
+// desire fills in the desired state, of the core and of each feature.
+func (c *comparison) desire() {
+	c.State = desired.Of(c.Snapshot, c.facts)
+	for _, f := range c.features {
+		f.Wants = f.Desired(c.Snapshot, c.facts)
+		c.Add(model.Report{Drift: f.Drift})
+	}
+}
+
+// sync runs a syncer, which may be nil. It changes the host unless the transaction only looks.
+func (t *transaction) sync(ctx context.Context, syncer model.Syncer) model.Report {
+	switch {
+	case syncer == nil:
+		return model.Report{}
+	case t.looksOnly:
+		return syncer.Diff(ctx)
+	}
+	return syncer.Apply(ctx)
+}
+
+// closeLinks is the first stage. It removes what is unused while its rules are still in place.
+func (c *comparison) closeLinks(ctx context.Context, unused model.Unused) {
+	c.Add(c.sync(ctx, &hostnet.Syncer{Want: model.Links{Unused: unused}}))
+	for _, f := range c.features {
+		c.Add(c.sync(ctx, f.Close))
+	}
+}
+
+// syncRules is the second stage. Stock plugins and Docker ignore our locks, so it does not trust a
+// write: it repeats until a round finds nothing to do. Links named in leaving need no guard.
+func (c *comparison) syncRules(ctx context.Context, leaving []string) {
+	const rounds = 5
+	rules := c.newFirewall(c.State.Rules, c.Snapshot.Notes.AdminChains, leaving)
+	var failures []model.Failure
+	for range rounds {
+		// Only a stamp from before a clean round is known to stand for rules that are in order.
+		stampBefore := c.readStamp(ctx)
+		round := c.syncTables(ctx)
+		round.Add(c.sync(ctx, rules))
+		c.noteAdminChains(rules.admin)
+
+		failures = round.Failures // those of an earlier round have been overcome
+		round.Failures = nil
+		c.Add(round)
+		if len(round.Drift) == 0 && len(failures) == 0 {
+			c.verified = stampBefore
+			break
+		}
+		if c.looksOnly || ctx.Err() != nil || rules.retryIsUseless() {
+			break
 		}
 	}
-	old.Bridges = slices.DeleteFunc(slices.Clone(old.Bridges), func(b model.Bridge) bool { return vacancy.disownsBridge(b.Name) })
-	claims, unused, err := hostnet.UpdateOwned(old, want.Links, vacancy.proved)
-	if err != nil {
-		t.Tolerate("cannot look for unused links", err)
-		return model.Unused{}, old.Guarded
+	lasting := rules.lastingFailures(c.looksOnly)
+	if len(lasting) > 0 {
+		c.verified = stamp{} // every call tries again, and no ADD takes the fast path past its error
 	}
-	claims.Guarded = append(linksOf(want.Rules.Guards), vacancy.formerGuards(old.Guarded, want.Rules.Guards)...)
-	if store && (stored == nil || !reflect.DeepEqual(claims, *stored)) {
-		t.Tolerate("cannot store the claims on links", t.Store.PutOwned(claims))
-	}
-	return unused, claims.Guarded
+	c.Failures = slices.Concat(c.Failures, failures, lasting)
+	c.Firewall = rules.found
 }
 
-// LeftBridge reports whether a bridge of rec's is waiting for its last container to go.
-func (h *Host) LeftBridge(rec *model.Attachment) bool {
-	claims := h.Store.Owned()
-	return claims != nil && slices.ContainsFunc(claims.Occupied, func(name string) bool {
-		return slices.Contains(rec.Network.Guarded, model.LinkPattern(name)) ||
-			slices.ContainsFunc(rec.Network.Links.Bridges, func(b model.Bridge) bool { return b.Name == name })
-	})
+// syncTables writes the features' tables and the transit table. They only ever drop, so they come
+// before the rules that let anyone in.
+func (c *comparison) syncTables(ctx context.Context) (round model.Report) {
+	for _, f := range c.features {
+		var report model.Report
+		if f.unobserved != nil {
+			report.Fail(f.Tables.Failure, f.unobserved)
+		} else {
+			report = c.sync(ctx, tableSyncer{c.Host, f.Tables})
+		}
+		f.tablesErr = report.Err()
+		round.Add(report)
+	}
+	if !c.transitUnknown {
+		round.Add(c.syncTransit(ctx, c.State.Rules))
+	}
+	return round
+}
+
+func (c *comparison) noteAdminChains(chains []model.AdminChain) {
+	notes := c.Snapshot.Notes
+	notes.AdminChains = chains
+	c.keepNotes(notes)
+}
+
+// openLinks is the third stage, for the core. It makes the links whose rules are in place.
+func (c *comparison) openLinks(ctx context.Context) {
+	syncer := &hostnet.Syncer{Want: c.guardedLinks(ctx), SubnetRoutes: c.Depth == Thorough}
+	c.Add(c.sync(ctx, syncer))
+	if len(syncer.Switched) > 0 {
+		c.Tolerate("cannot note the changed sysctls", c.Store.AddSwitched(syncer.Switched))
+	}
+}
+
+// guardedLinks selects from the desired links those that are safe to make, and worth a look.
+func (c *comparison) guardedLinks(ctx context.Context) model.Links {
+	unguarded := func(n model.Network) bool {
+		return slices.ContainsFunc(c.Failures, func(f model.Failure) bool { return f.Backend == n.Backend })
+	}
+	links := c.State.Links
+	if c.ErrIn(model.InFirewall) != nil {
+		guarded := c.Snapshot.WithoutNetworks(unguarded)
+		guarded = guarded.WithoutAttachments(func(rec *model.Attachment) bool { return unguarded(rec.Network) })
+		links = desired.Of(guarded, desired.Facts{}).Links
+	}
+	links.Unused = model.Unused{} // the first stage has seen to that
+
+	// A veth or route seldom goes wrong by itself, so while the shared links hold only the edit's own are looked at.
+	if c.cache.linksHold && c.Depth != Thorough {
+		var own model.Links
+		if rec := RecordPut(c.edits); rec != nil && !unguarded(rec.Network) {
+			own = desired.OwnLinks(rec)
+		}
+		links.Veths = own.Veths
+		links.Routes = own.Routes
+	}
+	// Forwarding must not come before the rules that limit it.
+	transitFailed := slices.ContainsFunc(c.Failures, func(f model.Failure) bool { return f.Forwarding })
+	if transitFailed || ctx.Err() != nil {
+		links.Forward4 = false
+		links.Forward6 = false
+	}
+	return links
+}
+
+// openFeatures is the third stage for each feature whose tables are in order.
+func (c *comparison) openFeatures(ctx context.Context) {
+	for _, f := range c.features {
+		if f.tablesErr == nil {
+			c.Add(c.sync(ctx, f.Open))
+		}
+	}
+}
+
+// refusal returns why some feature's files must be put back, or nil.
+func (c *comparison) refusal() (err error) {
+	for _, f := range c.features {
+		if f.refused() {
+			err = errors.Join(err, f.tablesErr)
+		}
+	}
+	return cnierr.Host.Wrap(err)
 }

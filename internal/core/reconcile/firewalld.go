@@ -2,7 +2,6 @@ package reconcile
 
 import (
 	"context"
-	"errors"
 
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 	"nomad-bridge-cni/internal/host/firewalld"
@@ -12,74 +11,82 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// firewalld is another process, and slow, so it is never asked under the host lock. A
-// full comparison only finds out whether it must be, which happens once the lock is free.
+// firewalld is another process, and slow, so it is never asked under the host lock. A comparison
+// only finds out whether it must be. The asking is later work, under a lock of its own.
 
 func zoningOf(s desired.Snapshot) model.Zoning {
 	return desired.Zoning(s, func(b model.Bridge) bool { return b.MAC == hostnet.StableMAC(b.Name) })
 }
 
-// zoningHolds reports whether firewalld has been seen to hold want since it last loaded
-// its configuration. paused says that it has just failed to take want.
+// zoningHolds reports whether firewalld has been seen to hold want since it last loaded its
+// configuration. paused says that it has just failed to take want.
 func (h *Host) zoningHolds(instance uint64, want model.Zoning) (holds, paused bool) {
 	if want.Equal(model.Zoning{}) && !firewalld.OwnsAnything() {
 		return true, false
 	}
 	last := h.Store.Zoned()
-	same := last.Instance == instance && last.Zoning.Equal(want)
-	return same && last.RetryAt == 0, same && last.RetryAt > ledger.Now()
-}
-
-// noteZoning reports whether firewalld, if it runs, may differ from the ledger.
-func (t *tx) noteZoning(out *Outcome) (differs bool) {
-	instance := firewalld.Instance(&t.nft)
-	if out.firewalld = instance != 0; !out.firewalld {
-		return false
+	if last.Instance != instance || !last.Zoning.Equal(want) {
+		return false, false
 	}
-	holds, paused := t.zoningHolds(instance, zoningOf(out.Snapshot))
-	out.zoningDue = t.Thorough || (!holds && !paused)
-	return !holds
+	return last.RetryAt == 0, last.RetryAt > ledger.Now()
 }
 
-// syncZoning makes firewalld match the ledger as it is by now, if that is due.
-func (h *Host) syncZoning(ctx context.Context, out *Outcome, thorough bool) {
-	if !out.zoningDue {
+// planFirewalld adds a task if firewalld runs and may differ from the ledger.
+func (c *comparison) planFirewalld() {
+	instance := firewalld.Instance(&c.nft)
+	c.firewalldRuns = instance != 0
+	if !c.firewalldRuns {
 		return
 	}
-	reloaded := false
-	syncer := firewalld.Syncer{Reload: func(ctx context.Context, reload func() error) error {
-		h.Log.Info("reloading firewalld", "policy", firewalld.PolicyName)
-		reloaded = true
-		return iptables.Preserve(ctx, reload)
-	}}
-	out.zoningErr = h.lockedFirewalld(ctx, func(s desired.Snapshot) error {
-		want, instance := zoningOf(s), firewalld.Instance(&h.nft)
-		if holds, paused := h.zoningHolds(instance, want); !thorough && (holds || paused) {
-			return nil // another call has seen to it meanwhile
-		}
-		syncer.Vacant = newVacancy(ctx, s, out.disowned...).proved
-		drift, err := syncer.Sync(ctx, want)
-		for _, d := range drift {
-			h.Log.Info("mended", "problem", d.Kind, "what", d.What)
-		}
-		if out.addDrift(drift); reloaded {
-			instance = firewalld.Instance(&h.nft)
-		}
-		zoned := ledger.Zoned{Instance: instance, Zoning: want}
-		if err != nil {
-			zoned.RetryAt = ledger.Now() + RetryPause
-		}
-		return errors.Join(err, h.Store.PutZoned(zoned))
-	})
-	h.Tolerate("firewalld may keep containers from connecting out", out.zoningErr)
-	if reloaded { // what other calls wrote during the reload may be lost
-		_, err := h.transact(ctx, Edit{})
-		h.Tolerate("cannot reconcile the host", err)
+	holds, paused := c.zoningHolds(instance, zoningOf(c.Snapshot))
+	if !holds {
+		c.verified = stamp{} // every call looks, until one has seen to it
+	}
+	due := c.Depth == Thorough || (!holds && !paused)
+	if due && !c.followsUp {
+		c.Later = append(c.Later, c.syncFirewalld)
 	}
 }
 
-// lockedFirewalld calls f with the ledger's contents, under the firewalld lock.
-func (h *Host) lockedFirewalld(ctx context.Context, f func(desired.Snapshot) error) error {
+// syncFirewalld makes firewalld match the ledger as it is by now.
+func (c *comparison) syncFirewalld(ctx context.Context) (report model.Report) {
+	reloaded := false
+	reload := func(ctx context.Context, reload func() error) error {
+		c.Log.Info("reloading firewalld", "policy", firewalld.PolicyName)
+		reloaded = true
+		return iptables.Preserve(ctx, reload)
+	}
+	err := c.underFirewalldLock(ctx, func(s desired.Snapshot) error {
+		s.Disowned = c.Snapshot.Disowned
+		want := zoningOf(s)
+		instance := firewalld.Instance(&c.nft)
+		holds, paused := c.zoningHolds(instance, want)
+		if (holds || paused) && c.Depth != Thorough {
+			return nil // another call has seen to it meanwhile
+		}
+		host := c.newTransaction(ctx, nil).observationOf(s)
+		report = firewalld.Syncer{Want: want, Unrecorded: host, Reload: reload}.Apply(ctx)
+		c.logMended(report.Drift)
+
+		zoned := ledger.Zoned{Instance: instance, Zoning: want}
+		if reloaded {
+			zoned.Instance = firewalld.Instance(&c.nft)
+		}
+		if report.Err() != nil {
+			zoned.RetryAt = ledger.Now() + RetryPause
+		}
+		return c.Store.PutZoned(zoned)
+	})
+	report.Fail(firewalld.Failure, err)
+	c.Tolerate("firewalld may keep containers from connecting out", report.Err())
+	if reloaded { // what other calls wrote during the reload may be lost
+		c.compareAgain(ctx)
+	}
+	return report
+}
+
+// underFirewalldLock calls work with the ledger's contents.
+func (h *Host) underFirewalldLock(ctx context.Context, work func(desired.Snapshot) error) error {
 	held, err := h.acquire(ctx, h.Store.FirewalldLock(), "the firewalld lock")
 	if err != nil {
 		return err
@@ -90,19 +97,15 @@ func (h *Host) lockedFirewalld(ctx context.Context, f func(desired.Snapshot) err
 	if err != nil {
 		return err
 	}
-	return f(contents.Snapshot)
+	return work(contents.Snapshot)
 }
 
-// CompareZoning adds to what Compare has found what Update would mend in firewalld.
-func (h *Host) CompareZoning(ctx context.Context, out *Outcome) {
+// CompareFirewalld adds to what Compare has found what Update would mend in firewalld.
+func (h *Host) CompareFirewalld(ctx context.Context, out *Outcome) {
 	defer h.nft.Close()
 	if firewalld.Instance(&h.nft) == 0 {
 		return
 	}
-	drift, err := firewalld.Syncer{DryRun: true, Vacant: newVacancy(ctx, out.Snapshot).proved}.Sync(ctx, zoningOf(out.Snapshot))
-	out.addDrift(drift)
-	out.zoningErr = err
+	host := h.newTransaction(ctx, nil).observationOf(out.Snapshot)
+	out.Add(firewalld.Syncer{Want: zoningOf(out.Snapshot), Unrecorded: host}.Diff(ctx))
 }
-
-// ZoningErr returns why firewalld is not known to be in order.
-func (o *Outcome) ZoningErr() error { return o.zoningErr }

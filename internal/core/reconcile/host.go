@@ -1,8 +1,3 @@
-// Package reconcile is the one way to change the ledger and the host: a
-// transaction that takes the host lock, edits, validates, and converges.
-//
-// Locks are taken in the order attachment, network, host. No delegate runs under
-// the host lock, and /proc is not walked there.
 package reconcile
 
 import (
@@ -11,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"sync"
 	"time"
 
 	"nomad-bridge-cni/internal/host/docker"
@@ -28,9 +24,10 @@ import (
 
 // Host is one process's handle on the host. It is not safe for concurrent use.
 type Host struct {
-	Store  ledger.Store
-	Log    *slog.Logger
-	Driver driver.Driver
+	Features Features
+	Store    ledger.Store
+	Log      *slog.Logger
+	Driver   driver.Driver
 	// Plugins serves the calls that make no interface, such as GC and STATUS.
 	Plugins *driver.Plugins
 	History *history.Recorder
@@ -50,13 +47,16 @@ type Host struct {
 	held map[model.Key]bool
 	// lastStamp is that of the ruleset as this process last left it, in order.
 	lastStamp stamp
+	// warned holds the warnings that have been logged.
+	warned sync.Map
 }
 
 // NewHost returns the handle. env and stderr are the delegates'.
-func NewHost(options config.Options, log *slog.Logger, env []string, stderr io.Writer) *Host {
+func NewHost(features Features, options config.Options, log *slog.Logger, env []string, stderr io.Writer) *Host {
 	plugins := &driver.Plugins{Env: env, Stderr: stderr, Log: log}
 	return &Host{
-		Store: ledger.Store{Dir: ledger.DefaultDir}, Log: log, Driver: driver.Builtin{Driver: plugins}, Plugins: plugins,
+		Features: features,
+		Store:    ledger.Store{Dir: ledger.DefaultDir}, Log: log, Driver: driver.Builtin{Driver: plugins}, Plugins: plugins,
 		History: &history.Recorder{Dir: history.DefaultDir, Log: log}, Docker: docker.DefaultSocket,
 		options: options, held: map[model.Key]bool{},
 	}
@@ -133,12 +133,20 @@ func (h *Host) Cleanup(ctx context.Context) (context.Context, context.CancelFunc
 	return context.WithTimeout(context.WithoutCancel(ctx), h.options.CleanupTime())
 }
 
-// Tolerate logs an error that must not fail the call.
+// Tolerate logs an error that must not fail the call. A call may meet one fault in several
+// transactions, and logs it once. It is safe for concurrent use.
 func (h *Host) Tolerate(what string, err error) {
-	if err != nil {
-		h.Log.Warn(what, "error", cnierr.Message(err))
+	if err == nil {
+		return
+	}
+	message := cnierr.Message(err)
+	if _, repeated := h.warned.LoadOrStore(what+message, true); !repeated {
+		h.Log.Warn(what, "error", message)
 	}
 }
+
+// NFT returns the handle's connection to nftables, for a feature that reads its own tables.
+func (h *Host) NFT() *nft.Conn { return &h.nft }
 
 // started is as near to the start of the process as a package can get.
 var started = time.Now()

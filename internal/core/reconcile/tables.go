@@ -2,71 +2,61 @@ package reconcile
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"slices"
 
-	"nomad-bridge-cni/internal/feature/cluster/clustertable"
-	"nomad-bridge-cni/internal/feature/policy/tables"
-	"nomad-bridge-cni/internal/host/firewall/nftables"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
-// PolicyReport is what the comparisons of the policy tables have found.
-type PolicyReport struct {
-	tables.Findings
-	Orphans tables.Orphans
+// Tables are nftables tables that belong together, and that are written in one transaction.
+type Tables struct {
+	// Prefix starts the name of each. A table in the kernel that has it, and that is not wanted, is
+	// deleted. With neither a prefix nor a table, the kernel is not read.
+	Prefix string
+	Want   []nft.Table
+	// Failure says who depends on the tables. Its Err is filled in if they cannot be written.
+	Failure model.Failure
+	// Revert fails the transaction in that case, and has the feature's files put back as they were.
+	Revert bool
+	// Explain words the differences, and returns the work that follows from mending them. It serves
+	// the full comparison and the fast path alike. If it is nil, they get the engine's wording.
+	Explain func(h *Host, differences []nft.Difference) model.Report
 }
 
-// merge replaces the report by a later one, but keeps what it says about connections.
-func (r *PolicyReport) merge(later PolicyReport) {
-	later.Left = slices.Concat(r.Left, later.Left)
-	later.Outdated = r.Outdated || later.Outdated
-	*r = later
-}
-
-// tables compares the tables whose names start with prefix, and mends them if s does.
-func (s syncers) tables(ctx context.Context, conn *nft.Conn, prefix string, want []nft.Table) ([]nft.Difference, error) {
-	differences, err := conn.Compare(ctx, prefix, want)
-	if err == nil && s.mends {
-		_, err = conn.Write(ctx, differences...)
+func (t Tables) explain(h *Host, differences []nft.Difference) model.Report {
+	if t.Explain == nil {
+		return model.Report{Drift: nft.Describe(differences)}
 	}
-	return differences, err
+	return t.Explain(h, differences)
 }
 
-func (s syncers) policy(ctx context.Context, conn *nft.Conn, want model.Rules) (PolicyReport, error) {
-	orphans, err := tables.ObserveOrphans(ctx, conn, want.Policies, slices.Concat(want.Recorded, want.Members))
+// tableSyncer is the model.Syncer of any Tables.
+type tableSyncer struct {
+	host   *Host
+	tables Tables
+}
+
+func (s tableSyncer) Diff(ctx context.Context) model.Report {
+	report, _ := s.compare(ctx)
+	return report
+}
+
+func (s tableSyncer) Apply(ctx context.Context) model.Report {
+	report, differences := s.compare(ctx)
+	if _, err := s.host.nft.Write(ctx, differences...); err != nil {
+		report.Later = nil // nothing has changed, so nothing follows
+		report.Fail(s.tables.Failure, err)
+	}
+	return report
+}
+
+func (s tableSyncer) compare(ctx context.Context) (report model.Report, differences []nft.Difference) {
+	if s.tables.Prefix == "" && len(s.tables.Want) == 0 {
+		return report, nil
+	}
+	differences, err := s.host.nft.Compare(ctx, s.tables.Prefix, s.tables.Want)
 	if err != nil {
-		return PolicyReport{}, err
+		report.Fail(s.tables.Failure, err)
+		return report, nil
 	}
-	differences, err := s.tables(ctx, conn, tables.TablePrefix, tables.Of(want.Policies, orphans))
-	findings := tables.Explain(want.Policies, orphans, differences)
-	findings.Outdated = findings.Outdated || len(findings.Demoted) > 0
-	return PolicyReport{findings, orphans}, err
+	return s.tables.explain(s.host, differences), differences
 }
-
-func (s syncers) cluster(ctx context.Context, conn *nft.Conn, want []model.Mesh) ([]model.Drift, error) {
-	differences, err := s.tables(ctx, conn, clustertable.TablePrefix, clustertable.Of(want))
-	if nft.Absent(err) {
-		err = fmt.Errorf("cluster networks need nftables: %w", err)
-	}
-	return nft.Describe(differences), err
-}
-
-func (s syncers) transit(ctx context.Context, conn *nft.Conn, want model.Rules) ([]model.Drift, error) {
-	differences, err := s.tables(ctx, conn, nftables.TransitTableName, nftables.TransitTables(want))
-	return nft.Describe(differences), err
-}
-
-// updateElements changes tables that are known to be as before, without reading them.
-func (t *tx) updateElements(ctx context.Context, before, after []nft.Table) (_ []nft.Difference, commits uint32, err error) {
-	differences, onlyElements := nft.Between(before, after)
-	if !onlyElements {
-		return nil, 0, errors.New("more than the tables' elements change")
-	}
-	commits, err = t.nft.Write(ctx, differences...)
-	return differences, commits, err
-}
-
-func policyTables(domains []model.Domain) []nft.Table { return tables.Of(domains, tables.Orphans{}) }

@@ -53,29 +53,22 @@ func (h *Host) Busy() bool {
 		ledger.Held(h.Store.HostLock())
 }
 
-// Unchanged reports whether the shared links, the sysctls and every feature's links and routes
-// are as the last transaction left them, and whether those attachments are alive, with their
-// veths and routes in place. It is false if there is nothing to go by.
+// Unchanged reports whether the shared links and the sysctls are as the last transaction left them,
+// and whether those attachments are alive, with their veths and routes in place. It is false if there
+// is nothing to go by.
 func (h *Host) Unchanged(keys ...model.Key) bool {
 	digest := h.Store.Digest()
 	if digest == nil {
 		return false
 	}
-	digest.Links.Idle = len(digest.Sample("")) == 0
-	if len(hostnet.Diff(digest.Links).Drift) > 0 || !maps.Equal(digest.Indexes, linkIndexes(digest.Links)) {
+	digest.Links.Idle = len(digest.Sample(nil, nil)) == 0
+	if !linksHold(digest) {
 		return false
 	}
-	return h.attachmentsUnchanged(digest, keys) && h.overlayUnchanged(digest)
-}
-
-func (h *Host) attachmentsUnchanged(digest *ledger.Digest, keys []model.Key) bool {
 	if len(keys) == 0 {
 		return true
 	}
-	if len(hostnet.Diff(model.Links{Bridges: digest.Links.Bridges, SubnetRoutes: true}).Drift) > 0 {
-		return false
-	}
-	s, _ := h.readShared() // what cannot be read asks for nothing
+	var running []*model.Attachment
 	for _, key := range keys {
 		rec, _ := h.Store.Get(ledger.Ready, key)
 		if rec == nil || !digest.Attached(key) {
@@ -84,10 +77,24 @@ func (h *Host) attachmentsUnchanged(digest *ledger.Digest, keys []model.Key) boo
 		if liveness.Of(rec) == liveness.Gone {
 			return false
 		}
-		s.Attachments = append(s.Attachments, rec)
+		running = append(running, rec)
 	}
-	own := desired.Of(s).Links
-	return len(hostnet.Diff(model.Links{Veths: own.Veths, Routes: own.Routes}).Drift) == 0
+	want := desired.OwnLinks(running...)
+	want.Bridges = digest.Links.Bridges
+	return len((&hostnet.Syncer{Want: want, SubnetRoutes: true}).Diff(context.Background()).Drift) == 0
+}
+
+// FeaturesUnchanged is Unchanged for the links and routes of the features, which may be thousands.
+func (h *Host) FeaturesUnchanged(ctx context.Context) bool {
+	s, _ := h.readShared(Local, nil) // what cannot be read asks for nothing
+	look := &transaction{Host: h, looksOnly: true}
+	for _, feature := range h.Features {
+		wants := feature.Desired(s, desired.Facts{})
+		if len(look.sync(ctx, wants.Close).Drift) > 0 || len(look.sync(ctx, wants.Open).Drift) > 0 {
+			return false
+		}
+	}
+	return true
 }
 
 // SharedLinks returns the indexes of the links that belong to no single attachment, as the

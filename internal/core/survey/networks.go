@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
@@ -26,7 +25,7 @@ type Network struct {
 
 func (x *Survey) findNetworks(ctx context.Context) {
 	if cfg := x.findBuiltIn(); cfg != nil {
-		x.BuiltIn = new(facts.Plan(ctx, x.Host.Store, cfg, config.Call{}).Network)
+		x.BuiltIn = new(x.Host.Plan(ctx, cfg, config.Call{}).Network)
 	}
 	for _, file := range x.Files {
 		if !file.InForce() {
@@ -37,7 +36,7 @@ func (x *Survey) findNetworks(ctx context.Context) {
 			n.Config, _ = file.Wrapped() // The check of the conflists reports a fault.
 		}
 		if n.Config != nil {
-			n.Plan = facts.Plan(ctx, x.Host.Store, n.Config, config.Call{})
+			n.Plan = x.Host.Plan(ctx, n.Config, config.Call{})
 			x.Networks = append(x.Networks, n)
 		}
 	}

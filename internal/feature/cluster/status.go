@@ -10,8 +10,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/files"
-	"nomad-bridge-cni/internal/model"
 )
 
 // StatusDir has a file for each network that an agent has followed since boot. They are for
@@ -120,11 +120,11 @@ type Listing struct {
 
 // ListedNode is a row of a Listing.
 type ListedNode struct {
-	model.Node
+	topology.Node
 	Self bool `json:"self"`
 	// Paths has the path to each of the node's subnets. It is empty for this node, and
 	// while this node has not joined.
-	Paths map[netip.Prefix]model.Path `json:"paths"`
+	Paths map[netip.Prefix]topology.Path `json:"paths"`
 	// Agent is empty without --ask.
 	Agent Answer `json:"agent,omitempty"`
 }

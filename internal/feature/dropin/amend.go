@@ -10,7 +10,6 @@ import (
 	"nomad-bridge-cni/internal/core/attach"
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/host/flows"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/sandbox"
@@ -26,7 +25,7 @@ import (
 func (s Step) afterBridge(ctx context.Context, h *reconcile.Host) error {
 	adding := s.Call.Command == config.Add
 	if adding && !s.Input.Has("prevResult") {
-		return ErrNotOurs // the real plugin has the words for that
+		return attach.ErrNotOurs // the real plugin has the words for that
 	}
 	if !h.Store.Recorded(s.key()) {
 		return s.unrecorded(ctx, h)
@@ -42,12 +41,12 @@ func (s Step) afterBridge(ctx context.Context, h *reconcile.Host) error {
 	switch rec, _ := h.Store.Get(ledger.Ready, s.key()); {
 	case rec == nil && !adding:
 	case rec == nil || rec.Note == nil:
-		return ErrNotOurs // as after our own entry in a conflist
+		return attach.ErrNotOurs // as after our own entry in a conflist
 	case rec.Network.Name != s.Input.Name():
 		return s.unrecorded(ctx, h) // another network has this interface name
 	case adding:
 		if err := s.add(ctx, h, rec); err != nil {
-			return detach.RollBack(ctx, h, rec, s.Call.Netns, blameSettings(err))
+			return detach.RollBack(ctx, h, rec, s.Call.Netns, blameSettings(h, err))
 		}
 	case s.Call.Command == config.Del:
 		// Some later call finishes the DEL even if the runtime stops short of the
@@ -67,12 +66,12 @@ func (s Step) afterBridge(ctx context.Context, h *reconcile.Host) error {
 func (s Step) unrecorded(ctx context.Context, h *reconcile.Host) error {
 	n := h.Store.Network(s.Input.Name())
 	if n == nil {
-		return ErrNotOurs
+		return attach.ErrNotOurs
 	}
 	remembered := entriesIn(n.Note)
 	others := remembered.without(s.Input.Type())
 	if len(others) == len(remembered) {
-		return ErrNotOurs
+		return attach.ErrNotOurs
 	}
 	if s.Call.Command != config.Add {
 		return nil
@@ -80,21 +79,21 @@ func (s Step) unrecorded(ctx context.Context, h *reconcile.Host) error {
 	// The conflist no longer leads through our bridge step, so the real plugin must
 	// get the DELs as well.
 	n.Note = config.Marshal(others)
-	_, err := h.Update(ctx, reconcile.Edit{Network: n})
+	_, err := h.Update(ctx, reconcile.PutNetwork{Network: *n})
 	h.Tolerate("cannot forget the entry", err)
-	return ErrNotOurs
+	return attach.ErrNotOurs
 }
 
 // plan returns the plan for rec with this step's entry. known says that the record
 // has that entry and its ports already.
 func (s Step) plan(ctx context.Context, h *reconcile.Host, rec *model.Attachment) (p *plan.Plan, known bool, err error) {
-	cfg, err := entriesIn(rec.Note).with(s.Input).assemble(s.keys(h), s.Input)
+	cfg, err := entriesIn(rec.Note).with(s.Input).assemble(h.Features.Schema(), s.keys(h), s.Input)
 	if err != nil {
 		return nil, false, err
 	}
 	cfg.Backend = rec.Network.Backend // the bridge step has decided
 	runOnly(cfg, s.Input.Type())
-	p = facts.Plan(ctx, h.Store, cfg, s.Call)
+	p = h.Plan(ctx, cfg, s.Call)
 	if s.Input.Type() != config.TypePortmap || (s.Call.Command == config.Check && len(p.Request.Mappings) == 0) {
 		p.Request.Mappings = rec.Ports.Mappings
 	}
@@ -126,7 +125,7 @@ func (s Step) check(ctx context.Context, h *reconcile.Host, rec *model.Attachmen
 	if _, err := s.describe(p, rec, netns); err != nil {
 		return err
 	}
-	_, err = h.Update(ctx, reconcile.Edit{Network: &p.Network, Put: rec})
+	_, err = h.Update(ctx, reconcile.PutRecord{Record: rec}, reconcile.PutNetwork{Network: p.Network})
 	return err
 }
 
@@ -162,7 +161,7 @@ func (s Step) add(ctx context.Context, h *reconcile.Host, rec *model.Attachment)
 		return err
 	}
 	if len(steps) > 0 || p.Stored == nil || p.Stored.Revision() != p.Network.Revision() {
-		if err = attach.Prepare(ctx, h, p, rec); err == nil {
+		if _, err = attach.Prepare(ctx, h, p, rec); err == nil {
 			_, err = h.Plugins.Runner(rec, s.Call.Netns).Add(ctx, steps, res)
 		}
 	}

@@ -37,7 +37,7 @@ func (list entries) without(pluginType string) entries {
 
 // assemble returns the network that the entries amount to, as if they stood under
 // "delegates" and input were the call for our own entry.
-func (list entries) assemble(settings, input config.Object) (*config.Network, error) {
+func (list entries) assemble(schema config.Schema, settings, input config.Object) (*config.Network, error) {
 	o := config.Object{}
 	if maps.Copy(o, settings); input.Name() != nomadNetwork {
 		o.Delete("cluster") // its ranges can serve one network only
@@ -58,7 +58,7 @@ func (list entries) assemble(settings, input config.Object) (*config.Network, er
 	}
 	config.Set(o, "runtimeConfig", runtime)
 	config.Set(o, "delegates", list)
-	n, err := config.FromObject(o)
+	n, err := schema.FromObject(o)
 	if n == nil {
 		return nil, err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/core/attach"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/pkg/lock"
@@ -22,7 +23,7 @@ import (
 // no free space.
 
 // enter waits until no hand-over is under way, and keeps one from starting. If one has
-// removed the link through which we were called, the error is ErrNotOurs.
+// removed the link through which we were called, the error is attach.ErrNotOurs.
 func (s Step) enter(ctx context.Context, h *reconcile.Host) (leave func(), err error) {
 	if leave, err = lockGate(ctx, h, unix.LOCK_SH); errors.Is(err, lock.ErrHeld) {
 		return nil, err
@@ -31,7 +32,7 @@ func (s Step) enter(ctx context.Context, h *reconcile.Host) (leave func(), err e
 	}
 	if _, err := os.Lstat(s.Path); errors.Is(err, fs.ErrNotExist) && strings.Contains(s.Path, "/") {
 		leave()
-		return nil, ErrNotOurs
+		return nil, attach.ErrNotOurs
 	}
 	return leave, nil
 }

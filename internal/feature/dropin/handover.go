@@ -76,14 +76,14 @@ func handOver(ctx context.Context, h *reconcile.Host, contents reconcile.Content
 			// A stock plugin's rollback may have taken rules that are ours as well.
 			ctx, cancel := h.Cleanup(ctx)
 			defer cancel()
-			_, mendErr := h.Update(ctx, reconcile.Edit{})
+			_, mendErr := h.Update(ctx)
 			return nil, errors.Join(fmt.Errorf("%s: %w", rec, err), mendErr)
 		}
 		if running {
 			handed = append(handed, rec.ContainerID)
 		}
 	}
-	_, err = h.Update(ctx, reconcile.Edit{Disown: func(n model.Network) bool { return n.Note != nil }})
+	_, err = h.Update(ctx, reconcile.Disown{Selects: func(n model.Network) bool { return n.Note != nil }})
 	return handed, err
 }
 

@@ -7,6 +7,9 @@ import (
 	"slices"
 	"testing"
 
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/policy"
+
 	"nomad-bridge-cni/internal/model/config"
 )
 
@@ -22,16 +25,17 @@ func TestEverySettingIsRefusedOrReachesTheNetwork(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	plain, _ := entries{}.with(input).assemble(nil, input)
-	for _, key := range append(config.OwnKeys(), "dns", "args", "runtimeConfig", "ipMasq", "disableCheck") {
-		settings := ParseSettings(fmt.Appendf(nil, `{%q: %s}`, key, cmp.Or(samples[key], "{}")))
-		if !slices.Contains(settingKeys, key) {
+	schema := config.Schema{policy.Feature{}, cluster.Feature{}}
+	plain, _ := entries{}.with(input).assemble(schema, nil, input)
+	for _, key := range append(schema.OwnKeys(), "dns", "args", "runtimeConfig", "ipMasq", "disableCheck") {
+		settings := ParseSettings(schema, fmt.Appendf(nil, `{%q: %s}`, key, cmp.Or(samples[key], "{}")))
+		if !slices.Contains(settingKeys(schema), key) {
 			if settings.Err == nil {
 				t.Errorf("%s is accepted, though the runtime's conflist decides it", key)
 			}
 			continue
 		}
-		n, err := entries{}.with(input).assemble(settings.Keys, input)
+		n, err := entries{}.with(input).assemble(schema, settings.Keys, input)
 		if settings.Err != nil || err != nil || reflect.DeepEqual(n, plain) || len(n.Warnings) > 0 {
 			t.Errorf("%s with the sample %q has no effect: %v, %v", key, samples[key], settings.Err, err)
 		}

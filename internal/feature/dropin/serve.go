@@ -26,9 +26,6 @@ import (
 // built-in conflist.
 var Steps = []string{config.TypeLoopback, config.TypeBridge, config.TypeFirewall, config.TypePortmap}
 
-// ErrNotOurs means that a call belongs to the real plugin.
-var ErrNotOurs = errors.New("not a network that the drop-in serves")
-
 // Step is one call to this binary under a stock plugin's name.
 type Step struct {
 	// Path is the link through which the runtime has called.
@@ -140,9 +137,9 @@ func (s Step) bridge(ctx context.Context, h *reconcile.Host) error {
 	if stored := h.Store.Network(s.Input.Name()); stored != nil {
 		list = entriesIn(stored.Note)
 	}
-	cfg, err := list.with(s.Input).assemble(s.keys(h), s.Input)
+	cfg, err := list.with(s.Input).assemble(h.Features.Schema(), s.keys(h), s.Input)
 	if (err != nil || !cfg.Delegates[0].Link.Gateway) && !h.Store.Recorded(s.key()) {
-		return ErrNotOurs
+		return attach.ErrNotOurs
 	}
 	switch command := s.Call.Command; {
 	case command == config.Del:
@@ -160,12 +157,12 @@ func (s Step) bridge(ctx context.Context, h *reconcile.Host) error {
 	}
 	runOnly(cfg, config.TypeBridge)
 	cfg.PrevResult = nil // stock bridge starts afresh, and later steps count on that
-	return blameSettings(attach.Add(ctx, h, cfg, s.Call, s.Deliver))
+	return blameSettings(h, attach.Add(ctx, h, cfg, s.Call, s.Deliver))
 }
 
 // blameSettings names the settings file in a fault that lies in one of its keys.
-func blameSettings(err error) error {
-	if fault, ok := errors.AsType[*config.Error](err); ok && slices.Contains(settingKeys, fault.Field) && fault.Field != "backend" {
+func blameSettings(h *reconcile.Host, err error) error {
+	if fault, ok := errors.AsType[*config.Error](err); ok && slices.Contains(settingKeys(h.Features.Schema()), fault.Field) && fault.Field != "backend" {
 		return cnierr.Config.Errorf("%s: %w", SettingsFile, err)
 	}
 	return err

@@ -12,12 +12,12 @@ func TestParseSettings(t *testing.T) {
 	for _, text := range []string{"", " \n", `{"comment": "ours"}`, `{"backend": "nftables", "portConflict": "refuse",
 		"ingress": "published", "allowFrom": ["10.0.0.0/8"], "mtuFrom": "tun0", "lockTimeout": "1s", "timeout": "2s",
 		"logFile": "/var/log/cni", "logLevel": "info"}`} {
-		if s := dropin.ParseSettings([]byte(text)); s.Err != nil || s.Keys == nil {
+		if s := dropin.ParseSettings(nil, []byte(text)); s.Err != nil || s.Keys == nil {
 			t.Errorf("%q: got %+v", text, s)
 		}
 	}
 	for _, text := range []string{`{"timeout": "5s"}`, `{"timeout": "5s", "backend": "none"}`} {
-		if s := dropin.ParseSettings([]byte(text)); s.Timeout != 5*time.Second {
+		if s := dropin.ParseSettings(nil, []byte(text)); s.Timeout != 5*time.Second {
 			t.Errorf("%q: got a timeout of %s", text, s.Timeout)
 		}
 	}
@@ -29,7 +29,7 @@ func TestParseSettings(t *testing.T) {
 		`{"name": "x"}`:      "name: cannot be set here",
 		`{"mtu_from": "x"}`:  `did you mean "mtuFrom"`,
 	} {
-		err := dropin.ParseSettings([]byte(text)).Err
+		err := dropin.ParseSettings(nil, []byte(text)).Err
 		if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), dropin.SettingsFile) || strings.Contains(err.Error(), "conflist") {
 			t.Errorf("%q: got %v, want %q", text, err, want)
 		}

@@ -11,33 +11,19 @@ import (
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/plan"
 )
 
-// Plan returns the plan for a call on this host.
-func Plan(ctx context.Context, store ledger.Store, cfg *config.Network, call config.Call) *plan.Plan {
-	if call.IfName == "" {
-		call.IfName = "eth0" // a plan needs one, even where nothing is attached
-	}
-	p := plan.New(cfg, call, For(ctx, store, cfg.Name))
-	if p.Fault == nil {
-		p.Fault = checkSubnets(p)
-	}
-	return p
-}
-
 // For returns the facts for a network's plan.
 func For(ctx context.Context, store ledger.Store, network string) plan.Facts {
-	return host{rtnl.Host, ctx, store, network, store.Network(network)}
+	return host{rtnl.Host, ctx, store, store.Network(network)}
 }
 
 type host struct {
 	rtnl.Namespace
-	ctx     context.Context
-	store   ledger.Store
-	network string
-	stored  *model.Network
+	ctx    context.Context
+	store  ledger.Store
+	stored *model.Network
 }
 
 func (h host) Stored() *model.Network              { return h.stored }
@@ -47,8 +33,6 @@ func (host) VLANs(index int) ([]model.VLAN, error) { return rtnl.VLANs(index) }
 func (host) IsLocal(addr netip.Addr) bool          { return hostnet.IsLocal(addr) }
 func (host) StrictReversePath(link string) bool    { return sysctl.StrictReversePath(link) }
 func (host) StableMAC(link string) string          { return hostnet.StableMAC(link) }
-
-func (h host) Membership() (*model.Membership, error) { return h.store.Membership(h.network) }
 
 // HasIPTables runs the command only for a network that has not used it yet.
 func (h host) HasIPTables() bool {

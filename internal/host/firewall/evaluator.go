@@ -82,10 +82,10 @@ type Evaluator struct {
 }
 
 // NewEvaluator returns the evaluator of a host whose rules match want.
-func NewEvaluator(want model.Rules) *Evaluator {
+func NewEvaluator(want Target) *Evaluator {
 	return &Evaluator{
 		subnets:  want.Subnets,
-		rules:    [][]Rule{Rules(want, model.NFTables), Rules(want, model.IPTables)},
+		rules:    [][]Rule{want.RulesOf(model.NFTables), want.RulesOf(model.IPTables)},
 		forwards: Resolve(want.PortSets),
 	}
 }

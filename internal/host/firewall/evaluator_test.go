@@ -12,7 +12,7 @@ import (
 
 // withWeb adds a container at 10.1.0.2 whose port 80 is mapped to 8080 on every address,
 // and to 8081 on 127.0.0.1.
-func withWeb(want model.Rules) model.Rules {
+func withWeb(want firewall.Target) firewall.Target {
 	want.PortSets = []model.PortSet{{Targets: prefixes("10.1.0.2/24"), Mappings: []portmap.Mapping{
 		{Protocol: portmap.TCP, HostPort: 8080, ContainerPort: 80},
 		{Protocol: portmap.TCP, HostIP: netip.MustParseAddr("127.0.0.1"), HostPort: 8081, ContainerPort: 80},
@@ -36,7 +36,7 @@ func TestWhichRuleDropsAConnection(t *testing.T) {
 	guarded := of(bridge())
 	guarded.Guards = []model.Guard{{Backend: model.IPTables, Link: "br0"}}
 	for name, c := range map[string]struct {
-		want          model.Rules
+		want          firewall.Target
 		client, asked string
 		purpose       string
 	}{

@@ -15,16 +15,18 @@ const namedGuard = "stays off "
 func guardRules(link model.LinkPattern) []Rule {
 	rule := Rule{Stage: Arrival, Subnet: model.Loopback, Purpose: namedGuard + string(link), In: is(string(link)), Action: Drop}
 	if link == model.EveryLink {
-		rule.Purpose, rule.In = "stays on this host", not("lo")
+		rule.Purpose = "stays on this host"
+		rule.In = not("lo")
 	}
 	to, from := rule, rule
-	to.Dst, from.Src = is(model.Loopback), is(model.Loopback)
+	to.Dst = is(model.Loopback)
+	from.Src = is(model.Loopback)
 	return []Rule{to, from}
 }
 
 // KeepOrphanRule is KeepOrphan for the rule with this comment. A guard that has to stay
 // is listed in OrphanGuards.
-func (r *Report) KeepOrphanRule(want model.Rules, backend model.Backend, comment string) bool {
+func (r *Findings) KeepOrphanRule(want Target, backend model.Backend, comment string) bool {
 	if subnet := SubnetOf(comment); subnet != model.Loopback {
 		return r.KeepOrphan(want, subnet)
 	}
@@ -33,9 +35,9 @@ func (r *Report) KeepOrphanRule(want model.Rules, backend model.Backend, comment
 		name, _, _ := strings.Cut(rest, " ")
 		link = model.LinkPattern(name)
 	}
-	if slices.Contains(want.Guards, model.Guard{Backend: backend, Link: link}) || slices.Contains(want.Unguarded, link) {
+	if slices.Contains(want.Guards, model.Guard{Backend: backend, Link: link}) || slices.Contains(want.RetiredGuards, link) {
 		return false
 	}
-	r.OrphanGuards = Union(r.OrphanGuards, []model.LinkPattern{link})
+	r.OrphanGuards = model.Union(r.OrphanGuards, link)
 	return true
 }

@@ -8,6 +8,11 @@ import (
 
 // Rules returns the rules that backend holds, in order within each stage.
 func Rules(want model.Rules, backend model.Backend) []Rule {
+	return Target{Rules: want}.RulesOf(backend)
+}
+
+// RulesOf is Rules, with those that seal a family as well.
+func (want Target) RulesOf(backend model.Backend) []Rule {
 	var all sections
 	for _, guard := range want.Guards {
 		if guard.Backend == backend {
@@ -43,7 +48,7 @@ type sections struct {
 }
 
 // add adds a subnet's rules of the stages Guard and SourceNAT.
-func (all *sections) add(want model.Rules, s subnet) {
+func (all *sections) add(want Target, s subnet) {
 	outbound := &all.first
 	if len(s.NoMasquerade) > 0 {
 		outbound = &all.noMasquerade
@@ -61,7 +66,7 @@ func (all *sections) add(want model.Rules, s subnet) {
 	all.first = append(all.first, s.in(SourceNAT, s.mappedRules())...)
 	*outbound = append(*outbound, s.in(SourceNAT, s.outboundRules())...)
 	all.allowFrom = append(all.allowFrom, s.in(Guard, s.allowFromRules())...)
-	all.ingress = append(all.ingress, s.in(Guard, s.ingressRules(joinedWith(want, s)))...)
+	all.ingress = append(all.ingress, s.in(Guard, s.ingressRules(joinedWith(want.Rules, s)))...)
 }
 
 // withoutRepeats keeps the first copy of each rule.

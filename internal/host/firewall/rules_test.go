@@ -61,9 +61,11 @@ func part(s *model.Subnet) {
 	s.Outbound = false
 }
 
-func of(subnets ...model.Subnet) model.Rules { return model.Rules{Subnets: subnets} }
+func of(subnets ...model.Subnet) firewall.Target {
+	return firewall.Target{Rules: model.Rules{Subnets: subnets}}
+}
 
-func joined(want model.Rules) model.Rules {
+func joined(want firewall.Target) firewall.Target {
 	want.Joined = [][]netip.Prefix{prefixes("10.1.0.0/24", "10.2.0.0/24", "fd00:2::/64")}
 	return want
 }
@@ -109,7 +111,7 @@ func words(r firewall.Rule) string {
 
 // ruleCases maps a name to a desired state, and to the rules that it should have, one on a line.
 type ruleCases map[string]struct {
-	want  model.Rules
+	want  firewall.Target
 	rules string
 }
 
@@ -118,7 +120,7 @@ func (cases ruleCases) check(t *testing.T, backend model.Backend, stage firewall
 	t.Helper()
 	for name, c := range cases {
 		var got, want []string
-		for _, r := range firewall.Rules(c.want, backend) {
+		for _, r := range c.want.RulesOf(backend) {
 			if r.Stage == stage && !slices.Contains(ignored, r.Purpose) {
 				got = append(got, words(r))
 			}
@@ -281,8 +283,8 @@ var resolver = model.Exemption{
 }
 
 func TestRulesBeforeTranslation(t *testing.T) {
-	guard := func(link model.LinkPattern) model.Rules {
-		return model.Rules{Guards: []model.Guard{{Backend: model.NFTables, Link: link}, {Backend: model.IPTables, Link: "br9"}}}
+	guard := func(link model.LinkPattern) firewall.Target {
+		return firewall.Target{Rules: model.Rules{Guards: []model.Guard{{Backend: model.NFTables, Link: link}, {Backend: model.IPTables, Link: "br9"}}}}
 	}
 	ruleCases{
 		"one link": {guard("br0"), `
@@ -293,7 +295,7 @@ func TestRulesBeforeTranslation(t *testing.T) {
 			drop from 127.0.0.0/8 in !lo: stays on this host`},
 	}.check(t, model.NFTables, firewall.Arrival)
 	ruleCases{
-		"a listener": {model.Rules{Exemptions: []model.Exemption{resolver}}, `
+		"a listener": {firewall.Target{Rules: model.Rules{Exemptions: []model.Exemption{resolver}}}, `
 			return to 127.0.0.53/32 port 53/udp: leaves this address to the host`},
 	}.check(t, model.NFTables, firewall.Exempt)
 }
@@ -303,9 +305,9 @@ func TestRulesBeforeTranslation(t *testing.T) {
 func TestEveryRuleOfASubnetIsReplacedWithIt(t *testing.T) {
 	want := joined(of(bridge(spanned, office), bridge(spanned, private, part), bridge(second, private)))
 	for _, backend := range []model.Backend{model.IPTables, model.NFTables} {
-		for _, r := range firewall.Rules(want, backend) {
+		for _, r := range want.RulesOf(backend) {
 			r.Purpose = "an earlier release's words"
-			if new(firewall.Report).KeepOrphanRule(want, backend, r.Comment()) {
+			if new(firewall.Findings).KeepOrphanRule(want, backend, r.Comment()) {
 				t.Errorf("%s would stay", words(r))
 			}
 		}

@@ -10,21 +10,27 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// Syncer makes one of the kernel's rulesets match a model.Rules.
-type Syncer interface {
+// Backend makes one of the kernel's rulesets match a Target.
+type Backend interface {
 	// Diff reports what Apply would change, and changes nothing.
-	Diff(ctx context.Context, want model.Rules) (Report, error)
+	Diff(ctx context.Context, want Target) (Findings, error)
 	// Apply reports what it found and changed.
-	Apply(ctx context.Context, want model.Rules) (Report, error)
-	// Update changes only these port sets, without reading the kernel, and returns
-	// how many nftables transactions that took. It ignores the other backend's.
-	// The caller must know that the rules are in sync, and that no other port set
-	// has the same ports or owner.
-	Update(ctx context.Context, before, after []model.PortSet) (commits uint32, err error)
+	Apply(ctx context.Context, want Target) (Findings, error)
 }
 
-// Report is what a Syncer found.
-type Report struct {
+// Target is what a backend is to hold in one pass: the desired rules, and what the passes before it
+// have shown.
+type Target struct {
+	model.Rules
+	// Sealed are the families in which the operator's own rules are lost and cannot be put back.
+	// Nothing is forwarded for containers there.
+	Sealed []model.Family
+	// RetiredGuards are links whose guards may go. Any other guard that nobody asks for stays.
+	RetiredGuards []model.LinkPattern
+}
+
+// Findings is what a Backend has found.
+type Findings struct {
 	Drift []model.Drift
 	// Rewired lists container addresses whose port mappings changed.
 	Rewired []netip.Addr
@@ -32,10 +38,10 @@ type Report struct {
 	// untranslated and stock plugins may have lost rules too.
 	Flushed bool
 	// Orphans are prefixes that nothing asks for, but whose rules stay because they
-	// may serve a container whose record is lost. model.Rules.Vacant releases them.
+	// may serve a container whose record is lost.
 	Orphans []netip.Prefix
 	// OrphanGuards are links that nothing asks to guard, but whose guards stay because
-	// route_localnet may be on. model.Rules.Unguarded releases them.
+	// route_localnet may be on. Target.RetiredGuards releases them.
 	OrphanGuards []model.LinkPattern
 	// Stock are containers that have stock rules but no port set.
 	Stock []StockContainer
@@ -60,51 +66,57 @@ type StockContainer struct {
 }
 
 // Note adds a difference.
-func (r *Report) Note(kind model.DriftKind, what string) {
+func (r *Findings) Note(kind model.DriftKind, what string) {
 	r.Drift = append(r.Drift, model.Drift{Kind: kind, What: what})
 }
 
 // Merge adds whatever o has and r lacks.
-func (r *Report) Merge(o Report) {
-	r.Drift = Union(r.Drift, o.Drift)
-	r.Rewired = Union(r.Rewired, o.Rewired)
-	r.Orphans = Union(r.Orphans, o.Orphans)
-	r.OrphanGuards = Union(r.OrphanGuards, o.OrphanGuards)
+func (r *Findings) Merge(o Findings) {
+	r.addChanges(o)
+	r.Orphans = model.Union(r.Orphans, o.Orphans...)
+	r.OrphanGuards = model.Union(r.OrphanGuards, o.OrphanGuards...)
 	r.OrphanPorts = append(r.OrphanPorts, o.OrphanPorts...)
 	r.Fault = cmp.Or(r.Fault, o.Fault)
-	r.Lost = Union(r.Lost, o.Lost)
-	r.Flushed, r.Unread = r.Flushed || o.Flushed, r.Unread || o.Unread
+	r.Unread = r.Unread || o.Unread
 	for _, stock := range o.Stock {
 		i := slices.IndexFunc(r.Stock, func(s StockContainer) bool { return s.Owner == stock.Owner })
 		if i < 0 {
-			i, r.Stock = len(r.Stock), append(r.Stock, StockContainer{Owner: stock.Owner})
+			i = len(r.Stock)
+			r.Stock = append(r.Stock, StockContainer{Owner: stock.Owner})
 		}
-		r.Stock[i].Addrs = Union(r.Stock[i].Addrs, stock.Addrs)
-		r.Stock[i].Mappings = Union(r.Stock[i].Mappings, stock.Mappings)
+		r.Stock[i].Addrs = model.Union(r.Stock[i].Addrs, stock.Addrs...)
+		r.Stock[i].Mappings = model.Union(r.Stock[i].Mappings, stock.Mappings...)
 	}
 }
 
-// Union joins two lists, and keeps the first copy of each element.
-func Union[T comparable](list, more []T) []T {
-	seen := map[T]bool{}
-	return slices.DeleteFunc(slices.Concat(list, more), func(v T) bool {
-		repeated := seen[v]
-		seen[v] = true
-		return repeated
-	})
+// Update takes in a later look at the same rules. Only that one tells what is there now, but what
+// the earlier ones have found wrong is kept.
+func (r *Findings) Update(later Findings) {
+	earlier := *r
+	*r = Findings{}
+	r.addChanges(earlier)
+	r.Merge(later)
 }
 
-// KeepOrphan reports whether a rule or map element for prefix
-// has to stay although want does not ask for it. If so, it lists it in Orphans.
-func (r *Report) KeepOrphan(want model.Rules, prefix netip.Prefix) bool {
+func (r *Findings) addChanges(o Findings) {
+	r.Drift = model.Union(r.Drift, o.Drift...)
+	r.Rewired = model.Union(r.Rewired, o.Rewired...)
+	r.Lost = model.Union(r.Lost, o.Lost...)
+	r.Flushed = r.Flushed || o.Flushed
+}
+
+// KeepOrphan reports whether a rule or map element for prefix has to stay although want does not ask
+// for it, because a container without a record may rely on it. If so, it lists it in Orphans.
+func (r *Findings) KeepOrphan(want Target, prefix netip.Prefix) bool {
 	named := slices.ContainsFunc(want.Subnets, func(s model.Subnet) bool { return s.Prefix == prefix })
-	released := slices.Contains(want.Vacant, prefix) || (prefix.IsSingleIP() && slices.Contains(want.Recorded, prefix.Addr()))
-	if !prefix.IsValid() || named || released {
+	recorded := prefix.IsSingleIP() && slices.Contains(want.Recorded, prefix.Addr())
+	if !prefix.IsValid() || named || recorded {
 		return false
 	}
-	if !slices.Contains(r.Orphans, prefix) {
-		r.Orphans = append(r.Orphans, prefix)
+	if want.Unrecorded != nil && !want.Unrecorded.MayUse(prefix) {
+		return false
 	}
+	r.Orphans = model.Union(r.Orphans, prefix)
 	return true
 }
 
@@ -117,14 +129,8 @@ func Interleave[Rule any](want, have []Rule, same func(a, b Rule) bool, orphan f
 			continue
 		}
 		through := slices.IndexFunc(want, func(wanted Rule) bool { return same(wanted, rule) }) + 1
-		rules, want = append(rules, want[:through]...), want[through:]
+		rules = append(rules, want[:through]...)
+		want = want[through:]
 	}
 	return append(rules, want...)
-}
-
-// Uses reports whether a network of want relies on backend in any of the families.
-func Uses(want model.Rules, backend model.Backend, families ...model.Family) bool {
-	return slices.ContainsFunc(want.Chains, func(c model.SharedChains) bool {
-		return c.Backend == backend && slices.Contains(families, c.Family)
-	})
 }

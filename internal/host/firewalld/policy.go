@@ -88,7 +88,7 @@ func (r *run) syncPolicy(rules []string) {
 		return
 	}
 	// A reload helps only if firewalld has taken the permanent policy.
-	if len(rules) > 0 && (r.DryRun || r.storedPolicy() != "") {
+	if len(rules) > 0 && (r.dryRun || r.storedPolicy() != "") {
 		r.change(describePolicy("is missing from", running), func() error { return r.Reload(r.ctx, r.reload) })
 	}
 }

@@ -3,67 +3,66 @@ package firewalld
 import (
 	"context"
 	"errors"
-	"net/netip"
 
 	"nomad-bridge-cni/internal/model"
 )
 
-// Syncer compares firewalld with a model.Zoning. Unless DryRun is set it makes up the
-// difference, and its caller must keep other processes from doing the same.
+// Failure says that no network is refused for firewalld's sake.
+var Failure = model.Failure{Area: model.InFirewalld}
+
+// Syncer is the model.Syncer of firewalld. Whoever applies it must keep other processes from doing the same.
 type Syncer struct {
-	DryRun bool
-	// Vacant says that no container without a record is in a subnet.
-	Vacant func(netip.Prefix) bool
+	Want model.Zoning
+	// Unrecorded says which of our bindings stay although Want does not ask for them.
+	Unrecorded model.Unrecorded
 	// Reload wraps a reload of firewalld, which may flush other programs' rules.
 	Reload func(ctx context.Context, reload func() error) error
+	// Reset also removes our policy, so that nothing of ours is left in firewalld's configuration.
+	Reset bool
 }
 
-// Sync returns what differed. It goes on past what firewalld refuses.
-func (s Syncer) Sync(ctx context.Context, want model.Zoning) ([]model.Drift, error) {
-	if want.Equal(model.Zoning{}) && !OwnsAnything() {
-		return nil, nil
-	}
-	return s.run(ctx, func(r *run) {
-		r.syncBindings(want)
-		r.syncPolicy(acceptRules(want))
-	})
-}
+// Diff implements model.Syncer.
+func (s Syncer) Diff(ctx context.Context) model.Report { return s.sync(ctx, true) }
 
-// Reset removes all that we have put in firewalld's configuration, and returns it.
-func (s Syncer) Reset(ctx context.Context) ([]model.Drift, error) {
-	if !OwnsAnything() {
-		return nil, nil
-	}
-	return s.run(ctx, func(r *run) {
-		r.syncBindings(model.Zoning{})
-		r.removePolicy()
-	})
-}
+// Apply implements model.Syncer.
+func (s Syncer) Apply(ctx context.Context) model.Report { return s.sync(ctx, false) }
 
 // run is one comparison.
 type run struct {
 	Syncer
 	*bus
-	owned owned
-	drift []model.Drift
+	dryRun bool
+	owned  owned
+	drift  []model.Drift
 	// refused holds the failures that leave the bus usable.
 	refused error
 }
 
-func (s Syncer) run(ctx context.Context, work func(*run)) ([]model.Drift, error) {
+func (s Syncer) sync(ctx context.Context, dryRun bool) (report model.Report) {
+	if s.Want.Equal(model.Zoning{}) && !OwnsAnything() {
+		return report
+	}
 	owned, err := loadOwned()
 	if err != nil {
-		return nil, err
+		report.Fail(Failure, err)
+		return report
 	}
 	b, disconnect := connect(ctx)
 	defer disconnect()
-	r := &run{Syncer: s, bus: b, owned: owned}
-	work(r)
-	return r.drift, errors.Join(r.refused, r.err)
+	r := &run{Syncer: s, bus: b, dryRun: dryRun, owned: owned}
+	r.syncBindings(s.Want)
+	if s.Reset {
+		r.removePolicy()
+	} else {
+		r.syncPolicy(acceptRules(s.Want))
+	}
+	report.Drift = r.drift
+	report.Fail(Failure, errors.Join(r.refused, r.err))
+	return report
 }
 
 // mayWrite reports whether this is no dry run, and every question so far has been answered.
-func (r *run) mayWrite() bool { return !r.DryRun && r.err == nil }
+func (r *run) mayWrite() bool { return !r.dryRun && r.err == nil }
 
 // change notes a difference and mends it, unless an answer that it rests on is missing.
 func (r *run) change(what string, mend func() error) {
@@ -71,7 +70,7 @@ func (r *run) change(what string, mend func() error) {
 		return
 	}
 	r.drift = append(r.drift, model.Drift{Kind: model.FirewalldDrift, What: what})
-	if r.DryRun {
+	if r.dryRun {
 		return
 	}
 	err := mend()

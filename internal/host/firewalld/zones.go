@@ -80,7 +80,7 @@ func (r *run) removeUnwanted(z zones, wanted []binding) {
 		if slices.Contains(wanted, b.binding) {
 			continue
 		}
-		if b.Serves.IsSingleIP() || r.Vacant(b.Serves) {
+		if b.Serves.IsSingleIP() || !r.Unrecorded.MayUse(b.Serves) {
 			r.change(b.describe("is no longer needed in"), func() error { return r.unbind(b) })
 			z.set(b.binding, "")
 		}

@@ -30,7 +30,7 @@ func StableMAC(name string) string {
 	return net.HardwareAddr(sum[:6]).String()
 }
 
-func (s *syncer) bridge(want model.Bridge) {
+func (s *pass) bridge(want model.Bridge) {
 	link := s.ensure("bridge", want.Name, func() error { return createBridge(want) })
 	if link == nil {
 		return
@@ -53,7 +53,7 @@ func (s *syncer) bridge(want model.Bridge) {
 	}
 }
 
-func (s *syncer) mtu(link *model.Link, want int) {
+func (s *pass) mtu(link *model.Link, want int) {
 	if link.MTU != want {
 		what := fmt.Sprintf("%s has MTU %d, not %d", link.Name, link.MTU, want)
 		s.change(model.LinkDrift, what, func() error { return netlink.LinkSetMTU(rtnl.Device(link.Index), want) })
@@ -61,7 +61,7 @@ func (s *syncer) mtu(link *model.Link, want int) {
 }
 
 // filter brings the traffic between a bridge's ports to the host's forward chains.
-func (s *syncer) filter(bridge string) {
+func (s *pass) filter(bridge string) {
 	if sysctl.BridgeNetfilter.State() != sysctl.Present {
 		s.fail("bridge "+bridge, fmt.Errorf("filtering its traffic needs the kernel module br_netfilter, "+
 			"which is not loaded; run `%s init`", config.PluginName))
@@ -78,7 +78,7 @@ func (s *syncer) filter(bridge string) {
 // restoreMAC gives a bridge of ours that someone has made anew the MAC that its
 // containers know, and with it the settings of a bridge of ours. The stock plugin makes
 // it anew if it is deleted during an ADD.
-func (s *syncer) restoreMAC(name string) error {
+func (s *pass) restoreMAC(name string) error {
 	want, replaced := s.replaced[name]
 	if !replaced {
 		return nil

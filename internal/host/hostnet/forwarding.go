@@ -13,7 +13,7 @@ import (
 
 // forwarding turns on the host-wide switches. These are the only sysctls that do not go
 // with a link of ours, so it notes what they were.
-func (s *syncer) forwarding(want model.Links) {
+func (s *pass) forwarding(want model.Links) {
 	for _, family := range model.Families {
 		if !asksForForwarding(want, family) || Forwards(family) {
 			continue
@@ -79,7 +79,7 @@ func leftToDocker(want model.Links) bool {
 // keepRouterAdvertisements prepares for IPv6 forwarding, whether we turn that on or Docker
 // does. The kernel then drops the default routes that router advertisements gave to links
 // with accept_ra=1, and ignores further ones. A value of 2 keeps those links as they were.
-func (s *syncer) keepRouterAdvertisements() error {
+func (s *pass) keepRouterAdvertisements() error {
 	links, err := rtnl.Host.Links()
 	for _, link := range links {
 		if link.Name == "lo" || link.Master != 0 {
@@ -94,11 +94,11 @@ func (s *syncer) keepRouterAdvertisements() error {
 	return err
 }
 
-func (s *syncer) hostSysctl(key sysctl.Key, want string) {
+func (s *pass) hostSysctl(key sysctl.Key, want string) {
 	before, _ := key.Get()
 	changed := s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) })
 	if changed {
-		s.Switched = append(s.Switched, model.Switched{Key: string(key), From: before, To: want})
+		s.switched = append(s.switched, model.Switched{Key: string(key), From: before, To: want})
 	}
 }
 

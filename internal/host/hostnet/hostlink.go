@@ -19,7 +19,7 @@ var ipvlanModes = map[string]netlink.IPVlanMode{
 }
 
 // hostLink syncs the link through which the host reaches a macvlan or ipvlan network's containers.
-func (s *syncer) hostLink(want model.HostLink) {
+func (s *pass) hostLink(want model.HostLink) {
 	link := s.ensure(want.Kind, want.Name, func() error { return createHostLink(want) })
 	if link == nil {
 		return

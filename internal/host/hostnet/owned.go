@@ -11,11 +11,11 @@ import (
 
 // UpdateOwned returns what we own once the host matches want, and what we owned before that
 // must now be undone: left in place, a gateway would hold the route to a subnet that has
-// moved. It changes nothing. vacant says that no container is in a subnet.
+// moved. It changes nothing.
 //
 // A thing stays owned until it is seen to be gone, so that a crash makes us forget none.
-func UpdateOwned(old model.Owned, want model.Links, vacant func(netip.Prefix) bool) (model.Owned, model.Unused, error) {
-	o := ownership{unused: model.Unused{Gateways: map[string][]netip.Prefix{}}, vacant: vacant}
+func UpdateOwned(old model.Owned, want model.Links, unrecorded model.Unrecorded) (model.Owned, model.Unused, error) {
+	o := ownership{unused: model.Unused{Gateways: map[string][]netip.Prefix{}}, unrecorded: unrecorded}
 	o.updateBridges(old.Bridges, want.Bridges)
 	o.updateHostLinks(old.HostLinks, want.HostLinks)
 	o.updateLocalnet(old.Localnet, want)
@@ -26,9 +26,9 @@ func UpdateOwned(old model.Owned, want model.Links, vacant func(netip.Prefix) bo
 // ownership gathers the results of UpdateOwned.
 type ownership struct {
 	model.Owned
-	unused model.Unused
-	vacant func(netip.Prefix) bool
-	err    error
+	unused     model.Unused
+	unrecorded model.Unrecorded
+	err        error
 }
 
 func (o *ownership) link(name string) *model.Link {
@@ -81,7 +81,7 @@ func (o *ownership) keepBridge(want model.Bridge, old *model.Bridge) {
 }
 
 // giveUpGateways returns the old gateways that a bridge still has although they are not
-// wanted. Each is unused once its subnet is vacant.
+// wanted. Each is unused once no container is in its subnet.
 func (o *ownership) giveUpGateways(bridge *model.Link, old, want []netip.Prefix) (left []netip.Prefix) {
 	have, err := rtnl.Host.UsableAddrs(bridge.Index)
 	o.err = errors.Join(o.err, err)
@@ -90,7 +90,7 @@ func (o *ownership) giveUpGateways(bridge *model.Link, old, want []netip.Prefix)
 			continue
 		}
 		left = append(left, gateway)
-		if o.vacant(gateway.Masked()) {
+		if !o.unrecorded.MayUse(gateway.Masked()) {
 			o.unused.Gateways[bridge.Name] = append(o.unused.Gateways[bridge.Name], gateway)
 		}
 	}

@@ -1,6 +1,7 @@
 package hostnet
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -87,11 +88,18 @@ func (inv *Inventory) keep(bridge, why string, ourLocalnet bool) {
 	}
 }
 
-// SwitchBack undoes changes of sysctls, last first, except those that someone has
-// changed again. With dryRun it only says what it would do.
-func SwitchBack(switched []model.Switched, dryRun bool) Report {
-	s := newSyncer(dryRun)
-	for _, change := range slices.Backward(switched) {
+// SwitchBack is the model.Syncer that undoes changes of sysctls, last first. It leaves those that
+// someone has changed again.
+type SwitchBack []model.Switched
+
+// Diff implements model.Syncer.
+func (b SwitchBack) Diff(context.Context) model.Report { return b.sync(newPass(true)) }
+
+// Apply implements model.Syncer.
+func (b SwitchBack) Apply(context.Context) model.Report { return b.sync(newPass(false)) }
+
+func (b SwitchBack) sync(s *pass) model.Report {
+	for _, change := range slices.Backward(b) {
 		key := sysctl.Key(change.Key)
 		if now, _ := key.Get(); now == change.To {
 			s.change(model.SysctlDrift, fmt.Sprintf("%s was %s", key, change.From), func() error { return key.Set(change.From) })

@@ -14,7 +14,7 @@ import (
 
 // subnetRoutes restores the routes that the kernel added with a bridge's gateways. It
 // leaves alone a bridge of the operator's, one in a VRF, and one with no container.
-func (s *syncer) subnetRoutes(want model.Bridge) {
+func (s *pass) subnetRoutes(want model.Bridge) {
 	link, _ := rtnl.Host.LinkNamed(want.Name) // If this fails, the sync of the bridge has said so.
 	if link == nil || !Ours(link) {
 		return

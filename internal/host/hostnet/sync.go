@@ -1,6 +1,7 @@
 package hostnet
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -14,27 +15,35 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Report is what Diff or Apply found.
-type Report struct {
-	Drift []model.Drift
-	// Errs holds what failed by the name of its link, and under "" the rest.
-	Errs map[string]error
-	// Switched are the sysctls that were changed, other than those of our links.
+// Syncer is the model.Syncer of the host's links. It removes only what Want lists as unused.
+type Syncer struct {
+	Want model.Links
+	// SubnetRoutes also looks for the route that comes with each of a bridge's gateways. That seldom
+	// goes by itself, so not every call does.
+	SubnetRoutes bool
+	// Switched is filled in by Apply: the sysctls that it has changed, other than those of our links.
 	Switched []model.Switched
 }
 
-// Diff reports what Apply would change, and changes nothing.
-func Diff(want model.Links) Report { return newSyncer(true).sync(want) }
+// Diff implements model.Syncer.
+func (s *Syncer) Diff(context.Context) model.Report {
+	return newPass(true).sync(s.Want, s.SubnetRoutes)
+}
 
-// Apply makes the host match want, and goes on past errors. It removes only what
-// want lists as unused.
-func Apply(want model.Links) Report { return newSyncer(false).sync(want) }
+// Apply implements model.Syncer.
+func (s *Syncer) Apply(context.Context) model.Report {
+	p := newPass(false)
+	report := p.sync(s.Want, s.SubnetRoutes)
+	s.Switched = p.switched
+	return report
+}
 
-// syncer is one pass over the host's links.
-type syncer struct {
-	Report
-	dryRun bool
-	// subject is the name under which errors are filed.
+// pass is one pass over the host's links.
+type pass struct {
+	model.Report
+	switched []model.Switched
+	dryRun   bool
+	// subject names the link that a failure is about. It is empty while forwarding is turned on.
 	subject string
 	// indexes holds the links that have been looked up, by name.
 	indexes map[string]int
@@ -44,9 +53,8 @@ type syncer struct {
 	rejoined map[string]bool
 }
 
-func newSyncer(dryRun bool) *syncer {
-	return &syncer{
-		Report:   Report{Errs: map[string]error{}},
+func newPass(dryRun bool) *pass {
+	return &pass{
 		dryRun:   dryRun,
 		indexes:  map[string]int{},
 		replaced: map[string]model.Bridge{},
@@ -54,7 +62,7 @@ func newSyncer(dryRun bool) *syncer {
 	}
 }
 
-func (s *syncer) sync(want model.Links) Report {
+func (s *pass) sync(want model.Links, subnetRoutes bool) model.Report {
 	s.removeUnused(want.Unused)
 	for _, bridge := range want.Bridges {
 		s.subject = bridge.Name
@@ -62,7 +70,7 @@ func (s *syncer) sync(want model.Links) Report {
 		if slices.Contains(want.Filtered, bridge.Name) {
 			s.filter(bridge.Name)
 		}
-		if want.SubnetRoutes {
+		if subnetRoutes {
 			s.subnetRoutes(bridge)
 		}
 	}
@@ -94,7 +102,7 @@ func (s *syncer) sync(want model.Links) Report {
 }
 
 // change notes a difference and mends it. It reports whether it is now mended.
-func (s *syncer) change(kind model.DriftKind, what string, mend func() error) bool {
+func (s *pass) change(kind model.DriftKind, what string, mend func() error) bool {
 	s.Drift = append(s.Drift, model.Drift{Kind: kind, What: what})
 	if s.dryRun {
 		return false
@@ -107,12 +115,12 @@ func (s *syncer) change(kind model.DriftKind, what string, mend func() error) bo
 }
 
 // fail files an error under the link in hand.
-func (s *syncer) fail(what string, err error) {
-	s.Errs[s.subject] = errors.Join(s.Errs[s.subject], fmt.Errorf("%s: %w", what, err))
+func (s *pass) fail(what string, err error) {
+	s.Fail(model.Failure{Area: model.InLinks, Link: s.subject, Forwarding: s.subject == ""}, fmt.Errorf("%s: %w", what, err))
 }
 
 // ensure returns the link, which it creates if need be, or nil.
-func (s *syncer) ensure(kind, name string, create func() error) *model.Link {
+func (s *pass) ensure(kind, name string, create func() error) *model.Link {
 	what := kind + " " + name
 	link, err := rtnl.Host.LinkNamed(name)
 	if link == nil && err == nil {
@@ -137,7 +145,7 @@ func (s *syncer) ensure(kind, name string, create func() error) *model.Link {
 }
 
 // index returns a link's index, or 0.
-func (s *syncer) index(name string) int {
+func (s *pass) index(name string) int {
 	if _, known := s.indexes[name]; !known && name != "" {
 		if link, _ := rtnl.Host.LinkNamed(name); link != nil {
 			s.indexes[name] = link.Index
@@ -153,7 +161,7 @@ func existsIsFine(err error) error {
 	return err
 }
 
-func (s *syncer) up(link *model.Link) {
+func (s *pass) up(link *model.Link) {
 	if !link.Up {
 		s.change(model.LinkDrift, link.Name+" is down", func() error { return netlink.LinkSetUp(rtnl.Device(link.Index)) })
 	}
@@ -161,7 +169,7 @@ func (s *syncer) up(link *model.Link) {
 
 // assign gives the link the addresses that it lacks. They skip duplicate
 // address detection, so that they work at once.
-func (s *syncer) assign(link *model.Link, want []netip.Prefix) {
+func (s *pass) assign(link *model.Link, want []netip.Prefix) {
 	have, err := rtnl.Host.UsableAddrs(link.Index)
 	if err != nil {
 		s.fail(link.Name, err)
@@ -183,7 +191,7 @@ func (s *syncer) assign(link *model.Link, want []netip.Prefix) {
 
 // quietIPv6 prepares a link of ours that is still down: it takes no routes from
 // containers, and its link-local address is ready at once.
-func (s *syncer) quietIPv6(link *model.Link, wanted bool) {
+func (s *pass) quietIPv6(link *model.Link, wanted bool) {
 	if _, err := sysctl.IPv6(link.Name, "accept_ra").Get(); err != nil {
 		return // The host has no IPv6.
 	}
@@ -198,7 +206,7 @@ func anyIPv6(addrs []netip.Prefix) bool {
 	return slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return p.Addr().Is6() })
 }
 
-func (s *syncer) sysctl(key sysctl.Key, want string) {
+func (s *pass) sysctl(key sysctl.Key, want string) {
 	if have, _ := key.Get(); have != want {
 		s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) })
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 // removeUnused undoes what is listed, on the links that still exist.
-func (s *syncer) removeUnused(unused model.Unused) {
+func (s *pass) removeUnused(unused model.Unused) {
 	for _, route := range unused.Routes {
 		s.onLink(route.Link, func(link *model.Link) { s.removeRoute(link, route) })
 	}
@@ -32,7 +32,7 @@ func (s *syncer) removeUnused(unused model.Unused) {
 }
 
 // onLink calls undo if the link exists.
-func (s *syncer) onLink(name string, undo func(*model.Link)) {
+func (s *pass) onLink(name string, undo func(*model.Link)) {
 	s.subject = name
 	link, err := rtnl.Host.LinkNamed(name)
 	if err != nil {
@@ -42,14 +42,14 @@ func (s *syncer) onLink(name string, undo func(*model.Link)) {
 	}
 }
 
-func (s *syncer) removeRoute(link *model.Link, route model.Route) {
+func (s *pass) removeRoute(link *model.Link, route model.Route) {
 	if have := LinkTo(route.To); have != nil && have.Index == link.Index {
 		what := fmt.Sprintf("the route to %s through %s is unused", route.To, link.Name)
 		s.change(model.LinkDrift, what, func() error { return netlink.RouteDel(through(route, link)) })
 	}
 }
 
-func (s *syncer) removeGateways(link *model.Link, gateways []netip.Prefix) {
+func (s *pass) removeGateways(link *model.Link, gateways []netip.Prefix) {
 	for _, gateway := range gateways {
 		what := fmt.Sprintf("the address %s of %s is unused", gateway, link.Name)
 		s.change(model.LinkDrift, what, func() error {
@@ -58,12 +58,12 @@ func (s *syncer) removeGateways(link *model.Link, gateways []netip.Prefix) {
 	}
 }
 
-func (s *syncer) stopFiltering(link *model.Link) {
+func (s *pass) stopFiltering(link *model.Link) {
 	what := link.Name + " has nf_call_iptables on, although nothing filters its traffic"
 	s.change(model.SysctlDrift, what, func() error { return rtnl.SetCallsNetfilter(link.Index, false) })
 }
 
-func (s *syncer) removeLink(link *model.Link) {
+func (s *pass) removeLink(link *model.Link) {
 	what := link.Kind + " " + link.Name + " is unused"
 	s.change(model.LinkDrift, what, func() error { return rtnl.Host.DeleteLink(link.Index) })
 }

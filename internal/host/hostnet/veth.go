@@ -9,7 +9,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-func (s *syncer) veth(want model.Veth) {
+func (s *pass) veth(want model.Veth) {
 	link, err := rtnl.Host.LinkAt(want.Index)
 	if err != nil {
 		s.fail(want.Name, err)
@@ -29,7 +29,7 @@ func (s *syncer) veth(want model.Veth) {
 }
 
 // port puts a veth back on its bridge if it has left it.
-func (s *syncer) port(link *model.Link, want model.Veth) {
+func (s *pass) port(link *model.Link, want model.Veth) {
 	bridge := s.index(want.Bridge)
 	if bridge != 0 && link.Master == bridge {
 		return
@@ -62,7 +62,7 @@ func join(p model.Veth, bridge int) error {
 	return err
 }
 
-func (s *syncer) route(want model.Route) {
+func (s *pass) route(want model.Route) {
 	what := "the route to " + want.To.String() + " through " + want.Link
 	link, err := rtnl.Host.LinkNamed(want.Link)
 	if err != nil {

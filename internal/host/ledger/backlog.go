@@ -28,7 +28,7 @@ func (s Store) createBacklogDir() error {
 	if errors.Is(err, fs.ErrExist) {
 		return nil
 	}
-	return s.ioError(err)
+	return s.IOError(err)
 }
 
 // PutStaleFlows adds to the backlog. It needs no lock.
@@ -36,7 +36,7 @@ func (s Store) PutStaleFlows(stale model.StaleFlows) error {
 	if err := s.createBacklogDir(); err != nil {
 		return err
 	}
-	return s.write(s.path(backlog, fmt.Sprintf("%s-%d", timeName(Now()), os.Getpid())), config.Marshal(stale))
+	return s.Write(s.path(backlog, fmt.Sprintf("%s-%d", timeName(Now()), os.Getpid())), config.Marshal(stale))
 }
 
 // timeName sorts as the times do.
@@ -65,7 +65,7 @@ func (s Store) WorkOffBacklog(gather time.Duration, evict func(Store, []model.St
 func (s Store) workOff(gather time.Duration, evict func(Store, []model.StaleFlows) error) (more bool, err error) {
 	dir, err := os.Open(s.backlogDir())
 	if err != nil {
-		return false, s.ioError(err)
+		return false, s.IOError(err)
 	}
 	defer dir.Close()
 	if unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
@@ -81,7 +81,7 @@ func (s Store) workOff(gather time.Duration, evict func(Store, []model.StaleFlow
 	}
 	evictErr := evict(s, all)
 	for _, name := range list {
-		err = errors.Join(err, s.remove(s.path(backlog, name)))
+		err = errors.Join(err, s.Remove(s.path(backlog, name)))
 	}
 	// No name is used twice, so nothing else would remove what a killed writer has left.
 	files, _ := files.Names(s.backlogDir())

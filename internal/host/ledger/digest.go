@@ -3,6 +3,7 @@ package ledger
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"iter"
 	"net/netip"
 	"path/filepath"
@@ -11,6 +12,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/pkg/portmap"
@@ -18,7 +20,7 @@ import (
 
 // digestEnd closes the file, and names its format. Raise it also when the same records come
 // to ask for other rules, so that the first call after an upgrade compares everything.
-const digestEnd = "end 3"
+const digestEnd = "end 4"
 
 // Digest is a cache that spares a call from reading every record and rule. It
 // says: when the ruleset had this stamp, the kernel matched these attachments.
@@ -33,6 +35,8 @@ type Digest struct {
 	Indexes map[string]int `json:"links"`
 	// Firewalld means that it ran. Its start changes the stamp.
 	Firewalld bool `json:"firewalld,omitempty"`
+	// Owners counts the owners of each element of our nftables sets.
+	Owners nft.Owners `json:"-"`
 	// lines has one for each entry. They stay text, since a call needs few of them.
 	lines []byte
 }
@@ -160,16 +164,25 @@ func (d *Digest) Attached(key model.Key) bool {
 	return false
 }
 
-// Sample returns one attachment, other than except, for each distinct copy of a
-// network. They ask of the shared state all that the rest do.
-func (d *Digest) Sample(except model.Key) (keys []model.Key) {
-	seen := map[string]bool{"": true}
+// Sample returns those of the keys that are attached, the running holders of the addresses, and
+// besides those one attachment for each distinct copy of a network.
+func (d *Digest) Sample(keys []model.Key, addrs []netip.Addr) (sample []model.Key) {
+	asked := itemSetOf(addrList(addrs))
+	for _, key := range keys {
+		asked[string(key)] = true
+	}
+	revisions := map[string]bool{}
 	for e := range d.entries() {
-		if !seen[string(e.revision)] && !e.is(except) {
-			seen[string(e.revision)], keys = true, append(keys, model.Key(e.key))
+		switch {
+		case len(e.revision) == 0:
+		case asked[string(e.key)] || (len(addrs) > 0 && asked.hasAny(e.addrs)):
+			sample = append(sample, model.Key(e.key))
+		case !revisions[string(e.revision)]:
+			revisions[string(e.revision)] = true
+			sample = append(sample, model.Key(e.key))
 		}
 	}
-	return keys
+	return sample
 }
 
 // Overlaps reports whether another container has one of rec's addresses or host
@@ -237,9 +250,11 @@ func (s Store) PortSetsWith(mappings []portmap.Mapping) (sets []model.PortSet) {
 	return sets
 }
 
-// encode returns a line of JSON, then a line for each entry.
+// encode returns a line of JSON, a line with the length of the owners, those as they are, and then
+// a line for each entry.
 func (d *Digest) encode() []byte {
-	return slices.Concat(config.Marshal(d), []byte{'\n'}, d.lines, []byte(digestEnd))
+	ownersLength := fmt.Appendf(nil, "\n%d\n", len(d.Owners))
+	return slices.Concat[[]byte](config.Marshal(d), ownersLength, d.Owners, []byte{'\n'}, d.lines, []byte(digestEnd))
 }
 
 // decodeDigest returns nil unless data is a whole digest of this format.
@@ -248,10 +263,17 @@ func decodeDigest(data []byte) *Digest {
 	if !bytes.HasSuffix(data, []byte("\n"+digestEnd)) {
 		return nil
 	}
-	d := &Digest{lines: data[:len(data)-len(digestEnd)]}
-	if json.Unmarshal(cutField(&d.lines, '\n'), d) != nil {
+	rest := data[:len(data)-len(digestEnd)]
+	d := &Digest{}
+	if json.Unmarshal(cutField(&rest, '\n'), d) != nil {
 		return nil
 	}
+	length, err := strconv.Atoi(string(cutField(&rest, '\n')))
+	if err != nil || length < 0 || length >= len(rest) || rest[length] != '\n' {
+		return nil
+	}
+	d.Owners = rest[:length:length]
+	d.lines = rest[length+1:]
 	for line := range bytes.Lines(d.lines) {
 		if bytes.Count(line, []byte{' '}) != separators {
 			return nil
@@ -269,7 +291,7 @@ func (s Store) Digest() *Digest {
 }
 
 // PutDigest needs the host lock.
-func (s Store) PutDigest(d *Digest) error { return s.write(s.digestPath(), d.encode()) }
+func (s Store) PutDigest(d *Digest) error { return s.Write(s.digestPath(), d.encode()) }
 
 // DeleteDigest needs the host lock.
-func (s Store) DeleteDigest() error { return s.remove(s.digestPath()) }
+func (s Store) DeleteDigest() error { return s.Remove(s.digestPath()) }

@@ -86,8 +86,10 @@ func TestDigestAnswersAsItsAttachmentsWould(t *testing.T) {
 			t.Fatalf("%v with %v: want overlap %t and attached %t in\n%s", asker.Addrs(), asker.Ports, overlaps, attached, data)
 		}
 		var sampled []string
-		for _, key := range d.Sample(asker.Key()) {
-			sampled = append(sampled, revisions[key])
+		for _, key := range d.Sample([]model.Key{asker.Key()}, nil) {
+			if key != asker.Key() {
+				sampled = append(sampled, revisions[key])
+			}
 		}
 		slices.Sort(sampled)
 		if want := slices.Compact(slices.Sorted(maps.Values(revisions))); !slices.Equal(sampled, want) {
@@ -137,7 +139,7 @@ func holding(addrs ...string) []model.Interface {
 
 func FuzzDigest(f *testing.F) {
 	f.Add(ledger.EncodeDigest(&ledger.Digest{}))
-	f.Add([]byte(`{"stamp":"1","host":{"bridges":[{"name":"br0"}]},"links":{"br0":2}}` + "\nc1@eth0 apps 0a1b 10.0.0.2, 80t,\n    53u,\nend 3"))
+	f.Add([]byte(`{"stamp":"1","host":{"bridges":[{"name":"br0"}]},"links":{"br0":2}}` + "\n4\n1\n34\nc1@eth0 apps 0a1b 10.0.0.2, 80t,\n    53u,\nend 4"))
 	f.Add([]byte("{}\nc1@eth0 apps 10.0.0.2, 80t,\nend 1"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		d := ledger.DecodeDigest(data)
@@ -146,7 +148,7 @@ func FuzzDigest(f *testing.F) {
 		}
 		written := ledger.EncodeDigest(d)
 		again := ledger.DecodeDigest(written)
-		if again == nil || !bytes.HasSuffix(data, []byte("\nend 3")) {
+		if again == nil || !bytes.HasSuffix(data, []byte("\nend 4")) {
 			t.Fatalf("%q was accepted, and stored as %q", data, written)
 		}
 		// Writing drops the empty lists of links. All else must come back.

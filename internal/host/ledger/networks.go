@@ -36,11 +36,11 @@ func (s Store) Networks() ([]model.Network, error) { return loadAll(s, networks,
 
 // PutNetwork stores a network.
 func (s Store) PutNetwork(n model.Network) error {
-	return s.write(s.path(networks, n.Name), config.Marshal(networkToV1(n)))
+	return s.Write(s.path(networks, n.Name), config.Marshal(networkToV1(n)))
 }
 
 // DeleteNetwork deletes a stored network. Records keep their own copies.
-func (s Store) DeleteNetwork(name string) error { return s.remove(s.path(networks, name)) }
+func (s Store) DeleteNetwork(name string) error { return s.Remove(s.path(networks, name)) }
 
 // HostLease returns what is stored of a host-side link, or nil.
 func (s Store) HostLease(link string) *model.HostLease {
@@ -55,19 +55,16 @@ func (s Store) HostLeases() ([]model.HostLease, error) { return loadAll(s, hostL
 
 // PutHostLease stores a host-side link.
 func (s Store) PutHostLease(l model.HostLease) error {
-	return s.write(s.path(hostLinks, l.Link.Name), config.Marshal(hostLeaseV1{version, l}))
+	return s.Write(s.path(hostLinks, l.Link.Name), config.Marshal(hostLeaseV1{version, l}))
 }
 
 // DeleteHostLease deletes what is stored of a host-side link.
-func (s Store) DeleteHostLease(link string) error { return s.remove(s.path(hostLinks, link)) }
+func (s Store) DeleteHostLease(link string) error { return s.Remove(s.path(hostLinks, link)) }
 
-func (s Store) claimsPath() string { return filepath.Join(s.Dir, "claims.json") }
+func (s Store) ownedPath() string { return filepath.Join(s.Dir, "claims.json") }
 
 // Owned returns nil if none have been stored.
-func (s Store) Owned() *model.Owned { return load[model.Owned](s.claimsPath()) }
-
-// PutOwned stores the claims.
-func (s Store) PutOwned(c model.Owned) error { return s.write(s.claimsPath(), config.Marshal(c)) }
+func (s Store) Owned() *model.Owned { return load[model.Owned](s.ownedPath()) }
 
 // UnrecordedLeases is a cache of the leases in a directory that no record accounts
 // for, such as those of stock containers or from before a reboot. It spares a scan
@@ -82,14 +79,15 @@ type UnrecordedLease struct {
 	ContainerID string `json:"id,omitempty"`
 }
 
-func cacheName(dir string) string {
+// HashedName returns a file name that stands for a text of any length and with any characters.
+func HashedName(dir string) string {
 	sum := sha256.Sum256([]byte(dir))
 	return hex.EncodeToString(sum[:8])
 }
 
 // UnrecordedLeases returns nil if the directory has not been looked at since boot.
 func (s Store) UnrecordedLeases(dir string) UnrecordedLeases {
-	if leases := load[UnrecordedLeases](s.path(unrecorded, cacheName(dir))); leases != nil {
+	if leases := load[UnrecordedLeases](s.path(unrecorded, HashedName(dir))); leases != nil {
 		return *leases
 	}
 	return nil
@@ -97,10 +95,10 @@ func (s Store) UnrecordedLeases(dir string) UnrecordedLeases {
 
 // UnrecordedLock returns the path of the lock that PutUnrecordedLeases needs.
 func (s Store) UnrecordedLock(dir string) string {
-	return filepath.Join(s.Dir, string(unrecorded), cacheName(dir)+".lock")
+	return filepath.Join(s.Dir, string(unrecorded), HashedName(dir)+".lock")
 }
 
 // PutUnrecordedLeases replaces the cache.
 func (s Store) PutUnrecordedLeases(dir string, leases UnrecordedLeases) error {
-	return s.write(s.path(unrecorded, cacheName(dir)), config.Marshal(leases))
+	return s.Write(s.path(unrecorded, HashedName(dir)), config.Marshal(leases))
 }

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"bytes"
 	"errors"
 	"path/filepath"
 	"slices"
@@ -29,28 +30,39 @@ func (s Store) FirewalldLock() string { return filepath.Join(s.Dir, "firewalld.l
 func (s Store) Zoned() Zoned { return loadOrZero[Zoned](s.zonedPath()) }
 
 // PutZoned needs the firewalld lock.
-func (s Store) PutZoned(z Zoned) error { return s.write(s.zonedPath(), config.Marshal(z)) }
+func (s Store) PutZoned(z Zoned) error { return s.Write(s.zonedPath(), config.Marshal(z)) }
 
 func (s Store) adminChainsPath() string { return filepath.Join(s.Dir, "admin-chains.json") }
 
-// AdminChains returns what is known of the operator's rules.
-func (s Store) AdminChains() []model.AdminChain {
-	return loadOrZero[[]model.AdminChain](s.adminChainsPath())
-}
-
-// PutAdminChains needs the host lock.
-func (s Store) PutAdminChains(chains []model.AdminChain) error {
-	return s.write(s.adminChainsPath(), config.Marshal(chains))
-}
-
 func (s Store) transitPath() string { return filepath.Join(s.Dir, "transit.json") }
 
-// Transit returns nil if there is no note.
-func (s Store) Transit() *model.TransitNote { return load[model.TransitNote](s.transitPath()) }
+// Notes returns what the ledger remembers of the host.
+func (s Store) Notes() model.Notes {
+	return model.Notes{
+		Owned:       s.Owned(),
+		Transit:     load[model.TransitNote](s.transitPath()),
+		AdminChains: loadOrZero[[]model.AdminChain](s.adminChainsPath()),
+	}
+}
 
-// PutTransit needs the host lock.
-func (s Store) PutTransit(note model.TransitNote) error {
-	return s.write(s.transitPath(), config.Marshal(note))
+// PutNotes stores those of the notes that differ from old, which must be what is stored. It needs
+// the host lock.
+func (s Store) PutNotes(old, notes model.Notes) (err error) {
+	put := func(path string, before, after []byte) {
+		if !bytes.Equal(before, after) {
+			err = errors.Join(err, s.Write(path, after))
+		}
+	}
+	if notes.Owned != nil && notes.Owned != old.Owned {
+		put(s.ownedPath(), config.Marshal(old.Owned), config.Marshal(notes.Owned))
+	}
+	if notes.Transit != nil && notes.Transit != old.Transit {
+		put(s.transitPath(), config.Marshal(old.Transit), config.Marshal(notes.Transit))
+	}
+	if len(old.AdminChains)+len(notes.AdminChains) > 0 {
+		put(s.adminChainsPath(), config.Marshal(old.AdminChains), config.Marshal(notes.AdminChains))
+	}
+	return err
 }
 
 func (s Store) switchedPath() string { return filepath.Join(s.Dir, "sysctls.json") }
@@ -63,14 +75,14 @@ func (s Store) AddSwitched(more []model.Switched) error {
 	earlier := slices.DeleteFunc(s.Switched(), func(old model.Switched) bool {
 		return slices.ContainsFunc(more, func(o model.Switched) bool { return o.Key == old.Key })
 	})
-	return s.write(s.switchedPath(), config.Marshal(slices.Concat(earlier, more)))
+	return s.Write(s.switchedPath(), config.Marshal(slices.Concat(earlier, more)))
 }
 
 // DeleteNotes deletes all that is stored besides networks, attachments and host-side
 // links. It needs the host lock.
 func (s Store) DeleteNotes() (err error) {
-	for _, path := range []string{s.zonedPath(), s.adminChainsPath(), s.switchedPath(), s.transitPath(), s.claimsPath()} {
-		err = errors.Join(err, s.remove(path))
+	for _, path := range []string{s.zonedPath(), s.adminChainsPath(), s.switchedPath(), s.transitPath(), s.ownedPath()} {
+		err = errors.Join(err, s.Remove(path))
 	}
 	return err
 }

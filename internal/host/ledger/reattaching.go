@@ -17,7 +17,7 @@ func (s Store) ReattachLock() string { return filepath.Join(s.Dir, "reattach.loc
 // PutReattaching stores a copy.
 func (s Store) PutReattaching(rec *model.Attachment) error {
 	if err := os.MkdirAll(filepath.Join(s.Dir, string(Reattaching)), 0o700); err != nil {
-		return s.ioError(err)
+		return s.IOError(err)
 	}
-	return s.write(s.path(Reattaching, string(rec.Key())), encodeRecord(rec.In(model.Attached)))
+	return s.Write(s.path(Reattaching, string(rec.Key())), encodeRecord(rec.In(model.Attached)))
 }

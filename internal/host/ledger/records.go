@@ -72,12 +72,12 @@ func (s Store) Put(rec *model.Attachment) error {
 	if rec.Phase == model.Attached || rec.Phase == model.Dead {
 		folder = Ready
 	}
-	return s.write(s.path(folder, string(rec.Key())), encodeRecord(rec))
+	return s.Write(s.path(folder, string(rec.Key())), encodeRecord(rec))
 }
 
 // Delete removes a record if it exists.
 func (s Store) Delete(folder Folder, key model.Key) error {
-	return s.remove(s.path(folder, string(key)))
+	return s.Remove(s.path(folder, string(key)))
 }
 
 // DeleteDamaged removes a record if it cannot be read.
@@ -117,5 +117,5 @@ func (s Store) BeginRemoval(key model.Key) error {
 	if errors.Is(err, fs.ErrExist) || errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	return s.ioError(err)
+	return s.IOError(err)
 }

@@ -1,8 +1,10 @@
 package ledger_test
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"maps"
 	"net/netip"
 	"os"
@@ -12,6 +14,12 @@ import (
 	"strings"
 	"testing"
 
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/policy"
+	"nomad-bridge-cni/internal/model/desired"
+
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -160,11 +168,8 @@ func rewriteState(t *testing.T, from, to ledger.Store) {
 	for _, rec := range copies {
 		must(t, to.PutReattaching(rec))
 	}
-	if claims := from.Owned(); claims != nil {
-		must(t, to.PutOwned(*claims))
-	}
+	must(t, to.PutNotes(model.Notes{}, from.Notes()))
 	must(t, to.AddSwitched(from.Switched()))
-	must(t, to.PutAdminChains(from.AdminChains()))
 }
 
 func TestRelease110NotesAreRead(t *testing.T) {
@@ -181,7 +186,7 @@ func TestRelease110NotesAreRead(t *testing.T) {
 	equalText(t, "filtered bridges", claims.Filtered, "[nomad-cni0]")
 	equalText(t, "guarded links", claims.Guarded, "[nomad-cni0]")
 
-	chains := storeOf110("admin-rules").AdminChains()
+	chains := storeOf110("admin-rules").Notes().AdminChains
 	if len(chains) != 1 || chains[0].Name != "CNI-ADMIN" || chains[0].Family != model.IPv4 {
 		t.Fatalf("admin chains: got %+v", chains)
 	}
@@ -199,7 +204,7 @@ func TestRelease110NotesAreRead(t *testing.T) {
 	equalText(t, "unrecorded leases", leases, "map[10.1.0.2:{0 running} 10.1.0.3:{1798604950395111811 dead}]")
 }
 
-func describeDomain(d model.StoredDomain, p *spec.Policy) string {
+func describeDomain(d policy.Stored, p *spec.Policy) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s %s isolates=%t rules=%d", d.File, p.Mode(), p.IsolateNamespaces, len(p.Rules))
 	for _, n := range d.Networks {
@@ -225,14 +230,14 @@ func TestRelease110PoliciesInForceOpenWhole(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			released, rewritten := storeOf110(name), newStore(t)
-			domains, err := released.Domains()
+			domains, err := domainsIn(released)
 			must(t, err)
 			var got []string
 			for _, d := range domains {
 				p, err := spec.Parse(d.Text)
 				must(t, err)
 				got = append(got, describeDomain(d, p))
-				must(t, rewritten.PutDomain(d))
+				must(t, policy.FilesIn(rewritten).Put(d))
 
 				// The stored index names the kernel's sets that hold the running containers.
 				index, err := tables.Index(d.File, d.Text)
@@ -263,7 +268,7 @@ func filesIn(t *testing.T, dir string) map[string]string {
 
 // That fixture's policy has every key that a policy file could have in 1.1.0.
 func TestRelease110PolicyFileKeepsItsMeaning(t *testing.T) {
-	domains, err := storeOf110("policy").Domains()
+	domains, err := domainsIn(storeOf110("policy"))
 	if err != nil || len(domains) != 1 {
 		t.Fatalf("got %v, %v", domains, err)
 	}
@@ -309,7 +314,7 @@ func TestRelease110PolicyFileKeepsItsMeaning(t *testing.T) {
 	}
 }
 
-func describeNode(n model.Node) string {
+func describeNode(n topology.Node) string {
 	return fmt.Sprintf("%s %s %v %v %d", n.ID, n.Name, n.Subnets, n.Addrs, n.MTU)
 }
 
@@ -330,27 +335,27 @@ func TestRelease110ClusterFilesOpenWhole(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := storeOf110(name)
-			memberships, err := s.Memberships()
+			memberships, err := cluster.FilesIn(s).Memberships()
 			must(t, err)
-			peers, err := s.Peers("mesh")
+			peers, err := cluster.FilesIn(s).Peers("mesh")
 			must(t, err)
 			if len(memberships) != 1 || len(peers) != 1 {
 				t.Fatalf("got the memberships %+v and the peers %+v", memberships, peers)
 			}
-			m := model.Mesh{Membership: memberships[0], Peers: peers}
+			m := topology.Mesh{Membership: memberships[0], Peers: peers}
 			must(t, m.Check())
-			equalText(t, "the node's ID", s.KnownNodeID(), want.self)
+			equalText(t, "the node's ID", cluster.FilesIn(s).KnownNodeID(), want.self)
 			equalText(t, "the settings", []any{m.Network, m.Interface, m.Ranges, m.Tunnel, m.VNI, m.Port},
 				"[mesh eth0 [10.64.0.0/12 by /24 fd64::/48 by /64] auto 14722983 4789]")
 			equalText(t, "under a policy", m.Policy, fmt.Sprint(want.policy))
 			equalText(t, "the node", describeNode(m.Self), want.self+" a [10.64.0.0/24 fd64::/64] [192.0.2.1/24 2001:db8:1::1/64] 1500")
 			equalText(t, "its peer", describeNode(peers[0]), want.peer+" b [10.64.1.0/24 fd64:0:0:1::/64] [198.51.100.2/24 2001:db8:2::2/64] 1500")
-			equalText(t, "the indexes seen", s.Seen("mesh"), want.seen)
+			equalText(t, "the indexes seen", cluster.FilesIn(s).Seen("mesh"), want.seen)
 			if n := s.Network("mesh"); n == nil || !m.Matches(*n) {
 				t.Errorf("the membership does not match the stored network %+v", n)
 			}
 
-			lists, err := s.Remotes(m)
+			lists, err := listsIn(s)
 			must(t, err)
 			var remote []string
 			for _, list := range lists {
@@ -359,7 +364,7 @@ func TestRelease110ClusterFilesOpenWhole(t *testing.T) {
 				}
 			}
 			equalText(t, "the peer's jobs", remote, want.remote)
-			published := s.Publication("mesh")
+			published := cluster.FilesIn(s).Publication("mesh")
 			told := slices.Concat(published.Of(netip.MustParseAddr("10.64.0.2")), published.Of(netip.MustParseAddr("fd64::2")))
 			equalText(t, "what the peers were told", told, want.told)
 
@@ -370,18 +375,18 @@ func TestRelease110ClusterFilesOpenWhole(t *testing.T) {
 
 // keepsClusterFiles writes what was read from a fixture to a new directory. It fails unless
 // that has the same files, with all of their values.
-func keepsClusterFiles(t *testing.T, released ledger.Store, m model.Mesh, lists []model.PeerContainers) {
+func keepsClusterFiles(t *testing.T, released ledger.Store, m topology.Mesh, lists []topology.PeerContainers) {
 	t.Helper()
 	rewritten := ledger.Store{Durable: t.TempDir()}
-	must(t, rewritten.PutMesh(m))
-	must(t, rewritten.PutSeen(m.Network, released.Seen(m.Network)))
+	must(t, cluster.FilesIn(rewritten).PutMesh(m))
+	must(t, cluster.FilesIn(rewritten).PutSeen(m.Network, cluster.FilesIn(released).Seen(m.Network)))
 	for _, list := range lists {
-		must(t, rewritten.PutRemote(list))
+		must(t, cluster.FilesIn(rewritten).PutList(list))
 	}
 	if m.Policy {
-		must(t, rewritten.PutPublication(m.Network, released.Publication(m.Network)))
+		must(t, cluster.FilesIn(rewritten).PutPublication(m.Network, cluster.FilesIn(released).Publication(m.Network)))
 	}
-	before, after := filesIn(t, released.MeshDir(m.Network)), filesIn(t, rewritten.MeshDir(m.Network))
+	before, after := filesIn(t, cluster.FilesIn(released).MeshDir(m.Network)), filesIn(t, cluster.FilesIn(rewritten).MeshDir(m.Network))
 	for _, name := range slices.Sorted(maps.Keys(before)) {
 		if filepath.Ext(name) == ".json" {
 			keepsScalars(t, name, []byte(before[name]), []byte(after[name]))
@@ -389,4 +394,20 @@ func keepsClusterFiles(t *testing.T, released ledger.Store, m model.Mesh, lists 
 			equalText(t, name, after[name], before[name])
 		}
 	}
+}
+
+func domainsIn(store ledger.Store) ([]policy.Stored, error) {
+	part, err := policy.FilesIn(store).Read()
+	return part.Domains, err
+}
+
+// listsIn reads the peers' containers as a transaction does, and fails on any warning.
+func listsIn(store ledger.Store) ([]topology.PeerContainers, error) {
+	var warnings strings.Builder
+	h := &reconcile.Host{Store: store, Log: slog.New(slog.NewTextHandler(&warnings, nil))}
+	part, err := cluster.Feature{}.Load(h, reconcile.Whole, nil)
+	if warnings.Len() > 0 {
+		err = errors.New(warnings.String())
+	}
+	return cluster.PartOf(desired.Snapshot{}.WithPart(part)).Lists, err
 }

@@ -51,7 +51,7 @@ func (s Store) Create() error {
 	folders := []Folder{Ready, Pending, networks, hostLinks, unrecorded, locks}
 	for _, folder := range folders {
 		if err := os.MkdirAll(filepath.Join(s.Dir, string(folder)), 0o700); err != nil {
-			return s.ioError(err)
+			return s.IOError(err)
 		}
 	}
 	return nil
@@ -89,7 +89,7 @@ func (s Store) path(folder Folder, name string) string {
 func names[T ~string](s Store, folder Folder) (list []T, err error) {
 	entries, err := files.Names(filepath.Join(s.Dir, string(folder)))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, s.ioError(err)
+		return nil, s.IOError(err)
 	}
 	for _, entry := range entries {
 		if name, ok := strings.CutSuffix(entry, ".json"); ok {
@@ -123,17 +123,20 @@ func load[T any](path string) *T {
 // writer needs the lock that covers each path.
 var writer = files.Locked{Suffix: ".tmp"}
 
-func (s Store) write(path string, data []byte) error { return s.ioError(writer.Write(path, data)) }
+// Write replaces a file of the store atomically. It needs the lock that covers the path.
+func (s Store) Write(path string, data []byte) error { return s.IOError(writer.Write(path, data)) }
 
-func (s Store) remove(path string) error {
+// Remove deletes a file of the store, if it exists.
+func (s Store) Remove(path string) error {
 	writer.RemoveTemp(path)
 	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return s.ioError(err)
+		return s.IOError(err)
 	}
 	return nil
 }
 
-func (s Store) ioError(err error) error {
+// IOError adds the fix to an error in reading or writing the store. It returns nil for nil.
+func (s Store) IOError(err error) error {
 	if err == nil {
 		return nil
 	}

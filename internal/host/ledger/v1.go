@@ -43,7 +43,7 @@ type recordV1 struct {
 	Stock       bool              `json:"stock,omitempty"`
 	RulesLost   bool              `json:"rulesLost,omitempty"`
 	RetryAt     time.Duration     `json:"retryAt,omitempty"`
-	DropIn      json.RawMessage   `json:"dropIn,omitempty"`
+	Note        json.RawMessage   `json:"dropIn,omitempty"`
 	Refused     []string          `json:"refused,omitempty"`
 	Warnings    []string          `json:"warnings,omitempty"`
 }
@@ -61,10 +61,10 @@ type networkV1 struct {
 	Host        model.Links          `json:"host,omitzero"`
 	Pools       []model.Pool         `json:"pools,omitempty"`
 	Guarded     []model.LinkPattern  `json:"guarded,omitzero"`
-	DropIn      bool                 `json:"dropIn,omitempty"`
+	HasNote     bool                 `json:"dropIn,omitempty"`
 	Firewalld   model.Firewalld      `json:"firewalld,omitzero"`
-	Cluster     []netip.Prefix       `json:"cluster,omitzero"`
-	Companions  json.RawMessage      `json:"companions,omitempty"`
+	Spans       []netip.Prefix       `json:"cluster,omitzero"`
+	Note        json.RawMessage      `json:"companions,omitempty"`
 }
 
 type hostLeaseV1 struct {
@@ -79,7 +79,7 @@ func encodeRecord(a *model.Attachment) []byte {
 		CNIVersion: a.CNIVersion, Path: a.Path, Tag: a.Tag, Steps: a.Steps, Before: a.Before,
 		Interfaces: a.Interfaces, Advertise: a.Advertise, Ports: a.Ports, Segments: withAccess(a.Subnets, a.Network.Access),
 		Result: a.Result, Stock: a.StockRules, RulesLost: a.RulesLost, RetryAt: a.RetryAt,
-		DropIn: a.Note, Refused: a.Refused, Warnings: a.Warnings,
+		Note: a.Note, Refused: a.Refused, Warnings: a.Warnings,
 	})
 }
 
@@ -107,7 +107,7 @@ func decodeRecord(folder Folder, data []byte) (*model.Attachment, error) {
 		CNIVersion: r.CNIVersion, Path: r.Path, Tag: r.Tag, Steps: r.Steps, Before: r.Before,
 		Interfaces: r.Interfaces, Advertise: r.Advertise, Ports: r.Ports, Subnets: withAccess(r.Segments, model.Access{}),
 		Result: r.Result, StockRules: r.Stock, RulesLost: r.RulesLost, RetryAt: r.RetryAt,
-		Note: r.DropIn, Refused: r.Refused, Warnings: r.Warnings,
+		Note: r.Note, Refused: r.Refused, Warnings: r.Warnings,
 	}, nil
 }
 
@@ -115,8 +115,8 @@ func networkToV1(n model.Network) networkV1 {
 	return networkV1{
 		Version: version, Name: n.Name, Backend: n.Backend, Revision: n.Revision(), Access: &n.Access, RefusePorts: n.RefusePorts,
 		Bases: n.Chains, Segments: withAccess(n.Subnets, n.Access), Host: n.Links, Pools: n.Pools, Guarded: n.Guarded,
-		DropIn: n.Note != nil, Companions: n.Note,
-		Firewalld: n.Firewalld, Cluster: n.Spans,
+		HasNote: n.Note != nil, Note: n.Note,
+		Firewalld: n.Firewalld, Spans: n.Spans,
 	}
 }
 
@@ -124,10 +124,10 @@ func networkToV1(n model.Network) networkV1 {
 func (v networkV1) model(own []model.Subnet) model.Network {
 	n := model.Network{
 		Name: v.Name, Backend: v.Backend, RefusePorts: v.RefusePorts,
-		Chains: v.Bases, Subnets: withAccess(v.Segments, model.Access{}), Links: v.Host, Pools: v.Pools, Guarded: v.Guarded, Note: v.Companions,
-		Firewalld: v.Firewalld, Spans: v.Cluster,
+		Chains: v.Bases, Subnets: withAccess(v.Segments, model.Access{}), Links: v.Host, Pools: v.Pools, Guarded: v.Guarded, Note: v.Note,
+		Firewalld: v.Firewalld, Spans: v.Spans,
 	}
-	if v.DropIn && n.Note == nil {
+	if v.HasNote && n.Note == nil {
 		n.Note = json.RawMessage("[]")
 	}
 	if v.Access != nil {

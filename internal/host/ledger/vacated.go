@@ -38,7 +38,7 @@ func (s Store) PutVacated(v Vacated) error {
 	if err := s.createBacklogDir(); err != nil {
 		return err
 	}
-	return s.ioError(files.WriteRaw(s.vacatedPath(v), unix.O_CREAT, nil))
+	return s.IOError(files.WriteRaw(s.vacatedPath(v), unix.O_CREAT, nil))
 }
 
 // VacatedAmong returns the notes on any of the addresses.
@@ -81,7 +81,7 @@ func (s Store) RemoveVacated(notes []Vacated) (err error) {
 	for _, note := range notes {
 		err = errors.Join(err, removeUnderLock(s.vacatedPath(note), deadline))
 	}
-	return s.ioError(err)
+	return s.IOError(err)
 }
 
 func removeUnderLock(path string, deadline time.Time) error {

@@ -112,7 +112,7 @@ func (s *Socket) Send(kind, flags int, parts ...Part) error {
 	request := nl.NewNetlinkRequest(kind, flags)
 	request.Seq = s.seq
 	request.Data = parts
-	_, err := unix.Write(s.fd, request.Serialize())
+	err := unix.Sendto(s.fd, request.Serialize(), 0, nil)
 	return err
 }
 

@@ -29,7 +29,6 @@ const (
 	Macvlan         Module = "macvlan"
 	IPvlan          Module = "ipvlan"
 	VLAN            Module = "8021q"
-	VXLAN           Module = "vxlan"
 	Conntrack       Module = "nf_conntrack"
 	NAT             Module = "nf_nat"
 	NFTables        Module = "nf_tables"
@@ -80,10 +79,10 @@ func (m Module) probe() (present, certain bool) {
 		return exists("/proc/sys/net/bridge"), true
 	case m == VLAN:
 		return knowsLinkKind("vlan")
-	case m == Bridge, m == Veth, m == Macvlan, m == IPvlan, m == VXLAN:
-		return knowsLinkKind(string(m))
+	case m == Conntrack, m == NAT, m == NFTables:
+		return false, false
 	}
-	return false, false
+	return knowsLinkKind(string(m)) // every other module has the name of the links that it makes
 }
 
 func exists(path string) bool {
@@ -134,16 +133,16 @@ func NeededModules(cfg *config.Network) []Module {
 		config.TypeMacvlan: {Macvlan}, config.TypeIPvlan: {IPvlan}, config.TypeVLAN: {VLAN},
 	}
 	modules := []Module{Conntrack, NAT}
-	if cfg.Backend == model.NFTables || cfg.PolicyFile != "" || cfg.Cluster != nil {
+	if cfg.Backend == model.NFTables || cfg.Kernel.NFTables {
 		modules = append(modules, NFTables)
 	}
-	if cfg.Cluster != nil && cfg.Cluster.Tunnel != model.TunnelNever {
-		modules = append(modules, VXLAN)
+	for _, kind := range cfg.Kernel.LinkKinds {
+		modules = append(modules, Module(kind))
 	}
 	for _, d := range cfg.Delegates {
 		modules = append(modules, byType[d.Type]...)
 	}
-	if cfg.PolicyFile != "" && slices.Contains(modules, Bridge) {
+	if cfg.Kernel.BridgeFilter && slices.Contains(modules, Bridge) {
 		modules = append(modules, BridgeNetfilter)
 	}
 	slices.Sort(modules)

@@ -29,14 +29,14 @@ var (
 )
 
 // readBuiltin notes in a bridge or portmap entry whether the builtin driver can serve it.
-func (d *Delegate) readBuiltin(r reader, n *Network) {
+func (d *Delegate) readBuiltin(r Reader, n *Network) {
 	switch d.Type {
 	case TypePortmap:
 		d.Unimplemented = strayKey(r, entryKeys, portmapKeys)
 	case TypeBridge:
 		// The stock plugin judges the values in an entry that goes to it.
 		var fault error
-		port, stray := readBridgePort(reader{r.Object, r.path, &fault}, d, n)
+		port, stray := readBridgePort(Reader{r.Object, r.path, &fault}, d, n)
 		if d.Unimplemented = stray; stray == "" {
 			d.Link.Port, *r.err = port, cmp.Or(*r.err, fault)
 		}
@@ -44,7 +44,7 @@ func (d *Delegate) readBuiltin(r reader, n *Network) {
 }
 
 // strayKey returns the field of the first key that is in none of the lists, or "".
-func strayKey(r reader, lists ...[]string) string {
+func strayKey(r Reader, lists ...[]string) string {
 	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
 		value := string(r.Object[key])
 		off := value == "null" || (among(offKeys, key) && slices.Contains([]string{"false", "0", "[]"}, value))
@@ -57,13 +57,13 @@ func strayKey(r reader, lists ...[]string) string {
 
 // readBridgePort returns what is the same for every container, or else the field that
 // the builtin driver does not implement.
-func readBridgePort(r reader, d *Delegate, n *Network) (port *model.BridgePort, stray string) {
+func readBridgePort(r Reader, d *Delegate, n *Network) (port *model.BridgePort, stray string) {
 	l := d.Link
 	port = &model.BridgePort{
 		Bridge: l.Bridge, Hairpin: l.Hairpin, Isolated: l.Isolated, Promisc: l.Promisc, Gateway: l.Gateway,
-		ForceAddress: read(r, "forceAddress", false), DefaultRoute: read(r, "isDefaultGateway", false),
+		ForceAddress: Read(r, "forceAddress", false), DefaultRoute: Read(r, "isDefaultGateway", false),
 	}
-	if dns := read[*types.DNS](r, "dns", nil); dns != nil && (dns.Nameservers != nil || dns.Search != nil || dns.Options != nil || dns.Domain != "") {
+	if dns := Read[*types.DNS](r, "dns", nil); dns != nil && (dns.Nameservers != nil || dns.Search != nil || dns.Options != nil || dns.Domain != "") {
 		port.DNS = dns
 	}
 	switch stray = strayKey(r, entryKeys, bridgeKeys); {
@@ -71,63 +71,63 @@ func readBridgePort(r reader, d *Delegate, n *Network) (port *model.BridgePort, 
 		return port, stray
 	case l.IPAM.Type != HostLocal:
 		return nil, r.path + "ipam.type"
-	case read[Object](r, "runtimeConfig", nil).Has("ipRanges"):
+	case Read[Object](r, "runtimeConfig", nil).Has("ipRanges"):
 		return nil, r.path + "runtimeConfig.ipRanges"
 	}
-	ipam := r.child("ipam", read[Object](r, "ipam", nil))
-	stray, port.ResolvConf = strayKey(ipam, hostLocalKeys, rangeKeys), read(ipam, "resolvConf", "")
+	ipam := r.Child("ipam", Read[Object](r, "ipam", nil))
+	stray, port.ResolvConf = strayKey(ipam, hostLocalKeys, rangeKeys), Read(ipam, "resolvConf", "")
 	// readIPAM has put the ranges of all sets in one list, in this order.
 	ranges := l.IPAM.Ranges
-	addSet := func(r reader, key string, size int) {
+	addSet := func(r Reader, key string, size int) {
 		set := ranges[:min(size, len(ranges))]
 		if len(set) == 0 || slices.ContainsFunc(set, func(o model.Range) bool { return o.First.Is4() != set[0].First.Is4() }) {
-			r.failf(key, "a set needs ranges of one IP family").fixf("give IPv4 and IPv6 a list each")
+			r.Failf(key, "a set needs ranges of one IP family").Fixf("give IPv4 and IPv6 a list each")
 		}
 		if slices.ContainsFunc(set, func(o model.Range) bool { return !o.Subnet.Contains(o.Gateway) }) {
 			stray = cmp.Or(stray, r.path+key+".gateway") // releases of host-local differ on one outside the subnet
 		}
 		port.RangeSets, ranges = append(port.RangeSets, set), ranges[len(set):]
 	}
-	addSets := func(r reader, key string) {
-		for i, set := range read[[][]Object](r, key, nil) {
+	addSets := func(r Reader, key string) {
+		for i, set := range Read[[][]Object](r, key, nil) {
 			for j, o := range set {
-				stray = cmp.Or(stray, strayKey(r.child(fmt.Sprintf("%s[%d][%d]", key, i, j), o), rangeKeys))
+				stray = cmp.Or(stray, strayKey(r.Child(fmt.Sprintf("%s[%d][%d]", key, i, j), o), rangeKeys))
 			}
 			addSet(r, fmt.Sprintf("%s[%d]", key, i), len(set))
 		}
 	}
 	if d.Declares(capIPRanges) {
-		addSets(reader{n.Runtime, "runtimeConfig.", r.err}, "ipRanges")
+		addSets(Reader{n.Runtime, "runtimeConfig.", r.err}, "ipRanges")
 	}
 	if ipam.Has("subnet") {
 		addSet(r, "ipam", 1)
 	}
 	addSets(ipam, "ranges")
-	for i, o := range read[[]Object](ipam, "routes", nil) {
-		item := ipam.child(fmt.Sprintf("routes[%d]", i), o)
+	for i, o := range Read[[]Object](ipam, "routes", nil) {
+		item := ipam.Child(fmt.Sprintf("routes[%d]", i), o)
 		stray, port.Routes = cmp.Or(stray, strayKey(item, routeKeys)), append(port.Routes, readRoute(item))
 	}
 	return port, stray
 }
 
-func readRoute(r reader) *types.Route {
+func readRoute(r Reader) *types.Route {
 	route := &types.Route{
-		MTU: read(r, "mtu", 0), AdvMSS: read(r, "advmss", 0), Priority: read(r, "priority", 0),
+		MTU: Read(r, "mtu", 0), AdvMSS: Read(r, "advmss", 0), Priority: Read(r, "priority", 0),
 	}
 	for key, field := range map[string]**int{"table": &route.Table, "scope": &route.Scope} {
 		if r.Has(key) {
-			*field = new(read(r, key, 0))
+			*field = new(Read(r, key, 0))
 		}
 	}
-	text := read(r, "dst", "")
+	text := Read(r, "dst", "")
 	if dst, err := netip.ParsePrefix(text); err == nil {
 		route.Dst = *model.IPNet(dst)
 	} else {
-		r.failf("dst", "%.60q is not a CIDR", text).fixf(`write it like "0.0.0.0/0"`)
+		r.Failf("dst", "%.60q is not a CIDR", text).Fixf(`write it like "0.0.0.0/0"`)
 	}
-	if text = read(r, "gw", ""); text != "" {
+	if text = Read(r, "gw", ""); text != "" {
 		if route.GW = net.ParseIP(text); route.GW == nil {
-			r.failf("gw", "%.60q is not an IP address", text).fixf("give the router's, or leave it out for the gateway")
+			r.Failf("gw", "%.60q is not an IP address", text).Fixf("give the router's, or leave it out for the gateway")
 		}
 	}
 	return route
@@ -142,8 +142,8 @@ func PortRequest(entry, runtime Object, args Args) (mac net.HardwareAddr, addrs 
 	req, err := n.Request("")
 	// The last of these that has a MAC counts.
 	text, field := args.Get("MAC"), "CNI_ARGS MAC"
-	for _, r := range []reader{conventions(raw, &err), {runtime, "runtimeConfig.", &err}} {
-		if given := read(r, "mac", ""); given != "" {
+	for _, r := range []Reader{conventions(raw, &err), {runtime, "runtimeConfig.", &err}} {
+		if given := Read(r, "mac", ""); given != "" {
 			text, field = given, r.path+"mac"
 		}
 	}
@@ -161,6 +161,6 @@ func PortRequest(entry, runtime Object, args Args) (mac net.HardwareAddr, addrs 
 // is what the builtin driver could have made. Masquerade rules of its own are not.
 func BuiltinServes(input []byte) bool {
 	entry, err := ParseObject(input)
-	d := readDelegate(reader{entry, "", &err}, &Network{Builtin: true})
+	d := readDelegate(Reader{entry, "", &err}, &Network{Builtin: true})
 	return err == nil && d.Link != nil && d.Link.Port != nil && !d.Link.Masquerade
 }

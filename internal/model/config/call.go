@@ -165,3 +165,15 @@ func (a Args) Job() model.Job {
 	}
 	return model.Job{Namespace: a.Get("NOMAD_NAMESPACE"), ID: a.Get("NOMAD_JOB_ID"), Group: a.Get("NOMAD_GROUP_NAME"), Alloc: a.Get("NOMAD_ALLOC_ID")}
 }
+
+// RepeatedIdentity returns a key of a job's identity that CNI_ARGS has more than once, or "".
+// Nomad fills in a job's own arguments after it has checked them for semicolons, and sends all of
+// them in no fixed order. So either value may be the job's own choice.
+func (a Args) RepeatedIdentity() string {
+	for _, key := range [...]string{"NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME"} {
+		if strings.Count(";"+string(a), ";"+key+"=") > 1 {
+			return key
+		}
+	}
+	return ""
+}

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -56,8 +57,8 @@ type Delegate struct {
 	// Unimplemented is, under Builtin, the field of a bridge or portmap entry that only
 	// its stock plugin can serve, if any.
 	Unimplemented string
-	// fromCluster means that the entry gets its subnets from the node's membership.
-	fromCluster bool
+	// openRanges means that the entry gets its subnets from Network.OnSubnets.
+	openRanges bool
 
 	// At most one of these is set, after Type.
 	Link     *Link
@@ -107,58 +108,59 @@ func (n *Network) Routed() bool {
 	return slices.ContainsFunc(n.Delegates, func(d Delegate) bool { return d.Link != nil && d.Link.Gateway })
 }
 
-func readDelegates(r reader, n *Network) []Delegate {
-	entries := read[[]Object](r, "delegates", nil)
+func readDelegates(r Reader, n *Network) []Delegate {
+	entries := Read[[]Object](r, "delegates", nil)
 	if !r.Has("delegates") {
 		entries = defaultList(r, n)
 	} else {
 		for _, key := range []string{"bridge", "subnets"} {
 			if r.Has(key) {
-				r.failf(key, `is shorthand for the default list and cannot stand beside "delegates"`).fixf("set it in the bridge entry")
+				r.Failf(key, `is shorthand for the default list and cannot stand beside "delegates"`).Fixf("set it in the bridge entry")
 			}
 		}
 	}
 	if len(entries) == 0 || len(entries) > MaxDelegates {
-		r.failf("delegates", "give 1 to %d plugin entries, or leave the key out for a bridge network", MaxDelegates)
+		r.Failf("delegates", "give 1 to %d plugin entries, or leave the key out for a bridge network", MaxDelegates)
 		return nil
 	}
 	delegates := make([]Delegate, len(entries))
 	for i, entry := range entries {
 		field := fmt.Sprintf("delegates[%d]", i)
-		// Until the node's own subnets are known, the whole ranges stand in for them.
-		open := n.Cluster != nil && leavesRangesOpen(entry)
+		// Until the host's own subnets are known, the whole ranges stand in for them.
+		open := n.Spans != nil && leavesRangesOpen(entry)
 		if open {
-			entry = withSubnets(entry, n.Cluster.Prefixes())
+			entry = withSubnets(entry, n.Spans)
 		}
-		delegates[i] = readDelegate(r.child(field, entry), n)
-		delegates[i].Field, delegates[i].fromCluster = field, open
+		delegates[i] = readDelegate(r.Child(field, entry), n)
+		delegates[i].Field, delegates[i].openRanges = field, open
 	}
 	return delegates
 }
 
 // defaultList spells out the shorthand.
-func defaultList(r reader, n *Network) []Object {
-	texts := read(r, "subnets", []string{DefaultSubnet})
+func defaultList(r Reader, n *Network) []Object {
+	texts := Read(r, "subnets", []string{DefaultSubnet})
 	if len(texts) == 0 {
-		r.failf("subnets", "is empty").fixf("give an IPv4 subnet, an IPv6 subnet or one of each")
+		r.Failf("subnets", "is empty").Fixf("give an IPv4 subnet, an IPv6 subnet or one of each")
 	}
 	var subnets []netip.Prefix
 	for _, text := range texts {
-		subnet := parseSubnet(r, "subnets", text)
+		subnet := ParseSubnet(r, "subnets", text)
 		if slices.ContainsFunc(subnets, func(o netip.Prefix) bool { return o.Addr().Is4() == subnet.Addr().Is4() }) {
-			r.failf("subnets", "has two IPv%d subnets", model.FamilyOf(subnet.Addr())).fixf("give at most one of each family")
+			r.Failf("subnets", "has two IPv%d subnets", model.FamilyOf(subnet.Addr())).Fixf("give at most one of each family")
 		}
 		subnets = append(subnets, subnet)
 	}
-	bridge, ipam := DefaultBridge, HostLocalOn(subnets)
-	if n.Cluster != nil {
-		bridge, ipam = model.ClusterBridge(n.Name), Object{"type": Marshal(HostLocal)}
+	bridge := cmp.Or(n.DefaultBridge, DefaultBridge)
+	ipam := HostLocalOn(subnets)
+	if n.Spans != nil {
+		ipam = Object{"type": Marshal(HostLocal)}
 	}
 	yes := Marshal(true)
 	return []Object{
 		{"type": Marshal(TypeLoopback)},
 		{
-			"type": Marshal(TypeBridge), "bridge": Marshal(linkName(r, "bridge", bridge)), "isGateway": yes, "ipMasq": yes,
+			"type": Marshal(TypeBridge), "bridge": Marshal(ReadLinkName(r, "bridge", bridge)), "isGateway": yes, "ipMasq": yes,
 			"capabilities": Marshal(Object{"ips": yes, "mac": yes}),
 			"ipam":         Marshal(ipam),
 		},
@@ -167,18 +169,18 @@ func defaultList(r reader, n *Network) []Object {
 	}
 }
 
-func readDelegate(r reader, n *Network) Delegate {
+func readDelegate(r Reader, n *Network) Delegate {
 	r.checkDepth(3) // our entry, its list of delegates, and this one
 	r.Object = withPlainChoices(r.Object)
 	d := Delegate{
 		Type:         pluginType(r),
-		IfName:       linkName(r, "ifName", ""),
+		IfName:       ReadLinkName(r, "ifName", ""),
 		Entry:        r.Object,
-		Capabilities: read[map[string]bool](r, "capabilities", nil),
+		Capabilities: Read[map[string]bool](r, "capabilities", nil),
 	}
 	switch {
 	case d.Type == "":
-		r.failf("type", "is missing").fixf(`name a plugin, such as "bridge"`)
+		r.Failf("type", "is missing").Fixf(`name a plugin, such as "bridge"`)
 	case d.Type == TypePortmap:
 		d.Portmap = readPortmap(r)
 		written, _ := d.written(r, n)
@@ -186,7 +188,7 @@ func readDelegate(r reader, n *Network) Delegate {
 	case d.Type == TypeFirewall:
 		d.Firewall = readFirewall(r)
 	case d.Type == TypeTuning:
-		d.Sysctls = read[map[string]string](r, "sysctl", nil)
+		d.Sysctls = Read[map[string]string](r, "sysctl", nil)
 	case slices.Contains(linkTypes, d.Type), !d.Stock() && r.Has("ipam"):
 		d.Link = readLink(r, d, n)
 	}
@@ -219,41 +221,41 @@ func withPlainChoices(entry Object) Object {
 	return entry
 }
 
-func pluginType(r reader) string {
-	name := read(r, "type", "")
+func pluginType(r Reader) string {
+	name := Read(r, "type", "")
 	switch {
 	case name == PluginName:
-		r.failf("type", "%s cannot be its own delegate", PluginName).fixf("put that entry's delegates in this list")
+		r.Failf("type", "%s cannot be its own delegate", PluginName).Fixf("put that entry's delegates in this list")
 	case strings.ContainsAny(name, "/\x00"):
-		r.failf("type", "%.60q is a path", name).fixf("give the name of a file in CNI_PATH")
+		r.Failf("type", "%.60q is a path", name).Fixf("give the name of a file in CNI_PATH")
 	}
 	return name
 }
 
-func readPortmap(r reader) *Portmap {
+func readPortmap(r Reader) *Portmap {
 	p := &Portmap{
 		SNAT:    portmap.SNATHairpin,
-		MarkBit: read(r, "markMasqBit", portmap.DefaultMarkBit),
+		MarkBit: Read(r, "markMasqBit", portmap.DefaultMarkBit),
 		Backend: readBackend(r, "backend"),
-		Opaque: len(read[[]string](r, "conditionsV4", nil))+len(read[[]string](r, "conditionsV6", nil)) > 0 ||
+		Opaque: len(Read[[]string](r, "conditionsV4", nil))+len(Read[[]string](r, "conditionsV6", nil)) > 0 ||
 			r.Has("externalSetMarkChain"),
 	}
-	if !read(r, "snat", true) {
+	if !Read(r, "snat", true) {
 		p.SNAT = portmap.SNATNone
-	} else if read(r, "masqAll", false) {
+	} else if Read(r, "masqAll", false) {
 		p.SNAT = portmap.SNATAll
 	}
 	if p.MarkBit < 0 || p.MarkBit > 31 {
-		r.failf("markMasqBit", "%d is not a bit of the packet mark", p.MarkBit).fixf("use 0 to 31")
+		r.Failf("markMasqBit", "%d is not a bit of the packet mark", p.MarkBit).Fixf("use 0 to 31")
 	}
 	return p
 }
 
-func readFirewall(r reader) *Firewall {
+func readFirewall(r Reader) *Firewall {
 	const key, longest = "iptablesAdminChainName", 28
-	backend, policy := read(r, "backend", ""), read(r, "ingressPolicy", "")
+	backend, policy := Read(r, "backend", ""), Read(r, "ingressPolicy", "")
 	f := &Firewall{
-		AdminChain: read(r, key, ""),
+		AdminChain: Read(r, key, ""),
 		Opens:      true,
 		Zone:       FirewalldZone(r.Object),
 		Opaque:     (backend != "" && backend != "iptables") || (policy != "" && policy != "open") || r.Has("firewalldZone"),
@@ -263,21 +265,21 @@ func readFirewall(r reader) *Firewall {
 	}
 	reserved := []string{"INPUT", "FORWARD", "OUTPUT", "ACCEPT", "DROP", "RETURN", "CNI-FORWARD", "NOMAD-CNI-FORWARD"}
 	if !isName(f.AdminChain, longest) || slices.Contains(reserved, f.AdminChain) {
-		r.failf(key, "%.60q cannot be an admin chain", f.AdminChain).
-			fixf("use up to %d letters, digits, dashes and underscores, as in %q", longest, DefaultAdminChain)
+		r.Failf(key, "%.60q cannot be an admin chain", f.AdminChain).
+			Fixf("use up to %d letters, digits, dashes and underscores, as in %q", longest, DefaultAdminChain)
 	}
 	return f
 }
 
 // crossCheck finds faults that involve more than one entry or key.
-func (n *Network) crossCheck(r reader) {
+func (n *Network) crossCheck(r Reader) {
 	var linked, sibling bool
 	for _, d := range n.Delegates {
 		switch {
 		case d.Portmap != nil && d.Field != n.Find(TypePortmap).Field:
-			r.failf(d.Field, "is a second portmap entry").fixf("keep one")
+			r.Failf(d.Field, "is a second portmap entry").Fixf("keep one")
 		case d.Portmap != nil && !linked:
-			r.failf(d.Field, "portmap needs an address to forward to").fixf("move it after the interface plugin")
+			r.Failf(d.Field, "portmap needs an address to forward to").Fixf("move it after the interface plugin")
 		case d.Link != nil && d.Link.Sibling(d.Type) && n.HostAccess != nil:
 			sibling = true
 			n.checkHostAccess(r, d)
@@ -286,29 +288,29 @@ func (n *Network) crossCheck(r reader) {
 	}
 	switch {
 	case !linked:
-		r.failf("delegates", "no entry gives the container an interface").fixf("add one, such as bridge or macvlan")
+		r.Failf("delegates", "no entry gives the container an interface").Fixf("add one, such as bridge or macvlan")
 	case n.HostAccess != nil && !sibling:
-		r.failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none").fixf("remove the key")
+		r.Failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none").Fixf("remove the key")
 	case n.Masquerade.Key() != "" && !slices.ContainsFunc(n.Delegates, Delegate.masquerades):
-		r.failf(n.Masquerade.Key(), "applies to bridge and ptp entries, and this network has none").fixf("remove the key")
+		r.Failf(n.Masquerade.Key(), "applies to bridge and ptp entries, and this network has none").Fixf("remove the key")
 	case n.Ingress == model.IngressPublished && !n.Routed():
-		r.failf("ingress", `"published" needs traffic that the host routes`).
-			fixf(`use ptp or a bridge with "isGateway": true, or remove the key`)
+		r.Failf("ingress", `"published" needs traffic that the host routes`).
+			Fixf(`use ptp or a bridge with "isGateway": true, or remove the key`)
 	}
 }
 
-func (n *Network) checkHostAccess(r reader, d Delegate) {
+func (n *Network) checkHostAccess(r Reader, d Delegate) {
 	link := d.Link
 	if d.Type == TypeMacvlan && link.Mode != "bridge" {
-		r.failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q`, link.Mode).fixf("change the mode or remove hostAccess")
+		r.Failf(d.Field+".mode", `hostAccess needs macvlan mode "bridge", not %q`, link.Mode).Fixf("change the mode or remove hostAccess")
 	}
 	if len(n.HostAccess.Addrs) == 0 && (link.IPAM.Type == "" || link.IPAM.Type == Static) {
-		r.failf("hostAccess", "%s has no IPAM that can lease an address to the host", d.Field).
-			fixf(`set one, as in {"address": "192.0.2.9"}`)
+		r.Failf("hostAccess", "%s has no IPAM that can lease an address to the host", d.Field).
+			Fixf(`set one, as in {"address": "192.0.2.9"}`)
 	}
 	for _, addr := range n.HostAccess.Addrs {
 		if slices.ContainsFunc(link.IPAM.Ranges, func(r model.Range) bool { return r.Gateway == addr }) {
-			r.failf("hostAccess.address", "%s is the subnet's gateway", addr).fixf("give a free address")
+			r.Failf("hostAccess.address", "%s is the subnet's gateway", addr).Fixf("give a free address")
 		}
 	}
 }

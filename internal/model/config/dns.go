@@ -10,11 +10,11 @@ import (
 
 // readDNS reads the specification's dns key. As in the stock plugins, a doubtful value
 // is passed on.
-func (n *Network) readDNS(entry reader) {
-	r := entry.child("dns", read[Object](entry, "dns", nil))
+func (n *Network) readDNS(entry Reader) {
+	r := entry.Child("dns", Read[Object](entry, "dns", nil))
 	n.DNS = types.DNS{
-		Nameservers: read[[]string](r, "nameservers", nil), Domain: read(r, "domain", ""),
-		Search: read[[]string](r, "search", nil), Options: read[[]string](r, "options", nil),
+		Nameservers: Read[[]string](r, "nameservers", nil), Domain: Read(r, "domain", ""),
+		Search: Read[[]string](r, "search", nil), Options: Read[[]string](r, "options", nil),
 	}
 	known := []string{"nameservers", "domain", "search", "options"}
 	for _, key := range slices.Sorted(maps.Keys(r.Object)) {

@@ -13,7 +13,7 @@ func (n *Network) warnf(format string, args ...any) {
 }
 
 // warnOfIdleKeys names each valid key that the rest of the configuration leaves without effect.
-func (n *Network) warnOfIdleKeys(r reader) {
+func (n *Network) warnOfIdleKeys(r Reader) {
 	some := func(match func(Delegate) bool) bool { return slices.ContainsFunc(n.Delegates, match) }
 	if n.MTUFrom != "" && !some(func(d Delegate) bool { return (d.Type == TypeBridge || d.Type == TypePTP) && d.Link.MTU == 0 }) {
 		n.warnf(`"mtuFrom" has no effect, since there is no bridge or ptp entry without an "mtu" of its own`)

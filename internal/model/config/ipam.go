@@ -55,22 +55,22 @@ func HostLocalOn(subnets []netip.Prefix) Object {
 	return Object{"type": Marshal(HostLocal), "ranges": Marshal(ranges), "routes": Marshal(routes)}
 }
 
-func readIPAM(entry reader, d Delegate, n *Network) IPAM {
-	r := entry.child("ipam", read[Object](entry, "ipam", nil))
+func readIPAM(entry Reader, d Delegate, n *Network) IPAM {
+	r := entry.Child("ipam", Read[Object](entry, "ipam", nil))
 	ipam := IPAM{Type: pluginType(r)}
 	written, args := d.written(entry, n)
-	sent := reader{n.Runtime, "runtimeConfig.", r.err}
+	sent := Reader{n.Runtime, "runtimeConfig.", r.err}
 	switch ipam.Type {
 	case "":
 		switch {
 		case len(r.Object) == 0 || !d.Stock():
 		case !r.Has("type"):
-			r.failf("type", "is missing").fixf(`name an IPAM plugin, such as "host-local"`)
+			r.Failf("type", "is missing").Fixf(`name an IPAM plugin, such as "host-local"`)
 		case len(r.Object) > 1:
 			n.warnf("%stype is empty, so the other keys of that ipam are ignored", r.path)
 		}
 	case HostLocal:
-		dir := read(r, "dataDir", "")
+		dir := Read(r, "dataDir", "")
 		if dir == "" {
 			dir = DataDir
 		}
@@ -83,26 +83,26 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 		if d.Declares(capIPRanges) {
 			ipam.Ranges = append(readRangeSets(sent, capIPRanges), ipam.Ranges...)
 		} else if len(ipam.Ranges) == 0 {
-			r.failf("ranges", "host-local needs addresses").fixf(`add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
+			r.Failf("ranges", "host-local needs addresses").Fixf(`add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
 		}
 		for i, a := range ipam.Ranges {
 			if slices.ContainsFunc(ipam.Ranges[:i], a.Overlaps) {
-				r.failf("ranges", "%s to %s overlaps an earlier range", a.First, a.Last).fixf("keep them apart")
+				r.Failf("ranges", "%s to %s overlaps an earlier range", a.First, a.Last).Fixf("keep them apart")
 			}
 		}
 	case Static:
-		for i, o := range read[[]Object](r, "addresses", nil) {
-			item := r.child(fmt.Sprintf("addresses[%d]", i), o)
-			prefix, err := netip.ParsePrefix(read(item, "address", ""))
+		for i, o := range Read[[]Object](r, "addresses", nil) {
+			item := r.Child(fmt.Sprintf("addresses[%d]", i), o)
+			prefix, err := netip.ParsePrefix(Read(item, "address", ""))
 			if err != nil {
-				item.failf("address", `want an address with its prefix length, like "192.0.2.5/24"`)
+				item.Failf("address", `want an address with its prefix length, like "192.0.2.5/24"`)
 			}
 			ipam.Fixed = append(ipam.Fixed, prefix.Addr())
 		}
 		// Each of these replaces what came before.
-		sources := []reader{args, written}
+		sources := []Reader{args, written}
 		if d.Declares(CapIPs) {
-			sources = append(sources, reader{n.Runtime, "", new(error)}) // a fault in it is the request's
+			sources = append(sources, Reader{n.Runtime, "", new(error)}) // a fault in it is the request's
 		}
 		for _, source := range sources {
 			if addrs := readAddrs(source); len(addrs) > 0 {
@@ -112,14 +112,14 @@ func readIPAM(entry reader, d Delegate, n *Network) IPAM {
 	default:
 		// Other plugins often borrow host-local's keys. Their faults are theirs to report.
 		var fault error
-		if ranges := readRanges(reader{r.Object, "", &fault}); fault == nil {
+		if ranges := readRanges(Reader{r.Object, "", &fault}); fault == nil {
 			ipam.Ranges = ranges
 		}
 	}
 	return ipam
 }
 
-func readRanges(r reader) []model.Range {
+func readRanges(r Reader) []model.Range {
 	var ranges []model.Range
 	if r.Has("subnet") {
 		ranges = append(ranges, readRange(r))
@@ -127,23 +127,23 @@ func readRanges(r reader) []model.Range {
 	return append(ranges, readRangeSets(r, "ranges")...)
 }
 
-func readRangeSets(r reader, key string) (ranges []model.Range) {
-	for i, set := range read[[][]Object](r, key, nil) {
+func readRangeSets(r Reader, key string) (ranges []model.Range) {
+	for i, set := range Read[[][]Object](r, key, nil) {
 		for j, o := range set {
 			if len(ranges) == MaxPrefixes {
-				r.failf(key, "exceeds the limit of %d ranges", MaxPrefixes).fixf("use fewer, larger ones")
+				r.Failf(key, "exceeds the limit of %d ranges", MaxPrefixes).Fixf("use fewer, larger ones")
 				return nil
 			}
-			ranges = append(ranges, readRange(r.child(fmt.Sprintf("%s[%d][%d]", key, i, j), o)))
+			ranges = append(ranges, readRange(r.Child(fmt.Sprintf("%s[%d][%d]", key, i, j), o)))
 		}
 	}
 	return ranges
 }
 
-func readRange(r reader) model.Range {
-	subnet := parseSubnet(r, "subnet", read(r, "subnet", ""))
+func readRange(r Reader) model.Range {
+	subnet := ParseSubnet(r, "subnet", Read(r, "subnet", ""))
 	addr := func(key string, fallback netip.Addr) netip.Addr {
-		text := read(r, key, "")
+		text := Read(r, key, "")
 		if text == "" {
 			return fallback
 		}
@@ -152,30 +152,30 @@ func readRange(r reader) model.Range {
 		// A gateway may lie outside the subnet, as IPv6's link-local ones do.
 		usableGateway := key == "gateway" && addr.Is4() == subnet.Addr().Is4() && addr.Zone() == ""
 		if err != nil || (!usableGateway && !subnet.Contains(addr)) {
-			r.failf(key, "%.60q is not an address in %s", text, subnet).fixf("choose one that is")
+			r.Failf(key, "%.60q is not an address in %s", text, subnet).Fixf("choose one that is")
 		}
 		return addr
 	}
 	first := subnet.Addr().Next()
 	span := model.Range{Subnet: subnet, First: addr("rangeStart", first), Last: addr("rangeEnd", lastHost(subnet)), Gateway: addr("gateway", first)}
 	if span.Last.Less(span.First) {
-		r.failf("rangeEnd", "%s is below rangeStart %s", span.Last, span.First).fixf("swap them")
+		r.Failf("rangeEnd", "%s is below rangeStart %s", span.Last, span.First).Fixf("swap them")
 	}
 	return span
 }
 
-// parseSubnet returns a valid subnet even after a fault, so callers can go on.
-func parseSubnet(r reader, key, text string) netip.Prefix {
+// ParseSubnet returns a valid subnet even after a fault, so callers can go on.
+func ParseSubnet(r Reader, key, text string) netip.Prefix {
 	subnet, err := netip.ParsePrefix(text)
 	switch {
 	case err != nil || subnet.Addr().Is4In6():
-		r.failf(key, "%.60q is not a subnet", text).fixf("write it in CIDR form, like %q", DefaultSubnet)
+		r.Failf(key, "%.60q is not a subnet", text).Fixf("write it in CIDR form, like %q", DefaultSubnet)
 	case subnet != subnet.Masked():
-		r.failf(key, "%s has host bits set", subnet).fixf("write %s", subnet.Masked())
+		r.Failf(key, "%s has host bits set", subnet).Fixf("write %s", subnet.Masked())
 	case subnet.Bits() > subnet.Addr().BitLen()-2:
-		r.failf(key, "%s has no room for a gateway and a container", subnet).fixf("use /%d or larger", subnet.Addr().BitLen()-2)
+		r.Failf(key, "%s has no room for a gateway and a container", subnet).Fixf("use /%d or larger", subnet.Addr().BitLen()-2)
 	case subnet.Addr().IsLoopback() || subnet.Addr().IsMulticast() || subnet.Addr().IsUnspecified():
-		r.failf(key, "%s is reserved", subnet).fixf("choose a private range, like %q", DefaultSubnet)
+		r.Failf(key, "%s is reserved", subnet).Fixf("choose a private range, like %q", DefaultSubnet)
 	default:
 		return subnet
 	}

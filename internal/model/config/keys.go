@@ -9,8 +9,8 @@ import (
 )
 
 var (
-	ownKeys = []string{
-		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom", "policyFile", "cluster",
+	coreKeys = []string{
+		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom",
 		"masquerade", "noMasquerade", "mtuFrom", "hostAccess", "builtin", "lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
 	}
 	runtimeKeys = []string{
@@ -29,21 +29,22 @@ var (
 
 // checkKeys refuses a key that looks like one of ours. Any other may come from a
 // runtime, and earns only a warning.
-func checkKeys(r reader) (warnings []string) {
+func (schema Schema) checkKeys(r Reader) (warnings []string) {
+	ownKeys := schema.OwnKeys()
 	seen := map[string]string{}
 	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
 		lower := strings.ToLower(key)
 		switch twin := seen[lower]; {
 		case among(ownKeys, key) && twin != "":
-			r.failf(key, "also given as %q", twin).fixf("keep one")
+			r.Failf(key, "also given as %q", twin).Fixf("keep one")
 		case among(ownKeys, key), among(runtimeKeys, key), strings.Contains(key, "/"):
 		case lower == "ipam" && isBlank(r.Object[key]): // runtimes that re-encode a configuration add this
 		case among(listKeys, key):
 			warnings = append(warnings, fmt.Sprintf(`the key %q is ignored here; it belongs at the top of the conflist, beside "plugins"`, key))
 		case among(delegateKeys, key):
-			r.failf(key, "belongs to a delegate").fixf(`move it into an entry under "delegates"`)
-		case Suggest(key) != "":
-			r.failf(key, "unknown key").fixf("did you mean %q?", Suggest(key))
+			r.Failf(key, "belongs to a delegate").Fixf(`move it into an entry under "delegates"`)
+		case schema.Suggest(key) != "":
+			r.Failf(key, "unknown key").Fixf("did you mean %q?", schema.Suggest(key))
 		default:
 			warnings = append(warnings, fmt.Sprintf("the key %.60q is not one of ours and is ignored", key))
 		}
@@ -59,7 +60,7 @@ func isBlank(ipam []byte) bool {
 }
 
 // OwnKeys returns the keys of our entry, less those that the specification defines.
-func OwnKeys() []string { return slices.Clone(ownKeys) }
+func (schema Schema) OwnKeys() []string { return slices.Concat(coreKeys, schema.ExtensionKeys()) }
 
 // OthersKey reports whether a key is the runtime's or a delegate's to set.
 func OthersKey(key string) bool {
@@ -71,14 +72,14 @@ func among(keys []string, key string) bool {
 }
 
 // Suggest returns the key of ours that key is probably meant to be, or "".
-func Suggest(key string) string {
+func (schema Schema) Suggest(key string) string {
 	const longest = 32
 	if len(key) > longest {
 		return ""
 	}
 	key = strings.ToLower(strings.NewReplacer("_", "", "-", "", " ", "").Replace(key))
 	best, least := synonyms[key], 3
-	for _, own := range ownKeys {
+	for _, own := range schema.OwnKeys() {
 		if d := distance(key, strings.ToLower(own)); d < least {
 			best, least = own, d
 		}

@@ -47,7 +47,7 @@ func (l *Link) GatewayLink() string {
 	return l.Bridge
 }
 
-func readLink(r reader, d Delegate, n *Network) *Link {
+func readLink(r Reader, d Delegate, n *Network) *Link {
 	l := &Link{IPAM: readIPAM(r, d, n)}
 	if !d.Stock() {
 		return l // its other keys mean whatever it says
@@ -57,8 +57,8 @@ func readLink(r reader, d Delegate, n *Network) *Link {
 	if l.IPAM.Has(model.IPv6) {
 		least = leastMTU6
 	}
-	if l.MTU = read(r, "mtu", 0); l.MTU != 0 && (l.MTU < least || l.MTU > greatestMTU) {
-		r.failf("mtu", "%d is out of range", l.MTU).fixf("use %d to %d, or leave it out", least, greatestMTU)
+	if l.MTU = Read(r, "mtu", 0); l.MTU != 0 && (l.MTU < least || l.MTU > greatestMTU) {
+		r.Failf("mtu", "%d is out of range", l.MTU).Fixf("use %d to %d, or leave it out", least, greatestMTU)
 	}
 	switch d.Type {
 	case TypeBridge:
@@ -66,38 +66,38 @@ func readLink(r reader, d Delegate, n *Network) *Link {
 	case TypePTP:
 		l.Gateway = true
 		if l.IPAM.Type == "" {
-			r.failf("ipam", "ptp needs one").fixf("add host-local or static")
+			r.Failf("ipam", "ptp needs one").Fixf("add host-local or static")
 		}
 	case TypeMacvlan:
-		l.Mode = choose(r, "mode", "bridge", "bridge", "private", "vepa", "passthru")
+		l.Mode = Choose(r, "mode", "bridge", "bridge", "private", "vepa", "passthru")
 	case TypeIPvlan:
-		l.Mode = choose(r, "mode", "l2", "l2", "l3", "l3s")
+		l.Mode = Choose(r, "mode", "l2", "l2", "l3", "l3s")
 	}
 	switch d.Type {
 	case TypeBridge, TypePTP:
-		l.Masquerade, l.MasqBackend = read(r, "ipMasq", false), readBackend(r, "ipMasqBackend")
+		l.Masquerade, l.MasqBackend = Read(r, "ipMasq", false), readBackend(r, "ipMasqBackend")
 	case TypeMacvlan, TypeIPvlan, TypeVLAN:
-		l.Master, l.InContainer = read(r, "master", ""), read(r, "linkInContainer", false)
+		l.Master, l.InContainer = Read(r, "master", ""), Read(r, "linkInContainer", false)
 	}
 	return l
 }
 
-func (l *Link) readBridge(r reader) {
+func (l *Link) readBridge(r Reader) {
 	const stockBridge, greatestVLAN = "cni0", 4094
-	l.Bridge = linkName(r, "bridge", stockBridge)
-	l.Gateway = (read(r, "isGateway", false) || read(r, "isDefaultGateway", false)) && l.IPAM.Type != ""
-	l.Promisc = read(r, "promiscMode", false)
-	l.Isolated = read(r, "portIsolation", false)
-	l.Dormant = read(r, "disableContainerInterface", false)
+	l.Bridge = ReadLinkName(r, "bridge", stockBridge)
+	l.Gateway = (Read(r, "isGateway", false) || Read(r, "isDefaultGateway", false)) && l.IPAM.Type != ""
+	l.Promisc = Read(r, "promiscMode", false)
+	l.Isolated = Read(r, "portIsolation", false)
+	l.Dormant = Read(r, "disableContainerInterface", false)
 	// Hairpin lets a container reach its own host ports; so does promiscMode.
-	if l.Hairpin = read(r, "hairpinMode", !l.Promisc); l.Hairpin && l.Promisc {
-		r.failf("hairpinMode", "cannot be combined with promiscMode").fixf("keep one")
+	if l.Hairpin = Read(r, "hairpinMode", !l.Promisc); l.Hairpin && l.Promisc {
+		r.Failf("hairpinMode", "cannot be combined with promiscMode").Fixf("keep one")
 	}
-	if l.VLAN = read(r, "vlan", 0); l.VLAN < 0 || l.VLAN > greatestVLAN {
-		r.failf("vlan", "%d is not a VLAN ID", l.VLAN).fixf("use 1 to %d", greatestVLAN)
+	if l.VLAN = Read(r, "vlan", 0); l.VLAN < 0 || l.VLAN > greatestVLAN {
+		r.Failf("vlan", "%d is not a VLAN ID", l.VLAN).Fixf("use 1 to %d", greatestVLAN)
 	}
 	if l.Gateway && !IsLinkName(l.GatewayLink()) {
-		r.failf("bridge", "the VLAN's gateway link would be %q, over 15 characters", l.GatewayLink()).fixf("shorten the bridge's name")
+		r.Failf("bridge", "the VLAN's gateway link would be %q, over 15 characters", l.GatewayLink()).Fixf("shorten the bridge's name")
 	}
-	l.VLANFiltering = l.VLAN != 0 || read[[]json.RawMessage](r, "vlanTrunk", nil) != nil
+	l.VLANFiltering = l.VLAN != 0 || Read[[]json.RawMessage](r, "vlanTrunk", nil) != nil
 }

@@ -51,7 +51,7 @@ func (m Masquerade) Of(d *Delegate, family model.Family) (on bool, except []neti
 // masquerades reports whether the plugin has the key ipMasq.
 func (d Delegate) masquerades() bool { return d.Type == TypeBridge || d.Type == TypePTP }
 
-func readMasquerade(r reader) (m Masquerade) {
+func readMasquerade(r Reader) (m Masquerade) {
 	const key = "masquerade"
 	var both bool
 	var each Object
@@ -64,20 +64,20 @@ func readMasquerade(r reader) (m Masquerade) {
 		for _, family := range model.Families {
 			name := fmt.Sprint("ipv", family)
 			if each.Has(name) {
-				m.Families[family] = read(r.child(key, each), name, false)
+				m.Families[family] = Read(r.Child(key, each), name, false)
 			}
 			each.Delete(name)
 		}
 		for _, other := range slices.Sorted(maps.Keys(each)) {
-			r.child(key, each).failf(fmt.Sprintf("%.60s", other), "unknown key").fixf(`use "ipv4" or "ipv6"`)
+			r.Child(key, each).Failf(fmt.Sprintf("%.60s", other), "unknown key").Fixf(`use "ipv4" or "ipv6"`)
 		}
 	default:
-		r.failf(key, "%.60s is not true, false or an object", raw).fixf(`write it like {"ipv4": true, "ipv6": false}`)
+		r.Failf(key, "%.60s is not true, false or an object", raw).Fixf(`write it like {"ipv4": true, "ipv6": false}`)
 	}
 
-	list := read[[]string](r, "noMasquerade", nil)
+	list := Read[[]string](r, "noMasquerade", nil)
 	if len(list) > MaxPrefixes {
-		r.failf("noMasquerade", "exceeds the limit of %d CIDRs", MaxPrefixes).fixf("use fewer, larger ones")
+		r.Failf("noMasquerade", "exceeds the limit of %d CIDRs", MaxPrefixes).Fixf("use fewer, larger ones")
 		return m
 	}
 	var builder netipx.IPSetBuilder

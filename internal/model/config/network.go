@@ -66,13 +66,9 @@ type Network struct {
 	Backend      model.Backend
 	PortConflict PortConflict
 	// Ingress is empty if the conflist does not say. Private decides then.
-	Ingress   model.Ingress
-	Private   PrivateSubnets
-	AllowFrom []netip.Prefix
-	// PolicyFile is empty if the network is under no policy.
-	PolicyFile string
-	// Cluster is nil for a network that ends at this node.
-	Cluster    *Cluster
+	Ingress    model.Ingress
+	Private    PrivateSubnets
+	AllowFrom  []netip.Prefix
 	MTUFrom    string
 	HostAccess *HostAccess
 	Masquerade Masquerade
@@ -95,6 +91,27 @@ type Network struct {
 	NetworkNote, AttachmentNote json.RawMessage
 	// Warnings describe input that was ignored.
 	Warnings []string
+
+	// The fields below are for an Extension to set.
+
+	// Spans are ranges that the network shares with other hosts. The bridge entry may then leave its
+	// addresses open: see OnSubnets.
+	Spans []netip.Prefix
+	// DefaultBridge and DefaultMTU take the place of the usual defaults, unless they are zero.
+	DefaultBridge string
+	DefaultMTU    int
+	// Kernel is what the extensions need of it.
+	Kernel   KernelNeeds
+	settings []Settings
+}
+
+// KernelNeeds says which parts of the kernel a network needs beyond those of its delegates.
+type KernelNeeds struct {
+	NFTables bool
+	// BridgeFilter is br_netfilter, if the network has a bridge.
+	BridgeFilter bool
+	// LinkKinds are kinds of link whose modules have the same name.
+	LinkKinds []string
 }
 
 // HostAccess asks for a host-side link to macvlan and ipvlan containers.
@@ -105,35 +122,34 @@ type HostAccess struct {
 
 // Parse validates a plugin configuration. If its only fault is a mistyped key,
 // the Network is returned with the error, so that DEL can go on.
-func Parse(data []byte) (*Network, error) {
+func (schema Schema) Parse(data []byte) (*Network, error) {
 	o, err := ParseObject(data)
 	if err != nil {
 		return nil, err
 	}
-	return FromObject(o)
+	return schema.FromObject(o)
 }
 
 // FromObject is Parse for a document that is already decoded.
-func FromObject(o Object) (n *Network, err error) {
-	r := reader{o, "", &err}
+func (schema Schema) FromObject(o Object) (n *Network, err error) {
+	r := Reader{o, "", &err}
 	n = &Network{
-		Name:         read(r, "name", ""),
-		CNIVersion:   read(r, "cniVersion", ""),
+		Name:         Read(r, "name", ""),
+		CNIVersion:   Read(r, "cniVersion", ""),
 		AdminChain:   DefaultAdminChain,
 		Options:      readOptions(r),
-		Advertise:    linkName(r, "advertise", ""),
+		Advertise:    ReadLinkName(r, "advertise", ""),
 		Backend:      readBackend(r, "backend"),
-		PortConflict: choose(r, "portConflict", SpareHost, Newest, Refuse),
-		Ingress:      choose(r, "ingress", "", model.IngressOpen, model.IngressPublished),
+		PortConflict: Choose(r, "portConflict", SpareHost, Newest, Refuse),
+		Ingress:      Choose(r, "ingress", "", model.IngressOpen, model.IngressPublished),
 		AllowFrom:    readAllowFrom(r),
-		PolicyFile:   readPolicyFile(r),
-		MTUFrom:      linkName(r, "mtuFrom", ""),
+		MTUFrom:      ReadLinkName(r, "mtuFrom", ""),
 		HostAccess:   readHostAccess(r),
 		Masquerade:   readMasquerade(r),
-		Builtin:      read(r, "builtin", false),
-		Capabilities: read[map[string]bool](r, "capabilities", nil),
-		Runtime:      read[Object](r, "runtimeConfig", nil),
-		Valid:        read(r, "cni.dev/valid-attachments", read[[]types.GCAttachment](r, "cni.dev/attachments", nil)),
+		Builtin:      Read(r, "builtin", false),
+		Capabilities: Read[map[string]bool](r, "capabilities", nil),
+		Runtime:      Read[Object](r, "runtimeConfig", nil),
+		Valid:        Read(r, "cni.dev/valid-attachments", Read[[]types.GCAttachment](r, "cni.dev/attachments", nil)),
 	}
 	n.Args, _ = o.Lookup("args")
 	if prev, ok := o.Lookup("prevResult"); ok {
@@ -144,18 +160,22 @@ func FromObject(o Object) (n *Network, err error) {
 			Fixf("use one of %s", strings.Join(chain.Versions(), ", ")))
 	}
 	if !isName(n.Name, maxName) {
-		r.failf("name", "%.60q is not a network name", n.Name).fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
+		r.Failf("name", "%.60q is not a network name", n.Name).Fixf("use up to %d letters, digits, dots, dashes and underscores", maxName)
 	}
-	n.Cluster = readCluster(r, n)
+	for _, extension := range schema {
+		extension.ReadKeys(r, n)
+	}
 	n.readDNS(r)
 	n.Delegates = readDelegates(r, n)
 	r.checkDepth(1)
 	n.crossCheck(r)
-	n.checkCluster(r)
+	for _, extension := range schema {
+		extension.CheckKeys(r, n)
+	}
 	unusable := err != nil
 	// A mistyped key explains other faults, so it is the one to report.
 	var typo error
-	if n.Warnings = append(n.Warnings, checkKeys(reader{o, "", &typo})...); typo != nil {
+	if n.Warnings = append(n.Warnings, schema.checkKeys(Reader{o, "", &typo})...); typo != nil {
 		err = typo
 	}
 	if unusable {
@@ -165,82 +185,82 @@ func FromObject(o Object) (n *Network, err error) {
 	return n, err
 }
 
-func readBackend(r reader, key string) model.Backend {
-	return choose(r, key, "", model.IPTables, model.NFTables)
+func readBackend(r Reader, key string) model.Backend {
+	return Choose(r, key, "", model.IPTables, model.NFTables)
 }
 
 // OptionsOf returns what can be read of the options in a faulty configuration.
 func OptionsOf(data []byte) Options {
 	o, err := ParseObject(data)
-	return readOptions(reader{o, "", &err})
+	return readOptions(Reader{o, "", &err})
 }
 
-func readOptions(r reader) Options {
+func readOptions(r Reader) Options {
 	o := DefaultOptions
 	o.LockTimeout = readDuration(r, "lockTimeout", o.LockTimeout)
 	o.Timeout = readDuration(r, "timeout", o.Timeout)
-	if o.LogFile = read(r, "logFile", ""); o.LogFile != "" && !filepath.IsAbs(o.LogFile) {
-		r.failf("logFile", "%q is relative", o.LogFile).fixf("give an absolute path")
+	if o.LogFile = Read(r, "logFile", ""); o.LogFile != "" && !filepath.IsAbs(o.LogFile) {
+		r.Failf("logFile", "%q is relative", o.LogFile).Fixf("give an absolute path")
 		o.LogFile = ""
 	}
 	// Every choice is a level that slog knows.
-	_ = o.LogLevel.UnmarshalText([]byte(choose(r, "logLevel", "warn", "debug", "info", "warn", "error")))
+	_ = o.LogLevel.UnmarshalText([]byte(Choose(r, "logLevel", "warn", "debug", "info", "warn", "error")))
 	return o
 }
 
-func readDuration(r reader, key string, fallback time.Duration) time.Duration {
+func readDuration(r Reader, key string, fallback time.Duration) time.Duration {
 	raw, ok := r.Lookup(key)
 	if !ok {
 		return fallback
 	}
 	d, err := time.ParseDuration(strings.Trim(string(raw), `"`))
 	if err != nil || d <= 0 {
-		r.failf(key, "%.60s is not a positive duration", raw).fixf(`write it like "30s" or "500ms"`)
+		r.Failf(key, "%.60s is not a positive duration", raw).Fixf(`write it like "30s" or "500ms"`)
 		return fallback
 	}
 	return d
 }
 
-func readAllowFrom(r reader) []netip.Prefix {
-	list := read[[]string](r, "allowFrom", nil)
+func readAllowFrom(r Reader) []netip.Prefix {
+	list := Read[[]string](r, "allowFrom", nil)
 	if list != nil && (len(list) == 0 || len(list) > MaxPrefixes) {
-		r.failf("allowFrom", "give 1 to %d CIDRs, or leave the key out to allow anyone", MaxPrefixes)
+		r.Failf("allowFrom", "give 1 to %d CIDRs, or leave the key out to allow anyone", MaxPrefixes)
 		return nil
 	}
 	return parsePrefixes(r, "allowFrom", list)
 }
 
-func parsePrefixes(r reader, key string, list []string) (prefixes []netip.Prefix) {
+func parsePrefixes(r Reader, key string, list []string) (prefixes []netip.Prefix) {
 	for _, text := range list {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok {
-			r.failf(key, "%.60q is not a CIDR", text).fixf(`write it like "192.0.2.0/24"`)
+			r.Failf(key, "%.60q is not a CIDR", text).Fixf(`write it like "192.0.2.0/24"`)
 		}
 		prefixes = append(prefixes, prefix.Masked())
 	}
 	return prefixes
 }
 
-func readHostAccess(r reader) *HostAccess {
-	o := read[Object](r, "hostAccess", nil)
+func readHostAccess(r Reader) *HostAccess {
+	o := Read[Object](r, "hostAccess", nil)
 	if o == nil {
 		return nil
 	}
-	r = r.child("hostAccess", o)
+	r = r.Child("hostAccess", o)
 	for key := range o {
 		if !strings.EqualFold(key, "address") {
-			r.failf(key, "unknown key").fixf(`did you mean "address"?`)
+			r.Failf(key, "unknown key").Fixf(`did you mean "address"?`)
 		}
 	}
 	var texts []string
 	if raw, ok := o.Lookup("address"); ok && json.Unmarshal(raw, &texts) != nil {
-		texts = strings.Split(read(r, "address", ""), ",")
+		texts = strings.Split(Read(r, "address", ""), ",")
 	}
 	access := &HostAccess{}
 	for _, text := range texts {
 		prefix, ok := parseAddrOrPrefix(text)
 		if !ok || !prefix.Addr().IsGlobalUnicast() {
-			r.failf("address", "%.60q is not a unicast IP address", text).fixf("give a free one in the containers' subnet")
+			r.Failf("address", "%.60q is not a unicast IP address", text).Fixf("give a free one in the containers' subnet")
 		}
 		access.Addrs = append(access.Addrs, prefix.Addr())
 	}
@@ -274,13 +294,14 @@ func IsLinkName(s string) bool {
 	return isName(s, longest)
 }
 
-func linkName(r reader, key, fallback string) string {
-	name := read(r, key, "")
+// ReadLinkName reads a key whose value is the name of an interface.
+func ReadLinkName(r Reader, key, fallback string) string {
+	name := Read(r, key, "")
 	if name == "" {
 		return fallback
 	}
 	if !IsLinkName(name) {
-		r.failf(key, "%.60q is not an interface name", name).fixf("use up to 15 letters, digits, dots, dashes and underscores")
+		r.Failf(key, "%.60q is not an interface name", name).Fixf("use up to 15 letters, digits, dots, dashes and underscores")
 	}
 	return name
 }

@@ -9,6 +9,9 @@ import (
 	"testing"
 	"time"
 
+	clusterfeature "nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/policy"
+
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
 )
@@ -20,7 +23,7 @@ func entry(members string) []byte {
 
 func parse(t *testing.T, members string) *config.Network {
 	t.Helper()
-	n, err := config.Parse(entry(members))
+	n, err := schema.Parse(entry(members))
 	if err != nil {
 		t.Fatalf("%s: %v", members, err)
 	}
@@ -67,7 +70,7 @@ func TestGCListTellsEmptyFromAbsent(t *testing.T) {
 }
 
 func TestDelCanGoOnWithAFaultyConfiguration(t *testing.T) {
-	if n, err := config.Parse(entry(`"timout": "5s"`)); n == nil || cnierr.CodeOf(err) != cnierr.Config {
+	if n, err := schema.Parse(entry(`"timout": "5s"`)); n == nil || cnierr.CodeOf(err) != cnierr.Config {
 		t.Errorf("a mistyped key alone: got %v, %v; want both", n, err)
 	}
 	want := config.Options{LockTimeout: 30 * time.Second, Timeout: 5 * time.Second, LogLevel: slog.LevelWarn}
@@ -130,7 +133,7 @@ func FuzzParse(f *testing.F) {
 		if o := config.OptionsOf(data); o.Timeout <= 0 || o.LockTimeout <= 0 {
 			t.Errorf("unbounded options: %+v", o)
 		}
-		n, err := config.Parse(data)
+		n, err := schema.Parse(data)
 		if n != nil {
 			checkUsable(t, n)
 			_, err = n.Request(config.Args(args))
@@ -169,3 +172,6 @@ func checkUsable(t *testing.T, n *config.Network) {
 		}
 	}
 }
+
+// schema has the keys that the plugin has.
+var schema = config.Schema{policy.Feature{}, clusterfeature.Feature{}}

@@ -2,6 +2,7 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -83,38 +84,44 @@ func Position(data []byte, offset int) (line, column int) {
 	return bytes.Count(before, []byte{'\n'}) + 1, len(bytes.Runes(before[start:])) + 1
 }
 
-// reader takes fields from an Object and remembers the first fault.
-type reader struct {
+// Reader takes fields from an Object and remembers the first fault.
+type Reader struct {
 	Object
 	// path is the prefix of field names in messages, as in "delegates[1].".
 	path string
 	err  *error
 }
 
-func (r reader) failf(key, format string, args ...any) failure {
+// Failf notes a fault in the value of key, unless an earlier one has been noted.
+func (r Reader) Failf(key, format string, args ...any) Failure {
 	fault := Faultf(r.path+key, format, args...)
 	if *r.err == nil {
 		*r.err = fault
 	}
-	return failure{fault}
+	return Failure{fault}
 }
 
-// failure is a fault that the reader has dealt with, and that can still get a fix.
-type failure struct{ fault *Error }
+// Fail notes a fault that has its field already. It does nothing for nil.
+func (r Reader) Fail(fault error) { *r.err = cmp.Or(*r.err, fault) }
 
-func (f failure) fixf(format string, args ...any) { f.fault.Fix = fmt.Sprintf(format, args...) }
+// Failure is a fault that the reader has dealt with, and that can still get a fix.
+type Failure struct{ fault *Error }
 
-func (r reader) child(path string, o Object) reader {
-	return reader{o, r.path + path + ".", r.err}
+// Fixf says what to do about the fault.
+func (f Failure) Fixf(format string, args ...any) { f.fault.Fix = fmt.Sprintf(format, args...) }
+
+// Child returns the reader of an object within r's, which messages name by path.
+func (r Reader) Child(path string, o Object) Reader {
+	return Reader{o, r.path + path + ".", r.err}
 }
 
 // checkDepth refuses deep nesting in an object that is itself at the given level.
 // A record wraps the input in more levels, and encoding/json writes deeper
 // documents than it reads.
-func (r reader) checkDepth(level int) {
+func (r Reader) checkDepth(level int) {
 	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
 		if level+depth(r.Object[key]) > MaxDepth {
-			r.failf(fmt.Sprintf("%.60s", key), "exceeds the limit of %d levels of nesting", MaxDepth).fixf("flatten the value, or remove the key")
+			r.Failf(fmt.Sprintf("%.60s", key), "exceeds the limit of %d levels of nesting", MaxDepth).Fixf("flatten the value, or remove the key")
 		}
 	}
 }
@@ -139,15 +146,15 @@ func depth(value json.RawMessage) (deepest int) {
 	return deepest
 }
 
-// read returns the value of key, or fallback if it is absent.
-func read[T any](r reader, key string, fallback T) T {
+// Read returns the value of key, or fallback if it is absent.
+func Read[T any](r Reader, key string, fallback T) T {
 	raw, ok := r.Lookup(key)
 	if !ok {
 		return fallback
 	}
 	var value T
 	if json.Unmarshal(raw, &value) != nil {
-		r.failf(key, "want %s, not %.60s", describe(reflect.TypeFor[T]()), raw)
+		r.Failf(key, "want %s, not %.60s", describe(reflect.TypeFor[T]()), raw)
 		return fallback
 	}
 	return value
@@ -168,14 +175,14 @@ func describe(t reflect.Type) string {
 	}
 }
 
-// choose reads a key that has a fixed set of values, in any letter case.
-func choose[T ~string](r reader, key string, fallback T, options ...T) T {
-	value := T(strings.ToLower(read(r, key, "")))
+// Choose reads a key that has a fixed set of values, in any letter case.
+func Choose[T ~string](r Reader, key string, fallback T, options ...T) T {
+	value := T(strings.ToLower(Read(r, key, "")))
 	if value == "" {
 		return fallback
 	}
 	if !slices.Contains(options, value) {
-		r.failf(key, "%q is unknown", value).fixf("use one of %q", options)
+		r.Failf(key, "%q is unknown", value).Fixf("use one of %q", options)
 		return fallback
 	}
 	return value
@@ -184,13 +191,13 @@ func choose[T ~string](r reader, key string, fallback T, options ...T) T {
 // Type returns the plugin type of an entry.
 func (o Object) Type() string {
 	var err error
-	return read(reader{o, "", &err}, "type", "")
+	return Read(Reader{o, "", &err}, "type", "")
 }
 
 // Name returns the network name in a plugin's input, or "" if it has no valid one.
 func (o Object) Name() string {
 	var err error
-	if name := read(reader{o, "", &err}, "name", ""); isName(name, maxName) {
+	if name := Read(Reader{o, "", &err}, "name", ""); isName(name, maxName) {
 		return name
 	}
 	return ""

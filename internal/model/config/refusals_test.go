@@ -172,7 +172,7 @@ func wantRefusal(t *testing.T, err error, code cnierr.Code, start, advice string
 func TestRefusalsNameTheFieldAndTheFix(t *testing.T) {
 	for i, c := range refusals() {
 		t.Run(fmt.Sprint(i, " ", c.field), func(t *testing.T) {
-			_, err := config.Parse(entry(c.members))
+			_, err := schema.Parse(entry(c.members))
 			wantRefusal(t, err, cnierr.Config, c.field+": ", c.advice)
 			fault := config.FaultOf(err)
 			causeIsAdvice := strings.HasPrefix(fault.Cause, "want ") || strings.HasPrefix(fault.Cause, "give ")
@@ -209,7 +209,7 @@ func TestNestingLimit(t *testing.T) {
 	} {
 		for range 50 {
 			parse(t, fmt.Sprintf(c.members, nested(random, config.MaxDepth-c.level)))
-			n, err := config.Parse(entry(fmt.Sprintf(c.members, nested(random, config.MaxDepth-c.level+1))))
+			n, err := schema.Parse(entry(fmt.Sprintf(c.members, nested(random, config.MaxDepth-c.level+1))))
 			wantRefusal(t, err, cnierr.Config, c.field+": exceeds the limit of 100 levels", "flatten")
 			if n != nil {
 				t.Fatal("a DEL would be given the configuration to record")
@@ -233,7 +233,7 @@ func TestRefusalsOfWholeDocuments(t *testing.T) {
 		{`{"name": "apps"}`, cnierr.Version, "cniVersion: ", "1.1.0"},
 		{`{"name": "apps", "cniVersion": "0.2.0"}`, cnierr.Version, "cniVersion: ", "0.3.0"},
 	} {
-		_, err := config.Parse([]byte(c.input))
+		_, err := schema.Parse([]byte(c.input))
 		wantRefusal(t, err, c.code, c.start, c.advice)
 	}
 }

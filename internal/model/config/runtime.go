@@ -33,7 +33,7 @@ func (n *Network) Takes(capability string) bool {
 }
 
 // readMappings returns the portMappings of a runtimeConfig.
-func readMappings(r reader) []portmap.Mapping {
+func readMappings(r Reader) []portmap.Mapping {
 	raw, ok := r.Lookup(CapPortMappings)
 	if !ok {
 		return nil
@@ -42,7 +42,7 @@ func readMappings(r reader) []portmap.Mapping {
 	if err != nil {
 		field, problem, _ := strings.Cut(err.Error(), ": ")
 		cause, fix, _ := strings.Cut(problem, "; ")
-		r.failf(field, "%s", cause).fixf("%s", fix)
+		r.Failf(field, "%s", cause).Fixf("%s", fix)
 	}
 	return mappings
 }
@@ -58,18 +58,18 @@ func withWritten(sent, written []portmap.Mapping) []portmap.Mapping {
 }
 
 // readAddrs returns the addresses in the list "ips".
-func readAddrs(r reader) []netip.Addr { return parseAddrs(r, CapIPs, read[[]string](r, CapIPs, nil)) }
+func readAddrs(r Reader) []netip.Addr { return parseAddrs(r, CapIPs, Read[[]string](r, CapIPs, nil)) }
 
-func parseAddrs(r reader, key string, texts []string) (addrs []netip.Addr) {
+func parseAddrs(r Reader, key string, texts []string) (addrs []netip.Addr) {
 	if len(texts) > MaxPrefixes {
-		r.failf(key, "exceeds the limit of %d addresses", MaxPrefixes).fixf("ask for fewer")
+		r.Failf(key, "exceeds the limit of %d addresses", MaxPrefixes).Fixf("ask for fewer")
 		return nil
 	}
 	for _, text := range texts {
 		if prefix, ok := parseAddrOrPrefix(text); ok {
 			addrs = append(addrs, prefix.Addr())
 		} else {
-			r.failf(key, "%.60q is not an IP address", text).fixf(`write it like "172.26.80.5"`)
+			r.Failf(key, "%.60q is not an IP address", text).Fixf(`write it like "172.26.80.5"`)
 		}
 	}
 	return addrs
@@ -95,13 +95,13 @@ type Request struct {
 
 // Request validates the parts of the input that differ between containers.
 func (n *Network) Request(args Args) (req Request, err error) {
-	runtime := reader{n.Runtime, "runtimeConfig.", &err}
+	runtime := Reader{n.Runtime, "runtimeConfig.", &err}
 	req.Mappings = readMappings(runtime)
 	if d := n.Find(TypePortmap); d != nil {
 		req.Mappings = withWritten(req.Mappings, d.Portmap.Mappings)
 	}
 	if text := args.Get("IP"); text != "" {
-		req.Addrs = parseAddrs(reader{nil, "CNI_ARGS ", &err}, "IP", strings.Split(text, ","))
+		req.Addrs = parseAddrs(Reader{nil, "CNI_ARGS ", &err}, "IP", strings.Split(text, ","))
 	}
 	req.Addrs = distinct(req.Addrs, readAddrs(runtime), readAddrs(conventions(n.Args, &err)))
 	if err != nil {
@@ -111,14 +111,14 @@ func (n *Network) Request(args Args) (req Request, err error) {
 }
 
 // conventions reads args.cni, the only part of the free-form args that has a meaning.
-func conventions(args []byte, err *error) reader {
+func conventions(args []byte, err *error) Reader {
 	o, _ := ParseObject(args)
-	return reader{read[Object](reader{o, "args.", err}, "cni", nil), "args.cni.", err}
+	return Reader{Read[Object](Reader{o, "args.", err}, "cni", nil), "args.cni.", err}
 }
 
 // written returns a reader of the entry's own runtimeConfig, less what the runtime has
 // replaced, and one of its own args.cni.
-func (d Delegate) written(entry reader, n *Network) (runtime, args reader) {
+func (d Delegate) written(entry Reader, n *Network) (runtime, args Reader) {
 	raw, _ := entry.Lookup("runtimeConfig")
 	own, _ := ParseObject(raw) // anything but an object is the plugin's to judge
 	for capability, declared := range d.Capabilities {
@@ -127,5 +127,5 @@ func (d Delegate) written(entry reader, n *Network) (runtime, args reader) {
 		}
 	}
 	raw, _ = entry.Lookup("args")
-	return entry.child("runtimeConfig", own), entry.child("args.cni", conventions(raw, new(error)).Object)
+	return entry.Child("runtimeConfig", own), entry.Child("args.cni", conventions(raw, new(error)).Object)
 }

@@ -1,5 +1,3 @@
-// Package desired derives the state that the host should have from the ledger's
-// contents. It does no I/O.
 package desired
 
 import (
@@ -10,7 +8,24 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// State is all that the host should have.
+// Facts are what a transaction has seen of the host, once, before it changes anything. With the
+// zero value, the desired state says only what the ledger asks for.
+type Facts struct {
+	// Unrecorded tells which rules must stay although the ledger does not ask for them.
+	Unrecorded model.Unrecorded
+	// Unused is what we once made, and what no network or container needs any more.
+	Unused model.Unused
+	// FormerGuards are links that no network leads through any more, but on which route_localnet
+	// is still on.
+	FormerGuards []model.LinkPattern
+	// Transit is the traffic between the host's own networks that must stay closed.
+	Transit []model.Transit
+	// Interrupted means that an earlier call may have changed the rules, and have ended before it
+	// had done what follows from that.
+	Interrupted bool
+}
+
+// State is all that the core wants the host to have.
 type State struct {
 	Rules model.Rules
 	Links model.Links
@@ -18,23 +33,27 @@ type State struct {
 
 // Of returns the desired state.
 //
-// Its shared part depends on which networks and copies of networks there are, and
-// not on how many attachments keep each copy or in which order they came. The fast
-// path relies on that.
-func Of(s Snapshot) State {
-	state := State{Rules: model.Rules{Subnets: subnets(s), Guards: guards(s), Holders: map[netip.Addr]string{}}, Links: sharedLinks(s)}
-	for _, n := range s.InForce() {
-		state.Rules.Chains = union(state.Rules.Chains, n.Chains...)
+// Its shared part depends on which networks and copies of networks there are, and not on how many
+// attachments keep each copy or in which order they came. The fast path relies on that.
+func Of(s Snapshot, facts Facts) State {
+	needs := s.needs()
+	state := State{
+		Rules: model.Rules{
+			Chains:     sharedChains(s),
+			Subnets:    subnets(s),
+			Joined:     needs.Joined,
+			Transit:    facts.Transit,
+			Unrecorded: facts.Unrecorded,
+			Holders:    map[netip.Addr]string{},
+		},
+		Links: sharedLinks(s),
 	}
-	slices.SortFunc(state.Rules.Chains, func(a, b model.SharedChains) int {
-		return cmp.Or(cmp.Compare(a.Family, b.Family), cmp.Compare(a.Backend, b.Backend),
-			cmp.Compare(a.AdminChain, b.AdminChain), cmp.Compare(a.MarkBit, b.MarkBit))
-	})
-	state.Rules.Policies, state.Rules.Meshes, state.Links.Carriers = s.Scopes(), meshes(s), carriers(s)
-	for _, scope := range state.Rules.Policies {
-		state.Links.Filtered = append(state.Links.Filtered, scope.Bridges...)
-		state.Rules.Joined = append(state.Rules.Joined, scope.Subnets)
-	}
+	state.Rules.Guards = append(guards(s), formerGuards(state.Rules, facts.FormerGuards)...)
+	state.Links.Filtered = needs.Filtered
+	state.Links.Watched = needs.Watched
+	state.Links.Idle = len(s.In(model.Adding, model.Attached)) == 0
+	state.Links.Unused = facts.Unused
+
 	running := s.In(model.Attached)
 	for _, rec := range s.Attachments {
 		state.add(rec, running)
@@ -43,38 +62,76 @@ func Of(s Snapshot) State {
 	return state
 }
 
+// Shared returns the state without what belongs to a single attachment and can change in place.
+// Whole rules are always shared, since their order matters.
+func (s State) Shared() State {
+	links := s.Links
+	links.Veths = nil
+	links.Routes = nil
+	links.Unused = model.Unused{}
+	links.Idle = false
+	rules := model.Rules{
+		Chains:     s.Rules.Chains,
+		Subnets:    s.Rules.Subnets,
+		Joined:     s.Rules.Joined,
+		Guards:     s.Rules.Guards,
+		Exemptions: s.Rules.Exemptions,
+	}
+	return State{rules, links}
+}
+
+func sharedChains(s Snapshot) (chains []model.SharedChains) {
+	for _, n := range s.InForce() {
+		chains = model.Union(chains, n.Chains...)
+	}
+	slices.SortFunc(chains, func(a, b model.SharedChains) int {
+		return cmp.Or(cmp.Compare(a.Family, b.Family), cmp.Compare(a.Backend, b.Backend),
+			cmp.Compare(a.AdminChain, b.AdminChain), cmp.Compare(a.MarkBit, b.MarkBit))
+	})
+	return chains
+}
+
 // add adds what belongs to one attachment alone.
 func (s *State) add(rec *model.Attachment, running []*model.Attachment) {
-	rules, addrs := &s.Rules, rec.Addrs()
-	rules.Recorded = append(rules.Recorded, addrs...)
+	s.Rules.Recorded = append(s.Rules.Recorded, rec.Addrs()...)
 	switch rec.Phase {
 	case model.Adding:
-		rules.Adding = append(rules.Adding, rec.ContainerID)
+		s.Rules.Adding = append(s.Rules.Adding, rec.ContainerID)
 	case model.Attached:
-		for _, addr := range addrs {
-			rules.Holders[addr] = rec.ContainerID
-		}
-		rules.PortSets = append(rules.PortSets, rec.PortSets()...)
-		if len(rec.Ports.Mappings) == 0 && rec.Ports.Backend != "" {
-			rules.Removals = append(rules.Removals, model.Removal{Owner: rec.Owner()})
-		}
-		s.Links.Veths = append(s.Links.Veths, veths(rec)...)
-		s.Links.Routes = append(s.Links.Routes, routes(rec)...)
+		s.addRunning(rec)
 	case model.Dead:
-		rules.Removals = append(rules.Removals, model.Removal{Owner: rec.Owner()})
+		s.Rules.Removals = append(s.Rules.Removals, model.Removal{Owner: rec.Owner()})
 	case model.Removing:
-		// Routes and stock's forward rules name only an address, which may have a
-		// new owner that needs them.
-		rules.Removals = append(rules.Removals, model.Removal{
-			Owner: rec.Owner(), Stock: rec.StockRules,
-			Addrs: slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
-				return slices.ContainsFunc(running, func(heir *model.Attachment) bool { return heir.StockRules && heir.Has(addr) })
-			}),
-		})
-		s.Links.Unused.Routes = append(s.Links.Unused.Routes, slices.DeleteFunc(routes(rec), func(route model.Route) bool {
-			return slices.ContainsFunc(running, func(heir *model.Attachment) bool { return slices.Contains(routes(heir), route) })
-		})...)
+		s.addRemoval(rec, running)
 	}
+}
+
+func (s *State) addRunning(rec *model.Attachment) {
+	for _, addr := range rec.Addrs() {
+		s.Rules.Holders[addr] = rec.ContainerID
+	}
+	s.Rules.PortSets = append(s.Rules.PortSets, rec.PortSets()...)
+	// A repeated ADD may have taken all of its mappings away.
+	if len(rec.Ports.Mappings) == 0 && rec.Ports.Backend != "" {
+		s.Rules.Removals = append(s.Rules.Removals, model.Removal{Owner: rec.Owner()})
+	}
+	own := OwnLinks(rec)
+	s.Links.Veths = append(s.Links.Veths, own.Veths...)
+	s.Links.Routes = append(s.Links.Routes, own.Routes...)
+}
+
+// addRemoval asks that rec's rules and routes go. Routes and the stock plugin's forward rules
+// name only an address, so they stay if the next owner of that address needs them too.
+func (s *State) addRemoval(rec *model.Attachment, running []*model.Attachment) {
+	addrs := slices.DeleteFunc(rec.Addrs(), func(addr netip.Addr) bool {
+		return slices.ContainsFunc(running, func(next *model.Attachment) bool { return next.StockRules && next.Has(addr) })
+	})
+	s.Rules.Removals = append(s.Rules.Removals, model.Removal{Owner: rec.Owner(), Stock: rec.StockRules, Addrs: addrs})
+
+	unused := slices.DeleteFunc(routes(rec), func(route model.Route) bool {
+		return slices.ContainsFunc(running, func(next *model.Attachment) bool { return slices.Contains(routes(next), route) })
+	})
+	s.Links.Unused.Routes = slices.Concat(s.Links.Unused.Routes, unused)
 }
 
 // exemptions returns those of all running containers, in an order that does not depend on
@@ -84,23 +141,14 @@ func exemptions(running []*model.Attachment) (all []model.Exemption) {
 		for _, listener := range rec.Ports.Spared {
 			for _, target := range rec.Ports.Targets {
 				if target.Addr().Is4() == listener.At.Addr().Is4() {
-					all = union(all, model.Exemption{Listener: listener, Backend: rec.Ports.Backend, Container: target.Addr()})
+					all = model.Union(all, model.Exemption{Listener: listener, Backend: rec.Ports.Backend, Container: target.Addr()})
 				}
 			}
 		}
 	}
 	slices.SortFunc(all, func(a, b model.Exemption) int {
-		return cmp.Or(a.Container.Compare(b.Container), a.At.Compare(b.At), cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Backend, b.Backend))
+		return cmp.Or(a.Container.Compare(b.Container), a.At.Compare(b.At),
+			cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Backend, b.Backend))
 	})
 	return all
-}
-
-// union appends the values that list lacks.
-func union[T comparable](list []T, more ...T) []T {
-	for _, value := range more {
-		if !slices.Contains(list, value) {
-			list = append(list, value)
-		}
-	}
-	return list
 }

@@ -85,7 +85,7 @@ func TestEditOfMasqueradingSparesRunningContainers(t *testing.T) {
 				before.kind, after.kind = kind, kind
 				old, young := before.attach("old", 2, tcp(8080)), after.attach("young", 3, tcp(8081))
 				check := func(when string, rec *model.Attachment, want masquerading, records ...*model.Attachment) {
-					if got := masqueradingOf(desired.Of(ledgerOf([]conflist{after}, records...)), rec); got != want {
+					if got := masqueradingOf(desired.Of(ledgerOf([]conflist{after}, records...), desired.Facts{}), rec); got != want {
 						t.Errorf("kind %d, from %+v to %+v, %s: %s has %+v", kind, wantOld, wantYoung, when, rec.ContainerID, got)
 					}
 				}
@@ -115,7 +115,7 @@ func TestBridgeServesEveryCopyInForce(t *testing.T) {
 		"and goes with it":                          {noSNAT, apps.attach("web", 2).In(model.Removing), "1500 false [10.1.0.1/24]"},
 		"a gateway stays for a container":           {apps, dual.attach("web", 2), "1500 true [10.1.0.1/24 fd00:1::1/64]"},
 	} {
-		bridges := desired.Of(ledgerOf([]conflist{c.stored}, c.rec)).Links.Bridges
+		bridges := desired.Of(ledgerOf([]conflist{c.stored}, c.rec), desired.Facts{}).Links.Bridges
 		if len(bridges) != 1 || fmt.Sprint(bridges[0].MTU, bridges[0].Localnet, bridges[0].Gateways) != c.want {
 			t.Errorf("%s: got %+v, want %s", name, bridges, c.want)
 		}
@@ -125,7 +125,7 @@ func TestBridgeServesEveryCopyInForce(t *testing.T) {
 func TestEditOfMTULeavesTheRules(t *testing.T) {
 	before := apps.with(func(c *conflist) { c.access = published })
 	after, web := before.with(func(c *conflist) { c.mtu = 1400 }), before.attach("web", 2, tcp(8080))
-	got, want := desired.Of(ledgerOf([]conflist{after}, web)).Rules, desired.Of(ledgerOf([]conflist{before}, web)).Rules
+	got, want := desired.Of(ledgerOf([]conflist{after}, web), desired.Facts{}).Rules, desired.Of(ledgerOf([]conflist{before}, web), desired.Facts{}).Rules
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got  %+v\nwant %+v", got, want)
 	}
@@ -165,7 +165,7 @@ func TestAccessReachesAllOfANetworksContainers(t *testing.T) {
 			stored = append(stored, apps.with(func(n *conflist) { n.access = *c.stored }))
 		}
 		records = append(records, batch.attach("bystander", 20, tcp(9000)))
-		state := desired.Of(ledgerOf(stored, records...))
+		state := desired.Of(ledgerOf(stored, records...), desired.Facts{})
 		for _, rec := range records {
 			dropped := func(src netip.Addr, mapped bool) bool {
 				return inbound(rec, src, rec.Addrs()[0], mapped).meets(state, rec.Network.Backend, firewall.Guard, firewall.Drop)
@@ -210,7 +210,7 @@ func TestWhatEachPhaseAsksFor(t *testing.T) {
 		"its address has a new owner":  {[]*model.Attachment{web.In(model.Removing), heir}, asks{routes: 1, holder: "heir", removals: all(addr)}},
 		"that has stock rules as well": {[]*model.Attachment{web.In(model.Removing), stockHeir}, asks{routes: 1, holder: "heir", removals: all()}},
 	} {
-		s := desired.Of(ledgerOf([]conflist{macvlan}, c.records...))
+		s := desired.Of(ledgerOf([]conflist{macvlan}, c.records...), desired.Facts{})
 		got := asks{len(s.Rules.PortSets), len(s.Links.Routes), len(s.Links.Unused.Routes), len(s.Rules.Adding), s.Rules.Holders[addr], s.Rules.Removals}
 		if fmt.Sprint(got) != fmt.Sprint(c.want) || !slices.Contains(s.Rules.Recorded, addr) {
 			t.Errorf("%s: got %+v, want %+v; recorded are %v", name, got, c.want, s.Rules.Recorded)
@@ -231,7 +231,7 @@ func TestNewestContainerGetsAContestedPort(t *testing.T) {
 		"the newer dies":       {s.With(young.In(model.Dead)), "old"},
 		"the older is renewed": {s.With(repeated), "old"},
 	} {
-		forward, ok := firewall.Resolve(desired.Of(c.ledger).Rules.PortSets).Lookup(firewall.Socket{
+		forward, ok := firewall.Resolve(desired.Of(c.ledger, desired.Facts{}).Rules.PortSets).Lookup(firewall.Socket{
 			Protocol: portmap.TCP.Number(), AddrPort: netip.MustParseAddrPort("192.0.2.10:8080"),
 		})
 		if !ok || forward.By.Owner.ContainerID != c.want {
@@ -257,7 +257,7 @@ func TestHostLinkComesFromItsFileOrARunningContainer(t *testing.T) {
 		s := ledgerOf([]conflist{first}, c.records...)
 		s.HostLeases = c.leases
 		var mtus []int
-		for _, link := range desired.Of(s).Links.HostLinks {
+		for _, link := range desired.Of(s, desired.Facts{}).Links.HostLinks {
 			mtus = append(mtus, link.MTU)
 		}
 		if !slices.Equal(mtus, c.mtus) {
@@ -273,7 +273,7 @@ func TestLocalnetIsNeverWithoutItsGuard(t *testing.T) {
 			if !guarded {
 				rec.Network.Chains = rec.Network.Chains[1:] // IPv6 alone
 			}
-			links := desired.Of(ledgerOf(nil, rec)).Links
+			links := desired.Of(ledgerOf(nil, rec), desired.Facts{}).Links
 			on := slices.ContainsFunc(links.Bridges, func(b model.Bridge) bool { return b.Localnet }) ||
 				slices.ContainsFunc(links.HostLinks, func(l model.HostLink) bool { return l.Localnet }) ||
 				slices.ContainsFunc(links.Veths, func(v model.Veth) bool { return v.Localnet })
@@ -289,9 +289,9 @@ const randomLedgers = 1000
 func TestOfLeavesItsInputAsItIs(t *testing.T) {
 	for seed := range uint64(randomLedgers) {
 		g, twin := newGenerator(seed), newGenerator(seed)
-		desired.Of(g.ledger)
+		desired.Of(g.ledger, desired.Facts{})
 		rec := g.next()
-		desired.ChangeOf(g.ledger, rec)
+		desired.Of(g.ledger.With(rec), desired.Facts{})
 		if !reflect.DeepEqual(g.ledger, twin.ledger) || !reflect.DeepEqual(rec, twin.next()) {
 			t.Fatalf("seed %d: the input has changed", seed)
 		}
@@ -303,7 +303,7 @@ func TestSharedStateDoesNotDependOnTheOrderOfAttachments(t *testing.T) {
 		g := newGenerator(seed)
 		reordered := g.ledger
 		reordered.Attachments = g.shuffled()
-		if got, want := desired.Of(reordered).Shared(), desired.Of(g.ledger).Shared(); !reflect.DeepEqual(got, want) {
+		if got, want := desired.Of(reordered, desired.Facts{}).Shared(), desired.Of(g.ledger, desired.Facts{}).Shared(); !reflect.DeepEqual(got, want) {
 			t.Fatalf("seed %d:\ngot  %+v\nwant %+v", seed, got, want)
 		}
 	}
@@ -313,7 +313,7 @@ func TestStoredLimitsDropStrangersForEveryRunningContainer(t *testing.T) {
 	probes := map[string]int{}
 	for seed := range uint64(randomLedgers) {
 		s := newGenerator(seed).ledger
-		state := desired.Of(s)
+		state := desired.Of(s, desired.Facts{})
 		for _, rec := range s.In(model.Attached) {
 			stored := s.Network(rec.Network.Name)
 			if stored == nil {

@@ -15,32 +15,33 @@ import (
 // hold the rules that guard it.
 func sharedLinks(s Snapshot) (links model.Links) {
 	var bridges []model.Bridge
-	guarded := map[string]bool{}
 	for _, n := range s.InForce() {
-		links.Forward4, links.Forward6 = links.Forward4 || n.Links.Forward4, links.Forward6 || n.Links.Forward6
+		links.Forward4 = links.Forward4 || n.Links.Forward4
+		links.Forward6 = links.Forward6 || n.Links.Forward6
 		links.DelegateForwards = links.DelegateForwards || n.Links.DelegateForwards
 		for _, bridge := range n.Links.Bridges {
 			bridge.Localnet = bridge.Localnet && n.Serves(model.IPv4)
 			bridges = append(bridges, bridge)
 		}
 		if n.Serves(model.IPv4) {
-			links.Localnet = union(links.Localnet, n.Links.Localnet...)
-		}
-		for _, link := range n.Links.HostLinks {
-			guarded[link.Name] = guarded[link.Name] || n.Serves(model.IPv4)
+			links.Localnet = model.Union(links.Localnet, n.Links.Localnet...)
 		}
 	}
-	links.Bridges = mergeBridges(bridges)
 	slices.Sort(links.Localnet)
+	links.Bridges = mergeBridges(bridges)
+	links.HostLinks = hostLinks(s)
+	return links
+}
 
-	// A running container's copy of a host-side link stands in for a lost file.
-	var hostLinks []model.HostLink
+// hostLinks returns the host-side links, by name. A running container's copy of one stands in
+// for a file that is lost.
+func hostLinks(s Snapshot) []model.HostLink {
+	var stored, copies []model.HostLink
 	for _, l := range s.HostLeases {
 		if !l.Releasing {
-			hostLinks = append(hostLinks, l.Link)
+			stored = append(stored, l.Link)
 		}
 	}
-	var copies []model.HostLink
 	for _, rec := range s.In(model.Attached) {
 		copies = append(copies, rec.Network.Links.HostLinks...)
 	}
@@ -48,35 +49,16 @@ func sharedLinks(s Snapshot) (links model.Links) {
 	slices.SortFunc(copies, func(a, b model.HostLink) int {
 		return cmp.Or(cmp.Compare(a.MTU, b.MTU), slices.CompareFunc(a.Addrs, b.Addrs, netip.Addr.Compare))
 	})
-	hostLinks = append(hostLinks, copies...)
-	slices.SortStableFunc(hostLinks, func(a, b model.HostLink) int { return strings.Compare(a.Name, b.Name) })
-	for _, link := range slices.CompactFunc(hostLinks, func(a, b model.HostLink) bool { return a.Name == b.Name }) {
-		link.Localnet = guarded[link.Name]
-		links.HostLinks = append(links.HostLinks, link)
+	links := slices.Concat(stored, copies)
+	slices.SortStableFunc(links, func(a, b model.HostLink) int { return strings.Compare(a.Name, b.Name) })
+	links = slices.CompactFunc(links, func(a, b model.HostLink) bool { return a.Name == b.Name })
+
+	for i := range links {
+		links[i].Localnet = slices.ContainsFunc(s.InForce(), func(n model.Network) bool {
+			return n.HostLink(links[i].Name) != nil && n.Serves(model.IPv4)
+		})
 	}
 	return links
-}
-
-// guards returns those of every network with IPv4. One for every link stands in for the
-// rest of its backend's.
-func guards(s Snapshot) (all []model.Guard) {
-	for _, n := range s.InForce() {
-		if !n.Serves(model.IPv4) {
-			continue
-		}
-		if n.Guarded == nil {
-			n.Guarded = []model.LinkPattern{model.EveryLink}
-		}
-		for _, link := range n.Guarded {
-			all = union(all, model.Guard{Backend: n.Backend, Link: link})
-		}
-	}
-	slices.SortFunc(all, func(a, b model.Guard) int {
-		return cmp.Or(cmp.Compare(a.Backend, b.Backend), cmp.Compare(a.Link, b.Link))
-	})
-	return slices.DeleteFunc(slices.Clone(all), func(g model.Guard) bool {
-		return g.Link != model.EveryLink && slices.Contains(all, model.Guard{Backend: g.Backend, Link: model.EveryLink})
-	})
 }
 
 // mergeBridges returns for each name a bridge that serves all who describe it.
@@ -93,10 +75,21 @@ func mergeBridges(described []model.Bridge) (bridges []model.Bridge) {
 		merged.Promisc = merged.Promisc || b.Promisc
 		merged.VLANFiltering = merged.VLANFiltering || b.VLANFiltering
 		merged.Localnet = merged.Localnet || b.Localnet
-		merged.Gateways = union(merged.Gateways, b.Gateways...)
+		merged.Gateways = model.Union(merged.Gateways, b.Gateways...)
 		slices.SortFunc(merged.Gateways, netip.Prefix.Compare)
 	}
 	return bridges
+}
+
+// OwnLinks returns the veths and routes of those of the attachments that are running.
+func OwnLinks(records ...*model.Attachment) (links model.Links) {
+	for _, rec := range records {
+		if rec.Phase == model.Attached {
+			links.Veths = append(links.Veths, veths(rec)...)
+			links.Routes = append(links.Routes, routes(rec)...)
+		}
+	}
+	return links
 }
 
 func veths(rec *model.Attachment) (all []model.Veth) {

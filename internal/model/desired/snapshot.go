@@ -12,15 +12,15 @@ type Snapshot struct {
 	// Networks are the stored ones, by name.
 	Networks   []model.Network
 	HostLeases []model.HostLease
-	// Domains are in the order of their files.
-	Domains []model.StoredDomain
-	// Meshes are the cluster networks in which the node has a subnet, whether or not they
-	// are stored since boot. The fast path leaves them out.
-	Meshes []model.Mesh
-	Remote Remote
 	// Attachments are newest first within each phase. One that is Attached may be
 	// there as Adding too, while a call adds to it.
 	Attachments []*model.Attachment
+	// Notes are left out of a sample.
+	Notes model.Notes
+	// Parts has one for each feature, in the order in which the program lists those.
+	Parts []Part
+	// Disowned are the networks that this transaction leaves to other plugins. They are not stored.
+	Disowned []model.Network
 }
 
 // In returns the attachments in any of the phases.

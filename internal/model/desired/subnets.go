@@ -14,7 +14,7 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// subnets returns the policy for every subnet, in an order that does not depend on
+// subnets returns how every subnet is treated, in an order that does not depend on
 // which container came last.
 func subnets(s Snapshot) (all []model.Subnet) {
 	var groups []*group
@@ -74,8 +74,8 @@ type group struct {
 	// with no container, since it may have one whose record is lost.
 	limits   model.Access
 	outbound bool
-	// cluster is the widest range that any of them has, since other nodes route all of the subnet.
-	cluster netip.Prefix
+	// span is the widest range that any of them has, since other hosts route all of the subnet.
+	span netip.Prefix
 	// variants are the ways in which the running containers were started.
 	variants map[string]*variant
 }
@@ -86,9 +86,9 @@ type variant struct {
 }
 
 func (g *group) add(subnet model.Subnet) {
-	g.backends = union(g.backends, subnet.Backend)
-	if subnet.Span.IsValid() && (!g.cluster.IsValid() || subnet.Span.Bits() < g.cluster.Bits()) {
-		g.cluster = subnet.Span
+	g.backends = model.Union(g.backends, subnet.Backend)
+	if subnet.Span.IsValid() && (!g.span.IsValid() || subnet.Span.Bits() < g.span.Bits()) {
+		g.span = subnet.Span
 	}
 	g.limits = g.limits.Strictest(model.Access{Ingress: subnet.Ingress, AllowFrom: subnet.AllowFrom})
 }
@@ -112,7 +112,7 @@ func (g *group) addMember(subnet model.Subnet, rec *model.Attachment) {
 	}
 }
 
-// subnets returns the group's policy, once for each backend.
+// subnets returns the group's subnet, once for each backend.
 //
 // If its containers were not all started alike, the subnet is cut into parts. The
 // first variant gets every address that no other has, so that its containers can come
@@ -144,7 +144,7 @@ func (g *group) subnets() (all []model.Subnet) {
 		whole = model.Subnet{Prefix: g.Prefix, Link: g.Link, Routed: whole.Routed, Outbound: g.outbound, SNAT: portmap.SNATNone}
 	}
 	for _, subnet := range append(parts, whole) {
-		subnet.Opens, subnet.AllowFrom, subnet.Span = false, g.limits.AllowFrom, g.cluster
+		subnet.Opens, subnet.AllowFrom, subnet.Span = false, g.limits.AllowFrom, g.span
 		if g.limits.Ingress == model.IngressPublished {
 			subnet.Ingress, subnet.Private = model.IngressPublished, false
 		}

@@ -49,7 +49,7 @@ func TestPartsGiveEachContainerItsOwnSettingsOnce(t *testing.T) {
 			}
 			return duplicate
 		})
-		state := desired.Of(s)
+		state := desired.Of(s, desired.Facts{})
 		for _, rec := range s.In(model.Attached) {
 			access := rec.Network.Access
 			if stored := s.Network(rec.Network.Name); stored != nil {
@@ -96,10 +96,10 @@ func TestContainersOfTheStoredSettingsAddNoRules(t *testing.T) {
 	for _, edit := range [][2]conflist{{apps, noMasq}, {noMasq, apps}, {apps, opened}, {opened, apps}} {
 		before, after := edit[0], edit[1]
 		s := ledgerOf([]conflist{after}, before.attach("old", 9), after.attach("first", 2))
-		want := desired.Of(s).Rules.Subnets
+		want := desired.Of(s, desired.Facts{}).Rules.Subnets
 		for _, host := range []int{3, 8, 10, 200} {
 			s = s.With(after.attach(fmt.Sprint("c", host), host))
-			if got := desired.Of(s).Rules.Subnets; !reflect.DeepEqual(got, want) {
+			if got := desired.Of(s, desired.Facts{}).Rules.Subnets; !reflect.DeepEqual(got, want) {
 				t.Errorf("from %+v to %+v, with container %d:\ngot  %+v\nwant %+v", before, after, host, got, want)
 			}
 		}
@@ -114,7 +114,7 @@ func TestEditOfTheIngressDefaultSparesRunningContainers(t *testing.T) {
 			"": {oldOpens, !oldOpens}, model.IngressOpen: {true, true}, model.IngressPublished: {false, false},
 		} {
 			after.access.Ingress = ingress
-			state := desired.Of(ledgerOf([]conflist{after}, old, young))
+			state := desired.Of(ledgerOf([]conflist{after}, old, young), desired.Facts{})
 			admitted := func(rec *model.Attachment) bool {
 				return inbound(rec, strangers[model.IPv4], rec.Addrs()[0], false).meets(state, model.IPTables, firewall.Admit, firewall.Accept)
 			}
@@ -138,7 +138,7 @@ func TestLimitsOfAnIdleNetworkHoldOnItsSubnet(t *testing.T) {
 			"beside another's container": ledgerOf([]conflist{idle, open}, open.attach("web", 3)),
 		} {
 			for _, mapped := range []bool{true, false} {
-				if !inbound(lost, strangers[model.IPv4], lost.Addrs()[0], mapped).meets(desired.Of(s), idle.backend, firewall.Guard, firewall.Drop) {
+				if !inbound(lost, strangers[model.IPv4], lost.Addrs()[0], mapped).meets(desired.Of(s, desired.Facts{}), idle.backend, firewall.Guard, firewall.Drop) {
 					t.Errorf("%s %s: a stranger gets in; to a mapped port: %t", idle.name, name, mapped)
 				}
 			}

@@ -40,7 +40,7 @@ func Zoning(s Snapshot, ours func(model.Bridge) bool) (z model.Zoning) {
 		return cmp.Or(a.Prefix.Compare(b.Prefix), cmp.Compare(a.Link, b.Link), cmp.Compare(a.Zone, b.Zone), cmp.Compare(a.By, b.By))
 	})
 	z.Members, z.Departed, z.Open = slices.Compact(z.Members), departed(s), openSubnets(s)
-	z.Spans = clusterSubnets(s)
+	z.Spans = spans(s)
 	return z
 }
 
@@ -77,7 +77,7 @@ func zonedSubnets(s Snapshot, ours func(model.Bridge) bool) (all []zonedSubnet) 
 			if subnet.Routed {
 				own := slices.ContainsFunc(n.Links.Bridges, func(b model.Bridge) bool { return b.Name == subnet.Link && ours(b) })
 				exclusive := slices.ContainsFunc(n.Pools, func(p model.Pool) bool { return p.Dir != "" && p.Ranges.Fill(subnet.Prefix) })
-				all = union(all, zonedSubnet{subnet.Prefix, subnet.Link, zone, own, exclusive})
+				all = model.Union(all, zonedSubnet{subnet.Prefix, subnet.Link, zone, own, exclusive})
 			}
 		}
 	}
@@ -114,10 +114,23 @@ func openSubnets(s Snapshot) (open []netip.Prefix) {
 			// had no such default where the stock plugin served the firewall entry.
 			configured := stored.Firewalld.Open || (subnet.Opens && !subnet.Outbound)
 			if subnet.Routed && configured && stored.Access.Ingress == model.IngressOpen {
-				open = union(open, subnet.Prefix)
+				open = model.Union(open, subnet.Prefix)
 			}
 		}
 	}
 	slices.SortFunc(open, netip.Prefix.Compare)
 	return open
+}
+
+// spans returns this host's subnets in networks that go on to other hosts, sorted.
+func spans(s Snapshot) (all []model.Span) {
+	for _, n := range s.InForce() {
+		for _, subnet := range n.Subnets {
+			if subnet.Span.IsValid() {
+				all = model.Union(all, model.Span{Whole: subnet.Span, Own: subnet.Prefix})
+			}
+		}
+	}
+	slices.SortFunc(all, func(a, b model.Span) int { return cmp.Or(a.Own.Compare(b.Own), a.Whole.Compare(b.Whole)) })
+	return all
 }

@@ -7,6 +7,9 @@ import (
 	"strings"
 	"testing"
 
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/policy"
+
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"nomad-bridge-cni/internal/model"
@@ -22,7 +25,6 @@ const (
 
 // host is a plan.Facts. Its first link is the uplink.
 type host struct {
-	membership *model.Membership
 	links      []model.Link
 	stored     *model.Network
 	backend    model.Backend
@@ -52,8 +54,6 @@ func withBridge(mac string, mtu int) func(*host) {
 }
 
 func onIPTables(h *host) { h.backend = model.IPTables }
-
-func (h *host) Membership() (*model.Membership, error) { return h.membership, nil }
 
 func (h *host) find(match func(model.Link) bool) (*model.Link, error) {
 	if i := slices.IndexFunc(h.links, match); i >= 0 && h.err == nil {
@@ -152,7 +152,7 @@ func ports(protocol string, hostPorts ...int) string {
 func parse(t *testing.T, keys ...string) *config.Network {
 	t.Helper()
 	text := `{"cniVersion": "1.0.0", "name": "apps", "type": "nomad-bridge-cni", ` + strings.Join(keys, ", ") + `}`
-	cfg, err := config.Parse([]byte(text))
+	cfg, err := schema.Parse([]byte(text))
 	if err != nil {
 		t.Fatalf("%s: %v", text, err)
 	}
@@ -175,3 +175,6 @@ func add(t *testing.T, h *host, cfg *config.Network, nth int) (*plan.Plan, *mode
 	}
 	return p, rec
 }
+
+// schema has the keys that the plugin has.
+var schema = config.Schema{policy.Feature{}, cluster.Feature{}}

@@ -7,9 +7,13 @@ import (
 	"strings"
 	"testing"
 
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/policy"
+
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	rules "nomad-bridge-cni/internal/host/firewall"
+	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/desired"
 	"nomad-bridge-cni/internal/model/plan"
 )
@@ -21,15 +25,22 @@ func effect(t *testing.T, backend model.Backend, keys ...string) string {
 	t.Helper()
 	h := newHost(func(h *host) { h.backend, h.links[1].MTU = backend, 1300 })
 	cfg := parse(t, keys...)
-	if c := cfg.Cluster; c != nil {
-		h.membership = &model.Membership{Cluster: c.Cluster, Interface: "uplink0", Self: model.Node{
-			Subnets: c.SubnetsAt(0), Addrs: []netip.Prefix{netip.MustParsePrefix("192.0.2.1/24")}, MTU: 1450,
-		}}
+	if c := cluster.SettingsOf(cfg); c != nil {
+		store, feature := ledger.Store{Durable: t.TempDir()}, cluster.Feature{}
+		self := topology.Node{Subnets: c.SubnetsAt(0), Addrs: []netip.Prefix{netip.MustParsePrefix("192.0.2.1/24")}, MTU: 1450}
+		membership := topology.Membership{Network: cfg.Name, Cluster: c.Cluster, Interface: "uplink0", Self: self}
+		err := cluster.FilesIn(store).PutMesh(topology.Mesh{Membership: membership})
+		if err == nil {
+			cfg, err = feature.Localize(store, cfg)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
 	}
 	p, rec := add(t, h, cfg, 1)
-	state := desired.Of(desired.Snapshot{Networks: []model.Network{p.Network}, Attachments: []*model.Attachment{rec.In(model.Attached)}})
+	state := desired.Of(desired.Snapshot{Networks: []model.Network{p.Network}, Attachments: []*model.Attachment{rec.In(model.Attached)}}, desired.Facts{})
 	var text strings.Builder
-	fmt.Fprintf(&text, "%v %s %t %s %s %q %v %v", p.Config.Options, p.Config.PolicyFile, rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
+	fmt.Fprintf(&text, "%v %s %t %s %s %q %v %v", p.Config.Options, policy.FileOf(p.Config), rec.Network.RefusePorts, rec.Result, rec.Advertise, rec.Warnings, state.Links, state.Rules.PortSets)
 	for _, step := range rec.Steps {
 		fmt.Fprintln(&text, step.Type, step.IfName, string(step.Config))
 	}
@@ -73,7 +84,7 @@ func TestEveryKeyOfOurEntryHasAnEffect(t *testing.T) {
 		"disableCheck": {usual, `true`},
 		"disableGC":    {usual, `true`},
 	}
-	for _, key := range config.OwnKeys() {
+	for _, key := range schema.OwnKeys() {
 		if _, ok := samples[key]; !ok {
 			t.Errorf("the key %q has no sample here", key)
 		}

@@ -63,9 +63,7 @@ func (p *Plan) planBridge(l *Link) {
 	if have != nil && have.Kind != "bridge" {
 		p.fail(config.Faultf(l.Field+".bridge", "%s exists and is a %s link", l.Bridge, have.Kind).Fixf("choose another name"))
 	}
-	if m := p.Membership; m != nil {
-		l.mtu = cmp.Or(l.mtu, m.ContainerMTU(m.Self))
-	}
+	l.mtu = cmp.Or(l.mtu, p.Config.DefaultMTU)
 	foreign := have != nil && have.MAC != p.facts.StableMAC(l.Bridge)
 	if foreign && p.Config.MTUFrom == "" {
 		// A port with a lower MTU would lower the MTU of the operator's bridge.

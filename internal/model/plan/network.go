@@ -20,9 +20,7 @@ func (p *Plan) network() model.Network {
 	if n.Firewalld.Open = p.Config.Ingress == model.IngressOpen; p.firewall != nil {
 		n.Firewalld.Zone = p.firewall.Firewall.Zone
 	}
-	if cluster := p.Config.Cluster; cluster != nil {
-		n.Spans = cluster.Prefixes()
-	}
+	n.Spans = p.Config.Spans
 	if p.KeepsStored() {
 		n.Access, n.Firewalld.Open = p.Stored.Access, p.Stored.Firewalld.Open
 	}
@@ -85,7 +83,7 @@ func (p *Plan) needFamily(n *model.Network, l *Link, family model.Family) {
 	}
 }
 
-// subnet returns the policy for one address. l is nil for an interface that an
+// subnet describes the subnet of one address. l is nil for an interface that an
 // unknown plugin made. replies says that the container's default route uses it.
 func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bool) model.Subnet {
 	s := model.Subnet{Backend: p.backend, Prefix: addr.Masked(), SNAT: p.snat()}
@@ -93,7 +91,7 @@ func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bo
 	case l != nil && l.Gateway:
 		s.Link, s.Routed, s.Unmarked = l.GatewayLink(), true, p.unmarked()
 		s.Outbound, s.Opens, s.Indirect = !p.stockFirewall, p.ownFirewall() && p.firewall.Firewall.Opens, !replies
-		s.Span = p.rangeAround(addr.Addr())
+		s.Span = p.Config.SpanAround(addr.Addr())
 		if s.Link == "" {
 			s.Siblings = siblingsOf(s.Prefix, l.IPAM.Ranges)
 		}

@@ -4,6 +4,7 @@ package plan
 
 import (
 	"cmp"
+	"errors"
 	"net/netip"
 	"slices"
 
@@ -15,6 +16,9 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 	"nomad-bridge-cni/pkg/result"
 )
+
+// ErrNotYet is in the fault of a plan that lacks something which the agent will supply.
+var ErrNotYet = errors.New("the network is not ready on this host")
 
 // Facts answers a plan's questions about the host. A link that does not exist is nil.
 type Facts interface {
@@ -32,8 +36,6 @@ type Facts interface {
 	StableMAC(link string) string
 	// Stored is the ledger's network of the plan's name, or nil.
 	Stored() *model.Network
-	// Membership is the node's place in the cluster network of the plan's name, or nil.
-	Membership() (*model.Membership, error)
 	// HasIPTables reports whether there is an iptables that can take our rules.
 	HasIPTables() bool
 	// DefaultBackend serves a configuration that names none.
@@ -50,8 +52,6 @@ type Plan struct {
 	Links   []*Link
 	// Stored is the ledger's network as it was when the plan was made, or nil.
 	Stored *model.Network
-	// Membership is nil unless this is a cluster network in which the node has a subnet.
-	Membership *model.Membership
 	// Spared are the host's listeners that the call's mappings are to leave alone. Whoever
 	// has looked at the host's sockets sets them, before any record is made from the plan.
 	Spared []model.Listener
@@ -72,10 +72,6 @@ type Plan struct {
 func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 	p := &Plan{Config: cfg, Call: call, Stored: facts.Stored(), facts: facts}
 	p.Request, p.Fault = cfg.Request(call.Args)
-	if cfg.Cluster != nil {
-		p.joinCluster()
-		cfg = p.Config
-	}
 	p.portmap, p.firewall = cfg.Find(config.TypePortmap), cfg.Find(config.TypeFirewall)
 	p.backend = Backend(cfg, facts)
 	if p.backend == model.IPTables && !facts.HasIPTables() {
@@ -91,7 +87,6 @@ func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 	p.stockFirewall = p.firewall != nil && (p.firewall.Firewall.Opaque || len(p.Links) == 0 ||
 		slices.ContainsFunc(p.Links, func(l *Link) bool { return !l.Stock() }))
 	p.checkNames()
-	p.checkPolicy()
 	for _, l := range p.Links {
 		_, err := p.bridgePort(l, nil)
 		p.fail(err)

@@ -65,7 +65,7 @@ func (p *Plan) warnOfRequest(rec *model.Attachment) {
 	}
 	for _, capability := range slices.Sorted(maps.Keys(cfg.Runtime)) {
 		ours := strings.EqualFold(capability, config.CapPortMappings) || strings.EqualFold(capability, config.CapIPs)
-		// A drop-in step's runtimeConfig is its own entry's.
+		// A caller that puts the configuration together itself sends each entry its own runtimeConfig.
 		if !ours && cfg.Runtime.Has(capability) && !cfg.Takes(capability) && cfg.AttachmentNote == nil {
 			rec.Warnf(`runtimeConfig.%.60s is ignored; declare it under "capabilities" in the delegate that is to get it`, capability)
 		}

@@ -7,7 +7,7 @@ import (
 
 // Provider is a feature that configures networks without a conflist, from a file of its own.
 type Provider interface {
-	ReadSettings() Settings
+	ReadSettings(config.Schema) Settings
 }
 
 // Settings is what a Provider's file says.
@@ -30,11 +30,14 @@ type Configuration struct {
 	where    Locations
 }
 
+// Conflists loads those in ConflistDirs.
+func (l Locations) Conflists() ([]*File, error) { return Load(l.Schema, l.ConflistDirs) }
+
 // Configuration adds the providers' settings to conflists that have been loaded.
 func (l Locations) Configuration(files []*File) Configuration {
 	c := Configuration{Files: files, where: l}
-	for _, provider := range l.providers {
-		c.Settings = append(c.Settings, provider.ReadSettings())
+	for _, provider := range l.Providers {
+		c.Settings = append(c.Settings, provider.ReadSettings(l.Schema))
 	}
 	return c
 }

@@ -65,7 +65,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"already wrapped":   {wrapped, "already uses"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := Parse("a.conflist", []byte(c.text))
+			f := Parse(nil, "a.conflist", []byte(c.text))
 			m, err := f.Migrate()
 			if err != nil {
 				t.Fatal(err)
@@ -110,14 +110,14 @@ func TestRefusals(t *testing.T) {
 		edited(`"disableCheck"`, `"name":"x",`+`"y"`): `4:3: the key "name" is given twice`,
 		edited(`"portmap"`, `"macvlan"`):              `8:5: plugins[1]: bridge and macvlan would create the same interface`,
 	} {
-		if _, err := Parse("a.conflist", []byte(text)).Migrate(); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Parse(nil, "a.conflist", []byte(text)).Migrate(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.40q: got %v, want %q", text, err, want)
 		}
 	}
 }
 
 func TestFaultKeepsPunctuationInAValue(t *testing.T) {
-	f := Parse("a.conflist", []byte(`{"name": "a", "cniVersion": "1.0.0", "plugins": [{"type": "nomad-bridge-cni",
+	f := Parse(nil, "a.conflist", []byte(`{"name": "a", "cniVersion": "1.0.0", "plugins": [{"type": "nomad-bridge-cni",
 "allowFrom": "10.0.0.0/8; 192.0.2.0/24"}]}`))
 	want := Fault{Invalid, Position{2, 1}, `allowFrom: want a list in which each item is a string, not "10.0.0.0/8; 192.0.2.0/24"`, "correct the file there"}
 	if len(f.Faults) != 1 || f.Faults[0] != want {
@@ -126,7 +126,7 @@ func TestFaultKeepsPunctuationInAValue(t *testing.T) {
 }
 
 func TestMigrateSinglePlugin(t *testing.T) {
-	m, err := Parse("lan.conf", []byte(`{"type": "macvlan", "name": "lan", "ipam": {"type": "dhcp"}}`)).Migrate()
+	m, err := Parse(nil, "lan.conf", []byte(`{"type": "macvlan", "name": "lan", "ipam": {"type": "dhcp"}}`)).Migrate()
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -137,7 +137,7 @@ func TestMigrateSinglePlugin(t *testing.T) {
 }
 
 func TestMigrateSaysThatIngressOpens(t *testing.T) {
-	m, err := Parse("a.conflist", []byte(`{"cniVersion": "1.0.0", "name": "a", "plugins": [{"type": "ptp", "ipam": {"type": "dhcp"}}, {"type": "firewall"}]}`)).Migrate()
+	m, err := Parse(nil, "a.conflist", []byte(`{"cniVersion": "1.0.0", "name": "a", "plugins": [{"type": "ptp", "ipam": {"type": "dhcp"}}, {"type": "firewall"}]}`)).Migrate()
 	if err != nil || len(m.Notes) != 1 || !strings.Contains(m.Notes[0], `"ingress": "published"`) {
 		t.Errorf("got %+v, %v", m, err)
 	}
@@ -167,7 +167,7 @@ func TestLoad(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	files, err := Load([]string{first, first + "/absent", second})
+	files, err := Load(nil, []string{first, first + "/absent", second})
 	var got []string
 	for _, f := range files {
 		got = append(got, filepath.Base(f.Path))
@@ -187,11 +187,11 @@ func FuzzMigrate(f *testing.F) {
 		f.Add([]byte(seed))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		m, err := Parse("a.conflist", data).Migrate()
+		m, err := Parse(nil, "a.conflist", data).Migrate()
 		if err != nil {
 			return
 		}
-		migrated := Parse("a.conflist", m.Conflist)
+		migrated := Parse(nil, "a.conflist", m.Conflist)
 		if migrated.Network == nil || !migrated.InForce() {
 			t.Fatalf("%s: %v", m.Conflist, migrated.Faults)
 		}

@@ -46,14 +46,15 @@ type File struct {
 	Network *config.Network
 	Faults  []Fault
 
-	doc *document
+	doc    *document
+	schema config.Schema
 	// single means that the file is one plugin's configuration, not a list.
 	single bool
 }
 
 // Parse never fails: what is wrong is in Faults.
-func Parse(path string, data []byte) *File {
-	f := &File{Path: path}
+func Parse(schema config.Schema, path string, data []byte) *File {
+	f := &File{Path: path, schema: schema}
 	if len(data) > config.MaxInput {
 		f.fail(Invalid, "", fmt.Sprintf("the file exceeds the limit of %d MiB", config.MaxInput>>20), "make it smaller")
 		return f
@@ -72,7 +73,7 @@ func Parse(path string, data []byte) *File {
 	if !isList || f.Own() < 0 {
 		return f
 	}
-	network, err := config.FromObject(f.entry(f.Plugins[f.Own()], f.CNIVersion))
+	network, err := f.schema.FromObject(f.entry(f.Plugins[f.Own()], f.CNIVersion))
 	if err != nil {
 		f.refuse(config.FaultOf(err))
 		return f

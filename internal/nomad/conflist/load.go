@@ -15,27 +15,27 @@ import (
 )
 
 // Read parses what r holds, under the name path.
-func Read(path string, r io.Reader) (*File, error) {
+func Read(schema config.Schema, path string, r io.Reader) (*File, error) {
 	data, err := io.ReadAll(io.LimitReader(r, config.MaxInput+1))
 	if err != nil {
 		return nil, err
 	}
-	return Parse(path, data), nil
+	return Parse(schema, path, data), nil
 }
 
 // Open parses a file.
-func Open(path string) (*File, error) {
+func Open(schema config.Schema, path string) (*File, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	return Read(path, file)
+	return Read(schema, path, file)
 }
 
 // Load returns the files in dirs that Nomad would load, or that look as if they
 // were meant for it, in Nomad's order. A missing directory holds none.
-func Load(dirs []string) ([]*File, error) {
+func Load(schema config.Schema, dirs []string) ([]*File, error) {
 	var files, strays []*File
 	for _, dir := range dirs {
 		entries, err := os.ReadDir(dir)
@@ -48,13 +48,13 @@ func Load(dirs []string) ([]*File, error) {
 			switch {
 			case entry.IsDir():
 			case nomadLoads:
-				f := loadFile(path)
+				f := loadFile(schema, path)
 				keep := f.checkName(files)
 				if keep {
 					files = append(files, f)
 				}
 			case !setAside(entry.Name()):
-				strays = append(strays, loadFile(path))
+				strays = append(strays, loadFile(schema, path))
 			}
 		}
 	}
@@ -74,14 +74,14 @@ func setAside(name string) bool {
 		func(mark string) bool { return strings.Contains(name, mark) })
 }
 
-func loadFile(path string) *File {
+func loadFile(schema config.Schema, path string) *File {
 	var f *File
 	info, err := os.Stat(path)
 	if err == nil && !info.Mode().IsRegular() {
 		err = errors.New("it is not a regular file") // reading a pipe would never end
 	}
 	if err == nil {
-		f, err = Open(path)
+		f, err = Open(schema, path)
 	}
 	if err != nil {
 		fault := Fault{Kind: Unloadable, Cause: "cannot read it: " + err.Error(), Fix: "make it readable, or remove it"}

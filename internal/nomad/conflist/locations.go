@@ -32,6 +32,10 @@ const (
 // other files and the defaults. A guess is good enough to report and to heal. Before removing
 // or reconfiguring anything, ask the matching Require method.
 type Locations struct {
+	// Schema and Providers are the features' share of the configuration. Locate leaves them to its caller.
+	Schema    config.Schema
+	Providers []Provider
+
 	// ConflistDirs has the conflists of all runtimes. NomadConflistDirs is the same without
 	// the directory that only other runtimes read.
 	ConflistDirs, NomadConflistDirs []string
@@ -43,16 +47,15 @@ type Locations struct {
 	NomadPaths  []string
 	NomadFaults []*nomadconfig.FileError
 
-	flags     LocationFlags
-	getenv    func(string) string
-	providers []Provider
+	flags  LocationFlags
+	getenv func(string) string
 	// guessed means that Nomad lacks the settings of a faulty file.
 	guessed bool
 }
 
-// Locate reads Nomad's configuration and decides. The providers add to the Configuration.
-func Locate(flags LocationFlags, getenv func(string) string, providers ...Provider) Locations {
-	l := Locations{flags: flags, getenv: getenv, providers: providers}
+// Locate reads Nomad's configuration and decides.
+func Locate(flags LocationFlags, getenv func(string) string) Locations {
+	l := Locations{flags: flags, getenv: getenv}
 	l.readNomad()
 	l.decide()
 	return l
@@ -61,7 +64,9 @@ func Locate(flags LocationFlags, getenv func(string) string, providers ...Provid
 // FindAgain is Locate for a program that keeps running. While a file is faulty, the last
 // settings that were read in full stay in force, as they do in a running Nomad.
 func (l Locations) FindAgain() Locations {
-	next := Locate(l.flags, l.getenv, l.providers...)
+	next := Locate(l.flags, l.getenv)
+	next.Schema = l.Schema
+	next.Providers = l.Providers
 	if next.guessed && !l.guessed {
 		next.Nomad = l.Nomad
 		next.guessed = false

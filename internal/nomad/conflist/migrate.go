@@ -113,7 +113,7 @@ func (f *File) parseEntry(entry json.RawMessage) (*config.Network, error) {
 	if err != nil {
 		return nil, err
 	}
-	return config.FromObject(f.entry(o, f.version()))
+	return f.schema.FromObject(f.entry(o, f.version()))
 }
 
 // explainWrapped points to the place in the original, which has no "delegates".

@@ -27,7 +27,7 @@ func NomadLeaseDirs() []ipam.Dir {
 func Nomad(bridge string, subnets []netip.Prefix) (*config.Network, error) {
 	ipam := config.HostLocalOn(subnets)
 	config.Set(ipam, "dataDir", config.NomadDataDir)
-	n, err := config.Parse(fmt.Appendf(nil, `{"cniVersion": "0.4.0", "name": %q, "backend": "iptables", "delegates": [
+	n, err := config.Schema{}.Parse(fmt.Appendf(nil, `{"cniVersion": "0.4.0", "name": %q, "backend": "iptables", "delegates": [
 		{"type": "loopback"},
 		{"type": "bridge", "bridge": %s, "isGateway": true, "ipMasq": true, "mtu": 1500, "ipam": %s},
 		{"type": "firewall", "backend": "iptables", "iptablesAdminChainName": %q},

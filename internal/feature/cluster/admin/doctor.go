@@ -10,6 +10,7 @@ import (
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -40,18 +41,18 @@ func (Feature) Checks(x *survey.Survey) survey.Checks {
 			survey.AfterProbes:    func(ctx context.Context) { probePeers(ctx, x) },
 		},
 		// checkAgent says why a node has no subnet.
-		Explains:     func(fault error) bool { return errors.Is(fault, plan.ErrNoSubnet) },
+		Explains:     func(fault error) bool { return errors.Is(fault, plan.ErrNotYet) },
 		NarrowestWay: wayToOtherNodes,
 	}
 }
 
 // wayToOtherNodes returns nil unless n is a cluster network in which this node has a subnet.
 func wayToOtherNodes(n survey.Network) *survey.Bottleneck {
-	m := n.Membership
-	if m == nil {
+	mtu := n.Plan.Config.DefaultMTU // Localize has set it
+	if mtu == 0 {
 		return nil
 	}
-	return &survey.Bottleneck{Name: "the way to other nodes", MTU: m.ContainerMTU(m.Self)}
+	return &survey.Bottleneck{Name: "the way to other nodes", MTU: mtu}
 }
 
 // checkMemberships reports what the agent says about each network, and what the agent cannot see.
@@ -69,7 +70,7 @@ func checkMemberships(x *survey.Survey) {
 		checkAgent(x, n)
 	}
 	allRead := len(faults) == 0 && x.RequireConflistDirs() == nil
-	for _, m := range x.Seen.Meshes {
+	for _, m := range cluster.PartOf(x.Seen.Snapshot).Meshes {
 		configured := slices.ContainsFunc(networks, func(n conflist.Configured) bool { return n.Name == m.Network })
 		if allRead && !configured {
 			x.Report(survey.Finding{
@@ -88,7 +89,7 @@ func checkMemberships(x *survey.Survey) {
 
 // checkAgent passes on the problems that the agent has with a network, or reports that no agent follows it.
 func checkAgent(x *survey.Survey, n conflist.Configured) {
-	joined := x.Seen.Mesh(n.Name) != nil
+	joined := cluster.PartOf(x.Seen.Snapshot).Mesh(n.Name) != nil
 	status, err := cluster.ReadStatus(n.Name)
 	x.Failed("read the agent's status", err)
 	effect := "this node has no subnet, and every ADD fails"
@@ -114,8 +115,8 @@ func checkAgent(x *survey.Survey, n conflist.Configured) {
 }
 
 // checkTunnelPort follows a peer's VXLAN packet through this host's firewalls.
-func checkTunnelPort(x *survey.Survey, m model.Mesh) {
-	at := slices.IndexFunc(m.Peers, func(peer model.Node) bool { return usesTunnel(m, peer) })
+func checkTunnelPort(x *survey.Survey, m topology.Mesh) {
+	at := slices.IndexFunc(m.Peers, func(peer topology.Node) bool { return usesTunnel(m, peer) })
 	if at < 0 {
 		return
 	}
@@ -144,8 +145,8 @@ func checkTunnelPort(x *survey.Survey, m model.Mesh) {
 	}
 }
 
-func usesTunnel(m model.Mesh, peer model.Node) bool {
+func usesTunnel(m topology.Mesh, peer topology.Node) bool {
 	return slices.ContainsFunc(peer.Subnets, func(subnet netip.Prefix) bool {
-		return m.PathTo(peer, model.FamilyOf(subnet.Addr())) == model.VXLAN
+		return m.PathTo(peer, model.FamilyOf(subnet.Addr())) == topology.VXLAN
 	})
 }

@@ -16,18 +16,19 @@ import (
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 )
 
 // probed is the way to one subnet of a peer, and what came of a full-size ping on it.
 type probed struct {
-	Network string       `json:"network"`
-	Node    string       `json:"node"`
-	Subnet  netip.Prefix `json:"subnet"`
-	Path    model.Path   `json:"path"`
-	Size    int          `json:"size,omitempty"`
-	Result  trace.Result `json:"result"`
+	Network string        `json:"network"`
+	Node    string        `json:"node"`
+	Subnet  netip.Prefix  `json:"subnet"`
+	Path    topology.Path `json:"path"`
+	Size    int           `json:"size,omitempty"`
+	Result  trace.Result  `json:"result"`
 	// Finding is the code of the finding that explains a failure.
 	Finding survey.Code `json:"finding,omitempty"`
 }
@@ -47,7 +48,7 @@ func (p probed) Failed() bool { return p.Finding != "" }
 // trial is a probed way, with the two small pings that tell its failures apart.
 type trial struct {
 	probed
-	peer model.Node
+	peer topology.Node
 	// smallAnswered is about a ping on the same way, and hostAnswered about one to the peer's own address.
 	smallAnswered, hostAnswered bool
 }
@@ -55,7 +56,7 @@ type trial struct {
 // probePeers pings the gateway of each peer's subnets, and adds the results to the report.
 func probePeers(ctx context.Context, x *survey.Survey) {
 	table := survey.Table{Key: "peers", Header: []string{"NETWORK", "NODE", "SUBNET", "PATH", "BYTES", "RESULT"}}
-	for _, m := range x.Seen.Meshes {
+	for _, m := range cluster.PartOf(x.Seen.Snapshot).Meshes {
 		table.Rows = append(table.Rows, probeMesh(ctx, x, m)...)
 	}
 	if len(table.Rows) > 0 {
@@ -63,7 +64,7 @@ func probePeers(ctx context.Context, x *survey.Survey) {
 	}
 }
 
-func probeMesh(ctx context.Context, x *survey.Survey, m model.Mesh) (rows []survey.Row) {
+func probeMesh(ctx context.Context, x *survey.Survey, m topology.Mesh) (rows []survey.Row) {
 	trials := pingPeers(ctx, x, m)
 	var silent []netip.Prefix
 	for _, t := range trials {
@@ -87,12 +88,12 @@ func probeMesh(ctx context.Context, x *survey.Survey, m model.Mesh) (rows []surv
 }
 
 // pingPeers sends three pings for each subnet of each peer, all at once.
-func pingPeers(ctx context.Context, x *survey.Survey, m model.Mesh) (trials []trial) {
+func pingPeers(ctx context.Context, x *survey.Survey, m topology.Mesh) (trials []trial) {
 	var probes []trace.Probe
 	for _, peer := range m.Peers {
 		for _, subnet := range peer.Subnets {
 			path := m.PathTo(peer, model.FamilyOf(subnet.Addr()))
-			if path == model.NoPath {
+			if path == topology.NoPath {
 				continue // The agent reports that there is no path.
 			}
 			trials = append(trials, trial{probed: probed{Network: m.Network, Node: peer.Name, Subnet: subnet, Path: path}, peer: peer})
@@ -119,7 +120,7 @@ func pingPeers(ctx context.Context, x *survey.Survey, m model.Mesh) (trials []tr
 
 // explainFailure returns the likeliest cause of a trial that got no answer. agent says whether
 // the peer's agent has answered the roll call, and askErr why no roll call could be held.
-func explainFailure(x *survey.Survey, m model.Mesh, t trial, agent cluster.Answer, askErr error) survey.Finding {
+func explainFailure(x *survey.Survey, m topology.Mesh, t trial, agent cluster.Answer, askErr error) survey.Finding {
 	const there = "run `nomad-bridge-cni doctor` there"
 	upWithoutAgent := t.hostAnswered && agent == cluster.AgentSilent
 	f := survey.Finding{Code: peerSilent}
@@ -146,7 +147,7 @@ func explainFailure(x *survey.Survey, m model.Mesh, t trial, agent cluster.Answe
 	case askErr != nil:
 		f.Cause = fmt.Sprintf("these nodes answer only at their own addresses, and their agents cannot be asked: %v", askErr)
 		f.Fix = there
-	case t.Path == model.VXLAN:
+	case t.Path == topology.VXLAN:
 		f.Code = tunnelClosed
 		f.Cause = fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, "+
 			"so UDP port %d is closed there or on the way", m.Port)

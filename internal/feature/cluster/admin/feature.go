@@ -1,4 +1,6 @@
 package admin
 
+import "nomad-bridge-cni/internal/feature/cluster"
+
 // Feature is the cluster network, as the programs list it.
-type Feature struct{}
+type Feature struct{ cluster.Feature }

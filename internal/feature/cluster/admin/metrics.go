@@ -7,6 +7,7 @@ import (
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/metric"
 )
@@ -23,7 +24,7 @@ func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspecti
 			joined.Add(0, "network", n.Name)
 		}
 	}
-	for _, m := range seen.Meshes {
+	for _, m := range cluster.PartOf(seen.Snapshot).Meshes {
 		names[m.Network] = true
 		joined.Add(1, "network", m.Network)
 		for _, peer := range m.Peers {
@@ -31,7 +32,7 @@ func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspecti
 		}
 	}
 	for name := range names {
-		for _, path := range []model.Path{model.Direct, model.VXLAN, model.NoPath} {
+		for _, path := range []topology.Path{topology.Direct, topology.VXLAN, topology.NoPath} {
 			peers.Add(0, "network", name, "path", string(path))
 		}
 		status, _ := cluster.ReadStatus(name) // Doctor reports a status that cannot be read.

@@ -8,6 +8,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
@@ -15,7 +16,7 @@ import (
 // builder puts the chains of one network's table together.
 type builder struct {
 	nft.Builder
-	model.Membership
+	topology.Membership
 	spans []span
 }
 
@@ -38,7 +39,7 @@ func (s span) toNode() nft.Exprs {
 // arrival comes before connection tracking, which a forged packet could mislead.
 func (b *builder) arrival() {
 	rule := b.Hooked("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)
-	if b.Tunnel != model.TunnelNever {
+	if b.Tunnel != topology.TunnelNever {
 		b.outerPackets(rule)
 		b.innerPackets(rule)
 	}
@@ -97,7 +98,7 @@ func (b *builder) innerPackets(arriving nft.AddRule) {
 }
 
 func (b *builder) fromTunnel() nft.Exprs {
-	return nft.InLink().Is(nft.LinkName(model.TunnelLink(b.Network))...)
+	return nft.InLink().Is(nft.LinkName(topology.TunnelLink(b.Network))...)
 }
 
 func (b *builder) forward() {
@@ -127,8 +128,8 @@ func (b *builder) markForNodes(routed nft.AddRule) {
 	routed(b.fromTunnel(), clearRouteMark())
 }
 
-func setRouteMark() nft.Exprs   { return nft.SetMark(model.NodeRouteMark, model.NodeRouteMark) }
-func clearRouteMark() nft.Exprs { return nft.SetMark(model.NodeRouteMark, 0) }
+func setRouteMark() nft.Exprs   { return nft.SetMark(topology.NodeRouteMark, topology.NodeRouteMark) }
+func clearRouteMark() nft.Exprs { return nft.SetMark(topology.NodeRouteMark, 0) }
 
 // sourceNAT comes before every masquerading rule, ours or another program's. The first
 // translation of a connection counts, even one that changes nothing.

@@ -1,21 +1,21 @@
 package clustertable
 
 import (
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/nft"
-	"nomad-bridge-cni/internal/model"
 )
 
 // TablePrefix starts the name of every cluster network's table.
 const TablePrefix = "nomad_cni_cluster_"
 
 // TableName returns the name of a network's table, in the inet family.
-func TableName(network string) string { return TablePrefix + model.ShortName(network) }
+func TableName(network string) string { return TablePrefix + topology.ShortName(network) }
 
 // setPeers holds the other nodes' own addresses, and exists for each family.
 const setPeers = "peers"
 
 // Of returns the table of each mesh.
-func Of(meshes []model.Mesh) (tables []nft.Table) {
+func Of(meshes []topology.Mesh) (tables []nft.Table) {
 	for _, m := range meshes {
 		table := nft.Table{TableID: nft.Inet(TableName(m.Network)), Design: design{m.Membership}}
 		for _, addr := range m.PeerAddrs() {
@@ -27,7 +27,7 @@ func Of(meshes []model.Mesh) (tables []nft.Table) {
 }
 
 // design is the nft.Design of one network's table.
-type design struct{ membership model.Membership }
+type design struct{ membership topology.Membership }
 
 // Build implements nft.Design.
 func (d design) Build() (nft.Layout, error) {

@@ -9,8 +9,8 @@ import (
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/facts"
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model/config"
 )
 
@@ -27,16 +27,17 @@ func (m *member) apply(ctx context.Context) error {
 	if mesh.Self.Subnets == nil && m.mesh.Self.Subnets == nil {
 		return nil
 	}
-	edit := reconcile.Edit{}
+	var changed *topology.Mesh
 	if !m.applied || !reflect.DeepEqual(mesh, m.mesh) {
-		edit.Mesh = &mesh
+		changed = &mesh
 	}
-	maps.DeleteFunc(m.directory.Lists, func(_ string, list model.PeerContainers) bool { return list.Node == m.id })
+	maps.DeleteFunc(m.directory.Lists, func(_ string, list topology.PeerContainers) bool { return list.Node == m.id })
+	var lists []topology.PeerContainers
 	if mesh.Self.Subnets != nil {
-		edit.Remote = slices.Collect(maps.Values(m.directory.Lists))
+		lists = slices.Collect(maps.Values(m.directory.Lists))
 	}
-	if edit.Mesh != nil || edit.Remote != nil {
-		err := m.update(ctx, edit, mesh)
+	if changed != nil || lists != nil {
+		err := m.update(ctx, mesh, changed, lists)
 		m.applied = err == nil
 		if err != nil || m.directory == nil { // without a directory, the node has left the network
 			return err
@@ -47,12 +48,12 @@ func (m *member) apply(ctx context.Context) error {
 	return m.prepareNetwork(ctx, m.mesh.Membership)
 }
 
-// update runs the transaction after which the ledger has mesh.
-func (m *member) update(ctx context.Context, edit reconcile.Edit, mesh model.Mesh) (err error) {
+// update runs the transaction after which the ledger has mesh. changed is nil if it has that already.
+func (m *member) update(ctx context.Context, mesh topology.Mesh, changed *topology.Mesh, lists []topology.PeerContainers) (err error) {
 	m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
 		var out *reconcile.Outcome
 		if err = h.Store.Create(); err == nil {
-			out, err = h.Update(ctx, edit)
+			out, err = cluster.Update(ctx, h, changed, lists)
 		}
 		if out != nil { // the ledger has it, whatever the kernel has said
 			m.noteStored(mesh)
@@ -62,23 +63,23 @@ func (m *member) update(ctx context.Context, edit reconcile.Edit, mesh model.Mes
 }
 
 // nextMesh returns what the ledger should have.
-func (m *member) nextMesh() model.Mesh {
+func (m *member) nextMesh() topology.Mesh {
 	if m.subnets == nil {
-		return model.Mesh{Membership: model.Membership{Network: m.config.Name}}
+		return topology.Mesh{Membership: topology.Membership{Network: m.config.Name}}
 	}
-	mesh := model.Mesh{Membership: m.mesh.Membership}
+	mesh := topology.Mesh{Membership: m.mesh.Membership}
 	// Until the servers have the node's new address, its peers accept only the old one.
 	if m.self.Subnets != nil {
-		mesh.Membership = model.Membership{Network: m.config.Name, Cluster: m.directory.Cluster, Interface: m.carrier, Self: m.self}
+		mesh.Membership = topology.Membership{Network: m.config.Name, Cluster: m.directory.Cluster, Interface: m.carrier, Self: m.self}
 	}
-	mesh.Peers = slices.DeleteFunc(m.directory.Nodes(), func(n model.Node) bool {
+	mesh.Peers = slices.DeleteFunc(m.directory.Nodes(), func(n topology.Node) bool {
 		return n.ID == m.id || n.Subnets[0] == mesh.Self.Subnets[0] || mesh.CheckNode(n) != nil
 	})
 	return mesh
 }
 
 // noteStored takes note that the ledger now has mesh.
-func (m *member) noteStored(mesh model.Mesh) {
+func (m *member) noteStored(mesh topology.Mesh) {
 	if !slices.Equal(mesh.Self.Subnets, m.mesh.Self.Subnets) {
 		m.listed = false
 		m.subnetsChanged = true
@@ -98,14 +99,14 @@ func (m *member) noteStored(mesh model.Mesh) {
 func (m *member) saveSeen() {
 	if time.Since(m.seenSavedAt) > time.Minute {
 		m.seenSavedAt = time.Now()
-		warn(m.Log, "cannot note what has been read", m.Store.PutSeen(m.config.Name, m.directory.Seen()))
+		warn(m.Log, "cannot note what has been read", cluster.FilesIn(m.Store).PutSeen(m.config.Name, m.directory.Seen()))
 	}
 }
 
 // prepareNetwork does what `init` does, so that the host reaches other nodes' containers
 // before it has any of its own. A stored description of Nomad's built-in network stays, since
 // it comes from Nomad's own calls.
-func (m *member) prepareNetwork(ctx context.Context, membership model.Membership) (err error) {
+func (m *member) prepareNetwork(ctx context.Context, membership topology.Membership) (err error) {
 	if membership.Self.Subnets == nil || m.settingsErr != nil {
 		return nil
 	}
@@ -114,15 +115,18 @@ func (m *member) prepareNetwork(ctx context.Context, membership model.Membership
 	if prepared {
 		return nil
 	}
-	var policies []reconcile.PolicyChoice
-	if !m.config.BuiltIn {
-		policies = []reconcile.PolicyChoice{{Network: m.config.Name, File: m.config.PolicyFile}}
-	}
 	m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
-		p := facts.Plan(ctx, h.Store, m.config.Network, config.Call{})
+		var edits []reconcile.Edit
+		if !m.config.BuiltIn {
+			edits = h.FeatureEdits(reconcile.OnInit, m.config.Network, config.Call{})
+		}
+		p := h.Plan(ctx, m.config.Network, config.Call{})
 		if err = p.Fault; err == nil {
-			_, _, err = heal.Init(ctx, h, p.Network, policies)
+			_, _, err = heal.Init(ctx, h, p.Network, edits...)
 		}
 	})
 	return err
 }
+
+// settings returns the network's "cluster" key.
+func (m *member) settings() *cluster.Settings { return cluster.SettingsOf(m.config.Network) }

@@ -13,6 +13,7 @@ import (
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -70,11 +71,11 @@ func (c *commands) listNodes(ctx context.Context, names []string, ask bool) erro
 func (v view) listing(ctx context.Context, names []string, ask bool) cluster.Listing {
 	nodes := v.nodes()
 	if len(names) > 0 {
-		nodes = slices.DeleteFunc(nodes, func(n model.Node) bool {
+		nodes = slices.DeleteFunc(nodes, func(n topology.Node) bool {
 			return !slices.ContainsFunc(names, func(name string) bool { return isNamed(n, name) })
 		})
 	}
-	var silent []model.Node
+	var silent []topology.Node
 	err := v.err
 	if ask && err == nil {
 		silent, err = v.Call(ctx, nodes)
@@ -90,8 +91,8 @@ func (v view) listing(ctx context.Context, names []string, ask bool) cluster.Lis
 	return l
 }
 
-func (v view) describe(n model.Node) cluster.ListedNode {
-	listed := cluster.ListedNode{Node: n, Self: n.ID == v.id, Paths: map[netip.Prefix]model.Path{}}
+func (v view) describe(n topology.Node) cluster.ListedNode {
+	listed := cluster.ListedNode{Node: n, Self: n.ID == v.id, Paths: map[netip.Prefix]topology.Path{}}
 	if v.stored == nil || listed.Self {
 		return listed
 	}
@@ -101,8 +102,8 @@ func (v view) describe(n model.Node) cluster.ListedNode {
 	return listed
 }
 
-func answerOf(n model.Node, silent []model.Node) cluster.Answer {
-	if slices.ContainsFunc(silent, func(o model.Node) bool { return o.Subnets[0] == n.Subnets[0] }) {
+func answerOf(n topology.Node, silent []topology.Node) cluster.Answer {
+	if slices.ContainsFunc(silent, func(o topology.Node) bool { return o.Subnets[0] == n.Subnets[0] }) {
 		return cluster.AgentSilent
 	}
 	return cluster.AgentAnswers
@@ -153,8 +154,8 @@ func wayTo(n cluster.ListedNode, subnet netip.Prefix) (addr netip.Addr, path str
 	switch {
 	case n.Self:
 		return n.Addrs[0].Addr(), "this node"
-	case n.Paths[subnet] == model.Direct:
-		return n.Addr(model.FamilyOf(subnet.Addr())).Addr(), string(model.Direct)
+	case n.Paths[subnet] == topology.Direct:
+		return n.Addr(model.FamilyOf(subnet.Addr())).Addr(), string(topology.Direct)
 	}
 	return n.Addrs[0].Addr(), string(n.Paths[subnet])
 }

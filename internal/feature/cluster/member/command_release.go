@@ -11,7 +11,8 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 )
 
 func (c *commands) releaseCommand() *cobra.Command {
@@ -42,12 +43,12 @@ func (c *commands) releaseNode(ctx context.Context, name string) error {
 	}
 	found := false
 	err := c.each(ctx, func(ctx context.Context, v view) error {
-		claims := slices.DeleteFunc(v.nodes(), func(n model.Node) bool { return !isNamed(n, name) })
+		claims := slices.DeleteFunc(v.nodes(), func(n topology.Node) bool { return !isNamed(n, name) })
 		if v.err != nil || len(claims) == 0 {
 			return v.err
 		}
 		found = true
-		if slices.ContainsFunc(claims, func(n model.Node) bool { return n.ID != claims[0].ID }) {
+		if slices.ContainsFunc(claims, func(n topology.Node) bool { return n.ID != claims[0].ID }) {
 			return fmt.Errorf("%d nodes are named %q; give the subnet that `nodes` shows instead", len(claims), name)
 		}
 		return c.release(ctx, v, claims)
@@ -59,7 +60,7 @@ func (c *commands) releaseNode(ctx context.Context, name string) error {
 }
 
 // release frees the claims of one node, unless its agent answers.
-func (c *commands) release(ctx context.Context, v view, claims []model.Node) error {
+func (c *commands) release(ctx context.Context, v view, claims []topology.Node) error {
 	silent, err := v.Call(ctx, claims)
 	if err != nil {
 		return err
@@ -86,7 +87,7 @@ func (c *commands) release(ctx context.Context, v view, claims []model.Node) err
 }
 
 // usedHere reports whether a claim is the one that this node's ledger has.
-func (v view) usedHere(claim model.Node) bool {
+func (v view) usedHere(claim topology.Node) bool {
 	return v.stored != nil && claim.ID == v.id && slices.Equal(claim.Subnets, v.stored.Self.Subnets)
 }
 
@@ -99,6 +100,6 @@ func leave(ctx context.Context, h *reconcile.Host, network string) error {
 	if contents.Uses(network) {
 		return errors.New("containers of this node still use the subnet; drain the node first")
 	}
-	_, err = h.Update(ctx, reconcile.Edit{Mesh: &model.Mesh{Membership: model.Membership{Network: network}}})
+	_, err = h.Update(ctx, cluster.PutMesh{Mesh: topology.Mesh{Membership: topology.Membership{Network: network}}})
 	return err
 }

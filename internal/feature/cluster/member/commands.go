@@ -16,6 +16,7 @@ import (
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -64,7 +65,7 @@ func (c *commands) each(ctx context.Context, f func(context.Context, view) error
 
 // chosenNetworks fails if there is none.
 func (c *commands) chosenNetworks() ([]conflist.Configured, error) {
-	files, err := conflist.Load(c.Where.ConflistDirs)
+	files, err := c.Where.Conflists()
 	networks, faults := cluster.FindNetworks(files, c.Where)
 	wanted := `the key "cluster"`
 	if c.network != "" {
@@ -86,7 +87,7 @@ type view struct {
 	*registry.Directory
 	err error
 	// stored is nil if this node is no member, and id is empty if it has never been one.
-	stored *model.Mesh
+	stored *topology.Mesh
 	id     string
 }
 
@@ -94,12 +95,12 @@ type view struct {
 func visit(ctx context.Context, n conflist.Configured, f func(context.Context, view) error) error {
 	store := ledger.Store{Dir: ledger.DefaultDir}
 	stored, _ := storedMesh(store, n.Name) // what cannot be read here is read from the servers
-	client, err := connect(n.Cluster)
+	client, err := connect(cluster.SettingsOf(n.Network))
 	variables := Registry(client, n.Network)
 	if stored != nil {
 		variables.Cluster = stored.Cluster
 	}
-	v := view{Directory: openDirectory(store, variables, stored), err: err, stored: stored, id: store.KnownNodeID()}
+	v := view{Directory: openDirectory(store, variables, stored), err: err, stored: stored, id: cluster.FilesIn(store).KnownNodeID()}
 	if err != nil {
 		return f(ctx, v)
 	}
@@ -112,11 +113,11 @@ func visit(ctx context.Context, n conflist.Configured, f func(context.Context, v
 }
 
 // nodes includes this one even if the servers do not answer.
-func (v view) nodes() []model.Node {
+func (v view) nodes() []topology.Node {
 	nodes := v.Nodes()
 	if v.stored != nil && v.err != nil && len(v.Of(v.id)) == 0 {
 		nodes = append(nodes, v.stored.Self)
-		slices.SortFunc(nodes, model.Node.Compare)
+		slices.SortFunc(nodes, topology.Node.Compare)
 	}
 	return nodes
 }
@@ -124,7 +125,7 @@ func (v view) nodes() []model.Node {
 const nodeUsage = "NODE is a host name, a subnet, an address, or the first 8 or more characters of an ID."
 
 // isNamed reports whether name is one of the ways to name n that nodeUsage lists.
-func isNamed(n model.Node, name string) bool {
+func isNamed(n topology.Node, name string) bool {
 	const shortestID = 8
 	subnet, _ := netip.ParsePrefix(name)
 	addr, _ := netip.ParseAddr(name)

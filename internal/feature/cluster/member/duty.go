@@ -47,7 +47,7 @@ type runningMember struct {
 // With restart, all others start over, and so look at everything again.
 func (s *supervisor) configure(ctx context.Context, restart bool) {
 	where := s.Locate()
-	files, err := conflist.Load(where.ConflistDirs)
+	files, err := where.Conflists()
 	if err != nil {
 		warn(s.Log, "cannot read the conflists", err)
 		return

@@ -14,6 +14,7 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -22,8 +23,8 @@ type holding struct {
 	// subnets is nil while the node has none. Those from the disk count until the servers say otherwise.
 	subnets []netip.Prefix
 	// self, jobs and index are those of the last write that is known to have succeeded.
-	self  model.Node
-	jobs  []model.RemoteContainer
+	self  topology.Node
+	jobs  []model.Container
 	index uint64
 	// sentFrom has the node's first address in that write, and in each that was tried since.
 	sentFrom []netip.Addr
@@ -36,7 +37,7 @@ type holding struct {
 
 	// running has the node's containers as they were at the activity listedAt, if listed is
 	// true. omitted counts those that do not fit into the variable.
-	running  []model.RemoteContainer
+	running  []model.Container
 	listedAt uint64
 	listed   bool
 	omitted  int
@@ -49,12 +50,12 @@ type holding struct {
 // hold makes the node's variable say what is true of it. requests is the context of those to the servers.
 func (m *member) hold(ctx, requests context.Context) (err error) {
 	if m.link == nil {
-		if m.link, err = findUnderlay(m.config.Cluster.Interface, m.directory.Cluster, m.mesh.Membership); err != nil {
+		if m.link, err = findUnderlay(m.settings().Interface, m.directory.Cluster, m.mesh.Membership); err != nil {
 			return err
 		}
 	}
 	name, _ := os.Hostname() // it is only for people
-	self := model.Node{ID: m.id, Name: name, Addrs: m.link.addrs, MTU: m.link.mtu}
+	self := topology.Node{ID: m.id, Name: name, Addrs: m.link.addrs, MTU: m.link.mtu}
 	if err := m.checkClone(requests, self); err != nil {
 		return err
 	}
@@ -113,9 +114,9 @@ func usedSubnets(h *reconcile.Host, network string) (subnets []netip.Prefix, err
 
 // write writes the variable if it may differ. A new process always does, which voids any
 // write of the last one that is still on its way.
-func (m *member) write(ctx, requests context.Context, self model.Node) (err error) {
+func (m *member) write(ctx, requests context.Context, self topology.Node) (err error) {
 	publishes := m.directory.Policy && self.Subnets != nil && slices.Equal(self.Subnets, m.mesh.Self.Subnets)
-	var jobs []model.RemoteContainer
+	var jobs []model.Container
 	if publishes {
 		if jobs, err = m.listContainers(ctx); err != nil {
 			return err
@@ -127,10 +128,10 @@ func (m *member) write(ctx, requests context.Context, self model.Node) (err erro
 	}
 	// If the write fails, what the servers have is unknown.
 	unsettled := m.unsettled
-	m.self = model.Node{}
+	m.self = topology.Node{}
 	m.unsettled = nil
 	if publishes {
-		m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Publishing(ctx, m.config.Name, jobs) })
+		m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = cluster.Publishing(ctx, h, m.config.Name, jobs) })
 		if err != nil {
 			return err
 		}
@@ -152,7 +153,7 @@ func (m *member) write(ctx, requests context.Context, self model.Node) (err erro
 }
 
 // noteWritten takes note of a write that has succeeded.
-func (m *member) noteWritten(self model.Node, jobs []model.RemoteContainer) {
+func (m *member) noteWritten(self topology.Node, jobs []model.Container) {
 	if !slices.Equal(self.Subnets, m.subnets) {
 		m.Log.Info("holding this node's subnets", "subnets", self.Subnets)
 	}
@@ -165,13 +166,13 @@ func (m *member) noteWritten(self model.Node, jobs []model.RemoteContainer) {
 }
 
 // listContainers returns the node's containers. It reads the ledger only if something has happened on the host.
-func (m *member) listContainers(ctx context.Context) (_ []model.RemoteContainer, err error) {
+func (m *member) listContainers(ctx context.Context) (_ []model.Container, err error) {
 	activity := m.Activity()
 	if m.listed && activity == m.listedAt {
 		return m.running, nil
 	}
-	var containers []model.RemoteContainer
-	m.work(ctx, func(_ context.Context, h *reconcile.Host) { containers, err = h.OwnContainers(m.config.Name) })
+	var containers []model.Container
+	m.work(ctx, func(_ context.Context, h *reconcile.Host) { containers, err = cluster.OwnContainers(h, m.config.Name) })
 	if err != nil {
 		return nil, err
 	}
@@ -195,9 +196,9 @@ func (m *member) lose(taken registry.TakenError) error {
 
 // checkClone fails if another machine has this one's ID. One that is at another address than
 // its variable says has either moved or been copied, and a roll call tells which.
-func (m *member) checkClone(ctx context.Context, self model.Node) error {
+func (m *member) checkClone(ctx context.Context, self topology.Node) error {
 	const recheck = 15 * time.Second
-	others := slices.DeleteFunc(m.directory.Of(m.id), func(n model.Node) bool {
+	others := slices.DeleteFunc(m.directory.Of(m.id), func(n topology.Node) bool {
 		return n.Addrs[0].Addr() == self.Addrs[0].Addr() || slices.Contains(m.sentFrom, n.Addrs[0].Addr())
 	})
 	if len(others) == 0 {
@@ -212,7 +213,7 @@ func (m *member) checkClone(ctx context.Context, self model.Node) error {
 	}
 	m.subnets = nil
 	m.cloneCheckAt = time.Now().Add(recheck)
-	fix := fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", m.Store.ClusterDir())
+	fix := fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", cluster.FilesIn(m.Store).ClusterDir())
 	m.cloneErr = cluster.Problemf(cluster.CloneProblem, fix,
 		"node %q at %s has the same ID as this one", others[0].Name, others[0].Addrs[0].Addr())
 	return m.cloneErr

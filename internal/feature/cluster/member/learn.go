@@ -5,8 +5,9 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 )
 
 const (
@@ -24,7 +25,7 @@ func (m *member) resyncDue() bool { return !time.Now().Before(m.resyncAt) }
 // learn brings the directory up to date.
 func (m *member) learn(ctx context.Context) error {
 	if m.client == nil {
-		client, err := connect(m.config.Cluster)
+		client, err := connect(m.settings())
 		if err != nil {
 			return err
 		}
@@ -47,10 +48,10 @@ func (m *member) learn(ctx context.Context) error {
 
 // startOverIfFilesAreGone forgets what the ledger was thought to have, if someone has deleted its files.
 func (m *member) startOverIfFilesAreGone() {
-	stored, _ := m.Store.Membership(m.config.Name) // agree reports any fault
+	stored, _ := cluster.FilesIn(m.Store).Membership(m.config.Name) // agree reports any fault
 	if stored == nil && m.mesh.Self.Subnets != nil {
 		m.directory = nil
-		m.mesh = model.Mesh{}
+		m.mesh = topology.Mesh{}
 	}
 }
 
@@ -108,7 +109,7 @@ func (m *member) agree(ctx context.Context) error {
 
 // judgeSettings sets settingsErr to why the configuration cannot be in force, or to nil. It
 // fails if it cannot tell. stored may be nil.
-func (m *member) judgeSettings(ctx context.Context, variables registry.Registry, stored *model.Mesh) error {
+func (m *member) judgeSettings(ctx context.Context, variables registry.Registry, stored *topology.Mesh) error {
 	// An overlap keeps new settings out of force. With settings that are in force already, it is only reported.
 	m.overlapErr = checkOverlaps(m.Store, m.config.Network)
 	inForce := stored != nil && stored.Equal(variables.Cluster)

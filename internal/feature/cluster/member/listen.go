@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model/config"
@@ -39,7 +40,7 @@ func (b *backoff) after(err error) time.Duration {
 type blockingQuery func(client *nomad.Client, after uint64) (index uint64, rest time.Duration, err error)
 
 // repeat runs a query until ctx ends. After an error, which failed gets, it connects anew.
-func repeat(ctx context.Context, c *config.Cluster, query blockingQuery, failed func(error)) {
+func repeat(ctx context.Context, c *cluster.Settings, query blockingQuery, failed func(error)) {
 	var retry backoff
 	for ctx.Err() == nil {
 		err := repeatUntilError(ctx, c, query, &retry)
@@ -51,7 +52,7 @@ func repeat(ctx context.Context, c *config.Cluster, query blockingQuery, failed 
 	}
 }
 
-func repeatUntilError(ctx context.Context, c *config.Cluster, query blockingQuery, retry *backoff) error {
+func repeatUntilError(ctx context.Context, c *cluster.Settings, query blockingQuery, retry *backoff) error {
 	client, err := connect(c)
 	if err != nil {
 		return err
@@ -100,7 +101,7 @@ func followMarkers(ctx context.Context, n *config.Network, peers *atomic.Int64, 
 		}
 		return index, restAmong(int(peers.Load())), err
 	}
-	repeat(ctx, n.Cluster, query, func(err error) { send(ctx, to, markersOrError{err: err}) })
+	repeat(ctx, cluster.SettingsOf(n), query, func(err error) { send(ctx, to, markersOrError{err: err}) })
 }
 
 // ownWatch follows this node's own variable, since whoever purges or overwrites it moves no marker.
@@ -114,7 +115,7 @@ type ownWatch struct {
 }
 
 // follow ends the present watch, unless it is on that path. An empty path starts no other.
-func (w *ownWatch) follow(ctx context.Context, c *config.Cluster, path string) {
+func (w *ownWatch) follow(ctx context.Context, c *cluster.Settings, path string) {
 	const rest = time.Second
 	if path == w.path {
 		return

@@ -9,8 +9,9 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -39,7 +40,7 @@ type member struct {
 	// link is the node's side of the underlay, or nil if it must be looked at again.
 	link *underlay
 	// mesh is as the ledger has it. It has no Self.Subnets while the node holds none.
-	mesh model.Mesh
+	mesh topology.Mesh
 	// applied means that the kernel has the mesh too.
 	applied bool
 	// subnetsChanged means that this step has stored other subnets, which makes another step due.
@@ -82,7 +83,7 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	defer m.disconnect()
 	defer in.own.stop()
 	listeners.Go(func() { followMarkers(ctx, n.Network, &m.peerCount, in.markers) })
-	if n.Cluster.PolicyVariable != "" {
+	if cluster.SettingsOf(n.Network).PolicyVariable != "" {
 		listeners.Go(func() { followPolicy(ctx, a, n.Network, in.policies) })
 	}
 
@@ -99,7 +100,7 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 			break
 		}
 		m.report()
-		in.own.follow(ctx, n.Cluster, m.ownPath())
+		in.own.follow(ctx, cluster.SettingsOf(n.Network), m.ownPath())
 		in.due.Reset(m.nextPause())
 	}
 	return nil
@@ -132,7 +133,7 @@ func (m *member) noteKernelChanges(c duty.Changes) (stepDue bool) {
 		m.link = nil
 		return true
 	}
-	return m.config.Cluster.Policy && m.Activity() != m.listedAt
+	return m.settings().Policy && m.Activity() != m.listedAt
 }
 
 func (m *member) noteMarkers(heard markersOrError) (stepDue bool) {
@@ -206,7 +207,7 @@ func (m *member) stepUntilStable(ctx context.Context) {
 // step does whatever is due. What it learns of the other nodes is applied even if the rest fails.
 func (m *member) step(ctx context.Context) error {
 	if m.id == "" {
-		id, err := m.Store.NodeID()
+		id, err := cluster.FilesIn(m.Store).NodeID()
 		if err != nil {
 			return err
 		}
@@ -226,8 +227,8 @@ func (m *member) prepareFromLedger(ctx context.Context) error {
 	if m.directory != nil {
 		return nil
 	}
-	stored, _ := m.Store.Membership(m.config.Name) // agree reports any fault
-	if stored == nil || !stored.Equal(m.config.Cluster.Cluster) {
+	stored, _ := cluster.FilesIn(m.Store).Membership(m.config.Name) // agree reports any fault
+	if stored == nil || !stored.Equal(m.settings().Cluster) {
 		return nil
 	}
 	return m.prepareNetwork(ctx, *stored)

@@ -3,16 +3,17 @@ package member
 import (
 	"math/rand/v2"
 
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
 )
 
 // connect reads the token and the certificates. The client repeats no request, since its callers
 // retry with their own pauses.
-func connect(c *config.Cluster) (*nomad.Client, error) {
+func connect(c *cluster.Settings) (*nomad.Client, error) {
 	const key = "cluster.nomad."
 	api := nomad.Config{
 		Address: c.Nomad.Address, TokenFile: c.Nomad.TokenFile, Namespace: c.Nomad.Namespace, Once: true,
@@ -31,32 +32,32 @@ func connect(c *config.Cluster) (*nomad.Client, error) {
 // Registry returns a network's variables.
 func Registry(client *nomad.Client, n *config.Network) registry.Registry {
 	return registry.Registry{
-		Store: client, Network: n.Name, Cluster: n.Cluster.Cluster, Readers: 4,
+		Store: client, Network: n.Name, Cluster: cluster.SettingsOf(n).Cluster, Readers: 4,
 		Rand: rand.New(rand.NewPCG(rand.Uint64(), rand.Uint64())), //nolint:gosec // this only parts rivals
 	}
 }
 
 // storedMesh returns the ledger's mesh, which is nil if the node is no member. It may lack its
 // peers beside an error.
-func storedMesh(store ledger.Store, network string) (*model.Mesh, error) {
-	membership, err := store.Membership(network)
+func storedMesh(store ledger.Store, network string) (*topology.Mesh, error) {
+	membership, err := cluster.FilesIn(store).Membership(network)
 	if membership == nil {
 		return nil, err
 	}
-	peers, err := store.Peers(network)
-	return &model.Mesh{Membership: *membership, Peers: peers}, err
+	peers, err := cluster.FilesIn(store).Peers(network)
+	return &topology.Mesh{Membership: *membership, Peers: peers}, err
 }
 
 // openDirectory returns a directory that need not read again what the ledger has. stored may be nil.
 // A peer whose list of containers is needed and missing counts as not read.
-func openDirectory(store ledger.Store, r registry.Registry, stored *model.Mesh) *registry.Directory {
+func openDirectory(store ledger.Store, r registry.Registry, stored *topology.Mesh) *registry.Directory {
 	if stored == nil {
 		return registry.Open(r, nil, nil)
 	}
-	seen := store.Seen(r.Network)
-	return registry.Open(r, stored.Peers, func(n model.Node) uint64 {
+	seen := cluster.FilesIn(store).Seen(r.Network)
+	return registry.Open(r, stored.Peers, func(n topology.Node) uint64 {
 		if r.Policy {
-			if list, _ := store.Remote(model.PeerContainers{Network: r.Network, Node: n.ID, Subnets: n.Subnets}); list == nil {
+			if list, _ := cluster.FilesIn(store).List(topology.PeerContainers{Network: r.Network, Node: n.ID, Subnets: n.Subnets}); list == nil {
 				return 0
 			}
 		}

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
-	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -30,15 +30,18 @@ type policyChecker interface {
 // each look it sends what is wrong, or nil.
 func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes chan<- error) {
 	const rest = 200 * time.Millisecond // the wait for a missing variable ends whenever any other variable changes
-	checkers := command.Implementing[policyChecker](a.Features)
-	repeat(ctx, n.Cluster, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
-		v, index, err := client.AwaitVariable(ctx, n.Cluster.PolicyVariable, after)
+	settings := cluster.SettingsOf(n)
+	checkers := reconcile.Implementing[policyChecker](a.Features)
+	repeat(ctx, settings, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
+		v, index, err := client.AwaitVariable(ctx, settings.PolicyVariable, after)
 		if err != nil {
 			return 0, 0, err
 		}
-		text, fault := policyIn(n.Cluster.PolicyVariable, v, checkers)
+		text, fault := policyIn(settings.PolicyVariable, v, checkers)
 		if fault == nil {
-			a.Work(ctx, "policy of "+n.Name, func(ctx context.Context, h *reconcile.Host) { err = install(ctx, a, h, n.PolicyFile, text) })
+			a.Work(ctx, "policy of "+n.Name, func(ctx context.Context, h *reconcile.Host) {
+				err = install(ctx, a, h, settings.PolicyFile, text)
+			})
 		}
 		if err == nil {
 			send(ctx, outcomes, fault)
@@ -71,16 +74,17 @@ func policyIn(path string, v nomad.Variable, checkers []policyChecker) (string, 
 
 // install writes the policy to its file, and brings that into force.
 func install(ctx context.Context, a duty.Agent, h *reconcile.Host, file, text string) error {
-	if old, _, err := h.ReadPolicy(file); err != nil || old != text {
+	if old, err := files.ReadRegular(file, len(text)); err != nil || string(old) != text {
 		if err := errors.Join(os.MkdirAll(filepath.Dir(file), 0o700), files.Replace(file, []byte(text), 0o644)); err != nil {
 			return cluster.Problemf(cluster.PolicyProblem, "name a policyFile that root can write", "cannot keep the policy: %v", err)
 		}
 		a.Log.Info("took a new policy from its variable", "file", file)
 	}
-	if !h.PolicyChanged() {
+	watchers := reconcile.Implementing[duty.InputWatcher](h.Features)
+	if !slices.ContainsFunc(watchers, func(w duty.InputWatcher) bool { return w.InputChanged(h) }) {
 		return nil
 	}
-	out, _, err := heal.RepairRunning(ctx, h, reconcile.Edit{})
+	out, _, err := heal.RepairRunning(ctx, h)
 	if out != nil {
 		err = errors.Join(err, out.RulesErr())
 	}

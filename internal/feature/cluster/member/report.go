@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad"
@@ -26,7 +27,7 @@ type reporting struct {
 func (m *member) report() {
 	next := cluster.Status{Network: m.config.Name, Joined: m.mesh.Self.Subnets != nil, Changed: time.Now(), Problems: m.problems()}
 	if m.directory == nil {
-		stored, _ := m.Store.Membership(m.config.Name) // agree reports any fault
+		stored, _ := cluster.FilesIn(m.Store).Membership(m.config.Name) // agree reports any fault
 		next.Joined = stored != nil
 	}
 	var old []cluster.Problem
@@ -68,7 +69,7 @@ func (m *member) problems() []cluster.Problem {
 	}
 	for _, peer := range m.mesh.Peers {
 		for _, subnet := range peer.Subnets {
-			if m.mesh.PathTo(peer, model.FamilyOf(subnet.Addr())) == model.NoPath {
+			if m.mesh.PathTo(peer, model.FamilyOf(subnet.Addr())) == topology.NoPath {
 				add(cluster.Problemf(cluster.PathProblem, noPathFix(m.mesh, peer),
 					"there is no way to %s of node %q at %v", subnet, peer.Name, peer.Addrs))
 			}
@@ -82,11 +83,11 @@ func (m *member) problems() []cluster.Problem {
 	return problems
 }
 
-func noPathFix(m model.Mesh, peer model.Node) string {
+func noPathFix(m topology.Mesh, peer topology.Node) string {
 	switch {
 	case m.SharesAddr(peer):
 		return fmt.Sprintf("if it is gone, run `nomad-bridge-agent release %s`", peer.Subnets[0])
-	case m.Tunnel == model.TunnelNever:
+	case m.Tunnel == topology.TunnelNever:
 		return `put the nodes on one link, or leave out "tunnel": "never"`
 	}
 	return "give both nodes an IPv4 address on cluster.interface, or neither"

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -14,7 +15,7 @@ import (
 
 // sentList is a list of jobs that the servers have taken.
 type sentList struct {
-	jobs []model.RemoteContainer
+	jobs []model.Container
 	// readBy is when every peer that follows the servers has read it, or a later one. It is
 	// zero until the change marker has been moved.
 	readBy time.Time
@@ -36,7 +37,7 @@ func (m *member) settle(ctx context.Context) (err error) {
 	if read == 0 {
 		return nil
 	}
-	m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = h.Published(ctx, m.config.Name, jobs) })
+	m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = cluster.Published(ctx, h, m.config.Name, jobs) })
 	if err == nil {
 		m.unsettled = slices.Delete(m.unsettled, 0, read)
 	}
@@ -45,7 +46,7 @@ func (m *member) settle(ctx context.Context) (err error) {
 
 // knownAt returns how many of the lists every peer has read, and the jobs of the last of those
 // and of all later ones.
-func knownAt(lists []sentList, now time.Time) (jobs []model.RemoteContainer, read int) {
+func knownAt(lists []sentList, now time.Time) (jobs []model.Container, read int) {
 	for _, list := range lists {
 		if !list.readBy.IsZero() && !now.Before(list.readBy) {
 			jobs = nil

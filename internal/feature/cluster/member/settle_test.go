@@ -10,7 +10,7 @@ import (
 
 func TestAListCountsUntilPeersHaveReadALaterOne(t *testing.T) {
 	list := func(job string, readBy time.Time) sentList {
-		return sentList{[]model.RemoteContainer{{Job: model.Job{ID: job}}}, readBy}
+		return sentList{[]model.Container{{Job: model.Job{ID: job}}}, readBy}
 	}
 	lists := []sentList{list("a", time.Unix(10, 0)), list("b", time.Unix(20, 0)), list("c", time.Time{})}
 	for _, c := range []struct {

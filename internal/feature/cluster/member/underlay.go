@@ -11,6 +11,7 @@ import (
 
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/rtnl"
@@ -27,7 +28,7 @@ type underlay struct {
 
 // findUnderlay describes the link with its addresses. It keeps the published addresses while
 // the link has them, so that a floating address moves nothing.
-func findUnderlay(name string, c model.Cluster, last model.Membership) (*underlay, error) {
+func findUnderlay(name string, c topology.Cluster, last topology.Membership) (*underlay, error) {
 	link, err := underlayLink(name, last.Interface)
 	if err != nil {
 		return nil, err
@@ -43,7 +44,7 @@ func findUnderlay(name string, c model.Cluster, last model.Membership) (*underla
 			continue
 		}
 		// WireGuard and Nebula go by a packet's destination, and know no next hop.
-		if link.MAC == "" && c.Tunnel != model.TunnelNever {
+		if link.MAC == "" && c.Tunnel != topology.TunnelNever {
 			addr = model.HostPrefix(addr.Addr())
 		}
 		u.addrs = append(u.addrs, addr)
@@ -51,7 +52,7 @@ func findUnderlay(name string, c model.Cluster, last model.Membership) (*underla
 	if len(u.addrs) == 0 {
 		return nil, underlayProblem("link %s has no address", link.Name)
 	}
-	if err := c.CheckNode(model.Node{Subnets: c.SubnetsAt(0), Addrs: u.addrs, MTU: u.mtu}); err != nil {
+	if err := c.CheckNode(topology.Node{Subnets: c.SubnetsAt(0), Addrs: u.addrs, MTU: u.mtu}); err != nil {
 		return nil, underlayProblem("link %s cannot serve: %v", link.Name, err)
 	}
 	return u, nil
@@ -110,8 +111,8 @@ func checkOverlaps(store ledger.Store, n *config.Network) error {
 	for _, route := range ours {
 		tagged[route.Dst] = true
 	}
-	others, _ := store.Memberships() // their own members report them
-	for _, whole := range n.Cluster.Prefixes() {
+	others, _ := cluster.FilesIn(store).Memberships() // their own members report them
+	for _, whole := range cluster.SettingsOf(n).Prefixes() {
 		overlap := func(what string) error {
 			const fix = "choose cluster.ranges that no node's `ip route` shows"
 			return cluster.Problemf(cluster.HostProblem, fix, "range %s overlaps %s", whole, what)

@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -31,7 +32,7 @@ func (n neighbour) on(link int) *netlink.Neigh {
 
 // nextHop returns the address that stands for a peer on the tunnel. IPv6 takes no next hop
 // from within an unreachable range, so it gets a link-local one.
-func nextHop(peer model.Node, subnet netip.Prefix) netip.Addr {
+func nextHop(peer topology.Node, subnet netip.Prefix) netip.Addr {
 	if subnet.Addr().Is4() {
 		return model.GatewayOf(subnet)
 	}
@@ -49,7 +50,7 @@ func (r *run) addNeighbours(w way) (removeStale func()) {
 	for _, peer := range w.Peers {
 		mac, count := string(peer.TunnelMAC()), len(want)
 		for _, subnet := range peer.Subnets {
-			if w.PathTo(peer, model.FamilyOf(subnet.Addr())) == model.VXLAN {
+			if w.PathTo(peer, model.FamilyOf(subnet.Addr())) == topology.VXLAN {
 				want = append(want, neighbour{false, nextHop(peer, subnet), mac})
 			}
 		}
@@ -57,7 +58,7 @@ func (r *run) addNeighbours(w way) (removeStale func()) {
 			want = slices.Insert(want, count, neighbour{true, w.Underlay(peer), mac})
 		}
 	}
-	name := model.TunnelLink(w.Network)
+	name := topology.TunnelLink(w.Network)
 	have, err := neighbours(w.tunnel)
 	if r.fail("list the neighbours of "+name, err) {
 		return func() {}

@@ -6,38 +6,49 @@
 package overlay
 
 import (
-	"errors"
+	"context"
 	"fmt"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 )
 
-// Report is what a comparison found.
-type Report struct {
-	Drift []model.Drift
-	Err   error
+// Prune returns the syncer that removes the tunnels that are not as any mesh needs them. It must
+// run before the rules that guard them change.
+func Prune(meshes []topology.Mesh) model.Syncer {
+	var want pruner
+	for _, m := range meshes {
+		want = append(want, topology.Mesh{Membership: m.Membership}) // a tunnel does not depend on the peers
+	}
+	return want
 }
 
-// Syncer compares the host with the meshes. It goes on past errors.
-type Syncer struct{ DryRun bool }
+type pruner []topology.Mesh
 
-// Prune removes the tunnels that are not as any mesh needs them. It must come before the
-// rules that guard them change.
-func (s Syncer) Prune(want []model.Mesh) Report {
-	r := run{Syncer: s}
-	r.pruneTunnels(want)
+func (p pruner) Diff(context.Context) model.Report  { return p.sync(&run{DryRun: true}) }
+func (p pruner) Apply(context.Context) model.Report { return p.sync(&run{}) }
+
+func (p pruner) sync(r *run) model.Report {
+	r.pruneTunnels(p)
 	return r.Report
 }
 
-// Sync does the rest, and needs those rules.
-func (s Syncer) Sync(want []model.Mesh) Report {
-	r := run{Syncer: s}
+// Routes returns the syncer of the tunnels and of the routes to the peers. It needs those rules.
+func Routes(meshes []topology.Mesh) model.Syncer { return router(meshes) }
+
+type router []topology.Mesh
+
+func (want router) Diff(context.Context) model.Report  { return want.sync(&run{DryRun: true}) }
+func (want router) Apply(context.Context) model.Report { return want.sync(&run{}) }
+
+func (want router) sync(r *run) model.Report {
 	var ways []way
 	var cleanUp []func()
 	for _, m := range want {
 		w := r.wayOf(m)
+		ways = append(ways, w)
 		// With a route and no neighbour entry, the kernel would solicit.
-		ways, cleanUp = append(ways, w), append(cleanUp, r.addNeighbours(w))
+		cleanUp = append(cleanUp, r.addNeighbours(w))
 	}
 	r.routes(ways)
 	r.rules(want)
@@ -47,10 +58,18 @@ func (s Syncer) Sync(want []model.Mesh) Report {
 	return r.Report
 }
 
+// Links names those that a network's routes lead through.
+func Links(m topology.Membership) []string {
+	if m.Tunnel == topology.TunnelNever {
+		return []string{m.Interface}
+	}
+	return []string{m.Interface, topology.TunnelLink(m.Network)}
+}
+
 // run is one comparison.
 type run struct {
-	Syncer
-	Report
+	model.Report
+	DryRun bool
 }
 
 // change notes a difference and mends it. It reports whether it is now mended.
@@ -78,7 +97,7 @@ func changeAll[T any](r *run, items []T, describe func(T) string, mend func(T) e
 
 func (r *run) fail(what string, err error) bool {
 	if err != nil {
-		r.Err = errors.Join(r.Err, fmt.Errorf("%s: %w", what, err))
+		r.Fail(model.Failure{Area: model.InFeatureLinks}, fmt.Errorf("%s: %w", what, err))
 	}
 	return err != nil
 }

@@ -7,19 +7,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
 
 // way is a mesh with the indexes of its links. One that is missing or down has 0.
 type way struct {
-	model.Mesh
+	topology.Mesh
 	tunnel, carrier int
 }
 
-func (r *run) wayOf(m model.Mesh) way {
+func (r *run) wayOf(m topology.Mesh) way {
 	w := way{Mesh: m}
-	if m.Tunnel != model.TunnelNever {
+	if m.Tunnel != topology.TunnelNever {
 		w.tunnel = r.tunnel(m)
 	}
 	if len(m.Peers) == 0 {
@@ -46,10 +47,10 @@ func (w way) routes(addrs []rtnl.Addr) (routes []TaggedRoute) {
 			route := TaggedRoute{Table: unix.RT_TABLE_MAIN, Dst: peer.Subnets[i], Src: gateway, MTU: min(w.ContainerMTU(w.Self), w.ContainerMTU(peer))}
 			node := peer.Addr(family).Addr()
 			switch path := w.PathTo(peer, family); {
-			case path == model.Direct && onLAN:
+			case path == topology.Direct && onLAN:
 				route.Link, route.Gateway = w.carrier, node
 				routes = append(routes, route)
-			case path == model.VXLAN && w.tunnel != 0:
+			case path == topology.VXLAN && w.tunnel != 0:
 				route.Link, route.Gateway, route.OnLink = w.tunnel, nextHop(peer, route.Dst), family == model.IPv4
 				if routes = append(routes, route); w.TunnelsToNodes() && node.IsValid() {
 					route.Table, route.Dst = nodeTable(w.Mesh), model.HostPrefix(node)

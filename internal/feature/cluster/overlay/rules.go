@@ -9,14 +9,15 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
 
 // nodeTable returns the routing table that leads through a mesh's tunnel to the peers' own addresses.
-func nodeTable(m model.Mesh) uint32 { return rtnl.Protocol<<24 | m.VNI }
+func nodeTable(m topology.Mesh) uint32 { return rtnl.Protocol<<24 | m.VNI }
 
-// rule sends a subnet's packets that have model.NodeRouteMark to a table.
+// rule sends a subnet's packets that have topology.NodeRouteMark to a table.
 type rule struct {
 	from  netip.Prefix
 	table uint32
@@ -26,11 +27,11 @@ func (r rule) request() *netlink.Rule {
 	const beforeMain = 32000
 	request := netlink.NewRule()
 	request.Priority, request.Protocol, request.Src, request.Table = beforeMain, rtnl.Protocol, model.IPNet(r.from), int(r.table)
-	request.Mark, request.Mask = model.NodeRouteMark, new(model.NodeRouteMark)
+	request.Mark, request.Mask = topology.NodeRouteMark, new(topology.NodeRouteMark)
 	return request
 }
 
-func (r *run) rules(meshes []model.Mesh) {
+func (r *run) rules(meshes []topology.Mesh) {
 	var want, have []rule
 	for _, m := range meshes {
 		for _, subnet := range m.Self.Subnets {

@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
@@ -17,22 +18,22 @@ import (
 // tunnelOf describes a mesh's VXLAN link. It has its MAC from the start, or udev would give
 // it another. It names no lower link, with which it would go, and which would cap its MTU
 // below the least that IPv6 needs.
-func tunnelOf(m model.Mesh) *netlink.Vxlan {
+func tunnelOf(m topology.Mesh) *netlink.Vxlan {
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.MTU, attrs.HardwareAddr = model.TunnelLink(m.Network), m.ContainerMTU(m.Self), m.Self.TunnelMAC()
+	attrs.Name, attrs.MTU, attrs.HardwareAddr = topology.TunnelLink(m.Network), m.ContainerMTU(m.Self), m.Self.TunnelMAC()
 	return &netlink.Vxlan{LinkAttrs: attrs, VxlanId: int(m.VNI), Port: int(m.Port), SrcAddr: m.Self.Addrs[0].Addr().AsSlice(), UDPCSum: true}
 }
 
-func (r *run) pruneTunnels(want []model.Mesh) {
+func (r *run) pruneTunnels(want []topology.Mesh) {
 	links, err := rtnl.Host.LinksOfKind("vxlan")
 	r.fail("list tunnels", err)
 	for _, link := range links {
-		if link.Kind != "vxlan" || !strings.HasPrefix(link.Name, model.TunnelPrefix) {
+		if link.Kind != "vxlan" || !strings.HasPrefix(link.Name, topology.TunnelPrefix) {
 			continue
 		}
 		what := "is unused"
-		if i := slices.IndexFunc(want, func(m model.Mesh) bool {
-			return m.Tunnel != model.TunnelNever && model.TunnelLink(m.Network) == link.Name
+		if i := slices.IndexFunc(want, func(m topology.Mesh) bool {
+			return m.Tunnel != topology.TunnelNever && topology.TunnelLink(m.Network) == link.Name
 		}); i >= 0 {
 			found, err := netlink.LinkByIndex(link.Index)
 			have, _ := found.(*netlink.Vxlan)
@@ -50,7 +51,7 @@ func sameTunnel(a, b *netlink.Vxlan) bool {
 }
 
 // tunnel returns the index of a mesh's link once that is up, or 0.
-func (r *run) tunnel(m model.Mesh) int {
+func (r *run) tunnel(m topology.Mesh) int {
 	want := tunnelOf(m)
 	link, err := rtnl.Host.LinkNamed(want.Name)
 	if link == nil && err == nil && r.change("vxlan "+want.Name+" is missing", func() error { return explain(netlink.LinkAdd(want)) }) {

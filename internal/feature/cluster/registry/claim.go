@@ -10,12 +10,13 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
 
 // TakenError says that the subnets that a node must have are another's.
-type TakenError struct{ Holder model.Node }
+type TakenError struct{ Holder topology.Node }
 
 func (e TakenError) Error() string {
 	return fmt.Sprintf("subnet %s belongs to node %q at %s", e.Holder.Subnets[0], e.Holder.Name, e.Holder.Addrs[0].Addr())
@@ -30,7 +31,7 @@ func (d *Directory) Index(subnets []netip.Prefix) uint64 {
 // They are its own only if there is no error. The caller must then call MarkChanged.
 //
 // After a success, no earlier write to that variable can be applied any more.
-func (d *Directory) Hold(ctx context.Context, self model.Node, jobs []model.RemoteContainer) (subnets []netip.Prefix, err error) {
+func (d *Directory) Hold(ctx context.Context, self topology.Node, jobs []model.Container) (subnets []netip.Prefix, err error) {
 	for attempt := 0; ; attempt++ {
 		rec := record{Node: self, Jobs: jobs}
 		if self.Subnets == nil {
@@ -64,7 +65,7 @@ func (d *Directory) Hold(ctx context.Context, self model.Node, jobs []model.Remo
 
 // wroteFromElsewhere reports whether a variable, whose holder was before and is now, has been
 // written with self's ID from a new address that is not self's.
-func wroteFromElsewhere(self model.Node, before, now *model.Node) bool {
+func wroteFromElsewhere(self topology.Node, before, now *topology.Node) bool {
 	if now == nil || now.ID != self.ID || now.Addrs[0] == self.Addrs[0] {
 		return false
 	}
@@ -114,7 +115,7 @@ func (d *Directory) choose(id string, attempt int) ([]netip.Prefix, error) {
 }
 
 // Release frees a node's subnets, unless another node has them by now, and marks the change.
-func (d *Directory) Release(ctx context.Context, n model.Node) error {
+func (d *Directory) Release(ctx context.Context, n topology.Node) error {
 	for attempt := 0; ; attempt++ {
 		e := d.entries[d.NodePath(n.Subnets[0])]
 		switch {
@@ -137,7 +138,7 @@ func (d *Directory) Release(ctx context.Context, n model.Node) error {
 
 // ByJob joins the containers of each job, as a node's variable holds them. It leaves out
 // those that do not fit, and says how many they are.
-func ByJob(containers []model.RemoteContainer) (jobs []model.RemoteContainer, omitted int) {
+func ByJob(containers []model.Container) (jobs []model.Container, omitted int) {
 	const room = nomad.MaxSize - 4<<10 // the rest is for the node itself
 	size := 0
 	places := map[model.Job]int{}
@@ -155,7 +156,7 @@ func ByJob(containers []model.RemoteContainer) (jobs []model.RemoteContainer, om
 		if !known {
 			at = len(jobs)
 			places[c.Job] = at
-			jobs = append(jobs, model.RemoteContainer{Job: c.Job})
+			jobs = append(jobs, model.Container{Job: c.Job})
 		}
 		jobs[at].Addrs = append(jobs[at].Addrs, c.Addrs...)
 	}

@@ -12,18 +12,19 @@ import (
 	"sync"
 
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
 
 // record is what a node's variable holds.
 type record struct {
-	model.Node
+	topology.Node
 	// Released means that any node may claim the subnets. The variable stays, so that no
 	// write that is still on its way can create it again.
 	Released bool `json:"released,omitempty"`
 	// Jobs has one item for each job, with the addresses of all its containers.
-	Jobs []model.RemoteContainer `json:"jobs,omitempty"`
+	Jobs []model.Container `json:"jobs,omitempty"`
 }
 
 // entry is what is known of one path below nodes/.
@@ -32,7 +33,7 @@ type entry struct {
 	index uint64
 	// holder is the last node that is known to have had the subnets. Only a release or
 	// another claim takes it away: a variable that is lost or damaged changes nothing.
-	holder *model.Node
+	holder *topology.Node
 	// fault is why the variable cannot be used.
 	fault *cluster.Problem
 }
@@ -42,7 +43,7 @@ type Directory struct {
 	Registry
 	// Lists has the containers that have been read and not yet taken, by their node's path.
 	// It is filled only under a policy.
-	Lists map[string]model.PeerContainers
+	Lists map[string]topology.PeerContainers
 
 	entries map[string]entry
 	// followed has the index that each marker had before its shard was last listed.
@@ -51,8 +52,8 @@ type Directory struct {
 
 // Open starts from the nodes that were known before. seen gives the index that Seen had for
 // one then, or 0 to have it read again.
-func Open(r Registry, known []model.Node, seen func(model.Node) uint64) *Directory {
-	d := &Directory{Registry: r, Lists: map[string]model.PeerContainers{}, entries: map[string]entry{}, followed: Markers{}}
+func Open(r Registry, known []topology.Node, seen func(topology.Node) uint64) *Directory {
+	d := &Directory{Registry: r, Lists: map[string]topology.PeerContainers{}, entries: map[string]entry{}, followed: Markers{}}
 	for _, n := range known {
 		if r.CheckNode(n) == nil {
 			d.entries[r.NodePath(n.Subnets[0])] = entry{index: seen(n), holder: &n}
@@ -73,24 +74,24 @@ func (d *Directory) Seen() map[netip.Prefix]uint64 {
 }
 
 // Nodes returns all nodes that hold subnets, sorted.
-func (d *Directory) Nodes() (nodes []model.Node) {
+func (d *Directory) Nodes() (nodes []topology.Node) {
 	for _, e := range d.entries {
 		if e.holder != nil {
 			nodes = append(nodes, *e.holder)
 		}
 	}
-	slices.SortFunc(nodes, model.Node.Compare)
+	slices.SortFunc(nodes, topology.Node.Compare)
 	return nodes
 }
 
 // Of returns the claims in one node's name.
-func (d *Directory) Of(id string) (claims []model.Node) {
+func (d *Directory) Of(id string) (claims []topology.Node) {
 	for _, e := range d.entries {
 		if e.holder != nil && e.holder.ID == id {
 			claims = append(claims, *e.holder)
 		}
 	}
-	slices.SortFunc(claims, model.Node.Compare)
+	slices.SortFunc(claims, topology.Node.Compare)
 	return claims
 }
 
@@ -232,7 +233,7 @@ func (d *Directory) note(path string, found reading) error {
 
 // noteClaim makes a record's node the holder of an entry, unless the record is not valid.
 func (d *Directory) noteClaim(path string, rec record, e *entry) {
-	list := model.PeerContainers{Network: d.Network, Node: rec.ID, Subnets: rec.Subnets, Containers: rec.Jobs}
+	list := topology.PeerContainers{Network: d.Network, Node: rec.ID, Subnets: rec.Subnets, Containers: rec.Jobs}
 	if err := d.check(path, rec, list); err != nil {
 		e.fault = new(unusable(path, fmt.Sprintf("is ignored: node %.64q: %.300s", rec.Name, err), whileAgentRuns))
 		return
@@ -243,12 +244,12 @@ func (d *Directory) noteClaim(path string, rec record, e *entry) {
 	}
 }
 
-func missing(path string, holder model.Node) cluster.Problem {
+func missing(path string, holder topology.Node) cluster.Problem {
 	fix := fmt.Sprintf("start the agent there, or if the node is gone, run `nomad-bridge-agent release %s`", holder.Subnets[0])
 	return cluster.Problemf(cluster.VariableProblem, fix, "variable %s of node %q is missing", path, holder.Name)
 }
 
-func (r Registry) check(path string, rec record, list model.PeerContainers) error {
+func (r Registry) check(path string, rec record, list topology.PeerContainers) error {
 	const longestName = 255
 	if err := r.CheckNode(rec.Node); err != nil {
 		return err

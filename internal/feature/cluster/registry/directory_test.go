@@ -7,12 +7,13 @@ import (
 	"strings"
 	"testing"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/nomadtest"
 )
 
-var large = model.Cluster{Policy: true, Ranges: []model.ClusterRange{{Subnet: netip.MustParsePrefix("10.0.0.0/8"), NodePrefix: 20}}}
+var large = topology.Cluster{Policy: true, Ranges: []topology.Range{{Subnet: netip.MustParsePrefix("10.0.0.0/8"), NodePrefix: 20}}}
 
 func must(t *testing.T, err error) {
 	t.Helper()
@@ -21,7 +22,7 @@ func must(t *testing.T, err error) {
 	}
 }
 
-func hold(t *testing.T, d *Directory, n model.Node, jobs []model.RemoteContainer) model.Node {
+func hold(t *testing.T, d *Directory, n topology.Node, jobs []model.Container) topology.Node {
 	t.Helper()
 	subnets, err := d.Hold(t.Context(), n, jobs)
 	must(t, err)
@@ -33,13 +34,13 @@ func hold(t *testing.T, d *Directory, n model.Node, jobs []model.RemoteContainer
 func TestOneChangeCostsThreeRequests(t *testing.T) {
 	store := nomadtest.NewMemory()
 	writer, reader := Open(registry(store, large, 1), nil, nil), Open(registry(store, large, 2), nil, nil)
-	var last model.Node
+	var last topology.Node
 	for i := range 200 {
 		last = hold(t, writer, newNode(i), nil)
 	}
 	must(t, reader.Refresh(t.Context()))
 	clear(reader.Lists)
-	hold(t, writer, last, []model.RemoteContainer{{Addrs: []netip.Addr{model.GatewayOf(last.Subnets[0]).Next()}}})
+	hold(t, writer, last, []model.Container{{Addrs: []netip.Addr{model.GatewayOf(last.Subnets[0]).Next()}}})
 
 	store.Requests.Store(0)
 	markers, _, err := reader.AwaitMarkers(t.Context(), 0)
@@ -50,7 +51,7 @@ func TestOneChangeCostsThreeRequests(t *testing.T) {
 	}
 
 	seen := reader.Seen()
-	restarted := Open(reader.Registry, reader.Nodes(), func(n model.Node) uint64 { return seen[n.Subnets[0]] })
+	restarted := Open(reader.Registry, reader.Nodes(), func(n topology.Node) uint64 { return seen[n.Subnets[0]] })
 	store.Requests.Store(0)
 	if must(t, restarted.Refresh(t.Context())); store.Requests.Load() != 2 || len(restarted.Nodes()) != 200 {
 		t.Errorf("a restart has taken %d requests for %d nodes", store.Requests.Load(), len(restarted.Nodes()))
@@ -76,10 +77,10 @@ func TestContainersThatDoNotFitAreLeftOut(t *testing.T) {
 	}{{1, 20, true}, {300, 20, true}, {3000, 20, false}, {100, 1000, false}} {
 		d := Open(registry(nomadtest.NewMemory(), large, 1), nil, nil)
 		n := hold(t, d, newNode(0), nil)
-		var containers []model.RemoteContainer
+		var containers []model.Container
 		for addr := model.GatewayOf(n.Subnets[0]).Next(); len(containers) < 2000; addr = addr.Next() {
 			job := model.Job{Namespace: "prod", ID: fmt.Sprint(len(containers)%c.jobs, strings.Repeat("<", c.nameLength/5), strings.Repeat("x", c.nameLength*4/5))}
-			containers = append(containers, model.RemoteContainer{Addrs: []netip.Addr{addr}, Job: job})
+			containers = append(containers, model.Container{Addrs: []netip.Addr{addr}, Job: job})
 		}
 		jobs, omitted := ByJob(containers)
 		published := 0

@@ -12,23 +12,23 @@ import (
 	"testing/synctest"
 
 	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad/nomadtest"
 )
 
 var seeds = flag.Uint64("seeds", 150, "interleavings to try")
 
 // fourSlots is too small for the nodes that want to join.
-var fourSlots = model.Cluster{Tunnel: model.TunnelAuto, VNI: 1, Port: 4789, Ranges: []model.ClusterRange{
+var fourSlots = topology.Cluster{Tunnel: topology.TunnelAuto, VNI: 1, Port: 4789, Ranges: []topology.Range{
 	{Subnet: netip.MustParsePrefix("10.64.0.0/22"), NodePrefix: 24}, {Subnet: netip.MustParsePrefix("fd64::/48"), NodePrefix: 64},
 }}
 
-func registry(store Store, c model.Cluster, seed uint64) Registry {
+func registry(store Store, c topology.Cluster, seed uint64) Registry {
 	return Registry{Store: store, Network: "mesh", Cluster: c, Rand: rand.New(rand.NewPCG(seed, 0))}
 }
 
-func newNode(i int) model.Node {
-	return model.Node{ID: fmt.Sprint("id", i), Name: "same", Addrs: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("192.0.%d.%d/16", i/250, 1+i%250))}, MTU: 1500}
+func newNode(i int) topology.Node {
+	return topology.Node{ID: fmt.Sprint("id", i), Name: "same", Addrs: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("192.0.%d.%d/16", i/250, 1+i%250))}, MTU: 1500}
 }
 
 // TestInterleavings has agents start, die and be released in random order, while requests and
@@ -53,7 +53,7 @@ func TestInterleavings(t *testing.T) {
 
 type machine struct {
 	// Node has the subnets that are on its disk.
-	model.Node
+	topology.Node
 	// inUse is false from the operator's word that it is gone, until its agent has made sure again.
 	inUse, busy bool
 }

@@ -8,7 +8,7 @@ import (
 	"strconv"
 
 	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 )
 
@@ -31,7 +31,7 @@ type Store interface {
 type Registry struct {
 	Store   Store
 	Network string
-	model.Cluster
+	topology.Cluster
 	Rand *rand.Rand
 	// Readers is how many variables may be read at once.
 	Readers int
@@ -43,7 +43,7 @@ func (r Registry) nodesDir() string     { return r.dir() + "nodes/" }
 func (r Registry) markersDir() string   { return r.dir() + "bells/" }
 
 func shardOf(subnet netip.Prefix) string {
-	return fmt.Sprintf("%02d", model.SubnetNumber(subnet)%shards)
+	return fmt.Sprintf("%02d", topology.SubnetNumber(subnet)%shards)
 }
 
 // NodePath returns the variable of the node with this first subnet.

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"testing"
 
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/nomadtest"
 )
@@ -26,12 +26,12 @@ func releasedCluster(t *testing.T, fixture string) (*Directory, *nomadtest.Memor
 		store.Versions[path] = []nomad.Variable{v}
 		store.Index = max(store.Index, v.Index)
 	}
-	settings := model.Cluster{
-		Ranges: []model.ClusterRange{
+	settings := topology.Cluster{
+		Ranges: []topology.Range{
 			{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24},
 			{Subnet: netip.MustParsePrefix("fd64::/48"), NodePrefix: 64},
 		},
-		Tunnel: model.TunnelAuto, VNI: 14722983, Port: 4789, Policy: fixture == "cluster-policy",
+		Tunnel: topology.TunnelAuto, VNI: 14722983, Port: 4789, Policy: fixture == "cluster-policy",
 	}
 	d := Open(registry(store, settings, 1), nil, nil)
 	must(t, d.Refresh(t.Context()))

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/pace"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
 
@@ -34,7 +34,7 @@ func (r Registry) answerPath(subnet netip.Prefix) string {
 
 // Call returns those of the nodes whose agents do not answer. It repeats itself, since
 // another call may take its place.
-func (r Registry) Call(ctx context.Context, nodes []model.Node) (silent []model.Node, err error) {
+func (r Registry) Call(ctx context.Context, nodes []topology.Node) (silent []topology.Node, err error) {
 	const look, repeat = 100 * time.Millisecond, time.Second
 	silent = slices.Clone(nodes)
 	var first uint64 // The index of the first call. An answer counts if its own is higher.
@@ -56,12 +56,12 @@ func (r Registry) Call(ctx context.Context, nodes []model.Node) (silent []model.
 		if err != nil {
 			return nil, err
 		}
-		silent = slices.DeleteFunc(silent, func(n model.Node) bool { return answers[r.answerPath(n.Subnets[0])] > first })
+		silent = slices.DeleteFunc(silent, func(n topology.Node) bool { return answers[r.answerPath(n.Subnets[0])] > first })
 	}
 	return silent, nil
 }
 
-func namesOf(nodes []model.Node) string {
+func namesOf(nodes []topology.Node) string {
 	const most = 1000 // as many as fit in a variable
 	if len(nodes) > most {
 		return everyone

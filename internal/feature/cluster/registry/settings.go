@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 )
 
@@ -17,8 +17,8 @@ import (
 //
 // Call it before any list. It fails if the token may not read the variables, where a list
 // would just come back empty.
-func (r Registry) Agreed(ctx context.Context) (*model.Cluster, error) {
-	agreed, index, err := nomad.Load[model.Cluster](ctx, r.Store, r.settingsPath())
+func (r Registry) Agreed(ctx context.Context) (*topology.Cluster, error) {
+	agreed, index, err := nomad.Load[topology.Cluster](ctx, r.Store, r.settingsPath())
 	if fault, malformed := errors.AsType[nomad.FormatError](err); malformed {
 		return nil, unreadable(fault, "and the next agent to look writes it anew")
 	}
@@ -82,7 +82,7 @@ func (r Registry) checkClaims(ctx context.Context) error {
 	return nil
 }
 
-func differences(ours, theirs model.Cluster) string {
+func differences(ours, theirs topology.Cluster) string {
 	var all []string
 	for _, setting := range []struct{ key, here, there string }{
 		{"cluster.ranges", fmt.Sprint(ours.Ranges), fmt.Sprint(theirs.Ranges)},

@@ -53,7 +53,7 @@ func (o *options) conflists() (files []*conflist.File, sources []string, err err
 		if err := o.Where.RequireConflistDirs(); err != nil {
 			return nil, nil, err
 		}
-		files, err = conflist.Load(o.Where.NomadConflistDirs)
+		files, err = conflist.Load(o.Features.Schema(), o.Where.NomadConflistDirs)
 		return files, o.Where.NomadConflistDirs, err
 	}
 
@@ -63,10 +63,10 @@ func (o *options) conflists() (files []*conflist.File, sources []string, err err
 		return nil, nil, err
 	}
 	if info.IsDir() {
-		files, err = conflist.Load(sources)
+		files, err = conflist.Load(o.Features.Schema(), sources)
 		return files, sources, err
 	}
-	f, err := conflist.Open(o.config)
+	f, err := conflist.Open(o.Features.Schema(), o.config)
 	return []*conflist.File{f}, sources, err
 }
 

@@ -90,7 +90,7 @@ func (c commands) install(_ context.Context, args []string) error {
 	}
 	stock := c.stockPath(dir)
 	_, err = dropin.Real(config.TypeBridge, stock)
-	if err != nil && !dropin.ReadSettings().Builtin {
+	if err != nil && !dropin.ReadSettings(c.Features.Schema()).Builtin {
 		c.Notef("the drop-in needs the stock plugins: %v", err)
 	}
 	path := strings.Join(append([]string{dir}, stock...), ":")

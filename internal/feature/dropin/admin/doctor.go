@@ -39,7 +39,7 @@ func checkDropIn(x *survey.Survey) {
 		}
 		return
 	}
-	settings := dropin.ReadSettings()
+	settings := dropin.ReadSettings(x.Host.Features.Schema())
 	checkInEffect(x, candidates[installed], path, settings)
 	checkSettings(x, settings)
 }

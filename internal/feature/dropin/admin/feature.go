@@ -1,4 +1,6 @@
 package admin
 
+import "nomad-bridge-cni/internal/feature/dropin"
+
 // Feature is the drop-in, as the programs list it.
-type Feature struct{}
+type Feature struct{ dropin.Feature }

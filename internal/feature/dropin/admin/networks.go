@@ -17,8 +17,8 @@ import (
 var _ conflist.Provider = Feature{}
 
 // ReadSettings tells the commands and the agent of the networks that the drop-in configures.
-func (Feature) ReadSettings() conflist.Settings {
-	settings := dropin.ReadSettings()
+func (Feature) ReadSettings(schema config.Schema) conflist.Settings {
+	settings := dropin.ReadSettings(schema)
 	return conflist.Settings{
 		File: dropin.SettingsFile,
 		Keys: settings.Sample,
@@ -55,7 +55,7 @@ func describeBuiltIn(keys config.Object, where conflist.Locations) (*config.Netw
 	config.Set(o, "name", stock.Name)
 	config.Set(o, "cniVersion", stock.CNIVersion)
 	config.Set(o, "delegates", entries)
-	return config.FromObject(o)
+	return where.Schema.FromObject(o)
 }
 
 func builtInSubnets(where conflist.Locations) ([]netip.Prefix, error) {

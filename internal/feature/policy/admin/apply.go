@@ -11,9 +11,8 @@ import (
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
-	"nomad-bridge-cni/internal/host/facts"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -26,24 +25,29 @@ func inputf(format string, args ...any) error { return InputError{fmt.Errorf(for
 
 // Choices returns the policy file that the configuration on disk gives each stored network.
 // A network whose configuration is not there, or is faulty, keeps the one that it has.
-func Choices(h *reconcile.Host, configured conflist.Configuration) (choices []reconcile.PolicyChoice, err error) {
+func Choices(h *reconcile.Host, configured conflist.Configuration) (choices []policy.Choice, err error) {
 	networks, err := h.Store.Networks()
-	domains, domainsErr := h.Store.Domains()
+	inForce, domainsErr := policy.FilesIn(h.Store).Read()
 	for _, n := range networks {
-		choice := reconcile.PolicyChoice{Network: n.Name}
-		for _, d := range domains {
-			if d.Network(n.Name) != nil {
-				choice.File = d.File
-			}
+		choice := policy.Choice{Network: n.Name}
+		if d := inForce.DomainOf(n.Name); d != nil {
+			choice.File = d.File
 		}
 		if cfg := configOf(configured.Files, n.Name); cfg != nil {
-			choice.File = cfg.PolicyFile
+			choice.File = policy.FileOf(cfg)
 		} else if settings := configured.SettingsOf(n); settings != nil && settings.Err == nil {
-			choice.File = settings.Keys.PolicyFile
+			choice.File = policy.FileOf(settings.Keys)
 		}
 		choices = append(choices, choice)
 	}
 	return choices, errors.Join(err, domainsErr)
+}
+
+func editsOf(choices []policy.Choice) (edits []reconcile.Edit) {
+	for _, choice := range choices {
+		edits = append(edits, choice)
+	}
+	return edits
 }
 
 func configOf(files []*conflist.File, network string) *config.Network {
@@ -54,7 +58,7 @@ func configOf(files []*conflist.File, network string) *config.Network {
 }
 
 // checkedChoices is Choices for a caller that must not go on past a faulty file.
-func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) ([]reconcile.PolicyChoice, error) {
+func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) ([]policy.Choice, error) {
 	choices, err := Choices(h, configured)
 	if err != nil {
 		return nil, err
@@ -69,10 +73,10 @@ func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.
 			err = settings.Err
 		}
 		if cfg := configOf(configured.Files, choice.Network); cfg != nil && choice.File != "" {
-			err = facts.Plan(ctx, h.Store, cfg, config.Call{}).Fault
+			err = h.Plan(ctx, cfg, config.Call{}).Fault
 		}
 		if err == nil && choice.File != "" {
-			_, _, err = h.ReadPolicy(choice.File)
+			_, _, err = policy.ReadFile(choice.File)
 		}
 		if err != nil {
 			return nil, inputf("network %s: %w; nothing was changed", choice.Network, err)
@@ -84,11 +88,11 @@ func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.
 // unusedNetworks returns those that name a policy file, and that no call has stored yet.
 func unusedNetworks(ctx context.Context, h *reconcile.Host, files []*conflist.File) (plans []*plan.Plan, err error) {
 	for _, f := range files {
-		if !f.InForce() || f.Network == nil || f.Network.PolicyFile == "" || h.Store.Network(f.Name) != nil {
+		if !f.InForce() || f.Network == nil || policy.FileOf(f.Network) == "" || h.Store.Network(f.Name) != nil {
 			continue
 		}
-		p := facts.Plan(ctx, h.Store, f.Network, config.Call{})
-		_, _, err := h.ReadPolicy(f.Network.PolicyFile)
+		p := h.Plan(ctx, f.Network, config.Call{})
+		_, _, err := policy.ReadFile(policy.FileOf(f.Network))
 		if err := cmp.Or(p.Fault, err); err != nil {
 			return nil, inputf("network %s: %w; nothing was changed", f.Name, err)
 		}
@@ -119,21 +123,21 @@ func Apply(ctx context.Context, h *reconcile.Host, configured conflist.Configura
 	}
 	// The runtime may still have a conflist without the key, so these cannot wait for an ADD.
 	for _, p := range unused {
-		choice := reconcile.PolicyChoice{Network: p.Config.Name, File: p.Config.PolicyFile}
+		choice := policy.Choice{Network: p.Config.Name, File: policy.FileOf(p.Config)}
 		choices = append(choices, choice)
-		if _, _, err := heal.Init(ctx, h, p.Network, choices); err != nil {
+		if _, _, err := heal.Init(ctx, h, p.Network, editsOf(choices)...); err != nil {
 			return nil, fmt.Errorf("network %s: %w", choice.Network, err)
 		}
 	}
-	out, err := h.Update(ctx, reconcile.Edit{Policies: choices})
+	out, err := h.Update(ctx, editsOf(choices)...)
 	if err != nil {
 		return nil, err
 	}
-	domains, err := h.PolicyDomains(out.State.Rules.Policies)
+	domains, err := policy.Evaluators(policy.Domains(out.Snapshot))
 	for _, d := range domains {
 		one := Applied{File: d.File, Mode: d.Mode(), Rules: len(d.Rules), Containers: len(d.Members)}
 		for _, n := range out.Snapshot.Networks {
-			if in := out.Snapshot.DomainOf(n.Name); in != nil && in.File == d.File {
+			if in := policy.PartOf(out.Snapshot).DomainOf(n.Name); in != nil && in.File == d.File {
 				one.Networks, err = append(one.Networks, n.Name), cmp.Or(err, out.ErrFor(n))
 			}
 		}
@@ -156,25 +160,25 @@ func Preview(ctx context.Context, h *reconcile.Host, configured conflist.Configu
 	if err != nil {
 		return change, err
 	}
-	before, after, err := h.PreviewPolicies(ctx, choices)
+	planned, err := h.Preview(ctx, editsOf(choices)...)
 	if err != nil {
 		return change, err
 	}
-	after = h.WithRemote(after)
+	before, after := planned.Before, planned.After
 	// A network's containers move from one domain, or none, to another.
-	type move struct{ from, to *model.StoredDomain }
+	type move struct{ from, to *policy.Stored }
 	var moves []move
-	networks := map[move][]model.DomainNetwork{}
+	networks := map[move][]policy.Network{}
 	for _, n := range after.Networks {
-		m := move{before.DomainOf(n.Name), after.DomainOf(n.Name)}
+		m := move{policy.PartOf(before).DomainOf(n.Name), policy.PartOf(after).DomainOf(n.Name)}
 		if networks[m] == nil && m != (move{}) {
 			moves = append(moves, m)
 		}
-		networks[m] = append(networks[m], model.DomainNetwork{Name: n.Name})
+		networks[m] = append(networks[m], policy.Network{Name: n.Name})
 	}
 	for _, m := range moves {
 		policies := [2]*spec.Policy{{}, {}}
-		for i, d := range []*model.StoredDomain{m.from, m.to} {
+		for i, d := range []*policy.Stored{m.from, m.to} {
 			if d == nil {
 				continue
 			}
@@ -182,10 +186,8 @@ func Preview(ctx context.Context, h *reconcile.Host, configured conflist.Configu
 				return change, err
 			}
 		}
-		s := after
-		s.Domains = []model.StoredDomain{*cmp.Or(m.to, m.from), {Networks: networks[m]}}
-		scopes := s.Scopes()
-		change.add(policies[0], policies[1].In(scopes[0], nil), scopes[1])
+		domains := policy.DomainsIf(after, *cmp.Or(m.to, m.from), policy.Stored{Networks: networks[m]})
+		change.add(policies[0], policies[1].In(domains[0], nil), domains[1])
 	}
 	return change, nil
 }
@@ -197,7 +199,7 @@ func PreviewDraft(v View) (change Change) {
 }
 
 // add adds the paths that start or end at a container of part.
-func (c *Change) add(old *spec.Policy, d *spec.Evaluator, part model.Domain) {
+func (c *Change) add(old *spec.Policy, d *spec.Evaluator, part spec.Domain) {
 	next, jobs := d.Policy, d.Jobs(old)
 	concerned := map[string]bool{}
 	for _, job := range next.In(part, nil).Jobs(old) {

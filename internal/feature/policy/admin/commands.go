@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -125,7 +126,7 @@ func (c commands) checkPolicy(file string, h *reconcile.Host) error {
 
 // runningJobs returns the job of each container that this node knows of, and words for where those run.
 func runningJobs(h *reconcile.Host) (running []model.Job, where string, err error) {
-	contents, err := h.Contents()
+	contents, err := h.WholeContents()
 	if err != nil {
 		return nil, "", err
 	}
@@ -133,10 +134,13 @@ func runningJobs(h *reconcile.Host) (running []model.Job, where string, err erro
 		running = append(running, rec.Job)
 	}
 	where = "on this node"
-	for _, peer := range h.WithRemote(contents.Snapshot).Remote.Containers {
-		where = "in the cluster"
-		for _, remote := range peer.Containers {
-			running = append(running, remote.Job)
+	directory := contents.Directory()
+	for _, remote := range directory.Remote {
+		if len(remote.Nodes) > 0 && slices.Contains(directory.Verified, remote.Network) {
+			where = "in the cluster"
+		}
+		for _, c := range remote.Containers {
+			running = append(running, c.Job)
 		}
 	}
 	return running, where, nil

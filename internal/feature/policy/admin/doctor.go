@@ -9,8 +9,8 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -34,7 +34,7 @@ type examination struct {
 // Checks compares the policies in force with their files. What a policy means to drop is no finding.
 func (Feature) Checks(x *survey.Survey) survey.Checks {
 	e := examination{Survey: x}
-	e.inForce, e.readErr = x.Host.PolicyDomains(x.Seen.Scopes())
+	e.inForce, e.readErr = policy.Evaluators(policy.Domains(x.Seen.Snapshot))
 	return survey.Checks{
 		At:           map[survey.Stage]func(context.Context){survey.AfterDrift: e.check},
 		Transactions: e.transactions,
@@ -56,11 +56,11 @@ func (e examination) checkFiles() {
 	var files []string
 	for _, settings := range e.Configuration(e.Files).Settings {
 		if settings.Err == nil {
-			files = append(files, settings.Keys.PolicyFile)
+			files = append(files, policy.FileOf(settings.Keys))
 		}
 	}
 	for _, n := range e.Networks {
-		files = append(files, n.Config.PolicyFile)
+		files = append(files, policy.FileOf(n.Config))
 	}
 	for _, d := range e.inForce {
 		files = append(files, d.File)
@@ -70,7 +70,7 @@ func (e examination) checkFiles() {
 		if file == "" {
 			continue
 		}
-		if _, _, err := e.Host.ReadPolicy(file); err != nil {
+		if _, _, err := policy.ReadFile(file); err != nil {
 			e.reportInvalid(file, err)
 		}
 	}
@@ -101,7 +101,7 @@ func (e examination) checkPending() {
 	var details []string
 	for _, choice := range choices {
 		var inForce string
-		if d := e.Seen.DomainOf(choice.Network); d != nil {
+		if d := policy.PartOf(e.Seen.Snapshot).DomainOf(choice.Network); d != nil {
 			inForce = d.File
 		}
 		if inForce != choice.File {
@@ -111,7 +111,7 @@ func (e examination) checkPending() {
 		}
 	}
 	for _, d := range e.Seen.Drift {
-		if d.Kind == model.PolicyDrift {
+		if d.Kind == policy.FileDrift {
 			details = append(details, d.What)
 		}
 	}
@@ -145,7 +145,7 @@ func (e examination) checkIdentities() {
 	}
 }
 
-func (e examination) describe(m model.Member) string {
+func (e examination) describe(m spec.Member) string {
 	if m.ContainerID != "" {
 		return fmt.Sprintf("container %s at %s", m.ContainerID, m.Addrs[0])
 	}
@@ -159,7 +159,7 @@ func (e examination) describe(m model.Member) string {
 
 // checkOrphans reports the tables of policies that the ledger has lost.
 func (e examination) checkOrphans() {
-	if tables := e.Seen.OrphanTables; len(tables) > 0 {
+	if tables := policy.PartOf(e.Seen.Snapshot).Orphans.Tables; len(tables) > 0 {
 		e.Report(survey.Finding{
 			Severity: survey.Warning,
 			Code:     policyOrphaned,

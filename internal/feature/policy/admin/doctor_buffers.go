@@ -5,8 +5,9 @@ import (
 	"maps"
 	"slices"
 
-	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/policy"
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
@@ -15,7 +16,7 @@ import (
 // transactions returns the writes that doctor tries against the netlink buffers: that of the
 // policies in force, and that of the policies on disk if they differ.
 func (e examination) transactions() (all []survey.Transaction) {
-	inForce := e.Seen.Rules.Policies
+	inForce := policy.Domains(e.Seen.Snapshot)
 	if len(inForce) > 0 {
 		all = append(all, survey.Transaction{
 			Write:    writeOf(inForce),
@@ -35,7 +36,7 @@ func (e examination) transactions() (all []survey.Transaction) {
 }
 
 // writeOf writes all the policies in one transaction, as the reconciler does.
-func writeOf(policies []model.Domain) func(context.Context, *nft.Conn) error {
+func writeOf(policies []spec.Domain) func(context.Context, *nft.Conn) error {
 	return func(ctx context.Context, conn *nft.Conn) error {
 		differences, err := conn.Compare(ctx, "", tables.Of(policies, tables.Orphans{}))
 		if err == nil {
@@ -47,43 +48,42 @@ func writeOf(policies []model.Domain) func(context.Context, *nft.Conn) error {
 
 // policiesOnDisk returns what the firewall would hold with every valid policy file in force,
 // on the networks that have been used and on those that only a conflist describes.
-func policiesOnDisk(x *survey.Survey) []model.Domain {
+func policiesOnDisk(x *survey.Survey) []spec.Domain {
 	snapshot := x.Seen.Snapshot
 	choices, _ := Choices(x.Host, x.Configuration(x.Files)) // checkPending reports a failure.
 	for _, n := range x.Networks {
 		unused := snapshot.Network(n.Config.Name) == nil
 		if unused && n.Fault == nil {
 			snapshot = snapshot.WithNetwork(n.Network)
-			choices = append(choices, reconcile.PolicyChoice{Network: n.Config.Name, File: n.Config.PolicyFile})
+			choices = append(choices, policy.Choice{Network: n.Config.Name, File: policy.FileOf(n.Config)})
 		}
 	}
-	snapshot.Domains = domainsOf(x, choices)
-	return x.Host.WithRemote(snapshot).Scopes()
+	return policy.DomainsIf(snapshot, domainsOf(x, choices)...)
 }
 
 // domainsOf groups networks by their policy files. It leaves out the files that are
 // faulty, which checkFiles reports.
-func domainsOf(x *survey.Survey, choices []reconcile.PolicyChoice) (domains []model.StoredDomain) {
+func domainsOf(x *survey.Survey, choices []policy.Choice) (domains []policy.Stored) {
 	for _, choice := range choices {
 		if choice.File == "" {
 			continue
 		}
-		network := model.DomainNetwork{Name: choice.Network}
-		at := slices.IndexFunc(domains, func(d model.StoredDomain) bool { return d.File == choice.File })
+		network := policy.Network{Name: choice.Network}
+		at := slices.IndexFunc(domains, func(d policy.Stored) bool { return d.File == choice.File })
 		if at >= 0 {
 			domains[at].Networks = append(domains[at].Networks, network)
 			continue
 		}
-		text, _, err := x.Host.ReadPolicy(choice.File)
+		text, _, err := policy.ReadFile(choice.File)
 		if err == nil {
-			domains = append(domains, model.StoredDomain{File: choice.File, Text: text, Networks: []model.DomainNetwork{network}})
+			domains = append(domains, policy.Stored{File: choice.File, Text: text, Networks: []policy.Network{network}})
 		}
 	}
 	return domains
 }
 
 // textsOf returns each policy's text by its file.
-func textsOf(policies []model.Domain) map[string]string {
+func textsOf(policies []spec.Domain) map[string]string {
 	texts := map[string]string{}
 	for _, p := range policies {
 		texts[p.File] = p.Text

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -33,7 +34,7 @@ type Drop struct {
 
 // Drops returns what the host's policies have denied of late, the most recent first.
 func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
-	contents, err := h.Contents()
+	contents, err := h.WholeContents()
 	if err != nil {
 		return nil, err
 	}
@@ -43,7 +44,7 @@ func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
 			age[addr] = ledger.Now() - rec.Order
 		}
 	}
-	domains, err := h.PolicyDomains(h.WithRemote(contents.Snapshot).Scopes())
+	domains, err := policy.Evaluators(policy.Domains(contents.Snapshot))
 	for _, d := range domains {
 		flows, err := tables.Flows(ctx, d.File)
 		if err != nil {

@@ -80,9 +80,9 @@ func parsePort(text string) ([]spec.Port, error) {
 
 // firewall returns the host's rules as they are with the view's policy in force.
 func (v View) firewall() *firewall.Evaluator {
-	want := desired.Of(v.snapshot).Rules
+	want := desired.Of(v.snapshot, desired.Facts{}).Rules
 	want.Joined = append(want.Joined, v.Subnets) // A draft may be for networks that are not joined yet.
-	return firewall.NewEvaluator(want)
+	return firewall.NewEvaluator(firewall.Target{Rules: want})
 }
 
 // targets returns where a connection to a server's port really ends. A port of the host may

@@ -10,7 +10,7 @@ import (
 
 func TestJobNamesStayTextInGraphs(t *testing.T) {
 	job := model.Job{Namespace: "dev", ID: "a\"]<b>\n\\`"}
-	g := View{Evaluator: (&spec.Policy{}).In(model.Domain{Members: []model.Member{{Job: job}}}, nil)}.Graph()
+	g := View{Evaluator: (&spec.Policy{}).In(spec.Domain{Members: []spec.Member{{Job: job}}}, nil)}.Graph()
 	for text, want := range map[string]string{
 		g.Mermaid(): `n0["dev/a#34;#93;#60;b#62;#92;n#92;#96;"]`,
 		g.DOT():     `n0 [label="dev/a\"]<b>\\n\\` + "`" + `"];`,

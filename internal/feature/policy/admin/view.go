@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/desired"
 )
 
@@ -21,11 +21,11 @@ type View struct {
 // names a file to put in the place of its policy, or is empty. A draft can also be tried
 // on networks that are under no policy yet.
 func Open(h *reconcile.Host, network, draft string) (View, error) {
-	contents, err := h.Contents()
+	contents, err := h.WholeContents()
 	if err != nil {
 		return View{}, err
 	}
-	s := h.WithRemote(contents.Snapshot)
+	s := contents.Snapshot
 	domain, stored, err := storedDomain(s, network)
 	if err != nil {
 		return View{}, err
@@ -45,22 +45,21 @@ func Open(h *reconcile.Host, network, draft string) (View, error) {
 	}
 	if draft != "" {
 		domain.File = draft
-		domain.Text, _, err = h.ReadPolicy(draft)
+		domain.Text, _, err = policy.ReadFile(draft)
 		if err != nil {
 			return View{}, InputError{err}
 		}
 	}
-	s.Domains = []model.StoredDomain{domain}
-	v.Evaluator, err = h.PolicyDomain(s.Scopes()[0])
+	v.Evaluator, err = policy.EvaluatorOf(policy.DomainsIf(s, domain)[0])
 	return v, err
 }
 
 // storedDomain returns the domain of a network, or the only one if network is empty.
-func storedDomain(s desired.Snapshot, network string) (domain model.StoredDomain, found bool, err error) {
+func storedDomain(s desired.Snapshot, network string) (domain policy.Stored, found bool, err error) {
 	if network != "" && s.Network(network) == nil {
 		return domain, false, inputf("--network: no container has been on a network %q; `list` shows those in use", network)
 	}
-	domains := slices.DeleteFunc(slices.Clone(s.Domains), func(d model.StoredDomain) bool {
+	domains := slices.DeleteFunc(slices.Clone(policy.PartOf(s).Domains), func(d policy.Stored) bool {
 		lacksNetwork := network != "" && d.Network(network) == nil
 		return len(d.Networks) == 0 || lacksNetwork
 	})
@@ -74,11 +73,11 @@ func storedDomain(s desired.Snapshot, network string) (domain model.StoredDomain
 }
 
 // trialDomain returns a domain without a file, of one network or, if that is empty, of all.
-func trialDomain(s desired.Snapshot, network string) model.StoredDomain {
-	var domain model.StoredDomain
+func trialDomain(s desired.Snapshot, network string) policy.Stored {
+	var domain policy.Stored
 	for _, n := range s.Networks {
 		if n.Name == cmp.Or(network, n.Name) {
-			domain.Networks = append(domain.Networks, model.DomainNetwork{Name: n.Name})
+			domain.Networks = append(domain.Networks, policy.Network{Name: n.Name})
 		}
 	}
 	return domain

@@ -10,20 +10,20 @@ import (
 // Evaluator is a policy together with who has which address.
 type Evaluator struct {
 	*Policy
-	model.Domain
+	Domain
 
-	members map[netip.Addr]*model.Member
+	members map[netip.Addr]*Member
 	remote  map[netip.Addr]model.Job
 	parties map[model.Job]Party
 	host    []netip.Addr
 }
 
 // In applies the policy to a domain. host lists the host's own addresses.
-func (p *Policy) In(domain model.Domain, host []netip.Addr) *Evaluator {
+func (p *Policy) In(domain Domain, host []netip.Addr) *Evaluator {
 	d := &Evaluator{
 		Policy:  p,
 		Domain:  domain,
-		members: map[netip.Addr]*model.Member{},
+		members: map[netip.Addr]*Member{},
 		remote:  map[netip.Addr]model.Job{},
 		parties: map[model.Job]Party{},
 		host:    slices.Concat(host, domain.Gateways),
@@ -44,7 +44,7 @@ func (p *Policy) In(domain model.Domain, host []netip.Addr) *Evaluator {
 }
 
 // Member returns the container that has an address, or nil.
-func (d *Evaluator) Member(addr netip.Addr) *model.Member { return d.members[addr] }
+func (d *Evaluator) Member(addr netip.Addr) *Member { return d.members[addr] }
 
 // Jobs returns the identity of each container on any node, with every periodic or dispatched
 // launch counted as its job, unless a selector of this policy or of the others tells them apart.

@@ -1,19 +1,19 @@
 package tables
 
 import (
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
-	"nomad-bridge-cni/internal/model"
 )
 
 // builder puts one of a domain's tables together.
 type builder struct {
 	nft.Builder
 	*layout
-	domain model.Domain
+	domain spec.Domain
 }
 
 // build parses the domain's policy, and returns the sets and chains that fill adds.
-func build(domain model.Domain, fill func(*builder)) (nft.Layout, error) {
+func build(domain spec.Domain, fill func(*builder)) (nft.Layout, error) {
 	l, err := layoutOf(domain.File, domain.Text)
 	if err != nil {
 		return nft.Layout{}, err

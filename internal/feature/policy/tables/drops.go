@@ -9,7 +9,6 @@ import (
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
-	"nomad-bridge-cni/internal/model"
 )
 
 // The rules note each denied flow in one of these sets.
@@ -23,7 +22,7 @@ const (
 
 // Counts returns for each of the domain's members how many packets were denied in each
 // direction since it was attached.
-func Counts(ctx context.Context, domain model.Domain) (counts [][2]uint64, err error) {
+func Counts(ctx context.Context, domain spec.Domain) (counts [][2]uint64, err error) {
 	var conn nft.Conn
 	defer conn.Close()
 	name := TableName(domain.File)

@@ -60,7 +60,7 @@ func namespaceHash(job model.Job) [namespaceHalves][]byte {
 const addrWords = 4
 
 // ownerOf returns the comment of a member's elements.
-func ownerOf(m model.Member) string {
+func ownerOf(m spec.Member) string {
 	if len(m.Veths) == 0 {
 		return m.Addrs[0].String()
 	}
@@ -72,7 +72,7 @@ type elements struct{ inet, bridge []nft.Element }
 
 // elementsOf returns all that the tables hold of this node's containers. A key may repeat,
 // since containers on different bridges may have one MAC.
-func elementsOf(x index, members []model.Member) (all elements) {
+func elementsOf(x index, members []spec.Member) (all elements) {
 	for _, m := range members {
 		if len(m.Addrs) == 0 {
 			continue
@@ -92,7 +92,7 @@ func elementsOf(x index, members []model.Member) (all elements) {
 
 // container adds the elements of one member.
 type container struct {
-	model.Member
+	spec.Member
 	*elements
 	index index
 	owner string
@@ -149,7 +149,7 @@ func (c container) addAddrs() {
 }
 
 // addVeth adds what the inet table holds of one veth.
-func (c container) addVeth(veth model.VethPair) {
+func (c container) addVeth(veth spec.VethPair) {
 	c.inInet(setVeths, nft.LinkName(veth.Veth))
 	c.inInet(setForged, nft.LinkName(veth.Veth))
 	origin := cmp.Or(veth.Bridge, veth.Veth)
@@ -159,7 +159,7 @@ func (c container) addVeth(veth model.VethPair) {
 }
 
 // addBridgePort adds what the bridge table holds of one veth.
-func (c container) addBridgePort(veth model.VethPair) {
+func (c container) addBridgePort(veth spec.VethPair) {
 	name := nft.LinkName(veth.Veth)
 	c.inBridge(setVeths, name)
 	c.inBridge(setForged, name)
@@ -194,7 +194,7 @@ func (c container) addWords(addr []byte) {
 
 // gatewayElements puts the gateways among the bridge table's containers, so that an unknown veth
 // cannot pose as one.
-func gatewayElements(domain model.Domain) (elements []nft.Element) {
+func gatewayElements(domain spec.Domain) (elements []nft.Element) {
 	for _, gateway := range domain.Gateways {
 		elements = append(elements, nft.Element{Set: nft.FamilyOf(gateway).Set(setContainers), Key: nft.Key(gateway.AsSlice())})
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
@@ -25,7 +26,7 @@ type Findings struct {
 
 // Explain takes the differences from nft.Conn.Compare or from nft.Between, and the arguments
 // that Of made the wanted tables from. It ignores other tables than the policy's.
-func Explain(domains []model.Domain, orphans Orphans, differences []nft.Difference) (f Findings) {
+func Explain(domains []spec.Domain, orphans Orphans, differences []nft.Difference) (f Findings) {
 	for _, d := range differences {
 		if d.Empty() || !strings.HasPrefix(d.Name, TablePrefix) {
 			continue
@@ -63,7 +64,7 @@ func (f *Findings) note(kind model.DriftKind, what string) {
 	}
 }
 
-func (f *Findings) explainRules(domain model.Domain, d nft.Difference) {
+func (f *Findings) explainRules(domain spec.Domain, d nft.Difference) {
 	switch {
 	case d.Rebuilt:
 		f.note(model.Missing, "nftables table "+d.Name+" for the policy "+domain.File)
@@ -75,7 +76,7 @@ func (f *Findings) explainRules(domain model.Domain, d nft.Difference) {
 	f.Outdated = true
 }
 
-func (f *Findings) explainRemote(domain model.Domain, d nft.Difference) {
+func (f *Findings) explainRemote(domain spec.Domain, d nft.Difference) {
 	stale := false
 	for _, e := range d.Stale {
 		if isRemote(e) {
@@ -101,7 +102,7 @@ func (f *Findings) demote(addr netip.Addr) {
 }
 
 // explainMembers goes through the containers of this node whose elements differ in d.
-func (f *Findings) explainMembers(domain model.Domain, d, inet nft.Difference) {
+func (f *Findings) explainMembers(domain spec.Domain, d, inet nft.Difference) {
 	before := ownersIn(inet.Have)
 	after := ownersIn(inet.Want)
 	for _, owner := range changedOwners(d) {

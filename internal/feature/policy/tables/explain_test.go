@@ -5,6 +5,7 @@ import (
 	"reflect"
 	"testing"
 
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
@@ -22,7 +23,7 @@ func TestExplainElements(t *testing.T) {
 
 	for _, c := range []struct {
 		name          string
-		before, after model.Domain
+		before, after spec.Domain
 		want          Findings
 	}{
 		{"nothing changes", db, db, Findings{}},
@@ -35,7 +36,7 @@ func TestExplainElements(t *testing.T) {
 		}},
 	} {
 		differences, onlyElements := nft.Between(of(c.before), of(c.after))
-		got := Explain([]model.Domain{c.after}, Orphans{}, differences)
+		got := Explain([]spec.Domain{c.after}, Orphans{}, differences)
 		if !onlyElements || !reflect.DeepEqual(got, c.want) {
 			t.Errorf("%s: got %+v, %t, want %+v", c.name, got, onlyElements, c.want)
 		}
@@ -64,7 +65,7 @@ func TestExplainTables(t *testing.T) {
 		}},
 		{"another table", nft.Deletion(nft.Inet("nomad_cni")), Findings{}},
 	} {
-		got := Explain([]model.Domain{domain}, Orphans{Tables: []string{lost.Name}}, []nft.Difference{c.difference})
+		got := Explain([]spec.Domain{domain}, Orphans{Tables: []string{lost.Name}}, []nft.Difference{c.difference})
 		if !reflect.DeepEqual(got, c.want) {
 			t.Errorf("%s: got %+v, want %+v", c.name, got, c.want)
 		}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/google/nftables"
 
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
@@ -39,7 +40,7 @@ type orphanElements struct {
 // ObserveOrphans looks for orphans in the kernel. known are the addresses of all containers that
 // the ledger knows, or did before this transaction. The domains' members count as known too.
 // Where there are no orphans it reads two sets of each domain, and parses no policy.
-func ObserveOrphans(ctx context.Context, conn *nft.Conn, domains []model.Domain, known []netip.Addr) (Orphans, error) {
+func ObserveOrphans(ctx context.Context, conn *nft.Conn, domains []spec.Domain, known []netip.Addr) (Orphans, error) {
 	present, err := conn.Tables(ctx, TablePrefix)
 	if len(domains) == 0 && nft.Absent(err) {
 		return Orphans{}, nil
@@ -58,7 +59,7 @@ func ObserveOrphans(ctx context.Context, conn *nft.Conn, domains []model.Domain,
 }
 
 // observe adds the orphans in the tables of one name.
-func (o *Orphans) observe(ctx context.Context, conn *nft.Conn, name string, domains []model.Domain, known []netip.Addr) error {
+func (o *Orphans) observe(ctx context.Context, conn *nft.Conn, name string, domains []spec.Domain, known []netip.Addr) error {
 	domain := domainOfTable(domains, name)
 	if domain != nil && len(domain.Families) == 0 {
 		return nil // Its last network has left it, so its tables go.
@@ -87,8 +88,8 @@ func (o *Orphans) observe(ctx context.Context, conn *nft.Conn, name string, doma
 }
 
 // domainOfTable returns the domain whose tables have this name, or nil.
-func domainOfTable(domains []model.Domain, name string) *model.Domain {
-	at := slices.IndexFunc(domains, func(d model.Domain) bool { return TableName(d.File) == name })
+func domainOfTable(domains []spec.Domain, name string) *spec.Domain {
+	at := slices.IndexFunc(domains, func(d spec.Domain) bool { return TableName(d.File) == name })
 	if at < 0 {
 		return nil
 	}
@@ -111,7 +112,7 @@ func (o *Orphans) keepTables(name string, inet, bridge nft.KernelTable) {
 
 // keepElements keeps the containers' elements, if those still mean what they did. They do not if
 // the policy needs a set that the kernel lacks, because an orphan might belong in it.
-func (o *Orphans) keepElements(domain model.Domain, containers owners, inet, bridge nft.KernelTable) error {
+func (o *Orphans) keepElements(domain spec.Domain, containers owners, inet, bridge nft.KernelTable) error {
 	addrs := slices.Concat(slices.Collect(maps.Values(containers))...)
 	kept := orphanElements{elements: elements{containers.own(inet.Elements), containers.own(bridge.Elements)}}
 	for _, addr := range addrs {
@@ -176,7 +177,7 @@ func readContainers(ctx context.Context, conn *nft.Conn, table string) (owners, 
 }
 
 // deleteKnown deletes the containers that have one of these addresses, or a member's.
-func (o owners) deleteKnown(addrs []netip.Addr, members []model.Member) {
+func (o owners) deleteKnown(addrs []netip.Addr, members []spec.Member) {
 	known := make(map[netip.Addr]bool, len(addrs))
 	for _, addr := range addrs {
 		known[addr] = true

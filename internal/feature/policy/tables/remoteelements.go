@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
@@ -49,7 +50,7 @@ func (x index) remoteEntries(job model.Job) (entries []remoteEntry) {
 }
 
 // remoteElements returns all that the inet table holds of other nodes.
-func remoteElements(x index, domain model.Domain) (elements []nft.Element) {
+func remoteElements(x index, domain spec.Domain) (elements []nft.Element) {
 	add := func(addrs []netip.Addr, entries ...remoteEntry) {
 		for _, addr := range addrs {
 			if !slices.Contains(domain.Families, model.FamilyOf(addr)) {

@@ -3,6 +3,7 @@ package tables
 import (
 	"slices"
 
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
@@ -15,7 +16,7 @@ func TableName(file string) string { return TablePrefix + shortHash(file)[:8] }
 
 // Of returns the tables of the domains that have networks, and those that stay for orphans.
 // It parses a domain's policy only if the domain has no Index.
-func Of(domains []model.Domain, orphans Orphans) (tables []nft.Table) {
+func Of(domains []spec.Domain, orphans Orphans) (tables []nft.Table) {
 	for _, domain := range domains {
 		if len(domain.Families) > 0 {
 			tables = append(tables, tablesOf(domain, orphans.inDomain[domain.File])...)
@@ -25,7 +26,7 @@ func Of(domains []model.Domain, orphans Orphans) (tables []nft.Table) {
 }
 
 // tablesOf returns a domain's inet table, and its bridge table if it needs one.
-func tablesOf(domain model.Domain, orphans orphanElements) []nft.Table {
+func tablesOf(domain spec.Domain, orphans orphanElements) []nft.Table {
 	// An orphan's network may be lost too, and have been the only one of its IP version.
 	domain.Families = slices.Concat(domain.Families, orphans.families)
 	slices.Sort(domain.Families)
@@ -54,7 +55,7 @@ func tablesOf(domain model.Domain, orphans orphanElements) []nft.Table {
 }
 
 // withoutContainers returns the part of a domain that its rules depend on.
-func withoutContainers(domain model.Domain) model.Domain {
+func withoutContainers(domain spec.Domain) spec.Domain {
 	var remote []model.RemoteNetwork
 	for _, network := range domain.Remote {
 		remote = append(remote, model.RemoteNetwork{Network: network.Network, Ranges: network.Ranges})
@@ -65,13 +66,13 @@ func withoutContainers(domain model.Domain) model.Domain {
 }
 
 // inetDesign is the nft.Design of a domain's inet table.
-type inetDesign struct{ domain model.Domain }
+type inetDesign struct{ domain spec.Domain }
 
 // Build implements nft.Design.
 func (d inetDesign) Build() (nft.Layout, error) { return build(d.domain, (*builder).inetTable) }
 
 // bridgeDesign is the nft.Design of a domain's bridge table.
-type bridgeDesign struct{ domain model.Domain }
+type bridgeDesign struct{ domain spec.Domain }
 
 // Build implements nft.Design.
 func (d bridgeDesign) Build() (nft.Layout, error) { return build(d.domain, (*builder).bridgeTable) }

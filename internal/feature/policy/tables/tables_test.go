@@ -24,14 +24,14 @@ var (
 )
 
 // onBridge returns a domain with one IPv4 network.
-func onBridge(text string, members ...model.Member) model.Domain {
-	return model.Domain{
+func onBridge(text string, members ...spec.Member) spec.Domain {
+	return spec.Domain{
 		File: "/etc/policy.json", Text: text, Members: members, Families: []model.Family{model.IPv4},
 		Bridges: []string{"br0"}, Subnets: []netip.Prefix{subnet}, Gateways: []netip.Addr{addr("10.64.1.1")},
 	}
 }
 
-func onPTP(text string, members ...model.Member) model.Domain {
+func onPTP(text string, members ...spec.Member) spec.Domain {
 	domain := onBridge(text, members...)
 	domain.Bridges = nil
 	domain.PTP = domain.Subnets
@@ -39,7 +39,7 @@ func onPTP(text string, members ...model.Member) model.Domain {
 }
 
 // inCluster makes the domain's network a cluster network.
-func inCluster(domain model.Domain, containers ...model.RemoteContainer) model.Domain {
+func inCluster(domain spec.Domain, containers ...model.Container) spec.Domain {
 	domain.Remote = []model.RemoteNetwork{{
 		Ranges: []model.Span{{Whole: netip.MustParsePrefix("10.64.0.0/12"), Own: subnet}},
 		Nodes:  []netip.Addr{addr("192.0.2.2")}, Containers: containers,
@@ -49,19 +49,19 @@ func inCluster(domain model.Domain, containers ...model.RemoteContainer) model.D
 
 func prod(job string) model.Job { return model.Job{Namespace: "prod", ID: job} }
 
-func member(job, veth, ip string) model.Member {
-	pair := model.VethPair{Veth: veth, MAC: "02:00:00:00:00:0a", Bridge: "br0"}
-	return model.Member{Job: prod(job), Addrs: []netip.Addr{addr(ip)}, Veths: []model.VethPair{pair}}
+func member(job, veth, ip string) spec.Member {
+	pair := spec.VethPair{Veth: veth, MAC: "02:00:00:00:00:0a", Bridge: "br0"}
+	return spec.Member{Job: prod(job), Addrs: []netip.Addr{addr(ip)}, Veths: []spec.VethPair{pair}}
 }
 
-func elsewhere(job, ip string) model.RemoteContainer {
-	return model.RemoteContainer{Job: prod(job), Addrs: []netip.Addr{addr(ip)}}
+func elsewhere(job, ip string) model.Container {
+	return model.Container{Job: prod(job), Addrs: []netip.Addr{addr(ip)}}
 }
 
-func of(domain model.Domain) []nft.Table { return Of([]model.Domain{domain}, Orphans{}) }
+func of(domain spec.Domain) []nft.Table { return Of([]spec.Domain{domain}, Orphans{}) }
 
 // readable puts words in the place of the hashes in the names of sets and chains.
-func readable(t *testing.T, domain model.Domain, listing string) string {
+func readable(t *testing.T, domain spec.Domain, listing string) string {
 	t.Helper()
 	l, err := layoutOf(domain.File, domain.Text)
 	if err != nil {
@@ -83,7 +83,7 @@ func readable(t *testing.T, domain model.Domain, listing string) string {
 func TestInetRules(t *testing.T) {
 	for _, c := range []struct {
 		name   string
-		domain model.Domain
+		domain spec.Domain
 		chains []string
 		want   string
 	}{
@@ -246,12 +246,12 @@ func TestElements(t *testing.T) {
 
 func TestWhichTablesADomainHas(t *testing.T) {
 	for name, c := range map[string]struct {
-		domain model.Domain
+		domain spec.Domain
 		tables int
 	}{
 		"a bridge":    {onBridge(allowAll), 2},
 		"ptp":         {onPTP(allowAll), 1},
-		"no networks": {model.Domain{File: "/etc/policy.json", Text: allowAll}, 0},
+		"no networks": {spec.Domain{File: "/etc/policy.json", Text: allowAll}, 0},
 	} {
 		if got := len(of(c.domain)); got != c.tables {
 			t.Errorf("%s: got %d tables, want %d", name, got, c.tables)

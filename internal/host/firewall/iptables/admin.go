@@ -17,7 +17,7 @@ import (
 
 // updateAdminChains returns what is known of one family's admin chains after a look at have.
 // It leaves out those of which there is nothing to know.
-func updateAdminChains(known []model.AdminChain, have Listing, want model.Rules, family model.Family) (chains []model.AdminChain) {
+func updateAdminChains(known []model.AdminChain, have Listing, want firewall.Target, family model.Family) (chains []model.AdminChain) {
 	if have == nil || have.Illegible("filter") {
 		return slices.DeleteFunc(slices.Clone(known), func(c model.AdminChain) bool { return c.Family != family })
 	}
@@ -49,7 +49,7 @@ func updateAdminChains(known []model.AdminChain, have Listing, want model.Rules,
 	return chains
 }
 
-func adminChainsOf(want model.Rules, family model.Family) (names []string) {
+func adminChainsOf(want firewall.Target, family model.Family) (names []string) {
 	for _, shared := range want.Chains {
 		if shared.Family == family && shared.AdminChain != "" {
 			names = append(names, shared.AdminChain)
@@ -64,7 +64,7 @@ func indexOfAdminChain(chains []model.AdminChain, family model.Family, name stri
 
 // showsFlush reports whether our own rules around an admin chain are missing. A stock plugin
 // may have made the shared chains again since a flush, but not ours.
-func (l Listing) showsFlush(adminChain string, want model.Rules, family model.Family) bool {
+func (l Listing) showsFlush(adminChain string, want firewall.Target, family model.Family) bool {
 	reached := slices.ContainsFunc(l[forwardChain].Rules, func(spec string) bool { return target(spec) == adminChain })
 	if !reached {
 		return true
@@ -89,10 +89,11 @@ func withPresentRules(chain model.AdminChain, present []string, flushed bool) mo
 			}
 		}
 	}
-	lost := slices.DeleteFunc(firewall.Union(chain.Lost, missing), func(spec string) bool { return isPresent[spec] })
+	lost := model.Union(slices.Clone(chain.Lost), missing...)
+	lost = slices.DeleteFunc(lost, func(spec string) bool { return isPresent[spec] })
 	var order []string
 	if len(lost) > 0 {
-		order = firewall.Union(chain.Order, slices.Concat(chain.Rules, chain.Lost))
+		order = model.Union(slices.Clone(chain.Order), slices.Concat(chain.Rules, chain.Lost)...)
 	}
 	return model.AdminChain{Family: chain.Family, Name: chain.Name, Rules: present, Lost: lost, Order: order}
 }
@@ -117,7 +118,7 @@ func chainsCalledBy(specs []string) (names []string) {
 
 // readAdminChains enters in the listing the wanted admin chains, the known ones, and those
 // that they lead to.
-func (r *reader) readAdminChains(ctx context.Context, want model.Rules, known []model.AdminChain) error {
+func (r *reader) readAdminChains(ctx context.Context, want firewall.Target, known []model.AdminChain) error {
 	names := append(adminChainsOf(want, r.family), nomadAdminChain.Name)
 	for _, chain := range known {
 		if chain.Family == r.family {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"testing"
 
+	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -18,7 +19,7 @@ func TestLostAdminRulesReturnInTheirOrder(t *testing.T) {
 	restore := func(admin model.AdminChain, present, lost []string) []string {
 		var s script
 		have := Listing{chain: {Rules: present}}
-		s.putBack(have, admin, lost, model.Rules{})
+		s.putBack(have, admin, lost, firewall.Target{})
 		return s.preview(have, chain)
 	}
 	for name, c := range map[string]struct{ before, afterFlush, want []string }{

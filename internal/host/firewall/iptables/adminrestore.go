@@ -11,7 +11,7 @@ import (
 // RestoreAdminChains puts back the rules of s.Admin that a flush has taken, and the jumps
 // that lead to them. Call it before anything lets traffic through again. In the report,
 // Admin lists as lost the rules that the kernel would not take.
-func (s Syncer) RestoreAdminChains(ctx context.Context, want model.Rules) (report firewall.Report) {
+func (s Backend) RestoreAdminChains(ctx context.Context, want firewall.Target) (report firewall.Findings) {
 	for _, family := range model.Families {
 		if !slices.ContainsFunc(s.Admin, func(c model.AdminChain) bool { return c.Family == family }) {
 			continue
@@ -34,7 +34,7 @@ func hasLost(chains []model.AdminChain) bool {
 }
 
 // rereadAdminChains reads the rules anew. If it cannot, what was known still stands.
-func (r *ruleset) rereadAdminChains(ctx context.Context, want model.Rules, known []model.AdminChain) []model.AdminChain {
+func (r *ruleset) rereadAdminChains(ctx context.Context, want firewall.Target, known []model.AdminChain) []model.AdminChain {
 	r.have = nil
 	_ = r.load(ctx, want, known) // The comparison that follows reports the error.
 	r.readUnread(ctx, r.have)
@@ -42,7 +42,7 @@ func (r *ruleset) rereadAdminChains(ctx context.Context, want model.Rules, known
 }
 
 // noteRestored reports the chains that lack fewer rules than before.
-func (r *ruleset) noteRestored(report *firewall.Report, before, after []model.AdminChain) {
+func (r *ruleset) noteRestored(report *firewall.Findings, before, after []model.AdminChain) {
 	for _, chain := range before {
 		var stillLost []string
 		if at := indexOfAdminChain(after, chain.Family, chain.Name); at >= 0 {
@@ -55,7 +55,7 @@ func (r *ruleset) noteRestored(report *firewall.Report, before, after []model.Ad
 }
 
 // restoreAdminChains writes the lost rules, and the shared rules that lead to them.
-func (r *ruleset) restoreAdminChains(ctx context.Context, want model.Rules, chains []model.AdminChain) firewall.Report {
+func (r *ruleset) restoreAdminChains(ctx context.Context, want firewall.Target, chains []model.AdminChain) firewall.Findings {
 	var s script
 	diffShared(&s, r.have, want, r.family)
 	delete(s.tables, "nat") // Its rules would open ports, so they wait for the comparison.
@@ -69,14 +69,14 @@ func (r *ruleset) restoreAdminChains(ctx context.Context, want model.Rules, chai
 	}
 	if err := r.write(ctx, s); err != nil {
 		r.restoreOneByOne(ctx, want, chains)
-		return firewall.Report{} // The comparison will write the shared rules, and report them.
+		return firewall.Findings{} // The comparison will write the shared rules, and report them.
 	}
 	s.attribute(r.name)
-	return s.Report
+	return s.Findings
 }
 
 // restoreOneByOne gets past a rule that the kernel refuses, such as one whose ipset is gone.
-func (r *ruleset) restoreOneByOne(ctx context.Context, want model.Rules, chains []model.AdminChain) {
+func (r *ruleset) restoreOneByOne(ctx context.Context, want firewall.Target, chains []model.AdminChain) {
 	for _, admin := range chains {
 		chain := Chain{"filter", admin.Name}
 		for _, spec := range admin.Lost {
@@ -91,7 +91,7 @@ func (r *ruleset) restoreOneByOne(ctx context.Context, want model.Rules, chains 
 
 // putBack writes some of a chain's lost rules. Each goes before the first surviving rule
 // that used to follow it, or before Nomad's accept, or else at the end.
-func (s *script) putBack(have Listing, admin model.AdminChain, lost []string, want model.Rules) {
+func (s *script) putBack(have Listing, admin model.AdminChain, lost []string, want firewall.Target) {
 	chain := Chain{"filter", admin.Name}
 	nomad := nomadRulesFor(want)
 	rules := slices.Clone(have[chain].Rules)

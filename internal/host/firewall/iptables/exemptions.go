@@ -21,13 +21,13 @@ func isExemption(spec string) bool {
 
 // diffExemptions keeps the exemptions at the top of CNI-HOSTPORT-DNAT. It must run after
 // diffPorts, which may move a container's jump there.
-func diffExemptions(s *script, have Listing, want model.Rules, family model.Family) {
+func diffExemptions(s *script, have Listing, want firewall.Target, family model.Family) {
 	exists := have.has(dnatChain) || slices.Contains(s.shared, dnatChain)
 	if !exists || s.removes(dnatChain) {
 		return
 	}
-	wanted := renderAll(model.Rules{Exemptions: want.Exemptions}, family)[firewall.Exempt]
-	if family == model.IPv6 && firewall.Uses(want, model.IPTables, family) {
+	wanted := renderAll(firewall.Target{Rules: model.Rules{Exemptions: want.Exemptions}}, family)[firewall.Exempt]
+	if family == model.IPv6 && want.Uses(model.IPTables, family) {
 		wanted = slices.Insert(wanted, 0, ipv6Localhost)
 	}
 	present := slices.DeleteFunc(slices.Clone(have[dnatChain].Rules), func(spec string) bool { return !isExemption(spec) })

@@ -80,7 +80,7 @@ func translatedTo(rule nft.KernelRule, family model.Family) netip.Addr {
 
 // diffHidden removes the chains of removed containers, and those that would lead a dead
 // container's ports into one of ours that has its address now.
-func diffHidden(s *script, have hiddenChains, want model.Rules) {
+func diffHidden(s *script, have hiddenChains, want firewall.Target) {
 	inUse, removed := map[string]bool{}, map[string]bool{}
 	for _, p := range want.PortSets {
 		inUse[portChain(p.Owner).Name] = true

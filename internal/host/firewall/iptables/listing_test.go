@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -41,7 +42,7 @@ func TestOurRulesAreStockRulesToTheLetter(t *testing.T) {
 		}
 	}
 	var s script
-	diffPorts(&s, have, model.Rules{PortSets: []model.PortSet{stockContainer}}, model.IPv4)
+	diffPorts(&s, have, firewall.Target{Rules: model.Rules{PortSets: []model.PortSet{stockContainer}}}, model.IPv4)
 	if s.String() != "" {
 		t.Errorf("a stock container would be rewritten:\n%s", &s)
 	}
@@ -49,7 +50,7 @@ func TestOurRulesAreStockRulesToTheLetter(t *testing.T) {
 
 func TestStockContainerIsReadFromItsRules(t *testing.T) {
 	var s script
-	diffPorts(&s, Parse(stockRules(t)), model.Rules{}, model.IPv4)
+	diffPorts(&s, Parse(stockRules(t)), firewall.Target{}, model.IPv4)
 	const want = "[{{nomad c1} [172.26.64.2] [0.0.0.0:8080/tcp 192.0.2.10:5353/udp]}]"
 	if got := fmt.Sprint(s.Stock); got != want || s.String() != "" {
 		t.Errorf("got %s, want %s and no change:\n%s", got, want, &s)
@@ -97,7 +98,7 @@ func FuzzListing(f *testing.F) {
 	f.Add("*nat\n-A CNI-HOSTPORT-DNAT --comment \"unfinished\\\n:\n-A \n*")
 	f.Fuzz(func(t *testing.T, saved string) {
 		have, owner := Parse(saved), stockContainer.Owner
-		diffPorts(&script{}, have, model.Rules{PortSets: []model.PortSet{stockContainer}}, model.IPv4)
+		diffPorts(&script{}, have, firewall.Target{Rules: model.Rules{PortSets: []model.PortSet{stockContainer}}}, model.IPv4)
 
 		var s script
 		addr := stockContainer.Targets[0].Addr()

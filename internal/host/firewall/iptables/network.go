@@ -27,7 +27,7 @@ var ownChains = []ownChain{
 }
 
 // diffNetworks brings our own chains in line.
-func diffNetworks(s *script, have Listing, want model.Rules, family model.Family) {
+func diffNetworks(s *script, have Listing, want firewall.Target, family model.Family) {
 	byStage := renderAll(want, family)
 	for _, own := range ownChains {
 		if !have.Illegible(own.Table) {
@@ -37,9 +37,9 @@ func diffNetworks(s *script, have Listing, want model.Rules, family model.Family
 }
 
 // renderAll returns the wanted rules of a family by their stage.
-func renderAll(want model.Rules, family model.Family) map[firewall.Stage][]string {
+func renderAll(want firewall.Target, family model.Family) map[firewall.Stage][]string {
 	byStage := map[firewall.Stage][]string{}
-	for _, rule := range firewall.Rules(want, model.IPTables) {
+	for _, rule := range want.RulesOf(model.IPTables) {
 		if model.FamilyOf(rule.Subnet.Addr()) == family {
 			byStage[rule.Stage] = append(byStage[rule.Stage], render(rule))
 		}
@@ -49,7 +49,7 @@ func renderAll(want model.Rules, family model.Family) map[firewall.Stage][]strin
 
 // withOrphans returns the wanted rules, and those of the present ones that may serve a
 // container whose record is lost.
-func (s *script) withOrphans(want model.Rules, wanted, present []string) []string {
+func (s *script) withOrphans(want firewall.Target, wanted, present []string) []string {
 	same := func(a, b string) bool { return a == b }
 	orphan := func(spec string) bool { return s.KeepOrphanRule(want, model.IPTables, Split(spec).Value("--comment")) }
 	return firewall.Interleave(wanted, present, same, orphan)

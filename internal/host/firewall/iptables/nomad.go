@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 )
@@ -25,7 +26,7 @@ func isBypass(spec string) bool { return strings.HasSuffix(spec, returnEnd) }
 // RETURN for it.
 type nomadRules map[string]string
 
-func nomadRulesFor(want model.Rules) nomadRules {
+func nomadRulesFor(want firewall.Target) nomadRules {
 	rules := nomadRules{}
 	for _, subnet := range want.Subnets {
 		if subnet.Routed && subnet.Outbound {
@@ -47,7 +48,7 @@ func (n nomadRules) leaveOut(chain string, specs []string) []string {
 }
 
 // diffNomadBypass keeps a RETURN before each of Nomad's accepts whose work we do, and no other.
-func diffNomadBypass(s *script, have Listing, want model.Rules) {
+func diffNomadBypass(s *script, have Listing, want firewall.Target) {
 	present := have[nomadAdminChain].Rules
 	bypassOf := nomadRulesFor(want)
 	var wanted []string

@@ -25,7 +25,7 @@ type container struct {
 }
 
 // containers returns the desired chains of a family, newest first.
-func containers(want model.Rules, family model.Family) []*container {
+func containers(want firewall.Target, family model.Family) []*container {
 	var list []*container
 	byOwner := map[portmap.Owner]*container{}
 	for _, p := range want.PortSets {
@@ -49,7 +49,7 @@ func containers(want model.Rules, family model.Family) []*container {
 // diffPorts brings the containers' chains, and the order of the jumps to them,
 // in line. A chain that belongs to no port set or removal may be a stock
 // container's or that of an ADD under way, so it is outranked but not removed.
-func diffPorts(s *script, have Listing, want model.Rules, family model.Family) {
+func diffPorts(s *script, have Listing, want firewall.Target, family model.Family) {
 	wanted := containers(want, family)
 	// pending holds the chains of the wanted containers that the loop below has not reached.
 	pending := map[string]bool{}
@@ -58,7 +58,7 @@ func diffPorts(s *script, have Listing, want model.Rules, family model.Family) {
 	}
 	gone := removeContainers(s, have, want.Removals, pending)
 	order := newJumpOrder(have[dnatChain].Rules, gone)
-	retired := !firewall.Uses(want, model.IPTables, family) && have.has(guardChain)
+	retired := !want.Uses(model.IPTables, family) && have.has(guardChain)
 	if retired && len(order.byChain) == 0 {
 		removeHostportChains(s, have)
 	}

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
@@ -68,7 +69,7 @@ func Legible(ctx context.Context) (bool, error) {
 		var have Listing
 		c, err := find(ctx, family)
 		if err == nil {
-			have, err = c.read(ctx, model.Rules{Chains: []model.SharedChains{{Backend: model.IPTables, Family: family}}}, nil)
+			have, err = c.read(ctx, firewall.Target{Rules: model.Rules{Chains: []model.SharedChains{{Backend: model.IPTables, Family: family}}}}, nil)
 		}
 		if !absent(family, err) {
 			unknown = errors.Join(unknown, err)

@@ -34,11 +34,11 @@ const (
 //
 // The legacy variant can only list everything. So does the nft variant while the
 // ruleset is small, because only that shows native rules anywhere in a table.
-func (c command) read(ctx context.Context, want model.Rules, admin []model.AdminChain) (Listing, error) {
+func (c command) read(ctx context.Context, want firewall.Target, admin []model.AdminChain) (Listing, error) {
 	if c.variant == Legacy {
 		return c.list(ctx)
 	}
-	r := reader{command: c, relied: firewall.Uses(want, model.IPTables, c.family), have: Listing{}, asked: map[Chain]bool{}}
+	r := reader{command: c, relied: want.Uses(model.IPTables, c.family), have: Listing{}, asked: map[Chain]bool{}}
 	defer r.conn.Close()
 	size, err := r.conn.Size(ctx, r.table("").Family, worthTrying)
 	if err != nil {
@@ -84,7 +84,7 @@ func (c command) table(name string) nft.TableID {
 }
 
 // readRelevant reads the chains that a comparison with want looks at.
-func (r *reader) readRelevant(ctx context.Context, want model.Rules, admin []model.AdminChain) error {
+func (r *reader) readRelevant(ctx context.Context, want firewall.Target, admin []model.AdminChain) error {
 	chains := []Chain{dnatChain, setMarkChain, masqChain, {"nat", "PREROUTING"}, {"nat", "OUTPUT"}, forwardChain}
 	for _, own := range ownChains {
 		chains = append(chains, own.Chain, Chain{own.Table, own.parent})

@@ -12,7 +12,7 @@ import (
 // script is the input of iptables-restore --noflush, which applies each table's
 // part atomically, with the reasons for it.
 type script struct {
-	firewall.Report
+	firewall.Findings
 	// shared are chains to create first, which other programs may be creating too.
 	shared []Chain
 	tables map[string]*tableScript

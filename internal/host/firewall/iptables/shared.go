@@ -7,6 +7,7 @@ import (
 
 	goiptables "github.com/coreos/go-iptables/iptables"
 
+	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -59,7 +60,7 @@ func sharedFor(shared model.SharedChains) sharedSet {
 }
 
 // diffShared adds what is missing of the shared chains, and deletes duplicates.
-func diffShared(s *script, have Listing, want model.Rules, family model.Family) {
+func diffShared(s *script, have Listing, want firewall.Target, family model.Family) {
 	seen := map[sharedRule]bool{}
 	for _, shared := range want.Chains {
 		if shared.Family != family {

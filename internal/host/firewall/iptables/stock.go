@@ -23,7 +23,7 @@ func masqueradeChain(owner portmap.Owner) Chain { return Chain{"nat", owner.Chai
 // stockIn finds containers by the comments that stock plugins write, and
 // passes over those whose port chain skip selects.
 func stockIn(have Listing, skip func(chain string) bool) []firewall.StockContainer {
-	var found firewall.Report
+	var found firewall.Findings
 	seen := map[string]bool{}
 	for _, spec := range slices.Concat(have[dnatChain].Rules, have[postrouting].Rules) {
 		chain := target(spec)
@@ -47,7 +47,7 @@ func stockIn(have Listing, skip func(chain string) bool) []firewall.StockContain
 		default:
 			continue
 		}
-		found.Merge(firewall.Report{Stock: []firewall.StockContainer{stock}})
+		found.Merge(firewall.Findings{Stock: []firewall.StockContainer{stock}})
 	}
 	return found.Stock
 }
@@ -77,7 +77,7 @@ func mappingsIn(rules []string) (mappings []portmap.Mapping, addrs []netip.Addr)
 
 // overtaken returns the stock containers whose address a running container of ours
 // has now. They must be dead, and their ports would lead into that one.
-func overtaken(have Listing, want model.Rules) (removals []model.Removal) {
+func overtaken(have Listing, want firewall.Target) (removals []model.Removal) {
 	running, wanted := map[string]bool{}, map[string]bool{}
 	for _, id := range slices.AppendSeq(slices.Clone(want.Adding), maps.Values(want.Holders)) {
 		running[id] = true

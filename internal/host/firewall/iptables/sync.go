@@ -15,28 +15,28 @@ import (
 // attempts bounds how often Apply looks again after losing a race.
 const attempts = 5
 
-// Syncer is the firewall.Syncer for both families. A family that no network
+// Backend is the firewall.Backend for both families. A family that no network
 // relies on is tidied if its command works, and otherwise left alone.
-type Syncer struct {
+type Backend struct {
 	// Thorough reads the admin chains even where that is costly.
 	Thorough bool
 	// Admin is what is known of the admin chains so far.
 	Admin []model.AdminChain
 }
 
-// Diff implements firewall.Syncer.
-func (s Syncer) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
+// Diff implements firewall.Backend.
+func (s Backend) Diff(ctx context.Context, want firewall.Target) (firewall.Findings, error) {
 	_, report, err := s.compare(ctx, want)
 	return report, err
 }
 
-// Apply implements firewall.Syncer.
-func (s Syncer) Apply(ctx context.Context, want model.Rules) (report firewall.Report, err error) {
+// Apply implements firewall.Backend.
+func (s Backend) Apply(ctx context.Context, want firewall.Target) (report firewall.Findings, err error) {
 	// An exit status does not tell a lost race from a fault, and differs between
 	// the variants. So after any failure, look again and do what is still due.
 	report.Admin = s.Admin
 	for range attempts {
-		latest := Syncer{Thorough: s.Thorough, Admin: report.Admin}
+		latest := Backend{Thorough: s.Thorough, Admin: report.Admin}
 		rulesets, found, readErr := latest.compare(ctx, want)
 		// For these two, only the last reading counts.
 		report.Stock = nil
@@ -83,7 +83,7 @@ func inParallel(rulesets []*ruleset, do func(*ruleset) error) error {
 }
 
 // compare reads both families. Despite an error, the scripts mend what was read.
-func (s Syncer) compare(ctx context.Context, want model.Rules) (rulesets []*ruleset, report firewall.Report, err error) {
+func (s Backend) compare(ctx context.Context, want firewall.Target) (rulesets []*ruleset, report firewall.Findings, err error) {
 	for _, family := range model.Families {
 		rulesets = append(rulesets, &ruleset{command: command{family: family}})
 	}
@@ -115,8 +115,8 @@ func (s Syncer) compare(ctx context.Context, want model.Rules) (rulesets []*rule
 }
 
 // load reads the rules. A failure is an error only if want relies on them.
-func (r *ruleset) load(ctx context.Context, want model.Rules, admin []model.AdminChain) (err error) {
-	relied := firewall.Uses(want, model.IPTables, r.family)
+func (r *ruleset) load(ctx context.Context, want firewall.Target, admin []model.AdminChain) (err error) {
+	relied := want.Uses(model.IPTables, r.family)
 	r.command, err = find(ctx, r.family)
 	if err == nil {
 		r.have, err = r.read(ctx, want, admin)
@@ -145,19 +145,19 @@ func (l Listing) holdsOurRules() bool {
 
 // concerns reports whether a network has accepts in a family, as it does on either
 // backend, or a container that must lose its rules has an address there.
-func concerns(want model.Rules, family model.Family) bool {
-	return firewall.Uses(want, model.NFTables, family) || slices.ContainsFunc(want.Removals, func(r model.Removal) bool {
+func concerns(want firewall.Target, family model.Family) bool {
+	return want.Uses(model.NFTables, family) || slices.ContainsFunc(want.Removals, func(r model.Removal) bool {
 		return slices.ContainsFunc(r.Addrs, func(addr netip.Addr) bool { return model.FamilyOf(addr) == family })
 	})
 }
 
 // diff works out the script that would turn the rules into want, and returns its report.
-func (r *ruleset) diff(want model.Rules) firewall.Report {
+func (r *ruleset) diff(want firewall.Target) firewall.Findings {
 	if r.have == nil {
-		return r.script.Report
+		return r.script.Findings
 	}
 	s := &r.script
-	if fault := r.have.Fault(); fault != nil && firewall.Uses(want, model.IPTables, r.family) {
+	if fault := r.have.Fault(); fault != nil && want.Uses(model.IPTables, r.family) {
 		s.Fault = fmt.Errorf("%s: %w", r.name, fault)
 	}
 	diffShared(s, r.have, want, r.family)
@@ -170,5 +170,5 @@ func (r *ruleset) diff(want model.Rules) firewall.Report {
 		diffExemptions(s, r.have, want, r.family)
 	}
 	s.attribute(r.name)
-	return s.Report
+	return s.Findings
 }

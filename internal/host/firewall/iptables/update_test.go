@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
@@ -61,7 +62,7 @@ func carryOut(have Listing, s script) {
 func TestUpdateEqualsTheFullDiff(t *testing.T) {
 	for seed := range uint64(300) {
 		dice := rand.New(rand.NewPCG(seed, 0))
-		var others model.Rules
+		var others firewall.Target
 		for _, family := range model.Families {
 			others.Chains = append(others.Chains, model.SharedChains{Backend: model.IPTables, Family: family, MarkBit: portmap.DefaultMarkBit})
 		}
@@ -101,7 +102,7 @@ func TestUpdateEqualsTheFullDiff(t *testing.T) {
 }
 
 // diff returns the script that would turn have into want.
-func diff(have Listing, want model.Rules, family model.Family) script {
+func diff(have Listing, want firewall.Target, family model.Family) script {
 	r := ruleset{command: command{family: family}, have: have}
 	r.diff(want)
 	return r.script

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
@@ -15,7 +16,7 @@ import (
 // date, since no other table can undo a drop in that variant's FORWARD chain.
 
 // formerRuleset returns the rules of the variant that is not c's, if we have written there.
-func (c command) formerRuleset(ctx context.Context, want model.Rules) *ruleset {
+func (c command) formerRuleset(ctx context.Context, want firewall.Target) *ruleset {
 	variant := Legacy
 	if c.variant == Legacy {
 		variant = NFT
@@ -50,7 +51,7 @@ func (c command) mayHoldOurs(ctx context.Context, variant Variant) bool {
 
 // leftBehind returns what the former variant is to hold. It pretends that every network
 // uses the nftables backend, for which iptables holds the accepts and nothing else.
-func leftBehind(want model.Rules) model.Rules {
+func leftBehind(want firewall.Target) firewall.Target {
 	want.Chains = slices.Clone(want.Chains)
 	want.Subnets = slices.Clone(want.Subnets)
 	for i := range want.Chains {
@@ -60,12 +61,12 @@ func leftBehind(want model.Rules) model.Rules {
 		want.Subnets[i].Backend = model.NFTables
 	}
 	want.Removals = slices.Clone(want.Removals)
-	want.Unguarded = slices.Clone(want.Unguarded)
+	want.RetiredGuards = slices.Clone(want.RetiredGuards)
 	for _, p := range want.PortSets {
 		want.Removals = append(want.Removals, model.Removal{Owner: p.Owner})
 	}
 	for _, guard := range want.Guards {
-		want.Unguarded = append(want.Unguarded, guard.Link)
+		want.RetiredGuards = append(want.RetiredGuards, guard.Link)
 	}
 	want.PortSets, want.Exemptions, want.Guards = nil, nil, nil
 	return want

@@ -13,7 +13,7 @@ import (
 
 // withOrphanPorts returns the elements of want, and those of have that may serve a container
 // without a record, unless a port set has taken their port. It lists the latter in report.
-func withOrphanPorts(report *firewall.Report, have []nft.Element, want model.Rules) []nft.Element {
+func withOrphanPorts(report *firewall.Findings, have []nft.Element, want firewall.Target) []nft.Element {
 	forwards := firewall.Resolve(want.PortSets)
 	wanted := portsOf(forwards)
 	for socket, to := range portsIn(have) {
@@ -38,7 +38,7 @@ func withOrphanPorts(report *firewall.Report, have []nft.Element, want model.Rul
 
 // withOrphanRules returns the layout with the kernel's orphans among its rules, each where it is
 // now. It lists them in report.
-func withOrphanRules(report *firewall.Report, layout nft.Layout, have nft.KernelTable, want model.Rules) nft.Layout {
+func withOrphanRules(report *firewall.Findings, layout nft.Layout, have nft.KernelTable, want firewall.Target) nft.Layout {
 	sameComment := func(a, b nft.Rule) bool { return a.Comment == b.Comment }
 	orphan := func(r nft.Rule) bool { return report.KeepOrphanRule(want, model.NFTables, r.Comment) }
 	layout.Chains = slices.Clone(layout.Chains)

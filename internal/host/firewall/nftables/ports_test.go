@@ -31,6 +31,8 @@ func randomPortSet(dice *rand.Rand, n int, firstPort uint16) model.PortSet {
 	return p
 }
 
+func tableOf(sets []model.PortSet) nft.Table { return tableInUse(model.Rules{PortSets: sets}) }
+
 func TestUpdateEqualsTheFullDiff(t *testing.T) {
 	for seed := range uint64(1000) {
 		dice := rand.New(rand.NewPCG(seed, 0))
@@ -42,18 +44,19 @@ func TestUpdateEqualsTheFullDiff(t *testing.T) {
 		before := []model.PortSet{randomPortSet(dice, 9, 9000)}[:dice.IntN(2)]
 		after := []model.PortSet{randomPortSet(dice, 9, 9000)}[:dice.IntN(2)]
 		orphan := randomPortSet(dice, 20, 7000)
-		have, _ := Table(model.Rules{PortSets: slices.Concat(before, others, []model.PortSet{orphan})})
+		have := tableOf(slices.Concat(before, others, []model.PortSet{orphan}))
 
-		want := model.Rules{PortSets: slices.Concat(after, others)}
+		want := firewall.Target{Rules: model.Rules{PortSets: slices.Concat(after, others)}}
 		for _, p := range slices.Concat(before, want.PortSets) {
 			for _, target := range p.Targets {
 				want.Recorded = append(want.Recorded, target.Addr())
 			}
 		}
 		whole := have
-		whole.Elements = withOrphanPorts(&firewall.Report{}, have.Elements, want)
+		whole.Elements = withOrphanPorts(&firewall.Findings{}, have.Elements, want)
 		differences, _ := nft.Between([]nft.Table{have}, []nft.Table{whole})
-		fast, full := portsBetween(before, after)[0], differences[0]
+		inPlace, _ := nft.Between([]nft.Table{tableOf(before)}, []nft.Table{tableOf(after)})
+		fast, full := inPlace[0], differences[0]
 		if !slices.Equal(fast.Stale, full.Stale) || !slices.Equal(fast.Missing, full.Missing) {
 			t.Errorf("seed %d: Update would change %v, and Apply %v", seed, fast, full)
 		}

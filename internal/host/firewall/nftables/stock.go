@@ -31,7 +31,7 @@ func stockChains() []stockChain {
 
 // stockDeletions finds the stock rules of the removed containers, which carry the container's
 // ID in a comment, and notes them in report.
-func (s Syncer) stockDeletions(ctx context.Context, report *firewall.Report, removals []model.Removal) ([]nft.Difference, error) {
+func (s Backend) stockDeletions(ctx context.Context, report *firewall.Findings, removals []model.Removal) ([]nft.Difference, error) {
 	removals = slices.DeleteFunc(slices.Clone(removals), func(r model.Removal) bool { return !r.Stock })
 	if len(removals) == 0 {
 		return nil, nil

@@ -10,18 +10,18 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Syncer is the firewall.Syncer of this backend.
-type Syncer struct{ Conn *nft.Conn }
+// Backend is the firewall.Backend of this backend.
+type Backend struct{ Conn *nft.Conn }
 
-// Diff implements firewall.Syncer.
-func (s Syncer) Diff(ctx context.Context, want model.Rules) (firewall.Report, error) {
+// Diff implements firewall.Backend.
+func (s Backend) Diff(ctx context.Context, want firewall.Target) (firewall.Findings, error) {
 	report, _, err := s.compare(ctx, want)
 	return report, err
 }
 
-// Apply implements firewall.Syncer. It removes our table once nothing needs it,
+// Apply implements firewall.Backend. It removes our table once nothing needs it,
 // and what stock plugins wrote in nftables for removed containers.
-func (s Syncer) Apply(ctx context.Context, want model.Rules) (firewall.Report, error) {
+func (s Backend) Apply(ctx context.Context, want firewall.Target) (firewall.Findings, error) {
 	report, differences, err := s.compare(ctx, want)
 	if err == nil {
 		_, err = s.Conn.Write(ctx, differences...)
@@ -29,21 +29,8 @@ func (s Syncer) Apply(ctx context.Context, want model.Rules) (firewall.Report, e
 	return report, err
 }
 
-// Update implements firewall.Syncer.
-func (s Syncer) Update(ctx context.Context, before, after []model.PortSet) (commits uint32, err error) {
-	return s.Conn.Write(ctx, portsBetween(before, after)...)
-}
-
-// portsBetween returns the change for port sets whose ports no other has.
-func portsBetween(before, after []model.PortSet) []nft.Difference {
-	old, _ := Table(model.Rules{PortSets: before})
-	now, _ := Table(model.Rules{PortSets: after})
-	differences, _ := nft.Between([]nft.Table{old}, []nft.Table{now}) // Both have the same design.
-	return differences
-}
-
-func (s Syncer) compare(ctx context.Context, want model.Rules) (report firewall.Report, differences []nft.Difference, err error) {
-	layout, err := design{firewall.Rules(want, model.NFTables)}.Build()
+func (s Backend) compare(ctx context.Context, want firewall.Target) (report firewall.Findings, differences []nft.Difference, err error) {
+	layout, err := design{want.RulesOf(model.NFTables)}.Build()
 	if err != nil {
 		return report, nil, err
 	}
@@ -53,10 +40,10 @@ func (s Syncer) compare(ctx context.Context, want model.Rules) (report firewall.
 		differences, err = s.stockDeletions(ctx, &report, want.Removals)
 	}
 	if err != nil {
-		if required(want) || ctx.Err() != nil {
-			return firewall.Report{}, nil, errors.Join(fmt.Errorf("list nftables: %w", err), context.Cause(ctx))
+		if required(want.Rules) || ctx.Err() != nil {
+			return firewall.Findings{}, nil, errors.Join(fmt.Errorf("list nftables: %w", err), context.Cause(ctx))
 		}
-		return firewall.Report{Unread: !nft.Absent(err)}, nil, nil
+		return firewall.Findings{Unread: !nft.Absent(err)}, nil, nil
 	}
 
 	table := nft.Table{TableID: nft.Inet(TableName)}
@@ -64,7 +51,7 @@ func (s Syncer) compare(ctx context.Context, want model.Rules) (report firewall.
 	table.Design = withOrphanRules(&report, layout, have, want)
 	hasOrphans := len(report.Orphans)+len(report.OrphanGuards) > 0
 	switch {
-	case required(want) || len(table.Elements) > 0 || hasOrphans:
+	case required(want.Rules) || len(table.Elements) > 0 || hasOrphans:
 		d, err := table.DifferenceFrom(have)
 		if err != nil {
 			return report, nil, err
@@ -80,7 +67,7 @@ func (s Syncer) compare(ctx context.Context, want model.Rules) (report firewall.
 }
 
 // noteDifference words a difference, and says which flows it may have sent the wrong way.
-func noteDifference(report *firewall.Report, d nft.Difference, have nft.KernelTable) {
+func noteDifference(report *firewall.Findings, d nft.Difference, have nft.KernelTable) {
 	if d.Rebuilt || d.Incomplete {
 		report.Note(model.Missing, "nftables table "+TableName)
 		report.Flushed = true
@@ -97,7 +84,7 @@ func noteDifference(report *firewall.Report, d nft.Difference, have nft.KernelTa
 }
 
 // noteChain takes the number of rules that are present in the chain.
-func noteChain(report *firewall.Report, c nft.ChainDifference, present int) {
+func noteChain(report *firewall.Findings, c nft.ChainDifference, present int) {
 	what := "nftables rules in " + TableName + "/" + c.Name
 	if present > len(c.Rules) {
 		report.Note(model.Stale, what)
@@ -109,7 +96,7 @@ func noteChain(report *firewall.Report, c nft.ChainDifference, present int) {
 	}
 }
 
-func notePorts(report *firewall.Report, kind model.DriftKind, changed []nft.Element) {
+func notePorts(report *firewall.Findings, kind model.DriftKind, changed []nft.Element) {
 	targets := targetsOf(changed)
 	for _, addr := range targets {
 		report.Note(kind, fmt.Sprintf("nftables port mappings to %s", addr))

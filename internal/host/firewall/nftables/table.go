@@ -12,20 +12,19 @@ import (
 // other tables start with it.
 const TableName = "nomad_cni"
 
-// Table returns the backend's table, and whether anything needs it. It knows nothing of
-// orphans, so it is for nft.Between. A Syncer compares it with the kernel.
-func Table(want model.Rules) (table nft.Table, needed bool) {
-	table = nft.Table{
-		TableID:  nft.Inet(TableName),
-		Design:   design{firewall.Rules(want, model.NFTables)},
-		Elements: portsOf(firewall.Resolve(want.PortSets)).elements(),
+// Tables returns the backend's table, if anything needs it. It knows nothing of orphans, so it is for
+// nft.Between. A Backend compares it with the kernel.
+func Tables(want model.Rules) []nft.Table {
+	elements := portsOf(firewall.Resolve(want.PortSets)).elements()
+	if !required(want) && len(elements) == 0 {
+		return nil
 	}
-	return table, required(want) || len(table.Elements) > 0
+	return []nft.Table{{TableID: nft.Inet(TableName), Design: design{firewall.Rules(want, model.NFTables)}, Elements: elements}}
 }
 
 // required reports whether a network relies on this backend.
 func required(want model.Rules) bool {
-	return firewall.Uses(want, model.NFTables, model.Families[:]...)
+	return want.Uses(model.NFTables, model.Families[:]...)
 }
 
 // design is the nft.Design of the backend's table.

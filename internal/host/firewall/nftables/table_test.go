@@ -82,7 +82,7 @@ func TestRules(t *testing.T) {
 		},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			table, _ := Table(c.rules)
+			table := tableInUse(c.rules)
 			nfttest.Expect(t, nfttest.Chains(t, table, c.chains...), c.want)
 		})
 	}
@@ -113,7 +113,8 @@ func TestPortElements(t *testing.T) {
 			ports4: tcp . 8080 -> 10.1.0.2 . 80`},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			table, needed := Table(model.Rules{PortSets: c.newestFirst})
+			rules := model.Rules{PortSets: c.newestFirst}
+			table, needed := tableInUse(rules), len(Tables(rules)) > 0
 			nfttest.Expect(t, nfttest.Elements(t, table), c.want)
 			if needed != (c.want != "") {
 				t.Errorf("needed is %t", needed)
@@ -124,8 +125,7 @@ func TestPortElements(t *testing.T) {
 
 func TestOnlyPortsChangeInPlace(t *testing.T) {
 	tables := func(rules model.Rules) []nft.Table {
-		table, _ := Table(rules)
-		return []nft.Table{table}
+		return []nft.Table{tableInUse(rules)}
 	}
 	idle := model.Rules{Subnets: []model.Subnet{bridgeSubnet()}}
 	busy := idle
@@ -139,4 +139,10 @@ func TestOnlyPortsChangeInPlace(t *testing.T) {
 	if _, ok := nft.Between(tables(model.Rules{}), tables(busy)); ok {
 		t.Error("a new subnet is taken for a change of elements")
 	}
+}
+
+// tableInUse returns the table as it is while some network relies on the backend.
+func tableInUse(rules model.Rules) nft.Table {
+	rules.Chains = []model.SharedChains{{Backend: model.NFTables, Family: model.IPv4}}
+	return Tables(rules)[0]
 }

@@ -1,0 +1,107 @@
+package reconcile
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/nft"
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/model"
+)
+
+// A full comparison leaves a digest, which says: "when the ruleset had this stamp, and the shared
+// links these indexes, the kernel matched these attachments". It is deleted before the ledger or the
+// rules change and written after, so a crash in between costs one full comparison.
+
+// cache is the digest as a transaction finds it.
+type cache struct {
+	// digest is nil if there is none, or if it cannot be trusted.
+	digest *ledger.Digest
+	// stamp is the ruleset's at the start of the transaction.
+	stamp stamp
+	// linksHold says that the shared links are as the digest has them.
+	linksHold bool
+	// interrupted means that an earlier call may not have done its later work.
+	interrupted bool
+	// abandoned are the paths of such calls' notes.
+	abandoned []string
+}
+
+// checkCache finds out cheaply whether anything has changed since the digest was written.
+func (t *transaction) checkCache(ctx context.Context) cache {
+	digest := t.Store.Digest()
+	abandoned := t.Store.AbandonedTasks()
+	if digest == nil || len(abandoned) > 0 {
+		return cache{interrupted: true, abandoned: abandoned}
+	}
+	return cache{digest: digest, stamp: t.readStamp(ctx), linksHold: linksHold(digest)}
+}
+
+func linksHold(digest *ledger.Digest) bool {
+	return maps.Equal(digest.Indexes, linkIndexes(digest.Links)) && diffLinks(digest.Links).Clean()
+}
+
+func linkIndexes(links model.Links) map[string]int {
+	indexes := map[string]int{}
+	for _, name := range links.SharedNames() {
+		if link, _ := rtnl.Host.LinkNamed(name); link != nil {
+			indexes[name] = link.Index
+		}
+	}
+	return indexes
+}
+
+// rulesHold reports whether the rules are as the digest has them, given that stock portmap has made
+// so many nftables transactions since this process last left them in order.
+func (t *transaction) rulesHold(stockCommits uint32) bool {
+	then := t.cache.stamp
+	if stockCommits > 0 {
+		then = t.lastStamp
+	}
+	if t.cache.digest == nil || !then.valid {
+		return false
+	}
+	return t.cache.digest.Stamp == then.String() && t.cache.stamp == then.after(stockCommits)
+}
+
+// forgetDigest comes before every change of the ready records or of the rules.
+func (t *transaction) forgetDigest() error { return t.Store.DeleteDigest() }
+
+// remember leaves the digest of a full comparison.
+func (t *transaction) remember(c *comparison) {
+	digest := &ledger.Digest{Stamp: c.verified.String(), Links: c.State.Shared().Links, Firewalld: c.firewalldRuns}
+	digest.Indexes = linkIndexes(digest.Links)
+	for _, rec := range c.Snapshot.Attachments {
+		digest.Add(rec)
+	}
+	for _, other := range slices.Concat(c.Firewall.Stock, c.Firewall.OrphanPorts) {
+		digest.AddStock(other.Addrs, other.Mappings)
+	}
+	tables := nftables.Tables(c.State.Rules)
+	for _, f := range c.features {
+		tables = append(tables, f.Tables.Want...)
+	}
+	digest.Owners = nft.CountOwners(tables)
+
+	t.lastStamp = c.verified
+	if !t.putDigest(digest, c.Later) {
+		return
+	}
+	// This transaction has taken over the work that those calls left.
+	for _, path := range t.cache.abandoned {
+		t.Tolerate("cannot update the ledger", t.Store.Remove(path))
+	}
+}
+
+// putDigest stores a digest, unless it would hide from the next call that later work is due.
+func (t *transaction) putDigest(digest *ledger.Digest, later []model.Task) (stored bool) {
+	if !t.noteTasks(later) {
+		return false
+	}
+	err := t.Store.PutDigest(digest)
+	t.Tolerate("cannot cache the host's state", err)
+	return err == nil
+}

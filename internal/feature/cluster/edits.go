@@ -1,0 +1,126 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Update hands what the agent has learnt to a transaction: a mesh, if that has changed, and the lists
+// of containers that have. The mesh may be nil. The Outcome is nil if the ledger was not changed.
+func Update(ctx context.Context, h *reconcile.Host, mesh *topology.Mesh, lists []topology.PeerContainers) (*reconcile.Outcome, error) {
+	var edits []reconcile.Edit
+	if mesh != nil {
+		edits = append(edits, PutMesh{Mesh: *mesh})
+	}
+	if len(lists) > 0 {
+		edits = append(edits, PutLists{Lists: lists})
+	}
+	out, err := h.Update(ctx, edits...)
+	if out == nil {
+		return nil, err
+	}
+	// Every allocation in the cluster changes a list, so no ADD may have to wait for the disk.
+	return out, errors.Join(err, FilesIn(h.Store).SyncLists(lists))
+}
+
+// stopsPeers reports whether a failure may keep the kernel from serving the peers as it should.
+func stopsPeers(f model.Failure) bool {
+	return f.Area == model.InFeatureRules || f.Area == model.InFeatureLinks
+}
+
+// PutMesh is the edit that replaces the node's membership of a cluster network, and its peers.
+// Without Self.Subnets, it ends the membership.
+type PutMesh struct{ Mesh topology.Mesh }
+
+func (e PutMesh) ends() bool { return len(e.Mesh.Self.Subnets) == 0 }
+
+// Requires implements reconcile.Edit. A sample is enough if peers only join.
+func (e PutMesh) Requires(store ledger.Store) reconcile.Requirements {
+	files := FilesIn(store)
+	membership, _ := files.Membership(e.Mesh.Network) // Load reports an error
+	peers, _ := files.Peers(e.Mesh.Network)
+	// With no peer their file may be lost, and then what the kernel holds of them is not known.
+	if membership != nil && len(peers) > 0 && e.Mesh.Extends(topology.Mesh{Membership: *membership, Peers: peers}) {
+		return reconcile.Requirements{Depth: reconcile.Sample}
+	}
+	return reconcile.Requirements{Depth: reconcile.Whole}
+}
+
+// Apply implements reconcile.Edit.
+func (e PutMesh) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
+	m := e.Mesh
+	part := PartOf(s)
+	part.neverJoined = false
+	part.Meshes = slices.DeleteFunc(slices.Clone(part.Meshes), func(old topology.Mesh) bool { return old.Network == m.Network })
+	if e.ends() {
+		part.Published = maps.Clone(part.Published)
+		delete(part.Published, m.Network)
+	} else {
+		part.Meshes = append(part.Meshes, m)
+	}
+	slices.SortFunc(part.Meshes, func(a, b topology.Mesh) int { return strings.Compare(a.Network, b.Network) })
+	part.Lists = slices.DeleteFunc(slices.Clone(part.Lists), func(list topology.PeerContainers) bool {
+		return list.Network == m.Network && !(m.Policy && m.HasAuthorOf(list))
+	})
+
+	// The gateway of a subnet that the node has given up must not stay on its bridge.
+	return s.WithPart(part).WithoutNetworks(func(n model.Network) bool {
+		return n.Name == m.Network && n.Spans != nil && !m.Matches(n) && !s.Uses(n.Name)
+	})
+}
+
+// StoppedBy implements reconcile.Edit.
+func (PutMesh) StoppedBy(f model.Failure) bool { return stopsPeers(f) }
+
+// PutLists is the edit that replaces the containers of some peers. It ignores the list of a node
+// that is no peer, so it comes after any PutMesh.
+type PutLists struct{ Lists []topology.PeerContainers }
+
+// Requires implements reconcile.Edit.
+func (PutLists) Requires(ledger.Store) reconcile.Requirements {
+	return reconcile.Requirements{Depth: reconcile.Sample}
+}
+
+// Apply implements reconcile.Edit.
+func (e PutLists) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
+	part := PartOf(s)
+	part.Lists = slices.Clone(part.Lists)
+	for _, list := range e.Lists {
+		// Only a peer has a stored list, so that is proof enough where the peers have not been read.
+		if old := part.listLike(list); old != nil {
+			*old = list
+		} else if m := part.Mesh(list.Network); m != nil && m.Policy && m.HasAuthorOf(list) {
+			part.Lists = append(part.Lists, list)
+		}
+	}
+	return s.WithPart(part)
+}
+
+// StoppedBy implements reconcile.Edit.
+func (PutLists) StoppedBy(f model.Failure) bool { return stopsPeers(f) }
+
+func listsIn(edits []reconcile.Edit) (lists []topology.PeerContainers) {
+	for _, edit := range reconcile.EditsOf[PutLists](edits) {
+		lists = append(lists, edit.Lists...)
+	}
+	return lists
+}
+
+// listLike returns the part's list of the same author as like, or nil.
+func (p Part) listLike(like topology.PeerContainers) *topology.PeerContainers {
+	for i, list := range p.Lists {
+		if list.Node == like.Node && list.Network == like.Network && slices.Equal(list.Subnets, like.Subnets) {
+			return &p.Lists[i]
+		}
+	}
+	return nil
+}

@@ -1,0 +1,93 @@
+package cluster
+
+import (
+	"fmt"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster/clustertable"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Feature implements reconcile.Feature, and two of the optional interfaces beside it.
+type Feature struct{}
+
+var (
+	_ reconcile.Feature   = Feature{}
+	_ reconcile.Localizer = Feature{}
+	_ reconcile.Resetter  = Feature{}
+)
+
+// Validate implements reconcile.Feature.
+func (Feature) Validate(c reconcile.Change) error {
+	for _, edit := range reconcile.EditsOf[PutMesh](c.Edits) {
+		if edit.ends() {
+			continue
+		}
+		if err := edit.Mesh.Check(); err != nil {
+			return cnierr.Config.Wrap(err)
+		}
+	}
+	if err := checkLists(listsIn(c.Edits)); err != nil {
+		return err
+	}
+	// The node may have let go of its subnet since an ADD made its plan.
+	rec := reconcile.RecordPut(c.Edits)
+	if rec == nil || rec.Phase != model.Adding || rec.Network.Spans == nil {
+		return nil
+	}
+	if m := PartOf(c.After).Mesh(rec.Network.Name); m == nil || !m.Matches(rec.Network) {
+		return cnierr.Retry.Errorf("network %s: this node's subnet has just changed; try again", rec.Network.Name)
+	}
+	return nil
+}
+
+func checkLists(lists []topology.PeerContainers) error {
+	type author struct{ network, node string }
+	seen := map[author]bool{}
+	for _, list := range lists {
+		if err := list.Check(); err != nil {
+			return cnierr.Config.Errorf("network %s: %w", list.Network, err)
+		}
+		if seen[author{list.Network, list.Node}] {
+			return cnierr.Config.Errorf("network %s: node %q has two lists of containers", list.Network, list.Node)
+		}
+		seen[author{list.Network, list.Node}] = true
+	}
+	return nil
+}
+
+// Desired implements reconcile.Feature.
+func (Feature) Desired(s desired.Snapshot, _ desired.Facts) reconcile.Wants {
+	meshes := MeshesInForce(s)
+	if len(meshes) == 0 && PartOf(s).neverJoined {
+		return reconcile.Wants{}
+	}
+	return reconcile.Wants{
+		Close: overlay.Prune(meshes),
+		Tables: reconcile.Tables{
+			Prefix:  clustertable.TablePrefix,
+			Want:    clustertable.Of(meshes),
+			Failure: model.Failure{Area: model.InFeatureRules, Networks: networksInForce(s)},
+		},
+		// A peer that is out of reach is no reason to refuse a container, so its failures name no network.
+		Open: overlay.Routes(meshes),
+	}
+}
+
+// Reset implements reconcile.Resetter. It leaves only the node's ID.
+func (Feature) Reset(store ledger.Store, s desired.Snapshot, dryRun bool) (cleared reconcile.Cleared, err error) {
+	for _, m := range PartOf(s).Meshes {
+		cleared.Changes = append(cleared.Changes, model.Drift{Kind: model.Stale, What: "peers of cluster network " + m.Network})
+		cleared.Kept = append(cleared.Kept,
+			fmt.Sprintf("the claim on %s in Nomad's variables; `nomad-bridge-agent release` frees it", m.Self.Subnets[0]))
+	}
+	if dryRun {
+		return cleared, nil
+	}
+	return cleared, FilesIn(store).DeleteMeshes()
+}

@@ -1,0 +1,210 @@
+package cluster
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"maps"
+	"math"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+// Key is the feature's key in a conflist.
+const Key = "cluster"
+
+// policyKey is the policy's key. With it a cluster network has its nodes publish their jobs.
+const policyKey = "policyFile"
+
+const (
+	vxlanPort = 4789
+	// Smaller VNIs are those that people choose, such as flannel's 1 and Swarm's from 4096 on.
+	leastDerivedVNI = 1 << 16
+	greatestVNI     = 1<<24 - 1
+)
+
+// Settings is the value of the key, with its defaults filled in.
+type Settings struct {
+	topology.Cluster
+	// Interface is empty for the link of the default route.
+	Interface string
+	Nomad     NomadAPI
+	// PolicyVariable is the path of a Nomad Variable, or empty. The agent keeps its text in PolicyFile.
+	PolicyVariable, PolicyFile string
+}
+
+// Key implements config.Settings.
+func (*Settings) Key() string { return Key }
+
+// SettingsOf returns those of a configuration, or nil for a network that ends at this node.
+func SettingsOf(cfg *config.Network) *Settings { return config.SettingsOf[*Settings](cfg) }
+
+// NomadAPI says how the agent reaches Nomad.
+type NomadAPI struct {
+	Address, TokenFile, Namespace         string
+	CAFile, CertFile, KeyFile, ServerName string
+}
+
+// Keys implements config.Extension.
+func (Feature) Keys() []string { return []string{Key} }
+
+// ReadKeys implements config.Extension.
+func (Feature) ReadKeys(top config.Reader, n *config.Network) {
+	if !top.Has(Key) {
+		return
+	}
+	r := closedChild(top, Key, "ranges", "nomad", "interface", "tunnel", "vni", "port", "policyVariable")
+	s := &Settings{
+		Cluster: topology.Cluster{
+			Ranges: readRanges(r),
+			Tunnel: config.Choose(r, "tunnel", topology.TunnelAuto, topology.TunnelAuto, topology.TunnelAlways, topology.TunnelNever),
+			VNI:    uint32(readPositive(r, "vni", derivedVNI(n.Name), greatestVNI)),
+			Port:   uint16(readPositive(r, "port", vxlanPort, math.MaxUint16)),
+			Policy: top.Has(policyKey),
+		},
+		Interface: config.ReadLinkName(r, "interface", ""),
+		Nomad:     readNomadAPI(closedChild(r, "nomad", "address", "tokenFile", "namespace", "tls")),
+	}
+	s.PolicyVariable = readPolicyVariable(r, s.Policy)
+	if s.Policy {
+		s.PolicyFile = filepath.Clean(config.Read(top, policyKey, ""))
+	}
+	if len(s.Ranges) == 0 {
+		return
+	}
+	n.AddSettings(s)
+	n.Spans = s.Prefixes()
+	n.DefaultBridge = topology.BridgeName(n.Name)
+	n.Kernel.NFTables = true
+	if s.Tunnel != topology.TunnelNever {
+		n.Kernel.LinkKinds = append(n.Kernel.LinkKinds, "vxlan")
+	}
+}
+
+// derivedVNI gives each network name a VNI of its own, on which all nodes agree.
+func derivedVNI(network string) int {
+	sum := sha256.Sum256([]byte(network))
+	return leastDerivedVNI + int(binary.BigEndian.Uint32(sum[:])%(greatestVNI+1-leastDerivedVNI))
+}
+
+// closedChild returns the reader of an object that may have no other keys than these.
+func closedChild(r config.Reader, key string, known ...string) config.Reader {
+	child := r.Child(key, config.Read[config.Object](r, key, nil))
+	checkKnown(child, known...)
+	return child
+}
+
+func checkKnown(r config.Reader, known ...string) {
+	seen := map[string]string{}
+	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
+		lower := strings.ToLower(key)
+		field := fmt.Sprintf("%.60s", key)
+		switch {
+		case seen[lower] != "":
+			r.Failf(field, "also given as %q", seen[lower]).Fixf("keep one")
+		case slices.ContainsFunc(known, func(name string) bool { return strings.EqualFold(name, key) }):
+		case lower == "token" || lower == "secretid":
+			r.Failf(field, "a conflist is no place for a secret").Fixf("put the token in a file, and name that in cluster.nomad.tokenFile")
+		case config.Nearest(key, known) != "":
+			r.Failf(field, "unknown key").Fixf("did you mean %q?", config.Nearest(key, known))
+		default:
+			r.Failf(field, "unknown key").Fixf("use one of %s", strings.Join(known, ", "))
+		}
+		seen[lower] = key
+	}
+}
+
+func readPositive(r config.Reader, key string, fallback, greatest int) int {
+	value := config.Read(r, key, fallback)
+	if value < 1 || value > greatest {
+		r.Failf(key, "%d is out of range", value).Fixf("use 1 to %d, or leave it out", greatest)
+	}
+	return value
+}
+
+func readPolicyVariable(r config.Reader, hasPolicyFile bool) string {
+	const (
+		key            = "policyVariable"
+		longestPath    = 128
+		pathCharacters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_~/"
+	)
+	path := config.Read(r, key, "")
+	hasEmptyPart := slices.Contains(strings.Split(path, "/"), "")
+	switch {
+	case path == "":
+	case len(path) > longestPath || strings.Trim(path, pathCharacters) != "" || hasEmptyPart:
+		r.Failf(key, "%.60q is not the path of a Nomad Variable", path).Fixf(`write it like "network/policy"`)
+	case !hasPolicyFile:
+		r.Failf(key, "has no file to be kept in").Fixf(`set "policyFile" beside "cluster"`)
+	}
+	return path
+}
+
+func readRanges(r config.Reader) (ranges []topology.Range) {
+	list := config.Read[[]config.Object](r, "ranges", nil)
+	if len(list) == 0 || len(list) > len(model.Families) {
+		r.Failf("ranges", "needs an IPv4 range, an IPv6 range or one of each").
+			Fixf(`write it like [{"subnet": "10.64.0.0/12", "nodePrefix": 24}]`)
+		return nil
+	}
+	for i, o := range list {
+		next := readRange(r.Child(fmt.Sprintf("ranges[%d]", i), o))
+		family := model.FamilyOf(next.Subnet.Addr())
+		if i > 0 && model.FamilyOf(ranges[0].Subnet.Addr()) == family {
+			r.Failf("ranges", "has two IPv%d ranges", family).Fixf("give at most one of each family")
+		}
+		ranges = append(ranges, next)
+	}
+	slices.SortFunc(ranges, func(a, b topology.Range) int { return a.Subnet.Compare(b.Subnet) })
+	return ranges
+}
+
+func readRange(r config.Reader) topology.Range {
+	checkKnown(r, "subnet", "nodePrefix")
+	subnet := config.ParseSubnet(r, "subnet", config.Read(r, "subnet", ""))
+	bits := config.Read(r, "nodePrefix", 0)
+	longest := subnet.Addr().BitLen() - 2 // a node's subnet needs room for a gateway and a container
+	switch {
+	case !subnet.Addr().IsGlobalUnicast():
+		r.Failf("subnet", "%s is reserved", subnet).Fixf(`choose a private range, like "10.64.0.0/12"`)
+	case subnet.Bits() == longest:
+		r.Failf("subnet", "%s has no room for two nodes", subnet).Fixf("use a larger range")
+	case !r.Has("nodePrefix"):
+		r.Failf("nodePrefix", "is missing").Fixf("give the length of each node's subnet, from %d to %d", subnet.Bits()+1, longest)
+	case bits <= subnet.Bits() || bits > longest:
+		r.Failf("nodePrefix", "%s cannot be cut into subnets of /%d", subnet, bits).Fixf("use %d to %d", subnet.Bits()+1, longest)
+	}
+	return topology.Range{Subnet: subnet, NodePrefix: bits}
+}
+
+func readNomadAPI(r config.Reader) NomadAPI {
+	tls := closedChild(r, "tls", "caFile", "certFile", "keyFile", "serverName")
+	api := NomadAPI{
+		CAFile:     readPath(tls, "caFile"),
+		CertFile:   readPath(tls, "certFile"),
+		KeyFile:    readPath(tls, "keyFile"),
+		ServerName: config.Read(tls, "serverName", ""),
+	}
+	local := "https://127.0.0.1:4646"
+	if api == (NomadAPI{}) {
+		local = "http://127.0.0.1:4646"
+	}
+	api.Address = cmp.Or(config.Read(r, "address", ""), local)
+	api.Namespace = cmp.Or(config.Read(r, "namespace", ""), "default")
+	api.TokenFile = readPath(r, "tokenFile")
+	return api
+}
+
+func readPath(r config.Reader, key string) string {
+	path := config.Read(r, key, "")
+	if path != "" && !filepath.IsAbs(path) {
+		r.Failf(key, "%.60q is relative", path).Fixf("give an absolute path")
+	}
+	return path
+}

@@ -1,0 +1,159 @@
+package cluster
+
+import (
+	"errors"
+	"reflect"
+	"slices"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Load implements reconcile.Feature. Files that cannot be used close their network to other nodes,
+// and keep no call from its work.
+func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.Edit) (desired.Part, error) {
+	l := loader{files: FilesIn(h.Store), depth: depth, edits: edits}
+	names, joined, err := l.files.MeshNames()
+	if !joined {
+		return Part{neverJoined: true}, nil
+	}
+	l.meshErr = err
+	l.Published = map[string]topology.Publication{}
+	for _, network := range names {
+		l.Published[network] = l.files.Publication(network)
+		if m := l.mesh(network); m != nil {
+			l.Meshes = append(l.Meshes, *m)
+		}
+	}
+	// What the kernel holds of a file that is damaged is not known.
+	if depth == reconcile.Sample && (l.meshErr != nil || l.listsErr != nil) {
+		return l.Part, reconcile.ErrSampleTooSmall
+	}
+	h.Tolerate("other nodes are out of reach", l.meshErr)
+	h.Tolerate("some containers of other nodes are unknown", l.listsErr)
+	return l.Part, nil
+}
+
+// loader reads as many of the feature's files as a transaction needs.
+type loader struct {
+	Part
+	files             Files
+	depth             reconcile.Depth
+	edits             []reconcile.Edit
+	meshErr, listsErr error
+}
+
+// mesh reads a network's membership, and its peers and their lists as far as they are needed. It
+// returns nil if the node is no member.
+func (l *loader) mesh(network string) *topology.Mesh {
+	membership, err := l.files.Membership(network)
+	l.meshErr = errors.Join(l.meshErr, err)
+	if membership == nil {
+		return nil
+	}
+	m := &topology.Mesh{Membership: *membership}
+	if l.depth == reconcile.Sample {
+		l.sample(m)
+		return m
+	}
+	l.readPeers(m)
+	if l.depth >= reconcile.Whole && m.Policy {
+		for _, peer := range m.Peers {
+			l.readList(topology.PeerContainers{Network: network, Node: peer.ID, Subnets: peer.Subnets})
+		}
+	}
+	return m
+}
+
+// sample reads the lists that the edits replace. A cluster may have thousands of peers, so it reads
+// those only if they change, or if it must find out whether a list's author is one.
+func (l *loader) sample(m *topology.Mesh) {
+	peersChange := slices.ContainsFunc(reconcile.EditsOf[PutMesh](l.edits), func(e PutMesh) bool { return e.Mesh.Network == m.Network })
+	if peersChange {
+		l.readPeers(m)
+	}
+	hasFirstList := false
+	for _, list := range listsIn(l.edits) {
+		// A file that an earlier membership of a joining peer has left is not in the kernel.
+		joins := peersChange && !slices.ContainsFunc(m.Peers, list.IsOf)
+		if list.Network == m.Network && !joins && !l.readList(list) {
+			hasFirstList = true
+		}
+	}
+	if hasFirstList && !peersChange {
+		l.readPeers(m)
+	}
+}
+
+func (l *loader) readPeers(m *topology.Mesh) {
+	peers, err := l.files.Peers(m.Network)
+	if err == nil {
+		err = topology.Mesh{Membership: m.Membership, Peers: peers}.Check()
+	}
+	if err != nil {
+		l.meshErr = errors.Join(l.meshErr, err)
+		return
+	}
+	m.Peers = peers
+}
+
+// readList reads the stored list of the same author as like, and reports whether there is one.
+func (l *loader) readList(like topology.PeerContainers) (found bool) {
+	list, err := l.files.List(like)
+	l.listsErr = errors.Join(l.listsErr, err)
+	if list != nil {
+		l.Lists = append(l.Lists, *list)
+	}
+	return list != nil
+}
+
+// Store implements reconcile.Feature. Only the feature's own edits change its files. They are never
+// taken back: the other nodes go by the same facts, whatever this kernel has said.
+func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
+	files := FilesIn(h.Store)
+	before, after := PartOf(c.Before), PartOf(c.After)
+	for _, edit := range reconcile.EditsOf[PutMesh](c.Edits) {
+		if err := storeMesh(h, before.Mesh(edit.Mesh.Network), edit.Mesh); err != nil {
+			return err
+		}
+	}
+	for _, list := range listsIn(c.Edits) {
+		accepted := after.listLike(list) != nil
+		if !accepted || reflect.DeepEqual(before.listLike(list), &list) {
+			continue
+		}
+		if err := files.PutList(list); err != nil {
+			return err
+		}
+	}
+	for _, edit := range reconcile.EditsOf[*publish](c.Edits) {
+		if before.Published[edit.network] == after.Published[edit.network] {
+			continue
+		}
+		if err := files.PutPublication(edit.network, after.Published[edit.network]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// storeMesh also deletes the lists of nodes that are no peers, before the change and after it, so
+// that no peer inherits one. old may be nil.
+func storeMesh(h *reconcile.Host, old *topology.Mesh, m topology.Mesh) error {
+	files := FilesIn(h.Store)
+	if old != nil && len(old.Peers) > 0 {
+		if err := files.PruneLists(m.Network, old.Peers); err != nil {
+			return err
+		}
+	}
+	if err := files.PutMesh(m); err != nil {
+		return err
+	}
+	var authors []topology.Node
+	if m.Policy {
+		authors = m.Peers
+	}
+	h.Tolerate("cannot update the ledger", files.PruneLists(m.Network, authors))
+	return nil
+}

@@ -1,0 +1,56 @@
+package cluster
+
+import (
+	"cmp"
+	"slices"
+
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/model/plan"
+)
+
+// noSubnetError is the fault of a cluster network's plan before the node's first claim.
+type noSubnetError struct{}
+
+func (noSubnetError) Error() string { return "this node has no subnet yet" }
+func (noSubnetError) Unwrap() error { return plan.ErrNotYet }
+
+// Localize implements reconcile.Localizer. It gives the network the node's own subnets and MTU.
+// Where the configuration and the membership differ in more than their ranges, the membership
+// counts: the other nodes have agreed to it, and a runtime's copy of the conflist may be old.
+func (Feature) Localize(store ledger.Store, cfg *config.Network) (*config.Network, error) {
+	settings := SettingsOf(cfg)
+	if settings == nil {
+		return cfg, nil
+	}
+	membership, err := membershipFor(FilesIn(store), cfg, settings)
+	if err != nil {
+		own, _ := cfg.OnSubnets(nil) // with no subnet there is nothing to read, and so no fault
+		return own, cmp.Or(settings.checkFixedSubnets(cfg), err)
+	}
+	own, err := cfg.OnSubnets(membership.Self.Subnets)
+	own.DefaultMTU = membership.ContainerMTU(membership.Self)
+	return own, cmp.Or(settings.checkFixedSubnets(cfg), err)
+}
+
+// membershipFor returns the node's membership, if the configuration agrees with it.
+func membershipFor(files Files, cfg *config.Network, settings *Settings) (*topology.Membership, error) {
+	m, err := files.Membership(cfg.Name)
+	fixed := cfg.FixedSubnets()
+	switch {
+	case err != nil:
+		return nil, err
+	case m == nil:
+		return nil, cnierr.Retry.Errorf("network %s: %w; start nomad-bridge-agent, which claims one, and read its log if it runs already",
+			cfg.Name, noSubnetError{})
+	case !slices.Equal(m.Ranges, settings.Ranges):
+		return nil, config.Faultf("cluster.ranges", "differs from what this node joined network %s with, where it has %v of %v",
+			cfg.Name, m.Self.Subnets, m.Prefixes()).Fixf("put the ranges back, or see the log of nomad-bridge-agent")
+	case fixed != nil && !slices.Equal(fixed, m.Self.Subnets):
+		return nil, config.Faultf(Key, "network %s asks for %v, but the other nodes route %v to this one", cfg.Name, fixed, m.Self.Subnets).
+			Fixf("put the subnet back, or restart nomad-bridge-agent to have it claim the new one")
+	}
+	return m, nil
+}

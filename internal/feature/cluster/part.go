@@ -1,0 +1,113 @@
+package cluster
+
+import (
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Part is the feature's share of a snapshot of the ledger.
+type Part struct {
+	// Meshes are the cluster networks in which the node has a subnet, whether or not a call has stored
+	// their networks since boot. A sample has their peers only if an edit needs them.
+	Meshes []topology.Mesh
+	// Lists are the peers' containers. All of them are there only from the depth Whole on.
+	Lists []topology.PeerContainers
+	// Published is what the other nodes may have been told of this one's containers, by network.
+	Published map[string]topology.Publication
+
+	// neverJoined says that the host has been no node since it was last reset, so the kernel holds
+	// nothing of ours to clean up. Such a host pays one failed system call for the feature.
+	neverJoined bool
+}
+
+// PartOf returns the feature's part of a snapshot.
+func PartOf(s desired.Snapshot) Part { return desired.PartOf[Part](s) }
+
+// Mesh returns that of a network, or nil.
+func (p Part) Mesh(network string) *topology.Mesh {
+	if i := slices.IndexFunc(p.Meshes, func(m topology.Mesh) bool { return m.Network == network }); i >= 0 {
+		return &p.Meshes[i]
+	}
+	return nil
+}
+
+// networksInForce names the cluster networks that are stored or have containers.
+func networksInForce(s desired.Snapshot) (names []string) {
+	for _, n := range s.InForce() {
+		if n.Spans != nil {
+			names = model.Union(names, n.Name)
+		}
+	}
+	return names
+}
+
+// MeshesInForce returns those that the kernel should serve. A cluster network that has none, because
+// the node has lost its subnet, gets one without peers, which keeps its ranges closed.
+func MeshesInForce(s desired.Snapshot) []topology.Mesh {
+	all := slices.Clone(PartOf(s).Meshes)
+	for _, n := range s.InForce() {
+		if n.Spans == nil || slices.ContainsFunc(all, func(m topology.Mesh) bool { return m.Network == n.Name }) {
+			continue
+		}
+		closed := topology.Membership{Network: n.Name, Cluster: topology.Cluster{Tunnel: topology.TunnelNever}}
+		for _, span := range spansOf(n.Spans, n.PoolSubnets()) {
+			closed.Ranges = append(closed.Ranges, topology.Range{Subnet: span.Whole, NodePrefix: span.Own.Bits()})
+			closed.Self.Subnets = append(closed.Self.Subnets, span.Own)
+		}
+		all = append(all, topology.Mesh{Membership: closed})
+	}
+	return all
+}
+
+// spansOf pairs each range with the node's subnet in it.
+func spansOf(ranges, own []netip.Prefix) (spans []model.Span) {
+	for _, whole := range ranges {
+		if i := slices.IndexFunc(own, whole.Overlaps); i >= 0 {
+			spans = append(spans, model.Span{Whole: whole, Own: own[i]})
+		}
+	}
+	return spans
+}
+
+// Needs implements desired.Part. A link that is made anew has lost its routes to the peers.
+func (p Part) Needs(desired.Snapshot) (needs desired.Needs) {
+	for _, m := range p.Meshes {
+		needs.Watched = model.Union(needs.Watched, overlay.Links(m.Membership)...)
+	}
+	return needs
+}
+
+// AddTo implements desired.Part. It adds the other nodes and their containers.
+func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
+	var seen []string
+	for _, n := range s.InForce() { // the stored network comes first, and has the node's present subnets
+		if n.Spans != nil && !slices.Contains(seen, n.Name) {
+			seen = append(seen, n.Name)
+			directory.Remote = append(directory.Remote, p.remoteOf(n))
+		}
+	}
+	for _, m := range p.Meshes {
+		if m.Policy && !slices.Contains(seen, m.Network) && s.Network(m.Network) == nil {
+			lost := model.RemoteNetwork{Network: m.Network, Ranges: spansOf(m.Prefixes(), m.Self.Subnets), Lost: true}
+			directory.Remote = append(directory.Remote, lost)
+		}
+	}
+}
+
+func (p Part) remoteOf(n model.Network) model.RemoteNetwork {
+	remote := model.RemoteNetwork{Network: n.Name, Ranges: spansOf(n.Spans, n.PoolSubnets()), Published: p.Published[n.Name]}
+	if m := p.Mesh(n.Name); m != nil {
+		remote.Nodes = m.PeerAddrs()
+	}
+	for _, list := range p.Lists {
+		if list.Network == n.Name {
+			remote.Containers = append(remote.Containers, list.Containers...)
+		}
+	}
+	return remote
+}

@@ -1,0 +1,92 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Under a policy each node tells the others which job has which of its addresses. They hear of it a
+// moment late, so a recycled address could pass there for its former job. The ledger therefore keeps
+// everything that they may have been told, and a container that contradicts it stays closed to them.
+
+// OwnContainers returns what the other nodes of a cluster network are to be told, in the order of
+// the addresses. That is nothing unless an address proves its job here. It takes no lock.
+func OwnContainers(h *reconcile.Host, network string) (list []model.Container, err error) {
+	contents, err := h.Contents()
+	if err != nil {
+		return nil, err
+	}
+	mesh := PartOf(contents.Snapshot).Mesh(network)
+	directory := contents.Directory()
+	if mesh == nil || !slices.Contains(directory.Verified, network) {
+		return nil, nil
+	}
+	for _, c := range directory.Local[network] {
+		c.Addrs = slices.DeleteFunc(slices.Clone(c.Addrs), mesh.Self.Lacks)
+		if len(c.Addrs) > 0 {
+			list = append(list, c)
+		}
+	}
+	slices.SortFunc(list, func(a, b model.Container) int { return a.Addrs[0].Compare(b.Addrs[0]) })
+	return list, nil
+}
+
+// Publishing must succeed before a list is sent. From then on, another job that gets one of its
+// addresses is closed to the other nodes.
+func Publishing(ctx context.Context, h *reconcile.Host, network string, list []model.Container) error {
+	return (&publish{network: network, list: list}).commit(ctx, h)
+}
+
+// Published says that the other nodes know of no containers but these. An address may occur twice.
+func Published(ctx context.Context, h *reconcile.Host, network string, list []model.Container) error {
+	return (&publish{network: network, list: list, replaces: true}).commit(ctx, h)
+}
+
+// publish is the edit behind both.
+type publish struct {
+	network string
+	list    []model.Container
+	// replaces says that the list takes the place of all that was published, and does not add to it.
+	replaces bool
+}
+
+func (e *publish) commit(ctx context.Context, h *reconcile.Host) error {
+	_, err := h.Update(ctx, e)
+	return errors.Join(err, FilesIn(h.Store).SyncPublication(e.network))
+}
+
+func (e *publish) after(before topology.Publication) topology.Publication {
+	if e.replaces {
+		before = ""
+	}
+	return before.With(e.list)
+}
+
+// Requires has the sample include the containers at the addresses whose identities change.
+func (e *publish) Requires(store ledger.Store) reconcile.Requirements {
+	before := FilesIn(store).Publication(e.network)
+	after := e.after(before)
+	if before.IsLost() != after.IsLost() {
+		return reconcile.Requirements{Depth: reconcile.Whole}
+	}
+	return reconcile.Requirements{Depth: reconcile.Sample, Addrs: before.DiffersIn(after)}
+}
+
+func (e *publish) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
+	part := PartOf(s)
+	published := map[string]topology.Publication{}
+	maps.Copy(published, part.Published)
+	published[e.network] = e.after(published[e.network])
+	part.Published = published
+	return s.WithPart(part)
+}
+
+func (e *publish) StoppedBy(f model.Failure) bool { return f.Area == model.InFeatureRules }

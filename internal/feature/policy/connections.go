@@ -1,0 +1,67 @@
+package policy
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/linux/conntrack"
+
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/model"
+)
+
+// fate is what becomes of a tracked connection.
+type fate int
+
+const (
+	keep fate = iota
+	// forget deletes its entry, so that its next packet is judged as a new connection's.
+	forget
+	// reset marks it, so that the tables answer its next packet with a TCP reset.
+	reset
+)
+
+// ends returns a connection's real client and server, whatever NAT has made of them.
+func ends(c conntrack.Connection) (client, server netip.Addr) {
+	return c.Original.Src.Addr(), c.Reply.Src.Addr()
+}
+
+// either reports whether one end of a connection, or both, match.
+func either(c conntrack.Connection, match func(netip.Addr) bool) bool {
+	client, server := ends(c)
+	return match(client) || match(server)
+}
+
+// endConnections deletes or marks those of the listed connections that are not to be kept.
+func endConnections(listed []conntrack.Connection, fateOf func(conntrack.Connection) fate) error {
+	byFate := map[fate][]conntrack.Connection{}
+	for _, c := range listed {
+		f := fateOf(c)
+		byFate[f] = append(byFate[f], c)
+	}
+	return errors.Join(conntrack.Remove(byFate[forget]), conntrack.SetMark(byFate[reset], tables.EndedMark))
+}
+
+// ReleaseAddrs implements reconcile.AddrReleaser. It deletes every connection of a removed
+// container, so that the next owner of its addresses is let into none.
+func (Feature) ReleaseAddrs(store ledger.Store, rec *model.Attachment) error {
+	part, err := FilesIn(store).Read()
+	if part.DomainOf(rec.Network.Name) == nil {
+		return err
+	}
+	// By the time of a retry, an address may have that next owner already.
+	successors, err := store.Successors(rec)
+	if err != nil {
+		return err
+	}
+	addrs := slices.DeleteFunc(rec.Addrs(), func(addr netip.Addr) bool { return successors[addr] != "" })
+	if len(addrs) == 0 {
+		return nil
+	}
+	own, err := conntrack.List(func(c conntrack.Connection) bool {
+		return either(c, func(addr netip.Addr) bool { return slices.Contains(addrs, addr) })
+	})
+	return errors.Join(err, conntrack.Remove(own))
+}

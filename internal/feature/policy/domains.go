@@ -1,0 +1,142 @@
+package policy
+
+import (
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/host/hostnet"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Domains returns what each stored domain amounts to: its policy, and to whom that applies.
+func Domains(s desired.Snapshot) []spec.Domain {
+	domains := localDomains(s)
+	if len(domains) == 0 {
+		return nil
+	}
+	remote := s.Directory().Remote
+	for i, stored := range PartOf(s).Domains {
+		for _, r := range remote {
+			// A network that the ledger has lost may have been in any domain, so each keeps its ranges closed.
+			if r.Lost || stored.Network(r.Network) != nil {
+				addRemote(&domains[i], r)
+			}
+		}
+	}
+	return domains
+}
+
+// DomainsIf is Domains for a ledger that would have these in place of its own.
+func DomainsIf(s desired.Snapshot, stored ...Stored) []spec.Domain {
+	return Domains(s.WithPart(Part{Domains: stored}))
+}
+
+// addRemote adds a network's other nodes. It marks the containers that those may take for another
+// job, because they have not yet heard that an address has changed hands.
+func addRemote(d *spec.Domain, r model.RemoteNetwork) {
+	for i, m := range d.Members {
+		if m.Network == r.Network && r.Published != nil {
+			d.Members[i].Disputed = r.Published.Contradicts(m.Job, m.Addrs)
+		}
+	}
+	r.Published = nil // the tables depend on it only through the members
+	d.Remote = append(d.Remote, r)
+}
+
+// localDomains is Domains without what lies on other nodes.
+func localDomains(s desired.Snapshot) (domains []spec.Domain) {
+	for _, stored := range PartOf(s).Domains {
+		d := outline(s, stored)
+		for _, rec := range s.In(model.Attached) {
+			if stored.Network(rec.Network.Name) != nil && slices.ContainsFunc(rec.Addrs(), d.Covers) {
+				d.Members = append(d.Members, spec.MemberOf(rec))
+			}
+		}
+		d.Members = append(d.Members, unrecordedMembers(s, stored)...)
+		domains = append(domains, d)
+	}
+	return domains
+}
+
+// unrecordedMembers returns a domain's containers that still have no record, each once.
+func unrecordedMembers(s desired.Snapshot, stored Stored) (members []spec.Member) {
+	for _, n := range stored.Networks {
+		for _, m := range n.Unrecorded {
+			m.Network = n.Name
+			if !isRecorded(s, m) && !slices.ContainsFunc(members, m.Overlaps) {
+				members = append(members, m)
+			}
+		}
+	}
+	return members
+}
+
+// isRecorded reports whether a record has any of a member's addresses or veths.
+func isRecorded(s desired.Snapshot, m spec.Member) bool {
+	return slices.ContainsFunc(s.Attachments, func(rec *model.Attachment) bool { return spec.MemberOf(rec).Overlaps(m) })
+}
+
+// outline returns a domain's policy, links and subnets, without its members.
+func outline(s desired.Snapshot, stored Stored) spec.Domain {
+	d := spec.Domain{File: stored.File, Text: stored.Text, Index: stored.Index}
+	for _, n := range s.InForce() {
+		if stored.Network(n.Name) == nil {
+			continue
+		}
+		for _, pool := range n.Pools {
+			if pool.Routed {
+				addPool(&d, pool)
+			}
+		}
+	}
+	slices.Sort(d.Families)
+	slices.Sort(d.Bridges)
+	slices.SortFunc(d.Gateways, netip.Addr.Compare)
+	slices.SortFunc(d.Subnets, netip.Prefix.Compare)
+	slices.SortFunc(d.PTP, netip.Prefix.Compare)
+	return d
+}
+
+func addPool(d *spec.Domain, pool model.Pool) {
+	for _, r := range pool.Ranges {
+		d.Families = model.Union(d.Families, model.FamilyOf(r.Gateway))
+		d.Subnets = model.Union(d.Subnets, r.Subnet)
+		d.Gateways = model.Union(d.Gateways, r.Gateway)
+		if pool.Link == "" {
+			d.PTP = model.Union(d.PTP, r.Subnet)
+		} else {
+			d.Bridges = model.Union(d.Bridges, pool.Link)
+		}
+	}
+}
+
+// Evaluators returns the policy in force in each domain that has networks.
+func Evaluators(domains []spec.Domain) (evaluators []*spec.Evaluator, err error) {
+	for _, d := range domains {
+		if len(d.Subnets) == 0 {
+			continue
+		}
+		evaluator, err := EvaluatorOf(d)
+		if err != nil {
+			return nil, err
+		}
+		evaluators = append(evaluators, evaluator)
+	}
+	return evaluators, nil
+}
+
+// EvaluatorOf returns a domain under the policy of its text.
+func EvaluatorOf(d spec.Domain) (*spec.Evaluator, error) {
+	p, err := tables.Parse(d.File, d.Text)
+	if err != nil {
+		return nil, err
+	}
+	own, err := hostnet.Addrs()
+	if err != nil {
+		return nil, err
+	}
+	return p.In(d, own), nil
+}

@@ -1,0 +1,124 @@
+package policy
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Files are the feature's files in the ledger, one for each domain. Each has a line of JSON, the
+// index, and then the policy's text. docs/records.md describes them.
+type Files struct{ store ledger.Store }
+
+// FilesIn returns those of a ledger.
+func FilesIn(store ledger.Store) Files { return Files{store} }
+
+const (
+	formatVersion = 1
+	fileSuffix    = ".policy"
+)
+
+type storedV1 struct {
+	Version int `json:"version"`
+	Stored
+}
+
+// dir is made on first use.
+func (f Files) dir() string { return filepath.Join(f.store.Dir, "policies") }
+
+func (f Files) path(policyFile string) string {
+	return filepath.Join(f.dir(), ledger.HashedName(policyFile)+fileSuffix)
+}
+
+// Read returns the domains whose files are whole, in the order of their policy files.
+func (f Files) Read() (Part, error) {
+	part := Part{files: f}
+	names, err := files.Names(f.dir())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return part, f.store.IOError(err)
+	}
+	for _, name := range names {
+		if !strings.HasSuffix(name, fileSuffix) {
+			continue
+		}
+		data, err := files.ReadRaw(filepath.Join(f.dir(), name))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return Part{files: f}, f.store.IOError(err)
+		}
+		if d, whole := decode(data); whole {
+			part.Domains = append(part.Domains, d)
+		}
+	}
+	slices.SortFunc(part.Domains, func(a, b Stored) int { return strings.Compare(a.File, b.File) })
+	return part, nil
+}
+
+func decode(data []byte) (d Stored, whole bool) {
+	header, rest, _ := bytes.Cut(data, []byte{'\n'})
+	var v storedV1
+	if json.Unmarshal(header, &v) != nil || v.Version != formatVersion {
+		return d, false
+	}
+	v.Index, v.Text, _ = strings.Cut(string(rest), "\n")
+	return v.Stored, true
+}
+
+// Put stores a domain. It needs the host lock.
+func (f Files) Put(d Stored) error {
+	if err := os.MkdirAll(f.dir(), 0o700); err != nil {
+		return f.store.IOError(err)
+	}
+	header := config.Marshal(storedV1{formatVersion, d})
+	return f.store.Write(f.path(d.File), append(header, "\n"+d.Index+"\n"+d.Text...))
+}
+
+// Delete deletes the domain of a policy file. It needs the host lock.
+func (f Files) Delete(policyFile string) error { return f.store.Remove(f.path(policyFile)) }
+
+// Load implements reconcile.Feature. The files are few and small, so every depth reads all of them.
+func (Feature) Load(h *reconcile.Host, _ reconcile.Depth, _ []reconcile.Edit) (desired.Part, error) {
+	return FilesIn(h.Store).Read()
+}
+
+// Store implements reconcile.Feature. A domain that a network joins is written before the one that
+// it leaves, so that a crash in between leaves the network under some policy.
+func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
+	before, after := PartOf(c.Before), PartOf(c.After)
+	var grown, shrunk []Stored
+	for _, d := range after.Domains {
+		switch old := before.domainWith(d.File); {
+		case old != nil && reflect.DeepEqual(*old, d):
+		case old != nil && len(d.Networks) < len(old.Networks):
+			shrunk = append(shrunk, d)
+		default:
+			grown = append(grown, d)
+		}
+	}
+	for _, d := range slices.Concat(grown, shrunk) {
+		if err := FilesIn(h.Store).Put(d); err != nil {
+			return err
+		}
+	}
+	// Only a change that is being taken back drops a domain outright.
+	for _, d := range before.Domains {
+		if after.domainWith(d.File) != nil {
+			continue
+		}
+		if err := FilesIn(h.Store).Delete(d.File); err != nil {
+			return err
+		}
+	}
+	return nil
+}

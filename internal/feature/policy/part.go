@@ -1,0 +1,114 @@
+package policy
+
+import (
+	"slices"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Part is the feature's share of a snapshot of the ledger.
+type Part struct {
+	// Domains are in the order of their files.
+	Domains []Stored
+	// Orphans is the fact that Observe adds.
+	Orphans tables.Orphans
+
+	files Files
+	// edited says that this transaction has changed Domains.
+	edited bool
+	// changedFiles has a line for each policy file whose text was found to differ from that in force.
+	changedFiles []model.Drift
+}
+
+// PartOf returns the feature's part of a snapshot.
+func PartOf(s desired.Snapshot) Part { return desired.PartOf[Part](s) }
+
+// Stored is a domain as the ledger keeps it. One without networks asks that its tables be removed.
+type Stored struct {
+	File string `json:"file"`
+	// Text is the last content of File that was a valid policy.
+	Text string `json:"-"`
+	// Index is one line, made from Text, that says which sets a job belongs in. With it an ADD need
+	// not parse the policy.
+	Index    string    `json:"-"`
+	Networks []Network `json:"networks"`
+}
+
+// Network is a network's place in a domain. It holds for all of the network's containers.
+type Network struct {
+	Name string `json:"name"`
+	// FromRuntime means that the runtime's own copy of the conflist is known to name the file.
+	// Nomad reads conflists only when it starts, so until then its calls may not.
+	FromRuntime bool `json:"fromRuntime,omitempty"`
+	// Unrecorded are the containers that ran without a record when the network joined.
+	Unrecorded []spec.Member `json:"unrecorded,omitempty"`
+}
+
+// Network returns the domain's network of that name, or nil.
+func (d Stored) Network(name string) *Network {
+	if i := slices.IndexFunc(d.Networks, func(n Network) bool { return n.Name == name }); i >= 0 {
+		return &d.Networks[i]
+	}
+	return nil
+}
+
+// DomainOf returns the domain that a network is in, or nil.
+func (p Part) DomainOf(network string) *Stored {
+	if i := slices.IndexFunc(p.Domains, func(d Stored) bool { return d.Network(network) != nil }); i >= 0 {
+		return &p.Domains[i]
+	}
+	return nil
+}
+
+// domainWith returns the domain of a policy file, or nil.
+func (p Part) domainWith(file string) *Stored {
+	if i := slices.IndexFunc(p.Domains, func(d Stored) bool { return d.File == file }); i >= 0 {
+		return &p.Domains[i]
+	}
+	return nil
+}
+
+// networks names all that are under a policy.
+func (p Part) networks() (names []string) {
+	for _, d := range p.Domains {
+		for _, n := range d.Networks {
+			names = append(names, n.Name)
+		}
+	}
+	return names
+}
+
+// emptiedFiles returns the policy files that no network names any more.
+func (p Part) emptiedFiles() (files []string) {
+	for _, d := range p.Domains {
+		if len(d.Networks) == 0 {
+			files = append(files, d.File)
+		}
+	}
+	return files
+}
+
+// Needs implements desired.Part. Traffic between the containers of one bridge must reach the
+// tables. Between the networks of one domain the policy decides, and not the private default.
+func (p Part) Needs(s desired.Snapshot) (needs desired.Needs) {
+	for _, stored := range p.Domains {
+		d := outline(s, stored)
+		needs.Filtered = append(needs.Filtered, d.Bridges...)
+		needs.Joined = append(needs.Joined, d.Subnets)
+	}
+	return needs
+}
+
+// AddTo implements desired.Part. The tables bind each address to one veth, so on these networks an
+// address proves its job.
+func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
+	directory.Verified = append(directory.Verified, p.networks()...)
+	for _, stored := range p.Domains {
+		for _, m := range unrecordedMembers(s, stored) {
+			directory.Local[m.Network] = append(directory.Local[m.Network], model.Container{Addrs: m.Addrs})
+		}
+	}
+}

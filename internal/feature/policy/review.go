@@ -1,0 +1,170 @@
+package policy
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/linux/conntrack"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// review ends the tracked connections that the tables would no longer allow.
+//
+// It walks the connection table, which is slow, so it runs after the host lock. Containers start
+// and policies change meanwhile. So it first only lists the connections that look forbidden, then
+// reads the ledger again, and ends those that still are. A container's record is stored before its
+// first packet, so that second reading knows the owner of every connection on the list.
+type review struct {
+	snapshot desired.Snapshot
+	domains  []spec.Domain
+	failure  model.Failure
+
+	// all says that any connection may be forbidden now. Otherwise only those of the addresses in
+	// left and demoted are judged.
+	all bool
+	// left has the addresses that have lost their container. Each maps to the veth of the container
+	// that has it now, or to "".
+	left map[netip.Addr]string
+	// demoted are the addresses on other nodes that may do less than before.
+	demoted map[netip.Addr]bool
+	// scheduled says that the review has been handed to the transaction.
+	scheduled bool
+}
+
+// newReview returns one with nothing to do, unless an earlier call may have left one unfinished.
+func newReview(s desired.Snapshot, domains []spec.Domain, failure model.Failure, interrupted bool) *review {
+	return &review{
+		snapshot: s, domains: domains, failure: failure,
+		all: interrupted, left: map[netip.Addr]string{}, demoted: map[netip.Addr]bool{},
+	}
+}
+
+// add takes in what a change of the tables has done. The first time that there is work, it returns
+// the task. The tables may be written more than once before that runs, and one walk serves all.
+func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
+	r.all = r.all || found.Outdated
+	maps.Copy(r.demoted, found.Demoted)
+	for _, addr := range found.Left {
+		// A teardown deletes its own addresses' connections: see ReleaseAddrs.
+		inTeardown := slices.ContainsFunc(r.snapshot.In(model.Removing), func(rec *model.Attachment) bool {
+			return rec.Has(addr) && len(spec.MemberOf(rec).Veths) > 0
+		})
+		if !inTeardown {
+			r.left[addr] = vethAt(r.domains, addr)
+		}
+	}
+
+	hasNetworks := slices.ContainsFunc(r.domains, func(d spec.Domain) bool { return len(d.Subnets) > 0 })
+	hasWork := r.all || len(r.left) > 0 || len(r.demoted) > 0
+	if r.scheduled || !hasNetworks || !hasWork {
+		return nil
+	}
+	r.scheduled = true
+	return []model.Task{func(ctx context.Context) (report model.Report) {
+		if err := r.run(ctx, h); err != nil {
+			report.Fail(r.failure, fmt.Errorf("end the connections that the policy forbids: %w", err))
+		}
+		return report
+	}}
+}
+
+func (r *review) run(ctx context.Context, h *reconcile.Host) error {
+	looksForbidden := func(c conntrack.Connection) bool {
+		return either(c, func(addr netip.Addr) bool {
+			_, left := r.left[addr]
+			return left || r.demoted[addr]
+		})
+	}
+	if r.all {
+		first, err := r.readJudge(ctx, h)
+		if err != nil {
+			return err
+		}
+		looksForbidden = func(c conntrack.Connection) bool { return first.fateOf(c) != keep }
+	}
+	suspects, err := conntrack.List(looksForbidden)
+	if err != nil || len(suspects) == 0 {
+		return err
+	}
+	second, err := r.readJudge(ctx, h)
+	if err != nil {
+		return err
+	}
+	return endConnections(suspects, second.fateOf)
+}
+
+// judge decides on connections by the ledger as it was at one moment.
+type judge struct {
+	evaluators []*spec.Evaluator
+	// left are the addresses none of whose connections may stay.
+	left map[netip.Addr]bool
+	// orphans are the addresses of containers whose records, and so whose identities, are lost.
+	orphans []netip.Addr
+}
+
+func (r *review) readJudge(ctx context.Context, h *reconcile.Host) (*judge, error) {
+	defer h.NFT().Close()
+	contents, err := h.WholeContents()
+	if err != nil {
+		return nil, err
+	}
+	observed, err := Feature{}.Observe(ctx, h, contents.Snapshot, contents.Snapshot)
+	if err != nil {
+		return nil, err
+	}
+	s := contents.WithPart(observed)
+	domains := Domains(s)
+
+	j := &judge{left: map[netip.Addr]bool{}, orphans: PartOf(s).Orphans.Addrs}
+	for addr, veth := range r.left {
+		// If yet another container has got the address since, the connections may be its own.
+		j.left[addr] = vethAt(domains, addr) == veth
+	}
+	j.evaluators, err = Evaluators(domains)
+	return j, err
+}
+
+// vethAt returns the veth of the container that has an address, or "".
+func vethAt(domains []spec.Domain, addr netip.Addr) string {
+	for _, d := range domains {
+		for _, m := range d.Members {
+			if slices.Contains(m.Addrs, addr) && len(m.Veths) > 0 {
+				return m.Veths[0].Veth
+			}
+		}
+	}
+	return ""
+}
+
+func (j *judge) fateOf(c conntrack.Connection) fate {
+	if either(c, func(addr netip.Addr) bool { return j.left[addr] }) {
+		return forget
+	}
+	if either(c, func(addr netip.Addr) bool { return slices.Contains(j.orphans, addr) }) {
+		return keep
+	}
+	client, server := ends(c)
+	port := spec.PortOf(spec.Protocol(c.Protocol), c.Reply.Src.Port())
+	result := keep
+	for _, e := range j.evaluators {
+		switch {
+		case e.Audit:
+		case either(c, e.Vacant):
+			return forget
+		case !either(c, e.Covers) || e.JudgeHere(client, server, port).Allowed():
+		case port.Protocol() == spec.TCP:
+			result = reset
+		default:
+			return forget
+		}
+	}
+	return result
+}

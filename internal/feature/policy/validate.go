@@ -1,0 +1,171 @@
+package policy
+
+import (
+	"net"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Validate implements reconcile.Feature.
+func (Feature) Validate(c reconcile.Change) error {
+	part := PartOf(c.After)
+	if len(part.Domains) == 0 {
+		return nil
+	}
+	for _, choice := range reconcile.EditsOf[Choice](c.Edits) {
+		if err := checkNetwork(c.After, choice.Network); err != nil {
+			return err
+		}
+	}
+	rec := reconcile.RecordPut(c.Edits)
+	if rec == nil || rec.Phase == model.Removing {
+		return nil
+	}
+	if d := part.DomainOf(rec.Network.Name); d != nil {
+		if err := checkContainer(c, *d, rec); err != nil {
+			return err
+		}
+	}
+	if rec.Phase == model.Adding {
+		return checkNetwork(c.After, rec.Network.Name)
+	}
+	return nil
+}
+
+// checkContainer refuses a container that the policy could take for another.
+func checkContainer(c reconcile.Change, d Stored, rec *model.Attachment) error {
+	var macs []string
+	for _, r := range reconcile.EditsOf[request](c.Edits) {
+		if key := r.args.RepeatedIdentity(); key != "" {
+			return cnierr.Environment.Errorf("CNI_ARGS: %s is given twice, so the policy cannot tell whose container this is; "+
+				"remove it, and any semicolon, from the job's cni args and names", key)
+		}
+		macs = requestedMACs(r.args)
+	}
+	old := c.Before.Find(rec.Key())
+	running := old != nil && old.Phase == model.Attached
+	takenOver := rec.Phase == model.Attached && rec.Order == 0
+	if running || takenOver {
+		return nil // to refuse it would not stop it
+	}
+	// Two ADDs may both begin before either has the MAC, so the guard holds for the finished record
+	// too. Any other holder is in the snapshot then: both would own the same set element, which closes
+	// the fast path.
+	for _, veth := range spec.MemberOf(rec).Veths {
+		macs = append(macs, veth.MAC)
+	}
+	if err := checkMACs(c.After, rec, macs); err != nil {
+		return err
+	}
+	if rec.Phase == model.Adding && !rec.Job.Identified() {
+		return checkUnidentified(d)
+	}
+	return nil
+}
+
+// requestedMACs returns every MAC in CNI_ARGS. Of several, the stock plugins take the last.
+func requestedMACs(args config.Args) (macs []string) {
+	for pair := range strings.SplitSeq(string(args), ";") {
+		text, isMAC := strings.CutPrefix(pair, "MAC=")
+		if !isMAC {
+			continue
+		}
+		if mac, err := net.ParseMAC(text); err == nil {
+			macs = append(macs, mac.String())
+		}
+	}
+	return macs
+}
+
+// checkMACs refuses a container with a neighbour's MAC. The bridge would send it that neighbour's
+// packets, and the policy would then drop them.
+func checkMACs(s desired.Snapshot, rec *model.Attachment, macs []string) error {
+	if len(macs) == 0 {
+		return nil
+	}
+	for _, other := range s.In(model.Attached) {
+		if other.Key() == rec.Key() {
+			continue
+		}
+		for _, veth := range spec.MemberOf(other).Veths {
+			sameBridge := slices.ContainsFunc(rec.Network.Links.Bridges, func(b model.Bridge) bool { return b.Name == veth.Bridge })
+			if sameBridge && slices.Contains(macs, veth.MAC) {
+				return cnierr.Environment.Errorf("CNI_ARGS: MAC %s belongs to %s; choose another, or remove it from the job's cni args",
+					veth.MAC, other)
+			}
+		}
+	}
+	return nil
+}
+
+func checkUnidentified(d Stored) error {
+	p, err := tables.Parse(d.File, d.Text)
+	if err != nil || p.AllowUnidentified {
+		return err
+	}
+	return cnierr.Config.Errorf("CNI_ARGS does not name the container's job by NOMAD_NAMESPACE and NOMAD_JOB_ID, "+
+		`so the policy %s cannot tell what it may do; use Nomad 1.9.4 or later, or set "unidentified": "allow" in that file`, d.File)
+}
+
+// checkNetwork fails if no policy could hold on a network that is under one. It also fails if the
+// network shares a bridge or a subnet with one that differs in its policy. A network that is under no
+// policy and has no containers harms nobody, and does not count.
+func checkNetwork(s desired.Snapshot, name string) error {
+	part := PartOf(s)
+	own := part.DomainOf(name)
+	if n := s.Network(name); own != nil && n != nil && !routesAll(*n) {
+		return cnierr.Config.Errorf("policyFile: network %s is not a bridge or ptp network that this host routes, with host-local "+
+			"addresses and no VLAN; make it one, or remove the key and run `policy apply`", name)
+	}
+	counts := func(network string) bool { return part.DomainOf(network) != nil || s.Uses(network) }
+	if !counts(name) {
+		return nil
+	}
+	all := slices.CompactFunc(s.InForce(), sameLinks)
+	ours := slices.DeleteFunc(slices.Clone(all), func(n model.Network) bool { return n.Name != name })
+	for _, other := range all {
+		differs := part.DomainOf(other.Name) != own
+		if differs && slices.ContainsFunc(ours, func(n model.Network) bool { return share(n, other) }) && counts(other.Name) {
+			return cnierr.Config.Errorf(`networks %s and %s share a bridge or a subnet but differ in "policyFile"; `+
+				"give both the same file and run `policy apply`, or give each its own bridge and subnet", name, other.Name)
+		}
+	}
+	return nil
+}
+
+// routesAll reports whether all of a network's pools are behind its bridges or on veths.
+func routesAll(n model.Network) bool {
+	for _, pool := range n.Pools {
+		onOwnBridge := slices.ContainsFunc(n.Links.Bridges, func(b model.Bridge) bool { return b.Name == pool.Link })
+		if !pool.Routed || (pool.Link != "" && !onOwnBridge) {
+			return false
+		}
+	}
+	return len(n.Pools) > 0
+}
+
+func sameLinks(a, b model.Network) bool {
+	return a.Name == b.Name && reflect.DeepEqual(a.Pools, b.Pools) && reflect.DeepEqual(a.Links.Bridges, b.Links.Bridges)
+}
+
+// share reports whether two networks have a bridge or a part of a subnet in common.
+func share(a, b model.Network) bool {
+	for _, bridge := range a.Links.Bridges {
+		if slices.ContainsFunc(b.Links.Bridges, func(o model.Bridge) bool { return o.Name == bridge.Name }) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(a.PoolSubnets(), func(subnet netip.Prefix) bool {
+		return slices.ContainsFunc(b.PoolSubnets(), subnet.Overlaps)
+	})
+}
