@@ -11,8 +11,8 @@ import (
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster/member"
-	dropinadmin "nomad-bridge-cni/internal/feature/dropin/admin"
-	policyadmin "nomad-bridge-cni/internal/feature/policy/admin"
+	"nomad-bridge-cni/internal/feature/dropin"
+	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 )
 
@@ -22,7 +22,7 @@ func init() { runtime.LockOSThread() }
 
 // features lists the optional parts of the agent.
 func features() reconcile.Features {
-	return reconcile.Features{policyadmin.Feature{}, member.Feature{}, dropinadmin.Feature{}}
+	return reconcile.Features{policy.Feature{}, member.Feature{}, dropin.Feature{}}
 }
 
 func main() {

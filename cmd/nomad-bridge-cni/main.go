@@ -8,13 +8,13 @@ import (
 	"nomad-bridge-cni/internal/app/cli"
 	"nomad-bridge-cni/internal/core/reconcile"
 	clusteradmin "nomad-bridge-cni/internal/feature/cluster/admin"
-	dropinadmin "nomad-bridge-cni/internal/feature/dropin/admin"
-	policyadmin "nomad-bridge-cni/internal/feature/policy/admin"
+	"nomad-bridge-cni/internal/feature/dropin"
+	"nomad-bridge-cni/internal/feature/policy"
 )
 
 // features lists the optional parts of the plugin. None of them may link net/http, which every call would have to load.
 func features() reconcile.Features {
-	return reconcile.Features{policyadmin.Feature{}, clusteradmin.Feature{}, dropinadmin.Feature{}}
+	return reconcile.Features{policy.Feature{}, clusteradmin.Feature{}, dropin.Feature{}}
 }
 
 func main() { os.Exit(cli.Main(features())) }

@@ -1,11 +1,10 @@
-package admin
+package policy
 
 import (
 	"context"
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/model"
@@ -14,7 +13,7 @@ import (
 
 // Metrics measures the policies in force. It returns none on a host without a policy.
 func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metric.Family, error) {
-	domains, err := policy.Evaluators(policy.Domains(seen.Snapshot))
+	domains, err := Evaluators(Domains(seen.Snapshot))
 	if len(domains) == 0 {
 		return nil, err
 	}
@@ -26,7 +25,7 @@ func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspec
 	denied := metric.NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
 	for _, d := range domains {
 		info.Add(1, "file", d.File, "mode", d.Mode())
-		if _, _, err := policy.ReadFile(d.File); err == nil {
+		if _, _, err := ReadFile(d.File); err == nil {
 			valid.Add(1, "file", d.File)
 		}
 		valid.Add(0, "file", d.File)

@@ -1,4 +1,4 @@
-package admin
+package policy
 
 import (
 	"cmp"
@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -44,7 +43,7 @@ func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
 			age[addr] = ledger.Now() - rec.Order
 		}
 	}
-	domains, err := policy.Evaluators(policy.Domains(contents.Snapshot))
+	domains, err := Evaluators(Domains(contents.Snapshot))
 	for _, d := range domains {
 		flows, err := tables.Flows(ctx, d.File)
 		if err != nil {

@@ -1,4 +1,4 @@
-package admin
+package policy
 
 import (
 	"context"
@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/linux/nft"
@@ -16,7 +15,7 @@ import (
 // transactions returns the writes that doctor tries against the netlink buffers: that of the
 // policies in force, and that of the policies on disk if they differ.
 func (e examination) transactions() (all []survey.Transaction) {
-	inForce := policy.Domains(e.Seen.Snapshot)
+	inForce := Domains(e.Seen.Snapshot)
 	if len(inForce) > 0 {
 		all = append(all, survey.Transaction{
 			Write:    writeOf(inForce),
@@ -55,28 +54,28 @@ func policiesOnDisk(x *survey.Survey) []spec.Domain {
 		unused := snapshot.Network(n.Config.Name) == nil
 		if unused && n.Fault == nil {
 			snapshot = snapshot.WithNetwork(n.Network)
-			choices = append(choices, policy.Choice{Network: n.Config.Name, File: policy.FileOf(n.Config)})
+			choices = append(choices, Choice{Network: n.Config.Name, File: FileOf(n.Config)})
 		}
 	}
-	return policy.DomainsIf(snapshot, domainsOf(x, choices)...)
+	return DomainsIf(snapshot, domainsOf(x, choices)...)
 }
 
 // domainsOf groups networks by their policy files. It leaves out the files that are
 // faulty, which checkFiles reports.
-func domainsOf(x *survey.Survey, choices []policy.Choice) (domains []policy.Stored) {
+func domainsOf(x *survey.Survey, choices []Choice) (domains []Stored) {
 	for _, choice := range choices {
 		if choice.File == "" {
 			continue
 		}
-		network := policy.Network{Name: choice.Network}
-		at := slices.IndexFunc(domains, func(d policy.Stored) bool { return d.File == choice.File })
+		network := Network{Name: choice.Network}
+		at := slices.IndexFunc(domains, func(d Stored) bool { return d.File == choice.File })
 		if at >= 0 {
 			domains[at].Networks = append(domains[at].Networks, network)
 			continue
 		}
-		text, _, err := policy.ReadFile(choice.File)
+		text, _, err := ReadFile(choice.File)
 		if err == nil {
-			domains = append(domains, policy.Stored{File: choice.File, Text: text, Networks: []policy.Network{network}})
+			domains = append(domains, Stored{File: choice.File, Text: text, Networks: []Network{network}})
 		}
 	}
 	return domains

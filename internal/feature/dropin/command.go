@@ -1,4 +1,4 @@
-package admin
+package dropin
 
 import (
 	"context"
@@ -13,7 +13,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/model/config"
 )
 
@@ -35,10 +34,10 @@ func (Feature) PluginCommands(p *command.Program) []*cobra.Command {
 	cmd.AddCommand(&cobra.Command{
 		Use:   "install [DIR]",
 		Short: "Link the stock plugins' names to this binary, and print the cni_path line",
-		Long: `Make links named loopback, bridge, firewall and portmap in DIR (default ` + dropin.DefaultDir + `).
+		Long: `Make links named loopback, bridge, firewall and portmap in DIR (default ` + DefaultDir + `).
 Put the printed line in Nomad's client block and restart Nomad. It keeps the directories
 of the client's cni_path. Running allocations are not disturbed.
-Settings are read from ` + dropin.SettingsFile + `.`,
+Settings are read from ` + SettingsFile + `.`,
 		Example: "  nomad-bridge-cni drop-in install",
 		Args:    cobra.MaximumNArgs(1),
 		RunE:    c.Run(c.install),
@@ -46,7 +45,7 @@ Settings are read from ` + dropin.SettingsFile + `.`,
 		Use:   "remove [DIR]",
 		Short: "Hand running containers to the stock plugins, and delete the links",
 		Long: `Give each running container the rules that the stock plugins expect. Then delete the
-links in DIR (default ` + dropin.DefaultDir + `, and any directory that those containers were
+links in DIR (default ` + DefaultDir + `, and any directory that those containers were
 attached through). Run it before you change cni_path.`,
 		Example: "  nomad-bridge-cni drop-in remove",
 		Args:    cobra.MaximumNArgs(1),
@@ -59,7 +58,7 @@ attached through). Run it before you change cni_path.`,
 
 func dropInDir(args []string) (string, error) {
 	if len(args) == 0 {
-		return dropin.DefaultDir, nil
+		return DefaultDir, nil
 	}
 	if strings.ContainsAny(args[0], ":\"\n") {
 		return "", command.Usagef("DIR: %q cannot be part of cni_path; choose one without colons and quotes", args[0])
@@ -85,12 +84,12 @@ func (c commands) install(_ context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
-	if err := dropin.Install(dir, binary); err != nil {
+	if err := Install(dir, binary); err != nil {
 		return err
 	}
 	stock := c.stockPath(dir)
-	_, err = dropin.Real(config.TypeBridge, stock)
-	if err != nil && !dropin.ReadSettings(c.Features.Schema()).Builtin {
+	_, err = Real(config.TypeBridge, stock)
+	if err != nil && !ReadSettings(c.Features.Schema()).Builtin {
 		c.Notef("the drop-in needs the stock plugins: %v", err)
 	}
 	path := strings.Join(append([]string{dir}, stock...), ":")
@@ -126,7 +125,7 @@ func (c commands) remove(ctx context.Context, h *reconcile.Host, args []string) 
 	if err != nil {
 		return err
 	}
-	removed, handed, err := dropin.Remove(ctx, h, dir)
+	removed, handed, err := Remove(ctx, h, dir)
 	if c.JSON {
 		return errors.Join(err, command.PrintJSON(c.Program, struct {
 			Removed    []string `json:"removed"`

@@ -1,4 +1,4 @@
-package admin
+package dropin
 
 import (
 	"cmp"
@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -18,9 +17,9 @@ var _ conflist.Provider = Feature{}
 
 // ReadSettings tells the commands and the agent of the networks that the drop-in configures.
 func (Feature) ReadSettings(schema config.Schema) conflist.Settings {
-	settings := dropin.ReadSettings(schema)
+	settings := ReadSettings(schema)
 	return conflist.Settings{
-		File: dropin.SettingsFile,
+		File: SettingsFile,
 		Keys: settings.Sample,
 		Err:  settings.Err,
 		// Only the drop-in's calls store a note with a network.
@@ -29,7 +28,7 @@ func (Feature) ReadSettings(schema config.Schema) conflist.Settings {
 			n, err := describeBuiltIn(settings.Keys, where)
 			if err != nil {
 				paths := strings.Join(where.NomadPaths, " and ")
-				return nil, fmt.Errorf("%s: with Nomad's configuration in %s: %w", dropin.SettingsFile, paths, err)
+				return nil, fmt.Errorf("%s: with Nomad's configuration in %s: %w", SettingsFile, paths, err)
 			}
 			return n, nil
 		},

@@ -1,6 +1,4 @@
-// Package admin answers an operator's questions about the policies of a host, and
-// applies them.
-package admin
+package policy
 
 import (
 	"cmp"
@@ -11,7 +9,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/plan"
@@ -25,25 +22,25 @@ func inputf(format string, args ...any) error { return InputError{fmt.Errorf(for
 
 // Choices returns the policy file that the configuration on disk gives each stored network.
 // A network whose configuration is not there, or is faulty, keeps the one that it has.
-func Choices(h *reconcile.Host, configured conflist.Configuration) (choices []policy.Choice, err error) {
+func Choices(h *reconcile.Host, configured conflist.Configuration) (choices []Choice, err error) {
 	networks, err := h.Store.Networks()
-	inForce, domainsErr := policy.FilesIn(h.Store).Read()
+	inForce, domainsErr := FilesIn(h.Store).Read()
 	for _, n := range networks {
-		choice := policy.Choice{Network: n.Name}
+		choice := Choice{Network: n.Name}
 		if d := inForce.DomainOf(n.Name); d != nil {
 			choice.File = d.File
 		}
 		if cfg := configOf(configured.Files, n.Name); cfg != nil {
-			choice.File = policy.FileOf(cfg)
+			choice.File = FileOf(cfg)
 		} else if settings := configured.SettingsOf(n); settings != nil && settings.Err == nil {
-			choice.File = policy.FileOf(settings.Keys)
+			choice.File = FileOf(settings.Keys)
 		}
 		choices = append(choices, choice)
 	}
 	return choices, errors.Join(err, domainsErr)
 }
 
-func editsOf(choices []policy.Choice) (edits []reconcile.Edit) {
+func editsOf(choices []Choice) (edits []reconcile.Edit) {
 	for _, choice := range choices {
 		edits = append(edits, choice)
 	}
@@ -58,7 +55,7 @@ func configOf(files []*conflist.File, network string) *config.Network {
 }
 
 // checkedChoices is Choices for a caller that must not go on past a faulty file.
-func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) ([]policy.Choice, error) {
+func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) ([]Choice, error) {
 	choices, err := Choices(h, configured)
 	if err != nil {
 		return nil, err
@@ -76,7 +73,7 @@ func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.
 			err = h.Plan(ctx, cfg, config.Call{}).Fault
 		}
 		if err == nil && choice.File != "" {
-			_, _, err = policy.ReadFile(choice.File)
+			_, _, err = ReadFile(choice.File)
 		}
 		if err != nil {
 			return nil, inputf("network %s: %w; nothing was changed", choice.Network, err)
@@ -88,11 +85,11 @@ func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.
 // unusedNetworks returns those that name a policy file, and that no call has stored yet.
 func unusedNetworks(ctx context.Context, h *reconcile.Host, files []*conflist.File) (plans []*plan.Plan, err error) {
 	for _, f := range files {
-		if !f.InForce() || f.Network == nil || policy.FileOf(f.Network) == "" || h.Store.Network(f.Name) != nil {
+		if !f.InForce() || f.Network == nil || FileOf(f.Network) == "" || h.Store.Network(f.Name) != nil {
 			continue
 		}
 		p := h.Plan(ctx, f.Network, config.Call{})
-		_, _, err := policy.ReadFile(policy.FileOf(f.Network))
+		_, _, err := ReadFile(FileOf(f.Network))
 		if err := cmp.Or(p.Fault, err); err != nil {
 			return nil, inputf("network %s: %w; nothing was changed", f.Name, err)
 		}
@@ -123,7 +120,7 @@ func Apply(ctx context.Context, h *reconcile.Host, configured conflist.Configura
 	}
 	// The runtime may still have a conflist without the key, so these cannot wait for an ADD.
 	for _, p := range unused {
-		choice := policy.Choice{Network: p.Config.Name, File: policy.FileOf(p.Config)}
+		choice := Choice{Network: p.Config.Name, File: FileOf(p.Config)}
 		choices = append(choices, choice)
 		if _, _, err := heal.Init(ctx, h, p.Network, editsOf(choices)...); err != nil {
 			return nil, fmt.Errorf("network %s: %w", choice.Network, err)
@@ -133,11 +130,11 @@ func Apply(ctx context.Context, h *reconcile.Host, configured conflist.Configura
 	if err != nil {
 		return nil, err
 	}
-	domains, err := policy.Evaluators(policy.Domains(out.Snapshot))
+	domains, err := Evaluators(Domains(out.Snapshot))
 	for _, d := range domains {
 		one := Applied{File: d.File, Mode: d.Mode(), Rules: len(d.Rules), Containers: len(d.Members)}
 		for _, n := range out.Snapshot.Networks {
-			if in := policy.PartOf(out.Snapshot).DomainOf(n.Name); in != nil && in.File == d.File {
+			if in := PartOf(out.Snapshot).DomainOf(n.Name); in != nil && in.File == d.File {
 				one.Networks, err = append(one.Networks, n.Name), cmp.Or(err, out.ErrFor(n))
 			}
 		}
@@ -166,19 +163,19 @@ func Preview(ctx context.Context, h *reconcile.Host, configured conflist.Configu
 	}
 	before, after := planned.Before, planned.After
 	// A network's containers move from one domain, or none, to another.
-	type move struct{ from, to *policy.Stored }
+	type move struct{ from, to *Stored }
 	var moves []move
-	networks := map[move][]policy.Network{}
+	networks := map[move][]Network{}
 	for _, n := range after.Networks {
-		m := move{policy.PartOf(before).DomainOf(n.Name), policy.PartOf(after).DomainOf(n.Name)}
+		m := move{PartOf(before).DomainOf(n.Name), PartOf(after).DomainOf(n.Name)}
 		if networks[m] == nil && m != (move{}) {
 			moves = append(moves, m)
 		}
-		networks[m] = append(networks[m], policy.Network{Name: n.Name})
+		networks[m] = append(networks[m], Network{Name: n.Name})
 	}
 	for _, m := range moves {
 		policies := [2]*spec.Policy{{}, {}}
-		for i, d := range []*policy.Stored{m.from, m.to} {
+		for i, d := range []*Stored{m.from, m.to} {
 			if d == nil {
 				continue
 			}
@@ -186,7 +183,7 @@ func Preview(ctx context.Context, h *reconcile.Host, configured conflist.Configu
 				return change, err
 			}
 		}
-		domains := policy.DomainsIf(after, *cmp.Or(m.to, m.from), policy.Stored{Networks: networks[m]})
+		domains := DomainsIf(after, *cmp.Or(m.to, m.from), Stored{Networks: networks[m]})
 		change.add(policies[0], policies[1].In(domains[0], nil), domains[1])
 	}
 	return change, nil

@@ -1,4 +1,4 @@
-package admin
+package dropin
 
 import (
 	"context"
@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -27,10 +26,10 @@ func (Feature) Checks(x *survey.Survey) survey.Checks {
 }
 
 func checkDropIn(x *survey.Survey) {
-	used, err := dropin.UsedPath(x.Host.Store)
+	used, err := UsedPath(x.Host.Store)
 	x.Failed("read the records", err)
 	path := searchPathOf(x, used)
-	candidates := slices.Concat(path.dirs, []string{dropin.DefaultDir}, used)
+	candidates := slices.Concat(path.dirs, []string{DefaultDir}, used)
 	installed := slices.IndexFunc(candidates, hasAnyLink)
 	if installed < 0 {
 		if len(used) > 0 {
@@ -39,7 +38,7 @@ func checkDropIn(x *survey.Survey) {
 		}
 		return
 	}
-	settings := dropin.ReadSettings(x.Host.Features.Schema())
+	settings := ReadSettings(x.Host.Features.Schema())
 	checkInEffect(x, candidates[installed], path, settings)
 	checkSettings(x, settings)
 }
@@ -65,7 +64,7 @@ func searchPathOf(x *survey.Survey, used []string) searchPath {
 }
 
 func hasAnyLink(dir string) bool {
-	return slices.ContainsFunc(dropin.Steps, func(name string) bool { return dropin.Linked(filepath.Join(dir, name)) })
+	return slices.ContainsFunc(Steps, func(name string) bool { return Linked(filepath.Join(dir, name)) })
 }
 
 func hasBridgePlugin(dir string) bool {
@@ -74,10 +73,10 @@ func hasBridgePlugin(dir string) bool {
 }
 
 // checkInEffect reports why the drop-in in dir is not in effect, or notes that it is.
-func checkInEffect(x *survey.Survey, dir string, path searchPath, settings dropin.Settings) {
-	missing := dropin.Missing(dir)
+func checkInEffect(x *survey.Survey, dir string, path searchPath, settings Settings) {
+	missing := Missing(dir)
 	first := slices.IndexFunc(path.dirs, hasBridgePlugin)
-	_, stockErr := dropin.Real(config.TypeBridge, path.dirs)
+	_, stockErr := Real(config.TypeBridge, path.dirs)
 	switch {
 	case len(missing) > 0:
 		cause := fmt.Sprintf("the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
@@ -96,9 +95,9 @@ func checkInEffect(x *survey.Survey, dir string, path searchPath, settings dropi
 	}
 }
 
-func checkSettings(x *survey.Survey, settings dropin.Settings) {
+func checkSettings(x *survey.Survey, settings Settings) {
 	if settings.Err != nil {
-		reportFault(x, survey.Error, cnierr.Message(settings.Err), "correct "+dropin.SettingsFile)
+		reportFault(x, survey.Error, cnierr.Message(settings.Err), "correct "+SettingsFile)
 		return
 	}
 	if settings.MTUFrom == "" {
@@ -106,7 +105,7 @@ func checkSettings(x *survey.Survey, settings dropin.Settings) {
 	}
 	link, err := rtnl.Host.LinkNamed(settings.MTUFrom)
 	if link == nil && err == nil {
-		cause := fmt.Sprintf("%s: mtuFrom: this host has no link %q", dropin.SettingsFile, settings.MTUFrom)
+		cause := fmt.Sprintf("%s: mtuFrom: this host has no link %q", SettingsFile, settings.MTUFrom)
 		reportFault(x, survey.Error, cause, "bring it up, or name another")
 	}
 }

@@ -1,11 +1,10 @@
-package admin
+package policy
 
 import (
 	"cmp"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model/desired"
 )
@@ -45,21 +44,21 @@ func Open(h *reconcile.Host, network, draft string) (View, error) {
 	}
 	if draft != "" {
 		domain.File = draft
-		domain.Text, _, err = policy.ReadFile(draft)
+		domain.Text, _, err = ReadFile(draft)
 		if err != nil {
 			return View{}, InputError{err}
 		}
 	}
-	v.Evaluator, err = policy.EvaluatorOf(policy.DomainsIf(s, domain)[0])
+	v.Evaluator, err = EvaluatorOf(DomainsIf(s, domain)[0])
 	return v, err
 }
 
 // storedDomain returns the domain of a network, or the only one if network is empty.
-func storedDomain(s desired.Snapshot, network string) (domain policy.Stored, found bool, err error) {
+func storedDomain(s desired.Snapshot, network string) (domain Stored, found bool, err error) {
 	if network != "" && s.Network(network) == nil {
 		return domain, false, inputf("--network: no container has been on a network %q; `list` shows those in use", network)
 	}
-	domains := slices.DeleteFunc(slices.Clone(policy.PartOf(s).Domains), func(d policy.Stored) bool {
+	domains := slices.DeleteFunc(slices.Clone(PartOf(s).Domains), func(d Stored) bool {
 		lacksNetwork := network != "" && d.Network(network) == nil
 		return len(d.Networks) == 0 || lacksNetwork
 	})
@@ -73,11 +72,11 @@ func storedDomain(s desired.Snapshot, network string) (domain policy.Stored, fou
 }
 
 // trialDomain returns a domain without a file, of one network or, if that is empty, of all.
-func trialDomain(s desired.Snapshot, network string) policy.Stored {
-	var domain policy.Stored
+func trialDomain(s desired.Snapshot, network string) Stored {
+	var domain Stored
 	for _, n := range s.Networks {
 		if n.Name == cmp.Or(network, n.Name) {
-			domain.Networks = append(domain.Networks, policy.Network{Name: n.Name})
+			domain.Networks = append(domain.Networks, Network{Name: n.Name})
 		}
 	}
 	return domain

@@ -1,4 +1,4 @@
-package admin
+package policy
 
 import (
 	"cmp"
@@ -9,7 +9,6 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -34,7 +33,7 @@ type examination struct {
 // Checks compares the policies in force with their files. What a policy means to drop is no finding.
 func (Feature) Checks(x *survey.Survey) survey.Checks {
 	e := examination{Survey: x}
-	e.inForce, e.readErr = policy.Evaluators(policy.Domains(x.Seen.Snapshot))
+	e.inForce, e.readErr = Evaluators(Domains(x.Seen.Snapshot))
 	return survey.Checks{
 		At:           map[survey.Stage]func(context.Context){survey.AfterDrift: e.check},
 		Transactions: e.transactions,
@@ -56,11 +55,11 @@ func (e examination) checkFiles() {
 	var files []string
 	for _, settings := range e.Configuration(e.Files).Settings {
 		if settings.Err == nil {
-			files = append(files, policy.FileOf(settings.Keys))
+			files = append(files, FileOf(settings.Keys))
 		}
 	}
 	for _, n := range e.Networks {
-		files = append(files, policy.FileOf(n.Config))
+		files = append(files, FileOf(n.Config))
 	}
 	for _, d := range e.inForce {
 		files = append(files, d.File)
@@ -70,7 +69,7 @@ func (e examination) checkFiles() {
 		if file == "" {
 			continue
 		}
-		if _, _, err := policy.ReadFile(file); err != nil {
+		if _, _, err := ReadFile(file); err != nil {
 			e.reportInvalid(file, err)
 		}
 	}
@@ -101,7 +100,7 @@ func (e examination) checkPending() {
 	var details []string
 	for _, choice := range choices {
 		var inForce string
-		if d := policy.PartOf(e.Seen.Snapshot).DomainOf(choice.Network); d != nil {
+		if d := PartOf(e.Seen.Snapshot).DomainOf(choice.Network); d != nil {
 			inForce = d.File
 		}
 		if inForce != choice.File {
@@ -111,7 +110,7 @@ func (e examination) checkPending() {
 		}
 	}
 	for _, d := range e.Seen.Drift {
-		if d.Kind == policy.FileDrift {
+		if d.Kind == FileDrift {
 			details = append(details, d.What)
 		}
 	}
@@ -159,7 +158,7 @@ func (e examination) describe(m spec.Member) string {
 
 // checkOrphans reports the tables of policies that the ledger has lost.
 func (e examination) checkOrphans() {
-	if tables := policy.PartOf(e.Seen.Snapshot).Orphans.Tables; len(tables) > 0 {
+	if tables := PartOf(e.Seen.Snapshot).Orphans.Tables; len(tables) > 0 {
 		e.Report(survey.Finding{
 			Severity: survey.Warning,
 			Code:     policyOrphaned,
