@@ -61,8 +61,8 @@ type Attachment struct {
 	Steps []chain.Step
 	// Tag marks the delegates' processes. It is empty if none can be running.
 	Tag string
-	// Before lists the namespace's links before an ADD that has no result yet.
-	Before []int
+	// LinksBefore lists the namespace's links before an ADD that has no result yet.
+	LinksBefore []int
 
 	Interfaces []Interface
 	// Advertise names the interface whose address the runtime is to pick.

@@ -21,8 +21,8 @@ type Pool struct {
 // Ranges is all that an IPAM plugin can hand out.
 type Ranges []Range
 
-// Leases reports whether addr is within one of the ranges.
-func (rs Ranges) Leases(addr netip.Addr) bool {
+// CanLease reports whether addr is within one of the ranges.
+func (rs Ranges) CanLease(addr netip.Addr) bool {
 	return slices.ContainsFunc(rs, func(r Range) bool { return r.Contains(addr) })
 }
 
@@ -31,9 +31,9 @@ func (rs Ranges) Covers(addr netip.Addr) bool {
 	return slices.ContainsFunc(rs, func(r Range) bool { return r.Subnet.Contains(addr) })
 }
 
-// Fill reports whether the ranges and their gateways leave no address of subnet to
+// TakeAllOf reports whether the ranges and their gateways leave no address of subnet to
 // another machine.
-func (rs Ranges) Fill(subnet netip.Prefix) bool {
+func (rs Ranges) TakeAllOf(subnet netip.Prefix) bool {
 	var taken netipx.IPSetBuilder
 	taken.Add(subnet.Addr())
 	taken.Add(netipx.PrefixLastIP(subnet))

@@ -10,8 +10,8 @@ import (
 // BridgePort is what a bridge entry, with host-local or no IPAM, asks for one
 // container: a veth pair on the bridge, and its addresses and routes.
 type BridgePort struct {
-	// After is how many of the attachment's Steps run before it is made.
-	After int
+	// StepsBefore is how many of the attachment's Steps run before it is made.
+	StepsBefore int
 
 	Bridge                     string
 	MTU                        int

@@ -33,9 +33,9 @@ func (t RouteTable) RepliesThrough(link int, family Family) bool {
 	return len(defaults) > 0 && !slices.ContainsFunc(defaults, func(r TableRoute) bool { return r.Metric == defaults[0].Metric && r.Link != link })
 }
 
-// Elsewhere returns the subnets in the family of own that other links than this
+// SubnetsOnOtherLinks returns the subnets in the family of own that other links than this
 // one lead to, sorted.
-func (t RouteTable) Elsewhere(link int, own netip.Prefix) []netip.Prefix {
+func (t RouteTable) SubnetsOnOtherLinks(link int, own netip.Prefix) []netip.Prefix {
 	var subnets []netip.Prefix
 	for _, route := range t {
 		dst := route.Dst

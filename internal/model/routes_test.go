@@ -59,7 +59,7 @@ func TestElsewhereListsOtherLinksSubnets(t *testing.T) {
 		{2, "fd00:1::5/64", "[fd00:2::/64]"},
 		{3, "fd00:2::5/64", "[]"},
 	} {
-		if got := fmt.Sprint(table.Elsewhere(c.link, netip.MustParsePrefix(c.own))); got != c.want {
+		if got := fmt.Sprint(table.SubnetsOnOtherLinks(c.link, netip.MustParsePrefix(c.own))); got != c.want {
 			t.Errorf("%s on link %d: got %s, want %s", c.own, c.link, got, c.want)
 		}
 	}

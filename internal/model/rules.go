@@ -92,8 +92,8 @@ type Subnet struct {
 	Masquerade bool `json:"masquerade,omitempty"`
 	// NoMasquerade are the destinations that see a container's own address even so.
 	NoMasquerade []netip.Prefix `json:"noMasquerade,omitempty"`
-	// Opens means that ingress is open unless the network's access says otherwise.
-	Opens bool `json:"opens,omitempty"`
+	// OpenByDefault means that ingress is open unless the network's access says otherwise.
+	OpenByDefault bool `json:"opens,omitempty"`
 	// Private means that nobody is meant to route to the subnet, which is masqueraded. From
 	// outside, only NoMasquerade, Span and the subnets that are Joined with it may connect
 	// straight to a container.
@@ -118,11 +118,11 @@ type Subnet struct {
 	Part bool `json:"-"`
 }
 
-// With returns the subnet under a network's access. Ingress can be decided only
+// WithAccess returns the subnet under a network's access. Ingress can be decided only
 // for traffic that the host routes.
-func (s Subnet) With(access Access) Subnet {
+func (s Subnet) WithAccess(access Access) Subnet {
 	if s.AllowFrom = access.AllowFrom; s.Routed {
-		if s.Ingress = access.Ingress; s.Ingress == "" && s.Opens {
+		if s.Ingress = access.Ingress; s.Ingress == "" && s.OpenByDefault {
 			s.Ingress = IngressOpen
 		}
 	}
@@ -132,7 +132,7 @@ func (s Subnet) With(access Access) Subnet {
 // InForce returns the subnet as its rules are to be written. Private is only a default,
 // so it gives way to an ingress that the network has chosen.
 func (s Subnet) InForce(access Access) Subnet {
-	s = s.With(access)
+	s = s.WithAccess(access)
 	if access.Ingress == IngressOpen || s.Ingress == IngressPublished {
 		s.Private = false
 	}

@@ -1,8 +1,8 @@
 package model
 
-// Switched is a sysctl of the whole host, or of a link that is not ours, that we have
+// SysctlChange is a sysctl of the whole host, or of a link that is not ours, that we have
 // changed. Only `reset` turns it back.
-type Switched struct {
+type SysctlChange struct {
 	Key  string `json:"key"`
 	From string `json:"from"`
 	To   string `json:"to"`

@@ -185,7 +185,7 @@ func (a *addition) attempt(ctx context.Context) error {
 		return err
 	}
 	for _, link := range links {
-		rec.Before = append(rec.Before, link.Index)
+		rec.LinksBefore = append(rec.LinksBefore, link.Index)
 	}
 	prepared, err := Prepare(ctx, a.Host, a.plan, rec)
 	if err != nil {

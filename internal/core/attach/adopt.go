@@ -44,7 +44,7 @@ func enrol(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Atta
 		// The host must not be given the container's address.
 		for _, iface := range rec.Interfaces {
 			for _, addr := range iface.Addrs {
-				if l := p.Link(iface.Name); l != nil && iface.LeaseDir != "" && l.IPAM.Leases(addr.Addr()) {
+				if l := p.Link(iface.Name); l != nil && iface.LeaseDir != "" && l.IPAM.CanLease(addr.Addr()) {
 					if _, err := ipam.Dir(iface.LeaseDir).Reserve(ctx, addr.Addr(), ipam.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}); err != nil {
 						return err
 					}

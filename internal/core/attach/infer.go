@@ -138,9 +138,9 @@ func (ev evidence) owns(have *model.Link, configured, leased []netip.Prefix) boo
 	case l == nil || !l.Stock():
 		return true // only that plugin can tell
 	case l.Type != config.TypeBridge && l.IPAM.LeaseDir != "":
-		return slices.ContainsFunc(configured, func(a netip.Prefix) bool { return l.IPAM.Leases(a.Addr()) })
+		return slices.ContainsFunc(configured, func(a netip.Prefix) bool { return l.IPAM.CanLease(a.Addr()) })
 	default:
-		return !l.Located() || ev.plan.Adjoins(l, *have)
+		return !l.Recognizable() || ev.plan.Recognizes(l, *have)
 	}
 }
 

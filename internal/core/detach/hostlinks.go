@@ -130,7 +130,7 @@ func releaseEarlierHostLeases(ctx context.Context, store ledger.Store, host *mod
 func reserveHostAddrs(ctx context.Context, host *model.HostLease, l *plan.Link) error {
 	owner := ipam.Owner{ContainerID: host.Owner, IfName: host.Link.Name}
 	for _, addr := range l.HostLink.Addrs {
-		if host.LeaseDir == "" || !l.IPAM.Leases(addr) {
+		if host.LeaseDir == "" || !l.IPAM.CanLease(addr) {
 			continue
 		}
 		holder, err := ipam.Dir(host.LeaseDir).Reserve(ctx, addr, owner)

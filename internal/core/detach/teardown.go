@@ -119,7 +119,7 @@ func reopenForSteps(rec *model.Attachment, hint string) *sandbox.Netns {
 func occupiedByOthers(rec *model.Attachment, netns *sandbox.Netns) bool {
 	return slices.ContainsFunc(rec.Interfaces, func(iface model.Interface) bool {
 		have, _ := netns.Link(iface.Name)
-		return have != nil && rec.Before == nil && have.Index != iface.Index
+		return have != nil && rec.LinksBefore == nil && have.Index != iface.Index
 	})
 }
 
@@ -143,8 +143,8 @@ func removeLinks(h *reconcile.Host, rec *model.Attachment) (err error) {
 		err = errors.Join(err, sandbox.Remove(rec.Sandbox, iface.LinkID, h.Helper.DeleteLink))
 	}
 	// An ADD that did not finish may have made links that its record does not name.
-	if rec.Before != nil {
-		err = errors.Join(err, sandbox.RemoveNew(rec.Sandbox, rec.Before, names))
+	if rec.LinksBefore != nil {
+		err = errors.Join(err, sandbox.RemoveNew(rec.Sandbox, rec.LinksBefore, names))
 	}
 	return err
 }

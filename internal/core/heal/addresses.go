@@ -55,7 +55,7 @@ func checkStaticAddress(ctx context.Context, p *plan.Plan, l *plan.Link, addr ne
 		depth = liveness.Numbered
 	}
 	scan := liveness.ScanNamespaces(ctx, depth)
-	if slices.ContainsFunc(scan.Users(addr), func(u liveness.User) bool { return p.Adjoins(l, u.Link) }) {
+	if slices.ContainsFunc(scan.Users(addr), func(u liveness.User) bool { return p.Recognizes(l, u.Link) }) {
 		return desired.AddressTaken(addr, "a container that stock plugins attached")
 	}
 	return scan.Failed()

@@ -172,7 +172,7 @@ func (c *comparison) openLinks(ctx context.Context) {
 	syncer := &hostnet.Syncer{Want: c.guardedLinks(ctx), SubnetRoutes: c.Depth == Thorough}
 	c.Add(c.sync(ctx, syncer))
 	if len(syncer.Switched) > 0 {
-		c.Tolerate("cannot note the changed sysctls", c.Store.AddSwitched(syncer.Switched))
+		c.Tolerate("cannot note the changed sysctls", c.Store.AddSysctlChanges(syncer.Switched))
 	}
 }
 

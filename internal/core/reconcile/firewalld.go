@@ -24,7 +24,7 @@ func (h *Host) zoningHolds(instance uint64, want model.Zoning) (holds, paused bo
 	if want.Equal(model.Zoning{}) && !firewalld.OwnsAnything() {
 		return true, false
 	}
-	last := h.Store.Zoned()
+	last := h.Store.FirewalldCache()
 	if last.Instance != instance || !last.Zoning.Equal(want) {
 		return false, false
 	}
@@ -68,14 +68,14 @@ func (c *comparison) syncFirewalld(ctx context.Context) (report model.Report) {
 		report = firewalld.Syncer{Want: want, Unrecorded: host, Reload: reload}.Apply(ctx)
 		c.logMended(report.Drift)
 
-		zoned := ledger.Zoned{Instance: instance, Zoning: want}
+		zoned := ledger.FirewalldCache{Instance: instance, Zoning: want}
 		if reloaded {
 			zoned.Instance = firewalld.Instance(&c.nft)
 		}
 		if report.Err() != nil {
 			zoned.RetryAt = ledger.Now() + RetryPause
 		}
-		return c.Store.PutZoned(zoned)
+		return c.Store.PutFirewalldCache(zoned)
 	})
 	report.Fail(firewalld.Failure, err)
 	c.Tolerate("firewalld may keep containers from connecting out", report.Err())

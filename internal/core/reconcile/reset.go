@@ -151,7 +151,7 @@ func (r *reset) clearSharedSettings(ctx context.Context, router string, closed [
 		return err
 	}
 
-	switched := r.Store.Switched()
+	switched := r.Store.SysctlChanges()
 	switch {
 	case len(switched) == 0:
 	case router != "":
@@ -171,10 +171,10 @@ func (r *reset) clearSharedSettings(ctx context.Context, router string, closed [
 
 // clearTransit removes the table that keeps the host's networks apart, or else cuts it down to the
 // families that are still forwarded. undone are the sysctls that have been turned back.
-func (r *reset) clearTransit(ctx context.Context, closed []model.Transit, undone []model.Switched) error {
+func (r *reset) clearTransit(ctx context.Context, closed []model.Transit, undone []model.SysctlChange) error {
 	closed = slices.DeleteFunc(slices.Clone(closed), func(transit model.Transit) bool {
 		key := string(hostnet.ForwardingSwitch(transit.Family))
-		turnedBack := slices.ContainsFunc(undone, func(s model.Switched) bool { return s.Key == key })
+		turnedBack := slices.ContainsFunc(undone, func(s model.SysctlChange) bool { return s.Key == key })
 		return turnedBack || !hostnet.Forwards(transit.Family)
 	})
 	report := r.syncTransit(ctx, model.Rules{Transit: closed})

@@ -68,7 +68,7 @@ func (list entries) assemble(schema config.Schema, settings, input config.Object
 	if d := n.Find(config.TypeFirewall); d != nil {
 		// A conflist that merely lies in the drop-in's path has not asked for more than
 		// stock admits. Nomad opens its own bridge.
-		d.Firewall.Opens = d.Firewall.AdminChain == config.NomadAdminChain
+		d.Firewall.OpenByDefault = d.Firewall.AdminChain == config.NomadAdminChain
 	}
 	return n, err
 }

@@ -114,7 +114,7 @@ func prepareHandOver(ctx context.Context, h *reconcile.Host, key model.Key) (run
 		}
 		entry = maps.Clone(entry)
 		config.Set(entry, "name", rec.Network.Name)
-		config.Set(entry, "runtimeConfig", config.Object{"portMappings": config.Marshal(plan.WithoutFlush(rec.Ports.Mappings))})
+		config.Set(entry, "runtimeConfig", config.Object{"portMappings": config.Marshal(plan.WithNumericUDP(rec.Ports.Mappings))})
 		step := chain.Step{Type: entry.Type(), IfName: rec.IfName, Config: config.Marshal(entry)}
 		if _, err := h.Plugins.Runner(rec, rec.Sandbox.Path).Add(ctx, []chain.Step{step}, res); err != nil {
 			return false, err

@@ -23,11 +23,11 @@ func (d Builtin) Add(ctx context.Context, rec *model.Attachment, netns *sandbox.
 		if iface.Builtin == nil {
 			continue
 		}
-		before, err := d.addSteps(ctx, rec, done, iface.Builtin.After, netns, res)
+		before, err := d.addSteps(ctx, rec, done, iface.Builtin.StepsBefore, netns, res)
 		if err != nil {
 			return nil, err
 		}
-		done = iface.Builtin.After
+		done = iface.Builtin.StepsBefore
 		port := &port{BridgePort: iface.Builtin, iface: iface, netns: netns}
 		own, err := port.add(ctx, rec.ContainerID)
 		err = errors.Join(err, context.Cause(ctx))

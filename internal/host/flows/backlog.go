@@ -51,7 +51,7 @@ func Evict(store ledger.Store, backlog []model.StaleFlows) error {
 		wrong := misdirected(sets, former)
 		return func(f conntrack.Connection) bool { return abandoned(f) || (wrong(f) && !follows(f, present())) }
 	})
-	return errors.Join(err, store.RemoveVacated(notesOf(backlog...)))
+	return errors.Join(err, store.RemoveFlowMarkers(notesOf(backlog...)))
 }
 
 // stillPublished returns the port sets that the backlog's ADDs have published and its later

@@ -18,7 +18,7 @@ func Vacate(store ledger.Store, rec *model.Attachment) (stale model.StaleFlows, 
 	stale = model.StaleFlows{Ports: rec.Ports, Former: rec.Addrs(), Tag: rec.Tag}
 	notes := notesOf(stale)
 	for _, note := range notes {
-		err = errors.Join(err, store.PutVacated(note))
+		err = errors.Join(err, store.PutFlowMarker(note))
 	}
 	if err != nil {
 		stale.Tag = ""
@@ -31,8 +31,8 @@ func Vacate(store ledger.Store, rec *model.Attachment) (stale model.StaleFlows, 
 		return successors[addr] != ""
 	})
 	needed := notesOf(stale)
-	needless := slices.DeleteFunc(notes, func(note ledger.Vacated) bool { return slices.Contains(needed, note) })
-	return stale, errors.Join(err, store.RemoveVacated(needless))
+	needless := slices.DeleteFunc(notes, func(note ledger.FlowMarker) bool { return slices.Contains(needed, note) })
+	return stale, errors.Join(err, store.RemoveFlowMarkers(needless))
 }
 
 // Departed deletes the flows of an attachment of n that is being removed: at once those that
@@ -45,7 +45,7 @@ func Departed(store ledger.Store, stale model.StaleFlows, n model.Network, disco
 	leadsToIt := func(former []netip.Addr) staleness { return misdirected(nil, former) }
 	if len(stale.Senders) == 0 {
 		err := deleteUnlessTaken(store, removal, filter, leadsToIt)
-		return errors.Join(err, store.RemoveVacated(notesOf(stale)))
+		return errors.Join(err, store.RemoveFlowMarkers(notesOf(stale)))
 	}
 	from := fromAddrs(stale.Senders)
 	filter.IPv4 = filter.IPv4 || from.IPv4
@@ -59,14 +59,14 @@ func Departed(store ledger.Store, stale model.StaleFlows, n model.Network, disco
 	}
 	<-disconnected
 	outboundErr := deleteUnlessTaken(store, removal, watch, startedBy)
-	return errors.Join(inboundErr, outboundErr, store.RemoveVacated(notesOf(stale)))
+	return errors.Join(inboundErr, outboundErr, store.RemoveFlowMarkers(notesOf(stale)))
 }
 
 // Inherited deletes the flows that earlier owners of a new attachment's addresses have left,
 // if their teardowns have not yet done so. From then on those teardowns delete nothing more.
 // Call it after rec has been published, and before its container starts.
 func Inherited(store ledger.Store, rec *model.Attachment) error {
-	notes := store.VacatedAmong(rec.Addrs())
+	notes := store.FlowMarkersOn(rec.Addrs())
 	if len(notes) == 0 {
 		return nil
 	}
@@ -78,7 +78,7 @@ func Inherited(store ledger.Store, rec *model.Attachment) error {
 	err := deleteStale(filter, func(f conntrack.Connection) bool {
 		return abandoned(f) || (leadsTo(f, addrs) && !follows(f, own))
 	})
-	return errors.Join(err, store.RemoveVacated(notes))
+	return errors.Join(err, store.RemoveFlowMarkers(notes))
 }
 
 // deleteUnlessTaken lists flows, and deletes those that the selector calls stale. The selector
@@ -100,7 +100,7 @@ func deleteUnlessTaken(
 			withoutNotes = append(withoutNotes, stale.Former...)
 		}
 	}
-	deleteErr := store.HoldVacated(notesOf(removals...), func(held []ledger.Vacated) error {
+	deleteErr := store.HoldFlowMarkers(notesOf(removals...), func(held []ledger.FlowMarker) error {
 		former := slices.Concat(withoutNotes, addrsOf(held))
 		return deleteAmong(flows, selector(former))
 	})
@@ -108,19 +108,19 @@ func deleteUnlessTaken(
 }
 
 // notesOf returns the notes that Vacate has left for teardowns. One without a tag could leave none.
-func notesOf(removals ...model.StaleFlows) (notes []ledger.Vacated) {
+func notesOf(removals ...model.StaleFlows) (notes []ledger.FlowMarker) {
 	for _, stale := range removals {
 		if stale.Tag == "" {
 			continue
 		}
 		for _, addr := range stale.Former {
-			notes = append(notes, ledger.Vacated{Addr: addr, Tag: stale.Tag})
+			notes = append(notes, ledger.FlowMarker{Addr: addr, Tag: stale.Tag})
 		}
 	}
 	return notes
 }
 
-func addrsOf(notes []ledger.Vacated) (addrs []netip.Addr) {
+func addrsOf(notes []ledger.FlowMarker) (addrs []netip.Addr) {
 	for _, note := range notes {
 		addrs = append(addrs, note.Addr)
 	}

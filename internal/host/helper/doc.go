@@ -8,5 +8,5 @@
 //
 // Nothing depends on that process. The call checks that a link is gone and otherwise
 // deletes it itself, and stale flows stay in the ledger until someone has deleted them.
-// However late it runs, it spares the next owner of an address: see ledger.Vacated.
+// However late it runs, it spares the next owner of an address: see ledger.FlowMarker.
 package helper

@@ -98,7 +98,7 @@ func (s *pass) hostSysctl(key sysctl.Key, want string) {
 	before, _ := key.Get()
 	changed := s.change(model.SysctlDrift, string(key)+" is not "+want, func() error { return key.Set(want) })
 	if changed {
-		s.switched = append(s.switched, model.Switched{Key: string(key), From: before, To: want})
+		s.switched = append(s.switched, model.SysctlChange{Key: string(key), From: before, To: want})
 	}
 }
 

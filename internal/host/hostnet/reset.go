@@ -90,7 +90,7 @@ func (inv *Inventory) keep(bridge, why string, ourLocalnet bool) {
 
 // SwitchBack is the model.Syncer that undoes changes of sysctls, last first. It leaves those that
 // someone has changed again.
-type SwitchBack []model.Switched
+type SwitchBack []model.SysctlChange
 
 // Diff implements model.Syncer.
 func (b SwitchBack) Diff(context.Context) model.Report { return b.sync(newPass(true)) }

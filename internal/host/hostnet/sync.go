@@ -22,7 +22,7 @@ type Syncer struct {
 	// goes by itself, so not every call does.
 	SubnetRoutes bool
 	// Switched is filled in by Apply: the sysctls that it has changed, other than those of our links.
-	Switched []model.Switched
+	Switched []model.SysctlChange
 }
 
 // Diff implements model.Syncer.
@@ -41,7 +41,7 @@ func (s *Syncer) Apply(context.Context) model.Report {
 // pass is one pass over the host's links.
 type pass struct {
 	model.Report
-	switched []model.Switched
+	switched []model.SysctlChange
 	dryRun   bool
 	// subject names the link that a failure is about. It is empty while forwarding is turned on.
 	subject string

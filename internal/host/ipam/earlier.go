@@ -23,7 +23,7 @@ func ReleaseEarlier(ctx context.Context, store ledger.Store, dir Dir, owner Owne
 	// After a reboot every container has such a lease. So the first scan judges them all, and the
 	// cache keeps its verdicts for the ADDs that follow.
 	err = editCache(ctx, store, dir, func(cache ledger.UnrecordedLeases) (ledger.UnrecordedLeases, error) {
-		unjudged := func(l Lease) bool { return cache[l.Addr].VacantAt != l.Written }
+		unjudged := func(l Lease) bool { return cache[l.Addr].GoneStamp != l.Written }
 		if !slices.ContainsFunc(own, unjudged) {
 			return cache, nil
 		}
@@ -38,7 +38,7 @@ func ReleaseEarlier(ctx context.Context, store ledger.Store, dir Dir, owner Owne
 		maps.Copy(judged, cache)
 		for _, l := range unrecorded {
 			if l.Is(owner) || JudgeLease(store, scan, l) == liveness.Gone {
-				judged[l.Addr] = ledger.UnrecordedLease{VacantAt: l.Written, ContainerID: l.ContainerID}
+				judged[l.Addr] = ledger.UnrecordedLease{GoneStamp: l.Written, ContainerID: l.ContainerID}
 			}
 		}
 		return judged, nil

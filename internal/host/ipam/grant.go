@@ -32,7 +32,7 @@ type Grant struct {
 func (d Dir) Allocate(ctx context.Context, owner Owner, sets []model.Ranges, requested []netip.Addr) (grants []Grant, err error) {
 	chosen := make([]netip.Addr, len(sets))
 	for _, addr := range requested {
-		set := slices.IndexFunc(sets, func(set model.Ranges) bool { return set.Leases(addr) })
+		set := slices.IndexFunc(sets, func(set model.Ranges) bool { return set.CanLease(addr) })
 		switch {
 		case set < 0:
 			return nil, fmt.Errorf("requested address %s %w: it is in no range; ask for one that is", addr, ErrUnavailable)

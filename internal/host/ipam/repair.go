@@ -81,7 +81,7 @@ func owedFor(store ledger.Store, rec *model.Attachment) (all []Owed) {
 
 // inPoolOf reports whether host-local gives out the address on a network. Other addresses need no lease.
 func (o Owed) inPoolOf(n model.Network) bool {
-	return o.dir != "" && slices.ContainsFunc(n.Pools, func(p model.Pool) bool { return Dir(p.Dir) == o.dir && p.Ranges.Leases(o.addr) })
+	return o.dir != "" && slices.ContainsFunc(n.Pools, func(p model.Pool) bool { return Dir(p.Dir) == o.dir && p.Ranges.CanLease(o.addr) })
 }
 
 // Restore writes lost leases back. An owner that is deleted meanwhile gets none.
@@ -147,7 +147,7 @@ func repairPool(ctx context.Context, store ledger.Store, n model.Network, pool m
 
 // hostLacksLease reports whether a host-side link has an address of the pool that is not leased.
 func hostLacksLease(store ledger.Store, n model.Network, pool model.Pool, leased map[netip.Addr]bool) bool {
-	unleased := func(addr netip.Addr) bool { return !leased[addr] && pool.Ranges.Leases(addr) }
+	unleased := func(addr netip.Addr) bool { return !leased[addr] && pool.Ranges.CanLease(addr) }
 	return slices.ContainsFunc(n.Links.HostLinks, func(link model.HostLink) bool {
 		host := store.HostLease(link.Name)
 		return host != nil && slices.ContainsFunc(host.Link.Addrs, unleased)

@@ -77,7 +77,7 @@ func (s poolState) refresh(store ledger.Store, cache ledger.UnrecordedLeases) le
 // leaseVanished reports whether a lease has gone whose owner may still be running.
 func (s poolState) leaseVanished(cache ledger.UnrecordedLeases) bool {
 	for addr, entry := range cache {
-		provedUnused := entry.VacantAt != 0
+		provedUnused := entry.GoneStamp != 0
 		if !provedUnused && !s.unrecorded[addr] && s.holders[addr] == "" {
 			return true
 		}
@@ -103,7 +103,7 @@ func holdUnleased(ctx context.Context, store ledger.Store, pool model.Pool, dept
 	dir := Dir(pool.Dir)
 	scan := liveness.ScanNamespaces(ctx, depth)
 	for addr, users := range scan.All() {
-		if _, leased := dir.Read(addr); leased || !pool.Ranges.Leases(addr) {
+		if _, leased := dir.Read(addr); leased || !pool.Ranges.CanLease(addr) {
 			continue
 		}
 		// The link of a DEL that ran beside the scan is gone by now, or has a record.

@@ -73,8 +73,8 @@ type UnrecordedLeases map[netip.Addr]UnrecordedLease
 
 // UnrecordedLease is what is known of one such lease.
 type UnrecordedLease struct {
-	// VacantAt is the lease's time stamp when its owner was proved gone, or 0.
-	VacantAt int64 `json:"vacantAt,omitempty"`
+	// GoneStamp is the lease's time stamp when its owner was proved gone, or 0.
+	GoneStamp int64 `json:"vacantAt,omitempty"`
 	// ContainerID is whose the lease was when it was first seen, if that is known.
 	ContainerID string `json:"id,omitempty"`
 }

@@ -11,9 +11,9 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// Zoned is a cache that spares a call from asking firewalld: when its table was this
+// FirewalldCache is a cache that spares a call from asking firewalld: when its table was this
 // Instance, it held this Zoning.
-type Zoned struct {
+type FirewalldCache struct {
 	Instance uint64       `json:"instance"`
 	Zoning   model.Zoning `json:"zoning"`
 	// RetryAt is set if firewalld failed instead. It is the time from boot before which
@@ -26,11 +26,13 @@ func (s Store) zonedPath() string { return filepath.Join(s.Dir, "firewalld.json"
 // FirewalldLock returns the path of the lock over changes to firewalld.
 func (s Store) FirewalldLock() string { return filepath.Join(s.Dir, "firewalld.lock") }
 
-// Zoned returns the zero value if there is none.
-func (s Store) Zoned() Zoned { return loadOrZero[Zoned](s.zonedPath()) }
+// FirewalldCache returns the zero value if there is none.
+func (s Store) FirewalldCache() FirewalldCache { return loadOrZero[FirewalldCache](s.zonedPath()) }
 
-// PutZoned needs the firewalld lock.
-func (s Store) PutZoned(z Zoned) error { return s.Write(s.zonedPath(), config.Marshal(z)) }
+// PutFirewalldCache needs the firewalld lock.
+func (s Store) PutFirewalldCache(z FirewalldCache) error {
+	return s.Write(s.zonedPath(), config.Marshal(z))
+}
 
 func (s Store) adminChainsPath() string { return filepath.Join(s.Dir, "admin-chains.json") }
 
@@ -67,13 +69,15 @@ func (s Store) PutNotes(old, notes model.Notes) (err error) {
 
 func (s Store) switchedPath() string { return filepath.Join(s.Dir, "sysctls.json") }
 
-// Switched returns the sysctls that we have changed, in that order.
-func (s Store) Switched() []model.Switched { return loadOrZero[[]model.Switched](s.switchedPath()) }
+// SysctlChanges returns the sysctls that we have changed, in that order.
+func (s Store) SysctlChanges() []model.SysctlChange {
+	return loadOrZero[[]model.SysctlChange](s.switchedPath())
+}
 
-// AddSwitched needs the host lock.
-func (s Store) AddSwitched(more []model.Switched) error {
-	earlier := slices.DeleteFunc(s.Switched(), func(old model.Switched) bool {
-		return slices.ContainsFunc(more, func(o model.Switched) bool { return o.Key == old.Key })
+// AddSysctlChanges needs the host lock.
+func (s Store) AddSysctlChanges(more []model.SysctlChange) error {
+	earlier := slices.DeleteFunc(s.SysctlChanges(), func(old model.SysctlChange) bool {
+		return slices.ContainsFunc(more, func(o model.SysctlChange) bool { return o.Key == old.Key })
 	})
 	return s.Write(s.switchedPath(), config.Marshal(slices.Concat(earlier, more)))
 }

@@ -169,11 +169,11 @@ func rewriteState(t *testing.T, from, to ledger.Store) {
 		must(t, to.PutReattaching(rec))
 	}
 	must(t, to.PutNotes(model.Notes{}, from.Notes()))
-	must(t, to.AddSwitched(from.Switched()))
+	must(t, to.AddSysctlChanges(from.SysctlChanges()))
 }
 
 func TestRelease110NotesAreRead(t *testing.T) {
-	switched := storeOf110("default").Switched()
+	switched := storeOf110("default").SysctlChanges()
 	if len(switched) != 1 || switched[0].Key != "net/ipv4/ip_forward" || switched[0].From != "0" || switched[0].To != "1" {
 		t.Errorf("sysctls: got %+v", switched)
 	}

@@ -217,7 +217,7 @@ func TestReleasedOpenSubnetsStayOpenByDefault(t *testing.T) {
 	for dir, want := range map[string]model.Ingress{"nftables": model.IngressOpen, "published": "", "two-bridges": ""} {
 		c := readAll(t, ledger.Store{Dir: filepath.Join(releasedDir, dir)})
 		for _, n := range []model.Network{c.networks[0], c.ready[0].Network} {
-			if got := n.Subnets[0].With(model.Access{}).Ingress; got != want {
+			if got := n.Subnets[0].WithAccess(model.Access{}).Ingress; got != want {
 				t.Errorf("%s: the default is %q, want %q", dir, got, want)
 			}
 		}
@@ -228,7 +228,7 @@ func TestReleasedUnrecordedLeasesAreRead(t *testing.T) {
 	s := ledger.Store{Dir: filepath.Join(releasedDir, "unrecorded-leases")}
 	leases := s.UnrecordedLeases("/var/lib/cni/networks/apps")
 	running, known := leases[netip.MustParseAddr("10.1.0.2")]
-	if dead := leases[netip.MustParseAddr("10.1.0.3")]; len(leases) != 2 || !known || running.VacantAt != 0 || dead.VacantAt == 0 {
+	if dead := leases[netip.MustParseAddr("10.1.0.3")]; len(leases) != 2 || !known || running.GoneStamp != 0 || dead.GoneStamp == 0 {
 		t.Errorf("got %v", leases)
 	}
 }

@@ -76,7 +76,7 @@ func encodeRecord(a *model.Attachment) []byte {
 	return config.Marshal(recordV1{
 		Version: version, ContainerID: a.ContainerID, IfName: a.IfName, Job: a.Job, Sandbox: a.Sandbox,
 		Network: networkToV1(a.Network), Phase: a.Phase, Order: a.Order,
-		CNIVersion: a.CNIVersion, Path: a.Path, Tag: a.Tag, Steps: a.Steps, Before: a.Before,
+		CNIVersion: a.CNIVersion, Path: a.Path, Tag: a.Tag, Steps: a.Steps, Before: a.LinksBefore,
 		Interfaces: a.Interfaces, Advertise: a.Advertise, Ports: a.Ports, Segments: withAccess(a.Subnets, a.Network.Access),
 		Result: a.Result, Stock: a.StockRules, RulesLost: a.RulesLost, RetryAt: a.RetryAt,
 		Note: a.Note, Refused: a.Refused, Warnings: a.Warnings,
@@ -104,7 +104,7 @@ func decodeRecord(folder Folder, data []byte) (*model.Attachment, error) {
 	return &model.Attachment{
 		ContainerID: r.ContainerID, IfName: r.IfName, Job: r.Job, Sandbox: r.Sandbox,
 		Network: r.Network.model(r.Segments), Phase: phase, Order: r.Order,
-		CNIVersion: r.CNIVersion, Path: r.Path, Tag: r.Tag, Steps: r.Steps, Before: r.Before,
+		CNIVersion: r.CNIVersion, Path: r.Path, Tag: r.Tag, Steps: r.Steps, LinksBefore: r.Before,
 		Interfaces: r.Interfaces, Advertise: r.Advertise, Ports: r.Ports, Subnets: withAccess(r.Segments, model.Access{}),
 		Result: r.Result, StockRules: r.Stock, RulesLost: r.RulesLost, RetryAt: r.RetryAt,
 		Note: r.Note, Refused: r.Refused, Warnings: r.Warnings,
@@ -140,15 +140,15 @@ func (v networkV1) model(own []model.Subnet) model.Network {
 		}
 	}
 	for i, segment := range v.Segments {
-		segment.Opens = segment.Routed && segment.Ingress == model.IngressOpen
-		n.Subnets[i] = segment.With(model.Access{})
+		segment.OpenByDefault = segment.Routed && segment.Ingress == model.IngressOpen
+		n.Subnets[i] = segment.WithAccess(model.Access{})
 	}
 	return n
 }
 
 func withAccess(subnets []model.Subnet, access model.Access) (out []model.Subnet) {
 	for _, subnet := range subnets {
-		out = append(out, subnet.With(access))
+		out = append(out, subnet.WithAccess(access))
 	}
 	return out
 }

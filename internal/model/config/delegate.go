@@ -87,8 +87,8 @@ type Portmap struct {
 // Firewall is a firewall entry.
 type Firewall struct {
 	AdminChain string
-	// Opens means that ingress is open unless the configuration says otherwise.
-	Opens bool
+	// OpenByDefault means that ingress is open unless the configuration says otherwise.
+	OpenByDefault bool
 	// Zone is where it puts containers if firewalld runs. It may be empty.
 	Zone string
 	// Opaque means that it asks for what only the stock plugin does.
@@ -255,10 +255,10 @@ func readFirewall(r Reader) *Firewall {
 	const key, longest = "iptablesAdminChainName", 28
 	backend, policy := Read(r, "backend", ""), Read(r, "ingressPolicy", "")
 	f := &Firewall{
-		AdminChain: Read(r, key, ""),
-		Opens:      true,
-		Zone:       FirewalldZone(r.Object),
-		Opaque:     (backend != "" && backend != "iptables") || (policy != "" && policy != "open") || r.Has("firewalldZone"),
+		AdminChain:    Read(r, key, ""),
+		OpenByDefault: true,
+		Zone:          FirewalldZone(r.Object),
+		Opaque:        (backend != "" && backend != "iptables") || (policy != "" && policy != "open") || r.Has("firewalldZone"),
 	}
 	if f.AdminChain == "" {
 		f.AdminChain = DefaultAdminChain

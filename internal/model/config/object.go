@@ -93,22 +93,22 @@ type Reader struct {
 }
 
 // Failf notes a fault in the value of key, unless an earlier one has been noted.
-func (r Reader) Failf(key, format string, args ...any) Failure {
+func (r Reader) Failf(key, format string, args ...any) NotedFault {
 	fault := Faultf(r.path+key, format, args...)
 	if *r.err == nil {
 		*r.err = fault
 	}
-	return Failure{fault}
+	return NotedFault{fault}
 }
 
 // Fail notes a fault that has its field already. It does nothing for nil.
 func (r Reader) Fail(fault error) { *r.err = cmp.Or(*r.err, fault) }
 
-// Failure is a fault that the reader has dealt with, and that can still get a fix.
-type Failure struct{ fault *Error }
+// NotedFault is a fault that the reader has dealt with, and that can still get a fix.
+type NotedFault struct{ fault *Error }
 
 // Fixf says what to do about the fault.
-func (f Failure) Fixf(format string, args ...any) { f.fault.Fix = fmt.Sprintf(format, args...) }
+func (f NotedFault) Fixf(format string, args ...any) { f.fault.Fix = fmt.Sprintf(format, args...) }
 
 // Child returns the reader of an object within r's, which messages name by path.
 func (r Reader) Child(path string, o Object) Reader {

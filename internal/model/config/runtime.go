@@ -27,8 +27,8 @@ func declares(capabilities map[string]bool, capability string) bool {
 	return false
 }
 
-// Takes reports whether a delegate gets the runtime's value of a capability by declaring it.
-func (n *Network) Takes(capability string) bool {
+// AnyDelegateDeclares reports whether a delegate gets the runtime's value of a capability by declaring it.
+func (n *Network) AnyDelegateDeclares(capability string) bool {
 	return slices.ContainsFunc(n.Delegates, func(d Delegate) bool { return d.Declares(capability) })
 }
 

@@ -93,9 +93,9 @@ func (c conflist) network() model.Network {
 		if c.kind != lan {
 			n.Subnets = append(n.Subnets, model.Subnet{
 				Backend: c.backend, Prefix: prefix, Link: c.linkName(), Routed: c.routed(),
-				Outbound: c.routed() && !c.stockFirewall, Opens: c.routed() && c.opens && !c.stockFirewall,
+				Outbound: c.routed() && !c.stockFirewall, OpenByDefault: c.routed() && c.opens && !c.stockFirewall,
 				Masquerade: c.ipMasq && c.routed(), Private: c.private && c.ipMasq && c.routed(), SNAT: c.snat, Indirect: !c.routed() && c.snat != portmap.SNATNone,
-			}.With(model.Access{}))
+			}.WithAccess(model.Access{}))
 		}
 	}
 	n.Pools, n.Links.Forward4, n.Links.Forward6 = []model.Pool{pool}, c.kind != lan, c.kind != lan && c.dualStack

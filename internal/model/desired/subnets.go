@@ -144,7 +144,7 @@ func (g *group) subnets() (all []model.Subnet) {
 		whole = model.Subnet{Prefix: g.Prefix, Link: g.Link, Routed: whole.Routed, Outbound: g.outbound, SNAT: portmap.SNATNone}
 	}
 	for _, subnet := range append(parts, whole) {
-		subnet.Opens, subnet.AllowFrom, subnet.Span = false, g.limits.AllowFrom, g.span
+		subnet.OpenByDefault, subnet.AllowFrom, subnet.Span = false, g.limits.AllowFrom, g.span
 		if g.limits.Ingress == model.IngressPublished {
 			subnet.Ingress, subnet.Private = model.IngressPublished, false
 		}

@@ -66,7 +66,7 @@ func TestPartsGiveEachContainerItsOwnSettingsOnce(t *testing.T) {
 					t.Fatalf("seed %d: %s is not covered exactly once by %+v", seed, own.Prefix, parts)
 				}
 				got := parts[slices.IndexFunc(parts, func(part model.Subnet) bool { return part.Prefix.Contains(rec.Addrs()[i]) })]
-				open := own.Outbound && own.With(access).Ingress == model.IngressOpen && whole.Ingress != model.IngressPublished
+				open := own.Outbound && own.WithAccess(access).Ingress == model.IngressOpen && whole.Ingress != model.IngressPublished
 				if settingsOf(got) != settingsOf(own) || (got.Ingress == model.IngressOpen) != open {
 					t.Fatalf("seed %d: %s was started with\n%+v under %+v, and has\n%+v", seed, rec, own, access, got)
 				}

@@ -68,7 +68,7 @@ func (s Snapshot) CheckAccess(n model.Network) error {
 	}
 	for _, rec := range running {
 		for _, subnet := range rec.Network.Subnets {
-			ours, theirs := subnet.With(n.Access), subnet.With(s.accessOf(rec))
+			ours, theirs := subnet.WithAccess(n.Access), subnet.WithAccess(s.accessOf(rec))
 			differ := (ours.Ingress == model.IngressPublished) != (theirs.Ingress == model.IngressPublished) || !slices.Equal(ours.AllowFrom, theirs.AllowFrom)
 			if differ && rec.Network.Name != n.Name && slices.ContainsFunc(own, subnet.Same) {
 				return cnierr.Config.Errorf(`networks %s and %s share %s but differ in "ingress" or "allowFrom"; give each its own bridge and subnet`,

@@ -76,7 +76,7 @@ func zonedSubnets(s Snapshot, ours func(model.Bridge) bool) (all []zonedSubnet) 
 		for _, subnet := range n.Subnets {
 			if subnet.Routed {
 				own := slices.ContainsFunc(n.Links.Bridges, func(b model.Bridge) bool { return b.Name == subnet.Link && ours(b) })
-				exclusive := slices.ContainsFunc(n.Pools, func(p model.Pool) bool { return p.Dir != "" && p.Ranges.Fill(subnet.Prefix) })
+				exclusive := slices.ContainsFunc(n.Pools, func(p model.Pool) bool { return p.Dir != "" && p.Ranges.TakeAllOf(subnet.Prefix) })
 				all = model.Union(all, zonedSubnet{subnet.Prefix, subnet.Link, zone, own, exclusive})
 			}
 		}
@@ -112,7 +112,7 @@ func openSubnets(s Snapshot) (open []netip.Prefix) {
 		for _, subnet := range n.Subnets {
 			// An earlier release stored a default of "open" as if it were configured. It
 			// had no such default where the stock plugin served the firewall entry.
-			configured := stored.Firewalld.Open || (subnet.Opens && !subnet.Outbound)
+			configured := stored.Firewalld.Open || (subnet.OpenByDefault && !subnet.Outbound)
 			if subnet.Routed && configured && stored.Access.Ingress == model.IngressOpen {
 				open = model.Union(open, subnet.Prefix)
 			}

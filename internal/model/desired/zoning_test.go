@@ -15,7 +15,7 @@ func TestZoning(t *testing.T) {
 	network := func(edits ...func(*model.Network)) model.Network {
 		n := model.Network{
 			Name: "apps", Links: model.Links{Bridges: []model.Bridge{{Name: "br0", MAC: "ours"}}},
-			Subnets: []model.Subnet{{Prefix: netip.MustParsePrefix("10.1.0.0/24"), Link: "br0", Routed: true, Outbound: true, Opens: true}},
+			Subnets: []model.Subnet{{Prefix: netip.MustParsePrefix("10.1.0.0/24"), Link: "br0", Routed: true, Outbound: true, OpenByDefault: true}},
 		}
 		for _, edit := range edits {
 			edit(&n)

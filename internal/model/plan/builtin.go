@@ -43,7 +43,7 @@ func (p *Plan) bridgePort(l *Link, prefer []netip.Addr) (*model.BridgePort, erro
 	port.MAC, port.Addrs, err = config.PortRequest(entry, runtime, config.Args(step.Args))
 	for i := 0; &p.Config.Delegates[i] != l.Delegate; i++ {
 		if d := &p.Config.Delegates[i]; !p.serves(d) && !d.Deferred {
-			port.After++
+			port.StepsBefore++
 		}
 	}
 	return &port, err

@@ -25,7 +25,7 @@ type Container interface {
 // Complete fills in rec from the delegates' result and from what they built.
 func (p *Plan) Complete(rec *model.Attachment, container Container, res *current.Result) error {
 	res = withDNS(res, p.Config.DNS)
-	rec.Result, rec.Before = config.Marshal(res), nil
+	rec.Result, rec.LinksBefore = config.Marshal(res), nil
 	for _, i := range res.Interfaces {
 		if rec.Interface(i.Name) == nil && i.Sandbox != "" && len(result.Addresses(res, i.Name)) > 0 {
 			rec.Interfaces = append(rec.Interfaces, model.Interface{LinkID: model.LinkID{Name: i.Name}})
@@ -139,7 +139,7 @@ func (p *Plan) Describe(rec *model.Attachment, container Container, res *current
 			}
 			subnet := p.subnet(l, addr, gateway, routes.RepliesThrough(iface.Index, family))
 			if subnet.SNAT != portmap.SNATNone && (!subnet.Indirect || subnet.KeepSourceOn != "") {
-				subnet.Bypass = routes.Elsewhere(iface.Index, addr)
+				subnet.Bypass = routes.SubnetsOnOtherLinks(iface.Index, addr)
 			}
 			switch {
 			case !subnet.Peers.IsValid():

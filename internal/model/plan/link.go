@@ -198,9 +198,9 @@ func (p *Plan) slaacWait(l *Link) time.Duration {
 	return wait
 }
 
-// Adjoins reports whether a container's link is on l's bridge or master, or for
+// Recognizes reports whether a container's link is on l's bridge or master, or for
 // ptp is another routed veth.
-func (p *Plan) Adjoins(l *Link, other model.Link) bool {
+func (p *Plan) Recognizes(l *Link, other model.Link) bool {
 	hostSide, _ := p.facts.LinkAt(other.Parent)
 	switch {
 	case hostSide == nil:
@@ -217,5 +217,5 @@ func (p *Plan) Adjoins(l *Link, other model.Link) bool {
 // IsVeth reports whether the link is a veth whose other end is on the host.
 func (l *Link) IsVeth() bool { return l.bridge != nil || l.Type == config.TypePTP }
 
-// Located reports whether Adjoins can tell the link from others.
-func (l *Link) Located() bool { return l.IsVeth() || l.master != "" }
+// Recognizable reports whether Adjoins can tell the link from others.
+func (l *Link) Recognizable() bool { return l.IsVeth() || l.master != "" }

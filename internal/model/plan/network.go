@@ -90,12 +90,12 @@ func (p *Plan) subnet(l *Link, addr netip.Prefix, gateway netip.Addr, replies bo
 	switch {
 	case l != nil && l.Gateway:
 		s.Link, s.Routed, s.Unmarked = l.GatewayLink(), true, p.unmarked()
-		s.Outbound, s.Opens, s.Indirect = !p.stockFirewall, p.ownFirewall() && p.firewall.Firewall.Opens, !replies
+		s.Outbound, s.OpenByDefault, s.Indirect = !p.stockFirewall, p.ownFirewall() && p.firewall.Firewall.OpenByDefault, !replies
 		s.Span = p.Config.SpanAround(addr.Addr())
 		if s.Link == "" {
 			s.Siblings = siblingsOf(s.Prefix, l.IPAM.Ranges)
 		}
-		s = s.With(model.Access{})
+		s = s.WithAccess(model.Access{})
 	case l != nil && l.HostLink != nil:
 		s.Link, s.Indirect = l.HostLink.Name, true
 		// In these modes a container's packets to the LAN pass the host's netfilter.

@@ -40,7 +40,7 @@ func TestBridgeNetwork(t *testing.T) {
 		Chains: []model.SharedChains{{Backend: model.NFTables, Family: model.IPv4, MarkBit: 13, AdminChain: "CNI-ADMIN"}},
 		Subnets: []model.Subnet{{
 			Backend: model.NFTables, Prefix: subnet, Link: "br0", Routed: true, Outbound: true, Masquerade: true, SNAT: portmap.SNATHairpin,
-			Opens: true, Private: true, Ingress: model.IngressOpen,
+			OpenByDefault: true, Private: true, Ingress: model.IngressOpen,
 		}},
 		Guarded: []model.LinkPattern{"br0"},
 		Links:   model.Links{Forward4: true, Bridges: []model.Bridge{{Name: "br0", MAC: ourMAC, MTU: 1450, Gateways: prefixes("10.1.0.1/24"), Localnet: true}}},
@@ -117,9 +117,9 @@ func TestAccessComesFromTheConfiguration(t *testing.T) {
 		for _, n := range []model.Network{p.Network, rec.Network} {
 			var first model.Subnet
 			if len(n.Subnets) > 0 {
-				first = n.Subnets[0].With(n.Access)
+				first = n.Subnets[0].WithAccess(n.Access)
 			}
-			same(t, keys, []any{n.Access, first.Opens, first.Ingress}, []any{want.access, want.opens, want.ingress})
+			same(t, keys, []any{n.Access, first.OpenByDefault, first.Ingress}, []any{want.access, want.opens, want.ingress})
 		}
 	}
 }

@@ -115,7 +115,7 @@ func (p *Plan) adjustLink(l *Link, step *chain.Step, entry, runtime config.Objec
 // ipsHeir returns the entry that gets the ips capability although no delegate declares
 // it: the one that makes the advertised interface. It may be nil.
 func (p *Plan) ipsHeir() *config.Delegate {
-	if p.Config.Takes(config.CapIPs) {
+	if p.Config.AnyDelegateDeclares(config.CapIPs) {
 		return nil
 	}
 	for i := range p.Config.Delegates {
@@ -138,7 +138,7 @@ func (p *Plan) addrsFor(l *Link, prefer []netip.Addr) []netip.Addr {
 		addrs = with(addrs, addr)
 	}
 	for _, addr := range prefer {
-		if l.IPAM.Leases(addr) && !slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is4() == addr.Is4() }) {
+		if l.IPAM.CanLease(addr) && !slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is4() == addr.Is4() }) {
 			addrs = append(addrs, addr)
 		}
 	}
@@ -174,17 +174,17 @@ func (p *Plan) adjustPortmap(step *chain.Step, entry, runtime config.Object) {
 		}
 	}
 	if p.portmap.Portmap.Backend != model.NFTables {
-		mappings = WithoutFlush(mappings)
+		mappings = WithNumericUDP(mappings)
 	}
 	if runtime.Delete("portMappings"); len(mappings) > 0 {
 		config.Set(runtime, "portMappings", mappings)
 	}
 }
 
-// WithoutFlush spells UDP by its number, which makes the same iptables rules. For
+// WithNumericUDP spells UDP by its number, which makes the same iptables rules. For
 // "udp" the stock plugin also deletes every tracked flow to that port number,
 // whoever's it is, at one walk of the table for each mapping.
-func WithoutFlush(mappings []portmap.Mapping) []portmap.Mapping {
+func WithNumericUDP(mappings []portmap.Mapping) []portmap.Mapping {
 	mappings = slices.Clone(mappings)
 	for i, m := range mappings {
 		if m.Protocol == portmap.UDP {

@@ -60,13 +60,13 @@ func (p *Plan) warn(rec *model.Attachment) {
 // warnOfRequest names what the runtime has asked for, and not got.
 func (p *Plan) warnOfRequest(rec *model.Attachment) {
 	cfg := p.Config
-	if p.portmap == nil && len(p.Request.Mappings) > 0 && !cfg.Takes(config.CapPortMappings) {
+	if p.portmap == nil && len(p.Request.Mappings) > 0 && !cfg.AnyDelegateDeclares(config.CapPortMappings) {
 		rec.Warnf(`the ports are not mapped; add {"type": "portmap"} to "delegates"`)
 	}
 	for _, capability := range slices.Sorted(maps.Keys(cfg.Runtime)) {
 		ours := strings.EqualFold(capability, config.CapPortMappings) || strings.EqualFold(capability, config.CapIPs)
 		// A caller that puts the configuration together itself sends each entry its own runtimeConfig.
-		if !ours && cfg.Runtime.Has(capability) && !cfg.Takes(capability) && cfg.AttachmentNote == nil {
+		if !ours && cfg.Runtime.Has(capability) && !cfg.AnyDelegateDeclares(capability) && cfg.AttachmentNote == nil {
 			rec.Warnf(`runtimeConfig.%.60s is ignored; declare it under "capabilities" in the delegate that is to get it`, capability)
 		}
 	}

@@ -15,13 +15,13 @@ import (
 	"nomad-bridge-cni/internal/linux/files"
 )
 
-// Vacated is a note that an address may still have tracked flows of a container that is
+// FlowMarker is a note that an address may still have tracked flows of a container that is
 // leaving it. A teardown writes the note before it frees the address, and whoever deletes the
 // flows removes the note: the teardown, its helper process, or the ADD of the next owner.
 //
 // That ADD returns only when the note is gone. So as long as the note exists, no flow of the
 // address is the next owner's. The note is an empty file, and is its own lock.
-type Vacated struct {
+type FlowMarker struct {
 	Addr netip.Addr
 	// Tag is that of the leaving attachment. An address may be left twice in a moment.
 	Tag string
@@ -29,35 +29,35 @@ type Vacated struct {
 
 const vacatedSeparator = "@"
 
-func (s Store) vacatedPath(v Vacated) string {
+func (s Store) vacatedPath(v FlowMarker) string {
 	return filepath.Join(s.backlogDir(), v.Addr.String()+vacatedSeparator+v.Tag)
 }
 
-// PutVacated writes a note. It needs no lock.
-func (s Store) PutVacated(v Vacated) error {
+// PutFlowMarker writes a note. It needs no lock.
+func (s Store) PutFlowMarker(v FlowMarker) error {
 	if err := s.createBacklogDir(); err != nil {
 		return err
 	}
 	return s.IOError(files.WriteRaw(s.vacatedPath(v), unix.O_CREAT, nil))
 }
 
-// VacatedAmong returns the notes on any of the addresses.
-func (s Store) VacatedAmong(addrs []netip.Addr) (notes []Vacated) {
+// FlowMarkersOn returns the notes on any of the addresses.
+func (s Store) FlowMarkersOn(addrs []netip.Addr) (notes []FlowMarker) {
 	files, _ := files.Names(s.backlogDir()) // without the directory there is none
 	for _, file := range files {
 		text, tag, _ := strings.Cut(file, vacatedSeparator)
 		addr, err := netip.ParseAddr(text)
 		if err == nil && slices.Contains(addrs, addr) {
-			notes = append(notes, Vacated{addr, tag})
+			notes = append(notes, FlowMarker{addr, tag})
 		}
 	}
 	return notes
 }
 
-// HoldVacated passes to f those of the notes that still exist, and keeps RemoveVacated from
+// HoldFlowMarkers passes to f those of the notes that still exist, and keeps RemoveVacated from
 // returning for them meanwhile. A next owner's ADD may wait for f, so that must be brief.
-func (s Store) HoldVacated(notes []Vacated, f func(held []Vacated) error) error {
-	var held []Vacated
+func (s Store) HoldFlowMarkers(notes []FlowMarker, f func(held []FlowMarker) error) error {
+	var held []FlowMarker
 	for _, note := range notes {
 		file, err := os.Open(s.vacatedPath(note))
 		if err != nil {
@@ -73,9 +73,9 @@ func (s Store) HoldVacated(notes []Vacated, f func(held []Vacated) error) error 
 	return f(held)
 }
 
-// RemoveVacated removes notes, and waits for whoever holds one. It gives up on a process
+// RemoveFlowMarkers removes notes, and waits for whoever holds one. It gives up on a process
 // that has been stopped, which would otherwise hold up an ADD for ever.
-func (s Store) RemoveVacated(notes []Vacated) (err error) {
+func (s Store) RemoveFlowMarkers(notes []FlowMarker) (err error) {
 	const patience = 2 * time.Second
 	deadline := time.Now().Add(patience)
 	for _, note := range notes {
