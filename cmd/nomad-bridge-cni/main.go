@@ -7,14 +7,14 @@ import (
 
 	"nomad-bridge-cni/internal/app/cli"
 	"nomad-bridge-cni/internal/core/reconcile"
-	clusteradmin "nomad-bridge-cni/internal/feature/cluster/admin"
+	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/feature/policy"
 )
 
 // features lists the optional parts of the plugin. None of them may link net/http, which every call would have to load.
 func features() reconcile.Features {
-	return reconcile.Features{policy.Feature{}, clusteradmin.Feature{}, dropin.Feature{}}
+	return reconcile.Features{policy.Feature{}, cluster.Feature{}, dropin.Feature{}}
 }
 
 func main() { os.Exit(cli.Main(features())) }

@@ -12,7 +12,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/feature/clusteripam"
-	"nomad-bridge-cni/internal/feature/clusteripam/cli"
 )
 
 // The main thread stands for the process in /proc, so it must never be lent to a
@@ -21,7 +20,7 @@ func init() { runtime.LockOSThread() }
 
 func main() {
 	if os.Getenv("CNI_COMMAND") == "" {
-		os.Exit(int(cli.Run(command.OwnProcess(), os.Args[1:])))
+		os.Exit(int(clusteripam.RunCommand(command.OwnProcess(), os.Args[1:])))
 	}
 	plugin := clusteripam.Plugin{Log: slog.New(slog.NewTextHandler(os.Stderr, nil))}
 	skel.PluginMainFuncs(plugin.Funcs(), version.All, command.VersionLine(clusteripam.PluginName))

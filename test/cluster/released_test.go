@@ -19,7 +19,7 @@ import (
 var releasedLeases = flag.String("released-leases", "", "name of the testdata directories that TestWriteReleasedLeases creates, such as v1")
 
 // TestWriteReleasedLeases has the released binary take leases from a real server,
-// and keeps its variables and its journal as fixtures of internal/clusteripam. It is
+// and keeps its variables and its journal as fixtures of the cluster IPAM. It is
 // run by `make released-leases`. Without the flag it only proves that it works.
 func TestWriteReleasedLeases(t *testing.T) {
 	if !agent.Isolate(t) {
@@ -29,7 +29,7 @@ func TestWriteReleasedLeases(t *testing.T) {
 	if *releasedLeases != "" {
 		packages := filepath.Join(lab.Root(), "internal", "feature", "clusteripam")
 		poolFixture = filepath.Join(packages, "pool", "testdata", *releasedLeases)
-		journalFixture = filepath.Join(packages, "journal", "testdata", *releasedLeases)
+		journalFixture = filepath.Join(packages, "testdata", *releasedLeases)
 	}
 	for _, dir := range []string{poolFixture, journalFixture} {
 		if _, err := os.Stat(dir); err == nil {

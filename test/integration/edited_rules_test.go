@@ -10,7 +10,7 @@ import (
 
 	"github.com/google/nftables"
 
-	"nomad-bridge-cni/internal/feature/cluster/clustertable"
+	clusteroverlay "nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
@@ -82,7 +82,7 @@ func forEachKindOfTable(t *testing.T, body func(k writtenTables)) {
 	for name, want := range map[string][]nft.Table{
 		"backend": backend.Tables(everyBackendRule()),
 		"transit": backend.TransitTables(everyBackendRule()),
-		"cluster": clustertable.Of(everyClusterRule()),
+		"cluster": clusteroverlay.Tables(everyClusterRule()),
 		"policy":  tables.Of(everyPolicyRule("enforce"), tables.Orphans{}),
 		"audit":   tables.Of(everyPolicyRule("audit"), tables.Orphans{}),
 	} {

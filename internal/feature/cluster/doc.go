@@ -7,12 +7,12 @@
 //
 // The folder has these packages:
 //
-//	cluster   how the feature takes part in a transaction: its key, files, guards and desired state
+//	cluster   how the feature takes part in a transaction: its key, files, guards and desired state;
+//	          and doctor's checks and the metrics
 //	topology  the values: nodes, their subnets, and the path to each
 //	overlay   what the kernel gets: routes, tunnels, and the table that guards them
 //	registry  the variables in which the nodes find each other
 //	member    the agent's side: joining, following the peers, and its commands
-//	admin     doctor's checks and the metrics
 //
 // Only registry and member talk to Nomad, and the plugin links neither.
 package cluster

@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster/clustertable"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -70,8 +69,8 @@ func (Feature) Desired(s desired.Snapshot, _ desired.Facts) reconcile.Wants {
 	return reconcile.Wants{
 		Close: overlay.Prune(meshes),
 		Tables: reconcile.Tables{
-			Prefix:  clustertable.TablePrefix,
-			Want:    clustertable.Of(meshes),
+			Prefix:  overlay.TablePrefix,
+			Want:    overlay.Tables(meshes),
 			Failure: model.Failure{Area: model.InFeatureRules, Networks: networksInForce(s)},
 		},
 		// A peer that is out of reach is no reason to refuse a container, so its failures name no network.

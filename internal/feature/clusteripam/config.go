@@ -10,7 +10,6 @@ import (
 
 	"github.com/containernetworking/cni/pkg/utils"
 
-	"nomad-bridge-cni/internal/feature/clusteripam/journal"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
@@ -26,7 +25,7 @@ const defaultTimeout = 5 * time.Second
 // needs. The ranges are read apart, so that a fault in them cannot fail a DEL.
 type Config struct {
 	Network string
-	Journal journal.Dir
+	Journal Journal
 	Nomad   nomad.Config
 
 	input []byte
@@ -52,7 +51,7 @@ func ParseConfig(input []byte) (*Config, error) {
 	}
 	// host-local would take files in <dataDir>/<name> for its own.
 	dir := filepath.Join(cmp.Or(doc.IPAM.DataDir, config.DataDir), doc.Name+"@cluster")
-	c := &Config{Network: doc.Name, Journal: journal.Dir(dir), Nomad: doc.IPAM.Config, input: input, mistyped: explain(mistyped)}
+	c := &Config{Network: doc.Name, Journal: Journal(dir), Nomad: doc.IPAM.Config, input: input, mistyped: explain(mistyped)}
 	c.Nomad.Namespace = cmp.Or(c.Nomad.Namespace, "default")
 	if c.Nomad.TLS != (nomad.TLS{}) {
 		c.Nomad.Address = cmp.Or(c.Nomad.Address, "https://127.0.0.1:4646")

@@ -3,11 +3,11 @@ package member
 import (
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
-	"nomad-bridge-cni/internal/feature/cluster/admin"
+	"nomad-bridge-cni/internal/feature/cluster"
 )
 
 // Feature is the cluster network together with the part that talks to Nomad's API. Only the agent lists it.
-type Feature struct{ admin.Feature }
+type Feature struct{ cluster.Feature }
 
 var (
 	_ duty.Bringer           = Feature{}

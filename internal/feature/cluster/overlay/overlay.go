@@ -1,8 +1,3 @@
-// Package overlay makes the host's tunnels, routes and routing rules match its cluster networks.
-//
-// Each peer's subnet has one route: to the peer's own address if that is on the same link, and
-// otherwise through the network's VXLAN link. There a permanent neighbour entry gives the peer's
-// MAC, and an FDB entry its address, so nothing is ever flooded, asked for or learnt.
 package overlay
 
 import (

@@ -1,4 +1,4 @@
-package admin
+package cluster
 
 import (
 	"cmp"
@@ -15,7 +15,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
@@ -56,7 +55,7 @@ type trial struct {
 // probePeers pings the gateway of each peer's subnets, and adds the results to the report.
 func probePeers(ctx context.Context, x *survey.Survey) {
 	table := survey.Table{Key: "peers", Header: []string{"NETWORK", "NODE", "SUBNET", "PATH", "BYTES", "RESULT"}}
-	for _, m := range cluster.PartOf(x.Seen.Snapshot).Meshes {
+	for _, m := range PartOf(x.Seen.Snapshot).Meshes {
 		table.Rows = append(table.Rows, probeMesh(ctx, x, m)...)
 	}
 	if len(table.Rows) > 0 {
@@ -120,9 +119,9 @@ func pingPeers(ctx context.Context, x *survey.Survey, m topology.Mesh) (trials [
 
 // explainFailure returns the likeliest cause of a trial that got no answer. agent says whether
 // the peer's agent has answered the roll call, and askErr why no roll call could be held.
-func explainFailure(x *survey.Survey, m topology.Mesh, t trial, agent cluster.Answer, askErr error) survey.Finding {
+func explainFailure(x *survey.Survey, m topology.Mesh, t trial, agent Answer, askErr error) survey.Finding {
 	const there = "run `nomad-bridge-cni doctor` there"
-	upWithoutAgent := t.hostAnswered && agent == cluster.AgentSilent
+	upWithoutAgent := t.hostAnswered && agent == AgentSilent
 	f := survey.Finding{Code: peerSilent}
 	switch {
 	case t.smallAnswered:
@@ -141,7 +140,7 @@ func explainFailure(x *survey.Survey, m topology.Mesh, t trial, agent cluster.An
 		f.Code = agentStopped
 		f.Cause = "these nodes do not answer, and with " + agentName + " stopped here, what each side knows of the other may be out of date"
 		f.Fix = startAgent
-	case !t.hostAnswered && agent != cluster.AgentAnswers:
+	case !t.hostAnswered && agent != AgentAnswers:
 		f.Cause = "these nodes answer at none of their addresses"
 		f.Fix = "start each, or if it is gone, run `" + agentName + " release SUBNET`"
 	case askErr != nil:
@@ -165,7 +164,7 @@ func explainFailure(x *survey.Survey, m topology.Mesh, t trial, agent cluster.An
 
 // askAgents holds a roll call of the agents that own the subnets. It runs the agent's program
 // for that, since this one has no HTTP client.
-func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []netip.Prefix) (map[netip.Prefix]cluster.Answer, error) {
+func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []netip.Prefix) (map[netip.Prefix]Answer, error) {
 	const patience = 15 * time.Second
 	if len(subnets) == 0 {
 		return nil, nil
@@ -178,12 +177,12 @@ func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []
 	defer cancel()
 	// The program exits with 1 for any problem in the cluster, and prints its list all the same.
 	out, err := exec.CommandContext(ctx, program, rollCallArgs(x, network, subnets)...).Output()
-	var listings []cluster.Listing
+	var listings []Listing
 	decodeErr := json.Unmarshal(out, &listings)
 	if decodeErr != nil || len(listings) != 1 {
 		return nil, fmt.Errorf("%s nodes: %w", agentName, cmp.Or(err, errors.New("it printed no list")))
 	}
-	answers := map[netip.Prefix]cluster.Answer{}
+	answers := map[netip.Prefix]Answer{}
 	for _, n := range listings[0].Nodes {
 		if n.Agent == "" && len(listings[0].Problems) > 0 {
 			return nil, errors.New(listings[0].Problems[0].Cause)

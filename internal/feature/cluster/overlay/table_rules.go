@@ -1,4 +1,4 @@
-package clustertable
+package overlay
 
 import (
 	"net/netip"

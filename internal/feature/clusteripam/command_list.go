@@ -1,4 +1,4 @@
-package cli
+package clusteripam
 
 import (
 	"cmp"
@@ -9,25 +9,24 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
-	"nomad-bridge-cni/internal/feature/clusteripam"
 	"nomad-bridge-cni/internal/feature/clusteripam/pool"
 	"nomad-bridge-cni/internal/nomad"
 )
 
 // The states of a lease that has no allocation to take its state from.
 const (
-	reserved nomad.State = "reserved"
-	held     nomad.State = "held"
+	stateReserved nomad.State = "reserved"
+	stateHeld     nomad.State = "held"
 )
 
-// row is a lease with the state of its holder.
-type row struct {
+// leaseRow is a lease with the state of its holder.
+type leaseRow struct {
 	Network string `json:"network"`
 	pool.Entry
 	State nomad.State `json:"state"`
 }
 
-func rowsOf(ctx context.Context, n *clusteripam.Network) ([]row, error) {
+func rowsOf(ctx context.Context, n *Network) ([]leaseRow, error) {
 	entries, err := n.Entries(ctx)
 	if err != nil {
 		return nil, err
@@ -36,26 +35,26 @@ func rowsOf(ctx context.Context, n *clusteripam.Network) ([]row, error) {
 	if err != nil {
 		return nil, err
 	}
-	rows := make([]row, len(entries))
+	rows := make([]leaseRow, len(entries))
 	for i, entry := range entries {
-		rows[i] = row{n.Network, entry, reserved}
+		rows[i] = leaseRow{n.Network, entry, stateReserved}
 		if entry.Holder.IsAllocation() {
 			rows[i].State = cmp.Or(states[entry.Holder.ContainerID], nomad.Forgotten)
 		} else if entry.Held() {
-			rows[i].State = held
+			rows[i].State = stateHeld
 		}
 	}
 	return rows, nil
 }
 
-func (o *options) list() *cobra.Command {
+func (c *commands) listCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "list",
 		Short: "Show who holds which address",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			all := []row{}
-			err := o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error {
+			all := []leaseRow{}
+			err := c.each(cmd, func(ctx context.Context, n *Network) error {
 				rows, err := rowsOf(ctx, n)
 				all = append(all, rows...)
 				return err
@@ -63,17 +62,17 @@ func (o *options) list() *cobra.Command {
 			switch {
 			case err != nil && len(all) == 0:
 				return err
-			case o.JSON:
-				return errors.Join(err, command.PrintJSONLine(&o.Program, all))
+			case c.JSON:
+				return errors.Join(err, command.PrintJSONLine(&c.Program, all))
 			}
-			return errors.Join(err, o.PrintTable(tableOf(all)))
+			return errors.Join(err, c.PrintTable(tableOf(all)))
 		},
 	}
-	cmd.Flags().BoolVar(&o.JSON, "json", false, "print JSON")
+	cmd.Flags().BoolVar(&c.JSON, "json", false, "print JSON")
 	return cmd
 }
 
-func tableOf(rows []row) *command.Table {
+func tableOf(rows []leaseRow) *command.Table {
 	table := command.NewTable("NETWORK", "ADDRESS", "NAME", "STATE", "NODE", "CONTAINER", "JOB", "SINCE")
 	for _, r := range rows {
 		var name, since string

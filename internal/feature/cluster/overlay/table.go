@@ -1,4 +1,4 @@
-package clustertable
+package overlay
 
 import (
 	"nomad-bridge-cni/internal/feature/cluster/topology"
@@ -14,8 +14,8 @@ func TableName(network string) string { return TablePrefix + topology.ShortName(
 // setPeers holds the other nodes' own addresses, and exists for each family.
 const setPeers = "peers"
 
-// Of returns the table of each mesh.
-func Of(meshes []topology.Mesh) (tables []nft.Table) {
+// Tables returns the table of each mesh.
+func Tables(meshes []topology.Mesh) (tables []nft.Table) {
 	for _, m := range meshes {
 		table := nft.Table{TableID: nft.Inet(TableName(m.Network)), Design: design{m.Membership}}
 		for _, addr := range m.PeerAddrs() {

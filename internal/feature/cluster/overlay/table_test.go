@@ -1,4 +1,4 @@
-package clustertable
+package overlay
 
 import (
 	"net/netip"
@@ -19,7 +19,7 @@ func prefixes(texts ...string) (list []netip.Prefix) {
 // tablesOf returns those of the node that has 10.64.1.0/24 of 10.64.0.0/12.
 func tablesOf(tunnel topology.Tunnel, policy bool, peers ...topology.Node) []nft.Table {
 	ranges := []topology.Range{{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24}}
-	return Of([]topology.Mesh{{Peers: peers, Membership: topology.Membership{
+	return Tables([]topology.Mesh{{Peers: peers, Membership: topology.Membership{
 		Network: "apps", Interface: "eth0",
 		Cluster: topology.Cluster{Ranges: ranges, Tunnel: tunnel, VNI: 7, Port: 4789, Policy: policy},
 		Self:    topology.Node{Subnets: prefixes("10.64.1.0/24"), Addrs: prefixes("192.0.2.1/24")},

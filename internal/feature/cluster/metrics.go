@@ -1,4 +1,4 @@
-package admin
+package cluster
 
 import (
 	"context"
@@ -6,7 +6,6 @@ import (
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/metric"
@@ -24,7 +23,7 @@ func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspecti
 			joined.Add(0, "network", n.Name)
 		}
 	}
-	for _, m := range cluster.PartOf(seen.Snapshot).Meshes {
+	for _, m := range PartOf(seen.Snapshot).Meshes {
 		names[m.Network] = true
 		joined.Add(1, "network", m.Network)
 		for _, peer := range m.Peers {
@@ -35,11 +34,11 @@ func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspecti
 		for _, path := range []topology.Path{topology.Direct, topology.VXLAN, topology.NoPath} {
 			peers.Add(0, "network", name, "path", string(path))
 		}
-		status, _ := cluster.ReadStatus(name) // Doctor reports a status that cannot be read.
+		status, _ := ReadStatus(name) // Doctor reports a status that cannot be read.
 		if status == nil || !duty.AgentRuns() {
 			continue
 		}
-		for _, kind := range cluster.ProblemKinds {
+		for _, kind := range ProblemKinds {
 			problems.Add(0, "network", name, "kind", string(kind))
 		}
 		for _, p := range status.Problems {

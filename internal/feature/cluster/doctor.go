@@ -1,4 +1,4 @@
-package admin
+package cluster
 
 import (
 	"context"
@@ -9,7 +9,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
@@ -57,7 +56,7 @@ func wayToOtherNodes(n survey.Network) *survey.Bottleneck {
 
 // checkMemberships reports what the agent says about each network, and what the agent cannot see.
 func checkMemberships(x *survey.Survey) {
-	networks, faults := cluster.FindNetworks(x.Files, x.Locations)
+	networks, faults := FindNetworks(x.Files, x.Locations)
 	for _, settings := range x.Configuration(x.Files).Settings {
 		// If the settings are faulty even without Nomad's configuration, their own feature reports that.
 		if err := faults[settings.File]; err != nil && settings.Err == nil {
@@ -70,7 +69,7 @@ func checkMemberships(x *survey.Survey) {
 		checkAgent(x, n)
 	}
 	allRead := len(faults) == 0 && x.RequireConflistDirs() == nil
-	for _, m := range cluster.PartOf(x.Seen.Snapshot).Meshes {
+	for _, m := range PartOf(x.Seen.Snapshot).Meshes {
 		configured := slices.ContainsFunc(networks, func(n conflist.Configured) bool { return n.Name == m.Network })
 		if allRead && !configured {
 			x.Report(survey.Finding{
@@ -89,8 +88,8 @@ func checkMemberships(x *survey.Survey) {
 
 // checkAgent passes on the problems that the agent has with a network, or reports that no agent follows it.
 func checkAgent(x *survey.Survey, n conflist.Configured) {
-	joined := cluster.PartOf(x.Seen.Snapshot).Mesh(n.Name) != nil
-	status, err := cluster.ReadStatus(n.Name)
+	joined := PartOf(x.Seen.Snapshot).Mesh(n.Name) != nil
+	status, err := ReadStatus(n.Name)
 	x.Failed("read the agent's status", err)
 	effect := "this node has no subnet, and every ADD fails"
 	if joined {
@@ -108,7 +107,7 @@ func checkAgent(x *survey.Survey, n conflist.Configured) {
 		x.Report(stopped)
 	default:
 		for _, p := range status.Problems {
-			broken := !joined || p.Kind == cluster.PathProblem
+			broken := !joined || p.Kind == PathProblem
 			x.Report(survey.Finding{Severity: survey.ErrorIf(broken), Code: clusterProblem, Network: n.Name, Cause: p.Cause, Fix: p.Fix})
 		}
 	}

@@ -1,4 +1,4 @@
-package journal
+package clusteripam
 
 import (
 	"fmt"
@@ -30,7 +30,7 @@ const stored = `{"version":1,"name":{"namespace":"default","label":"db"},` +
 var attachment = pool.Attachment{ContainerID: "../c", IfName: "eth0"}
 
 func TestLifeOfAClaim(t *testing.T) {
-	d := Dir(t.TempDir())
+	d := Journal(t.TempDir())
 	must(t, d.Create())
 	claim := &pool.Claim{
 		Lease: pool.Lease{
@@ -58,7 +58,7 @@ func TestLifeOfAClaim(t *testing.T) {
 
 func TestUnreadableFileIsKeptAndFailsNoDel(t *testing.T) {
 	for content, phrase := range map[string]string{"": "damaged", `{"version":1}`: "damaged", `{"version":2,"holder":3}`: "upgrade"} {
-		d := Dir(t.TempDir())
+		d := Journal(t.TempDir())
 		must(t, d.Create())
 		must(t, os.WriteFile(d.livePath(attachment), []byte(content), 0o600))
 		_, liveErr := d.Live(attachment)
@@ -73,7 +73,7 @@ func TestUnreadableFileIsKeptAndFailsNoDel(t *testing.T) {
 }
 
 func TestWithdrawnOrderIgnoresTheClock(t *testing.T) {
-	d, random := Dir(t.TempDir()), rand.New(rand.NewPCG(1, 2))
+	d, random := Journal(t.TempDir()), rand.New(rand.NewPCG(1, 2))
 	must(t, d.Create())
 	var want, got []string
 	for _, i := range random.Perm(12) {
@@ -95,7 +95,7 @@ func TestWithdrawnOrderIgnoresTheClock(t *testing.T) {
 
 func TestOutageIgnoresTheClock(t *testing.T) {
 	const span = time.Hour
-	d := Dir(t.TempDir())
+	d := Journal(t.TempDir())
 	d.NoteOutage()
 	for _, step := range []time.Duration{0, -2 * span, 2 * span} {
 		must(t, os.Chtimes(d.outagePath(), time.Time{}, time.Now().Add(step)))

@@ -1,4 +1,4 @@
-package journal
+package clusteripam
 
 import (
 	"bytes"
@@ -20,11 +20,11 @@ import (
 // test/cluster/released_test.go. Never edit it: nodes keep theirs across an upgrade.
 const releasedFixture = "testdata/v1"
 
-func releasedJournal(t *testing.T) Dir {
+func releasedJournal(t *testing.T) Journal {
 	t.Helper()
 	dir := t.TempDir()
 	must(t, os.CopyFS(dir, os.DirFS(releasedFixture)))
-	return Dir(dir)
+	return Journal(dir)
 }
 
 // describeClaims spells out every field, without going through the file format.
@@ -66,7 +66,7 @@ func TestReleasedJournalIsReadWhole(t *testing.T) {
 func TestReleasedClaimsAreSavedUnchanged(t *testing.T) {
 	live, err := releasedJournal(t).AllLive()
 	must(t, err)
-	fresh := Dir(t.TempDir())
+	fresh := Journal(t.TempDir())
 	must(t, fresh.Create())
 	for _, claim := range live {
 		must(t, fresh.Save(claim))

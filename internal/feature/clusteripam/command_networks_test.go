@@ -1,4 +1,4 @@
-package cli
+package clusteripam
 
 import (
 	"os"
@@ -10,7 +10,7 @@ func TestConflistsAsEditorsSaveThem(t *testing.T) {
 	const text = `{"name": "lan", "plugins": [{"type": "macvlan", "ipam": {"type": "nomad-cluster-ipam", "namespace": "net"}}]}`
 	utf16 := "\xfe\xff\x00" + strings.Join(strings.Split(text, ""), "\x00")
 	for _, data := range []string{text, "\ufeff" + text, utf16} {
-		o := options{config: t.TempDir()}
+		o := commands{config: t.TempDir()}
 		if err := os.WriteFile(o.config+"/lan.conflist", []byte(data), 0o600); err != nil {
 			t.Fatal(err)
 		}

@@ -1,4 +1,4 @@
-package cli
+package clusteripam
 
 import (
 	"context"
@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/feature/clusteripam"
 	"nomad-bridge-cni/internal/feature/clusteripam/pool"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -21,7 +20,7 @@ type override struct {
 	forget, force bool
 }
 
-func (o *options) release() *cobra.Command {
+func (c *commands) releaseCommand() *cobra.Command {
 	var r override
 	cmd := &cobra.Command{
 		Use:   "release [ADDRESS | --name [NAMESPACE/]NAME | --node HOSTNAME]",
@@ -34,11 +33,11 @@ func (o *options) release() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			configs, _ := o.networks() // o.each reports the error
+			configs, _ := c.networks() // c.each reports the error
 			if len(configs) > 1 {
 				return fmt.Errorf("%d networks use this plugin; choose one with --network", len(configs))
 			}
-			return o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error { return r.run(ctx, cmd, n, matches) })
+			return c.each(cmd, func(ctx context.Context, n *Network) error { return r.run(ctx, cmd, n, matches) })
 		},
 	}
 	cmd.Flags().StringVar(&r.name, "name", "", "the addresses of this name")
@@ -48,14 +47,14 @@ func (o *options) release() *cobra.Command {
 	return cmd
 }
 
-func (r *override) matcher(args []string) (func(row) bool, error) {
+func (r *override) matcher(args []string) (func(leaseRow) bool, error) {
 	switch {
 	case len(args) == 1 && r.name == "" && r.node == "":
 		addr, err := netip.ParseAddr(args[0])
 		if err != nil {
 			return nil, fmt.Errorf("%.60q is not an IP address; for a named one, use --name", args[0])
 		}
-		return func(lease row) bool { return lease.Addr == addr.Unmap() }, nil
+		return func(lease leaseRow) bool { return lease.Addr == addr.Unmap() }, nil
 	case len(args) == 0 && r.name != "" && r.node == "":
 		namespace, label, qualified := strings.Cut(r.name, "/")
 		if !qualified {
@@ -65,23 +64,23 @@ func (r *override) matcher(args []string) (func(row) bool, error) {
 		if err != nil {
 			return nil, fmt.Errorf("--name: %w", err)
 		}
-		return func(lease row) bool { return lease.Name == name }, nil
+		return func(lease leaseRow) bool { return lease.Name == name }, nil
 	case len(args) == 0 && r.name == "" && r.node != "":
-		return func(lease row) bool { return lease.Holder.Node == r.node }, nil
+		return func(lease leaseRow) bool { return lease.Holder.Node == r.node }, nil
 	}
 	return nil, errors.New("give exactly one of an address, --name and --node")
 }
 
-func (r *override) run(ctx context.Context, cmd *cobra.Command, n *clusteripam.Network, matches func(row) bool) error {
+func (r *override) run(ctx context.Context, cmd *cobra.Command, n *Network, matches func(leaseRow) bool) error {
 	all, err := rowsOf(ctx, n)
 	if err != nil {
 		return err
 	}
-	matched := slices.DeleteFunc(slices.Clone(all), func(lease row) bool { return !matches(lease) })
+	matched := slices.DeleteFunc(slices.Clone(all), func(lease leaseRow) bool { return !matches(lease) })
 	if len(matched) == 0 {
 		return errors.New("no lease matches; `nomad-cluster-ipam list` shows them all")
 	}
-	chosen := slices.DeleteFunc(all, func(lease row) bool { return !slices.ContainsFunc(matched, lease.goesWith) })
+	chosen := slices.DeleteFunc(all, func(lease leaseRow) bool { return !slices.ContainsFunc(matched, lease.goesWith) })
 	for _, lease := range chosen {
 		if lease.State == nomad.Running && !r.force {
 			return fmt.Errorf("%s is held by %s, which is running; stop it, or add --force", lease.Addr, lease.Holder)
@@ -97,13 +96,13 @@ func (r *override) run(ctx context.Context, cmd *cobra.Command, n *clusteripam.N
 
 // goesWith reports whether two addresses belong to one attachment or to one name. Such
 // addresses are of use only together.
-func (r row) goesWith(other row) bool {
+func (r leaseRow) goesWith(other leaseRow) bool {
 	sameAttachment := other.Held() && other.Holder.Claim == r.Holder.Claim
 	sameName := !other.Name.IsZero() && other.Name == r.Name
 	return sameAttachment || sameName
 }
 
-func (r *override) release(ctx context.Context, cmd *cobra.Command, n *clusteripam.Network, lease row) error {
+func (r *override) release(ctx context.Context, cmd *cobra.Command, n *Network, lease leaseRow) error {
 	if err := n.Release(ctx, lease.Entry); err != nil {
 		return err
 	}

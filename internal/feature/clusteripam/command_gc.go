@@ -1,4 +1,4 @@
-package cli
+package clusteripam
 
 import (
 	"context"
@@ -6,17 +6,16 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/feature/clusteripam"
 	"nomad-bridge-cni/internal/nomad"
 )
 
-func (o *options) gc() *cobra.Command {
+func (c *commands) gcCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "gc",
 		Short: "Release the leases of allocations that ended on this node without a DEL, and finish its offline DELs",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return o.each(cmd, func(ctx context.Context, n *clusteripam.Network) error {
+			return c.each(cmd, func(ctx context.Context, n *Network) error {
 				settled, tidyErr := n.Tidy(ctx)
 				for _, claim := range settled {
 					cmd.Printf("%s: settled the claim of %s\n", n.Network, claim.Holder)

@@ -1,4 +1,4 @@
-package journal
+package clusteripam
 
 import (
 	"fmt"
@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func (d Dir) outagePath() string { return filepath.Join(string(d), "outage") }
+func (j Journal) outagePath() string { return filepath.Join(string(j), "outage") }
 
 // uptime reads a clock that nobody can set. It means nothing in another boot.
 func uptime() (bootID string, elapsed time.Duration) {
@@ -21,13 +21,13 @@ func uptime() (bootID string, elapsed time.Duration) {
 }
 
 // OutageWithin reports whether NoteOutage was called within the last span.
-func (d Dir) OutageWithin(span time.Duration) bool {
-	note, err := os.ReadFile(d.outagePath())
+func (j Journal) OutageWithin(span time.Duration) bool {
+	note, err := os.ReadFile(j.outagePath())
 	if err != nil {
 		return false
 	}
 	if string(note) == "\n" { // in version 1, only the file's own time tells
-		info, err := os.Stat(d.outagePath())
+		info, err := os.Stat(j.outagePath())
 		return err == nil && time.Since(info.ModTime()).Abs() < span
 	}
 	bootID, now := uptime()
@@ -37,10 +37,10 @@ func (d Dir) OutageWithin(span time.Duration) bool {
 }
 
 // NoteOutage records that the servers did not answer. It is only ever a hint.
-func (d Dir) NoteOutage() {
+func (j Journal) NoteOutage() {
 	bootID, now := uptime()
-	_ = os.WriteFile(d.outagePath(), fmt.Appendf(nil, "%s %d\n", bootID, now), 0o600)
+	_ = os.WriteFile(j.outagePath(), fmt.Appendf(nil, "%s %d\n", bootID, now), 0o600)
 }
 
 // EndOutage records that the servers answered.
-func (d Dir) EndOutage() { _ = os.Remove(d.outagePath()) }
+func (j Journal) EndOutage() { _ = os.Remove(j.outagePath()) }
