@@ -13,7 +13,6 @@ import (
 
 	"github.com/coreos/go-systemd/v22/daemon"
 
-	"nomad-bridge-cni/internal/app/agent/exporter"
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -55,7 +54,7 @@ type agent struct {
 	locator *locator
 	index   ledger.Index
 	health  health
-	metrics *exporter.Exporter
+	metrics *exporter
 	// otherActivity counts what happens without a change of the records, such as a repair,
 	// the end of a namespace, or a change of Nomad's configuration.
 	otherActivity atomic.Uint64
@@ -107,7 +106,7 @@ func newAgent(p *command.Program, o options) *agent {
 		debug.FreeOSMemory()
 	})
 	measured := &hostMetrics{agent: a}
-	a.metrics = exporter.New(exporter.Sources{Host: measured.families, Index: &a.index, Health: a.health.err, Log: a.log})
+	a.metrics = newExporter(exporterSources{Host: measured.families, Index: &a.index, Health: a.health.err, Log: a.log})
 	return a
 }
 

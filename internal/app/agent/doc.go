@@ -7,7 +7,7 @@
 //   - docker.go attaches allocations again after a restart of dockerd.
 //   - ended.go removes the allocations that have ended without a DEL.
 //   - hostaddrs.go has UDP flows follow the host's addresses.
-//   - health.go feeds systemd's watchdog, and package exporter serves /metrics and /healthz.
+//   - health.go feeds systemd's watchdog, and exporter.go serves /metrics and /healthz.
 //
 // Features add duties through core/duty, and commands through core/command.
 //

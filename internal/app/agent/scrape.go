@@ -5,11 +5,9 @@ import (
 	"sync"
 	"time"
 
-	"nomad-bridge-cni/internal/app/metrics"
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/linux/pace"
-	"nomad-bridge-cni/internal/model/metric"
 )
 
 // hostMetrics keeps the metrics of `list --prometheus` between scrapes, since they take a
@@ -18,11 +16,11 @@ type hostMetrics struct {
 	*agent
 	mu     sync.Mutex
 	budget pace.Budget
-	last   []*metric.Family
+	last   []*metrics.Family
 	err    error
 }
 
-func (m *hostMetrics) families() ([]*metric.Family, error) {
+func (m *hostMetrics) families() ([]*metrics.Family, error) {
 	const limit = 8 * time.Second // within Prometheus's default for a scrape
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -39,5 +37,5 @@ func (m *hostMetrics) measure(ctx context.Context, h *reconcile.Host) {
 		m.err = err
 		return
 	}
-	m.last, m.err = metrics.Host(ctx, h, files, reconcile.Implementing[survey.Measurer](m.program.Features))
+	m.last, m.err = metrics.Host(ctx, h, files)
 }

@@ -5,12 +5,10 @@ import (
 	"fmt"
 	"os"
 
-	"nomad-bridge-cni/internal/app/metrics"
 	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/linux/files"
-	"nomad-bridge-cni/internal/model/metric"
 )
 
 func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) error {
@@ -18,11 +16,11 @@ func (a *app) writeMetrics(ctx context.Context, h *reconcile.Host, path string) 
 	if err != nil {
 		return err
 	}
-	families, err := metrics.Host(ctx, h, conflists, reconcile.Implementing[survey.Measurer](a.Features))
+	families, err := metrics.Host(ctx, h, conflists)
 	if err != nil {
 		return err
 	}
-	text := metric.Text(families)
+	text := metrics.Text(families)
 	if path == "" {
 		_, err = fmt.Fprint(a.Stdout, text)
 		return err

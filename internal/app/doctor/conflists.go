@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -90,7 +90,7 @@ func invalid(severity survey.Severity, fault *config.Error) survey.Finding {
 // checkNetwork looks at a conflist that could be parsed.
 func checkNetwork(x *survey.Survey, n survey.Network) {
 	// checkOverlaps reports a subnet that cuts the host off, for stock networks too.
-	reportedElsewhere := errors.Is(n.Fault, facts.ErrCutsOff) || x.FeatureExplains(n.Fault)
+	reportedElsewhere := errors.Is(n.Fault, reconcile.ErrCutsOff) || x.FeatureExplains(n.Fault)
 	if n.Fault != nil && !n.Stock && !reportedElsewhere {
 		fault := config.FaultOf(n.Fault)
 		x.ReportIn(n.File, n.Locate(fault.Field), invalid(survey.Error, fault))

@@ -7,7 +7,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/host/sandbox"
 	"nomad-bridge-cni/internal/model"
@@ -77,7 +76,7 @@ func inferForDel(ctx context.Context, h *reconcile.Host, cfg *config.Network, cf
 // followBackend replaces a stored network whose conflist now names the other backend,
 // so that the old one's rules go with its last container.
 func followBackend(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call) error {
-	host := facts.For(ctx, h.Store, cfg.Name)
+	host := h.PlanFacts(ctx, cfg.Name)
 	if host.Stored() == nil || host.Stored().Backend == plan.Backend(cfg, host) {
 		return nil
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 
-	"nomad-bridge-cni/internal/host/facts"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/plan"
 )
@@ -21,13 +20,13 @@ func (h *Host) Plan(ctx context.Context, cfg *config.Network, call config.Call) 
 		cfg, err = localizer.Localize(h.Store, cfg)
 		fault = cmp.Or(fault, err)
 	}
-	p := plan.New(cfg, call, facts.For(ctx, h.Store, cfg.Name))
+	p := plan.New(cfg, call, h.PlanFacts(ctx, cfg.Name))
 	p.Fault = cmp.Or(fault, p.Fault)
 	for _, checker := range Implementing[PlanChecker](h.Features) {
 		p.Fault = cmp.Or(p.Fault, checker.CheckPlan(p))
 	}
 	if p.Fault == nil {
-		p.Fault = facts.CheckSubnets(p)
+		p.Fault = checkSubnets(p)
 	}
 	return p
 }

@@ -5,6 +5,6 @@
 // Blame functions name the firewall that dropped it, and give a fix in that firewall's
 // own commands. Nothing here changes the host.
 //
-// A feature brings its checks by implementing Checker, and its metrics by implementing
-// Measurer. The core's checks, and the order of all, are in package doctor.
+// A feature brings its checks by implementing Checker. The core's checks, and the order of
+// all, are in package doctor.
 package survey

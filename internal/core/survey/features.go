@@ -4,11 +4,7 @@ import (
 	"context"
 	"net/netip"
 
-	"nomad-bridge-cni/internal/core/heal"
-	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/linux/nft"
-	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/model/metric"
 )
 
 // Checker is a feature that takes part in doctor's examination.
@@ -87,13 +83,6 @@ type Note struct {
 	// Key and Value are its form in the report's JSON, and Sentence is what is printed.
 	Key, Value string
 	Sentence   string
-}
-
-// Measurer is a feature that has metrics.
-type Measurer interface {
-	// Metrics returns none on a host that does not use the feature. networks are those that
-	// are configured or in force.
-	Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, networks []model.Network) ([]*metric.Family, error)
 }
 
 // RunFeatures runs the checks that the features have for a stage.

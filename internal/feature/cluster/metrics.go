@@ -5,17 +5,17 @@ import (
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/model/metric"
 )
 
 // Metrics measures this node's place in each cluster network. It returns none if there is no such network.
-func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspection, networks []model.Network) ([]*metric.Family, error) {
-	joined := metric.NewGauge("cluster_joined", "Whether this node has its subnets in a cluster network.")
-	peers := metric.NewGauge("cluster_peers", "Other nodes of a cluster network, by the path to their first subnet.")
-	problems := metric.NewGauge("cluster_problems", "What the agent reports about a cluster network.")
+func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspection, networks []model.Network) ([]*metrics.Family, error) {
+	joined := metrics.NewGauge("cluster_joined", "Whether this node has its subnets in a cluster network.")
+	peers := metrics.NewGauge("cluster_peers", "Other nodes of a cluster network, by the path to their first subnet.")
+	problems := metrics.NewGauge("cluster_problems", "What the agent reports about a cluster network.")
 	names := map[string]bool{}
 	for _, n := range networks {
 		if n.Spans != nil {
@@ -48,5 +48,5 @@ func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspecti
 	if len(names) == 0 {
 		return nil, nil
 	}
-	return []*metric.Family{joined, peers, problems}, nil
+	return []*metrics.Family{joined, peers, problems}, nil
 }

@@ -4,25 +4,25 @@ import (
 	"context"
 
 	"nomad-bridge-cni/internal/core/heal"
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/model/metric"
 )
 
 // Metrics measures the policies in force. It returns none on a host without a policy.
-func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metric.Family, error) {
+func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metrics.Family, error) {
 	domains, err := Evaluators(Domains(seen.Snapshot))
 	if len(domains) == 0 {
 		return nil, err
 	}
-	info := metric.NewGauge("policy_info", "The policies in force.")
-	valid := metric.NewGauge("policy_file_valid",
+	info := metrics.NewGauge("policy_info", "The policies in force.")
+	valid := metrics.NewGauge("policy_file_valid",
 		"Whether the policy's file can be used. If not, the last good policy is in force.")
-	unidentified := metric.NewGauge("policy_unidentified_containers", "Running containers that have no job identity.")
+	unidentified := metrics.NewGauge("policy_unidentified_containers", "Running containers that have no job identity.")
 	// A sum over a job's containers would fall when one stops, which reads as a reset.
-	denied := metric.NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
+	denied := metrics.NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
 	for _, d := range domains {
 		info.Add(1, "file", d.File, "mode", d.Mode())
 		if _, _, err := ReadFile(d.File); err == nil {
@@ -40,11 +40,11 @@ func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspec
 				continue
 			}
 			for _, direction := range spec.Directions() {
-				labels := metric.JobLabels(m.Network, m.Job.Root())
+				labels := metrics.JobLabels(m.Network, m.Job.Root())
 				labels = append(labels, "container", m.ContainerID, "direction", direction.String())
 				denied.Add(float64(counts[i][direction]), labels...)
 			}
 		}
 	}
-	return []*metric.Family{info, valid, unidentified, denied}, nil
+	return []*metrics.Family{info, valid, unidentified, denied}, nil
 }

@@ -1,11 +1,11 @@
-package exporter
+package agent
 
 import (
 	"cmp"
 
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/model/metric"
 )
 
 // traffic sums the counters of containers' interfaces by job. A job's sum does not fall
@@ -25,7 +25,7 @@ type networkJob struct {
 	job     model.Job
 }
 
-func (t *traffic) read(records []*model.Attachment) ([]*metric.Family, error) {
+func (t *traffic) read(records []*model.Attachment) ([]*metrics.Family, error) {
 	next := traffic{map[containerLink]rtnl.Traffic{}, map[networkJob]rtnl.Traffic{}}
 	host, err := rtnl.HostTraffic()
 	for _, rec := range records {
@@ -77,16 +77,16 @@ func plusGrowth(sum, before, now rtnl.Traffic) rtnl.Traffic {
 	return sum
 }
 
-func (t *traffic) families() []*metric.Family {
-	families := []*metric.Family{
-		metric.NewCounter("job_receive_bytes_total", "Bytes that a job's containers have received."),
-		metric.NewCounter("job_transmit_bytes_total", "Bytes that a job's containers have sent."),
-		metric.NewCounter("job_receive_packets_total", "Packets that a job's containers have received."),
-		metric.NewCounter("job_transmit_packets_total", "Packets that a job's containers have sent."),
+func (t *traffic) families() []*metrics.Family {
+	families := []*metrics.Family{
+		metrics.NewCounter("job_receive_bytes_total", "Bytes that a job's containers have received."),
+		metrics.NewCounter("job_transmit_bytes_total", "Bytes that a job's containers have sent."),
+		metrics.NewCounter("job_receive_packets_total", "Packets that a job's containers have received."),
+		metrics.NewCounter("job_transmit_packets_total", "Packets that a job's containers have sent."),
 	}
 	for key, sum := range t.jobs {
 		for i, value := range []uint64{sum.ReceivedBytes, sum.SentBytes, sum.ReceivedPackets, sum.SentPackets} {
-			families[i].Add(float64(value), metric.JobLabels(key.network, key.job)...)
+			families[i].Add(float64(value), metrics.JobLabels(key.network, key.job)...)
 		}
 	}
 	return families

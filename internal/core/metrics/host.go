@@ -9,13 +9,19 @@ import (
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/internal/model/metric"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
+// Measurer is a feature that has metrics.
+type Measurer interface {
+	// Metrics returns none on a host that does not use the feature. networks are those that
+	// are configured or in force.
+	Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, networks []model.Network) ([]*Family, error)
+}
+
 // Host compares the host with the ledger, and counts. It changes nothing. If a feature cannot
 // be measured, the other metrics are returned with its error.
-func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, features []survey.Measurer) ([]*metric.Family, error) {
+func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Family, error) {
 	seen, err := heal.Inspect(ctx, h)
 	if err != nil {
 		return nil, err
@@ -33,12 +39,12 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, featur
 		return nil, err
 	}
 
-	families := []*metric.Family{buildInfo()}
+	families := []*Family{buildInfo()}
 	families = append(families, poolFamilies(pools)...)
 	families = append(families, attachmentFamilies(networks, seen)...)
 	families = append(families, driftFamily(h.Features.DriftKinds(), seen), lostRulesFamily(seen))
 	var errs []error
-	for _, feature := range features {
+	for _, feature := range reconcile.Implementing[Measurer](h.Features) {
 		more, err := feature.Metrics(ctx, h, seen, networks)
 		families = append(families, more...)
 		errs = append(errs, err)
@@ -46,25 +52,25 @@ func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File, featur
 	return families, errors.Join(errs...)
 }
 
-func buildInfo() *metric.Family {
-	info := metric.NewGauge("build_info", "The release of the plugin.")
+func buildInfo() *Family {
+	info := NewGauge("build_info", "The release of the plugin.")
 	info.Add(1, "version", config.Release)
 	return info
 }
 
-func poolFamilies(pools []survey.PoolUse) []*metric.Family {
-	size := metric.NewGauge("pool_addresses", "Addresses that host-local can lease.")
-	leased := metric.NewGauge("pool_leased_addresses", "Addresses that host-local has leased.")
+func poolFamilies(pools []survey.PoolUse) []*Family {
+	size := NewGauge("pool_addresses", "Addresses that host-local can lease.")
+	leased := NewGauge("pool_leased_addresses", "Addresses that host-local has leased.")
 	for _, pool := range pools {
 		size.Add(pool.Size, "network", pool.Network, "subnet", pool.Subnet.String())
 		leased.Add(float64(pool.Leased), "network", pool.Network, "subnet", pool.Subnet.String())
 	}
-	return []*metric.Family{size, leased}
+	return []*Family{size, leased}
 }
 
-func attachmentFamilies(networks []model.Network, seen *heal.Inspection) []*metric.Family {
-	attachments := metric.NewGauge("attachments", "Attachments, by whether their owner lives.")
-	jobs := metric.NewGauge("job_attachments", "Attachments of running containers, by Nomad job.")
+func attachmentFamilies(networks []model.Network, seen *heal.Inspection) []*Family {
+	attachments := NewGauge("attachments", "Attachments, by whether their owner lives.")
+	jobs := NewGauge("job_attachments", "Attachments of running containers, by Nomad job.")
 	for _, n := range networks {
 		for _, state := range []reconcile.Owner{reconcile.OwnerAlive, reconcile.OwnerDead, reconcile.OwnerPending} {
 			attachments.Add(0, "network", n.Name, "owner", string(state))
@@ -73,14 +79,14 @@ func attachmentFamilies(networks []model.Network, seen *heal.Inspection) []*metr
 	for rec, owner := range seen.Owners() {
 		attachments.Add(1, "network", rec.Network.Name, "owner", string(owner))
 		if owner == reconcile.OwnerAlive && rec.Job.ID != "" {
-			jobs.Add(1, metric.JobLabels(rec.Network.Name, rec.Job)...)
+			jobs.Add(1, JobLabels(rec.Network.Name, rec.Job)...)
 		}
 	}
-	return []*metric.Family{attachments, jobs}
+	return []*Family{attachments, jobs}
 }
 
-func driftFamily(kinds []model.DriftKind, seen *heal.Inspection) *metric.Family {
-	drift := metric.NewGauge("drift", "Differences between the host and the records, which repair would mend.")
+func driftFamily(kinds []model.DriftKind, seen *heal.Inspection) *Family {
+	drift := NewGauge("drift", "Differences between the host and the records, which repair would mend.")
 	for _, kind := range kinds {
 		drift.Add(0, "kind", string(kind))
 	}
@@ -90,8 +96,8 @@ func driftFamily(kinds []model.DriftKind, seen *heal.Inspection) *metric.Family 
 	return drift
 }
 
-func lostRulesFamily(seen *heal.Inspection) *metric.Family {
-	lost := metric.NewGauge("admin_rules_lost", "The operator's rules that a flush has taken from an admin chain.")
+func lostRulesFamily(seen *heal.Inspection) *Family {
+	lost := NewGauge("admin_rules_lost", "The operator's rules that a flush has taken from an admin chain.")
 	for _, shared := range seen.Rules.Chains {
 		if shared.AdminChain != "" {
 			lost.Add(0, "chain", shared.AdminChain)

@@ -1,5 +1,4 @@
-// Package facts answers a plan's questions by looking at this host.
-package facts
+package reconcile
 
 import (
 	"context"
@@ -14,28 +13,28 @@ import (
 	"nomad-bridge-cni/internal/model/plan"
 )
 
-// For returns the facts for a network's plan.
-func For(ctx context.Context, store ledger.Store, network string) plan.Facts {
-	return host{rtnl.Host, ctx, store, store.Network(network)}
+// PlanFacts returns what answers the questions of a network's plan by looking at this host.
+func (h *Host) PlanFacts(ctx context.Context, network string) plan.Facts {
+	return hostFacts{Namespace: rtnl.Host, ctx: ctx, store: h.Store, stored: h.Store.Network(network)}
 }
 
-type host struct {
+type hostFacts struct {
 	rtnl.Namespace
 	ctx    context.Context
 	store  ledger.Store
 	stored *model.Network
 }
 
-func (h host) Stored() *model.Network              { return h.stored }
-func (host) Uplink() (*model.Link, error)          { return hostnet.Uplink() }
-func (host) LinkTo(addr netip.Addr) *model.Link    { return hostnet.LinkTo(addr) }
-func (host) VLANs(index int) ([]model.VLAN, error) { return rtnl.VLANs(index) }
-func (host) IsLocal(addr netip.Addr) bool          { return hostnet.IsLocal(addr) }
-func (host) StrictReversePath(link string) bool    { return sysctl.StrictReversePath(link) }
-func (host) StableMAC(link string) string          { return hostnet.StableMAC(link) }
+func (h hostFacts) Stored() *model.Network              { return h.stored }
+func (hostFacts) Uplink() (*model.Link, error)          { return hostnet.Uplink() }
+func (hostFacts) LinkTo(addr netip.Addr) *model.Link    { return hostnet.LinkTo(addr) }
+func (hostFacts) VLANs(index int) ([]model.VLAN, error) { return rtnl.VLANs(index) }
+func (hostFacts) IsLocal(addr netip.Addr) bool          { return hostnet.IsLocal(addr) }
+func (hostFacts) StrictReversePath(link string) bool    { return sysctl.StrictReversePath(link) }
+func (hostFacts) StableMAC(link string) string          { return hostnet.StableMAC(link) }
 
 // HasIPTables runs the command only for a network that has not used it yet.
-func (h host) HasIPTables() bool {
+func (h hostFacts) HasIPTables() bool {
 	if h.stored != nil && h.stored.Backend == model.IPTables {
 		return iptables.Installed()
 	}
@@ -43,7 +42,7 @@ func (h host) HasIPTables() bool {
 }
 
 // DefaultBackend is iptables unless that is known not to work.
-func (h host) DefaultBackend() model.Backend {
+func (h hostFacts) DefaultBackend() model.Backend {
 	if !iptables.Installed() {
 		return model.NFTables
 	}

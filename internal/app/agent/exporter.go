@@ -1,4 +1,4 @@
-package exporter
+package agent
 
 import (
 	"context"
@@ -17,26 +17,26 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"nomad-bridge-cni/internal/app/doctor"
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
-	"nomad-bridge-cni/internal/model/metric"
 )
 
-// Sources are what a scrape asks.
-type Sources struct {
+// exporterSources are what a scrape asks.
+type exporterSources struct {
 	// Host returns the metrics of `list --prometheus`.
-	Host   func() ([]*metric.Family, error)
+	Host   func() ([]*metrics.Family, error)
 	Index  *ledger.Index
 	Health func() error
 	Log    *slog.Logger
 }
 
-// Exporter is safe for concurrent use.
-type Exporter struct {
-	sources  Sources
+// exporter is safe for concurrent use.
+type exporter struct {
+	sources  exporterSources
 	registry *prometheus.Registry
 
 	comparisons, sweeps, lost prometheus.Counter
@@ -46,43 +46,43 @@ type Exporter struct {
 	calls   *calls
 	traffic traffic
 	// findings is nil while there is no report.
-	findings *metric.Family
+	findings *metrics.Family
 	// pause is in force until pauseEnd.
 	pause    time.Duration
 	pauseEnd time.Time
 }
 
-// New returns an exporter that counts the calls from now on.
-func New(sources Sources) *Exporter {
+// newExporter returns an exporter that counts the calls from now on.
+func newExporter(sources exporterSources) *exporter {
 	registry := prometheus.NewRegistry()
-	own := promauto.With(prometheus.WrapRegistererWithPrefix(metric.Prefix, registry))
+	own := promauto.With(prometheus.WrapRegistererWithPrefix(metrics.Prefix, registry))
 	counter := func(name, help string) prometheus.Counter {
 		return own.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
 	}
-	e := &Exporter{
+	e := &exporter{
 		sources: sources, registry: registry, calls: newCalls(),
 		comparisons: counter("agent_comparisons_total", "Full comparisons that the agent has made at its start, or after an event."),
 		sweeps:      counter("agent_sweeps_total", "Sweeps that the agent has finished."),
 		lost:        counter("agent_lost_events_total", "Times that the kernel has dropped events, so that everything was compared."),
 		sweptAt:     own.NewGauge(prometheus.GaugeOpts{Name: "agent_last_sweep_timestamp_seconds", Help: "When the latest sweep ended."}),
 	}
-	registry.MustRegister(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewGoCollector(), scrape{e})
+	registry.MustRegister(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewGoCollector(), collector{e})
 	return e
 }
 
 // Compared counts a full comparison of the host.
-func (e *Exporter) Compared() { e.comparisons.Inc() }
+func (e *exporter) Compared() { e.comparisons.Inc() }
 
 // LostEvents counts a time that the kernel has dropped events.
-func (e *Exporter) LostEvents() { e.lost.Inc() }
+func (e *exporter) LostEvents() { e.lost.Inc() }
 
 // Repaired counts a repair of the agent's own, which needs no history.
-func (e *Exporter) Repaired(drift []model.Drift) {
+func (e *exporter) Repaired(drift []model.Drift) {
 	e.calls.repaired(history.ByAgent, model.CountKinds(drift))
 }
 
 // Swept counts a sweep. It also keeps up with the history, in case nobody scrapes.
-func (e *Exporter) Swept() {
+func (e *exporter) Swept() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	_ = e.calls.follow() // a scrape reports it
@@ -91,17 +91,17 @@ func (e *Exporter) Swept() {
 }
 
 // BackedOff publishes a pause until end.
-func (e *Exporter) BackedOff(pause time.Duration, end time.Time) {
+func (e *exporter) BackedOff(pause time.Duration, end time.Time) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.pause, e.pauseEnd = pause, end
 }
 
 // Examined publishes doctor's report, which is nil if that has failed.
-func (e *Exporter) Examined(report *doctor.Report) {
+func (e *exporter) Examined(report *doctor.Report) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.findings = metric.NewGauge("findings", "What doctor found in the latest sweep.")
+	e.findings = metrics.NewGauge("findings", "What doctor found in the latest sweep.")
 	if report == nil {
 		report = &doctor.Report{Findings: []survey.Finding{{Code: survey.CheckFailed, Severity: survey.Error}}}
 	}
@@ -111,7 +111,7 @@ func (e *Exporter) Examined(report *doctor.Report) {
 }
 
 // Serve answers requests until ctx ends.
-func (e *Exporter) Serve(ctx context.Context, listener net.Listener) error {
+func (e *exporter) Serve(ctx context.Context, listener net.Listener) error {
 	const scrapers, patience = 4, 30 * time.Second
 	mux := http.NewServeMux()
 	// A compressor takes a megabyte, which is more than a scrape.
@@ -133,12 +133,12 @@ func (e *Exporter) Serve(ctx context.Context, listener net.Listener) error {
 	return fmt.Errorf("serve %s: %w", listener.Addr(), server.Serve(listener))
 }
 
-// scrape collects what is measured only when someone asks. It describes nothing in advance.
-type scrape struct{ *Exporter }
+// collector collects what is measured only when someone asks. It describes nothing in advance.
+type collector struct{ *exporter }
 
-func (scrape) Describe(chan<- *prometheus.Desc) {}
+func (collector) Describe(chan<- *prometheus.Desc) {}
 
-func (s scrape) Collect(out chan<- prometheus.Metric) {
+func (s collector) Collect(out chan<- prometheus.Metric) {
 	families, err := s.sources.Host()
 	if err != nil { // drift that could not be measured must not be published as none
 		families = nil
@@ -160,13 +160,13 @@ func (s scrape) Collect(out chan<- prometheus.Metric) {
 	healthy := err == nil && s.sources.Health() == nil
 	families = append(families, healthGauge(healthy), s.backoffGauge())
 	for _, family := range append(families, counted...) {
-		send(out, family)
+		sendFamily(out, family)
 	}
 	s.calls.collect(out)
 }
 
-func healthGauge(healthy bool) *metric.Family {
-	gauge := metric.NewGauge("agent_healthy", "1 if /healthz answers ok and the host could be measured.")
+func healthGauge(healthy bool) *metrics.Family {
+	gauge := metrics.NewGauge("agent_healthy", "1 if /healthz answers ok and the host could be measured.")
 	if healthy {
 		gauge.Add(1)
 	} else {
@@ -176,8 +176,8 @@ func healthGauge(healthy bool) *metric.Family {
 }
 
 // backoffGauge needs e.mu.
-func (e *Exporter) backoffGauge() *metric.Family {
-	gauge := metric.NewGauge("agent_backoff_seconds", "The pause between repairs while another program keeps undoing them.")
+func (e *exporter) backoffGauge() *metrics.Family {
+	gauge := metrics.NewGauge("agent_backoff_seconds", "The pause between repairs while another program keeps undoing them.")
 	if time.Now().Before(e.pauseEnd) {
 		gauge.Add(e.pause.Seconds())
 	} else {
@@ -186,9 +186,9 @@ func (e *Exporter) backoffGauge() *metric.Family {
 	return gauge
 }
 
-func send(out chan<- prometheus.Metric, family *metric.Family) {
+func sendFamily(out chan<- prometheus.Metric, family *metrics.Family) {
 	kind := prometheus.GaugeValue
-	if family.Type == metric.Counter {
+	if family.Type == metrics.Counter {
 		kind = prometheus.CounterValue
 	}
 	for _, series := range family.Series() {

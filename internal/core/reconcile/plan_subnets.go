@@ -1,4 +1,4 @@
-package facts
+package reconcile
 
 import (
 	"errors"
@@ -15,10 +15,10 @@ import (
 // ErrCutsOff is in the fault of a plan whose subnet would cut the host off.
 var ErrCutsOff = errors.New("would cut the host off")
 
-// CheckSubnets fails if the plan would make the host the gateway of a new subnet that
+// checkSubnets fails if the plan would make the host the gateway of a new subnet that
 // holds one of its own addresses or routers. This reads the host's routes, so it is
 // done here and not under the host lock.
-func CheckSubnets(p *plan.Plan) error {
+func checkSubnets(p *plan.Plan) error {
 	for _, pool := range p.Network.Pools {
 		for _, r := range pool.Ranges {
 			if !pool.Routed || isPrepared(p.Stored, pool, r) {

@@ -1,4 +1,4 @@
-package exporter
+package agent
 
 import (
 	"slices"
@@ -6,11 +6,11 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/host/history"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/internal/model/metric"
 )
 
 // calls counts what other processes do, from the lines that they add to the history. So
@@ -28,7 +28,7 @@ var (
 
 func newCalls() *calls {
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
-		return prometheus.NewCounterVec(prometheus.CounterOpts{Name: metric.Prefix + name, Help: help}, labels)
+		return prometheus.NewCounterVec(prometheus.CounterOpts{Name: metrics.Prefix + name, Help: help}, labels)
 	}
 	c := &calls{
 		log:       history.DefaultDir.Follow(),
@@ -39,7 +39,7 @@ func newCalls() *calls {
 		reclaims:  counter("reclaims_total", "Attachments, leases and rules that were removed without a DEL."),
 		takeOvers: counter("port_takeovers_total", "Host ports that a new container took from a running one."),
 		seconds: prometheus.NewHistogramVec(prometheus.HistogramOpts{
-			Name: metric.Prefix + "call_duration_seconds", Help: "The time that CNI calls took, less that to load the program.",
+			Name: metrics.Prefix + "call_duration_seconds", Help: "The time that CNI calls took, less that to load the program.",
 			Buckets: []float64{.0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60},
 		}, []string{"command"}),
 	}
