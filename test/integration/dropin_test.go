@@ -329,6 +329,40 @@ func TestDropInRemoveKeepsPortsOpenWhenItCannotFinish(t *testing.T) {
 	})
 }
 
+func TestDropInRemoveKeepsAnAllocationThatDockerMayBringBack(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
+		h.Connect()
+		h.Sh("iptables -N NOMAD-ADMIN; iptables -A NOMAD-ADMIN -o nomad -d 172.26.64.0/20 -j ACCEPT")
+		d := startFakeDocker(h)
+		installDropIn(h)
+		n := h.Conflist(nomadBridge)
+		back, removed := h.Container("back", 8080), h.Container("removed", 8081)
+		back.ID = "5f2e0c1a-0000-4000-8000-000000000001"
+		removed.ID = "5f2e0c1a-0000-4000-8000-000000000002"
+		n.Add(d.pause(back))
+		n.Add(d.pause(removed))
+		remove := []string{"drop-in", "remove", dropInDir, "--docker-socket", fakeDockerSocket}
+
+		// The address is kept while the daemon does not answer, and once it has made the new namespace.
+		back.Die()
+		d.busy.Store(true)
+		tryOperate(h, remove...).exits(1, "Docker may give it a new one", "`repair`")
+		d.busy.Store(false)
+		d.pause(back)
+		tryOperate(h, remove...).exits(1, "Docker may give it a new one", "`repair`")
+		contains(h, recordOf(h, back), back.IP())
+		answers(h, 8081, removed)
+
+		// The hand-over goes through once one allocation is attached again, and Docker has removed the other.
+		contains(h, operate(h, "repair", "--docker-socket", fakeDockerSocket), "new, empty namespace")
+		removed.Die()
+		d.netns.Delete("nomad_init_" + removed.ID)
+		contains(h, operate(h, remove...), "1 running")
+		answers(h, 8080, back)
+		lacks(h, strings.Join(h.Snapshot(), "\n")+stateFiles(h), removed.ID)
+	})
+}
+
 func TestDropInLinksOfAnotherRelease(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
 		links := "mkdir -p " + dropInDir + "; ln -sf /opt/nomad-bridge-cni-0.9 " + dropInDir + "/bridge; "

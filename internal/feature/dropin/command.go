@@ -31,34 +31,45 @@ func (Feature) PluginCommands(p *command.Program) []*cobra.Command {
 		Args:    cobra.NoArgs,
 		RunE:    c.Refuse("drop-in: say install or remove"),
 	}
-	cmd.AddCommand(&cobra.Command{
-		Use:   "install [DIR]",
-		Short: "Link the stock plugins' names to this binary, and print the cni_path line",
-		Long: `Make links named loopback, bridge, firewall and portmap in DIR (default ` + DefaultDir + `).
-Put the printed line in Nomad's client block and restart Nomad. It keeps the directories
-of the client's cni_path. Running allocations are not disturbed.
-Settings are read from ` + SettingsFile + `.`,
-		Example: "  nomad-bridge-cni drop-in install",
-		Args:    cobra.MaximumNArgs(1),
-		RunE:    c.Run(c.install),
-	}, &cobra.Command{
-		Use:   "remove [DIR]",
-		Short: "Hand running containers to the stock plugins, and delete the links",
-		Long: `Give each running container the rules that the stock plugins expect. Then delete the
-links in DIR (default ` + DefaultDir + `, and any directory that those containers were
-attached through). Run it before you change cni_path.`,
-		Example: "  nomad-bridge-cni drop-in remove",
-		Args:    cobra.MaximumNArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			return c.OnHost(func(ctx context.Context, h *reconcile.Host) error { return c.remove(ctx, h, args) })(cmd, args)
-		},
-	})
+	cmd.AddCommand(c.installCommand(), c.removeCommand())
 	return []*cobra.Command{cmd}
 }
 
+func (c commands) installCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "install [DIR]",
+		Short: "Link the stock plugins' names to this binary, and print the cni_path line",
+		Long: `Make links named loopback, bridge, firewall and portmap in DIR (default ` + defaultDir + `).
+Put the printed line in Nomad's client block and restart Nomad. It keeps the directories
+of the client's cni_path. Running allocations are not disturbed.
+Settings are read from ` + settingsFile + `.`,
+		Example: "  nomad-bridge-cni drop-in install",
+		Args:    cobra.MaximumNArgs(1),
+		RunE:    c.Run(c.install),
+	}
+}
+
+func (c commands) removeCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "remove [DIR]",
+		Short: "Hand running containers to the stock plugins, and delete the links",
+		Long: `Give each running container the rules that the stock plugins expect. Then delete the
+links in DIR (default ` + defaultDir + `, and any directory that those containers were
+attached through). Run it before you change cni_path.`,
+		Example: "  nomad-bridge-cni drop-in remove",
+		Args:    cobra.MaximumNArgs(1),
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		run := c.OnHost(func(ctx context.Context, h *reconcile.Host) error { return c.remove(ctx, h, args) })
+		return run(cmd, args)
+	}
+	return cmd
+}
+
+// dropInDir returns the directory that the command's arguments name, or the default.
 func dropInDir(args []string) (string, error) {
 	if len(args) == 0 {
-		return DefaultDir, nil
+		return defaultDir, nil
 	}
 	if strings.ContainsAny(args[0], ":\"\n") {
 		return "", command.Usagef("DIR: %q cannot be part of cni_path; choose one without colons and quotes", args[0])
@@ -71,27 +82,31 @@ func (c commands) install(_ context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
-	err = c.Locate()
-	if err != nil {
+	if err := c.Locate(); err != nil {
 		return err
 	}
 	// A line that lacked one of the client's directories would break its other networks.
-	err = c.Where.RequirePluginDirs()
-	if err != nil {
+	if err := c.Where.RequirePluginDirs(); err != nil {
 		return command.Usagef("%w; correct that, or set CNI_PATH", err)
 	}
 	binary, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	if err := Install(dir, binary); err != nil {
+	if err := makeLinks(dir, binary); err != nil {
 		return err
 	}
 	stock := c.stockPath(dir)
-	_, err = Real(config.TypeBridge, stock)
-	if err != nil && !ReadSettings(c.Features.Schema()).Builtin {
+	_, err = findStock(config.TypeBridge, stock)
+	builtin := loadSettings(c.Features.Schema()).builtin()
+	if err != nil && !builtin {
 		c.Notef("the drop-in needs the stock plugins: %v", err)
 	}
+	return c.printCNIPath(dir, stock)
+}
+
+// printCNIPath prints the line for Nomad's configuration that puts dir before the stock directories.
+func (c commands) printCNIPath(dir string, stock []string) error {
 	path := strings.Join(append([]string{dir}, stock...), ":")
 	if c.JSON {
 		return command.PrintJSON(c.Program, struct {
@@ -103,8 +118,8 @@ func (c commands) install(_ context.Context, args []string) error {
 }
 
 // stockPath returns the directories that follow the drop-in's in cni_path.
-func (c commands) stockPath(dropInDir string) []string {
-	given := slices.DeleteFunc(slices.Clone(c.Where.PluginDirs), func(dir string) bool { return dir == dropInDir })
+func (c commands) stockPath(own string) []string {
+	given := slices.DeleteFunc(slices.Clone(c.Where.PluginDirs), func(dir string) bool { return dir == own })
 	defaults := config.DefaultPluginPath()
 	if len(given) > 0 && !slices.Equal(given, defaults) {
 		return given
@@ -112,7 +127,7 @@ func (c commands) stockPath(dropInDir string) []string {
 	// Older Nomad releases report no plugin at all if cni_path has an empty or missing directory.
 	path := []string{defaults[0]}
 	for _, dir := range defaults[1:] {
-		plugins, _ := os.ReadDir(dir) // none, if it is missing
+		plugins, _ := os.ReadDir(dir) // A missing directory has none.
 		if len(plugins) > 0 {
 			path = append(path, dir)
 		}
@@ -125,14 +140,20 @@ func (c commands) remove(ctx context.Context, h *reconcile.Host, args []string) 
 	if err != nil {
 		return err
 	}
-	removed, handed, err := Remove(ctx, h, dir)
+	removed, handed, err := uninstall(ctx, h, dir)
+	printErr := c.printRemoved(removed, handed, err)
+	return errors.Join(err, printErr)
+}
+
+// printRemoved says what a hand-over has done, even one that ended in failure.
+func (c commands) printRemoved(removed, handed []string, failure error) error {
 	if c.JSON {
-		return errors.Join(err, command.PrintJSON(c.Program, struct {
+		return command.PrintJSON(c.Program, struct {
 			Removed    []string `json:"removed"`
 			HandedOver []string `json:"handedOver"`
 			Errors     []string `json:"errors"`
-		}{command.ListOf(removed), command.ListOf(handed), command.Messages(err)}))
+		}{command.ListOf(removed), command.ListOf(handed), command.Messages(failure)})
 	}
-	return errors.Join(err, c.Println(fmt.Sprintf("Removed %s, and handed %s to the stock plugins.",
-		command.Count(len(removed), "link"), command.Count(len(handed), "running container"))))
+	return c.Println(fmt.Sprintf("Removed %s, and handed %s to the stock plugins.",
+		command.Count(len(removed), "link"), command.Count(len(handed), "running container")))
 }

@@ -26,21 +26,21 @@ func (Feature) Checks(x *survey.Survey) survey.Checks {
 }
 
 func checkDropIn(x *survey.Survey) {
-	used, err := UsedPath(x.Host.Store)
+	used, err := usedDirs(x.Host.Store)
 	x.Failed("read the records", err)
 	path := searchPathOf(x, used)
-	candidates := slices.Concat(path.dirs, []string{DefaultDir}, used)
-	installed := slices.IndexFunc(candidates, hasAnyLink)
-	if installed < 0 {
+	candidates := slices.Concat(path.dirs, []string{defaultDir}, used)
+	installedAt := slices.IndexFunc(candidates, hasAnyLink)
+	if installedAt < 0 {
 		if len(used) > 0 {
 			const cause = "the drop-in's links are gone, but its containers were not handed to the stock plugins"
 			reportFault(x, survey.Error, cause, survey.Command("drop-in remove"))
 		}
 		return
 	}
-	settings := ReadSettings(x.Host.Features.Schema())
-	checkInEffect(x, candidates[installed], path, settings)
-	checkSettings(x, settings)
+	s := loadSettings(x.Host.Features.Schema())
+	checkInEffect(x, candidates[installedAt], path, s)
+	checkSettings(x, s)
 }
 
 // searchPath is where Nomad looks for its plugins.
@@ -50,7 +50,8 @@ type searchPath struct {
 	source string
 }
 
-// searchPathOf takes the directories that the runtime really passed to the drop-in, if it has been called.
+// searchPathOf prefers Nomad's cni_path, then the directories that the runtime has passed to the
+// drop-in, and then this command's own.
 func searchPathOf(x *survey.Survey, used []string) searchPath {
 	// Nomad's own setting decides what it runs, whatever CNI_PATH this command was given.
 	if len(x.Nomad.CNIPath) > 0 {
@@ -64,7 +65,7 @@ func searchPathOf(x *survey.Survey, used []string) searchPath {
 }
 
 func hasAnyLink(dir string) bool {
-	return slices.ContainsFunc(Steps, func(name string) bool { return Linked(filepath.Join(dir, name)) })
+	return slices.ContainsFunc(stockPlugins, func(name string) bool { return isOurLink(filepath.Join(dir, name)) })
 }
 
 func hasBridgePlugin(dir string) bool {
@@ -73,10 +74,10 @@ func hasBridgePlugin(dir string) bool {
 }
 
 // checkInEffect reports why the drop-in in dir is not in effect, or notes that it is.
-func checkInEffect(x *survey.Survey, dir string, path searchPath, settings Settings) {
-	missing := Missing(dir)
+func checkInEffect(x *survey.Survey, dir string, path searchPath, s settings) {
+	missing := missingLinks(dir)
 	first := slices.IndexFunc(path.dirs, hasBridgePlugin)
-	_, stockErr := Real(config.TypeBridge, path.dirs)
+	_, stockErr := findStock(config.TypeBridge, path.dirs)
 	switch {
 	case len(missing) > 0:
 		cause := fmt.Sprintf("the drop-in in %s has no working link for %s", dir, strings.Join(missing, ", "))
@@ -88,24 +89,24 @@ func checkInEffect(x *survey.Survey, dir string, path searchPath, settings Setti
 		wanted := strings.Join(append([]string{dir}, others...), ":")
 		cause := fmt.Sprintf("the drop-in in %s is not in effect, because it is not first in %s", dir, path.source)
 		reportFault(x, survey.Warning, cause, fmt.Sprintf("set cni_path = %q in Nomad's client block, and restart Nomad", wanted))
-	case stockErr != nil && !settings.Builtin:
+	case stockErr != nil && !s.builtin():
 		reportFault(x, survey.Error, "the drop-in has no stock plugins to call", "add the stock plugins' directory to cni_path, after "+dir)
 	case dir != "":
 		x.Notes = append(x.Notes, survey.Note{Key: "dropIn", Value: dir, Sentence: "The drop-in in " + dir + " is in effect."})
 	}
 }
 
-func checkSettings(x *survey.Survey, settings Settings) {
-	if settings.Err != nil {
-		reportFault(x, survey.Error, cnierr.Message(settings.Err), "correct "+SettingsFile)
+func checkSettings(x *survey.Survey, s settings) {
+	if s.err != nil {
+		reportFault(x, survey.Error, cnierr.Message(s.err), "correct "+settingsFile)
 		return
 	}
-	if settings.MTUFrom == "" {
+	if s.parsed.MTUFrom == "" {
 		return
 	}
-	link, err := rtnl.Host.LinkNamed(settings.MTUFrom)
+	link, err := rtnl.Host.LinkNamed(s.parsed.MTUFrom)
 	if link == nil && err == nil {
-		cause := fmt.Sprintf("%s: mtuFrom: this host has no link %q", SettingsFile, settings.MTUFrom)
+		cause := fmt.Sprintf("%s: mtuFrom: this host has no link %q", settingsFile, s.parsed.MTUFrom)
 		reportFault(x, survey.Error, cause, "bring it up, or name another")
 	}
 }

@@ -5,21 +5,30 @@ import (
 	"maps"
 	"slices"
 
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// entries is a drop-in list as far as separate calls have shown it. A record's Note
-// holds all of them. A network's holds those after the bridge entry, so that the next
-// container's bridge step describes the same shared state.
+// entries are those of the runtime's conflist, as far as separate calls have shown them. The bridge
+// entry is always first.
+//
+// A record's Note holds all of them. A network's Note holds those after the bridge entry, so that
+// the next container's bridge step describes the same shared state.
 type entries []config.Object
 
+// madeByDropIn reports whether a record is the drop-in's. No other call stores a Note.
+func madeByDropIn(rec *model.Attachment) bool { return rec.Note != nil }
+
+// servedByDropIn is madeByDropIn for a stored network.
+func servedByDropIn(n model.Network) bool { return n.Note != nil }
+
 func entriesIn(note json.RawMessage) (list entries) {
-	_ = json.Unmarshal(note, &list) // a missing note has none
+	_ = json.Unmarshal(note, &list) // A missing note has no entries.
 	return list
 }
 
-// with returns the entries with that of input in its place. The bridge entry is
-// always first. The others lose what differs between calls.
+// with returns the entries with a call's input in the place of the entry of its type. An entry after
+// the bridge's is shared by all containers, so it loses the keys that differ between them.
 func (list entries) with(input config.Object) entries {
 	entry := maps.Clone(input)
 	entry.Delete("name", "cniVersion", "prevResult", "cni.dev/valid-attachments", "cni.dev/attachments")
@@ -27,50 +36,70 @@ func (list entries) with(input config.Object) entries {
 		entry.Delete("runtimeConfig", "args")
 	}
 	list = append(list.without(entry.Type()), entry)
-	slices.SortFunc(list, func(a, b config.Object) int { return slices.Index(Steps, a.Type()) - slices.Index(Steps, b.Type()) })
+	slices.SortFunc(list, func(a, b config.Object) int {
+		return slices.Index(stockPlugins, a.Type()) - slices.Index(stockPlugins, b.Type())
+	})
 	return list
 }
 
-func (list entries) without(pluginType string) entries {
-	return slices.DeleteFunc(slices.Clone(list), func(o config.Object) bool { return o.Type() == pluginType })
+func (list entries) has(pluginType string) bool {
+	return slices.ContainsFunc(list, func(entry config.Object) bool { return entry.Type() == pluginType })
 }
 
-// assemble returns the network that the entries amount to, as if they stood under
-// "delegates" and input were the call for our own entry.
-func (list entries) assemble(schema config.Schema, settings, input config.Object) (*config.Network, error) {
-	o := config.Object{}
-	if maps.Copy(o, settings); input.Name() != nomadNetwork {
-		o.Delete("cluster") // its ranges can serve one network only
-	}
-	for _, key := range []string{"name", "cniVersion", "prevResult", "args", "cni.dev/valid-attachments", "cni.dev/attachments"} {
-		if value, ok := input.Lookup(key); ok {
-			o[key] = value
-		}
-	}
-	runtime := config.Object{}
-	for _, source := range []config.Object{list[0], input} {
-		raw, _ := source.Lookup("runtimeConfig")
-		capabilities, _ := config.ParseObject(raw)
-		if source.Type() != config.TypePortmap {
-			capabilities.Delete("portMappings")
-		}
-		maps.Copy(runtime, capabilities)
-	}
-	config.Set(o, "runtimeConfig", runtime)
-	config.Set(o, "delegates", list)
-	n, err := schema.FromObject(o)
+func (list entries) without(pluginType string) entries {
+	return slices.DeleteFunc(slices.Clone(list), func(entry config.Object) bool { return entry.Type() == pluginType })
+}
+
+// assemble returns the network that the entries amount to, as if they stood under "delegates" in an
+// entry of ours with these keys, and input were the call for that entry. It may return a network
+// with an error, for a DEL or CHECK to go on with.
+func (list entries) assemble(schema config.Schema, keys, input config.Object) (*config.Network, error) {
+	n, err := schema.FromObject(list.ownEntry(keys, input))
 	if n == nil {
 		return nil, err
 	}
-	n.AttachmentNote, n.NetworkNote = config.Marshal(list), config.Marshal(list[1:])
+	n.AttachmentNote = config.Marshal(list)
+	n.NetworkNote = config.Marshal(list[1:])
 	n.Private = config.NomadsDefaultPrivate
-	n.AdminChain = "" // the firewall step, if there is one, will name it
+	n.AdminChain = "" // Only a firewall entry names one.
 	if d := n.Find(config.TypeFirewall); d != nil {
-		// A conflist that merely lies in the drop-in's path has not asked for more than
-		// stock admits. Nomad opens its own bridge.
+		// Nomad opens its own bridge to direct connections. Any other conflist that lies in the
+		// drop-in's path has not asked for more than the stock plugins admit.
 		d.Firewall.OpenByDefault = d.Firewall.AdminChain == config.NomadAdminChain
 	}
 	return n, err
+}
+
+// ownEntry returns the input that our own plugin would get for the same call.
+func (list entries) ownEntry(keys, input config.Object) config.Object {
+	own := config.Object{}
+	maps.Copy(own, keys)
+	if input.Name() != nomadNetwork {
+		own.Delete("cluster") // Its ranges can serve only one network.
+	}
+	for _, key := range []string{"name", "cniVersion", "prevResult", "args", "cni.dev/valid-attachments", "cni.dev/attachments"} {
+		if value, ok := input.Lookup(key); ok {
+			own[key] = value
+		}
+	}
+	config.Set(own, "runtimeConfig", list.runtimeConfig(input))
+	config.Set(own, "delegates", list)
+	return own
+}
+
+// runtimeConfig joins what the runtime gave the bridge step with what it gives this one. Ports count
+// only if they are given to portmap.
+func (list entries) runtimeConfig(input config.Object) config.Object {
+	joined := config.Object{}
+	for _, source := range []config.Object{list[0], input} {
+		raw, _ := source.Lookup("runtimeConfig")
+		given, _ := config.ParseObject(raw)
+		if source.Type() != config.TypePortmap {
+			given.Delete("portMappings")
+		}
+		maps.Copy(joined, given)
+	}
+	return joined
 }
 
 // runOnly leaves every entry but that of one type to its own call.

@@ -17,37 +17,48 @@ import (
 	"nomad-bridge-cni/pkg/lock"
 )
 
-// A hand-over excludes all drop-in calls, through a lock that they share and that it
-// takes alone. flock would let a stream of calls keep it waiting, so each first passes
-// a second lock, which a waiting hand-over holds. Both are on directories, and so need
-// no free space.
+// The gate keeps steps and a hand-over apart. It is a lock that the steps share, and that a hand-over
+// takes alone. flock would let a stream of steps keep the hand-over waiting for ever, so everyone first
+// passes a second lock, the queue, which a waiting hand-over holds. Both locks are on directories,
+// and so need no free space.
 
-// enter waits until no hand-over is under way, and keeps one from starting. If one has
+// enter waits until no hand-over is under way, and keeps one from starting. If a hand-over has
 // removed the link through which we were called, the error is attach.ErrNotOurs.
-func (s Step) enter(ctx context.Context, h *reconcile.Host) (leave func(), err error) {
-	if leave, err = lockGate(ctx, h, unix.LOCK_SH); errors.Is(err, lock.ErrHeld) {
+func (s step) enter(ctx context.Context, h *reconcile.Host) (leave func(), err error) {
+	leave, err = lockGate(ctx, h, unix.LOCK_SH)
+	if errors.Is(err, lock.ErrHeld) {
 		return nil, err
-	} else if err != nil {
-		return func() {}, nil //nolint:nilerr // the step itself fails on that, or can do without
 	}
-	if _, err := os.Lstat(s.Path); errors.Is(err, fs.ErrNotExist) && strings.Contains(s.Path, "/") {
+	if err != nil {
+		// The ledger's directory cannot be used. The step either fails on that by itself, or can do without.
+		return func() {}, nil //nolint:nilerr // see above
+	}
+	if s.linkIsGone() {
 		leave()
 		return nil, attach.ErrNotOurs
 	}
 	return leave, nil
 }
 
+// linkIsGone reports whether the link of this call no longer exists. A bare name does not say where
+// the link is.
+func (s step) linkIsGone() bool {
+	_, err := os.Lstat(s.link)
+	return errors.Is(err, fs.ErrNotExist) && strings.Contains(s.link, "/")
+}
+
+// lockGate takes the gate. how is LOCK_SH for a step, and LOCK_EX for a hand-over.
 func lockGate(ctx context.Context, h *reconcile.Host, how int) (unlock func(), err error) {
 	if err := h.Store.Create(); err != nil {
 		return nil, err
 	}
 	ctx, cancel := h.LockWait(ctx)
 	defer cancel()
-	queue, err := lockDir(ctx, h.Store.LockDir(), how)
+	leaveQueue, err := lockDir(ctx, h.Store.LockDir(), how)
 	if err != nil {
 		return nil, err
 	}
-	defer queue()
+	defer leaveQueue()
 	return lockDir(ctx, h.Store.Dir, how)
 }
 
@@ -56,10 +67,14 @@ func lockDir(ctx context.Context, path string, how int) (unlock func(), err erro
 	if err != nil {
 		return nil, err
 	}
-	const patience = time.Hour // ctx ends sooner
-	err = pace.Poll(ctx, patience, func() (bool, error) { return unix.Flock(int(dir.Fd()), how|unix.LOCK_NB) == nil, nil })
+	const patience = time.Hour // ctx ends sooner.
+	err = pace.Poll(ctx, patience, func() (locked bool, _ error) {
+		err := unix.Flock(int(dir.Fd()), how|unix.LOCK_NB)
+		return err == nil, nil
+	})
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("gave up on the drop-in's lock: %w; try again, or raise lockTimeout", lock.ErrHeld), dir.Close())
+		_ = dir.Close()
+		return nil, fmt.Errorf("gave up on the drop-in's lock: %w; try again, or raise lockTimeout", lock.ErrHeld)
 	}
 	return func() { _ = dir.Close() }, nil
 }

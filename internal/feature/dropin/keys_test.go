@@ -28,16 +28,16 @@ func TestEverySettingIsRefusedOrReachesTheNetwork(t *testing.T) {
 	schema := config.Schema{policy.Feature{}, cluster.Feature{}}
 	plain, _ := entries{}.with(input).assemble(schema, nil, input)
 	for _, key := range append(schema.OwnKeys(), "dns", "args", "runtimeConfig", "ipMasq", "disableCheck") {
-		settings := ParseSettings(schema, fmt.Appendf(nil, `{%q: %s}`, key, cmp.Or(samples[key], "{}")))
+		settings := parseSettings(schema, fmt.Appendf(nil, `{%q: %s}`, key, cmp.Or(samples[key], "{}")))
 		if !slices.Contains(settingKeys(schema), key) {
-			if settings.Err == nil {
+			if settings.err == nil {
 				t.Errorf("%s is accepted, though the runtime's conflist decides it", key)
 			}
 			continue
 		}
-		n, err := entries{}.with(input).assemble(schema, settings.Keys, input)
-		if settings.Err != nil || err != nil || reflect.DeepEqual(n, plain) || len(n.Warnings) > 0 {
-			t.Errorf("%s with the sample %q has no effect: %v, %v", key, samples[key], settings.Err, err)
+		n, err := entries{}.with(input).assemble(schema, settings.keys, input)
+		if settings.err != nil || err != nil || reflect.DeepEqual(n, plain) || len(n.Warnings) > 0 {
+			t.Errorf("%s with the sample %q has no effect: %v, %v", key, samples[key], settings.err, err)
 		}
 	}
 }

@@ -1,24 +1,22 @@
-package dropin_test
+package dropin
 
 import (
 	"strings"
 	"testing"
 	"time"
-
-	"nomad-bridge-cni/internal/feature/dropin"
 )
 
 func TestParseSettings(t *testing.T) {
 	for _, text := range []string{"", " \n", `{"comment": "ours"}`, `{"backend": "nftables", "portConflict": "refuse",
 		"ingress": "published", "allowFrom": ["10.0.0.0/8"], "mtuFrom": "tun0", "lockTimeout": "1s", "timeout": "2s",
 		"logFile": "/var/log/cni", "logLevel": "info"}`} {
-		if s := dropin.ParseSettings(nil, []byte(text)); s.Err != nil || s.Keys == nil {
+		if s := parseSettings(nil, []byte(text)); s.err != nil || s.keys == nil {
 			t.Errorf("%q: got %+v", text, s)
 		}
 	}
 	for _, text := range []string{`{"timeout": "5s"}`, `{"timeout": "5s", "backend": "none"}`} {
-		if s := dropin.ParseSettings(nil, []byte(text)); s.Timeout != 5*time.Second {
-			t.Errorf("%q: got a timeout of %s", text, s.Timeout)
+		if s := parseSettings(nil, []byte(text)); s.options.Timeout != 5*time.Second {
+			t.Errorf("%q: got a timeout of %s", text, s.options.Timeout)
 		}
 	}
 	for text, want := range map[string]string{
@@ -29,8 +27,8 @@ func TestParseSettings(t *testing.T) {
 		`{"name": "x"}`:      "name: cannot be set here",
 		`{"mtu_from": "x"}`:  `did you mean "mtuFrom"`,
 	} {
-		err := dropin.ParseSettings(nil, []byte(text)).Err
-		if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), dropin.SettingsFile) || strings.Contains(err.Error(), "conflist") {
+		err := parseSettings(nil, []byte(text)).err
+		if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), settingsFile) || strings.Contains(err.Error(), "conflist") {
 			t.Errorf("%q: got %v, want %q", text, err, want)
 		}
 	}

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -17,18 +16,17 @@ var _ conflist.Provider = Feature{}
 
 // ReadSettings tells the commands and the agent of the networks that the drop-in configures.
 func (Feature) ReadSettings(schema config.Schema) conflist.Settings {
-	settings := ReadSettings(schema)
+	s := loadSettings(schema)
 	return conflist.Settings{
-		File: SettingsFile,
-		Keys: settings.Sample,
-		Err:  settings.Err,
-		// Only the drop-in's calls store a note with a network.
-		Serves: func(stored model.Network) bool { return stored.Note != nil },
+		File:   settingsFile,
+		Keys:   s.parsed,
+		Err:    s.err,
+		Serves: servedByDropIn,
 		BuiltIn: func(where conflist.Locations) (*config.Network, error) {
-			n, err := describeBuiltIn(settings.Keys, where)
+			n, err := describeBuiltIn(s.keys, where)
 			if err != nil {
 				paths := strings.Join(where.NomadPaths, " and ")
-				return nil, fmt.Errorf("%s: with Nomad's configuration in %s: %w", SettingsFile, paths, err)
+				return nil, fmt.Errorf("%s: with Nomad's configuration in %s: %w", settingsFile, paths, err)
 			}
 			return n, nil
 		},
@@ -45,18 +43,19 @@ func describeBuiltIn(keys config.Object, where conflist.Locations) (*config.Netw
 	if err != nil {
 		return nil, err
 	}
-	var entries []config.Object
+	var delegates entries
 	for _, d := range stock.Delegates {
-		d.Entry.Delete("mtu") // the stock plugin's MTU leaves no room for a tunnel
-		entries = append(entries, d.Entry)
+		d.Entry.Delete("mtu") // The stock plugin's MTU would leave no room for a tunnel.
+		delegates = append(delegates, d.Entry)
 	}
-	o := maps.Clone(keys)
-	config.Set(o, "name", stock.Name)
-	config.Set(o, "cniVersion", stock.CNIVersion)
-	config.Set(o, "delegates", entries)
-	return where.Schema.FromObject(o)
+	own := maps.Clone(keys)
+	config.Set(own, "name", stock.Name)
+	config.Set(own, "cniVersion", stock.CNIVersion)
+	config.Set(own, "delegates", delegates)
+	return where.Schema.FromObject(own)
 }
 
+// builtInSubnets returns the subnets that Nomad's configuration gives its network, IPv4 first.
 func builtInSubnets(where conflist.Locations) ([]netip.Prefix, error) {
 	// With a guessed subnet the node would give up the one that its containers use.
 	if err := where.RequireNomad("bridge_network_subnet"); err != nil {
