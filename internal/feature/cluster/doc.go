@@ -7,12 +7,25 @@
 //
 // The folder has these packages:
 //
-//	cluster   how the feature takes part in a transaction: its key, files, guards and desired state;
-//	          and doctor's checks and the metrics
-//	topology  the values: nodes, their subnets, and the path to each
+//	cluster   how the feature takes part in a transaction, in doctor and in the metrics
+//	topology  the values: the ranges, the nodes and their subnets
 //	overlay   what the kernel gets: routes, tunnels, and the table that guards them
 //	registry  the variables in which the nodes find each other
 //	member    the agent's side: joining, following the peers, and its commands
 //
-// Only registry and member talk to Nomad, and the plugin links neither.
+// Only registry and member talk to Nomad, and the plugin links neither. So doctor and the metrics
+// read the files that the agent writes, and doctor runs the agent's program to ask about other nodes.
+//
+// In this package, feature.go is the place to start. A call goes through these files:
+//
+//	key.go, bridge.go        read and check the key
+//	localize.go              gives the configuration this node's subnets and MTU
+//	load.go                  reads the ledger's files (files*.go) into a Part (part.go)
+//	edits.go, publish.go     are the changes that the agent makes to the Part
+//	store.go                 writes them
+//
+// A new kind of tunnel is a new file in overlay that implements overlay.Transport, as vxlan.go does,
+// and a line in the list in overlay/transport.go, which gives it a value of the key "tunnel". If its
+// peers must learn more of a node than its addresses, such as a public key, that is a new field of
+// topology.Node. A new check for doctor goes into doctor.go.
 package cluster

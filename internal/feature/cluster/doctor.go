@@ -4,18 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
-	"nomad-bridge-cni/pkg/portmap"
 )
 
 const (
@@ -113,24 +112,14 @@ func checkAgent(x *survey.Survey, n conflist.Configured) {
 	}
 }
 
-// checkTunnelPort follows a peer's VXLAN packet through this host's firewalls.
+// checkTunnelPort follows one of the tunnel's outer packets from a peer through this host's firewalls.
 func checkTunnelPort(x *survey.Survey, m topology.Mesh) {
-	at := slices.IndexFunc(m.Peers, func(peer topology.Node) bool { return usesTunnel(m, peer) })
+	at := slices.IndexFunc(m.Peers, func(peer topology.Node) bool { return overlay.UsesTunnel(m.Membership, peer) })
 	if at < 0 {
 		return
 	}
-	own := m.Self.Addrs[0].Addr()
-	packet := trace.Packet{
-		IPv6:      own.Is6(),
-		In:        m.Interface,
-		Src:       m.Underlay(m.Peers[at]),
-		Dst:       own,
-		Protocol:  portmap.UDP,
-		Port:      m.Port,
-		ToHost:    true,
-		Untracked: true,
-	}
-	_, stops := x.Firewalls[model.FamilyOf(own)].Pass(packet, trace.Arrival, trace.Translated, trace.Input)
+	packet := overlay.TransportOf(m.Tunnel).Arriving(m.Membership, m.Peers[at])
+	_, stops := x.Firewalls[model.FamilyOf(packet.Dst)].Pass(packet, trace.Arrival, trace.Translated, trace.Input)
 	for _, stop := range stops {
 		culprit, fix := survey.BlameUDPPort(stop, m.Interface, m.Port)
 		x.Report(survey.Finding{
@@ -142,10 +131,4 @@ func checkTunnelPort(x *survey.Survey, m topology.Mesh) {
 			Fix: fix,
 		})
 	}
-}
-
-func usesTunnel(m topology.Mesh, peer topology.Node) bool {
-	return slices.ContainsFunc(peer.Subnets, func(subnet netip.Prefix) bool {
-		return m.PathTo(peer, model.FamilyOf(subnet.Addr())) == topology.VXLAN
-	})
 }

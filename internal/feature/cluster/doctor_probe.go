@@ -15,6 +15,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/trace"
 	"nomad-bridge-cni/internal/model"
@@ -22,12 +23,12 @@ import (
 
 // probed is the way to one subnet of a peer, and what came of a full-size ping on it.
 type probed struct {
-	Network string        `json:"network"`
-	Node    string        `json:"node"`
-	Subnet  netip.Prefix  `json:"subnet"`
-	Path    topology.Path `json:"path"`
-	Size    int           `json:"size,omitempty"`
-	Result  trace.Result  `json:"result"`
+	Network string       `json:"network"`
+	Node    string       `json:"node"`
+	Subnet  netip.Prefix `json:"subnet"`
+	Path    overlay.Path `json:"path"`
+	Size    int          `json:"size,omitempty"`
+	Result  trace.Result `json:"result"`
 	// Finding is the code of the finding that explains a failure.
 	Finding survey.Code `json:"finding,omitempty"`
 }
@@ -91,8 +92,8 @@ func pingPeers(ctx context.Context, x *survey.Survey, m topology.Mesh) (trials [
 	var probes []trace.Probe
 	for _, peer := range m.Peers {
 		for _, subnet := range peer.Subnets {
-			path := m.PathTo(peer, model.FamilyOf(subnet.Addr()))
-			if path == topology.NoPath {
+			path := overlay.PathTo(m.Membership, peer, subnet)
+			if path == overlay.NoPath {
 				continue // The agent reports that there is no path.
 			}
 			trials = append(trials, trial{probed: probed{Network: m.Network, Node: peer.Name, Subnet: subnet, Path: path}, peer: peer})
@@ -146,7 +147,7 @@ func explainFailure(x *survey.Survey, m topology.Mesh, t trial, agent Answer, as
 	case askErr != nil:
 		f.Cause = fmt.Sprintf("these nodes answer only at their own addresses, and their agents cannot be asked: %v", askErr)
 		f.Fix = there
-	case t.Path == topology.VXLAN:
+	case t.Path.IsTunnel():
 		f.Code = tunnelClosed
 		f.Cause = fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, "+
 			"so UDP port %d is closed there or on the way", m.Port)

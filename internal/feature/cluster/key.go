@@ -2,8 +2,6 @@ package cluster
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"encoding/binary"
 	"fmt"
 	"maps"
 	"math"
@@ -11,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
@@ -21,13 +20,6 @@ const Key = "cluster"
 
 // policyKey is the policy's key. With it a cluster network has its nodes publish their jobs.
 const policyKey = "policyFile"
-
-const (
-	vxlanPort = 4789
-	// Smaller VNIs are those that people choose, such as flannel's 1 and Swarm's from 4096 on.
-	leastDerivedVNI = 1 << 16
-	greatestVNI     = 1<<24 - 1
-)
 
 // Settings is the value of the key, with its defaults filled in.
 type Settings struct {
@@ -42,7 +34,7 @@ type Settings struct {
 // Key implements config.Settings.
 func (*Settings) Key() string { return Key }
 
-// SettingsOf returns those of a configuration, or nil for a network that ends at this node.
+// SettingsOf returns a configuration's settings, or nil if it is not that of a cluster network.
 func SettingsOf(cfg *config.Network) *Settings { return config.SettingsOf[*Settings](cfg) }
 
 // NomadAPI says how the agent reaches Nomad.
@@ -59,18 +51,15 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	if !top.Has(Key) {
 		return
 	}
-	r := closedChild(top, Key, "ranges", "nomad", "interface", "tunnel", "vni", "port", "policyVariable")
-	s := &Settings{
-		Cluster: topology.Cluster{
-			Ranges: readRanges(r),
-			Tunnel: config.Choose(r, "tunnel", topology.TunnelAuto, topology.TunnelAuto, topology.TunnelAlways, topology.TunnelNever),
-			VNI:    uint32(readPositive(r, "vni", derivedVNI(n.Name), greatestVNI)),
-			Port:   uint16(readPositive(r, "port", vxlanPort, math.MaxUint16)),
-			Policy: top.Has(policyKey),
-		},
-		Interface: config.ReadLinkName(r, "interface", ""),
-		Nomad:     readNomadAPI(closedChild(r, "nomad", "address", "tokenFile", "namespace", "tls")),
-	}
+	r := strictChild(top, Key, "ranges", "nomad", "interface", "tunnel", "vni", "port", "policyVariable")
+	s := &Settings{}
+	s.Ranges = readRanges(r)
+	s.Tunnel = config.Choose(r, "tunnel", topology.TunnelAuto, overlay.Tunnels()...)
+	s.VNI = uint32(readPositive(r, "vni", overlay.DefaultVNI(n.Name), overlay.GreatestVNI))
+	s.Port = uint16(readPositive(r, "port", int(overlay.DefaultPort(s.Tunnel)), math.MaxUint16))
+	s.Policy = top.Has(policyKey)
+	s.Interface = config.ReadLinkName(r, "interface", "")
+	s.Nomad = readNomadAPI(strictChild(r, "nomad", "address", "tokenFile", "namespace", "tls"))
 	s.PolicyVariable = readPolicyVariable(r, s.Policy)
 	if s.Policy {
 		s.PolicyFile = filepath.Clean(config.Read(top, policyKey, ""))
@@ -82,33 +71,29 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	n.Spans = s.Prefixes()
 	n.DefaultBridge = topology.BridgeName(n.Name)
 	n.Kernel.NFTables = true
-	if s.Tunnel != topology.TunnelNever {
-		n.Kernel.LinkKinds = append(n.Kernel.LinkKinds, "vxlan")
+	if transport := overlay.TransportOf(s.Tunnel); transport != nil {
+		n.Kernel.LinkKinds = append(n.Kernel.LinkKinds, transport.Traits().Kind)
 	}
 }
 
-// derivedVNI gives each network name a VNI of its own, on which all nodes agree.
-func derivedVNI(network string) int {
-	sum := sha256.Sum256([]byte(network))
-	return leastDerivedVNI + int(binary.BigEndian.Uint32(sum[:])%(greatestVNI+1-leastDerivedVNI))
-}
-
-// closedChild returns the reader of an object that may have no other keys than these.
-func closedChild(r config.Reader, key string, known ...string) config.Reader {
+// strictChild returns the reader of an object that may have no other keys than these.
+func strictChild(r config.Reader, key string, known ...string) config.Reader {
 	child := r.Child(key, config.Read[config.Object](r, key, nil))
 	checkKnown(child, known...)
 	return child
 }
 
+// checkKnown refuses a key that is not among the known ones, or that is given twice in different case.
 func checkKnown(r config.Reader, known ...string) {
 	seen := map[string]string{}
 	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
 		lower := strings.ToLower(key)
 		field := fmt.Sprintf("%.60s", key)
+		isKnown := slices.ContainsFunc(known, func(name string) bool { return strings.EqualFold(name, key) })
 		switch {
 		case seen[lower] != "":
 			r.Failf(field, "also given as %q", seen[lower]).Fixf("keep one")
-		case slices.ContainsFunc(known, func(name string) bool { return strings.EqualFold(name, key) }):
+		case isKnown:
 		case lower == "token" || lower == "secretid":
 			r.Failf(field, "a conflist is no place for a secret").Fixf("put the token in a file, and name that in cluster.nomad.tokenFile")
 		case config.Nearest(key, known) != "":
@@ -136,9 +121,10 @@ func readPolicyVariable(r config.Reader, hasPolicyFile bool) string {
 	)
 	path := config.Read(r, key, "")
 	hasEmptyPart := slices.Contains(strings.Split(path, "/"), "")
+	hasOtherCharacters := strings.Trim(path, pathCharacters) != ""
 	switch {
 	case path == "":
-	case len(path) > longestPath || strings.Trim(path, pathCharacters) != "" || hasEmptyPart:
+	case len(path) > longestPath || hasOtherCharacters || hasEmptyPart:
 		r.Failf(key, "%.60q is not the path of a Nomad Variable", path).Fixf(`write it like "network/policy"`)
 	case !hasPolicyFile:
 		r.Failf(key, "has no file to be kept in").Fixf(`set "policyFile" beside "cluster"`)
@@ -184,7 +170,7 @@ func readRange(r config.Reader) topology.Range {
 }
 
 func readNomadAPI(r config.Reader) NomadAPI {
-	tls := closedChild(r, "tls", "caFile", "certFile", "keyFile", "serverName")
+	tls := strictChild(r, "tls", "caFile", "certFile", "keyFile", "serverName")
 	api := NomadAPI{
 		CAFile:     readPath(tls, "caFile"),
 		CertFile:   readPath(tls, "certFile"),

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -31,7 +32,7 @@ func (Feature) Localize(store ledger.Store, cfg *config.Network) (*config.Networ
 		return own, cmp.Or(settings.checkFixedSubnets(cfg), err)
 	}
 	own, err := cfg.OnSubnets(membership.Self.Subnets)
-	own.DefaultMTU = membership.ContainerMTU(membership.Self)
+	own.DefaultMTU = overlay.ContainerMTU(membership.Cluster, membership.Self)
 	return own, cmp.Or(settings.checkFixedSubnets(cfg), err)
 }
 

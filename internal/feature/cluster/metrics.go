@@ -7,7 +7,7 @@ import (
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -27,11 +27,11 @@ func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspecti
 		names[m.Network] = true
 		joined.Add(1, "network", m.Network)
 		for _, peer := range m.Peers {
-			peers.Add(1, "network", m.Network, "path", string(m.PathTo(peer, model.FamilyOf(peer.Subnets[0].Addr()))))
+			peers.Add(1, "network", m.Network, "path", string(overlay.PathTo(m.Membership, peer, peer.Subnets[0])))
 		}
 	}
 	for name := range names {
-		for _, path := range []topology.Path{topology.Direct, topology.VXLAN, topology.NoPath} {
+		for _, path := range overlay.Paths() {
 			peers.Add(0, "network", name, "path", string(path))
 		}
 		status, _ := ReadStatus(name) // Doctor reports a status that cannot be read.

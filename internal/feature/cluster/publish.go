@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -30,7 +31,7 @@ func OwnContainers(h *reconcile.Host, network string) (list []model.Container, e
 		return nil, nil
 	}
 	for _, c := range directory.Local[network] {
-		c.Addrs = slices.DeleteFunc(slices.Clone(c.Addrs), mesh.Self.Lacks)
+		c.Addrs = slices.DeleteFunc(slices.Clone(c.Addrs), func(addr netip.Addr) bool { return !mesh.Self.CanAssign(addr) })
 		if len(c.Addrs) > 0 {
 			list = append(list, c)
 		}

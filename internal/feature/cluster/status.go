@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/files"
 )
@@ -124,7 +125,7 @@ type ListedNode struct {
 	Self bool `json:"self"`
 	// Paths has the path to each of the node's subnets. It is empty for this node, and
 	// while this node has not joined.
-	Paths map[netip.Prefix]topology.Path `json:"paths"`
+	Paths map[netip.Prefix]overlay.Path `json:"paths"`
 	// Agent is empty without --ask.
 	Agent Answer `json:"agent,omitempty"`
 }

@@ -13,6 +13,7 @@ import (
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 )
@@ -92,12 +93,12 @@ func (v view) listing(ctx context.Context, names []string, ask bool) cluster.Lis
 }
 
 func (v view) describe(n topology.Node) cluster.ListedNode {
-	listed := cluster.ListedNode{Node: n, Self: n.ID == v.id, Paths: map[netip.Prefix]topology.Path{}}
+	listed := cluster.ListedNode{Node: n, Self: n.ID == v.id, Paths: map[netip.Prefix]overlay.Path{}}
 	if v.stored == nil || listed.Self {
 		return listed
 	}
 	for _, subnet := range n.Subnets {
-		listed.Paths[subnet] = v.stored.PathTo(n, model.FamilyOf(subnet.Addr()))
+		listed.Paths[subnet] = overlay.PathTo(v.stored.Membership, n, subnet)
 	}
 	return listed
 }
@@ -154,8 +155,8 @@ func wayTo(n cluster.ListedNode, subnet netip.Prefix) (addr netip.Addr, path str
 	switch {
 	case n.Self:
 		return n.Addrs[0].Addr(), "this node"
-	case n.Paths[subnet] == topology.Direct:
-		return n.Addr(model.FamilyOf(subnet.Addr())).Addr(), string(topology.Direct)
+	case n.Paths[subnet] == overlay.Direct:
+		return n.Addr(model.FamilyOf(subnet.Addr())).Addr(), string(overlay.Direct)
 	}
 	return n.Addrs[0].Addr(), string(n.Paths[subnet])
 }

@@ -54,8 +54,9 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 			return err
 		}
 	}
-	name, _ := os.Hostname() // it is only for people
-	self := topology.Node{ID: m.id, Name: name, Addrs: m.link.addrs, MTU: m.link.mtu}
+	self := m.link.node
+	self.ID = m.id
+	self.Name, _ = os.Hostname() // the name is only for people
 	if err := m.checkClone(requests, self); err != nil {
 		return err
 	}

@@ -57,7 +57,8 @@ func openDirectory(store ledger.Store, r registry.Registry, stored *topology.Mes
 	seen := cluster.FilesIn(store).Seen(r.Network)
 	return registry.Open(r, stored.Peers, func(n topology.Node) uint64 {
 		if r.Policy {
-			if list, _ := cluster.FilesIn(store).List(topology.PeerContainers{Network: r.Network, Node: n.ID, Subnets: n.Subnets}); list == nil {
+			list, _ := cluster.FilesIn(store).List(topology.PeerContainers{Network: r.Network, Node: n.ID, Subnets: n.Subnets})
+			if list == nil {
 				return 0
 			}
 		}

@@ -2,15 +2,13 @@ package member
 
 import (
 	"errors"
-	"fmt"
 	"log/slog"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/feature/cluster/topology"
-	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -69,8 +67,8 @@ func (m *member) problems() []cluster.Problem {
 	}
 	for _, peer := range m.mesh.Peers {
 		for _, subnet := range peer.Subnets {
-			if m.mesh.PathTo(peer, model.FamilyOf(subnet.Addr())) == topology.NoPath {
-				add(cluster.Problemf(cluster.PathProblem, noPathFix(m.mesh, peer),
+			if overlay.PathTo(m.mesh.Membership, peer, subnet) == overlay.NoPath {
+				add(cluster.Problemf(cluster.PathProblem, overlay.NoPathFix(m.mesh.Membership, peer),
 					"there is no way to %s of node %q at %v", subnet, peer.Name, peer.Addrs))
 			}
 		}
@@ -81,16 +79,6 @@ func (m *member) problems() []cluster.Problem {
 		}
 	}
 	return problems
-}
-
-func noPathFix(m topology.Mesh, peer topology.Node) string {
-	switch {
-	case m.SharesAddr(peer):
-		return fmt.Sprintf("if it is gone, run `nomad-bridge-agent release %s`", peer.Subnets[0])
-	case m.Tunnel == topology.TunnelNever:
-		return `put the nodes on one link, or leave out "tunnel": "never"`
-	}
-	return "give both nodes an IPv4 address on cluster.interface, or neither"
 }
 
 func isProblem(err error) bool {

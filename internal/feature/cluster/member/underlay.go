@@ -21,9 +21,10 @@ import (
 
 // underlay is the link over which the other nodes reach this one.
 type underlay struct {
-	name       string
-	index, mtu int
-	addrs      []netip.Prefix
+	name  string
+	index int
+	// node is what the other nodes must be told of it. It has no ID, name or subnets.
+	node topology.Node
 }
 
 // findUnderlay describes the link with its addresses. It keeps the published addresses while
@@ -37,25 +38,25 @@ func findUnderlay(name string, c topology.Cluster, last topology.Membership) (*u
 	if err != nil {
 		return nil, err
 	}
-	u := &underlay{name: link.Name, index: link.Index, mtu: link.MTU}
+	node := topology.Node{MTU: link.MTU}
 	for _, family := range model.Families {
 		addr := steadyAddr(all, family, last.Self.Addr(family))
-		if !addr.IsValid() || (len(u.addrs) > 0 && !c.Serves(family)) {
-			continue
+		// The first address can carry a tunnel for either family. A second is of use only to its own.
+		needed := len(node.Addrs) == 0 || c.Serves(family)
+		if addr.IsValid() && needed {
+			node.Addrs = append(node.Addrs, addr)
 		}
-		// WireGuard and Nebula go by a packet's destination, and know no next hop.
-		if link.MAC == "" && c.Tunnel != topology.TunnelNever {
-			addr = model.HostPrefix(addr.Addr())
-		}
-		u.addrs = append(u.addrs, addr)
 	}
-	if len(u.addrs) == 0 {
+	if len(node.Addrs) == 0 {
 		return nil, underlayProblem("link %s has no address", link.Name)
 	}
-	if err := c.CheckNode(topology.Node{Subnets: c.SubnetsAt(0), Addrs: u.addrs, MTU: u.mtu}); err != nil {
+	node = overlay.Publish(c, node, *link)
+	joined := node
+	joined.Subnets = c.SubnetsAt(0) // any slot will do for the check
+	if err := c.CheckNode(joined); err != nil {
 		return nil, underlayProblem("link %s cannot serve: %v", link.Name, err)
 	}
-	return u, nil
+	return &underlay{name: link.Name, index: link.Index, node: node}, nil
 }
 
 // underlayLink takes the configured link, or else the default route's, or else the one that
@@ -107,7 +108,8 @@ func checkOverlaps(store ledger.Store, n *config.Network) error {
 	if err := errors.Join(addrsErr, routesErr, oursErr, bridgeErr); err != nil {
 		return err
 	}
-	own, tagged := cmp.Or(bridge, &model.Link{}).Index, map[netip.Prefix]bool{}
+	own := cmp.Or(bridge, &model.Link{}).Index
+	tagged := map[netip.Prefix]bool{}
 	for _, route := range ours {
 		tagged[route.Dst] = true
 	}

@@ -2,7 +2,21 @@
 // an nftables table that guards both.
 //
 // Each peer's subnet has one route. It leads to the peer's own address if that is on the same link,
-// and otherwise through the network's tunnel. The rest of each range is unreachable.
+// and otherwise through the network's tunnel. The rest of each range is unreachable. Under a
+// policy, containers' connections to a peer's own address take the tunnel too, by a mark and a
+// routing rule.
+//
+// A transaction uses the package in three stages, so that no tunnel is ever without its guard: Prune
+// removes the tunnels that must go, Tables are written, and Routes opens the tunnels and the routes.
+//
+//	transport.go       the Transport interface, and the list of its implementations
+//	vxlan*.go          the only Transport
+//	path.go            whether a peer gets a plain route, the tunnel, or neither
+//	sync.go            Prune and Routes
+//	tunnel.go          the settings that every tunnel's link needs
+//	routes.go          the routes
+//	routing_rules.go   the routing rules
+//	table*.go          the nftables table
 //
 // Each network has its own table, whichever backend it has. The table admits the tunnel's packets
 // from peers only, drops forged sources in the network's ranges, and keeps addresses from being

@@ -2,7 +2,6 @@ package overlay
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -12,82 +11,103 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// way is a mesh with the indexes of its links. One that is missing or down has 0.
-type way struct {
+// linkedMesh is a mesh with the links that its routes lead through.
+type linkedMesh struct {
 	topology.Mesh
-	tunnel, carrier int
+	tunnel tunnel
+	// carrier is the index of the cluster's interface. It is 0 if that is missing or down.
+	carrier int
 }
 
-func (r *run) wayOf(m topology.Mesh) way {
-	w := way{Mesh: m}
-	if m.Tunnel != topology.TunnelNever {
-		w.tunnel = r.tunnel(m)
+// openLinks opens a mesh's tunnel, if it has one, and finds the cluster's interface.
+func openLinks(r *run, m topology.Mesh) linkedMesh {
+	linked := linkedMesh{Mesh: m}
+	if t := TransportOf(m.Tunnel); t != nil {
+		linked.tunnel = t.open(r, m)
 	}
 	if len(m.Peers) == 0 {
-		return w
+		return linked
 	}
-	if link, err := rtnl.Host.LinkNamed(m.Interface); !r.fail("look for "+m.Interface, err) && link != nil && link.Up {
-		w.carrier = link.Index
+	link, err := rtnl.Host.LinkNamed(m.Interface)
+	if err != nil {
+		r.fail("look for "+m.Interface, err)
+	} else if link != nil && link.Up {
+		linked.carrier = link.Index
 	}
-	return w
+	return linked
 }
 
-// routes returns those that the kernel can take as the host is now. A link or an address
-// that is gone has taken its routes along, and they are missing only once it is back.
-func (w way) routes(addrs []rtnl.Addr) (routes []TaggedRoute) {
-	for i, own := range w.Self.Subnets {
-		// Or packets for a subnet that no peer has would follow the default route.
-		routes = append(routes, TaggedRoute{Table: unix.RT_TABLE_MAIN, Dst: w.Ranges[i].Subnet})
-		family, gateway := model.FamilyOf(own.Addr()), model.GatewayOf(own)
-		if !slices.ContainsFunc(addrs, func(a rtnl.Addr) bool { return a.Addr() == gateway && !a.Tentative() }) {
-			continue
-		}
-		onLAN := slices.ContainsFunc(addrs, func(a rtnl.Addr) bool { return a.Link == w.carrier && a.Masked() == w.Self.Addr(family).Masked() })
-		for _, peer := range w.Peers {
-			route := TaggedRoute{Table: unix.RT_TABLE_MAIN, Dst: peer.Subnets[i], Src: gateway, MTU: min(w.ContainerMTU(w.Self), w.ContainerMTU(peer))}
-			node := peer.Addr(family).Addr()
-			switch path := w.PathTo(peer, family); {
-			case path == topology.Direct && onLAN:
-				route.Link, route.Gateway = w.carrier, node
-				routes = append(routes, route)
-			case path == topology.VXLAN && w.tunnel != 0:
-				route.Link, route.Gateway, route.OnLink = w.tunnel, nextHop(peer, route.Dst), family == model.IPv4
-				if routes = append(routes, route); w.TunnelsToNodes() && node.IsValid() {
-					route.Table, route.Dst = nodeTable(w.Mesh), model.HostPrefix(node)
-					routes = append(routes, route)
+func syncRoutes(r *run, meshes []linkedMesh) {
+	addrs, err := rtnl.Host.Addrs(0)
+	if err != nil {
+		r.fail("read the host's addresses", err)
+		return
+	}
+	have, err := TaggedRoutes()
+	if err != nil {
+		r.fail("read the routes to other nodes", err)
+		return
+	}
+	name := func(route TaggedRoute) string { return fmt.Sprintf("the cluster's route to %s", route.Dst) }
+	missing, stale := differ(wantedRoutes(meshes, addrs), have, TaggedRoute.key)
+	changeAll(r, missing, name, "missing", TaggedRoute.Replace)
+	changeAll(r, stale, name, "stale", TaggedRoute.Delete)
+}
+
+// wantedRoutes returns the routes that the kernel can take while the host has these addresses. A link
+// or an address that is gone has taken its routes along, and they count as missing only once it is back.
+func wantedRoutes(meshes []linkedMesh, addrs []rtnl.Addr) (want []TaggedRoute) {
+	// Two peers can have one address, if a node that is gone has left it to another. The first gets the route.
+	taken := map[routeKey]bool{}
+	for _, m := range meshes {
+		for i := range m.Self.Subnets {
+			for _, route := range m.routesInRange(i, addrs) {
+				if !taken[route.key()] {
+					taken[route.key()] = true
+					want = append(want, route)
 				}
 			}
 		}
 	}
-	return routes
+	return want
 }
 
-func (r *run) routes(ways []way) {
-	addrs, err := rtnl.Host.Addrs(0)
-	have, listErr := TaggedRoutes()
-	if r.fail("read the host's addresses", err) || r.fail("read the routes to other nodes", listErr) {
-		return
+// routesInRange returns the routes for the range at index i of m.Ranges.
+func (m linkedMesh) routesInRange(i int, addrs []rtnl.Addr) []TaggedRoute {
+	// The range as a whole is unreachable, or packets for a subnet that no peer has would follow the default route.
+	routes := []TaggedRoute{{Table: unix.RT_TABLE_MAIN, Dst: m.Ranges[i].Subnet}}
+
+	// The host's own packets to other nodes' containers come from the gateway's address.
+	source := model.GatewayOf(m.Self.Subnets[i])
+	hasSource := slices.ContainsFunc(addrs, func(a rtnl.Addr) bool { return a.Addr() == source && !a.Tentative() })
+	if !hasSource {
+		return routes
 	}
-	type key struct {
-		table uint32
-		dst   netip.Prefix
-	}
-	keyOf := func(route TaggedRoute) key { return key{route.Table, route.Dst} }
-	var want []TaggedRoute
-	taken := map[key]bool{}
-	for _, w := range ways {
-		for _, route := range w.routes(addrs) {
-			if !taken[keyOf(route)] { // a node that is gone may have left its address to another
-				want, taken[keyOf(route)] = append(want, route), true
+	family := model.FamilyOf(source)
+	lan := m.Self.Addr(family).Masked()
+	isOnLAN := slices.ContainsFunc(addrs, func(a rtnl.Addr) bool { return a.Link == m.carrier && a.Masked() == lan })
+	ownMTU := ContainerMTU(m.Cluster, m.Self)
+
+	for _, peer := range m.Peers {
+		route := TaggedRoute{Table: unix.RT_TABLE_MAIN, Dst: peer.Subnets[i], Src: source, MTU: min(ownMTU, ContainerMTU(m.Cluster, peer))}
+		peerAddr := peer.Addr(family).Addr()
+		path := PathTo(m.Membership, peer, route.Dst)
+		switch {
+		case path == Direct && isOnLAN:
+			route.Link = m.carrier
+			route.Gateway = peerAddr
+			routes = append(routes, route)
+		case path.IsTunnel() && m.tunnel.index != 0:
+			route.Link = m.tunnel.index
+			route.Gateway = TransportOf(m.Tunnel).nextHop(peer, route.Dst)
+			route.OnLink = route.Gateway.Is4()
+			routes = append(routes, route)
+			if tunnelsToNodes(m.Cluster) && peerAddr.IsValid() {
+				route.Table = nodeTable(m.Cluster)
+				route.Dst = model.HostPrefix(peerAddr)
+				routes = append(routes, route)
 			}
 		}
 	}
-	describe := func(state string) func(TaggedRoute) string {
-		return func(route TaggedRoute) string {
-			return fmt.Sprintf("the cluster's route to %s is %s", route.Dst, state)
-		}
-	}
-	missing, stale := differ(want, have, keyOf)
-	changeAll(r, missing, describe("missing"), TaggedRoute.Replace)
-	changeAll(r, stale, describe("stale"), TaggedRoute.Delete)
+	return routes
 }

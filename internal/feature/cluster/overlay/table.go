@@ -11,7 +11,7 @@ const TablePrefix = "nomad_cni_cluster_"
 // TableName returns the name of a network's table, in the inet family.
 func TableName(network string) string { return TablePrefix + topology.ShortName(network) }
 
-// setPeers holds the other nodes' own addresses, and exists for each family.
+// setPeers names the set of the other nodes' own addresses. There is one for each family.
 const setPeers = "peers"
 
 // Tables returns the table of each mesh.
@@ -31,9 +31,9 @@ type design struct{ membership topology.Membership }
 
 // Build implements nft.Design.
 func (d design) Build() (nft.Layout, error) {
-	b := &builder{Membership: d.membership}
+	b := &builder{Membership: d.membership, transport: TransportOf(d.membership.Tunnel)}
 	for i, r := range b.Ranges {
-		b.spans = append(b.spans, span{nft.FamilyOf(r.Subnet.Addr()), r.Subnet, b.Self.Subnets[i]})
+		b.spans = append(b.spans, span{Family: nft.FamilyOf(r.Subnet.Addr()), whole: r.Subnet, own: b.Self.Subnets[i]})
 	}
 	for _, f := range nft.Families() {
 		b.Set(f.Set(setPeers), f.AddrType())

@@ -6,7 +6,6 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/nft"
@@ -17,7 +16,9 @@ import (
 type builder struct {
 	nft.Builder
 	topology.Membership
-	spans []span
+	// transport is nil in a network without a tunnel.
+	transport Transport
+	spans     []span
 }
 
 // span is one of the network's ranges, and this node's subnet of it.
@@ -36,12 +37,12 @@ func (s span) toNode() nft.Exprs {
 	return slices.Concat(s.Packet(), s.Src().Inside(s.own), nft.In(s.Set(setPeers), s.Dst()))
 }
 
-// arrival comes before connection tracking, which a forged packet could mislead.
+// arrival drops forged packets. Its chain comes before connection tracking, which they could mislead.
 func (b *builder) arrival() {
 	rule := b.Hooked("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)
-	if b.Tunnel != topology.TunnelNever {
-		b.outerPackets(rule)
-		b.innerPackets(rule)
+	if b.transport != nil {
+		b.transport.guardOuterPackets(b, rule)
+		b.guardInnerPackets(rule)
 	}
 	// This is strict rp_filter for the ranges alone. Every later rule can then trust a source in them.
 	noWayBack := nft.Route(expr.Fib{FlagSADDR: true, FlagIIF: true, ResultOIF: true}).Is(nft.Native(0)...)
@@ -50,46 +51,14 @@ func (b *builder) arrival() {
 	}
 }
 
-// outerPackets lets packets with our VNI pass only between peers, on the cluster's interface.
-// That also stops one that a container has made, which masquerading would give the node's address.
-//
-// They are not tracked, so neither an inner packet's mark nor a mapped port gets them translated.
-func (b *builder) outerPackets(arriving nft.AddRule) {
-	const name = "to_tunnel"
-	carrier := nft.LinkName(b.Interface)
-	untracked := nft.Exprs{&expr.Notrack{}}
-	f := nft.FamilyOf(b.Self.Addrs[0].Addr())
-
-	arriving(b.ourVXLAN(), nft.GoTo(name))
-	rule := b.Chain(name)
-	rule(nft.InLink().Is(carrier...), f.Packet(), nft.In(f.Set(setPeers), f.Src()), untracked, nft.Accept())
-	rule(nft.Count(), nft.Drop())
-
-	// The cluster's interface may encrypt, where another route to a peer would not.
-	leaving := b.Hooked("output", nftables.ChainHookOutput, *nftables.ChainPriorityRaw)
-	leaving(b.ourVXLAN(), nft.OutLink().Is(carrier...), untracked, nft.Accept())
-	leaving(b.ourVXLAN(), nft.Count(), nft.Drop())
-}
-
-// ourVXLAN matches the outer packets of this network's tunnel.
-func (b *builder) ourVXLAN() nft.Exprs {
-	const udpHeaderLen, vniOffset = 8, 4
-	vni := nft.Payload(nftables.SetDatatype{Bytes: 3}, expr.PayloadBaseTransportHeader, udpHeaderLen+vniOffset)
-	return slices.Concat(
-		nft.Protocol().Is(unix.IPPROTO_UDP),
-		nft.DstPort().Is(nft.Big16(b.Port)...),
-		vni.Is(byte(b.VNI>>16), byte(b.VNI>>8), byte(b.VNI)),
-	)
-}
-
-// innerPackets lets out of the tunnel only what another node can have sent.
-func (b *builder) innerPackets(arriving nft.AddRule) {
+// guardInnerPackets lets out of the tunnel only what another node can have sent.
+func (b *builder) guardInnerPackets(arriving nft.AddRule) {
 	const name = "from_tunnel"
 	arriving(b.fromTunnel(), nft.GoTo(name))
 	rule := b.Chain(name)
 	for _, s := range b.spans {
 		rule(s.elsewhere(s.Src()), nft.Accept())
-		if b.TunnelsToNodes() {
+		if tunnelsToNodes(b.Cluster) {
 			// This is a node's reply to a container. The check of its route back needs the mark.
 			rule(s.Packet(), nft.In(s.Set(setPeers), s.Src()), setRouteMark(), nft.Accept())
 		}
@@ -98,13 +67,14 @@ func (b *builder) innerPackets(arriving nft.AddRule) {
 }
 
 func (b *builder) fromTunnel() nft.Exprs {
-	return nft.InLink().Is(nft.LinkName(topology.TunnelLink(b.Network))...)
+	return nft.InLink().Is(nft.LinkName(linkName(b.transport, b.Network))...)
 }
 
+// forward lets no one but this node's containers start a connection through this host to another node's.
 func (b *builder) forward() {
 	const beforePolicy = -145
 	rule := b.Hooked("forward", nftables.ChainHookForward, beforePolicy)
-	if b.TunnelsToNodes() {
+	if tunnelsToNodes(b.Cluster) {
 		b.markForNodes(rule)
 	}
 	rule(nft.Established(), nft.Accept())
@@ -128,11 +98,12 @@ func (b *builder) markForNodes(routed nft.AddRule) {
 	routed(b.fromTunnel(), clearRouteMark())
 }
 
-func setRouteMark() nft.Exprs   { return nft.SetMark(topology.NodeRouteMark, topology.NodeRouteMark) }
-func clearRouteMark() nft.Exprs { return nft.SetMark(topology.NodeRouteMark, 0) }
+func setRouteMark() nft.Exprs   { return nft.SetMark(nodeRouteMark, nodeRouteMark) }
+func clearRouteMark() nft.Exprs { return nft.SetMark(nodeRouteMark, 0) }
 
-// sourceNAT comes before every masquerading rule, ours or another program's. The first
-// translation of a connection counts, even one that changes nothing.
+// sourceNAT keeps connections to other nodes from being masqueraded. Only the first translation of
+// a connection counts, even if it changes nothing, and this chain comes before every masquerading
+// rule, whether ours or another program's.
 func (b *builder) sourceNAT() {
 	rule := b.Translating("postrouting", nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource-1)
 	for _, s := range b.spans {

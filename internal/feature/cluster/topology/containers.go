@@ -17,21 +17,22 @@ type PeerContainers struct {
 	Containers []model.Container `json:"containers"`
 }
 
-// IsOf reports whether the list is the node's.
+// IsOf reports whether the node is the list's author.
 func (p PeerContainers) IsOf(n Node) bool {
 	return p.Node == n.ID && slices.Equal(p.Subnets, n.Subnets)
 }
 
-// Check fails if the peer speaks for an address that none of its containers can have.
+// Check fails if the list has an address twice, or one that no container of its author can have.
 func (p PeerContainers) Check() error {
 	if len(p.Subnets) == 0 {
 		return fmt.Errorf("node %q has no subnet", p.Node)
 	}
+	author := Node{Subnets: p.Subnets}
 	seen := map[netip.Addr]bool{}
 	for _, c := range p.Containers {
 		for _, addr := range c.Addrs {
 			switch {
-			case (Node{Subnets: p.Subnets}).Lacks(addr):
+			case !author.CanAssign(addr):
 				return fmt.Errorf("node %q lists a container at %s, which is not a container's address in %v", p.Node, addr, p.Subnets)
 			case seen[addr]:
 				return fmt.Errorf("node %q lists %s twice", p.Node, addr)
@@ -40,9 +41,4 @@ func (p PeerContainers) Check() error {
 		}
 	}
 	return nil
-}
-
-// Lacks reports whether addr is none that a container of the node can have.
-func (n Node) Lacks(addr netip.Addr) bool {
-	return !slices.ContainsFunc(n.Subnets, func(s netip.Prefix) bool { return s.Contains(addr) && addr != model.GatewayOf(s) })
 }

@@ -9,11 +9,16 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Publication is every identity that other nodes may have been told for this node's
-// addresses. It has a line for each pair, and stays text because an ADD needs only one.
+// Publication has every job that the other nodes may have been told of, for each of this node's
+// addresses. It is text with a line for each pair, sorted, and each line follows a newline:
+//
+//	10.64.1.2 "namespace" "job" "group"
+//
+// It is never parsed as a whole, because an ADD needs only the lines of its own addresses.
 type Publication string
 
-// AnyPublication stands for one that is lost, by which any address may be anyone's.
+// AnyPublication takes the place of a publication that is lost. It says that the other nodes may
+// take any address for any job's.
 const AnyPublication Publication = "\n*"
 
 // With returns the publication with the containers added.
@@ -28,10 +33,11 @@ func (p Publication) With(containers []model.Container) Publication {
 	return Publication(strings.Join(slices.Compact(lines), "\n"))
 }
 
-// IsLost reports whether the publication is, or was made from, AnyPublication. That line sorts first.
+// IsLost reports whether the publication is AnyPublication, or was made from it. Its line sorts
+// before every address, so it stays at the start.
 func (p Publication) IsLost() bool { return strings.HasPrefix(string(p), string(AnyPublication)) }
 
-// DiffersIn returns the addresses for which two publications that are not lost have other identities.
+// DiffersIn returns the addresses for which two publications name different jobs. Neither may be lost.
 func (p Publication) DiffersIn(other Publication) (addrs []netip.Addr) {
 	occurrences := map[string]int{}
 	for line := range strings.SplitSeq(string(p)+"\n"+string(other), "\n") {
@@ -39,24 +45,31 @@ func (p Publication) DiffersIn(other Publication) (addrs []netip.Addr) {
 	}
 	for line, n := range occurrences {
 		text, _, _ := strings.Cut(line, " ")
-		if addr, err := netip.ParseAddr(text); err == nil && n == 1 {
+		addr, err := netip.ParseAddr(text)
+		inOnlyOne := n == 1
+		if err == nil && inOnlyOne {
 			addrs = append(addrs, addr)
 		}
 	}
 	return addrs
 }
 
-// Of returns the identities of an address, as text.
+// Of returns the jobs that the publication names for an address, as they stand in its lines.
 func (p Publication) Of(addr netip.Addr) (told []string) {
 	if p.IsLost() {
 		return []string{"*"}
 	}
 	start := "\n" + addr.String() + " "
-	for _, rest, found := strings.Cut(string(p), start); found; _, rest, found = strings.Cut(rest, start) {
-		line, _, _ := strings.Cut(rest, "\n")
-		told = append(told, line)
+	rest := string(p)
+	for {
+		_, after, found := strings.Cut(rest, start)
+		if !found {
+			return told
+		}
+		job, _, _ := strings.Cut(after, "\n")
+		told = append(told, job)
+		rest = after
 	}
-	return told
 }
 
 // Contradicts reports whether other nodes may take one of addrs for another job's.

@@ -5,26 +5,26 @@ import (
 	"math/big"
 	"net"
 	"net/netip"
+	"slices"
 )
-
-// A node's subnets have the same place in each range, which is its slot. So one
-// check-and-set claims them all.
 
 // Slots returns how many nodes the ranges have room for, or a million if that is fewer.
 func (c Cluster) Slots() int {
-	bits := 20
+	const mostBits = 20
+	bits := mostBits
 	for _, r := range c.Ranges {
 		bits = min(bits, r.NodePrefix-r.Subnet.Bits())
 	}
 	return 1 << bits
 }
 
-// SubnetsAt returns those of a slot.
+// SubnetsAt returns the subnets of a slot, one of each range.
 func (c Cluster) SubnetsAt(slot int) (subnets []netip.Prefix) {
 	for _, r := range c.Ranges {
 		size := r.Subnet.Addr().BitLen()
-		n := numberOf(netip.PrefixFrom(r.Subnet.Addr(), r.NodePrefix))
-		n.Add(n, big.NewInt(int64(slot))).Lsh(n, uint(size-r.NodePrefix))
+		n := numberOf(r.firstSubnet())
+		n.Add(n, big.NewInt(int64(slot)))
+		n.Lsh(n, uint(size-r.NodePrefix))
 		addr, _ := netip.AddrFromSlice(n.FillBytes(make([]byte, size/8)))
 		subnets = append(subnets, netip.PrefixFrom(addr, r.NodePrefix))
 	}
@@ -38,9 +38,20 @@ func (c Cluster) SlotOf(subnet netip.Prefix) (slot int, ok bool) {
 		return 0, false
 	}
 	n := numberOf(subnet)
-	n.Sub(n, numberOf(netip.PrefixFrom(r.Subnet.Addr(), r.NodePrefix)))
+	n.Sub(n, numberOf(r.firstSubnet()))
 	return int(n.Int64()), n.IsInt64() && n.Int64() < int64(c.Slots())
 }
+
+// Fits reports whether subnets are all the subnets of one slot.
+func (c Cluster) Fits(subnets []netip.Prefix) bool {
+	if len(subnets) == 0 || len(subnets) != len(c.Ranges) {
+		return false
+	}
+	slot, ok := c.SlotOf(subnets[0])
+	return ok && slices.Equal(c.SubnetsAt(slot), subnets)
+}
+
+func (r Range) firstSubnet() netip.Prefix { return netip.PrefixFrom(r.Subnet.Addr(), r.NodePrefix) }
 
 // numberOf returns a subnet's address without its host bits.
 func numberOf(subnet netip.Prefix) *big.Int {
@@ -51,10 +62,6 @@ func numberOf(subnet netip.Prefix) *big.Int {
 // SubnetNumber tells a subnet from all others of its range. Unlike its slot, it stays the same
 // if the range is widened.
 func SubnetNumber(subnet netip.Prefix) uint32 {
-	return binary.BigEndian.Uint32(numberOf(subnet).FillBytes(make([]byte, net.IPv6len))[net.IPv6len-4:])
-}
-
-// TunnelMAC returns that of the node's VXLAN link, which every peer can work out.
-func (n Node) TunnelMAC() net.HardwareAddr {
-	return binary.BigEndian.AppendUint32([]byte{0x02, 0x6e}, SubnetNumber(n.Subnets[0]))
+	number := numberOf(subnet).FillBytes(make([]byte, net.IPv6len))
+	return binary.BigEndian.Uint32(number[net.IPv6len-4:])
 }

@@ -15,11 +15,12 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// taggedMetric keeps a replacement away from any other program's route to the same place.
+// taggedMetric is the metric of our routes. The kernel replaces only a route with the same metric,
+// so another program's route to the same destination is left alone.
 const taggedMetric = 512
 
-// TaggedRoute is one of the host's routes that has rtnl.Protocol. Without a Link it says
-// that Dst is unreachable.
+// TaggedRoute is one of the host's routes that is tagged as ours by rtnl.Protocol. Without a Link
+// it says that Dst is unreachable.
 type TaggedRoute struct {
 	Table        uint32
 	Dst          netip.Prefix
@@ -28,6 +29,14 @@ type TaggedRoute struct {
 	// OnLink means that Gateway is in none of the link's subnets.
 	OnLink bool
 }
+
+// routeKey is what two routes of ours must have in common for one to replace the other.
+type routeKey struct {
+	table uint32
+	dst   netip.Prefix
+}
+
+func (r TaggedRoute) key() routeKey { return routeKey{r.Table, r.Dst} }
 
 // TaggedRoutes returns our routes in every table. It has the kernel leave out the others,
 // however many they are, which the netlink library cannot do.
@@ -62,7 +71,7 @@ func parseTaggedRoute(header *nl.RtMsg, attrs nlsock.Attrs) TaggedRoute {
 	return r
 }
 
-// identity returns as much of the route as tells it from all others.
+// identity returns a request with just the fields by which the kernel finds the route.
 func (r TaggedRoute) identity() *netlink.Route {
 	table := cmp.Or(r.Table, unix.RT_TABLE_MAIN)
 	return &netlink.Route{Table: int(table), Dst: model.IPNet(r.Dst), Protocol: rtnl.Protocol, Priority: taggedMetric}

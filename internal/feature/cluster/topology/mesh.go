@@ -1,0 +1,88 @@
+package topology
+
+import (
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+// Membership is this node's place in a cluster network. It is all that an ADD reads.
+type Membership struct {
+	Network string `json:"network"`
+	Cluster
+	// Interface names the link that has the node's addresses.
+	Interface string `json:"interface"`
+	Self      Node   `json:"self"`
+}
+
+// Matches reports whether n is the membership's network, on the node's present subnets.
+func (m Membership) Matches(n model.Network) bool {
+	if n.Name != m.Network || len(m.Self.Subnets) == 0 || !slices.Equal(n.Spans, m.Prefixes()) {
+		return false
+	}
+	for _, subnet := range m.Self.Subnets {
+		hasPool := slices.ContainsFunc(n.Pools, func(p model.Pool) bool { return p.Ranges.Covers(subnet.Addr()) })
+		if !hasPool {
+			return false
+		}
+	}
+	return true
+}
+
+// Mesh is a cluster network as this node knows it.
+type Mesh struct {
+	Membership
+	// Peers are the other nodes, in the order of their first subnets.
+	Peers []Node
+}
+
+// PeerAddrs returns the peers' own addresses, sorted.
+func (m Mesh) PeerAddrs() (addrs []netip.Addr) {
+	for _, peer := range m.Peers {
+		for _, addr := range peer.Addrs {
+			addrs = append(addrs, addr.Addr())
+		}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(addrs)
+}
+
+// Extends reports whether m is the same as the earlier mesh, except that more peers have joined.
+func (m Mesh) Extends(earlier Mesh) bool {
+	unmatched := earlier.Peers // both lists are in the same order
+	for _, peer := range m.Peers {
+		if len(unmatched) > 0 && reflect.DeepEqual(peer, unmatched[0]) {
+			unmatched = unmatched[1:]
+		}
+	}
+	keepsAllPeers := len(unmatched) == 0
+	return keepsAllPeers && len(m.Peers) > len(earlier.Peers) && reflect.DeepEqual(m.Membership, earlier.Membership)
+}
+
+// Check fails if a node fails CheckNode, or if two nodes have the same subnet.
+func (m Mesh) Check() error {
+	holders := make(map[netip.Prefix]string, len(m.Peers))
+	for _, n := range append([]Node{m.Self}, m.Peers...) {
+		if err := m.CheckNode(n); err != nil {
+			return fmt.Errorf("network %s: node %q: %w", m.Network, n.Name, err)
+		}
+		for _, subnet := range n.Subnets {
+			if holder, held := holders[subnet]; held {
+				return fmt.Errorf("network %s: nodes %q and %q both have subnet %s", m.Network, holder, n.Name, subnet)
+			}
+			holders[subnet] = n.Name
+		}
+	}
+	return nil
+}
+
+// HasAuthorOf reports whether a list of containers comes from one of the peers.
+func (m Mesh) HasAuthorOf(list PeerContainers) bool {
+	at, found := slices.BinarySearchFunc(m.Peers, list, func(peer Node, list PeerContainers) int {
+		return slices.CompareFunc(peer.Subnets, list.Subnets, netip.Prefix.Compare)
+	})
+	return found && list.IsOf(m.Peers[at])
+}
