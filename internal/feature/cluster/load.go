@@ -67,21 +67,26 @@ func (l *loader) mesh(network string) *topology.Mesh {
 }
 
 // sample reads the lists that the edits replace. A cluster may have thousands of peers, so it reads
-// those only if they change, or if it must find out whether a list's author is one.
+// those only if it must.
 func (l *loader) sample(m *topology.Mesh) {
-	peersChange := slices.ContainsFunc(reconcile.EditsOf[PutMesh](l.edits), func(e PutMesh) bool { return e.Mesh.Network == m.Network })
-	if peersChange {
+	// One syncer has the routes of all networks, and deletes those that it is not given. So a change
+	// of the peers in any network needs the peers of every network.
+	routesChange := len(reconcile.EditsOf[PutMesh](l.edits)) > 0
+	if routesChange {
 		l.readPeers(m)
 	}
 	hasFirstList := false
 	for _, list := range listsIn(l.edits) {
-		// A file that an earlier membership of a joining peer has left is not in the kernel.
-		joins := peersChange && !slices.ContainsFunc(m.Peers, list.IsOf)
-		if list.Network == m.Network && !joins && !l.readList(list) {
-			hasFirstList = true
+		// A peer that joins may find a file from an earlier time as a peer. The kernel does not have that list.
+		authorJoins := routesChange && !slices.ContainsFunc(m.Peers, list.IsOf)
+		if list.Network != m.Network || authorJoins {
+			continue
 		}
+		found := l.readList(list)
+		hasFirstList = hasFirstList || !found
 	}
-	if hasFirstList && !peersChange {
+	// Without a stored list, only the peers tell whether its author is one of them.
+	if hasFirstList && !routesChange {
 		l.readPeers(m)
 	}
 }
