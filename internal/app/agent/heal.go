@@ -61,7 +61,7 @@ type leftover struct {
 	// failures counts such repairs in a row.
 	failures int
 	retryAt  time.Time
-	mark     reconcile.Mark
+	ruleset  reconcile.RulesetVersion
 	// linksDiffer means that Host.Unchanged is false as it is, and so cannot tell of new damage.
 	linksDiffer bool
 	// echoes means that the next events about links may be those of the failed repair itself.
@@ -154,10 +154,10 @@ func (h *healer) acceptVerifiedRules(host *reconcile.Host) {
 	if !h.pending.rulesChanged() {
 		return
 	}
-	changed := reconcile.Mark{Generation: h.pending.Generation, Tables: h.tables}
+	changed := reconcile.RulesetVersion{Generation: h.pending.Generation, Tables: h.tables}
 	verified, known := host.Verified()
 	foundInOrder := known && verified.Covers(changed)
-	triedInVain := h.leftover != nil && h.leftover.mark.Covers(changed)
+	triedInVain := h.leftover != nil && h.leftover.ruleset.Covers(changed)
 	if foundInOrder || triedInVain {
 		h.pending.Generation = 0
 		h.pending.tablesChanged = false
@@ -267,7 +267,7 @@ func (h *healer) noteLeftover(ctx context.Context, host *reconcile.Host, err err
 	h.leftover = &leftover{
 		failures:    earlierFailures + 1,
 		retryAt:     time.Now().Add(retries.Pause(earlierFailures)),
-		mark:        host.Mark(ctx),
+		ruleset:     host.RulesetVersion(ctx),
 		linksDiffer: linksDiffer,
 		echoes:      linksDiffer && err != nil,
 	}

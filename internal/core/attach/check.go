@@ -15,9 +15,9 @@ import (
 	"nomad-bridge-cni/internal/model/plan"
 )
 
-// Check repairs the host side of every attachment, and fails only if this
-// container's own interface or address is wrong: Nomad answers a failure by
-// destroying the network of a running allocation. cfg is as for Del.
+// Check repairs the host side of every attachment, and fails only if this container's own
+// interface or address is wrong: Nomad answers a failure by destroying the network of a running
+// allocation. If the conflist is unusable, cfg is nil and cfgErr says why.
 func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr error, call config.Call) error {
 	netns, err := sandbox.OfCall(call.Netns)
 	if err != nil {
@@ -28,58 +28,82 @@ func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr e
 	unlock, lockErr := h.Lock(ctx, key)
 	defer unlock()
 	if lockErr == nil {
-		// If CHECK passed it, the runtime would start a container that the next call undoes.
-		if rec, unfinished, _ := detach.Load(h, key); rec != nil && unfinished {
-			return errors.Join(cnierr.ContainerBroken.Errorf("an ADD or DEL of %s was left unfinished; send ADD again", rec),
-				detach.Teardown(ctx, h, rec, call.Netns))
+		if err := undoUnfinished(ctx, h, key, call.Netns); err != nil {
+			return err
 		}
 	}
 
 	rec, damage := h.Store.Get(ledger.Ready, key)
 	h.Tolerate("rebuilding the record", damage)
-	var p *plan.Plan // set if the attachment is to be taken over
+	var takeover *plan.Plan // nil unless the attachment has no record
 	if rec == nil {
-		if err = cfgErr; cfg != nil {
-			p = h.Plan(ctx, cfg, call)
-			p.Spared, _ = SortListeners(h, p) // it runs already, so no port is refused
-			rec, err = describeRunning(ctx, h.Store, p, netns, damage != nil)
+		if cfg == nil {
+			return tolerateIfAttached(h, netns, call.IfName, cfgErr)
 		}
-		// The conflist may be faulty, or describe more than the container was given.
-		if err != nil && looksAttached(netns, call.IfName) && (cfg == nil || len(p.Names()) > 1) {
-			h.Tolerate("cannot take over the attachment", err)
-			return nil
+		takeover = h.Plan(ctx, cfg, call)
+		takeover.Spared, _ = SortListeners(h, takeover) // it runs already, so no port is refused
+		rec, err = describeRunning(ctx, h.Store, takeover, netns, damage != nil)
+		if err != nil && len(takeover.Names()) > 1 {
+			// The conflist may describe more interfaces than the container was given.
+			return tolerateIfAttached(h, netns, call.IfName, err)
 		}
 		if err != nil {
 			return err
 		}
 	}
+
 	if !rec.Sandbox.Is(netns.Sandbox) {
 		return cnierr.ContainerBroken.Errorf("%s is not the network namespace that %s was attached in", call.Netns, rec)
 	}
-	if err := sandbox.Verify(rec); err != nil || lockErr != nil {
-		h.Tolerate("the host side is not checked", lockErr)
-		return err
+	broken := sandbox.Verify(rec)
+	h.Tolerate("the host side is not checked", lockErr)
+	if broken != nil || lockErr != nil {
+		return broken
 	}
 
+	// The container is in order, so nothing from here on fails the call.
 	detach.Sweep(ctx, h, key)
-	if p != nil {
-		h.Tolerate("cannot take over the attachment", enrol(ctx, h, p, rec, netns))
+	if takeover != nil {
+		h.Tolerate("cannot take over the attachment", takeOver(ctx, h, takeover, rec, netns))
 	}
 	h.Tolerate("cannot bring the attachment in line with its conflist", followCall(ctx, h, cfg, call, rec))
 	_, _, err = heal.RepairRunning(ctx, h)
 	h.Tolerate("cannot repair the host side", err)
-	// The driver's complaints are warnings, since the container's interface is in order.
-	if err := h.Driver.Check(ctx, rec, call.Netns); err != nil {
-		h.Log.Warn(cnierr.Message(err))
-		h.Tolerate("cannot store a warning", h.Annotate(ctx, key, func(rec *model.Attachment) { rec.Warnf("%s", cnierr.Message(err)) }))
-	}
+	checkDriver(ctx, h, rec, call.Netns)
 	return nil
 }
 
-// followCall takes from a CHECK what is news: the job's identity, and what the features' keys say.
-// cfg may be nil.
+// undoUnfinished tears down an attachment that a killed call has left half made, and then fails.
+// If CHECK passed it, the runtime would start a container that the next call undoes.
+func undoUnfinished(ctx context.Context, h *reconcile.Host, key model.Key, netnsPath string) error {
+	rec, unfinished, _ := detach.Load(h, key)
+	if rec == nil || !unfinished {
+		return nil
+	}
+	failure := cnierr.ContainerBroken.Errorf("an ADD or DEL of %s was left unfinished; send ADD again", rec)
+	return errors.Join(failure, detach.Teardown(ctx, h, rec, netnsPath))
+}
+
+// tolerateIfAttached is the verdict on a container that has no record and cannot be given one,
+// for the reason cause. It passes if the interface is up and has an address.
+func tolerateIfAttached(h *reconcile.Host, netns *sandbox.Netns, ifName string, cause error) error {
+	link, _ := netns.Link(ifName)
+	if link == nil || !link.Up {
+		return cause
+	}
+	addrs, _ := sandbox.Addrs(netns.Sandbox, link)
+	if len(addrs) == 0 {
+		return cause
+	}
+	h.Tolerate("cannot take over the attachment", cause)
+	return nil
+}
+
+// followCall takes over what a CHECK tells that the ledger lacks: the job's identity, and what the
+// features' keys say. cfg may be nil.
 func followCall(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call, rec *model.Attachment) error {
-	if learnt := identify(rec, call); learnt {
+	learnt := identify(rec, call)
+	if learnt {
 		if _, err := h.Update(ctx, reconcile.PutRecord{Record: rec}); err != nil {
 			return err
 		}
@@ -98,12 +122,15 @@ func followCall(ctx context.Context, h *reconcile.Host, cfg *config.Network, cal
 	return err
 }
 
-// looksAttached is all that can be checked with neither a record nor a conflist.
-func looksAttached(netns *sandbox.Netns, ifName string) bool {
-	link, _ := netns.Link(ifName)
-	if link == nil || !link.Up {
-		return false
+// checkDriver passes the CHECK on to the delegates. Their complaints become warnings in the log
+// and in the record.
+func checkDriver(ctx context.Context, h *reconcile.Host, rec *model.Attachment, netnsPath string) {
+	err := h.Driver.Check(ctx, rec, netnsPath)
+	if err == nil {
+		return
 	}
-	addrs, _ := sandbox.Addrs(netns.Sandbox, link)
-	return len(addrs) > 0
+	complaint := cnierr.Message(err)
+	h.Log.Warn(complaint)
+	err = h.Annotate(ctx, rec.Key(), func(stored *model.Attachment) { stored.Warnf("%s", complaint) })
+	h.Tolerate("cannot store a warning", err)
 }

@@ -16,8 +16,8 @@ import (
 	"nomad-bridge-cni/pkg/lock"
 )
 
-// Del removes an attachment. cfg is nil if it is unusable, for the reason cfgErr;
-// it matters only if there is no record.
+// Del removes an attachment. If the conflist is unusable, cfg is nil and cfgErr says why.
+// That matters only if there is no record.
 func Del(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr error, call config.Call) error {
 	key := model.KeyOf(call.ContainerID, call.IfName)
 	if h.Helper != nil && h.Store.Recorded(key) {
@@ -28,22 +28,25 @@ func Del(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr err
 		return err
 	}
 	defer unlock()
-	h.Tolerate("going on without the attachment's lock", err) // /run is full
+	// A full /run has no room for a lock file, and a DEL is what makes room.
+	h.Tolerate("going on without the attachment's lock", err)
 
 	rec, _, damage := detach.Load(h, key)
-	if rec != nil && cfg != nil && slices.Contains(rec.Refused, cfg.Name) && liveness.Of(rec) != liveness.Gone {
+	if followsRefusedAdd(rec, cfg) {
 		return nil
 	}
 	if rec == nil {
 		h.Tolerate("removing the attachment by its conflist", damage)
-		if rec, err = inferForDel(ctx, h, cfg, cfgErr, call, damage != nil); rec == nil {
+		rec, err = inferForDel(ctx, h, cfg, cfgErr, call, damage != nil)
+		if rec == nil {
 			return err
 		}
 	}
 	if cfg != nil && cfg.Builtin {
 		rec.Steps = plan.WithoutServedSteps(rec)
 	}
-	rec.Path = slices.Concat(call.Path, slices.DeleteFunc(slices.Clone(rec.Path), func(dir string) bool { return slices.Contains(call.Path, dir) }))
+	rec.Path = pluginPath(call.Path, rec.Path)
+
 	err = detach.Teardown(ctx, h, rec, call.Netns)
 	if err == nil && cfg != nil {
 		h.Tolerate("cannot change the backend", followBackend(ctx, h, cfg, call))
@@ -52,32 +55,57 @@ func Del(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr err
 	return cnierr.Incomplete.Wrap(err)
 }
 
+// followsRefusedAdd reports whether this DEL only cleans up after an ADD that was refused because
+// rec attaches the container to another network under the same name. rec must then stay.
+func followsRefusedAdd(rec *model.Attachment, cfg *config.Network) bool {
+	if rec == nil || cfg == nil {
+		return false
+	}
+	return slices.Contains(rec.Refused, cfg.Name) && liveness.Of(rec) != liveness.Gone
+}
+
+// pluginPath returns where a DEL looks for the delegates: in its own CNI_PATH, and then in the ADD's.
+func pluginPath(ofDel, ofAdd []string) []string {
+	path := slices.Clone(ofDel)
+	for _, dir := range ofAdd {
+		if !slices.Contains(ofDel, dir) {
+			path = append(path, dir)
+		}
+	}
+	return path
+}
+
 // inferForDel returns a record to tear down for an attachment that has none, or nil
 // if the configuration is too broken to make one. ours says that we made it.
-func inferForDel(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr error, call config.Call, ours bool) (*model.Attachment, error) {
+func inferForDel(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr error, call config.Call, ours bool,
+) (*model.Attachment, error) {
 	// A path that is missing, a plain file or the host's own leads to no container.
 	netns, _ := sandbox.OfCall(call.Netns)
 	defer netns.Close()
 	if cfg != nil {
 		return inferRecord(ctx, h.Store, h.Plan(ctx, cfg, call), netns, ours)
 	}
-	if netns != nil {
-		if link, _ := netns.Link(call.IfName); link != nil {
-			return nil, cfgErr
-		}
-	}
-	if ours {
+	if ours || hasLink(netns, call.IfName) {
 		return nil, cfgErr
 	}
-	h.Tolerate("nothing to remove", cfgErr) // no ADD can have succeeded with it
+	h.Tolerate("nothing to remove", cfgErr) // no ADD can have succeeded with this conflist
 	return nil, nil
+}
+
+func hasLink(netns *sandbox.Netns, name string) bool {
+	if netns == nil {
+		return false
+	}
+	link, _ := netns.Link(name)
+	return link != nil
 }
 
 // followBackend replaces a stored network whose conflist now names the other backend,
 // so that the old one's rules go with its last container.
 func followBackend(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config.Call) error {
-	host := h.PlanFacts(ctx, cfg.Name)
-	if host.Stored() == nil || host.Stored().Backend == plan.Backend(cfg, host) {
+	facts := h.PlanFacts(ctx, cfg.Name)
+	stored := facts.Stored()
+	if stored == nil || stored.Backend == plan.Backend(cfg, facts) {
 		return nil
 	}
 	p := h.Plan(ctx, cfg, call)

@@ -33,79 +33,111 @@ func GC(ctx context.Context, h *reconcile.Host, cfg *config.Network, call config
 		return cnierr.Incomplete.Wrap(err)
 	}
 
-	var valid []types.GCAttachment
-	for _, a := range cfg.Valid {
-		valid = append(valid, types.GCAttachment{ContainerID: config.SafeID(a.ContainerID), IfName: a.IfName})
-		for _, l := range p.Links {
-			if l.IfName != "" { // the runtime does not know of these
-				valid = append(valid, types.GCAttachment{ContainerID: config.SafeID(a.ContainerID), IfName: l.IfName})
-			}
-		}
-	}
-	listed := func(owner ipam.Owner) bool {
-		return slices.ContainsFunc(valid, func(a types.GCAttachment) bool { return owner.Is(ipam.Owner(a)) })
-	}
-	records, _, err := h.Store.All(ledger.Ready)
-	for _, rec := range records {
-		if rec.Network.Name == cfg.Name && !listed(ipam.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}) {
-			err = errors.Join(err, detach.Evict(ctx, h, liveness.EndedByRuntime(rec)))
-		}
-	}
-	err = errors.Join(err, removeUnlisted(ctx, h, p, listed))
-	_, collectErr := heal.CollectNetwork(ctx, h, p.Network, heal.Limits{Keep: listed})
-	return cnierr.Incomplete.Wrap(errors.Join(err, collectErr, forwardGC(ctx, h, p, valid)))
+	valid := listedInterfaces(p, cfg.Valid)
+	recordedErr := removeRecorded(ctx, h, cfg.Name, valid)
+	unrecordedErr := removeUnrecorded(ctx, h, p, valid)
+	_, deadErr := heal.CollectNetwork(ctx, h, p.Network, heal.Limits{Keep: valid.has})
+	delegatesErr := forwardGC(ctx, h, p, valid)
+	return cnierr.Incomplete.Wrap(errors.Join(recordedErr, unrecordedErr, deadErr, delegatesErr))
 }
 
-// removeUnlisted sends a DEL for each running container that has a lease, no record
-// and no place in the runtime's list. Dead ones are collected all at once instead.
-func removeUnlisted(ctx context.Context, h *reconcile.Host, p *plan.Plan, listed func(ipam.Owner) bool) (err error) {
-	for _, l := range p.Links {
-		if l.IPAM.LeaseDir == "" || l.IfName != "" {
-			continue
-		}
-		leases, listErr := ipam.Dir(l.IPAM.LeaseDir).List(nil)
-		err = errors.Join(err, listErr)
-		scan := liveness.ScanNamespaces(ctx, liveness.Everything)
-		for _, held := range leases {
-			running := len(scan.Users(held.Addr)) > 0 && !scan.Adding(held.ContainerID)
-			if running && held.IfName != "" && !listed(held.Owner) && !h.Store.Recorded(ipam.KeyOf(held.Owner)) {
-				call := config.Call{Command: config.Del, ContainerID: config.SafeID(held.ContainerID), IfName: held.IfName, Path: p.Call.Path}
-				err = errors.Join(err, Del(ctx, h, p.Config, nil, call))
+// validList has the containers' interfaces that a GC must keep.
+type validList []types.GCAttachment
+
+func (l validList) has(owner ipam.Owner) bool {
+	return slices.ContainsFunc(l, func(a types.GCAttachment) bool { return owner.Is(ipam.Owner(a)) })
+}
+
+// listedInterfaces returns the runtime's list, with the further interfaces that the conflist gives
+// each container. The runtime does not know of those.
+func listedInterfaces(p *plan.Plan, listed []types.GCAttachment) (valid validList) {
+	for _, attachment := range listed {
+		id := config.SafeID(attachment.ContainerID)
+		valid = append(valid, types.GCAttachment{ContainerID: id, IfName: attachment.IfName})
+		for _, link := range p.Links {
+			if link.IfName != "" {
+				valid = append(valid, types.GCAttachment{ContainerID: id, IfName: link.IfName})
 			}
+		}
+	}
+	return valid
+}
+
+// removeRecorded removes the network's records that are not in the list.
+func removeRecorded(ctx context.Context, h *reconcile.Host, network string, valid validList) error {
+	records, _, err := h.Store.All(ledger.Ready)
+	for _, rec := range records {
+		owner := ipam.Owner{ContainerID: rec.ContainerID, IfName: rec.IfName}
+		if rec.Network.Name == network && !valid.has(owner) {
+			err = errors.Join(err, detach.Evict(ctx, h, liveness.EndedByRuntime(rec)))
 		}
 	}
 	return err
 }
 
-// forwardGC passes GC on. Interface plugins do not relay it, so IPAM is called
-// directly, except host-local, whose leases are already dealt with.
-func forwardGC(ctx context.Context, h *reconcile.Host, p *plan.Plan, valid []types.GCAttachment) error {
+// removeUnrecorded sends a DEL for each running container that has a lease, no record
+// and no place in the list. Dead ones are collected all at once instead.
+func removeUnrecorded(ctx context.Context, h *reconcile.Host, p *plan.Plan, valid validList) (err error) {
+	for _, link := range p.Links {
+		if link.IPAM.LeaseDir == "" || link.IfName != "" {
+			continue
+		}
+		leases, listErr := ipam.Dir(link.IPAM.LeaseDir).List(nil)
+		err = errors.Join(err, listErr)
+		scan := liveness.ScanNamespaces(ctx, liveness.Everything)
+		for _, lease := range leases {
+			running := len(scan.Users(lease.Addr)) > 0 && !scan.Adding(lease.ContainerID)
+			if !running || lease.IfName == "" {
+				continue
+			}
+			if valid.has(lease.Owner) || h.Store.Recorded(ipam.KeyOf(lease.Owner)) {
+				continue
+			}
+			call := config.Call{Command: config.Del, ContainerID: config.SafeID(lease.ContainerID), IfName: lease.IfName, Path: p.Call.Path}
+			err = errors.Join(err, Del(ctx, h, p.Config, nil, call))
+		}
+	}
+	return err
+}
+
+// forwardGC passes the GC on to the delegates. They must also keep the containers that have been
+// attached since the runtime made its list, and the host-side links.
+func forwardGC(ctx context.Context, h *reconcile.Host, p *plan.Plan, valid validList) error {
 	contents, err := h.Contents()
 	if err != nil {
 		return err
 	}
 	for _, rec := range slices.Concat(contents.Attachments, contents.Pending) {
 		for _, iface := range rec.Interfaces {
-			a := types.GCAttachment{ContainerID: rec.ContainerID, IfName: iface.Name}
-			if rec.Network.Name == p.Network.Name && !slices.Contains(valid, a) {
-				valid = append(valid, a) // attached since the runtime made its list
+			attachment := types.GCAttachment{ContainerID: rec.ContainerID, IfName: iface.Name}
+			if rec.Network.Name == p.Network.Name && !slices.Contains(valid, attachment) {
+				valid = append(valid, attachment)
 			}
 		}
 	}
-	for _, host := range contents.HostLeases {
-		if p.Network.HostLink(host.Link.Name) != nil {
-			valid = append(valid, types.GCAttachment{ContainerID: host.Owner, IfName: host.Link.Name})
+	for _, lease := range contents.HostLeases {
+		if p.Network.HostLink(lease.Link.Name) != nil {
+			valid = append(valid, types.GCAttachment{ContainerID: lease.Owner, IfName: lease.Link.Name})
 		}
 	}
 	rec := p.Intent(model.NoSandbox, nil)
-	var steps []chain.Step
-	for _, step := range rec.Steps {
-		if l := p.Link(step.IfName); l != nil && l.Type == step.Type && l.Stock() {
-			if step.Type = l.IPAM.Type; step.Type == "" || l.IPAM.LeaseDir != "" {
+	return h.Plugins.Runner(rec, "").GC(ctx, stepsForGC(p, rec.Steps), valid)
+}
+
+// stepsForGC returns the plugins that get a GC. The stock interface plugins do not pass it on to
+// their IPAM, so that is called in their place. host-local is left out, since GC has dealt with
+// its leases already.
+func stepsForGC(p *plan.Plan, all []chain.Step) (steps []chain.Step) {
+	for _, step := range all {
+		link := p.Link(step.IfName)
+		isStockInterfacePlugin := link != nil && link.Type == step.Type && link.Stock()
+		if isStockInterfacePlugin {
+			if link.IPAM.Type == "" || link.IPAM.LeaseDir != "" {
 				continue
 			}
+			step.Type = link.IPAM.Type
 		}
 		steps = append(steps, step)
 	}
-	return h.Plugins.Runner(rec, "").GC(ctx, steps, valid)
+	return steps
 }

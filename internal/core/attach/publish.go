@@ -25,8 +25,9 @@ func Prepare(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	return h.Update(ctx, edits...)
 }
 
-// Publish ends every ADD, whether it is new or adds to an attachment. It opens the
-// ports, for which the runtime's ADD makes rec the newest, and delivers the result.
+// Publish is an ADD's second transaction, and ends every ADD, new or repeated. It opens the ports
+// and delivers the result. Where several containers map one port, rec now counts as the newest,
+// unless it is only being attached again after a restart of Docker.
 //
 // New limits on access come into force with the ports. Old ones are lifted only once
 // the result is delivered, so that an ADD that fails lets nobody in.
@@ -58,11 +59,13 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	if err := deliver(result.Advertise(res, rec.Advertise)); err != nil {
 		return err
 	}
-	if err := h.Store.Delete(ledger.Pending, rec.Key()); err != nil || !widens {
+	if err := h.Store.Delete(ledger.Pending, rec.Key()); err != nil {
 		return err
 	}
-	_, err = h.Update(ctx, reconcile.SetAccess{Network: rec.Network})
-	h.Tolerate("the network's earlier limits stay in force", err)
+	if widens {
+		_, err := h.Update(ctx, reconcile.SetAccess{Network: rec.Network})
+		h.Tolerate("the network's earlier limits stay in force", err)
+	}
 	return nil
 }
 

@@ -33,39 +33,50 @@ func (a *addition) isIntact(rec *model.Attachment) bool {
 // loadOrClean returns the attachment's record if it is intact. Otherwise it clears
 // away whatever an earlier call left, and returns nil.
 func (a *addition) loadOrClean(ctx context.Context) (*model.Attachment, error) {
-	rec, unfinished, err := detach.Load(a.Host, a.plan.Key())
+	rec, unfinished, damage := detach.Load(a.Host, a.plan.Key())
 	switch {
-	case err != nil:
-		a.Log.Warn("rebuilding the attachment", "error", err)
-		if rec, err = inferRecord(ctx, a.Store, a.plan, a.netns, true); err != nil {
+	case damage != nil:
+		a.Log.Warn("rebuilding the attachment", "error", damage)
+		inferred, err := inferRecord(ctx, a.Store, a.plan, a.netns, true)
+		if err != nil {
 			return nil, err
 		}
+		return nil, a.undoEarlier(ctx, inferred)
 	case rec == nil:
 		return nil, nil
 	case unfinished || liveness.Of(rec) == liveness.Gone:
+		return nil, a.undoEarlier(ctx, rec)
 	case !rec.Sandbox.Is(a.netns.Sandbox):
 		return nil, ipam.StillHeld(rec.ContainerID, rec.Advertised())
 	case rec.Network.Name != a.plan.Network.Name:
 		return nil, a.refuse(ctx, rec)
-	case a.isIntact(rec):
+	case !a.isIntact(rec):
+		return nil, a.undoEarlier(ctx, rec)
+	default:
 		return rec, nil
 	}
-	a.prefer = append(a.prefer, rec.Addrs()...)
-	// What a delegate cannot undo need not stop a new ADD. An interface that is
-	// left does, in create.
-	err = detach.Teardown(ctx, a.Host, rec, a.plan.Call.Netns)
-	if err != nil && a.Store.Has(ledger.Ready, rec.Key()) {
-		return nil, err
-	}
-	a.Tolerate("cannot undo all of an earlier call", err)
-	return nil, nil
 }
 
-// refuse fails an ADD whose interface name attaches the container to another network.
-// It keeps the DEL that follows away from that attachment, which has the same key.
+// undoEarlier tears down what an earlier call made for this attachment, and notes its addresses
+// so that the container may keep them.
+func (a *addition) undoEarlier(ctx context.Context, rec *model.Attachment) error {
+	a.prefer = append(a.prefer, rec.Addrs()...)
+	err := detach.Teardown(ctx, a.Host, rec, a.plan.Call.Netns)
+	if err != nil && a.Store.Has(ledger.Ready, rec.Key()) {
+		return err
+	}
+	// What a delegate cannot undo need not stop a new ADD. If an interface is left, create refuses.
+	a.Tolerate("cannot undo all of an earlier call", err)
+	return nil
+}
+
+// refuse fails an ADD whose interface name already attaches the container to another network.
+// The runtime will follow with a DEL that has the same key, so the record notes the refusal.
 func (a *addition) refuse(ctx context.Context, rec *model.Attachment) error {
-	if name := a.plan.Network.Name; !slices.Contains(rec.Refused, name) {
-		a.Tolerate("cannot note the refusal", a.Annotate(ctx, rec.Key(), func(rec *model.Attachment) { rec.Refused = append(rec.Refused, name) }))
+	network := a.plan.Network.Name
+	if !slices.Contains(rec.Refused, network) {
+		err := a.Annotate(ctx, rec.Key(), func(stored *model.Attachment) { stored.Refused = append(stored.Refused, network) })
+		a.Tolerate("cannot note the refusal", err)
 	}
 	return cnierr.InterfaceExists.Errorf("%s already attaches this container to network %s; choose another CNI_IFNAME, or DEL that first",
 		rec.IfName, rec.Network.Name)

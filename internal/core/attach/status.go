@@ -22,7 +22,8 @@ func Status(ctx context.Context, h *reconcile.Host, cfg *config.Network, call co
 	}
 	rec := p.Intent(model.NoSandbox, nil)
 	err := h.Plugins.Runner(rec, "").Status(ctx, rec.Steps)
-	if reported, ok := errors.AsType[*types.Error](err); ok && reported.Code == types.ErrLimitedConnectivity {
+	reported, ok := errors.AsType[*types.Error](err)
+	if ok && reported.Code == types.ErrLimitedConnectivity {
 		return err
 	}
 	return cnierr.Unavailable.Wrap(err)

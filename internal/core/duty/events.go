@@ -2,17 +2,15 @@ package duty
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"sync"
 	"syscall"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/linux/nft"
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model"
 )
@@ -83,7 +81,8 @@ func Watch(ctx context.Context) (*Watcher, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listen for changes of links: %w", err)
 	}
-	if err := w.listen(ctx, unix.NETLINK_NETFILTER, new(transaction).changes, unix.NFNLGRP_NFTABLES); err != nil && !nft.Absent(err) {
+	err = w.listen(ctx, unix.NETLINK_NETFILTER, new(transaction).changes, unix.NFNLGRP_NFTABLES)
+	if err != nil && !nft.Absent(err) {
 		return nil, fmt.Errorf("listen for changes of rules: %w", err)
 	}
 	return w, nil
@@ -121,81 +120,27 @@ func (w *Watcher) add(changes Changes) {
 // decoder returns what a message tells of, and whether that is of interest.
 type decoder func(syscall.NetlinkMessage) (Changes, bool)
 
+// listen subscribes to groups of events, and collects what they tell until ctx ends.
 func (w *Watcher) listen(ctx context.Context, protocol int, decode decoder, groups ...int) error {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
+	socket, err := nlsock.Subscribe(protocol, groups...)
 	if err != nil {
 		return err
 	}
-	socket := os.NewFile(uintptr(fd), "netlink")
-	context.AfterFunc(ctx, func() { _ = socket.Close() })
 	// One transaction can bring thousands of events. Past the limit they count as lost.
-	const queue = 4 << 20
-	err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, queue)
-	if err != nil { // as in a user namespace
-		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, queue)
+	if err := socket.SetQueueSize(4 << 20); err != nil {
+		socket.Close()
+		return err
 	}
-	err = errors.Join(err, unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}))
-	for _, group := range groups {
-		err = errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, group))
-	}
-	if err == nil {
-		go w.receive(socket, decode)
-	}
-	return err
-}
-
-func (w *Watcher) receive(socket *os.File, decode decoder) {
-	// After an overflow the kernel drops events in silence until the queue is empty, so
-	// the loss is reported again then.
-	raw, err := socket.SyscallConn()
-	datagram := make([]byte, 64<<10)
-	overflowed := false
-	var readErr error
-	if err == nil {
-		err = raw.Read(func(fd uintptr) (done bool) {
-			for {
-				size, err := unix.Read(int(fd), datagram)
-				switch {
-				case errors.Is(err, unix.EAGAIN):
-					if overflowed {
-						w.add(Changes{Lost: true})
-					}
-					overflowed = false
-					return false
-				case errors.Is(err, unix.ENOBUFS):
-					overflowed = true
-					w.add(Changes{Lost: true})
-				case err == nil:
-					w.decodeAll(datagram[:size], decode)
-				case !errors.Is(err, unix.EINTR):
-					readErr = err
-					return true
-				}
-			}
-		})
-	}
-	w.Failed <- fmt.Errorf("receive the kernel's events: %w", errors.Join(err, readErr))
-}
-
-func (w *Watcher) decodeAll(datagram []byte, decode decoder) {
-	messages, err := syscall.ParseNetlinkMessage(datagram)
-	if err != nil {
-		w.add(Changes{Lost: true})
-	}
-	for _, m := range messages {
-		if changes, matter := decode(m); matter {
+	heard := func(m syscall.NetlinkMessage) {
+		changes, matter := decode(m)
+		if matter {
 			w.add(changes)
 		}
 	}
-}
-
-// attribute returns the value of one that follows a header of that size, or nil.
-func attribute(m syscall.NetlinkMessage, header int, kind uint16) []byte {
-	attrs, _ := nl.ParseRouteAttr(m.Data[min(header, len(m.Data)):]) // none, if they are malformed
-	for _, attr := range attrs {
-		if attr.Attr.Type == kind {
-			return attr.Value
-		}
-	}
+	lost := func() { w.add(Changes{Lost: true}) }
+	go func() {
+		err := socket.Listen(ctx, heard, lost)
+		w.Failed <- fmt.Errorf("receive the kernel's events: %w", err)
+	}()
 	return nil
 }

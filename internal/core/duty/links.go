@@ -8,6 +8,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
@@ -27,7 +28,7 @@ func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 		return Changes{Sysctls: true}, true
 	case unix.RTM_DELNSID:
 		const header = 4 // struct rtgenmsg, padded
-		if id := attribute(m, header, unix.NETNSA_NSID); len(id) == 4 {
+		if id := nlsock.AttrsOf(m.Data, header).Get(unix.NETNSA_NSID); len(id) == 4 {
 			return Changes{Namespaces: map[model.NSID]bool{model.NSID(nativeInt(id)): true}}, true
 		}
 	}
@@ -50,13 +51,13 @@ func routeChanges(m syscall.NetlinkMessage) (changes Changes) {
 	route := nl.DeserializeRtMsg(m.Data)
 	changes.Addrs = route.Dst_len == 0
 	if m.Header.Type == unix.RTM_DELROUTE {
-		changes.Links = linkSet(attribute(m, unix.SizeofRtMsg, unix.RTA_OIF))
+		changes.Links = linkSet(nlsock.AttrsOf(m.Data, unix.SizeofRtMsg).Get(unix.RTA_OIF))
 		changes.Routing = route.Protocol == rtnl.Protocol
 	}
 	// The rules for mapped ports go by the routes of type local, and not by the addresses of
 	// links. An IPv6 address gets its route only after duplicate address detection.
 	if route.Type == unix.RTN_LOCAL {
-		dst, _ := netip.AddrFromSlice(attribute(m, unix.SizeofRtMsg, unix.RTA_DST))
+		dst, _ := netip.AddrFromSlice(nlsock.AttrsOf(m.Data, unix.SizeofRtMsg).Get(unix.RTA_DST))
 		everyVethHasOne := dst.Is6() && dst.IsLinkLocalUnicast()
 		changes.LocalAddrs = !everyVethHasOne
 	}

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nlsock"
 )
 
 // transaction follows the events of one nftables commit, which end with its generation.
@@ -20,7 +21,7 @@ func (t *transaction) changes(m syscall.NetlinkMessage) (changes Changes, matter
 		return changes, false
 	}
 	if m.Header.Type&0xff == unix.NFT_MSG_NEWGEN {
-		id := attribute(m, header, unix.NFTA_GEN_ID)
+		id := nlsock.AttrsOf(m.Data, header).Get(unix.NFTA_GEN_ID)
 		matter = t.matters && len(id) == 4
 		t.matters = false
 		if matter {
@@ -29,7 +30,7 @@ func (t *transaction) changes(m syscall.NetlinkMessage) (changes Changes, matter
 		return changes, matter
 	}
 	// Every kind of object names its table in the same attribute.
-	t.matters = t.matters || bearsOnOurs(m.Data[0], unix.ByteSliceToString(attribute(m, header, unix.NFTA_TABLE_NAME)))
+	t.matters = t.matters || bearsOnOurs(m.Data[0], unix.ByteSliceToString(nlsock.AttrsOf(m.Data, header).Get(unix.NFTA_TABLE_NAME)))
 	return changes, false
 }
 

@@ -21,18 +21,22 @@ func (h *Host) Backlog() flows.Backlog {
 	return h.Store.PutStaleFlows
 }
 
-// StartHelper starts the process now if Finish would, for a call with time on its hands.
+// StartHelper starts the helper now if Finish would. It is for a call that has to wait anyway.
 func (h *Host) StartHelper() {
 	if h.Helper != nil && h.Store.BacklogUnattended() {
 		h.Helper.StartForBacklog()
 	}
 }
 
-// Finish sees to the backlog of stale flows: this call's, or that of a killed helper.
+// Finish ends a call. It makes sure that somebody deletes the stale flows in the backlog, whether
+// this call has left them there or a helper was killed before it got to them.
 func (h *Host) Finish() {
 	h.nft.HandOver(h.Helper.Keep)
-	if h.Store.BacklogUnattended() && !h.Helper.StartForBacklog() {
-		h.Tolerate("cannot clear stale UDP flows", h.Store.WorkOffBacklog(0, flows.Evict))
+	if h.Store.BacklogUnattended() {
+		started := h.Helper.StartForBacklog()
+		if !started {
+			h.Tolerate("cannot clear stale UDP flows", h.Store.WorkOffBacklog(0, flows.Evict))
+		}
 	}
 	h.Helper.Release()
 }

@@ -29,8 +29,10 @@ func (t *transaction) planLaterWork(c *comparison, change Change) {
 			return model.Report{}
 		})
 	}
-	// `repair` writes its own line. The rules of a network that is new were missing without being lost.
-	if mendedFlush && t.Depth != Thorough && !t.followsUp && len(change.ChangedNetworks()) == 0 {
+	// The history notes a repair that a call has made in passing, since `repair` writes its own line.
+	// The rules of a network that is new were missing without being lost.
+	inPassing := t.Depth != Thorough && !t.followsUp
+	if mendedFlush && inPassing && len(change.ChangedNetworks()) == 0 {
 		first = append(first, func(context.Context) model.Report {
 			t.History.Repaired(c.Drift, t.began, c.Err())
 			return model.Report{}

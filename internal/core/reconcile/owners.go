@@ -20,24 +20,32 @@ const (
 )
 
 // Owners yields each attachment once. One whose record is damaged has only its key.
-func (r Contents) Owners() iter.Seq2[*model.Attachment, Owner] {
+func (c Contents) Owners() iter.Seq2[*model.Attachment, Owner] {
 	var damaged []*model.Attachment
-	for _, key := range r.Damaged {
+	for _, key := range c.Damaged {
 		id, ifName := key.Split()
 		damaged = append(damaged, &model.Attachment{ContainerID: id, IfName: ifName})
 	}
 	groups := []struct {
 		owner   Owner
 		records []*model.Attachment
-	}{{OwnerPending, r.Pending}, {OwnerAlive, r.In(model.Attached)}, {OwnerDead, r.In(model.Dead)}, {OwnerUnknown, damaged}}
+	}{
+		{OwnerPending, c.Pending},
+		{OwnerAlive, c.In(model.Attached)},
+		{OwnerDead, c.In(model.Dead)},
+		{OwnerUnknown, damaged},
+	}
 	return func(yield func(*model.Attachment, Owner) bool) {
 		seen := map[model.Key]bool{}
 		for _, group := range groups {
 			for _, rec := range group.records {
-				if !seen[rec.Key()] && !yield(rec, group.owner) {
-					return
+				if seen[rec.Key()] {
+					continue
 				}
 				seen[rec.Key()] = true
+				if !yield(rec, group.owner) {
+					return
+				}
 			}
 		}
 	}

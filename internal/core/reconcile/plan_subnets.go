@@ -24,36 +24,41 @@ func checkSubnets(p *plan.Plan) error {
 			if !pool.Routed || isPrepared(p.Stored, pool, r) {
 				continue
 			}
-			occupant, err := hostnet.OccupantOf(pool, r)
-			if err != nil {
+			if err := checkSubnet(p.Network.Name, pool, r); err != nil {
 				return err
-			}
-			if occupant == nil {
-				continue
-			}
-			// Stock plugins, or a ledger that is lost, may have set it up.
-			if running, err := hostnet.HasGateway(pool, r); err != nil {
-				return err
-			} else if !running {
-				return fmt.Errorf("network %s %w: %w", p.Network.Name, ErrCutsOff,
-					config.Faultf("", "subnet %s contains %s", r.Subnet, occupant).Fixf("choose a subnet that `ip route` does not show"))
 			}
 		}
 	}
 	return nil
 }
 
+func checkSubnet(network string, pool model.Pool, r model.Range) error {
+	occupant, err := hostnet.OccupantOf(pool, r)
+	if err != nil || occupant == nil {
+		return err
+	}
+	// Stock plugins may have set the subnet up, or we may have before the ledger was lost.
+	inUse, err := hostnet.HasGateway(pool, r)
+	if err != nil || inUse {
+		return err
+	}
+	fault := config.Faultf("", "subnet %s contains %s", r.Subnet, occupant).Fixf("choose a subnet that `ip route` does not show")
+	return fmt.Errorf("network %s %w: %w", network, ErrCutsOff, fault)
+}
+
 // isPrepared reports whether an earlier call has set the subnet up, which spares all
 // but a network's first ADD the search. stored may be nil.
 func isPrepared(stored *model.Network, pool model.Pool, r model.Range) bool {
-	if stored == nil || !slices.ContainsFunc(stored.Pools, func(p model.Pool) bool {
-		return p.Routed && p.Link == pool.Link && slices.ContainsFunc(p.Ranges, func(o model.Range) bool { return o.Subnet == r.Subnet })
-	}) {
+	hasSubnet := func(other model.Pool) bool {
+		sameSubnet := func(o model.Range) bool { return o.Subnet == r.Subnet }
+		return other.Routed && other.Link == pool.Link && slices.ContainsFunc(other.Ranges, sameSubnet)
+	}
+	if stored == nil || !slices.ContainsFunc(stored.Pools, hasSubnet) {
 		return false
 	}
 	if pool.Link == "" {
 		return true
 	}
-	link, _ := rtnl.Host.LinkNamed(pool.Link) // the search reports a failure
+	link, _ := rtnl.Host.LinkNamed(pool.Link) // if this fails, so does the search, which reports it
 	return link != nil
 }

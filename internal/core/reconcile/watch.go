@@ -14,43 +14,52 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// These tell a process that watches the host whether a transaction is worth its cost.
-// They take no lock and read no rule.
+// The methods in this file tell a process that watches the host whether a transaction is worth
+// its cost. They take no lock and read no rule.
 
-// Mark is a state of the ruleset.
-type Mark struct {
-	// Generation counts nftables transactions. Tables is the stamp of an iptables.Stamper.
+// RulesetVersion identifies a state of the host's firewall rules.
+type RulesetVersion struct {
+	// Generation is the kernel's count of nftables transactions, or 0 if it is unknown.
 	Generation uint32
-	Tables     uint64
+	// Tables is what an iptables.Stamper gives. It changes with the legacy tables, which have no such count.
+	Tables uint64
 }
 
-// Covers reports whether m is that state, or a later one.
-func (m Mark) Covers(o Mark) bool {
-	return m.Tables == o.Tables && (o.Generation == 0 || int32(m.Generation-o.Generation) >= 0)
+// Covers reports whether v is the same state as other, or a later one.
+func (v RulesetVersion) Covers(other RulesetVersion) bool {
+	if v.Tables != other.Tables {
+		return false
+	}
+	ahead := int32(v.Generation - other.Generation) // the count wraps around
+	return other.Generation == 0 || ahead >= 0
 }
 
-// Mark returns the present one.
-func (h *Host) Mark(ctx context.Context) Mark {
+// RulesetVersion returns the present one.
+func (h *Host) RulesetVersion(ctx context.Context) RulesetVersion {
 	defer h.nft.Close()
 	s := h.readStamp(ctx)
-	return Mark{s.generation, s.iptables}
+	return RulesetVersion{Generation: s.generation, Tables: s.iptables}
 }
 
-// Verified returns the last in which any process has found the rules in order.
-func (h *Host) Verified() (m Mark, ok bool) {
+// Verified returns the last version in which any process has found the rules in order.
+func (h *Host) Verified() (v RulesetVersion, ok bool) {
 	digest := h.Store.Digest()
 	if digest == nil {
-		return m, false
+		return v, false
 	}
-	_, err := fmt.Sscanf(digest.Stamp, stampFormat, new(uint64), &m.Generation, &m.Tables)
-	return m, err == nil
+	_, err := fmt.Sscanf(digest.Stamp, stampFormat, new(uint64), &v.Generation, &v.Tables)
+	return v, err == nil
 }
 
 // Busy reports whether a call or a command is at work.
 func (h *Host) Busy() bool {
-	entries, _ := os.ReadDir(h.Store.LockDir()) // none before the first call
-	return slices.ContainsFunc(entries, func(e os.DirEntry) bool { return ledger.Held(h.Store.AttachmentLock(model.Key(e.Name()))) }) ||
-		ledger.Held(h.Store.HostLock())
+	locks, _ := os.ReadDir(h.Store.LockDir()) // there are none before the first call
+	for _, file := range locks {
+		if ledger.Held(h.Store.AttachmentLock(model.Key(file.Name()))) {
+			return true
+		}
+	}
+	return ledger.Held(h.Store.HostLock())
 }
 
 // Unchanged reports whether the shared links and the sysctls are as the last transaction left them,
@@ -81,7 +90,8 @@ func (h *Host) Unchanged(keys ...model.Key) bool {
 	}
 	want := desired.OwnLinks(running...)
 	want.Bridges = digest.Links.Bridges
-	return len((&hostnet.Syncer{Want: want, SubnetRoutes: true}).Diff(context.Background()).Drift) == 0
+	syncer := &hostnet.Syncer{Want: want, SubnetRoutes: true}
+	return len(syncer.Diff(context.Background()).Drift) == 0
 }
 
 // FeaturesUnchanged is Unchanged for the links and routes of the features, which may be thousands.
@@ -90,8 +100,11 @@ func (h *Host) FeaturesUnchanged(ctx context.Context) bool {
 	look := &transaction{Host: h, looksOnly: true}
 	for _, feature := range h.Features {
 		wants := feature.Desired(s, desired.Facts{})
-		if len(look.sync(ctx, wants.Close).Drift) > 0 || len(look.sync(ctx, wants.Open).Drift) > 0 {
-			return false
+		for _, syncer := range []model.Syncer{wants.Close, wants.Open} {
+			report := look.sync(ctx, syncer)
+			if len(report.Drift) > 0 {
+				return false
+			}
 		}
 	}
 	return true

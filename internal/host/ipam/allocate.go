@@ -85,7 +85,9 @@ func NextAddrs(store ledger.Store, dir Dir, ranges model.Ranges, holders Holders
 	}
 	for set, r := range ranges {
 		addr := dir.LastReserved(set).Next()
-		if _, leased := dir.Read(addr); r.Contains(addr) && addr != r.Gateway && holders[addr] == "" && !leased {
+		_, leased := dir.Read(addr)
+		leasable := r.Contains(addr) && addr != r.Gateway
+		if leasable && !leased && holders[addr] == "" {
 			addrs = append(addrs, addr)
 		}
 	}

@@ -45,7 +45,7 @@ func (w *Watch) subscribeAndWalk() {
 		return
 	}
 	// If this fails, events are only more likely to be lost, and List then walks the table again.
-	_ = unix.SetsockoptInt(w.events.FD(), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 2<<20)
+	_ = w.events.SetQueueSize(2 << 20)
 	w.flows, w.err = w.filter.List()
 }
 

@@ -69,7 +69,8 @@ func Legible(ctx context.Context) (bool, error) {
 		var have Listing
 		c, err := find(ctx, family)
 		if err == nil {
-			have, err = c.read(ctx, firewall.Target{Rules: model.Rules{Chains: []model.SharedChains{{Backend: model.IPTables, Family: family}}}}, nil)
+			rules := model.Rules{Chains: []model.SharedChains{{Backend: model.IPTables, Family: family}}}
+			have, err = c.read(ctx, firewall.Target{Rules: rules}, nil)
 		}
 		if !absent(family, err) {
 			unknown = errors.Join(unknown, err)

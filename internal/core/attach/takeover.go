@@ -14,8 +14,8 @@ import (
 	"nomad-bridge-cni/pkg/result"
 )
 
-// describeRunning returns the whole record of a running attachment, and changes nothing. It
-// counts as older than any other, and so takes no port from one.
+// describeRunning returns a whole record for a running attachment that has none, and changes
+// nothing. The record counts as older than any other, and so takes no port from one.
 func describeRunning(ctx context.Context, store ledger.Store, p *plan.Plan, netns *sandbox.Netns, ours bool) (*model.Attachment, error) {
 	rec, err := inferRecord(ctx, store, p, netns, ours)
 	if err != nil {
@@ -34,22 +34,17 @@ func describeRunning(ctx context.Context, store ledger.Store, p *plan.Plan, netn
 		return nil, err
 	}
 	rec.Phase = model.Attached
-	return rec, cnierr.ContainerBroken.Wrap(p.Complete(rec, netns, result.Merge(nil, res, p.Call.IfName, p.Call.Netns)))
+	err = p.Complete(rec, netns, result.Merge(nil, res, p.Call.IfName, p.Call.Netns))
+	return rec, cnierr.ContainerBroken.Wrap(err)
 }
 
-// enrol stores a record that Describe has made. It is never pending, since a kill
+// takeOver stores a record that describeRunning has made. It stores no intent first, since a kill
 // would then have the running container undone. A stored network stays as it is.
-func enrol(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment, netns *sandbox.Netns) error {
+func takeOver(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Attachment, netns *sandbox.Netns) error {
 	if len(p.Network.Links.HostLinks) > 0 {
-		// The host must not be given the container's address.
-		for _, iface := range rec.Interfaces {
-			for _, addr := range iface.Addrs {
-				if l := p.Link(iface.Name); l != nil && iface.LeaseDir != "" && l.IPAM.CanLease(addr.Addr()) {
-					if _, err := ipam.Dir(iface.LeaseDir).Reserve(ctx, addr.Addr(), ipam.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}); err != nil {
-						return err
-					}
-				}
-			}
+		// A host-side link leases an address too, and must not be given the container's.
+		if err := reserveAddrs(ctx, p, rec); err != nil {
+			return err
 		}
 		if err := detach.AcquireHostLinks(ctx, h, p, rec); err != nil {
 			return err
@@ -62,4 +57,24 @@ func enrol(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.Atta
 	}
 	_, err := h.Update(ctx, edits...)
 	return err
+}
+
+// reserveAddrs makes sure that each address of rec that host-local could give out has a lease.
+func reserveAddrs(ctx context.Context, p *plan.Plan, rec *model.Attachment) error {
+	for _, iface := range rec.Interfaces {
+		planned := p.Link(iface.Name)
+		if planned == nil || iface.LeaseDir == "" {
+			continue
+		}
+		owner := ipam.Owner{ContainerID: rec.ContainerID, IfName: iface.Name}
+		for _, addr := range iface.Addrs {
+			if !planned.IPAM.CanLease(addr.Addr()) {
+				continue
+			}
+			if _, err := ipam.Dir(iface.LeaseDir).Reserve(ctx, addr.Addr(), owner); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
