@@ -172,7 +172,7 @@ func (b *agentBench) damages() [][2]string {
 // damage returns the milliseconds from the end of a script until the agent has said that
 // it has mended everything.
 func (b *agentBench) damage(script string) float64 {
-	repairs := func() int { return strings.Count(b.agent.Log(), "msg=mended") }
+	repairs := func() int { return lab.TransactionsIn(b.agent.Log()).Mended }
 	before := repairs()
 	b.Sh(script)
 	start := time.Now()

@@ -14,6 +14,10 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
+// backOffLine is in the agent's log when it gives way to another program. One test expects it, and
+// so shows that the other would see it.
+const backOffLine = "keeps undoing a repair; backing off"
+
 // inOrder fails if repair has anything to do.
 func inOrder(h *lab.Host) error {
 	if out := tryOperate(h, "repair", "--dry-run"); out.status != 0 || out.stdout != "Nothing to mend.\n" {
@@ -68,7 +72,7 @@ func TestAgentHeals(t *testing.T) {
 		answers(h, 5432, db)
 		h.Reaches(web.IP6(), lab.Port, "web")
 		contains(h, a.Log(), "nomad-cni0 is missing")
-		lacks(h, a.Log(), "backing off")
+		lacks(h, a.Log(), backOffLine)
 		a.AwaitMetric(`job_transmit_packets_total{network="lan"`, 3)
 
 		// Neither its own changes wake it, nor a program that keeps to its own table.
@@ -143,7 +147,7 @@ func TestAgentSurvives(t *testing.T) {
 
 		// A program that keeps undoing its work gets its way for a while.
 		h.Eventually(func() error {
-			if h.Sysctl("net/ipv4/ip_forward", "0"); !strings.Contains(a.Log(), "keeps undoing a repair; backing off") {
+			if h.Sysctl("net/ipv4/ip_forward", "0"); !strings.Contains(a.Log(), backOffLine) {
 				return errors.New("the agent does not back off")
 			}
 			return nil

@@ -95,8 +95,10 @@ func TestGoldenRules(t *testing.T) {
 		}
 
 		// What we write must read back as what we want, or every call would rewrite it.
-		n.Call("CHECK", c).Set("logFile", `"/run/lab/log"`).Set("logLevel", `"info"`).Must()
-		lacks(h, h.Sh("cat /run/lab/log"), "mended")
+		check := func() { n.Call("CHECK", c).Set("logFile", `"`+lab.DebugLog+`"`).Set("logLevel", `"debug"`).Must() }
+		equal(h, "the transactions of a CHECK", h.TransactionsOf(check), lab.Transactions{Full: 1})
+		h.Sysctl("net/ipv4/ip_forward", "0")
+		equal(h, "a CHECK logs what it has mended", h.TransactionsOf(check).Mended > 0, true)
 	})
 }
 

@@ -195,10 +195,9 @@ func TestBuiltinRefusesBadInput(t *testing.T) {
 
 func TestBuiltinWritesPortsInOneRestore(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.IPTablesNFT}, func(h *lab.Host) {
-		n := h.Network("apps", builtin, `"logLevel": "debug", "logFile": "/run/debug.log"`)
-		n.Add(h.Container("first", 8000))
+		n := h.Network("apps", builtin, lab.DebugKeys)
+		h.ComparesEverything("the first ADD", func() { n.Add(h.Container("first", 8000)) })
 		c := h.Container("web", 8080, 8081)
-		h.Sh(": >/run/debug.log")
 		var conn nft.Conn
 		defer conn.Close()
 		generation := func() uint32 {
@@ -208,11 +207,10 @@ func TestBuiltinWritesPortsInOneRestore(t *testing.T) {
 		}
 		for _, command := range []string{"ADD", "DEL"} {
 			before := generation()
-			n.Call(command, c).Must()
+			h.TakesFastPath(command, func() { n.Call(command, c).Must() })
 			equal(h, "transactions of "+command, generation()-before, 1)
 			equal(h, "the port is mapped after "+command, strings.Contains(h.Rules(), "--dport 8081"), command == "ADD")
 		}
-		lacks(h, h.Sh("cat /run/debug.log"), "comparing everything")
 	})
 }
 

@@ -194,16 +194,17 @@ func TestPolicyChangesUnderTraffic(t *testing.T) {
 		lab.UnderInit()
 		h.WritePolicy(dbPolicy("api", "old"))
 		// Each backend gets another driver. The pool has room for three.
-		n := h.Network("apps", lab.PolicyKey, fmt.Sprintf(`"builtin": %t`, h.Firewall == lab.NFTables), `"logLevel": "debug", "logFile": "/run/debug.log"`,
+		n := h.Network("apps", lab.PolicyKey, fmt.Sprintf(`"builtin": %t`, h.Firewall == lab.NFTables), lab.DebugKeys,
 			delegates(`{"type": "bridge", "isGateway": true, "hairpinMode": true, "ipam": {"type": "host-local", "subnet": "10.1.0.0/24", "rangeEnd": "10.1.0.4"}}`, portmap))
-		db := n.Add(h.Container("db", 8080).As("prod/db"))
-		comparisons, clean := strings.Count(h.Sh("cat /run/debug.log"), "comparing everything"), h.Snapshot()
-		api, old := n.Add(h.Container("api", 8081).As("prod/api")), n.Add(h.Container("old").As("prod/old"))
-		n.Del(api, old)
-		h.Unchanged(clean)
-		n.Add(api)
-		n.Add(old)
-		equal(h, "full comparisons for containers of new jobs", strings.Count(h.Sh("cat /run/debug.log"), "comparing everything"), comparisons)
+		db, api, old := h.Container("db", 8080).As("prod/db"), h.Container("api", 8081).As("prod/api"), h.Container("old").As("prod/old")
+		h.ComparesEverything("the first ADD", func() { n.Add(db) })
+		clean := h.Snapshot()
+		h.TakesFastPath("containers of new jobs", func() {
+			n.Del(n.Add(api), n.Add(old))
+			h.Unchanged(clean)
+			n.Add(api)
+			n.Add(old)
+		})
 		db.Reaches("10.1.0.1", 8080, "db") // itself
 
 		keptTCP, keptTCPEnd := link(h, lab.TCP, api, db, 7000)

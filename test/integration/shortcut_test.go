@@ -1,26 +1,21 @@
 package integration
 
 import (
-	"strings"
 	"testing"
 
 	"nomad-bridge-cni/test/lab"
 )
 
-// The short cut fails safe, so only its log shows whether it was taken.
+// The fast path fails safe, so only its log shows whether it was taken.
 func TestQuietHostNeedsNoFullComparison(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
-		apps := h.Network("apps", dualStack, `"logLevel": "debug", "logFile": "/run/debug.log"`)
-		comparisons := func() int { return strings.Count(h.Sh("cat /run/debug.log"), "comparing everything") }
-		a := apps.Add(h.Container("a", 8000))
-		first, before := comparisons(), h.Snapshot()
-		if first == 0 {
-			h.T.Fatal("the first ADD logged no comparison")
-		}
-		b := apps.Add(h.Container("b", 8001, 8002))
+		apps := h.Network("apps", dualStack, lab.DebugKeys)
+		a, b := h.Container("a", 8000), h.Container("b", 8001, 8002)
+		h.ComparesEverything("the first ADD", func() { apps.Add(a) })
+		before := h.Snapshot()
+		h.TakesFastPath("the next ADD", func() { apps.Add(b) })
 		answers(h, 8002, b)
-		apps.Del(b)
-		equal(h, "full comparisons", comparisons(), first)
+		h.TakesFastPath("its DEL", func() { apps.Del(b) })
 		h.Unchanged(before)
 		answers(h, 8000, a)
 	})

@@ -142,22 +142,41 @@ func TestJoinTakesTheFastPath(t *testing.T) {
 		n := f.underPolicy(tenantsApart)
 		n.a.KillAgent()
 		n.a.StartAgent("--log-level", "debug", "--interval", "1h")
-		// A join may meet the agent's first comparison.
-		for number := 4; number < 9; number++ {
-			late, logged := f.node(fmt.Sprint("late", number), site.West, number), len(n.a.AgentLog())
-			site.Join(name, late)
-			friend, outsider := n.add(late, late.Name+"-friend", "prod/web"), n.add(late, late.Name+"-outsider", "ci/build")
+		var late *site.Node
+		var joining lab.Transactions
+		// A join may meet one of the comparisons with which an agent starts.
+		for number := 4; number < 9 && !joining.OnlyFast(); number++ {
+			late = f.node(fmt.Sprint("late", number), site.West, number)
+			// The node has no container yet. a's route to it shows that the join is among these transactions.
+			joining = n.a.AgentTransactionsOf(func() {
+				late.StartAgent()
+				site.Converge(name, n.a, late)
+			})
+		}
+		if !joining.OnlyFast() {
+			t.Fatalf("no join took only the fast path; the last had the transactions %+v", joining)
+		}
+
+		afterwards := n.a.AgentTransactionsOf(func() {
+			friend, outsider := n.add(late, "friend", "prod/web"), n.add(late, "outsider", "ci/build")
 			f.awaitConnected(n.ca, friend)
 			f.awaitKnown(outsider, n.a)
 			outsider.Misses(n.ca.IP(), lab.Port)
 			f.Must(friend.ReachAsItself(n.a.V4(), 8080, n.ca.ID))
 			contains(t, n.a.Run(site.Plugin, "repair", "--dry-run"), "Nothing to mend")
-			if _, since, fast := strings.Cut(n.a.AgentLog()[logged:], "writing only the difference"); fast {
-				equal(t, "a repair after it", strings.Contains(since, "msg=mended"), false)
-				return
-			}
+		})
+		equal(t, "the new node's jobs take the fast path", afterwards.Fast > 0, true)
+		equal(t, "repairs after the join", afterwards.Mended, 0)
+
+		// The log would have shown a comparison, and a repair.
+		subnet := late.Subnets(name)[0].String()
+		mending := n.a.AgentTransactionsOf(func() {
+			n.a.Sh("ip route del " + subnet)
+			site.Converge(name, n.a, late)
+		})
+		if mending.Full == 0 || mending.Mended == 0 {
+			t.Errorf("a deleted route led to the transactions %+v", mending)
 		}
-		t.Error("every join took a full comparison")
 	})
 }
 

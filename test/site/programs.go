@@ -113,6 +113,15 @@ func (n *Node) AgentLog() string {
 	return string(text)
 }
 
+// AgentTransactionsOf returns those that an agent at the level debug logs while work runs.
+func (n *Node) AgentTransactionsOf(work func()) lab.Transactions {
+	n.h.T.Helper()
+	earlier := len(n.AgentLog())
+	work()
+	n.Sh("flock " + lab.HostLock + " true") // the kernel shows a change before its transaction has ended
+	return lab.TransactionsIn(n.AgentLog()[earlier:])
+}
+
 // Container creates a container on the node that answers with its ID.
 func (n *Node) Container(id string, hostPorts ...int) *lab.Container {
 	n.h.T.Helper()
