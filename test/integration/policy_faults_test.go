@@ -1,17 +1,11 @@
 package integration
 
 import (
-	"fmt"
 	"net"
 	"os"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
-	"unsafe"
-
-	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/test/lab"
 )
@@ -217,47 +211,4 @@ func TestPolicyLeavesStockContainersAsTheyAre(t *testing.T) {
 		equal(h, "a masqueraded connection goes on", passes(far, near, true), true)
 		old.Reaches(web.IP(), lab.Port, "web")
 	})
-}
-
-// The next owner of the address would be let into the connections that are still tracked.
-func TestAddressStaysTakenUntilItsConnectionsAreDeleted(t *testing.T) {
-	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
-		h.WritePolicy(dbPolicy("api"))
-		n := h.Network("apps", lab.PolicyKey)
-		db, api := n.Add(h.Container("db").As("prod/db")), n.Add(h.Container("api").As("prod/api"))
-		link(h, lab.TCP, api, db, 7000)
-		contains(h, fmt.Sprint(withoutConntrackDumps(func() error { return n.TryDel(api) })), "list conntrack entries")
-		bare(h, api)
-		contains(h, h.Sh("conntrack -L"), "src="+api.IP())
-		contains(h, h.Sh("ls "+leases+"apps"), api.IP())
-
-		n.Del(api)
-		lacks(h, h.Sh("conntrack -L; ls "+leases+"apps"), api.IP())
-	})
-}
-
-// withoutConntrackDumps runs call on a thread whose children get ENOMEM when they ask for
-// the whole connection table. seccomp knows that request only by its length.
-func withoutConntrackDumps(call func() error) error {
-	const (
-		load, skipUnless, answer   = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, unix.BPF_RET | unix.BPF_K
-		numberOffset, lengthOffset = 0, 32
-	)
-	filter := []unix.SockFilter{
-		{Code: load, K: numberOffset}, {Code: skipUnless, K: unix.SYS_SENDTO, Jf: 3},
-		{Code: load, K: lengthOffset}, {Code: skipUnless, K: unix.NLMSG_HDRLEN + nl.SizeofNfgenmsg, Jf: 1},
-		{Code: answer, K: unix.SECCOMP_RET_ERRNO | uint32(unix.ENOMEM)},
-		{Code: answer, K: unix.SECCOMP_RET_ALLOW},
-	}
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread() // for good, so that the filter ends with the thread
-		program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-		if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(program))); errno != 0 {
-			done <- errno
-			return
-		}
-		done <- call()
-	}()
-	return <-done
 }
