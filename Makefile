@@ -29,12 +29,12 @@ STOCK_VERSION = $(shell go list -m -f '{{.Version}}' $(STOCK))
 # keeps a test that runs through sudo from building as root.
 GOTEST = LAB_PREBUILT=1 go test -trimpath -count=1 -exec '$(CURDIR)/scripts/privileged.sh'
 PROGRAMS = $(patsubst cmd/%/main.go,bin/%,$(wildcard cmd/*/main.go))
-UNIT = ./cmd/... ./internal/... ./pkg/...
+UNIT = ./cmd/... ./internal/... ./pkg/... ./test/seams
 FIXTURES = build/cni-old build/ufw
 RELEASES = build/released/$(RELEASED_COMMIT) build/first-release/$(FIRST_RELEASE_COMMIT)
 
 .PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-nomad test-cluster test-mesh test-hosts \
-	test-systemd test-packaging test-harness soak bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab nomad linter \
+	test-systemd test-packaging test-harness soak bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab featureless nomad linter \
 	released released-records released-leases released-cluster released-history
 
 build: ## Build static binaries into bin/
@@ -154,9 +154,12 @@ clean: ## Remove everything built or fetched
 	rm -rf bin build dist
 
 # What tests in throwaway namespaces need.
-lab: build stock $(FIXTURES)
+lab: build stock featureless $(FIXTURES)
 	$(GOBUILD) -o build/ ./test/bench/floor
 	@scripts/need.sh test
+
+featureless:
+	$(GOBUILD) -o build/ ./test/seams/featureless
 
 # The plugins are in usr/lib/cni or usr/libexec/cni, by release.
 build/cni-old:

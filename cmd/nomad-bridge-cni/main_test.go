@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"nomad-bridge-cni/internal/app/cli"
 )
 
 // Every call maps and initialises all that is linked in. libcni, and most packages of the
@@ -16,5 +18,12 @@ func TestNoTelemetryIsLinkedIn(t *testing.T) {
 	}
 	if !linked("github.com/vishvananda/netlink") || linked("go.opentelemetry.io/") {
 		t.Errorf("want netlink and no OpenTelemetry among the modules:\n%s", info)
+	}
+}
+
+// A build without some feature refuses its keys by this list.
+func TestEveryFeatureKeyIsListed(t *testing.T) {
+	if got, want := cli.FeatureKeys(), features().Schema().ExtensionKeys(); !slices.Equal(got, want) {
+		t.Errorf("cli.FeatureKeys has %q, and the features have %q", got, want)
 	}
 }

@@ -53,10 +53,10 @@ func Binary() string { return filepath.Join(BinDir(), "nomad-bridge-cni") }
 // Main is a TestMain that builds the binaries first.
 func Main(m *testing.M) {
 	if os.Getenv(insideVariable) == "" && os.Getenv(prebuiltVariable) == "" {
-		build := exec.CommandContext(context.Background(), "make", "--silent", "build", "stock")
+		build := exec.CommandContext(context.Background(), "make", "--silent", "build", "stock", "featureless")
 		build.Dir = Root()
 		if out, err := build.CombinedOutput(); err != nil {
-			fmt.Fprintf(os.Stderr, "make build stock: %v\n%s", err, out)
+			fmt.Fprintf(os.Stderr, "%s: %v\n%s", build, err, out)
 			os.Exit(1)
 		}
 	}

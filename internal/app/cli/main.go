@@ -25,6 +25,7 @@ func Main(features reconcile.Features) int {
 	if err := iptables.ExtendPath(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}
+	features = refusingAbsent(features)
 	process := command.OwnProcess() // its environment, which the delegates get, has that PATH
 	status, served := plugin.Serve(plugin.Process{Process: process, Features: features}, os.Args[0])
 	if served {

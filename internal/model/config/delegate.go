@@ -253,12 +253,12 @@ func readPortmap(r Reader) *Portmap {
 
 func readFirewall(r Reader) *Firewall {
 	const key, longest = "iptablesAdminChainName", 28
-	backend, policy := Read(r, "backend", ""), Read(r, "ingressPolicy", "")
+	backend, ingress := Read(r, "backend", ""), Read(r, "ingressPolicy", "")
 	f := &Firewall{
 		AdminChain:    Read(r, key, ""),
 		OpenByDefault: true,
 		Zone:          FirewalldZone(r.Object),
-		Opaque:        (backend != "" && backend != "iptables") || (policy != "" && policy != "open") || r.Has("firewalldZone"),
+		Opaque:        (backend != "" && backend != "iptables") || (ingress != "" && ingress != "open") || r.Has("firewalldZone"),
 	}
 	if f.AdminChain == "" {
 		f.AdminChain = DefaultAdminChain
