@@ -44,56 +44,76 @@ linters:
           deny:
             - pkg: nomad-bridge-cni/internal
               desc: pkg/ imports nothing from internal/
-        pure-packages-do-no-io:
-          files:
-            - "**/internal/model/**"
-            - "**/internal/config/**"
-            - "**/internal/plan/**"
-            - "**/internal/desired/**"
-            - "**/internal/policy/**"
-            - "**/internal/cnierr/**"
-            - "!$test"
+        # Each folder of internal/ imports only those after it: app, feature, core, nomad, host, linux, model.
+        # Tests may put the layers together.
+        feature:
+          files: ["**/internal/feature/**", "!$test"]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/app, desc: imports run downwards only}
+        core:
+          files: ["**/internal/core/**", "!$test"]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/app, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/feature, desc: imports run downwards only}
+        nomad:
+          files: ["**/internal/nomad/**", "!$test"]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/app, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/feature, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/core, desc: imports run downwards only}
+        host:
+          files: ["**/internal/host/**", "!$test"]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/app, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/feature, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/core, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/nomad, desc: imports run downwards only}
+        linux:
+          files: ["**/internal/linux/**", "!$test"]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/app, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/feature, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/core, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/nomad, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/host, desc: imports run downwards only}
+        model:
+          files: ["**/internal/model/**", "!$test"]
           list-mode: lax
-          allow:
-            - nomad-bridge-cni/internal/cnierr
-            - nomad-bridge-cni/internal/config
-            - nomad-bridge-cni/internal/model
+          allow: [nomad-bridge-cni/internal/model]
           deny:
-            - {pkg: nomad-bridge-cni/internal, desc: this package is pure}
-            - {pkg: os, desc: this package is pure}
-            - {pkg: syscall, desc: this package is pure}
-            - {pkg: golang.org/x/sys, desc: this package is pure}
-            - {pkg: github.com/vishvananda, desc: this package is pure}
-        # A package that is listed neither as core nor as an edge counts as a service.
-        services-know-no-core:
-          files:
-            - "**/internal/**"
-            - "!**/internal/{adopt,attach,detach,gc,hostaccess,reattach,reconcile,repair,reset}/**"
-            - &edges "!**/internal/{agent,cli,clusterconf,clusteripam,conflist,doctor,dropin,metrics,plugin,policyadmin}/**"
-            - "!$test"
+            - {pkg: nomad-bridge-cni/internal, desc: imports run downwards only}
+            - {pkg: os, desc: the model is pure}
+            - {pkg: syscall, desc: the model is pure}
+            - {pkg: golang.org/x/sys, desc: the model is pure}
+            - {pkg: github.com/vishvananda, desc: the model is pure}
+        features-are-listed-in-main:
+          files: ["**/internal/app/**", "!$test"]
           deny:
-            - {pkg: nomad-bridge-cni/internal/reconcile, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/hostaccess, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/detach, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/adopt, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/gc, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/reattach, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/repair, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/reset, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/attach, desc: imports run downwards only}
-        only-edges-know-edges:
-          files: ["**/internal/**", *edges, "!$test"]
+            - {pkg: nomad-bridge-cni/internal/feature, desc: only a main function names a feature}
+        cluster-stands-alone:
+          files: ["**/internal/feature/cluster/**", "!$test"]
+          list-mode: lax
+          allow: [nomad-bridge-cni/internal/feature/cluster$, nomad-bridge-cni/internal/feature/cluster/]
           deny:
-            - {pkg: nomad-bridge-cni/internal/agent, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/metrics, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/cli, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/clusterconf, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/clusteripam, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/conflist, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/doctor, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/dropin, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/policyadmin, desc: imports run downwards only}
-            - {pkg: nomad-bridge-cni/internal/plugin, desc: imports run downwards only}
+            - {pkg: nomad-bridge-cni/internal/feature, desc: features meet only through the core}
+        clusteripam-stands-alone:
+          files: ["**/internal/feature/clusteripam/**", "!$test"]
+          list-mode: lax
+          allow: [nomad-bridge-cni/internal/feature/clusteripam$, nomad-bridge-cni/internal/feature/clusteripam/]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/feature, desc: features meet only through the core}
+        dropin-stands-alone:
+          files: ["**/internal/feature/dropin/**", "!$test"]
+          list-mode: lax
+          allow: [nomad-bridge-cni/internal/feature/dropin$, nomad-bridge-cni/internal/feature/dropin/]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/feature, desc: features meet only through the core}
+        policy-stands-alone:
+          files: ["**/internal/feature/policy/**", "!$test"]
+          list-mode: lax
+          allow: [nomad-bridge-cni/internal/feature/policy$, nomad-bridge-cni/internal/feature/policy/]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/feature, desc: features meet only through the core}
     exhaustive:
       default-signifies-exhaustive: true
     gosec:
