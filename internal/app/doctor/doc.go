@@ -5,5 +5,5 @@
 //
 // To add a check, write a function that takes the survey, put it in that list, give its findings
 // a code in package survey, and explain the code in docs/operations.md. A check that concerns
-// only one feature goes into that feature's admin package instead: see survey.Checker.
+// only one feature goes into that feature's doctor.go instead: see survey.Checker.
 package doctor
