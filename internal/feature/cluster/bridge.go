@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/model"
@@ -20,7 +21,8 @@ func (Feature) CheckKeys(r config.Reader, n *config.Network) {
 	case n.MTUFrom != "":
 		r.Failf("mtuFrom", `cannot stand beside "cluster"`).Fixf("name the link in cluster.interface")
 	case !hasOneRoutedBridge(n):
-		r.Failf(Key, `needs one interface: a bridge with "isGateway", host-local and no VLAN`).Fixf(`make it that, or leave "delegates" out`)
+		r.Failf(Key, `needs one interface: a bridge with "isGateway", host-local and no VLAN`).
+			Fixf(`make it that, or leave "delegates" out`)
 	default:
 		r.Fail(settings.checkFixedSubnets(n))
 	}
@@ -35,38 +37,48 @@ func hasOneRoutedBridge(n *config.Network) bool {
 	return link.Gateway && link.IPAM.Type == config.HostLocal && !link.VLANFiltering
 }
 
-// checkFixedSubnets fails if the bridge entry names subnets, as Nomad's built-in one does, that are
-// not those of one node.
+// checkFixedSubnets fails if the bridge entry names subnets, as Nomad's built-in one does, and they
+// cannot serve as this node's.
 func (s *Settings) checkFixedSubnets(n *config.Network) error {
 	subnets := n.FixedSubnets()
 	if subnets == nil {
 		return nil
 	}
-	const field = "cluster.ranges"
-	const fix = "give this node a subnet of its own from each range, " +
-		"which for Nomad's built-in network is bridge_network_subnet or bridge_network_subnet_ipv6"
-	if len(subnets) != len(s.Ranges) {
-		return config.Faultf(field, "network %s has the subnets %v, which are not one for each of %v", n.Name, subnets, s.Prefixes()).Fixf(fix)
-	}
-	for i, r := range s.Ranges {
-		if !r.Holds(subnets[i]) {
-			return config.Faultf(field, "subnet %s of network %s is not a /%d within %s", subnets[i], n.Name, r.NodePrefix, r.Subnet).Fixf(fix)
-		}
-	}
-	slot, ok := s.SlotOf(subnets[0])
-	if !ok {
-		return config.Faultf(field, "subnet %s of network %s is not among the first %d, which is all that %v have room for",
-			subnets[0], n.Name, s.Slots(), s.Prefixes()).Fixf(fix)
-	}
-	if twins := s.SubnetsAt(slot); !slices.Equal(twins, subnets) {
-		return config.Faultf(field, "subnets %v of network %s are not at the same place in their ranges", subnets, n.Name).
-			Fixf("use %s with %s", twins[1], twins[0])
+	if err := s.checkOneSlot(n.Name, subnets); err != nil {
+		return err
 	}
 	for _, r := range n.Find(config.TypeBridge).Link.IPAM.Ranges {
 		if gateway := model.GatewayOf(r.Subnet); r.Gateway != gateway {
 			return config.Faultf(Key, "other nodes take %s for this one's gateway, not %s", gateway, r.Gateway).
 				Fixf(`remove "gateway" from the ipam`)
 		}
+	}
+	return nil
+}
+
+// checkOneSlot fails unless the subnets are those of one slot of the ranges, and says how they differ.
+func (s *Settings) checkOneSlot(network string, subnets []netip.Prefix) error {
+	const field = "cluster.ranges"
+	const fix = "give this node a subnet of its own from each range, " +
+		"which for Nomad's built-in network is bridge_network_subnet or bridge_network_subnet_ipv6"
+	if len(subnets) != len(s.Ranges) {
+		return config.Faultf(field, "network %s has the subnets %v, which are not one for each of %v",
+			network, subnets, s.Prefixes()).Fixf(fix)
+	}
+	for i, r := range s.Ranges {
+		if !r.Holds(subnets[i]) {
+			return config.Faultf(field, "subnet %s of network %s is not a /%d within %s",
+				subnets[i], network, r.NodePrefix, r.Subnet).Fixf(fix)
+		}
+	}
+	slot, ok := s.SlotOf(subnets[0])
+	if !ok {
+		return config.Faultf(field, "subnet %s of network %s is not among the first %d, which is all that %v have room for",
+			subnets[0], network, s.Slots(), s.Prefixes()).Fixf(fix)
+	}
+	if ofSlot := s.SubnetsAt(slot); !slices.Equal(ofSlot, subnets) {
+		return config.Faultf(field, "subnets %v of network %s are not at the same place in their ranges", subnets, network).
+			Fixf("use %s with %s", ofSlot[1], ofSlot[0])
 	}
 	return nil
 }

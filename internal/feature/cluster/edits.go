@@ -14,8 +14,8 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Update hands what the agent has learnt to a transaction: a mesh, if that has changed, and the lists
-// of containers that have. The mesh may be nil. The Outcome is nil if the ledger was not changed.
+// Update hands what the agent has learnt to a transaction: the mesh, or nil if that is unchanged, and
+// the peers' lists of containers that have changed. The Outcome is nil if the ledger was not changed.
 func Update(ctx context.Context, h *reconcile.Host, mesh *topology.Mesh, lists []topology.PeerContainers) (*reconcile.Outcome, error) {
 	var edits []reconcile.Edit
 	if mesh != nil {
@@ -28,7 +28,8 @@ func Update(ctx context.Context, h *reconcile.Host, mesh *topology.Mesh, lists [
 	if out == nil {
 		return nil, err
 	}
-	// Every allocation in the cluster changes a list, so no ADD may have to wait for the disk.
+	// Every allocation in the cluster changes a list. They are synced after the host lock is free, so
+	// that no ADD waits for the disk.
 	return out, errors.Join(err, FilesIn(h.Store).SyncLists(lists))
 }
 
@@ -41,6 +42,7 @@ func stopsPeers(f model.Failure) bool {
 // Without Self.Subnets, it ends the membership.
 type PutMesh struct{ Mesh topology.Mesh }
 
+// ends reports whether the edit ends the membership.
 func (e PutMesh) ends() bool { return len(e.Mesh.Self.Subnets) == 0 }
 
 // Requires implements reconcile.Edit. A sample is enough if peers only join.
@@ -48,8 +50,9 @@ func (e PutMesh) Requires(store ledger.Store) reconcile.Requirements {
 	files := FilesIn(store)
 	membership, _ := files.Membership(e.Mesh.Network) // Load reports an error
 	peers, _ := files.Peers(e.Mesh.Network)
-	// With no peer their file may be lost, and then what the kernel holds of them is not known.
-	if membership != nil && len(peers) > 0 && e.Mesh.Extends(topology.Mesh{Membership: *membership, Peers: peers}) {
+	// If there seem to be no peers, their file may be lost, and then the kernel may hold any.
+	known := membership != nil && len(peers) > 0
+	if known && e.Mesh.Extends(topology.Mesh{Membership: *membership, Peers: peers}) {
 		return reconcile.Requirements{Depth: reconcile.Sample}
 	}
 	return reconcile.Requirements{Depth: reconcile.Whole}
@@ -69,12 +72,14 @@ func (e PutMesh) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot 
 	}
 	slices.SortFunc(part.Meshes, func(a, b topology.Mesh) int { return strings.Compare(a.Network, b.Network) })
 	part.Lists = slices.DeleteFunc(slices.Clone(part.Lists), func(list topology.PeerContainers) bool {
-		return list.Network == m.Network && !(m.Policy && m.HasAuthorOf(list))
+		return list.Network == m.Network && !m.Accepts(list)
 	})
 
-	// The gateway of a subnet that the node has given up must not stay on its bridge.
+	// The gateway of a subnet that the node has given up must not stay on its bridge, so the network
+	// is forgotten unless containers still use it.
 	return s.WithPart(part).WithoutNetworks(func(n model.Network) bool {
-		return n.Name == m.Network && n.Spans != nil && !m.Matches(n) && !s.Uses(n.Name)
+		outdated := n.Name == m.Network && n.Spans != nil && !m.Matches(n)
+		return outdated && !s.Uses(n.Name)
 	})
 }
 
@@ -95,10 +100,10 @@ func (e PutLists) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot
 	part := PartOf(s)
 	part.Lists = slices.Clone(part.Lists)
 	for _, list := range e.Lists {
-		// Only a peer has a stored list, so that is proof enough where the peers have not been read.
+		// A sample may lack the peers. But only a peer has a stored list, so that is proof enough.
 		if old := part.listLike(list); old != nil {
 			*old = list
-		} else if m := part.Mesh(list.Network); m != nil && m.Policy && m.HasAuthorOf(list) {
+		} else if m := part.Mesh(list.Network); m != nil && m.Accepts(list) {
 			part.Lists = append(part.Lists, list)
 		}
 	}

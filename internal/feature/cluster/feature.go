@@ -12,7 +12,7 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Feature implements reconcile.Feature, and two of the optional interfaces beside it.
+// Feature is the cluster network, as the plugin lists it. The agent lists member.Feature, which adds to it.
 type Feature struct{}
 
 var (
@@ -34,17 +34,24 @@ func (Feature) Validate(c reconcile.Change) error {
 	if err := checkLists(listsIn(c.Edits)); err != nil {
 		return err
 	}
-	// The node may have let go of its subnet since an ADD made its plan.
+	return checkSubnetsStillHeld(c)
+}
+
+// checkSubnetsStillHeld refuses an ADD if the node has given up its subnets since the ADD made its plan.
+func checkSubnetsStillHeld(c reconcile.Change) error {
 	rec := reconcile.RecordPut(c.Edits)
-	if rec == nil || rec.Phase != model.Adding || rec.Network.Spans == nil {
+	addsToCluster := rec != nil && rec.Phase == model.Adding && rec.Network.Spans != nil
+	if !addsToCluster {
 		return nil
 	}
-	if m := PartOf(c.After).Mesh(rec.Network.Name); m == nil || !m.Matches(rec.Network) {
+	m := PartOf(c.After).Mesh(rec.Network.Name)
+	if m == nil || !m.Matches(rec.Network) {
 		return cnierr.Retry.Errorf("network %s: this node's subnet has just changed; try again", rec.Network.Name)
 	}
 	return nil
 }
 
+// checkLists fails if a list is not sound, or if two have the same author.
 func checkLists(lists []topology.PeerContainers) error {
 	type author struct{ network, node string }
 	seen := map[author]bool{}
@@ -62,7 +69,7 @@ func checkLists(lists []topology.PeerContainers) error {
 
 // Desired implements reconcile.Feature.
 func (Feature) Desired(s desired.Snapshot, _ desired.Facts) reconcile.Wants {
-	meshes := MeshesInForce(s)
+	meshes := meshesInForce(s)
 	if len(meshes) == 0 && PartOf(s).neverJoined {
 		return reconcile.Wants{}
 	}
@@ -78,7 +85,7 @@ func (Feature) Desired(s desired.Snapshot, _ desired.Facts) reconcile.Wants {
 	}
 }
 
-// Reset implements reconcile.Resetter. It leaves only the node's ID.
+// Reset implements reconcile.Resetter. It deletes all files but the node's ID.
 func (Feature) Reset(store ledger.Store, s desired.Snapshot, dryRun bool) (cleared reconcile.Cleared, err error) {
 	for _, m := range PartOf(s).Meshes {
 		cleared.Changes = append(cleared.Changes, model.Drift{Kind: model.Stale, What: "peers of cluster network " + m.Network})

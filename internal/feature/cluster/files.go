@@ -1,22 +1,18 @@
 package cluster
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/files"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
 )
@@ -25,7 +21,7 @@ import (
 // after a reboot with neither its agent nor the servers. docs/records.md describes them.
 type Files struct{ dir string }
 
-// FilesIn returns those of a ledger.
+// FilesIn returns the feature's files in a ledger.
 func FilesIn(store ledger.Store) Files { return Files{filepath.Join(store.DurableDir(), "cluster")} }
 
 const formatVersion = 1
@@ -53,8 +49,8 @@ func (f Files) MeshDir(network string) string {
 	return filepath.Join(f.ClusterDir(), "networks", network)
 }
 
-// Membership returns nil before the node's first claim. The error for a file that cannot be
-// used wraps ErrDamaged.
+// Membership returns the node's membership of a network, or nil before its first claim. The error
+// for a file that cannot be used wraps ledger.ErrDamaged.
 func (f Files) Membership(network string) (*topology.Membership, error) {
 	var v membershipV1
 	found, err := readDurable(filepath.Join(f.MeshDir(network), membershipFile), &v, func() error {
@@ -80,12 +76,14 @@ func (f Files) MeshNames() (names []string, joined bool, err error) {
 	return names, true, cnierr.IO.Wrap(err)
 }
 
-// Memberships returns all that can be read, by name, and what is wrong with the others.
+// Memberships returns those that can be read, in the order of their networks' names, and what is
+// wrong with the others.
 func (f Files) Memberships() (all []topology.Membership, err error) {
 	names, _, err := f.MeshNames()
 	for _, name := range names {
 		m, readErr := f.Membership(name)
-		if err = errors.Join(err, readErr); m != nil {
+		err = errors.Join(err, readErr)
+		if m != nil {
 			all = append(all, *m)
 		}
 	}
@@ -95,41 +93,44 @@ func (f Files) Memberships() (all []topology.Membership, err error) {
 // Peers returns the other nodes of a cluster network, in the order of their first subnets.
 func (f Files) Peers(network string) ([]topology.Node, error) {
 	var v peersV1
-	if found, err := readDurable(filepath.Join(f.MeshDir(network), peersFile), &v, func() error { return checkVersion(v.Version) }); !found {
+	found, err := readDurable(filepath.Join(f.MeshDir(network), peersFile), &v, func() error { return checkVersion(v.Version) })
+	if !found {
 		return nil, err
 	}
 	return v.Peers, nil
 }
 
-// PutMesh needs the host lock. A mesh in which the node has no subnet is deleted.
+// PutMesh stores a membership and its peers, or deletes the mesh if the node has no subnet in it.
+// It needs the host lock.
 func (f Files) PutMesh(m topology.Mesh) error {
 	if len(m.Self.Subnets) == 0 {
 		return f.DeleteMesh(m.Network)
 	}
 	dir := f.MeshDir(m.Network)
-	// Whoever finds the membership finds its peers.
+	// The peers are written first, so that whoever finds the membership also finds them.
 	if err := ledger.WriteDurable(filepath.Join(dir, peersFile), config.Marshal(peersV1{formatVersion, m.Peers})); err != nil {
 		return err
 	}
 	return ledger.WriteDurable(filepath.Join(dir, membershipFile), config.Marshal(membershipV1{formatVersion, m.Membership}))
 }
 
-// DeleteMesh needs the host lock.
+// DeleteMesh deletes all files of a network. It needs the host lock.
 func (f Files) DeleteMesh(network string) error {
 	dir := f.MeshDir(network)
-	switch err := os.Remove(filepath.Join(dir, membershipFile)); {
-	case err == nil:
+	err := os.Remove(filepath.Join(dir, membershipFile))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return cnierr.IO.Wrap(err)
+	}
+	if err == nil {
 		// A power cut must not bring back a subnet that another node may have by then.
 		if err := ledger.SyncPath(dir); err != nil {
 			return cnierr.IO.Wrap(err)
 		}
-	case !errors.Is(err, fs.ErrNotExist):
-		return cnierr.IO.Wrap(err)
 	}
 	return cnierr.IO.Wrap(os.RemoveAll(dir))
 }
 
-// DeleteMeshes leaves only the node's ID. It needs the host lock.
+// DeleteMeshes deletes the files of all networks, and leaves only the node's ID. It needs the host lock.
 func (f Files) DeleteMeshes() error {
 	names, joined, err := f.MeshNames()
 	for _, name := range names {
@@ -141,55 +142,6 @@ func (f Files) DeleteMeshes() error {
 	return cnierr.IO.Wrap(os.Remove(f.MeshDir("")))
 }
 
-func (f Files) nodeIDPath() string { return filepath.Join(f.ClusterDir(), "node-id") }
-
-// KnownNodeID returns the ID by which other nodes know this one, or "".
-func (f Files) KnownNodeID() string {
-	text, _ := files.ReadRaw(f.nodeIDPath())
-	return string(bytes.TrimSpace(text))
-}
-
-// newNodeID keeps the agent's networks from each making one.
-var newNodeID sync.Mutex
-
-// NodeID is KnownNodeID for the agent, which makes one if need be. If only that file is
-// lost, a membership still tells.
-func (f Files) NodeID() (string, error) {
-	newNodeID.Lock()
-	defer newNodeID.Unlock()
-	id := f.KnownNodeID()
-	if id != "" {
-		return id, nil
-	}
-	if memberships, _ := f.Memberships(); len(memberships) > 0 {
-		id = memberships[0].Self.ID
-	}
-	id = cmp.Or(id, model.NewTag())
-	if err := ledger.WriteDurable(f.nodeIDPath(), []byte(id+"\n")); err != nil {
-		return "", err
-	}
-	return id, nil
-}
-
-func (f Files) seenPath(network string) string {
-	return filepath.Join(f.MeshDir(network), "seen.json")
-}
-
-// Seen is a cache: the index of each peer's variable, by its first subnet, that the
-// stored peers and their containers are at least as new as.
-func (f Files) Seen(network string) map[netip.Prefix]uint64 {
-	var seen map[netip.Prefix]uint64
-	if data, err := files.ReadRaw(f.seenPath(network)); err != nil || json.Unmarshal(data, &seen) != nil {
-		return nil
-	}
-	return seen
-}
-
-// PutSeen is for the agent alone.
-func (f Files) PutSeen(network string, seen map[netip.Prefix]uint64) error {
-	return cnierr.IO.Wrap(unsynced.Write(f.seenPath(network), config.Marshal(seen)))
-}
-
 func checkVersion(found int) error {
 	if found != formatVersion {
 		return fmt.Errorf("format version %d, and this release reads %d", found, formatVersion)
@@ -197,7 +149,7 @@ func checkVersion(found int) error {
 	return nil
 }
 
-// readDurable decodes a file into v, which check then judges.
+// readDurable decodes a file into v, and then calls check. It reports whether the file exists and is sound.
 func readDurable[T any](path string, v *T, check func() error) (found bool, err error) {
 	data, err := files.ReadRaw(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -205,7 +157,8 @@ func readDurable[T any](path string, v *T, check func() error) (found bool, err 
 	} else if err != nil {
 		return false, cnierr.IO.Wrap(err)
 	}
-	if err = json.Unmarshal(data, v); err == nil {
+	err = json.Unmarshal(data, v)
+	if err == nil {
 		err = check()
 	}
 	if err != nil {

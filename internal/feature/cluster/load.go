@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"errors"
-	"reflect"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -10,8 +9,8 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Load implements reconcile.Feature. Files that cannot be used close their network to other nodes,
-// and keep no call from its work.
+// Load implements reconcile.Feature. A file that cannot be used closes its network to other nodes,
+// but fails no call.
 func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.Edit) (desired.Part, error) {
 	l := loader{files: FilesIn(h.Store), depth: depth, edits: edits}
 	names, joined, err := l.files.MeshNames()
@@ -26,8 +25,9 @@ func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.
 			l.Meshes = append(l.Meshes, *m)
 		}
 	}
-	// What the kernel holds of a file that is damaged is not known.
-	if depth == reconcile.Sample && (l.meshErr != nil || l.listsErr != nil) {
+	// The fast path must know what the kernel holds, and a damaged file no longer tells.
+	damaged := l.meshErr != nil || l.listsErr != nil
+	if depth == reconcile.Sample && damaged {
 		return l.Part, reconcile.ErrSampleTooSmall
 	}
 	h.Tolerate("other nodes are out of reach", l.meshErr)
@@ -91,6 +91,7 @@ func (l *loader) sample(m *topology.Mesh) {
 	}
 }
 
+// readPeers leaves the mesh without peers if their file is damaged, or does not fit the membership.
 func (l *loader) readPeers(m *topology.Mesh) {
 	peers, err := l.files.Peers(m.Network)
 	if err == nil {
@@ -111,54 +112,4 @@ func (l *loader) readList(like topology.PeerContainers) (found bool) {
 		l.Lists = append(l.Lists, *list)
 	}
 	return list != nil
-}
-
-// Store implements reconcile.Feature. Only the feature's own edits change its files. They are never
-// taken back: the other nodes go by the same facts, whatever this kernel has said.
-func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
-	files := FilesIn(h.Store)
-	before, after := PartOf(c.Before), PartOf(c.After)
-	for _, edit := range reconcile.EditsOf[PutMesh](c.Edits) {
-		if err := storeMesh(h, before.Mesh(edit.Mesh.Network), edit.Mesh); err != nil {
-			return err
-		}
-	}
-	for _, list := range listsIn(c.Edits) {
-		accepted := after.listLike(list) != nil
-		if !accepted || reflect.DeepEqual(before.listLike(list), &list) {
-			continue
-		}
-		if err := files.PutList(list); err != nil {
-			return err
-		}
-	}
-	for _, edit := range reconcile.EditsOf[*publish](c.Edits) {
-		if before.Published[edit.network] == after.Published[edit.network] {
-			continue
-		}
-		if err := files.PutPublication(edit.network, after.Published[edit.network]); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// storeMesh also deletes the lists of nodes that are no peers, before the change and after it, so
-// that no peer inherits one. old may be nil.
-func storeMesh(h *reconcile.Host, old *topology.Mesh, m topology.Mesh) error {
-	files := FilesIn(h.Store)
-	if old != nil && len(old.Peers) > 0 {
-		if err := files.PruneLists(m.Network, old.Peers); err != nil {
-			return err
-		}
-	}
-	if err := files.PutMesh(m); err != nil {
-		return err
-	}
-	var authors []topology.Node
-	if m.Policy {
-		authors = m.Peers
-	}
-	h.Tolerate("cannot update the ledger", files.PruneLists(m.Network, authors))
-	return nil
 }

@@ -19,8 +19,9 @@ func (noSubnetError) Error() string { return "this node has no subnet yet" }
 func (noSubnetError) Unwrap() error { return plan.ErrNotYet }
 
 // Localize implements reconcile.Localizer. It gives the network the node's own subnets and MTU.
-// Where the configuration and the membership differ in more than their ranges, the membership
-// counts: the other nodes have agreed to it, and a runtime's copy of the conflist may be old.
+//
+// The configuration must have the membership's ranges. In every other setting the membership counts,
+// since the other nodes have agreed to it, and a runtime's copy of the conflist may be old.
 func (Feature) Localize(store ledger.Store, cfg *config.Network) (*config.Network, error) {
 	settings := SettingsOf(cfg)
 	if settings == nil {
@@ -28,7 +29,8 @@ func (Feature) Localize(store ledger.Store, cfg *config.Network) (*config.Networ
 	}
 	membership, err := membershipFor(FilesIn(store), cfg, settings)
 	if err != nil {
-		own, _ := cfg.OnSubnets(nil) // with no subnet there is nothing to read, and so no fault
+		// A DEL still needs a configuration. OnSubnets cannot fail when it is given no subnet.
+		own, _ := cfg.OnSubnets(nil)
 		return own, cmp.Or(settings.checkFixedSubnets(cfg), err)
 	}
 	own, err := cfg.OnSubnets(membership.Self.Subnets)

@@ -27,26 +27,33 @@ func (Feature) Metrics(_ context.Context, _ *reconcile.Host, seen *heal.Inspecti
 		names[m.Network] = true
 		joined.Add(1, "network", m.Network)
 		for _, peer := range m.Peers {
-			peers.Add(1, "network", m.Network, "path", string(overlay.PathTo(m.Membership, peer, peer.Subnets[0])))
+			path := overlay.PathTo(m.Membership, peer, peer.Subnets[0])
+			peers.Add(1, "network", m.Network, "path", string(path))
 		}
 	}
 	for name := range names {
+		// Adding 0 gives each path a sample, even if no peer has it.
 		for _, path := range overlay.Paths() {
 			peers.Add(0, "network", name, "path", string(path))
 		}
-		status, _ := ReadStatus(name) // Doctor reports a status that cannot be read.
-		if status == nil || !duty.AgentRuns() {
-			continue
-		}
-		for _, kind := range ProblemKinds {
-			problems.Add(0, "network", name, "kind", string(kind))
-		}
-		for _, p := range status.Problems {
-			problems.Add(1, "network", name, "kind", string(p.Kind))
-		}
+		countProblems(problems, name)
 	}
 	if len(names) == 0 {
 		return nil, nil
 	}
 	return []*metrics.Family{joined, peers, problems}, nil
+}
+
+// countProblems adds what the agent reports about a network. It adds nothing while no agent follows that.
+func countProblems(problems *metrics.Family, network string) {
+	status, _ := ReadStatus(network) // doctor reports a status that cannot be read
+	if status == nil || !duty.AgentRuns() {
+		return
+	}
+	for _, kind := range ProblemKinds {
+		problems.Add(0, "network", network, "kind", string(kind))
+	}
+	for _, p := range status.Problems {
+		problems.Add(1, "network", network, "kind", string(p.Kind))
+	}
 }

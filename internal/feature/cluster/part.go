@@ -15,7 +15,7 @@ type Part struct {
 	// Meshes are the cluster networks in which the node has a subnet, whether or not a call has stored
 	// their networks since boot. A sample has their peers only if an edit needs them.
 	Meshes []topology.Mesh
-	// Lists are the peers' containers. All of them are there only from the depth Whole on.
+	// Lists are the peers' containers. Below the depth Whole, only those that the edits replace are read.
 	Lists []topology.PeerContainers
 	// Published is what the other nodes may have been told of this one's containers, by network.
 	Published map[string]topology.Publication
@@ -28,7 +28,7 @@ type Part struct {
 // PartOf returns the feature's part of a snapshot.
 func PartOf(s desired.Snapshot) Part { return desired.PartOf[Part](s) }
 
-// Mesh returns that of a network, or nil.
+// Mesh returns a network's mesh, or nil if the node is no member.
 func (p Part) Mesh(network string) *topology.Mesh {
 	if i := slices.IndexFunc(p.Meshes, func(m topology.Mesh) bool { return m.Network == network }); i >= 0 {
 		return &p.Meshes[i]
@@ -46,22 +46,31 @@ func networksInForce(s desired.Snapshot) (names []string) {
 	return names
 }
 
-// MeshesInForce returns those that the kernel should serve. A cluster network that has none, because
-// the node has lost its subnet, gets one without peers, which keeps its ranges closed.
-func MeshesInForce(s desired.Snapshot) []topology.Mesh {
+// meshesInForce returns the meshes that the kernel should serve. If the node has lost its subnet in a
+// cluster network that is still in force, that gets a closed mesh.
+func meshesInForce(s desired.Snapshot) []topology.Mesh {
 	all := slices.Clone(PartOf(s).Meshes)
 	for _, n := range s.InForce() {
-		if n.Spans == nil || slices.ContainsFunc(all, func(m topology.Mesh) bool { return m.Network == n.Name }) {
+		if n.Spans == nil {
 			continue
 		}
-		closed := topology.Membership{Network: n.Name, Cluster: topology.Cluster{Tunnel: topology.TunnelNever}}
-		for _, span := range spansOf(n.Spans, n.PoolSubnets()) {
-			closed.Ranges = append(closed.Ranges, topology.Range{Subnet: span.Whole, NodePrefix: span.Own.Bits()})
-			closed.Self.Subnets = append(closed.Self.Subnets, span.Own)
+		hasMesh := slices.ContainsFunc(all, func(m topology.Mesh) bool { return m.Network == n.Name })
+		if !hasMesh {
+			all = append(all, closedMesh(n))
 		}
-		all = append(all, topology.Mesh{Membership: closed})
 	}
 	return all
+}
+
+// closedMesh returns a mesh with neither peers nor a tunnel, which keeps a network's ranges guarded
+// and unreachable.
+func closedMesh(n model.Network) topology.Mesh {
+	m := topology.Membership{Network: n.Name, Cluster: topology.Cluster{Tunnel: topology.TunnelNever}}
+	for _, span := range spansOf(n.Spans, n.PoolSubnets()) {
+		m.Ranges = append(m.Ranges, topology.Range{Subnet: span.Whole, NodePrefix: span.Own.Bits()})
+		m.Self.Subnets = append(m.Self.Subnets, span.Own)
+	}
+	return topology.Mesh{Membership: m}
 }
 
 // spansOf pairs each range with the node's subnet in it.
@@ -74,7 +83,8 @@ func spansOf(ranges, own []netip.Prefix) (spans []model.Span) {
 	return spans
 }
 
-// Needs implements desired.Part. A link that is made anew has lost its routes to the peers.
+// Needs implements desired.Part. It has the links watched that lead to the peers, since one that is
+// made anew has lost its routes.
 func (p Part) Needs(desired.Snapshot) (needs desired.Needs) {
 	for _, m := range p.Meshes {
 		needs.Watched = model.Union(needs.Watched, overlay.Links(m.Membership)...)
@@ -85,14 +95,16 @@ func (p Part) Needs(desired.Snapshot) (needs desired.Needs) {
 // AddTo implements desired.Part. It adds the other nodes and their containers.
 func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 	var seen []string
-	for _, n := range s.InForce() { // the stored network comes first, and has the node's present subnets
+	// Of the copies of a network, the stored one comes first. It has the node's present subnets.
+	for _, n := range s.InForce() {
 		if n.Spans != nil && !slices.Contains(seen, n.Name) {
 			seen = append(seen, n.Name)
 			directory.Remote = append(directory.Remote, p.remoteOf(n))
 		}
 	}
 	for _, m := range p.Meshes {
-		if m.Policy && !slices.Contains(seen, m.Network) && s.Network(m.Network) == nil {
+		isLost := !slices.Contains(seen, m.Network) && s.Network(m.Network) == nil
+		if m.Policy && isLost {
 			lost := model.RemoteNetwork{Network: m.Network, Ranges: spansOf(m.Prefixes(), m.Self.Subnets), Lost: true}
 			directory.Remote = append(directory.Remote, lost)
 		}

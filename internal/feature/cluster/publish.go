@@ -14,12 +14,14 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Under a policy each node tells the others which job has which of its addresses. They hear of it a
-// moment late, so a recycled address could pass there for its former job. The ledger therefore keeps
-// everything that they may have been told, and a container that contradicts it stays closed to them.
+// Under a policy each node tells the others which job has which of its addresses. They hear of a
+// change a moment late, so they could take a container with a reused address for the job that had the
+// address before. The ledger therefore keeps all that they may have been told, as a Publication, and
+// a container that contradicts it stays closed to them.
 
-// OwnContainers returns what the other nodes of a cluster network are to be told, in the order of
-// the addresses. That is nothing unless an address proves its job here. It takes no lock.
+// OwnContainers returns the containers that the other nodes of a cluster network are to be told of,
+// in the order of their addresses. It returns none on a network where a container could use another's
+// address. It takes no lock.
 func OwnContainers(h *reconcile.Host, network string) (list []model.Container, err error) {
 	contents, err := h.Contents()
 	if err != nil {
@@ -40,18 +42,19 @@ func OwnContainers(h *reconcile.Host, network string) (list []model.Container, e
 	return list, nil
 }
 
-// Publishing must succeed before a list is sent. From then on, another job that gets one of its
-// addresses is closed to the other nodes.
+// Publishing adds a list to the publication, and must succeed before that list is sent. From then on,
+// another job that gets one of its addresses is closed to the other nodes.
 func Publishing(ctx context.Context, h *reconcile.Host, network string, list []model.Container) error {
 	return (&publish{network: network, list: list}).commit(ctx, h)
 }
 
-// Published says that the other nodes know of no containers but these. An address may occur twice.
+// Published replaces the publication, once the other nodes know of no containers but these. An
+// address may occur twice.
 func Published(ctx context.Context, h *reconcile.Host, network string, list []model.Container) error {
 	return (&publish{network: network, list: list, replaces: true}).commit(ctx, h)
 }
 
-// publish is the edit behind both.
+// publish is the edit that changes a network's publication.
 type publish struct {
 	network string
 	list    []model.Container
@@ -64,6 +67,7 @@ func (e *publish) commit(ctx context.Context, h *reconcile.Host) error {
 	return errors.Join(err, FilesIn(h.Store).SyncPublication(e.network))
 }
 
+// after returns what the edit makes of a publication.
 func (e *publish) after(before topology.Publication) topology.Publication {
 	if e.replaces {
 		before = ""
@@ -71,7 +75,7 @@ func (e *publish) after(before topology.Publication) topology.Publication {
 	return before.With(e.list)
 }
 
-// Requires has the sample include the containers at the addresses whose identities change.
+// Requires has the sample include the containers at the addresses whose published jobs change.
 func (e *publish) Requires(store ledger.Store) reconcile.Requirements {
 	before := FilesIn(store).Publication(e.network)
 	after := e.after(before)

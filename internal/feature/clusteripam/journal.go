@@ -89,7 +89,8 @@ func readClaim(path string) (*pool.Claim, error) {
 	err = json.Unmarshal(data, &f)
 	switch {
 	case f.Version > journalFormat:
-		return nil, cnierr.Decode.Errorf("%s has format version %d, and this release knows %d; upgrade the plugin", path, f.Version, journalFormat)
+		return nil, cnierr.Decode.Errorf("%s has format version %d, and this release knows %d; upgrade the plugin",
+			path, f.Version, journalFormat)
 	case err != nil || f.Version != journalFormat || !f.Held():
 		return nil, cnierr.Decode.Errorf("%s is damaged; remove it, and look for its lease with `nomad-cluster-ipam list`", path)
 	}

@@ -8,8 +8,8 @@ import (
 // TablePrefix starts the name of every cluster network's table.
 const TablePrefix = "nomad_cni_cluster_"
 
-// TableName returns the name of a network's table, in the inet family.
-func TableName(network string) string { return TablePrefix + topology.ShortName(network) }
+// tableName returns the name of a network's table, in the inet family.
+func tableName(network string) string { return TablePrefix + topology.ShortName(network) }
 
 // setPeers names the set of the other nodes' own addresses. There is one for each family.
 const setPeers = "peers"
@@ -17,7 +17,7 @@ const setPeers = "peers"
 // Tables returns the table of each mesh.
 func Tables(meshes []topology.Mesh) (tables []nft.Table) {
 	for _, m := range meshes {
-		table := nft.Table{TableID: nft.Inet(TableName(m.Network)), Design: design{m.Membership}}
+		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership}}
 		for _, addr := range m.PeerAddrs() {
 			table.Elements = append(table.Elements, nft.Element{Set: nft.FamilyOf(addr).Set(setPeers), Key: nft.Key(addr.AsSlice())})
 		}

@@ -80,7 +80,8 @@ func (vxlan) publish(self topology.Node, carrier model.Link) topology.Node {
 
 // obstacle requires both ends to be of one family, since a VXLAN link has only one.
 func (vxlan) obstacle(self, peer topology.Node) (fix string) {
-	ours, theirs := vxlanEndpoint(self), vxlanEndpoint(peer)
+	ours := vxlanEndpoint(self)
+	theirs := vxlanEndpoint(peer)
 	if ours.IsValid() && ours.BitLen() == theirs.BitLen() {
 		return ""
 	}

@@ -79,8 +79,12 @@ func (m Mesh) Check() error {
 	return nil
 }
 
-// HasAuthorOf reports whether a list of containers comes from one of the peers.
-func (m Mesh) HasAuthorOf(list PeerContainers) bool {
+// Accepts reports whether a list of containers counts: the network is under a policy, and the list's
+// author is one of the peers.
+func (m Mesh) Accepts(list PeerContainers) bool {
+	if !m.Policy {
+		return false
+	}
 	at, found := slices.BinarySearchFunc(m.Peers, list, func(peer Node, list PeerContainers) int {
 		return slices.CompareFunc(peer.Subnets, list.Subnets, netip.Prefix.Compare)
 	})

@@ -42,7 +42,8 @@ func (n Node) SharesAddrWith(o Node) bool {
 
 // SharesLinkWith reports whether each node's address of a family is within the other's prefix.
 func (n Node) SharesLinkWith(o Node, family model.Family) bool {
-	ours, theirs := n.Addr(family), o.Addr(family)
+	ours := n.Addr(family)
+	theirs := o.Addr(family)
 	return ours.Contains(theirs.Addr()) && theirs.Contains(ours.Addr())
 }
 

@@ -1,0 +1,83 @@
+package cluster
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+// The peers' lists of containers change with every allocation in the cluster. They are written under the
+// host lock, and forced to the disk only afterwards, so that no ADD waits for that.
+
+type listV1 struct {
+	Version int `json:"version"`
+	topology.PeerContainers
+}
+
+func (f Files) listsDir(network string) string {
+	return filepath.Join(f.MeshDir(network), "remote")
+}
+
+// listFileName depends on the node's ID too, so that the next holder of a subnet does not inherit a list.
+func listFileName(node string, subnets []netip.Prefix) string {
+	return ledger.HashedName(fmt.Sprint(subnets, node)) + ".json"
+}
+
+func (f Files) listPath(p topology.PeerContainers) string {
+	return filepath.Join(f.listsDir(p.Network), listFileName(p.Node, p.Subnets))
+}
+
+// List returns the stored list that p would replace, or nil.
+func (f Files) List(p topology.PeerContainers) (*topology.PeerContainers, error) {
+	var v listV1
+	found, err := readDurable(f.listPath(p), &v, func() error { return cmp.Or(checkVersion(v.Version), v.Check()) })
+	if !found {
+		return nil, err
+	}
+	return &v.PeerContainers, nil
+}
+
+// PutList replaces a peer's list. The caller holds the host lock, and calls SyncLists once it has released that.
+func (f Files) PutList(p topology.PeerContainers) error {
+	if err := ledger.MakeDurableDir(f.listsDir(p.Network)); err != nil {
+		return cnierr.IO.Wrap(err)
+	}
+	return cnierr.IO.Wrap(unsynced.Write(f.listPath(p), config.Marshal(listV1{formatVersion, p})))
+}
+
+// SyncLists makes the lists outlast a power cut.
+func (f Files) SyncLists(lists []topology.PeerContainers) error {
+	paths := make([]string, len(lists))
+	for i, p := range lists {
+		paths[i] = f.listPath(p)
+	}
+	return ledger.SyncFiles(paths...)
+}
+
+// PruneLists deletes the lists of all nodes but these. It needs the host lock.
+func (f Files) PruneLists(network string, keep []topology.Node) error {
+	names, err := files.Names(f.listsDir(network))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	kept := make(map[string]bool, len(keep))
+	for _, peer := range keep {
+		kept[listFileName(peer.ID, peer.Subnets)] = true
+	}
+	for _, name := range names {
+		if !kept[name] {
+			err = errors.Join(err, os.Remove(filepath.Join(f.listsDir(network), name)))
+		}
+	}
+	return cnierr.IO.Wrap(err)
+}
