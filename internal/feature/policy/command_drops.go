@@ -5,7 +5,12 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"strconv"
 	"time"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/core/command"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
@@ -14,8 +19,48 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Drop is a flow that a policy has denied.
-type Drop struct {
+func (c commands) dropsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "drops",
+		Short:   "List the flows denied in the last hour, or those that audit mode would drop",
+		Example: "  nomad-bridge-cni policy drops",
+		Args:    cobra.NoArgs,
+	}
+	cmd.RunE = c.OnHost(func(ctx context.Context, h *reconcile.Host) error {
+		drops, err := deniedFlows(ctx, h)
+		if err != nil {
+			return err
+		}
+		return c.printDrops(drops)
+	})
+	return cmd
+}
+
+func (c commands) printDrops(drops []deniedFlow) error {
+	if c.JSON {
+		return command.PrintJSON(c.Program, map[string][]deniedFlow{"drops": command.ListOf(drops)})
+	}
+	if len(drops) == 0 {
+		return c.Println("No policy has denied anything in the last hour.")
+	}
+	table := command.NewTable("FROM", "TO", "PORT", "PACKETS", "LAST", "MODE", "DENIED BECAUSE")
+	for _, d := range drops {
+		table.Add(nameWithAddr(d.From, d.FromAddr), nameWithAddr(d.To, d.ToAddr), d.Port,
+			strconv.FormatUint(d.Packets, 10), strconv.Itoa(d.Seconds)+"s ago", d.Mode, d.Reason)
+	}
+	return c.PrintTable(table)
+}
+
+// nameWithAddr describes one end of a flow. A machine outside has no other name than its address.
+func nameWithAddr(name string, addr netip.Addr) string {
+	if name == addr.String() {
+		return name
+	}
+	return cmp.Or(name, "a stopped container") + " at " + addr.String()
+}
+
+// deniedFlow is a flow that a policy has denied.
+type deniedFlow struct {
 	File string `json:"file"`
 	// Mode is "audit" if such packets pass all the same.
 	Mode     string     `json:"mode"`
@@ -31,26 +76,24 @@ type Drop struct {
 	Reason string `json:"reason,omitempty"`
 }
 
-// Drops returns what the host's policies have denied of late, the most recent first.
-func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
+// deniedFlows returns what the host's policies have denied of late, the most recent first.
+func deniedFlows(ctx context.Context, h *reconcile.Host) (drops []deniedFlow, err error) {
 	contents, err := h.WholeContents()
 	if err != nil {
 		return nil, err
 	}
-	age := ages{}
-	for _, rec := range contents.In(model.Attached) {
-		for _, addr := range rec.Addrs() {
-			age[addr] = ledger.Now() - rec.Order
-		}
+	domains, err := evaluatorsOf(domainsIn(contents.Snapshot))
+	if err != nil {
+		return nil, err
 	}
-	domains, err := Evaluators(Domains(contents.Snapshot))
+	age := agesIn(contents)
 	for _, d := range domains {
 		flows, err := tables.Flows(ctx, d.File)
 		if err != nil {
 			return nil, err
 		}
 		for _, f := range flows {
-			drop := Drop{
+			drop := deniedFlow{
 				File: d.File, Mode: d.Mode(),
 				From: age.nameAt(d, f.From, f.Age), FromAddr: f.From,
 				To: age.nameAt(d, f.To, f.Age), ToAddr: f.To,
@@ -62,15 +105,25 @@ func Drops(ctx context.Context, h *reconcile.Host) (drops []Drop, err error) {
 			drops = append(drops, drop)
 		}
 	}
-	slices.SortFunc(drops, func(a, b Drop) int {
+	slices.SortFunc(drops, func(a, b deniedFlow) int {
 		return cmp.Or(cmp.Compare(a.Seconds, b.Seconds),
 			a.FromAddr.Compare(b.FromAddr), a.ToAddr.Compare(b.ToAddr), cmp.Compare(a.Port, b.Port))
 	})
-	return drops, err
+	return drops, nil
 }
 
 // ages says for how long each running container has had its address.
 type ages map[netip.Addr]time.Duration
+
+func agesIn(contents reconcile.Contents) ages {
+	age := ages{}
+	for _, rec := range contents.In(model.Attached) {
+		for _, addr := range rec.Addrs() {
+			age[addr] = ledger.Now() - rec.Order
+		}
+	}
+	return age
+}
 
 // nameAt names whoever had an address some time ago. It returns "" if that was a container
 // that has gone since, whether or not another has the address now.

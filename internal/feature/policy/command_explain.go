@@ -1,18 +1,84 @@
 package policy
 
 import (
+	"context"
 	"fmt"
-	"net/netip"
-	"slices"
-	"strings"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/model"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/firewall"
-	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Answer is the verdict on one connection.
-type Answer struct {
+func (c commands) explainCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "explain FROM TO PORT",
+		Short: "Say whether a connection is allowed, and by which rule",
+		Long: `Say whether the policy in force and the network's own settings allow a connection, and by
+which rule. FROM and TO are each NAMESPACE/JOB, NAMESPACE/JOB/GROUP, an address, an
+allocation's ID, or host. A mapped port of the host is followed to its container, and a
+container is tried both directly and through the ports that are mapped to it.
+PORT is like 5432/tcp, 53 or icmp.`,
+		Example: `  nomad-bridge-cni policy explain prod/api prod/db 5432/tcp
+  nomad-bridge-cni policy explain 192.0.2.7 host 8080`,
+		Args: cobra.ExactArgs(3),
+	}
+	flags := addViewFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		run := c.OnHost(func(_ context.Context, h *reconcile.Host) error {
+			return c.explain(h, *flags, args[0], args[1], args[2])
+		})
+		return run(cmd, args)
+	}
+	return cmd
+}
+
+func (c commands) explain(h *reconcile.Host, flags viewFlags, from, to, port string) error {
+	v, err := openView(h, flags)
+	if err != nil {
+		return err
+	}
+	answers, err := v.explain(from, to, port)
+	if err != nil {
+		return err
+	}
+	return c.printAnswers(v, answers)
+}
+
+func (c commands) printAnswers(v view, answers []answer) error {
+	if c.JSON {
+		return command.PrintJSON(c.Program, struct {
+			File    string   `json:"file"`
+			Mode    string   `json:"mode"`
+			Answers []answer `json:"answers"`
+		}{v.File, v.Mode(), answers})
+	}
+	var lines []string
+	for _, a := range answers {
+		verdict := c.Paint(command.Green, "allowed")
+		if !a.Allowed {
+			verdict = c.Paint(command.Red, "denied")
+		}
+		lines = append(lines,
+			verdict+model.Printable(fmt.Sprintf(": %s to %s, %s", a.From, a.To, a.Port)),
+			model.Printable("  egress:  "+a.Egress),
+			model.Printable("  ingress: "+a.Ingress))
+		if a.Path != "" {
+			lines = append(lines, model.Printable("  path:    "+a.Path))
+		}
+	}
+	if v.Audit {
+		lines = append(lines, "The policy is in audit mode, so what it denies is counted, and passes.")
+	}
+	return c.Println(lines...)
+}
+
+// answer is the verdict on one connection.
+type answer struct {
 	From string `json:"from"`
 	To   string `json:"to"`
 	Port string `json:"port"`
@@ -26,16 +92,9 @@ type Answer struct {
 	Path string `json:"path"`
 }
 
-// target is a port of a server, with the ways that lead to it through this host.
-type target struct {
-	server end
-	port   spec.Port
-	ways   []firewall.Way
-}
-
-// Explain judges a connection. A name may stand for several task groups, and a port for
+// explain judges a connection. A name may stand for several task groups, and a port for
 // two protocols, so there can be several answers.
-func (v View) Explain(from, to, port string) ([]Answer, error) {
+func (v view) explain(from, to, port string) ([]answer, error) {
 	clients, err := v.resolve(from)
 	if err != nil {
 		return nil, err
@@ -49,12 +108,12 @@ func (v View) Explain(from, to, port string) ([]Answer, error) {
 		return nil, err
 	}
 	rules := v.firewall()
-	var answers []Answer
+	var answers []answer
 	for _, client := range clients {
 		for _, server := range servers {
 			for _, port := range ports {
 				for _, t := range v.targets(rules, client, server, port) {
-					answers = append(answers, v.answer(rules, client, t))
+					answers = append(answers, v.answerFor(rules, client, t))
 				}
 			}
 		}
@@ -69,7 +128,7 @@ func parsePort(text string) ([]spec.Port, error) {
 	}
 	ranges, err := spec.ParsePorts(text)
 	if err != nil || ranges[0].First != ranges[0].Last {
-		return nil, inputf("%.60q is not one port; write it like 5432/tcp, 53 or icmp", text)
+		return nil, command.Usagef("%.60q is not one port; write it like 5432/tcp, 53 or icmp", text)
 	}
 	var ports []spec.Port
 	for _, r := range ranges {
@@ -78,80 +137,14 @@ func parsePort(text string) ([]spec.Port, error) {
 	return ports, nil
 }
 
-// firewall returns the host's rules as they are with the view's policy in force.
-func (v View) firewall() *firewall.Evaluator {
-	want := desired.Of(v.snapshot, desired.Facts{}).Rules
-	want.Joined = append(want.Joined, v.Subnets) // A draft may be for networks that are not joined yet.
-	return firewall.NewEvaluator(firewall.Target{Rules: want})
-}
-
-// targets returns where a connection to a server's port really ends. A port of the host may
-// be mapped to another container on each of the host's addresses.
-func (v View) targets(rules *firewall.Evaluator, client, server end, port spec.Port) []target {
-	if server.Kind != spec.Host {
-		return []target{{server, port, waysTo(rules, server, port)}}
-	}
-	var targets []target
-	for _, way := range mappingsOn(rules, client, server, port) {
-		mapped := target{server: v.endAt(way.To.Addr()), port: spec.PortOf(port.Protocol(), way.To.Port())}
-		at := slices.IndexFunc(targets, func(t target) bool { return t.server.Endpoint == mapped.server.Endpoint && t.port == mapped.port })
-		if at < 0 {
-			at = len(targets)
-			targets = append(targets, mapped)
-		}
-		targets[at].ways = append(targets[at].ways, way)
-	}
-	if len(targets) == 0 {
-		return []target{{server: server, port: port}}
-	}
-	return targets
-}
-
-func socketOf(addr netip.Addr, port spec.Port) firewall.Socket {
-	return firewall.Socket{Protocol: uint8(port.Protocol()), AddrPort: netip.AddrPortFrom(addr, port.Number())}
-}
-
-// mappingsOn returns the mapped ways that start at a port of the host. If the host was not
-// named by an address, they are those on any address of a family that the client has.
-func mappingsOn(rules *firewall.Evaluator, client, host end, port spec.Port) []firewall.Way {
-	if host.addr.IsValid() {
-		if way := rules.Follow(socketOf(host.addr, port)); way.Mapped() {
-			return []firewall.Way{way}
-		}
-		return nil
-	}
-	return slices.DeleteFunc(rules.Mappings(), func(way firewall.Way) bool {
-		usable := client.Kind == spec.Host || len(client.sourcesFor(way)) > 0
-		return !usable || way.Asked != socketOf(way.Asked.Addr(), port)
-	})
-}
-
-// waysTo returns the direct ways to a port of a server on this host, and then the mapped ones.
-func waysTo(rules *firewall.Evaluator, server end, port spec.Port) []firewall.Way {
-	var direct []firewall.Way
-	for _, addr := range server.addrs {
-		if rules.Serves(addr) {
-			direct = append(direct, firewall.Direct(socketOf(addr, port)))
-		}
-	}
-	mapped := slices.DeleteFunc(rules.Mappings(), func(way firewall.Way) bool {
-		return !slices.Contains(direct, firewall.Direct(way.To))
-	})
-	return append(direct, mapped...)
-}
-
-// sourcesFor returns the client's addresses that are of the way's family.
-func (e end) sourcesFor(way firewall.Way) []netip.Addr {
-	return slices.DeleteFunc(slices.Clone(e.addrs), func(addr netip.Addr) bool { return addr.Is4() != way.To.Addr().Is4() })
-}
-
-func (v View) answer(rules *firewall.Evaluator, client end, t target) Answer {
+// answerFor asks both the policy and the network's own rules about one connection.
+func (v view) answerFor(rules *firewall.Evaluator, client end, t target) answer {
 	verdict := spec.Judge(client.Party, t.server.Party, t.port)
 	if client.addr.IsValid() && t.server.addr.IsValid() {
 		verdict = v.Judge(client.addr, t.server.addr, t.port)
 	}
 	path, open := v.findPath(rules, client, t.ways)
-	return Answer{
+	return answer{
 		From:    client.String(),
 		To:      t.server.String(),
 		Port:    t.port.String(),
@@ -160,43 +153,4 @@ func (v View) answer(rules *firewall.Evaluator, client end, t target) Answer {
 		Ingress: verdict[1].Explain(v.Text),
 		Path:    path,
 	}
-}
-
-// findPath tries the ways in turn. The text names the first that is open, and the rule that
-// closes each one before it. With no way to try, there is nothing against the connection.
-func (v View) findPath(rules *firewall.Evaluator, client end, ways []firewall.Way) (text string, open bool) {
-	if client.Kind == spec.Host {
-		return "", true
-	}
-	var closed []string
-	for _, way := range ways {
-		var refusal string
-		for _, source := range client.sourcesFor(way) {
-			rule, dropped := rules.Drops(source, way)
-			if !dropped {
-				return strings.Join(slices.Insert(closed, 0, v.describe(way)), "; "), true
-			}
-			refusal = fmt.Sprintf("the rule %q drops it %s", rule.Comment(), v.describe(way))
-		}
-		if refusal != "" {
-			closed = append(closed, refusal)
-		}
-	}
-	if len(closed) > 0 && !slices.ContainsFunc(ways, firewall.Way.Mapped) {
-		closed = append(closed, "no port of the host is mapped to it")
-	}
-	return strings.Join(closed, "; "), len(closed) == 0
-}
-
-func (v View) describe(way firewall.Way) string {
-	asked := way.Asked.Addr()
-	switch {
-	case way.Mapped() && asked.IsUnspecified():
-		return fmt.Sprintf("through the host's port %d", way.Asked.Port())
-	case way.Mapped():
-		return "through the host's " + way.Asked.String()
-	case v.Vacant(asked):
-		return "straight to a container that starts later"
-	}
-	return "straight to " + asked.String()
 }

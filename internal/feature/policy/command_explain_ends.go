@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/core/command"
+
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model"
 )
@@ -20,7 +22,7 @@ type end struct {
 
 // resolve reads "host", an address, the start of a container's ID, or NAMESPACE/JOB with
 // or without /GROUP. Such a job need not be running.
-func (v View) resolve(name string) ([]end, error) {
+func (v view) resolve(name string) ([]end, error) {
 	if addr, err := netip.ParseAddr(name); err == nil {
 		return v.resolveAddr(addr.Unmap())
 	}
@@ -33,20 +35,20 @@ func (v View) resolve(name string) ([]end, error) {
 	return v.resolveContainer(name)
 }
 
-func (v View) resolveAddr(addr netip.Addr) ([]end, error) {
+func (v view) resolveAddr(addr netip.Addr) ([]end, error) {
 	if v.Vacant(addr) {
-		return nil, inputf("no running container has %s, so only the host can reach it; name a job instead, as NAMESPACE/JOB", addr)
+		return nil, command.Usagef("no running container has %s, so only the host can reach it; name a job instead, as NAMESPACE/JOB", addr)
 	}
 	return []end{v.endAt(addr)}, nil
 }
 
 // endAt returns whoever has one of the addresses, which all belong to one container or machine.
-func (v View) endAt(addrs ...netip.Addr) end {
+func (v view) endAt(addrs ...netip.Addr) end {
 	return end{Party: v.At(addrs[0]), addr: addrs[0], addrs: addrs}
 }
 
 // resolveContainer finds the container whose ID is id, or else the only one whose ID starts with it.
-func (v View) resolveContainer(id string) ([]end, error) {
+func (v view) resolveContainer(id string) ([]end, error) {
 	var ends []end
 	for _, m := range v.Members {
 		if id == "" || !strings.HasPrefix(m.ContainerID, id) {
@@ -58,7 +60,7 @@ func (v View) resolveContainer(id string) ([]end, error) {
 		ends = append(ends, v.endAt(m.Addrs...))
 	}
 	if len(ends) != 1 {
-		return nil, inputf("%d running containers have an ID that starts with %.60q; "+
+		return nil, command.Usagef("%d running containers have an ID that starts with %.60q; "+
 			"give NAMESPACE/JOB, an address, an allocation's ID or host", len(ends), id)
 	}
 	return ends, nil
@@ -66,7 +68,7 @@ func (v View) resolveContainer(id string) ([]end, error) {
 
 // resolveJob returns an end for each running task group that has the name, or else one for
 // a job of that name that may yet start.
-func (v View) resolveJob(name string) ([]end, error) {
+func (v view) resolveJob(name string) ([]end, error) {
 	namespace, rest, _ := strings.Cut(name, "/")
 	var jobs []model.Job
 	for _, job := range v.Jobs() {
@@ -78,7 +80,7 @@ func (v View) resolveJob(name string) ([]end, error) {
 	if jobs == nil {
 		job := parseJob(namespace, rest)
 		if !job.Identified() {
-			return nil, inputf("%.60q lacks a namespace or a job; write it like prod/db", name)
+			return nil, command.Usagef("%.60q lacks a namespace or a job; write it like prod/db", name)
 		}
 		jobs = []model.Job{job}
 	}
@@ -111,7 +113,7 @@ func parseJob(namespace, name string) model.Job {
 // addrsOf returns the addresses of a task group's containers, those on this node first.
 // One that runs nowhere may start in any subnet of the domain, so each subnet's own address,
 // which no container has, stands in for it.
-func (v View) addrsOf(job model.Job) []netip.Addr {
+func (v view) addrsOf(job model.Job) []netip.Addr {
 	belongs := func(running model.Job) bool { return running.Identity() == job || running.Root() == job }
 	var addrs []netip.Addr
 	for _, m := range v.Members {

@@ -1,17 +1,56 @@
 package policy
 
 import (
+	"context"
 	"fmt"
 	"strconv"
 	"strings"
 	"unicode"
 
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/reconcile"
+
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model"
 )
 
-// Graph is who may connect to whom under the policy. A network's own settings may close more.
-type Graph struct {
+func (c commands) graphCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "graph",
+		Short: "Print who may reach whom, as Mermaid or DOT",
+		Long: `Print which running task groups may connect to each other, to the host and to the
+outside. The host may always connect in, which is left out.`,
+		Example: "  nomad-bridge-cni policy graph --format dot | dot -Tsvg >policy.svg",
+		Args:    cobra.NoArgs,
+	}
+	format := cmd.Flags().String("format", "mermaid", "`mermaid` or dot")
+	flags := addViewFlags(cmd)
+	cmd.RunE = c.OnHost(func(_ context.Context, h *reconcile.Host) error {
+		formats := map[string]func(pathGraph) string{"mermaid": pathGraph.mermaid, "dot": pathGraph.dot}
+		draw := formats[strings.ToLower(*format)]
+		if draw == nil {
+			return command.Usagef("--format: %q is unknown; use mermaid or dot", *format)
+		}
+		v, err := openView(h, *flags)
+		if err != nil {
+			return err
+		}
+		graph := v.graph()
+		if c.JSON {
+			return command.PrintJSON(c.Program, struct {
+				Nodes []string    `json:"nodes"`
+				Paths []spec.Path `json:"paths"`
+			}{command.ListOf(graph.Nodes), command.ListOf(graph.Paths)})
+		}
+		return c.Println(draw(graph))
+	})
+	return cmd
+}
+
+// graph is who may connect to whom under the policy. A network's own settings may close more.
+type pathGraph struct {
 	// Nodes has every running task group, even one with no path.
 	Nodes []string
 	Paths []spec.Path
@@ -19,10 +58,10 @@ type Graph struct {
 	index map[string]int
 }
 
-// Graph returns the paths of the view's running containers.
-func (v View) Graph() Graph {
+// graph returns the paths of the view's running containers.
+func (v view) graph() pathGraph {
 	jobs := v.Jobs()
-	g := Graph{Paths: v.Paths(jobs, v.Families), index: map[string]int{}}
+	g := pathGraph{Paths: v.Paths(jobs, v.Families), index: map[string]int{}}
 	add := func(name string) {
 		if _, known := g.index[name]; !known {
 			g.index[name] = len(g.Nodes)
@@ -39,8 +78,8 @@ func (v View) Graph() Graph {
 	return g
 }
 
-// Mermaid returns a flowchart.
-func (g Graph) Mermaid() string {
+// mermaid returns a flowchart.
+func (g pathGraph) mermaid() string {
 	return g.draw(notation{head: "flowchart LR", node: "    n%d[%s]", edge: "    n%d -->|%[3]s| n%[2]d", quote: quoteForMermaid})
 }
 
@@ -58,8 +97,8 @@ func quoteForMermaid(text string) string {
 	return `"` + label.String() + `"`
 }
 
-// DOT returns a graph for Graphviz.
-func (g Graph) DOT() string {
+// dot returns a graph for Graphviz.
+func (g pathGraph) dot() string {
 	return g.draw(notation{
 		head:  "digraph policy {\n    rankdir=LR;",
 		node:  "    n%d [label=%s];",
@@ -77,7 +116,7 @@ type notation struct {
 	quote      func(label string) string
 }
 
-func (g Graph) draw(n notation) string {
+func (g pathGraph) draw(n notation) string {
 	lines := []string{n.head}
 	for i, name := range g.Nodes {
 		lines = append(lines, fmt.Sprintf(n.node, i, n.quote(model.Printable(name))))

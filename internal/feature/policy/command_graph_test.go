@@ -10,10 +10,10 @@ import (
 
 func TestJobNamesStayTextInGraphs(t *testing.T) {
 	job := model.Job{Namespace: "dev", ID: "a\"]<b>\n\\`"}
-	g := View{Evaluator: (&spec.Policy{}).In(spec.Domain{Members: []spec.Member{{Job: job}}}, nil)}.Graph()
+	g := view{Evaluator: (&spec.Policy{}).In(spec.Domain{Members: []spec.Member{{Job: job}}}, nil)}.graph()
 	for text, want := range map[string]string{
-		g.Mermaid(): `n0["dev/a#34;#93;#60;b#62;#92;n#92;#96;"]`,
-		g.DOT():     `n0 [label="dev/a\"]<b>\\n\\` + "`" + `"];`,
+		g.mermaid(): `n0["dev/a#34;#93;#60;b#62;#92;n#92;#96;"]`,
+		g.dot():     `n0 [label="dev/a\"]<b>\\n\\` + "`" + `"];`,
 	} {
 		if !strings.Contains(text, "\n    "+want+"\n") {
 			t.Errorf("%s is missing from:\n%s", want, text)

@@ -1,62 +1,81 @@
 package policy
 
 import (
-	"cmp"
 	"slices"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/core/command"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// View is one domain's running containers, under its policy or under a draft.
-type View struct {
+// view is one domain's running containers, under its policy or under a draft. The commands that
+// answer questions about a policy work on one.
+type view struct {
 	*spec.Evaluator
+	// inForce is the domain's own policy, even if the view is under a draft.
 	inForce  *spec.Policy
 	snapshot desired.Snapshot
 }
 
-// Open returns the domain of a network, or the host's only one if network is empty. draft
-// names a file to put in the place of its policy, or is empty. A draft can also be tried
-// on networks that are under no policy yet.
-func Open(h *reconcile.Host, network, draft string) (View, error) {
+// viewFlags are the flags that choose a view.
+type viewFlags struct {
+	// network chooses its domain. It may be empty if the host has only one domain.
+	network string
+	// draft names a file to put in the place of the domain's policy, or is empty.
+	draft string
+}
+
+func addViewFlags(cmd *cobra.Command) *viewFlags {
+	var flags viewFlags
+	cmd.Flags().StringVar(&flags.network, "network", "", "choose the policy of network `NAME`, if the host has several")
+	cmd.Flags().StringVarP(&flags.draft, "file", "f", "", "try the policy in `FILE`, in place of the one in force")
+	return &flags
+}
+
+// openView reads the ledger, and returns the view that the flags choose. A draft can also be tried on
+// networks that are under no policy yet.
+func openView(h *reconcile.Host, flags viewFlags) (view, error) {
 	contents, err := h.WholeContents()
 	if err != nil {
-		return View{}, err
+		return view{}, err
 	}
 	s := contents.Snapshot
-	domain, stored, err := storedDomain(s, network)
+	domain, stored, err := storedDomain(s, flags.network)
 	if err != nil {
-		return View{}, err
+		return view{}, err
 	}
 
-	v := View{snapshot: contents.Snapshot, inForce: &spec.Policy{}}
+	v := view{snapshot: s, inForce: &spec.Policy{}}
 	switch {
 	case stored:
 		v.inForce, err = spec.Parse(domain.Text)
 		if err != nil {
-			return View{}, err
+			return view{}, err
 		}
-	case draft == "":
-		return View{}, inputf("no policy is in force; set \"policyFile\" and run `policy apply`, or try a file with --file")
+	case flags.draft == "":
+		return view{}, command.Usagef("no policy is in force; set \"policyFile\" and run `policy apply`, or try a file with --file")
 	default:
-		domain = trialDomain(s, network)
+		domain = trialDomain(s, flags.network)
 	}
-	if draft != "" {
-		domain.File = draft
-		domain.Text, _, err = ReadFile(draft)
+	if flags.draft != "" {
+		domain.File = flags.draft
+		domain.Text, _, err = readPolicy(flags.draft)
 		if err != nil {
-			return View{}, InputError{err}
+			return view{}, command.Usage(err)
 		}
 	}
-	v.Evaluator, err = EvaluatorOf(DomainsIf(s, domain)[0])
+	v.Evaluator, err = evaluatorOf(domainsIf(s, domain)[0])
 	return v, err
 }
 
 // storedDomain returns the domain of a network, or the only one if network is empty.
 func storedDomain(s desired.Snapshot, network string) (domain Stored, found bool, err error) {
 	if network != "" && s.Network(network) == nil {
-		return domain, false, inputf("--network: no container has been on a network %q; `list` shows those in use", network)
+		return domain, false, command.Usagef("--network: no container has been on a network %q; `list` shows those in use", network)
 	}
 	domains := slices.DeleteFunc(slices.Clone(PartOf(s).Domains), func(d Stored) bool {
 		lacksNetwork := network != "" && d.Network(network) == nil
@@ -68,14 +87,14 @@ func storedDomain(s desired.Snapshot, network string) (domain Stored, found bool
 	case 1:
 		return domains[0], true, nil
 	}
-	return domain, false, inputf("this host has %d policy files in force; choose one with --network", len(domains))
+	return domain, false, command.Usagef("this host has %d policy files in force; choose one with --network", len(domains))
 }
 
 // trialDomain returns a domain without a file, of one network or, if that is empty, of all.
 func trialDomain(s desired.Snapshot, network string) Stored {
 	var domain Stored
 	for _, n := range s.Networks {
-		if n.Name == cmp.Or(network, n.Name) {
+		if network == "" || n.Name == network {
 			domain.Networks = append(domain.Networks, Network{Name: n.Name})
 		}
 	}

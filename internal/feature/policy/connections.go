@@ -5,10 +5,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/linux/conntrack"
-
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/conntrack"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -41,7 +40,9 @@ func endConnections(listed []conntrack.Connection, fateOf func(conntrack.Connect
 		f := fateOf(c)
 		byFate[f] = append(byFate[f], c)
 	}
-	return errors.Join(conntrack.Remove(byFate[forget]), conntrack.SetMark(byFate[reset], tables.EndedMark))
+	forgetErr := conntrack.Remove(byFate[forget])
+	resetErr := conntrack.SetMark(byFate[reset], tables.EndedMark)
+	return errors.Join(forgetErr, resetErr)
 }
 
 // ReleaseAddrs implements reconcile.AddrReleaser. It deletes every connection of a removed

@@ -1,16 +1,37 @@
 // Package policy is the feature behind the key "policyFile": which jobs may connect to which.
+// docs/policy.md describes it for operators.
 //
 // The networks that name one policy file form a domain. The ledger keeps each domain with the last
 // good text of its file, so a typo or a deleted file changes nothing that is in force. A transaction
 // reads the file under the host lock, so an older text can never follow a newer one.
 //
-// The folder has four packages:
+// A policy is judged twice, and tests with real packets hold the two together. Package spec reads the
+// file, and judges a connection in Go. Package tables makes the same judgement as nftables tables, and
+// describes the packet's path through them. This package never looks inside a policy's rules.
 //
-//	policy   how the feature takes part in a transaction: its key, files, guards and desired state
-//	spec     the language: reading a file, and judging a connection by it in Go
-//	tables   the same judgement as nftables tables, and the packet's path through them
-//	admin    the operator's commands, doctor's checks, the metrics and the agent's duty
+// Established connections pass the tables unjudged. So whenever the tables come to forbid more, a
+// review ends the connections that they would no longer allow.
 //
-// Established connections pass the tables unjudged. So whenever the tables come to forbid more,
-// review.go ends the connections that they would no longer allow.
+// # Files
+//
+// feature.go lists the interfaces that Feature implements. A transaction meets these files in order:
+//
+//	key.go           reads the key, and refuses a network whose packets could get round a policy
+//	stored.go        loads the domains from the ledger, as a Part (part.go), and later stores them
+//	edits.go         puts a network under a file, or takes it out
+//	follow.go        reads the policy files that are due (source.go), and notes the containers
+//	                 that run without a record (unrecorded.go)
+//	validate.go      refuses a container or a network that the policy could take for another
+//	desired.go       asks for the tables of each domain, with its members (domains.go)
+//	review.go        after the lock, ends what is now forbidden (connections.go)
+//
+// The operator's side is in command*.go for `policy` and its subcommands, doctor*.go, metrics.go, and
+// duty.go for the agent.
+//
+// # A new kind of peer
+//
+// A peer is one item of a "from" or "to". A new kind touches two files, and nothing in this package:
+//
+//	spec/peer.go     its constant, how it is parsed, whom it matches, and its words
+//	tables/peer.go   where in the tables it is tried, and the expressions that match it
 package policy

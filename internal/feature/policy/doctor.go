@@ -30,10 +30,11 @@ type examination struct {
 	readErr error
 }
 
-// Checks compares the policies in force with their files. What a policy means to drop is no finding.
+// Checks compares the policies in force with their files. Traffic that a policy drops on purpose
+// is not a finding, so it also tells the other checks which traffic that is.
 func (Feature) Checks(x *survey.Survey) survey.Checks {
 	e := examination{Survey: x}
-	e.inForce, e.readErr = Evaluators(Domains(x.Seen.Snapshot))
+	e.inForce, e.readErr = evaluatorsOf(domainsIn(x.Seen.Snapshot))
 	return survey.Checks{
 		At:           map[survey.Stage]func(context.Context){survey.AfterDrift: e.check},
 		Transactions: e.transactions,
@@ -69,7 +70,7 @@ func (e examination) checkFiles() {
 		if file == "" {
 			continue
 		}
-		if _, _, err := ReadFile(file); err != nil {
+		if _, _, err := readPolicy(file); err != nil {
 			e.reportInvalid(file, err)
 		}
 	}
@@ -85,7 +86,9 @@ func (e examination) reportInvalid(file string, err error) {
 		Fix:      "edit the file until `" + survey.Command("policy check "+conflist.Quote(file)) + "` passes it",
 	}
 	if fault, located := errors.AsType[*spec.Error](err); located {
-		f.Line, f.Column, f.Cause = fault.Line, fault.Column, fault.Message
+		f.Line = fault.Line
+		f.Column = fault.Column
+		f.Cause = fault.Message
 	}
 	if slices.ContainsFunc(e.inForce, func(d *spec.Evaluator) bool { return d.File == file }) {
 		f.Details = []string{"the last good policy stays in force until the next reboot, after which every ADD is refused"}
@@ -95,14 +98,11 @@ func (e examination) reportInvalid(file string, err error) {
 
 // checkPending finds networks that name another file than the one in force, and files that have been edited.
 func (e examination) checkPending() {
-	choices, err := Choices(e.Host, e.Configuration(e.Files))
+	choices, err := choicesOnDisk(e.Host, e.Configuration(e.Files))
 	e.Failed("read the policies in force", err)
 	var details []string
 	for _, choice := range choices {
-		var inForce string
-		if d := PartOf(e.Seen.Snapshot).DomainOf(choice.Network); d != nil {
-			inForce = d.File
-		}
+		inForce := PartOf(e.Seen.Snapshot).fileOf(choice.Network)
 		if inForce != choice.File {
 			named := cmp.Or(choice.File, "no file")
 			under := cmp.Or(inForce, "none")
@@ -110,7 +110,7 @@ func (e examination) checkPending() {
 		}
 	}
 	for _, d := range e.Seen.Drift {
-		if d.Kind == FileDrift {
+		if d.Kind == fileDrift {
 			details = append(details, d.What)
 		}
 	}
@@ -158,12 +158,12 @@ func (e examination) describe(m spec.Member) string {
 
 // checkOrphans reports the tables of policies that the ledger has lost.
 func (e examination) checkOrphans() {
-	if tables := PartOf(e.Seen.Snapshot).Orphans.Tables; len(tables) > 0 {
+	if orphaned := PartOf(e.Seen.Snapshot).Orphans.Tables; len(orphaned) > 0 {
 		e.Report(survey.Finding{
 			Severity: survey.Warning,
 			Code:     policyOrphaned,
 			Cause:    "the record of a policy is lost; its tables stay as they are while they hold a container, and admit no new one",
-			Details:  tables,
+			Details:  orphaned,
 			Fix:      e.CommandOnFiles("init") + ", and restart Nomad",
 		})
 	}

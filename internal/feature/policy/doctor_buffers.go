@@ -15,7 +15,7 @@ import (
 // transactions returns the writes that doctor tries against the netlink buffers: that of the
 // policies in force, and that of the policies on disk if they differ.
 func (e examination) transactions() (all []survey.Transaction) {
-	inForce := Domains(e.Seen.Snapshot)
+	inForce := domainsIn(e.Seen.Snapshot)
 	if len(inForce) > 0 {
 		all = append(all, survey.Transaction{
 			Write:    writeOf(inForce),
@@ -34,13 +34,15 @@ func (e examination) transactions() (all []survey.Transaction) {
 	return all
 }
 
-// writeOf writes all the policies in one transaction, as the reconciler does.
+// writeOf returns a function that writes the tables of all the policies in one batch, as a real
+// transaction does.
 func writeOf(policies []spec.Domain) func(context.Context, *nft.Conn) error {
 	return func(ctx context.Context, conn *nft.Conn) error {
 		differences, err := conn.Compare(ctx, "", tables.Of(policies, tables.Orphans{}))
-		if err == nil {
-			_, err = conn.Write(ctx, differences...)
+		if err != nil {
+			return err
 		}
+		_, err = conn.Write(ctx, differences...)
 		return err
 	}
 }
@@ -49,20 +51,20 @@ func writeOf(policies []spec.Domain) func(context.Context, *nft.Conn) error {
 // on the networks that have been used and on those that only a conflist describes.
 func policiesOnDisk(x *survey.Survey) []spec.Domain {
 	snapshot := x.Seen.Snapshot
-	choices, _ := Choices(x.Host, x.Configuration(x.Files)) // checkPending reports a failure.
+	choices, _ := choicesOnDisk(x.Host, x.Configuration(x.Files)) // checkPending reports a failure.
 	for _, n := range x.Networks {
 		unused := snapshot.Network(n.Config.Name) == nil
 		if unused && n.Fault == nil {
 			snapshot = snapshot.WithNetwork(n.Network)
-			choices = append(choices, Choice{Network: n.Config.Name, File: FileOf(n.Config)})
+			choices = append(choices, fileChoice{Network: n.Config.Name, File: FileOf(n.Config)})
 		}
 	}
-	return DomainsIf(snapshot, domainsOf(x, choices)...)
+	return domainsIf(snapshot, groupByFile(choices)...)
 }
 
-// domainsOf groups networks by their policy files. It leaves out the files that are
+// groupByFile returns a domain for each policy file. It leaves out the files that are
 // faulty, which checkFiles reports.
-func domainsOf(x *survey.Survey, choices []Choice) (domains []Stored) {
+func groupByFile(choices []fileChoice) (domains []Stored) {
 	for _, choice := range choices {
 		if choice.File == "" {
 			continue
@@ -73,7 +75,7 @@ func domainsOf(x *survey.Survey, choices []Choice) (domains []Stored) {
 			domains[at].Networks = append(domains[at].Networks, network)
 			continue
 		}
-		text, _, err := ReadFile(choice.File)
+		text, _, err := readPolicy(choice.File)
 		if err == nil {
 			domains = append(domains, Stored{File: choice.File, Text: text, Networks: []Network{network}})
 		}

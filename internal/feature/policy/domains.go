@@ -11,8 +11,8 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Domains returns what each stored domain amounts to: its policy, and to whom that applies.
-func Domains(s desired.Snapshot) []spec.Domain {
+// domainsIn returns what each stored domain amounts to: its policy, and to whom that applies.
+func domainsIn(s desired.Snapshot) []spec.Domain {
 	domains := localDomains(s)
 	if len(domains) == 0 {
 		return nil
@@ -29,9 +29,9 @@ func Domains(s desired.Snapshot) []spec.Domain {
 	return domains
 }
 
-// DomainsIf is Domains for a ledger that would have these in place of its own.
-func DomainsIf(s desired.Snapshot, stored ...Stored) []spec.Domain {
-	return Domains(s.WithPart(Part{Domains: stored}))
+// domainsIf is domainsIn for a ledger that had these domains in place of its own.
+func domainsIf(s desired.Snapshot, stored ...Stored) []spec.Domain {
+	return domainsIn(s.WithPart(Part{Domains: stored}))
 }
 
 // addRemote adds a network's other nodes. It marks the containers that those may take for another
@@ -42,14 +42,14 @@ func addRemote(d *spec.Domain, r model.RemoteNetwork) {
 			d.Members[i].Disputed = r.Published.Contradicts(m.Job, m.Addrs)
 		}
 	}
-	r.Published = nil // the tables depend on it only through the members
+	r.Published = nil // The tables depend on it only through the members.
 	d.Remote = append(d.Remote, r)
 }
 
-// localDomains is Domains without what lies on other nodes.
+// localDomains is domainsIn without what lies on other nodes.
 func localDomains(s desired.Snapshot) (domains []spec.Domain) {
 	for _, stored := range PartOf(s).Domains {
-		d := outline(s, stored)
+		d := withoutMembers(s, stored)
 		for _, rec := range s.In(model.Attached) {
 			if stored.Network(rec.Network.Name) != nil && slices.ContainsFunc(rec.Addrs(), d.Covers) {
 				d.Members = append(d.Members, spec.MemberOf(rec))
@@ -79,8 +79,8 @@ func isRecorded(s desired.Snapshot, m spec.Member) bool {
 	return slices.ContainsFunc(s.Attachments, func(rec *model.Attachment) bool { return spec.MemberOf(rec).Overlaps(m) })
 }
 
-// outline returns a domain's policy, links and subnets, without its members.
-func outline(s desired.Snapshot, stored Stored) spec.Domain {
+// withoutMembers returns a domain's policy, links and subnets, without its members.
+func withoutMembers(s desired.Snapshot, stored Stored) spec.Domain {
 	d := spec.Domain{File: stored.File, Text: stored.Text, Index: stored.Index}
 	for _, n := range s.InForce() {
 		if stored.Network(n.Name) == nil {
@@ -113,13 +113,13 @@ func addPool(d *spec.Domain, pool model.Pool) {
 	}
 }
 
-// Evaluators returns the policy in force in each domain that has networks.
-func Evaluators(domains []spec.Domain) (evaluators []*spec.Evaluator, err error) {
+// evaluatorsOf returns the policy in force in each domain that has networks.
+func evaluatorsOf(domains []spec.Domain) (evaluators []*spec.Evaluator, err error) {
 	for _, d := range domains {
 		if len(d.Subnets) == 0 {
 			continue
 		}
-		evaluator, err := EvaluatorOf(d)
+		evaluator, err := evaluatorOf(d)
 		if err != nil {
 			return nil, err
 		}
@@ -128,8 +128,8 @@ func Evaluators(domains []spec.Domain) (evaluators []*spec.Evaluator, err error)
 	return evaluators, nil
 }
 
-// EvaluatorOf returns a domain under the policy of its text.
-func EvaluatorOf(d spec.Domain) (*spec.Evaluator, error) {
+// evaluatorOf returns a domain under the policy of its text.
+func evaluatorOf(d spec.Domain) (*spec.Evaluator, error) {
 	p, err := tables.Parse(d.File, d.Text)
 	if err != nil {
 		return nil, err

@@ -1,17 +1,20 @@
 package policy
 
 import (
-	"nomad-bridge-cni/internal/core/duty"
+	"slices"
+
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 )
 
-var (
-	_ duty.InputWatcher = Feature{}
-)
-
-// InputChanged has the agent sweep when a policy file differs from the policy in force.
-func (Feature) InputChanged(h *reconcile.Host) bool { return FileChanged(h.Store) }
+// InputChanged implements duty.InputWatcher. It has the agent sweep when a policy file has a valid
+// text that is not in force.
+func (Feature) InputChanged(h *reconcile.Host) bool {
+	return slices.ContainsFunc(storedPart(h.Store).Domains, func(d Stored) bool {
+		text, err := readIfChanged(d)
+		return len(d.Networks) > 0 && err == nil && text != d.Text
+	})
+}
 
 // CheckPolicy validates a policy's text, for a feature that fetches policies from elsewhere.
 func (Feature) CheckPolicy(text string) error {

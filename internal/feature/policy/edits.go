@@ -11,8 +11,8 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Choice is the edit that puts a stored network, and so all of its containers, under a policy file.
-type Choice struct {
+// fileChoice is the edit that puts a stored network, and so all of its containers, under a policy file.
+type fileChoice struct {
 	Network string
 	// File is empty for none.
 	File string
@@ -23,7 +23,7 @@ type Choice struct {
 
 // Requires implements reconcile.Edit. Each ADD repeats its network's choice, which then changes
 // nothing. Follow asks for the whole ledger if it does.
-func (c Choice) Requires(ledger.Store) reconcile.Requirements {
+func (c fileChoice) Requires(ledger.Store) reconcile.Requirements {
 	if c.FromRuntime {
 		return reconcile.Requirements{Depth: reconcile.Sample}
 	}
@@ -31,7 +31,7 @@ func (c Choice) Requires(ledger.Store) reconcile.Requirements {
 }
 
 // Apply implements reconcile.Edit. A new domain has no text until Follow has read its file.
-func (c Choice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
+func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
 	part := PartOf(s)
 	part.Domains = slices.Clone(part.Domains)
 	entry := Network{Name: c.Network}
@@ -56,25 +56,23 @@ func (c Choice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
 }
 
 // overrules reports whether the choice changes a network's entry in the domain of file.
-func (c Choice) overrules(file string, entry Network) bool {
+func (c fileChoice) overrules(file string, entry Network) bool {
 	if file == c.File {
-		return c.FromRuntime && !entry.FromRuntime // the runtime has caught up
+		return c.FromRuntime && !entry.FromRuntime // The runtime has caught up with the conflist on disk.
 	}
 	return !c.FromRuntime || entry.FromRuntime
 }
 
 // StoppedBy implements reconcile.Edit. If the kernel refuses the new tables, the transaction takes
 // the choice back by itself.
-func (Choice) StoppedBy(model.Failure) bool { return false }
+func (fileChoice) StoppedBy(model.Failure) bool { return false }
 
-// request is the edit by which an ADD shows its CNI_ARGS to Validate. It changes nothing.
-type request struct {
-	network string
-	args    config.Args
-}
+// addArgs is the edit by which an ADD shows its CNI_ARGS to Validate. It changes nothing.
+type addArgs struct{ args config.Args }
 
-// Requires has the sample include every record if the job asks for a MAC, which any of them may have.
-func (r request) Requires(store ledger.Store) reconcile.Requirements {
+// Requires implements reconcile.Edit. If the job asks for a MAC, the sample must include every
+// record, since any container may have that MAC.
+func (r addArgs) Requires(store ledger.Store) reconcile.Requirements {
 	requirements := reconcile.Requirements{Depth: reconcile.Sample}
 	if len(requestedMACs(r.args)) == 0 {
 		return requirements
@@ -87,43 +85,54 @@ func (r request) Requires(store ledger.Store) reconcile.Requirements {
 	return requirements
 }
 
-func (request) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot { return s }
-func (request) StoppedBy(model.Failure) bool                                  { return false }
+func (addArgs) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot { return s }
+func (addArgs) StoppedBy(model.Failure) bool                                  { return false }
 
-// Edits implements reconcile.Editor.
-func (Feature) Edits(store ledger.Store, occasion reconcile.Occasion, cfg *config.Network, call config.Call) (edits []reconcile.Edit) {
-	choice := Choice{Network: cfg.Name, File: FileOf(cfg), FromRuntime: occasion != reconcile.OnInit}
-	inForce := func() *Stored {
-		part, _ := FilesIn(store).Read() // the transaction reports an error
-		return part.DomainOf(cfg.Name)
-	}
-	// An allocation that is attached again repeats an old ADD, which says nothing of today's conflist.
-	repeatsOldAdd := call.Reattach != nil && store.Network(cfg.Name) != nil
-
+// Edits implements reconcile.Editor. A network comes under a policy at the earliest occasion, and
+// leaves it at the latest.
+func (Feature) Edits(store ledger.Store, occasion reconcile.Occasion, cfg *config.Network, call config.Call) []reconcile.Edit {
+	choice := fileChoice{Network: cfg.Name, File: FileOf(cfg), FromRuntime: occasion != reconcile.OnInit}
+	var chooses bool
 	switch occasion {
-	case reconcile.OnInit:
-		edits = append(edits, choice)
 	case reconcile.OnAdd:
-		if choice.File != "" && !repeatsOldAdd {
-			edits = append(edits, choice)
-		}
-		if choice.File != "" || inForce() != nil {
-			edits = append(edits, request{cfg.Name, call.Args})
-		}
-	case reconcile.AfterAdd: // the runtime has stopped naming a file
-		if choice.File != "" || call.Reattach != nil {
-			break
-		}
-		if d := inForce(); d != nil && d.Network(cfg.Name).FromRuntime {
-			edits = append(edits, choice)
-		}
-	case reconcile.OnCheck: // it brings a policy into force, but never lifts one
-		if choice.File == "" {
-			break
-		}
-		if d := inForce(); d == nil || d.File != choice.File {
-			edits = append(edits, choice)
-		}
+		return editsOnAdd(store, choice, call)
+	case reconcile.OnInit:
+		chooses = true
+	case reconcile.AfterAdd:
+		// An ADD lifts a policy only once it has succeeded, and only if the runtime used to name the file.
+		namesNoFile := choice.File == "" && call.Reattach == nil
+		chooses = namesNoFile && runtimeHasNamedFile(store, cfg.Name)
+	case reconcile.OnCheck:
+		// A CHECK brings a policy into force, but never lifts one.
+		chooses = choice.File != "" && storedPart(store).fileOf(cfg.Name) != choice.File
+	}
+	if !chooses {
+		return nil
+	}
+	return []reconcile.Edit{choice}
+}
+
+func editsOnAdd(store ledger.Store, choice fileChoice, call config.Call) (edits []reconcile.Edit) {
+	// An allocation that is attached again repeats an old ADD, which says nothing of today's conflist.
+	repeatsOldAdd := call.Reattach != nil && store.Network(choice.Network) != nil
+	if choice.File != "" && !repeatsOldAdd {
+		edits = append(edits, choice)
+	}
+	underPolicy := choice.File != "" || storedPart(store).DomainOf(choice.Network) != nil
+	if underPolicy {
+		edits = append(edits, addArgs{call.Args})
 	}
 	return edits
+}
+
+// runtimeHasNamedFile reports whether a network is under a policy file that the runtime's calls have named.
+func runtimeHasNamedFile(store ledger.Store, network string) bool {
+	d := storedPart(store).DomainOf(network)
+	return d != nil && d.Network(network).FromRuntime
+}
+
+// storedPart returns the domains in force, outside a transaction.
+func storedPart(store ledger.Store) Part {
+	part, _ := FilesIn(store).Read() // The next transaction meets the same error, and reports it.
+	return part
 }

@@ -35,7 +35,8 @@ func (Feature) ReadKeys(r config.Reader, n *config.Network) {
 	n.Kernel.BridgeFilter = true
 }
 
-// CheckKeys implements config.Extension. Only a plan knows enough of the delegates: see CheckPlan.
+// CheckKeys implements config.Extension. It checks nothing, because only a plan knows enough of the
+// delegates: see CheckPlan.
 func (Feature) CheckKeys(config.Reader, *config.Network) {}
 
 // CheckPlan implements reconcile.PlanChecker. It refuses a network whose packets could get round the policy.

@@ -13,7 +13,7 @@ import (
 
 // Metrics measures the policies in force. It returns none on a host without a policy.
 func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metrics.Family, error) {
-	domains, err := Evaluators(Domains(seen.Snapshot))
+	domains, err := evaluatorsOf(domainsIn(seen.Snapshot))
 	if len(domains) == 0 {
 		return nil, err
 	}
@@ -21,30 +21,51 @@ func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspec
 	valid := metrics.NewGauge("policy_file_valid",
 		"Whether the policy's file can be used. If not, the last good policy is in force.")
 	unidentified := metrics.NewGauge("policy_unidentified_containers", "Running containers that have no job identity.")
-	// A sum over a job's containers would fall when one stops, which reads as a reset.
 	denied := metrics.NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
 	for _, d := range domains {
 		info.Add(1, "file", d.File, "mode", d.Mode())
-		if _, _, err := ReadFile(d.File); err == nil {
-			valid.Add(1, "file", d.File)
-		}
-		valid.Add(0, "file", d.File)
-		unidentified.Add(0, "file", d.File)
-		counts, err := tables.Counts(ctx, d.Domain)
-		if err != nil {
+		valid.Add(validity(d.File), "file", d.File)
+		unidentified.Add(float64(countUnidentified(d.Members)), "file", d.File)
+		if err := addDenied(ctx, denied, d.Domain); err != nil {
 			return nil, err
-		}
-		for i, m := range d.Members {
-			if !m.Job.Identified() {
-				unidentified.Add(1, "file", d.File)
-				continue
-			}
-			for _, direction := range spec.Directions() {
-				labels := metrics.JobLabels(m.Network, m.Job.Root())
-				labels = append(labels, "container", m.ContainerID, "direction", direction.String())
-				denied.Add(float64(counts[i][direction]), labels...)
-			}
 		}
 	}
 	return []*metrics.Family{info, valid, unidentified, denied}, nil
+}
+
+// validity is 1 if a policy file can be used, and otherwise 0.
+func validity(file string) float64 {
+	if _, _, err := readPolicy(file); err != nil {
+		return 0
+	}
+	return 1
+}
+
+func countUnidentified(members []spec.Member) (count int) {
+	for _, m := range members {
+		if !m.Job.Identified() {
+			count++
+		}
+	}
+	return count
+}
+
+// addDenied adds the kernel's counts of denied packets. Each container has series of its own: a sum
+// over a job would fall when one of its containers stops, and Prometheus would take that for a reset.
+func addDenied(ctx context.Context, denied *metrics.Family, d spec.Domain) error {
+	counts, err := tables.Counts(ctx, d)
+	if err != nil {
+		return err
+	}
+	for i, m := range d.Members {
+		if !m.Job.Identified() {
+			continue
+		}
+		for _, direction := range spec.Directions() {
+			labels := metrics.JobLabels(m.Network, m.Job.Root())
+			labels = append(labels, "container", m.ContainerID, "direction", direction.String())
+			denied.Add(float64(counts[i][direction]), labels...)
+		}
+	}
+	return nil
 }

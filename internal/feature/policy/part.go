@@ -13,7 +13,7 @@ import (
 type Part struct {
 	// Domains are in the order of their files.
 	Domains []Stored
-	// Orphans is the fact that Observe adds.
+	// Orphans are what the tables hold of containers and domains that the ledger has lost. Only Observe sets them.
 	Orphans tables.Orphans
 
 	files Files
@@ -55,6 +55,14 @@ func (d Stored) Network(name string) *Network {
 	return nil
 }
 
+// fileOf returns the policy file that a network is under, or "".
+func (p Part) fileOf(network string) string {
+	if d := p.DomainOf(network); d != nil {
+		return d.File
+	}
+	return ""
+}
+
 // DomainOf returns the domain that a network is in, or nil.
 func (p Part) DomainOf(network string) *Stored {
 	if i := slices.IndexFunc(p.Domains, func(d Stored) bool { return d.Network(network) != nil }); i >= 0 {
@@ -71,7 +79,7 @@ func (p Part) domainWith(file string) *Stored {
 	return nil
 }
 
-// networks names all that are under a policy.
+// networks returns the names of all networks that are under a policy.
 func (p Part) networks() (names []string) {
 	for _, d := range p.Domains {
 		for _, n := range d.Networks {
@@ -95,7 +103,7 @@ func (p Part) emptiedFiles() (files []string) {
 // tables. Between the networks of one domain the policy decides, and not the private default.
 func (p Part) Needs(s desired.Snapshot) (needs desired.Needs) {
 	for _, stored := range p.Domains {
-		d := outline(s, stored)
+		d := withoutMembers(s, stored)
 		needs.Filtered = append(needs.Filtered, d.Bridges...)
 		needs.Joined = append(needs.Joined, d.Subnets)
 	}

@@ -7,11 +7,10 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/linux/conntrack"
-
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/linux/conntrack"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/desired"
 )
@@ -39,7 +38,8 @@ type review struct {
 	scheduled bool
 }
 
-// newReview returns one with nothing to do, unless an earlier call may have left one unfinished.
+// newReview returns a review with nothing to do yet. If an earlier call was interrupted, it may have
+// left its own review unfinished, so this one judges all connections.
 func newReview(s desired.Snapshot, domains []spec.Domain, failure model.Failure, interrupted bool) *review {
 	return &review{
 		snapshot: s, domains: domains, failure: failure,
@@ -110,6 +110,7 @@ type judge struct {
 	orphans []netip.Addr
 }
 
+// readJudge reads the ledger, and returns a judge for it as it is now.
 func (r *review) readJudge(ctx context.Context, h *reconcile.Host) (*judge, error) {
 	defer h.NFT().Close()
 	contents, err := h.WholeContents()
@@ -121,14 +122,14 @@ func (r *review) readJudge(ctx context.Context, h *reconcile.Host) (*judge, erro
 		return nil, err
 	}
 	s := contents.WithPart(observed)
-	domains := Domains(s)
+	domains := domainsIn(s)
 
 	j := &judge{left: map[netip.Addr]bool{}, orphans: PartOf(s).Orphans.Addrs}
 	for addr, veth := range r.left {
 		// If yet another container has got the address since, the connections may be its own.
 		j.left[addr] = vethAt(domains, addr) == veth
 	}
-	j.evaluators, err = Evaluators(domains)
+	j.evaluators, err = evaluatorsOf(domains)
 	return j, err
 }
 
@@ -144,6 +145,7 @@ func vethAt(domains []spec.Domain, addr netip.Addr) string {
 	return ""
 }
 
+// fateOf decides on one connection. Every domain that is enforced must allow it.
 func (j *judge) fateOf(c conntrack.Connection) fate {
 	if either(c, func(addr netip.Addr) bool { return j.left[addr] }) {
 		return forget
@@ -155,16 +157,20 @@ func (j *judge) fateOf(c conntrack.Connection) fate {
 	port := spec.PortOf(spec.Protocol(c.Protocol), c.Reply.Src.Port())
 	result := keep
 	for _, e := range j.evaluators {
-		switch {
-		case e.Audit:
-		case either(c, e.Vacant):
-			return forget
-		case !either(c, e.Covers) || e.JudgeHere(client, server, port).Allowed():
-		case port.Protocol() == spec.TCP:
-			result = reset
-		default:
+		if e.Audit {
+			continue
+		}
+		if either(c, e.Vacant) {
 			return forget
 		}
+		forbidden := either(c, e.Covers) && !e.JudgeHere(client, server, port).Allowed()
+		if !forbidden {
+			continue
+		}
+		if port.Protocol() != spec.TCP {
+			return forget
+		}
+		result = reset // A later domain may still have it forgotten.
 	}
 	return result
 }

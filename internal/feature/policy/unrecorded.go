@@ -19,12 +19,13 @@ import (
 // a policy has been in force already, a container without a record has lost it instead, and must
 // not become an outsider that nothing limits.
 func findUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, file, network string) ([]spec.Member, error) {
-	links := outline(c.After, Stored{Networks: []Network{{Name: network}}})
-	members, err := ContainersOn(links, func(nsid model.NSID) bool {
+	links := withoutMembers(c.After, Stored{Networks: []Network{{Name: network}}})
+	hasRecord := func(nsid model.NSID) bool {
 		return slices.ContainsFunc(c.After.Attachments, func(rec *model.Attachment) bool {
 			return rec.Sandbox.NSID == nsid && rec.Network.Name == network
 		})
-	})
+	}
+	members, err := ContainersOn(links, hasRecord)
 	if err != nil {
 		return nil, err
 	}
@@ -36,8 +37,8 @@ func findUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, 
 	}
 	inTables, err := tables.Veths(ctx, h.NFT(), file)
 	return slices.DeleteFunc(members, func(m spec.Member) bool {
-		wasCovered := slices.ContainsFunc(before.Domains, func(d Stored) bool { return outline(c.Before, d).Covers(m.Addrs[0]) })
-		return wasCovered || slices.Contains(inTables, m.Veths[0].Veth)
+		covered := func(d Stored) bool { return withoutMembers(c.Before, d).Covers(m.Addrs[0]) }
+		return slices.ContainsFunc(before.Domains, covered) || slices.Contains(inTables, m.Veths[0].Veth)
 	}), err
 }
 
@@ -47,8 +48,8 @@ func isGone(m spec.Member) bool {
 	return veth == nil && err == nil
 }
 
-// ContainersOn returns the containers on a domain's links, other than those in namespaces that are
-// known. It fails if a bridge has a port that a policy would cut off.
+// ContainersOn returns the containers on a domain's links, other than those in the namespaces for
+// which known is true. It fails if a bridge has a port that a policy would cut off.
 func ContainersOn(d spec.Domain, known func(model.NSID) bool) (members []spec.Member, err error) {
 	links, err := rtnl.Host.Links()
 	if err != nil {
@@ -64,8 +65,8 @@ func ContainersOn(d spec.Domain, known func(model.NSID) bool) (members []spec.Me
 		bridge := bridges[link.Master]
 		leadsToContainer := link.Kind == "veth" && link.ParentNS != model.NoNSID
 		if bridge != "" && !leadsToContainer {
-			return nil, config.Faultf(Key, "bridge %s has the port %s, which leads to no container and would be cut off", bridge, link.Name).
-				Fixf("give the network a bridge of its own")
+			return nil, config.Faultf(Key, "bridge %s has the port %s, which leads to no container and would be cut off",
+				bridge, link.Name).Fixf("give the network a bridge of its own")
 		}
 		mayBePTP := link.Master == 0 && len(d.PTP) > 0
 		inDomain := bridge != "" || mayBePTP

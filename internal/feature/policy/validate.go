@@ -16,13 +16,13 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Validate implements reconcile.Feature.
+// Validate implements reconcile.Feature. It checks the networks and the container that the edits name.
 func (Feature) Validate(c reconcile.Change) error {
 	part := PartOf(c.After)
 	if len(part.Domains) == 0 {
 		return nil
 	}
-	for _, choice := range reconcile.EditsOf[Choice](c.Edits) {
+	for _, choice := range reconcile.EditsOf[fileChoice](c.Edits) {
 		if err := checkNetwork(c.After, choice.Network); err != nil {
 			return err
 		}
@@ -45,7 +45,7 @@ func (Feature) Validate(c reconcile.Change) error {
 // checkContainer refuses a container that the policy could take for another.
 func checkContainer(c reconcile.Change, d Stored, rec *model.Attachment) error {
 	var macs []string
-	for _, r := range reconcile.EditsOf[request](c.Edits) {
+	for _, r := range reconcile.EditsOf[addArgs](c.Edits) {
 		if key := r.args.RepeatedIdentity(); key != "" {
 			return cnierr.Environment.Errorf("CNI_ARGS: %s is given twice, so the policy cannot tell whose container this is; "+
 				"remove it, and any semicolon, from the job's cni args and names", key)
@@ -56,11 +56,11 @@ func checkContainer(c reconcile.Change, d Stored, rec *model.Attachment) error {
 	running := old != nil && old.Phase == model.Attached
 	takenOver := rec.Phase == model.Attached && rec.Order == 0
 	if running || takenOver {
-		return nil // to refuse it would not stop it
+		return nil // It runs already, and to refuse it would not stop it.
 	}
-	// Two ADDs may both begin before either has the MAC, so the guard holds for the finished record
-	// too. Any other holder is in the snapshot then: both would own the same set element, which closes
-	// the fast path.
+	// Two ADDs may both begin before either container has the MAC, so the finished record is checked
+	// too. A sample is no problem then: two containers with one MAC would own the same set element,
+	// and that makes the transaction start over with the whole ledger.
 	for _, veth := range spec.MemberOf(rec).Veths {
 		macs = append(macs, veth.MAC)
 	}
@@ -108,6 +108,7 @@ func checkMACs(s desired.Snapshot, rec *model.Attachment, macs []string) error {
 	return nil
 }
 
+// checkUnidentified refuses a container without a job identity, unless the policy allows those.
 func checkUnidentified(d Stored) error {
 	p, err := tables.Parse(d.File, d.Text)
 	if err != nil || p.AllowUnidentified {
@@ -131,11 +132,15 @@ func checkNetwork(s desired.Snapshot, name string) error {
 	if !counts(name) {
 		return nil
 	}
+	// Each container keeps a copy of its network, and most copies are alike.
 	all := slices.CompactFunc(s.InForce(), sameLinks)
 	ours := slices.DeleteFunc(slices.Clone(all), func(n model.Network) bool { return n.Name != name })
 	for _, other := range all {
-		differs := part.DomainOf(other.Name) != own
-		if differs && slices.ContainsFunc(ours, func(n model.Network) bool { return share(n, other) }) && counts(other.Name) {
+		if part.DomainOf(other.Name) == own {
+			continue
+		}
+		overlaps := slices.ContainsFunc(ours, func(n model.Network) bool { return share(n, other) })
+		if overlaps && counts(other.Name) {
 			return cnierr.Config.Errorf(`networks %s and %s share a bridge or a subnet but differ in "policyFile"; `+
 				"give both the same file and run `policy apply`, or give each its own bridge and subnet", name, other.Name)
 		}

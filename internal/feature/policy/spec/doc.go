@@ -11,6 +11,9 @@
 //     connection between two addresses.
 //   - Paths and Gains list all that is allowed among a set of jobs.
 //
-// The kernel's rules are built from the same Policy elsewhere. This package only predicts
+// peer.go is the only file that tells the kinds of peer in a "from" or "to" apart. A new kind gets
+// a constant there, and a case each in parser.peer, Peer.matches and Peer.clientWords.
+//
+// Package tables builds the kernel's rules from the same Policy. This package only predicts
 // them, for `policy explain` and the like, and tests with real packets hold the two together.
 package spec

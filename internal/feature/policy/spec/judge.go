@@ -75,7 +75,7 @@ func (p Party) consent(d Direction, peer Party, listed func(*Entry) bool) Consen
 	}
 	foreign := d == Ingress && p.isolated && peer.isolated && p.Job.Namespace != peer.Job.Namespace
 	// Only a selector can name a container of another namespace.
-	namesPeer := func(q Peer) bool { return (q.Kind == JobPeer || !foreign) && q.matches(d, peer.Endpoint) }
+	namesPeer := func(q Peer) bool { return (q.Kind.BySelector() || !foreign) && q.matches(d, peer.Endpoint) }
 	for i, rule := range p.rules[d] {
 		for j := range rule.Entries[d] {
 			entry := &rule.Entries[d][j]
@@ -184,14 +184,9 @@ func (p Party) Admits(port Port, text string) string {
 				continue
 			}
 			for _, peer := range entry.Peers {
-				switch peer.Kind {
-				case AnyPeer:
-					anyone = true
-				case JobPeer:
-					peers = append(peers, peer.Selector.String())
-				case CIDRPeer:
-					peers = append(peers, peer.CIDR)
-				case HostPeer: // The host may always connect, and is named last.
+				anyone = anyone || peer.Kind == AnyPeer
+				if words := peer.clientWords(); words != "" {
+					peers = append(peers, words)
 				}
 			}
 		}

@@ -1,13 +1,7 @@
 package spec
 
 import (
-	"net/netip"
-	"strings"
-
 	"github.com/tailscale/hujson"
-	"go4.org/netipx"
-
-	"nomad-bridge-cni/internal/model"
 )
 
 // Limits on a policy file, which keep its change within one kernel transaction.
@@ -139,66 +133,4 @@ func (r *parser) ports(v *hujson.Value) Ports {
 		r.failf(v, `%.60q %v; write it like "53", "443/tcp" or "8000-8099/udp"`, text, err)
 	}
 	return ports
-}
-
-func (r *parser) peer(v *hujson.Value) Peer {
-	f := r.object(v, "a peer", "namespace", "job", "group", "cidr", "except", "host")
-	peer := Peer{Offset: Offset(v.StartOffset)}
-	host := f.get("host")
-	cidr := f.get("cidr")
-	except := f.get("except")
-	onlyCIDRKeys := len(f) == 1 || (len(f) == 2 && except != nil)
-	switch {
-	case host != nil && len(f) == 1:
-		peer.Kind = HostPeer
-		isTrue := r.bool(host, "host")
-		if !isTrue {
-			r.failf(host, `"host" can only be true; remove the peer`)
-		}
-	case cidr != nil && onlyCIDRKeys:
-		peer.Kind = CIDRPeer
-		peer.Ranges, peer.CIDR = r.ranges(cidr, except)
-	case host == nil && cidr == nil && except == nil:
-		peer.Kind = JobPeer
-		peer.Selector = r.selector(v, f)
-	default:
-		r.failf(v, `a peer is a selector, or a "cidr" with its "except", or "host"; give each a peer of its own`)
-	}
-	return peer
-}
-
-func (r *parser) ranges(cidr, except *hujson.Value) (ranges []netipx.IPRange, words string) {
-	whole := r.prefix(cidr, "cidr")
-	if except == nil {
-		return []netipx.IPRange{netipx.RangeOfPrefix(whole)}, whole.String()
-	}
-	var b netipx.IPSetBuilder
-	b.AddPrefix(whole)
-	parts := []string{whole.String(), "except"}
-	r.each(except, "except", func(v *hujson.Value) {
-		part := r.prefix(v, "except")
-		if !whole.Contains(part.Addr()) || part.Bits() <= whole.Bits() {
-			r.failf(v, "%s is not a part of %s; remove it", part, whole)
-		}
-		b.RemovePrefix(part)
-		parts = append(parts, part.String())
-	})
-	set, _ := b.IPSet() // prefix has reported any that is not valid
-	return set.Ranges(), strings.Join(parts, " ")
-}
-
-// prefix reads a CIDR or a single address.
-func (r *parser) prefix(v *hujson.Value, key string) netip.Prefix {
-	text := r.string(v, key)
-	prefix, _ := netip.ParsePrefix(text) // After an error it is not valid.
-	if addr, err := netip.ParseAddr(text); err == nil && addr.Zone() == "" {
-		prefix = model.HostPrefix(addr)
-	}
-	if !prefix.IsValid() || prefix.Addr().Is4In6() {
-		r.failf(v, `%.60q is not a CIDR; write it like "192.0.2.0/24"`, text)
-	} else if prefix != prefix.Masked() {
-		r.failf(v, "%s has bits beyond its length; write %q for the network, or %q for the one address",
-			prefix, prefix.Masked(), prefix.Addr())
-	}
-	return prefix
 }

@@ -2,11 +2,8 @@ package spec
 
 import (
 	"net/netip"
-	"slices"
 	"strconv"
 	"strings"
-
-	"go4.org/netipx"
 
 	"nomad-bridge-cni/internal/model"
 )
@@ -61,50 +58,6 @@ type Entry struct {
 	Offset Offset
 	Peers  []Peer
 	Ports  Ports
-}
-
-// PeerKind is a way to name the other end of a connection.
-type PeerKind int
-
-// The kinds of peer.
-const (
-	// AnyPeer stands for a "from" or "to" that is left out.
-	AnyPeer PeerKind = iota
-	JobPeer
-	CIDRPeer
-	HostPeer
-)
-
-// Peer is one item of a "from" or "to".
-type Peer struct {
-	Kind     PeerKind
-	Offset   Offset
-	Selector Selector
-	// Ranges is a CIDR less its exceptions, and CIDR the same in words.
-	CIDR   string
-	Ranges []netipx.IPRange
-}
-
-// matches reports whether the peer names e, in an entry of direction d.
-//
-// It names another node's host only as a client. As a server that host would lead on, through
-// its mapped ports, to containers that the entry does not name.
-func (p *Peer) matches(d Direction, e Endpoint) bool {
-	otherHostAsClient := e.Kind == OtherHost && d == Ingress
-	switch p.Kind {
-	case JobPeer:
-		return e.Kind == Container && p.Selector.Matches(e.Job)
-	case CIDRPeer:
-		return (e.Kind == Outside || otherHostAsClient) && p.contains(e.Addr)
-	case HostPeer:
-		return e.Kind == Host || otherHostAsClient
-	default:
-		return true
-	}
-}
-
-func (p *Peer) contains(addr netip.Addr) bool {
-	return slices.ContainsFunc(p.Ranges, func(r netipx.IPRange) bool { return r.Contains(addr) })
 }
 
 // Selector picks containers by their identity. An empty field matches anything.

@@ -35,7 +35,7 @@ func (p *Policy) Unmatched(text string, running []model.Job, where string) (warn
 		check(rule.Select, rule.Offset)
 	}
 	p.eachPeer(func(peer Peer) {
-		if peer.Kind == JobPeer {
+		if peer.Kind.BySelector() {
 			check(peer.Selector, peer.Offset)
 		}
 	})

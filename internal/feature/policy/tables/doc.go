@@ -25,6 +25,9 @@
 // is noted. A container of this node is disputed while other nodes may take it for another job,
 // and for so long it is closed to them.
 //
+// peer.go is the only file that tells the kinds of peer in a "from" or "to" apart. A new kind gets a
+// name there, a place in each checkpoint where it can apply, and a case in grant.matches.
+//
 // [ObserveOrphans] finds what must stay although its records are lost, [Of] says what the tables
 // should hold, and [Explain] says what their differences mean.
 package tables

@@ -16,25 +16,26 @@ func ends(f nft.Family, d spec.Direction) (own, peer nft.Field) {
 	return f.Src(), f.Dst()
 }
 
-// grants adds rules that accept what the entries list for one kind of peer.
-func (b *builder) grants(rule nft.AddRule, f nft.Family, d spec.Direction, kind spec.PeerKind) {
-	b.grantsAmong("", rule, f, d, kind)
+// grants adds rules that accept what the policy's entries list, for each kind of peer that is tried
+// at a checkpoint.
+func (b *builder) grants(rule nft.AddRule, f nft.Family, at checkpoint) {
+	for _, kind := range at.kinds {
+		prefix := ""
+		if at.remote && kind.BySelector() {
+			prefix = remote
+		}
+		b.grantsOfKind(prefix, rule, f, at.direction, kind)
+	}
 }
 
-// peerKindNames are parts of chain names.
-var peerKindNames = [...]string{spec.AnyPeer: "any", spec.JobPeer: "job", spec.CIDRPeer: "cidr", spec.HostPeer: "host"}
-
-// grantsAmong is grants with a prefix for the sets in which jobs are looked up as peers. Each
-// bucket gets a chain, which a packet enters only if it concerns one of the bucket's subjects.
-func (b *builder) grantsAmong(prefix string, rule nft.AddRule, f nft.Family, d spec.Direction, kind spec.PeerKind) {
+// grantsOfKind does that for one kind. prefix begins the names of its chains, and of the sets in
+// which jobs are looked up as peers. Each bucket gets a chain, which a packet enters only if it
+// concerns one of the bucket's subjects.
+func (b *builder) grantsOfKind(prefix string, rule nft.AddRule, f nft.Family, d spec.Direction, kind spec.PeerKind) {
 	own, peer := ends(f, d)
-	var notContainer nft.Exprs
-	if kind == spec.CIDRPeer {
-		notContainer = nft.NotIn(f.Set(setContainers), peer)
-	}
 	for i, bucket := range b.buckets[d][kind] {
 		name := f.Set(fmt.Sprintf("%s%s_%s%d", prefix, d, peerKindNames[kind], i))
-		rule(f.Packet(), nft.In(f.Set(bucket.subjects.set), own), notContainer, nft.Jump(name))
+		rule(f.Packet(), nft.In(f.Set(bucket.subjects.set), own), mayBeOfKind(kind, f, peer), nft.Jump(name))
 		if b.HasChain(name) {
 			continue
 		}
@@ -44,25 +45,6 @@ func (b *builder) grantsAmong(prefix string, rule nft.AddRule, f nft.Family, d s
 				listed(f.Packet(), match, b.acceptPorts(g.ports))
 			}
 		}
-	}
-}
-
-// matches returns alternatives, any one of which shows that a packet is between the grant's two ends.
-func (g grant) matches(prefix string, f nft.Family, d spec.Direction) (alternatives []nft.Exprs) {
-	own, peer := ends(f, d)
-	subject := nft.In(f.Set(g.subject.set), own)
-	switch g.peer.Kind {
-	case spec.JobPeer:
-		return []nft.Exprs{slices.Concat(subject, nft.In(f.Set(prefix+g.peers.set), peer))}
-	case spec.CIDRPeer:
-		for _, r := range g.peer.Ranges {
-			if nft.FamilyOf(r.From()) == f {
-				alternatives = append(alternatives, slices.Concat(peer.Within(r), subject))
-			}
-		}
-		return alternatives
-	default:
-		return []nft.Exprs{subject}
 	}
 }
 

@@ -47,8 +47,8 @@ func (b *builder) inetTable() {
 		input(packetType().Is(unix.PACKET_MULTICAST), fromVeth)
 	}
 	b.fromVeth()
-	b.egress(input, "to_host", spec.HostPeer)
-	b.egress(b.Hooked("forward_out", nftables.ChainHookForward, beforeFilters), "from_job", spec.JobPeer, spec.CIDRPeer)
+	b.egress(input, "to_host", toHost)
+	b.egress(b.Hooked("forward_out", nftables.ChainHookForward, beforeFilters), "from_job", toForwarded)
 	b.ingress(b.Hooked("forward_in", nftables.ChainHookForward, beforeFilters+1))
 }
 

@@ -13,8 +13,8 @@ import (
 )
 
 // egress fills a base chain with the rules that judge a packet by its source. A source that the
-// policy limits goes on to limitedChain. kinds are the peers that a packet there can be going to.
-func (b *builder) egress(rule nft.AddRule, limitedChain string, kinds ...spec.PeerKind) {
+// policy limits goes on to limitedChain.
+func (b *builder) egress(rule nft.AddRule, limitedChain string, at checkpoint) {
 	if !b.Audit {
 		ended := nft.Tracked(expr.CtKeyMARK).Is(nft.Native(EndedMark)...)
 		reset := nft.Exprs{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}
@@ -22,16 +22,15 @@ func (b *builder) egress(rule nft.AddRule, limitedChain string, kinds ...spec.Pe
 	}
 	rule(nft.Established(), nft.Accept())
 	rule(nft.Jump(chainScreen))
+	mayBeForContainer := slices.ContainsFunc(at.kinds, spec.PeerKind.BySelector)
 	for _, f := range b.served() {
-		if slices.Contains(kinds, spec.JobPeer) {
+		if mayBeForContainer {
 			b.toRemote(rule, f)
 		}
 		name := f.Set(limitedChain)
 		rule(f.Packet(), nft.In(f.Set(b.limited[spec.Egress].set), f.Src()), nft.GoTo(name))
 		limited := b.Chain(name)
-		for _, kind := range append(kinds, spec.AnyPeer) {
-			b.grants(limited, f, spec.Egress, kind)
-		}
+		b.grants(limited, f, at)
 		limited(denied(spec.Egress))
 	}
 }
@@ -44,13 +43,12 @@ func (b *builder) ingress(rule nft.AddRule) {
 		name := f.Set("to_job")
 		rule(f.Packet(), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(name))
 		job := b.Chain(name)
-		b.grants(job, f, spec.Ingress, spec.JobPeer)
+		b.grants(job, f, fromBeforeIsolation)
 		if b.IsolateNamespaces {
 			job(f.Packet(), nft.In(f.Set(setIdentified), f.Src()), nft.Jump(f.Set(chainIsolate)))
 		}
 		job(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Ingress].set), f.Dst()), nft.Accept())
-		b.grants(job, f, spec.Ingress, spec.AnyPeer)
-		b.grants(job, f, spec.Ingress, spec.CIDRPeer)
+		b.grants(job, f, fromAfterIsolation)
 		job(denied(spec.Ingress))
 		rule(f.Packet(), nft.In(f.Set(setContainers), f.Dst()), nft.Accept())
 	}

@@ -39,7 +39,7 @@ func shortHash(text string) string {
 type grant struct {
 	subject *group
 	peer    *spec.Peer
-	// peers is set for a JobPeer.
+	// peers is set if the peer is a selector.
 	peers *group
 	ports spec.Ports
 }
@@ -62,7 +62,7 @@ type layout struct {
 	// limited holds for each direction the containers that some rule limits.
 	limited [2]*group
 	// buckets holds the grants by direction and by kind of peer.
-	buckets [2][spec.HostPeer + 1][]bucket
+	buckets [2][spec.PeerKinds][]bucket
 }
 
 func layOut(p *spec.Policy) *layout {
@@ -102,12 +102,12 @@ func (l *layout) limitedIn(d spec.Direction) (selectors []spec.Selector) {
 }
 
 // grantsIn returns the grants of a direction, by their kind of peer.
-func (l *layout) grantsIn(d spec.Direction) (grants [spec.HostPeer + 1][]grant) {
+func (l *layout) grantsIn(d spec.Direction) (grants [spec.PeerKinds][]grant) {
 	for _, rule := range l.Rules {
 		for _, entry := range rule.Entries[d] {
 			for i := range entry.Peers {
 				g := grant{subject: l.groupOf(rule.Select), peer: &entry.Peers[i], ports: entry.Ports}
-				if g.peer.Kind == spec.JobPeer {
+				if g.peer.Kind.BySelector() {
 					g.peers = l.peerGroupOf(g.peer.Selector)
 				}
 				grants[g.peer.Kind] = append(grants[g.peer.Kind], g)

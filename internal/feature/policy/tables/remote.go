@@ -89,8 +89,7 @@ func (b *builder) toRemote(rule nft.AddRule, f nft.Family) {
 	to := b.Chain(name)
 	to(f.Packet(), nft.In(f.Set(setDisputed), f.Src()), deny)
 	to(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Egress].set), f.Src()), nft.Accept())
-	b.grantsAmong(remote, to, f, spec.Egress, spec.JobPeer)
-	b.grants(to, f, spec.Egress, spec.AnyPeer)
+	b.grants(to, f, toOtherNode)
 	to(deny)
 }
 
@@ -109,24 +108,22 @@ func (b *builder) fromRemote(rule nft.AddRule, f nft.Family) {
 		rule(f.Packet(), b.elsewhere(r, f.Src()), gateway(r, f.Src()), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(fromHost))
 		rule(f.Packet(), b.elsewhere(r, f.Src()), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(fromJob))
 	}
-	b.admitRemote(b.Chain(fromHost), f, spec.HostPeer, spec.AnyPeer, spec.CIDRPeer)
+	b.admitRemote(b.Chain(fromHost), f, fromOtherHost)
 
 	job := b.Chain(fromJob)
-	b.grantsAmong(remote, job, f, spec.Ingress, spec.JobPeer)
+	b.grants(job, f, fromRemoteBeforeIsolation)
 	if b.IsolateNamespaces {
 		// An address that is not known is in no namespace, and so is refused.
 		job(f.Packet(), nft.NotIn(f.Set(setOutsiders), f.Src()), nft.Jump(isolate))
 		b.sameNamespace(b.Chain(isolate), f, f.Dst(), remote+setInNamespace, f.Src())
 	}
-	b.admitRemote(job, f, spec.AnyPeer)
+	b.admitRemote(job, f, fromRemoteAfterIsolation)
 }
 
 // admitRemote ends a chain. It accepts a packet if nothing limits its target, or if the policy
-// lists its sender as one of these kinds of peer.
-func (b *builder) admitRemote(rule nft.AddRule, f nft.Family, kinds ...spec.PeerKind) {
+// lists its sender as a kind of peer that is tried at the checkpoint.
+func (b *builder) admitRemote(rule nft.AddRule, f nft.Family, at checkpoint) {
 	rule(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Ingress].set), f.Dst()), nft.Accept())
-	for _, kind := range kinds {
-		b.grants(rule, f, spec.Ingress, kind)
-	}
+	b.grants(rule, f, at)
 	rule(denied(spec.Ingress))
 }

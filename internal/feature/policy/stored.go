@@ -22,7 +22,7 @@ import (
 // index, and then the policy's text. docs/records.md describes them.
 type Files struct{ store ledger.Store }
 
-// FilesIn returns those of a ledger.
+// FilesIn returns the feature's files in a ledger.
 func FilesIn(store ledger.Store) Files { return Files{store} }
 
 const (
@@ -30,12 +30,13 @@ const (
 	fileSuffix    = ".policy"
 )
 
+// storedV1 is the first line of a file.
 type storedV1 struct {
 	Version int `json:"version"`
 	Stored
 }
 
-// dir is made on first use.
+// dir does not exist until a domain has been stored.
 func (f Files) dir() string { return filepath.Join(f.store.Dir, "policies") }
 
 func (f Files) path(policyFile string) string {
@@ -68,7 +69,7 @@ func (f Files) Read() (Part, error) {
 func decode(data []byte) (d Stored, whole bool) {
 	header, rest, _ := bytes.Cut(data, []byte{'\n'})
 	var v storedV1
-	if json.Unmarshal(header, &v) != nil || v.Version != formatVersion {
+	if err := json.Unmarshal(header, &v); err != nil || v.Version != formatVersion {
 		return d, false
 	}
 	v.Index, v.Text, _ = strings.Cut(string(rest), "\n")
@@ -95,11 +96,14 @@ func (Feature) Load(h *reconcile.Host, _ reconcile.Depth, _ []reconcile.Edit) (d
 // Store implements reconcile.Feature. A domain that a network joins is written before the one that
 // it leaves, so that a crash in between leaves the network under some policy.
 func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
-	before, after := PartOf(c.Before), PartOf(c.After)
+	before := PartOf(c.Before)
+	after := PartOf(c.After)
 	var grown, shrunk []Stored
 	for _, d := range after.Domains {
-		switch old := before.domainWith(d.File); {
+		old := before.domainWith(d.File)
+		switch {
 		case old != nil && reflect.DeepEqual(*old, d):
+			continue
 		case old != nil && len(d.Networks) < len(old.Networks):
 			shrunk = append(shrunk, d)
 		default:
@@ -121,4 +125,15 @@ func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 		}
 	}
 	return nil
+}
+
+// Reset implements reconcile.Resetter.
+func (Feature) Reset(store ledger.Store, s desired.Snapshot, dryRun bool) (_ reconcile.Cleared, err error) {
+	if dryRun {
+		return reconcile.Cleared{}, nil
+	}
+	for _, d := range PartOf(s).Domains {
+		err = errors.Join(err, FilesIn(store).Delete(d.File))
+	}
+	return reconcile.Cleared{}, err
 }

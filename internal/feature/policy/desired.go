@@ -1,0 +1,74 @@
+package policy
+
+import (
+	"context"
+	"net/netip"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/linux/nft"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// Observe implements reconcile.Observer. It finds the running containers that the tables hold and
+// the ledger has lost. Their elements stay, or they would lose their limits or their traffic.
+func (Feature) Observe(ctx context.Context, h *reconcile.Host, before, after desired.Snapshot) (desired.Part, error) {
+	part := PartOf(after)
+	// A container that has just left a domain, with its whole network, has not lost its record.
+	var known []netip.Addr
+	for _, d := range localDomains(before) {
+		for _, m := range d.Members {
+			known = append(known, m.Addrs...)
+		}
+	}
+	for _, rec := range after.Attachments {
+		known = append(known, rec.Addrs()...)
+	}
+	var err error
+	part.Orphans, err = tables.ObserveOrphans(ctx, h.NFT(), domainsIn(after), known)
+	return part, err
+}
+
+// Desired implements reconcile.Feature. It asks for each domain's tables. What the transaction then
+// finds to differ in them tells the review which connections to judge.
+func (Feature) Desired(s desired.Snapshot, facts desired.Facts) reconcile.Wants {
+	part := PartOf(s)
+	domains := domainsIn(s)
+	failure := model.Failure{Area: model.InFeatureRules, Networks: part.networks(), LeavesRules: true}
+	pending := newReview(s, domains, failure, facts.Interrupted)
+
+	wants := reconcile.Wants{Drift: part.changedFiles}
+	wants.Tables = reconcile.Tables{
+		Prefix:  tables.TablePrefix,
+		Want:    tables.Of(domains, part.Orphans),
+		Failure: failure,
+		Revert:  part.edited,
+		Explain: func(h *reconcile.Host, differences []nft.Difference) model.Report {
+			found := tables.Explain(domains, part.Orphans, differences)
+			later := pending.add(h, found)
+			return model.Report{Drift: found.Drift, Later: later}
+		},
+	}
+	if emptied := part.emptiedFiles(); len(emptied) > 0 {
+		wants.Open = forgetDomains{part.files, emptied}
+	}
+	return wants
+}
+
+// forgetDomains deletes the stored domains that have no networks left. It runs once their tables
+// are gone: without its stored domain, a table would be taken for one whose file is lost, and kept.
+type forgetDomains struct {
+	files       Files
+	policyFiles []string
+}
+
+func (forgetDomains) Diff(context.Context) model.Report { return model.Report{} }
+
+func (f forgetDomains) Apply(context.Context) (report model.Report) {
+	for _, file := range f.policyFiles {
+		err := f.files.Delete(file)
+		report.Fail(model.Failure{Area: model.InFeatureLinks}, err)
+	}
+	return report
+}

@@ -1,0 +1,139 @@
+package spec
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/tailscale/hujson"
+	"go4.org/netipx"
+
+	"nomad-bridge-cni/internal/model"
+)
+
+// PeerKind is a way to name the other end of a connection.
+type PeerKind int
+
+// The kinds of peer.
+const (
+	// AnyPeer stands for a "from" or "to" that is left out.
+	AnyPeer PeerKind = iota
+	JobPeer
+	CIDRPeer
+	HostPeer
+	// PeerKinds is the number of kinds. A new kind goes before it.
+	PeerKinds
+)
+
+// BySelector reports whether such a peer names containers by its Selector. Only such a peer can
+// admit a container of another namespace under "isolateNamespaces".
+func (k PeerKind) BySelector() bool { return k == JobPeer }
+
+// Peer is one item of a "from" or "to".
+type Peer struct {
+	Kind     PeerKind
+	Offset   Offset
+	Selector Selector
+	// Ranges is a CIDR less its exceptions, and CIDR the same in words.
+	CIDR   string
+	Ranges []netipx.IPRange
+}
+
+// peer reads a peer, and tells its kind by the keys that it has.
+func (r *parser) peer(v *hujson.Value) Peer {
+	f := r.object(v, "a peer", "namespace", "job", "group", "cidr", "except", "host")
+	peer := Peer{Offset: Offset(v.StartOffset)}
+	host := f.get("host")
+	cidr := f.get("cidr")
+	except := f.get("except")
+	onlyCIDRKeys := len(f) == 1 || (len(f) == 2 && except != nil)
+	switch {
+	case host != nil && len(f) == 1:
+		peer.Kind = HostPeer
+		isTrue := r.bool(host, "host")
+		if !isTrue {
+			r.failf(host, `"host" can only be true; remove the peer`)
+		}
+	case cidr != nil && onlyCIDRKeys:
+		peer.Kind = CIDRPeer
+		peer.Ranges, peer.CIDR = r.ranges(cidr, except)
+	case host == nil && cidr == nil && except == nil:
+		peer.Kind = JobPeer
+		peer.Selector = r.selector(v, f)
+	default:
+		r.failf(v, `a peer is a selector, or a "cidr" with its "except", or "host"; give each a peer of its own`)
+	}
+	return peer
+}
+
+// ranges reads a CIDR and its exceptions, which may be nil.
+func (r *parser) ranges(cidr, except *hujson.Value) (ranges []netipx.IPRange, words string) {
+	whole := r.prefix(cidr, "cidr")
+	if except == nil {
+		return []netipx.IPRange{netipx.RangeOfPrefix(whole)}, whole.String()
+	}
+	var b netipx.IPSetBuilder
+	b.AddPrefix(whole)
+	parts := []string{whole.String(), "except"}
+	r.each(except, "except", func(v *hujson.Value) {
+		part := r.prefix(v, "except")
+		if !whole.Contains(part.Addr()) || part.Bits() <= whole.Bits() {
+			r.failf(v, "%s is not a part of %s; remove it", part, whole)
+		}
+		b.RemovePrefix(part)
+		parts = append(parts, part.String())
+	})
+	set, _ := b.IPSet() // prefix has reported any that is not valid
+	return set.Ranges(), strings.Join(parts, " ")
+}
+
+// prefix reads a CIDR or a single address.
+func (r *parser) prefix(v *hujson.Value, key string) netip.Prefix {
+	text := r.string(v, key)
+	prefix, _ := netip.ParsePrefix(text) // After an error it is not valid.
+	if addr, err := netip.ParseAddr(text); err == nil && addr.Zone() == "" {
+		prefix = model.HostPrefix(addr)
+	}
+	if !prefix.IsValid() || prefix.Addr().Is4In6() {
+		r.failf(v, `%.60q is not a CIDR; write it like "192.0.2.0/24"`, text)
+	} else if prefix != prefix.Masked() {
+		r.failf(v, "%s has bits beyond its length; write %q for the network, or %q for the one address",
+			prefix, prefix.Masked(), prefix.Addr())
+	}
+	return prefix
+}
+
+// matches reports whether the peer names e, in an entry of direction d.
+//
+// It names another node's host only as a client. As a server that host would lead on, through
+// its mapped ports, to containers that the entry does not name.
+func (p *Peer) matches(d Direction, e Endpoint) bool {
+	otherHostAsClient := e.Kind == OtherHost && d == Ingress
+	switch p.Kind {
+	case JobPeer:
+		return e.Kind == Container && p.Selector.Matches(e.Job)
+	case CIDRPeer:
+		return (e.Kind == Outside || otherHostAsClient) && p.contains(e.Addr)
+	case HostPeer:
+		return e.Kind == Host || otherHostAsClient
+	default:
+		return p.Kind == AnyPeer
+	}
+}
+
+func (p *Peer) contains(addr netip.Addr) bool {
+	return slices.ContainsFunc(p.Ranges, func(r netipx.IPRange) bool { return r.Contains(addr) })
+}
+
+// clientWords names the clients that the peer admits, for Party.Admits. It returns "" for a peer
+// that needs no mention: the host may always connect, and a list that admits anyone is not spelt out.
+func (p *Peer) clientWords() string {
+	switch p.Kind {
+	case JobPeer:
+		return p.Selector.String()
+	case CIDRPeer:
+		return p.CIDR
+	default:
+		return ""
+	}
+}

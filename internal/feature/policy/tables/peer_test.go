@@ -1,0 +1,24 @@
+package tables
+
+import (
+	"slices"
+	"testing"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+)
+
+// A kind that spec parses and no checkpoint tries would be allowed by `policy explain`, and dropped by the kernel.
+func TestEveryKindOfPeerIsNamedAndTried(t *testing.T) {
+	egress := slices.Concat(toHost.kinds, toForwarded.kinds, toOtherNode.kinds)
+	ingress := slices.Concat(fromBeforeIsolation.kinds, fromAfterIsolation.kinds,
+		fromRemoteBeforeIsolation.kinds, fromRemoteAfterIsolation.kinds, fromOtherHost.kinds)
+	for kind := range spec.PeerKinds {
+		name := peerKindNames[kind]
+		if name == "" || slices.Index(peerKindNames[:], name) != int(kind) {
+			t.Errorf("kind %d has no name of its own for its chains", kind)
+		}
+		if !slices.Contains(egress, kind) || !slices.Contains(ingress, kind) {
+			t.Errorf("kind %d (%s) is not tried in both directions", kind, name)
+		}
+	}
+}
