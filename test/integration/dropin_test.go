@@ -363,6 +363,20 @@ func TestDropInRemoveKeepsAnAllocationThatDockerMayBringBack(t *testing.T) {
 	})
 }
 
+func TestDropInRemoveKeepsAnAddressThatIsStillInUse(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		installDropIn(h)
+		c := h.Conflist(nomadBridge).Add(h.Container("web", 8080))
+		c.Sh("ip link del eth0; ip addr add " + c.IP() + "/32 dev lo")
+		tryOperate(h, "drop-in", "remove", dropInDir).exits(1, "may still be running")
+		contains(h, recordOf(h, c), c.IP())
+
+		c.Die()
+		contains(h, operate(h, "drop-in", "remove", dropInDir), "0 running")
+		lacks(h, stateFiles(h), c.ID)
+	})
+}
+
 func TestDropInLinksOfAnotherRelease(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
 		links := "mkdir -p " + dropInDir + "; ln -sf /opt/nomad-bridge-cni-0.9 " + dropInDir + "/bridge; "

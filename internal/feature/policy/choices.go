@@ -84,7 +84,7 @@ func checkChoice(ctx context.Context, h *reconcile.Host, configured conflist.Con
 	if fault != nil || choice.File == "" {
 		return fault
 	}
-	_, _, err := readPolicy(choice.File)
+	_, err := readPolicy(choice.File)
 	return err
 }
 

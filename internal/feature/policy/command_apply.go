@@ -114,7 +114,7 @@ func unusedNetworks(ctx context.Context, h *reconcile.Host, conflists []*conflis
 			continue
 		}
 		p := h.Plan(ctx, f.Network, config.Call{})
-		_, _, fileErr := readPolicy(FileOf(f.Network))
+		_, fileErr := readPolicy(FileOf(f.Network))
 		if err := cmp.Or(p.Fault, fileErr); err != nil {
 			return nil, nothingChanged(f.Name, err)
 		}

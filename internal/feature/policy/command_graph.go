@@ -49,7 +49,7 @@ outside. The host may always connect in, which is left out.`,
 	return cmd
 }
 
-// graph is who may connect to whom under the policy. A network's own settings may close more.
+// pathGraph is who may connect to whom under the policy. A network's own settings may close more.
 type pathGraph struct {
 	// Nodes has every running task group, even one with no path.
 	Nodes []string

@@ -63,7 +63,7 @@ func openView(h *reconcile.Host, flags viewFlags) (view, error) {
 	}
 	if flags.draft != "" {
 		domain.File = flags.draft
-		domain.Text, _, err = readPolicy(flags.draft)
+		domain.Text, err = readPolicy(flags.draft)
 		if err != nil {
 			return view{}, command.Usage(err)
 		}

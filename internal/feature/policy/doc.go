@@ -7,7 +7,7 @@
 //
 // A policy is judged twice, and tests with real packets hold the two together. Package spec reads the
 // file, and judges a connection in Go. Package tables makes the same judgement as nftables tables, and
-// describes the packet's path through them. This package never looks inside a policy's rules.
+// describes the packet's path through them. This package does not know what a rule can say.
 //
 // Established connections pass the tables unjudged. So whenever the tables come to forbid more, a
 // review ends the connections that they would no longer allow.

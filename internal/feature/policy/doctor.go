@@ -70,7 +70,7 @@ func (e examination) checkFiles() {
 		if file == "" {
 			continue
 		}
-		if _, _, err := readPolicy(file); err != nil {
+		if _, err := readPolicy(file); err != nil {
 			e.reportInvalid(file, err)
 		}
 	}

@@ -75,7 +75,7 @@ func groupByFile(choices []fileChoice) (domains []Stored) {
 			domains[at].Networks = append(domains[at].Networks, network)
 			continue
 		}
-		text, _, err := readPolicy(choice.File)
+		text, err := readPolicy(choice.File)
 		if err == nil {
 			domains = append(domains, Stored{File: choice.File, Text: text, Networks: []Network{network}})
 		}

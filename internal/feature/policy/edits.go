@@ -22,7 +22,7 @@ type fileChoice struct {
 }
 
 // Requires implements reconcile.Edit. Each ADD repeats its network's choice, which then changes
-// nothing. Follow asks for the whole ledger if it does.
+// nothing, so a sample will do. If it does change something, Follow asks for the whole ledger.
 func (c fileChoice) Requires(ledger.Store) reconcile.Requirements {
 	if c.FromRuntime {
 		return reconcile.Requirements{Depth: reconcile.Sample}

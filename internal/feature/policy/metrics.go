@@ -12,7 +12,7 @@ import (
 )
 
 // Metrics measures the policies in force. It returns none on a host without a policy.
-func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metrics.Family, error) {
+func (Feature) Metrics(ctx context.Context, _ *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metrics.Family, error) {
 	domains, err := evaluatorsOf(domainsIn(seen.Snapshot))
 	if len(domains) == 0 {
 		return nil, err
@@ -35,7 +35,7 @@ func (Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspec
 
 // validity is 1 if a policy file can be used, and otherwise 0.
 func validity(file string) float64 {
-	if _, _, err := readPolicy(file); err != nil {
+	if _, err := readPolicy(file); err != nil {
 		return 0
 	}
 	return 1

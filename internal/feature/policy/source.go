@@ -57,12 +57,5 @@ func readIfChanged(d Stored) (string, error) {
 	return text, err
 }
 
-// readPolicy returns the text of a policy file, and what it says.
-func readPolicy(file string) (text string, p *spec.Policy, err error) {
-	data, err := files.ReadRegular(file, spec.MaxSize)
-	if err != nil {
-		return "", nil, err
-	}
-	p, err = tables.Parse(file, string(data))
-	return string(data), p, err
-}
+// readPolicy returns the text of a file, if that is a valid policy.
+func readPolicy(file string) (string, error) { return readIfChanged(Stored{File: file}) }
