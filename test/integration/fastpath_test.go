@@ -172,6 +172,7 @@ func (w *walk) checkDigest() {
 // tolerates, such as an element that it takes for that of a container whose record is lost.
 func (w *walk) checkTables() {
 	edited, tables := ownNFTObjects(w.h)
+	contains(w.h, strings.Join(edited, "\n"), "rule inet "+policyTables, "element of set inet "+policyTables)
 	w.h.Sh("nft 'delete table " + strings.Join(tables, "; delete table ") + "'")
 	if w.compareEverything() == 0 {
 		w.h.T.Fatal("a full comparison does not miss the tables")
@@ -205,7 +206,7 @@ func ownNFTObjects(h *lab.Host) (lines lab.Snapshot, tables []string) {
 				continue
 			}
 			for _, element := range o.Elem {
-				lines = append(lines, place+string(element))
+				lines = append(lines, "element of "+place+string(element))
 			}
 		}
 	}
