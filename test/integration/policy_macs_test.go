@@ -63,3 +63,22 @@ func TestDelLeavesWhatAnotherContainerShares(t *testing.T) {
 		h.Unchanged(clean)
 	})
 }
+
+// If the sample has all owners of an element, the fast path hands it from one to the next. It must
+// take them in the order in which a full comparison does.
+func TestFastPathHandsOnASharedElement(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		lab.UnderInit()
+		h.WritePolicy(dbPolicy("api"))
+		one := h.Network("one", builtin, lab.PolicyKey, lab.DebugKeys, delegates(bridge("br1", "10.1.0.0/24")))
+		two := h.Network("two", builtin, lab.PolicyKey, lab.DebugKeys, delegates(bridge("br2", "10.2.0.0/24")))
+		two.Del(two.Add(h.Container("first").As("prod/api")))
+		one.Add(withMAC(h.Container("older").As("prod/db")))
+
+		newer := withMAC(h.Container("newer").As("prod/db"))
+		h.TakesFastPath("the ADD of another owner", func() { two.Add(newer) })
+		nothingToRepair(h, "after its ADD")
+		h.TakesFastPath("the DEL of that owner", func() { two.Del(newer) })
+		nothingToRepair(h, "after its DEL")
+	})
+}

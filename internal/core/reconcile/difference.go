@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"reflect"
@@ -106,6 +107,9 @@ func (t *transaction) readSample() (s desired.Snapshot, ok bool) {
 		}
 		s.Attachments = append(s.Attachments, rec)
 	}
+	// A snapshot has the newest first, and the digest has any order. An element with several owners
+	// is written in the name of the first.
+	slices.SortStableFunc(s.Attachments, func(a, b *model.Attachment) int { return cmp.Compare(b.Order, a.Order) })
 
 	rec := RecordPut(t.edits)
 	switch {
