@@ -8,6 +8,15 @@ import (
 	"go4.org/netipx"
 )
 
+// Ingress says whether routed hosts may connect straight to a container.
+type Ingress string
+
+// The values of the ingress key.
+const (
+	IngressOpen      Ingress = "open"
+	IngressPublished Ingress = "published"
+)
+
 // Access says who may connect to a network's containers.
 type Access struct {
 	// Ingress is empty if the configuration leaves it to each subnet's default.
@@ -21,20 +30,26 @@ func (a Access) Equal(o Access) bool {
 	return a.Ingress == o.Ingress && slices.Equal(a.AllowFrom, o.AllowFrom)
 }
 
-// Strictest returns a's access under o's limits as well. Of two different lists it
-// picks the same one in either order, since no list can stand for neither: the one that
-// lies within the other, if one does.
+// Strictest returns a's access under o's limits as well.
+//
+// Two AllowFrom lists cannot be intersected, since the result may be empty, and an empty list admits
+// everyone. So it picks one of them, the same in either order: that which lies within the other, if
+// one does.
 func (a Access) Strictest(o Access) Access {
 	if o.Ingress == IngressPublished {
 		a.Ingress = IngressPublished
 	}
-	if len(o.AllowFrom) > 0 && (len(a.AllowFrom) == 0 || compareLists(o.AllowFrom, a.AllowFrom) < 0) {
+	if len(o.AllowFrom) == 0 {
+		return a
+	}
+	if len(a.AllowFrom) == 0 || compareLists(o.AllowFrom, a.AllowFrom) < 0 {
 		a.AllowFrom = o.AllowFrom
 	}
 	return a
 }
 
-// compareLists puts that list first which lacks the lowest address that only one has.
+// compareLists orders lists of prefixes so that one which lies within another comes first. It looks
+// at the lowest address that only one of them has, and puts the list without it first.
 func compareLists(a, b []netip.Prefix) int {
 	if slices.Equal(a, b) {
 		return 0
@@ -59,11 +74,22 @@ func (a Access) NarrowedTo(next Access) Access {
 	if next.Ingress == IngressPublished || a.Ingress == IngressOpen {
 		a.Ingress = next.Ingress
 	}
-	allowed := func(source netip.Prefix) bool {
-		return slices.ContainsFunc(a.AllowFrom, func(p netip.Prefix) bool { return p.Bits() <= source.Bits() && p.Contains(source.Addr()) })
-	}
-	if len(a.AllowFrom) == 0 || (len(next.AllowFrom) > 0 && !slices.ContainsFunc(next.AllowFrom, func(p netip.Prefix) bool { return !allowed(p) })) {
+	if a.allowsAllOf(next.AllowFrom) {
 		a.AllowFrom = next.AllowFrom
 	}
 	return a
+}
+
+// allowsAllOf reports whether a's AllowFrom admits every client that the other list does.
+func (a Access) allowsAllOf(allowFrom []netip.Prefix) bool {
+	if len(a.AllowFrom) == 0 {
+		return true
+	}
+	for _, source := range allowFrom {
+		holdsSource := func(p netip.Prefix) bool { return p.Bits() <= source.Bits() && p.Contains(source.Addr()) }
+		if !slices.ContainsFunc(a.AllowFrom, holdsSource) {
+			return false
+		}
+	}
+	return len(allowFrom) > 0
 }

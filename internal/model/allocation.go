@@ -2,20 +2,29 @@ package model
 
 import "strings"
 
-// IsAllocation reports whether a container ID has the form of a Nomad allocation's.
+// IsAllocation reports whether a container ID has the form of a Nomad allocation's, which is a UUID
+// in lower case.
 func IsAllocation(id string) bool {
 	const form = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
-	for i := range min(len(id), len(form)) {
-		if id[i] == '-' != (form[i] == '-') || !strings.ContainsRune("-0123456789abcdef", rune(id[i])) {
+	if len(id) != len(form) {
+		return false
+	}
+	for i := range len(form) {
+		allowed := "0123456789abcdef"
+		if form[i] == '-' {
+			allowed = "-"
+		}
+		if strings.IndexByte(allowed, id[i]) < 0 {
 			return false
 		}
 	}
-	return len(id) == len(form)
+	return true
 }
 
 // InNomadsNetns reports whether Nomad itself has made the attachment's namespace, as it
 // does for every task driver but Docker.
 func (a *Attachment) InNomadsNetns() bool {
-	id, named := strings.CutPrefix(strings.TrimPrefix(a.Sandbox.Path, "/var"), "/run/netns/")
-	return named && IsAllocation(id)
+	path := strings.TrimPrefix(a.Sandbox.Path, "/var")
+	name, isNamed := strings.CutPrefix(path, "/run/netns/")
+	return isNamed && IsAllocation(name)
 }

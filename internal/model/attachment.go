@@ -46,49 +46,58 @@ const (
 // came of it. It holds all that a DEL or a repair needs, whatever the conflist
 // says by then.
 type Attachment struct {
-	ContainerID, IfName string
-	Job                 Job
-	Sandbox             Sandbox
-	Network             Network
-	Phase               Phase
-	// Order is the time from boot to the runtime's latest ADD. The greater gets a port.
-	// It is 0 for an attachment that was taken over while it ran.
+	ContainerID string
+	IfName      string
+	Job         Job
+	Sandbox     Sandbox
+	// Network is the network as this attachment's own ADD saw it.
+	Network Network
+	Phase   Phase
+	// Order is the time from boot to the runtime's latest ADD. If two attachments map one port, that
+	// with the greater Order gets it. It is 0 for an attachment that was taken over while it ran.
 	Order time.Duration
 
 	CNIVersion string
-	// Path lists the directories of the delegates, and Steps their calls.
-	Path  []string
+	// Path lists the directories in which the delegates are looked for.
+	Path []string
+	// Steps are the delegates' calls, which DEL repeats.
 	Steps []chain.Step
-	// Tag marks the delegates' processes. It is empty if none can be running.
+	// Tag is in the environment of the delegates' processes, so that they can be found and ended.
+	// It is empty if none can be running.
 	Tag string
-	// LinksBefore lists the namespace's links before an ADD that has no result yet.
+	// LinksBefore has the indexes of the links that the namespace had before the ADD. It is set only
+	// while that ADD has no result.
 	LinksBefore []int
 
 	Interfaces []Interface
 	// Advertise names the interface whose address the runtime is to pick.
 	Advertise string
 	Ports     Ports
-	// Subnets are those that hold this container alone.
+	// Subnets are those that hold this container alone. The shared ones are in Network.
 	Subnets []Subnet
-	// Result is the merged result, before it is shaped for a runtime.
+	// Result is the delegates' merged result, before it is shaped for a runtime.
 	Result json.RawMessage
+
 	// StockRules means that stock plugins may have written masquerade or forward
 	// rules for this container.
 	StockRules bool
 	// RulesLost means that rules which only its delegates can write are missing.
 	RulesLost bool
-	// RetryAt is the time from boot before which other calls leave a failed
-	// removal, or a failed restore of those rules, alone.
+	// RetryAt is set after a removal, or a restore of those rules, has failed. Other calls do not try
+	// again before this time from boot.
 	RetryAt time.Duration
-	// Refused names other networks whose ADD wanted this interface name.
+	// Refused names other networks whose ADD wanted this interface name. Their DEL must leave the
+	// attachment alone.
 	Refused  []string
 	Warnings []string
-	// Note is stored unread, for whoever put the configuration together.
+	// Note belongs to a caller that has put the configuration together itself. The core only stores it.
 	Note json.RawMessage
 }
 
 // NewTag returns a value for an Attachment's Tag.
-func NewTag() string { return fmt.Sprintf("%016x%016x", rand.Uint64(), rand.Uint64()) } //nolint:gosec // it must be unique, not secret
+func NewTag() string {
+	return fmt.Sprintf("%016x%016x", rand.Uint64(), rand.Uint64()) //nolint:gosec // it must be unique, not secret
+}
 
 // Interface is one of the container's interfaces.
 type Interface struct {
@@ -96,37 +105,19 @@ type Interface struct {
 	Addrs []netip.Prefix `json:"addrs,omitempty"`
 	// Dormant means that the interface is meant to be down.
 	Dormant bool `json:"dormant,omitempty"`
-	// IgnoreRouters means that only another container could send it a router
-	// advertisement. It matters only while the interface is made.
+	// IgnoreRouters means that the interface is to ignore router advertisements, since only another
+	// container could send it one. It matters only while the interface is made.
 	IgnoreRouters bool `json:"-"`
 	// Builtin is set during an ADD whose builtin driver makes the interface.
 	Builtin *BridgePort `json:"-"`
-	IPAM    string      `json:"ipam,omitempty"`
-	// LeaseDir is set for host-local.
+	// IPAM is the type of the plugin that gave the addresses, if one did.
+	IPAM string `json:"ipam,omitempty"`
+	// LeaseDir is where host-local keeps their leases. It is empty for other plugins.
 	LeaseDir string `json:"leaseDir,omitempty"`
-	Veths    []Veth `json:"ports,omitempty"`
+	// Veths are the host's end of the interface, and for a VLAN both ends of its gateway's pair.
+	Veths []Veth `json:"ports,omitempty"`
 	// HostLink names the host's link to this interface, under hostAccess.
 	HostLink string `json:"hostLink,omitempty"`
-}
-
-// Ports is an attachment's port mappings.
-type Ports struct {
-	Mappings []portmap.Mapping `json:"mappings,omitempty"`
-	Targets  []netip.Prefix    `json:"targets,omitempty"`
-	SNAT     portmap.SNAT      `json:"snat,omitempty"`
-	// Backend is where the rules are, which an Opaque entry may choose itself.
-	// It stays set when a repeated ADD takes all mappings away.
-	Backend Backend `json:"backend,omitempty"`
-	// Opaque means that only the stock portmap plugin can write the rules.
-	Opaque bool `json:"opaque,omitempty"`
-	// Spared are the host's listeners on loopback addresses, which the mappings leave alone.
-	Spared []Listener `json:"spared,omitempty"`
-}
-
-// Listener is a socket of the host's that takes new clients at one address.
-type Listener struct {
-	Protocol portmap.Protocol `json:"protocol"`
-	At       netip.AddrPort   `json:"at"`
 }
 
 // Key returns the attachment's key.
@@ -148,8 +139,10 @@ func (a *Attachment) String() string {
 
 // Interface returns the interface of that name, or nil.
 func (a *Attachment) Interface(name string) *Interface {
-	if i := slices.IndexFunc(a.Interfaces, func(i Interface) bool { return i.Name == name }); i >= 0 {
-		return &a.Interfaces[i]
+	for i := range a.Interfaces {
+		if a.Interfaces[i].Name == name {
+			return &a.Interfaces[i]
+		}
 	}
 	return nil
 }
@@ -179,19 +172,25 @@ func (a *Attachment) Advertised() netip.Addr {
 
 // PortSets returns the attachment's port set, unless it maps no ports.
 func (a *Attachment) PortSets() []PortSet {
-	p := a.Ports
-	if len(p.Mappings) == 0 {
+	if len(a.Ports.Mappings) == 0 {
 		return nil
 	}
-	return []PortSet{{Owner: a.Owner(), Backend: p.Backend, Mappings: p.Mappings, Targets: p.Targets, SNAT: p.SNAT, Opaque: p.Opaque}}
+	return []PortSet{{
+		Owner:    a.Owner(),
+		Backend:  a.Ports.Backend,
+		Mappings: a.Ports.Mappings,
+		Targets:  a.Ports.Targets,
+		SNAT:     a.Ports.SNAT,
+		Opaque:   a.Ports.Opaque,
+	}}
 }
 
 // Warnf keeps a warning for `doctor`, since runtimes discard the standard error
 // of a call that succeeds.
 func (a *Attachment) Warnf(format string, args ...any) {
 	const most = 16
-	if text := fmt.Sprintf(format, args...); len(a.Warnings) < most && !slices.Contains(a.Warnings, text) {
-		a.Warnings = append(a.Warnings, text)
+	if len(a.Warnings) < most {
+		a.Warnings = Union(a.Warnings, fmt.Sprintf(format, args...))
 	}
 }
 

@@ -25,8 +25,9 @@ type Container struct {
 type RemoteNetwork struct {
 	Network string
 	Ranges  []Span
-	// Nodes are the other hosts' own addresses, and Containers what those hosts say that they run.
-	Nodes      []netip.Addr
+	// Nodes are the other hosts' own addresses.
+	Nodes []netip.Addr
+	// Containers are what those hosts say that they run.
 	Containers []Container
 	// Published is what the other hosts may have been told of this one's containers. It may be nil.
 	Published Published
@@ -36,13 +37,16 @@ type RemoteNetwork struct {
 
 // Published is what other hosts believe about this one's addresses.
 type Published interface {
-	// Contradicts reports whether they may take one of addrs for another job's.
+	// Contradicts reports whether they may believe that one of addrs belongs to another job.
 	Contradicts(job Job, addrs []netip.Addr) bool
 }
 
 // Span is a range of addresses that a network shares with other hosts, and this host's subnet of
 // it. The subnets of the other hosts have the same size.
-type Span struct{ Whole, Own netip.Prefix }
+type Span struct {
+	Whole netip.Prefix
+	Own   netip.Prefix
+}
 
 // GatewayOf returns a host's own address in its subnet of a Span.
 func GatewayOf(subnet netip.Prefix) netip.Addr { return subnet.Addr().Next() }

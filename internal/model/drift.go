@@ -8,7 +8,7 @@ import (
 // DriftKind is the way in which the host differs from the desired state.
 type DriftKind string
 
-// The kinds of drift. The first five concern rules.
+// The kinds of drift in rules.
 const (
 	Missing    DriftKind = "missing"
 	Duplicated DriftKind = "duplicated"
@@ -16,7 +16,10 @@ const (
 	Shadowed   DriftKind = "shadowed"
 	// OrderDrift is an accept of ours that comes before another program's drops.
 	OrderDrift DriftKind = "order"
+)
 
+// The other kinds of drift.
+const (
 	LinkDrift       DriftKind = "link"
 	SysctlDrift     DriftKind = "sysctl"
 	LeaseDrift      DriftKind = "lease"
@@ -26,9 +29,10 @@ const (
 	NamespaceDrift DriftKind = "namespace"
 )
 
-// DriftKinds lists the core's. A feature may have more.
+// DriftKinds lists the kinds that the core reports. A feature may have more.
 var DriftKinds = []DriftKind{
-	Missing, Duplicated, Stale, Shadowed, OrderDrift, LinkDrift, SysctlDrift, LeaseDrift, UnfinishedDrift, FirewalldDrift, NamespaceDrift,
+	Missing, Duplicated, Stale, Shadowed, OrderDrift,
+	LinkDrift, SysctlDrift, LeaseDrift, UnfinishedDrift, FirewalldDrift, NamespaceDrift,
 }
 
 // Drift is one difference between the host and the desired state.
@@ -37,7 +41,7 @@ type Drift struct {
 	What string    `json:"what"`
 }
 
-// Summarize words the first few differences on one line.
+// Summarize describes the first few differences on one line.
 func Summarize(drift []Drift) string {
 	const most = 3
 	var texts []string

@@ -13,6 +13,7 @@ const (
 	InAdminChains
 	// InDelegates is the rules that only a stock plugin can write.
 	InDelegates
+	// InFirewalld is what we keep in firewalld's configuration.
 	InFirewalld
 	// InLinks is bridges, veths, routes and sysctls, and the rules that limit forwarding.
 	InLinks
@@ -30,7 +31,8 @@ type Failure struct {
 	// LeavesRules means that the rules of a removed container may still be in place.
 	LeavesRules bool
 
-	// A network is concerned if it matches any of the fields below.
+	// The fields below say which networks are concerned: those that Networks names, and those that
+	// match the first of the other fields that is set.
 
 	Networks []string
 	Backend  Backend

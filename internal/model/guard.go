@@ -19,7 +19,7 @@ const (
 	PTPLinks LinkPattern = "veth+"
 )
 
-// Prefix returns the start that the names share, if there are many.
+// Prefix returns the pattern without its "+", and whether it had one.
 func (p LinkPattern) Prefix() (start string, many bool) { return strings.CutSuffix(string(p), "+") }
 
 // Matches reports whether the pattern stands for the link of that name.

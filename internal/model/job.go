@@ -22,19 +22,21 @@ func (j Job) Identity() Job {
 	return j
 }
 
-// Parent returns the job that launched a periodic or dispatched one, if this is one.
+// Parent returns the job that launched a periodic or dispatched one. Any other job is returned as it
+// is, with false.
 func (j Job) Parent() (parent Job, ok bool) {
-	cut := max(strings.LastIndex(j.ID, "/periodic-"), strings.LastIndex(j.ID, "/dispatch-"))
-	if cut > 0 {
-		j.ID = j.ID[:cut]
+	suffix := max(strings.LastIndex(j.ID, "/periodic-"), strings.LastIndex(j.ID, "/dispatch-"))
+	if suffix <= 0 {
+		return j, false
 	}
-	return j, cut > 0
+	j.ID = j.ID[:suffix]
+	return j, true
 }
 
 // Root returns the job as its author submitted it, whichever launch or allocation this is.
 func (j Job) Root() Job {
-	for more := true; more; {
-		j, more = j.Parent()
+	if parent, ok := j.Parent(); ok {
+		return parent.Root()
 	}
 	j.Alloc = ""
 	return j

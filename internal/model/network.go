@@ -17,6 +17,9 @@ import (
 // The ledger stores the latest one of each name. Each attachment also keeps that
 // of its own ADD, so an edit reaches only later containers. Access is the
 // exception: the stored network's holds for all of them.
+//
+// Revision hashes the names and the order of these fields too. A new field needs omitzero, or every
+// network would get another revision.
 type Network struct {
 	Name    string
 	Backend Backend
@@ -24,23 +27,22 @@ type Network struct {
 	// RefusePorts means that an ADD fails if another container has one of its ports.
 	RefusePorts bool
 	Chains      []SharedChains
-	// Subnets are without their Access. In an attachment's copy they are those in
+	// Subnets do not have the network's Access applied. In an attachment's copy they are those in
 	// which it has an address.
 	Subnets []Subnet
 	Links   Links
 	Pools   []Pool
-	// Guarded are the links that lead to its containers. It is nil, not empty, if the
-	// release that stored the network did not say.
-	Guarded []LinkPattern `json:",omitzero"`
-	// Firewalld is left out of the Revision where it is empty.
-	Firewalld Firewalld `json:",omitzero"`
+	// Guarded are the links that lead to its containers, each of which needs a Guard. It is nil, not
+	// empty, if the release that stored the network did not say.
+	Guarded   []LinkPattern `json:",omitzero"`
+	Firewalld Firewalld     `json:",omitzero"`
 	// Spans are the ranges that hold the subnets of all hosts. They are nil for a network that ends at this one.
 	Spans []netip.Prefix `json:",omitzero"`
-	// Note is stored unread, for whoever put the configuration together.
+	// Note belongs to a caller that has put the configuration together itself. The core only stores it.
 	Note json.RawMessage
 }
 
-// Revision is equal for networks that differ in nothing but their Access.
+// Revision returns a hash of everything in the network but its Access.
 func (n Network) Revision() string {
 	n.Access = Access{}
 	text, _ := json.Marshal(n) // every field can be encoded
@@ -50,8 +52,8 @@ func (n Network) Revision() string {
 
 // SameRevision reports whether both differ in nothing but their Access.
 func (n Network) SameRevision(o Network) bool {
-	// Comparing the fields is much cheaper, but takes an empty list for another than a nil one.
 	n.Access = o.Access
+	// DeepEqual is much cheaper than two hashes, but it tells an empty list from a nil one.
 	return reflect.DeepEqual(n, o) || n.Revision() == o.Revision()
 }
 
@@ -75,8 +77,10 @@ const HostLinkPrefix = "nbh-"
 
 // HostLink returns the host-side link of that name, or nil.
 func (n Network) HostLink(name string) *HostLink {
-	if i := slices.IndexFunc(n.Links.HostLinks, func(l HostLink) bool { return l.Name == name }); i >= 0 {
-		return &n.Links.HostLinks[i]
+	for i := range n.Links.HostLinks {
+		if n.Links.HostLinks[i].Name == name {
+			return &n.Links.HostLinks[i]
+		}
 	}
 	return nil
 }
@@ -87,7 +91,7 @@ type HostLease struct {
 	Link HostLink `json:"link"`
 	// Owner is the container ID under which the host holds the lease.
 	Owner string `json:"owner"`
-	// IPAM is the call that leased the addresses, unless they are configured.
+	// IPAM is the call that leased the addresses. It is nil if the conflist gives them.
 	IPAM       *chain.Step `json:"ipam,omitempty"`
 	CNIVersion string      `json:"cniVersion"`
 	LeaseDir   string      `json:"leaseDir,omitempty"`

@@ -8,14 +8,15 @@ import (
 	"go4.org/netipx"
 )
 
-// Pool is the addresses of one interface plugin.
+// Pool is the addresses that one interface plugin's IPAM hands out.
 type Pool struct {
 	// Dir holds the leases. It is empty unless the IPAM plugin is host-local.
 	Dir    string `json:"dir,omitempty"`
 	Ranges Ranges `json:"ranges"`
 	// Link is the bridge or master, if there is one.
-	Link   string `json:"link,omitempty"`
-	Routed bool   `json:"routed,omitempty"`
+	Link string `json:"link,omitempty"`
+	// Routed means that the host is the gateway of the pool's subnets.
+	Routed bool `json:"routed,omitempty"`
 }
 
 // Ranges is all that an IPAM plugin can hand out.
@@ -45,7 +46,7 @@ func (rs Ranges) TakeAllOf(subnet netip.Prefix) bool {
 	return set.ContainsPrefix(subnet)
 }
 
-// Range is a span of addresses that IPAM hands out.
+// Range is the addresses from First to Last, which IPAM hands out.
 type Range struct {
 	Subnet  netip.Prefix `json:"subnet"`
 	First   netip.Addr   `json:"first"`
@@ -53,19 +54,21 @@ type Range struct {
 	Gateway netip.Addr   `json:"gateway"`
 }
 
-// Contains reports whether addr is within the span.
+// Contains reports whether addr is within the range.
 func (r Range) Contains(addr netip.Addr) bool {
 	return r.First.Compare(addr) <= 0 && addr.Compare(r.Last) <= 0
 }
 
-// Overlaps reports whether the spans share an address.
+// Overlaps reports whether the ranges share an address.
 func (r Range) Overlaps(o Range) bool { return r.Contains(o.First) || o.Contains(r.First) }
 
-// Size returns how many addresses the range can lease.
+// Size returns how many addresses the range can lease. The gateway is not one of them.
 func (r Range) Size() *big.Int {
-	size := new(big.Int).Sub(new(big.Int).SetBytes(r.Last.AsSlice()), new(big.Int).SetBytes(r.First.AsSlice()))
+	first := new(big.Int).SetBytes(r.First.AsSlice())
+	last := new(big.Int).SetBytes(r.Last.AsSlice())
+	distance := new(big.Int).Sub(last, first)
 	if r.Contains(r.Gateway) {
-		return size
+		return distance
 	}
-	return size.Add(size, big.NewInt(1))
+	return distance.Add(distance, big.NewInt(1))
 }

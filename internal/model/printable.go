@@ -8,10 +8,9 @@ import (
 	"unicode/utf16"
 )
 
-// This file escapes what could move a terminal's cursor, end a line or reorder
-// it. Job names come from whoever may submit a job.
-
-// Printable spells such characters as Go does, and replaces bytes that are not UTF-8.
+// Printable escapes the characters that could move a terminal's cursor, end a line or reorder it.
+// Job names need that, since they come from whoever may submit a job. It spells the escapes as Go
+// does, and replaces bytes that are not UTF-8.
 func Printable(text string) string {
 	var out strings.Builder
 	for _, r := range text {
@@ -24,8 +23,8 @@ func Printable(text string) string {
 	return out.String()
 }
 
-// PrintableJSON returns a document with the same value. The encoder has escaped the controls
-// below the space, and leaves the others, such as U+009B, which acts like ESC [.
+// PrintableJSON escapes those characters in a JSON document, which keeps its value. encoding/json
+// escapes the controls below the space, but leaves others, such as U+009B, which acts like ESC [.
 func PrintableJSON(document []byte) []byte {
 	out := make([]byte, 0, len(document)+1)
 	for _, r := range string(document) {

@@ -16,30 +16,47 @@ type TableRoute struct {
 
 // Default returns the link of the family's best default route, or 0.
 func (t RouteTable) Default(family Family) int {
-	if defaults := t.defaults(family); len(defaults) > 0 {
-		return defaults[0].Link
+	defaults := t.defaults(family)
+	if len(defaults) == 0 {
+		return 0
 	}
-	return 0
+	return defaults[0].Link
 }
 
-func (t RouteTable) defaults(family Family) RouteTable {
-	return slices.DeleteFunc(slices.Clone(t), func(r TableRoute) bool { return r.Dst.Bits() != 0 || FamilyOf(r.Dst.Addr()) != family })
+func (t RouteTable) defaults(family Family) (defaults RouteTable) {
+	for _, route := range t {
+		if route.Dst.Bits() == 0 && FamilyOf(route.Dst.Addr()) == family {
+			defaults = append(defaults, route)
+		}
+	}
+	return defaults
 }
 
 // RepliesThrough reports whether the link is sure to carry replies to unknown
 // clients of the family. Among equal default routes the kernel may take any.
 func (t RouteTable) RepliesThrough(link int, family Family) bool {
 	defaults := t.defaults(family)
-	return len(defaults) > 0 && !slices.ContainsFunc(defaults, func(r TableRoute) bool { return r.Metric == defaults[0].Metric && r.Link != link })
+	for _, route := range defaults {
+		isBest := route.Metric == defaults[0].Metric
+		if isBest && route.Link != link {
+			return false
+		}
+	}
+	return len(defaults) > 0
 }
 
-// SubnetsOnOtherLinks returns the subnets in the family of own that other links than this
-// one lead to, sorted.
+// SubnetsOnOtherLinks returns the subnets that other links than this one lead to, sorted. own is the
+// link's address. Its subnet and the other family are left out.
 func (t RouteTable) SubnetsOnOtherLinks(link int, own netip.Prefix) []netip.Prefix {
 	var subnets []netip.Prefix
 	for _, route := range t {
 		dst := route.Dst
-		if route.Link != link && dst.Addr().Is4() == own.Addr().Is4() && dst.Addr().IsGlobalUnicast() && !dst.IsSingleIP() && dst != own.Masked() {
+		if route.Link == link || dst == own.Masked() {
+			continue
+		}
+		sameFamily := dst.Addr().Is4() == own.Addr().Is4()
+		isSubnet := dst.Addr().IsGlobalUnicast() && !dst.IsSingleIP()
+		if sameFamily && isSubnet {
 			subnets = append(subnets, dst)
 		}
 	}

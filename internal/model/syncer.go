@@ -59,10 +59,10 @@ func (r Report) ErrIn(areas ...Area) error {
 	return r.ErrOf(func(f Failure) bool { return slices.Contains(areas, f.Area) })
 }
 
-// ErrOf returns the failures that counts selects.
-func (r Report) ErrOf(counts func(Failure) bool) (err error) {
+// ErrOf returns the errors of the failures for which selects is true.
+func (r Report) ErrOf(selects func(Failure) bool) (err error) {
 	for _, failure := range r.Failures {
-		if counts(failure) {
+		if selects(failure) {
 			err = errors.Join(err, failure.Err)
 		}
 	}

@@ -9,13 +9,14 @@ type Transit struct {
 	// Bridges are among the Links. Frames that only cross one of them are not forwarded,
 	// but br_netfilter makes it look so.
 	Bridges []string `json:"bridges,omitempty"`
-	// Forwarding are the Links that had a switch of their own on, so that whatever came in
+	// Forwarding are the Links whose own forwarding sysctl was on, so that whatever came in
 	// through them was forwarded already.
 	Forwarding []string `json:"forwarding,omitempty"`
 }
 
 // TransitNote is what the ledger keeps about transit until the next boot.
 type TransitNote struct {
+	// Closed has an entry for each family whose forwarding we turned on.
 	Closed []Transit `json:"closed,omitempty"`
 	// Allowed means that the operator wants the host to be a router.
 	Allowed bool `json:"allowed,omitempty"`

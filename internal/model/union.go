@@ -2,7 +2,7 @@ package model
 
 import "slices"
 
-// Union returns list with those of more appended that it lacks.
+// Union appends to list the values that it does not have yet. Like append, it may reuse list's array.
 func Union[T comparable](list []T, more ...T) []T {
 	const worthAnIndex = 16
 	if len(more) < worthAnIndex {

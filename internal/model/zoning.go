@@ -14,11 +14,11 @@ type Firewalld struct {
 	Open bool `json:"open,omitempty"`
 }
 
-// Zoning is everything that firewalld should hold. It drops in a table of its own,
-// where no rule of ours can let a packet through.
+// Zoning is everything that firewalld should hold. firewalld drops packets in a table of its own,
+// where no rule of ours can let them through, so it has to be told about our containers.
 type Zoning struct {
 	Members []ZoneMember `json:"members,omitempty"`
-	// Departed are containers that the stock plugin may have put in a zone by address.
+	// Departed are removed containers that the stock plugin may have put in a zone by address.
 	Departed []ZoneMember `json:"departed,omitempty"`
 	// Open are the subnets that routed hosts may connect to.
 	Open []netip.Prefix `json:"open,omitempty"`
@@ -28,7 +28,9 @@ type Zoning struct {
 
 // Equal reports whether both ask for the same.
 func (z Zoning) Equal(o Zoning) bool {
-	return slices.Equal(z.Members, o.Members) && slices.Equal(z.Departed, o.Departed) && slices.Equal(z.Open, o.Open) &&
+	return slices.Equal(z.Members, o.Members) &&
+		slices.Equal(z.Departed, o.Departed) &&
+		slices.Equal(z.Open, o.Open) &&
 		slices.Equal(z.Spans, o.Spans)
 }
 
@@ -48,8 +50,8 @@ const (
 	// ByLink is for a bridge of ours on which every container belongs in the zone. It
 	// is the best way, since a source address can be forged.
 	ByLink Binding = "link"
-	// BySubnet is for any other subnet in which every container does, and that has no
-	// address for anyone else.
+	// BySubnet is for any other subnet in which every container belongs in the zone, and that
+	// has no address for anyone else.
 	BySubnet Binding = "subnet"
 	// ByAddress is for the rest. It is never made permanent, because after a reboot
 	// the address may be some other machine's.

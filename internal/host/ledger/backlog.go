@@ -17,12 +17,12 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// backlog holds the stale flows that calls have left for a helper process to delete. It
-// is made on first use, and the directory is its own lock.
-const backlog Folder = "flows"
+// The backlog holds the stale flows that calls have left for a helper process to delete. Each call
+// adds a file of its own, which needs no lock. Whoever works the backlog off locks its directory.
 
-func (s Store) backlogDir() string { return filepath.Join(s.Dir, string(backlog)) }
+func (s Store) backlogDir() string { return s.dir(backlog) }
 
+// createBacklogDir does not make the store's own directory, if that is gone.
 func (s Store) createBacklogDir() error {
 	err := os.Mkdir(s.backlogDir(), 0o700)
 	if errors.Is(err, fs.ErrExist) {
@@ -36,10 +36,11 @@ func (s Store) PutStaleFlows(stale model.StaleFlows) error {
 	if err := s.createBacklogDir(); err != nil {
 		return err
 	}
-	return s.Write(s.path(backlog, fmt.Sprintf("%s-%d", timeName(Now()), os.Getpid())), config.Marshal(stale))
+	name := fmt.Sprintf("%s-%d", timeName(Now()), os.Getpid())
+	return s.Write(s.path(backlog, name), config.Marshal(stale))
 }
 
-// timeName sorts as the times do.
+// timeName spells a time so that the names sort as the times do.
 func timeName(t time.Duration) string { return fmt.Sprintf("%020d", max(t, 0)) }
 
 // BacklogUnattended reports whether there is a backlog on which nobody is at work.
@@ -48,31 +49,38 @@ func (s Store) BacklogUnattended() bool {
 	return len(list) > 0 && !Held(s.backlogDir())
 }
 
-// WorkOffBacklog passes the backlog to evict, oldest first, until there is none or someone
-// else is at work on it. What evict has returned from is deleted, even after an error:
-// every later call would otherwise meet that again. Each round first waits for gather, so
-// that it serves the calls that follow as well.
+// WorkOffBacklog passes the backlog to evict, oldest first, until it is empty or someone else is at
+// work on it. Each round first waits for the time gather, so that it serves the calls that follow as
+// well.
+//
+// What evict has been given is deleted even if it fails, since every later call would otherwise meet
+// the same error.
 func (s Store) WorkOffBacklog(gather time.Duration, evict func(Store, []model.StaleFlows) error) (err error) {
 	// Looking again without the lock finds what a call has added while it was held.
-	for more := true; more && s.BacklogUnattended(); {
-		var roundErr error
-		more, roundErr = s.workOff(gather, evict)
+	for s.BacklogUnattended() {
+		goOn, roundErr := s.workOffRound(gather, evict)
 		err = errors.Join(err, roundErr)
+		if !goOn {
+			break
+		}
 	}
 	return err
 }
 
-func (s Store) workOff(gather time.Duration, evict func(Store, []model.StaleFlows) error) (more bool, err error) {
+// workOffRound serves the backlog once. goOn is false if its files cannot be listed or removed, so
+// that another round would meet them again.
+func (s Store) workOffRound(gather time.Duration, evict func(Store, []model.StaleFlows) error) (goOn bool, err error) {
 	dir, err := os.Open(s.backlogDir())
 	if err != nil {
 		return false, s.IOError(err)
 	}
 	defer dir.Close()
-	if unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
-		return true, nil // its holder may only have been looking
+	if busy := tryLock(dir, unix.LOCK_EX); busy != nil {
+		return true, nil //nolint:nilerr // the lock's holder may only have been looking, so the caller looks again
 	}
 	time.Sleep(gather)
-	list, err := names[string](s, backlog)
+
+	list, storeErr := names[string](s, backlog)
 	var all []model.StaleFlows
 	for _, name := range list {
 		if stale := load[model.StaleFlows](s.path(backlog, name)); stale != nil {
@@ -81,16 +89,23 @@ func (s Store) workOff(gather time.Duration, evict func(Store, []model.StaleFlow
 	}
 	evictErr := evict(s, all)
 	for _, name := range list {
-		err = errors.Join(err, s.Remove(s.path(backlog, name)))
+		storeErr = errors.Join(storeErr, s.Remove(s.path(backlog, name)))
 	}
-	// No name is used twice, so nothing else would remove what a killed writer has left.
-	files, _ := files.Names(s.backlogDir())
-	for _, file := range files {
-		if path, temporary := strings.CutSuffix(file, writer.Suffix); temporary && file < timeName(Now()-time.Minute) {
-			writer.RemoveTemp(filepath.Join(s.backlogDir(), path))
+	s.removeAbandonedTemps()
+	return storeErr == nil, errors.Join(evictErr, storeErr)
+}
+
+// removeAbandonedTemps removes the temporary files that killed writers have left in the backlog. No
+// name is used twice there, so no later write would replace them.
+func (s Store) removeAbandonedTemps() {
+	aMinuteAgo := timeName(Now() - time.Minute)
+	list, _ := files.Names(s.backlogDir())
+	for _, name := range list {
+		target, temporary := strings.CutSuffix(name, writer.Suffix)
+		if temporary && name < aMinuteAgo {
+			writer.RemoveTemp(filepath.Join(s.backlogDir(), target))
 		}
 	}
-	return err == nil, errors.Join(evictErr, err)
 }
 
 func (s Store) helperPath() string { return filepath.Join(s.Dir, "helper.pid") }
@@ -102,7 +117,7 @@ func (s Store) LastHelper() int {
 	return pid
 }
 
-// PutLastHelper needs no lock: a torn file only names no process.
+// PutLastHelper stores that ID. It needs no lock, since a half-written file merely names no process.
 func (s Store) PutLastHelper(pid int) error {
 	return files.WriteRaw(s.helperPath(), unix.O_CREAT|unix.O_TRUNC, strconv.AppendInt(nil, int64(pid), 10))
 }

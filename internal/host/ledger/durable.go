@@ -18,23 +18,23 @@ const DefaultDurable = "/var/lib/nomad-bridge-cni"
 // WriteDurable replaces a file so that it outlasts a power cut, unless it has that content
 // already. It makes the directory, and needs a lock over the path.
 func WriteDurable(path string, data []byte) error {
-	if old, err := files.ReadRaw(path); err == nil && bytes.Equal(old, data) {
+	old, err := files.ReadRaw(path)
+	if err == nil && bytes.Equal(old, data) {
 		return nil
 	}
-	err := MakeDurableDir(filepath.Dir(path))
-	if err == nil {
-		err = files.Locked{Suffix: ".tmp", Sync: true}.Write(path, data)
+	dir := filepath.Dir(path)
+	if err := MakeDurableDir(dir); err != nil {
+		return ioError(dir, err)
 	}
-	if err != nil {
-		return cnierr.IO.Errorf("%w; make sure that %s is writable and has free space", err, filepath.Dir(path))
-	}
-	return nil
+	durableWriter := files.Locked{Suffix: ".tmp", Sync: true}
+	return ioError(dir, durableWriter.Write(path, data))
 }
 
 // MakeDurableDir makes a directory and its parents so that they outlast a power cut.
 func MakeDurableDir(dir string) error {
-	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
-		return err
+	_, err := os.Stat(dir)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return err // which is nil if the directory exists
 	}
 	if err := MakeDurableDir(filepath.Dir(dir)); err != nil {
 		return err
@@ -58,11 +58,14 @@ func SyncPath(path string) error {
 func SyncFiles(paths ...string) error {
 	dirs := map[string]bool{}
 	for _, path := range paths {
-		if err := SyncPath(path); err == nil {
-			dirs[filepath.Dir(path)] = true
-		} else if !errors.Is(err, fs.ErrNotExist) {
+		err := SyncPath(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err != nil {
 			return cnierr.IO.Wrap(err)
 		}
+		dirs[filepath.Dir(path)] = true
 	}
 	for dir := range dirs {
 		if err := SyncPath(dir); err != nil {

@@ -1,7 +1,6 @@
 package ledger
 
 import (
-	"maps"
 	"slices"
 	"sync"
 
@@ -10,8 +9,8 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Index is a long-lived process's view of the Ready folder. It reads a record only when
-// its file has changed, and keeps only whose it is, its namespace and its interfaces.
+// Index is a long-lived process's view of the Ready folder. It reads a record only when its file has
+// changed, and keeps only an outline of it: whose it is, its namespace and its interfaces.
 type Index struct {
 	Store Store
 
@@ -27,6 +26,7 @@ type indexed struct {
 	rec *model.Attachment
 }
 
+// fileID changes whenever a file is written or replaced.
 type fileID struct {
 	inode   uint64
 	changed unix.Timespec
@@ -37,33 +37,41 @@ type fileID struct {
 func (x *Index) Records() (records []*model.Attachment, version uint64) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	keys, _ := x.Store.Keys(Ready) // a transaction reports it
 	if x.files == nil {
 		x.files = map[model.Key]indexed{}
 	}
-	maps.DeleteFunc(x.files, func(key model.Key, _ indexed) bool {
-		_, stays := slices.BinarySearch(keys, key)
-		if !stays {
-			x.version++
-		}
-		return !stays
-	})
+	keys, _ := x.Store.Keys(Ready) // a transaction reports an error
+	x.forgetAllBut(keys)
 	for _, key := range keys {
-		var st unix.Stat_t
-		if unix.Stat(x.Store.path(Ready, string(key)), &st) != nil {
-			continue
-		}
-		file := x.files[key]
-		if id := (fileID{st.Ino, st.Ctim}); id != file.id {
-			file = indexed{id, x.outline(key)}
-			x.files[key] = file
-			x.version++
-		}
-		if file.rec != nil {
-			records = append(records, file.rec)
+		if rec := x.refresh(key); rec != nil {
+			records = append(records, rec)
 		}
 	}
 	return records, x.version
+}
+
+func (x *Index) forgetAllBut(sortedKeys []model.Key) {
+	for key := range x.files {
+		if _, stays := slices.BinarySearch(sortedKeys, key); !stays {
+			delete(x.files, key)
+			x.version++
+		}
+	}
+}
+
+// refresh returns a record's outline, and reads its file again if that has changed. It returns nil
+// for a file that is gone or damaged.
+func (x *Index) refresh(key model.Key) *model.Attachment {
+	var stat unix.Stat_t
+	if err := unix.Stat(x.Store.path(Ready, string(key)), &stat); err != nil {
+		return nil
+	}
+	id := fileID{inode: stat.Ino, changed: stat.Ctim}
+	if id != x.files[key].id {
+		x.files[key] = indexed{id: id, rec: x.outline(key)}
+		x.version++
+	}
+	return x.files[key].rec
 }
 
 func (x *Index) outline(key model.Key) *model.Attachment {
@@ -72,7 +80,13 @@ func (x *Index) outline(key model.Key) *model.Attachment {
 		return nil
 	}
 	return &model.Attachment{
-		ContainerID: rec.ContainerID, IfName: rec.IfName, Job: rec.Job, Network: model.Network{Name: rec.Network.Name},
-		Phase: rec.Phase, Order: rec.Order, Sandbox: rec.Sandbox, Interfaces: rec.Interfaces,
+		ContainerID: rec.ContainerID,
+		IfName:      rec.IfName,
+		Job:         rec.Job,
+		Sandbox:     rec.Sandbox,
+		Network:     model.Network{Name: rec.Network.Name},
+		Phase:       rec.Phase,
+		Order:       rec.Order,
+		Interfaces:  rec.Interfaces,
 	}
 }

@@ -133,7 +133,7 @@ func TestStoreSetsDamagedRecordsApart(t *testing.T) {
 	}
 }
 
-func TestPhaseDecidesTheShelf(t *testing.T) {
+func TestPhaseDecidesTheFolder(t *testing.T) {
 	r, err := ledger.DecodeRecord(ledger.Ready, fixture(t, "macvlan"))
 	must(t, err)
 	for _, c := range []struct {

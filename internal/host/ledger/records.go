@@ -23,7 +23,7 @@ func Now() time.Duration {
 	return time.Duration(ts.Nano())
 }
 
-// Get returns a record, or nil if there is none. The error wraps ErrDamaged.
+// Get returns a record, or nil if there is none. Any error wraps ErrDamaged.
 func (s Store) Get(folder Folder, key model.Key) (*model.Attachment, error) {
 	path := s.path(folder, string(key))
 	data, err := files.ReadRaw(path)
@@ -34,27 +34,29 @@ func (s Store) Get(folder Folder, key model.Key) (*model.Attachment, error) {
 		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
 	}
 	rec, err := decodeRecord(folder, data)
-	if err == nil && rec.Key() != key {
-		err = fmt.Errorf("%w: it describes %s", ErrDamaged, rec.Key())
-	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	if rec.Key() != key {
+		return nil, fmt.Errorf("%s: %w: it describes %s", path, ErrDamaged, rec.Key())
 	}
 	return rec, nil
 }
 
-// Latest returns the record that knows most of an attachment, or nil. The error
-// is for one that is damaged.
+// Latest returns the record that knows most of an attachment, or nil. That is the Pending one if it
+// has a result or is the only one. The error tells of damage, and only if neither can be read.
 func (s Store) Latest(key model.Key) (*model.Attachment, error) {
-	ready, err := s.Get(Ready, key)
+	ready, readyErr := s.Get(Ready, key)
 	pending, pendingErr := s.Get(Pending, key)
 	switch {
-	case pending != nil && (ready == nil || pending.Result != nil):
+	case pending != nil && pending.Result != nil:
 		return pending, nil
 	case ready != nil:
 		return ready, nil
+	case pending != nil:
+		return pending, nil
 	}
-	return nil, cmp.Or(err, pendingErr)
+	return nil, cmp.Or(readyErr, pendingErr)
 }
 
 // Has reports whether there is a record, whole or damaged.
@@ -63,16 +65,24 @@ func (s Store) Has(folder Folder, key model.Key) bool {
 	return err == nil
 }
 
-// Recorded reports whether an attachment has a record on either folder.
+// Recorded reports whether an attachment has a record in Ready or in Pending.
 func (s Store) Recorded(key model.Key) bool { return s.Has(Ready, key) || s.Has(Pending, key) }
 
-// Put stores a record on the folder of its phase.
+// Put stores a record in the folder of its phase.
 func (s Store) Put(rec *model.Attachment) error {
 	folder := Pending
 	if rec.Phase == model.Attached || rec.Phase == model.Dead {
 		folder = Ready
 	}
 	return s.Write(s.path(folder, string(rec.Key())), encodeRecord(rec))
+}
+
+// PutReattaching stores a copy of a record in the Reattaching folder.
+func (s Store) PutReattaching(rec *model.Attachment) error {
+	if err := s.createFolder(Reattaching); err != nil {
+		return err
+	}
+	return s.Write(s.path(Reattaching, string(rec.Key())), encodeRecord(rec.In(model.Attached)))
 }
 
 // Delete removes a record if it exists.
@@ -100,9 +110,11 @@ func (s Store) All(folder Folder) (records []*model.Attachment, damaged []model.
 
 func (s Store) getAll(folder Folder, keys []model.Key) (records []*model.Attachment, damaged []model.Key) {
 	for _, key := range keys {
-		if rec, err := s.Get(folder, key); err != nil {
+		rec, err := s.Get(folder, key)
+		if err != nil {
 			damaged = append(damaged, key)
-		} else if rec != nil {
+		}
+		if rec != nil {
 			records = append(records, rec)
 		}
 	}
@@ -110,7 +122,7 @@ func (s Store) getAll(folder Folder, keys []model.Key) (records []*model.Attachm
 	return records, damaged
 }
 
-// BeginRemoval puts a ready record on the Pending folder as well, so that some
+// BeginRemoval puts a ready record in the Pending folder as well, so that some
 // later call finishes the job if this one cannot. It needs no free space.
 func (s Store) BeginRemoval(key model.Key) error {
 	err := os.Link(s.path(Ready, string(key)), s.path(Pending, string(key)))

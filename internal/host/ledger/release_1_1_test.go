@@ -178,13 +178,13 @@ func TestRelease110NotesAreRead(t *testing.T) {
 		t.Errorf("sysctls: got %+v", switched)
 	}
 
-	claims := storeOf110("policy").Owned()
-	if claims == nil || len(claims.Bridges) != 1 {
-		t.Fatalf("claims: got %+v", claims)
+	owned := storeOf110("policy").Owned()
+	if owned == nil || len(owned.Bridges) != 1 {
+		t.Fatalf("owned: got %+v", owned)
 	}
-	equalText(t, "claimed gateways", claims.Bridges[0].Gateways, "[172.26.80.1/20 fd00:80::1/64]")
-	equalText(t, "filtered bridges", claims.Filtered, "[nomad-cni0]")
-	equalText(t, "guarded links", claims.Guarded, "[nomad-cni0]")
+	equalText(t, "owned gateways", owned.Bridges[0].Gateways, "[172.26.80.1/20 fd00:80::1/64]")
+	equalText(t, "filtered bridges", owned.Filtered, "[nomad-cni0]")
+	equalText(t, "guarded links", owned.Guarded, "[nomad-cni0]")
 
 	chains := storeOf110("admin-rules").Notes().AdminChains
 	if len(chains) != 1 || chains[0].Name != "CNI-ADMIN" || chains[0].Family != model.IPv4 {

@@ -1,8 +1,8 @@
-// Package ledger is the store from which the desired state is derived.
-// docs/records.md describes the files.
 package ledger
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"io/fs"
@@ -10,8 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-
-	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model"
@@ -22,8 +20,8 @@ import (
 // DefaultDir is on a tmpfs, so records end with the kernel state they describe.
 const DefaultDir = "/run/nomad-bridge-cni"
 
-// Folder is a directory of the store. Records are on two, so that a DEL needs no
-// free space to say that it has begun.
+// Folder is a directory of the store. Records are kept in two, so that a DEL can say that it has
+// begun with a hard link, which needs no free space.
 type Folder string
 
 const (
@@ -39,6 +37,16 @@ const (
 	locks      Folder = "locks"
 )
 
+// These folders are made on first use.
+const (
+	// Reattaching holds a copy of each record whose container is being attached to a new
+	// namespace. It changes only under ReattachLock.
+	Reattaching Folder = "reattaching"
+
+	backlog Folder = "flows"
+	tasks   Folder = "tasks"
+)
+
 // Store is the state directory.
 type Store struct {
 	Dir string
@@ -48,46 +56,25 @@ type Store struct {
 
 // Create makes the directories if they are missing.
 func (s Store) Create() error {
-	folders := []Folder{Ready, Pending, networks, hostLinks, unrecorded, locks}
-	for _, folder := range folders {
-		if err := os.MkdirAll(filepath.Join(s.Dir, string(folder)), 0o700); err != nil {
-			return s.IOError(err)
+	for _, folder := range []Folder{Ready, Pending, networks, hostLinks, unrecorded, locks} {
+		if err := s.createFolder(folder); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// HostLock returns the path of the host-wide lock.
-func (s Store) HostLock() string { return filepath.Join(s.Dir, "host.lock") }
+func (s Store) createFolder(folder Folder) error { return s.IOError(os.MkdirAll(s.dir(folder), 0o700)) }
 
-// AttachmentLock returns the path of one attachment's lock.
-func (s Store) AttachmentLock(key model.Key) string {
-	return filepath.Join(s.LockDir(), string(key))
-}
-
-// NetworkLock returns the path of the lock over a network's host-side links.
-func (s Store) NetworkLock(name string) string { return filepath.Join(s.LockDir(), name) }
-
-// LockDir returns the directory of the attachments' and networks' locks.
-func (s Store) LockDir() string { return filepath.Join(s.Dir, string(locks)) }
-
-// Held reports whether someone holds the lock at path. It creates no file.
-func Held(path string) bool {
-	file, err := os.Open(path)
-	if err != nil {
-		return false
-	}
-	defer file.Close()
-	return unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB) != nil
-}
+func (s Store) dir(folder Folder) string { return filepath.Join(s.Dir, string(folder)) }
 
 func (s Store) path(folder Folder, name string) string {
 	return filepath.Join(s.Dir, string(folder), name+".json")
 }
 
-// names lists the files of a folder in order, without their extension.
+// names lists the JSON files of a folder in order, without their extension.
 func names[T ~string](s Store, folder Folder) (list []T, err error) {
-	entries, err := files.Names(filepath.Join(s.Dir, string(folder)))
+	entries, err := files.Names(s.dir(folder))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, s.IOError(err)
 	}
@@ -111,16 +98,28 @@ func loadAll[T any](s Store, folder Folder, get func(name string) *T) (all []T, 
 	return all, err
 }
 
-// load returns nil for a file that is missing or damaged.
+// load decodes a JSON file. It returns nil for one that is missing or damaged.
 func load[T any](path string) *T {
+	data, err := files.ReadRaw(path)
+	if err != nil {
+		return nil
+	}
 	value := new(T)
-	if data, err := files.ReadRaw(path); err != nil || json.Unmarshal(data, value) != nil {
+	if err := json.Unmarshal(data, value); err != nil {
 		return nil
 	}
 	return value
 }
 
-// writer needs the lock that covers each path.
+// loadOrZero is load with the zero value in place of nil.
+func loadOrZero[T any](path string) (value T) {
+	if loaded := load[T](path); loaded != nil {
+		return *loaded
+	}
+	return value
+}
+
+// writer gives each file's temporary copy a fixed name, so two processes must not write one path at once.
 var writer = files.Locked{Suffix: ".tmp"}
 
 // Write replaces a file of the store atomically. It needs the lock that covers the path.
@@ -129,18 +128,31 @@ func (s Store) Write(path string, data []byte) error { return s.IOError(writer.W
 // Remove deletes a file of the store, if it exists.
 func (s Store) Remove(path string) error {
 	writer.RemoveTemp(path)
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return s.IOError(err)
+	return s.IOError(removeIfExists(path))
+}
+
+func removeIfExists(path string) error {
+	err := os.Remove(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
 	}
-	return nil
+	return err
+}
+
+// HashedName returns a file name that stands for a text of any length and with any characters.
+func HashedName(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return hex.EncodeToString(sum[:8])
 }
 
 // IOError adds the fix to an error in reading or writing the store. It returns nil for nil.
-func (s Store) IOError(err error) error {
+func (s Store) IOError(err error) error { return ioError(s.Dir, err) }
+
+func ioError(dir string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return cnierr.IO.Errorf("%w; make sure that %s is writable and has free space", err, s.Dir)
+	return cnierr.IO.Errorf("%w; make sure that %s is writable and has free space", err, dir)
 }
 
 // WarmUp has encoding/json build its tables for the files that every ADD and DEL uses.

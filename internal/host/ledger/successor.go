@@ -24,8 +24,7 @@ func (s Store) Successors(rec *model.Attachment) (map[netip.Addr]model.Key, erro
 	key := rec.Key()
 	successors := map[netip.Addr]model.Key{}
 	for e := range digest.entries() {
-		running := len(e.revision) > 0
-		if !running || e.is(key) {
+		if !e.running() || e.is(key) {
 			continue
 		}
 		for text := range items(e.addrs) {
@@ -37,8 +36,8 @@ func (s Store) Successors(rec *model.Attachment) (map[netip.Addr]model.Key, erro
 	return successors, nil
 }
 
-// successorsInRecords serves while there is no digest: another call is between two states, or
-// was killed there. Records do not say who is dead, so all count but those that came before rec.
+// successorsInRecords serves while there is no digest, because another call is changing the ledger or
+// was killed doing so. Records do not say who is dead, so all count but those that came before rec.
 func (s Store) successorsInRecords(rec *model.Attachment) (map[netip.Addr]model.Key, error) {
 	newestFirst, _, err := s.All(Ready)
 	if err != nil {

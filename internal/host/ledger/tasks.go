@@ -14,26 +14,22 @@ import (
 // that the work is still due. So the process holds a lock file until the work is done. A file that
 // nobody holds tells the next call to make up for it.
 
-// tasks holds those files. It is made on first use.
-const tasks Folder = "tasks"
-
-func (s Store) tasksDir() string { return filepath.Join(s.Dir, string(tasks)) }
-
-// BeginTasks notes that this process has work to do after the host lock, which it needs. Remove
-// the lock that it returns once the work is done. Release it to leave the work to the next call.
+// BeginTasks notes that this process has work to do after the host lock. The caller must still hold
+// that lock. Once the work is done, it calls Remove on the lock that is returned. To leave the work
+// to the next call, it calls Release instead.
 func (s Store) BeginTasks() (*lock.Lock, error) {
-	if err := os.MkdirAll(s.tasksDir(), 0o700); err != nil {
-		return nil, s.IOError(err)
+	if err := s.createFolder(tasks); err != nil {
+		return nil, err
 	}
-	held, err := lock.Try(filepath.Join(s.tasksDir(), model.NewTag()))
+	held, err := lock.Try(filepath.Join(s.dir(tasks), model.NewTag()))
 	return held, s.IOError(err)
 }
 
-// AbandonedTasks returns the paths of the notes whose work nobody is doing.
+// AbandonedTasks returns the paths of the lock files whose work nobody is doing.
 func (s Store) AbandonedTasks() (paths []string) {
-	names, _ := files.Names(s.tasksDir()) // without the directory there is none
-	for _, name := range names {
-		path := filepath.Join(s.tasksDir(), name)
+	list, _ := files.Names(s.dir(tasks)) // without the directory there is none
+	for _, name := range list {
+		path := filepath.Join(s.dir(tasks), name)
 		if Held(path) {
 			continue
 		}

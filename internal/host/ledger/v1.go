@@ -13,10 +13,10 @@ import (
 	"nomad-bridge-cni/pkg/chain"
 )
 
-// version is the format of records, networks and host links. A field may be added
+// formatVersion is the format of records, networks and host links. A field may be added
 // if its absence has a meaning. Any other change takes a new version, and new
-// structs beside these.
-const version = 1
+// structs beside these. The JSON tags are as they were released, whatever the fields are called now.
+const formatVersion = 1
 
 // ErrDamaged reports a file that exists but cannot be used.
 var ErrDamaged = errors.New("damaged record")
@@ -34,13 +34,13 @@ type recordV1 struct {
 	Path        []string          `json:"path"`
 	Tag         string            `json:"tag"`
 	Steps       []chain.Step      `json:"steps"`
-	Before      []int             `json:"before,omitempty"`
+	LinksBefore []int             `json:"before,omitempty"`
 	Interfaces  []model.Interface `json:"interfaces"`
 	Advertise   string            `json:"advertise,omitempty"`
 	Ports       model.Ports       `json:"ports,omitzero"`
-	Segments    []model.Subnet    `json:"segments,omitempty"`
+	Subnets     []model.Subnet    `json:"segments,omitempty"`
 	Result      json.RawMessage   `json:"result,omitempty"`
-	Stock       bool              `json:"stock,omitempty"`
+	StockRules  bool              `json:"stock,omitempty"`
 	RulesLost   bool              `json:"rulesLost,omitempty"`
 	RetryAt     time.Duration     `json:"retryAt,omitempty"`
 	Note        json.RawMessage   `json:"dropIn,omitempty"`
@@ -53,18 +53,20 @@ type networkV1 struct {
 	Name     string        `json:"name"`
 	Backend  model.Backend `json:"backend"`
 	Revision string        `json:"revision"`
-	// Access is absent from older files, where only the segments tell.
+	// Access is absent from older files, where only the Subnets tell.
 	Access      *model.Access        `json:"access,omitempty"`
 	RefusePorts bool                 `json:"refusePorts,omitempty"`
-	Bases       []model.SharedChains `json:"bases,omitempty"`
-	Segments    []model.Subnet       `json:"segments,omitempty"`
-	Host        model.Links          `json:"host,omitzero"`
-	Pools       []model.Pool         `json:"pools,omitempty"`
-	Guarded     []model.LinkPattern  `json:"guarded,omitzero"`
-	HasNote     bool                 `json:"dropIn,omitempty"`
-	Firewalld   model.Firewalld      `json:"firewalld,omitzero"`
-	Spans       []netip.Prefix       `json:"cluster,omitzero"`
-	Note        json.RawMessage      `json:"companions,omitempty"`
+	Chains      []model.SharedChains `json:"bases,omitempty"`
+	// Subnets have the Access applied here, unlike those of a model.Network.
+	Subnets []model.Subnet      `json:"segments,omitempty"`
+	Links   model.Links         `json:"host,omitzero"`
+	Pools   []model.Pool        `json:"pools,omitempty"`
+	Guarded []model.LinkPattern `json:"guarded,omitzero"`
+	// HasNote is set even in older files that leave out a Note which is an empty list.
+	HasNote   bool            `json:"dropIn,omitempty"`
+	Firewalld model.Firewalld `json:"firewalld,omitzero"`
+	Spans     []netip.Prefix  `json:"cluster,omitzero"`
+	Note      json.RawMessage `json:"companions,omitempty"`
 }
 
 type hostLeaseV1 struct {
@@ -74,76 +76,153 @@ type hostLeaseV1 struct {
 
 func encodeRecord(a *model.Attachment) []byte {
 	return config.Marshal(recordV1{
-		Version: version, ContainerID: a.ContainerID, IfName: a.IfName, Job: a.Job, Sandbox: a.Sandbox,
-		Network: networkToV1(a.Network), Phase: a.Phase, Order: a.Order,
-		CNIVersion: a.CNIVersion, Path: a.Path, Tag: a.Tag, Steps: a.Steps, Before: a.LinksBefore,
-		Interfaces: a.Interfaces, Advertise: a.Advertise, Ports: a.Ports, Segments: withAccess(a.Subnets, a.Network.Access),
-		Result: a.Result, Stock: a.StockRules, RulesLost: a.RulesLost, RetryAt: a.RetryAt,
-		Note: a.Note, Refused: a.Refused, Warnings: a.Warnings,
+		Version:     formatVersion,
+		ContainerID: a.ContainerID,
+		IfName:      a.IfName,
+		Job:         a.Job,
+		Sandbox:     a.Sandbox,
+		Network:     networkToV1(a.Network),
+		Phase:       a.Phase,
+		Order:       a.Order,
+		CNIVersion:  a.CNIVersion,
+		Path:        a.Path,
+		Tag:         a.Tag,
+		Steps:       a.Steps,
+		LinksBefore: a.LinksBefore,
+		Interfaces:  a.Interfaces,
+		Advertise:   a.Advertise,
+		Ports:       a.Ports,
+		Subnets:     withAccess(a.Subnets, a.Network.Access),
+		Result:      a.Result,
+		StockRules:  a.StockRules,
+		RulesLost:   a.RulesLost,
+		RetryAt:     a.RetryAt,
+		Note:        a.Note,
+		Refused:     a.Refused,
+		Warnings:    a.Warnings,
 	})
 }
 
-// decodeRecord reads a record of a folder. The error wraps ErrDamaged.
+// decodeRecord reads a record of a folder. Any error wraps ErrDamaged.
 func decodeRecord(folder Folder, data []byte) (*model.Attachment, error) {
 	var r recordV1
-	switch err := json.Unmarshal(data, &r); {
-	case err != nil:
+	if err := json.Unmarshal(data, &r); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
-	case r.Version != version:
-		return nil, fmt.Errorf("%w: format version %d, and this release reads %d", ErrDamaged, r.Version, version)
-	case r.ContainerID != config.SafeID(r.ContainerID) || r.IfName == "" || r.Network.Name == "":
+	}
+	if r.Version != formatVersion {
+		return nil, fmt.Errorf("%w: format version %d, and this release reads %d", ErrDamaged, r.Version, formatVersion)
+	}
+	validID := r.ContainerID == config.SafeID(r.ContainerID)
+	if !validID || r.IfName == "" || r.Network.Name == "" {
 		return nil, fmt.Errorf("%w: it does not say whose it is", ErrDamaged)
 	}
-	// The folder counts for more than the field, since a DEL links the file there.
-	phase := model.Removing
-	if folder == Ready {
-		phase = model.Attached
-	} else if r.Phase == model.Adding || (r.Phase == "" && r.Result == nil) {
-		phase = model.Adding
-	}
 	return &model.Attachment{
-		ContainerID: r.ContainerID, IfName: r.IfName, Job: r.Job, Sandbox: r.Sandbox,
-		Network: r.Network.model(r.Segments), Phase: phase, Order: r.Order,
-		CNIVersion: r.CNIVersion, Path: r.Path, Tag: r.Tag, Steps: r.Steps, LinksBefore: r.Before,
-		Interfaces: r.Interfaces, Advertise: r.Advertise, Ports: r.Ports, Subnets: withAccess(r.Segments, model.Access{}),
-		Result: r.Result, StockRules: r.Stock, RulesLost: r.RulesLost, RetryAt: r.RetryAt,
-		Note: r.Note, Refused: r.Refused, Warnings: r.Warnings,
+		ContainerID: r.ContainerID,
+		IfName:      r.IfName,
+		Job:         r.Job,
+		Sandbox:     r.Sandbox,
+		Network:     r.Network.toModel(r.Subnets),
+		Phase:       r.phaseIn(folder),
+		Order:       r.Order,
+		CNIVersion:  r.CNIVersion,
+		Path:        r.Path,
+		Tag:         r.Tag,
+		Steps:       r.Steps,
+		LinksBefore: r.LinksBefore,
+		Interfaces:  r.Interfaces,
+		Advertise:   r.Advertise,
+		Ports:       r.Ports,
+		Subnets:     withoutAccess(r.Subnets),
+		Result:      r.Result,
+		StockRules:  r.StockRules,
+		RulesLost:   r.RulesLost,
+		RetryAt:     r.RetryAt,
+		Note:        r.Note,
+		Refused:     r.Refused,
+		Warnings:    r.Warnings,
 	}, nil
+}
+
+// phaseIn returns the phase of a record that was found in a folder. The folder counts for more than
+// the field, since a DEL links the file into Pending as it is.
+func (r *recordV1) phaseIn(folder Folder) model.Phase {
+	switch {
+	case folder == Ready:
+		return model.Attached
+	case r.Phase == model.Adding:
+		return model.Adding
+	case r.Phase == "" && r.Result == nil: // older files have no phase
+		return model.Adding
+	}
+	return model.Removing
 }
 
 func networkToV1(n model.Network) networkV1 {
 	return networkV1{
-		Version: version, Name: n.Name, Backend: n.Backend, Revision: n.Revision(), Access: &n.Access, RefusePorts: n.RefusePorts,
-		Bases: n.Chains, Segments: withAccess(n.Subnets, n.Access), Host: n.Links, Pools: n.Pools, Guarded: n.Guarded,
-		HasNote: n.Note != nil, Note: n.Note,
-		Firewalld: n.Firewalld, Spans: n.Spans,
+		Version:     formatVersion,
+		Name:        n.Name,
+		Backend:     n.Backend,
+		Revision:    n.Revision(),
+		Access:      &n.Access,
+		RefusePorts: n.RefusePorts,
+		Chains:      n.Chains,
+		Subnets:     withAccess(n.Subnets, n.Access),
+		Links:       n.Links,
+		Pools:       n.Pools,
+		Guarded:     n.Guarded,
+		HasNote:     n.Note != nil,
+		Firewalld:   n.Firewalld,
+		Spans:       n.Spans,
+		Note:        n.Note,
 	}
 }
 
-// model converts the network. own are the segments of the record that holds it.
-func (v networkV1) model(own []model.Subnet) model.Network {
+// toModel converts the network. If it is a record's copy, recordSubnets are that record's own.
+func (v networkV1) toModel(recordSubnets []model.Subnet) model.Network {
 	n := model.Network{
-		Name: v.Name, Backend: v.Backend, RefusePorts: v.RefusePorts,
-		Chains: v.Bases, Subnets: withAccess(v.Segments, model.Access{}), Links: v.Host, Pools: v.Pools, Guarded: v.Guarded, Note: v.Note,
-		Firewalld: v.Firewalld, Spans: v.Spans,
+		Name:        v.Name,
+		Backend:     v.Backend,
+		RefusePorts: v.RefusePorts,
+		Chains:      v.Chains,
+		Links:       v.Links,
+		Pools:       v.Pools,
+		Guarded:     v.Guarded,
+		Firewalld:   v.Firewalld,
+		Spans:       v.Spans,
+		Note:        v.Note,
 	}
 	if v.HasNote && n.Note == nil {
 		n.Note = json.RawMessage("[]")
 	}
 	if v.Access != nil {
 		n.Access = *v.Access
-		return n
-	}
-	for _, segment := range slices.Concat(v.Segments, own) {
-		if n.Access.AllowFrom = segment.AllowFrom; segment.Routed {
-			n.Access.Ingress = segment.Ingress
-		}
-	}
-	for i, segment := range v.Segments {
-		segment.OpenByDefault = segment.Routed && segment.Ingress == model.IngressOpen
-		n.Subnets[i] = segment.WithAccess(model.Access{})
+		n.Subnets = withoutAccess(v.Subnets)
+	} else {
+		n.Access = accessOfOlder(slices.Concat(v.Subnets, recordSubnets))
+		n.Subnets = subnetsOfOlder(v.Subnets)
 	}
 	return n
+}
+
+// accessOfOlder returns the access that the subnets of a file without Access have applied.
+func accessOfOlder(subnets []model.Subnet) (access model.Access) {
+	for _, subnet := range subnets {
+		access.AllowFrom = subnet.AllowFrom
+		if subnet.Routed {
+			access.Ingress = subnet.Ingress
+		}
+	}
+	return access
+}
+
+// subnetsOfOlder converts the subnets of a file without Access. It does not say whether an open
+// ingress was configured or the default, so it counts as the default too.
+func subnetsOfOlder(stored []model.Subnet) (subnets []model.Subnet) {
+	for _, subnet := range stored {
+		subnet.OpenByDefault = subnet.Routed && subnet.Ingress == model.IngressOpen
+		subnets = append(subnets, subnet.WithAccess(model.Access{}))
+	}
+	return subnets
 }
 
 func withAccess(subnets []model.Subnet, access model.Access) (out []model.Subnet) {
@@ -152,3 +231,5 @@ func withAccess(subnets []model.Subnet, access model.Access) (out []model.Subnet
 	}
 	return out
 }
+
+func withoutAccess(subnets []model.Subnet) []model.Subnet { return withAccess(subnets, model.Access{}) }

@@ -1,4 +1,3 @@
-// Package cnierr gives errors the form in which a runtime must see them.
 package cnierr
 
 import (
@@ -24,7 +23,10 @@ const (
 	Config      Code = 7
 	Retry       Code = 11
 	Unavailable Code = 50
+)
 
+// Codes from 100 on are this plugin's own.
+const (
 	Delegate        Code = 100
 	InterfaceExists Code = 101
 	PortTaken       Code = 102
@@ -72,20 +74,29 @@ func (c Code) Wrap(err error) error {
 
 // CodeOf returns the code that a runtime should see for err.
 func CodeOf(err error) Code {
-	if errors.Is(err, lock.ErrHeld) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) {
+	interrupted := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+	if interrupted || errors.Is(err, lock.ErrHeld) {
 		return Retry
 	}
-	if c, ok := errors.AsType[Coded](err); ok {
-		return c.Code()
+	if ours, ok := errors.AsType[Coded](err); ok {
+		return ours.Code()
 	}
-	if e, ok := errors.AsType[*types.Error](err); ok {
-		// "Unknown container" would tell the runtime to skip DEL.
-		if e.Code == types.ErrUnknown || e.Code == types.ErrUnknownContainer || e.Code == types.ErrInternal {
-			return Delegate
-		}
-		return Code(e.Code)
+	if theirs, ok := errors.AsType[*types.Error](err); ok {
+		return codeOfDelegate(theirs)
 	}
 	return Host
+}
+
+// codeOfDelegate passes a delegate's code on, unless it says nothing or would mislead the runtime.
+func codeOfDelegate(err *types.Error) Code {
+	switch err.Code {
+	case types.ErrUnknown, types.ErrInternal:
+		return Delegate
+	case types.ErrUnknownContainer: // this would tell the runtime to skip DEL
+		return Delegate
+	default:
+		return Code(err.Code)
+	}
 }
 
 // Message returns the whole of err, joined errors included, on one line.
@@ -93,12 +104,15 @@ func Message(err error) string {
 	return strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")
 }
 
-// CauseAndFix takes apart a stored warning, which ends with its fix if it has one.
-func CauseAndFix(message, otherwise string) (cause, fix string) {
-	if i := strings.LastIndex(message, "; "); i >= 0 {
-		return message[:i], message[i+2:]
+// CauseAndFix takes apart a stored warning, which ends with its fix if it has one. If it has none,
+// the fix is defaultFix.
+func CauseAndFix(message, defaultFix string) (cause, fix string) {
+	const separator = "; "
+	at := strings.LastIndex(message, separator)
+	if at < 0 {
+		return message, defaultFix
 	}
-	return message, otherwise
+	return message[:at], message[at+len(separator):]
 }
 
 // TeardownMessage is Message without the two phrases that make go-cni, and so

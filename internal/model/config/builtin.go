@@ -2,8 +2,8 @@ package config
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
-	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -13,7 +13,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// The keys that the builtin driver implements.
+// The keys that the builtin driver implements. An entry with any other goes to its stock plugin.
 var (
 	entryKeys  = []string{"type", "name", "cniVersion", "ifName", "capabilities", "args", "runtimeConfig"}
 	bridgeKeys = []string{
@@ -24,143 +24,245 @@ var (
 	rangeKeys     = []string{"subnet", "rangeStart", "rangeEnd", "gateway"}
 	routeKeys     = []string{"dst", "gw", "mtu", "advmss", "priority", "table", "scope"}
 	portmapKeys   = []string{"snat", "masqAll", "markMasqBit", "backend"}
-	// offKeys are those that it lacks, and that ask for nothing while false, 0 or empty.
-	offKeys = []string{"vlan", "preserveDefaultVlan", "macspoofchk", "enabledad", "disableContainerInterface", "conditionsV4", "conditionsV6"}
 )
+
+// switchKeys are keys that the builtin driver lacks, but that ask for nothing while they are false, 0
+// or an empty list.
+var switchKeys = []string{
+	"vlan", "preserveDefaultVlan", "macspoofchk", "enabledad", "disableContainerInterface", "conditionsV4", "conditionsV6",
+}
 
 // readBuiltin notes in a bridge or portmap entry whether the builtin driver can serve it.
 func (d *Delegate) readBuiltin(r Reader, n *Network) {
 	switch d.Type {
 	case TypePortmap:
-		d.Unimplemented = strayKey(r, entryKeys, portmapKeys)
+		d.Unimplemented = unimplementedKey(r, entryKeys, portmapKeys)
 	case TypeBridge:
-		// The stock plugin judges the values in an entry that goes to it.
-		var fault error
-		port, stray := readBridgePort(Reader{r.Object, r.path, &fault}, d, n)
-		if d.Unimplemented = stray; stray == "" {
-			d.Link.Port, *r.err = port, cmp.Or(*r.err, fault)
+		// If the entry goes to the stock plugin, that judges its values. So faults are kept apart until
+		// it is known who serves it.
+		entry := newReader(r.Object, r.path)
+		b := bridgePortReader{delegate: d, network: n}
+		b.readEntry(entry)
+		d.Unimplemented = b.unimplemented
+		if d.Unimplemented == "" {
+			d.Link.Port = b.port
+			r.Fail(entry.fault())
 		}
 	}
 }
 
-// strayKey returns the field of the first key that is in none of the lists, or "".
-func strayKey(r Reader, lists ...[]string) string {
-	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
-		value := string(r.Object[key])
-		off := value == "null" || (among(offKeys, key) && slices.Contains([]string{"false", "0", "[]"}, value))
-		if !off && !slices.ContainsFunc(lists, func(keys []string) bool { return among(keys, key) }) {
-			return fmt.Sprintf("%s%.60s", r.path, key)
+// unimplementedKey returns the field of the first key that asks for something and is in none of the
+// lists, or "".
+func unimplementedKey(r Reader, lists ...[]string) string {
+	for _, key := range r.sortedKeys() {
+		implemented := slices.ContainsFunc(lists, func(keys []string) bool { return among(keys, key) })
+		if !implemented && !asksForNothing(key, string(r.Object[key])) {
+			return r.path + shortened(key)
 		}
 	}
 	return ""
 }
 
-// readBridgePort returns what is the same for every container, or else the field that
-// the builtin driver does not implement.
-func readBridgePort(r Reader, d *Delegate, n *Network) (port *model.BridgePort, stray string) {
-	l := d.Link
-	port = &model.BridgePort{
-		Bridge: l.Bridge, Hairpin: l.Hairpin, Isolated: l.Isolated, Promisc: l.Promisc, Gateway: l.Gateway,
-		ForceAddress: Read(r, "forceAddress", false), DefaultRoute: Read(r, "isDefaultGateway", false),
+func asksForNothing(key, value string) bool {
+	isOff := value == "false" || value == "0" || value == "[]"
+	return value == "null" || (isOff && among(switchKeys, key))
+}
+
+// bridgePortReader reads from a bridge entry the part of a BridgePort that is the same for every
+// container. The entry's Link has been read already.
+type bridgePortReader struct {
+	delegate *Delegate
+	network  *Network
+
+	port *model.BridgePort
+	// unimplemented is the first field that the builtin driver does not implement, if any.
+	unimplemented string
+	// ungrouped are those of the Link's ranges that are not in one of port.RangeSets yet.
+	ungrouped model.Ranges
+}
+
+func (b *bridgePortReader) noteUnimplemented(field string) {
+	b.unimplemented = cmp.Or(b.unimplemented, field)
+}
+
+func (b *bridgePortReader) readEntry(entry Reader) {
+	link := b.delegate.Link
+	b.port = &model.BridgePort{
+		Bridge:       link.Bridge,
+		Hairpin:      link.Hairpin,
+		Isolated:     link.Isolated,
+		Promisc:      link.Promisc,
+		Gateway:      link.Gateway,
+		ForceAddress: Read(entry, "forceAddress", false),
+		DefaultRoute: Read(entry, "isDefaultGateway", false),
+		DNS:          readEntryDNS(entry),
 	}
-	if dns := Read[*types.DNS](r, "dns", nil); dns != nil && (dns.Nameservers != nil || dns.Search != nil || dns.Options != nil || dns.Domain != "") {
-		port.DNS = dns
+	b.noteUnimplemented(unimplementedKey(entry, entryKeys, bridgeKeys))
+	if link.IPAM.Type == "" {
+		return
 	}
-	switch stray = strayKey(r, entryKeys, bridgeKeys); {
-	case stray != "" || l.IPAM.Type == "":
-		return port, stray
-	case l.IPAM.Type != HostLocal:
-		return nil, r.path + "ipam.type"
-	case Read[Object](r, "runtimeConfig", nil).Has("ipRanges"):
-		return nil, r.path + "runtimeConfig.ipRanges"
+	if link.IPAM.Type != HostLocal {
+		b.noteUnimplemented(entry.path + "ipam.type")
 	}
-	ipam := r.Child("ipam", Read[Object](r, "ipam", nil))
-	stray, port.ResolvConf = strayKey(ipam, hostLocalKeys, rangeKeys), Read(ipam, "resolvConf", "")
-	// readIPAM has put the ranges of all sets in one list, in this order.
-	ranges := l.IPAM.Ranges
-	addSet := func(r Reader, key string, size int) {
-		set := ranges[:min(size, len(ranges))]
-		if len(set) == 0 || slices.ContainsFunc(set, func(o model.Range) bool { return o.First.Is4() != set[0].First.Is4() }) {
-			r.Failf(key, "a set needs ranges of one IP family").Fixf("give IPv4 and IPv6 a list each")
-		}
-		if slices.ContainsFunc(set, func(o model.Range) bool { return !o.Subnet.Contains(o.Gateway) }) {
-			stray = cmp.Or(stray, r.path+key+".gateway") // releases of host-local differ on one outside the subnet
-		}
-		port.RangeSets, ranges = append(port.RangeSets, set), ranges[len(set):]
+	written := entry.readChild("runtimeConfig")
+	if written.Has(capIPRanges) {
+		b.noteUnimplemented(written.path + capIPRanges)
 	}
-	addSets := func(r Reader, key string) {
-		for i, set := range Read[[][]Object](r, key, nil) {
-			for j, o := range set {
-				stray = cmp.Or(stray, strayKey(r.Child(fmt.Sprintf("%s[%d][%d]", key, i, j), o), rangeKeys))
-			}
-			addSet(r, fmt.Sprintf("%s[%d]", key, i), len(set))
-		}
+	if b.unimplemented == "" {
+		b.readHostLocal(entry)
 	}
-	if d.Declares(capIPRanges) {
-		addSets(Reader{n.Runtime, "runtimeConfig.", r.err}, "ipRanges")
+}
+
+// readEntryDNS returns nil if the entry's dns key is absent or says nothing.
+func readEntryDNS(entry Reader) *types.DNS {
+	dns := Read[*types.DNS](entry, "dns", nil)
+	if dns == nil {
+		return nil
+	}
+	hasList := dns.Nameservers != nil || dns.Search != nil || dns.Options != nil
+	if !hasList && dns.Domain == "" {
+		return nil
+	}
+	return dns
+}
+
+func (b *bridgePortReader) readHostLocal(entry Reader) {
+	ipam := entry.readChild("ipam")
+	b.noteUnimplemented(unimplementedKey(ipam, hostLocalKeys, rangeKeys))
+	b.port.ResolvConf = Read(ipam, "resolvConf", "")
+
+	// The Link has the ranges of all sets in one list, in the order of these three sources.
+	b.ungrouped = b.delegate.Link.IPAM.Ranges
+	if b.delegate.Declares(capIPRanges) {
+		b.groupSets(b.network.runtimeConfig(entry), capIPRanges)
 	}
 	if ipam.Has("subnet") {
-		addSet(r, "ipam", 1)
+		b.groupSet(entry, "ipam", 1)
 	}
-	addSets(ipam, "ranges")
+	b.groupSets(ipam, "ranges")
+
 	for i, o := range Read[[]Object](ipam, "routes", nil) {
 		item := ipam.Child(fmt.Sprintf("routes[%d]", i), o)
-		stray, port.Routes = cmp.Or(stray, strayKey(item, routeKeys)), append(port.Routes, readRoute(item))
+		b.noteUnimplemented(unimplementedKey(item, routeKeys))
+		b.port.Routes = append(b.port.Routes, readRoute(item))
 	}
-	return port, stray
+}
+
+// groupSets makes a range set for each that is listed under key.
+func (b *bridgePortReader) groupSets(r Reader, key string) {
+	for i, set := range Read[[][]Object](r, key, nil) {
+		for j, o := range set {
+			item := r.Child(fmt.Sprintf("%s[%d][%d]", key, i, j), o)
+			b.noteUnimplemented(unimplementedKey(item, rangeKeys))
+		}
+		b.groupSet(r, fmt.Sprintf("%s[%d]", key, i), len(set))
+	}
+}
+
+// groupSet makes a range set of the next size ranges, which messages name by key.
+func (b *bridgePortReader) groupSet(r Reader, key string, size int) {
+	size = min(size, len(b.ungrouped))
+	set := b.ungrouped[:size]
+	b.ungrouped = b.ungrouped[size:]
+	b.port.RangeSets = append(b.port.RangeSets, set)
+
+	mixesFamilies := slices.ContainsFunc(set, func(o model.Range) bool { return o.First.Is4() != set[0].First.Is4() })
+	if len(set) == 0 || mixesFamilies {
+		r.Failf(key, "a set needs ranges of one IP family").Fixf("give IPv4 and IPv6 a list each")
+	}
+	// Releases of host-local differ on a gateway outside the subnet, so the installed one decides.
+	if slices.ContainsFunc(set, func(o model.Range) bool { return !o.Subnet.Contains(o.Gateway) }) {
+		b.noteUnimplemented(r.path + key + ".gateway")
+	}
 }
 
 func readRoute(r Reader) *types.Route {
 	route := &types.Route{
-		MTU: Read(r, "mtu", 0), AdvMSS: Read(r, "advmss", 0), Priority: Read(r, "priority", 0),
+		MTU:      Read(r, "mtu", 0),
+		AdvMSS:   Read(r, "advmss", 0),
+		Priority: Read(r, "priority", 0),
+		Table:    readOptionalInt(r, "table"),
+		Scope:    readOptionalInt(r, "scope"),
 	}
-	for key, field := range map[string]**int{"table": &route.Table, "scope": &route.Scope} {
-		if r.Has(key) {
-			*field = new(Read(r, key, 0))
-		}
-	}
-	text := Read(r, "dst", "")
-	if dst, err := netip.ParsePrefix(text); err == nil {
+	dstText := Read(r, "dst", "")
+	if dst, err := netip.ParsePrefix(dstText); err == nil {
 		route.Dst = *model.IPNet(dst)
 	} else {
-		r.Failf("dst", "%.60q is not a CIDR", text).Fixf(`write it like "0.0.0.0/0"`)
+		r.Failf("dst", "%.60q is not a CIDR", dstText).Fixf(`write it like "0.0.0.0/0"`)
 	}
-	if text = Read(r, "gw", ""); text != "" {
-		if route.GW = net.ParseIP(text); route.GW == nil {
-			r.Failf("gw", "%.60q is not an IP address", text).Fixf("give the router's, or leave it out for the gateway")
-		}
+	gatewayText := Read(r, "gw", "")
+	route.GW = net.ParseIP(gatewayText)
+	if gatewayText != "" && route.GW == nil {
+		r.Failf("gw", "%.60q is not an IP address", gatewayText).Fixf("give the router's, or leave it out for the gateway")
 	}
 	return route
 }
 
-// PortRequest returns the MAC and the addresses that the stock bridge and host-local
-// plugins would find in this input. The MAC is nil if there is none.
-func PortRequest(entry, runtime Object, args Args) (mac net.HardwareAddr, addrs []netip.Addr, err error) {
-	raw, _ := entry.Lookup("args")
-	n := Network{Runtime: maps.Clone(runtime), Args: raw}
-	n.Runtime.Delete("portMappings")
-	req, err := n.Request("")
-	// The last of these that has a MAC counts.
-	text, field := args.Get("MAC"), "CNI_ARGS MAC"
-	for _, r := range []Reader{conventions(raw, &err), {runtime, "runtimeConfig.", &err}} {
-		if given := Read(r, "mac", ""); given != "" {
-			text, field = given, r.path+"mac"
-		}
+func readOptionalInt(r Reader, key string) *int {
+	if !r.Has(key) {
+		return nil
 	}
-	if text == "" || err != nil {
-		return nil, req.Addrs, err
-	}
-	const ethernet, multicast = 6, 1
-	if mac, _ = net.ParseMAC(text); len(mac) != ethernet || mac[0]&multicast != 0 || slices.Max(mac) == 0 {
-		return nil, nil, Faultf(field, "%.60q is not a unicast MAC", text).Fixf(`write it like "02:00:00:00:00:05"`)
-	}
-	return mac, req.Addrs, nil
+	return new(Read(r, key, 0))
 }
 
-// BuiltinServes reports whether all that the stock bridge plugin makes of this input
-// is what the builtin driver could have made. Masquerade rules of its own are not.
+// PortRequest returns the MAC and the addresses that the stock bridge and host-local
+// plugins would find in this input. The MAC is nil if there is none.
+func PortRequest(entry, runtime Object, args Args) (net.HardwareAddr, []netip.Addr, error) {
+	r := newReader(runtime, runtimeConfigPath)
+	configArgs, _ := entry.Lookup("args")
+	addrs := requestedAddrs(r, configArgs, "") // the plan has moved those of CNI_ARGS into the runtimeConfig
+	mac := requestedMAC(r, configArgs, args)
+	if r.fault() != nil {
+		return nil, nil, r.fault()
+	}
+	return mac, addrs, nil
+}
+
+// requestedMAC returns the MAC from the runtimeConfig, or else from the args of the configuration, or
+// else from CNI_ARGS.
+func requestedMAC(runtime Reader, configArgs json.RawMessage, envArgs Args) net.HardwareAddr {
+	text := envArgs.Get("MAC")
+	field := "CNI_ARGS MAC"
+	for _, source := range []Reader{cniArgs(runtime, configArgs), runtime} {
+		given := Read(source, "mac", "")
+		if given != "" {
+			text = given
+			field = source.path + "mac"
+		}
+	}
+	if text == "" {
+		return nil
+	}
+	mac, err := net.ParseMAC(text)
+	if err != nil || !isUnicastEthernet(mac) {
+		runtime.Fail(Faultf(field, "%.60q is not a unicast MAC", text).Fixf(`write it like "02:00:00:00:00:05"`))
+	}
+	return mac
+}
+
+func isUnicastEthernet(mac net.HardwareAddr) bool {
+	const (
+		ethernetLength = 6
+		multicastBit   = 1
+	)
+	if len(mac) != ethernetLength {
+		return false
+	}
+	allZero := slices.Max(mac) == 0
+	return mac[0]&multicastBit == 0 && !allZero
+}
+
+// BuiltinServes reports whether the builtin driver could have made all that the stock bridge plugin
+// makes of this input. It could not if that plugin writes masquerade rules of its own.
 func BuiltinServes(input []byte) bool {
 	entry, err := ParseObject(input)
-	d := readDelegate(Reader{entry, "", &err}, &Network{Builtin: true})
-	return err == nil && d.Link != nil && d.Link.Port != nil && !d.Link.Masquerade
+	if err != nil {
+		return false
+	}
+	r := newReader(entry, "")
+	link := readDelegate(r, &Network{Builtin: true}).Link
+	if r.fault() != nil || link == nil {
+		return false
+	}
+	return link.Port != nil && !link.Masquerade
 }

@@ -1,17 +1,13 @@
 package config
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"path/filepath"
-	"slices"
 	"strings"
 	"unicode/utf8"
 
 	"github.com/containernetworking/cni/pkg/utils"
 
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 )
 
@@ -44,24 +40,24 @@ type Call struct {
 	Reattach *Reattach
 }
 
-// ParseCall reads the CNI variables.
+// ParseCall reads the CNI variables. After an error, the Call has all but its ContainerID.
 func ParseCall(getenv func(string) string) (Call, error) {
 	c := Call{
-		Command: Command(getenv("CNI_COMMAND")),
-		Netns:   getenv("CNI_NETNS"),
-		IfName:  getenv("CNI_IFNAME"),
-		Args:    Args(getenv("CNI_ARGS")),
-		Path:    PluginPath(getenv),
-
+		Command:  Command(getenv("CNI_COMMAND")),
+		Netns:    getenv("CNI_NETNS"),
+		IfName:   getenv("CNI_IFNAME"),
+		Args:     Args(getenv("CNI_ARGS")),
+		Path:     PluginPath(getenv),
 		Reattach: ParseReattach(getenv),
 	}
-	required := []string{"CNI_CONTAINERID", "CNI_IFNAME", "CNI_NETNS"}
+	var required []string
 	switch c.Command {
 	case Status, GC, Version:
 		return c, nil
 	case Del:
-		required = required[:2]
+		required = []string{"CNI_CONTAINERID", "CNI_IFNAME"}
 	case Add, Check:
+		required = []string{"CNI_CONTAINERID", "CNI_IFNAME", "CNI_NETNS"}
 	default:
 		return c, cnierr.Environment.Errorf("CNI_COMMAND: %.60q is unknown; use ADD, DEL, CHECK, STATUS, GC or VERSION", c.Command)
 	}
@@ -70,22 +66,31 @@ func ParseCall(getenv func(string) string) (Call, error) {
 			return c, cnierr.Environment.Errorf("%s is not set; %s needs it", name, c.Command)
 		}
 	}
-	if err := utils.ValidateInterfaceName(c.IfName); err != nil {
-		return c, cnierr.Environment.Errorf("CNI_IFNAME: %.60q: %s; use a name like eth0", c.IfName, err.Msg)
-	}
-	// A runtime follows a refused ADD with a DEL, which must not be stuck.
-	if cause := unusableName(c.IfName); cause != "" && c.Command != Del {
-		return c, cnierr.Environment.Errorf("CNI_IFNAME: %q: %s; %w", c.IfName, cause, ErrUnusableName)
+	if err := c.checkIfName(); err != nil {
+		return c, err
 	}
 	c.ContainerID = SafeID(getenv("CNI_CONTAINERID"))
 	return c, nil
 }
 
+func (c Call) checkIfName() error {
+	if err := utils.ValidateInterfaceName(c.IfName); err != nil {
+		return cnierr.Environment.Errorf("CNI_IFNAME: %.60q: %s; use a name like eth0", c.IfName, err.Msg)
+	}
+	if c.Command == Del {
+		return nil // a runtime follows a refused ADD with a DEL, which must not be refused too
+	}
+	if cause := unusableName(c.IfName); cause != "" {
+		return cnierr.Environment.Errorf("CNI_IFNAME: %q: %s; %w", c.IfName, cause, ErrUnusableName)
+	}
+	return nil
+}
+
 // ErrUnusableName ends the error for an interface name that only we refuse.
 var ErrUnusableName = errors.New("use a name like eth0")
 
-// unusableName says why a name that the CNI library accepts would not be that of
-// the interface, or returns "".
+// unusableName says why an interface cannot have a name that the CNI library accepts. It returns ""
+// for a usable name.
 func unusableName(name string) (cause string) {
 	switch {
 	case strings.Contains(name, "%"):
@@ -100,80 +105,20 @@ func unusableName(name string) (cause string) {
 	return ""
 }
 
-// PluginPath returns the directories in which to look for plugins.
+// PluginPath returns the directories in which to look for plugins. They are absolute, since a record
+// stores them and its DEL may have another working directory.
 func PluginPath(getenv func(string) string) []string {
 	dirs := filepath.SplitList(getenv("CNI_PATH"))
 	if len(dirs) == 0 {
 		return DefaultPluginPath()
 	}
 	for i, dir := range dirs {
-		if abs, err := filepath.Abs(dir); err == nil && dir != "" {
-			dirs[i] = abs // records outlive the working directory
+		if dir == "" {
+			continue
+		}
+		if abs, err := filepath.Abs(dir); err == nil {
+			dirs[i] = abs
 		}
 	}
 	return dirs
-}
-
-// SafeID returns id, or a stable stand-in if stock plugins would refuse it or
-// overflow a rule's comment with it.
-func SafeID(id string) string {
-	const longest = 128
-	if isName(id, longest) {
-		return id
-	}
-	sum := sha256.Sum256([]byte(id))
-	return "id-" + hex.EncodeToString(sum[:16])
-}
-
-// Args is the text of CNI_ARGS: KEY=value pairs, separated by semicolons.
-type Args string
-
-// Get returns the value of key, or "".
-func (a Args) Get(key string) string {
-	for pair := range strings.SplitSeq(string(a), ";") {
-		if value, ok := strings.CutPrefix(pair, key+"="); ok {
-			return value
-		}
-	}
-	return ""
-}
-
-// For returns the arguments to give a plugin, less the keys in omit.
-//
-// The CNI library rejects all arguments if one pair has no "=" or two, as a job
-// named a=b causes, or if one key is unknown. Stock plugins have no use for such
-// a pair. Others may, so they lose only Nomad's labels.
-func (a Args) For(stock bool, omit ...string) string {
-	var pairs []string
-	for pair := range strings.SplitSeq(string(a), ";") {
-		key, _, paired := strings.Cut(pair, "=")
-		fatal := strings.Count(pair, "=") > 1 && (stock || strings.HasPrefix(key, "NOMAD_"))
-		if paired && key != "" && !fatal && key != "IgnoreUnknown" && !slices.Contains(omit, key) {
-			pairs = append(pairs, pair)
-		}
-	}
-	if len(pairs) == 0 {
-		return ""
-	}
-	return "IgnoreUnknown=true;" + strings.Join(pairs, ";")
-}
-
-// Job returns Nomad's labels, or none if a job may have forged one.
-func (a Args) Job() model.Job {
-	if a.RepeatedIdentity() != "" {
-		return model.Job{}
-	}
-	return model.Job{Namespace: a.Get("NOMAD_NAMESPACE"), ID: a.Get("NOMAD_JOB_ID"), Group: a.Get("NOMAD_GROUP_NAME"), Alloc: a.Get("NOMAD_ALLOC_ID")}
-}
-
-// RepeatedIdentity returns a key of a job's identity that CNI_ARGS has more than once, or "".
-// Nomad fills in a job's own arguments after it has checked them for semicolons, and sends all of
-// them in no fixed order. So either value may be the job's own choice.
-func (a Args) RepeatedIdentity() string {
-	for _, key := range [...]string{"NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME"} {
-		if strings.Count(";"+string(a), ";"+key+"=") > 1 {
-			return key
-		}
-	}
-	return ""
 }

@@ -1,9 +1,7 @@
 package config
 
 import (
-	"maps"
 	"net/netip"
-	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
 )
@@ -11,13 +9,15 @@ import (
 // readDNS reads the specification's dns key. As in the stock plugins, a doubtful value
 // is passed on.
 func (n *Network) readDNS(entry Reader) {
-	r := entry.Child("dns", Read[Object](entry, "dns", nil))
+	r := entry.readChild("dns")
 	n.DNS = types.DNS{
-		Nameservers: Read[[]string](r, "nameservers", nil), Domain: Read(r, "domain", ""),
-		Search: Read[[]string](r, "search", nil), Options: Read[[]string](r, "options", nil),
+		Nameservers: Read[[]string](r, "nameservers", nil),
+		Domain:      Read(r, "domain", ""),
+		Search:      Read[[]string](r, "search", nil),
+		Options:     Read[[]string](r, "options", nil),
 	}
 	known := []string{"nameservers", "domain", "search", "options"}
-	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
+	for _, key := range r.sortedKeys() {
 		if !among(known, key) {
 			n.warnf(`the key %.60q of "dns" is none of %q, and is ignored`, key, known)
 		}

@@ -7,7 +7,7 @@ import (
 	"nomad-bridge-cni/internal/model/cnierr"
 )
 
-// Error is a fault in a configuration. It reads "field: cause; fix", less the
+// Error is a fault in a configuration. It reads "field: cause; fix", without the
 // parts that are empty.
 type Error struct {
 	// Field is a path within our entry, such as "delegates[1].ipam.subnet".
@@ -26,7 +26,7 @@ func (e *Error) Fixf(format string, args ...any) *Error {
 	return e
 }
 
-// FaultOf returns the Error within err. Any other error is all cause.
+// FaultOf returns the Error within err. If there is none, it makes one with err as its Cause.
 func FaultOf(err error) *Error {
 	if e, ok := errors.AsType[*Error](err); ok {
 		return e

@@ -1,6 +1,7 @@
 package config
 
-// Extension is a feature's share of a conflist: some keys of our entry, and their validation.
+// Extension is a feature's share of a conflist: some keys of our entry, and their validation. The
+// package comment says how to write one.
 type Extension interface {
 	// Keys returns the names of its keys.
 	Keys() []string

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"path/filepath"
@@ -30,7 +31,7 @@ const (
 type IPAM struct {
 	// Type is empty if the interface gets no address from a plugin.
 	Type string
-	// LeaseDir is where host-local keeps this network's leases, else empty.
+	// LeaseDir is where host-local keeps this network's leases. It is empty for other plugins.
 	LeaseDir string
 	model.Ranges
 	// Fixed are the addresses that static gives, or that the entry itself asks host-local for.
@@ -39,9 +40,12 @@ type IPAM struct {
 
 // Has reports whether IPAM is known to give addresses of a family.
 func (i IPAM) Has(family model.Family) bool {
-	of := func(addr netip.Addr) bool { return model.FamilyOf(addr) == family }
-	return (i.Type == DHCP && family == model.IPv4) || slices.ContainsFunc(i.Fixed, of) ||
-		slices.ContainsFunc(i.Ranges, func(r model.Range) bool { return of(r.First) })
+	if i.Type == DHCP && family == model.IPv4 {
+		return true
+	}
+	hasFixed := slices.ContainsFunc(i.Fixed, func(addr netip.Addr) bool { return model.FamilyOf(addr) == family })
+	hasRange := slices.ContainsFunc(i.Ranges, func(r model.Range) bool { return model.FamilyOf(r.First) == family })
+	return hasFixed || hasRange
 }
 
 // HostLocalOn returns an ipam object with an address and a default route for each subnet.
@@ -49,76 +53,109 @@ func HostLocalOn(subnets []netip.Prefix) Object {
 	var ranges [][]Object
 	var routes []Object
 	for _, subnet := range subnets {
+		everywhere := netip.PrefixFrom(model.FamilyOf(subnet.Addr()).Unspecified(), 0)
 		ranges = append(ranges, []Object{{"subnet": Marshal(subnet)}})
-		routes = append(routes, Object{"dst": Marshal(netip.PrefixFrom(model.FamilyOf(subnet.Addr()).Unspecified(), 0))})
+		routes = append(routes, Object{"dst": Marshal(everywhere)})
 	}
 	return Object{"type": Marshal(HostLocal), "ranges": Marshal(ranges), "routes": Marshal(routes)}
 }
 
 func readIPAM(entry Reader, d Delegate, n *Network) IPAM {
-	r := entry.Child("ipam", Read[Object](entry, "ipam", nil))
-	ipam := IPAM{Type: pluginType(r)}
-	written, args := d.written(entry, n)
-	sent := Reader{n.Runtime, "runtimeConfig.", r.err}
-	switch ipam.Type {
+	r := entry.readChild("ipam")
+	pluginType := readPluginType(r)
+	switch pluginType {
 	case "":
-		switch {
-		case len(r.Object) == 0 || !d.Stock():
-		case !r.Has("type"):
-			r.Failf("type", "is missing").Fixf(`name an IPAM plugin, such as "host-local"`)
-		case len(r.Object) > 1:
-			n.warnf("%stype is empty, so the other keys of that ipam are ignored", r.path)
+		if d.Stock() {
+			checkUntypedIPAM(r, n)
 		}
+		return IPAM{}
 	case HostLocal:
-		dir := Read(r, "dataDir", "")
-		if dir == "" {
-			dir = DataDir
-		}
-		ipam.LeaseDir, ipam.Ranges = filepath.Join(dir, n.Name), readRanges(r)
-		ipam.Ranges = append(readRangeSets(written, capIPRanges), ipam.Ranges...)
-		if !n.Runtime.Has(CapIPs) {
-			ipam.Fixed = readAddrs(written)
-		}
-		ipam.Fixed = distinct(ipam.Fixed, readAddrs(args))
-		if d.Declares(capIPRanges) {
-			ipam.Ranges = append(readRangeSets(sent, capIPRanges), ipam.Ranges...)
-		} else if len(ipam.Ranges) == 0 {
-			r.Failf("ranges", "host-local needs addresses").Fixf(`add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
-		}
-		for i, a := range ipam.Ranges {
-			if slices.ContainsFunc(ipam.Ranges[:i], a.Overlaps) {
-				r.Failf("ranges", "%s to %s overlaps an earlier range", a.First, a.Last).Fixf("keep them apart")
-			}
-		}
+		return readHostLocal(r, entry, d, n)
 	case Static:
-		for i, o := range Read[[]Object](r, "addresses", nil) {
-			item := r.Child(fmt.Sprintf("addresses[%d]", i), o)
-			prefix, err := netip.ParsePrefix(Read(item, "address", ""))
-			if err != nil {
-				item.Failf("address", `want an address with its prefix length, like "192.0.2.5/24"`)
-			}
-			ipam.Fixed = append(ipam.Fixed, prefix.Addr())
-		}
-		// Each of these replaces what came before.
-		sources := []Reader{args, written}
-		if d.Declares(CapIPs) {
-			sources = append(sources, Reader{n.Runtime, "", new(error)}) // a fault in it is the request's
-		}
-		for _, source := range sources {
-			if addrs := readAddrs(source); len(addrs) > 0 {
-				ipam.Fixed = addrs
-			}
-		}
+		return IPAM{Type: Static, Fixed: readStatic(r, entry, d, n)}
 	default:
-		// Other plugins often borrow host-local's keys. Their faults are theirs to report.
-		var fault error
-		if ranges := readRanges(Reader{r.Object, "", &fault}); fault == nil {
-			ipam.Ranges = ranges
-		}
+		return IPAM{Type: pluginType, Ranges: borrowedRanges(r.Object)}
 	}
-	return ipam
 }
 
+// checkUntypedIPAM looks at an ipam object that names no plugin, and so gives no address.
+func checkUntypedIPAM(r Reader, n *Network) {
+	if len(r.Object) == 0 {
+		return
+	}
+	if !r.Has("type") {
+		r.Failf("type", "is missing").Fixf(`name an IPAM plugin, such as "host-local"`)
+	} else if len(r.Object) > 1 {
+		n.warnf("%stype is empty, so the other keys of that ipam are ignored", r.path)
+	}
+}
+
+// readHostLocal reads the ipam object r of an entry. As in host-local, the ranges of a runtimeConfig
+// come before those of the object.
+func readHostLocal(r, entry Reader, d Delegate, n *Network) IPAM {
+	dataDir := cmp.Or(Read(r, "dataDir", ""), DataDir)
+	ownRanges := readRanges(r)
+	written := d.ownRuntimeConfig(entry, n)
+	writtenRanges := readRangeSets(written, capIPRanges)
+
+	var writtenAddrs []netip.Addr
+	if !n.Runtime.Has(CapIPs) {
+		writtenAddrs = readIPs(written)
+	}
+	fixed := distinct(writtenAddrs, readIPs(ownArgs(entry)))
+
+	var sentRanges []model.Range
+	if d.Declares(capIPRanges) {
+		sentRanges = readRangeSets(n.runtimeConfig(r), capIPRanges)
+	}
+	ranges := slices.Concat(sentRanges, writtenRanges, ownRanges)
+	if len(ranges) == 0 && !d.Declares(capIPRanges) {
+		r.Failf("ranges", "host-local needs addresses").Fixf(`add them, as in "ranges": [[{"subnet": %q}]]`, DefaultSubnet)
+	}
+	for i, later := range ranges {
+		if slices.ContainsFunc(ranges[:i], later.Overlaps) {
+			r.Failf("ranges", "%s to %s overlaps an earlier range", later.First, later.Last).Fixf("keep them apart")
+		}
+	}
+	return IPAM{Type: HostLocal, LeaseDir: filepath.Join(dataDir, n.Name), Ranges: ranges, Fixed: fixed}
+}
+
+// readStatic returns the addresses that the static plugin gives, for the ipam object r of an entry.
+func readStatic(r, entry Reader, d Delegate, n *Network) (fixed []netip.Addr) {
+	for i, o := range Read[[]Object](r, "addresses", nil) {
+		item := r.Child(fmt.Sprintf("addresses[%d]", i), o)
+		prefix, err := netip.ParsePrefix(Read(item, "address", ""))
+		if err != nil {
+			item.Failf("address", `want an address with its prefix length, like "192.0.2.5/24"`)
+		}
+		fixed = append(fixed, prefix.Addr())
+	}
+	// Each of these replaces what came before.
+	sources := []Reader{ownArgs(entry), d.ownRuntimeConfig(entry, n)}
+	if d.Declares(CapIPs) {
+		sources = append(sources, lenientReader(n.Runtime)) // Network.Request reports a fault in it
+	}
+	for _, source := range sources {
+		addrs := readIPs(source)
+		if len(addrs) > 0 {
+			fixed = addrs
+		}
+	}
+	return fixed
+}
+
+// borrowedRanges returns the ranges of an unknown IPAM plugin, since many borrow host-local's keys.
+// If they do not read as those, it returns none, and leaves any fault to the plugin.
+func borrowedRanges(ipam Object) model.Ranges {
+	r := newReader(ipam, "")
+	ranges := readRanges(r)
+	if r.fault() != nil {
+		return nil
+	}
+	return ranges
+}
+
+// readRanges reads both ways to give ranges: one in the ipam object itself, and sets under "ranges".
 func readRanges(r Reader) []model.Range {
 	var ranges []model.Range
 	if r.Has("subnet") {
@@ -127,6 +164,7 @@ func readRanges(r Reader) []model.Range {
 	return append(ranges, readRangeSets(r, "ranges")...)
 }
 
+// readRangeSets returns the ranges of all sets under key, in one list.
 func readRangeSets(r Reader, key string) (ranges []model.Range) {
 	for i, set := range Read[[][]Object](r, key, nil) {
 		for j, o := range set {
@@ -142,44 +180,31 @@ func readRangeSets(r Reader, key string) (ranges []model.Range) {
 
 func readRange(r Reader) model.Range {
 	subnet := ParseSubnet(r, "subnet", Read(r, "subnet", ""))
-	addr := func(key string, fallback netip.Addr) netip.Addr {
+	firstHost := subnet.Addr().Next()
+	// A gateway may lie outside the subnet, as IPv6's link-local ones do.
+	canBeGateway := func(addr netip.Addr) bool { return addr.Is4() == subnet.Addr().Is4() && addr.Zone() == "" }
+	readAddr := func(key string, fallback netip.Addr, usable func(netip.Addr) bool) netip.Addr {
 		text := Read(r, key, "")
 		if text == "" {
 			return fallback
 		}
 		addr, err := netip.ParseAddr(text)
 		addr = addr.Unmap()
-		// A gateway may lie outside the subnet, as IPv6's link-local ones do.
-		usableGateway := key == "gateway" && addr.Is4() == subnet.Addr().Is4() && addr.Zone() == ""
-		if err != nil || (!usableGateway && !subnet.Contains(addr)) {
+		if err != nil || !usable(addr) {
 			r.Failf(key, "%.60q is not an address in %s", text, subnet).Fixf("choose one that is")
 		}
 		return addr
 	}
-	first := subnet.Addr().Next()
-	span := model.Range{Subnet: subnet, First: addr("rangeStart", first), Last: addr("rangeEnd", lastHost(subnet)), Gateway: addr("gateway", first)}
-	if span.Last.Less(span.First) {
-		r.Failf("rangeEnd", "%s is below rangeStart %s", span.Last, span.First).Fixf("swap them")
+	addrs := model.Range{
+		Subnet:  subnet,
+		First:   readAddr("rangeStart", firstHost, subnet.Contains),
+		Last:    readAddr("rangeEnd", lastHost(subnet), subnet.Contains),
+		Gateway: readAddr("gateway", firstHost, canBeGateway),
 	}
-	return span
-}
-
-// ParseSubnet returns a valid subnet even after a fault, so callers can go on.
-func ParseSubnet(r Reader, key, text string) netip.Prefix {
-	subnet, err := netip.ParsePrefix(text)
-	switch {
-	case err != nil || subnet.Addr().Is4In6():
-		r.Failf(key, "%.60q is not a subnet", text).Fixf("write it in CIDR form, like %q", DefaultSubnet)
-	case subnet != subnet.Masked():
-		r.Failf(key, "%s has host bits set", subnet).Fixf("write %s", subnet.Masked())
-	case subnet.Bits() > subnet.Addr().BitLen()-2:
-		r.Failf(key, "%s has no room for a gateway and a container", subnet).Fixf("use /%d or larger", subnet.Addr().BitLen()-2)
-	case subnet.Addr().IsLoopback() || subnet.Addr().IsMulticast() || subnet.Addr().IsUnspecified():
-		r.Failf(key, "%s is reserved", subnet).Fixf("choose a private range, like %q", DefaultSubnet)
-	default:
-		return subnet
+	if addrs.Last.Less(addrs.First) {
+		r.Failf("rangeEnd", "%s is below rangeStart %s", addrs.Last, addrs.First).Fixf("swap them")
 	}
-	return netip.MustParsePrefix(DefaultSubnet)
+	return addrs
 }
 
 // lastHost returns the subnet's last address, short of IPv4's broadcast.

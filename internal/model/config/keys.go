@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -9,10 +10,13 @@ import (
 )
 
 var (
+	// coreKeys are the keys of our entry that no Extension reads.
 	coreKeys = []string{
 		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom",
-		"masquerade", "noMasquerade", "mtuFrom", "hostAccess", "builtin", "lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
+		"masquerade", "noMasquerade", "mtuFrom", "hostAccess", "builtin",
+		"lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
 	}
+	// runtimeKeys are those that the CNI specification defines for every entry.
 	runtimeKeys = []string{
 		"cniVersion", "cniVersions", "name", "type", "runtimeConfig", "args", "prevResult", "dns",
 	}
@@ -27,20 +31,24 @@ var (
 	synonyms = map[string]string{"plugins": "delegates", "cidr": "subnets", "bridgename": "bridge"}
 )
 
-// checkKeys refuses a key that looks like one of ours. Any other may come from a
+// checkSpelling finds the first unknown key that looks like one of ours. Any other may come from a
 // runtime, and earns only a warning.
-func (schema Schema) checkKeys(r Reader) (warnings []string) {
+func (schema Schema) checkSpelling(o Object) (warnings []string, typo error) {
+	r := newReader(o, "")
 	ownKeys := schema.OwnKeys()
-	seen := map[string]string{}
-	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
+	spellings := map[string]string{} // the keys so far, by their lower case
+	for _, key := range o.sortedKeys() {
 		lower := strings.ToLower(key)
-		switch twin := seen[lower]; {
-		case among(ownKeys, key) && twin != "":
-			r.Failf(key, "also given as %q", twin).Fixf("keep one")
-		case among(ownKeys, key), among(runtimeKeys, key), strings.Contains(key, "/"):
-		case lower == "ipam" && isBlank(r.Object[key]): // runtimes that re-encode a configuration add this
+		switch {
+		case among(ownKeys, key):
+			if earlier := spellings[lower]; earlier != "" {
+				r.Failf(key, "also given as %q", earlier).Fixf("keep one")
+			}
+		case addedByRuntime(key, o[key]):
+			// It is none of the operator's doing.
 		case among(listKeys, key):
-			warnings = append(warnings, fmt.Sprintf(`the key %q is ignored here; it belongs at the top of the conflist, beside "plugins"`, key))
+			const format = `the key %q is ignored here; it belongs at the top of the conflist, beside "plugins"`
+			warnings = append(warnings, fmt.Sprintf(format, key))
 		case among(delegateKeys, key):
 			r.Failf(key, "belongs to a delegate").Fixf(`move it into an entry under "delegates"`)
 		case schema.Suggest(key) != "":
@@ -48,18 +56,31 @@ func (schema Schema) checkKeys(r Reader) (warnings []string) {
 		default:
 			warnings = append(warnings, fmt.Sprintf("the key %.60q is not one of ours and is ignored", key))
 		}
-		seen[lower] = key
+		spellings[lower] = key
 	}
-	return warnings
+	return warnings, r.fault()
+}
+
+// addedByRuntime reports whether a runtime may have put the key in our entry. Besides those of the
+// specification, these are keys with a domain, such as "cni.dev/attachments", and the blank ipam
+// object that comes from encoding a configuration anew.
+func addedByRuntime(key string, value json.RawMessage) bool {
+	if among(runtimeKeys, key) || strings.Contains(key, "/") {
+		return true
+	}
+	return strings.ToLower(key) == "ipam" && isBlank(value)
 }
 
 // isBlank reports whether an ipam object names no plugin and says nothing else.
-func isBlank(ipam []byte) bool {
+func isBlank(ipam json.RawMessage) bool {
 	var keys map[string]string
-	return json.Unmarshal(ipam, &keys) == nil && (len(keys) == 0 || maps.Equal(keys, map[string]string{"type": ""}))
+	if err := json.Unmarshal(ipam, &keys); err != nil {
+		return false
+	}
+	return len(keys) == 0 || maps.Equal(keys, map[string]string{"type": ""})
 }
 
-// OwnKeys returns the keys of our entry, less those that the specification defines.
+// OwnKeys returns the keys of our entry, without those that the specification defines.
 func (schema Schema) OwnKeys() []string { return slices.Concat(coreKeys, schema.ExtensionKeys()) }
 
 // OthersKey reports whether a key is the runtime's or a delegate's to set.
@@ -67,41 +88,15 @@ func OthersKey(key string) bool {
 	return among(runtimeKeys, key) || among(listKeys, key) || among(delegateKeys, key)
 }
 
+// among reports whether keys has key, in any letter case.
 func among(keys []string, key string) bool {
 	return slices.ContainsFunc(keys, func(k string) bool { return strings.EqualFold(k, key) })
 }
 
 // Suggest returns the key of ours that key is probably meant to be, or "".
 func (schema Schema) Suggest(key string) string {
-	const longest = 32
-	if len(key) > longest {
+	if len(key) > longestTypo {
 		return ""
 	}
-	key = strings.ToLower(strings.NewReplacer("_", "", "-", "", " ", "").Replace(key))
-	best, least := synonyms[key], 3
-	for _, own := range schema.OwnKeys() {
-		if d := distance(key, strings.ToLower(own)); d < least {
-			best, least = own, d
-		}
-	}
-	return best
-}
-
-// distance counts the single-letter edits between a and b.
-func distance(a, b string) int {
-	row := make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		diagonal := row[0]
-		row[0]++
-		for j := range len(b) {
-			if a[i] != b[j] {
-				diagonal++
-			}
-			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
-		}
-	}
-	return row[len(b)]
+	return cmp.Or(Nearest(key, schema.OwnKeys()), synonyms[plainSpelling(key)])
 }

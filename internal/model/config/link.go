@@ -18,7 +18,7 @@ type Link struct {
 	// MasqBackend is empty if the entry leaves it open.
 	MasqBackend model.Backend
 
-	// For bridge.
+	// These are the keys of a bridge entry.
 	Bridge                     string
 	Hairpin, Promisc, Isolated bool
 	VLAN                       int
@@ -28,13 +28,13 @@ type Link struct {
 	// Port is set if the builtin driver is asked for, and implements the entry's keys.
 	Port *model.BridgePort
 
-	// For macvlan, ipvlan and vlan. Master is empty for the default route's link.
+	// These are the keys of a macvlan, ipvlan or vlan entry. Master is empty for the default route's link.
 	Master, Mode string
 	InContainer  bool
 }
 
-// Sibling reports whether the link shares a parent on the host, which cannot
-// reach it.
+// Sibling reports whether the link is a macvlan or ipvlan child of one of the host's links. The host
+// cannot reach such a link through its parent, and needs a sibling of it: see HostAccess.
 func (l *Link) Sibling(pluginType string) bool {
 	return (pluginType == TypeMacvlan || pluginType == TypeIPvlan) && !l.InContainer
 }
@@ -50,54 +50,91 @@ func (l *Link) GatewayLink() string {
 func readLink(r Reader, d Delegate, n *Network) *Link {
 	l := &Link{IPAM: readIPAM(r, d, n)}
 	if !d.Stock() {
-		return l // its other keys mean whatever it says
+		return l // we do not know what its other keys mean
 	}
-	const leastMTU, leastMTU6, greatestMTU = 68, 1280, 65535
-	least := leastMTU
-	if l.IPAM.Has(model.IPv6) {
-		least = leastMTU6
-	}
-	if l.MTU = Read(r, "mtu", 0); l.MTU != 0 && (l.MTU < least || l.MTU > greatestMTU) {
-		r.Failf("mtu", "%d is out of range", l.MTU).Fixf("use %d to %d, or leave it out", least, greatestMTU)
-	}
+	l.MTU = readMTU(r, l.IPAM)
 	switch d.Type {
 	case TypeBridge:
 		l.readBridge(r)
+		l.readIPMasq(r)
 	case TypePTP:
 		l.Gateway = true
 		if l.IPAM.Type == "" {
 			r.Failf("ipam", "ptp needs one").Fixf("add host-local or static")
 		}
+		l.readIPMasq(r)
 	case TypeMacvlan:
 		l.Mode = Choose(r, "mode", "bridge", "bridge", "private", "vepa", "passthru")
+		l.readMaster(r)
 	case TypeIPvlan:
 		l.Mode = Choose(r, "mode", "l2", "l2", "l3", "l3s")
-	}
-	switch d.Type {
-	case TypeBridge, TypePTP:
-		l.Masquerade, l.MasqBackend = Read(r, "ipMasq", false), readBackend(r, "ipMasqBackend")
-	case TypeMacvlan, TypeIPvlan, TypeVLAN:
-		l.Master, l.InContainer = Read(r, "master", ""), Read(r, "linkInContainer", false)
+		l.readMaster(r)
+	case TypeVLAN:
+		l.readMaster(r)
 	}
 	return l
 }
 
+// The limits of a link's MTU.
+const (
+	leastMTU     = 68
+	LeastIPv6MTU = 1280
+	GreatestMTU  = 65535
+)
+
+func readMTU(r Reader, ipam IPAM) int {
+	least := leastMTU
+	if ipam.Has(model.IPv6) {
+		least = LeastIPv6MTU
+	}
+	mtu := Read(r, "mtu", 0)
+	if mtu != 0 && (mtu < least || mtu > GreatestMTU) {
+		r.Failf("mtu", "%d is out of range", mtu).Fixf("use %d to %d, or leave it out", least, GreatestMTU)
+	}
+	return mtu
+}
+
+func (l *Link) readIPMasq(r Reader) {
+	l.Masquerade = Read(r, "ipMasq", false)
+	l.MasqBackend = readBackend(r, "ipMasqBackend")
+}
+
+func (l *Link) readMaster(r Reader) {
+	l.Master = Read(r, "master", "")
+	l.InContainer = Read(r, "linkInContainer", false)
+}
+
 func (l *Link) readBridge(r Reader) {
-	const stockBridge, greatestVLAN = "cni0", 4094
+	const (
+		stockBridge  = "cni0"
+		greatestVLAN = 4094
+	)
 	l.Bridge = ReadLinkName(r, "bridge", stockBridge)
-	l.Gateway = (Read(r, "isGateway", false) || Read(r, "isDefaultGateway", false)) && l.IPAM.Type != ""
+	wantsGateway := Read(r, "isGateway", false)
+	if !wantsGateway {
+		wantsGateway = Read(r, "isDefaultGateway", false)
+	}
+	l.Gateway = wantsGateway && l.IPAM.Type != ""
 	l.Promisc = Read(r, "promiscMode", false)
 	l.Isolated = Read(r, "portIsolation", false)
 	l.Dormant = Read(r, "disableContainerInterface", false)
-	// Hairpin lets a container reach its own host ports; so does promiscMode.
-	if l.Hairpin = Read(r, "hairpinMode", !l.Promisc); l.Hairpin && l.Promisc {
+
+	// A container needs hairpinMode or promiscMode to reach its own host ports.
+	l.Hairpin = Read(r, "hairpinMode", !l.Promisc)
+	if l.Hairpin && l.Promisc {
 		r.Failf("hairpinMode", "cannot be combined with promiscMode").Fixf("keep one")
 	}
-	if l.VLAN = Read(r, "vlan", 0); l.VLAN < 0 || l.VLAN > greatestVLAN {
+
+	l.VLAN = Read(r, "vlan", 0)
+	if l.VLAN < 0 || l.VLAN > greatestVLAN {
 		r.Failf("vlan", "%d is not a VLAN ID", l.VLAN).Fixf("use 1 to %d", greatestVLAN)
 	}
 	if l.Gateway && !IsLinkName(l.GatewayLink()) {
 		r.Failf("bridge", "the VLAN's gateway link would be %q, over 15 characters", l.GatewayLink()).Fixf("shorten the bridge's name")
 	}
-	l.VLANFiltering = l.VLAN != 0 || Read[[]json.RawMessage](r, "vlanTrunk", nil) != nil
+	l.VLANFiltering = l.VLAN != 0
+	if !l.VLANFiltering {
+		trunk := Read[[]json.RawMessage](r, "vlanTrunk", nil)
+		l.VLANFiltering = trunk != nil
+	}
 }

@@ -3,9 +3,7 @@ package config
 import (
 	"encoding/json"
 	"fmt"
-	"maps"
 	"net/netip"
-	"slices"
 
 	"go4.org/netipx"
 
@@ -14,7 +12,7 @@ import (
 
 // Masquerade is the keys masquerade and noMasquerade.
 type Masquerade struct {
-	// Families takes the place of ipMasq for those that it has.
+	// Families says whether to masquerade each family. For one that it lacks, an entry's ipMasq decides.
 	Families map[model.Family]bool
 	// Except are the destinations that see a container's own address, merged and sorted.
 	Except []netip.Prefix
@@ -31,60 +29,78 @@ func (m Masquerade) Key() string {
 	return ""
 }
 
-// Of reports whether an entry's addresses of a family are masqueraded, and except towards what.
+// Of reports whether an entry's addresses of a family are masqueraded. If they are, except has the
+// destinations that see the container's own address even so.
 func (m Masquerade) Of(d *Delegate, family model.Family) (on bool, except []netip.Prefix) {
 	on, set := m.Families[family]
-	if !set || !d.masquerades() {
+	if !set || !d.canMasquerade() {
 		on = d.Link.Masquerade
-	}
-	for _, prefix := range m.Except {
-		if model.FamilyOf(prefix.Addr()) == family {
-			on, except = on && prefix.Bits() > 0, append(except, prefix)
-		}
 	}
 	if !on {
 		return false, nil
 	}
+	for _, prefix := range m.Except {
+		if model.FamilyOf(prefix.Addr()) != family {
+			continue
+		}
+		if prefix.Bits() == 0 { // every destination is an exception
+			return false, nil
+		}
+		except = append(except, prefix)
+	}
 	return true, except
 }
 
-// masquerades reports whether the plugin has the key ipMasq.
-func (d Delegate) masquerades() bool { return d.Type == TypeBridge || d.Type == TypePTP }
+// canMasquerade reports whether the plugin has the key ipMasq.
+func (d Delegate) canMasquerade() bool { return d.Type == TypeBridge || d.Type == TypePTP }
 
-func readMasquerade(r Reader) (m Masquerade) {
+func readMasquerade(r Reader) Masquerade {
+	return Masquerade{Families: readMasqueradeFamilies(r), Except: readNoMasquerade(r)}
+}
+
+// readMasqueradeFamilies reads the key masquerade, which is one value for both families or an object
+// with a value for each.
+func readMasqueradeFamilies(r Reader) map[model.Family]bool {
 	const key = "masquerade"
-	var both bool
-	var each Object
-	switch raw, ok := r.Lookup(key); {
-	case !ok:
-	case json.Unmarshal(raw, &both) == nil:
-		m.Families = map[model.Family]bool{model.IPv4: both, model.IPv6: both}
-	case json.Unmarshal(raw, &each) == nil:
-		m.Families = map[model.Family]bool{}
-		for _, family := range model.Families {
-			name := fmt.Sprint("ipv", family)
-			if each.Has(name) {
-				m.Families[family] = Read(r.Child(key, each), name, false)
-			}
-			each.Delete(name)
-		}
-		for _, other := range slices.Sorted(maps.Keys(each)) {
-			r.Child(key, each).Failf(fmt.Sprintf("%.60s", other), "unknown key").Fixf(`use "ipv4" or "ipv6"`)
-		}
-	default:
-		r.Failf(key, "%.60s is not true, false or an object", raw).Fixf(`write it like {"ipv4": true, "ipv6": false}`)
+	raw, ok := r.Lookup(key)
+	if !ok {
+		return nil
 	}
+	var both bool
+	if err := json.Unmarshal(raw, &both); err == nil {
+		return map[model.Family]bool{model.IPv4: both, model.IPv6: both}
+	}
+	each := r.Child(key, r.Nested(key))
+	if each.Object == nil {
+		r.Failf(key, "%.60s is not true, false or an object", raw).Fixf(`write it like {"ipv4": true, "ipv6": false}`)
+		return nil
+	}
+	families := map[model.Family]bool{}
+	for _, family := range model.Families {
+		name := fmt.Sprint("ipv", family)
+		if each.Has(name) {
+			families[family] = Read(each, name, false)
+		}
+	}
+	for _, name := range each.sortedKeys() {
+		if !among([]string{"ipv4", "ipv6"}, name) {
+			each.Failf(shortened(name), "unknown key").Fixf(`use "ipv4" or "ipv6"`)
+		}
+	}
+	return families
+}
 
-	list := Read[[]string](r, "noMasquerade", nil)
+func readNoMasquerade(r Reader) []netip.Prefix {
+	const key = "noMasquerade"
+	list := Read[[]string](r, key, nil)
 	if len(list) > MaxPrefixes {
-		r.Failf("noMasquerade", "exceeds the limit of %d CIDRs", MaxPrefixes).Fixf("use fewer, larger ones")
-		return m
+		r.Failf(key, "exceeds the limit of %d CIDRs", MaxPrefixes).Fixf("use fewer, larger ones")
+		return nil
 	}
 	var builder netipx.IPSetBuilder
-	for _, prefix := range parsePrefixes(r, "noMasquerade", list) {
+	for _, prefix := range parsePrefixes(r, key, list) {
 		builder.AddPrefix(prefix)
 	}
 	set, _ := builder.IPSet() // an invalid prefix has been reported
-	m.Except = set.Prefixes()
-	return m
+	return set.Prefixes()
 }

@@ -2,14 +2,13 @@ package config
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
-	"reflect"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"nomad-bridge-cni/internal/model/cnierr"
 )
@@ -22,15 +21,32 @@ type Object map[string]json.RawMessage
 func (o Object) Lookup(key string) (json.RawMessage, bool) {
 	value, ok := o[key]
 	if !ok {
-		for _, name := range slices.Sorted(maps.Keys(o)) {
-			if ok = strings.EqualFold(name, key); ok {
-				value = o[name]
-				break
-			}
-		}
+		value, ok = o.lookupInAnyCase(key)
 	}
 	return value, ok && string(value) != "null"
 }
+
+func (o Object) lookupInAnyCase(key string) (json.RawMessage, bool) {
+	for _, name := range o.sortedKeys() {
+		if strings.EqualFold(name, key) {
+			return o[name], true
+		}
+	}
+	return nil, false
+}
+
+func (o Object) sortedKeys() []string { return slices.Sorted(maps.Keys(o)) }
+
+// Nested returns a copy of the object under key. It is nil if the value is absent or no object.
+func (o Object) Nested(key string) (child Object) {
+	if raw, ok := o.Lookup(key); ok {
+		_ = json.Unmarshal(raw, &child) // any other value leaves it nil
+	}
+	return child
+}
+
+// text returns the string under key. It is empty if the value is absent or no string.
+func (o Object) text(key string) string { return Read(lenientReader(o), key, "") }
 
 // Has reports whether key has a value.
 func (o Object) Has(key string) bool {
@@ -51,7 +67,7 @@ func Set[T any](o Object, key string, value T) {
 	o[key] = Marshal(value)
 }
 
-// Marshal encodes a value of a type that always can be.
+// Marshal encodes a value. It is for types whose encoding cannot fail, and panics if it does.
 func Marshal[T any](value T) json.RawMessage {
 	data, err := json.Marshal(value)
 	if err != nil {
@@ -80,125 +96,20 @@ func ParseObject(data []byte) (Object, error) {
 // Position returns the line and column, from 1, of the byte at offset.
 func Position(data []byte, offset int) (line, column int) {
 	before := data[:min(max(offset, 0), len(data))]
-	start := bytes.LastIndexByte(before, '\n') + 1
-	return bytes.Count(before, []byte{'\n'}) + 1, len(bytes.Runes(before[start:])) + 1
-}
-
-// Reader takes fields from an Object and remembers the first fault.
-type Reader struct {
-	Object
-	// path is the prefix of field names in messages, as in "delegates[1].".
-	path string
-	err  *error
-}
-
-// Failf notes a fault in the value of key, unless an earlier one has been noted.
-func (r Reader) Failf(key, format string, args ...any) NotedFault {
-	fault := Faultf(r.path+key, format, args...)
-	if *r.err == nil {
-		*r.err = fault
-	}
-	return NotedFault{fault}
-}
-
-// Fail notes a fault that has its field already. It does nothing for nil.
-func (r Reader) Fail(fault error) { *r.err = cmp.Or(*r.err, fault) }
-
-// NotedFault is a fault that the reader has dealt with, and that can still get a fix.
-type NotedFault struct{ fault *Error }
-
-// Fixf says what to do about the fault.
-func (f NotedFault) Fixf(format string, args ...any) { f.fault.Fix = fmt.Sprintf(format, args...) }
-
-// Child returns the reader of an object within r's, which messages name by path.
-func (r Reader) Child(path string, o Object) Reader {
-	return Reader{o, r.path + path + ".", r.err}
-}
-
-// checkDepth refuses deep nesting in an object that is itself at the given level.
-// A record wraps the input in more levels, and encoding/json writes deeper
-// documents than it reads.
-func (r Reader) checkDepth(level int) {
-	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
-		if level+depth(r.Object[key]) > MaxDepth {
-			r.Failf(fmt.Sprintf("%.60s", key), "exceeds the limit of %d levels of nesting", MaxDepth).Fixf("flatten the value, or remove the key")
-		}
-	}
-}
-
-// depth returns how deeply the lists and objects of a valid JSON value nest.
-func depth(value json.RawMessage) (deepest int) {
-	level, quoted := 0, false
-	for i := 0; i < len(value); i++ {
-		switch c := value[i]; {
-		case c == '\\':
-			i++
-		case c == '"':
-			quoted = !quoted
-		case quoted:
-		case c == '[' || c == '{':
-			level++
-			deepest = max(deepest, level)
-		case c == ']' || c == '}':
-			level--
-		}
-	}
-	return deepest
-}
-
-// Read returns the value of key, or fallback if it is absent.
-func Read[T any](r Reader, key string, fallback T) T {
-	raw, ok := r.Lookup(key)
-	if !ok {
-		return fallback
-	}
-	var value T
-	if json.Unmarshal(raw, &value) != nil {
-		r.Failf(key, "want %s, not %.60s", describe(reflect.TypeFor[T]()), raw)
-		return fallback
-	}
-	return value
-}
-
-func describe(t reflect.Type) string {
-	switch t.Kind() {
-	case reflect.Bool:
-		return "true or false"
-	case reflect.String:
-		return "a string"
-	case reflect.Int:
-		return "a whole number"
-	case reflect.Slice:
-		return "a list in which each item is " + describe(t.Elem())
-	default:
-		return "an object"
-	}
-}
-
-// Choose reads a key that has a fixed set of values, in any letter case.
-func Choose[T ~string](r Reader, key string, fallback T, options ...T) T {
-	value := T(strings.ToLower(Read(r, key, "")))
-	if value == "" {
-		return fallback
-	}
-	if !slices.Contains(options, value) {
-		r.Failf(key, "%q is unknown", value).Fixf("use one of %q", options)
-		return fallback
-	}
-	return value
+	lineStart := bytes.LastIndexByte(before, '\n') + 1
+	line = bytes.Count(before, []byte{'\n'}) + 1
+	column = utf8.RuneCount(before[lineStart:]) + 1
+	return line, column
 }
 
 // Type returns the plugin type of an entry.
-func (o Object) Type() string {
-	var err error
-	return Read(Reader{o, "", &err}, "type", "")
-}
+func (o Object) Type() string { return o.text("type") }
 
 // Name returns the network name in a plugin's input, or "" if it has no valid one.
 func (o Object) Name() string {
-	var err error
-	if name := Read(Reader{o, "", &err}, "name", ""); isName(name, maxName) {
-		return name
+	name := o.text("name")
+	if !isName(name, maxName) {
+		return ""
 	}
-	return ""
+	return name
 }

@@ -6,20 +6,21 @@ import (
 	"time"
 )
 
-// reattachVariable is set in the environment of an ADD that we repeat in the runtime's
-// place, for a container's new namespace. Unlike CNI_ARGS, no job can write to it.
+// reattachVariable passes a Reattach in the environment. Unlike CNI_ARGS, no job can write to it.
 const reattachVariable = "NOMAD_BRIDGE_CNI_REATTACH"
 
-// Reattach describes such an ADD. Its conflist may be long out of date, so it leaves the
-// stored network, and who may connect, as they are.
+// Reattach describes an ADD that we repeat in the runtime's place, for a container's new namespace.
+// Its conflist may be long out of date, so it leaves the stored network, and who may connect, as
+// they are.
 type Reattach struct {
 	// Addrs are those that the container had.
 	Addrs []netip.Addr
-	// Order is that of its record. It keeps that, and so takes no later container's port.
+	// Order is that of the container's earlier record. The new record keeps it, and so takes no port
+	// from a container that was started later.
 	Order time.Duration
 }
 
-// Env returns the variable, with its value.
+// Env returns the entry for the ADD's environment, as NAME=value.
 func (r Reattach) Env() string {
 	words := []string{r.Order.String()}
 	for _, addr := range r.Addrs {
@@ -28,7 +29,7 @@ func (r Reattach) Env() string {
 	return reattachVariable + "=" + strings.Join(words, " ")
 }
 
-// ParseReattach returns nil for a call that the runtime makes.
+// ParseReattach reads what Env has written. It returns nil for a call that the runtime makes.
 func ParseReattach(getenv func(string) string) *Reattach {
 	text := getenv(reattachVariable)
 	if text == "" {

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"encoding/json"
 	"net/netip"
 	"slices"
 	"strings"
@@ -32,59 +33,6 @@ func (n *Network) AnyDelegateDeclares(capability string) bool {
 	return slices.ContainsFunc(n.Delegates, func(d Delegate) bool { return d.Declares(capability) })
 }
 
-// readMappings returns the portMappings of a runtimeConfig.
-func readMappings(r Reader) []portmap.Mapping {
-	raw, ok := r.Lookup(CapPortMappings)
-	if !ok {
-		return nil
-	}
-	mappings, err := portmap.Parse(raw)
-	if err != nil {
-		field, problem, _ := strings.Cut(err.Error(), ": ")
-		cause, fix, _ := strings.Cut(problem, "; ")
-		r.Failf(field, "%s", cause).Fixf("%s", fix)
-	}
-	return mappings
-}
-
-// withWritten adds the written mappings whose host port the runtime has left free.
-func withWritten(sent, written []portmap.Mapping) []portmap.Mapping {
-	if len(written) == 0 {
-		return sent
-	}
-	all := slices.Concat(sent, slices.DeleteFunc(slices.Clone(written), func(m portmap.Mapping) bool { return slices.ContainsFunc(sent, m.Conflicts) }))
-	wildcards := slices.DeleteFunc(slices.Clone(all), portmap.Mapping.Specific)
-	return append(slices.DeleteFunc(all, func(m portmap.Mapping) bool { return !m.Specific() }), wildcards...)
-}
-
-// readAddrs returns the addresses in the list "ips".
-func readAddrs(r Reader) []netip.Addr { return parseAddrs(r, CapIPs, Read[[]string](r, CapIPs, nil)) }
-
-func parseAddrs(r Reader, key string, texts []string) (addrs []netip.Addr) {
-	if len(texts) > MaxPrefixes {
-		r.Failf(key, "exceeds the limit of %d addresses", MaxPrefixes).Fixf("ask for fewer")
-		return nil
-	}
-	for _, text := range texts {
-		if prefix, ok := parseAddrOrPrefix(text); ok {
-			addrs = append(addrs, prefix.Addr())
-		} else {
-			r.Failf(key, "%.60q is not an IP address", text).Fixf(`write it like "172.26.80.5"`)
-		}
-	}
-	return addrs
-}
-
-// distinct returns the lists' addresses in order, each once.
-func distinct(lists ...[]netip.Addr) (addrs []netip.Addr) {
-	for _, addr := range slices.Concat(lists...) {
-		if !slices.Contains(addrs, addr) {
-			addrs = append(addrs, addr)
-		}
-	}
-	return addrs
-}
-
 // Request is what one ADD asks for beyond the network.
 type Request struct {
 	// Mappings are the runtime's, and those written in the portmap entry.
@@ -94,38 +42,56 @@ type Request struct {
 }
 
 // Request validates the parts of the input that differ between containers.
-func (n *Network) Request(args Args) (req Request, err error) {
-	runtime := Reader{n.Runtime, "runtimeConfig.", &err}
-	req.Mappings = readMappings(runtime)
+func (n *Network) Request(args Args) (Request, error) {
+	r := newReader(n.Runtime, runtimeConfigPath)
+	mappings := readMappings(r)
 	if d := n.Find(TypePortmap); d != nil {
-		req.Mappings = withWritten(req.Mappings, d.Portmap.Mappings)
+		mappings = mergeMappings(mappings, d.Portmap.Mappings)
 	}
-	if text := args.Get("IP"); text != "" {
-		req.Addrs = parseAddrs(Reader{nil, "CNI_ARGS ", &err}, "IP", strings.Split(text, ","))
+	addrs := requestedAddrs(r, n.Args, args)
+	if r.fault() != nil {
+		return Request{}, r.fault()
 	}
-	req.Addrs = distinct(req.Addrs, readAddrs(runtime), readAddrs(conventions(n.Args, &err)))
-	if err != nil {
-		return Request{}, err
-	}
-	return req, nil
+	return Request{Mappings: mappings, Addrs: addrs}, nil
 }
 
-// conventions reads args.cni, the only part of the free-form args that has a meaning.
-func conventions(args []byte, err *error) Reader {
-	o, _ := ParseObject(args)
-	return Reader{Read[Object](Reader{o, "args.", err}, "cni", nil), "args.cni.", err}
+// requestedAddrs returns the fixed addresses from all three places in which a runtime can ask for
+// them: CNI_ARGS, the runtimeConfig, and the args of the configuration.
+func requestedAddrs(runtime Reader, configArgs json.RawMessage, envArgs Args) []netip.Addr {
+	var fromEnv []netip.Addr
+	if text := envArgs.Get("IP"); text != "" {
+		fromEnv = parseAddrs(runtime.other("CNI_ARGS ", nil), "IP", strings.Split(text, ","))
+	}
+	fromRuntime := readIPs(runtime)
+	fromArgs := readIPs(cniArgs(runtime, configArgs))
+	return distinct(fromEnv, fromRuntime, fromArgs)
 }
 
-// written returns a reader of the entry's own runtimeConfig, less what the runtime has
-// replaced, and one of its own args.cni.
-func (d Delegate) written(entry Reader, n *Network) (runtime, args Reader) {
-	raw, _ := entry.Lookup("runtimeConfig")
-	own, _ := ParseObject(raw) // anything but an object is the plugin's to judge
+const runtimeConfigPath = "runtimeConfig."
+
+// runtimeConfig returns a reader of what the runtime has sent, which shares r's fault.
+func (n *Network) runtimeConfig(r Reader) Reader { return r.other(runtimeConfigPath, n.Runtime) }
+
+// cniArgs returns a reader of args.cni, which shares r's fault. The rest of args is free-form, and
+// means nothing to us.
+func cniArgs(r Reader, args json.RawMessage) Reader {
+	o, _ := ParseObject(args) // args need not be an object
+	return r.other("args.", o).readChild("cni")
+}
+
+// ownRuntimeConfig returns a reader of the runtimeConfig that is written in the delegate's entry,
+// without what the runtime replaces. Anything but an object there is the plugin's to judge.
+func (d Delegate) ownRuntimeConfig(entry Reader, n *Network) Reader {
+	own := entry.Nested("runtimeConfig")
 	for capability, declared := range d.Capabilities {
 		if declared && n.Runtime.Has(capability) {
 			own.Delete(capability)
 		}
 	}
-	raw, _ = entry.Lookup("args")
-	return entry.Child("runtimeConfig", own), entry.Child("args.cni", conventions(raw, new(error)).Object)
+	return entry.Child("runtimeConfig", own)
+}
+
+// ownArgs returns a reader of the args.cni that is written in a delegate's entry.
+func ownArgs(entry Reader) Reader {
+	return entry.Child("args.cni", entry.Nested("args").Nested("cni"))
 }

@@ -12,16 +12,14 @@ import (
 
 // leavesRangesOpen reports whether an entry is a bridge whose host-local names no addresses.
 func leavesRangesOpen(entry Object) bool {
-	ipam := ipamOf(entry)
-	return entry.Type() == TypeBridge && ipam.Type() == HostLocal && !ipam.Has("ranges") && !ipam.Has("subnet")
+	ipam := entry.Nested("ipam") // a fault in it is reported when the entry is read
+	namesAddrs := ipam.Has("ranges") || ipam.Has("subnet")
+	return entry.Type() == TypeBridge && ipam.Type() == HostLocal && !namesAddrs
 }
-
-// ipamOf returns an entry's ipam object. A fault in it is reported when the entry is read.
-func ipamOf(entry Object) Object { return Read[Object](Reader{entry, "", new(error)}, "ipam", nil) }
 
 // withSubnets returns the entry with these ranges, and with default routes unless it has routes.
 func withSubnets(entry Object, subnets []netip.Prefix) Object {
-	ipam := ipamOf(entry)
+	ipam := entry.Nested("ipam")
 	made := HostLocalOn(subnets)
 	Set(ipam, "ranges", made["ranges"])
 	if !ipam.Has("routes") {
@@ -32,8 +30,8 @@ func withSubnets(entry Object, subnets []netip.Prefix) Object {
 	return entry
 }
 
-// FixedSubnets returns those that the bridge entry of a network with Spans names itself, IPv4
-// first. They are nil if it leaves them open.
+// FixedSubnets returns the subnets that the bridge entry of a network with Spans names itself, IPv4
+// first. It returns nil if the entry leaves them open.
 func (n *Network) FixedSubnets() (subnets []netip.Prefix) {
 	bridge := n.Find(TypeBridge)
 	if bridge == nil || bridge.openRanges {
@@ -48,23 +46,26 @@ func (n *Network) FixedSubnets() (subnets []netip.Prefix) {
 
 // OnSubnets returns a copy of a network with Spans, as it is on the host that has these subnets.
 // With none it has no addresses to give, though its delegates can still serve a DEL.
-func (n *Network) OnSubnets(subnets []netip.Prefix) (_ *Network, err error) {
-	own := *n
-	own.Delegates = slices.Clone(n.Delegates)
-	bridge := own.Find(TypeBridge)
-	switch {
-	case !bridge.openRanges:
-	case len(subnets) == 0:
-		bridge.Link = new(*bridge.Link)
-		bridge.Link.IPAM.Ranges = nil
-	default:
-		filled := readDelegate(Reader{withSubnets(bridge.Entry, subnets), bridge.Field + ".", &err}, &own)
-		filled.Field = bridge.Field
-		filled.Deferred = bridge.Deferred
-		filled.openRanges = true
-		*bridge = filled
+func (n *Network) OnSubnets(subnets []netip.Prefix) (*Network, error) {
+	local := *n
+	local.Delegates = slices.Clone(n.Delegates)
+	bridge := local.Find(TypeBridge)
+	if !bridge.openRanges {
+		return &local, nil
 	}
-	return &own, err
+	if len(subnets) == 0 {
+		link := *bridge.Link
+		link.IPAM.Ranges = nil
+		bridge.Link = &link
+		return &local, nil
+	}
+	r := newReader(withSubnets(bridge.Entry, subnets), bridge.Field+".")
+	filled := readDelegate(r, &local)
+	filled.Field = bridge.Field
+	filled.Deferred = bridge.Deferred
+	filled.openRanges = true
+	*bridge = filled
+	return &local, r.fault()
 }
 
 // SpanAround returns the one of the network's Spans that holds addr. It is not valid if none does.

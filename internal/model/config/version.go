@@ -1,6 +1,5 @@
 package config
 
-// This file holds the release number.
-
-// Release is a semantic version. A release build may set it with -ldflags -X.
+// Release is the programs' semantic version. The Makefile reads it from the line below, and a release
+// build may set it with -ldflags -X.
 var Release = "1.1.0"

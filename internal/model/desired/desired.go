@@ -15,13 +15,12 @@ type Facts struct {
 	Unrecorded model.Unrecorded
 	// Unused is what we once made, and what no network or container needs any more.
 	Unused model.Unused
-	// FormerGuards are links that no network leads through any more, but on which route_localnet
-	// is still on.
+	// FormerGuards are links that no network uses any more, but on which route_localnet is still on.
 	FormerGuards []model.LinkPattern
 	// Transit is the traffic between the host's own networks that must stay closed.
 	Transit []model.Transit
-	// Interrupted means that an earlier call may have changed the rules, and have ended before it
-	// had done what follows from that.
+	// Interrupted means that an earlier call may have changed the rules, and then died before the work
+	// that has to follow, such as ending the connections that they forbid.
 	Interrupted bool
 }
 
@@ -63,7 +62,8 @@ func Of(s Snapshot, facts Facts) State {
 }
 
 // Shared returns the state without what belongs to a single attachment and can change in place.
-// Whole rules are always shared, since their order matters.
+// Anything that takes a whole rule, even for one container, counts as shared, since the order of
+// rules matters.
 func (s State) Shared() State {
 	links := s.Links
 	links.Veths = nil
@@ -85,8 +85,12 @@ func sharedChains(s Snapshot) (chains []model.SharedChains) {
 		chains = model.Union(chains, n.Chains...)
 	}
 	slices.SortFunc(chains, func(a, b model.SharedChains) int {
-		return cmp.Or(cmp.Compare(a.Family, b.Family), cmp.Compare(a.Backend, b.Backend),
-			cmp.Compare(a.AdminChain, b.AdminChain), cmp.Compare(a.MarkBit, b.MarkBit))
+		return cmp.Or(
+			cmp.Compare(a.Family, b.Family),
+			cmp.Compare(a.Backend, b.Backend),
+			cmp.Compare(a.AdminChain, b.AdminChain),
+			cmp.Compare(a.MarkBit, b.MarkBit),
+		)
 	})
 	return chains
 }
@@ -123,14 +127,19 @@ func (s *State) addRunning(rec *model.Attachment) {
 // addRemoval asks that rec's rules and routes go. Routes and the stock plugin's forward rules
 // name only an address, so they stay if the next owner of that address needs them too.
 func (s *State) addRemoval(rec *model.Attachment, running []*model.Attachment) {
-	addrs := slices.DeleteFunc(rec.Addrs(), func(addr netip.Addr) bool {
+	stockRulesNeeded := func(addr netip.Addr) bool {
 		return slices.ContainsFunc(running, func(next *model.Attachment) bool { return next.StockRules && next.Has(addr) })
+	}
+	s.Rules.Removals = append(s.Rules.Removals, model.Removal{
+		Owner: rec.Owner(),
+		Stock: rec.StockRules,
+		Addrs: slices.DeleteFunc(rec.Addrs(), stockRulesNeeded),
 	})
-	s.Rules.Removals = append(s.Rules.Removals, model.Removal{Owner: rec.Owner(), Stock: rec.StockRules, Addrs: addrs})
 
-	unused := slices.DeleteFunc(routes(rec), func(route model.Route) bool {
+	routeNeeded := func(route model.Route) bool {
 		return slices.ContainsFunc(running, func(next *model.Attachment) bool { return slices.Contains(routes(next), route) })
-	})
+	}
+	unused := slices.DeleteFunc(routes(rec), routeNeeded)
 	s.Links.Unused.Routes = slices.Concat(s.Links.Unused.Routes, unused)
 }
 
@@ -147,8 +156,12 @@ func exemptions(running []*model.Attachment) (all []model.Exemption) {
 		}
 	}
 	slices.SortFunc(all, func(a, b model.Exemption) int {
-		return cmp.Or(a.Container.Compare(b.Container), a.At.Compare(b.At),
-			cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Backend, b.Backend))
+		return cmp.Or(
+			a.Container.Compare(b.Container),
+			a.At.Compare(b.At),
+			cmp.Compare(a.Protocol, b.Protocol),
+			cmp.Compare(a.Backend, b.Backend),
+		)
 	})
 	return all
 }

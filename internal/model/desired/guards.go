@@ -7,8 +7,8 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// guards returns the guards of 127.0.0.0/8 that the networks with IPv4 ask for. One for every link
-// stands in for the rest of its backend's.
+// guards returns the guards of 127.0.0.0/8 that the networks with IPv4 ask for. If a backend has a
+// guard for model.EveryLink, its other guards are left out.
 func guards(s Snapshot) (all []model.Guard) {
 	for _, n := range s.InForce() {
 		if !n.Serves(model.IPv4) {
@@ -25,21 +25,26 @@ func guards(s Snapshot) (all []model.Guard) {
 	slices.SortFunc(all, func(a, b model.Guard) int {
 		return cmp.Or(cmp.Compare(a.Backend, b.Backend), cmp.Compare(a.Link, b.Link))
 	})
-	return slices.DeleteFunc(slices.Clone(all), func(g model.Guard) bool {
+	redundant := func(g model.Guard) bool {
 		return g.Link != model.EveryLink && slices.Contains(all, model.Guard{Backend: g.Backend, Link: model.EveryLink})
-	})
+	}
+	return slices.DeleteFunc(slices.Clone(all), redundant)
 }
 
-// formerGuards returns guards for the links, if some backend is in use for IPv4 to hold them.
+// formerGuards returns guards for the links, in a backend that is in use for IPv4. If none is, there
+// is no chain to hold them.
 func formerGuards(rules model.Rules, links []model.LinkPattern) (all []model.Guard) {
-	for _, backend := range []model.Backend{model.NFTables, model.IPTables} {
-		if !rules.Uses(backend, model.IPv4) {
-			continue
-		}
-		for _, link := range links {
-			all = append(all, model.Guard{Backend: backend, Link: link})
-		}
-		break
+	var backend model.Backend
+	switch {
+	case rules.Uses(model.NFTables, model.IPv4):
+		backend = model.NFTables
+	case rules.Uses(model.IPTables, model.IPv4):
+		backend = model.IPTables
+	default:
+		return nil
+	}
+	for _, link := range links {
+		all = append(all, model.Guard{Backend: backend, Link: link})
 	}
 	return all
 }

@@ -33,8 +33,8 @@ func sharedLinks(s Snapshot) (links model.Links) {
 	return links
 }
 
-// hostLinks returns the host-side links, by name. A running container's copy of one stands in
-// for a file that is lost.
+// hostLinks returns the host-side links, sorted by name. If a link's own file is lost, the copy in a
+// running container's record takes its place.
 func hostLinks(s Snapshot) []model.HostLink {
 	var stored, copies []model.HostLink
 	for _, l := range s.HostLeases {
@@ -49,6 +49,7 @@ func hostLinks(s Snapshot) []model.HostLink {
 	slices.SortFunc(copies, func(a, b model.HostLink) int {
 		return cmp.Or(cmp.Compare(a.MTU, b.MTU), slices.CompareFunc(a.Addrs, b.Addrs, netip.Addr.Compare))
 	})
+	// The first of each name stays, and the stored ones come first.
 	links := slices.Concat(stored, copies)
 	slices.SortStableFunc(links, func(a, b model.HostLink) int { return strings.Compare(a.Name, b.Name) })
 	links = slices.CompactFunc(links, func(a, b model.HostLink) bool { return a.Name == b.Name })
@@ -61,14 +62,15 @@ func hostLinks(s Snapshot) []model.HostLink {
 	return links
 }
 
-// mergeBridges returns for each name a bridge that serves all who describe it.
+// mergeBridges returns one bridge for each name, which meets the needs of all descriptions of it.
 func mergeBridges(described []model.Bridge) (bridges []model.Bridge) {
 	// The least MTU comes first and decides: the host's packets must fit every port.
 	slices.SortFunc(described, func(a, b model.Bridge) int {
 		return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.MTU, b.MTU), strings.Compare(a.MAC, b.MAC))
 	})
 	for _, b := range described {
-		if len(bridges) == 0 || bridges[len(bridges)-1].Name != b.Name {
+		firstOfItsName := len(bridges) == 0 || bridges[len(bridges)-1].Name != b.Name
+		if firstOfItsName {
 			bridges = append(bridges, model.Bridge{Name: b.Name, MAC: b.MAC, MTU: b.MTU})
 		}
 		merged := &bridges[len(bridges)-1]
@@ -102,12 +104,14 @@ func veths(rec *model.Attachment) (all []model.Veth) {
 	return all
 }
 
+// routes returns the host's routes to a container through host-side links.
 func routes(rec *model.Attachment) (all []model.Route) {
 	for _, iface := range rec.Interfaces {
+		if iface.HostLink == "" {
+			continue
+		}
 		for _, addr := range iface.Addrs {
-			if iface.HostLink != "" {
-				all = append(all, model.Route{To: addr.Addr(), Link: iface.HostLink})
-			}
+			all = append(all, model.Route{To: addr.Addr(), Link: iface.HostLink})
 		}
 	}
 	return all

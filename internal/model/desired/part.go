@@ -65,7 +65,7 @@ func (s Snapshot) Directory() model.Directory {
 	return directory
 }
 
-// needs returns those of all features.
+// needs returns the Needs of all features together.
 func (s Snapshot) needs() (all Needs) {
 	for _, part := range s.Parts {
 		needs := part.Needs(s)

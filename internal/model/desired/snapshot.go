@@ -9,13 +9,13 @@ import (
 
 // Snapshot is the ledger's contents at one moment. Its methods never change it.
 type Snapshot struct {
-	// Networks are the stored ones, by name.
+	// Networks are the stored ones, sorted by name.
 	Networks   []model.Network
 	HostLeases []model.HostLease
 	// Attachments are newest first within each phase. One that is Attached may be
 	// there as Adding too, while a call adds to it.
 	Attachments []*model.Attachment
-	// Notes are left out of a sample.
+	// Notes are empty in the fast path's sample of the ledger.
 	Notes model.Notes
 	// Parts has one for each feature, in the order in which the program lists those.
 	Parts []Part
@@ -25,28 +25,34 @@ type Snapshot struct {
 
 // In returns the attachments in any of the phases.
 func (s Snapshot) In(phases ...model.Phase) []*model.Attachment {
-	return slices.DeleteFunc(slices.Clone(s.Attachments), func(rec *model.Attachment) bool { return !slices.Contains(phases, rec.Phase) })
+	inOtherPhase := func(rec *model.Attachment) bool { return !slices.Contains(phases, rec.Phase) }
+	return slices.DeleteFunc(slices.Clone(s.Attachments), inOtherPhase)
 }
 
 // Find returns the first attachment with this key, or nil.
 func (s Snapshot) Find(key model.Key) *model.Attachment {
-	if i := slices.IndexFunc(s.Attachments, func(rec *model.Attachment) bool { return rec.Key() == key }); i >= 0 {
-		return s.Attachments[i]
+	for _, rec := range s.Attachments {
+		if rec.Key() == key {
+			return rec
+		}
 	}
 	return nil
 }
 
 // Network returns the stored network of that name, or nil.
 func (s Snapshot) Network(name string) *model.Network {
-	if i := slices.IndexFunc(s.Networks, func(n model.Network) bool { return n.Name == name }); i >= 0 {
-		return &s.Networks[i]
+	for i := range s.Networks {
+		if s.Networks[i].Name == name {
+			return &s.Networks[i]
+		}
 	}
 	return nil
 }
 
-// Uses reports whether a container is on the network, or on its way there.
+// Uses reports whether a container is on the network, or is being added to it.
 func (s Snapshot) Uses(network string) bool {
-	return slices.ContainsFunc(s.In(model.Adding, model.Attached), func(rec *model.Attachment) bool { return rec.Network.Name == network })
+	onNetwork := func(rec *model.Attachment) bool { return rec.Network.Name == network }
+	return slices.ContainsFunc(s.In(model.Adding, model.Attached), onNetwork)
 }
 
 // InForce returns the stored networks, and then the copies that containers keep.
@@ -66,17 +72,19 @@ func (s Snapshot) accessOf(rec *model.Attachment) model.Access {
 	return rec.Network.Access
 }
 
-// With returns the snapshot with rec in place of its earlier records.
+// With returns the snapshot with rec in place of its earlier records. If rec is Adding, an Attached
+// record stays beside it, since that container still runs.
 func (s Snapshot) With(rec *model.Attachment) Snapshot {
 	key := rec.Key()
-	s.Attachments = slices.DeleteFunc(slices.Clone(s.Attachments), func(old *model.Attachment) bool {
-		return old.Key() == key && (rec.Phase != model.Adding || old.Phase != model.Attached)
+	s = s.WithoutAttachments(func(old *model.Attachment) bool {
+		staysBeside := rec.Phase == model.Adding && old.Phase == model.Attached
+		return old.Key() == key && !staysBeside
 	})
-	at := slices.IndexFunc(s.Attachments, func(old *model.Attachment) bool { return old.Order < rec.Order })
-	if at < 0 {
-		at = len(s.Attachments)
+	firstOlder := slices.IndexFunc(s.Attachments, func(old *model.Attachment) bool { return old.Order < rec.Order })
+	if firstOlder < 0 {
+		firstOlder = len(s.Attachments)
 	}
-	s.Attachments = slices.Insert(s.Attachments, at, rec)
+	s.Attachments = slices.Insert(s.Attachments, firstOlder, rec)
 	return s
 }
 

@@ -17,148 +17,214 @@ import (
 // subnets returns how every subnet is treated, in an order that does not depend on
 // which container came last.
 func subnets(s Snapshot) (all []model.Subnet) {
-	var groups []*group
-	groupOf := func(subnet model.Subnet) *group {
-		at := slices.IndexFunc(groups, func(g *group) bool { return g.Same(subnet) })
-		if at < 0 {
-			at, groups = len(groups), append(groups, &group{Subnet: subnet, variants: map[string]*variant{}})
-		}
-		groups[at].add(subnet)
-		return groups[at]
-	}
+	var shared groups
 	for _, n := range s.Networks {
 		for _, subnet := range n.Subnets {
-			groupOf(subnet.InForce(n.Access)).stored = true
+			g := shared.add(subnet.InForce(n.Access))
+			g.stored = true
 		}
 	}
-	// Containers that have the same address stay in this order.
-	running := s.In(model.Attached)
-	slices.SortFunc(running, func(a, b *model.Attachment) int {
-		return cmp.Or(strings.Compare(a.ContainerID, b.ContainerID), strings.Compare(a.IfName, b.IfName))
-	})
-	for _, rec := range running {
+	for _, rec := range runningByName(s) {
 		access := s.accessOf(rec)
 		for _, subnet := range rec.Network.Subnets {
-			subnet.Private = subnet.Private || (subnet.Masquerade && s.isPrivate(rec.Network.Name, subnet))
+			if subnet.Masquerade && s.storedAsPrivate(rec.Network.Name, subnet) {
+				subnet.Private = true
+			}
 			subnet = subnet.InForce(access)
-			groupOf(subnet).addMember(subnet, rec)
+			g := shared.add(subnet)
+			g.addContainer(subnet, rec)
 		}
 		for _, subnet := range rec.Subnets {
 			all = append(all, subnet.InForce(access))
 		}
 	}
-	for _, g := range groups {
+	for _, g := range shared {
 		all = append(all, g.subnets()...)
 	}
+	// Containers that have the same address stay in the order of their names.
 	slices.SortStableFunc(all, func(a, b model.Subnet) int {
 		return cmp.Or(a.Prefix.Compare(b.Prefix), strings.Compare(a.Link, b.Link), cmp.Compare(a.Backend, b.Backend))
 	})
 	return all
 }
 
-// isPrivate reports whether the stored network of that name has the subnet as a private
-// one. That closes all of its masqueraded containers, even those of a release that had no
-// such default, just as an edit of its access would.
-func (s Snapshot) isPrivate(network string, subnet model.Subnet) bool {
-	stored := s.Network(network)
-	return stored != nil && slices.ContainsFunc(stored.Subnets, func(o model.Subnet) bool { return o.Same(subnet) && o.Private })
+func runningByName(s Snapshot) []*model.Attachment {
+	running := s.In(model.Attached)
+	slices.SortFunc(running, func(a, b *model.Attachment) int {
+		return cmp.Or(strings.Compare(a.ContainerID, b.ContainerID), strings.Compare(a.IfName, b.IfName))
+	})
+	return running
 }
 
-// group is all who describe one prefix on one link.
+// storedAsPrivate reports whether the stored network of that name has the subnet as a private
+// one. That closes all of its masqueraded containers, even those of a release that had no
+// such default, just as an edit of its access would.
+func (s Snapshot) storedAsPrivate(network string, subnet model.Subnet) bool {
+	stored := s.Network(network)
+	if stored == nil {
+		return false
+	}
+	return slices.ContainsFunc(stored.Subnets, func(o model.Subnet) bool { return o.Same(subnet) && o.Private })
+}
+
+// group merges all descriptions of one prefix on one link. They come from stored networks and from
+// the copies that containers keep.
 type group struct {
-	// Subnet is the first description. stored says that it is a stored network's.
-	model.Subnet
-	stored   bool
+	// first is the first description, and stored says that it is a stored network's.
+	first  model.Subnet
+	stored bool
+
 	backends []model.Backend
-	// limits holds the strictest that any of them sets. A stored network counts even
-	// with no container, since it may have one whose record is lost.
-	limits   model.Access
-	outbound bool
-	// span is the widest range that any of them has, since other hosts route all of the subnet.
+	// limits is the strictest access of any description. A stored network counts even with no
+	// container, since it may have one whose record is lost.
+	limits model.Access
+	// span is the widest Span of any description, since other hosts route all of the subnet.
 	span netip.Prefix
-	// variants are the ways in which the running containers were started.
+
+	// outbound means that some running container's description has Outbound.
+	outbound bool
+	// variants are the ways in which the running containers were started, by their variantKey.
 	variants map[string]*variant
 }
 
+// variant is the containers of a group that were started with the same settings.
 type variant struct {
-	model.Subnet
-	addrs netipx.IPSetBuilder
+	settings model.Subnet
+	addrs    netipx.IPSetBuilder
 }
 
-func (g *group) add(subnet model.Subnet) {
+type groups []*group
+
+// add merges a description into its group, which it makes if need be, and returns that.
+func (all *groups) add(subnet model.Subnet) *group {
+	at := slices.IndexFunc(*all, func(g *group) bool { return g.first.Same(subnet) })
+	if at < 0 {
+		at = len(*all)
+		*all = append(*all, &group{first: subnet, variants: map[string]*variant{}})
+	}
+	g := (*all)[at]
 	g.backends = model.Union(g.backends, subnet.Backend)
-	if subnet.Span.IsValid() && (!g.span.IsValid() || subnet.Span.Bits() < g.span.Bits()) {
+	g.limits = g.limits.Strictest(model.Access{Ingress: subnet.Ingress, AllowFrom: subnet.AllowFrom})
+	isWidest := !g.span.IsValid() || subnet.Span.Bits() < g.span.Bits()
+	if subnet.Span.IsValid() && isWidest {
 		g.span = subnet.Span
 	}
-	g.limits = g.limits.Strictest(model.Access{Ingress: subnet.Ingress, AllowFrom: subnet.AllowFrom})
+	return g
 }
 
-func (g *group) addMember(subnet model.Subnet, rec *model.Attachment) {
-	if g.outbound = g.outbound || subnet.Outbound; !subnet.Outbound && subnet.Ingress == model.IngressOpen {
+// addContainer puts a running container's addresses in the variant for its description.
+func (g *group) addContainer(subnet model.Subnet, rec *model.Attachment) {
+	g.outbound = g.outbound || subnet.Outbound
+	if !subnet.Outbound && subnet.Ingress == model.IngressOpen {
 		subnet.Ingress = "" // its stock firewall plugin decides
 	}
-	// That which the stored network would make sorts first.
-	outdated := subnet.Masquerade != g.Masquerade || !slices.Equal(subnet.NoMasquerade, g.NoMasquerade) ||
-		subnet.SNAT != g.SNAT || (subnet.Ingress == model.IngressOpen) != (g.Ingress == model.IngressOpen) || subnet.Private != g.Private
-	key := fmt.Sprint(outdated && g.stored, !subnet.Private, subnet.Ingress == model.IngressOpen, subnet.Masquerade, subnet.SNAT,
-		subnet.Unmarked, subnet.Indirect, subnet.KeepSourceOn, subnet.Bypass, subnet.NoMasquerade, subnet.Mark, subnet.Siblings)
+	key := g.variantKey(subnet)
 	if g.variants[key] == nil {
-		g.variants[key] = &variant{Subnet: subnet}
+		g.variants[key] = &variant{settings: subnet}
 	}
 	for _, addr := range rec.Addrs() {
-		if g.Prefix.Contains(addr) {
+		if g.first.Prefix.Contains(addr) {
 			g.variants[key].addrs.Add(addr)
 		}
 	}
 }
 
-// subnets returns the group's subnet, once for each backend.
-//
-// If its containers were not all started alike, the subnet is cut into parts. The
-// first variant gets every address that no other has, so that its containers can come
-// and go without a change of rules.
+// variantKey is equal for descriptions that need the same rules. Keys sort so that the variant
+// which the stored network would make comes first, and then a private one before an open one.
+func (g *group) variantKey(s model.Subnet) string {
+	outdated := g.stored && !sameSettings(s, g.first)
+	return fmt.Sprint(
+		outdated, !s.Private, s.Ingress == model.IngressOpen, s.Masquerade, s.SNAT,
+		s.Unmarked, s.Indirect, s.KeepSourceOn, s.Bypass, s.NoMasquerade, s.Mark, s.Siblings,
+	)
+}
+
+// sameSettings compares what a conflist decides, as opposed to a container's own routes.
+func sameSettings(a, b model.Subnet) bool {
+	return a.Masquerade == b.Masquerade &&
+		slices.Equal(a.NoMasquerade, b.NoMasquerade) &&
+		a.SNAT == b.SNAT &&
+		(a.Ingress == model.IngressOpen) == (b.Ingress == model.IngressOpen) &&
+		a.Private == b.Private
+}
+
+// subnets returns the group's subnet and any parts of it, once for each backend.
 func (g *group) subnets() (all []model.Subnet) {
-	keys, whole := slices.Sorted(maps.Keys(g.variants)), g.Subnet
-	// Addresses with no record keep the stored network's private default, even if every
-	// running container is open.
-	if g.stored && g.Private && len(keys) > 0 && !g.variants[keys[0]].Private {
-		const first = ""
-		g.variants[first] = &variant{Subnet: g.Subnet}
-		keys = slices.Insert(keys, 0, first)
-	}
-	if len(keys) > 0 {
-		whole = g.variants[keys[0]].Subnet
-		whole.Outbound = g.outbound
-	}
-	var parts []model.Subnet
-	if len(keys) > 1 {
-		var rest netipx.IPSetBuilder
-		rest.AddPrefix(g.Prefix)
-		for _, key := range keys[1:] {
-			addrs, _ := g.variants[key].addrs.IPSet() // every address is valid
-			rest.RemoveSet(addrs)
-			parts = append(parts, partsOf(g.variants[key].Subnet, addrs)...)
-		}
-		addrs, _ := rest.IPSet()
-		parts = append(parts, partsOf(whole, addrs)...)
-		whole = model.Subnet{Prefix: g.Prefix, Link: g.Link, Routed: whole.Routed, Outbound: g.outbound, SNAT: portmap.SNATNone}
-	}
-	for _, subnet := range append(parts, whole) {
-		subnet.OpenByDefault, subnet.AllowFrom, subnet.Span = false, g.limits.AllowFrom, g.span
+	for _, subnet := range g.cut() {
+		subnet.OpenByDefault = false
+		subnet.AllowFrom = g.limits.AllowFrom
+		subnet.Span = g.span
 		if g.limits.Ingress == model.IngressPublished {
-			subnet.Ingress, subnet.Private = model.IngressPublished, false
+			subnet.Ingress = model.IngressPublished
+			subnet.Private = false
 		}
-		for _, subnet.Backend = range g.backends {
+		for _, backend := range g.backends {
+			subnet.Backend = backend
 			all = append(all, subnet)
 		}
 	}
 	return all
 }
 
+// cut returns the subnet alone if its containers were all started alike, and else its parts and
+// then the whole.
+//
+// The first variant gets every address that no other has, so that its containers can come and go
+// without a change of rules.
+func (g *group) cut() []model.Subnet {
+	variants := g.sortedVariants()
+	if len(variants) == 0 {
+		return []model.Subnet{g.first}
+	}
+	usual := variants[0].settings
+	usual.Outbound = g.outbound
+	if len(variants) == 1 {
+		return []model.Subnet{usual}
+	}
+
+	var parts []model.Subnet
+	var rest netipx.IPSetBuilder
+	rest.AddPrefix(g.first.Prefix)
+	for _, v := range variants[1:] {
+		addrs, _ := v.addrs.IPSet() // every address is valid
+		rest.RemoveSet(addrs)
+		parts = append(parts, partsOf(v.settings, addrs)...)
+	}
+	restAddrs, _ := rest.IPSet()
+	parts = append(parts, partsOf(usual, restAddrs)...)
+
+	whole := model.Subnet{
+		Prefix:   g.first.Prefix,
+		Link:     g.first.Link,
+		Routed:   usual.Routed,
+		Outbound: g.outbound,
+		SNAT:     portmap.SNATNone,
+	}
+	return append(parts, whole)
+}
+
+func (g *group) sortedVariants() (variants []*variant) {
+	for _, key := range slices.Sorted(maps.Keys(g.variants)) {
+		variants = append(variants, g.variants[key])
+	}
+	// Addresses with no record keep the stored network's private default, even if every
+	// running container is open.
+	storedPrivate := g.stored && g.first.Private
+	if storedPrivate && len(variants) > 0 && !variants[0].settings.Private {
+		return slices.Insert(variants, 0, &variant{settings: g.first})
+	}
+	return variants
+}
+
+// partsOf returns a Part with the subnet's settings for each prefix of addrs.
 func partsOf(subnet model.Subnet, addrs *netipx.IPSet) (parts []model.Subnet) {
-	subnet.Peers, subnet.Part, subnet.Outbound = subnet.Prefix, true, false
-	for _, subnet.Prefix = range addrs.Prefixes() {
-		parts = append(parts, subnet)
+	part := subnet
+	part.Part = true
+	part.Peers = subnet.Prefix
+	part.Outbound = false
+	for _, prefix := range addrs.Prefixes() {
+		part.Prefix = prefix
+		parts = append(parts, part)
 	}
 	return parts
 }

@@ -13,40 +13,58 @@ import (
 // Unimplemented returns the field, such as "delegates[1].vlan", for which an entry goes
 // to its stock plugin although the configuration asks for the builtin driver, or "".
 func (p *Plan) Unimplemented(d *config.Delegate) string {
-	switch {
-	case !p.Config.Builtin || (d.Type != config.TypeBridge && d != p.portmap) || p.serves(d):
+	if !p.Config.Builtin || p.serves(d) {
 		return ""
+	}
+	// If all of the entry's keys are implemented, it must be that it names another backend.
+	switch {
 	case d == p.portmap:
 		return cmp.Or(d.Unimplemented, d.Field+".backend")
+	case d.Type == config.TypeBridge:
+		return cmp.Or(d.Unimplemented, d.Field+".ipMasqBackend")
 	}
-	return cmp.Or(d.Unimplemented, d.Field+".ipMasqBackend")
+	return ""
 }
 
-// builtin reports whether the builtin driver makes an entry's interface. It writes no
+// builtinMakes reports whether the builtin driver makes an entry's interface. It writes no
 // rules in another backend than the network's.
-func (p *Plan) builtin(d *config.Delegate) bool {
-	l := d.Link
-	return l != nil && l.Port != nil && (!l.Masquerade || cmp.Or(l.MasqBackend, p.backend) == p.backend)
+func (p *Plan) builtinMakes(d *config.Delegate) bool {
+	if d.Link == nil || d.Link.Port == nil {
+		return false
+	}
+	return !d.Link.Masquerade || p.isOwnBackend(d.Link.MasqBackend)
 }
 
 // bridgePort returns what the builtin driver is to make for a link, or nil. It goes by
 // the input that the stock plugin would get.
 func (p *Plan) bridgePort(l *Link, prefer []netip.Addr) (*model.BridgePort, error) {
-	if !p.builtin(l.Delegate) || l.Deferred {
+	if !p.builtinMakes(l.Delegate) || l.Deferred {
 		return nil, nil
 	}
-	port, step := *l.Port, chain.Step{}
-	entry, runtime := p.Entry(l.Delegate)
-	p.adjustLink(l, &step, entry, runtime, prefer)
-	var err error
+	in := p.inputOf(l.Delegate)
+	p.adjustLink(l, &in, prefer)
+	mac, addrs, err := config.PortRequest(in.entry, in.runtime, config.Args(in.step.Args))
+
+	port := *l.Port
 	port.MTU = l.mtu
-	port.MAC, port.Addrs, err = config.PortRequest(entry, runtime, config.Args(step.Args))
-	for i := 0; &p.Config.Delegates[i] != l.Delegate; i++ {
-		if d := &p.Config.Delegates[i]; !p.serves(d) && !d.Deferred {
-			port.StepsBefore++
+	port.MAC = mac
+	port.Addrs = addrs
+	port.StepsBefore = p.stepsBefore(l.Delegate)
+	return &port, err
+}
+
+// stepsBefore counts the Steps of the entries that come before this one.
+func (p *Plan) stepsBefore(entry *config.Delegate) (count int) {
+	for i := range p.Config.Delegates {
+		d := &p.Config.Delegates[i]
+		if d == entry {
+			break
+		}
+		if p.hasStep(d) {
+			count++
 		}
 	}
-	return &port, err
+	return count
 }
 
 // WithoutServedSteps returns the calls that an attachment's DEL still needs after a

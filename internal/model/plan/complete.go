@@ -25,93 +25,147 @@ type Container interface {
 // Complete fills in rec from the delegates' result and from what they built.
 func (p *Plan) Complete(rec *model.Attachment, container Container, res *current.Result) error {
 	res = withDNS(res, p.Config.DNS)
-	rec.Result, rec.LinksBefore = config.Marshal(res), nil
-	for _, i := range res.Interfaces {
-		if rec.Interface(i.Name) == nil && i.Sandbox != "" && len(result.Addresses(res, i.Name)) > 0 {
-			rec.Interfaces = append(rec.Interfaces, model.Interface{LinkID: model.LinkID{Name: i.Name}})
-		}
-	}
+	rec.Result = config.Marshal(res)
+	rec.LinksBefore = nil
+
+	addUnplannedInterfaces(rec, res)
 	for i := range rec.Interfaces {
-		iface := &rec.Interfaces[i]
-		iface.Addrs = result.Addresses(res, iface.Name)
-		have, err := container.Link(iface.Name)
-		if err != nil {
+		if err := p.completeInterface(&rec.Interfaces[i], container, res); err != nil {
 			return err
 		}
-		if have == nil {
-			continue
-		}
-		iface.LinkID = have.LinkID
-		if l := p.Link(iface.Name); l != nil {
-			if iface.Veths, err = p.vethsOf(l, have); err != nil {
-				return err
-			}
-		}
 	}
-	if err := p.chooseAddress(rec); err != nil {
+	rec.Advertise = p.advertised()
+	if err := p.checkIPAMGaveAddrs(rec); err != nil {
+		return err
+	}
+	if err := p.settleAdvertised(rec); err != nil {
 		return err
 	}
 	return p.Describe(rec, container, res)
+}
+
+// addUnplannedInterfaces adds those of the container's interfaces that only the result tells of, if
+// they have an address.
+func addUnplannedInterfaces(rec *model.Attachment, res *current.Result) {
+	for _, reported := range res.Interfaces {
+		onHost := reported.Sandbox == ""
+		if onHost || rec.Interface(reported.Name) != nil {
+			continue
+		}
+		if len(result.Addresses(res, reported.Name)) > 0 {
+			rec.Interfaces = append(rec.Interfaces, interfaceNamed(reported.Name))
+		}
+	}
+}
+
+// completeInterface fills in an interface's addresses, its index and MAC, and its veths on the host.
+func (p *Plan) completeInterface(iface *model.Interface, container Container, res *current.Result) error {
+	iface.Addrs = result.Addresses(res, iface.Name)
+	made, err := container.Link(iface.Name)
+	if err != nil || made == nil {
+		return err
+	}
+	iface.LinkID = made.LinkID
+	if l := p.Link(iface.Name); l != nil {
+		iface.Veths, err = p.vethsOf(l, made)
+	}
+	return err
 }
 
 // withDNS returns the result with each field that dns sets in place of the delegates'.
 func withDNS(res *current.Result, dns types.DNS) *current.Result {
 	out := *res
 	out.DNS.Domain = cmp.Or(dns.Domain, res.DNS.Domain)
-	for field, set := range map[*[]string][]string{&out.DNS.Nameservers: dns.Nameservers, &out.DNS.Search: dns.Search, &out.DNS.Options: dns.Options} {
-		if len(set) > 0 {
-			*field = set
-		}
+	if len(dns.Nameservers) > 0 {
+		out.DNS.Nameservers = dns.Nameservers
+	}
+	if len(dns.Search) > 0 {
+		out.DNS.Search = dns.Search
+	}
+	if len(dns.Options) > 0 {
+		out.DNS.Options = dns.Options
 	}
 	return &out
 }
 
-func (p *Plan) chooseAddress(rec *model.Attachment) error {
-	rec.Advertise = p.advertised()
-	expected := p.Config.Advertise != "" || len(p.Links) == 0
+// checkIPAMGaveAddrs fails if an interface has an IPAM plugin and yet no address.
+func (p *Plan) checkIPAMGaveAddrs(rec *model.Attachment) error {
 	for _, iface := range rec.Interfaces {
 		l := p.Link(iface.Name)
-		if l != nil && len(iface.Addrs) == 0 && l.IPAM.Type != "" {
+		if l != nil && l.IPAM.Type != "" && len(iface.Addrs) == 0 {
 			return cnierr.NoAddress.Errorf("%s: %s gave %s no address; check its ipam", l.Field, l.Type, iface.Name)
 		}
-		expected = expected || (l != nil && l.SLAAC == slaacAsked)
-		if p.Config.Advertise == "" && !rec.Advertised().IsValid() && len(iface.Addrs) > 0 {
-			rec.Advertise = iface.Name
-		}
-	}
-	switch {
-	case rec.Advertised().IsValid():
-	case expected:
-		return cnierr.NoAddress.Errorf("the delegates gave %s no address to advertise; give its plugin an ipam, or for SLAAC check the router", rec.Advertise)
-	default:
-		rec.Warnf("%s has no IPAM and heard no router, so there is no address to advertise; add an ipam to its plugin", rec.Advertise)
 	}
 	return nil
 }
 
-// vethsOf describes the host's end of a veth pair, and for a VLAN both ends of the
-// pair that is its gateway.
-func (p *Plan) vethsOf(l *Link, have *model.Link) ([]model.Veth, error) {
-	if have.Kind != "veth" || !l.IsVeth() {
+// settleAdvertised deals with an advertised interface that has no address. Unless the configuration
+// has named it, the first interface that has one takes its place.
+func (p *Plan) settleAdvertised(rec *model.Attachment) error {
+	if rec.Advertised().IsValid() {
+		return nil
+	}
+	if p.Config.Advertise == "" {
+		for _, iface := range rec.Interfaces {
+			if len(iface.Addrs) > 0 {
+				rec.Advertise = iface.Name
+				return nil
+			}
+		}
+	}
+	if p.expectsAddress(rec) {
+		return cnierr.NoAddress.Errorf("the delegates gave %s no address to advertise; "+
+			"give its plugin an ipam, or for SLAAC check the router", rec.Advertise)
+	}
+	rec.Warnf("%s has no IPAM and heard no router, so there is no address to advertise; add an ipam to its plugin", rec.Advertise)
+	return nil
+}
+
+// expectsAddress reports whether a container with no address to advertise is a failure. A link with
+// neither IPAM nor SLAAC may be meant to have none.
+func (p *Plan) expectsAddress(rec *model.Attachment) bool {
+	if p.Config.Advertise != "" || len(p.Links) == 0 {
+		return true
+	}
+	return slices.ContainsFunc(rec.Interfaces, func(iface model.Interface) bool {
+		l := p.Link(iface.Name)
+		return l != nil && l.SLAAC == slaacAsked
+	})
+}
+
+// vethsOf describes the host's end of the container's veth pair, and for a VLAN both ends of the
+// pair that is its gateway. It returns none if one of them is gone.
+func (p *Plan) vethsOf(l *Link, made *model.Link) ([]model.Veth, error) {
+	if made.Kind != "veth" || !l.IsVeth() {
 		return nil, nil
 	}
 	localnet := p.snat() != portmap.SNATNone
-	veths := []model.Veth{{Index: have.Parent, Bridge: l.Bridge, Hairpin: l.Hairpin, Isolated: l.Isolated, Localnet: localnet && l.bridge == nil}}
-	if l.Gateway && l.VLAN != 0 {
+	veths := []model.Veth{{
+		Index:    made.Parent,
+		Bridge:   l.Bridge,
+		Hairpin:  l.Hairpin,
+		Isolated: l.Isolated,
+		Localnet: localnet && l.bridge == nil,
+	}}
+	if l.gatewayOnVLAN() {
 		gateway, err := p.facts.LinkNamed(l.GatewayLink())
 		if gateway == nil {
 			return nil, err
 		}
-		veths = append(veths, model.Veth{Index: gateway.Parent, Bridge: l.Bridge}, model.Veth{Index: gateway.Index, Localnet: localnet})
+		bridgeEnd := model.Veth{Index: gateway.Parent, Bridge: l.Bridge}
+		gatewayEnd := model.Veth{Index: gateway.Index, Localnet: localnet}
+		veths = append(veths, bridgeEnd, gatewayEnd)
 	}
 	for i := range veths {
-		link, err := p.facts.LinkAt(veths[i].Index)
+		veth := &veths[i]
+		link, err := p.facts.LinkAt(veth.Index)
 		if link == nil {
 			return nil, err
 		}
-		veths[i].Name = link.Name
-		if l.VLANFiltering && veths[i].Bridge != "" {
-			if veths[i].VLANs, err = p.facts.VLANs(link.Index); err != nil {
+		veth.Name = link.Name
+		if l.VLANFiltering && veth.Bridge != "" {
+			veth.VLANs, err = p.facts.VLANs(link.Index)
+			if err != nil {
 				return nil, err
 			}
 		}
@@ -127,36 +181,57 @@ func (p *Plan) Describe(rec *model.Attachment, container Container, res *current
 		return err
 	}
 	n := p.network()
-	n.Subnets, n.Links.HostLinks = nil, rec.Network.Links.HostLinks // these have their addresses
-	rec.Ports, rec.Subnets = p.ports(rec), nil
+	n.Subnets = nil
+	n.Links.HostLinks = rec.Network.Links.HostLinks // unlike the plan's, these have their leased addresses
+	rec.Network = n
+	rec.Subnets = nil
+	rec.Ports = p.ports(rec)
+	rec.StockRules = rec.StockRules || p.stockFirewall
+	rec.Note = p.Config.AttachmentNote
+
 	for _, iface := range rec.Interfaces {
-		l := p.Link(iface.Name)
 		for _, addr := range iface.Addrs {
-			gateway, family := gatewayOf(res, addr), model.FamilyOf(addr.Addr())
-			p.needFamily(&n, l, family)
-			if l != nil && l.bridge != nil && l.Gateway && l.VLAN == 0 && gateway.IsValid() {
-				addGateway(&n, l.Bridge, netip.PrefixFrom(gateway, addr.Bits()))
-			}
-			subnet := p.subnet(l, addr, gateway, routes.RepliesThrough(iface.Index, family))
-			if subnet.SNAT != portmap.SNATNone && (!subnet.Indirect || subnet.KeepSourceOn != "") {
-				subnet.Bypass = routes.SubnetsOnOtherLinks(iface.Index, addr)
-			}
-			switch {
-			case !subnet.Peers.IsValid():
-				if !slices.ContainsFunc(n.Subnets, subnet.Same) {
-					n.Subnets = append(n.Subnets, subnet)
-				}
-			case subnet.Outbound || subnet.Masquerade || slices.Contains(rec.Ports.Targets, addr):
-				rec.Subnets = append(rec.Subnets, subnet)
-			}
+			p.describeAddr(rec, iface, addr, gatewayOf(res, addr), routes)
 		}
 	}
-	rec.Network, rec.StockRules, rec.Note = n, rec.StockRules || p.stockFirewall, p.Config.AttachmentNote
 	p.describeLocalnet(rec)
 	p.warn(rec)
 	return nil
 }
 
+// describeAddr adds to rec what one of its addresses needs: chains, a gateway and a subnet.
+func (p *Plan) describeAddr(rec *model.Attachment, iface model.Interface, addr netip.Prefix, gateway netip.Addr, routes model.RouteTable) {
+	l := p.Link(iface.Name)
+	family := model.FamilyOf(addr.Addr())
+	p.addFamily(&rec.Network, l, family)
+	if l != nil && l.gatewayOnBridge() && gateway.IsValid() {
+		addGateway(&rec.Network, l.Bridge, netip.PrefixFrom(gateway, addr.Bits()))
+	}
+
+	subnet := p.subnet(address{link: l, prefix: addr, gateway: gateway, carriesReplies: routes.RepliesThrough(iface.Index, family)})
+	masqueradesAllClients := subnet.Indirect && subnet.KeepSourceOn == ""
+	if subnet.SNAT != portmap.SNATNone && !masqueradesAllClients {
+		subnet.Bypass = routes.SubnetsOnOtherLinks(iface.Index, addr)
+	}
+	addSubnet(rec, subnet, addr)
+}
+
+// addSubnet adds the subnet of addr to rec's copy of the network if other containers share it. If it
+// holds addr alone, it is added to rec itself, provided that it needs any rule.
+func addSubnet(rec *model.Attachment, subnet model.Subnet, addr netip.Prefix) {
+	shared := !subnet.Peers.IsValid()
+	if shared {
+		if !slices.ContainsFunc(rec.Network.Subnets, subnet.Same) {
+			rec.Network.Subnets = append(rec.Network.Subnets, subnet)
+		}
+		return
+	}
+	if subnet.Outbound || subnet.Masquerade || slices.Contains(rec.Ports.Targets, addr) {
+		rec.Subnets = append(rec.Subnets, subnet)
+	}
+}
+
+// gatewayOf returns the gateway that the result gives for an address. It is not valid if there is none.
 func gatewayOf(res *current.Result, addr netip.Prefix) netip.Addr {
 	for _, ip := range res.IPs {
 		if ip.Address.IP.Equal(addr.Addr().AsSlice()) {
@@ -169,8 +244,8 @@ func gatewayOf(res *current.Result, addr netip.Prefix) netip.Addr {
 
 func addGateway(n *model.Network, bridge string, gateway netip.Prefix) {
 	for i, b := range n.Links.Bridges {
-		if b.Name == bridge && !slices.Contains(b.Gateways, gateway) {
-			n.Links.Bridges[i].Gateways = append(slices.Clone(b.Gateways), gateway)
+		if b.Name == bridge {
+			n.Links.Bridges[i].Gateways = with(b.Gateways, gateway)
 		}
 	}
 }

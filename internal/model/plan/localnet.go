@@ -41,34 +41,58 @@ func (p *Plan) describeLocalnet(rec *model.Attachment) {
 	}
 }
 
-// describeWayTo does so for one address. l is nil if an unknown plugin made its interface.
+// describeWayTo adds the host's link that leads to one address to the network's Localnet and Guarded,
+// where it belongs there. l is nil if an unknown plugin made the address's interface.
 func (p *Plan) describeWayTo(rec *model.Attachment, l *Link, addr netip.Prefix) {
-	unknown := l == nil || !l.Stock()
-	localhost := slices.Contains(rec.Ports.Targets, addr) && p.snat() != portmap.SNATNone
-	ours := localhost && (unknown || (!l.Gateway && l.HostLink == nil))
+	unknownPlugin := l == nil || !l.Stock()
+	servesLocalhost := slices.Contains(rec.Ports.Targets, addr) && p.snat() != portmap.SNATNone
+	// Gateways and host-side links have their own Localnet fields.
+	weMayEnable := servesLocalhost && (unknownPlugin || !l.reachedByHost())
 	// The stock plugin takes whichever link the route has, even a tunnel's.
-	stocks := localhost && (p.opaquePorts() || (p.StockWritesPorts() && !p.unmarked()))
-	if !ours && !stocks && !unknown {
+	stockEnables := servesLocalhost && p.stockEnablesLocalnet()
+	if !weMayEnable && !stockEnables && !unknownPlugin {
 		return
 	}
-	link := p.facts.LinkTo(addr.Addr())
-	if link == nil || link.Name == "lo" {
+	way := p.facts.LinkTo(addr.Addr())
+	if way == nil || way.Name == "lo" {
 		return
 	}
+
 	n := &rec.Network
-	// The kernel passes nothing from a parent link to its macvlan or ipvlan links.
-	ours = ours && (unknown || !l.Sibling(l.Type) || link.Name != l.master) && (unknown || link.Name != l.Bridge)
-	if ours {
-		n.Links.Localnet = with(n.Links.Localnet, link.Name)
+	weEnable := weMayEnable && (unknownPlugin || l.needsLocalnetOn(way.Name))
+	if weEnable {
+		n.Links.Localnet = with(n.Links.Localnet, way.Name)
 	}
-	switch {
-	case !ours && !stocks && link.Kind != "bridge":
-	case n.Guarded == nil || slices.ContainsFunc(n.Guarded, func(g model.LinkPattern) bool { return g.Matches(link.Name) }):
-	case config.IsLinkName(link.Name):
-		n.Guarded = with(n.Guarded, model.LinkPattern(link.Name))
-	default: // no rule can hold its name
-		n.Guarded = with(n.Guarded, model.EveryLink)
+	if weEnable || stockEnables || way.Kind == "bridge" {
+		n.Guarded = withGuard(n.Guarded, way.Name)
 	}
+}
+
+// stockEnablesLocalnet reports whether the stock portmap plugin turns route_localnet on in this call.
+func (p *Plan) stockEnablesLocalnet() bool {
+	return p.opaquePorts() || (p.StockWritesPorts() && !p.unmarked())
+}
+
+// needsLocalnetOn reports whether the host's link of that name, which has the route to the container,
+// must be listed for route_localnet. The entry's own bridge has a Localnet field for that. The parent
+// of a macvlan or ipvlan link is of no use, since the kernel passes nothing from it to its children.
+func (l *Link) needsLocalnetOn(name string) bool {
+	isParent := l.Sibling(l.Type) && name == l.master
+	return !isParent && name != l.Bridge
+}
+
+// withGuard returns the patterns with one that matches the link of that name.
+func withGuard(guarded []model.LinkPattern, name string) []model.LinkPattern {
+	if guarded == nil {
+		return nil // which stands for every link
+	}
+	if slices.ContainsFunc(guarded, func(g model.LinkPattern) bool { return g.Matches(name) }) {
+		return guarded
+	}
+	if !config.IsLinkName(name) { // no rule can hold its name
+		return with(guarded, model.EveryLink)
+	}
+	return with(guarded, model.LinkPattern(name))
 }
 
 // with returns the list with value in it, and leaves the original as it is.

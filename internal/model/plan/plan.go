@@ -1,5 +1,3 @@
-// Package plan works out what an ADD will do, from its configuration and from facts
-// about the host. It changes nothing, and does no I/O of its own.
 package plan
 
 import (
@@ -13,7 +11,6 @@ import (
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/pkg/portmap"
 	"nomad-bridge-cni/pkg/result"
 )
 
@@ -28,9 +25,13 @@ type Facts interface {
 	Uplink() (*model.Link, error)
 	// LinkTo is the link through which the host reaches an address.
 	LinkTo(netip.Addr) *model.Link
+	// UsableAddrs are the usable addresses of the link with that index.
 	UsableAddrs(index int) ([]netip.Prefix, error)
+	// VLANs are those of the bridge port with that index.
 	VLANs(index int) ([]model.VLAN, error)
+	// IsLocal reports whether the address is one of the host's own.
 	IsLocal(netip.Addr) bool
+	// StrictReversePath reports whether rp_filter is strict on the link.
 	StrictReversePath(link string) bool
 	// StableMAC is the MAC that a link of this name has if we created it.
 	StableMAC(link string) string
@@ -49,7 +50,8 @@ type Plan struct {
 	Request config.Request
 	// Network is what must exist before the delegates run.
 	Network model.Network
-	Links   []*Link
+	// Links has one for each entry that gives the container an interface.
+	Links []*Link
 	// Stored is the ledger's network as it was when the plan was made, or nil.
 	Stored *model.Network
 	// Spared are the host's listeners that the call's mappings are to leave alone. Whoever
@@ -70,10 +72,16 @@ type Plan struct {
 
 // New makes the plan for a call.
 func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
-	p := &Plan{Config: cfg, Call: call, Stored: facts.Stored(), facts: facts}
+	p := &Plan{
+		Config:   cfg,
+		Call:     call,
+		Stored:   facts.Stored(),
+		facts:    facts,
+		backend:  Backend(cfg, facts),
+		portmap:  cfg.Find(config.TypePortmap),
+		firewall: cfg.Find(config.TypeFirewall),
+	}
 	p.Request, p.Fault = cfg.Request(call.Args)
-	p.portmap, p.firewall = cfg.Find(config.TypePortmap), cfg.Find(config.TypeFirewall)
-	p.backend = Backend(cfg, facts)
 	if p.backend == model.IPTables && !facts.HasIPTables() {
 		p.fail(config.Faultf("backend", "iptables is not installed, or the kernel lacks its extensions").
 			Fixf(`install it (on RHEL, with kernel-modules-extra), or set "backend": "nftables"`))
@@ -83,16 +91,24 @@ func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 			p.Links = append(p.Links, p.planLink(d))
 		}
 	}
-	// Our rules are tied to links whose traffic we understand.
-	p.stockFirewall = p.firewall != nil && (p.firewall.Firewall.Opaque || len(p.Links) == 0 ||
-		slices.ContainsFunc(p.Links, func(l *Link) bool { return !l.Stock() }))
-	p.checkNames()
-	for _, l := range p.Links {
-		_, err := p.bridgePort(l, nil)
-		p.fail(err)
-	}
+	p.stockFirewall = p.needsStockFirewall()
+
+	p.checkInterfaceNames()
+	p.checkAdvertise()
+	p.checkRequestedAddrs()
+	p.checkBridgePorts()
 	p.Network = p.network()
 	return p
+}
+
+// needsStockFirewall reports whether there is a firewall entry that our rules cannot serve.
+func (p *Plan) needsStockFirewall() bool {
+	if p.firewall == nil {
+		return false
+	}
+	// Our rules are tied to links whose traffic we understand.
+	hasUnknownLink := slices.ContainsFunc(p.Links, func(l *Link) bool { return !l.Stock() })
+	return p.firewall.Firewall.Opaque || len(p.Links) == 0 || hasUnknownLink
 }
 
 // Backend returns the backend that a configuration gets on this host.
@@ -107,12 +123,17 @@ func Backend(cfg *config.Network, facts Facts) model.Backend {
 	return backend
 }
 
+// isOwnBackend reports whether a backend that an entry names is the network's. An empty one is.
+func (p *Plan) isOwnBackend(backend model.Backend) bool { return backend == "" || backend == p.backend }
+
+// fail notes why an ADD cannot work, unless the plan has a Fault already. It does nothing for nil.
 func (p *Plan) fail(err error) { p.Fault = cmp.Or(p.Fault, err) }
 
-func (p *Plan) checkNames() {
+// checkInterfaceNames fails if two stock plugins would create the same interface. Others are let
+// through: an unknown plugin with an ipam key need not make an interface of its own, and an ipvlan
+// entry may take over such a plugin's link.
+func (p *Plan) checkInterfaceNames() {
 	for i, l := range p.Links {
-		// An unknown plugin with an ipam key, or an ipvlan that takes over an
-		// earlier plugin's link, need not make an interface of its own.
 		for _, earlier := range p.Links[:i] {
 			if earlier.Name == l.Name && earlier.Stock() && l.Stock() {
 				p.fail(config.Faultf(l.Field, "%s and %s would both create %s", earlier.Type, l.Type, l.Name).
@@ -120,14 +141,34 @@ func (p *Plan) checkNames() {
 			}
 		}
 	}
-	allKnown := !slices.ContainsFunc(p.Config.Delegates, func(d config.Delegate) bool { return !d.Stock() })
-	if name := p.Config.Advertise; name != "" && p.Link(name) == nil && allKnown {
+}
+
+// checkAdvertise fails if the interface to advertise is sure not to be made.
+func (p *Plan) checkAdvertise() {
+	name := p.Config.Advertise
+	if name != "" && p.Link(name) == nil && p.Config.AllStock() {
 		p.fail(config.Faultf("advertise", "no delegate creates %s", name).Fixf("use one of %q", p.Names()))
 	}
+}
+
+// checkRequestedAddrs fails for a fixed address that no link can get. We know that only of host-local.
+func (p *Plan) checkRequestedAddrs() {
+	if len(p.Links) == 0 {
+		return
+	}
 	for _, addr := range p.Request.Addrs {
-		if !slices.ContainsFunc(p.Links, func(l *Link) bool { return l.IPAM.LeaseDir == "" || l.IPAM.Covers(addr) }) && len(p.Links) > 0 {
+		mayGive := func(l *Link) bool { return !l.usesHostLocal() || l.IPAM.Covers(addr) }
+		if !slices.ContainsFunc(p.Links, mayGive) {
 			p.fail(config.Faultf("IP", "%s is in none of network %s's subnets", addr, p.Config.Name).Fixf("ask for an address that is"))
 		}
+	}
+}
+
+// checkBridgePorts fails if the builtin driver is asked for a MAC or an address that is not valid.
+func (p *Plan) checkBridgePorts() {
+	for _, l := range p.Links {
+		_, err := p.bridgePort(l, nil)
+		p.fail(err)
 	}
 }
 
@@ -148,11 +189,26 @@ func (p *Plan) PrevResult() (*current.Result, error) {
 
 // Link returns the plan for the container's interface of that name, or nil.
 func (p *Plan) Link(name string) *Link {
-	if i := slices.IndexFunc(p.Links, func(l *Link) bool { return l.Name == name }); i >= 0 {
-		return p.Links[i]
+	for _, l := range p.Links {
+		if l.Name == name {
+			return l
+		}
 	}
 	return nil
 }
+
+// linkOf returns the plan for an entry's interface, or nil if it makes none.
+func (p *Plan) linkOf(d *config.Delegate) *Link {
+	for _, l := range p.Links {
+		if l.Delegate == d {
+			return l
+		}
+	}
+	return nil
+}
+
+// ifNameOf returns the CNI_IFNAME of an entry.
+func (p *Plan) ifNameOf(d *config.Delegate) string { return cmp.Or(d.IfName, p.Call.IfName) }
 
 // Names returns the interfaces that an ADD creates.
 func (p *Plan) Names() []string {
@@ -166,36 +222,6 @@ func (p *Plan) Names() []string {
 	return slices.Compact(names)
 }
 
+// advertised returns the interface whose address the runtime is to pick, as far as that is known
+// before the delegates run.
 func (p *Plan) advertised() string { return cmp.Or(p.Config.Advertise, p.Names()[0]) }
-
-func (p *Plan) snat() portmap.SNAT {
-	if p.portmap == nil {
-		return portmap.SNATNone
-	}
-	return p.portmap.Portmap.SNAT
-}
-
-// Intent returns the record of an ADD that is about to begin. prefer holds
-// addresses to ask IPAM for.
-func (p *Plan) Intent(sandbox model.Sandbox, prefer []netip.Addr) *model.Attachment {
-	rec := &model.Attachment{
-		ContainerID: p.Call.ContainerID, IfName: p.Call.IfName, Job: p.Call.Args.Job(), Sandbox: sandbox,
-		Network: p.Network, Phase: model.Adding, CNIVersion: p.Config.CNIVersion, Path: p.Call.Path,
-		Tag: model.NewTag(), Steps: p.Steps(prefer), StockRules: p.stockFirewall, Note: p.Config.AttachmentNote,
-	}
-	for _, name := range p.Names() {
-		iface := model.Interface{LinkID: model.LinkID{Name: name}}
-		if l := p.Link(name); l != nil {
-			iface.IPAM, iface.LeaseDir, iface.Dormant = l.IPAM.Type, l.IPAM.LeaseDir, l.Dormant
-			iface.IgnoreRouters = l.Type == config.TypeBridge && l.Gateway && l.SLAAC == 0
-			iface.Builtin, _ = p.bridgePort(l, prefer) // any error is the plan's Fault
-			rec.StockRules = rec.StockRules || (l.Masquerade && !l.ownMasquerade)
-			if l.HostLink != nil {
-				iface.HostLink = l.HostLink.Name
-			}
-		}
-		rec.Interfaces = append(rec.Interfaces, iface)
-	}
-	rec.Ports = p.ports(rec)
-	return rec
-}

@@ -2,7 +2,6 @@ package plan
 
 import (
 	"cmp"
-	"encoding/json"
 	"maps"
 	"net/netip"
 	"slices"
@@ -14,48 +13,71 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
+// input is what a delegate's plugin gets, while it is being put together.
+type input struct {
+	// step lacks its Config, which is made of the other two.
+	step    chain.Step
+	entry   config.Object
+	runtime config.Object
+}
+
 // Steps returns the calls of the delegates that we do not serve ourselves. prefer
 // holds addresses to ask IPAM for.
-func (p *Plan) Steps(prefer []netip.Addr) []chain.Step {
-	var steps []chain.Step
+func (p *Plan) Steps(prefer []netip.Addr) (steps []chain.Step) {
 	for i := range p.Config.Delegates {
-		d := &p.Config.Delegates[i]
-		if p.serves(d) || d.Deferred {
-			continue
+		if d := &p.Config.Delegates[i]; p.hasStep(d) {
+			steps = append(steps, p.stepOf(d, prefer))
 		}
-		step := chain.Step{Type: d.Type, IfName: cmp.Or(d.IfName, p.Call.IfName), Args: p.Call.Args.For(d.Stock())}
-		entry, runtime := p.Entry(d)
-		if ips, sent := p.Config.Runtime.Lookup(config.CapIPs); sent && d == p.ipsHeir() {
-			config.Set(runtime, config.CapIPs, ips)
-		}
-		if at := slices.IndexFunc(p.Links, func(l *Link) bool { return l.Delegate == d }); at >= 0 {
-			p.adjustLink(p.Links[at], &step, entry, runtime, prefer)
-		} else if d == p.portmap {
-			p.adjustPortmap(&step, entry, runtime)
-		}
-		if len(runtime) > 0 {
-			config.Set(entry, "runtimeConfig", runtime)
-		}
-		step.Config = config.Marshal(entry)
-		steps = append(steps, step)
 	}
 	return steps
 }
 
-// FirstStep predicts the first call of an ADD, less its configuration, for the
-// usual list: one that starts with a stock interface plugin and host-local.
-func FirstStep(cfg *config.Network, call config.Call) (step chain.Step, ok bool) {
-	for _, d := range cfg.Delegates {
-		if d.Type != config.TypeLoopback {
-			step = chain.Step{Type: d.Type, IfName: cmp.Or(d.IfName, call.IfName), Args: call.Args.For(true, "IP")}
-			return step, d.Link != nil && d.Stock() && d.Link.IPAM.LeaseDir != "" && d.Link.Port == nil
-		}
+// hasStep reports whether this call runs an entry's plugin.
+func (p *Plan) hasStep(d *config.Delegate) bool { return !p.serves(d) && !d.Deferred }
+
+func (p *Plan) stepOf(d *config.Delegate, prefer []netip.Addr) chain.Step {
+	in := p.inputOf(d)
+	in.step.Args = p.Call.Args.For(d.Stock())
+	ips, sent := p.Config.Runtime.Lookup(config.CapIPs)
+	if sent && d == p.defaultTakerOfIPs() {
+		config.Set(in.runtime, config.CapIPs, ips)
 	}
-	return step, false
+	if l := p.linkOf(d); l != nil {
+		p.adjustLink(l, &in, prefer)
+	} else if d == p.portmap {
+		p.adjustPortmap(&in)
+	}
+	if len(in.runtime) > 0 {
+		config.Set(in.entry, "runtimeConfig", in.runtime)
+	}
+	in.step.Config = config.Marshal(in.entry)
+	return in.step
 }
 
-// Entry returns a delegate's configuration as a runtime would pass it, and apart
-// from it the capabilities that the delegate declares.
+func (p *Plan) inputOf(d *config.Delegate) input {
+	entry, runtime := p.Entry(d)
+	return input{step: chain.Step{Type: d.Type, IfName: p.ifNameOf(d)}, entry: entry, runtime: runtime}
+}
+
+// FirstStep predicts the first call of an ADD, without its configuration, before there is a plan. It
+// can do so only for the usual list, which starts with a stock interface plugin and host-local.
+func FirstStep(cfg *config.Network, call config.Call) (step chain.Step, ok bool) {
+	for _, d := range cfg.Delegates {
+		if d.Type == config.TypeLoopback {
+			continue
+		}
+		step = chain.Step{Type: d.Type, IfName: cmp.Or(d.IfName, call.IfName), Args: call.Args.For(true, "IP")}
+		if d.Link == nil || !d.Stock() {
+			return step, false
+		}
+		mayBeBuiltin := d.Link.Port != nil
+		return step, d.Link.IPAM.Type == config.HostLocal && !mayBeBuiltin
+	}
+	return chain.Step{}, false
+}
+
+// Entry returns a delegate's configuration as a runtime would pass it. Its runtimeConfig is returned
+// apart: what the entry has there, and the values of the capabilities that it declares.
 func (p *Plan) Entry(d *config.Delegate) (entry, runtime config.Object) {
 	entry = maps.Clone(d.Entry)
 	entry.Delete("capabilities", "ifName", "cniVersion", "prevResult")
@@ -63,67 +85,87 @@ func (p *Plan) Entry(d *config.Delegate) (entry, runtime config.Object) {
 	if !entry.Has("args") && p.Config.Args != nil {
 		config.Set(entry, "args", p.Config.Args)
 	}
-	written, _ := entry.Lookup("runtimeConfig")
-	if json.Unmarshal(written, &runtime) != nil || runtime == nil {
+	runtime = entry.Nested("runtimeConfig")
+	if runtime == nil {
 		runtime = config.Object{}
 	}
 	for capability, declared := range d.Capabilities {
-		if value, ok := p.Config.Runtime.Lookup(capability); ok && declared {
+		value, sent := p.Config.Runtime.Lookup(capability)
+		if declared && sent {
 			config.Set(runtime, capability, value)
 		}
 	}
 	return entry, runtime
 }
 
-func (p *Plan) adjustLink(l *Link, step *chain.Step, entry, runtime config.Object, prefer []netip.Addr) {
+// adjustLink writes the plan's decisions into the input of a stock interface plugin.
+func (p *Plan) adjustLink(l *Link, in *input, prefer []netip.Addr) {
 	if !l.Stock() {
 		return
 	}
 	// Given a prevResult, ipvlan would take an earlier interface's addresses.
-	step.Fresh = l.Type == config.TypeIPvlan && l.master != ""
+	in.step.Fresh = l.Type == config.TypeIPvlan && l.master != ""
 	if l.master != "" {
-		config.Set(entry, "master", l.master)
+		config.Set(in.entry, "master", l.master)
 	}
 	if l.mtu != 0 {
-		config.Set(entry, "mtu", l.mtu)
+		config.Set(in.entry, "mtu", l.mtu)
 	}
 	if l.bridge != nil {
-		config.Set(entry, "hairpinMode", l.Hairpin)
+		config.Set(in.entry, "hairpinMode", l.Hairpin)
 	}
 	if l.ownMasquerade {
-		config.Set(entry, "ipMasq", false)
+		config.Set(in.entry, "ipMasq", false)
 	}
 	var omit []string
 	if l.Name != p.advertised() {
 		omit = append(omit, "MAC")
 	}
-	if l.IPAM.LeaseDir != "" {
-		// host-local fails on an address that is another interface's, and on one
-		// that it is asked for twice. Give it its own, in one place.
+	if l.usesHostLocal() {
 		omit = append(omit, "IP")
-		withoutArgsIPs(entry)
-		if addrs := p.addrsFor(l, prefer); len(addrs) > 0 {
-			config.Set(runtime, "ips", addrs)
-		} else if len(p.Request.Addrs) > 0 {
-			runtime.Delete("ips")
-			entry.Delete("runtimeConfig")
-		}
+		p.askForOwnAddrs(l, in, prefer)
 	}
-	step.Args = p.Call.Args.For(true, omit...)
+	in.step.Args = p.Call.Args.For(true, omit...)
 }
 
-// ipsHeir returns the entry that gets the ips capability although no delegate declares
-// it: the one that makes the advertised interface. It may be nil.
-func (p *Plan) ipsHeir() *config.Delegate {
+// askForOwnAddrs asks host-local for the link's own addresses only, and in one place only. It fails
+// on an address that is another interface's, and on one that it is asked for twice.
+func (p *Plan) askForOwnAddrs(l *Link, in *input, prefer []netip.Addr) {
+	deleteArgsIPs(in.entry)
+	addrs := p.addrsFor(l, prefer)
+	if len(addrs) > 0 {
+		config.Set(in.runtime, config.CapIPs, addrs)
+	} else if len(p.Request.Addrs) > 0 {
+		in.runtime.Delete(config.CapIPs)
+		in.entry.Delete("runtimeConfig")
+	}
+}
+
+// defaultTakerOfIPs returns the entry that gets the ips capability if no delegate declares it: the
+// one that makes the advertised interface, unless it has "ips": false. It may be nil.
+func (p *Plan) defaultTakerOfIPs() *config.Delegate {
 	if p.Config.AnyDelegateDeclares(config.CapIPs) {
 		return nil
 	}
+	d := p.makerOf(p.advertised())
+	if d == nil {
+		return nil
+	}
+	if _, declines := d.Capabilities[config.CapIPs]; declines {
+		return nil
+	}
+	return d
+}
+
+// makerOf returns the entry that makes an interface, or nil. If no entry is known to, it is taken to
+// be the first unknown plugin that is called with that name.
+func (p *Plan) makerOf(ifName string) *config.Delegate {
+	if l := p.Link(ifName); l != nil {
+		return l.Delegate
+	}
 	for i := range p.Config.Delegates {
 		d := &p.Config.Delegates[i]
-		if (d.Link != nil || !d.Stock()) && cmp.Or(d.IfName, p.Call.IfName) == p.advertised() && (d.Link != nil || p.Link(p.advertised()) == nil) {
-			if _, refuses := d.Capabilities[config.CapIPs]; refuses {
-				return nil
-			}
+		if !d.Stock() && p.ifNameOf(d) == ifName {
 			return d
 		}
 	}
@@ -133,52 +175,66 @@ func (p *Plan) ipsHeir() *config.Delegate {
 // addrsFor returns the addresses to ask l's IPAM for: those requested or written in its
 // entry, and in other families the first that is preferred.
 func (p *Plan) addrsFor(l *Link, prefer []netip.Addr) []netip.Addr {
-	addrs := slices.DeleteFunc(slices.Clone(p.Request.Addrs), func(a netip.Addr) bool { return !l.IPAM.Covers(a) })
-	for _, addr := range l.IPAM.Fixed {
-		addrs = with(addrs, addr)
+	var addrs []netip.Addr
+	for _, addr := range p.Request.Addrs {
+		if l.IPAM.Covers(addr) {
+			addrs = append(addrs, addr)
+		}
 	}
+	addrs = model.Union(addrs, l.IPAM.Fixed...)
 	for _, addr := range prefer {
-		if l.IPAM.CanLease(addr) && !slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is4() == addr.Is4() }) {
+		if l.IPAM.CanLease(addr) && !hasFamilyOf(addrs, addr) {
 			addrs = append(addrs, addr)
 		}
 	}
 	return addrs
 }
 
-// withoutArgsIPs drops args.cni.ips.
-func withoutArgsIPs(entry config.Object) {
-	raw, _ := entry.Lookup("args")
-	args, _ := config.ParseObject(raw)
-	raw, _ = args.Lookup("cni")
-	if cni, _ := config.ParseObject(raw); cni.Has("ips") {
-		cni.Delete("ips")
-		config.Set(args, "cni", cni)
-		config.Set(entry, "args", args)
+// hasFamilyOf reports whether one of addrs is of the same family as addr.
+func hasFamilyOf(addrs []netip.Addr, addr netip.Addr) bool {
+	return slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is4() == addr.Is4() })
+}
+
+// deleteArgsIPs removes args.cni.ips from an entry.
+func deleteArgsIPs(entry config.Object) {
+	args := entry.Nested("args")
+	cni := args.Nested("cni")
+	if !cni.Has("ips") {
+		return
+	}
+	cni.Delete("ips")
+	config.Set(args, "cni", cni)
+	config.Set(entry, "args", args)
+}
+
+// adjustPortmap writes the plan's decisions into the input of the stock portmap plugin.
+func (p *Plan) adjustPortmap(in *input) {
+	in.step.IfName = p.portInterfaces()[0]
+	if !p.opaquePorts() {
+		// The shared chains are in place and the backend is known. Saying so spares
+		// the plugin a good part of its iptables runs, and changes none of its rules.
+		in.entry.Delete("markMasqBit")
+		config.Set(in.entry, "externalSetMarkChain", portmap.SetMarkChain)
+		config.Set(in.entry, "backend", model.IPTables)
+		if p.unmarked() {
+			config.Set(in.entry, "snat", false) // which also keeps route_localnet off the LAN's link
+		}
+	}
+	in.runtime.Delete(config.CapPortMappings)
+	if mappings := p.stockMappings(); len(mappings) > 0 {
+		config.Set(in.runtime, config.CapPortMappings, mappings)
 	}
 }
 
-func (p *Plan) adjustPortmap(step *chain.Step, entry, runtime config.Object) {
-	step.IfName = p.portOrder()[0]
-	mappings := p.Request.Mappings
-	if !p.opaquePorts() {
-		if !p.StockWritesPorts() {
-			mappings = nil
-		}
-		// The shared chains are in place and the backend is known. Saying so spares
-		// the plugin a good part of its iptables runs, and changes none of its rules.
-		entry.Delete("markMasqBit")
-		config.Set(entry, "externalSetMarkChain", portmap.SetMarkChain)
-		config.Set(entry, "backend", model.IPTables)
-		if p.unmarked() {
-			config.Set(entry, "snat", false) // which also keeps route_localnet off the LAN's link
-		}
+// stockMappings returns the mappings to give the stock plugin. It gets none if we write their rules.
+func (p *Plan) stockMappings() []portmap.Mapping {
+	if !p.opaquePorts() && !p.StockWritesPorts() {
+		return nil
 	}
-	if p.portmap.Portmap.Backend != model.NFTables {
-		mappings = WithNumericUDP(mappings)
+	if p.portmap.Portmap.Backend == model.NFTables {
+		return p.Request.Mappings
 	}
-	if runtime.Delete("portMappings"); len(mappings) > 0 {
-		config.Set(runtime, "portMappings", mappings)
-	}
+	return WithNumericUDP(p.Request.Mappings)
 }
 
 // WithNumericUDP spells UDP by its number, which makes the same iptables rules. For
@@ -200,22 +256,24 @@ func (p *Plan) serves(d *config.Delegate) bool {
 	case p.firewall:
 		return !p.stockFirewall
 	case p.portmap:
-		return (p.backend == model.NFTables || (p.Config.Builtin && d.Unimplemented == "")) && !p.opaquePorts()
+		builtin := p.Config.Builtin && d.Unimplemented == ""
+		return (builtin || p.backend == model.NFTables) && !p.opaquePorts()
 	}
-	return d.Type == config.TypeLoopback || p.builtin(d)
+	return d.Type == config.TypeLoopback || p.builtinMakes(d)
 }
 
 // Program is a plugin that an ADD would run, and the entry that names it.
 type Program struct{ Field, Name string }
 
-// Programs returns all of them, IPAM included.
+// Programs returns the plugins that an ADD would run, IPAM plugins included.
 func (p *Plan) Programs() (programs []Program) {
 	for i := range p.Config.Delegates {
 		d := &p.Config.Delegates[i]
 		if !p.serves(d) {
 			programs = append(programs, Program{d.Field, d.Type})
 		}
-		if d.Link != nil && d.Link.IPAM.Type != "" && !p.builtin(d) {
+		hasIPAM := d.Link != nil && d.Link.IPAM.Type != ""
+		if hasIPAM && !p.builtinMakes(d) {
 			programs = append(programs, Program{d.Field + ".ipam", d.Link.IPAM.Type})
 		}
 	}

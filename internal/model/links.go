@@ -2,66 +2,20 @@ package model
 
 import "net/netip"
 
-// NSID is the host namespace's number for another network namespace. The kernel
-// answers requests that name one for as long as anything holds that namespace,
-// with or without a path to it.
-type NSID int32
-
-// NoNSID is the number of a namespace that has none.
-const NoNSID NSID = -1
-
-// Sandbox identifies a container's network namespace until the next boot.
-type Sandbox struct {
-	// Path is where the namespace was. It may since have been removed or reused.
-	Path string `json:"path"`
-	NSID NSID   `json:"nsid"`
-	// Cookie tells apart the namespaces that had one reusable NSID in turn.
-	Cookie uint64 `json:"cookie,omitempty"`
-}
-
-// NoSandbox stands for a namespace that is unknown or gone.
-var NoSandbox = Sandbox{NSID: NoNSID}
-
-// Is reports whether both are the same namespace, by whatever path.
-func (s Sandbox) Is(o Sandbox) bool {
-	return s.NSID != NoNSID && s.NSID == o.NSID && s.Cookie == o.Cookie
-}
-
-// LinkID identifies a link within its namespace.
-type LinkID struct {
-	Name  string `json:"name"`
-	Index int    `json:"index,omitempty"`
-	MAC   string `json:"mac,omitempty"`
-}
-
-// Link is a link as the kernel reports it.
-type Link struct {
-	LinkID
-	Kind string
-	// Up is the administrator's switch. Running says that the link passes packets.
-	Up, Running bool
-	MTU         int
-	// Master is the index of the bridge that the link is a port of.
-	Master int
-	// Parent is the index of a veth's other end, or of a macvlan's lower link.
-	Parent int
-	// ParentNS is the namespace of Parent, or NoNSID if that is the link's own.
-	ParentNS NSID
-}
-
 // Links is the links, routes and sysctls that the host should have.
 type Links struct {
 	Bridges   []Bridge   `json:"bridges,omitempty"`
 	HostLinks []HostLink `json:"hostLinks,omitempty"`
-	Forward4  bool       `json:"forward4,omitempty"`
-	Forward6  bool       `json:"forward6,omitempty"`
+	// Forward4 and Forward6 ask that the host forward packets of that family.
+	Forward4 bool `json:"forward4,omitempty"`
+	Forward6 bool `json:"forward6,omitempty"`
 	// DelegateForwards means that a stock plugin will turn forwarding on for whichever
 	// families its IPAM plugin gives, which are not known beforehand.
 	DelegateForwards bool `json:"delegateForwards,omitempty"`
-	// Idle means that no container is attached, or on its way.
+	// Idle means that no container is attached, and none is being added.
 	Idle bool `json:"-"`
-	// Localnet names other programs' links that lead to containers, and through which
-	// clients on 127.0.0.1 are to reach mapped ports.
+	// Localnet names other programs' links that need route_localnet. They lead to containers, whose
+	// mapped ports are to answer clients on 127.0.0.1.
 	Localnet []string `json:"localnet,omitempty"`
 	// Filtered names the bridges whose own traffic must pass the forward chains.
 	Filtered []string `json:"filtered,omitempty"`
@@ -89,30 +43,15 @@ func (l Links) NeedForwarding() bool { return l.Forward4 || l.Forward6 || l.Dele
 
 // Unused is what the host must no longer have.
 type Unused struct {
-	// Links and Localnet name links: those to delete, and those on which to turn
-	// route_localnet off.
-	Links, Localnet []string
+	// Links names the links to delete.
+	Links []string
+	// Localnet names the links on which to turn route_localnet off.
+	Localnet []string
 	// Filtered names the bridges on which to turn br_netfilter off.
 	Filtered []string
 	// Gateways holds addresses by the name of their bridge.
 	Gateways map[string][]netip.Prefix
 	Routes   []Route
-}
-
-// Owned is what we have asked of the host's links, and must undo once no network
-// needs it. A bridge's Localnet says that it was we who turned that on.
-type Owned struct {
-	Bridges   []Bridge `json:"bridges,omitempty"`
-	HostLinks []string `json:"hostLinks,omitempty"`
-	// Localnet names the links of Links.Localnet on which we turned that on.
-	Localnet []string `json:"localnet,omitempty"`
-	// Filtered names the bridges on which we turned br_netfilter on.
-	Filtered []string `json:"filtered,omitempty"`
-	// Guarded are the links whose guards we restore: those that a network asks for, and
-	// those that one did, for as long as route_localnet is on there.
-	Guarded []LinkPattern `json:"guarded,omitempty"`
-	// Occupied names the bridges that no network needs, and that containers are still on.
-	Occupied []string `json:"occupied,omitempty"`
 }
 
 // Bridge is a bridge that containers are ports of. If someone else created it,
