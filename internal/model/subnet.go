@@ -61,7 +61,8 @@ type Subnet struct {
 	Bypass []netip.Prefix `json:"bypass,omitempty"`
 
 	// Part means that Prefix is only some of the addresses of Peers, whose containers were started
-	// with other settings than the rest. Who may connect is left to the rules of the whole subnet.
+	// with other settings than the rest. The rules of the whole subnet enforce AllowFrom and
+	// IngressPublished for it.
 	Part bool `json:"-"`
 }
 

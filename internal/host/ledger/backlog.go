@@ -75,8 +75,9 @@ func (s Store) workOffRound(gather time.Duration, evict func(Store, []model.Stal
 		return false, s.IOError(err)
 	}
 	defer dir.Close()
-	if busy := tryLock(dir, unix.LOCK_EX); busy != nil {
-		return true, nil //nolint:nilerr // the lock's holder may only have been looking, so the caller looks again
+	locked := tryLock(dir, unix.LOCK_EX) == nil
+	if !locked {
+		return true, nil // the lock's holder may only have been looking, so the caller looks again
 	}
 	time.Sleep(gather)
 
