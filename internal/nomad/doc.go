@@ -1,5 +1,5 @@
-// Package nomad is the cluster IPAM's and the agent's connection to Nomad's HTTP API. It links
-// net/http, so the plugin must not import it.
+// Package nomad is the connection to Nomad's HTTP API. It links net/http, so the plugin must
+// not import it.
 //
 // A [Client] asks about allocations, and reads and writes Nomad Variables. On top of any [Store] of
 // variables, [Load], [Replace] and [Update] keep versioned JSON values, and change them by

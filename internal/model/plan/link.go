@@ -201,7 +201,8 @@ func (p *Plan) takesEarlierLink(l *Link) bool {
 	if l.Type != config.TypeIPvlan || l.Master != "" {
 		return false
 	}
-	return slices.ContainsFunc(p.Config.Delegates, func(d config.Delegate) bool { return !d.Stock() && d.Field < l.Field })
+	own := slices.IndexFunc(p.Config.Delegates, func(d config.Delegate) bool { return d.Field == l.Field })
+	return slices.ContainsFunc(p.Config.Delegates[:own], func(d config.Delegate) bool { return !d.Stock() })
 }
 
 func (p *Plan) planHostLink(l *Link) *model.HostLink {

@@ -159,6 +159,25 @@ func TestMacvlanWithHostAccess(t *testing.T) {
 	}
 }
 
+func TestIPvlanTakesTheLinkOfAnEarlierPluginOnly(t *testing.T) {
+	const ipvlan, unknown = `{"type": "ipvlan", ` + ipam + `}`, `{"type": "unknown"}`
+	loopbacks := func(n int) []string { return slices.Repeat([]string{`{"type": "loopback"}`}, n) }
+	for _, c := range []struct {
+		list       []string
+		needsRoute bool
+	}{
+		{[]string{unknown, ipvlan}, false},
+		{[]string{ipvlan, unknown}, true},
+		{slices.Concat(loopbacks(2), []string{unknown}, loopbacks(7), []string{ipvlan}), false},
+		{slices.Concat(loopbacks(2), []string{ipvlan}, loopbacks(7), []string{unknown}), true},
+	} {
+		p := plan.New(parse(t, delegates(c.list...)), call, newHost(func(h *host) { h.noRoute = true }))
+		if (p.Fault != nil) != c.needsRoute {
+			t.Errorf("%s: without a default route, the fault is %v", c.list, p.Fault)
+		}
+	}
+}
+
 func TestContainerOnALANIsASubnetByItself(t *testing.T) {
 	own := model.Subnet{Backend: model.NFTables, Prefix: netip.MustParsePrefix("10.1.0.2/32"), Peers: subnet, SNAT: portmap.SNATHairpin, Indirect: true}
 	_, rec := add(t, newHost(), parse(t, delegates(macvlan, portMap), ports("tcp", 8080)), 1)
