@@ -147,6 +147,10 @@ func (a *Attachment) Interface(name string) *Interface {
 	return nil
 }
 
+// Published reports whether an ADD of ours has published the attachment. That is not so for an
+// intent, nor for an attachment that was taken over while it ran.
+func (a *Attachment) Published() bool { return a.Order != 0 }
+
 // Addrs returns the addresses of all interfaces.
 func (a *Attachment) Addrs() (addrs []netip.Addr) {
 	for _, i := range a.Interfaces {

@@ -2,9 +2,9 @@ package model
 
 import "strings"
 
-// Guard keeps 127.0.0.0/8 off a link that leads to containers. It restores the check
+// LoopbackGuard keeps 127.0.0.0/8 off a link that leads to containers. It restores the check
 // that route_localnet turns off there.
-type Guard struct {
+type LoopbackGuard struct {
 	Backend Backend
 	Link    LinkPattern
 }

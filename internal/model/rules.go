@@ -22,8 +22,8 @@ type Rules struct {
 	Subnets []Subnet
 	// Joined are groups of subnets whose containers may connect straight to each other, although
 	// the subnets are private.
-	Joined [][]netip.Prefix
-	Guards []Guard
+	Joined         [][]netip.Prefix
+	LoopbackGuards []LoopbackGuard
 	// Transit is the traffic to keep from being forwarded. It has a table of its own, and is empty
 	// unless it was we who turned forwarding on.
 	Transit []Transit
@@ -44,6 +44,18 @@ type Rules struct {
 	Holders map[netip.Addr]string
 	// Adding are the IDs of containers with a call under way. Their stock rules are never taken for stale.
 	Adding []string
+}
+
+// Shared returns the rules that all containers share. Anything that takes a whole rule, even for one
+// container, counts as shared, since the order of rules matters.
+func (r Rules) Shared() Rules {
+	return Rules{
+		Chains:         r.Chains,
+		Subnets:        r.Subnets,
+		Joined:         r.Joined,
+		LoopbackGuards: r.LoopbackGuards,
+		Exemptions:     r.Exemptions,
+	}
 }
 
 // Uses reports whether a network relies on a backend in any of the families.

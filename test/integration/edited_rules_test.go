@@ -44,11 +44,11 @@ func everyBackendRule() desired.Rules {
 	single.Bypass = prefixList("198.51.100.1/32")
 	listener := desired.Listener{Protocol: ports.UDP, At: netip.MustParseAddrPort("192.0.2.1:53")}
 	return desired.Rules{
-		Chains:     []desired.SharedChains{{Backend: desired.NFTables, Family: desired.IPv4}},
-		Subnets:    []desired.Subnet{bridge, ptp, single},
-		Guards:     []desired.Guard{{Backend: desired.NFTables, Link: "br1"}, {Backend: desired.NFTables, Link: desired.PTPLinks}},
-		Exemptions: []desired.Exemption{{Listener: listener, Backend: desired.NFTables, Container: netip.MustParseAddr("10.1.0.2")}},
-		Transit:    []desired.Transit{{Family: desired.IPv4, Links: []string{"lan0"}, Bridges: []string{"lan0"}}, {Family: desired.IPv6}},
+		Chains:         []desired.SharedChains{{Backend: desired.NFTables, Family: desired.IPv4}},
+		Subnets:        []desired.Subnet{bridge, ptp, single},
+		LoopbackGuards: []desired.LoopbackGuard{{Backend: desired.NFTables, Link: "br1"}, {Backend: desired.NFTables, Link: desired.PTPLinks}},
+		Exemptions:     []desired.Exemption{{Listener: listener, Backend: desired.NFTables, Container: netip.MustParseAddr("10.1.0.2")}},
+		Transit:        []desired.Transit{{Family: desired.IPv4, Links: []string{"lan0"}, Bridges: []string{"lan0"}}, {Family: desired.IPv6}},
 	}
 }
 

@@ -30,7 +30,7 @@ func rulesFor(h *lab.Host, subnets ...int) firewall.Target {
 	for _, n := range subnets {
 		target := netip.MustParsePrefix(fmt.Sprintf("10.%d.0.2/24", n))
 		want.Chains = []desired.SharedChains{{Backend: backend, Family: desired.IPv4, MarkBit: ports.DefaultMarkBit, AdminChain: "CNI-ADMIN"}}
-		want.Guards = append(want.Guards, desired.Guard{Backend: backend, Link: desired.LinkPattern(fmt.Sprint("br", n))})
+		want.LoopbackGuards = append(want.LoopbackGuards, desired.LoopbackGuard{Backend: backend, Link: desired.LinkPattern(fmt.Sprint("br", n))})
 		want.Subnets = append(want.Subnets, desired.Subnet{
 			Backend: backend, Prefix: target.Masked(), Link: fmt.Sprint("br", n), SNAT: ports.SNATHairpin,
 			Routed: true, Outbound: true, Masquerade: true, Ingress: desired.IngressPublished,

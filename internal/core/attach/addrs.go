@@ -38,7 +38,7 @@ func (a *addition) prepareAddrs(ctx context.Context) error {
 // noEarlierLease says that the builtin driver's pools have no lease in the container's name.
 func (a *addition) prepareLeases(ctx context.Context, link *plan.Link, holders ipam.Holders, noEarlierLease bool) error {
 	dir := ipam.Dir(link.IPAM.LeaseDir)
-	builtin := link.Port != nil
+	builtin := link.BridgePort != nil
 
 	// host-local refuses a container that has a lease already, as it may after a reboot.
 	if !builtin || !noEarlierLease {

@@ -34,9 +34,11 @@ func (a *addition) create(ctx context.Context) error {
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
-		retry := attempts < maxAttempts && a.removeCause(ctx, err, attempts)
-		if retry {
-			continue
+		if attempts < maxAttempts {
+			retry := a.removeCause(ctx, err, attempts)
+			if retry {
+				continue
+			}
 		}
 		if errors.Is(err, driver.ErrPoolFull) {
 			return cnierr.NoAddress.Errorf("%w; every address has a running owner, so widen the range or stop some containers", err)

@@ -59,6 +59,7 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 	if err := deliver(result.Advertise(res, rec.Advertise)); err != nil {
 		return err
 	}
+	// The next call would undo an attachment whose intent is left, so the ADD must fail even now.
 	if err := h.Store.Delete(ledger.Pending, rec.Key()); err != nil {
 		return err
 	}

@@ -2,13 +2,12 @@ package reconcile
 
 import (
 	"context"
-	"maps"
 	"slices"
 
 	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/nft"
-	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -37,21 +36,7 @@ func (t *transaction) checkCache(ctx context.Context) cache {
 	if digest == nil || len(abandoned) > 0 {
 		return cache{interrupted: true, abandoned: abandoned}
 	}
-	return cache{digest: digest, stamp: t.readStamp(ctx), linksHold: linksHold(digest)}
-}
-
-func linksHold(digest *ledger.Digest) bool {
-	return maps.Equal(digest.Indexes, linkIndexes(digest.Links)) && diffLinks(digest.Links).Clean()
-}
-
-func linkIndexes(links model.Links) map[string]int {
-	indexes := map[string]int{}
-	for _, name := range links.SharedNames() {
-		if link, _ := rtnl.Host.LinkNamed(name); link != nil {
-			indexes[name] = link.Index
-		}
-	}
-	return indexes
+	return cache{digest: digest, stamp: t.readStamp(ctx), linksHold: hostnet.Hold(digest.Links, digest.Indexes)}
 }
 
 // rulesHold reports whether the rules are as the digest has them, given that stock portmap has made
@@ -73,7 +58,7 @@ func (t *transaction) forgetDigest() error { return t.Store.DeleteDigest() }
 // remember leaves the digest of a full comparison.
 func (t *transaction) remember(c *comparison) {
 	digest := &ledger.Digest{Stamp: c.verified.String(), Links: c.State.Shared().Links, Firewalld: c.firewalldRuns}
-	digest.Indexes = linkIndexes(digest.Links)
+	digest.Indexes = hostnet.Indexes(digest.Links)
 	for _, rec := range c.Snapshot.Attachments {
 		digest.Add(rec)
 	}

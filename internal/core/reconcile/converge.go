@@ -142,8 +142,8 @@ func (c *comparison) syncRules(ctx context.Context, leaving []string) {
 	c.Firewall = rules.found
 }
 
-// syncTables writes the features' tables and the transit table. They only ever drop, so they come
-// before the rules that let anyone in.
+// syncTables writes the features' tables and the transit table. They hold limits and cannot overrule
+// a firewall, so they come before the core's rules, which let clients in.
 func (c *comparison) syncTables(ctx context.Context) (round model.Report) {
 	for _, f := range c.features {
 		var report model.Report

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
@@ -22,10 +23,9 @@ type difference struct {
 	// record is the one that the edits store, and earlier the one that it replaces. Either may be nil.
 	record, earlier *model.Attachment
 
-	// closing and opening are the features' syncers whose values have changed.
+	// closing and opening run before and after the rules change. They see to the record's own links
+	// and routes, and then come those of the features' syncers whose values have changed.
 	closing, opening []model.Syncer
-	// links are the record's own veths and routes, and the routes that it leaves.
-	links model.Links
 	// elements change the sets of all nftables tables. featureElements has each feature's share.
 	elements        []nft.Difference
 	featureElements [][]nft.Difference
@@ -49,16 +49,22 @@ func (h *Host) wholeStateOf(s desired.Snapshot) wholeState {
 	return state
 }
 
+// mayRevert reports whether a feature's files are to be put back if the kernel refuses its tables.
+// Only the full comparison can do that.
+func (s wholeState) mayRevert() bool {
+	return slices.ContainsFunc(s.features, func(wants Wants) bool { return wants.Tables.Revert })
+}
+
 // differenceOf works out the difference from a sample of the ledger. It does not look at the kernel.
 func (t *transaction) differenceOf(ctx context.Context) (*difference, error) {
 	sample, ok := t.readSample()
 	if !ok {
-		return nil, ErrSampleTooSmall
+		return nil, ErrNoFastPath
 	}
 	host := &blind{}
 	change, err := t.changeOf(ctx, sample, host)
 	if host.asked {
-		return nil, ErrSampleTooSmall
+		return nil, ErrNoFastPath
 	}
 	if err != nil {
 		return nil, err
@@ -68,16 +74,20 @@ func (t *transaction) differenceOf(ctx context.Context) (*difference, error) {
 		d.earlier = sample.Find(d.record.Key())
 	}
 	if !t.sharesNothing(d) {
-		return nil, ErrSampleTooSmall
+		return nil, ErrNoFastPath
 	}
 
 	from := t.wholeStateOf(change.Before)
 	d.to = t.wholeStateOf(change.After)
-	if !t.keepsSharedState(d, from) || !d.diffTables(from, t.cache.digest.Owners) {
-		return nil, ErrSampleTooSmall
+	if !t.keepsSharedState(d, from) || d.to.mayRevert() {
+		return nil, ErrNoFastPath
 	}
-	d.diffSyncers(from)
+	onlyElements := d.diffTables(from, t.cache.digest.Owners)
+	if !onlyElements {
+		return nil, ErrNoFastPath
+	}
 	d.diffRecord(from)
+	d.diffSyncers(from)
 	return d, nil
 }
 
@@ -93,8 +103,8 @@ func (b *blind) MayUse(netip.Prefix) bool {
 func (*blind) abandoned(model.Network) bool { return false }
 
 // readSample reads the shared files, the records that the edits require, and one more record for
-// each distinct copy of a network. Those ask of the shared state all that the rest do. It fails if a
-// record is not as the digest has it.
+// each distinct copy of a network. Records with the same copy need the same shared rules and links, so
+// one stands for all. It fails if a record is not as the digest has it.
 func (t *transaction) readSample() (s desired.Snapshot, ok bool) {
 	s, err := t.readShared(Sample, t.edits)
 	if err != nil {
@@ -150,15 +160,15 @@ func (t *transaction) keepsSharedState(d *difference, from wholeState) bool {
 	if d.record != nil && d.Before.Network(d.record.Network.Name) == nil {
 		return false
 	}
-	// A delegate may be about to turn forwarding on, which an idle host has not prepared for.
+	// The first container's delegate may turn forwarding on, and the transit table must be written before that.
 	if from.Links.DelegateForwards && len(d.Before.In(model.Attached)) == 0 {
 		return false
 	}
 	return !t.cache.digest.Firewalld || zoningOf(d.Before).Equal(zoningOf(d.After))
 }
 
-// diffTables reports whether the nftables tables differ only in set elements, and only in such as
-// have no owner outside the sample.
+// diffTables fills in the set elements that change. It reports whether the nftables tables differ in
+// nothing else, and whether none of those elements has an owner outside the sample.
 func (d *difference) diffTables(from wholeState, owners nft.Owners) (ok bool) {
 	before := nftables.Tables(from.Rules)
 	after := nftables.Tables(d.to.Rules)
@@ -196,10 +206,12 @@ func (d *difference) diffRecord(from wholeState) {
 	if d.record == nil || d.record.Phase == model.Adding {
 		return
 	}
-	d.links = desired.OwnLinks(d.record)
-	d.links.Unused.Routes = slices.DeleteFunc(slices.Clone(d.to.Links.Unused.Routes), func(route model.Route) bool {
+	var left model.Links
+	left.Unused.Routes = slices.DeleteFunc(slices.Clone(d.to.Links.Unused.Routes), func(route model.Route) bool {
 		return slices.Contains(from.Links.Unused.Routes, route)
 	})
+	d.closing = append(d.closing, &hostnet.Syncer{Want: left})
+	d.opening = append(d.opening, &hostnet.Syncer{Want: desired.OwnLinks(d.record)})
 	if d.earlier != nil && d.earlier.Phase == model.Attached {
 		d.portsBefore = d.earlier.PortSets()
 	}

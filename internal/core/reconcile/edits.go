@@ -72,7 +72,7 @@ func (e PutNetwork) Apply(s desired.Snapshot, unrecorded model.Unrecorded) desir
 			n.Access = stored.Access
 		}
 		if !e.WithAccess {
-			n.Subnets = safeToRule(n.Subnets, s, unrecorded)
+			n.Subnets = withoutUnrecordedSubnets(n.Subnets, s, unrecorded)
 		}
 		s = s.WithNetwork(n)
 	}
@@ -88,10 +88,10 @@ func (e PutNetwork) isStoredIn(s desired.Snapshot) bool {
 	return stored != nil && stored.SameRevision(e.Network)
 }
 
-// safeToRule leaves out each subnet that is new to the ledger and has containers without a record.
+// withoutUnrecordedSubnets leaves out each subnet that is new to the ledger and has containers without a record.
 // Their rules may be all that limits them, and ours would take the place of those. The ADD stores
 // the whole network once it has succeeded.
-func safeToRule(subnets []model.Subnet, s desired.Snapshot, unrecorded model.Unrecorded) []model.Subnet {
+func withoutUnrecordedSubnets(subnets []model.Subnet, s desired.Snapshot, unrecorded model.Unrecorded) []model.Subnet {
 	ruled := desired.Of(s, desired.Facts{}).Rules.Subnets
 	return slices.DeleteFunc(slices.Clone(subnets), func(subnet model.Subnet) bool {
 		return !slices.ContainsFunc(ruled, subnet.Same) && unrecorded.MayUse(subnet.Prefix)

@@ -2,22 +2,22 @@ package reconcile
 
 import (
 	"context"
+	"errors"
 	"reflect"
 
 	"nomad-bridge-cni/internal/host/firewall/iptables"
-	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/model"
 )
 
 // The fast path is for a host that is still as the digest has it. It reads a sample of the ledger,
 // works out the desired state with and without the edits, and writes the difference between the
-// two without reading a rule. Whenever it cannot be sure, it answers ErrSampleTooSmall, and the
+// two without reading a rule. Whenever it cannot be sure, it answers ErrNoFastPath, and the
 // transaction compares everything instead. It never leads to another result than that would.
 
 // commitDifference is the fast path.
 func (t *transaction) commitDifference(ctx context.Context) (*Outcome, error) {
 	if !t.cache.linksHold {
-		return nil, ErrSampleTooSmall
+		return nil, ErrNoFastPath
 	}
 	d, err := t.differenceOf(ctx)
 	if err != nil {
@@ -25,7 +25,7 @@ func (t *transaction) commitDifference(ctx context.Context) (*Outcome, error) {
 	}
 	stockCommits, ok := t.iptablesInPlace(d)
 	if !ok || !t.rulesHold(stockCommits) {
-		return nil, ErrSampleTooSmall
+		return nil, ErrNoFastPath
 	}
 	if err := t.validate(ctx, d.Change); err != nil {
 		return nil, err
@@ -34,9 +34,12 @@ func (t *transaction) commitDifference(ctx context.Context) (*Outcome, error) {
 	t.Reached("writing only the difference")
 	t.lastStamp = t.cache.stamp
 	out := &Outcome{Snapshot: d.After, State: d.to.State}
-	// So it is with the start of an ADD: the digest stays true, and no syncer has work.
+	// Storing an intent changes nothing in the kernel, so the digest stays true.
 	if !d.changesHost() {
-		return out, t.store(d.Change)
+		if err := t.store(d.Change); err != nil {
+			return nil, err
+		}
+		return out, nil
 	}
 	if err := t.forgetDigest(); err != nil {
 		return nil, err
@@ -44,13 +47,15 @@ func (t *transaction) commitDifference(ctx context.Context) (*Outcome, error) {
 	if err := t.store(d.Change); err != nil {
 		return nil, err
 	}
-	report, ok := t.writeDifference(ctx, d, stockCommits > 0)
-	if !ok {
+	later, err := t.writeDifference(ctx, d, stockCommits > 0)
+	if err != nil {
+		// The ledger has the change, and the full comparison mends whatever the kernel lacks of it.
+		t.Log.Debug("leaving the fast path", "error", err)
 		t.cache.digest = nil
 		t.cache.interrupted = true
-		return nil, ErrSampleTooSmall
+		return nil, ErrNoFastPath
 	}
-	out.Later = report.Later
+	out.Later = later
 
 	digest := t.cache.digest
 	if d.record != nil {
@@ -75,7 +80,7 @@ func (t *transaction) iptablesInPlace(d *difference) (stockCommits uint32, ok bo
 		// A chain can be removed if it is known to be whole, or gone. An ADD that never got as far
 		// as publishing may have left any part of one.
 		wasAdding := d.earlier != nil && d.earlier.Phase != model.Attached
-		return 0, !wasAdding && (len(d.portsBefore) > 0 || rec.Order != 0)
+		return 0, !wasAdding && (len(d.portsBefore) > 0 || rec.Published())
 	case len(d.portsBefore) > 0:
 		return 0, reflect.DeepEqual(d.portsBefore, d.portsAfter) // a chain cannot be exchanged
 	case EditsOf[PutRecord](t.edits)[0].PortsWritten:
@@ -84,37 +89,48 @@ func (t *transaction) iptablesInPlace(d *difference) (stockCommits uint32, ok bo
 	return 0, true
 }
 
-// writeDifference changes the host, in the stages of a full comparison. It reports whether all went
-// well, and the ruleset has changed by just our own transactions. Under legacy iptables a change of
-// ports never passes that test, since the stamp cannot be predicted.
-func (t *transaction) writeDifference(ctx context.Context, d *difference, portsWritten bool) (report model.Report, ok bool) {
+// writeDifference changes the host in the three stages of a full comparison, and returns the work
+// for after the lock.
+func (t *transaction) writeDifference(ctx context.Context, d *difference, portsWritten bool) ([]model.Task, error) {
+	var report model.Report
 	for _, syncer := range d.closing {
 		report.Add(syncer.Apply(ctx))
 	}
-	report.Add((&hostnet.Syncer{Want: d.links}).Apply(ctx))
-	if report.Err() != nil {
-		return report, false
+	if err := report.Err(); err != nil {
+		return nil, err
 	}
 
-	commits, err := t.nft.Write(ctx, d.elements...)
-	if err == nil && !portsWritten && !reflect.DeepEqual(d.portsBefore, d.portsAfter) {
-		var more uint32
-		more, err = iptables.UpdatePorts(ctx, d.portsBefore, d.portsAfter)
-		commits += more
+	if err := t.writeRules(ctx, d, portsWritten); err != nil {
+		return nil, err
 	}
-	if err != nil {
-		return report, false
-	}
-	t.lastStamp = t.lastStamp.after(commits)
-	if commits > 0 && t.readStamp(ctx) != t.lastStamp {
-		return report, false
-	}
-
 	for i, wants := range d.to.features {
 		report.Add(wants.Tables.explain(t.Host, d.featureElements[i]))
 	}
+
 	for _, syncer := range d.opening {
 		report.Add(syncer.Apply(ctx))
 	}
-	return report, report.Err() == nil
+	return report.Later, report.Err()
+}
+
+// writeRules changes the set elements and the record's iptables chain. It fails if the ruleset has
+// changed by more than that. Under legacy iptables a change of ports always looks so, since its stamp
+// cannot be predicted.
+func (t *transaction) writeRules(ctx context.Context, d *difference, portsWritten bool) error {
+	commits, err := t.nft.Write(ctx, d.elements...)
+	if err != nil {
+		return err
+	}
+	if !portsWritten && !reflect.DeepEqual(d.portsBefore, d.portsAfter) {
+		more, err := iptables.UpdatePorts(ctx, d.portsBefore, d.portsAfter)
+		if err != nil {
+			return err
+		}
+		commits += more
+	}
+	t.lastStamp = t.lastStamp.after(commits)
+	if commits > 0 && t.readStamp(ctx) != t.lastStamp {
+		return errors.New("the ruleset is not as our own writes should have left it")
+	}
+	return nil
 }

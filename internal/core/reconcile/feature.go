@@ -56,9 +56,9 @@ type Change struct {
 	LooksOnly bool
 }
 
-// ErrSampleTooSmall is a feature's answer if it cannot do a step at the depth Sample. The
-// transaction then starts over with the whole ledger.
-var ErrSampleTooSmall = errors.New("the edit needs the whole ledger")
+// ErrNoFastPath makes a transaction start over, with the whole ledger and a full comparison. A feature
+// returns it if it cannot do a step at the depth Sample.
+var ErrNoFastPath = errors.New("the edit needs a full comparison")
 
 // Follower is a feature whose files follow from more than its own edits: from the networks that
 // come and go, or from a file of the operator's. It is called after the edits, before Validate.

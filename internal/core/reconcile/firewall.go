@@ -97,7 +97,7 @@ func (s *firewallSyncer) pass(ctx context.Context, run step, target firewall.Tar
 
 // needlessGuards returns those that the last pass has kept although they guard nothing.
 func (s *firewallSyncer) needlessGuards(failures []model.Failure) []model.LinkPattern {
-	inPlace := slices.DeleteFunc(slices.Clone(s.want.Guards), func(g model.Guard) bool {
+	inPlace := slices.DeleteFunc(slices.Clone(s.want.LoopbackGuards), func(g model.LoopbackGuard) bool {
 		return slices.ContainsFunc(failures, func(f model.Failure) bool { return f.Backend == g.Backend })
 	})
 	return slices.DeleteFunc(slices.Clone(s.last.OrphanGuards), func(link model.LinkPattern) bool {

@@ -9,8 +9,9 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Whatever is slow, or runs another program, waits until the host lock is free. A syncer returns
-// such work in its report, and the transaction runs it before Update returns.
+// Slow work waits until the host lock is free: running a delegate, calling firewalld, and walking the
+// connection table. A syncer returns such work in its report, and the transaction runs it before
+// Update returns. The only programs that run under the lock are iptables' own.
 
 // planLaterWork adds the work that follows from having mended other containers' rules.
 func (t *transaction) planLaterWork(c *comparison, change Change) {

@@ -25,15 +25,15 @@ func (c *comparison) observeOwned(before desired.Snapshot, asked desired.State, 
 	}
 	c.facts.Unused = unused
 
-	owned.Guarded = guardedLinks(asked.Rules.Guards)
+	owned.Guarded = guardedLinks(asked.Rules.LoopbackGuards)
 	leaving := slices.Concat(disowned, unused.Links, unused.Localnet)
 	for _, link := range old.Guarded {
-		if slices.Contains(owned.Guarded, link) || !needsGuard(link, asked.Rules.Guards, disowned) {
+		if slices.Contains(owned.Guarded, link) || !needsGuard(link, asked.Rules.LoopbackGuards, disowned) {
 			continue
 		}
 		// It stays on the list until route_localnet is seen to be off, in case this call dies first.
 		owned.Guarded = append(owned.Guarded, link)
-		if needsGuard(link, asked.Rules.Guards, leaving) {
+		if needsGuard(link, asked.Rules.LoopbackGuards, leaving) {
 			c.facts.FormerGuards = append(c.facts.FormerGuards, link)
 		}
 	}
@@ -46,14 +46,14 @@ func ownedIn(s desired.Snapshot, stored *model.Owned) model.Owned {
 		return *stored
 	}
 	state := desired.Of(s, desired.Facts{})
-	owned := model.Owned{Bridges: state.Links.Bridges, Guarded: guardedLinks(state.Rules.Guards)}
+	owned := model.Owned{Bridges: state.Links.Bridges, Guarded: guardedLinks(state.Rules.LoopbackGuards)}
 	for _, link := range state.Links.HostLinks {
 		owned.HostLinks = append(owned.HostLinks, link.Name)
 	}
 	return owned
 }
 
-func guardedLinks(guards []model.Guard) (links []model.LinkPattern) {
+func guardedLinks(guards []model.LoopbackGuard) (links []model.LinkPattern) {
 	for _, guard := range guards {
 		links = model.Union(links, guard.Link)
 	}
@@ -63,14 +63,14 @@ func guardedLinks(guards []model.Guard) (links []model.LinkPattern) {
 // needsGuard reports whether a guard of 127.0.0.0/8 that no network asks for must stay. A stock
 // plugin turns route_localnet on and never off, so a link may need its guard long after its last
 // container. Links that the guards in others cover do not count, nor do those named in ignored.
-func needsGuard(pattern model.LinkPattern, others []model.Guard, ignored []string) bool {
+func needsGuard(pattern model.LinkPattern, others []model.LoopbackGuard, ignored []string) bool {
 	exposed, err := exposedLinks(pattern, others, ignored)
 	return len(exposed) > 0 || err != nil
 }
 
-func exposedLinks(pattern model.LinkPattern, others []model.Guard, ignored []string) ([]string, error) {
+func exposedLinks(pattern model.LinkPattern, others []model.LoopbackGuard, ignored []string) ([]string, error) {
 	return hostnet.WithLocalnet(func(name string) bool {
-		covered := slices.ContainsFunc(others, func(g model.Guard) bool { return g.Link.Matches(name) })
+		covered := slices.ContainsFunc(others, func(g model.LoopbackGuard) bool { return g.Link.Matches(name) })
 		return pattern.Matches(name) && !covered && !slices.Contains(ignored, name)
 	})
 }

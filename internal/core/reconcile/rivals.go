@@ -26,8 +26,8 @@ func (t *transaction) refusesRivals(rec *model.Attachment) bool {
 	if rec.Phase == model.Adding {
 		return true
 	}
-	takenOver := rec.Order == 0
-	return !takenOver && !t.Store.Has(ledger.Pending, rec.Key())
+	isRepeat := rec.Published() && !t.Store.Has(ledger.Pending, rec.Key())
+	return isRepeat
 }
 
 func (t *transaction) validatePorts(ctx context.Context, c Change, rec *model.Attachment) error {
@@ -79,10 +79,10 @@ func (t *transaction) unrecordedRivals(rec *model.Attachment, s desired.Snapshot
 	return rivals
 }
 
-// warnOfRivals notes in a new record, and in the history, the ports that it has taken from others.
-func (t *transaction) warnOfRivals(out *Outcome) {
+// recordRivals writes into a new record, the log and the history the ports that it has taken from others.
+func (t *transaction) recordRivals(out *Outcome) {
 	rec := RecordPut(t.edits)
-	if rec == nil || rec.Phase != model.Attached || rec.Order == 0 {
+	if rec == nil || rec.Phase != model.Attached || !rec.Published() {
 		return
 	}
 	older := out.Snapshot.WithoutAttachments(func(other *model.Attachment) bool { return other.Order > rec.Order })

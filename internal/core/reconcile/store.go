@@ -11,7 +11,8 @@ import (
 
 // store writes a change to the ledger's files.
 func (t *transaction) store(c Change) error {
-	// What is disowned must outlast its rules, or they would look like a lost container's.
+	// A disowned network's files are deleted only after its rules. Otherwise those would be kept, like
+	// the rules of a container whose record is lost.
 	if len(c.After.Disowned) == 0 {
 		if err := t.deleteFiles(c); err != nil {
 			return err
@@ -51,7 +52,7 @@ func (t *transaction) storeFeatures(c Change) error {
 }
 
 // storeReadyRecords writes the running records that an edit has replaced. It knows them by their
-// pointers, since no edit changes a record in place.
+// pointers, since no edit changes a record of the snapshot in place.
 func (t *transaction) storeReadyRecords(c Change) error {
 	for _, rec := range c.After.In(model.Attached) {
 		if slices.Contains(c.Before.Attachments, rec) {

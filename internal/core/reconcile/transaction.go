@@ -40,7 +40,10 @@ type transaction struct {
 //
 // It fails, with the ledger as it was, if an edit would harm another container. It also fails if
 // what an edit itself needs cannot be built. Trouble with other networks is only reported, in the
-// Outcome. That is nil if the ledger was not changed.
+// Outcome.
+//
+// There is an Outcome, even with an error, once the edits are stored and the host has been looked at.
+// Edits of the depth RecordsOnly never have one.
 func (h *Host) Update(ctx context.Context, edits ...Edit) (*Outcome, error) {
 	h.History.Saw(RecordPut(edits))
 	return h.newTransaction(ctx, edits).run(ctx)
@@ -83,7 +86,7 @@ func (t *transaction) commit(ctx context.Context) (*Outcome, error) {
 	t.cache = t.checkCache(ctx)
 	if t.Depth == Sample {
 		out, err := t.commitDifference(ctx)
-		if !errors.Is(err, ErrSampleTooSmall) {
+		if !errors.Is(err, ErrNoFastPath) {
 			return out, err
 		}
 	}
@@ -137,7 +140,7 @@ func (t *transaction) commitAll(ctx context.Context) (*Outcome, error) {
 	}
 	t.remember(result)
 	if err == nil {
-		t.warnOfRivals(result.Outcome)
+		t.recordRivals(result.Outcome)
 	}
 	return result.Outcome, err
 }

@@ -10,8 +10,8 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// validate holds every guard on a change of the ledger. It runs under the host lock, so two calls
-// cannot both pass a guard and then together break it.
+// validate has every check that can refuse a change. It runs under the host lock, so two calls
+// cannot both pass a check and then together break it.
 func (t *transaction) validate(ctx context.Context, c Change) error {
 	if err := t.validateNetworks(c); err != nil {
 		return err

@@ -71,7 +71,7 @@ func (h *Host) Unchanged(keys ...model.Key) bool {
 		return false
 	}
 	digest.Links.Idle = len(digest.Sample(nil, nil)) == 0
-	if !linksHold(digest) {
+	if !hostnet.Hold(digest.Links, digest.Indexes) {
 		return false
 	}
 	if len(keys) == 0 {

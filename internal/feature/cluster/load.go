@@ -28,7 +28,7 @@ func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.
 	// The fast path must know what the kernel holds, and a damaged file no longer tells.
 	damaged := l.meshErr != nil || l.listsErr != nil
 	if depth == reconcile.Sample && damaged {
-		return l.Part, reconcile.ErrSampleTooSmall
+		return l.Part, reconcile.ErrNoFastPath
 	}
 	h.Tolerate("other nodes are out of reach", l.meshErr)
 	h.Tolerate("some containers of other nodes are unknown", l.listsErr)

@@ -30,8 +30,11 @@
 //
 // # A new kind of peer
 //
-// A peer is one item of a "from" or "to". A new kind touches two files, and nothing in this package:
+// A peer is one item of a "from" or "to". A new kind that its own text fully describes touches two files:
 //
 //	spec/peer.go     its constant, how it is parsed, whom it matches, and its words
 //	tables/peer.go   where in the tables it is tried, and the expressions that match it
+//
+// If its addresses are learnt at run time, as from DNS, they must also reach the ledger: as a field of
+// Part, with an edit that the agent makes. The tables then hold them as set elements.
 package policy

@@ -46,7 +46,7 @@ func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change
 	}
 	part.edited = !reflect.DeepEqual(part.Domains, PartOf(c.Before).Domains)
 	if part.edited && c.Depth == reconcile.Sample {
-		return part, reconcile.ErrSampleTooSmall
+		return part, reconcile.ErrNoFastPath
 	}
 	return part, nil
 }
@@ -72,7 +72,7 @@ func followNetworks(ctx context.Context, h *reconcile.Host, c reconcile.Change, 
 func followUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, file string, n Network) ([]spec.Member, error) {
 	joins := PartOf(c.Before).DomainOf(n.Name) == nil
 	if joins && c.Depth == reconcile.Sample {
-		return nil, reconcile.ErrSampleTooSmall
+		return nil, reconcile.ErrNoFastPath
 	}
 	wholeLedger := c.Depth >= reconcile.Whole
 	// An edited network may bring other links under the policy.

@@ -54,7 +54,7 @@ func checkContainer(c reconcile.Change, d Stored, rec *model.Attachment) error {
 	}
 	old := c.Before.Find(rec.Key())
 	running := old != nil && old.Phase == model.Attached
-	takenOver := rec.Phase == model.Attached && rec.Order == 0
+	takenOver := rec.Phase == model.Attached && !rec.Published()
 	if running || takenOver {
 		return nil // It runs already, and to refuse it would not stop it.
 	}

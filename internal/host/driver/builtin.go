@@ -28,7 +28,7 @@ func (d Builtin) Add(ctx context.Context, rec *model.Attachment, netns *sandbox.
 			return nil, err
 		}
 		done = iface.Builtin.StepsBefore
-		port := &port{BridgePort: iface.Builtin, iface: iface, netns: netns}
+		port := &bridgePort{BridgePort: iface.Builtin, iface: iface, netns: netns}
 		own, err := port.add(ctx, rec.ContainerID)
 		err = errors.Join(err, context.Cause(ctx))
 		if err != nil {

@@ -18,7 +18,7 @@ import (
 )
 
 // bridge returns the bridge, which the ADD's first transaction has made.
-func (p *port) bridge() (*model.Link, error) {
+func (p *bridgePort) bridge() (*model.Link, error) {
 	bridge, err := rtnl.Host.LinkNamed(p.Bridge)
 	if bridge == nil && err == nil {
 		err = fmt.Errorf("%s: %w", p.Bridge, ErrNoBridge)
@@ -28,7 +28,7 @@ func (p *port) bridge() (*model.Link, error) {
 
 // prepareBridge makes the settings that the transaction leaves alone on a bridge that
 // exists already, or that is someone else's.
-func (p *port) prepareBridge(bridge *model.Link) error {
+func (p *bridgePort) prepareBridge(bridge *model.Link) error {
 	if !hostnet.Ours(bridge) {
 		_ = sysctl.IPv6(bridge.Name, "accept_ra").Set("0") // without IPv6 there is no such setting
 	}
@@ -40,7 +40,7 @@ func (p *port) prepareBridge(bridge *model.Link) error {
 
 // becomeGateway gives the bridge the gateways of the leased ranges, IPv4 first.
 // bridge is as it was before it had the new port.
-func (p *port) becomeGateway(bridge *model.Link, grants []ipam.Grant) error {
+func (p *bridgePort) becomeGateway(bridge *model.Link, grants []ipam.Grant) error {
 	for _, family := range model.Families {
 		for _, grant := range grants {
 			if model.FamilyOf(grant.Addr) != family {
@@ -60,7 +60,7 @@ func (p *port) becomeGateway(bridge *model.Link, grants []ipam.Grant) error {
 
 // ensureGateway gives the bridge an address. As under the stock plugin, an address that the bridge
 // lists before it is in the way if both are IPv4, or if their IPv6 subnets overlap.
-func (p *port) ensureGateway(bridge *model.Link, gateway netip.Prefix) error {
+func (p *bridgePort) ensureGateway(bridge *model.Link, gateway netip.Prefix) error {
 	have, err := rtnl.Host.UsableAddrs(bridge.Index)
 	if err != nil {
 		return err

@@ -18,7 +18,7 @@ import (
 )
 
 // allocate leases the container's addresses.
-func (p *port) allocate(ctx context.Context, containerID string) ([]ipam.Grant, error) {
+func (p *bridgePort) allocate(ctx context.Context, containerID string) ([]ipam.Grant, error) {
 	if p.iface.LeaseDir == "" {
 		return nil, nil
 	}
@@ -31,7 +31,7 @@ func (p *port) allocate(ctx context.Context, containerID string) ([]ipam.Grant, 
 }
 
 // routes returns the configured routes, and the default routes that are still due.
-func (p *port) routes(grants []ipam.Grant) []*types.Route {
+func (p *bridgePort) routes(grants []ipam.Grant) []*types.Route {
 	routes := slices.Clone(p.Routes)
 	for _, grant := range grants {
 		everywhere := model.IPNet(netip.PrefixFrom(model.FamilyOf(grant.Addr).Unspecified(), 0))
@@ -55,7 +55,7 @@ func ipConfigs(grants []ipam.Grant, at int) (ips []*current.IPConfig) {
 func addrOf(g ipam.Grant) netip.Prefix { return netip.PrefixFrom(g.Addr, g.Range.Subnet.Bits()) }
 
 // dns returns the entry's settings, or else those in its resolvConf.
-func (p *port) dns() (dns types.DNS, err error) {
+func (p *bridgePort) dns() (dns types.DNS, err error) {
 	if p.ResolvConf != "" {
 		text, err := files.ReadText(p.ResolvConf)
 		if err != nil {

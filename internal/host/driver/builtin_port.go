@@ -22,15 +22,15 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// port is an interface that the builtin driver is making: a veth pair with one end on a bridge.
-type port struct {
+// bridgePort is an interface that the builtin driver is making: a veth pair with one end on a bridge.
+type bridgePort struct {
 	*model.BridgePort
 	iface model.Interface
 	netns *sandbox.Netns
 }
 
 // add makes the interface. If it fails, its caller removes the link and the leases.
-func (p *port) add(ctx context.Context, containerID string) (*current.Result, error) {
+func (p *bridgePort) add(ctx context.Context, containerID string) (*current.Result, error) {
 	dns, err := p.dns()
 	if err != nil {
 		return nil, err
@@ -63,7 +63,7 @@ func (p *port) add(ctx context.Context, containerID string) (*current.Result, er
 }
 
 // connect returns both ends of a new veth pair that is ready for traffic.
-func (p *port) connect(
+func (p *bridgePort) connect(
 	ctx context.Context, bridge *model.Link, grants []ipam.Grant, routes []*types.Route,
 ) (inner, outer *model.Link, err error) {
 	inner, err = p.createVeth(bridge)
@@ -84,7 +84,7 @@ func (p *port) connect(
 
 // createVeth returns the container's end of a new pair, which is still down. Each end
 // is made where it belongs, since moving a link waits for the kernel.
-func (p *port) createVeth(bridge *model.Link) (*model.Link, error) {
+func (p *bridgePort) createVeth(bridge *model.Link) (*model.Link, error) {
 	pair := rtnl.Veth{Master: bridge.Index, MTU: p.MTU, PeerName: p.iface.Name, PeerMAC: p.MAC}
 	var err error
 	for range 8 {
@@ -115,7 +115,7 @@ func (p *port) createVeth(bridge *model.Link) (*model.Link, error) {
 
 // configure gives the container's end its settings, addresses and routes, and raises it.
 // arp_notify is left to the ADD's own announcement, since each one floods every port.
-func (p *port) configure(inner *model.Link, grants []ipam.Grant, routes []*types.Route) error {
+func (p *bridgePort) configure(inner *model.Link, grants []ipam.Grant, routes []*types.Route) error {
 	ipv6 := slices.ContainsFunc(grants, func(g ipam.Grant) bool { return g.Addr.Is6() })
 	return p.netns.Configure(func(s *rtnl.Socket) error {
 		// Where these fail there is no IPv6, or it is none of the container's concern.

@@ -1,4 +1,4 @@
-// Package firewall describes the packet rules that the host should have, as data. Rules
+// Package firewall describes the packet rules that the host should have, as data. RulesOf
 // builds them from a model.Rules, and the subpackages iptables and nftables make the kernel
 // match. Evaluator runs a connection through the same rules without a kernel, so that nobody
 // needs a second copy of what they decide.

@@ -34,7 +34,7 @@ func TestWhichRuleDropsAConnection(t *testing.T) {
 	sealed := of(bridge())
 	sealed.Sealed = []model.Family{model.IPv4}
 	guarded := of(bridge())
-	guarded.Guards = []model.Guard{{Backend: model.IPTables, Link: "br0"}}
+	guarded.LoopbackGuards = []model.LoopbackGuard{{Backend: model.IPTables, Link: "br0"}}
 	for name, c := range map[string]struct {
 		want          firewall.Target
 		client, asked string

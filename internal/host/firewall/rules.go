@@ -6,15 +6,10 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Rules returns the rules that backend holds, in order within each stage.
-func Rules(want model.Rules, backend model.Backend) []Rule {
-	return Target{Rules: want}.RulesOf(backend)
-}
-
-// RulesOf is Rules, with those that seal a family as well.
+// RulesOf returns the rules that a backend holds, in order within each stage.
 func (want Target) RulesOf(backend model.Backend) []Rule {
 	var all sections
-	for _, guard := range want.Guards {
+	for _, guard := range want.LoopbackGuards {
 		if guard.Backend == backend {
 			all.first = append(all.first, guardRules(guard.Link)...)
 		}
@@ -56,7 +51,7 @@ func (all *sections) add(want Target, s subnet) {
 	if slices.Contains(want.Sealed, s.family()) {
 		all.first = append(all.first, s.in(Guard, s.sealRules())...)
 	}
-	everyLinkGuarded := slices.Contains(want.Guards, model.Guard{Backend: s.Backend, Link: model.EveryLink})
+	everyLinkGuarded := slices.Contains(want.LoopbackGuards, model.LoopbackGuard{Backend: s.Backend, Link: model.EveryLink})
 	if !everyLinkGuarded {
 		all.first = append(all.first, s.in(Guard, s.loopbackRules())...)
 	}

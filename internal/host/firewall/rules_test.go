@@ -138,7 +138,7 @@ func TestGuardRulesOfEachKindOfSubnet(t *testing.T) {
 	sealed := of(bridge(lan))
 	sealed.Sealed = []model.Family{model.IPv4}
 	guarded := of(bridge(lan))
-	guarded.Guards = []model.Guard{{Backend: model.NFTables, Link: model.EveryLink}}
+	guarded.LoopbackGuards = []model.LoopbackGuard{{Backend: model.NFTables, Link: model.EveryLink}}
 	ruleCases{
 		"a bridge": {of(bridge()), `
 			drop mapped-loopback to 10.1.0.0/24 out br0: localhost ports stay on this host
@@ -284,7 +284,7 @@ var resolver = model.Exemption{
 
 func TestRulesBeforeTranslation(t *testing.T) {
 	guard := func(link model.LinkPattern) firewall.Target {
-		return firewall.Target{Rules: model.Rules{Guards: []model.Guard{{Backend: model.NFTables, Link: link}, {Backend: model.IPTables, Link: "br9"}}}}
+		return firewall.Target{Rules: model.Rules{LoopbackGuards: []model.LoopbackGuard{{Backend: model.NFTables, Link: link}, {Backend: model.IPTables, Link: "br9"}}}}
 	}
 	ruleCases{
 		"one link": {guard("br0"), `

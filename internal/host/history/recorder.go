@@ -133,7 +133,7 @@ func bootTime() time.Time { return time.Now().UTC().Add(-ledger.Now()).Truncate(
 
 // addedAt returns the time of a record's latest ADD. It is zero if that has not finished, or was not ours.
 func addedAt(rec *model.Attachment) time.Time {
-	if rec.Order == 0 {
+	if !rec.Published() {
 		return time.Time{}
 	}
 	return bootTime().Add(rec.Order).Truncate(time.Microsecond)

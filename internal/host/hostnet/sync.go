@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -36,6 +37,17 @@ func (s *Syncer) Apply(context.Context) model.Report {
 	report := p.sync(s.Want, s.SubnetRoutes)
 	s.Switched = p.switched
 	return report
+}
+
+// Indexes returns the indexes of the shared links that exist, by name.
+func Indexes(links model.Links) map[string]int { return newPass(true).sharedIndexes(links) }
+
+// Hold reports whether the host's links are as wanted, and the shared ones still have the indexes
+// that Indexes once gave.
+func Hold(want model.Links, indexes map[string]int) bool {
+	p := newPass(true)
+	report := p.sync(want, false)
+	return report.Clean() && maps.Equal(p.sharedIndexes(want), indexes)
 }
 
 // pass is one pass over the host's links.
@@ -152,6 +164,16 @@ func (s *pass) index(name string) int {
 		}
 	}
 	return s.indexes[name]
+}
+
+func (s *pass) sharedIndexes(links model.Links) map[string]int {
+	indexes := map[string]int{}
+	for _, name := range links.SharedNames() {
+		if index := s.index(name); index != 0 {
+			indexes[name] = index
+		}
+	}
+	return indexes
 }
 
 func existsIsFine(err error) error {

@@ -3,7 +3,7 @@
 // A [Table] is plain data. Its [Design] yields the sets and chains, and its elements fill the
 // sets. Whatever changes often is an element, so that most changes touch no rule.
 //
-// A [Difference] comes from one of two places, and [Conn.Write] ends any number of them in
+// A [Difference] comes from one of two places, and [Conn.Write] applies any number of them in
 // one transaction:
 //
 //	wanted tables, the kernel    --Compare-->  differences  --Write-->  the kernel

@@ -15,7 +15,7 @@ import (
 // beyond which the library silently truncates it.
 const elementsPerMessage = 512
 
-// Write ends the differences in one transaction, so packets never meet a table in the making.
+// Write applies the differences in one transaction, so packets never meet a table in the making.
 // It returns by how much the kernel's Generation has grown, which is 0 if nothing differs.
 //
 // A dormant table takes a second transaction, because the kernel refuses to add a chain in

@@ -45,7 +45,7 @@ func (d *Delegate) readBuiltin(r Reader, n *Network) {
 		b.readEntry(entry)
 		d.Unimplemented = b.unimplemented
 		if d.Unimplemented == "" {
-			d.Link.Port = b.port
+			d.Link.BridgePort = b.port
 			r.Fail(entry.fault())
 		}
 	}
@@ -264,5 +264,5 @@ func BuiltinServes(input []byte) bool {
 	if r.fault() != nil || link == nil {
 		return false
 	}
-	return link.Port != nil && !link.Masquerade
+	return link.BridgePort != nil && !link.Masquerade
 }

@@ -25,8 +25,8 @@ type Link struct {
 	VLANFiltering              bool
 	// Dormant means that the container's interface is left down.
 	Dormant bool
-	// Port is set if the builtin driver is asked for, and implements the entry's keys.
-	Port *model.BridgePort
+	// BridgePort is set if the builtin driver is asked for, and implements the entry's keys.
+	BridgePort *model.BridgePort
 
 	// These are the keys of a macvlan, ipvlan or vlan entry. Master is empty for the default route's link.
 	Master, Mode string

@@ -47,7 +47,7 @@ func Of(s Snapshot, facts Facts) State {
 		},
 		Links: sharedLinks(s),
 	}
-	state.Rules.Guards = append(guards(s), formerGuards(state.Rules, facts.FormerGuards)...)
+	state.Rules.LoopbackGuards = append(guards(s), formerGuards(state.Rules, facts.FormerGuards)...)
 	state.Links.Filtered = needs.Filtered
 	state.Links.Watched = needs.Watched
 	state.Links.Idle = len(s.In(model.Adding, model.Attached)) == 0
@@ -62,22 +62,13 @@ func Of(s Snapshot, facts Facts) State {
 }
 
 // Shared returns the state without what belongs to a single attachment and can change in place.
-// Anything that takes a whole rule, even for one container, counts as shared, since the order of
-// rules matters.
 func (s State) Shared() State {
 	links := s.Links
 	links.Veths = nil
 	links.Routes = nil
 	links.Unused = model.Unused{}
 	links.Idle = false
-	rules := model.Rules{
-		Chains:     s.Rules.Chains,
-		Subnets:    s.Rules.Subnets,
-		Joined:     s.Rules.Joined,
-		Guards:     s.Rules.Guards,
-		Exemptions: s.Rules.Exemptions,
-	}
-	return State{rules, links}
+	return State{Rules: s.Rules.Shared(), Links: links}
 }
 
 func sharedChains(s Snapshot) (chains []model.SharedChains) {

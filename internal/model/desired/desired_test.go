@@ -33,7 +33,7 @@ func (p packet) meets(state desired.State, backend model.Backend, stage firewall
 	if p.mapped {
 		conns = []firewall.Conn{firewall.AnyConn, firewall.Mapped, firewall.MappedInbound, firewall.Solicited, firewall.Unanswered}
 	}
-	for _, r := range firewall.Rules(state.Rules, backend) {
+	for _, r := range (firewall.Target{Rules: state.Rules}).RulesOf(backend) {
 		decides := r.Stage == stage && r.Action != firewall.ClampMSS && r.Action != firewall.SetMark && !r.Marked && !r.FromHost
 		if decides && slices.Contains(conns, r.Conn) && within(r.Src, p.src) && within(r.Dst, p.dst) && on(r.In, p.in) && on(r.Out, p.out) {
 			return r.Action == action

@@ -57,7 +57,8 @@ func (s Snapshot) Uses(network string) bool {
 
 // InForce returns the stored networks, and then the copies that containers keep.
 func (s Snapshot) InForce() []model.Network {
-	all := slices.Clone(s.Networks)
+	all := make([]model.Network, 0, len(s.Networks)+len(s.Attachments))
+	all = append(all, s.Networks...)
 	for _, rec := range s.In(model.Adding, model.Attached) {
 		all = append(all, rec.Network)
 	}

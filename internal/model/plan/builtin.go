@@ -29,7 +29,7 @@ func (p *Plan) Unimplemented(d *config.Delegate) string {
 // builtinMakes reports whether the builtin driver makes an entry's interface. It writes no
 // rules in another backend than the network's.
 func (p *Plan) builtinMakes(d *config.Delegate) bool {
-	if d.Link == nil || d.Link.Port == nil {
+	if d.Link == nil || d.Link.BridgePort == nil {
 		return false
 	}
 	return !d.Link.Masquerade || p.isOwnBackend(d.Link.MasqBackend)
@@ -45,7 +45,7 @@ func (p *Plan) bridgePort(l *Link, prefer []netip.Addr) (*model.BridgePort, erro
 	p.adjustLink(l, &in, prefer)
 	mac, addrs, err := config.PortRequest(in.entry, in.runtime, config.Args(in.step.Args))
 
-	port := *l.Port
+	port := *l.BridgePort
 	port.MTU = l.mtu
 	port.MAC = mac
 	port.Addrs = addrs

@@ -49,7 +49,8 @@ func effect(t *testing.T, backend model.Backend, keys ...string) string {
 			fmt.Fprintln(&text, chains.MarkBit)
 		}
 	}
-	return text.String() + fmt.Sprint(rules.Rules(state.Rules, model.IPTables), rules.Rules(state.Rules, model.NFTables))
+	want := rules.Target{Rules: state.Rules}
+	return text.String() + fmt.Sprint(want.RulesOf(model.IPTables), want.RulesOf(model.NFTables))
 }
 
 var backends = []model.Backend{model.IPTables, model.NFTables}

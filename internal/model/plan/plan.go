@@ -68,6 +68,8 @@ type Plan struct {
 	portmap, firewall *config.Delegate
 	// stockFirewall means that the firewall entry goes to its stock plugin.
 	stockFirewall bool
+	// narrowsAccess means that the network is to admit fewer clients than it does now.
+	narrowsAccess bool
 }
 
 // New makes the plan for a call.
@@ -98,6 +100,10 @@ func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 	p.checkRequestedAddrs()
 	p.checkBridgePorts()
 	p.Network = p.network()
+	if p.Stored != nil {
+		narrowed := p.Stored.Access.NarrowedTo(p.Network.Access)
+		p.narrowsAccess = !narrowed.Equal(p.Stored.Access)
+	}
 	return p
 }
 

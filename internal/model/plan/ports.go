@@ -123,6 +123,8 @@ func (p *Plan) StockWritesPorts() bool {
 		return false
 	case len(p.Spared) > 0:
 		return false // it would take the listeners' clients until our exemptions follow
+	case p.narrowsAccess:
+		return false // it would open the ports before the new limits are in force
 	case p.unmarked():
 		return true
 	}

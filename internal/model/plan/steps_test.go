@@ -1,6 +1,7 @@
 package plan_test
 
 import (
+	"bytes"
 	"encoding/json"
 	"net/netip"
 	"strings"
@@ -36,6 +37,27 @@ func TestWhichDelegatesRun(t *testing.T) {
 		}
 		if got := strings.Join(steps, " "); got != c.want || rec.StockRules != c.stockRules {
 			t.Errorf("%s: got %s with stock rules %t, want %s with %t", c.keys, got, rec.StockRules, c.want, c.stockRules)
+		}
+	}
+}
+
+// Stock portmap runs before the transaction that brings new limits into force.
+func TestPortsDoNotOpenBeforeNewLimits(t *testing.T) {
+	const limited = shorthand + `, "allowFrom": ["192.0.2.0/24"]`
+	for _, c := range []struct {
+		stored, next string
+		byStock      bool
+	}{
+		{shorthand, limited, false},
+		{limited, limited, true},
+		{limited, shorthand, true},
+	} {
+		h := newHost(onIPTables)
+		h.stored = &plan.New(parse(t, c.stored), call, h).Network
+		steps := plan.New(parse(t, c.next, ports("tcp", 8080)), call, h).Steps(nil)
+		hasPort := bytes.Contains(steps[len(steps)-1].Config, []byte("8080"))
+		if hasPort != c.byStock {
+			t.Errorf("from %s to %s: stock portmap is given the port: %t", c.stored, c.next, hasPort)
 		}
 	}
 }

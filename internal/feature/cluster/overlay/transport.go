@@ -11,7 +11,7 @@ import (
 )
 
 // Transport is a kind of tunnel: how packets reach a peer that no plain route leads to. Each has one
-// link for each network, and sends UDP to the cluster's port. All but prune and open are pure.
+// link for each network, and sends UDP to the cluster's port. Only prune and open change the kernel.
 type Transport interface {
 	// Traits returns what is the same in every network.
 	Traits() Traits

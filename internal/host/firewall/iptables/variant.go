@@ -65,9 +65,9 @@ func leftBehind(want firewall.Target) firewall.Target {
 	for _, p := range want.PortSets {
 		want.Removals = append(want.Removals, model.Removal{Owner: p.Owner})
 	}
-	for _, guard := range want.Guards {
+	for _, guard := range want.LoopbackGuards {
 		want.RetiredGuards = append(want.RetiredGuards, guard.Link)
 	}
-	want.PortSets, want.Exemptions, want.Guards = nil, nil, nil
+	want.PortSets, want.Exemptions, want.LoopbackGuards = nil, nil, nil
 	return want
 }

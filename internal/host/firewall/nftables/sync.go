@@ -30,7 +30,7 @@ func (s Backend) Apply(ctx context.Context, want firewall.Target) (firewall.Find
 }
 
 func (s Backend) compare(ctx context.Context, want firewall.Target) (report firewall.Findings, differences []nft.Difference, err error) {
-	layout, err := design{want.RulesOf(model.NFTables)}.Build()
+	layout, err := design{want}.Build()
 	if err != nil {
 		return report, nil, err
 	}

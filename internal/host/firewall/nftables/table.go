@@ -19,7 +19,8 @@ func Tables(want model.Rules) []nft.Table {
 	if !required(want) && len(elements) == 0 {
 		return nil
 	}
-	return []nft.Table{{TableID: nft.Inet(TableName), Design: design{firewall.Rules(want, model.NFTables)}, Elements: elements}}
+	shared := firewall.Target{Rules: want.Shared()}
+	return []nft.Table{{TableID: nft.Inet(TableName), Design: design{shared}, Elements: elements}}
 }
 
 // required reports whether a network relies on this backend.
@@ -28,7 +29,7 @@ func required(want model.Rules) bool {
 }
 
 // design is the nft.Design of the backend's table.
-type design struct{ rules []firewall.Rule }
+type design struct{ want firewall.Target }
 
 // chain is a chain of the table, on a hook of its own.
 type chain struct {
@@ -61,14 +62,15 @@ func (d design) Build() (layout nft.Layout, _ error) {
 	for _, m := range portMaps {
 		layout.Sets = append(layout.Sets, m.set())
 	}
+	all := d.want.RulesOf(model.NFTables)
 	for _, c := range chains {
-		layout.Chains = append(layout.Chains, nft.Chain{Name: c.name, Hook: &c.hook, Rules: d.rulesAt(c.stage)})
+		layout.Chains = append(layout.Chains, nft.Chain{Name: c.name, Hook: &c.hook, Rules: rulesAt(all, c.stage)})
 	}
 	return layout, nil
 }
 
-func (d design) rulesAt(stage firewall.Stage) (rules []nft.Rule) {
-	for _, r := range d.rules {
+func rulesAt(all []firewall.Rule, stage firewall.Stage) (rules []nft.Rule) {
+	for _, r := range all {
 		if r.Stage == stage {
 			rules = append(rules, render(r)...)
 		}

@@ -34,7 +34,7 @@ func TestRules(t *testing.T) {
 	}{
 		{
 			"localhost is guarded on every veth",
-			model.Rules{Guards: []model.Guard{{Backend: model.NFTables, Link: model.PTPLinks}}},
+			model.Rules{LoopbackGuards: []model.LoopbackGuard{{Backend: model.NFTables, Link: model.PTPLinks}}},
 			[]string{"loopback"}, `
 			chain loopback: filter at prerouting -150
 				nfproto ipv4 daddr 127.0.0.0/8 iifname veth* drop
