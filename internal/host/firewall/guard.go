@@ -35,7 +35,8 @@ func (r *Findings) KeepOrphanRule(want Target, backend model.Backend, comment st
 		name, _, _ := strings.Cut(rest, " ")
 		link = model.LinkPattern(name)
 	}
-	if slices.Contains(want.LoopbackGuards, model.LoopbackGuard{Backend: backend, Link: link}) || slices.Contains(want.RetiredGuards, link) {
+	wanted := slices.Contains(want.LoopbackGuards, model.LoopbackGuard{Backend: backend, Link: link})
+	if wanted || slices.Contains(want.RetiredGuards, link) {
 		return false
 	}
 	r.OrphanGuards = model.Union(r.OrphanGuards, link)
