@@ -404,7 +404,7 @@ func (w *walk) publish() editKind {
 		list = w.containersIn(m.Self.Subnets, 12)
 	}
 	w.tell("publish on %s: %v", m.Network, list)
-	publish := oracle.OneOf(w.random, cluster.Publishing, cluster.Published, cluster.Published)
+	publish := oracle.OneOf(w.random, cluster.AddToPublication, cluster.ReplacePublication, cluster.ReplacePublication)
 	w.h.Must(publish(w.h.T.Context(), w.handle(), m.Network, list))
 	return ownListEdit
 }

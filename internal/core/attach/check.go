@@ -76,7 +76,7 @@ func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr e
 // undoUnfinished tears down an attachment that a killed call has left half made, and then fails.
 // If CHECK passed it, the runtime would start a container that the next call undoes.
 func undoUnfinished(ctx context.Context, h *reconcile.Host, key model.Key, netnsPath string) error {
-	rec, unfinished, _ := detach.Load(h, key)
+	rec, unfinished, _ := detach.ReapAndLoad(h, key)
 	if rec == nil || !unfinished {
 		return nil
 	}

@@ -31,7 +31,7 @@ func Del(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr err
 	// A full /run has no room for a lock file, and a DEL is what makes room.
 	h.Tolerate("going on without the attachment's lock", err)
 
-	rec, _, damage := detach.Load(h, key)
+	rec, _, damage := detach.ReapAndLoad(h, key)
 	if followsRefusedAdd(rec, cfg) {
 		return nil
 	}

@@ -33,7 +33,7 @@ func (a *addition) isIntact(rec *model.Attachment) bool {
 // loadOrClean returns the attachment's record if it is intact. Otherwise it clears
 // away whatever an earlier call left, and returns nil.
 func (a *addition) loadOrClean(ctx context.Context) (*model.Attachment, error) {
-	rec, unfinished, damage := detach.Load(a.Host, a.plan.Key())
+	rec, unfinished, damage := detach.ReapAndLoad(a.Host, a.plan.Key())
 	switch {
 	case damage != nil:
 		a.Log.Warn("rebuilding the attachment", "error", damage)

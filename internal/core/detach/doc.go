@@ -4,7 +4,7 @@
 // A teardown goes in this order, so that an address is never free while something still leads to it:
 //
 //  1. The ports close, and the record is marked as being removed.
-//  2. The address's tracked connections end.
+//  2. The features finish with the address. Its stale UDP flows go meanwhile, or later from the backlog.
 //  3. The delegates get their DEL, and the links and leases that they leave are removed.
 //  4. The record goes, with whatever it was the last to need.
 //

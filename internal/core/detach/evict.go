@@ -30,7 +30,7 @@ func Evict(ctx context.Context, h *reconcile.Host, proof liveness.Proof) error {
 		return err
 	}
 	defer unlock()
-	now, _, err := Load(h, rec.Key())
+	now, _, err := ReapAndLoad(h, rec.Key())
 	asJudged := now != nil && now.Order == rec.Order && now.Sandbox == rec.Sandbox
 	if !asJudged {
 		return err

@@ -179,18 +179,18 @@ func ReleaseUnusedHostLinks(ctx context.Context, h *reconcile.Host, n model.Netw
 		return nil
 	}
 	// No attachment has this record's key, so every real record counts as a user.
-	return releaseHostLinks(ctx, h, &model.Attachment{Network: n, Path: h.PluginDirs})
+	return releaseHostLinksAndRecord(ctx, h, &model.Attachment{Network: n, Path: h.PluginDirs})
 }
 
-// releaseHostLinks removes the host-side links that rec was the last to use, and then rec's
+// releaseHostLinksAndRecord removes the host-side links that rec was the last to use, and then rec's
 // pending record. Both happen under the network's lock, so that of two last DELs
 // one sees that it is alone.
-func releaseHostLinks(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error {
+func releaseHostLinksAndRecord(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error {
 	held, err := h.LockNetwork(ctx, rec.Network.Name)
 	if err != nil {
 		return err
 	}
-	defer held.Remove()
+	defer held.Remove() // This releases the lock too.
 	// In this order, an ADD that finishes meanwhile is seen in one of the folders.
 	pending, _, pendingErr := h.Store.All(ledger.Pending)
 	ready, damaged, err := h.Store.All(ledger.Ready)

@@ -18,8 +18,11 @@ func RouteToHost(netns *sandbox.Netns, rec *model.Attachment) error {
 			continue
 		}
 		parent, err := rtnl.Host.LinkNamed(link.Parent)
-		if parent == nil {
+		if err != nil {
 			return err
+		}
+		if parent == nil { // The container's link has gone with it.
+			continue
 		}
 		destinations, err := hostAddrs(parent, rec)
 		if err != nil {

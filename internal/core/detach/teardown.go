@@ -24,15 +24,18 @@ func Withdraw(ctx context.Context, h *reconcile.Host, rec *model.Attachment) err
 	rec.Phase = model.Removing
 	rec.RetryAt = 0
 	out, err := h.Update(ctx, reconcile.PutRecord{Record: rec})
-	// The ports are gone. Stock portmap would only fail on a table that iptables cannot read.
+	// If iptables cannot read the table, stock portmap's DEL would fail for ever. The transaction has
+	// removed the ports without it, so that step is dropped.
 	if err == nil && out.Firewall.Fault != nil && rec.Ports.Backend != model.NFTables {
 		rec.Steps = slices.DeleteFunc(slices.Clone(rec.Steps), func(s chain.Step) bool { return s.Type == config.TypePortmap })
 	}
 	return err
 }
 
-// Teardown undoes all that rec describes, in the reverse order of ADD, and goes on
-// past errors. If anything is left, the record stays pending for a later call.
+// Teardown undoes all that rec describes, in the reverse order of ADD. It goes on past a delegate's
+// error, but keeps the address taken if ports, connections or links cannot be removed. If anything
+// is left, the record stays pending for a later call.
+//
 // hint is a path that may lead to the namespace. It needs the attachment's lock.
 func Teardown(ctx context.Context, h *reconcile.Host, rec *model.Attachment, hint string) error {
 	if rec.Tag == "" {
@@ -96,7 +99,9 @@ func removeInterfaces(ctx context.Context, h *reconcile.Host, rec *model.Attachm
 			return err
 		}
 	}
-	spareSuccessor(h.Store, rec)
+	if err := spareSuccessor(h.Store, rec); err != nil {
+		return errors.Join(err, removeLinks(h, rec))
+	}
 	driverErr := h.Driver.Del(ctx, rec, path)
 	if err := removeLinks(h, rec); err != nil {
 		return errors.Join(driverErr, err)
@@ -114,26 +119,30 @@ func reopenForSteps(rec *model.Attachment, hint string) *sandbox.Netns {
 	return sandbox.Reopen(rec.Sandbox, hint)
 }
 
-// occupiedByOthers reports whether one of rec's interface names has passed to a
+// occupiedByOthers reports whether one of rec's interface names may have passed to a
 // link that is not rec's, which a delegate's DEL would remove.
 func occupiedByOthers(rec *model.Attachment, netns *sandbox.Netns) bool {
 	return slices.ContainsFunc(rec.Interfaces, func(iface model.Interface) bool {
-		have, _ := netns.Link(iface.Name)
+		have, err := netns.Link(iface.Name)
+		if err != nil {
+			return true
+		}
 		return have != nil && rec.LinksBefore == nil && have.Index != iface.Index
 	})
 }
 
 // spareSuccessor drops the stock firewall plugin's DEL if another container has rec's
 // address now. That plugin goes by the address alone, and would take the other's rules.
-func spareSuccessor(store ledger.Store, rec *model.Attachment) {
+func spareSuccessor(store ledger.Store, rec *model.Attachment) error {
 	firewall := func(s chain.Step) bool { return s.Type == config.TypeFirewall }
 	if !slices.ContainsFunc(rec.Steps, firewall) {
-		return
+		return nil
 	}
-	successors, _ := store.Successors(rec)
+	successors, err := store.Successors(rec)
 	if len(successors) > 0 {
 		rec.Steps = slices.DeleteFunc(slices.Clone(rec.Steps), firewall)
 	}
+	return err
 }
 
 func removeLinks(h *reconcile.Host, rec *model.Attachment) (err error) {
@@ -151,20 +160,21 @@ func removeLinks(h *reconcile.Host, rec *model.Attachment) (err error) {
 
 // deleteRecord ends a teardown: it removes what rec was the last to need, and the record.
 func deleteRecord(ctx context.Context, h *reconcile.Host, rec *model.Attachment) error {
-	if h.LeftBridge(rec) || sharedChain(h.Store, rec) {
+	if h.BridgeAwaitsRemoval(rec) || hasSiblingAttachment(h.Store, rec) {
+		// A transaction with no edit compares the whole host, and mends it.
 		if _, err := h.Update(ctx); err != nil {
 			return err
 		}
 	}
 	if len(rec.Network.Links.HostLinks) > 0 {
-		return releaseHostLinks(ctx, h, rec)
+		return releaseHostLinksAndRecord(ctx, h, rec)
 	}
 	return h.Store.Delete(ledger.Pending, rec.Key())
 }
 
-// sharedChain reports whether the container has another attachment, whose rules stock
+// hasSiblingAttachment reports whether the container has another attachment, whose rules stock
 // portmap may just have removed with the chain that they share.
-func sharedChain(store ledger.Store, rec *model.Attachment) bool {
+func hasSiblingAttachment(store ledger.Store, rec *model.Attachment) bool {
 	if rec.Ports.Backend != model.IPTables {
 		return false
 	}

@@ -13,17 +13,18 @@ import (
 )
 
 const (
-	// sweepTime bounds what a call spends on other attachments' unfinished work.
+	// sweepTime bounds what a call spends on other attachments' unfinished work. The cleanup after a
+	// teardown that has begun may run past it.
 	sweepTime = 3 * time.Second
 	// finishTime bounds the work on one attachment, so that a hung delegate does not
 	// use up the time of all the rest.
 	finishTime = 10 * time.Second
 )
 
-// Load returns an attachment's record, or nil. unfinished means that a call on it
-// died or failed; its delegates are then ended. The error is for a record that is
-// damaged. It needs the attachment's lock.
-func Load(h *reconcile.Host, key model.Key) (rec *model.Attachment, unfinished bool, err error) {
+// ReapAndLoad returns an attachment's record, or nil. unfinished means that a call on it died or
+// failed, and any delegates of that call that still run are then killed. The error is for a record
+// that is damaged. It needs the attachment's lock.
+func ReapAndLoad(h *reconcile.Host, key model.Key) (rec *model.Attachment, unfinished bool, err error) {
 	unfinished = h.Store.Has(ledger.Pending, key)
 	rec, err = h.Store.Latest(key)
 	if rec != nil && unfinished {
@@ -82,7 +83,7 @@ func finish(ctx context.Context, h *reconcile.Host, key model.Key, dueBy time.Du
 		return nil, nil // whoever has the lock is at work on it
 	}
 	defer unlock()
-	rec, unfinished, _ := Load(h, key)
+	rec, unfinished, _ := ReapAndLoad(h, key)
 	if rec == nil || !unfinished || rec.RetryAt > dueBy {
 		return nil, nil
 	}

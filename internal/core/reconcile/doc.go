@@ -4,7 +4,7 @@
 //
 //  1. Take the host lock.                                        transaction.go
 //  2. Read the ledger, and apply the edits to it in memory.      contents.go, edits.go, tidy.go
-//  3. Validate the result. Only here is a change refused.        validate.go
+//  3. Validate the result against all other containers.          validate.go
 //  4. Write the files that have changed.                         store.go
 //  5. Work out the desired state, and make the host match it.    observe.go, converge.go
 //  6. Release the lock, and do the work that is too slow for it. later.go

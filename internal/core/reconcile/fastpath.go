@@ -104,7 +104,7 @@ func (t *transaction) writeDifference(ctx context.Context, d *difference, portsW
 		return nil, err
 	}
 	for i, wants := range d.to.features {
-		report.Add(wants.Tables.explain(t.Host, d.featureElements[i]))
+		report.Add(wants.Tables.report(t.Host, d.featureElements[i]))
 	}
 
 	for _, syncer := range d.opening {

@@ -75,8 +75,8 @@ func exposedLinks(pattern model.LinkPattern, others []model.LoopbackGuard, ignor
 	})
 }
 
-// LeftBridge reports whether a bridge of rec's is waiting for its last container to go.
-func (h *Host) LeftBridge(rec *model.Attachment) bool {
+// BridgeAwaitsRemoval reports whether a bridge of rec's is waiting for its last container to go.
+func (h *Host) BridgeAwaitsRemoval(rec *model.Attachment) bool {
 	owned := h.Store.Owned()
 	if owned == nil {
 		return false

@@ -17,16 +17,18 @@ type Tables struct {
 	Failure model.Failure
 	// Revert fails the transaction in that case, and has the feature's files put back as they were.
 	Revert bool
-	// Explain words the differences, and returns the work that follows from mending them. It serves
+	// OnDifferences words the differences, and returns the work that follows from mending them. It serves
 	// the full comparison and the fast path alike. If it is nil, they get the engine's wording.
-	Explain func(h *Host, differences []nft.Difference) model.Report
+	//
+	// One transaction may call it several times. If a write fails, the work of that call is dropped.
+	OnDifferences func(h *Host, differences []nft.Difference) model.Report
 }
 
-func (t Tables) explain(h *Host, differences []nft.Difference) model.Report {
-	if t.Explain == nil {
+func (t Tables) report(h *Host, differences []nft.Difference) model.Report {
+	if t.OnDifferences == nil {
 		return model.Report{Drift: nft.Describe(differences)}
 	}
-	return t.Explain(h, differences)
+	return t.OnDifferences(h, differences)
 }
 
 // tableSyncer is the model.Syncer of any Tables.
@@ -58,5 +60,5 @@ func (s tableSyncer) compare(ctx context.Context) (report model.Report, differen
 		report.Fail(s.tables.Failure, err)
 		return report, nil
 	}
-	return s.tables.explain(s.host, differences), differences
+	return s.tables.report(s.host, differences), differences
 }

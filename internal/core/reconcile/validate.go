@@ -10,7 +10,7 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// validate has every check that can refuse a change. It runs under the host lock, so two calls
+// validate has every check of a change against other containers. It runs under the host lock, so two calls
 // cannot both pass a check and then together break it.
 func (t *transaction) validate(ctx context.Context, c Change) error {
 	if err := t.validateNetworks(c); err != nil {

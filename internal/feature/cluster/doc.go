@@ -3,7 +3,7 @@
 // Each node claims a subnet of the network's ranges in Nomad's variables. The agent does all the
 // talking, and hands what it learns to a transaction as a Mesh: the node's membership and its peers.
 // The ledger keeps that on disk, so a node starts containers after a reboot with neither its agent
-// nor the servers. An ADD reads only the membership.
+// nor the servers. An ADD's plan needs only the membership.
 //
 // The folder has these packages:
 //

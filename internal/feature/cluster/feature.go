@@ -3,7 +3,9 @@ package cluster
 import (
 	"fmt"
 
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -19,6 +21,8 @@ var (
 	_ reconcile.Feature   = Feature{}
 	_ reconcile.Localizer = Feature{}
 	_ reconcile.Resetter  = Feature{}
+	_ survey.Checker      = Feature{}
+	_ metrics.Measurer    = Feature{}
 )
 
 // Validate implements reconcile.Feature.
@@ -40,7 +44,7 @@ func (Feature) Validate(c reconcile.Change) error {
 // checkSubnetsStillHeld refuses an ADD if the node has given up its subnets since the ADD made its plan.
 func checkSubnetsStillHeld(c reconcile.Change) error {
 	rec := reconcile.RecordPut(c.Edits)
-	addsToCluster := rec != nil && rec.Phase == model.Adding && rec.Network.Spans != nil
+	addsToCluster := rec != nil && rec.Phase == model.Adding && isCluster(rec.Network)
 	if !addsToCluster {
 		return nil
 	}

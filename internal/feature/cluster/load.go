@@ -77,7 +77,8 @@ func (l *loader) sample(m *topology.Mesh) {
 	}
 	hasFirstList := false
 	for _, list := range listsIn(l.edits) {
-		// A peer that joins may find a file from an earlier time as a peer. The kernel does not have that list.
+		// A peer that joins again may have an old list on disk, which the kernel lacks. That is skipped,
+		// so that its new list is written in full.
 		authorJoins := routesChange && !slices.ContainsFunc(m.Peers, list.IsOf)
 		if list.Network != m.Network || authorJoins {
 			continue

@@ -36,10 +36,13 @@ func (p Part) Mesh(network string) *topology.Mesh {
 	return nil
 }
 
+// isCluster reports whether a network goes on beyond this host.
+func isCluster(n model.Network) bool { return n.Spans != nil }
+
 // networksInForce names the cluster networks that are stored or have containers.
 func networksInForce(s desired.Snapshot) (names []string) {
 	for _, n := range s.InForce() {
-		if n.Spans != nil {
+		if isCluster(n) {
 			names = model.Union(names, n.Name)
 		}
 	}
@@ -51,7 +54,7 @@ func networksInForce(s desired.Snapshot) (names []string) {
 func meshesInForce(s desired.Snapshot) []topology.Mesh {
 	all := slices.Clone(PartOf(s).Meshes)
 	for _, n := range s.InForce() {
-		if n.Spans == nil {
+		if !isCluster(n) {
 			continue
 		}
 		hasMesh := slices.ContainsFunc(all, func(m topology.Mesh) bool { return m.Network == n.Name })
@@ -97,7 +100,7 @@ func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 	var seen []string
 	// Of the copies of a network, the stored one comes first. It has the node's present subnets.
 	for _, n := range s.InForce() {
-		if n.Spans != nil && !slices.Contains(seen, n.Name) {
+		if isCluster(n) && !slices.Contains(seen, n.Name) {
 			seen = append(seen, n.Name)
 			directory.Remote = append(directory.Remote, p.remoteOf(n))
 		}

@@ -42,33 +42,33 @@ func OwnContainers(h *reconcile.Host, network string) (list []model.Container, e
 	return list, nil
 }
 
-// Publishing adds a list to the publication, and must succeed before that list is sent. From then on,
+// AddToPublication adds a list to the publication, and must succeed before that list is sent. From then on,
 // another job that gets one of its addresses is closed to the other nodes.
-func Publishing(ctx context.Context, h *reconcile.Host, network string, list []model.Container) error {
-	return (&publish{network: network, list: list}).commit(ctx, h)
+func AddToPublication(ctx context.Context, h *reconcile.Host, network string, list []model.Container) error {
+	return (&publicationEdit{network: network, list: list}).commit(ctx, h)
 }
 
-// Published replaces the publication, once the other nodes know of no containers but these. An
+// ReplacePublication replaces the publication, once the other nodes know of no containers but these. An
 // address may occur twice.
-func Published(ctx context.Context, h *reconcile.Host, network string, list []model.Container) error {
-	return (&publish{network: network, list: list, replaces: true}).commit(ctx, h)
+func ReplacePublication(ctx context.Context, h *reconcile.Host, network string, list []model.Container) error {
+	return (&publicationEdit{network: network, list: list, replaces: true}).commit(ctx, h)
 }
 
-// publish is the edit that changes a network's publication.
-type publish struct {
+// publicationEdit is the edit that changes a network's publication.
+type publicationEdit struct {
 	network string
 	list    []model.Container
 	// replaces says that the list takes the place of all that was published, and does not add to it.
 	replaces bool
 }
 
-func (e *publish) commit(ctx context.Context, h *reconcile.Host) error {
+func (e *publicationEdit) commit(ctx context.Context, h *reconcile.Host) error {
 	_, err := h.Update(ctx, e)
 	return errors.Join(err, FilesIn(h.Store).SyncPublication(e.network))
 }
 
 // after returns what the edit makes of a publication.
-func (e *publish) after(before topology.Publication) topology.Publication {
+func (e *publicationEdit) after(before topology.Publication) topology.Publication {
 	if e.replaces {
 		before = ""
 	}
@@ -76,7 +76,7 @@ func (e *publish) after(before topology.Publication) topology.Publication {
 }
 
 // Requires has the sample include the containers at the addresses whose published jobs change.
-func (e *publish) Requires(store ledger.Store) reconcile.Requirements {
+func (e *publicationEdit) Requires(store ledger.Store) reconcile.Requirements {
 	before := FilesIn(store).Publication(e.network)
 	after := e.after(before)
 	if before.IsLost() != after.IsLost() {
@@ -85,7 +85,7 @@ func (e *publish) Requires(store ledger.Store) reconcile.Requirements {
 	return reconcile.Requirements{Depth: reconcile.Sample, Addrs: before.DiffersIn(after)}
 }
 
-func (e *publish) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
+func (e *publicationEdit) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
 	part := PartOf(s)
 	published := map[string]topology.Publication{}
 	maps.Copy(published, part.Published)
@@ -94,4 +94,4 @@ func (e *publish) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot
 	return s.WithPart(part)
 }
 
-func (e *publish) StoppedBy(f model.Failure) bool { return f.Area == model.InFeatureRules }
+func (e *publicationEdit) StoppedBy(f model.Failure) bool { return f.Area == model.InFeatureRules }

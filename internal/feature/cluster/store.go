@@ -27,7 +27,7 @@ func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 			return err
 		}
 	}
-	for _, edit := range reconcile.EditsOf[*publish](c.Edits) {
+	for _, edit := range reconcile.EditsOf[*publicationEdit](c.Edits) {
 		if before.Published[edit.network] == after.Published[edit.network] {
 			continue
 		}

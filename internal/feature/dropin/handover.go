@@ -98,7 +98,7 @@ func prepareHandOver(ctx context.Context, h *reconcile.Host, judge *liveness.Jud
 		return false, err
 	}
 	defer unlock()
-	rec, unfinished, err := detach.Load(h, key)
+	rec, unfinished, err := detach.ReapAndLoad(h, key)
 	switch {
 	case rec == nil:
 		return false, err

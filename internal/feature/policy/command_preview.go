@@ -52,7 +52,7 @@ func (c commands) preview(ctx context.Context, h *reconcile.Host, configured con
 // move is some networks that go from one domain to another. The two may have the same file, with an
 // older and a newer text. One of them is nil if the networks are under no policy then.
 type move struct {
-	from, to *Stored
+	from, to *StoredDomain
 	networks []Network
 }
 
@@ -75,7 +75,7 @@ func movesBetween(before, after desired.Snapshot) (moves []move) {
 }
 
 // policyOf returns a domain's policy. With no domain, that is one that allows everything.
-func policyOf(d *Stored) (*spec.Policy, error) {
+func policyOf(d *StoredDomain) (*spec.Policy, error) {
 	if d == nil {
 		return &spec.Policy{}, nil
 	}
@@ -91,8 +91,8 @@ func (c *pathChange) addMove(after desired.Snapshot, m move) error {
 	if err != nil {
 		return err
 	}
-	whole := domainsIf(after, *cmp.Or(m.to, m.from))[0]
-	moved := domainsIf(after, Stored{Networks: m.networks})[0]
+	whole := domainsWith(after, *cmp.Or(m.to, m.from))[0]
+	moved := domainsWith(after, StoredDomain{Networks: m.networks})[0]
 	c.add(old, next.In(whole, nil), moved)
 	return nil
 }

@@ -68,16 +68,16 @@ func openView(h *reconcile.Host, flags viewFlags) (view, error) {
 			return view{}, command.Usage(err)
 		}
 	}
-	v.Evaluator, err = evaluatorOf(domainsIf(s, domain)[0])
+	v.Evaluator, err = evaluatorOf(domainsWith(s, domain)[0])
 	return v, err
 }
 
 // storedDomain returns the domain of a network, or the only one if network is empty.
-func storedDomain(s desired.Snapshot, network string) (domain Stored, found bool, err error) {
+func storedDomain(s desired.Snapshot, network string) (domain StoredDomain, found bool, err error) {
 	if network != "" && s.Network(network) == nil {
 		return domain, false, command.Usagef("--network: no container has been on a network %q; `list` shows those in use", network)
 	}
-	domains := slices.DeleteFunc(slices.Clone(PartOf(s).Domains), func(d Stored) bool {
+	domains := slices.DeleteFunc(slices.Clone(PartOf(s).Domains), func(d StoredDomain) bool {
 		lacksNetwork := network != "" && d.Network(network) == nil
 		return len(d.Networks) == 0 || lacksNetwork
 	})
@@ -91,8 +91,8 @@ func storedDomain(s desired.Snapshot, network string) (domain Stored, found bool
 }
 
 // trialDomain returns a domain without a file, of one network or, if that is empty, of all.
-func trialDomain(s desired.Snapshot, network string) Stored {
-	var domain Stored
+func trialDomain(s desired.Snapshot, network string) StoredDomain {
+	var domain StoredDomain
 	for _, n := range s.Networks {
 		if network == "" || n.Name == network {
 			domain.Networks = append(domain.Networks, Network{Name: n.Name})

@@ -49,8 +49,11 @@ func endConnections(listed []conntrack.Connection, fateOf func(conntrack.Connect
 // container, so that the next owner of its addresses is let into none.
 func (Feature) ReleaseAddrs(store ledger.Store, rec *model.Attachment) error {
 	part, err := FilesIn(store).Read()
+	if err != nil {
+		return err // The network may be under a policy, so its addresses must stay taken.
+	}
 	if part.DomainOf(rec.Network.Name) == nil {
-		return err
+		return nil
 	}
 	// By the time of a retry, an address may have that next owner already.
 	successors, err := store.Successors(rec)

@@ -44,7 +44,7 @@ func (Feature) Desired(s desired.Snapshot, facts desired.Facts) reconcile.Wants 
 		Want:    tables.Of(domains, part.Orphans),
 		Failure: failure,
 		Revert:  part.edited,
-		Explain: func(h *reconcile.Host, differences []nft.Difference) model.Report {
+		OnDifferences: func(h *reconcile.Host, differences []nft.Difference) model.Report {
 			found := tables.Explain(domains, part.Orphans, differences)
 			later := pending.add(h, found)
 			return model.Report{Drift: found.Drift, Later: later}

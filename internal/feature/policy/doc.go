@@ -18,7 +18,8 @@
 //
 //	key.go           reads the key, and refuses a network whose packets could get round a policy
 //	stored.go        loads the domains from the ledger, as a Part (part.go), and later stores them
-//	edits.go         puts a network under a file, or takes it out
+//	edits.go         puts a network under a file, or takes it out, as a call or the
+//	                 conflists on disk (choices.go) say
 //	follow.go        reads the policy files that are due (source.go), and notes the containers
 //	                 that run without a record (unrecorded.go)
 //	validate.go      refuses a container or a network that the policy could take for another

@@ -59,25 +59,25 @@ func policiesOnDisk(x *survey.Survey) []spec.Domain {
 			choices = append(choices, fileChoice{Network: n.Config.Name, File: FileOf(n.Config)})
 		}
 	}
-	return domainsIf(snapshot, groupByFile(choices)...)
+	return domainsWith(snapshot, groupByFile(choices)...)
 }
 
 // groupByFile returns a domain for each policy file. It leaves out the files that are
 // faulty, which checkFiles reports.
-func groupByFile(choices []fileChoice) (domains []Stored) {
+func groupByFile(choices []fileChoice) (domains []StoredDomain) {
 	for _, choice := range choices {
 		if choice.File == "" {
 			continue
 		}
 		network := Network{Name: choice.Network}
-		at := slices.IndexFunc(domains, func(d Stored) bool { return d.File == choice.File })
+		at := slices.IndexFunc(domains, func(d StoredDomain) bool { return d.File == choice.File })
 		if at >= 0 {
 			domains[at].Networks = append(domains[at].Networks, network)
 			continue
 		}
 		text, err := readPolicy(choice.File)
 		if err == nil {
-			domains = append(domains, Stored{File: choice.File, Text: text, Networks: []Network{network}})
+			domains = append(domains, StoredDomain{File: choice.File, Text: text, Networks: []Network{network}})
 		}
 	}
 	return domains

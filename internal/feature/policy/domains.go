@@ -29,8 +29,8 @@ func domainsIn(s desired.Snapshot) []spec.Domain {
 	return domains
 }
 
-// domainsIf is domainsIn for a ledger that had these domains in place of its own.
-func domainsIf(s desired.Snapshot, stored ...Stored) []spec.Domain {
+// domainsWith is domainsIn for a ledger that had these domains in place of its own.
+func domainsWith(s desired.Snapshot, stored ...StoredDomain) []spec.Domain {
 	return domainsIn(s.WithPart(Part{Domains: stored}))
 }
 
@@ -62,7 +62,7 @@ func localDomains(s desired.Snapshot) (domains []spec.Domain) {
 }
 
 // unrecordedMembers returns a domain's containers that still have no record, each once.
-func unrecordedMembers(s desired.Snapshot, stored Stored) (members []spec.Member) {
+func unrecordedMembers(s desired.Snapshot, stored StoredDomain) (members []spec.Member) {
 	for _, n := range stored.Networks {
 		for _, m := range n.Unrecorded {
 			m.Network = n.Name
@@ -80,7 +80,7 @@ func isRecorded(s desired.Snapshot, m spec.Member) bool {
 }
 
 // withoutMembers returns a domain's policy, links and subnets, without its members.
-func withoutMembers(s desired.Snapshot, stored Stored) spec.Domain {
+func withoutMembers(s desired.Snapshot, stored StoredDomain) spec.Domain {
 	d := spec.Domain{File: stored.File, Text: stored.Text, Index: stored.Index}
 	for _, n := range s.InForce() {
 		if stored.Network(n.Name) == nil {

@@ -10,8 +10,8 @@ import (
 // InputChanged implements duty.InputWatcher. It has the agent sweep when a policy file has a valid
 // text that is not in force.
 func (Feature) InputChanged(h *reconcile.Host) bool {
-	return slices.ContainsFunc(storedPart(h.Store).Domains, func(d Stored) bool {
-		text, err := readIfChanged(d)
+	return slices.ContainsFunc(storedPart(h.Store).Domains, func(d StoredDomain) bool {
+		text, err := readValid(d)
 		return len(d.Networks) > 0 && err == nil && text != d.Text
 	})
 }

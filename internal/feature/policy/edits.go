@@ -16,8 +16,8 @@ type fileChoice struct {
 	Network string
 	// File is empty for none.
 	File string
-	// FromRuntime means that a CNI call says so, and not a conflist on disk. The runtime's copy may be
-	// the older one, so it overrules only what the runtime has said before.
+	// FromRuntime means that a CNI call says so, and not a conflist on disk. The disk always wins. The
+	// runtime's copy may be the older one, so a call wins only once the runtime has named the file in force.
 	FromRuntime bool
 }
 
@@ -35,22 +35,29 @@ func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapsh
 	part := PartOf(s)
 	part.Domains = slices.Clone(part.Domains)
 	entry := Network{Name: c.Network}
-	if current := part.DomainOf(c.Network); current != nil {
-		entry = *current.Network(c.Network)
-		if !c.overrules(current.File, entry) {
-			return s
+	// A network is in two domains if a move was interrupted. Any choice settles that.
+	var homes []*StoredDomain
+	for i, d := range part.Domains {
+		if d.Network(c.Network) != nil {
+			homes = append(homes, &part.Domains[i])
+			entry = *d.Network(c.Network)
 		}
-		current.Networks = slices.DeleteFunc(slices.Clone(current.Networks), func(n Network) bool { return n.Name == c.Network })
+	}
+	if len(homes) == 1 && !c.overrules(homes[0].File, entry) {
+		return s
+	}
+	for _, home := range homes {
+		home.Networks = slices.DeleteFunc(slices.Clone(home.Networks), func(n Network) bool { return n.Name == c.Network })
 	}
 	if c.File == "" {
 		return s.WithPart(part)
 	}
 
-	at, found := slices.BinarySearchFunc(part.Domains, c.File, func(d Stored, file string) int { return strings.Compare(d.File, file) })
+	at, found := slices.BinarySearchFunc(part.Domains, c.File, func(d StoredDomain, file string) int { return strings.Compare(d.File, file) })
 	if !found {
-		part.Domains = slices.Insert(part.Domains, at, Stored{File: c.File})
+		part.Domains = slices.Insert(part.Domains, at, StoredDomain{File: c.File})
 	}
-	entry.FromRuntime = c.FromRuntime
+	entry.RuntimeAgrees = c.FromRuntime
 	part.Domains[at].Networks = append(slices.Clone(part.Domains[at].Networks), entry)
 	return s.WithPart(part)
 }
@@ -58,9 +65,9 @@ func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapsh
 // overrules reports whether the choice changes a network's entry in the domain of file.
 func (c fileChoice) overrules(file string, entry Network) bool {
 	if file == c.File {
-		return c.FromRuntime && !entry.FromRuntime // The runtime has caught up with the conflist on disk.
+		return c.FromRuntime && !entry.RuntimeAgrees // The runtime has caught up with the conflist on disk.
 	}
-	return !c.FromRuntime || entry.FromRuntime
+	return !c.FromRuntime || entry.RuntimeAgrees
 }
 
 // StoppedBy implements reconcile.Edit. If the kernel refuses the new tables, the transaction takes
@@ -128,7 +135,7 @@ func editsOnAdd(store ledger.Store, choice fileChoice, call config.Call) (edits 
 // runtimeHasNamedFile reports whether a network is under a policy file that the runtime's calls have named.
 func runtimeHasNamedFile(store ledger.Store, network string) bool {
 	d := storedPart(store).DomainOf(network)
-	return d != nil && d.Network(network).FromRuntime
+	return d != nil && d.Network(network).RuntimeAgrees
 }
 
 // storedPart returns the domains in force, outside a transaction.

@@ -33,7 +33,7 @@ func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change
 			drift := model.Drift{Kind: fileDrift, What: d.File + " has changed since it was last applied"}
 			part.changedFiles = append(part.changedFiles, drift)
 		}
-		if !c.LooksOnly {
+		if !c.LooksOnly { // A look compares the host with the text in force, and not with that on disk.
 			d.Text = text
 		}
 		d.Networks, err = followNetworks(ctx, h, c, *d)
@@ -53,7 +53,7 @@ func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change
 
 // followNetworks returns those of a domain's networks that are still stored, each with the
 // containers that run on it without a record.
-func followNetworks(ctx context.Context, h *reconcile.Host, c reconcile.Change, d Stored) (kept []Network, err error) {
+func followNetworks(ctx context.Context, h *reconcile.Host, c reconcile.Change, d StoredDomain) (kept []Network, err error) {
 	for _, n := range d.Networks {
 		if c.After.Network(n.Name) == nil {
 			continue

@@ -12,7 +12,7 @@ import (
 // Part is the feature's share of a snapshot of the ledger.
 type Part struct {
 	// Domains are in the order of their files.
-	Domains []Stored
+	Domains []StoredDomain
 	// Orphans are what the tables hold of containers and domains that the ledger has lost. Only Observe sets them.
 	Orphans tables.Orphans
 
@@ -26,8 +26,8 @@ type Part struct {
 // PartOf returns the feature's part of a snapshot.
 func PartOf(s desired.Snapshot) Part { return desired.PartOf[Part](s) }
 
-// Stored is a domain as the ledger keeps it. One without networks asks that its tables be removed.
-type Stored struct {
+// StoredDomain is a domain as the ledger keeps it. One without networks asks that its tables be removed.
+type StoredDomain struct {
 	File string `json:"file"`
 	// Text is the last content of File that was a valid policy.
 	Text string `json:"-"`
@@ -40,19 +40,24 @@ type Stored struct {
 // Network is a network's place in a domain. It holds for all of the network's containers.
 type Network struct {
 	Name string `json:"name"`
-	// FromRuntime means that the runtime's own copy of the conflist is known to name the file.
+	// RuntimeAgrees means that the runtime's own copy of the conflist is known to name the file.
 	// Nomad reads conflists only when it starts, so until then its calls may not.
-	FromRuntime bool `json:"fromRuntime,omitempty"`
+	RuntimeAgrees bool `json:"fromRuntime,omitempty"`
 	// Unrecorded are the containers that ran without a record when the network joined.
 	Unrecorded []spec.Member `json:"unrecorded,omitempty"`
 }
 
 // Network returns the domain's network of that name, or nil.
-func (d Stored) Network(name string) *Network {
+func (d StoredDomain) Network(name string) *Network {
 	if i := slices.IndexFunc(d.Networks, func(n Network) bool { return n.Name == name }); i >= 0 {
 		return &d.Networks[i]
 	}
 	return nil
+}
+
+// networksNotIn returns those of the domain's networks that the other lacks.
+func (d StoredDomain) networksNotIn(other StoredDomain) []Network {
+	return slices.DeleteFunc(slices.Clone(d.Networks), func(n Network) bool { return other.Network(n.Name) != nil })
 }
 
 // fileOf returns the policy file that a network is under, or "".
@@ -64,16 +69,16 @@ func (p Part) fileOf(network string) string {
 }
 
 // DomainOf returns the domain that a network is in, or nil.
-func (p Part) DomainOf(network string) *Stored {
-	if i := slices.IndexFunc(p.Domains, func(d Stored) bool { return d.Network(network) != nil }); i >= 0 {
+func (p Part) DomainOf(network string) *StoredDomain {
+	if i := slices.IndexFunc(p.Domains, func(d StoredDomain) bool { return d.Network(network) != nil }); i >= 0 {
 		return &p.Domains[i]
 	}
 	return nil
 }
 
 // domainWith returns the domain of a policy file, or nil.
-func (p Part) domainWith(file string) *Stored {
-	if i := slices.IndexFunc(p.Domains, func(d Stored) bool { return d.File == file }); i >= 0 {
+func (p Part) domainWith(file string) *StoredDomain {
+	if i := slices.IndexFunc(p.Domains, func(d StoredDomain) bool { return d.File == file }); i >= 0 {
 		return &p.Domains[i]
 	}
 	return nil

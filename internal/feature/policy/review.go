@@ -29,13 +29,13 @@ type review struct {
 	// all says that any connection may be forbidden now. Otherwise only those of the addresses in
 	// left and demoted are judged.
 	all bool
-	// left has the addresses that have lost their container. Each maps to the veth of the container
+	// dropAll has the addresses that have lost their container. Each maps to the veth of the container
 	// that has it now, or to "".
 	left map[netip.Addr]string
 	// demoted are the addresses on other nodes that may do less than before.
 	demoted map[netip.Addr]bool
-	// scheduled says that the review has been handed to the transaction.
-	scheduled bool
+	// done says that the review has run.
+	done bool
 }
 
 // newReview returns a review with nothing to do yet. If an earlier call was interrupted, it may have
@@ -47,8 +47,9 @@ func newReview(s desired.Snapshot, domains []spec.Domain, failure model.Failure,
 	}
 }
 
-// add takes in what a change of the tables has done. The first time that there is work, it returns
-// the task. The tables may be written more than once before that runs, and one walk serves all.
+// add takes in what a change of the tables has done. If there is work, it returns the task, and does
+// so each time: a transaction may write the tables several times, and drops the tasks of a write that
+// fails. The first task to run does the work of all.
 func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
 	r.all = r.all || found.Outdated
 	maps.Copy(r.demoted, found.Demoted)
@@ -64,11 +65,14 @@ func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
 
 	hasNetworks := slices.ContainsFunc(r.domains, func(d spec.Domain) bool { return len(d.Subnets) > 0 })
 	hasWork := r.all || len(r.left) > 0 || len(r.demoted) > 0
-	if r.scheduled || !hasNetworks || !hasWork {
+	if !hasNetworks || !hasWork {
 		return nil
 	}
-	r.scheduled = true
 	return []model.Task{func(ctx context.Context) (report model.Report) {
+		if r.done {
+			return report
+		}
+		r.done = true
 		if err := r.run(ctx, h); err != nil {
 			report.Fail(r.failure, fmt.Errorf("end the connections that the policy forbids: %w", err))
 		}
@@ -104,8 +108,8 @@ func (r *review) run(ctx context.Context, h *reconcile.Host) error {
 // judge decides on connections by the ledger as it was at one moment.
 type judge struct {
 	evaluators []*spec.Evaluator
-	// left are the addresses none of whose connections may stay.
-	left map[netip.Addr]bool
+	// dropAll are the addresses none of whose connections may stay.
+	dropAll map[netip.Addr]bool
 	// orphans are the addresses of containers whose records, and so whose identities, are lost.
 	orphans []netip.Addr
 }
@@ -124,10 +128,11 @@ func (r *review) readJudge(ctx context.Context, h *reconcile.Host) (*judge, erro
 	s := contents.WithPart(observed)
 	domains := domainsIn(s)
 
-	j := &judge{left: map[netip.Addr]bool{}, orphans: PartOf(s).Orphans.Addrs}
+	j := &judge{dropAll: map[netip.Addr]bool{}, orphans: PartOf(s).Orphans.Addrs}
 	for addr, veth := range r.left {
-		// If yet another container has got the address since, the connections may be its own.
-		j.left[addr] = vethAt(domains, addr) == veth
+		// All of its connections go only if the address has not changed hands again since the tables
+		// were written. Otherwise some may be the newest holder's.
+		j.dropAll[addr] = vethAt(domains, addr) == veth
 	}
 	j.evaluators, err = evaluatorsOf(domains)
 	return j, err
@@ -147,7 +152,7 @@ func vethAt(domains []spec.Domain, addr netip.Addr) string {
 
 // fateOf decides on one connection. Every domain that is enforced must allow it.
 func (j *judge) fateOf(c conntrack.Connection) fate {
-	if either(c, func(addr netip.Addr) bool { return j.left[addr] }) {
+	if either(c, func(addr netip.Addr) bool { return j.dropAll[addr] }) {
 		return forget
 	}
 	if either(c, func(addr netip.Addr) bool { return slices.Contains(j.orphans, addr) }) {

@@ -14,11 +14,11 @@ import (
 
 // newText returns the text that is to be in force in a domain. A faulty file leaves the last good
 // one in force, and is an error only if there is none.
-func newText(h *reconcile.Host, c reconcile.Change, d Stored) (string, error) {
+func newText(h *reconcile.Host, c reconcile.Change, d StoredDomain) (string, error) {
 	if !isDue(c, d) {
 		return d.Text, nil
 	}
-	text, err := readIfChanged(d)
+	text, err := readValid(d)
 	switch {
 	case err == nil:
 		return text, nil
@@ -33,7 +33,7 @@ func newText(h *reconcile.Host, c reconcile.Change, d Stored) (string, error) {
 
 // isDue reports whether a transaction reads a domain's file: every thorough transaction does, and so
 // does one that puts a network under the file, or that starts an ADD on one of its networks.
-func isDue(c reconcile.Change, d Stored) bool {
+func isDue(c reconcile.Change, d StoredDomain) bool {
 	if len(d.Networks) == 0 {
 		return false
 	}
@@ -43,9 +43,9 @@ func isDue(c reconcile.Change, d Stored) bool {
 	return c.Depth == reconcile.Thorough || adding || chosen
 }
 
-// readIfChanged returns the text of a domain's file if that is a valid policy. It does not parse
+// readValid returns the text of a domain's file if that is a valid policy. It does not parse
 // the text that is in force already.
-func readIfChanged(d Stored) (string, error) {
+func readValid(d StoredDomain) (string, error) {
 	data, err := files.ReadRegular(d.File, spec.MaxSize)
 	if err != nil {
 		return "", err
@@ -58,4 +58,4 @@ func readIfChanged(d Stored) (string, error) {
 }
 
 // readPolicy returns the text of a file, if that is a valid policy.
-func readPolicy(file string) (string, error) { return readIfChanged(Stored{File: file}) }
+func readPolicy(file string) (string, error) { return readValid(StoredDomain{File: file}) }

@@ -33,7 +33,7 @@ const (
 // storedV1 is the first line of a file.
 type storedV1 struct {
 	Version int `json:"version"`
-	Stored
+	StoredDomain
 }
 
 // dir does not exist until a domain has been stored.
@@ -43,7 +43,8 @@ func (f Files) path(policyFile string) string {
 	return filepath.Join(f.dir(), ledger.HashedName(policyFile)+fileSuffix)
 }
 
-// Read returns the domains whose files are whole, in the order of their policy files.
+// Read returns the domains, in the order of their policy files. It skips a file whose first line is
+// damaged or of another version. The tables of such a domain stay in force, as orphans.
 func (f Files) Read() (Part, error) {
 	part := Part{files: f}
 	names, err := files.Names(f.dir())
@@ -58,26 +59,26 @@ func (f Files) Read() (Part, error) {
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return Part{files: f}, f.store.IOError(err)
 		}
-		if d, whole := decode(data); whole {
+		if d, ok := decode(data); ok {
 			part.Domains = append(part.Domains, d)
 		}
 	}
-	slices.SortFunc(part.Domains, func(a, b Stored) int { return strings.Compare(a.File, b.File) })
+	slices.SortFunc(part.Domains, func(a, b StoredDomain) int { return strings.Compare(a.File, b.File) })
 	return part, nil
 }
 
-func decode(data []byte) (d Stored, whole bool) {
+func decode(data []byte) (d StoredDomain, ok bool) {
 	header, rest, _ := bytes.Cut(data, []byte{'\n'})
 	var v storedV1
 	if err := json.Unmarshal(header, &v); err != nil || v.Version != formatVersion {
 		return d, false
 	}
 	v.Index, v.Text, _ = strings.Cut(string(rest), "\n")
-	return v.Stored, true
+	return v.StoredDomain, true
 }
 
 // Put stores a domain. It needs the host lock.
-func (f Files) Put(d Stored) error {
+func (f Files) Put(d StoredDomain) error {
 	if err := os.MkdirAll(f.dir(), 0o700); err != nil {
 		return f.store.IOError(err)
 	}
@@ -93,24 +94,11 @@ func (Feature) Load(h *reconcile.Host, _ reconcile.Depth, _ []reconcile.Edit) (d
 	return FilesIn(h.Store).Read()
 }
 
-// Store implements reconcile.Feature. A domain that a network joins is written before the one that
-// it leaves, so that a crash in between leaves the network under some policy.
+// Store implements reconcile.Feature.
 func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 	before := PartOf(c.Before)
 	after := PartOf(c.After)
-	var grown, shrunk []Stored
-	for _, d := range after.Domains {
-		old := before.domainWith(d.File)
-		switch {
-		case old != nil && reflect.DeepEqual(*old, d):
-			continue
-		case old != nil && len(d.Networks) < len(old.Networks):
-			shrunk = append(shrunk, d)
-		default:
-			grown = append(grown, d)
-		}
-	}
-	for _, d := range slices.Concat(grown, shrunk) {
+	for _, d := range writesBetween(before, after) {
 		if err := FilesIn(h.Store).Put(d); err != nil {
 			return err
 		}
@@ -125,6 +113,33 @@ func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 		}
 	}
 	return nil
+}
+
+// writesBetween returns the domains to write, in order. Every network joins its new domain before any
+// leaves its old one, so that a crash in between leaves each under some policy.
+func writesBetween(before, after Part) []StoredDomain {
+	var joins, rest []StoredDomain
+	for _, d := range after.Domains {
+		old := before.domainWith(d.File)
+		if old == nil {
+			joins = append(joins, d)
+			continue
+		}
+		if reflect.DeepEqual(*old, d) {
+			continue
+		}
+		if len(d.networksNotIn(*old)) > 0 {
+			leaving := old.networksNotIn(d)
+			interim := d
+			interim.Networks = slices.Concat(d.Networks, leaving)
+			joins = append(joins, interim)
+			if len(leaving) == 0 {
+				continue
+			}
+		}
+		rest = append(rest, d)
+	}
+	return slices.Concat(joins, rest)
 }
 
 // Reset implements reconcile.Resetter.

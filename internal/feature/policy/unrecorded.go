@@ -19,25 +19,30 @@ import (
 // a policy has been in force already, a container without a record has lost it instead, and must
 // not become an outsider that nothing limits.
 func findUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, file, network string) ([]spec.Member, error) {
-	links := withoutMembers(c.After, Stored{Networks: []Network{{Name: network}}})
+	// A domain of this network alone gives its bridges and subnets.
+	alone := withoutMembers(c.After, StoredDomain{Networks: []Network{{Name: network}}})
 	hasRecord := func(nsid model.NSID) bool {
 		return slices.ContainsFunc(c.After.Attachments, func(rec *model.Attachment) bool {
 			return rec.Sandbox.NSID == nsid && rec.Network.Name == network
 		})
 	}
-	members, err := ContainersOn(links, hasRecord)
+	members, err := ContainersOn(alone, hasRecord)
 	if err != nil {
 		return nil, err
 	}
 	before := PartOf(c.Before)
 	hasTables, err := tables.Exists(ctx, h.NFT(), file)
-	domainWasLost := hasTables && before.domainWith(file) == nil
-	if err != nil || domainWasLost {
+	if err != nil {
 		return nil, err
+	}
+	// If the ledger has lost this domain, these containers have lost their records, and must stay limited.
+	domainWasLost := hasTables && before.domainWith(file) == nil
+	if domainWasLost {
+		return nil, nil
 	}
 	inTables, err := tables.Veths(ctx, h.NFT(), file)
 	return slices.DeleteFunc(members, func(m spec.Member) bool {
-		covered := func(d Stored) bool { return withoutMembers(c.Before, d).Covers(m.Addrs[0]) }
+		covered := func(d StoredDomain) bool { return withoutMembers(c.Before, d).Covers(m.Addrs[0]) }
 		return slices.ContainsFunc(before.Domains, covered) || slices.Contains(inTables, m.Veths[0].Veth)
 	}), err
 }

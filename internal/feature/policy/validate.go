@@ -43,7 +43,7 @@ func (Feature) Validate(c reconcile.Change) error {
 }
 
 // checkContainer refuses a container that the policy could take for another.
-func checkContainer(c reconcile.Change, d Stored, rec *model.Attachment) error {
+func checkContainer(c reconcile.Change, d StoredDomain, rec *model.Attachment) error {
 	var macs []string
 	for _, r := range reconcile.EditsOf[addArgs](c.Edits) {
 		if key := r.args.RepeatedIdentity(); key != "" {
@@ -109,7 +109,7 @@ func checkMACs(s desired.Snapshot, rec *model.Attachment, macs []string) error {
 }
 
 // checkUnidentified refuses a container without a job identity, unless the policy allows those.
-func checkUnidentified(d Stored) error {
+func checkUnidentified(d StoredDomain) error {
 	p, err := tables.Parse(d.File, d.Text)
 	if err != nil || p.AllowUnidentified {
 		return err

@@ -204,11 +204,11 @@ func TestRelease110NotesAreRead(t *testing.T) {
 	equalText(t, "unrecorded leases", leases, "map[10.1.0.2:{0 running} 10.1.0.3:{1798604950395111811 dead}]")
 }
 
-func describeDomain(d policy.Stored, p *spec.Policy) string {
+func describeDomain(d policy.StoredDomain, p *spec.Policy) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s %s isolates=%t rules=%d", d.File, p.Mode(), p.IsolateNamespaces, len(p.Rules))
 	for _, n := range d.Networks {
-		fmt.Fprintf(&text, ", %s fromRuntime=%t", n.Name, n.FromRuntime)
+		fmt.Fprintf(&text, ", %s fromRuntime=%t", n.Name, n.RuntimeAgrees)
 		for _, m := range n.Unrecorded {
 			fmt.Fprintf(&text, " with %v at %v", m.Addrs, m.Veths)
 		}
@@ -396,7 +396,7 @@ func keepsClusterFiles(t *testing.T, released ledger.Store, m topology.Mesh, lis
 	}
 }
 
-func domainsIn(store ledger.Store) ([]policy.Stored, error) {
+func domainsIn(store ledger.Store) ([]policy.StoredDomain, error) {
 	part, err := policy.FilesIn(store).Read()
 	return part.Domains, err
 }

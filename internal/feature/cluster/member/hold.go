@@ -132,7 +132,9 @@ func (m *member) write(ctx, requests context.Context, self topology.Node) (err e
 	m.self = topology.Node{}
 	m.unsettled = nil
 	if publishes {
-		m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = cluster.Publishing(ctx, h, m.config.Name, jobs) })
+		m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
+			err = cluster.AddToPublication(ctx, h, m.config.Name, jobs)
+		})
 		if err != nil {
 			return err
 		}

@@ -37,7 +37,9 @@ func (m *member) settle(ctx context.Context) (err error) {
 	if read == 0 {
 		return nil
 	}
-	m.work(ctx, func(ctx context.Context, h *reconcile.Host) { err = cluster.Published(ctx, h, m.config.Name, jobs) })
+	m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
+		err = cluster.ReplacePublication(ctx, h, m.config.Name, jobs)
+	})
 	if err == nil {
 		m.unsettled = slices.Delete(m.unsettled, 0, read)
 	}

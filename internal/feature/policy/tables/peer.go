@@ -61,7 +61,8 @@ func (g grant) matches(prefix string, f nft.Family, d spec.Direction) (alternati
 			}
 		}
 		return alternatives
-	default: // The checkpoint has already shown who the other end is.
+	case spec.AnyPeer, spec.HostPeer: // The checkpoint has already shown who the other end is.
 		return []nft.Exprs{subject}
 	}
+	return nil // A kind that is not known here allows nothing.
 }
