@@ -27,7 +27,9 @@ type tenants struct{ prod, ci *lab.Container }
 
 func (f *fixture) upgradeNodeByNode(secondLAN site.LAN) {
 	f.put(policyVariable, map[string]string{"policy": tenantsApart})
-	network := f.Network(name, clusterKey(dualStack, sharedByVar), ownFileKey)
+	// No datagram may be lost while containers start. Each ADD of the stock bridge plugin flushes the
+	// bridge's neighbours, and with them any packet that waits for one.
+	network := f.Network(name, clusterKey(dualStack, sharedByVar), ownFileKey, `"builtin": true`)
 	first, second := f.node("first", site.East, 1), f.node("second", secondLAN, 2)
 	first.InstallRelease()
 	second.InstallRelease()

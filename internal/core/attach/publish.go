@@ -2,6 +2,7 @@ package attach
 
 import (
 	"context"
+	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/flows"
@@ -74,7 +75,11 @@ func Publish(ctx context.Context, h *reconcile.Host, p *plan.Plan, rec *model.At
 // more clients than the network does after them. That takes effect only once the result is delivered.
 func publishingEdits(h *reconcile.Host, p *plan.Plan, rec *model.Attachment) (edits []reconcile.Edit, widens bool) {
 	prepared := h.Store.Has(ledger.Pending, rec.Key()) // a repeated ADD has had no first transaction
-	edits = append(edits, reconcile.PutRecord{Record: rec, PortsWritten: prepared && p.StockWritesPorts()})
+	edits = append(edits, reconcile.PutRecord{
+		Record:       rec,
+		PortsWritten: prepared && p.StockWritesPorts(),
+		JustBuilt:    prepared && allBuiltin(rec),
+	})
 	if !prepared {
 		edits = append(edits, h.FeatureEdits(reconcile.OnAdd, p.Config, p.Call)...)
 	}
@@ -94,6 +99,12 @@ func publishingEdits(h *reconcile.Host, p *plan.Plan, rec *model.Attachment) (ed
 	// If the access has changed since this ADD began, a later call has set it.
 	outdated := p.Stored != nil && !p.Stored.Access.Equal(stored.Access)
 	return edits, !outdated && !narrowed.Access.Equal(rec.Network.Access)
+}
+
+// allBuiltin reports whether the builtin driver makes all of an attachment, with no delegate.
+func allBuiltin(rec *model.Attachment) bool {
+	byDelegate := func(iface model.Interface) bool { return iface.Builtin == nil }
+	return len(rec.Steps) == 0 && len(rec.Interfaces) > 0 && !slices.ContainsFunc(rec.Interfaces, byDelegate)
 }
 
 // lacksOnlySubnets reports whether stored is the planned network with some subnets left out, as the

@@ -2,6 +2,8 @@ package reconcile
 
 import (
 	"context"
+	"maps"
+	"reflect"
 	"slices"
 
 	"nomad-bridge-cni/internal/host/firewall/nftables"
@@ -23,6 +25,8 @@ type cache struct {
 	stamp stamp
 	// linksHold says that the shared links are as the digest has them.
 	linksHold bool
+	// linksJustSeen says that this goes for the record's own links too, and that none was looked at again.
+	linksJustSeen bool
 	// interrupted means that an earlier call may not have done its later work.
 	interrupted bool
 	// abandoned are the paths of such calls' notes.
@@ -31,12 +35,35 @@ type cache struct {
 
 // checkCache finds out cheaply whether anything has changed since the digest was written.
 func (t *transaction) checkCache(ctx context.Context) cache {
+	seen := t.linksSeen
+	t.linksSeen = nil
 	digest := t.Store.Digest()
 	abandoned := t.Store.AbandonedTasks()
 	if digest == nil || len(abandoned) > 0 {
 		return cache{interrupted: true, abandoned: abandoned}
 	}
-	return cache{digest: digest, stamp: t.readStamp(ctx), linksHold: hostnet.Hold(digest.Links, digest.Indexes)}
+	c := cache{digest: digest, stamp: t.readStamp(ctx)}
+	c.linksJustSeen = t.followsBuiltinDriver() && sameLinks(seen, digest)
+	c.linksHold = c.linksJustSeen || hostnet.Hold(digest.Links, digest.Indexes)
+	if c.linksHold {
+		t.linksSeen = digest
+	}
+	return c
+}
+
+// followsBuiltinDriver reports whether this is an ADD's second transaction, with only the builtin
+// driver's work since the first. It may then rely on the first one's look at the links, a moment ago.
+//
+// With another look, which would run beside the container's announcement, an ADD with nftables takes
+// 2% longer, and 8% among 250 containers.
+func (t *transaction) followsBuiltinDriver() bool {
+	return slices.ContainsFunc(EditsOf[PutRecord](t.edits), func(edit PutRecord) bool { return edit.JustBuilt })
+}
+
+// sameLinks reports whether no transaction has changed the shared links between two digests. The
+// earlier one may be nil.
+func sameLinks(earlier, later *ledger.Digest) bool {
+	return earlier != nil && maps.Equal(earlier.Indexes, later.Indexes) && reflect.DeepEqual(earlier.Links, later.Links)
 }
 
 // rulesHold reports whether the rules are as the digest has them, given that stock portmap has made

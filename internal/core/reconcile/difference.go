@@ -86,7 +86,7 @@ func (t *transaction) differenceOf(ctx context.Context) (*difference, error) {
 	if !onlyElements {
 		return nil, ErrNoFastPath
 	}
-	d.diffRecord(from)
+	d.diffRecord(from, t.cache.linksJustSeen)
 	d.diffSyncers(from)
 	return d, nil
 }
@@ -201,8 +201,8 @@ func (d *difference) diffSyncers(from wholeState) {
 	}
 }
 
-// diffRecord fills in the record's own links and ports.
-func (d *difference) diffRecord(from wholeState) {
+// diffRecord fills in the record's own links and ports. linksMade says that the links need no look.
+func (d *difference) diffRecord(from wholeState, linksMade bool) {
 	if d.record == nil || d.record.Phase == model.Adding {
 		return
 	}
@@ -211,7 +211,9 @@ func (d *difference) diffRecord(from wholeState) {
 		return slices.Contains(from.Links.Unused.Routes, route)
 	})
 	d.closing = append(d.closing, &hostnet.Syncer{Want: left})
-	d.opening = append(d.opening, &hostnet.Syncer{Want: desired.OwnLinks(d.record)})
+	if !linksMade {
+		d.opening = append(d.opening, &hostnet.Syncer{Want: desired.OwnLinks(d.record)})
+	}
 	if d.earlier != nil && d.earlier.Phase == model.Attached {
 		d.portsBefore = d.earlier.PortSets()
 	}

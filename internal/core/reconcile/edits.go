@@ -15,6 +15,9 @@ type PutRecord struct {
 	// PortsWritten says that stock portmap has written the record's rules since this process's
 	// last transaction.
 	PortsWritten bool
+	// JustBuilt says that since then the builtin driver has made all of the record's links, and no
+	// delegate has run.
+	JustBuilt bool
 }
 
 // Requires implements Edit.

@@ -44,6 +44,8 @@ type Host struct {
 	held map[model.Key]bool
 	// lastStamp is that of the ruleset as this process last left it, in order.
 	lastStamp stamp
+	// linksSeen is the digest whose links this process's last transaction found in order, or nil.
+	linksSeen *ledger.Digest
 	// warned holds the warnings that have been logged.
 	warned sync.Map
 }
