@@ -63,6 +63,7 @@ func (g grant) matches(prefix string, f nft.Family, d spec.Direction) (alternati
 		return alternatives
 	case spec.AnyPeer, spec.HostPeer: // The checkpoint has already shown who the other end is.
 		return []nft.Exprs{subject}
+	default: // A kind that is not known here allows nothing.
+		return nil
 	}
-	return nil // A kind that is not known here allows nothing.
 }
