@@ -77,6 +77,11 @@ func (h *Host) Unchanged(keys ...model.Key) bool {
 	if len(keys) == 0 {
 		return true
 	}
+	// The routes to the bridges' subnets come first, since they are few and the records may be many.
+	subnetRoutes := &hostnet.Syncer{Want: model.Links{Bridges: digest.Links.Bridges}, SubnetRoutes: true}
+	if len(subnetRoutes.Diff(context.Background()).Drift) > 0 {
+		return false
+	}
 	var running []*model.Attachment
 	for _, key := range keys {
 		rec, _ := h.Store.Get(ledger.Ready, key)
@@ -88,10 +93,7 @@ func (h *Host) Unchanged(keys ...model.Key) bool {
 		}
 		running = append(running, rec)
 	}
-	want := desired.OwnLinks(running...)
-	want.Bridges = digest.Links.Bridges
-	syncer := &hostnet.Syncer{Want: want, SubnetRoutes: true}
-	return len(syncer.Diff(context.Background()).Drift) == 0
+	return len(diffLinks(desired.OwnLinks(running...)).Drift) == 0
 }
 
 // FeaturesUnchanged is Unchanged for the links and routes of the features, which may be thousands.
