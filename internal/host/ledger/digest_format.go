@@ -26,7 +26,7 @@ import (
 
 // digestEnd closes the file, and names its format. Raise it also when the same records come
 // to ask for other rules, so that the first call after an upgrade compares everything.
-const digestEnd = "end 4"
+const digestEnd = "end 5"
 
 func (d *Digest) encode() []byte {
 	ownersLength := fmt.Appendf(nil, "\n%d\n", len(d.Owners))

@@ -14,6 +14,7 @@ import (
 type index struct {
 	text     string
 	isolates bool
+	audits   bool
 	// limited names for each direction the set of the jobs that some rule limits.
 	limited [2]string
 	// entries has for each selector its three fields, the names of its sets, and that of
@@ -41,6 +42,7 @@ func indexOf(l *layout) index {
 		}
 	}
 	head := []string{strconv.FormatBool(l.IsolateNamespaces), l.limited[spec.Ingress].set, l.limited[spec.Egress].set}
+	head = append(head, strconv.FormatBool(l.Audit))
 	entries := []string{strings.Join(head, endOfField)}
 	asPeer := map[spec.Selector]string{}
 	for _, g := range l.peers {
@@ -60,8 +62,21 @@ func readIndex(text string) index {
 	x.isolates = fields.next() == "true"
 	x.limited[spec.Ingress] = fields.next()
 	x.limited[spec.Egress] = fields.next()
+	x.audits = fields.next() == "true"
 	return x
 }
+
+// indexFor returns a domain's index, and makes one if the domain has none.
+func indexFor(domain spec.Domain) index {
+	if domain.Index == "" {
+		domain.Index, _ = Index(domain.File, domain.Text) // Building the design reports any error.
+	}
+	return readIndex(domain.Index)
+}
+
+// Audits reports whether a domain's policy is in audit mode. It parses the policy only if the domain
+// has no Index.
+func Audits(domain spec.Domain) bool { return indexFor(domain).audits }
 
 // fieldReader takes an entry apart without allocating, since every ADD reads all entries.
 type fieldReader struct{ rest string }

@@ -32,10 +32,7 @@ func tablesOf(domain spec.Domain, orphans orphanElements) []nft.Table {
 	slices.Sort(domain.Families)
 	domain.Families = slices.Compact(domain.Families)
 
-	if domain.Index == "" {
-		domain.Index, _ = Index(domain.File, domain.Text) // Building the design reports any error.
-	}
-	x := readIndex(domain.Index)
+	x := indexFor(domain)
 	members := elementsOf(x, domain.Members)
 	name := TableName(domain.File)
 	bare := withoutContainers(domain)
