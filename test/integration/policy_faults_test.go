@@ -143,14 +143,11 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		h.Network("annex", routed)
 		operate(h, "policy", "apply")
 
-		// Only an ADD that succeeds switches it off.
+		// Only the operator switches it off.
 		n.Del(late)
-		plain = h.Network("apps", keys...)
-		if _, err := plain.Call("ADD", late).Setenv("CNI_ARGS", "IP=172.26.80.1;NOMAD_NAMESPACE=a;NOMAD_JOB_ID=b").Run(); err == nil {
-			h.T.Fatal("an ADD got the gateway's address")
-		}
-		contains(h, h.Rules(), policyTables)
-		plain.Add(late)
+		h.Network("apps", keys...).Add(late)
+		holds()
+		operate(h, "policy", "apply")
 		outsider.Reaches(db.IP(), lab.Port, "db")
 		lacks(h, h.Rules()+stateFiles(h), ".policy", policyTables)
 		contains(h, h.Sh("ip -d link show nomad-cni0"), "nf_call_iptables 0 nf_call_ip6tables 0")

@@ -41,7 +41,8 @@ func runCommand(p *command.Program, name string) *cobra.Command {
 		Long: `Watch the firewall, links, routes and sysctls, and restore what running containers
 need. Attach Docker jobs again after a restart of dockerd, remove what dead containers
 left, keep this node in its cluster networks, and serve metrics. SIGHUP starts a sweep at
-once, and has Nomad's configuration and the cluster networks' read again.
+once, has Nomad's configuration and the cluster networks' read again, and applies the
+policies that the conflists name.
 
 Exit status: 0 stopped by a signal, 1 a failure, 2 wrong usage, 3 no privilege, or
 another agent runs.`,

@@ -74,8 +74,6 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	if fault != nil && !a.isIntactRepeat() {
 		return fault
 	}
-	// These edits let more clients in, so they wait until the ADD has succeeded.
-	widening := h.FeatureEdits(reconcile.AfterAdd, a.plan.Config, call)
 	a.watch = flows.StartWatch(a.plan.Request.Mappings, a.plan.Network, h.Backlog())
 	defer a.watch.Close()
 	h.Reached("planned")
@@ -85,14 +83,7 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 		return err
 	}
 	defer unlock()
-	if err := a.createOrRepeat(ctx); err != nil {
-		return err
-	}
-	if len(widening) > 0 {
-		_, err := h.Update(ctx, widening...)
-		h.Tolerate("the network's earlier limits stay in force", err)
-	}
-	return nil
+	return a.createOrRepeat(ctx)
 }
 
 // createOrRepeat makes the attachment, unless it exists and is intact. Either way it delivers

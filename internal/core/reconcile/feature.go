@@ -90,9 +90,6 @@ type Occasion int
 const (
 	// OnAdd is an ADD's first transaction.
 	OnAdd Occasion = iota
-	// AfterAdd follows an ADD whose result has been delivered. It is for edits that let more
-	// clients in, which an ADD that fails must not make.
-	AfterAdd
 	// OnCheck is a CHECK of a running container.
 	OnCheck
 	// OnInit is the operator, or the agent, putting a conflist on disk into force. It has no call.

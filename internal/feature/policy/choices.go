@@ -1,12 +1,14 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -21,7 +23,7 @@ func choicesOnDisk(h *reconcile.Host, configured conflist.Configuration) (choice
 		settings := configured.SettingsOf(n)
 		switch {
 		case cfg != nil:
-			choice.File = FileOf(cfg)
+			choice = operatorsChoice(cfg)
 		case settings != nil && settings.Err == nil:
 			choice.File = FileOf(settings.Keys)
 		default:
@@ -42,21 +44,65 @@ func configOf(conflists []*conflist.File, network string) *config.Network {
 	return nil
 }
 
-// checkedChoices is choicesOnDisk for a caller that must not go on past a faulty file.
-func checkedChoices(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) ([]fileChoice, error) {
+// intent is what the operator's files ask for.
+type intent struct {
+	// choices are those of the stored networks whose files are sound.
+	choices []fileChoice
+	// unused are the plans of the networks that name a sound policy file, and that no call has stored yet.
+	unused []*plan.Plan
+	// faults are those of all other networks.
+	faults []networkFault
+}
+
+// networkFault is why a network cannot be brought in line with the operator's files.
+type networkFault struct {
+	network string
+	err     error
+}
+
+// readIntent reads and checks the files of the networks that are selected.
+func readIntent(ctx context.Context, h *reconcile.Host, configured conflist.Configuration, selected func(string) bool) (intent, error) {
+	var in intent
 	choices, err := choicesOnDisk(h, configured)
 	if err != nil {
-		return nil, err
+		return in, err
 	}
 	for _, choice := range choices {
-		if err := checkConflists(configured.Files, choice.Network); err != nil {
-			return nil, command.Usage(err)
+		if !selected(choice.Network) {
+			continue
 		}
 		if err := checkChoice(ctx, h, configured, choice); err != nil {
-			return nil, nothingChanged(choice.Network, err)
+			in.faults = append(in.faults, networkFault{choice.Network, err})
+			continue
+		}
+		in.choices = append(in.choices, choice)
+	}
+	for _, f := range configured.Files {
+		namesPolicy := f.InForce() && f.Network != nil && FileOf(f.Network) != ""
+		if namesPolicy && selected(f.Name) && h.Store.Network(f.Name) == nil {
+			in.addUnused(h.Plan(ctx, f.Network, config.Call{}))
 		}
 	}
-	return choices, nil
+	return in, nil
+}
+
+func (in *intent) addUnused(p *plan.Plan) {
+	_, fileErr := readPolicy(FileOf(p.Config))
+	if err := cmp.Or(p.Fault, fileErr); err != nil {
+		in.faults = append(in.faults, networkFault{p.Config.Name, err})
+		return
+	}
+	in.unused = append(in.unused, p)
+}
+
+// soundIntent is readIntent for a command, which must not go on past a faulty file.
+func soundIntent(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) (intent, error) {
+	in, err := readIntent(ctx, h, configured, func(string) bool { return true })
+	if err == nil && len(in.faults) > 0 {
+		first := in.faults[0]
+		err = command.Usagef("network %s: %w; nothing was changed", first.network, first.err)
+	}
+	return in, err
 }
 
 // checkConflists fails if a conflist of the network has an entry of ours that cannot be read.
@@ -72,8 +118,14 @@ func checkConflists(conflists []*conflist.File, network string) error {
 
 // checkChoice fails if the network's configuration is faulty, or the policy file that it names.
 func checkChoice(ctx context.Context, h *reconcile.Host, configured conflist.Configuration, choice fileChoice) error {
+	if err := checkConflists(configured.Files, choice.Network); err != nil {
+		return err
+	}
 	cfg := configOf(configured.Files, choice.Network)
-	settings := configured.SettingsOf(*h.Store.Network(choice.Network))
+	var settings *conflist.Settings
+	if stored := h.Store.Network(choice.Network); stored != nil {
+		settings = configured.SettingsOf(*stored)
+	}
 	var fault error
 	switch {
 	case cfg != nil && choice.File != "":
@@ -86,11 +138,6 @@ func checkChoice(ctx context.Context, h *reconcile.Host, configured conflist.Con
 	}
 	_, err := readPolicy(choice.File)
 	return err
-}
-
-// nothingChanged is the error of a command that has stopped at a fault in a network's files.
-func nothingChanged(network string, fault error) error {
-	return command.Usagef("network %s: %w; nothing was changed", network, fault)
 }
 
 func editsOf(choices []fileChoice) (edits []reconcile.Edit) {

@@ -10,10 +10,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 
-	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -80,47 +77,23 @@ type appliedPolicy struct {
 
 // applyAll brings every policy file into force, in one transaction. If one is faulty it changes nothing.
 func applyAll(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) ([]appliedPolicy, error) {
-	choices, err := checkedChoices(ctx, h, configured)
+	in, err := soundIntent(ctx, h, configured)
 	if err != nil {
 		return nil, err
 	}
-	unused, err := unusedNetworks(ctx, h, configured.Files)
-	if err != nil {
-		return nil, err
-	}
-	if len(choices) == 0 && len(unused) == 0 {
+	if len(in.choices) == 0 && len(in.unused) == 0 {
 		return nil, nil
 	}
-	// The runtime may still have a conflist without the key, so an unused network cannot wait for its first ADD.
-	for _, p := range unused {
-		choice := fileChoice{Network: p.Config.Name, File: FileOf(p.Config)}
-		choices = append(choices, choice)
-		if _, _, err := heal.Init(ctx, h, p.Network, editsOf(choices)...); err != nil {
-			return nil, fmt.Errorf("network %s: %w", choice.Network, err)
+	for _, p := range in.unused {
+		if err := prepareUnused(ctx, h, p, in.choices); err != nil {
+			return nil, fmt.Errorf("network %s: %w", p.Config.Name, err)
 		}
 	}
-	out, err := h.Update(ctx, editsOf(choices)...)
+	out, err := h.Update(ctx, editsOf(in.choices)...)
 	if err != nil {
 		return nil, err
 	}
 	return appliedBy(out)
-}
-
-// unusedNetworks returns the plans of the networks that name a policy file, and that no call has stored yet.
-func unusedNetworks(ctx context.Context, h *reconcile.Host, conflists []*conflist.File) (plans []*plan.Plan, err error) {
-	for _, f := range conflists {
-		namesPolicy := f.InForce() && f.Network != nil && FileOf(f.Network) != ""
-		if !namesPolicy || h.Store.Network(f.Name) != nil {
-			continue
-		}
-		p := h.Plan(ctx, f.Network, config.Call{})
-		_, fileErr := readPolicy(FileOf(f.Network))
-		if err := cmp.Or(p.Fault, fileErr); err != nil {
-			return nil, nothingChanged(f.Name, err)
-		}
-		plans = append(plans, p)
-	}
-	return plans, nil
 }
 
 // appliedBy returns the policies that a transaction has left in force, and the first failure that

@@ -32,11 +32,11 @@ func (c commands) previewDraft(h *reconcile.Host, flags viewFlags) error {
 
 // preview prints what applyAll would change.
 func (c commands) preview(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) error {
-	choices, err := checkedChoices(ctx, h, configured)
+	in, err := soundIntent(ctx, h, configured)
 	if err != nil {
 		return err
 	}
-	planned, err := h.Preview(ctx, editsOf(choices)...)
+	planned, err := h.Preview(ctx, editsOf(in.choices)...)
 	if err != nil {
 		return err
 	}

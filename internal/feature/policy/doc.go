@@ -19,7 +19,7 @@
 //	key.go           reads the key, and refuses a network whose packets could get round a policy
 //	stored.go        loads the domains from the ledger, as a Part (part.go), and later stores them
 //	edits.go         puts a network under a file, or takes it out, as a call or the
-//	                 conflists on disk (choices.go) say
+//	                 conflists on disk (choices.go) say, unless the call is outdated (retired.go)
 //	follow.go        reads the policy files that are due (source.go), and notes the containers
 //	                 that run without a record (unrecorded.go)
 //	validate.go      refuses a container or a network that the policy could take for another
@@ -27,7 +27,7 @@
 //	review.go        after the lock, ends what is now forbidden (connections.go)
 //
 // The operator's side is in command*.go for `policy` and its subcommands, doctor*.go, metrics.go, and
-// duty.go for the agent.
+// duty.go for the agent. `policy apply` and the agent share apply.go.
 //
 // # A new kind of peer
 //

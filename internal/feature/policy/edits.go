@@ -16,9 +16,15 @@ type fileChoice struct {
 	Network string
 	// File is empty for none.
 	File string
-	// FromRuntime means that a CNI call says so, and not a conflist on disk. The disk always wins. The
-	// runtime's copy may be the older one, so a call wins only once the runtime has named the file in force.
+	// FromRuntime means that a CNI call says so. Otherwise the operator's files do.
 	FromRuntime bool
+	// ConflistDir is where the operator's conflist is. It is empty for a call, and for the drop-in.
+	ConflistDir string
+}
+
+// operatorsChoice returns what a conflist on disk says.
+func operatorsChoice(cfg *config.Network) fileChoice {
+	return fileChoice{Network: cfg.Name, File: FileOf(cfg), ConflistDir: cfg.Dir}
 }
 
 // Requires implements reconcile.Edit. Each ADD repeats its network's choice, which then changes
@@ -33,6 +39,9 @@ func (c fileChoice) Requires(ledger.Store) reconcile.Requirements {
 // Apply implements reconcile.Edit. A new domain has no text until Follow has read its file.
 func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
 	part := PartOf(s)
+	if slices.Contains(part.outdated, c) {
+		return s
+	}
 	part.Domains = slices.Clone(part.Domains)
 	entry := Network{Name: c.Network}
 	// A network is in two domains if a move was interrupted. Any choice settles that.
@@ -43,7 +52,7 @@ func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapsh
 			entry = *d.Network(c.Network)
 		}
 	}
-	if len(homes) == 1 && !c.overrules(homes[0].File, entry) {
+	if len(homes) == 1 && homes[0].File == c.File {
 		return s
 	}
 	for _, home := range homes {
@@ -57,17 +66,8 @@ func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapsh
 	if !found {
 		part.Domains = slices.Insert(part.Domains, at, StoredDomain{File: c.File})
 	}
-	entry.RuntimeAgrees = c.FromRuntime
 	part.Domains[at].Networks = append(slices.Clone(part.Domains[at].Networks), entry)
 	return s.WithPart(part)
-}
-
-// overrules reports whether the choice changes a network's entry in the domain of file.
-func (c fileChoice) overrules(file string, entry Network) bool {
-	if file == c.File {
-		return c.FromRuntime && !entry.RuntimeAgrees // The runtime has caught up with the conflist on disk.
-	}
-	return !c.FromRuntime || entry.RuntimeAgrees
 }
 
 // StoppedBy implements reconcile.Edit. If the kernel refuses the new tables, the transaction takes
@@ -95,28 +95,21 @@ func (r addArgs) Requires(store ledger.Store) reconcile.Requirements {
 func (addArgs) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot { return s }
 func (addArgs) StoppedBy(model.Failure) bool                                  { return false }
 
-// Edits implements reconcile.Editor. A network comes under a policy at the earliest occasion, and
-// leaves it at the latest.
+// Edits implements reconcile.Editor. A call may put its network under a policy, but only the
+// operator takes it out: a call that lacks the key may come from an older copy of the conflist.
 func (Feature) Edits(store ledger.Store, occasion reconcile.Occasion, cfg *config.Network, call config.Call) []reconcile.Edit {
-	choice := fileChoice{Network: cfg.Name, File: FileOf(cfg), FromRuntime: occasion != reconcile.OnInit}
-	var chooses bool
+	choice := fileChoice{Network: cfg.Name, File: FileOf(cfg), FromRuntime: true}
 	switch occasion {
+	case reconcile.OnInit:
+		return []reconcile.Edit{operatorsChoice(cfg)}
 	case reconcile.OnAdd:
 		return editsOnAdd(store, choice, call)
-	case reconcile.OnInit:
-		chooses = true
-	case reconcile.AfterAdd:
-		// An ADD lifts a policy only once it has succeeded, and only if the runtime used to name the file.
-		namesNoFile := choice.File == "" && call.Reattach == nil
-		chooses = namesNoFile && runtimeHasNamedFile(store, cfg.Name)
 	case reconcile.OnCheck:
-		// A CHECK brings a policy into force, but never lifts one.
-		chooses = choice.File != "" && storedPart(store).fileOf(cfg.Name) != choice.File
+		if choice.File != "" && storedPart(store).fileOf(cfg.Name) != choice.File {
+			return []reconcile.Edit{choice}
+		}
 	}
-	if !chooses {
-		return nil
-	}
-	return []reconcile.Edit{choice}
+	return nil
 }
 
 func editsOnAdd(store ledger.Store, choice fileChoice, call config.Call) (edits []reconcile.Edit) {
@@ -130,12 +123,6 @@ func editsOnAdd(store ledger.Store, choice fileChoice, call config.Call) (edits 
 		edits = append(edits, addArgs{call.Args})
 	}
 	return edits
-}
-
-// runtimeHasNamedFile reports whether a network is under a policy file that the runtime's calls have named.
-func runtimeHasNamedFile(store ledger.Store, network string) bool {
-	d := storedPart(store).DomainOf(network)
-	return d != nil && d.Network(network).RuntimeAgrees
 }
 
 // storedPart returns the domains in force, outside a transaction.

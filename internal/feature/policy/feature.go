@@ -29,5 +29,6 @@ var (
 	_ command.PluginCommander = Feature{}
 	_ survey.Checker          = Feature{}
 	_ metrics.Measurer        = Feature{}
+	_ duty.Bringer            = Feature{}
 	_ duty.InputWatcher       = Feature{}
 )

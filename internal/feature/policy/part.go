@@ -17,6 +17,8 @@ type Part struct {
 	Orphans tables.Orphans
 
 	files Files
+	// outdated are those of this transaction's choices that a call makes from an old copy of its conflist.
+	outdated []fileChoice
 	// edited says that this transaction has changed Domains.
 	edited bool
 	// changedFiles has a line for each policy file whose text was found to differ from that in force.
@@ -40,9 +42,6 @@ type StoredDomain struct {
 // Network is a network's place in a domain. It holds for all of the network's containers.
 type Network struct {
 	Name string `json:"name"`
-	// RuntimeAgrees means that the runtime's own copy of the conflist is known to name the file.
-	// Nomad reads conflists only when it starts, so until then its calls may not.
-	RuntimeAgrees bool `json:"fromRuntime,omitempty"`
 	// Unrecorded are the containers that ran without a record when the network joined.
 	Unrecorded []spec.Member `json:"unrecorded,omitempty"`
 }

@@ -90,14 +90,19 @@ func (f Files) Put(d StoredDomain) error {
 func (f Files) Delete(policyFile string) error { return f.store.Remove(f.path(policyFile)) }
 
 // Load implements reconcile.Feature. The files are few and small, so every depth reads all of them.
-func (Feature) Load(h *reconcile.Host, _ reconcile.Depth, _ []reconcile.Edit) (desired.Part, error) {
-	return FilesIn(h.Store).Read()
+func (Feature) Load(h *reconcile.Host, _ reconcile.Depth, edits []reconcile.Edit) (desired.Part, error) {
+	part, err := FilesIn(h.Store).Read()
+	part.outdated = outdatedChoices(h, part, edits)
+	return part, err
 }
 
 // Store implements reconcile.Feature.
 func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 	before := PartOf(c.Before)
 	after := PartOf(c.After)
+	if err := noteRetirements(FilesIn(h.Store), c); err != nil {
+		return err
+	}
 	for _, d := range writesBetween(before, after) {
 		if err := FilesIn(h.Store).Put(d); err != nil {
 			return err
@@ -150,5 +155,5 @@ func (Feature) Reset(store ledger.Store, s desired.Snapshot, dryRun bool) (_ rec
 	for _, d := range PartOf(s).Domains {
 		err = errors.Join(err, FilesIn(store).Delete(d.File))
 	}
-	return reconcile.Cleared{}, err
+	return reconcile.Cleared{}, errors.Join(err, FilesIn(store).forgetRetirements())
 }

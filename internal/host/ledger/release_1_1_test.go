@@ -208,7 +208,7 @@ func describeDomain(d policy.StoredDomain, p *spec.Policy) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s %s isolates=%t rules=%d", d.File, p.Mode(), p.IsolateNamespaces, len(p.Rules))
 	for _, n := range d.Networks {
-		fmt.Fprintf(&text, ", %s fromRuntime=%t", n.Name, n.RuntimeAgrees)
+		fmt.Fprintf(&text, ", %s", n.Name)
 		for _, m := range n.Unrecorded {
 			fmt.Fprintf(&text, " with %v at %v", m.Addrs, m.Veths)
 		}
@@ -218,15 +218,15 @@ func describeDomain(d policy.StoredDomain, p *spec.Policy) string {
 
 func TestRelease110PoliciesInForceOpenWhole(t *testing.T) {
 	for name, want := range map[string][]string{
-		"policy": {"/run/lab/policy.json enforce isolates=true rules=2, apps fromRuntime=true"},
+		"policy": {"/run/lab/policy.json enforce isolates=true rules=2, apps"},
 		"policy-unrecorded": {
-			"/run/lab/policy.json audit isolates=true rules=0, apps fromRuntime=false with [10.1.0.2] at [{veth1e592616 ee:cd:a7:23:8c:03 br0}]",
+			"/run/lab/policy.json audit isolates=true rules=0, apps with [10.1.0.2] at [{veth1e592616 ee:cd:a7:23:8c:03 br0}]",
 		},
 		"policy-two-files": {
-			"/run/lab/egress.json enforce isolates=false rules=1, ci fromRuntime=true",
-			"/run/lab/policy.json enforce isolates=true rules=1, apps fromRuntime=true, nomad fromRuntime=true",
+			"/run/lab/egress.json enforce isolates=false rules=1, ci",
+			"/run/lab/policy.json enforce isolates=true rules=1, apps, nomad",
 		},
-		"cluster-policy": {"/var/lib/policy.json enforce isolates=true rules=0, mesh fromRuntime=true"},
+		"cluster-policy": {"/var/lib/policy.json enforce isolates=true rules=0, mesh"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			released, rewritten := storeOf110(name), newStore(t)
@@ -248,7 +248,8 @@ func TestRelease110PoliciesInForceOpenWhole(t *testing.T) {
 			}
 			equalText(t, "policies", got, fmt.Sprint(want))
 			// A file under another name would stay beside the one that replaces it.
-			equalText(t, "the files after a write", filesIn(t, rewritten.Dir+"/policies"), fmt.Sprint(filesIn(t, released.Dir+"/policies")))
+			names := func(s ledger.Store) []string { return slices.Sorted(maps.Keys(filesIn(t, s.Dir+"/policies"))) }
+			equalText(t, "the files after a write", names(rewritten), fmt.Sprint(names(released)))
 		})
 	}
 }

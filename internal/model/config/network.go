@@ -40,7 +40,9 @@ type Network struct {
 	Options
 	Name       string
 	CNIVersion string
-	Delegates  []Delegate
+	// Dir is the directory in which the conflist was found. It is empty for a runtime's copy.
+	Dir       string
+	Delegates []Delegate
 	// Advertise names the interface whose address the runtime is to pick. It may be empty.
 	Advertise string
 	// Backend is empty if the host decides.

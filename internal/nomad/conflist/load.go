@@ -87,6 +87,9 @@ func loadFile(schema config.Schema, path string) *File {
 		fault := Fault{Kind: Unloadable, Cause: "cannot read it: " + err.Error(), Fix: "make it readable, or remove it"}
 		return &File{Path: path, Faults: []Fault{fault}}
 	}
+	if f.Network != nil {
+		f.Network.Dir = filepath.Dir(path)
+	}
 	switch list := filepath.Ext(path) == ".conflist"; {
 	case list && f.single:
 		f.fail(Unloadable, "type", "a .conflist file must hold a list of plugins, and this holds a single one", f.rename())
