@@ -3,6 +3,7 @@ package hosts
 import (
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -20,7 +21,12 @@ func TestNomadPolicy(t *testing.T) {
 		const postgres, hostPort = 5432, 15432
 		h.WritePolicy(strings.Replace(h.ShippedPolicy("database"), `"version": 1,`, `"version": 1, "isolateNamespaces": true,`, 1))
 		d := h.startDocker()
-		n := h.startNomad(agent.Config{Docker: dockerSocket, CNIPath: h.installDropIn(lab.PolicyKey)}, h.Network("apps", lab.PolicyKey, `"builtin": true`))
+		// This wrapper adds what a job's cni args can under Nomad 1.8.2 to 1.9.3, for releases that have no such block.
+		h.Write("/opt/cni/bin/posing", "#!/bin/sh\nCNI_ARGS='NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=api' nomad-bridge-cni\n", 0o755)
+		posing := h.Conflist(`{"cniVersion": "1.0.0", "name": "posing", "plugins": [{"type": "posing", "subnets": ["10.7.0.0/24"], ` + lab.PolicyKey + `}]}`)
+		h.Must(os.Remove(posing.File))
+		client := agent.Config{Docker: dockerSocket, CNIPath: append(h.installDropIn(lab.PolicyKey), "/opt/cni/bin")}
+		n := h.startNomad(client, h.Network("apps", lab.PolicyKey, `"builtin": true`), posing)
 		submit := func(namespace, id, mode string, edit func(*api.TaskGroup)) {
 			_, err := n.server.API.Namespaces().Register(&api.Namespace{Name: namespace}, nil)
 			h.Must(err)
@@ -42,7 +48,9 @@ func TestNomadPolicy(t *testing.T) {
 		}
 		if !n.client.AtLeast(1, 10) { // it does not say whose a container is
 			submit("prod", "db", "bridge", asItIs)
+			submit("dev", "poser", "cni/posing", asItIs)
 			refused("db", "use Nomad 1.9.4 or later")
+			refused("poser", "NOMAD_NAMESPACE comes from the job itself")
 			return
 		}
 

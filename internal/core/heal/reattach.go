@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"nomad-bridge-cni/internal/core/detach"
@@ -114,14 +113,12 @@ func leaveOldNamespace(ctx context.Context, h *reconcile.Host, rec *model.Attach
 	return detach.Evict(ctx, h, proof)
 }
 
-// withJob adds the job to CNI_ARGS that lack it. The record may have learnt it from a later call.
+// withJob makes CNI_ARGS name a record's job, which the record may have learnt after its ADD.
 func withJob(args string, job model.Job) string {
-	if !job.Identified() || config.Args(args).Job().Identified() {
+	if !job.Identified() || config.Args(args).Job() == job {
 		return args
 	}
-	joined := fmt.Sprintf("IgnoreUnknown=true;NOMAD_NAMESPACE=%s;NOMAD_JOB_ID=%s;NOMAD_GROUP_NAME=%s;NOMAD_ALLOC_ID=%s;%s",
-		job.Namespace, job.ID, job.Group, job.Alloc, args)
-	return strings.TrimSuffix(joined, ";")
+	return string(config.Args(args).Naming(job))
 }
 
 // checkNameIsFree fails if the new namespace has an interface of rec's name that is not ours,

@@ -78,7 +78,7 @@ func attachmentFamilies(networks []model.Network, seen *heal.Inspection) []*Fami
 	}
 	for rec, owner := range seen.Owners() {
 		attachments.Add(1, "network", rec.Network.Name, "owner", string(owner))
-		if owner == reconcile.OwnerAlive && rec.Job.ID != "" {
+		if owner == reconcile.OwnerAlive && (rec.Job.Identified() || rec.Job.ID != "") {
 			jobs.Add(1, JobLabels(rec.Network.Name, rec.Job)...)
 		}
 	}

@@ -79,7 +79,7 @@ func (v view) resolveJob(name string) ([]end, error) {
 	}
 	if jobs == nil {
 		job := parseJob(namespace, rest)
-		if !job.Identified() {
+		if job.Namespace == "" || job.ID == "" {
 			return nil, command.Usagef("%.60q lacks a namespace or a job; write it like prod/db", name)
 		}
 		jobs = []model.Job{job}
@@ -101,13 +101,13 @@ func hasName(job model.Job, name string) bool {
 
 // parseJob reads JOB or JOB/GROUP. The ID of a periodic or dispatched launch has a slash of its own.
 func parseJob(namespace, name string) model.Job {
+	whole := model.Job{Namespace: namespace, ID: name}
+	_, isLaunch := whole.Parent()
 	cut := strings.LastIndex(name, "/")
-	last := name[cut+1:]
-	isLaunch := strings.HasPrefix(last, "periodic-") || strings.HasPrefix(last, "dispatch-")
 	if cut < 0 || isLaunch {
-		return model.Job{Namespace: namespace, ID: name}
+		return whole
 	}
-	return model.Job{Namespace: namespace, ID: name[:cut], Group: last}
+	return model.Job{Namespace: namespace, ID: name[:cut], Group: name[cut+1:]}
 }
 
 // addrsOf returns the addresses of a task group's containers, those on this node first.

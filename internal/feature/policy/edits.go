@@ -75,7 +75,11 @@ func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapsh
 func (fileChoice) StoppedBy(model.Failure) bool { return false }
 
 // addArgs is the edit by which an ADD shows its CNI_ARGS to Validate. It changes nothing.
-type addArgs struct{ args config.Args }
+type addArgs struct {
+	args config.Args
+	// doubt says why the job that they name cannot be believed, or is nil.
+	doubt error
+}
 
 // Requires implements reconcile.Edit. If the job asks for a MAC, the sample must include every
 // record, since any container may have that MAC.
@@ -120,7 +124,7 @@ func editsOnAdd(store ledger.Store, choice fileChoice, call config.Call) (edits 
 	}
 	underPolicy := choice.File != "" || storedPart(store).DomainOf(choice.Network) != nil
 	if underPolicy {
-		edits = append(edits, addArgs{call.Args})
+		edits = append(edits, addArgs{args: call.Args, doubt: doubtIdentity(store, call.Args)})
 	}
 	return edits
 }

@@ -9,7 +9,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
-	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -46,9 +45,8 @@ func (Feature) Validate(c reconcile.Change) error {
 func checkContainer(c reconcile.Change, d StoredDomain, rec *model.Attachment) error {
 	var macs []string
 	for _, r := range reconcile.EditsOf[addArgs](c.Edits) {
-		if key := r.args.RepeatedIdentity(); key != "" {
-			return cnierr.Environment.Errorf("CNI_ARGS: %s is given twice, so the policy cannot tell whose container this is; "+
-				"remove it, and any semicolon, from the job's cni args and names", key)
+		if r.doubt != nil {
+			return r.doubt
 		}
 		macs = requestedMACs(r.args)
 	}
@@ -67,8 +65,8 @@ func checkContainer(c reconcile.Change, d StoredDomain, rec *model.Attachment) e
 	if err := checkMACs(c.After, rec, macs); err != nil {
 		return err
 	}
-	if rec.Phase == model.Adding && !rec.Job.Identified() {
-		return checkUnidentified(d)
+	if rec.Phase == model.Adding {
+		return checkNamed(d, rec.Job)
 	}
 	return nil
 }
@@ -106,16 +104,6 @@ func checkMACs(s desired.Snapshot, rec *model.Attachment, macs []string) error {
 		}
 	}
 	return nil
-}
-
-// checkUnidentified refuses a container without a job identity, unless the policy allows those.
-func checkUnidentified(d StoredDomain) error {
-	p, err := tables.Parse(d.File, d.Text)
-	if err != nil || p.AllowUnidentified {
-		return err
-	}
-	return cnierr.Config.Errorf("CNI_ARGS does not name the container's job by NOMAD_NAMESPACE and NOMAD_JOB_ID, "+
-		`so the policy %s cannot tell what it may do; use Nomad 1.9.4 or later, or set "unidentified": "allow" in that file`, d.File)
 }
 
 // checkNetwork fails if no policy could hold on a network that is under one. It also fails if the

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"nomad-bridge-cni/internal/host/caller"
 )
 
 // reservers are the runtimes that bind a container's ports so that nothing else can,
@@ -17,29 +19,12 @@ var reservers = []string{"podman", "crio", "nerdctl", "kubelet", "cri-dockerd"}
 // through a wrapper. A socket on a mapped port is then its own, or else the runtime
 // fails to bind the port and says so itself.
 func CallerReserves() bool {
-	const wrappers = 2
-	pid := os.Getppid()
-	for range 1 + wrappers {
-		name, parent := describe(pid)
-		if slices.Contains(reservers, name) {
+	for process := range caller.Candidates() {
+		if slices.Contains(reservers, process.Name) {
 			return true
 		}
-		pid = parent
 	}
 	return false
-}
-
-// describe returns a process's name and its parent's ID, or zero values if it cannot be seen.
-func describe(pid int) (name string, parent int) {
-	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	_, rest, _ := strings.Cut(string(stat), "(")
-	end := strings.LastIndex(rest, ")")
-	if end < 0 {
-		return "", 0
-	}
-	var state string
-	_, _ = fmt.Sscan(rest[end+1:], &state, &parent)
-	return rest[:end], parent
 }
 
 // Process is one that has a socket open.
@@ -82,8 +67,7 @@ func Holders(conflicts []Conflict) map[uint32][]Process {
 			continue
 		}
 		pid, _ := strconv.Atoi(strings.Split(path, "/")[2])
-		name, _ := describe(pid)
-		holder := Process{PID: pid, Name: name}
+		holder := Process{PID: pid, Name: caller.Describe(pid).Name}
 		if !slices.Contains(holders[inode], holder) {
 			holders[inode] = append(holders[inode], holder)
 		}

@@ -26,6 +26,7 @@
 //	digest                the fast path's summary              host lock
 //	guests/HASH.json      leases that have no record           guests/HASH.lock
 //	firewalld.json        what firewalld last held             firewalld.lock
+//	caller.json           the release of the calling Nomad     none
 //	helper.pid            the helper that ended last           none
 //
 // A feature keeps its files in folders of its own. Those that must outlast a reboot go below

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"maps"
 	"slices"
 	"strings"
 
@@ -25,24 +26,54 @@ func (a Args) Get(key string) string {
 // them in no fixed order. So either value may be the job's own choice.
 func (a Args) RepeatedIdentity() string {
 	for _, key := range [...]string{"NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME"} {
-		if strings.Count(";"+string(a), ";"+key+"=") > 1 {
+		if a.repeats(key) {
 			return key
 		}
 	}
 	return ""
 }
 
-// Job returns Nomad's labels, or none if a job may have forged one.
+func (a Args) repeats(key string) bool { return strings.Count(";"+string(a), ";"+key+"=") > 1 }
+
+// Job returns Nomad's labels, without any that is given twice and so may be forged.
 func (a Args) Job() model.Job {
-	if a.RepeatedIdentity() != "" {
-		return model.Job{}
+	label := func(key string) string {
+		if a.repeats(key) {
+			return ""
+		}
+		return a.Get(key)
 	}
 	return model.Job{
-		Namespace: a.Get("NOMAD_NAMESPACE"),
-		ID:        a.Get("NOMAD_JOB_ID"),
-		Group:     a.Get("NOMAD_GROUP_NAME"),
-		Alloc:     a.Get("NOMAD_ALLOC_ID"),
+		Namespace: label("NOMAD_NAMESPACE"),
+		ID:        label("NOMAD_JOB_ID"),
+		Group:     label("NOMAD_GROUP_NAME"),
+		Alloc:     label("NOMAD_ALLOC_ID"),
 	}
+}
+
+// Naming returns the arguments with a job's labels in place of their own. Like Nomad, it leaves out
+// a label that has a semicolon.
+func (a Args) Naming(job model.Job) Args {
+	labels := map[string]string{
+		"IgnoreUnknown":    "true",
+		"NOMAD_NAMESPACE":  job.Namespace,
+		"NOMAD_JOB_ID":     job.ID,
+		"NOMAD_GROUP_NAME": job.Group,
+		"NOMAD_ALLOC_ID":   job.Alloc,
+	}
+	var pairs []string
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		if value := labels[key]; value != "" && !strings.Contains(value, ";") {
+			pairs = append(pairs, key+"="+value)
+		}
+	}
+	for pair := range strings.SplitSeq(string(a), ";") {
+		key, _, _ := strings.Cut(pair, "=")
+		if _, isLabel := labels[key]; !isLabel && pair != "" {
+			pairs = append(pairs, pair)
+		}
+	}
+	return Args(strings.Join(pairs, ";"))
 }
 
 // For returns the arguments to give a plugin, without the keys in omit. stock says whether it is a

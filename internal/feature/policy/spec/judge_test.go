@@ -31,7 +31,7 @@ func jobs(names ...string) (all []model.Job) {
 
 func TestSelectorsMatchJobs(t *testing.T) {
 	for pattern, c := range map[string]struct{ yes, no string }{
-		"db":            {"db db/periodic-17 db/dispatch-17-0a db/dispatch-17-0a/periodic-18", "db2 DB db/other mydb/periodic-17 /periodic-17"},
+		"db":            {"db db/periodic-17 db/dispatch-17-0a db/dispatch-17-0a/periodic-18 db/dispatch-x/dispatch-17-0a db/dispatch-x/periodic-17-0a", "db2 DB db/other mydb/periodic-17 /periodic-17 db/periodic-x db/periodic- db/dispatch- db/dispatch-17"},
 		"db/periodic-*": {"db/periodic-17", "db db/dispatch-17"},
 		"*":             {"db *", ""},
 		"a*a":           {"aa aba a/a aa/periodic-1", "a ab"},
@@ -45,6 +45,9 @@ func TestSelectorsMatchJobs(t *testing.T) {
 				}
 			}
 		}
+	}
+	if (spec.Selector{Namespace: "n", Job: "db"}).Matches(model.Job{Namespace: "n", ID: "db/periodic-17", Standalone: true}) {
+		t.Error("a job that only looks like a launch counts as its parent")
 	}
 	if (spec.Selector{Namespace: "*"}).Matches(model.Job{}) {
 		t.Error("a wildcard selects a container with no identity")

@@ -39,7 +39,7 @@ type parser struct {
 }
 
 func (r *parser) policy(root *hujson.Value) *Policy {
-	f := r.object(root, "the policy", "version", "mode", "isolateNamespaces", "unidentified", "rules")
+	f := r.object(root, "the policy", "version", "mode", "isolateNamespaces", "unidentified", "mayRunOutside", "rules")
 	if version := f.get("version"); version == nil {
 		r.failf(root, `"version" is missing; add "version": 1`)
 	} else if number, _ := version.Value.(hujson.Literal); string(number) != "1" {
@@ -50,6 +50,9 @@ func (r *parser) policy(root *hujson.Value) *Policy {
 		IsolateNamespaces: r.bool(f.get("isolateNamespaces"), "isolateNamespaces"),
 		AllowUnidentified: r.chooses(f.get("unidentified"), "unidentified", "refuse", "allow"),
 	}
+	r.each(f.get("mayRunOutside"), "mayRunOutside", func(v *hujson.Value) {
+		p.MayRunOutside = append(p.MayRunOutside, r.selector(v, r.object(v, "a selector", "namespace", "job", "group")))
+	})
 	rules := r.list(f.get("rules"), "rules")
 	if len(rules) > MaxRules {
 		r.failf(&rules[MaxRules], "the file exceeds the limit of %d rules; join some with wildcards", MaxRules)

@@ -1,6 +1,7 @@
 package spec
 
 import (
+	"cmp"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -15,7 +16,9 @@ type Policy struct {
 	IsolateNamespaces bool
 	// AllowUnidentified means that a container with no job identity may be attached.
 	AllowUnidentified bool
-	Rules             []Rule
+	// MayRunOutside selects the jobs that are not reported if they run on another network. It changes no verdict.
+	MayRunOutside []Selector
+	Rules         []Rule
 }
 
 // Mode returns the value of the key "mode".
@@ -143,5 +146,5 @@ func (e Endpoint) String() string {
 	case !e.Job.Identified():
 		return "unidentified"
 	}
-	return strings.TrimSuffix(e.Job.Namespace+"/"+e.Job.ID+"/"+e.Job.Group, "/")
+	return strings.TrimSuffix(e.Job.Namespace+"/"+cmp.Or(e.Job.ID, "(unnamed)")+"/"+e.Job.Group, "/")
 }

@@ -10,7 +10,7 @@ import (
 // Warnings returns what is valid in text, which p was parsed from, but has no effect.
 func (p *Policy) Warnings(text string) (warnings []*Error) {
 	for _, rule := range p.Rules {
-		if !rule.Limits(Ingress) && !rule.Limits(Egress) {
+		if !rule.limitsAny() {
 			warnings = append(warnings, errorAt(text, rule.Offset, `the rule has neither "ingress" nor "egress", so it limits nothing`))
 		}
 		for _, entry := range slices.Concat(rule.Entries[:]...) {

@@ -1,0 +1,38 @@
+package integration
+
+import (
+	"slices"
+	"testing"
+
+	"nomad-bridge-cni/test/lab"
+)
+
+// lacking leaves a key out of a container's CNI_ARGS, as Nomad does if its value has a semicolon.
+func lacking(key string, c *lab.Container) *lab.Container {
+	c.Args = slices.DeleteFunc(c.Args, func(pair [2]string) bool { return pair[0] == key })
+	return c
+}
+
+func TestAJobWithoutANameStaysInItsNamespace(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.WritePolicy(`{"version": 1, "isolateNamespaces": true, "unidentified": "allow", "rules": [
+			{"select": {"namespace": "one", "job": "shared"}, "ingress": [{"from": [{"namespace": "two"}]}]},
+			{"name": "builds", "select": {"namespace": "ci", "job": "build*"}, "egress": []},
+			{"name": "workers", "select": {"namespace": "ci", "job": "test", "group": "worker*"}, "egress": []}]}`)
+		n := h.Network("apps", lab.PolicyKey, `"builtin": true`)
+		private, shared := n.Add(h.Container("private").As("one/private")), n.Add(h.Container("shared").As("one/shared"))
+		friend := n.Add(h.Container("friend").As("two/friend"))
+		odd := n.Add(lacking("NOMAD_JOB_ID", h.Container("odd").As("two/a;b")))
+		odd.Reaches(friend.IP(), lab.Port, "friend")
+		odd.Reaches(shared.IP(), lab.Port, "shared")
+		odd.Misses(private.IP(), lab.Port)
+		contains(h, operate(h, "policy", "explain", "odd", "one/private", "80/tcp"), "denied: two/(unnamed)/main", "isolateNamespaces")
+		contains(h, operate(h, "list", "--prometheus"), `nomad_namespace="two",nomad_job="",container="odd"`,
+			`job_attachments{network="apps",nomad_namespace="two",nomad_job=""} 1`)
+
+		// The missing name is refused only where it could decide whether a rule limits the container.
+		h.Refused(n.TryAdd(lacking("NOMAD_JOB_ID", h.Container("build").As("ci/build;1"))), codeEnvironment, `rule "builds"`, "semicolon")
+		h.Refused(n.TryAdd(lacking("NOMAD_GROUP_NAME", h.Container("test").As("ci/test"))), codeEnvironment, `rule "workers"`)
+		n.Add(lacking("NOMAD_GROUP_NAME", h.Container("lint").As("ci/lint")))
+	})
+}
