@@ -139,7 +139,7 @@ func holding(addrs ...string) []model.Interface {
 
 func FuzzDigest(f *testing.F) {
 	f.Add(ledger.EncodeDigest(&ledger.Digest{}))
-	f.Add([]byte(`{"stamp":"1","host":{"bridges":[{"name":"br0"}]},"links":{"br0":2}}` + "\n4\n1\n34\nc1@eth0 apps 0a1b 10.0.0.2, 80t,\n    53u,\nend 4"))
+	f.Add([]byte(`{"stamp":"1","host":{"bridges":[{"name":"br0"}]},"links":{"br0":2}}` + "\n4\n1\n34\nc1@eth0 apps 0a1b 10.0.0.2, 80t,\n    53u,\nend 5"))
 	f.Add([]byte("{}\nc1@eth0 apps 10.0.0.2, 80t,\nend 1"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		d := ledger.DecodeDigest(data)
@@ -148,7 +148,7 @@ func FuzzDigest(f *testing.F) {
 		}
 		written := ledger.EncodeDigest(d)
 		again := ledger.DecodeDigest(written)
-		if again == nil || !bytes.HasSuffix(data, []byte("\nend 4")) {
+		if again == nil || !bytes.HasSuffix(data, []byte("\nend 5")) {
 			t.Fatalf("%q was accepted, and stored as %q", data, written)
 		}
 		// Writing drops the empty lists of links. All else must come back.

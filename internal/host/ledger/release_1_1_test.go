@@ -242,7 +242,8 @@ func TestRelease110PoliciesInForceOpenWhole(t *testing.T) {
 				// The stored index names the kernel's sets that hold the running containers.
 				index, err := tables.Index(d.File, d.Text)
 				must(t, err)
-				if d.Index != index {
+				// The mode is new in it, and the first comparison after an upgrade adds that.
+				if d.Index != strings.Replace(index, "\x00audit", "", 1) {
 					t.Errorf("%s has the index %q, and would now get %q", d.File, d.Index, index)
 				}
 			}

@@ -28,6 +28,9 @@ const (
 	endOfEntry = "\x01"
 )
 
+// auditField ends the first entry of a policy in audit mode.
+const auditField = "audit"
+
 func indexOf(l *layout) index {
 	var selectors []spec.Selector
 	sets := map[spec.Selector][]string{}
@@ -42,7 +45,9 @@ func indexOf(l *layout) index {
 		}
 	}
 	head := []string{strconv.FormatBool(l.IsolateNamespaces), l.limited[spec.Ingress].set, l.limited[spec.Egress].set}
-	head = append(head, strconv.FormatBool(l.Audit))
+	if l.Audit {
+		head = append(head, auditField)
+	}
 	entries := []string{strings.Join(head, endOfField)}
 	asPeer := map[spec.Selector]string{}
 	for _, g := range l.peers {
@@ -62,7 +67,7 @@ func readIndex(text string) index {
 	x.isolates = fields.next() == "true"
 	x.limited[spec.Ingress] = fields.next()
 	x.limited[spec.Egress] = fields.next()
-	x.audits = fields.next() == "true"
+	x.audits = fields.next() == auditField
 	return x
 }
 
