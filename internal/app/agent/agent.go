@@ -49,12 +49,13 @@ type options struct {
 // agent is what the duties share.
 type agent struct {
 	options
-	program *command.Program
-	log     *slog.Logger
-	locator *locator
-	index   ledger.Index
-	health  health
-	metrics *exporter
+	program  *command.Program
+	log      *slog.Logger
+	locator  *locator
+	index    ledger.Index
+	health   health
+	metrics  *exporter
+	warnings repeats
 	// otherActivity counts what happens without a change of the records, such as a repair,
 	// the end of a namespace, or a change of Nomad's configuration.
 	otherActivity atomic.Uint64
@@ -201,9 +202,10 @@ func (a *agent) reportRepair(drift []model.Drift, start time.Time, err error) {
 		a.noteActivity()
 		a.metrics.Repaired(drift)
 	}
-	if err != nil {
+	if err != nil && a.warnings.isNews(cnierr.Message(err), time.Now()) {
 		a.warn("cannot mend everything", err)
-	} else if len(drift) > 0 {
+	}
+	if err == nil && len(drift) > 0 {
 		a.log.Info("mended", "took", time.Since(start).Round(time.Millisecond), "what", model.Summarize(drift))
 	}
 }

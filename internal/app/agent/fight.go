@@ -17,6 +17,10 @@ const (
 	longestPause = 30 * time.Second
 )
 
+// longestForRules bounds a pause, after a repair that took so long, while rules may be missing. Without
+// them containers are closed, or their ports are. A fight over rules then costs a quarter of a core at most.
+func longestForRules(took time.Duration) time.Duration { return max(time.Second, 3*took) }
+
 // backoff keeps the agent from racing another program at full speed.
 type backoff struct {
 	// mended is what the latest repair to find anything has mended, at mendedAt.

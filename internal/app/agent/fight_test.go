@@ -2,6 +2,7 @@ package agent
 
 import (
 	"fmt"
+	"log/slog"
 	"testing"
 	"time"
 
@@ -41,6 +42,28 @@ func TestBackoff(t *testing.T) {
 	}
 	if got, want := fmt.Sprint(idle), "[0s 0s 0s 0s 0s 90ms 90ms 0s]"; got != want {
 		t.Errorf("repairs that find nothing: got %s, want %s", got, want)
+	}
+}
+
+// A fight over a sysctl leads to long pauses, and a flush must not wait for the end of one.
+func TestLostRulesWaitOnlyBriefly(t *testing.T) {
+	for _, overRules := range []bool{false, true} {
+		h := &healer{agent: &agent{log: slog.New(slog.DiscardHandler), metrics: &exporter{}}}
+		for range 4 * patience {
+			// A start in the future makes the repair take no time, however slow the test is.
+			h.pause(repair{start: time.Now().Add(time.Hour), noticed: h.backoff.mendedAt, forRules: overRules, drift: []model.Drift{{What: "it"}}})
+		}
+		want := longestPause
+		if overRules {
+			want = time.Second
+		}
+		if got := h.pauseEnd().Sub(h.backoff.mendedAt); got != want {
+			t.Errorf("a fight over rules: %t; the pause is %s, want %s", overRules, got, want)
+		}
+		h.pending.tablesChanged = true
+		if got := h.pauseEnd().Sub(h.backoff.mendedAt); got != time.Second {
+			t.Errorf("a fight over rules: %t; a flush waits for %s", overRules, got)
+		}
 	}
 }
 

@@ -42,8 +42,9 @@ type healer struct {
 	// leftover is nil unless the latest repair could not vouch for the host.
 	leftover *leftover
 	backoff  backoff
-	// pausedUntil holds back the next repair.
-	pausedUntil time.Time
+	// pausedUntil holds back the next repair. rulesPausedUntil, which is never later, takes its place
+	// if rules may be missing.
+	pausedUntil, rulesPausedUntil time.Time
 }
 
 // pending is what has changed, and no transaction has accounted for yet.
@@ -61,7 +62,10 @@ type leftover struct {
 	// failures counts such repairs in a row.
 	failures int
 	retryAt  time.Time
-	ruleset  reconcile.RulesetVersion
+	// ruleset is the version from before the repair. A later change may have come too late for it.
+	ruleset reconcile.RulesetVersion
+	// inRules means that some rules could not be mended.
+	inRules bool
 	// linksDiffer means that Host.Unchanged is false as it is, and so cannot tell of new damage.
 	linksDiffer bool
 	// echoes means that the next events about links may be those of the failed repair itself.
@@ -91,15 +95,30 @@ func (h *healer) step(ctx context.Context) pace.Next {
 	if h.pending.noticed.IsZero() {
 		h.pending.noticed = now
 	}
-	if now.Before(h.pausedUntil) {
+	if until := h.pauseEnd(); now.Before(until) {
 		h.noteActivity() // the metrics must show the drift meanwhile
-		return pace.Next{NotBefore: h.pausedUntil, Due: h.pausedUntil}
+		// A flush must be heard of even during a long pause.
+		nextLook := now.Add(min(until.Sub(now), legacyPoll))
+		return pace.Next{NotBefore: nextLook, Due: nextLook}
 	}
 	if now.Sub(h.pending.noticed) < graceTime && host.Busy() {
 		return pace.Next{Due: time.Now().Add(settleTime)}
 	}
 	h.mend(ctx)
 	return pace.Next{Due: time.Now().Add(settleTime)} // by then the repair's own events have arrived
+}
+
+// rulesInDoubt reports whether rules may be missing.
+func (h *healer) rulesInDoubt() bool {
+	return h.pending.Lost || h.pending.rulesChanged() || (h.leftover != nil && h.leftover.inRules)
+}
+
+// pauseEnd returns when what is pending may be mended.
+func (h *healer) pauseEnd() time.Time {
+	if h.rulesInDoubt() {
+		return h.rulesPausedUntil
+	}
+	return h.pausedUntil
 }
 
 // takeEvents adds the kernel's latest events to what is pending, and returns them.
@@ -228,33 +247,49 @@ func (h *healer) mend(ctx context.Context) {
 			h.metrics.LostEvents()
 			h.log.Info("events were lost, so everything is compared")
 		}
-		noticed := h.pending.noticed
+		r := repair{start: start, noticed: h.pending.noticed, forRules: h.rulesInDoubt()}
 		h.pending = pending{}
 		h.stamper = iptables.Stamper{} // it finds out anew whether the host uses legacy iptables
 
-		drift, err := repairRunning(ctx, host)
-		h.reportRepair(drift, start, err)
-		h.health.repaired(err)
-		h.noteLeftover(ctx, host, err)
-		h.pause(drift, err, noticed, start)
+		r.ruleset = host.RulesetVersion(ctx)
+		r.run(ctx, host)
+		h.reportRepair(r.drift, start, r.err)
+		h.health.repaired(r.err)
+		h.noteLeftover(host, r)
+		h.pause(r)
 	})
 }
 
-func repairRunning(ctx context.Context, host *reconcile.Host) ([]model.Drift, error) {
-	if err := host.Store.Create(); err != nil {
-		return nil, err
-	}
+// repair is one run of mend.
+type repair struct {
+	// noticed is when the host was found out of order, and ruleset the version that it had at the start.
+	start, noticed time.Time
+	ruleset        reconcile.RulesetVersion
+	// forRules means that it was started because rules may be missing.
+	forRules bool
+
+	drift []model.Drift
+	err   error
+	// rulesFailed means that some rules are not known to be in order.
+	rulesFailed bool
+}
+
+func (r *repair) run(ctx context.Context, host *reconcile.Host) {
+	// The rules are mended even where no folder can be made.
+	createErr := host.Store.Create()
 	out, drift, err := heal.RepairRunning(ctx, host)
 	if out != nil {
 		err = errors.Join(err, out.Err())
 	}
-	return drift, err
+	r.drift = drift
+	r.err = errors.Join(createErr, err)
+	r.rulesFailed = out == nil || out.RulesErr() != nil
 }
 
-// noteLeftover plans a retry, unless the repair that has ended with err vouches for the host.
-func (h *healer) noteLeftover(ctx context.Context, host *reconcile.Host, err error) {
+// noteLeftover plans a retry, unless a repair vouches for the host.
+func (h *healer) noteLeftover(host *reconcile.Host, r repair) {
 	_, verified := host.Verified()
-	if err == nil && verified {
+	if r.err == nil && verified {
 		h.leftover = nil
 		return
 	}
@@ -263,27 +298,43 @@ func (h *healer) noteLeftover(ctx context.Context, host *reconcile.Host, err err
 		earlierFailures = h.leftover.failures
 	}
 	retries := pace.Backoff{First: graceTime, Longest: time.Minute}
+	if r.rulesFailed {
+		retries.Longest = 2 * longestForRules(time.Since(r.start))
+	}
 	linksDiffer := !host.Unchanged(h.attachments(func(*model.Attachment) bool { return true })...)
 	h.leftover = &leftover{
 		failures:    earlierFailures + 1,
 		retryAt:     time.Now().Add(retries.Pause(earlierFailures)),
-		ruleset:     host.RulesetVersion(ctx),
+		ruleset:     r.ruleset,
+		inRules:     r.rulesFailed,
 		linksDiffer: linksDiffer,
-		echoes:      linksDiffer && err != nil,
+		echoes:      linksDiffer && r.err != nil,
 	}
 }
 
 // pause holds back the next repair, if this one was in vain or keeps being undone.
-func (h *healer) pause(drift []model.Drift, err error, noticed, start time.Time) {
+func (h *healer) pause(r repair) {
 	now := time.Now()
-	if len(drift) == 0 || err != nil {
-		h.pausedUntil = now.Add(h.backoff.afterNothing(now.Sub(start), now))
+	took := now.Sub(r.start)
+	inVain := len(r.drift) == 0 || r.err != nil
+	var pause time.Duration
+	if inVain {
+		pause = h.backoff.afterNothing(took, now)
+	} else {
+		pause = h.backoff.afterMending(r.drift, r.noticed, now)
+	}
+	rulesPause := min(pause, longestForRules(took))
+	if r.forRules {
+		pause = rulesPause
+	}
+	h.pausedUntil = now.Add(pause)
+	h.rulesPausedUntil = now.Add(rulesPause)
+	if pause == 0 || inVain {
 		return
 	}
-	pause := h.backoff.afterMending(drift, noticed, now)
-	h.pausedUntil = now.Add(pause)
-	if pause > 0 {
-		h.metrics.BackedOff(pause, h.pausedUntil.Add(undoneWithin))
-		h.log.Warn("another program keeps undoing a repair; backing off", "pause", pause, "what", model.Summarize(drift))
+	h.metrics.BackedOff(pause, h.pausedUntil.Add(undoneWithin))
+	what := model.Summarize(r.drift)
+	if h.warnings.isNews(what, now) {
+		h.log.Warn("another program keeps undoing a repair; backing off", "pause", pause, "what", what)
 	}
 }
