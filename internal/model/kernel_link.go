@@ -11,6 +11,8 @@ type LinkID struct {
 type Link struct {
 	LinkID
 	Kind string
+	// Alias is a text that the kernel keeps with the link.
+	Alias string
 	// Up is the administrator's switch. Running says that the link passes packets.
 	Up, Running bool
 	MTU         int

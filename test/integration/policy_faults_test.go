@@ -124,15 +124,13 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		n.Del(late)
 		holds()
 
-		// With the ledger lost, running containers stay as they were, and CHECK takes them over.
-		h.Sh("rm -r " + lab.StateDir)
-		operate(h, "repair")
-		examine(h).has("warning", "policy-orphaned", name)
+		// With the ledger and its spares lost, running containers stay as they were, and CHECK takes them over.
 		// So they do if another network of the domain, with no bridge and no IPv6, comes back first.
+		h.Sh("rm -r " + lab.StateDir + " " + policySpares)
 		routed := delegates(`{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.3.0.0/24"}}`)
 		annex := h.Network("annex", lab.PolicyKey, routed)
 		annex.Del(annex.Add(h.Container("first").As("dev/first")))
-		holds()
+		p.open(api.Netns, db.IP6(), lab.Port, "db").closed(outsider.Netns, db.IP6(), lab.Port).closed(outsider.Netns, api.IP(), lab.Port).try()
 		p.closed(n.Add(late).Netns, db.IP(), lab.Port).open(late.Netns, outsider.IP(), lab.Port, "outsider")
 		holds()
 		for _, c := range []*lab.Container{db, api, outsider} {
@@ -149,7 +147,7 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		holds()
 		operate(h, "policy", "apply")
 		outsider.Reaches(db.IP(), lab.Port, "db")
-		lacks(h, h.Rules()+stateFiles(h), ".policy", policyTables)
+		lacks(h, h.Rules()+stateFiles(h)+h.Sh("find /var/lib; ip link"), ".policy", policyTables, "alias")
 		contains(h, h.Sh("ip -d link show nomad-cni0"), "nf_call_iptables 0 nf_call_ip6tables 0")
 
 		n = h.Network("apps", append(keys, lab.PolicyKey)...)

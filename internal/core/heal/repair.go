@@ -92,9 +92,8 @@ func Init(
 // repairAll makes an edit, and then does all of Repair's work. If the edit stores a network, as that
 // of Init does, the troubles of other attachments are only logged.
 func repairAll(ctx context.Context, h *reconcile.Host, edits []reconcile.Edit) (*reconcile.Outcome, []model.Drift, error) {
-	if err := h.Store.Create(); err != nil {
-		return nil, nil, err
-	}
+	// The rules are mended even where no folder can be made. Whatever needs one then fails by itself.
+	h.Tolerate("cannot update the ledger", h.Store.Create())
 	out, mended, err := RepairRunning(ctx, h, edits...)
 	if out == nil {
 		return nil, nil, err

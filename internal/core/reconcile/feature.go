@@ -52,7 +52,7 @@ type Change struct {
 	Edits         []Edit
 	// Depth says how much of the ledger the snapshots hold.
 	Depth Depth
-	// LooksOnly means that the host is to be compared with what is in force, and nothing changed.
+	// LooksOnly means that the change will not be stored, so the host is to be compared with what is in force.
 	LooksOnly bool
 }
 
@@ -64,6 +64,12 @@ var ErrNoFastPath = errors.New("the edit needs a full comparison")
 // come and go, or from a file of the operator's. It is called after the edits, before Validate.
 type Follower interface {
 	Follow(ctx context.Context, h *Host, c Change) (desired.Part, error)
+}
+
+// NetworkKeeper is a feature that has copies of some networks in its own files. It returns those that
+// the snapshot lacks, and the transaction stores them again.
+type NetworkKeeper interface {
+	LostNetworks(s desired.Snapshot) []model.Network
 }
 
 // Observer is a feature whose desired state depends on facts about the host. It returns its part

@@ -28,6 +28,17 @@ func withLostNetworks(s desired.Snapshot) desired.Snapshot {
 	return restored
 }
 
+// withKeptNetworks has a feature's copy stand in for each network whose file is lost, and of which
+// no container's record has one.
+func (h *Host) withKeptNetworks(s desired.Snapshot) desired.Snapshot {
+	for _, keeper := range Implementing[NetworkKeeper](h.Features) {
+		for _, n := range keeper.LostNetworks(withLostNetworks(s)) {
+			s = s.WithNetwork(n)
+		}
+	}
+	return s
+}
+
 // withoutIdleNetworks drops each network that has no containers, and that is in the way or that
 // the operator is done with. One that the edits store stays.
 func withoutIdleNetworks(s desired.Snapshot, edits []Edit, host observation) desired.Snapshot {

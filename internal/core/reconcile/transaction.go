@@ -22,6 +22,8 @@ type transaction struct {
 	Requirements
 	// looksOnly means that it holds no lock, and changes nothing.
 	looksOnly bool
+	// keepsInForce means that it cannot write the ledger, and so takes nothing new from the operator's files.
+	keepsInForce bool
 	// followsUp means that it runs as the later work of another transaction, and so leaves
 	// delegates and firewalld alone. That keeps the two from calling each other for ever.
 	followsUp bool
@@ -43,6 +45,7 @@ type transaction struct {
 // Outcome.
 //
 // There is an Outcome, even with an error, once the edits are stored and the host has been looked at.
+// With no edit, the host is mended even if the ledger cannot be written.
 // Edits of the depth RecordsOnly never have one.
 func (h *Host) Update(ctx context.Context, edits ...Edit) (*Outcome, error) {
 	h.History.Saw(RecordPut(edits))
@@ -121,11 +124,16 @@ func (t *transaction) commitAll(ctx context.Context) (*Outcome, error) {
 	if err := t.validate(ctx, change); err != nil {
 		return nil, err
 	}
-	if err := t.forgetDigest(); err != nil {
-		return nil, err
-	}
 	// The ledger changes before the kernel does, so that whatever a kill interrupts can be finished.
-	if err := t.store(change); err != nil {
+	err = t.forgetDigest()
+	if err == nil {
+		err = t.store(change)
+	}
+	if err != nil && t.mendsOnly() {
+		out, mendErr := t.mendWithoutStoring(ctx)
+		return out, errors.Join(err, mendErr)
+	}
+	if err != nil {
 		return nil, err
 	}
 
@@ -145,11 +153,33 @@ func (t *transaction) commitAll(ctx context.Context) (*Outcome, error) {
 	return result.Outcome, err
 }
 
+// mendsOnly reports whether no edit asks for a change of the ledger.
+func (t *transaction) mendsOnly() bool {
+	return len(EditsOf[CompareThoroughly](t.edits)) == len(t.edits)
+}
+
+// mendWithoutStoring makes the host match what is in force, for a transaction that cannot write the
+// ledger. It reads that again, since some of the writes may have succeeded.
+func (t *transaction) mendWithoutStoring(ctx context.Context) (*Outcome, error) {
+	contents, err := t.read(t.Depth, nil)
+	if err != nil {
+		return nil, err
+	}
+	t.keepsInForce = true
+	change, err := t.changeOf(ctx, contents.Snapshot, t.observationOf(contents.Snapshot))
+	if err != nil {
+		return nil, err
+	}
+	result := t.converge(ctx, change.Before, change.After)
+	t.planLaterWork(result, change)
+	return result.Outcome, nil
+}
+
 // changeOf returns what the edits, and all that follows from them, make of the ledger.
 func (t *transaction) changeOf(ctx context.Context, before desired.Snapshot, host observation) (Change, error) {
-	after := withLostNetworks(t.applyEdits(before, host))
+	after := withLostNetworks(t.applyEdits(t.withKeptNetworks(before), host))
 	after = withoutIdleNetworks(after, t.edits, host)
-	change := Change{Before: before, After: after, Edits: t.edits, Depth: t.Depth, LooksOnly: t.looksOnly}
+	change := Change{Before: before, After: after, Edits: t.edits, Depth: t.Depth, LooksOnly: t.looksOnly || t.keepsInForce}
 	for _, follower := range Implementing[Follower](t.Features) {
 		part, err := follower.Follow(ctx, t.Host, change)
 		if err != nil {
@@ -177,7 +207,7 @@ func (t *transaction) stoppingErr(report model.Report) error {
 // takeBack undoes a change that the kernel would not follow, so that no network is left open and
 // later calls do not keep trying to build it. A published record stays, for its caller to tear down.
 func (t *transaction) takeBack(ctx context.Context, change Change, failed *comparison) (err error) {
-	restored := change.Before
+	restored := t.withKeptNetworks(change.Before)
 	restored.Notes = failed.Snapshot.Notes
 	// A feature's files stay unless its own rules were refused: a failure elsewhere must lift no limit.
 	// Disowned networks are the exception, since they have to come back under all of their limits.

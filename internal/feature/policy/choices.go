@@ -7,16 +7,22 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// choicesOnDisk returns the policy file that the configuration on disk gives each stored network.
+// choicesOnDisk returns the policy file that the configuration on disk gives each network of the ledger.
 // A network whose configuration is not there, or is faulty, keeps the file that it has.
 func choicesOnDisk(h *reconcile.Host, configured conflist.Configuration) (choices []fileChoice, err error) {
 	networks, networksErr := h.Store.Networks()
 	inForce, domainsErr := FilesIn(h.Store).Read()
+	for _, name := range inForce.networks() {
+		if h.Store.Network(name) == nil { // Its file is lost.
+			networks = append(networks, model.Network{Name: name})
+		}
+	}
 	for _, n := range networks {
 		choice := fileChoice{Network: n.Name}
 		cfg := configOf(configured.Files, n.Name)

@@ -2,7 +2,6 @@ package policy
 
 import (
 	"context"
-	"net/netip"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/tables"
@@ -11,22 +10,11 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Observe implements reconcile.Observer. It finds the running containers that the tables hold and
-// the ledger has lost. Their elements stay, or they would lose their limits or their traffic.
-func (Feature) Observe(ctx context.Context, h *reconcile.Host, before, after desired.Snapshot) (desired.Part, error) {
+// Observe implements reconcile.Observer. It finds the tables that hold running containers, and that
+// no domain asks for. They stay, or those containers would lose their limits.
+func (Feature) Observe(ctx context.Context, h *reconcile.Host, _, after desired.Snapshot) (_ desired.Part, err error) {
 	part := PartOf(after)
-	// A container that has just left a domain, with its whole network, has not lost its record.
-	var known []netip.Addr
-	for _, d := range localDomains(before) {
-		for _, m := range d.Members {
-			known = append(known, m.Addrs...)
-		}
-	}
-	for _, rec := range after.Attachments {
-		known = append(known, rec.Addrs()...)
-	}
-	var err error
-	part.Orphans, err = tables.ObserveOrphans(ctx, h.NFT(), domainsIn(after), known)
+	part.Orphans, err = tables.ObserveOrphans(ctx, h.NFT(), domainsIn(after))
 	return part, err
 }
 

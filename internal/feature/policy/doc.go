@@ -18,10 +18,11 @@
 //
 //	key.go           reads the key, and refuses a network whose packets could get round a policy
 //	stored.go        loads the domains from the ledger, as a Part (part.go), and later stores them
+//	                 (files.go), together with the labels on the veths (labelling.go)
 //	edits.go         puts a network under a file, or takes it out, as a call or the
 //	                 conflists on disk (choices.go) say, unless the call is outdated (retired.go)
-//	follow.go        reads the policy files that are due (source.go), and notes the containers
-//	                 that run without a record (unrecorded.go)
+//	follow.go        brings back what the ledger has lost (recover.go), reads the policy files that
+//	                 are due (source.go), and finds the stock plugins' containers (unrecorded.go)
 //	validate.go      refuses a container or a network that the policy could take for another
 //	desired.go       asks for the tables of each domain, with its members (domains.go)
 //	review.go        after the lock, ends what is now forbidden (connections.go)

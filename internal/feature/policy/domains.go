@@ -31,7 +31,7 @@ func domainsIn(s desired.Snapshot) []spec.Domain {
 
 // domainsWith is domainsIn for a ledger that had these domains in place of its own.
 func domainsWith(s desired.Snapshot, stored ...StoredDomain) []spec.Domain {
-	return domainsIn(s.WithPart(Part{Domains: stored}))
+	return domainsIn(s.WithPart(Part{Domains: stored, labelling: PartOf(s).labelling}))
 }
 
 // addRemote adds a network's other nodes. It marks the containers that those may take for another
@@ -61,22 +61,49 @@ func localDomains(s desired.Snapshot) (domains []spec.Domain) {
 	return domains
 }
 
-// unrecordedMembers returns a domain's containers that still have no record, each once.
+// unrecordedMembers returns those of a domain's containers that only their labels tell of. An address
+// that a record or another label has too proves nothing, so such a container stays closed.
 func unrecordedMembers(s desired.Snapshot, stored StoredDomain) (members []spec.Member) {
-	for _, n := range stored.Networks {
-		for _, m := range n.Unrecorded {
-			m.Network = n.Name
-			if !isRecorded(s, m) && !slices.ContainsFunc(members, m.Overlaps) {
-				members = append(members, m)
-			}
+	labels := unrecordedLabels(s, stored)
+	holders := map[netip.Addr]int{}
+	for _, l := range labels {
+		for _, addr := range l.Addrs {
+			holders[addr]++
+		}
+	}
+	for _, l := range labels {
+		shared := slices.ContainsFunc(l.Addrs, func(addr netip.Addr) bool { return holders[addr] > 1 })
+		if !l.nameless && !shared {
+			members = append(members, l.Member)
 		}
 	}
 	return members
 }
 
-// isRecorded reports whether a record has any of a member's addresses or veths.
-func isRecorded(s desired.Snapshot, m spec.Member) bool {
-	return slices.ContainsFunc(s.Attachments, func(rec *model.Attachment) bool { return spec.MemberOf(rec).Overlaps(m) })
+// unrecordedLabels returns the labels of a domain's networks whose veth and addresses no record has.
+func unrecordedLabels(s desired.Snapshot, stored StoredDomain) (labels []label) {
+	all := PartOf(s).labelling.labels
+	if len(all) == 0 {
+		return nil
+	}
+	veths := map[string]bool{}
+	addrs := map[netip.Addr]bool{}
+	for _, rec := range s.Attachments {
+		m := spec.MemberOf(rec)
+		for _, veth := range m.Veths {
+			veths[veth.Veth] = true
+		}
+		for _, addr := range m.Addrs {
+			addrs[addr] = true
+		}
+	}
+	for _, l := range all {
+		recorded := veths[l.veth()] || slices.ContainsFunc(l.Addrs, func(addr netip.Addr) bool { return addrs[addr] })
+		if !recorded && stored.Network(l.Network) != nil {
+			labels = append(labels, l)
+		}
+	}
+	return labels
 }
 
 // withoutMembers returns a domain's policy, links and subnets, without its members.
@@ -91,6 +118,9 @@ func withoutMembers(s desired.Snapshot, stored StoredDomain) spec.Domain {
 				addPool(&d, pool)
 			}
 		}
+	}
+	for _, l := range unrecordedLabels(s, stored) {
+		addStray(&d, l)
 	}
 	slices.Sort(d.Families)
 	slices.Sort(d.Bridges)
@@ -109,6 +139,23 @@ func addPool(d *spec.Domain, pool model.Pool) {
 			d.PTP = model.Union(d.PTP, r.Subnet)
 		} else {
 			d.Bridges = model.Union(d.Bridges, pool.Link)
+		}
+	}
+}
+
+// addStray makes a domain cover a container whose subnet the ledger no longer knows.
+func addStray(d *spec.Domain, l label) {
+	for _, addr := range l.Addrs {
+		if d.Covers(addr) {
+			continue
+		}
+		alone := netip.PrefixFrom(addr, addr.BitLen())
+		d.Families = model.Union(d.Families, model.FamilyOf(addr))
+		d.Subnets = append(d.Subnets, alone)
+		if bridge := l.Veths[0].Bridge; bridge == "" {
+			d.PTP = append(d.PTP, alone)
+		} else {
+			d.Bridges = model.Union(d.Bridges, bridge)
 		}
 	}
 }

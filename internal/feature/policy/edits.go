@@ -2,7 +2,6 @@ package policy
 
 import (
 	"slices"
-	"strings"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -42,32 +41,10 @@ func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapsh
 	if slices.Contains(part.outdated, c) {
 		return s
 	}
-	part.Domains = slices.Clone(part.Domains)
-	entry := Network{Name: c.Network}
-	// A network is in two domains if a move was interrupted. Any choice settles that.
-	var homes []*StoredDomain
-	for i, d := range part.Domains {
-		if d.Network(c.Network) != nil {
-			homes = append(homes, &part.Domains[i])
-			entry = *d.Network(c.Network)
-		}
+	if c.File != "" && part.domainWith(c.File) == nil {
+		part = part.withDomain(StoredDomain{File: c.File})
 	}
-	if len(homes) == 1 && homes[0].File == c.File {
-		return s
-	}
-	for _, home := range homes {
-		home.Networks = slices.DeleteFunc(slices.Clone(home.Networks), func(n Network) bool { return n.Name == c.Network })
-	}
-	if c.File == "" {
-		return s.WithPart(part)
-	}
-
-	at, found := slices.BinarySearchFunc(part.Domains, c.File, func(d StoredDomain, file string) int { return strings.Compare(d.File, file) })
-	if !found {
-		part.Domains = slices.Insert(part.Domains, at, StoredDomain{File: c.File})
-	}
-	part.Domains[at].Networks = append(slices.Clone(part.Domains[at].Networks), entry)
-	return s.WithPart(part)
+	return s.WithPart(part.under(c.Network, c.File))
 }
 
 // StoppedBy implements reconcile.Edit. If the kernel refuses the new tables, the transaction takes

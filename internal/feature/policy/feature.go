@@ -14,14 +14,15 @@ type Feature struct{}
 
 // Its part in a transaction.
 var (
-	_ reconcile.Feature      = Feature{}
-	_ reconcile.Follower     = Feature{}
-	_ reconcile.Observer     = Feature{}
-	_ reconcile.PlanChecker  = Feature{}
-	_ reconcile.Editor       = Feature{}
-	_ reconcile.AddrReleaser = Feature{}
-	_ reconcile.Resetter     = Feature{}
-	_ reconcile.DriftKinder  = Feature{}
+	_ reconcile.Feature       = Feature{}
+	_ reconcile.Follower      = Feature{}
+	_ reconcile.NetworkKeeper = Feature{}
+	_ reconcile.Observer      = Feature{}
+	_ reconcile.PlanChecker   = Feature{}
+	_ reconcile.Editor        = Feature{}
+	_ reconcile.AddrReleaser  = Feature{}
+	_ reconcile.Resetter      = Feature{}
+	_ reconcile.DriftKinder   = Feature{}
 )
 
 // Its part in the commands and the agent.

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/desired"
@@ -18,10 +17,29 @@ const fileDrift model.DriftKind = "policy"
 // DriftKinds implements reconcile.DriftKinder.
 func (Feature) DriftKinds() []model.DriftKind { return []model.DriftKind{fileDrift} }
 
-// Follow implements reconcile.Follower. It reads the policy files that are due, and keeps each
-// domain's list of networks, and of containers without a record, in line with the host.
-func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change) (desired.Part, error) {
+// Follow implements reconcile.Follower. It brings back the domains that the ledger has lost, reads the
+// policy files that are due, and keeps each domain's networks and outsiders in line with the host.
+func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change) (_ desired.Part, err error) {
 	part := PartOf(c.After)
+	chosen := !reflect.DeepEqual(part.Domains, PartOf(c.Before).Domains)
+	if c.Depth == reconcile.Sample {
+		damaged := slices.ContainsFunc(part.Domains, func(d StoredDomain) bool { return d.fromSpare })
+		if chosen || damaged {
+			return part, reconcile.ErrNoFastPath
+		}
+	} else {
+		part, err = withLostDomains(ctx, h, c)
+		if err != nil {
+			return part, err
+		}
+		c.After = c.After.WithPart(part)
+	}
+	if err := checkKeepsIdentity(c, part.labelling); err != nil {
+		return part, err
+	}
+
+	// What has only been brought back is no edit, and must not be taken back if the kernel refuses it.
+	unedited := part.Domains
 	part.Domains = slices.Clone(part.Domains)
 	for i := range part.Domains {
 		d := &part.Domains[i]
@@ -36,7 +54,8 @@ func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change
 		if !c.LooksOnly { // A look compares the host with the text in force, and not with that on disk.
 			d.Text = text
 		}
-		d.Networks, err = followNetworks(ctx, h, c, *d)
+		d.Networks = remainingNetworks(c, *d)
+		part.labelling, err = withNewOutsiders(ctx, h, c, *d, part.labelling)
 		if err != nil {
 			return part, err
 		}
@@ -44,49 +63,31 @@ func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change
 			d.Index, _ = tables.Index(d.File, d.Text) // Writing the tables reports any error.
 		}
 	}
-	part.edited = !reflect.DeepEqual(part.Domains, PartOf(c.Before).Domains)
+	part.edited = chosen || !slices.EqualFunc(part.Domains, unedited, sameInForce)
 	if part.edited && c.Depth == reconcile.Sample {
 		return part, reconcile.ErrNoFastPath
 	}
 	return part, nil
 }
 
-// followNetworks returns those of a domain's networks that are still stored, each with the
-// containers that run on it without a record.
-func followNetworks(ctx context.Context, h *reconcile.Host, c reconcile.Change, d StoredDomain) (kept []Network, err error) {
+// sameInForce reports whether two states of a domain have the same text and networks.
+func sameInForce(a, b StoredDomain) bool {
+	return a.Text == b.Text && len(a.Networks) == len(b.Networks) && len(a.networksNotIn(b)) == 0
+}
+
+// remainingNetworks returns those of a domain's networks that are still stored, or on which containers
+// still run that have not been left to other plugins.
+func remainingNetworks(c reconcile.Change, d StoredDomain) (kept []Network) {
 	for _, n := range d.Networks {
-		if c.After.Network(n.Name) == nil {
+		disowned := slices.ContainsFunc(c.After.Disowned, func(left model.Network) bool { return left.Name == n.Name })
+		inUse := PartOf(c.After).labelling.names(n.Name) && !disowned
+		if c.After.Network(n.Name) == nil && !inUse {
 			continue
 		}
-		n.Unrecorded, err = followUnrecorded(ctx, h, c, d.File, n)
-		if err != nil {
-			return nil, err
+		if c.Depth >= reconcile.Whole {
+			n.Unrecorded = nil // Load has made labels of them.
 		}
 		kept = append(kept, n)
 	}
-	return kept, nil
-}
-
-// followUnrecorded returns the containers that run on a network without a record. It looks for more
-// only when links come under the policy, and forgets those that have got a record or have gone.
-func followUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, file string, n Network) ([]spec.Member, error) {
-	joins := PartOf(c.Before).DomainOf(n.Name) == nil
-	if joins && c.Depth == reconcile.Sample {
-		return nil, reconcile.ErrNoFastPath
-	}
-	wholeLedger := c.Depth >= reconcile.Whole
-	// An edited network may bring other links under the policy.
-	edited := wholeLedger && slices.ContainsFunc(c.ChangedNetworks(), func(changed model.Network) bool { return changed.Name == n.Name })
-
-	members := slices.Clone(n.Unrecorded)
-	if joins || edited {
-		found, err := findUnrecorded(ctx, h, c, file, n.Name)
-		if err != nil {
-			return nil, err
-		}
-		members = slices.Concat(members, found)
-	}
-	return slices.DeleteFunc(members, func(m spec.Member) bool {
-		return isRecorded(c.After, m) || (wholeLedger && isGone(m))
-	}), nil
+	return kept
 }

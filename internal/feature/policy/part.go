@@ -1,7 +1,9 @@
 package policy
 
 import (
+	"encoding/json"
 	"slices"
+	"strings"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
@@ -13,10 +15,12 @@ import (
 type Part struct {
 	// Domains are in the order of their files.
 	Domains []StoredDomain
-	// Orphans are what the tables hold of containers and domains that the ledger has lost. Only Observe sets them.
+	// Orphans are the tables of domains that are lost beyond recovery. Only Observe sets them.
 	Orphans tables.Orphans
 
 	files Files
+	// labelling is the zero value on the fast path, and on most hosts that have no domain.
+	labelling labelling
 	// outdated are those of this transaction's choices that a call makes from an old copy of its conflist.
 	outdated []fileChoice
 	// edited says that this transaction has changed Domains.
@@ -37,12 +41,18 @@ type StoredDomain struct {
 	// not parse the policy.
 	Index    string    `json:"-"`
 	Networks []Network `json:"networks"`
+
+	// fromSpare says that the domain's own file is lost or damaged.
+	fromSpare bool
 }
 
 // Network is a network's place in a domain. It holds for all of the network's containers.
 type Network struct {
 	Name string `json:"name"`
-	// Unrecorded are the containers that ran without a record when the network joined.
+	// Copy has the content of the network's own file, in case that is lost.
+	Copy json.RawMessage `json:"copy,omitempty"`
+	// Unrecorded is where release 1.1.0 noted the containers that ran without a record when the
+	// network joined. The first full comparison labels their veths instead.
 	Unrecorded []spec.Member `json:"unrecorded,omitempty"`
 }
 
@@ -83,6 +93,33 @@ func (p Part) domainWith(file string) *StoredDomain {
 	return nil
 }
 
+// withDomain returns the part with one more domain.
+func (p Part) withDomain(d StoredDomain) Part {
+	p.Domains = append(slices.Clone(p.Domains), d)
+	slices.SortFunc(p.Domains, func(a, b StoredDomain) int { return strings.Compare(a.File, b.File) })
+	return p
+}
+
+// under returns the part with a network in the domain of file, which must exist, and in no other.
+// With "" it is in none. A network is in two domains if a move was interrupted, and this settles that.
+func (p Part) under(network, file string) Part {
+	entry := Network{Name: network}
+	if home := p.DomainOf(network); home != nil {
+		entry = *home.Network(network)
+	}
+	p.Domains = slices.Clone(p.Domains)
+	for i, d := range p.Domains {
+		isIn := d.Network(network) != nil
+		switch {
+		case d.File == file && !isIn:
+			p.Domains[i].Networks = append(slices.Clone(d.Networks), entry)
+		case d.File != file && isIn:
+			p.Domains[i].Networks = slices.DeleteFunc(slices.Clone(d.Networks), func(n Network) bool { return n.Name == network })
+		}
+	}
+	return p
+}
+
 // networks returns the names of all networks that are under a policy.
 func (p Part) networks() (names []string) {
 	for _, d := range p.Domains {
@@ -120,7 +157,7 @@ func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 	directory.Verified = append(directory.Verified, p.networks()...)
 	for _, stored := range p.Domains {
 		for _, m := range unrecordedMembers(s, stored) {
-			directory.Local[m.Network] = append(directory.Local[m.Network], model.Container{Addrs: m.Addrs})
+			directory.Local[m.Network] = append(directory.Local[m.Network], model.Container{Addrs: m.Addrs, Job: m.Job})
 		}
 	}
 }

@@ -1,10 +1,7 @@
 package policy
 
 import (
-	"errors"
-	"os"
 	"path/filepath"
-	"strings"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -19,8 +16,8 @@ import (
 
 const retiredSuffix = ".retired"
 
-func (f Files) retirementPath(network, policyFile string) string {
-	return filepath.Join(f.dir(), ledger.HashedName(network+"\x00"+policyFile)+retiredSuffix)
+func retirementName(network, policyFile string) string {
+	return ledger.HashedName(network+"\x00"+policyFile) + retiredSuffix
 }
 
 // outdatedChoices returns those of the calls' choices that would bring a retired file back.
@@ -36,13 +33,19 @@ func outdatedChoices(h *reconcile.Host, inForce Part, edits []reconcile.Edit) (o
 
 // isRetired reports whether the operator has retired the chosen file, and has not named it since.
 func isRetired(h *reconcile.Host, choice fileChoice) bool {
-	dir, err := files.ReadRaw(FilesIn(h.Store).retirementPath(choice.Network, choice.File))
-	if err != nil {
-		return false
+	f := FilesIn(h.Store)
+	name := retirementName(choice.Network, choice.File)
+	for _, path := range []string{f.path(name), f.sparePath(name)} {
+		dir, err := files.ReadRaw(path)
+		if err != nil {
+			continue
+		}
+		conflists, _ := conflist.Load(h.Features.Schema(), []string{string(dir)}) // After an error there are none.
+		if cfg := configOf(conflists, choice.Network); cfg != nil {
+			return FileOf(cfg) != choice.File
+		}
 	}
-	conflists, _ := conflist.Load(h.Features.Schema(), []string{string(dir)}) // After an error there are none.
-	cfg := configOf(conflists, choice.Network)
-	return cfg != nil && FileOf(cfg) != choice.File
+	return false
 }
 
 // noteRetirements notes each file that a conflist on disk has just displaced. It needs the host lock.
@@ -57,23 +60,9 @@ func noteRetirements(f Files, c reconcile.Change) error {
 		if err != nil {
 			return err
 		}
-		if err := os.MkdirAll(f.dir(), 0o700); err != nil {
-			return f.store.IOError(err)
-		}
-		if err := f.store.Write(f.retirementPath(choice.Network, old), []byte(dir)); err != nil {
+		if err := f.write(retirementName(choice.Network, old), []byte(dir)); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// forgetRetirements deletes all of the notes. It needs the host lock.
-func (f Files) forgetRetirements() (err error) {
-	names, _ := files.Names(f.dir()) // Without the directory there are none.
-	for _, name := range names {
-		if strings.HasSuffix(name, retiredSuffix) {
-			err = errors.Join(err, f.store.Remove(filepath.Join(f.dir(), name)))
-		}
-	}
-	return err
 }

@@ -68,19 +68,19 @@ func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
 	if !hasNetworks || !hasWork {
 		return nil
 	}
-	return []model.Task{func(ctx context.Context) (report model.Report) {
+	return []model.Task{func(context.Context) (report model.Report) {
 		if r.done {
 			return report
 		}
 		r.done = true
-		if err := r.run(ctx, h); err != nil {
+		if err := r.run(h); err != nil {
 			report.Fail(r.failure, fmt.Errorf("end the connections that the policy forbids: %w", err))
 		}
 		return report
 	}}
 }
 
-func (r *review) run(ctx context.Context, h *reconcile.Host) error {
+func (r *review) run(h *reconcile.Host) error {
 	looksForbidden := func(c conntrack.Connection) bool {
 		return either(c, func(addr netip.Addr) bool {
 			_, left := r.left[addr]
@@ -88,7 +88,7 @@ func (r *review) run(ctx context.Context, h *reconcile.Host) error {
 		})
 	}
 	if r.all {
-		first, err := r.readJudge(ctx, h)
+		first, err := r.readJudge(h)
 		if err != nil {
 			return err
 		}
@@ -98,7 +98,7 @@ func (r *review) run(ctx context.Context, h *reconcile.Host) error {
 	if err != nil || len(suspects) == 0 {
 		return err
 	}
-	second, err := r.readJudge(ctx, h)
+	second, err := r.readJudge(h)
 	if err != nil {
 		return err
 	}
@@ -110,25 +110,17 @@ type judge struct {
 	evaluators []*spec.Evaluator
 	// dropAll are the addresses none of whose connections may stay.
 	dropAll map[netip.Addr]bool
-	// orphans are the addresses of containers whose records, and so whose identities, are lost.
-	orphans []netip.Addr
 }
 
 // readJudge reads the ledger, and returns a judge for it as it is now.
-func (r *review) readJudge(ctx context.Context, h *reconcile.Host) (*judge, error) {
-	defer h.NFT().Close()
+func (r *review) readJudge(h *reconcile.Host) (*judge, error) {
 	contents, err := h.WholeContents()
 	if err != nil {
 		return nil, err
 	}
-	observed, err := Feature{}.Observe(ctx, h, contents.Snapshot, contents.Snapshot)
-	if err != nil {
-		return nil, err
-	}
-	s := contents.WithPart(observed)
-	domains := domainsIn(s)
+	domains := domainsIn(contents.Snapshot)
 
-	j := &judge{dropAll: map[netip.Addr]bool{}, orphans: PartOf(s).Orphans.Addrs}
+	j := &judge{dropAll: map[netip.Addr]bool{}}
 	for addr, veth := range r.left {
 		// All of its connections go only if the address has not changed hands again since the tables
 		// were written. Otherwise some may be the newest holder's.
@@ -154,9 +146,6 @@ func vethAt(domains []spec.Domain, addr netip.Addr) string {
 func (j *judge) fateOf(c conntrack.Connection) fate {
 	if either(c, func(addr netip.Addr) bool { return j.dropAll[addr] }) {
 		return forget
-	}
-	if either(c, func(addr netip.Addr) bool { return slices.Contains(j.orphans, addr) }) {
-		return keep
 	}
 	client, server := ends(c)
 	port := spec.PortOf(spec.Protocol(c.Protocol), c.Reply.Src.Port())

@@ -32,7 +32,8 @@ func newText(h *reconcile.Host, c reconcile.Change, d StoredDomain) (string, err
 }
 
 // isDue reports whether a transaction reads a domain's file: every thorough transaction does, and so
-// does one that puts a network under the file, or that starts an ADD on one of its networks.
+// does one that puts a network under the file, or that starts an ADD on one of its networks, or
+// that has only the domain's spare to go by.
 func isDue(c reconcile.Change, d StoredDomain) bool {
 	if len(d.Networks) == 0 {
 		return false
@@ -40,7 +41,7 @@ func isDue(c reconcile.Change, d StoredDomain) bool {
 	rec := reconcile.RecordPut(c.Edits)
 	adding := rec != nil && rec.Phase == model.Adding && d.Network(rec.Network.Name) != nil
 	chosen := slices.ContainsFunc(reconcile.EditsOf[fileChoice](c.Edits), func(choice fileChoice) bool { return choice.File == d.File })
-	return c.Depth == reconcile.Thorough || adding || chosen
+	return c.Depth == reconcile.Thorough || adding || chosen || d.fromSpare
 }
 
 // readValid returns the text of a domain's file if that is a valid policy. It does not parse

@@ -4,27 +4,19 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
-	"io/fs"
-	"os"
-	"path/filepath"
-	"reflect"
+	"hash/crc32"
 	"slices"
 	"strings"
 
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// Files are the feature's files in the ledger, one for each domain. Each has a line of JSON, the
-// index, and then the policy's text. docs/records.md describes them.
-type Files struct{ store ledger.Store }
-
-// FilesIn returns the feature's files in a ledger.
-func FilesIn(store ledger.Store) Files { return Files{store} }
-
+// A domain's file has a line of JSON, the index, and then the policy's text.
 const (
 	formatVersion = 1
 	fileSuffix    = ".policy"
@@ -33,78 +25,88 @@ const (
 // storedV1 is the first line of a file.
 type storedV1 struct {
 	Version int `json:"version"`
+	// Sum is the CRC-32 of the other lines. Release 1.1.0 wrote none.
+	Sum *uint32 `json:"sum,omitempty"`
 	StoredDomain
 }
 
-// dir does not exist until a domain has been stored.
-func (f Files) dir() string { return filepath.Join(f.store.Dir, "policies") }
+func domainName(policyFile string) string { return ledger.HashedName(policyFile) + fileSuffix }
 
-func (f Files) path(policyFile string) string {
-	return filepath.Join(f.dir(), ledger.HashedName(policyFile)+fileSuffix)
-}
-
-// Read returns the domains, in the order of their policy files. It skips a file whose first line is
-// damaged or of another version. The tables of such a domain stay in force, as orphans.
+// Read returns the domains, in the order of their policy files. It skips one of which neither the
+// file nor the spare is whole and of this version.
 func (f Files) Read() (Part, error) {
 	part := Part{files: f}
-	names, err := files.Names(f.dir())
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return part, f.store.IOError(err)
-	}
-	for _, name := range names {
-		if !strings.HasSuffix(name, fileSuffix) {
-			continue
+	names, err := f.names(fileSuffix)
+	for name := range names {
+		d, ok := readDomain(f.path(name))
+		if !ok {
+			d, ok = readDomain(f.sparePath(name))
+			d.fromSpare = true
 		}
-		data, err := files.ReadRaw(filepath.Join(f.dir(), name))
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return Part{files: f}, f.store.IOError(err)
-		}
-		if d, ok := decode(data); ok {
-			part.Domains = append(part.Domains, d)
+		if ok {
+			part = part.withDomain(d)
 		}
 	}
-	slices.SortFunc(part.Domains, func(a, b StoredDomain) int { return strings.Compare(a.File, b.File) })
-	return part, nil
+	return part, err
 }
 
-func decode(data []byte) (d StoredDomain, ok bool) {
+func readDomain(path string) (d StoredDomain, ok bool) {
+	data, _ := files.ReadRaw(path) // What cannot be read has no valid first line.
 	header, rest, _ := bytes.Cut(data, []byte{'\n'})
 	var v storedV1
 	if err := json.Unmarshal(header, &v); err != nil || v.Version != formatVersion {
 		return d, false
 	}
 	v.Index, v.Text, _ = strings.Cut(string(rest), "\n")
-	return v.StoredDomain, true
+	if v.Sum == nil {
+		_, err := tables.Parse(v.File, v.Text)
+		return v.StoredDomain, err == nil
+	}
+	return v.StoredDomain, *v.Sum == crc32.ChecksumIEEE(rest)
 }
 
 // Put stores a domain. It needs the host lock.
 func (f Files) Put(d StoredDomain) error {
-	if err := os.MkdirAll(f.dir(), 0o700); err != nil {
-		return f.store.IOError(err)
-	}
-	header := config.Marshal(storedV1{formatVersion, d})
-	return f.store.Write(f.path(d.File), append(header, "\n"+d.Index+"\n"+d.Text...))
+	rest := []byte(d.Index + "\n" + d.Text)
+	header := config.Marshal(storedV1{formatVersion, new(crc32.ChecksumIEEE(rest)), d})
+	return f.write(domainName(d.File), slices.Concat(header, []byte{'\n'}, rest))
 }
 
 // Delete deletes the domain of a policy file. It needs the host lock.
-func (f Files) Delete(policyFile string) error { return f.store.Remove(f.path(policyFile)) }
+func (f Files) Delete(policyFile string) error { return f.remove(domainName(policyFile)) }
 
 // Load implements reconcile.Feature. The files are few and small, so every depth reads all of them.
-func (Feature) Load(h *reconcile.Host, _ reconcile.Depth, edits []reconcile.Edit) (desired.Part, error) {
+// The labels are as many as the records, so a sample has none.
+func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.Edit) (desired.Part, error) {
 	part, err := FilesIn(h.Store).Read()
 	part.outdated = outdatedChoices(h, part, edits)
+	if err != nil || len(part.Domains) == 0 || depth <= reconcile.Sample {
+		return part, err
+	}
+	part.labelling, err = readLabelling()
+	for _, d := range part.Domains {
+		for _, n := range d.Networks {
+			part.labelling = part.labelling.withOutsiders(n.Name, n.Unrecorded)
+		}
+	}
 	return part, err
 }
 
-// Store implements reconcile.Feature.
+// Store implements reconcile.Feature. The labels come first: one that is left after its policy has
+// ended would bring that back.
 func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
-	before := PartOf(c.Before)
-	after := PartOf(c.After)
-	if err := noteRetirements(FilesIn(h.Store), c); err != nil {
+	f := FilesIn(h.Store)
+	if err := noteRetirements(f, c); err != nil {
 		return err
 	}
-	for _, d := range writesBetween(before, after) {
-		if err := FilesIn(h.Store).Put(d); err != nil {
+	if err := storeLabels(c); err != nil || c.Depth < reconcile.Whole {
+		return err
+	}
+	before := PartOf(c.Before)
+	after := PartOf(c.After)
+	// Putting every domain mends its file and its spare. Nothing is written where they are in order.
+	for _, d := range slices.Concat(joinsBetween(before, after), after.Domains) {
+		if err := f.Put(withCopies(d, c.After)); err != nil {
 			return err
 		}
 	}
@@ -113,47 +115,40 @@ func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 		if after.domainWith(d.File) != nil {
 			continue
 		}
-		if err := FilesIn(h.Store).Delete(d.File); err != nil {
+		if err := f.Delete(d.File); err != nil {
 			return err
 		}
 	}
+	f.removeOldSpares()
 	return nil
 }
 
-// writesBetween returns the domains to write, in order. Every network joins its new domain before any
-// leaves its old one, so that a crash in between leaves each under some policy.
-func writesBetween(before, after Part) []StoredDomain {
-	var joins, rest []StoredDomain
+// joinsBetween returns what to write before the domains of after. Every network joins its new domain
+// before any leaves its old one, so that a crash in between leaves each under some policy.
+func joinsBetween(before, after Part) (joins []StoredDomain) {
 	for _, d := range after.Domains {
-		old := before.domainWith(d.File)
-		if old == nil {
+		var old StoredDomain
+		if stored := before.domainWith(d.File); stored != nil {
+			old = *stored
+		}
+		if len(d.networksNotIn(old)) > 0 {
+			d.Networks = slices.Concat(d.Networks, old.networksNotIn(d))
 			joins = append(joins, d)
-			continue
 		}
-		if reflect.DeepEqual(*old, d) {
-			continue
-		}
-		if len(d.networksNotIn(*old)) > 0 {
-			leaving := old.networksNotIn(d)
-			interim := d
-			interim.Networks = slices.Concat(d.Networks, leaving)
-			joins = append(joins, interim)
-			if len(leaving) == 0 {
-				continue
-			}
-		}
-		rest = append(rest, d)
 	}
-	return slices.Concat(joins, rest)
+	return joins
 }
 
 // Reset implements reconcile.Resetter.
-func (Feature) Reset(store ledger.Store, s desired.Snapshot, dryRun bool) (_ reconcile.Cleared, err error) {
+func (Feature) Reset(store ledger.Store, _ desired.Snapshot, dryRun bool) (reconcile.Cleared, error) {
 	if dryRun {
 		return reconcile.Cleared{}, nil
 	}
-	for _, d := range PartOf(s).Domains {
-		err = errors.Join(err, FilesIn(store).Delete(d.File))
+	f := FilesIn(store)
+	f.removeOldSpares()
+	names, err := f.names("")
+	for name := range names {
+		err = errors.Join(err, f.remove(name))
 	}
-	return reconcile.Cleared{}, errors.Join(err, FilesIn(store).forgetRetirements())
+	return reconcile.Cleared{}, err
 }

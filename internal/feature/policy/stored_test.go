@@ -29,7 +29,7 @@ func TestAMovingNetworkIsAlwaysUnderSomePolicy(t *testing.T) {
 		{Domains: []StoredDomain{domainOf("a", "n3"), domainOf("b", "n2"), domainOf("c", "n1")}},
 	} {
 		onDisk := map[string]StoredDomain{"a": before.Domains[0], "b": before.Domains[1]}
-		for i, d := range writesBetween(before, after) {
+		for i, d := range slices.Concat(joinsBetween(before, after), after.Domains) {
 			onDisk[d.File] = d
 			now := Part{Domains: slices.Collect(maps.Values(onDisk))}
 			if now.DomainOf("n1") == nil || now.DomainOf("n2") == nil {

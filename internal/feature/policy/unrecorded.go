@@ -13,11 +13,31 @@ import (
 )
 
 // A network may come under a policy while containers that stock plugins attached run on it. They
-// have no record and no identity. The domain notes them, so that they go on running as outsiders.
+// have no record and no identity. They get a label without a job, and go on running as outsiders.
 
-// findUnrecorded returns such containers of a network that is joining the domain of a file. Where
-// a policy has been in force already, a container without a record has lost it instead, and must
-// not become an outsider that nothing limits.
+// withNewOutsiders adds such labels for each of a domain's networks that joins it, or that is edited
+// and may so bring other links under the policy.
+func withNewOutsiders(ctx context.Context, h *reconcile.Host, c reconcile.Change, d StoredDomain, have labelling) (labelling, error) {
+	if c.Depth < reconcile.Whole {
+		return have, nil
+	}
+	for _, n := range d.Networks {
+		joins := PartOf(c.Before).DomainOf(n.Name) == nil
+		edited := slices.ContainsFunc(c.ChangedNetworks(), func(changed model.Network) bool { return changed.Name == n.Name })
+		if !joins && !edited {
+			continue
+		}
+		found, err := findUnrecorded(ctx, h, c, d.File, n.Name)
+		if err != nil {
+			return have, err
+		}
+		have = have.withOutsiders(n.Name, found)
+	}
+	return have, nil
+}
+
+// findUnrecorded returns a network's containers that have no record, on links that no policy has
+// covered yet. On the others, an unknown container is closed and stays so.
 func findUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, file, network string) ([]spec.Member, error) {
 	// A domain of this network alone gives its bridges and subnets.
 	alone := withoutMembers(c.After, StoredDomain{Networks: []Network{{Name: network}}})
@@ -30,27 +50,13 @@ func findUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, 
 	if err != nil {
 		return nil, err
 	}
-	before := PartOf(c.Before)
-	hasTables, err := tables.Exists(ctx, h.NFT(), file)
-	if err != nil {
-		return nil, err
-	}
-	// If the ledger has lost this domain, these containers have lost their records, and must stay limited.
-	domainWasLost := hasTables && before.domainWith(file) == nil
-	if domainWasLost {
-		return nil, nil
-	}
+	covered := localDomains(c.Before)
+	// Release 1.1.0 wrote no labels, so only the tables know of the containers whose records it has lost.
 	inTables, err := tables.Veths(ctx, h.NFT(), file)
 	return slices.DeleteFunc(members, func(m spec.Member) bool {
-		covered := func(d StoredDomain) bool { return withoutMembers(c.Before, d).Covers(m.Addrs[0]) }
-		return slices.ContainsFunc(before.Domains, covered) || slices.Contains(inTables, m.Veths[0].Veth)
+		covers := func(d spec.Domain) bool { return d.Covers(m.Addrs[0]) }
+		return slices.ContainsFunc(covered, covers) || slices.Contains(inTables, m.Veths[0].Veth)
 	}), err
-}
-
-// isGone reports whether a container's veth is seen not to exist.
-func isGone(m spec.Member) bool {
-	veth, err := rtnl.Host.LinkNamed(m.Veths[0].Veth)
-	return veth == nil && err == nil
 }
 
 // ContainersOn returns the containers on a domain's links, other than those in the namespaces for

@@ -1,6 +1,8 @@
 package ledger
 
 import (
+	"encoding/json"
+
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 )
@@ -17,6 +19,18 @@ func (s Store) Network(name string) *model.Network {
 		n.Access = s.accessInRecords(name)
 	}
 	return &n
+}
+
+// EncodeNetwork returns the content of a network's file, for a feature that keeps a copy.
+func EncodeNetwork(n model.Network) []byte { return config.Marshal(networkToV1(n)) }
+
+// DecodeNetwork reads what EncodeNetwork has written for the network of that name, or returns nil.
+func DecodeNetwork(name string, data []byte) *model.Network {
+	var v networkV1
+	if err := json.Unmarshal(data, &v); err != nil || v.Version != formatVersion || v.Name != name {
+		return nil
+	}
+	return new(v.toModel(nil))
 }
 
 // accessInRecords returns the access of the network's newest record that has a subnet.
@@ -36,7 +50,7 @@ func (s Store) Networks() ([]model.Network, error) { return loadAll(s, networks,
 
 // PutNetwork stores a network.
 func (s Store) PutNetwork(n model.Network) error {
-	return s.Write(s.path(networks, n.Name), config.Marshal(networkToV1(n)))
+	return s.Write(s.path(networks, n.Name), EncodeNetwork(n))
 }
 
 // DeleteNetwork deletes a stored network. Records keep their own copies.

@@ -66,7 +66,7 @@ func keepsScalars(t *testing.T, name string, released, written []byte) {
 
 func newStore(t *testing.T) ledger.Store {
 	t.Helper()
-	s := ledger.Store{Dir: filepath.Join(t.TempDir(), "state")}
+	s := ledger.Store{Dir: filepath.Join(t.TempDir(), "state"), Durable: t.TempDir()}
 	must(t, s.Create())
 	return s
 }

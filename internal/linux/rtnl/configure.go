@@ -30,6 +30,18 @@ func (s *Socket) SetMAC(index int, mac net.HardwareAddr) error {
 	return s.change(unix.RTM_SETLINK, 0, linkHeader(index), nl.NewRtAttr(unix.IFLA_ADDRESS, mac))
 }
 
+// MaxAlias is the greatest length of a link's alias, in bytes.
+const MaxAlias = 255
+
+// SetAlias sets the alias of the host's link of that name, if that still exists. "" removes it.
+func SetAlias(name, alias string) error {
+	_, err := Request(unix.RTM_SETLINK, unix.NLM_F_ACK, linkHeader(0), nameAttr(name), nl.NewRtAttr(unix.IFLA_IFALIAS, []byte(alias)))
+	if vanished(err) {
+		return nil
+	}
+	return err
+}
+
 // AddAddr gives a link an address, and for IPv4 its subnet's broadcast address.
 func (s *Socket) AddAddr(index int, addr netip.Prefix) error {
 	header := nl.NewIfAddrmsg(family(addr.Addr()))

@@ -134,6 +134,7 @@ func parseLink(reply []byte) model.Link {
 	link := model.Link{
 		LinkID:   model.LinkID{Name: attrs.Text(unix.IFLA_IFNAME), Index: int(header.Index)},
 		Kind:     cmp.Or(attrs.Nested(unix.IFLA_LINKINFO).Text(unix.IFLA_INFO_KIND), "device"),
+		Alias:    attrs.Text(unix.IFLA_IFALIAS),
 		Up:       header.Flags&unix.IFF_UP != 0,
 		Running:  attrs.Uint8(unix.IFLA_OPERSTATE) == netlink.OperUp,
 		MTU:      attrs.Int(unix.IFLA_MTU, 0),

@@ -28,6 +28,6 @@
 // peer.go is the only file that tells the kinds of peer in a "from" or "to" apart. A new kind gets a
 // name there, a place in each checkpoint where it can apply, and a case in grant.matches.
 //
-// [ObserveOrphans] finds what must stay although its records are lost, [Of] says what the tables
+// [ObserveOrphans] finds the tables that must stay although their domain is lost, [Of] says what the tables
 // should hold, and [Explain] says what their differences mean.
 package tables

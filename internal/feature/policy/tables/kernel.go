@@ -8,9 +8,10 @@ import (
 	"nomad-bridge-cni/internal/linux/nft"
 )
 
-// Exists reports whether the kernel has tables for a policy file.
-func Exists(ctx context.Context, conn *nft.Conn, file string) (bool, error) {
-	return conn.Exists(ctx, nft.Inet(TableName(file)))
+// MayExist reports whether the kernel has tables for some policy, or cannot say.
+func MayExist(ctx context.Context, conn *nft.Conn) bool {
+	present, err := conn.Tables(ctx, TablePrefix)
+	return len(present) > 0 || (err != nil && !nft.Absent(err))
 }
 
 // Veths returns the veths of the containers that the kernel's tables for a policy file hold.

@@ -19,19 +19,14 @@ func TableName(file string) string { return TablePrefix + shortHash(file)[:8] }
 func Of(domains []spec.Domain, orphans Orphans) (tables []nft.Table) {
 	for _, domain := range domains {
 		if len(domain.Families) > 0 {
-			tables = append(tables, tablesOf(domain, orphans.inDomain[domain.File])...)
+			tables = append(tables, tablesOf(domain)...)
 		}
 	}
 	return append(tables, orphans.lostTables...)
 }
 
 // tablesOf returns a domain's inet table, and its bridge table if it needs one.
-func tablesOf(domain spec.Domain, orphans orphanElements) []nft.Table {
-	// An orphan's network may be lost too, and have been the only one of its IP version.
-	domain.Families = slices.Concat(domain.Families, orphans.families)
-	slices.Sort(domain.Families)
-	domain.Families = slices.Compact(domain.Families)
-
+func tablesOf(domain spec.Domain) []nft.Table {
 	x := indexFor(domain)
 	members := elementsOf(x, domain.Members)
 	name := TableName(domain.File)
@@ -39,13 +34,13 @@ func tablesOf(domain spec.Domain, orphans orphanElements) []nft.Table {
 	tables := []nft.Table{{
 		TableID:  nft.Inet(name),
 		Design:   inetDesign{bare},
-		Elements: slices.Concat(members.inet, remoteElements(x, domain), orphans.inet),
+		Elements: slices.Concat(members.inet, remoteElements(x, domain)),
 	}}
-	if len(domain.Bridges) > 0 || len(orphans.bridge) > 0 {
+	if len(domain.Bridges) > 0 {
 		tables = append(tables, nft.Table{
 			TableID:  nft.Bridge(name),
 			Design:   bridgeDesign{bare},
-			Elements: slices.Concat(gatewayElements(domain), members.bridge, orphans.bridge),
+			Elements: slices.Concat(gatewayElements(domain), members.bridge),
 		})
 	}
 	return tables
