@@ -89,3 +89,18 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has a problem of the kind {{ $labels.kind }} in cluster network {{ $labels.network }}"
           description: "`nomad-bridge-agent nodes` prints the cause and the fix."
+
+      - alert: NomadBridgePolicyBypassed
+        expr: nomad_bridge_cni_policy_outside_allocations > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Allocations of a limited namespace run outside the policy on {{ $labels.instance }}
+          description: "`nomad-bridge-cni doctor` names them, and says how each gets round {{ $labels.file }}."
+
+      - alert: NomadBridgePolicyUnchecked
+        expr: nomad_bridge_cni_policy_allocations_checked == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.instance }} cannot see whether allocations run outside the policy
+          description: "`nomad-bridge-cni doctor` says what it lacks."

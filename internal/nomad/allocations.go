@@ -45,11 +45,11 @@ type Allocation struct {
 
 var allocationIndex = regexp.MustCompile(`\[(\d+)\]$`)
 
-var errHidden = cnierr.Config.Errorf("needs read-job in its namespace")
+// ErrHidden is wrapped by the error for an allocation that the token may not read.
+var ErrHidden = cnierr.Config.Errorf("needs read-job in its namespace")
 
-// Allocation returns nil if id is not that of an allocation. It fails for one that
-// the token may not read.
-func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error) {
+// readAllocation returns nil beside any error, and if id is not that of an allocation.
+func (c *Client) readAllocation(ctx context.Context, id string) (*api.Allocation, error) {
 	if !model.IsAllocation(id) {
 		return nil, nil
 	}
@@ -68,9 +68,16 @@ func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error)
 		return err
 	})
 	if hidden {
-		return nil, fmt.Errorf("cannot read allocation %s: the token in %s %w", id, c.names.TokenFile, errHidden)
+		return nil, fmt.Errorf("cannot read allocation %s: the token in %s %w", id, c.names.TokenFile, ErrHidden)
 	}
-	if err != nil || alloc == nil {
+	return alloc, err
+}
+
+// Allocation returns nil if id is not that of an allocation. It fails for one that
+// the token may not read.
+func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error) {
+	alloc, err := c.readAllocation(ctx, id)
+	if alloc == nil {
 		return nil, err
 	}
 	meta := map[string]string{}
@@ -122,7 +129,7 @@ func stateOf(clientStatus string, tasks map[string]*api.TaskState) State {
 func (c *Client) State(ctx context.Context, id string) (State, error) {
 	alloc, err := c.Allocation(ctx, id)
 	switch {
-	case errors.Is(err, errHidden):
+	case errors.Is(err, ErrHidden):
 		return Forgotten, nil
 	case alloc == nil:
 		return Forgotten, err

@@ -16,6 +16,8 @@ import (
 type Config struct {
 	Address   string `json:"address"`
 	TokenFile string `json:"tokenFile"`
+	// Token serves if there is no TokenFile. It is never read from a file of settings, or written to one.
+	Token string `json:"-"`
 	// Namespace is the one that holds the variables.
 	Namespace string `json:"namespace"`
 	TLS       TLS    `json:"tls"`
@@ -95,10 +97,10 @@ func (c Config) checkFiles() error {
 
 var validToken = regexp.MustCompile(`^[\x21-\x7e]+$`)
 
-// readToken returns "" if there is no TokenFile.
+// readToken returns "" if there is no token.
 func (c Config) readToken() (string, error) {
 	if c.TokenFile == "" {
-		return "", nil
+		return c.Token, nil
 	}
 	data, err := os.ReadFile(c.TokenFile)
 	if err != nil {

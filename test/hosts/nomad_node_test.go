@@ -2,6 +2,7 @@ package hosts
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -63,4 +64,16 @@ func (n *node) place(job *api.Job) *api.Allocation {
 func (n *node) recorded(alloc *api.Allocation) {
 	n.T.Helper()
 	contains(n.host, n.operate("list", "--json"), alloc.ID, `"`+alloc.NetworkStatus.Address+`"`)
+}
+
+// refused waits until a job's allocation has failed with the phrase. Nomad tries an ADD three times, with pauses.
+func (n *node) refused(jobID, phrase string) {
+	n.T.Helper()
+	agent.Wait(n.Host, func() error {
+		allocs, err := n.server.Allocs(jobID)
+		if text := agent.Describe(allocs...); !strings.Contains(text, phrase) {
+			return errors.Join(err, fmt.Errorf("Nomad has not refused %s with %q:\n%s", jobID, phrase, text))
+		}
+		return nil
+	})
 }

@@ -1,8 +1,6 @@
 package hosts
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"strings"
 	"sync"
@@ -36,21 +34,11 @@ func TestNomadPolicy(t *testing.T) {
 			n.server.Submit(job)
 		}
 		asItIs := func(*api.TaskGroup) {}
-		// Nomad tries an ADD three times, with pauses, before it fails the allocation.
-		refused := func(id, phrase string) {
-			agent.Wait(h.Host, func() error {
-				allocs, err := n.server.Allocs(id)
-				if text := agent.Describe(allocs...); !strings.Contains(text, phrase) {
-					return errors.Join(err, fmt.Errorf("Nomad has not refused %s with %q:\n%s", id, phrase, text))
-				}
-				return nil
-			})
-		}
 		if !n.client.AtLeast(1, 10) { // it does not say whose a container is
 			submit("prod", "db", "bridge", asItIs)
 			submit("dev", "poser", "cni/posing", asItIs)
-			refused("db", "use Nomad 1.9.4 or later")
-			refused("poser", "NOMAD_NAMESPACE comes from the job itself")
+			n.refused("db", "use Nomad 1.9.4 or later")
+			n.refused("poser", "NOMAD_NAMESPACE comes from the job itself")
 			return
 		}
 
@@ -89,7 +77,7 @@ func TestNomadPolicy(t *testing.T) {
 		closed.Go(func() { tasks["web"].Misses(addrs["test"], lab.Port) })
 		closed.Go(func() { tasks["db"].Misses(lab.FarV4, lab.Port) })
 		closed.Wait()
-		refused("forger", "NOMAD_NAMESPACE is given twice")
+		n.refused("forger", "NOMAD_NAMESPACE is given twice")
 		h.healthy("--probe")
 
 		h.WritePolicy(`{"version": 1}`)

@@ -46,7 +46,7 @@ func (h *host) dashboardQueries() (queries []string) {
 func TestPrometheus(t *testing.T) {
 	on(t, []lab.Firewall{lab.NFTables}, func(h *host) {
 		alerts, promtool := filepath.Join(lab.Root(), "monitoring/alerts.yml"), prometheusProgram("promtool")
-		contains(h, h.run(promtool, "check", "rules", "--lint-fatal", alerts), "11 rules found")
+		contains(h, h.run(promtool, "check", "rules", "--lint-fatal", alerts), "13 rules found")
 		h.run(promtool, "test", "rules", "testdata/alerts_test.yml")
 
 		apps := h.Network("apps", `"subnets": ["10.5.0.0/29"]`, lab.PolicyKey)

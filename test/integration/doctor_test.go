@@ -46,6 +46,12 @@ func examine(h *lab.Host, args ...string) diagnosis {
 	return d
 }
 
+// besidesNomad leaves out the warning that every policy has on a host where no Nomad runs.
+func (d diagnosis) besidesNomad() diagnosis {
+	d.Findings = slices.DeleteFunc(slices.Clone(d.Findings), func(f doctorFinding) bool { return f.Code == "policy-unchecked" })
+	return d
+}
+
 // has returns the finding of this kind that contains every phrase.
 func (d diagnosis) has(severity, code string, phrases ...string) doctorFinding {
 	d.h.T.Helper()
@@ -61,7 +67,7 @@ func (d diagnosis) has(severity, code string, phrases ...string) doctorFinding {
 // only is has for a finding that must stand alone.
 func (d diagnosis) only(severity, code string, phrases ...string) doctorFinding {
 	d.h.T.Helper()
-	if len(d.Findings) > 1 {
+	if len(d.besidesNomad().Findings) > 1 {
 		d.h.T.Errorf("want only %s, got:\n%s", code, d.Findings)
 	}
 	return d.has(severity, code, phrases...)
@@ -69,7 +75,7 @@ func (d diagnosis) only(severity, code string, phrases ...string) doctorFinding 
 
 func healthy(h *lab.Host) {
 	h.T.Helper()
-	if d := examine(h); len(d.Findings) > 0 {
+	if d := examine(h).besidesNomad(); len(d.Findings) > 0 {
 		h.T.Fatalf("findings on a healthy host:\n%s", d.Findings)
 	}
 }

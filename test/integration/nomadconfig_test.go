@@ -77,6 +77,9 @@ func TestCommandsFollowNomadConfig(t *testing.T) {
 		operateUntold(h, "policy", "apply").exits(0, lab.PolicyFile, "apps")
 		operateUntold(h, "init", "--nomad-bridge").exits(0, "apps", "jobs0")
 		contains(h, h.Sh("ip addr show jobs0"), "10.9.0.1/20", "fd00:9::1/80")
+		operateUntold(h, "doctor").exits(0, "policy-unchecked", "data_dir")
+		h.Write(filepath.Join(filepath.Dir(clientFile), "data.hcl"), `data_dir = "/run/lab/nomad"`, 0o644)
+		h.Sh("mkdir -p /run/lab/nomad/alloc")
 		operateUntold(h, "doctor").exits(0, "No problems (1 conflist")
 		operateUntold(h, "list", "--prometheus").exits(0, `network="apps"`)
 

@@ -1,6 +1,8 @@
 package integration
 
 import (
+	"encoding/json"
+	"fmt"
 	"slices"
 	"testing"
 
@@ -34,5 +36,34 @@ func TestAJobWithoutANameStaysInItsNamespace(t *testing.T) {
 		h.Refused(n.TryAdd(lacking("NOMAD_JOB_ID", h.Container("build").As("ci/build;1"))), codeEnvironment, `rule "builds"`, "semicolon")
 		h.Refused(n.TryAdd(lacking("NOMAD_GROUP_NAME", h.Container("test").As("ci/test"))), codeEnvironment, `rule "workers"`)
 		n.Add(lacking("NOMAD_GROUP_NAME", h.Container("lint").As("ci/lint")))
+	})
+}
+
+func TestEveryCommandWarnsOfASelectorThatMatchesNothing(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.WritePolicy(`{"version": 1, "rules": [{"select": {"namespace": "prod", "job": "db"},
+			"ingress": [{"from": [{"namespace": "prod", "job": "apu"}]}]}]}`)
+		n := h.Network("apps", lab.PolicyKey, `"builtin": true`)
+		n.Add(h.Container("db").As("prod/db"))
+		// A container on another network is not one that the selector could admit.
+		h.Network("plain", `"bridge": "br7", "subnets": ["10.7.0.0/24"]`, `"builtin": true`).Add(h.Container("apu").As("prod/apu"))
+		const message = `nothing running on this node matches namespace "prod", job "apu"`
+		for _, args := range [][]string{
+			{"check", lab.PolicyFile}, {"apply"}, {"apply", "--dry-run"}, {"apply", "--dry-run", "--file", lab.PolicyFile},
+			{"explain", "host", "prod/db", "80"}, {"graph"}, {"drops"},
+		} {
+			args = append([]string{"policy"}, args...)
+			tryOperate(h, args...).exits(0, lab.PolicyFile+":2:26: warning: "+message)
+			var printed struct{ Warnings []struct{ Message string } }
+			h.Must(json.Unmarshal([]byte(operate(h, append(args, "--json")...)), &printed))
+			equal(h, fmt.Sprint("the warnings of ", args), fmt.Sprint(printed.Warnings), "[{"+message+"}]")
+		}
+		lacks(h, operate(h, "policy", "graph"), "warning")
+		d := examine(h)
+		d.only("warning", "policy-unmatched", "line 2", "apu")
+		d.has("warning", "policy-unchecked", "data_dir", "read-job")
+
+		n.Add(h.Container("late").As("prod/apu"))
+		equal(h, "the warnings", tryOperate(h, "policy", "graph").stderr, "")
 	})
 }

@@ -124,7 +124,7 @@ func TestPolicyExamples(t *testing.T) {
 		// What is meant to be dropped is no fault.
 		healthy(h)
 		report := operate(h, "doctor", "--nomad-config", "/run/nomad.d", "--port", "25432", "--probe")
-		contains(h, report, `under rule "database" (line 4) it is closed to all but: namespace "prod", job "api"; the host`, "closed: the policy's egress", "No problems")
+		contains(h, report, `under rule "database" (line 4) it is closed to all but: namespace "prod", job "api"; the host`, "closed: the policy's egress", "0 errors and 1 warning")
 
 		h.Write("/run/lab/draft.json", h.ShippedPolicy("tenants"), 0o644)
 		contains(h, squeezed(operate(h, "policy", "apply", "--dry-run", "--file", "/run/lab/draft.json")),

@@ -114,6 +114,9 @@ func newAgent(p *command.Program, o options) *agent {
 // start mends the host once, and returns the duties. It listens to the kernel before it
 // mends, so that no later change goes unheard.
 func (a *agent) start(ctx context.Context) ([]duty.Duty, error) {
+	for _, user := range reconcile.Implementing[nomad.User](a.program.Features) {
+		user.UseNomad(a.api)
+	}
 	duties := []duty.Duty{a.feedWatchdog, a.sweepDuty(duty.Reloads())}
 	for _, feature := range reconcile.Implementing[duty.Bringer](a.program.Features) {
 		duties = append(duties, feature.Duties(a.forFeatures())...)

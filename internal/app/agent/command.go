@@ -103,7 +103,7 @@ func nomadFlags(cmd *cobra.Command) *nomad.Config {
 		return "--" + name
 	}
 	c.Names = nomad.Names{
-		Address:    flag(&c.Address, "nomad-address", "ask Nomad's API at this `URL` which allocations have ended without a DEL"),
+		Address:    flag(&c.Address, "nomad-address", "ask Nomad's API at this `URL` about this node's allocations"),
 		TokenFile:  flag(&c.TokenFile, "nomad-token-file", "the `FILE` that holds an ACL token for that"),
 		CAFile:     flag(&c.TLS.CAFile, "nomad-ca-file", "the PEM `FILE` of the authority that signed Nomad's certificate"),
 		CertFile:   flag(&c.TLS.CertFile, "nomad-cert-file", "the PEM `FILE` of a client certificate"),

@@ -80,7 +80,7 @@ func (p *Program) NewHost(log *slog.Logger, where conflist.Locations) *reconcile
 	h := reconcile.NewHost(p.Features, config.DefaultOptions, log, p.Env, p.Stderr)
 	h.Docker = where.Docker
 	h.DockerIsGuessed = where.DockerIsGuessed()
-	h.PluginDirs = where.PluginDirs
+	h.Where = where
 	return h
 }
 

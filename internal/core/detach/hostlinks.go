@@ -179,7 +179,7 @@ func ReleaseUnusedHostLinks(ctx context.Context, h *reconcile.Host, n model.Netw
 		return nil
 	}
 	// No attachment has this record's key, so every real record counts as a user.
-	return releaseHostLinksAndRecord(ctx, h, &model.Attachment{Network: n, Path: h.PluginDirs})
+	return releaseHostLinksAndRecord(ctx, h, &model.Attachment{Network: n, Path: h.Where.PluginDirs})
 }
 
 // releaseHostLinksAndRecord removes the host-side links that rec was the last to use, and then rec's

@@ -17,6 +17,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 // Host is one process's handle on the host. It is not safe for concurrent use.
@@ -32,8 +33,8 @@ type Host struct {
 	Docker docker.Socket
 	// DockerIsGuessed means that Nomad may use another daemon, so a container that this one does not know may live.
 	DockerIsGuessed bool
-	// PluginDirs is where commands find plugins for work that no record gives a path for.
-	PluginDirs []string
+	// Where says where the commands and the agent find conflists and plugins. It is zero in a CNI call.
+	Where conflist.Locations
 	// Helper is nil until UseHelper, and where there can be none.
 	Helper *helper.Helper
 

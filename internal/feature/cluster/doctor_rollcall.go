@@ -7,11 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"time"
 
+	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
 )
 
@@ -22,7 +22,7 @@ func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []
 	if len(subnets) == 0 {
 		return nil, nil
 	}
-	program, err := findAgentProgram(x.PluginDirs)
+	program, err := duty.FindProgram(x.PluginDirs)
 	if err != nil {
 		return nil, err
 	}
@@ -45,18 +45,6 @@ func askAgents(ctx context.Context, x *survey.Survey, network string, subnets []
 		}
 	}
 	return answers, nil
-}
-
-// findAgentProgram looks beside this program, and then in the plugins' directories.
-func findAgentProgram(pluginDirs []string) (string, error) {
-	self, _ := os.Executable() // If that fails, the plugins' directories are still searched.
-	for _, dir := range append([]string{filepath.Dir(self)}, pluginDirs...) {
-		program := filepath.Join(dir, agentName)
-		if _, err := exec.LookPath(program); err == nil {
-			return program, nil
-		}
-	}
-	return "", errors.New(agentName + " is not installed beside this program")
 }
 
 func rollCallArgs(x *survey.Survey, network string, subnets []netip.Prefix) []string {

@@ -53,9 +53,17 @@ lose nothing. If a file is faulty, nothing changes.`,
 }
 
 func (c commands) printApplied(applied []appliedPolicy) error {
-	if c.JSON {
-		return command.PrintJSON(c.Program, map[string][]appliedPolicy{"policies": command.ListOf(applied)})
+	var warnings []warning
+	for _, p := range applied {
+		warnings = append(warnings, p.warnings...)
 	}
+	if c.JSON {
+		return command.PrintJSON(c.Program, struct {
+			Policies []appliedPolicy `json:"policies"`
+			Warnings []warning       `json:"warnings"`
+		}{command.ListOf(applied), command.ListOf(warnings)})
+	}
+	c.warn(warnings)
 	if len(applied) == 0 {
 		return c.Println(`No network names a "policyFile", so no policy is in force.`)
 	}
@@ -73,6 +81,7 @@ type appliedPolicy struct {
 	Rules      int      `json:"rules"`
 	Networks   []string `json:"networks"`
 	Containers int      `json:"containers"`
+	warnings   []warning
 }
 
 // applyAll brings every policy file into force, in one transaction. If one is faulty it changes nothing.
@@ -102,7 +111,7 @@ func appliedBy(out *reconcile.Outcome) (applied []appliedPolicy, err error) {
 	part := PartOf(out.Snapshot)
 	domains, err := evaluatorsOf(domainsIn(out.Snapshot))
 	for _, d := range domains {
-		one := appliedPolicy{File: d.File, Mode: d.Mode(), Rules: len(d.Rules), Containers: len(d.Members)}
+		one := appliedPolicy{File: d.File, Mode: d.Mode(), Rules: len(d.Rules), Containers: len(d.Members), warnings: warningsIn(d)}
 		for _, n := range out.Snapshot.Networks {
 			if part.fileOf(n.Name) == d.File {
 				one.Networks = append(one.Networks, n.Name)

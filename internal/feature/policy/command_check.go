@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
+	"path/filepath"
 
 	"github.com/spf13/cobra"
 
@@ -42,11 +42,6 @@ type checkReport struct {
 	Warnings []*spec.Error `json:"warnings"`
 }
 
-// located writes a message as compilers do.
-func (r checkReport) located(e *spec.Error, kind string) string {
-	return model.Printable(fmt.Sprintf("%s:%d:%d: %s%s", r.File, e.Line, e.Column, kind, e.Message))
-}
-
 // checkPolicy validates a file. Unless h is nil, it also compares the selectors with the running containers.
 func (c commands) checkPolicy(file string, h *reconcile.Host) error {
 	data, err := files.ReadRegular(file, spec.MaxSize)
@@ -61,17 +56,19 @@ func (c commands) checkPolicy(file string, h *reconcile.Host) error {
 		if c.JSON {
 			_ = command.PrintJSON(c.Program, report) // The file's fault matters more than this error.
 		}
-		return command.Usagef("%s", report.located(fault, ""))
+		return command.Usagef("%s", located(file, fault, ""))
 	}
 
-	report.Warnings = append(report.Warnings, p.Warnings(text)...)
+	warnings := p.Warnings(text)
 	if h != nil {
-		running, where, err := runningJobs(h)
+		domain, err := domainToCheck(h, file)
 		if err != nil {
 			return err
 		}
-		report.Warnings = append(report.Warnings, p.Unmatched(text, running, where)...)
+		domain.Text = text
+		warnings = warningsOf(p.In(domain, nil))
 	}
+	report.Warnings = command.ListOf(warnings)
 	return c.printValid(report, p)
 }
 
@@ -81,31 +78,27 @@ func (c commands) printValid(report checkReport, p *spec.Policy) error {
 	}
 	var lines []string
 	for _, warning := range report.Warnings {
-		lines = append(lines, report.located(warning, "warning: "))
+		lines = append(lines, located(report.File, warning, "warning: "))
 	}
 	rules := command.Count(len(p.Rules), "rule")
 	lines = append(lines, fmt.Sprintf("%s is valid: %s, in %s mode.", model.Printable(report.File), rules, p.Mode()))
 	return c.Println(lines...)
 }
 
-// runningJobs returns the job of each container that this node knows of, and words for where those run.
-func runningJobs(h *reconcile.Host) (running []model.Job, where string, err error) {
+// domainToCheck returns the domain of a file that is in force. Any other file may be meant for any
+// network, so its domain has them all.
+func domainToCheck(h *reconcile.Host, file string) (spec.Domain, error) {
 	contents, err := h.WholeContents()
 	if err != nil {
-		return nil, "", err
+		return spec.Domain{}, err
 	}
-	for _, rec := range contents.In(model.Attached) {
-		running = append(running, rec.Job)
+	path, err := filepath.Abs(file)
+	if err != nil {
+		return spec.Domain{}, err
 	}
-	where = "on this node"
-	directory := contents.Directory()
-	for _, remote := range directory.Remote {
-		if len(remote.Nodes) > 0 && slices.Contains(directory.Verified, remote.Network) {
-			where = "in the cluster"
-		}
-		for _, c := range remote.Containers {
-			running = append(running, c.Job)
-		}
+	domain := trialDomain(contents.Snapshot, "")
+	if stored := PartOf(contents.Snapshot).domainWith(path); stored != nil {
+		domain = *stored
 	}
-	return running, where, nil
+	return domainsWith(contents.Snapshot, domain)[0], nil
 }

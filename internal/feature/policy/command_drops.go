@@ -27,19 +27,31 @@ func (c commands) dropsCommand() *cobra.Command {
 		Args:    cobra.NoArgs,
 	}
 	cmd.RunE = c.OnHost(func(ctx context.Context, h *reconcile.Host) error {
-		drops, err := deniedFlows(ctx, h)
+		contents, err := h.WholeContents()
 		if err != nil {
 			return err
 		}
-		return c.printDrops(drops)
+		domains, err := evaluatorsOf(domainsIn(contents.Snapshot))
+		if err != nil {
+			return err
+		}
+		drops, err := deniedFlows(ctx, domains, agesIn(contents))
+		if err != nil {
+			return err
+		}
+		return c.printDrops(drops, warningsIn(domains...))
 	})
 	return cmd
 }
 
-func (c commands) printDrops(drops []deniedFlow) error {
+func (c commands) printDrops(drops []deniedFlow, warnings []warning) error {
 	if c.JSON {
-		return command.PrintJSON(c.Program, map[string][]deniedFlow{"drops": command.ListOf(drops)})
+		return command.PrintJSON(c.Program, struct {
+			Drops    []deniedFlow `json:"drops"`
+			Warnings []warning    `json:"warnings"`
+		}{command.ListOf(drops), warnings})
 	}
+	c.warn(warnings)
 	if len(drops) == 0 {
 		return c.Println("No policy has denied anything in the last hour.")
 	}
@@ -77,16 +89,7 @@ type deniedFlow struct {
 }
 
 // deniedFlows returns what the host's policies have denied of late, the most recent first.
-func deniedFlows(ctx context.Context, h *reconcile.Host) (drops []deniedFlow, err error) {
-	contents, err := h.WholeContents()
-	if err != nil {
-		return nil, err
-	}
-	domains, err := evaluatorsOf(domainsIn(contents.Snapshot))
-	if err != nil {
-		return nil, err
-	}
-	age := agesIn(contents)
+func deniedFlows(ctx context.Context, domains []*spec.Evaluator, age ages) (drops []deniedFlow, err error) {
 	for _, d := range domains {
 		flows, err := tables.Flows(ctx, d.File)
 		if err != nil {

@@ -1,8 +1,10 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -29,18 +31,22 @@ PORT is like 5432/tcp, 53 or icmp.`,
 	}
 	flags := addViewFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		run := c.OnHost(func(_ context.Context, h *reconcile.Host) error {
-			return c.explain(h, *flags, args[0], args[1], args[2])
+		run := c.OnHost(func(ctx context.Context, h *reconcile.Host) error {
+			return c.explain(ctx, h, *flags, args[0], args[1], args[2])
 		})
 		return run(cmd, args)
 	}
 	return cmd
 }
 
-func (c commands) explain(h *reconcile.Host, flags viewFlags, from, to, port string) error {
+func (c commands) explain(ctx context.Context, h *reconcile.Host, flags viewFlags, from, to, port string) error {
 	v, err := openView(h, flags)
 	if err != nil {
 		return err
+	}
+	if namesWorkload(from) || namesWorkload(to) {
+		jobs := slices.DeleteFunc([]string{from, to}, func(name string) bool { return !namesJob(name) })
+		v.census = askAgentProgram(ctx, h.Where, jobs...)
 	}
 	answers, err := v.explain(from, to, port)
 	if err != nil {
@@ -52,19 +58,30 @@ func (c commands) explain(h *reconcile.Host, flags viewFlags, from, to, port str
 func (c commands) printAnswers(v view, answers []answer) error {
 	if c.JSON {
 		return command.PrintJSON(c.Program, struct {
-			File    string   `json:"file"`
-			Mode    string   `json:"mode"`
-			Answers []answer `json:"answers"`
-		}{v.File, v.Mode(), answers})
+			File      string    `json:"file"`
+			Mode      string    `json:"mode"`
+			Answers   []answer  `json:"answers"`
+			Warnings  []warning `json:"warnings"`
+			Unchecked string    `json:"unchecked,omitempty"`
+		}{v.File, v.Mode(), answers, warningsIn(v.Evaluator), v.census.Failure})
+	}
+	c.warn(warningsIn(v.Evaluator))
+	if v.census.Failure != "" {
+		c.Notef("warning: cannot tell whether these jobs run outside the policy: %s", v.census.Failure)
 	}
 	var lines []string
 	for _, a := range answers {
+		connection := model.Printable(fmt.Sprintf(": %s to %s, %s", a.From, a.To, a.Port))
+		if a.Outside != "" {
+			lines = append(lines, c.Paint(command.Red, "outside the policy")+connection, model.Printable("  "+a.Outside))
+			continue
+		}
 		verdict := c.Paint(command.Green, "allowed")
 		if !a.Allowed {
 			verdict = c.Paint(command.Red, "denied")
 		}
 		lines = append(lines,
-			verdict+model.Printable(fmt.Sprintf(": %s to %s, %s", a.From, a.To, a.Port)),
+			verdict+connection,
 			model.Printable("  egress:  "+a.Egress),
 			model.Printable("  ingress: "+a.Ingress))
 		if a.Path != "" {
@@ -90,6 +107,9 @@ type answer struct {
 	// Path says by which way the network's own rules let the client in, or which of them
 	// drop it. It is empty if the connection does not pass those rules.
 	Path string `json:"path"`
+	// Outside says how an end runs outside the policy, if one does. The policy then cannot be relied on
+	// to stop the connection, so Allowed is true, and the three texts above are empty.
+	Outside string `json:"outside,omitempty"`
 }
 
 // explain judges a connection. A name may stand for several task groups, and a port for
@@ -139,6 +159,9 @@ func parsePort(text string) ([]spec.Port, error) {
 
 // answerFor asks both the policy and the network's own rules about one connection.
 func (v view) answerFor(rules *firewall.Evaluator, client end, t target) answer {
+	if outside := cmp.Or(client.outside, t.server.outside); outside != "" {
+		return answer{From: client.String(), To: t.server.String(), Port: t.port.String(), Allowed: true, Outside: outside}
+	}
 	verdict := spec.Judge(client.Party, t.server.Party, t.port)
 	if client.addr.IsValid() && t.server.addr.IsValid() {
 		verdict = v.Judge(client.addr, t.server.addr, t.port)

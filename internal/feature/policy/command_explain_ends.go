@@ -18,6 +18,32 @@ type end struct {
 	addr netip.Addr
 	// addrs are all that the end may use. The host has none unless it was named by one.
 	addrs []netip.Addr
+	// outside says how the end runs outside the policy, if it does.
+	outside string
+}
+
+func namesJob(name string) bool { return strings.Contains(name, "/") }
+
+// namesWorkload reports whether a name is that of a job or an allocation, and not of a machine.
+func namesWorkload(name string) bool {
+	_, err := netip.ParseAddr(name)
+	return err != nil && name != "host"
+}
+
+// endsOutside returns an end for each allocation that runs outside the policy, and whose job is chosen.
+func (v view) endsOutside(chosen func(model.Job) bool) (ends []end) {
+	for _, p := range v.census.Allocations {
+		how := v.stored.wayAround(p)
+		if how != "" && chosen(p.Job) {
+			party := v.Party(spec.Endpoint{Kind: spec.Container, Job: p.Job.Identity()})
+			ends = append(ends, end{Party: party, outside: describeAllocation(p.Job) + ": " + how})
+		}
+	}
+	return ends
+}
+
+func (v view) runsOutside(allocID string) bool {
+	return len(v.endsOutside(func(job model.Job) bool { return job.Alloc == allocID })) > 0
 }
 
 // resolve reads "host", an address, the start of a container's ID, or NAMESPACE/JOB with
@@ -29,7 +55,7 @@ func (v view) resolve(name string) ([]end, error) {
 	switch {
 	case name == "host":
 		return []end{{Party: spec.Party{Endpoint: spec.Endpoint{Kind: spec.Host}}}}, nil
-	case strings.Contains(name, "/"):
+	case namesJob(name):
 		return v.resolveJob(name)
 	}
 	return v.resolveContainer(name)
@@ -49,9 +75,9 @@ func (v view) endAt(addrs ...netip.Addr) end {
 
 // resolveContainer finds the container whose ID is id, or else the only one whose ID starts with it.
 func (v view) resolveContainer(id string) ([]end, error) {
-	var ends []end
+	ends := v.endsOutside(func(job model.Job) bool { return id != "" && strings.HasPrefix(job.Alloc, id) })
 	for _, m := range v.Members {
-		if id == "" || !strings.HasPrefix(m.ContainerID, id) {
+		if id == "" || !strings.HasPrefix(m.ContainerID, id) || v.runsOutside(m.ContainerID) {
 			continue
 		}
 		if m.ContainerID == id {
@@ -67,13 +93,19 @@ func (v view) resolveContainer(id string) ([]end, error) {
 }
 
 // resolveJob returns an end for each running task group that has the name, or else one for
-// a job of that name that may yet start.
+// a job of that name that may yet start. If any of its allocations run outside the policy, no verdict
+// holds for the job, and it returns one of those for each group instead.
 func (v view) resolveJob(name string) ([]end, error) {
 	namespace, rest, _ := strings.Cut(name, "/")
+	isNamed := func(job model.Job) bool { return job.Namespace == namespace && hasName(job, rest) }
+	if outside := v.endsOutside(isNamed); len(outside) > 0 {
+		slices.SortStableFunc(outside, byName)
+		return slices.CompactFunc(outside, func(a, b end) bool { return byName(a, b) == 0 }), nil
+	}
 	var jobs []model.Job
 	for _, job := range v.Jobs() {
 		job.Alloc = ""
-		if job.Namespace == namespace && hasName(job, rest) && !slices.Contains(jobs, job) {
+		if isNamed(job) && !slices.Contains(jobs, job) {
 			jobs = append(jobs, job)
 		}
 	}
@@ -89,9 +121,11 @@ func (v view) resolveJob(name string) ([]end, error) {
 		party := v.Party(spec.Endpoint{Kind: spec.Container, Job: job})
 		ends = append(ends, end{Party: party, addrs: v.addrsOf(job)})
 	}
-	slices.SortFunc(ends, func(a, b end) int { return strings.Compare(a.String(), b.String()) })
+	slices.SortFunc(ends, byName)
 	return ends, nil
 }
+
+func byName(a, b end) int { return strings.Compare(a.String(), b.String()) }
 
 // hasName reports whether name is JOB or JOB/GROUP, for a job or the one that launched it.
 func hasName(job model.Job, name string) bool {

@@ -40,10 +40,12 @@ outside. The host may always connect in, which is left out.`,
 		graph := v.graph()
 		if c.JSON {
 			return command.PrintJSON(c.Program, struct {
-				Nodes []string    `json:"nodes"`
-				Paths []spec.Path `json:"paths"`
-			}{command.ListOf(graph.Nodes), command.ListOf(graph.Paths)})
+				Nodes    []string    `json:"nodes"`
+				Paths    []spec.Path `json:"paths"`
+				Warnings []warning   `json:"warnings"`
+			}{command.ListOf(graph.Nodes), command.ListOf(graph.Paths), warningsIn(v.Evaluator)})
 		}
+		c.warn(warningsIn(v.Evaluator))
 		return c.Println(draw(graph))
 	})
 	return cmd

@@ -17,6 +17,8 @@ type pathChange struct {
 	Lost, Gained []spec.Path
 	// Audited means that the policies are compared as written, though neither drops anything.
 	Audited bool
+	// Warnings are those of the policies that would be in force.
+	Warnings []warning
 }
 
 // previewDraft prints what would change if a draft took the place of a domain's policy.
@@ -25,7 +27,7 @@ func (c commands) previewDraft(h *reconcile.Host, flags viewFlags) error {
 	if err != nil {
 		return err
 	}
-	var change pathChange
+	change := pathChange{Warnings: warningsIn(v.Evaluator)}
 	change.add(v.inForce, v.Evaluator, v.Domain)
 	return c.printChange(change)
 }
@@ -40,7 +42,11 @@ func (c commands) preview(ctx context.Context, h *reconcile.Host, configured con
 	if err != nil {
 		return err
 	}
-	var change pathChange
+	domains, err := evaluatorsOf(domainsIn(planned.After))
+	if err != nil {
+		return err
+	}
+	change := pathChange{Warnings: warningsIn(domains...)}
 	for _, m := range movesBetween(planned.Before, planned.After) {
 		if err := change.addMove(planned.After, m); err != nil {
 			return err
@@ -129,11 +135,13 @@ func (c *pathChange) add(old *spec.Policy, domain *spec.Evaluator, concerned spe
 func (c commands) printChange(change pathChange) error {
 	if c.JSON {
 		return command.PrintJSON(c.Program, struct {
-			Lost    []spec.Path `json:"lost"`
-			Gained  []spec.Path `json:"gained"`
-			Audited bool        `json:"audit"`
-		}{command.ListOf(change.Lost), command.ListOf(change.Gained), change.Audited})
+			Lost     []spec.Path `json:"lost"`
+			Gained   []spec.Path `json:"gained"`
+			Audited  bool        `json:"audit"`
+			Warnings []warning   `json:"warnings"`
+		}{command.ListOf(change.Lost), command.ListOf(change.Gained), change.Audited, change.Warnings})
 	}
+	c.warn(change.Warnings)
 	table := command.NewTable("CHANGE", "FROM", "TO", "PORTS")
 	for _, p := range change.Lost {
 		table.AddColoured(command.Red, "loses", p.From, p.To, p.Ports.String())

@@ -19,6 +19,10 @@ type view struct {
 	// inForce is the domain's own policy, even if the view is under a draft.
 	inForce  *spec.Policy
 	snapshot desired.Snapshot
+	// stored has the domain's networks.
+	stored StoredDomain
+	// census is empty unless the command has taken one.
+	census Census
 }
 
 // viewFlags are the flags that choose a view.
@@ -68,6 +72,7 @@ func openView(h *reconcile.Host, flags viewFlags) (view, error) {
 			return view{}, command.Usage(err)
 		}
 	}
+	v.stored = domain
 	v.Evaluator, err = evaluatorOf(domainsWith(s, domain)[0])
 	return v, err
 }

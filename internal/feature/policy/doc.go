@@ -23,12 +23,17 @@
 //	                 conflists on disk (choices.go) say, unless the call is outdated (retired.go)
 //	follow.go        brings back what the ledger has lost (recover.go), reads the policy files that
 //	                 are due (source.go), and finds the stock plugins' containers (unrecorded.go)
-//	validate.go      refuses a container or a network that the policy could take for another
+//	validate.go      refuses a container or a network that the policy could take for another, and
+//	                 a job whose identity is in doubt (identity.go)
 //	desired.go       asks for the tables of each domain, with its members (domains.go)
 //	review.go        after the lock, ends what is now forbidden (connections.go)
 //
 // The operator's side is in command*.go for `policy` and its subcommands, doctor*.go, metrics.go, and
 // duty.go for the agent. `policy apply` and the agent share apply.go.
+// All that show a policy take its warnings from warnings.go.
+//
+// No call tells of an allocation that uses another network, or none. Package census asks Nomad about
+// those, census.go gets its answer, and bypass.go judges it.
 //
 // # A new kind of peer
 //

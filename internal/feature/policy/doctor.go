@@ -20,11 +20,16 @@ const (
 	policyPending      survey.Code = "policy-pending"
 	policyUnidentified survey.Code = "policy-unidentified"
 	policyOrphaned     survey.Code = "policy-orphaned"
+	policyUnmatched    survey.Code = "policy-unmatched"
+	policyBypassed     survey.Code = "policy-bypassed"
+	policyMisnamed     survey.Code = "policy-misnamed"
+	policyUnchecked    survey.Code = "policy-unchecked"
 )
 
 // examination is the policies' part in one run of doctor.
 type examination struct {
 	*survey.Survey
+	feature Feature
 	// inForce is empty if readErr is set.
 	inForce []*spec.Evaluator
 	readErr error
@@ -32,8 +37,8 @@ type examination struct {
 
 // Checks compares the policies in force with their files. Traffic that a policy drops on purpose
 // is not a finding, so it also tells the other checks which traffic that is.
-func (Feature) Checks(x *survey.Survey) survey.Checks {
-	e := examination{Survey: x}
+func (f Feature) Checks(x *survey.Survey) survey.Checks {
+	e := examination{Survey: x, feature: f}
 	e.inForce, e.readErr = evaluatorsOf(domainsIn(x.Seen.Snapshot))
 	return survey.Checks{
 		At:           map[survey.Stage]func(context.Context){survey.AfterDrift: e.check},
@@ -43,11 +48,13 @@ func (Feature) Checks(x *survey.Survey) survey.Checks {
 	}
 }
 
-func (e examination) check(context.Context) {
+func (e examination) check(ctx context.Context) {
 	e.Failed("read the policies in force", e.readErr)
 	e.checkFiles()
 	e.checkPending()
+	e.checkSelectors()
 	e.checkIdentities()
+	e.checkAllocations(ctx)
 	e.checkOrphans()
 }
 
@@ -125,35 +132,20 @@ func (e examination) checkPending() {
 	}
 }
 
-// checkIdentities finds containers under a policy whose job is not known.
-func (e examination) checkIdentities() {
+// checkSelectors passes on what `policy check` would warn of in the policies in force.
+func (e examination) checkSelectors() {
 	for _, d := range e.inForce {
-		for _, m := range d.Members {
-			if m.Job.Identified() {
-				continue
-			}
+		for _, w := range warningsOf(d) {
 			e.Report(survey.Finding{
 				Severity: survey.Warning,
-				Code:     policyUnidentified,
-				Network:  m.Network,
-				Cause:    "containers have no job identity, so no rule of the policy limits or admits them",
-				Details:  []string{e.describe(m)},
-				Fix:      "restart Nomad 1.9.4 or later, which then says whose they are; or stop those allocations",
+				Code:     policyUnmatched,
+				File:     d.File,
+				Cause:    "parts of the policy have no effect",
+				Details:  []string{fmt.Sprintf("line %d: %s", w.Line, w.Message)},
+				Fix:      "correct any name that is misspelt; a selector of a job that has yet to start needs no change",
 			})
 		}
 	}
-}
-
-func (e examination) describe(m spec.Member) string {
-	if m.ContainerID != "" {
-		return fmt.Sprintf("container %s at %s", m.ContainerID, m.Addrs[0])
-	}
-	for _, c := range e.Containers {
-		if slices.Contains(c.Addrs, m.Addrs[0]) {
-			return fmt.Sprintf("%s at %s", c, m.Addrs[0])
-		}
-	}
-	return fmt.Sprintf("the container at %s, behind %s", m.Addrs[0], m.Veths[0].Veth)
 }
 
 // checkOrphans reports the tables of policies that the ledger has lost.

@@ -10,7 +10,10 @@ import (
 )
 
 // Feature is the network policy, as the main functions list it.
-type Feature struct{}
+type Feature struct {
+	// CensusTaker is nil in the plugin, which runs the agent's program for a census.
+	CensusTaker CensusTaker
+}
 
 // Its part in a transaction.
 var (

@@ -12,7 +12,7 @@ import (
 )
 
 // Metrics measures the policies in force. It returns none on a host without a policy.
-func (Feature) Metrics(ctx context.Context, _ *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metrics.Family, error) {
+func (f Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metrics.Family, error) {
 	domains, err := evaluatorsOf(domainsIn(seen.Snapshot))
 	if len(domains) == 0 {
 		return nil, err
@@ -30,7 +30,27 @@ func (Feature) Metrics(ctx context.Context, _ *reconcile.Host, seen *heal.Inspec
 			return nil, err
 		}
 	}
-	return []*metrics.Family{info, valid, unidentified, denied}, nil
+	bypasses, err := bypassFamilies(PartOf(seen.Snapshot), domains, f.census(ctx, h))
+	return append([]*metrics.Family{info, valid, unidentified, denied}, bypasses...), err
+}
+
+// bypassFamilies counts the allocations that run outside each policy, and says whether that count is whole.
+func bypassFamilies(part Part, domains []*spec.Evaluator, census Census) ([]*metrics.Family, error) {
+	outside := metrics.NewGauge("policy_outside_allocations", "Allocations of limited namespaces that run outside the policy.")
+	for _, d := range domains {
+		outside.Add(0, "file", d.File)
+	}
+	bypasses, err := part.Bypasses(census.Allocations)
+	for _, b := range bypasses {
+		outside.Add(1, "file", b.File)
+	}
+	checked := metrics.NewGauge("policy_allocations_checked", "Whether Nomad has shown all of this node's allocations.")
+	if census.Failure == "" {
+		checked.Add(1)
+	} else {
+		checked.Add(0)
+	}
+	return []*metrics.Family{outside, checked}, err
 }
 
 // validity is 1 if a policy file can be used, and otherwise 0.

@@ -14,6 +14,8 @@ type Config struct {
 	// CNIPath and CNIConfigDir are absolute and clean.
 	CNIPath      []string
 	CNIConfigDir string
+	// AllocDir has a directory for each of the client's allocations. It is absolute and clean.
+	AllocDir string
 	// These describe the network of mode = "bridge" jobs.
 	BridgeName, BridgeSubnet, BridgeSubnetIPv6 string
 	// NetworkInterface is a link's name, or a go-sockaddr template that is not expanded.
@@ -60,6 +62,7 @@ func loadFile(path string) (settings, *FileError) {
 
 // settings are the values of one file, or of several, as they were written.
 type settings struct {
+	dataDir, allocDir                          string
 	cniPath, cniConfigDir                      string
 	bridgeName, bridgeSubnet, bridgeSubnetIPv6 string
 	networkInterface                           string
@@ -79,6 +82,8 @@ type pluginConfig struct {
 // overriddenBy merges a later file into s. An empty value changes nothing, and a plugin's
 // config block is replaced as a whole.
 func (s settings) overriddenBy(later settings) settings {
+	s.dataDir = cmp.Or(later.dataDir, s.dataDir)
+	s.allocDir = cmp.Or(later.allocDir, s.allocDir)
 	s.cniPath = cmp.Or(later.cniPath, s.cniPath)
 	s.cniConfigDir = cmp.Or(later.cniConfigDir, s.cniConfigDir)
 	s.bridgeName = cmp.Or(later.bridgeName, s.bridgeName)
@@ -109,6 +114,11 @@ func (s settings) config() Config {
 	}
 	if s.cniConfigDir != "" {
 		c.CNIConfigDir = absolute(s.cniConfigDir)
+	}
+	if s.allocDir != "" {
+		c.AllocDir = absolute(s.allocDir)
+	} else if s.dataDir != "" {
+		c.AllocDir = filepath.Join(absolute(s.dataDir), "alloc")
 	}
 	// Nomad ignores the Docker driver's options once the plugin has a config block.
 	if s.dockerPlugin != nil {

@@ -23,6 +23,10 @@ func parse(text []byte) (s settings, err error) {
 		return s, err
 	}
 	top := block{file.Node.(*ast.ObjectList)}
+	err = top.decodeOnce("data_dir", "a string", &s.dataDir)
+	if err != nil {
+		return s, err
+	}
 	clients, err := top.blocks("client")
 	if err != nil {
 		return s, err
@@ -42,6 +46,7 @@ func (s *settings) readClient(client block) error {
 		key   string
 		value *string
 	}{
+		{"alloc_dir", &s.allocDir},
 		{"cni_path", &s.cniPath},
 		{"cni_config_dir", &s.cniConfigDir},
 		{"bridge_network_name", &s.bridgeName},

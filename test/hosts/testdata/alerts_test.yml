@@ -31,8 +31,12 @@ tests:
       - {series: 'nomad_bridge_cni_admin_rules_lost{instance="good", chain="CNI-ADMIN"}', values: 0x60}
       - {series: 'nomad_bridge_cni_cluster_problems{instance="bad", network="mesh", kind="access"}', values: 1x60}
       - {series: 'nomad_bridge_cni_cluster_problems{instance="good", network="mesh", kind="servers"}', values: 0x56 1x4}
+      - {series: 'nomad_bridge_cni_policy_outside_allocations{instance="bad"}', values: 0x59 1}
+      - {series: 'nomad_bridge_cni_policy_outside_allocations{instance="good"}', values: 0x60}
+      - {series: 'nomad_bridge_cni_policy_allocations_checked{instance="bad"}', values: 0x60}
+      - {series: 'nomad_bridge_cni_policy_allocations_checked{instance="good"}', values: 1x55 0x5}
     promql_expr_test:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 60m
         exp_samples:
-          - {labels: '{instance="bad"}', value: 11}
+          - {labels: '{instance="bad"}', value: 13}

@@ -9,13 +9,22 @@ import (
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// connect reads the token and the certificates. The client repeats no request, since its callers
-// retry with their own pauses.
-func connect(c *cluster.Settings) (*nomad.Client, error) {
+// NomadConfigs implements nomad.Source, with the way to Nomad of each cluster network.
+func (Feature) NomadConfigs(files []*conflist.File, where conflist.Locations) (configs []nomad.Config) {
+	networks, _ := cluster.FindNetworks(files, where) // The agent and doctor report the faulty ones.
+	for _, n := range networks {
+		configs = append(configs, nomadConfig(cluster.SettingsOf(n.Network)))
+	}
+	return configs
+}
+
+// nomadConfig describes a client that repeats no request, since its callers retry with their own pauses.
+func nomadConfig(c *cluster.Settings) nomad.Config {
 	const key = "cluster.nomad."
-	api := nomad.Config{
+	return nomad.Config{
 		Address: c.Nomad.Address, TokenFile: c.Nomad.TokenFile, Namespace: c.Nomad.Namespace, Once: true,
 		TLS: nomad.TLS{CAFile: c.Nomad.CAFile, CertFile: c.Nomad.CertFile, KeyFile: c.Nomad.KeyFile, ServerName: c.Nomad.ServerName},
 		Names: nomad.Names{
@@ -23,6 +32,11 @@ func connect(c *cluster.Settings) (*nomad.Client, error) {
 			CAFile: key + "tls.caFile", CertFile: key + "tls.certFile", KeyFile: key + "tls.keyFile", ServerName: key + "tls.serverName",
 		},
 	}
+}
+
+// connect reads the token and the certificates.
+func connect(c *cluster.Settings) (*nomad.Client, error) {
+	api := nomadConfig(c)
 	if err := api.CheckAddress(); err != nil {
 		return nil, err
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -96,14 +97,16 @@ func TestWarnings(t *testing.T) {
 }
 
 func TestThePageShowsTheExamples(t *testing.T) {
-	page, err := os.ReadFile("../../../../docs/policy.md")
+	policy, err := os.ReadFile("../../../../docs/policy.md")
+	tenants, tenantsErr := os.ReadFile("../../../../docs/tenants.md")
+	page := slices.Concat(policy, tenants)
 	files, _ := filepath.Glob("../../../../policy/*.json")
-	if err != nil || len(files) != 3 {
+	if err = errors.Join(err, tenantsErr); err != nil || len(files) != 3 {
 		t.Fatal(files, err)
 	}
 	for _, file := range files {
 		if text, err := os.ReadFile(file); err != nil || !bytes.Contains(page, text) {
-			t.Errorf("docs/policy.md does not have %s as it is: %v", file, err)
+			t.Errorf("the docs do not have %s as it is: %v", file, err)
 		}
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Warnings returns what is valid in text, which p was parsed from, but has no effect.
+// Warnings returns what is valid in text, which p was parsed from, but can have no effect.
 func (p *Policy) Warnings(text string) (warnings []*Error) {
 	for _, rule := range p.Rules {
 		if !rule.limitsAny() {

@@ -1,0 +1,77 @@
+package census
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad/conflist"
+)
+
+// allocDirs are the places where this node's Nomad client may keep a directory for each allocation.
+type allocDirs []string
+
+// findAllocDirs goes by Nomad's configuration, and by the client that runs, which may have been given
+// its directory with a flag. It walks /proc.
+func findAllocDirs(where conflist.Locations) (dirs allocDirs) {
+	if where.Nomad.AllocDir != "" {
+		dirs = append(dirs, where.Nomad.AllocDir)
+	}
+	processes, _ := filepath.Glob("/proc/[0-9]*") // The pattern is valid.
+	for _, process := range processes {
+		if dataDir := dataDirOf(process); dataDir != "" {
+			dirs = append(dirs, filepath.Join(dataDir, "alloc"))
+		}
+	}
+	return dirs
+}
+
+// dataDirOf returns "" unless a process is a Nomad client in this network namespace. A client keeps
+// its database open. Any of these files may vanish with the process, so errors say nothing.
+func dataDirOf(process string) string {
+	args, _ := files.ReadRaw(process + "/cmdline")
+	if !slices.Contains(strings.Split(string(args), "\x00"), "agent") {
+		return ""
+	}
+	own, _ := os.Readlink("/proc/self/ns/net")
+	its, _ := os.Readlink(process + "/ns/net")
+	if its != own {
+		return ""
+	}
+	descriptors, _ := files.Names(process + "/fd")
+	for _, descriptor := range descriptors {
+		target, _ := os.Readlink(process + "/fd/" + descriptor)
+		if dataDir, found := strings.CutSuffix(target, "/client/state.db"); found {
+			return dataDir
+		}
+	}
+	return ""
+}
+
+var errNoClient = errors.New("the directory of the Nomad client's allocations was not found; " +
+	"start the client, or name the configuration that has its data_dir with --nomad-config")
+
+// ids returns the allocations' IDs, in order. Some may have ended, since the client keeps those for a while.
+func (dirs allocDirs) ids() (ids []string, err error) {
+	found := false
+	for _, dir := range dirs {
+		names, err := files.Names(dir)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		found = true
+		ids = append(ids, slices.DeleteFunc(names, func(name string) bool { return !model.IsAllocation(name) })...)
+	}
+	if !found {
+		return nil, errNoClient
+	}
+	slices.Sort(ids)
+	return slices.Compact(ids), nil
+}

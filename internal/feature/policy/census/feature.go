@@ -1,0 +1,29 @@
+package census
+
+import (
+	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/feature/policy"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+// Feature is the policy together with the part that talks to Nomad's API. Only the agent lists it.
+type Feature struct {
+	policy.Feature
+	taker *taker
+}
+
+var (
+	_ duty.Bringer           = Feature{}
+	_ command.AgentCommander = Feature{}
+	_ nomad.User             = Feature{}
+)
+
+// NewFeature returns one that has asked nothing yet.
+func NewFeature() Feature {
+	t := newTaker()
+	return Feature{Feature: policy.Feature{CensusTaker: t}, taker: t}
+}
+
+// UseNomad implements nomad.User.
+func (f Feature) UseNomad(config *nomad.Config) { f.taker.flags = config }

@@ -1,0 +1,47 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/model"
+)
+
+// warningsOf returns the parts of a domain's policy that have no effect on what runs now.
+func warningsOf(d *spec.Evaluator) []*spec.Error {
+	where := "on this node"
+	if len(d.Remote) > 0 {
+		where = "in the cluster"
+	}
+	return slices.Concat(d.Warnings(d.Text), d.Unmatched(d.Text, d.Running(), where))
+}
+
+// warning is one of those, as a command prints it.
+type warning struct {
+	File string `json:"file"`
+	*spec.Error
+}
+
+// warningsIn returns the warnings of all the domains. It is never nil, so that JSON has a list.
+func warningsIn(domains ...*spec.Evaluator) []warning {
+	warnings := []warning{}
+	for _, d := range domains {
+		for _, e := range warningsOf(d) {
+			warnings = append(warnings, warning{d.File, e})
+		}
+	}
+	return warnings
+}
+
+// warn writes to standard error, so that the command's output can still be piped.
+func (c commands) warn(warnings []warning) {
+	for _, w := range warnings {
+		fmt.Fprintln(c.Stderr, located(w.File, w.Error, "warning: "))
+	}
+}
+
+// located writes a message as compilers do.
+func located(file string, e *spec.Error, kind string) string {
+	return model.Printable(fmt.Sprintf("%s:%d:%d: %s%s", file, e.Line, e.Column, kind, e.Message))
+}
