@@ -102,11 +102,17 @@ func TestAReloadSwitchesThePolicy(t *testing.T) {
 		dropInSettings(h, lab.PolicyKey)
 		agent = h.StartAgent()
 		h.Eventually(func() error { return client.Miss(job.IP(), lab.Port) })
+
+		// A settings file that has been emptied ends nothing. The other network's edit shows when the reload is over.
+		h.Write("/etc/nomad-bridge-cni/drop-in.json", "", 0o644)
+		h.Network("apps", builtin)
+		reload()
+		logs("ended a policy", 2)
 		dropInSettings(h)
 		nomad.Add(h.Container("later").As("prod/web"))
 		h.Must(client.Miss(job.IP(), lab.Port))
 		reload()
-		logs("ended a policy", 2)
+		logs("ended a policy", 3)
 		client.Reaches(job.IP(), lab.Port, "job")
 	})
 }

@@ -21,6 +21,7 @@ func (Feature) ReadSettings(schema config.Schema) conflist.Settings {
 		File:   settingsFile,
 		Keys:   s.parsed,
 		Err:    s.err,
+		Absent: s.absent,
 		Serves: servedByDropIn,
 		BuiltIn: func(where conflist.Locations) (*config.Network, error) {
 			n, err := describeBuiltIn(s.keys, where)

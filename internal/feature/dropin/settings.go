@@ -42,6 +42,8 @@ type settings struct {
 	keys   config.Object
 	parsed *config.Network
 	err    error
+	// absent means that the file is missing or empty.
+	absent bool
 }
 
 func (s settings) builtin() bool { return s.parsed != nil && s.parsed.Builtin }
@@ -57,7 +59,8 @@ func loadSettings(schema config.Schema) settings {
 
 // parseSettings validates the content of the settings file, which may be empty.
 func parseSettings(schema config.Schema, data []byte) settings {
-	if len(bytes.TrimSpace(data)) == 0 {
+	absent := len(bytes.TrimSpace(data)) == 0
+	if absent {
 		data = []byte("{}")
 	}
 	faulty := func(err error) settings {
@@ -74,7 +77,7 @@ func parseSettings(schema config.Schema, data []byte) settings {
 	if err != nil {
 		return faulty(err)
 	}
-	return settings{options: parsed.Options, keys: keys, parsed: parsed}
+	return settings{options: parsed.Options, keys: keys, parsed: parsed, absent: absent}
 }
 
 // parseKeys returns the file's keys. It refuses those that the runtime's conflist decides.

@@ -12,6 +12,7 @@ import (
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 // quietAttempts is how many attempts may fail before the log hears of it. They take about three
@@ -72,7 +73,10 @@ func (r *reload) apply(ctx context.Context, h *reconcile.Host) error {
 	if err != nil {
 		return err
 	}
-	in, err := readIntent(ctx, h, where.Configuration(conflists), r.isOutstanding)
+	configured := where.Configuration(conflists)
+	in, err := readIntent(ctx, h, configured, func(network string) bool {
+		return r.isOutstanding(network) && !hasLostSettings(h, configured, network)
+	})
 	if err != nil {
 		return err
 	}
@@ -80,6 +84,17 @@ func (r *reload) apply(ctx context.Context, h *reconcile.Host) error {
 	r.faults = applyWhatCan(ctx, h, in)
 	r.logChanges(before, storedPart(h.Store))
 	return nil
+}
+
+// hasLostSettings reports whether a network's settings file is missing or empty. That may be an
+// accident, and so may a restart of the agent, so only `policy apply` takes it for the end of a policy.
+func hasLostSettings(h *reconcile.Host, configured conflist.Configuration, network string) bool {
+	stored := h.Store.Network(network)
+	if stored == nil || configOf(configured.Files, network) != nil {
+		return false
+	}
+	settings := configured.SettingsOf(*stored)
+	return settings != nil && settings.Absent
 }
 
 func (r *reload) isOutstanding(network string) bool {

@@ -17,6 +17,8 @@ type Settings struct {
 	// the file is faulty, for the reason Err.
 	Keys *config.Network
 	Err  error
+	// Absent means that the file is missing or empty, so that Keys has only defaults.
+	Absent bool
 	// Serves reports whether a stored network was configured from the file.
 	Serves func(model.Network) bool
 	// BuiltIn describes Nomad's built-in network under Keys. It must not be called after Err.
