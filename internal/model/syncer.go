@@ -15,6 +15,25 @@ type Syncer interface {
 	Apply(ctx context.Context) Report
 }
 
+// Syncers is the Syncer that runs others, in order.
+type Syncers []Syncer
+
+// Diff implements Syncer.
+func (all Syncers) Diff(ctx context.Context) (report Report) {
+	for _, syncer := range all {
+		report.Add(syncer.Diff(ctx))
+	}
+	return report
+}
+
+// Apply implements Syncer.
+func (all Syncers) Apply(ctx context.Context) (report Report) {
+	for _, syncer := range all {
+		report.Add(syncer.Apply(ctx))
+	}
+	return report
+}
+
 // Report is what a Syncer has found.
 type Report struct {
 	Drift    []Drift

@@ -133,7 +133,7 @@ func TestUpgradeFromReleaseUnderAPolicy(t *testing.T) {
 		// Without its file, the policy can only come from what the release has stored.
 		h.Must(os.Remove(lab.PolicyFile))
 		h.Upgrade()
-		lacks(h, string(h.RunInstalled("repair", "--dry-run")), "for the policy", "policy set elements")
+		lacks(h, string(h.RunInstalled("repair", "--dry-run")), "policy set elements")
 		u.repairSpares(db, api, web, build)
 		newAPI := n.Add(h.Container("new-api").As("prod/api"))
 		newDB := n.Add(h.Container("new-db").As("prod/db"))

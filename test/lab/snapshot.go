@@ -1,12 +1,17 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/vishvananda/netlink"
+
+	"nomad-bridge-cni/internal/linux/xfrm"
 )
 
 // StateDir is where the plugin keeps its records.
@@ -34,7 +39,7 @@ var (
 func (h *Host) Snapshot() Snapshot {
 	h.T.Helper()
 	rules := emptyTable.ReplaceAllString(h.Rules(), "")
-	return slices.Concat(h.linksAndRoutes(), files(), sysctls(), strings.Split(rules, "\n"))
+	return slices.Concat(h.linksAndRoutes(), h.guards(), files(), sysctls(), strings.Split(rules, "\n"))
 }
 
 func (h *Host) linksAndRoutes() []string {
@@ -45,6 +50,27 @@ func (h *Host) linksAndRoutes() []string {
 	h.Must(err)
 	text := addrLine.ReplaceAllString(linkLine.ReplaceAllString(string(out), "link $1 $2"), "addr $1 $2")
 	return strings.Split(strings.TrimSuffix(volatile.ReplaceAllString(text, ""), "\n"), "\n")
+}
+
+// guards lists the tc qdiscs that hold filters, and xfrm's blocks.
+func (h *Host) guards() (lines []string) {
+	h.T.Helper()
+	qdiscs, err := netlink.QdiscList(nil)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		h.T.Fatal(err)
+	}
+	for _, qdisc := range qdiscs {
+		link, err := netlink.LinkByIndex(qdisc.Attrs().LinkIndex)
+		if err == nil && qdisc.Attrs().Parent == netlink.HANDLE_INGRESS {
+			lines = append(lines, "qdisc "+qdisc.Type()+" on "+link.Attrs().Name)
+		}
+	}
+	blocks, err := xfrm.Blocks()
+	h.Must(err)
+	for _, block := range blocks {
+		lines = append(lines, fmt.Sprint("xfrm ", block))
+	}
+	return lines
 }
 
 // files lists leases by their paths, and records and locks by theirs below StateDir.

@@ -12,9 +12,13 @@ import (
 
 // Observe implements reconcile.Observer. It finds the tables that hold running containers, and that
 // no domain asks for. They stay, or those containers would lose their limits.
-func (Feature) Observe(ctx context.Context, h *reconcile.Host, _, after desired.Snapshot) (_ desired.Part, err error) {
+func (Feature) Observe(ctx context.Context, h *reconcile.Host, before, after desired.Snapshot) (_ desired.Part, err error) {
 	part := PartOf(after)
 	part.Orphans, err = tables.ObserveOrphans(ctx, h.NFT(), domainsIn(after))
+	if err != nil {
+		return part, err
+	}
+	part.guard, err = observeGuard(ctx, h, before, after)
 	return part, err
 }
 
@@ -38,8 +42,9 @@ func (Feature) Desired(s desired.Snapshot, facts desired.Facts) reconcile.Wants 
 			return model.Report{Drift: found.Drift, Later: later}
 		},
 	}
+	addGuard(&wants, s, domains, pending)
 	if emptied := part.emptiedFiles(); len(emptied) > 0 {
-		wants.Open = forgetDomains{part.files, emptied}
+		wants.Open = model.Syncers{wants.Open, forgetDomains{part.files, emptied}}
 	}
 	return wants
 }

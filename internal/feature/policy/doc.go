@@ -26,6 +26,7 @@
 //	validate.go      refuses a container or a network that the policy could take for another, and
 //	                 a job whose identity is in doubt (identity.go)
 //	desired.go       asks for the tables of each domain, with its members (domains.go)
+//	guard.go         asks for the guard that closes a domain while its tables are gone (guard_*.go)
 //	review.go        after the lock, ends what is now forbidden (connections.go)
 //
 // The operator's side is in command*.go for `policy` and its subcommands, doctor*.go, metrics.go, and

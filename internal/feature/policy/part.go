@@ -18,6 +18,9 @@ type Part struct {
 	// Orphans are the tables of domains that are lost beyond recovery. Only Observe sets them.
 	Orphans tables.Orphans
 
+	// guard is what the host has of the guard. Only Observe sets it.
+	guard *guardFacts
+
 	files Files
 	// labelling is the zero value on the fast path, and on most hosts that have no domain.
 	labelling labelling

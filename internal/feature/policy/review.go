@@ -36,6 +36,8 @@ type review struct {
 	demoted map[netip.Addr]bool
 	// done says that the review has run.
 	done bool
+	// succeeded says that it has run without an error.
+	succeeded bool
 }
 
 // newReview returns a review with nothing to do yet. If an earlier call was interrupted, it may have
@@ -76,6 +78,7 @@ func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
 		if err := r.run(h); err != nil {
 			report.Fail(r.failure, fmt.Errorf("end the connections that the policy forbids: %w", err))
 		}
+		r.succeeded = report.Err() == nil
 		return report
 	}}
 }

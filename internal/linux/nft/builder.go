@@ -57,6 +57,13 @@ func (b *Builder) Hooked(name string, at *nftables.ChainHook, priority nftables.
 	return b.base(name, Hook{nftables.ChainTypeFilter, *at, priority})
 }
 
+// StoppingFirst is Hooked for a chain that StopsFirst.
+func (b *Builder) StoppingFirst(name string, at *nftables.ChainHook, priority nftables.ChainPriority) AddRule {
+	rule := b.Hooked(name, at, priority)
+	b.Layout.Chains[b.chains[name]].StopsFirst = true
+	return rule
+}
+
 // Translating is Chain for a base chain that does NAT.
 func (b *Builder) Translating(name string, at *nftables.ChainHook, priority nftables.ChainPriority) AddRule {
 	return b.base(name, Hook{nftables.ChainTypeNAT, *at, priority})

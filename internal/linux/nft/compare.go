@@ -3,6 +3,7 @@ package nft
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/google/nftables"
@@ -66,9 +67,14 @@ func (t Table) DifferenceFrom(have KernelTable) (Difference, error) {
 		usable = KernelTable{}
 	}
 	sets := setsByName(layout)
-	inWantedSets := slices.DeleteFunc(slices.Clone(usable.Elements), func(e Element) bool { return sets[e.Set] == nil })
+	atWork := usable.atWork()
+	compared := slices.DeleteFunc(slices.Clone(usable.Elements), func(e Element) bool {
+		set := sets[e.Set]
+		latched := set != nil && set.Latch && atWork && !slices.Contains(t.Elements, e)
+		return set == nil || latched
+	})
 
-	d := elementDifference(t, inWantedSets)
+	d := elementDifference(t, compared)
 	d.Have = have.Elements
 	d.replace = misshapen
 	d.create = !usable.Exists
@@ -105,9 +111,17 @@ func (d *Difference) compareSets(layout Layout, wanted map[string]*Set, have Ker
 
 func (d *Difference) compareChains(layout Layout, sets map[string]*Set, have KernelTable) error {
 	wanted := map[string]bool{}
-	for _, chain := range layout.Chains {
+	first, others := splitChains(layout)
+	youngest := have.youngestOf(first)
+	for _, chain := range slices.Concat(first, others) {
 		wanted[chain.Name] = true
-		switch found := have.chains[chain.Name]; {
+		found := have.chains[chain.Name]
+		tooOld := found != nil && chain.Hook != nil && !chain.StopsFirst && handleOf(found) < youngest
+		if tooOld {
+			d.renew(chain)
+			continue
+		}
+		switch {
 		case found == nil:
 			d.Incomplete = true
 			d.addChains = append(d.addChains, chain)
@@ -133,6 +147,33 @@ func (d *Difference) compareChains(layout Layout, sets map[string]*Set, have Ker
 	}
 	return nil
 }
+
+// splitChains returns the chains that stop first, and the others.
+func splitChains(layout Layout) (first, others []Chain) {
+	for _, chain := range layout.Chains {
+		if chain.StopsFirst {
+			first = append(first, chain)
+		} else {
+			others = append(others, chain)
+		}
+	}
+	return first, others
+}
+
+// youngestOf returns the greatest handle among these chains. One that is yet to be added is younger than any.
+func (k KernelTable) youngestOf(chains []Chain) (handle uint64) {
+	for _, chain := range chains {
+		found := k.chains[chain.Name]
+		if found == nil {
+			return math.MaxUint64
+		}
+		handle = max(handle, handleOf(found))
+	}
+	return handle
+}
+
+// handleOf returns a chain's handle. Those of a table grow with each thing that is added to it.
+func handleOf(chain Attrs) uint64 { return chain.Get(unix.NFTA_CHAIN_HANDLE).Number() }
 
 func sameRules(family nftables.TableFamily, sets map[string]*Set, want []Rule, have []KernelRule) (bool, error) {
 	if len(want) != len(have) {

@@ -30,6 +30,8 @@ type Difference struct {
 	addSets                   []*Set
 	addChains                 []Chain
 	deleteSets, deleteChains  []string
+	// renewed are the chains that are deleted before they are added.
+	renewed []string
 	// deleteRules holds handles, by the name of their chain.
 	deleteRules map[string][]uint64
 }
@@ -56,6 +58,19 @@ func Deletion(t TableID) Difference { return Difference{TableID: t, Deleted: tru
 // RuleDeletion removes one rule, from a table that may be another program's.
 func RuleDeletion(t TableID, chain string, handle uint64) Difference {
 	return Difference{TableID: t, deleteRules: map[string][]uint64{chain: {handle}}}
+}
+
+// Renewal deletes a base chain and adds it again. It then runs before the others of its priority.
+func Renewal(t TableID, chain Chain) Difference {
+	d := Difference{TableID: t}
+	d.renew(chain)
+	return d
+}
+
+func (d *Difference) renew(chain Chain) {
+	d.renewed = append(d.renewed, chain.Name)
+	d.addChains = append(d.addChains, chain)
+	d.Chains = append(d.Chains, ChainDifference{Chain: chain})
 }
 
 // Between returns a Difference for each table of after, without reading the kernel or building

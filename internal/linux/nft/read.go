@@ -24,6 +24,16 @@ type KernelTable struct {
 // HasSet reports whether the table has a set of that name.
 func (k KernelTable) HasSet(name string) bool { return k.sets[name] != nil }
 
+// atWork reports whether packets meet any of the table's rules.
+func (k KernelTable) atWork() bool {
+	for _, rules := range k.Rules {
+		if len(rules) > 0 {
+			return !k.Dormant
+		}
+	}
+	return false
+}
+
 // Read reads all of a table.
 func (c *Conn) Read(ctx context.Context, t TableID) (KernelTable, error) {
 	return c.read(ctx, t, nil)

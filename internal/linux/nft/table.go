@@ -61,6 +61,9 @@ type Set struct {
 	// Timeout is set if packets fill the set, up to Size elements. Those are never compared.
 	Timeout time.Duration
 	Size    uint32
+	// Latch is for a set that notes what has held since the table was last out of work. It gets the
+	// elements that are wanted, and keeps any others, until the table is found dormant or without rules.
+	Latch bool
 }
 
 // Chain is a list of rules. A base chain has a Hook, and accepts what its rules leave open.
@@ -68,6 +71,10 @@ type Chain struct {
 	Name  string
 	Hook  *Hook
 	Rules []Rule
+	// StopsFirst is for a base chain that must never be at work without the others. When a table is
+	// deleted or made dormant, the kernel unhooks its chains one by one, the oldest first. So such
+	// chains are kept older than the other base chains.
+	StopsFirst bool
 }
 
 // Hook is the place of a base chain in the packet's path.

@@ -88,6 +88,10 @@ func (d Difference) queue(batch *nftables.Conn) (err error) {
 	for _, set := range d.addSets {
 		err = errors.Join(err, batch.AddSet(set.object(table), nil))
 	}
+	for _, name := range d.renewed {
+		batch.FlushChain(&nftables.Chain{Table: table, Name: name})
+		batch.DelChain(&nftables.Chain{Table: table, Name: name})
+	}
 	for _, chain := range d.addChains {
 		batch.AddChain(chain.object(table))
 	}

@@ -12,14 +12,16 @@ type builder struct {
 	domain spec.Domain
 }
 
-// build parses the domain's policy, and returns the sets and chains that fill adds.
-func build(domain spec.Domain, fill func(*builder)) (nft.Layout, error) {
+// build parses the domain's policy, and returns the sets and chains that the steps add.
+func build(domain spec.Domain, steps ...func(*builder)) (nft.Layout, error) {
 	l, err := layoutOf(domain.File, domain.Text)
 	if err != nil {
 		return nft.Layout{}, err
 	}
 	b := &builder{layout: l, domain: domain}
-	fill(b)
+	for _, step := range steps {
+		step(b)
+	}
 	return b.Layout, nil
 }
 

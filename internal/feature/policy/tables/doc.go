@@ -17,6 +17,9 @@
 //	screen        stops a container that is not known yet, and anyone who uses a known one's address
 //	deny_*        counts, notes and drops what the policy forbids
 //
+// Unless the policy only audits, both tables also stamp what they let pass, for the guard outside
+// netfilter. stamp.go has those chains, and gate.go the set that holds them back after a flush.
+//
 // Rules depend only on the policy and the networks. A container is a few set elements, and
 // without them it is closed. So [Of] finds a container's elements without parsing the policy.
 //

@@ -128,7 +128,7 @@ func (f *Findings) explainMembers(domain spec.Domain, d, inet nft.Difference) {
 func changedOwners(d nft.Difference) (names []string) {
 	seen := map[string]bool{}
 	for _, e := range slices.Concat(d.Stale, d.Missing) {
-		if !isRemote(e) && !seen[e.Owner] {
+		if !isRemote(e) && e.Set != setGate && !seen[e.Owner] {
 			seen[e.Owner] = true
 			names = append(names, e.Owner)
 		}

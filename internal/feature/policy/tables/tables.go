@@ -61,10 +61,14 @@ func withoutContainers(domain spec.Domain) spec.Domain {
 type inetDesign struct{ domain spec.Domain }
 
 // Build implements nft.Design.
-func (d inetDesign) Build() (nft.Layout, error) { return build(d.domain, (*builder).inetTable) }
+func (d inetDesign) Build() (nft.Layout, error) {
+	return build(d.domain, (*builder).inetTable, (*builder).inetStamps)
+}
 
 // bridgeDesign is the nft.Design of a domain's bridge table.
 type bridgeDesign struct{ domain spec.Domain }
 
 // Build implements nft.Design.
-func (d bridgeDesign) Build() (nft.Layout, error) { return build(d.domain, (*builder).bridgeTable) }
+func (d bridgeDesign) Build() (nft.Layout, error) {
+	return build(d.domain, (*builder).bridgeTable, (*builder).bridgeStamps)
+}

@@ -1,0 +1,197 @@
+package policy
+
+import (
+	"context"
+	"slices"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/host/guard"
+	"nomad-bridge-cni/internal/linux/nft"
+	"nomad-bridge-cni/internal/linux/xfrm"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// addGuard adds the guard to what the feature wants, whose tables must be filled in. It always sets Open.
+func addGuard(wants *reconcile.Wants, s desired.Snapshot, domains []spec.Domain, pending *review) {
+	part := PartOf(s)
+	plan := planGuard(domains, part.Orphans, wants.Tables.Want)
+	if part.guard == nil { // The fast path only has to guard a new container's veth.
+		wants.Open = plan.attach()
+		if len(s.InForce()) == 0 {
+			wants.Close = liftAll{}
+		}
+		return
+	}
+	for _, name := range part.guard.unguarded {
+		wants.Tables.Want = tables.Opened(wants.Tables.Want, name)
+	}
+	wants.Close = plan.lift(part.guard, s)
+	wants.Open = plan.raise(part.guard, pending)
+}
+
+// guardPlan says where the guard belongs. It goes on after the tables that give its stamps, and comes
+// off before them. It follows from the wanted tables, so it covers the containers whose records are lost.
+type guardPlan struct {
+	// domains are those that are enforced, and inet has the inet table of each.
+	domains []spec.Domain
+	inet    []nft.Table
+	// links are those of the domains. lost are those of the tables that have lost their domain, and
+	// which keep the guard if they have it. audited are those of the other tables.
+	links, lost, audited []tables.Links
+}
+
+func planGuard(domains []spec.Domain, orphans tables.Orphans, wanted []nft.Table) guardPlan {
+	p := guardPlan{domains: enforced(domains)}
+	for _, d := range p.domains {
+		at := slices.IndexFunc(wanted, func(t nft.Table) bool { return t.TableID == tables.IDs(d)[0] })
+		links := tables.LinksOf(wanted[at].Elements)
+		links.Bridges = model.Union(links.Bridges, d.Bridges...)
+		p.inet = append(p.inet, wanted[at])
+		p.links = append(p.links, links)
+	}
+	for _, table := range wanted {
+		isEnforced := slices.ContainsFunc(p.inet, func(t nft.Table) bool { return t.Name == table.Name })
+		switch {
+		case isEnforced || table.TableID != nft.Inet(table.Name):
+		case slices.Contains(orphans.Tables, table.Name):
+			p.lost = append(p.lost, tables.LinksOf(table.Elements))
+		default:
+			p.audited = append(p.audited, tables.LinksOf(table.Elements))
+		}
+	}
+	return p
+}
+
+func (p guardPlan) attach() guard.Attach {
+	attach := guard.Attach{Kind: policyGuard}
+	for i, d := range p.domains {
+		attach.Links = append(attach.Links, guardsFor(p.links[i], d.PTP)...)
+	}
+	return attach
+}
+
+func (p guardPlan) blocks() (blocks []xfrm.Block) {
+	for _, d := range p.domains {
+		blocks = model.Union(blocks, blocksFor(d.PTP)...)
+	}
+	return blocks
+}
+
+// releases reports whether a link is to lose the guard. That takes proof that no policy is meant for
+// it: a link that nothing is known about may have lost its records along with the tables. known has
+// all networks of the ledger.
+func (p guardPlan) releases(c carrier, known spec.Domain) bool {
+	has := func(links tables.Links) bool { return links.Has(c.Name) }
+	if slices.ContainsFunc(p.domains, c.in) || slices.ContainsFunc(p.links, has) || slices.ContainsFunc(p.lost, has) {
+		return false
+	}
+	return c.vacant || c.in(known) || slices.ContainsFunc(p.audited, has)
+}
+
+// lift returns the syncer that removes what is left of the guard where no policy is enforced.
+func (p guardPlan) lift(facts *guardFacts, s desired.Snapshot) model.Syncer {
+	known := everyNetwork(s)
+	detach := guard.Detach{Kind: policyGuard}
+	var staying []carrier
+	for _, c := range facts.carriers {
+		if p.releases(c, known) {
+			detach.Links = append(detach.Links, c.Link)
+		} else {
+			staying = append(staying, c)
+		}
+	}
+	wanted := p.blocks()
+	unwanted := slices.DeleteFunc(slices.Clone(facts.blocks), func(b xfrm.Block) bool {
+		serves := func(c carrier) bool { return c.leadsTo(b.From) && !slices.ContainsFunc(p.domains, c.in) }
+		return slices.Contains(wanted, b) || slices.ContainsFunc(staying, serves)
+	})
+	return model.Syncers{detach, blockChanges{blocks: unwanted, unwanted: true}}
+}
+
+// raise returns the syncer that puts the guard in place, and has the gates opened after the review.
+func (p guardPlan) raise(facts *guardFacts, pending *review) model.Syncer {
+	if !facts.bridgesFiltered { // Their packets would get no stamp. The core reports the cause.
+		p.links = slices.Clone(p.links)
+		for i, links := range p.links {
+			p.links[i] = tables.Links{PTP: links.PTP}
+		}
+	}
+	missing := slices.DeleteFunc(p.blocks(), func(b xfrm.Block) bool { return slices.Contains(facts.blocks, b) })
+	blocks := blockChanges{blocks: missing, failure: pending.failure}
+	gated := slices.DeleteFunc(slices.Clone(p.domains), func(d spec.Domain) bool {
+		return slices.Contains(facts.unguarded, tables.TableName(d.File))
+	})
+	return model.Syncers{rehook{p, facts, pending.failure}, p.attach(), blocks, gates{gated, facts.host, pending}}
+}
+
+// blockChanges is the model.Syncer that adds some blocks, or deletes them if they are unwanted.
+type blockChanges struct {
+	blocks   []xfrm.Block
+	unwanted bool
+	failure  model.Failure
+}
+
+func (c blockChanges) Diff(context.Context) (report model.Report) {
+	kind := model.Missing
+	if c.unwanted {
+		kind = model.Stale
+	}
+	for _, b := range c.blocks {
+		report.Note(kind, "the policy's xfrm guard of "+b.From.String())
+	}
+	return report
+}
+
+func (c blockChanges) Apply(ctx context.Context) model.Report {
+	report := c.Diff(ctx)
+	failure := model.Failure{Area: policyGuard.Area, Networks: c.failure.Networks}
+	for _, b := range c.blocks {
+		change := b.Add
+		if c.unwanted {
+			change = b.Delete
+		}
+		report.Fail(failure, change())
+	}
+	return report
+}
+
+// rehook is the model.Syncer that calls tables.Rehook for each domain with a bridge that is new to
+// the guard. It finds no drift of its own.
+type rehook struct {
+	plan    guardPlan
+	facts   *guardFacts
+	failure model.Failure
+}
+
+func (rehook) Diff(context.Context) model.Report { return model.Report{} }
+
+func (r rehook) Apply(ctx context.Context) (report model.Report) {
+	isNew := func(bridge string) bool {
+		return !slices.ContainsFunc(r.facts.carriers, func(c carrier) bool { return c.Name == bridge })
+	}
+	for i, table := range r.plan.inet {
+		if slices.ContainsFunc(r.plan.links[i].Bridges, isNew) {
+			report.Fail(r.failure, tables.Rehook(ctx, r.facts.host.NFT(), table))
+		}
+	}
+	return report
+}
+
+// liftAll is the model.Syncer for a ledger without networks whose host has not been observed, as in `reset`.
+type liftAll struct{}
+
+func (l liftAll) Diff(ctx context.Context) model.Report { return l.sync(ctx, model.Syncer.Diff) }
+
+func (l liftAll) Apply(ctx context.Context) model.Report { return l.sync(ctx, model.Syncer.Apply) }
+
+func (liftAll) sync(ctx context.Context, run func(model.Syncer, context.Context) model.Report) (report model.Report) {
+	facts, err := findGuard(true)
+	if err != nil {
+		report.Fail(model.Failure{Area: policyGuard.Area}, err)
+		return report
+	}
+	return run(guardPlan{}.lift(facts, desired.Snapshot{}), ctx)
+}

@@ -1,0 +1,150 @@
+package policy
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/linux/sysctl"
+	"nomad-bridge-cni/internal/linux/xfrm"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/desired"
+)
+
+// guardFacts is what a full comparison has seen of the guard.
+type guardFacts struct {
+	host     *reconcile.Host
+	carriers []carrier
+	blocks   []xfrm.Block
+	// bridgesFiltered says that a bridge's packets can reach the inet table.
+	bridgesFiltered bool
+	// unguarded names the tables whose gates are closed, although the guard has held nothing back for
+	// them. They open with the tables themselves, so that a new policy loses no packet.
+	unguarded []string
+}
+
+// carrier is a link that has the guard's filters.
+type carrier struct {
+	model.Link
+	// bridge is the link itself or its master, or "" on ptp. There gateways are the link's addresses.
+	bridge   string
+	gateways []netip.Prefix
+	// vacant says that it is a bridge without containers.
+	vacant bool
+}
+
+// in reports whether the link is on one of a domain's networks.
+func (c carrier) in(d spec.Domain) bool {
+	return slices.Contains(d.Bridges, c.bridge) || slices.ContainsFunc(d.PTP, c.leadsTo)
+}
+
+func (c carrier) leadsTo(subnet netip.Prefix) bool {
+	return slices.ContainsFunc(c.gateways, subnet.Overlaps)
+}
+
+func observeGuard(ctx context.Context, h *reconcile.Host, before, after desired.Snapshot) (*guardFacts, error) {
+	// Asking for blocks loads a kernel module, which a host without ptp does not need.
+	hasPTP := len(everyNetwork(before).PTP)+len(everyNetwork(after).PTP) > 0
+	facts, err := findGuard(hasPTP)
+	if err != nil {
+		return nil, err
+	}
+	facts.host = h
+	for _, d := range enforced(localDomains(after)) {
+		facts.bridgesFiltered = sysctl.BridgeNetfilter.State() == sysctl.Present
+		closed, err := tables.Closed(ctx, h.NFT(), tables.IDs(d))
+		if err != nil {
+			return nil, err
+		}
+		if len(closed) == 0 {
+			continue
+		}
+		held, err := facts.heldBack(ctx, d, localDomains(before))
+		if err != nil {
+			return nil, err
+		}
+		if !held {
+			facts.unguarded = append(facts.unguarded, tables.TableName(d.File))
+		}
+	}
+	return facts, nil
+}
+
+// heldBack reports whether the guard has been dropping a domain's packets. It has not on the links
+// that come from an earlier domain whose tables are at work.
+func (f *guardFacts) heldBack(ctx context.Context, d spec.Domain, earlier []spec.Domain) (bool, error) {
+	held := slices.DeleteFunc(slices.Clone(f.carriers), func(c carrier) bool { return !c.in(d) })
+	for _, other := range earlier {
+		closed, err := tables.Closed(ctx, f.host.NFT(), tables.IDs(other))
+		if err != nil {
+			return false, err
+		}
+		if len(closed) == 0 {
+			held = slices.DeleteFunc(held, func(c carrier) bool { return c.in(other) })
+		}
+	}
+	return len(held) > 0, nil
+}
+
+// findGuard returns the guard's carriers and, if asked to, its blocks.
+func findGuard(withBlocks bool) (*guardFacts, error) {
+	links, err := policyGuard.Carriers()
+	if err != nil {
+		return nil, err
+	}
+	facts := &guardFacts{}
+	bridges := map[int]string{}
+	for _, link := range links {
+		c, err := carrierOf(link, bridges)
+		if err != nil {
+			return nil, err
+		}
+		facts.carriers = append(facts.carriers, c)
+	}
+	if withBlocks {
+		facts.blocks, err = xfrm.Blocks()
+	}
+	return facts, err
+}
+
+// carrierOf finds out where a link is. bridges holds the names of the masters that have been looked up.
+func carrierOf(link model.Link, bridges map[int]string) (carrier, error) {
+	if link.Kind == "bridge" {
+		ports, err := rtnl.Host.Ports(link.Index)
+		occupied := slices.ContainsFunc(ports, func(port model.Link) bool { return port.ParentNS != model.NoNSID })
+		return carrier{Link: link, bridge: link.Name, vacant: !occupied}, err
+	}
+	if link.Master == 0 {
+		gateways, err := rtnl.Host.UsableAddrs(link.Index)
+		return carrier{Link: link, gateways: gateways}, err
+	}
+	if bridges[link.Master] == "" {
+		master, err := rtnl.Host.LinkAt(link.Master)
+		if master == nil {
+			return carrier{Link: link}, err
+		}
+		bridges[link.Master] = master.Name
+	}
+	return carrier{Link: link, bridge: bridges[link.Master]}, nil
+}
+
+// enforced returns the domains that have networks and are not in audit mode.
+func enforced(domains []spec.Domain) []spec.Domain {
+	return slices.DeleteFunc(slices.Clone(domains), func(d spec.Domain) bool { return len(d.Families) == 0 || tables.Audits(d) })
+}
+
+// everyNetwork returns the links and subnets of all networks that the ledger knows, as one domain.
+func everyNetwork(s desired.Snapshot) (all spec.Domain) {
+	for _, n := range slices.Concat(s.InForce(), s.Disowned) {
+		for _, pool := range n.Pools {
+			if pool.Routed {
+				addPool(&all, pool)
+			}
+		}
+	}
+	return all
+}

@@ -1,0 +1,118 @@
+package tables
+
+import (
+	"context"
+	"errors"
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/linux/nft"
+)
+
+// While the tables are gone, the kernel may go on tracking the connections that the guard drops. Two
+// containers that both send can so make a forbidden one look established, and the tables would let it
+// pass. So a table gives no stamp until its gate is open, and one that comes back has it closed.
+//
+// The gate is a latch set, and is open while it holds the key 0. Any other key is a Ticket.
+const setGate = "gate"
+
+func gateKey(value uint32) []nft.Element {
+	return []nft.Element{{Set: setGate, Key: nft.Key(nft.Native(value))}}
+}
+
+func (b *builder) gateSet() { b.Set(setGate, nftables.TypeMark).Latch = true }
+
+func gateIsOpen() nft.Exprs { return nft.In(setGate, nft.Mark().Masked(nft.Native(0))) }
+
+// Opened returns the tables with the gates of those that have this name open from the start.
+func Opened(tables []nft.Table, name string) []nft.Table {
+	tables = slices.Clone(tables)
+	for i, table := range tables {
+		if table.Name == name {
+			tables[i].Elements = slices.Concat(table.Elements, gateKey(0))
+		}
+	}
+	return tables
+}
+
+// IDs returns the tables that a domain has at least.
+func IDs(domain spec.Domain) []nft.TableID {
+	name := TableName(domain.File)
+	if len(domain.Bridges) == 0 {
+		return []nft.TableID{nft.Inet(name)}
+	}
+	return []nft.TableID{nft.Inet(name), nft.Bridge(name)}
+}
+
+// Closed returns those of the tables that give no stamps.
+func Closed(ctx context.Context, conn *nft.Conn, tables []nft.TableID) (closed []nft.TableID, err error) {
+	for _, id := range tables {
+		have, err := conn.ReadParts(ctx, id, nft.Layout{Sets: []*nft.Set{{Name: setGate}}})
+		if err != nil {
+			return nil, err
+		}
+		if have.Dormant || !slices.Contains(have.Elements, gateKey(0)[0]) {
+			closed = append(closed, id)
+		}
+	}
+	return closed, nil
+}
+
+// Ticket is the right to open some gates. It lapses if one of their tables is lost again, since
+// a review that began before that proves nothing.
+type Ticket struct {
+	tables []nft.TableID
+	number uint32
+}
+
+// NewTicket writes a ticket into the tables. If one of them is missing, the ticket has lapsed already.
+func NewTicket(ctx context.Context, conn *nft.Conn, tables []nft.TableID) (Ticket, error) {
+	t := Ticket{tables, 1 + rand.Uint32N(math.MaxUint32)} //nolint:gosec // It need only differ from other calls'.
+	return t, t.write(ctx, conn, nil, gateKey(t.number))
+}
+
+// Open opens the gates. If the ticket has lapsed it does nothing, and whoever restores the tables opens them.
+func (t Ticket) Open(ctx context.Context, conn *nft.Conn) error {
+	return t.write(ctx, conn, gateKey(t.number), gateKey(0))
+}
+
+func (t Ticket) write(ctx context.Context, conn *nft.Conn, stale, missing []nft.Element) error {
+	var differences []nft.Difference
+	for _, id := range t.tables {
+		differences = append(differences, nft.Difference{TableID: id, Stale: stale, Missing: missing})
+	}
+	return writeUnlessLost(ctx, conn, differences...)
+}
+
+// writeUnlessLost takes it for no error that something has just been flushed. The next call restores it.
+func writeUnlessLost(ctx context.Context, conn *nft.Conn, differences ...nft.Difference) error {
+	_, err := conn.Write(ctx, differences...)
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	return err
+}
+
+// Rehook makes sure that a bridge's packets lose their stamp before they are routed. Call it once the
+// table's bridges exist.
+//
+// br_netfilter cuts their second pass through prerouting short, from the very first priority. Of the
+// hooks that share a priority the newest runs first, and br_netfilter adds its own with the host's
+// first bridge. So our chain must be younger than that.
+func Rehook(ctx context.Context, conn *nft.Conn, table nft.Table) error {
+	layout, err := table.Design.Build()
+	if err != nil {
+		return err
+	}
+	for _, chain := range layout.Chains {
+		if chain.Name == chainUnstamp {
+			return writeUnlessLost(ctx, conn, nft.Renewal(table.TableID, chain))
+		}
+	}
+	return nil
+}

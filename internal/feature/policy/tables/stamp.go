@@ -1,0 +1,176 @@
+package tables
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"math"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/linux/nft"
+)
+
+// The guard outside netfilter drops every packet that lacks a stamp, and these rules give it. A stamp
+// is in the packet's mark, which crossing a veth clears, so no container can supply one.
+//
+// A stamp always comes after the verdict, and its chain stops first. So a packet that is between two
+// hooks when the tables go has either been judged, or gets no stamp.
+const (
+	// ToContainer is the whole mark of a packet that may leave on a veth. It is set after all other
+	// rules, so that none can see it or overwrite it.
+	ToContainer uint32 = 0x6e626371
+	// FromContainer is the bit of the mark by which a container's packet may enter the host.
+	FromContainer uint32 = 1 << 27
+)
+
+// The ends of a hook. Only the kernel's own last steps come after lastOfAll.
+const (
+	firstOfAll = math.MinInt32
+	lastOfAll  = math.MaxInt32 - 1
+)
+
+const chainUnstamp = "unstamp"
+
+// way is one of the three ways of a packet through both tables. On a bridge a stamp must prove that
+// both are at work. So the first leaves a token in the packet's priority, and the second turns it
+// into the stamp.
+type way uint32
+
+const (
+	// intoHost is from a veth to the host's IP layer: inet prerouting, and then bridge input.
+	intoHost way = iota
+	// outOfHost is from there to a veth: inet postrouting, and then bridge postrouting.
+	outOfHost
+	// acrossBridge is from veth to veth: bridge postrouting, and then inet postrouting.
+	acrossBridge
+)
+
+// token differs between domains, so that one domain's table cannot stand in for another's.
+func (b *builder) token(w way) []byte {
+	sum := sha256.Sum256([]byte(b.domain.File))
+	return nft.Native(binary.BigEndian.Uint32(sum[:])<<2 | 1<<31 | uint32(w))
+}
+
+func (b *builder) leaveToken(w way) nft.Exprs {
+	return setPriority(nft.Constant(nftables.TypeClassID, b.token(w)))
+}
+
+func (b *builder) hasToken(w way) nft.Exprs { return priority().Is(b.token(w)...) }
+
+func setMark(value uint32) nft.Exprs {
+	return nft.SetMeta(expr.MetaKeyMARK, nft.Constant(nftables.TypeMark, nft.Native(value)))
+}
+
+// bridgeStamps adds the bridge table's share. ARP never meets the inet table.
+func (b *builder) bridgeStamps() {
+	if b.Audit {
+		return
+	}
+	b.gateSet()
+	arp := nft.EtherType(unix.ETH_P_ARP)
+	stampIn := nft.SetMark(FromContainer, FromContainer)
+
+	input := b.StoppingFirst("stamp_input", nftables.ChainHookInput, lastOfAll)
+	input(b.hasToken(intoHost), gateIsOpen(), clearPriority(), stampIn, nft.Accept())
+	input(arp, nft.In(setVeths, nft.InLink()), gateIsOpen(), stampIn)
+
+	output := b.StoppingFirst("stamp_output", nftables.ChainHookPostrouting, lastOfAll)
+	toVeth := nft.In(setVeths, nft.OutLink())
+	output(b.hasToken(outOfHost), gateIsOpen(), clearPriority(), setMark(ToContainer), nft.Accept())
+	output(arp, toVeth, gateIsOpen(), setMark(ToContainer), nft.Accept())
+	output(toVeth, gateIsOpen(), b.leaveToken(acrossBridge))
+}
+
+// inetStamps adds the inet table's share. It must be called once the rules that judge are complete.
+func (b *builder) inetStamps() {
+	if b.Audit {
+		return
+	}
+	b.gateSet()
+	b.judgeEarly()
+
+	in := b.StoppingFirst("stamp_prerouting", nftables.ChainHookPrerouting, lastOfAll)
+	out := b.StoppingFirst("stamp_postrouting", nftables.ChainHookPostrouting, lastOfAll)
+	out(b.hasToken(acrossBridge), gateIsOpen(), clearPriority(), setMark(ToContainer), nft.Accept())
+	for _, bridge := range b.domain.Bridges {
+		name := nft.LinkName(bridge)
+		in(nft.InLink().Is(name...), gateIsOpen(), b.leaveToken(intoHost), nft.Accept())
+		out(nft.OutLink().Is(name...), gateIsOpen(), b.leaveToken(outOfHost), nft.Accept())
+		// The guard has seen the stamp by now, and routing must not. See Rehook.
+		unstamp := b.Hooked(chainUnstamp, nftables.ChainHookPrerouting, firstOfAll)
+		unstamp(nft.InLink().Is(name...), nft.SetMark(FromContainer, 0))
+	}
+	if len(b.domain.PTP) > 0 {
+		out(nft.In(setVeths, nft.OutLink()), gateIsOpen(), setMark(ToContainer))
+		b.ptpStamps(in)
+	}
+}
+
+// ptpStamps adds the stamps for packets from ptp veths. A filter on those would come before
+// netfilter, so the guard there is xfrm's, which goes by the source address.
+//
+// Forwarded packets meet it after routing, and so are routed with their stamp. Added to another
+// program's mark, that could change their route. So they get it only if they have no mark, and
+// xfrm takes any mark for a stamp.
+func (b *builder) ptpStamps(prerouting nft.AddRule) {
+	sources := []nft.Exprs{nft.In(setVeths, nft.InLink())}
+	for _, subnet := range b.domain.PTP {
+		f := nft.FamilyOf(subnet.Addr())
+		sources = append(sources, slices.Concat(f.Packet(), f.Src().Inside(subnet)))
+	}
+	unmarked := nft.Mark().Is(nft.Native(0)...)
+	stamped := nft.Mark().Is(nft.Native(FromContainer)...)
+	b.Hooked("unstamp_forward", nftables.ChainHookForward, firstOfAll)(stamped, setMark(0))
+	b.Hooked("unstamp_input", nftables.ChainHookInput, firstOfAll)(stamped, setMark(0))
+	input := b.StoppingFirst("stamp_input", nftables.ChainHookInput, lastOfAll)
+	for _, source := range sources {
+		prerouting(source, unmarked, gateIsOpen(), setMark(FromContainer), nft.Accept())
+		input(source, gateIsOpen(), nft.SetMark(FromContainer, FromContainer), nft.Accept())
+	}
+}
+
+// judgeEarly has a container's new connection judged before its stamp, which comes before routing.
+// It runs copies of the chains that will judge it afterwards, so those must not test the link on
+// which a packet leaves. A packet for a container needs none of this, since it gets another stamp.
+func (b *builder) judgeEarly() {
+	const forHost, forOthers, byTarget = "early_input", "early_forward", "early_sort"
+	b.copyChain("input", forHost)
+	b.copyChain("forward_out", forOthers)
+
+	sort := b.Chain(byTarget)
+	for _, f := range b.served() {
+		sort(f.Packet(), nft.In(f.Set(setContainers), f.Dst()), nft.Accept())
+	}
+	target := nft.Route(expr.Fib{FlagDADDR: true, ResultADDRTYPE: true})
+	for _, kind := range []uint32{unix.RTN_LOCAL, unix.RTN_BROADCAST, unix.RTN_ANYCAST, unix.RTN_MULTICAST} {
+		sort(target.Is(nft.Native(kind)...), nft.GoTo(forHost))
+	}
+	sort(nft.GoTo(forOthers))
+
+	early := b.Hooked("early", nftables.ChainHookPrerouting, lastOfAll-1)
+	early(nft.Established(), nft.Tracked(expr.CtKeyMARK).IsNot(nft.Native(EndedMark)...), nft.Accept())
+	for _, bridge := range b.domain.Bridges {
+		early(nft.InLink().Is(nft.LinkName(bridge)...), nft.GoTo(byTarget))
+	}
+	if len(b.domain.PTP) > 0 {
+		early(nft.In(setVeths, nft.InLink()), nft.GoTo(byTarget))
+	}
+}
+
+// copyChain leaves out the rules that reject, which Linux before 5.11 refuses in prerouting.
+func (b *builder) copyChain(from, to string) {
+	rejects := func(e expr.Any) bool {
+		_, is := e.(*expr.Reject)
+		return is
+	}
+	at := slices.IndexFunc(b.Layout.Chains, func(c nft.Chain) bool { return c.Name == from })
+	rule := b.Chain(to)
+	for _, r := range b.Layout.Chains[at].Rules {
+		if !slices.ContainsFunc(r.Exprs, rejects) {
+			rule(r.Exprs)
+		}
+	}
+}
