@@ -185,6 +185,12 @@ func TestNomadJobsOutsideThePolicyAreFound(t *testing.T) {
 		contains(h, h.operate("list", "--prometheus"), `policy_outside_allocations{file="`+lab.PolicyFile+`"} 4`)
 		h.Must(os.Unsetenv("NOMAD_TOKEN"))
 
+		// A cluster network's token serves as well.
+		h.Write("/run/lab/token", token, 0o600)
+		mesh := h.Network("mesh", `"cluster": {"ranges": [{"subnet": "10.64.0.0/12", "nodePrefix": 24}], "nomad": {"tokenFile": "/run/lab/token"}}`)
+		h.Must(h.lacksFindings("policy-unchecked"))
+		h.Must(os.Remove(mesh.File))
+
 		// The agent gives the posers their true names, which ends what they had opened.
 		db := allocs["db"].NetworkStatus.Address
 		n.client.Netns(allocs["db"].ID).Serve(lab.Port)
@@ -193,7 +199,6 @@ func TestNomadJobsOutsideThePolicyAreFound(t *testing.T) {
 		defer stolen.Close()
 		_, err = lab.Exchange(stolen, 10*time.Second)
 		h.Must(err)
-		h.Write("/run/lab/token", token, 0o600)
 		a := h.StartAgent("--nomad-address", n.client.URL(), "--nomad-token-file", "/run/lab/token", "--interval", "1s")
 		a.AwaitMetric("policy_outside_allocations", 4)
 		a.AwaitMetric("policy_allocations_checked", 1)

@@ -30,6 +30,7 @@ func waysToNomad(h *reconcile.Host, flags, environment *nomad.Config) (ways []no
 		ways = append(ways, *environment)
 	}
 	if len(ways) == 0 {
+		//nolint:gosec // These are the names of flags, and no secrets.
 		names := nomad.Names{Address: "--nomad-address", TokenFile: "--nomad-token-file", Namespace: "the port", Rights: true}
 		ways = append(ways, nomad.Config{Address: defaultAddress, Names: names})
 	}
