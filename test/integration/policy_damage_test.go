@@ -129,6 +129,7 @@ func TestALostLedgerEndsNoPolicy(t *testing.T) {
 		// With no copy of the policy left, all is closed until the operator's file is sound again.
 		h.Sh("rm -r " + lab.StateDir + " " + policySpares)
 		flush(h)
+		d.forbidden().try()
 		operate(h, "repair")
 		d.forbidden().closed(d.api.Netns, d.db.IP(), lab.Port).try()
 		h.WritePolicy(damagePolicy("api"))
@@ -140,6 +141,7 @@ func TestALostLedgerEndsNoPolicy(t *testing.T) {
 		operate(h, "policy", "apply")
 		h.Sh("rm -r " + lab.StateDir)
 		d.apps.Add(d.late).Reaches(d.db.IP(), lab.Port, "db")
+		d.web.Reaches(d.db.IP(), lab.Port, "db")
 	})
 }
 
