@@ -25,20 +25,24 @@ type Container struct {
 type RemoteNetwork struct {
 	Network string
 	Ranges  []Span
-	// Nodes are the other hosts' own addresses.
-	Nodes []netip.Addr
+	// Nodes are the other hosts.
+	Nodes []RemoteNode
 	// Containers are what those hosts say that they run.
 	Containers []Container
-	// Published is what the other hosts may have been told of this one's containers. It may be nil.
-	Published Published
 	// Lost means that the ledger has no such network, although containers may still run on it.
 	Lost bool
 }
 
-// Published is what other hosts believe about this one's addresses.
-type Published interface {
-	// Contradicts reports whether they may believe that one of addrs belongs to another job.
-	Contradicts(job Job, addrs []netip.Addr) bool
+// RemoteNode is another host of a network.
+type RemoteNode struct {
+	// Addrs are all of the host's own addresses, its gateways among them.
+	Addrs []netip.Addr
+	// Subnets hold its containers.
+	Subnets []netip.Prefix
+	// Ports lead to those containers.
+	Ports MappedPorts
+	// PortsUnknown means that the host runs a release that does not tell its ports.
+	PortsUnknown bool
 }
 
 // Span is a range of addresses that a network shares with other hosts, and this host's subnet of
@@ -50,3 +54,7 @@ type Span struct {
 
 // GatewayOf returns a host's own address in its subnet of a Span.
 func GatewayOf(subnet netip.Prefix) netip.Addr { return subnet.Addr().Next() }
+
+// FirstContainerPort begins the source ports by which another host can tell a masqueraded container
+// from this host's own programs. They go up to 65535. By default Linux picks none of them for a socket.
+const FirstContainerPort uint16 = 61000

@@ -24,6 +24,9 @@ var ErrUnreachable = cnierr.Retry.Errorf("no answer from Nomad's servers")
 // Client repeats each request until it is answered or its context ends. It is safe for
 // concurrent use.
 type Client struct {
+	// Wait is how long a blocking query lasts. It must not be changed during one.
+	Wait time.Duration
+
 	api            *api.Client
 	http           *http.Client
 	names          Names
@@ -45,7 +48,7 @@ func New(config Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{address: config.Address, token: token, names: names, once: config.Once}
+	c := &Client{Wait: LongestWait, address: config.Address, token: token, names: names, once: config.Once}
 	c.http = &http.Client{
 		Transport: &http.Transport{TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12}, MaxIdleConnsPerHost: 6},
 		// A redirect would carry the token along.

@@ -8,19 +8,20 @@ import (
 	"github.com/hashicorp/nomad/api"
 )
 
-// longestWait is how long a blocking query lasts if nothing changes. Servers whose index
-// has gone back may not end it sooner.
-const longestWait = 2 * time.Minute
+// LongestWait is how long a blocking query lasts by default if nothing changes. A restored snapshot
+// does not end it sooner.
+const LongestWait = 2 * time.Minute
 
 // blocking returns the options of a query that waits for an index above after. They also
 // bound the wait for servers that fall silent.
-func blocking(ctx context.Context, after uint64) (*api.QueryOptions, context.CancelFunc) {
+func (c *Client) blocking(ctx context.Context, after uint64) (*api.QueryOptions, context.CancelFunc) {
 	if after == 0 {
 		return query(ctx), func() {}
 	}
-	ctx, cancel := context.WithTimeout(ctx, longestWait+longestWait/4) // Nomad adds up to a sixteenth
+	const slack = 10 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, c.Wait+c.Wait/16+slack) // Nomad adds up to a sixteenth
 	options := query(ctx)
-	options.WaitIndex, options.WaitTime = after, longestWait
+	options.WaitIndex, options.WaitTime = after, c.Wait
 	return options, cancel
 }
 
@@ -60,11 +61,11 @@ func (c *Client) Read(ctx context.Context, path string) (Variable, error) {
 // the index after. For 0 it does not wait.
 func (c *Client) AwaitVariable(ctx context.Context, path string, after uint64) (found Variable, index uint64, err error) {
 	err = c.onVariable(ctx, "read", path, func() error {
-		options, cancel := blocking(ctx, after)
+		options, cancel := c.blocking(ctx, after)
 		defer cancel()
 		v, meta, err := c.api.Variables().Peek(path, options)
 		if v != nil {
-			found = Variable{Items: v.Items, Index: v.ModifyIndex}
+			found = Variable{Items: v.Items, Index: v.ModifyIndex, Written: v.ModifyTime}
 		}
 		index, err = indexOf(meta, err)
 		return err
@@ -117,7 +118,7 @@ func (c *Client) List(ctx context.Context, prefix string) (map[string]uint64, er
 func (c *Client) Await(ctx context.Context, prefix string, after uint64) (indexes map[string]uint64, index uint64, err error) {
 	indexes = map[string]uint64{}
 	err = c.do(ctx, "list variables below "+prefix, "read", func() error {
-		options, cancel := blocking(ctx, after)
+		options, cancel := c.blocking(ctx, after)
 		defer cancel()
 		list, meta, err := c.api.Variables().PrefixList(prefix, options)
 		for _, v := range list {

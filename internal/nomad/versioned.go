@@ -31,6 +31,8 @@ var ErrConflict = errors.New("the variable has changed")
 type Variable struct {
 	Items map[string]string
 	Index uint64
+	// Written is when the leader took this version, in nanoseconds since 1970. Only a read sets it.
+	Written int64
 }
 
 // Store holds variables.
@@ -104,7 +106,7 @@ func Replace[T any](ctx context.Context, store Store, path string, value T, inde
 	}
 	// Nomad may skip a write that changes nothing, so "after" always differs.
 	items := map[string]string{"version": format, "after": strconv.FormatUint(index, 10), "data": string(data)}
-	return store.Write(ctx, path, Variable{items, index})
+	return store.Write(ctx, path, Variable{Items: items, Index: index})
 }
 
 // Update applies change to a variable until a write succeeds, and returns the new

@@ -18,6 +18,7 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/pkg/portmap"
 
 	"nomad-bridge-cni/internal/feature/cluster/member"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
@@ -72,19 +73,24 @@ func (b *clusterBench) simulate() *simulation {
 	b.Must(errors.Join(err, loadErr))
 	r := member.Registry(client, files[0].Network)
 	b.Must(r.Agree(b.T.Context()))
-	return &simulation{clusterBench: b, Directory: registry.Open(r, nil, nil)}
+	return &simulation{clusterBench: b, Directory: registry.Open(r, nil)}
 }
 
-// publish gives a peer so many containers, each of another job, and returns the last one's address.
+// publish gives a peer so many containers, each of another job and with a mapped port, and returns the last one's address.
 func (s *simulation) publish(peer topology.Node, count int) (addr netip.Addr) {
-	var containers []model.Container
+	var workload topology.Workload
 	addr = model.GatewayOf(peer.Subnets[0])
 	for i := range count {
 		addr = addr.Next()
 		namespace, job := benchJob(int(topology.SubnetNumber(peer.Subnets[0])) + i)
-		containers = append(containers, model.Container{Addrs: []netip.Addr{addr}, Job: model.Job{Namespace: namespace, ID: job, Group: "main"}})
+		container := model.Container{Addrs: []netip.Addr{addr}, Job: model.Job{Namespace: namespace, ID: job, Group: "main"}}
+		workload.Containers = append(workload.Containers, container)
+		for _, protocol := range []portmap.Protocol{portmap.TCP, portmap.UDP} {
+			at := netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(20000+i))
+			workload.Ports = append(workload.Ports, model.MappedPort{Protocol: protocol, At: at, To: netip.AddrPortFrom(addr, lab.Port)})
+		}
 	}
-	_, err := s.Hold(s.T.Context(), peer, containers)
+	_, err := s.Hold(s.T.Context(), peer, workload)
 	s.Must(errors.Join(err, s.MarkChanged(s.T.Context(), peer.Subnets[0])))
 	return addr
 }
@@ -93,6 +99,7 @@ func (s *simulation) addPeer() topology.Node {
 	i := len(s.peers) + 1 // the real node gets the first subnet
 	peer := topology.Node{
 		ID: fmt.Sprintf("%032d", i), Name: fmt.Sprint("simulated", i), Subnets: s.SubnetsAt(i), MTU: 1500,
+		Release: config.Release, Policy: true, Lists: true,
 		Addrs: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("198.18.%d.%d/24", i/250, 1+i%250))},
 	}
 	s.peers = append(s.peers, peer)
@@ -147,8 +154,8 @@ func (b *clusterBench) measureScale() {
 			applied(mentions(lab.StateDir+"/networks/"+meshName+".json", meshName))
 		})
 	})
-	if routes := strings.Count(n.Routes(), " via "); routes != 2*len(s.peers) {
-		b.T.Errorf("%d routes lead to %d peers and their subnets", routes, len(s.peers))
+	if routes := strings.Count(n.Routes(), " via "); routes != len(s.peers) {
+		b.T.Errorf("%d routes lead to the subnets of %d peers", routes, len(s.peers))
 	}
 	started := 0
 	event("A container starts on a peer", 20, func() float64 {

@@ -58,7 +58,7 @@ func everyClusterRule() []topology.Mesh {
 		Network: "mesh", Interface: "lan0",
 		Cluster: topology.Cluster{
 			Ranges: []topology.Range{{Subnet: ranges[0], NodePrefix: 24}, {Subnet: ranges[1], NodePrefix: 64}},
-			Tunnel: topology.TunnelAuto, VNI: 7, Port: 4789, Policy: true,
+			Tunnel: topology.TunnelAuto, VNI: 7, Port: 4789,
 		},
 		Self: topology.Node{Subnets: prefixList("10.64.1.0/24", "fd00:64:0:1::/64"), Addrs: prefixList("192.0.2.1/24")},
 	}}}
@@ -73,7 +73,8 @@ func everyPolicyRule(mode string) []spec.Domain {
 			"ingress": [{"from": [{"namespace": "prod", "job": "api"}], "ports": ["5432/tcp"]}],
 			"egress": [{"to": [{"cidr": "198.51.100.0/24"}, {"host": true}], "ports": ["53", "8000-8010/tcp"]}]}]}`,
 		Families: desired.Families[:], Bridges: []string{"br1"}, Subnets: own, PTP: own[2:],
-		Remote: []desired.RemoteNetwork{{Network: "mesh", Ranges: []desired.Span{{Whole: whole[0], Own: own[0]}, {Whole: whole[1], Own: own[1]}}}},
+		Unmasqueraded: []spec.Traffic{{From: own[0], To: prefixList("192.0.2.0/24")[0]}, {From: own[1], To: prefixList("::/0")[0]}},
+		Remote:        []desired.RemoteNetwork{{Network: "mesh", Ranges: []desired.Span{{Whole: whole[0], Own: own[0]}, {Whole: whole[1], Own: own[1]}}}},
 	}}
 }
 
@@ -82,7 +83,7 @@ func forEachKindOfTable(t *testing.T, body func(k writtenTables)) {
 	for name, want := range map[string][]nft.Table{
 		"backend": backend.Tables(everyBackendRule()),
 		"transit": backend.TransitTables(everyBackendRule()),
-		"cluster": clusteroverlay.Tables(everyClusterRule()),
+		"cluster": clusteroverlay.Tables(everyClusterRule(), nil, nil),
 		"policy":  tables.Of(everyPolicyRule("enforce"), tables.Orphans{}),
 		"audit":   tables.Of(everyPolicyRule("audit"), tables.Orphans{}),
 	} {
@@ -143,7 +144,7 @@ func TestSavedTablesAreNoDrift(t *testing.T) {
 // ruleEdits each change what a rule does, and keep its comment.
 var ruleEdits = []struct{ what, pattern, replacement string }{
 	{"a verdict", `\bdrop\b`, "accept"},
-	{"another verdict", `\b(accept|return|masquerade)\b`, "drop"},
+	{"another verdict", `\b(accept|return|masquerade)\b( to :[0-9-]+)?`, "drop"},
 	{"the way to a chain", `\bgoto\b`, "jump"},
 	{"an address", `addr (!= )?10\.`, "addr ${1}9."},
 	{"a prefix's length", `\.0/20`, ".0/21"},

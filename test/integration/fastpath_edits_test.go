@@ -9,6 +9,7 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	product "nomad-bridge-cni/internal/model"
+	ports "nomad-bridge-cni/pkg/portmap"
 	"nomad-bridge-cni/test/lab"
 	"nomad-bridge-cni/test/oracle"
 )
@@ -24,7 +25,7 @@ func (w *walk) shuffledEdits() (edits []func() editKind) {
 	}{
 		{5, w.add}, {2, w.addWithSharedPort}, {2, w.addWithSharedMAC}, {1, w.addAtRefusedPort}, {2, w.repeatAdd},
 		{4, w.del}, {3, w.delSharing}, {1, w.delWithLostFile}, {1, w.editNetwork}, {1, w.editPolicy},
-		{3, w.join}, {1, w.joinOtherMesh}, {1, w.leave}, {4, w.editLists}, {3, w.publish},
+		{3, w.join}, {1, w.joinOtherMesh}, {1, w.leave}, {4, w.editLists},
 	} {
 		edits = append(edits, slices.Repeat([]func() editKind{e.edit}, e.times)...)
 	}
@@ -280,7 +281,7 @@ func (w *walk) addMesh(name string, number int, dual bool) {
 	m := &walkMesh{}
 	m.Network = name
 	m.Interface = lab.Uplink
-	m.Cluster = topology.Cluster{Tunnel: topology.TunnelAuto, VNI: uint32(number), Port: 4789, Policy: true}
+	m.Cluster = topology.Cluster{Tunnel: topology.TunnelAuto, VNI: uint32(number), Port: 4789}
 	m.Ranges = []topology.Range{{Subnet: netip.MustParsePrefix(fmt.Sprintf("10.%d.0.0/16", number)), NodePrefix: 24}}
 	ranges := fmt.Sprintf(`{"subnet": "%s", "nodePrefix": 24}`, m.Ranges[0].Subnet)
 	if dual {
@@ -293,6 +294,7 @@ func (w *walk) addMesh(name string, number int, dual bool) {
 	w.updateMesh(&m.Mesh, nil)
 
 	w.meshes = append(w.meshes, m)
+	answerForAgent(w.h, name)
 	keys := []string{builtin, lab.PolicyKey, `"cluster": {"ranges": [` + ranges + `]}`}
 	w.networks = append(w.networks, &walkNetwork{name: name, bindsMACs: true, keys: keys})
 }
@@ -335,9 +337,15 @@ func (w *walk) addPeer(m *walkMesh, addrs []netip.Prefix) {
 	}
 	id := fmt.Sprint("node", w.serial)
 	peer := topology.Node{ID: id, Name: id, Subnets: m.SubnetsAt(at + 1), Addrs: addrs, MTU: 1500}
+	if !w.oneIn(4) { // The rest have release 1.1.0.
+		peer.Release, peer.Lists = "2.0.0", true
+	}
+	if peer.Lists && w.oneIn(3) {
+		peer.OtherAddrs = []netip.Addr{netip.MustParseAddr("203.0.113.1")} // It may have been only another's until now.
+	}
 	m.Peers = slices.Insert(m.Peers, at, peer)
 	var lists []topology.PeerContainers
-	if w.oneIn(2) {
+	if !w.oneIn(6) { // A list that is missing is like one whose file is lost.
 		lists = append(lists, w.listOf(m, peer))
 	}
 	w.tell("%v joins %s with %v", peer, m.Network, lists)
@@ -372,7 +380,17 @@ func (w *walk) editLists() editKind {
 }
 
 func (w *walk) listOf(m *walkMesh, peer topology.Node) topology.PeerContainers {
-	return topology.PeerContainers{Network: m.Network, Node: peer.ID, Subnets: peer.Subnets, Containers: w.containersIn(peer.Subnets, 4)}
+	list := topology.PeerContainers{Network: m.Network, Node: peer.ID, Subnets: peer.Subnets}
+	list.Containers = w.containersIn(peer.Subnets, 4)
+	for i, c := range list.Containers {
+		at := oracle.OneOf(w.random, netip.IPv4Unspecified(), peer.Addrs[0].Addr())
+		list.Ports = append(list.Ports, product.MappedPort{
+			Protocol: oracle.OneOf(w.random, ports.TCP, ports.UDP),
+			At:       netip.AddrPortFrom(at, uint16(8080+i)),
+			To:       netip.AddrPortFrom(c.Addrs[0], lab.Port),
+		})
+	}
+	return list
 }
 
 // containersIn gives random jobs to some of the first addresses after the gateway.
@@ -392,19 +410,4 @@ func (w *walk) containersIn(subnets []netip.Prefix, most int) (containers []prod
 		}
 	}
 	return containers
-}
-
-// publish tells the other nodes the truth, or what was true of earlier containers. Those that have
-// the addresses now, or get them next, then contradict it.
-func (w *walk) publish() editKind {
-	m := oracle.OneOf(w.random, w.meshes...)
-	list, err := cluster.OwnContainers(w.handle(), m.Network)
-	w.h.Must(err)
-	if !w.oneIn(3) {
-		list = w.containersIn(m.Self.Subnets, 12)
-	}
-	w.tell("publish on %s: %v", m.Network, list)
-	publish := oracle.OneOf(w.random, cluster.AddToPublication, cluster.ReplacePublication, cluster.ReplacePublication)
-	w.h.Must(publish(w.h.T.Context(), w.handle(), m.Network, list))
-	return ownListEdit
 }

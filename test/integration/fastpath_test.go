@@ -60,7 +60,6 @@ const (
 	sharingJoin   editKind = "peer joins with an address of the other mesh"
 	peerLeave     editKind = "peer leaves"
 	listEdit      editKind = "peers change their jobs"
-	ownListEdit   editKind = "this node publishes its jobs"
 	nothingToEdit editKind = ""
 )
 
@@ -68,7 +67,7 @@ const (
 // fast path. Without the least, a fast path that is never taken would pass.
 var fastShares = map[editKind]struct{ least, most int }{
 	plainAdd: {60, 100}, repeatedAdd: {30, 100}, plainDel: {60, 100},
-	peerJoin: {60, 100}, listEdit: {90, 100}, ownListEdit: {60, 100},
+	peerJoin: {60, 100}, listEdit: {60, 100},
 	sharingAdd: {0, 99}, sharingDel: {0, 99}, refusedAdd: {0, 100}, sharingJoin: {0, 100}, networkEdit: {0, 100},
 	lostFileDel: {0, 0}, policyEdit: {0, 0}, peerLeave: {0, 0},
 }

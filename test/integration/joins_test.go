@@ -1,9 +1,11 @@
 package integration
 
 import (
+	"encoding/json"
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -26,6 +28,7 @@ func TestJoinsEqualTheFullComparison(t *testing.T) {
 		h.Connect()
 		h.WritePolicy(`{"version": 1, "isolateNamespaces": true}`)
 		n := h.Network("mesh", lab.PolicyKey, `"cluster": {"ranges": [{"subnet": "10.64.0.0/16", "nodePrefix": 24}]}`)
+		answerForAgent(h, "mesh")
 		features := reconcile.Features{policy.Feature{}, cluster.Feature{}}
 		files, err := conflist.Load(features.Schema(), []string{lab.ConfDir})
 		h.Must(err)
@@ -44,7 +47,7 @@ func TestJoinsEqualTheFullComparison(t *testing.T) {
 				host := reconcile.NewHost(features, config.DefaultOptions, slog.New(slog.DiscardHandler), os.Environ(), io.Discard)
 				h.Must(host.Store.Create())
 				_, err := cluster.Update(t.Context(), host, &mesh, []topology.PeerContainers{
-					{Network: mesh.Network, Node: peer.ID, Subnets: peer.Subnets, Containers: []data.Container{job}},
+					{Network: mesh.Network, Node: peer.ID, Subnets: peer.Subnets, Workload: topology.Workload{Containers: []data.Container{job}}},
 				})
 				h.Must(err)
 				if err := inOrder(h); err != nil {
@@ -55,9 +58,28 @@ func TestJoinsEqualTheFullComparison(t *testing.T) {
 		join("with no container")
 		n.Add(h.Container("web").As("prod/web"))
 		join("with a container")
-		mesh.Policy = false
-		join("with a membership from before the policy")
-		mesh.Policy, mesh.Ranges = true, []topology.Range{{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24}}
+		mesh.Ranges = []topology.Range{{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24}}
 		join("with a network from before the range was widened")
 	})
+}
+
+// answerForAgent tells each ADD on a cluster network that the other nodes know of its container. The
+// real agent needs Nomad's servers, which this lane lacks.
+func answerForAgent(h *lab.Host, network string) {
+	h.Must(os.MkdirAll(cluster.StatusDir, 0o700))
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: cluster.SocketPath(network)})
+	h.Must(err)
+	h.T.Cleanup(func() { _ = listener.Close() })
+	go func() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			if json.NewDecoder(conn).Decode(new(cluster.Request)) == nil {
+				_ = json.NewEncoder(conn).Encode(cluster.Reply{})
+			}
+			_ = conn.Close()
+		}
+	}()
 }

@@ -31,7 +31,6 @@ var harms = []string{
 	"ip link del nbc-mesh",
 	"ip route flush table all proto 110; ip -6 route flush table all proto 110",
 	"ip route del unreachable 10.64.0.0/12",
-	"ip rule del priority 32000",
 	"nft flush ruleset",
 	"nft flush set inet nomad_cni_cluster_mesh peers_v4",
 	"nft list ruleset >/run/saved; nft flush ruleset; nft -f /run/saved",

@@ -193,10 +193,12 @@ func TestOnNomad(t *testing.T) {
 	restless.Reboot()
 	harden(restless.Node)
 	restless.startAgent()
-	// Under the policy, a new container has to wait until the others can learn its job.
-	offline := restless.Container("offline").As("default/web")
-	if restless.Add(f.network, offline); !f.identifies {
-		f.awaitConnected(east.tasks["web"], west.tasks["web"], offline)
+	// Under the policy, a new container cannot start until the others can learn its job.
+	offline := restless.Container("offline").As("default/late")
+	if f.identifies {
+		f.Refused(restless.Call("ADD", f.network, offline), codeRetry)
+	} else {
+		f.awaitConnected(east.tasks["web"], west.tasks["web"], restless.Add(f.network, offline))
 	}
 	restless.Serve(lab.Port)
 	f.Eventually(func() error { return west.Reach(restless.Gateways(name)[0], lab.Port, restless.Name) })
@@ -207,6 +209,9 @@ func TestOnNomad(t *testing.T) {
 	}
 	agent.Ready(f.servers...)
 	restless.nomad.Start()
+	if f.identifies {
+		f.Eventually(func() error { return restless.Call("ADD", f.network, offline) })
+	}
 	f.awaitConnected(east.tasks["web"], west.tasks["web"], offline)
 	for _, stop := range streams {
 		stop()

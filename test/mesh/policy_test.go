@@ -180,55 +180,6 @@ func TestJoinTakesTheFastPath(t *testing.T) {
 	})
 }
 
-func TestUnknownAddressIsRefused(t *testing.T) {
-	run(t, lab.NFTables, func(f *fixture) {
-		n := f.underPolicy(tenantsApart)
-		n.c.KillAgent()
-		unknown := n.add(n.c, "unknown", "prod/web")
-		unknown.Misses(n.ca.IP(), lab.Port)
-		unknown.Misses(n.a.V4(), 8080)
-		contains(t, n.a.Run(site.Plugin, "policy", "explain", n.cc.IP(), n.ca.IP(), "80/tcp"), "allowed: prod/web/main to prod/web/main")
-		contains(t, n.a.Run(site.Plugin, "policy", "explain", unknown.IP(), n.ca.IP(), "80/tcp"), "denied", "published no container")
-		contains(t, n.a.Run(site.Plugin, "policy", "drops"), unknown.IP())
-		n.c.StartAgent()
-		f.awaitConnected(n.ca, unknown)
-		f.Must(unknown.ReachAsItself(n.a.V4(), 8080, n.ca.ID))
-		f.Must(unknown.ReachAsItself(n.a.V4(), lab.Port, n.a.Name))
-
-		// What it knows of the others outlasts a reboot, with no server to ask.
-		outsider := n.add(n.c, "outsider", "ci/build")
-		f.awaitKnown(outsider, n.a)
-		f.server.Kill()
-		n.a.Reboot()
-		harden(n.a)
-		again := n.a.Add(n.network, n.a.Container("ca").As("prod/web"))
-		f.awaitConnected(again, unknown)
-		outsider.Misses(again.IP(), lab.Port)
-	})
-}
-
-// With its agent stopped, a node cannot tell the others that an address has a new owner.
-func TestRecycledAddressInheritsNothing(t *testing.T) {
-	run(t, lab.NFTables, func(f *fixture) {
-		n := f.underPolicy(onlyAPI)
-		db, api := n.add(n.a, "db", "prod/db", 5432), n.add(n.c, "api", "prod/api")
-		f.awaitKnown(api, n.a)
-		api.Reaches(db.IP(), lab.Port, db.ID)
-		n.c.KillAgent()
-		n.c.Del(n.network, api)
-		heir := n.c.Container("heir").As("ci/build")
-		heir.Args = append(heir.Args, [2]string{"IP", api.IP()})
-		n.c.Add(n.network, heir)
-		heir.Misses(db.IP(), lab.Port)
-		heir.Misses(n.a.V4(), 5432)
-		heir.Reaches(n.cc.IP(), lab.Port, n.cc.ID)
-
-		n.c.StartAgent()
-		f.awaitConnected(heir, n.ca)
-		f.Eventually(func() error { return heir.Miss(db.IP(), lab.Port) })
-	})
-}
-
 func TestPolicyFromAVariable(t *testing.T) {
 	run(t, lab.IPTablesNFT, func(f *fixture) {
 		// No container starts before there is a policy.
@@ -239,7 +190,7 @@ func TestPolicyFromAVariable(t *testing.T) {
 			_, err := os.Stat(early.Path("/var/lib/nomad-bridge-cni/cluster/networks/mesh/membership.json"))
 			return err
 		})
-		f.Refused(early.Call("ADD", network, early.Container("refused").As("prod/web")), codeConfig, "policyFile")
+		f.Refused(early.Call("ADD", network, early.Container("refused").As("prod/web")), codeRetry, "policyFile", "nomad var put")
 
 		n := f.underPolicy(openPolicy)
 		early.AwaitNoProblem(name)
@@ -276,13 +227,18 @@ func TestPolicyFromAVariable(t *testing.T) {
 
 // connect opens a connection that stays. echo returns an error once it has ended.
 func (f *fixture) connect(from, to *lab.Container, port int) (echo func() error) {
+	return f.connectAt(from, to, to.IP(), port)
+}
+
+// connectAt is connect through an address at which the container's port is mapped with the same number.
+func (f *fixture) connectAt(from, to *lab.Container, addr string, port int) (echo func() error) {
 	var listener net.Listener
 	f.Must(to.Do(func() (err error) {
 		listener, err = new(net.ListenConfig).Listen(f.T.Context(), "tcp4", fmt.Sprint(":", port))
 		return err
 	}))
 	defer listener.Close()
-	client, err := from.Dial(lab.TCP, to.IP(), port, 5*time.Second)
+	client, err := from.Dial(lab.TCP, addr, port, 5*time.Second)
 	f.Must(err)
 	server, err := listener.Accept()
 	f.Must(err)

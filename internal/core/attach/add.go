@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"time"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
@@ -13,6 +14,7 @@ import (
 	"nomad-bridge-cni/internal/host/flows"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/host/sandbox"
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/plan"
@@ -61,6 +63,9 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	}
 
 	a.plan = h.Plan(ctx, cfg, call)
+	if isNew {
+		a.awaitAgent(ctx, cfg, call)
+	}
 	a.netns, err = sandbox.OfCall(call.Netns)
 	if err != nil {
 		return err
@@ -84,6 +89,19 @@ func Add(ctx context.Context, h *reconcile.Host, cfg *config.Network, call confi
 	}
 	defer unlock()
 	return a.createOrRepeat(ctx)
+}
+
+// awaitAgent plans again for a while if the plan lacks something that the agent will supply. At
+// boot the agent and the runtime start together.
+func (a *addition) awaitAgent(ctx context.Context, cfg *config.Network, call config.Call) {
+	const pause = 50 * time.Millisecond
+	deadline := time.Now().Add(plan.AgentWait)
+	for errors.Is(a.plan.Fault, plan.ErrNotYet) && time.Now().Before(deadline) {
+		if !pace.Sleep(ctx, pause) {
+			return
+		}
+		a.plan = a.Plan(ctx, cfg, call)
+	}
 }
 
 // createOrRepeat makes the attachment, unless it exists and is intact. Either way it delivers

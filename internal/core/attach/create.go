@@ -6,6 +6,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/detach"
 	"nomad-bridge-cni/internal/core/heal"
+	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/driver"
 	"nomad-bridge-cni/internal/host/ipam"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -101,6 +102,13 @@ func (a *addition) attempt(ctx context.Context) error {
 
 	if err := a.build(ctx, rec); err != nil {
 		return detach.RollBack(ctx, a.Host, rec, a.plan.Call.Netns, err)
+	}
+	for _, admitter := range reconcile.Implementing[reconcile.Admitter](a.Features) {
+		done, err := admitter.Admit(ctx, a.Host, rec)
+		if err != nil {
+			return detach.RollBack(ctx, a.Host, rec, a.plan.Call.Netns, err)
+		}
+		defer done()
 	}
 	if err := a.announceAndPublish(ctx, rec, prepared.State.Links.Filtered); err != nil {
 		return detach.RollBack(ctx, a.Host, rec, a.plan.Call.Netns, err)

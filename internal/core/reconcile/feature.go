@@ -107,6 +107,19 @@ type Editor interface {
 	Edits(store ledger.Store, occasion Occasion, cfg *config.Network, call config.Call) []Edit
 }
 
+// Preparer is a feature with slow work to do before some of its edits, such as asking another
+// process. It is called before the host lock is taken, and cannot stop the transaction.
+type Preparer interface {
+	Prepare(ctx context.Context, h *Host, edits []Edit)
+}
+
+// Admitter is a feature that must agree to a new container between an ADD's two transactions, when
+// that has its addresses and is still closed. It is called without the host lock, and may wait.
+// Unless it fails, done is called once the ADD has ended.
+type Admitter interface {
+	Admit(ctx context.Context, h *Host, rec *model.Attachment) (done func(), err error)
+}
+
 // AddrReleaser is a feature that must finish with a removed container's addresses before they are
 // freed. It is called without the host lock.
 type AddrReleaser interface {

@@ -49,6 +49,9 @@ type transaction struct {
 // Edits of the depth RecordsOnly never have one.
 func (h *Host) Update(ctx context.Context, edits ...Edit) (*Outcome, error) {
 	h.History.Saw(RecordPut(edits))
+	for _, preparer := range Implementing[Preparer](h.Features) {
+		preparer.Prepare(ctx, h, edits)
+	}
 	return h.newTransaction(ctx, edits).run(ctx)
 }
 

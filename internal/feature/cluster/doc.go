@@ -21,8 +21,10 @@
 //	key.go, bridge.go        read and check the key
 //	localize.go              gives the configuration this node's subnets and MTU
 //	load.go                  reads the ledger's files (files*.go) into a Part (part.go)
-//	edits.go, publish.go     are the changes that the agent makes to the Part
+//	edits.go                 has the changes that the agent makes to the Part
 //	store.go                 writes them
+//	introduce.go             under a policy, waits until the agent has told the other nodes of a new
+//	                         container, as a part of the node's workload (workload.go)
 //
 // A new kind of tunnel is a new file in overlay that implements overlay.Transport, as vxlan.go does,
 // and a line in the list in overlay/transport.go, which gives it a value of the key "tunnel". If its

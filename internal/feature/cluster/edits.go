@@ -3,7 +3,6 @@ package cluster
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"strings"
 
@@ -64,15 +63,12 @@ func (e PutMesh) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot 
 	part := PartOf(s)
 	part.neverJoined = false
 	part.Meshes = slices.DeleteFunc(slices.Clone(part.Meshes), func(old topology.Mesh) bool { return old.Network == m.Network })
-	if e.ends() {
-		part.Published = maps.Clone(part.Published)
-		delete(part.Published, m.Network)
-	} else {
+	if !e.ends() {
 		part.Meshes = append(part.Meshes, m)
 	}
 	slices.SortFunc(part.Meshes, func(a, b topology.Mesh) int { return strings.Compare(a.Network, b.Network) })
 	part.Lists = slices.DeleteFunc(slices.Clone(part.Lists), func(list topology.PeerContainers) bool {
-		return list.Network == m.Network && !m.Accepts(list)
+		return list.Network == m.Network && m.AuthorOf(list) == nil
 	})
 
 	// The gateway of a subnet that the node has given up must not stay on its bridge, so the network
@@ -100,10 +96,12 @@ func (e PutLists) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot
 	part := PartOf(s)
 	part.Lists = slices.Clone(part.Lists)
 	for _, list := range e.Lists {
-		// A sample may lack the peers. But only a peer has a stored list, so that is proof enough.
+		if m := part.Mesh(list.Network); m == nil || m.AuthorOf(list) == nil {
+			continue
+		}
 		if old := part.listLike(list); old != nil {
 			*old = list
-		} else if m := part.Mesh(list.Network); m != nil && m.Accepts(list) {
+		} else {
 			part.Lists = append(part.Lists, list)
 		}
 	}

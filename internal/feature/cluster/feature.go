@@ -9,6 +9,7 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/desired"
@@ -81,8 +82,11 @@ func (Feature) Desired(s desired.Snapshot, _ desired.Facts) reconcile.Wants {
 		Close: overlay.Prune(meshes),
 		Tables: reconcile.Tables{
 			Prefix:  overlay.TablePrefix,
-			Want:    overlay.Tables(meshes),
+			Want:    overlay.Tables(meshes, PartOf(s).Lists, s.Directory().Verified),
 			Failure: model.Failure{Area: model.InFeatureRules, Networks: networksInForce(s)},
+			OnDifferences: func(_ *reconcile.Host, differences []nft.Difference) model.Report {
+				return overlay.Describe(differences)
+			},
 		},
 		// A peer that is out of reach is no reason to refuse a container, so its failures name no network.
 		Open: overlay.Routes(meshes),

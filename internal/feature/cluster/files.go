@@ -107,6 +107,11 @@ func (f Files) PutMesh(m topology.Mesh) error {
 		return f.DeleteMesh(m.Network)
 	}
 	dir := f.MeshDir(m.Network)
+	// Release 1.1.0 kept this file, which nothing reads any more.
+	if err := os.RemoveAll(filepath.Join(dir, "published")); err != nil {
+		return cnierr.IO.Wrap(err)
+	}
+
 	// The peers are written first, so that whoever finds the membership also finds them.
 	if err := ledger.WriteDurable(filepath.Join(dir, peersFile), config.Marshal(peersV1{formatVersion, m.Peers})); err != nil {
 		return err

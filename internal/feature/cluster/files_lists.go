@@ -37,10 +37,16 @@ func (f Files) listPath(p topology.PeerContainers) string {
 	return filepath.Join(f.listsDir(p.Network), listFileName(p.Node, p.Subnets))
 }
 
-// List returns the stored list that p would replace, or nil.
-func (f Files) List(p topology.PeerContainers) (*topology.PeerContainers, error) {
+// ListOf returns the stored list of a peer, or nil.
+func (f Files) ListOf(network string, peer topology.Node) (*topology.PeerContainers, error) {
 	var v listV1
-	found, err := readDurable(f.listPath(p), &v, func() error { return cmp.Or(checkVersion(v.Version), v.Check()) })
+	path := filepath.Join(f.listsDir(network), listFileName(peer.ID, peer.Subnets))
+	found, err := readDurable(path, &v, func() error {
+		if v.Network != network || !v.IsOf(peer) {
+			return fmt.Errorf("it is the list of node %.64q", v.Node)
+		}
+		return cmp.Or(checkVersion(v.Version), v.Check())
+	})
 	if !found {
 		return nil, err
 	}
@@ -64,7 +70,7 @@ func (f Files) SyncLists(lists []topology.PeerContainers) error {
 	return ledger.SyncFiles(paths...)
 }
 
-// PruneLists deletes the lists of all nodes but these. It needs the host lock.
+// PruneLists deletes the lists of all nodes but those of these that have one. It needs the host lock.
 func (f Files) PruneLists(network string, keep []topology.Node) error {
 	names, err := files.Names(f.listsDir(network))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -72,7 +78,7 @@ func (f Files) PruneLists(network string, keep []topology.Node) error {
 	}
 	kept := make(map[string]bool, len(keep))
 	for _, peer := range keep {
-		kept[listFileName(peer.ID, peer.Subnets)] = true
+		kept[listFileName(peer.ID, peer.Subnets)] = peer.HasList()
 	}
 	for _, name := range names {
 		if !kept[name] {

@@ -18,7 +18,7 @@ import (
 // Key is the feature's key in a conflist.
 const Key = "cluster"
 
-// policyKey is the policy's key. With it a cluster network has its nodes publish their jobs.
+// policyKey is the policy's key. With it a node has all others list their containers.
 const policyKey = "policyFile"
 
 // Settings is the value of the key, with its defaults filled in.
@@ -57,11 +57,10 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	s.Tunnel = config.Choose(r, "tunnel", topology.TunnelAuto, overlay.Tunnels()...)
 	s.VNI = uint32(readPositive(r, "vni", overlay.DefaultVNI(n.Name), overlay.GreatestVNI))
 	s.Port = uint16(readPositive(r, "port", int(overlay.DefaultPort(s.Tunnel)), math.MaxUint16))
-	s.Policy = top.Has(policyKey)
 	s.Interface = config.ReadLinkName(r, "interface", "")
 	s.Nomad = readNomadAPI(strictChild(r, "nomad", "address", "tokenFile", "namespace", "tls"))
-	s.PolicyVariable = readPolicyVariable(r, s.Policy)
-	if s.Policy {
+	s.PolicyVariable = readPolicyVariable(r, top.Has(policyKey))
+	if top.Has(policyKey) {
 		s.PolicyFile = filepath.Clean(config.Read(top, policyKey, ""))
 	}
 	if len(s.Ranges) == 0 {

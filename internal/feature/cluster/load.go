@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"errors"
-	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
@@ -18,15 +17,13 @@ func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.
 		return Part{neverJoined: true}, nil
 	}
 	l.meshErr = err
-	l.Published = map[string]topology.Publication{}
 	for _, network := range names {
-		l.Published[network] = l.files.Publication(network)
 		if m := l.mesh(network); m != nil {
 			l.Meshes = append(l.Meshes, *m)
 		}
 	}
-	// The fast path must know what the kernel holds, and a damaged file no longer tells.
-	damaged := l.meshErr != nil || l.listsErr != nil
+	// The fast path must know what the kernel holds, and a damaged or lost file no longer tells.
+	damaged := l.meshErr != nil || l.listsErr != nil || l.lacksList
 	if depth == reconcile.Sample && damaged {
 		return l.Part, reconcile.ErrNoFastPath
 	}
@@ -42,6 +39,8 @@ type loader struct {
 	depth             reconcile.Depth
 	edits             []reconcile.Edit
 	meshErr, listsErr error
+	// lacksList means that a peer should have a stored list, and has none.
+	lacksList bool
 }
 
 // mesh reads a network's membership, and its peers and their lists as far as they are needed. It
@@ -58,37 +57,31 @@ func (l *loader) mesh(network string) *topology.Mesh {
 		return m
 	}
 	l.readPeers(m)
-	if l.depth >= reconcile.Whole && m.Policy {
+	if l.depth >= reconcile.Whole {
 		for _, peer := range m.Peers {
-			l.readList(topology.PeerContainers{Network: network, Node: peer.ID, Subnets: peer.Subnets})
+			l.readList(network, peer)
 		}
 	}
 	return m
 }
 
 // sample reads the lists that the edits replace. A cluster may have thousands of peers, so it reads
-// those only if it must.
+// those only for the agent's edits.
 func (l *loader) sample(m *topology.Mesh) {
+	lists := listsIn(l.edits)
 	// One syncer has the routes of all networks, and deletes those that it is not given. So a change
 	// of the peers in any network needs the peers of every network.
-	routesChange := len(reconcile.EditsOf[PutMesh](l.edits)) > 0
-	if routesChange {
-		l.readPeers(m)
+	if len(lists) == 0 && len(reconcile.EditsOf[PutMesh](l.edits)) == 0 {
+		return
 	}
-	hasFirstList := false
-	for _, list := range listsIn(l.edits) {
-		// A peer that joins again may have an old list on disk, which the kernel lacks. That is skipped,
-		// so that its new list is written in full.
-		authorJoins := routesChange && !slices.ContainsFunc(m.Peers, list.IsOf)
-		if list.Network != m.Network || authorJoins {
-			continue
+	l.readPeers(m)
+
+	// A peer that joins again may have an old list on disk, which the kernel lacks. It is not among the
+	// stored peers, so that list is skipped, and its new one is written in full.
+	for _, list := range lists {
+		if author := m.AuthorOf(list); author != nil {
+			l.readList(m.Network, *author)
 		}
-		found := l.readList(list)
-		hasFirstList = hasFirstList || !found
-	}
-	// Without a stored list, only the peers tell whether its author is one of them.
-	if hasFirstList && !routesChange {
-		l.readPeers(m)
 	}
 }
 
@@ -105,12 +98,16 @@ func (l *loader) readPeers(m *topology.Mesh) {
 	m.Peers = peers
 }
 
-// readList reads the stored list of the same author as like, and reports whether there is one.
-func (l *loader) readList(like topology.PeerContainers) (found bool) {
-	list, err := l.files.List(like)
-	l.listsErr = errors.Join(l.listsErr, err)
-	if list != nil {
-		l.Lists = append(l.Lists, *list)
+// readList reads a peer's stored list, if it should have one.
+func (l *loader) readList(network string, peer topology.Node) {
+	if !peer.HasList() {
+		return
 	}
-	return list != nil
+	list, err := l.files.ListOf(network, peer)
+	l.listsErr = errors.Join(l.listsErr, err)
+	if list == nil {
+		l.lacksList = true
+		return
+	}
+	l.Lists = append(l.Lists, *list)
 }

@@ -2,6 +2,9 @@ package cluster
 
 import (
 	"cmp"
+	"errors"
+	"io/fs"
+	"os"
 	"slices"
 
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
@@ -12,11 +15,11 @@ import (
 	"nomad-bridge-cni/internal/model/plan"
 )
 
-// noSubnetError is the fault of a cluster network's plan before the node's first claim.
-type noSubnetError struct{}
+// notYetError is the fault of a cluster network's plan that the agent has yet to mend.
+type notYetError string
 
-func (noSubnetError) Error() string { return "this node has no subnet yet" }
-func (noSubnetError) Unwrap() error { return plan.ErrNotYet }
+func (e notYetError) Error() string { return string(e) }
+func (notYetError) Unwrap() error   { return plan.ErrNotYet }
 
 // Localize implements reconcile.Localizer. It gives the network the node's own subnets and MTU.
 //
@@ -35,7 +38,21 @@ func (Feature) Localize(store ledger.Store, cfg *config.Network) (*config.Networ
 	}
 	own, err := cfg.OnSubnets(membership.Self.Subnets)
 	own.DefaultMTU = overlay.ContainerMTU(membership.Cluster, membership.Self)
-	return own, cmp.Or(settings.checkFixedSubnets(cfg), err)
+	return own, cmp.Or(settings.checkFixedSubnets(cfg), err, checkPolicyTaken(store, cfg.Name, settings))
+}
+
+// checkPolicyTaken fails if the agent has yet to write the policy's variable to its file. A network
+// that is stored has a last good policy, or none is in force there yet.
+func checkPolicyTaken(store ledger.Store, network string, settings *Settings) error {
+	if settings.PolicyVariable == "" {
+		return nil
+	}
+	_, err := os.Stat(settings.PolicyFile)
+	if !errors.Is(err, fs.ErrNotExist) || store.Network(network) != nil {
+		return nil
+	}
+	return cnierr.Retry.Errorf("network %s: %w; start %s, and run `nomad var put %s policy=@FILE` if there is no such variable",
+		network, notYetError("this node has not taken its policyFile from the variable yet"), agentName, settings.PolicyVariable)
 }
 
 // membershipFor returns the node's membership, if the configuration agrees with it.
@@ -47,7 +64,7 @@ func membershipFor(files Files, cfg *config.Network, settings *Settings) (*topol
 		return nil, err
 	case m == nil:
 		return nil, cnierr.Retry.Errorf("network %s: %w; start nomad-bridge-agent, which claims one, and read its log if it runs already",
-			cfg.Name, noSubnetError{})
+			cfg.Name, notYetError("this node has no subnet yet"))
 	case !slices.Equal(m.Ranges, settings.Ranges):
 		return nil, config.Faultf("cluster.ranges", "differs from what this node joined network %s with, where it has %v of %v",
 			cfg.Name, m.Self.Subnets, m.Prefixes()).Fixf("put the ranges back, or see the log of nomad-bridge-agent")

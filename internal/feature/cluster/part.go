@@ -17,8 +17,6 @@ type Part struct {
 	Meshes []topology.Mesh
 	// Lists are the peers' containers. Below the depth Whole, only those that the edits replace are read.
 	Lists []topology.PeerContainers
-	// Published is what the other nodes may have been told of this one's containers, by network.
-	Published map[string]topology.Publication
 
 	// neverJoined says that the host has been no node since it was last reset, so the kernel holds
 	// nothing of ours to clean up. Such a host pays one failed system call for the feature.
@@ -107,7 +105,7 @@ func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 	}
 	for _, m := range p.Meshes {
 		isLost := !slices.Contains(seen, m.Network) && s.Network(m.Network) == nil
-		if m.Policy && isLost {
+		if m.Self.Policy && isLost {
 			lost := model.RemoteNetwork{Network: m.Network, Ranges: spansOf(m.Prefixes(), m.Self.Subnets), Lost: true}
 			directory.Remote = append(directory.Remote, lost)
 		}
@@ -115,14 +113,26 @@ func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 }
 
 func (p Part) remoteOf(n model.Network) model.RemoteNetwork {
-	remote := model.RemoteNetwork{Network: n.Name, Ranges: spansOf(n.Spans, n.PoolSubnets()), Published: p.Published[n.Name]}
-	if m := p.Mesh(n.Name); m != nil {
-		remote.Nodes = m.PeerAddrs()
-	}
+	remote := model.RemoteNetwork{Network: n.Name, Ranges: spansOf(n.Spans, n.PoolSubnets())}
+	ports := map[netip.Prefix]topology.Ports{}
 	for _, list := range p.Lists {
 		if list.Network == n.Name {
 			remote.Containers = append(remote.Containers, list.Containers...)
+			ports[list.Subnets[0]] = list.Ports
 		}
+	}
+
+	m := p.Mesh(n.Name)
+	if m == nil {
+		return remote
+	}
+	for _, peer := range m.Peers {
+		remote.Nodes = append(remote.Nodes, model.RemoteNode{
+			Addrs:        peer.AllAddrs(),
+			Subnets:      peer.Subnets,
+			Ports:        model.MappedPorts(ports[peer.Subnets[0]]),
+			PortsUnknown: peer.IsRelease110(),
+		})
 	}
 	return remote
 }

@@ -27,14 +27,6 @@ func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 			return err
 		}
 	}
-	for _, edit := range reconcile.EditsOf[*publicationEdit](c.Edits) {
-		if before.Published[edit.network] == after.Published[edit.network] {
-			continue
-		}
-		if err := files.PutPublication(edit.network, after.Published[edit.network]); err != nil {
-			return err
-		}
-	}
 	return nil
 }
 
@@ -52,10 +44,6 @@ func storeMesh(h *reconcile.Host, old *topology.Mesh, m topology.Mesh) error {
 	if err := files.PutMesh(m); err != nil {
 		return err
 	}
-	var authors []topology.Node // without a policy, no peer has a list
-	if m.Policy {
-		authors = m.Peers
-	}
-	h.Tolerate("cannot update the ledger", files.PruneLists(m.Network, authors))
+	h.Tolerate("cannot update the ledger", files.PruneLists(m.Network, m.Peers))
 	return nil
 }

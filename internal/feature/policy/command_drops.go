@@ -103,7 +103,7 @@ func deniedFlows(ctx context.Context, domains []*spec.Evaluator, age ages) (drop
 				Port: f.Port.String(), Packets: f.Packets, Seconds: int(f.Age.Seconds()),
 			}
 			if drop.From != "" && drop.To != "" {
-				drop.Reason = d.JudgeHere(f.From, f.To, f.Port).Denial(d.Text)
+				drop.Reason = d.Judge(f.From, f.To, f.Port).Denial(d.Text)
 			}
 			drops = append(drops, drop)
 		}

@@ -11,17 +11,6 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// fate is what becomes of a tracked connection.
-type fate int
-
-const (
-	keep fate = iota
-	// forget deletes its entry, so that its next packet is judged as a new connection's.
-	forget
-	// reset marks it, so that the tables answer its next packet with a TCP reset.
-	reset
-)
-
 // ends returns a connection's real client and server, whatever NAT has made of them.
 func ends(c conntrack.Connection) (client, server netip.Addr) {
 	return c.Original.Src.Addr(), c.Reply.Src.Addr()
@@ -33,7 +22,7 @@ func either(c conntrack.Connection, match func(netip.Addr) bool) bool {
 	return match(client) || match(server)
 }
 
-// endConnections deletes or marks those of the listed connections that are not to be kept.
+// endConnections gives each of the listed connections its fate.
 func endConnections(listed []conntrack.Connection, fateOf func(conntrack.Connection) fate) error {
 	byFate := map[fate][]conntrack.Connection{}
 	for _, c := range listed {
@@ -41,8 +30,29 @@ func endConnections(listed []conntrack.Connection, fateOf func(conntrack.Connect
 		byFate[f] = append(byFate[f], c)
 	}
 	forgetErr := conntrack.Remove(byFate[forget])
-	resetErr := conntrack.SetMark(byFate[reset], tables.EndedMark)
-	return errors.Join(forgetErr, resetErr)
+	stopErr := conntrack.SetMark(byFate[stop], tables.EndedMark)
+	resumeErr := conntrack.SetMark(byFate[resume], 0)
+	return errors.Join(forgetErr, stopErr, resumeErr)
+}
+
+// mastersOf returns the connections for which a helper has expected any of the listed ones.
+func mastersOf(listed []conntrack.Connection) (map[conntrack.Master]conntrack.Connection, error) {
+	wanted := map[conntrack.Master]bool{}
+	for _, c := range listed {
+		if c.Master.IsValid() {
+			wanted[c.Master] = true
+		}
+	}
+	if len(wanted) == 0 {
+		return nil, nil
+	}
+
+	found, err := conntrack.List(func(c conntrack.Connection) bool { return wanted[c.AsMaster()] })
+	masters := map[conntrack.Master]conntrack.Connection{}
+	for _, c := range found {
+		masters[c.AsMaster()] = c
+	}
+	return masters, err
 }
 
 // ReleaseAddrs implements reconcile.AddrReleaser. It deletes every connection of a removed

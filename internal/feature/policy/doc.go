@@ -27,7 +27,9 @@
 //	                 a job whose identity is in doubt (identity.go)
 //	desired.go       asks for the tables of each domain, with its members (domains.go)
 //	guard.go         asks for the guard that closes a domain while its tables are gone (guard_*.go)
-//	review.go        after the lock, ends what is now forbidden (connections.go)
+//	review.go        after the lock, ends what is now forbidden (fate.go, connections.go)
+//
+// On a cluster network, nodes.go has a new container, and a new policy, wait for the other nodes.
 //
 // The operator's side is in command*.go for `policy` and its subcommands, doctor*.go, metrics.go, and
 // duty.go for the agent. `policy apply` and the agent share apply.go.

@@ -22,28 +22,39 @@ func domainsIn(s desired.Snapshot) []spec.Domain {
 		for _, r := range remote {
 			// A network that the ledger has lost may have been in any domain, so each keeps its ranges closed.
 			if r.Lost || stored.Network(r.Network) != nil {
-				addRemote(&domains[i], r)
+				domains[i].Remote = append(domains[i].Remote, r)
 			}
+		}
+		if len(domains[i].Remote) > 0 {
+			domains[i].Unmasqueraded = unmasqueraded(s, stored)
 		}
 	}
 	return domains
 }
 
+// unmasqueraded returns the traffic that a domain's networks leave its source address.
+func unmasqueraded(s desired.Snapshot, stored StoredDomain) (kept []spec.Traffic) {
+	for _, n := range s.Networks {
+		if stored.Network(n.Name) == nil {
+			continue
+		}
+		for _, subnet := range n.Subnets {
+			destinations := subnet.NoMasquerade
+			if !subnet.Masquerade {
+				everywhere := netip.PrefixFrom(model.FamilyOf(subnet.Prefix.Addr()).Unspecified(), 0)
+				destinations = []netip.Prefix{everywhere}
+			}
+			for _, to := range destinations {
+				kept = append(kept, spec.Traffic{From: subnet.Prefix, To: to})
+			}
+		}
+	}
+	return kept
+}
+
 // domainsWith is domainsIn for a ledger that had these domains in place of its own.
 func domainsWith(s desired.Snapshot, stored ...StoredDomain) []spec.Domain {
 	return domainsIn(s.WithPart(Part{Domains: stored, labelling: PartOf(s).labelling}))
-}
-
-// addRemote adds a network's other nodes. It marks the containers that those may take for another
-// job, because they have not yet heard that an address has changed hands.
-func addRemote(d *spec.Domain, r model.RemoteNetwork) {
-	for i, m := range d.Members {
-		if m.Network == r.Network && r.Published != nil {
-			d.Members[i].Disputed = r.Published.Contradicts(m.Job, m.Addrs)
-		}
-	}
-	r.Published = nil // The tables depend on it only through the members.
-	d.Remote = append(d.Remote, r)
 }
 
 // localDomains is domainsIn without what lies on other nodes.

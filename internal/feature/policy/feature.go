@@ -23,6 +23,8 @@ var (
 	_ reconcile.Observer      = Feature{}
 	_ reconcile.PlanChecker   = Feature{}
 	_ reconcile.Editor        = Feature{}
+	_ reconcile.Preparer      = Feature{}
+	_ reconcile.Admitter      = Feature{}
 	_ reconcile.AddrReleaser  = Feature{}
 	_ reconcile.Resetter      = Feature{}
 	_ reconcile.DriftKinder   = Feature{}

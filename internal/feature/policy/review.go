@@ -29,7 +29,7 @@ type review struct {
 	// all says that any connection may be forbidden now. Otherwise only those of the addresses in
 	// left and demoted are judged.
 	all bool
-	// dropAll has the addresses that have lost their container. Each maps to the veth of the container
+	// left has the addresses that have lost their container. Each maps to the veth of the container
 	// that has it now, or to "".
 	left map[netip.Addr]string
 	// demoted are the addresses on other nodes that may do less than before.
@@ -95,24 +95,22 @@ func (r *review) run(h *reconcile.Host) error {
 		if err != nil {
 			return err
 		}
-		looksForbidden = func(c conntrack.Connection) bool { return first.fateOf(c) != keep }
+		looksForbidden = func(c conntrack.Connection) bool { return c.Master.IsValid() || first.fateOf(c) != keep }
 	}
 	suspects, err := conntrack.List(looksForbidden)
 	if err != nil || len(suspects) == 0 {
+		return err
+	}
+	masters, err := mastersOf(suspects)
+	if err != nil {
 		return err
 	}
 	second, err := r.readJudge(h)
 	if err != nil {
 		return err
 	}
+	second.masters = masters
 	return endConnections(suspects, second.fateOf)
-}
-
-// judge decides on connections by the ledger as it was at one moment.
-type judge struct {
-	evaluators []*spec.Evaluator
-	// dropAll are the addresses none of whose connections may stay.
-	dropAll map[netip.Addr]bool
 }
 
 // readJudge reads the ledger, and returns a judge for it as it is now.
@@ -143,31 +141,4 @@ func vethAt(domains []spec.Domain, addr netip.Addr) string {
 		}
 	}
 	return ""
-}
-
-// fateOf decides on one connection. Every domain that is enforced must allow it.
-func (j *judge) fateOf(c conntrack.Connection) fate {
-	if either(c, func(addr netip.Addr) bool { return j.dropAll[addr] }) {
-		return forget
-	}
-	client, server := ends(c)
-	port := spec.PortOf(spec.Protocol(c.Protocol), c.Reply.Src.Port())
-	result := keep
-	for _, e := range j.evaluators {
-		if e.Audit {
-			continue
-		}
-		if either(c, e.Vacant) {
-			return forget
-		}
-		forbidden := either(c, e.Covers) && !e.JudgeHere(client, server, port).Allowed()
-		if !forbidden {
-			continue
-		}
-		if port.Protocol() != spec.TCP {
-			return forget
-		}
-		result = reset // A later domain may still have it forgotten.
-	}
-	return result
 }

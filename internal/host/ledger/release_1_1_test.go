@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -242,8 +243,10 @@ func TestRelease110PoliciesInForceOpenWhole(t *testing.T) {
 				// The stored index names the kernel's sets that hold the running containers.
 				index, err := tables.Index(d.File, d.Text)
 				must(t, err)
-				// The mode is new in it, and the first comparison after an upgrade adds that.
-				if d.Index != strings.Replace(index, "\x00audit", "", 1) {
+				// The mode is new in it, and the first comparison after an upgrade adds that. Each selector had
+				// a fifth field, which is passed over.
+				stored := regexp.MustCompile("(\x01(?:[^\x00]*\x00){3}[^\x00]*)\x00[^\x01]*").ReplaceAllString(d.Index, "$1")
+				if stored != strings.Replace(index, "\x00audit", "", 1) {
 					t.Errorf("%s has the index %q, and would now get %q", d.File, d.Index, index)
 				}
 			}
@@ -323,16 +326,13 @@ func describeNode(n topology.Node) string {
 func TestRelease110ClusterFilesOpenWhole(t *testing.T) {
 	for name, want := range map[string]struct {
 		self, peer string
-		policy     bool
 		seen       string
 		remote     string
-		told       string
 	}{
-		"cluster": {self: "21258b7abafd3b11c4b8d491670a817b", peer: "a0ef1b5dce4be857bb8d52f77b66b1e1", seen: "map[10.64.0.0/24:12]", remote: "[]", told: "[]"},
+		"cluster": {self: "21258b7abafd3b11c4b8d491670a817b", peer: "a0ef1b5dce4be857bb8d52f77b66b1e1", seen: "map[10.64.0.0/24:12]", remote: "[]"},
 		"cluster-policy": {
-			self: "514b04d0f02c7cc7c3c50ecc40cf279f", peer: "c93662db10ef78c8477083435691ca55", policy: true, seen: "map[10.64.0.0/24:13]",
+			self: "514b04d0f02c7cc7c3c50ecc40cf279f", peer: "c93662db10ef78c8477083435691ca55", seen: "map[10.64.0.0/24:13]",
 			remote: "[[10.64.1.2 fd64:0:0:1::2 10.64.1.3 fd64:0:0:1::3] prod/db/main [10.64.1.4 fd64:0:0:1::4] //]",
-			told:   `["prod" "web" "main" "prod" "web" "main"]`,
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -349,7 +349,6 @@ func TestRelease110ClusterFilesOpenWhole(t *testing.T) {
 			equalText(t, "the node's ID", cluster.FilesIn(s).KnownNodeID(), want.self)
 			equalText(t, "the settings", []any{m.Network, m.Interface, m.Ranges, m.Tunnel, m.VNI, m.Port},
 				"[mesh eth0 [10.64.0.0/12 by /24 fd64::/48 by /64] auto 14722983 4789]")
-			equalText(t, "under a policy", m.Policy, fmt.Sprint(want.policy))
 			equalText(t, "the node", describeNode(m.Self), want.self+" a [10.64.0.0/24 fd64::/64] [192.0.2.1/24 2001:db8:1::1/64] 1500")
 			equalText(t, "its peer", describeNode(peers[0]), want.peer+" b [10.64.1.0/24 fd64:0:0:1::/64] [198.51.100.2/24 2001:db8:2::2/64] 1500")
 			equalText(t, "the indexes seen", cluster.FilesIn(s).Seen("mesh"), want.seen)
@@ -366,9 +365,6 @@ func TestRelease110ClusterFilesOpenWhole(t *testing.T) {
 				}
 			}
 			equalText(t, "the peer's jobs", remote, want.remote)
-			published := cluster.FilesIn(s).Publication("mesh")
-			told := slices.Concat(published.Of(netip.MustParseAddr("10.64.0.2")), published.Of(netip.MustParseAddr("fd64::2")))
-			equalText(t, "what the peers were told", told, want.told)
 
 			keepsClusterFiles(t, s, m, lists)
 		})
@@ -385,10 +381,10 @@ func keepsClusterFiles(t *testing.T, released ledger.Store, m topology.Mesh, lis
 	for _, list := range lists {
 		must(t, cluster.FilesIn(rewritten).PutList(list))
 	}
-	if m.Policy {
-		must(t, cluster.FilesIn(rewritten).PutPublication(m.Network, cluster.FilesIn(released).Publication(m.Network)))
-	}
 	before, after := filesIn(t, cluster.FilesIn(released).MeshDir(m.Network)), filesIn(t, cluster.FilesIn(rewritten).MeshDir(m.Network))
+	// Nodes need no longer agree on a policy, nor remember what they have told each other.
+	delete(before, "published")
+	before["membership.json"] = strings.Replace(before["membership.json"], `"policy":true,`, "", 1)
 	for _, name := range slices.Sorted(maps.Keys(before)) {
 		if filepath.Ext(name) == ".json" {
 			keepsScalars(t, name, []byte(before[name]), []byte(after[name]))

@@ -24,6 +24,17 @@ func collect(found []Connection, message []byte, selects func(Connection) bool) 
 	var c Connection
 	c.Original, c.Protocol = parseTuple(original)
 	c.Reply, _ = parseTuple(attrs.Nested(nl.CTA_TUPLE_REPLY))
+	const attrMaster = 14 // CTA_TUPLE_MASTER
+	if master := attrs.Nested(attrMaster); len(master) > 0 {
+		c.Master.Tuple, c.Master.Protocol = parseTuple(master)
+	}
+	if status := attrs.Get(nl.CTA_STATUS); len(status) == 4 {
+		const seenReply = 1 << 1 // IPS_SEEN_REPLY
+		c.Replied = binary.BigEndian.Uint32(status)&seenReply != 0
+	}
+	if mark := attrs.Get(nl.CTA_MARK); len(mark) == 4 {
+		c.Mark = binary.BigEndian.Uint32(mark)
+	}
 	if !selects(c) {
 		return found
 	}

@@ -78,6 +78,7 @@ func (f Filter) parseListing(text []byte) (l listing, ok bool) {
 		if !ok || zoned {
 			return listing{}, false
 		}
+		flow.Replied = !bytes.Contains(line, []byte("[UNREPLIED]"))
 		flow.key = udpKey(flow.Original)
 		l.flows = append(l.flows, flow)
 	}

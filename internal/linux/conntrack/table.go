@@ -25,6 +25,11 @@ const (
 type Connection struct {
 	Original, Reply Tuple
 	Protocol        uint8
+	// Replied means that a packet has come in the direction of Reply.
+	Replied bool
+	Mark    uint32
+	// Master is set if a helper has expected the connection, as that for FTP does a data connection.
+	Master Master
 	// key is the kernel's own description, by which a request names the connection. Only the
 	// connections that a listing has returned have one.
 	key nlsock.Bytes
@@ -32,6 +37,18 @@ type Connection struct {
 
 // Tuple is one direction of a connection.
 type Tuple struct{ Src, Dst netip.AddrPort }
+
+// Master names a connection by its original direction.
+type Master struct {
+	Tuple
+	Protocol uint8
+}
+
+// IsValid reports whether there is such a connection.
+func (m Master) IsValid() bool { return m.Src.IsValid() }
+
+// AsMaster returns the name that c has in the connections which were expected for it.
+func (c Connection) AsMaster() Master { return Master{c.Original, c.Protocol} }
 
 // Redirected reports whether NAT has changed the connection's destination.
 func (c Connection) Redirected() bool { return c.Reply.Src != c.Original.Dst }

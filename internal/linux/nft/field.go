@@ -50,6 +50,9 @@ func OutKind() Field { return Meta(nftables.TypeIFName, metaOutKind) }
 // Protocol is the transport protocol's number.
 func Protocol() Field { return Meta(nftables.TypeInetProto, expr.MetaKeyL4PROTO) }
 
+// SrcPort is the source port of TCP, UDP or SCTP.
+func SrcPort() Field { return Payload(nftables.TypeInetService, expr.PayloadBaseTransportHeader, 0) }
+
 // DstPort is the destination port of TCP, UDP or SCTP.
 func DstPort() Field { return Payload(nftables.TypeInetService, expr.PayloadBaseTransportHeader, 2) }
 

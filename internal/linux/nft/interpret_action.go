@@ -12,7 +12,8 @@ func (in *interpreter) statement(name string, data Attrs) {
 	case "counter", "notrack":
 		in.act(name)
 	case "masq":
-		in.act(name, numbers(data, unix.NFTA_MASQ_FLAGS, unix.NFTA_MASQ_REG_PROTO_MIN))
+		ports := in.span(data, unix.NFTA_MASQ_REG_PROTO_MIN, unix.NFTA_MASQ_REG_PROTO_MAX, wordLen)
+		in.act(name, numbers(data, unix.NFTA_MASQ_FLAGS), ports)
 	case "nat":
 		in.translate(data)
 	case "reject":
@@ -41,20 +42,22 @@ func (in *interpreter) translate(data Attrs) {
 	// The kernel sets these flags itself, from the registers that are given.
 	const implied = unix.NF_NAT_RANGE_MAP_IPS | unix.NF_NAT_RANGE_PROTO_SPECIFIED
 	flags := data.Get(unix.NFTA_NAT_FLAGS).Number() &^ implied
+
 	addrLen := IPv6.AddrType().Bytes
 	if data.Get(unix.NFTA_NAT_FAMILY).Number() == unix.NFPROTO_IPV4 {
 		addrLen = IPv4.AddrType().Bytes
 	}
-	// A range without an end ends where it starts.
-	span := func(start, end uint16, size int) string {
-		first := data.Get(start)
-		last := data.Get(end)
-		if last == nil {
-			last = first
-		}
-		return in.registers.describe(first, size) + "-" + in.registers.describe(last, size)
-	}
-	addrs := span(unix.NFTA_NAT_REG_ADDR_MIN, unix.NFTA_NAT_REG_ADDR_MAX, int(addrLen))
-	ports := span(unix.NFTA_NAT_REG_PROTO_MIN, unix.NFTA_NAT_REG_PROTO_MAX, wordLen)
+	addrs := in.span(data, unix.NFTA_NAT_REG_ADDR_MIN, unix.NFTA_NAT_REG_ADDR_MAX, int(addrLen))
+	ports := in.span(data, unix.NFTA_NAT_REG_PROTO_MIN, unix.NFTA_NAT_REG_PROTO_MAX, wordLen)
 	in.act("nat", numbers(data, unix.NFTA_NAT_TYPE, unix.NFTA_NAT_FAMILY), strconv.FormatUint(flags, 10), addrs, ports)
+}
+
+// span words the range between two registers. A range without an end ends where it starts.
+func (in *interpreter) span(data Attrs, start, end uint16, size int) string {
+	first := data.Get(start)
+	last := data.Get(end)
+	if last == nil {
+		last = first
+	}
+	return in.registers.describe(first, size) + "-" + in.registers.describe(last, size)
 }

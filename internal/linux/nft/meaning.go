@@ -5,7 +5,6 @@ import (
 	"strings"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 )
 
 // meaning is the normal form of a rule: what it tests and does, however that is spelled.
@@ -46,7 +45,7 @@ func meaningOfKernelRule(sets map[string]*Set, rule KernelRule) meaning {
 func meaningOfExprs(family nftables.TableFamily, sets map[string]*Set, exprs Exprs) (meaning, error) {
 	in := interpreter{sets: sets}
 	for _, e := range exprs {
-		encoded, err := expr.Marshal(byte(family), e)
+		encoded, err := encodeExpr(family, e)
 		if err != nil {
 			return nil, err
 		}

@@ -123,6 +123,7 @@ func (c ChainDifference) queue(batch *nftables.Conn, table *nftables.Table) erro
 	} else if err := queueRuleDeletions(batch, chain, c.Replaced); err != nil {
 		return err
 	}
+	var err error
 	var waiting []*nftables.Rule
 	for _, rule := range c.Rules {
 		if !rule.kept() {
@@ -131,14 +132,14 @@ func (c ChainDifference) queue(batch *nftables.Conn, table *nftables.Table) erro
 		}
 		for _, earlier := range waiting {
 			earlier.Position = rule.Handle
-			batch.InsertRule(earlier)
+			err = errors.Join(err, queueRule(batch, batch.InsertRule, earlier))
 		}
 		waiting = nil
 	}
 	for _, last := range waiting {
-		batch.AddRule(last)
+		err = errors.Join(err, queueRule(batch, batch.AddRule, last))
 	}
-	return nil
+	return err
 }
 
 func queueRuleDeletions(batch *nftables.Conn, chain *nftables.Chain, handles []uint64) (err error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"time"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
@@ -13,6 +14,9 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/pkg/result"
 )
+
+// AgentWait is how long an ADD waits for the agent, where its container could not work without that.
+const AgentWait = 5 * time.Second
 
 // ErrNotYet is in the fault of a plan that lacks something which the agent will supply.
 var ErrNotYet = errors.New("the network is not ready on this host")

@@ -2,6 +2,7 @@ package member
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"reflect"
 	"slices"
@@ -12,6 +13,7 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/model/plan"
 )
 
 func (m *member) work(ctx context.Context, f func(context.Context, *reconcile.Host)) {
@@ -82,7 +84,10 @@ func (m *member) nextMesh() topology.Mesh {
 func (m *member) noteStored(mesh topology.Mesh) {
 	if !slices.Equal(mesh.Self.Subnets, m.mesh.Self.Subnets) {
 		m.listed = false
-		m.subnetsChanged = true
+		m.stepAgain = true
+	}
+	if anyUnderPolicy(mesh.Peers) != anyUnderPolicy(m.mesh.Peers) {
+		m.stepAgain = true
 	}
 	if len(mesh.Peers) != len(m.mesh.Peers) {
 		m.Log.Info("the other nodes have changed", "peers", len(mesh.Peers))
@@ -121,6 +126,9 @@ func (m *member) prepareNetwork(ctx context.Context, membership topology.Members
 			edits = h.FeatureEdits(reconcile.OnInit, m.config.Network, config.Call{})
 		}
 		p := h.Plan(ctx, m.config.Network, config.Call{})
+		if errors.Is(p.Fault, plan.ErrNotYet) {
+			return // The policy's variable is still to be taken, and the next step follows that.
+		}
 		if err = p.Fault; err == nil {
 			_, _, err = heal.Init(ctx, h, p.Network, edits...)
 		}

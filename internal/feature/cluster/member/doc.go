@@ -2,14 +2,15 @@
 // talks to Nomad's API, so only the agent links it.
 //
 // The agent runs one member for each network (duty.go). A member wakes when a change marker
-// moves, when its own variable or the host's underlay changes, or when something falls due,
-// and then takes one step (member.go):
+// moves, when its own variable or the host's underlay changes, when a call asks for it, or when
+// something falls due. It then takes one step (member.go):
 //
 //   - learn.go reads what the other nodes have published into the directory.
-//   - hold.go claims this node's subnets, and publishes its addresses and jobs.
+//   - hold.go claims this node's subnets, and publishes its addresses and its workload (workload.go).
 //   - apply.go hands the directory to the reconciler, which writes the ledger and the kernel.
+//   - calls.go answers the ADDs that wait until the other nodes can know their containers.
 //   - report.go logs what is wrong, and keeps the status file that doctor reads.
 //
-// Whatever fails, the host keeps what it has. The package also has the agent's commands
-// `nodes` and `release`.
+// Whatever fails, the host keeps what it has, and verify.go has lost files written anew. The package
+// also has the agent's commands `nodes` and `release`.
 package member

@@ -1,7 +1,6 @@
 package member
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,31 +15,25 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/config"
 )
 
 // holding is the node's own part of the variables.
 type holding struct {
 	// subnets is nil while the node has none. Those from the disk count until the servers say otherwise.
 	subnets []netip.Prefix
-	// self, jobs and index are those of the last write that is known to have succeeded.
-	self  topology.Node
-	jobs  []model.Container
-	index uint64
+	// self, written and index are those of the last write that is known to have succeeded.
+	self    topology.Node
+	written topology.Workload
+	index   uint64
 	// sentFrom has the node's first address in that write, and in each that was tried since.
 	sentFrom []netip.Addr
 	// carrier names the link that has the addresses of self.
 	carrier string
 	// unannounced means that the change marker has yet to tell the other nodes of that write.
 	unannounced bool
-	// unsettled has the lists since the last one that all peers have read, or since a write failed.
-	unsettled []sentList
-
-	// running has the node's containers as they were at the activity listedAt, if listed is
-	// true. omitted counts those that do not fit into the variable.
-	running  []model.Container
-	listedAt uint64
-	listed   bool
-	omitted  int
+	progress    progress
+	listing
 
 	// cloneErr stands until cloneCheckAt.
 	cloneErr     error
@@ -50,12 +43,15 @@ type holding struct {
 // hold makes the node's variable say what is true of it. requests is the context of those to the servers.
 func (m *member) hold(ctx, requests context.Context) (err error) {
 	if m.link == nil {
-		if m.link, err = findUnderlay(m.settings().Interface, m.directory.Cluster, m.mesh.Membership); err != nil {
+		link, err := findUnderlay(m.settings().Interface, m.directory.Cluster, m.mesh.Membership)
+		if err != nil {
 			return err
 		}
+		m.link = link
 	}
 	self := m.link.node
 	self.ID = m.id
+	self.Release = config.Release
 	self.Name, _ = os.Hostname() // the name is only for people
 	if err := m.checkClone(requests, self); err != nil {
 		return err
@@ -72,11 +68,8 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 			return err
 		}
 		m.unannounced = false
-		m.startSettling()
 	}
-	settleErr := m.settle(ctx)
-	releaseErr := m.releaseSpares(requests)
-	return cmp.Or(settleErr, releaseErr)
+	return m.releaseSpares(requests)
 }
 
 // wanted returns the subnets to write, or nil for any. A node keeps those that its containers use.
@@ -115,74 +108,46 @@ func usedSubnets(h *reconcile.Host, network string) (subnets []netip.Prefix, err
 
 // write writes the variable if it may differ. A new process always does, which voids any
 // write of the last one that is still on its way.
-func (m *member) write(ctx, requests context.Context, self topology.Node) (err error) {
-	publishes := m.directory.Policy && self.Subnets != nil && slices.Equal(self.Subnets, m.mesh.Self.Subnets)
-	var jobs []model.Container
-	if publishes {
-		if jobs, err = m.listContainers(ctx); err != nil {
-			return err
-		}
+func (m *member) write(ctx, requests context.Context, self topology.Node) error {
+	workload, err := m.describeWorkload(ctx, &self)
+	if err != nil {
+		return err
 	}
-	unchanged := reflect.DeepEqual(self, m.self) && reflect.DeepEqual(jobs, m.jobs)
+	unchanged := reflect.DeepEqual(self, m.self) && reflect.DeepEqual(workload, m.written)
 	if unchanged && m.directory.Index(self.Subnets) == m.index {
 		return nil
 	}
-	// If the write fails, what the servers have is unknown.
-	unsettled := m.unsettled
-	m.self = topology.Node{}
-	m.unsettled = nil
-	if publishes {
-		m.work(ctx, func(ctx context.Context, h *reconcile.Host) {
-			err = cluster.AddToPublication(ctx, h, m.config.Name, jobs)
-		})
-		if err != nil {
-			return err
-		}
+
+	if err := cluster.FilesIn(m.Store).Retract(m.config.Name, workload.Containers); err != nil {
+		return err
 	}
+	// If the write fails, what the servers have is unknown.
+	m.self = topology.Node{}
 	if from := self.Addrs[0].Addr(); !slices.Contains(m.sentFrom, from) {
 		m.sentFrom = append(m.sentFrom, from)
 	}
-	self.Subnets, err = m.directory.Hold(requests, self, jobs)
+	self.Subnets, err = m.directory.Hold(requests, self, workload)
 	if taken, ok := errors.AsType[registry.TakenError](err); ok {
 		return m.lose(taken)
 	} else if err != nil {
 		return err
 	}
-	if publishes {
-		m.unsettled = slices.Concat(unsettled, []sentList{{jobs: jobs}})
-	}
-	m.noteWritten(self, jobs)
+	m.noteWritten(self, workload)
 	return nil
 }
 
 // noteWritten takes note of a write that has succeeded.
-func (m *member) noteWritten(self topology.Node, jobs []model.Container) {
+func (m *member) noteWritten(self topology.Node, workload topology.Workload) {
 	if !slices.Equal(self.Subnets, m.subnets) {
 		m.Log.Info("holding this node's subnets", "subnets", self.Subnets)
 	}
 	m.subnets = self.Subnets
 	m.self = self
-	m.jobs = jobs
+	m.written = workload
 	m.index = m.directory.Index(m.subnets)
 	m.sentFrom = []netip.Addr{self.Addrs[0].Addr()}
 	m.unannounced = true
-}
-
-// listContainers returns the node's containers. It reads the ledger only if something has happened on the host.
-func (m *member) listContainers(ctx context.Context) (_ []model.Container, err error) {
-	activity := m.Activity()
-	if m.listed && activity == m.listedAt {
-		return m.running, nil
-	}
-	var containers []model.Container
-	m.work(ctx, func(_ context.Context, h *reconcile.Host) { containers, err = cluster.OwnContainers(h, m.config.Name) })
-	if err != nil {
-		return nil, err
-	}
-	m.running, m.omitted = registry.ByJob(containers)
-	m.listed = true
-	m.listedAt = activity
-	return m.running, nil
+	m.progress = sent
 }
 
 // lose gives up subnets that another node has.

@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 )
@@ -33,7 +32,6 @@ func (m *member) learn(ctx context.Context) error {
 	}
 	if m.directory != nil {
 		m.directory.Store = m.client
-		m.startOverIfFilesAreGone()
 	}
 	if m.directory == nil || m.settingsErr != nil || m.resyncDue() {
 		if err := m.agree(ctx); err != nil {
@@ -44,15 +42,6 @@ func (m *member) learn(ctx context.Context) error {
 		return m.resync(ctx)
 	}
 	return m.readChanges(ctx)
-}
-
-// startOverIfFilesAreGone forgets what the ledger was thought to have, if someone has deleted its files.
-func (m *member) startOverIfFilesAreGone() {
-	stored, _ := cluster.FilesIn(m.Store).Membership(m.config.Name) // agree reports any fault
-	if stored == nil && m.mesh.Self.Subnets != nil {
-		m.directory = nil
-		m.mesh = topology.Mesh{}
-	}
 }
 
 // resync lists every node.

@@ -90,10 +90,17 @@ func restAmong(peers int) time.Duration {
 	return 20*time.Millisecond + time.Duration(peers)*200*time.Microsecond
 }
 
+// markersWait returns how long a query waits for the markers. A restored snapshot ends no query, so
+// that is how long it can go unnoticed. It grows with the peers, as restAmong does.
+func markersWait(peers int) time.Duration {
+	return min(5*time.Second+time.Duration(peers)*20*time.Millisecond, nomad.LongestWait)
+}
+
 // followMarkers sends the markers whenever one has moved, and after each new connection.
 func followMarkers(ctx context.Context, n *config.Network, peers *atomic.Int64, to chan<- markersOrError) {
 	var last registry.Markers
 	query := func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
+		client.Wait = markersWait(int(peers.Load()))
 		markers, index, err := Registry(client, n).AwaitMarkers(ctx, after)
 		if err == nil && (after == 0 || !maps.Equal(markers, last)) {
 			last = markers

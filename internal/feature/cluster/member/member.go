@@ -43,11 +43,16 @@ type member struct {
 	mesh topology.Mesh
 	// applied means that the kernel has the mesh too.
 	applied bool
-	// subnetsChanged means that this step has stored other subnets, which makes another step due.
-	subnetsChanged bool
-	seenSavedAt    time.Time
+	// stepAgain means that this step has stored something that changes what the node must write.
+	stepAgain   bool
+	seenSavedAt time.Time
+	// verifyAt is when to read the ledger's files again.
+	verifyAt time.Time
+	// policyLookedAt means that the policy's variable has been read, or has failed to be.
+	policyLookedAt bool
 
 	holding
+	calling
 	reporting
 }
 
@@ -56,6 +61,7 @@ type inputs struct {
 	kernel  *duty.Watcher
 	markers chan markersOrError
 	own     *ownWatch
+	calls   *callSocket
 	// policies gets the outcome of each look at the policy's variable.
 	policies chan error
 	due      *time.Timer
@@ -73,6 +79,7 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 		kernel:   kernel,
 		markers:  make(chan markersOrError),
 		own:      &ownWatch{indexes: make(chan uint64)},
+		calls:    newCallSocket(n.Name),
 		policies: make(chan error),
 		due:      time.NewTimer(0),
 	}
@@ -82,12 +89,14 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	defer stop()
 	defer m.disconnect()
 	defer in.own.stop()
+	defer in.calls.close()
 	listeners.Go(func() { followMarkers(ctx, n.Network, &m.peerCount, in.markers) })
 	if cluster.SettingsOf(n.Network).PolicyVariable != "" {
 		listeners.Go(func() { followPolicy(ctx, a, n.Network, in.policies) })
 	}
 
 	for ctx.Err() == nil {
+		m.socketErr = in.calls.ensure(ctx)
 		stepDue, err := m.await(ctx, in)
 		if err != nil {
 			return err
@@ -99,6 +108,8 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 		if ctx.Err() != nil {
 			break
 		}
+		m.answerCalls()
+		m.noteIntroduced()
 		m.report()
 		in.own.follow(ctx, cluster.SettingsOf(n.Network), m.ownPath())
 		in.due.Reset(m.nextPause())
@@ -120,6 +131,15 @@ func (m *member) await(ctx context.Context, in inputs) (stepDue bool, err error)
 	case index := <-in.own.indexes:
 		return m.noteOwnIndex(index), nil
 	case m.policyErr = <-in.policies:
+		m.policyLookedAt = true
+		return true, nil
+	case c := <-in.calls.began:
+		m.noteCall(c)
+		m.takeMoreCalls(in.calls)
+		return true, nil
+	case c := <-in.calls.ended:
+		m.noteCallEnded(c)
+		m.takeMoreCalls(in.calls)
 		return true, nil
 	case <-in.due.C:
 		return true, nil
@@ -133,7 +153,7 @@ func (m *member) noteKernelChanges(c duty.Changes) (stepDue bool) {
 		m.link = nil
 		return true
 	}
-	return m.settings().Policy && m.Activity() != m.listedAt
+	return m.self.Lists && m.Activity() != m.listedAt
 }
 
 func (m *member) noteMarkers(heard markersOrError) (stepDue bool) {
@@ -183,22 +203,22 @@ func (m *member) nextPause() time.Duration {
 
 // nextDue returns when a step is needed even if nothing happens.
 func (m *member) nextDue() time.Time {
-	due := []time.Time{m.resyncAt}
+	due := []time.Time{m.resyncAt, m.verifyAt}
 	if m.directory != nil && len(m.directory.Problems()) > 0 {
 		due = append(due, m.recheckAt)
 	}
-	if len(m.unsettled) > 0 {
-		due = append(due, m.unsettled[0].readBy)
+	for _, c := range m.waitingCalls() {
+		due = append(due, c.at.Add(peersWait))
 	}
 	return slices.MinFunc(due, time.Time.Compare)
 }
 
-// stepUntilStable takes a step, and one more each time that the node's subnets have changed.
+// stepUntilStable takes a step, and as many more as those ask for.
 func (m *member) stepUntilStable(ctx context.Context) {
 	for {
-		m.subnetsChanged = false
+		m.stepAgain = false
 		m.stepErr = m.step(ctx)
-		if !m.subnetsChanged {
+		if !m.stepAgain {
 			return
 		}
 	}
@@ -212,6 +232,9 @@ func (m *member) step(ctx context.Context) error {
 			return err
 		}
 		m.id = id
+	}
+	if !time.Now().Before(m.verifyAt) {
+		m.verifyFiles()
 	}
 	bootErr := m.prepareFromLedger(ctx)
 	exchangeErr := m.exchange(ctx)
@@ -244,6 +267,9 @@ func (m *member) exchange(ctx context.Context) error {
 	holdErr := m.hold(ctx, requests)
 	if m.subnets == nil {
 		return holdErr
+	}
+	if holdErr == nil {
+		holdErr = m.catchUp(requests)
 	}
 	answerErr := m.directory.Answer(requests, m.markers, m.subnets[0])
 	return cmp.Or(holdErr, answerErr)

@@ -63,19 +63,24 @@ func storedMesh(store ledger.Store, network string) (*topology.Mesh, error) {
 }
 
 // openDirectory returns a directory that need not read again what the ledger has. stored may be nil.
-// A peer whose list of containers is needed and missing counts as not read.
+// A peer whose list of containers is missing counts as not read.
 func openDirectory(store ledger.Store, r registry.Registry, stored *topology.Mesh) *registry.Directory {
 	if stored == nil {
-		return registry.Open(r, nil, nil)
+		return registry.Open(r, nil)
 	}
-	seen := cluster.FilesIn(store).Seen(r.Network)
-	return registry.Open(r, stored.Peers, func(n topology.Node) uint64 {
-		if r.Policy {
-			list, _ := cluster.FilesIn(store).List(topology.PeerContainers{Network: r.Network, Node: n.ID, Subnets: n.Subnets})
-			if list == nil {
-				return 0
-			}
+	files := cluster.FilesIn(store)
+	seen := files.Seen(r.Network)
+	var known []registry.Known
+	for _, peer := range stored.Peers {
+		k := registry.Known{Node: peer}
+		list, _ := files.ListOf(r.Network, peer)
+		if list != nil {
+			k.Sequence = list.Sequence
 		}
-		return seen[n.Subnets[0]]
-	})
+		if len(peer.Subnets) > 0 && (list != nil || !peer.HasList()) {
+			k.Index = seen[peer.Subnets[0]]
+		}
+		known = append(known, k)
+	}
+	return registry.Open(r, known)
 }

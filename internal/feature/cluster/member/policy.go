@@ -32,13 +32,18 @@ func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes
 	const rest = 200 * time.Millisecond // the wait for a missing variable ends whenever any other variable changes
 	settings := cluster.SettingsOf(n)
 	checkers := reconcile.Implementing[policyChecker](a.Features)
+	stored := cluster.FilesIn(a.Store)
+	taken := stored.TakenPolicy(n.Name)
+
 	repeat(ctx, settings, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
 		v, index, err := client.AwaitVariable(ctx, settings.PolicyVariable, after)
 		if err != nil {
 			return 0, 0, err
 		}
-		text, fault := policyIn(settings.PolicyVariable, v, checkers)
+		text, fault := policyIn(settings.PolicyVariable, v, taken, checkers)
 		if fault == nil {
+			taken = cluster.TakenPolicy{Path: settings.PolicyVariable, Index: v.Index, Written: v.Written}
+			warn(a.Log, "cannot note which policy has been taken", stored.PutTakenPolicy(n.Name, taken))
 			a.Work(ctx, "policy of "+n.Name, func(ctx context.Context, h *reconcile.Host) {
 				err = install(ctx, a, h, settings.PolicyFile, text)
 			})
@@ -50,16 +55,21 @@ func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes
 	}, func(err error) { send(ctx, outcomes, err) })
 }
 
-// policyIn returns the text of the policy in the variable at path, if that is valid.
-func policyIn(path string, v nomad.Variable, checkers []policyChecker) (string, error) {
+// policyIn returns the text of the policy in the variable at path, if that is valid, and not
+// older than the one that has been taken.
+func policyIn(path string, v nomad.Variable, taken cluster.TakenPolicy, checkers []policyChecker) (string, error) {
 	fix := fmt.Sprintf("the last good policy stays in force until you run `nomad var put -force %s %s=@FILE`", path, policyItem)
 	problem := func(format string, args ...any) error {
 		return cluster.Problemf(cluster.PolicyProblem, fix, "variable %s %s", path, fmt.Sprintf(format, args...))
 	}
 	item, given := v.Items[policyItem]
+	// Rebuilt servers start with low indexes, and a leader's clock may be behind. Only a restore does both.
+	wentBack := taken.Path == path && v.Index < taken.Index && v.Written < taken.Written
 	switch {
 	case v.Index == 0:
 		return "", problem("does not exist")
+	case wentBack:
+		return "", problem("is older than the policy in force, as after a snapshot has been restored")
 	case !given:
 		return "", problem("has no item %q", policyItem)
 	}

@@ -9,14 +9,15 @@ import (
 
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad"
 )
 
 // reporting is what is wrong, as each part of the member last found it.
 type reporting struct {
-	stepErr, settingsErr, overlapErr, markersErr, policyErr error
-	status                                                  *cluster.Status
+	stepErr, settingsErr, overlapErr, markersErr, policyErr, socketErr error
+	status                                                             *cluster.Status
 	// peerCount is also read by followMarkers.
 	peerCount atomic.Int64
 }
@@ -56,7 +57,7 @@ func (m *member) problems() []cluster.Problem {
 			problems = append(problems, p)
 		}
 	}
-	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.markersErr, m.policyErr} {
+	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.markersErr, m.policyErr, m.socketErr} {
 		if err != nil {
 			add(problemOf(err))
 		}
@@ -64,6 +65,13 @@ func (m *member) problems() []cluster.Problem {
 	if m.omitted > 0 {
 		add(cluster.Problemf(cluster.VariableProblem, "run fewer jobs on this node, or give them shorter names",
 			"%d containers do not fit into this node's variable, so other nodes take them for unknown", m.omitted))
+	}
+	if m.self.Lists && m.link != nil && m.link.omittedAddrs > 0 {
+		add(cluster.Problemf(cluster.HostProblem, "remove some, since a container that uses one of them is not judged by its job",
+			"the host has %d addresses more than other nodes can be told of", m.link.omittedAddrs))
+	}
+	if p := policyMismatch(m.mesh); p != nil {
+		add(*p)
 	}
 	for _, peer := range m.mesh.Peers {
 		for _, subnet := range peer.Subnets {
@@ -79,6 +87,23 @@ func (m *member) problems() []cluster.Problem {
 		}
 	}
 	return problems
+}
+
+// policyMismatch returns the problem that only some nodes are under a policy, or nil.
+func policyMismatch(m topology.Mesh) *cluster.Problem {
+	const fix = `give "policyFile" to every node or to none, and reload their agents`
+	for _, peer := range m.Peers {
+		switch {
+		case peer.IsRelease110() || peer.Policy == m.Self.Policy:
+		case peer.Policy:
+			return new(cluster.Problemf(cluster.PolicyProblem, fix,
+				"node %q is under a policy and this one is not, so nothing limits this node's containers among themselves", peer.Name))
+		default:
+			return new(cluster.Problemf(cluster.PolicyProblem, fix,
+				"node %q is under no policy, so its containers can use each other's addresses", peer.Name))
+		}
+	}
+	return nil
 }
 
 func isProblem(err error) bool {

@@ -25,6 +25,9 @@ type underlay struct {
 	index int
 	// node is what the other nodes must be told of it. It has no ID, name or subnets.
 	node topology.Node
+	// otherAddrs are the machine's other addresses, on any link. omittedAddrs counts those beyond the limit.
+	otherAddrs   []netip.Addr
+	omittedAddrs int
 }
 
 // findUnderlay describes the link with its addresses. It keeps the published addresses while
@@ -56,7 +59,28 @@ func findUnderlay(name string, c topology.Cluster, last topology.Membership) (*u
 	if err := c.CheckNode(joined); err != nil {
 		return nil, underlayProblem("link %s cannot serve: %v", link.Name, err)
 	}
-	return &underlay{name: link.Name, index: link.Index, node: node}, nil
+	found := &underlay{name: link.Name, index: link.Index, node: node}
+	return found, found.addOtherAddrs(c)
+}
+
+// addOtherAddrs takes those of the underlay's own link first, since containers can surely reach them.
+func (u *underlay) addOtherAddrs(c topology.Cluster) error {
+	all, err := rtnl.Host.Addrs(0)
+	var onLink, rest []netip.Addr
+	for _, a := range all {
+		switch {
+		case !c.CanBeOwn(a.Addr()) || model.HasAddr(u.node.Addrs, a.Addr()):
+		case a.Link == u.index:
+			onLink = append(onLink, a.Addr())
+		default:
+			rest = append(rest, a.Addr())
+		}
+	}
+	others := model.Union(nil, slices.Concat(onLink, rest)...)
+	u.otherAddrs = others[:min(len(others), topology.MostOtherAddrs)]
+	u.omittedAddrs = len(others) - len(u.otherAddrs)
+	slices.SortFunc(u.otherAddrs, netip.Addr.Compare)
+	return err
 }
 
 // underlayLink takes the configured link, or else the default route's, or else the one that

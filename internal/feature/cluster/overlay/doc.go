@@ -2,9 +2,8 @@
 // an nftables table that guards both.
 //
 // Each peer's subnet has one route. It leads to the peer's own address if that is on the same link,
-// and otherwise through the network's tunnel. The rest of each range is unreachable. Under a
-// policy, containers' connections to a peer's own address take the tunnel too, by a mark and a
-// routing rule.
+// and otherwise through the network's tunnel. The rest of each range is unreachable. A mapped port
+// that a peer has listed is translated to its container here, and so takes the same route.
 //
 // A transaction uses the package in three stages, so that no tunnel is ever without its guard: Prune
 // removes the tunnels that must go, Tables are written, and Routes opens the tunnels and the routes.
@@ -15,8 +14,9 @@
 //	sync.go            Prune and Routes
 //	tunnel.go          the settings that every tunnel's link needs
 //	routes.go          the routes
-//	routing_rules.go   the routing rules
+//	routing_rules.go   removes the routing rules of release 1.1.0
 //	table*.go          the nftables table
+//	flows.go           deletes the UDP flows to a port that leads elsewhere now
 //
 // Each network has its own table, whichever backend it has. The table admits the tunnel's packets
 // from peers only, drops forged sources in the network's ranges, and keeps addresses from being
@@ -25,10 +25,10 @@
 //	prerouting    before connection tracking, drops a source in the ranges that has no route back
 //	to_tunnel     from there, admits the tunnel's outer packets, if a peer has sent them
 //	from_tunnel   from there, admits the inner packets, if their source is on another node
-//	to_nodes      marks a container's connections to other nodes, which routes them into the tunnel
+//	to_ports      translates a container's connection to a peer's mapped port
 //	forward       lets only this node's containers start connections to those of other nodes
 //	output        lets the tunnel's outer packets leave only on the cluster's interface
 //	postrouting   keeps a container's source address, and gives the host's own clients the gateway's
 //
-// The rules depend only on this node's membership. A peer is an element or two of a set.
+// The rules depend only on this node's membership. Peers and their ports are set elements.
 package overlay

@@ -32,12 +32,12 @@ var (
 	farIPv6  = node(5, "2001:db8:1::5/64")
 )
 
-func meshOf(tunnel topology.Tunnel, policy bool, peers ...topology.Node) topology.Mesh {
+func meshOf(tunnel topology.Tunnel, peers ...topology.Node) topology.Mesh {
 	ranges := []topology.Range{
 		{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24},
 		{Subnet: netip.MustParsePrefix("fd64::/48"), NodePrefix: 64},
 	}
-	c := topology.Cluster{Ranges: ranges, Tunnel: tunnel, VNI: 7, Port: 4789, Policy: policy}
+	c := topology.Cluster{Ranges: ranges, Tunnel: tunnel, VNI: 7, Port: 4789}
 	return topology.Mesh{Membership: topology.Membership{Network: "apps", Interface: "eth0", Cluster: c, Self: self}, Peers: peers}
 }
 
@@ -70,7 +70,7 @@ func TestPathTo(t *testing.T) {
 		"with this node's IP address": {topology.TunnelAuto, node(2, "192.0.2.1/24"), NoPath, NoPath, "release 10.64.2.0/24"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			here := meshOf(c.tunnel, false).Membership
+			here := meshOf(c.tunnel).Membership
 			there := here
 			there.Self = c.peer
 			for i, want := range []Path{c.ipv4, c.ipv6} {
@@ -99,7 +99,7 @@ func TestContainerMTU(t *testing.T) {
 		"greater than any packet": {topology.TunnelNever, near, 65536, 65535},
 	} {
 		c.node.MTU = c.link
-		if got := ContainerMTU(meshOf(c.tunnel, false).Cluster, c.node); got != c.want {
+		if got := ContainerMTU(meshOf(c.tunnel).Cluster, c.node); got != c.want {
 			t.Errorf("%s: got %d, want %d", name, got, c.want)
 		}
 	}
@@ -116,7 +116,7 @@ func TestPublish(t *testing.T) {
 	} {
 		var carrier model.Link
 		carrier.MAC = c.mac
-		if got := fmt.Sprint(Publish(meshOf(c.tunnel, false).Cluster, self, carrier).Addrs); got != c.want {
+		if got := fmt.Sprint(Publish(meshOf(c.tunnel).Cluster, self, carrier).Addrs); got != c.want {
 			t.Errorf("%s: got %s, want %s", name, got, c.want)
 		}
 	}
@@ -130,9 +130,6 @@ func describeRoute(r TaggedRoute) string {
 	text := fmt.Sprintf("%s via %s dev %s src %s mtu %d", r.Dst, r.Gateway, link, r.Src, r.MTU)
 	if r.OnLink {
 		text += " onlink"
-	}
-	if r.Table != unix.RT_TABLE_MAIN {
-		text += fmt.Sprintf(" table %#x", r.Table)
 	}
 	return text
 }
@@ -155,25 +152,21 @@ func TestRoutes(t *testing.T) {
 		addrs []rtnl.Addr
 		want  string
 	}{
-		"each path, with the lesser MTU": {linkedMesh{meshOf(topology.TunnelAuto, false, near, narrow, farIPv6), up, carrierIndex}, all, `
+		"each path, with the lesser MTU": {linkedMesh{meshOf(topology.TunnelAuto, near, narrow, farIPv6), up, carrierIndex}, all, `
 			unreachable 10.64.0.0/12
 			10.64.2.0/24 via 192.0.2.2 dev eth0 src 10.64.1.1 mtu 1450
 			10.64.3.0/24 via 10.64.3.1 dev tunnel src 10.64.1.1 mtu 1350 onlink
 			unreachable fd64::/48
 			fd64:0:0:2::/64 via 2001:db8::2 dev eth0 src fd64:0:0:1::1 mtu 1450
 			fd64:0:0:3::/64 via fe80::26e:a:4003 dev tunnel src fd64:0:0:1::1 mtu 1350`},
-		"under a policy, with two peers at one address": {
-			linkedMesh{meshOf(topology.TunnelAuto, true, near, far, node(6, "198.51.100.3/24")), up, carrierIndex}, onlyIPv4, `
+		"with only IPv4": {linkedMesh{meshOf(topology.TunnelAuto, near), up, carrierIndex}, onlyIPv4, `
 			unreachable 10.64.0.0/12
 			10.64.2.0/24 via 192.0.2.2 dev eth0 src 10.64.1.1 mtu 1450
-			10.64.3.0/24 via 10.64.3.1 dev tunnel src 10.64.1.1 mtu 1450 onlink
-			198.51.100.3/32 via 10.64.3.1 dev tunnel src 10.64.1.1 mtu 1450 onlink table 0x6e000007
-			10.64.6.0/24 via 10.64.6.1 dev tunnel src 10.64.1.1 mtu 1450 onlink
 			unreachable fd64::/48`},
-		"with the links down": {linkedMesh{Mesh: meshOf(topology.TunnelAuto, false, near, far)}, all, `
+		"with the links down": {linkedMesh{Mesh: meshOf(topology.TunnelAuto, near, far)}, all, `
 			unreachable 10.64.0.0/12
 			unreachable fd64::/48`},
-		"with a tentative gateway": {linkedMesh{meshOf(topology.TunnelNever, false, near), tunnel{}, carrierIndex}, tentative, `
+		"with a tentative gateway": {linkedMesh{meshOf(topology.TunnelNever, near), tunnel{}, carrierIndex}, tentative, `
 			unreachable 10.64.0.0/12
 			10.64.2.0/24 via 192.0.2.2 dev eth0 src 10.64.1.1 mtu 1500
 			unreachable fd64::/48`},
@@ -188,25 +181,9 @@ func TestRoutes(t *testing.T) {
 	}
 }
 
-func TestRoutingRules(t *testing.T) {
-	const table = 0x6e000007
-	for name, c := range map[string]struct {
-		mesh topology.Mesh
-		want []routingRule
-	}{
-		"without a policy": {meshOf(topology.TunnelAuto, false), nil},
-		"without a tunnel": {meshOf(topology.TunnelNever, true), nil},
-		"with both":        {meshOf(topology.TunnelAuto, true), []routingRule{{self.Subnets[0], table}, {self.Subnets[1], table}}},
-	} {
-		if got := wantedRoutingRules([]topology.Mesh{c.mesh}); !slices.Equal(got, c.want) {
-			t.Errorf("%s: got %v, want %v", name, got, c.want)
-		}
-	}
-}
-
 func TestVXLANNeighbours(t *testing.T) {
 	var got []string
-	for _, n := range (vxlan{}).neighbours(meshOf(topology.TunnelAuto, false, near, far, nearIPv4, farIPv6)) {
+	for _, n := range (vxlan{}).neighbours(meshOf(topology.TunnelAuto, near, far, nearIPv4, farIPv6)) {
 		if n.inFDB {
 			got = append(got, fmt.Sprintf("fdb %s dst %s", net.HardwareAddr(n.mac), n.addr))
 		} else {

@@ -61,7 +61,3 @@ func NoPathFix(m topology.Membership, peer topology.Node) string {
 func UsesTunnel(m topology.Membership, peer topology.Node) bool {
 	return slices.ContainsFunc(peer.Subnets, func(subnet netip.Prefix) bool { return PathTo(m, peer, subnet).IsTunnel() })
 }
-
-// tunnelsToNodes reports whether containers also reach the peers' own addresses through the tunnel.
-// Under a policy they keep their source address on that way, and a router in between would not pass it.
-func tunnelsToNodes(c topology.Cluster) bool { return c.Policy && TransportOf(c.Tunnel) != nil }

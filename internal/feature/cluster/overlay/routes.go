@@ -57,16 +57,9 @@ func syncRoutes(r *run, meshes []linkedMesh) {
 // wantedRoutes returns the routes that the kernel can take while the host has these addresses. A link
 // or an address that is gone has taken its routes along, and they count as missing only once it is back.
 func wantedRoutes(meshes []linkedMesh, addrs []rtnl.Addr) (want []TaggedRoute) {
-	// Two peers can have one address, if a node that is gone has left it to another. The first gets the route.
-	taken := map[routeKey]bool{}
 	for _, m := range meshes {
 		for i := range m.Self.Subnets {
-			for _, route := range m.routesInRange(i, addrs) {
-				if !taken[route.key()] {
-					taken[route.key()] = true
-					want = append(want, route)
-				}
-			}
+			want = append(want, m.routesInRange(i, addrs)...)
 		}
 	}
 	return want
@@ -102,11 +95,6 @@ func (m linkedMesh) routesInRange(i int, addrs []rtnl.Addr) []TaggedRoute {
 			route.Gateway = TransportOf(m.Tunnel).nextHop(peer, route.Dst)
 			route.OnLink = route.Gateway.Is4()
 			routes = append(routes, route)
-			if tunnelsToNodes(m.Cluster) && peerAddr.IsValid() {
-				route.Table = nodeTable(m.Cluster)
-				route.Dst = model.HostPrefix(peerAddr)
-				routes = append(routes, route)
-			}
 		}
 	}
 	return routes

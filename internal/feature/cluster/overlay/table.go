@@ -1,6 +1,8 @@
 package overlay
 
 import (
+	"slices"
+
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/nft"
 )
@@ -14,12 +16,17 @@ func tableName(network string) string { return TablePrefix + topology.ShortName(
 // setPeers names the set of the other nodes' own addresses. There is one for each family.
 const setPeers = "peers"
 
-// Tables returns the table of each mesh.
-func Tables(meshes []topology.Mesh) (tables []nft.Table) {
+// Tables returns the table of each mesh. lists are those of the peers, and underPolicy names the
+// networks that are under a policy on this node.
+func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy []string) (tables []nft.Table) {
 	for _, m := range meshes {
 		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership}}
 		for _, addr := range m.PeerAddrs() {
 			table.Elements = append(table.Elements, nft.Element{Set: nft.FamilyOf(addr).Set(setPeers), Key: nft.Key(addr.AsSlice())})
+		}
+		table.Elements = append(table.Elements, portElements(m, lists)...)
+		if slices.Contains(underPolicy, m.Network) {
+			table.Elements = append(table.Elements, gatewayElements(m)...)
 		}
 		tables = append(tables, table)
 	}
@@ -39,6 +46,7 @@ func (d design) Build() (nft.Layout, error) {
 		b.Set(f.Set(setPeers), f.AddrType())
 	}
 	b.arrival()
+	b.destinationNAT()
 	b.forward()
 	b.sourceNAT()
 	return b.Layout, nil

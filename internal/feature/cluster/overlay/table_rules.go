@@ -32,11 +32,6 @@ func (s span) elsewhere(addr nft.Field) nft.Exprs {
 	return slices.Concat(s.Packet(), addr.Inside(s.whole), addr.Outside(s.own))
 }
 
-// toNode matches a packet from one of this node's containers to another node's own address.
-func (s span) toNode() nft.Exprs {
-	return slices.Concat(s.Packet(), s.Src().Inside(s.own), nft.In(s.Set(setPeers), s.Dst()))
-}
-
 // arrival drops forged packets. Its chain comes before connection tracking, which they could mislead.
 func (b *builder) arrival() {
 	rule := b.Hooked("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)
@@ -58,10 +53,6 @@ func (b *builder) guardInnerPackets(arriving nft.AddRule) {
 	rule := b.Chain(name)
 	for _, s := range b.spans {
 		rule(s.elsewhere(s.Src()), nft.Accept())
-		if tunnelsToNodes(b.Cluster) {
-			// This is a node's reply to a container. The check of its route back needs the mark.
-			rule(s.Packet(), nft.In(s.Set(setPeers), s.Src()), setRouteMark(), nft.Accept())
-		}
 	}
 	rule(nft.Count(), nft.Drop())
 }
@@ -74,9 +65,6 @@ func (b *builder) fromTunnel() nft.Exprs {
 func (b *builder) forward() {
 	const beforePolicy = -145
 	rule := b.Hooked("forward", nftables.ChainHookForward, beforePolicy)
-	if tunnelsToNodes(b.Cluster) {
-		b.markForNodes(rule)
-	}
 	rule(nft.Established(), nft.Accept())
 	// Any other source would be masqueraded on the way, and the other node would take it for this host.
 	for _, s := range b.spans {
@@ -84,41 +72,16 @@ func (b *builder) forward() {
 	}
 }
 
-// markForNodes has the connections that a container starts to other nodes routed through the
-// tunnel. A container's replies get no mark, since they must go back the way that their clients
-// came. The mark is cleared as soon as the packet has been routed.
-func (b *builder) markForNodes(routed nft.AddRule) {
-	const afterDestinationNAT = -90
-	notMasqueraded := nft.Tracked(expr.CtKeySTATUS).HasNone(nft.Native(nft.StatusSNAT))
-	rule := b.Hooked("to_nodes", nftables.ChainHookPrerouting, afterDestinationNAT)
-	for _, s := range b.spans {
-		rule(s.toNode(), nft.FromClient(), notMasqueraded, setRouteMark())
-		routed(s.toNode(), clearRouteMark())
-	}
-	routed(b.fromTunnel(), clearRouteMark())
-}
-
-func setRouteMark() nft.Exprs   { return nft.SetMark(nodeRouteMark, nodeRouteMark) }
-func clearRouteMark() nft.Exprs { return nft.SetMark(nodeRouteMark, 0) }
-
 // sourceNAT keeps connections to other nodes from being masqueraded. Only the first translation of
 // a connection counts, even if it changes nothing, and this chain comes before every masquerading
 // rule, whether ours or another program's.
 func (b *builder) sourceNAT() {
 	rule := b.Translating("postrouting", nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource-1)
 	for _, s := range b.spans {
-		keepSource := s.translateTo(s.Src())
+		keepSource := s.TranslateSource(s.Src())
 		rule(s.elsewhere(s.Dst()), s.Src().Inside(s.own), keepSource)
 		// A process of the host's that has bound another address than the gateway's could get no reply.
 		gateway := nft.Constant(s.AddrType(), model.GatewayOf(s.own).AsSlice())
-		rule(s.elsewhere(s.Dst()), s.translateTo(gateway))
-		if b.Policy {
-			// The other node's policy must see which container uses its mapped ports.
-			rule(s.toNode(), keepSource)
-		}
+		rule(s.elsewhere(s.Dst()), s.TranslateSource(gateway))
 	}
-}
-
-func (s span) translateTo(source nft.Field) nft.Exprs {
-	return append(source.Load(1), &expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(s.Number()), RegAddrMin: 1})
 }

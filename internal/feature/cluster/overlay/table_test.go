@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"encoding/json"
 	"net/netip"
 	"testing"
 
@@ -17,33 +18,35 @@ func prefixes(texts ...string) (list []netip.Prefix) {
 }
 
 // tablesOf returns those of the node that has 10.64.1.0/24 of 10.64.0.0/12.
-func tablesOf(tunnel topology.Tunnel, policy bool, peers ...topology.Node) []nft.Table {
+func tablesOf(tunnel topology.Tunnel, peers ...topology.Node) []nft.Table {
 	ranges := []topology.Range{{Subnet: netip.MustParsePrefix("10.64.0.0/12"), NodePrefix: 24}}
 	return Tables([]topology.Mesh{{Peers: peers, Membership: topology.Membership{
 		Network: "apps", Interface: "eth0",
-		Cluster: topology.Cluster{Ranges: ranges, Tunnel: tunnel, VNI: 7, Port: 4789, Policy: policy},
+		Cluster: topology.Cluster{Ranges: ranges, Tunnel: tunnel, VNI: 7, Port: 4789},
 		Self:    topology.Node{Subnets: prefixes("10.64.1.0/24"), Addrs: prefixes("192.0.2.1/24")},
-	}}})
+	}}}, nil, nil)
 }
 
 func TestRules(t *testing.T) {
 	for _, c := range []struct {
 		name   string
 		tunnel topology.Tunnel
-		policy bool
 		chains []string
 		want   string
 	}{
-		{"without a tunnel", topology.TunnelNever, false, nil, `
+		{"without a tunnel", topology.TunnelNever, nil, `
 			chain prerouting: filter at prerouting -300
 				nfproto ipv4 saddr 10.64.0.0/12 fib saddr . iif oif missing counter drop
+			chain to_ports: nat at prerouting -99
+				nfproto ipv4 saddr 10.64.1.0/24 fib daddr type != local dnat to daddr . l4proto . dport map @ports_v4
+				nfproto ipv4 saddr 10.64.1.0/24 fib daddr type != local dnat to daddr map @gateways_v4
 			chain forward: filter at forward -145
 				ct state has established,related accept
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr != 10.64.1.0/24 counter drop
 			chain postrouting: nat at postrouting 99
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr 10.64.1.0/24 snat to saddr
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 snat to 10.64.1.1`},
-		{"with a tunnel", topology.TunnelAuto, false, []string{"prerouting", "to_tunnel", "output", "from_tunnel", "to_nodes"}, `
+		{"with a tunnel", topology.TunnelAuto, []string{"prerouting", "to_tunnel", "output", "from_tunnel"}, `
 			chain prerouting: filter at prerouting -300
 				l4proto udp dport 4789 vni 7 goto to_tunnel
 				iifname nbv-apps goto from_tunnel
@@ -57,39 +60,54 @@ func TestRules(t *testing.T) {
 			chain from_tunnel
 				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 accept
 				counter drop`},
-		{"with a tunnel and a policy", topology.TunnelAuto, true, []string{"from_tunnel", "forward", "to_nodes", "postrouting"}, `
-			chain from_tunnel
-				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 accept
-				nfproto ipv4 saddr @peers_v4 mark set mark & 0xffffefff ^ 0x1000 accept
-				counter drop
-			chain forward: filter at forward -145
-				nfproto ipv4 saddr 10.64.1.0/24 daddr @peers_v4 mark set mark & 0xffffefff
-				iifname nbv-apps mark set mark & 0xffffefff
-				ct state has established,related accept
-				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr != 10.64.1.0/24 counter drop
-			chain to_nodes: filter at prerouting -90
-				nfproto ipv4 saddr 10.64.1.0/24 daddr @peers_v4 ct direction original ct status lacks snat mark set mark & 0xffffefff ^ 0x1000
-			chain postrouting: nat at postrouting 99
-				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr 10.64.1.0/24 snat to saddr
-				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 snat to 10.64.1.1
-				nfproto ipv4 saddr 10.64.1.0/24 daddr @peers_v4 snat to saddr`},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			nfttest.Expect(t, nfttest.Chains(t, tablesOf(c.tunnel, c.policy)[0], c.chains...), c.want)
+			nfttest.Expect(t, nfttest.Chains(t, tablesOf(c.tunnel)[0], c.chains...), c.want)
 		})
 	}
 }
 
 func TestPeersAreElements(t *testing.T) {
-	alone := tablesOf(topology.TunnelAuto, false)
-	joined := tablesOf(topology.TunnelAuto, false, topology.Node{Addrs: prefixes("192.0.2.2/24", "2001:db8::2/64")})
+	alone := tablesOf(topology.TunnelAuto)
+	joined := tablesOf(topology.TunnelAuto, topology.Node{Addrs: prefixes("192.0.2.2/24", "2001:db8::2/64")})
 	nfttest.Expect(t, nfttest.Elements(t, joined[0]), `
 		peers_v4: 192.0.2.2
 		peers_v6: 2001:db8::2`)
 	if _, onlyElements := nft.Between(alone, joined); !onlyElements {
 		t.Error("a new peer changes the design")
 	}
-	if _, onlyElements := nft.Between(alone, tablesOf(topology.TunnelNever, false)); onlyElements {
+	if _, onlyElements := nft.Between(alone, tablesOf(topology.TunnelNever)); onlyElements {
 		t.Error("another kind of tunnel leaves the design as it is")
+	}
+}
+
+func TestPeersPortsAreTranslated(t *testing.T) {
+	docker, floating := netip.MustParseAddr("172.17.0.1"), netip.MustParseAddr("192.0.2.99")
+	upgraded, old := node(2, "192.0.2.2/24"), node(3, "192.0.2.3/24")
+	upgraded.Release, upgraded.Lists, upgraded.OtherAddrs = "2.0.0", true, []netip.Addr{docker, floating}
+	m := meshOf(topology.TunnelAuto, upgraded, old)
+	m.Self.OtherAddrs = []netip.Addr{docker}
+
+	list := topology.PeerContainers{Network: m.Network, Subnets: upgraded.Subnets}
+	// Another network's container has port 53 at the floating address.
+	const ports = `["tcp 0.0.0.0:8080 10.64.2.2:80", "tcp 192.0.2.2:8080 10.64.2.3:81", "udp 0.0.0.0:53 10.64.2.2:53", "udp 192.0.2.99:53"]`
+	if err := json.Unmarshal([]byte(ports), &list.Ports); err != nil {
+		t.Fatal(err)
+	}
+	table := Tables([]topology.Mesh{m}, []topology.PeerContainers{list}, []string{m.Network})[0]
+	nfttest.Expect(t, nfttest.Elements(t, table), `
+		peers_v4: 192.0.2.2
+		peers_v4: 192.0.2.3
+		ports_v4: 192.0.2.2 . tcp . 8080 -> 10.64.2.3 . 81
+		ports_v4: 192.0.2.2 . udp . 53 -> 10.64.2.2 . 53
+		ports_v4: 192.0.2.99 . tcp . 8080 -> 10.64.2.2 . 80
+		ports_v4: 10.64.2.1 . tcp . 8080 -> 10.64.2.2 . 80
+		ports_v4: 10.64.2.1 . udp . 53 -> 10.64.2.2 . 53
+		gateways_v4: 192.0.2.3 -> 10.64.3.1`)
+
+	moved := movedPorts{}
+	moved.add(nft.Difference{Missing: table.Elements})
+	if len(moved) != 2 || moved[netip.MustParseAddrPort("192.0.2.2:53")].to != netip.MustParseAddrPort("10.64.2.2:53") {
+		t.Errorf("the UDP ports that have moved are %v", moved)
 	}
 }

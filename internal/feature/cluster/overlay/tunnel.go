@@ -31,10 +31,6 @@ func bringUp(r *run, link model.Link, m topology.Membership) (up bool) {
 		ensureSysctl(r, sysctl.IPv6(link.Name, "accept_dad"), "0")
 		ensureSysctl(r, sysctl.IPv6(link.Name, "disable_ipv6"), "0")
 	}
-	if tunnelsToNodes(m.Cluster) {
-		// The route back to a peer's own address depends on nodeRouteMark, so rp_filter must see the mark.
-		ensureSysctl(r, sysctl.IPv4(link.Name, "src_valid_mark"), "1")
-	}
 	if link.Up {
 		return true
 	}

@@ -3,15 +3,14 @@ package registry
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
 
@@ -31,9 +30,9 @@ func (d *Directory) Index(subnets []netip.Prefix) uint64 {
 // They are its own only if there is no error. The caller must then call MarkChanged.
 //
 // After a success, no earlier write to that variable can be applied any more.
-func (d *Directory) Hold(ctx context.Context, self topology.Node, jobs []model.Container) (subnets []netip.Prefix, err error) {
+func (d *Directory) Hold(ctx context.Context, self topology.Node, workload topology.Workload) (subnets []netip.Prefix, err error) {
 	for attempt := 0; ; attempt++ {
-		rec := record{Node: self, Jobs: jobs}
+		rec := record{Node: self, Jobs: workload.Containers, Ports: workload.Ports}
 		if self.Subnets == nil {
 			rec.Subnets, err = d.choose(self.ID, attempt)
 			if err != nil {
@@ -75,6 +74,8 @@ func wroteFromElsewhere(self topology.Node, before, now *topology.Node) bool {
 // write replaces a variable if it is as the directory has it, and otherwise reads it again.
 func (d *Directory) write(ctx context.Context, rec record) error {
 	path := d.NodePath(rec.Subnets[0])
+	// The clock keeps the sequence rising if the servers have gone back in time and the agent restarts.
+	rec.Sequence = max(d.entries[path].sequence+1, uint64(time.Now().UnixMicro()))
 	index, err := nomad.Replace(ctx, d.Store, path, rec, d.entries[path].index)
 	switch {
 	case errors.Is(err, nomad.ErrConflict):
@@ -134,31 +135,4 @@ func (d *Directory) Release(ctx context.Context, n topology.Node) error {
 			return err
 		}
 	}
-}
-
-// ByJob joins the containers of each job, as a node's variable holds them. It leaves out
-// those that do not fit, and says how many they are.
-func ByJob(containers []model.Container) (jobs []model.Container, omitted int) {
-	const room = nomad.MaxSize - 4<<10 // the rest is for the node itself
-	size := 0
-	places := map[model.Job]int{}
-	for _, c := range containers {
-		at, known := places[c.Job]
-		text, _ := json.Marshal(c) // every field can be encoded
-		if known {
-			text, _ = json.Marshal(c.Addrs)
-		}
-		if size+len(text)+1 > room {
-			omitted++
-			continue
-		}
-		size += len(text) + 1
-		if !known {
-			at = len(jobs)
-			places[c.Job] = at
-			jobs = append(jobs, model.Container{Job: c.Job})
-		}
-		jobs[at].Addrs = append(jobs[at].Addrs, c.Addrs...)
-	}
-	return jobs, omitted
 }

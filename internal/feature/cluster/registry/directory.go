@@ -24,7 +24,11 @@ type record struct {
 	// write that is still on its way can create it again.
 	Released bool `json:"released,omitempty"`
 	// Jobs has one item for each job, with the addresses of all its containers.
-	Jobs []model.Container `json:"jobs,omitempty"`
+	Jobs  []model.Container `json:"jobs,omitempty"`
+	Ports topology.Ports    `json:"ports,omitempty"`
+	// Sequence is greater in each write of the variable. Unlike Nomad's index, it shows that a restored
+	// snapshot has brought an earlier record back.
+	Sequence uint64 `json:"sequence,omitempty"`
 }
 
 // entry is what is known of one path below nodes/.
@@ -34,6 +38,8 @@ type entry struct {
 	// holder is the last node that is known to have had the subnets. Only a release or
 	// another claim takes it away: a variable that is lost or damaged changes nothing.
 	holder *topology.Node
+	// sequence is that of the holder's latest record.
+	sequence uint64
 	// fault is why the variable cannot be used.
 	fault *cluster.Problem
 }
@@ -42,7 +48,6 @@ type entry struct {
 type Directory struct {
 	Registry
 	// Lists has the containers that have been read and not yet taken, by their node's path.
-	// It is filled only under a policy.
 	Lists map[string]topology.PeerContainers
 
 	entries map[string]entry
@@ -50,16 +55,29 @@ type Directory struct {
 	followed Markers
 }
 
-// Open starts from the nodes that were known before. seen gives the index that Seen had for
-// one then, or 0 to have it read again.
-func Open(r Registry, known []topology.Node, seen func(topology.Node) uint64) *Directory {
+// Known is a node that an earlier process has read.
+type Known struct {
+	topology.Node
+	// Index is what Seen had for it then, or 0 to have it read again.
+	Index uint64
+	// Sequence is that of its list, or 0. No earlier record is taken.
+	Sequence uint64
+}
+
+// Open starts from the nodes that were known before.
+func Open(r Registry, known []Known) *Directory {
 	d := &Directory{Registry: r, Lists: map[string]topology.PeerContainers{}, entries: map[string]entry{}, followed: Markers{}}
-	for _, n := range known {
-		if r.CheckNode(n) == nil {
-			d.entries[r.NodePath(n.Subnets[0])] = entry{index: seen(n), holder: &n}
+	for _, k := range known {
+		if r.CheckNode(k.Node) == nil {
+			d.entries[r.NodePath(k.Subnets[0])] = entry{index: k.Index, holder: &k.Node, sequence: k.Sequence}
 		}
 	}
 	return d
+}
+
+// IsSound reports whether the variable of a node could be used when it was last read.
+func (d *Directory) IsSound(n topology.Node) bool {
+	return d.entries[d.NodePath(n.Subnets[0])].fault == nil
 }
 
 // Seen returns the index at which each node was last read whole, by its first subnet.
@@ -139,6 +157,16 @@ func (d *Directory) Refresh(ctx context.Context) error {
 	return nil
 }
 
+// CatchUp reads every change that has been marked by now, and returns the markers. After MarkChanged,
+// either this node has thus read another's change, or that one will read this node's in its own CatchUp.
+func (d *Directory) CatchUp(ctx context.Context) (Markers, error) {
+	markers, _, err := d.AwaitMarkers(ctx, 0)
+	if err != nil {
+		return nil, err
+	}
+	return markers, d.Follow(ctx, markers)
+}
+
 // Follow is Refresh for the shards whose markers have changed.
 func (d *Directory) Follow(ctx context.Context, markers Markers) error {
 	for _, shard := range slices.Sorted(maps.Keys(markers)) {
@@ -207,7 +235,7 @@ const whileAgentRuns = "while its node's agent runs, which writes it anew"
 
 // note takes in a reading. It fails only if that says nothing about the variable.
 func (d *Directory) note(path string, found reading) error {
-	e := entry{index: found.index, holder: d.entries[path].holder}
+	e := entry{index: found.index, holder: d.entries[path].holder, sequence: d.entries[path].sequence}
 	format, malformed := errors.AsType[nomad.FormatError](found.err)
 	// A release counts even if the ranges have changed since, so it is not checked further.
 	released := found.Released && len(found.Subnets) > 0 && d.NodePath(found.Subnets[0]) == path
@@ -231,15 +259,24 @@ func (d *Directory) note(path string, found reading) error {
 	return nil
 }
 
-// noteClaim makes a record's node the holder of an entry, unless the record is not valid.
+// noteClaim makes a record's node the holder of an entry, unless the record is not valid, or is
+// older than one that is known.
 func (d *Directory) noteClaim(path string, rec record, e *entry) {
-	list := topology.PeerContainers{Network: d.Network, Node: rec.ID, Subnets: rec.Subnets, Containers: rec.Jobs}
+	list := topology.PeerContainers{Network: d.Network, Node: rec.ID, Subnets: rec.Subnets, Sequence: rec.Sequence}
+	list.Workload = topology.Workload{Containers: rec.Jobs, Ports: rec.Ports}
 	if err := d.check(path, rec, list); err != nil {
 		e.fault = new(unusable(path, fmt.Sprintf("is ignored: node %.64q: %.300s", rec.Name, err), whileAgentRuns))
 		return
 	}
+	wentBack := e.holder != nil && e.holder.ID == rec.ID && rec.Sequence < e.sequence
+	if wentBack {
+		return // Its node writes it again as soon as it notices.
+	}
+
 	e.holder = new(rec.Node)
-	if d.Policy {
+	e.sequence = rec.Sequence
+	delete(d.Lists, path)
+	if rec.HasList() {
 		d.Lists[path] = list
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"nomad-bridge-cni/internal/nomad/nomadtest"
 )
 
-var large = topology.Cluster{Policy: true, Ranges: []topology.Range{{Subnet: netip.MustParsePrefix("10.0.0.0/8"), NodePrefix: 20}}}
+var large = topology.Cluster{Ranges: []topology.Range{{Subnet: netip.MustParsePrefix("10.0.0.0/8"), NodePrefix: 20}}}
 
 func must(t *testing.T, err error) {
 	t.Helper()
@@ -24,7 +24,7 @@ func must(t *testing.T, err error) {
 
 func hold(t *testing.T, d *Directory, n topology.Node, jobs []model.Container) topology.Node {
 	t.Helper()
-	subnets, err := d.Hold(t.Context(), n, jobs)
+	subnets, err := d.Hold(t.Context(), n, topology.Workload{Containers: jobs})
 	must(t, err)
 	must(t, d.MarkChanged(t.Context(), subnets[0]))
 	n.Subnets = subnets
@@ -33,7 +33,7 @@ func hold(t *testing.T, d *Directory, n topology.Node, jobs []model.Container) t
 
 func TestOneChangeCostsThreeRequests(t *testing.T) {
 	store := nomadtest.NewMemory()
-	writer, reader := Open(registry(store, large, 1), nil, nil), Open(registry(store, large, 2), nil, nil)
+	writer, reader := Open(registry(store, large, 1), nil), Open(registry(store, large, 2), nil)
 	var last topology.Node
 	for i := range 200 {
 		last = hold(t, writer, newNode(i), nil)
@@ -51,7 +51,11 @@ func TestOneChangeCostsThreeRequests(t *testing.T) {
 	}
 
 	seen := reader.Seen()
-	restarted := Open(reader.Registry, reader.Nodes(), func(n topology.Node) uint64 { return seen[n.Subnets[0]] })
+	var known []Known
+	for _, n := range reader.Nodes() {
+		known = append(known, Known{Node: n, Index: seen[n.Subnets[0]]})
+	}
+	restarted := Open(reader.Registry, known)
 	store.Requests.Store(0)
 	if must(t, restarted.Refresh(t.Context())); store.Requests.Load() != 2 || len(restarted.Nodes()) != 200 {
 		t.Errorf("a restart has taken %d requests for %d nodes", store.Requests.Load(), len(restarted.Nodes()))
@@ -59,7 +63,7 @@ func TestOneChangeCostsThreeRequests(t *testing.T) {
 }
 
 func TestReleasedSubnetsComeLast(t *testing.T) {
-	d := Open(registry(nomadtest.NewMemory(), fourSlots, 1), nil, nil)
+	d := Open(registry(nomadtest.NewMemory(), fourSlots, 1), nil)
 	first, second := hold(t, d, newNode(0), nil), hold(t, d, newNode(1), nil)
 	must(t, d.Release(t.Context(), second))
 	must(t, d.Release(t.Context(), first))
@@ -75,14 +79,19 @@ func TestContainersThatDoNotFitAreLeftOut(t *testing.T) {
 		jobs, nameLength int
 		fit              bool
 	}{{1, 20, true}, {300, 20, true}, {3000, 20, false}, {100, 1000, false}} {
-		d := Open(registry(nomadtest.NewMemory(), large, 1), nil, nil)
+		d := Open(registry(nomadtest.NewMemory(), large, 1), nil)
 		n := hold(t, d, newNode(0), nil)
 		var containers []model.Container
 		for addr := model.GatewayOf(n.Subnets[0]).Next(); len(containers) < 2000; addr = addr.Next() {
 			job := model.Job{Namespace: "prod", ID: fmt.Sprint(len(containers)%c.jobs, strings.Repeat("<", c.nameLength/5), strings.Repeat("x", c.nameLength*4/5))}
 			containers = append(containers, model.Container{Addrs: []netip.Addr{addr}, Job: job})
 		}
-		jobs, omitted := ByJob(containers)
+		last := containers[len(containers)-1]
+		fitted, omitted := Fit(topology.Workload{Containers: containers}, []model.Container{last})
+		jobs := fitted.Containers
+		if !addrsOf(jobs)[last.Addrs[0]] {
+			t.Errorf("%+v: a container that was listed has given way to new ones", c)
+		}
 		published := 0
 		for _, job := range jobs {
 			published += len(job.Addrs)
@@ -95,13 +104,51 @@ func TestContainersThatDoNotFitAreLeftOut(t *testing.T) {
 
 func TestWriteOfACopyIsNotOverwritten(t *testing.T) {
 	store := nomadtest.NewMemory()
-	original, twin := Open(registry(store, large, 1), nil, nil), Open(registry(store, large, 2), nil, nil)
+	original, twin := Open(registry(store, large, 1), nil), Open(registry(store, large, 2), nil)
 	self := hold(t, original, newNode(0), nil)
 	must(t, twin.Refresh(t.Context()))
 	copied := self
 	copied.Addrs = newNode(1).Addrs
 	hold(t, twin, copied, nil)
-	if _, err := original.Hold(t.Context(), self, nil); !errors.Is(err, nomad.ErrConflict) || original.Of(self.ID)[0].Addrs[0] != copied.Addrs[0] {
+	if _, err := original.Hold(t.Context(), self, topology.Workload{}); !errors.Is(err, nomad.ErrConflict) || original.Of(self.ID)[0].Addrs[0] != copied.Addrs[0] {
 		t.Errorf("got %v, with the claims %v", err, original.Of(self.ID))
 	}
+}
+
+func TestRestoredRecordIsIgnoredAndWrittenAgain(t *testing.T) {
+	store := nomadtest.NewMemory()
+	writer, reader := Open(registry(store, large, 1), nil), Open(registry(store, large, 2), nil)
+	n := hold(t, writer, newNode(0), nil)
+	path := writer.NodePath(n.Subnets[0])
+	runs := func(job string) []model.Container {
+		return []model.Container{{Addrs: []netip.Addr{model.GatewayOf(n.Subnets[0]).Next()}, Job: model.Job{Namespace: "prod", ID: job}}}
+	}
+	expect := func(d *Directory, when, want string) {
+		t.Helper()
+		must(t, d.Refresh(t.Context()))
+		var jobs []string
+		for _, c := range d.Lists[path].Containers {
+			jobs = append(jobs, c.Job.ID)
+		}
+		got := strings.Join(jobs, " ")
+		if got != want || len(d.Nodes()) != 1 || len(d.Problems()) > 0 {
+			t.Errorf("%s: got the list %q, want %q; nodes %v, problems %v", when, got, want, d.Nodes(), d.Problems())
+		}
+	}
+
+	hold(t, writer, n, runs("api"))
+	snapshot := store.Latest(path)
+	hold(t, writer, n, runs("web"))
+	expect(reader, "before the restore", "web")
+	restarted := Open(reader.Registry, []Known{{Node: n, Sequence: reader.Lists[path].Sequence}})
+
+	store.Versions[path] = []nomad.Variable{snapshot}
+	expect(reader, "after the restore", "web")
+	expect(restarted, "after the restore and a restart", "")
+
+	// The writer has restarted too, and so knows no sequence but that of the snapshot.
+	writer = Open(writer.Registry, nil)
+	must(t, writer.Refresh(t.Context()))
+	hold(t, writer, n, runs("db"))
+	expect(reader, "after the node's next write", "db")
 }

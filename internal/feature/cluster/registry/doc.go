@@ -2,7 +2,7 @@
 // the host. Below nomad-bridge-cni/NETWORK/ there are:
 //
 //	settings             what all nodes must agree on, written by the first
-//	nodes/SHARD/SUBNET   one node: its claim, its addresses and, under a policy, its jobs
+//	nodes/SHARD/SUBNET   one node: its claim, its addresses and, while any node is under a policy, its workload
 //	bells/SHARD          a change marker, rewritten after each change in that shard
 //	bells/call           a change marker that asks agents to answer a roll call
 //	answers/SUBNET       rewritten by a node that has seen a roll call for it

@@ -94,7 +94,7 @@ func (w *world) begin(m *machine) {
 		m.inUse, work = false, w.release
 	}
 	next, _ := iter.Pull(func(yield func(struct{}) bool) {
-		d := Open(registry(&nomadtest.Process{Faults: w.Faults, Yield: yield}, fourSlots, w.Rand.Uint64()), nil, nil)
+		d := Open(registry(&nomadtest.Process{Faults: w.Faults, Yield: yield}, fourSlots, w.Rand.Uint64()), nil)
 		if d.Agree(w.t.Context()) == nil && d.Refresh(w.t.Context()) == nil {
 			work(d, m)
 		}
@@ -104,7 +104,7 @@ func (w *world) begin(m *machine) {
 }
 
 func (w *world) join(d *Directory, m *machine) {
-	subnets, err := d.Hold(w.t.Context(), m.Node, nil)
+	subnets, err := d.Hold(w.t.Context(), m.Node, topology.Workload{})
 	_, full := errors.AsType[cluster.Problem](err)
 	switch _, taken := errors.AsType[TakenError](err); {
 	case full:

@@ -89,18 +89,10 @@ func differences(ours, theirs topology.Cluster) string {
 		{"cluster.tunnel", string(ours.Tunnel), string(theirs.Tunnel)},
 		{"cluster.vni", fmt.Sprint(ours.VNI), fmt.Sprint(theirs.VNI)},
 		{"cluster.port", fmt.Sprint(ours.Port), fmt.Sprint(theirs.Port)},
-		{"policyFile", setOrNot(ours.Policy), setOrNot(theirs.Policy)},
 	} {
 		if setting.here != setting.there {
 			all = append(all, fmt.Sprintf("%s is %s here and %.200s there", setting.key, setting.here, setting.there))
 		}
 	}
 	return strings.Join(all, ", ")
-}
-
-func setOrNot(set bool) string {
-	if set {
-		return "set"
-	}
-	return "not set"
 }

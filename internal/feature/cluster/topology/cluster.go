@@ -44,13 +44,11 @@ type Cluster struct {
 	VNI uint32 `json:"vni"`
 	// Port is the tunnel's UDP port.
 	Port uint16 `json:"port"`
-	// Policy means that the network is under a policy, so that nodes publish their jobs.
-	Policy bool `json:"policy,omitempty"`
 }
 
 // Equal reports whether two nodes with these settings can share a network.
 func (c Cluster) Equal(o Cluster) bool {
-	return slices.Equal(c.Ranges, o.Ranges) && c.Tunnel == o.Tunnel && c.VNI == o.VNI && c.Port == o.Port && c.Policy == o.Policy
+	return slices.Equal(c.Ranges, o.Ranges) && c.Tunnel == o.Tunnel && c.VNI == o.VNI && c.Port == o.Port
 }
 
 // Covers reports whether addr is in one of the ranges.
@@ -71,6 +69,11 @@ func (c Cluster) Prefixes() (prefixes []netip.Prefix) {
 	return prefixes
 }
 
+// CanBeOwn reports whether a node may list addr as an address of its own.
+func (c Cluster) CanBeOwn(addr netip.Addr) bool {
+	return addr.IsGlobalUnicast() && !addr.Is4In6() && addr.Zone() == "" && !c.Covers(addr)
+}
+
 // CheckNode fails if no route could be made to a node.
 func (c Cluster) CheckNode(n Node) error {
 	const leastMTU = 576
@@ -84,11 +87,13 @@ func (c Cluster) CheckNode(n Node) error {
 	case !hasOneAddr && !hasOneOfEach:
 		return fmt.Errorf("its addresses %v are not one or one of each family, IPv4 first", n.Addrs)
 	}
-	for _, prefix := range n.Addrs {
-		addr := prefix.Addr()
-		if !addr.IsGlobalUnicast() || addr.Is4In6() || c.Covers(addr) {
+	for _, addr := range n.ownAddrs() {
+		if !c.CanBeOwn(addr) {
 			return fmt.Errorf("its address %s is not a unicast address outside the ranges", addr)
 		}
+	}
+	if len(n.OtherAddrs) > MostOtherAddrs {
+		return fmt.Errorf("it lists over %d other addresses", MostOtherAddrs)
 	}
 	return nil
 }

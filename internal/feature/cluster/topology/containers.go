@@ -8,13 +8,23 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// PeerContainers is what one peer has published: which job has which of its addresses.
+// Workload is what runs on a node, as far as the other nodes must know it.
+type Workload struct {
+	// Containers say which job has which of the node's addresses.
+	Containers []model.Container `json:"containers"`
+	// Ports are the node's mapped ports that lead to those containers.
+	Ports Ports `json:"ports,omitempty"`
+}
+
+// PeerContainers is the workload that one peer has listed.
 type PeerContainers struct {
 	Network string `json:"network"`
 	// Node and Subnets are the peer's ID and subnets. The list counts only while a peer has both.
-	Node       string            `json:"node"`
-	Subnets    []netip.Prefix    `json:"subnets"`
-	Containers []model.Container `json:"containers"`
+	Node    string         `json:"node"`
+	Subnets []netip.Prefix `json:"subnets"`
+	// Sequence is greater in each later list of the same peer.
+	Sequence uint64 `json:"sequence,omitempty"`
+	Workload
 }
 
 // IsOf reports whether the node is the list's author.
@@ -38,6 +48,12 @@ func (p PeerContainers) Check() error {
 				return fmt.Errorf("node %q lists %s twice", p.Node, addr)
 			}
 			seen[addr] = true
+		}
+	}
+	for _, port := range p.Ports {
+		leadsToContainer := seen[port.To.Addr()] && port.At.Addr().BitLen() == port.To.Addr().BitLen()
+		if port.To.IsValid() && !leadsToContainer {
+			return fmt.Errorf("node %q maps %s to %s, which is none of its containers", p.Node, port.At, port.To)
 		}
 	}
 	return nil

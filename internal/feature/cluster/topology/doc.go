@@ -4,8 +4,7 @@
 //	Node            one machine: its subnets, and the addresses at which the others reach it
 //	Membership      a Cluster and this machine's Node, which is all that an ADD needs
 //	Mesh            a Membership and the peers, which are the other nodes
-//	PeerContainers  under a policy, which job has which address on one peer
-//	Publication     under a policy, what the peers may have been told of this node's containers
+//	PeerContainers  while any node is under a policy, the containers and mapped ports of one peer
 //
 // Each range is cut into subnets of one size. A node's subnets have the same place in every range,
 // which is called its slot, so one check-and-set claims them all.

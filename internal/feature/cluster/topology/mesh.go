@@ -2,6 +2,7 @@ package topology
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -50,7 +51,8 @@ func (m Mesh) PeerAddrs() (addrs []netip.Addr) {
 	return slices.Compact(addrs)
 }
 
-// Extends reports whether m is the same as the earlier mesh, except that more peers have joined.
+// Extends reports whether m is the same as the earlier mesh, except that more peers have joined,
+// and these take no address from another.
 func (m Mesh) Extends(earlier Mesh) bool {
 	unmatched := earlier.Peers // both lists are in the same order
 	for _, peer := range m.Peers {
@@ -59,7 +61,8 @@ func (m Mesh) Extends(earlier Mesh) bool {
 		}
 	}
 	keepsAllPeers := len(unmatched) == 0
-	return keepsAllPeers && len(m.Peers) > len(earlier.Peers) && reflect.DeepEqual(m.Membership, earlier.Membership)
+	onlyJoins := keepsAllPeers && len(m.Peers) > len(earlier.Peers) && reflect.DeepEqual(m.Membership, earlier.Membership)
+	return onlyJoins && maps.Equal(m.SharedAddrs(), earlier.SharedAddrs())
 }
 
 // Check fails if a node fails CheckNode, or if two nodes have the same subnet.
@@ -79,14 +82,29 @@ func (m Mesh) Check() error {
 	return nil
 }
 
-// Accepts reports whether a list of containers counts: the network is under a policy, and the list's
-// author is one of the peers.
-func (m Mesh) Accepts(list PeerContainers) bool {
-	if !m.Policy {
-		return false
-	}
+// AuthorOf returns the peer whose list that is, or nil if there is none that has a list.
+func (m Mesh) AuthorOf(list PeerContainers) *Node {
 	at, found := slices.BinarySearchFunc(m.Peers, list, func(peer Node, list PeerContainers) int {
 		return slices.CompareFunc(peer.Subnets, list.Subnets, netip.Prefix.Compare)
 	})
-	return found && list.IsOf(m.Peers[at])
+	if list.Network != m.Network || !found || !list.IsOf(m.Peers[at]) || !m.Peers[at].HasList() {
+		return nil
+	}
+	return &m.Peers[at]
+}
+
+// SharedAddrs returns the addresses that several nodes have, as each may have that of Docker's bridge.
+// Such an address does not tell which node is meant.
+func (m Mesh) SharedAddrs() map[netip.Addr]bool {
+	seen := map[netip.Addr]bool{}
+	shared := map[netip.Addr]bool{}
+	for _, n := range append([]Node{m.Self}, m.Peers...) {
+		for _, addr := range n.ownAddrs() {
+			if seen[addr] {
+				shared[addr] = true
+			}
+			seen[addr] = true
+		}
+	}
+	return shared
 }

@@ -19,6 +19,43 @@ type Node struct {
 	Addrs []netip.Prefix `json:"addrs"`
 	// MTU is that of the link that has Addrs.
 	MTU int `json:"mtu"`
+	// Release is that of its agent. Release 1.1.0 leaves it out, and the fields below too.
+	Release string `json:"release,omitempty"`
+
+	// Policy means that the network is under a policy there, or is about to be.
+	Policy bool `json:"policy,omitempty"`
+	// Lists means that the node lists its workload, as all do while any has a policy.
+	Lists bool `json:"lists,omitempty"`
+	// OtherAddrs are the machine's other addresses, at which its mapped ports answer too. They are
+	// set only together with Lists.
+	OtherAddrs []netip.Addr `json:"otherAddrs,omitempty"`
+}
+
+// MostOtherAddrs bounds OtherAddrs. Every peer translates each mapped port for each of them.
+const MostOtherAddrs = 64
+
+// IsRelease110 reports whether the node has yet to be upgraded from that release. Under a policy it
+// lists its containers, but neither its ports nor its other addresses.
+func (n Node) IsRelease110() bool { return n.Release == "" }
+
+// HasList reports whether the node's variable has a workload, even an empty one.
+func (n Node) HasList() bool { return n.Lists || n.IsRelease110() }
+
+// ownAddrs returns the machine's addresses outside the ranges.
+func (n Node) ownAddrs() (addrs []netip.Addr) {
+	for _, prefix := range n.Addrs {
+		addrs = append(addrs, prefix.Addr())
+	}
+	return append(addrs, n.OtherAddrs...)
+}
+
+// AllAddrs returns every address that is known to be the machine's own, its gateways included.
+func (n Node) AllAddrs() []netip.Addr {
+	addrs := n.ownAddrs()
+	for _, subnet := range n.Subnets {
+		addrs = append(addrs, model.GatewayOf(subnet))
+	}
+	return addrs
 }
 
 // Compare orders nodes by their first subnets.

@@ -14,7 +14,10 @@ type Evaluator struct {
 
 	members map[netip.Addr]*Member
 	remote  map[netip.Addr]model.Job
+	nodes   map[netip.Addr][]model.RemoteNode
+	// parties and ports are filled as they are asked for.
 	parties map[model.Job]Party
+	ports   map[netip.Addr]map[Port]netip.AddrPort
 	host    []netip.Addr
 }
 
@@ -25,7 +28,9 @@ func (p *Policy) In(domain Domain, host []netip.Addr) *Evaluator {
 		Domain:  domain,
 		members: map[netip.Addr]*Member{},
 		remote:  map[netip.Addr]model.Job{},
+		nodes:   map[netip.Addr][]model.RemoteNode{},
 		parties: map[model.Job]Party{},
+		ports:   map[netip.Addr]map[Port]netip.AddrPort{},
 		host:    slices.Concat(host, domain.Gateways),
 	}
 	for i := range domain.Members {
@@ -34,6 +39,9 @@ func (p *Policy) In(domain Domain, host []netip.Addr) *Evaluator {
 		}
 	}
 	for _, network := range domain.Remote {
+		for _, node := range network.Nodes {
+			d.addNode(node)
+		}
 		for _, c := range network.Containers {
 			for _, addr := range c.Addrs {
 				d.remote[addr] = c.Job
@@ -69,15 +77,16 @@ func (d *Evaluator) Jobs(others ...*Policy) (jobs []model.Job) {
 
 // At returns whoever has an address.
 func (d *Evaluator) At(addr netip.Addr) Party {
-	span, elsewhere := d.Elsewhere(addr)
 	m := d.members[addr]
 	switch {
 	case m != nil:
 		return d.partyOf(m.Job)
 	case addr.IsLoopback() || slices.Contains(d.host, addr):
 		return Party{Endpoint: Endpoint{Kind: Host}}
-	case elsewhere:
-		return d.remoteAt(span, addr)
+	case d.nodes[addr] != nil:
+		return d.nodeAt(addr)
+	case d.isRemote(addr):
+		return d.remoteAt(addr)
 	}
 	return Party{Endpoint: Endpoint{Addr: addr}}
 }
@@ -98,5 +107,9 @@ func (d *Evaluator) Judge(from, to netip.Addr, port Port) Verdict {
 	if m := d.members[from]; m != nil && m == d.members[to] {
 		return Verdict{{Direction: Egress, Reason: Itself}, {Direction: Ingress, Reason: Itself}}
 	}
-	return d.across(Judge(d.At(from), d.At(to), port), from, to)
+	verdict := Judge(d.clientAt(from, to), d.At(to), port)
+	if d.leavesItsNetwork(from, to) {
+		verdict[0] = Consent{Direction: Egress, Reason: OtherNetwork}
+	}
+	return verdict
 }

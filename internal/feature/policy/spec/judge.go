@@ -49,7 +49,6 @@ const (
 	OtherNamespace
 	NotKnown
 	OtherNetwork
-	Disputed
 )
 
 // Consent is one end's answer.
@@ -73,6 +72,10 @@ func (p Party) consent(d Direction, peer Party, listed func(*Entry) bool) Consen
 	if p.Kind == Unknown {
 		return Consent{Direction: d, Reason: Elsewhere}
 	}
+	if p.Kind == Container && peer.Kind == Unknown {
+		return Consent{Direction: d, Reason: NotKnown}
+	}
+
 	foreign := d == Ingress && p.isolated && peer.isolated && p.Job.Namespace != peer.Job.Namespace
 	// Only a selector can name a container of another namespace.
 	namesPeer := func(q Peer) bool { return (q.Kind.BySelector() || !foreign) && q.matches(d, peer.Endpoint) }
@@ -86,8 +89,6 @@ func (p Party) consent(d Direction, peer Party, listed func(*Entry) bool) Consen
 	}
 	c := Consent{Direction: d, Rules: p.rules[d]}
 	switch {
-	case foreign && peer.Kind == Unknown:
-		c.Reason = NotKnown
 	case foreign:
 		c.Reason = OtherNamespace
 	case len(c.Rules) > 0:
@@ -149,11 +150,9 @@ func (c Consent) Explain(text string) string {
 	case OtherNamespace:
 		return `"isolateNamespaces" refuses another namespace, and no ingress entry names the client by a selector for this port`
 	case NotKnown:
-		return `"isolateNamespaces" refuses an address for which its node has published no container`
+		return "the other end is an address for which its node has published no container"
 	case OtherNetwork:
 		return "only a container of the cluster network may connect to its other nodes"
-	case Disputed:
-		return "other nodes may still take its address for another job's, until this node's agent has published it"
 	case Elsewhere:
 		return "its own node decides"
 	default:

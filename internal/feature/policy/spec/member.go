@@ -18,10 +18,16 @@ type Domain struct {
 	Gateways []netip.Addr
 	// Subnets hold the containers' addresses. Those in PTP are on no bridge.
 	Subnets, PTP []netip.Prefix
+	// Unmasqueraded is the traffic that leaves the Subnets with its own source address.
+	Unmasqueraded []Traffic
+
 	// Members are the containers on this node, and Remote is what lies on the others.
 	Members []Member
 	Remote  []model.RemoteNetwork
 }
+
+// Traffic is the packets from one prefix to another.
+type Traffic struct{ From, To netip.Prefix }
 
 // Running returns the job of every container, on this node and on the others.
 func (d Domain) Running() (jobs []model.Job) {
@@ -61,8 +67,6 @@ type Member struct {
 	Addrs       []netip.Addr `json:"addrs"`
 	// Veths are the only ways in for packets from those addresses.
 	Veths []VethPair `json:"plugs"`
-	// Disputed means that other nodes may take it for another job, so it is closed to them.
-	Disputed bool `json:"-"`
 }
 
 // VethPair connects a container to the host.

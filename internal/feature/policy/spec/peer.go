@@ -105,8 +105,9 @@ func (r *parser) prefix(v *hujson.Value, key string) netip.Prefix {
 
 // matches reports whether the peer names e, in an entry of direction d.
 //
-// It names another node's host only as a client. As a server that host would lead on, through
-// its mapped ports, to containers that the entry does not name.
+// A CIDR names another node's host only as a client. As a server, a node is reached by the same
+// entries wherever the client runs, and so only by those that name hosts. Those leave out a node whose
+// mapped ports cannot be told from its own services.
 func (p *Peer) matches(d Direction, e Endpoint) bool {
 	otherHostAsClient := e.Kind == OtherHost && d == Ingress
 	switch p.Kind {
@@ -115,7 +116,7 @@ func (p *Peer) matches(d Direction, e Endpoint) bool {
 	case CIDRPeer:
 		return (e.Kind == Outside || otherHostAsClient) && p.contains(e.Addr)
 	case HostPeer:
-		return e.Kind == Host || otherHostAsClient
+		return e.Kind == Host || otherHostAsClient || (e.Kind == OtherHost && !e.PortsUnknown)
 	default:
 		return p.Kind == AnyPeer
 	}

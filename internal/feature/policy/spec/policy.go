@@ -41,6 +41,9 @@ const (
 // Directions lists both.
 func Directions() [2]Direction { return [2]Direction{Ingress, Egress} }
 
+// Opposite returns the way of the same connection, as seen from its other end.
+func (d Direction) Opposite() Direction { return [...]Direction{Egress, Ingress}[d] }
+
 func (d Direction) String() string { return [...]string{"ingress", "egress"}[d] }
 
 // Rule limits the containers that it selects.
@@ -118,9 +121,9 @@ const (
 	Outside EndpointKind = iota
 	Container
 	Host
-	// OtherHost is another node of a cluster network, at its gateway address.
+	// OtherHost is another node of a cluster network, at any of its addresses.
 	OtherHost
-	// Unknown is any other address of such a node for which it has published no container.
+	// Unknown is an address in such a node's subnet for which it has published no container.
 	Unknown
 )
 
@@ -131,6 +134,8 @@ type Endpoint struct {
 	Job model.Job
 	// Addr matters only for Outside, OtherHost and Unknown.
 	Addr netip.Addr
+	// PortsUnknown means that any port of this OtherHost may lead to a container.
+	PortsUnknown bool
 }
 
 func (e Endpoint) String() string {

@@ -7,52 +7,75 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
+// addNode notes another node's addresses.
+func (d *Evaluator) addNode(node model.RemoteNode) {
+	for _, addr := range node.Addrs {
+		d.nodes[addr] = append(d.nodes[addr], node)
+	}
+}
+
+// nodeAt returns the other node that has an address.
+func (d *Evaluator) nodeAt(addr netip.Addr) Party {
+	portsUnknown := slices.ContainsFunc(d.nodes[addr], func(n model.RemoteNode) bool { return n.PortsUnknown })
+	return Party{Endpoint: Endpoint{Kind: OtherHost, Addr: addr, PortsUnknown: portsUnknown}}
+}
+
 func (d *Evaluator) isRemote(addr netip.Addr) bool {
 	_, elsewhere := d.Elsewhere(addr)
 	return elsewhere
 }
 
-// remoteAt returns whoever has an address of another node.
-func (d *Evaluator) remoteAt(span model.Span, addr netip.Addr) Party {
+// remoteAt returns whoever has an address of the range on another node, other than that node itself.
+func (d *Evaluator) remoteAt(addr netip.Addr) Party {
 	if job, known := d.remote[addr]; known {
 		return d.partyOf(job)
 	}
-	nodeSubnet := netip.PrefixFrom(addr, span.Own.Bits()).Masked()
-	if addr == model.GatewayOf(nodeSubnet) {
-		return Party{Endpoint: Endpoint{Kind: OtherHost, Addr: addr}}
-	}
-	return Party{Endpoint: Endpoint{Kind: Unknown, Addr: addr}, isolated: d.IsolateNamespaces}
+	return Party{Endpoint: Endpoint{Kind: Unknown, Addr: addr}}
 }
 
-// isNode reports whether addr is another node's own address, outside the cluster network.
-func (d *Evaluator) isNode(addr netip.Addr) bool {
-	return slices.ContainsFunc(d.Remote, func(network model.RemoteNetwork) bool { return slices.Contains(network.Nodes, addr) })
-}
-
-// across adds to a verdict what holds only between nodes, whatever the rules say.
-func (d *Evaluator) across(v Verdict, from, to netip.Addr) Verdict {
-	if m := d.members[from]; m != nil {
-		span, elsewhere := d.Elsewhere(to)
-		switch {
-		case elsewhere && !span.Own.Contains(from):
-			v[0] = Consent{Direction: Egress, Reason: OtherNetwork}
-		case m.Disputed && (elsewhere || d.isNode(to)):
-			v[0] = Consent{Direction: Egress, Reason: Disputed}
+// Follow returns the container and the port that a mapped port of another node leads to.
+func (d *Evaluator) Follow(addr netip.Addr, port Port) (container netip.Addr, to Port, mapped bool) {
+	if d.ports[addr] == nil && len(d.nodes[addr]) > 0 {
+		d.ports[addr] = map[Port]netip.AddrPort{}
+		for _, node := range d.nodes[addr] {
+			for _, p := range node.Ports.On(addr) {
+				d.ports[addr][PortOf(Protocol(p.Protocol.Number()), p.At.Port())] = p.To
+			}
 		}
 	}
-	if m := d.members[to]; m != nil && m.Disputed && d.isRemote(from) {
-		v[1] = Consent{Direction: Ingress, Reason: Disputed}
-	}
-	return v
+	target, mapped := d.ports[addr][port]
+	return target.Addr(), PortOf(port.Protocol(), target.Port()), mapped
 }
 
-// JudgeHere is Judge for this node's firewall, which leaves a remote end to its own node.
-func (d *Evaluator) JudgeHere(from, to netip.Addr, port Port) Verdict {
-	v := d.Judge(from, to, port)
-	for i, addr := range [...]netip.Addr{from, to} {
-		if d.isRemote(addr) {
-			v[i] = Consent{Direction: v[i].Direction, Reason: Elsewhere}
+// ContainersBehind returns the addresses of the containers whose connections may come masqueraded
+// from an address of another node.
+func (d *Evaluator) ContainersBehind(node netip.Addr) (addrs []netip.Addr) {
+	if d.isRemote(node) {
+		return nil // That is its gateway.
+	}
+	for addr := range d.remote {
+		holds := func(subnet netip.Prefix) bool { return subnet.Contains(addr) }
+		if slices.ContainsFunc(d.nodes[node], func(n model.RemoteNode) bool { return slices.ContainsFunc(n.Subnets, holds) }) {
+			addrs = append(addrs, addr)
 		}
 	}
-	return v
+	return addrs
+}
+
+// clientAt is At for the client of a connection. For a container of another node, this node's host
+// is another host, which comes from its gateway's address.
+func (d *Evaluator) clientAt(from, to netip.Addr) Party {
+	client := d.At(from)
+	span, elsewhere := d.Elsewhere(to)
+	if client.Kind == Host && elsewhere {
+		return Party{Endpoint: Endpoint{Kind: OtherHost, Addr: model.GatewayOf(span.Own)}}
+	}
+	return client
+}
+
+// leavesItsNetwork reports whether a container would connect to another node's from outside the
+// cluster network.
+func (d *Evaluator) leavesItsNetwork(from, to netip.Addr) bool {
+	span, elsewhere := d.Elsewhere(to)
+	return elsewhere && d.members[from] != nil && !span.Own.Contains(from)
 }

@@ -16,9 +16,13 @@ func (b *builder) deny(d spec.Direction) {
 	rule := b.Chain(chainDeny + d.String())
 	rule(nft.Jump(chainDiscovery))
 	for _, f := range b.served() {
-		own, _ := ends(f, d)
+		own, peer := ends(f, d)
 		rule(f.Packet(), nft.In(f.Set(setSelf), f.Src(), f.Dst()), nft.Accept())
 		rule(f.Packet(), nft.In(f.Set(setDenied+d.String()), own)) // The lookup itself counts the packet.
+		if b.spansNodes() {
+			// If a container of another node refuses it, it counts for this node's end.
+			rule(f.Packet(), nft.NotIn(f.Set(setContainers), own), nft.In(f.Set(setDenied+d.Opposite().String()), peer))
+		}
 		var portless nft.Exprs
 		for _, p := range spec.PortProtocols() {
 			rule(f.Packet(), nft.Protocol().Is(byte(p)), noteFlow(f.Set(setFlows), f.Src(), f.Dst(), nft.Protocol(), nft.DstPort()))

@@ -16,6 +16,9 @@
 //	forward_in    then judges that one by its target's ingress rules
 //	screen        stops a container that is not known yet, and anyone who uses a known one's address
 //	deny_*        counts, notes and drops what the policy forbids
+//	source_ports  on a cluster network, lets other nodes tell a masqueraded container from the host
+//
+// A connection that a review has ended is the exception among the established: ended.go stops it.
 //
 // Unless the policy only audits, both tables also stamp what they let pass, for the guard outside
 // netfilter. stamp.go has those chains, and gate.go the set that holds them back after a flush.
@@ -23,10 +26,9 @@
 // Rules depend only on the policy and the networks. A container is a few set elements, and
 // without them it is closed. So [Of] finds a container's elements without parsing the policy.
 //
-// Each node judges its own end of a connection, so a container on another node is only ever a
-// peer. It is in a set for each selector of a "from" or "to" that matches it, and its namespace
-// is noted. A container of this node is disputed while other nodes may take it for another job,
-// and for so long it is closed to them.
+// Each node judges both halves of a connection between nodes, so the containers of other nodes are in
+// the same sets as its own. Its own end's job is always true, so a node that lags behind opens nothing
+// as long as the other does not. An address of the range that is in no set is refused.
 //
 // peer.go is the only file that tells the kinds of peer in a "from" or "to" apart. A new kind gets a
 // name there, a place in each checkpoint where it can apply, and a case in grant.matches.

@@ -24,7 +24,7 @@ const (
 
 // The sets of the inet table.
 const (
-	// setIdentified holds the addresses of the containers whose job is known.
+	// setIdentified holds the addresses of the containers whose job is known, on any node.
 	setIdentified = "identified"
 	// setOrigins binds addresses to the link on which the host's IP layer sees them.
 	setOrigins = "origins"
@@ -78,7 +78,7 @@ func elementsOf(x index, members []spec.Member) (all elements) {
 			continue
 		}
 		c := container{Member: m, index: x, owner: ownerOf(m), elements: &all}
-		c.jobSets, _ = x.setsOf(m.Job)
+		c.jobSets = x.setsOf(m.Job)
 		c.addAddrs()
 		for _, veth := range m.Veths {
 			c.addVeth(veth)
@@ -114,9 +114,6 @@ func (c container) isolated() bool { return c.index.isolates && c.Job.Identified
 // addrSets returns the sets of the inet table that hold each of the container's addresses.
 func (c container) addrSets() []string {
 	sets := slices.Clone(c.jobSets)
-	if c.Disputed {
-		sets = append(sets, setDisputed)
-	}
 	sets = append(sets, setContainers)
 	if c.Job.Identified() {
 		sets = append(sets, setIdentified, setDenied+spec.Ingress.String(), setDenied+spec.Egress.String())

@@ -20,28 +20,25 @@ func ends(f nft.Family, d spec.Direction) (own, peer nft.Field) {
 // at a checkpoint.
 func (b *builder) grants(rule nft.AddRule, f nft.Family, at checkpoint) {
 	for _, kind := range at.kinds {
-		prefix := ""
-		if at.remote && kind.BySelector() {
-			prefix = remote
+		if condition, possible := b.mayBeOfKind(kind, f, at); possible {
+			b.grantsOfKind(rule, f, at.direction, kind, condition)
 		}
-		b.grantsOfKind(prefix, rule, f, at.direction, kind)
 	}
 }
 
-// grantsOfKind does that for one kind. prefix begins the names of its chains, and of the sets in
-// which jobs are looked up as peers. Each bucket gets a chain, which a packet enters only if it
-// concerns one of the bucket's subjects.
-func (b *builder) grantsOfKind(prefix string, rule nft.AddRule, f nft.Family, d spec.Direction, kind spec.PeerKind) {
-	own, peer := ends(f, d)
+// grantsOfKind does that for one kind, and for the packets that meet a condition. Each bucket gets a
+// chain, which a packet enters only if it concerns one of the bucket's subjects.
+func (b *builder) grantsOfKind(rule nft.AddRule, f nft.Family, d spec.Direction, kind spec.PeerKind, condition nft.Exprs) {
+	own, _ := ends(f, d)
 	for i, bucket := range b.buckets[d][kind] {
-		name := f.Set(fmt.Sprintf("%s%s_%s%d", prefix, d, peerKindNames[kind], i))
-		rule(f.Packet(), nft.In(f.Set(bucket.subjects.set), own), mayBeOfKind(kind, f, peer), nft.Jump(name))
+		name := f.Set(fmt.Sprintf("%s_%s%d", d, peerKindNames[kind], i))
+		rule(f.Packet(), nft.In(f.Set(bucket.subjects.set), own), condition, nft.Jump(name))
 		if b.HasChain(name) {
 			continue
 		}
 		listed := b.Chain(name)
 		for _, g := range bucket.grants {
-			for _, match := range g.matches(prefix, f, d) {
+			for _, match := range g.matches(f, d) {
 				listed(f.Packet(), match, b.acceptPorts(g.ports))
 			}
 		}

@@ -17,8 +17,7 @@ type index struct {
 	audits   bool
 	// limited names for each direction the set of the jobs that some rule limits.
 	limited [2]string
-	// entries has for each selector its three fields, the names of its sets, and that of
-	// its own set if it names peers.
+	// entries has for each selector its three fields, and the names of its sets.
 	entries string
 }
 
@@ -49,12 +48,8 @@ func indexOf(l *layout) index {
 		head = append(head, auditField)
 	}
 	entries := []string{strings.Join(head, endOfField)}
-	asPeer := map[spec.Selector]string{}
-	for _, g := range l.peers {
-		asPeer[g.selectors[0]] = g.set
-	}
 	for _, s := range selectors {
-		fields := []string{s.Namespace, s.Job, s.Group, strings.Join(sets[s], " "), asPeer[s]}
+		fields := []string{s.Namespace, s.Job, s.Group, strings.Join(sets[s], " ")}
 		entries = append(entries, strings.Join(fields, endOfField))
 	}
 	return readIndex(strings.Join(entries, endOfEntry))
@@ -91,8 +86,8 @@ func (r *fieldReader) next() (field string) {
 	return field
 }
 
-// setsOf returns the sets of a container on this node, and asPeer those of one on another.
-func (x index) setsOf(job model.Job) (sets, asPeer []string) {
+// setsOf returns the sets that the containers of a job belong in.
+func (x index) setsOf(job model.Job) (sets []string) {
 	for entry := range strings.SplitSeq(x.entries, endOfEntry) {
 		fields := fieldReader{entry}
 		var s spec.Selector
@@ -101,11 +96,10 @@ func (x index) setsOf(job model.Job) (sets, asPeer []string) {
 		s.Group = fields.next()
 		if s.Matches(job) {
 			sets = append(sets, strings.Fields(fields.next())...)
-			asPeer = append(asPeer, strings.Fields(fields.next())...)
 		}
 	}
 	slices.Sort(sets)
-	return slices.Compact(sets), asPeer
+	return slices.Compact(sets)
 }
 
 // multicastSet names the set of the veths that nothing limits in a direction.

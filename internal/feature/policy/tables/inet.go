@@ -11,9 +11,8 @@ import (
 	"nomad-bridge-cni/internal/linux/nft"
 )
 
-// EndedMark is the connection mark of a TCP connection that a policy has ended. If its
-// entry were deleted instead, the server's next packet would start a new one.
-const EndedMark uint32 = 0x6e626370
+// beforeFilters is the priority of the chains that judge.
+const beforeFilters = -140
 
 // The chains of the inet table that others refer to.
 const (
@@ -28,11 +27,11 @@ const (
 // inetTable adds the rules that judge connections. They come after any DNAT, and
 // before the chains in which a host's firewall accepts.
 func (b *builder) inetTable() {
-	const beforeFilters = -140
 	b.inetSets()
 	b.discovery()
 	b.closed()
 	b.screen()
+	b.ended()
 	b.isolate()
 	for _, d := range spec.Directions() {
 		b.deny(d)
@@ -47,9 +46,10 @@ func (b *builder) inetTable() {
 		input(packetType().Is(unix.PACKET_MULTICAST), fromVeth)
 	}
 	b.fromVeth()
-	b.egress(input, "to_host", toHost)
-	b.egress(b.Hooked("forward_out", nftables.ChainHookForward, beforeFilters), "from_job", toForwarded)
+	b.egress(input, "to_host", toOwnHost, b.toThisHost)
+	b.egress(b.Hooked("forward_out", nftables.ChainHookForward, beforeFilters), "from_job", toForwarded, b.betweenNodes)
 	b.ingress(b.Hooked("forward_in", nftables.ChainHookForward, beforeFilters+1))
+	b.sourcePorts()
 }
 
 // served returns the families in which containers have addresses.

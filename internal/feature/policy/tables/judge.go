@@ -5,7 +5,6 @@ import (
 	"strconv"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
@@ -13,22 +12,17 @@ import (
 )
 
 // egress fills a base chain with the rules that judge a packet by its source. A source that the
-// policy limits goes on to limitedChain.
-func (b *builder) egress(rule nft.AddRule, limitedChain string, at checkpoint) {
-	if !b.Audit {
-		ended := nft.Tracked(expr.CtKeyMARK).Is(nft.Native(EndedMark)...)
-		reset := nft.Exprs{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}
-		rule(ended, nft.Protocol().Is(unix.IPPROTO_TCP), reset)
-	}
+// policy limits goes on to limitedChain. Before that, acrossNodes adds its rules for other nodes.
+func (b *builder) egress(rule nft.AddRule, limitedChain string, at checkpoint, acrossNodes func(nft.AddRule, nft.Family)) {
+	b.stopEnded(rule)
 	rule(nft.Established(), nft.Accept())
 	rule(nft.Jump(chainScreen))
-	mayBeForContainer := slices.ContainsFunc(at.kinds, spec.PeerKind.BySelector)
+
 	for _, f := range b.served() {
-		if mayBeForContainer {
-			b.toRemote(rule, f)
-		}
+		acrossNodes(rule, f)
 		name := f.Set(limitedChain)
 		rule(f.Packet(), nft.In(f.Set(b.limited[spec.Egress].set), f.Src()), nft.GoTo(name))
+
 		limited := b.Chain(name)
 		b.grants(limited, f, at)
 		limited(denied(spec.Egress))
@@ -39,7 +33,6 @@ func (b *builder) egress(rule nft.AddRule, limitedChain string, at checkpoint) {
 func (b *builder) ingress(rule nft.AddRule) {
 	rule(nft.Established(), nft.Accept())
 	for _, f := range b.served() {
-		b.fromRemote(rule, f)
 		name := f.Set("to_job")
 		rule(f.Packet(), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(name))
 		job := b.Chain(name)
@@ -70,21 +63,25 @@ func (b *builder) isolate() {
 		return
 	}
 	for _, f := range b.served() {
-		b.sameNamespace(b.Chain(f.Set(chainIsolate)), f, f.Src(), setInNamespace, f.Dst())
+		rule := b.Chain(f.Set(chainIsolate))
+		sameNamespace(rule, f, f.Src(), f.Dst())
+		if b.spansNodes() {
+			sameNamespace(rule, f, f.Dst(), f.Src())
+		}
+		rule(clearPriority())
 	}
 }
 
-// sameNamespace denies a packet unless both of its ends are in one namespace. local is the address
-// of a container of this node. The other address is looked up in the sets whose names start with sets.
+// sameNamespace denies a packet unless both of its ends are in one namespace. Its rules apply only
+// if local is the address of a container of this node, since only those are in the maps.
 //
 // nftables cannot compare the results of two lookups. So the first result is carried to the second
 // lookup in the packet's priority, which the veth that it is about to cross would clear anyway.
-func (b *builder) sameNamespace(rule nft.AddRule, f nft.Family, local nft.Field, sets string, other nft.Field) {
+func sameNamespace(rule nft.AddRule, f nft.Family, local, other nft.Field) {
 	for i := range namespaceHalves {
 		half := strconv.Itoa(i)
 		namespace := local.Through(f.Set(setNamespaceOf+half), nftables.TypeClassID)
-		differs := nft.NotIn(f.Set(sets+half), other, priority())
+		differs := nft.NotIn(f.Set(setInNamespace+half), other, priority())
 		rule(f.Packet(), setPriority(namespace), differs, clearPriority(), denied(spec.Ingress))
 	}
-	rule(clearPriority())
 }

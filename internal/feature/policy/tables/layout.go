@@ -57,8 +57,6 @@ type layout struct {
 	groups []*group
 	// single finds the groups that have one selector.
 	single map[spec.Selector]*group
-	// peers are the groups that a "from" or "to" names.
-	peers []*group
 	// limited holds for each direction the containers that some rule limits.
 	limited [2]*group
 	// buckets holds the grants by direction and by kind of peer.
@@ -108,21 +106,13 @@ func (l *layout) grantsIn(d spec.Direction) (grants [spec.PeerKinds][]grant) {
 			for i := range entry.Peers {
 				g := grant{subject: l.groupOf(rule.Select), peer: &entry.Peers[i], ports: entry.Ports}
 				if g.peer.Kind.BySelector() {
-					g.peers = l.peerGroupOf(g.peer.Selector)
+					g.peers = l.groupOf(g.peer.Selector)
 				}
 				grants[g.peer.Kind] = append(grants[g.peer.Kind], g)
 			}
 		}
 	}
 	return grants
-}
-
-func (l *layout) peerGroupOf(selector spec.Selector) *group {
-	g := l.groupOf(selector)
-	if !slices.Contains(l.peers, g) {
-		l.peers = append(l.peers, g)
-	}
-	return g
 }
 
 // bucketsOf cuts n grants into about √n buckets of √n, which keeps a packet's path short.

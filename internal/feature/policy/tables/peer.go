@@ -14,46 +14,66 @@ var peerKindNames = [spec.PeerKinds]string{spec.AnyPeer: "any", spec.JobPeer: "j
 // entries of the policy.
 type checkpoint struct {
 	direction spec.Direction
-	// remote means that the other end is a container of another node.
-	remote bool
+	// ownHost means that the other end is this node's host.
+	ownHost bool
 	// kinds are the kinds of peer that can name the other end there, in the order in which they are tried.
 	kinds []spec.PeerKind
 }
 
 // The checkpoints. They must agree with Peer.matches in package spec.
 var (
-	toHost      = checkpoint{direction: spec.Egress, kinds: []spec.PeerKind{spec.HostPeer, spec.AnyPeer}}
-	toForwarded = checkpoint{direction: spec.Egress, kinds: []spec.PeerKind{spec.JobPeer, spec.CIDRPeer, spec.AnyPeer}}
-	toOtherNode = checkpoint{direction: spec.Egress, remote: true, kinds: []spec.PeerKind{spec.JobPeer, spec.AnyPeer}}
+	toOwnHost   = checkpoint{direction: spec.Egress, ownHost: true, kinds: []spec.PeerKind{spec.HostPeer, spec.AnyPeer}}
+	toForwarded = checkpoint{direction: spec.Egress, kinds: []spec.PeerKind{spec.JobPeer, spec.CIDRPeer, spec.AnyPeer, spec.HostPeer}}
 
-	// A client meets "isolateNamespaces" between the two checkpoints of each pair.
+	// A client meets "isolateNamespaces" between these two. This node's own host meets neither, because
+	// it may always connect in.
 	fromBeforeIsolation = checkpoint{direction: spec.Ingress, kinds: []spec.PeerKind{spec.JobPeer}}
-	fromAfterIsolation  = checkpoint{direction: spec.Ingress, kinds: []spec.PeerKind{spec.AnyPeer, spec.CIDRPeer}}
-
-	fromRemoteBeforeIsolation = checkpoint{direction: spec.Ingress, remote: true, kinds: []spec.PeerKind{spec.JobPeer}}
-	fromRemoteAfterIsolation  = checkpoint{direction: spec.Ingress, remote: true, kinds: []spec.PeerKind{spec.AnyPeer}}
-
-	// This node's own host needs no checkpoint, because it may always connect in.
-	fromOtherHost = checkpoint{direction: spec.Ingress, kinds: []spec.PeerKind{spec.HostPeer, spec.AnyPeer, spec.CIDRPeer}}
+	fromAfterIsolation  = checkpoint{direction: spec.Ingress, kinds: []spec.PeerKind{spec.AnyPeer, spec.CIDRPeer, spec.HostPeer}}
 )
 
-// mayBeOfKind returns what the other end must satisfy for any peer of a kind to name it. A CIDR
-// never names a container of the domain.
-func mayBeOfKind(kind spec.PeerKind, f nft.Family, other nft.Field) nft.Exprs {
-	if kind == spec.CIDRPeer {
-		return nft.NotIn(f.Set(setContainers), other)
+// mayBeOfKind returns what the other end must satisfy for any peer of a kind to name it at a
+// checkpoint. possible is false if none can.
+func (b *builder) mayBeOfKind(kind spec.PeerKind, f nft.Family, at checkpoint) (condition nft.Exprs, possible bool) {
+	switch {
+	case kind == spec.HostPeer && !at.ownHost:
+		return isOtherHost(f, at.direction), b.spansNodes()
+	case kind == spec.CIDRPeer:
+		return b.mayBeInCIDR(f, at.direction), true
 	}
-	return nil
+	return nil, true
+}
+
+// isOtherHost matches if the other end is another node, and is known to be none of its containers.
+func isOtherHost(f nft.Family, d spec.Direction) nft.Exprs {
+	_, other := ends(f, d)
+	condition := nft.In(f.Set(setNodes), other)
+	if d == spec.Egress {
+		condition = append(condition, nft.NotIn(f.Set(setPortsUnknown), other)...)
+	}
+	return condition
+}
+
+// mayBeInCIDR matches if the other end is no container of the domain, nor a node that is connected to.
+func (b *builder) mayBeInCIDR(f nft.Family, d spec.Direction) nft.Exprs {
+	_, other := ends(f, d)
+	condition := nft.NotIn(f.Set(setContainers), other)
+	if !b.spansNodes() {
+		return condition
+	}
+	condition = append(condition, noRemoteContainer(f, other)...)
+	if d == spec.Egress {
+		condition = append(condition, nft.NotIn(f.Set(setNodes), other)...)
+	}
+	return condition
 }
 
 // matches returns alternatives, any one of which shows that a packet is between the grant's two ends.
-// prefix begins the name of the set in which a selector's containers are looked up.
-func (g grant) matches(prefix string, f nft.Family, d spec.Direction) (alternatives []nft.Exprs) {
+func (g grant) matches(f nft.Family, d spec.Direction) (alternatives []nft.Exprs) {
 	own, peer := ends(f, d)
 	subject := nft.In(f.Set(g.subject.set), own)
 	switch g.peer.Kind {
 	case spec.JobPeer:
-		return []nft.Exprs{slices.Concat(subject, nft.In(f.Set(prefix+g.peers.set), peer))}
+		return []nft.Exprs{slices.Concat(subject, nft.In(f.Set(g.peers.set), peer))}
 	case spec.CIDRPeer:
 		for _, r := range g.peer.Ranges {
 			if nft.FamilyOf(r.From()) == f {

@@ -9,9 +9,8 @@ import (
 
 // A kind that spec parses and no checkpoint tries would be allowed by `policy explain`, and dropped by the kernel.
 func TestEveryKindOfPeerIsNamedAndTried(t *testing.T) {
-	egress := slices.Concat(toHost.kinds, toForwarded.kinds, toOtherNode.kinds)
-	ingress := slices.Concat(fromBeforeIsolation.kinds, fromAfterIsolation.kinds,
-		fromRemoteBeforeIsolation.kinds, fromRemoteAfterIsolation.kinds, fromOtherHost.kinds)
+	egress := slices.Concat(toOwnHost.kinds, toForwarded.kinds)
+	ingress := slices.Concat(fromBeforeIsolation.kinds, fromAfterIsolation.kinds)
 	for kind := range spec.PeerKinds {
 		name := peerKindNames[kind]
 		if name == "" || slices.Index(peerKindNames[:], name) != int(kind) {

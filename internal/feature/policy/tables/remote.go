@@ -1,43 +1,42 @@
 package tables
 
 import (
-	"net"
+	"net/netip"
 	"slices"
-	"strconv"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
+// The containers of other nodes are in the same sets as this node's, so the same rules judge both
+// halves of a connection between nodes. This file has what is particular to such a connection: the
+// refusal of an end that is not known.
+
 // The sets that the inet table has if the domain has a cluster network.
 const (
-	// remote begins the name of each set and chain that is about other nodes.
+	// remote begins their names.
 	remote = "remote_"
 	// setOutsiders holds the remote containers that are known to have no identity.
 	setOutsiders = remote + "outsiders"
-	// setNodes holds the peers' own addresses, to which a container's packets keep their source.
+	// setNodes holds all of the other nodes' own addresses.
 	setNodes = remote + "nodes"
-	// setDisputed holds this node's containers that other nodes may take for another job.
-	setDisputed = "withheld"
+	// setPortsUnknown holds those of the nodes that do not tell their mapped ports.
+	setPortsUnknown = setNodes + "_without_ports"
 )
 
+// spansNodes reports whether the domain has a cluster network.
+func (b *builder) spansNodes() bool { return len(b.domain.Remote) > 0 }
+
 func (b *builder) remoteSets(f nft.Family) {
-	if len(b.domain.Remote) == 0 {
-		return
-	}
-	b.Set(f.Set(setNodes), f.AddrType())
-	b.Set(f.Set(setDisputed), f.AddrType())
-	for _, g := range b.peers {
-		b.Set(f.Set(remote+g.set), f.AddrType())
-	}
-	if b.IsolateNamespaces {
+	if b.spansNodes() {
+		b.Set(f.Set(setNodes), f.AddrType())
+		b.Set(f.Set(setPortsUnknown), f.AddrType())
 		b.Set(f.Set(setOutsiders), f.AddrType())
-		for i := range namespaceHalves {
-			b.Set(f.Set(remote+setInNamespace+strconv.Itoa(i)), f.AddrType(), nftables.TypeClassID)
-		}
 	}
 }
 
@@ -61,69 +60,98 @@ func (b *builder) elsewhere(r model.Span, addr nft.Field) nft.Exprs {
 	return match
 }
 
-// gateway matches the first address of any node's subnet of the range, which is the node's own.
-func gateway(r model.Span, addr nft.Field) nft.Exprs {
-	size := r.Whole.Addr().BitLen()
-	mask := net.CIDRMask(r.Whole.Bits(), size)
-	subnetBits := net.CIDRMask(r.Own.Bits(), size)
-	for i := range mask {
-		mask[i] |= ^subnetBits[i]
-	}
-	return addr.Masked(mask).Is(model.GatewayOf(r.Whole).AsSlice()...)
+// noRemoteContainer matches an address that no other node has listed for a container. It is also true
+// of this node's containers that have no identity.
+func noRemoteContainer(f nft.Family, addr nft.Field) nft.Exprs {
+	return slices.Concat(nft.NotIn(f.Set(setIdentified), addr), nft.NotIn(f.Set(setOutsiders), addr))
 }
 
-// toRemote judges the egress of a screened packet, if it is for another node.
-func (b *builder) toRemote(rule nft.AddRule, f nft.Family) {
-	ranges := b.clusterRanges(f)
-	deny := denied(spec.Egress)
-	if len(ranges) == 0 {
+// unknown matches an address of the range that is another node's, and that it has not listed.
+func (b *builder) unknown(f nft.Family, r model.Span, addr nft.Field) nft.Exprs {
+	return slices.Concat(b.elsewhere(r, addr), noRemoteContainer(f, addr), nft.NotIn(f.Set(setNodes), addr))
+}
+
+// toThisHost leaves a packet from another node's container to that node, which knows as well as this
+// one that it is for a host.
+func (b *builder) toThisHost(rule nft.AddRule, f nft.Family) {
+	for _, r := range b.clusterRanges(f) {
+		rule(f.Packet(), b.elsewhere(r, f.Src()), nft.Accept())
+	}
+}
+
+// betweenNodes denies a forwarded packet between one of this node's containers and an end that no
+// rule can be applied to.
+func (b *builder) betweenNodes(rule nft.AddRule, f nft.Family) {
+	if !b.spansNodes() {
 		return
 	}
-	name := f.Set(remote + "to")
-	rule(f.Packet(), nft.In(f.Set(setDisputed), f.Src()), nft.In(f.Set(setNodes), f.Dst()), deny)
-	for _, r := range ranges {
+	fromContainer := nft.In(f.Set(setContainers), f.Src())
+	for _, r := range b.clusterRanges(f) {
+		// A mapped port may lead to a network that is not in the domain. For the client that is the host.
+		rule(f.Packet(), b.elsewhere(r, f.Src()), nft.NotIn(f.Set(setContainers), f.Dst()), nft.Accept())
+		rule(f.Packet(), b.unknown(f, r, f.Src()), denied(spec.Ingress))
+		rule(f.Packet(), b.unknown(f, r, f.Dst()), fromContainer, denied(spec.Egress))
 		// A container of another network would arrive masqueraded, and be taken for this host.
-		rule(f.Packet(), b.elsewhere(r, f.Dst()), f.Src().Outside(r.Own), nft.In(f.Set(setContainers), f.Src()), deny)
-		rule(f.Packet(), b.elsewhere(r, f.Dst()), nft.GoTo(name))
+		rule(f.Packet(), b.elsewhere(r, f.Dst()), f.Src().Outside(r.Own), fromContainer, denied(spec.Egress))
 	}
-	to := b.Chain(name)
-	to(f.Packet(), nft.In(f.Set(setDisputed), f.Src()), deny)
-	to(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Egress].set), f.Src()), nft.Accept())
-	b.grants(to, f, toOtherNode)
-	to(deny)
+
+	// This is a container whose node did not know that the port is mapped. See sourcePorts.
+	masqueraded := slices.Concat(nft.In(f.Set(setNodes), f.Src()), nft.DestinationTranslated(), nft.In(f.Set(setContainers), f.Dst()))
+	for _, p := range spec.PortProtocols() {
+		rule(f.Packet(), b.outsideRanges(f, f.Src()), masqueraded, fromPorts(p, containerPorts), denied(spec.Ingress))
+	}
 }
 
-// fromRemote judges the ingress of a screened packet, if it is from another node.
-func (b *builder) fromRemote(rule nft.AddRule, f nft.Family) {
-	ranges := b.clusterRanges(f)
-	deny := denied(spec.Ingress)
-	if len(ranges) == 0 {
+// outsideRanges tells a node's own addresses from its gateways, which are in setNodes too.
+func (b *builder) outsideRanges(f nft.Family, addr nft.Field) (match nft.Exprs) {
+	for _, r := range b.clusterRanges(f) {
+		match = append(match, addr.Outside(r.Whole)...)
+	}
+	return match
+}
+
+// The source ports of a node's connections to another node's own addresses.
+var (
+	containerPorts = nft.PortRange{First: model.FirstContainerPort, Last: 65535}
+	// hostPorts are those from which Linux picks by default.
+	hostPorts = nft.PortRange{First: 32768, Last: model.FirstContainerPort - 1}
+)
+
+func fromPorts(p spec.Protocol, ports nft.PortRange) nft.Exprs {
+	return slices.Concat(nft.Protocol().Is(byte(p)), nft.SrcPort().Between(nft.Big16(ports.First), nft.Big16(ports.Last)))
+}
+
+// sourcePorts lets another node tell this one's containers from its host, although both come with the
+// host's address. A connection to a port that is known to be mapped has been translated by now, and so is
+// not among these. The chain comes before every other that translates a source.
+func (b *builder) sourcePorts() {
+	if !b.spansNodes() {
 		return
 	}
-	fromJob := f.Set(remote + "from_job")
-	fromHost := f.Set(remote + "from_host")
-	isolate := f.Set(remote + chainIsolate)
-	for _, r := range ranges {
-		rule(f.Packet(), b.elsewhere(r, f.Src()), nft.In(f.Set(setDisputed), f.Dst()), deny)
-		rule(f.Packet(), b.elsewhere(r, f.Src()), gateway(r, f.Src()), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(fromHost))
-		rule(f.Packet(), b.elsewhere(r, f.Src()), nft.In(f.Set(setIdentified), f.Dst()), nft.GoTo(fromJob))
-	}
-	b.admitRemote(b.Chain(fromHost), f, fromOtherHost)
+	rule := b.Translating("source_ports", nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource-2)
+	fromHost := nft.Route(expr.Fib{FlagSADDR: true, ResultADDRTYPE: true}).Is(nft.Native(unix.RTN_LOCAL)...)
+	for _, f := range b.served() {
+		name := f.Set("to_node")
+		rule(f.Packet(), nft.In(f.Set(setNodes), f.Dst()), b.outsideRanges(f, f.Dst()), nft.GoTo(name))
 
-	job := b.Chain(fromJob)
-	b.grants(job, f, fromRemoteBeforeIsolation)
-	if b.IsolateNamespaces {
-		// An address that is not known is in no namespace, and so is refused.
-		job(f.Packet(), nft.NotIn(f.Set(setOutsiders), f.Src()), nft.Jump(isolate))
-		b.sameNamespace(b.Chain(isolate), f, f.Dst(), remote+setInNamespace, f.Src())
+		toNode := b.Chain(name)
+		for _, kept := range b.domain.Unmasqueraded {
+			if nft.FamilyOf(kept.From.Addr()) == f {
+				toNode(f.Packet(), f.Src().Inside(kept.From), within(f.Dst(), kept.To), f.TranslateSource(f.Src()))
+			}
+		}
+		for _, p := range spec.PortProtocols() {
+			toNode(f.Packet(), nft.In(f.Set(setContainers), f.Src()), nft.Protocol().Is(byte(p)), nft.MasqueradeTo(containerPorts))
+			// The operator may have widened the range from which the host's own sockets get their ports.
+			toNode(f.Packet(), fromHost, fromPorts(p, containerPorts), f.TranslateSourcePort(hostPorts))
+		}
 	}
-	b.admitRemote(job, f, fromRemoteAfterIsolation)
 }
 
-// admitRemote ends a chain. It accepts a packet if nothing limits its target, or if the policy
-// lists its sender as a kind of peer that is tried at the checkpoint.
-func (b *builder) admitRemote(rule nft.AddRule, f nft.Family, at checkpoint) {
-	rule(f.Packet(), nft.NotIn(f.Set(b.limited[spec.Ingress].set), f.Dst()), nft.Accept())
-	b.grants(rule, f, at)
-	rule(denied(spec.Ingress))
+// within matches an address of the prefix, and needs no test if that has every address.
+func within(addr nft.Field, prefix netip.Prefix) nft.Exprs {
+	if prefix.Bits() == 0 {
+		return nil
+	}
+	return addr.Inside(prefix)
 }

@@ -12,8 +12,12 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// isRemote reports whether an element is about another node, or one of its containers.
-func isRemote(e nft.Element) bool { return strings.HasPrefix(e.Set, remote) }
+// remoteOwner is the comment of the elements that are about other nodes. No veth can have this name.
+const remoteOwner = "other node"
+
+// isRemote reports whether an element is about another node, or one of its containers. Release 1.1.0
+// kept those in sets of their own, with no comment.
+func isRemote(e nft.Element) bool { return e.Owner == remoteOwner || strings.HasPrefix(e.Set, remote) }
 
 // remoteAddr returns the address with which a remote element's key starts. At most one word follows it.
 func remoteAddr(e nft.Element) netip.Addr {
@@ -32,45 +36,65 @@ type remoteEntry struct {
 }
 
 // remoteEntries returns the entries for each address of a job's containers on other nodes.
-func (x index) remoteEntries(job model.Job) (entries []remoteEntry) {
-	_, sets := x.setsOf(job)
-	for _, set := range sets {
-		entries = append(entries, remoteEntry{set: remote + set})
-	}
-	if !x.isolates {
-		return entries
-	}
+func (x index) remoteEntries(f nft.Family, job model.Job) (entries []remoteEntry) {
 	if !job.Identified() {
-		return append(entries, remoteEntry{set: setOutsiders})
+		return []remoteEntry{{set: f.Set(setOutsiders)}}
 	}
-	for i, half := range namespaceHash(job) {
-		entries = append(entries, remoteEntry{remote + setInNamespace + strconv.Itoa(i), half})
+	for _, set := range append(x.setsOf(job), setIdentified) {
+		entries = append(entries, remoteEntry{set: f.Set(set)})
+	}
+	if x.isolates {
+		for i, half := range namespaceHash(job) {
+			entries = append(entries, remoteEntry{f.Set(setInNamespace + strconv.Itoa(i)), half})
+		}
+	}
+	return entries
+}
+
+// nodeEntries returns the entries for each of another node's own addresses.
+func nodeEntries(f nft.Family, node model.RemoteNode) []remoteEntry {
+	entries := []remoteEntry{{set: f.Set(setNodes)}}
+	if node.PortsUnknown {
+		entries = append(entries, remoteEntry{set: f.Set(setPortsUnknown)})
 	}
 	return entries
 }
 
 // remoteElements returns all that the inet table holds of other nodes.
 func remoteElements(x index, domain spec.Domain) (elements []nft.Element) {
-	add := func(addrs []netip.Addr, entries ...remoteEntry) {
-		for _, addr := range addrs {
-			if !slices.Contains(domain.Families, model.FamilyOf(addr)) {
-				continue
-			}
-			for _, e := range entries {
-				elements = append(elements, nft.Element{Set: nft.FamilyOf(addr).Set(e.set), Key: nft.Key(addr.AsSlice(), e.rest)})
-			}
+	// A subnet that this node's containers still run on may have gone to another node.
+	counts := func(addr netip.Addr) bool {
+		return slices.Contains(domain.Families, model.FamilyOf(addr)) && !domain.Covers(addr)
+	}
+	add := func(addr netip.Addr, entries ...remoteEntry) {
+		for _, e := range entries {
+			elements = append(elements, nft.Element{Set: e.set, Key: nft.Key(addr.AsSlice(), e.rest), Owner: remoteOwner})
 		}
 	}
-	byJob := map[model.Job][]remoteEntry{}
+
+	type jobInFamily struct {
+		model.Job
+		nft.Family
+	}
+	cache := map[jobInFamily][]remoteEntry{}
 	for _, network := range domain.Remote {
-		add(network.Nodes, remoteEntry{set: setNodes})
-		for _, c := range network.Containers {
-			entries, known := byJob[c.Job]
-			if !known {
-				entries = x.remoteEntries(c.Job)
-				byJob[c.Job] = entries
+		for _, node := range network.Nodes {
+			for _, addr := range node.Addrs {
+				if counts(addr) {
+					add(addr, nodeEntries(nft.FamilyOf(addr), node)...)
+				}
 			}
-			add(c.Addrs, entries...)
+		}
+		for _, c := range network.Containers {
+			for _, addr := range c.Addrs {
+				key := jobInFamily{c.Job, nft.FamilyOf(addr)}
+				if cache[key] == nil {
+					cache[key] = x.remoteEntries(key.Family, c.Job)
+				}
+				if counts(addr) {
+					add(addr, cache[key]...)
+				}
+			}
 		}
 	}
 	return elements

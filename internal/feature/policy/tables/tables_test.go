@@ -31,8 +31,8 @@ func onBridge(text string, members ...spec.Member) spec.Domain {
 	}
 }
 
-func onPTP(text string, members ...spec.Member) spec.Domain {
-	domain := onBridge(text, members...)
+func onPTP(text string) spec.Domain {
+	domain := onBridge(text)
 	domain.Bridges = nil
 	domain.PTP = domain.Subnets
 	return domain
@@ -42,7 +42,7 @@ func onPTP(text string, members ...spec.Member) spec.Domain {
 func inCluster(domain spec.Domain, containers ...model.Container) spec.Domain {
 	domain.Remote = []model.RemoteNetwork{{
 		Ranges: []model.Span{{Whole: netip.MustParsePrefix("10.64.0.0/12"), Own: subnet}},
-		Nodes:  []netip.Addr{addr("192.0.2.2")}, Containers: containers,
+		Nodes:  []model.RemoteNode{{Addrs: []netip.Addr{addr("192.0.2.2")}}}, Containers: containers,
 	}}
 	return domain
 }
@@ -99,7 +99,7 @@ func TestInetRules(t *testing.T) {
 				iifname br0 goto closed
 				iifname veth* nfproto ipv4 saddr 10.64.1.0/24 goto closed
 			chain forward_out: filter at forward -140
-				ct mark 0x6e626370 l4proto tcp reject
+				ct mark 0x6e626370 goto ended
 				ct state has established,related accept
 				jump screen
 				nfproto ipv4 saddr @nobody_v4 goto from_job_v4
@@ -151,21 +151,33 @@ func TestInetRules(t *testing.T) {
 				goto deny_egress
 			chain egress_cidr0_v4
 				nfproto ipv4 daddr 198.51.100.0/24 saddr @api_v4 jump ports`},
-		{"ingress from other nodes", inCluster(onPTP(dbForAPI)), []string{"forward_in", "remote_from_job_v4", "remote_ingress_job0_v4"}, `
-			chain forward_in: filter at forward -139
+		{"an unknown end on another node is refused", inCluster(onPTP(allowAll)), []string{"forward_out"}, `
+			chain forward_out: filter at forward -140
+				ct mark 0x6e626370 goto ended
 				ct state has established,related accept
-				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 daddr @withheld_v4 goto deny_ingress
-				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 saddr & 255.240.0.255 10.64.0.1 daddr @identified_v4 goto remote_from_host_v4
-				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 daddr @identified_v4 goto remote_from_job_v4
-				nfproto ipv4 daddr @identified_v4 goto to_job_v4
-				nfproto ipv4 daddr @containers_v4 accept
-				oifname veth* nfproto ipv4 daddr 10.64.1.0/24 goto closed
-			chain remote_from_job_v4
-				nfproto ipv4 daddr @db_v4 jump remote_ingress_job0_v4
-				nfproto ipv4 daddr != @db_v4 accept
-				goto deny_ingress
-			chain remote_ingress_job0_v4
-				nfproto ipv4 daddr @db_v4 saddr @remote_api_v4 l4proto tcp dport 5432 accept`},
+				jump screen
+				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 daddr != @containers_v4 accept
+				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 saddr != @identified_v4 saddr != @remote_outsiders_v4 saddr != @remote_nodes_v4 goto deny_ingress
+				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 daddr != @identified_v4 daddr != @remote_outsiders_v4 daddr != @remote_nodes_v4 saddr @containers_v4 goto deny_egress
+				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr != 10.64.1.0/24 saddr @containers_v4 goto deny_egress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto tcp sport 61000-65535 goto deny_ingress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto udp sport 61000-65535 goto deny_ingress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto sctp sport 61000-65535 goto deny_ingress
+				nfproto ipv4 saddr @nobody_v4 goto from_job_v4`},
+		{"containers and the host have different source ports", inCluster(onPTP(allowAll)), []string{"source_ports", "to_node_v4"}, `
+			chain source_ports: nat at postrouting 98
+				nfproto ipv4 daddr @remote_nodes_v4 daddr != 10.64.0.0/12 goto to_node_v4
+			chain to_node_v4
+				nfproto ipv4 saddr @containers_v4 l4proto tcp masquerade to 61000 . 65535
+				nfproto ipv4 fib saddr type local l4proto tcp sport 61000-65535 snat to saddr . 32768 . 60999
+				nfproto ipv4 saddr @containers_v4 l4proto udp masquerade to 61000 . 65535
+				nfproto ipv4 fib saddr type local l4proto udp sport 61000-65535 snat to saddr . 32768 . 60999
+				nfproto ipv4 saddr @containers_v4 l4proto sctp masquerade to 61000 . 65535
+				nfproto ipv4 fib saddr type local l4proto sctp sport 61000-65535 snat to saddr . 32768 . 60999`},
+		{"a range holds no node and none of their containers", inCluster(onPTP(apiToRange)), []string{"from_job_v4"}, `
+			chain from_job_v4
+				nfproto ipv4 saddr @api_v4 daddr != @containers_v4 daddr != @identified_v4 daddr != @remote_outsiders_v4 daddr != @remote_nodes_v4 jump egress_cidr0_v4
+				goto deny_egress`},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			nfttest.Expect(t, readable(t, c.domain, nfttest.Chains(t, of(c.domain)[0], c.chains...)), c.want)
@@ -218,12 +230,10 @@ func TestAuditModeDropsNothing(t *testing.T) {
 
 func TestElements(t *testing.T) {
 	db := member("db", "veth1", "10.64.1.2")
-	db.Disputed = true
 	domain := inCluster(onBridge(dbForAPI, db), elsewhere("api", "10.64.2.2"), elsewhere("db", "10.64.2.3"))
 	tables := of(domain)
 	nfttest.Expect(t, readable(t, domain, nfttest.Elements(t, tables[0])), `
 		db_v4: 10.64.1.2 (veth1)
-		withheld_v4: 10.64.1.2 (veth1)
 		containers_v4: 10.64.1.2 (veth1)
 		identified_v4: 10.64.1.2 (veth1)
 		denied_ingress_v4: 10.64.1.2 (veth1)
@@ -232,8 +242,11 @@ func TestElements(t *testing.T) {
 		plugs: veth1 (veth1)
 		forged: veth1 (veth1)
 		origins_v4: br0 . 10.64.1.2 (veth1)
-		remote_nodes_v4: 192.0.2.2
-		remote_api_v4: 10.64.2.2`)
+		remote_nodes_v4: 192.0.2.2 (other node)
+		api_v4: 10.64.2.2 (other node)
+		identified_v4: 10.64.2.2 (other node)
+		db_v4: 10.64.2.3 (other node)
+		identified_v4: 10.64.2.3 (other node)`)
 	nfttest.Expect(t, readable(t, domain, nfttest.Elements(t, tables[1])), `
 		containers_v4: 10.64.1.1
 		plugs: veth1 (veth1)

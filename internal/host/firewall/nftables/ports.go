@@ -9,7 +9,6 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/linux/nft"
@@ -63,15 +62,9 @@ func (m portMap) lookupRule() nft.Rule {
 		// client of "localhost" moves on to 127.0.0.1.
 		notLoopback = matchPrefix(m.family.Dst(), firewall.Match[netip.Prefix]{Value: model.HostPrefix(netip.IPv6Loopback()), Not: true})
 	}
-	const addr = unix.NFT_REG32_00
-	port := addr + m.family.AddrType().Bytes/4
-	destinationNAT := nft.Exprs{
-		&expr.Lookup{SourceRegister: addr, DestRegister: addr, IsDestRegSet: true, SetName: m.name},
-		&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(m.family.Number()), RegAddrMin: addr, RegProtoMin: port},
-	}
 	toHost := isLocal(expr.Fib{FlagDADDR: true})
 	return nft.Rule{
-		Exprs:   slices.Concat(m.family.Packet(), notLoopback, toHost, nft.Concatenate(m.key()...), destinationNAT),
+		Exprs:   slices.Concat(m.family.Packet(), notLoopback, toHost, m.family.RedirectBy(m.name, true, m.key()...)),
 		Comment: "mapped " + m.name,
 	}
 }

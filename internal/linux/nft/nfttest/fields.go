@@ -106,6 +106,7 @@ var headerFields = map[headerPart]field{
 	{expr.PayloadBaseNetworkHeader, 7, 1}:    {name: "hoplimit", format: decimal},
 	{expr.PayloadBaseNetworkHeader, 14, 4}:   {name: "arp saddr", format: address},
 	{expr.PayloadBaseTransportHeader, 0, 1}:  {name: "type", format: decimal},
+	{expr.PayloadBaseTransportHeader, 0, 2}:  {name: "sport", format: decimal},
 	{expr.PayloadBaseTransportHeader, 2, 2}:  {name: "dport", format: decimal},
 	{expr.PayloadBaseTransportHeader, 12, 3}: {name: "vni", format: decimal},
 	{expr.PayloadBaseTransportHeader, 13, 1}: {name: "tcp flags", format: hexadecimal},

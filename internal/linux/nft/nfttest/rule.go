@@ -77,6 +77,9 @@ func constant(data []byte) field {
 	if isZero(data) {
 		return field{name: "0"}
 	}
+	if isPort := len(data) == 2; isPort {
+		return field{name: decimal(data)}
+	}
 	return field{name: address(data)}
 }
 
@@ -161,7 +164,11 @@ func (s *speller) action(e expr.Any) {
 	case *expr.NAT:
 		s.say("%s to %s", [...]string{expr.NATTypeSourceNAT: "snat", expr.NATTypeDestNAT: "dnat"}[e.Type], s.use().name)
 	case *expr.Masq:
-		s.say("masquerade")
+		if e.ToPorts {
+			s.say("masquerade to %s", s.use().name)
+		} else {
+			s.say("masquerade")
+		}
 	case *expr.Exthdr:
 		s.say("tcp option %d set %s", e.Type, s.use().name)
 	case *expr.Dynset:

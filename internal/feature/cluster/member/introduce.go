@@ -1,0 +1,48 @@
+package member
+
+import (
+	"context"
+
+	"nomad-bridge-cni/internal/feature/cluster"
+)
+
+// A container is introduced in two steps: this node writes it to the servers, and then reads all other
+// nodes. The cluster package's introduce.go says why.
+
+// progress is how far the containers of the node's last write have come.
+type progress int
+
+const (
+	// settled means that nothing is left to do for them.
+	settled progress = iota
+	// sent means that the servers have them.
+	sent
+	// caughtUp means that the other nodes have been read since.
+	caughtUp
+)
+
+// catchUp reads the other nodes once more after this one has been written, or if a call waits.
+func (m *member) catchUp(ctx context.Context) error {
+	needed := m.progress == sent || len(m.waitingCalls()) > 0
+	if !m.self.Lists || !needed {
+		return nil
+	}
+	markers, err := m.directory.CatchUp(ctx)
+	if err != nil {
+		return err
+	}
+	m.markers = markers
+	m.progress = caughtUp
+	return nil
+}
+
+// noteIntroduced stores the node's containers, once a step has put into force what catchUp has read.
+func (m *member) noteIntroduced() {
+	if m.progress != caughtUp || m.stepErr != nil {
+		return
+	}
+	m.progress = settled
+	if err := cluster.FilesIn(m.Store).PutIntroduced(m.config.Name, m.written.Containers); err != nil {
+		m.Log.Warn("after a reboot, this node's containers will need the servers to start", "error", err)
+	}
+}

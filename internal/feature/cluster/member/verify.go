@@ -1,0 +1,57 @@
+package member
+
+import (
+	"reflect"
+	"time"
+
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+)
+
+// The kernel is built from the ledger's files, so a file that is lost or damaged closes the way to some
+// peers at the next comparison. Nothing tells of that, so the member reads its files now and then.
+
+// verifyPause returns the time between two such readings. It grows with their number.
+func verifyPause(peers int) time.Duration {
+	return 3*time.Second + time.Duration(peers)*30*time.Millisecond
+}
+
+// verifyFiles has the member start over if the ledger no longer has what it was given. It then reads
+// from the servers whatever is missing.
+func (m *member) verifyFiles() {
+	m.verifyAt = time.Now().Add(verifyPause(len(m.mesh.Peers)))
+	if m.mesh.Self.Subnets == nil {
+		return
+	}
+	files := cluster.FilesIn(m.Store)
+	if m.subnets != nil { // A machine that is a copy has none, and is meant to lose its ID.
+		warn(m.Log, "cannot store the node's ID", files.PutNodeID(m.id))
+	}
+	if m.directory == nil || !m.applied || m.filesAreWhole(files) {
+		return
+	}
+	m.Log.Warn("files of the cluster network are lost or damaged, and are written anew")
+	m.directory = nil
+	m.mesh = topology.Mesh{}
+}
+
+func (m *member) filesAreWhole(files cluster.Files) bool {
+	stored, err := storedMesh(m.Store, m.config.Name)
+	if err != nil || stored == nil {
+		return false
+	}
+	sameMesh := reflect.DeepEqual(stored.Membership, m.mesh.Membership) && len(stored.Peers) == len(m.mesh.Peers)
+	if !sameMesh {
+		return false
+	}
+	for _, peer := range m.mesh.Peers {
+		// A peer whose variable is faulty has no list to be had.
+		if !peer.HasList() || !m.directory.IsSound(peer) {
+			continue
+		}
+		if list, _ := files.ListOf(m.config.Name, peer); list == nil {
+			return false
+		}
+	}
+	return true
+}

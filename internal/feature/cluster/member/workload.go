@@ -1,0 +1,84 @@
+package member
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/registry"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/model"
+)
+
+// A policy needs to know the containers of every node. So a node says whether it is under one, and
+// while any does, all nodes list their workloads. A cluster with no policy writes nothing when a
+// container starts, and a policy can come to its nodes one at a time.
+
+// listing is the node's workload, as the ledger and the calls under way last had it.
+type listing struct {
+	// listed means that the fields below are those of the activity listedAt.
+	listed   bool
+	listedAt uint64
+
+	workload topology.Workload
+	// omitted counts the containers that do not fit into the variable.
+	omitted int
+	// verified means that the ledger has the network under a policy.
+	verified bool
+}
+
+// describeWorkload completes the node with what a policy needs of it, and returns the workload to list.
+func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (topology.Workload, error) {
+	outdated := m.self.Lists && m.Activity() != m.listedAt
+	if !m.listed || outdated {
+		if err := m.readWorkload(ctx, *self); err != nil {
+			return topology.Workload{}, err
+		}
+	}
+
+	self.Policy = m.verified || m.settings().PolicyFile != "" || time.Since(m.lastCallAt) < policyNotice
+	// This goes by the peers that the kernel has. So a peer that sees our list knows that its mapped
+	// ports are translated here.
+	self.Lists = self.Policy || anyUnderPolicy(m.mesh.Peers)
+	if !self.Lists {
+		m.omitted = 0
+		return topology.Workload{}, nil
+	}
+	self.OtherAddrs = m.link.otherAddrs
+
+	// While the node lists nothing, it does not follow the ledger.
+	if m.Activity() != m.listedAt {
+		if err := m.readWorkload(ctx, *self); err != nil {
+			return topology.Workload{}, err
+		}
+	}
+	return m.workload, nil
+}
+
+func anyUnderPolicy(nodes []topology.Node) bool {
+	return slices.ContainsFunc(nodes, func(n topology.Node) bool { return n.Policy })
+}
+
+func (m *member) readWorkload(ctx context.Context, self topology.Node) (err error) {
+	activity := m.Activity()
+	var contents reconcile.Contents
+	m.work(ctx, func(_ context.Context, h *reconcile.Host) { contents, err = h.Contents() })
+	if err != nil {
+		return err
+	}
+
+	whole := cluster.WorkloadOf(contents.Snapshot, m.config.Name, self.Subnets, m.arrivals())
+	m.listing = listing{listed: true, listedAt: activity}
+	m.workload, m.omitted = registry.Fit(whole, m.written.Containers)
+	m.verified = slices.Contains(contents.Directory().Verified, m.config.Name)
+	return nil
+}
+
+// lists reports whether the node's variable has a container.
+func (m *member) lists(a cluster.Arrival) bool {
+	return slices.ContainsFunc(m.written.Containers, func(job model.Container) bool {
+		return job.Job == a.Job && len(a.Addrs) > 0 && slices.Contains(job.Addrs, a.Addrs[0])
+	})
+}

@@ -1,0 +1,93 @@
+package overlay
+
+import (
+	"net/netip"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/linux/nft"
+	"nomad-bridge-cni/internal/model"
+)
+
+// A container's connection to another node's mapped port is translated here, on the client's node. It
+// then takes the same route as one straight to the container, and keeps its source address. So both
+// nodes see who talks to whom.
+
+// The maps of the translations. There is one of each for each family.
+const (
+	// mapPorts leads from a peer's address, a protocol and a port to a container and its port.
+	mapPorts = "ports"
+	// mapGateways leads from the address of a peer with release 1.1.0 to its gateway. Such a peer lists
+	// no ports, and would take a masqueraded container for a machine outside.
+	mapGateways = "gateways"
+)
+
+// destinationNAT comes after the host's own mapped ports, on either backend.
+func (b *builder) destinationNAT() {
+	rule := b.Translating("to_ports", nftables.ChainHookPrerouting, *nftables.ChainPriorityNATDest+1)
+	// An address may have moved to this host since its former holder was last heard of.
+	notLocal := nft.Route(expr.Fib{FlagDADDR: true, ResultADDRTYPE: true}).IsNot(nft.Native(unix.RTN_LOCAL)...)
+	for _, s := range b.spans {
+		addr := s.AddrType()
+		b.Set(s.Set(mapPorts), addr, nftables.TypeInetProto, nftables.TypeInetService).Value = nft.Concat(addr, nftables.TypeInetService)
+		b.Set(s.Set(mapGateways), addr).Value = addr
+
+		fromContainer := s.Src().Inside(s.own)
+		rule(s.Packet(), fromContainer, notLocal, s.RedirectBy(s.Set(mapPorts), true, s.Dst(), nft.Protocol(), nft.DstPort()))
+		rule(s.Packet(), fromContainer, notLocal, s.RedirectBy(s.Set(mapGateways), false, s.Dst()))
+	}
+}
+
+// portElements translates the ports that the peers have listed.
+func portElements(m topology.Mesh, lists []topology.PeerContainers) (elements []nft.Element) {
+	if len(lists) == 0 {
+		return nil
+	}
+	shared := m.SharedAddrs()
+	for _, list := range lists {
+		peer := m.AuthorOf(list)
+		if peer == nil {
+			continue
+		}
+		for _, addr := range peer.AllAddrs() {
+			if shared[addr] || !m.Serves(model.FamilyOf(addr)) {
+				continue
+			}
+			for _, port := range model.MappedPorts(list.Ports).On(addr) {
+				elements = append(elements, portElement(port))
+			}
+		}
+	}
+	return elements
+}
+
+func portElement(port model.MappedPort) nft.Element {
+	return nft.Element{
+		Set:   nft.FamilyOf(port.At.Addr()).Set(mapPorts),
+		Key:   nft.Key(port.At.Addr().AsSlice(), []byte{port.Protocol.Number()}, nft.Big16(port.At.Port())),
+		Value: nft.Key(port.To.Addr().AsSlice(), nft.Big16(port.To.Port())),
+	}
+}
+
+// gatewayElements sends containers to the gateway of each peer that has release 1.1.0.
+func gatewayElements(m topology.Mesh) (elements []nft.Element) {
+	for _, peer := range m.Peers {
+		if !peer.IsRelease110() {
+			continue
+		}
+		for _, subnet := range peer.Subnets {
+			own := peer.Addr(model.FamilyOf(subnet.Addr())).Addr()
+			if own.IsValid() {
+				elements = append(elements, gatewayElement(own, model.GatewayOf(subnet)))
+			}
+		}
+	}
+	return elements
+}
+
+func gatewayElement(own, gateway netip.Addr) nft.Element {
+	return nft.Element{Set: nft.FamilyOf(own).Set(mapGateways), Key: nft.Key(own.AsSlice()), Value: nft.Key(gateway.AsSlice())}
+}

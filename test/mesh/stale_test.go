@@ -1,0 +1,138 @@
+package mesh
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"nomad-bridge-cni/test/agent"
+	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/site"
+)
+
+// These tests stop a node's agent, so that the node lags behind the others.
+
+// heirOf returns a container that asks for the address of one that has gone.
+func heirOf(n *site.Node, gone *lab.Container, id, job string) *lab.Container {
+	heir := n.Container(id).As(job)
+	heir.Args = append(heir.Args, [2]string{"IP", gone.IP()})
+	return heir
+}
+
+func TestLaggingNodeOpensNothing(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(onlyAPI)
+		db, api := n.add(n.a, "db", "prod/db", 5432), n.add(n.c, "api", "prod/api")
+		n.add(n.a, "open", "prod/web", 5433)
+		f.awaitKnown(api, n.a)
+		f.Must(api.ReachAsItself(n.a.V4(), 5432, db.ID))
+		n.a.KillAgent()
+
+		// a still takes the address for api's, and the heir's own node refuses.
+		n.c.Del(n.network, api)
+		heir := n.c.Add(n.network, heirOf(n.c, api, "heir", "ci/build"))
+		heir.Misses(db.IP(), lab.Port)
+		heir.Misses(n.a.V4(), 5432)
+		heir.Reaches(n.a.V4(), 5433, "open")
+		contains(t, n.c.Run(site.Plugin, "policy", "explain", heir.IP(), n.a.V4(), "5432/tcp"), "denied: ci/build/main to prod/db/main, 80/tcp")
+
+		// a has not heard of this container, or of its port.
+		unknown := n.add(n.c, "unknown", "prod/web", 8081)
+		unknown.Misses(n.ca.IP(), lab.Port)
+		n.ca.Misses(unknown.IP(), lab.Port)
+		n.ca.Misses(n.c.V4(), 8081)
+		n.a.Reaches(n.c.V4(), 8081, unknown.ID)
+		contains(t, n.a.Run(site.Plugin, "policy", "explain", unknown.IP(), n.ca.IP(), "80/tcp"), "denied", "published no container")
+		contains(t, n.a.Run(site.Plugin, "policy", "drops"), unknown.IP())
+
+		n.a.StartAgent()
+		f.awaitConnected(n.ca, unknown, heir)
+		f.Must(n.ca.ReachAsItself(n.c.V4(), 8081, unknown.ID))
+		heir.Misses(db.IP(), lab.Port)
+	})
+}
+
+func TestAddWaitsForTheAgent(t *testing.T) {
+	run(t, lab.IPTablesNFT, func(f *fixture) {
+		n := f.underPolicy(tenantsApart)
+		outsider := n.add(n.c, "outsider", "ci/build")
+		f.awaitKnown(outsider, n.a)
+
+		n.a.KillAgent()
+		late := n.a.Container("late").As("prod/web")
+		f.Refused(n.a.Call("ADD", n.network, late), codeRetry, "nomad-bridge-agent does not run", "systemctl")
+		equal(t, "the refused container has an interface", strings.Contains(late.Sh("ip link"), "eth0"), false)
+
+		// An agent that starts during the wait is in time.
+		added := make(chan error)
+		go func() { added <- n.a.Call("ADD", n.network, late) }()
+		f.Eventually(func() error { _, err := late.Try("ip link show eth0"); return err })
+		n.a.StartAgent()
+		f.Must(<-added)
+		f.awaitConnected(late, n.cc)
+
+		// After a power cut, with no server to ask, a container that the others know may come back.
+		f.server.Kill()
+		n.a.Reboot()
+		harden(n.a)
+		again := n.a.Add(n.network, heirOf(n.a, n.ca, "ca", "prod/web"))
+		f.awaitConnected(again, n.cc)
+		outsider.Misses(again.IP(), lab.Port)
+		f.Refused(n.a.Call("ADD", n.network, heirOf(n.a, late, "late", "ci/build")), codeRetry)
+	})
+}
+
+func TestRestoredSnapshotBringsNothingBack(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(openPolicy)
+		db, api := n.add(n.a, "db", "prod/db"), n.add(n.c, "api", "prod/api")
+		f.snapshot("save")
+
+		f.setPolicy(onlyAPI, n.nodes()...)
+		n.c.Del(n.network, api)
+		heir, second := n.c.Add(n.network, heirOf(n.c, api, "heir", "ci/build")), n.add(n.c, "second", "prod/api")
+		f.awaitKnown(second, n.a)
+		n.c.KillAgent() // so that it cannot write its list back
+		f.snapshot("restore")
+
+		// This ADD has a read every node, and an agent that starts reads the policy's variable.
+		n.a.StopAgent()
+		n.a.StartAgent()
+		n.add(n.a, "probe", "prod/web")
+		n.a.AwaitProblem(name, "policy", "older than the policy in force", "nomad var put")
+		contains(t, n.a.Run(site.Plugin, "policy", "explain", heir.IP(), db.IP(), "80/tcp"), "denied: ci/build")
+		heir.Misses(db.IP(), lab.Port)
+		second.Reaches(db.IP(), lab.Port, db.ID)
+
+		f.put(policyVariable, map[string]string{"policy": onlyAPI})
+		n.a.AwaitNoProblem(name)
+	})
+}
+
+func (f *fixture) snapshot(verb string) {
+	f.T.Helper()
+	if out, err := f.server.Command("operator", "snapshot", verb, "/run/lab/saved.snap").CombinedOutput(); err != nil {
+		f.T.Fatalf("snapshot %s: %v: %s", verb, err, out)
+	}
+	agent.Ready(f.server)
+}
+
+func TestLostFilesAreWrittenAnew(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(tenantsApart)
+		const dir = "/var/lib/nomad-bridge-cni/cluster/"
+		for node, damage := range map[*site.Node]string{
+			n.a: "rm -r " + dir + "networks/mesh/remote /run/nomad-bridge-agent",
+			n.b: "echo rubbish >" + dir + "networks/mesh/peers.json",
+			n.c: "rm -r " + dir,
+		} {
+			node.Sh(damage)
+			node.Run(site.Plugin, "repair")
+		}
+		f.awaitConnected(n.ca, n.cb, n.cc)
+		for i, node := range n.nodes() {
+			f.awaitConnected(n.ca, n.add(node, fmt.Sprint("new", i), "prod/web"))
+		}
+		equal(t, "c's ID", strings.TrimSpace(n.c.Sh("cat "+dir+"node-id")), n.c.Nodes("c")[0].Nodes[0].ID)
+	})
+}
