@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -42,14 +41,6 @@ func DefaultVNI(network string) int {
 
 func (vxlan) Traits() Traits { return Traits{Kind: vxlanKind, LinkPrefix: "nbv-", DefaultPort: 4789} }
 
-// vxlanEndpoint returns the address at which a node sends and receives the outer packets.
-func vxlanEndpoint(n topology.Node) netip.Addr {
-	if len(n.Addrs) == 0 {
-		return netip.Addr{}
-	}
-	return n.Addrs[0].Addr()
-}
-
 // vxlanMAC returns the MAC of a node's link, which every peer can work out.
 func vxlanMAC(n topology.Node) net.HardwareAddr {
 	return binary.BigEndian.AppendUint32([]byte{0x02, 0x6e}, topology.SubnetNumber(n.Subnets[0]))
@@ -58,7 +49,7 @@ func vxlanMAC(n topology.Node) net.HardwareAddr {
 // overhead counts the outer IP, UDP and VXLAN headers, and the inner Ethernet header.
 func (vxlan) overhead(n topology.Node) int {
 	const overIPv4, overIPv6 = 50, 70
-	if vxlanEndpoint(n).Is4() {
+	if n.Endpoint().Is4() {
 		return overIPv4
 	}
 	return overIPv6
@@ -80,8 +71,8 @@ func (vxlan) publish(self topology.Node, carrier model.Link) topology.Node {
 
 // obstacle requires both ends to be of one family, since a VXLAN link has only one.
 func (vxlan) obstacle(self, peer topology.Node) (fix string) {
-	ours := vxlanEndpoint(self)
-	theirs := vxlanEndpoint(peer)
+	ours := self.Endpoint()
+	theirs := peer.Endpoint()
 	if ours.IsValid() && ours.BitLen() == theirs.BitLen() {
 		return ""
 	}
@@ -89,11 +80,11 @@ func (vxlan) obstacle(self, peer topology.Node) (fix string) {
 }
 
 func (vxlan) Arriving(m topology.Membership, peer topology.Node) trace.Packet {
-	own := vxlanEndpoint(m.Self)
+	own := m.Self.LocalEndpoint()
 	return trace.Packet{
 		IPv6:      own.Is6(),
 		In:        m.Interface,
-		Src:       vxlanEndpoint(peer),
+		Src:       peer.Endpoint(),
 		Dst:       own,
 		Protocol:  portmap.UDP,
 		Port:      m.Port,
@@ -111,7 +102,7 @@ func (vxlan) guardOuterPackets(b *builder, arriving nft.AddRule) {
 	ours := matchVXLAN(b.Port, b.VNI)
 	carrier := nft.LinkName(b.Interface)
 	untracked := nft.Exprs{&expr.Notrack{}}
-	f := nft.FamilyOf(vxlanEndpoint(b.Self))
+	f := nft.FamilyOf(b.Self.Endpoint())
 
 	arriving(ours, nft.GoTo(name))
 	rule := b.Chain(name)
@@ -147,7 +138,7 @@ func (v vxlan) link(m topology.Membership) *netlink.Vxlan {
 		LinkAttrs: attrs,
 		VxlanId:   int(m.VNI),
 		Port:      int(m.Port),
-		SrcAddr:   vxlanEndpoint(m.Self).AsSlice(),
+		SrcAddr:   m.Self.LocalEndpoint().AsSlice(),
 		UDPCSum:   true,
 	}
 }

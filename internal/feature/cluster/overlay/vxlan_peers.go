@@ -62,7 +62,7 @@ func (v vxlan) neighbours(m topology.Mesh) (entries []neighbour) {
 			continue
 		}
 		mac := string(vxlanMAC(peer))
-		entries = append(entries, neighbour{inFDB: true, addr: vxlanEndpoint(peer), mac: mac})
+		entries = append(entries, neighbour{inFDB: true, addr: peer.Endpoint(), mac: mac})
 		for _, subnet := range peer.Subnets {
 			if PathTo(m.Membership, peer, subnet).IsTunnel() {
 				entries = append(entries, neighbour{addr: v.nextHop(peer, subnet), mac: mac})

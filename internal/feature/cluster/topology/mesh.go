@@ -16,7 +16,20 @@ type Membership struct {
 	Cluster
 	// Interface names the link that has the node's addresses.
 	Interface string `json:"interface"`
-	Self      Node   `json:"self"`
+	// Uplinks is set if Interface carries no packets, as lo does not. It names the links that the routes
+	// to the peers lead through.
+	Uplinks []string `json:"uplinks,omitempty"`
+	// Former has the addresses that the node has had to leave, the oldest first. It goes back to one that returns.
+	Former []netip.Prefix `json:"former,omitempty"`
+	Self   Node           `json:"self"`
+}
+
+// Carriers names the links on which packets from other nodes arrive.
+func (m Membership) Carriers() []string {
+	if len(m.Uplinks) > 0 {
+		return m.Uplinks
+	}
+	return []string{m.Interface}
 }
 
 // Matches reports whether n is the membership's network, on the node's present subnets.

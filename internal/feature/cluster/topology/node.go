@@ -1,6 +1,7 @@
 package topology
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -17,10 +18,13 @@ type Node struct {
 	// Addrs are those at which the other nodes reach it, each with the length of its link's
 	// prefix. There is at most one of each family, IPv4 first.
 	Addrs []netip.Prefix `json:"addrs"`
-	// MTU is that of the link that has Addrs.
+	// MTU is that of the link that leads to the other nodes, or the least if there are several.
 	MTU int `json:"mtu"`
 	// Release is that of its agent. Release 1.1.0 leaves it out, and the fields below too.
 	Release string `json:"release,omitempty"`
+	// Inside is set on a node behind one-to-one NAT. It is the address of the node's link, to which a
+	// router translates the first of Addrs. Peers never send to it.
+	Inside netip.Addr `json:"inside,omitzero"`
 
 	// Policy means that the network is under a policy there, or is about to be.
 	Policy bool `json:"policy,omitempty"`
@@ -70,6 +74,18 @@ func (n Node) Addr(family model.Family) netip.Prefix {
 	}
 	return netip.Prefix{}
 }
+
+// Endpoint returns the address to which peers send a tunnel's packets, and from which they get the
+// node's. It is not valid for a node without addresses.
+func (n Node) Endpoint() netip.Addr {
+	if len(n.Addrs) == 0 {
+		return netip.Addr{}
+	}
+	return n.Addrs[0].Addr()
+}
+
+// LocalEndpoint returns Endpoint as the node's own kernel sees it, which differs behind NAT.
+func (n Node) LocalEndpoint() netip.Addr { return cmp.Or(n.Inside, n.Endpoint()) }
 
 // SharesAddrWith reports whether two nodes have the same address. That happens when a machine gets
 // the address of a node that is gone, but has not been released.
