@@ -31,6 +31,7 @@ type Client struct {
 	http           *http.Client
 	names          Names
 	address, token string
+	namespace      string
 	once           bool
 	answered       atomic.Bool
 }
@@ -48,7 +49,7 @@ func New(config Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{Wait: LongestWait, address: config.Address, token: token, names: names, once: config.Once}
+	c := &Client{Wait: LongestWait, address: config.Address, token: token, namespace: config.Namespace, names: names, once: config.Once}
 	c.http = &http.Client{
 		Transport: &http.Transport{TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12}, MaxIdleConnsPerHost: 6},
 		// A redirect would carry the token along.

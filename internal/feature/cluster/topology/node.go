@@ -26,6 +26,13 @@ type Node struct {
 	// router translates the first of Addrs. Peers never send to it.
 	Inside netip.Addr `json:"inside,omitzero"`
 
+	// Revision is that of the cluster's settings which are in force on the node.
+	Revision uint64 `json:"revision,omitempty"`
+	// Wants are the settings that the node's conflist asks for, if they differ from those in force.
+	Wants *Cluster `json:"wants,omitempty"`
+	// Client is the ID by which Nomad knows the machine. It is set once the servers have shown that node.
+	Client string `json:"client,omitempty"`
+
 	// Policy means that the network is under a policy there, or is about to be.
 	Policy bool `json:"policy,omitempty"`
 	// Lists means that the node lists its workload, as all do while any has a policy.
