@@ -72,7 +72,8 @@ func (b *clusterBench) simulate() *simulation {
 	files, loadErr := conflist.Load(config.Schema{policy.Feature{}, cluster.Feature{}}, []string{lab.ConfDir})
 	b.Must(errors.Join(err, loadErr))
 	r := member.Registry(client, files[0].Network)
-	b.Must(r.Agree(b.T.Context()))
+	_, err = r.Found(b.T.Context())
+	b.Must(err)
 	return &simulation{clusterBench: b, Directory: registry.Open(r, nil)}
 }
 

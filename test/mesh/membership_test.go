@@ -125,26 +125,6 @@ func TestLostFilesAreMadeAnew(t *testing.T) {
 	})
 }
 
-// The documented way to widen the range and to change the port, one node at a time.
-func TestSettingsCanBeChanged(t *testing.T) {
-	run(t, lab.IPTablesNFT, func(f *fixture) {
-		n := f.trio(clusterKey(`{"subnet": "10.64.0.0/22", "nodePrefix": 24}`))
-		n.network = f.Network(name, clusterKey(site.Range4, `"port": 4790`))
-		n.a.ReloadAgent()
-		n.a.AwaitProblem(name, "settings", "cluster.ranges is [10.64.0.0/12 by /24] here", "cluster.port is 4790 here and 4789 there", "nomad var purge")
-		f.Must(site.Connected(n.ca, n.cb, n.cc))
-
-		f.purge("nomad-bridge-cni/mesh/settings")
-		for _, node := range n.nodes() {
-			node.ReloadAgent()
-			f.awaitNoRoute(node, "10.64.0.0/22")
-		}
-		f.awaitConnected(n.ca, n.cb, n.cc)
-		f.Must(site.Connected(n.ca, n.add(n.c, "new", "prod/web")))
-		contains(t, n.a.Sh("ip -d link show nbv-mesh"), "dstport 4790")
-	})
-}
-
 func TestTwoNetworks(t *testing.T) {
 	run(t, lab.NFTables, func(f *fixture) {
 		const second = "a.second-network"
@@ -157,29 +137,6 @@ func TestTwoNetworks(t *testing.T) {
 		oa.Misses(n.cc.IP(), lab.Port)
 		equal(t, "networks that are listed", len(n.a.Nodes()), 2)
 		equal(t, "networks that are listed by name", len(n.a.Nodes("--network", second)), 1)
-	})
-}
-
-// Subnets of another size would overlap those in use.
-func TestRangesInUseCanOnlyBeWidened(t *testing.T) {
-	run(t, lab.NFTables, func(f *fixture) {
-		f.Network(name, clusterKey(site.Range4))
-		old, late := f.node("old", site.East, 1), f.node("late", site.West, 2)
-		site.Join(name, old)
-		old.KillAgent()
-		f.purge("nomad-bridge-cni/mesh/settings")
-		late.Configure(f.Network(name, clusterKey(`{"subnet": "10.64.0.0/12", "nodePrefix": 23}`)))
-		variables := f.variables()
-		late.StartAgent()
-		late.AwaitProblem(name, "settings", `[10.64.0.0/24] of node "old"`, "release every node")
-		equal(t, "the variables", f.variables(), variables)
-
-		old.Configure(f.Network(name, clusterKey(site.Range4)))
-		old.Run(site.Agent, "release", "old")
-		late.ReloadAgent()
-		site.Converge(name, late)
-		late.AwaitNoProblem(name)
-		equal(t, "the size of its subnet", late.Subnets(name)[0].Bits(), 23)
 	})
 }
 

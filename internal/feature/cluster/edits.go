@@ -71,12 +71,29 @@ func (e PutMesh) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot 
 		return list.Network == m.Network && m.AuthorOf(list) == nil
 	})
 
+	if stored := s.Network(m.Network); stored != nil && isCluster(*stored) && m.HasSubnetsOf(*stored) {
+		s = s.WithNetwork(withRanges(*stored, m.Cluster))
+	}
+
 	// The gateway of a subnet that the node has given up must not stay on its bridge, so the network
 	// is forgotten unless containers still use it.
 	return s.WithPart(part).WithoutNetworks(func(n model.Network) bool {
 		outdated := n.Name == m.Network && n.Spans != nil && !m.Matches(n)
 		return outdated && !s.Uses(n.Name)
 	})
+}
+
+// withRanges returns a network with the cluster's ranges. Once those are widened, its running containers
+// must meet the nodes in the new part as they do the others.
+func withRanges(n model.Network, c topology.Cluster) model.Network {
+	n.Spans = c.Prefixes()
+	n.Subnets = slices.Clone(n.Subnets)
+	for i, subnet := range n.Subnets {
+		if at := slices.IndexFunc(n.Spans, subnet.Prefix.Overlaps); at >= 0 {
+			n.Subnets[i].Span = n.Spans[at]
+		}
+	}
+	return n
 }
 
 // StoppedBy implements reconcile.Edit.

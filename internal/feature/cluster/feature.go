@@ -50,7 +50,7 @@ func checkSubnetsStillHeld(c reconcile.Change) error {
 		return nil
 	}
 	m := PartOf(c.After).Mesh(rec.Network.Name)
-	if m == nil || !m.Matches(rec.Network) {
+	if m == nil || !m.HasSubnetsOf(rec.Network) {
 		return cnierr.Retry.Errorf("network %s: this node's subnet has just changed; try again", rec.Network.Name)
 	}
 	return nil

@@ -23,8 +23,8 @@ func (notYetError) Unwrap() error   { return plan.ErrNotYet }
 
 // Localize implements reconcile.Localizer. It gives the network the node's own subnets and MTU.
 //
-// The configuration must have the membership's ranges. In every other setting the membership counts,
-// since the other nodes have agreed to it, and a runtime's copy of the conflist may be old.
+// The membership's settings count, since the other nodes have agreed to them. The configuration may ask for
+// others that are not in force yet, and a runtime's copy of it may be old. It must only have the same families.
 func (Feature) Localize(store ledger.Store, cfg *config.Network) (*config.Network, error) {
 	settings := SettingsOf(cfg)
 	if settings == nil {
@@ -37,6 +37,7 @@ func (Feature) Localize(store ledger.Store, cfg *config.Network) (*config.Networ
 		return own, cmp.Or(settings.checkFixedSubnets(cfg), err)
 	}
 	own, err := cfg.OnSubnets(membership.Self.Subnets)
+	own.Spans = membership.Prefixes()
 	own.DefaultMTU = overlay.ContainerMTU(membership.Cluster, membership.Self)
 	return own, cmp.Or(settings.checkFixedSubnets(cfg), err, checkPolicyTaken(store, cfg.Name, settings))
 }
@@ -65,7 +66,7 @@ func membershipFor(files Files, cfg *config.Network, settings *Settings) (*topol
 	case m == nil:
 		return nil, cnierr.Retry.Errorf("network %s: %w; start nomad-bridge-agent, which claims one, and read its log if it runs already",
 			cfg.Name, notYetError("this node has no subnet yet"))
-	case !slices.Equal(m.Ranges, settings.Ranges):
+	case !m.HasFamiliesOf(settings.Cluster):
 		return nil, config.Faultf("cluster.ranges", "differs from what this node joined network %s with, where it has %v of %v",
 			cfg.Name, m.Self.Subnets, m.Prefixes()).Fixf("put the ranges back, or see the log of nomad-bridge-agent")
 	case fixed != nil && !slices.Equal(fixed, m.Self.Subnets):

@@ -112,7 +112,7 @@ func (m *member) saveSeen() {
 // before it has any of its own. A stored description of Nomad's built-in network stays, since
 // it comes from Nomad's own calls.
 func (m *member) prepareNetwork(ctx context.Context, membership topology.Membership) (err error) {
-	if membership.Self.Subnets == nil || m.settingsErr != nil {
+	if membership.Self.Subnets == nil {
 		return nil
 	}
 	stored := m.Store.Network(m.config.Name)

@@ -105,7 +105,12 @@ func visit(ctx context.Context, n conflist.Configured, f func(context.Context, v
 		return f(ctx, v)
 	}
 	defer client.Close()
-	_, v.err = v.Agreed(ctx)
+	agreed, err := v.Agreed(ctx)
+	if agreed != nil && !agreed.Equal(v.Cluster) {
+		variables.Cluster = agreed.Cluster
+		v.Directory = openDirectory(store, variables, stored)
+	}
+	v.err = err
 	if v.err == nil {
 		v.err = v.Refresh(ctx)
 	}

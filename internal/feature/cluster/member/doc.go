@@ -5,6 +5,7 @@
 // moves, when its own variable or the host's underlay changes, when a call asks for it, or when
 // something falls due. It then takes one step (member.go):
 //
+//   - settings.go finds out which settings are in force, and change.go changes them once all nodes ask for that.
 //   - learn.go reads what the other nodes have published into the directory.
 //   - hold.go claims this node's subnets, and publishes its addresses and its workload (workload.go).
 //   - apply.go hands the directory to the reconciler, which writes the ledger and the kernel.

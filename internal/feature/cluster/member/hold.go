@@ -42,6 +42,9 @@ type holding struct {
 
 // hold makes the node's variable say what is true of it. requests is the context of those to the servers.
 func (m *member) hold(ctx, requests context.Context) (err error) {
+	if err := m.checkMayJoin(); err != nil {
+		return err
+	}
 	if m.link == nil {
 		link, err := findUnderlay(m.settings().Interface, m.directory.Cluster, m.mesh.Membership)
 		if err != nil {
@@ -53,6 +56,7 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 	self.ID = m.id
 	self.Release = config.Release
 	self.Name, _ = os.Hostname() // the name is only for people
+	m.describeSettings(&self)
 	if err := m.checkClone(requests, self); err != nil {
 		return err
 	}

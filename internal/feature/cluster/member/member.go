@@ -51,6 +51,8 @@ type member struct {
 	// policyLookedAt means that the policy's variable has been read, or has failed to be.
 	policyLookedAt bool
 
+	agreement
+	changing
 	holding
 	calling
 	reporting
@@ -193,6 +195,8 @@ func (m *member) nextPause() time.Duration {
 	retry := m.retry.after(cmp.Or(m.stepErr, m.settingsErr))
 	due := time.Until(m.nextDue())
 	switch {
+	case m.stepErr != nil && time.Now().Before(m.settingsAt):
+		return min(retry, time.Until(m.settingsAt))
 	case m.stepErr != nil: // what was due is still due, and would make the member spin
 		return retry
 	case m.settingsErr != nil:
@@ -206,6 +210,9 @@ func (m *member) nextDue() time.Time {
 	due := []time.Time{m.resyncAt, m.verifyAt}
 	if m.directory != nil && len(m.directory.Problems()) > 0 {
 		due = append(due, m.recheckAt)
+	}
+	if !m.settingsAt.IsZero() {
+		due = append(due, m.settingsAt)
 	}
 	for _, c := range m.waitingCalls() {
 		due = append(due, c.at.Add(peersWait))
@@ -251,7 +258,7 @@ func (m *member) prepareFromLedger(ctx context.Context) error {
 		return nil
 	}
 	stored, _ := cluster.FilesIn(m.Store).Membership(m.config.Name) // agree reports any fault
-	if stored == nil || !stored.Equal(m.settings().Cluster) {
+	if stored == nil {
 		return nil
 	}
 	return m.prepareNetwork(ctx, *stored)
@@ -265,14 +272,15 @@ func (m *member) exchange(ctx context.Context) error {
 		return err
 	}
 	holdErr := m.hold(ctx, requests)
+	changeErr := m.followChanges(requests)
 	if m.subnets == nil {
-		return holdErr
+		return cmp.Or(changeErr, holdErr)
 	}
 	if holdErr == nil {
 		holdErr = m.catchUp(requests)
 	}
 	answerErr := m.directory.Answer(requests, m.markers, m.subnets[0])
-	return cmp.Or(holdErr, answerErr)
+	return cmp.Or(holdErr, answerErr, changeErr)
 }
 
 func (m *member) disconnect() {

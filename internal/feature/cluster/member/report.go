@@ -57,7 +57,7 @@ func (m *member) problems() []cluster.Problem {
 			problems = append(problems, p)
 		}
 	}
-	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.markersErr, m.policyErr, m.socketErr} {
+	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.markersErr, m.policyErr, m.socketErr, m.namespaceErr, m.changeProblem()} {
 		if err != nil {
 			add(problemOf(err))
 		}

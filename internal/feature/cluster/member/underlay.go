@@ -138,7 +138,7 @@ func checkOverlaps(store ledger.Store, n *config.Network) error {
 		tagged[route.Dst] = true
 	}
 	others, _ := cluster.FilesIn(store).Memberships() // their own members report them
-	for _, whole := range cluster.SettingsOf(n).Prefixes() {
+	for _, whole := range n.Spans {
 		overlap := func(what string) error {
 			const fix = "choose cluster.ranges that no node's `ip route` shows"
 			return cluster.Problemf(cluster.HostProblem, fix, "range %s overlaps %s", whole, what)

@@ -1,7 +1,7 @@
 // Package registry keeps a cluster network's nodes in Nomad Variables. It knows nothing of
 // the host. Below nomad-bridge-cni/NETWORK/ there are:
 //
-//	settings             what all nodes must agree on, written by the first
+//	settings             what all nodes must agree on, and its revision
 //	nodes/SHARD/SUBNET   one node: its claim, its addresses and, while any node is under a policy, its workload
 //	bells/SHARD          a change marker, rewritten after each change in that shard
 //	bells/call           a change marker that asks agents to answer a roll call

@@ -95,7 +95,7 @@ func (w *world) begin(m *machine) {
 	}
 	next, _ := iter.Pull(func(yield func(struct{}) bool) {
 		d := Open(registry(&nomadtest.Process{Faults: w.Faults, Yield: yield}, fourSlots, w.Rand.Uint64()), nil)
-		if d.Agree(w.t.Context()) == nil && d.Refresh(w.t.Context()) == nil {
+		if d.Refresh(w.t.Context()) == nil {
 			work(d, m)
 		}
 		m.busy = false

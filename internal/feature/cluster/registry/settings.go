@@ -6,64 +6,81 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 )
 
+// Settings is what the settings' variable holds.
+type Settings struct {
+	topology.Cluster
+	// Revision counts the changes since the cluster was founded. Unlike Nomad's index, it shows that
+	// a restored snapshot has brought earlier settings back. Release 1.1.0 ignores it.
+	Revision uint64 `json:"revision,omitempty"`
+	// Index is the variable's, or 0 if these have not come from there.
+	Index uint64 `json:"-"`
+}
+
 // Agreed returns the cluster's settings, or nil if it has none yet.
 //
 // Call it before any list. It fails if the token may not read the variables, where a list
 // would just come back empty.
-func (r Registry) Agreed(ctx context.Context) (*topology.Cluster, error) {
-	agreed, index, err := nomad.Load[topology.Cluster](ctx, r.Store, r.settingsPath())
+func (r Registry) Agreed(ctx context.Context) (*Settings, error) {
+	const afterPurge = "and reload the agent of a node that has a subnet, which writes it anew"
+	agreed, index, err := nomad.Load[Settings](ctx, r.Store, r.settingsPath())
 	if fault, malformed := errors.AsType[nomad.FormatError](err); malformed {
-		return nil, unreadable(fault, "and the next agent to look writes it anew")
+		return nil, unreadable(fault, afterPurge)
 	}
 	if err != nil || index == 0 {
 		return nil, err
 	}
+	if err := agreed.CheckRanges(); err != nil {
+		return nil, unusable(r.settingsPath(), fmt.Sprintf("is damaged: %.200s", err), afterPurge)
+	}
+	agreed.Index = index
 	return &agreed, nil
 }
 
-// Agree fails unless the cluster has the registry's settings. If it has none, it gets them,
-// provided that they leave every node its subnets.
-func (r Registry) Agree(ctx context.Context) error {
-	agreed, err := r.Agreed(ctx)
-	switch {
-	case err != nil:
-		return err
-	case agreed == nil:
-		return r.propose(ctx)
-	case agreed.Equal(r.Cluster):
-		return nil
+// PutSettings replaces the variable if it is still at s.Index, and returns s with the new index.
+func (r Registry) PutSettings(ctx context.Context, s Settings) (Settings, error) {
+	index, err := nomad.Replace(ctx, r.Store, r.settingsPath(), s, s.Index)
+	s.Index = index
+	return s, err
+}
+
+// Found gives a cluster that has no settings those of the registry. It fails if a node holds subnets, since
+// the settings are then merely lost, and that node knows them.
+func (r Registry) Found(ctx context.Context) (Settings, error) {
+	holder, err := r.firstHolder(ctx, func(topology.Node) bool { return true })
+	if err != nil {
+		return Settings{}, err
 	}
-	fix := fmt.Sprintf("use the same configuration on every node, or to change it for all, run `nomad var purge %s`", r.settingsPath())
+	if holder != nil {
+		const fix = "reload the agent of a node that has a subnet, which writes it anew, or release every node"
+		return Settings{}, cluster.Problemf(cluster.SettingsProblem, fix,
+			"variable %s is missing, though node %.64q has %.200s", r.settingsPath(), holder.Name, fmt.Sprint(holder.Subnets))
+	}
+	return r.PutSettings(ctx, Settings{Cluster: r.Cluster})
+}
+
+// CheckClaims fails if a node holds subnets that some settings have no place for. Under those, another node
+// could claim subnets that overlap them.
+func (r Registry) CheckClaims(ctx context.Context, c topology.Cluster) error {
+	misfit, err := r.firstHolder(ctx, func(n topology.Node) bool { return !c.Fits(n.Subnets) })
+	if misfit == nil {
+		return err
+	}
+	const fix = "stop the agent on whichever of the two has the wrong ranges, and release that node"
 	return cluster.Problemf(cluster.SettingsProblem, fix,
-		"this node's configuration differs from the cluster's: %s", differences(r.Cluster, *agreed))
+		"this node's ranges %v leave no place for %.200s of node %.64q", c.Ranges, fmt.Sprint(misfit.Subnets), misfit.Name)
 }
 
-// propose creates the cluster's settings. If another node is faster, it compares with those.
-func (r Registry) propose(ctx context.Context) error {
-	if err := r.checkClaims(ctx); err != nil {
-		return err
-	}
-	_, err := nomad.Replace(ctx, r.Store, r.settingsPath(), r.Cluster, 0)
-	if errors.Is(err, nomad.ErrConflict) {
-		return r.Agree(ctx)
-	}
-	return err
-}
-
-// checkClaims fails if a node holds subnets that the ranges do not have. Another node could
-// otherwise claim one that overlaps them.
-func (r Registry) checkClaims(ctx context.Context) error {
-	const fix = "ranges in use can only be widened, so put them back, and release every node before any other change"
+// firstHolder returns a wanted node that holds subnets under any settings, or nil.
+func (r Registry) firstHolder(ctx context.Context, wanted func(topology.Node) bool) (*topology.Node, error) {
 	listed, err := r.Store.List(ctx, r.nodesDir())
 	if err != nil {
-		return err
+		return nil, err
 	}
 	for batch := range slices.Chunk(slices.Sorted(maps.Keys(listed)), max(1, r.Readers)) {
 		for _, found := range r.readAll(ctx, batch) {
@@ -72,27 +89,11 @@ func (r Registry) checkClaims(ctx context.Context) error {
 			switch {
 			case malformed: // The directory reports it.
 			case found.err != nil:
-				return found.err
-			case holds && !r.Fits(found.Subnets):
-				return cluster.Problemf(cluster.SettingsProblem, fix,
-					"cluster.ranges %v leave no place for %.200s of node %.64q", r.Ranges, fmt.Sprint(found.Subnets), found.Name)
+				return nil, found.err
+			case holds && wanted(found.Node):
+				return &found.Node, nil
 			}
 		}
 	}
-	return nil
-}
-
-func differences(ours, theirs topology.Cluster) string {
-	var all []string
-	for _, setting := range []struct{ key, here, there string }{
-		{"cluster.ranges", fmt.Sprint(ours.Ranges), fmt.Sprint(theirs.Ranges)},
-		{"cluster.tunnel", string(ours.Tunnel), string(theirs.Tunnel)},
-		{"cluster.vni", fmt.Sprint(ours.VNI), fmt.Sprint(theirs.VNI)},
-		{"cluster.port", fmt.Sprint(ours.Port), fmt.Sprint(theirs.Port)},
-	} {
-		if setting.here != setting.there {
-			all = append(all, fmt.Sprintf("%s is %s here and %.200s there", setting.key, setting.here, setting.there))
-		}
-	}
-	return strings.Join(all, ", ")
+	return nil, nil
 }

@@ -32,9 +32,14 @@ func (m Membership) Carriers() []string {
 	return []string{m.Interface}
 }
 
-// Matches reports whether n is the membership's network, on the node's present subnets.
+// Matches reports whether n is the membership's network, with the present ranges and subnets.
 func (m Membership) Matches(n model.Network) bool {
-	if n.Name != m.Network || len(m.Self.Subnets) == 0 || !slices.Equal(n.Spans, m.Prefixes()) {
+	return m.HasSubnetsOf(n) && slices.Equal(n.Spans, m.Prefixes())
+}
+
+// HasSubnetsOf reports whether n is the membership's network, on the node's present subnets.
+func (m Membership) HasSubnetsOf(n model.Network) bool {
+	if n.Name != m.Network || len(m.Self.Subnets) == 0 {
 		return false
 	}
 	for _, subnet := range m.Self.Subnets {

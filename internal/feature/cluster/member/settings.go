@@ -1,0 +1,179 @@
+package member
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
+	"nomad-bridge-cni/internal/feature/cluster/registry"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/nomad"
+)
+
+// A node goes by the settings in the cluster's variable, whatever its conflist says. It writes that
+// variable to found the cluster, or to bring back settings that the servers have lost. change.go has the
+// third reason.
+
+// agreement is what the node knows of the cluster's settings.
+type agreement struct {
+	// inForce is nil until the variable has been looked at.
+	inForce *registry.Settings
+	// confirmed means that the node had its subnets at that look.
+	confirmed bool
+	// settingsAt is when to look again before the next resync, or zero.
+	settingsAt time.Time
+	// namespaceErr says that the cluster runs in a namespace that does not exist.
+	namespaceErr error
+}
+
+// settingsDue reports whether this step must look at the settings' variable.
+func (m *member) settingsDue() bool {
+	asked := !m.settingsAt.IsZero() && !time.Now().Before(m.settingsAt)
+	return asked || m.directory == nil || m.settingsErr != nil || m.resyncDue()
+}
+
+// agree learns which settings are in force, and opens the directory under them. If the variable cannot
+// serve, a node that has joined goes on with those that it has, and settingsErr says why.
+func (m *member) agree(ctx context.Context) error {
+	stored, err := storedMesh(m.Store, m.config.Name)
+	warn(m.Log, "what is stored of the cluster is read again from the servers", err)
+	own := m.ownSettings(stored)
+	m.overlapErr = m.checkOverlaps(m.settings().Cluster)
+	if m.overlapErr != nil && own == nil {
+		return m.overlapErr
+	}
+
+	variables := Registry(m.client, m.config.Network)
+	next, err := m.settle(ctx, variables, own)
+	switch {
+	case err == nil:
+	case own != nil && isProblem(err):
+		next = *own
+	default:
+		return err
+	}
+	m.settingsErr = err
+	if err == nil && !slices.Equal(m.config.Spans, next.Prefixes()) {
+		m.settingsErr = m.overlapErr // It keeps the node from asking for those ranges, so it is looked at again soon.
+	}
+	if own != nil && !own.Equal(next.Cluster) {
+		m.Log.Info("the cluster's settings have changed", "revision", next.Revision)
+	}
+	m.inForce = &next
+	m.settingsAt = time.Time{}
+	m.openUnder(variables, stored)
+	m.confirmed = m.subnets != nil
+	return nil
+}
+
+// openUnder opens the directory anew, unless it goes by the settings in force. stored may be nil.
+func (m *member) openUnder(variables registry.Registry, stored *topology.Mesh) {
+	variables.Cluster = m.inForce.Cluster
+	if m.directory != nil && m.directory.Equal(variables.Cluster) {
+		return
+	}
+	m.directory = openDirectory(m.Store, variables, stored)
+	m.applied = false
+	m.holding = holding{}
+	m.resyncSoon()
+	if stored != nil {
+		m.mesh = *stored
+		m.subnets = stored.Self.Subnets
+	}
+}
+
+// ownSettings returns the settings under which the node has its subnets, or nil if it has none.
+func (m *member) ownSettings(stored *topology.Mesh) *registry.Settings {
+	switch {
+	case m.inForce != nil && m.subnets != nil:
+		return m.inForce
+	case stored != nil:
+		return &registry.Settings{Cluster: stored.Cluster, Revision: stored.Self.Revision}
+	}
+	return nil
+}
+
+// settle returns the settings that are in force, once the variable has them. own may be nil.
+func (m *member) settle(ctx context.Context, variables registry.Registry, own *registry.Settings) (registry.Settings, error) {
+	found, err := variables.Agreed(ctx)
+	if err != nil {
+		return registry.Settings{}, err
+	}
+	if err := m.checkNamespace(ctx, found != nil || hasBeenSeen(own)); err != nil {
+		return registry.Settings{}, err
+	}
+	switch {
+	case found == nil && own == nil:
+		return variables.Found(ctx)
+	case found == nil:
+		return bringBack(ctx, variables, *own, registry.Settings{})
+	case own != nil && outranks(*own, *found):
+		return bringBack(ctx, variables, *own, *found)
+	}
+	return *found, m.checkUsable(found.Cluster, own)
+}
+
+// hasBeenSeen reports whether this process has found these settings in the variable. s may be nil.
+func hasBeenSeen(s *registry.Settings) bool { return s != nil && s.Index != 0 }
+
+// outranks reports whether the variable has gone back from a node's own settings.
+//
+// Other settings of the same revision come from a node that has founded the cluster anew, on servers that
+// had lost it. A node that was running meanwhile knows that. One that was not may be the one that is outdated.
+func outranks(own, found registry.Settings) bool {
+	if own.Revision != found.Revision {
+		return own.Revision > found.Revision
+	}
+	return hasBeenSeen(&own) && !own.Equal(found.Cluster)
+}
+
+// bringBack writes a node's own settings in place of those found, which are zero if the variable is missing.
+func bringBack(ctx context.Context, variables registry.Registry, own, found registry.Settings) (registry.Settings, error) {
+	if !hasBeenSeen(&own) {
+		if err := variables.CheckClaims(ctx, own.Cluster); err != nil {
+			return registry.Settings{}, err
+		}
+	}
+	if found.Index != 0 {
+		own.Revision = max(own.Revision, found.Revision+1)
+	}
+	own.Index = found.Index
+	return variables.PutSettings(ctx, own)
+}
+
+// checkNamespace fails if the node would found a cluster in a namespace that may be mistyped. A cluster that
+// is known to be there goes on.
+func (m *member) checkNamespace(ctx context.Context, hasCluster bool) error {
+	err := m.client.CheckNamespace(ctx)
+	m.namespaceErr = nil
+	if !hasCluster {
+		return err
+	}
+	if errors.Is(err, nomad.ErrNoNamespace) {
+		const fix = "if the network's other nodes use another, correct cluster.nomad.namespace, and otherwise create it with `nomad namespace apply`"
+		m.namespaceErr = cluster.Problemf(cluster.SettingsProblem, fix,
+			"the cluster's variables are in the namespace %.128q, which Nomad does not have", m.settings().Nomad.Namespace)
+	}
+	return nil
+}
+
+// checkUsable fails if this host cannot go by the cluster's settings. own may be nil.
+func (m *member) checkUsable(c topology.Cluster, own *registry.Settings) error {
+	if !slices.Contains(overlay.Tunnels(), c.Tunnel) {
+		return cluster.Problemf(cluster.SettingsProblem, "upgrade this node", "the cluster uses the tunnel %.64q, which this release lacks", c.Tunnel)
+	}
+	if own == nil || slices.Equal(own.Ranges, c.Ranges) {
+		return nil
+	}
+	return m.checkOverlaps(c)
+}
+
+// checkOverlaps fails if the ranges of some settings overlap a network of the host.
+func (m *member) checkOverlaps(c topology.Cluster) error {
+	network := *m.config.Network
+	network.Spans = c.Prefixes()
+	return checkOverlaps(m.Store, &network)
+}
