@@ -16,7 +16,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The agent on {{ $labels.instance }} cannot mend or measure the host
+          summary: The agent on {{ $labels.instance }} cannot mend or measure the host, or take part in its cluster network
           description: Its /healthz page and its log have the reason.
 
       - alert: NomadBridgeRepairsUndone

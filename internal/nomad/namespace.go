@@ -46,7 +46,8 @@ func (c *Client) CheckNamespace(ctx context.Context) error {
 		return configErrorf("Nomad's namespace %.128q %w; correct %s, or create it with `nomad namespace apply`",
 			c.namespace, ErrNoNamespace, c.names.Namespace)
 	case status == http.StatusForbidden:
-		return configErrorf(`Nomad's namespace %.128q %w; check %s, and add capabilities = ["list-jobs"] to that namespace in the token's policy`,
+		return configErrorf(`Nomad's namespace %.128q %w; check %s, `+
+			`and add capabilities = ["list-jobs"] to that namespace in the token's policy`,
 			c.namespace, ErrNamespaceHidden, c.names.Namespace)
 	}
 	return nil

@@ -103,15 +103,26 @@ func (a *Agent) Log() string {
 // Get returns the status and the body of a page.
 func (a *Agent) Get(path string) (status int, body string) {
 	a.h.T.Helper()
-	request, err := http.NewRequestWithContext(context.Background(), http.MethodGet, "http://"+AgentAddress+path, nil)
+	status, body, err := a.h.Get(AgentAddress, path)
 	a.h.Must(err)
+	return status, body
+}
+
+// Get fetches a page from an address in the sandbox.
+func (h *Host) Get(address, path string) (status int, body string, err error) {
+	request, err := http.NewRequestWithContext(context.Background(), http.MethodGet, "http://"+address+path, nil)
+	if err != nil {
+		return 0, "", err
+	}
 	request.Close = true
-	response, err := http.DefaultClient.Do(request)
-	a.h.Must(err)
+	// The transport is one without the environment's proxy.
+	response, err := (&http.Client{Transport: &http.Transport{}}).Do(request)
+	if err != nil {
+		return 0, "", err
+	}
 	defer response.Body.Close()
 	text, err := io.ReadAll(response.Body)
-	a.h.Must(err)
-	return response.StatusCode, string(text)
+	return response.StatusCode, string(text), err
 }
 
 // Metric returns the sum of the series whose line holds the text, such as `calls_total{command="ADD"}`.

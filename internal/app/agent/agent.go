@@ -156,6 +156,7 @@ func (a *agent) forFeatures() duty.Agent {
 		Work: func(ctx context.Context, what string, f func(context.Context, *reconcile.Host)) {
 			a.work(ctx, what, repairTime, f)
 		},
+		SetHealth:    a.health.set,
 		Activity:     a.activity,
 		NoteActivity: a.noteActivity,
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -19,6 +21,8 @@ type health struct {
 	deadlines map[string]time.Time
 	// failure is why the latest repair has left the host out of order.
 	failure error
+	// faults are what the features' duties have reported, by what each is about.
+	faults map[string]error
 }
 
 // begin notes the start of work whose context ends after limit. It counts as hung a minute after that.
@@ -43,6 +47,20 @@ func (h *health) repaired(failure error) {
 	h.failure = failure
 }
 
+// set notes a duty's fault, or its end for nil.
+func (h *health) set(what string, fault error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if fault == nil {
+		delete(h.faults, what)
+		return
+	}
+	if h.faults == nil {
+		h.faults = map[string]error{}
+	}
+	h.faults[what] = fmt.Errorf("%s: %w", what, fault)
+}
+
 // hung reports work that no context can end, as in a system call on a dead mount.
 func (h *health) hung() error {
 	h.mu.Lock()
@@ -59,7 +77,11 @@ func (h *health) err() error {
 	hung := h.hung()
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return errors.Join(hung, h.failure)
+	all := []error{hung, h.failure}
+	for _, what := range slices.Sorted(maps.Keys(h.faults)) {
+		all = append(all, h.faults[what])
+	}
+	return errors.Join(all...)
 }
 
 // feedWatchdog stops while work hangs, so that systemd starts the agent anew. A repair

@@ -54,6 +54,9 @@ type Agent struct {
 	// Work runs f with a fresh handle on the host. If f hangs, /healthz fails with a
 	// reason that names what, and the watchdog is no longer fed.
 	Work func(ctx context.Context, what string, f func(context.Context, *reconcile.Host))
+	// SetHealth makes /healthz fail with a fault of what, until it is called for that with nil. The
+	// watchdog is still fed, since the next process would have the same fault.
+	SetHealth func(what string, fault error)
 	// Activity returns a number that stays the same while nothing happens on the host.
 	Activity func() uint64
 	// NoteActivity changes that number, so that the metrics and doctor's findings are renewed.

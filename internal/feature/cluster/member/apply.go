@@ -17,7 +17,7 @@ import (
 )
 
 func (m *member) work(ctx context.Context, f func(context.Context, *reconcile.Host)) {
-	m.Work(ctx, "cluster network "+m.config.Name, f)
+	m.Work(ctx, subject(m.config.Name), f)
 }
 
 // apply hands the reconciler what the directory has and the ledger lacks.

@@ -82,6 +82,8 @@ func (s *supervisor) logNewFaults(faults map[string]error) {
 func (s *supervisor) start(ctx context.Context, n conflist.Configured) {
 	ctx, cancel := context.WithCancel(ctx)
 	done := make(chan struct{})
+	stored, _ := cluster.FilesIn(s.Store).Membership(n.Name) // the member reports any fault
+	setHealth(s.Agent, cluster.Status{Network: n.Name, Joined: stored != nil})
 	go func() {
 		defer close(done)
 		if err := run(ctx, s.Agent, n); err != nil && ctx.Err() == nil {
@@ -91,6 +93,7 @@ func (s *supervisor) start(ctx context.Context, n conflist.Configured) {
 	stop := func() {
 		cancel()
 		<-done
+		s.SetHealth(subject(n.Name), nil)
 		warn(s.Log, "cannot remove the network's status", cluster.RemoveStatus(n.Name))
 	}
 	s.members = append(s.members, runningMember{n, stop})

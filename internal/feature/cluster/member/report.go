@@ -45,6 +45,7 @@ func (m *member) report() {
 		m.Log.Info("the cluster network has no more problems")
 	}
 	m.status = &next
+	setHealth(m.Agent, next)
 	warn(m.Log, "cannot write the network's status", next.Write())
 	m.NoteActivity()
 }
@@ -57,7 +58,8 @@ func (m *member) problems() []cluster.Problem {
 			problems = append(problems, p)
 		}
 	}
-	for _, err := range []error{m.settingsErr, m.stepErr, m.overlapErr, m.markersErr, m.policyErr, m.socketErr, m.namespaceErr, m.changeProblem()} {
+	errs := []error{m.settingsErr, m.stepErr, m.overlapErr, m.markersErr, m.policyErr, m.socketErr, m.namespaceErr, m.changeProblem()}
+	for _, err := range errs {
 		if err != nil {
 			add(problemOf(err))
 		}

@@ -153,7 +153,8 @@ func (m *member) checkNamespace(ctx context.Context, hasCluster bool) error {
 		return err
 	}
 	if errors.Is(err, nomad.ErrNoNamespace) {
-		const fix = "if the network's other nodes use another, correct cluster.nomad.namespace, and otherwise create it with `nomad namespace apply`"
+		const fix = "if the network's other nodes use another, correct cluster.nomad.namespace, " +
+			"and otherwise create it with `nomad namespace apply`"
 		m.namespaceErr = cluster.Problemf(cluster.SettingsProblem, fix,
 			"the cluster's variables are in the namespace %.128q, which Nomad does not have", m.settings().Nomad.Namespace)
 	}
@@ -163,7 +164,8 @@ func (m *member) checkNamespace(ctx context.Context, hasCluster bool) error {
 // checkUsable fails if this host cannot go by the cluster's settings. own may be nil.
 func (m *member) checkUsable(c topology.Cluster, own *registry.Settings) error {
 	if !slices.Contains(overlay.Tunnels(), c.Tunnel) {
-		return cluster.Problemf(cluster.SettingsProblem, "upgrade this node", "the cluster uses the tunnel %.64q, which this release lacks", c.Tunnel)
+		return cluster.Problemf(cluster.SettingsProblem, "upgrade this node",
+			"the cluster uses the tunnel %.64q, which this release lacks", c.Tunnel)
 	}
 	if own == nil || slices.Equal(own.Ranges, c.Ranges) {
 		return nil
