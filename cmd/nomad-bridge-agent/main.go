@@ -11,6 +11,7 @@ import (
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster/member"
+	"nomad-bridge-cni/internal/feature/clusteripam"
 	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/feature/policy/census"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
@@ -22,7 +23,7 @@ func init() { runtime.LockOSThread() }
 
 // features lists the optional parts of the agent.
 func features() reconcile.Features {
-	return reconcile.Features{census.NewFeature(), member.Feature{}, dropin.Feature{}}
+	return reconcile.Features{census.NewFeature(), member.Feature{}, dropin.Feature{}, clusteripam.Feature{}}
 }
 
 func main() {

@@ -60,7 +60,8 @@ func (b *bench) calls(span string) func(container int) call {
 	n := b.stock("bench" + b.network)
 	return func(container int) call {
 		return call{network: n, id: fmt.Sprintf("00000000-0000-0000-0000-%012d", container), keys: map[string]string{
-			"ipam": fmt.Sprintf(`{%s, "tokenFile": %q, "ranges": [[%s]], "dataDir": "/run/node%d", "timeout": "60s"}`, b.relay.key, tokenFile, span, container%100),
+			"master": `"lan"`,
+			"ipam":   fmt.Sprintf(`{%s, "tokenFile": %q, "ranges": [[%s]], "dataDir": "/run/node%d", "timeout": "60s"}`, b.relay.key, tokenFile, span, container%100),
 		}}
 	}
 }

@@ -36,6 +36,8 @@ func (s *site) stock(name string, keys ...string) *lab.Network {
 	return s.Conflist(fmt.Sprintf(`{"cniVersion": "1.1.0", "name": %q, "plugins": [%s]}`, name, macvlan(keys...)))
 }
 
+const releasedDir = "/run/lab/released"
+
 // call is one run of a plugin on a machine.
 type call struct {
 	on       *agent.Machine
@@ -48,6 +50,8 @@ type call struct {
 	keys map[string]string
 	// stockDir, if set, holds the stock plugin to call.
 	stockDir string
+	// released sends the call to the last release's IPAM plugin, in releasedDir.
+	released bool
 }
 
 // container makes a container whose namespace every machine can reach.
@@ -69,8 +73,11 @@ func (s *site) try(command string, c call) ([]byte, error) {
 	if c.container == nil {
 		prepared.Program = binary()
 		prepared.Setenv("CNI_CONTAINERID", c.id).Setenv("CNI_IFNAME", "eth0").Setenv("CNI_NETNS", "/run/netns/"+c.id)
-	} else if c.network.List.Plugins[0].Network.Type == "macvlan" {
-		prepared.Program = cmp.Or(c.stockDir, lab.StockDir()) + "/macvlan"
+	} else if plugin := c.network.List.Plugins[0].Network.Type; plugin == "macvlan" || plugin == "ipvlan" {
+		prepared.Program = cmp.Or(c.stockDir, lab.StockDir()) + "/" + plugin
+	}
+	if c.released {
+		prepared.Program = releasedDir + "/nomad-cluster-ipam"
 	}
 	for key, value := range c.keys {
 		prepared.Set(key, value)

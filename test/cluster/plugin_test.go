@@ -20,6 +20,14 @@ type pair struct {
 	a, b   *agent.Machine
 }
 
+func (s *site) pair() pair {
+	p := pair{site: s}
+	p.a, _ = s.machine("node-a", 11)
+	p.b, _ = s.machine("node-b", 12)
+	p.server = s.server(agent.Config{})
+	return p
+}
+
 // onPair runs the parts in one sandbox, since a server takes seconds to start.
 // Each part has a network of its own.
 func onPair(t *testing.T, parts ...func(pair)) {
@@ -27,10 +35,7 @@ func onPair(t *testing.T, parts ...func(pair)) {
 	if !agent.Isolate(t) {
 		return
 	}
-	p := pair{site: newSite(t)}
-	p.a, _ = p.machine("node-a", 11)
-	p.b, _ = p.machine("node-b", 12)
-	p.server = p.site.server(agent.Config{})
+	p := newSite(t).pair()
 	for _, part := range parts {
 		part(p)
 	}
@@ -40,7 +45,7 @@ func TestCommands(t *testing.T) {
 	onPair(t, resultIsHostLocals, oneOwnerAcrossNodes, fixedAddresses, namedAddresses, gcKeepsToItsNode, neighboursLearnAMove, underOurPlugin)
 }
 
-func TestFaults(t *testing.T) { onPair(t, uncertainWrites, outage, wrongTokens) }
+func TestFaults(t *testing.T) { onPair(t, uncertainWrites, wrongTokens, namespaces, outage) }
 
 func resultIsHostLocals(p pair) {
 	const settings = `"routes": [{"dst": "0.0.0.0/0"}, {"dst": "10.0.0.0/8", "gw": "192.0.2.9"}], "dataDir": "/run/elsewhere"`

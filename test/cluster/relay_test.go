@@ -10,6 +10,7 @@ import (
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -17,7 +18,7 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-// fault is what a relay does to requests.
+// fault is what a relay does to requests. Of the writes, it disturbs only those of leases.
 type fault int32
 
 const (
@@ -37,7 +38,9 @@ type relay struct {
 	// key is the ipam member that leads to the relay.
 	key             string
 	requests, bytes atomic.Int64
-	fault           atomic.Int32
+	// stale counts the requests that any server may answer.
+	stale atomic.Int64
+	fault atomic.Int32
 
 	server http.Handler
 	mutex  sync.Mutex
@@ -62,12 +65,15 @@ func (r *relay) set(f fault) { r.fault.Store(int32(f)) }
 
 func (r *relay) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	r.requests.Add(1)
+	if req.URL.Query().Has("stale") {
+		r.stale.Add(1)
+	}
 	body, _ := io.ReadAll(req.Body)
 	detached := req.Clone(context.WithoutCancel(req.Context()))
 	detached.Body = io.NopCloser(bytes.NewReader(body))
 	switch f := fault(r.fault.Load()); {
 	case f == silence:
-	case f == none || req.Method == http.MethodGet:
+	case f == none || req.Method == http.MethodGet || !strings.Contains(req.URL.Path, "/blocks/"):
 		answer := r.pass(detached)
 		r.bytes.Add(int64(len(body) + answer.Body.Len()))
 		maps.Copy(w.Header(), answer.Header())

@@ -20,6 +20,12 @@ const (
 	briefDelTime = 250 * time.Millisecond
 )
 
+// thirdOf returns a context for work that must leave most of a call's time to the call itself.
+func thirdOf(ctx context.Context) (context.Context, context.CancelFunc) {
+	deadline, _ := ctx.Deadline()
+	return context.WithTimeout(ctx, time.Until(deadline)/3)
+}
+
 // within runs f with the full time, or with the brief one during an outage.
 func (n *Network) within(full, brief time.Duration, f func(context.Context) error) error {
 	journal := n.Config.Journal

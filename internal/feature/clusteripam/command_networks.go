@@ -1,7 +1,9 @@
 package clusteripam
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -20,22 +22,11 @@ func (c *commands) networks() ([]*Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w; %s", err, fix)
 	}
-	var configs []*Config
-	for _, f := range files {
-		cfg, err := networkOf(f)
-		if err != nil {
-			return nil, fmt.Errorf("%w; %s", err, fix)
-		}
-		if cfg == nil {
-			continue
-		}
-		chosen := c.network == "" || c.network == cfg.Network
-		// As in Nomad, the first file with a network's name counts.
-		repeated := slices.ContainsFunc(configs, func(earlier *Config) bool { return earlier.Network == cfg.Network })
-		if chosen && !repeated {
-			configs = append(configs, cfg)
-		}
+	configs, err := networksOf(files)
+	if err != nil {
+		return nil, fmt.Errorf("%w; %s", err, fix)
 	}
+	configs = slices.DeleteFunc(configs, func(cfg *Config) bool { return c.network != "" && c.network != cfg.Network })
 	if len(configs) == 0 {
 		return nil, fmt.Errorf("no matching network in %s uses %s; check --config and --network",
 			strings.Join(sources, " or "), PluginName)
@@ -69,6 +60,23 @@ func (c *commands) conflists() (files []*conflist.File, sources []string, err er
 	return []*conflist.File{f}, sources, err
 }
 
+// networksOf returns the networks that use this plugin, and an error for the first file that is too faulty to tell.
+func networksOf(files []*conflist.File) (configs []*Config, fault error) {
+	for _, f := range files {
+		cfg, err := networkOf(f)
+		fault = cmp.Or(fault, err)
+		if cfg == nil {
+			continue
+		}
+		// As in Nomad, the first file with a network's name counts.
+		repeated := slices.ContainsFunc(configs, func(earlier *Config) bool { return earlier.Network == cfg.Network })
+		if !repeated {
+			configs = append(configs, cfg)
+		}
+	}
+	return configs, fault
+}
+
 // networkOf returns nil if the file does not use this plugin, or if Nomad ignores it. A file
 // that is too faulty to tell is an error.
 func networkOf(f *conflist.File) (*Config, error) {
@@ -78,13 +86,12 @@ func networkOf(f *conflist.File) (*Config, error) {
 	if len(f.Plugins) == 0 && f.MayMention(PluginName) {
 		return nil, f.Explain(f.Faults[len(f.Faults)-1])
 	}
-	ipam := f.IPAMOfType(PluginName)
-	if ipam == nil {
+	entry := f.EntryWithIPAM(PluginName)
+	if entry == nil {
 		return nil, nil
 	}
-	input := config.Object{}
+	input := maps.Clone(entry)
 	config.Set(input, "name", f.Name)
-	config.Set(input, "ipam", ipam)
 	c, err := ParseConfig(config.Marshal(input))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", f.Path, err)

@@ -3,6 +3,7 @@ package clusteripam
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -48,8 +49,11 @@ func (c *commands) each(cmd *cobra.Command, f func(context.Context, *Network) er
 	configs, err := c.networks()
 	for _, config := range configs {
 		failure := command.OnNetwork(cmd.Context(), config.Network, c.Timeout, func(ctx context.Context) error {
-			n, err := Open(config)
+			n, err := Open(config, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
 			if err != nil {
+				return err
+			}
+			if err := n.Nomad.CheckNamespace(ctx); err != nil {
 				return err
 			}
 			return f(ctx, n)

@@ -28,6 +28,7 @@ type Config struct {
 	Journal Journal
 	Nomad   nomad.Config
 
+	link  linkConfig
 	input []byte
 	// mistyped is a key of the wrong type. Like any other fault, it must not fail a DEL.
 	mistyped error
@@ -52,6 +53,7 @@ func ParseConfig(input []byte) (*Config, error) {
 	// host-local would take files in <dataDir>/<name> for its own.
 	dir := filepath.Join(cmp.Or(doc.IPAM.DataDir, config.DataDir), doc.Name+"@cluster")
 	c := &Config{Network: doc.Name, Journal: Journal(dir), Nomad: doc.IPAM.Config, input: input, mistyped: explain(mistyped)}
+	c.mistyped = cmp.Or(c.mistyped, explain(json.Unmarshal(input, &c.link)))
 	c.Nomad.Namespace = cmp.Or(c.Nomad.Namespace, "default")
 	if c.Nomad.TLS != (nomad.TLS{}) {
 		c.Nomad.Address = cmp.Or(c.Nomad.Address, "https://127.0.0.1:4646")

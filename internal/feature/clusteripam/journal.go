@@ -31,6 +31,8 @@ var journalWriter = files.Locked{Suffix: ".new", Sync: true}
 //	live/<attachment>.json   one for each attachment that has, or is getting, addresses
 //	withdrawn/<claim>.json   given up here, but not yet in the cluster
 //	locks/<attachment>       keeps calls for one attachment apart
+//	settled, settled.old     one line for each of the last few thousand claims that were given up in the cluster too
+//	marker                   what the node last wrote to its own variable, by which it notices a restore
 //	outage                   the boot ID and uptime when the servers last failed to answer
 //
 // A claim is withdrawn by a rename, which needs neither the servers nor disk space.
@@ -50,6 +52,12 @@ func (j Journal) Create() error {
 		}
 	}
 	return nil
+}
+
+// exists reports whether the node has ever had a call for the network.
+func (j Journal) exists() bool {
+	_, err := os.Stat(string(j))
+	return err == nil
 }
 
 // fileKey returns a name for the attachment that is safe in a path, whatever its IDs hold.
@@ -131,6 +139,7 @@ func (j Journal) Withdraw(a pool.Attachment) error {
 
 // Forget removes a withdrawn claim that is settled.
 func (j Journal) Forget(claim *pool.Claim) error {
+	_ = j.noteSettled(claim) // That matters only after a restore, and a full disk must not hold up a release.
 	if err := os.Remove(j.withdrawnPath(claim.Holder.Claim)); !errors.Is(err, fs.ErrNotExist) {
 		return cnierr.IO.Wrap(err)
 	}

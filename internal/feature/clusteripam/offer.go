@@ -31,7 +31,7 @@ type offer struct {
 
 var (
 	ipamKeys = []string{
-		"type", "address", "tokenFile", "namespace", "tls", "timeout",
+		"type", "address", "tokenFile", "namespace", "tls", "timeout", "probeTime",
 		"ranges", "routes", "dataDir", "subnet", "rangeStart", "rangeEnd", "gateway",
 	}
 	tlsKeys = []string{"caFile", "certFile", "keyFile", "serverName"}
@@ -85,6 +85,9 @@ func (c *Config) offer() (*offer, error) {
 	}
 	timeout, err := parseTimeout(doc.IPAM.Timeout)
 	if err != nil {
+		return nil, err
+	}
+	if _, err := c.link.probeTime(); err != nil {
 		return nil, err
 	}
 	o := &offer{version: version, routes: ipam.Routes, timeout: timeout}

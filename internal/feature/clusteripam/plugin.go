@@ -6,8 +6,8 @@ import (
 	"errors"
 	"log/slog"
 	"net/netip"
+	"os"
 	"slices"
-	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
@@ -16,6 +16,7 @@ import (
 	"nomad-bridge-cni/internal/feature/clusteripam/pool"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
 )
 
 // Plugin serves the CNI commands.
@@ -44,18 +45,14 @@ func serve(command func(*Config, *skel.CmdArgs) error) func(*skel.CmdArgs) error
 	}
 }
 
-func (p Plugin) tolerate(what string, err error) {
-	if err != nil {
-		p.Log.Warn(what, "error", cnierr.Message(err))
-	}
-}
+func (p Plugin) tolerate(what string, err error) { tolerate(p.Log, what, err) }
 
 func (p Plugin) add(c *Config, call *skel.CmdArgs) error {
 	o, err := c.offer()
 	if err != nil {
 		return err
 	}
-	n, err := Open(c)
+	n, err := Open(c, p.Log)
 	if err != nil {
 		return err
 	}
@@ -63,9 +60,13 @@ func (p Plugin) add(c *Config, call *skel.CmdArgs) error {
 		return err
 	}
 	var addrs []netip.Addr
-	err = n.within(o.timeout, briefAddTime, func(ctx context.Context) (err error) {
-		addrs, err = p.acquire(ctx, n, call, o)
-		return err
+	err = n.within(o.timeout, briefAddTime, func(ctx context.Context) error {
+		n.lan.reattaching = config.ParseReattach(os.Getenv) != nil
+		n.lan.startScan(ctx)
+		return n.caughtUp(ctx, func() (err error) {
+			addrs, err = p.acquire(ctx, n, call, o)
+			return err
+		})
 	})
 	if err != nil {
 		return err
@@ -97,8 +98,7 @@ func (p Plugin) acquire(ctx context.Context, n *Network, call *skel.CmdArgs, o *
 	// Earlier calls' leftovers go first, since they may hold the very address that is
 	// wanted, but they must leave time for the ADD itself.
 	tidy := func(work tidying) (freed bool) {
-		deadline, _ := ctx.Deadline()
-		ctx, cancel := context.WithTimeout(ctx, time.Until(deadline)/3)
+		ctx, cancel := thirdOf(ctx)
 		defer cancel()
 		settled, err := work(n, ctx)
 		p.tolerate("cannot finish earlier calls", err)
@@ -141,17 +141,24 @@ func (p Plugin) del(c *Config, call *skel.CmdArgs) error {
 	if err := c.Journal.Withdraw(attachmentOf(call)); err != nil {
 		return err
 	}
+	// A DEL with nothing to give up does not wait for the servers.
+	if withdrawn, err := c.Journal.Withdrawn(); len(withdrawn) == 0 {
+		p.tolerate("cannot finish earlier calls", err)
+		return nil
+	}
 	p.settle(c, (*Network).Settle)
 	return nil
 }
 
 // settle tidies as far as the servers allow.
 func (p Plugin) settle(c *Config, work tidying) {
-	n, err := Open(c)
+	n, err := Open(c, p.Log)
 	if err == nil {
 		err = n.within(delTime, briefDelTime, func(ctx context.Context) error {
-			_, err := work(n, ctx)
-			return err
+			return n.caughtUp(ctx, func() error {
+				_, err := work(n, ctx)
+				return err
+			})
 		})
 	}
 	p.tolerate("the release is left to a later call", err)
@@ -184,7 +191,9 @@ func (p Plugin) gc(c *Config, call *skel.CmdArgs) error {
 			err = errors.Join(err, withdrawIf(c, claim, always))
 		}
 	}
-	p.settle(c, (*Network).Tidy)
+	if c.Journal.exists() {
+		p.settle(c, (*Network).Tidy)
+	}
 	return err
 }
 

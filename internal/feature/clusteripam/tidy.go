@@ -50,9 +50,12 @@ func pathIsMissing(claim *pool.Claim) bool {
 	return err != nil
 }
 
+func subjectOf(claim *pool.Claim) liveness.Subject {
+	return liveness.Subject{ContainerID: claim.Holder.ContainerID, IfName: claim.Holder.IfName, Addrs: claim.Addrs}
+}
+
 func isGone(claim *pool.Claim, scan *liveness.Scan) bool {
-	subject := liveness.Subject{ContainerID: claim.Holder.ContainerID, IfName: claim.Holder.IfName, Addrs: claim.Addrs}
-	return scan.Judge(subject) == liveness.Gone
+	return scan.Judge(subjectOf(claim)) == liveness.Gone
 }
 
 func (n *Network) allocationClaims() ([]*pool.Claim, error) {

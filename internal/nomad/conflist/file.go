@@ -195,15 +195,17 @@ func (f *File) MayMention(word string) bool {
 	return f.doc == nil || bytes.Contains(f.doc.text, []byte(word))
 }
 
-// IPAMOfType returns the first ipam object of that type among the plugins and their delegates, or nil.
-func (f *File) IPAMOfType(pluginType string) config.Object { return ipamOfType(f.Plugins, pluginType) }
+// EntryWithIPAM returns the first of the plugins and their delegates whose ipam has that type, or nil.
+func (f *File) EntryWithIPAM(pluginType string) config.Object {
+	return entryWithIPAM(f.Plugins, pluginType)
+}
 
-func ipamOfType(entries []config.Object, pluginType string) config.Object {
+func entryWithIPAM(entries []config.Object, pluginType string) config.Object {
 	for _, entry := range entries {
-		if own := IPAMOf(entry); own.Type() == pluginType {
-			return own
+		if IPAMOf(entry).Type() == pluginType {
+			return entry
 		}
-		if found := ipamOfType(valueOf[[]config.Object](entry, "delegates"), pluginType); found != nil {
+		if found := entryWithIPAM(valueOf[[]config.Object](entry, "delegates"), pluginType); found != nil {
 			return found
 		}
 	}

@@ -46,7 +46,7 @@ var ErrTimeout = errors.New("timed out")
 func (p *Process) Travel() error {
 	if !p.Killed {
 		p.Yield(struct{}{})
-		p.Killed = p.Chance(1)
+		p.Killed = p.Killed || p.Chance(1)
 		if p.Killed {
 			p.Seen["killed"]++
 		}

@@ -18,8 +18,13 @@ type acquisition struct {
 	claim *Claim
 	// seen describes the block that take last read or wrote.
 	seen fullNote
-	// polls counts the looks at a stopped holder's lease.
+	// polls counts the looks at the lease of a holder that may be leaving.
 	polls int
+	// asked has the questions to the LAN. wary makes the claim wait for the answer before it takes an address.
+	asked map[netip.Addr]Answer
+	wary  bool
+	// passedOver describes the last free address that somebody on the LAN has.
+	passedOver string
 }
 
 // A client reports an allocation stopped just before it sends the DEL, so a successor
@@ -47,6 +52,9 @@ func (a *acquisition) run(ctx context.Context, req Request) error {
 		}
 		addrs = append(addrs, addr)
 	}
+	if err := a.confirm(ctx, addrs); err != nil {
+		return err
+	}
 	if err := a.bindName(ctx, addrs, boundAt); err != nil {
 		return err
 	}
@@ -71,10 +79,7 @@ func (a *acquisition) takeOne(ctx context.Context, set Set, bound, fixed []netip
 
 // enter puts the claim's lease in a block that is about to be written.
 func (a *acquisition) enter(b *block, addr netip.Addr) error {
-	if b.Leases == nil {
-		b.Leases = map[netip.Addr]Lease{}
-	}
-	b.Leases[addr] = Lease{Name: a.claim.Name, Holder: a.claim.Holder.stored()}
+	b.put(addr, a.claim.stored())
 	if slices.Contains(a.claim.Blocks, blockOf(addr)) {
 		return nil
 	}
@@ -158,6 +163,9 @@ func (a *acquisition) takeFixed(ctx context.Context, set Set, addr netip.Addr) e
 			return cnierr.AddressTaken.Errorf("%s is reserved for the name %s; ask for that name, or for another address", what, lease.Name)
 		}
 		if err := a.checkReplaceable(ctx, lease, what, cnierr.AddressTaken); err != nil {
+			return err
+		}
+		if err := a.checkSilent(ctx, addr, what, cnierr.AddressTaken); err != nil {
 			return err
 		}
 		return a.enter(b, addr)

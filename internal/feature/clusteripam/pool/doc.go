@@ -10,4 +10,8 @@
 //  3. Only a write that is known to have succeeded proves anything.
 //  4. A node notes each block in its journal before it writes there. To give a claim
 //     up, it writes to each of them, whether the claim shows there or not.
+//
+// A restored or rebuilt store breaks the second rule, and forgets. Two things make up for that.
+// No address is handed out that somebody on the [LAN] has. And [Node.Review] writes a node's
+// leases back from its journal, and ends those that it has given up since.
 package pool

@@ -21,12 +21,13 @@ var seeds = flag.Uint64("seeds", 150, "how many interleavings to try")
 
 // TestInterleavings runs calls from three nodes one request at a time, in a seeded
 // order, while requests are lost, repeated, stale or applied late and calls are
-// killed. The pool is tiny, so that all of them fight over the same addresses.
+// killed. The pool is tiny, so that all of them fight over the same addresses. With every
+// third seed the store is also restored from snapshots, and wiped.
 func TestInterleavings(t *testing.T) {
 	seen := map[string]int{}
 	for seed := range *seeds {
 		synctest.Test(t, func(t *testing.T) {
-			w := &world{t: t, seed: seed, store: newMemory(), bound: map[Name][]netip.Addr{}}
+			w := &world{t: t, seed: seed, store: newMemory(), bound: map[Name][]netip.Addr{}, behind: map[*notebook]bool{}}
 			w.Faults = &nomadtest.Faults{Store: w.store.Memory, Rand: rand.New(rand.NewPCG(seed, 1)), Seen: seen}
 			w.run()
 		})
@@ -34,7 +35,7 @@ func TestInterleavings(t *testing.T) {
 			return
 		}
 	}
-	for _, event := range []string{"added", "repeated", "name moved", "exhausted", "killed", "stale read", "answer lost", "late write applied", "late write void"} {
+	for _, event := range []string{"added", "repeated", "name moved", "exhausted", "killed", "stale read", "answer lost", "late write applied", "late write void", "restored", "answered", "reviewed"} {
 		if seen[event] == 0 {
 			t.Errorf("no run had the event %q", event)
 		}
@@ -63,6 +64,11 @@ type world struct {
 	calls      []func() (struct{}, bool)
 	bound      map[Name][]netip.Addr
 	started    int
+	processes  []*process
+	snapshots  []func()
+	// restored is set by the first restore. behind has the nodes that have not reviewed their claims since the last.
+	restored bool
+	behind   map[*notebook]bool
 }
 
 func (w *world) failf(format string, args ...any) {
@@ -73,6 +79,8 @@ func (w *world) run() {
 	w.journals = []*notebook{newNotebook(), newNotebook(), newNotebook()}
 	for step := 0; step < 600 || len(w.calls) > 0; step++ {
 		switch {
+		case w.seed%3 == 0 && step%50 == 0 && step < 600:
+			w.saveOrRestore()
 		case len(w.Late) > 0 && w.Chance(5):
 			w.Deliver()
 		case len(w.calls) == 0 || (step < 600 && len(w.calls) < 5 && w.Chance(25)):
@@ -84,7 +92,68 @@ func (w *world) run() {
 			}
 		}
 	}
+	if w.restored {
+		w.checkLeasesAreBack()
+	}
 	w.checkNothingIsLeft()
+}
+
+// saveOrRestore takes a snapshot, or goes back to one. The first is of the empty store. A restore
+// ends the calls that are under way, whose addresses nobody could answer for yet.
+func (w *world) saveOrRestore() {
+	if len(w.snapshots) == 0 || w.Chance(60) {
+		w.snapshots = append(w.snapshots, w.store.snapshot())
+		return
+	}
+	w.snapshots[w.Rand.IntN(len(w.snapshots))]()
+	w.restored = true
+	w.Seen["restored"]++
+	for _, journal := range w.journals {
+		w.behind[journal] = true
+	}
+	for _, p := range w.processes {
+		p.Killed = true
+	}
+}
+
+// node returns a node whose LAN tells the truth.
+func (w *world) node(cluster Cluster, journal Journal, seed uint64) Node {
+	n := newNode(cluster, journal, seed)
+	n.LAN = segment{users: func(addr netip.Addr) (ids []string) {
+		for _, c := range w.containers {
+			if slices.Contains(c.using, addr) {
+				ids = append(ids, c.req.Holder.ContainerID)
+				w.Seen["answered"]++
+			}
+		}
+		return ids
+	}}
+	return n
+}
+
+// reviewEverywhere lets the last writes land, and then has each node review its claims undisturbed.
+func (w *world) reviewEverywhere() {
+	for len(w.Late) > 0 {
+		w.Deliver()
+	}
+	for _, journal := range w.journals {
+		if _, err := w.node(w.store, journal, 0).Review(w.t.Context()); err != nil {
+			w.failf("%v", err)
+		}
+	}
+}
+
+func (w *world) checkLeasesAreBack() {
+	w.reviewEverywhere()
+	entries, _ := newNode(w.store, nil, 0).Entries(w.t.Context())
+	for _, c := range w.containers {
+		for _, addr := range c.using {
+			want := Entry{addr, c.journal.live[c.req.Holder.Attachment].stored()}
+			if !slices.Contains(entries, want) {
+				w.failf("%s uses %s without a lease", c.req.Holder, addr)
+			}
+		}
+	}
 }
 
 // spawn starts a process, which runs up to its next request each time it is chosen.
@@ -92,7 +161,16 @@ func (w *world) spawn(journal *notebook, c *container, body func(Node)) {
 	c.busy = true
 	next, _ := iter.Pull(func(yield func(struct{}) bool) {
 		p := &process{&nomadtest.Process{Faults: w.Faults, Yield: yield}, journal, w.store}
-		body(newNode(p, p, w.Rand.Uint64()))
+		w.processes = append(w.processes, p)
+		n := w.node(p, p, w.Rand.Uint64())
+		if w.behind[journal] {
+			// As in the plugin, a call goes on after a review that has failed.
+			if _, err := n.Review(w.t.Context()); err == nil && !p.Killed {
+				w.Seen["reviewed"]++
+				w.behind[journal] = false
+			}
+		}
+		body(n)
 		c.busy = false
 	})
 	w.calls = append(w.calls, next)
@@ -172,6 +250,10 @@ func (w *world) checkResult(c *container, addrs []netip.Addr) {
 			w.failf("%s got %v while %s uses %v", c.req.Holder, addrs, other.req.Holder, other.using)
 		}
 	}
+	if w.restored {
+		// A name that is asked for before its node has written it back gets a new address.
+		clear(w.bound)
+	}
 	for name, reserved := range w.bound {
 		if name != c.req.Name && slices.ContainsFunc(addrs, func(a netip.Addr) bool { return slices.Contains(reserved, a) }) {
 			w.failf("%s got %v, but %s stands for %v", c.req.Holder, addrs, name, reserved)
@@ -204,6 +286,9 @@ func (w *world) checkNothingIsLeft() {
 			w.failf("%d claims are not settled: %v", len(journal.withdrawn), err)
 		}
 	}
+	if w.restored {
+		w.reviewEverywhere()
+	}
 	for _, write := range w.Late {
 		write()
 	}
@@ -216,6 +301,9 @@ func (w *world) checkNothingIsLeft() {
 		if reserved[entry.Name] = append(reserved[entry.Name], entry.Addr); entry.Held() || entry.Name.IsZero() {
 			w.failf("%s has leaked: %+v", entry.Addr, entry.Lease)
 		}
+	}
+	if w.restored {
+		return
 	}
 	for _, name := range []Name{{"default", "db"}, {"other", "db"}} {
 		if b, _, _ := load[binding](ctx, n.Pool, n.namePath(name)); !slices.Equal(b.Addrs, reserved[name]) {

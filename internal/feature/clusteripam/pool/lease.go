@@ -17,6 +17,9 @@ type Lease struct {
 // Held reports whether someone may be using the address.
 func (l Lease) Held() bool { return l.Holder.Claim != "" }
 
+// stored returns the lease as a block has it.
+func (l Lease) stored() Lease { return Lease{Name: l.Name, Holder: l.Holder.stored()} }
+
 // Name is the name of an address, within a Nomad namespace.
 type Name struct {
 	Namespace string `json:"namespace"`

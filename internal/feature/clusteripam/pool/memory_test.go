@@ -5,7 +5,9 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"strings"
 
+	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/nomadtest"
 )
@@ -27,6 +29,7 @@ func (m *memory) State(_ context.Context, id string) (nomad.State, error) {
 type notebook struct {
 	live      map[Attachment]Claim
 	withdrawn []Claim
+	settled   []*Claim
 }
 
 func newNotebook() *notebook { return &notebook{live: map[Attachment]Claim{}} }
@@ -61,12 +64,51 @@ func (n *notebook) Withdrawn() (claims []*Claim, _ error) {
 }
 
 func (n *notebook) Forget(claim *Claim) error {
+	n.settled = slices.Insert(n.settled, 0, claim)
 	n.withdrawn = slices.DeleteFunc(n.withdrawn, func(c Claim) bool { return c.Holder.Claim == claim.Holder.Claim })
 	return nil
 }
 
+func (n *notebook) Settled() ([]*Claim, error) { return slices.Clone(n.settled), nil }
+
+func (n *notebook) AllLive() (claims []*Claim, _ error) {
+	for _, claim := range n.live {
+		claims = append(claims, &claim)
+	}
+	slices.SortFunc(claims, func(a, b *Claim) int { return strings.Compare(a.Holder.ContainerID, b.Holder.ContainerID) })
+	return claims, nil
+}
+
+// segment is a LAN on which the test says who has what. In its zero value nobody answers, and every claim is in use.
+type segment struct {
+	// users returns the IDs of those that have an address.
+	users func(netip.Addr) []string
+	judge func(*Claim) liveness.Verdict
+}
+
+func (s segment) answer(addr netip.Addr, own int) Answer {
+	var who string
+	if s.users != nil && len(s.users(addr)) > own {
+		who = strings.Join(s.users(addr), " and ")
+	}
+	return func() (string, error) { return who, nil }
+}
+
+func (s segment) Ask(_ context.Context, addr netip.Addr) Answer { return s.answer(addr, 0) }
+
+func (s segment) AskOthers(_ context.Context, addr netip.Addr) Answer { return s.answer(addr, 1) }
+
+func (s segment) Look(context.Context) Host { return s }
+
+func (s segment) Judge(claim *Claim) liveness.Verdict {
+	if s.judge == nil {
+		return liveness.Alive
+	}
+	return s.judge(claim)
+}
+
 func newNode(cluster Cluster, journal Journal, seed uint64) Node {
-	return Node{&Pool{Cluster: cluster, Network: "lan", Rand: rand.New(rand.NewPCG(seed, 0))}, journal}
+	return Node{&Pool{Cluster: cluster, Network: "lan", Rand: rand.New(rand.NewPCG(seed, 0))}, journal, segment{}}
 }
 
 // span returns a set of one range, whose gateway is the subnet's first address.

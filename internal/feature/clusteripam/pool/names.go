@@ -24,6 +24,9 @@ func (a *acquisition) takeReserved(ctx context.Context, set Set, addr netip.Addr
 		if err := a.checkReplaceable(ctx, lease, what, cnierr.Retry); err != nil {
 			return err
 		}
+		if err := a.checkSilent(ctx, addr, what, cnierr.Retry); err != nil {
+			return err
+		}
 		return a.enter(b, addr)
 	})
 	return taken, err
@@ -61,12 +64,12 @@ func (a *acquisition) bindName(ctx context.Context, addrs []netip.Addr, readAt u
 	if a.claim.Name.IsZero() {
 		return nil
 	}
-	sorted := slices.SortedFunc(slices.Values(addrs), netip.Addr.Compare)
+	wanted := bindingOf(a.claim.Name, addrs)
 	_, err := update(ctx, a.Pool, a.namePath(a.claim.Name), func(b *binding, index uint64) error {
-		if index != readAt && !slices.Equal(b.Addrs, sorted) {
+		if index != readAt && !slices.Equal(b.Addrs, wanted.Addrs) {
 			return errOvertaken
 		}
-		*b = binding{a.claim.Name, sorted}
+		*b = wanted
 		return nil
 	})
 	return err

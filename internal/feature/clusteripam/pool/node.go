@@ -21,7 +21,11 @@ type Journal interface {
 	Withdraw(Attachment) error
 	// Withdrawn lists the claims to settle, the latest withdrawn first. Some may come with an error.
 	Withdrawn() ([]*Claim, error)
+	// Forget turns a withdrawn claim into a settled one.
 	Forget(*Claim) error
+	// AllLive lists the live claims, and Settled those that were settled lately, the latest first.
+	AllLive() ([]*Claim, error)
+	Settled() ([]*Claim, error)
 }
 
 // Node is one machine's access to a pool. The caller keeps calls for the same
@@ -29,6 +33,7 @@ type Journal interface {
 type Node struct {
 	*Pool
 	Journal Journal
+	LAN     LAN
 }
 
 // Request is what an ADD asks for.
@@ -71,8 +76,9 @@ func (n Node) Acquire(ctx context.Context, req Request) ([]netip.Addr, error) {
 			return addrs, err
 		}
 	}
+	var wary bool
 	for attempt := 0; ; attempt++ {
-		if claim != nil { // from a killed call, or overtaken
+		if claim != nil { // from a killed call, overtaken, or answered
 			if err := n.Journal.Withdraw(req.Holder.Attachment); err != nil {
 				return nil, err
 			}
@@ -82,10 +88,14 @@ func (n Node) Acquire(ctx context.Context, req Request) ([]netip.Addr, error) {
 		}
 		claim = &Claim{Lease: req.Lease, Netns: req.Netns}
 		claim.Holder.Claim = rand.Text()
-		work := &acquisition{Node: n, claim: claim}
+		work := &acquisition{Node: n, claim: claim, asked: map[netip.Addr]Answer{}, wary: wary}
 		err := work.run(ctx, req)
 		if err == nil {
 			return claim.Addrs, nil
+		}
+		if errors.Is(err, errAnswered) {
+			wary = true
+			continue
 		}
 		again := errors.Is(err, errOvertaken)
 		if again {
@@ -114,6 +124,23 @@ func (n Node) renew(ctx context.Context, claim *Claim, req Request) ([]netip.Add
 		return nil, cnierr.AddressTaken.Errorf("%s already holds %v under another name, requested address or range; send DEL first",
 			claim.Holder, claim.Addrs)
 	}
+	err := n.checkHeld(ctx, claim, addrs)
+	if errors.Is(err, errOvertaken) {
+		// A restore may have taken the lease from a container that still runs.
+		err = n.newReview(ctx).writeBack(ctx, claim)
+		if _, contested := errors.AsType[contestError](err); err == nil || contested {
+			err = n.checkHeld(ctx, claim, addrs)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	claim.Netns = req.Netns
+	return addrs, n.Journal.Save(claim)
+}
+
+// checkHeld returns errOvertaken unless the claim has the leases of addrs.
+func (n Node) checkHeld(ctx context.Context, claim *Claim, addrs []netip.Addr) error {
 	for _, addr := range addrs {
 		var ours bool
 		_, err := n.updateBlock(ctx, addr, func(b *block) error {
@@ -121,14 +148,13 @@ func (n Node) renew(ctx context.Context, claim *Claim, req Request) ([]netip.Add
 			return nil
 		})
 		if err != nil {
-			return nil, err
+			return err
 		}
 		if !ours {
-			return nil, errOvertaken
+			return errOvertaken
 		}
 	}
-	claim.Netns = req.Netns
-	return addrs, n.Journal.Save(claim)
+	return nil
 }
 
 // Settle frees the addresses of withdrawn claims. It needs no lock.

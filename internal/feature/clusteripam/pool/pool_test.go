@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"nomad-bridge-cni/internal/host/liveness"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -154,6 +155,7 @@ func TestOperatorsRelease(t *testing.T) {
 		t.Errorf("the name moved to %s, want %s", got, addr)
 	}
 	// Neither the old node, back from the dead, nor a second release harms the heir.
+	first.LAN = segment{judge: func(*Claim) liveness.Verdict { return liveness.Unknown }}
 	if _, err := first.Acquire(t.Context(), old); cnierr.CodeOf(err) != cnierr.Retry {
 		t.Errorf("the old holder's repeated ADD gave %v", err)
 	}

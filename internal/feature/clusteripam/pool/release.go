@@ -54,8 +54,13 @@ func (p *Pool) Entries(ctx context.Context) ([]Entry, error) {
 	if err != nil {
 		return nil, err
 	}
+	return p.entriesIn(ctx, slices.Sorted(maps.Keys(paths)))
+}
+
+// entriesIn is Entries for the blocks at some paths.
+func (p *Pool) entriesIn(ctx context.Context, paths []string) ([]Entry, error) {
 	var entries []Entry
-	for _, path := range slices.Sorted(maps.Keys(paths)) {
+	for _, path := range paths {
 		b, _, err := load[block](ctx, p, path)
 		if err != nil {
 			return nil, err
@@ -90,9 +95,14 @@ func (p *Pool) Forget(ctx context.Context, entry Entry) error {
 	if err != nil {
 		return err
 	}
-	_, err = p.updateBlock(ctx, entry.Addr, func(b *block) error {
-		if b.Leases[entry.Addr] == (Lease{Name: entry.Name}) {
-			delete(b.Leases, entry.Addr)
+	return p.unreserve(ctx, entry.Name, entry.Addr)
+}
+
+// unreserve frees an address if it is reserved for the name, and has no holder.
+func (p *Pool) unreserve(ctx context.Context, name Name, addr netip.Addr) error {
+	_, err := p.updateBlock(ctx, addr, func(b *block) error {
+		if b.Leases[addr] == (Lease{Name: name}) {
+			delete(b.Leases, addr)
 		}
 		return nil
 	})

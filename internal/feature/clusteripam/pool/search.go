@@ -41,6 +41,10 @@ func (a *acquisition) takeAny(ctx context.Context, set Set) (netip.Addr, error) 
 		}
 		full[base] = true
 	}
+	if a.passedOver != "" {
+		return netip.Addr{}, fmt.Errorf("%w in range set %s: somebody has each address that has no lease, as %s; "+
+			`widen the range, or set ipam.probeTime to "0s" if a proxy answers for all addresses`, ErrExhausted, set, a.passedOver)
+	}
 	return netip.Addr{}, fmt.Errorf("%w in range set %s; `nomad-cluster-ipam list` shows who holds them", ErrExhausted, set)
 }
 
@@ -76,12 +80,13 @@ func (a *acquisition) takeFrom(ctx context.Context, set Set, base netip.Addr) (a
 				free = append(free, addr)
 			}
 		}
-		if len(free) == 0 {
-			return errBlockFull
-		}
 		// The next is the first after b.Last, or else the first of all.
-		next := slices.IndexFunc(free, b.Last.Less)
-		addr = free[max(0, next)]
+		next := max(0, slices.IndexFunc(free, b.Last.Less))
+		silent, err := a.firstSilent(ctx, slices.Concat(free[next:], free[:next]))
+		if err != nil {
+			return err
+		}
+		addr = silent
 		b.Last = addr
 		return a.enter(b, addr)
 	})

@@ -3,6 +3,7 @@ package pool
 import (
 	"context"
 	"net/netip"
+	"slices"
 
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -21,10 +22,21 @@ type block struct {
 	Full bool `json:"full,omitempty"`
 }
 
+func (b *block) put(addr netip.Addr, lease Lease) {
+	if b.Leases == nil {
+		b.Leases = map[netip.Addr]Lease{}
+	}
+	b.Leases[addr] = lease
+}
+
 // binding says which addresses a name stands for.
 type binding struct {
 	Name  Name         `json:"name"`
 	Addrs []netip.Addr `json:"addresses,omitempty"`
+}
+
+func bindingOf(name Name, addrs []netip.Addr) binding {
+	return binding{name, slices.SortedFunc(slices.Values(addrs), netip.Addr.Compare)}
 }
 
 func (p *Pool) dir() string { return nomad.Dir(Root, p.Network) }
@@ -38,6 +50,9 @@ func (p *Pool) blockPath(addr netip.Addr) string {
 func (p *Pool) namePath(name Name) string { return p.dir() + "names/" + nomad.Digest(name.String()) }
 
 func (p *Pool) fullPath() string { return p.dir() + "full" }
+
+// MarkerPath returns the path of a variable that is one node's own.
+func (p *Pool) MarkerPath(node string) string { return p.dir() + "nodes/" + nomad.Digest(node) }
 
 func load[T any](ctx context.Context, p *Pool, path string) (value T, index uint64, err error) {
 	return nomad.Load[T](ctx, p.Cluster, path)

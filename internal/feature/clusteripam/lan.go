@@ -1,0 +1,164 @@
+package clusteripam
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"nomad-bridge-cni/internal/feature/clusteripam/pool"
+	"nomad-bridge-cni/internal/host/liveness"
+	"nomad-bridge-cni/internal/linux/neighbour"
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/model/cnierr"
+)
+
+// lan finds out who has an address. It asks other machines through the master. The master's own
+// children do not hear that, so it looks for those in the host's namespaces.
+//
+// If it cannot ask, it says so in the log and reports nobody: the leases then decide alone.
+type lan struct {
+	link linkConfig
+	log  *slog.Logger
+	// master returns nil if there is no link to ask through.
+	master func() *model.Link
+	// siblings waits for a scan of the host's namespaces. It is nil until one is started.
+	siblings func() *liveness.Scan
+	// reattaching is set for an allocation that takes its addresses along from its own old namespace.
+	reattaching bool
+}
+
+func newLAN(link linkConfig, log *slog.Logger) *lan {
+	l := &lan{link: link, log: log}
+	l.master = sync.OnceValue(func() *model.Link {
+		master, err := link.findMaster()
+		l.tolerate(err)
+		return master
+	})
+	return l
+}
+
+func (l *lan) tolerate(err error) {
+	if err != nil {
+		l.log.Warn("cannot tell whether somebody on the LAN has the address", "error", err)
+	}
+}
+
+// inBackground starts f, and returns a function that waits for its result.
+func inBackground[T any](f func() T) func() T {
+	result := sync.OnceValue(f)
+	go result()
+	return result
+}
+
+// startScan starts the scan that Ask needs, unless there is one.
+func (l *lan) startScan(ctx context.Context) {
+	if l.siblings == nil && l.master() != nil {
+		l.siblings = inBackground(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Named) })
+	}
+}
+
+// Ask implements pool.LAN.
+func (l *lan) Ask(ctx context.Context, addr netip.Addr) pool.Answer {
+	elsewhere := l.probe(ctx, addr, nil)
+	return sync.OnceValues(func() (string, error) {
+		if who := l.userHere(ctx, addr); who != "" {
+			return who, nil
+		}
+		return elsewhere()
+	})
+}
+
+// userHere describes the host's own link, or the master's child in a container, that has an address.
+func (l *lan) userHere(ctx context.Context, addr netip.Addr) (who string) {
+	if link := l.hostLinkWith(addr); link != nil {
+		return "this host's link " + link.Name
+	}
+	if l.master() == nil || l.reattaching {
+		return ""
+	}
+	l.startScan(ctx)
+	for _, user := range l.siblings().Users(addr) {
+		onHostLink := user.Link.Kind != "veth" && user.Link.ParentNS != model.NoNSID
+		if onHostLink && user.Link.Parent == l.master().Index {
+			l.siblings = nil // The user may be on its way out, so the next question looks again.
+			return fmt.Sprintf("a container on this host (MAC %s)", user.Link.MAC)
+		}
+	}
+	return ""
+}
+
+// hostLinkWith returns the host's own link that has an address, or nil.
+func (l *lan) hostLinkWith(addr netip.Addr) *model.Link {
+	addrs, err := rtnl.Host.Addrs(0)
+	l.tolerate(err)
+	i := slices.IndexFunc(addrs, func(a rtnl.Addr) bool { return a.Addr() == addr })
+	if i < 0 {
+		return nil
+	}
+	link, err := rtnl.Host.LinkAt(addrs[i].Link)
+	l.tolerate(err)
+	return link
+}
+
+// probe starts to ask other machines. Answers from the MACs in ignore do not count.
+func (l *lan) probe(ctx context.Context, addr netip.Addr, ignore []string) pool.Answer {
+	master := l.master()
+	wait, _ := l.link.probeTime() // An ADD has refused a faulty one, and other calls take the default.
+	if master == nil || wait == 0 {
+		return func() (string, error) { return "", nil }
+	}
+	ownMAC, _ := net.ParseMAC(master.MAC) // Run refuses a link that has none.
+	probe := neighbour.Probe{Link: master.Index, MAC: ownMAC, Addr: addr, Wait: wait, Ignore: ignore}
+	answer := inBackground(func() string {
+		mac, err := probe.Run(ctx)
+		l.tolerate(err)
+		return mac
+	})
+	return func() (string, error) {
+		mac := answer()
+		switch {
+		case ctx.Err() != nil:
+			return "", cnierr.Retry.Errorf("no time was left to ask the LAN about %s; raise ipam.timeout", addr)
+		case mac == "":
+			return "", nil
+		}
+		return fmt.Sprintf("a neighbour on %s (MAC %s)", master.Name, mac), nil
+	}
+}
+
+// Look implements pool.LAN.
+func (l *lan) Look(ctx context.Context) pool.Host {
+	return hostView{lan: l, scan: liveness.ScanNamespaces(ctx, liveness.Everything)}
+}
+
+// hostView implements pool.Host.
+type hostView struct {
+	lan  *lan
+	scan *liveness.Scan
+}
+
+func (h hostView) Judge(claim *pool.Claim) liveness.Verdict {
+	// Under hostAccess, a lease is for a link of the host's own.
+	onHost := slices.ContainsFunc(claim.Addrs, func(addr netip.Addr) bool { return h.lan.hostLinkWith(addr) != nil })
+	if onHost {
+		return liveness.Alive
+	}
+	return h.scan.Judge(subjectOf(claim))
+}
+
+func (h hostView) AskOthers(ctx context.Context, addr netip.Addr) pool.Answer {
+	// A switch may send the question back, as it does for macvlan's mode vepa.
+	var own []string
+	for _, user := range h.scan.Users(addr) {
+		own = append(own, user.Link.MAC)
+	}
+	if link := h.lan.hostLinkWith(addr); link != nil {
+		own = append(own, link.MAC)
+	}
+	return h.lan.probe(ctx, addr, own)
+}
