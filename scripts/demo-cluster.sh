@@ -95,8 +95,9 @@ step "Start a database on one node, and two jobs on the other"
 start() {
 	on "$1" ip netns add "$2"
 	on "$1" env CNI_ARGS="IgnoreUnknown=true;NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=$2;NOMAD_GROUP_NAME=main" cnitool add mesh "/run/netns/$2" >/dev/null
-	echo "prod/$2 runs on $1 at $(on "$1" ip -n "$2" -4 -brief addr show eth0 | awk '{print $3}')"
+	echo "prod/$2 runs on $1 at $(address "$1" "$2")"
 }
+address() { on "$1" ip -n "$2" -4 -brief addr show eth0 | awk '{sub("/.*", "", $3); print $3}'; }
 start east db
 start west api
 start west blog
@@ -105,7 +106,8 @@ mkdir /run/demo/www/cgi-bin
 printf '#!/bin/sh\necho\necho "The database sees $REMOTE_ADDR."\n' >/run/demo/www/cgi-bin/who
 chmod +x /run/demo/www/cgi-bin/who
 on east ip netns exec db busybox httpd -p 0.0.0.0:5432 -h /run/demo/www
-fetch() { on west ip netns exec "$1" timeout 2 busybox wget -q -Y off -O - http://10.64.0.2:5432/cgi-bin/who; }
+db=$(address east db)
+fetch() { on west ip netns exec "$1" timeout 2 busybox wget -q -Y off -O - "http://$db:5432/cgi-bin/who"; }
 for job in api blog; do
 	printf '%s asks: ' $job && fetch $job
 done

@@ -33,7 +33,9 @@ type Client struct {
 	address, token string
 	namespace      string
 	once           bool
-	answered       atomic.Bool
+	// anyServer means that a follower may answer the reads of variables.
+	anyServer bool
+	answered  *atomic.Bool
 }
 
 // Answered reports whether the servers have answered a request.
@@ -50,6 +52,7 @@ func New(config Config) (*Client, error) {
 		return nil, err
 	}
 	c := &Client{Wait: LongestWait, address: config.Address, token: token, namespace: config.Namespace, names: names, once: config.Once}
+	c.answered = new(atomic.Bool)
 	c.http = &http.Client{
 		Transport: &http.Transport{TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12}, MaxIdleConnsPerHost: 6},
 		// A redirect would carry the token along.
@@ -63,6 +66,14 @@ func New(config Config) (*Client, error) {
 	}
 	c.api, err = api.NewClient(&api.Config{Address: config.Address, Namespace: config.Namespace, SecretID: c.token, HttpClient: c.http})
 	return c, cnierr.Config.Wrap(err)
+}
+
+// AnyServer returns a client with the same connections, whose reads of variables any server may answer.
+// That spares the leader, and works without one. The answer may be outdated.
+func (c *Client) AnyServer() *Client {
+	other := *c
+	other.anyServer = true
+	return &other
 }
 
 // Close lets go of the connections, which a process that goes on must do.

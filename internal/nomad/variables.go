@@ -15,14 +15,14 @@ const LongestWait = 2 * time.Minute
 // blocking returns the options of a query that waits for an index above after. They also
 // bound the wait for servers that fall silent.
 func (c *Client) blocking(ctx context.Context, after uint64) (*api.QueryOptions, context.CancelFunc) {
+	options := &api.QueryOptions{AllowStale: c.anyServer}
 	if after == 0 {
-		return query(ctx), func() {}
+		return options.WithContext(ctx), func() {}
 	}
 	const slack = 10 * time.Second
 	ctx, cancel := context.WithTimeout(ctx, c.Wait+c.Wait/16+slack) // Nomad adds up to a sixteenth
-	options := query(ctx)
 	options.WaitIndex, options.WaitTime = after, c.Wait
-	return options, cancel
+	return options.WithContext(ctx), cancel
 }
 
 // errEmptyAnswer is for a Nomad client that is shutting down. It reports success for whatever

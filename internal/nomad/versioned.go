@@ -84,18 +84,27 @@ func (e FormatError) Unwrap() error { return e.Err }
 // The index is also valid beside a FormatError.
 func Load[T any](ctx context.Context, store Store, path string) (value T, index uint64, err error) {
 	v, err := store.Read(ctx, path)
-	if err != nil || v.Index == 0 {
+	if err != nil {
 		return value, 0, err
+	}
+	value, err = Decode[T](path, v)
+	return value, v.Index, err
+}
+
+// Decode returns what a variable holds, which is the zero value if it does not exist.
+func Decode[T any](path string, v Variable) (value T, err error) {
+	if v.Index == 0 {
+		return value, nil
 	}
 	fault := FormatError{Path: path, Version: v.Items["version"]}
 	if fault.Version != format {
-		return value, v.Index, cnierr.Decode.Wrap(fault)
+		return value, cnierr.Decode.Wrap(fault)
 	}
 	fault.Err = json.Unmarshal([]byte(v.Items["data"]), &value)
 	if fault.Err != nil {
-		return value, v.Index, cnierr.Decode.Wrap(fault)
+		return value, cnierr.Decode.Wrap(fault)
 	}
-	return value, v.Index, nil
+	return value, nil
 }
 
 // Replace writes a variable that is at index, and returns as Store.Write does.

@@ -92,7 +92,7 @@ func (s *simulation) publish(peer topology.Node, count int) (addr netip.Addr) {
 		}
 	}
 	_, err := s.Hold(s.T.Context(), peer, workload)
-	s.Must(errors.Join(err, s.MarkChanged(s.T.Context(), peer.Subnets[0])))
+	s.Must(errors.Join(err, s.Announce(s.T.Context())))
 	return addr
 }
 

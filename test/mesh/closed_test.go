@@ -96,8 +96,8 @@ func TestUnclaimedSubnetsLeadNowhere(t *testing.T) {
 		network, a := f.Network(name, clusterKey(dualStack)), f.node("a", site.East, 1)
 		site.Join(name, a)
 		c := a.Add(network, a.Container("c"))
-		f.Sh("ip addr add 10.79.0.2/32 dev lo; ip addr add fd64:0:0:ffff::2/128 dev lo")
-		for _, addr := range []string{"10.79.0.2", "fd64:0:0:ffff::2"} {
+		for _, addr := range []string{unclaimed(a).Addr().Next().String(), "fd64:0:0:ffff::2"} {
+			f.Sh("ip addr add " + addr + " dev lo")
 			c.Misses(addr, lab.Port)
 			a.Misses(addr, lab.Port)
 		}

@@ -48,7 +48,8 @@ func TestHealing(t *testing.T) {
 				before, all := overlayOf(n.a), harms
 				if healer == "repair" {
 					n.a.KillAgent()
-					all = append(slices.Clone(harms), "ip route add 10.64.99.0/24 via 192.0.2.7 proto 110 metric 512; bridge fdb add 02:6e:00:00:00:99 dev nbv-mesh dst 192.0.2.7 self permanent")
+					all = append(slices.Clone(harms), "ip route add "+unclaimed(n.nodes()...).String()+" via 192.0.2.7 proto 110 metric 512; "+
+						"bridge fdb add 02:6e:00:00:00:99 dev nbv-mesh dst 192.0.2.7 self permanent")
 				}
 				for _, harm := range all {
 					if n.a.Sh(harm); healer == "repair" {

@@ -102,7 +102,7 @@ func TestFaultyVariableChangesNothing(t *testing.T) {
 			{own, claim("192.0.2.0/24", "198.51.100.9/24"), []string{"is ignored", "192.0.2.0/24", "10.64.0.0/12"}},
 			{own, claim("0.0.0.0/0", "198.51.100.9/24"), []string{"is ignored", "0.0.0.0/0"}},
 			{own, claim(subnet.String(), "127.0.0.1/8"), []string{"is ignored", "127.0.0.1"}},
-			{dir + "nodes/" + shard + "/10-64-64-0", claim(n.b.Subnets(name)[0].String(), "198.51.100.9/24"), []string{"whose variable is another"}},
+			{dir + "nodes/" + shard + "/10-64-64-1", claim(n.b.Subnets(name)[0].String(), "198.51.100.9/24"), []string{"whose variable is another"}},
 			{dir + "nodes/" + shard + "/notes", map[string]string{"a": "b"}, []string{"notes is not one of ours"}},
 		} {
 			f.put(c.path, c.items)

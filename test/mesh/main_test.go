@@ -4,6 +4,8 @@ package mesh
 
 import (
 	"fmt"
+	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -94,6 +96,15 @@ func (t *trio) nodes() []*site.Node { return []*site.Node{t.a, t.b, t.c} }
 func (t *trio) add(n *site.Node, id, job string, hostPorts ...int) *lab.Container {
 	t.T.Helper()
 	return n.Add(t.network, n.Container(id, hostPorts...).As(job))
+}
+
+// unclaimed returns a subnet of site.Range4 that none of the nodes has.
+func unclaimed(nodes ...*site.Node) (subnet netip.Prefix) {
+	has := func(n *site.Node) bool { return n.Subnets(name)[0] == subnet }
+	for i := 0; !subnet.IsValid() || slices.ContainsFunc(nodes, has); i++ {
+		subnet = netip.MustParsePrefix(fmt.Sprintf("10.79.%d.0/24", i))
+	}
+	return subnet
 }
 
 // awaitConnected waits for what the agents do in their own time.

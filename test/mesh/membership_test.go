@@ -3,6 +3,7 @@ package mesh
 import (
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -92,15 +93,15 @@ func TestCopiedMachineIsRefused(t *testing.T) {
 func TestMovedNodeIsNoCopyAfterAFailedWrite(t *testing.T) {
 	run(t, lab.NFTables, func(f *fixture) {
 		n, policy := f.trio(clusterKey(site.Range4)), agent.DocumentedPolicy(f.Host, "cluster.md")
+		lastCall := regexp.MustCompile(`bells/call \d+`)
+		before := lastCall.FindString(f.variables())
 		f.server.SetPolicy(aclPolicy, strings.Replace(policy, `"write"`, `"list"`, 1))
 		n.b.Move(site.West, 2)
 		n.b.AwaitProblem(name, "access", `"write"`)
 		f.server.SetPolicy(aclPolicy, policy)
 		n.b.AwaitNoProblem(name)
 		f.awaitConnected(n.ca, n.cb, n.cc)
-		if variables := f.variables(); strings.Contains(variables, "bells/call") {
-			t.Errorf("the node has held a roll call:\n%s", variables)
-		}
+		equal(t, "the last roll call", lastCall.FindString(f.variables()), before)
 	})
 }
 

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
@@ -31,17 +32,7 @@ func (f Files) Introduced(network string) map[netip.Addr]model.Job {
 	if !found {
 		return nil
 	}
-	return jobsByAddr(v.Jobs)
-}
-
-func jobsByAddr(containers []model.Container) map[netip.Addr]model.Job {
-	jobs := map[netip.Addr]model.Job{}
-	for _, c := range containers {
-		for _, addr := range c.Addrs {
-			jobs[addr] = c.Job
-		}
-	}
-	return jobs
+	return topology.JobsByAddr(v.Jobs)
 }
 
 // WasIntroduced reports whether the other nodes were last told that these addresses are this job's.
@@ -63,7 +54,7 @@ func (f Files) PutIntroduced(network string, containers []model.Container) error
 // one of its addresses to another job, which needs no free space.
 func (f Files) Retract(network string, containers []model.Container) error {
 	introduced := f.Introduced(network)
-	for addr, job := range jobsByAddr(containers) {
+	for addr, job := range topology.JobsByAddr(containers) {
 		if earlier, known := introduced[addr]; known && earlier != job {
 			removeErr := ledger.Store{Dir: f.dir}.Remove(f.introducedPath(network))
 			return cmp.Or(removeErr, ledger.SyncPath(f.MeshDir(network)))

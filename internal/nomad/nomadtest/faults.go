@@ -116,3 +116,9 @@ func (p *Process) Await(ctx context.Context, prefix string, after uint64) (map[s
 	indexes, index, _ := p.Store.Await(ctx, prefix, after)
 	return indexes, index, p.Travel()
 }
+
+// AwaitVariable is a blocking read that returns at once.
+func (p *Process) AwaitVariable(ctx context.Context, path string, _ uint64) (nomad.Variable, uint64, error) {
+	v, err := p.Read(ctx, path)
+	return v, p.Store.Index, err
+}

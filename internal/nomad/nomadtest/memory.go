@@ -3,6 +3,7 @@ package nomadtest
 import (
 	"context"
 	"fmt"
+	"maps"
 	"regexp"
 	"strings"
 	"sync/atomic"
@@ -78,4 +79,20 @@ func (m *Memory) List(_ context.Context, prefix string) (map[string]uint64, erro
 func (m *Memory) Await(ctx context.Context, prefix string, _ uint64) (map[string]uint64, uint64, error) {
 	indexes, err := m.List(ctx, prefix)
 	return indexes, m.Index, err
+}
+
+// AwaitVariable is a blocking read that returns at once.
+func (m *Memory) AwaitVariable(ctx context.Context, path string, _ uint64) (nomad.Variable, uint64, error) {
+	v, err := m.Read(ctx, path)
+	return v, m.Index, err
+}
+
+// Snapshot returns a function that restores the variables as they are now. As in Nomad, later writes
+// then still get higher indexes than any before.
+func (m *Memory) Snapshot() (restore func()) {
+	saved := map[string][]nomad.Variable{}
+	for path := range m.Versions {
+		saved[path] = []nomad.Variable{m.Latest(path)}
+	}
+	return func() { m.Versions = maps.Clone(saved) }
 }

@@ -70,7 +70,7 @@ func (c *commands) listNodes(ctx context.Context, names []string, ask bool) erro
 
 // listing has the named nodes, or all if there are no names. With ask, it holds a roll call.
 func (v view) listing(ctx context.Context, names []string, ask bool) cluster.Listing {
-	nodes := v.nodes()
+	nodes := v.Nodes()
 	if len(names) > 0 {
 		nodes = slices.DeleteFunc(nodes, func(n topology.Node) bool {
 			return !slices.ContainsFunc(names, func(name string) bool { return isNamed(n, name) })

@@ -43,7 +43,7 @@ func (c *commands) releaseNode(ctx context.Context, name string) error {
 	}
 	found := false
 	err := c.each(ctx, func(ctx context.Context, v view) error {
-		claims := slices.DeleteFunc(v.nodes(), func(n topology.Node) bool { return !isNamed(n, name) })
+		claims := slices.DeleteFunc(v.Nodes(), func(n topology.Node) bool { return !isNamed(n, name) })
 		if v.err != nil || len(claims) == 0 {
 			return v.err
 		}

@@ -117,16 +117,6 @@ func visit(ctx context.Context, n conflist.Configured, f func(context.Context, v
 	return f(ctx, v)
 }
 
-// nodes includes this one even if the servers do not answer.
-func (v view) nodes() []topology.Node {
-	nodes := v.Nodes()
-	if v.stored != nil && v.err != nil && len(v.Of(v.id)) == 0 {
-		nodes = append(nodes, v.stored.Self)
-		slices.SortFunc(nodes, topology.Node.Compare)
-	}
-	return nodes
-}
-
 const nodeUsage = "NODE is a host name, a subnet, an address, or the first 8 or more characters of an ID."
 
 // isNamed reports whether name is one of the ways to name n that nodeUsage lists.

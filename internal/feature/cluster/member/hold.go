@@ -30,9 +30,10 @@ type holding struct {
 	sentFrom []netip.Addr
 	// carrier names the link that has the addresses of self.
 	carrier string
-	// unannounced means that the change marker has yet to tell the other nodes of that write.
-	unannounced bool
-	progress    progress
+	// witnessed means that a node which has no claim has made sure that the servers have lost none of the others.
+	witnessed bool
+	progress  progress
+	rivalry
 	listing
 
 	// cloneErr stands until cloneCheckAt.
@@ -60,18 +61,20 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 	if err := m.checkClone(requests, self); err != nil {
 		return err
 	}
+	if err := m.awaitWitness(requests); err != nil {
+		return err
+	}
 	if self.Subnets, err = m.wanted(ctx); err != nil {
 		return err
 	}
+	self.Claimed = m.self.Claimed
+	self.Precedence = m.precedenceOf(self)
 	if err := m.write(ctx, requests, self); err != nil {
 		return err
 	}
 	m.carrier = m.link.name
-	if m.unannounced {
-		if err := m.directory.MarkChanged(requests, m.subnets[0]); err != nil {
-			return err
-		}
-		m.unannounced = false
+	if err := m.directory.Announce(requests); err != nil {
+		return err
 	}
 	return m.releaseSpares(requests)
 }
@@ -130,7 +133,7 @@ func (m *member) write(ctx, requests context.Context, self topology.Node) error 
 	if from := self.Addrs[0].Addr(); !slices.Contains(m.sentFrom, from) {
 		m.sentFrom = append(m.sentFrom, from)
 	}
-	self.Subnets, err = m.directory.Hold(requests, self, workload)
+	self, err = m.directory.Hold(requests, self, workload)
 	if taken, ok := errors.AsType[registry.TakenError](err); ok {
 		return m.lose(taken)
 	} else if err != nil {
@@ -150,7 +153,6 @@ func (m *member) noteWritten(self topology.Node, workload topology.Workload) {
 	m.written = workload
 	m.index = m.directory.Index(m.subnets)
 	m.sentFrom = []netip.Addr{self.Addrs[0].Addr()}
-	m.unannounced = true
 	m.progress = sent
 }
 

@@ -27,11 +27,9 @@ func (m *member) catchUp(ctx context.Context) error {
 	if !m.self.Lists || !needed {
 		return nil
 	}
-	markers, err := m.directory.CatchUp(ctx)
-	if err != nil {
+	if err := m.directory.CatchUp(ctx); err != nil {
 		return err
 	}
-	m.markers = markers
 	m.progress = caughtUp
 	return nil
 }

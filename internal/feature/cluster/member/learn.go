@@ -7,10 +7,10 @@ import (
 )
 
 const (
-	// resyncTime is about how often every node is listed, to find a change whose marker never moved.
+	// resyncTime is about how often every node is listed, to find a change that was never announced.
 	resyncTime = 10 * time.Minute
 	// recheckRests is the time between two reads of the faulty variables, in multiples of restAmong.
-	recheckRests = 50
+	recheckRests = 80
 )
 
 // resyncSoon has the next step compare the settings and list every node.
@@ -29,6 +29,7 @@ func (m *member) learn(ctx context.Context) error {
 	}
 	if m.directory != nil {
 		m.directory.Store = m.client
+		m.directory.AnyServer = m.client.AnyServer()
 	}
 	if m.settingsDue() {
 		if err := m.agree(ctx); err != nil {
@@ -41,19 +42,23 @@ func (m *member) learn(ctx context.Context) error {
 	return m.readChanges(ctx)
 }
 
-// resync lists every node.
-func (m *member) resync(ctx context.Context) error {
-	if err := m.directory.Refresh(ctx); err != nil {
+// resync lists every node. Only one that resyncSoon has asked for needs the leader.
+func (m *member) resync(ctx context.Context) (err error) {
+	if m.resyncAt.IsZero() {
+		err = m.directory.Refresh(ctx)
+	} else if err = m.directory.Follow(ctx); err == nil {
+		err = m.directory.Relist(ctx)
+	}
+	if err != nil {
 		return err
 	}
-	m.markers = nil
 	m.resyncAt = time.Now().Add(resyncTime/2 + rand.N(resyncTime)) //nolint:gosec // this only spreads load
 	return nil
 }
 
-// readChanges reads the nodes whose markers have moved, and now and then the faulty variables.
+// readChanges takes in the changes that have been announced, and now and then the faulty variables.
 func (m *member) readChanges(ctx context.Context) error {
-	if err := m.directory.Follow(ctx, m.markers); err != nil {
+	if err := m.directory.Follow(ctx); err != nil {
 		return err
 	}
 	if time.Now().Before(m.recheckAt) {

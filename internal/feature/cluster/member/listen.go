@@ -28,7 +28,7 @@ func (b *backoff) after(err error) time.Duration {
 	// Most faults last until the operator acts, but an outage may end at any moment.
 	pauses := pace.Backoff{First: 100 * time.Millisecond, Longest: 15 * time.Second}
 	if errors.Is(err, nomad.ErrUnreachable) {
-		pauses.Longest = 4 * time.Second
+		pauses.Longest = 2 * time.Second
 	}
 	pause := pauses.Pause(b.failures)
 	b.failures++
@@ -78,79 +78,115 @@ func send[T any](ctx context.Context, to chan<- T, value T) {
 	}
 }
 
-// markersOrError is the change markers, or why they cannot be read.
-type markersOrError struct {
-	markers registry.Markers
+// restAmong returns the pause after an answer that has brought news. It grows with the peers, so that
+// the servers' load has a bound however often the cluster changes: 500 requests a second, or
+// 1.25 from each node if that is more.
+func restAmong(peers int) time.Duration {
+	return min(10*time.Millisecond+time.Duration(peers)*2*time.Millisecond, 800*time.Millisecond)
+}
+
+// journalWait is how long a query waits for the journal. A restored snapshot ends no query, so that
+// is how long it can go unnoticed.
+const journalWait = 4 * time.Second
+
+// journalOrError is the journal, or why it cannot be read.
+type journalOrError struct {
+	journal registry.Journal
 	err     error
 }
 
-// restAmong returns the pause between two looks at the markers. It grows with the peers, so that
-// in a busy cluster all agents together ask no more often than in a small one.
-func restAmong(peers int) time.Duration {
-	return 20*time.Millisecond + time.Duration(peers)*200*time.Microsecond
-}
-
-// markersWait returns how long a query waits for the markers. A restored snapshot ends no query, so
-// that is how long it can go unnoticed. It grows with the peers, as restAmong does.
-func markersWait(peers int) time.Duration {
-	return min(5*time.Second+time.Duration(peers)*20*time.Millisecond, nomad.LongestWait)
-}
-
-// followMarkers sends the markers whenever one has moved, and after each new connection.
-func followMarkers(ctx context.Context, n *config.Network, peers *atomic.Int64, to chan<- markersOrError) {
-	var last registry.Markers
+// followJournal sends every answer, since even an unchanged one tells of a restore if the member has seen a later.
+func followJournal(ctx context.Context, n *config.Network, peers *atomic.Int64, to chan<- journalOrError) {
 	query := func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
-		client.Wait = markersWait(int(peers.Load()))
-		markers, index, err := Registry(client, n).AwaitMarkers(ctx, after)
-		if err == nil && (after == 0 || !maps.Equal(markers, last)) {
-			last = markers
-			send(ctx, to, markersOrError{markers: markers})
+		client.Wait = journalWait
+		journal, index, err := Registry(client, n).AwaitJournal(ctx, after)
+		if err == nil {
+			send(ctx, to, journalOrError{journal: journal})
 		}
 		return index, restAmong(int(peers.Load())), err
 	}
-	repeat(ctx, cluster.SettingsOf(n), query, func(err error) { send(ctx, to, markersOrError{err: err}) })
+	repeat(ctx, cluster.SettingsOf(n), query, func(err error) { send(ctx, to, journalOrError{err: err}) })
 }
 
-// ownWatch follows this node's own variable, since whoever purges or overwrites it moves no marker.
-type ownWatch struct {
-	// indexes gets each new index of the variable, which is 0 if that is gone.
-	indexes chan uint64
-	// path is empty while nothing is watched.
-	path    string
+// followMarkers sends the markers whenever one has moved, and after each new connection.
+func followMarkers(ctx context.Context, n *config.Network, peers *atomic.Int64, to chan<- registry.Markers) {
+	var last registry.Markers
+	query := func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
+		markers, index, err := Registry(client, n).AwaitMarkers(ctx, after)
+		if err != nil {
+			return 0, 0, err
+		}
+		// A list does not block if any variable has been written since the last. On busy servers it
+		// would never get to block again after a rest. A list of nothing ends at any write, and must rest.
+		unchanged := after != 0 && maps.Equal(markers, last)
+		if unchanged && len(markers) > 0 {
+			return index, 0, nil
+		}
+		if !unchanged {
+			last = markers
+			send(ctx, to, markers)
+		}
+		return index, restAmong(int(peers.Load())), nil
+	}
+	repeat(ctx, cluster.SettingsOf(n), query, reportedElsewhere)
+}
+
+// reportedElsewhere takes the errors of a query beside followJournal, which meets and reports the same faults.
+func reportedElsewhere(error) {}
+
+// watches are goroutines that end together.
+type watches struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 }
 
+// restart ends those that run, and starts these.
+func (w *watches) restart(ctx context.Context, all ...func(context.Context)) {
+	w.stop()
+	ctx, w.cancel = context.WithCancel(ctx)
+	for _, watch := range all {
+		w.running.Go(func() { watch(ctx) })
+	}
+}
+
+func (w *watches) stop() {
+	if w.cancel != nil {
+		w.cancel()
+		w.running.Wait()
+	}
+}
+
+// ownWatch follows this node's own variable, since whoever purges or overwrites it announces nothing.
+type ownWatch struct {
+	// indexes gets each new index of the variable, which is 0 if that is gone.
+	indexes chan uint64
+	// path is empty while nothing is watched.
+	path string
+	watches
+}
+
 // follow ends the present watch, unless it is on that path. An empty path starts no other.
 func (w *ownWatch) follow(ctx context.Context, c *cluster.Settings, path string) {
-	const rest = time.Second
 	if path == w.path {
 		return
 	}
 	w.stop()
-	if path == "" {
-		return
-	}
 	w.path = path
-	ctx, w.cancel = context.WithCancel(ctx)
+	if path != "" {
+		w.restart(ctx, func(ctx context.Context) { followVariable(ctx, c, path, w.indexes) })
+	}
+}
+
+func followVariable(ctx context.Context, c *cluster.Settings, path string, indexes chan<- uint64) {
+	const rest = time.Second
 	var last uint64
 	query := func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
-		v, index, err := client.AwaitVariable(ctx, path, after)
+		v, index, err := client.AnyServer().AwaitVariable(ctx, path, after)
 		if err == nil && (after == 0 || v.Index != last) {
 			last = v.Index
-			send(ctx, w.indexes, last)
+			send(ctx, indexes, last)
 		}
 		return index, rest, err
 	}
-	ignore := func(error) {} // followMarkers meets and reports the same faults
-	w.running.Go(func() { repeat(ctx, c, query, ignore) })
-}
-
-func (w *ownWatch) stop() {
-	if w.path == "" {
-		return
-	}
-	w.cancel()
-	w.running.Wait()
-	w.path = ""
+	repeat(ctx, c, query, reportedElsewhere)
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
 	"nomad-bridge-cni/internal/core/duty"
@@ -29,8 +28,8 @@ type member struct {
 	client *nomad.Client
 	// directory is nil until there are settings to go by.
 	directory *registry.Directory
-	// markers are the latest that the servers have sent.
-	markers registry.Markers
+	// rewatch means that the queries under way may wait for an index that the servers no longer have.
+	rewatch bool
 	// resyncAt is when to compare the settings and list every node again.
 	resyncAt time.Time
 	// recheckAt is when to read the faulty variables again.
@@ -54,6 +53,7 @@ type member struct {
 	agreement
 	changing
 	holding
+	restoring
 	calling
 	reporting
 }
@@ -61,7 +61,8 @@ type member struct {
 // inputs are what wakes a member.
 type inputs struct {
 	kernel  *duty.Watcher
-	markers chan markersOrError
+	journal chan journalOrError
+	markers chan registry.Markers
 	own     *ownWatch
 	calls   *callSocket
 	// policies gets the outcome of each look at the policy's variable.
@@ -76,28 +77,29 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	if err != nil {
 		return err
 	}
-	m := &member{Agent: a, config: n}
+	m := &member{Agent: a, config: n, rewatch: true}
 	in := inputs{
 		kernel:   kernel,
-		markers:  make(chan markersOrError),
+		journal:  make(chan journalOrError),
+		markers:  make(chan registry.Markers),
 		own:      &ownWatch{indexes: make(chan uint64)},
 		calls:    newCallSocket(n.Name),
 		policies: make(chan error),
 		due:      time.NewTimer(0),
 	}
-	var listeners sync.WaitGroup
-	defer listeners.Wait()
+	var servers watches
+	defer servers.stop()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	defer m.disconnect()
 	defer in.own.stop()
 	defer in.calls.close()
-	listeners.Go(func() { followMarkers(ctx, n.Network, &m.peerCount, in.markers) })
-	if cluster.SettingsOf(n.Network).PolicyVariable != "" {
-		listeners.Go(func() { followPolicy(ctx, a, n.Network, in.policies) })
-	}
 
 	for ctx.Err() == nil {
+		if m.rewatch {
+			m.rewatch = false
+			servers.restart(ctx, m.serverWatches(in)...)
+		}
 		m.socketErr = in.calls.ensure(ctx)
 		stepDue, err := m.await(ctx, in)
 		if err != nil {
@@ -119,6 +121,19 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	return nil
 }
 
+// serverWatches returns the loops that tell the member of changes on the servers.
+func (m *member) serverWatches(in inputs) []func(context.Context) {
+	network := m.config.Network
+	all := []func(context.Context){
+		func(ctx context.Context) { followJournal(ctx, network, &m.peerCount, in.journal) },
+		func(ctx context.Context) { followMarkers(ctx, network, &m.peerCount, in.markers) },
+	}
+	if m.settings().PolicyVariable != "" {
+		all = append(all, func(ctx context.Context) { followPolicy(ctx, m.Agent, network, in.policies) })
+	}
+	return all
+}
+
 // await takes one input, and reports whether it calls for a step.
 func (m *member) await(ctx context.Context, in inputs) (stepDue bool, err error) {
 	select {
@@ -128,8 +143,13 @@ func (m *member) await(ctx context.Context, in inputs) (stepDue bool, err error)
 		return false, err
 	case <-in.kernel.Ready:
 		return m.noteKernelChanges(in.kernel.Take()), nil
-	case heard := <-in.markers:
-		return m.noteMarkers(heard), nil
+	case heard := <-in.journal:
+		return m.noteJournal(heard), nil
+	case markers := <-in.markers:
+		if m.directory != nil {
+			m.directory.HearMarkers(markers)
+		}
+		return true, nil
 	case index := <-in.own.indexes:
 		return m.noteOwnIndex(index), nil
 	case m.policyErr = <-in.policies:
@@ -158,13 +178,14 @@ func (m *member) noteKernelChanges(c duty.Changes) (stepDue bool) {
 	return m.self.Lists && m.Activity() != m.listedAt
 }
 
-func (m *member) noteMarkers(heard markersOrError) (stepDue bool) {
-	m.markersErr = heard.err
+func (m *member) noteJournal(heard journalOrError) (stepDue bool) {
+	reconnected := m.journalErr != nil
+	m.journalErr = heard.err
 	if heard.err == nil {
-		m.markers = heard.markers
-		return true
+		news := m.directory != nil && m.directory.HearJournal(heard.journal)
+		return news || reconnected
 	}
-	// After an outage the markers tell what was missed. After a faulty token they do not.
+	// After an outage the journal tells what was missed. After a faulty token it does not.
 	if !errors.Is(heard.err, nomad.ErrUnreachable) {
 		m.resyncSoon()
 	}
@@ -214,6 +235,9 @@ func (m *member) nextDue() time.Time {
 	if !m.settingsAt.IsZero() {
 		due = append(due, m.settingsAt)
 	}
+	if !m.writeBackAt.IsZero() {
+		due = append(due, m.writeBackAt)
+	}
 	for _, c := range m.waitingCalls() {
 		due = append(due, c.at.Add(peersWait))
 	}
@@ -225,6 +249,7 @@ func (m *member) stepUntilStable(ctx context.Context) {
 	for {
 		m.stepAgain = false
 		m.stepErr = m.step(ctx)
+		m.noteRewind()
 		if !m.stepAgain {
 			return
 		}
@@ -279,8 +304,9 @@ func (m *member) exchange(ctx context.Context) error {
 	if holdErr == nil {
 		holdErr = m.catchUp(requests)
 	}
-	answerErr := m.directory.Answer(requests, m.markers, m.subnets[0])
-	return cmp.Or(holdErr, answerErr, changeErr)
+	writeBackErr := m.writeBack(requests)
+	answerErr := m.answerRollCall(requests)
+	return cmp.Or(holdErr, writeBackErr, answerErr, changeErr)
 }
 
 func (m *member) disconnect() {

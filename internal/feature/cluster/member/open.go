@@ -43,12 +43,17 @@ func connect(c *cluster.Settings) (*nomad.Client, error) {
 	return nomad.New(api)
 }
 
-// Registry returns a network's variables.
+// Registry returns a network's variables. Without a client, it can make no request.
 func Registry(client *nomad.Client, n *config.Network) registry.Registry {
-	return registry.Registry{
-		Store: client, Network: n.Name, Cluster: cluster.SettingsOf(n).Cluster, Readers: 4,
+	r := registry.Registry{
+		Network: n.Name, Cluster: cluster.SettingsOf(n).Cluster, Readers: 4,
 		Rand: rand.New(rand.NewPCG(rand.Uint64(), rand.Uint64())), //nolint:gosec // this only parts rivals
 	}
+	if client != nil {
+		r.Store = client
+		r.AnyServer = client.AnyServer()
+	}
+	return r
 }
 
 // storedMesh returns the ledger's mesh, which is nil if the node is no member. It may lack its
@@ -70,12 +75,12 @@ func openDirectory(store ledger.Store, r registry.Registry, stored *topology.Mes
 	}
 	files := cluster.FilesIn(store)
 	seen := files.Seen(r.Network)
-	var known []registry.Known
+	known := []registry.Known{{Node: stored.Self}}
 	for _, peer := range stored.Peers {
 		k := registry.Known{Node: peer}
 		list, _ := files.ListOf(r.Network, peer)
 		if list != nil {
-			k.Sequence = list.Sequence
+			k.List = *list
 		}
 		if len(peer.Subnets) > 0 && (list != nil || !peer.HasList()) {
 			k.Index = seen[peer.Subnets[0]]

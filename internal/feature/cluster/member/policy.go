@@ -36,7 +36,7 @@ func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes
 	taken := stored.TakenPolicy(n.Name)
 
 	repeat(ctx, settings, func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
-		v, index, err := client.AwaitVariable(ctx, settings.PolicyVariable, after)
+		v, index, err := client.AnyServer().AwaitVariable(ctx, settings.PolicyVariable, after)
 		if err != nil {
 			return 0, 0, err
 		}

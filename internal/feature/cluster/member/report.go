@@ -16,9 +16,9 @@ import (
 
 // reporting is what is wrong, as each part of the member last found it.
 type reporting struct {
-	stepErr, settingsErr, overlapErr, markersErr, policyErr, socketErr error
+	stepErr, settingsErr, overlapErr, journalErr, policyErr, socketErr error
 	status                                                             *cluster.Status
-	// peerCount is also read by followMarkers.
+	// peerCount is also read by the watches.
 	peerCount atomic.Int64
 }
 
@@ -58,7 +58,7 @@ func (m *member) problems() []cluster.Problem {
 			problems = append(problems, p)
 		}
 	}
-	errs := []error{m.settingsErr, m.stepErr, m.overlapErr, m.markersErr, m.policyErr, m.socketErr, m.namespaceErr, m.changeProblem()}
+	errs := []error{m.settingsErr, m.stepErr, m.overlapErr, m.journalErr, m.policyErr, m.socketErr, m.namespaceErr, m.changeProblem()}
 	for _, err := range errs {
 		if err != nil {
 			add(problemOf(err))

@@ -35,6 +35,12 @@ func (m *member) settingsDue() bool {
 	return asked || m.directory == nil || m.settingsErr != nil || m.resyncDue()
 }
 
+// isRoutineLook reports whether nothing suggests that the settings have changed, so that any server may answer.
+func (m *member) isRoutineLook() bool {
+	asked := !m.settingsAt.IsZero() || m.resyncAt.IsZero()
+	return !asked && m.directory != nil && m.settingsErr == nil
+}
+
 // agree learns which settings are in force, and opens the directory under them. If the variable cannot
 // serve, a node that has joined goes on with those that it has, and settingsErr says why.
 func (m *member) agree(ctx context.Context) error {
@@ -47,7 +53,11 @@ func (m *member) agree(ctx context.Context) error {
 	}
 
 	variables := Registry(m.client, m.config.Network)
-	next, err := m.settle(ctx, variables, own)
+	asked := variables
+	if m.isRoutineLook() {
+		asked.Store = variables.AnyServer
+	}
+	next, err := m.settle(ctx, asked, own)
 	switch {
 	case err == nil:
 	case own != nil && isProblem(err):

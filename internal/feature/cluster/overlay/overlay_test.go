@@ -67,7 +67,7 @@ func TestPathTo(t *testing.T) {
 		"never, on the same link":     {topology.TunnelNever, near, Direct, Direct, ""},
 		"never, beyond a router":      {topology.TunnelNever, far, NoPath, NoPath, "put the nodes on one link"},
 		"with another first family":   {topology.TunnelAuto, farIPv6, NoPath, NoPath, "give both nodes an IPv4 address"},
-		"with this node's IP address": {topology.TunnelAuto, node(2, "192.0.2.1/24"), NoPath, NoPath, "release 10.64.2.0/24"},
+		"with this node's IP address": {topology.TunnelAuto, node(2, "192.0.2.1/24"), NoPath, NoPath, "cluster.interface"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			here := meshOf(c.tunnel).Membership

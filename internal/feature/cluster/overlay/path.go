@@ -1,7 +1,6 @@
 package overlay
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -49,7 +48,7 @@ func PathTo(m topology.Membership, peer topology.Node, subnet netip.Prefix) Path
 // NoPathFix says what the operator can do about a peer for which PathTo returns NoPath.
 func NoPathFix(m topology.Membership, peer topology.Node) string {
 	if m.Self.SharesAddrWith(peer) {
-		return fmt.Sprintf("if it is gone, run `nomad-bridge-agent release %s`", peer.Subnets[0])
+		return "both nodes have run with that address, so set cluster.interface to a link on which each has its own"
 	}
 	if t := TransportOf(m.Tunnel); t != nil {
 		return t.obstacle(m.Self, peer)

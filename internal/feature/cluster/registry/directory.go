@@ -1,47 +1,42 @@
 package registry
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
-	"strings"
-	"sync"
 
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
 
-// record is what a node's variable holds.
-type record struct {
-	topology.Node
-	// Released means that any node may claim the subnets. The variable stays, so that no
-	// write that is still on its way can create it again.
-	Released bool `json:"released,omitempty"`
-	// Jobs has one item for each job, with the addresses of all its containers.
-	Jobs  []model.Container `json:"jobs,omitempty"`
-	Ports topology.Ports    `json:"ports,omitempty"`
-	// Sequence is greater in each write of the variable. Unlike Nomad's index, it shows that a restored
-	// snapshot has brought an earlier record back.
-	Sequence uint64 `json:"sequence,omitempty"`
-}
-
 // entry is what is known of one path below nodes/.
 type entry struct {
-	// index is 0 if there is no such variable.
+	// index is that of the variable when it was last seen, or 0 if there was none, or it is yet to be read.
 	index uint64
-	// holder is the last node that is known to have had the subnets. Only a release or
-	// another claim takes it away: a variable that is lost or damaged changes nothing.
-	holder *topology.Node
-	// sequence is that of the holder's latest record.
-	sequence uint64
+	// latest is the newest record that the variable is known to have had, or nil. Only a later one
+	// replaces it: a variable that is lost, damaged or restored changes nothing.
+	latest *version
+	// behind means that the servers have an earlier record, or none.
+	behind bool
 	// fault is why the variable cannot be used.
 	fault *cluster.Problem
+}
+
+// holder returns the node that has the subnets, or nil.
+func (e entry) holder() *topology.Node {
+	if e.latest == nil || e.latest.Released {
+		return nil
+	}
+	return &e.latest.Node
+}
+
+func (e entry) sequence() uint64 {
+	if e.latest == nil {
+		return 0
+	}
+	return e.latest.Sequence
 }
 
 // Directory is one process's knowledge of the nodes. It is not safe for concurrent use.
@@ -51,8 +46,11 @@ type Directory struct {
 	Lists map[string]topology.PeerContainers
 
 	entries map[string]entry
-	// followed has the index that each marker had before its shard was last listed.
-	followed Markers
+	// reached is the highest index that the servers are known to have. An answer that is older is not used.
+	reached uint64
+	following
+	// unannounced has the writes of this process that the other nodes have yet to be told of, by their paths.
+	unannounced map[string]change
 }
 
 // Known is a node that an earlier process has read.
@@ -60,57 +58,69 @@ type Known struct {
 	topology.Node
 	// Index is what Seen had for it then, or 0 to have it read again.
 	Index uint64
-	// Sequence is that of its list, or 0. No earlier record is taken.
-	Sequence uint64
+	// List is its stored list, or the zero value.
+	List topology.PeerContainers
 }
 
-// Open starts from the nodes that were known before.
+// Open starts from the nodes that were known before. No earlier record of theirs is taken.
 func Open(r Registry, known []Known) *Directory {
-	d := &Directory{Registry: r, Lists: map[string]topology.PeerContainers{}, entries: map[string]entry{}, followed: Markers{}}
+	d := &Directory{
+		Registry:    r,
+		Lists:       map[string]topology.PeerContainers{},
+		entries:     map[string]entry{},
+		following:   following{followed: Markers{}},
+		unannounced: map[string]change{},
+	}
 	for _, k := range known {
-		if r.CheckNode(k.Node) == nil {
-			d.entries[r.NodePath(k.Subnets[0])] = entry{index: k.Index, holder: &k.Node, sequence: k.Sequence}
+		if r.CheckNode(k.Node) != nil {
+			continue
 		}
+		rec := record{Node: k.Node, Jobs: k.List.Containers, Ports: k.List.Ports, Sequence: max(k.Claimed, k.List.Sequence)}
+		d.entries[r.NodePath(k.Subnets[0])] = entry{index: k.Index, latest: &version{rec, k.Index}}
 	}
 	return d
 }
 
-// IsSound reports whether the variable of a node could be used when it was last read.
+// IsSound reports whether the variable of a node had its latest record when it was last read.
 func (d *Directory) IsSound(n topology.Node) bool {
-	return d.entries[d.NodePath(n.Subnets[0])].fault == nil
+	e := d.entries[d.NodePath(n.Subnets[0])]
+	return e.fault == nil && !e.behind
+}
+
+// Index returns the index that the variable of these subnets had when it was last seen.
+func (d *Directory) Index(subnets []netip.Prefix) uint64 {
+	return d.entries[d.NodePath(subnets[0])].index
 }
 
 // Seen returns the index at which each node was last read whole, by its first subnet.
 func (d *Directory) Seen() map[netip.Prefix]uint64 {
 	seen := make(map[netip.Prefix]uint64, len(d.entries))
 	for _, e := range d.entries {
-		if e.holder != nil && e.fault == nil {
-			seen[e.holder.Subnets[0]] = e.index
+		if holder := e.holder(); holder != nil && d.IsSound(*holder) {
+			seen[holder.Subnets[0]] = e.index
 		}
 	}
 	return seen
 }
 
 // Nodes returns all nodes that hold subnets, sorted.
-func (d *Directory) Nodes() (nodes []topology.Node) {
+func (d *Directory) Nodes() []topology.Node {
+	return d.holders(func(*topology.Node) bool { return true })
+}
+
+// Of returns the claims in one node's name.
+func (d *Directory) Of(id string) []topology.Node {
+	return d.holders(func(n *topology.Node) bool { return n.ID == id })
+}
+
+func (d *Directory) holders(wanted func(*topology.Node) bool) (nodes []topology.Node) {
 	for _, e := range d.entries {
-		if e.holder != nil {
-			nodes = append(nodes, *e.holder)
+		if holder := e.holder(); holder != nil && wanted(holder) {
+			nodes = append(nodes, *holder)
 		}
 	}
 	slices.SortFunc(nodes, topology.Node.Compare)
 	return nodes
-}
-
-// Of returns the claims in one node's name.
-func (d *Directory) Of(id string) (claims []topology.Node) {
-	for _, e := range d.entries {
-		if e.holder != nil && e.holder.ID == id {
-			claims = append(claims, *e.holder)
-		}
-	}
-	slices.SortFunc(claims, topology.Node.Compare)
-	return claims
 }
 
 // Problems returns what is wrong with single variables, by their paths.
@@ -121,9 +131,14 @@ func (d *Directory) Problems() (problems []cluster.Problem) {
 	return problems
 }
 
-func (d *Directory) faulty() (paths []string) {
+func (d *Directory) faulty() []string {
+	return d.paths(func(e entry) bool { return e.fault != nil })
+}
+
+// paths returns those of the entries that are wanted, sorted.
+func (d *Directory) paths(wanted func(entry) bool) (paths []string) {
 	for path, e := range d.entries {
-		if e.fault != nil {
+		if wanted(e) {
 			paths = append(paths, path)
 		}
 	}
@@ -131,171 +146,45 @@ func (d *Directory) faulty() (paths []string) {
 	return paths
 }
 
-// Recheck reads the first few faulty variables again, since whoever mends one by hand changes no marker.
-func (d *Directory) Recheck(ctx context.Context) error {
-	const most = 20
-	paths := d.faulty()
-	for _, path := range paths[:min(most, len(paths))] {
-		if err := d.note(path, d.read(ctx, path)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// Refresh lists every node, and reads those that have changed. What it has read stays known after an error.
-func (d *Directory) Refresh(ctx context.Context) error {
-	markers, _, err := d.AwaitMarkers(ctx, 0)
-	if err != nil {
-		return err
-	}
-	if err := d.refresh(ctx, d.nodesDir()); err != nil {
-		return err
-	}
-	delete(markers, callMarker) // A roll call is still to be answered.
-	maps.Copy(d.followed, markers)
-	return nil
-}
-
-// CatchUp reads every change that has been marked by now, and returns the markers. After MarkChanged,
-// either this node has thus read another's change, or that one will read this node's in its own CatchUp.
-func (d *Directory) CatchUp(ctx context.Context) (Markers, error) {
-	markers, _, err := d.AwaitMarkers(ctx, 0)
-	if err != nil {
-		return nil, err
-	}
-	return markers, d.Follow(ctx, markers)
-}
-
-// Follow is Refresh for the shards whose markers have changed.
-func (d *Directory) Follow(ctx context.Context, markers Markers) error {
-	for _, shard := range slices.Sorted(maps.Keys(markers)) {
-		if shard == callMarker || markers[shard] == d.followed[shard] {
-			continue
-		}
-		if err := d.refresh(ctx, d.nodesDir()+shard+"/"); err != nil {
-			return err
-		}
-		d.followed[shard] = markers[shard]
-	}
-	return nil
-}
-
-// refresh lists the variables below prefix, and reads those whose index has changed.
-func (d *Directory) refresh(ctx context.Context, prefix string) error {
-	listed, err := d.Store.List(ctx, prefix)
-	if err != nil {
-		return err
-	}
-	for path := range d.entries {
-		if _, exists := listed[path]; !exists && strings.HasPrefix(path, prefix) {
-			_ = d.note(path, reading{}) // It fails only for a failed read.
-		}
-	}
-	maps.DeleteFunc(listed, func(path string, index uint64) bool { return d.entries[path].index == index })
-	for batch := range slices.Chunk(slices.Sorted(maps.Keys(listed)), max(1, d.Readers)) {
-		for i, found := range d.readAll(ctx, batch) {
-			if found.err == nil && found.index < listed[batch[i]] {
-				found.err = fmt.Errorf("%s has changed while it was read: %w", batch[i], nomad.ErrConflict)
-			}
-			err = cmp.Or(err, d.note(batch[i], found))
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// reading is the outcome of one read.
-type reading struct {
-	record
-	index uint64
-	err   error
-}
-
-func (r Registry) read(ctx context.Context, path string) (found reading) {
-	found.record, found.index, found.err = nomad.Load[record](ctx, r.Store, path)
-	return found
-}
-
-func (r Registry) readAll(ctx context.Context, paths []string) []reading {
-	found := make([]reading, len(paths))
-	var others sync.WaitGroup
-	for i := 1; i < len(paths); i++ {
-		others.Go(func() { found[i] = r.read(ctx, paths[i]) })
-	}
-	found[0] = r.read(ctx, paths[0])
-	others.Wait()
-	return found
-}
-
-// whileAgentRuns follows the advice to purge a node's variable.
-const whileAgentRuns = "while its node's agent runs, which writes it anew"
+// afterPurge follows the advice to purge a node's variable.
+const afterPurge = "and an agent that knows the node writes it anew"
 
 // note takes in a reading. It fails only if that says nothing about the variable.
 func (d *Directory) note(path string, found reading) error {
-	e := entry{index: found.index, holder: d.entries[path].holder, sequence: d.entries[path].sequence}
+	e := entry{index: found.index, latest: d.entries[path].latest}
 	format, malformed := errors.AsType[nomad.FormatError](found.err)
-	// A release counts even if the ranges have changed since, so it is not checked further.
-	released := found.Released && len(found.Subnets) > 0 && d.NodePath(found.Subnets[0]) == path
 	switch {
 	case malformed:
-		e.fault = new(unreadable(format, whileAgentRuns))
+		e.fault = new(unreadable(format, afterPurge))
 	case found.err != nil:
 		return found.err
-	case found.index == 0 && e.holder == nil:
+	case found.index == 0 && e.holder() == nil:
 		delete(d.entries, path)
 		return nil
 	case found.index == 0:
-		e.fault = new(missing(path, *e.holder))
-	case released:
-		delete(d.Lists, path)
-		e.holder = nil
+		e.behind = true
 	default:
-		d.noteClaim(path, found.record, &e)
+		d.noteVersion(path, found.version, &e)
 	}
 	d.entries[path] = e
+	d.reached = max(d.reached, found.index)
 	return nil
 }
 
-// noteClaim makes a record's node the holder of an entry, unless the record is not valid, or is
-// older than one that is known.
-func (d *Directory) noteClaim(path string, rec record, e *entry) {
-	list := topology.PeerContainers{Network: d.Network, Node: rec.ID, Subnets: rec.Subnets, Sequence: rec.Sequence}
-	list.Workload = topology.Workload{Containers: rec.Jobs, Ports: rec.Ports}
-	if err := d.check(path, rec, list); err != nil {
-		e.fault = new(unusable(path, fmt.Sprintf("is ignored: node %.64q: %.300s", rec.Name, err), whileAgentRuns))
+// noteVersion makes a version the latest of an entry, unless it is not valid, or is older than that.
+func (d *Directory) noteVersion(path string, v version, e *entry) {
+	if err := d.check(path, v.record); err != nil {
+		e.fault = new(unusable(path, fmt.Sprintf("is ignored: node %.64q: %.300s", v.Name, err), afterPurge))
 		return
 	}
-	wentBack := e.holder != nil && e.holder.ID == rec.ID && rec.Sequence < e.sequence
-	if wentBack {
-		return // Its node writes it again as soon as it notices.
+	if e.latest != nil && v.precedes(*e.latest) {
+		e.behind = true
+		return
 	}
 
-	e.holder = new(rec.Node)
-	e.sequence = rec.Sequence
+	e.latest = &v
 	delete(d.Lists, path)
-	if rec.HasList() {
-		d.Lists[path] = list
+	if !v.Released && v.HasList() {
+		d.Lists[path] = v.list(d.Network)
 	}
-}
-
-func missing(path string, holder topology.Node) cluster.Problem {
-	fix := fmt.Sprintf("start the agent there, or if the node is gone, run `nomad-bridge-agent release %s`", holder.Subnets[0])
-	return cluster.Problemf(cluster.VariableProblem, fix, "variable %s of node %q is missing", path, holder.Name)
-}
-
-func (r Registry) check(path string, rec record, list topology.PeerContainers) error {
-	const longestName = 255
-	if err := r.CheckNode(rec.Node); err != nil {
-		return err
-	}
-	switch {
-	case r.NodePath(rec.Subnets[0]) != path:
-		return fmt.Errorf("it claims %s, whose variable is another", rec.Subnets[0])
-	case rec.ID == "" || len(rec.ID) > longestName || len(rec.Name) > longestName:
-		return errors.New("its ID is missing, or that or its name is too long")
-	}
-	return list.Check()
 }

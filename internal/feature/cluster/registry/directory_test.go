@@ -24,40 +24,29 @@ func must(t *testing.T, err error) {
 
 func hold(t *testing.T, d *Directory, n topology.Node, jobs []model.Container) topology.Node {
 	t.Helper()
-	subnets, err := d.Hold(t.Context(), n, topology.Workload{Containers: jobs})
+	held, err := d.Hold(t.Context(), n, topology.Workload{Containers: jobs})
 	must(t, err)
-	must(t, d.MarkChanged(t.Context(), subnets[0]))
-	n.Subnets = subnets
-	return n
+	must(t, d.Announce(t.Context()))
+	return held
 }
 
-func TestOneChangeCostsThreeRequests(t *testing.T) {
+func TestRestartReadsOnlyWhatHasChanged(t *testing.T) {
 	store := nomadtest.NewMemory()
-	writer, reader := Open(registry(store, large, 1), nil), Open(registry(store, large, 2), nil)
-	var last topology.Node
-	for i := range 200 {
-		last = hold(t, writer, newNode(i), nil)
+	writer := Open(registry(store, large, 1), nil)
+	for i := range 50 {
+		hold(t, writer, newNode(i), nil)
 	}
-	must(t, reader.Refresh(t.Context()))
-	clear(reader.Lists)
-	hold(t, writer, last, []model.Container{{Addrs: []netip.Addr{model.GatewayOf(last.Subnets[0]).Next()}}})
-
-	store.Requests.Store(0)
-	markers, _, err := reader.AwaitMarkers(t.Context(), 0)
-	must(t, err)
-	must(t, reader.Follow(t.Context(), markers))
-	if store.Requests.Load() != 3 || len(reader.Lists) != 1 {
-		t.Errorf("%d requests have brought %d lists", store.Requests.Load(), len(reader.Lists))
-	}
-
-	seen := reader.Seen()
+	seen := writer.Seen()
 	var known []Known
-	for _, n := range reader.Nodes() {
+	for _, n := range writer.Nodes() {
 		known = append(known, Known{Node: n, Index: seen[n.Subnets[0]]})
 	}
-	restarted := Open(reader.Registry, known)
+	hold(t, writer, known[0].Node, nil)
+
+	restarted := Open(writer.Registry, known)
 	store.Requests.Store(0)
-	if must(t, restarted.Refresh(t.Context())); store.Requests.Load() != 2 || len(restarted.Nodes()) != 200 {
+	must(t, restarted.Refresh(t.Context()))
+	if store.Requests.Load() != 4 || len(restarted.Nodes()) != 50 {
 		t.Errorf("a restart has taken %d requests for %d nodes", store.Requests.Load(), len(restarted.Nodes()))
 	}
 }
@@ -67,10 +56,11 @@ func TestReleasedSubnetsComeLast(t *testing.T) {
 	first, second := hold(t, d, newNode(0), nil), hold(t, d, newNode(1), nil)
 	must(t, d.Release(t.Context(), second))
 	must(t, d.Release(t.Context(), first))
-	for i, want := range []string{"10.64.2.0/24 fd64:0:0:2::/64", "10.64.3.0/24 fd64:0:0:3::/64", "10.64.1.0/24 fd64:0:0:1::/64", "10.64.0.0/24 fd64::/64"} {
-		if got := fmt.Sprint(hold(t, d, newNode(2+i), nil).Subnets); got != "["+want+"]" {
-			t.Errorf("claim %d got %s, want %s", i, got, want)
-		}
+	claim := func(i int) netip.Prefix { return hold(t, d, newNode(i), nil).Subnets[0] }
+	claim(2)
+	claim(3)
+	if got := []netip.Prefix{claim(4), claim(5)}; got[0] != second.Subnets[0] || got[1] != first.Subnets[0] {
+		t.Errorf("the last claims got %v, want %s and %s", got, second.Subnets[0], first.Subnets[0])
 	}
 }
 
@@ -140,7 +130,7 @@ func TestRestoredRecordIsIgnoredAndWrittenAgain(t *testing.T) {
 	snapshot := store.Latest(path)
 	hold(t, writer, n, runs("web"))
 	expect(reader, "before the restore", "web")
-	restarted := Open(reader.Registry, []Known{{Node: n, Sequence: reader.Lists[path].Sequence}})
+	restarted := Open(reader.Registry, []Known{{Node: n, List: reader.Lists[path]}})
 
 	store.Versions[path] = []nomad.Variable{snapshot}
 	expect(reader, "after the restore", "web")

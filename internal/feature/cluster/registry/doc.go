@@ -2,16 +2,31 @@
 // the host. Below nomad-bridge-cni/NETWORK/ there are:
 //
 //	settings             what all nodes must agree on, and its revision
-//	nodes/SHARD/SUBNET   one node: its claim, its addresses and, while any node is under a policy, its workload
-//	bells/SHARD          a change marker, rewritten after each change in that shard
+//	nodes/SHARD/SUBNET   one node's record: its claim, its addresses and, if the others need it, its workload
+//	journal              the latest changes of those records
+//	bells/SHARD          a change marker, rewritten after a change in that shard that the journal lacks
 //	bells/call           a change marker that asks agents to answer a roll call
 //	answers/SUBNET       rewritten by a node that has seen a roll call for it
 //
-// A claim is the check-and-set that creates a node's variable, or takes over a released one.
+// The records are the truth, and a claim is the check-and-set that creates one, or takes over a released
+// one. The journal only saves requests: one read of it brings all recent changes. A reader that has lost
+// its place in it lists the records instead, and reads those that have changed.
 //
-// A blocking list wakes on a write to any variable, and returns a line for each that it covers.
-// So agents wait on the few markers, list only a shard whose marker has changed, and read only
-// what has changed in it. Only a marker's index counts, which each write raises.
+// Any server may answer a reader, since each answer is checked against an index that it must have
+// reached. Only writes, and the two reads of CatchUp, need the leader.
+//
+// A restored snapshot brings old records back. Each record has a sequence number, so readers ignore
+// those, and write the newer ones again.
 //
 // A Registry has no state. A Directory adds what one process has read of the nodes.
+//
+//	record.go      a node's record, and which of two is the later
+//	directory.go   what is known of each record
+//	read.go        lists and reads records
+//	journal.go     the journal, whose items are in change.go
+//	follow.go      follows the journal and the markers (markers.go)
+//	claim.go       writes this node's record, and releases another's
+//	announce.go    tells the other nodes of those writes
+//	restore.go     writes back what the servers have lost
+//	rollcall.go    finds out whose agents run
 package registry

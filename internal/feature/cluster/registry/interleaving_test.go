@@ -28,7 +28,7 @@ func registry(store Store, c topology.Cluster, seed uint64) Registry {
 }
 
 func newNode(i int) topology.Node {
-	return topology.Node{ID: fmt.Sprint("id", i), Name: "same", Addrs: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("192.0.%d.%d/16", i/250, 1+i%250))}, MTU: 1500}
+	return topology.Node{ID: fmt.Sprint("id", i), Name: "same", Addrs: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("192.0.%d.%d/16", i/250, 1+i%250))}, MTU: 1500, Release: "2.0.0", Lists: true}
 }
 
 // TestInterleavings has agents start, die and be released in random order, while requests and
@@ -104,7 +104,7 @@ func (w *world) begin(m *machine) {
 }
 
 func (w *world) join(d *Directory, m *machine) {
-	subnets, err := d.Hold(w.t.Context(), m.Node, topology.Workload{})
+	held, err := d.Hold(w.t.Context(), m.Node, topology.Workload{})
 	_, full := errors.AsType[cluster.Problem](err)
 	switch _, taken := errors.AsType[TakenError](err); {
 	case full:
@@ -114,7 +114,7 @@ func (w *world) join(d *Directory, m *machine) {
 		m.Subnets, m.inUse = nil, false
 	case err == nil:
 		w.Seen[map[bool]string{true: "claimed", false: "kept"}[m.Subnets == nil]]++
-		m.Subnets, m.inUse = subnets, true
+		m.Subnets, m.inUse = held.Subnets, true
 	}
 }
 

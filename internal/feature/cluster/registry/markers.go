@@ -2,18 +2,27 @@ package registry
 
 import (
 	"context"
-	"net/netip"
 	"strconv"
 	"strings"
+
+	"nomad-bridge-cni/internal/model"
 )
 
-// Markers is the index of each change marker, by its name.
+// Markers is the index of each change marker, by its name. Only that index counts, which each write raises.
 type Markers map[string]uint64
 
-// MarkChanged tells every agent that the variable of a node with this first subnet has changed.
-func (r Registry) MarkChanged(ctx context.Context, subnet netip.Prefix) error {
-	_, err := r.touch(ctx, r.markersDir()+shardOf(subnet), map[string]string{})
-	return err
+// markShards has every agent list the shards of these changes.
+func (r Registry) markShards(ctx context.Context, changes []change) error {
+	var changed []string
+	for _, c := range changes {
+		changed = model.Union(changed, shardOf(c.Subnet))
+	}
+	for _, shard := range changed {
+		if _, err := r.touch(ctx, r.markersDir()+shard, map[string]string{}); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // touch writes a variable with a nonce, since its index need not rise for the same items.
@@ -22,10 +31,14 @@ func (r Registry) touch(ctx context.Context, path string, items map[string]strin
 	return r.Store.Put(ctx, path, items)
 }
 
-// AwaitMarkers returns once a marker may have changed since an earlier call, which returned
-// the index after. For 0 it does not wait. It may run beside any other call.
+// AwaitMarkers returns once a marker may have changed since an earlier call, which returned the
+// index after. For 0 it does not wait. Any server answers it, and it may run beside any other call.
 func (r Registry) AwaitMarkers(ctx context.Context, after uint64) (Markers, uint64, error) {
-	indexes, latest, err := r.Store.Await(ctx, r.markersDir(), after)
+	return r.markersAt(ctx, r.anyServer(), after)
+}
+
+func (r Registry) markersAt(ctx context.Context, store Store, after uint64) (Markers, uint64, error) {
+	indexes, latest, err := store.Await(ctx, r.markersDir(), after)
 	markers := Markers{}
 	for path, index := range indexes {
 		markers[strings.TrimPrefix(path, r.markersDir())] = index

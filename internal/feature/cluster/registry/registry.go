@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -25,17 +26,23 @@ type Store interface {
 	Put(ctx context.Context, path string, items map[string]string) (uint64, error)
 	// Await is List, once something may have changed since the call that returned the index after.
 	Await(ctx context.Context, prefix string, after uint64) (indexes map[string]uint64, index uint64, err error)
+	// AwaitVariable is the same for Read.
+	AwaitVariable(ctx context.Context, path string, after uint64) (v nomad.Variable, index uint64, err error)
 }
 
 // Registry is one network's variables.
 type Registry struct {
-	Store   Store
-	Network string
+	// Store is answered by the leader. AnyServer is the same store as any server has it, which may lag.
+	// If it is nil, Store stands in.
+	Store, AnyServer Store
+	Network          string
 	topology.Cluster
 	Rand *rand.Rand
 	// Readers is how many variables may be read at once.
 	Readers int
 }
+
+func (r Registry) anyServer() Store { return cmp.Or(r.AnyServer, r.Store) }
 
 func (r Registry) dir() string          { return nomad.Dir(Root, r.Network) }
 func (r Registry) settingsPath() string { return r.dir() + "settings" }

@@ -88,7 +88,7 @@ func TestReleasedNodesAreRewrittenUnchanged(t *testing.T) {
 			hold(t, d, nodes[i], d.Lists[paths.node].Containers)
 			after := store.Latest(paths.node)
 			// The release passes over keys that it does not know.
-			data := regexp.MustCompile(`,"sequence":\d+`).ReplaceAllString(after.Items["data"], "")
+			data := regexp.MustCompile(`,"(sequence|claimed)":\d+`).ReplaceAllString(after.Items["data"], "")
 			if after.Index == before.Index || after.Items["version"] != before.Items["version"] || data != before.Items["data"] {
 				t.Errorf("%s: %s:\n got %v\nwant %v", fixture, paths.node, after, before)
 			}
@@ -102,6 +102,7 @@ func TestReleasedNodesAreRewrittenUnchanged(t *testing.T) {
 // The third node has been released. It may still be running, so its subnets come last.
 func TestReleasedClaimsDecideNewOnes(t *testing.T) {
 	d, _ := releasedCluster(t, "cluster")
+	d.Ranges[0].Subnet = netip.MustParsePrefix("10.64.0.0/22")
 	if got := fmt.Sprint(hold(t, d, newNode(8), nil).Subnets); got != "[10.64.3.0/24 fd64:0:0:3::/64]" {
 		t.Errorf("a new node got %s", got)
 	}
@@ -109,10 +110,12 @@ func TestReleasedClaimsDecideNewOnes(t *testing.T) {
 
 func TestReleasedRollCallIsAnswered(t *testing.T) {
 	d, store := releasedCluster(t, "cluster")
-	markers, _, err := d.AwaitMarkers(t.Context(), 0)
-	must(t, err)
+	subnet := netip.MustParsePrefix("10.64.1.0/24")
+	if called, err := d.Called(t.Context(), subnet); !called {
+		t.Fatalf("the call has not been heard: %v", err)
+	}
 	before := store.Index
-	must(t, d.Answer(t.Context(), markers, netip.MustParsePrefix("10.64.1.0/24")))
+	must(t, d.Answer(t.Context(), subnet))
 	if answer := store.Latest("nomad-bridge-cni/mesh/answers/10-64-1-0"); answer.Index <= before {
 		t.Errorf("the answer is still %v", answer)
 	}

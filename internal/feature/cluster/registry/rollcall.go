@@ -24,6 +24,9 @@ const (
 	everyone = "*"
 	// callTime is how long an agent gets to answer.
 	callTime = 4 * time.Second
+	// witnessTime is how long a new node waits for its witnesses. It is more than an agent pauses between
+	// two attempts to reach the servers.
+	witnessTime = 3 * time.Second
 )
 
 func (r Registry) answersDir() string { return r.dir() + "answers/" }
@@ -61,6 +64,28 @@ func (r Registry) Call(ctx context.Context, nodes []topology.Node) (silent []top
 	return silent, nil
 }
 
+// callAny returns once one of the nodes has answered, or after witnessTime. It is cheap enough for a
+// thousand callers at once, who take each other's place, and then just wait.
+func (r Registry) callAny(ctx context.Context, nodes []topology.Node) error {
+	call, err := r.touch(ctx, r.markersDir()+callMarker, map[string]string{callKey: namesOf(nodes)})
+	if err != nil {
+		return err
+	}
+	deadline := time.Now().Add(witnessTime)
+	for pause := 20 * time.Millisecond; time.Now().Before(deadline); pause += pause / 2 {
+		if !pace.Sleep(ctx, min(pause, time.Until(deadline))) {
+			return context.Cause(ctx)
+		}
+		for _, n := range nodes {
+			answer, err := r.anyServer().Read(ctx, r.answerPath(n.Subnets[0]))
+			if err != nil || answer.Index > call {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
 func namesOf(nodes []topology.Node) string {
 	const most = 1000 // as many as fit in a variable
 	if len(nodes) > most {
@@ -73,19 +98,34 @@ func namesOf(nodes []topology.Node) string {
 	return strings.Join(names, " ")
 }
 
-// Answer tells a caller that the agent of the node with this first subnet runs, if the markers
-// show a new call for it.
-func (d *Directory) Answer(ctx context.Context, markers Markers, subnet netip.Prefix) error {
-	if markers[callMarker] == d.followed[callMarker] {
-		return nil
+// Called reports whether the markers show a call for the node with this first subnet that it has not answered.
+func (d *Directory) Called(ctx context.Context, subnet netip.Prefix) (bool, error) {
+	index := d.markers[callMarker]
+	if index == d.followed[callMarker] {
+		return false, nil
 	}
-	call, err := d.Store.Read(ctx, d.markersDir()+callMarker)
-	called := call.Items[callKey]
-	if called == everyone || slices.Contains(strings.Fields(called), subnet.String()) {
-		_, err = d.touch(ctx, d.answerPath(subnet), map[string]string{})
+	path := d.markersDir() + callMarker
+	call, err := d.anyServer().Read(ctx, path)
+	if err == nil && call.Index < index {
+		call, err = d.Store.Read(ctx, path)
 	}
+	if err != nil {
+		return false, err
+	}
+
+	names := call.Items[callKey]
+	called := names == everyone || slices.Contains(strings.Fields(names), subnet.String())
+	if !called {
+		d.followed[callMarker] = index
+	}
+	return called, nil
+}
+
+// Answer tells the callers that the agent of the node with this first subnet runs.
+func (d *Directory) Answer(ctx context.Context, subnet netip.Prefix) error {
+	_, err := d.touch(ctx, d.answerPath(subnet), map[string]string{})
 	if err == nil {
-		d.followed[callMarker] = markers[callMarker]
+		d.followed[callMarker] = d.markers[callMarker]
 	}
 	return err
 }

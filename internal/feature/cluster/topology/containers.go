@@ -16,6 +16,42 @@ type Workload struct {
 	Ports Ports `json:"ports,omitempty"`
 }
 
+// Without returns the addresses and the ports that the other workload does not have alike.
+func (w Workload) Without(other Workload) (rest Workload) {
+	jobs := JobsByAddr(other.Containers)
+	for _, c := range w.Containers {
+		c.Addrs = slices.DeleteFunc(slices.Clone(c.Addrs), func(addr netip.Addr) bool {
+			job, listed := jobs[addr]
+			return listed && job == c.Job
+		})
+		if len(c.Addrs) > 0 {
+			rest.Containers = append(rest.Containers, c)
+		}
+	}
+
+	ports := make(map[model.MappedPort]bool, len(other.Ports))
+	for _, port := range other.Ports {
+		ports[port] = true
+	}
+	for _, port := range w.Ports {
+		if !ports[port] {
+			rest.Ports = append(rest.Ports, port)
+		}
+	}
+	return rest
+}
+
+// JobsByAddr returns the job at each of the containers' addresses.
+func JobsByAddr(containers []model.Container) map[netip.Addr]model.Job {
+	jobs := map[netip.Addr]model.Job{}
+	for _, c := range containers {
+		for _, addr := range c.Addrs {
+			jobs[addr] = c.Job
+		}
+	}
+	return jobs
+}
+
 // PeerContainers is the workload that one peer has listed.
 type PeerContainers struct {
 	Network string `json:"network"`

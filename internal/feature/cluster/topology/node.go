@@ -22,6 +22,11 @@ type Node struct {
 	MTU int `json:"mtu"`
 	// Release is that of its agent. Release 1.1.0 leaves it out, and the fields below too.
 	Release string `json:"release,omitempty"`
+	// Claimed is the sequence of the first record in which the node had its subnets. Whatever is older
+	// has been brought back by a restore.
+	Claimed uint64 `json:"claimed,omitempty"`
+	// Precedence decides between nodes that have the same address. See Supersedes.
+	Precedence uint64 `json:"precedence,omitempty"`
 	// Inside is set on a node behind one-to-one NAT. It is the address of the node's link, to which a
 	// router translates the first of Addrs. Peers never send to it.
 	Inside netip.Addr `json:"inside,omitzero"`
@@ -94,10 +99,22 @@ func (n Node) Endpoint() netip.Addr {
 // LocalEndpoint returns Endpoint as the node's own kernel sees it, which differs behind NAT.
 func (n Node) LocalEndpoint() netip.Addr { return cmp.Or(n.Inside, n.Endpoint()) }
 
-// SharesAddrWith reports whether two nodes have the same address. That happens when a machine gets
-// the address of a node that is gone, but has not been released.
+// SharesAddrWith reports whether two nodes have the same address.
 func (n Node) SharesAddrWith(o Node) bool {
 	return slices.ContainsFunc(o.Addrs, func(p netip.Prefix) bool { return model.HasAddr(n.Addrs, p.Addr()) })
+}
+
+// Supersedes reports whether the node has taken over the address of another, which has not been heard from
+// since. A node that finds its address in use raises its Precedence above the other's, and one that
+// is overtaken while it runs draws level. So two nodes that both run end up with the same.
+func (n Node) Supersedes(o Node) bool { return n.Precedence > o.Precedence && n.SharesAddrWith(o) }
+
+// WithoutSuperseded returns the nodes that no other supersedes.
+func WithoutSuperseded(nodes []Node) []Node {
+	successors := slices.DeleteFunc(slices.Clone(nodes), func(n Node) bool { return n.Precedence == 0 })
+	return slices.DeleteFunc(slices.Clone(nodes), func(n Node) bool {
+		return slices.ContainsFunc(successors, func(successor Node) bool { return successor.Supersedes(n) })
+	})
 }
 
 // SharesLinkWith reports whether each node's address of a family is within the other's prefix.
