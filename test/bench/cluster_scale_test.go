@@ -1,31 +1,19 @@
 package bench
 
 import (
-	"bytes"
-	"errors"
+	"context"
 	"fmt"
-	"io"
-	"net"
-	"net/http"
-	"net/http/httputil"
 	"net/netip"
-	"net/url"
 	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
-	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/feature/policy"
-	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/pkg/portmap"
-
-	"nomad-bridge-cni/internal/feature/cluster/member"
-	"nomad-bridge-cni/internal/feature/cluster/registry"
-	"nomad-bridge-cni/internal/feature/cluster/topology"
-	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/nomad"
-	"nomad-bridge-cni/internal/nomad/conflist"
+	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/test/lab"
 	"nomad-bridge-cni/test/site"
 )
@@ -33,176 +21,195 @@ import (
 const (
 	simulatedPeers    = 1000
 	containersPerPeer = 20
-	meterPort         = 4700
+	changesPerSecond  = 20
+	meshDir           = "/var/lib/nomad-bridge-cni/cluster/networks/" + meshName
 )
 
-// meter stands between the agent and the server, and counts the answers.
-type meter struct{ requests, bytes atomic.Int64 }
-
-func (b *clusterBench) startMeter() *meter {
-	m := &meter{}
-	target, err := url.Parse(b.server.URL())
-	b.Must(err)
-	proxy := httputil.NewSingleHostReverseProxy(target)
-	proxy.Transport, proxy.ErrorHandler = &http.Transport{MaxIdleConnsPerHost: 16}, func(http.ResponseWriter, *http.Request, error) {}
-	proxy.ModifyResponse = func(r *http.Response) error {
-		body, err := io.ReadAll(r.Body)
-		r.Body = io.NopCloser(bytes.NewReader(body))
-		m.requests.Add(1)
-		m.bytes.Add(int64(len(body)))
-		return err
-	}
-	listener, err := new(net.ListenConfig).Listen(b.T.Context(), "tcp", fmt.Sprint(":", meterPort))
-	b.Must(err)
-	go func() { _ = http.Serve(listener, proxy) }() // until the sandbox ends
-	return m
-}
-
-// simulation writes the variables of nodes that do not exist, with the agent's own code. No
-// packet is sent to their addresses.
-type simulation struct {
-	*clusterBench
-	*registry.Directory
-	peers []topology.Node
-}
-
-// simulate founds the cluster that the conflist describes.
-func (b *clusterBench) simulate() *simulation {
-	client, err := nomad.New(nomad.Config{Address: b.server.URL()})
-	files, loadErr := conflist.Load(config.Schema{policy.Feature{}, cluster.Feature{}}, []string{lab.ConfDir})
-	b.Must(errors.Join(err, loadErr))
-	r := member.Registry(client, files[0].Network)
-	_, err = r.Found(b.T.Context())
-	b.Must(err)
-	return &simulation{clusterBench: b, Directory: registry.Open(r, nil)}
-}
-
-// publish gives a peer so many containers, each of another job and with a mapped port, and returns the last one's address.
-func (s *simulation) publish(peer topology.Node, count int) (addr netip.Addr) {
-	var workload topology.Workload
-	addr = model.GatewayOf(peer.Subnets[0])
-	for i := range count {
-		addr = addr.Next()
-		namespace, job := benchJob(int(topology.SubnetNumber(peer.Subnets[0])) + i)
-		container := model.Container{Addrs: []netip.Addr{addr}, Job: model.Job{Namespace: namespace, ID: job, Group: "main"}}
-		workload.Containers = append(workload.Containers, container)
-		for _, protocol := range []portmap.Protocol{portmap.TCP, portmap.UDP} {
-			at := netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(20000+i))
-			workload.Ports = append(workload.Ports, model.MappedPort{Protocol: protocol, At: at, To: netip.AddrPortFrom(addr, lab.Port)})
-		}
-	}
-	_, err := s.Hold(s.T.Context(), peer, workload)
-	s.Must(errors.Join(err, s.Announce(s.T.Context())))
-	return addr
-}
-
-func (s *simulation) addPeer() topology.Node {
-	i := len(s.peers) + 1 // the real node gets the first subnet
-	peer := topology.Node{
-		ID: fmt.Sprintf("%032d", i), Name: fmt.Sprint("simulated", i), Subnets: s.SubnetsAt(i), MTU: 1500,
-		Release: config.Release, Policy: true, Lists: true,
-		Addrs: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("198.18.%d.%d/24", i/250, 1+i%250))},
-	}
-	s.peers = append(s.peers, peer)
-	s.publish(peer, containersPerPeer)
-	return peer
+// scale is one real node among simulated peers. Its agent talks to a server that is not the leader.
+type scale struct {
+	*simulation
+	real  *site.Node
+	meter *meter
+	// lists has the file in which the node keeps each peer's list, by the peer's ID.
+	lists map[string]string
 }
 
 func (b *clusterBench) measureScale() {
 	b.WritePolicy(benchPolicy(policyRules, 0))
 	network := b.mesh(meterPort, lab.PolicyKey, builtinNFTables.keys())
-	m, s, n := b.startMeter(), b.simulate(), b.node(site.East)
+	servers := b.startServers()
+	s := &scale{simulation: b.simulate(servers), real: b.node(site.East), meter: b.startMeter(servers[1])}
 	for range max(3, b.times(simulatedPeers)) {
-		s.addPeer()
+		s.addPeer(containersPerPeer)
 	}
-	b.row(fmt.Sprintf("One agent with %s peers", grouped(len(s.peers))), "Time (ms)", "Requests", "Answers (kB)")
-	// event counts until the agent has had time to fall silent.
-	event := func(what string, times int, f func() (milliseconds float64)) {
-		var took, requests, kilobytes []float64
-		for range b.times(times) {
-			m.requests.Store(0)
-			m.bytes.Store(0)
-			took = append(took, f())
-			time.Sleep(10 * b.plan.window)
-			requests, kilobytes = append(requests, float64(m.requests.Load())), append(kilobytes, float64(m.bytes.Load())/1000)
-		}
-		b.row(what, rounded(median(took)), grouped(int(median(requests))), rounded(median(kilobytes)))
-	}
-	// The ledger has a change before the kernel does, and the digest says when that has followed.
-	applied := func(done func() bool) {
-		for start := time.Now(); ; time.Sleep(2 * time.Millisecond) {
-			if done() {
-				if _, err := os.Stat(n.Path(lab.StateDir + "/digest")); err == nil {
-					return
-				}
-			}
-			if time.Since(start) > 2*time.Minute {
-				b.T.Fatal("the agent has not applied a change")
-			}
-		}
-	}
-	mentions := func(path, text string) func() bool {
-		return func() bool {
-			data, _ := os.ReadFile(n.Path(path))
-			return strings.Contains(string(data), text)
-		}
-	}
-	const dir = "/var/lib/nomad-bridge-cni/cluster/networks/" + meshName
+	n := s.real
 
-	event("Joining", 1, func() float64 {
-		return milliseconds(func() {
-			n.StartAgent()
-			applied(mentions(lab.StateDir+"/networks/"+meshName+".json", meshName))
-		})
+	b.row(fmt.Sprintf("One agent with %s peers", grouped(len(s.peers))), "Time (ms)", "Requests", "Of the leader", "Answers (kB)")
+	s.event("Joining", 1, func() {
+		n.StartAgent()
+		s.awaitInForce(n.Path(lab.StateDir+"/networks/"+meshName+".json"), meshName)
 	})
 	if routes := strings.Count(n.Routes(), " via "); routes != len(s.peers) {
 		b.T.Errorf("%d routes lead to the subnets of %d peers", routes, len(s.peers))
 	}
-	started := 0
-	event("A container starts on a peer", 20, func() float64 {
-		peer := s.peers[started%len(s.peers)]
-		started += 37
-		file := strings.TrimSpace(n.Sh(fmt.Sprintf("grep -lF %q %s/remote/*", peer.ID, dir)))
-		return milliseconds(func() { applied(mentions(file, `"`+s.publish(peer, containersPerPeer+1).String()+`"`)) })
+	s.findLists()
+	next := 0
+	s.event("A container starts on a peer", 20, func() {
+		next += 37
+		s.change(s.peers[next%len(s.peers)])
 	})
-	event("A peer joins", 10, func() float64 {
-		return milliseconds(func() { applied(mentions(dir+"/peers.json", s.addPeer().ID)) })
-	})
-	event("A minute passes", 1, func() float64 { return milliseconds(func() { time.Sleep(590 * b.plan.window) }) })
+	s.event("A peer joins", 10, func() { s.awaitInForce(n.Path(meshDir+"/peers.json"), s.addPeer(containersPerPeer).ID) })
+	s.findLists()
+	s.event("A minute passes", 1, func() { time.Sleep(590 * b.plan.window) })
+	steady := s.measureSteadyChanges()
+	s.event("All peers write at once", 1, s.changeAll)
 	process := processOf{b.Host, n.AgentPID()}
 	resident, peak := process.megabytes("VmRSS"), process.megabytes("VmHWM")
-	event("The agent restarts", 1, func() float64 {
+	s.event("The agent restarts", 1, func() {
 		n.KillAgent()
 		n.Sh("rm -r /run/nomad-bridge-agent")
-		return milliseconds(func() {
-			n.StartAgent()
-			applied(mentions("/run/nomad-bridge-agent/"+meshName+".json", `"joined":true`))
-		})
+		n.StartAgent()
+		s.awaitInForce(n.Path("/run/nomad-bridge-agent/"+meshName+".json"), `"joined":true`)
 	})
+
 	time.Sleep(50 * b.plan.window) // for its first sweep
 	var adds []float64
 	for range b.times(30) + 1 {
 		adds = append(adds, b.timeAdd(n, network))
 	}
+	cost := s.measureServers()
 	if b.plan.timed {
-		fmt.Printf("\nThe agent holds %.0f MB at rest, and %.0f MB at most. An ADD takes %.1f ms. The server spends %.2f ms of a core on each agent that follows a change.\n",
-			resident, peak, median(adds[1:]), s.serverCost())
+		fmt.Printf("\n%s\n%s\nThe agent holds %.0f MB, and %.0f MB at most. An ADD takes %.1f ms.\n", steady, cost, resident, peak, median(adds[1:]))
 	}
 }
 
-// serverCost returns the server's processor time for the requests with which an agent follows one change.
-func (s *simulation) serverCost() (milliseconds float64) {
-	const followers = 2000
-	ctx, server := s.T.Context(), processOf{s.Host, s.server.PID()}
-	const dir = registry.Root + meshName + "/"
-	before := server.processorSeconds()
-	for range followers {
-		for _, prefix := range []string{"bells/", "bells/", "nodes/01/"} {
-			_, err := s.Store.List(ctx, dir+prefix)
-			s.Must(err)
-		}
-		_, err := s.Store.Read(ctx, dir+"nodes/01/10-64-1-0")
-		s.Must(err)
+// event adds a row. It counts requests until the agent has had time to fall silent.
+func (s *scale) event(what string, times int, happen func()) {
+	var took, requests, forLeader, kilobytes []float64
+	for range s.times(times) {
+		s.meter.reset()
+		took = append(took, milliseconds(happen))
+		time.Sleep(10 * s.plan.window)
+		requests = append(requests, float64(s.meter.requests.Load()))
+		forLeader = append(forLeader, float64(s.meter.forLeader.Load()))
+		kilobytes = append(kilobytes, float64(s.meter.bytes.Load())/1000)
 	}
-	return (server.processorSeconds() - before) * 1000 / followers
+	s.row(what, rounded(median(took)), grouped(int(median(requests))), grouped(int(median(forLeader))), rounded(median(kilobytes)))
+}
+
+// awaitInForce waits until a file of the ledger has a text. The ledger has a change before the kernel
+// does, and the digest says when that has followed. It may run beside other calls.
+func (s *scale) awaitInForce(file, text string) {
+	for start := time.Now(); time.Since(start) < 2*time.Minute; time.Sleep(5 * time.Millisecond) {
+		data, _ := os.ReadFile(file)
+		if !strings.Contains(string(data), text) {
+			continue
+		}
+		if _, err := os.Stat(s.real.Path(lab.StateDir + "/digest")); err == nil {
+			return
+		}
+	}
+	s.T.Errorf("the agent has not put %s into force", text)
+}
+
+func (s *scale) findLists() {
+	author := regexp.MustCompile(`"node": ?"(\d+)"`)
+	files, err := filepath.Glob(s.real.Path(meshDir) + "/remote/*")
+	s.Must(err)
+	s.lists = map[string]string{}
+	for _, file := range files {
+		data, err := os.ReadFile(file)
+		s.Must(err)
+		s.lists[author.FindStringSubmatch(string(data))[1]] = file
+	}
+}
+
+// write starts a container on a peer. It may run beside calls for other peers.
+func (s *scale) write(peer *simulatedPeer) netip.Addr {
+	addr, err := s.startContainer(peer)
+	if err != nil {
+		s.T.Error(err)
+	}
+	return addr
+}
+
+func (s *scale) awaitListed(peer *simulatedPeer, addr netip.Addr) {
+	s.awaitInForce(s.lists[peer.ID], `"`+addr.String()+`"`)
+}
+
+func (s *scale) change(peer *simulatedPeer) { s.awaitListed(peer, s.write(peer)) }
+
+func (s *scale) changeAll() {
+	addrs := make([]netip.Addr, len(s.peers))
+	var writers sync.WaitGroup
+	for i, peer := range s.peers {
+		writers.Go(func() { addrs[i] = s.write(peer) })
+	}
+	writers.Wait()
+	for i, peer := range s.peers {
+		s.awaitListed(peer, addrs[i])
+	}
+}
+
+// steadily calls change for so many peers, changesPerSecond of them a second, and waits for the calls.
+func (s *scale) steadily(count int, change func(i int, peer *simulatedPeer)) {
+	ticks := time.NewTicker(time.Second / changesPerSecond)
+	defer ticks.Stop()
+	var running sync.WaitGroup
+	for i, peer := range s.peers[:count] {
+		<-ticks.C
+		running.Go(func() { change(i, peer) })
+	}
+	running.Wait()
+}
+
+func (s *scale) measureSteadyChanges() string {
+	took := make([]float64, s.times(40*changesPerSecond))
+	s.meter.reset()
+	seconds := milliseconds(func() {
+		s.steadily(len(took), func(i int, peer *simulatedPeer) { took[i] = milliseconds(func() { s.change(peer) }) })
+	}) / 1000
+	return fmt.Sprintf("At %d changes a second the agent makes %.2f requests a second, %d in all of the leader. A change is in force after %s ms, at worst %s.",
+		changesPerSecond, float64(s.meter.requests.Load())/seconds, s.meter.forLeader.Load(), rounded(median(took)), rounded(slices.Max(took)))
+}
+
+// measureServers compares the servers' processor time under steady changes, without and with many
+// readers of the journal. Those ask the followers, as often as an agent of a large cluster does.
+func (s *scale) measureServers() string {
+	const rest = 800 * time.Millisecond
+	changes := s.times(15 * changesPerSecond)
+	spend := func() (leader, followers float64) {
+		before := s.processorSeconds()
+		s.steadily(changes, func(_ int, peer *simulatedPeer) { s.write(peer) })
+		after := s.processorSeconds()
+		return after[0] - before[0], after[1] - before[1] + after[2] - before[2]
+	}
+	leader, followers := spend()
+
+	ctx, stop := context.WithCancel(s.T.Context())
+	var reads atomic.Int64
+	var readers sync.WaitGroup
+	for i := range s.times(100) {
+		r := s.connect(s.servers[1+i%2])
+		readers.Go(func() {
+			for index := uint64(0); ctx.Err() == nil; pace.Sleep(ctx, rest) {
+				_, index, _ = r.AwaitJournal(ctx, index)
+				reads.Add(1)
+			}
+		})
+	}
+	busyLeader, busyFollowers := spend()
+	stop()
+	readers.Wait()
+
+	perChange, perRead := 1000/float64(changes), 1000/float64(reads.Load())
+	return fmt.Sprintf("A change costs the leader %.1f ms of a core, and the followers %.1f. A read of the journal costs them %.2f and %.2f.",
+		leader*perChange, followers*perChange, (busyLeader-leader)*perRead, (busyFollowers-followers)*perRead)
+}
+
+func (s *scale) processorSeconds() (seconds []float64) {
+	for _, server := range s.servers {
+		seconds = append(seconds, processOf{s.Host, server.PID()}.processorSeconds())
+	}
+	return seconds
 }

@@ -22,9 +22,8 @@ const (
 // clusterBench is a site whose router runs a Nomad server.
 type clusterBench struct {
 	*site.Site
-	plan   plan
-	server *agent.Agent
-	lines  [][]string
+	plan  plan
+	lines [][]string
 	// nodes counts the machines, and containers their containers.
 	nodes, containers int
 }
@@ -48,8 +47,9 @@ func TestClusterCost(t *testing.T) {
 					return
 				}
 				b := &clusterBench{Site: site.New(lab.NewHost(t, lab.NFTables)), plan: p}
-				b.server = agent.StartServer(b.Host, agent.Config{Address: site.East.V4(site.Router)})
-				agent.Ready(b.server)
+				if part.name != "scale" { // That has three servers of its own.
+					agent.Ready(agent.StartServer(b.Host, agent.Config{Address: site.East.V4(site.Router)}))
+				}
 				if part.run(b); p.timed {
 					fmt.Printf("\n%s\n", table(b.lines))
 				}
@@ -165,11 +165,11 @@ func (b *clusterBench) measureConvergence() {
 		tasks = append(tasks, n.Add(network, b.container(n)).Netns)
 	}
 	server := nodes[0].Add(network, b.container(nodes[0]))
-	var joins, admissions []float64
+	var joins, admissions, adds []float64
 	for range b.times(30) {
 		c := b.container(nodes[2])
 		time.Sleep(3 * b.plan.window)
-		nodes[2].Add(network, c)
+		adds = append(adds, milliseconds(func() { nodes[2].Add(network, c) }))
 		admissions = append(admissions, b.untilAnswered(time.Now(), func() []string { return site.AddrsOf(server) }, c.Netns))
 	}
 	for i := range b.times(10) {
@@ -182,5 +182,6 @@ func (b *clusterBench) measureConvergence() {
 	}
 	b.row("Until (ms)", "Median", "Slowest")
 	b.row("A new node answers every other, from its agent's start", rounded(median(joins)), rounded(slices.Max(joins)))
+	b.row("An ADD under the policy returns, with the time to enter the node", rounded(median(adds)), rounded(slices.Max(adds)))
 	b.row("Another node's policy admits a container, from the end of its ADD", rounded(median(admissions)), rounded(slices.Max(admissions)))
 }
