@@ -100,29 +100,35 @@ func TestPolicyAgainstOracle(t *testing.T) {
 	}
 }
 
+// checksOf pairs each container with those of the other nodes, and with those nodes' hosts.
 func checksOf(policy oracle.Policy, random *rand.Rand, all []placed, nodes []*site.Node) (checks []oracle.Check) {
-	for _, to := range all {
-		for _, addr := range site.AddrsOf(to.Container) {
+	for _, c := range all {
+		for _, addr := range site.AddrsOf(c.Container) {
 			protocol := oracle.OneOf(random, lab.TCP, lab.UDP)
-			add := func(from *lab.Netns, client oracle.End, host string, port int, open bool) {
-				checks = append(checks, oracle.Check{From: from, Host: host, Protocol: protocol, Port: port, Server: to.ID, Open: open, Ends: fmt.Sprintf("%+v to %+v", client, to.End)})
+			add := func(from *lab.Netns, client, server oracle.End, serverName, host string, port int) {
+				checks = append(checks, oracle.Check{
+					From: from, Host: host, Protocol: protocol, Port: port, Server: serverName,
+					Open: policy.Allows(client, server, protocol, lab.Port), Ends: fmt.Sprintf("%+v to %+v", client, server),
+				})
 			}
-			mapped := addrLike(addr, to.node.V4(), to.node.V6())
+			mapped := addrLike(addr, c.node.V4(), c.node.V6())
 			for _, from := range all {
-				if from.node != to.node {
-					add(from.Netns, from.End, addr, lab.Port, policy.Allows(from.End, to.End, protocol, lab.Port))
-					// The client's node sees only an address and a port.
-					add(from.Netns, from.End, mapped, to.hostPort,
-						policy.LetsOut(from.End, oracle.End{Addr: mapped}, protocol, to.hostPort) && policy.LetsIn(from.End, to.End, protocol, lab.Port))
+				if from.node != c.node {
+					add(from.Netns, from.End, c.End, c.ID, addr, lab.Port)
+					add(from.Netns, from.End, c.End, c.ID, mapped, c.hostPort)
 				}
 			}
 			for _, n := range nodes {
-				if n != to.node {
-					gateways := n.Gateways(name)
-					host, outside := oracle.End{OtherHost: true, Addr: addrLike(addr, gateways[0], gateways[1])}, oracle.End{Addr: addrLike(addr, n.V4(), n.V6())}
-					add(n.Netns, host, addr, lab.Port, policy.LetsIn(host, to.End, protocol, lab.Port))
-					add(n.Netns, outside, mapped, to.hostPort, policy.LetsIn(outside, to.End, protocol, lab.Port))
+				if n == c.node {
+					continue
 				}
+				gateways := n.Gateways(name)
+				atGateway := oracle.End{OtherHost: true, Addr: addrLike(addr, gateways[0], gateways[1])}
+				onLAN := oracle.End{OtherHost: true, Addr: addrLike(addr, n.V4(), n.V6())}
+				add(n.Netns, atGateway, c.End, c.ID, addr, lab.Port)
+				add(n.Netns, onLAN, c.End, c.ID, mapped, c.hostPort)
+				add(c.Netns, c.End, atGateway, n.Name, atGateway.Addr, lab.Port)
+				add(c.Netns, c.End, onLAN, n.Name, onLAN.Addr, lab.Port)
 			}
 		}
 	}

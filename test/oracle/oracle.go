@@ -17,10 +17,17 @@ import (
 // Policy is a policy file.
 type Policy struct {
 	Version      int    `json:"version"`
+	Mode         string `json:"mode,omitzero"`
 	Isolate      bool   `json:"isolateNamespaces"`
 	Unidentified string `json:"unidentified"`
 	Rules        []Rule `json:"rules"`
 }
+
+// The values of Mode. The default is to enforce.
+const (
+	Enforce = "enforce"
+	Audit   = "audit"
+)
 
 // Rule is one of its rules.
 type Rule struct {
@@ -46,10 +53,11 @@ type Peer struct {
 	Host      bool     `json:"host,omitzero"`
 }
 
-// End is the host, a container, or else the machine at Addr.
+// End is a container, the host of the container at the other end, or else the machine at Addr.
+// A container is the same End on any node, and at its own address as through a mapped port.
 type End struct {
 	Host, Container bool
-	// OtherHost is another node, at its address in the cluster network.
+	// OtherHost is another node of the cluster network. As a client, its Addr is the one that it sends from.
 	OtherHost             bool
 	Namespace, Job, Group string
 	Addr                  string
@@ -93,15 +101,16 @@ func (e Entry) lists(peer End, protocol lab.Protocol, port int) bool {
 		}))
 }
 
-// Allows reports whether both ends agree to a connection.
+// Allows reports whether a connection passes: both ends agree to it, or the policy only audits.
+// The port is the server's own, and never a host port that leads to it.
 func (p Policy) Allows(from, to End, protocol lab.Protocol, port int) bool {
-	return p.LetsOut(from, to, protocol, port) && p.LetsIn(from, to, protocol, port)
+	return p.Mode == Audit || (p.letsOut(from, to, protocol, port) && p.letsIn(from, to, protocol, port))
 }
 
-// LetsOut is the client's answer.
-func (p Policy) LetsOut(from, to End, protocol lab.Protocol, port int) bool {
+// letsOut is the client's answer.
+func (p Policy) letsOut(from, to End, protocol lab.Protocol, port int) bool {
 	if to.OtherHost {
-		to = End{Container: true} // no peer names it
+		to = End{Host: true} // "host" names every node, and no "cidr" names any
 	}
 	var limits, lists bool
 	for _, r := range p.Rules {
@@ -113,8 +122,8 @@ func (p Policy) LetsOut(from, to End, protocol lab.Protocol, port int) bool {
 	return lists || !limits
 }
 
-// LetsIn is the server's answer.
-func (p Policy) LetsIn(from, to End, protocol lab.Protocol, port int) bool {
+// letsIn is the server's answer.
+func (p Policy) letsIn(from, to End, protocol lab.Protocol, port int) bool {
 	var limits, lists, names bool
 	for _, r := range p.Rules {
 		if r.Ingress != nil && r.Select.names(to) {
