@@ -27,6 +27,8 @@ type RemoteNetwork struct {
 	Ranges  []Span
 	// Nodes are the other hosts.
 	Nodes []RemoteNode
+	// NodesUnknown means that this host has lost its list of them. Any address may then be one's.
+	NodesUnknown bool
 	// Containers are what those hosts say that they run.
 	Containers []Container
 	// Lost means that the ledger has no such network, although containers may still run on it.

@@ -136,3 +136,23 @@ func TestLostFilesAreWrittenAnew(t *testing.T) {
 		equal(t, "c's ID", strings.TrimSpace(n.c.Sh("cat "+dir+"node-id")), n.c.Nodes("c")[0].Nodes[0].ID)
 	})
 }
+
+// A node that has lost its peers must not take them for machines outside.
+func TestNodeWithoutItsPeersOpensNothing(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(`{"version": 1, "rules": [{"select": {"namespace": "ci"}, "egress": [{"to": [{"cidr": "0.0.0.0/0"}]}]}]}`)
+		router := site.East.V4(site.Router)
+		builds := map[*site.Node]*lab.Container{n.a: n.add(n.a, "on-a", "ci/build"), n.b: n.add(n.b, "on-b", "ci/build")}
+		for node, damage := range map[*site.Node]string{n.a: "rm peers.json", n.b: ": >membership.json"} {
+			builds[node].Reaches(router, lab.Port, f.Name)
+			node.KillAgent()
+			node.Sh("cd /var/lib/nomad-bridge-cni/cluster/networks/mesh; " + damage)
+			node.Run(site.Plugin, "repair")
+			builds[node].Misses(n.c.V4(), 8080)
+			builds[node].Misses(n.c.V4(), lab.Port)
+
+			node.StartAgent()
+			f.Eventually(func() error { return builds[node].Reach(router, lab.Port, f.Name) })
+		}
+	})
+}

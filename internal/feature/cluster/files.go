@@ -90,12 +90,14 @@ func (f Files) Memberships() (all []topology.Membership, err error) {
 	return all, err
 }
 
-// Peers returns the other nodes of a cluster network, in the order of their first subnets.
+// Peers returns the other nodes of a cluster network, in the order of their first subnets. Every
+// membership has that file, so it is an error if there is none.
 func (f Files) Peers(network string) ([]topology.Node, error) {
 	var v peersV1
-	found, err := readDurable(filepath.Join(f.MeshDir(network), peersFile), &v, func() error { return checkVersion(v.Version) })
+	path := filepath.Join(f.MeshDir(network), peersFile)
+	found, err := readDurable(path, &v, func() error { return checkVersion(v.Version) })
 	if !found {
-		return nil, err
+		return nil, cmp.Or(err, damagedFile(path, fs.ErrNotExist))
 	}
 	return v.Peers, nil
 }
@@ -167,7 +169,11 @@ func readDurable[T any](path string, v *T, check func() error) (found bool, err 
 		err = check()
 	}
 	if err != nil {
-		return false, cnierr.IO.Errorf("%s: %w: %w; restart nomad-bridge-agent, which writes it anew", path, ledger.ErrDamaged, err)
+		return false, damagedFile(path, err)
 	}
 	return true, nil
+}
+
+func damagedFile(path string, cause error) error {
+	return cnierr.IO.Errorf("%s: %w: %w; restart nomad-bridge-agent, which writes it anew", path, ledger.ErrDamaged, cause)
 }

@@ -85,7 +85,7 @@ func (l *loader) sample(m *topology.Mesh) {
 	}
 }
 
-// readPeers leaves the mesh without peers if their file is damaged, or does not fit the membership.
+// readPeers leaves the mesh without peers if their file is lost or damaged, or does not fit the membership.
 func (l *loader) readPeers(m *topology.Mesh) {
 	peers, err := l.files.Peers(m.Network)
 	if err == nil {
@@ -93,6 +93,7 @@ func (l *loader) readPeers(m *topology.Mesh) {
 	}
 	if err != nil {
 		l.meshErr = errors.Join(l.meshErr, err)
+		l.peersLost = append(l.peersLost, m.Network)
 		return
 	}
 	m.Peers = peers

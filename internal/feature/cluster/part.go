@@ -18,6 +18,8 @@ type Part struct {
 	// Lists are the peers' containers. Below the depth Whole, only those that the edits replace are read.
 	Lists []topology.PeerContainers
 
+	// peersLost names the meshes whose peers could not be read.
+	peersLost []string
 	// neverJoined says that the host has been no node since it was last reset, so the kernel holds
 	// nothing of ours to clean up. Such a host pays one failed system call for the feature.
 	neverJoined bool
@@ -123,7 +125,8 @@ func (p Part) remoteOf(n model.Network) model.RemoteNetwork {
 	}
 
 	m := p.Mesh(n.Name)
-	if m == nil {
+	if m == nil || slices.Contains(p.peersLost, n.Name) {
+		remote.NodesUnknown = true
 		return remote
 	}
 	for _, peer := range m.Peers {

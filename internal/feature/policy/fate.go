@@ -37,6 +37,7 @@ func (j *judge) fateOf(c conntrack.Connection) fate {
 		return forget
 	}
 
+	stopped := c.Mark == tables.EndedMark
 	forbidden := false
 	for _, e := range j.evaluators {
 		if e.Audit {
@@ -47,10 +48,11 @@ func (j *judge) fateOf(c conntrack.Connection) fate {
 		if unknown || either(c, e.Vacant) {
 			return forget
 		}
-		forbidden = forbidden || !allows(e, j.decisive(c))
+		// A connection may have been stopped because it is with a node that now looks like any machine.
+		staysStopped := stopped && e.NodesUnknown()
+		forbidden = forbidden || staysStopped || !allows(e, j.decisive(c))
 	}
 
-	stopped := c.Mark == tables.EndedMark
 	switch {
 	case forbidden && !stopped:
 		return stop

@@ -7,6 +7,12 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
+// NodesUnknown reports whether the domain has a cluster network whose other nodes it cannot tell
+// from machines outside.
+func (d Domain) NodesUnknown() bool {
+	return slices.ContainsFunc(d.Remote, func(r model.RemoteNetwork) bool { return r.NodesUnknown })
+}
+
 // addNode notes another node's addresses.
 func (d *Evaluator) addNode(node model.RemoteNode) {
 	for _, addr := range node.Addrs {

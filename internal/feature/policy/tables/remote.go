@@ -95,8 +95,15 @@ func (b *builder) betweenNodes(rule nft.AddRule, f nft.Family) {
 		rule(f.Packet(), b.elsewhere(r, f.Dst()), f.Src().Outside(r.Own), fromContainer, denied(spec.Egress))
 	}
 
+	fromNode := nft.In(f.Set(setNodes), f.Src())
+	if b.domain.NodesUnknown() {
+		// Any address may be a node's, where a container would pass for this host.
+		rule(f.Packet(), fromContainer, nft.NotIn(f.Set(setContainers), f.Dst()), denied(spec.Egress))
+		fromNode = nil
+	}
+
 	// This is a container whose node did not know that the port is mapped. See sourcePorts.
-	masqueraded := slices.Concat(nft.In(f.Set(setNodes), f.Src()), nft.DestinationTranslated(), nft.In(f.Set(setContainers), f.Dst()))
+	masqueraded := slices.Concat(fromNode, nft.DestinationTranslated(), nft.In(f.Set(setContainers), f.Dst()))
 	for _, p := range spec.PortProtocols() {
 		rule(f.Packet(), b.outsideRanges(f, f.Src()), masqueraded, fromPorts(p, containerPorts), denied(spec.Ingress))
 	}

@@ -50,7 +50,7 @@ func tablesOf(domain spec.Domain) []nft.Table {
 func withoutContainers(domain spec.Domain) spec.Domain {
 	var remote []model.RemoteNetwork
 	for _, network := range domain.Remote {
-		remote = append(remote, model.RemoteNetwork{Network: network.Network, Ranges: network.Ranges})
+		remote = append(remote, model.RemoteNetwork{Network: network.Network, Ranges: network.Ranges, NodesUnknown: network.NodesUnknown})
 	}
 	domain.Members = nil
 	domain.Remote = remote
