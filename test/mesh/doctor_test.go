@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -9,7 +10,7 @@ import (
 )
 
 // probes fails the test unless a probe from a node blames one peer alone, for this reason.
-func (f *fixture) probes(from *site.Node, peer, code string, phrases ...string) {
+func (f *fixture) probes(from *site.Node, peer, code string, phrases ...string) site.Report {
 	f.T.Helper()
 	report := from.Doctor("--probe")
 	for _, p := range report.Peers {
@@ -22,6 +23,20 @@ func (f *fixture) probes(from *site.Node, peer, code string, phrases ...string) 
 		text.WriteString(finding.Cause + finding.Fix + strings.Join(finding.Details, ""))
 	}
 	contains(f.T, text.String(), append(phrases, `node "`+peer+`"`)...)
+	return report
+}
+
+// pasteFix runs the fix of the finding that has the code and the phrases.
+func (f *fixture) pasteFix(n *site.Node, report site.Report, code string, phrases ...string) {
+	f.T.Helper()
+	at := slices.IndexFunc(report.Findings, func(found site.Finding) bool {
+		return found.Code == code && strings.Contains(found.Cause, phrases[0])
+	})
+	if at < 0 {
+		f.T.Fatalf("doctor on %s has no %s with %q: %+v", n.Name, code, phrases[0], report.Findings)
+	}
+	contains(f.T, report.Findings[at].Cause, phrases...)
+	n.Sh(strings.TrimPrefix(report.Findings[at].Fix, "if that is not meant: "))
 }
 
 func TestDoctorTellsFailuresApart(t *testing.T) {
@@ -30,7 +45,7 @@ func TestDoctorTellsFailuresApart(t *testing.T) {
 		n := f.trio(clusterKey(site.Range4))
 
 		n.c.Sh("iptables -A INPUT -p udp --dport 4789 -m state --state NEW -j ACCEPT; iptables -A INPUT -p udp -j DROP")
-		f.probes(n.a, "c", "tunnel-closed", "UDP port 4789", "doctor` there")
+		f.probes(n.a, "c", "peer-silent", "does not know why", "they answer at their own addresses", "--probe` there", "UDP port 4789")
 		finding := n.c.Doctor().Find("tunnel-closed")
 		if finding == nil {
 			t.Fatal("doctor on that node does not name its firewall")
@@ -39,16 +54,20 @@ func TestDoctorTellsFailuresApart(t *testing.T) {
 		n.c.Sh(finding.Fix)
 		f.Must(site.Connected(n.ca, n.cc))
 
-		f.Sh("iptables -A FORWARD -p udp --dport 4789 -j DROP")
-		f.probes(n.a, "c", "tunnel-closed", "on the way")
-		f.Sh("iptables -F FORWARD")
+		n.c.Sh("iptables -A OUTPUT -p udp --dport 4789 -j DROP")
+		f.pasteFix(n.c, n.c.Doctor(), "tunnel-closed", "OUTPUT", "as they leave")
+		f.Must(site.Connected(n.ca, n.cc))
+
+		n.a.Sh("ip route add default via " + site.East.V4(site.Router) + " table 7; ip rule add pref 100 iif nbc-mesh lookup 7")
+		f.pasteFix(n.a, n.a.Doctor(), "route-wrong", "table 7 sends packets for other nodes in 10.64.0.0/12 out of eth0")
+		f.Must(site.Connected(n.ca, n.cc))
 
 		f.Sh("ip link set dev c mtu 1400; ip link set dev west mtu 1500") // a switch that drops what is larger
-		f.probes(n.a, "c", "peer-mtu", "1450 bytes", "lower the MTU of eth0")
-		f.Sh("ip link set dev c mtu 1500")
+		f.pasteFix(n.a, f.probes(n.a, "c", "peer-mtu", "mtu 1400"), "peer-mtu", "1450 bytes")
+		f.Eventually(func() error { return site.Connected(n.ca, n.cc) })
 
 		f.Sh("nft 'add table bridge cloud; add chain bridge cloud forward { type filter hook forward priority 0; }; add rule bridge cloud forward ip saddr 10.64.0.0/12 drop'")
-		f.probes(n.a, "b", "peer-silent", `"tunnel": "always"`)
+		f.probes(n.a, "b", "peer-silent", "does not know why", `"tunnel": "always"`)
 		f.Sh("nft delete table bridge cloud")
 
 		// A node whose agent is stopped never hears of a new one.

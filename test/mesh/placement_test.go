@@ -58,7 +58,7 @@ func TestNodesAndTheirPorts(t *testing.T) {
 		f.Misses(n.c.V4(), 5432)
 		equal(t, "the client of a node's own service", f.sees(ops.Netns, n.c.V4(), lab.Port), n.a.V4())
 		f.Must(n.a.Do(func() error { return connectFromPort(62000, n.c.V4()+":5432") }))
-		equal(t, "our routing rules", strings.Contains(n.a.Sh("ip rule"), "proto 110"), false)
+		equal(t, "our routing rules", n.a.Sh("ip rule | grep 'proto 110' | cut -f2"), "from all to 10.64.0.0/12 lookup main proto 110\n")
 	})
 }
 

@@ -20,6 +20,9 @@ import (
 func (n *Node) Program(name string, args ...string) *exec.Cmd {
 	cmd := n.Command(append([]string{n.programPath(name)}, args...)...)
 	cmd.Env = append(os.Environ(), "NETCONFPATH="+cmp.Or(n.ConfDir, lab.ConfDir), "CNI_PATH="+n.cniPath())
+	if n.nomadConfig != "" {
+		cmd.Env = append(cmd.Env, "NOMAD_CONFIG_PATH="+n.nomadConfig)
+	}
 	return cmd
 }
 
@@ -160,4 +163,10 @@ func (n *Node) Del(network *lab.Network, c *lab.Container) {
 func (n *Node) Configure(network *lab.Network) {
 	n.ConfDir = "/run/lab/net.d-" + n.Name
 	n.h.Write(filepath.Join(n.ConfDir, filepath.Base(network.File)), string(network.List.Bytes), 0o644)
+}
+
+// ConfigureNomad gives the node's programs a configuration of Nomad's to read, from their next start.
+func (n *Node) ConfigureNomad(hcl string) {
+	n.nomadConfig = "/run/lab/nomad-" + n.Name + ".hcl"
+	n.h.Write(n.nomadConfig, hcl, 0o644)
 }

@@ -82,6 +82,8 @@ type Node struct {
 	// installDir has the node's own copy of the programs and the stock plugins, after
 	// InstallRelease. While it is empty, the node runs those of the checkout.
 	installDir string
+	// nomadConfig is the file that ConfigureNomad has written, if any.
+	nomadConfig string
 	// agent is the latest that was started.
 	agent     *os.Process
 	killAgent func()

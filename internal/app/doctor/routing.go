@@ -29,7 +29,7 @@ func checkRouting(x *survey.Survey, rules *trace.Routing, c survey.Container, ad
 			f.Fix = routeRepliesCommand(rules, target, *m.RepliesTo)
 		} else {
 			f.Cause = fmt.Sprintf("policy routing sends packets for %s %s, and not out of %s", target.Subnet, m.Way, link.Name)
-			f.Fix = addRuleCommand(rules, target, "to "+target.Subnet.String(), unix.RT_TABLE_MAIN)
+			f.Fix = rules.AddCommand("to "+target.Subnet.String(), unix.RT_TABLE_MAIN)
 		}
 		x.Report(f)
 	}
@@ -39,27 +39,18 @@ func checkRouting(x *survey.Survey, rules *trace.Routing, c survey.Container, ad
 // For a client who may be anywhere, only a mark on the connection can tell that way.
 func routeRepliesCommand(rules *trace.Routing, target trace.Target, o trace.Origin) string {
 	if !o.Far() {
-		return addRuleCommand(rules, target, fmt.Sprintf("from %s to %s", target.Subnet, o.Prefix), o.Table)
+		return rules.AddCommand(fmt.Sprintf("from %s to %s", target.Subnet, o.Prefix), o.Table)
 	}
 	// Each uplink gets a bit of its own, among the high ones that few programs use.
 	bit := uint32(1) << (24 + o.Uplink%8)
 	mangle := iptables.Program(model.FamilyOf(target.Addr)) + " -t mangle -A PREROUTING"
 	save := fmt.Sprintf("%s -i %s -m conntrack --ctstate NEW -j CONNMARK --set-xmark %#x/%#[3]x", mangle, conflist.Quote(o.Link.Name), bit)
 	restore := fmt.Sprintf("%s -j CONNMARK --restore-mark --nfmask %#x --ctmask %#[2]x", mangle, bit)
-	route := addRuleCommand(rules, target, fmt.Sprintf("from %s fwmark %#x/%#[2]x", target.Subnet, bit), o.Table)
+	route := rules.AddCommand(fmt.Sprintf("from %s fwmark %#x/%#[2]x", target.Subnet, bit), o.Table)
 	command := save + " && " + restore + " && " + route
 	if target.Addr.Is4() {
 		// Without this, rp_filter looks for the way back without the mark.
 		command += " && sysctl -w " + conflist.Quote(string(sysctl.IPv4(o.Link.Name, "src_valid_mark"))) + "=1"
 	}
 	return command
-}
-
-// addRuleCommand returns the command for a routing rule that comes before all of the operator's.
-func addRuleCommand(rules *trace.Routing, target trace.Target, selector string, table int) string {
-	program := "ip"
-	if target.Addr.Is6() {
-		program = "ip -6"
-	}
-	return fmt.Sprintf("%s rule add pref %d %s lookup %s", program, rules.FirstPriority(), selector, trace.TableName(table))
 }

@@ -26,7 +26,7 @@ type Changes struct {
 	Addrs bool
 	// LocalAddrs means that an address has begun or ceased to be the host's own.
 	LocalAddrs bool
-	// Routing means that a route is gone that has our protocol number.
+	// Routing means that a route is gone that has our protocol number, or that a routing rule has come or gone.
 	Routing bool
 	// Sysctls means that a sysctl such as forwarding has changed.
 	Sysctls bool
@@ -77,7 +77,7 @@ func Watch(ctx context.Context) (*Watcher, error) {
 	w := &Watcher{Ready: make(chan struct{}, 1), LocalAddrs: make(chan struct{}, 1), Failed: make(chan error, 2)}
 	err := w.listen(ctx, unix.NETLINK_ROUTE, linkChanges,
 		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
-		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID)
+		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE)
 	if err != nil {
 		return nil, fmt.Errorf("listen for changes of links: %w", err)
 	}

@@ -22,6 +22,8 @@ func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 		changes = addrChanges(m)
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 		changes = routeChanges(m)
+	case unix.RTM_NEWRULE, unix.RTM_DELRULE:
+		changes.Routing = true
 	case unix.RTM_NEWNETCONF:
 		return Changes{Sysctls: true}, true
 	case unix.RTM_DELNSID:

@@ -4,14 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
-	"nomad-bridge-cni/internal/feature/cluster/overlay"
-	"nomad-bridge-cni/internal/feature/cluster/topology"
-	"nomad-bridge-cni/internal/host/trace"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -31,12 +28,29 @@ const (
 	peerSilent     survey.Code = "peer-silent"
 )
 
+// examination is a survey, with what the checks of this host have found for the probe to refer to.
+type examination struct {
+	*survey.Survey
+	// blamed has the code of the finding that explains why a peer's subnet is out of reach.
+	blamed map[netip.Prefix]survey.Code
+	// closed has the networks whose tunnel this host's firewalls drop, and doubtful those whose they may.
+	closed, doubtful map[string]bool
+	linkNames        map[int]string
+}
+
 // Checks examines this node's place in its cluster networks, and the ways to the other nodes.
 func (Feature) Checks(x *survey.Survey) survey.Checks {
+	e := &examination{
+		Survey:    x,
+		blamed:    map[netip.Prefix]survey.Code{},
+		closed:    map[string]bool{},
+		doubtful:  map[string]bool{},
+		linkNames: map[int]string{},
+	}
 	return survey.Checks{
 		At: map[survey.Stage]func(context.Context){
-			survey.AfterFirewalls: func(context.Context) { checkMemberships(x) },
-			survey.AfterProbes:    func(ctx context.Context) { probePeers(ctx, x) },
+			survey.AfterFirewalls: func(context.Context) { e.checkMemberships() },
+			survey.AfterProbes:    e.probePeers,
 		},
 		// checkAgent says why a node has no subnet.
 		Explains:     func(fault error) bool { return errors.Is(fault, plan.ErrNotYet) },
@@ -54,7 +68,8 @@ func wayToOtherNodes(n survey.Network) *survey.Bottleneck {
 }
 
 // checkMemberships reports what the agent says about each network, and what the agent cannot see.
-func checkMemberships(x *survey.Survey) {
+func (e *examination) checkMemberships() {
+	x := e.Survey
 	networks, faults := FindNetworks(x.Files, x.Locations)
 	for _, settings := range x.Configuration(x.Files).Settings {
 		// If the settings are faulty even without Nomad's configuration, their own feature reports that.
@@ -66,6 +81,9 @@ func checkMemberships(x *survey.Survey) {
 	}
 	for _, n := range networks {
 		checkAgent(x, n)
+		if m := PartOf(x.Seen.Snapshot).Mesh(n.Name); m != nil {
+			e.checkNomadsLink(m.Membership, SettingsOf(n.Network))
+		}
 	}
 	allRead := len(faults) == 0 && x.RequireConflistDirs() == nil
 	for _, m := range PartOf(x.Seen.Snapshot).Meshes {
@@ -81,7 +99,8 @@ func checkMemberships(x *survey.Survey) {
 					"then stop the agent and run `%s release %s`", agentName, m.Self.Subnets[0]),
 			})
 		}
-		checkTunnelPort(x, m)
+		e.checkTunnelPort(m)
+		e.checkRoutes(m)
 	}
 }
 
@@ -109,26 +128,5 @@ func checkAgent(x *survey.Survey, n conflist.Configured) {
 			broken := !joined || p.Kind == PathProblem
 			x.Report(survey.Finding{Severity: survey.ErrorIf(broken), Code: clusterProblem, Network: n.Name, Cause: p.Cause, Fix: p.Fix})
 		}
-	}
-}
-
-// checkTunnelPort follows one of the tunnel's outer packets from a peer through this host's firewalls.
-func checkTunnelPort(x *survey.Survey, m topology.Mesh) {
-	at := slices.IndexFunc(m.Peers, func(peer topology.Node) bool { return overlay.UsesTunnel(m.Membership, peer) })
-	if at < 0 {
-		return
-	}
-	packet := overlay.TransportOf(m.Tunnel).Arriving(m.Membership, m.Peers[at])
-	_, stops := x.Firewalls[model.FamilyOf(packet.Dst)].Pass(packet, trace.Arrival, trace.Translated, trace.Input)
-	for _, stop := range stops {
-		culprit, fix := survey.BlameUDPPort(stop, m.Interface, m.Port)
-		x.Report(survey.Finding{
-			Severity: survey.ErrorIf(!stop.Doubtful()),
-			Code:     tunnelClosed,
-			Network:  m.Network,
-			Cause: fmt.Sprintf("%s drops UDP port %d on %s, "+
-				"where the tunnel's packets arrive from other nodes", culprit, m.Port, m.Interface),
-			Fix: fix,
-		})
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"strconv"
 
-	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
@@ -39,50 +38,65 @@ func (p probed) Cells() []string {
 // Failed reports whether the ping got no answer.
 func (p probed) Failed() bool { return p.Finding != "" }
 
-// trial is a probed way, with the two small pings that tell its failures apart.
+// trial is a probed way, with what tells its failures apart.
 type trial struct {
 	probed
 	peer topology.Node
-	// smallAnswered is about a ping on the same way, and hostAnswered about one to the peer's own address.
-	smallAnswered, hostAnswered bool
+	// smallAnswered is about a small ping on the same way, and handshakeAnswered about a TCP handshake,
+	// to which a reset is an answer too. hostAnswered is about either, sent to the peer's own address.
+	smallAnswered, handshakeAnswered, hostAnswered bool
+	// agent is empty unless the peer's agent was asked.
+	agent Answer
 }
 
 // probePeers pings the gateway of each peer's subnets, and adds the results to the report.
-func probePeers(ctx context.Context, x *survey.Survey) {
+func (e *examination) probePeers(ctx context.Context) {
 	table := survey.Table{Key: "peers", Header: []string{"NETWORK", "NODE", "SUBNET", "PATH", "BYTES", "RESULT"}}
-	for _, m := range PartOf(x.Seen.Snapshot).Meshes {
-		table.Rows = append(table.Rows, probeMesh(ctx, x, m)...)
+	for _, m := range PartOf(e.Seen.Snapshot).Meshes {
+		table.Rows = append(table.Rows, e.probeMesh(ctx, m)...)
 	}
 	if len(table.Rows) > 0 {
-		x.Tables = append(x.Tables, table)
+		e.Tables = append(e.Tables, table)
 	}
 }
 
-func probeMesh(ctx context.Context, x *survey.Survey, m topology.Mesh) (rows []survey.Row) {
-	trials := pingPeers(ctx, x, m)
+func (e *examination) probeMesh(ctx context.Context, m topology.Mesh) (rows []survey.Row) {
+	straysBefore, beforeErr := overlay.Strays(ctx, m.Network)
+	trials := e.pingPeers(ctx, m)
+	straysAfter, afterErr := overlay.Strays(ctx, m.Network)
+	e.Failed("read the tunnel's counters", cmp.Or(beforeErr, afterErr))
+
 	var silent []netip.Prefix
 	for _, t := range trials {
-		if t.Result != trace.Answered && !t.smallAnswered {
+		if t.Result != trace.Answered && !t.smallAnswered && !t.handshakeAnswered {
 			silent = append(silent, t.Subnet)
 		}
 	}
-	agents, askErr := askAgents(ctx, x, m.Network, silent)
+	agents, askErr := askAgents(ctx, e.Survey, m.Network, silent)
+	seen := evidence{askErr: askErr, strays: straysAfter > straysBefore, linkMTU: findLinkMTU(ctx, m.Membership, trials)}
 	for _, t := range trials {
 		if t.Result != trace.Answered {
-			f := explainFailure(x, m, t, agents[t.Subnet], askErr)
-			f.Severity = survey.Error
-			f.Network = m.Network
-			f.Details = []string{fmt.Sprintf("%s of node %q at %s", t.Subnet, t.Node, t.peer.Addrs[0].Addr())}
-			x.Report(f)
-			t.Finding = f.Code
+			t.agent = agents[t.Subnet]
+			t.Finding = e.reportTrial(m.Network, t, e.explain(m.Membership, t, seen))
 		}
 		rows = append(rows, t.probed)
 	}
 	return rows
 }
 
-// pingPeers sends three pings for each subnet of each peer, all at once.
-func pingPeers(ctx context.Context, x *survey.Survey, m topology.Mesh) (trials []trial) {
+// reportTrial completes a trial's finding, reports it unless it only refers to another, and returns its code.
+func (e *examination) reportTrial(network string, t trial, f survey.Finding) survey.Code {
+	if f.Cause != "" {
+		f.Severity = cmp.Or(f.Severity, survey.Error)
+		f.Network = network
+		f.Details = []string{fmt.Sprintf("%s of node %q at %s", t.Subnet, t.Node, t.peer.Endpoint())}
+		e.Report(f)
+	}
+	return f.Code
+}
+
+// pingPeers tries each subnet of each peer, all at once.
+func (e *examination) pingPeers(ctx context.Context, m topology.Mesh) (trials []trial) {
 	var probes []trace.Probe
 	for _, peer := range m.Peers {
 		for _, subnet := range peer.Subnets {
@@ -91,68 +105,36 @@ func pingPeers(ctx context.Context, x *survey.Survey, m topology.Mesh) (trials [
 				continue // The agent reports that there is no path.
 			}
 			trials = append(trials, trial{probed: probed{Network: m.Network, Node: peer.Name, Subnet: subnet, Path: path}, peer: peer})
-			gateway := netip.AddrPortFrom(model.GatewayOf(subnet), 0)
-			host := netip.AddrPortFrom(peer.Addrs[0].Addr(), 0)
+			gateway := model.GatewayOf(subnet)
+			host := peer.Endpoint()
+			if path == overlay.Direct {
+				host = peer.Addr(model.FamilyOf(gateway)).Addr()
+			}
+			// No service is likely to have the tunnel's port in TCP.
 			probes = append(probes,
-				trace.Probe{Kind: trace.FullPing, To: gateway},
-				trace.Probe{Kind: trace.Ping, To: gateway},
-				trace.Probe{Kind: trace.Ping, To: host})
+				trace.Probe{Kind: trace.FullPing, To: netip.AddrPortFrom(gateway, 0)},
+				trace.Probe{Kind: trace.Ping, To: netip.AddrPortFrom(gateway, 0)},
+				trace.Probe{Kind: trace.Connect, To: netip.AddrPortFrom(gateway, m.Port)},
+				trace.Probe{Kind: trace.Ping, To: netip.AddrPortFrom(host, 0)},
+				trace.Probe{Kind: trace.Connect, To: netip.AddrPortFrom(host, m.Port)})
 		}
 	}
+	const probesOfTrial = 5
 	outcomes := trace.Send(ctx, probes)
 	for i := range trials {
-		full, small, host := outcomes[3*i], outcomes[3*i+1], outcomes[3*i+2]
-		x.Failed("probe other nodes", cmp.Or(full.Err, small.Err, host.Err))
+		own := outcomes[probesOfTrial*i:]
+		full, small, handshake, hostPing, hostHandshake := own[0], own[1], own[2], own[3], own[4]
+		e.Failed("probe other nodes", cmp.Or(full.Err, small.Err, handshake.Err, hostPing.Err, hostHandshake.Err))
 		t := &trials[i]
 		t.Result = cmp.Or(full.Result, trace.Silent)
 		t.Size = full.Size
 		t.smallAnswered = small.Result == trace.Answered
-		t.hostAnswered = host.Result == trace.Answered
+		t.handshakeAnswered = cameBack(handshake)
+		t.hostAnswered = hostPing.Result == trace.Answered || cameBack(hostHandshake)
 	}
 	return trials
 }
 
-// explainFailure returns the likeliest cause of a trial that got no answer. agent says whether
-// the peer's agent has answered the roll call, and askErr why no roll call could be held.
-func explainFailure(x *survey.Survey, m topology.Mesh, t trial, agent Answer, askErr error) survey.Finding {
-	const there = "run `nomad-bridge-cni doctor` there"
-	upWithoutAgent := t.hostAnswered && agent == AgentSilent
-	f := survey.Finding{Code: peerSilent}
-	switch {
-	case t.smallAnswered:
-		f.Code = peerMTU
-		f.Cause = fmt.Sprintf("these nodes answer a small packet, but none of %d bytes, "+
-			"so the MTU between is less than their links say", t.Size)
-		f.Fix = "lower the MTU of " + m.Interface + " to what the network carries, on the nodes of one side, and restart their allocations"
-	case x.Drifted(model.LinkDrift) || x.Drifted(model.Missing):
-		f.Cause = "these nodes do not answer, and this host is not as its records say"
-		f.Fix = survey.Command("repair")
-	case upWithoutAgent:
-		f.Code = agentStopped
-		f.Cause = "these nodes are up, but their agents are stopped or cannot reach the servers, so they may not know this node"
-		f.Fix = "on each: " + startAgent
-	case !duty.AgentRuns():
-		f.Code = agentStopped
-		f.Cause = "these nodes do not answer, and with " + agentName + " stopped here, what each side knows of the other may be out of date"
-		f.Fix = startAgent
-	case !t.hostAnswered && agent != AgentAnswers:
-		f.Cause = "these nodes answer at none of their addresses"
-		f.Fix = "start each, or if it is gone, run `" + agentName + " release SUBNET`"
-	case askErr != nil:
-		f.Cause = fmt.Sprintf("these nodes answer only at their own addresses, and their agents cannot be asked: %v", askErr)
-		f.Fix = there
-	case t.Path.IsTunnel():
-		f.Code = tunnelClosed
-		f.Cause = fmt.Sprintf("the agents of these nodes run, but nothing comes back through the tunnel, "+
-			"so UDP port %d is closed there or on the way", m.Port)
-		if !t.hostAnswered {
-			f.Cause += ", or the nodes drop pings"
-		}
-		f.Fix = fmt.Sprintf("%s, which names a firewall of that host; "+
-			"then open UDP port %d between the nodes in every other", there, m.Port)
-	default:
-		f.Cause = "the agents of these nodes run, but the link drops the containers' addresses, as clouds do, or the nodes drop pings"
-		f.Fix = there + `; in a cloud, set "tunnel": "always" on every node`
-	}
-	return f
+func cameBack(handshake trace.Outcome) bool {
+	return handshake.Result == trace.Answered || handshake.Result == trace.Refused
 }

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"fmt"
+	"slices"
 
 	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -82,7 +83,7 @@ func (Feature) Desired(s desired.Snapshot, _ desired.Facts) reconcile.Wants {
 		Close: overlay.Prune(meshes),
 		Tables: reconcile.Tables{
 			Prefix:  overlay.TablePrefix,
-			Want:    overlay.Tables(meshes, PartOf(s).Lists, s.Directory().Verified),
+			Want:    overlay.Tables(meshes, slices.Concat(PartOf(s).Lists, ownLists(s)), s.Directory().Verified),
 			Failure: model.Failure{Area: model.InFeatureRules, Networks: networksInForce(s)},
 			OnDifferences: func(_ *reconcile.Host, differences []nft.Difference) model.Report {
 				return overlay.Describe(differences)

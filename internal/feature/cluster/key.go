@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -24,9 +25,12 @@ const policyKey = "policyFile"
 // Settings is the value of the key, with its defaults filled in.
 type Settings struct {
 	topology.Cluster
-	// Interface is empty for the link of the default route.
+	// Interface is empty if the agent is to choose the link.
 	Interface string
-	Nomad     NomadAPI
+	// Address is the one that peers are to use, if it is valid. Advertised takes it from Nomad's configuration instead.
+	Address    netip.Addr
+	Advertised bool
+	Nomad      NomadAPI
 	// PolicyVariable is the path of a Nomad Variable, or empty. The agent keeps its text in PolicyFile.
 	PolicyVariable, PolicyFile string
 }
@@ -51,13 +55,14 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	if !top.Has(Key) {
 		return
 	}
-	r := strictChild(top, Key, "ranges", "nomad", "interface", "tunnel", "vni", "port", "policyVariable")
+	r := strictChild(top, Key, "ranges", "nomad", "interface", "address", "tunnel", "vni", "port", "policyVariable")
 	s := &Settings{}
 	s.Ranges = readRanges(r)
 	s.Tunnel = config.Choose(r, "tunnel", topology.TunnelAuto, overlay.Tunnels()...)
 	s.VNI = uint32(readPositive(r, "vni", overlay.DefaultVNI(n.Name), overlay.GreatestVNI))
 	s.Port = uint16(readPositive(r, "port", int(overlay.DefaultPort(s.Tunnel)), math.MaxUint16))
 	s.Interface = config.ReadLinkName(r, "interface", "")
+	s.Address, s.Advertised = readAddress(r, s.Cluster)
 	s.Nomad = readNomadAPI(strictChild(r, "nomad", "address", "tokenFile", "namespace", "tls"))
 	s.PolicyVariable = readPolicyVariable(r, top.Has(policyKey))
 	if top.Has(policyKey) {
@@ -110,6 +115,28 @@ func readPositive(r config.Reader, key string, fallback, greatest int) int {
 		r.Failf(key, "%d is out of range", value).Fixf("use 1 to %d, or leave it out", greatest)
 	}
 	return value
+}
+
+// fromAdvertise is the value of the key "address" that stands for the address in Nomad's advertise block.
+const fromAdvertise = "advertise"
+
+func readAddress(r config.Reader, c topology.Cluster) (addr netip.Addr, advertised bool) {
+	const key = "address"
+	text := strings.TrimSpace(config.Read(r, key, ""))
+	if text == "" || strings.EqualFold(text, fromAdvertise) {
+		return addr, text != ""
+	}
+	addr, err := netip.ParseAddr(text)
+	switch {
+	case strings.Contains(text, "://"):
+		r.Failf(key, "is a URL, and not this node's IP address").Fixf("put the address of Nomad's API in cluster.nomad.address")
+	case err != nil:
+		r.Failf(key, "%.60q is not an IP address", text).
+			Fixf(`write it like "203.0.113.5", with no port or prefix length, or write %q for the one that Nomad advertises`, fromAdvertise)
+	case !c.CanBeOwn(addr):
+		r.Failf(key, "%.60q is not a unicast address outside the ranges", text).Fixf("give the one at which the other nodes reach this one")
+	}
+	return addr, false
 }
 
 func readPolicyVariable(r config.Reader, hasPolicyFile bool) string {

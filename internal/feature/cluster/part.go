@@ -102,7 +102,7 @@ func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 	for _, n := range s.InForce() {
 		if isCluster(n) && !slices.Contains(seen, n.Name) {
 			seen = append(seen, n.Name)
-			directory.Remote = append(directory.Remote, p.remoteOf(n))
+			directory.Remote = append(directory.Remote, p.remoteOf(s, n))
 		}
 	}
 	for _, m := range p.Meshes {
@@ -114,7 +114,7 @@ func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 	}
 }
 
-func (p Part) remoteOf(n model.Network) model.RemoteNetwork {
+func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork {
 	remote := model.RemoteNetwork{Network: n.Name, Ranges: spansOf(n.Spans, n.PoolSubnets())}
 	ports := map[netip.Prefix]topology.Ports{}
 	for _, list := range p.Lists {
@@ -129,11 +129,21 @@ func (p Part) remoteOf(n model.Network) model.RemoteNetwork {
 		remote.NodesUnknown = true
 		return remote
 	}
+	if m.Self.Inside.IsValid() {
+		// The host does not have the address in front of its NAT, so that is reached as another node is.
+		outside := model.RemoteNode{Addrs: []netip.Addr{m.Self.Endpoint()}, Subnets: m.Self.Subnets}
+		outside.Ports = model.MappedPorts(ownPorts(s, m.Membership))
+		remote.Nodes = append(remote.Nodes, outside)
+	}
 	for _, peer := range m.Peers {
+		listed := ports[peer.Subnets[0]]
+		if peer.Inside.IsValid() {
+			listed = slices.Concat(listed, topology.Ports(peer.PortsAt(listed, peer.Endpoint())))
+		}
 		remote.Nodes = append(remote.Nodes, model.RemoteNode{
 			Addrs:        peer.AllAddrs(),
 			Subnets:      peer.Subnets,
-			Ports:        model.MappedPorts(ports[peer.Subnets[0]]),
+			Ports:        model.MappedPorts(listed),
 			PortsUnknown: peer.IsRelease110(),
 		})
 	}

@@ -42,6 +42,8 @@ type Probe struct {
 	From *sandbox.Netns
 	// To has no port for a ping.
 	To netip.AddrPort
+	// Limit, if not 0, bounds the size of a FullPing.
+	Limit int
 }
 
 // Result is what came of a probe.

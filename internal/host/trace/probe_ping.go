@@ -2,6 +2,7 @@ package trace
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -44,7 +45,7 @@ func (a *attempt) startPing() {
 			a.Err = fmt.Errorf("find the route's MTU: %w", err)
 			return
 		}
-		a.Size = min(mtu, largestPacket)
+		a.Size = min(mtu, cmp.Or(a.Limit, largestPacket))
 	}
 	// The rest is zeros, so only the type and one number count in the checksum, and their
 	// sum has no carry. The kernel replaces ICMPv6's.

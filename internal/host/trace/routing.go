@@ -44,8 +44,17 @@ func ReadRouting(family model.Family) (*Routing, error) {
 	return p, p.findOrigins()
 }
 
-// FirstPriority returns the priority for a new rule that must come before all of the operator's.
-func (p *Routing) FirstPriority() int {
+// AddCommand returns the command for a routing rule that comes before all of the operator's.
+func (p *Routing) AddCommand(selector string, table int) string {
+	program := "ip"
+	if p.family == model.IPv6 {
+		program = "ip -6"
+	}
+	return fmt.Sprintf("%s rule add pref %d %s lookup %s", program, p.firstPriority(), selector, TableName(table))
+}
+
+// firstPriority returns the priority for a new rule that must come before all of the operator's.
+func (p *Routing) firstPriority() int {
 	const beforeMain = 32765
 	first := slices.MinFunc(p.rules, func(a, b netlink.Rule) int { return cmp.Compare(a.Priority, b.Priority) })
 	return min(max(first.Priority-1, 0), beforeMain)

@@ -2,7 +2,6 @@ package rtnl
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -80,11 +79,10 @@ func parseRoute(header *nl.RtMsg, attrs nlsock.Attrs) model.TableRoute {
 	}
 	route := model.TableRoute{
 		Dst:    netip.PrefixFrom(cmp.Or(attrs.Addr(unix.RTA_DST), anywhere), int(header.Dst_len)),
-		Link:   attrs.Int(unix.RTA_OIF, 0),
 		Metric: int(attrs.Uint32(unix.RTA_PRIORITY)),
 	}
-	if hops := attrs.Get(unix.RTA_MULTIPATH); len(hops) >= unix.SizeofRtNexthop {
-		route.Link = int(binary.NativeEndian.Uint32(hops[4:])) // the first hop's rtnh_ifindex
+	if links := nextHopLinks(attrs); len(links) > 0 {
+		route.Link = links[0]
 	}
 	return route
 }

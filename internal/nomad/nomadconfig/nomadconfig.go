@@ -20,6 +20,7 @@ type Config struct {
 	BridgeName, BridgeSubnet, BridgeSubnetIPv6 string
 	// NetworkInterface is a link's name, or a go-sockaddr template that is not expanded.
 	NetworkInterface string
+	Advertise        Advertise
 	// NetworkSpeed is in Mbit/s.
 	NetworkSpeed int
 	// DockerEndpoint is a URL, such as unix:///var/run/docker.sock.
@@ -67,6 +68,7 @@ type settings struct {
 	bridgeName, bridgeSubnet, bridgeSubnetIPv6 string
 	networkInterface                           string
 	networkSpeed                               int
+	advertise                                  Advertise
 	// dockerOption is "docker.endpoint" in the client's options, or nil.
 	dockerOption *string
 	// dockerPlugin is nil unless the Docker plugin has a config block.
@@ -91,6 +93,7 @@ func (s settings) overriddenBy(later settings) settings {
 	s.bridgeSubnetIPv6 = cmp.Or(later.bridgeSubnetIPv6, s.bridgeSubnetIPv6)
 	s.networkInterface = cmp.Or(later.networkInterface, s.networkInterface)
 	s.networkSpeed = cmp.Or(later.networkSpeed, s.networkSpeed)
+	s.advertise = s.advertise.overriddenBy(later.advertise)
 	s.dockerOption = cmp.Or(later.dockerOption, s.dockerOption)
 	replacesPlugin := later.dockerPlugin != nil && later.dockerPlugin.hasKeys
 	if replacesPlugin || s.dockerPlugin == nil {
@@ -106,6 +109,7 @@ func (s settings) config() Config {
 		BridgeSubnetIPv6: s.bridgeSubnetIPv6,
 		NetworkInterface: strings.TrimSpace(s.networkInterface),
 		NetworkSpeed:     s.networkSpeed,
+		Advertise:        s.advertise,
 	}
 	for _, dir := range filepath.SplitList(s.cniPath) {
 		if dir != "" {

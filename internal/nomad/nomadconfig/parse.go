@@ -37,6 +37,10 @@ func parse(text []byte) (s settings, err error) {
 			return s, err
 		}
 	}
+	s.advertise, err = readAdvertise(top)
+	if err != nil {
+		return s, err
+	}
 	s.dockerPlugin, err = readDockerPlugin(top)
 	return s, err
 }

@@ -72,7 +72,8 @@ func (m *member) nextMesh() topology.Mesh {
 	mesh := topology.Mesh{Membership: m.mesh.Membership}
 	// Until the servers have the node's new address, its peers accept only the old one.
 	if m.self.Subnets != nil {
-		mesh.Membership = topology.Membership{Network: m.config.Name, Cluster: m.directory.Cluster, Interface: m.carrier, Self: m.self}
+		mesh.Membership = topology.Membership{Network: m.config.Name, Cluster: m.directory.Cluster, Self: m.self}
+		m.carrier.addTo(&mesh.Membership)
 	}
 	mesh.Peers = slices.DeleteFunc(topology.WithoutSuperseded(m.directory.Nodes()), func(n topology.Node) bool {
 		return n.ID == m.id || n.Subnets[0] == mesh.Self.Subnets[0] || mesh.CheckNode(n) != nil

@@ -28,8 +28,8 @@ type holding struct {
 	index   uint64
 	// sentFrom has the node's first address in that write, and in each that was tried since.
 	sentFrom []netip.Addr
-	// carrier names the link that has the addresses of self.
-	carrier string
+	// carrier is where the addresses of self are.
+	carrier placement
 	// witnessed means that a node which has no claim has made sure that the servers have lost none of the others.
 	witnessed bool
 	progress  progress
@@ -46,12 +46,8 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 	if err := m.checkMayJoin(); err != nil {
 		return err
 	}
-	if m.link == nil {
-		link, err := findUnderlay(m.settings().Interface, m.directory.Cluster, m.mesh.Membership)
-		if err != nil {
-			return err
-		}
-		m.link = link
+	if err := m.lookAtUnderlay(); err != nil {
+		return err
 	}
 	self := m.link.node
 	self.ID = m.id
@@ -72,7 +68,7 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 	if err := m.write(ctx, requests, self); err != nil {
 		return err
 	}
-	m.carrier = m.link.name
+	m.carrier = m.link.placement
 	if err := m.directory.Announce(requests); err != nil {
 		return err
 	}

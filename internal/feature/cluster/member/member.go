@@ -170,6 +170,9 @@ func (m *member) await(ctx context.Context, in inputs) (stepDue bool, err error)
 
 // noteKernelChanges reports whether the underlay may have changed, or the containers to publish.
 func (m *member) noteKernelChanges(c duty.Changes) (stepDue bool) {
+	if c.LocalAddrs {
+		m.disconnect() // A connection from an address that is gone would hold up the next step.
+	}
 	underlayTouched := m.link != nil && c.Links[m.link.index]
 	if c.Lost || c.Addrs || underlayTouched {
 		m.link = nil

@@ -14,7 +14,7 @@
 //	sync.go            Prune and Routes
 //	tunnel.go          the settings that every tunnel's link needs
 //	routes.go          the routes
-//	routing_rules.go   removes the routing rules of release 1.1.0
+//	routing_rules.go   keeps the ranges out of a VPN's routing table
 //	table*.go          the nftables table
 //	flows.go           deletes the UDP flows to a port that leads elsewhere now
 //

@@ -183,7 +183,7 @@ func TestRoutes(t *testing.T) {
 
 func TestVXLANNeighbours(t *testing.T) {
 	var got []string
-	for _, n := range (vxlan{}).neighbours(meshOf(topology.TunnelAuto, near, far, nearIPv4, farIPv6)) {
+	for _, n := range (vxlan{}).neighbours(meshOf(topology.TunnelAuto, near, far, nearIPv4, farIPv6), 0) {
 		if n.inFDB {
 			got = append(got, fmt.Sprintf("fdb %s dst %s", net.HardwareAddr(n.mac), n.addr))
 		} else {

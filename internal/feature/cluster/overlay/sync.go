@@ -53,7 +53,7 @@ func (meshes router) sync(r *run) model.Report {
 		linked = append(linked, openLinks(r, m))
 	}
 	syncRoutes(r, linked)
-	removeRoutingRules(r)
+	syncRoutingRules(r, meshes)
 	for _, m := range linked {
 		if m.tunnel.forgetOldPeers != nil {
 			m.tunnel.forgetOldPeers()

@@ -49,5 +49,6 @@ func (d design) Build() (nft.Layout, error) {
 	b.destinationNAT()
 	b.forward()
 	b.sourceNAT()
+	b.ownPortsNAT()
 	return b.Layout, nil
 }

@@ -48,6 +48,9 @@ func portElements(m topology.Mesh, lists []topology.PeerContainers) (elements []
 	}
 	shared := m.SharedAddrs()
 	for _, list := range lists {
+		if list.Network == m.Network && list.Node == m.Self.ID {
+			elements = append(elements, ownPortElements(m.Membership, list)...)
+		}
 		peer := m.AuthorOf(list)
 		if peer == nil {
 			continue
@@ -56,7 +59,7 @@ func portElements(m topology.Mesh, lists []topology.PeerContainers) (elements []
 			if shared[addr] || !m.Serves(model.FamilyOf(addr)) {
 				continue
 			}
-			for _, port := range model.MappedPorts(list.Ports).On(addr) {
+			for _, port := range peer.PortsAt(list.Ports, addr) {
 				elements = append(elements, portElement(port))
 			}
 		}

@@ -46,6 +46,8 @@ type Traits struct {
 	LinkPrefix string
 	// DefaultPort is its UDP port, unless the configuration names another.
 	DefaultPort uint16
+	// Pinned means that its packets pass only on the cluster's interface, wherever the host's routes lead.
+	Pinned bool
 }
 
 // transports has every transport, with the values of the key "tunnel" that choose it.
@@ -112,6 +114,14 @@ func Links(m topology.Membership) []string {
 		return []string{m.Interface, linkName(t, m.Network)}
 	}
 	return []string{m.Interface}
+}
+
+// LinkOf returns the name of the link on which a path begins. The path must not be NoPath.
+func LinkOf(m topology.Membership, path Path) string {
+	if path.IsTunnel() {
+		return linkName(TransportOf(m.Tunnel), m.Network)
+	}
+	return m.Interface
 }
 
 // linkName returns the name of a transport's link in a network.

@@ -39,7 +39,9 @@ func DefaultVNI(network string) int {
 	return least + int(binary.BigEndian.Uint32(sum[:])%(GreatestVNI+1-least))
 }
 
-func (vxlan) Traits() Traits { return Traits{Kind: vxlanKind, LinkPrefix: "nbv-", DefaultPort: 4789} }
+func (vxlan) Traits() Traits {
+	return Traits{Kind: vxlanKind, LinkPrefix: "nbv-", DefaultPort: 4789, Pinned: true}
+}
 
 // vxlanMAC returns the MAC of a node's link, which every peer can work out.
 func vxlanMAC(n topology.Node) net.HardwareAddr {
@@ -98,20 +100,19 @@ func (vxlan) Arriving(m topology.Membership, peer topology.Node) trace.Packet {
 //
 // They are not tracked, so neither an inner packet's mark nor a mapped port gets them translated.
 func (vxlan) guardOuterPackets(b *builder, arriving nft.AddRule) {
-	const name = "to_tunnel"
 	ours := matchVXLAN(b.Port, b.VNI)
-	carrier := nft.LinkName(b.Interface)
 	untracked := nft.Exprs{&expr.Notrack{}}
 	f := nft.FamilyOf(b.Self.Endpoint())
 
-	arriving(ours, nft.GoTo(name))
-	rule := b.Chain(name)
-	rule(nft.InLink().Is(carrier...), f.Packet(), nft.In(f.Set(setPeers), f.Src()), untracked, nft.Accept())
+	arriving(ours, nft.GoTo(chainToTunnel))
+	rule := b.Chain(chainToTunnel)
+	for _, carrier := range b.arrivingOnCarrier() {
+		rule(carrier, f.Packet(), nft.In(f.Set(setPeers), f.Src()), untracked, nft.Accept())
+	}
 	rule(nft.Count(), nft.Drop())
 
-	// The cluster's interface may encrypt, where another route to a peer would not.
 	leaving := b.Hooked("output", nftables.ChainHookOutput, *nftables.ChainPriorityRaw)
-	leaving(ours, nft.OutLink().Is(carrier...), untracked, nft.Accept())
+	leaving(ours, b.leavingOnCarrier(), untracked, nft.Accept())
 	leaving(ours, nft.Count(), nft.Drop())
 }
 
@@ -196,7 +197,9 @@ func (v vxlan) open(r *run, m topology.Mesh) tunnel {
 	if !up {
 		return tunnel{}
 	}
-	return tunnel{index: link.Index, forgetOldPeers: addNeighbours(r, *link, v.neighbours(m))}
+	via, err := BoundLink(m.Membership)
+	r.fail("look for "+m.Interface, err)
+	return tunnel{index: link.Index, forgetOldPeers: addNeighbours(r, *link, v.neighbours(m, via))}
 }
 
 // ensureVXLAN makes the link if it is missing. It returns nil if there is still none.

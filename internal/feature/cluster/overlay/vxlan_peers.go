@@ -1,15 +1,17 @@
 package overlay
 
 import (
-	"errors"
+	"encoding/binary"
 	"fmt"
-	"net"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/linux/nlsock"
+	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -35,6 +37,8 @@ type neighbour struct {
 	addr netip.Addr
 	// mac holds the raw bytes.
 	mac string
+	// via is the index of the link that an entry of the FDB sends on, or 0 for any.
+	via int
 }
 
 // key returns the part by which the kernel finds the entry. A new entry replaces one with the same key.
@@ -45,24 +49,45 @@ func (n neighbour) key() neighbour {
 	return neighbour{addr: n.addr}
 }
 
-func (n neighbour) request(link int) *netlink.Neigh {
-	entry := &netlink.Neigh{LinkIndex: link, State: netlink.NUD_PERMANENT, IP: n.addr.AsSlice(), HardwareAddr: net.HardwareAddr(n.mac)}
+// change sends a request about the entry. The netlink library cannot name the link to send on.
+func (n neighbour) change(link, kind, flags int) error {
+	header := &netlink.Ndmsg{Family: unix.AF_INET6, Index: uint32(link), State: netlink.NUD_PERMANENT}
 	if n.inFDB {
-		entry.Family = unix.AF_BRIDGE
-		entry.Flags = netlink.NTF_SELF
+		header.Family = unix.AF_BRIDGE
+		header.Flags = netlink.NTF_SELF
+	} else if n.addr.Is4() {
+		header.Family = unix.AF_INET
 	}
-	return entry
+	parts := []nlsock.Part{header, nl.NewRtAttr(unix.NDA_DST, n.addr.AsSlice()), nl.NewRtAttr(unix.NDA_LLADDR, []byte(n.mac))}
+	if n.via != 0 {
+		parts = append(parts, nl.NewRtAttr(unix.NDA_IFINDEX, nl.Uint32Attr(uint32(n.via))))
+	}
+	_, err := rtnl.Request(kind, flags|unix.NLM_F_ACK, parts...)
+	return err
+}
+
+func (n neighbour) set(link int) error {
+	return n.change(link, unix.RTM_NEWNEIGH, unix.NLM_F_CREATE|unix.NLM_F_REPLACE)
+}
+
+func (n neighbour) remove(link int) error {
+	if n.inFDB {
+		// This stands for every destination of the MAC. The kernel would refuse to name a link that is gone.
+		n.addr = model.FamilyOf(n.addr).Unspecified()
+		n.via = 0
+	}
+	return n.change(link, unix.RTM_DELNEIGH, 0)
 }
 
 // neighbours returns the entries that a network's link should have. A peer's entry in the FDB comes
 // before the neighbour entries that lead to it.
-func (v vxlan) neighbours(m topology.Mesh) (entries []neighbour) {
+func (v vxlan) neighbours(m topology.Mesh, via int) (entries []neighbour) {
 	for _, peer := range m.Peers {
 		if !UsesTunnel(m.Membership, peer) {
 			continue
 		}
 		mac := string(vxlanMAC(peer))
-		entries = append(entries, neighbour{inFDB: true, addr: peer.Endpoint(), mac: mac})
+		entries = append(entries, neighbour{inFDB: true, addr: peer.Endpoint(), mac: mac, via: via})
 		for _, subnet := range peer.Subnets {
 			if PathTo(m.Membership, peer, subnet).IsTunnel() {
 				entries = append(entries, neighbour{addr: v.nextHop(peer, subnet), mac: mac})
@@ -82,26 +107,41 @@ func addNeighbours(r *run, link model.Link, want []neighbour) (removeStale func(
 	}
 	name := func(n neighbour) string { return fmt.Sprintf("the entry for %s on %s", n.addr, link.Name) }
 	missing, stale := differ(want, have, neighbour.key)
-	changeAll(r, missing, name, "missing", func(n neighbour) error { return netlink.NeighSet(n.request(link.Index)) })
+	changeAll(r, missing, name, "missing", func(n neighbour) error { return n.set(link.Index) })
 	return func() {
-		changeAll(r, stale, name, "stale", func(n neighbour) error { return netlink.NeighDel(n.request(link.Index)) })
+		changeAll(r, stale, name, "stale", func(n neighbour) error { return n.remove(link.Index) })
 	}
 }
 
 // readNeighbours returns a link's permanent entries.
 func readNeighbours(link int) (have []neighbour, err error) {
-	for _, family := range []int{unix.AF_UNSPEC, unix.AF_BRIDGE} {
-		entries, err := netlink.NeighList(link, family)
-		// An interrupted dump does no harm, since what it has missed is just written again.
-		if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+	// A dump is limited to one link by an attribute, and that of the FDB by its header.
+	only := nl.NewRtAttr(unix.NDA_IFINDEX, nl.Uint32Attr(uint32(link)))
+	dumps := [][]nlsock.Part{{&netlink.Ndmsg{}, only}, {&netlink.Ndmsg{Family: unix.AF_BRIDGE, Index: uint32(link)}}}
+	for _, dump := range dumps {
+		replies, err := rtnl.Request(unix.RTM_GETNEIGH, unix.NLM_F_DUMP, dump...)
+		if err != nil {
 			return nil, err
 		}
-		for _, e := range entries {
-			addr, hasAddr := netip.AddrFromSlice(e.IP)
-			if hasAddr && e.State&netlink.NUD_PERMANENT != 0 {
-				have = append(have, neighbour{inFDB: family == unix.AF_BRIDGE, addr: addr.Unmap(), mac: string(e.HardwareAddr)})
+		for _, reply := range replies {
+			if entry, permanent := parseNeighbour(reply); permanent {
+				have = append(have, entry)
 			}
 		}
 	}
 	return have, nil
+}
+
+// parseNeighbour decodes a struct ndmsg and its attributes.
+func parseNeighbour(reply []byte) (entry neighbour, permanent bool) {
+	const stateAt = 8
+	attrs := nlsock.AttrsOf(reply, unix.SizeofNdMsg)
+	entry = neighbour{
+		inFDB: reply[0] == unix.AF_BRIDGE,
+		addr:  attrs.Addr(unix.NDA_DST),
+		mac:   string(attrs.Get(unix.NDA_LLADDR)),
+		via:   attrs.Int(unix.NDA_IFINDEX, 0),
+	}
+	state := binary.NativeEndian.Uint16(reply[stateAt:])
+	return entry, entry.addr.IsValid() && state&netlink.NUD_PERMANENT != 0
 }

@@ -19,6 +19,19 @@ import (
 // An exception to a mapping on every address lacks the last part.
 type Ports model.MappedPorts
 
+// PortsAt returns those of the node's ports that answer at one of its addresses. In front of its NAT
+// they are the same as behind it.
+func (n Node) PortsAt(ports Ports, addr netip.Addr) model.MappedPorts {
+	if addr != n.Endpoint() {
+		return model.MappedPorts(ports).On(addr)
+	}
+	found := model.MappedPorts(ports).On(n.LocalEndpoint())
+	for i, port := range found {
+		found[i].At = netip.AddrPortFrom(addr, port.At.Port())
+	}
+	return found
+}
+
 // MarshalJSON implements json.Marshaler.
 func (ports Ports) MarshalJSON() ([]byte, error) {
 	var texts []string
