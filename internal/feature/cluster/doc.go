@@ -29,5 +29,5 @@
 // A new kind of tunnel is a new file in overlay that implements overlay.Transport, as vxlan.go does,
 // and a line in the list in overlay/transport.go, which gives it a value of the key "tunnel". If its
 // peers must learn more of a node than its addresses, such as a public key, that is a new field of
-// topology.Node. A new check for doctor goes into doctor.go.
+// topology.Node. doctor.go lists the checks for doctor, and doctor_explain.go weighs what a probe has seen.
 package cluster

@@ -40,7 +40,7 @@ func (e *examination) suspectNAT(m topology.Membership, t trial) *survey.Finding
 	const (
 		cause  = "these nodes do not answer through the tunnel, probably because NAT translates %s; a tunnel admits only known addresses"
 		reload = ", and run `systemctl reload " + agentName + "`"
-		set    = "set cluster.address to the address at which other nodes reach %s, or to \"" + fromAdvertise + "\" if Nomad advertises that"
+		set    = `set cluster.address to the address at which other nodes reach it, or to "advertise" if Nomad advertises that`
 	)
 	own := m.Self.Endpoint()
 	theirs := t.peer.Endpoint()
@@ -51,7 +51,7 @@ func (e *examination) suspectNAT(m topology.Membership, t trial) *survey.Finding
 		return nil
 	case isPrivate(theirs) && !isPrivate(own) && !t.hostAnswered:
 		sign = fmt.Sprintf("their addresses, which are private and silent, while this node's %s is public", own)
-		fix = "on each of them, " + fmt.Sprintf(set, "it")
+		fix = "on each of them, " + set
 	case m.Self.Inside.IsValid() || isPrivate(theirs):
 		return nil
 	case advertised.IsValid():
@@ -59,7 +59,7 @@ func (e *examination) suspectNAT(m topology.Membership, t trial) *survey.Finding
 		fix = fmt.Sprintf("set cluster.address to %q", fromAdvertise)
 	case isPrivate(own):
 		sign = fmt.Sprintf("this node's %s, which is private, while theirs are public", own)
-		fix = "on this node, " + fmt.Sprintf(set, "it")
+		fix = "on this node, " + set
 	default:
 		return nil
 	}

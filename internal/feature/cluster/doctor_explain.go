@@ -54,7 +54,7 @@ func (e *examination) explainBeyondHost(m topology.Membership, t trial, seen evi
 			Fix:      "admit ICMP echo within " + fmt.Sprint(m.Prefixes()) + " on both sides, if you want that tried",
 		}
 	case !duty.AgentRuns():
-		const cause = "these nodes do not answer, and with " + agentName + " stopped here, what each side knows of the other may be out of date"
+		const cause = "these nodes do not answer, and with " + agentName + " stopped here, either side's knowledge may be out of date"
 		return survey.Finding{Code: agentStopped, Cause: cause, Fix: startAgent}
 	case t.agent == AgentSilent && t.hostAnswered:
 		const cause = "these nodes are up, but their agents are stopped or cannot reach the servers, so they may not know this node"

@@ -28,7 +28,8 @@ func (e *examination) checkTunnelPort(m topology.Mesh) {
 		arriving.In = link
 		for _, stop := range e.stops(arriving, inbound) {
 			culprit, fix := survey.BlameUDPPort(stop, link, m.Port)
-			e.reportClosed(m, stop, fix, "%s drops UDP port %d on %s, where the tunnel's packets arrive from other nodes", culprit, m.Port, link)
+			e.reportClosed(m, stop, fix,
+				"%s drops UDP port %d on %s, where the tunnel's packets arrive from other nodes", culprit, m.Port, link)
 		}
 
 		leaving := arriving
@@ -37,7 +38,8 @@ func (e *examination) checkTunnelPort(m topology.Mesh) {
 		leaving.ToHost, leaving.FromHost = false, true
 		for _, stop := range e.stops(leaving, outbound) {
 			culprit, fix := survey.BlameRule(stop)
-			e.reportClosed(m, stop, fix, "%s drops the tunnel's packets to UDP port %d of other nodes, as they leave on %s", culprit, m.Port, link)
+			e.reportClosed(m, stop, fix,
+				"%s drops the tunnel's packets to UDP port %d of other nodes, as they leave on %s", culprit, m.Port, link)
 		}
 	}
 }

@@ -133,7 +133,7 @@ func (e *examination) outerMisroute(m topology.Membership, to netip.Addr) *misro
 	}
 	if to.Is4() && !isUsual && checksReversePath(m.Interface) {
 		return &misroute{
-			fmt.Sprintf("rp_filter drops what these nodes send to %s, since the host's best route to them is not on that link", m.Interface),
+			fmt.Sprintf("rp_filter drops what these nodes send to %s, since the best route to them is on another link", m.Interface),
 			survey.SetSysctls(conflist.Quote(string(sysctl.IPv4(m.Interface, "rp_filter")) + "=2")),
 		}
 	}

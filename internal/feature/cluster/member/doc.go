@@ -7,6 +7,7 @@
 //
 //   - settings.go finds out which settings are in force, and change.go changes them once all nodes ask for that.
 //   - learn.go reads what the other nodes have published into the directory.
+//   - underlay.go chooses the link and the addresses at which the other nodes reach this one.
 //   - hold.go claims this node's subnets, and publishes its addresses and its workload (workload.go).
 //   - restore.go writes back what the servers have lost, and answers roll calls.
 //   - apply.go hands the directory to the reconciler, which writes the ledger and the kernel.

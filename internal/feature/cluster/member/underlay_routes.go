@@ -55,7 +55,8 @@ func (f finder) leadsToPeers(link *model.Link) bool {
 	for _, addr := range slices.Concat(f.peerAddrs(model.IPv4), f.peerAddrs(model.IPv6)) {
 		way, err := rtnl.Lookup(rtnl.Query{Dst: addr})
 		source := f.own(way.Src)
-		if err == nil && !way.Local && source != nil && source.Link == link.Index {
+		fromLink := source != nil && source.Link == link.Index
+		if err == nil && !way.Local && fromLink {
 			return true
 		}
 	}

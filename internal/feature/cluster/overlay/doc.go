@@ -13,6 +13,7 @@
 //	path.go            whether a peer gets a plain route, the tunnel, or neither
 //	sync.go            Prune and Routes
 //	tunnel.go          the settings that every tunnel's link needs
+//	carrier.go         the links on which a tunnel's own packets may pass
 //	routes.go          the routes
 //	routing_rules.go   keeps the ranges out of a VPN's routing table
 //	table*.go          the nftables table

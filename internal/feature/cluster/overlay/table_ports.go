@@ -48,7 +48,8 @@ func portElements(m topology.Mesh, lists []topology.PeerContainers) (elements []
 	}
 	shared := m.SharedAddrs()
 	for _, list := range lists {
-		if list.Network == m.Network && list.Node == m.Self.ID {
+		isOwn := list.Network == m.Network && list.IsOf(m.Self)
+		if isOwn {
 			elements = append(elements, ownPortElements(m.Membership, list)...)
 		}
 		peer := m.AuthorOf(list)
