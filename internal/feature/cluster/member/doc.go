@@ -12,6 +12,7 @@
 //   - restore.go writes back what the servers have lost, and answers roll calls.
 //   - apply.go hands the directory to the reconciler, which writes the ledger and the kernel.
 //   - calls.go answers the ADDs that wait until the other nodes can know their containers.
+//   - departures.go releases the nodes that Nomad has forgotten.
 //   - report.go logs what is wrong, and keeps the status file that doctor reads.
 //
 // Whatever fails, the host keeps what it has, and verify.go has lost files written anew. The package

@@ -53,6 +53,7 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 	self.ID = m.id
 	self.Release = config.Release
 	self.Name, _ = os.Hostname() // the name is only for people
+	self.Client = m.ownClient()
 	m.describeSettings(&self)
 	if err := m.checkClone(requests, self); err != nil {
 		return err

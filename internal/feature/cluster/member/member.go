@@ -50,6 +50,8 @@ type member struct {
 	// policyLookedAt means that the policy's variable has been read, or has failed to be.
 	policyLookedAt bool
 
+	departures *departures
+
 	agreement
 	changing
 	holding
@@ -77,7 +79,7 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	if err != nil {
 		return err
 	}
-	m := &member{Agent: a, config: n, rewatch: true}
+	m := &member{Agent: a, config: n, rewatch: true, departures: newDepartures()}
 	in := inputs{
 		kernel:   kernel,
 		journal:  make(chan journalOrError),
@@ -113,6 +115,7 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 			break
 		}
 		m.answerCalls()
+		m.shareStanding()
 		m.noteIntroduced()
 		m.report()
 		in.own.follow(ctx, cluster.SettingsOf(n.Network), m.ownPath())
@@ -127,6 +130,8 @@ func (m *member) serverWatches(in inputs) []func(context.Context) {
 	all := []func(context.Context){
 		func(ctx context.Context) { followJournal(ctx, network, &m.peerCount, in.journal) },
 		func(ctx context.Context) { followMarkers(ctx, network, &m.peerCount, in.markers) },
+		func(ctx context.Context) { m.departures.confirmClient(ctx, network) },
+		func(ctx context.Context) { m.departures.findDeparted(ctx, network) },
 	}
 	if m.settings().PolicyVariable != "" {
 		all = append(all, func(ctx context.Context) { followPolicy(ctx, m.Agent, network, in.policies) })
@@ -154,6 +159,11 @@ func (m *member) await(ctx context.Context, in inputs) (stepDue bool, err error)
 		return m.noteOwnIndex(index), nil
 	case m.policyErr = <-in.policies:
 		m.policyLookedAt = true
+		return true, nil
+	case id := <-m.departures.clients:
+		m.departures.client = &id
+		return id != m.self.Client, nil
+	case m.departures.toRelease = <-m.departures.departed:
 		return true, nil
 	case c := <-in.calls.began:
 		m.noteCall(c)
@@ -299,17 +309,18 @@ func (m *member) exchange(ctx context.Context) error {
 	if err := m.learn(requests); err != nil {
 		return err
 	}
+	releaseErr := m.releaseDeparted(requests)
 	holdErr := m.hold(ctx, requests)
 	changeErr := m.followChanges(requests)
 	if m.subnets == nil {
-		return cmp.Or(changeErr, holdErr)
+		return cmp.Or(changeErr, releaseErr, holdErr)
 	}
 	if holdErr == nil {
 		holdErr = m.catchUp(requests)
 	}
 	writeBackErr := m.writeBack(requests)
 	answerErr := m.answerRollCall(requests)
-	return cmp.Or(holdErr, writeBackErr, answerErr, changeErr)
+	return cmp.Or(holdErr, writeBackErr, answerErr, changeErr, releaseErr)
 }
 
 func (m *member) disconnect() {

@@ -61,7 +61,7 @@ func (m *member) problems() []cluster.Problem {
 	errs := []error{m.settingsErr, m.stepErr, m.overlapErr, m.journalErr, m.policyErr, m.socketErr, m.namespaceErr, m.changeProblem()}
 	for _, err := range errs {
 		if err != nil {
-			add(problemOf(err))
+			add(m.withReleaseHint(problemOf(err)))
 		}
 	}
 	if m.omitted > 0 {

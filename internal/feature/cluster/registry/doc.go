@@ -6,6 +6,7 @@
 //	journal              the latest changes of those records
 //	bells/SHARD          a change marker, rewritten after a change in that shard that the journal lacks
 //	bells/call           a change marker that asks agents to answer a roll call
+//	clients/SUBNET       a node's receipt that these servers have known its Nomad client
 //	answers/SUBNET       rewritten by a node that has seen a roll call for it
 //
 // The records are the truth, and a claim is the check-and-set that creates one, or takes over a released
@@ -28,5 +29,7 @@
 //	claim.go       writes this node's record, and releases another's
 //	announce.go    tells the other nodes of those writes
 //	restore.go     writes back what the servers have lost
+//	clients.go     finds the nodes that Nomad has forgotten
+//	settings.go    reads and writes the settings
 //	rollcall.go    finds out whose agents run
 package registry

@@ -3,13 +3,13 @@ package census
 import (
 	"errors"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -22,35 +22,12 @@ func findAllocDirs(where conflist.Locations) (dirs allocDirs) {
 	if where.Nomad.AllocDir != "" {
 		dirs = append(dirs, where.Nomad.AllocDir)
 	}
-	processes, _ := filepath.Glob("/proc/[0-9]*") // The pattern is valid.
-	for _, process := range processes {
-		if dataDir := dataDirOf(process); dataDir != "" {
+	for _, stateDir := range nomad.RunningStateDirs() {
+		if dataDir, isDefault := strings.CutSuffix(stateDir, "/client"); isDefault {
 			dirs = append(dirs, filepath.Join(dataDir, "alloc"))
 		}
 	}
 	return dirs
-}
-
-// dataDirOf returns "" unless a process is a Nomad client in this network namespace. A client keeps
-// its database open. Any of these files may vanish with the process, so errors say nothing.
-func dataDirOf(process string) string {
-	args, _ := files.ReadRaw(process + "/cmdline")
-	if !slices.Contains(strings.Split(string(args), "\x00"), "agent") {
-		return ""
-	}
-	own, _ := os.Readlink("/proc/self/ns/net")
-	its, _ := os.Readlink(process + "/ns/net")
-	if its != own {
-		return ""
-	}
-	descriptors, _ := files.Names(process + "/fd")
-	for _, descriptor := range descriptors {
-		target, _ := os.Readlink(process + "/fd/" + descriptor)
-		if dataDir, found := strings.CutSuffix(target, "/client/state.db"); found {
-			return dataDir
-		}
-	}
-	return ""
 }
 
 var errNoClient = errors.New("the directory of the Nomad client's allocations was not found; " +
