@@ -87,14 +87,48 @@ func TestSettingsCanBeChanged(t *testing.T) {
 		a.AwaitProblem(name, "settings", "can only be widened")
 		f.awaitSettings(`"port":4790`)
 
-		// A node with a mistake is the first to reach servers that have lost everything.
-		f.put(settingsPath, map[string]string{"version": "1", "data": `{"ranges": [` + site.Range4 + `], "tunnel": "never", "vni": 1, "port": 1}`})
 		reconfigure(wide, a)
-		f.awaitSettings(`"port":4790`)
 		for _, n := range []*site.Node{a, b, late} {
 			n.AwaitNoProblem(name)
 		}
 		f.Must(site.Connected(ca, cb))
+	})
+}
+
+func TestSettingsOutlastTheirVariable(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.trio(clusterKey(site.Range4))
+		stop := n.ca.Stream(n.cc.IP(), n.cc.ID)
+
+		// The servers lose everything, and a new node with a mistake is the first to reach them.
+		list, _, err := f.server.API.Variables().List(nil)
+		f.Must(err)
+		f.put(settingsPath, map[string]string{"version": "1", "data": `{"ranges": [` + site.Range4 + `], "tunnel": "never", "vni": 1, "port": 1}`})
+		for _, v := range list {
+			if v.Path != settingsPath {
+				f.purge(v.Path)
+			}
+		}
+		f.awaitSettings(`"port":4789`)
+
+		for data, phrase := range map[string]string{
+			`{"ranges": [], "revision": 9}`: "is damaged",
+			`{"ranges": [{"subnet": "192.0.0.0/16", "nodePrefix": 24}], "tunnel": "auto", "revision": 9}`: "overlaps",
+			`{"ranges": [` + site.Range4 + `], "tunnel": "pigeon", "revision": 9}`:                        "upgrade this node",
+		} {
+			f.put(settingsPath, map[string]string{"version": "1", "data": data})
+			n.a.ReloadAgent()
+			agent.Wait(f.Host, func() error {
+				if problems, _ := n.a.Problems(name); !strings.Contains(fmt.Sprint(problems), phrase) {
+					return fmt.Errorf("after %s, a reports %q", data, problems)
+				}
+				return nil
+			})
+		}
+		f.purge(settingsPath)
+		f.awaitSettings(`"port":4789`)
+		n.a.AwaitNoProblem(name)
+		stop()
 	})
 }
 

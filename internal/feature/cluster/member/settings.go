@@ -58,6 +58,9 @@ func (m *member) agree(ctx context.Context) error {
 		asked.Store = variables.AnyServer
 	}
 	next, err := m.settle(ctx, asked, own)
+	if errors.Is(err, nomad.ErrConflict) { // Nodes that start together all try to write the variable.
+		next, err = m.settle(ctx, variables, own)
+	}
 	switch {
 	case err == nil:
 	case own != nil && isProblem(err):
