@@ -57,7 +57,7 @@ func TestFaultyNodeChangesNothing(t *testing.T) {
 			{clusterKey(site.Range4, `"interface": "wg0"`), "ip route del 10.70.0.0/16", "host", []string{"no link wg0", "cluster.interface"}},
 			{clusterKey(`{"subnet": "10.64.0.0/12", "nodePrefix": 23}`), "", "settings", []string{"cluster.ranges", "/23", "/24"}},
 			{clusterKey(site.Range4, `"tunnel": "always"`), "", "settings", []string{"cluster.tunnel is always here and auto in the cluster"}},
-			{clusterKey(site.Range4, inNamespace("defualt", tokenFile)), "", "access", []string{"cluster.nomad.tokenFile", `"read"`}},
+			{clusterKey(site.Range4, inNamespace("defaults", tokenFile)), "", "access", []string{"cluster.nomad.tokenFile", `"read"`}},
 			{clusterKey(site.Range4, lacking("read")), "", "access", []string{"cluster.nomad.tokenFile", `"read"`}},
 			{clusterKey(site.Range4, lacking("write")), "", "access", []string{"cluster.nomad.tokenFile", `"write"`}},
 			{clusterKey(site.Range4, `"nomad": {"address": "http://192.0.2.254:4646"}`), "", "access", []string{"cluster.nomad.tokenFile"}},

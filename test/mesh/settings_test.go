@@ -36,7 +36,9 @@ func (f *fixture) awaitSettings(phrase string) {
 	})
 }
 
-func (f *fixture) awaitTunnelPort(port string, nodes ...*site.Node) {
+// awaitNewPort waits until the nodes' tunnels have the port that these tests change to.
+func (f *fixture) awaitNewPort(nodes ...*site.Node) {
+	const port = "4790"
 	f.T.Helper()
 	agent.Wait(f.Host, func() error {
 		for _, n := range nodes {
@@ -74,10 +76,10 @@ func TestSettingsCanBeChanged(t *testing.T) {
 		// The node whose turn to write comes first may be down, and follows when it returns.
 		a.KillAgent()
 		reconfigure(wide, b)
-		f.awaitTunnelPort("4790", b)
+		f.awaitNewPort(b)
 		a.StartAgent()
 		site.Converge(name, a, b, late)
-		f.awaitTunnelPort("4790", a, late)
+		f.awaitNewPort(a, late)
 		// Nomad's copy of the conflist is still the old one.
 		f.awaitConnected(ca, cb, late.Add(wide, late.Container("new")), b.Add(old, b.Container("unrestarted")))
 
@@ -113,8 +115,8 @@ func TestSettingsOutlastTheirVariable(t *testing.T) {
 
 		for data, phrase := range map[string]string{
 			`{"ranges": [], "revision": 9}`: "is damaged",
-			`{"ranges": [{"subnet": "192.0.0.0/16", "nodePrefix": 24}], "tunnel": "auto", "revision": 9}`: "overlaps",
-			`{"ranges": [` + site.Range4 + `], "tunnel": "pigeon", "revision": 9}`:                        "upgrade this node",
+			`{"ranges": [{"subnet": "10.128.0.0/16", "nodePrefix": 24}], "tunnel": "auto", "revision": 9}`: "leave no place",
+			`{"ranges": [` + site.Range4 + `], "tunnel": "pigeon", "revision": 9}`:                         "upgrade this node",
 		} {
 			f.put(settingsPath, map[string]string{"version": "1", "data": data})
 			n.a.ReloadAgent()
@@ -145,12 +147,12 @@ func TestChangeAwaitsANodeOfTheLastRelease(t *testing.T) {
 		subnets := fmt.Sprint(old.Subnets(name))
 		old.KillAgent()
 		a.Run(site.Agent, "release", "old")
-		f.awaitTunnelPort("4790", a, b)
+		f.awaitNewPort(a, b)
 
 		// That release reads the changed variable, and this one follows it even with the old conflist.
 		old.StartAgent()
 		site.Converge(name, a, b, old)
-		f.awaitTunnelPort("4790", old)
+		f.awaitNewPort(old)
 		old.Configure(first)
 		old.Upgrade()
 		old.AwaitProblem(name, "settings", "cluster.port is 4789 here and 4790 in the cluster")

@@ -57,9 +57,9 @@ func (m *member) agree(ctx context.Context) error {
 	if m.isRoutineLook() {
 		asked.Store = variables.AnyServer
 	}
-	next, err := m.settle(ctx, asked, own)
+	next, err := m.settle(ctx, asked, own, stored)
 	if errors.Is(err, nomad.ErrConflict) { // Nodes that start together all try to write the variable.
-		next, err = m.settle(ctx, variables, own)
+		next, err = m.settle(ctx, variables, own, stored)
 	}
 	switch {
 	case err == nil:
@@ -109,8 +109,10 @@ func (m *member) ownSettings(stored *topology.Mesh) *registry.Settings {
 	return nil
 }
 
-// settle returns the settings that are in force, once the variable has them. own may be nil.
-func (m *member) settle(ctx context.Context, variables registry.Registry, own *registry.Settings) (registry.Settings, error) {
+// settle returns the settings that are in force, once the variable has them. own and stored may be nil.
+func (m *member) settle(
+	ctx context.Context, variables registry.Registry, own *registry.Settings, stored *topology.Mesh,
+) (registry.Settings, error) {
 	found, err := variables.Agreed(ctx)
 	if err != nil {
 		return registry.Settings{}, err
@@ -126,7 +128,13 @@ func (m *member) settle(ctx context.Context, variables registry.Registry, own *r
 	case own != nil && outranks(*own, *found):
 		return bringBack(ctx, variables, *own, *found)
 	}
-	return *found, m.checkUsable(found.Cluster, own)
+	if err := m.checkUsable(found.Cluster, own); err != nil {
+		return registry.Settings{}, err
+	}
+	if stored != nil && !found.Fits(stored.Self.Subnets) {
+		return *found, variables.CheckReleased(ctx, stored.Self, found.Cluster)
+	}
+	return *found, nil
 }
 
 // hasBeenSeen reports whether this process has found these settings in the variable. s may be nil.

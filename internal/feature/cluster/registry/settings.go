@@ -76,6 +76,22 @@ func (r Registry) CheckClaims(ctx context.Context, c topology.Cluster) error {
 		"this node's ranges %v leave no place for %.200s of node %.64q", c.Ranges, fmt.Sprint(misfit.Subnets), misfit.Name)
 }
 
+// CheckReleased fails unless a node has been released from its subnets, which some settings have no place for.
+// The nodes never agree on such settings while it holds them, so those cannot be right.
+func (r Registry) CheckReleased(ctx context.Context, n topology.Node, c topology.Cluster) error {
+	found := r.read(ctx, r.NodePath(n.Subnets[0]))
+	_, malformed := errors.AsType[nomad.FormatError](found.err)
+	if found.err != nil && !malformed {
+		return found.err
+	}
+	isAnothers := found.ID != "" && found.ID != n.ID
+	if found.Released || isAnothers {
+		return nil
+	}
+	fix := fmt.Sprintf("run `nomad var purge %s` if that is wrong, and otherwise drain and release this node", r.settingsPath())
+	return cluster.Problemf(cluster.SettingsProblem, fix, "the cluster's ranges %v leave no place for this node's %v", c.Ranges, n.Subnets)
+}
+
 // firstHolder returns a wanted node that holds subnets under any settings, or nil.
 func (r Registry) firstHolder(ctx context.Context, wanted func(topology.Node) bool) (*topology.Node, error) {
 	listed, err := r.Store.List(ctx, r.nodesDir())
