@@ -54,14 +54,18 @@ func everyBackendRule() desired.Rules {
 
 func everyClusterRule() []topology.Mesh {
 	ranges := prefixList("10.64.0.0/12", "fd00:64::/48")
-	return []topology.Mesh{{Membership: topology.Membership{
+	plain := topology.Mesh{Membership: topology.Membership{
 		Network: "mesh", Interface: "lan0",
 		Cluster: topology.Cluster{
 			Ranges: []topology.Range{{Subnet: ranges[0], NodePrefix: 24}, {Subnet: ranges[1], NodePrefix: 64}},
 			Tunnel: topology.TunnelAuto, VNI: 7, Port: 4789,
 		},
 		Self: topology.Node{Subnets: prefixList("10.64.1.0/24", "fd00:64:0:1::/64"), Addrs: prefixList("192.0.2.1/24")},
-	}}}
+	}}
+	encrypted := plain
+	encrypted.Network = "secret"
+	encrypted.Tunnel = topology.TunnelWireGuard
+	return []topology.Mesh{plain, encrypted}
 }
 
 func everyPolicyRule(mode string) []spec.Domain {

@@ -101,7 +101,8 @@ func Converge(network string, nodes ...*Node) {
 					return fmt.Errorf("%s has no subnet", other.Name)
 				}
 				for _, subnet := range subnets {
-					if other != n && !strings.Contains(routes, subnet.String()+" via") {
+					routed := strings.Contains(routes, subnet.String()+" via") || strings.Contains(routes, subnet.String()+" dev")
+					if other != n && !routed {
 						return fmt.Errorf("%s has no route to %s of %s:\n%s", n.Name, subnet, other.Name, routes)
 					}
 				}

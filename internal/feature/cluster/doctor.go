@@ -101,6 +101,7 @@ func (e *examination) checkMemberships() {
 		}
 		e.checkTunnelPort(m)
 		e.checkRoutes(m)
+		e.checkHandshakes(m)
 	}
 }
 

@@ -62,7 +62,6 @@ func (e PutMesh) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot 
 	m := e.Mesh
 	part := PartOf(s)
 	part.neverJoined = false
-	part.peersLost = slices.DeleteFunc(slices.Clone(part.peersLost), func(network string) bool { return network == m.Network })
 	part.Meshes = slices.DeleteFunc(slices.Clone(part.Meshes), func(old topology.Mesh) bool { return old.Network == m.Network })
 	if !e.ends() {
 		part.Meshes = append(part.Meshes, m)

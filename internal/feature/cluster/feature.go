@@ -90,7 +90,7 @@ func (Feature) Desired(s desired.Snapshot, _ desired.Facts) reconcile.Wants {
 			},
 		},
 		// A peer that is out of reach is no reason to refuse a container, so its failures name no network.
-		Open: overlay.Routes(meshes),
+		Open: overlay.Routes(meshes, PartOf(s).keys),
 	}
 }
 

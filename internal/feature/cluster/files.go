@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/files"
@@ -48,6 +49,9 @@ func (f Files) ClusterDir() string { return f.dir }
 func (f Files) MeshDir(network string) string {
 	return filepath.Join(f.ClusterDir(), "networks", network)
 }
+
+// Keys returns the node's private keys. Each is in its network's directory, and goes with that.
+func (f Files) Keys() overlay.Keys { return overlay.Keys{Dir: f.MeshDir("")} }
 
 // Membership returns the node's membership of a network, or nil before its first claim. The error
 // for a file that cannot be used wraps ledger.ErrDamaged.

@@ -76,7 +76,7 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	n.DefaultBridge = topology.BridgeName(n.Name)
 	n.Kernel.NFTables = true
 	if transport := overlay.TransportOf(s.Tunnel); transport != nil {
-		n.Kernel.LinkKinds = append(n.Kernel.LinkKinds, transport.Traits().Kind)
+		n.Kernel.LinkKinds = append(n.Kernel.LinkKinds, transport.Traits().Modules...)
 	}
 }
 

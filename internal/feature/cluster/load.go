@@ -14,8 +14,9 @@ func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.
 	l := loader{files: FilesIn(h.Store), depth: depth, edits: edits}
 	names, joined, err := l.files.MeshNames()
 	if !joined {
-		return Part{neverJoined: true}, nil
+		return Part{neverJoined: true, keys: l.files.Keys()}, nil
 	}
+	l.keys = l.files.Keys()
 	l.meshErr = err
 	for _, network := range names {
 		if m := l.mesh(network); m != nil {
@@ -93,7 +94,7 @@ func (l *loader) readPeers(m *topology.Mesh) {
 	}
 	if err != nil {
 		l.meshErr = errors.Join(l.meshErr, err)
-		l.peersLost = append(l.peersLost, m.Network)
+		m.Incomplete = true
 		return
 	}
 	m.Peers = peers

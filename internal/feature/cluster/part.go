@@ -18,8 +18,8 @@ type Part struct {
 	// Lists are the peers' containers. Below the depth Whole, only those that the edits replace are read.
 	Lists []topology.PeerContainers
 
-	// peersLost names the meshes whose peers could not be read.
-	peersLost []string
+	// keys says where the private keys are. They are read only when a link lacks its own.
+	keys overlay.Keys
 	// neverJoined says that the host has been no node since it was last reset, so the kernel holds
 	// nothing of ours to clean up. Such a host pays one failed system call for the feature.
 	neverJoined bool
@@ -73,7 +73,7 @@ func closedMesh(n model.Network) topology.Mesh {
 		m.Ranges = append(m.Ranges, topology.Range{Subnet: span.Whole, NodePrefix: span.Own.Bits()})
 		m.Self.Subnets = append(m.Self.Subnets, span.Own)
 	}
-	return topology.Mesh{Membership: m}
+	return topology.Mesh{Membership: m, Incomplete: true}
 }
 
 // spansOf pairs each range with the node's subnet in it.
@@ -125,7 +125,7 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 	}
 
 	m := p.Mesh(n.Name)
-	if m == nil || slices.Contains(p.peersLost, n.Name) {
+	if m == nil || m.Incomplete {
 		remote.NodesUnknown = true
 		return remote
 	}

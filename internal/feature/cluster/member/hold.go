@@ -55,6 +55,9 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 	self.Name, _ = os.Hostname() // the name is only for people
 	self.Client = m.ownClient()
 	m.describeSettings(&self)
+	if self.PublicKey, err = m.publicKey(); err != nil {
+		return err
+	}
 	if err := m.checkClone(requests, self); err != nil {
 		return err
 	}

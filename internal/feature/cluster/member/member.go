@@ -280,6 +280,7 @@ func (m *member) step(ctx context.Context) error {
 	}
 	if !time.Now().Before(m.verifyAt) {
 		m.verifyFiles()
+		m.verifyRoutingRules()
 	}
 	bootErr := m.prepareFromLedger(ctx)
 	exchangeErr := m.exchange(ctx)

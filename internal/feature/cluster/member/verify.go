@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 )
 
@@ -33,6 +34,13 @@ func (m *member) verifyFiles() {
 	m.Log.Warn("files of the cluster network are lost or damaged, and are written anew")
 	m.directory = nil
 	m.mesh = topology.Mesh{}
+}
+
+// verifyRoutingRules has the mesh applied again if the kernel has lost one. No watcher hears of that either.
+func (m *member) verifyRoutingRules() {
+	if overlay.LacksRoutingRules(m.mesh.Membership) {
+		m.applied = false
+	}
 }
 
 func (m *member) filesAreWhole(files cluster.Files) bool {

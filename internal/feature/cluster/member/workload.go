@@ -14,7 +14,8 @@ import (
 
 // A policy needs to know the containers of every node. So a node says whether it is under one, and
 // while any does, all nodes list their workloads. A cluster with no policy writes nothing when a
-// container starts, and a policy can come to its nodes one at a time.
+// container starts, and a policy can come to its nodes one at a time. A node that encrypts lists its
+// workload too, since other hosts send only its listed ports through the tunnel.
 
 // listing is the node's workload, as the ledger and the calls under way last had it.
 type listing struct {
@@ -41,7 +42,7 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 	self.Policy = m.verified || m.settings().PolicyFile != "" || time.Since(m.lastCallAt) < policyNotice
 	// This goes by the peers that the kernel has. So a peer that sees our list knows that its mapped
 	// ports are translated here.
-	self.Lists = self.Policy || anyUnderPolicy(m.mesh.Peers)
+	self.Lists = self.Policy || anyUnderPolicy(m.mesh.Peers) || self.PublicKey != ""
 	if !self.Lists {
 		m.omitted = 0
 		return topology.Workload{}, nil

@@ -9,13 +9,16 @@
 // removes the tunnels that must go, Tables are written, and Routes opens the tunnels and the routes.
 //
 //	transport.go       the Transport interface, and the list of its implementations
-//	vxlan*.go          the only Transport
+//	vxlan*.go          the Transport that does not encrypt
+//	wireguard*.go      the one that does, and its keys
+//	detour.go          how packets for a peer's own addresses get into a tunnel that encrypts
 //	path.go            whether a peer gets a plain route, the tunnel, or neither
 //	sync.go            Prune and Routes
 //	tunnel.go          the settings that every tunnel's link needs
 //	carrier.go         the links on which a tunnel's own packets may pass
 //	routes.go          the routes
-//	routing_rules.go   keeps the ranges out of a VPN's routing table
+//	routing_rules.go   the routing rules
+//	routing_vpn.go     keeps the ranges out of a VPN's routing table
 //	table*.go          the nftables table
 //	flows.go           deletes the UDP flows to a port that leads elsewhere now
 //
@@ -30,6 +33,8 @@
 //	forward       lets only this node's containers start connections to those of other nodes
 //	output        lets the tunnel's outer packets leave only on the cluster's interface
 //	postrouting   keeps a container's source address, and gives the host's own clients the gateway's
+//
+// A network that encrypts has neither to_tunnel nor output, and table_detour.go adds its own chains.
 //
 // The rules depend only on this node's membership. Peers and their ports are set elements.
 package overlay

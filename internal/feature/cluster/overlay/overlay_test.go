@@ -152,21 +152,21 @@ func TestRoutes(t *testing.T) {
 		addrs []rtnl.Addr
 		want  string
 	}{
-		"each path, with the lesser MTU": {linkedMesh{meshOf(topology.TunnelAuto, near, narrow, farIPv6), up, carrierIndex}, all, `
+		"each path, with the lesser MTU": {linkedMesh{meshOf(topology.TunnelAuto, near, narrow, farIPv6), detour{}, up, carrierIndex}, all, `
 			unreachable 10.64.0.0/12
 			10.64.2.0/24 via 192.0.2.2 dev eth0 src 10.64.1.1 mtu 1450
 			10.64.3.0/24 via 10.64.3.1 dev tunnel src 10.64.1.1 mtu 1350 onlink
 			unreachable fd64::/48
 			fd64:0:0:2::/64 via 2001:db8::2 dev eth0 src fd64:0:0:1::1 mtu 1450
 			fd64:0:0:3::/64 via fe80::26e:a:4003 dev tunnel src fd64:0:0:1::1 mtu 1350`},
-		"with only IPv4": {linkedMesh{meshOf(topology.TunnelAuto, near), up, carrierIndex}, onlyIPv4, `
+		"with only IPv4": {linkedMesh{meshOf(topology.TunnelAuto, near), detour{}, up, carrierIndex}, onlyIPv4, `
 			unreachable 10.64.0.0/12
 			10.64.2.0/24 via 192.0.2.2 dev eth0 src 10.64.1.1 mtu 1450
 			unreachable fd64::/48`},
 		"with the links down": {linkedMesh{Mesh: meshOf(topology.TunnelAuto, near, far)}, all, `
 			unreachable 10.64.0.0/12
 			unreachable fd64::/48`},
-		"with a tentative gateway": {linkedMesh{meshOf(topology.TunnelNever, near), tunnel{}, carrierIndex}, tentative, `
+		"with a tentative gateway": {linkedMesh{meshOf(topology.TunnelNever, near), detour{}, tunnel{}, carrierIndex}, tentative, `
 			unreachable 10.64.0.0/12
 			10.64.2.0/24 via 192.0.2.2 dev eth0 src 10.64.1.1 mtu 1500
 			unreachable fd64::/48`},

@@ -14,16 +14,17 @@ import (
 // linkedMesh is a mesh with the links that its routes lead through.
 type linkedMesh struct {
 	topology.Mesh
+	detour detour
 	tunnel tunnel
 	// carrier is the index of the cluster's interface. It is 0 if that is missing or down.
 	carrier int
 }
 
 // openLinks opens a mesh's tunnel, if it has one, and finds the cluster's interface.
-func openLinks(r *run, m topology.Mesh) linkedMesh {
-	linked := linkedMesh{Mesh: m}
+func openLinks(r *run, linked linkedMesh, keys Keys) linkedMesh {
+	m := linked.Mesh
 	if t := TransportOf(m.Tunnel); t != nil {
-		linked.tunnel = t.open(r, m)
+		linked.tunnel = t.open(r, m, keys)
 	}
 	if len(m.Peers) == 0 {
 		return linked
@@ -50,8 +51,17 @@ func syncRoutes(r *run, meshes []linkedMesh) {
 	}
 	name := func(route TaggedRoute) string { return fmt.Sprintf("the cluster's route to %s", route.Dst) }
 	missing, stale := differ(wantedRoutes(meshes, addrs), have, TaggedRoute.key)
+	if anyIncomplete(meshes) {
+		stale = slices.DeleteFunc(stale, func(route TaggedRoute) bool { return route.Fallback })
+	}
 	changeAll(r, missing, name, "missing", TaggedRoute.Replace)
 	changeAll(r, stale, name, "stale", TaggedRoute.Delete)
+}
+
+// anyIncomplete reports whether some peers may be unknown. What keeps containers from sending them plain
+// packets must then stay.
+func anyIncomplete(meshes []linkedMesh) bool {
+	return slices.ContainsFunc(meshes, func(m linkedMesh) bool { return m.Incomplete })
 }
 
 // wantedRoutes returns the routes that the kernel can take while the host has these addresses. A link
@@ -61,6 +71,7 @@ func wantedRoutes(meshes []linkedMesh, addrs []rtnl.Addr) (want []TaggedRoute) {
 		for i := range m.Self.Subnets {
 			want = append(want, m.routesInRange(i, addrs)...)
 		}
+		want = append(want, m.detourRoutes()...)
 	}
 	return want
 }

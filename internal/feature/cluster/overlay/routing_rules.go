@@ -15,94 +15,114 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// A VPN may have all packets looked up in a table of its own first, where a default route would take
-// those for other nodes' containers. Each range then gets a routing rule that comes just before the
-// VPN's, and leads to the main table. A host without such a VPN gets none.
+// The priorities of a detour's routing rules. They come before those of a VPN, which may take every destination.
+const (
+	priorityOfPlain = 110 + iota
+	priorityOfContainers
+	priorityOfMarked
+)
 
-// mainPriority is that of the kernel's own rule for the main table.
-const mainPriority = 32766
-
-// routingRule is one of ours. Only those of release 1.1.0 have a source.
+// routingRule is one of the host's routing rules that is tagged as ours by rtnl.Protocol.
 type routingRule struct {
-	priority, table int
-	from, to        netip.Prefix
+	priority int
+	family   model.Family
+	// from, to, in and mark select packets. Each may be left out.
+	from, to netip.Prefix
+	in       string
+	mark     uint32
+	// table is 0 for a rule that drops them.
+	table uint32
+}
+
+func (rule routingRule) String() string {
+	return fmt.Sprintf("the cluster's IPv%d routing rule %d", rule.family, rule.priority)
 }
 
 func (rule routingRule) request() *netlink.Rule {
 	request := netlink.NewRule()
-	request.Priority = rule.priority
-	request.Table = rule.table
 	request.Protocol = rtnl.Protocol
+	request.Priority = rule.priority
+	request.Family = unix.AF_INET
+	if rule.family == model.IPv6 {
+		request.Family = unix.AF_INET6
+	}
+	request.IifName = rule.in
+	request.Table = int(rule.table)
 	if rule.from.IsValid() {
 		request.Src = model.IPNet(rule.from)
 	}
 	if rule.to.IsValid() {
 		request.Dst = model.IPNet(rule.to)
 	}
+	if rule.mark != 0 {
+		request.Mark = rule.mark
+		request.Mask = new(markBits)
+	}
+	if rule.table == 0 {
+		request.Type = unix.FR_ACT_BLACKHOLE
+	}
 	return request
 }
 
-func syncRoutingRules(r *run, meshes []topology.Mesh) {
-	all, err := netlink.RuleList(unix.AF_UNSPEC)
-	if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) {
-		return
-	}
+// syncRoutingRules also deletes the rules that release 1.1.0 made under a policy. The routes in their
+// tables are tagged as ours, and go like any other that is not wanted.
+func syncRoutingRules(r *run, meshes []linkedMesh) {
+	have, foreign, err := readRoutingRules()
 	if err != nil {
 		r.fail("list routing rules", err)
 		return
 	}
-	var have, want []routingRule
-	var foreign []netlink.Rule
-	for _, rule := range all {
-		if rule.Protocol == rtnl.Protocol && (rule.Src != nil || rule.Dst != nil) {
-			have = append(have, routingRule{rule.Priority, rule.Table, selectorOf(rule.Src), selectorOf(rule.Dst)})
-		} else {
-			foreign = append(foreign, rule)
-		}
-	}
+	var want []routingRule
 	for _, m := range meshes {
+		want = append(want, m.routingRules()...)
 		for _, whole := range m.Prefixes() {
 			want = append(want, exemption(whole, foreign)...)
 		}
 	}
-	name := func(rule routingRule) string { return fmt.Sprintf("the cluster's routing rule %d", rule.priority) }
 	missing, stale := differ(want, have, func(rule routingRule) routingRule { return rule })
-	changeAll(r, missing, name, "missing", func(rule routingRule) error { return netlink.RuleAdd(rule.request()) })
-	changeAll(r, stale, name, "stale", func(rule routingRule) error { return netlink.RuleDel(rule.request()) })
+	if anyIncomplete(meshes) {
+		stale = slices.DeleteFunc(stale, func(rule routingRule) bool { return rule.priority == priorityOfContainers })
+	}
+	changeAll(r, missing, routingRule.String, "missing", func(rule routingRule) error { return netlink.RuleAdd(rule.request()) })
+	changeAll(r, stale, routingRule.String, "stale", func(rule routingRule) error { return netlink.RuleDel(rule.request()) })
 }
 
-// exemption returns the rule that a range needs among the others, if any. Those are in the kernel's order.
-func exemption(whole netip.Prefix, others []netlink.Rule) []routingRule {
-	family := unix.AF_INET6
-	if whole.Addr().Is4() {
-		family = unix.AF_INET
+// LacksRoutingRules reports whether one of a network's routing rules has been deleted, as systemd-networkd
+// does with those of other programs.
+func LacksRoutingRules(m topology.Membership) bool {
+	want := linkedMesh{Mesh: topology.Mesh{Membership: m}}.routingRules()
+	if len(want) == 0 {
+		return false
 	}
-	others = slices.DeleteFunc(slices.Clone(others), func(rule netlink.Rule) bool {
-		isForOthers := rule.Dst != nil && !rule.Invert && !selectorOf(rule.Dst).Overlaps(whole)
-		return rule.Family != family || rule.Priority == 0 || rule.Priority >= mainPriority || isForOthers
-	})
-	at := slices.IndexFunc(others, divertsAll)
-	if at < 0 {
-		return nil
+	have, _, err := readRoutingRules()
+	for i := range have {
+		// These two depend on the node's other networks.
+		have[i].mark = 0
+		have[i].table = 0
 	}
-	// A rule without a table may be the operator's drop, which ours must not get around.
-	hidesDrop := slices.ContainsFunc(others[at:], func(rule netlink.Rule) bool { return rule.Table == unix.RT_TABLE_UNSPEC })
-	if hidesDrop {
-		return nil
-	}
-	return []routingRule{{priority: others[at].Priority - 1, table: unix.RT_TABLE_MAIN, to: whole}}
+	return err == nil && slices.ContainsFunc(want, func(rule routingRule) bool { return !slices.Contains(have, rule) })
 }
 
-// divertsAll reports whether a rule sends every packet to another table than the usual ones, or every
-// packet but the VPN's own. One that picks packets is the operator's choice for just those.
-func divertsAll(rule netlink.Rule) bool {
-	usual := []int{unix.RT_TABLE_UNSPEC, unix.RT_TABLE_MAIN, unix.RT_TABLE_LOCAL}
-	byAddr := rule.Src != nil || rule.Dst != nil
-	byLink := rule.IifName != "" || rule.OifName != ""
-	byHeader := rule.Tos != 0 || rule.IPProto != 0 || rule.Sport != nil || rule.Dport != nil
-	bySender := rule.Mark != 0 || rule.UIDRange != nil
-	picks := byAddr || byLink || byHeader || bySender
-	return !slices.Contains(usual, rule.Table) && picks == rule.Invert
+// readRoutingRules returns ours, and all others. A kernel without policy routing has none.
+func readRoutingRules() (ours []routingRule, foreign []netlink.Rule, err error) {
+	rules, err := netlink.RuleList(unix.AF_UNSPEC)
+	if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) {
+		return nil, nil, nil
+	}
+	for _, found := range rules {
+		if found.Protocol != rtnl.Protocol {
+			foreign = append(foreign, found)
+			continue
+		}
+		rule := routingRule{priority: found.Priority, family: model.IPv4, in: found.IifName, mark: found.Mark, table: uint32(found.Table)}
+		if found.Family == unix.AF_INET6 {
+			rule.family = model.IPv6
+		}
+		rule.from = selectorOf(found.Src)
+		rule.to = selectorOf(found.Dst)
+		ours = append(ours, rule)
+	}
+	return ours, foreign, err
 }
 
 // selectorOf returns the zero prefix for a rule that matches any address.

@@ -38,22 +38,25 @@ func (p pruner) sync(r *run) model.Report {
 
 // Routes returns the syncer of the tunnels and of the routes to the peers. It must run after the
 // tables have been written.
-func Routes(meshes []topology.Mesh) model.Syncer { return router(meshes) }
+func Routes(meshes []topology.Mesh, keys Keys) model.Syncer { return router{meshes, keys} }
 
-type router []topology.Mesh
+type router struct {
+	meshes []topology.Mesh
+	keys   Keys
+}
 
-func (meshes router) Diff(context.Context) model.Report  { return meshes.sync(&run{dryRun: true}) }
-func (meshes router) Apply(context.Context) model.Report { return meshes.sync(&run{}) }
+func (s router) Diff(context.Context) model.Report  { return s.sync(&run{dryRun: true}) }
+func (s router) Apply(context.Context) model.Report { return s.sync(&run{}) }
 
 // sync has a tunnel know of a peer for as long as a route leads there. Otherwise the kernel would
 // try to find the peer by itself.
-func (meshes router) sync(r *run) model.Report {
+func (s router) sync(r *run) model.Report {
 	var linked []linkedMesh
-	for _, m := range meshes {
-		linked = append(linked, openLinks(r, m))
+	for i, d := range detours(s.meshes) {
+		linked = append(linked, openLinks(r, linkedMesh{Mesh: s.meshes[i], detour: d}, s.keys))
 	}
 	syncRoutes(r, linked)
-	syncRoutingRules(r, meshes)
+	syncRoutingRules(r, linked)
 	for _, m := range linked {
 		if m.tunnel.forgetOldPeers != nil {
 			m.tunnel.forgetOldPeers()

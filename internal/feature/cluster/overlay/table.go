@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
@@ -19,12 +20,10 @@ const setPeers = "peers"
 // Tables returns the table of each mesh. lists are those of the peers, and underPolicy names the
 // networks that are under a policy on this node.
 func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy []string) (tables []nft.Table) {
-	for _, m := range meshes {
-		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership}}
-		for _, addr := range m.PeerAddrs() {
-			table.Elements = append(table.Elements, nft.Element{Set: nft.FamilyOf(addr).Set(setPeers), Key: nft.Key(addr.AsSlice())})
-		}
-		table.Elements = append(table.Elements, portElements(m, lists)...)
+	for i, d := range detours(meshes) {
+		m := meshes[i]
+		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership, d}}
+		table.Elements = slices.Concat(peerElements(m, lists), portElements(m, lists))
 		if slices.Contains(underPolicy, m.Network) {
 			table.Elements = append(table.Elements, gatewayElements(m)...)
 		}
@@ -33,12 +32,30 @@ func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy
 	return tables
 }
 
+// peerElements returns the elements for the peers' own addresses.
+func peerElements(m topology.Mesh, lists []topology.PeerContainers) (elements []nft.Element) {
+	if Encrypts(m.Tunnel) {
+		return detourElements(m, lists)
+	}
+	for _, addr := range m.PeerAddrs() {
+		elements = append(elements, peerElement(addr))
+	}
+	return elements
+}
+
+func peerElement(addr netip.Addr) nft.Element {
+	return nft.Element{Set: nft.FamilyOf(addr).Set(setPeers), Key: nft.Key(addr.AsSlice())}
+}
+
 // design is the nft.Design of one network's table.
-type design struct{ membership topology.Membership }
+type design struct {
+	membership topology.Membership
+	detour     detour
+}
 
 // Build implements nft.Design.
 func (d design) Build() (nft.Layout, error) {
-	b := &builder{Membership: d.membership, transport: TransportOf(d.membership.Tunnel)}
+	b := &builder{Membership: d.membership, transport: TransportOf(d.membership.Tunnel), detour: d.detour}
 	for i, r := range b.Ranges {
 		b.spans = append(b.spans, span{Family: nft.FamilyOf(r.Subnet.Addr()), whole: r.Subnet, own: b.Self.Subnets[i]})
 	}
@@ -50,5 +67,8 @@ func (d design) Build() (nft.Layout, error) {
 	b.forward()
 	b.sourceNAT()
 	b.ownPortsNAT()
+	if Encrypts(b.Tunnel) {
+		b.detourChains()
+	}
 	return b.Layout, nil
 }

@@ -18,6 +18,7 @@ type builder struct {
 	topology.Membership
 	// transport is nil in a network without a tunnel.
 	transport Transport
+	detour    detour
 	spans     []span
 }
 
@@ -53,6 +54,9 @@ func (b *builder) guardInnerPackets(arriving nft.AddRule) {
 	rule := b.Chain(name)
 	for _, s := range b.spans {
 		rule(s.elsewhere(s.Src()), nft.Accept())
+	}
+	if Encrypts(b.Tunnel) {
+		b.admitPeersOwnAddrs(rule)
 	}
 	rule(nft.Count(), nft.Drop())
 }

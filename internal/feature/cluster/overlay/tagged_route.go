@@ -19,6 +19,9 @@ import (
 // so another program's route to the same destination is left alone.
 const taggedMetric = 512
 
+// fallbackMetric is that of a route which counts only while we have no other to its destination.
+const fallbackMetric = taggedMetric + 1
+
 // TaggedRoute is one of the host's routes that is tagged as ours by rtnl.Protocol. Without a Link
 // it says that Dst is unreachable.
 type TaggedRoute struct {
@@ -28,15 +31,18 @@ type TaggedRoute struct {
 	Gateway, Src netip.Addr
 	// OnLink means that Gateway is in none of the link's subnets.
 	OnLink bool
+	// Fallback means that it stands behind another route of ours to Dst.
+	Fallback bool
 }
 
 // routeKey is what two routes of ours must have in common for one to replace the other.
 type routeKey struct {
-	table uint32
-	dst   netip.Prefix
+	table    uint32
+	dst      netip.Prefix
+	fallback bool
 }
 
-func (r TaggedRoute) key() routeKey { return routeKey{r.Table, r.Dst} }
+func (r TaggedRoute) key() routeKey { return routeKey{r.Table, r.Dst, r.Fallback} }
 
 // TaggedRoutes returns our routes in every table. It has the kernel leave out the others,
 // however many they are, which the netlink library cannot do.
@@ -51,7 +57,9 @@ func TaggedRoutes() (routes []TaggedRoute, err error) {
 			header := nl.DeserializeRtMsg(reply)
 			attrs := nlsock.AttrsOf(reply, unix.SizeofRtMsg)
 			cached := header.Flags&unix.RTM_F_CLONED != 0
-			if header.Family == family && !cached && attrs.Uint32(unix.RTA_PRIORITY) == taggedMetric {
+			metric := attrs.Uint32(unix.RTA_PRIORITY)
+			hasOurMetric := metric == taggedMetric || metric == fallbackMetric
+			if header.Family == family && !cached && hasOurMetric {
 				routes = append(routes, parseTaggedRoute(header, attrs))
 			}
 		}
@@ -61,6 +69,7 @@ func TaggedRoutes() (routes []TaggedRoute, err error) {
 
 func parseTaggedRoute(header *nl.RtMsg, attrs nlsock.Attrs) TaggedRoute {
 	r := TaggedRoute{Table: attrs.Uint32(unix.RTA_TABLE), Dst: netip.PrefixFrom(attrs.Addr(unix.RTA_DST), int(header.Dst_len))}
+	r.Fallback = attrs.Uint32(unix.RTA_PRIORITY) == fallbackMetric
 	if header.Type == unix.RTN_UNICAST {
 		r.Link = attrs.Int(unix.RTA_OIF, 0)
 		r.MTU = attrs.Nested(unix.RTA_METRICS).Int(unix.RTAX_MTU, 0)
@@ -74,7 +83,11 @@ func parseTaggedRoute(header *nl.RtMsg, attrs nlsock.Attrs) TaggedRoute {
 // identity returns a request with just the fields by which the kernel finds the route.
 func (r TaggedRoute) identity() *netlink.Route {
 	table := cmp.Or(r.Table, unix.RT_TABLE_MAIN)
-	return &netlink.Route{Table: int(table), Dst: model.IPNet(r.Dst), Protocol: rtnl.Protocol, Priority: taggedMetric}
+	metric := taggedMetric
+	if r.Fallback {
+		metric = fallbackMetric
+	}
+	return &netlink.Route{Table: int(table), Dst: model.IPNet(r.Dst), Protocol: rtnl.Protocol, Priority: metric}
 }
 
 // Replace adds the route, or puts it in the place of ours to the same destination, in one step.

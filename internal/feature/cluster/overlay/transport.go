@@ -35,12 +35,12 @@ type Transport interface {
 	// prune deletes each link of this kind that none of the memberships can use as it is.
 	prune(r *run, users []topology.Membership)
 	// open makes a network's link, brings it up, and tells it of the peers.
-	open(r *run, m topology.Mesh) tunnel
+	open(r *run, m topology.Mesh, keys Keys) tunnel
 }
 
 // Traits are the constants of a Transport.
 type Traits struct {
-	// Kind is the kernel's name for the kind of link and for its module. Operators see it as the path to a peer.
+	// Kind is the kernel's name for the kind of link. Operators see it as the path to a peer.
 	Kind string
 	// LinkPrefix begins the name of each of its links.
 	LinkPrefix string
@@ -48,6 +48,10 @@ type Traits struct {
 	DefaultPort uint16
 	// Pinned means that its packets pass only on the cluster's interface, wherever the host's routes lead.
 	Pinned bool
+	// Modules are the kernel's modules without which it cannot work.
+	Modules []string
+	// Encrypts means that each node has a key, and that no container's packet may reach a peer in another way.
+	Encrypts bool
 }
 
 // transports has every transport, with the values of the key "tunnel" that choose it.
@@ -56,6 +60,7 @@ var transports = []struct {
 	chosenBy []topology.Tunnel
 }{
 	{vxlan{}, []topology.Tunnel{topology.TunnelAuto, topology.TunnelAlways}},
+	{wireguard{}, []topology.Tunnel{topology.TunnelWireGuard}},
 }
 
 // TransportOf returns the transport that a value of the key "tunnel" chooses, or nil for a network without a tunnel.
@@ -66,6 +71,12 @@ func TransportOf(tunnel topology.Tunnel) Transport {
 		}
 	}
 	return nil
+}
+
+// Encrypts reports whether a value of the key "tunnel" chooses a transport that does.
+func Encrypts(tunnel topology.Tunnel) bool {
+	t := TransportOf(tunnel)
+	return t != nil && t.Traits().Encrypts
 }
 
 // Tunnels returns the values that the key "tunnel" may have.

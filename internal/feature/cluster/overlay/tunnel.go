@@ -3,6 +3,7 @@ package overlay
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -21,6 +22,26 @@ type tunnel struct {
 	forgetOldPeers func()
 }
 
+// ensureLink calls add if the link is missing. It returns nil unless there is now one of these kinds,
+// of which the first is the one that add makes.
+func ensureLink(r *run, name string, kinds []string, add func() error) *model.Link {
+	what := kinds[0] + " " + name
+	link, err := rtnl.Host.LinkNamed(name)
+	if link == nil && err == nil {
+		made := r.change(what+" is missing", add)
+		if !made {
+			return nil
+		}
+		link, err = rtnl.Host.LinkNamed(name)
+	}
+	r.fail(what, err)
+	if link != nil && !slices.Contains(kinds, link.Kind) {
+		r.fail(what, fmt.Errorf("the name belongs to a %s link; rename that", link.Kind))
+		return nil
+	}
+	return link
+}
+
 // bringUp gives a link the settings that every kind of tunnel needs, and reports whether it is up.
 func bringUp(r *run, link model.Link, m topology.Membership) (up bool) {
 	device := rtnl.Device(link.Index)
@@ -31,17 +52,23 @@ func bringUp(r *run, link model.Link, m topology.Membership) (up bool) {
 		ensureSysctl(r, sysctl.IPv6(link.Name, "accept_dad"), "0")
 		ensureSysctl(r, sysctl.IPv6(link.Name, "disable_ipv6"), "0")
 	}
+	if Encrypts(m.Tunnel) && m.Serves(model.IPv4) {
+		// The way back to a peer's own address leads through the tunnel only by the packet's mark.
+		ensureSysctl(r, sysctl.IPv4(link.Name, "src_valid_mark"), "1")
+	}
 	if link.Up {
 		return true
 	}
 	return r.change(link.Name+" is down", func() error { return setUp(device) })
 }
 
+var errPortTaken = errors.New("a program or another tunnel has the UDP port; set cluster.port on every node")
+
 // setUp is the moment at which the kernel opens a tunnel's socket.
 func setUp(device netlink.Link) error {
 	err := netlink.LinkSetUp(device)
 	if errors.Is(err, unix.EADDRINUSE) {
-		return fmt.Errorf("%w: a program or another kind of tunnel has the UDP port; set cluster.port on every node", err)
+		return errPortTaken
 	}
 	return err
 }

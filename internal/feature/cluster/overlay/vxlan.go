@@ -40,7 +40,7 @@ func DefaultVNI(network string) int {
 }
 
 func (vxlan) Traits() Traits {
-	return Traits{Kind: vxlanKind, LinkPrefix: "nbv-", DefaultPort: 4789, Pinned: true}
+	return Traits{Kind: vxlanKind, LinkPrefix: "nbv-", DefaultPort: 4789, Pinned: true, Modules: []string{vxlanKind}}
 }
 
 // vxlanMAC returns the MAC of a node's link, which every peer can work out.
@@ -186,10 +186,9 @@ func sameVXLAN(a, b *netlink.Vxlan) bool {
 		slices.Equal(a.HardwareAddr, b.HardwareAddr)
 }
 
-func (v vxlan) open(r *run, m topology.Mesh) tunnel {
+func (v vxlan) open(r *run, m topology.Mesh, _ Keys) tunnel {
 	want := v.link(m.Membership)
-	link, err := ensureVXLAN(r, want)
-	r.fail("vxlan "+want.Name, err)
+	link := ensureLink(r, want.Name, []string{vxlanKind}, func() error { return addVXLAN(want) })
 	if link == nil {
 		return tunnel{}
 	}
@@ -200,25 +199,6 @@ func (v vxlan) open(r *run, m topology.Mesh) tunnel {
 	via, err := BoundLink(m.Membership)
 	r.fail("look for "+m.Interface, err)
 	return tunnel{index: link.Index, forgetOldPeers: addNeighbours(r, *link, v.neighbours(m, via))}
-}
-
-// ensureVXLAN makes the link if it is missing. It returns nil if there is still none.
-func ensureVXLAN(r *run, want *netlink.Vxlan) (*model.Link, error) {
-	link, err := rtnl.Host.LinkNamed(want.Name)
-	if link == nil && err == nil {
-		made := r.change("vxlan "+want.Name+" is missing", func() error { return addVXLAN(want) })
-		if !made {
-			return nil, nil
-		}
-		link, err = rtnl.Host.LinkNamed(want.Name)
-	}
-	if link == nil || err != nil {
-		return nil, err
-	}
-	if link.Kind != vxlanKind {
-		return nil, fmt.Errorf("the name belongs to a %s link; rename that", link.Kind)
-	}
-	return link, nil
 }
 
 func addVXLAN(link *netlink.Vxlan) error {

@@ -17,6 +17,8 @@ const (
 	TunnelAuto   Tunnel = "auto"
 	TunnelAlways Tunnel = "always"
 	TunnelNever  Tunnel = "never"
+	// TunnelWireGuard encrypts the traffic to every peer.
+	TunnelWireGuard Tunnel = "wireguard"
 )
 
 // AllowsPlainRoutes reports whether a peer on the same link is reached without the tunnel.

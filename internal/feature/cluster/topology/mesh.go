@@ -56,6 +56,8 @@ type Mesh struct {
 	Membership
 	// Peers are the other nodes, in the order of their first subnets.
 	Peers []Node
+	// Incomplete means that there may be more peers, since the node has lost its files or its subnets.
+	Incomplete bool
 }
 
 // PeerAddrs returns the peers' own addresses, sorted.

@@ -3,7 +3,9 @@ package topology
 import "testing"
 
 func TestMeshExtends(t *testing.T) {
-	mesh := func(carrier string, peers ...Node) Mesh { return Mesh{Membership{Interface: carrier}, peers} }
+	mesh := func(carrier string, peers ...Node) Mesh {
+		return Mesh{Membership: Membership{Interface: carrier}, Peers: peers}
+	}
 	a, b, c := Node{ID: "a"}, Node{ID: "b"}, Node{ID: "c"}
 	for name, test := range map[string]struct {
 		later Mesh

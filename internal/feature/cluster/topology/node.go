@@ -30,6 +30,8 @@ type Node struct {
 	// Inside is set on a node behind one-to-one NAT. It is the address of the node's link, to which a
 	// router translates the first of Addrs. Peers never send to it.
 	Inside netip.Addr `json:"inside,omitzero"`
+	// PublicKey is the node's WireGuard key. It is set while that tunnel is in force there, or asked for.
+	PublicKey string `json:"publicKey,omitempty"`
 
 	// Revision is that of the cluster's settings which are in force on the node.
 	Revision uint64 `json:"revision,omitempty"`
@@ -40,7 +42,7 @@ type Node struct {
 
 	// Policy means that the network is under a policy there, or is about to be.
 	Policy bool `json:"policy,omitempty"`
-	// Lists means that the node lists its workload, as all do while any has a policy.
+	// Lists means that the node lists its workload, as all do while any has a policy, or they encrypt.
 	Lists bool `json:"lists,omitempty"`
 	// OtherAddrs are the machine's other addresses, at which its mapped ports answer too. They are
 	// set only together with Lists.

@@ -1,0 +1,404 @@
+package mesh
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"nomad-bridge-cni/test/agent"
+	"nomad-bridge-cni/test/lab"
+	"nomad-bridge-cni/test/site"
+)
+
+// These tests use wireguard-go, which runs on any kernel. TestVMWireGuard has the kernel's module.
+
+const (
+	wireguardKey = `"tunnel": "wireguard"`
+	meshDir      = "/var/lib/nomad-bridge-cni/cluster/networks/mesh"
+	privateKey   = meshDir + "/wireguard.key"
+)
+
+// startWireGuard runs wireguard-go on a node, and waits until it serves its link.
+func (f *fixture) startWireGuard(n *site.Node) {
+	f.T.Helper()
+	f.Eventually(func() error {
+		_, err := n.Try("! wg show nbw-mesh")
+		return err
+	})
+	f.Start(n.Command("wireguard-go", "-f", "nbw-mesh"))
+	f.Eventually(func() error {
+		_, err := n.Try("wg show nbw-mesh")
+		return err
+	})
+}
+
+func (f *fixture) wireguardNode(name string, lan site.LAN, number int) *site.Node {
+	f.T.Helper()
+	n := f.node(name, lan, number)
+	f.startWireGuard(n)
+	return n
+}
+
+// secretTrio is trio on nodes that run wireguard-go, with containers whose answers a capture would notice.
+func (f *fixture) secretTrio(keys ...string) *trio {
+	f.T.Helper()
+	t := &trio{fixture: f, network: f.Network(name, keys...)}
+	t.a, t.b, t.c = f.wireguardNode("a", site.East, 1), f.wireguardNode("b", site.East, 2), f.wireguardNode("c", site.West, 3)
+	site.Join(name, t.nodes()...)
+	t.ca, t.cb, t.cc = t.addSecret(t.a, "a", 8080), t.addSecret(t.b, "b", 8080), t.addSecret(t.c, "c", 8080)
+	return t
+}
+
+func (t *trio) addSecret(n *site.Node, id string, hostPorts ...int) *lab.Container {
+	t.T.Helper()
+	return t.add(n, site.Secret+id, "prod/web", hostPorts...)
+}
+
+// chatter keeps sending a secret to each target, over UDP from one port after another, until the test ends.
+func (f *fixture) chatter(from *lab.Netns, targets ...string) {
+	const pause, longest = 50 * time.Millisecond, 5 * time.Minute
+	var sockets []net.PacketConn
+	for range 100 {
+		f.Must(from.Do(func() error {
+			socket, err := new(net.ListenConfig).ListenPacket(f.T.Context(), "udp", ":0")
+			sockets = append(sockets, socket)
+			return err
+		}))
+	}
+	var running sync.WaitGroup
+	f.T.Cleanup(running.Wait)
+	running.Go(func() {
+		for round := 0; round < int(longest/pause) && f.T.Context().Err() == nil; round++ {
+			for _, target := range targets {
+				to, _ := net.ResolveUDPAddr("udp", target)
+				_, _ = sockets[round/4%len(sockets)].WriteTo([]byte(site.Secret), to) // The way may be closed.
+			}
+			time.Sleep(pause)
+		}
+	})
+}
+
+func at(host string, port int) string { return net.JoinHostPort(host, fmt.Sprint(port)) }
+
+// awaitPort waits until a client gets an answer over TCP, which sends nothing until the way is open.
+func (f *fixture) awaitPort(from *lab.Netns, host string, port int, server string) {
+	f.T.Helper()
+	agent.Wait(f.Host, func() error {
+		_, err := from.Glance(lab.TCP, host, port)
+		return err
+	})
+	from.Reaches(host, port, server)
+}
+
+// awaitTunnels is awaitConnected without the large transfers.
+func (f *fixture) awaitTunnels(from *lab.Container, others ...*lab.Container) {
+	f.T.Helper()
+	for _, to := range others {
+		for _, addr := range site.AddrsOf(to) {
+			f.awaitPort(from.Netns, addr, lab.Port, to.ID)
+		}
+	}
+}
+
+func (f *fixture) seesNothing(capture *site.Capture, when string) {
+	f.T.Helper()
+	if err := capture.Plain(); err != nil {
+		f.T.Errorf("%s: %v", when, err)
+	}
+}
+
+func TestWireGuardShowsNoPayload(t *testing.T) {
+	lab.Parallel(t)
+	for title, c := range map[string]struct {
+		firewall lab.Firewall
+		keys     []string
+	}{
+		"without a policy": {lab.IPTablesNFT, nil},
+		"under a policy":   {lab.NFTables, []string{lab.PolicyKey}},
+	} {
+		t.Run(title, func(t *testing.T) {
+			run(t, c.firewall, func(f *fixture) {
+				f.WritePolicy(openPolicy)
+				capture := f.Capture()
+				n := f.secretTrio(append(c.keys, clusterKey(dualStack, wireguardKey))...)
+				for _, peer := range []*site.Node{n.b, n.c} {
+					f.chatter(n.ca.Netns, at(peer.V4(), 8080), at(peer.V6(), 8080), at(peer.V4(), 8081), at(peer.V4(), lab.Port))
+				}
+				f.chatter(n.ca.Netns, at(n.cb.IP(), lab.Port), at(n.cc.IP6(), lab.Port))
+				f.chatter(n.a.Netns, at(n.cb.IP(), lab.Port))
+
+				everyWayIsEncrypted(n, capture)
+				unlistedPortIsNotPlain(n, capture)
+				harmsOpenNothing(n, capture)
+
+				// The capture does see the answer to a client outside the cluster.
+				f.Reaches(n.b.V4(), 8080, n.cb.ID)
+				f.Eventually(func() error {
+					if capture.Plain() == nil {
+						return errors.New("the capture has missed a plain answer")
+					}
+					return nil
+				})
+			})
+		})
+	}
+}
+
+func everyWayIsEncrypted(n *trio, capture *site.Capture) {
+	n.awaitConnected(n.ca, n.cb, n.cc)
+	equal(n.T, "a container's MTU", strings.Fields(n.ca.Sh("ip -o link show eth0"))[4], "1420")
+	other := n.a.Add(n.Network("plain"), n.a.Container(site.Secret+"other"))
+	for peer, server := range map[*site.Node]*lab.Container{n.b: n.cb, n.c: n.cc} {
+		for _, addr := range []string{peer.V4(), peer.V6()} {
+			n.awaitPort(n.a.Netns, addr, 8080, server.ID)
+			n.Must(n.ca.ReachAsItself(addr, 8080, server.ID))
+			n.Must(n.ca.ReachAsItself(addr, lab.Port, peer.Name))
+		}
+		n.Must(n.a.ReachAsItself(peer.V4(), 8080, server.ID))
+		n.a.Reaches(server.IP(), lab.Port, server.ID)
+		n.a.Reaches(peer.V4(), lab.Port, peer.Name)
+		other.Reaches(peer.V4(), 8080, server.ID)
+	}
+	server := n.c.Container(site.Secret + "large").As("prod/web")
+	server.Mappings = []lab.Mapping{{HostPort: 8082, ContainerPort: 5001, Protocol: "tcp"}}
+	n.c.Add(n.network, server)
+	agent.Wait(n.Host, func() error { return n.a.Transfer(n.c.V4(), 8082, server.Netns, 5001) })
+	n.Must(other.Transfer(n.c.V4(), 8082, server.Netns, 5001))
+	n.seesNothing(capture, "while all is well")
+}
+
+// unlistedPortIsNotPlain maps a port while the client's node can hear of none.
+func unlistedPortIsNotPlain(n *trio, capture *site.Capture) {
+	n.a.KillAgent()
+	late := n.addSecret(n.b, "late", 8081)
+	n.ca.Reaches(n.b.V4(), 8081, late.ID)
+	if _, err := n.a.Glance(lab.TCP, n.b.V4(), 8081); err == nil {
+		n.T.Error("a host has got through to a port that it cannot know to encrypt")
+	}
+	n.a.StartAgent()
+	n.awaitPort(n.a.Netns, n.b.V4(), 8081, late.ID)
+	n.seesNothing(capture, "with a port that is not listed")
+}
+
+// harmsOpenNothing leaves each harm in place for a while, with no agent to mend it.
+func harmsOpenNothing(n *trio, capture *site.Capture) {
+	n.a.KillAgent()
+	for _, harm := range []string{
+		"nft flush ruleset",
+		"ip rule del priority 111; ip rule del priority 112",
+		"ip route flush table all proto 110",
+		"nft flush ruleset; ip link set nbw-mesh down",
+		"cp " + meshDir + "/peers.json /run; rm " + meshDir + "/peers.json",
+		"nft flush ruleset; ip link del nbw-mesh",
+	} {
+		n.a.Sh(harm)
+		if strings.Contains(harm, "peers.json") {
+			_, _ = n.a.TryRun(site.Plugin, "repair") // It takes the peers away.
+		}
+		_, _ = n.a.Glance(lab.TCP, n.b.V4(), 8080) // Only the capture counts.
+		_, _ = n.ca.Glance(lab.TCP, n.b.V4(), 8080)
+		n.seesNothing(capture, "after "+harm)
+
+		n.a.Sh("[ ! -e /run/peers.json ] || mv /run/peers.json " + meshDir)
+		if strings.HasSuffix(harm, "del nbw-mesh") {
+			n.startWireGuard(n.a)
+		}
+		n.a.Run(site.Plugin, "repair")
+		n.awaitTunnels(n.ca, n.cb, n.cc)
+		n.awaitPort(n.a.Netns, n.b.V4(), 8080, n.cb.ID)
+	}
+	n.seesNothing(capture, "during the repairs")
+
+	// The forger's packets are the only ones that come in plain, and they have no secret.
+	forger := n.node("forger", site.East, 8)
+	source := strings.TrimSuffix(n.b.Gateways(name)[0], "1") + "200"
+	forger.Sh(fmt.Sprintf("ip addr add %s/32 dev lo; ip route add %s via %s", source, n.ca.IP(), n.a.V4()))
+	n.a.Sh("for f in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$f; done; nft delete table inet nomad_cni_cluster_mesh")
+	equal(n.T, "a plain packet from the range gets in", n.arrives(forger.Netns, source, n.ca), false)
+}
+
+func TestWireGuardKeysAndPeers(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.secretTrio(clusterKey(site.Range4, wireguardKey))
+		f.awaitTunnels(n.ca, n.cb, n.cc)
+		contains(t, n.a.Run(site.Agent, "nodes"), "wireguard")
+		equal(t, "the key's mode", n.a.Sh("stat -c %a "+privateKey+" | tr -d '\n'"), "600")
+		if report := n.a.Doctor(); report.Find("no-handshake") != nil {
+			t.Errorf("doctor on a sound node: %+v", report.Findings)
+		}
+		peersOfB := func() string { return n.b.Sh("wg show nbw-mesh peers | sort") }
+		peers, first := peersOfB(), strings.TrimSpace(n.a.Sh("cat "+privateKey))
+
+		// The key outlasts a reboot, after which neither the agent nor the servers are needed.
+		n.a.KillAgent()
+		n.a.Reboot()
+		f.startWireGuard(n.a)
+		n.ca = n.addSecret(n.a, "rebooted")
+		f.awaitTunnels(n.ca, n.cb, n.cc)
+
+		// A link that is lost is taken up again as soon as its program is back.
+		n.a.StartAgent()
+		n.a.Sh("ip link del nbw-mesh")
+		if _, err := f.Try("ip link add probe type wireguard; ip link del probe"); err != nil {
+			n.a.KillAgent()
+			n.a.StartAgent()
+			n.a.AwaitProblem(name, "host", "lacks the module wireguard", "wireguard-go nbw-mesh")
+			f.startWireGuard(n.a)
+		}
+		f.awaitTunnels(n.ca, n.cb, n.cc)
+		equal(t, "the peers of another node", peersOfB(), peers)
+
+		n.a.Sh("ip rule del priority 111")
+		f.awaitPort(n.ca.Netns, n.b.V4(), lab.Port, n.b.Name)
+
+		// A key that is lost is replaced everywhere, and a stray peer goes.
+		n.b.Sh("wg set nbw-mesh peer $(wg genkey | wg pubkey) allowed-ips 10.79.0.0/24")
+		n.a.Sh("rm " + privateKey)
+		agent.Wait(f.Host, func() error {
+			if now := peersOfB(); now == peers || len(now) != len(peers) {
+				return fmt.Errorf("b has the peers\n%swhere it had\n%s", now, peers)
+			}
+			return nil
+		})
+		f.awaitTunnels(n.ca, n.cb, n.cc)
+		told := n.a.AgentLog() + n.a.Run(site.Agent, "nodes", "--json", "a", "--network", name)
+		if second := strings.TrimSpace(n.a.Sh("cat " + privateKey)); strings.Contains(told, first) || strings.Contains(told, second) {
+			t.Error("a private key has been printed")
+		}
+
+		f.Sh("nft delete table inet no_icmp; iptables -A FORWARD -p udp --dport 15820 -j DROP")
+		n.c.Sh("wg set nbw-mesh private-key /dev/null peer $(wg show nbw-mesh peers | head -1) remove")
+		n.c.Run(site.Plugin, "repair")
+		report := n.c.Doctor("--probe")
+		for _, code := range []string{"no-handshake", "peer-silent"} {
+			if finding := report.Find(code); finding == nil || !strings.Contains(finding.Cause+finding.Fix, "UDP port 15820") {
+				t.Errorf("doctor has no %s that names the port: %+v", code, report.Findings)
+			}
+		}
+
+		n.b.Del(n.network, n.cb)
+		n.b.KillAgent()
+		n.b.Run(site.Plugin, "reset")
+		left := n.b.Sh("ip route show table all proto 110; (ip rule; ip -6 rule) | grep 'proto 110' || true; wg show nbw-mesh peers")
+		equal(t, "what reset has left", left+n.b.Sh("wg show nbw-mesh private-key"), "(none)\n")
+		if _, err := os.Stat(n.b.Path(privateKey)); err == nil {
+			t.Error("reset has left the private key")
+		}
+	})
+}
+
+// Two nodes are behind one NAT, which translates their ports too.
+func TestWireGuardBehindNAT(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		f.Sh(`nft -f - <<-END
+			table ip nat_of_west {
+				chain out { type nat hook postrouting priority 100; iifname west oifname east masquerade random; }
+				chain in { type filter hook forward priority 0; iifname east oifname west ct state new drop; }
+			}
+			END`)
+		capture := f.Capture()
+		n := &trio{fixture: f, network: f.Network(name, clusterKey(site.Range4, wireguardKey))}
+		n.a, n.b, n.c = f.wireguardNode("a", site.East, 1), f.wireguardNode("b", site.West, 2), f.wireguardNode("c", site.West, 3)
+		site.Join(name, n.nodes()...)
+		n.ca, n.cb, n.cc = n.addSecret(n.a, "a", 8080), n.addSecret(n.b, "b", 8080), n.addSecret(n.c, "c", 8080)
+		f.awaitConnected(n.ca, n.cb, n.cc) // The node outside begins, so only keep-alives can have opened the way.
+		f.awaitPort(n.b.Netns, n.a.V4(), 8080, n.ca.ID)
+		f.awaitPort(n.a.Netns, n.c.V4(), 8080, n.cc.ID)
+
+		endpoints := n.a.Sh("wg show nbw-mesh endpoints | sort")
+		equal(t, "the endpoints at the NAT's address", strings.Count(endpoints, site.East.V4(site.Router)+":"), 2)
+		n.a.Run(site.Plugin, "repair")
+		equal(t, "the endpoints after a comparison", n.a.Sh("wg show nbw-mesh endpoints | sort"), endpoints)
+
+		// Those behind the NAT follow a node that moves, which cannot reach them first.
+		n.a.Move(site.East, 11)
+		agent.Wait(f.Host, func() error { return n.cb.Reach(n.ca.IP(), lab.Port, n.ca.ID) })
+		f.seesNothing(capture, "behind NAT")
+	})
+}
+
+// The NAT cannot see into the tunnel, and its address must answer all the same.
+func TestWireGuardBehindOneToOneNAT(t *testing.T) {
+	const inside, outside = "172.31.0.5", "203.0.113.5"
+	run(t, lab.NFTables, func(f *fixture) {
+		capture := f.Capture()
+		n := &trio{fixture: f, network: f.Network(name, clusterKey(site.Range4, wireguardKey, `"address": "advertise"`))}
+		n.a, n.b = f.wireguardNode("a", site.East, 1), f.wireguardNode("b", site.West, 2)
+		f.Sh(fmt.Sprintf(`ip addr add 172.31.0.1/24 dev west; iptables -t raw -A PREROUTING -i east -d %[1]s -j DROP
+			iptables -t nat -A PREROUTING -d %[2]s -j DNAT --to %[1]s
+			iptables -t nat -A POSTROUTING -s %[1]s -j SNAT --to %[2]s`, inside, outside))
+		n.b.Sh("ip -4 addr flush dev eth0; ip addr add " + inside + "/24 dev eth0; ip route add default via 172.31.0.1")
+		n.b.ConfigureNomad(`advertise { http = "` + outside + `:4646" }`)
+		site.Join(name, n.a, n.b)
+		n.ca, n.cb = n.addSecret(n.a, "a", 8080), n.addSecret(n.b, "b", 8080)
+
+		f.awaitPort(n.a.Netns, outside, 8080, n.cb.ID)
+		f.awaitPort(n.b.Netns, n.a.V4(), 8080, n.ca.ID)
+		f.Must(n.ca.ReachAsItself(outside, 8080, n.cb.ID))
+		f.Must(n.ca.ReachAsItself(outside, lab.Port, n.b.Name))
+		f.Must(n.cb.ReachAsItself(n.a.V4(), lab.Port, n.a.Name))
+		f.seesNothing(capture, "behind NAT")
+	})
+}
+
+func TestSwitchingToWireGuardAndBack(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		capture := f.Capture()
+		n := f.secretTrio(clusterKey(dualStack))
+		f.awaitTunnels(n.ca, n.cb, n.cc)
+		before := overlayOf(n.a)
+		open, err := n.ca.Dial(lab.UDP, n.cc.IP(), lab.Port, time.Second)
+		f.Must(err)
+		defer open.Close()
+		ask := func(tunnel string, nodes ...*site.Node) {
+			n.network = f.Network(name, clusterKey(dualStack, tunnel))
+			for _, node := range nodes {
+				node.ReloadAgent()
+			}
+		}
+		awaitLink := func(link string) {
+			agent.Wait(f.Host, func() error {
+				for _, node := range n.nodes() {
+					if routes := node.Routes(); !strings.Contains(routes, link) {
+						return fmt.Errorf("%s has the routes:\n%s", node.Name, routes)
+					}
+				}
+				return nil
+			})
+		}
+
+		// The key is known before the tunnel is in force.
+		ask(wireguardKey, n.a)
+		agent.Wait(f.Host, func() error {
+			_, err := n.b.Try("grep -q publicKey " + meshDir + "/peers.json")
+			return err
+		})
+		f.awaitTunnels(n.ca, n.cb, n.cc)
+
+		// The containers still have the MTU of VXLAN, which is too large now, and a new one has WireGuard's.
+		ask(wireguardKey, n.b, n.c)
+		awaitLink("nbw-mesh")
+		f.awaitTunnels(n.ca, n.cb, n.cc)
+		_ = capture.Plain()
+		later := n.addSecret(n.c, "later")
+		f.awaitConnected(n.ca, n.cb, n.cc, later)
+		f.awaitPort(n.a.Netns, n.c.V4(), 8080, n.cc.ID)
+		_, err = lab.Exchange(open, 3*time.Second)
+		f.Must(err)
+		f.seesNothing(capture, "after the switch")
+		equal(t, "the VXLAN links", n.a.Sh("ip link show type vxlan"), "")
+
+		ask(`"tunnel": "auto"`, n.nodes()...)
+		awaitLink("nbv-mesh")
+		f.awaitConnected(n.ca, n.cb, n.cc, later)
+		agent.Wait(f.Host, func() error {
+			return lab.Snapshot(strings.Split(before, "\n")).Diff(strings.Split(overlayOf(n.a), "\n"))
+		})
+		equal(t, "the peers of the unused link", n.a.Sh("wg show nbw-mesh peers"), "")
+	})
+}
