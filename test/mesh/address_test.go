@@ -169,7 +169,7 @@ func TestNodeBehindNAT(t *testing.T) {
 		t.Run(firewall.Backend(), func(t *testing.T) {
 			run(t, firewall, func(f *fixture) {
 				f.put(policyVariable, map[string]string{"policy": policy})
-				network := f.Network(name, clusterKey(site.Range4, sharedByVar), ownFileKey)
+				f.Network(name, clusterKey(site.Range4, sharedByVar), ownFileKey)
 				a, hidden := f.node("a", site.East, 1), f.node("hidden", site.West, 2)
 				f.Sh(fmt.Sprintf(`ip addr add 172.31.0.1/24 dev west; iptables -t raw -A PREROUTING -i east -d %[1]s -j DROP
 					iptables -t nat -A PREROUTING -d %[2]s -j DNAT --to %[1]s
@@ -183,7 +183,7 @@ func TestNodeBehindNAT(t *testing.T) {
 					f.probes(hidden, "a", "peer-silent", "Nomad advertises "+outside, `set cluster.address to "advertise"`)
 				}
 
-				network = f.Network(name, clusterKey(site.Range4, sharedByVar, `"address": "advertise"`), ownFileKey)
+				network := f.Network(name, clusterKey(site.Range4, sharedByVar, `"address": "advertise"`), ownFileKey)
 				a.ReloadAgent()
 				hidden.ReloadAgent()
 				f.awaitAddrs(hidden, outside+"/32")

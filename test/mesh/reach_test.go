@@ -132,6 +132,13 @@ func TestNodesWithOnlyIPv6(t *testing.T) {
 		}
 		contains(t, containers[0].Sh("ip link show eth0"), " mtu 1430 ")
 		f.Must(site.Connected(containers...))
+
+		// IPv6 does not keep the tunnel to its own link's default route.
+		a := nodes[0]
+		f.plug(a, "wwan0", 1500)
+		a.Sh("ip -6 route add default via fe80::1 dev wwan0 metric 10")
+		f.pasteFix(a, a.Doctor(), "route-wrong", "keeps to eth0", "out of wwan0")
+		f.Must(site.Connected(containers...))
 	})
 }
 
