@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/linux/rtnl"
@@ -47,8 +48,8 @@ func (e *examination) suspectNAT(m topology.Membership, t trial) *survey.Finding
 	advertised := e.foreignAdvertised(own)
 	var sign, fix string
 	switch {
-	case !t.Path.IsTunnel():
-		return nil
+	case !t.Path.IsTunnel() || overlay.Encrypts(m.Tunnel):
+		return nil // A tunnel that knows its peers by their keys takes their packets from any address.
 	case isPrivate(theirs) && !isPrivate(own) && !t.hostAnswered:
 		sign = fmt.Sprintf("their addresses, which are private and silent, while this node's %s is public", own)
 		fix = "on each of them, " + set

@@ -92,7 +92,7 @@ func (e *examination) unknownCause(m topology.Membership, t trial, askErr error)
 		"or the wrong link (cluster.interface)"
 	switch {
 	case t.hostAnswered && t.Path.IsTunnel():
-		left = fmt.Sprintf("whether UDP port %d passes between the nodes in both directions, with their addresses unchanged", m.Port)
+		left = fmt.Sprintf("whether UDP port %d passes between the nodes in both directions, and whether NAT is in the way", m.Port)
 	case t.hostAnswered:
 		left = `whether the link drops addresses that are not a machine's own, which "tunnel": "always" on every node gets around`
 	}

@@ -47,6 +47,9 @@ func PathTo(m topology.Membership, peer topology.Node, subnet netip.Prefix) Path
 
 // NoPathFix says what the operator can do about a peer for which PathTo returns NoPath.
 func NoPathFix(m topology.Membership, peer topology.Node) string {
+	if m.Self.SharesAddrWith(peer) && m.Self.Inside.IsValid() {
+		return `give each node its own cluster.address, or write "advertise" there if they share a conflist`
+	}
 	if m.Self.SharesAddrWith(peer) {
 		return "both nodes have run with that address, so set cluster.interface to a link on which each has its own"
 	}
