@@ -121,17 +121,25 @@ func TestLostFilesAreWrittenAnew(t *testing.T) {
 	run(t, lab.NFTables, func(f *fixture) {
 		n := f.underPolicy(tenantsApart)
 		const dir = "/var/lib/nomad-bridge-cni/cluster/"
+		f.server.Kill()
 		for node, damage := range map[*site.Node]string{
 			n.a: "rm -r " + dir + "networks/mesh/remote /run/nomad-bridge-agent",
-			n.b: "echo rubbish >" + dir + "networks/mesh/peers.json",
+			n.b: "echo rubbish >" + dir + "networks/mesh/peers.json; rm /var/lib/policy.json",
 			n.c: "rm -r " + dir,
 		} {
 			node.Sh(damage)
 			node.Run(site.Plugin, "repair")
 		}
 		f.awaitConnected(n.ca, n.cb, n.cc)
+		f.server.Start()
+		agent.Ready(f.server)
 		for i, node := range n.nodes() {
+			node.AwaitNoProblem(name)
 			f.awaitConnected(n.ca, n.add(node, fmt.Sprint("new", i), "prod/web"))
+			f.Eventually(func() error {
+				_, err := node.Try("cd " + dir + "networks/mesh; ls introduced.json policy-variable.json /var/lib/policy.json")
+				return err
+			})
 		}
 		equal(t, "c's ID", strings.TrimSpace(n.c.Sh("cat "+dir+"node-id")), n.c.Nodes("c")[0].Nodes[0].ID)
 	})

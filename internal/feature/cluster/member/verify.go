@@ -1,12 +1,12 @@
 package member
 
 import (
+	"os"
 	"reflect"
 	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
-	"nomad-bridge-cni/internal/feature/cluster/topology"
 )
 
 // The kernel is built from the ledger's files, so a file that is lost or damaged closes the way to some
@@ -17,8 +17,7 @@ func verifyPause(peers int) time.Duration {
 	return 3*time.Second + time.Duration(peers)*30*time.Millisecond
 }
 
-// verifyFiles has the member start over if the ledger no longer has what it was given. It then reads
-// from the servers whatever is missing.
+// verifyFiles has this step write anew whatever the ledger has lost. That needs no server.
 func (m *member) verifyFiles() {
 	m.verifyAt = time.Now().Add(verifyPause(len(m.mesh.Peers)))
 	if m.mesh.Self.Subnets == nil {
@@ -28,12 +27,32 @@ func (m *member) verifyFiles() {
 	if m.subnets != nil { // A machine that is a copy has none, and is meant to lose its ID.
 		warn(m.Log, "cannot store the node's ID", files.PutNodeID(m.id))
 	}
+	m.verifyOwnFiles(files)
 	if m.directory == nil || !m.applied || m.filesAreWhole(files) {
 		return
 	}
 	m.Log.Warn("files of the cluster network are lost or damaged, and are written anew")
-	m.directory = nil
-	m.mesh = topology.Mesh{}
+	m.applied = false
+	m.directory.OfferAllLists()
+}
+
+// verifyOwnFiles does the same for the files that no transaction writes.
+func (m *member) verifyOwnFiles(files cluster.Files) {
+	if status, _ := cluster.ReadStatus(m.config.Name); status == nil {
+		m.status = nil
+	}
+	if m.self.Lists && m.progress == settled && files.Introduced(m.config.Name) == nil {
+		m.progress = caughtUp
+	}
+
+	tookPolicy := m.policyLookedAt && m.policyErr == nil
+	if !tookPolicy {
+		return
+	}
+	_, err := os.Stat(m.settings().PolicyFile)
+	if err != nil || files.TakenPolicy(m.config.Name).Path == "" {
+		m.rewatch = true // A new watch takes the policy's variable again.
+	}
 }
 
 // verifyRoutingRules has the mesh applied again if the kernel has lost one. No watcher hears of that either.
@@ -53,8 +72,7 @@ func (m *member) filesAreWhole(files cluster.Files) bool {
 		return false
 	}
 	for _, peer := range m.mesh.Peers {
-		// A peer whose variable is faulty has no list to be had.
-		if !peer.HasList() || !m.directory.IsSound(peer) {
+		if !peer.HasList() {
 			continue
 		}
 		if list, _ := files.ListOf(m.config.Name, peer); list == nil {

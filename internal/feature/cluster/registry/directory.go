@@ -81,10 +81,13 @@ func Open(r Registry, known []Known) *Directory {
 	return d
 }
 
-// IsSound reports whether the variable of a node had its latest record when it was last read.
-func (d *Directory) IsSound(n topology.Node) bool {
-	e := d.entries[d.NodePath(n.Subnets[0])]
-	return e.fault == nil && !e.behind
+// OfferAllLists puts the containers of every node into Lists again.
+func (d *Directory) OfferAllLists() {
+	for path, e := range d.entries {
+		if holder := e.holder(); holder != nil && holder.HasList() {
+			d.Lists[path] = e.latest.list(d.Network)
+		}
+	}
 }
 
 // Index returns the index that the variable of these subnets had when it was last seen.
@@ -96,7 +99,8 @@ func (d *Directory) Index(subnets []netip.Prefix) uint64 {
 func (d *Directory) Seen() map[netip.Prefix]uint64 {
 	seen := make(map[netip.Prefix]uint64, len(d.entries))
 	for _, e := range d.entries {
-		if holder := e.holder(); holder != nil && d.IsSound(*holder) {
+		isSound := e.fault == nil && !e.behind
+		if holder := e.holder(); holder != nil && isSound {
 			seen[holder.Subnets[0]] = e.index
 		}
 	}
