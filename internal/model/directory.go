@@ -45,6 +45,8 @@ type RemoteNode struct {
 	Ports MappedPorts
 	// PortsUnknown means that the host runs a release that does not tell its ports.
 	PortsUnknown bool
+	// Unaware means that the host may not know this one's addresses. Its containers would then come with its own.
+	Unaware bool
 }
 
 // Span is a range of addresses that a network shares with other hosts, and this host's subnet of

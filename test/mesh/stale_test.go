@@ -164,3 +164,32 @@ func TestNodeWithoutItsPeersOpensNothing(t *testing.T) {
 		}
 	})
 }
+
+// A node that has not heard of an address lets its containers reach it as if it were outside.
+func TestLaggingNodesContainersDoNotPassForItsHost(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(tenantsApart)
+		build := n.add(n.a, "build", "ci/build")
+		n.a.KillAgent()
+
+		late := f.node("late", site.West, 9)
+		late.StartAgent()
+		late.AwaitNoProblem(name)
+		web := n.add(late, "web", "prod/web", 8080)
+		build.Misses(late.V4(), 8080)
+		contains(t, late.Run(site.Plugin, "policy", "explain", n.a.V4(), late.V4(), "8080/tcp"), "denied", "has not confirmed")
+		f.Eventually(func() error { return n.b.Reach(late.V4(), 8080, web.ID) })
+		f.Reaches(late.V4(), 8080, web.ID)
+
+		floating := site.West.V4(99)
+		n.c.Sh("ip addr add " + floating + "/32 dev eth0")
+		f.Eventually(func() error { return n.b.Reach(floating, 8080, n.cc.ID) })
+		f.Eventually(func() error { return build.Miss(floating, 8080) })
+
+		n.a.StartAgent()
+		for _, addr := range []string{late.V4(), floating} {
+			f.Eventually(func() error { _, err := n.a.Glance(lab.TCP, addr, 8080); return err })
+			build.Misses(addr, 8080)
+		}
+	})
+}

@@ -145,6 +145,7 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 			Subnets:      peer.Subnets,
 			Ports:        model.MappedPorts(listed),
 			PortsUnknown: peer.IsRelease110(),
+			Unaware:      slices.Contains(m.Awareness.Unaware, peer.Subnets[0]),
 		})
 	}
 	return remote

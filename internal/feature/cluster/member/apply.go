@@ -74,6 +74,7 @@ func (m *member) nextMesh() topology.Mesh {
 	if m.self.Subnets != nil {
 		mesh.Membership = topology.Membership{Network: m.config.Name, Cluster: m.directory.Cluster, Self: m.self}
 		m.carrier.addTo(&mesh.Membership)
+		mesh.Awareness = m.awareness
 	}
 	mesh.Peers = slices.DeleteFunc(topology.WithoutSuperseded(m.directory.Nodes()), func(n topology.Node) bool {
 		return n.ID == m.id || n.Subnets[0] == mesh.Self.Subnets[0] || mesh.CheckNode(n) != nil

@@ -9,6 +9,7 @@
 //   - learn.go reads what the other nodes have published into the directory.
 //   - underlay.go chooses the link and the addresses at which the other nodes reach this one.
 //   - hold.go claims this node's subnets, and publishes its addresses and its workload (workload.go).
+//   - awareness.go finds out which peers have heard of this node, and tells them that it has heard of them.
 //   - restore.go writes back what the servers have lost, and answers roll calls.
 //   - apply.go hands the directory to the reconciler, which writes the ledger and the kernel.
 //   - calls.go answers the ADDs that wait until the other nodes can know their containers.

@@ -34,6 +34,8 @@ type holding struct {
 	witnessed bool
 	progress  progress
 	rivalry
+	asking
+	confirming
 	listing
 
 	// cloneErr stands until cloneCheckAt.

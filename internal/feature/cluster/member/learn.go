@@ -1,6 +1,7 @@
 package member
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"time"
@@ -46,8 +47,9 @@ func (m *member) learn(ctx context.Context) error {
 func (m *member) resync(ctx context.Context) (err error) {
 	if m.resyncAt.IsZero() {
 		err = m.directory.Refresh(ctx)
-	} else if err = m.directory.Follow(ctx); err == nil {
-		err = m.directory.Relist(ctx)
+		m.askAgainIfLost()
+	} else {
+		err = cmp.Or(m.directory.Follow(ctx), m.directory.Relist(ctx))
 	}
 	if err != nil {
 		return err

@@ -108,23 +108,26 @@ func followJournal(ctx context.Context, n *config.Network, peers *atomic.Int64, 
 	repeat(ctx, cluster.SettingsOf(n), query, func(err error) { send(ctx, to, journalOrError{err: err}) })
 }
 
-// followMarkers sends the markers whenever one has moved, and after each new connection.
-func followMarkers(ctx context.Context, n *config.Network, peers *atomic.Int64, to chan<- registry.Markers) {
-	var last registry.Markers
+// blockingList is a method of the registry that waits for the indexes of some variables.
+type blockingList[Indexes any] func(r registry.Registry, ctx context.Context, after uint64) (Indexes, uint64, error)
+
+// followIndexes sends the indexes whenever one has changed, and after each new connection.
+func followIndexes[Indexes ~map[string]uint64](ctx context.Context, n *config.Network, peers *atomic.Int64, list blockingList[Indexes], to chan<- Indexes) {
+	var last Indexes
 	query := func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
-		markers, index, err := Registry(client, n).AwaitMarkers(ctx, after)
+		indexes, index, err := list(Registry(client, n), ctx, after)
 		if err != nil {
 			return 0, 0, err
 		}
 		// A list does not block if any variable has been written since the last. On busy servers it
 		// would never get to block again after a rest. A list of nothing ends at any write, and must rest.
-		unchanged := after != 0 && maps.Equal(markers, last)
-		if unchanged && len(markers) > 0 {
+		unchanged := after != 0 && maps.Equal(indexes, last)
+		if unchanged && len(indexes) > 0 {
 			return index, 0, nil
 		}
 		if !unchanged {
-			last = markers
-			send(ctx, to, markers)
+			last = indexes
+			send(ctx, to, indexes)
 		}
 		return index, restAmong(int(peers.Load())), nil
 	}
@@ -153,6 +156,17 @@ func (w *watches) stop() {
 	if w.cancel != nil {
 		w.cancel()
 		w.running.Wait()
+		w.cancel = nil
+	}
+}
+
+// runWhile starts or ends one watch.
+func (w *watches) runWhile(ctx context.Context, needed bool, watch func(context.Context)) {
+	switch {
+	case !needed:
+		w.stop()
+	case w.cancel == nil:
+		w.restart(ctx, watch)
 	}
 }
 

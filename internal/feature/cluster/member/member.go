@@ -62,11 +62,12 @@ type member struct {
 
 // inputs are what wakes a member.
 type inputs struct {
-	kernel  *duty.Watcher
-	journal chan journalOrError
-	markers chan registry.Markers
-	own     *ownWatch
-	calls   *callSocket
+	kernel        *duty.Watcher
+	journal       chan journalOrError
+	markers       chan registry.Markers
+	confirmations chan registry.Confirmations
+	own           *ownWatch
+	calls         *callSocket
 	// policies gets the outcome of each look at the policy's variable.
 	policies chan error
 	due      *time.Timer
@@ -81,16 +82,18 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	}
 	m := &member{Agent: a, config: n, rewatch: true, departures: newDepartures()}
 	in := inputs{
-		kernel:   kernel,
-		journal:  make(chan journalOrError),
-		markers:  make(chan registry.Markers),
-		own:      &ownWatch{indexes: make(chan uint64)},
-		calls:    newCallSocket(n.Name),
-		policies: make(chan error),
-		due:      time.NewTimer(0),
+		kernel:        kernel,
+		journal:       make(chan journalOrError),
+		markers:       make(chan registry.Markers),
+		confirmations: make(chan registry.Confirmations),
+		own:           &ownWatch{indexes: make(chan uint64)},
+		calls:         newCallSocket(n.Name),
+		policies:      make(chan error),
+		due:           time.NewTimer(0),
 	}
-	var servers watches
+	var servers, confirmations watches
 	defer servers.stop()
+	defer confirmations.stop()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	defer m.disconnect()
@@ -100,8 +103,12 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	for ctx.Err() == nil {
 		if m.rewatch {
 			m.rewatch = false
+			confirmations.stop()
 			servers.restart(ctx, m.serverWatches(in)...)
 		}
+		confirmations.runWhile(ctx, len(m.awaited) > 0, func(ctx context.Context) {
+			followIndexes(ctx, n.Network, &m.peerCount, registry.Registry.AwaitConfirmations, in.confirmations)
+		})
 		m.socketErr = in.calls.ensure(ctx)
 		stepDue, err := m.await(ctx, in)
 		if err != nil {
@@ -129,7 +136,9 @@ func (m *member) serverWatches(in inputs) []func(context.Context) {
 	network := m.config.Network
 	all := []func(context.Context){
 		func(ctx context.Context) { followJournal(ctx, network, &m.peerCount, in.journal) },
-		func(ctx context.Context) { followMarkers(ctx, network, &m.peerCount, in.markers) },
+		func(ctx context.Context) {
+			followIndexes(ctx, network, &m.peerCount, registry.Registry.AwaitMarkers, in.markers)
+		},
 		func(ctx context.Context) { m.departures.confirmClient(ctx, network) },
 		func(ctx context.Context) { m.departures.findDeparted(ctx, network) },
 	}
@@ -154,6 +163,8 @@ func (m *member) await(ctx context.Context, in inputs) (stepDue bool, err error)
 		if m.directory != nil {
 			m.directory.HearMarkers(markers)
 		}
+		return true, nil
+	case m.confirmations = <-in.confirmations:
 		return true, nil
 	case index := <-in.own.indexes:
 		return m.noteOwnIndex(index), nil
@@ -245,11 +256,10 @@ func (m *member) nextDue() time.Time {
 	if m.directory != nil && len(m.directory.Problems()) > 0 {
 		due = append(due, m.recheckAt)
 	}
-	if !m.settingsAt.IsZero() {
-		due = append(due, m.settingsAt)
-	}
-	if !m.writeBackAt.IsZero() {
-		due = append(due, m.writeBackAt)
+	for _, at := range []time.Time{m.settingsAt, m.writeBackAt, m.awaitedUntil} {
+		if !at.IsZero() {
+			due = append(due, at)
+		}
 	}
 	for _, c := range m.waitingCalls() {
 		due = append(due, c.at.Add(peersWait))
@@ -288,6 +298,9 @@ func (m *member) step(ctx context.Context) error {
 		m.disconnect() // the token and the certificates may have been renewed
 	}
 	applyErr := m.apply(ctx)
+	if exchangeErr == nil && tablesHave(applyErr) {
+		exchangeErr = m.confirm(ctx)
+	}
 	return cmp.Or(exchangeErr, applyErr, bootErr)
 }
 
@@ -319,9 +332,13 @@ func (m *member) exchange(ctx context.Context) error {
 	if holdErr == nil {
 		holdErr = m.catchUp(requests)
 	}
+	if holdErr == nil {
+		holdErr = m.trackAwareness(requests)
+	}
+	requestErr := m.catchUpForRequest(requests)
 	writeBackErr := m.writeBack(requests)
 	answerErr := m.answerRollCall(requests)
-	return cmp.Or(holdErr, writeBackErr, answerErr, changeErr, releaseErr)
+	return cmp.Or(holdErr, requestErr, writeBackErr, answerErr, changeErr, releaseErr)
 }
 
 func (m *member) disconnect() {

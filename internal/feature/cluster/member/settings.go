@@ -95,6 +95,7 @@ func (m *member) openUnder(variables registry.Registry, stored *topology.Mesh) {
 	if stored != nil {
 		m.mesh = *stored
 		m.subnets = stored.Self.Subnets
+		m.asking = asking{awareness: stored.Awareness, awaited: stored.Awareness.Unaware}
 	}
 }
 

@@ -8,6 +8,8 @@
 //	bells/call           a change marker that asks agents to answer a roll call
 //	clients/SUBNET       a node's receipt that these servers have known its Nomad client
 //	answers/SUBNET       rewritten by a node that has seen a roll call for it
+//	bells/confirm        a change marker that asks all agents to confirm that they are up to date
+//	confirmations/SUBNET rewritten by a node that has done so
 //
 // The records are the truth, and a claim is the check-and-set that creates one, or takes over a released
 // one. The journal only saves requests: one read of it brings all recent changes. A reader that has lost
@@ -32,4 +34,5 @@
 //	clients.go     finds the nodes that Nomad has forgotten
 //	settings.go    reads and writes the settings
 //	rollcall.go    finds out whose agents run
+//	awareness.go   finds out who has heard of this node
 package registry

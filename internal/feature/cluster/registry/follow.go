@@ -143,7 +143,7 @@ func (d *Directory) takeIn(ctx context.Context, changes []change) error {
 func (d *Directory) followMarkers(ctx context.Context) error {
 	for _, shard := range slices.Sorted(maps.Keys(d.markers)) {
 		index := d.markers[shard]
-		if shard == callMarker || index == d.followed[shard] {
+		if !isShard(shard) || index == d.followed[shard] {
 			continue
 		}
 		d.reached = max(d.reached, index)

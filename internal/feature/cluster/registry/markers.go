@@ -11,6 +11,9 @@ import (
 // Markers is the index of each change marker, by its name. Only that index counts, which each write raises.
 type Markers map[string]uint64
 
+// isShard tells the markers of shards from those that ask something of agents.
+func isShard(marker string) bool { return marker != callMarker && marker != confirmMarker }
+
 // markShards has every agent list the shards of these changes.
 func (r Registry) markShards(ctx context.Context, changes []change) error {
 	var changed []string

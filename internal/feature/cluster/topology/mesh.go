@@ -20,8 +20,9 @@ type Membership struct {
 	// to the peers lead through.
 	Uplinks []string `json:"uplinks,omitempty"`
 	// Former has the addresses that the node has had to leave, the oldest first. It goes back to one that returns.
-	Former []netip.Addr `json:"former,omitempty"`
-	Self   Node         `json:"self"`
+	Former    []netip.Addr `json:"former,omitempty"`
+	Self      Node         `json:"self"`
+	Awareness Awareness    `json:"awareness,omitzero"`
 }
 
 // Carriers names the links on which packets from other nodes arrive.
