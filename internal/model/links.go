@@ -1,6 +1,9 @@
 package model
 
-import "net/netip"
+import (
+	"net/netip"
+	"time"
+)
 
 // Links is the links, routes and sysctls that the host should have.
 type Links struct {
@@ -97,7 +100,17 @@ type Veth struct {
 	// VLANs is the port's membership, if the bridge filters VLANs.
 	VLANs []VLAN `json:"vlans,omitempty"`
 	// Localnet lets clients on 127.0.0.1 reach mapped ports.
-	Localnet bool `json:"localnet,omitempty"`
+	Localnet bool   `json:"localnet,omitempty"`
+	Shaper   Shaper `json:"shaper,omitzero"`
+}
+
+// Shaper says whether a plugin that the runtime calls after ours gives a veth an ingress qdisc. It
+// cannot if we have added a qdisc before.
+type Shaper struct {
+	// Possible means that this could not be ruled out.
+	Possible bool `json:"possible,omitempty"`
+	// DueBy is set if the conflist has such a plugin. It is the time from boot by which that will have run.
+	DueBy time.Duration `json:"dueBy,omitempty"`
 }
 
 // VLAN is one VLAN of a bridge port.

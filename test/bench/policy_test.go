@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -106,6 +107,7 @@ func measurePolicy(b *policyBench, drivers [2]contender) {
 	if !b.plan.timed {
 		running, rules, rounds, calls, pairs = 2, 3, 1, 1, 1
 	}
+	b.Must(os.Setenv("NETCONFPATH", lab.ConfDir)) // An ADD finds its conflist, as it does under Nomad.
 	// The last rules are the furthest from the start of every chain.
 	client, server := b.member(policyRules-2), b.member(policyRules-1)
 	b.call(add, client)
@@ -150,15 +152,18 @@ func measurePolicy(b *policyBench, drivers [2]contender) {
 			}
 		}
 	}
-	// Packets meet nothing of a dormant table, and that switch is quick enough for each sample.
-	name := strings.Fields(b.Sh("nft list tables bridge"))[2]
-	for pair := range pairs {
-		for on, flags := range []string{"{ flags dormant; }", ""} {
-			b.Sh(fmt.Sprintf("nft 'add table inet %s %s; add table bridge %[1]s %[2]s'", name, flags))
+	// A switch takes a second, so each is followed by several samples.
+	const samples = 5
+	for pair := 0; pair < pairs; pair += samples {
+		for on := range 2 {
+			b.use(drivers[0], on)
+			b.apply()
 			if pair == 0 {
 				b.expectPolicy(on == 1, server, listener)
 			}
-			b.Must(client.Do(func() error { return b.measureTraffic(on, listener, to) }))
+			for range min(samples, pairs) {
+				b.Must(client.Do(func() error { return b.measureTraffic(on, listener, to) }))
+			}
 		}
 	}
 	lines := [][]string{{"", "Without", "With", "Ratio"}}

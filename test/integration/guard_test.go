@@ -1,8 +1,12 @@
 package integration
 
 import (
+	"errors"
+	"net"
 	"testing"
 
+	"nomad-bridge-cni/internal/host/guard"
+	"nomad-bridge-cni/internal/linux/tc"
 	"nomad-bridge-cni/test/lab"
 )
 
@@ -32,8 +36,12 @@ func TestLoopbackStaysPrivate(t *testing.T) {
 		clients, ports := []*lab.Netns{outsider.Netns, sibling.Netns, h.LAN}, []int{lab.Port, 8080, 8081}
 		together(h, 9, func(i int) error { return clients[i/3].Miss(localhost, ports[i%3]) })
 
-		// Without the guard, the same packets get in.
+		// Without both guards, the same packets get in.
 		h.Sh("iptables -t mangle -F NOMAD-CNI-LOOPBACK || nft flush chain inet nomad_cni loopback")
+		bridge, err := net.InterfaceByName("nomad-cni0")
+		h.Must(err)
+		filters, err := tc.Read(bridge.Index)
+		h.Must(errors.Join(err, filters.Remove(guard.Loopback.Purpose)))
 		outsider.Reaches(localhost, lab.Port, "host")
 		apps.Check(c)
 		outsider.Misses(localhost, lab.Port)

@@ -193,6 +193,7 @@ func TestAFlushIsMendedWithoutAWrite(t *testing.T) {
 			}
 			return nil
 		})
+		operate(h, "repair") // The agent then has no more to write, which would make room.
 		h.Sh(fill(run))
 		h.WritePolicy(damagePolicy("api", "web"))
 		flush(h)

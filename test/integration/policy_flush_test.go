@@ -107,6 +107,13 @@ func (s *streams) noneArrived(when string) {
 	}
 }
 
+func (s *streams) reset() {
+	s.flow()
+	for _, one := range s.list {
+		one.arrived.Store(0)
+	}
+}
+
 func (s *streams) allArrive() {
 	s.h.T.Helper()
 	s.h.Eventually(func() error {
@@ -125,7 +132,8 @@ const jailPolicy = `{"version": 1, "rules": [{"name": "jail", "select": {"namesp
 const (
 	flushSubnets = `"subnets": ["10.61.0.0/24", "fd00:61::/64"], "ingress": "open"`
 	flushPTP     = `"ingress": "open", "delegates": [{"type": "ptp", "ipMasq": true, "ipam": {"type": "host-local",
-		"routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}], "ranges": [[{"subnet": "10.61.0.0/24"}], [{"subnet": "fd00:61::/64"}]]}}]`
+		"routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}], "ranges": [[{"subnet": "10.61.0.0/24"}], [{"subnet": "fd00:61::/64"}]]}},
+		{"type": "portmap", "capabilities": {"portMappings": true}}]`
 )
 
 // No forbidden packet passes while the tables go, are gone or come back.
@@ -145,12 +153,19 @@ func TestVMPolicyHoldsThroughAFlush(t *testing.T) {
 	}
 }
 
-func holdsThroughAFlush(h *lab.Host, keys string) {
+// routeFlushSubnets connects the host to a LAN that has routes to the containers.
+func routeFlushSubnets(h *lab.Host) {
 	h.Connect()
 	h.LAN.Sh("ip route add 10.61.0.0/24 via " + lab.HostV4 + "; ip route add fd00:61::/64 via " + lab.HostV6)
+}
+
+func holdsThroughAFlush(h *lab.Host, keys string) {
+	routeFlushSubnets(h)
 	h.WritePolicy(jailPolicy)
 	n := h.Network("apps", lab.PolicyKey, keys)
-	jail, free := n.Add(h.Container("jail").As("jail/job")), n.Add(h.Container("free").As("prod/job"))
+	free := n.Add(h.Container("free").As("prod/job"))
+	showConflistsToCalls(h) // So the two have their guards in different places.
+	jail := n.Add(h.Container("jail").As("jail/job"))
 	allowed := func() {
 		p := &paths{h: h}
 		p.open(free.Netns, lab.LANV4, lab.Port, "lan").open(h.LAN, free.IP6(), lab.Port, "free")
@@ -189,8 +204,10 @@ func holdsThroughAFlush(h *lab.Host, keys string) {
 	}
 	allowed()
 
-	// Without the guard, the same streams do pass.
-	h.Sh("nft flush ruleset; ip xfrm policy flush; for link in $(ls /sys/class/net); do tc qdisc del dev $link clsact 2>/dev/null || true; done")
+	// Audit mode has no guard, so there the same streams do pass after a flush.
+	applyPolicy(h, inAuditMode(jailPolicy))
+	h.Sh("nft flush ruleset")
+	forbidden.reset()
 	forbidden.allArrive()
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -160,6 +161,10 @@ func (u *upgradedHost) repeat(probes map[string]func() error) (stop func()) {
 			for range 20000 {
 				last := stopping.Load()
 				err := probe()
+				// Without tcx, a link drops packets for a moment as it gets its guard.
+				if errors.Is(err, os.ErrDeadlineExceeded) && !lab.HasTCX() {
+					err = probe()
+				}
 				if u.T.Context().Err() != nil { // the test has ended early, which cancels every dial
 					return
 				}

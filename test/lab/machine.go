@@ -5,6 +5,9 @@ import (
 	"os/exec"
 	"syscall"
 	"testing"
+
+	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/linux/tc"
 )
 
 // IsolateUnprivileged is Isolate in a user namespace even for root, so that the sandbox
@@ -40,4 +43,10 @@ func OnVM(t *testing.T, script string) string {
 		t.Fatalf("%s: %v: %s", script, err, out)
 	}
 	return string(out)
+}
+
+// HasTCX reports whether a filter can be put on a link without a qdisc. That takes Linux 6.6 and the real root.
+func HasTCX() bool {
+	filters, err := tc.Read(rtnl.LoopbackIndex)
+	return err == nil && filters.CanUseTCX()
 }

@@ -52,7 +52,7 @@ func (h *Host) linksAndRoutes() []string {
 	return strings.Split(strings.TrimSuffix(volatile.ReplaceAllString(text, ""), "\n"), "\n")
 }
 
-// guards lists the tc qdiscs that hold filters, and xfrm's blocks.
+// guards lists the tc qdiscs that hold filters, but for those that go with a container's veth, and xfrm's blocks.
 func (h *Host) guards() (lines []string) {
 	h.T.Helper()
 	qdiscs, err := netlink.QdiscList(nil)
@@ -61,7 +61,7 @@ func (h *Host) guards() (lines []string) {
 	}
 	for _, qdisc := range qdiscs {
 		link, err := netlink.LinkByIndex(qdisc.Attrs().LinkIndex)
-		if err == nil && qdisc.Attrs().Parent == netlink.HANDLE_INGRESS {
+		if err == nil && qdisc.Attrs().Parent == netlink.HANDLE_INGRESS && link.Attrs().NetNsID < 0 {
 			lines = append(lines, "qdisc "+qdisc.Type()+" on "+link.Attrs().Name)
 		}
 	}

@@ -189,7 +189,17 @@ func (h *healer) inOrder(ctx context.Context, host *reconcile.Host) bool {
 	if h.pending.Lost || h.pending.rulesChanged() || retryDue {
 		return false
 	}
-	return h.linksInOrder(ctx, host)
+	return !h.lostFilter(host) && h.linksInOrder(ctx, host)
+}
+
+// lostFilter reports whether a link of ours has lost a tc filter, which may have been a guard.
+func (h *healer) lostFilter(host *reconcile.Host) bool {
+	lost := h.pending.Filters
+	if len(lost) == 0 {
+		return false
+	}
+	ofContainers := h.attachments(func(rec *model.Attachment) bool { return touches(duty.Changes{Links: lost}, rec) })
+	return len(ofContainers) > 0 || slices.ContainsFunc(host.SharedLinks(), func(index int) bool { return lost[index] })
 }
 
 // linksInOrder is inOrder for links, routes, sysctls and namespaces.

@@ -183,13 +183,13 @@ func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, edits []recon
 }
 
 // loadModules loads bridge and br_netfilter whatever the conflists say, for
-// Nomad's sake, and fails only on a module that a network needs.
+// Nomad's sake, and those of the guards. It fails only on a module that a network needs.
 func loadModules(ctx context.Context, configs []*config.Network) (report []initModule, err error) {
 	var needed []sysctl.Module
 	for _, cfg := range configs {
 		needed = append(needed, sysctl.NeededModules(cfg)...)
 	}
-	all := append([]sysctl.Module{sysctl.Bridge, sysctl.BridgeNetfilter}, needed...)
+	all := slices.Concat([]sysctl.Module{sysctl.Bridge, sysctl.BridgeNetfilter}, sysctl.GuardModules(), needed)
 	// Loading one brings in others, so look at all of them first.
 	before := map[sysctl.Module]sysctl.ModuleState{}
 	for _, module := range all {

@@ -27,6 +27,7 @@ func checkModules(x *survey.Survey) {
 			x.Report(f)
 		}
 	}
+	checkGuardModules(x, frozen == "1")
 	if sysctl.Bridge.State() == sysctl.Unloaded && frozen != "1" {
 		x.Report(survey.Finding{
 			Severity: survey.Warning,
@@ -34,5 +35,24 @@ func checkModules(x *survey.Survey) {
 			Cause:    `the bridge module is not loaded, so a Nomad agent that starts now may not place mode = "bridge" jobs`,
 			Fix:      x.CommandOnFiles("init"),
 		})
+	}
+}
+
+// checkGuardModules finds a kernel on which a flush of the firewall would lift the guards. frozen
+// says that no more modules can be loaded.
+func checkGuardModules(x *survey.Survey, frozen bool) {
+	if len(x.Networks) == 0 {
+		return
+	}
+	for _, module := range sysctl.GuardModules() {
+		state := module.State()
+		if state == sysctl.Missing || (state == sysctl.Unloaded && frozen) {
+			x.Report(survey.Finding{
+				Severity: survey.Warning,
+				Code:     survey.ModuleMissing,
+				Cause:    fmt.Sprintf("without the %s module, a flush of the firewall may open the host's 127.0.0.0/8 to containers", module),
+				Fix:      "install the running kernel's modules, or allow that one; then " + x.CommandOnFiles("init"),
+			})
+		}
 	}
 }

@@ -110,9 +110,11 @@ func (a *addition) attempt(ctx context.Context) error {
 		}
 		defer done()
 	}
+	a.noteShaper(rec, prepared.State.Links.Filtered)
 	if err := a.announceAndPublish(ctx, rec, prepared.State.Links.Filtered); err != nil {
 		return detach.RollBack(ctx, a.Host, rec, a.plan.Call.Netns, err)
 	}
+	a.followShaper(rec)
 	return nil
 }
 

@@ -22,6 +22,8 @@ type Changes struct {
 	Generation uint32
 	// Links has the indexes of links that have changed, have got or lost an address, or have lost a route.
 	Links map[int]bool
+	// Filters has the indexes of links that have lost a tc filter, or a qdisc that holds such.
+	Filters map[int]bool
 	// Addrs means that the host's addresses or default routes have changed.
 	Addrs bool
 	// LocalAddrs means that an address has begun or ceased to be the host's own.
@@ -47,6 +49,7 @@ func (c *Changes) Add(later Changes) {
 	c.Routing = c.Routing || later.Routing
 	c.LocalAddrs = c.LocalAddrs || later.LocalAddrs
 	c.Links = union(c.Links, later.Links)
+	c.Filters = union(c.Filters, later.Filters)
 	c.Namespaces = union(c.Namespaces, later.Namespaces)
 }
 
@@ -77,7 +80,7 @@ func Watch(ctx context.Context) (*Watcher, error) {
 	w := &Watcher{Ready: make(chan struct{}, 1), LocalAddrs: make(chan struct{}, 1), Failed: make(chan error, 2)}
 	err := w.listen(ctx, unix.NETLINK_ROUTE, linkChanges,
 		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
-		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID)
+		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID, unix.RTNLGRP_TC)
 	if err != nil {
 		return nil, fmt.Errorf("listen for changes of links: %w", err)
 	}

@@ -3,8 +3,10 @@ package duty
 import (
 	"encoding/binary"
 	"net/netip"
+	"slices"
 	"syscall"
 
+	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -22,6 +24,8 @@ func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 		changes = addrChanges(m)
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 		changes = routeChanges(m)
+	case unix.RTM_DELTFILTER, unix.RTM_DELQDISC:
+		return Changes{Filters: linkInHeader(m)}, concernsClsact(m)
 	case unix.RTM_NEWNETCONF:
 		return Changes{Sysctls: true}, true
 	case unix.RTM_DELNSID:
@@ -31,6 +35,12 @@ func linkChanges(m syscall.NetlinkMessage) (changes Changes, matter bool) {
 		}
 	}
 	return changes, changes.Links != nil || changes.Addrs || changes.LocalAddrs || changes.Routing
+}
+
+// concernsClsact reports whether a message is about a clsact qdisc, or one of its filters.
+func concernsClsact(m syscall.NetlinkMessage) bool {
+	parents := []uint32{netlink.HANDLE_CLSACT, netlink.HANDLE_MIN_INGRESS, netlink.HANDLE_MIN_EGRESS}
+	return len(m.Data) >= nl.SizeofTcMsg && slices.Contains(parents, nl.DeserializeTcMsg(m.Data).Parent)
 }
 
 // addrChanges passes over a new link-local address, which every veth gets.
@@ -62,7 +72,7 @@ func routeChanges(m syscall.NetlinkMessage) (changes Changes) {
 	return changes
 }
 
-// linkInHeader returns the link of a message about a link or an address. Both headers have its index at the same offset.
+// linkInHeader returns the link of a message about a link, an address or tc. All three headers have its index at the same offset.
 func linkInHeader(m syscall.NetlinkMessage) map[int]bool {
 	const offset = 4
 	return linkSet(m.Data[min(offset, len(m.Data)):])

@@ -17,6 +17,7 @@ type comparison struct {
 	*Outcome
 	facts    desired.Facts
 	features []*featureState
+	guards   guardState
 	// transitUnknown means that the host's own networks could not be listed. Their table then
 	// stays as it is.
 	transitUnknown bool
@@ -61,9 +62,12 @@ func (t *transaction) compare(ctx context.Context, before, after desired.Snapsho
 	c.observe(ctx, before)
 	c.desire()
 
+	disowned := c.observationOf(c.Snapshot).disownedBridges()
 	c.closeLinks(ctx, c.State.Links.Unused)
-	c.syncRules(ctx, c.observationOf(c.Snapshot).disownedBridges())
+	c.closeGuards(ctx, c.State.Links.Unused, disowned)
+	c.syncRules(ctx, disowned)
 	c.openLinks(ctx)
+	c.openGuards(ctx)
 	c.openFeatures(ctx)
 
 	for _, rec := range c.Snapshot.In(model.Attached) {
@@ -155,6 +159,7 @@ func (c *comparison) syncTables(ctx context.Context) (round model.Report) {
 		f.tablesErr = report.Err()
 		round.Add(report)
 	}
+	round.Add(c.syncStamps(ctx))
 	if !c.transitUnknown {
 		round.Add(c.syncTransit(ctx, c.State.Rules))
 	}

@@ -87,6 +87,9 @@ func (t *transaction) differenceOf(ctx context.Context) (*difference, error) {
 		return nil, ErrNoFastPath
 	}
 	d.diffRecord(from, t.cache.linksJustSeen)
+	if d.record != nil && d.record.Phase == model.Attached {
+		d.opening = append(d.opening, t.ownGuards(d.After, d.to.Rules, d.record))
+	}
 	d.diffSyncers(from)
 	return d, nil
 }

@@ -119,6 +119,7 @@ func (r *reset) clearLinksAndRules(ctx context.Context, before desired.Snapshot,
 		return r.Err()
 	}
 	undone := slices.Concat(unused.Links, unused.Localnet)
+	r.closeGuards(ctx, unused, nil)
 	r.syncRules(ctx, undone)
 	r.openFeatures(ctx)
 	for _, guard := range r.Firewall.OrphanGuards {

@@ -17,7 +17,7 @@ import (
 // addGuard adds the guard to what the feature wants, whose tables must be filled in. It always sets Open.
 func addGuard(wants *reconcile.Wants, s desired.Snapshot, domains []spec.Domain, pending *review) {
 	part := PartOf(s)
-	plan := planGuard(domains, part.Orphans, wants.Tables.Want)
+	plan := planGuard(s, domains, wants.Tables.Want)
 	if part.guard == nil { // The fast path only has to guard a new container's veth.
 		wants.Open = plan.attach()
 		if len(s.InForce()) == 0 {
@@ -41,10 +41,17 @@ type guardPlan struct {
 	// links are those of the domains. lost are those of the tables that have lost their domain, and
 	// which keep the guard if they have it. audited are those of the other tables.
 	links, lost, audited []tables.Links
+	// shapers has what the records say of each veth, by its name.
+	shapers map[string]model.Shaper
 }
 
-func planGuard(domains []spec.Domain, orphans tables.Orphans, wanted []nft.Table) guardPlan {
-	p := guardPlan{domains: enforced(domains)}
+func planGuard(s desired.Snapshot, domains []spec.Domain, wanted []nft.Table) guardPlan {
+	p := guardPlan{domains: enforced(domains), shapers: map[string]model.Shaper{}}
+	if len(p.domains) > 0 {
+		for _, veth := range desired.OwnLinks(s.Attachments...).Veths {
+			p.shapers[veth.Name] = veth.Shaper
+		}
+	}
 	for _, d := range p.domains {
 		at := slices.IndexFunc(wanted, func(t nft.Table) bool { return t.TableID == tables.IDs(d)[0] })
 		links := tables.LinksOf(wanted[at].Elements)
@@ -56,7 +63,7 @@ func planGuard(domains []spec.Domain, orphans tables.Orphans, wanted []nft.Table
 		isEnforced := slices.ContainsFunc(p.inet, func(t nft.Table) bool { return t.Name == table.Name })
 		switch {
 		case isEnforced || table.TableID != nft.Inet(table.Name):
-		case slices.Contains(orphans.Tables, table.Name):
+		case slices.Contains(PartOf(s).Orphans.Tables, table.Name):
 			p.lost = append(p.lost, tables.LinksOf(table.Elements))
 		default:
 			p.audited = append(p.audited, tables.LinksOf(table.Elements))
@@ -69,6 +76,9 @@ func (p guardPlan) attach() guard.Attach {
 	attach := guard.Attach{Kind: policyGuard}
 	for i, d := range p.domains {
 		attach.Links = append(attach.Links, guardsFor(p.links[i], d.PTP)...)
+	}
+	for i, link := range attach.Links {
+		attach.Links[i].Shaper = p.shapers[link.Name]
 	}
 	return attach
 }
@@ -188,7 +198,7 @@ func (l liftAll) Diff(ctx context.Context) model.Report { return l.sync(ctx, mod
 func (l liftAll) Apply(ctx context.Context) model.Report { return l.sync(ctx, model.Syncer.Apply) }
 
 func (liftAll) sync(ctx context.Context, run func(model.Syncer, context.Context) model.Report) (report model.Report) {
-	facts, err := findGuard(true)
+	facts, err := findGuard(true, true)
 	if err != nil {
 		report.Fail(model.Failure{Area: policyGuard.Area}, err)
 		return report

@@ -27,7 +27,7 @@ var policyGuard = guard.Kind{Purpose: 16, Name: "the policy's tc guard", Area: m
 
 // guardsFor returns the filters of a domain's links. ptpSubnets are those of its ptp networks.
 func guardsFor(links tables.Links, ptpSubnets []netip.Prefix) (all []guard.Link) {
-	stamped := tc.Pass.If(tc.Mark(math.MaxUint32, tables.ToContainer))
+	stamped := tc.Pass.If(tc.Mark(tables.ToContainerBits, tables.ToContainer))
 	fromBridge := tc.Compile(tc.Drop, tc.Pass.If(tc.Mark(tables.FromContainer, tables.FromContainer)))
 	for _, bridge := range links.Bridges {
 		all = append(all, guard.Link{Name: bridge, Ingress: fromBridge})

@@ -49,7 +49,7 @@ func (c carrier) leadsTo(subnet netip.Prefix) bool {
 func observeGuard(ctx context.Context, h *reconcile.Host, before, after desired.Snapshot) (*guardFacts, error) {
 	// Asking for blocks loads a kernel module, which a host without ptp does not need.
 	hasPTP := len(everyNetwork(before).PTP)+len(everyNetwork(after).PTP) > 0
-	facts, err := findGuard(hasPTP)
+	facts, err := findGuard(len(PartOf(before).Domains)+len(PartOf(after).Domains) > 0, hasPTP)
 	if err != nil {
 		return nil, err
 	}
@@ -90,13 +90,23 @@ func (f *guardFacts) heldBack(ctx context.Context, d spec.Domain, earlier []spec
 	return len(held) > 0, nil
 }
 
-// findGuard returns the guard's carriers and, if asked to, its blocks.
-func findGuard(withBlocks bool) (*guardFacts, error) {
-	links, err := policyGuard.Carriers()
-	if err != nil {
-		return nil, err
+// findGuard returns the guard's carriers and, if asked to, its blocks. Unless a guard is expected, it
+// looks at every veth only if a bridge or a block shows that there is one.
+func findGuard(expected, withBlocks bool) (facts *guardFacts, err error) {
+	facts = &guardFacts{}
+	if withBlocks {
+		facts.blocks, err = xfrm.Blocks()
+		if err != nil {
+			return nil, err
+		}
 	}
-	facts := &guardFacts{}
+	if !expected && len(facts.blocks) == 0 {
+		guarded, err := guardedAmong(rtnl.Host.LinksOfKind("bridge"))
+		if len(guarded) == 0 {
+			return facts, err
+		}
+	}
+	links, err := guardedAmong(rtnl.Host.Links())
 	bridges := map[int]string{}
 	for _, link := range links {
 		c, err := carrierOf(link, bridges)
@@ -105,10 +115,15 @@ func findGuard(withBlocks bool) (*guardFacts, error) {
 		}
 		facts.carriers = append(facts.carriers, c)
 	}
-	if withBlocks {
-		facts.blocks, err = xfrm.Blocks()
-	}
 	return facts, err
+}
+
+// guardedAmong takes the results of a listing of links.
+func guardedAmong(links []model.Link, err error) ([]model.Link, error) {
+	if err != nil {
+		return nil, err
+	}
+	return policyGuard.Among(links)
 }
 
 // carrierOf finds out where a link is. bridges holds the names of the masters that have been looked up.

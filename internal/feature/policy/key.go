@@ -33,6 +33,7 @@ func (Feature) ReadKeys(r config.Reader, n *config.Network) {
 	n.AddSettings(file(filepath.Clean(path)))
 	n.Kernel.NFTables = true
 	n.Kernel.BridgeFilter = true
+	n.Kernel.Guards = true
 }
 
 // CheckKeys implements config.Extension. It checks nothing, because only a plan knows enough of the

@@ -2,8 +2,10 @@ package guard
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
+	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/tc"
 	"nomad-bridge-cni/internal/model"
@@ -23,9 +25,11 @@ type Kind struct {
 type Link struct {
 	Name            string
 	Ingress, Egress tc.Program
+	Shaper          model.Shaper
 }
 
-// Attach is the model.Syncer that puts a guard on links. It passes over those that do not exist.
+// Attach is the model.Syncer that puts a guard on links. It passes over those that do not exist, and
+// those that carry no Ethernet frames.
 type Attach struct {
 	Kind
 	Links []Link
@@ -50,7 +54,7 @@ func (a Attach) sync(dryRun bool) (report model.Report) {
 
 func (a Attach) syncLink(want Link, dryRun bool) (differs bool, err error) {
 	link, err := rtnl.Host.LinkNamed(want.Name)
-	if link == nil {
+	if link == nil || link.MAC == "" {
 		return false, err
 	}
 	have, err := tc.Read(link.Index)
@@ -61,7 +65,31 @@ func (a Attach) syncLink(want Link, dryRun bool) (differs bool, err error) {
 	if dryRun {
 		return true, nil
 	}
-	return true, have.Write(filters)
+	err = have.Write(filters, placementOn(link, have, want.Shaper))
+	if errors.Is(err, tc.ErrNeedsQdisc) {
+		return false, nil // It follows once the shaper has run: see AwaitShaper.
+	}
+	return err == nil, err
+}
+
+// placementOn spares an ADD the wait for tcx where it can. A link gets no qdisc if that would cost it
+// packets, or take the place that another program is likely to want.
+func placementOn(link *model.Link, have tc.Link, shaper model.Shaper) tc.Placement {
+	shaperIsToCome := ledger.Now() < shaper.DueBy && !have.UsesQdisc()
+	switch {
+	case shaperIsToCome:
+		return tc.WithoutQdisc
+	case link.Kind == "veth" && !shaper.Possible && isQuiet(link):
+		return tc.Quickest
+	}
+	return tc.Gentlest
+}
+
+// isQuiet reports whether a link has sent little more than a new one does to announce itself.
+func isQuiet(link *model.Link) bool {
+	const fewPackets = 32
+	traffic, _ := rtnl.Host.Traffic(link.Index)
+	return traffic != nil && traffic.SentPackets < fewPackets
 }
 
 func (k Kind) fail(report *model.Report, link string, err error) {
@@ -70,22 +98,18 @@ func (k Kind) fail(report *model.Report, link string, err error) {
 	}
 }
 
-// Carriers returns the links that have the guard.
-func (k Kind) Carriers() (links []model.Link, err error) {
-	indexes, err := tc.With(k.Purpose)
-	if err != nil {
-		return nil, fmt.Errorf("look for %s: %w", k.Name, err)
-	}
-	for _, index := range indexes {
-		link, err := rtnl.Host.LinkAt(index)
+// Among returns those of the links that have the guard.
+func (k Kind) Among(links []model.Link) (carriers []model.Link, err error) {
+	for _, link := range links {
+		have, err := tc.Read(link.Index)
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("look for %s on %s: %w", k.Name, link.Name, err)
 		}
-		if link != nil {
-			links = append(links, *link)
+		if have.Has(k.Purpose) {
+			carriers = append(carriers, link)
 		}
 	}
-	return links, nil
+	return carriers, nil
 }
 
 // Detach is the model.Syncer that takes a guard off links that have it.
@@ -106,11 +130,19 @@ func (d Detach) Diff(context.Context) (report model.Report) {
 func (d Detach) Apply(ctx context.Context) model.Report {
 	report := d.Diff(ctx)
 	for _, link := range d.Links {
-		have, err := tc.Read(link.Index)
-		if err == nil {
-			err = have.Write(tc.Filters{Purpose: d.Purpose})
-		}
-		d.fail(&report, link.Name, err)
+		d.fail(&report, link.Name, d.takeOff(link))
 	}
 	return report
+}
+
+func (d Detach) takeOff(link model.Link) error {
+	have, err := tc.Read(link.Index)
+	if err != nil {
+		return err
+	}
+	leadsToContainer := link.Kind == "veth" && link.ParentNS != model.NoNSID
+	if leadsToContainer {
+		return have.Disable(d.Purpose) // The rest goes with the container.
+	}
+	return have.Remove(d.Purpose)
 }

@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"math"
 	"time"
 
 	"github.com/google/nftables"
@@ -83,6 +84,12 @@ type Hook struct {
 	At       nftables.ChainHook
 	Priority nftables.ChainPriority
 }
+
+// The ends of a hook. Only the kernel's own last steps come after LastOfAll.
+const (
+	FirstOfAll nftables.ChainPriority = math.MinInt32
+	LastOfAll  nftables.ChainPriority = math.MaxInt32 - 1
+)
 
 // Rule is a rule of a Chain.
 type Rule struct {

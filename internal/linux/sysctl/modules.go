@@ -32,6 +32,9 @@ const (
 	Conntrack       Module = "nf_conntrack"
 	NAT             Module = "nf_nat"
 	NFTables        Module = "nf_tables"
+	Clsact          Module = "sch_ingress"
+	BPFClassifier   Module = "cls_bpf"
+	XFRM            Module = "xfrm_user"
 )
 
 // ModuleState says whether the running kernel has a module.
@@ -79,7 +82,7 @@ func (m Module) probe() (present, certain bool) {
 		return exists("/proc/sys/net/bridge"), true
 	case m == VLAN:
 		return knowsLinkKind("vlan")
-	case m == Conntrack, m == NAT, m == NFTables:
+	case slices.Contains([]Module{Conntrack, NAT, NFTables, Clsact, BPFClassifier, XFRM}, m):
 		return false, false
 	}
 	return knowsLinkKind(string(m)) // every other module has the name of the links that it makes
@@ -126,6 +129,10 @@ func (m Module) Load(ctx context.Context) error {
 	return nil
 }
 
+// GuardModules returns those of the guards that outlast a flush of the firewall. A network works
+// without them, unless they are among its NeededModules.
+func GuardModules() []Module { return []Module{Clsact, BPFClassifier} }
+
 // NeededModules returns the modules without which a network cannot work.
 func NeededModules(cfg *config.Network) []Module {
 	byType := map[string][]Module{
@@ -144,6 +151,13 @@ func NeededModules(cfg *config.Network) []Module {
 	}
 	if cfg.Kernel.BridgeFilter && slices.Contains(modules, Bridge) {
 		modules = append(modules, BridgeNetfilter)
+	}
+	if cfg.Kernel.Guards {
+		modules = append(modules, GuardModules()...)
+	}
+	hasPTP := slices.ContainsFunc(cfg.Delegates, func(d config.Delegate) bool { return d.Type == config.TypePTP })
+	if cfg.Kernel.Guards && hasPTP {
+		modules = append(modules, XFRM)
 	}
 	slices.Sort(modules)
 	return slices.Compact(modules)

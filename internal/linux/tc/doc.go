@@ -1,11 +1,16 @@
 // Package tc keeps packet filters on links, in the kernel's traffic control. They are no part of
 // netfilter, so they outlast a flush of the firewall.
 //
-// A filter is a [Program] of classic BPF, which needs no compiler, no pinned file and no privilege
-// beyond the network namespace. It can read a frame and drop it, but cannot change it.
+// A filter is a [Program] of classic BPF, which needs no compiler and no pinned file. It can read a
+// frame and drop it, but cannot change it. [Read] returns what a link has, and [Link.Write] changes that.
 //
-// [Read] returns what a link has, and [Link.Write] changes that. Filters hang on the link's clsact
-// qdisc, which Write adds if need be, and removes again with the last filter. Other programs'
-// qdiscs and filters stay, and see every frame that ours do not drop. The one exception is an
-// ingress qdisc that only hands all frames to a shaper: see redirect.go.
+// The kernel has two places for a filter, and a [Placement] chooses between them:
+//
+//	clsact.go   A qdisc. Every kernel has it, and adding it is quick. But the link drops what it is given
+//	            for a tenth of a millisecond meanwhile, and can have no ingress qdisc afterwards.
+//	tcx.go      A hook of the link itself, with neither drawback. It needs Linux 6.6 and the real root,
+//	            and many kernels wait some 10 ms for each filter.
+//
+// Other programs' qdiscs and filters stay, and see every frame that ours do not drop. The one
+// exception, without tcx, is an ingress qdisc that only hands all frames to a shaper: see redirect.go.
 package tc

@@ -18,51 +18,65 @@ type Filters struct {
 	Ingress, Egress Program
 }
 
-// ErrUnsupported says that the kernel cannot have such filters.
-var ErrUnsupported = errors.New("the kernel lacks tc's clsact qdisc or its bpf classifier (the modules sch_ingress and cls_bpf)")
+// Placement says where new filters should go.
+type Placement int
+
+const (
+	// Quickest is for a link that carries no traffic yet. It takes clsact, unless the link has a qdisc already.
+	Quickest Placement = iota
+	// Gentlest takes tcx if it can.
+	Gentlest
+	// WithoutQdisc takes tcx, or fails with ErrNeedsQdisc.
+	WithoutQdisc
+)
+
+var (
+	// ErrUnsupported says that the kernel cannot have such filters.
+	ErrUnsupported = errors.New("the kernel lacks tc's clsact qdisc or its bpf classifier (the modules sch_ingress and cls_bpf)")
+	// ErrNeedsQdisc says that the kernel can have them only on a qdisc.
+	ErrNeedsQdisc = errors.New("the filters need a qdisc")
+)
 
 // Link is the filters of one of the host's links, ours and other programs', as they were read.
 type Link struct {
-	index   int
-	filters []filter
+	index int
+	// filters are on its qdisc, and programs on its tcx hooks.
+	filters  []filter
+	programs []attached
+	hasTCX   bool
 }
 
 // Read reads the filters of the link with an index. A link that is gone has none.
 func Read(index int) (Link, error) {
 	l := Link{index: index}
 	for _, d := range []direction{ingress, egress} {
-		found, err := listFilters(index, d)
+		filters, err := listFilters(index, d)
 		if err != nil {
 			return l, fmt.Errorf("read tc filters: %w", err)
 		}
-		l.filters = append(l.filters, found...)
+		programs, err := listAttached(index, d)
+		if err != nil && !errors.Is(err, errNoTCX) {
+			return l, fmt.Errorf("read tcx programs: %w", err)
+		}
+		l.hasTCX = err == nil
+		l.filters = append(l.filters, filters...)
+		l.programs = append(l.programs, programs...)
 	}
 	return l, nil
 }
 
-// With returns the indexes of the links that have a filter for a purpose.
-func With(purpose Purpose) (indexes []int, err error) {
-	qdiscs, err := listQdiscs()
-	if err != nil {
-		return nil, err
-	}
-	for index := range qdiscs {
-		l, err := Read(index)
-		if err != nil {
-			return nil, err
-		}
-		if l.Has(purpose) {
-			indexes = append(indexes, index)
-		}
-	}
-	slices.Sort(indexes)
-	return indexes, nil
+// Has reports whether the link has any filter for a purpose.
+func (l Link) Has(purpose Purpose) bool { return !l.Holds(Filters{Purpose: purpose}) }
+
+func (l Link) onTCX(purpose Purpose) bool {
+	return slices.ContainsFunc(l.programs, func(a attached) bool { return a.isFor(purpose) })
 }
 
-// Has reports whether the link has any filter for a purpose.
-func (l Link) Has(purpose Purpose) bool {
-	return l.find(purpose, ingress) != nil || l.find(purpose, egress) != nil
-}
+// UsesQdisc reports whether any program has a filter on the link's qdisc.
+func (l Link) UsesQdisc() bool { return len(l.filters) > 0 }
+
+// CanUseTCX reports whether the link could have filters without a qdisc.
+func (l Link) CanUseTCX() bool { return l.hasTCX }
 
 // Holds reports whether the link has exactly these filters for their purpose.
 func (l Link) Holds(want Filters) bool {
@@ -70,107 +84,97 @@ func (l Link) Holds(want Filters) bool {
 }
 
 func (l Link) holds(purpose Purpose, d direction, want Program) bool {
-	have := l.find(purpose, d)
-	if have == nil {
-		return want == ""
+	if have := l.findAttached(purpose, d); have != nil {
+		return have.name == nameOf(purpose, want)
 	}
-	return want != "" && have.program == want
+	if have := l.find(purpose, d); have != nil {
+		return want != "" && have.program == want
+	}
+	return want == ""
 }
 
-func (l Link) find(purpose Purpose, d direction) *filter {
-	at := slices.IndexFunc(l.filters, func(f filter) bool { return f.direction == d && f.isFor(purpose) })
+func (l Link) findAttached(purpose Purpose, d direction) *attached {
+	at := slices.IndexFunc(l.programs, func(a attached) bool { return a.direction == d && a.isFor(purpose) })
 	if at < 0 {
 		return nil
 	}
-	return &l.filters[at]
+	return &l.programs[at]
 }
 
-// Write gives the link exactly these filters for their purpose. A program is replaced in one step.
-// It is no error if the link is gone.
-func (l Link) Write(want Filters) error {
-	err := l.write(want)
+// Write gives the link these filters. Those that it has for their purpose are replaced where they are,
+// each in one step. It is no error if the link is gone.
+func (l Link) Write(want Filters, placement Placement) error {
+	return unlessGone(l.write(want, placement))
+}
+
+func (l Link) write(want Filters, placement Placement) error {
+	if l.onTCX(want.Purpose) {
+		return l.writeToTCX(want)
+	}
+	if slices.ContainsFunc(l.filters, filter.ours) {
+		return l.writeToQdisc(want)
+	}
+	if placement == Quickest {
+		if added, _ := addClsact(l.index); added { // Otherwise tcx may still do, and if not the error comes again.
+			return l.putBoth(want, true)
+		}
+	}
+	err := l.writeToTCX(want)
+	switch {
+	case !errors.Is(err, errNoTCX):
+		return err
+	case placement == WithoutQdisc:
+		return ErrNeedsQdisc
+	}
+	return l.writeToQdisc(want)
+}
+
+func (l Link) writeToTCX(want Filters) error {
+	if !l.hasTCX {
+		return errNoTCX
+	}
+	return errors.Join(l.attach(want.Purpose, egress, want.Egress), l.attach(want.Purpose, ingress, want.Ingress))
+}
+
+// attach adds or replaces one program.
+func (l Link) attach(purpose Purpose, d direction, program Program) error {
+	have := l.findAttached(purpose, d)
+	if l.holds(purpose, d, program) {
+		return nil
+	}
+	return attach(l.index, d, purpose, program, have)
+}
+
+// Disable ends the filters for a purpose, quickly and without losing a packet. It leaves their qdisc,
+// or on tcx a program that passes everything, so it is for a link that will be deleted.
+func (l Link) Disable(purpose Purpose) (err error) {
+	for _, d := range []direction{ingress, egress} {
+		err = errors.Join(err, l.put(purpose, d, "", false))
+		if l.onTCX(purpose) {
+			err = errors.Join(err, l.attach(purpose, d, ""))
+		}
+	}
+	return unlessGone(err)
+}
+
+// Remove deletes the filters for a purpose, and a qdisc of ours that has no others.
+func (l Link) Remove(purpose Purpose) (err error) {
+	hasOthers := slices.ContainsFunc(l.filters, func(f filter) bool { return !f.isFor(purpose) })
+	if !hasOthers && slices.ContainsFunc(l.filters, filter.ownsQdisc) {
+		return unlessGone(deleteQdisc(l.index))
+	}
+	for _, d := range []direction{ingress, egress} {
+		if have := l.findAttached(purpose, d); have != nil {
+			err = errors.Join(err, have.detach(l.index))
+		}
+		err = errors.Join(err, l.put(purpose, d, "", false))
+	}
+	return unlessGone(err)
+}
+
+func unlessGone(err error) error {
 	if errors.Is(err, unix.ENODEV) {
 		return nil
 	}
 	return err
-}
-
-func (l Link) write(want Filters) error {
-	ownsQdisc := slices.ContainsFunc(l.filters, filter.ownsQdisc)
-	if want.Ingress == "" && want.Egress == "" {
-		return l.remove(want.Purpose, ownsQdisc)
-	}
-	added, err := addClsact(l.index)
-	if err != nil {
-		return err
-	}
-	if !added {
-		l, err = l.shareQdisc(want)
-		if err != nil {
-			return err
-		}
-	}
-	ownsQdisc = ownsQdisc || added
-	err = errors.Join(l.put(want.Purpose, egress, want.Egress, ownsQdisc), l.put(want.Purpose, ingress, want.Ingress, ownsQdisc))
-	if added && errors.Is(err, ErrUnsupported) {
-		return errors.Join(ErrUnsupported, deleteQdisc(l.index))
-	}
-	return err
-}
-
-// shareQdisc readies the qdisc that a link has already, and returns the link as it is afterwards.
-func (l Link) shareQdisc(want Filters) (Link, error) {
-	qdiscs, err := listQdiscs()
-	if err != nil || qdiscs[l.index] != ingressOnly {
-		return l, err
-	}
-	redirect, err := soleRedirect(l.index)
-	switch {
-	case err != nil:
-		return l, err
-	case redirect != nil:
-		if err := moveToClsact(l.index, redirect); err != nil {
-			return l, err
-		}
-		return Read(l.index)
-	case want.Egress != "":
-		return l, errors.New("another program's ingress qdisc leaves no room for a filter on what the link sends; have it use clsact")
-	}
-	return l, nil
-}
-
-// put adds, replaces or deletes one filter.
-func (l Link) put(purpose Purpose, d direction, program Program, ownsQdisc bool) error {
-	have := l.find(purpose, d)
-	switch {
-	case l.holds(purpose, d, program):
-		return nil
-	case program == "":
-		return have.delete(l.index)
-	case have != nil:
-		have.program = program
-		return have.write(l.index)
-	}
-	f := filter{direction: d, priority: l.firstPriority(d), handle: handleOf(purpose, d, ownsQdisc), program: program}
-	return f.write(l.index)
-}
-
-// firstPriority returns the earliest place in a direction that a filter of ours can take. Filters
-// share a priority only with those of the same classifier and protocol.
-func (l Link) firstPriority(d direction) uint16 {
-	priority := uint16(1)
-	taken := func(f filter) bool { return f.direction == d && f.priority == priority && !f.likeOurs }
-	for slices.ContainsFunc(l.filters, taken) {
-		priority++
-	}
-	return priority
-}
-
-// remove deletes the filters for a purpose, and a qdisc of ours that has no others.
-func (l Link) remove(purpose Purpose, ownsQdisc bool) error {
-	hasOthers := slices.ContainsFunc(l.filters, func(f filter) bool { return !f.isFor(purpose) })
-	if ownsQdisc && !hasOthers {
-		return deleteQdisc(l.index)
-	}
-	return errors.Join(l.put(purpose, ingress, "", false), l.put(purpose, egress, "", false))
 }

@@ -85,11 +85,6 @@ func VLAN(id uint16) Conditions {
 	return Conditions{{bpf.LoadExtension{Num: bpf.ExtVLANTag}, idBits, uint32(id)}}
 }
 
-// PacketType matches how a frame is addressed, such as unix.PACKET_MULTICAST.
-func PacketType(kind uint8) Conditions {
-	return Conditions{{bpf.LoadExtension{Num: bpf.ExtType}, math.MaxUint32, uint32(kind)}}
-}
-
 // Frame matches some bits of the 1, 2 or 4 bytes at an offset from the frame's start.
 // A frame that ends before them passes the whole program.
 func Frame(offset uint32, size int, bits, value uint32) Conditions {

@@ -96,6 +96,8 @@ type KernelNeeds struct {
 	NFTables bool
 	// BridgeFilter is br_netfilter, if the network has a bridge.
 	BridgeFilter bool
+	// Guards is tc's filters, and xfrm's blocks if the network has ptp.
+	Guards bool
 	// LinkKinds are kinds of link whose modules have the same name.
 	LinkKinds []string
 }

@@ -3,13 +3,13 @@ package tables
 import (
 	"crypto/sha256"
 	"encoding/binary"
-	"math"
 	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/host/guard"
 	"nomad-bridge-cni/internal/linux/nft"
 )
 
@@ -19,17 +19,11 @@ import (
 // A stamp always comes after the verdict, and its chain stops first. So a packet that is between two
 // hooks when the tables go has either been judged, or gets no stamp.
 const (
-	// ToContainer is the whole mark of a packet that may leave on a veth. It is set after all other
-	// rules, so that none can see it or overwrite it.
-	ToContainer uint32 = 0x6e626371
+	// ToContainer is the mark of a packet that may leave on a veth. It is set after all other rules,
+	// so that none can see it or overwrite it. It takes every bit but that of another guard.
+	ToContainer, ToContainerBits uint32 = 0x6c626371, ^guard.AdmittedBit
 	// FromContainer is the bit of the mark by which a container's packet may enter the host.
 	FromContainer uint32 = 1 << 27
-)
-
-// The ends of a hook. Only the kernel's own last steps come after lastOfAll.
-const (
-	firstOfAll = math.MinInt32
-	lastOfAll  = math.MaxInt32 - 1
 )
 
 const chainUnstamp = "unstamp"
@@ -64,6 +58,8 @@ func setMark(value uint32) nft.Exprs {
 	return nft.SetMeta(expr.MetaKeyMARK, nft.Constant(nftables.TypeMark, nft.Native(value)))
 }
 
+func stampToContainer() nft.Exprs { return nft.SetMark(ToContainerBits, ToContainer) }
+
 // bridgeStamps adds the bridge table's share. ARP never meets the inet table.
 func (b *builder) bridgeStamps() {
 	if b.Audit {
@@ -73,14 +69,14 @@ func (b *builder) bridgeStamps() {
 	arp := nft.EtherType(unix.ETH_P_ARP)
 	stampIn := nft.SetMark(FromContainer, FromContainer)
 
-	input := b.StoppingFirst("stamp_input", nftables.ChainHookInput, lastOfAll)
+	input := b.StoppingFirst("stamp_input", nftables.ChainHookInput, nft.LastOfAll)
 	input(b.hasToken(intoHost), gateIsOpen(), clearPriority(), stampIn, nft.Accept())
 	input(arp, nft.In(setVeths, nft.InLink()), gateIsOpen(), stampIn)
 
-	output := b.StoppingFirst("stamp_output", nftables.ChainHookPostrouting, lastOfAll)
+	output := b.StoppingFirst("stamp_output", nftables.ChainHookPostrouting, nft.LastOfAll)
 	toVeth := nft.In(setVeths, nft.OutLink())
-	output(b.hasToken(outOfHost), gateIsOpen(), clearPriority(), setMark(ToContainer), nft.Accept())
-	output(arp, toVeth, gateIsOpen(), setMark(ToContainer), nft.Accept())
+	output(b.hasToken(outOfHost), gateIsOpen(), clearPriority(), stampToContainer(), nft.Accept())
+	output(arp, toVeth, gateIsOpen(), stampToContainer(), nft.Accept())
 	output(toVeth, gateIsOpen(), b.leaveToken(acrossBridge))
 }
 
@@ -92,19 +88,19 @@ func (b *builder) inetStamps() {
 	b.gateSet()
 	b.judgeEarly()
 
-	in := b.StoppingFirst("stamp_prerouting", nftables.ChainHookPrerouting, lastOfAll)
-	out := b.StoppingFirst("stamp_postrouting", nftables.ChainHookPostrouting, lastOfAll)
-	out(b.hasToken(acrossBridge), gateIsOpen(), clearPriority(), setMark(ToContainer), nft.Accept())
+	in := b.StoppingFirst("stamp_prerouting", nftables.ChainHookPrerouting, nft.LastOfAll)
+	out := b.StoppingFirst("stamp_postrouting", nftables.ChainHookPostrouting, nft.LastOfAll)
+	out(b.hasToken(acrossBridge), gateIsOpen(), clearPriority(), stampToContainer(), nft.Accept())
 	for _, bridge := range b.domain.Bridges {
 		name := nft.LinkName(bridge)
 		in(nft.InLink().Is(name...), gateIsOpen(), b.leaveToken(intoHost), nft.Accept())
 		out(nft.OutLink().Is(name...), gateIsOpen(), b.leaveToken(outOfHost), nft.Accept())
 		// The guard has seen the stamp by now, and routing must not. See Rehook.
-		unstamp := b.Hooked(chainUnstamp, nftables.ChainHookPrerouting, firstOfAll)
+		unstamp := b.Hooked(chainUnstamp, nftables.ChainHookPrerouting, nft.FirstOfAll)
 		unstamp(nft.InLink().Is(name...), nft.SetMark(FromContainer, 0))
 	}
 	if len(b.domain.PTP) > 0 {
-		out(nft.In(setVeths, nft.OutLink()), gateIsOpen(), setMark(ToContainer))
+		out(nft.In(setVeths, nft.OutLink()), gateIsOpen(), stampToContainer())
 		b.ptpStamps(in)
 	}
 }
@@ -123,9 +119,9 @@ func (b *builder) ptpStamps(prerouting nft.AddRule) {
 	}
 	unmarked := nft.Mark().Is(nft.Native(0)...)
 	stamped := nft.Mark().Is(nft.Native(FromContainer)...)
-	b.Hooked("unstamp_forward", nftables.ChainHookForward, firstOfAll)(stamped, setMark(0))
-	b.Hooked("unstamp_input", nftables.ChainHookInput, firstOfAll)(stamped, setMark(0))
-	input := b.StoppingFirst("stamp_input", nftables.ChainHookInput, lastOfAll)
+	b.Hooked("unstamp_forward", nftables.ChainHookForward, nft.FirstOfAll)(stamped, setMark(0))
+	b.Hooked("unstamp_input", nftables.ChainHookInput, nft.FirstOfAll)(stamped, setMark(0))
+	input := b.StoppingFirst("stamp_input", nftables.ChainHookInput, nft.LastOfAll)
 	for _, source := range sources {
 		prerouting(source, unmarked, gateIsOpen(), setMark(FromContainer), nft.Accept())
 		input(source, gateIsOpen(), nft.SetMark(FromContainer, FromContainer), nft.Accept())
@@ -150,7 +146,7 @@ func (b *builder) judgeEarly() {
 	}
 	sort(nft.GoTo(forOthers))
 
-	early := b.Hooked("early", nftables.ChainHookPrerouting, lastOfAll-1)
+	early := b.Hooked("early", nftables.ChainHookPrerouting, nft.LastOfAll-1)
 	early(nft.Established(), nft.Tracked(expr.CtKeyMARK).IsNot(nft.Native(EndedMark)...), nft.Accept())
 	for _, bridge := range b.domain.Bridges {
 		early(nft.InLink().Is(nft.LinkName(bridge)...), nft.GoTo(byTarget))
