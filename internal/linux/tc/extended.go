@@ -47,7 +47,8 @@ func translate(classic bpf.RawInstruction) [2]instruction {
 	}
 	switch classic.Op {
 	case unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K:
-		return [2]instruction{nothing, {code: unix.BPF_JMP32 | unix.BPF_JNE | unix.BPF_K, offset: 2 * int16(classic.Jf), operand: classic.K}}
+		jump := instruction{code: unix.BPF_JMP32 | unix.BPF_JNE | unix.BPF_K, offset: 2 * int16(classic.Jf), operand: classic.K}
+		return [2]instruction{nothing, jump}
 	case unix.BPF_RET | unix.BPF_K:
 		return [2]instruction{{code: unix.BPF_ALU | unix.BPF_MOV | unix.BPF_K, operand: classic.K}, {code: unix.BPF_JMP | unix.BPF_EXIT}}
 	default: // A load from the packet and a mask are the same in both.

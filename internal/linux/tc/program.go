@@ -105,9 +105,11 @@ func To(p netip.Prefix) Conditions { return inside(p, 16, 24) }
 
 // inside matches the address at one of two offsets, as the prefix's IP version says.
 func inside(p netip.Prefix, inIPv4, inIPv6 uint32) Conditions {
-	conditions, offset := EtherType(unix.ETH_P_IP), inIPv4
+	conditions := EtherType(unix.ETH_P_IP)
+	offset := inIPv4
 	if p.Addr().Is6() {
-		conditions, offset = EtherType(unix.ETH_P_IPV6), inIPv6
+		conditions = EtherType(unix.ETH_P_IPV6)
+		offset = inIPv6
 	}
 	addr := p.Masked().Addr().AsSlice()
 	for at := 0; 8*at < p.Bits(); at += 4 {

@@ -25,7 +25,8 @@ func soleRedirect(index int) (*netlink.U32, error) {
 		return nil, nil
 	}
 	redirect, isU32 := filters[0].(*netlink.U32)
-	if !isU32 || redirect.Protocol != unix.ETH_P_ALL || redirect.RedirIndex == 0 || !matchesAll(redirect.Sel) {
+	takesEveryFrame := isU32 && redirect.Protocol == unix.ETH_P_ALL && matchesAll(redirect.Sel)
+	if !takesEveryFrame || redirect.RedirIndex == 0 {
 		return nil, nil
 	}
 	return redirect, nil
