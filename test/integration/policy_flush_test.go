@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/test/lab"
 )
 
@@ -166,13 +168,13 @@ func holdsThroughAFlush(h *lab.Host, keys string) {
 	free := n.Add(h.Container("free").As("prod/job"))
 	showConflistsToCalls(h) // So the two have their guards in different places.
 	jail := n.Add(h.Container("jail").As("jail/job"))
-	allowed := func() {
-		p := &paths{h: h}
-		p.open(free.Netns, lab.LANV4, lab.Port, "lan").open(h.LAN, free.IP6(), lab.Port, "free")
-		p.open(h.Netns, jail.IP(), lab.Port, "jail").open(h.Netns, jail.IP6(), lab.Port, "jail").try()
-	}
-	allowed()
+	p := &paths{h: h}
+	p.open(free.Netns, lab.LANV4, lab.Port, "lan").open(h.LAN, free.IP6(), lab.Port, "free")
+	p.open(h.Netns, jail.IP(), lab.Port, "jail").open(h.Netns, jail.IP6(), lab.Port, "jail").try()
 
+	// The jailed container gives its own packets the stamps.
+	jail.Sh(fmt.Sprintf("nft 'add table inet forge; add chain inet forge out { type filter hook output priority 0; }; "+
+		"add rule inet forge out mark set %d'", tables.ToContainer|tables.FromContainer))
 	forbidden := &streams{h: h}
 	forbidden.add(jail.Netns, h.Netns, "10.61.0.1", "fd00:61::1")
 	forbidden.add(jail.Netns, h.LAN, lab.LANV4, lab.LANV6)
@@ -183,7 +185,7 @@ func holdsThroughAFlush(h *lab.Host, keys string) {
 		forbidden.between(inJail, inFree, "jail to free", addrs[1], port)
 		forbidden.between(inFree, inJail, "free to jail", addrs[0], port)
 	}
-	forbidden.start()
+	stop := forbidden.start()
 	forbidden.noneArrived("at first")
 
 	table := policyTable(h)
@@ -202,7 +204,13 @@ func holdsThroughAFlush(h *lab.Host, keys string) {
 		operate(h, "repair")
 		forbidden.noneArrived("after the repair of " + fault)
 	}
-	allowed()
+	// Neighbours that were lost meanwhile take a moment to be found, and the streams would crowd their queues.
+	stop()
+	h.Eventually(func() error {
+		return errors.Join(h.Reach(jail.IP(), lab.Port, "jail"), h.Reach(jail.IP6(), lab.Port, "jail"),
+			free.Reach(lab.LANV4, lab.Port, "lan"), h.LAN.Reach(free.IP6(), lab.Port, "free"))
+	})
+	forbidden.start()
 
 	// Audit mode has no guard, so there the same streams do pass after a flush.
 	applyPolicy(h, inAuditMode(jailPolicy))
