@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -25,7 +26,7 @@ func TestVMLoopbackStaysPrivateThroughAFlush(t *testing.T) {
 		forbidden.start()
 		control.start()
 
-		h.Sh("modprobe br_netfilter 2>/dev/null || true")
+		loadBridgeNetfilter(h)
 		for _, filtered := range []string{"0", "1"} {
 			h.Sysctl("net/bridge/bridge-nf-call-iptables", filtered)
 			p := &paths{h: h}
@@ -82,6 +83,7 @@ func TestVMBandwidthBesideTheGuard(t *testing.T) {
 	)
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.NeedLink("ifb")
+		loadBridgeNetfilter(h)
 		showConflistsToCalls(h)
 		h.Connect()
 		h.WritePolicy(jailPolicy)
@@ -101,6 +103,13 @@ func TestVMBandwidthBesideTheGuard(t *testing.T) {
 		shaped := regexp.MustCompile(`qdisc tbf .* rate 80Mbit .*\n Sent \d{7} bytes`)
 		equal(h, "shapers that have seen the transfer", len(shaped.FindAllString(h.Sh("tc -s qdisc"), -1)), 2*len(jailed))
 
+		// Without tcx, the guards follow a moment after the bandwidth plugin.
+		h.Eventually(func() error {
+			if pending := operate(h, "repair", "--dry-run"); strings.Contains(pending, "tc guard") {
+				return errors.New(pending)
+			}
+			return nil
+		})
 		forbidden := &streams{h: h}
 		for _, c := range jailed {
 			forbidden.add(c.Netns, h.LAN, lab.LANV4)
@@ -126,6 +135,7 @@ func TestVMGuardLeavesOthersAlone(t *testing.T) {
 func guardLeavesOthersAlone(h *lab.Host, keys string) {
 	routeFlushSubnets(h)
 	showConflistsToCalls(h)
+	loadBridgeNetfilter(h)
 	h.WritePolicy(jailPolicy)
 	n := h.Network("apps", lab.PolicyKey, keys)
 	web, jail := n.Add(h.Container("web").As("prod/web")), n.Add(h.Container("jail").As("jail/job"))
@@ -178,6 +188,7 @@ func TestVMAloneWithoutTheGuardsModules(t *testing.T) {
 		loader := strings.TrimSpace(h.Sh("cat /proc/sys/kernel/modprobe"))
 		h.Write("/tmp/modprobe-without-tc", "#!/bin/sh\ncase \"$*\" in *cls_bpf*) exit 1;; esac\nexec "+loader+" \"$@\"\n", 0o755)
 		h.Eventually(func() error { _, err := h.Try("modprobe -r cls_bpf"); return err })
+		h.Sh("modprobe br_netfilter")
 		h.Sysctl("kernel/modprobe", "/tmp/modprobe-without-tc")
 		defer h.Sysctl("kernel/modprobe", loader)
 
@@ -197,3 +208,10 @@ func TestVMAloneWithoutTheGuardsModules(t *testing.T) {
 // showConflistsToCalls lets an ADD find its conflist, as it does under Nomad. Where that has no bandwidth
 // plugin, a veth then gets its guard on a qdisc. Otherwise it gets it through tcx, if the kernel has that.
 func showConflistsToCalls(h *lab.Host) { h.Must(os.Setenv("NETCONFPATH", lab.ConfDir)) }
+
+// loadBridgeNetfilter is for the VM, in which that is a module. Elsewhere the kernel has it already.
+func loadBridgeNetfilter(h *lab.Host) {
+	if os.Getenv("LAB_VM") != "" {
+		h.Sh("modprobe br_netfilter")
+	}
+}

@@ -163,6 +163,7 @@ func routeFlushSubnets(h *lab.Host) {
 
 func holdsThroughAFlush(h *lab.Host, keys string) {
 	routeFlushSubnets(h)
+	loadBridgeNetfilter(h)
 	h.WritePolicy(jailPolicy)
 	n := h.Network("apps", lab.PolicyKey, keys)
 	free := n.Add(h.Container("free").As("prod/job"))

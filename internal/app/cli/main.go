@@ -49,7 +49,7 @@ func Main(features reconcile.Features) int {
 // follow is the process that an ADD leaves to guard a container after the runtime's later plugins. Nobody
 // hears it fail, but the next repair does the same work.
 func follow(process command.Process, features reconcile.Features, key model.Key) int {
-	options := config.Options{Timeout: time.Minute}
+	options := config.Options{Timeout: 5 * time.Minute}
 	ctx, cancel := context.WithTimeout(context.Background(), options.Timeout)
 	defer cancel()
 	h := reconcile.NewHost(features, options, slog.New(slog.DiscardHandler), process.Env, process.Stderr)

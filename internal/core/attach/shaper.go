@@ -15,8 +15,8 @@ import (
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// shaperTime is how long a plugin that follows ours may take to add its qdisc.
-const shaperTime = 3 * time.Second
+// shaperTime is how long a guard waits for a later plugin's qdisc. That is short if it may never come.
+var shaperTime = map[conflist.Shaping]time.Duration{conflist.Shaped: 2 * time.Minute, conflist.ShapedOnRequest: 5 * time.Second}
 
 // noteShaper notes on each veth that may get a guard whether a later plugin needs its place for a
 // qdisc. A runtime does not tell, so this reads the conflist on disk. Such veths are ptp's, and the
@@ -36,10 +36,10 @@ func (a *addition) noteShaper(rec *model.Attachment, filtered []string) {
 	}
 	where := conflist.Locate(conflist.LocationFlags{}, a.getenv)
 	where.Schema = a.Features.Schema()
-	shaped, known := where.ShapedLater(rec.Network.Name)
-	shaper := model.Shaper{Possible: shaped || !known}
-	if shaped {
-		shaper.DueBy = ledger.Now() + shaperTime
+	shaping := where.ShapingOf(rec.Network.Name)
+	shaper := model.Shaper{Possible: shaping != conflist.Unshaped}
+	if wait := shaperTime[shaping]; wait > 0 {
+		shaper.DueBy = ledger.Now() + wait
 	}
 	for _, veth := range guarded {
 		veth.Shaper = shaper

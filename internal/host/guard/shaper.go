@@ -6,6 +6,7 @@ import (
 
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/pace"
+	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/tc"
 	"nomad-bridge-cni/internal/model"
 )
@@ -18,6 +19,9 @@ func WaitsForShaper(veth model.Veth) bool {
 	if veth.Shaper.DueBy <= ledger.Now() {
 		return false
 	}
+	if link, _ := rtnl.Host.LinkAt(veth.Index); link == nil {
+		return false
+	}
 	have, err := tc.Read(veth.Index)
 	return err == nil && !have.UsesQdisc() && !have.CanUseTCX()
 }
@@ -25,6 +29,6 @@ func WaitsForShaper(veth model.Veth) bool {
 // AwaitShaper returns once a veth's guards need wait no longer.
 func AwaitShaper(ctx context.Context, veth model.Veth) {
 	for WaitsForShaper(veth) && ctx.Err() == nil {
-		pace.Sleep(ctx, 2*time.Millisecond)
+		pace.Sleep(ctx, 5*time.Millisecond)
 	}
 }
