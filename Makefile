@@ -34,7 +34,7 @@ FIXTURES = build/cni-old build/ufw
 RELEASES = build/released/$(RELEASED_COMMIT) build/first-release/$(FIRST_RELEASE_COMMIT)
 
 .PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-nomad test-cluster test-mesh test-hosts \
-	test-systemd test-packaging test-harness soak bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab featureless nomad linter \
+	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab featureless nomad linter \
 	released released-records released-leases released-cluster released-history
 
 build: ## Build static binaries into bin/
@@ -86,7 +86,7 @@ test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad ser
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
 
 test-mesh: lab released nomad ## Test cluster networks on several machines, with real Nomad servers (RUN=pattern)
-	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/mesh -run '$(value RUN)'
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/mesh -skip TestSoak -run '$(value RUN)'
 
 test-hosts: lab released nomad build/hosts build/prometheus $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula, Consul and Prometheus (RUN=pattern)
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 $(GOTEST) -timeout 30m ./test/hosts -run '$(value RUN)'
@@ -95,9 +95,9 @@ test-packaging: dist stock ## Install the packages, and a fresh clone, in throwa
 	@scripts/need.sh packaging
 	@packaging/check.sh
 
-test-harness: lab nomad ## Run the benchmarks and the soak at a tiny scale
+test-harness: lab nomad ## Run the benchmarks and the soaks at a tiny scale
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/bench
-	$(GOTEST) -timeout 30m ./test/integration -run TestSoak
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/integration ./test/mesh -run TestSoak
 
 released-records: lab released build/vm/vmlinuz ## Have the last release write the record fixtures that are missing
 	@scripts/need.sh vm
@@ -113,8 +113,13 @@ released-cluster: lab released nomad ## Have the last release write the cluster 
 released-history: lab released ## Have the last release write the history's fixture, if it is missing
 	$(GOTEST) ./test/integration -v -run TestWriteReleasedHistory -released-history=$(RELEASED_VERSION)
 
-soak: lab ## Run 10,000 random operations and look for leaks (SOAK_FLAGS=-agent for with the agent on)
+soak: soak-node soak-mesh ## Run both model tests at length
+
+soak-node: lab ## Run 10,000 random operations on one node and look for leaks (SOAK_FLAGS=-agent for with the agent on)
 	LAB_STREAM=1 $(GOTEST) -timeout 60m ./test/integration -v -parallel 3 -run TestSoak -soak=10000 $(SOAK_FLAGS)
+
+soak-mesh: lab nomad ## Run 3,000 random operations and faults on clusters under a policy (MESH_SOAK_FLAGS='-soak=N -seed=N')
+	NOMAD_BIN='$(NOMAD_BIN)' LAB_STREAM=1 $(GOTEST) -timeout 12h ./test/mesh -v -parallel 3 -run TestSoak -soak=3000 $(MESH_SOAK_FLAGS)
 
 bench: lab ## Compare with the stock chain, and with netavark if it can be had
 	NETAVARK="$$(scripts/netavark.sh)" LAB_STREAM=1 $(GOTEST) -timeout 90m ./test/bench -run TestBench -v -bench-run

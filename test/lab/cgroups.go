@@ -83,7 +83,7 @@ func removeCgroup(root string) (err error) {
 // beneath it. The machine's cgroup mounts are covered but still listed, and Nomad would
 // try to use them. With none listed it makes no cgroups, which would outlive the test.
 var HideMachineCgroups = sync.OnceValue(func() error {
-	if os.Getpid() != 1 {
+	if os.Getpid() != 1 && !isUnderInit() {
 		return errors.New("this runs only inside a sandbox; call Isolate first")
 	}
 	// The first is the sandbox's, the second the machine's, which a user namespace keeps locked.

@@ -28,3 +28,6 @@ func UnderInit() {
 
 // furnishedVariable tells the child that its init has set the sandbox up.
 const furnishedVariable = "LAB_FURNISHED"
+
+// isUnderInit reports whether this process is the one that UnderInit has started in a sandbox.
+func isUnderInit() bool { return os.Getppid() == 1 && os.Getenv(furnishedVariable) != "" }

@@ -148,7 +148,7 @@ func sandboxed(t *testing.T) *exec.Cmd {
 
 // furnish gives the sandbox its own /proc, /sys, /run and /var/lib.
 func furnish() error {
-	if os.Getppid() == 1 && os.Getenv(furnishedVariable) != "" {
+	if isUnderInit() {
 		runtime.LockOSThread()
 		return nil
 	}

@@ -34,15 +34,20 @@ type fixture struct {
 // run gives body a site of its own, whose router passes no ICMP.
 func run(t *testing.T, firewall lab.Firewall, body func(f *fixture)) {
 	t.Helper()
-	if !agent.Isolate(t) {
-		return
+	if agent.Isolate(t) {
+		body(newFixture(t, firewall))
 	}
+}
+
+// newFixture sets up the sandbox that the caller is in.
+func newFixture(t *testing.T, firewall lab.Firewall) *fixture {
+	t.Helper()
 	f := &fixture{Site: site.New(lab.NewHost(t, firewall))}
 	f.FilterICMP()
 	f.Serve(lab.Port)
 	f.server = agent.StartServer(f.Host, agent.Config{Address: site.East.V4(site.Router), HCL: agent.ACLOn})
 	authorize(f.Host, f.server)
-	body(f)
+	return f
 }
 
 func authorize(h *lab.Host, servers ...*agent.Agent) {

@@ -134,6 +134,11 @@ func (n *Node) Container(id string, hostPorts ...int) *lab.Container {
 // Call sends a CNI command for one of the node's containers. A successful ADD sets c.Result.
 func (n *Node) Call(command string, network *lab.Network, c *lab.Container) error {
 	prepared := network.Call(command, c).Setenv("CNI_NETNS", "/run/netns/"+c.ID).Setenv("CNI_PATH", n.cniPath())
+	if command == "CHECK" && c.Result != nil {
+		result, err := json.Marshal(c.Result)
+		n.h.Must(err)
+		prepared.Set("prevResult", string(result))
+	}
 	local, cmd := prepared.Cmd(), n.Command(n.programPath(Plugin))
 	cmd.Stdin, cmd.Env = local.Stdin, local.Env
 	out, err := lab.Output(cmd)
@@ -156,8 +161,10 @@ func (n *Node) Del(network *lab.Network, c *lab.Container) {
 	n.h.Must(n.Call("DEL", network, c))
 }
 
-// Configure gives the node a conflist that the others do not have.
+// Configure gives the node a conflist that the others do not have. A running agent never reads half of it.
 func (n *Node) Configure(network *lab.Network) {
 	n.ConfDir = "/run/lab/net.d-" + n.Name
-	n.h.Write(filepath.Join(n.ConfDir, filepath.Base(network.File)), string(network.List.Bytes), 0o644)
+	file := filepath.Join(n.ConfDir, filepath.Base(network.File))
+	n.h.Write(file+".new", string(network.List.Bytes), 0o644)
+	n.h.Must(os.Rename(file+".new", file))
 }
