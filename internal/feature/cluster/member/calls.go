@@ -176,10 +176,10 @@ func (m *member) answerCalls() {
 	}
 }
 
-// readyForPolicy reports whether all peers have listed their containers, and whether the policy's
-// file is that of its variable.
+// readyForPolicy reports whether all peers have heard of the policy and listed their containers, and
+// whether the policy's file is that of its variable.
 func (m *member) readyForPolicy() bool {
 	awaitsVariable := m.settings().PolicyVariable != "" && !m.policyLookedAt
-	awaitsPeer := slices.ContainsFunc(m.mesh.Peers, func(peer topology.Node) bool { return !peer.HasList() })
+	awaitsPeer := slices.ContainsFunc(m.mesh.Peers, func(peer topology.Node) bool { return !peer.HasList() || peer.ListsForFlows })
 	return !awaitsVariable && !awaitsPeer
 }

@@ -10,11 +10,12 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/pkg/portmap"
 )
 
 // A policy needs to know the containers of every node. So a node says whether it is under one, and
-// while any does, all nodes list their workloads. A cluster with no policy writes nothing when a
-// container starts, and a policy can come to its nodes one at a time.
+// while any does, all nodes list their workloads. A cluster that has had no policy writes nothing
+// when a container starts, and a policy can come to its nodes one at a time.
 
 // listing is the node's workload, as the ledger and the calls under way last had it.
 type listing struct {
@@ -41,7 +42,12 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 	self.Policy = m.verified || m.settings().PolicyFile != "" || time.Since(m.lastCallAt) < policyNotice
 	// This goes by the peers that the kernel has. So a peer that sees our list knows that its mapped
 	// ports are translated here.
-	self.Lists = self.Policy || anyUnderPolicy(m.mesh.Peers)
+	needed := self.Policy || anyUnderPolicy(m.mesh.Peers)
+	// When a port is no longer listed, the other nodes delete the UDP flows that they have translated
+	// to it. So the end of a policy does not end a list that has such a port.
+	hasListed := m.self.Lists || m.mesh.Self.Lists
+	self.ListsForFlows = !needed && hasListed && mapsUDP(m.workload)
+	self.Lists = needed || self.ListsForFlows
 	if !self.Lists {
 		m.omitted = 0
 		return topology.Workload{}, nil
@@ -59,6 +65,10 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 
 func anyUnderPolicy(nodes []topology.Node) bool {
 	return slices.ContainsFunc(nodes, func(n topology.Node) bool { return n.Policy })
+}
+
+func mapsUDP(w topology.Workload) bool {
+	return slices.ContainsFunc(w.Ports, func(port model.MappedPort) bool { return port.Protocol == portmap.UDP })
 }
 
 func (m *member) readWorkload(ctx context.Context, self topology.Node) (err error) {

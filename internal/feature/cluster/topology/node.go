@@ -26,6 +26,8 @@ type Node struct {
 	Policy bool `json:"policy,omitempty"`
 	// Lists means that the node lists its workload, as all do while any has a policy.
 	Lists bool `json:"lists,omitempty"`
+	// ListsForFlows means that it knows of no policy, and still lists for the sake of open UDP flows.
+	ListsForFlows bool `json:"listsForFlows,omitempty"`
 	// OtherAddrs are the machine's other addresses, at which its mapped ports answer too. They are
 	// set only together with Lists.
 	OtherAddrs []netip.Addr `json:"otherAddrs,omitempty"`
