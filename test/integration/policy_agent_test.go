@@ -25,6 +25,34 @@ func TestAgentFollowsThePolicy(t *testing.T) {
 	})
 }
 
+// The ledger forgets an idle network whose bridge is gone, while Nomad still has an older conflist.
+func TestAnOldConflistGetsTodaysPolicy(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		const otherFile = "/run/lab/other.json"
+		network := func(keys ...string) *lab.Network {
+			return h.Network("apps", append(keys, `"builtin": true`, delegates(bridge("apps0", "10.7.0.0/24")))...)
+		}
+		h.WritePolicy(dbPolicy("api"))
+		h.Write(otherFile, dbPolicy("web"), 0o644)
+		keyless, first := network(), network(lab.PolicyKey)
+		operate(h, "policy", "apply")
+		network(`"policyFile": "` + otherFile + `"`)
+		operate(h, "policy", "apply")
+
+		for _, old := range []*lab.Network{first, keyless} {
+			h.Sh("ip link del apps0")
+			operate(h, "repair")
+			lacks(h, h.Rules(), policyTables)
+			id := fmt.Sprint(old == first)
+			db, api, web := h.Container("db"+id).As("prod/db"), h.Container("api"+id).As("prod/api"), h.Container("web"+id).As("prod/web")
+			old.Add(db)
+			old.Add(api).Misses(db.IP(), lab.Port)
+			old.Add(web).Reaches(db.IP(), lab.Port, db.ID)
+			old.Del(db, api, web)
+		}
+	})
+}
+
 // Each edit of the conflist gives another lab.Network. An older one is a Nomad that has not been restarted.
 func TestAReloadSwitchesThePolicy(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {

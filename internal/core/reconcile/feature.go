@@ -104,7 +104,7 @@ const (
 
 // Editor is a feature whose keys lead to edits of the ledger.
 type Editor interface {
-	Edits(store ledger.Store, occasion Occasion, cfg *config.Network, call config.Call) []Edit
+	Edits(h *Host, occasion Occasion, cfg *config.Network, call config.Call) []Edit
 }
 
 // Preparer is a feature with slow work to do before some of its edits, such as asking another
@@ -170,7 +170,7 @@ func (features Features) Schema() config.Schema { return Implementing[config.Ext
 // FeatureEdits returns the edits that a configuration leads to on an occasion.
 func (h *Host) FeatureEdits(occasion Occasion, cfg *config.Network, call config.Call) (edits []Edit) {
 	for _, editor := range Implementing[Editor](h.Features) {
-		edits = append(edits, editor.Edits(h.Store, occasion, cfg, call)...)
+		edits = append(edits, editor.Edits(h, occasion, cfg, call)...)
 	}
 	return edits
 }

@@ -78,15 +78,15 @@ func (addArgs) StoppedBy(model.Failure) bool                                  { 
 
 // Edits implements reconcile.Editor. A call may put its network under a policy, but only the
 // operator takes it out: a call that lacks the key may come from an older copy of the conflist.
-func (Feature) Edits(store ledger.Store, occasion reconcile.Occasion, cfg *config.Network, call config.Call) []reconcile.Edit {
-	choice := fileChoice{Network: cfg.Name, File: FileOf(cfg), FromRuntime: true}
+func (Feature) Edits(h *reconcile.Host, occasion reconcile.Occasion, cfg *config.Network, call config.Call) []reconcile.Edit {
 	switch occasion {
 	case reconcile.OnInit:
 		return []reconcile.Edit{operatorsChoice(cfg)}
 	case reconcile.OnAdd:
-		return editsOnAdd(store, choice, call)
+		return editsOnAdd(h.Store, callsChoice(h, cfg), call)
 	case reconcile.OnCheck:
-		if choice.File != "" && storedPart(store).fileOf(cfg.Name) != choice.File {
+		choice := callsChoice(h, cfg)
+		if choice.File != "" && storedPart(h.Store).fileOf(cfg.Name) != choice.File {
 			return []reconcile.Edit{choice}
 		}
 	}
