@@ -43,6 +43,8 @@ type RemoteNode struct {
 	Subnets []netip.Prefix
 	// Ports lead to those containers.
 	Ports MappedPorts
+	// PortAddrs are those of Addrs at which a connection from here is known to meet those ports.
+	PortAddrs []netip.Addr
 	// PortsUnknown means that the host runs a release that does not tell its ports.
 	PortsUnknown bool
 }

@@ -129,11 +129,13 @@ func (p Part) remoteOf(n model.Network) model.RemoteNetwork {
 		remote.NodesUnknown = true
 		return remote
 	}
+	shared := m.SharedAddrs()
 	for _, peer := range m.Peers {
 		remote.Nodes = append(remote.Nodes, model.RemoteNode{
 			Addrs:        peer.AllAddrs(),
 			Subnets:      peer.Subnets,
 			Ports:        model.MappedPorts(ports[peer.Subnets[0]]),
+			PortAddrs:    m.PortAddrs(peer, shared),
 			PortsUnknown: peer.IsRelease110(),
 		})
 	}

@@ -28,7 +28,7 @@ func (v view) firewall() *firewall.Evaluator {
 // targets returns where a connection to a server's port really ends. A port of the host may
 // be mapped to another container on each of the host's addresses.
 func (v view) targets(rules *firewall.Evaluator, client, server end, port spec.Port) []target {
-	if container, containerPort, mapped := v.Follow(server.addr, port); mapped && server.Kind == spec.OtherHost {
+	if container, containerPort, mapped := v.Follow(server.addr, port); mapped {
 		return []target{{server: v.endAt(container), port: containerPort}}
 	}
 	if server.Kind != spec.Host {

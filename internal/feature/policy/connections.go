@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"context"
 	"errors"
 	"net/netip"
 	"slices"
@@ -22,17 +23,50 @@ func either(c conntrack.Connection, match func(netip.Addr) bool) bool {
 	return match(client) || match(server)
 }
 
-// endConnections gives each of the listed connections its fate.
-func endConnections(listed []conntrack.Connection, fateOf func(conntrack.Connection) fate) error {
-	byFate := map[fate][]conntrack.Connection{}
-	for _, c := range listed {
-		f := fateOf(c)
-		byFate[f] = append(byFate[f], c)
+// settle gives each of the listed connections its fate.
+//
+// The policy may change between a decision and its mark, and the review of that change may list the
+// connection too early to see the mark. So whatever gets another mark is judged again, by the ledger as it
+// is afterwards. Any change that comes later still has a review that sees the mark.
+func settle(ctx context.Context, listed []conntrack.Connection, latestJudge func() (*judge, error), enact func(verdicts) error) error {
+	for len(listed) > 0 {
+		j, err := latestJudge()
+		if err != nil {
+			return err
+		}
+		v := verdicts{}
+		for _, c := range listed {
+			f := j.fateOf(c)
+			v[f] = append(v[f], c)
+		}
+		if err := enact(v); err != nil {
+			return err
+		}
+		listed = slices.Concat(withMark(v[stop], tables.EndedMark), withMark(v[resume], 0))
+		if len(listed) > 0 && ctx.Err() != nil {
+			return ctx.Err()
+		}
 	}
-	forgetErr := conntrack.Remove(byFate[forget])
-	stopErr := conntrack.SetMark(byFate[stop], tables.EndedMark)
-	resumeErr := conntrack.SetMark(byFate[resume], 0)
+	return nil
+}
+
+// verdicts are connections by their fate.
+type verdicts map[fate][]conntrack.Connection
+
+func enact(v verdicts) error {
+	forgetErr := conntrack.Remove(v[forget])
+	stopErr := conntrack.SetMark(v[stop], tables.EndedMark)
+	resumeErr := conntrack.SetMark(v[resume], 0)
 	return errors.Join(forgetErr, stopErr, resumeErr)
+}
+
+// withMark returns copies of the connections, as they are once they have that mark.
+func withMark(connections []conntrack.Connection, mark uint32) (marked []conntrack.Connection) {
+	for _, c := range connections {
+		c.Mark = mark
+		marked = append(marked, c)
+	}
+	return marked
 }
 
 // mastersOf returns the connections for which a helper has expected any of the listed ones.

@@ -43,9 +43,7 @@ func (j *judge) fateOf(c conntrack.Connection) fate {
 		if e.Audit {
 			continue
 		}
-		// Such an address is closed in both directions, and its next holder must inherit no entry.
-		unknown := either(c, e.Covers) && either(c, func(addr netip.Addr) bool { return e.At(addr).Kind == spec.Unknown })
-		if unknown || either(c, e.Vacant) {
+		if hasClosedEnd(e, c) {
 			return forget
 		}
 		// A connection may have been stopped because it is with a node that now looks like any machine.
@@ -60,6 +58,17 @@ func (j *judge) fateOf(c conntrack.Connection) fate {
 		return resume
 	}
 	return keep
+}
+
+// hasClosedEnd reports whether one end of a connection is a container's address that no known container has.
+//
+// The tables let no new connection come from such an address or go to it. So a deleted entry cannot come
+// back in either direction, and needs no mark. A marked one would stand in the way of the address's next holder.
+func hasClosedEnd(e *spec.Evaluator, c conntrack.Connection) bool {
+	unlisted := func(addr netip.Addr) bool { return e.At(addr).Kind == spec.Unknown }
+	// Between this host itself and an address that another node has not listed, the tables judge nothing.
+	joinsOursToUnlisted := either(c, e.Covers) && either(c, unlisted)
+	return joinsOursToUnlisted || either(c, e.Vacant)
 }
 
 // decisive returns the connection that decides on c. A data connection is allowed for as long as the

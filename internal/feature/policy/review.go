@@ -20,7 +20,8 @@ import (
 // It walks the connection table, which is slow, so it runs after the host lock. Containers start
 // and policies change meanwhile. So it first only lists the connections that look forbidden, then
 // reads the ledger again, and ends those that still are. A container's record is stored before its
-// first packet, so that second reading knows the owner of every connection on the list.
+// first packet, so that second reading knows the owner of every connection on the list. Reviews
+// take no lock against each other: see settle.
 type review struct {
 	snapshot desired.Snapshot
 	domains  []spec.Domain
@@ -70,12 +71,12 @@ func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
 	if !hasNetworks || !hasWork {
 		return nil
 	}
-	return []model.Task{func(context.Context) (report model.Report) {
+	return []model.Task{func(ctx context.Context) (report model.Report) {
 		if r.done {
 			return report
 		}
 		r.done = true
-		if err := r.run(h); err != nil {
+		if err := r.run(ctx, h); err != nil {
 			report.Fail(r.failure, fmt.Errorf("end the connections that the policy forbids: %w", err))
 		}
 		r.succeeded = report.Err() == nil
@@ -83,13 +84,41 @@ func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
 	}}
 }
 
-func (r *review) run(h *reconcile.Host) error {
-	looksForbidden := func(c conntrack.Connection) bool {
-		return either(c, func(addr netip.Addr) bool {
-			_, left := r.left[addr]
-			return left || r.demoted[addr]
-		})
+// concerned returns the test for the connections of the addresses that have left or are demoted.
+func (r *review) concerned() func(conntrack.Connection) bool {
+	changed := func(addr netip.Addr) bool {
+		_, left := r.left[addr]
+		return left || r.demoted[addr]
 	}
+	// The host's connection to another node's mapped port does not have the container's address.
+	ports := remotePortsTo(r.domains, r.demoted)
+	return func(c conntrack.Connection) bool { return either(c, changed) || ports[c.Reply.Src] }
+}
+
+// remotePortsTo returns the other nodes' mapped ports that lead to any of the containers.
+func remotePortsTo(domains []spec.Domain, containers map[netip.Addr]bool) map[netip.AddrPort]bool {
+	var nodes []model.RemoteNode
+	for _, d := range domains {
+		for _, network := range d.Remote {
+			nodes = append(nodes, network.Nodes...)
+		}
+	}
+	found := map[netip.AddrPort]bool{}
+	for _, node := range nodes {
+		for _, port := range node.Ports {
+			if !containers[port.To.Addr()] {
+				continue
+			}
+			for _, addr := range node.PortAddrs {
+				found[netip.AddrPortFrom(addr, port.At.Port())] = true
+			}
+		}
+	}
+	return found
+}
+
+func (r *review) run(ctx context.Context, h *reconcile.Host) error {
+	looksForbidden := r.concerned()
 	if r.all {
 		first, err := r.readJudge(h)
 		if err != nil {
@@ -105,12 +134,14 @@ func (r *review) run(h *reconcile.Host) error {
 	if err != nil {
 		return err
 	}
-	second, err := r.readJudge(h)
-	if err != nil {
-		return err
+	latestJudge := func() (*judge, error) {
+		j, err := r.readJudge(h)
+		if err == nil {
+			j.masters = masters
+		}
+		return j, err
 	}
-	second.masters = masters
-	return endConnections(suspects, second.fateOf)
+	return settle(ctx, suspects, latestJudge, enact)
 }
 
 // readJudge reads the ledger, and returns a judge for it as it is now.

@@ -52,10 +52,7 @@ func portElements(m topology.Mesh, lists []topology.PeerContainers) (elements []
 		if peer == nil {
 			continue
 		}
-		for _, addr := range peer.AllAddrs() {
-			if shared[addr] || !m.Serves(model.FamilyOf(addr)) {
-				continue
-			}
+		for _, addr := range m.PortAddrs(*peer, shared) {
 			for _, port := range model.MappedPorts(list.Ports).On(addr) {
 				elements = append(elements, portElement(port))
 			}

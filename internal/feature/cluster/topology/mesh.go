@@ -87,10 +87,14 @@ func (m Mesh) AuthorOf(list PeerContainers) *Node {
 	at, found := slices.BinarySearchFunc(m.Peers, list, func(peer Node, list PeerContainers) int {
 		return slices.CompareFunc(peer.Subnets, list.Subnets, netip.Prefix.Compare)
 	})
-	if list.Network != m.Network || !found || !list.IsOf(m.Peers[at]) || !m.Peers[at].HasList() {
+	if !found || list.Network != m.Network {
 		return nil
 	}
-	return &m.Peers[at]
+	peer := &m.Peers[at]
+	if !list.IsOf(*peer) || !peer.HasList() {
+		return nil
+	}
+	return peer
 }
 
 // SharedAddrs returns the addresses that several nodes have, as each may have that of Docker's bridge.
@@ -107,4 +111,10 @@ func (m Mesh) SharedAddrs() map[netip.Addr]bool {
 		}
 	}
 	return shared
+}
+
+// PortAddrs returns the addresses at which a connection from this node is known to meet a peer's mapped
+// ports. shared is the result of SharedAddrs.
+func (m Mesh) PortAddrs(peer Node, shared map[netip.Addr]bool) []netip.Addr {
+	return slices.DeleteFunc(peer.AllAddrs(), func(addr netip.Addr) bool { return shared[addr] || !m.Serves(model.FamilyOf(addr)) })
 }

@@ -41,9 +41,16 @@ func (d *Evaluator) remoteAt(addr netip.Addr) Party {
 
 // Follow returns the container and the port that a mapped port of another node leads to.
 func (d *Evaluator) Follow(addr netip.Addr, port Port) (container netip.Addr, to Port, mapped bool) {
-	if d.ports[addr] == nil && len(d.nodes[addr]) > 0 {
+	// An address may have moved to this host since its former holder was last heard of.
+	if d.At(addr).Kind != OtherHost {
+		return container, to, false
+	}
+	if d.ports[addr] == nil {
 		d.ports[addr] = map[Port]netip.AddrPort{}
 		for _, node := range d.nodes[addr] {
+			if !slices.Contains(node.PortAddrs, addr) {
+				continue
+			}
 			for _, p := range node.Ports.On(addr) {
 				d.ports[addr][PortOf(Protocol(p.Protocol.Number()), p.At.Port())] = p.To
 			}

@@ -19,8 +19,9 @@ type Findings struct {
 	Outdated bool
 	// Left are the addresses that have lost their container, or have another.
 	Left []netip.Addr
-	// Demoted are the addresses on other nodes that have lost an element, and so may do less
-	// than before. Their connections must be judged again even if nothing is Outdated.
+	// Demoted are the addresses on other nodes that may do less than before: all whose elements have
+	// changed, but for those of new containers. Their connections must be judged again even if nothing
+	// is Outdated.
 	Demoted map[netip.Addr]bool
 }
 
@@ -84,6 +85,9 @@ func (f *Findings) explainRemote(domain spec.Domain, d nft.Difference) {
 			f.demote(remoteAddr(e))
 		}
 	}
+	for _, addr := range furtherLimited(d) {
+		f.demote(addr)
+	}
 	what := "policy set elements for other nodes, under " + domain.File
 	switch {
 	case d.Rewritten(): // That is the graver finding, and stands for this one.
@@ -92,6 +96,24 @@ func (f *Findings) explainRemote(domain spec.Domain, d nft.Difference) {
 	case slices.ContainsFunc(d.Missing, isRemote):
 		f.note(model.Missing, what)
 	}
+}
+
+// furtherLimited returns the remote addresses that gain an element, which may be that of a limit. It leaves
+// out a container that was unknown until now, since that has had no connection.
+func furtherLimited(d nft.Difference) (addrs []netip.Addr) {
+	arrived := map[netip.Addr]bool{}
+	for _, e := range d.Missing {
+		if !isRemote(e) {
+			continue
+		}
+		addr := remoteAddr(e)
+		family := nft.FamilyOf(addr)
+		if e.Set == family.Set(setIdentified) || e.Set == family.Set(setOutsiders) {
+			arrived[addr] = true
+		}
+		addrs = append(addrs, addr)
+	}
+	return slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return arrived[addr] })
 }
 
 func (f *Findings) demote(addr netip.Addr) {

@@ -31,6 +31,12 @@ func TestExplainElements(t *testing.T) {
 		{"a container goes", db, empty, Findings{Drift: drift(model.Stale, local), Left: []netip.Addr{addr("10.64.1.2")}}},
 		{"a container gets another identity", db, api, Findings{Drift: drift(model.Missing, local), Outdated: true}},
 		{"a remote container comes", inCluster(empty), remoteAPI, Findings{Drift: drift(model.Missing, remote)}},
+		{"a remote container becomes a limited job", inCluster(empty, elsewhere("web", "10.64.2.2")), inCluster(empty, elsewhere("db", "10.64.2.2")), Findings{
+			Drift: drift(model.Missing, remote), Demoted: map[netip.Addr]bool{addr("10.64.2.2"): true},
+		}},
+		{"an outside address becomes a node's", withoutContainers(remoteAPI), inCluster(empty), Findings{
+			Drift: drift(model.Missing, remote), Demoted: map[netip.Addr]bool{addr("192.0.2.2"): true},
+		}},
 		{"a remote container goes", remoteAPI, inCluster(empty), Findings{
 			Drift: drift(model.Stale, remote), Demoted: map[netip.Addr]bool{addr("10.64.2.2"): true},
 		}},
