@@ -52,6 +52,22 @@ func TestLaggingNodeOpensNothing(t *testing.T) {
 	})
 }
 
+func TestABrokenTunnelRefusesNoContainer(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(tenantsApart)
+		// Another program's tunnel takes the place of ours, which a needs only for c.
+		n.a.StopAgent()
+		n.a.Sh(`ours=$(ip -d link show nbv-mesh); ip link del nbv-mesh
+			ip link add theirs type $(echo "$ours" | grep -o 'vxlan id [0-9]*') $(echo "$ours" | grep -o 'dstport [0-9]*')`)
+		n.a.StartAgent()
+		n.a.AwaitProblem(name, "host", "nbv-mesh")
+
+		friend, outsider := n.add(n.a, "friend", "prod/web"), n.add(n.a, "outsider", "ci/build")
+		f.awaitConnected(friend, n.cb)
+		outsider.Misses(n.cb.IP(), lab.Port)
+	})
+}
+
 func TestAddWaitsForTheAgent(t *testing.T) {
 	run(t, lab.IPTablesNFT, func(f *fixture) {
 		n := f.underPolicy(tenantsApart)

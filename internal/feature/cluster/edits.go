@@ -15,6 +15,7 @@ import (
 
 // Update hands what the agent has learnt to a transaction: the mesh, or nil if that is unchanged, and
 // the peers' lists of containers that have changed. The Outcome is nil if the ledger was not changed.
+// If all is done but for a route or a tunnel, the error is a RoutesError.
 func Update(ctx context.Context, h *reconcile.Host, mesh *topology.Mesh, lists []topology.PeerContainers) (*reconcile.Outcome, error) {
 	var edits []reconcile.Edit
 	if mesh != nil {
@@ -29,13 +30,19 @@ func Update(ctx context.Context, h *reconcile.Host, mesh *topology.Mesh, lists [
 	}
 	// Every allocation in the cluster changes a list. They are synced after the host lock is free, so
 	// that no ADD waits for the disk.
-	return out, errors.Join(err, FilesIn(h.Store).SyncLists(lists))
+	if err := errors.Join(err, FilesIn(h.Store).SyncLists(lists)); err != nil {
+		return out, err
+	}
+	if err := out.ErrIn(model.InFeatureLinks); err != nil {
+		return out, RoutesError{err}
+	}
+	return out, nil
 }
 
-// stopsPeers reports whether a failure may keep the kernel from serving the peers as it should.
-func stopsPeers(f model.Failure) bool {
-	return f.Area == model.InFeatureRules || f.Area == model.InFeatureLinks
-}
+// RoutesError says that some peers may be out of reach, although the ledger and the tables know them all.
+type RoutesError struct{ error }
+
+func (e RoutesError) Unwrap() error { return e.error }
 
 // PutMesh is the edit that replaces the node's membership of a cluster network, and its peers.
 // Without Self.Subnets, it ends the membership.
@@ -81,7 +88,7 @@ func (e PutMesh) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot 
 }
 
 // StoppedBy implements reconcile.Edit.
-func (PutMesh) StoppedBy(f model.Failure) bool { return stopsPeers(f) }
+func (PutMesh) StoppedBy(f model.Failure) bool { return f.Area == model.InFeatureRules }
 
 // PutLists is the edit that replaces the containers of some peers. It ignores the list of a node
 // that is no peer, so it comes after any PutMesh.
@@ -110,7 +117,7 @@ func (e PutLists) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot
 }
 
 // StoppedBy implements reconcile.Edit.
-func (PutLists) StoppedBy(f model.Failure) bool { return stopsPeers(f) }
+func (PutLists) StoppedBy(f model.Failure) bool { return f.Area == model.InFeatureRules }
 
 func listsIn(edits []reconcile.Edit) (lists []topology.PeerContainers) {
 	for _, edit := range reconcile.EditsOf[PutLists](edits) {

@@ -40,6 +40,8 @@ type Arrival struct {
 type Reply struct {
 	// Failure is empty if the agent has done it.
 	Failure string `json:"failure,omitempty"`
+	// Silent names the nodes whose lists have not come in time. It answers a request with no Arrival.
+	Silent []string `json:"silent,omitempty"`
 }
 
 // SocketPath returns where the agent takes requests for a network. A socket's path has no room for
@@ -52,7 +54,7 @@ func SocketPath(network string) string {
 // caller calls done once the container has its record, or has failed.
 func (Feature) Introduce(ctx context.Context, store ledger.Store, rec *model.Attachment) (done func(), err error) {
 	arrival := Arrival{Container: model.Container{Addrs: rec.Addrs(), Job: rec.Job.Identity()}, Ports: rec.Ports}
-	conn, err := askAgent(ctx, rec.Network.Name, Request{Arrival: &arrival})
+	conn, _, err := askAgent(ctx, rec.Network.Name, Request{Arrival: &arrival})
 	switch {
 	case err == nil:
 		return func() { _ = conn.Close() }, nil
@@ -68,11 +70,18 @@ func (Feature) LearnPeers(ctx context.Context, network string) error {
 	if !duty.AgentRuns() {
 		return errNoAgent
 	}
-	conn, err := askAgent(ctx, network, Request{})
+	conn, reply, err := askAgent(ctx, network, Request{})
 	if err != nil {
 		return err
 	}
-	return conn.Close()
+	_ = conn.Close()
+	if len(reply.Silent) == 0 {
+		return nil
+	}
+	const mostNames = 20
+	names := reply.Silent[:min(len(reply.Silent), mostNames)]
+	return fmt.Errorf("network %s: %d of the other nodes have not listed their containers, among them %q; run `%s` there",
+		network, len(reply.Silent), names, startAgent)
 }
 
 var (
@@ -82,31 +91,31 @@ var (
 
 // askAgent repeats a request until the agent has done it, or plan.AgentWait is over. It returns the
 // open connection.
-func askAgent(ctx context.Context, network string, request Request) (*net.UnixConn, error) {
+func askAgent(ctx context.Context, network string, request Request) (*net.UnixConn, Reply, error) {
 	const pause = 200 * time.Millisecond
 	ctx, cancel := context.WithTimeout(ctx, plan.AgentWait)
 	defer cancel()
 
 	var cause error
 	for {
-		conn, err := askOnce(ctx, network, request)
+		conn, reply, err := askOnce(ctx, network, request)
 		if err == nil {
-			return conn, nil
+			return conn, reply, nil
 		}
 		// An attempt that the deadline has cut short tells less than the one before it.
 		if cause == nil || !errors.Is(err, errAgentSilent) {
 			cause = err
 		}
 		if !pace.Sleep(ctx, pause) {
-			return nil, cause
+			return nil, Reply{}, cause
 		}
 	}
 }
 
-func askOnce(ctx context.Context, network string, request Request) (*net.UnixConn, error) {
+func askOnce(ctx context.Context, network string, request Request) (*net.UnixConn, Reply, error) {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: SocketPath(network)})
 	if err != nil {
-		return nil, errNoAgent
+		return nil, Reply{}, errNoAgent
 	}
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
 	defer stop()
@@ -124,8 +133,8 @@ func askOnce(ctx context.Context, network string, request Request) (*net.UnixCon
 	case reply.Failure != "":
 		err = fmt.Errorf("%s reports: %s", agentName, reply.Failure)
 	default:
-		return conn, nil
+		return conn, reply, nil
 	}
 	_ = conn.Close()
-	return nil, err
+	return nil, Reply{}, err
 }

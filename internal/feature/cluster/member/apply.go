@@ -83,7 +83,7 @@ func (m *member) nextMesh() topology.Mesh {
 // noteStored takes note that the ledger now has mesh.
 func (m *member) noteStored(mesh topology.Mesh) {
 	if !slices.Equal(mesh.Self.Subnets, m.mesh.Self.Subnets) {
-		m.listed = false
+		m.workloadRead = false
 		m.stepAgain = true
 	}
 	if anyUnderPolicy(mesh.Peers) != anyUnderPolicy(m.mesh.Peers) {

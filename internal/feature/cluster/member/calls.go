@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model/cnierr"
 )
 
@@ -120,13 +119,13 @@ type calling struct {
 func (m *member) noteCall(c *call) {
 	m.calls = slices.Insert(m.calls, 0, c)
 	m.lastCallAt = time.Now()
-	m.listed = false
+	m.workloadRead = false
 }
 
 // noteCallEnded has the node's list made again, since the call's container may have failed.
 func (m *member) noteCallEnded(c *call) {
 	m.calls = slices.DeleteFunc(m.calls, func(other *call) bool { return other == c })
-	m.listed = false
+	m.workloadRead = false
 }
 
 // takeMoreCalls takes what else is waiting, so that one step serves a whole burst of calls.
@@ -162,24 +161,32 @@ func (m *member) arrivals() (arriving []cluster.Arrival) {
 // other nodes', and has put those into force.
 func (m *member) answerCalls() {
 	for _, c := range m.waitingCalls() {
-		var reply cluster.Reply
-		switch {
-		case m.stepErr != nil:
-			reply.Failure = cnierr.Message(problemOf(m.stepErr))
-		case c.Arrival != nil && !m.lists(*c.Arrival):
-			reply.Failure = "the container does not fit into this node's variable; run fewer jobs on the node"
-		case c.Arrival == nil && !m.readyForPolicy() && time.Since(c.at) < peersWait:
-			continue
+		if reply, ready := m.replyTo(c); ready {
+			c.reply <- reply
+			c.answered = true
 		}
-		c.reply <- reply
-		c.answered = true
 	}
 }
 
-// readyForPolicy reports whether all peers have heard of the policy and listed their containers, and
-// whether the policy's file is that of its variable.
-func (m *member) readyForPolicy() bool {
-	awaitsVariable := m.settings().PolicyVariable != "" && !m.policyLookedAt
-	awaitsPeer := slices.ContainsFunc(m.mesh.Peers, func(peer topology.Node) bool { return !peer.HasList() || peer.ListsForFlows })
-	return !awaitsVariable && !awaitsPeer
+// replyTo returns the answer to a call, unless that is worth waiting for.
+func (m *member) replyTo(c *call) (reply cluster.Reply, ready bool) {
+	if err := m.introductionErr(); err != nil {
+		return cluster.Reply{Failure: cnierr.Message(problemOf(err))}, true
+	}
+	if c.Arrival != nil {
+		if !m.hasWritten(*c.Arrival) {
+			reply.Failure = "the container does not fit into this node's variable; run fewer jobs on the node"
+		}
+		return reply, true
+	}
+
+	for _, peer := range m.mesh.Peers {
+		hasHeardOfPolicy := peer.HasList() && !peer.ListsForFlows
+		if !hasHeardOfPolicy {
+			reply.Silent = append(reply.Silent, peer.Name)
+		}
+	}
+	awaitsVariable := !m.policyLookedAt && m.settings().PolicyVariable != ""
+	complete := len(reply.Silent) == 0 && !awaitsVariable
+	return reply, complete || time.Since(c.at) >= peersWait
 }

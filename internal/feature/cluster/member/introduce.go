@@ -2,6 +2,7 @@ package member
 
 import (
 	"context"
+	"errors"
 
 	"nomad-bridge-cni/internal/feature/cluster"
 )
@@ -36,9 +37,18 @@ func (m *member) catchUp(ctx context.Context) error {
 	return nil
 }
 
+// introductionErr returns why the last step may not have written this node, read the others, or put
+// them into the tables. A peer that is only out of reach makes no container unsafe.
+func (m *member) introductionErr() error {
+	if _, onlyRoutes := errors.AsType[cluster.RoutesError](m.stepErr); onlyRoutes {
+		return nil
+	}
+	return m.stepErr
+}
+
 // noteIntroduced stores the node's containers, once a step has put into force what catchUp has read.
 func (m *member) noteIntroduced() {
-	if m.progress != caughtUp || m.stepErr != nil {
+	if m.progress != caughtUp || m.introductionErr() != nil {
 		return
 	}
 	m.progress = settled

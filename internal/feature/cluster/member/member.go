@@ -153,7 +153,7 @@ func (m *member) noteKernelChanges(c duty.Changes) (stepDue bool) {
 		m.link = nil
 		return true
 	}
-	return m.self.Lists && m.Activity() != m.listedAt
+	return m.self.Lists && m.Activity() != m.workloadActivity
 }
 
 func (m *member) noteMarkers(heard markersOrError) (stepDue bool) {

@@ -19,27 +19,30 @@ import (
 
 // listing is the node's workload, as the ledger and the calls under way last had it.
 type listing struct {
-	// listed means that the fields below are those of the activity listedAt.
-	listed   bool
-	listedAt uint64
+	// workloadRead is false while the fields below must be read again, whatever the ledger's activity.
+	workloadRead bool
+	// workloadActivity is the count of that activity when they were read.
+	workloadActivity uint64
 
 	workload topology.Workload
 	// omitted counts the containers that do not fit into the variable.
 	omitted int
-	// verified means that the ledger has the network under a policy.
-	verified bool
+	// underPolicy means that the ledger has the network under a policy.
+	underPolicy bool
 }
 
 // describeWorkload completes the node with what a policy needs of it, and returns the workload to list.
 func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (topology.Workload, error) {
-	outdated := m.self.Lists && m.Activity() != m.listedAt
-	if !m.listed || outdated {
+	outdated := m.self.Lists && m.Activity() != m.workloadActivity
+	if !m.workloadRead || outdated {
 		if err := m.readWorkload(ctx, *self); err != nil {
 			return topology.Workload{}, err
 		}
 	}
 
-	self.Policy = m.verified || m.settings().PolicyFile != "" || time.Since(m.lastCallAt) < policyNotice
+	policyIsConfigured := m.settings().PolicyFile != ""
+	policyIsComing := time.Since(m.lastCallAt) < policyNotice
+	self.Policy = m.underPolicy || policyIsConfigured || policyIsComing
 	// This goes by the peers that the kernel has. So a peer that sees our list knows that its mapped
 	// ports are translated here.
 	needed := self.Policy || anyUnderPolicy(m.mesh.Peers)
@@ -55,7 +58,7 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 	self.OtherAddrs = m.link.otherAddrs
 
 	// While the node lists nothing, it does not follow the ledger.
-	if m.Activity() != m.listedAt {
+	if m.Activity() != m.workloadActivity {
 		if err := m.readWorkload(ctx, *self); err != nil {
 			return topology.Workload{}, err
 		}
@@ -80,15 +83,16 @@ func (m *member) readWorkload(ctx context.Context, self topology.Node) (err erro
 	}
 
 	whole := cluster.WorkloadOf(contents.Snapshot, m.config.Name, self.Subnets, m.arrivals())
-	m.listing = listing{listed: true, listedAt: activity}
+	m.listing = listing{workloadRead: true, workloadActivity: activity}
 	m.workload, m.omitted = registry.Fit(whole, m.written.Containers)
-	m.verified = slices.Contains(contents.Directory().Verified, m.config.Name)
+	m.underPolicy = slices.Contains(contents.Directory().Verified, m.config.Name)
 	return nil
 }
 
-// lists reports whether the node's variable has a container.
-func (m *member) lists(a cluster.Arrival) bool {
+// hasWritten reports whether the node's variable has a container.
+func (m *member) hasWritten(a cluster.Arrival) bool {
 	return slices.ContainsFunc(m.written.Containers, func(job model.Container) bool {
-		return job.Job == a.Job && len(a.Addrs) > 0 && slices.Contains(job.Addrs, a.Addrs[0])
+		hasAddr := len(a.Addrs) > 0 && slices.Contains(job.Addrs, a.Addrs[0])
+		return hasAddr && job.Job == a.Job
 	})
 }
