@@ -100,6 +100,8 @@ func TestSwitchingThePolicyCutsNothingThatItAllows(t *testing.T) {
 			other.Misses(n.a.V4(), 8080)
 			if i == 0 {
 				n.a.AwaitProblem(name, "policy", "is under no policy", "reload")
+				// A host that is under no policy yet is not taken for one of its containers.
+				f.Must(n.c.Do(func() error { return connectFromPort(62000, n.a.V4()+":8080") }))
 			}
 		}
 		for _, echo := range forbidden {

@@ -28,7 +28,8 @@
 //	to_ports      translates a container's connection to a peer's mapped port
 //	forward       lets only this node's containers start connections to those of other nodes
 //	output        lets the tunnel's outer packets leave only on the cluster's interface
-//	postrouting   keeps a container's source address, and gives the host's own clients the gateway's
+//	postrouting   keeps a container's source address, and gives the host's own clients the gateway's,
+//	              or a low source port if they connect to a peer's own address
 //
 // The rules depend only on this node's membership. Peers and their ports are set elements.
 package overlay

@@ -24,6 +24,7 @@ func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy
 		for _, addr := range m.PeerAddrs() {
 			table.Elements = append(table.Elements, nft.Element{Set: nft.FamilyOf(addr).Set(setPeers), Key: nft.Key(addr.AsSlice())})
 		}
+		table.Elements = append(table.Elements, listingElements(m)...)
 		table.Elements = append(table.Elements, portElements(m, lists)...)
 		if slices.Contains(underPolicy, m.Network) {
 			table.Elements = append(table.Elements, gatewayElements(m)...)

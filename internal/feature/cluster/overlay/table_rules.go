@@ -83,5 +83,6 @@ func (b *builder) sourceNAT() {
 		// A process of the host's that has bound another address than the gateway's could get no reply.
 		gateway := nft.Constant(s.AddrType(), model.GatewayOf(s.own).AsSlice())
 		rule(s.elsewhere(s.Dst()), s.TranslateSource(gateway))
+		b.lowerHostPorts(rule, s)
 	}
 }

@@ -45,7 +45,10 @@ func TestRules(t *testing.T) {
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr != 10.64.1.0/24 counter drop
 			chain postrouting: nat at postrouting 99
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr 10.64.1.0/24 snat to saddr
-				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 snat to 10.64.1.1`},
+				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 snat to 10.64.1.1
+				nfproto ipv4 daddr @listing_peers_v4 l4proto tcp sport 61000-65535 fib saddr type local snat to saddr . 32768 . 60999
+				nfproto ipv4 daddr @listing_peers_v4 l4proto udp sport 61000-65535 fib saddr type local snat to saddr . 32768 . 60999
+				nfproto ipv4 daddr @listing_peers_v4 l4proto sctp sport 61000-65535 fib saddr type local snat to saddr . 32768 . 60999`},
 		{"with a tunnel", topology.TunnelAuto, []string{"prerouting", "to_tunnel", "output", "from_tunnel"}, `
 			chain prerouting: filter at prerouting -300
 				l4proto udp dport 4789 vni 7 goto to_tunnel
@@ -98,6 +101,11 @@ func TestPeersPortsAreTranslated(t *testing.T) {
 	nfttest.Expect(t, nfttest.Elements(t, table), `
 		peers_v4: 192.0.2.2
 		peers_v4: 192.0.2.3
+		listing_peers_v4: 10.64.2.1
+		listing_peers_v4: 172.17.0.1
+		listing_peers_v4: 192.0.2.2
+		listing_peers_v4: 192.0.2.99
+		listing_peers_v6: fd64:0:0:2::1
 		ports_v4: 192.0.2.2 . tcp . 8080 -> 10.64.2.3 . 81
 		ports_v4: 192.0.2.2 . udp . 53 -> 10.64.2.2 . 53
 		ports_v4: 192.0.2.99 . tcp . 8080 -> 10.64.2.2 . 80

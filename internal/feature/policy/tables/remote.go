@@ -1,12 +1,7 @@
 package tables
 
 import (
-	"net/netip"
 	"slices"
-
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/linux/nft"
@@ -85,80 +80,27 @@ func (b *builder) betweenNodes(rule nft.AddRule, f nft.Family) {
 	if !b.spansNodes() {
 		return
 	}
-	fromContainer := nft.In(f.Set(setContainers), f.Src())
+	fromOurContainer := nft.In(f.Set(setContainers), f.Src())
+	toNoneOfOurContainers := nft.NotIn(f.Set(setContainers), f.Dst())
 	for _, r := range b.clusterRanges(f) {
-		// A mapped port may lead to a network that is not in the domain. For the client that is the host.
-		rule(f.Packet(), b.elsewhere(r, f.Src()), nft.NotIn(f.Set(setContainers), f.Dst()), nft.Accept())
-		rule(f.Packet(), b.unknown(f, r, f.Src()), denied(spec.Ingress))
-		rule(f.Packet(), b.unknown(f, r, f.Dst()), fromContainer, denied(spec.Egress))
-		// A container of another network would arrive masqueraded, and be taken for this host.
-		rule(f.Packet(), b.elsewhere(r, f.Dst()), f.Src().Outside(r.Own), fromContainer, denied(spec.Egress))
-	}
+		fromOtherNode := b.elsewhere(r, f.Src())
+		toOtherNode := b.elsewhere(r, f.Dst())
+		fromUnknown := b.unknown(f, r, f.Src())
+		toUnknown := b.unknown(f, r, f.Dst())
+		fromOtherNetwork := f.Src().Outside(r.Own)
 
-	fromNode := nft.In(f.Set(setNodes), f.Src())
+		// A mapped port has led the packet to a network that is not under this policy. The client's node
+		// has judged it as a connection to this host, and there is nothing more to judge.
+		rule(f.Packet(), fromOtherNode, toNoneOfOurContainers, nft.Accept())
+		// An address that its node has not listed may be any job's, so it is refused in both directions.
+		rule(f.Packet(), fromUnknown, denied(spec.Ingress))
+		rule(f.Packet(), toUnknown, fromOurContainer, denied(spec.Egress))
+		// A container of another network would arrive masqueraded, and the other node would take it for this host.
+		rule(f.Packet(), toOtherNode, fromOtherNetwork, fromOurContainer, denied(spec.Egress))
+	}
 	if b.domain.NodesUnknown() {
 		// Any address may be a node's, where a container would pass for this host.
-		rule(f.Packet(), fromContainer, nft.NotIn(f.Set(setContainers), f.Dst()), denied(spec.Egress))
-		fromNode = nil
+		rule(f.Packet(), fromOurContainer, toNoneOfOurContainers, denied(spec.Egress))
 	}
-
-	// This is a container whose node did not know that the port is mapped. See sourcePorts.
-	masqueraded := slices.Concat(fromNode, nft.DestinationTranslated(), nft.In(f.Set(setContainers), f.Dst()))
-	for _, p := range spec.PortProtocols() {
-		rule(f.Packet(), b.outsideRanges(f, f.Src()), masqueraded, fromPorts(p, containerPorts), denied(spec.Ingress))
-	}
-}
-
-// outsideRanges tells a node's own addresses from its gateways, which are in setNodes too.
-func (b *builder) outsideRanges(f nft.Family, addr nft.Field) (match nft.Exprs) {
-	for _, r := range b.clusterRanges(f) {
-		match = append(match, addr.Outside(r.Whole)...)
-	}
-	return match
-}
-
-// The source ports of a node's connections to another node's own addresses.
-var (
-	containerPorts = nft.PortRange{First: model.FirstContainerPort, Last: 65535}
-	// hostPorts are those from which Linux picks by default.
-	hostPorts = nft.PortRange{First: 32768, Last: model.FirstContainerPort - 1}
-)
-
-func fromPorts(p spec.Protocol, ports nft.PortRange) nft.Exprs {
-	return slices.Concat(nft.Protocol().Is(byte(p)), nft.SrcPort().Between(nft.Big16(ports.First), nft.Big16(ports.Last)))
-}
-
-// sourcePorts lets another node tell this one's containers from its host, although both come with the
-// host's address. A connection to a port that is known to be mapped has been translated by now, and so is
-// not among these. The chain comes before every other that translates a source.
-func (b *builder) sourcePorts() {
-	if !b.spansNodes() {
-		return
-	}
-	rule := b.Translating("source_ports", nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource-2)
-	fromHost := nft.Route(expr.Fib{FlagSADDR: true, ResultADDRTYPE: true}).Is(nft.Native(unix.RTN_LOCAL)...)
-	for _, f := range b.served() {
-		name := f.Set("to_node")
-		rule(f.Packet(), nft.In(f.Set(setNodes), f.Dst()), b.outsideRanges(f, f.Dst()), nft.GoTo(name))
-
-		toNode := b.Chain(name)
-		for _, kept := range b.domain.Unmasqueraded {
-			if nft.FamilyOf(kept.From.Addr()) == f {
-				toNode(f.Packet(), f.Src().Inside(kept.From), within(f.Dst(), kept.To), f.TranslateSource(f.Src()))
-			}
-		}
-		for _, p := range spec.PortProtocols() {
-			toNode(f.Packet(), nft.In(f.Set(setContainers), f.Src()), nft.Protocol().Is(byte(p)), nft.MasqueradeTo(containerPorts))
-			// The operator may have widened the range from which the host's own sockets get their ports.
-			toNode(f.Packet(), fromHost, fromPorts(p, containerPorts), f.TranslateSourcePort(hostPorts))
-		}
-	}
-}
-
-// within matches an address of the prefix, and needs no test if that has every address.
-func within(addr nft.Field, prefix netip.Prefix) nft.Exprs {
-	if prefix.Bits() == 0 {
-		return nil
-	}
-	return addr.Inside(prefix)
+	b.refuseMasqueraded(rule, f)
 }

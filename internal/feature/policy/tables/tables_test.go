@@ -164,16 +164,13 @@ func TestInetRules(t *testing.T) {
 				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto udp sport 61000-65535 goto deny_ingress
 				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto sctp sport 61000-65535 goto deny_ingress
 				nfproto ipv4 saddr @nobody_v4 goto from_job_v4`},
-		{"containers and the host have different source ports", inCluster(onPTP(allowAll)), []string{"source_ports", "to_node_v4"}, `
+		{"containers get source ports of their own", inCluster(onPTP(allowAll)), []string{"source_ports", "to_node_v4"}, `
 			chain source_ports: nat at postrouting 98
 				nfproto ipv4 daddr @remote_nodes_v4 daddr != 10.64.0.0/12 goto to_node_v4
 			chain to_node_v4
 				nfproto ipv4 saddr @containers_v4 l4proto tcp masquerade to 61000 . 65535
-				nfproto ipv4 fib saddr type local l4proto tcp sport 61000-65535 snat to saddr . 32768 . 60999
 				nfproto ipv4 saddr @containers_v4 l4proto udp masquerade to 61000 . 65535
-				nfproto ipv4 fib saddr type local l4proto udp sport 61000-65535 snat to saddr . 32768 . 60999
-				nfproto ipv4 saddr @containers_v4 l4proto sctp masquerade to 61000 . 65535
-				nfproto ipv4 fib saddr type local l4proto sctp sport 61000-65535 snat to saddr . 32768 . 60999`},
+				nfproto ipv4 saddr @containers_v4 l4proto sctp masquerade to 61000 . 65535`},
 		{"a range holds no node and none of their containers", inCluster(onPTP(apiToRange)), []string{"from_job_v4"}, `
 			chain from_job_v4
 				nfproto ipv4 saddr @api_v4 daddr != @containers_v4 daddr != @identified_v4 daddr != @remote_outsiders_v4 daddr != @remote_nodes_v4 jump egress_cidr0_v4

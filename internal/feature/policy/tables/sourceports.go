@@ -1,0 +1,71 @@
+package tables
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+
+	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/linux/nft"
+	"nomad-bridge-cni/internal/model"
+)
+
+// A container's connection to a mapped port of another node is translated on its own node. If that node
+// has not heard of the port yet, the connection is masqueraded instead, and arrives with the address of
+// its host. The source port tells the two apart: a container gets one of containerPorts, and the cluster
+// network's own table keeps the host out of them.
+
+var containerPorts = nft.PortRange{First: model.FirstContainerPort, Last: 65535}
+
+// sourcePorts is the client's side. A connection to a port that is known to be mapped has been translated
+// by now, and so is not among these. The chain comes before every other that translates a source.
+func (b *builder) sourcePorts() {
+	if !b.spansNodes() {
+		return
+	}
+	rule := b.Translating("source_ports", nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource-2)
+	for _, f := range b.served() {
+		name := f.Set("to_node")
+		rule(f.Packet(), nft.In(f.Set(setNodes), f.Dst()), b.outsideRanges(f, f.Dst()), nft.GoTo(name))
+
+		toNode := b.Chain(name)
+		for _, kept := range b.domain.Unmasqueraded {
+			if nft.FamilyOf(kept.From.Addr()) == f {
+				toNode(f.Packet(), f.Src().Inside(kept.From), within(f.Dst(), kept.To), f.TranslateSource(f.Src()))
+			}
+		}
+		for _, p := range spec.PortProtocols() {
+			toNode(f.Packet(), nft.In(f.Set(setContainers), f.Src()), nft.Protocol().Is(byte(p)), nft.MasqueradeTo(containerPorts))
+		}
+	}
+}
+
+// refuseMasqueraded is the server's side. It denies such a container at a mapped port, since its job is not known.
+func (b *builder) refuseMasqueraded(rule nft.AddRule, f nft.Family) {
+	fromNodesOwnAddr := b.outsideRanges(f, f.Src())
+	if !b.domain.NodesUnknown() { // Otherwise any address may be a node's.
+		fromNodesOwnAddr = append(fromNodesOwnAddr, nft.In(f.Set(setNodes), f.Src())...)
+	}
+	throughMappedPort := slices.Concat(nft.DestinationTranslated(), nft.In(f.Set(setContainers), f.Dst()))
+	fromContainerPort := nft.SrcPort().Between(nft.Big16(containerPorts.First), nft.Big16(containerPorts.Last))
+	for _, p := range spec.PortProtocols() {
+		rule(f.Packet(), fromNodesOwnAddr, throughMappedPort, nft.Protocol().Is(byte(p)), fromContainerPort, denied(spec.Ingress))
+	}
+}
+
+// outsideRanges tells a node's own addresses from its gateways, which are in setNodes too.
+func (b *builder) outsideRanges(f nft.Family, addr nft.Field) (match nft.Exprs) {
+	for _, r := range b.clusterRanges(f) {
+		match = append(match, addr.Outside(r.Whole)...)
+	}
+	return match
+}
+
+// within matches an address of the prefix, and needs no test if that has every address.
+func within(addr nft.Field, prefix netip.Prefix) nft.Exprs {
+	if prefix.Bits() == 0 {
+		return nil
+	}
+	return addr.Inside(prefix)
+}
