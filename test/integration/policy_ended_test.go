@@ -59,6 +59,33 @@ func TestForbiddenUDPFlowEndsWhoeverSpeaksNext(t *testing.T) {
 	})
 }
 
+func TestForbiddenConnectionToTheHostEndsWhoeverSpeaksNext(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		h.WritePolicy(`{"version": 1}`)
+		web := h.Network("net", lab.PolicyKey, delegates(bridge("net0", "10.7.0.0/24"))).Add(h.Container("web").As("prod/web"))
+		listener, err := net.ListenTCP("tcp4", &net.TCPAddr{Port: 7000})
+		h.Must(err)
+		defer listener.Close()
+		open := func() (client, server net.Conn) {
+			client, err := web.Dial(lab.TCP, "10.7.0.1", 7000, 5*time.Second)
+			h.Must(err)
+			server, err = listener.Accept()
+			h.Must(err)
+			return client, server
+		}
+		silentClient, speakingHost := open()
+		speakingClient, silentHost := open()
+
+		h.WritePolicy(`{"version": 1, "rules": [{"select": {"namespace": "prod"}, "egress": []}]}`)
+		operate(h, "policy", "apply")
+		equal(h, "the container is heard", passes(speakingClient, silentHost, false), false)
+		equal(h, "the host is heard", passes(speakingHost, silentClient, false), false)
+		h.Must(speakingHost.SetReadDeadline(time.Now().Add(5 * time.Second)))
+		_, err = speakingHost.Read(make([]byte, 1))
+		contains(h, fmt.Sprint(err), "connection reset")
+	})
+}
+
 func TestDataConnectionLastsAsLongAsItsMaster(t *testing.T) {
 	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
 		policy := func(ports, more string) {

@@ -22,12 +22,11 @@ func (b *builder) ended() {
 		return
 	}
 	rule := b.Chain(chainEnded)
+	// Only a reset from the next rule can come this way. It is for a socket of the host's.
+	rule(nft.InLink().Is(nft.LinkName("lo")...), nft.Accept())
 	rule(nft.Protocol().Is(unix.IPPROTO_TCP), nft.Exprs{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 	rule(nft.Drop())
-
-	if b.spansNodes() {
-		b.endedFromHost()
-	}
+	b.endedFromHost()
 }
 
 // stopEnded comes before a base chain accepts established connections.
@@ -37,13 +36,13 @@ func (b *builder) stopEnded(rule nft.AddRule) {
 	}
 }
 
-// endedFromHost stops the host's own connections to other nodes' containers. At a mapped port only
-// this node can be sure that the client is its host, and not one of its containers.
+// endedFromHost stops what the host itself sends: as the server of one of its containers, or as the
+// client of another node's.
 func (b *builder) endedFromHost() {
 	const flagsOffset, resetFlag = 13, 0x04
 	flags := nft.Payload(nftables.TypeTCPFlag, expr.PayloadBaseTransportHeader, flagsOffset)
 	const name = "ended_from_host"
-	b.Hooked("output", nftables.ChainHookOutput, beforeFilters)(isEnded(), nft.FromClient(), nft.GoTo(name))
+	b.Hooked("output", nftables.ChainHookOutput, beforeFilters)(isEnded(), nft.GoTo(name))
 
 	rule := b.Chain(name)
 	rule(nft.Protocol().Is(unix.IPPROTO_TCP), flags.HasAny([]byte{resetFlag}), nft.Accept()) // Our own resets pass here too.
