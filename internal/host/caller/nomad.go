@@ -5,6 +5,7 @@ import (
 	"debug/buildinfo"
 	"encoding/json"
 	"fmt"
+	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -30,10 +31,10 @@ type knownBinary struct {
 	Release Release `json:"release"`
 }
 
-// Nomad returns the release of the Nomad agent that has called this process, or nil if the runtime is
-// another. It has to run Nomad's binary to learn that, so it keeps the answer in the file cache.
+// Nomad returns the release of the nearest Nomad agent among this process's ancestors, or nil if there
+// is none. It has to run Nomad's binary to learn that, so it keeps the answer in the file cache.
 func Nomad(cache string) (*Release, error) {
-	for p := range Candidates() {
+	for p := range lineage(os.Getppid(), anyDepth) {
 		if !p.isAgent() {
 			continue
 		}

@@ -33,18 +33,26 @@ func Describe(pid int) Process {
 
 func (p Process) path(file string) string { return fmt.Sprintf("/proc/%d/%s", p.PID, file) }
 
-// Candidates yields the ancestors that may be the runtime, the nearest first. A runtime may call a
-// plugin through wrappers.
+// Candidates yields the ancestors that are likely to be the runtime, the nearest first. A runtime may
+// call a plugin through wrappers.
 func Candidates() iter.Seq[Process] {
 	const wrappers = 2
+	return lineage(os.Getppid(), 1+wrappers)
+}
+
+// anyDepth is beyond any real chain of processes. It only ends a loop, which a reused ID could make.
+const anyDepth = 100
+
+// lineage yields a process and then its ancestors, up to depth in all. It sees none outside this PID namespace.
+func lineage(pid, depth int) iter.Seq[Process] {
 	return func(yield func(Process) bool) {
-		pid := os.Getppid()
-		for range 1 + wrappers {
-			p := Describe(pid)
+		next := pid
+		for range depth {
+			p := Describe(next)
 			if p.Name == "" || !yield(p) {
 				return
 			}
-			pid = p.Parent
+			next = p.Parent
 		}
 	}
 }
