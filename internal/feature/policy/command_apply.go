@@ -19,8 +19,8 @@ func (c commands) applyCommand() *cobra.Command {
 		Use:   "apply",
 		Short: "Bring the policy files into force for running containers",
 		Long: `Read the policy file that each network's conflist, or drop-in.json, names, and change
-the rules in one transaction. Connections that are now forbidden end, and the others
-lose nothing. If a file is faulty, nothing changes.`,
+the rules of all running networks together. Connections that are now forbidden end, and
+the others lose nothing. If a file is faulty, nothing changes.`,
 		Example: `  nomad-bridge-cni policy apply --dry-run --file draft.json
   nomad-bridge-cni policy apply`,
 		Args: cobra.NoArgs,
@@ -84,7 +84,8 @@ type appliedPolicy struct {
 	warnings   []warning
 }
 
-// applyAll brings every policy file into force, in one transaction. If one is faulty it changes nothing.
+// applyAll brings every policy file into force. If one is faulty it changes nothing. The stored networks all
+// change in the first transaction, and each network that no call has stored takes one of its own.
 func applyAll(ctx context.Context, h *reconcile.Host, configured conflist.Configuration) ([]appliedPolicy, error) {
 	in, err := soundIntent(ctx, h, configured)
 	if err != nil {

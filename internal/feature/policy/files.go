@@ -63,7 +63,7 @@ func (f Files) write(name string, data []byte) error {
 		return err
 	}
 	if err := f.replace(f.sparePath(name), data); err != nil {
-		// No spare is better than an old one, and the old one may take the room that is needed.
+		// The old spare must go: it would bring back an earlier state. Deleting it may also make room for the new one.
 		_ = f.store.Remove(f.sparePath(name))
 		_ = f.replace(f.sparePath(name), data)
 	}

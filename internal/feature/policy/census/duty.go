@@ -46,8 +46,8 @@ type watch struct {
 	keys []model.Key
 }
 
-// hasChanged reports whether an allocation or a record has come or gone since it was last asked.
-func (w *watch) hasChanged() bool {
+// relist notes which allocations and records there are, and reports whether any has come or gone.
+func (w *watch) relist() bool {
 	ids, _ := w.dirs.ids()                // A census reports this error,
 	keys, _ := w.Store.Keys(ledger.Ready) // and a repair this one.
 	changed := !slices.Equal(ids, w.ids) || !slices.Equal(keys, w.keys)
@@ -58,8 +58,11 @@ func (w *watch) hasChanged() bool {
 // glance takes a census if the host has a policy, and if anything has changed or the last one is old.
 func (w *watch) glance(ctx context.Context) pace.Next {
 	old := !time.Now().Before(w.renewal)
-	if !old && !w.hasChanged() {
-		return pace.Next{}
+	if !old {
+		changed := w.relist()
+		if !changed {
+			return pace.Next{}
+		}
 	}
 	part, _ := policy.FilesIn(w.Store).Read() // A repair reports this error.
 	if len(part.Domains) == 0 {
