@@ -34,6 +34,8 @@ var exceptions = []exception{
 	{"host/hostnet/", `policy of FORWARD`},
 	// Policy routing is the kernel's name for `ip rule`.
 	{"linux/rtnl/", `policy rules`},
+	// IPsec calls its rules policies.
+	{"linux/xfrm/", `(?i)(xfrm_?(msg_get|user)?|IPsec )policy`},
 	// The stock firewall plugin has this key.
 	{"model/config/", `(?i)ingressPolicy`},
 }
