@@ -16,8 +16,8 @@ import (
 // container, and refuses them. So the host must keep out of those ports, whether or not it is under a
 // policy itself. Its sockets do by default, but the operator may have widened ip_local_port_range.
 
-// setListing names the set of the addresses of the peers that list their workloads, as all do while
-// any node has a policy. There is one for each family.
+// setListing names the set of the addresses of the peers that list their workloads because
+// some node has a policy. There is one for each family.
 const setListing = "listing_peers"
 
 // lowerHostPorts moves the host's connections to those peers into the range that Linux has by default.
@@ -35,7 +35,7 @@ func (b *builder) lowerHostPorts(postrouting nft.AddRule, s span) {
 func listingElements(m topology.Mesh) (elements []nft.Element) {
 	var addrs []netip.Addr
 	for _, peer := range m.Peers {
-		if peer.Lists {
+		if peer.Lists && !peer.ListsForFlows {
 			addrs = append(addrs, peer.AllAddrs()...)
 		}
 	}
