@@ -59,17 +59,23 @@ func (a Attach) syncLink(want Link, dryRun bool) (differs bool, err error) {
 	}
 	have, err := tc.Read(link.Index)
 	filters := tc.Filters{Purpose: a.Purpose, Ingress: want.Ingress, Egress: want.Egress}
-	if err != nil || have.Holds(filters) {
+	switch {
+	case err != nil:
 		return false, err
-	}
-	if dryRun {
+	case have.Holds(filters):
+		return false, have.CheckFirst(a.Purpose)
+	case dryRun:
 		return true, nil
 	}
 	err = have.Write(filters, placementOn(link, have, want.Shaper))
 	if errors.Is(err, tc.ErrNeedsQdisc) {
 		return false, nil // It follows once the shaper has run: see AwaitShaper.
 	}
-	return err == nil, err
+	if err != nil || !have.UsesQdisc() {
+		return err == nil, err
+	}
+	have, err = tc.Read(link.Index)
+	return true, errors.Join(err, have.CheckFirst(a.Purpose))
 }
 
 // placementOn spares an ADD the wait for tcx where it can. A link gets no qdisc if that would cost it
@@ -99,17 +105,17 @@ func (k Kind) fail(report *model.Report, link string, err error) {
 }
 
 // Among returns those of the links that have the guard.
-func (k Kind) Among(links []model.Link) (carriers []model.Link, err error) {
+func (k Kind) Among(links []model.Link) (guarded []model.Link, err error) {
 	for _, link := range links {
 		have, err := tc.Read(link.Index)
 		if err != nil {
 			return nil, fmt.Errorf("look for %s on %s: %w", k.Name, link.Name, err)
 		}
 		if have.Has(k.Purpose) {
-			carriers = append(carriers, link)
+			guarded = append(guarded, link)
 		}
 	}
-	return carriers, nil
+	return guarded, nil
 }
 
 // Detach is the model.Syncer that takes a guard off links that have it.

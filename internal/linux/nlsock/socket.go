@@ -116,6 +116,34 @@ func (s *Socket) Send(kind, flags int, parts ...Part) error {
 	return err
 }
 
+// Change is a request that has no reply.
+type Change struct {
+	Kind, Flags int
+	Parts       []Part
+}
+
+// ChangeAll sends some changes in one system call, so that no signal can end the process between two of
+// them. The kernel tries each, whatever has become of those before it.
+func (s *Socket) ChangeAll(changes ...Change) (err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var batch []byte
+	for i, change := range changes {
+		request := nl.NewNetlinkRequest(change.Kind, change.Flags|unix.NLM_F_ACK)
+		request.Seq = s.seq + 1 + uint32(i)
+		request.Data = change.Parts
+		batch = append(batch, request.Serialize()...)
+	}
+	if err := unix.Sendto(s.fd, batch, 0, nil); err != nil {
+		return err
+	}
+	for range changes {
+		s.seq++
+		err = errors.Join(err, s.Receive(func([]byte) {}))
+	}
+	return err
+}
+
 // Receive is the second half of Visit.
 func (s *Socket) Receive(visit func(reply []byte)) error {
 	var interrupted error

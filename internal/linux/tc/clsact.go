@@ -2,6 +2,7 @@ package tc
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 )
 
@@ -84,4 +85,20 @@ func (l Link) firstPriority(d direction) uint16 {
 		priority++
 	}
 	return priority
+}
+
+// CheckFirst fails if another program's filter has an earlier priority than one for this purpose. That
+// filter can accept or redirect a frame, which ours then never sees.
+func (l Link) CheckFirst(purpose Purpose) error {
+	for _, d := range []direction{ingress, egress} {
+		own := l.find(purpose, d)
+		if own == nil {
+			continue
+		}
+		comesEarlier := func(f filter) bool { return f.direction == d && !f.ours() && f.priority < own.priority }
+		if slices.ContainsFunc(l.filters, comesEarlier) {
+			return fmt.Errorf("another program's tc filter comes first, and can let frames past; give it a priority above %d", own.priority)
+		}
+	}
+	return nil
 }

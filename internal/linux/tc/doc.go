@@ -11,6 +11,8 @@
 //	tcx.go      A hook of the link itself, with neither drawback. It needs Linux 6.6 and the real root,
 //	            and many kernels wait some 10 ms for each filter.
 //
-// Other programs' qdiscs and filters stay, and see every frame that ours do not drop. The one
-// exception, without tcx, is an ingress qdisc that only hands all frames to a shaper: see redirect.go.
+// Other programs' qdiscs and filters stay. Ours come first, unless a qdisc's first priority is taken,
+// which [Link.CheckFirst] reports. Later filters see every frame that ours do not drop, except one that is
+// too short for a condition: see [Frame]. Without tcx we replace one kind of qdisc, an ingress qdisc that
+// only hands all frames to a shaper: see redirect.go.
 package tc

@@ -86,7 +86,9 @@ func VLAN(id uint16) Conditions {
 }
 
 // Frame matches some bits of the 1, 2 or 4 bytes at an offset from the frame's start.
-// A frame that ends before them passes the whole program.
+//
+// If a frame ends before them, the kernel stops the program and accepts the frame. That skips the rest of
+// the program, and the link's later filters too. So use it only where so short a frame can do no harm.
 func Frame(offset uint32, size int, bits, value uint32) Conditions {
 	return Conditions{{bpf.LoadAbsolute{Off: offset, Size: size}, bits, value}}
 }

@@ -4,8 +4,10 @@ import (
 	"fmt"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/nlsock"
 	"nomad-bridge-cni/internal/linux/rtnl"
 )
 
@@ -38,16 +40,40 @@ func matchesAll(selector *netlink.TcU32Sel) bool {
 
 // moveToClsact replaces a link's ingress qdisc, and gives the new one the redirect, at the second
 // priority. Frames pass unshaped for a moment, and none is lost.
+//
+// Nothing but the kernel knows the redirect, so a process that died halfway would lose it for good. The
+// steps therefore go in one system call. They need no module that the old qdisc and filter did not.
 func moveToClsact(index int, redirect *netlink.U32) error {
-	if err := deleteQdisc(index); err != nil {
+	const create, secondPriority = unix.NLM_F_CREATE | unix.NLM_F_EXCL, 2
+	options, err := redirectOptions(redirect)
+	if err != nil {
+		return fmt.Errorf("copy a shaper's tc filter: %w", err)
+	}
+	socket, err := nlsock.Open(unix.NETLINK_ROUTE)
+	if err != nil {
 		return err
 	}
-	if _, err := addClsact(index); err != nil {
-		return err
-	}
-	place := netlink.FilterAttrs{LinkIndex: index, Parent: uint32(ingress), Priority: 2, Protocol: unix.ETH_P_ALL}
-	if err := netlink.FilterAdd(&netlink.U32{FilterAttrs: place, ClassId: redirect.ClassId, Actions: redirect.Actions}); err != nil {
-		return fmt.Errorf("put a shaper's tc filter back: %w", err)
+	defer socket.Close()
+
+	place := filter{direction: ingress, priority: secondPriority}.header(index)
+	err = socket.ChangeAll(
+		nlsock.Change{Kind: unix.RTM_DELQDISC, Parts: []nlsock.Part{qdiscHeader(index)}},
+		nlsock.Change{Kind: unix.RTM_NEWQDISC, Flags: create, Parts: []nlsock.Part{qdiscHeader(index), kindAttr(clsact)}},
+		nlsock.Change{Kind: unix.RTM_NEWTFILTER, Flags: create, Parts: []nlsock.Part{place, kindAttr("u32"), options}},
+	)
+	if err != nil {
+		return fmt.Errorf("move a shaper's tc filter to a clsact qdisc: %w", err)
 	}
 	return nil
+}
+
+// redirectOptions returns those of a u32 filter that has the redirect's actions for every frame.
+func redirectOptions(redirect *netlink.U32) (*nl.RtAttr, error) {
+	everyFrame := nl.TcU32Sel{Flags: nl.TC_U32_TERMINAL, Nkeys: 1, Keys: []nl.TcU32Key{{}}}
+	options := nl.NewRtAttr(nl.TCA_OPTIONS, nil)
+	options.AddRtAttr(nl.TCA_U32_SEL, everyFrame.Serialize())
+	if redirect.ClassId != 0 {
+		options.AddRtAttr(nl.TCA_U32_CLASSID, nl.Uint32Attr(redirect.ClassId))
+	}
+	return options, netlink.EncodeActions(options.AddRtAttr(nl.TCA_U32_ACT, nil), redirect.Actions)
 }
