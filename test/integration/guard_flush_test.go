@@ -122,7 +122,7 @@ func TestVMBandwidthBesideTheGuard(t *testing.T) {
 	})
 }
 
-// An operator's marks, routing and filters go on as without the guard, and no rule sees a stamp.
+// An operator's marks, routing and filters go on as without the guard, and no rule sees a pass mark.
 func TestVMGuardLeavesOthersAlone(t *testing.T) {
 	lab.Parallel(t)
 	for name, keys := range map[string]string{"bridge": flushSubnets + `, "builtin": true`, "ptp": flushPTP} {
@@ -145,11 +145,11 @@ func guardLeavesOthersAlone(h *lab.Host, keys string) {
 	h.Sh(`ip route add blackhole ` + lab.FarV4 + `; ip route add default via ` + lab.RouterV4 + ` table 7; ip rule add fwmark 7 table 7
 		nft -f - <<-END
 		table inet own {
-			set stamps { type mark . ifname . ifname . inet_proto; flags dynamic; }
+			set marks { type mark . ifname . ifname . inet_proto; flags dynamic; }
 			chain pre { type filter hook prerouting priority -150; ip daddr ` + lab.FarV4 + ` mark set 7; }
-			chain through { type filter hook forward priority 0; mark & 0xff000000 != 0 add @stamps { mark . iifname . oifname . meta l4proto }; }
-			chain post { type filter hook postrouting priority 200; mark & 0xff000000 != 0 add @stamps { mark . iifname . oifname . meta l4proto }; mark set 3; }
-			chain in { type filter hook input priority 0; mark & 0xff000000 != 0 add @stamps { mark . iifname . oifname . meta l4proto }; mark set 3; }
+			chain through { type filter hook forward priority 0; mark & 0xff000000 != 0 add @marks { mark . iifname . oifname . meta l4proto }; }
+			chain post { type filter hook postrouting priority 200; mark & 0xff000000 != 0 add @marks { mark . iifname . oifname . meta l4proto }; mark set 3; }
+			chain in { type filter hook input priority 0; mark & 0xff000000 != 0 add @marks { mark . iifname . oifname . meta l4proto }; mark set 3; }
 		}
 		END`)
 	h.Serve(lab.Port)
@@ -160,7 +160,7 @@ func guardLeavesOthersAlone(h *lab.Host, keys string) {
 		p.open(web.Netns, "10.61.0.1", lab.Port, "host").open(h.LAN, web.IP6(), lab.Port, "web").try()
 	}
 	allowed()
-	lacks(h, h.Sh("nft list set inet own stamps"), "elements")
+	lacks(h, h.Sh("nft list set inet own marks"), "elements")
 
 	// The agent puts a guard back. Another program's filter beside it stays when the policy ends.
 	veth := regexp.MustCompile(`veth[0-9a-f]+`).FindString(recordOf(h, jail))

@@ -173,7 +173,7 @@ func holdsThroughAFlush(h *lab.Host, keys string) {
 	p.open(free.Netns, lab.LANV4, lab.Port, "lan").open(h.LAN, free.IP6(), lab.Port, "free")
 	p.open(h.Netns, jail.IP(), lab.Port, "jail").open(h.Netns, jail.IP6(), lab.Port, "jail").try()
 
-	// The jailed container gives its own packets the stamps.
+	// The jailed container gives its own packets the pass marks.
 	jail.Sh(fmt.Sprintf("nft 'add table inet forge; add chain inet forge out { type filter hook output priority 0; }; "+
 		"add rule inet forge out mark set %d'", tables.ToContainer|tables.FromContainer))
 	forbidden := &streams{h: h}

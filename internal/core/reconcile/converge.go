@@ -159,7 +159,7 @@ func (c *comparison) syncTables(ctx context.Context) (round model.Report) {
 		f.tablesErr = report.Err()
 		round.Add(report)
 	}
-	round.Add(c.syncStamps(ctx))
+	round.Add(c.syncPassMarks(ctx))
 	if !c.transitUnknown {
 		round.Add(c.syncTransit(ctx, c.State.Rules))
 	}

@@ -18,17 +18,17 @@ import (
 // guardState is those guards in a comparison.
 type guardState struct {
 	guard.Wanted
-	// stampsLoopback says that the table of stamps must serve the guard of 127.0.0.0/8.
-	stampsLoopback bool
-	// stampsErr is why that table is not in order.
-	stampsErr error
+	// marksLoopback says that the table of pass marks must serve the guard of 127.0.0.0/8.
+	marksLoopback bool
+	// passMarksErr is why that table is not in order.
+	passMarksErr error
 }
 
 // closeGuards works out which guards are wanted, and removes the others. It follows the undoing of
 // unused. The bridges in disowned need none.
 func (c *comparison) closeGuards(ctx context.Context, unused model.Unused, disowned []string) {
 	shared := guard.Shared(c.Snapshot, c.State)
-	c.guards = guardState{Wanted: shared, stampsLoopback: len(shared.Loopback.Links) > 0}
+	c.guards = guardState{Wanted: shared, marksLoopback: len(shared.Loopback.Links) > 0}
 	var links []model.Link
 	var err error
 	if c.looksAtEveryGuard() {
@@ -46,7 +46,7 @@ func (c *comparison) closeGuards(ctx context.Context, unused model.Unused, disow
 	links = slices.DeleteFunc(links, func(link model.Link) bool { return slices.Contains(unused.Links, link.Name) })
 	unwanted, kept, err := c.guards.Unwanted(links, slices.Concat(disowned, unused.Localnet))
 	c.Tolerate("cannot look for unused guards", err)
-	c.guards.stampsLoopback = c.guards.stampsLoopback || kept
+	c.guards.marksLoopback = c.guards.marksLoopback || kept
 	c.Add(c.sync(ctx, unwanted))
 }
 
@@ -56,13 +56,13 @@ func (c *comparison) looksAtEveryGuard() bool {
 	return changesAccess || !c.cache.linksHold || c.Depth == Thorough
 }
 
-// syncStamps makes the table of stamps match.
-func (c *comparison) syncStamps(ctx context.Context) model.Report {
-	tables := Tables{Prefix: guard.TableName, Want: guard.Tables(c.State.Rules, c.guards.stampsLoopback)}
+// syncPassMarks makes the table of pass marks match.
+func (c *comparison) syncPassMarks(ctx context.Context) model.Report {
+	tables := Tables{Prefix: guard.TableName, Want: guard.Tables(c.State.Rules, c.guards.marksLoopback)}
 	report := c.sync(ctx, tableSyncer{c.Host, tables})
-	c.guards.stampsErr = report.Err()
-	if c.guards.stampsErr != nil {
-		c.Tolerate("a flush of the firewall would lift its guards", c.guards.stampsErr)
+	c.guards.passMarksErr = report.Err()
+	if c.guards.passMarksErr != nil {
+		c.Tolerate("a flush of the firewall would lift its guards", c.guards.passMarksErr)
 		return model.Report{}
 	}
 	return report
@@ -70,7 +70,7 @@ func (c *comparison) syncStamps(ctx context.Context) model.Report {
 
 // openGuards puts the wanted guards on their links.
 func (c *comparison) openGuards(ctx context.Context) {
-	if c.guards.stampsErr == nil {
+	if c.guards.passMarksErr == nil {
 		c.Add(c.sync(ctx, optionalGuards{c.Host, c.guards.Wanted}))
 	}
 }
@@ -100,8 +100,8 @@ func (g optionalGuards) Apply(ctx context.Context) model.Report {
 	if len(g.Published.Links) == 0 {
 		return g.tolerate(report)
 	}
-	// Without its stamps this guard would close the mapped ports, and the fast path has not looked for them.
-	if stamped, _ := g.host.nft.Exists(ctx, nft.Inet(guard.TableName)); stamped {
+	// Without its pass marks this guard would close the mapped ports, and the fast path has not looked for them.
+	if marked, _ := g.host.nft.Exists(ctx, nft.Inet(guard.TableName)); marked {
 		report.Add(g.Published.Apply(ctx))
 	}
 	return g.tolerate(report)

@@ -21,18 +21,18 @@ func addGuard(wants *reconcile.Wants, s desired.Snapshot, domains []spec.Domain,
 	if part.guard == nil { // The fast path only has to guard a new container's veth.
 		wants.Open = plan.attach()
 		if len(s.InForce()) == 0 {
-			wants.Close = liftAll{}
+			wants.Close = removeAll{}
 		}
 		return
 	}
-	for _, name := range part.guard.unguarded {
+	for _, name := range part.guard.openAtOnce {
 		wants.Tables.Want = tables.Opened(wants.Tables.Want, name)
 	}
-	wants.Close = plan.lift(part.guard, s)
-	wants.Open = plan.raise(part.guard, pending)
+	wants.Close = plan.remove(part.guard, s)
+	wants.Open = plan.install(part.guard, pending)
 }
 
-// guardPlan says where the guard belongs. It goes on after the tables that give its stamps, and comes
+// guardPlan says where the guard belongs. It goes on after the tables that give its pass marks, and comes
 // off before them. It follows from the wanted tables, so it covers the containers whose records are lost.
 type guardPlan struct {
 	// domains are those that are enforced, and inet has the inet table of each.
@@ -93,37 +93,37 @@ func (p guardPlan) blocks() (blocks []xfrm.Block) {
 // releases reports whether a link is to lose the guard. That takes proof that no policy is meant for
 // it: a link that nothing is known about may have lost its records along with the tables. known has
 // all networks of the ledger.
-func (p guardPlan) releases(c carrier, known spec.Domain) bool {
-	has := func(links tables.Links) bool { return links.Has(c.Name) }
-	if slices.ContainsFunc(p.domains, c.in) || slices.ContainsFunc(p.links, has) || slices.ContainsFunc(p.lost, has) {
+func (p guardPlan) releases(l guardedLink, known spec.Domain) bool {
+	has := func(links tables.Links) bool { return links.Has(l.Name) }
+	if slices.ContainsFunc(p.domains, l.in) || slices.ContainsFunc(p.links, has) || slices.ContainsFunc(p.lost, has) {
 		return false
 	}
-	return c.vacant || c.in(known) || slices.ContainsFunc(p.audited, has)
+	return l.vacant || l.in(known) || slices.ContainsFunc(p.audited, has)
 }
 
-// lift returns the syncer that removes what is left of the guard where no policy is enforced.
-func (p guardPlan) lift(facts *guardFacts, s desired.Snapshot) model.Syncer {
+// remove returns the syncer that removes what is left of the guard where no policy is enforced.
+func (p guardPlan) remove(facts *guardFacts, s desired.Snapshot) model.Syncer {
 	known := everyNetwork(s)
 	detach := guard.Detach{Kind: policyGuard}
-	var staying []carrier
-	for _, c := range facts.carriers {
-		if p.releases(c, known) {
-			detach.Links = append(detach.Links, c.Link)
+	var staying []guardedLink
+	for _, l := range facts.links {
+		if p.releases(l, known) {
+			detach.Links = append(detach.Links, l.Link)
 		} else {
-			staying = append(staying, c)
+			staying = append(staying, l)
 		}
 	}
 	wanted := p.blocks()
 	unwanted := slices.DeleteFunc(slices.Clone(facts.blocks), func(b xfrm.Block) bool {
-		serves := func(c carrier) bool { return c.leadsTo(b.From) && !slices.ContainsFunc(p.domains, c.in) }
+		serves := func(l guardedLink) bool { return l.leadsTo(b.From) && !slices.ContainsFunc(p.domains, l.in) }
 		return slices.Contains(wanted, b) || slices.ContainsFunc(staying, serves)
 	})
 	return model.Syncers{detach, blockChanges{blocks: unwanted, unwanted: true}}
 }
 
-// raise returns the syncer that puts the guard in place, and has the gates opened after the review.
-func (p guardPlan) raise(facts *guardFacts, pending *review) model.Syncer {
-	if !facts.bridgesFiltered { // Their packets would get no stamp. The core reports the cause.
+// install returns the syncer that puts the guard in place, and has the gates opened after the review.
+func (p guardPlan) install(facts *guardFacts, pending *review) model.Syncer {
+	if !facts.bridgesFiltered { // Their packets would get no pass mark. The core reports the cause.
 		p.links = slices.Clone(p.links)
 		for i, links := range p.links {
 			p.links[i] = tables.Links{PTP: links.PTP}
@@ -132,7 +132,7 @@ func (p guardPlan) raise(facts *guardFacts, pending *review) model.Syncer {
 	missing := slices.DeleteFunc(p.blocks(), func(b xfrm.Block) bool { return slices.Contains(facts.blocks, b) })
 	blocks := blockChanges{blocks: missing, failure: pending.failure}
 	gated := slices.DeleteFunc(slices.Clone(p.domains), func(d spec.Domain) bool {
-		return slices.Contains(facts.unguarded, tables.TableName(d.File))
+		return slices.Contains(facts.openAtOnce, tables.TableName(d.File))
 	})
 	return model.Syncers{rehook{p, facts, pending.failure}, p.attach(), blocks, gates{gated, facts.host, pending}}
 }
@@ -180,7 +180,7 @@ func (rehook) Diff(context.Context) model.Report { return model.Report{} }
 
 func (r rehook) Apply(ctx context.Context) (report model.Report) {
 	isNew := func(bridge string) bool {
-		return !slices.ContainsFunc(r.facts.carriers, func(c carrier) bool { return c.Name == bridge })
+		return !slices.ContainsFunc(r.facts.links, func(l guardedLink) bool { return l.Name == bridge })
 	}
 	for i, table := range r.plan.inet {
 		if slices.ContainsFunc(r.plan.links[i].Bridges, isNew) {
@@ -190,18 +190,18 @@ func (r rehook) Apply(ctx context.Context) (report model.Report) {
 	return report
 }
 
-// liftAll is the model.Syncer for a ledger without networks whose host has not been observed, as in `reset`.
-type liftAll struct{}
+// removeAll is the model.Syncer for a ledger without networks whose host has not been observed, as in `reset`.
+type removeAll struct{}
 
-func (l liftAll) Diff(ctx context.Context) model.Report { return l.sync(ctx, model.Syncer.Diff) }
+func (l removeAll) Diff(ctx context.Context) model.Report { return l.sync(ctx, model.Syncer.Diff) }
 
-func (l liftAll) Apply(ctx context.Context) model.Report { return l.sync(ctx, model.Syncer.Apply) }
+func (l removeAll) Apply(ctx context.Context) model.Report { return l.sync(ctx, model.Syncer.Apply) }
 
-func (liftAll) sync(ctx context.Context, run func(model.Syncer, context.Context) model.Report) (report model.Report) {
+func (removeAll) sync(ctx context.Context, run func(model.Syncer, context.Context) model.Report) (report model.Report) {
 	facts, err := findGuard(true, true)
 	if err != nil {
 		report.Fail(model.Failure{Area: policyGuard.Area}, err)
 		return report
 	}
-	return run(guardPlan{}.lift(facts, desired.Snapshot{}), ctx)
+	return run(guardPlan{}.remove(facts, desired.Snapshot{}), ctx)
 }

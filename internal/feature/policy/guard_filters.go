@@ -15,8 +15,8 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// The guard stands at every way out of a container's network, and drops what the tables have not
-// stamped (tables/stamp.go):
+// The guard stands at every way out of a container's network, and drops what has no pass mark from
+// the tables (tables/passmark.go):
 //
 //	to a container           a tc filter on what its veth sends
 //	from a bridge's ports    a tc filter on what the bridge hands to the host
@@ -27,18 +27,18 @@ var policyGuard = guard.Kind{Purpose: 16, Name: "the policy's tc guard", Area: m
 
 // guardsFor returns the filters of a domain's links. ptpSubnets are those of its ptp networks.
 func guardsFor(links tables.Links, ptpSubnets []netip.Prefix) (all []guard.Link) {
-	stamped := tc.Pass.If(tc.Mark(tables.ToContainerBits, tables.ToContainer))
+	marked := tc.Pass.If(tc.Mark(tables.ToContainerBits, tables.ToContainer))
 	fromBridge := tc.Compile(tc.Drop, tc.Pass.If(tc.Mark(tables.FromContainer, tables.FromContainer)))
 	for _, bridge := range links.Bridges {
 		all = append(all, guard.Link{Name: bridge, Ingress: fromBridge})
 	}
 	fromPort := fromPortProgram()
-	toPort := tc.Compile(tc.Drop, stamped)
+	toPort := tc.Compile(tc.Drop, marked)
 	for _, port := range links.Ports {
 		all = append(all, guard.Link{Name: port, Ingress: fromPort, Egress: toPort})
 	}
 	// ARP meets no hook on ptp, and reaches only the host.
-	toPTP := tc.Compile(tc.Drop, stamped, tc.Pass.If(tc.EtherType(unix.ETH_P_ARP)))
+	toPTP := tc.Compile(tc.Drop, marked, tc.Pass.If(tc.EtherType(unix.ETH_P_ARP)))
 	for _, veth := range slices.Sorted(maps.Keys(links.PTP)) {
 		all = append(all, guard.Link{Name: veth, Ingress: fromPTPProgram(links.PTP[veth], ptpSubnets), Egress: toPTP})
 	}

@@ -34,8 +34,8 @@ func (g gates) Apply(ctx context.Context) model.Report {
 		report.Fail(g.review.failure, err)
 		return report
 	}
-	reviewAll := g.review.add(g.host, tables.Findings{Outdated: true})
-	report.Later = append(reviewAll, func(ctx context.Context) model.Report { return g.open(ctx, ticket) })
+	report.Later = g.review.add(g.host, tables.Findings{Outdated: true})
+	report.Later = append(report.Later, func(ctx context.Context) model.Report { return g.open(ctx, ticket) })
 	return report
 }
 
@@ -45,7 +45,7 @@ func (g gates) closed(ctx context.Context) (report model.Report, all []nft.Table
 		closed, err := tables.Closed(ctx, g.host.NFT(), tables.IDs(d))
 		report.Fail(g.review.failure, err)
 		if len(closed) > 0 {
-			report.Note(model.Missing, "the stamps without which the guard of the policy "+d.File+" drops all traffic")
+			report.Note(model.Missing, "the pass marks without which the guard of the policy "+d.File+" drops all traffic")
 		}
 		all = append(all, closed...)
 	}

@@ -17,18 +17,18 @@ import (
 
 // guardFacts is what a full comparison has seen of the guard.
 type guardFacts struct {
-	host     *reconcile.Host
-	carriers []carrier
-	blocks   []xfrm.Block
+	host   *reconcile.Host
+	links  []guardedLink
+	blocks []xfrm.Block
 	// bridgesFiltered says that a bridge's packets can reach the inet table.
 	bridgesFiltered bool
-	// unguarded names the tables whose gates are closed, although the guard has held nothing back for
-	// them. They open with the tables themselves, so that a new policy loses no packet.
-	unguarded []string
+	// openAtOnce names the tables whose gates need not wait for a review, since the guard has dropped nothing
+	// for lack of them. They are written with their gates open, so that a new policy loses no packet.
+	openAtOnce []string
 }
 
-// carrier is a link that has the guard's filters.
-type carrier struct {
+// guardedLink is a link that has the guard's filters.
+type guardedLink struct {
 	model.Link
 	// bridge is the link itself or its master, or "" on ptp. There gateways are the link's addresses.
 	bridge   string
@@ -38,12 +38,12 @@ type carrier struct {
 }
 
 // in reports whether the link is on one of a domain's networks.
-func (c carrier) in(d spec.Domain) bool {
-	return slices.Contains(d.Bridges, c.bridge) || slices.ContainsFunc(d.PTP, c.leadsTo)
+func (l guardedLink) in(d spec.Domain) bool {
+	return slices.Contains(d.Bridges, l.bridge) || slices.ContainsFunc(d.PTP, l.leadsTo)
 }
 
-func (c carrier) leadsTo(subnet netip.Prefix) bool {
-	return slices.ContainsFunc(c.gateways, subnet.Overlaps)
+func (l guardedLink) leadsTo(subnet netip.Prefix) bool {
+	return slices.ContainsFunc(l.gateways, subnet.Overlaps)
 }
 
 func observeGuard(ctx context.Context, h *reconcile.Host, before, after desired.Snapshot) (*guardFacts, error) {
@@ -63,34 +63,34 @@ func observeGuard(ctx context.Context, h *reconcile.Host, before, after desired.
 		if len(closed) == 0 {
 			continue
 		}
-		held, err := facts.heldBack(ctx, d, localDomains(before))
+		cutOff, err := facts.isCutOff(ctx, d, localDomains(before))
 		if err != nil {
 			return nil, err
 		}
-		if !held {
-			facts.unguarded = append(facts.unguarded, tables.TableName(d.File))
+		if !cutOff {
+			facts.openAtOnce = append(facts.openAtOnce, tables.TableName(d.File))
 		}
 	}
 	return facts, nil
 }
 
-// heldBack reports whether the guard has been dropping a domain's packets. It has not on the links
-// that come from an earlier domain whose tables are at work.
-func (f *guardFacts) heldBack(ctx context.Context, d spec.Domain, earlier []spec.Domain) (bool, error) {
-	held := slices.DeleteFunc(slices.Clone(f.carriers), func(c carrier) bool { return !c.in(d) })
+// isCutOff reports whether the guard is dropping the packets of a domain whose gates are closed. It is not
+// on the links that come from an earlier domain whose tables are at work.
+func (f *guardFacts) isCutOff(ctx context.Context, d spec.Domain, earlier []spec.Domain) (bool, error) {
+	dropping := slices.DeleteFunc(slices.Clone(f.links), func(l guardedLink) bool { return !l.in(d) })
 	for _, other := range earlier {
 		closed, err := tables.Closed(ctx, f.host.NFT(), tables.IDs(other))
 		if err != nil {
 			return false, err
 		}
 		if len(closed) == 0 {
-			held = slices.DeleteFunc(held, func(c carrier) bool { return c.in(other) })
+			dropping = slices.DeleteFunc(dropping, func(l guardedLink) bool { return l.in(other) })
 		}
 	}
-	return len(held) > 0, nil
+	return len(dropping) > 0, nil
 }
 
-// findGuard returns the guard's carriers and, if asked to, its blocks. Unless a guard is expected, it
+// findGuard returns the guard's links and, if asked to, its blocks. Unless a guard is expected, it
 // looks at every veth only if a bridge or a block shows that there is one.
 func findGuard(expected, withBlocks bool) (facts *guardFacts, err error) {
 	facts = &guardFacts{}
@@ -109,11 +109,11 @@ func findGuard(expected, withBlocks bool) (facts *guardFacts, err error) {
 	links, err := guardedAmong(rtnl.Host.Links())
 	bridges := map[int]string{}
 	for _, link := range links {
-		c, err := carrierOf(link, bridges)
+		l, err := locate(link, bridges)
 		if err != nil {
 			return nil, err
 		}
-		facts.carriers = append(facts.carriers, c)
+		facts.links = append(facts.links, l)
 	}
 	return facts, err
 }
@@ -126,25 +126,25 @@ func guardedAmong(links []model.Link, err error) ([]model.Link, error) {
 	return policyGuard.Among(links)
 }
 
-// carrierOf finds out where a link is. bridges holds the names of the masters that have been looked up.
-func carrierOf(link model.Link, bridges map[int]string) (carrier, error) {
+// locate finds out where a link is. bridges holds the names of the masters that have been looked up.
+func locate(link model.Link, bridges map[int]string) (guardedLink, error) {
 	if link.Kind == "bridge" {
 		ports, err := rtnl.Host.Ports(link.Index)
 		occupied := slices.ContainsFunc(ports, func(port model.Link) bool { return port.ParentNS != model.NoNSID })
-		return carrier{Link: link, bridge: link.Name, vacant: !occupied}, err
+		return guardedLink{Link: link, bridge: link.Name, vacant: !occupied}, err
 	}
 	if link.Master == 0 {
 		gateways, err := rtnl.Host.UsableAddrs(link.Index)
-		return carrier{Link: link, gateways: gateways}, err
+		return guardedLink{Link: link, gateways: gateways}, err
 	}
 	if bridges[link.Master] == "" {
 		master, err := rtnl.Host.LinkAt(link.Master)
 		if master == nil {
-			return carrier{Link: link}, err
+			return guardedLink{Link: link}, err
 		}
 		bridges[link.Master] = master.Name
 	}
-	return carrier{Link: link, bridge: bridges[link.Master]}, nil
+	return guardedLink{Link: link, bridge: bridges[link.Master]}, nil
 }
 
 // enforced returns the domains that have networks and are not in audit mode.

@@ -16,7 +16,7 @@ import (
 // Loopback drops what arrives on a link from or for 127.0.0.0/8.
 var Loopback = Kind{Purpose: 1, Name: "the tc guard of 127.0.0.0/8", Area: model.InLinks}
 
-// translatedBit is the stamp of a packet that is for 127.0.0.0/8 only because NAT has made it so, such
+// translatedBit is the pass mark of a packet that is for 127.0.0.0/8 only because NAT has made it so, such
 // as a reply to the host's client of a mapped port. With br_netfilter, that happens before a bridge's filter.
 const translatedBit uint32 = 1 << 26
 
@@ -37,7 +37,7 @@ func hiddenByTags() []tc.Rule {
 	return []tc.Rule{tc.Drop.If(tc.EtherType(unix.ETH_P_8021Q), tc.VLAN(0)), tc.Drop.If(tc.EtherType(unix.ETH_P_8021AD), tc.VLAN(0))}
 }
 
-// translated spares the packets with the stamp. TCP's replies need none, so they go on if only
+// translated spares the packets with the pass mark. TCP's replies need none, so they go on if only
 // nftables is flushed, and mapped ports are legacy iptables'.
 func translated() []tc.Rule {
 	return []tc.Rule{tc.Pass.If(tc.Mark(translatedBit, translatedBit)), tc.Pass.If(acknowledgesIPv4())}
@@ -59,13 +59,13 @@ func acknowledgesIPv4() tc.Conditions {
 	)
 }
 
-// addLoopbackStamps names no link, so that it also serves a bridge whose network's record is lost.
-func addLoopbackStamps(b *nft.Builder) {
+// addLoopbackPassMarks names no link, so that it also serves a bridge whose network's record is lost.
+func addLoopbackPassMarks(b *nft.Builder) {
 	forLoopback := slices.Concat(nft.IPv4.Packet(), nft.IPv4.Dst().Is(127))
 	fromBridge := nft.InKind().Is(nft.LinkName("bridge")...)
 	byNAT := nft.Tracked(expr.CtKeySTATUS).HasAny(nft.Native(nft.StatusSNAT | nft.StatusDNAT))
-	stamp := b.Hooked("prerouting", nftables.ChainHookPrerouting, nft.LastOfAll)
-	stamp(forLoopback, fromBridge, byNAT, nft.SetMark(translatedBit, translatedBit))
-	unstamp := b.Hooked("input", nftables.ChainHookInput, nft.FirstOfAll)
-	unstamp(forLoopback, fromBridge, nft.SetMark(translatedBit, 0))
+	mark := b.Hooked("prerouting", nftables.ChainHookPrerouting, nft.LastOfAll)
+	mark(forLoopback, fromBridge, byNAT, nft.SetMark(translatedBit, translatedBit))
+	unmark := b.Hooked("input", nftables.ChainHookInput, nft.FirstOfAll)
+	unmark(forLoopback, fromBridge, nft.SetMark(translatedBit, 0))
 }

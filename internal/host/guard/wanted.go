@@ -10,8 +10,8 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// TableName is the name of the table that gives both guards their stamps, in the inet family.
-const TableName = "nomad_cni_stamps"
+// TableName is the name of the table that gives both guards their pass marks, in the inet family.
+const TableName = "nomad_cni_pass_marks"
 
 // Wanted is where the two guards of every network belong.
 type Wanted struct {
@@ -130,18 +130,18 @@ func (a Attach) strays(links []model.Link) (Detach, error) {
 		wanted[link.Name] = true
 	}
 	others := slices.DeleteFunc(slices.Clone(links), func(link model.Link) bool { return wanted[link.Name] })
-	carriers, err := a.Among(others)
-	return Detach{Kind: a.Kind, Links: carriers}, err
+	guarded, err := a.Among(others)
+	return Detach{Kind: a.Kind, Links: guarded}, err
 }
 
-// Tables returns the table of stamps, or none if no guard needs it. loopback says that a link which
+// Tables returns the table of pass marks, or none if no guard needs it. loopback says that a link which
 // may be a bridge has the guard of 127.0.0.0/8.
 func Tables(rules model.Rules, loopback bool) []nft.Table {
 	var b nft.Builder
 	if loopback {
-		addLoopbackStamps(&b)
+		addLoopbackPassMarks(&b)
 	}
-	addPublishedStamps(&b, PublishedIn(rules))
+	addPublishedPassMarks(&b, PublishedIn(rules))
 	if len(b.Layout.Chains) == 0 {
 		return nil
 	}

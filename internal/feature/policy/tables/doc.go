@@ -20,8 +20,8 @@
 //
 // A connection that a review has ended is the exception among the established: ended.go stops it.
 //
-// Unless the policy only audits, both tables also stamp what they let pass, for the guard outside
-// netfilter. stamp.go has those chains, and gate.go the set that holds them back after a flush.
+// Unless the policy only audits, both tables give what they let pass a pass mark, for the guard
+// outside netfilter. passmark.go has those chains, and gate.go the set that holds them back after a flush.
 //
 // Rules depend only on the policy and the networks. A container is a few set elements, and
 // without them it is closed. So [Of] finds a container's elements without parsing the policy.

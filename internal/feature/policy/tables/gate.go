@@ -16,9 +16,18 @@ import (
 
 // While the tables are gone, the kernel may go on tracking the connections that the guard drops. Two
 // containers that both send can so make a forbidden one look established, and the tables would let it
-// pass. So a table gives no stamp until its gate is open, and one that comes back has it closed.
+// pass. So a table gives no pass mark until its gate is open, and one that comes back has it closed.
 //
-// The gate is a latch set, and is open while it holds the key 0. Any other key is a Ticket.
+// The gate is a set in each table, which is open while it holds the key 0. It is a latch, which means that
+// a comparison leaves its keys alone unless the table has been out of work. Any other key is a Ticket:
+//
+//	after                           the set holds     packets
+//	the flush                       is gone           are dropped by the guard
+//	the table is written again      nothing           are dropped by the guard
+//	NewTicket, before the review    a random key      are dropped by the guard
+//	Ticket.Open, after the review   0                 pass if the policy allows them
+//
+// A second flush during the review takes the random key away, so Open fails to swap it for 0.
 const setGate = "gate"
 
 func gateKey(value uint32) []nft.Element {
@@ -27,6 +36,8 @@ func gateKey(value uint32) []nft.Element {
 
 func (b *builder) gateSet() { b.Set(setGate, nftables.TypeMark).Latch = true }
 
+// gateIsOpen looks up the key 0. A lookup's key must come from the packet, so it takes the packet's mark
+// with every bit cleared.
 func gateIsOpen() nft.Exprs { return nft.In(setGate, nft.Mark().Masked(nft.Native(0))) }
 
 // Opened returns the tables with the gates of those that have this name open from the start.
@@ -49,7 +60,7 @@ func IDs(domain spec.Domain) []nft.TableID {
 	return []nft.TableID{nft.Inet(name), nft.Bridge(name)}
 }
 
-// Closed returns those of the tables that give no stamps.
+// Closed returns those of the tables that give no pass marks.
 func Closed(ctx context.Context, conn *nft.Conn, tables []nft.TableID) (closed []nft.TableID, err error) {
 	for _, id := range tables {
 		have, err := conn.ReadParts(ctx, id, nft.Layout{Sets: []*nft.Set{{Name: setGate}}})
@@ -98,11 +109,13 @@ func writeUnlessLost(ctx context.Context, conn *nft.Conn, differences ...nft.Dif
 	return err
 }
 
-// Rehook makes sure that a bridge's packets lose their stamp before they are routed. Call it once the
+// Rehook makes sure that a bridge's packets lose their pass mark before they are routed. Call it once the
 // table's bridges exist.
 //
-// br_netfilter cuts their second pass through prerouting short, from the very first priority. Of the
-// hooks that share a priority the newest runs first, and br_netfilter adds its own with the host's
+// Such a packet comes to IP's prerouting hook twice: first from br_netfilter, within the bridge, and again
+// when the bridge has handed it to the host. The guard stands between the two, so the mark must go the
+// second time. But br_netfilter then skips all chains, by a hook of its own with the very first priority.
+// Of the hooks that share a priority the newest runs first, and br_netfilter adds its own with the host's
 // first bridge. So our chain must be younger than that.
 func Rehook(ctx context.Context, conn *nft.Conn, table nft.Table) error {
 	layout, err := table.Design.Build()
@@ -110,7 +123,7 @@ func Rehook(ctx context.Context, conn *nft.Conn, table nft.Table) error {
 		return err
 	}
 	for _, chain := range layout.Chains {
-		if chain.Name == chainUnstamp {
+		if chain.Name == chainUnmark {
 			return writeUnlessLost(ctx, conn, nft.Renewal(table.TableID, chain))
 		}
 	}

@@ -62,7 +62,7 @@ type inetDesign struct{ domain spec.Domain }
 
 // Build implements nft.Design.
 func (d inetDesign) Build() (nft.Layout, error) {
-	return build(d.domain, (*builder).inetTable, (*builder).inetStamps)
+	return build(d.domain, (*builder).inetTable, (*builder).inetPassMarks)
 }
 
 // bridgeDesign is the nft.Design of a domain's bridge table.
@@ -70,5 +70,5 @@ type bridgeDesign struct{ domain spec.Domain }
 
 // Build implements nft.Design.
 func (d bridgeDesign) Build() (nft.Layout, error) {
-	return build(d.domain, (*builder).bridgeTable, (*builder).bridgeStamps)
+	return build(d.domain, (*builder).bridgeTable, (*builder).bridgePassMarks)
 }
