@@ -33,8 +33,10 @@ import (
 // hooks when the tables go has either been judged, or gets no mark.
 const (
 	// ToContainer is the mark of a packet that may leave on a veth. It is set after all other rules,
-	// so that none can see it or overwrite it. It takes every bit but that of another guard.
-	ToContainer, ToContainerBits uint32 = 0x6c626371, ^guard.AdmittedBit
+	// so that none can see it or overwrite it.
+	ToContainer uint32 = 0x6c626371
+	// ToContainerBits are those that it takes: all but that of another guard.
+	ToContainerBits = ^guard.AdmittedBit
 	// FromContainer is the bit of the mark by which a container's packet may enter the host.
 	FromContainer uint32 = 1 << 27
 )
