@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/test/lab"
 )
 
@@ -107,6 +109,13 @@ func (s *streams) noneArrived(when string) {
 	}
 }
 
+func (s *streams) reset() {
+	s.flow()
+	for _, one := range s.list {
+		one.arrived.Store(0)
+	}
+}
+
 func (s *streams) allArrive() {
 	s.h.T.Helper()
 	s.h.Eventually(func() error {
@@ -125,7 +134,8 @@ const jailPolicy = `{"version": 1, "rules": [{"name": "jail", "select": {"namesp
 const (
 	flushSubnets = `"subnets": ["10.61.0.0/24", "fd00:61::/64"], "ingress": "open"`
 	flushPTP     = `"ingress": "open", "delegates": [{"type": "ptp", "ipMasq": true, "ipam": {"type": "host-local",
-		"routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}], "ranges": [[{"subnet": "10.61.0.0/24"}], [{"subnet": "fd00:61::/64"}]]}}]`
+		"routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}], "ranges": [[{"subnet": "10.61.0.0/24"}], [{"subnet": "fd00:61::/64"}]]}},
+		{"type": "portmap", "capabilities": {"portMappings": true}}]`
 )
 
 // No forbidden packet passes while the tables go, are gone or come back.
@@ -145,19 +155,27 @@ func TestVMPolicyHoldsThroughAFlush(t *testing.T) {
 	}
 }
 
-func holdsThroughAFlush(h *lab.Host, keys string) {
+// routeFlushSubnets connects the host to a LAN that has routes to the containers.
+func routeFlushSubnets(h *lab.Host) {
 	h.Connect()
 	h.LAN.Sh("ip route add 10.61.0.0/24 via " + lab.HostV4 + "; ip route add fd00:61::/64 via " + lab.HostV6)
+}
+
+func holdsThroughAFlush(h *lab.Host, keys string) {
+	routeFlushSubnets(h)
+	loadBridgeNetfilter(h)
 	h.WritePolicy(jailPolicy)
 	n := h.Network("apps", lab.PolicyKey, keys)
-	jail, free := n.Add(h.Container("jail").As("jail/job")), n.Add(h.Container("free").As("prod/job"))
-	allowed := func() {
-		p := &paths{h: h}
-		p.open(free.Netns, lab.LANV4, lab.Port, "lan").open(h.LAN, free.IP6(), lab.Port, "free")
-		p.open(h.Netns, jail.IP(), lab.Port, "jail").open(h.Netns, jail.IP6(), lab.Port, "jail").try()
-	}
-	allowed()
+	free := n.Add(h.Container("free").As("prod/job"))
+	showConflistsToCalls(h) // So the two have their guards in different places.
+	jail := n.Add(h.Container("jail").As("jail/job"))
+	p := &paths{h: h}
+	p.open(free.Netns, lab.LANV4, lab.Port, "lan").open(h.LAN, free.IP6(), lab.Port, "free")
+	p.open(h.Netns, jail.IP(), lab.Port, "jail").open(h.Netns, jail.IP6(), lab.Port, "jail").try()
 
+	// The jailed container gives its own packets the pass marks.
+	jail.Sh(fmt.Sprintf("nft 'add table inet forge; add chain inet forge out { type filter hook output priority 0; }; "+
+		"add rule inet forge out mark set %d'", tables.ToContainer|tables.FromContainer))
 	forbidden := &streams{h: h}
 	forbidden.add(jail.Netns, h.Netns, "10.61.0.1", "fd00:61::1")
 	forbidden.add(jail.Netns, h.LAN, lab.LANV4, lab.LANV6)
@@ -168,7 +186,7 @@ func holdsThroughAFlush(h *lab.Host, keys string) {
 		forbidden.between(inJail, inFree, "jail to free", addrs[1], port)
 		forbidden.between(inFree, inJail, "free to jail", addrs[0], port)
 	}
-	forbidden.start()
+	stop := forbidden.start()
 	forbidden.noneArrived("at first")
 
 	table := policyTable(h)
@@ -187,10 +205,18 @@ func holdsThroughAFlush(h *lab.Host, keys string) {
 		operate(h, "repair")
 		forbidden.noneArrived("after the repair of " + fault)
 	}
-	allowed()
+	// Neighbours that were lost meanwhile take a moment to be found, and the streams would crowd their queues.
+	stop()
+	h.Eventually(func() error {
+		return errors.Join(h.Reach(jail.IP(), lab.Port, "jail"), h.Reach(jail.IP6(), lab.Port, "jail"),
+			free.Reach(lab.LANV4, lab.Port, "lan"), h.LAN.Reach(free.IP6(), lab.Port, "free"))
+	})
+	forbidden.start()
 
-	// Without the guard, the same streams do pass.
-	h.Sh("nft flush ruleset; ip xfrm policy flush; for link in $(ls /sys/class/net); do tc qdisc del dev $link clsact 2>/dev/null || true; done")
+	// Audit mode has no guard, so there the same streams do pass after a flush.
+	applyPolicy(h, inAuditMode(jailPolicy))
+	h.Sh("nft flush ruleset")
+	forbidden.reset()
 	forbidden.allArrive()
 }
 

@@ -132,9 +132,11 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 	if m.Self.Inside.IsValid() {
 		// The host does not have the address in front of its NAT, so that is reached as another node is.
 		outside := model.RemoteNode{Addrs: []netip.Addr{m.Self.Endpoint()}, Subnets: m.Self.Subnets}
+		outside.PortAddrs = outside.Addrs
 		outside.Ports = model.MappedPorts(ownPorts(s, m.Membership))
 		remote.Nodes = append(remote.Nodes, outside)
 	}
+	shared := m.SharedAddrs()
 	for _, peer := range m.Peers {
 		listed := ports[peer.Subnets[0]]
 		if peer.Inside.IsValid() {
@@ -144,6 +146,7 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 			Addrs:        peer.AllAddrs(),
 			Subnets:      peer.Subnets,
 			Ports:        model.MappedPorts(listed),
+			PortAddrs:    m.PortAddrs(peer, shared),
 			PortsUnknown: peer.IsRelease110(),
 			Unaware:      slices.Contains(m.Awareness.Unaware, peer.Subnets[0]),
 		})

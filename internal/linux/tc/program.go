@@ -85,13 +85,10 @@ func VLAN(id uint16) Conditions {
 	return Conditions{{bpf.LoadExtension{Num: bpf.ExtVLANTag}, idBits, uint32(id)}}
 }
 
-// PacketType matches how a frame is addressed, such as unix.PACKET_MULTICAST.
-func PacketType(kind uint8) Conditions {
-	return Conditions{{bpf.LoadExtension{Num: bpf.ExtType}, math.MaxUint32, uint32(kind)}}
-}
-
 // Frame matches some bits of the 1, 2 or 4 bytes at an offset from the frame's start.
-// A frame that ends before them passes the whole program.
+//
+// If a frame ends before them, the kernel stops the program and accepts the frame. That skips the rest of
+// the program, and the link's later filters too. So use it only where so short a frame can do no harm.
 func Frame(offset uint32, size int, bits, value uint32) Conditions {
 	return Conditions{{bpf.LoadAbsolute{Off: offset, Size: size}, bits, value}}
 }
@@ -110,9 +107,11 @@ func To(p netip.Prefix) Conditions { return inside(p, 16, 24) }
 
 // inside matches the address at one of two offsets, as the prefix's IP version says.
 func inside(p netip.Prefix, inIPv4, inIPv6 uint32) Conditions {
-	conditions, offset := EtherType(unix.ETH_P_IP), inIPv4
+	conditions := EtherType(unix.ETH_P_IP)
+	offset := inIPv4
 	if p.Addr().Is6() {
-		conditions, offset = EtherType(unix.ETH_P_IPV6), inIPv6
+		conditions = EtherType(unix.ETH_P_IPV6)
+		offset = inIPv6
 	}
 	addr := p.Masked().Addr().AsSlice()
 	for at := 0; 8*at < p.Bits(); at += 4 {

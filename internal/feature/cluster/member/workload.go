@@ -10,39 +10,48 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
+	"nomad-bridge-cni/pkg/portmap"
 )
 
 // A policy needs to know the containers of every node. So a node says whether it is under one, and
-// while any does, all nodes list their workloads. A cluster with no policy writes nothing when a
-// container starts, and a policy can come to its nodes one at a time. A node that encrypts lists its
-// workload too, since other hosts send only its listed ports through the tunnel.
+// while any does, all nodes list their workloads. A cluster that has had no policy writes nothing
+// when a container starts, and a policy can come to its nodes one at a time. A node that encrypts lists
+// its workload too, since other hosts send only its listed ports through the tunnel.
 
 // listing is the node's workload, as the ledger and the calls under way last had it.
 type listing struct {
-	// listed means that the fields below are those of the activity listedAt.
-	listed   bool
-	listedAt uint64
+	// workloadRead is false while the fields below must be read again, whatever the ledger's activity.
+	workloadRead bool
+	// workloadActivity is the count of that activity when they were read.
+	workloadActivity uint64
 
 	workload topology.Workload
 	// omitted counts the containers that do not fit into the variable.
 	omitted int
-	// verified means that the ledger has the network under a policy.
-	verified bool
+	// underPolicy means that the ledger has the network under a policy.
+	underPolicy bool
 }
 
 // describeWorkload completes the node with what a policy needs of it, and returns the workload to list.
 func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (topology.Workload, error) {
-	outdated := m.self.Lists && m.Activity() != m.listedAt
-	if !m.listed || outdated {
+	outdated := m.self.Lists && m.Activity() != m.workloadActivity
+	if !m.workloadRead || outdated {
 		if err := m.readWorkload(ctx, *self); err != nil {
 			return topology.Workload{}, err
 		}
 	}
 
-	self.Policy = m.verified || m.settings().PolicyFile != "" || time.Since(m.lastCallAt) < policyNotice
+	policyIsConfigured := m.settings().PolicyFile != ""
+	policyIsComing := time.Since(m.lastCallAt) < policyNotice
+	self.Policy = m.underPolicy || policyIsConfigured || policyIsComing
 	// This goes by the peers that the kernel has. So a peer that sees our list knows that its mapped
 	// ports are translated here.
-	self.Lists = self.Policy || anyUnderPolicy(m.mesh.Peers) || self.PublicKey != ""
+	needed := self.Policy || anyUnderPolicy(m.mesh.Peers) || self.PublicKey != ""
+	// When a port is no longer listed, the other nodes delete the UDP flows that they have translated
+	// to it. So the end of a policy does not end a list that has such a port.
+	hasListed := m.self.Lists || m.mesh.Self.Lists
+	self.ListsForFlows = !needed && hasListed && mapsUDP(m.workload)
+	self.Lists = needed || self.ListsForFlows
 	if !self.Lists {
 		m.omitted = 0
 		return topology.Workload{}, nil
@@ -50,7 +59,7 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 	self.OtherAddrs = m.link.otherAddrs
 
 	// While the node lists nothing, it does not follow the ledger.
-	if m.Activity() != m.listedAt {
+	if m.Activity() != m.workloadActivity {
 		if err := m.readWorkload(ctx, *self); err != nil {
 			return topology.Workload{}, err
 		}
@@ -62,6 +71,10 @@ func anyUnderPolicy(nodes []topology.Node) bool {
 	return slices.ContainsFunc(nodes, func(n topology.Node) bool { return n.Policy })
 }
 
+func mapsUDP(w topology.Workload) bool {
+	return slices.ContainsFunc(w.Ports, func(port model.MappedPort) bool { return port.Protocol == portmap.UDP })
+}
+
 func (m *member) readWorkload(ctx context.Context, self topology.Node) (err error) {
 	activity := m.Activity()
 	var contents reconcile.Contents
@@ -71,15 +84,16 @@ func (m *member) readWorkload(ctx context.Context, self topology.Node) (err erro
 	}
 
 	whole := cluster.WorkloadOf(contents.Snapshot, m.config.Name, self.Subnets, m.arrivals())
-	m.listing = listing{listed: true, listedAt: activity}
+	m.listing = listing{workloadRead: true, workloadActivity: activity}
 	m.workload, m.omitted = registry.Fit(whole, m.written.Containers)
-	m.verified = slices.Contains(contents.Directory().Verified, m.config.Name)
+	m.underPolicy = slices.Contains(contents.Directory().Verified, m.config.Name)
 	return nil
 }
 
-// lists reports whether the node's variable has a container.
-func (m *member) lists(a cluster.Arrival) bool {
+// hasWritten reports whether the node's variable has a container.
+func (m *member) hasWritten(a cluster.Arrival) bool {
 	return slices.ContainsFunc(m.written.Containers, func(job model.Container) bool {
-		return job.Job == a.Job && len(a.Addrs) > 0 && slices.Contains(job.Addrs, a.Addrs[0])
+		hasAddr := len(a.Addrs) > 0 && slices.Contains(job.Addrs, a.Addrs[0])
+		return hasAddr && job.Job == a.Job
 	})
 }

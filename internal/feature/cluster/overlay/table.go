@@ -23,7 +23,7 @@ func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy
 	for i, d := range detours(meshes) {
 		m := meshes[i]
 		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership, d}}
-		table.Elements = slices.Concat(peerElements(m, lists), portElements(m, lists))
+		table.Elements = slices.Concat(peerElements(m, lists), listingElements(m), portElements(m, lists))
 		if slices.Contains(underPolicy, m.Network) {
 			table.Elements = append(table.Elements, gatewayElements(m)...)
 		}
