@@ -164,7 +164,7 @@ func (v view) answerFor(rules *firewall.Evaluator, client end, t target) answer 
 	}
 	verdict := spec.Judge(client.Party, t.server.Party, t.port)
 	if client.addr.IsValid() && t.server.addr.IsValid() {
-		verdict = v.Judge(client.addr, t.server.addr, t.port)
+		verdict = v.JudgeNew(client.addr, t.server.addr, t.port)
 	}
 	path, open := v.findPath(rules, client, t.ways)
 	return answer{

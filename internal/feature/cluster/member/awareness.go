@@ -12,9 +12,9 @@ import (
 
 // This file has both sides of the exchange that keeps topology.Awareness, which says what it is for.
 
-// confirmTime is how long the peers get to confirm a new address of a node that may have containers.
+// awarenessTime is how long the peers get to confirm a new address of a node that may have containers.
 // If they counted as unaware at once, their hosts' allowed connections would be refused for a moment.
-const confirmTime = 3 * time.Second
+const awarenessTime = 3 * time.Second
 
 // asking is the member's side as the one that asks.
 type asking struct {
@@ -57,7 +57,7 @@ func (m *member) askToConfirm(ctx context.Context) error {
 	m.awaited = m.peersThatConfirm()
 	m.awaitedUntil = time.Now()
 	if hadJoined := m.mesh.Self.Subnets != nil; hadJoined {
-		m.awaitedUntil = m.awaitedUntil.Add(confirmTime)
+		m.awaitedUntil = m.awaitedUntil.Add(awarenessTime)
 	}
 	return nil
 }

@@ -38,10 +38,16 @@ func (m *member) catchUp(ctx context.Context) error {
 // introductionErr returns why the last step may not have written this node, read the others, or put
 // them into the tables. A peer that is only out of reach makes no container unsafe.
 func (m *member) introductionErr() error {
-	if _, onlyRoutes := errors.AsType[cluster.RoutesError](m.stepErr); onlyRoutes {
+	if tablesHave(m.stepErr) {
 		return nil
 	}
 	return m.stepErr
+}
+
+// tablesHave reports whether the tables have what the member has read, after work that ended so.
+func tablesHave(err error) bool {
+	_, onlyRoutes := errors.AsType[cluster.RoutesError](err)
+	return err == nil || onlyRoutes
 }
 
 // noteIntroduced stores the node's containers, once a step has put into force what catchUp has read.

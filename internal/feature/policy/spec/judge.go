@@ -49,6 +49,7 @@ const (
 	OtherNamespace
 	NotKnown
 	OtherNetwork
+	MayBeContainer
 )
 
 // Consent is one end's answer.
@@ -153,6 +154,8 @@ func (c Consent) Explain(text string) string {
 		return "the other end is an address for which its node has published no container"
 	case OtherNetwork:
 		return "only a container of the cluster network may connect to its other nodes"
+	case MayBeContainer:
+		return "the client's node has not confirmed this node's addresses, so this may be any of its containers; start its agent"
 	case Elsewhere:
 		return "its own node decides"
 	default:

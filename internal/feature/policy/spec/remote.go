@@ -75,6 +75,17 @@ func (d *Evaluator) ContainersBehind(node netip.Addr) (addrs []netip.Addr) {
 	return addrs
 }
 
+// JudgeNew is Judge for a connection that is yet to be opened. One that is open already was told from
+// a container's when it began.
+func (d *Evaluator) JudgeNew(from, to netip.Addr, port Port) Verdict {
+	verdict := d.Judge(from, to, port)
+	fromUnawareNode := !d.isRemote(from) && slices.ContainsFunc(d.nodes[from], func(n model.RemoteNode) bool { return n.Unaware })
+	if fromUnawareNode && d.members[to] != nil {
+		verdict[1] = Consent{Direction: Ingress, Reason: MayBeContainer}
+	}
+	return verdict
+}
+
 // clientAt is At for the client of a connection. For a container of another node, this node's host
 // is another host, which comes from its gateway's address.
 func (d *Evaluator) clientAt(from, to netip.Addr) Party {

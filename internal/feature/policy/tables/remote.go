@@ -22,6 +22,8 @@ const (
 	setNodes = remote + "nodes"
 	// setPortsUnknown holds those of the nodes that do not tell their mapped ports.
 	setPortsUnknown = setNodes + "_without_ports"
+	// setUnaware holds those of the nodes that may not have heard of this one's addresses.
+	setUnaware = setNodes + "_unaware"
 )
 
 // spansNodes reports whether the domain has a cluster network.
@@ -31,6 +33,7 @@ func (b *builder) remoteSets(f nft.Family) {
 	if b.spansNodes() {
 		b.Set(f.Set(setNodes), f.AddrType())
 		b.Set(f.Set(setPortsUnknown), f.AddrType())
+		b.Set(f.Set(setUnaware), f.AddrType())
 		b.Set(f.Set(setOutsiders), f.AddrType())
 	}
 }

@@ -57,6 +57,9 @@ func nodeEntries(f nft.Family, node model.RemoteNode) []remoteEntry {
 	if node.PortsUnknown {
 		entries = append(entries, remoteEntry{set: f.Set(setPortsUnknown)})
 	}
+	if node.Unaware {
+		entries = append(entries, remoteEntry{set: f.Set(setUnaware)})
+	}
 	return entries
 }
 

@@ -52,6 +52,9 @@ func (b *builder) refuseMasqueraded(rule nft.AddRule, f nft.Family) {
 	for _, p := range spec.PortProtocols() {
 		rule(f.Packet(), fromNodesOwnAddr, throughMappedPort, nft.Protocol().Is(byte(p)), fromContainerPort, denied(spec.Ingress))
 	}
+	// A node that takes this one's address for one outside the cluster gives its containers any port.
+	fromUnawareNode := slices.Concat(b.outsideRanges(f, f.Src()), nft.In(f.Set(setUnaware), f.Src()))
+	rule(f.Packet(), fromUnawareNode, throughMappedPort, denied(spec.Ingress))
 }
 
 // outsideRanges tells a node's own addresses from its gateways, which are in setNodes too.
