@@ -28,10 +28,10 @@ func TestLANIsAskedUnderIPvlan(t *testing.T) {
 // squat gives addresses to a namespace on a machine, without a lease.
 func squat(m *agent.Machine, kind, name string, host int) {
 	m.Sh(fmt.Sprintf(`ip netns add %[1]s
-		ip link add link eth0 name eth0 netns %[1]s type %[2]s
-		ip -n %[1]s addr add 192.0.2.%[3]d/24 dev eth0
-		ip -n %[1]s addr add 2001:db8:1::%[3]d/64 dev eth0 nodad
-		ip -n %[1]s link set eth0 up`, name, map[string]string{"macvlan": "macvlan mode bridge", "ipvlan": "ipvlan mode l2"}[kind], host))
+		ip link add link eth0 name child netns %[1]s type %[2]s
+		ip -n %[1]s addr add 192.0.2.%[3]d/24 dev child
+		ip -n %[1]s addr add 2001:db8:1::%[3]d/64 dev child nodad
+		ip -n %[1]s link set child up`, name, map[string]string{"macvlan": "macvlan mode bridge", "ipvlan": "ipvlan mode l2"}[kind], host))
 }
 
 func usersKeepTheirAddresses(p pair, kind string) {
@@ -49,7 +49,7 @@ func usersKeepTheirAddresses(p pair, kind string) {
 	equal(p.site, "leases", len(p.leases(p.a, n)), 2)
 	p.must("DEL", first)
 
-	// With little time, a refusal does not wait for the user to leave.
+	// With little time, a refusal does not wait for the user to leave. On a slow machine that time may run out first.
 	n = network("asked", dualStack, `"timeout": "1s"`)
 	for addr, user := range map[string]string{
 		"192.0.2.100": "a neighbour on eth0", "2001:db8:1::100": "a neighbour on eth0",
@@ -69,8 +69,8 @@ func usersKeepTheirAddresses(p pair, kind string) {
 	p.refused(call{on: p.a, network: network("crowded", ranges4(102)), id: "extra"}, codeNoAddress, "is in use by", "ipam.probeTime")
 
 	n = network("asked", dualStack, `"timeout": "30s"`)
-	p.b.Sh("ip -n far link del eth0")
-	p.a.Sh("ip -n near link del eth0; ip addr flush dev lo scope global")
+	p.b.Sh("ip -n far link del child")
+	p.a.Sh("ip -n near link del child; ip addr flush dev lo scope global")
 	heir := call{on: p.a, network: n, id: "heir", args: "IP=192.0.2.100,2001:db8:1::101"}
 	equal(p.site, "addresses whose users have left", p.add(heir), "192.0.2.100,2001:db8:1::101")
 }

@@ -85,6 +85,11 @@ func callsWriteBack(p pair) {
 	equal(p.site, "leases after gc", p.holders(n), "100:db:heir 102:web: 104::late")
 	p.Reaches("192.0.2.100", lab.Port, "heir")
 
+	// A lease that an operator has taken from a running container does not go to the one beside it.
+	p.mustOperate(p.a, n, "release", "192.0.2.104")
+	p.refused(call{on: p.a, network: n, id: "beside", args: "IP=192.0.2.104"}, codeAddressTaken, "in use by container late")
+	p.contains(p.mustOperate(p.a, n, "gc"), "wrote back the lease of 192.0.2.104")
+
 	p.must("DEL", heir)
 	moved := p.start(p.a, n, "moved", "db")
 	equal(p.site, "leases after the name has moved", p.holders(n), "100:db:moved 102:web: 104::late")
@@ -174,15 +179,15 @@ func namespaces(p pair) {
 	p.add(in("network", least))
 
 	// The first token may not write there, and the others may.
-	p.refused(in("netwrok", least), codeConfig, "ipam.")
-	for _, token := range []string{p.server.TokenWith("typo", strings.Replace(documented, `"default"`, `"netwrok"`, 1)), p.server.Token} {
-		typo := in("netwrok", token)
-		p.refused(typo, codeConfig, `"netwrok" does not exist`, "ipam.namespace")
+	p.refused(in("networks", least), codeConfig, "ipam.")
+	for _, token := range []string{p.server.TokenWith("typo", strings.Replace(documented, `"default"`, `"networks"`, 1)), p.server.Token} {
+		typo := in("networks", token)
+		p.refused(typo, codeConfig, `"networks" does not exist`, "ipam.namespace")
 		out, _ := p.operate(p.a, typo.network, "list")
 		p.contains(out, "ipam.namespace")
 		p.must("DEL", typo)
 	}
-	stray, _, err := p.server.API.Variables().List(&api.QueryOptions{Namespace: "netwrok"})
+	stray, _, err := p.server.API.Variables().List(&api.QueryOptions{Namespace: "networks"})
 	p.Must(err)
 	equal(p.site, "variables in the mistyped namespace", len(stray), 0)
 

@@ -111,7 +111,7 @@ func (w *watch) keepInStep(ctx context.Context, n *Network) error {
 	w.Work(ctx, "review of the cluster IPAM's leases", func(ctx context.Context, _ *reconcile.Host) {
 		ctx, cancel := context.WithTimeout(ctx, reviewTime)
 		defer cancel()
-		n.LAN = newLAN(n.Config.link, n.Log) // The master may have changed since the last review.
+		n.LAN = newLAN(n.Config, n.Log) // The master may have changed since the last review.
 		var changes []string
 		changes, err = n.reviewAll(ctx, func() error {
 			_, err := n.Settle(ctx)

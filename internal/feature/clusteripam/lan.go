@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 
 	"nomad-bridge-cni/internal/feature/clusteripam/pool"
@@ -22,20 +23,28 @@ import (
 //
 // If it cannot ask, it says so in the log and reports nobody: the leases then decide alone.
 type lan struct {
-	link linkConfig
-	log  *slog.Logger
+	link    linkConfig
+	journal Journal
+	log     *slog.Logger
 	// master returns nil if there is no link to ask through.
 	master func() *model.Link
-	// siblings waits for a scan of the host's namespaces. It is nil until one is started.
-	siblings func() *liveness.Scan
+	// containers waits for a look at the host's containers. It is nil until one is started.
+	containers func() containers
 	// reattaching is set for an allocation that takes its addresses along from its own old namespace.
 	reattaching bool
 }
 
-func newLAN(link linkConfig, log *slog.Logger) *lan {
-	l := &lan{link: link, log: log}
+// containers is what is known of the addresses of a host's containers.
+type containers struct {
+	claims []*pool.Claim
+	// others shows the namespaces of which the claims say nothing. To enter all would slow an ADD on a full host.
+	others liveness.Glance
+}
+
+func newLAN(c *Config, log *slog.Logger) *lan {
+	l := &lan{link: c.link, journal: c.Journal, log: log}
 	l.master = sync.OnceValue(func() *model.Link {
-		master, err := link.findMaster()
+		master, err := c.link.findMaster()
 		l.tolerate(err)
 		return master
 	})
@@ -55,11 +64,20 @@ func inBackground[T any](f func() T) func() T {
 	return result
 }
 
-// startScan starts the scan that Ask needs, unless there is one.
-func (l *lan) startScan(ctx context.Context) {
-	if l.siblings == nil && l.master() != nil {
-		l.siblings = inBackground(func() *liveness.Scan { return liveness.ScanNamespaces(ctx, liveness.Named) })
+// startLooking starts the look at the host's containers that Ask needs, unless there is one.
+func (l *lan) startLooking(ctx context.Context) {
+	if l.containers != nil || l.master() == nil {
+		return
 	}
+	l.containers = inBackground(func() containers {
+		claims, _ := l.journal.AllLive() // The namespace of a claim that cannot be read is among the others.
+		known := map[string]bool{}
+		for _, claim := range claims {
+			// Nomad names a namespace by way of /var/run, which is a link to /run.
+			known[strings.TrimPrefix(claim.Netns, "/var")] = true
+		}
+		return containers{claims: claims, others: liveness.GlanceAtNamed(ctx, known)}
+	})
 }
 
 // Ask implements pool.LAN.
@@ -81,11 +99,17 @@ func (l *lan) userHere(ctx context.Context, addr netip.Addr) (who string) {
 	if l.master() == nil || l.reattaching {
 		return ""
 	}
-	l.startScan(ctx)
-	for _, user := range l.siblings().Users(addr) {
+	l.startLooking(ctx)
+	found := l.containers()
+	for _, claim := range found.claims {
+		if slices.Contains(claim.Addrs, addr) && l.Look(ctx).Judge(claim) == liveness.Alive {
+			return claim.Holder.String()
+		}
+	}
+	for _, user := range found.others.Users(addr) {
 		onHostLink := user.Link.Kind != "veth" && user.Link.ParentNS != model.NoNSID
 		if onHostLink && user.Link.Parent == l.master().Index {
-			l.siblings = nil // The user may be on its way out, so the next question looks again.
+			l.containers = nil // The user may be on its way out, so the next question looks again.
 			return fmt.Sprintf("a container on this host (MAC %s)", user.Link.MAC)
 		}
 	}

@@ -35,7 +35,8 @@ func (c linkConfig) probeTime() (time.Duration, error) {
 	}
 	wait, err := time.ParseDuration(text)
 	if err != nil || wait < 0 || wait > maxProbeTime {
-		return defaultProbeTime, cnierr.Config.Errorf(`ipam.probeTime: %.40q is not a time from 0s to %s; write it like "10ms"`, text, maxProbeTime)
+		fault := cnierr.Config.Errorf(`ipam.probeTime: %.40q is not a time from 0s to %s; write it like "10ms"`, text, maxProbeTime)
+		return defaultProbeTime, fault
 	}
 	return wait, nil
 }

@@ -31,7 +31,7 @@ func Open(c *Config, log *slog.Logger) (*Network, error) {
 	}
 	//nolint:gosec // this only spreads load
 	shared := &pool.Pool{Cluster: client, Network: c.Network, Rand: rand.New(rand.NewPCG(rand.Uint64(), rand.Uint64()))}
-	n := &Network{Node: pool.Node{Pool: shared, Journal: c.Journal}, Config: c, Nomad: client, Log: log, lan: newLAN(c.link, log)}
+	n := &Network{Node: pool.Node{Pool: shared, Journal: c.Journal}, Config: c, Nomad: client, Log: log, lan: newLAN(c, log)}
 	n.LAN = n.lan
 	return n, nil
 }

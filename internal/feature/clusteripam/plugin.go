@@ -62,7 +62,7 @@ func (p Plugin) add(c *Config, call *skel.CmdArgs) error {
 	var addrs []netip.Addr
 	err = n.within(o.timeout, briefAddTime, func(ctx context.Context) error {
 		n.lan.reattaching = config.ParseReattach(os.Getenv) != nil
-		n.lan.startScan(ctx)
+		n.lan.startLooking(ctx)
 		return n.caughtUp(ctx, func() (err error) {
 			addrs, err = p.acquire(ctx, n, call, o)
 			return err

@@ -46,11 +46,15 @@ type Scan struct {
 	cutOff bool
 }
 
+func newScan(depth Depth) *Scan {
+	return &Scan{depth: depth, users: map[netip.Addr][]func() *User{}, entered: map[uint64]bool{}, linksAt: map[string][]model.Link{}}
+}
+
 // ScanNamespaces lists the addresses in the host's other network namespaces. It
 // returns when ctx ends, if not before.
 func ScanNamespaces(ctx context.Context, depth Depth) *Scan {
 	s, err := unlessDone(ctx, func() *Scan {
-		s := &Scan{depth: depth, users: map[netip.Addr][]func() *User{}, entered: map[uint64]bool{}, linksAt: map[string][]model.Link{}}
+		s := newScan(depth)
 		s.run(ctx)
 		return s
 	})

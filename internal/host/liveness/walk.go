@@ -24,6 +24,8 @@ const (
 type walker struct {
 	visit func(*sandbox.Netns) (more bool)
 	stop  func()
+	// skip has paths that are not to be opened.
+	skip map[string]bool
 	// seen has the namespaces that need no further visit, as in "net:[4026531840]".
 	seen map[string]bool
 	// mountTables has the threads' directories, by their view of the mounts.
@@ -69,7 +71,7 @@ func (w *walker) fail(thread string, err error) { w.err = cmp.Or(w.err, unlessGo
 
 // open visits the namespace at path, if that is one and has not been seen.
 func (w *walker) open(ctx context.Context, thread, path string) {
-	if ctx.Err() != nil {
+	if ctx.Err() != nil || w.skip[path] {
 		return
 	}
 	netns, err := sandbox.Open(path)

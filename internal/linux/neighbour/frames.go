@@ -33,7 +33,8 @@ func Announcement(mac net.HardwareAddr, addr netip.Addr) []byte {
 		return arpRequest(mac, addr, addr)
 	}
 	const router, override, targetMACOption = 0x80, 0x20, 2
-	message := slices.Concat([]byte{typeAdvertisement, 0, 0, 0, router | override, 0, 0, 0}, addr.AsSlice(), macOption(targetMACOption, mac))
+	header := []byte{typeAdvertisement, 0, 0, 0, router | override, 0, 0, 0}
+	message := slices.Concat(header, addr.AsSlice(), macOption(targetMACOption, mac))
 	return multicastICMP(mac, addr, netip.IPv6LinkLocalAllNodes(), message)
 }
 

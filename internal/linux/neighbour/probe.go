@@ -104,7 +104,8 @@ func listen(link int) (*os.File, error) {
 		return nil, err
 	}
 	filter := answerFilter()
-	err = unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]})
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	err = unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &program)
 	if err == nil {
 		// Only a socket for all protocols sees a frame before a child of the link can take it.
 		all := binary.NativeEndian.Uint16(be16(unix.ETH_P_ALL))
