@@ -99,7 +99,7 @@ func (w *watch) glance(ctx context.Context, c *Config) (err error) {
 func (w *watch) keepInStep(ctx context.Context, n *Network) error {
 	readCtx, cancel := context.WithTimeout(ctx, glancePeriod)
 	defer cancel()
-	state, err := n.readMarker(readCtx, n.Nomad.ReadStale)
+	state, err := n.readMarker(readCtx, n.Nomad.AnyServer().Read)
 	if err != nil || state.inStep {
 		return err
 	}
