@@ -33,7 +33,7 @@ func (e *examination) checkHandshakes(m topology.Mesh) {
 			Cause: fmt.Sprintf("these nodes have had no WireGuard handshake with this one, "+
 				"so they are down, do not know its key, or get nothing on UDP port %d", m.Port),
 			Details: []string{fmt.Sprintf("node %q at %s: %s", peer.Name, peer.Endpoint(), when)},
-			Fix: "run `nomad-bridge-cni doctor --probe` here and there, which looks for the cause",
+			Fix:     "run `nomad-bridge-cni doctor --probe` here and there, which looks for the cause",
 		})
 	}
 }

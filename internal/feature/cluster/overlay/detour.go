@@ -33,15 +33,15 @@ const (
 	markBits  uint32 = marks << markShift
 )
 
-// detours returns the detour of each mesh.
-func detours(meshes []topology.Mesh) []detour {
+// detours returns the detour of each network that has one.
+func detours(meshes []topology.Mesh) map[string]detour {
 	// firstTable is far from the numbers that people choose.
 	const firstTable = 0x6e << 24
-	all := make([]detour, len(meshes))
+	all := map[string]detour{}
 	var taken uint32
-	for i, m := range meshes {
+	for _, m := range meshes {
 		if Encrypts(m.Tunnel) {
-			all[i] = detour{table: firstTable + taken, mark: (taken%marks + 1) << markShift}
+			all[m.Network] = detour{table: firstTable + taken, mark: (taken%marks + 1) << markShift}
 			taken++
 		}
 	}
@@ -130,7 +130,7 @@ func (m linkedMesh) routingRules() (rules []routingRule) {
 		}
 		rules = append(rules,
 			routingRule{priority: priorityOfContainers, family: family, from: m.Self.Subnets[i], table: m.detour.table},
-			routingRule{priority: priorityOfMarked, family: family, mark: m.detour.mark, table: m.detour.table})
+			routingRule{priority: priorityOfMarked, family: family, mark: m.detour.mark, mask: markBits, table: m.detour.table})
 	}
 	return rules
 }

@@ -30,6 +30,8 @@ type routingRule struct {
 	from, to netip.Prefix
 	in       string
 	mark     uint32
+	// mask has the bits of mark that count. The rules of release 1.1.0 have others than ours.
+	mask uint32
 	// table is 0 for a rule that drops them.
 	table uint32
 }
@@ -54,9 +56,9 @@ func (rule routingRule) request() *netlink.Rule {
 	if rule.to.IsValid() {
 		request.Dst = model.IPNet(rule.to)
 	}
-	if rule.mark != 0 {
+	if rule.mask != 0 {
 		request.Mark = rule.mark
-		request.Mask = new(markBits)
+		request.Mask = new(rule.mask)
 	}
 	if rule.table == 0 {
 		request.Type = unix.FR_ACT_BLACKHOLE
@@ -117,6 +119,9 @@ func readRoutingRules() (ours []routingRule, foreign []netlink.Rule, err error) 
 		rule := routingRule{priority: found.Priority, family: model.IPv4, in: found.IifName, mark: found.Mark, table: uint32(found.Table)}
 		if found.Family == unix.AF_INET6 {
 			rule.family = model.IPv6
+		}
+		if found.Mask != nil {
+			rule.mask = *found.Mask
 		}
 		rule.from = selectorOf(found.Src)
 		rule.to = selectorOf(found.Dst)

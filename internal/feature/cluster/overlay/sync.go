@@ -52,8 +52,9 @@ func (s router) Apply(context.Context) model.Report { return s.sync(&run{}) }
 // try to find the peer by itself.
 func (s router) sync(r *run) model.Report {
 	var linked []linkedMesh
-	for i, d := range detours(s.meshes) {
-		linked = append(linked, openLinks(r, linkedMesh{Mesh: s.meshes[i], detour: d}, s.keys))
+	detourOf := detours(s.meshes)
+	for _, m := range s.meshes {
+		linked = append(linked, openLinks(r, linkedMesh{Mesh: m, detour: detourOf[m.Network]}, s.keys))
 	}
 	syncRoutes(r, linked)
 	syncRoutingRules(r, linked)

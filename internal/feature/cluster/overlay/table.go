@@ -20,9 +20,9 @@ const setPeers = "peers"
 // Tables returns the table of each mesh. lists are those of the peers, and underPolicy names the
 // networks that are under a policy on this node.
 func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy []string) (tables []nft.Table) {
-	for i, d := range detours(meshes) {
-		m := meshes[i]
-		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership, d}}
+	detourOf := detours(meshes)
+	for _, m := range meshes {
+		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership, detourOf[m.Network]}}
 		table.Elements = slices.Concat(peerElements(m, lists), portElements(m, lists))
 		if slices.Contains(underPolicy, m.Network) {
 			table.Elements = append(table.Elements, gatewayElements(m)...)
