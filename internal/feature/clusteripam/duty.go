@@ -99,7 +99,7 @@ func (w *watch) glance(ctx context.Context, c *Config) (err error) {
 func (w *watch) keepInStep(ctx context.Context, n *Network) error {
 	readCtx, cancel := context.WithTimeout(ctx, glancePeriod)
 	defer cancel()
-	state, err := n.readMarker(readCtx, n.Nomad.ReadStale)
+	state, err := n.readMarker(readCtx, n.Nomad.AnyServer().Read)
 	if err != nil || state.inStep {
 		return err
 	}
@@ -111,7 +111,7 @@ func (w *watch) keepInStep(ctx context.Context, n *Network) error {
 	w.Work(ctx, "review of the cluster IPAM's leases", func(ctx context.Context, _ *reconcile.Host) {
 		ctx, cancel := context.WithTimeout(ctx, reviewTime)
 		defer cancel()
-		n.LAN = newLAN(n.Config.link, n.Log) // The master may have changed since the last review.
+		n.LAN = newLAN(n.Config, n.Log) // The master may have changed since the last review.
 		var changes []string
 		changes, err = n.reviewAll(ctx, func() error {
 			_, err := n.Settle(ctx)
