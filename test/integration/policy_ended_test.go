@@ -134,3 +134,42 @@ func TestDataConnectionLastsAsLongAsItsMaster(t *testing.T) {
 		equal(h, "the transfer outlasts its forbidden master", say(sender, receiver, "data") == nil, false)
 	})
 }
+
+func TestForbiddenTCPSenderIsReset(t *testing.T) {
+	lab.Parallel(t)
+	for name, keys := range map[string]string{"bridge": flushSubnets, "ptp": flushPTP} {
+		t.Run(name, func(t *testing.T) {
+			onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+				h.Connect()
+				h.WritePolicy(`{"version": 1}`)
+				n := h.Network("net", lab.PolicyKey, keys)
+				jailed, neighbour := n.Add(h.Container("jailed").As("jail/job")), n.Add(h.Container("neighbour").As("prod/web"))
+				var clients []net.Conn
+				for server, addrs := range map[*lab.Netns][]string{
+					neighbour.Netns: {"10.61.0.3", "fd00:61::3"}, h.Netns: {lab.HostV4, lab.HostV6}, h.LAN: {lab.LANV4, lab.LANV6},
+				} {
+					var listener net.Listener
+					h.Must(server.Do(func() (err error) {
+						listener, err = net.ListenTCP("tcp", &net.TCPAddr{Port: 7000})
+						return err
+					}))
+					defer listener.Close()
+					for _, addr := range addrs {
+						client, err := jailed.Dial(lab.TCP, addr, 7000, 5*time.Second)
+						h.Must(err)
+						clients = append(clients, client)
+					}
+				}
+
+				h.WritePolicy(jailPolicy)
+				operate(h, "policy", "apply")
+				for _, client := range clients {
+					_, _ = client.Write([]byte{1})
+					h.Must(client.SetReadDeadline(time.Now().Add(5 * time.Second)))
+					_, err := client.Read(make([]byte, 1))
+					contains(h, fmt.Sprint(err), "connection reset")
+				}
+			})
+		})
+	}
+}

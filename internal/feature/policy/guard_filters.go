@@ -33,7 +33,7 @@ func guardsFor(links tables.Links, ptpSubnets []netip.Prefix) (all []guard.Link)
 		all = append(all, guard.Link{Name: bridge, Ingress: fromBridge})
 	}
 	fromPort := fromPortProgram()
-	toPort := tc.Compile(tc.Drop, marked)
+	toPort := tc.Compile(tc.Drop, append([]tc.Rule{marked}, bareResets()...)...)
 	for _, port := range links.Ports {
 		all = append(all, guard.Link{Name: port, Ingress: fromPort, Egress: toPort})
 	}
@@ -43,6 +43,24 @@ func guardsFor(links tables.Links, ptpSubnets []netip.Prefix) (all []guard.Link)
 		all = append(all, guard.Link{Name: veth, Ingress: fromPTPProgram(links.PTP[veth], ptpSubnets), Egress: toPTP})
 	}
 	return all
+}
+
+// bareResets pass a TCP reset that has neither options nor data. When the tables reset a connection
+// on a bridge, the kernel sends that straight to the veth, past the rules that give pass marks.
+func bareResets() []tc.Rule {
+	const (
+		tcpSize, tcpFlags, resetFlag     = 20, 13, 0x04
+		size4, totalLength4, protocol4   = 20, 2, 9
+		size6, payloadLength6, protocol6 = 40, 4, 6
+	)
+	isReset := func(ipSize, protocol uint32) tc.Conditions {
+		isTCP := tc.Packet(protocol, 1, math.MaxUint8, unix.IPPROTO_TCP)
+		return slices.Concat(isTCP, tc.Packet(ipSize+tcpFlags, 1, resetFlag, resetFlag))
+	}
+	return []tc.Rule{
+		tc.Pass.If(tc.EtherType(unix.ETH_P_IP), tc.Packet(totalLength4, 2, math.MaxUint16, size4+tcpSize), isReset(size4, protocol4)),
+		tc.Pass.If(tc.EtherType(unix.ETH_P_IPV6), tc.Packet(payloadLength6, 2, math.MaxUint16, tcpSize), isReset(size6, protocol6)),
+	}
 }
 
 // fromPortProgram drops the frames for 01:80:c2:00:00:0x. A bridge gives those to the host as

@@ -153,7 +153,9 @@ func (b *builder) judgeEarly() {
 	for _, f := range b.served() {
 		sort(f.Packet(), nft.In(f.Set(setContainers), f.Dst()), nft.Accept())
 	}
-	sort(isEnded(), nft.Drop()) // The copies lack that rule.
+	// The copies lack the rule for ended connections. TCP goes on to that rule, which answers with a reset.
+	sort(isEnded(), nft.Protocol().Is(unix.IPPROTO_TCP), nft.Accept())
+	sort(isEnded(), nft.Drop())
 	target := nft.Route(expr.Fib{FlagDADDR: true, ResultADDRTYPE: true})
 	for _, kind := range []uint32{unix.RTN_LOCAL, unix.RTN_BROADCAST, unix.RTN_ANYCAST, unix.RTN_MULTICAST} {
 		sort(target.Is(nft.Native(kind)...), nft.GoTo(forHost))
