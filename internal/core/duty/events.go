@@ -80,7 +80,8 @@ func Watch(ctx context.Context) (*Watcher, error) {
 	w := &Watcher{Ready: make(chan struct{}, 1), LocalAddrs: make(chan struct{}, 1), Failed: make(chan error, 2)}
 	err := w.listen(ctx, unix.NETLINK_ROUTE, linkChanges,
 		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
-		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE, unix.RTNLGRP_TC)
+		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID,
+		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE, unix.RTNLGRP_TC)
 	if err != nil {
 		return nil, fmt.Errorf("listen for changes of links: %w", err)
 	}

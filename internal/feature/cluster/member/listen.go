@@ -112,7 +112,9 @@ func followJournal(ctx context.Context, n *config.Network, peers *atomic.Int64, 
 type blockingList[Indexes any] func(r registry.Registry, ctx context.Context, after uint64) (Indexes, uint64, error)
 
 // followIndexes sends the indexes whenever one has changed, and after each new connection.
-func followIndexes[Indexes ~map[string]uint64](ctx context.Context, n *config.Network, peers *atomic.Int64, list blockingList[Indexes], to chan<- Indexes) {
+func followIndexes[Indexes ~map[string]uint64](
+	ctx context.Context, n *config.Network, peers *atomic.Int64, list blockingList[Indexes], to chan<- Indexes,
+) {
 	var last Indexes
 	query := func(client *nomad.Client, after uint64) (uint64, time.Duration, error) {
 		indexes, index, err := list(Registry(client, n), ctx, after)
