@@ -27,7 +27,8 @@ const (
 // member is a node of the model's cluster.
 type member struct {
 	*site.Node
-	host *party
+	host    *party
+	subnets []netip.Prefix
 	// kind has the keys that choose its backend and driver.
 	kind string
 	// underPolicy says whether the conflist on its disk names the policy.
@@ -137,9 +138,12 @@ func (m *model) configure(n *member, underPolicy bool) {
 
 // addSecondAddress gives the node a floating address of each family.
 func (n *member) addSecondAddress() {
-	second := parseAddrs(n.LAN.V4(100+n.Number), n.LAN.V6(100+n.Number))
-	n.Sh(fmt.Sprintf("ip addr add %s/32 dev eth0; ip addr add %s/128 dev eth0 nodad", second[0], second[1]))
-	n.host.addrs = append(n.host.addrs, second)
+	n.addFloating(parseAddrs(n.LAN.V4(100+n.Number), n.LAN.V6(100+n.Number)))
+}
+
+func (n *member) addFloating(pair addrs) {
+	n.Sh(fmt.Sprintf("ip addr add %s/32 dev eth0; ip addr add %s/128 dev eth0 nodad", pair[0], pair[1]))
+	n.host.addrs = append(n.host.addrs, pair)
 }
 
 // addOutsider plugs in a machine that is no node, at the address that some random policies name.
@@ -149,9 +153,14 @@ func (m *model) addOutsider() {
 	m.outsider = m.newParty(machine.Netns, nil)
 	m.outsider.addrs = []addrs{parseAddrs(lab.FarV4, lab.FarV6)}
 	for _, n := range m.nodes {
-		for family, subnet := range n.Subnets(name) {
-			m.Sh(fmt.Sprintf("ip route add %s via %s", subnet, n.host.addrs[0][family]))
-		}
+		n.subnets = n.Subnets(name)
+		m.routeFromOutside(n)
+	}
+}
+
+func (m *model) routeFromOutside(n *member) {
+	for family, subnet := range n.subnets {
+		m.Sh(fmt.Sprintf("ip route replace %s via %s", subnet, n.host.addrs[0][family]))
 	}
 }
 

@@ -46,6 +46,7 @@ var (
 
 	serverDown = &fault{name: "kill the server", begin: killServer, end: startServer, everywhere: true, silences: true}
 	restored   = &fault{name: "restore the snapshot", begin: restoreSnapshot, end: putPolicyAgain, everywhere: true}
+	rebuilt    = &fault{name: "rebuild the server", begin: rebuildServer, end: refillServer, everywhere: true, silences: true}
 )
 
 // trouble is the faults that strike one node together, in this order.
@@ -58,6 +59,7 @@ var troubles = []trouble{
 	{recordHurt}, {stateHurt}, {recordsLost},
 	{recordsLost, flushed}, {runFull, flushed}, {runFull},
 	{diskFull}, {agentKilled, recordHurt}, {agentKilled, stateHurt},
+	{rebuilt},
 }
 
 func (t trouble) String() string {
@@ -154,6 +156,7 @@ func (m *model) end(o *ongoing) {
 	if m.isSound() {
 		m.probe(m.allPaths())
 		m.await(m.agentsAreContent)
+		m.await(m.storeHasEveryNode)
 	}
 }
 
@@ -272,6 +275,14 @@ func killServer(m *model, _ *member) { m.server.Kill() }
 func startServer(m *model, _ *member) {
 	m.server.Start()
 	agent.Ready(m.server)
+}
+
+func rebuildServer(m *model, _ *member) { m.fixture.rebuildServer() }
+
+// refillServer also replaces the snapshot, whose tokens are those of the old server.
+func refillServer(m *model, n *member) {
+	putPolicyAgain(m, n)
+	m.saveSnapshot()
 }
 
 // snapshot is the server's state at an earlier time, and the policy that its variable had then.

@@ -20,6 +20,7 @@ import (
 //	model_test.go              the rounds, and what follows each step
 //	model_cluster_test.go      the nodes and their containers
 //	model_operations_test.go   what Nomad and the operator do
+//	model_addresses_test.go    how the nodes' addresses change
 //	model_faults_test.go       what goes wrong
 //	model_policies_test.go     which policies may be in force on a node, and what they allow
 //	model_paths_test.go        the ways from each party to each other
@@ -41,6 +42,8 @@ func TestModel(t *testing.T) {
 			for i := seed; i < len(troubles); i += clusters {
 				m.playRound(troubles[i])
 			}
+			m.changeAddresses()
+			m.operate(1, 2)
 		})
 	}
 }
@@ -56,6 +59,9 @@ func TestSoak(t *testing.T) {
 			for goal := len(m.history) + min(left, operationsPerSeed); len(m.history) < goal; {
 				m.operate(0, 14)
 				m.playRound(m.drawTroubles()...)
+				if m.random.IntN(4) == 0 {
+					m.changeAddresses()
+				}
 			}
 		})
 		seed++

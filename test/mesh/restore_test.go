@@ -11,6 +11,15 @@ import (
 	"nomad-bridge-cni/test/site"
 )
 
+// rebuildServer replaces the server with an empty one, and gives the nodes a new token.
+func (f *fixture) rebuildServer() {
+	f.T.Helper()
+	f.server.Kill()
+	f.Must(os.RemoveAll(f.server.Dir + "/data"))
+	f.server.Start()
+	authorize(f.Host, f.server)
+}
+
 // awaitInStore waits until the servers have a variable for each of so many nodes.
 func (f *fixture) awaitInStore(nodes int) {
 	f.T.Helper()
@@ -26,12 +35,7 @@ func (f *fixture) awaitInStore(nodes int) {
 func TestNoSubnetIsHeldTwiceWhenTheServersForget(t *testing.T) {
 	for how, forget := range map[string]func(f *fixture){
 		"restored": func(f *fixture) { f.snapshot("restore") },
-		"rebuilt": func(f *fixture) {
-			f.server.Kill()
-			f.Must(os.RemoveAll(f.server.Dir + "/data"))
-			f.server.Start()
-			authorize(f.Host, f.server)
-		},
+		"rebuilt":  (*fixture).rebuildServer,
 	} {
 		t.Run(how, func(t *testing.T) {
 			run(t, lab.NFTables, func(f *fixture) {
