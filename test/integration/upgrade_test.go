@@ -95,6 +95,8 @@ func upgradeAfterKilledCalls(t *testing.T, release lab.Release) {
 		}
 		equal(h, "list", fmt.Sprint(owners), "[added pending removed pending]")
 		u.repair()
+		// It also adds this table, which the network shares.
+		clean = append(clean, strings.Split(strings.TrimSpace(h.Sh("nft list table inet nomad_cni_pass_marks")), "\n")...)
 		h.Unchanged(clean)
 		bare(h, removed)
 		bare(h, added)

@@ -209,3 +209,22 @@ func TestLaggingNodesContainersDoNotPassForItsHost(t *testing.T) {
 		}
 	})
 }
+
+func TestFloatingAddressOutlivesItsHolder(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(tenantsApart)
+		floating := site.East.V4(99)
+		n.a.Sh("ip addr add " + floating + "/32 dev eth0")
+		f.Eventually(func() error { return n.cc.ReachAsItself(floating, 8080, n.ca.ID) })
+
+		n.a.KillAgent()
+		n.a.Sh("ip link set eth0 down")
+		n.b.Sh("ip addr add " + floating + "/32 dev eth0")
+		f.Eventually(func() error {
+			if _, err := n.cc.Glance(lab.TCP, floating, 8080); err != nil {
+				return err
+			}
+			return n.cc.ReachAsItself(floating, 8080, n.cb.ID)
+		})
+	})
+}

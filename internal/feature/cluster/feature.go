@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/metrics"
@@ -57,18 +58,22 @@ func checkSubnetsStillHeld(c reconcile.Change) error {
 	return nil
 }
 
-// checkLists fails if a list is not sound, or if two have the same author.
+// checkLists fails if a list is not sound, or if two are for the same subnets. One node may have two
+// claims for a while.
 func checkLists(lists []topology.PeerContainers) error {
-	type author struct{ network, node string }
-	seen := map[author]bool{}
+	type claim struct {
+		network string
+		subnet  netip.Prefix
+	}
+	seen := map[claim]bool{}
 	for _, list := range lists {
 		if err := list.Check(); err != nil {
 			return cnierr.Config.Errorf("network %s: %w", list.Network, err)
 		}
-		if seen[author{list.Network, list.Node}] {
+		if seen[claim{list.Network, list.Subnets[0]}] {
 			return cnierr.Config.Errorf("network %s: node %q has two lists of containers", list.Network, list.Node)
 		}
-		seen[author{list.Network, list.Node}] = true
+		seen[claim{list.Network, list.Subnets[0]}] = true
 	}
 	return nil
 }

@@ -66,7 +66,9 @@ func (m *member) update(ctx context.Context, mesh topology.Mesh, changed *topolo
 
 // nextMesh returns what the ledger should have.
 func (m *member) nextMesh() topology.Mesh {
-	if m.subnets == nil {
+	// A first claim may have been neither stored nor, since, written again.
+	hasNoMembership := m.self.Subnets == nil && m.mesh.Self.Subnets == nil
+	if m.subnets == nil || hasNoMembership {
 		return topology.Mesh{Membership: topology.Membership{Network: m.config.Name}}
 	}
 	mesh := topology.Mesh{Membership: m.mesh.Membership}
@@ -79,6 +81,7 @@ func (m *member) nextMesh() topology.Mesh {
 	mesh.Peers = slices.DeleteFunc(topology.WithoutSuperseded(m.directory.Nodes()), func(n topology.Node) bool {
 		return n.ID == m.id || n.Subnets[0] == mesh.Self.Subnets[0] || mesh.CheckNode(n) != nil
 	})
+	mesh.SettleFloatingAddrs()
 	return mesh
 }
 

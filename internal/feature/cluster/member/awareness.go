@@ -19,6 +19,8 @@ const awarenessTime = 3 * time.Second
 // asking is the member's side as the one that asks.
 type asking struct {
 	awareness topology.Awareness
+	// told becomes awareness.Told once awareness.Unaware goes with it. An agent that ends before then asks again.
+	told []netip.Addr
 	// awaited has the peers that have not confirmed. At awaitedUntil, unless that is zero, they become unaware.
 	awaited      []netip.Prefix
 	awaitedUntil time.Time
@@ -36,8 +38,11 @@ func (m *member) trackAwareness(ctx context.Context) error {
 		return nil
 	}
 
-	isUntold := func(addr netip.Addr) bool { return !slices.Contains(m.awareness.Told, addr) }
-	if slices.ContainsFunc(m.self.AllAddrs(), isUntold) {
+	// The peers forget an address that the node has lost, so one that returns is new to them.
+	own := m.self.AllAddrs()
+	m.told = keep(m.told, func(addr netip.Addr) bool { return slices.Contains(own, addr) })
+	isUntold := func(addr netip.Addr) bool { return !slices.Contains(m.told, addr) }
+	if slices.ContainsFunc(own, isUntold) {
 		if err := m.askToConfirm(ctx); err != nil {
 			return err
 		}
@@ -51,7 +56,7 @@ func (m *member) askToConfirm(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	m.awareness.Told = m.self.AllAddrs()
+	m.told = m.self.AllAddrs()
 	m.awareness.Asked = request
 	m.confirmations = nil
 	m.awaited = m.peersThatConfirm()
@@ -80,19 +85,20 @@ func (m *member) noteConfirmations() {
 			return slices.Contains(peers, subnet) && !m.directory.HasConfirmed(m.confirmations, subnet, m.awareness.Asked)
 		})
 	}
-	if time.Now().Before(m.awaitedUntil) {
+	if len(m.awaited) > 0 && time.Now().Before(m.awaitedUntil) {
 		m.awareness.Unaware = keep(m.awareness.Unaware, func(subnet netip.Prefix) bool { return slices.Contains(m.awaited, subnet) })
 		return
 	}
+	m.awareness.Told = m.told
 	m.awareness.Unaware = m.awaited
 	m.awaitedUntil = time.Time{}
 }
 
-// keep returns the subnets that are wanted in a new slice, or nil.
-func keep(subnets []netip.Prefix, wanted func(netip.Prefix) bool) (kept []netip.Prefix) {
-	for _, subnet := range subnets {
-		if wanted(subnet) {
-			kept = append(kept, subnet)
+// keep returns the items that are wanted in a new slice, or nil.
+func keep[T any](items []T, wanted func(T) bool) (kept []T) {
+	for _, item := range items {
+		if wanted(item) {
+			kept = append(kept, item)
 		}
 	}
 	return kept
@@ -101,7 +107,7 @@ func keep(subnets []netip.Prefix, wanted func(netip.Prefix) bool) (kept []netip.
 // askAgainIfLost follows a look at the leader's markers. Rebuilt servers may never reach the request's index.
 func (m *member) askAgainIfLost() {
 	if len(m.awaited) > 0 && m.directory.LastRequest() < m.awareness.Asked {
-		m.awareness.Told = nil
+		m.told = nil
 	}
 }
 
@@ -125,7 +131,7 @@ func (m *member) confirm(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTime)
 	defer cancel()
-	if err := m.directory.Confirm(ctx, m.subnets[0]); err != nil {
+	if err := m.directory.Confirm(ctx, m.subnets[0], m.caughtUpWith); err != nil {
 		return err
 	}
 	m.confirmedRequest = m.caughtUpWith

@@ -181,7 +181,7 @@ func (m *member) replyTo(c *call) (reply cluster.Reply, ready bool) {
 	}
 
 	for _, peer := range m.mesh.Peers {
-		hasHeardOfPolicy := peer.HasList() && !peer.ListsForFlows
+		hasHeardOfPolicy := peer.HasList() && !peer.ListsWithoutPolicy
 		if !hasHeardOfPolicy {
 			reply.Silent = append(reply.Silent, peer.Name)
 		}

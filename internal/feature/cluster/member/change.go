@@ -83,9 +83,9 @@ func (m *member) isVacant() bool {
 // followChanges has the settings read again if they may have changed, and changes them if it is this node's turn.
 func (m *member) followChanges(ctx context.Context) error {
 	nodes := m.directory.Nodes()
-	peerIsAhead := slices.ContainsFunc(nodes, func(n topology.Node) bool { return n.Revision > m.inForce.Revision })
+	peerServersLackAny := slices.ContainsFunc(nodes, func(n topology.Node) bool { return n.Revision > m.inForce.Revision })
 	// They may also have been replaced just before this node's first claim.
-	if peerIsAhead || (m.subnets != nil && !m.confirmed) {
+	if peerServersLackAny || (m.subnets != nil && !m.confirmed) {
 		m.rereadSettings()
 		return nil
 	}

@@ -1,7 +1,7 @@
 // Package member keeps this node in its cluster networks. It is the part of that feature which
 // talks to Nomad's API, so only the agent links it.
 //
-// The agent runs one member for each network (duty.go). A member wakes when a change marker
+// The agent runs one member for each network (duty.go). A member wakes when the journal or a change marker
 // moves, when its own variable or the host's underlay changes, when a call asks for it, or when
 // something falls due. It then takes one step (member.go):
 //

@@ -17,7 +17,11 @@ import (
 )
 
 // backoff spaces the attempts after a failure, at random, so that the nodes do not all retry at once.
-type backoff struct{ failures int }
+type backoff struct {
+	failures int
+	// eager keeps the pauses short whatever the fault is.
+	eager bool
+}
 
 // after returns the pause after an attempt, which is 0 for a success.
 func (b *backoff) after(err error) time.Duration {
@@ -27,7 +31,7 @@ func (b *backoff) after(err error) time.Duration {
 	}
 	// Most faults last until the operator acts, but an outage may end at any moment.
 	pauses := pace.Backoff{First: 100 * time.Millisecond, Longest: 15 * time.Second}
-	if errors.Is(err, nomad.ErrUnreachable) {
+	if b.eager || errors.Is(err, nomad.ErrUnreachable) {
 		pauses.Longest = 2 * time.Second
 	}
 	pause := pauses.Pause(b.failures)
@@ -41,7 +45,10 @@ type blockingQuery func(client *nomad.Client, after uint64) (index uint64, rest 
 
 // repeat runs a query until ctx ends. After an error, which failed gets, it connects anew.
 func repeat(ctx context.Context, c *cluster.Settings, query blockingQuery, failed func(error)) {
-	var retry backoff
+	repeatWith(ctx, backoff{}, c, query, failed)
+}
+
+func repeatWith(ctx context.Context, retry backoff, c *cluster.Settings, query blockingQuery, failed func(error)) {
 	for ctx.Err() == nil {
 		err := repeatUntilError(ctx, c, query, &retry)
 		if ctx.Err() != nil {
@@ -105,7 +112,8 @@ func followJournal(ctx context.Context, n *config.Network, peers *atomic.Int64, 
 		}
 		return index, restAmong(int(peers.Load())), err
 	}
-	repeat(ctx, cluster.SettingsOf(n), query, func(err error) { send(ctx, to, journalOrError{err: err}) })
+	// Rebuilt servers refuse the old token. Once it is replaced, a new node waits only three seconds for this one.
+	repeatWith(ctx, backoff{eager: true}, cluster.SettingsOf(n), query, func(err error) { send(ctx, to, journalOrError{err: err}) })
 }
 
 // blockingList is a method of the registry that waits for the indexes of some variables.

@@ -39,7 +39,7 @@ func (m *member) noteRewind() {
 // writeBack runs a round if one is due.
 func (m *member) writeBack(ctx context.Context) error {
 	switch {
-	case !m.directory.IsAhead():
+	case !m.directory.ServersLackAny():
 		m.restoring = restoring{}
 	case m.writeBackAt.IsZero():
 		m.restoring = restoring{writeBackAt: time.Now().Add(writeBackPause), reach: firstReach}

@@ -90,12 +90,13 @@ func (m *member) openUnder(variables registry.Registry, stored *topology.Mesh) {
 	}
 	m.directory = openDirectory(m.Store, variables, stored)
 	m.applied = false
+	m.link = nil // What a node publishes of its link depends on the tunnel.
 	m.holding = holding{}
 	m.resyncSoon()
 	if stored != nil {
 		m.mesh = *stored
 		m.subnets = stored.Self.Subnets
-		m.asking = asking{awareness: stored.Awareness, awaited: stored.Awareness.Unaware}
+		m.asking = asking{awareness: stored.Awareness, told: stored.Awareness.Told, awaited: stored.Awareness.Unaware}
 	}
 }
 
@@ -188,6 +189,11 @@ func (m *member) checkUsable(c topology.Cluster, own *registry.Settings) error {
 	if !slices.Contains(overlay.Tunnels(), c.Tunnel) {
 		return cluster.Problemf(cluster.SettingsProblem, "upgrade this node",
 			"the cluster uses the tunnel %.64q, which this release lacks", c.Tunnel)
+	}
+	mustEncrypt := own != nil && overlay.Encrypts(own.Tunnel) && overlay.Encrypts(m.settings().Tunnel)
+	if mustEncrypt && !overlay.Encrypts(c.Tunnel) {
+		const fix = "give the other nodes this one's cluster.tunnel, or this one theirs, and reload their agents"
+		return cluster.Problemf(cluster.SettingsProblem, fix, "the cluster's settings do not encrypt, so this node keeps its own")
 	}
 	if own == nil || slices.Equal(own.Ranges, c.Ranges) {
 		return nil

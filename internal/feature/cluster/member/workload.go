@@ -46,17 +46,19 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 	self.Policy = m.underPolicy || policyIsConfigured || policyIsComing
 	// This goes by the peers that the kernel has. So a peer that sees our list knows that its mapped
 	// ports are translated here.
-	needed := self.Policy || anyUnderPolicy(m.mesh.Peers) || self.PublicKey != ""
+	forPolicy := self.Policy || anyUnderPolicy(m.mesh.Peers)
 	// When a port is no longer listed, the other nodes delete the UDP flows that they have translated
 	// to it. So the end of a policy does not end a list that has such a port.
-	hasListed := m.self.Lists || m.mesh.Self.Lists
-	self.ListsForFlows = !needed && hasListed && mapsUDP(m.workload)
-	self.Lists = needed || self.ListsForFlows
+	forFlows := (m.self.Lists || m.mesh.Self.Lists) && mapsUDP(m.workload)
+	forEncryption := self.PublicKey != ""
+	self.Lists = forPolicy || forFlows || forEncryption
+	self.ListsWithoutPolicy = self.Lists && !forPolicy
 	if !self.Lists {
 		m.omitted = 0
 		return topology.Workload{}, nil
 	}
 	self.OtherAddrs = m.link.otherAddrs
+	self.Gained = m.mesh.GainedOf(*self)
 
 	// While the node lists nothing, it does not follow the ledger.
 	if m.Activity() != m.workloadActivity {

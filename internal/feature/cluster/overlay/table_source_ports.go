@@ -35,7 +35,7 @@ func (b *builder) lowerHostPorts(postrouting nft.AddRule, s span) {
 func listingElements(m topology.Mesh) (elements []nft.Element) {
 	var addrs []netip.Addr
 	for _, peer := range m.Peers {
-		if peer.Lists && !peer.ListsForFlows {
+		if peer.Lists && !peer.ListsWithoutPolicy {
 			addrs = append(addrs, peer.AllAddrs()...)
 		}
 	}

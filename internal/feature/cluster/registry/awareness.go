@@ -27,10 +27,14 @@ func (r Registry) AskToConfirm(ctx context.Context) (uint64, error) {
 // LastRequest returns the index of the latest request that has been heard of, or 0.
 func (d *Directory) LastRequest() uint64 { return d.markers[confirmMarker] }
 
-// Confirm says that the node with this first subnet has put into force all that was announced before
-// the last request.
-func (r Registry) Confirm(ctx context.Context, subnet netip.Prefix) error {
-	_, err := r.touch(ctx, r.confirmationPath(subnet), map[string]string{})
+// Confirm says that the node with this first subnet has put into force all that was announced before a
+// request. It does nothing if there has been a later request, which would take the confirmation for its own.
+func (r Registry) Confirm(ctx context.Context, subnet netip.Prefix, request uint64) error {
+	latest, err := r.Store.Read(ctx, r.markersDir()+confirmMarker)
+	if err != nil || latest.Index != request {
+		return err
+	}
+	_, err = r.touch(ctx, r.confirmationPath(subnet), map[string]string{})
 	return err
 }
 

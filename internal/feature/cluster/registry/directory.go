@@ -18,8 +18,8 @@ type entry struct {
 	// latest is the newest record that the variable is known to have had, or nil. Only a later one
 	// replaces it: a variable that is lost, damaged or restored changes nothing.
 	latest *version
-	// behind means that the servers have an earlier record, or none.
-	behind bool
+	// lost means that the servers have an earlier record, or none.
+	lost bool
 	// fault is why the variable cannot be used.
 	fault *cluster.Problem
 }
@@ -62,7 +62,8 @@ type Known struct {
 	List topology.PeerContainers
 }
 
-// Open starts from the nodes that were known before. No earlier record of theirs is taken.
+// Open starts from the nodes that were known before. No record is taken that is older than a
+// node's list, or than its claim.
 func Open(r Registry, known []Known) *Directory {
 	d := &Directory{
 		Registry:    r,
@@ -99,7 +100,7 @@ func (d *Directory) Index(subnets []netip.Prefix) uint64 {
 func (d *Directory) Seen() map[netip.Prefix]uint64 {
 	seen := make(map[netip.Prefix]uint64, len(d.entries))
 	for _, e := range d.entries {
-		isSound := e.fault == nil && !e.behind
+		isSound := e.fault == nil && !e.lost
 		if holder := e.holder(); holder != nil && isSound {
 			seen[holder.Subnets[0]] = e.index
 		}
@@ -166,7 +167,7 @@ func (d *Directory) note(path string, found reading) error {
 		delete(d.entries, path)
 		return nil
 	case found.index == 0:
-		e.behind = true
+		e.lost = true
 	default:
 		d.noteVersion(path, found.version, &e)
 	}
@@ -182,7 +183,7 @@ func (d *Directory) noteVersion(path string, v version, e *entry) {
 		return
 	}
 	if e.latest != nil && v.precedes(*e.latest) {
-		e.behind = true
+		e.lost = true
 		return
 	}
 

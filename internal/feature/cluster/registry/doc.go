@@ -16,7 +16,7 @@
 // its place in it lists the records instead, and reads those that have changed.
 //
 // Any server may answer a reader, since each answer is checked against an index that it must have
-// reached. Only writes, and the two reads of CatchUp, need the leader.
+// reached. So following needs no leader. Writes do, and so do the reads that a decision rests on.
 //
 // A restored snapshot brings old records back. Each record has a sequence number, so readers ignore
 // those, and write the newer ones again.

@@ -62,10 +62,6 @@ func (d *Directory) Refresh(ctx context.Context) error {
 
 // startOver lists every node, and so gets what the journal and the markers that were last heard tell of.
 func (d *Directory) startOver(ctx context.Context) error {
-	// Unless the journal has outrun this reader, it has lost what the reader has seen.
-	_, hasPlace := d.journal.after(d.place.end())
-	d.rewound = d.rewound || (!hasPlace && !d.hasOutrun())
-
 	d.reached = max(d.reached, d.journal.index)
 	for _, index := range d.markers {
 		d.reached = max(d.reached, index)
@@ -74,6 +70,9 @@ func (d *Directory) startOver(ctx context.Context) error {
 		return err
 	}
 
+	// Unless the journal has outrun this reader, it has lost what the reader has seen.
+	_, hasPlace := d.journal.after(d.place.end())
+	d.rewound = d.rewound || (!hasPlace && !d.hasOutrun())
 	d.moveToEnd()
 	call := d.followed[callMarker] // A roll call is still to be answered.
 	maps.Copy(d.followed, d.markers)

@@ -98,7 +98,7 @@ func TestReadersLoseNothing(t *testing.T) {
 		writer, reader := Open(registry(store, large, seed), nil), Open(registry(store, large, seed+1), nil)
 		lagging, restore := nomadtest.NewMemory(), func() {}
 		agree := func(when string, d *Directory) {
-			if !slices.Equal(knowledge(d), knowledge(writer)) || d.IsAhead() || len(d.Problems()) > 0 {
+			if !slices.Equal(knowledge(d), knowledge(writer)) || d.ServersLackAny() || len(d.Problems()) > 0 {
 				t.Fatalf("seed %d, %s: %v\n got %q\nwant %q", seed, when, d.Problems(), knowledge(d), knowledge(writer))
 			}
 		}
@@ -143,7 +143,7 @@ func TestReadersLoseNothing(t *testing.T) {
 		}
 		lostAny := store.Latest(writer.NodePath(last.Subnets[0])).Index == 0
 		follow(t, reader)
-		if reader.Rewound() != lostAny || reader.IsAhead() != lostAny {
+		if reader.Rewound() != lostAny || reader.ServersLackAny() != lostAny {
 			t.Fatalf("seed %d: whether the servers have lost anything is %t, and the reader thinks otherwise", seed, lostAny)
 		}
 		must(t, reader.WriteBack(t.Context(), last.Subnets[0], 1000))

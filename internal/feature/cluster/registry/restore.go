@@ -13,19 +13,19 @@ import (
 // After a restore, or on rebuilt servers, each running agent writes its own record again. The others
 // do so for a node whose agent is stopped, since a new node could otherwise claim its subnets.
 
-// IsAhead reports whether the directory has a record that the servers have lost.
-func (d *Directory) IsAhead() bool { return len(d.lost()) > 0 }
+// ServersLackAny reports whether the directory has a record that the servers have lost.
+func (d *Directory) ServersLackAny() bool {
+	return len(d.paths(func(e entry) bool { return e.lost })) > 0
+}
 
-func (d *Directory) lost() []string { return d.paths(func(e entry) bool { return e.behind }) }
-
-// WriteBack writes the records that the servers have lost, among those of the so many nodes that follow
+// WriteBack writes the records that the servers have lost, among those of the next reach nodes after
 // the one with this first subnet. That keeps all agents from writing all records.
 func (d *Directory) WriteBack(ctx context.Context, own netip.Prefix, reach int) error {
 	ring := d.paths(func(entry) bool { return true })
 	at, _ := slices.BinarySearch(ring, d.NodePath(own))
 	for step := 1; step <= min(reach, len(ring)); step++ {
 		path := ring[(at+step)%len(ring)]
-		if !d.entries[path].behind {
+		if !d.entries[path].lost {
 			continue
 		}
 		// After a conflict somebody else has been faster, and the variable has been read again.

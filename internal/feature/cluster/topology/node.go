@@ -44,11 +44,13 @@ type Node struct {
 	Policy bool `json:"policy,omitempty"`
 	// Lists means that the node lists its workload, as all do while any has a policy, or they encrypt.
 	Lists bool `json:"lists,omitempty"`
-	// ListsForFlows means that it knows of no policy, and still lists for the sake of open UDP flows.
-	ListsForFlows bool `json:"listsForFlows,omitempty"`
+	// ListsWithoutPolicy means that it knows of no policy, and lists because it encrypts, or for the sake of open UDP flows.
+	ListsWithoutPolicy bool `json:"listsWithoutPolicy,omitempty"`
 	// OtherAddrs are the machine's other addresses, at which its mapped ports answer too. They are
 	// set only together with Lists.
 	OtherAddrs []netip.Addr `json:"otherAddrs,omitempty"`
+	// Gained orders the nodes by when each last gained an address that another had. See SettleFloatingAddrs.
+	Gained uint64 `json:"gained,omitempty"`
 }
 
 // MostOtherAddrs bounds OtherAddrs. Every peer translates each mapped port for each of them.
@@ -109,8 +111,8 @@ func (n Node) SharesAddrWith(o Node) bool {
 }
 
 // Supersedes reports whether the node has taken over the address of another, which has not been heard from
-// since. A node that finds its address in use raises its Precedence above the other's, and one that
-// is overtaken while it runs draws level. So two nodes that both run end up with the same.
+// since. A node raises its Precedence above the other's when it first finds its address in use, and from
+// then on only draws level. So two nodes that both run end up with the same.
 func (n Node) Supersedes(o Node) bool { return n.Precedence > o.Precedence && n.SharesAddrWith(o) }
 
 // WithoutSuperseded returns the nodes that no other supersedes.
