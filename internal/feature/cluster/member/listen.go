@@ -201,6 +201,13 @@ func (w *ownWatch) follow(ctx context.Context, c *cluster.Settings, path string)
 	}
 }
 
+// renew starts the present watch again, over a new connection.
+func (w *ownWatch) renew(ctx context.Context, c *cluster.Settings) {
+	path := w.path
+	w.follow(ctx, c, "")
+	w.follow(ctx, c, path)
+}
+
 func followVariable(ctx context.Context, c *cluster.Settings, path string, indexes chan<- uint64) {
 	const rest = time.Second
 	var last uint64

@@ -28,7 +28,8 @@ type member struct {
 	client *nomad.Client
 	// directory is nil until there are settings to go by.
 	directory *registry.Directory
-	// rewatch means that the queries under way may wait for an index that the servers no longer have.
+	// rewatch means that the queries under way may never end: their connections may be dead, or they
+	// may wait for an index that the servers no longer have.
 	rewatch bool
 	// resyncAt is when to compare the settings and list every node again.
 	resyncAt time.Time
@@ -104,6 +105,7 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 		if m.rewatch {
 			m.rewatch = false
 			confirmations.stop()
+			in.own.renew(ctx, m.settings())
 			servers.restart(ctx, m.serverWatches(in)...)
 		}
 		confirmations.runWhile(ctx, len(m.awaited) > 0, func(ctx context.Context) {
@@ -193,6 +195,7 @@ func (m *member) await(ctx context.Context, in inputs) (stepDue bool, err error)
 func (m *member) noteKernelChanges(c duty.Changes) (stepDue bool) {
 	if c.LocalAddrs {
 		m.disconnect() // A connection from an address that is gone would hold up the next step.
+		m.rewatch = true
 	}
 	underlayTouched := m.link != nil && c.Links[m.link.index]
 	if c.Lost || c.Addrs || underlayTouched {
@@ -206,6 +209,7 @@ func (m *member) noteJournal(heard journalOrError) (stepDue bool) {
 	reconnected := m.journalErr != nil
 	m.journalErr = heard.err
 	if heard.err == nil {
+		m.rewatch = m.rewatch || reconnected
 		news := m.directory != nil && m.directory.HearJournal(heard.journal)
 		return news || reconnected
 	}
