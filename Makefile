@@ -86,7 +86,7 @@ test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad ser
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/cluster
 
 test-mesh: lab released nomad ## Test cluster networks on several machines, with real Nomad servers (RUN=pattern)
-	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/mesh -skip TestSoak -run '$(value RUN)'
+	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m -parallel 5 ./test/mesh -skip TestSoak -run '$(value RUN)'
 
 test-hosts: lab released nomad build/hosts build/prometheus $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula, Consul and Prometheus (RUN=pattern)
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 $(GOTEST) -timeout 30m ./test/hosts -run '$(value RUN)'

@@ -240,7 +240,9 @@ func TestVMAloneInitLoadsModules(t *testing.T) {
 		if os.Getenv("LAB_VM") == "" {
 			h.Need("a bridge module that a test may unload", errors.ErrUnsupported)
 		}
-		h.Eventually(func() error { _, err := h.Try("modprobe -r br_netfilter bridge macvlan"); return err })
+		// Earlier tests have loaded modules that depend on the bridge's.
+		const unload = "modprobe -r $(ls /sys/module/bridge/holders 2>/dev/null) bridge macvlan"
+		h.Eventually(func() error { _, err := h.Try(unload); return err })
 		loaded := func() string { return h.Sh("cut -d' ' -f1 /proc/modules") }
 		examine(h).has("warning", "module-missing", "bridge module is not loaded", "nomad-bridge-cni init")
 		lacks(h, loaded(), "bridge\n", "br_netfilter\n", "macvlan\n")

@@ -164,6 +164,12 @@ func furnish() error {
 			return fmt.Errorf("mount %s: %w", m[1], err)
 		}
 	}
+	// Tests paste doctor's fixes, and some of those write here.
+	for _, dir := range []string{"/etc/sysctl.d", "/etc/modules-load.d"} {
+		if err := syscall.Mount("tmpfs", dir, "tmpfs", 0, ""); err != nil && !errors.Is(err, syscall.ENOENT) {
+			return fmt.Errorf("mount %s: %w", dir, err)
+		}
+	}
 	if err := os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"); err != nil {
 		return err
 	}

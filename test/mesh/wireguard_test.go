@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -397,7 +398,9 @@ func TestSwitchingToWireGuardAndBack(t *testing.T) {
 		awaitLink("nbv-mesh")
 		f.awaitConnected(n.ca, n.cb, n.cc, later)
 		agent.Wait(f.Host, func() error {
-			return lab.Snapshot(strings.Split(before, "\n")).Diff(strings.Split(overlayOf(n.a), "\n"))
+			// The nodes go on listing their mapped ports, for the sake of open UDP flows.
+			now := slices.DeleteFunc(strings.Split(overlayOf(n.a), "\n"), func(line string) bool { return strings.Contains(line, " . 8080 : ") })
+			return lab.Snapshot(strings.Split(before, "\n")).Diff(now)
 		})
 		equal(t, "the peers of the unused link", n.a.Sh("wg show nbw-mesh peers"), "")
 	})
