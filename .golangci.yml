@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  timeout: 10m
+  timeout: 25m # In CI it yields to the tests.
   allow-parallel-runners: true
 
 linters:

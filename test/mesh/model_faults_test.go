@@ -277,7 +277,7 @@ func startServer(m *model, _ *member) {
 	agent.Ready(m.server)
 }
 
-func rebuildServer(m *model, _ *member) { m.fixture.rebuildServer() }
+func rebuildServer(m *model, _ *member) { m.rebuildServer() }
 
 // refillServer also replaces the snapshot, whose tokens are those of the old server.
 func refillServer(m *model, n *member) {
