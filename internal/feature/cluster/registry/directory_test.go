@@ -79,7 +79,7 @@ func TestContainersThatDoNotFitAreLeftOut(t *testing.T) {
 		last := containers[len(containers)-1]
 		fitted, omitted := Fit(topology.Workload{Containers: containers}, []model.Container{last})
 		jobs := fitted.Containers
-		if !addrsOf(jobs)[last.Addrs[0]] {
+		if _, listed := topology.JobsByAddr(jobs)[last.Addrs[0]]; !listed {
 			t.Errorf("%+v: a container that was listed has given way to new ones", c)
 		}
 		published := 0

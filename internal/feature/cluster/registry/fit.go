@@ -2,7 +2,6 @@ package registry
 
 import (
 	"encoding/json"
-	"net/netip"
 	"slices"
 	"sort"
 
@@ -23,10 +22,10 @@ func Fit(whole topology.Workload, earlier []model.Container) (fitted topology.Wo
 		return fitted, 0
 	}
 
-	wasListed := addrsOf(earlier)
+	listed := topology.JobsByAddr(earlier)
 	var old, fresh []model.Container
 	for _, c := range whole.Containers {
-		if wasListed[c.Addrs[0]] {
+		if _, wasListed := listed[c.Addrs[0]]; wasListed {
 			old = append(old, c)
 		} else {
 			fresh = append(fresh, c)
@@ -45,19 +44,12 @@ func fits(w topology.Workload) bool {
 
 // only returns the workload of some containers, with those of the ports that lead to no other.
 func only(containers []model.Container, ports topology.Ports) topology.Workload {
-	has := addrsOf(containers)
-	leadsElsewhere := func(port model.MappedPort) bool { return port.To.IsValid() && !has[port.To.Addr()] }
-	return topology.Workload{Containers: byJob(containers), Ports: slices.DeleteFunc(slices.Clone(ports), leadsElsewhere)}
-}
-
-func addrsOf(containers []model.Container) map[netip.Addr]bool {
-	addrs := map[netip.Addr]bool{}
-	for _, c := range containers {
-		for _, addr := range c.Addrs {
-			addrs[addr] = true
-		}
+	jobs := topology.JobsByAddr(containers)
+	leadsElsewhere := func(port model.MappedPort) bool {
+		_, isKept := jobs[port.To.Addr()]
+		return port.To.IsValid() && !isKept
 	}
-	return addrs
+	return topology.Workload{Containers: byJob(containers), Ports: slices.DeleteFunc(slices.Clone(ports), leadsElsewhere)}
 }
 
 // byJob returns one item for each job, with the addresses of all its containers.
