@@ -68,10 +68,10 @@ func everyClusterRule() []topology.Mesh {
 	return []topology.Mesh{plain, encrypted}
 }
 
-func everyPolicyRule(mode string) []spec.Domain {
+func everyPolicyRule(mode string) []spec.Realm {
 	own := prefixList("10.64.1.0/24", "fd00:64:0:1::/64", "10.3.0.0/24")
 	whole := prefixList("10.64.0.0/12", "fd00:64::/48")
-	return []spec.Domain{{
+	return []spec.Realm{{
 		File: "/etc/" + mode + ".json",
 		Text: `{"version": 1, "mode": "` + mode + `", "isolateNamespaces": true, "rules": [{"select": {"namespace": "prod", "job": "db"},
 			"ingress": [{"from": [{"namespace": "prod", "job": "api"}], "ports": ["5432/tcp"]}],

@@ -251,7 +251,7 @@ func TestScanOfRecordedLinks(t *testing.T) {
 // has both ends on the host, which a policy refuses and which keeps a bridge from removal.
 func TestPortOfADyingNamespaceIsNotForeign(t *testing.T) {
 	onScanHost(t, func(h scanHost) {
-		scope := spec.Domain{Bridges: []string{"br0"}, Subnets: []netip.Prefix{scanSubnet}}
+		scope := spec.Realm{Bridges: []string{"br0"}, Subnets: []netip.Prefix{scanSubnet}}
 		for n := byte(2); n < 12; n++ {
 			h.bridged(fmt.Sprint("dying", n), n).Unmount()
 			for deadline := time.Now().Add(time.Minute); ; {

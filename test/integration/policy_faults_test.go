@@ -125,7 +125,7 @@ func TestPolicyOutlastsFaults(t *testing.T) {
 		holds()
 
 		// With the ledger and its spares lost, running containers stay as they were, and CHECK takes them over.
-		// So they do if another network of the domain, with no bridge and no IPv6, comes back first.
+		// So they do if another network of the realm, with no bridge and no IPv6, comes back first.
 		h.Sh("rm -r " + lab.StateDir + " " + policySpares)
 		routed := delegates(`{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.3.0.0/24"}}`)
 		annex := h.Network("annex", lab.PolicyKey, routed)
@@ -186,7 +186,7 @@ func TestPolicyLeavesStockContainersAsTheyAre(t *testing.T) {
 		lacks(h, h.Rules(), policyTables)
 		old.Reaches(web.IP(), lab.Port, "web")
 
-		// Where the domain goes on without this network, its containers are as free, and lose no connection.
+		// Where the realm goes on without this network, its containers are as free, and lose no connection.
 		installDropIn(h, lab.PolicyKey)
 		n.Check(old)
 		n.Check(web)

@@ -22,7 +22,7 @@ func prepareUnused(ctx context.Context, h *reconcile.Host, p *plan.Plan, others 
 func applyWhatCan(ctx context.Context, h *reconcile.Host, in intent) []networkFault {
 	inForce := storedPart(h.Store)
 	choices := slices.DeleteFunc(slices.Clone(in.choices), func(c fileChoice) bool {
-		return c.File == "" && inForce.DomainOf(c.Network) == nil
+		return c.File == "" && inForce.RealmOf(c.Network) == nil
 	})
 	faults := slices.Concat(in.faults, applyChoices(ctx, h, choices))
 	for _, p := range in.unused {
@@ -33,7 +33,7 @@ func applyWhatCan(ctx context.Context, h *reconcile.Host, in intent) []networkFa
 	return faults
 }
 
-// applyChoices makes the choices in one transaction, since a domain that took its networks in one by
+// applyChoices makes the choices in one transaction, since a realm that took its networks in one by
 // one would cut the connections between them. If that is refused, it leaves out those that are to blame.
 func applyChoices(ctx context.Context, h *reconcile.Host, choices []fileChoice) (faults []networkFault) {
 	if len(choices) == 0 {

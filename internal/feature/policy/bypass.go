@@ -25,7 +25,7 @@ type Bypass struct {
 // several policies limit it, it is enough to run under one of them.
 func (p Part) Bypasses(allocations []model.Placement) (bypasses []Bypass, err error) {
 	policies := map[string]*spec.Policy{}
-	for _, d := range p.Domains {
+	for _, d := range p.Realms {
 		if len(d.Networks) == 0 {
 			continue
 		}
@@ -42,7 +42,7 @@ func (p Part) Bypasses(allocations []model.Placement) (bypasses []Bypass, err er
 
 // bypassesBy takes the policies in force, by their files.
 func (p Part) bypassesBy(allocation model.Placement, policies map[string]*spec.Policy) (bypasses []Bypass) {
-	for _, d := range p.Domains {
+	for _, d := range p.Realms {
 		policy := policies[d.File]
 		if policy == nil || !policy.LimitsNamespace(allocation.Job.Namespace) {
 			continue
@@ -61,8 +61,8 @@ func (p Part) bypassesBy(allocation model.Placement, policies map[string]*spec.P
 // noNetwork is the mode in which a group or a task has only its loopback link.
 const noNetwork = "none"
 
-// wayAround says how an allocation's packets get round the domain, or returns "" if none do.
-func (d StoredDomain) wayAround(p model.Placement) string {
+// wayAround says how an allocation's packets get round the realm, or returns "" if none do.
+func (d StoredRealm) wayAround(p model.Placement) string {
 	usesGroups := false
 	for _, task := range slices.Sorted(maps.Keys(p.TaskModes)) {
 		mode := p.TaskModes[task]

@@ -17,7 +17,7 @@ import (
 // A network whose configuration is not there, or is faulty, keeps the file that it has.
 func choicesOnDisk(h *reconcile.Host, configured conflist.Configuration) (choices []fileChoice, err error) {
 	networks, networksErr := h.Store.Networks()
-	inForce, domainsErr := FilesIn(h.Store).Read()
+	inForce, realmsErr := FilesIn(h.Store).Read()
 	for _, name := range inForce.networks() {
 		if h.Store.Network(name) == nil { // Its file is lost.
 			networks = append(networks, model.Network{Name: name})
@@ -37,7 +37,7 @@ func choicesOnDisk(h *reconcile.Host, configured conflist.Configuration) (choice
 		}
 		choices = append(choices, choice)
 	}
-	return choices, errors.Join(networksErr, domainsErr)
+	return choices, errors.Join(networksErr, realmsErr)
 }
 
 // configOf returns the configuration that a runtime would serve a network from, or nil.

@@ -110,8 +110,8 @@ func applyAll(ctx context.Context, h *reconcile.Host, configured conflist.Config
 // concerns one of their networks.
 func appliedBy(out *reconcile.Outcome) (applied []appliedPolicy, err error) {
 	part := PartOf(out.Snapshot)
-	domains, err := evaluatorsOf(domainsIn(out.Snapshot))
-	for _, d := range domains {
+	realms, err := evaluatorsOf(realmsIn(out.Snapshot))
+	for _, d := range realms {
 		one := appliedPolicy{File: d.File, Mode: d.Mode(), Rules: len(d.Rules), Containers: len(d.Members), warnings: warningsIn(d)}
 		for _, n := range out.Snapshot.Networks {
 			if part.fileOf(n.Name) == d.File {

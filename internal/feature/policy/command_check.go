@@ -61,12 +61,12 @@ func (c commands) checkPolicy(file string, h *reconcile.Host) error {
 
 	warnings := p.Warnings(text)
 	if h != nil {
-		domain, err := domainToCheck(h, file)
+		realm, err := realmToCheck(h, file)
 		if err != nil {
 			return err
 		}
-		domain.Text = text
-		warnings = warningsOf(p.In(domain, nil))
+		realm.Text = text
+		warnings = warningsOf(p.In(realm, nil))
 	}
 	report.Warnings = command.ListOf(warnings)
 	return c.printValid(report, p)
@@ -85,20 +85,20 @@ func (c commands) printValid(report checkReport, p *spec.Policy) error {
 	return c.Println(lines...)
 }
 
-// domainToCheck returns the domain of a file that is in force. Any other file may be meant for any
-// network, so its domain has them all.
-func domainToCheck(h *reconcile.Host, file string) (spec.Domain, error) {
+// realmToCheck returns the realm of a file that is in force. Any other file may be meant for any
+// network, so its realm has them all.
+func realmToCheck(h *reconcile.Host, file string) (spec.Realm, error) {
 	contents, err := h.WholeContents()
 	if err != nil {
-		return spec.Domain{}, err
+		return spec.Realm{}, err
 	}
 	path, err := filepath.Abs(file)
 	if err != nil {
-		return spec.Domain{}, err
+		return spec.Realm{}, err
 	}
-	domain := trialDomain(contents.Snapshot, "")
-	if stored := PartOf(contents.Snapshot).domainWith(path); stored != nil {
-		domain = *stored
+	realm := trialRealm(contents.Snapshot, "")
+	if stored := PartOf(contents.Snapshot).realmWith(path); stored != nil {
+		realm = *stored
 	}
-	return domainsWith(contents.Snapshot, domain)[0], nil
+	return realmsWith(contents.Snapshot, realm)[0], nil
 }

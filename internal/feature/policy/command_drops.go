@@ -31,15 +31,15 @@ func (c commands) dropsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		domains, err := evaluatorsOf(domainsIn(contents.Snapshot))
+		realms, err := evaluatorsOf(realmsIn(contents.Snapshot))
 		if err != nil {
 			return err
 		}
-		drops, err := deniedFlows(ctx, domains, agesIn(contents))
+		drops, err := deniedFlows(ctx, realms, agesIn(contents))
 		if err != nil {
 			return err
 		}
-		return c.printDrops(drops, warningsIn(domains...))
+		return c.printDrops(drops, warningsIn(realms...))
 	})
 	return cmd
 }
@@ -89,8 +89,8 @@ type deniedFlow struct {
 }
 
 // deniedFlows returns what the host's policies have denied of late, the most recent first.
-func deniedFlows(ctx context.Context, domains []*spec.Evaluator, age ages) (drops []deniedFlow, err error) {
-	for _, d := range domains {
+func deniedFlows(ctx context.Context, realms []*spec.Evaluator, age ages) (drops []deniedFlow, err error) {
+	for _, d := range realms {
 		flows, err := tables.Flows(ctx, d.File)
 		if err != nil {
 			return nil, err

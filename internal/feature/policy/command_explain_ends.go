@@ -145,7 +145,7 @@ func parseJob(namespace, name string) model.Job {
 }
 
 // addrsOf returns the addresses of a task group's containers, those on this node first.
-// One that runs nowhere may start in any subnet of the domain, so each subnet's own address,
+// One that runs nowhere may start in any subnet of the realm, so each subnet's own address,
 // which no container has, stands in for it.
 func (v view) addrsOf(job model.Job) []netip.Addr {
 	belongs := func(running model.Job) bool { return running.Identity() == job || running.Root() == job }

@@ -21,14 +21,14 @@ type pathChange struct {
 	Warnings []warning
 }
 
-// previewDraft prints what would change if a draft took the place of a domain's policy.
+// previewDraft prints what would change if a draft took the place of a realm's policy.
 func (c commands) previewDraft(h *reconcile.Host, flags viewFlags) error {
 	v, err := openView(h, flags)
 	if err != nil {
 		return err
 	}
 	change := pathChange{Warnings: warningsIn(v.Evaluator)}
-	change.add(v.inForce, v.Evaluator, v.Domain)
+	change.add(v.inForce, v.Evaluator, v.Realm)
 	return c.printChange(change)
 }
 
@@ -42,11 +42,11 @@ func (c commands) preview(ctx context.Context, h *reconcile.Host, configured con
 	if err != nil {
 		return err
 	}
-	domains, err := evaluatorsOf(domainsIn(planned.After))
+	realms, err := evaluatorsOf(realmsIn(planned.After))
 	if err != nil {
 		return err
 	}
-	change := pathChange{Warnings: warningsIn(domains...)}
+	change := pathChange{Warnings: warningsIn(realms...)}
 	for _, m := range movesBetween(planned.Before, planned.After) {
 		if err := change.addMove(planned.After, m); err != nil {
 			return err
@@ -55,18 +55,18 @@ func (c commands) preview(ctx context.Context, h *reconcile.Host, configured con
 	return c.printChange(change)
 }
 
-// move is some networks that go from one domain to another. The two may have the same file, with an
+// move is some networks that go from one realm to another. The two may have the same file, with an
 // older and a newer text. One of them is nil if the networks are under no policy then.
 type move struct {
-	from, to *StoredDomain
+	from, to *StoredRealm
 	networks []Network
 }
 
-// movesBetween groups the networks by their domains before and after a change.
+// movesBetween groups the networks by their realms before and after a change.
 func movesBetween(before, after desired.Snapshot) (moves []move) {
 	for _, n := range after.Networks {
-		from := PartOf(before).DomainOf(n.Name)
-		to := PartOf(after).DomainOf(n.Name)
+		from := PartOf(before).RealmOf(n.Name)
+		to := PartOf(after).RealmOf(n.Name)
 		if from == nil && to == nil {
 			continue
 		}
@@ -80,8 +80,8 @@ func movesBetween(before, after desired.Snapshot) (moves []move) {
 	return moves
 }
 
-// policyOf returns a domain's policy. With no domain, that is one that allows everything.
-func policyOf(d *StoredDomain) (*spec.Policy, error) {
+// policyOf returns a realm's policy. With no realm, that is one that allows everything.
+func policyOf(d *StoredRealm) (*spec.Policy, error) {
 	if d == nil {
 		return &spec.Policy{}, nil
 	}
@@ -97,17 +97,17 @@ func (c *pathChange) addMove(after desired.Snapshot, m move) error {
 	if err != nil {
 		return err
 	}
-	whole := domainsWith(after, *cmp.Or(m.to, m.from))[0]
-	moved := domainsWith(after, StoredDomain{Networks: m.networks})[0]
+	whole := realmsWith(after, *cmp.Or(m.to, m.from))[0]
+	moved := realmsWith(after, StoredRealm{Networks: m.networks})[0]
 	c.add(old, next.In(whole, nil), moved)
 	return nil
 }
 
-// add compares an old policy with that of a domain. It keeps only the paths that start or end at a
-// container of concerned, which is some or all of that domain.
-func (c *pathChange) add(old *spec.Policy, domain *spec.Evaluator, concerned spec.Domain) {
-	next := domain.Policy
-	jobs := domain.Jobs(old)
+// add compares an old policy with that of a realm. It keeps only the paths that start or end at a
+// container of concerned, which is some or all of that realm.
+func (c *pathChange) add(old *spec.Policy, realm *spec.Evaluator, concerned spec.Realm) {
+	next := realm.Policy
+	jobs := realm.Jobs(old)
 	isConcerned := map[string]bool{}
 	for _, job := range next.In(concerned, nil).Jobs(old) {
 		isConcerned[spec.Endpoint{Kind: spec.Container, Job: job}.String()] = true
@@ -126,8 +126,8 @@ func (c *pathChange) add(old *spec.Policy, domain *spec.Evaluator, concerned spe
 	}
 
 	unconcerned := func(p spec.Path) bool { return !isConcerned[p.From] && !isConcerned[p.To] }
-	lost := old.Gains(next, jobs, domain.Families)
-	gained := next.Gains(old, jobs, domain.Families)
+	lost := old.Gains(next, jobs, realm.Families)
+	gained := next.Gains(old, jobs, realm.Families)
 	c.Lost = append(c.Lost, slices.DeleteFunc(lost, unconcerned)...)
 	c.Gained = append(c.Gained, slices.DeleteFunc(gained, unconcerned)...)
 }

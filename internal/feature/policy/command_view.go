@@ -12,24 +12,24 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// view is one domain's running containers, under its policy or under a draft. The commands that
+// view is one realm's running containers, under its policy or under a draft. The commands that
 // answer questions about a policy work on one.
 type view struct {
 	*spec.Evaluator
-	// inForce is the domain's own policy, even if the view is under a draft.
+	// inForce is the realm's own policy, even if the view is under a draft.
 	inForce  *spec.Policy
 	snapshot desired.Snapshot
-	// stored has the domain's networks.
-	stored StoredDomain
+	// stored has the realm's networks.
+	stored StoredRealm
 	// census is empty unless the command has taken one.
 	census Census
 }
 
 // viewFlags are the flags that choose a view.
 type viewFlags struct {
-	// network chooses its domain. It may be empty if the host has only one domain.
+	// network chooses its realm. It may be empty if the host has only one realm.
 	network string
-	// draft names a file to put in the place of the domain's policy, or is empty.
+	// draft names a file to put in the place of the realm's policy, or is empty.
 	draft string
 }
 
@@ -48,7 +48,7 @@ func openView(h *reconcile.Host, flags viewFlags) (view, error) {
 		return view{}, err
 	}
 	s := contents.Snapshot
-	domain, stored, err := storedDomain(s, flags.network)
+	realm, stored, err := storedRealm(s, flags.network)
 	if err != nil {
 		return view{}, err
 	}
@@ -56,52 +56,52 @@ func openView(h *reconcile.Host, flags viewFlags) (view, error) {
 	v := view{snapshot: s, inForce: &spec.Policy{}}
 	switch {
 	case stored:
-		v.inForce, err = spec.Parse(domain.Text)
+		v.inForce, err = spec.Parse(realm.Text)
 		if err != nil {
 			return view{}, err
 		}
 	case flags.draft == "":
 		return view{}, command.Usagef("no policy is in force; set \"policyFile\" and run `policy apply`, or try a file with --file")
 	default:
-		domain = trialDomain(s, flags.network)
+		realm = trialRealm(s, flags.network)
 	}
 	if flags.draft != "" {
-		domain.File = flags.draft
-		domain.Text, err = readPolicy(flags.draft)
+		realm.File = flags.draft
+		realm.Text, err = readPolicy(flags.draft)
 		if err != nil {
 			return view{}, command.Usage(err)
 		}
 	}
-	v.stored = domain
-	v.Evaluator, err = evaluatorOf(domainsWith(s, domain)[0])
+	v.stored = realm
+	v.Evaluator, err = evaluatorOf(realmsWith(s, realm)[0])
 	return v, err
 }
 
-// storedDomain returns the domain of a network, or the only one if network is empty.
-func storedDomain(s desired.Snapshot, network string) (domain StoredDomain, found bool, err error) {
+// storedRealm returns the realm of a network, or the only one if network is empty.
+func storedRealm(s desired.Snapshot, network string) (realm StoredRealm, found bool, err error) {
 	if network != "" && s.Network(network) == nil {
-		return domain, false, command.Usagef("--network: no container has been on a network %q; `list` shows those in use", network)
+		return realm, false, command.Usagef("--network: no container has been on a network %q; `list` shows those in use", network)
 	}
-	domains := slices.DeleteFunc(slices.Clone(PartOf(s).Domains), func(d StoredDomain) bool {
+	realms := slices.DeleteFunc(slices.Clone(PartOf(s).Realms), func(d StoredRealm) bool {
 		lacksNetwork := network != "" && d.Network(network) == nil
 		return len(d.Networks) == 0 || lacksNetwork
 	})
-	switch len(domains) {
+	switch len(realms) {
 	case 0:
-		return domain, false, nil
+		return realm, false, nil
 	case 1:
-		return domains[0], true, nil
+		return realms[0], true, nil
 	}
-	return domain, false, command.Usagef("this host has %d policy files in force; choose one with --network", len(domains))
+	return realm, false, command.Usagef("this host has %d policy files in force; choose one with --network", len(realms))
 }
 
-// trialDomain returns a domain without a file, of one network or, if that is empty, of all.
-func trialDomain(s desired.Snapshot, network string) StoredDomain {
-	var domain StoredDomain
+// trialRealm returns a realm without a file, of one network or, if that is empty, of all.
+func trialRealm(s desired.Snapshot, network string) StoredRealm {
+	var realm StoredRealm
 	for _, n := range s.Networks {
 		if network == "" || n.Name == network {
-			domain.Networks = append(domain.Networks, Network{Name: n.Name})
+			realm.Networks = append(realm.Networks, Network{Name: n.Name})
 		}
 	}
-	return domain
+	return realm
 }

@@ -96,7 +96,7 @@ func (Feature) ReleaseAddrs(store ledger.Store, rec *model.Attachment) error {
 	if err != nil {
 		return err // The network may be under a policy, so its addresses must stay taken.
 	}
-	if part.DomainOf(rec.Network.Name) == nil {
+	if part.RealmOf(rec.Network.Name) == nil {
 		return nil
 	}
 	// By the time of a retry, an address may have that next owner already.

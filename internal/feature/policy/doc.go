@@ -1,7 +1,7 @@
 // Package policy is the feature behind the key "policyFile": which jobs may connect to which.
 // docs/policy.md describes it for operators.
 //
-// The networks that name one policy file form a domain. The ledger keeps each domain with the last
+// The networks that name one policy file form a realm. The ledger keeps each realm with the last
 // good text of its file, so a typo or a deleted file changes nothing that is in force. A transaction
 // reads the file under the host lock, so an older text can never follow a newer one.
 //
@@ -17,7 +17,7 @@
 // feature.go lists the interfaces that Feature implements. A transaction meets these files in order:
 //
 //	key.go           reads the key, and refuses a network whose packets could get round a policy
-//	stored.go        loads the domains from the ledger, as a Part (part.go), and later stores them
+//	stored.go        loads the realms from the ledger, as a Part (part.go), and later stores them
 //	                 (files.go), together with the labels on the veths (labelling.go)
 //	edits.go         puts a network under a file, or takes it out, as a call or the
 //	                 conflists on disk (choices.go) say, unless the call is outdated (retired.go)
@@ -25,8 +25,8 @@
 //	                 are due (source.go), and finds the stock plugins' containers (unrecorded.go)
 //	validate.go      refuses a container or a network that the policy could take for another, and
 //	                 a job whose identity is in doubt (identity.go)
-//	desired.go       asks for the tables of each domain, with its members (domains.go)
-//	guard.go         asks for the guard that closes a domain while its tables are gone (guard_*.go)
+//	desired.go       asks for the tables of each realm, with its members (realms.go)
+//	guard.go         asks for the guard that closes a realm while its tables are gone (guard_*.go)
 //	review.go        after the lock, ends what is now forbidden (fate.go, connections.go)
 //
 // On a cluster network, nodes.go has a new container, and a new policy, wait for the other nodes.

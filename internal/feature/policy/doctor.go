@@ -39,7 +39,7 @@ type examination struct {
 // is not a finding, so it also tells the other checks which traffic that is.
 func (f Feature) Checks(x *survey.Survey) survey.Checks {
 	e := examination{Survey: x, feature: f}
-	e.inForce, e.readErr = evaluatorsOf(domainsIn(x.Seen.Snapshot))
+	e.inForce, e.readErr = evaluatorsOf(realmsIn(x.Seen.Snapshot))
 	return survey.Checks{
 		At:           map[survey.Stage]func(context.Context){survey.AfterDrift: e.check},
 		Transactions: e.transactions,

@@ -15,7 +15,7 @@ import (
 // transactions returns the writes that doctor tries against the netlink buffers: that of the
 // policies in force, and that of the policies on disk if they differ.
 func (e examination) transactions() (all []survey.Transaction) {
-	inForce := domainsIn(e.Seen.Snapshot)
+	inForce := realmsIn(e.Seen.Snapshot)
 	if len(inForce) > 0 {
 		all = append(all, survey.Transaction{
 			Write:    writeOf(inForce),
@@ -36,7 +36,7 @@ func (e examination) transactions() (all []survey.Transaction) {
 
 // writeOf returns a function that writes the tables of all the policies in one batch, as a real
 // transaction does.
-func writeOf(policies []spec.Domain) func(context.Context, *nft.Conn) error {
+func writeOf(policies []spec.Realm) func(context.Context, *nft.Conn) error {
 	return func(ctx context.Context, conn *nft.Conn) error {
 		differences, err := conn.Compare(ctx, "", tables.Of(policies, tables.Orphans{}))
 		if err != nil {
@@ -49,7 +49,7 @@ func writeOf(policies []spec.Domain) func(context.Context, *nft.Conn) error {
 
 // policiesOnDisk returns what the firewall would hold with every valid policy file in force,
 // on the networks that have been used and on those that only a conflist describes.
-func policiesOnDisk(x *survey.Survey) []spec.Domain {
+func policiesOnDisk(x *survey.Survey) []spec.Realm {
 	snapshot := x.Seen.Snapshot
 	choices, _ := choicesOnDisk(x.Host, x.Configuration(x.Files)) // checkPending reports a failure.
 	for _, n := range x.Networks {
@@ -59,32 +59,32 @@ func policiesOnDisk(x *survey.Survey) []spec.Domain {
 			choices = append(choices, fileChoice{Network: n.Config.Name, File: FileOf(n.Config)})
 		}
 	}
-	return domainsWith(snapshot, groupByFile(choices)...)
+	return realmsWith(snapshot, groupByFile(choices)...)
 }
 
-// groupByFile returns a domain for each policy file. It leaves out the files that are
+// groupByFile returns a realm for each policy file. It leaves out the files that are
 // faulty, which checkFiles reports.
-func groupByFile(choices []fileChoice) (domains []StoredDomain) {
+func groupByFile(choices []fileChoice) (realms []StoredRealm) {
 	for _, choice := range choices {
 		if choice.File == "" {
 			continue
 		}
 		network := Network{Name: choice.Network}
-		at := slices.IndexFunc(domains, func(d StoredDomain) bool { return d.File == choice.File })
+		at := slices.IndexFunc(realms, func(d StoredRealm) bool { return d.File == choice.File })
 		if at >= 0 {
-			domains[at].Networks = append(domains[at].Networks, network)
+			realms[at].Networks = append(realms[at].Networks, network)
 			continue
 		}
 		text, err := readPolicy(choice.File)
 		if err == nil {
-			domains = append(domains, StoredDomain{File: choice.File, Text: text, Networks: []Network{network}})
+			realms = append(realms, StoredRealm{File: choice.File, Text: text, Networks: []Network{network}})
 		}
 	}
-	return domains
+	return realms
 }
 
 // textsOf returns each policy's text by its file.
-func textsOf(policies []spec.Domain) map[string]string {
+func textsOf(policies []spec.Realm) map[string]string {
 	texts := map[string]string{}
 	for _, p := range policies {
 		texts[p.File] = p.Text

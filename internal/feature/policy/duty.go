@@ -115,8 +115,8 @@ func (r *reload) warnOnce(err error) {
 // logChanges tells of each network whose policy has begun, changed or ended.
 func (r *reload) logChanges(before, after Part) {
 	for _, network := range model.Union(before.networks(), after.networks()...) {
-		old := before.DomainOf(network)
-		now := after.DomainOf(network)
+		old := before.RealmOf(network)
+		now := after.RealmOf(network)
 		switch {
 		case now == nil:
 			r.Log.Info("ended a policy", "network", network, "file", old.File)
@@ -132,7 +132,7 @@ func (r *reload) logChanges(before, after Part) {
 // InputChanged implements duty.InputWatcher. It has the agent sweep when a policy file has a valid
 // text that is not in force.
 func (Feature) InputChanged(h *reconcile.Host) bool {
-	return slices.ContainsFunc(storedPart(h.Store).Domains, func(d StoredDomain) bool {
+	return slices.ContainsFunc(storedPart(h.Store).Realms, func(d StoredRealm) bool {
 		text, err := readValid(d)
 		return len(d.Networks) > 0 && err == nil && text != d.Text
 	})

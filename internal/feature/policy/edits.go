@@ -35,14 +35,14 @@ func (c fileChoice) Requires(ledger.Store) reconcile.Requirements {
 	return reconcile.Requirements{Depth: reconcile.Whole}
 }
 
-// Apply implements reconcile.Edit. A new domain has no text until Follow has read its file.
+// Apply implements reconcile.Edit. A new realm has no text until Follow has read its file.
 func (c fileChoice) Apply(s desired.Snapshot, _ model.Unrecorded) desired.Snapshot {
 	part := PartOf(s)
 	if slices.Contains(part.outdated, c) {
 		return s
 	}
-	if c.File != "" && part.domainWith(c.File) == nil {
-		part = part.withDomain(StoredDomain{File: c.File})
+	if c.File != "" && part.realmWith(c.File) == nil {
+		part = part.withRealm(StoredRealm{File: c.File})
 	}
 	return s.WithPart(part.under(c.Network, c.File))
 }
@@ -99,14 +99,14 @@ func editsOnAdd(store ledger.Store, choice fileChoice, call config.Call) (edits 
 	if choice.File != "" && !repeatsOldAdd {
 		edits = append(edits, choice)
 	}
-	underPolicy := choice.File != "" || storedPart(store).DomainOf(choice.Network) != nil
+	underPolicy := choice.File != "" || storedPart(store).RealmOf(choice.Network) != nil
 	if underPolicy {
 		edits = append(edits, addArgs{args: call.Args, doubt: doubtIdentity(store, call.Args)})
 	}
 	return edits
 }
 
-// storedPart returns the domains in force, outside a transaction.
+// storedPart returns the realms in force, outside a transaction.
 func storedPart(store ledger.Store) Part {
 	part, _ := FilesIn(store).Read() // The next transaction meets the same error, and reports it.
 	return part

@@ -31,7 +31,7 @@ type judge struct {
 	masters map[conntrack.Master]conntrack.Connection
 }
 
-// fateOf decides on one connection. Every domain that is enforced must allow it.
+// fateOf decides on one connection. Every realm that is enforced must allow it.
 func (j *judge) fateOf(c conntrack.Connection) fate {
 	if either(c, func(addr netip.Addr) bool { return j.dropAll[addr] }) {
 		return forget
@@ -90,7 +90,7 @@ func (j *judge) decisive(c conntrack.Connection) conntrack.Connection {
 	return conntrack.Connection{Protocol: c.Master.Protocol, Original: c.Master.Tuple, Reply: reply}
 }
 
-// allows reports whether a domain's policy lets a connection go on.
+// allows reports whether a realm's policy lets a connection go on.
 func allows(e *spec.Evaluator, c conntrack.Connection) bool {
 	client, server := ends(c)
 	port := spec.PortOf(spec.Protocol(c.Protocol), c.Reply.Src.Port())

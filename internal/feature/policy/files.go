@@ -23,7 +23,7 @@ type Files struct{ store ledger.Store }
 // FilesIn returns the feature's files in a ledger.
 func FilesIn(store ledger.Store) Files { return Files{store} }
 
-// The directories do not exist until a domain has been stored.
+// The directories do not exist until a realm has been stored.
 func (f Files) dir() string      { return filepath.Join(f.store.Dir, "policies") }
 func (f Files) spareDir() string { return filepath.Join(f.store.DurableDir(), "policies") }
 

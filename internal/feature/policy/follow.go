@@ -17,18 +17,18 @@ const fileDrift model.DriftKind = "policy"
 // DriftKinds implements reconcile.DriftKinder.
 func (Feature) DriftKinds() []model.DriftKind { return []model.DriftKind{fileDrift} }
 
-// Follow implements reconcile.Follower. It brings back the domains that the ledger has lost, reads the
-// policy files that are due, and keeps each domain's networks and outsiders in line with the host.
+// Follow implements reconcile.Follower. It brings back the realms that the ledger has lost, reads the
+// policy files that are due, and keeps each realm's networks and outsiders in line with the host.
 func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change) (_ desired.Part, err error) {
 	part := PartOf(c.After)
-	chosen := !reflect.DeepEqual(part.Domains, PartOf(c.Before).Domains)
+	chosen := !reflect.DeepEqual(part.Realms, PartOf(c.Before).Realms)
 	if c.Depth == reconcile.Sample {
-		damaged := slices.ContainsFunc(part.Domains, func(d StoredDomain) bool { return d.fromSpare })
+		damaged := slices.ContainsFunc(part.Realms, func(d StoredRealm) bool { return d.fromSpare })
 		if chosen || damaged {
 			return part, reconcile.ErrNoFastPath
 		}
 	} else {
-		part, err = withLostDomains(ctx, h, c)
+		part, err = withLostRealms(ctx, h, c)
 		if err != nil {
 			return part, err
 		}
@@ -39,10 +39,10 @@ func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change
 	}
 
 	// What has only been brought back is no edit, and must not be taken back if the kernel refuses it.
-	unedited := part.Domains
-	part.Domains = slices.Clone(part.Domains)
-	for i := range part.Domains {
-		d := &part.Domains[i]
+	unedited := part.Realms
+	part.Realms = slices.Clone(part.Realms)
+	for i := range part.Realms {
+		d := &part.Realms[i]
 		text, err := newText(h, c, *d)
 		if err != nil {
 			return part, err
@@ -63,21 +63,21 @@ func (Feature) Follow(ctx context.Context, h *reconcile.Host, c reconcile.Change
 			d.Index, _ = tables.Index(d.File, d.Text) // Writing the tables reports any error.
 		}
 	}
-	part.edited = chosen || !slices.EqualFunc(part.Domains, unedited, sameInForce)
+	part.edited = chosen || !slices.EqualFunc(part.Realms, unedited, sameInForce)
 	if part.edited && c.Depth == reconcile.Sample {
 		return part, reconcile.ErrNoFastPath
 	}
 	return part, nil
 }
 
-// sameInForce reports whether two states of a domain have the same text and networks.
-func sameInForce(a, b StoredDomain) bool {
+// sameInForce reports whether two states of a realm have the same text and networks.
+func sameInForce(a, b StoredRealm) bool {
 	return a.Text == b.Text && len(a.Networks) == len(b.Networks) && len(a.networksNotIn(b)) == 0
 }
 
-// remainingNetworks returns those of a domain's networks that are still stored, or on which containers
+// remainingNetworks returns those of a realm's networks that are still stored, or on which containers
 // still run that have not been left to other plugins.
-func remainingNetworks(c reconcile.Change, d StoredDomain) (kept []Network) {
+func remainingNetworks(c reconcile.Change, d StoredRealm) (kept []Network) {
 	for _, n := range d.Networks {
 		disowned := slices.ContainsFunc(c.After.Disowned, func(left model.Network) bool { return left.Name == n.Name })
 		inUse := PartOf(c.After).labelling.names(n.Name) && !disowned

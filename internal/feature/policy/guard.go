@@ -15,9 +15,9 @@ import (
 )
 
 // addGuard adds the guard to what the feature wants, whose tables must be filled in. It always sets Open.
-func addGuard(wants *reconcile.Wants, s desired.Snapshot, domains []spec.Domain, pending *review) {
+func addGuard(wants *reconcile.Wants, s desired.Snapshot, realms []spec.Realm, pending *review) {
 	part := PartOf(s)
-	plan := planGuard(s, domains, wants.Tables.Want)
+	plan := planGuard(s, realms, wants.Tables.Want)
 	if part.guard == nil { // The fast path only has to guard a new container's veth.
 		wants.Open = plan.attach()
 		if len(s.InForce()) == 0 {
@@ -35,24 +35,24 @@ func addGuard(wants *reconcile.Wants, s desired.Snapshot, domains []spec.Domain,
 // guardPlan says where the guard belongs. It goes on after the tables that give its pass marks, and comes
 // off before them. It follows from the wanted tables, so it covers the containers whose records are lost.
 type guardPlan struct {
-	// domains are those that are enforced, and inet has the inet table of each.
-	domains []spec.Domain
-	inet    []nft.Table
-	// links are those of the domains. lost are those of the tables that have lost their domain, and
+	// realms are those that are enforced, and inet has the inet table of each.
+	realms []spec.Realm
+	inet   []nft.Table
+	// links are those of the realms. lost are those of the tables that have lost their realm, and
 	// which keep the guard if they have it. audited are those of the other tables.
 	links, lost, audited []tables.Links
 	// shapers has what the records say of each veth, by its name.
 	shapers map[string]model.Shaper
 }
 
-func planGuard(s desired.Snapshot, domains []spec.Domain, wanted []nft.Table) guardPlan {
-	p := guardPlan{domains: enforced(domains), shapers: map[string]model.Shaper{}}
-	if len(p.domains) > 0 {
+func planGuard(s desired.Snapshot, realms []spec.Realm, wanted []nft.Table) guardPlan {
+	p := guardPlan{realms: enforced(realms), shapers: map[string]model.Shaper{}}
+	if len(p.realms) > 0 {
 		for _, veth := range desired.OwnLinks(s.Attachments...).Veths {
 			p.shapers[veth.Name] = veth.Shaper
 		}
 	}
-	for _, d := range p.domains {
+	for _, d := range p.realms {
 		at := slices.IndexFunc(wanted, func(t nft.Table) bool { return t.TableID == tables.IDs(d)[0] })
 		links := tables.LinksOf(wanted[at].Elements)
 		links.Bridges = model.Union(links.Bridges, d.Bridges...)
@@ -74,7 +74,7 @@ func planGuard(s desired.Snapshot, domains []spec.Domain, wanted []nft.Table) gu
 
 func (p guardPlan) attach() guard.Attach {
 	attach := guard.Attach{Kind: policyGuard}
-	for i, d := range p.domains {
+	for i, d := range p.realms {
 		attach.Links = append(attach.Links, guardsFor(p.links[i], d.PTP)...)
 	}
 	for i, link := range attach.Links {
@@ -84,7 +84,7 @@ func (p guardPlan) attach() guard.Attach {
 }
 
 func (p guardPlan) blocks() (blocks []xfrm.Block) {
-	for _, d := range p.domains {
+	for _, d := range p.realms {
 		blocks = model.Union(blocks, blocksFor(d.PTP)...)
 	}
 	return blocks
@@ -93,9 +93,9 @@ func (p guardPlan) blocks() (blocks []xfrm.Block) {
 // releases reports whether a link is to lose the guard. That takes proof that no policy is meant for
 // it: a link that nothing is known about may have lost its records along with the tables. known has
 // all networks of the ledger.
-func (p guardPlan) releases(l guardedLink, known spec.Domain) bool {
+func (p guardPlan) releases(l guardedLink, known spec.Realm) bool {
 	has := func(links tables.Links) bool { return links.Has(l.Name) }
-	if slices.ContainsFunc(p.domains, l.in) || slices.ContainsFunc(p.links, has) || slices.ContainsFunc(p.lost, has) {
+	if slices.ContainsFunc(p.realms, l.in) || slices.ContainsFunc(p.links, has) || slices.ContainsFunc(p.lost, has) {
 		return false
 	}
 	return l.vacant || l.in(known) || slices.ContainsFunc(p.audited, has)
@@ -115,7 +115,7 @@ func (p guardPlan) remove(facts *guardFacts, s desired.Snapshot) model.Syncer {
 	}
 	wanted := p.blocks()
 	unwanted := slices.DeleteFunc(slices.Clone(facts.blocks), func(b xfrm.Block) bool {
-		serves := func(l guardedLink) bool { return l.leadsTo(b.From) && !slices.ContainsFunc(p.domains, l.in) }
+		serves := func(l guardedLink) bool { return l.leadsTo(b.From) && !slices.ContainsFunc(p.realms, l.in) }
 		return slices.Contains(wanted, b) || slices.ContainsFunc(staying, serves)
 	})
 	return model.Syncers{detach, blockChanges{blocks: unwanted, unwanted: true}}
@@ -131,7 +131,7 @@ func (p guardPlan) install(facts *guardFacts, pending *review) model.Syncer {
 	}
 	missing := slices.DeleteFunc(p.blocks(), func(b xfrm.Block) bool { return slices.Contains(facts.blocks, b) })
 	blocks := blockChanges{blocks: missing, failure: pending.failure}
-	gated := slices.DeleteFunc(slices.Clone(p.domains), func(d spec.Domain) bool {
+	gated := slices.DeleteFunc(slices.Clone(p.realms), func(d spec.Realm) bool {
 		return slices.Contains(facts.openAtOnce, tables.TableName(d.File))
 	})
 	return model.Syncers{rehook{p, facts, pending.failure}, p.attach(), blocks, gates{gated, facts.host, pending}}
@@ -168,7 +168,7 @@ func (c blockChanges) Apply(ctx context.Context) model.Report {
 	return report
 }
 
-// rehook is the model.Syncer that calls tables.Rehook for each domain with a bridge that is new to
+// rehook is the model.Syncer that calls tables.Rehook for each realm with a bridge that is new to
 // the guard. It finds no drift of its own.
 type rehook struct {
 	plan    guardPlan

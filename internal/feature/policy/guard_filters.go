@@ -25,7 +25,7 @@ import (
 
 var policyGuard = guard.Kind{Purpose: 16, Name: "the policy's tc guard", Area: model.InFeatureLinks}
 
-// guardsFor returns the filters of a domain's links. ptpSubnets are those of its ptp networks.
+// guardsFor returns the filters of a realm's links. ptpSubnets are those of its ptp networks.
 func guardsFor(links tables.Links, ptpSubnets []netip.Prefix) (all []guard.Link) {
 	marked := tc.Pass.If(tc.Mark(tables.ToContainerBits, tables.ToContainer))
 	fromBridge := tc.Compile(tc.Drop, tc.Pass.If(tc.Mark(tables.FromContainer, tables.FromContainer)))

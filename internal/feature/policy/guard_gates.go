@@ -14,9 +14,9 @@ import (
 // gates is the model.Syncer that opens the gates of tables that have come back. It does so after the
 // host lock, once the review has ended the forbidden connections that were tracked meanwhile.
 type gates struct {
-	domains []spec.Domain
-	host    *reconcile.Host
-	review  *review
+	realms []spec.Realm
+	host   *reconcile.Host
+	review *review
 }
 
 func (g gates) Diff(ctx context.Context) model.Report {
@@ -41,7 +41,7 @@ func (g gates) Apply(ctx context.Context) model.Report {
 
 // closed returns the tables whose gates are closed, with the drift that this is.
 func (g gates) closed(ctx context.Context) (report model.Report, all []nft.TableID) {
-	for _, d := range g.domains {
+	for _, d := range g.realms {
 		closed, err := tables.Closed(ctx, g.host.NFT(), tables.IDs(d))
 		report.Fail(g.review.failure, err)
 		if len(closed) > 0 {

@@ -37,8 +37,8 @@ type guardedLink struct {
 	vacant bool
 }
 
-// in reports whether the link is on one of a domain's networks.
-func (l guardedLink) in(d spec.Domain) bool {
+// in reports whether the link is on one of a realm's networks.
+func (l guardedLink) in(d spec.Realm) bool {
 	return slices.Contains(d.Bridges, l.bridge) || slices.ContainsFunc(d.PTP, l.leadsTo)
 }
 
@@ -49,12 +49,12 @@ func (l guardedLink) leadsTo(subnet netip.Prefix) bool {
 func observeGuard(ctx context.Context, h *reconcile.Host, before, after desired.Snapshot) (*guardFacts, error) {
 	// Asking for blocks loads a kernel module, which a host without ptp does not need.
 	hasPTP := len(everyNetwork(before).PTP)+len(everyNetwork(after).PTP) > 0
-	facts, err := findGuard(len(PartOf(before).Domains)+len(PartOf(after).Domains) > 0, hasPTP)
+	facts, err := findGuard(len(PartOf(before).Realms)+len(PartOf(after).Realms) > 0, hasPTP)
 	if err != nil {
 		return nil, err
 	}
 	facts.host = h
-	for _, d := range enforced(localDomains(after)) {
+	for _, d := range enforced(localRealms(after)) {
 		facts.bridgesFiltered = sysctl.BridgeNetfilter.State() == sysctl.Present
 		closed, err := tables.Closed(ctx, h.NFT(), tables.IDs(d))
 		if err != nil {
@@ -63,7 +63,7 @@ func observeGuard(ctx context.Context, h *reconcile.Host, before, after desired.
 		if len(closed) == 0 {
 			continue
 		}
-		cutOff, err := facts.isCutOff(ctx, d, localDomains(before))
+		cutOff, err := facts.isCutOff(ctx, d, localRealms(before))
 		if err != nil {
 			return nil, err
 		}
@@ -74,9 +74,9 @@ func observeGuard(ctx context.Context, h *reconcile.Host, before, after desired.
 	return facts, nil
 }
 
-// isCutOff reports whether the guard is dropping the packets of a domain whose gates are closed. It is not
-// on the links that come from an earlier domain whose tables are at work.
-func (f *guardFacts) isCutOff(ctx context.Context, d spec.Domain, earlier []spec.Domain) (bool, error) {
+// isCutOff reports whether the guard is dropping the packets of a realm whose gates are closed. It is not
+// on the links that come from an earlier realm whose tables are at work.
+func (f *guardFacts) isCutOff(ctx context.Context, d spec.Realm, earlier []spec.Realm) (bool, error) {
 	dropping := slices.DeleteFunc(slices.Clone(f.links), func(l guardedLink) bool { return !l.in(d) })
 	for _, other := range earlier {
 		closed, err := tables.Closed(ctx, f.host.NFT(), tables.IDs(other))
@@ -147,13 +147,13 @@ func locate(link model.Link, bridges map[int]string) (guardedLink, error) {
 	return guardedLink{Link: link, bridge: bridges[link.Master]}, nil
 }
 
-// enforced returns the domains that have networks and are not in audit mode.
-func enforced(domains []spec.Domain) []spec.Domain {
-	return slices.DeleteFunc(slices.Clone(domains), func(d spec.Domain) bool { return len(d.Families) == 0 || tables.Audits(d) })
+// enforced returns the realms that have networks and are not in audit mode.
+func enforced(realms []spec.Realm) []spec.Realm {
+	return slices.DeleteFunc(slices.Clone(realms), func(d spec.Realm) bool { return len(d.Families) == 0 || tables.Audits(d) })
 }
 
-// everyNetwork returns the links and subnets of all networks that the ledger knows, as one domain.
-func everyNetwork(s desired.Snapshot) (all spec.Domain) {
+// everyNetwork returns the links and subnets of all networks that the ledger knows, as one realm.
+func everyNetwork(s desired.Snapshot) (all spec.Realm) {
 	for _, n := range slices.Concat(s.InForce(), s.Disowned) {
 		for _, pool := range n.Pools {
 			if pool.Routed {

@@ -35,7 +35,7 @@ func doubtIdentity(store ledger.Store, args config.Args) error {
 }
 
 // checkNamed refuses a container of whose identity the policy needs more than the runtime has sent.
-func checkNamed(d StoredDomain, job model.Job) error {
+func checkNamed(d StoredRealm, job model.Job) error {
 	if job.Identified() && job.ID != "" && job.Group != "" {
 		return nil // The usual ADD need not parse the policy.
 	}

@@ -69,8 +69,8 @@ func parseLabel(veth spec.VethPair, alias string) (l label, ok bool) {
 	return l, fields > 0
 }
 
-// labelsOf returns those for a record's veths. It leaves out an interface that is outside the domain.
-func labelsOf(rec *model.Attachment, d spec.Domain) (labels []label) {
+// labelsOf returns those for a record's veths. It leaves out an interface that is outside the realm.
+func labelsOf(rec *model.Attachment, d spec.Realm) (labels []label) {
 	for _, iface := range rec.Interfaces {
 		alone := *rec
 		alone.Interfaces = []model.Interface{iface}

@@ -128,7 +128,7 @@ func leavingNetworks(c reconcile.Change) []string {
 // that the change stores can lack any.
 func recordedLabels(c reconcile.Change) (labels []label) {
 	put := reconcile.RecordPut(c.Edits)
-	for _, stored := range PartOf(c.After).Domains {
+	for _, stored := range PartOf(c.After).Realms {
 		d := withoutMembers(c.After, stored)
 		for _, rec := range c.After.In(model.Attached) {
 			mayLack := c.Depth >= reconcile.Whole || rec == put

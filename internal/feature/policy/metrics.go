@@ -13,8 +13,8 @@ import (
 
 // Metrics measures the policies in force. It returns none on a host without a policy.
 func (f Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, _ []model.Network) ([]*metrics.Family, error) {
-	domains, err := evaluatorsOf(domainsIn(seen.Snapshot))
-	if len(domains) == 0 {
+	realms, err := evaluatorsOf(realmsIn(seen.Snapshot))
+	if len(realms) == 0 {
 		return nil, err
 	}
 	info := metrics.NewGauge("policy_info", "The policies in force.")
@@ -22,22 +22,22 @@ func (f Feature) Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Insp
 		"Whether the policy's file can be used. If not, the last good policy is in force.")
 	unidentified := metrics.NewGauge("policy_unidentified_containers", "Running containers that have no job identity.")
 	denied := metrics.NewCounter("policy_denied_packets_total", "Packets that the policy dropped, or in audit mode would have.")
-	for _, d := range domains {
+	for _, d := range realms {
 		info.Add(1, "file", d.File, "mode", d.Mode())
 		valid.Add(validity(d.File), "file", d.File)
 		unidentified.Add(float64(countUnidentified(d.Members)), "file", d.File)
-		if err := addDenied(ctx, denied, d.Domain); err != nil {
+		if err := addDenied(ctx, denied, d.Realm); err != nil {
 			return nil, err
 		}
 	}
-	bypasses, err := bypassFamilies(PartOf(seen.Snapshot), domains, f.census(ctx, h))
+	bypasses, err := bypassFamilies(PartOf(seen.Snapshot), realms, f.census(ctx, h))
 	return append([]*metrics.Family{info, valid, unidentified, denied}, bypasses...), err
 }
 
 // bypassFamilies counts the allocations that run outside each policy, and says whether that count is whole.
-func bypassFamilies(part Part, domains []*spec.Evaluator, census Census) ([]*metrics.Family, error) {
+func bypassFamilies(part Part, realms []*spec.Evaluator, census Census) ([]*metrics.Family, error) {
 	outside := metrics.NewGauge("policy_outside_allocations", "Allocations of limited namespaces that run outside the policy.")
-	for _, d := range domains {
+	for _, d := range realms {
 		outside.Add(0, "file", d.File)
 	}
 	bypasses, err := part.Bypasses(census.Allocations)
@@ -72,7 +72,7 @@ func countUnidentified(members []spec.Member) (count int) {
 
 // addDenied adds the kernel's counts of denied packets. Each container has series of its own: a sum
 // over a job would fall when one of its containers stops, and Prometheus would take that for a reset.
-func addDenied(ctx context.Context, denied *metrics.Family, d spec.Domain) error {
+func addDenied(ctx context.Context, denied *metrics.Family, d spec.Realm) error {
 	counts, err := tables.Counts(ctx, d)
 	if err != nil {
 		return err

@@ -28,8 +28,8 @@ func (Feature) Admit(ctx context.Context, h *reconcile.Host, rec *model.Attachme
 	if rec.Network.Spans == nil {
 		return nothing, nil
 	}
-	d := storedPart(h.Store).DomainOf(rec.Network.Name)
-	enforced := d != nil && !tables.Audits(spec.Domain{File: d.File, Text: d.Text, Index: d.Index})
+	d := storedPart(h.Store).RealmOf(rec.Network.Name)
+	enforced := d != nil && !tables.Audits(spec.Realm{File: d.File, Text: d.Text, Index: d.Index})
 	messengers := reconcile.Implementing[messenger](h.Features)
 	if !enforced || len(messengers) == 0 {
 		return nothing, nil
@@ -57,7 +57,7 @@ func bringsPolicyToSpan(h *reconcile.Host, choice fileChoice) bool {
 		return false
 	}
 	part := storedPart(h.Store)
-	if part.DomainOf(choice.Network) != nil {
+	if part.RealmOf(choice.Network) != nil {
 		return false
 	}
 	n := h.Store.Network(choice.Network)
@@ -65,5 +65,5 @@ func bringsPolicyToSpan(h *reconcile.Host, choice fileChoice) bool {
 		return false
 	}
 	after := choice.Apply(desired.Snapshot{Networks: []model.Network{*n}}.WithPart(part), model.NoUnrecorded{})
-	return PartOf(after).DomainOf(choice.Network) != nil
+	return PartOf(after).RealmOf(choice.Network) != nil
 }

@@ -13,20 +13,20 @@ import (
 
 // Part is the feature's share of a snapshot of the ledger.
 type Part struct {
-	// Domains are in the order of their files.
-	Domains []StoredDomain
-	// Orphans are the tables of domains that are lost beyond recovery. Only Observe sets them.
+	// Realms are in the order of their files.
+	Realms []StoredRealm
+	// Orphans are the tables of realms that are lost beyond recovery. Only Observe sets them.
 	Orphans tables.Orphans
 
 	// guard is what the host has of the guard. Only Observe sets it.
 	guard *guardFacts
 
 	files Files
-	// labelling is the zero value on the fast path, and on most hosts that have no domain.
+	// labelling is the zero value on the fast path, and on most hosts that have no realm.
 	labelling labelling
 	// outdated are those of this transaction's choices that a call makes from an old copy of its conflist.
 	outdated []fileChoice
-	// edited says that this transaction has changed Domains.
+	// edited says that this transaction has changed Realms.
 	edited bool
 	// changedFiles has a line for each policy file whose text was found to differ from that in force.
 	changedFiles []model.Drift
@@ -35,8 +35,8 @@ type Part struct {
 // PartOf returns the feature's part of a snapshot.
 func PartOf(s desired.Snapshot) Part { return desired.PartOf[Part](s) }
 
-// StoredDomain is a domain as the ledger keeps it. One without networks asks that its tables be removed.
-type StoredDomain struct {
+// StoredRealm is a realm as the ledger keeps it. One without networks asks that its tables be removed.
+type StoredRealm struct {
 	File string `json:"file"`
 	// Text is the last content of File that was a valid policy.
 	Text string `json:"-"`
@@ -45,11 +45,11 @@ type StoredDomain struct {
 	Index    string    `json:"-"`
 	Networks []Network `json:"networks"`
 
-	// fromSpare says that the domain's own file is lost or damaged.
+	// fromSpare says that the realm's own file is lost or damaged.
 	fromSpare bool
 }
 
-// Network is a network's place in a domain. It holds for all of the network's containers.
+// Network is a network's place in a realm. It holds for all of the network's containers.
 type Network struct {
 	Name string `json:"name"`
 	// Copy has the content of the network's own file, in case that is lost.
@@ -59,65 +59,65 @@ type Network struct {
 	Unrecorded []spec.Member `json:"unrecorded,omitempty"`
 }
 
-// Network returns the domain's network of that name, or nil.
-func (d StoredDomain) Network(name string) *Network {
+// Network returns the realm's network of that name, or nil.
+func (d StoredRealm) Network(name string) *Network {
 	if i := slices.IndexFunc(d.Networks, func(n Network) bool { return n.Name == name }); i >= 0 {
 		return &d.Networks[i]
 	}
 	return nil
 }
 
-// networksNotIn returns those of the domain's networks that the other lacks.
-func (d StoredDomain) networksNotIn(other StoredDomain) []Network {
+// networksNotIn returns those of the realm's networks that the other lacks.
+func (d StoredRealm) networksNotIn(other StoredRealm) []Network {
 	return slices.DeleteFunc(slices.Clone(d.Networks), func(n Network) bool { return other.Network(n.Name) != nil })
 }
 
 // fileOf returns the policy file that a network is under, or "".
 func (p Part) fileOf(network string) string {
-	if d := p.DomainOf(network); d != nil {
+	if d := p.RealmOf(network); d != nil {
 		return d.File
 	}
 	return ""
 }
 
-// DomainOf returns the domain that a network is in, or nil.
-func (p Part) DomainOf(network string) *StoredDomain {
-	if i := slices.IndexFunc(p.Domains, func(d StoredDomain) bool { return d.Network(network) != nil }); i >= 0 {
-		return &p.Domains[i]
+// RealmOf returns the realm that a network is in, or nil.
+func (p Part) RealmOf(network string) *StoredRealm {
+	if i := slices.IndexFunc(p.Realms, func(d StoredRealm) bool { return d.Network(network) != nil }); i >= 0 {
+		return &p.Realms[i]
 	}
 	return nil
 }
 
-// domainWith returns the domain of a policy file, or nil.
-func (p Part) domainWith(file string) *StoredDomain {
-	if i := slices.IndexFunc(p.Domains, func(d StoredDomain) bool { return d.File == file }); i >= 0 {
-		return &p.Domains[i]
+// realmWith returns the realm of a policy file, or nil.
+func (p Part) realmWith(file string) *StoredRealm {
+	if i := slices.IndexFunc(p.Realms, func(d StoredRealm) bool { return d.File == file }); i >= 0 {
+		return &p.Realms[i]
 	}
 	return nil
 }
 
-// withDomain returns the part with one more domain.
-func (p Part) withDomain(d StoredDomain) Part {
-	p.Domains = append(slices.Clone(p.Domains), d)
-	slices.SortFunc(p.Domains, func(a, b StoredDomain) int { return strings.Compare(a.File, b.File) })
+// withRealm returns the part with one more realm.
+func (p Part) withRealm(d StoredRealm) Part {
+	p.Realms = append(slices.Clone(p.Realms), d)
+	slices.SortFunc(p.Realms, func(a, b StoredRealm) int { return strings.Compare(a.File, b.File) })
 	return p
 }
 
-// under returns the part with a network in the domain of file, which must exist, and in no other.
-// With "" it is in none. A network is in two domains if a move was interrupted, and this settles that.
+// under returns the part with a network in the realm of file, which must exist, and in no other.
+// With "" it is in none. A network is in two realms if a move was interrupted, and this settles that.
 func (p Part) under(network, file string) Part {
 	entry := Network{Name: network}
-	if home := p.DomainOf(network); home != nil {
+	if home := p.RealmOf(network); home != nil {
 		entry = *home.Network(network)
 	}
-	p.Domains = slices.Clone(p.Domains)
-	for i, d := range p.Domains {
+	p.Realms = slices.Clone(p.Realms)
+	for i, d := range p.Realms {
 		isIn := d.Network(network) != nil
 		switch {
 		case d.File == file && !isIn:
-			p.Domains[i].Networks = append(slices.Clone(d.Networks), entry)
+			p.Realms[i].Networks = append(slices.Clone(d.Networks), entry)
 		case d.File != file && isIn:
-			p.Domains[i].Networks = slices.DeleteFunc(slices.Clone(d.Networks), func(n Network) bool { return n.Name == network })
+			p.Realms[i].Networks = slices.DeleteFunc(slices.Clone(d.Networks), func(n Network) bool { return n.Name == network })
 		}
 	}
 	return p
@@ -125,7 +125,7 @@ func (p Part) under(network, file string) Part {
 
 // networks returns the names of all networks that are under a policy.
 func (p Part) networks() (names []string) {
-	for _, d := range p.Domains {
+	for _, d := range p.Realms {
 		for _, n := range d.Networks {
 			names = append(names, n.Name)
 		}
@@ -135,7 +135,7 @@ func (p Part) networks() (names []string) {
 
 // emptiedFiles returns the policy files that no network names any more.
 func (p Part) emptiedFiles() (files []string) {
-	for _, d := range p.Domains {
+	for _, d := range p.Realms {
 		if len(d.Networks) == 0 {
 			files = append(files, d.File)
 		}
@@ -144,9 +144,9 @@ func (p Part) emptiedFiles() (files []string) {
 }
 
 // Needs implements desired.Part. Traffic between the containers of one bridge must reach the
-// tables. Between the networks of one domain the policy decides, and not the private default.
+// tables. Between the networks of one realm the policy decides, and not the private default.
 func (p Part) Needs(s desired.Snapshot) (needs desired.Needs) {
-	for _, stored := range p.Domains {
+	for _, stored := range p.Realms {
 		d := withoutMembers(s, stored)
 		needs.Filtered = append(needs.Filtered, d.Bridges...)
 		needs.Joined = append(needs.Joined, d.Subnets)
@@ -158,7 +158,7 @@ func (p Part) Needs(s desired.Snapshot) (needs desired.Needs) {
 // address proves its job.
 func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 	directory.Verified = append(directory.Verified, p.networks()...)
-	for _, stored := range p.Domains {
+	for _, stored := range p.Realms {
 		for _, m := range unrecordedMembers(s, stored) {
 			directory.Local[m.Network] = append(directory.Local[m.Network], model.Container{Addrs: m.Addrs, Job: m.Job})
 		}

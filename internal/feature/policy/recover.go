@@ -18,18 +18,18 @@ import (
 // Whatever the ledger loses, no policy ends. Each thing that a policy depends on has a stand-in:
 //
 //	a container's record    the label on its veth (label.go)
-//	a network's file        the copy in its domain's file
-//	a domain's file         the spare on disk (files.go)
+//	a network's file        the copy in its realm's file
+//	a realm's file         the spare on disk (files.go)
 //	the spare as well       the labels, which name the operator's file
 //	that file as well       closedPolicy
 
-// closedPolicy is in force while no copy of a domain's policy can be read.
+// closedPolicy is in force while no copy of a realm's policy can be read.
 const closedPolicy = `// No copy of the policy can be read, so this one stands in for it.
 {"version": 1, "rules": [{"name": "the policy is lost", "select": {"namespace": "*"}, "ingress": [], "egress": []}]}`
 
 // LostNetworks implements reconcile.NetworkKeeper.
 func (Feature) LostNetworks(s desired.Snapshot) (lost []model.Network) {
-	for _, d := range PartOf(s).Domains {
+	for _, d := range PartOf(s).Realms {
 		for _, entry := range d.Networks {
 			if s.Network(entry.Name) != nil {
 				continue
@@ -42,8 +42,8 @@ func (Feature) LostNetworks(s desired.Snapshot) (lost []model.Network) {
 	return lost
 }
 
-// withCopies returns the domain with a copy of each of its networks, as the snapshot has them.
-func withCopies(d StoredDomain, s desired.Snapshot) StoredDomain {
+// withCopies returns the realm with a copy of each of its networks, as the snapshot has them.
+func withCopies(d StoredRealm, s desired.Snapshot) StoredRealm {
 	d.Networks = slices.Clone(d.Networks)
 	for i, entry := range d.Networks {
 		d.Networks[i].Copy = nil
@@ -54,9 +54,9 @@ func withCopies(d StoredDomain, s desired.Snapshot) StoredDomain {
 	return d
 }
 
-// withLostDomains returns the part after a change, with each network back under the file that its
+// withLostRealms returns the part after a change, with each network back under the file that its
 // veths' labels name, unless the ledger or the change knows better. It needs the whole ledger.
-func withLostDomains(ctx context.Context, h *reconcile.Host, c reconcile.Change) (_ Part, err error) {
+func withLostRealms(ctx context.Context, h *reconcile.Host, c reconcile.Change) (_ Part, err error) {
 	part := PartOf(c.After)
 	if !part.labelling.looked() && mayHaveLabels(ctx, h, c) {
 		part.labelling, err = readLabelling()
@@ -67,14 +67,14 @@ func withLostDomains(ctx context.Context, h *reconcile.Host, c reconcile.Change)
 	settled := leavingNetworks(reconcile.Change{After: c.After, Edits: c.Edits})
 	for _, l := range part.labelling.labels {
 		// A spare may be out of date, since no change waits for it.
-		home := part.DomainOf(l.Network)
+		home := part.RealmOf(l.Network)
 		inDoubt := home == nil || home.fromSpare
 		if l.File == "" || !inDoubt || slices.Contains(settled, l.Network) {
 			continue
 		}
 		settled = append(settled, l.Network)
-		if part.domainWith(l.File) == nil {
-			part = part.withDomain(StoredDomain{File: l.File, Text: textOfLost(h, l.File)})
+		if part.realmWith(l.File) == nil {
+			part = part.withRealm(StoredRealm{File: l.File, Text: textOfLost(h, l.File)})
 		}
 		part = part.under(l.Network, l.File)
 	}

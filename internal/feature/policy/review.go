@@ -24,7 +24,7 @@ import (
 // take no lock against each other: see settle.
 type review struct {
 	snapshot desired.Snapshot
-	domains  []spec.Domain
+	realms   []spec.Realm
 	failure  model.Failure
 
 	// all says that any connection may be forbidden now. Otherwise only those of the addresses in
@@ -43,9 +43,9 @@ type review struct {
 
 // newReview returns a review with nothing to do yet. If an earlier call was interrupted, it may have
 // left its own review unfinished, so this one judges all connections.
-func newReview(s desired.Snapshot, domains []spec.Domain, failure model.Failure, interrupted bool) *review {
+func newReview(s desired.Snapshot, realms []spec.Realm, failure model.Failure, interrupted bool) *review {
 	return &review{
-		snapshot: s, domains: domains, failure: failure,
+		snapshot: s, realms: realms, failure: failure,
 		all: interrupted, left: map[netip.Addr]string{}, demoted: map[netip.Addr]bool{},
 	}
 }
@@ -62,11 +62,11 @@ func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
 			return rec.Has(addr) && len(spec.MemberOf(rec).Veths) > 0
 		})
 		if !inTeardown {
-			r.left[addr] = vethAt(r.domains, addr)
+			r.left[addr] = vethAt(r.realms, addr)
 		}
 	}
 
-	hasNetworks := slices.ContainsFunc(r.domains, func(d spec.Domain) bool { return len(d.Subnets) > 0 })
+	hasNetworks := slices.ContainsFunc(r.realms, func(d spec.Realm) bool { return len(d.Subnets) > 0 })
 	hasWork := r.all || len(r.left) > 0 || len(r.demoted) > 0
 	if !hasNetworks || !hasWork {
 		return nil
@@ -91,14 +91,14 @@ func (r *review) concerned() func(conntrack.Connection) bool {
 		return left || r.demoted[addr]
 	}
 	// The host's connection to another node's mapped port does not have the container's address.
-	ports := remotePortsTo(r.domains, r.demoted)
+	ports := remotePortsTo(r.realms, r.demoted)
 	return func(c conntrack.Connection) bool { return either(c, changed) || ports[c.Reply.Src] }
 }
 
 // remotePortsTo returns the other nodes' mapped ports that lead to any of the containers.
-func remotePortsTo(domains []spec.Domain, containers map[netip.Addr]bool) map[netip.AddrPort]bool {
+func remotePortsTo(realms []spec.Realm, containers map[netip.Addr]bool) map[netip.AddrPort]bool {
 	var nodes []model.RemoteNode
-	for _, d := range domains {
+	for _, d := range realms {
 		for _, network := range d.Remote {
 			nodes = append(nodes, network.Nodes...)
 		}
@@ -150,21 +150,21 @@ func (r *review) readJudge(h *reconcile.Host) (*judge, error) {
 	if err != nil {
 		return nil, err
 	}
-	domains := domainsIn(contents.Snapshot)
+	realms := realmsIn(contents.Snapshot)
 
 	j := &judge{dropAll: map[netip.Addr]bool{}}
 	for addr, veth := range r.left {
 		// All of its connections go only if the address has not changed hands again since the tables
 		// were written. Otherwise some may be the newest holder's.
-		j.dropAll[addr] = vethAt(domains, addr) == veth
+		j.dropAll[addr] = vethAt(realms, addr) == veth
 	}
-	j.evaluators, err = evaluatorsOf(domains)
+	j.evaluators, err = evaluatorsOf(realms)
 	return j, err
 }
 
 // vethAt returns the veth of the container that has an address, or "".
-func vethAt(domains []spec.Domain, addr netip.Addr) string {
-	for _, d := range domains {
+func vethAt(realms []spec.Realm, addr netip.Addr) string {
+	for _, d := range realms {
 		for _, m := range d.Members {
 			if slices.Contains(m.Addrs, addr) && len(m.Veths) > 0 {
 				return m.Veths[0].Veth

@@ -25,12 +25,12 @@ func addrsOf(texts ...string) (addrs []netip.Addr) {
 	return addrs
 }
 
-// besideAPeer returns a domain whose other node runs db behind its port 5432. That node shares
+// besideAPeer returns a realm whose other node runs db behind its port 5432. That node shares
 // 172.17.0.1 with a third, and has lost 192.0.2.99 to this host.
-func besideAPeer() spec.Domain {
+func besideAPeer() spec.Realm {
 	own := netip.MustParsePrefix("10.64.1.0/24")
 	port := model.MappedPort{Protocol: portmap.TCP, At: netip.MustParseAddrPort("0.0.0.0:5432"), To: netip.MustParseAddrPort("10.64.2.2:80")}
-	return spec.Domain{
+	return spec.Realm{
 		Subnets: []netip.Prefix{own},
 		Members: []spec.Member{{Job: model.Job{Namespace: "prod", ID: "web"}, Addrs: addrsOf("10.64.1.2")}},
 		Remote: []model.RemoteNetwork{{
@@ -67,7 +67,7 @@ func TestOnlyAPeersOwnAddressLeadsToItsPorts(t *testing.T) {
 }
 
 func TestAReviewFollowsAPortToItsDemotedContainer(t *testing.T) {
-	r := review{domains: []spec.Domain{besideAPeer()}, demoted: map[netip.Addr]bool{netip.MustParseAddr("10.64.2.2"): true}}
+	r := review{realms: []spec.Realm{besideAPeer()}, demoted: map[netip.Addr]bool{netip.MustParseAddr("10.64.2.2"): true}}
 	for server, want := range map[string]bool{"192.0.2.2:5432": true, "10.64.2.2:80": true, "192.0.2.2:22": false} {
 		if got := r.concerned()(tcp("192.0.2.1", server)); got != want {
 			t.Errorf("the host's connection to %s is judged again: %t, want %t", server, got, want)

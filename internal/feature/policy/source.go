@@ -12,9 +12,9 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// newText returns the text that is to be in force in a domain. A faulty file leaves the last good
+// newText returns the text that is to be in force in a realm. A faulty file leaves the last good
 // one in force, and is an error only if there is none.
-func newText(h *reconcile.Host, c reconcile.Change, d StoredDomain) (string, error) {
+func newText(h *reconcile.Host, c reconcile.Change, d StoredRealm) (string, error) {
 	if !isDue(c, d) {
 		return d.Text, nil
 	}
@@ -31,10 +31,10 @@ func newText(h *reconcile.Host, c reconcile.Change, d StoredDomain) (string, err
 	return d.Text, nil
 }
 
-// isDue reports whether a transaction reads a domain's file: every thorough transaction does, and so
+// isDue reports whether a transaction reads a realm's file: every thorough transaction does, and so
 // does one that puts a network under the file, or that starts an ADD on one of its networks, or
-// that has only the domain's spare to go by.
-func isDue(c reconcile.Change, d StoredDomain) bool {
+// that has only the realm's spare to go by.
+func isDue(c reconcile.Change, d StoredRealm) bool {
 	if len(d.Networks) == 0 {
 		return false
 	}
@@ -44,9 +44,9 @@ func isDue(c reconcile.Change, d StoredDomain) bool {
 	return c.Depth == reconcile.Thorough || adding || chosen || d.fromSpare
 }
 
-// readValid returns the text of a domain's file if that is a valid policy. It does not parse
+// readValid returns the text of a realm's file if that is a valid policy. It does not parse
 // the text that is in force already.
-func readValid(d StoredDomain) (string, error) {
+func readValid(d StoredRealm) (string, error) {
 	data, err := files.ReadRegular(d.File, spec.MaxSize)
 	if err != nil {
 		return "", err
@@ -59,4 +59,4 @@ func readValid(d StoredDomain) (string, error) {
 }
 
 // readPolicy returns the text of a file, if that is a valid policy.
-func readPolicy(file string) (string, error) { return readValid(StoredDomain{File: file}) }
+func readPolicy(file string) (string, error) { return readValid(StoredRealm{File: file}) }

@@ -16,7 +16,7 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// A domain's file has a line of JSON, the index, and then the policy's text.
+// A realm's file has a line of JSON, the index, and then the policy's text.
 const (
 	formatVersion = 1
 	fileSuffix    = ".policy"
@@ -27,30 +27,30 @@ type storedV1 struct {
 	Version int `json:"version"`
 	// Sum is the CRC-32 of the other lines. Release 1.1.0 wrote none.
 	Sum *uint32 `json:"sum,omitempty"`
-	StoredDomain
+	StoredRealm
 }
 
-func domainName(policyFile string) string { return ledger.HashedName(policyFile) + fileSuffix }
+func realmName(policyFile string) string { return ledger.HashedName(policyFile) + fileSuffix }
 
-// Read returns the domains, in the order of their policy files. It skips one of which neither the
+// Read returns the realms, in the order of their policy files. It skips one of which neither the
 // file nor the spare is whole and of this version.
 func (f Files) Read() (Part, error) {
 	part := Part{files: f}
 	names, err := f.names(fileSuffix)
 	for name := range names {
-		d, ok := readDomain(f.path(name))
+		d, ok := readRealm(f.path(name))
 		if !ok {
-			d, ok = readDomain(f.sparePath(name))
+			d, ok = readRealm(f.sparePath(name))
 			d.fromSpare = true
 		}
 		if ok {
-			part = part.withDomain(d)
+			part = part.withRealm(d)
 		}
 	}
 	return part, err
 }
 
-func readDomain(path string) (d StoredDomain, ok bool) {
+func readRealm(path string) (d StoredRealm, ok bool) {
 	data, _ := files.ReadRaw(path) // What cannot be read has no valid first line.
 	header, rest, _ := bytes.Cut(data, []byte{'\n'})
 	var v storedV1
@@ -60,31 +60,31 @@ func readDomain(path string) (d StoredDomain, ok bool) {
 	v.Index, v.Text, _ = strings.Cut(string(rest), "\n")
 	if v.Sum == nil {
 		_, err := tables.Parse(v.File, v.Text)
-		return v.StoredDomain, err == nil
+		return v.StoredRealm, err == nil
 	}
-	return v.StoredDomain, *v.Sum == crc32.ChecksumIEEE(rest)
+	return v.StoredRealm, *v.Sum == crc32.ChecksumIEEE(rest)
 }
 
-// Put stores a domain. It needs the host lock.
-func (f Files) Put(d StoredDomain) error {
+// Put stores a realm. It needs the host lock.
+func (f Files) Put(d StoredRealm) error {
 	rest := []byte(d.Index + "\n" + d.Text)
 	header := config.Marshal(storedV1{formatVersion, new(crc32.ChecksumIEEE(rest)), d})
-	return f.write(domainName(d.File), slices.Concat(header, []byte{'\n'}, rest))
+	return f.write(realmName(d.File), slices.Concat(header, []byte{'\n'}, rest))
 }
 
-// Delete deletes the domain of a policy file. It needs the host lock.
-func (f Files) Delete(policyFile string) error { return f.remove(domainName(policyFile)) }
+// Delete deletes the realm of a policy file. It needs the host lock.
+func (f Files) Delete(policyFile string) error { return f.remove(realmName(policyFile)) }
 
 // Load implements reconcile.Feature. The files are few and small, so every depth reads all of them.
 // The labels are as many as the records, so a sample has none.
 func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.Edit) (desired.Part, error) {
 	part, err := FilesIn(h.Store).Read()
 	part.outdated = outdatedChoices(h, part, edits)
-	if err != nil || len(part.Domains) == 0 || depth <= reconcile.Sample {
+	if err != nil || len(part.Realms) == 0 || depth <= reconcile.Sample {
 		return part, err
 	}
 	part.labelling, err = readLabelling()
-	for _, d := range part.Domains {
+	for _, d := range part.Realms {
 		for _, n := range d.Networks {
 			part.labelling = part.labelling.withOutsiders(n.Name, n.Unrecorded)
 		}
@@ -104,15 +104,15 @@ func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 	}
 	before := PartOf(c.Before)
 	after := PartOf(c.After)
-	// Putting every domain mends its file and its spare. Nothing is written where they are in order.
-	for _, d := range slices.Concat(joinsBetween(before, after), after.Domains) {
+	// Putting every realm mends its file and its spare. Nothing is written where they are in order.
+	for _, d := range slices.Concat(joinsBetween(before, after), after.Realms) {
 		if err := f.Put(withCopies(d, c.After)); err != nil {
 			return err
 		}
 	}
-	// Only a change that is being taken back drops a domain outright.
-	for _, d := range before.Domains {
-		if after.domainWith(d.File) != nil {
+	// Only a change that is being taken back drops a realm outright.
+	for _, d := range before.Realms {
+		if after.realmWith(d.File) != nil {
 			continue
 		}
 		if err := f.Delete(d.File); err != nil {
@@ -123,12 +123,12 @@ func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
 	return nil
 }
 
-// joinsBetween returns what to write before the domains of after. Every network joins its new domain
+// joinsBetween returns what to write before the realms of after. Every network joins its new realm
 // before any leaves its old one, so that a crash in between leaves each under some policy.
-func joinsBetween(before, after Part) (joins []StoredDomain) {
-	for _, d := range after.Domains {
-		var old StoredDomain
-		if stored := before.domainWith(d.File); stored != nil {
+func joinsBetween(before, after Part) (joins []StoredRealm) {
+	for _, d := range after.Realms {
+		var old StoredRealm
+		if stored := before.realmWith(d.File); stored != nil {
 			old = *stored
 		}
 		if len(d.networksNotIn(old)) > 0 {

@@ -15,14 +15,14 @@ import (
 // A network may come under a policy while containers that stock plugins attached run on it. They
 // have no record and no identity. They get a label without a job, and go on running as outsiders.
 
-// withNewOutsiders adds such labels for each of a domain's networks that joins it, or that is edited
+// withNewOutsiders adds such labels for each of a realm's networks that joins it, or that is edited
 // and may so bring other links under the policy.
-func withNewOutsiders(ctx context.Context, h *reconcile.Host, c reconcile.Change, d StoredDomain, have labelling) (labelling, error) {
+func withNewOutsiders(ctx context.Context, h *reconcile.Host, c reconcile.Change, d StoredRealm, have labelling) (labelling, error) {
 	if c.Depth < reconcile.Whole {
 		return have, nil
 	}
 	for _, n := range d.Networks {
-		joins := PartOf(c.Before).DomainOf(n.Name) == nil
+		joins := PartOf(c.Before).RealmOf(n.Name) == nil
 		edited := slices.ContainsFunc(c.ChangedNetworks(), func(changed model.Network) bool { return changed.Name == n.Name })
 		if !joins && !edited {
 			continue
@@ -39,8 +39,8 @@ func withNewOutsiders(ctx context.Context, h *reconcile.Host, c reconcile.Change
 // findUnrecorded returns a network's containers that have no record, on links that no policy has
 // covered yet. On the others, an unknown container is closed and stays so.
 func findUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, file, network string) ([]spec.Member, error) {
-	// A domain of this network alone gives its bridges and subnets.
-	alone := withoutMembers(c.After, StoredDomain{Networks: []Network{{Name: network}}})
+	// A realm of this network alone gives its bridges and subnets.
+	alone := withoutMembers(c.After, StoredRealm{Networks: []Network{{Name: network}}})
 	hasRecord := func(nsid model.NSID) bool {
 		return slices.ContainsFunc(c.After.Attachments, func(rec *model.Attachment) bool {
 			return rec.Sandbox.NSID == nsid && rec.Network.Name == network
@@ -50,18 +50,18 @@ func findUnrecorded(ctx context.Context, h *reconcile.Host, c reconcile.Change, 
 	if err != nil {
 		return nil, err
 	}
-	covered := localDomains(c.Before)
+	covered := localRealms(c.Before)
 	// Release 1.1.0 wrote no labels, so only the tables know of the containers whose records it has lost.
 	inTables, err := tables.Veths(ctx, h.NFT(), file)
 	return slices.DeleteFunc(members, func(m spec.Member) bool {
-		covers := func(d spec.Domain) bool { return d.Covers(m.Addrs[0]) }
+		covers := func(d spec.Realm) bool { return d.Covers(m.Addrs[0]) }
 		return slices.ContainsFunc(covered, covers) || slices.Contains(inTables, m.Veths[0].Veth)
 	}), err
 }
 
-// ContainersOn returns the containers on a domain's links, other than those in the namespaces for
+// ContainersOn returns the containers on a realm's links, other than those in the namespaces for
 // which known is true. It fails if a bridge has a port that a policy would cut off.
-func ContainersOn(d spec.Domain, known func(model.NSID) bool) (members []spec.Member, err error) {
+func ContainersOn(d spec.Realm, known func(model.NSID) bool) (members []spec.Member, err error) {
 	links, err := rtnl.Host.Links()
 	if err != nil {
 		return nil, err
@@ -80,8 +80,8 @@ func ContainersOn(d spec.Domain, known func(model.NSID) bool) (members []spec.Me
 				bridge, link.Name).Fixf("give the network a bridge of its own")
 		}
 		mayBePTP := link.Master == 0 && len(d.PTP) > 0
-		inDomain := bridge != "" || mayBePTP
-		if !leadsToContainer || !inDomain || known(link.ParentNS) {
+		inRealm := bridge != "" || mayBePTP
+		if !leadsToContainer || !inRealm || known(link.ParentNS) {
 			continue
 		}
 		m, err := memberBehind(link, bridge, d)
@@ -95,8 +95,8 @@ func ContainersOn(d spec.Domain, known func(model.NSID) bool) (members []spec.Me
 	return members, nil
 }
 
-// memberBehind returns the container at the other end of a veth, with its addresses in the domain.
-func memberBehind(veth model.Link, bridge string, d spec.Domain) (m spec.Member, err error) {
+// memberBehind returns the container at the other end of a veth, with its addresses in the realm.
+func memberBehind(veth model.Link, bridge string, d spec.Realm) (m spec.Member, err error) {
 	inside := rtnl.Namespace(veth.ParentNS)
 	peer, err := inside.LinkAt(veth.Parent)
 	if peer == nil {

@@ -18,7 +18,7 @@ import (
 // Validate implements reconcile.Feature. It checks the networks and the container that the edits name.
 func (Feature) Validate(c reconcile.Change) error {
 	part := PartOf(c.After)
-	if len(part.Domains) == 0 {
+	if len(part.Realms) == 0 {
 		return nil
 	}
 	for _, choice := range reconcile.EditsOf[fileChoice](c.Edits) {
@@ -30,7 +30,7 @@ func (Feature) Validate(c reconcile.Change) error {
 	if rec == nil || rec.Phase == model.Removing {
 		return nil
 	}
-	if d := part.DomainOf(rec.Network.Name); d != nil {
+	if d := part.RealmOf(rec.Network.Name); d != nil {
 		if err := checkContainer(c, *d, rec); err != nil {
 			return err
 		}
@@ -42,7 +42,7 @@ func (Feature) Validate(c reconcile.Change) error {
 }
 
 // checkContainer refuses a container that the policy could take for another.
-func checkContainer(c reconcile.Change, d StoredDomain, rec *model.Attachment) error {
+func checkContainer(c reconcile.Change, d StoredRealm, rec *model.Attachment) error {
 	var macs []string
 	for _, r := range reconcile.EditsOf[addArgs](c.Edits) {
 		if r.doubt != nil {
@@ -111,12 +111,12 @@ func checkMACs(s desired.Snapshot, rec *model.Attachment, macs []string) error {
 // policy and has no containers harms nobody, and does not count.
 func checkNetwork(s desired.Snapshot, name string) error {
 	part := PartOf(s)
-	own := part.DomainOf(name)
+	own := part.RealmOf(name)
 	if n := s.Network(name); own != nil && n != nil && !routesAll(*n) {
 		return cnierr.Config.Errorf("policyFile: network %s is not a bridge or ptp network that this host routes, with host-local "+
 			"addresses and no VLAN; make it one, or remove the key and run `policy apply`", name)
 	}
-	counts := func(network string) bool { return part.DomainOf(network) != nil || s.Uses(network) }
+	counts := func(network string) bool { return part.RealmOf(network) != nil || s.Uses(network) }
 	if !counts(name) {
 		return nil
 	}
@@ -124,7 +124,7 @@ func checkNetwork(s desired.Snapshot, name string) error {
 	all := slices.CompactFunc(s.InForce(), sameLinks)
 	ours := slices.DeleteFunc(slices.Clone(all), func(n model.Network) bool { return n.Name != name })
 	for _, other := range all {
-		if part.DomainOf(other.Name) == own {
+		if part.RealmOf(other.Name) == own {
 			continue
 		}
 		overlaps := slices.ContainsFunc(ours, func(n model.Network) bool { return share(n, other) })

@@ -8,7 +8,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// warningsOf returns the parts of a domain's policy that have no effect on what runs now.
+// warningsOf returns the parts of a realm's policy that have no effect on what runs now.
 func warningsOf(d *spec.Evaluator) []*spec.Error {
 	where := "on this node"
 	if len(d.Remote) > 0 {
@@ -23,10 +23,10 @@ type warning struct {
 	*spec.Error
 }
 
-// warningsIn returns the warnings of all the domains. It is never nil, so that JSON has a list.
-func warningsIn(domains ...*spec.Evaluator) []warning {
+// warningsIn returns the warnings of all the realms. It is never nil, so that JSON has a list.
+func warningsIn(realms ...*spec.Evaluator) []warning {
 	warnings := []warning{}
-	for _, d := range domains {
+	for _, d := range realms {
 		for _, e := range warningsOf(d) {
 			warnings = append(warnings, warning{d.File, e})
 		}

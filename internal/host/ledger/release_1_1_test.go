@@ -205,7 +205,7 @@ func TestRelease110NotesAreRead(t *testing.T) {
 	equalText(t, "unrecorded leases", leases, "map[10.1.0.2:{0 running} 10.1.0.3:{1798604950395111811 dead}]")
 }
 
-func describeDomain(d policy.StoredDomain, p *spec.Policy) string {
+func describeRealm(d policy.StoredRealm, p *spec.Policy) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s %s isolates=%t rules=%d", d.File, p.Mode(), p.IsolateNamespaces, len(p.Rules))
 	for _, n := range d.Networks {
@@ -231,13 +231,13 @@ func TestRelease110PoliciesInForceOpenWhole(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			released, rewritten := storeOf110(name), newStore(t)
-			domains, err := domainsIn(released)
+			realms, err := realmsIn(released)
 			must(t, err)
 			var got []string
-			for _, d := range domains {
+			for _, d := range realms {
 				p, err := spec.Parse(d.Text)
 				must(t, err)
-				got = append(got, describeDomain(d, p))
+				got = append(got, describeRealm(d, p))
 				must(t, policy.FilesIn(rewritten).Put(d))
 
 				// The stored index names the kernel's sets that hold the running containers.
@@ -273,11 +273,11 @@ func filesIn(t *testing.T, dir string) map[string]string {
 
 // That fixture's policy has every key that a policy file could have in 1.1.0.
 func TestRelease110PolicyFileKeepsItsMeaning(t *testing.T) {
-	domains, err := domainsIn(storeOf110("policy"))
-	if err != nil || len(domains) != 1 {
-		t.Fatalf("got %v, %v", domains, err)
+	realms, err := realmsIn(storeOf110("policy"))
+	if err != nil || len(realms) != 1 {
+		t.Fatalf("got %v, %v", realms, err)
 	}
-	p, err := spec.Parse(domains[0].Text)
+	p, err := spec.Parse(realms[0].Text)
 	must(t, err)
 	if !p.AllowUnidentified {
 		t.Error("a container with no identity is refused")
@@ -394,9 +394,9 @@ func keepsClusterFiles(t *testing.T, released ledger.Store, m topology.Mesh, lis
 	}
 }
 
-func domainsIn(store ledger.Store) ([]policy.StoredDomain, error) {
+func realmsIn(store ledger.Store) ([]policy.StoredRealm, error) {
 	part, err := policy.FilesIn(store).Read()
-	return part.Domains, err
+	return part.Realms, err
 }
 
 // listsIn reads the peers' containers as a transaction does, and fails on any warning.

@@ -65,7 +65,7 @@ func (w *watch) glance(ctx context.Context) pace.Next {
 		}
 	}
 	part, _ := policy.FilesIn(w.Store).Read() // A repair reports this error.
-	if len(part.Domains) == 0 {
+	if len(part.Realms) == 0 {
 		w.renewal = time.Time{}
 		w.taker.latest.Store(nil)
 		return pace.Next{}
@@ -117,7 +117,7 @@ func (w *watch) rename(ctx context.Context, h *reconcile.Host, part policy.Part,
 	records, _ := w.records.Records()
 	for _, rec := range records {
 		job, known := actual[rec.ContainerID]
-		if !known || job.Identity() == rec.Job.Identity() || part.DomainOf(rec.Network.Name) == nil {
+		if !known || job.Identity() == rec.Job.Identity() || part.RealmOf(rec.Network.Name) == nil {
 			continue
 		}
 		if err := setJob(ctx, h, rec.Key(), job); err != nil {

@@ -10,7 +10,7 @@ import (
 // Evaluator is a policy together with who has which address.
 type Evaluator struct {
 	*Policy
-	Domain
+	Realm
 
 	members map[netip.Addr]*Member
 	remote  map[netip.Addr]model.Job
@@ -21,24 +21,24 @@ type Evaluator struct {
 	host    []netip.Addr
 }
 
-// In applies the policy to a domain. host lists the host's own addresses.
-func (p *Policy) In(domain Domain, host []netip.Addr) *Evaluator {
+// In applies the policy to a realm. host lists the host's own addresses.
+func (p *Policy) In(realm Realm, host []netip.Addr) *Evaluator {
 	d := &Evaluator{
 		Policy:  p,
-		Domain:  domain,
+		Realm:   realm,
 		members: map[netip.Addr]*Member{},
 		remote:  map[netip.Addr]model.Job{},
 		nodes:   map[netip.Addr][]model.RemoteNode{},
 		parties: map[model.Job]Party{},
 		ports:   map[netip.Addr]map[Port]netip.AddrPort{},
-		host:    slices.Concat(host, domain.Gateways),
+		host:    slices.Concat(host, realm.Gateways),
 	}
-	for i := range domain.Members {
-		for _, addr := range domain.Members[i].Addrs {
-			d.members[addr] = &domain.Members[i]
+	for i := range realm.Members {
+		for _, addr := range realm.Members[i].Addrs {
+			d.members[addr] = &realm.Members[i]
 		}
 	}
-	for _, network := range domain.Remote {
+	for _, network := range realm.Remote {
 		for _, node := range network.Nodes {
 			d.addNode(node)
 		}

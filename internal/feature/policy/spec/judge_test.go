@@ -60,13 +60,13 @@ const sample = `{"version": 1, "isolateNamespaces": true, "rules": [
 	{"select": {"namespace": "ops"}, "egress": [{"to": [{"namespace": "*"}]}, {"to": [{"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}], "ports": ["443/tcp", "440-444/tcp"]}]}]}`
 
 func TestJudgeByAddress(t *testing.T) {
-	domain := spec.Domain{Subnets: []netip.Prefix{netip.MustParsePrefix("10.1.0.0/24")}, Gateways: []netip.Addr{netip.MustParseAddr("10.1.0.1")}}
-	at := map[string]netip.Addr{"host": domain.Gateways[0], "lan": netip.MustParseAddr("10.2.0.1"), "far": netip.MustParseAddr("192.0.2.1")}
+	realm := spec.Realm{Subnets: []netip.Prefix{netip.MustParsePrefix("10.1.0.0/24")}, Gateways: []netip.Addr{netip.MustParseAddr("10.1.0.1")}}
+	at := map[string]netip.Addr{"host": realm.Gateways[0], "lan": netip.MustParseAddr("10.2.0.1"), "far": netip.MustParseAddr("192.0.2.1")}
 	for i, name := range []string{"prod/db", "prod/web", "ops/tool", "dev/x", "/"} {
 		at[name] = netip.AddrFrom4([4]byte{10, 1, 0, byte(2 + i)})
-		domain.Members = append(domain.Members, spec.Member{Job: jobs(name)[0], Addrs: []netip.Addr{at[name]}})
+		realm.Members = append(realm.Members, spec.Member{Job: jobs(name)[0], Addrs: []netip.Addr{at[name]}})
 	}
-	d := parse(t, sample).In(domain, nil)
+	d := parse(t, sample).In(realm, nil)
 	for question, want := range map[string]string{
 		"ops/tool prod/db 5432": "",
 		"ops/tool prod/db 9100": `ingress: "isolateNamespaces"`, // an entry without "from" names nobody

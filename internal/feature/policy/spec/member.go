@@ -7,13 +7,13 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// Domain is a policy and those to whom it applies: the networks that name one policy file.
-type Domain struct {
+// Realm is a policy and those to whom it applies: the networks that name one policy file.
+type Realm struct {
 	// Text is the policy, and Index the line by which the tables find a job's sets.
 	File, Text, Index string
-	// Families is empty if the domain has no networks left, and its tables must go.
+	// Families is empty if the realm has no networks left, and its tables must go.
 	Families []model.Family
-	// Bridges hold the domain's containers and nothing else.
+	// Bridges hold the realm's containers and nothing else.
 	Bridges  []string
 	Gateways []netip.Addr
 	// Subnets hold the containers' addresses. Those in PTP are on no bridge.
@@ -30,7 +30,7 @@ type Domain struct {
 type Traffic struct{ From, To netip.Prefix }
 
 // Running returns the job of every container, on this node and on the others.
-func (d Domain) Running() (jobs []model.Job) {
+func (d Realm) Running() (jobs []model.Job) {
 	for _, m := range d.Members {
 		jobs = append(jobs, m.Job)
 	}
@@ -42,13 +42,13 @@ func (d Domain) Running() (jobs []model.Job) {
 	return jobs
 }
 
-// Covers reports whether addr is one that a container of the domain may have on this node.
-func (d Domain) Covers(addr netip.Addr) bool {
+// Covers reports whether addr is one that a container of the realm may have on this node.
+func (d Realm) Covers(addr netip.Addr) bool {
 	return slices.ContainsFunc(d.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(addr) })
 }
 
 // Elsewhere returns the range in which addr is for another node, if there is one.
-func (d Domain) Elsewhere(addr netip.Addr) (model.Span, bool) {
+func (d Realm) Elsewhere(addr netip.Addr) (model.Span, bool) {
 	for _, remote := range d.Remote {
 		for _, r := range remote.Ranges {
 			if r.Whole.Contains(addr) && !r.Own.Contains(addr) && !d.Covers(addr) {

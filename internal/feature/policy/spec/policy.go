@@ -117,7 +117,7 @@ type EndpointKind int
 
 // The kinds of endpoint.
 const (
-	// Outside is neither this host nor a container of the domain.
+	// Outside is neither this host nor a container of the realm.
 	Outside EndpointKind = iota
 	Container
 	Host

@@ -7,9 +7,9 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// NodesUnknown reports whether the domain has a cluster network whose other nodes it cannot tell
+// NodesUnknown reports whether the realm has a cluster network whose other nodes it cannot tell
 // from machines outside.
-func (d Domain) NodesUnknown() bool {
+func (d Realm) NodesUnknown() bool {
 	return slices.ContainsFunc(d.Remote, func(r model.RemoteNetwork) bool { return r.NodesUnknown })
 }
 

@@ -80,7 +80,7 @@ func (b *builder) fromUnknown() {
 	unknown := b.Chain(chainFromUnknown)
 	unknown(nft.In(setMACs, srcMAC()), b.drop())
 	unknown(nft.EtherType(unix.ETH_P_ARP), nft.In(nft.IPv4.Set(setContainers), arpSender()), b.drop())
-	for _, subnet := range b.domain.Subnets {
+	for _, subnet := range b.realm.Subnets {
 		if subnet.Addr().Is6() {
 			unknown(advertisement(), advertised(nftables.TypeIP6Addr, 0).Inside(subnet), b.drop())
 		}

@@ -5,20 +5,20 @@ import (
 	"nomad-bridge-cni/internal/linux/nft"
 )
 
-// builder puts one of a domain's tables together.
+// builder puts one of a realm's tables together.
 type builder struct {
 	nft.Builder
 	*layout
-	domain spec.Domain
+	realm spec.Realm
 }
 
-// build parses the domain's policy, and returns the sets and chains that the steps add.
-func build(domain spec.Domain, steps ...func(*builder)) (nft.Layout, error) {
-	l, err := layoutOf(domain.File, domain.Text)
+// build parses the realm's policy, and returns the sets and chains that the steps add.
+func build(realm spec.Realm, steps ...func(*builder)) (nft.Layout, error) {
+	l, err := layoutOf(realm.File, realm.Text)
 	if err != nil {
 		return nft.Layout{}, err
 	}
-	b := &builder{layout: l, domain: domain}
+	b := &builder{layout: l, realm: realm}
 	for _, step := range steps {
 		step(b)
 	}

@@ -1,5 +1,5 @@
-// Package tables describes the two nftables tables that enforce the policy of a domain, whichever
-// backend its networks have. A domain is the networks that name one policy file.
+// Package tables describes the two nftables tables that enforce the policy of a realm, whichever
+// backend its networks have. A realm is the networks that name one policy file.
 //
 // The bridge table ties each address to one veth, so that the inet table can go by addresses:
 //
@@ -33,6 +33,6 @@
 // peer.go is the only file that tells the kinds of peer in a "from" or "to" apart. A new kind gets a
 // name there, a place in each checkpoint where it can apply, and a case in grant.matches.
 //
-// [ObserveOrphans] finds the tables that must stay although their domain is lost, [Of] says what the tables
+// [ObserveOrphans] finds the tables that must stay although their realm is lost, [Of] says what the tables
 // should hold, and [Explain] says what their differences mean.
 package tables

@@ -20,12 +20,12 @@ const (
 	maxFlows   = 4096
 )
 
-// Counts returns for each of the domain's members how many packets were denied in each
+// Counts returns for each of the realm's members how many packets were denied in each
 // direction since it was attached.
-func Counts(ctx context.Context, domain spec.Domain) (counts [][2]uint64, err error) {
+func Counts(ctx context.Context, realm spec.Realm) (counts [][2]uint64, err error) {
 	var conn nft.Conn
 	defer conn.Close()
-	name := TableName(domain.File)
+	name := TableName(realm.File)
 	byOwner := map[string][2]uint64{}
 	add := func(table nft.TableID, set string, d spec.Direction) {
 		elements, readErr := conn.ReadSet(ctx, table, set)
@@ -43,8 +43,8 @@ func Counts(ctx context.Context, domain spec.Domain) (counts [][2]uint64, err er
 	}
 	add(nft.Inet(name), setForged, spec.Egress)
 	add(nft.Bridge(name), setForged, spec.Egress)
-	counts = make([][2]uint64, len(domain.Members))
-	for i, m := range domain.Members {
+	counts = make([][2]uint64, len(realm.Members))
+	for i, m := range realm.Members {
 		counts[i] = byOwner[ownerOf(m)]
 	}
 	return counts, err

@@ -67,7 +67,7 @@ func ownerOf(m spec.Member) string {
 	return m.Veths[0].Veth
 }
 
-// elements is some of the content of a domain's two tables.
+// elements is some of the content of a realm's two tables.
 type elements struct{ inet, bridge []nft.Element }
 
 // elementsOf returns all that the tables hold of this node's containers. A key may repeat,
@@ -191,8 +191,8 @@ func (c container) addWords(addr []byte) {
 
 // gatewayElements puts the gateways among the bridge table's containers, so that an unknown veth
 // cannot pose as one.
-func gatewayElements(domain spec.Domain) (elements []nft.Element) {
-	for _, gateway := range domain.Gateways {
+func gatewayElements(realm spec.Realm) (elements []nft.Element) {
+	for _, gateway := range realm.Gateways {
 		elements = append(elements, nft.Element{Set: nft.FamilyOf(gateway).Set(setContainers), Key: nft.Key(gateway.AsSlice())})
 	}
 	return elements

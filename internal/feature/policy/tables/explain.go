@@ -27,29 +27,29 @@ type Findings struct {
 
 // Explain takes the differences from nft.Conn.Compare or from nft.Between, and the arguments
 // that Of made the wanted tables from. It ignores other tables than the policy's.
-func Explain(domains []spec.Domain, orphans Orphans, differences []nft.Difference) (f Findings) {
+func Explain(realms []spec.Realm, orphans Orphans, differences []nft.Difference) (f Findings) {
 	for _, d := range differences {
 		if d.Empty() || !strings.HasPrefix(d.Name, TablePrefix) {
 			continue
 		}
-		domain := domainOfTable(domains, d.Name)
+		realm := realmOfTable(realms, d.Name)
 		switch {
 		case d.Deleted:
 			f.note(model.Stale, "nftables table "+d.Name)
 		case slices.Contains(orphans.Tables, d.Name):
 			f.note(model.Stale, "policy set elements for other nodes, in "+d.Name)
-		case domain != nil:
-			f.explainRemote(*domain, d)
-			f.explainRules(*domain, d)
-			f.explainMembers(*domain, d, inetOf(d, differences))
+		case realm != nil:
+			f.explainRemote(*realm, d)
+			f.explainRules(*realm, d)
+			f.explainMembers(*realm, d, inetOf(d, differences))
 		}
 	}
 	slices.SortFunc(f.Left, netip.Addr.Compare)
-	f.Left = slices.Compact(f.Left) // Both tables of a domain name the same containers.
+	f.Left = slices.Compact(f.Left) // Both tables of a realm name the same containers.
 	return f
 }
 
-// inetOf returns the difference of the inet table of d's domain, which has all of its containers.
+// inetOf returns the difference of the inet table of d's realm, which has all of its containers.
 func inetOf(d nft.Difference, differences []nft.Difference) nft.Difference {
 	at := slices.IndexFunc(differences, func(other nft.Difference) bool { return other.TableID == nft.Inet(d.Name) })
 	if at < 0 {
@@ -65,19 +65,19 @@ func (f *Findings) note(kind model.DriftKind, what string) {
 	}
 }
 
-func (f *Findings) explainRules(domain spec.Domain, d nft.Difference) {
+func (f *Findings) explainRules(realm spec.Realm, d nft.Difference) {
 	switch {
 	case d.Rebuilt:
-		f.note(model.Missing, "nftables table "+d.Name+" for the policy "+domain.File)
+		f.note(model.Missing, "nftables table "+d.Name+" for the policy "+realm.File)
 	case d.Rewritten():
-		f.note(model.Stale, "nftables rules for the policy "+domain.File)
+		f.note(model.Stale, "nftables rules for the policy "+realm.File)
 	default:
 		return
 	}
 	f.Outdated = true
 }
 
-func (f *Findings) explainRemote(domain spec.Domain, d nft.Difference) {
+func (f *Findings) explainRemote(realm spec.Realm, d nft.Difference) {
 	stale := false
 	for _, e := range d.Stale {
 		if isRemote(e) {
@@ -88,7 +88,7 @@ func (f *Findings) explainRemote(domain spec.Domain, d nft.Difference) {
 	for _, addr := range furtherLimited(d) {
 		f.demote(addr)
 	}
-	what := "policy set elements for other nodes, under " + domain.File
+	what := "policy set elements for other nodes, under " + realm.File
 	switch {
 	case d.Rewritten(): // That is the graver finding, and stands for this one.
 	case stale:
@@ -124,7 +124,7 @@ func (f *Findings) demote(addr netip.Addr) {
 }
 
 // explainMembers goes through the containers of this node whose elements differ in d.
-func (f *Findings) explainMembers(domain spec.Domain, d, inet nft.Difference) {
+func (f *Findings) explainMembers(realm spec.Realm, d, inet nft.Difference) {
 	before := ownersIn(inet.Have)
 	after := ownersIn(inet.Want)
 	for _, owner := range changedOwners(d) {
@@ -134,7 +134,7 @@ func (f *Findings) explainMembers(domain spec.Domain, d, inet nft.Difference) {
 		case has == nil:
 			kind, addrs = model.Stale, had
 			// A container that has left with its whole network runs on, and keeps its connections.
-			if slices.ContainsFunc(had, domain.Covers) {
+			if slices.ContainsFunc(had, realm.Covers) {
 				f.Left = append(f.Left, had...)
 			}
 		case had != nil:

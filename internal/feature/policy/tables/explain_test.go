@@ -23,7 +23,7 @@ func TestExplainElements(t *testing.T) {
 
 	for _, c := range []struct {
 		name          string
-		before, after spec.Domain
+		before, after spec.Realm
 		want          Findings
 	}{
 		{"nothing changes", db, db, Findings{}},
@@ -42,7 +42,7 @@ func TestExplainElements(t *testing.T) {
 		}},
 	} {
 		differences, onlyElements := nft.Between(of(c.before), of(c.after))
-		got := Explain([]spec.Domain{c.after}, Orphans{}, differences)
+		got := Explain([]spec.Realm{c.after}, Orphans{}, differences)
 		if !onlyElements || !reflect.DeepEqual(got, c.want) {
 			t.Errorf("%s: got %+v, %t, want %+v", c.name, got, onlyElements, c.want)
 		}
@@ -50,8 +50,8 @@ func TestExplainElements(t *testing.T) {
 }
 
 func TestExplainTables(t *testing.T) {
-	domain := onBridge(allowAll)
-	own, lost := nft.Inet(TableName(domain.File)), nft.Inet(TablePrefix+"lost")
+	realm := onBridge(allowAll)
+	own, lost := nft.Inet(TableName(realm.File)), nft.Inet(TablePrefix+"lost")
 	stale := []nft.Element{{Set: "remote_outsiders_v4", Key: "\x0a\x40\x02\x02"}}
 
 	for _, c := range []struct {
@@ -66,12 +66,12 @@ func TestExplainTables(t *testing.T) {
 			Drift: drift(model.Stale, "nftables rules for the policy /etc/policy.json"), Outdated: true,
 		}},
 		{"the table goes", nft.Deletion(own), Findings{Drift: drift(model.Stale, "nftables table "+own.Name)}},
-		{"a lost domain's table", nft.Difference{TableID: lost, Stale: stale}, Findings{
+		{"a lost realm's table", nft.Difference{TableID: lost, Stale: stale}, Findings{
 			Drift: drift(model.Stale, "policy set elements for other nodes, in "+lost.Name),
 		}},
 		{"another table", nft.Deletion(nft.Inet("nomad_cni")), Findings{}},
 	} {
-		got := Explain([]spec.Domain{domain}, Orphans{Tables: []string{lost.Name}}, []nft.Difference{c.difference})
+		got := Explain([]spec.Realm{realm}, Orphans{Tables: []string{lost.Name}}, []nft.Difference{c.difference})
 		if !reflect.DeepEqual(got, c.want) {
 			t.Errorf("%s: got %+v, want %+v", c.name, got, c.want)
 		}

@@ -51,10 +51,10 @@ func Opened(tables []nft.Table, name string) []nft.Table {
 	return tables
 }
 
-// IDs returns the tables that a domain has at least.
-func IDs(domain spec.Domain) []nft.TableID {
-	name := TableName(domain.File)
-	if len(domain.Bridges) == 0 {
+// IDs returns the tables that a realm has at least.
+func IDs(realm spec.Realm) []nft.TableID {
+	name := TableName(realm.File)
+	if len(realm.Bridges) == 0 {
 		return []nft.TableID{nft.Inet(name)}
 	}
 	return []nft.TableID{nft.Inet(name), nft.Bridge(name)}

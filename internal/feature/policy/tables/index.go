@@ -66,17 +66,17 @@ func readIndex(text string) index {
 	return x
 }
 
-// indexFor returns a domain's index, and makes one if the domain has none.
-func indexFor(domain spec.Domain) index {
-	if domain.Index == "" {
-		domain.Index, _ = Index(domain.File, domain.Text) // Building the design reports any error.
+// indexFor returns a realm's index, and makes one if the realm has none.
+func indexFor(realm spec.Realm) index {
+	if realm.Index == "" {
+		realm.Index, _ = Index(realm.File, realm.Text) // Building the design reports any error.
 	}
-	return readIndex(domain.Index)
+	return readIndex(realm.Index)
 }
 
-// Audits reports whether a domain's policy is in audit mode. It parses the policy only if the domain
+// Audits reports whether a realm's policy is in audit mode. It parses the policy only if the realm
 // has no Index.
-func Audits(domain spec.Domain) bool { return indexFor(domain).audits }
+func Audits(realm spec.Realm) bool { return indexFor(realm).audits }
 
 // fieldReader takes an entry apart without allocating, since every ADD reads all entries.
 type fieldReader struct{ rest string }

@@ -38,7 +38,7 @@ func (b *builder) inetTable() {
 	}
 	input := b.Hooked("input", nftables.ChainHookInput, beforeFilters)
 	fromVeth := slices.Concat(nft.In(setVeths, nft.InLink()), nft.GoTo(chainFromVeth))
-	if len(b.domain.PTP) > 0 {
+	if len(b.realm.PTP) > 0 {
 		// This comes before connection tracking, which a forged packet could mislead.
 		prerouting := b.Hooked("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)
 		prerouting(fromVeth)
@@ -54,7 +54,7 @@ func (b *builder) inetTable() {
 
 // served returns the families in which containers have addresses.
 func (b *builder) served() (served []nft.Family) {
-	for _, f := range b.domain.Families {
+	for _, f := range b.realm.Families {
 		served = append(served, nft.Family(f))
 	}
 	return served

@@ -48,10 +48,10 @@ func (b *builder) ingress(rule nft.AddRule) {
 	// Any packet that gets here is for no known container. A broadcast or multicast is left to the
 	// bridge table, which sees each receiver.
 	unicast := slices.Concat(packetType().IsNot(unix.PACKET_BROADCAST), packetType().IsNot(unix.PACKET_MULTICAST))
-	for _, bridge := range b.domain.Bridges {
+	for _, bridge := range b.realm.Bridges {
 		rule(nft.OutLink().Is(nft.LinkName(bridge)...), unicast, nft.GoTo(chainClosed))
 	}
-	for _, subnet := range b.domain.PTP {
+	for _, subnet := range b.realm.PTP {
 		f := nft.FamilyOf(subnet.Addr())
 		rule(isVeth(nft.OutLink()), f.Packet(), f.Dst().Inside(subnet), nft.GoTo(chainClosed))
 	}

@@ -15,7 +15,7 @@ import (
 	"nomad-bridge-cni/internal/linux/rtnl"
 )
 
-// Orphans are the tables whose domains are lost beyond recovery, as after an earlier release has lost
+// Orphans are the tables whose realms are lost beyond recovery, as after an earlier release has lost
 // its ledger. They stay as they are while they hold a running container. The zero value is none.
 type Orphans struct {
 	// Tables has their names.
@@ -25,14 +25,14 @@ type Orphans struct {
 }
 
 // ObserveOrphans looks for orphans in the kernel. Where there are none, it only lists the tables.
-func ObserveOrphans(ctx context.Context, conn *nft.Conn, domains []spec.Domain) (Orphans, error) {
+func ObserveOrphans(ctx context.Context, conn *nft.Conn, realms []spec.Realm) (Orphans, error) {
 	present, err := conn.Tables(ctx, TablePrefix)
-	if len(domains) == 0 && nft.Absent(err) {
+	if len(realms) == 0 && nft.Absent(err) {
 		return Orphans{}, nil
 	}
 	var orphans Orphans
 	for _, id := range present {
-		if err == nil && id.Family == nftables.TableFamilyINet && domainOfTable(domains, id.Name) == nil {
+		if err == nil && id.Family == nftables.TableFamilyINet && realmOfTable(realms, id.Name) == nil {
 			err = orphans.keepIfInUse(ctx, conn, id.Name)
 		}
 	}
@@ -65,13 +65,13 @@ func (o *Orphans) keepIfInUse(ctx context.Context, conn *nft.Conn, name string) 
 	return nil
 }
 
-// domainOfTable returns the domain whose tables have this name, or nil.
-func domainOfTable(domains []spec.Domain, name string) *spec.Domain {
-	at := slices.IndexFunc(domains, func(d spec.Domain) bool { return TableName(d.File) == name })
+// realmOfTable returns the realm whose tables have this name, or nil.
+func realmOfTable(realms []spec.Realm, name string) *spec.Realm {
+	at := slices.IndexFunc(realms, func(d spec.Realm) bool { return TableName(d.File) == name })
 	if at < 0 {
 		return nil
 	}
-	return &domains[at]
+	return &realms[at]
 }
 
 // owners holds containers' addresses, by the comment on their elements.

@@ -30,7 +30,7 @@ func Parse(file, text string) (*spec.Policy, error) {
 	return l.Policy, nil
 }
 
-// Index returns what spec.Domain.Index should be.
+// Index returns what spec.Realm.Index should be.
 func Index(file, text string) (string, error) {
 	l, err := layoutOf(file, text)
 	if err != nil {

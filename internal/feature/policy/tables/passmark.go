@@ -55,9 +55,9 @@ const (
 	acrossBridge
 )
 
-// token differs between domains, so that one domain's table cannot stand in for another's.
+// token differs between realms, so that one realm's table cannot stand in for another's.
 func (b *builder) token(w way) []byte {
-	sum := sha256.Sum256([]byte(b.domain.File))
+	sum := sha256.Sum256([]byte(b.realm.File))
 	return nft.Native(binary.BigEndian.Uint32(sum[:])<<2 | 1<<31 | uint32(w))
 }
 
@@ -104,7 +104,7 @@ func (b *builder) inetPassMarks() {
 	in := b.StoppingFirst("mark_prerouting", nftables.ChainHookPrerouting, nft.LastOfAll)
 	out := b.StoppingFirst("mark_postrouting", nftables.ChainHookPostrouting, nft.LastOfAll)
 	out(b.hasToken(acrossBridge), gateIsOpen(), clearPriority(), markToContainer(), nft.Accept())
-	for _, bridge := range b.domain.Bridges {
+	for _, bridge := range b.realm.Bridges {
 		name := nft.LinkName(bridge)
 		in(nft.InLink().Is(name...), gateIsOpen(), b.leaveToken(intoHost), nft.Accept())
 		out(nft.OutLink().Is(name...), gateIsOpen(), b.leaveToken(outOfHost), nft.Accept())
@@ -112,7 +112,7 @@ func (b *builder) inetPassMarks() {
 		unmark := b.Hooked(chainUnmark, nftables.ChainHookPrerouting, nft.FirstOfAll)
 		unmark(nft.InLink().Is(name...), nft.SetMark(FromContainer, 0))
 	}
-	if len(b.domain.PTP) > 0 {
+	if len(b.realm.PTP) > 0 {
 		out(nft.In(setVeths, nft.OutLink()), gateIsOpen(), markToContainer())
 		b.ptpPassMarks(in)
 	}
@@ -126,7 +126,7 @@ func (b *builder) inetPassMarks() {
 // xfrm takes any mark for a pass mark.
 func (b *builder) ptpPassMarks(prerouting nft.AddRule) {
 	sources := []nft.Exprs{nft.In(setVeths, nft.InLink())}
-	for _, subnet := range b.domain.PTP {
+	for _, subnet := range b.realm.PTP {
 		f := nft.FamilyOf(subnet.Addr())
 		sources = append(sources, slices.Concat(f.Packet(), f.Src().Inside(subnet)))
 	}
@@ -164,10 +164,10 @@ func (b *builder) judgeEarly() {
 
 	early := b.Hooked("early", nftables.ChainHookPrerouting, nft.LastOfAll-1)
 	early(nft.Established(), nft.Tracked(expr.CtKeyMARK).IsNot(nft.Native(EndedMark)...), nft.Accept())
-	for _, bridge := range b.domain.Bridges {
+	for _, bridge := range b.realm.Bridges {
 		early(nft.InLink().Is(nft.LinkName(bridge)...), nft.GoTo(byTarget))
 	}
-	if len(b.domain.PTP) > 0 {
+	if len(b.realm.PTP) > 0 {
 		early(nft.In(setVeths, nft.InLink()), nft.GoTo(byTarget))
 	}
 }

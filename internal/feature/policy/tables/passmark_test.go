@@ -27,8 +27,8 @@ func reachesReject(chains map[string]nft.Chain, name string) bool {
 // Linux before 5.11 refuses a table in which any other hook can reach such a rule.
 func TestOnlyInputForwardAndOutputReject(t *testing.T) {
 	mayReject := map[nftables.ChainHook]bool{*nftables.ChainHookInput: true, *nftables.ChainHookForward: true, *nftables.ChainHookOutput: true}
-	for _, domain := range []spec.Domain{onBridge(dbForAPI), onPTP(apiToRange), inCluster(onBridge(isolated))} {
-		layout, err := of(domain)[0].Design.Build()
+	for _, realm := range []spec.Realm{onBridge(dbForAPI), onPTP(apiToRange), inCluster(onBridge(isolated))} {
+		layout, err := of(realm)[0].Design.Build()
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -53,7 +53,7 @@ func isOtherHost(f nft.Family, d spec.Direction) nft.Exprs {
 	return condition
 }
 
-// mayBeInCIDR matches if the other end is no container of the domain, nor a node that is connected to.
+// mayBeInCIDR matches if the other end is no container of the realm, nor a node that is connected to.
 func (b *builder) mayBeInCIDR(f nft.Family, d spec.Direction) nft.Exprs {
 	_, other := ends(f, d)
 	condition := nft.NotIn(f.Set(setContainers), other)

@@ -12,7 +12,7 @@ import (
 // halves of a connection between nodes. This file has what is particular to such a connection: the
 // refusal of an end that is not known.
 
-// The sets that the inet table has if the domain has a cluster network.
+// The sets that the inet table has if the realm has a cluster network.
 const (
 	// remote begins their names.
 	remote = "remote_"
@@ -26,8 +26,8 @@ const (
 	setUnaware = setNodes + "_unaware"
 )
 
-// spansNodes reports whether the domain has a cluster network.
-func (b *builder) spansNodes() bool { return len(b.domain.Remote) > 0 }
+// spansNodes reports whether the realm has a cluster network.
+func (b *builder) spansNodes() bool { return len(b.realm.Remote) > 0 }
 
 func (b *builder) remoteSets(f nft.Family) {
 	if b.spansNodes() {
@@ -38,9 +38,9 @@ func (b *builder) remoteSets(f nft.Family) {
 	}
 }
 
-// clusterRanges returns the ranges of the domain's cluster networks in one family.
+// clusterRanges returns the ranges of the realm's cluster networks in one family.
 func (b *builder) clusterRanges(f nft.Family) (ranges []model.Span) {
-	for _, c := range b.domain.Remote {
+	for _, c := range b.realm.Remote {
 		ranges = append(ranges, c.Ranges...)
 	}
 	return slices.DeleteFunc(ranges, func(r model.Span) bool { return nft.FamilyOf(r.Own.Addr()) != f })
@@ -50,7 +50,7 @@ func (b *builder) clusterRanges(f nft.Family) (ranges []model.Span) {
 // run on a subnet of the range that this node has had before.
 func (b *builder) elsewhere(r model.Span, addr nft.Field) nft.Exprs {
 	match := slices.Concat(addr.Inside(r.Whole), addr.Outside(r.Own))
-	for _, subnet := range b.domain.Subnets {
+	for _, subnet := range b.realm.Subnets {
 		if subnet != r.Own && subnet.Overlaps(r.Whole) {
 			match = append(match, addr.Outside(subnet)...)
 		}
@@ -101,7 +101,7 @@ func (b *builder) betweenNodes(rule nft.AddRule, f nft.Family) {
 		// A container of another network would arrive masqueraded, and the other node would take it for this host.
 		rule(f.Packet(), toOtherNode, fromOtherNetwork, fromOurContainer, denied(spec.Egress))
 	}
-	if b.domain.NodesUnknown() {
+	if b.realm.NodesUnknown() {
 		// Any address may be a node's, where a container would pass for this host.
 		rule(f.Packet(), fromOurContainer, toNoneOfOurContainers, denied(spec.Egress))
 	}

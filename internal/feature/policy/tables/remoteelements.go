@@ -64,10 +64,10 @@ func nodeEntries(f nft.Family, node model.RemoteNode) []remoteEntry {
 }
 
 // remoteElements returns all that the inet table holds of other nodes.
-func remoteElements(x index, domain spec.Domain) (elements []nft.Element) {
+func remoteElements(x index, realm spec.Realm) (elements []nft.Element) {
 	// A subnet that this node's containers still run on may have gone to another node.
 	counts := func(addr netip.Addr) bool {
-		return slices.Contains(domain.Families, model.FamilyOf(addr)) && !domain.Covers(addr)
+		return slices.Contains(realm.Families, model.FamilyOf(addr)) && !realm.Covers(addr)
 	}
 	add := func(addr netip.Addr, entries ...remoteEntry) {
 		for _, e := range entries {
@@ -80,7 +80,7 @@ func remoteElements(x index, domain spec.Domain) (elements []nft.Element) {
 		nft.Family
 	}
 	cache := map[jobInFamily][]remoteEntry{}
-	for _, network := range domain.Remote {
+	for _, network := range realm.Remote {
 		for _, node := range network.Nodes {
 			for _, addr := range node.Addrs {
 				if counts(addr) {

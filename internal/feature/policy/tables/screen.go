@@ -34,10 +34,10 @@ func (b *builder) screen() {
 		rule(f.Packet(), nft.In(f.Set(setOrigins), nft.InLink(), f.Src()), nft.Return())
 		rule(f.Packet(), nft.In(f.Set(setContainers), f.Src()), nft.GoTo(chainClosed))
 	}
-	for _, bridge := range b.domain.Bridges {
+	for _, bridge := range b.realm.Bridges {
 		rule(nft.InLink().Is(nft.LinkName(bridge)...), nft.GoTo(chainClosed))
 	}
-	for _, subnet := range b.domain.Subnets {
+	for _, subnet := range b.realm.Subnets {
 		f := nft.FamilyOf(subnet.Addr())
 		rule(isVeth(nft.InLink()), f.Packet(), f.Src().Inside(subnet), nft.GoTo(chainClosed))
 	}

@@ -30,7 +30,7 @@ func (b *builder) sourcePorts() {
 		rule(f.Packet(), nft.In(f.Set(setNodes), f.Dst()), b.outsideRanges(f, f.Dst()), nft.GoTo(name))
 
 		toNode := b.Chain(name)
-		for _, kept := range b.domain.Unmasqueraded {
+		for _, kept := range b.realm.Unmasqueraded {
 			if nft.FamilyOf(kept.From.Addr()) == f {
 				toNode(f.Packet(), f.Src().Inside(kept.From), within(f.Dst(), kept.To), f.TranslateSource(f.Src()))
 			}
@@ -44,7 +44,7 @@ func (b *builder) sourcePorts() {
 // refuseMasqueraded is the server's side. It denies such a container at a mapped port, since its job is not known.
 func (b *builder) refuseMasqueraded(rule nft.AddRule, f nft.Family) {
 	fromNodesOwnAddr := b.outsideRanges(f, f.Src())
-	if !b.domain.NodesUnknown() { // Otherwise any address may be a node's.
+	if !b.realm.NodesUnknown() { // Otherwise any address may be a node's.
 		fromNodesOwnAddr = append(fromNodesOwnAddr, nft.In(f.Set(setNodes), f.Src())...)
 	}
 	throughMappedPort := slices.Concat(nft.DestinationTranslated(), nft.In(f.Set(setContainers), f.Dst()))

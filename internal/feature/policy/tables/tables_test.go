@@ -23,28 +23,28 @@ var (
 	subnet = netip.MustParsePrefix("10.64.1.0/24")
 )
 
-// onBridge returns a domain with one IPv4 network.
-func onBridge(text string, members ...spec.Member) spec.Domain {
-	return spec.Domain{
+// onBridge returns a realm with one IPv4 network.
+func onBridge(text string, members ...spec.Member) spec.Realm {
+	return spec.Realm{
 		File: "/etc/policy.json", Text: text, Members: members, Families: []model.Family{model.IPv4},
 		Bridges: []string{"br0"}, Subnets: []netip.Prefix{subnet}, Gateways: []netip.Addr{addr("10.64.1.1")},
 	}
 }
 
-func onPTP(text string) spec.Domain {
-	domain := onBridge(text)
-	domain.Bridges = nil
-	domain.PTP = domain.Subnets
-	return domain
+func onPTP(text string) spec.Realm {
+	realm := onBridge(text)
+	realm.Bridges = nil
+	realm.PTP = realm.Subnets
+	return realm
 }
 
-// inCluster makes the domain's network a cluster network.
-func inCluster(domain spec.Domain, containers ...model.Container) spec.Domain {
-	domain.Remote = []model.RemoteNetwork{{
+// inCluster makes the realm's network a cluster network.
+func inCluster(realm spec.Realm, containers ...model.Container) spec.Realm {
+	realm.Remote = []model.RemoteNetwork{{
 		Ranges: []model.Span{{Whole: netip.MustParsePrefix("10.64.0.0/12"), Own: subnet}},
 		Nodes:  []model.RemoteNode{{Addrs: []netip.Addr{addr("192.0.2.2")}}}, Containers: containers,
 	}}
-	return domain
+	return realm
 }
 
 func prod(job string) model.Job { return model.Job{Namespace: "prod", ID: job} }
@@ -58,12 +58,12 @@ func elsewhere(job, ip string) model.Container {
 	return model.Container{Job: prod(job), Addrs: []netip.Addr{addr(ip)}}
 }
 
-func of(domain spec.Domain) []nft.Table { return Of([]spec.Domain{domain}, Orphans{}) }
+func of(realm spec.Realm) []nft.Table { return Of([]spec.Realm{realm}, Orphans{}) }
 
 // readable puts words in the place of the hashes in the names of sets and chains.
-func readable(t *testing.T, domain spec.Domain, listing string) string {
+func readable(t *testing.T, realm spec.Realm, listing string) string {
 	t.Helper()
-	l, err := layoutOf(domain.File, domain.Text)
+	l, err := layoutOf(realm.File, realm.Text)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -83,7 +83,7 @@ func readable(t *testing.T, domain spec.Domain, listing string) string {
 func TestInetRules(t *testing.T) {
 	for _, c := range []struct {
 		name   string
-		domain spec.Domain
+		realm  spec.Realm
 		chains []string
 		want   string
 	}{
@@ -178,15 +178,15 @@ func TestInetRules(t *testing.T) {
 				goto deny_egress`},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			nfttest.Expect(t, readable(t, c.domain, nfttest.Chains(t, of(c.domain)[0], c.chains...)), c.want)
+			nfttest.Expect(t, readable(t, c.realm, nfttest.Chains(t, of(c.realm)[0], c.chains...)), c.want)
 		})
 	}
 }
 
 func TestBridgeRules(t *testing.T) {
-	domain := onBridge(allowAll)
-	listing := nfttest.Chains(t, of(domain)[1], "prerouting", chainFromUnknown, chainFlood, "forward")
-	nfttest.Expect(t, readable(t, domain, listing), `
+	realm := onBridge(allowAll)
+	listing := nfttest.Chains(t, of(realm)[1], "prerouting", chainFromUnknown, chainFlood, "forward")
+	nfttest.Expect(t, readable(t, realm, listing), `
 		chain prerouting: filter at prerouting -300
 			ether type ip iifname . ether saddr . saddr @sources_v4 accept
 			ether type ip6 iifname . ether saddr . saddr @sources_v6 goto from_global
@@ -228,9 +228,9 @@ func TestAuditModeDropsNothing(t *testing.T) {
 
 func TestElements(t *testing.T) {
 	db := member("db", "veth1", "10.64.1.2")
-	domain := inCluster(onBridge(dbForAPI, db), elsewhere("api", "10.64.2.2"), elsewhere("db", "10.64.2.3"))
-	tables := of(domain)
-	nfttest.Expect(t, readable(t, domain, nfttest.Elements(t, tables[0])), `
+	realm := inCluster(onBridge(dbForAPI, db), elsewhere("api", "10.64.2.2"), elsewhere("db", "10.64.2.3"))
+	tables := of(realm)
+	nfttest.Expect(t, readable(t, realm, nfttest.Elements(t, tables[0])), `
 		db_v4: 10.64.1.2 (veth1)
 		containers_v4: 10.64.1.2 (veth1)
 		identified_v4: 10.64.1.2 (veth1)
@@ -245,7 +245,7 @@ func TestElements(t *testing.T) {
 		identified_v4: 10.64.2.2 (other node)
 		db_v4: 10.64.2.3 (other node)
 		identified_v4: 10.64.2.3 (other node)`)
-	nfttest.Expect(t, readable(t, domain, nfttest.Elements(t, tables[1])), `
+	nfttest.Expect(t, readable(t, realm, nfttest.Elements(t, tables[1])), `
 		containers_v4: 10.64.1.1
 		plugs: veth1 (veth1)
 		forged: veth1 (veth1)
@@ -255,16 +255,16 @@ func TestElements(t *testing.T) {
 		open_egress: veth1 (veth1)`)
 }
 
-func TestWhichTablesADomainHas(t *testing.T) {
+func TestWhichTablesARealmHas(t *testing.T) {
 	for name, c := range map[string]struct {
-		domain spec.Domain
+		realm  spec.Realm
 		tables int
 	}{
 		"a bridge":    {onBridge(allowAll), 2},
 		"ptp":         {onPTP(allowAll), 1},
-		"no networks": {spec.Domain{File: "/etc/policy.json", Text: allowAll}, 0},
+		"no networks": {spec.Realm{File: "/etc/policy.json", Text: allowAll}, 0},
 	} {
-		if got := len(of(c.domain)); got != c.tables {
+		if got := len(of(c.realm)); got != c.tables {
 			t.Errorf("%s: got %d tables, want %d", name, got, c.tables)
 		}
 	}

@@ -11,29 +11,29 @@ import (
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// domainsIn returns what each stored domain amounts to: its policy, and to whom that applies.
-func domainsIn(s desired.Snapshot) []spec.Domain {
-	domains := localDomains(s)
-	if len(domains) == 0 {
+// realmsIn returns what each stored realm amounts to: its policy, and to whom that applies.
+func realmsIn(s desired.Snapshot) []spec.Realm {
+	realms := localRealms(s)
+	if len(realms) == 0 {
 		return nil
 	}
 	remote := s.Directory().Remote
-	for i, stored := range PartOf(s).Domains {
+	for i, stored := range PartOf(s).Realms {
 		for _, r := range remote {
-			// A network that the ledger has lost may have been in any domain, so each keeps its ranges closed.
+			// A network that the ledger has lost may have been in any realm, so each keeps its ranges closed.
 			if r.Lost || stored.Network(r.Network) != nil {
-				domains[i].Remote = append(domains[i].Remote, r)
+				realms[i].Remote = append(realms[i].Remote, r)
 			}
 		}
-		if len(domains[i].Remote) > 0 {
-			domains[i].Unmasqueraded = unmasqueraded(s, stored)
+		if len(realms[i].Remote) > 0 {
+			realms[i].Unmasqueraded = unmasqueraded(s, stored)
 		}
 	}
-	return domains
+	return realms
 }
 
-// unmasqueraded returns the traffic that a domain's networks leave its source address.
-func unmasqueraded(s desired.Snapshot, stored StoredDomain) (kept []spec.Traffic) {
+// unmasqueraded returns the traffic that a realm's networks leave its source address.
+func unmasqueraded(s desired.Snapshot, stored StoredRealm) (kept []spec.Traffic) {
 	for _, n := range s.Networks {
 		if stored.Network(n.Name) == nil {
 			continue
@@ -52,14 +52,14 @@ func unmasqueraded(s desired.Snapshot, stored StoredDomain) (kept []spec.Traffic
 	return kept
 }
 
-// domainsWith is domainsIn for a ledger that had these domains in place of its own.
-func domainsWith(s desired.Snapshot, stored ...StoredDomain) []spec.Domain {
-	return domainsIn(s.WithPart(Part{Domains: stored, labelling: PartOf(s).labelling}))
+// realmsWith is realmsIn for a ledger that had these realms in place of its own.
+func realmsWith(s desired.Snapshot, stored ...StoredRealm) []spec.Realm {
+	return realmsIn(s.WithPart(Part{Realms: stored, labelling: PartOf(s).labelling}))
 }
 
-// localDomains is domainsIn without what lies on other nodes.
-func localDomains(s desired.Snapshot) (domains []spec.Domain) {
-	for _, stored := range PartOf(s).Domains {
+// localRealms is realmsIn without what lies on other nodes.
+func localRealms(s desired.Snapshot) (realms []spec.Realm) {
+	for _, stored := range PartOf(s).Realms {
 		d := withoutMembers(s, stored)
 		for _, rec := range s.In(model.Attached) {
 			if stored.Network(rec.Network.Name) != nil && slices.ContainsFunc(rec.Addrs(), d.Covers) {
@@ -67,14 +67,14 @@ func localDomains(s desired.Snapshot) (domains []spec.Domain) {
 			}
 		}
 		d.Members = append(d.Members, unrecordedMembers(s, stored)...)
-		domains = append(domains, d)
+		realms = append(realms, d)
 	}
-	return domains
+	return realms
 }
 
-// unrecordedMembers returns those of a domain's containers that only their labels tell of. An address
+// unrecordedMembers returns those of a realm's containers that only their labels tell of. An address
 // that a record or another label has too proves nothing, so such a container stays closed.
-func unrecordedMembers(s desired.Snapshot, stored StoredDomain) (members []spec.Member) {
+func unrecordedMembers(s desired.Snapshot, stored StoredRealm) (members []spec.Member) {
 	labels := unrecordedLabels(s, stored)
 	holders := map[netip.Addr]int{}
 	for _, l := range labels {
@@ -91,8 +91,8 @@ func unrecordedMembers(s desired.Snapshot, stored StoredDomain) (members []spec.
 	return members
 }
 
-// unrecordedLabels returns the labels of a domain's networks whose veth and addresses no record has.
-func unrecordedLabels(s desired.Snapshot, stored StoredDomain) (labels []label) {
+// unrecordedLabels returns the labels of a realm's networks whose veth and addresses no record has.
+func unrecordedLabels(s desired.Snapshot, stored StoredRealm) (labels []label) {
 	all := PartOf(s).labelling.labels
 	if len(all) == 0 {
 		return nil
@@ -117,9 +117,9 @@ func unrecordedLabels(s desired.Snapshot, stored StoredDomain) (labels []label) 
 	return labels
 }
 
-// withoutMembers returns a domain's policy, links and subnets, without its members.
-func withoutMembers(s desired.Snapshot, stored StoredDomain) spec.Domain {
-	d := spec.Domain{File: stored.File, Text: stored.Text, Index: stored.Index}
+// withoutMembers returns a realm's policy, links and subnets, without its members.
+func withoutMembers(s desired.Snapshot, stored StoredRealm) spec.Realm {
+	d := spec.Realm{File: stored.File, Text: stored.Text, Index: stored.Index}
 	for _, n := range s.InForce() {
 		if stored.Network(n.Name) == nil {
 			continue
@@ -141,7 +141,7 @@ func withoutMembers(s desired.Snapshot, stored StoredDomain) spec.Domain {
 	return d
 }
 
-func addPool(d *spec.Domain, pool model.Pool) {
+func addPool(d *spec.Realm, pool model.Pool) {
 	for _, r := range pool.Ranges {
 		d.Families = model.Union(d.Families, model.FamilyOf(r.Gateway))
 		d.Subnets = model.Union(d.Subnets, r.Subnet)
@@ -154,8 +154,8 @@ func addPool(d *spec.Domain, pool model.Pool) {
 	}
 }
 
-// addStray makes a domain cover a container whose subnet the ledger no longer knows.
-func addStray(d *spec.Domain, l label) {
+// addStray makes a realm cover a container whose subnet the ledger no longer knows.
+func addStray(d *spec.Realm, l label) {
 	for _, addr := range l.Addrs {
 		if d.Covers(addr) {
 			continue
@@ -171,9 +171,9 @@ func addStray(d *spec.Domain, l label) {
 	}
 }
 
-// evaluatorsOf returns the policy in force in each domain that has networks.
-func evaluatorsOf(domains []spec.Domain) (evaluators []*spec.Evaluator, err error) {
-	for _, d := range domains {
+// evaluatorsOf returns the policy in force in each realm that has networks.
+func evaluatorsOf(realms []spec.Realm) (evaluators []*spec.Evaluator, err error) {
+	for _, d := range realms {
 		if len(d.Subnets) == 0 {
 			continue
 		}
@@ -186,8 +186,8 @@ func evaluatorsOf(domains []spec.Domain) (evaluators []*spec.Evaluator, err erro
 	return evaluators, nil
 }
 
-// evaluatorOf returns a domain under the policy of its text.
-func evaluatorOf(d spec.Domain) (*spec.Evaluator, error) {
+// evaluatorOf returns a realm under the policy of its text.
+func evaluatorOf(d spec.Realm) (*spec.Evaluator, error) {
 	p, err := tables.Parse(d.File, d.Text)
 	if err != nil {
 		return nil, err
