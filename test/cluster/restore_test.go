@@ -77,11 +77,13 @@ func callsWriteBack(p pair) {
 	p.must("DEL", spare)
 	equal(p.site, "leases after node-b's DEL", p.holders(n), "100:db:heir 102:web:web 104::late")
 
-	// The same snapshot again. This time the lease that has come back gives way before its node has noticed.
+	// The same snapshot again. This time node-b comes first, and cannot tell the lease that has come back from a live one.
 	p.must("DEL", web)
 	restore()
-	p.contains(p.mustOperate(p.b, n, "gc"), "wrote back the lease of 192.0.2.100", "wrote back the name default/web")
-	p.contains(p.mustOperate(p.a, n, "gc"), "released 192.0.2.101 again")
+	out, _ := p.operate(p.b, n, "gc")
+	p.contains(out, "still has 192.0.2.100, which is leased to container old", "wrote back the name default/web")
+	p.contains(p.mustOperate(p.a, n, "gc"), "released 192.0.2.100 again", "released 192.0.2.101 again")
+	p.contains(p.mustOperate(p.b, n, "gc"), "wrote back the lease of 192.0.2.100")
 	equal(p.site, "leases after gc", p.holders(n), "100:db:heir 102:web: 104::late")
 	p.Reaches("192.0.2.100", lab.Port, "heir")
 

@@ -19,6 +19,10 @@ const (
 	reviewTime = 30 * time.Second
 )
 
+// reviewPauses follow reviews that have failed. The first few are short, since a review may only be waiting
+// for another node's.
+var reviewPauses = pace.Backoff{First: glancePeriod / 4, Longest: time.Minute}
+
 // Feature gives the agent the duty to write the node's leases back after a restore.
 type Feature struct{ reconcile.Stateless }
 
@@ -26,7 +30,7 @@ type Feature struct{ reconcile.Stateless }
 func (Feature) Duties(a duty.Agent) []duty.Duty {
 	reloads := duty.Reloads()
 	return []duty.Duty{func(ctx context.Context) error {
-		w := &watch{Agent: a, faults: map[string]string{}}
+		w := &watch{Agent: a, faults: map[string]string{}, failed: map[string]failedReviews{}}
 		pace.Runner{Wake: reloads}.Run(ctx, func(reloaded bool) pace.Next { return w.run(ctx, reloaded) })
 		return nil
 	}}
@@ -42,10 +46,22 @@ type watch struct {
 	open map[string]*Network
 	// faults has what the log was last told about each network.
 	faults map[string]string
+	// failed has the networks whose last review has failed.
+	failed map[string]failedReviews
+}
+
+// failedReviews are those of one network, in a row.
+type failedReviews struct {
+	count   int
+	last    error
+	retryAt time.Time
 }
 
 // run glances at each network. On a node that has none, it only reads the conflists now and then.
 func (w *watch) run(ctx context.Context, reloaded bool) pace.Next {
+	if reloaded {
+		clear(w.failed)
+	}
 	if reloaded || !time.Now().Before(w.renewal) {
 		w.readConflists()
 	}
@@ -97,17 +113,37 @@ func (w *watch) glance(ctx context.Context, c *Config) (err error) {
 }
 
 func (w *watch) keepInStep(ctx context.Context, n *Network) error {
-	readCtx, cancel := context.WithTimeout(ctx, glancePeriod)
+	failed := w.failed[n.Network]
+	if time.Now().Before(failed.retryAt) {
+		return failed.last
+	}
+	inStep, err := isInStep(ctx, n)
+	if err != nil {
+		return err
+	}
+	delete(w.failed, n.Network)
+	if inStep {
+		return nil
+	}
+	err = w.review(ctx, n)
+	if err != nil {
+		retryAt := time.Now().Add(reviewPauses.Pause(failed.count))
+		w.failed[n.Network] = failedReviews{count: failed.count + 1, last: err, retryAt: retryAt}
+	}
+	return err
+}
+
+func isInStep(ctx context.Context, n *Network) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, glancePeriod)
 	defer cancel()
-	state, err := n.readMarker(readCtx, n.Nomad.AnyServer().Read)
-	if err != nil || state.inStep {
-		return err
+	state, err := n.readMarker(ctx, n.Nomad.AnyServer().Read)
+	if err == nil && !state.inStep { // That server may only be behind, or a call may be at work.
+		state, err = n.readMarker(ctx, n.Nomad.Read)
 	}
-	// That server may only be behind, or a call may be at work.
-	state, err = n.readMarker(readCtx, n.Nomad.Read)
-	if err != nil || state.inStep {
-		return err
-	}
+	return state.inStep, err
+}
+
+func (w *watch) review(ctx context.Context, n *Network) (err error) {
 	w.Work(ctx, "review of the cluster IPAM's leases", func(ctx context.Context, _ *reconcile.Host) {
 		ctx, cancel := context.WithTimeout(ctx, reviewTime)
 		defer cancel()

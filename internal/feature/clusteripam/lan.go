@@ -82,7 +82,7 @@ func (l *lan) startLooking(ctx context.Context) {
 
 // Ask implements pool.LAN.
 func (l *lan) Ask(ctx context.Context, addr netip.Addr) pool.Answer {
-	elsewhere := l.probe(ctx, addr, nil)
+	elsewhere := l.probe(ctx, addr)
 	return sync.OnceValues(func() (string, error) {
 		if who := l.userHere(ctx, addr); who != "" {
 			return who, nil
@@ -129,15 +129,15 @@ func (l *lan) hostLinkWith(addr netip.Addr) *model.Link {
 	return link
 }
 
-// probe starts to ask other machines. Answers from the MACs in ignore do not count.
-func (l *lan) probe(ctx context.Context, addr netip.Addr, ignore []string) pool.Answer {
+// probe starts to ask other machines.
+func (l *lan) probe(ctx context.Context, addr netip.Addr) pool.Answer {
 	master := l.master()
 	wait, _ := l.link.probeTime() // An ADD has refused a faulty one, and other calls take the default.
 	if master == nil || wait == 0 {
 		return func() (string, error) { return "", nil }
 	}
 	ownMAC, _ := net.ParseMAC(master.MAC) // Run refuses a link that has none.
-	probe := neighbour.Probe{Link: master.Index, MAC: ownMAC, Addr: addr, Wait: wait, Ignore: ignore}
+	probe := neighbour.Probe{Link: master.Index, MAC: ownMAC, Addr: addr, Wait: wait}
 	answer := inBackground(func() string {
 		mac, err := probe.Run(ctx)
 		l.tolerate(err)
@@ -173,16 +173,4 @@ func (h hostView) Judge(claim *pool.Claim) liveness.Verdict {
 		return liveness.Alive
 	}
 	return h.scan.Judge(subjectOf(claim))
-}
-
-func (h hostView) AskOthers(ctx context.Context, addr netip.Addr) pool.Answer {
-	// A switch may send the question back, as it does for macvlan's mode vepa.
-	var own []string
-	for _, user := range h.scan.Users(addr) {
-		own = append(own, user.Link.MAC)
-	}
-	if link := h.lan.hostLinkWith(addr); link != nil {
-		own = append(own, link.MAC)
-	}
-	return h.lan.probe(ctx, addr, own)
 }

@@ -9,7 +9,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,8 +26,6 @@ type Probe struct {
 	Addr netip.Addr
 	// Wait is how long a silence must last.
 	Wait time.Duration
-	// Ignore has the MACs whose answers do not count.
-	Ignore []string
 }
 
 // Run returns the MAC of the first to answer, or "" if nobody does.
@@ -86,12 +83,8 @@ func (p Probe) queuedAnswer(fd int) (mac string) {
 		if err != nil {
 			break
 		}
-		if !claims(frame[:size], p.Addr) {
-			continue
-		}
-		sender := net.HardwareAddr(frame[sourceMACAt:etherTypeAt]).String()
-		if !slices.Contains(p.Ignore, sender) {
-			return sender
+		if claims(frame[:size], p.Addr) {
+			return net.HardwareAddr(frame[sourceMACAt:etherTypeAt]).String()
 		}
 	}
 	return ""

@@ -132,9 +132,14 @@ func (w *world) node(cluster Cluster, journal Journal, seed uint64) Node {
 }
 
 // reviewEverywhere lets the last writes land, and then has each node review its claims undisturbed.
+// In the first round one may still wait for another to give a lease up.
 func (w *world) reviewEverywhere() {
 	for len(w.Late) > 0 {
 		w.Deliver()
+	}
+	for _, journal := range w.journals {
+		_, _ = w.node(w.store, journal, 0).Review(w.t.Context())
+		_, _ = w.node(w.store, journal, 0).Settle(w.t.Context())
 	}
 	for _, journal := range w.journals {
 		if _, err := w.node(w.store, journal, 0).Review(w.t.Context()); err != nil {

@@ -26,8 +26,6 @@ type Answer func() (who string, err error)
 type Host interface {
 	// Judge tells whether a claim's addresses are in use on the node.
 	Judge(claim *Claim) liveness.Verdict
-	// AskOthers is LAN.Ask for an address that is in use on the node, whose own answer does not count.
-	AskOthers(ctx context.Context, addr netip.Addr) Answer
 }
 
 // errAnswered says that somebody has an address that the claim has just taken.

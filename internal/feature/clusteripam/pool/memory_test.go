@@ -86,17 +86,13 @@ type segment struct {
 	judge func(*Claim) liveness.Verdict
 }
 
-func (s segment) answer(addr netip.Addr, own int) Answer {
+func (s segment) Ask(_ context.Context, addr netip.Addr) Answer {
 	var who string
-	if s.users != nil && len(s.users(addr)) > own {
+	if s.users != nil {
 		who = strings.Join(s.users(addr), " and ")
 	}
 	return func() (string, error) { return who, nil }
 }
-
-func (s segment) Ask(_ context.Context, addr netip.Addr) Answer { return s.answer(addr, 0) }
-
-func (s segment) AskOthers(_ context.Context, addr netip.Addr) Answer { return s.answer(addr, 1) }
 
 func (s segment) Look(context.Context) Host { return s }
 

@@ -128,7 +128,7 @@ func (n Node) renew(ctx context.Context, claim *Claim, req Request) ([]netip.Add
 	if errors.Is(err, errOvertaken) {
 		// A restore may have taken the lease from a container that still runs.
 		err = n.newReview(ctx).writeBack(ctx, claim)
-		if _, contested := errors.AsType[contestError](err); err == nil || contested {
+		if err == nil {
 			err = n.checkHeld(ctx, claim, addrs)
 		}
 	}

@@ -19,12 +19,14 @@ type review struct {
 	Node
 	// host looks at the node on first use, which is after its claims have been read.
 	host func() Host
+	// ended has the tokens of the claims that the node has given up.
+	ended map[string]bool
 	// changes describes what the review has written.
 	changes []string
 }
 
 func (n Node) newReview(ctx context.Context) *review {
-	return &review{Node: n, host: sync.OnceValue(func() Host { return n.LAN.Look(ctx) })}
+	return &review{Node: n, host: sync.OnceValue(func() Host { return n.LAN.Look(ctx) }), ended: map[string]bool{}}
 }
 
 // Review makes the store agree with the node's journal again, after a restore has made it forget. It
@@ -37,6 +39,9 @@ func (n Node) Review(ctx context.Context) (changes []string, err error) {
 	err = errors.Join(liveErr, withdrawnErr, settledErr)
 
 	r := n.newReview(ctx)
+	for _, claim := range slices.Concat(withdrawn, settled) {
+		r.ended[claim.Holder.Claim] = true
+	}
 	for _, claim := range live {
 		err = errors.Join(err, r.writeBack(ctx, claim))
 		if ctx.Err() != nil {
@@ -68,7 +73,7 @@ func (r *review) writeBack(ctx context.Context, claim *Claim) error {
 	var contests error
 	var uncontested []Entry
 	for _, entry := range lost {
-		contest := r.checkDisplaceable(ctx, claim, entry)
+		contest := r.checkVacant(claim, entry)
 		if contest == nil {
 			uncontested = append(uncontested, entry)
 		}
@@ -103,26 +108,14 @@ func (r *review) lostBy(ctx context.Context, claim *Claim) (lost []Entry, err er
 	return lost, nil
 }
 
-// contestError says that a live claim's address is leased to another, who may be using it.
-type contestError struct{ error }
-
-func contestf(format string, args ...any) error { return contestError{fmt.Errorf(format, args...)} }
-
-// checkDisplaceable returns nil if the claim may have the entry's address. A restore brings back
-// holders that have long gone, so another's lease gives way if this node alone has the address.
-func (r *review) checkDisplaceable(ctx context.Context, claim *Claim, entry Entry) error {
-	if !entry.Held() {
+// checkVacant returns nil if the claim may have the entry's address. A restore brings back holders that
+// have long gone, but only their own node can tell them from one that is starting, or does not answer.
+func (r *review) checkVacant(claim *Claim, entry Entry) error {
+	if !entry.Held() || r.ended[entry.Holder.Claim] {
 		return nil
 	}
-	if r.host().Judge(claim) != liveness.Alive {
-		return contestf("%s is leased to %s, but %s may still have it; send that its DEL", entry.Addr, entry.Holder, claim.Holder)
-	}
-	who, err := r.host().AskOthers(ctx, entry.Addr)()
-	if who == "" {
-		return err
-	}
-	return contestf("%s is in use by both %s and %s, and is leased to %s; stop one of them",
-		entry.Addr, claim.Holder, who, entry.Holder)
+	const fix = "if that has ended, run `nomad-cluster-ipam gc` on its node, or `release` if the node is gone; otherwise stop one of the two"
+	return cnierr.Retry.Errorf("%s still has %s, which is leased to %s; %s", claim.Holder, entry.Addr, entry.Holder, fix)
 }
 
 // checkLive must be called between a read and the write that rests on it. A DEL that comes later
@@ -216,10 +209,8 @@ func (r *review) keepName(ctx context.Context, claim *Claim) error {
 
 // dropRevived ends the leases of settled claims, which only a restore can have brought back.
 func (r *review) dropRevived(ctx context.Context, settled []*Claim) error {
-	ended := map[string]bool{}
 	paths := map[string]bool{}
 	for _, claim := range settled {
-		ended[claim.Holder.Claim] = true
 		for _, base := range claim.Blocks {
 			paths[r.blockPath(base)] = true
 		}
@@ -229,7 +220,7 @@ func (r *review) dropRevived(ctx context.Context, settled []*Claim) error {
 		return err
 	}
 	for _, entry := range entries {
-		if !entry.Held() || !ended[entry.Holder.Claim] {
+		if !entry.Held() || !r.ended[entry.Holder.Claim] {
 			continue
 		}
 		if err := r.Release(ctx, entry); err != nil {

@@ -37,9 +37,12 @@ func mustDelete(t *testing.T, n Node, id string) {
 	}
 }
 
-// expectAfterReviews has the nodes review in turn. want has "address name holder" for each lease.
+// expectAfterReviews has the nodes review in turn, twice, since one may have to wait for another. want has "address name holder" for each lease.
 func expectAfterReviews(t *testing.T, nodes []Node, want ...string) {
 	t.Helper()
+	for _, n := range nodes {
+		_, _ = n.Review(t.Context())
+	}
 	for _, n := range nodes {
 		if _, err := n.Review(t.Context()); err != nil {
 			t.Fatal(err)
@@ -103,11 +106,10 @@ func TestReviewRespectsAnOperatorsRelease(t *testing.T) {
 	expectAfterReviews(t, []Node{a}, "10.0.0.2 db ")
 
 	mustAcquire(t, b, named("heir", "db", set))
-	for phrase, lan := range map[string]segment{
-		"may still have it": {judge: func(*Claim) liveness.Verdict { return liveness.Unknown }},
-		"in use by both":    {users: func(netip.Addr) []string { return []string{"old", "heir"} }},
-	} {
-		a.LAN = lan
+	// The heir does not answer on the LAN, as while it starts.
+	for _, verdict := range []liveness.Verdict{liveness.Unknown, liveness.Alive} {
+		a.LAN = segment{judge: func(*Claim) liveness.Verdict { return verdict }}
+		const phrase = "still has 10.0.0.2, which is leased to allocation heir"
 		if _, err := a.Review(t.Context()); err == nil || !strings.Contains(err.Error(), phrase) {
 			t.Errorf("got %v, want %q", err, phrase)
 		}
