@@ -33,7 +33,7 @@ UNIT = ./cmd/... ./internal/... ./pkg/... ./test/seams
 FIXTURES = build/cni-old build/ufw
 RELEASES = build/released/$(RELEASED_COMMIT) build/first-release/$(FIRST_RELEASE_COMMIT)
 
-.PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-nomad test-cluster test-mesh test-hosts \
+.PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-vm-cluster test-nomad test-cluster test-mesh test-hosts \
 	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab featureless nomad linter \
 	released released-records released-leases released-cluster released-history
 
@@ -74,6 +74,11 @@ test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's k
 	@scripts/need.sh vm
 	go test -trimpath -c -o build/integration.test ./test/integration
 	@cd test/integration && ../../scripts/vm/boot.sh ../../scripts/vm/test.sh ../../build/integration.test '$(or $(value RUN),^TestVM)'
+
+test-vm-cluster: lab nomad build/vm/vmlinuz ## Run the cluster IPAM's TestVM tests in that VM, against a real Nomad server
+	@scripts/need.sh vm
+	go test -trimpath -c -o build/cluster.test ./test/cluster
+	@cd test/cluster && ../../scripts/vm/boot.sh env NOMAD_BIN='$(NOMAD_BIN)' ../../scripts/vm/test.sh ../../build/cluster.test '^TestVM'
 
 test-systemd: dist lab build/hosts build/vm/vmlinuz ## Install the .deb under a live systemd in QEMU, and check the units
 	@scripts/need.sh vm packaging

@@ -16,7 +16,7 @@ func TestLANIsAsked(t *testing.T) {
 	onPair(t, func(p pair) { usersKeepTheirAddresses(p, "macvlan") }, probesTeachNothing, unusualMasters)
 }
 
-func TestLANIsAskedUnderIPvlan(t *testing.T) {
+func TestVMLANIsAskedUnderIPvlan(t *testing.T) {
 	if !agent.Isolate(t) {
 		return
 	}
