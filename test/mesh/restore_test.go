@@ -76,6 +76,32 @@ func TestNoSubnetIsHeldTwiceWhenTheServersForget(t *testing.T) {
 	}
 }
 
+// The range has room for two nodes. A third reaches the rebuilt server before they do.
+func TestRunningNodesKeepTheirSubnetsWhenTheServersForgetThem(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		network := f.Network(name, clusterKey(`{"subnet": "10.64.0.0/23", "nodePrefix": 24}`))
+		a, b, late := f.node("a", site.East, 1), f.node("b", site.West, 2), f.node("late", site.West, 9)
+		site.Join(name, a, b)
+		ca, cb := a.Add(network, a.Container("ca")), b.Add(network, b.Container("cb"))
+		f.awaitConnected(ca, cb)
+		echo, stop := f.connect(ca, cb, 6000), ca.Stream(cb.IP(), cb.ID)
+
+		for _, n := range []*site.Node{a, b} {
+			n.Sh("ip rule add priority 10 ipproto tcp dport 4646 prohibit")
+		}
+		f.rebuildServer()
+		site.Join(name, late)
+		for _, n := range []*site.Node{a, b} {
+			n.Sh("ip rule del priority 10")
+		}
+		late.AwaitProblem(name, "subnet", "all 2 subnets")
+		a.AwaitNoProblem(name)
+		b.AwaitNoProblem(name)
+		stop()
+		f.Must(echo())
+	})
+}
+
 func TestReplacementAtADeadNodesAddress(t *testing.T) {
 	run(t, lab.IPTablesNFT, func(f *fixture) {
 		n := f.underPolicy(tenantsApart)

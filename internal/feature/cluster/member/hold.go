@@ -70,6 +70,7 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 		return err
 	}
 	self.Claimed = m.self.Claimed
+	self.Replaced = m.self.Replaced
 	self.Precedence = m.precedenceOf(self)
 	if err := m.write(ctx, requests, self); err != nil {
 		return err

@@ -45,10 +45,7 @@ func (d *Directory) Hold(ctx context.Context, self topology.Node, workload topol
 		}
 
 		rec.Sequence = nextSequence(e)
-		rec.Claimed = rec.Sequence
-		if before != nil {
-			rec.Claimed = cmp.Or(before.Claimed, rec.Sequence)
-		}
+		rec.Claimed, rec.Replaced = originOf(e, rec.Sequence)
 		err = d.write(ctx, rec)
 		if !errors.Is(err, nomad.ErrConflict) {
 			return rec.Node, err
@@ -67,6 +64,18 @@ func (d *Directory) Hold(ctx context.Context, self topology.Node, workload topol
 // nextSequence returns that of an entry's next record. The clock keeps it rising if the servers have
 // gone back in time, and the writer has not seen the latest.
 func nextSequence(e entry) uint64 { return max(e.sequence()+1, uint64(time.Now().UnixMicro())) }
+
+// originOf returns Claimed and Replaced for the next record of an entry, which has this sequence.
+func originOf(e entry, sequence uint64) (claimed, replaced uint64) {
+	before := e.holder()
+	switch {
+	case before == nil:
+		return sequence, e.sequence()
+	case before.Claimed == 0: // Release 1.1.0 has not noted what it replaced, so the claim counts as informed.
+		return sequence, sequence
+	}
+	return before.Claimed, before.Replaced
+}
 
 // wroteFromElsewhere reports whether a variable, whose holder was before and is now, has been
 // written with self's ID from a new address that is not self's.

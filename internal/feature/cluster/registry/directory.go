@@ -49,6 +49,8 @@ type Directory struct {
 	// reached is the highest index that the servers are known to have. An answer that is older is not used.
 	reached uint64
 	following
+	// hasRefreshed means that the entries have been compared with the servers, and are not just what the disk had.
+	hasRefreshed bool
 	// unannounced has the writes of this process that the other nodes have yet to be told of, by their paths.
 	unannounced map[string]change
 }
@@ -183,6 +185,15 @@ func (d *Directory) noteVersion(path string, v version, e *entry) {
 		return
 	}
 	if e.latest != nil && v.precedes(*e.latest) {
+		e.lost = true
+		return
+	}
+	// The node that had the subnets first keeps them. Its record is written back as the later one.
+	holder := e.holder()
+	if d.hasRefreshed && holder != nil && v.Overlooked(*holder) {
+		kept := *e.latest
+		kept.Sequence = v.Sequence + 1
+		e.latest = &kept
 		e.lost = true
 		return
 	}

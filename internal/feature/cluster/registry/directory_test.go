@@ -142,3 +142,43 @@ func TestRestoredRecordIsIgnoredAndWrittenAgain(t *testing.T) {
 	hold(t, writer, n, runs("db"))
 	expect(reader, "after the node's next write", "db")
 }
+
+func TestAClaimThatOverlookedTheHolderGivesWay(t *testing.T) {
+	for _, writesBack := range []string{"holder", "peer"} {
+		old := nomadtest.NewMemory()
+		holder, peer := Open(registry(old, fourSlots, 1), nil), Open(registry(old, fourSlots, 2), nil)
+		first := hold(t, holder, newNode(0), nil)
+		hold(t, holder, first, nil) // The new servers' first index is then another.
+		must(t, holder.Refresh(t.Context()))
+		must(t, peer.Refresh(t.Context()))
+
+		rebuilt := nomadtest.NewMemory()
+		holder.Store = rebuilt
+		peer.Store = rebuilt
+		newcomer := Open(registry(rebuilt, fourSlots, 3), nil)
+		second := newNode(1)
+		second.Subnets = first.Subnets
+		hold(t, newcomer, second, nil)
+
+		// A node that has only its disk to go by may be the one that is outdated.
+		rebooted := Open(registry(rebuilt, fourSlots, 4), []Known{{Node: first}})
+		for _, d := range []*Directory{holder, peer, newcomer, rebooted} {
+			must(t, d.Refresh(t.Context()))
+		}
+		if got := rebooted.Nodes()[0].ID; got != second.ID {
+			t.Errorf("a node that has just started takes %s for the holder", got)
+		}
+
+		if writesBack == "holder" {
+			hold(t, holder, first, nil)
+		} else {
+			must(t, peer.WriteBack(t.Context(), first.Subnets[0], 1))
+		}
+		for _, d := range []*Directory{holder, peer, newcomer, rebooted} {
+			must(t, d.Refresh(t.Context()))
+			if got := d.Nodes()[0].ID; got != first.ID || d.ServersLackAny() {
+				t.Errorf("after the %s has written: the holder is %s, and a record is lost: %v", writesBack, got, d.ServersLackAny())
+			}
+		}
+	}
+}

@@ -57,7 +57,9 @@ func (d *Directory) Refresh(ctx context.Context) error {
 	if err := d.hearLeader(ctx); err != nil {
 		return err
 	}
-	return d.startOver(ctx)
+	err := d.startOver(ctx)
+	d.hasRefreshed = d.hasRefreshed || err == nil
+	return err
 }
 
 // startOver lists every node, and so gets what the journal and the markers that were last heard tell of.

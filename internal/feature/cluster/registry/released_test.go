@@ -88,7 +88,7 @@ func TestReleasedNodesAreRewrittenUnchanged(t *testing.T) {
 			hold(t, d, nodes[i], d.Lists[paths.node].Containers)
 			after := store.Latest(paths.node)
 			// The release passes over keys that it does not know.
-			data := regexp.MustCompile(`,"(sequence|claimed)":\d+`).ReplaceAllString(after.Items["data"], "")
+			data := regexp.MustCompile(`,"(sequence|claimed|replaced)":\d+`).ReplaceAllString(after.Items["data"], "")
 			if after.Index == before.Index || after.Items["version"] != before.Items["version"] || data != before.Items["data"] {
 				t.Errorf("%s: %s:\n got %v\nwant %v", fixture, paths.node, after, before)
 			}

@@ -25,6 +25,8 @@ type Node struct {
 	// Claimed is the sequence of the first record in which the node had its subnets. Whatever is older
 	// has been brought back by a restore.
 	Claimed uint64 `json:"claimed,omitempty"`
+	// Replaced is the sequence of the record that this claim took the place of, or 0 if the servers had none.
+	Replaced uint64 `json:"replaced,omitempty"`
 	// Precedence decides between nodes that have the same address. See Supersedes.
 	Precedence uint64 `json:"precedence,omitempty"`
 	// Inside is set on a node behind one-to-one NAT. It is the address of the node's link, to which a
@@ -114,6 +116,12 @@ func (n Node) SharesAddrWith(o Node) bool {
 // since. A node raises its Precedence above the other's when it first finds its address in use, and from
 // then on only draws level. So two nodes that both run end up with the same.
 func (n Node) Supersedes(o Node) bool { return n.Precedence > o.Precedence && n.SharesAddrWith(o) }
+
+// Overlooked reports whether the node has claimed its subnets without knowing that another had them, as
+// on servers that had lost that node's claim.
+func (n Node) Overlooked(holder Node) bool {
+	return n.ID != holder.ID && n.Replaced < holder.Claimed && holder.Claimed < n.Claimed
+}
 
 // WithoutSuperseded returns the nodes that no other supersedes.
 func WithoutSuperseded(nodes []Node) []Node {
