@@ -114,6 +114,12 @@ linters:
           allow: [nomad-bridge-cni/internal/feature/policy$, nomad-bridge-cni/internal/feature/policy/]
           deny:
             - {pkg: nomad-bridge-cni/internal/feature, desc: features meet only through the core}
+        services-stands-alone:
+          files: ["**/internal/feature/services/**", "!$test"]
+          list-mode: lax
+          allow: [nomad-bridge-cni/internal/feature/services$, nomad-bridge-cni/internal/feature/services/]
+          deny:
+            - {pkg: nomad-bridge-cni/internal/feature, desc: features meet only through the core}
     exhaustive:
       default-signifies-exhaustive: true
     gosec:

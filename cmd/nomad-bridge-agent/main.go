@@ -14,6 +14,7 @@ import (
 	"nomad-bridge-cni/internal/feature/clusteripam"
 	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/feature/policy/census"
+	"nomad-bridge-cni/internal/feature/services/serve"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 )
 
@@ -23,7 +24,7 @@ func init() { runtime.LockOSThread() }
 
 // features lists the optional parts of the agent.
 func features() reconcile.Features {
-	return reconcile.Features{census.NewFeature(), member.Feature{}, dropin.Feature{}, clusteripam.Feature{}}
+	return reconcile.Features{census.NewFeature(), member.Feature{}, serve.NewFeature(), dropin.Feature{}, clusteripam.Feature{}}
 }
 
 func main() {

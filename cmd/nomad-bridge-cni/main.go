@@ -10,11 +10,12 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/dropin"
 	"nomad-bridge-cni/internal/feature/policy"
+	"nomad-bridge-cni/internal/feature/services"
 )
 
 // features lists the optional parts of the plugin. None of them may link net/http, which every call would have to load.
 func features() reconcile.Features {
-	return reconcile.Features{policy.Feature{}, cluster.Feature{}, dropin.Feature{}}
+	return reconcile.Features{policy.Feature{}, cluster.Feature{}, services.Feature{}, dropin.Feature{}}
 }
 
 func main() { os.Exit(cli.Main(features())) }

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
 )
 
 // Config says how to reach Nomad. The process's NOMAD_ and proxy variables are
@@ -25,6 +26,20 @@ type Config struct {
 	Names Names `json:"-"`
 	// Once leaves it to the caller to repeat a request that gets no answer.
 	Once bool `json:"-"`
+}
+
+// ConfigOf describes the client that a feature's key asks for. It repeats no request, since its callers retry
+// with their own pauses.
+func ConfigOf(featureKey string, api config.NomadAPI) Config {
+	key := featureKey + ".nomad."
+	return Config{
+		Address: api.Address, TokenFile: api.TokenFile, Namespace: api.Namespace, Once: true,
+		TLS: TLS{CAFile: api.CAFile, CertFile: api.CertFile, KeyFile: api.KeyFile, ServerName: api.ServerName},
+		Names: Names{
+			Address: key + "address", TokenFile: key + "tokenFile", Namespace: key + "namespace", TLS: key + "tls", Rights: true,
+			CAFile: key + "tls.caFile", CertFile: key + "tls.certFile", KeyFile: key + "tls.keyFile", ServerName: key + "tls.serverName",
+		},
+	}
 }
 
 // Names are what errors call the settings.

@@ -8,7 +8,7 @@ import (
 )
 
 // FeatureKeys returns the conflist keys of all features, whether or not this program has them.
-func FeatureKeys() []string { return []string{"policyFile", "cluster"} }
+func FeatureKeys() []string { return []string{"policyFile", "cluster", "services"} }
 
 // refusingAbsent adds to features one that refuses the keys of those that are not listed. An unknown
 // key earns only a warning, and a network that names a policy must not run without it.

@@ -1,9 +1,7 @@
 package cluster
 
 import (
-	"cmp"
 	"fmt"
-	"maps"
 	"math"
 	"net/netip"
 	"path/filepath"
@@ -30,7 +28,7 @@ type Settings struct {
 	// Address is the one that peers are to use, if it is valid. Advertised takes it from Nomad's configuration instead.
 	Address    netip.Addr
 	Advertised bool
-	Nomad      NomadAPI
+	Nomad      config.NomadAPI
 	// PolicyVariable is the path of a Nomad Variable, or empty. The agent keeps its text in PolicyFile.
 	PolicyVariable, PolicyFile string
 }
@@ -41,12 +39,6 @@ func (*Settings) Key() string { return Key }
 // SettingsOf returns a configuration's settings, or nil if it is not that of a cluster network.
 func SettingsOf(cfg *config.Network) *Settings { return config.SettingsOf[*Settings](cfg) }
 
-// NomadAPI says how the agent reaches Nomad.
-type NomadAPI struct {
-	Address, TokenFile, Namespace         string
-	CAFile, CertFile, KeyFile, ServerName string
-}
-
 // Keys implements config.Extension.
 func (Feature) Keys() []string { return []string{Key} }
 
@@ -55,7 +47,7 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	if !top.Has(Key) {
 		return
 	}
-	r := strictChild(top, Key, "ranges", "nomad", "interface", "address", "tunnel", "vni", "port", "policyVariable")
+	r := top.StrictChild(Key, "ranges", "nomad", "interface", "address", "tunnel", "vni", "port", "policyVariable")
 	s := &Settings{}
 	s.Ranges = readRanges(r)
 	s.Tunnel = config.Choose(r, "tunnel", topology.TunnelAuto, overlay.Tunnels()...)
@@ -63,7 +55,7 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	s.Port = uint16(readPositive(r, "port", int(overlay.DefaultPort(s.Tunnel)), math.MaxUint16))
 	s.Interface = config.ReadLinkName(r, "interface", "")
 	s.Address, s.Advertised = readAddress(r, s.Cluster)
-	s.Nomad = readNomadAPI(strictChild(r, "nomad", "address", "tokenFile", "namespace", "tls"))
+	s.Nomad = config.ReadNomadAPI(r)
 	s.PolicyVariable = readPolicyVariable(r, top.Has(policyKey))
 	if top.Has(policyKey) {
 		s.PolicyFile = filepath.Clean(config.Read(top, policyKey, ""))
@@ -77,35 +69,6 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	n.Kernel.NFTables = true
 	if transport := overlay.TransportOf(s.Tunnel); transport != nil {
 		n.Kernel.LinkKinds = append(n.Kernel.LinkKinds, transport.Traits().Modules...)
-	}
-}
-
-// strictChild returns the reader of an object that may have no other keys than these.
-func strictChild(r config.Reader, key string, known ...string) config.Reader {
-	child := r.Child(key, config.Read[config.Object](r, key, nil))
-	checkKnown(child, known...)
-	return child
-}
-
-// checkKnown refuses a key that is not among the known ones, or that is given twice in different case.
-func checkKnown(r config.Reader, known ...string) {
-	seen := map[string]string{}
-	for _, key := range slices.Sorted(maps.Keys(r.Object)) {
-		lower := strings.ToLower(key)
-		field := fmt.Sprintf("%.60s", key)
-		isKnown := slices.ContainsFunc(known, func(name string) bool { return strings.EqualFold(name, key) })
-		switch {
-		case seen[lower] != "":
-			r.Failf(field, "also given as %q", seen[lower]).Fixf("keep one")
-		case isKnown:
-		case lower == "token" || lower == "secretid":
-			r.Failf(field, "a conflist is no place for a secret").Fixf("put the token in a file, and name that in cluster.nomad.tokenFile")
-		case config.Nearest(key, known) != "":
-			r.Failf(field, "unknown key").Fixf("did you mean %q?", config.Nearest(key, known))
-		default:
-			r.Failf(field, "unknown key").Fixf("use one of %s", strings.Join(known, ", "))
-		}
-		seen[lower] = key
 	}
 }
 
@@ -178,7 +141,7 @@ func readRanges(r config.Reader) (ranges []topology.Range) {
 }
 
 func readRange(r config.Reader) topology.Range {
-	checkKnown(r, "subnet", "nodePrefix")
+	r.CheckKnown("subnet", "nodePrefix")
 	subnet := config.ParseSubnet(r, "subnet", config.Read(r, "subnet", ""))
 	bits := config.Read(r, "nodePrefix", 0)
 	longest := subnet.Addr().BitLen() - 2 // a node's subnet needs room for a gateway and a container
@@ -193,30 +156,4 @@ func readRange(r config.Reader) topology.Range {
 		r.Failf("nodePrefix", "%s cannot be cut into subnets of /%d", subnet, bits).Fixf("use %d to %d", subnet.Bits()+1, longest)
 	}
 	return topology.Range{Subnet: subnet, NodePrefix: bits}
-}
-
-func readNomadAPI(r config.Reader) NomadAPI {
-	tls := strictChild(r, "tls", "caFile", "certFile", "keyFile", "serverName")
-	api := NomadAPI{
-		CAFile:     readPath(tls, "caFile"),
-		CertFile:   readPath(tls, "certFile"),
-		KeyFile:    readPath(tls, "keyFile"),
-		ServerName: config.Read(tls, "serverName", ""),
-	}
-	local := "https://127.0.0.1:4646"
-	if api == (NomadAPI{}) {
-		local = "http://127.0.0.1:4646"
-	}
-	api.Address = cmp.Or(config.Read(r, "address", ""), local)
-	api.Namespace = cmp.Or(config.Read(r, "namespace", ""), "default")
-	api.TokenFile = readPath(r, "tokenFile")
-	return api
-}
-
-func readPath(r config.Reader, key string) string {
-	path := config.Read(r, key, "")
-	if path != "" && !filepath.IsAbs(path) {
-		r.Failf(key, "%.60q is relative", path).Fixf("give an absolute path")
-	}
-	return path
 }

@@ -21,18 +21,7 @@ func (Feature) NomadConfigs(files []*conflist.File, where conflist.Locations) (c
 	return configs
 }
 
-// nomadConfig describes a client that repeats no request, since its callers retry with their own pauses.
-func nomadConfig(c *cluster.Settings) nomad.Config {
-	const key = "cluster.nomad."
-	return nomad.Config{
-		Address: c.Nomad.Address, TokenFile: c.Nomad.TokenFile, Namespace: c.Nomad.Namespace, Once: true,
-		TLS: nomad.TLS{CAFile: c.Nomad.CAFile, CertFile: c.Nomad.CertFile, KeyFile: c.Nomad.KeyFile, ServerName: c.Nomad.ServerName},
-		Names: nomad.Names{
-			Address: key + "address", TokenFile: key + "tokenFile", Namespace: key + "namespace", TLS: key + "tls", Rights: true,
-			CAFile: key + "tls.caFile", CertFile: key + "tls.certFile", KeyFile: key + "tls.keyFile", ServerName: key + "tls.serverName",
-		},
-	}
-}
+func nomadConfig(c *cluster.Settings) nomad.Config { return nomad.ConfigOf(cluster.Key, c.Nomad) }
 
 // connect reads the token and the certificates.
 func connect(c *cluster.Settings) (*nomad.Client, error) {

@@ -1,0 +1,8 @@
+// Package services is the feature behind the key "services": a name and one address for each of Nomad's services.
+//
+// The folder has these packages:
+//
+//	services  how the feature takes part in a transaction, in doctor and in the metrics
+//	catalog   the values: services, their instances, and which of those get traffic
+//	serve     the agent's side, which the plugin does not link
+package services
