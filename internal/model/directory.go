@@ -12,6 +12,8 @@ type Directory struct {
 	Verified []string
 	// Remote has the networks that go on beyond this host.
 	Remote []RemoteNetwork
+	// Resolvers has the networks whose containers ask the agent for names.
+	Resolvers []Resolver
 }
 
 // Container is a job's addresses.
