@@ -125,7 +125,7 @@ func (s *simulation) addPeer(containers int) *simulatedPeer {
 		ID: fmt.Sprintf("%032d", i), Name: fmt.Sprint("simulated", i), MTU: 1500, Release: config.Release, Policy: true, Lists: true,
 		Addrs: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("198.18.%d.%d/24", i/250, 1+i%250))},
 	}
-	markers, _, err := r.AwaitMarkers(s.T.Context(), 0)
+	markers, _, err := r.Channel().AwaitMarkers(s.T.Context(), 0)
 	s.Must(err)
 	peer.directory.HearMarkers(markers)
 	peer.Node, err = peer.directory.Hold(s.T.Context(), peer.Node, topology.Workload{})

@@ -5,12 +5,14 @@ import (
 	"context"
 	"math/rand/v2"
 	"time"
+
+	"nomad-bridge-cni/internal/nomad/journal"
 )
 
 const (
 	// resyncTime is about how often every node is listed, to find a change that was never announced.
 	resyncTime = 10 * time.Minute
-	// recheckRests is the time between two reads of the faulty variables, in multiples of restAmong.
+	// recheckRests is the time between two reads of the faulty variables, in multiples of journal.RestAmong.
 	recheckRests = 80
 )
 
@@ -66,6 +68,6 @@ func (m *member) readChanges(ctx context.Context) error {
 	if time.Now().Before(m.recheckAt) {
 		return nil
 	}
-	m.recheckAt = time.Now().Add(recheckRests * restAmong(len(m.mesh.Peers)))
+	m.recheckAt = time.Now().Add(recheckRests * journal.RestAmong(len(m.mesh.Peers)))
 	return m.directory.Recheck(ctx)
 }

@@ -13,6 +13,7 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/conflist"
+	"nomad-bridge-cni/internal/nomad/journal"
 )
 
 // requestTime bounds the requests of one step. What they have achieved by then stays.
@@ -35,7 +36,7 @@ type member struct {
 	resyncAt time.Time
 	// recheckAt is when to read the faulty variables again.
 	recheckAt time.Time
-	retry     backoff
+	retry     nomad.Retry
 
 	// link is the node's side of the underlay, or nil if it must be looked at again.
 	link *underlay
@@ -65,7 +66,7 @@ type member struct {
 type inputs struct {
 	kernel        *duty.Watcher
 	journal       chan journalOrError
-	markers       chan registry.Markers
+	markers       chan journal.Markers
 	confirmations chan registry.Confirmations
 	own           *ownWatch
 	calls         *callSocket
@@ -85,7 +86,7 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 	in := inputs{
 		kernel:        kernel,
 		journal:       make(chan journalOrError),
-		markers:       make(chan registry.Markers),
+		markers:       make(chan journal.Markers),
 		confirmations: make(chan registry.Confirmations),
 		own:           &ownWatch{indexes: make(chan uint64)},
 		calls:         newCallSocket(n.Name),
@@ -109,7 +110,7 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 			servers.restart(ctx, m.serverWatches(in)...)
 		}
 		confirmations.runWhile(ctx, len(m.awaited) > 0, func(ctx context.Context) {
-			followIndexes(ctx, n.Network, &m.peerCount, registry.Registry.AwaitConfirmations, in.confirmations)
+			m.followConfirmations(ctx, in.confirmations)
 		})
 		m.socketErr = in.calls.ensure(ctx)
 		stepDue, err := m.await(ctx, in)
@@ -137,10 +138,8 @@ func run(ctx context.Context, a duty.Agent, n conflist.Configured) error {
 func (m *member) serverWatches(in inputs) []func(context.Context) {
 	network := m.config.Network
 	all := []func(context.Context){
-		func(ctx context.Context) { followJournal(ctx, network, &m.peerCount, in.journal) },
-		func(ctx context.Context) {
-			followIndexes(ctx, network, &m.peerCount, registry.Registry.AwaitMarkers, in.markers)
-		},
+		func(ctx context.Context) { m.followJournal(ctx, in.journal) },
+		func(ctx context.Context) { m.followMarkers(ctx, in.markers) },
 		func(ctx context.Context) { m.departures.confirmClient(ctx, network) },
 		func(ctx context.Context) { m.departures.findDeparted(ctx, network) },
 	}
@@ -241,7 +240,7 @@ func (m *member) ownPath() string {
 
 // nextPause returns the time from a step to the next, should no input come.
 func (m *member) nextPause() time.Duration {
-	retry := m.retry.after(cmp.Or(m.stepErr, m.settingsErr))
+	retry := m.retry.After(cmp.Or(m.stepErr, m.settingsErr))
 	due := time.Until(m.nextDue())
 	switch {
 	case m.stepErr != nil && time.Now().Before(m.settingsAt):

@@ -21,27 +21,27 @@ func (r Registry) confirmationPath(subnet netip.Prefix) string {
 
 // AskToConfirm returns the index of the request.
 func (r Registry) AskToConfirm(ctx context.Context) (uint64, error) {
-	return r.touch(ctx, r.markersDir()+confirmMarker, map[string]string{})
+	return r.Channel().Touch(ctx, r.Channel().MarkerPath(confirmMarker), map[string]string{})
 }
 
 // LastRequest returns the index of the latest request that has been heard of, or 0.
-func (d *Directory) LastRequest() uint64 { return d.markers[confirmMarker] }
+func (d *Directory) LastRequest() uint64 { return d.Marker(confirmMarker) }
 
 // Confirm says that the node with this first subnet has put into force all that was announced before a
 // request. It does nothing if there has been a later request, which would take the confirmation for its own.
 func (r Registry) Confirm(ctx context.Context, subnet netip.Prefix, request uint64) error {
-	latest, err := r.Store.Read(ctx, r.markersDir()+confirmMarker)
+	latest, err := r.Store.Read(ctx, r.Channel().MarkerPath(confirmMarker))
 	if err != nil || latest.Index != request {
 		return err
 	}
-	_, err = r.touch(ctx, r.confirmationPath(subnet), map[string]string{})
+	_, err = r.Channel().Touch(ctx, r.confirmationPath(subnet), map[string]string{})
 	return err
 }
 
 // Confirmations has the index of each node's confirmation, by its path.
 type Confirmations map[string]uint64
 
-// AwaitConfirmations is like AwaitMarkers.
+// AwaitConfirmations returns once one may have changed since an earlier call, which returned the index after.
 func (r Registry) AwaitConfirmations(ctx context.Context, after uint64) (Confirmations, uint64, error) {
 	return r.anyServer().Await(ctx, r.confirmationsDir(), after)
 }

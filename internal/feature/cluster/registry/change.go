@@ -1,28 +1,42 @@
 package registry
 
 import (
-	"encoding/json"
 	"net/netip"
 	"reflect"
 	"slices"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/nomad/journal"
 )
-
-// largestChange bounds the JSON of one change, so that the journal always has room for several.
-const largestChange = 4 << 10
 
 // change is the journal's item for one write of a record. It has the whole record, or a difference, or
 // neither if those are too large. A reader that cannot use it reads the variable.
 type change struct {
-	// Tag is random. By it a reader finds its place in the journal.
-	Tag uint64 `json:"tag"`
-	// Subnet is the node's first, and Index that of its variable after the write.
+	journal.Stamp
+	// Subnet is the node's first.
 	Subnet netip.Prefix `json:"subnet"`
-	Index  uint64       `json:"index"`
 
 	Record     *record     `json:"record,omitempty"`
 	Difference *difference `json:"difference,omitempty"`
+}
+
+// Key implements journal.Change.
+func (c change) Key() journal.Key {
+	if !c.Subnet.IsValid() {
+		return journal.Key{}
+	}
+	return keyOf(c.Subnet)
+}
+
+// WithTag implements journal.Change.
+func (c change) WithTag(tag uint64) change {
+	c.Tag = tag
+	return c
+}
+
+// bareChange has the readers read a node's variable.
+func bareChange(subnet netip.Prefix, index uint64) change {
+	return change{Stamp: journal.Stamp{Index: index}, Subnet: subnet}
 }
 
 // difference leads from one record to a later one of the same node, which differs only in its workload.
@@ -36,7 +50,7 @@ type difference struct {
 
 // changeTo describes a write. before is the record that readers are likely to have, or nil.
 func changeTo(after version, before *version) change {
-	bare := change{Subnet: after.Subnets[0], Index: after.index}
+	bare := bareChange(after.Subnets[0], after.index)
 	c := bare
 	if before != nil && differsOnlyInWorkload(before.record, after.record) {
 		c.Difference = &difference{
@@ -48,7 +62,7 @@ func changeTo(after version, before *version) change {
 	} else {
 		c.Record = &after.record
 	}
-	if c.size() > largestChange {
+	if !journal.Fits(c) {
 		return bare
 	}
 	return c
@@ -56,11 +70,6 @@ func changeTo(after version, before *version) change {
 
 func differsOnlyInWorkload(a, b record) bool {
 	return a.Sequence != 0 && a.Released == b.Released && reflect.DeepEqual(a.Node, b.Node)
-}
-
-func (c change) size() int {
-	text, _ := json.Marshal(c) // Every field can be encoded.
-	return len(text)
 }
 
 // applyTo returns the record after the change, if that can be told from what an entry has.

@@ -92,11 +92,12 @@ func (d *Directory) write(ctx context.Context, rec record) error {
 	index, err := nomad.Replace(ctx, d.Store, path, rec, d.entries[path].index)
 	switch {
 	case errors.Is(err, nomad.ErrConflict):
-		return cmp.Or(d.note(path, d.read(ctx, path)), err)
+		return cmp.Or(d.Reread(ctx, d.Store, path), err)
 	case err != nil:
 		return err
 	}
-	return d.noteWritten(path, version{rec, index})
+	d.noteWritten(path, version{rec, index})
+	return nil
 }
 
 // choose returns the subnets that the node has already, or else free ones. Those are picked at random,
@@ -140,8 +141,8 @@ func (d *Directory) Release(ctx context.Context, n topology.Node) error {
 			return *e.fault
 		case e.holder() == nil || e.holder().ID != n.ID:
 			// This may be the work of a write whose answer was lost.
-			if _, waiting := d.unannounced[path]; !waiting {
-				d.unannounced[path] = change{Subnet: n.Subnets[0], Index: e.index}
+			if !d.IsUnannounced(keyOf(n.Subnets[0])) {
+				d.NoteWrite(bareChange(n.Subnets[0], e.index))
 			}
 			return d.Announce(ctx)
 		}

@@ -7,6 +7,7 @@ import (
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/journal"
 )
 
 // Servers that lack a node's Nomad client may have forgotten it, or may never have heard of it, as after a
@@ -34,7 +35,7 @@ func receiptOf(n topology.Node) map[string]string {
 	return map[string]string{"node": n.ID, "client": n.Client}
 }
 
-func (r Roll) hasReceipt(ctx context.Context, store Store, n topology.Node) (bool, error) {
+func (r Roll) hasReceipt(ctx context.Context, store journal.Store, n topology.Node) (bool, error) {
 	v, err := store.Read(ctx, r.receiptPath(n))
 	return maps.Equal(v.Items, receiptOf(n)), err
 }
@@ -79,7 +80,7 @@ func (r Roll) Departed(ctx context.Context, nodes []topology.Node) ([]topology.N
 }
 
 // forgotten returns the first few nodes that have a receipt, and whose clients are unknown.
-func (r Roll) forgotten(ctx context.Context, clients Clients, store Store, nodes []topology.Node) (found []topology.Node, err error) {
+func (r Roll) forgotten(ctx context.Context, clients Clients, store journal.Store, nodes []topology.Node) (found []topology.Node, err error) {
 	const most = 50 // An agent serves no ADD while it releases them.
 	for _, n := range nodes {
 		known, err := clients.KnowsNode(ctx, n.Client)

@@ -9,6 +9,7 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/journal"
 )
 
 // entry is what is known of one path below nodes/.
@@ -42,17 +43,15 @@ func (e entry) sequence() uint64 {
 // Directory is one process's knowledge of the nodes. It is not safe for concurrent use.
 type Directory struct {
 	Registry
+	*journal.Follower[change]
 	// Lists has the containers that have been read and not yet taken, by their node's path.
 	Lists map[string]topology.PeerContainers
 
 	entries map[string]entry
-	// reached is the highest index that the servers are known to have. An answer that is older is not used.
-	reached uint64
-	following
+	// answeredCall is the index of the latest roll call that needs no answer any more.
+	answeredCall uint64
 	// hasRefreshed means that the entries have been compared with the servers, and are not just what the disk had.
 	hasRefreshed bool
-	// unannounced has the writes of this process that the other nodes have yet to be told of, by their paths.
-	unannounced map[string]change
 }
 
 // Known is a node that an earlier process has read.
@@ -67,13 +66,8 @@ type Known struct {
 // Open starts from the nodes that were known before. No record is taken that is older than a
 // node's list, or than its claim.
 func Open(r Registry, known []Known) *Directory {
-	d := &Directory{
-		Registry:    r,
-		Lists:       map[string]topology.PeerContainers{},
-		entries:     map[string]entry{},
-		following:   following{followed: Markers{}},
-		unannounced: map[string]change{},
-	}
+	d := &Directory{Registry: r, Lists: map[string]topology.PeerContainers{}, entries: map[string]entry{}}
+	d.Follower = journal.NewFollower(replica{d})
 	for _, k := range known {
 		if r.CheckNode(k.Node) != nil {
 			continue
@@ -156,26 +150,22 @@ func (d *Directory) paths(wanted func(entry) bool) (paths []string) {
 // afterPurge follows the advice to purge a node's variable.
 const afterPurge = "and an agent that knows the node writes it anew"
 
-// note takes in a reading. It fails only if that says nothing about the variable.
-func (d *Directory) note(path string, found reading) error {
+// note takes in what a variable holds, or why that cannot be decoded.
+func (d *Directory) note(path string, found reading) {
 	e := entry{index: found.index, latest: d.entries[path].latest}
 	format, malformed := errors.AsType[nomad.FormatError](found.err)
 	switch {
 	case malformed:
 		e.fault = new(unreadable(format, afterPurge))
-	case found.err != nil:
-		return found.err
 	case found.index == 0 && e.holder() == nil:
 		delete(d.entries, path)
-		return nil
+		return
 	case found.index == 0:
 		e.lost = true
 	default:
 		d.noteVersion(path, found.version, &e)
 	}
 	d.entries[path] = e
-	d.reached = max(d.reached, found.index)
-	return nil
 }
 
 // noteVersion makes a version the latest of an entry, unless it is not valid, or is older than that.

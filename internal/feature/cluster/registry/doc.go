@@ -12,11 +12,7 @@
 //	confirmations/SUBNET rewritten by a node that has done so
 //
 // The records are the truth, and a claim is the check-and-set that creates one, or takes over a released
-// one. The journal only saves requests: one read of it brings all recent changes. A reader that has lost
-// its place in it lists the records instead, and reads those that have changed.
-//
-// Any server may answer a reader, since each answer is checked against an index that it must have
-// reached. So following needs no leader. Writes do, and so do the reads that a decision rests on.
+// one. Package journal carries their changes to every node.
 //
 // A restored snapshot brings old records back. Each record has a sequence number, so readers ignore
 // those, and write the newer ones again.
@@ -25,9 +21,8 @@
 //
 //	record.go      a node's record, and which of two is the later
 //	directory.go   what is known of each record
-//	read.go        lists and reads records
-//	journal.go     the journal, whose items are in change.go
-//	follow.go      follows the journal and the markers (markers.go)
+//	read.go        takes in the records that have been read
+//	change.go      the journal's items
 //	claim.go       writes this node's record, and releases another's
 //	announce.go    tells the other nodes of those writes
 //	restore.go     writes back what the servers have lost

@@ -36,7 +36,7 @@ func follow(t *testing.T, d *Directory) {
 	t.Helper()
 	journal, _, err := d.AwaitJournal(t.Context(), 0)
 	must(t, err)
-	markers, _, err := d.AwaitMarkers(t.Context(), 0)
+	markers, _, err := d.Channel().AwaitMarkers(t.Context(), 0)
 	must(t, err)
 	d.HearJournal(journal)
 	d.HearMarkers(markers)
@@ -110,7 +110,7 @@ func TestReadersLoseNothing(t *testing.T) {
 			case action < 14:
 				must(t, writer.Release(t.Context(), nodes[r.IntN(len(nodes))]))
 			case action < 16:
-				_, err := store.Put(t.Context(), writer.journalPath(), map[string]string{"version": "1", "data": "{"})
+				_, err := store.Put(t.Context(), writer.Channel().JournalPath(), map[string]string{"version": "1", "data": "{"})
 				must(t, err)
 			case action < 24:
 				lagging = &nomadtest.Memory{Versions: maps.Clone(store.Versions), Index: store.Index}

@@ -13,6 +13,7 @@ import (
 
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/nomad/journal"
 	"nomad-bridge-cni/internal/nomad/nomadtest"
 )
 
@@ -23,7 +24,7 @@ var fourSlots = topology.Cluster{Tunnel: topology.TunnelAuto, VNI: 1, Port: 4789
 	{Subnet: netip.MustParsePrefix("10.64.0.0/22"), NodePrefix: 24}, {Subnet: netip.MustParsePrefix("fd64::/48"), NodePrefix: 64},
 }}
 
-func registry(store Store, c topology.Cluster, seed uint64) Registry {
+func registry(store journal.Store, c topology.Cluster, seed uint64) Registry {
 	return Registry{Store: store, Network: "mesh", Cluster: c, Rand: rand.New(rand.NewPCG(seed, 0))}
 }
 

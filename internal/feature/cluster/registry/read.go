@@ -1,16 +1,22 @@
 package registry
 
 import (
-	"cmp"
 	"context"
-	"fmt"
+	"iter"
 	"maps"
-	"slices"
-	"strings"
-	"sync"
 
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/journal"
 )
+
+// Journal is one version of the variable that has the latest changes. It holds about 90 starts or
+// stops of containers.
+type Journal = journal.Journal[change]
+
+// AwaitJournal is journal.Await for the network's journal.
+func (r Registry) AwaitJournal(ctx context.Context, after uint64) (Journal, uint64, error) {
+	return journal.Await[change](ctx, r.Channel(), after)
+}
 
 // reading is the outcome of one read.
 type reading struct {
@@ -18,85 +24,56 @@ type reading struct {
 	err error
 }
 
-func readFrom(ctx context.Context, store nomad.Store, path string) (found reading) {
-	found.record, found.index, found.err = nomad.Load[record](ctx, store, path)
-	return found
+func decode(path string, v nomad.Variable) reading {
+	rec, err := nomad.Decode[record](path, v)
+	return reading{version{rec, v.Index}, err}
 }
 
 // read asks the leader for a record.
-func (r Registry) read(ctx context.Context, path string) reading { return readFrom(ctx, r.Store, path) }
-
-// readAtLeast asks any server for a record, and the leader if that server has not yet got this index of it.
-func (r Registry) readAtLeast(ctx context.Context, path string, index uint64) reading {
-	found := readFrom(ctx, r.anyServer(), path)
-	if found.err == nil && found.index < index {
-		found = r.read(ctx, path)
-	}
-	if found.err == nil && found.index < index {
-		found.err = fmt.Errorf("%s has changed while it was read: %w", path, nomad.ErrConflict)
-	}
-	return found
+func (r Registry) read(ctx context.Context, path string) reading {
+	return r.readAll(ctx, []string{path})[0]
 }
 
 // readAll asks the leader for some records at once.
-func (r Registry) readAll(ctx context.Context, paths []string) []reading {
-	return sideBySide(paths, func(path string) reading { return r.read(ctx, path) })
-}
-
-func sideBySide(paths []string, read func(path string) reading) []reading {
-	found := make([]reading, len(paths))
-	var others sync.WaitGroup
-	for i := 1; i < len(paths); i++ {
-		others.Go(func() { found[i] = read(paths[i]) })
-	}
-	found[0] = read(paths[0])
-	others.Wait()
-	return found
-}
-
-// readChanged reads those of the variables that have other indexes than the directory has.
-func (d *Directory) readChanged(ctx context.Context, indexes map[string]uint64) (err error) {
-	maps.DeleteFunc(indexes, func(path string, index uint64) bool { return d.entries[path].index == index })
-	read := func(path string) reading { return d.readAtLeast(ctx, path, indexes[path]) }
-	for batch := range slices.Chunk(slices.Sorted(maps.Keys(indexes)), max(1, d.Readers)) {
-		for i, found := range sideBySide(batch, read) {
-			err = cmp.Or(err, d.note(batch[i], found))
-		}
-		if err != nil {
-			return err
+func (r Registry) readAll(ctx context.Context, paths []string) (all []reading) {
+	for _, found := range journal.ReadAll(paths, func(path string) (nomad.Variable, error) { return r.Store.Read(ctx, path) }) {
+		if found.Err != nil {
+			all = append(all, reading{err: found.Err})
+		} else {
+			all = append(all, decode(found.Path, found.Variable))
 		}
 	}
-	return nil
+	return all
 }
 
-// relist lists the variables below prefix, and reads those that have changed.
-func (d *Directory) relist(ctx context.Context, prefix string) error {
-	listed, index, err := d.anyServer().Await(ctx, prefix, 0)
-	if err == nil && index < d.reached { // That server lags, or all have gone back in time.
-		listed, index, err = d.Store.Await(ctx, prefix, 0)
-	}
-	if err != nil {
-		return err
-	}
-	d.reached = index
+// replica is a directory as its follower sees it.
+type replica struct{ *Directory }
 
-	for path := range d.entries {
-		if _, exists := listed[path]; !exists && strings.HasPrefix(path, prefix) {
-			_ = d.note(path, reading{}) // It fails only for a failed read.
-		}
+func (r replica) Paths() iter.Seq[string]            { return maps.Keys(r.entries) }
+func (r replica) IndexAt(path string) uint64         { return r.entries[path].index }
+func (r replica) Take(path string, v nomad.Variable) { r.note(path, decode(path, v)) }
+
+func (r replica) Apply(path string, c change) (applied bool) {
+	rec, known := c.applyTo(r.entries[path])
+	if known {
+		r.note(path, reading{version: version{rec, c.Index}})
 	}
-	return d.readChanged(ctx, listed)
+	return known
 }
 
-// Relist lists every node, and reads those that have changed. It finds what nobody has announced.
-func (d *Directory) Relist(ctx context.Context) error { return d.relist(ctx, d.nodesDir()) }
+// Refresh reads every node as it is now. What it has read stays known after an error.
+func (d *Directory) Refresh(ctx context.Context) error {
+	err := d.Follower.Refresh(ctx)
+	d.hasRefreshed = d.hasRefreshed || err == nil
+	return err
+}
 
 // Recheck reads the first few faulty variables again, since whoever mends one by hand announces nothing.
 func (d *Directory) Recheck(ctx context.Context) error {
 	const most = 20
 	paths := d.faulty()
 	for _, path := range paths[:min(most, len(paths))] {
-		if err := d.note(path, readFrom(ctx, d.anyServer(), path)); err != nil {
+		if err := d.Reread(ctx, d.anyServer(), path); err != nil {
 			return err
 		}
 	}

@@ -1,8 +1,6 @@
 package registry
 
 import (
-	"cmp"
-	"context"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -11,30 +9,17 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/journal"
 )
 
 // Root starts the path of every variable.
 const Root = "nomad-bridge-cni/"
 
-// shards is how many folders the nodes are spread over. Each has one change marker.
-const shards = 32
-
-// Store holds the variables.
-type Store interface {
-	nomad.Store
-	// Put writes whatever the variable's index is, and returns the new one.
-	Put(ctx context.Context, path string, items map[string]string) (uint64, error)
-	// Await is List, once something may have changed since the call that returned the index after.
-	Await(ctx context.Context, prefix string, after uint64) (indexes map[string]uint64, index uint64, err error)
-	// AwaitVariable is the same for Read.
-	AwaitVariable(ctx context.Context, path string, after uint64) (v nomad.Variable, index uint64, err error)
-}
-
 // Registry is one network's variables.
 type Registry struct {
 	// Store is answered by the leader. AnyServer is the same store as any server has it, which may lag.
 	// If it is nil, Store stands in.
-	Store, AnyServer Store
+	Store, AnyServer journal.Store
 	Network          string
 	topology.Cluster
 	Rand *rand.Rand
@@ -42,21 +27,25 @@ type Registry struct {
 	Readers int
 }
 
-func (r Registry) anyServer() Store { return cmp.Or(r.AnyServer, r.Store) }
+// Dir starts the path of each of a network's variables.
+func Dir(network string) string { return nomad.Dir(Root, network) }
 
-func (r Registry) dir() string          { return nomad.Dir(Root, r.Network) }
+// Channel returns the variables that carry the nodes' records and their changes.
+func (r Registry) Channel() journal.Channel {
+	return journal.Channel{Store: r.Store, AnyServer: r.AnyServer, Dir: r.dir(), Rand: r.Rand, Readers: r.Readers}
+}
+
+func (r Registry) anyServer() journal.Store { return r.Channel().Nearest() }
+
+func (r Registry) dir() string          { return Dir(r.Network) }
 func (r Registry) settingsPath() string { return r.dir() + "settings" }
-func (r Registry) nodesDir() string     { return r.dir() + "nodes/" }
-func (r Registry) markersDir() string   { return r.dir() + "bells/" }
 
-func shardOf(subnet netip.Prefix) string {
-	return fmt.Sprintf("%02d", topology.SubnetNumber(subnet)%shards)
+func keyOf(subnet netip.Prefix) journal.Key {
+	return journal.KeyOf(nomad.Addr(subnet.Addr()), uint64(topology.SubnetNumber(subnet)))
 }
 
 // NodePath returns the variable of the node with this first subnet.
-func (r Registry) NodePath(subnet netip.Prefix) string {
-	return r.nodesDir() + shardOf(subnet) + "/" + nomad.Addr(subnet.Addr())
-}
+func (r Registry) NodePath(subnet netip.Prefix) string { return r.Channel().Path(keyOf(subnet)) }
 
 // unreadable describes a variable that cannot be decoded. afterPurge follows the advice to purge it.
 func unreadable(fault nomad.FormatError, afterPurge string) cluster.Problem {

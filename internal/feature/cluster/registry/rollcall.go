@@ -45,7 +45,7 @@ func (r Registry) Call(ctx context.Context, nodes []topology.Node) (silent []top
 	start := time.Now()
 	for len(silent) > 0 && time.Since(start) < callTime {
 		if time.Since(calledAt) >= repeat {
-			index, err := r.touch(ctx, r.markersDir()+callMarker, map[string]string{callKey: namesOf(silent)})
+			index, err := r.callOnce(ctx, silent)
 			if err != nil {
 				return nil, err
 			}
@@ -67,7 +67,7 @@ func (r Registry) Call(ctx context.Context, nodes []topology.Node) (silent []top
 // callAny returns once one of the nodes has answered, or after witnessTime. It is cheap enough for a
 // thousand callers at once, who take each other's place, and then just wait.
 func (r Registry) callAny(ctx context.Context, nodes []topology.Node) error {
-	call, err := r.touch(ctx, r.markersDir()+callMarker, map[string]string{callKey: namesOf(nodes)})
+	call, err := r.callOnce(ctx, nodes)
 	if err != nil {
 		return err
 	}
@@ -86,6 +86,12 @@ func (r Registry) callAny(ctx context.Context, nodes []topology.Node) error {
 	return nil
 }
 
+// callOnce returns the index of the call.
+func (r Registry) callOnce(ctx context.Context, nodes []topology.Node) (uint64, error) {
+	channel := r.Channel()
+	return channel.Touch(ctx, channel.MarkerPath(callMarker), map[string]string{callKey: namesOf(nodes)})
+}
+
 func namesOf(nodes []topology.Node) string {
 	const most = 1000 // as many as fit in a variable
 	if len(nodes) > most {
@@ -100,15 +106,11 @@ func namesOf(nodes []topology.Node) string {
 
 // Called reports whether the markers show a call for the node with this first subnet that it has not answered.
 func (d *Directory) Called(ctx context.Context, subnet netip.Prefix) (bool, error) {
-	index := d.markers[callMarker]
-	if index == d.followed[callMarker] {
+	index := d.Marker(callMarker)
+	if index == d.answeredCall {
 		return false, nil
 	}
-	path := d.markersDir() + callMarker
-	call, err := d.anyServer().Read(ctx, path)
-	if err == nil && call.Index < index {
-		call, err = d.Store.Read(ctx, path)
-	}
+	call, err := d.Channel().ReadAtLeast(ctx, d.Channel().MarkerPath(callMarker), index)
 	if err != nil {
 		return false, err
 	}
@@ -116,16 +118,16 @@ func (d *Directory) Called(ctx context.Context, subnet netip.Prefix) (bool, erro
 	names := call.Items[callKey]
 	called := names == everyone || slices.Contains(strings.Fields(names), subnet.String())
 	if !called {
-		d.followed[callMarker] = index
+		d.answeredCall = index
 	}
 	return called, nil
 }
 
 // Answer tells the callers that the agent of the node with this first subnet runs.
 func (d *Directory) Answer(ctx context.Context, subnet netip.Prefix) error {
-	_, err := d.touch(ctx, d.answerPath(subnet), map[string]string{})
+	_, err := d.Channel().Touch(ctx, d.answerPath(subnet), map[string]string{})
 	if err == nil {
-		d.followed[callMarker] = d.markers[callMarker]
+		d.answeredCall = d.Marker(callMarker)
 	}
 	return err
 }

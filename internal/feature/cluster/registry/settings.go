@@ -94,7 +94,7 @@ func (r Registry) CheckReleased(ctx context.Context, n topology.Node, c topology
 
 // firstHolder returns a wanted node that holds subnets under any settings, or nil.
 func (r Registry) firstHolder(ctx context.Context, wanted func(topology.Node) bool) (*topology.Node, error) {
-	listed, err := r.Store.List(ctx, r.nodesDir())
+	listed, err := r.Store.List(ctx, r.Channel().RecordsDir())
 	if err != nil {
 		return nil, err
 	}
