@@ -38,6 +38,8 @@ type Network struct {
 	Firewalld Firewalld     `json:",omitzero"`
 	// Spans are the ranges that hold the subnets of all hosts. They are nil for a network that ends at this one.
 	Spans []netip.Prefix `json:",omitzero"`
+	// Nameserver is nil unless the host answers the containers' DNS queries.
+	Nameserver *Nameserver `json:",omitzero"`
 	// Note belongs to a caller that has put the configuration together itself. The core only stores it.
 	Note json.RawMessage
 }

@@ -14,7 +14,6 @@ const Key = "services"
 
 const (
 	defaultDomain = "service.nomad"
-	dnsPort       = 53
 	mostUpstreams = 8
 )
 
@@ -52,6 +51,7 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 		s.Nomad = &api
 	}
 	n.AddSettings(s)
+	n.Nameserver = &model.Nameserver{Domain: s.Domain, Upstreams: s.Upstreams}
 	n.Kernel.NFTables = true
 	n.Kernel.BridgeFilter = true
 }
@@ -113,7 +113,7 @@ func readUpstreams(r config.Reader) (upstreams []netip.AddrPort) {
 	for _, text := range config.Read[[]string](r, key, nil) {
 		upstream, _ := netip.ParseAddrPort(text)
 		if addr, err := netip.ParseAddr(text); err == nil {
-			upstream = netip.AddrPortFrom(addr, dnsPort)
+			upstream = netip.AddrPortFrom(addr, model.DNSPort)
 		}
 		addr := upstream.Addr().Unmap()
 		if !addr.IsValid() || addr.IsUnspecified() || addr.IsMulticast() || upstream.Port() == 0 {

@@ -63,10 +63,11 @@ type networkV1 struct {
 	Pools   []model.Pool        `json:"pools,omitempty"`
 	Guarded []model.LinkPattern `json:"guarded,omitzero"`
 	// HasNote is set even in older files that leave out a Note which is an empty list.
-	HasNote   bool            `json:"dropIn,omitempty"`
-	Firewalld model.Firewalld `json:"firewalld,omitzero"`
-	Spans     []netip.Prefix  `json:"cluster,omitzero"`
-	Note      json.RawMessage `json:"companions,omitempty"`
+	HasNote    bool              `json:"dropIn,omitempty"`
+	Firewalld  model.Firewalld   `json:"firewalld,omitzero"`
+	Spans      []netip.Prefix    `json:"cluster,omitzero"`
+	Nameserver *model.Nameserver `json:"nameserver,omitzero"`
+	Note       json.RawMessage   `json:"companions,omitempty"`
 }
 
 type hostLeaseV1 struct {
@@ -173,6 +174,7 @@ func networkToV1(n model.Network) networkV1 {
 		HasNote:     n.Note != nil,
 		Firewalld:   n.Firewalld,
 		Spans:       n.Spans,
+		Nameserver:  n.Nameserver,
 		Note:        n.Note,
 	}
 }
@@ -189,6 +191,7 @@ func (v networkV1) toModel(recordSubnets []model.Subnet) model.Network {
 		Guarded:     v.Guarded,
 		Firewalld:   v.Firewalld,
 		Spans:       v.Spans,
+		Nameserver:  v.Nameserver,
 		Note:        v.Note,
 	}
 	if v.HasNote && n.Note == nil {

@@ -22,6 +22,7 @@ func (p *Plan) network() model.Network {
 		Guarded:     p.guarded(),
 		Firewalld:   model.Firewalld{Open: cfg.Ingress == model.IngressOpen},
 		Spans:       cfg.Spans,
+		Nameserver:  cfg.Nameserver,
 		Note:        cfg.NetworkNote,
 	}
 	if p.firewall != nil {
