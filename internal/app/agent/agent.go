@@ -13,8 +13,8 @@ import (
 
 	"github.com/coreos/go-systemd/v22/daemon"
 
-	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/history"
@@ -49,7 +49,7 @@ type options struct {
 // agent is what the duties share.
 type agent struct {
 	options
-	program  *command.Program
+	program  *hostcommand.Program
 	log      *slog.Logger
 	locator  *locator
 	index    ledger.Index
@@ -64,7 +64,7 @@ type agent struct {
 }
 
 // run works until ctx ends, or a duty fails.
-func run(ctx context.Context, p *command.Program, o options) error {
+func run(ctx context.Context, p *hostcommand.Program, o options) error {
 	held, err := lock.Try(duty.AgentLock)
 	if errors.Is(err, lock.ErrHeld) {
 		return fmt.Errorf("another agent runs on this host: %w; stop that one first", err)
@@ -98,7 +98,7 @@ func run(ctx context.Context, p *command.Program, o options) error {
 	return errors.Join(failures...)
 }
 
-func newAgent(p *command.Program, o options) *agent {
+func newAgent(p *hostcommand.Program, o options) *agent {
 	a := &agent{options: o, program: p, log: p.Logger(o.logLevel)}
 	a.index.Store = ledger.Store{Dir: ledger.DefaultDir}
 	a.locator = newLocator(p.Where, a.log)

@@ -12,6 +12,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
@@ -19,7 +20,7 @@ import (
 
 // Run serves the command that args name, and returns the exit status.
 func Run(process command.Process, args []string, features reconcile.Features) command.Status {
-	p := &command.Program{Process: process, Name: duty.AgentName, Features: features, OneLineErrors: true}
+	p := &hostcommand.Program{Program: command.Program{Process: process, Name: duty.AgentName, OneLineErrors: true}, Features: features}
 	if len(args) == 0 {
 		fmt.Fprintf(p.Stdout, "%s\nStart it with '%s run', or see '%[2]s --help'.\n", command.VersionLine(p.Name), p.Name)
 		return command.StatusOK
@@ -27,14 +28,14 @@ func Run(process command.Process, args []string, features reconcile.Features) co
 	root := runCommand(p, p.Name)
 	root.Version = config.Release
 	root.AddCommand(runCommand(p, "run"))
-	for _, feature := range reconcile.Implementing[command.AgentCommander](features) {
+	for _, feature := range reconcile.Implementing[hostcommand.AgentCommander](features) {
 		root.AddCommand(feature.AgentCommands(p)...)
 	}
 	return p.Execute(root, args)
 }
 
 // runCommand returns the command that starts the agent. The root command does the same as `run`.
-func runCommand(p *command.Program, name string) *cobra.Command {
+func runCommand(p *hostcommand.Program, name string) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   name,
 		Short: "Mend container networks as soon as something breaks them",

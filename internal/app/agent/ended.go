@@ -19,14 +19,14 @@ import (
 // one does that is stopping when its Nomad agent restarts.
 func (a *agent) followNomad(ctx context.Context) error {
 	const longestPeriod = 15 * time.Second
-	var budget pace.Budget
+	var cost budget
 	pace.Runner{Period: min(a.interval, longestPeriod)}.Run(ctx, func(bool) pace.Next {
 		activity := a.activity()
-		if !budget.Due(activity) {
+		if !cost.Due(activity) {
 			return pace.Next{}
 		}
 		var foundIdle bool
-		budget.Spend(activity, func() {
+		cost.Spend(activity, func() {
 			a.work(ctx, "search for ended allocations", sweepTime, func(ctx context.Context, h *reconcile.Host) {
 				var err error
 				foundIdle, err = a.removeEnded(ctx, h)
@@ -34,7 +34,7 @@ func (a *agent) followNomad(ctx context.Context) error {
 			})
 		})
 		if foundIdle {
-			budget.Reset() // Nomad may report their end at any time, with no sign of it on the host
+			cost.Reset() // Nomad may report their end at any time, with no sign of it on the host
 		}
 		return pace.Next{}
 	})

@@ -7,7 +7,6 @@ import (
 
 	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/linux/pace"
 )
 
 // hostMetrics keeps the metrics of `list --prometheus` between scrapes, since they take a
@@ -15,7 +14,7 @@ import (
 type hostMetrics struct {
 	*agent
 	mu     sync.Mutex
-	budget pace.Budget
+	budget budget
 	last   []*metrics.Family
 	err    error
 }

@@ -36,7 +36,7 @@ func (a *agent) sweepDuty(reloads <-chan struct{}) duty.Duty {
 // sweeps knows when the parts of a sweep are next due.
 type sweeps struct {
 	*agent
-	tidying, examining pace.Budget
+	tidying, examining budget
 	// broken says that doctor has found an error, which the operator may be mending.
 	broken bool
 }

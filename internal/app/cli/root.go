@@ -7,17 +7,18 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/model/config"
 )
 
 // app is one run of an operator's command.
-type app struct{ *command.Program }
+type app struct{ *hostcommand.Program }
 
 // Run serves the command that args name, and returns the exit status.
 func Run(p command.Process, args []string, features reconcile.Features) command.Status {
-	a := &app{&command.Program{Process: p, Name: config.PluginName, Features: features}}
+	a := &app{&hostcommand.Program{Program: command.Program{Process: p, Name: config.PluginName}, Features: features}}
 	return a.Execute(a.rootCommand(), args)
 }
 
@@ -37,7 +38,7 @@ func (a *app) commands() []*cobra.Command {
 		a.migrateCommand(),
 		a.versionCommand(),
 	}
-	for _, feature := range reconcile.Implementing[command.PluginCommander](a.Features) {
+	for _, feature := range reconcile.Implementing[hostcommand.PluginCommander](a.Features) {
 		commands = append(commands, feature.PluginCommands(a.Program)...)
 	}
 	return commands

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"strconv"
 	"strings"
@@ -91,8 +92,13 @@ func (p *Program) Notef(format string, args ...any) {
 	fmt.Fprintf(p.Stderr, "%s: %s\n", p.Name, model.Printable(fmt.Sprintf(format, args...)))
 }
 
+// Output is a Program, or whatever embeds one.
+type Output interface{ stdout() io.Writer }
+
+func (p *Program) stdout() io.Writer { return p.Stdout }
+
 // PrintJSON writes an indented document to standard output.
-func PrintJSON[T any](p *Program, document T) error {
+func PrintJSON[T any](p Output, document T) error {
 	var text bytes.Buffer
 	encoder := json.NewEncoder(&text)
 	encoder.SetIndent("", "  ")
@@ -100,13 +106,13 @@ func PrintJSON[T any](p *Program, document T) error {
 	if err := encoder.Encode(document); err != nil {
 		return err
 	}
-	_, err := p.Stdout.Write(model.PrintableJSON(text.Bytes()))
+	_, err := p.stdout().Write(model.PrintableJSON(text.Bytes()))
 	return err
 }
 
 // PrintJSONLine writes a document to standard output, on one line.
-func PrintJSONLine[T any](p *Program, document T) error {
-	return json.NewEncoder(p.Stdout).Encode(document)
+func PrintJSONLine[T any](p Output, document T) error {
+	return json.NewEncoder(p.stdout()).Encode(document)
 }
 
 // ListOf keeps an empty list from being null in JSON.

@@ -6,41 +6,27 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
-	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 // Program is one run of a program's command line.
 type Program struct {
 	Process
-	Name     string
-	Features reconcile.Features
+	Name string
 	// OneLineErrors puts all errors on one line, with no pointer to --help. Otherwise each
 	// error has a line of its own.
 	OneLineErrors bool
 
-	// Named, JSON and Timeout hold the shared flags, for the commands that have them.
-	Named   conflist.LocationFlags
+	// JSON and Timeout hold the shared flags, for the commands that have them.
 	JSON    bool
 	Timeout time.Duration
-	// Where is set by Locate.
-	Where conflist.Locations
 }
 
 // VersionLine is what a program prints with no arguments. Nomad runs every program in
 // cni_path like that, and takes the first semantic version in the output for the plugin's.
 func VersionLine(program string) string { return program + " v" + config.Release }
-
-// AddLocationFlags adds the flags that say where Nomad's configuration, the conflists and Docker are.
-func (p *Program) AddLocationFlags(flags *pflag.FlagSet) {
-	p.Named.AddNomadConfig(flags)
-	p.Named.AddConfigDir(flags)
-	p.Named.AddDockerSocket(flags)
-}
 
 // Execute runs the command that args name, reports its error, and returns the exit status.
 func (p *Program) Execute(root *cobra.Command, args []string) Status {

@@ -11,9 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model/config"
-	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
 // RunE is the type of cobra.Command.RunE.
@@ -45,78 +43,9 @@ func (p *Program) Refuse(message string) RunE {
 	return p.Run(func(context.Context, []string) error { return Usage(errors.New(message)) })
 }
 
-// HostBody is the work of a command that looks at the host.
-type HostBody func(context.Context, *reconcile.Host) error
-
-// OnHost is Run for a command that looks at the host, and so needs root. It warns of faults
-// in Nomad's configuration, and goes on.
-func (p *Program) OnHost(body HostBody) RunE {
-	return p.OnHostQuietly(func(ctx context.Context, h *reconcile.Host) error {
-		p.WarnOfNomadFaults()
-		return body(ctx, h)
-	})
-}
-
-// OnHostQuietly is OnHost for a command that reports those faults by itself.
-func (p *Program) OnHostQuietly(body HostBody) RunE {
-	return p.Run(func(ctx context.Context, _ []string) error {
-		if err := RequireRoot("see the host's rules and records"); err != nil {
-			return err
-		}
-		if err := p.Locate(); err != nil {
-			return err
-		}
-		return body(ctx, p.NewHost(p.Logger(slog.LevelWarn), p.Where))
-	})
-}
-
 // Logger returns one that writes to standard error.
 func (p *Program) Logger(level slog.Level) *slog.Logger {
 	return slog.New(slog.NewTextHandler(p.Stderr, &slog.HandlerOptions{Level: level}))
-}
-
-// NewHost returns a handle on the host. Every command and every duty of the agent gets its handle here.
-func (p *Program) NewHost(log *slog.Logger, where conflist.Locations) *reconcile.Host {
-	h := reconcile.NewHost(p.Features, config.DefaultOptions, log, p.Env, p.Stderr)
-	h.Docker = where.Docker
-	h.DockerIsGuessed = where.DockerIsGuessed()
-	h.Where = where
-	return h
-}
-
-// Locate reads Nomad's configuration, and sets Where. Only a wrong flag is an error.
-func (p *Program) Locate() error {
-	if err := p.Named.Check(); err != nil {
-		return Usage(err)
-	}
-	p.Where = conflist.Locate(p.Named, p.Getenv)
-	p.Where.Schema = p.Features.Schema()
-	p.Where.Providers = reconcile.Implementing[conflist.Provider](p.Features)
-	return nil
-}
-
-// WarnOfNomadFaults prints what Locate could not read.
-func (p *Program) WarnOfNomadFaults() {
-	for _, warning := range p.Where.Warnings() {
-		p.Notef("%s", warning)
-	}
-}
-
-// RequireConflistDirs is for a command that acts on the conflists, and so must not read a
-// guessed directory.
-func (p *Program) RequireConflistDirs() error {
-	if err := p.Where.RequireConflistDirs(); err != nil {
-		return Usagef("%w; correct that, or give --config-dir", err)
-	}
-	return nil
-}
-
-// Conflists loads them, unless their directory is a guess.
-func (p *Program) Conflists() ([]*conflist.File, error) {
-	if err := p.RequireConflistDirs(); err != nil {
-		return nil, err
-	}
-	return p.Where.Conflists()
 }
 
 // OnNetwork does one network's share of a command's work, under a timeout of its own. The

@@ -9,6 +9,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -126,7 +127,7 @@ func checkAgent(x *survey.Survey, n conflist.Configured) {
 		x.Report(stopped)
 	default:
 		for _, p := range status.Problems {
-			broken := !joined || p.Kind == PathProblem
+			broken := !joined || p.Kind == topology.PathProblem
 			x.Report(survey.Finding{Severity: survey.ErrorIf(broken), Code: clusterProblem, Network: n.Name, Cause: p.Cause, Fix: p.Fix})
 		}
 	}

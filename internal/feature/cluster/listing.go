@@ -11,8 +11,8 @@ import (
 type Listing struct {
 	Network string `json:"network"`
 	// Nodes are in the order of their first subnets.
-	Nodes    []ListedNode `json:"nodes"`
-	Problems []Problem    `json:"problems"`
+	Nodes    []ListedNode       `json:"nodes"`
+	Problems []topology.Problem `json:"problems"`
 }
 
 // ListedNode is a row of a Listing.

@@ -8,6 +8,7 @@ import (
 	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -50,7 +51,7 @@ func countProblems(problems *metrics.Family, network string) {
 	if status == nil || !duty.AgentRuns() {
 		return
 	}
-	for _, kind := range ProblemKinds {
+	for _, kind := range topology.ProblemKinds {
 		problems.Add(0, "network", network, "kind", string(kind))
 	}
 	for _, p := range status.Problems {

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/files"
 )
 
@@ -22,8 +23,8 @@ type Status struct {
 	// Joined means that this node has its subnets.
 	Joined bool `json:"joined"`
 	// Changed is when anything else in the status last changed.
-	Changed  time.Time `json:"changed"`
-	Problems []Problem `json:"problems"`
+	Changed  time.Time          `json:"changed"`
+	Problems []topology.Problem `json:"problems"`
 }
 
 func statusPath(network string) string { return filepath.Join(StatusDir, network+".json") }

@@ -63,7 +63,7 @@ func (c *commands) listCommand() *cobra.Command {
 			case err != nil && len(all) == 0:
 				return err
 			case c.JSON:
-				return errors.Join(err, command.PrintJSONLine(&c.Program, all))
+				return errors.Join(err, command.PrintJSONLine(c, all))
 			}
 			return errors.Join(err, c.PrintTable(tableOf(all)))
 		},

@@ -9,18 +9,19 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/model/config"
 )
 
 // commands holds the flags that all of the operator's commands share.
 type commands struct {
-	command.Program
+	hostcommand.Program
 	config, network string
 }
 
 // RunCommand runs a command line and returns the exit status. Every failure has the same one.
 func RunCommand(process command.Process, args []string) command.Status {
-	c := &commands{Program: command.Program{Process: process, Name: PluginName, OneLineErrors: true}}
+	c := &commands{Program: hostcommand.Program{Program: command.Program{Process: process, Name: PluginName, OneLineErrors: true}}}
 	root := &cobra.Command{
 		Use:   c.Name,
 		Short: "Look after the addresses that a cluster shares through Nomad Variables",

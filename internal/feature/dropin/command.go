@@ -12,17 +12,18 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model/config"
 )
 
-var _ command.PluginCommander = Feature{}
+var _ hostcommand.PluginCommander = Feature{}
 
 // commands is one run of `drop-in`.
-type commands struct{ *command.Program }
+type commands struct{ *hostcommand.Program }
 
 // PluginCommands brings `drop-in`.
-func (Feature) PluginCommands(p *command.Program) []*cobra.Command {
+func (Feature) PluginCommands(p *hostcommand.Program) []*cobra.Command {
 	c := commands{p}
 	cmd := &cobra.Command{
 		Use:     "drop-in",

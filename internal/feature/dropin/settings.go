@@ -12,8 +12,8 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/core/reconcile"
-	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/linux/textfile"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -50,7 +50,7 @@ func (s settings) builtin() bool { return s.parsed != nil && s.parsed.Builtin }
 
 // loadSettings reads the settings file, which need not exist.
 func loadSettings(schema config.Schema) settings {
-	data, err := files.ReadText(settingsFile)
+	data, err := textfile.Read(settingsFile)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return settings{options: config.DefaultOptions, err: cnierr.IO.Wrap(err)}
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"nomad-bridge-cni/internal/feature/policy/inspect"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/model"
@@ -56,6 +57,16 @@ func (p Part) bypassesBy(allocation model.Placement, policies map[string]*spec.P
 		}
 	}
 	return bypasses
+}
+
+// outsiders returns the allocations of a census whose packets get round the realm.
+func (d StoredRealm) outsiders(census Census) (outsiders []inspect.Outsider) {
+	for _, p := range census.Allocations {
+		if how := d.wayAround(p); how != "" {
+			outsiders = append(outsiders, inspect.Outsider{Job: p.Job, How: describeAllocation(p.Job) + ": " + how})
+		}
+	}
+	return outsiders
 }
 
 // noNetwork is the mode in which a group or a task has only its loopback link.

@@ -3,14 +3,15 @@ package policy
 import (
 	"github.com/spf13/cobra"
 
-	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/hostcommand"
+	"nomad-bridge-cni/internal/feature/policy/inspect"
 )
 
-// commands is one run of `policy`.
-type commands struct{ *command.Program }
+// commands is one run of `policy` on a node. It is also the inspect.Source of that node.
+type commands struct{ *hostcommand.Program }
 
 // PluginCommands brings `policy`.
-func (Feature) PluginCommands(p *command.Program) []*cobra.Command {
+func (Feature) PluginCommands(p *hostcommand.Program) []*cobra.Command {
 	c := commands{p}
 	cmd := &cobra.Command{
 		Use:     "policy",
@@ -19,6 +20,11 @@ func (Feature) PluginCommands(p *command.Program) []*cobra.Command {
 		Args:    cobra.NoArgs,
 		RunE:    c.Refuse("policy: name a command: check, apply, explain, graph or drops"),
 	}
-	cmd.AddCommand(c.checkCommand(), c.applyCommand(), c.explainCommand(), c.graphCommand(), c.dropsCommand())
+	cmd.AddCommand(c.applyCommand())
+	cmd.AddCommand(c.inspector().All()...)
 	return []*cobra.Command{cmd}
+}
+
+func (c commands) inspector() inspect.Commands {
+	return inspect.Commands{Program: &c.Program.Program, Source: c}
 }

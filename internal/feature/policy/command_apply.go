@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/feature/policy/inspect"
 
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -26,12 +27,12 @@ the others lose nothing. If a file is faulty, nothing changes.`,
 		Args: cobra.NoArgs,
 	}
 	dryRun := cmd.Flags().BoolP("dry-run", "n", false, "say which running jobs would lose or gain what, and change nothing")
-	flags := addViewFlags(cmd)
+	flags := inspect.AddViewFlags(cmd)
 	cmd.RunE = c.OnHost(func(ctx context.Context, h *reconcile.Host) error {
 		switch {
-		case flags.draft != "" && *dryRun:
-			return c.previewDraft(h, *flags)
-		case flags.draft != "" || flags.network != "":
+		case flags.Draft != "" && *dryRun:
+			return c.previewDraft(ctx, h, *flags)
+		case flags.Draft != "" || flags.Network != "":
 			return command.Usagef(`--file and --network are for trying a draft with --dry-run; ` +
 				`to apply one, copy it over the file that "policyFile" names`)
 		}
@@ -53,17 +54,17 @@ the others lose nothing. If a file is faulty, nothing changes.`,
 }
 
 func (c commands) printApplied(applied []appliedPolicy) error {
-	var warnings []warning
+	var warnings []inspect.Warning
 	for _, p := range applied {
 		warnings = append(warnings, p.warnings...)
 	}
 	if c.JSON {
 		return command.PrintJSON(c.Program, struct {
-			Policies []appliedPolicy `json:"policies"`
-			Warnings []warning       `json:"warnings"`
+			Policies []appliedPolicy   `json:"policies"`
+			Warnings []inspect.Warning `json:"warnings"`
 		}{command.ListOf(applied), command.ListOf(warnings)})
 	}
-	c.warn(warnings)
+	c.inspector().Warn(warnings)
 	if len(applied) == 0 {
 		return c.Println(`No network names a "policyFile", so no policy is in force.`)
 	}
@@ -81,7 +82,7 @@ type appliedPolicy struct {
 	Rules      int      `json:"rules"`
 	Networks   []string `json:"networks"`
 	Containers int      `json:"containers"`
-	warnings   []warning
+	warnings   []inspect.Warning
 }
 
 // applyAll brings every policy file into force. If one is faulty it changes nothing. The stored networks all
@@ -112,7 +113,7 @@ func appliedBy(out *reconcile.Outcome) (applied []appliedPolicy, err error) {
 	part := PartOf(out.Snapshot)
 	realms, err := evaluatorsOf(realmsIn(out.Snapshot))
 	for _, d := range realms {
-		one := appliedPolicy{File: d.File, Mode: d.Mode(), Rules: len(d.Rules), Containers: len(d.Members), warnings: warningsIn(d)}
+		one := appliedPolicy{File: d.File, Mode: d.Mode(), Rules: len(d.Rules), Containers: len(d.Members), warnings: inspect.WarningsIn(d)}
 		for _, n := range out.Snapshot.Networks {
 			if part.fileOf(n.Name) == d.File {
 				one.Networks = append(one.Networks, n.Name)

@@ -5,98 +5,48 @@ import (
 	"context"
 	"net/netip"
 	"slices"
-	"strconv"
 	"time"
 
-	"github.com/spf13/cobra"
-
-	"nomad-bridge-cni/internal/core/command"
-
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/inspect"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/model"
 )
 
-func (c commands) dropsCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "drops",
-		Short:   "List the flows denied in the last hour, or those that audit mode would drop",
-		Example: "  nomad-bridge-cni policy drops",
-		Args:    cobra.NoArgs,
+// Drops implements inspect.Source.
+func (c commands) Drops(ctx context.Context) (inspect.Drops, error) {
+	h, err := c.OpenHost()
+	if err != nil {
+		return inspect.Drops{}, err
 	}
-	cmd.RunE = c.OnHost(func(ctx context.Context, h *reconcile.Host) error {
-		contents, err := h.WholeContents()
-		if err != nil {
-			return err
-		}
-		realms, err := evaluatorsOf(realmsIn(contents.Snapshot))
-		if err != nil {
-			return err
-		}
-		drops, err := deniedFlows(ctx, realms, agesIn(contents))
-		if err != nil {
-			return err
-		}
-		return c.printDrops(drops, warningsIn(realms...))
-	})
-	return cmd
+	return dropsOn(ctx, h)
 }
 
-func (c commands) printDrops(drops []deniedFlow, warnings []warning) error {
-	if c.JSON {
-		return command.PrintJSON(c.Program, struct {
-			Drops    []deniedFlow `json:"drops"`
-			Warnings []warning    `json:"warnings"`
-		}{command.ListOf(drops), warnings})
+// dropsOn returns what a host's policies have denied of late.
+func dropsOn(ctx context.Context, h *reconcile.Host) (inspect.Drops, error) {
+	contents, err := h.WholeContents()
+	if err != nil {
+		return inspect.Drops{}, err
 	}
-	c.warn(warnings)
-	if len(drops) == 0 {
-		return c.Println("No policy has denied anything in the last hour.")
+	realms, err := evaluatorsOf(realmsIn(contents.Snapshot))
+	if err != nil {
+		return inspect.Drops{}, err
 	}
-	table := command.NewTable("FROM", "TO", "PORT", "PACKETS", "LAST", "MODE", "DENIED BECAUSE")
-	for _, d := range drops {
-		table.Add(nameWithAddr(d.From, d.FromAddr), nameWithAddr(d.To, d.ToAddr), d.Port,
-			strconv.FormatUint(d.Packets, 10), strconv.Itoa(d.Seconds)+"s ago", d.Mode, d.Reason)
-	}
-	return c.PrintTable(table)
-}
-
-// nameWithAddr describes one end of a flow. A machine outside has no other name than its address.
-func nameWithAddr(name string, addr netip.Addr) string {
-	if name == addr.String() {
-		return name
-	}
-	return cmp.Or(name, "a stopped container") + " at " + addr.String()
-}
-
-// deniedFlow is a flow that a policy has denied.
-type deniedFlow struct {
-	File string `json:"file"`
-	// Mode is "audit" if such packets pass all the same.
-	Mode     string     `json:"mode"`
-	From     string     `json:"from"`
-	FromAddr netip.Addr `json:"fromAddress"`
-	To       string     `json:"to"`
-	ToAddr   netip.Addr `json:"toAddress"`
-	Port     string     `json:"port"`
-	Packets  uint64     `json:"packets"`
-	// Seconds is the time since the last packet.
-	Seconds int `json:"secondsAgo"`
-	// Reason is empty if the policy or a container has changed since.
-	Reason string `json:"reason,omitempty"`
+	flows, err := deniedFlows(ctx, realms, agesIn(contents))
+	return inspect.Drops{Flows: flows, Warnings: inspect.WarningsIn(realms...)}, err
 }
 
 // deniedFlows returns what the host's policies have denied of late, the most recent first.
-func deniedFlows(ctx context.Context, realms []*spec.Evaluator, age ages) (drops []deniedFlow, err error) {
+func deniedFlows(ctx context.Context, realms []*spec.Evaluator, age ages) (drops []inspect.DeniedFlow, err error) {
 	for _, d := range realms {
 		flows, err := tables.Flows(ctx, d.File)
 		if err != nil {
 			return nil, err
 		}
 		for _, f := range flows {
-			drop := deniedFlow{
+			drop := inspect.DeniedFlow{
 				File: d.File, Mode: d.Mode(),
 				From: age.nameAt(d, f.From, f.Age), FromAddr: f.From,
 				To: age.nameAt(d, f.To, f.Age), ToAddr: f.To,
@@ -108,7 +58,7 @@ func deniedFlows(ctx context.Context, realms []*spec.Evaluator, age ages) (drops
 			drops = append(drops, drop)
 		}
 	}
-	slices.SortFunc(drops, func(a, b deniedFlow) int {
+	slices.SortFunc(drops, func(a, b inspect.DeniedFlow) int {
 		return cmp.Or(cmp.Compare(a.Seconds, b.Seconds),
 			a.FromAddr.Compare(b.FromAddr), a.ToAddr.Compare(b.ToAddr), cmp.Compare(a.Port, b.Port))
 	})

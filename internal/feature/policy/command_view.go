@@ -1,78 +1,67 @@
 package policy
 
 import (
+	"context"
+	"os"
+	"path/filepath"
 	"slices"
-
-	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
 
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/inspect"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model/desired"
 )
 
-// view is one realm's running containers, under its policy or under a draft. The commands that
-// answer questions about a policy work on one.
-type view struct {
-	*spec.Evaluator
-	// inForce is the realm's own policy, even if the view is under a draft.
-	inForce  *spec.Policy
-	snapshot desired.Snapshot
-	// stored has the realm's networks.
-	stored StoredRealm
-	// census is empty unless the command has taken one.
-	census Census
-}
-
-// viewFlags are the flags that choose a view.
-type viewFlags struct {
-	// network chooses its realm. It may be empty if the host has only one realm.
-	network string
-	// draft names a file to put in the place of the realm's policy, or is empty.
-	draft string
-}
-
-func addViewFlags(cmd *cobra.Command) *viewFlags {
-	var flags viewFlags
-	cmd.Flags().StringVar(&flags.network, "network", "", "choose the policy of network `NAME`, if the host has several")
-	cmd.Flags().StringVarP(&flags.draft, "file", "f", "", "try the policy in `FILE`, in place of the one in force")
-	return &flags
+// View implements inspect.Source.
+func (c commands) View(ctx context.Context, flags inspect.ViewFlags) (inspect.View, error) {
+	h, err := c.OpenHost()
+	if err != nil {
+		return inspect.View{}, err
+	}
+	return openView(ctx, h, flags)
 }
 
 // openView reads the ledger, and returns the view that the flags choose. A draft can also be tried on
 // networks that are under no policy yet.
-func openView(h *reconcile.Host, flags viewFlags) (view, error) {
+func openView(ctx context.Context, h *reconcile.Host, flags inspect.ViewFlags) (inspect.View, error) {
 	contents, err := h.WholeContents()
 	if err != nil {
-		return view{}, err
+		return inspect.View{}, err
 	}
 	s := contents.Snapshot
-	realm, stored, err := storedRealm(s, flags.network)
+	realm, stored, err := storedRealm(s, flags.Network)
 	if err != nil {
-		return view{}, err
+		return inspect.View{}, err
 	}
 
-	v := view{snapshot: s, inForce: &spec.Policy{}}
+	v := inspect.View{InForce: &spec.Policy{}}
 	switch {
 	case stored:
-		v.inForce, err = spec.Parse(realm.Text)
+		v.InForce, err = spec.Parse(realm.Text)
 		if err != nil {
-			return view{}, err
+			return inspect.View{}, err
 		}
-	case flags.draft == "":
-		return view{}, command.Usagef("no policy is in force; set \"policyFile\" and run `policy apply`, or try a file with --file")
+	case flags.Draft == "":
+		return inspect.View{}, command.Usagef("no policy is in force; set \"policyFile\" and run `policy apply`, or try a file with --file")
 	default:
-		realm = trialRealm(s, flags.network)
+		realm = trialRealm(s, flags.Network)
 	}
-	if flags.draft != "" {
-		realm.File = flags.draft
-		realm.Text, err = readPolicy(flags.draft)
+	if flags.Draft != "" {
+		realm.File = flags.Draft
+		realm.Text, err = readPolicy(flags.Draft)
 		if err != nil {
-			return view{}, command.Usage(err)
+			return inspect.View{}, command.Usage(err)
 		}
 	}
-	v.stored = realm
+	if len(flags.Ends) > 0 {
+		v.Firewall = desired.Of(s, desired.Facts{}).Rules
+	}
+	if jobs, anyWorkload := flags.NamedJobs(); anyWorkload {
+		census := askAgentProgram(ctx, h.Where, jobs...)
+		v.Outsiders, v.Unchecked = realm.outsiders(census), census.Failure
+	}
 	v.Evaluator, err = evaluatorOf(realmsWith(s, realm)[0])
 	return v, err
 }
@@ -104,4 +93,35 @@ func trialRealm(s desired.Snapshot, network string) StoredRealm {
 		}
 	}
 	return realm
+}
+
+// RealmFor implements inspect.Source.
+func (c commands) RealmFor(_ context.Context, file string) (*spec.Realm, error) {
+	if os.Geteuid() != 0 { // Only root can read the ledger.
+		return nil, nil
+	}
+	h, err := c.OpenHost()
+	if err != nil {
+		return nil, err
+	}
+	realm, err := realmToCheck(h, file)
+	return &realm, err
+}
+
+// realmToCheck returns the realm of a file that is in force. Any other file may be meant for any
+// network, so its realm has them all.
+func realmToCheck(h *reconcile.Host, file string) (spec.Realm, error) {
+	contents, err := h.WholeContents()
+	if err != nil {
+		return spec.Realm{}, err
+	}
+	path, err := filepath.Abs(file)
+	if err != nil {
+		return spec.Realm{}, err
+	}
+	realm := trialRealm(contents.Snapshot, "")
+	if stored := PartOf(contents.Snapshot).realmWith(path); stored != nil {
+		realm = *stored
+	}
+	return realmsWith(contents.Snapshot, realm)[0], nil
 }

@@ -33,7 +33,7 @@
 //
 // The operator's side is in command*.go for `policy` and its subcommands, doctor*.go, metrics.go, and
 // duty.go for the agent. `policy apply` and the agent share apply.go.
-// All that show a policy take its warnings from warnings.go.
+// The commands that only look are in package inspect, and command_view.go gives them this node's facts.
 //
 // No call tells of an allocation that uses another network, or none. Package census asks Nomad about
 // those, census.go gets its answer, and bypass.go judges it.

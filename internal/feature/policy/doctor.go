@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/core/survey"
+	"nomad-bridge-cni/internal/feature/policy/inspect"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/nomad/conflist"
@@ -135,7 +136,7 @@ func (e examination) checkPending() {
 // checkSelectors passes on what `policy check` would warn of in the policies in force.
 func (e examination) checkSelectors() {
 	for _, d := range e.inForce {
-		for _, w := range warningsOf(d) {
+		for _, w := range inspect.WarningsOf(d) {
 			e.Report(survey.Finding{
 				Severity: survey.Warning,
 				Code:     policyUnmatched,

@@ -1,8 +1,8 @@
 package policy
 
 import (
-	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/survey"
 
@@ -32,9 +32,9 @@ var (
 
 // Its part in the commands and the agent.
 var (
-	_ command.PluginCommander = Feature{}
-	_ survey.Checker          = Feature{}
-	_ metrics.Measurer        = Feature{}
-	_ duty.Bringer            = Feature{}
-	_ duty.InputWatcher       = Feature{}
+	_ hostcommand.PluginCommander = Feature{}
+	_ survey.Checker              = Feature{}
+	_ metrics.Measurer            = Feature{}
+	_ duty.Bringer                = Feature{}
+	_ duty.InputWatcher           = Feature{}
 )

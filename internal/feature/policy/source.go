@@ -6,7 +6,7 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
-	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/textfile"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -47,7 +47,7 @@ func isDue(c reconcile.Change, d StoredRealm) bool {
 // readValid returns the text of a realm's file if that is a valid policy. It does not parse
 // the text that is in force already.
 func readValid(d StoredRealm) (string, error) {
-	data, err := files.ReadRegular(d.File, spec.MaxSize)
+	data, err := textfile.ReadRegular(d.File, spec.MaxSize)
 	if err != nil {
 		return "", err
 	}

@@ -11,7 +11,7 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"nomad-bridge-cni/internal/host/ipam"
-	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/textfile"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
@@ -57,7 +57,7 @@ func addrOf(g ipam.Grant) netip.Prefix { return netip.PrefixFrom(g.Addr, g.Range
 // dns returns the entry's settings, or else those in its resolvConf.
 func (p *bridgePort) dns() (dns types.DNS, err error) {
 	if p.ResolvConf != "" {
-		text, err := files.ReadText(p.ResolvConf)
+		text, err := textfile.Read(p.ResolvConf)
 		if err != nil {
 			return dns, config.Faultf("ipam.resolvConf", "%v", err).Fixf("name a file like /etc/resolv.conf, or remove the key")
 		}

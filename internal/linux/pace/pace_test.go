@@ -85,28 +85,3 @@ func TestBackoff(t *testing.T) {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }
-
-func TestBudget(t *testing.T) {
-	for cost, rest := range map[time.Duration]time.Duration{10 * ms: 20 * time.Second, 8 * time.Second: time.Hour} {
-		synctest.Test(t, func(t *testing.T) {
-			const activity = 7
-			var b Budget
-			if !b.Due(0) {
-				t.Error("work that has never run is not due")
-			}
-			b.Spend(activity, func() { time.Sleep(time.Minute) })
-			b.cost = cost // the processor's clock is not synthetic
-			if !b.Due(activity + 1) {
-				t.Errorf("cost %s: not due after something has happened", cost)
-			}
-			time.Sleep(rest - ms)
-			if b.Due(activity) {
-				t.Errorf("cost %s: due before a rest of %s", cost, rest)
-			}
-			time.Sleep(ms)
-			if !b.Due(activity) {
-				t.Errorf("cost %s: not due after a rest of %s", cost, rest)
-			}
-		})
-	}
-}

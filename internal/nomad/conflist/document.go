@@ -13,7 +13,7 @@ import (
 
 	"github.com/tailscale/hujson"
 
-	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/textfile"
 	"nomad-bridge-cni/internal/model/config"
 )
 
@@ -77,7 +77,7 @@ const maxBrackets = 50_000
 
 // decode notes an encoding that a runtime would not read.
 func decode(data []byte) *document {
-	d := &document{text: files.DecodeText(data)}
+	d := &document{text: textfile.Decode(data)}
 	if !bytes.Equal(data, d.text) {
 		cause := "the file is UTF-16, not UTF-8"
 		if bytes.HasPrefix(data, []byte("\ufeff")) {

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/pace"
@@ -71,7 +70,7 @@ func (m *member) checkMayJoin() error {
 	case !m.keepsSubnets():
 		fix = "give this node the cluster's ranges, which can only be widened unless you release every node first"
 	}
-	return cluster.Problemf(cluster.SettingsProblem, fix,
+	return topology.Problemf(topology.SettingsProblem, fix,
 		"this node cannot join, because %s", m.settings().Differences("here", m.inForce.Cluster))
 }
 
@@ -164,7 +163,7 @@ func (m *member) changeProblem() error {
 	where := "here"
 	if m.differs() && !m.keepsSubnets() {
 		const fix = "put cluster.ranges back, or drain and release every node first"
-		return cluster.Problemf(cluster.SettingsProblem, fix,
+		return topology.Problemf(topology.SettingsProblem, fix,
 			"%s, and ranges can only be widened, with each node's subnets in their places", wanted.Differences(where, m.inForce.Cluster))
 	}
 	if !m.differs() {
@@ -181,7 +180,7 @@ func (m *member) changeProblem() error {
 	}
 	const fix = "give those the same settings and run `systemctl reload nomad-bridge-agent` there, " +
 		"run `nomad-bridge-agent release NODE` for one that is gone, or undo the edit"
-	return cluster.Problemf(cluster.SettingsProblem, fix,
+	return topology.Problemf(topology.SettingsProblem, fix,
 		"%s, and the change waits for %s", wanted.Differences(where, m.inForce.Cluster), nameAwaited(missing))
 }
 

@@ -111,7 +111,7 @@ func answerOf(n topology.Node, silent []topology.Node) cluster.Answer {
 }
 
 // problems returns those of the variables, the command's own err, and those that a running agent adds.
-func (v view) problems(err error) []cluster.Problem {
+func (v view) problems(err error) []topology.Problem {
 	problems := command.ListOf(v.Problems())
 	if err != nil {
 		problems = append(problems, problemOf(err))

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
@@ -23,14 +24,14 @@ import (
 )
 
 // AgentCommands brings `nodes` and `release`.
-func (Feature) AgentCommands(p *command.Program) []*cobra.Command {
+func (Feature) AgentCommands(p *hostcommand.Program) []*cobra.Command {
 	c := &commands{Program: p}
 	return []*cobra.Command{c.nodesCommand(), c.releaseCommand()}
 }
 
 // commands is one run of `nodes` or `release`.
 type commands struct {
-	*command.Program
+	*hostcommand.Program
 	// network is empty for all cluster networks.
 	network string
 }

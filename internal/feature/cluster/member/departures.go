@@ -15,6 +15,7 @@ import (
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/local"
 )
 
 // A node is released without an operator once Nomad has forgotten its client, and its agent does not answer.
@@ -76,8 +77,8 @@ func (m *member) shareStanding() {
 	d := m.departures
 	d.toRelease = nil // A verdict that could not be carried out at once is not kept.
 	now := standing{self: m.mesh.Self, peers: m.mesh.Peers}
-	problem, _ := errors.AsType[cluster.Problem](m.stepErr)
-	if m.subnets == nil && m.directory != nil && problem.Kind == cluster.SubnetProblem {
+	problem, _ := errors.AsType[topology.Problem](m.stepErr)
+	if m.subnets == nil && m.directory != nil && problem.Kind == topology.SubnetProblem {
 		now.peers = m.directory.Nodes()
 		now.needsRoom = true
 	}
@@ -109,8 +110,8 @@ func (m *member) releaseDeparted(ctx context.Context) error {
 }
 
 // withReleaseHint adds to the problem of a full range that a right would have freed some of it.
-func (m *member) withReleaseHint(p cluster.Problem) cluster.Problem {
-	isFull := p.Kind == cluster.SubnetProblem && m.directory != nil && len(m.directory.Nodes()) >= m.directory.Slots()
+func (m *member) withReleaseHint(p topology.Problem) topology.Problem {
+	isFull := p.Kind == topology.SubnetProblem && m.directory != nil && len(m.directory.Nodes()) >= m.directory.Slots()
 	if isFull && m.departures.nodesHidden.Load() {
 		p.Fix += `; with node { policy = "read" } in the token's policy, nodes that Nomad has forgotten are released without you`
 	}
@@ -157,7 +158,7 @@ func (d *departures) confirmClient(ctx context.Context, n *config.Network) {
 // confirmedClient returns "" unless the servers know the machine's client. One that has stopped counts until
 // they forget it. A machine whose agent outlives that is no client any more, and stays until it is released by hand.
 func confirmedClient(ctx context.Context, n *config.Network, self topology.Node) (id string, err error) {
-	if running := nomad.RunningNodeID(); running != "" {
+	if running := local.RunningNodeID(); running != "" {
 		self.Client = running
 	}
 	if !nomad.IsNodeID(self.Client) {

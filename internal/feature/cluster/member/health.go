@@ -6,6 +6,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 )
 
 // subject is what the agent's /healthz calls a network.
@@ -24,7 +25,7 @@ func healthOf(s cluster.Status) error {
 		return fmt.Errorf("this node has no subnet: %w", s.Problems[0])
 	}
 	for _, p := range s.Problems {
-		if p.Kind == cluster.AccessProblem {
+		if p.Kind == topology.AccessProblem {
 			return p
 		}
 	}

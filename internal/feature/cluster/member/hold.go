@@ -99,7 +99,7 @@ func (m *member) wanted(ctx context.Context) (subnets []netip.Prefix, err error)
 	case fixed == nil && m.directory.Fits(used):
 		return used, nil
 	}
-	return nil, cluster.Problemf(cluster.SubnetProblem, "drain the node, or put its configuration back",
+	return nil, topology.Problemf(topology.SubnetProblem, "drain the node, or put its configuration back",
 		"containers still run in %v, so this node cannot take another subnet", used)
 }
 
@@ -168,7 +168,7 @@ func (m *member) lose(taken registry.TakenError) error {
 	if slices.Equal(m.subnets, taken.Holder.Subnets) {
 		m.subnets = nil
 	}
-	return cluster.Problemf(cluster.SubnetProblem, fix, "%v", taken)
+	return topology.Problemf(topology.SubnetProblem, fix, "%v", taken)
 }
 
 // checkClone fails if another machine has this one's ID. One that is at another address than
@@ -191,7 +191,7 @@ func (m *member) checkClone(ctx context.Context, self topology.Node) error {
 	m.subnets = nil
 	m.cloneCheckAt = time.Now().Add(recheck)
 	fix := fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", cluster.FilesIn(m.Store).ClusterDir())
-	m.cloneErr = cluster.Problemf(cluster.CloneProblem, fix,
+	m.cloneErr = topology.Problemf(topology.CloneProblem, fix,
 		"node %q at %s has the same ID as this one", others[0].Name, others[0].Addrs[0].Addr())
 	return m.cloneErr
 }

@@ -12,7 +12,7 @@ import (
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
-// NomadConfigs implements nomad.Source, with the way to Nomad of each cluster network.
+// NomadConfigs implements local.Source, with the way to Nomad of each cluster network.
 func (Feature) NomadConfigs(files []*conflist.File, where conflist.Locations) (configs []nomad.Config) {
 	networks, _ := cluster.FindNetworks(files, where) // The agent and doctor report the faulty ones.
 	for _, n := range networks {

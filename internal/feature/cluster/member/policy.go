@@ -13,7 +13,9 @@ import (
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/textfile"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -60,7 +62,7 @@ func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes
 func policyIn(path string, v nomad.Variable, taken cluster.TakenPolicy, checkers []policyChecker) (string, error) {
 	fix := fmt.Sprintf("the last good policy stays in force until you run `nomad var put -force %s %s=@FILE`", path, policyItem)
 	problem := func(format string, args ...any) error {
-		return cluster.Problemf(cluster.PolicyProblem, fix, "variable %s %s", path, fmt.Sprintf(format, args...))
+		return topology.Problemf(topology.PolicyProblem, fix, "variable %s %s", path, fmt.Sprintf(format, args...))
 	}
 	item, given := v.Items[policyItem]
 	// Rebuilt servers start with low indexes, and a leader's clock may be behind. Only a restore does both.
@@ -73,7 +75,7 @@ func policyIn(path string, v nomad.Variable, taken cluster.TakenPolicy, checkers
 	case !given:
 		return "", problem("has no item %q", policyItem)
 	}
-	text := string(files.DecodeText([]byte(item)))
+	text := string(textfile.Decode([]byte(item)))
 	for _, checker := range checkers {
 		if err := checker.CheckPolicy(text); err != nil {
 			return "", problem("is not a valid policy: %v", err)
@@ -84,9 +86,9 @@ func policyIn(path string, v nomad.Variable, taken cluster.TakenPolicy, checkers
 
 // install writes the policy to its file, and brings that into force.
 func install(ctx context.Context, a duty.Agent, h *reconcile.Host, file, text string) error {
-	if old, err := files.ReadRegular(file, len(text)); err != nil || string(old) != text {
+	if old, err := textfile.ReadRegular(file, len(text)); err != nil || string(old) != text {
 		if err := errors.Join(os.MkdirAll(filepath.Dir(file), 0o700), files.Replace(file, []byte(text), 0o644)); err != nil {
-			return cluster.Problemf(cluster.PolicyProblem, "name a policyFile that root can write", "cannot keep the policy: %v", err)
+			return topology.Problemf(topology.PolicyProblem, "name a policyFile that root can write", "cannot keep the policy: %v", err)
 		}
 		a.Log.Info("took a new policy from its variable", "file", file)
 	}

@@ -29,10 +29,10 @@ func (m *member) report() {
 		stored, _ := cluster.FilesIn(m.Store).Membership(m.config.Name) // agree reports any fault
 		next.Joined = stored != nil
 	}
-	var old []cluster.Problem
+	var old []topology.Problem
 	if m.status != nil {
 		old = m.status.Problems
-		if m.status.Joined == next.Joined && slices.EqualFunc(old, next.Problems, cluster.Problem.Repeats) {
+		if m.status.Joined == next.Joined && slices.EqualFunc(old, next.Problems, topology.Problem.Repeats) {
 			return
 		}
 	}
@@ -50,10 +50,10 @@ func (m *member) report() {
 	m.NoteActivity()
 }
 
-func (m *member) problems() []cluster.Problem {
+func (m *member) problems() []topology.Problem {
 	const most = 20
-	problems := []cluster.Problem{}
-	add := func(p cluster.Problem) {
+	problems := []topology.Problem{}
+	add := func(p topology.Problem) {
 		if len(problems) < most && !slices.ContainsFunc(problems, p.Repeats) {
 			problems = append(problems, p)
 		}
@@ -65,11 +65,11 @@ func (m *member) problems() []cluster.Problem {
 		}
 	}
 	if m.omitted > 0 {
-		add(cluster.Problemf(cluster.VariableProblem, "run fewer jobs on this node, or give them shorter names",
+		add(topology.Problemf(topology.VariableProblem, "run fewer jobs on this node, or give them shorter names",
 			"%d containers do not fit into this node's variable, so other nodes take them for unknown", m.omitted))
 	}
 	if m.self.Lists && m.link != nil && m.link.omittedAddrs > 0 {
-		add(cluster.Problemf(cluster.HostProblem, "remove some, since a container that uses one of them is not judged by its job",
+		add(topology.Problemf(topology.HostProblem, "remove some, since a container that uses one of them is not judged by its job",
 			"the host has %d addresses more than other nodes can be told of", m.link.omittedAddrs))
 	}
 	if p := policyMismatch(m.mesh); p != nil {
@@ -78,7 +78,7 @@ func (m *member) problems() []cluster.Problem {
 	for _, peer := range m.mesh.Peers {
 		for _, subnet := range peer.Subnets {
 			if overlay.PathTo(m.mesh.Membership, peer, subnet) == overlay.NoPath {
-				add(cluster.Problemf(cluster.PathProblem, overlay.NoPathFix(m.mesh.Membership, peer),
+				add(topology.Problemf(topology.PathProblem, overlay.NoPathFix(m.mesh.Membership, peer),
 					"there is no way to %s of node %q at %v", subnet, peer.Name, peer.Addrs))
 			}
 		}
@@ -92,16 +92,16 @@ func (m *member) problems() []cluster.Problem {
 }
 
 // policyMismatch returns the problem that only some nodes are under a policy, or nil.
-func policyMismatch(m topology.Mesh) *cluster.Problem {
+func policyMismatch(m topology.Mesh) *topology.Problem {
 	const fix = `give "policyFile" to every node or to none, and reload their agents`
 	for _, peer := range m.Peers {
 		switch {
 		case peer.IsRelease110() || peer.Policy == m.Self.Policy:
 		case peer.Policy:
-			return new(cluster.Problemf(cluster.PolicyProblem, fix,
+			return new(topology.Problemf(topology.PolicyProblem, fix,
 				"node %q is under a policy and this one is not, so nothing limits this node's containers among themselves", peer.Name))
 		default:
-			return new(cluster.Problemf(cluster.PolicyProblem, fix,
+			return new(topology.Problemf(topology.PolicyProblem, fix,
 				"node %q is under no policy, so its containers can use each other's addresses", peer.Name))
 		}
 	}
@@ -109,23 +109,23 @@ func policyMismatch(m topology.Mesh) *cluster.Problem {
 }
 
 func isProblem(err error) bool {
-	_, ok := errors.AsType[cluster.Problem](err)
+	_, ok := errors.AsType[topology.Problem](err)
 	return ok
 }
 
 // problemOf words any error of a cluster network for the operator.
-func problemOf(err error) cluster.Problem {
-	if p, ok := errors.AsType[cluster.Problem](err); ok {
+func problemOf(err error) topology.Problem {
+	if p, ok := errors.AsType[topology.Problem](err); ok {
 		return p
 	}
 	message := cnierr.Message(err)
 	if errors.Is(err, nomad.ErrUnreachable) || errors.Is(err, nomad.ErrConflict) {
 		const fix = "check the Nomad agent and its servers, without which this node keeps the peers that it knows"
-		return cluster.Problem{Kind: cluster.ServersProblem, Cause: message, Fix: fix}
+		return topology.Problem{Kind: topology.ServersProblem, Cause: message, Fix: fix}
 	}
-	p := cluster.Problem{Kind: cluster.HostProblem}
+	p := topology.Problem{Kind: topology.HostProblem}
 	if _, ok := errors.AsType[nomad.ConfigError](err); ok {
-		p.Kind = cluster.AccessProblem
+		p.Kind = topology.AccessProblem
 	}
 	p.Cause, p.Fix = cnierr.CauseAndFix(message, "remove that cause, and the agent tries again")
 	return p

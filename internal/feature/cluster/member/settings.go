@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/overlay"
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
@@ -178,7 +177,7 @@ func (m *member) checkNamespace(ctx context.Context, hasCluster bool) error {
 	if errors.Is(err, nomad.ErrNoNamespace) {
 		const fix = "if the network's other nodes use another, correct cluster.nomad.namespace, " +
 			"and otherwise create it with `nomad namespace apply`"
-		m.namespaceErr = cluster.Problemf(cluster.SettingsProblem, fix,
+		m.namespaceErr = topology.Problemf(topology.SettingsProblem, fix,
 			"the cluster's variables are in the namespace %.128q, which Nomad does not have", m.settings().Nomad.Namespace)
 	}
 	return nil
@@ -187,13 +186,13 @@ func (m *member) checkNamespace(ctx context.Context, hasCluster bool) error {
 // checkUsable fails if this host cannot go by the cluster's settings. own may be nil.
 func (m *member) checkUsable(c topology.Cluster, own *registry.Settings) error {
 	if !slices.Contains(overlay.Tunnels(), c.Tunnel) {
-		return cluster.Problemf(cluster.SettingsProblem, "upgrade this node",
+		return topology.Problemf(topology.SettingsProblem, "upgrade this node",
 			"the cluster uses the tunnel %.64q, which this release lacks", c.Tunnel)
 	}
 	mustEncrypt := own != nil && overlay.Encrypts(own.Tunnel) && overlay.Encrypts(m.settings().Tunnel)
 	if mustEncrypt && !overlay.Encrypts(c.Tunnel) {
 		const fix = "give the other nodes this one's cluster.tunnel, or this one theirs, and reload their agents"
-		return cluster.Problemf(cluster.SettingsProblem, fix, "the cluster's settings do not encrypt, so this node keeps its own")
+		return topology.Problemf(topology.SettingsProblem, fix, "the cluster's settings do not encrypt, so this node keeps its own")
 	}
 	if own == nil || slices.Equal(own.Ranges, c.Ranges) {
 		return nil

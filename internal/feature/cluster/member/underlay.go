@@ -218,7 +218,7 @@ func (u *underlay) addOtherAddrs(c topology.Cluster) error {
 
 func underlayProblem(format string, args ...any) error {
 	const fix = "bring it up, or name the link that leads to the other nodes in cluster.interface"
-	return cluster.Problemf(cluster.HostProblem, fix, format, args...)
+	return topology.Problemf(topology.HostProblem, fix, format, args...)
 }
 
 // checkOverlaps fails if routes for the ranges would take over one of the host's networks. A
@@ -240,7 +240,7 @@ func checkOverlaps(store ledger.Store, n *config.Network) error {
 	for _, whole := range n.Spans {
 		overlap := func(what string) error {
 			const fix = "choose cluster.ranges that no node's `ip route` shows"
-			return cluster.Problemf(cluster.HostProblem, fix, "range %s overlaps %s", whole, what)
+			return topology.Problemf(topology.HostProblem, fix, "range %s overlaps %s", whole, what)
 		}
 		for _, a := range addrs {
 			if a.Link != own && whole.Overlaps(a.Prefix) {

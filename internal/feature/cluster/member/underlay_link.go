@@ -4,11 +4,11 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/local"
 	"nomad-bridge-cni/internal/nomad/nomadconfig"
 )
 
@@ -58,12 +58,12 @@ func (f finder) firstLink() (*model.Link, error) {
 func (f finder) nomadsLink() (*model.Link, error) {
 	where := f.locate()
 	if err := where.RequireNomad("network_interface"); err != nil {
-		return nil, cluster.Problemf(cluster.HostProblem, "correct that file, or name the link in cluster.interface", "%v", err)
+		return nil, topology.Problemf(topology.HostProblem, "correct that file, or name the link in cluster.interface", "%v", err)
 	}
 	if where.Nomad.NetworkInterface == "" {
 		return nil, nil
 	}
-	name, err := nomad.Expand(where.Nomad.NetworkInterface)
+	name, err := local.Expand(where.Nomad.NetworkInterface)
 	if err != nil {
 		return nil, underlayProblem("Nomad's network_interface names no link: %v", err)
 	}
@@ -131,16 +131,16 @@ func (f finder) toldAddr() (netip.Addr, error) {
 	}
 	where := f.locate()
 	if err := where.RequireNomad("advertise"); err != nil {
-		return netip.Addr{}, cluster.Problemf(cluster.HostProblem, "correct that file", "%v", err)
+		return netip.Addr{}, topology.Problemf(topology.HostProblem, "correct that file", "%v", err)
 	}
 	for _, setting := range where.Nomad.Advertise.Values() {
-		value, err := nomad.Expand(setting)
+		value, err := local.Expand(setting)
 		if err != nil {
-			return netip.Addr{}, cluster.Problemf(cluster.HostProblem, fix, "Nomad's advertise block gives no address: %v", err)
+			return netip.Addr{}, topology.Problemf(topology.HostProblem, fix, "Nomad's advertise block gives no address: %v", err)
 		}
 		addr := nomadconfig.AdvertisedAddr(value)
 		if !addr.IsValid() {
-			return addr, cluster.Problemf(cluster.HostProblem, fix, "Nomad's advertise block has %.60q, which is no IP address", value)
+			return addr, topology.Problemf(topology.HostProblem, fix, "Nomad's advertise block has %.60q, which is no IP address", value)
 		}
 		if addr.IsGlobalUnicast() {
 			return addr, nil

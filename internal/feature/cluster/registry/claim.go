@@ -9,7 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -122,7 +121,7 @@ func (d *Directory) choose(id string, attempt int) ([]netip.Prefix, error) {
 	}
 	if len(released) == 0 {
 		const fix = "free that of a node that is gone with `nomad-bridge-agent release`, or widen cluster.ranges"
-		return nil, cluster.Problemf(cluster.SubnetProblem, fix, "all %d subnets of %v are taken", d.Slots(), d.Prefixes())
+		return nil, topology.Problemf(topology.SubnetProblem, fix, "all %d subnets of %v are taken", d.Slots(), d.Prefixes())
 	}
 
 	// Nodes that start together spread out with each attempt.

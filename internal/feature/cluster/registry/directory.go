@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/journal"
@@ -22,7 +21,7 @@ type entry struct {
 	// lost means that the servers have an earlier record, or none.
 	lost bool
 	// fault is why the variable cannot be used.
-	fault *cluster.Problem
+	fault *topology.Problem
 }
 
 // holder returns the node that has the subnets, or nil.
@@ -125,7 +124,7 @@ func (d *Directory) holders(wanted func(*topology.Node) bool) (nodes []topology.
 }
 
 // Problems returns what is wrong with single variables, by their paths.
-func (d *Directory) Problems() (problems []cluster.Problem) {
+func (d *Directory) Problems() (problems []topology.Problem) {
 	for _, path := range d.faulty() {
 		problems = append(problems, *d.entries[path].fault)
 	}

@@ -11,7 +11,6 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad/journal"
 	"nomad-bridge-cni/internal/nomad/nomadtest"
@@ -106,7 +105,7 @@ func (w *world) begin(m *machine) {
 
 func (w *world) join(d *Directory, m *machine) {
 	held, err := d.Hold(w.t.Context(), m.Node, topology.Workload{})
-	_, full := errors.AsType[cluster.Problem](err)
+	_, full := errors.AsType[topology.Problem](err)
 	switch _, taken := errors.AsType[TakenError](err); {
 	case full:
 		w.Seen["full"]++

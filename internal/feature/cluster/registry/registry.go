@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"strconv"
 
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/journal"
@@ -48,10 +47,10 @@ func keyOf(subnet netip.Prefix) journal.Key {
 func (r Registry) NodePath(subnet netip.Prefix) string { return r.Channel().Path(keyOf(subnet)) }
 
 // unreadable describes a variable that cannot be decoded. afterPurge follows the advice to purge it.
-func unreadable(fault nomad.FormatError, afterPurge string) cluster.Problem {
+func unreadable(fault nomad.FormatError, afterPurge string) topology.Problem {
 	_, versionErr := strconv.Atoi(fault.Version)
 	if fault.Err == nil && versionErr == nil {
-		return cluster.Problemf(cluster.VariableProblem, "upgrade this node",
+		return topology.Problemf(topology.VariableProblem, "upgrade this node",
 			"variable %s has the later format %.20s", fault.Path, fault.Version)
 	}
 	cause := "is not one of ours"
@@ -61,7 +60,7 @@ func unreadable(fault nomad.FormatError, afterPurge string) cluster.Problem {
 	return unusable(fault.Path, cause, afterPurge)
 }
 
-func unusable(path, cause, afterPurge string) cluster.Problem {
+func unusable(path, cause, afterPurge string) topology.Problem {
 	fix := fmt.Sprintf("run `nomad var purge %s` %s", path, afterPurge)
-	return cluster.Problemf(cluster.VariableProblem, fix, "variable %s %s", path, cause)
+	return topology.Problemf(topology.VariableProblem, fix, "variable %s %s", path, cause)
 }

@@ -7,7 +7,6 @@ import (
 	"maps"
 	"slices"
 
-	"nomad-bridge-cni/internal/feature/cluster"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -58,7 +57,7 @@ func (r Registry) Found(ctx context.Context) (Settings, error) {
 	}
 	if holder != nil {
 		const fix = "reload the agent of a node that has a subnet, which writes it anew, or release every node"
-		return Settings{}, cluster.Problemf(cluster.SettingsProblem, fix,
+		return Settings{}, topology.Problemf(topology.SettingsProblem, fix,
 			"variable %s is missing, though node %.64q has %.200s", r.settingsPath(), holder.Name, fmt.Sprint(holder.Subnets))
 	}
 	return r.PutSettings(ctx, Settings{Cluster: r.Cluster})
@@ -72,7 +71,7 @@ func (r Registry) CheckClaims(ctx context.Context, c topology.Cluster) error {
 		return err
 	}
 	const fix = "stop the agent on whichever of the two has the wrong ranges, and release that node"
-	return cluster.Problemf(cluster.SettingsProblem, fix,
+	return topology.Problemf(topology.SettingsProblem, fix,
 		"this node's ranges %v leave no place for %.200s of node %.64q", c.Ranges, fmt.Sprint(misfit.Subnets), misfit.Name)
 }
 
@@ -89,7 +88,7 @@ func (r Registry) CheckReleased(ctx context.Context, n topology.Node, c topology
 		return nil
 	}
 	fix := fmt.Sprintf("run `nomad var purge %s` if that is wrong, and otherwise drain and release this node", r.settingsPath())
-	return cluster.Problemf(cluster.SettingsProblem, fix, "the cluster's ranges %v leave no place for this node's %v", c.Ranges, n.Subnets)
+	return topology.Problemf(topology.SettingsProblem, fix, "the cluster's ranges %v leave no place for this node's %v", c.Ranges, n.Subnets)
 }
 
 // firstHolder returns a wanted node that holds subnets under any settings, or nil.

@@ -11,6 +11,7 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/nomad"
+	"nomad-bridge-cni/internal/nomad/local"
 )
 
 // defaultAddress is where a Nomad client listens unless it is told otherwise.
@@ -23,7 +24,7 @@ func waysToNomad(h *reconcile.Host, flags, environment *nomad.Config) (ways []no
 		ways = append(ways, *flags)
 	}
 	conflists, _ := h.Where.Conflists() // Those that can be read will do.
-	for _, source := range reconcile.Implementing[nomad.Source](h.Features) {
+	for _, source := range reconcile.Implementing[local.Source](h.Features) {
 		ways = append(ways, source.NomadConfigs(conflists, h.Where)...)
 	}
 	if environment != nil {

@@ -9,8 +9,8 @@ import (
 
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model"
-	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/conflist"
+	"nomad-bridge-cni/internal/nomad/local"
 )
 
 // allocDirs are the places where this node's Nomad client may keep a directory for each allocation.
@@ -22,7 +22,7 @@ func findAllocDirs(where conflist.Locations) (dirs allocDirs) {
 	if where.Nomad.AllocDir != "" {
 		dirs = append(dirs, where.Nomad.AllocDir)
 	}
-	for _, stateDir := range nomad.RunningStateDirs() {
+	for _, stateDir := range local.RunningStateDirs() {
 		if dataDir, isDefault := strings.CutSuffix(stateDir, "/client"); isDefault {
 			dirs = append(dirs, filepath.Join(dataDir, "alloc"))
 		}

@@ -6,11 +6,12 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/feature/policy"
 )
 
 // AgentCommands brings the command through which `doctor` and `policy explain` take a census.
-func (f Feature) AgentCommands(p *command.Program) []*cobra.Command {
+func (f Feature) AgentCommands(p *hostcommand.Program) []*cobra.Command {
 	cmd := &cobra.Command{
 		Use:    policy.CensusCommand + " [NAMESPACE/JOB...]",
 		Short:  "Print what Nomad says of this node's allocations, and of some jobs' elsewhere, as JSON",

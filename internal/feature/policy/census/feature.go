@@ -1,8 +1,8 @@
 package census
 
 import (
-	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/feature/policy"
 	"nomad-bridge-cni/internal/nomad"
 )
@@ -14,9 +14,9 @@ type Feature struct {
 }
 
 var (
-	_ duty.Bringer           = Feature{}
-	_ command.AgentCommander = Feature{}
-	_ nomad.User             = Feature{}
+	_ duty.Bringer               = Feature{}
+	_ hostcommand.AgentCommander = Feature{}
+	_ nomad.User                 = Feature{}
 )
 
 // NewFeature returns one that has asked nothing yet.

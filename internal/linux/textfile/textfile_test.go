@@ -1,4 +1,4 @@
-package files_test
+package textfile_test
 
 import (
 	"encoding/binary"
@@ -9,12 +9,12 @@ import (
 	"testing"
 	"unicode/utf16"
 
-	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/textfile"
 )
 
 func TestRead(t *testing.T) {
 	path := t.TempDir() + "/file"
-	if text, err := files.ReadText(path); len(text) > 0 || !errors.Is(err, fs.ErrNotExist) {
+	if text, err := textfile.Read(path); len(text) > 0 || !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("a missing file gave %q, %v", text, err)
 	}
 	for data, want := range map[string]string{
@@ -29,7 +29,7 @@ func TestRead(t *testing.T) {
 		if err := os.WriteFile(path, []byte(data), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if got, err := files.ReadText(path); string(got) != want || err != nil {
+		if got, err := textfile.Read(path); string(got) != want || err != nil {
 			t.Errorf("%q: got %q, %v; want %q", data, got, err, want)
 		}
 	}
@@ -48,7 +48,7 @@ func TestEveryMarkedEncodingGivesTheSameText(t *testing.T) {
 			little, big = binary.LittleEndian.AppendUint16(little, unit), binary.BigEndian.AppendUint16(big, unit)
 		}
 		for _, data := range [][]byte{[]byte(text), []byte("\ufeff" + text), little, big} {
-			if got := string(files.DecodeText(data)); got != text {
+			if got := string(textfile.Decode(data)); got != text {
 				t.Fatalf("%.40q: got %.40q, want %.40q", data, got, text)
 			}
 		}

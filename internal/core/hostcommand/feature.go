@@ -1,4 +1,4 @@
-package command
+package hostcommand
 
 import (
 	"github.com/spf13/cobra"

@@ -1,4 +1,4 @@
-package policy
+package inspect
 
 import (
 	"net/netip"
@@ -31,24 +31,23 @@ func namesWorkload(name string) bool {
 }
 
 // endsOutside returns an end for each allocation that runs outside the policy, and whose job is chosen.
-func (v view) endsOutside(chosen func(model.Job) bool) (ends []end) {
-	for _, p := range v.census.Allocations {
-		how := v.stored.wayAround(p)
-		if how != "" && chosen(p.Job) {
-			party := v.Party(spec.Endpoint{Kind: spec.Container, Job: p.Job.Identity()})
-			ends = append(ends, end{Party: party, outside: describeAllocation(p.Job) + ": " + how})
+func (v View) endsOutside(chosen func(model.Job) bool) (ends []end) {
+	for _, o := range v.Outsiders {
+		if chosen(o.Job) {
+			party := v.Party(spec.Endpoint{Kind: spec.Container, Job: o.Job.Identity()})
+			ends = append(ends, end{Party: party, outside: o.How})
 		}
 	}
 	return ends
 }
 
-func (v view) runsOutside(allocID string) bool {
+func (v View) runsOutside(allocID string) bool {
 	return len(v.endsOutside(func(job model.Job) bool { return job.Alloc == allocID })) > 0
 }
 
 // resolve reads "host", an address, the start of a container's ID, or NAMESPACE/JOB with
 // or without /GROUP. Such a job need not be running.
-func (v view) resolve(name string) ([]end, error) {
+func (v View) resolve(name string) ([]end, error) {
 	if addr, err := netip.ParseAddr(name); err == nil {
 		return v.resolveAddr(addr.Unmap())
 	}
@@ -61,7 +60,7 @@ func (v view) resolve(name string) ([]end, error) {
 	return v.resolveContainer(name)
 }
 
-func (v view) resolveAddr(addr netip.Addr) ([]end, error) {
+func (v View) resolveAddr(addr netip.Addr) ([]end, error) {
 	if v.Vacant(addr) {
 		return nil, command.Usagef("no running container has %s, so only the host can reach it; name a job instead, as NAMESPACE/JOB", addr)
 	}
@@ -69,12 +68,12 @@ func (v view) resolveAddr(addr netip.Addr) ([]end, error) {
 }
 
 // endAt returns whoever has one of the addresses, which all belong to one container or machine.
-func (v view) endAt(addrs ...netip.Addr) end {
+func (v View) endAt(addrs ...netip.Addr) end {
 	return end{Party: v.At(addrs[0]), addr: addrs[0], addrs: addrs}
 }
 
 // resolveContainer finds the container whose ID is id, or else the only one whose ID starts with it.
-func (v view) resolveContainer(id string) ([]end, error) {
+func (v View) resolveContainer(id string) ([]end, error) {
 	ends := v.endsOutside(func(job model.Job) bool { return id != "" && strings.HasPrefix(job.Alloc, id) })
 	for _, m := range v.Members {
 		if id == "" || !strings.HasPrefix(m.ContainerID, id) || v.runsOutside(m.ContainerID) {
@@ -95,7 +94,7 @@ func (v view) resolveContainer(id string) ([]end, error) {
 // resolveJob returns an end for each running task group that has the name, or else one for
 // a job of that name that may yet start. If any of its allocations run outside the policy, no verdict
 // holds for the job, and it returns one of those for each group instead.
-func (v view) resolveJob(name string) ([]end, error) {
+func (v View) resolveJob(name string) ([]end, error) {
 	namespace, rest, _ := strings.Cut(name, "/")
 	isNamed := func(job model.Job) bool { return job.Namespace == namespace && hasName(job, rest) }
 	if outside := v.endsOutside(isNamed); len(outside) > 0 {
@@ -147,7 +146,7 @@ func parseJob(namespace, name string) model.Job {
 // addrsOf returns the addresses of a task group's containers, those on this node first.
 // One that runs nowhere may start in any subnet of the realm, so each subnet's own address,
 // which no container has, stands in for it.
-func (v view) addrsOf(job model.Job) []netip.Addr {
+func (v View) addrsOf(job model.Job) []netip.Addr {
 	belongs := func(running model.Job) bool { return running.Identity() == job || running.Root() == job }
 	var addrs []netip.Addr
 	for _, m := range v.Members {

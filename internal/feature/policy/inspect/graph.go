@@ -1,4 +1,4 @@
-package policy
+package inspect
 
 import (
 	"context"
@@ -10,13 +10,12 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
-	"nomad-bridge-cni/internal/core/reconcile"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model"
 )
 
-func (c commands) graphCommand() *cobra.Command {
+func (c Commands) graphCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "graph",
 		Short: "Print who may reach whom, as Mermaid or DOT",
@@ -26,14 +25,14 @@ outside. The host may always connect in, which is left out.`,
 		Args:    cobra.NoArgs,
 	}
 	format := cmd.Flags().String("format", "mermaid", "`mermaid` or dot")
-	flags := addViewFlags(cmd)
-	cmd.RunE = c.OnHost(func(_ context.Context, h *reconcile.Host) error {
+	flags := AddViewFlags(cmd)
+	cmd.RunE = c.Run(func(ctx context.Context, _ []string) error {
 		formats := map[string]func(pathGraph) string{"mermaid": pathGraph.mermaid, "dot": pathGraph.dot}
 		draw := formats[strings.ToLower(*format)]
 		if draw == nil {
 			return command.Usagef("--format: %q is unknown; use mermaid or dot", *format)
 		}
-		v, err := openView(h, *flags)
+		v, err := c.Source.View(ctx, *flags)
 		if err != nil {
 			return err
 		}
@@ -42,10 +41,10 @@ outside. The host may always connect in, which is left out.`,
 			return command.PrintJSON(c.Program, struct {
 				Nodes    []string    `json:"nodes"`
 				Paths    []spec.Path `json:"paths"`
-				Warnings []warning   `json:"warnings"`
-			}{command.ListOf(graph.Nodes), command.ListOf(graph.Paths), warningsIn(v.Evaluator)})
+				Warnings []Warning   `json:"warnings"`
+			}{command.ListOf(graph.Nodes), command.ListOf(graph.Paths), WarningsIn(v.Evaluator)})
 		}
-		c.warn(warningsIn(v.Evaluator))
+		c.Warn(WarningsIn(v.Evaluator))
 		return c.Println(draw(graph))
 	})
 	return cmd
@@ -61,7 +60,7 @@ type pathGraph struct {
 }
 
 // graph returns the paths of the view's running containers.
-func (v view) graph() pathGraph {
+func (v View) graph() pathGraph {
 	jobs := v.Jobs()
 	g := pathGraph{Paths: v.Paths(jobs, v.Families), index: map[string]int{}}
 	add := func(name string) {

@@ -1,4 +1,4 @@
-package policy
+package inspect
 
 import (
 	"strings"
@@ -10,7 +10,7 @@ import (
 
 func TestJobNamesStayTextInGraphs(t *testing.T) {
 	job := model.Job{Namespace: "dev", ID: "a\"]<b>\n\\`"}
-	g := view{Evaluator: (&spec.Policy{}).In(spec.Realm{Members: []spec.Member{{Job: job}}}, nil)}.graph()
+	g := View{Evaluator: (&spec.Policy{}).In(spec.Realm{Members: []spec.Member{{Job: job}}}, nil)}.graph()
 	for text, want := range map[string]string{
 		g.mermaid(): `n0["dev/a#34;#93;#60;b#62;#92;n#92;#96;"]`,
 		g.dot():     `n0 [label="dev/a\"]<b>\\n\\` + "`" + `"];`,

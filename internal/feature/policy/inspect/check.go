@@ -1,22 +1,19 @@
-package policy
+package inspect
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
-	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/spec"
-	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/linux/textfile"
 	"nomad-bridge-cni/internal/model"
 )
 
-func (c commands) checkCommand() *cobra.Command {
+func (c Commands) checkCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "check FILE",
 		Short: "Validate a policy file",
@@ -25,13 +22,7 @@ that matches nothing running on this node, or on the other nodes of a cluster ne
 		Example: "  nomad-bridge-cni policy check /etc/nomad-bridge-cni/policy.json",
 		Args:    cobra.ExactArgs(1),
 	}
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		run := c.OnHost(func(_ context.Context, h *reconcile.Host) error { return c.checkPolicy(args[0], h) })
-		if os.Geteuid() != 0 { // Only root can read the ledger.
-			run = c.Run(func(context.Context, []string) error { return c.checkPolicy(args[0], nil) })
-		}
-		return run(cmd, args)
-	}
+	cmd.RunE = c.Run(func(ctx context.Context, args []string) error { return c.checkPolicy(ctx, args[0]) })
 	return cmd
 }
 
@@ -42,9 +33,9 @@ type checkReport struct {
 	Warnings []*spec.Error `json:"warnings"`
 }
 
-// checkPolicy validates a file. Unless h is nil, it also compares the selectors with the running containers.
-func (c commands) checkPolicy(file string, h *reconcile.Host) error {
-	data, err := files.ReadRegular(file, spec.MaxSize)
+// checkPolicy validates a file. It also compares the selectors with the running containers, if those can be seen.
+func (c Commands) checkPolicy(ctx context.Context, file string) error {
+	data, err := textfile.ReadRegular(file, spec.MaxSize)
 	if err != nil {
 		return command.Usage(err)
 	}
@@ -60,19 +51,19 @@ func (c commands) checkPolicy(file string, h *reconcile.Host) error {
 	}
 
 	warnings := p.Warnings(text)
-	if h != nil {
-		realm, err := realmToCheck(h, file)
-		if err != nil {
-			return err
-		}
+	realm, err := c.Source.RealmFor(ctx, file)
+	if err != nil {
+		return err
+	}
+	if realm != nil {
 		realm.Text = text
-		warnings = warningsOf(p.In(realm, nil))
+		warnings = WarningsOf(p.In(*realm, nil))
 	}
 	report.Warnings = command.ListOf(warnings)
 	return c.printValid(report, p)
 }
 
-func (c commands) printValid(report checkReport, p *spec.Policy) error {
+func (c Commands) printValid(report checkReport, p *spec.Policy) error {
 	if c.JSON {
 		return command.PrintJSON(c.Program, report)
 	}
@@ -83,22 +74,4 @@ func (c commands) printValid(report checkReport, p *spec.Policy) error {
 	rules := command.Count(len(p.Rules), "rule")
 	lines = append(lines, fmt.Sprintf("%s is valid: %s, in %s mode.", model.Printable(report.File), rules, p.Mode()))
 	return c.Println(lines...)
-}
-
-// realmToCheck returns the realm of a file that is in force. Any other file may be meant for any
-// network, so its realm has them all.
-func realmToCheck(h *reconcile.Host, file string) (spec.Realm, error) {
-	contents, err := h.WholeContents()
-	if err != nil {
-		return spec.Realm{}, err
-	}
-	path, err := filepath.Abs(file)
-	if err != nil {
-		return spec.Realm{}, err
-	}
-	realm := trialRealm(contents.Snapshot, "")
-	if stored := PartOf(contents.Snapshot).realmWith(path); stored != nil {
-		realm = *stored
-	}
-	return realmsWith(contents.Snapshot, realm)[0], nil
 }

@@ -10,10 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ErrHeld reports that someone else had the lock for as long as the caller
-// was willing to wait.
-var ErrHeld = errors.New("held by another process")
-
 // Lock is a held lock. End it with one call of Release or Remove.
 type Lock struct {
 	file  *os.File

@@ -1,4 +1,4 @@
-package policy
+package inspect
 
 import (
 	"fmt"
@@ -8,7 +8,6 @@ import (
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/firewall"
-	"nomad-bridge-cni/internal/model/desired"
 )
 
 // target is a port of a server, with the ways that lead to it through this host.
@@ -19,15 +18,15 @@ type target struct {
 }
 
 // firewall returns the host's rules as they are with the view's policy in force.
-func (v view) firewall() *firewall.Evaluator {
-	want := desired.Of(v.snapshot, desired.Facts{}).Rules
-	want.Joined = append(want.Joined, v.Subnets) // A draft may be for networks that are not joined yet.
+func (v View) firewall() *firewall.Evaluator {
+	want := v.Firewall
+	want.Joined = append(slices.Clip(want.Joined), v.Subnets) // A draft may be for networks that are not joined yet.
 	return firewall.NewEvaluator(firewall.Target{Rules: want})
 }
 
 // targets returns where a connection to a server's port really ends. A port of the host may
 // be mapped to another container on each of the host's addresses.
-func (v view) targets(rules *firewall.Evaluator, client, server end, port spec.Port) []target {
+func (v View) targets(rules *firewall.Evaluator, client, server end, port spec.Port) []target {
 	if container, containerPort, mapped := v.Follow(server.addr, port); mapped {
 		return []target{{server: v.endAt(container), port: containerPort}}
 	}
@@ -90,7 +89,7 @@ func (e end) sourcesFor(way firewall.Way) []netip.Addr {
 
 // findPath tries the ways in turn. The text names the first that is open, and the rule that
 // closes each one before it. With no way to try, there is nothing against the connection.
-func (v view) findPath(rules *firewall.Evaluator, client end, ways []firewall.Way) (text string, open bool) {
+func (v View) findPath(rules *firewall.Evaluator, client end, ways []firewall.Way) (text string, open bool) {
 	if client.Kind == spec.Host {
 		return "", true
 	}
@@ -114,7 +113,7 @@ func (v view) findPath(rules *firewall.Evaluator, client end, ways []firewall.Wa
 	return strings.Join(closed, "; "), len(closed) == 0
 }
 
-func (v view) describe(way firewall.Way) string {
+func (v View) describe(way firewall.Way) string {
 	asked := way.Asked.Addr()
 	switch {
 	case way.Mapped() && asked.IsUnspecified():

@@ -18,21 +18,6 @@ import (
 // so that one hung plugin does not keep the others from running.
 const grace = 2 * time.Second
 
-// Step is one plugin of a list.
-type Step struct {
-	// Type is the name of the plugin's binary.
-	Type   string `json:"type"`
-	IfName string `json:"ifName"`
-	// Args is the plugin's CNI_ARGS.
-	Args string `json:"args,omitempty"`
-	// Config is the plugin's JSON configuration, with its name and
-	// runtimeConfig. The Runner adds cniVersion and prevResult.
-	Config json.RawMessage `json:"config"`
-	// Fresh leaves out prevResult on ADD, for plugins that would mistake an
-	// earlier interface or address for their own.
-	Fresh bool `json:"fresh,omitempty"`
-}
-
 // Runner holds what the steps of one attachment have in common.
 type Runner struct {
 	ContainerID string

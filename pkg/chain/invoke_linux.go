@@ -28,12 +28,6 @@ var (
 	verbStatus  = verb{"STATUS", "1.1.0"}
 )
 
-// Versions returns the specification versions that a Runner speaks, oldest
-// first. They also sort that way as strings.
-func Versions() []string {
-	return []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}
-}
-
 // Supported asks a plugin for the specification versions that it speaks.
 func (r *Runner) Supported(ctx context.Context, pluginType string) ([]string, error) {
 	step := Step{Type: pluginType, Config: json.RawMessage("{}")}

@@ -1,22 +1,20 @@
-package policy
+package inspect
 
 import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
-	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/model"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/firewall"
 )
 
-func (c commands) explainCommand() *cobra.Command {
+func (c Commands) explainCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "explain FROM TO PORT",
 		Short: "Say whether a connection is allowed, and by which rule",
@@ -29,24 +27,18 @@ PORT is like 5432/tcp, 53 or icmp.`,
   nomad-bridge-cni policy explain 192.0.2.7 host 8080`,
 		Args: cobra.ExactArgs(3),
 	}
-	flags := addViewFlags(cmd)
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		run := c.OnHost(func(ctx context.Context, h *reconcile.Host) error {
-			return c.explain(ctx, h, *flags, args[0], args[1], args[2])
-		})
-		return run(cmd, args)
-	}
+	flags := AddViewFlags(cmd)
+	cmd.RunE = c.Run(func(ctx context.Context, args []string) error {
+		return c.explain(ctx, *flags, args[0], args[1], args[2])
+	})
 	return cmd
 }
 
-func (c commands) explain(ctx context.Context, h *reconcile.Host, flags viewFlags, from, to, port string) error {
-	v, err := openView(h, flags)
+func (c Commands) explain(ctx context.Context, flags ViewFlags, from, to, port string) error {
+	flags.Ends = []string{from, to}
+	v, err := c.Source.View(ctx, flags)
 	if err != nil {
 		return err
-	}
-	if namesWorkload(from) || namesWorkload(to) {
-		jobs := slices.DeleteFunc([]string{from, to}, func(name string) bool { return !namesJob(name) })
-		v.census = askAgentProgram(ctx, h.Where, jobs...)
 	}
 	answers, err := v.explain(from, to, port)
 	if err != nil {
@@ -55,19 +47,19 @@ func (c commands) explain(ctx context.Context, h *reconcile.Host, flags viewFlag
 	return c.printAnswers(v, answers)
 }
 
-func (c commands) printAnswers(v view, answers []answer) error {
+func (c Commands) printAnswers(v View, answers []answer) error {
 	if c.JSON {
 		return command.PrintJSON(c.Program, struct {
 			File      string    `json:"file"`
 			Mode      string    `json:"mode"`
 			Answers   []answer  `json:"answers"`
-			Warnings  []warning `json:"warnings"`
+			Warnings  []Warning `json:"warnings"`
 			Unchecked string    `json:"unchecked,omitempty"`
-		}{v.File, v.Mode(), answers, warningsIn(v.Evaluator), v.census.Failure})
+		}{v.File, v.Mode(), answers, WarningsIn(v.Evaluator), v.Unchecked})
 	}
-	c.warn(warningsIn(v.Evaluator))
-	if v.census.Failure != "" {
-		c.Notef("warning: cannot tell whether these jobs run outside the policy: %s", v.census.Failure)
+	c.Warn(WarningsIn(v.Evaluator))
+	if v.Unchecked != "" {
+		c.Notef("warning: cannot tell whether these jobs run outside the policy: %s", v.Unchecked)
 	}
 	var lines []string
 	for _, a := range answers {
@@ -114,7 +106,7 @@ type answer struct {
 
 // explain judges a connection. A name may stand for several task groups, and a port for
 // two protocols, so there can be several answers.
-func (v view) explain(from, to, port string) ([]answer, error) {
+func (v View) explain(from, to, port string) ([]answer, error) {
 	clients, err := v.resolve(from)
 	if err != nil {
 		return nil, err
@@ -158,7 +150,7 @@ func parsePort(text string) ([]spec.Port, error) {
 }
 
 // answerFor asks both the policy and the network's own rules about one connection.
-func (v view) answerFor(rules *firewall.Evaluator, client end, t target) answer {
+func (v View) answerFor(rules *firewall.Evaluator, client end, t target) answer {
 	if outside := cmp.Or(client.outside, t.server.outside); outside != "" {
 		return answer{From: client.String(), To: t.server.String(), Port: t.port.String(), Allowed: true, Outside: outside}
 	}

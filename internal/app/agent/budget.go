@@ -1,4 +1,4 @@
-package pace
+package agent
 
 import (
 	"time"
@@ -13,10 +13,10 @@ const (
 	longestRest = time.Hour
 )
 
-// Budget spaces out work whose cost grows with the host, for as long as nothing happens there.
+// budget spaces out work whose cost grows with the host, for as long as nothing happens there.
 // The caller tells that by an activity: a number that changes when something does. The zero
 // value is due.
-type Budget struct {
+type budget struct {
 	// activity is as it was before the latest run.
 	activity uint64
 	ended    time.Time
@@ -24,22 +24,22 @@ type Budget struct {
 }
 
 // Spend runs work, and notes the processor time that the whole process has used meanwhile.
-func (b *Budget) Spend(activity uint64, work func()) {
+func (b *budget) Spend(activity uint64, work func()) {
 	before := processorTime()
 	work()
-	*b = Budget{activity: activity, ended: time.Now(), cost: processorTime() - before}
+	*b = budget{activity: activity, ended: time.Now(), cost: processorTime() - before}
 }
 
 // Due reports whether something has happened since the latest run, or that is long enough ago.
-func (b *Budget) Due(activity uint64) bool { return activity != b.activity || b.Rested(quietRest) }
+func (b *budget) Due(activity uint64) bool { return activity != b.activity || b.Rested(quietRest) }
 
 // Rested reports whether the work has paused for so many times its cost, or for an hour.
-func (b *Budget) Rested(times int) bool {
+func (b *budget) Rested(times int) bool {
 	return time.Since(b.ended) >= min(time.Duration(times)*b.cost, longestRest)
 }
 
 // Reset makes the work due.
-func (b *Budget) Reset() { *b = Budget{} }
+func (b *budget) Reset() { *b = budget{} }
 
 // processorTime includes that of the programs that the process has run.
 func processorTime() (total time.Duration) {

@@ -1,4 +1,4 @@
-package policy
+package inspect
 
 import (
 	"fmt"
@@ -8,8 +8,8 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// warningsOf returns the parts of a realm's policy that have no effect on what runs now.
-func warningsOf(d *spec.Evaluator) []*spec.Error {
+// WarningsOf returns the parts of a realm's policy that have no effect on what runs now.
+func WarningsOf(d *spec.Evaluator) []*spec.Error {
 	where := "on this node"
 	if len(d.Remote) > 0 {
 		where = "in the cluster"
@@ -17,25 +17,25 @@ func warningsOf(d *spec.Evaluator) []*spec.Error {
 	return slices.Concat(d.Warnings(d.Text), d.Unmatched(d.Text, d.Running(), where))
 }
 
-// warning is one of those, as a command prints it.
-type warning struct {
+// Warning is one of those, as a command prints it.
+type Warning struct {
 	File string `json:"file"`
 	*spec.Error
 }
 
-// warningsIn returns the warnings of all the realms. It is never nil, so that JSON has a list.
-func warningsIn(realms ...*spec.Evaluator) []warning {
-	warnings := []warning{}
+// WarningsIn returns the warnings of all the realms. It is never nil, so that JSON has a list.
+func WarningsIn(realms ...*spec.Evaluator) []Warning {
+	warnings := []Warning{}
 	for _, d := range realms {
-		for _, e := range warningsOf(d) {
-			warnings = append(warnings, warning{d.File, e})
+		for _, e := range WarningsOf(d) {
+			warnings = append(warnings, Warning{d.File, e})
 		}
 	}
 	return warnings
 }
 
-// warn writes to standard error, so that the command's output can still be piped.
-func (c commands) warn(warnings []warning) {
+// Warn writes to standard error, so that the command's output can still be piped.
+func (c Commands) Warn(warnings []Warning) {
 	for _, w := range warnings {
 		fmt.Fprintln(c.Stderr, located(w.File, w.Error, "warning: "))
 	}

@@ -1,4 +1,4 @@
-package files
+package textfile
 
 import (
 	"bytes"
@@ -12,13 +12,13 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// ReadText returns the decoded content of a file.
-func ReadText(path string) ([]byte, error) {
+// Read returns the decoded content of a file.
+func Read(path string) ([]byte, error) {
 	data, err := os.ReadFile(path)
-	return DecodeText(data), err
+	return Decode(data), err
 }
 
-// ReadRegular is ReadText for a caller that must not hang. It refuses a pipe or a device, and
+// ReadRegular is Read for a caller that must not hang. It refuses a pipe or a device, and
 // returns more than limit bytes, but not the rest, of a file that is longer.
 func ReadRegular(path string, limit int) ([]byte, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
@@ -39,14 +39,14 @@ func ReadRegular(path string, limit int) ([]byte, error) {
 	if err == nil {
 		return data, nil
 	} else if errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) {
-		return DecodeText(data[:size]), nil
+		return Decode(data[:size]), nil
 	}
 	return nil, err
 }
 
-// DecodeText drops byte order marks from the start of data, and converts it to UTF-8
+// Decode drops byte order marks from the start of data, and converts it to UTF-8
 // if the mark is UTF-16's. Anything else stays as it is, valid or not.
-func DecodeText(data []byte) []byte {
+func Decode(data []byte) []byte {
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data) // damaged UTF-16 becomes U+FFFD
 	return bytes.TrimLeft(text, "\ufeff")
 }

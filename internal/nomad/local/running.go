@@ -1,4 +1,4 @@
-package nomad
+package local
 
 import (
 	"bytes"
@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/nomad"
 )
 
 // RunningStateDirs returns the state_dir of each Nomad client that runs in this network namespace,
@@ -51,7 +52,7 @@ func RunningNodeID() string {
 	for _, dir := range RunningStateDirs() {
 		text, _ := files.ReadRaw(filepath.Join(dir, "client-id")) // Another program's database has none beside it.
 		id := string(bytes.TrimSpace(text))
-		if IsNodeID(id) && !slices.Contains(ids, id) {
+		if nomad.IsNodeID(id) && !slices.Contains(ids, id) {
 			ids = append(ids, id)
 		}
 	}

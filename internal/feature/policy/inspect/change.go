@@ -1,0 +1,80 @@
+package inspect
+
+import (
+	"slices"
+
+	"nomad-bridge-cni/internal/core/command"
+	"nomad-bridge-cni/internal/feature/policy/spec"
+)
+
+// Change is what running jobs would lose and gain. `policy apply --dry-run` prints it.
+type Change struct {
+	Lost, Gained []spec.Path
+	// Audited means that the policies are compared as written, though neither drops anything.
+	Audited bool
+	// Warnings are those of the policies that would be in force.
+	Warnings []Warning
+}
+
+// Add compares an old policy with that of a realm. It keeps only the paths that start or end at a
+// container of concerned, which is some or all of that realm.
+func (c *Change) Add(old *spec.Policy, realm *spec.Evaluator, concerned spec.Realm) {
+	next := realm.Policy
+	jobs := realm.Jobs(old)
+	isConcerned := map[string]bool{}
+	for _, job := range next.In(concerned, nil).Jobs(old) {
+		isConcerned[spec.Endpoint{Kind: spec.Container, Job: job}.String()] = true
+	}
+
+	// A policy in audit mode allows everything. But if neither drops anything, the operator wants to
+	// know what would be counted.
+	oldDropsNothing := old.Audit || (len(old.Rules) == 0 && !old.IsolateNamespaces)
+	switch {
+	case next.Audit && oldDropsNothing:
+		c.Audited = true
+	case next.Audit:
+		next = &spec.Policy{}
+	case old.Audit:
+		old = &spec.Policy{}
+	}
+
+	unconcerned := func(p spec.Path) bool { return !isConcerned[p.From] && !isConcerned[p.To] }
+	lost := old.Gains(next, jobs, realm.Families)
+	gained := next.Gains(old, jobs, realm.Families)
+	c.Lost = append(c.Lost, slices.DeleteFunc(lost, unconcerned)...)
+	c.Gained = append(c.Gained, slices.DeleteFunc(gained, unconcerned)...)
+}
+
+// PrintChange writes it as a table, or as JSON.
+func (c Commands) PrintChange(change Change) error {
+	if c.JSON {
+		return command.PrintJSON(c.Program, struct {
+			Lost     []spec.Path `json:"lost"`
+			Gained   []spec.Path `json:"gained"`
+			Audited  bool        `json:"audit"`
+			Warnings []Warning   `json:"warnings"`
+		}{command.ListOf(change.Lost), command.ListOf(change.Gained), change.Audited, change.Warnings})
+	}
+	c.Warn(change.Warnings)
+	table := command.NewTable("CHANGE", "FROM", "TO", "PORTS")
+	for _, p := range change.Lost {
+		table.AddColoured(command.Red, "loses", p.From, p.To, p.Ports.String())
+	}
+	for _, p := range change.Gained {
+		table.AddColoured(command.Green, "gains", p.From, p.To, p.Ports.String())
+	}
+	if table.Len() == 0 {
+		return c.Println("No running job would lose or gain anything.")
+	}
+	if change.Audited {
+		c.Notef("the policy is in audit mode, so this is what would be counted; nothing is dropped")
+	}
+	return c.PrintTable(table)
+}
+
+// Change returns what running jobs would lose and gain if the view's draft took the place of the policy in force.
+func (v View) Change() Change {
+	change := Change{Warnings: WarningsIn(v.Evaluator)}
+	change.Add(v.InForce, v.Evaluator, v.Realm)
+	return change
+}

@@ -1,0 +1,10 @@
+// Package inspect answers an operator's questions about a policy, and prints the answers. It knows nothing
+// of the host, and builds on every system. A [Source] gives it the facts: package policy is one for a node.
+//
+//	check.go     `policy check`
+//	explain*.go  `policy explain`
+//	graph.go     `policy graph`
+//	drops.go     `policy drops`
+//	change.go    who would lose or gain what under another policy
+//	warnings.go  the parts of a policy that have no effect
+package inspect

@@ -1,0 +1,77 @@
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"nomad-bridge-cni/internal/core/command"
+)
+
+func (c Commands) dropsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "drops",
+		Short:   "List the flows denied in the last hour, or those that audit mode would drop",
+		Example: "  nomad-bridge-cni policy drops",
+		Args:    cobra.NoArgs,
+	}
+	cmd.RunE = c.Run(func(ctx context.Context, _ []string) error {
+		drops, err := c.Source.Drops(ctx)
+		if err != nil {
+			return err
+		}
+		return c.printDrops(drops)
+	})
+	return cmd
+}
+
+// Drops is what `policy drops` shows.
+type Drops struct {
+	Flows    []DeniedFlow `json:"drops"`
+	Warnings []Warning    `json:"warnings"`
+}
+
+func (c Commands) printDrops(drops Drops) error {
+	if c.JSON {
+		drops.Flows = command.ListOf(drops.Flows)
+		return command.PrintJSON(c, drops)
+	}
+	c.Warn(drops.Warnings)
+	if len(drops.Flows) == 0 {
+		return c.Println("No policy has denied anything in the last hour.")
+	}
+	table := command.NewTable("FROM", "TO", "PORT", "PACKETS", "LAST", "MODE", "DENIED BECAUSE")
+	for _, d := range drops.Flows {
+		table.Add(nameWithAddr(d.From, d.FromAddr), nameWithAddr(d.To, d.ToAddr), d.Port,
+			strconv.FormatUint(d.Packets, 10), strconv.Itoa(d.Seconds)+"s ago", d.Mode, d.Reason)
+	}
+	return c.PrintTable(table)
+}
+
+// nameWithAddr describes one end of a flow. A machine outside has no other name than its address.
+func nameWithAddr(name string, addr netip.Addr) string {
+	if name == addr.String() {
+		return name
+	}
+	return cmp.Or(name, "a stopped container") + " at " + addr.String()
+}
+
+// DeniedFlow is a flow that a policy has denied.
+type DeniedFlow struct {
+	File string `json:"file"`
+	// Mode is "audit" if such packets pass all the same.
+	Mode     string     `json:"mode"`
+	From     string     `json:"from"`
+	FromAddr netip.Addr `json:"fromAddress"`
+	To       string     `json:"to"`
+	ToAddr   netip.Addr `json:"toAddress"`
+	Port     string     `json:"port"`
+	Packets  uint64     `json:"packets"`
+	// Seconds is the time since the last packet.
+	Seconds int `json:"secondsAgo"`
+	// Reason is empty if the policy or a container has changed since.
+	Reason string `json:"reason,omitempty"`
+}
