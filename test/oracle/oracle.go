@@ -31,6 +31,7 @@ const (
 
 // Rule is one of its rules.
 type Rule struct {
+	Mode    string  `json:"mode,omitzero"`
 	Select  Peer    `json:"select"`
 	Ingress []Entry `json:"ingress,omitzero"`
 	Egress  []Entry `json:"egress,omitzero"`
@@ -104,7 +105,17 @@ func (e Entry) lists(peer End, protocol lab.Protocol, port int) bool {
 // Allows reports whether a connection passes: both ends agree to it, or the policy only audits.
 // The port is the server's own, and never a host port that leads to it.
 func (p Policy) Allows(from, to End, protocol lab.Protocol, port int) bool {
-	return p.Mode == Audit || (p.letsOut(from, to, protocol, port) && p.letsIn(from, to, protocol, port))
+	p.Rules = slices.DeleteFunc(slices.Clone(p.Rules), func(r Rule) bool { return r.Mode == Audit })
+	return p.Mode == Audit || p.bothAgree(from, to, protocol, port)
+}
+
+// Audits reports whether a connection passes, and would not if every rule were enforced.
+func (p Policy) Audits(from, to End, protocol lab.Protocol, port int) bool {
+	return p.Allows(from, to, protocol, port) && !p.bothAgree(from, to, protocol, port)
+}
+
+func (p Policy) bothAgree(from, to End, protocol lab.Protocol, port int) bool {
+	return p.letsOut(from, to, protocol, port) && p.letsIn(from, to, protocol, port)
 }
 
 // letsOut is the client's answer.
@@ -206,6 +217,6 @@ func RandomPolicy(random *rand.Rand, mostRules int) Policy {
 		})
 	}
 	return Policy{Version: 1, Isolate: random.IntN(2) == 0, Unidentified: "allow", Rules: listOf(random, mostRules/2, mostRules, func() Rule {
-		return Rule{selector(), entries(true), entries(false)}
+		return Rule{Mode: OneOf(random, "", "", Enforce, Audit), Select: selector(), Ingress: entries(true), Egress: entries(false)}
 	})}
 }

@@ -59,7 +59,7 @@ func (d *Evaluator) Member(addr netip.Addr) *Member { return d.members[addr] }
 func (d *Evaluator) Jobs(others ...*Policy) (jobs []model.Job) {
 	var selectors []Selector
 	for _, p := range append(others, d.Policy) {
-		for _, rule := range p.Rules {
+		for _, rule := range p.AllRules() {
 			selectors = append(selectors, rule.Select)
 		}
 		p.eachPeer(func(peer Peer) { selectors = append(selectors, peer.Selector) })

@@ -29,7 +29,7 @@ func (p *Policy) Undecided(job model.Job) *Rule {
 // may also submit it under another name, so all of the namespace's jobs belong under the policy.
 func (p *Policy) LimitsNamespace(namespace string) bool {
 	limits := func(rule Rule) bool { return rule.limitsAny() && matches(rule.Select.Namespace, namespace) }
-	return p.IsolateNamespaces || slices.ContainsFunc(p.Rules, limits)
+	return p.IsolateNamespaces || slices.ContainsFunc(p.AllRules(), limits)
 }
 
 // LetsOutside reports whether the operator allows a job to run outside the policy.

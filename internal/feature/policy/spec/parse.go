@@ -46,7 +46,7 @@ func (r *parser) policy(root *hujson.Value) *Policy {
 		r.failf(version, `this release reads only "version": 1, without quotes`)
 	}
 	p := &Policy{
-		Audit:             r.chooses(f.get("mode"), "mode", "enforce", "audit"),
+		Audit:             r.chooses(f.get("mode"), "mode", Enforce, Audit),
 		IsolateNamespaces: r.bool(f.get("isolateNamespaces"), "isolateNamespaces"),
 		AllowUnidentified: r.chooses(f.get("unidentified"), "unidentified", "refuse", "allow"),
 	}
@@ -58,14 +58,21 @@ func (r *parser) policy(root *hujson.Value) *Policy {
 		r.failf(&rules[MaxRules], "the file exceeds the limit of %d rules; join some with wildcards", MaxRules)
 	}
 	for i := 0; i < len(rules) && r.err == nil; i++ {
-		p.Rules = append(p.Rules, r.rule(&rules[i]))
+		rule, audited := r.rule(&rules[i])
+		if audited {
+			p.Audited = append(p.Audited, rule)
+		} else {
+			p.Rules = append(p.Rules, rule)
+		}
 	}
 	return p
 }
 
-func (r *parser) rule(v *hujson.Value) Rule {
-	f := r.object(v, "a rule", "name", "select", "ingress", "egress")
-	rule := Rule{Name: r.string(f.get("name"), "name"), Offset: Offset(v.StartOffset)}
+func (r *parser) rule(v *hujson.Value) (rule Rule, audited bool) {
+	f := r.object(v, "a rule", "name", "mode", "select", "ingress", "egress")
+	rule = Rule{Name: r.string(f.get("name"), "name"), Offset: Offset(v.StartOffset)}
+	audited = r.chooses(f.get("mode"), "mode", Enforce, Audit)
+	rule.saysEnforce = f.get("mode") != nil && !audited
 	if rule.Name != "" && r.names[rule.Name] {
 		r.failf(f.get("name"), "another rule is named %.60q; give each its own name", rule.Name)
 	}
@@ -81,7 +88,7 @@ func (r *parser) rule(v *hujson.Value) Rule {
 			r.each(list, d.String(), func(v *hujson.Value) { rule.Entries[d] = append(rule.Entries[d], r.entry(v, d)) })
 		}
 	}
-	return rule
+	return rule, audited
 }
 
 // each goes through a list whose items count towards MaxItems.

@@ -18,15 +18,8 @@ type Policy struct {
 	AllowUnidentified bool
 	// MayRunOutside selects the jobs that are not reported if they run on another network. It changes no verdict.
 	MayRunOutside []Selector
-	Rules         []Rule
-}
-
-// Mode returns the value of the key "mode".
-func (p *Policy) Mode() string {
-	if p.Audit {
-		return "audit"
-	}
-	return "enforce"
+	// Rules alone decide what passes. Audited has those whose own "mode" is "audit": see Trial.
+	Rules, Audited []Rule
 }
 
 // Direction is a connection's way, as seen from a container.
@@ -54,6 +47,8 @@ type Rule struct {
 	Select Selector
 	// Entries is nil for a direction that the rule leaves alone.
 	Entries [2][]Entry
+	// saysEnforce means that the rule spells that mode out.
+	saysEnforce bool
 }
 
 // Limits reports whether the rule has a list for the direction, even an empty one.

@@ -163,7 +163,7 @@ func (w world) name(part world) string {
 }
 
 func (p *Policy) eachPeer(visit func(Peer)) {
-	for _, rule := range p.Rules {
+	for _, rule := range p.AllRules() {
 		for _, entry := range slices.Concat(rule.Entries[:]...) {
 			for _, peer := range entry.Peers {
 				visit(peer)

@@ -9,9 +9,12 @@ import (
 
 // Warnings returns what is valid in text, which p was parsed from, but can have no effect.
 func (p *Policy) Warnings(text string) (warnings []*Error) {
-	for _, rule := range p.Rules {
+	for _, rule := range p.AllRules() {
 		if !rule.limitsAny() {
 			warnings = append(warnings, errorAt(text, rule.Offset, `the rule has neither "ingress" nor "egress", so it limits nothing`))
+		}
+		if p.Audit && rule.saysEnforce {
+			warnings = append(warnings, errorAt(text, rule.Offset, `the file's "mode" is "audit", so this rule drops nothing either`))
 		}
 		for _, entry := range slices.Concat(rule.Entries[:]...) {
 			if len(entry.Peers) == 0 || len(entry.Ports) == 0 {
@@ -31,7 +34,7 @@ func (p *Policy) Unmatched(text string, running []model.Job, where string) (warn
 			warnings = append(warnings, errorAt(text, at, "nothing running "+where+" matches "+s.String()))
 		}
 	}
-	for _, rule := range p.Rules {
+	for _, rule := range p.AllRules() {
 		check(rule.Select, rule.Offset)
 	}
 	p.eachPeer(func(peer Peer) {

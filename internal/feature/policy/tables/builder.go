@@ -25,7 +25,7 @@ func build(realm spec.Realm, steps ...func(*builder)) (nft.Layout, error) {
 	return b.Layout, nil
 }
 
-// drop is the only way to drop a packet, so that audit mode drops none.
+// drop drops a packet, unless the file is in audit mode.
 func (b *builder) drop() nft.Exprs {
 	if b.Audit {
 		return nft.Accept()

@@ -11,9 +11,10 @@ import (
 // denied is the verdict for a packet that the policy forbids.
 func denied(d spec.Direction) nft.Exprs { return nft.GoTo(chainDeny + d.String()) }
 
-// deny counts, notes and drops a packet, unless it is one that no policy can forbid.
-func (b *builder) deny(d spec.Direction) {
-	rule := b.Chain(chainDeny + d.String())
+// deny counts and notes a packet, unless it is one that no policy can forbid. It then drops the packet, or
+// in audit mode logs it.
+func (b *builder) deny(d spec.Direction, mode string) {
+	rule := b.Chain(b.prefix + chainDeny + d.String())
 	rule(nft.Jump(chainDiscovery))
 	for _, f := range b.served() {
 		own, peer := ends(f, d)
@@ -30,10 +31,12 @@ func (b *builder) deny(d spec.Direction) {
 		}
 		rule(f.Packet(), portless, noteFlow(f.Set(setPortlessFlows), f.Src(), f.Dst(), nft.Protocol()))
 	}
-	if b.Audit {
+	if mode == spec.Audit {
 		rule(logSome("nomad-bridge-cni audit " + d.String() + ": "))
+		rule(nft.Accept())
+	} else {
+		rule(nft.Drop())
 	}
-	rule(b.drop())
 }
 
 // noteFlow adds the packet's fields to a set, or renews them there, and counts the packet.

@@ -16,6 +16,7 @@
 //	forward_in    then judges that one by its target's ingress rules
 //	screen        stops a container that is not known yet, and anyone who uses a known one's address
 //	deny_*        counts, notes and drops what the policy forbids
+//	audit_*       then note what the rules whose own mode is "audit" would forbid
 //	source_ports  on a cluster network, lets other nodes tell a masqueraded container from the host
 //
 // A connection that a review has ended is the exception among the established: ended.go stops it.

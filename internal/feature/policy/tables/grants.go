@@ -31,7 +31,7 @@ func (b *builder) grants(rule nft.AddRule, f nft.Family, at checkpoint) {
 func (b *builder) grantsOfKind(rule nft.AddRule, f nft.Family, d spec.Direction, kind spec.PeerKind, condition nft.Exprs) {
 	own, _ := ends(f, d)
 	for i, bucket := range b.buckets[d][kind] {
-		name := f.Set(fmt.Sprintf("%s_%s%d", d, peerKindNames[kind], i))
+		name := f.Set(fmt.Sprintf("%s%s_%s%d", b.prefix, d, peerKindNames[kind], i))
 		rule(f.Packet(), nft.In(f.Set(bucket.subjects.set), own), condition, nft.Jump(name))
 		if b.HasChain(name) {
 			continue

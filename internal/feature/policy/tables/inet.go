@@ -34,7 +34,7 @@ func (b *builder) inetTable() {
 	b.ended()
 	b.isolate()
 	for _, d := range spec.Directions() {
-		b.deny(d)
+		b.deny(d, b.Mode())
 	}
 	input := b.Hooked("input", nftables.ChainHookInput, beforeFilters)
 	fromVeth := slices.Concat(nft.In(setVeths, nft.InLink()), nft.GoTo(chainFromVeth))
@@ -49,6 +49,7 @@ func (b *builder) inetTable() {
 	b.egress(input, "to_host", toOwnHost, b.toThisHost)
 	b.egress(b.Hooked("forward_out", nftables.ChainHookForward, beforeFilters), "from_job", toForwarded, b.betweenNodes)
 	b.ingress(b.Hooked("forward_in", nftables.ChainHookForward, beforeFilters+1))
+	b.auditedRules()
 	b.sourcePorts()
 }
 

@@ -57,6 +57,15 @@ type layout struct {
 	groups []*group
 	// single finds the groups that have one selector.
 	single map[spec.Selector]*group
+	// ruleset has the enforced rules. audited is empty unless some rule's own mode is "audit".
+	ruleset
+	audited ruleset
+}
+
+// ruleset is the rules of one mode.
+type ruleset struct {
+	// prefix starts the names of its chains.
+	prefix string
 	// limited holds for each direction the containers that some rule limits.
 	limited [2]*group
 	// buckets holds the grants by direction and by kind of peer.
@@ -65,15 +74,24 @@ type layout struct {
 
 func layOut(p *spec.Policy) *layout {
 	l := &layout{Policy: p, single: make(map[spec.Selector]*group, 2*len(p.Rules))}
-	for _, d := range spec.Directions() {
-		grants := l.grantsIn(d)
-		l.limited[d] = l.groupOf(l.limitedIn(d)...)
-		for kind, list := range grants {
-			l.buckets[d][kind] = l.bucketsOf(list)
-		}
+	l.ruleset = l.rulesetOf(p.Rules, "")
+	if len(p.Audited) > 0 {
+		l.audited = l.rulesetOf(p.Audited, auditPrefix)
 	}
 	l.index = indexOf(l)
 	return l
+}
+
+func (l *layout) rulesetOf(rules []spec.Rule, prefix string) ruleset {
+	r := ruleset{prefix: prefix}
+	for _, d := range spec.Directions() {
+		grants := l.grantsIn(rules, d)
+		r.limited[d] = l.groupOf(limitedIn(rules, d)...)
+		for kind, list := range grants {
+			r.buckets[d][kind] = l.bucketsOf(list)
+		}
+	}
+	return r
 }
 
 // groupOf returns the group of these selectors. It adds one, unless a single selector has one already.
@@ -90,18 +108,18 @@ func (l *layout) groupOf(selectors ...spec.Selector) *group {
 }
 
 // limitedIn returns the selectors of the rules that limit a direction.
-func (l *layout) limitedIn(d spec.Direction) (selectors []spec.Selector) {
-	for i := range l.Rules {
-		if l.Rules[i].Limits(d) {
-			selectors = append(selectors, l.Rules[i].Select)
+func limitedIn(rules []spec.Rule, d spec.Direction) (selectors []spec.Selector) {
+	for i := range rules {
+		if rules[i].Limits(d) {
+			selectors = append(selectors, rules[i].Select)
 		}
 	}
 	return selectors
 }
 
 // grantsIn returns the grants of a direction, by their kind of peer.
-func (l *layout) grantsIn(d spec.Direction) (grants [spec.PeerKinds][]grant) {
-	for _, rule := range l.Rules {
+func (l *layout) grantsIn(rules []spec.Rule, d spec.Direction) (grants [spec.PeerKinds][]grant) {
+	for _, rule := range rules {
 		for _, entry := range rule.Entries[d] {
 			for i := range entry.Peers {
 				g := grant{subject: l.groupOf(rule.Select), peer: &entry.Peers[i], ports: entry.Ports}
