@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"nomad-bridge-cni/test/lab"
@@ -157,6 +158,36 @@ func TestTransactionUnderWayIsNoDrift(t *testing.T) {
 		h.Sysctl("net/ipv4/ip_forward", "1")
 		release()
 		h.Must(<-verdict)
+	})
+}
+
+func TestChecksShareARepair(t *testing.T) {
+	lab.On(t, []lab.Firewall{lab.NFTables}, func(h *lab.Host) {
+		h.Connect()
+		n := h.Network("apps", `"builtin": true`, lab.DebugKeys)
+		var containers []*lab.Container
+		for i := range 6 {
+			containers = append(containers, n.Add(h.Container(fmt.Sprint("c", i), 8080+i)))
+		}
+		logged := h.TransactionsOf(func() {
+			release := h.HoldLock(lab.HostLock)
+			var checks sync.WaitGroup
+			for _, c := range containers {
+				checks.Go(func() { n.Check(c) })
+			}
+			h.AwaitLockWaiters(len(containers))
+			release()
+			checks.Wait()
+		})
+		// The first repair began before the others had asked.
+		if logged.Full < 1 || logged.Full > 2 {
+			t.Errorf("the CHECKs took %d comparisons, want one or two", logged.Full)
+		}
+
+		// A repair that began before a CHECK is of no use to it.
+		h.Sh("nft flush ruleset")
+		n.Check(containers[0])
+		h.LAN.Reaches(lab.HostV4, 8081, "c1")
 	})
 }
 

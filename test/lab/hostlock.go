@@ -2,6 +2,7 @@ package lab
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 
@@ -22,9 +23,16 @@ func (h *Host) HoldLock(path string) (release func()) {
 // AwaitLockWaiter waits until some process waits for a lock.
 func (h *Host) AwaitLockWaiter() {
 	h.T.Helper()
+	h.AwaitLockWaiters(1)
+}
+
+// AwaitLockWaiters waits until at least so many do.
+func (h *Host) AwaitLockWaiters(count int) {
+	h.T.Helper()
 	h.Eventually(func() error {
-		if locks, err := os.ReadFile("/proc/locks"); !strings.Contains(string(locks), "-> FLOCK") {
-			return errors.Join(errors.New("nobody waits for a lock"), err)
+		locks, err := os.ReadFile("/proc/locks")
+		if waiters := strings.Count(string(locks), "-> FLOCK"); waiters < count {
+			return errors.Join(fmt.Errorf("%d processes wait for a lock, want %d", waiters, count), err)
 		}
 		return nil
 	})

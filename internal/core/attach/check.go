@@ -67,10 +67,36 @@ func Check(ctx context.Context, h *reconcile.Host, cfg *config.Network, cfgErr e
 		h.Tolerate("cannot take over the attachment", takeOver(ctx, h, takeover, rec, netns))
 	}
 	h.Tolerate("cannot bring the attachment in line with its conflist", followCall(ctx, h, cfg, call, rec))
-	_, _, err = heal.RepairRunning(ctx, h)
-	h.Tolerate("cannot repair the host side", err)
+	h.Tolerate("cannot repair the host side", repairInTurn(ctx, h, key))
 	checkDriver(ctx, h, rec, call.Netns)
 	return nil
+}
+
+// repairInTurn repairs the host, unless another CHECK has done so from start to end while this one waited.
+//
+// A Nomad that restarts sends a CHECK for each allocation at once. They queue here, and not for the host
+// lock, so they share a few repairs, and an ADD waits for one at most.
+func repairInTurn(ctx context.Context, h *reconcile.Host, key model.Key) error {
+	asked := ledger.Now()
+	turn, err := h.LockChecks(ctx)
+	if err != nil {
+		return err
+	}
+	defer turn.Release()
+
+	// Another call cannot run a delegate for this attachment, since this one has its lock.
+	rec, _ := h.Store.Get(ledger.Ready, key)
+	needsDelegate := rec != nil && rec.RulesLost
+	if h.Store.Checked() > asked && !needsDelegate {
+		return nil
+	}
+
+	began := ledger.Now()
+	out, _, err := heal.RepairRunning(ctx, h)
+	if err != nil || out.Err() != nil {
+		return err // The transaction has logged the other.
+	}
+	return h.Store.PutChecked(began)
 }
 
 // undoUnfinished tears down an attachment that a killed call has left half made, and then fails.

@@ -45,6 +45,11 @@ func (h *Host) LockNetwork(ctx context.Context, name string) (*lock.Lock, error)
 	return h.acquire(ctx, h.Store.NetworkLock(name), "the network's lock")
 }
 
+// LockChecks waits until no other CHECK is repairing the host.
+func (h *Host) LockChecks(ctx context.Context) (*lock.Lock, error) {
+	return h.acquire(ctx, h.Store.CheckLock(), "another CHECK's repair")
+}
+
 // AwaitTransaction returns once the transaction that is under way has ended, or seems to hang.
 func (h *Host) AwaitTransaction(ctx context.Context) {
 	const patience = 3 * time.Second // a scrape of the metrics has 8 s for this wait and two comparisons

@@ -61,3 +61,13 @@ func (s Store) FirewalldCache() FirewalldCache { return loadOrZero[FirewalldCach
 func (s Store) PutFirewalldCache(cache FirewalldCache) error {
 	return s.Write(s.firewalldPath(), config.Marshal(cache))
 }
+
+func (s Store) checkedPath() string { return filepath.Join(s.Dir, "checked.json") }
+
+// Checked returns when the last CHECK began a repair that left the host in order, as Now tells the time, or 0.
+func (s Store) Checked() time.Duration { return loadOrZero[time.Duration](s.checkedPath()) }
+
+// PutChecked replaces that time. It needs the CheckLock.
+func (s Store) PutChecked(began time.Duration) error {
+	return s.Write(s.checkedPath(), config.Marshal(began))
+}

@@ -26,6 +26,7 @@
 //	digest                the fast path's summary              host lock
 //	guests/HASH.json      leases that have no record           guests/HASH.lock
 //	firewalld.json        what firewalld last held             firewalld.lock
+//	checked.json          when a CHECK's last repair began     check.lock
 //	caller.json           the release of the calling Nomad     none
 //	helper.pid            the helper that ended last           none
 //
@@ -36,7 +37,7 @@
 //
 // A lock is a flock on a file, so it ends with its process. The host lock is host.lock. An
 // attachment's is locks/KEY, and a network's is locks/NAME. They are taken in the order reattach,
-// attachment, network, host. firewalld's is never held together with the host's.
+// attachment, check, network, host. firewalld's is never held together with the host's.
 //
 // Reading needs no lock, because a file is replaced by renaming. A lock that nobody holds also tells
 // of a crash: a Pending record without one is that of a call which has died or failed.

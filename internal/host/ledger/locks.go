@@ -21,6 +21,9 @@ func (s Store) NetworkLock(name string) string { return filepath.Join(s.LockDir(
 // HostLock returns the path of the host-wide lock.
 func (s Store) HostLock() string { return filepath.Join(s.Dir, "host.lock") }
 
+// CheckLock returns the path of the lock that a CHECK holds while it repairs the host.
+func (s Store) CheckLock() string { return filepath.Join(s.Dir, "check.lock") }
+
 // FirewalldLock returns the path of the lock over changes to firewalld.
 func (s Store) FirewalldLock() string { return filepath.Join(s.Dir, "firewalld.lock") }
 

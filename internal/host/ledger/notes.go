@@ -65,9 +65,9 @@ func (s Store) AddSysctlChanges(changes []model.SysctlChange) error {
 	return s.Write(s.sysctlsPath(), config.Marshal(slices.Concat(earlier, changes)))
 }
 
-// DeleteNotes deletes the Notes, the sysctls' changes and the FirewalldCache. It needs the host lock.
+// DeleteNotes deletes the Notes, the sysctls' changes, the FirewalldCache and the time of Checked. It needs the host lock.
 func (s Store) DeleteNotes() (err error) {
-	for _, path := range []string{s.firewalldPath(), s.adminChainsPath(), s.sysctlsPath(), s.transitPath(), s.ownedPath()} {
+	for _, path := range []string{s.firewalldPath(), s.checkedPath(), s.adminChainsPath(), s.sysctlsPath(), s.transitPath(), s.ownedPath()} {
 		err = errors.Join(err, s.Remove(path))
 	}
 	return err
