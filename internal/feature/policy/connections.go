@@ -108,8 +108,6 @@ func (Feature) ReleaseAddrs(store ledger.Store, rec *model.Attachment) error {
 	if len(addrs) == 0 {
 		return nil
 	}
-	own, err := conntrack.List(func(c conntrack.Connection) bool {
-		return either(c, func(addr netip.Addr) bool { return slices.Contains(addrs, addr) })
-	})
+	own, err := conntrack.ListWithEnd(addrs)
 	return errors.Join(err, conntrack.Remove(own))
 }

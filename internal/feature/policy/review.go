@@ -84,15 +84,33 @@ func (r *review) add(h *reconcile.Host, found tables.Findings) []model.Task {
 	}}
 }
 
-// concerned returns the test for the connections of the addresses that have left or are demoted.
-func (r *review) concerned() func(conntrack.Connection) bool {
-	changed := func(addr netip.Addr) bool {
-		_, left := r.left[addr]
-		return left || r.demoted[addr]
+// listSuspects returns the connections that may be forbidden now.
+func (r *review) listSuspects(h *reconcile.Host) ([]conntrack.Connection, error) {
+	if r.all {
+		first, err := r.readJudge(h)
+		if err != nil {
+			return nil, err
+		}
+		return conntrack.List(func(c conntrack.Connection) bool { return c.Master.IsValid() || first.fateOf(c) != keep })
 	}
+
+	// The kernel can pick the connections only if addresses alone tell them.
+	if len(remotePortsTo(r.realms, r.demoted)) == 0 {
+		return conntrack.ListWithEnd(slices.AppendSeq(slices.Collect(maps.Keys(r.demoted)), maps.Keys(r.left)))
+	}
+	return conntrack.List(r.concerned())
+}
+
+// concerned returns the test for a connection of a container that has left or been demoted.
+func (r *review) concerned() func(conntrack.Connection) bool {
+	changed := maps.Clone(r.demoted)
+	for addr := range r.left {
+		changed[addr] = true
+	}
+	isChanged := func(addr netip.Addr) bool { return changed[addr] }
 	// The host's connection to another node's mapped port does not have the container's address.
 	ports := remotePortsTo(r.realms, r.demoted)
-	return func(c conntrack.Connection) bool { return either(c, changed) || ports[c.Reply.Src] }
+	return func(c conntrack.Connection) bool { return either(c, isChanged) || ports[c.Reply.Src] }
 }
 
 // remotePortsTo returns the other nodes' mapped ports that lead to any of the containers.
@@ -118,15 +136,7 @@ func remotePortsTo(realms []spec.Realm, containers map[netip.Addr]bool) map[neti
 }
 
 func (r *review) run(ctx context.Context, h *reconcile.Host) error {
-	looksForbidden := r.concerned()
-	if r.all {
-		first, err := r.readJudge(h)
-		if err != nil {
-			return err
-		}
-		looksForbidden = func(c conntrack.Connection) bool { return c.Master.IsValid() || first.fateOf(c) != keep }
-	}
-	suspects, err := conntrack.List(looksForbidden)
+	suspects, err := r.listSuspects(h)
 	if err != nil || len(suspects) == 0 {
 		return err
 	}

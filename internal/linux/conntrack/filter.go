@@ -17,11 +17,15 @@ import (
 const (
 	attrFilter      = 25 // CTA_FILTER
 	attrFilterFlags = 1  // CTA_FILTER_ORIG_FLAGS
+	attrReplyFlags  = 2  // CTA_FILTER_REPLY_FLAGS
 
 	bySource   = 1 << 0
 	byProtocol = 1 << 3
 	byDstPort  = 1 << 5
 )
+
+// Beyond this many entries, a few walks that the kernel filters beat one that it cannot.
+const crowded = 4096
 
 // Filter selects UDP flows by their original direction.
 type Filter struct {
@@ -69,8 +73,6 @@ func (f Filter) List() ([]Connection, error) {
 
 // split returns a filter of one family for each walk of a table with so many entries.
 func (f Filter) split(entries int) (parts []Filter) {
-	// Beyond this many entries, two walks that the kernel filters beat one that it cannot.
-	const crowded = 4096
 	portAndSources := !f.All && len(f.Ports) == 1 && len(f.Sources) > 0
 	switch {
 	case f.IPv4 && portAndSources && entries > crowded:
