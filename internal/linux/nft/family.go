@@ -51,6 +51,16 @@ func (f Family) Dst() Field {
 	return Payload(f.AddrType(), expr.PayloadBaseNetworkHeader, pick[uint32](f, 16, 24))
 }
 
+// OriginalSrc is the source address of the connection's first packet, before any NAT.
+func (f Family) OriginalSrc() Field {
+	return Field{f.AddrType(), Tracked(pick[expr.CtKey](f, unix.NFT_CT_SRC_IP, unix.NFT_CT_SRC_IP6)).Load}
+}
+
+// OriginalDst is the same for its destination.
+func (f Family) OriginalDst() Field {
+	return Field{f.AddrType(), Tracked(pick[expr.CtKey](f, unix.NFT_CT_DST_IP, unix.NFT_CT_DST_IP6)).Load}
+}
+
 // Number is netfilter's number for the family.
 func (f Family) Number() byte { return pick[byte](f, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6) }
 

@@ -24,10 +24,8 @@ func Payload(kind nftables.SetDatatype, base expr.PayloadBase, offset uint32) Fi
 	}}
 }
 
-// Tracked is a property of the packet's tracked connection, of at most four bytes.
-//
-// The library encodes the direction of a key such as CtKeyDST in four bytes, where the kernel
-// reads one and logs a warning. So only the original direction, which is 0, can be asked for.
+// Tracked is a property of the packet's tracked connection, of at most four bytes. A key that has a
+// direction, such as CtKeyDST, stands for the original one.
 func Tracked(key expr.CtKey) Field {
 	return Field{nftables.TypeMark, func(register uint32) Exprs { return Exprs{&expr.Ct{Key: key, Register: register}} }}
 }

@@ -106,17 +106,19 @@ func (in *interpreter) meta(data Attrs) {
 }
 
 func (in *interpreter) conntrack(data Attrs) {
-	register := data.Get(unix.NFTA_CT_DREG)
-	if register == nil {
-		in.act("set ct", string(data))
+	key := data.Get(unix.NFTA_CT_KEY).Number()
+	size := wordLen
+	switch key {
+	case unix.NFT_CT_DST_IP: // nft prefers this key, which is the same in a rule for IPv4.
+		key = unix.NFT_CT_DST
+	case unix.NFT_CT_SRC_IP6, unix.NFT_CT_DST_IP6, unix.NFT_CT_LABELS:
+		size = unix.NFT_REG_SIZE
+	}
+	if register := data.Get(unix.NFTA_CT_SREG); register != nil {
+		in.act("set ct", strconv.FormatUint(key, 10), in.registers.describe(register, size))
 		return
 	}
-	key := data.Get(unix.NFTA_CT_KEY).Number()
-	if key == unix.NFT_CT_DST_IP { // nft prefers this key, which is the same in a rule for IPv4.
-		key = unix.NFT_CT_DST
-	}
-	// The direction is read as a number, since the library and the kernel give it different lengths.
-	in.load(register, wordLen, "ct", strconv.FormatUint(key, 10), numbers(data, unix.NFTA_CT_DIRECTION))
+	in.load(data.Get(unix.NFTA_CT_DREG), size, "ct", strconv.FormatUint(key, 10), numbers(data, unix.NFTA_CT_DIRECTION))
 }
 
 func (in *interpreter) immediate(data Attrs) {

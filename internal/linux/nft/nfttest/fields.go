@@ -87,6 +87,8 @@ var conntrackFields = map[expr.CtKey]field{
 	expr.CtKeySTATUS:    {name: "ct status", format: flags("expected", "seen-reply", "assured", "confirmed", "snat", "dnat")},
 	expr.CtKeyDIRECTION: {name: "ct direction", format: named(decimal, map[string]string{"0": "original", "1": "reply"})},
 	expr.CtKeyMARK:      {name: "ct mark", format: native},
+	unix.NFT_CT_SRC_IP:  {name: "ct original saddr", format: address},
+	unix.NFT_CT_DST_IP:  {name: "ct original daddr", format: address},
 	expr.CtKeyDST:       {name: "ct original daddr", format: address},
 }
 
