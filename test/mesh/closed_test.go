@@ -41,7 +41,7 @@ func (f *fixture) arrives(from *lab.Netns, source string, to *lab.Container) boo
 	return err == nil
 }
 
-// Each way in is tried again without our table, to show that nothing else has closed it.
+// Each way in is tried again without our table and the tunnel's guard, to show that nothing else has closed it.
 func TestOnlyPeersGetIn(t *testing.T) {
 	run(t, lab.NFTables, func(f *fixture) {
 		n := f.trio(clusterKey(site.Range4, `"vni": 77`), `"ingress": "published"`)
@@ -84,8 +84,14 @@ func TestOnlyPeersGetIn(t *testing.T) {
 			node.KillAgent()
 			node.Sh("nft delete table inet nomad_cni_cluster_mesh")
 		}
+		for _, way := range ways[:4] {
+			equal(t, way.what+" gets in without the table", f.arrives(way.from, way.source, n.ca), false)
+		}
+
+		// A link that is made by hand has no guard.
+		n.a.Sh(fmt.Sprintf("ip link del nbv-mesh; ip link add nbv-mesh address %s up type vxlan id 77 dstport 4789", mac))
 		for _, way := range ways {
-			equal(t, way.what+" gets in without the table", f.arrives(way.from, way.source, n.ca), true)
+			equal(t, way.what+" gets in without the table and the guard", f.arrives(way.from, way.source, n.ca), true)
 		}
 	})
 }

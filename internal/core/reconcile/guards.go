@@ -7,7 +7,6 @@ import (
 	"nomad-bridge-cni/internal/host/guard"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/linux/rtnl"
-	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/desired"
 )
@@ -88,9 +87,8 @@ type optionalGuards struct {
 
 func (g optionalGuards) Diff(ctx context.Context) model.Report {
 	report := g.tolerate(model.Syncers{g.Loopback, g.Published}.Diff(ctx))
-	isMissing := func(m sysctl.Module) bool { return m.State() == sysctl.Missing }
-	if !report.Clean() && slices.ContainsFunc(sysctl.GuardModules(), isMissing) {
-		return model.Report{} // No repair could help.
+	if !report.Clean() && !guard.Possible() {
+		return model.Report{}
 	}
 	return report
 }

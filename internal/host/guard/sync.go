@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/rtnl"
+	"nomad-bridge-cni/internal/linux/sysctl"
 	"nomad-bridge-cni/internal/linux/tc"
 	"nomad-bridge-cni/internal/model"
 )
@@ -19,6 +21,11 @@ type Kind struct {
 	Name string
 	// Area is where a failure is filed.
 	Area model.Area
+}
+
+// Possible reports whether the kernel has the modules for any guard. If not, no repair could help.
+func Possible() bool {
+	return !slices.ContainsFunc(sysctl.GuardModules(), func(m sysctl.Module) bool { return m.State() == sysctl.Missing })
 }
 
 // Link is the programs that one link should have.

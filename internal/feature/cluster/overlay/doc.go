@@ -30,12 +30,13 @@
 //	to_tunnel     from there, admits the tunnel's outer packets, if a peer has sent them
 //	from_tunnel   from there, admits the inner packets, if their source is on another node
 //	to_ports      translates a container's connection to a peer's mapped port
+//	pass_mark     lets the outer packets' contents past the guard of a VXLAN link
 //	forward       lets only this node's containers start connections to those of other nodes
 //	output        lets the tunnel's outer packets leave only on the cluster's interface
 //	postrouting   keeps a container's source address, and gives the host's own clients the gateway's,
 //	              or a low source port if they connect to a peer's own address
 //
-// A network that encrypts has neither to_tunnel nor output, and table_detour.go adds its own chains.
+// A network that encrypts has none of to_tunnel, pass_mark and output, and table_detour.go adds its own chains.
 //
 // The rules depend only on this node's membership. Peers and their ports are set elements.
 package overlay

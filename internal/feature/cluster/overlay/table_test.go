@@ -52,6 +52,7 @@ func TestRules(t *testing.T) {
 		{"with a tunnel", topology.TunnelAuto, []string{"prerouting", "to_tunnel", "output", "from_tunnel"}, `
 			chain prerouting: filter at prerouting -300
 				l4proto udp dport 4789 vni 7 goto to_tunnel
+				iifname nbv-apps mark set mark & 0xfdffffff
 				iifname nbv-apps goto from_tunnel
 				nfproto ipv4 saddr 10.64.0.0/12 fib saddr . iif oif missing counter drop
 			chain to_tunnel

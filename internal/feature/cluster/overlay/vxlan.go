@@ -110,6 +110,7 @@ func (vxlan) guardOuterPackets(b *builder, arriving nft.AddRule) {
 		rule(carrier, f.Packet(), nft.In(f.Set(setPeers), f.Src()), untracked, nft.Accept())
 	}
 	rule(nft.Count(), nft.Drop())
+	b.passMarks(ours, arriving)
 
 	leaving := b.Hooked("output", nftables.ChainHookOutput, *nftables.ChainPriorityRaw)
 	leaving(ours, b.leavingOnCarrier(), untracked, nft.Accept())
@@ -192,6 +193,7 @@ func (v vxlan) open(r *run, m topology.Mesh, _ Keys) tunnel {
 	if link == nil {
 		return tunnel{}
 	}
+	guardLink(r, link.Name)
 	up := bringUp(r, *link, m.Membership)
 	if !up {
 		return tunnel{}
