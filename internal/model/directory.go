@@ -31,6 +31,8 @@ type RemoteNetwork struct {
 	Nodes []RemoteNode
 	// NodesUnknown means that this host has lost its list of them. Any address may then be one's.
 	NodesUnknown bool
+	// Told are this host's addresses that they have been told of. They take any other for one outside.
+	Told []netip.Addr
 	// Containers are what those hosts say that they run.
 	Containers []Container
 	// Lost means that the ledger has no such network, although containers may still run on it.

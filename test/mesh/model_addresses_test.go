@@ -15,8 +15,15 @@ import (
 	"nomad-bridge-cni/test/site"
 )
 
-// changeAddresses has a node get new addresses, and moves the floating ones if two nodes share their LAN.
+// changeAddresses has nodes get new addresses, with and without their agents. It then moves the floating ones,
+// if two nodes share their LAN.
 func (m *model) changeAddresses() {
+	m.enforceEverywhere()
+	lagging := oracle.OneOf(m.random, m.nodes...)
+	m.begin(trouble{agentKilled}, lagging)
+	m.step("gain an address without the agent", func() { m.gainUntold(lagging) })
+	m.end(m.ongoing[0])
+
 	n := oracle.OneOf(m.random, m.nodes...)
 	m.stopUsing(n.host.addrs[0])
 	m.step("renumber a node", func() { m.renumber(n) })
@@ -27,6 +34,31 @@ func (m *model) changeAddresses() {
 		m.stopUsing(from.host.addrs[1])
 		m.step("move the floating addresses", func() { m.moveFloating(from, m.nodes[at]) })
 	}
+}
+
+// gainUntold gives a node addresses that it cannot tell the others of, for as long as it takes to try its mapped
+// ports there. Its own services are not tried, since for the other nodes those are then outside.
+func (m *model) gainUntold(n *member) {
+	gained := parseAddrs(n.LAN.V4(200), n.LAN.V6(200))
+	change := fmt.Sprintf("ip addr $verb %s/32 dev eth0; ip addr $verb %s/128 dev eth0 nodad preferred_lft 0", gained[0], gained[1])
+	n.Sh("verb=add; " + change)
+	var paths []path
+	for _, server := range m.containers {
+		for _, client := range m.containers {
+			if server.node == n && client.node != n {
+				paths = append(paths, m.pathsThrough(entrance{gained, server.hostPort}, client, server)...)
+			}
+		}
+	}
+	burst, _, err := m.fire(paths)
+	m.Must(err)
+	defer burst.Close()
+
+	// The addresses stay while the ordinary paths are tried, which gives these probes the time to arrive.
+	m.probe(m.somePaths())
+	burst.Push()
+	n.Sh("verb=del; " + change)
+	m.forgetNeighbours(gained)
 }
 
 // stopUsing keeps the next step's traffic from binding addresses that are about to go.
@@ -70,12 +102,16 @@ func (m *model) moveFloating(from, to *member) {
 	from.Sh(fmt.Sprintf("ip addr del %s/32 dev eth0; ip addr del %s/128 dev eth0", floating[0], floating[1]))
 	from.host.addrs = from.host.addrs[:1]
 	// This stands in for the new holder's announcement.
-	forget := fmt.Sprintf("ip neigh flush to %s; ip neigh flush to %s", floating[0], floating[1])
+	m.forgetNeighbours(floating)
+	m.awaitKnownAt(from, floating, false)
+}
+
+func (m *model) forgetNeighbours(pair addrs) {
+	forget := fmt.Sprintf("ip neigh flush to %s; ip neigh flush to %s", pair[0], pair[1])
 	m.Sh(forget)
 	for _, n := range m.nodes {
 		n.Sh(forget)
 	}
-	m.awaitKnownAt(from, floating, false)
 }
 
 // awaitKnownAt waits until every other node has in force that a node has some addresses, or that it has not.

@@ -174,6 +174,10 @@ func TestNodeWithoutItsPeersOpensNothing(t *testing.T) {
 			node.Run(site.Plugin, "repair")
 			builds[node].Misses(n.c.V4(), 8080)
 			builds[node].Misses(n.c.V4(), lab.Port)
+			builds[node].Misses(router, lab.Port)
+			for _, client := range []string{builds[node].IP(), "ci/build", "ci/later"} {
+				contains(t, node.Run(site.Plugin, "policy", "explain", client, router, "80/tcp"), "denied", "lost its list")
+			}
 
 			node.StartAgent()
 			f.Eventually(func() error { return builds[node].Reach(router, lab.Port, f.Name) })
@@ -205,6 +209,39 @@ func TestLaggingNodesContainersDoNotPassForItsHost(t *testing.T) {
 		n.a.StartAgent()
 		for _, addr := range []string{late.V4(), floating} {
 			f.Eventually(func() error { _, err := n.a.Glance(lab.TCP, addr, 8080); return err })
+			build.Misses(addr, 8080)
+		}
+	})
+}
+
+// Only a node's own agent can tell the others of an address that it gains.
+func TestAddressGainedWithoutTheAgentOpensNothing(t *testing.T) {
+	run(t, lab.IPTablesNFT, func(f *fixture) {
+		f.WritePolicy(tenantsApart)
+		n := f.trio(clusterKey(dualStack), lab.PolicyKey)
+		build, ownBuild := n.add(n.c, "build", "ci/build"), n.add(n.a, "own-build", "ci/build")
+		f.awaitKnown(build, n.a)
+		n.a.KillAgent()
+		gained := []string{site.East.V4(99), site.East.V6(99)}
+		n.a.Sh(fmt.Sprintf("ip addr add %s/32 dev eth0; ip addr add %s/128 dev eth0 nodad", gained[0], gained[1]))
+		for _, addr := range gained {
+			f.Reaches(addr, 8080, n.ca.ID)
+			build.Misses(addr, 8080)
+		}
+		n.c.Reaches(n.a.V4(), 8080, n.ca.ID)
+		contains(t, n.a.Run(site.Plugin, "policy", "explain", n.c.V4(), gained[0], "8080/tcp"), "denied", "have not been told")
+
+		// The node has not heard of this port, and masquerades with the only address that the kernel still prefers.
+		late := n.add(n.c, "late", "prod/web", 8081)
+		n.a.Sh(fmt.Sprintf("ip addr change %s/64 dev eth0 nodad preferred_lft 0", n.a.V6()))
+		n.a.Reaches(n.c.V6(), 8081, late.ID)
+		ownBuild.Misses(n.c.V6(), 8081)
+		n.a.Sh(fmt.Sprintf("ip addr change %s/64 dev eth0 nodad preferred_lft forever", n.a.V6()))
+
+		n.a.StartAgent()
+		for _, addr := range gained {
+			f.awaitPort(n.c.Netns, addr, 8080, n.ca.ID)
+			f.Eventually(func() error { return n.cc.ReachAsItself(addr, 8080, n.ca.ID) })
 			build.Misses(addr, 8080)
 		}
 	})

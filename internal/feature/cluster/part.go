@@ -129,6 +129,7 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 		remote.NodesUnknown = true
 		return remote
 	}
+	remote.Told = m.ToldAddrs()
 	if m.Self.Inside.IsValid() {
 		// The host does not have the address in front of its NAT, so that is reached as another node is.
 		outside := model.RemoteNode{Addrs: []netip.Addr{m.Self.Endpoint()}, Subnets: m.Self.Subnets}

@@ -154,10 +154,11 @@ func (v View) answerFor(rules *firewall.Evaluator, client end, t target) answer 
 	if outside := cmp.Or(client.outside, t.server.outside); outside != "" {
 		return answer{From: client.String(), To: t.server.String(), Port: t.port.String(), Allowed: true, Outside: outside}
 	}
-	verdict := spec.Judge(client.Party, t.server.Party, t.port)
-	if client.addr.IsValid() && t.server.addr.IsValid() {
-		verdict = v.JudgeNew(client.addr, t.server.addr, t.port)
+	attempt := spec.Attempt{Client: client.Party, Server: t.server.Party, From: client.addr, To: t.server.addr, Port: t.port}
+	if len(t.ways) == 1 && t.ways[0].Mapped() {
+		attempt.Through = t.ways[0].Asked.Addr()
 	}
+	verdict := v.JudgeNew(attempt)
 	path, open := v.findPath(rules, client, t.ways)
 	return answer{
 		From:    client.String(),

@@ -50,6 +50,8 @@ const (
 	NotKnown
 	OtherNetwork
 	MayBeContainer
+	AddrNotTold
+	MayBeNode
 )
 
 // Consent is one end's answer.
@@ -156,6 +158,10 @@ func (c Consent) Explain(text string) string {
 		return "only a container of the cluster network may connect to its other nodes"
 	case MayBeContainer:
 		return "the client's node has not confirmed this node's addresses, so this may be any of its containers; start its agent"
+	case AddrNotTold:
+		return "other nodes have not been told of this address, so the client may be any of their containers; start this node's agent"
+	case MayBeNode:
+		return "this node has lost its list of the other nodes, so the target may be any of them; start its agent"
 	case Elsewhere:
 		return "its own node decides"
 	default:

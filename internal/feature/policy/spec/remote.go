@@ -75,15 +75,42 @@ func (d *Evaluator) ContainersBehind(node netip.Addr) (addrs []netip.Addr) {
 	return addrs
 }
 
-// JudgeNew is Judge for a connection that is yet to be opened. One that is open already was told from
-// a container's when it began.
-func (d *Evaluator) JudgeNew(from, to netip.Addr, port Port) Verdict {
-	verdict := d.Judge(from, to, port)
-	fromUnawareNode := !d.isRemote(from) && slices.ContainsFunc(d.nodes[from], func(n model.RemoteNode) bool { return n.Unaware })
-	if fromUnawareNode && d.members[to] != nil {
+// Attempt is a connection that is yet to be opened.
+type Attempt struct {
+	Client, Server Party
+	// From and To are their addresses. A job that does not run has none.
+	From, To netip.Addr
+	Port     Port
+	// Through is the host's address whose mapped port leads to the server, if the client names one.
+	Through netip.Addr
+}
+
+// JudgeNew adds to Judge what the tables refuse only to a new connection, because they cannot tell who is
+// at its other end. For one that is open already, that was settled when it began.
+func (d *Evaluator) JudgeNew(a Attempt) Verdict {
+	verdict := Judge(a.Client, a.Server, a.Port)
+	if a.From.IsValid() && a.To.IsValid() {
+		verdict = d.Judge(a.From, a.To, a.Port)
+	}
+	leavesNode := a.Client.Kind == Container && a.Server.Kind == Outside
+	if leavesNode && d.NodesUnknown() {
+		verdict[0] = Consent{Direction: Egress, Reason: MayBeNode}
+	}
+
+	fromNodesOwnAddr := d.nodes[a.From] != nil && !d.isRemote(a.From)
+	switch {
+	case !fromNodesOwnAddr || d.members[a.To] == nil:
+	case slices.ContainsFunc(d.nodes[a.From], func(n model.RemoteNode) bool { return n.Unaware }):
 		verdict[1] = Consent{Direction: Ingress, Reason: MayBeContainer}
+	case a.Through.IsValid() && !a.Through.IsUnspecified() && !d.isTold(a.Through):
+		verdict[1] = Consent{Direction: Ingress, Reason: AddrNotTold}
 	}
 	return verdict
+}
+
+// isTold reports whether the other nodes know an address of this one.
+func (d *Evaluator) isTold(addr netip.Addr) bool {
+	return slices.ContainsFunc(d.Remote, func(r model.RemoteNetwork) bool { return slices.Contains(r.Told, addr) })
 }
 
 // clientAt is At for the client of a connection. For a container of another node, this node's host

@@ -18,6 +18,7 @@
 //	deny_*        counts, notes and drops what the policy forbids
 //	audit_*       then note what the rules whose own mode is "audit" would forbid
 //	source_ports  on a cluster network, lets other nodes tell a masqueraded container from the host
+//	untold_source stops one that masquerading has given an address which they do not know
 //
 // A connection that a review has ended is the exception among the established: ended.go stops it.
 //

@@ -51,6 +51,7 @@ func (b *builder) inetTable() {
 	b.ingress(b.Hooked("forward_in", nftables.ChainHookForward, beforeFilters+1))
 	b.auditedRules()
 	b.sourcePorts()
+	b.refuseUntoldSource()
 }
 
 // served returns the families in which containers have addresses.

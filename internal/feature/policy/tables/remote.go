@@ -24,6 +24,8 @@ const (
 	setPortsUnknown = setNodes + "_without_ports"
 	// setUnaware holds those of the nodes that may not have heard of this one's addresses.
 	setUnaware = setNodes + "_unaware"
+	// setTold holds this node's own addresses that the others have been told of.
+	setTold = setNodes + "_told"
 )
 
 // spansNodes reports whether the realm has a cluster network.
@@ -34,6 +36,7 @@ func (b *builder) remoteSets(f nft.Family) {
 		b.Set(f.Set(setNodes), f.AddrType())
 		b.Set(f.Set(setPortsUnknown), f.AddrType())
 		b.Set(f.Set(setUnaware), f.AddrType())
+		b.Set(f.Set(setTold), f.AddrType())
 		b.Set(f.Set(setOutsiders), f.AddrType())
 	}
 }

@@ -81,6 +81,11 @@ func remoteElements(x index, realm spec.Realm) (elements []nft.Element) {
 	}
 	cache := map[jobInFamily][]remoteEntry{}
 	for _, network := range realm.Remote {
+		for _, addr := range network.Told {
+			if counts(addr) {
+				add(addr, remoteEntry{set: nft.FamilyOf(addr).Set(setTold)})
+			}
+		}
 		for _, node := range network.Nodes {
 			for _, addr := range node.Addrs {
 				if counts(addr) {

@@ -55,6 +55,24 @@ func (b *builder) refuseMasqueraded(rule nft.AddRule, f nft.Family) {
 	// A node that takes this one's address for one outside the cluster gives its containers any port.
 	fromUnawareNode := slices.Concat(b.outsideRanges(f, f.Src()), nft.In(f.Set(setUnaware), f.Src()))
 	rule(f.Packet(), fromUnawareNode, throughMappedPort, denied(spec.Ingress))
+	// Every node does so with an address that this one has gained, until its agent has told them.
+	fromAnyNode := slices.Concat(b.outsideRanges(f, f.Src()), nft.In(f.Set(setNodes), f.Src()))
+	rule(f.Packet(), fromAnyNode, throughMappedPort, nft.NotIn(f.Set(setTold), f.OriginalDst()), denied(spec.Ingress))
+}
+
+// refuseUntoldSource is the client's side of the same. Masquerading may pick an address that this node has
+// gained, and the other node would take the container for a machine outside.
+func (b *builder) refuseUntoldSource() {
+	if !b.spansNodes() || b.Audit {
+		return
+	}
+	rule := b.Hooked("untold_source", nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource+1)
+	rule(nft.Established(), nft.Accept())
+	for _, f := range b.served() {
+		toNode := slices.Concat(nft.In(f.Set(setNodes), f.Dst()), b.outsideRanges(f, f.Dst()))
+		masqueraded := slices.Concat(nft.In(f.Set(setContainers), f.OriginalSrc()), nft.NotIn(f.Set(setContainers), f.Src()))
+		rule(f.Packet(), toNode, masqueraded, nft.NotIn(f.Set(setTold), f.Src()), nft.Count(), nft.Drop())
+	}
 }
 
 // outsideRanges tells a node's own addresses from its gateways, which are in setNodes too.
