@@ -32,6 +32,9 @@ type scale struct {
 	meter *meter
 	// lists has the file in which the node keeps each peer's list, by the peer's ID.
 	lists map[string]string
+	// agent is nil while none runs.
+	agent         *processOf
+	spentByKilled float64
 }
 
 func (b *clusterBench) measureScale() {
@@ -44,9 +47,9 @@ func (b *clusterBench) measureScale() {
 	}
 	n := s.real
 
-	b.row(fmt.Sprintf("One agent with %s peers", grouped(len(s.peers))), "Time (ms)", "Requests", "Of the leader", "Answers (kB)")
+	b.row(fmt.Sprintf("One agent with %s peers", grouped(len(s.peers))), "Time (ms)", "Processor (ms)", "Requests", "Of the leader", "Answers (kB)")
 	s.event("Joining", 1, func() {
-		n.StartAgent()
+		s.startAgent()
 		s.awaitInForce(n.Path(lab.StateDir+"/networks/"+meshName+".json"), meshName)
 	})
 	if routes := strings.Count(n.Routes(), " via "); routes != len(s.peers) {
@@ -63,12 +66,12 @@ func (b *clusterBench) measureScale() {
 	s.event("A minute passes", 1, func() { time.Sleep(590 * b.plan.window) })
 	steady := s.measureSteadyChanges()
 	s.event("All peers write at once", 1, s.changeAll)
-	process := processOf{b.Host, n.AgentPID()}
-	resident, peak := process.megabytes("VmRSS"), process.megabytes("VmHWM")
+	s.event("A full comparison", 3, func() { n.Sh(lab.Binary() + " repair") })
+	resident, peak := s.agent.megabytes("VmRSS"), s.agent.megabytes("VmHWM")
 	s.event("The agent restarts", 1, func() {
-		n.KillAgent()
+		s.killAgent()
 		n.Sh("rm -r /run/nomad-bridge-agent")
-		n.StartAgent()
+		s.startAgent()
 		s.awaitInForce(n.Path("/run/nomad-bridge-agent/"+meshName+".json"), `"joined":true`)
 	})
 
@@ -86,6 +89,7 @@ func (b *clusterBench) measureScale() {
 // event adds a row. It counts requests until the agent has had time to fall silent.
 func (s *scale) event(what string, times int, happen func()) {
 	var took, requests, forLeader, kilobytes []float64
+	spentBefore := s.agentsProcessorSeconds()
 	for range s.times(times) {
 		s.meter.reset()
 		took = append(took, milliseconds(happen))
@@ -94,7 +98,27 @@ func (s *scale) event(what string, times int, happen func()) {
 		forLeader = append(forLeader, float64(s.meter.forLeader.Load()))
 		kilobytes = append(kilobytes, float64(s.meter.bytes.Load())/1000)
 	}
-	s.row(what, rounded(median(took)), grouped(int(median(requests))), grouped(int(median(forLeader))), rounded(median(kilobytes)))
+	spent := 1000 * (s.agentsProcessorSeconds() - spentBefore) / float64(len(took))
+	s.row(what, rounded(median(took)), rounded(spent), grouped(int(median(requests))), grouped(int(median(forLeader))), rounded(median(kilobytes)))
+}
+
+func (s *scale) startAgent() {
+	s.real.StartAgent()
+	s.agent = &processOf{s.Host, s.real.AgentPID()}
+}
+
+func (s *scale) killAgent() {
+	s.spentByKilled = s.agentsProcessorSeconds()
+	s.real.KillAgent()
+	s.agent = nil
+}
+
+// agentsProcessorSeconds returns what all of the node's agents have used so far.
+func (s *scale) agentsProcessorSeconds() float64 {
+	if s.agent == nil {
+		return s.spentByKilled
+	}
+	return s.spentByKilled + s.agent.processorSeconds()
 }
 
 // awaitInForce waits until a file of the ledger has a text. The ledger has a change before the kernel
