@@ -82,3 +82,25 @@ func TestForgottenNodeIsReleased(t *testing.T) {
 		contains(t, proxy.AgentLog(), "released a node that Nomad has forgotten")
 	})
 }
+
+func TestUnansweredRollCallRefusesNoContainer(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		f.WritePolicy(`{"version": 1, "isolateNamespaces": true}`)
+		network := f.Network(name, clusterKey(site.Range4), lab.PolicyKey)
+		a, b := f.node("a", site.East, 1), f.node("b", site.East, 2)
+		site.Join(name, a)
+
+		// A node that joins calls those that are there.
+		f.server.SetPolicy(aclPolicy, `namespace "default" {
+			variables {
+				path "nomad-bridge-cni/*" { capabilities = ["read", "write"] }
+				path "nomad-bridge-cni/mesh/answers/*" { capabilities = ["read"] }
+			}
+		}`)
+		b.StartAgent()
+		a.AwaitProblem(name, "access")
+		onA := a.Add(network, a.Container("ca").As("prod/web"))
+		b.AwaitNoProblem(name)
+		f.awaitConnected(onA, b.Add(network, b.Container("cb").As("prod/web")))
+	})
+}

@@ -26,6 +26,7 @@ func (m *member) apply(ctx context.Context) error {
 		return nil
 	}
 	mesh := m.nextMesh()
+	m.peersVersion = m.directory.NodesVersion()
 	if mesh.Self.Subnets == nil && m.mesh.Self.Subnets == nil {
 		return nil
 	}
@@ -67,18 +68,23 @@ func (m *member) update(ctx context.Context, mesh topology.Mesh, changed *topolo
 // nextMesh returns what the ledger should have.
 func (m *member) nextMesh() topology.Mesh {
 	// A first claim may have been neither stored nor, since, written again.
-	hasNoMembership := m.self.Subnets == nil && m.mesh.Self.Subnets == nil
-	if m.subnets == nil || hasNoMembership {
+	hasNoMembership := m.own.node.Subnets == nil && m.mesh.Self.Subnets == nil
+	if m.own.subnets == nil || hasNoMembership {
 		return topology.Mesh{Membership: topology.Membership{Network: m.config.Name}}
 	}
 	mesh := topology.Mesh{Membership: m.mesh.Membership}
 	// Until the servers have the node's new address, its peers accept only the old one.
-	if m.self.Subnets != nil {
-		mesh.Membership = topology.Membership{Network: m.config.Name, Cluster: m.directory.Cluster, Self: m.self}
-		m.carrier.addTo(&mesh.Membership)
-		mesh.Awareness = m.awareness
+	if m.own.node.Subnets != nil {
+		mesh.Membership = topology.Membership{Network: m.config.Name, Cluster: m.inForce.Cluster, Self: m.own.node}
+		m.own.placement.addTo(&mesh.Membership)
+		mesh.Awareness = m.asking.awareness
 	}
-	mesh.Peers = slices.DeleteFunc(topology.WithoutSuperseded(m.directory.Nodes()), func(n topology.Node) bool {
+	// Most steps follow a container's start or stop, which changes no node.
+	sameNodes := m.applied && m.peersVersion == m.directory.NodesVersion()
+	if sameNodes && reflect.DeepEqual(mesh.Membership, m.mesh.Membership) {
+		return m.mesh
+	}
+	mesh.Peers = slices.DeleteFunc(topology.WithoutSuperseded(m.directory.SharedNodes()), func(n topology.Node) bool {
 		return n.ID == m.id || n.Subnets[0] == mesh.Self.Subnets[0] || mesh.CheckNode(n) != nil
 	})
 	mesh.SettleFloatingAddrs()
@@ -88,7 +94,7 @@ func (m *member) nextMesh() topology.Mesh {
 // noteStored takes note that the ledger now has mesh.
 func (m *member) noteStored(mesh topology.Mesh) {
 	if !slices.Equal(mesh.Self.Subnets, m.mesh.Self.Subnets) {
-		m.workloadRead = false
+		m.local.isRead = false
 		m.stepAgain = true
 	}
 	if anyUnderPolicy(mesh.Peers) != anyUnderPolicy(m.mesh.Peers) {
@@ -140,6 +146,3 @@ func (m *member) prepareNetwork(ctx context.Context, membership topology.Members
 	})
 	return err
 }
-
-// settings returns the network's "cluster" key.
-func (m *member) settings() *cluster.Settings { return cluster.SettingsOf(m.config.Network) }

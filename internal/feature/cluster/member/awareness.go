@@ -21,27 +21,32 @@ type asking struct {
 	awareness topology.Awareness
 	// told becomes awareness.Told once awareness.Unaware goes with it. An agent that ends before then asks again.
 	told []netip.Addr
-	// awaited has the peers that have not confirmed. At awaitedUntil, unless that is zero, they become unaware.
-	awaited      []netip.Prefix
-	awaitedUntil time.Time
+	// awaited has the peers that have not confirmed. At until, unless that is zero, they become unaware.
+	awaited []netip.Prefix
+	until   time.Time
 	// confirmations are the latest that have been heard of.
 	confirmations registry.Confirmations
 }
 
-// confirming is its side as the one that is asked. Each field is the index of a request.
-type confirming struct{ caughtUpWith, confirmedRequest uint64 }
+// confirming is its side as the one that is asked.
+type confirming struct {
+	// caughtUpWith is the index of the latest request after which the other nodes have been read.
+	caughtUpWith uint64
+	// confirmed is that of the latest one that has been answered.
+	confirmed uint64
+}
 
 // trackAwareness follows the node's write and its catching up, so that it knows every peer that was there before it.
 func (m *member) trackAwareness(ctx context.Context) error {
-	if !m.self.Policy {
+	if !m.own.node.Policy {
 		m.asking = asking{}
 		return nil
 	}
 
 	// The peers forget an address that the node has lost, so one that returns is new to them.
-	own := m.self.AllAddrs()
-	m.told = keep(m.told, func(addr netip.Addr) bool { return slices.Contains(own, addr) })
-	isUntold := func(addr netip.Addr) bool { return !slices.Contains(m.told, addr) }
+	own := m.own.node.AllAddrs()
+	m.asking.told = keep(m.asking.told, func(addr netip.Addr) bool { return slices.Contains(own, addr) })
+	isUntold := func(addr netip.Addr) bool { return !slices.Contains(m.asking.told, addr) }
 	if slices.ContainsFunc(own, isUntold) {
 		if err := m.askToConfirm(ctx); err != nil {
 			return err
@@ -56,20 +61,20 @@ func (m *member) askToConfirm(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	m.told = m.self.AllAddrs()
-	m.awareness.Asked = request
-	m.confirmations = nil
-	m.awaited = m.peersThatConfirm()
-	m.awaitedUntil = time.Now()
+	m.asking.told = m.own.node.AllAddrs()
+	m.asking.awareness.Asked = request
+	m.asking.confirmations = nil
+	m.asking.awaited = m.peersThatConfirm()
+	m.asking.until = time.Now()
 	if hadJoined := m.mesh.Self.Subnets != nil; hadJoined {
-		m.awaitedUntil = m.awaitedUntil.Add(awarenessTime)
+		m.asking.until = m.asking.until.Add(awarenessTime)
 	}
 	return nil
 }
 
 // peersThatConfirm returns their first subnets, sorted. Release 1.1.0 knows no such request.
 func (m *member) peersThatConfirm() (subnets []netip.Prefix) {
-	for _, n := range m.directory.Nodes() {
+	for _, n := range m.directory.SharedNodes() {
 		if n.ID != m.id && !n.IsRelease110() {
 			subnets = append(subnets, n.Subnets[0])
 		}
@@ -79,19 +84,25 @@ func (m *member) peersThatConfirm() (subnets []netip.Prefix) {
 
 // noteConfirmations strikes off the peers that have confirmed or left.
 func (m *member) noteConfirmations() {
-	if len(m.awaited) > 0 {
+	if len(m.asking.awaited) > 0 {
 		peers := m.peersThatConfirm()
-		m.awaited = keep(m.awaited, func(subnet netip.Prefix) bool {
-			return slices.Contains(peers, subnet) && !m.directory.HasConfirmed(m.confirmations, subnet, m.awareness.Asked)
+		m.asking.awaited = keep(m.asking.awaited, func(subnet netip.Prefix) bool {
+			return hasSubnet(peers, subnet) && !m.directory.HasConfirmed(m.asking.confirmations, subnet, m.asking.awareness.Asked)
 		})
 	}
-	if len(m.awaited) > 0 && time.Now().Before(m.awaitedUntil) {
-		m.awareness.Unaware = keep(m.awareness.Unaware, func(subnet netip.Prefix) bool { return slices.Contains(m.awaited, subnet) })
+	if len(m.asking.awaited) > 0 && time.Now().Before(m.asking.until) {
+		isAwaited := func(subnet netip.Prefix) bool { return hasSubnet(m.asking.awaited, subnet) }
+		m.asking.awareness.Unaware = keep(m.asking.awareness.Unaware, isAwaited)
 		return
 	}
-	m.awareness.Told = m.told
-	m.awareness.Unaware = m.awaited
-	m.awaitedUntil = time.Time{}
+	m.asking.awareness.Told = m.asking.told
+	m.asking.awareness.Unaware = m.asking.awaited
+	m.asking.until = time.Time{}
+}
+
+func hasSubnet(sorted []netip.Prefix, subnet netip.Prefix) bool {
+	_, found := slices.BinarySearchFunc(sorted, subnet, netip.Prefix.Compare)
+	return found
 }
 
 // keep returns the items that are wanted in a new slice, or nil.
@@ -106,34 +117,34 @@ func keep[T any](items []T, wanted func(T) bool) (kept []T) {
 
 // askAgainIfLost follows a look at the leader's markers. Rebuilt servers may never reach the request's index.
 func (m *member) askAgainIfLost() {
-	if len(m.awaited) > 0 && m.directory.LastRequest() < m.awareness.Asked {
-		m.told = nil
+	if len(m.asking.awaited) > 0 && m.directory.LastRequest() < m.asking.awareness.Asked {
+		m.asking.told = nil
 	}
 }
 
 // catchUpForRequest reads the other nodes if one has asked for a confirmation.
 func (m *member) catchUpForRequest(ctx context.Context) error {
 	request := m.directory.LastRequest()
-	if request == m.caughtUpWith {
+	if request == m.confirming.caughtUpWith {
 		return nil
 	}
 	if err := m.directory.CatchUp(ctx); err != nil {
 		return err
 	}
-	m.caughtUpWith = request
+	m.confirming.caughtUpWith = request
 	return nil
 }
 
 // confirm follows a step that has put into force what the member has read.
 func (m *member) confirm(ctx context.Context) error {
-	if m.confirmedRequest == m.caughtUpWith || m.directory == nil || m.subnets == nil {
+	if m.confirming.confirmed == m.confirming.caughtUpWith || m.directory == nil || m.own.subnets == nil {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTime)
 	defer cancel()
-	if err := m.directory.Confirm(ctx, m.subnets[0], m.caughtUpWith); err != nil {
+	if err := m.directory.Confirm(ctx, m.own.subnets[0], m.confirming.caughtUpWith); err != nil {
 		return err
 	}
-	m.confirmedRequest = m.caughtUpWith
+	m.confirming.confirmed = m.confirming.caughtUpWith
 	return nil
 }

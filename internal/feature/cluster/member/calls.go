@@ -108,24 +108,16 @@ func (s *callSocket) serve(ctx context.Context, conn net.Conn) {
 	send(ctx, s.ended, c)
 }
 
-// calling is the member's side of the calls.
-type calling struct {
-	// calls are those whose callers are connected, newest first.
-	calls []*call
-	// lastCallAt is when the latest began.
-	lastCallAt time.Time
-}
-
 func (m *member) noteCall(c *call) {
 	m.calls = slices.Insert(m.calls, 0, c)
 	m.lastCallAt = time.Now()
-	m.workloadRead = false
+	m.local.isRead = false
 }
 
 // noteCallEnded has the node's list made again, since the call's container may have failed.
 func (m *member) noteCallEnded(c *call) {
 	m.calls = slices.DeleteFunc(m.calls, func(other *call) bool { return other == c })
-	m.workloadRead = false
+	m.local.isRead = false
 }
 
 // takeMoreCalls takes what else is waiting, so that one step serves a whole burst of calls.

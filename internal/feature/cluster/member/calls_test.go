@@ -21,7 +21,11 @@ func TestTheWaitForPeersEndsWithTheirNames(t *testing.T) {
 	if reply, ready := m.replyTo(overdue); !ready || reply.Failure != "" || !slices.Equal(reply.Silent, []string{"down"}) {
 		t.Errorf("after the wait the reply is %+v, %t", reply, ready)
 	}
-	m.stepErr = errors.New("no servers")
+	m.faults.chores = errors.New("the roll call cannot be answered")
+	if reply, _ := m.replyTo(overdue); reply.Failure != "" {
+		t.Errorf("a chore has failed the call: %s", reply.Failure)
+	}
+	m.faults.step = errors.New("no servers")
 	if reply, _ := m.replyTo(overdue); reply.Failure == "" {
 		t.Error("a step that has failed is reported as done")
 	}

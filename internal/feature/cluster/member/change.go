@@ -26,26 +26,18 @@ const (
 	vacancyTime = 10 * time.Second
 )
 
-// changing is the node's part in a change of the settings.
-type changing struct {
-	// unanimousSince is when all nodes began to ask for what this one does, or zero.
-	unanimousSince time.Time
-	// rereads counts the looks at the variable that have not found a peer's later revision.
-	rereads int
-}
-
 // differs reports whether the conflist has other settings than those in force.
 func (m *member) differs() bool { return !m.settings().Equal(m.inForce.Cluster) }
 
 // keepsSubnets reports whether the conflist's ranges could follow those in force while this node has its subnets.
 func (m *member) keepsSubnets() bool {
-	return m.settings().Widens(m.inForce.Cluster) && (m.subnets == nil || m.settings().Fits(m.subnets))
+	return m.settings().Widens(m.inForce.Cluster) && (m.own.subnets == nil || m.settings().Fits(m.own.subnets))
 }
 
 // describeSettings fills in what the node publishes of the settings.
 func (m *member) describeSettings(self *topology.Node) {
 	self.Revision = m.inForce.Revision
-	if m.differs() && m.settingsErr == nil && m.keepsSubnets() {
+	if m.differs() && m.faults.settings == nil && m.keepsSubnets() {
 		self.Wants = new(m.settings().Cluster)
 	}
 }
@@ -55,14 +47,14 @@ func (m *member) checkMayJoin() error {
 	if !m.differs() || len(m.directory.Of(m.id)) > 0 {
 		return nil
 	}
-	if m.directory.Fits(m.subnets) {
+	if m.inForce.Fits(m.own.subnets) {
 		// A released node takes its subnets again, unless all have been released to make way for other settings.
-		released := m.directory.Index(m.subnets) != 0 && m.isVacant()
+		released := m.directory.Index(m.own.subnets) != 0 && m.isVacant()
 		if !released {
 			return nil
 		}
 	}
-	m.subnets = nil
+	m.own.subnets = nil
 	fix := "give this node the cluster's settings, or change them on all nodes that have a subnet"
 	switch {
 	case m.isVacant():
@@ -76,30 +68,30 @@ func (m *member) checkMayJoin() error {
 
 // isVacant reports whether no node holds subnets, or may do so behind a faulty variable.
 func (m *member) isVacant() bool {
-	return len(m.directory.Nodes()) == 0 && len(m.directory.Problems()) == 0
+	return len(m.directory.SharedNodes()) == 0 && len(m.directory.Problems()) == 0
 }
 
 // followChanges has the settings read again if they may have changed, and changes them if it is this node's turn.
 func (m *member) followChanges(ctx context.Context) error {
-	nodes := m.directory.Nodes()
-	peerServersLackAny := slices.ContainsFunc(nodes, func(n topology.Node) bool { return n.Revision > m.inForce.Revision })
+	nodes := m.directory.SharedNodes()
+	peerHasLater := slices.ContainsFunc(nodes, func(n topology.Node) bool { return n.Revision > m.inForce.Revision })
 	// They may also have been replaced just before this node's first claim.
-	if peerServersLackAny || (m.subnets != nil && !m.confirmed) {
+	if peerHasLater || (m.own.subnets != nil && !m.agreement.hadSubnets) {
 		m.rereadSettings()
 		return nil
 	}
-	m.rereads = 0
+	m.agreement.rereads = 0
 
 	wait, unanimous := m.turnAmong(nodes)
 	if !unanimous {
-		m.unanimousSince = time.Time{}
+		m.agreement.unanimousSince = time.Time{}
 		return nil
 	}
-	if m.unanimousSince.IsZero() {
-		m.unanimousSince = time.Now()
+	if m.agreement.unanimousSince.IsZero() {
+		m.agreement.unanimousSince = time.Now()
 	}
-	if turn := m.unanimousSince.Add(wait); time.Now().Before(turn) {
-		m.settingsAt = turn
+	if turn := m.agreement.unanimousSince.Add(wait); time.Now().Before(turn) {
+		m.agreement.lookAt = turn
 		return nil
 	}
 	return m.changeSettings(ctx)
@@ -107,23 +99,23 @@ func (m *member) followChanges(ctx context.Context) error {
 
 // rereadSettings has the variable read at once, and then ever more seldom, since a server may lag behind.
 func (m *member) rereadSettings() {
-	if m.rereads > 0 && !m.settingsAt.IsZero() {
+	if m.agreement.rereads > 0 && !m.agreement.lookAt.IsZero() {
 		return
 	}
-	m.settingsAt = time.Now()
-	if m.rereads > 0 {
-		m.settingsAt = m.settingsAt.Add(pace.Backoff{First: 50 * time.Millisecond, Longest: time.Minute}.Pause(m.rereads))
+	m.agreement.lookAt = time.Now()
+	if m.agreement.rereads > 0 {
+		m.agreement.lookAt = m.agreement.lookAt.Add(pace.Backoff{First: 50 * time.Millisecond, Longest: time.Minute}.Pause(m.agreement.rereads))
 	}
-	m.rereads++
+	m.agreement.rereads++
 }
 
 // turnAmong reports whether all nodes ask for this one's settings, and how long this one then waits to write them.
 func (m *member) turnAmong(nodes []topology.Node) (wait time.Duration, unanimous bool) {
-	if !m.differs() || m.settingsErr != nil {
+	if !m.differs() || m.faults.settings != nil {
 		return 0, false
 	}
 	if len(nodes) == 0 {
-		return vacancyTime, m.subnets == nil && m.isVacant()
+		return vacancyTime, m.own.subnets == nil && m.isVacant()
 	}
 	place := slices.IndexFunc(nodes, func(n topology.Node) bool { return n.ID == m.id })
 	return time.Duration(place) * turnTime, place >= 0 && len(awaited(nodes, m.settings().Cluster)) == 0
@@ -139,13 +131,13 @@ func (m *member) changeSettings(ctx context.Context) error {
 	if err := m.directory.Refresh(ctx); err != nil {
 		return err
 	}
-	if _, unanimous := m.turnAmong(m.directory.Nodes()); !unanimous {
+	if _, unanimous := m.turnAmong(m.directory.SharedNodes()); !unanimous {
 		return nil
 	}
 	next := registry.Settings{Cluster: m.settings().Cluster, Revision: m.inForce.Revision + 1, Index: m.inForce.Index}
 	_, err := m.directory.PutSettings(ctx, next)
 	// Whoever has written, the next step reads the variable, and then publishes the new revision.
-	m.unanimousSince = time.Now()
+	m.agreement.unanimousSince = time.Now()
 	m.rereadSettings()
 	if errors.Is(err, nomad.ErrConflict) {
 		return nil
@@ -155,10 +147,10 @@ func (m *member) changeSettings(ctx context.Context) error {
 
 // changeProblem says why the settings that some node asks for are not in force. It is nil if none asks for any.
 func (m *member) changeProblem() error {
-	if m.directory == nil || m.subnets == nil {
+	if m.directory == nil || m.own.subnets == nil {
 		return nil
 	}
-	nodes := m.directory.Nodes()
+	nodes := m.directory.SharedNodes()
 	wanted := m.settings().Cluster
 	where := "here"
 	if m.differs() && !m.keepsSubnets() {

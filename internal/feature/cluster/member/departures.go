@@ -3,8 +3,8 @@ package member
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"math/rand/v2"
-	"reflect"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -35,22 +35,20 @@ type departures struct {
 	seen atomic.Pointer[standing]
 	// confirmNow and lookNow wake the loops.
 	confirmNow, lookNow chan struct{}
-	// clients gets the ID of this node's client as the servers know it, or "". departed gets nodes to release.
-	clients  chan string
-	departed chan []topology.Node
+	// clients gets the ID of this node's client as the servers know it, or "".
+	clients chan string
 	// nodesHidden means that the token could not list Nomad's clients at the last look.
 	nodesHidden atomic.Bool
-
-	// client and toRelease are what the member has taken from those channels. client is nil until it has.
-	client    *string
-	toRelease []topology.Node
 }
 
 // standing is a node's place among the others.
 type standing struct {
 	// self has no subnets unless the servers have it.
-	self  topology.Node
-	peers []topology.Node
+	self topology.Node
+	// nodes are all that hold subnets: this one, its peers, and those that another has superseded.
+	nodes []topology.Node
+	// cluster has the settings in force.
+	cluster topology.Cluster
 	// needsRoom means that the node has no subnet, because other nodes have all that it could take.
 	needsRoom bool
 }
@@ -60,27 +58,26 @@ func newDepartures() *departures {
 		confirmNow: make(chan struct{}, 1),
 		lookNow:    make(chan struct{}, 1),
 		clients:    make(chan string),
-		departed:   make(chan []topology.Node),
 	}
 }
 
 // ownClient returns the ID to publish. That of an earlier process holds until the servers have been asked.
 func (m *member) ownClient() string {
-	if m.departures.client == nil {
+	if m.clientID == nil {
 		return m.mesh.Self.Client
 	}
-	return *m.departures.client
+	return *m.clientID
 }
 
 // shareStanding passes the outcome of a step to the loops.
 func (m *member) shareStanding() {
 	d := m.departures
-	d.toRelease = nil // A verdict that could not be carried out at once is not kept.
-	now := standing{self: m.mesh.Self, peers: m.mesh.Peers}
-	problem, _ := errors.AsType[topology.Problem](m.stepErr)
-	if m.subnets == nil && m.directory != nil && problem.Kind == topology.SubnetProblem {
-		now.peers = m.directory.Nodes()
-		now.needsRoom = true
+	now := standing{self: m.mesh.Self}
+	if m.directory != nil {
+		problem, _ := errors.AsType[topology.Problem](m.faults.step)
+		now.needsRoom = m.own.subnets == nil && problem.Kind == topology.SubnetProblem
+		now.cluster = m.inForce.Cluster
+		now.nodes = m.directory.SharedNodes()
 	}
 	before := d.seen.Swap(&now)
 	if before == nil {
@@ -94,24 +91,9 @@ func (m *member) shareStanding() {
 	}
 }
 
-// releaseDeparted frees the subnets of the nodes that a look has found, unless they have written since.
-func (m *member) releaseDeparted(ctx context.Context) error {
-	for _, n := range m.departures.toRelease {
-		unchanged := slices.ContainsFunc(m.directory.Of(n.ID), func(now topology.Node) bool { return reflect.DeepEqual(now, n) })
-		if !unchanged {
-			continue
-		}
-		if err := m.directory.Release(ctx, n); err != nil {
-			return err
-		}
-		m.Log.Info("released a node that Nomad has forgotten", "node", n.Name, "subnets", n.Subnets)
-	}
-	return nil
-}
-
 // withReleaseHint adds to the problem of a full range that a right would have freed some of it.
 func (m *member) withReleaseHint(p topology.Problem) topology.Problem {
-	isFull := p.Kind == topology.SubnetProblem && m.directory != nil && len(m.directory.Nodes()) >= m.directory.Slots()
+	isFull := p.Kind == topology.SubnetProblem && m.directory != nil && len(m.directory.SharedNodes()) >= m.inForce.Slots()
 	if isFull && m.departures.nodesHidden.Load() {
 		p.Fix += `; with node { policy = "read" } in the token's policy, nodes that Nomad has forgotten are released without you`
 	}
@@ -174,22 +156,26 @@ func confirmedClient(ctx context.Context, n *config.Network, self topology.Node)
 	return id, err
 }
 
-// findDeparted sends the member nodes to release, until ctx ends.
-func (d *departures) findDeparted(ctx context.Context, n *config.Network) {
-	d.takeTurns(ctx, func(peers []topology.Node) {
-		var departed []topology.Node
+// releaseDeparted frees the subnets of the nodes that are gone, until ctx ends. The member hears of that
+// from the journal, as all others do.
+func (d *departures) releaseDeparted(ctx context.Context, n *config.Network, log *slog.Logger) {
+	d.takeTurns(ctx, func(seen standing) {
+		var released []topology.Node
 		err := withRoll(ctx, n, func(ctx context.Context, roll registry.Roll) (err error) {
-			departed, err = roll.Departed(ctx, peers)
+			roll.Cluster = seen.cluster
+			released, err = roll.ReleaseDeparted(ctx, seen.others())
 			return err
 		})
 		d.nodesHidden.Store(errors.Is(err, nomad.ErrNodesHidden))
-		send(ctx, d.departed, departed)
+		for _, node := range released {
+			log.Info("released a node that Nomad has forgotten", "node", node.Name, "subnets", node.Subnets)
+		}
 	})
 }
 
 // takeTurns calls look so seldom that all nodes together do so about once in lookTime, without agreeing on
 // who is next. A node that needs room looks at once, and then as often as all the others together.
-func (d *departures) takeTurns(ctx context.Context, look func(peers []topology.Node)) {
+func (d *departures) takeTurns(ctx context.Context, look func(standing)) {
 	const leastPause = 5 * time.Second
 	// credit starts at random, so that nodes which start together do not look together. A look costs 1.
 	credit := rand.Float64() //nolint:gosec // this only spreads load
@@ -205,22 +191,28 @@ func (d *departures) takeTurns(ctx context.Context, look func(peers []topology.N
 			return pace.Next{}
 		}
 		credit = max(0, credit-1)
-		look(seen.peers)
+		look(*seen)
 		return pace.Next{NotBefore: time.Now().Add(leastPause)}
 	})
+}
+
+// others returns the nodes without this one.
+func (s standing) others() []topology.Node {
+	return keep(s.nodes, func(n topology.Node) bool { return n.ID != s.self.ID })
 }
 
 // share returns how much of a look falls to this node in each lookTime.
 func (s standing) share() float64 {
 	// Each look lists all clients, so a large cluster looks less often: every five minutes with 5,000 nodes.
 	const peersPerLookTime = 550
-	ofCluster := 1 / float64(1+len(s.peers)/peersPerLookTime)
-	hasClient := func(n topology.Node) bool { return n.Client != "" }
+	peers := max(1, len(s.nodes)-1)
+	ofCluster := 1 / float64(1+peers/peersPerLookTime)
+	isOtherClient := func(n topology.Node) bool { return n.Client != "" && n.ID != s.self.ID }
 	switch {
 	case s.needsRoom:
 		return ofCluster
-	case !slices.ContainsFunc(s.peers, hasClient):
+	case s.self.Subnets == nil || !slices.ContainsFunc(s.nodes, isOtherClient):
 		return 0
 	}
-	return ofCluster / float64(len(s.peers))
+	return ofCluster / float64(peers)
 }

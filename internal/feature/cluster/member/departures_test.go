@@ -2,6 +2,7 @@ package member
 
 import (
 	"context"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -25,7 +26,7 @@ func countLooks(t *testing.T, agents int, s standing, during time.Duration) int 
 			if s.needsRoom {
 				pace.Wake(d.lookNow)
 			}
-			running.Go(func() { d.takeTurns(ctx, func([]topology.Node) { looks.Add(1) }) })
+			running.Go(func() { d.takeTurns(ctx, func(standing) { looks.Add(1) }) })
 		}
 		running.Wait()
 	})
@@ -33,8 +34,9 @@ func countLooks(t *testing.T, agents int, s standing, during time.Duration) int 
 }
 
 func TestLooksDoNotGrowWithTheCluster(t *testing.T) {
+	self := topology.Node{ID: "self", Subnets: make([]netip.Prefix, 1)}
 	clients := func(count int) []topology.Node {
-		nodes := make([]topology.Node, count)
+		nodes := append(make([]topology.Node, count), self)
 		nodes[0].Client = "some"
 		return nodes
 	}
@@ -46,12 +48,12 @@ func TestLooksDoNotGrowWithTheCluster(t *testing.T) {
 		during      time.Duration
 		least, most int
 	}{
-		{"the survivor of two nodes", 1, standing{peers: clients(1)}, lookTime + time.Second, 1, 1},
-		{"ten nodes", 10, standing{peers: clients(9)}, hour, 120, 145},
-		{"a hundred nodes", 100, standing{peers: clients(99)}, hour, 95, 200},
-		{"a thousand nodes", 1000, standing{peers: clients(999)}, hour, 10, 130},
-		{"nodes without clients", 10, standing{peers: make([]topology.Node, 9)}, hour, 0, 0},
-		{"a node that needs room", 1, standing{peers: clients(1024), needsRoom: true}, time.Second, 1, 1},
+		{"the survivor of two nodes", 1, standing{self: self, nodes: clients(1)}, lookTime + time.Second, 1, 1},
+		{"ten nodes", 10, standing{self: self, nodes: clients(9)}, hour, 120, 145},
+		{"a hundred nodes", 100, standing{self: self, nodes: clients(99)}, hour, 95, 200},
+		{"a thousand nodes", 1000, standing{self: self, nodes: clients(999)}, hour, 10, 130},
+		{"nodes without clients", 10, standing{self: self, nodes: make([]topology.Node, 9)}, hour, 0, 0},
+		{"a node that needs room", 1, standing{self: self, nodes: clients(1024), needsRoom: true}, time.Second, 1, 1},
 	} {
 		if got := countLooks(t, c.agents, c.standing, c.during); got < c.least || got > c.most {
 			t.Errorf("%s: %d looks in %s, want %d to %d", c.what, got, c.during, c.least, c.most)

@@ -1,9 +1,9 @@
 // Package member keeps this node in its cluster networks. It is the part of that feature which
 // talks to Nomad's API, so only the agent links it.
 //
-// The agent runs one member for each network (duty.go). A member wakes when the journal or a change marker
-// moves, when its own variable or the host's underlay changes, when a call asks for it, or when
-// something falls due. It then takes one step (member.go):
+// The agent runs one member (member.go) for each network (duty.go). A member wakes (loop.go) when the journal
+// or a change marker moves, when its own variable or the host's underlay changes, when a call asks for it,
+// or when something falls due. It then takes one step (step.go):
 //
 //   - settings.go finds out which settings are in force, and change.go changes them once all nodes ask for that.
 //   - learn.go reads what the other nodes have published into the directory.
@@ -13,9 +13,9 @@
 //   - restore.go writes back what the servers have lost, and answers roll calls.
 //   - apply.go hands the directory to the reconciler, which writes the ledger and the kernel.
 //   - calls.go answers the ADDs that wait until the other nodes can know their containers.
-//   - departures.go releases the nodes that Nomad has forgotten.
 //   - report.go logs what is wrong, and keeps the status file that doctor reads.
 //
-// Whatever fails, the host keeps what it has, and verify.go has lost files written anew. The package
-// also has the agent's commands `nodes` and `release`.
+// Whatever fails, the host keeps what it has, and verify.go has lost files written anew. Beside the member,
+// departures.go releases the nodes that Nomad has forgotten, and policy.go follows the policy's variable.
+// The package also has the agent's commands `nodes` and `release`.
 package member

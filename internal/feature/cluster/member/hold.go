@@ -18,27 +18,26 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// holding is the node's own part of the variables.
-type holding struct {
+// ownRecord is what the member knows of this node's variable.
+type ownRecord struct {
 	// subnets is nil while the node has none. Those from the disk count until the servers say otherwise.
 	subnets []netip.Prefix
-	// self, written and index are those of the last write that is known to have succeeded.
-	self    topology.Node
-	written topology.Workload
-	index   uint64
-	// sentFrom has the node's first address in that write, and in each that was tried since.
-	sentFrom []netip.Addr
-	// carrier is where the addresses of self are.
-	carrier placement
+	// node, workload and index are those of the last write that is known to have succeeded.
+	node     topology.Node
+	workload topology.Workload
+	index    uint64
+	// placement is where the addresses of node are.
+	placement placement
+	// progress is how far the containers of workload have been introduced.
+	progress progress
+
 	// witnessed means that a node which has no claim has made sure that the servers have lost none of the others.
 	witnessed bool
-	progress  progress
-	rivalry
-	asking
-	confirming
-	listing
-
-	// cloneErr stands until cloneCheckAt.
+	// rivals has the IDs of the nodes with this one's address that this process has already tried to supersede.
+	rivals []string
+	// sentFrom has the node's first address in the last write that has succeeded, and in each that was tried since.
+	sentFrom []netip.Addr
+	// cloneErr says that another machine has this one's ID. It stands until cloneCheckAt.
 	cloneErr     error
 	cloneCheckAt time.Time
 }
@@ -69,34 +68,31 @@ func (m *member) hold(ctx, requests context.Context) (err error) {
 	if self.Subnets, err = m.wanted(ctx); err != nil {
 		return err
 	}
-	self.Claimed = m.self.Claimed
-	self.Replaced = m.self.Replaced
+	self.Claimed = m.own.node.Claimed
+	self.Replaced = m.own.node.Replaced
 	self.Precedence = m.precedenceOf(self)
 	if err := m.write(ctx, requests, self); err != nil {
 		return err
 	}
-	m.carrier = m.link.placement
-	if err := m.directory.Announce(requests); err != nil {
-		return err
-	}
-	return m.releaseSpares(requests)
+	m.own.placement = m.link.placement
+	return m.directory.Announce(requests)
 }
 
 // wanted returns the subnets to write, or nil for any. A node keeps those that its containers use.
 func (m *member) wanted(ctx context.Context) (subnets []netip.Prefix, err error) {
 	fixed := m.config.FixedSubnets()
-	if !m.directory.Fits(fixed) { // there are none, or the configuration is not in force
+	if !m.inForce.Fits(fixed) { // there are none, or the configuration is not in force
 		fixed = nil
 	}
-	if m.directory.Fits(m.subnets) && (fixed == nil || slices.Equal(fixed, m.subnets)) {
-		return m.subnets, nil
+	if m.inForce.Fits(m.own.subnets) && (fixed == nil || slices.Equal(fixed, m.own.subnets)) {
+		return m.own.subnets, nil
 	}
 	var used []netip.Prefix
 	m.work(ctx, func(_ context.Context, h *reconcile.Host) { used, err = usedSubnets(h, m.config.Name) })
 	switch {
 	case err != nil || used == nil || slices.Equal(used, fixed):
 		return fixed, err
-	case fixed == nil && m.directory.Fits(used):
+	case fixed == nil && m.inForce.Fits(used):
 		return used, nil
 	}
 	return nil, topology.Problemf(topology.SubnetProblem, "drain the node, or put its configuration back",
@@ -123,8 +119,8 @@ func (m *member) write(ctx, requests context.Context, self topology.Node) error 
 	if err != nil {
 		return err
 	}
-	unchanged := reflect.DeepEqual(self, m.self) && reflect.DeepEqual(workload, m.written)
-	if unchanged && m.directory.Index(self.Subnets) == m.index {
+	unchanged := reflect.DeepEqual(self, m.own.node) && reflect.DeepEqual(workload, m.own.workload)
+	if unchanged && m.directory.Index(self.Subnets) == m.own.index {
 		return nil
 	}
 
@@ -132,9 +128,9 @@ func (m *member) write(ctx, requests context.Context, self topology.Node) error 
 		return err
 	}
 	// If the write fails, what the servers have is unknown.
-	m.self = topology.Node{}
-	if from := self.Addrs[0].Addr(); !slices.Contains(m.sentFrom, from) {
-		m.sentFrom = append(m.sentFrom, from)
+	m.own.node = topology.Node{}
+	if from := self.Addrs[0].Addr(); !slices.Contains(m.own.sentFrom, from) {
+		m.own.sentFrom = append(m.own.sentFrom, from)
 	}
 	self, err = m.directory.Hold(requests, self, workload)
 	if taken, ok := errors.AsType[registry.TakenError](err); ok {
@@ -148,15 +144,15 @@ func (m *member) write(ctx, requests context.Context, self topology.Node) error 
 
 // noteWritten takes note of a write that has succeeded.
 func (m *member) noteWritten(self topology.Node, workload topology.Workload) {
-	if !slices.Equal(self.Subnets, m.subnets) {
+	if !slices.Equal(self.Subnets, m.own.subnets) {
 		m.Log.Info("holding this node's subnets", "subnets", self.Subnets)
 	}
-	m.subnets = self.Subnets
-	m.self = self
-	m.written = workload
-	m.index = m.directory.Index(m.subnets)
-	m.sentFrom = []netip.Addr{self.Addrs[0].Addr()}
-	m.progress = sent
+	m.own.subnets = self.Subnets
+	m.own.node = self
+	m.own.workload = workload
+	m.own.index = m.directory.Index(m.own.subnets)
+	m.own.sentFrom = []netip.Addr{self.Addrs[0].Addr()}
+	m.own.progress = sent
 }
 
 // lose gives up subnets that another node has.
@@ -165,8 +161,8 @@ func (m *member) lose(taken registry.TakenError) error {
 	if m.config.FixedSubnets() != nil {
 		fix = fmt.Sprintf("give this node another, or if that one is gone, run `nomad-bridge-agent release %s`", taken.Holder.Subnets[0])
 	}
-	if slices.Equal(m.subnets, taken.Holder.Subnets) {
-		m.subnets = nil
+	if slices.Equal(m.own.subnets, taken.Holder.Subnets) {
+		m.own.subnets = nil
 	}
 	return topology.Problemf(topology.SubnetProblem, fix, "%v", taken)
 }
@@ -176,34 +172,36 @@ func (m *member) lose(taken registry.TakenError) error {
 func (m *member) checkClone(ctx context.Context, self topology.Node) error {
 	const recheck = 15 * time.Second
 	others := slices.DeleteFunc(m.directory.Of(m.id), func(n topology.Node) bool {
-		return n.Addrs[0].Addr() == self.Addrs[0].Addr() || slices.Contains(m.sentFrom, n.Addrs[0].Addr())
+		return n.Addrs[0].Addr() == self.Addrs[0].Addr() || slices.Contains(m.own.sentFrom, n.Addrs[0].Addr())
 	})
 	if len(others) == 0 {
 		return nil
 	}
-	if time.Now().Before(m.cloneCheckAt) {
-		return m.cloneErr
+	if time.Now().Before(m.own.cloneCheckAt) {
+		return m.own.cloneErr
 	}
 	silent, err := m.directory.Call(ctx, others)
 	if err != nil || len(silent) == len(others) {
 		return err
 	}
-	m.subnets = nil
-	m.cloneCheckAt = time.Now().Add(recheck)
+	m.own.subnets = nil
+	m.own.cloneCheckAt = time.Now().Add(recheck)
 	fix := fmt.Sprintf("on the machine that is a copy, delete %s and restart nomad-bridge-agent", cluster.FilesIn(m.Store).ClusterDir())
-	m.cloneErr = topology.Problemf(topology.CloneProblem, fix,
+	m.own.cloneErr = topology.Problemf(topology.CloneProblem, fix,
 		"node %q at %s has the same ID as this one", others[0].Name, others[0].Addrs[0].Addr())
-	return m.cloneErr
+	return m.own.cloneErr
 }
 
 // releaseSpares frees any other subnets in this node's name: those that it has left, or
 // that a write claimed whose answer was lost. No container uses them.
 func (m *member) releaseSpares(ctx context.Context) error {
-	if !slices.Equal(m.subnets, m.mesh.Self.Subnets) {
-		return nil // the ledger still has the old ones
+	isWritten := slices.Equal(m.own.subnets, m.own.node.Subnets)
+	isStored := slices.Equal(m.own.subnets, m.mesh.Self.Subnets)
+	if !isWritten || !isStored {
+		return nil
 	}
 	for _, n := range m.directory.Of(m.id) {
-		if !slices.Equal(n.Subnets, m.subnets) {
+		if !slices.Equal(n.Subnets, m.own.subnets) {
 			if err := m.directory.Release(ctx, n); err != nil {
 				return err
 			}

@@ -24,24 +24,24 @@ const (
 
 // catchUp reads the other nodes once more after this one has been written, or if a call waits.
 func (m *member) catchUp(ctx context.Context) error {
-	needed := m.progress == sent || len(m.waitingCalls()) > 0
-	if !m.self.Lists || !needed {
+	needed := m.own.progress == sent || len(m.waitingCalls()) > 0
+	if !m.own.node.Lists || !needed {
 		return nil
 	}
 	if err := m.directory.CatchUp(ctx); err != nil {
 		return err
 	}
-	m.progress = caughtUp
+	m.own.progress = caughtUp
 	return nil
 }
 
 // introductionErr returns why the last step may not have written this node, read the others, or put
 // them into the tables. A peer that is only out of reach makes no container unsafe.
 func (m *member) introductionErr() error {
-	if tablesHave(m.stepErr) {
+	if tablesHave(m.faults.step) {
 		return nil
 	}
-	return m.stepErr
+	return m.faults.step
 }
 
 // tablesHave reports whether the tables have what the member has read, after work that ended so.
@@ -52,11 +52,11 @@ func tablesHave(err error) bool {
 
 // noteIntroduced stores the node's containers, once a step has put into force what catchUp has read.
 func (m *member) noteIntroduced() {
-	if m.progress != caughtUp || m.introductionErr() != nil {
+	if m.own.progress != caughtUp || m.introductionErr() != nil {
 		return
 	}
-	m.progress = settled
-	if err := cluster.FilesIn(m.Store).PutIntroduced(m.config.Name, m.written.Containers); err != nil {
+	m.own.progress = settled
+	if err := cluster.FilesIn(m.Store).PutIntroduced(m.config.Name, m.own.workload.Containers); err != nil {
 		m.Log.Warn("after a reboot, this node's containers will need the servers to start", "error", err)
 	}
 }

@@ -10,7 +10,7 @@ import (
 //
 // The private key is read at every step, so one that is lost is soon replaced.
 func (m *member) publicKey() (string, error) {
-	needed := overlay.Encrypts(m.settings().Tunnel) || overlay.Encrypts(m.directory.Tunnel)
+	needed := overlay.Encrypts(m.settings().Tunnel) || overlay.Encrypts(m.inForce.Tunnel)
 	if !needed {
 		return "", nil
 	}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
@@ -14,12 +13,23 @@ import (
 	"nomad-bridge-cni/internal/nomad"
 )
 
-// reporting is what is wrong, as each part of the member last found it.
-type reporting struct {
-	stepErr, settingsErr, overlapErr, journalErr, policyErr, socketErr error
-	status                                                             *cluster.Status
-	// peerCount is also read by the watches.
-	peerCount atomic.Int64
+// faults is what is wrong, as each part of the member last found it.
+type faults struct {
+	// step and chores are the two results of the last step.
+	step, chores error
+	// settings is why the node goes by other settings than their variable has.
+	settings error
+	// overlap is a network of the host that the conflist's ranges overlap.
+	overlap error
+	// namespace says that the cluster runs in a namespace that does not exist.
+	namespace error
+	// journal, policy and socket are why the member cannot hear of the other nodes, of the policy's variable, and of calls.
+	journal, policy, socket error
+}
+
+// all returns them in the order in which they are reported. Any may be nil.
+func (f faults) all() []error {
+	return []error{f.settings, f.step, f.chores, f.overlap, f.journal, f.policy, f.socket, f.namespace}
 }
 
 // report logs each problem when it begins, and keeps the network's status file.
@@ -58,17 +68,16 @@ func (m *member) problems() []topology.Problem {
 			problems = append(problems, p)
 		}
 	}
-	errs := []error{m.settingsErr, m.stepErr, m.overlapErr, m.journalErr, m.policyErr, m.socketErr, m.namespaceErr, m.changeProblem()}
-	for _, err := range errs {
+	for _, err := range append(m.faults.all(), m.changeProblem()) {
 		if err != nil {
 			add(m.withReleaseHint(problemOf(err)))
 		}
 	}
-	if m.omitted > 0 {
+	if m.local.omitted > 0 {
 		add(topology.Problemf(topology.VariableProblem, "run fewer jobs on this node, or give them shorter names",
-			"%d containers do not fit into this node's variable, so other nodes take them for unknown", m.omitted))
+			"%d containers do not fit into this node's variable, so other nodes take them for unknown", m.local.omitted))
 	}
-	if m.self.Lists && m.link != nil && m.link.omittedAddrs > 0 {
+	if m.own.node.Lists && m.link != nil && m.link.omittedAddrs > 0 {
 		add(topology.Problemf(topology.HostProblem, "remove some, since a container that uses one of them is not judged by its job",
 			"the host has %d addresses more than other nodes can be told of", m.link.omittedAddrs))
 	}

@@ -17,11 +17,12 @@ const (
 	firstReach = 4
 )
 
-// restoring is how far the member is in writing back.
-type restoring struct {
-	// writeBackAt is the time of the next round, or zero while the servers have lost nothing.
-	writeBackAt time.Time
-	reach       int
+// writeBackRound is a plan to write back the records of some nodes.
+type writeBackRound struct {
+	// at is zero while the servers have lost nothing.
+	at time.Time
+	// reach is the number of nodes.
+	reach int
 }
 
 // noteRewind has the settings compared, and the queries asked anew, if the servers have gone back in time.
@@ -32,7 +33,7 @@ func (m *member) noteRewind() {
 	m.Log.Warn("the servers have lost changes, as after a restore, so this node writes back what it knows")
 	m.resyncSoon()
 	m.rewatch = true
-	m.witnessed = false
+	m.own.witnessed = false
 	m.stepAgain = true
 }
 
@@ -40,12 +41,12 @@ func (m *member) noteRewind() {
 func (m *member) writeBack(ctx context.Context) error {
 	switch {
 	case !m.directory.ServersLackAny():
-		m.restoring = restoring{}
-	case m.writeBackAt.IsZero():
-		m.restoring = restoring{writeBackAt: time.Now().Add(writeBackPause), reach: firstReach}
-	case !time.Now().Before(m.writeBackAt):
-		err := m.directory.WriteBack(ctx, m.subnets[0], m.reach)
-		m.restoring = restoring{writeBackAt: time.Now().Add(writeBackPause), reach: min(4*m.reach, math.MaxInt32/4)}
+		m.nextWriteBack = writeBackRound{}
+	case m.nextWriteBack.at.IsZero():
+		m.nextWriteBack = writeBackRound{at: time.Now().Add(writeBackPause), reach: firstReach}
+	case !time.Now().Before(m.nextWriteBack.at):
+		err := m.directory.WriteBack(ctx, m.own.subnets[0], m.nextWriteBack.reach)
+		m.nextWriteBack = writeBackRound{at: time.Now().Add(writeBackPause), reach: min(4*m.nextWriteBack.reach, math.MaxInt32/4)}
 		return err
 	}
 	return nil
@@ -54,26 +55,26 @@ func (m *member) writeBack(ctx context.Context) error {
 // answerRollCall answers a call for this node. The caller may be about to claim a subnet, so the
 // servers first get back every claim that the member knows of.
 func (m *member) answerRollCall(ctx context.Context) error {
-	called, err := m.directory.Called(ctx, m.subnets[0])
+	called, err := m.directory.Called(ctx, m.own.subnets[0])
 	if err != nil || !called {
 		return err
 	}
 	if err := m.directory.CatchUp(ctx); err != nil {
 		return err
 	}
-	if err := m.directory.WriteBack(ctx, m.subnets[0], math.MaxInt); err != nil {
+	if err := m.directory.WriteBack(ctx, m.own.subnets[0], math.MaxInt); err != nil {
 		return err
 	}
-	return m.directory.Answer(ctx, m.subnets[0])
+	return m.directory.Answer(ctx, m.own.subnets[0])
 }
 
 // awaitWitness comes before the first claim of a node.
 func (m *member) awaitWitness(ctx context.Context) error {
-	hasClaim := m.subnets != nil || m.directory.Of(m.id) != nil
-	if hasClaim || m.witnessed {
+	hasClaim := m.own.subnets != nil || m.directory.Of(m.id) != nil
+	if hasClaim || m.own.witnessed {
 		return nil
 	}
 	err := m.directory.AwaitWitness(ctx)
-	m.witnessed = err == nil
+	m.own.witnessed = err == nil
 	return err
 }

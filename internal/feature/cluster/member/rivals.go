@@ -11,26 +11,20 @@ import (
 // replaced it. But both may run, as when each has the same private address behind its own NAT. The
 // nodes tell the two cases apart by topology.Node.Supersedes.
 
-// rivalry is what the member knows of such nodes.
-type rivalry struct {
-	// met has the IDs of those that this process has already tried to supersede.
-	met []string
-}
-
 // precedenceOf returns the Precedence that the node is to publish.
 func (m *member) precedenceOf(self topology.Node) uint64 {
-	precedence := max(m.self.Precedence, m.mesh.Self.Precedence)
-	for _, rival := range m.directory.Nodes() {
+	precedence := max(m.own.node.Precedence, m.mesh.Self.Precedence)
+	for _, rival := range m.directory.SharedNodes() {
 		if rival.ID == self.ID || !rival.SharesAddrWith(self) {
 			continue
 		}
 		drewLevelBefore := precedence > 0 && precedence == rival.Precedence
-		if slices.Contains(m.met, rival.ID) || drewLevelBefore {
+		if slices.Contains(m.own.rivals, rival.ID) || drewLevelBefore {
 			precedence = max(precedence, rival.Precedence)
 		} else {
 			precedence = max(precedence, rival.Precedence+1)
 		}
-		m.met = model.Union(m.met, rival.ID)
+		m.own.rivals = model.Union(m.own.rivals, rival.ID)
 	}
 	return precedence
 }

@@ -16,39 +16,39 @@ import (
 // variable to found the cluster, or to bring back settings that the servers have lost. change.go has the
 // third reason.
 
-// agreement is what the node knows of the cluster's settings.
+// agreement says when to look at the settings' variable, and when to write it.
 type agreement struct {
-	// inForce is nil until the variable has been looked at.
-	inForce *registry.Settings
-	// confirmed means that the node had its subnets at that look.
-	confirmed bool
-	// settingsAt is when to look again before the next resync, or zero.
-	settingsAt time.Time
-	// namespaceErr says that the cluster runs in a namespace that does not exist.
-	namespaceErr error
+	// lookAt is when to look again before the next resync, or zero.
+	lookAt time.Time
+	// hadSubnets means that the node had its subnets at the last look.
+	hadSubnets bool
+	// rereads counts the looks that have not found a peer's later revision.
+	rereads int
+	// unanimousSince is when all nodes began to ask for the settings that this one does, or zero.
+	unanimousSince time.Time
 }
 
 // settingsDue reports whether this step must look at the settings' variable.
 func (m *member) settingsDue() bool {
-	asked := !m.settingsAt.IsZero() && !time.Now().Before(m.settingsAt)
-	return asked || m.directory == nil || m.settingsErr != nil || m.resyncDue()
+	asked := !m.agreement.lookAt.IsZero() && !time.Now().Before(m.agreement.lookAt)
+	return asked || m.directory == nil || m.faults.settings != nil || m.resyncDue()
 }
 
 // isRoutineLook reports whether nothing suggests that the settings have changed, so that any server may answer.
 func (m *member) isRoutineLook() bool {
-	asked := !m.settingsAt.IsZero() || m.resyncAt.IsZero()
-	return !asked && m.directory != nil && m.settingsErr == nil
+	asked := !m.agreement.lookAt.IsZero() || m.resyncAt.IsZero()
+	return !asked && m.directory != nil && m.faults.settings == nil
 }
 
 // agree learns which settings are in force, and opens the directory under them. If the variable cannot
-// serve, a node that has joined goes on with those that it has, and settingsErr says why.
+// serve, a node that has joined goes on with those that it has, and faults.settings says why.
 func (m *member) agree(ctx context.Context) error {
 	stored, err := storedMesh(m.Store, m.config.Name)
 	warn(m.Log, "what is stored of the cluster is read again from the servers", err)
 	own := m.ownSettings(stored)
-	m.overlapErr = m.checkOverlaps(m.settings().Cluster)
-	if m.overlapErr != nil && own == nil {
-		return m.overlapErr
+	m.faults.overlap = m.checkOverlaps(m.settings().Cluster)
+	if m.faults.overlap != nil && own == nil {
+		return m.faults.overlap
 	}
 
 	variables := Registry(m.client, m.config.Network)
@@ -67,34 +67,37 @@ func (m *member) agree(ctx context.Context) error {
 	default:
 		return err
 	}
-	m.settingsErr = err
+	m.faults.settings = err
 	if err == nil && !slices.Equal(m.config.Spans, next.Prefixes()) {
-		m.settingsErr = m.overlapErr // It keeps the node from asking for those ranges, so it is looked at again soon.
+		m.faults.settings = m.faults.overlap // It keeps the node from asking for those ranges, so it is looked at again soon.
 	}
 	if own != nil && !own.Equal(next.Cluster) {
 		m.Log.Info("the cluster's settings have changed", "revision", next.Revision)
 	}
 	m.inForce = &next
-	m.settingsAt = time.Time{}
+	m.agreement.lookAt = time.Time{}
 	m.openUnder(variables, stored)
-	m.confirmed = m.subnets != nil
+	m.agreement.hadSubnets = m.own.subnets != nil
 	return nil
 }
 
 // openUnder opens the directory anew, unless it goes by the settings in force. stored may be nil.
 func (m *member) openUnder(variables registry.Registry, stored *topology.Mesh) {
 	variables.Cluster = m.inForce.Cluster
-	if m.directory != nil && m.directory.Equal(variables.Cluster) {
+	if m.directory != nil && m.directory.Cluster.Equal(variables.Cluster) {
 		return
 	}
 	m.directory = openDirectory(m.Store, variables, stored)
 	m.applied = false
 	m.link = nil // What a node publishes of its link depends on the tunnel.
-	m.holding = holding{}
+	m.own = ownRecord{}
+	m.local = localWorkload{}
+	m.asking = asking{}
+	m.confirming = confirming{}
 	m.resyncSoon()
 	if stored != nil {
 		m.mesh = *stored
-		m.subnets = stored.Self.Subnets
+		m.own.subnets = stored.Self.Subnets
 		m.asking = asking{awareness: stored.Awareness, told: stored.Awareness.Told, awaited: stored.Awareness.Unaware}
 	}
 }
@@ -102,7 +105,7 @@ func (m *member) openUnder(variables registry.Registry, stored *topology.Mesh) {
 // ownSettings returns the settings under which the node has its subnets, or nil if it has none.
 func (m *member) ownSettings(stored *topology.Mesh) *registry.Settings {
 	switch {
-	case m.inForce != nil && m.subnets != nil:
+	case m.inForce != nil && m.own.subnets != nil:
 		return m.inForce
 	case stored != nil:
 		return &registry.Settings{Cluster: stored.Cluster, Revision: stored.Self.Revision}
@@ -170,14 +173,14 @@ func bringBack(ctx context.Context, variables registry.Registry, own, found regi
 // is known to be there goes on.
 func (m *member) checkNamespace(ctx context.Context, hasCluster bool) error {
 	err := m.client.CheckNamespace(ctx)
-	m.namespaceErr = nil
+	m.faults.namespace = nil
 	if !hasCluster {
 		return err
 	}
 	if errors.Is(err, nomad.ErrNoNamespace) {
 		const fix = "if the network's other nodes use another, correct cluster.nomad.namespace, " +
 			"and otherwise create it with `nomad namespace apply`"
-		m.namespaceErr = topology.Problemf(topology.SettingsProblem, fix,
+		m.faults.namespace = topology.Problemf(topology.SettingsProblem, fix,
 			"the cluster's variables are in the namespace %.128q, which Nomad does not have", m.settings().Nomad.Namespace)
 	}
 	return nil

@@ -51,8 +51,8 @@ func (m *member) lookAtUnderlay() (err error) {
 	if m.link != nil && m.link.uplinks == nil {
 		return nil
 	}
-	f := finder{settings: m.settings(), cluster: m.directory.Cluster, last: m.mesh.Membership, locate: m.Locate}
-	for _, n := range m.directory.Nodes() {
+	f := finder{settings: m.settings(), cluster: m.inForce.Cluster, last: m.mesh.Membership, locate: m.Locate}
+	for _, n := range m.directory.SharedNodes() {
 		if n.ID != m.id {
 			f.peers = append(f.peers, n)
 		} else if f.last.Self.Addrs == nil {

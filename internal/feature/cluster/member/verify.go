@@ -24,7 +24,7 @@ func (m *member) verifyFiles() {
 		return
 	}
 	files := cluster.FilesIn(m.Store)
-	if m.subnets != nil { // A machine that is a copy has none, and is meant to lose its ID.
+	if m.own.subnets != nil { // A machine that is a copy has none, and is meant to lose its ID.
 		warn(m.Log, "cannot store the node's ID", files.PutNodeID(m.id))
 	}
 	m.verifyOwnFiles(files)
@@ -41,11 +41,11 @@ func (m *member) verifyOwnFiles(files cluster.Files) {
 	if status, _ := cluster.ReadStatus(m.config.Name); status == nil {
 		m.status = nil
 	}
-	if m.self.Lists && m.progress == settled && files.Introduced(m.config.Name) == nil {
-		m.progress = caughtUp
+	if m.own.node.Lists && m.own.progress == settled && files.Introduced(m.config.Name) == nil {
+		m.own.progress = caughtUp
 	}
 
-	tookPolicy := m.policyLookedAt && m.policyErr == nil
+	tookPolicy := m.policyLookedAt && m.faults.policy == nil
 	if !tookPolicy {
 		return
 	}

@@ -18,12 +18,12 @@ import (
 // when a container starts, and a policy can come to its nodes one at a time. A node that encrypts lists
 // its workload too, since other hosts send only its listed ports through the tunnel.
 
-// listing is the node's workload, as the ledger and the calls under way last had it.
-type listing struct {
-	// workloadRead is false while the fields below must be read again, whatever the ledger's activity.
-	workloadRead bool
-	// workloadActivity is the count of that activity when they were read.
-	workloadActivity uint64
+// localWorkload is the node's workload, as the ledger and the calls under way last had it.
+type localWorkload struct {
+	// isRead is false while the fields below must be read again, whatever the ledger's activity.
+	isRead bool
+	// activity is the count of that activity when they were read.
+	activity uint64
 
 	workload topology.Workload
 	// omitted counts the containers that do not fit into the variable.
@@ -34,8 +34,8 @@ type listing struct {
 
 // describeWorkload completes the node with what a policy needs of it, and returns the workload to list.
 func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (topology.Workload, error) {
-	outdated := m.self.Lists && m.Activity() != m.workloadActivity
-	if !m.workloadRead || outdated {
+	outdated := m.own.node.Lists && m.Activity() != m.local.activity
+	if !m.local.isRead || outdated {
 		if err := m.readWorkload(ctx, *self); err != nil {
 			return topology.Workload{}, err
 		}
@@ -43,30 +43,30 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 
 	policyIsConfigured := m.settings().PolicyFile != ""
 	policyIsComing := time.Since(m.lastCallAt) < policyNotice
-	self.Policy = m.underPolicy || policyIsConfigured || policyIsComing
+	self.Policy = m.local.underPolicy || policyIsConfigured || policyIsComing
 	// This goes by the peers that the kernel has. So a peer that sees our list knows that its mapped
 	// ports are translated here.
 	forPolicy := self.Policy || anyUnderPolicy(m.mesh.Peers)
 	// When a port is no longer listed, the other nodes delete the UDP flows that they have translated
 	// to it. So the end of a policy does not end a list that has such a port.
-	forFlows := (m.self.Lists || m.mesh.Self.Lists) && mapsUDP(m.workload)
+	forFlows := (m.own.node.Lists || m.mesh.Self.Lists) && mapsUDP(m.local.workload)
 	forEncryption := self.PublicKey != ""
 	self.Lists = forPolicy || forFlows || forEncryption
 	self.ListsWithoutPolicy = self.Lists && !forPolicy
 	if !self.Lists {
-		m.omitted = 0
+		m.local.omitted = 0
 		return topology.Workload{}, nil
 	}
 	self.OtherAddrs = m.link.otherAddrs
 	self.Gained = m.mesh.GainedOf(*self)
 
 	// While the node lists nothing, it does not follow the ledger.
-	if m.Activity() != m.workloadActivity {
+	if m.Activity() != m.local.activity {
 		if err := m.readWorkload(ctx, *self); err != nil {
 			return topology.Workload{}, err
 		}
 	}
-	return m.workload, nil
+	return m.local.workload, nil
 }
 
 func anyUnderPolicy(nodes []topology.Node) bool {
@@ -86,15 +86,15 @@ func (m *member) readWorkload(ctx context.Context, self topology.Node) (err erro
 	}
 
 	whole := cluster.WorkloadOf(contents.Snapshot, m.config.Name, self.Subnets, m.arrivals())
-	m.listing = listing{workloadRead: true, workloadActivity: activity}
-	m.workload, m.omitted = registry.Fit(whole, m.written.Containers)
-	m.underPolicy = slices.Contains(contents.Directory().Verified, m.config.Name)
+	m.local = localWorkload{isRead: true, activity: activity}
+	m.local.workload, m.local.omitted = registry.Fit(whole, m.own.workload.Containers)
+	m.local.underPolicy = slices.Contains(contents.Directory().Verified, m.config.Name)
 	return nil
 }
 
 // hasWritten reports whether the node's variable has a container.
 func (m *member) hasWritten(a cluster.Arrival) bool {
-	return slices.ContainsFunc(m.written.Containers, func(job model.Container) bool {
+	return slices.ContainsFunc(m.own.workload.Containers, func(job model.Container) bool {
 		hasAddr := len(a.Addrs) > 0 && slices.Contains(job.Addrs, a.Addrs[0])
 		return hasAddr && job.Job == a.Job
 	})

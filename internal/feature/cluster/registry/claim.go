@@ -131,8 +131,12 @@ func (d *Directory) choose(id string, attempt int) ([]netip.Prefix, error) {
 }
 
 // Release frees a node's subnets, unless another node has them by now, and announces that.
+//
+// The caller has judged the node by the record that the directory has. If the node turns out to have written
+// a later one, it keeps its subnets, and the error wraps nomad.ErrConflict.
 func (d *Directory) Release(ctx context.Context, n topology.Node) error {
 	path := d.NodePath(n.Subnets[0])
+	judged := d.entries[path].latest
 	for attempt := 0; ; attempt++ {
 		e := d.entries[path]
 		switch {
@@ -144,12 +148,14 @@ func (d *Directory) Release(ctx context.Context, n topology.Node) error {
 				d.NoteWrite(bareChange(n.Subnets[0], e.index))
 			}
 			return d.Announce(ctx)
+		case e.latest.isRewriteOf(*judged):
+			return fmt.Errorf("node %q has just written its variable, so its agent runs: %w", n.Name, nomad.ErrConflict)
 		}
 		// After a write that succeeds, the next round finds no holder.
 		err := d.write(ctx, record{Node: n, Released: true, Sequence: nextSequence(e)})
 		if errors.Is(err, nomad.ErrConflict) {
 			if err := nomad.Pause(ctx, d.Rand, attempt); err != nil {
-				return fmt.Errorf("node %q keeps writing its variable: %w", n.Name, err)
+				return fmt.Errorf("the variable of node %q keeps changing: %w", n.Name, err)
 			}
 		} else if err != nil {
 			return err

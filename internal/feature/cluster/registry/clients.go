@@ -2,6 +2,7 @@ package registry
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 
@@ -59,9 +60,9 @@ func (r Roll) Confirm(ctx context.Context, self topology.Node) (known bool, err 
 	return err == nil, err
 }
 
-// Departed returns some of the nodes whose clients Nomad has forgotten, and whose agents do not answer.
-// If there is none, it makes one request, which any server can answer.
-func (r Roll) Departed(ctx context.Context, nodes []topology.Node) ([]topology.Node, error) {
+// ReleaseDeparted releases some of the nodes whose clients Nomad has forgotten, and whose agents neither answer
+// a roll call nor write meanwhile. If there is no suspect, it makes one request, which any server can answer.
+func (r Roll) ReleaseDeparted(ctx context.Context, nodes []topology.Node) (released []topology.Node, err error) {
 	listed, err := r.Nearest.NodeIDs(ctx)
 	if err != nil {
 		return nil, err
@@ -71,17 +72,47 @@ func (r Roll) Departed(ctx context.Context, nodes []topology.Node) ([]topology.N
 	if err != nil || len(suspects) == 0 {
 		return nil, err
 	}
+
+	// The records are read before the roll call, so that a release fails for a node that writes after that.
+	records := Open(r.Registry, nil)
+	for _, n := range suspects {
+		if err := records.Reread(ctx, r.Store, r.NodePath(n.Subnets[0])); err != nil {
+			return nil, err
+		}
+	}
 	silent, err := r.Call(ctx, suspects)
 	if err != nil {
 		return nil, err
 	}
 	// The leader has the last word, after the roll call, during which a client may have come back.
-	return r.forgotten(ctx, r.Leader, r.Store, silent)
+	departed, err := r.forgotten(ctx, r.Leader, r.Store, silent)
+	if err != nil {
+		return nil, err
+	}
+	return records.releaseClients(ctx, departed)
+}
+
+// releaseClients releases the nodes whose records still name the same Nomad clients. It goes on past errors.
+func (d *Directory) releaseClients(ctx context.Context, nodes []topology.Node) (released []topology.Node, err error) {
+	for _, n := range nodes {
+		holder := d.entries[d.NodePath(n.Subnets[0])].holder()
+		holds := holder != nil && holder.ID == n.ID
+		if holds && holder.Client != n.Client {
+			continue
+		}
+		// Of a node that has been released already, this makes sure that the others have heard.
+		releaseErr := d.Release(ctx, n)
+		if holds && releaseErr == nil {
+			released = append(released, n)
+		}
+		err = errors.Join(err, releaseErr)
+	}
+	return released, err
 }
 
 // forgotten returns the first few nodes that have a receipt, and whose clients are unknown.
 func (r Roll) forgotten(ctx context.Context, clients Clients, store journal.Store, nodes []topology.Node) (found []topology.Node, err error) {
-	const most = 50 // An agent serves no ADD while it releases them.
+	const most = 50 // The next look finds the rest.
 	for _, n := range nodes {
 		known, err := clients.KnowsNode(ctx, n.Client)
 		if err != nil {

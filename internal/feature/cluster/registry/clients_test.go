@@ -2,11 +2,13 @@ package registry
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"testing"
 	"testing/synctest"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/nomadtest"
 )
 
@@ -20,25 +22,38 @@ func (k knownClients) KnowsNode(_ context.Context, id string) (bool, error) {
 	return known, nil
 }
 
-// answering is a store in which an agent answers each roll call.
-type answering struct {
+// duringCall is a store in which something happens while a roll call waits for its answers.
+type duringCall struct {
 	*nomadtest.Memory
-	answerPath string
+	happen func()
 }
 
-func (a answering) List(ctx context.Context, prefix string) (map[string]uint64, error) {
-	if _, err := a.Put(ctx, a.answerPath, nil); err != nil {
-		return nil, err
-	}
-	return a.Memory.List(ctx, prefix)
+func (d duringCall) List(ctx context.Context, prefix string) (map[string]uint64, error) {
+	d.happen()
+	return d.Memory.List(ctx, prefix)
 }
 
-func TestOnlyAForgottenAndSilentNodeHasDeparted(t *testing.T) {
+func TestOnlyAForgottenAndSilentNodeIsReleased(t *testing.T) {
 	const client, another = "11111111-2222-4333-8444-555555555555", "99999999-2222-4333-8444-555555555555"
 	type scene struct {
 		*Roll
 		store *nomadtest.Memory
 		node  *topology.Node
+		// agent is the node's own directory.
+		agent *Directory
+	}
+	whileCalled := func(happen func(scene)) func(scene) {
+		return func(s scene) { s.Store = duringCall{s.store, func() { happen(s) }} }
+	}
+	answer := func(s scene) { must(t, s.agent.Answer(t.Context(), s.node.Subnets[0])) }
+	write := func(s scene) { hold(t, s.agent, *s.node, nil) }
+	writeBack := func(s scene) {
+		must(t, s.agent.write(t.Context(), s.agent.entries[s.NodePath(s.node.Subnets[0])].latest.record))
+	}
+	becomeAnother := func(s scene) {
+		later := *s.node
+		later.Client = another
+		hold(t, s.agent, later, nil)
 	}
 	for what, c := range map[string]struct {
 		alter    func(scene)
@@ -48,7 +63,10 @@ func TestOnlyAForgottenAndSilentNodeHasDeparted(t *testing.T) {
 		"merely down":                  {func(s scene) { s.Nearest, s.Leader = knownClients{client: true}, knownClients{client: true} }, 0},
 		"left out of the list":         {func(s scene) { s.Nearest, s.Leader = knownClients{client: false}, knownClients{client: false} }, 0},
 		"unknown to a lagging server":  {func(s scene) { s.Leader = knownClients{client: true} }, 0},
-		"its agent answers":            {func(s scene) { s.Store = answering{s.store, s.answerPath(s.node.Subnets[0])} }, 0},
+		"its agent answers":            {whileCalled(answer), 0},
+		"it writes during the call":    {whileCalled(write), 0},
+		"its record is written back":   {whileCalled(writeBack), 1},
+		"it has a new client by now":   {becomeAnother, 0},
 		"no client":                    {func(s scene) { s.node.Client = "" }, 0},
 		"a client without a receipt":   {func(s scene) { s.node.Client = another }, 0},
 		"the former holder's receipt":  {func(s scene) { s.node.ID = "next" }, 0},
@@ -63,10 +81,16 @@ func TestOnlyAForgottenAndSilentNodeHasDeparted(t *testing.T) {
 				t.Fatalf("the client is not confirmed: %v", err)
 			}
 			roll.Leader, roll.Nearest = knownClients{}, knownClients{}
-			c.alter(scene{&roll, store, &node})
-			departed, err := roll.Departed(t.Context(), []topology.Node{node})
-			if err != nil || len(departed) != c.departed {
-				t.Errorf("%s: got %v, want %d nodes: %v", what, departed, c.departed, err)
+			agent := Open(registry(store, fourSlots, 2), nil)
+			hold(t, agent, node, nil)
+			c.alter(scene{&roll, store, &node, agent})
+			released, err := roll.ReleaseDeparted(t.Context(), []topology.Node{node})
+			if errors.Is(err, nomad.ErrConflict) {
+				err = nil
+			}
+			must(t, agent.Refresh(t.Context()))
+			if left := agent.Nodes(); err != nil || len(released) != c.departed || len(left) != 1-c.departed {
+				t.Errorf("%s: released %v and left %v, want %d released: %v", what, released, left, c.departed, err)
 			}
 		})
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
@@ -47,6 +48,10 @@ type Directory struct {
 	Lists map[string]topology.PeerContainers
 
 	entries map[string]entry
+	// nodes is what SharedNodes returns, or nil if that must be made again.
+	nodes []topology.Node
+	// nodesVersion counts the changes of those.
+	nodesVersion uint64
 	// answeredCall is the index of the latest roll call that needs no answer any more.
 	answeredCall uint64
 	// hasRefreshed means that the entries have been compared with the servers, and are not just what the disk had.
@@ -104,9 +109,18 @@ func (d *Directory) Seen() map[netip.Prefix]uint64 {
 }
 
 // Nodes returns all nodes that hold subnets, sorted.
-func (d *Directory) Nodes() []topology.Node {
-	return d.holders(func(*topology.Node) bool { return true })
+func (d *Directory) Nodes() []topology.Node { return slices.Clone(d.SharedNodes()) }
+
+// SharedNodes is Nodes without a copy. Nobody may change the slice, so other goroutines may read it.
+func (d *Directory) SharedNodes() []topology.Node {
+	if d.nodes == nil {
+		d.nodes = d.holders(func(*topology.Node) bool { return true })
+	}
+	return d.nodes
 }
+
+// NodesVersion stays the same for as long as the nodes do, whatever becomes of their workloads.
+func (d *Directory) NodesVersion() uint64 { return d.nodesVersion }
 
 // Of returns the claims in one node's name.
 func (d *Directory) Of(id string) []topology.Node {
@@ -163,6 +177,10 @@ func (d *Directory) note(path string, found reading) {
 		e.lost = true
 	default:
 		d.noteVersion(path, found.version, &e)
+	}
+	if !reflect.DeepEqual(e.holder(), d.entries[path].holder()) {
+		d.nodes = nil
+		d.nodesVersion++
 	}
 	d.entries[path] = e
 }

@@ -26,7 +26,7 @@
 //	claim.go       writes this node's record, and releases another's
 //	announce.go    tells the other nodes of those writes
 //	restore.go     writes back what the servers have lost
-//	clients.go     finds the nodes that Nomad has forgotten
+//	clients.go     releases the nodes that Nomad has forgotten
 //	settings.go    reads and writes the settings
 //	rollcall.go    finds out whose agents run
 //	awareness.go   finds out who has heard of this node

@@ -65,3 +65,12 @@ func (v version) precedes(other version) bool {
 	}
 	return v.Sequence < other.Sequence
 }
+
+// isRewriteOf reports whether v is another record than an earlier version, and not the same one written back.
+func (v version) isRewriteOf(earlier version) bool {
+	writtenByRelease110 := v.Sequence == 0
+	if writtenByRelease110 {
+		return v.index != earlier.index
+	}
+	return v.Sequence != earlier.Sequence
+}
