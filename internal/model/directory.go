@@ -12,8 +12,8 @@ type Directory struct {
 	Verified []string
 	// Remote has the networks that go on beyond this host.
 	Remote []RemoteNetwork
-	// Resolvers has the networks whose containers ask the agent for names.
-	Resolvers []Resolver
+	// Virtual has the addresses that are no machine's, and that this host translates.
+	Virtual []netip.Prefix
 }
 
 // Container is a job's addresses.

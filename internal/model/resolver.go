@@ -6,13 +6,6 @@ import (
 	"time"
 )
 
-// Resolver says that the agent answers a network's DNS queries, at the network's gateways.
-type Resolver struct {
-	Network string
-	// Ranges hold the addresses of the services that it names.
-	Ranges []netip.Prefix
-}
-
 // ResolverMark is the SO_MARK of the sockets on which the agent's resolver listens. By it a rule can tell
 // them from another program's on the same port.
 const ResolverMark uint32 = 0x50

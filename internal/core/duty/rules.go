@@ -29,9 +29,23 @@ func (t *transaction) changes(m syscall.NetlinkMessage) (changes Changes, matter
 		}
 		return changes, matter
 	}
+	attrs := nlsock.AttrsOf(m.Data, header)
+	if isAboutTimedElement(m.Header.Type&0xff, attrs) {
+		return changes, false
+	}
 	// Every kind of object names its table in the same attribute.
-	t.matters = t.matters || bearsOnOurs(m.Data[0], unix.ByteSliceToString(nlsock.AttrsOf(m.Data, header).Get(unix.NFTA_TABLE_NAME)))
+	t.matters = t.matters || bearsOnOurs(m.Data[0], attrs.Text(unix.NFTA_TABLE_NAME))
 	return changes, false
+}
+
+// isAboutTimedElement reports whether an event tells of a set element that expires. No comparison looks
+// at those. The kernel sends one event for each element.
+func isAboutTimedElement(kind uint16, attrs nlsock.Attrs) bool {
+	if kind != unix.NFT_MSG_NEWSETELEM && kind != unix.NFT_MSG_DELSETELEM {
+		return false
+	}
+	element := attrs.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Nested(unix.NFTA_LIST_ELEM)
+	return element.Get(unix.NFTA_SET_ELEM_EXPIRATION) != nil
 }
 
 // bearsOnOurs reports whether a table is ours, one of iptables-nft, or firewalld's, which

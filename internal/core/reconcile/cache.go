@@ -73,10 +73,10 @@ func (t *transaction) rulesHold(stockCommits uint32) bool {
 	if stockCommits > 0 {
 		then = t.lastStamp
 	}
-	if t.cache.digest == nil || !then.valid {
+	if t.cache.digest == nil {
 		return false
 	}
-	return t.cache.digest.Stamp == then.String() && t.cache.stamp == then.after(stockCommits)
+	return parseStamp(t.cache.digest.Stamp).same(then) && t.cache.stamp.same(then.after(stockCommits))
 }
 
 // forgetDigest comes before every change of the ready records or of the rules.

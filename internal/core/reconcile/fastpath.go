@@ -128,9 +128,13 @@ func (t *transaction) writeRules(ctx context.Context, d *difference, portsWritte
 		}
 		commits += more
 	}
-	t.lastStamp = t.lastStamp.after(commits)
-	if commits > 0 && t.readStamp(ctx) != t.lastStamp {
+	if commits == 0 {
+		return nil
+	}
+	now := t.readStamp(ctx)
+	if !now.same(t.lastStamp.after(commits)) {
 		return errors.New("the ruleset is not as our own writes should have left it")
 	}
+	t.lastStamp = now
 	return nil
 }

@@ -2,7 +2,6 @@ package reconcile
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"os"
 	"slices"
@@ -47,8 +46,8 @@ func (h *Host) Verified() (v RulesetVersion, ok bool) {
 	if digest == nil {
 		return v, false
 	}
-	_, err := fmt.Sscanf(digest.Stamp, stampFormat, new(uint64), &v.Generation, &v.Tables)
-	return v, err == nil
+	s := parseStamp(digest.Stamp)
+	return RulesetVersion{Generation: s.generation, Tables: s.iptables}, s.valid
 }
 
 // Busy reports whether a call or a command is at work.

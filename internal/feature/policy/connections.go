@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/conntrack"
@@ -96,9 +97,11 @@ func (Feature) ReleaseAddrs(store ledger.Store, rec *model.Attachment) error {
 	if err != nil {
 		return err // The network may be under a policy, so its addresses must stay taken.
 	}
-	if part.RealmOf(rec.Network.Name) == nil {
+	realm := part.RealmOf(rec.Network.Name)
+	if realm == nil {
 		return nil
 	}
+	forgetLookups(store, *realm, spec.MemberOf(rec))
 	// By the time of a retry, an address may have that next owner already.
 	successors, err := store.Successors(rec)
 	if err != nil {

@@ -18,6 +18,7 @@ func (Feature) Observe(ctx context.Context, h *reconcile.Host, before, after des
 	if err != nil {
 		return part, err
 	}
+	part.named = observeNamed(h.Store, after)
 	part.guard, err = observeGuard(ctx, h, before, after)
 	return part, err
 }
@@ -43,6 +44,12 @@ func (Feature) Desired(s desired.Snapshot, facts desired.Facts) reconcile.Wants 
 		},
 	}
 	addGuard(&wants, s, realms, pending)
+	if part.guard != nil { // The fast path changes no set of a domain.
+		for i, table := range wants.Tables.Want {
+			wants.Tables.Want[i].Timed = part.named[table.TableID]
+		}
+		wants.Open = model.Syncers{namedSyncer{part.guard.host, realms, failure}, wants.Open}
+	}
 	if emptied := part.emptiedFiles(); len(emptied) > 0 {
 		wants.Open = model.Syncers{wants.Open, forgetRealms{part.files, emptied}}
 	}

@@ -7,6 +7,7 @@ import (
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/tables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/desired"
 )
@@ -20,6 +21,8 @@ type Part struct {
 
 	// guard is what the host has of the guard. Only Observe sets it.
 	guard *guardFacts
+	// named has the timed elements for the new sets of an edited policy. Only Observe sets it.
+	named map[nft.TableID][]nft.Timed
 
 	files Files
 	// labelling is the zero value on the fast path, and on most hosts that have no realm.

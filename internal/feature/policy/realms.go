@@ -17,9 +17,10 @@ func realmsIn(s desired.Snapshot) []spec.Realm {
 	if len(realms) == 0 {
 		return nil
 	}
-	remote := s.Directory().Remote
+	directory := s.Directory()
 	for i, stored := range PartOf(s).Realms {
-		for _, r := range remote {
+		addResolvers(&realms[i], stored, s, directory)
+		for _, r := range directory.Remote {
 			// A network that the ledger has lost may have been in any realm, so each keeps its ranges closed.
 			if r.Lost || stored.Network(r.Network) != nil {
 				realms[i].Remote = append(realms[i].Remote, r)

@@ -168,6 +168,9 @@ func (r *review) readJudge(h *reconcile.Host) (*judge, error) {
 		// were written. Otherwise some may be the newest holder's.
 		j.dropAll[addr] = vethAt(realms, addr) == veth
 	}
+	for i, d := range realms {
+		realms[i] = withListedLookups(h.Store, d)
+	}
 	j.evaluators, err = evaluatorsOf(realms)
 	return j, err
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/lookups"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/files"
@@ -150,5 +151,5 @@ func (Feature) Reset(store ledger.Store, _ desired.Snapshot, dryRun bool) (recon
 	for name := range names {
 		err = errors.Join(err, f.remove(name))
 	}
-	return reconcile.Cleared{}, err
+	return reconcile.Cleared{}, errors.Join(err, lookups.In(store).RemoveAllBut(nil))
 }

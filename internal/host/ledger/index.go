@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -48,6 +49,16 @@ func (x *Index) Records() (records []*model.Attachment, version uint64) {
 		}
 	}
 	return records, x.version
+}
+
+// Listed returns what tells whether a folder has changed since.
+func (s Store) Listed(folder Folder) files.Listing { return files.Listed(s.dir(folder)) }
+
+// IsCurrent reports whether an outline's file is unchanged. Unlike Records, it looks at no other.
+func (x *Index) IsCurrent(outline *model.Attachment) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return x.refresh(outline.Key()) == outline
 }
 
 func (x *Index) forgetAllBut(sortedKeys []model.Key) {

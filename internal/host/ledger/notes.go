@@ -65,9 +65,10 @@ func (s Store) AddSysctlChanges(changes []model.SysctlChange) error {
 	return s.Write(s.sysctlsPath(), config.Marshal(slices.Concat(earlier, changes)))
 }
 
-// DeleteNotes deletes the Notes, the sysctls' changes, the FirewalldCache and the time of Checked. It needs the host lock.
+// DeleteNotes deletes the Notes, the sysctls' changes and the caches. It needs the host lock.
 func (s Store) DeleteNotes() (err error) {
-	for _, path := range []string{s.firewalldPath(), s.checkedPath(), s.adminChainsPath(), s.sysctlsPath(), s.transitPath(), s.ownedPath()} {
+	paths := []string{s.firewalldPath(), s.checkedPath(), s.unstampedPath(), s.adminChainsPath(), s.sysctlsPath(), s.transitPath(), s.ownedPath()}
+	for _, path := range paths {
 		err = errors.Join(err, s.Remove(path))
 	}
 	return err

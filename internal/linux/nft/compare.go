@@ -81,6 +81,7 @@ func (t Table) DifferenceFrom(have KernelTable) (Difference, error) {
 	d.activate = usable.Dormant
 	d.Rebuilt = d.create || d.activate
 	d.compareSets(layout, sets, usable)
+	d.Timed = timedForNewSets(t.Timed, usable)
 	if err := d.compareChains(layout, sets, usable); err != nil {
 		return Difference{}, fmt.Errorf("nftables table %s: %w", t.Name, err)
 	}

@@ -15,6 +15,8 @@ type Difference struct {
 	// Stale are the elements to delete, and Missing those to add. An element whose value or
 	// owner changes is in both. Those of a set or table that goes as a whole are not listed.
 	Stale, Missing []Element
+	// Timed are written whether or not the table has them.
+	Timed []Timed
 	// Rebuilt means that the table as a whole has not been at work. It is missing or dormant,
 	// or a set or chain has another type, hook or default verdict than it should.
 	Rebuilt bool
@@ -50,7 +52,9 @@ func (d Difference) Rewritten() bool {
 }
 
 // Empty reports whether nothing differs.
-func (d Difference) Empty() bool { return !d.Rewritten() && len(d.Stale)+len(d.Missing) == 0 }
+func (d Difference) Empty() bool {
+	return !d.Rewritten() && len(d.Stale)+len(d.Missing)+len(d.Timed) == 0
+}
 
 // Deletion removes a table.
 func Deletion(t TableID) Difference { return Difference{TableID: t, Deleted: true} }

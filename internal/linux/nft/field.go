@@ -57,6 +57,11 @@ func DstPort() Field { return Payload(nftables.TypeInetService, expr.PayloadBase
 // Mark is the packet's mark.
 func Mark() Field { return Meta(nftables.TypeMark, expr.MetaKeyMARK) }
 
+// SocketMark is the SO_MARK of the host's socket that would get the packet. The rule ends if there is none.
+func SocketMark() Field {
+	return Field{nftables.TypeMark, func(register uint32) Exprs { return Exprs{&expr.Socket{Key: expr.SocketKeyMark, Register: register}} }}
+}
+
 // Route is what the routing table says about the packet. lookup selects the question and the answer.
 func Route(lookup expr.Fib) Field {
 	return Field{nftables.TypeInteger, func(register uint32) Exprs {

@@ -47,6 +47,9 @@ func (in *interpreter) take(e Attrs) {
 		in.load(data.Get(unix.NFTA_FIB_DREG), wordLen, name, numbers(data, unix.NFTA_FIB_RESULT, unix.NFTA_FIB_FLAGS))
 	case "rt":
 		in.load(data.Get(unix.NFTA_RT_DREG), wordLen, name, numbers(data, unix.NFTA_RT_KEY))
+	case "socket":
+		const key, register = 1, 2 // NFTA_SOCKET_KEY, NFTA_SOCKET_DREG
+		in.load(data.Get(register), wordLen, name, numbers(data, key))
 	case "immediate":
 		in.immediate(data)
 	case "bitwise":

@@ -25,6 +25,8 @@ type Table struct {
 	Design Design
 	// Elements may repeat a key. Each repeat is one more owner, and the first is written.
 	Elements []Element
+	// Timed are written only together with their set. They are never compared.
+	Timed []Timed
 }
 
 // Design is what a table's sets and chains are made from. It is plain data, so that
@@ -59,7 +61,8 @@ type Set struct {
 	Key, Value nftables.SetDatatype
 	// Counter makes each element count the packets that are looked up in it.
 	Counter bool
-	// Timeout is set if packets fill the set, up to Size elements. Those are never compared.
+	// Timeout is set if packets fill the set, up to Size elements, or if it takes Timed ones. Those are
+	// never compared.
 	Timeout time.Duration
 	Size    uint32
 	// Latch is for a set that notes what has held since the table was last out of work. It gets the

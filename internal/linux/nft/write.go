@@ -110,6 +110,7 @@ func (d Difference) queue(batch *nftables.Conn) (err error) {
 	for _, name := range d.deleteChains {
 		batch.DelChain(&nftables.Chain{Table: table, Name: name})
 	}
+	err = errors.Join(err, d.queueTimed(batch))
 	// Deletions come first, since a key that changes hands must be free.
 	err = errors.Join(err, queueElements(table, d.Stale, batch.SetDeleteElements))
 	return errors.Join(err, queueElements(table, d.Missing, batch.SetAddElements))
@@ -149,14 +150,22 @@ func queueRuleDeletions(batch *nftables.Conn, chain *nftables.Chain, handles []u
 	return err
 }
 
-func queueElements(table *nftables.Table, elements []Element, queue func(*nftables.Set, []nftables.SetElement) error) (err error) {
+func queueElements(table *nftables.Table, elements []Element, queue elementQueue) error {
 	bySet := map[string][]nftables.SetElement{}
 	for _, e := range elements {
 		bySet[e.Set] = append(bySet[e.Set], nftables.SetElement{Key: []byte(e.Key), Val: []byte(e.Value), Comment: e.Owner})
 	}
+	return queueBySet(table, bySet, queue)
+}
+
+// elementQueue adds some elements of a set to a batch, to be added or deleted.
+type elementQueue func(*nftables.Set, []nftables.SetElement) error
+
+func queueBySet(table *nftables.Table, bySet map[string][]nftables.SetElement, queue elementQueue) (err error) {
 	for name, list := range bySet {
 		for part := range slices.Chunk(list, elementsPerMessage) {
-			err = errors.Join(err, queue(&nftables.Set{Table: table, Name: name}, part))
+			// HasTimeout only makes the library send the timeouts of the elements that have one.
+			err = errors.Join(err, queue(&nftables.Set{Table: table, Name: name, HasTimeout: true}, part))
 		}
 	}
 	return err

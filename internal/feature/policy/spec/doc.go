@@ -11,6 +11,8 @@
 //     connection between two addresses.
 //   - Paths and Gains list all that is allowed among a set of jobs.
 //
+// A peer that is a Domain names the addresses of a container's Lookups, which the caller must have read.
+//
 // peer.go is the only file that tells the kinds of peer in a "from" or "to" apart. A new kind gets
 // a constant there, and a case each in parser.peer, Peer.matches and Peer.clientWords.
 //

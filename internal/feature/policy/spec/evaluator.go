@@ -15,9 +15,10 @@ type Evaluator struct {
 	members map[netip.Addr]*Member
 	remote  map[netip.Addr]model.Job
 	nodes   map[netip.Addr][]model.RemoteNode
-	// parties and ports are filled as they are asked for.
+	// parties, ports and lookups are filled as they are asked for.
 	parties map[model.Job]Party
 	ports   map[netip.Addr]map[Port]netip.AddrPort
+	lookups map[*Member]map[netip.Addr][]Lookup
 	host    []netip.Addr
 }
 
@@ -31,6 +32,7 @@ func (p *Policy) In(realm Realm, host []netip.Addr) *Evaluator {
 		nodes:   map[netip.Addr][]model.RemoteNode{},
 		parties: map[model.Job]Party{},
 		ports:   map[netip.Addr]map[Port]netip.AddrPort{},
+		lookups: map[*Member]map[netip.Addr][]Lookup{},
 		host:    slices.Concat(host, realm.Gateways),
 	}
 	for i := range realm.Members {
@@ -102,12 +104,27 @@ func (d *Evaluator) partyOf(job model.Job) Party {
 // but the host gets through to such an address, or from it.
 func (d *Evaluator) Vacant(addr netip.Addr) bool { return d.Covers(addr) && d.At(addr).Kind == Outside }
 
-// Judge decides a connection by its real ends, after any DNAT.
+// age tells a connection that is open from one that is yet to be opened.
+type age int
+
+const (
+	established age = iota
+	unopened
+)
+
+// Judge decides an open connection by its real ends, after any DNAT.
 func (d *Evaluator) Judge(from, to netip.Addr, port Port) Verdict {
+	return d.judge(from, to, port, established)
+}
+
+func (d *Evaluator) judge(from, to netip.Addr, port Port, age age) Verdict {
 	if m := d.members[from]; m != nil && m == d.members[to] {
 		return Verdict{{Direction: Egress, Reason: Itself}, {Direction: Ingress, Reason: Itself}}
 	}
-	verdict := Judge(d.clientAt(from, to), d.At(to), port)
+	verdict := Judge(d.clientAt(from, to), d.serverAt(from, to, age), port)
+	if !verdict[0].Given() && d.isResolver(to, port) {
+		verdict[0] = Consent{Direction: Egress, Reason: ToResolver}
+	}
 	if d.leavesItsNetwork(from, to) {
 		verdict[0] = Consent{Direction: Egress, Reason: OtherNetwork}
 	}

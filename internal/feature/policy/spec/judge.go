@@ -9,6 +9,8 @@ import (
 // Party is an endpoint with the rules that limit it.
 type Party struct {
 	Endpoint
+	// Names are those by which the client of a connection may reach a server outside.
+	Names []string
 	// isolated means that "isolateNamespaces" applies to it.
 	isolated bool
 	// rules holds those that limit each Direction.
@@ -43,6 +45,7 @@ const (
 	Unlimited Reason = iota
 	FromHost
 	Itself
+	ToResolver
 	Listed
 	Elsewhere
 	NotListed
@@ -81,7 +84,7 @@ func (p Party) consent(d Direction, peer Party, listed func(*Entry) bool) Consen
 
 	foreign := d == Ingress && p.isolated && peer.isolated && p.Job.Namespace != peer.Job.Namespace
 	// Only a selector can name a container of another namespace.
-	namesPeer := func(q Peer) bool { return (q.Kind.BySelector() || !foreign) && q.matches(d, peer.Endpoint) }
+	namesPeer := func(q Peer) bool { return (q.Kind.BySelector() || !foreign) && q.matches(d, peer) }
 	for i, rule := range p.rules[d] {
 		for j := range rule.Entries[d] {
 			entry := &rule.Entries[d][j]
@@ -144,6 +147,8 @@ func (c Consent) Explain(text string) string {
 	switch c.Reason {
 	case Itself:
 		return "a container may always connect to itself"
+	case ToResolver:
+		return "a container may always ask the agent's resolver"
 	case FromHost:
 		return "the host may always connect in"
 	case Listed:

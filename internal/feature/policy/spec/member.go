@@ -21,6 +21,13 @@ type Realm struct {
 	// Unmasqueraded is the traffic that leaves the Subnets with its own source address.
 	Unmasqueraded []Traffic
 
+	// Resolvers are the Gateways at which the agent answers for names. NotByName has the addresses that
+	// no name opens, if there are any resolvers.
+	Resolvers []netip.Addr
+	NotByName []netip.Prefix
+	// WithoutResolver names the networks whose new containers ask another nameserver.
+	WithoutResolver []string
+
 	// Members are the containers on this node, and Remote is what lies on the others.
 	Members []Member
 	Remote  []model.RemoteNetwork
@@ -67,6 +74,8 @@ type Member struct {
 	Addrs       []netip.Addr `json:"addrs"`
 	// Veths are the only ways in for packets from those addresses.
 	Veths []VethPair `json:"plugs"`
+	// Lookups are read only for a judgement that can depend on them.
+	Lookups []Lookup `json:"lookups,omitempty"`
 }
 
 // VethPair connects a container to the host.

@@ -10,8 +10,8 @@ const (
 	MaxRules = 1000
 	// MaxItems counts the entries, and the items of their lists, in the whole file.
 	MaxItems = 4000
-	// MaxSelectors counts those that differ. Each is a set, which the kernel finds by going
-	// through them all.
+	// MaxSelectors counts those that differ, and the entries that have domains. Each is a set, which
+	// the kernel finds by going through them all.
 	MaxSelectors = 1200
 	maxName      = 256
 )
@@ -36,6 +36,8 @@ type parser struct {
 	names     map[string]bool
 	selectors map[Selector]bool
 	items     int
+	// withDomains counts the entries that have any.
+	withDomains int
 }
 
 func (r *parser) policy(root *hujson.Value) *Policy {
@@ -110,10 +112,14 @@ func (r *parser) selector(v *hujson.Value, f fields) Selector {
 	}
 	s := Selector{r.string(f.get("namespace"), "namespace"), r.string(f.get("job"), "job"), r.string(f.get("group"), "group")}
 	r.selectors[s] = true
-	if len(r.selectors) > MaxSelectors {
-		r.failf(v, "the file exceeds the limit of %d different selectors; join some with wildcards", MaxSelectors)
-	}
+	r.checkSets(v)
 	return s
+}
+
+func (r *parser) checkSets(v *hujson.Value) {
+	if len(r.selectors)+r.withDomains > MaxSelectors {
+		r.failf(v, "the file exceeds the limit of %d different selectors and entries with domains; join some with wildcards", MaxSelectors)
+	}
 }
 
 func (r *parser) entry(v *hujson.Value, d Direction) Entry {
@@ -123,7 +129,11 @@ func (r *parser) entry(v *hujson.Value, d Direction) Entry {
 	if f.get(peers) == nil {
 		entry.Peers = []Peer{{Kind: AnyPeer}}
 	}
-	r.each(f.get(peers), peers, func(v *hujson.Value) { entry.Peers = append(entry.Peers, r.peer(v)) })
+	r.each(f.get(peers), peers, func(v *hujson.Value) { entry.Peers = append(entry.Peers, r.peer(v, d)) })
+	if len(entry.Domains()) > 0 {
+		r.withDomains++
+		r.checkSets(v)
+	}
 	if f.get("ports") == nil {
 		entry.Ports = AllPorts()
 	}

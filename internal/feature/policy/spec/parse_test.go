@@ -70,6 +70,25 @@ func TestFaultsAreLocatedAndExplained(t *testing.T) {
 		{withEgress(`{"to": [{"cidr": ^"example.com"}]}`), "not a CIDR"},
 		{withEgress(`{"to": [{"cidr": ^"10.1.2.3/16"}]}`), `write "10.1.0.0/16"`},
 		{withEgress(`{"to": [{"cidr": "10.0.0.0/8", "except": [^"192.168.0.0/16"]}]}`), "not a part of"},
+		{withEgress(`{"to": [^{"domain": "example.com", "namespace": "a"}]}`), "a peer of its own"},
+		{withEgress(`{"to": [{^"domains": ["example.com"]}]}`), `did you mean "domain"?`},
+		{withEgress(`{"to": [{"domain": ^["example.com"]}]}`), "takes text"},
+		{withEgress(`{"to": [{"domain": ^"münchen.example"}]}`), "xn--"},
+		{withEgress(`{"to": [{"domain": ^"192.0.2.1"}]}`), `give it as a "cidr"`},
+		{withEgress(`{"to": [{"domain": ^"2001:db8::/32"}]}`), `give it as a "cidr"`},
+		{withEgress(`{"to": [{"domain": ^"https://example.com"}]}`), "leave out the scheme"},
+		{withEgress(`{"to": [{"domain": ^"example.com:443"}]}`), `the port in "ports"`},
+		{withEgress(`{"to": [{"domain": ^"*"}]}`), "is every name"},
+		{withEgress(`{"to": [{"domain": ^"*example.com"}]}`), "whole first label"},
+		{withEgress(`{"to": [{"domain": ^"*.*.example.com"}]}`), "whole first label"},
+		{withEgress(`{"to": [{"domain": ^".example.com"}]}`), `write "*.example.com"`},
+		{withEgress(`{"to": [{"domain": ^"."}]}`), "between its dots"},
+		{withEgress(`{"to": [{"domain": ^"example..com"}]}`), "between its dots"},
+		{withEgress(`{"to": [{"domain": ^"` + strings.Repeat("a", 64) + `.com"}]}`), "1 to 63 characters"},
+		{withEgress(`{"to": [{"domain": ^"` + strings.Repeat("a.", 127) + `a"}]}`), "253 characters"},
+		{withEgress(`{"to": [{"domain": ^"a.example,b.example"}]}`), "write one name"},
+		{withRules(`{"select": {"namespace": "a"}, "ingress": [{"from": [{"domain": ^"example.com"}]}]}`), `only be in the "to"`},
+		{withEgress(`{"to": [` + peers.String() + `]}, ^{"to": [{"domain": "example.com"}]}`), "entries with domains"},
 		{"^" + strings.Repeat(" ", spec.MaxSize) + "{}", "1024 KiB"},
 		{"^" + strings.Repeat("[", spec.MaxSize), "lists and objects"},
 		{withRules(strings.Repeat(rule+",", spec.MaxRules) + "^" + rule), "1000 rules"},
@@ -112,7 +131,7 @@ func TestThePageShowsTheExamples(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	f.Add(withEgress(`{"to": [{"cidr": "::/0", "except": ["fd00::/8"]}, {"host": true}, {"namespace": "*"}], "ports": [53, "1-9/SCTP"]}, {},`))
+	f.Add(withEgress(`{"to": [{"cidr": "::/0", "except": ["fd00::/8"]}, {"host": true}, {"namespace": "*"}, {"domain": "*.a.B."}], "ports": [53, "1-9/SCTP"]}, {},`))
 	f.Fuzz(func(t *testing.T, text string) {
 		p, err := spec.Parse(text)
 		if fault, located := errors.AsType[*spec.Error](err); located && fault.Line > 0 && fault.Column > 0 {

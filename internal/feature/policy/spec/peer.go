@@ -21,6 +21,7 @@ const (
 	JobPeer
 	CIDRPeer
 	HostPeer
+	DomainPeer
 	// PeerKinds is the number of kinds. A new kind goes before it.
 	PeerKinds
 )
@@ -37,15 +38,17 @@ type Peer struct {
 	// Ranges is a CIDR less its exceptions, and CIDR the same in words.
 	CIDR   string
 	Ranges []netipx.IPRange
+	Domain Domain
 }
 
 // peer reads a peer, and tells its kind by the keys that it has.
-func (r *parser) peer(v *hujson.Value) Peer {
-	f := r.object(v, "a peer", "namespace", "job", "group", "cidr", "except", "host")
+func (r *parser) peer(v *hujson.Value, d Direction) Peer {
+	f := r.object(v, "a peer", "namespace", "job", "group", "cidr", "except", "host", "domain")
 	peer := Peer{Offset: Offset(v.StartOffset)}
 	host := f.get("host")
 	cidr := f.get("cidr")
 	except := f.get("except")
+	domain := f.get("domain")
 	onlyCIDRKeys := len(f) == 1 || (len(f) == 2 && except != nil)
 	switch {
 	case host != nil && len(f) == 1:
@@ -57,13 +60,28 @@ func (r *parser) peer(v *hujson.Value) Peer {
 	case cidr != nil && onlyCIDRKeys:
 		peer.Kind = CIDRPeer
 		peer.Ranges, peer.CIDR = r.ranges(cidr, except)
-	case host == nil && cidr == nil && except == nil:
+	case domain != nil && len(f) == 1:
+		peer.Kind = DomainPeer
+		peer.Domain = r.domain(domain, d)
+	case host == nil && cidr == nil && except == nil && domain == nil:
 		peer.Kind = JobPeer
 		peer.Selector = r.selector(v, f)
 	default:
-		r.failf(v, `a peer is a selector, or a "cidr" with its "except", or "host"; give each a peer of its own`)
+		r.failf(v, `a peer is a selector, or a "cidr" with its "except", or "host", or a "domain"; give each a peer of its own`)
 	}
 	return peer
+}
+
+func (r *parser) domain(v *hujson.Value, d Direction) Domain {
+	if d == Ingress {
+		r.failf(v, `a "domain" can only be in the "to" of an egress entry, since a client has no name; give its "cidr"`)
+	}
+	text := r.string(v, "domain")
+	domain, err := ParseDomain(text)
+	if err != nil {
+		r.failf(v, "%.60q %v", text, err)
+	}
+	return domain
 }
 
 // ranges reads a CIDR and its exceptions, which may be nil.
@@ -108,7 +126,7 @@ func (r *parser) prefix(v *hujson.Value, key string) netip.Prefix {
 // A CIDR names another node's host only as a client. As a server, a node is reached by the same
 // entries wherever the client runs, and so only by those that name hosts. Those leave out a node whose
 // mapped ports cannot be told from its own services.
-func (p *Peer) matches(d Direction, e Endpoint) bool {
+func (p *Peer) matches(d Direction, e Party) bool {
 	otherHostAsClient := e.Kind == OtherHost && d == Ingress
 	switch p.Kind {
 	case JobPeer:
@@ -117,6 +135,8 @@ func (p *Peer) matches(d Direction, e Endpoint) bool {
 		return (e.Kind == Outside || otherHostAsClient) && p.contains(e.Addr)
 	case HostPeer:
 		return e.Kind == Host || otherHostAsClient || (e.Kind == OtherHost && !e.PortsUnknown)
+	case DomainPeer:
+		return slices.ContainsFunc(e.Names, p.Domain.Matches)
 	default:
 		return p.Kind == AnyPeer
 	}

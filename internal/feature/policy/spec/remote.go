@@ -86,11 +86,12 @@ type Attempt struct {
 }
 
 // JudgeNew adds to Judge what the tables refuse only to a new connection, because they cannot tell who is
-// at its other end. For one that is open already, that was settled when it began.
+// at its other end. For one that is open already, that was settled when it began, and it outlasts
+// the lookup that has let it begin.
 func (d *Evaluator) JudgeNew(a Attempt) Verdict {
 	verdict := Judge(a.Client, a.Server, a.Port)
 	if a.From.IsValid() && a.To.IsValid() {
-		verdict = d.Judge(a.From, a.To, a.Port)
+		verdict = d.judge(a.From, a.To, a.Port, unopened)
 	}
 	leavesNode := a.Client.Kind == Container && a.Server.Kind == Outside
 	if leavesNode && d.NodesUnknown() {

@@ -32,6 +32,9 @@
 // the same sets as its own. Its own end's job is always true, so a node that lags behind opens nothing
 // as long as the other does not. An address of the range that is in no set is refused.
 //
+// domains.go has egress by name, whose elements come from the resolver's answers and time out. resolver.go
+// lets a limited container ask that resolver.
+//
 // peer.go is the only file that tells the kinds of peer in a "from" or "to" apart. A new kind gets a
 // name there, a place in each checkpoint where it can apply, and a case in grant.matches.
 //

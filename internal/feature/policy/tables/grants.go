@@ -17,12 +17,18 @@ func ends(f nft.Family, d spec.Direction) (own, peer nft.Field) {
 }
 
 // grants adds rules that accept what the policy's entries list, for each kind of peer that is tried
-// at a checkpoint.
+// at a checkpoint. Those for names come last: a query to the resolver, or a connection to its answer.
 func (b *builder) grants(rule nft.AddRule, f nft.Family, at checkpoint) {
 	for _, kind := range at.kinds {
 		if condition, possible := b.mayBeOfKind(kind, f, at); possible {
 			b.grantsOfKind(rule, f, at.direction, kind, condition)
 		}
+	}
+	switch {
+	case at.ownHost:
+		b.toResolver(rule, f)
+	case at.direction == spec.Egress:
+		b.byName(rule, f)
 	}
 }
 

@@ -65,6 +65,7 @@ func (b *builder) served() (served []nft.Family) {
 func (b *builder) inetSets() {
 	b.Set(setVeths, nftables.TypeIFName)
 	b.Set(setForged, nftables.TypeIFName).Counter = true
+	b.domainSets()
 	for _, f := range nft.Families() {
 		b.Set(f.Set(setContainers), f.AddrType())
 		b.Set(f.Set(setOrigins), nftables.TypeIFName, f.AddrType())

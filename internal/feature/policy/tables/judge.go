@@ -15,6 +15,9 @@ import (
 // policy limits goes on to limitedChain. Before that, acrossNodes adds its rules for other nodes.
 func (b *builder) egress(rule nft.AddRule, limitedChain string, at checkpoint, acrossNodes func(nft.AddRule, nft.Family)) {
 	b.stopEnded(rule)
+	if at.ownHost {
+		b.rejudgeDNS(rule, limitedChain)
+	}
 	rule(nft.Established(), nft.Accept())
 	rule(nft.Jump(chainScreen))
 

@@ -41,7 +41,9 @@ type grant struct {
 	peer    *spec.Peer
 	// peers is set if the peer is a selector.
 	peers *group
-	ports spec.Ports
+	// domains is set if the peer is a domain. The grant then stands for all of the entry's.
+	domains *domainList
+	ports   spec.Ports
 }
 
 // bucket is some grants, which a packet skips unless it is for one of subjects.
@@ -57,6 +59,8 @@ type layout struct {
 	groups []*group
 	// single finds the groups that have one selector.
 	single map[spec.Selector]*group
+	// domainGrants are the grants that have domains, in either mode.
+	domainGrants []grant
 	// ruleset has the enforced rules. audited is empty unless some rule's own mode is "audit".
 	ruleset
 	audited ruleset
@@ -86,6 +90,7 @@ func (l *layout) rulesetOf(rules []spec.Rule, prefix string) ruleset {
 	r := ruleset{prefix: prefix}
 	for _, d := range spec.Directions() {
 		grants := l.grantsIn(rules, d)
+		l.domainGrants = append(l.domainGrants, grants[spec.DomainPeer]...)
 		r.limited[d] = l.groupOf(limitedIn(rules, d)...)
 		for kind, list := range grants {
 			r.buckets[d][kind] = l.bucketsOf(list)
@@ -121,10 +126,18 @@ func limitedIn(rules []spec.Rule, d spec.Direction) (selectors []spec.Selector) 
 func (l *layout) grantsIn(rules []spec.Rule, d spec.Direction) (grants [spec.PeerKinds][]grant) {
 	for _, rule := range rules {
 		for _, entry := range rule.Entries[d] {
+			hasDomainGrant := false
 			for i := range entry.Peers {
 				g := grant{subject: l.groupOf(rule.Select), peer: &entry.Peers[i], ports: entry.Ports}
 				if g.peer.Kind.BySelector() {
 					g.peers = l.groupOf(g.peer.Selector)
+				}
+				if g.peer.Kind == spec.DomainPeer {
+					if hasDomainGrant {
+						continue
+					}
+					hasDomainGrant = true
+					g.domains = newDomainList(entry.Domains())
 				}
 				grants[g.peer.Kind] = append(grants[g.peer.Kind], g)
 			}

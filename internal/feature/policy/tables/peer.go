@@ -8,7 +8,9 @@ import (
 )
 
 // peerKindNames are parts of chain names.
-var peerKindNames = [spec.PeerKinds]string{spec.AnyPeer: "any", spec.JobPeer: "job", spec.CIDRPeer: "cidr", spec.HostPeer: "host"}
+var peerKindNames = [spec.PeerKinds]string{
+	spec.AnyPeer: "any", spec.JobPeer: "job", spec.CIDRPeer: "cidr", spec.HostPeer: "host", spec.DomainPeer: "domain",
+}
 
 // checkpoint is a place in the inet table where a limited container's packet is compared with the
 // entries of the policy.
@@ -81,6 +83,8 @@ func (g grant) matches(f nft.Family, d spec.Direction) (alternatives []nft.Exprs
 			}
 		}
 		return alternatives
+	case spec.DomainPeer:
+		return []nft.Exprs{slices.Concat(subject, g.domains.wasGiven(f))}
 	case spec.AnyPeer, spec.HostPeer: // The checkpoint has already shown who the other end is.
 		return []nft.Exprs{subject}
 	default: // A kind that is not known here allows nothing.

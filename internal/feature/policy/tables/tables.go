@@ -34,7 +34,7 @@ func tablesOf(realm spec.Realm) []nft.Table {
 	tables := []nft.Table{{
 		TableID:  nft.Inet(name),
 		Design:   inetDesign{bare},
-		Elements: slices.Concat(members.inet, remoteElements(x, realm)),
+		Elements: slices.Concat(members.inet, askerElements(realm), remoteElements(x, realm)),
 	}}
 	if len(realm.Bridges) > 0 {
 		tables = append(tables, nft.Table{
