@@ -12,8 +12,6 @@ type Directory struct {
 	Verified []string
 	// Remote has the networks that go on beyond this host.
 	Remote []RemoteNetwork
-	// Virtual has the addresses that are no machine's, and that this host translates.
-	Virtual []netip.Prefix
 }
 
 // Container is a job's addresses.

@@ -52,6 +52,7 @@ type Peer struct {
 	CIDR      string   `json:"cidr,omitzero"`
 	Except    []string `json:"except,omitzero"`
 	Host      bool     `json:"host,omitzero"`
+	Domain    string   `json:"domain,omitzero"`
 }
 
 // End is a container, the host of the container at the other end, or else the machine at Addr.
@@ -62,6 +63,8 @@ type End struct {
 	OtherHost             bool
 	Namespace, Job, Group string
 	Addr                  string
+	// Domain is a name for which the resolver has given the client this server's address.
+	Domain string
 }
 
 // Args returns a container's CNI_ARGS.
@@ -83,6 +86,8 @@ func (p Peer) names(e End) bool {
 	switch {
 	case p.Host:
 		return e.Host || e.OtherHost
+	case p.Domain != "":
+		return !e.Host && !e.Container && standsFor(p.Domain, e.Domain) && !netip.MustParseAddr(e.Addr).IsLinkLocalUnicast()
 	case p.CIDR != "":
 		return !e.Host && !e.Container && holds(p.CIDR) && !slices.ContainsFunc(p.Except, holds)
 	}

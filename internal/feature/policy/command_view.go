@@ -62,7 +62,7 @@ func openView(ctx context.Context, h *reconcile.Host, flags inspect.ViewFlags) (
 		census := askAgentProgram(ctx, h.Where, jobs...)
 		v.Outsiders, v.Unchecked = realm.outsiders(census), census.Failure
 	}
-	v.Evaluator, err = evaluatorOf(realmsWith(s, realm)[0])
+	v.Evaluator, err = evaluatorOf(withAllLookups(h.Store, realmsWith(s, realm)[0]))
 	return v, err
 }
 

@@ -31,6 +31,9 @@
 //
 // On a cluster network, nodes.go has a new container, and a new policy, wait for the other nodes.
 //
+// Egress by name has two writers: a transaction in names.go, and the agent's resolver in gatekeeper*.go.
+// They meet in the files of package lookups.
+//
 // The operator's side is in command*.go for `policy` and its subcommands, doctor*.go, metrics.go, and
 // duty.go for the agent. `policy apply` and the agent share apply.go.
 // The commands that only look are in package inspect, and command_view.go gives them this node's facts.
@@ -45,6 +48,6 @@
 //	spec/peer.go     its constant, how it is parsed, whom it matches, and its words
 //	tables/peer.go   where in the tables it is tried, and the expressions that match it
 //
-// If its addresses are learnt at run time, as from DNS, they must also reach the ledger: as a field of
-// Part, with an edit that the agent makes. The tables then hold them as set elements.
+// If its addresses are learnt at run time, they must also be stored, so that they outlast a flush and a
+// review knows them. names.go shows how.
 package policy

@@ -143,7 +143,7 @@ func (e examination) checkSelectors() {
 				File:     d.File,
 				Cause:    "parts of the policy have no effect",
 				Details:  []string{fmt.Sprintf("line %d: %s", w.Line, w.Message)},
-				Fix:      "correct any name that is misspelt; a selector of a job that has yet to start needs no change",
+				Fix:      "follow the details, and correct any name that is misspelt; a selector of a job that has yet to start needs no change",
 			})
 		}
 	}

@@ -54,7 +54,8 @@ func (g *Gatekeeper) MayLookUp(addr, at netip.Addr, name string) bool {
 		return !realms.lost[addr]
 	}
 	party := c.partyUnder(realm.policy)
-	if party.MayLookUp(name) {
+	allowed := party.enforced.MayLookUp(name)
+	if allowed && party.onTrial.MayLookUp(name) {
 		return true
 	}
 	if isPlain(name) {
@@ -62,7 +63,7 @@ func (g *Gatekeeper) MayLookUp(addr, at netip.Addr, name string) bool {
 		c.openLog(g.store).Refuse(name)
 		c.mu.Unlock()
 	}
-	return realm.policy.Audit
+	return allowed || realm.policy.Audit
 }
 
 // isPlain reports whether a name has no escapes, and so is one word that a domain can match.
@@ -93,7 +94,7 @@ func (g *Gatekeeper) Resolved(ctx context.Context, addr netip.Addr, name string,
 		log.Rewrite()
 		c.writtenFor = nil
 	}
-	worth := lookups.Worth{Listed: c.partyUnder(realm.policy).Lists, Connected: c.connected}
+	worth := lookups.Worth{Listed: c.partyUnder(realm.policy).onTrial.Lists, Connected: c.connected}
 	changed := log.Add(lookups.Answer{Name: name, Addrs: addrs, TTL: ttl}, worth)
 
 	// A set is missing from when a new policy is stored until its tables are written, and after a flush.

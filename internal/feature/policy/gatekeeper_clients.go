@@ -34,18 +34,20 @@ type history struct {
 }
 
 type partyUnderPolicy struct {
-	spec.Party
 	policy *spec.Policy
+	// enforced decides. onTrial has the rules in audit mode as well.
+	enforced, onTrial spec.Party
 }
 
 // partyUnder saves going through all rules for each query.
-func (c *client) partyUnder(p *spec.Policy) spec.Party {
+func (c *client) partyUnder(p *spec.Policy) *partyUnderPolicy {
 	known := c.party.Load()
 	if known == nil || known.policy != p {
-		known = &partyUnderPolicy{p.Party(spec.Endpoint{Kind: spec.Container, Job: c.Job}), p}
+		e := spec.Endpoint{Kind: spec.Container, Job: c.Job}
+		known = &partyUnderPolicy{policy: p, enforced: p.Party(e), onTrial: p.Trial().Party(e)}
 		c.party.Store(known)
 	}
-	return known.Party
+	return known
 }
 
 // openLog needs mu.

@@ -41,11 +41,11 @@ func addResolvers(d *spec.Realm, stored StoredRealm, s desired.Snapshot, directo
 			d.WithoutResolver = append(d.WithoutResolver, n.Name)
 		}
 	}
-	if len(d.Resolvers) == 0 {
+	if !d.UsesResolver() {
 		return
 	}
 	slices.SortFunc(d.Resolvers, netip.Addr.Compare)
-	internal := slices.Concat(spec.NeverByName(), everyNetwork(s).Subnets, directory.Virtual)
+	internal := slices.Concat(spec.NeverByName(), everyNetwork(s).Subnets)
 	for _, remote := range directory.Remote {
 		for _, r := range remote.Ranges {
 			internal = append(internal, r.Whole)
@@ -67,7 +67,7 @@ func lookupsFileOf(m spec.Member) string {
 
 // withLookups returns the realm with the lookups of those members that are chosen by their job.
 func withLookups(store ledger.Store, d spec.Realm, chosen func(model.Job) bool) spec.Realm {
-	if len(d.Resolvers) == 0 {
+	if !d.UsesResolver() {
 		return d
 	}
 	d.Members = slices.Clone(d.Members)
@@ -79,9 +79,14 @@ func withLookups(store ledger.Store, d spec.Realm, chosen func(model.Job) bool) 
 	return d
 }
 
+// withAllLookups returns the realm with the lookups of all its members.
+func withAllLookups(store ledger.Store, d spec.Realm) spec.Realm {
+	return withLookups(store, d, func(model.Job) bool { return true })
+}
+
 // withListedLookups returns the realm with the lookups that its policy can depend on.
 func withListedLookups(store ledger.Store, d spec.Realm) spec.Realm {
-	if len(d.Resolvers) == 0 {
+	if !d.UsesResolver() {
 		return d
 	}
 	named, err := tables.NamedIn(d.File, d.Text)
@@ -123,7 +128,7 @@ func (namedSyncer) Diff(context.Context) model.Report { return model.Report{} }
 func (s namedSyncer) Apply(ctx context.Context) (report model.Report) {
 	running := map[string]bool{}
 	for _, d := range s.realms {
-		if len(d.Resolvers) == 0 {
+		if !d.UsesResolver() {
 			continue
 		}
 		for _, m := range d.Members {

@@ -66,7 +66,7 @@ func TestBetweenDeclinesAnyOtherChange(t *testing.T) {
 func TestDifferenceFromNoTable(t *testing.T) {
 	elements := []Element{{Set: "s", Key: "1"}}
 	layout := Layout{Sets: []*Set{{Name: "s"}}, Chains: []Chain{{Name: "c", Rules: []Rule{{Handle: 7}, {Exprs: Drop()}}}}}
-	d, err := Table{Inet("t"), layout, elements}.DifferenceFrom(KernelTable{})
+	d, err := Table{TableID: Inet("t"), Design: layout, Elements: elements}.DifferenceFrom(KernelTable{})
 	if err != nil || !d.Rebuilt || !slices.Equal(d.Missing, elements) {
 		t.Fatalf("got %+v, %v", d, err)
 	}
@@ -74,7 +74,7 @@ func TestDifferenceFromNoTable(t *testing.T) {
 		t.Errorf("a rule that the kernel lacks is to be kept: %+v", rules)
 	}
 
-	d, err = Table{Inet("t"), Layout{AsFound: true}, elements}.DifferenceFrom(KernelTable{})
+	d, err = Table{TableID: Inet("t"), Design: Layout{AsFound: true}, Elements: elements}.DifferenceFrom(KernelTable{})
 	if err != nil || !d.Empty() {
 		t.Errorf("a table that is to stay as found is created: %+v, %v", d, err)
 	}

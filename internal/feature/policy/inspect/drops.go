@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/netip"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -45,8 +46,12 @@ func (c Commands) printDrops(drops Drops) error {
 	}
 	table := command.NewTable("FROM", "TO", "PORT", "PACKETS", "LAST", "MODE", "DENIED BECAUSE")
 	for _, d := range drops.Flows {
-		table.Add(nameWithAddr(d.From, d.FromAddr), nameWithAddr(d.To, d.ToAddr), d.Port,
-			strconv.FormatUint(d.Packets, 10), strconv.Itoa(d.Seconds)+"s ago", d.Mode, d.Reason)
+		to := nameWithAddr(cmp.Or(strings.Join(d.Domains, ", "), d.To), d.ToAddr)
+		packets := strconv.FormatUint(d.Packets, 10)
+		if d.Port == LookupPort {
+			to, packets = d.To, "-"
+		}
+		table.Add(nameWithAddr(d.From, d.FromAddr), to, d.Port, packets, strconv.Itoa(d.Seconds)+"s ago", d.Mode, d.Reason)
 	}
 	return c.PrintTable(table)
 }
@@ -59,6 +64,10 @@ func nameWithAddr(name string, addr netip.Addr) string {
 	return cmp.Or(name, "a stopped container") + " at " + addr.String()
 }
 
+// LookupPort is the Port of a name that the resolver has refused to look up. To is that name, and there
+// is no ToAddr, nor a count of Packets.
+const LookupPort = "lookup"
+
 // DeniedFlow is a flow that a policy has denied.
 type DeniedFlow struct {
 	File string `json:"file"`
@@ -70,6 +79,8 @@ type DeniedFlow struct {
 	ToAddr   netip.Addr `json:"toAddress"`
 	Port     string     `json:"port"`
 	Packets  uint64     `json:"packets"`
+	// Domains are the names for which the resolver has given the client that address.
+	Domains []string `json:"domains,omitempty"`
 	// Seconds is the time since the last packet.
 	Seconds int `json:"secondsAgo"`
 	// Reason is empty if the policy or a container has changed since.

@@ -20,10 +20,12 @@ func (c Commands) explainCommand() *cobra.Command {
 		Short: "Say whether a connection is allowed, and by which rule",
 		Long: `Say whether the policy in force and the network's own settings allow a connection, and by
 which rule. FROM and TO are each NAMESPACE/JOB, NAMESPACE/JOB/GROUP, an address, an
-allocation's ID, or host. A mapped port of the host is followed to its container, and a
-container is tried both directly and through the ports that are mapped to it.
+allocation's ID, or host. TO may also be a domain name. A mapped port of the host is
+followed to its container, and a container is tried both directly and through the ports
+that are mapped to it.
 PORT is like 5432/tcp, 53 or icmp.`,
 		Example: `  nomad-bridge-cni policy explain prod/api prod/db 5432/tcp
+  nomad-bridge-cni policy explain prod/api api.example.com 443/tcp
   nomad-bridge-cni policy explain 192.0.2.7 host 8080`,
 		Args: cobra.ExactArgs(3),
 	}
@@ -76,6 +78,9 @@ func (c Commands) printAnswers(v View, answers []answer) error {
 			verdict+connection,
 			model.Printable("  egress:  "+a.Egress),
 			model.Printable("  ingress: "+a.Ingress))
+		if a.Lookup != "" {
+			lines = append(lines, model.Printable("  lookup:  "+a.Lookup))
+		}
 		if a.Path != "" {
 			lines = append(lines, model.Printable("  path:    "+a.Path))
 		}
@@ -96,6 +101,8 @@ type answer struct {
 	// Egress and Ingress say why each end agrees, or does not.
 	Egress  string `json:"egress"`
 	Ingress string `json:"ingress"`
+	// Lookup says what the resolver has to do with it, if anything.
+	Lookup string `json:"lookup,omitempty"`
 	// Path says by which way the network's own rules let the client in, or which of them
 	// drop it. It is empty if the connection does not pass those rules.
 	Path string `json:"path"`
@@ -111,7 +118,7 @@ func (v View) explain(from, to, port string) ([]answer, error) {
 	if err != nil {
 		return nil, err
 	}
-	servers, err := v.resolve(to)
+	servers, err := v.resolveServer(to)
 	if err != nil {
 		return nil, err
 	}
@@ -154,11 +161,7 @@ func (v View) answerFor(rules *firewall.Evaluator, client end, t target) answer 
 	if outside := cmp.Or(client.outside, t.server.outside); outside != "" {
 		return answer{From: client.String(), To: t.server.String(), Port: t.port.String(), Allowed: true, Outside: outside}
 	}
-	attempt := spec.Attempt{Client: client.Party, Server: t.server.Party, From: client.addr, To: t.server.addr, Port: t.port}
-	if len(t.ways) == 1 && t.ways[0].Mapped() {
-		attempt.Through = t.ways[0].Asked.Addr()
-	}
-	verdict := v.JudgeNew(attempt)
+	verdict, lookup := v.judge(client, t)
 	path, open := v.findPath(rules, client, t.ways)
 	return answer{
 		From:    client.String(),
@@ -167,6 +170,23 @@ func (v View) answerFor(rules *firewall.Evaluator, client end, t target) answer 
 		Allowed: verdict.Allowed() && open,
 		Egress:  verdict[0].Explain(v.Text),
 		Ingress: verdict[1].Explain(v.Text),
+		Lookup:  lookup,
 		Path:    path,
 	}
+}
+
+// judge asks the policy, by as much as is known of each end.
+func (v View) judge(client end, t target) (verdict spec.Verdict, lookup string) {
+	attempt := spec.Attempt{Client: client.Party, Server: t.server.Party, From: client.addr, To: t.server.addr, Port: t.port}
+	if len(t.ways) == 1 && t.ways[0].Mapped() {
+		attempt.Through = t.ways[0].Asked.Addr()
+	}
+	isMachine := t.server.Kind == spec.Outside || t.server.Kind == spec.Host
+	switch {
+	case t.server.domain != "":
+		return v.judgeByName(attempt, t.server.domain)
+	case client.Kind == spec.Container && isMachine && attempt.To.IsValid():
+		return v.judgeAddress(attempt, client.addrs)
+	}
+	return v.JudgeNew(attempt), ""
 }

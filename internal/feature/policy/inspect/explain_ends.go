@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -20,7 +21,11 @@ type end struct {
 	addrs []netip.Addr
 	// outside says how the end runs outside the policy, if it does.
 	outside string
+	// domain is set for a machine outside that is known only by this name.
+	domain string
 }
+
+func (e end) String() string { return cmp.Or(e.domain, e.Party.String()) }
 
 func namesJob(name string) bool { return strings.Contains(name, "/") }
 

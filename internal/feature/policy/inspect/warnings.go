@@ -14,7 +14,7 @@ func WarningsOf(d *spec.Evaluator) []*spec.Error {
 	if len(d.Remote) > 0 {
 		where = "in the cluster"
 	}
-	return slices.Concat(d.Warnings(d.Text), d.Unmatched(d.Text, d.Running(), where))
+	return slices.Concat(d.Warnings(d.Text), d.Unresolved(), d.Unmatched(d.Text, d.Running(), where))
 }
 
 // Warning is one of those, as a command prints it.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"unicode"
 )
@@ -89,7 +90,7 @@ func (e *Entry) Domains() (domains []Domain) {
 	return domains
 }
 
-// Domains returns those to which the party's rules let it connect.
+// Domains returns those to which the party's rules let it connect, in order.
 func (p Party) Domains() (domains []Domain) {
 	for _, rule := range p.rules[Egress] {
 		for i := range rule.Entries[Egress] {
@@ -98,11 +99,12 @@ func (p Party) Domains() (domains []Domain) {
 			}
 		}
 	}
-	return domains
+	slices.Sort(domains)
+	return slices.Compact(domains)
 }
 
-// FirstDomain returns the first peer that is a domain, and reports whether there is one.
-func (p *Policy) FirstDomain() (first Peer, found bool) {
+// firstDomain returns the first peer that is a domain, and reports whether there is one.
+func (p *Policy) firstDomain() (first Peer, found bool) {
 	p.eachPeer(func(peer Peer) {
 		if peer.Kind == DomainPeer && !found {
 			first, found = peer, true

@@ -61,7 +61,8 @@ func TestALookupOpensOnlyAMachineOutside(t *testing.T) {
 		{"10.1.0.2", "169.254.7.7", 443, false, false},
 	} {
 		port := spec.PortOf(spec.TCP, c.port)
-		opens, goes := e.JudgeNew(addr(c.from), addr(c.to), port).Allowed(), e.Judge(addr(c.from), addr(c.to), port).Allowed()
+		opens := e.JudgeNew(e.AttemptBetween(addr(c.from), addr(c.to), port)).Allowed()
+		goes := e.Judge(addr(c.from), addr(c.to), port).Allowed()
 		if opens != c.opens || goes != c.goes {
 			t.Errorf("%+v: a new connection is allowed: %t, an open one: %t", c, opens, goes)
 		}

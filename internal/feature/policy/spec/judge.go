@@ -49,6 +49,7 @@ const (
 	Listed
 	Elsewhere
 	NotListed
+	NameNotListed
 	OtherNamespace
 	NotKnown
 	OtherNetwork
@@ -155,6 +156,8 @@ func (c Consent) Explain(text string) string {
 		return "listed by " + cite(text, c.Rules[0], c.Entry.Offset)
 	case NotListed:
 		return "not listed by " + strings.Join(limits, " or ")
+	case NameNotListed:
+		return "neither the name nor the host's port 53 is listed by " + strings.Join(limits, " or ")
 	case OtherNamespace:
 		return `"isolateNamespaces" refuses another namespace, and no ingress entry names the client by a selector for this port`
 	case NotKnown:

@@ -46,7 +46,16 @@ func Named(name string) Party { return Party{Names: []string{name}} }
 
 // Lists reports whether the party's rules let it connect to a name, at any port.
 func (p Party) Lists(name string) bool {
-	return slices.ContainsFunc(p.Domains(), func(d Domain) bool { return d.Matches(name) })
+	server := Named(name)
+	namesIt := func(q Peer) bool { return q.Kind == DomainPeer && q.matches(Egress, server) }
+	for _, rule := range p.rules[Egress] {
+		for _, entry := range rule.Entries[Egress] {
+			if len(entry.Ports) > 0 && slices.ContainsFunc(entry.Peers, namesIt) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // MayLookUp reports whether the agent's resolver may ask upstream for a name on the party's behalf. Any
@@ -56,11 +65,20 @@ func (p Party) MayLookUp(name string) bool {
 	return Judge(p, host, PortOf(UDP, model.DNSPort)).Allowed() || p.Lists(name)
 }
 
-// NamesOf returns the names for which a container has been given an address.
+// LookupRefusal is the party's answer for a name that it may not look up.
+func (p Party) LookupRefusal() Consent {
+	return Consent{Direction: Egress, Reason: NameNotListed, Rules: p.rules[Egress]}
+}
+
+// UsesResolver reports whether any of the realm's containers ask the agent for names.
+func (d Realm) UsesResolver() bool { return len(d.Resolvers) > 0 }
+
+// NamesOf returns the names for which a container has been given an address, in order.
 func (d *Evaluator) NamesOf(client, addr netip.Addr) (names []string) {
 	for _, l := range d.lookupsOf(client, addr) {
 		names = append(names, l.Name)
 	}
+	slices.Sort(names)
 	return names
 }
 
@@ -95,7 +113,7 @@ func (d *Evaluator) serverAt(from, to netip.Addr, age age) Party {
 // OpensByName reports whether a listed name that resolves to an address lets a container connect to it.
 func (d *Evaluator) OpensByName(addr netip.Addr) bool {
 	contains := func(p netip.Prefix) bool { return p.Contains(addr) }
-	return len(d.Resolvers) > 0 && d.At(addr).Kind == Outside && !slices.ContainsFunc(d.NotByName, contains)
+	return d.UsesResolver() && d.At(addr).Kind == Outside && !slices.ContainsFunc(d.NotByName, contains)
 }
 
 // isResolver reports whether the agent's resolver listens at a port of an address.
@@ -103,13 +121,15 @@ func (d *Evaluator) isResolver(addr netip.Addr, port Port) bool {
 	return slices.Contains(ResolverPorts(), port) && slices.Contains(d.Resolvers, addr)
 }
 
-// NeedsResolver returns a warning if the policy lists a domain, for a network on which no container asks
-// the agent's resolver. It returns nil otherwise.
-func (p *Policy) NeedsResolver(text, network string) *Error {
-	peer, found := p.FirstDomain()
+// Unresolved returns a warning for each network on which the policy's domains allow nothing.
+func (d *Evaluator) Unresolved() (warnings []*Error) {
+	peer, found := d.firstDomain()
 	if !found {
 		return nil
 	}
-	return errorAt(text, peer.Offset, `a "domain" allows nothing on network `+network+
-		`, whose containers do not ask the agent for names; add "services": {} to its settings, and run the agent`)
+	for _, network := range d.WithoutResolver {
+		warnings = append(warnings, errorAt(d.Text, peer.Offset, `a "domain" allows nothing on network `+network+
+			`, whose containers do not ask the agent for names; add "services": {} to its settings, and run the agent`))
+	}
+	return warnings
 }

@@ -20,7 +20,7 @@ type Path struct {
 	Ports Ports  `json:"ports"`
 }
 
-// Paths returns who may connect to whom among the jobs, the host and the outside. It
+// Paths returns who may connect to whom among the jobs, the host, the outside and the domains. It
 // leaves out the host as a client, which may always connect in.
 func (p *Policy) Paths(jobs []model.Job, families []model.Family) []Path {
 	return p.Gains(nil, jobs, families)
@@ -41,6 +41,7 @@ func (p *Policy) Gains(other *Policy, jobs []model.Job, families []model.Family)
 				paths = append(paths, Path{job.name, to.name, ports})
 			}
 		}
+		paths = append(paths, c.gainedByName(job)...)
 		for name, ports := range world.group(func(addr netip.Addr) Ports { return c.gained(job, outsider(addr)) }) {
 			paths = append(paths, Path{job.name, name, ports})
 		}
@@ -82,6 +83,18 @@ func (c comparison) gained(from, to node) Ports {
 		return ports.without(openPorts(from.other, to.other))
 	}
 	return ports
+}
+
+// gainedByName returns the paths to the domains that a job's own rules list.
+func (c comparison) gainedByName(job node) (paths []Path) {
+	for _, domain := range job.own.Domains() {
+		// A wildcard is matched by just those domains that have all of its names.
+		server := Named(string(domain))
+		if ports := c.gained(job, node{own: server, other: server}); len(ports) > 0 {
+			paths = append(paths, Path{job.name, string(domain), ports})
+		}
+	}
+	return paths
 }
 
 // distinct returns one container of each task group.

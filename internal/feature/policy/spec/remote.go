@@ -85,6 +85,11 @@ type Attempt struct {
 	Through netip.Addr
 }
 
+// AttemptBetween returns the one from one address straight to another.
+func (d *Evaluator) AttemptBetween(from, to netip.Addr, port Port) Attempt {
+	return Attempt{Client: d.At(from), Server: d.At(to), From: from, To: to, Port: port}
+}
+
 // JudgeNew adds to Judge what the tables refuse only to a new connection, because they cannot tell who is
 // at its other end. For one that is open already, that was settled when it began, and it outlasts
 // the lookup that has let it begin.

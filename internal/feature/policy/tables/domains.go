@@ -77,7 +77,7 @@ func (l *layout) domainSetNames() (names []string) {
 // domainSets adds the sets of pairs in both families, so that whoever writes an element need not know the realm's.
 func (b *builder) domainSets() {
 	for _, f := range nft.Families() {
-		if len(b.realm.Resolvers) > 0 || len(b.domainGrants) > 0 {
+		if b.realm.UsesResolver() || len(b.domainGrants) > 0 {
 			b.Set(f.Set(setAskers), f.AddrType()).Value = nftables.TypeClassID
 		}
 		for _, name := range b.domainSetNames() {
@@ -86,13 +86,14 @@ func (b *builder) domainSets() {
 	}
 }
 
-// byName accepts what the entries list by a domain. It must agree with Evaluator.OpensByName in package spec.
-func (b *builder) byName(limited nft.AddRule, f nft.Family) {
+// byName accepts what the entries list by a domain, among the packets that go outside. It must agree
+// with Evaluator.OpensByName in package spec.
+func (b *builder) byName(limited nft.AddRule, f nft.Family, outside nft.Exprs) {
 	if len(b.buckets[spec.Egress][spec.DomainPeer]) == 0 {
 		return
 	}
 	name := f.Set(b.prefix + "by_name")
-	limited(f.Packet(), b.mayBeInCIDR(f, spec.Egress), nft.Jump(name))
+	limited(f.Packet(), outside, nft.Jump(name))
 
 	rule := b.Chain(name)
 	for _, prefix := range b.realm.NotByName {
@@ -106,7 +107,7 @@ func (b *builder) byName(limited nft.AddRule, f nft.Family) {
 
 // askerElements gives each container its number.
 func askerElements(realm spec.Realm) (elements []nft.Element) {
-	if len(realm.Resolvers) == 0 {
+	if !realm.UsesResolver() {
 		return nil
 	}
 	for _, m := range realm.Members {

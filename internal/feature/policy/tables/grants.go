@@ -17,18 +17,19 @@ func ends(f nft.Family, d spec.Direction) (own, peer nft.Field) {
 }
 
 // grants adds rules that accept what the policy's entries list, for each kind of peer that is tried
-// at a checkpoint. Those for names come last: a query to the resolver, or a connection to its answer.
+// at a checkpoint. Every container may also ask the agent's resolver.
 func (b *builder) grants(rule nft.AddRule, f nft.Family, at checkpoint) {
 	for _, kind := range at.kinds {
-		if condition, possible := b.mayBeOfKind(kind, f, at); possible {
+		condition, possible := b.mayBeOfKind(kind, f, at)
+		switch {
+		case kind == spec.DomainPeer:
+			b.byName(rule, f, condition)
+		case possible:
 			b.grantsOfKind(rule, f, at.direction, kind, condition)
 		}
 	}
-	switch {
-	case at.ownHost:
+	if at.ownHost {
 		b.toResolver(rule, f)
-	case at.direction == spec.Egress:
-		b.byName(rule, f)
 	}
 }
 

@@ -25,7 +25,7 @@ type checkpoint struct {
 // The checkpoints. They must agree with Peer.matches in package spec.
 var (
 	toOwnHost   = checkpoint{direction: spec.Egress, ownHost: true, kinds: []spec.PeerKind{spec.HostPeer, spec.AnyPeer}}
-	toForwarded = checkpoint{direction: spec.Egress, kinds: []spec.PeerKind{spec.JobPeer, spec.CIDRPeer, spec.AnyPeer, spec.HostPeer}}
+	toForwarded = checkpoint{direction: spec.Egress, kinds: []spec.PeerKind{spec.JobPeer, spec.CIDRPeer, spec.AnyPeer, spec.HostPeer, spec.DomainPeer}}
 
 	// A client meets "isolateNamespaces" between these two. This node's own host meets neither, because
 	// it may always connect in.
@@ -39,7 +39,7 @@ func (b *builder) mayBeOfKind(kind spec.PeerKind, f nft.Family, at checkpoint) (
 	switch {
 	case kind == spec.HostPeer && !at.ownHost:
 		return isOtherHost(f, at.direction), b.spansNodes()
-	case kind == spec.CIDRPeer:
+	case kind == spec.CIDRPeer, kind == spec.DomainPeer:
 		return b.mayBeInCIDR(f, at.direction), true
 	}
 	return nil, true

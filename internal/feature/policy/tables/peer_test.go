@@ -16,8 +16,9 @@ func TestEveryKindOfPeerIsNamedAndTried(t *testing.T) {
 		if name == "" || slices.Index(peerKindNames[:], name) != int(kind) {
 			t.Errorf("kind %d has no name of its own for its chains", kind)
 		}
-		if !slices.Contains(egress, kind) || !slices.Contains(ingress, kind) {
-			t.Errorf("kind %d (%s) is not tried in both directions", kind, name)
+		mayBeClient := kind != spec.DomainPeer
+		if !slices.Contains(egress, kind) || slices.Contains(ingress, kind) != mayBeClient {
+			t.Errorf("kind %d (%s) is not tried in the directions that it can have", kind, name)
 		}
 	}
 }

@@ -27,7 +27,7 @@ func (b *builder) toResolver(limited nft.AddRule, f nft.Family) {
 			limited(f.Packet(), f.Dst().Is(addr.AsSlice()...), nft.Jump(name))
 		}
 	}
-	if len(b.realm.Resolvers) == 0 || b.HasChain(name) {
+	if !b.realm.UsesResolver() || b.HasChain(name) {
 		return
 	}
 	rule := b.Chain(name)
@@ -40,7 +40,7 @@ func (b *builder) toResolver(limited nft.AddRule, f nft.Family) {
 // packet for another program on the resolver's ports. Otherwise a UDP flow that began with the resolver
 // would go on with whoever gets its packets once the agent has stopped.
 func (b *builder) rejudgeDNS(input nft.AddRule, limitedChain string) {
-	if len(b.realm.Resolvers) == 0 {
+	if !b.realm.UsesResolver() {
 		return
 	}
 	const name = "rejudge_dns"
