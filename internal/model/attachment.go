@@ -109,7 +109,7 @@ type Interface struct {
 	// container could send it one. It matters only while the interface is made.
 	IgnoreRouters bool `json:"-"`
 	// Builtin is set during an ADD whose builtin driver makes the interface.
-	Builtin *BridgePort `json:"-"`
+	Builtin *BuiltinVeth `json:"-"`
 	// IPAM is the type of the plugin that gave the addresses, if one did.
 	IPAM string `json:"ipam,omitempty"`
 	// LeaseDir is where host-local keeps their leases. It is empty for other plugins.
@@ -204,3 +204,6 @@ func (a *Attachment) In(phase Phase) *Attachment {
 	moved.Phase = phase
 	return &moved
 }
+
+// IsRouted reports whether the interface is a veth whose other end is on the host, and on no bridge.
+func (i Interface) IsRouted() bool { return len(i.Veths) > 0 && i.Veths[0].Bridge == "" }

@@ -22,6 +22,9 @@ type Links struct {
 	Localnet []string `json:"localnet,omitempty"`
 	// Filtered names the bridges whose own traffic must pass the forward chains.
 	Filtered []string `json:"filtered,omitempty"`
+	// Unreachable are routed subnets. Each container has a route of its own, and packets for the other
+	// addresses must not follow the default route.
+	Unreachable []netip.Prefix `json:"unreachable,omitempty"`
 	// Watched names links that a feature relies on. They are only looked at.
 	Watched []string `json:"watched,omitempty"`
 	// Veths and Routes each belong to one container.
@@ -55,10 +58,14 @@ type Unused struct {
 	// Gateways holds addresses by the name of their bridge.
 	Gateways map[string][]netip.Prefix
 	Routes   []Route
+	// Unreachable are the subnets whose unreachable route is to go.
+	Unreachable []netip.Prefix
 }
 
 // Bridge is a bridge that containers are ports of. If someone else created it,
 // its MAC, its MTU and its other addresses are left as they are.
+//
+// A routed network may have one that never gets a port, and only holds its gateways.
 type Bridge struct {
 	Name          string `json:"name"`
 	MAC           string `json:"mac"`
@@ -102,6 +109,8 @@ type Veth struct {
 	// Localnet lets clients on 127.0.0.1 reach mapped ports.
 	Localnet bool   `json:"localnet,omitempty"`
 	Shaper   Shaper `json:"shaper,omitzero"`
+	// Gateways are the host's addresses on a point-to-point link.
+	Gateways []netip.Prefix `json:"-"`
 }
 
 // Shaper says whether a plugin that the runtime calls after ours gives a veth an ingress qdisc. It

@@ -1,5 +1,7 @@
 package model
 
+import "net/netip"
+
 // Notes are what the ledger remembers of the host itself, because a flush or our own changes
 // would wipe out the evidence.
 type Notes struct {
@@ -20,6 +22,8 @@ type Owned struct {
 	Localnet []string `json:"localnet,omitempty"`
 	// Filtered names the bridges on which we turned br_netfilter on.
 	Filtered []string `json:"filtered,omitempty"`
+	// Unreachable are the subnets that we have given an unreachable route.
+	Unreachable []netip.Prefix `json:"unreachable,omitempty"`
 	// Guarded are the links whose guards we restore: those that a network asks for, and those that
 	// a network once asked for, for as long as route_localnet is on there.
 	Guarded []LinkPattern `json:"guarded,omitempty"`

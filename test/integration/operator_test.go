@@ -248,10 +248,16 @@ func TestVMAloneInitLoadsModules(t *testing.T) {
 		lacks(h, loaded(), "bridge\n", "br_netfilter\n", "macvlan\n")
 
 		// With no network to create, nothing but init itself can load them.
-		contains(h, squeezed(operate(h, "init")), "module bridge - - loaded", "module br_netfilter - - loaded")
-		contains(h, loaded(), "bridge\n", "br_netfilter\n")
+		contains(h, squeezed(operate(h, "init")), "module bridge - - loaded")
+		contains(h, loaded(), "bridge\n")
 		h.Sh("test -d /sys/module/bridge") // where Nomad's fingerprint looks
-		lacks(h, loaded(), "macvlan\n")
+		lacks(h, loaded(), "macvlan\n", "br_netfilter\n")
+
+		// br_netfilter slows every bridge down, so only a network that needs it gets it.
+		h.WritePolicy(`{"version": 1}`)
+		h.Network("lan", lab.PolicyKey)
+		contains(h, squeezed(operate(h, "init")), "module br_netfilter - - loaded")
+		contains(h, loaded(), "br_netfilter\n")
 
 		h.Network("lan", `"hostAccess": {}`, delegates(`{"type": "macvlan", "master": "lo", `+lanIPAM4+`}`, portmap))
 		h.Sh("mount -t tmpfs none /lib/modules")

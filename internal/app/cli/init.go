@@ -182,14 +182,14 @@ func initOne(ctx context.Context, h *reconcile.Host, p *plan.Plan, edits []recon
 	return done, err
 }
 
-// loadModules loads bridge and br_netfilter whatever the conflists say, for
-// Nomad's sake, and those of the guards. It fails only on a module that a network needs.
+// loadModules loads those that the networks need, those of the guards, and bridge, which Nomad looks for
+// whatever the conflists say. It fails only on a module that a network needs.
 func loadModules(ctx context.Context, configs []*config.Network) (report []initModule, err error) {
 	var needed []sysctl.Module
 	for _, cfg := range configs {
 		needed = append(needed, sysctl.NeededModules(cfg)...)
 	}
-	all := slices.Concat([]sysctl.Module{sysctl.Bridge, sysctl.BridgeNetfilter}, sysctl.GuardModules(), needed)
+	all := slices.Concat([]sysctl.Module{sysctl.Bridge}, sysctl.GuardModules(), needed)
 	// Loading one brings in others, so look at all of them first.
 	before := map[sysctl.Module]sysctl.ModuleState{}
 	for _, module := range all {

@@ -162,7 +162,7 @@ func checkCapability(x *survey.Survey, n survey.Network) {
 
 // checkMissingPortmap takes a network without a portmap entry, and warns if it seems meant to have ports.
 func checkMissingPortmap(x *survey.Survey, n survey.Network) {
-	routed := n.Config.Routed()
+	routed := n.Config.HasGateway()
 	switch {
 	// Many stock networks are meant to have no ports, so they are reported only when the operator follows one.
 	case n.Stock && routed && x.Port != 0:

@@ -11,6 +11,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/model/desired"
+	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -79,7 +80,7 @@ func checkRoute(x *survey.Survey, name, link string, subnet netip.Prefix, route 
 	isDefault := route.To.Bits() <= 1
 	// ptp has a route for each container.
 	toPTPContainer := link == "" && route.To.IsSingleIP() && route.Link.Kind == "veth"
-	isOwn := route.Link.Name == link || toPTPContainer
+	isOwn := route.Link.Name == link || toPTPContainer || route.Link.Name == plan.GatewayHolderName(name)
 	if !route.To.Overlaps(subnet) || isDefault || isOwn {
 		return
 	}

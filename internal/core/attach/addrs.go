@@ -38,12 +38,12 @@ func (a *addition) prepareAddrs(ctx context.Context) error {
 // noEarlierLease says that the builtin driver's pools have no lease in the container's name.
 func (a *addition) prepareLeases(ctx context.Context, link *plan.Link, holders ipam.Holders, noEarlierLease bool) error {
 	dir := ipam.Dir(link.IPAM.LeaseDir)
-	builtin := link.BridgePort != nil
+	builtin := link.BuiltinVeth != nil
 
 	// host-local refuses a container that has a lease already, as it may after a reboot.
 	if !builtin || !noEarlierLease {
 		owner := ipam.Owner{ContainerID: a.plan.Call.ContainerID, IfName: link.Name}
-		earlier, err := ipam.ReleaseEarlier(ctx, a.Store, dir, owner, link.IsVeth(), holders)
+		earlier, err := ipam.ReleaseEarlier(ctx, a.Store, dir, owner, link.MakesVeth(), holders)
 		if err != nil {
 			return err
 		}

@@ -127,7 +127,7 @@ func (ev evidence) owns(link *model.Link, configured, leased []netip.Prefix) boo
 // findByAddress looks for the link in a namespace that has lost its path but that
 // a process still holds. Freeing the lease alone would give out a live address.
 func (ev evidence) findByAddress(ctx context.Context, rec *model.Attachment, leased []netip.Prefix) error {
-	veth := ev.plan.Link(ev.iface.Name).IsVeth()
+	veth := ev.plan.Link(ev.iface.Name).MakesVeth()
 	depth := liveness.Everything
 	if veth {
 		depth = liveness.Numbered // the namespace at the other end of a veth always has an ID

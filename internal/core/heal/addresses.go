@@ -51,7 +51,7 @@ func FreeAddress(ctx context.Context, h *reconcile.Host, p *plan.Plan, l *plan.L
 // The static plugin keeps no leases, so only the links can tell.
 func checkStaticAddress(ctx context.Context, p *plan.Plan, l *plan.Link, addr netip.Addr) error {
 	depth := liveness.Named
-	if l.IsVeth() {
+	if l.MakesVeth() {
 		depth = liveness.Numbered
 	}
 	scan := liveness.ScanNamespaces(ctx, depth)

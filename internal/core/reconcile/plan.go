@@ -14,6 +14,7 @@ func (h *Host) Plan(ctx context.Context, cfg *config.Network, call config.Call) 
 	if call.IfName == "" {
 		call.IfName = "eth0" // a plan needs one, even where nothing is attached
 	}
+	cfg = h.untilEmpty(cfg)
 	var fault error
 	for _, localizer := range Implementing[Localizer](h.Features) {
 		var err error

@@ -18,7 +18,7 @@
 //
 // In this package, feature.go is the place to start. A call goes through these files:
 //
-//	key.go, bridge.go        read and check the key
+//	key.go, entry.go         read and check the key
 //	localize.go              gives the configuration this node's subnets and MTU
 //	load.go                  reads the ledger's files (files*.go) into a Part (part.go)
 //	edits.go                 has the changes that the agent makes to the Part

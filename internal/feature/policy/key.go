@@ -51,7 +51,7 @@ func (Feature) CheckPlan(p *plan.Plan) error {
 	}
 	for _, l := range p.Links {
 		switch {
-		case !l.IsVeth():
+		case !l.MakesVeth():
 			return config.Faultf(Key, "the traffic of %s (%s) does not pass the host's firewall", l.Field, l.Type).Fixf(useVeths)
 		case !l.Gateway:
 			return config.Faultf(Key, "the host does not route for %s, so its bridge may hold other machines", l.Field).

@@ -28,8 +28,8 @@ func (d Builtin) Add(ctx context.Context, rec *model.Attachment, netns *sandbox.
 			return nil, err
 		}
 		done = iface.Builtin.StepsBefore
-		port := &bridgePort{BridgePort: iface.Builtin, iface: iface, netns: netns}
-		own, err := port.add(ctx, rec.ContainerID)
+		veth := &builtinVeth{BuiltinVeth: iface.Builtin, iface: iface, netns: netns}
+		own, err := veth.add(ctx, rec.ContainerID)
 		err = errors.Join(err, context.Cause(ctx))
 		if err != nil {
 			rec.Steps = rec.Steps[:done]

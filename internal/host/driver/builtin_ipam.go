@@ -18,12 +18,12 @@ import (
 )
 
 // allocate leases the container's addresses.
-func (p *bridgePort) allocate(ctx context.Context, containerID string) ([]ipam.Grant, error) {
-	if p.iface.LeaseDir == "" {
+func (v *builtinVeth) allocate(ctx context.Context, containerID string) ([]ipam.Grant, error) {
+	if v.iface.LeaseDir == "" {
 		return nil, nil
 	}
-	owner := ipam.Owner{ContainerID: containerID, IfName: p.iface.Name}
-	grants, err := ipam.Dir(p.iface.LeaseDir).Allocate(ctx, owner, p.RangeSets, p.Addrs)
+	owner := ipam.Owner{ContainerID: containerID, IfName: v.iface.Name}
+	grants, err := ipam.Dir(v.iface.LeaseDir).Allocate(ctx, owner, v.RangeSets, v.Addrs)
 	if errors.Is(err, ErrPoolFull) || errors.Is(err, ErrNotAvailable) {
 		return nil, cnierr.NoAddress.Wrap(err)
 	}
@@ -31,12 +31,12 @@ func (p *bridgePort) allocate(ctx context.Context, containerID string) ([]ipam.G
 }
 
 // routes returns the configured routes, and the default routes that are still due.
-func (p *bridgePort) routes(grants []ipam.Grant) []*types.Route {
-	routes := slices.Clone(p.Routes)
+func (v *builtinVeth) routes(grants []ipam.Grant) []*types.Route {
+	routes := slices.Clone(v.Routes)
 	for _, grant := range grants {
 		everywhere := model.IPNet(netip.PrefixFrom(model.FamilyOf(grant.Addr).Unspecified(), 0))
 		isDefault := func(r *types.Route) bool { return r.GW != nil && r.Dst.String() == everywhere.String() }
-		if p.DefaultRoute && !slices.ContainsFunc(routes, isDefault) {
+		if v.DefaultRoute && !slices.ContainsFunc(routes, isDefault) {
 			routes = append(routes, &types.Route{Dst: *everywhere, GW: grant.Range.Gateway.AsSlice()})
 		}
 	}
@@ -55,16 +55,16 @@ func ipConfigs(grants []ipam.Grant, at int) (ips []*current.IPConfig) {
 func addrOf(g ipam.Grant) netip.Prefix { return netip.PrefixFrom(g.Addr, g.Range.Subnet.Bits()) }
 
 // dns returns the entry's settings, or else those in its resolvConf.
-func (p *bridgePort) dns() (dns types.DNS, err error) {
-	if p.ResolvConf != "" {
-		text, err := textfile.Read(p.ResolvConf)
+func (v *builtinVeth) dns() (dns types.DNS, err error) {
+	if v.ResolvConf != "" {
+		text, err := textfile.Read(v.ResolvConf)
 		if err != nil {
 			return dns, config.Faultf("ipam.resolvConf", "%v", err).Fixf("name a file like /etc/resolv.conf, or remove the key")
 		}
 		dns = parseResolvConf(string(text))
 	}
-	if p.DNS != nil {
-		dns = *p.DNS
+	if v.DNS != nil {
+		dns = *v.DNS
 	}
 	return dns, nil
 }

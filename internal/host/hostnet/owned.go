@@ -20,6 +20,7 @@ func UpdateOwned(old model.Owned, want model.Links, unrecorded model.Unrecorded)
 	o.updateHostLinks(old.HostLinks, want.HostLinks)
 	o.updateLocalnet(old.Localnet, want)
 	o.updateFiltered(old.Filtered, want.Filtered)
+	o.updateUnreachable(old.Unreachable, want.Unreachable)
 	return o.Owned, o.unused, o.err
 }
 
@@ -174,6 +175,21 @@ func (o *ownership) updateFiltered(old, want []string) {
 		if !slices.Contains(want, name) && rtnl.CallsNetfilter(name) {
 			o.Filtered = append(o.Filtered, name)
 			o.unused.Filtered = append(o.unused.Filtered, name)
+		}
+	}
+}
+
+func (o *ownership) updateUnreachable(old, want []netip.Prefix) {
+	o.Unreachable = slices.Clone(want)
+	for _, subnet := range old {
+		if slices.Contains(want, subnet) {
+			continue
+		}
+		have, err := unreachableSubnets()
+		o.err = errors.Join(o.err, err)
+		if slices.Contains(have, subnet) {
+			o.Unreachable = append(o.Unreachable, subnet)
+			o.unused.Unreachable = append(o.unused.Unreachable, subnet)
 		}
 	}
 }

@@ -51,6 +51,10 @@ func TakeInventory(owned model.Owned) (inv Inventory, err error) {
 			inv.Router = link.Name
 		}
 	}
+	if err != nil {
+		return inv, err
+	}
+	inv.Unused.Unreachable, err = unreachableSubnets()
 	return inv, err
 }
 

@@ -108,6 +108,10 @@ func (s *pass) sync(want model.Links, subnetRoutes bool) model.Report {
 		s.subject = route.Link
 		s.route(route)
 	}
+	for _, subnet := range want.Unreachable {
+		s.subject = subnet.String()
+		s.unreachable(subnet)
+	}
 	s.subject = ""
 	s.forwarding(want)
 	return s.Report

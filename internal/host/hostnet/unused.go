@@ -17,6 +17,10 @@ func (s *pass) removeUnused(unused model.Unused) {
 	for _, route := range unused.Routes {
 		s.onLink(route.Link, func(link *model.Link) { s.removeRoute(link, route) })
 	}
+	for _, subnet := range unused.Unreachable {
+		s.subject = subnet.String()
+		s.removeUnreachable(subnet)
+	}
 	for _, name := range slices.Sorted(maps.Keys(unused.Gateways)) {
 		s.onLink(name, func(link *model.Link) { s.removeGateways(link, unused.Gateways[name]) })
 	}

@@ -23,6 +23,9 @@ func (s *pass) veth(want model.Veth) {
 		s.port(link, want)
 	}
 	s.up(link)
+	if len(want.Gateways) > 0 {
+		s.assign(link, want.Gateways)
+	}
 	if want.Localnet {
 		s.sysctl(localnet(link.Name), "1")
 	}
@@ -82,7 +85,7 @@ func (s *pass) route(want model.Route) {
 		// has no route back to.
 		own, err := rtnl.Host.UsableAddrs(link.Index)
 		for _, addr := range own {
-			if addr.Addr().Is4() == want.To.Is4() {
+			if addr.Addr().Is4() == want.To.Is4() && !addr.Addr().IsLinkLocalUnicast() {
 				route.Src = addr.Addr().AsSlice()
 			}
 		}

@@ -42,13 +42,17 @@ func SetAlias(name, alias string) error {
 	return err
 }
 
+// AddrFlags are the IFA_F constants of an address.
+type AddrFlags int
+
 // AddAddr gives a link an address, and for IPv4 its subnet's broadcast address.
-func (s *Socket) AddAddr(index int, addr netip.Prefix) error {
+func (s *Socket) AddAddr(index int, addr netip.Prefix, flags AddrFlags) error {
 	header := nl.NewIfAddrmsg(family(addr.Addr()))
 	header.Index = uint32(index)
 	header.Prefixlen = uint8(addr.Bits())
 	parts := []nlsock.Part{header, addrAttr(unix.IFA_LOCAL, addr.Addr()), addrAttr(unix.IFA_ADDRESS, addr.Addr())}
-	if addr.Addr().Is4() {
+	parts = append(parts, numberAttr(unix.IFA_FLAGS, int(flags)))
+	if addr.Addr().Is4() && !addr.IsSingleIP() {
 		parts = append(parts, addrAttr(unix.IFA_BROADCAST, netipx.PrefixLastIP(addr)))
 	}
 	return s.change(unix.RTM_NEWADDR, unix.NLM_F_CREATE|unix.NLM_F_EXCL, parts...)
@@ -57,7 +61,7 @@ func (s *Socket) AddAddr(index int, addr netip.Prefix) error {
 // Route is a unicast route. Only Dst and Link are required.
 type Route struct {
 	Dst                        netip.Prefix
-	Gateway                    netip.Addr
+	Gateway, Src               netip.Addr
 	Link, Metric, Table, Scope int
 }
 
@@ -74,6 +78,9 @@ func (s *Socket) PrependRoute(r Route) error {
 			return unix.EAFNOSUPPORT
 		}
 		parts = append(parts, addrAttr(unix.RTA_GATEWAY, r.Gateway))
+	}
+	if r.Src.IsValid() {
+		parts = append(parts, addrAttr(unix.RTA_PREFSRC, r.Src))
 	}
 	if r.Metric > 0 {
 		parts = append(parts, numberAttr(unix.RTA_PRIORITY, r.Metric))

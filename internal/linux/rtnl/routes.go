@@ -86,3 +86,24 @@ func parseRoute(header *nl.RtMsg, attrs nlsock.Attrs) model.TableRoute {
 	}
 	return route
 }
+
+// UnreachableRoutes returns the destinations of our unreachable routes with that metric.
+func UnreachableRoutes(metric int) (subnets []netip.Prefix, err error) {
+	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+		filter := &nl.RtMsg{RtMsg: unix.RtMsg{Family: family, Protocol: Protocol, Type: unix.RTN_UNREACHABLE}}
+		replies, err := Request(unix.RTM_GETROUTE, unix.NLM_F_DUMP, filter)
+		if err != nil {
+			return nil, fmt.Errorf("list routes: %w", err)
+		}
+		for _, reply := range replies {
+			header := nl.DeserializeRtMsg(reply)
+			route := parseRoute(header, nlsock.AttrsOf(reply, unix.SizeofRtMsg))
+			// An old kernel ignores the filter.
+			isOurs := header.Protocol == Protocol && header.Type == unix.RTN_UNREACHABLE
+			if header.Family == family && isOurs && route.Metric == metric {
+				subnets = append(subnets, route.Dst)
+			}
+		}
+	}
+	return subnets, nil
+}

@@ -34,6 +34,9 @@ func (s *Socket) Close() { s.conn.Close() }
 // hostSocket lasts as long as the process.
 var hostSocket = sync.OnceValues(Open)
 
+// HostSocket returns the socket for the host's namespace. The caller must not close it.
+func HostSocket() (*Socket, error) { return hostSocket() }
+
 // Request makes a request about the host. The kernel applies the filters in a dump's header.
 func Request(kind, flags int, parts ...nlsock.Part) ([][]byte, error) {
 	return Host.request(kind, flags, parts...)

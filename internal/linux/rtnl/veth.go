@@ -7,10 +7,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Veth describes a pair whose one end is up and a port of one of the host's bridges.
+// Veth describes a pair whose one end is up and on the host.
 type Veth struct {
 	Name, PeerName string
-	Master, MTU    int
+	// Master is the bridge of which that end is a port, or 0.
+	Master int
+	MTU    int
 	// PeerMAC is nil for a random one.
 	PeerMAC net.HardwareAddr
 }

@@ -149,7 +149,9 @@ func NeededModules(cfg *config.Network) []Module {
 	for _, d := range cfg.Delegates {
 		modules = append(modules, byType[d.Type]...)
 	}
-	if cfg.Kernel.BridgeFilter && slices.Contains(modules, Bridge) {
+	firewall := cfg.Find(config.TypeFirewall)
+	filtersBridge := cfg.Kernel.BridgeFilter || (firewall != nil && firewall.Firewall.FiltersNeighbours)
+	if filtersBridge && slices.Contains(modules, Bridge) {
 		modules = append(modules, BridgeNetfilter)
 	}
 	if cfg.Kernel.Guards {

@@ -20,6 +20,7 @@ var (
 		"bridge", "isGateway", "isDefaultGateway", "forceAddress", "ipMasq", "ipMasqBackend", "mtu",
 		"hairpinMode", "promiscMode", "portIsolation", "ipam", "dns",
 	}
+	ptpKeys       = []string{"ipMasq", "ipMasqBackend", "mtu", "ipam", "dns"}
 	hostLocalKeys = []string{"type", "ranges", "routes", "dataDir", "resolvConf"}
 	rangeKeys     = []string{"subnet", "rangeStart", "rangeEnd", "gateway"}
 	routeKeys     = []string{"dst", "gw", "mtu", "advmss", "priority", "table", "scope"}
@@ -32,20 +33,20 @@ var switchKeys = []string{
 	"vlan", "preserveDefaultVlan", "macspoofchk", "enabledad", "disableContainerInterface", "conditionsV4", "conditionsV6",
 }
 
-// readBuiltin notes in a bridge or portmap entry whether the builtin driver can serve it.
+// readBuiltin notes in a bridge, ptp or portmap entry whether the builtin driver can serve it.
 func (d *Delegate) readBuiltin(r Reader, n *Network) {
 	switch d.Type {
 	case TypePortmap:
 		d.Unimplemented = unimplementedKey(r, entryKeys, portmapKeys)
-	case TypeBridge:
+	case TypeBridge, TypePTP:
 		// If the entry goes to the stock plugin, that judges its values. So faults are kept apart until
 		// it is known who serves it.
 		entry := newReader(r.Object, r.path)
-		b := bridgePortReader{delegate: d, network: n}
+		b := builtinVethReader{delegate: d, network: n}
 		b.readEntry(entry)
 		d.Unimplemented = b.unimplemented
 		if d.Unimplemented == "" {
-			d.Link.BridgePort = b.port
+			d.Link.BuiltinVeth = b.veth
 			r.Fail(entry.fault())
 		}
 	}
@@ -68,26 +69,26 @@ func asksForNothing(key, value string) bool {
 	return value == "null" || (isOff && among(switchKeys, key))
 }
 
-// bridgePortReader reads from a bridge entry the part of a BridgePort that is the same for every
-// container. The entry's Link has been read already.
-type bridgePortReader struct {
+// builtinVethReader reads from a bridge or ptp entry the part of a BuiltinVeth that is the same for
+// every container. The entry's Link has been read already.
+type builtinVethReader struct {
 	delegate *Delegate
 	network  *Network
 
-	port *model.BridgePort
+	veth *model.BuiltinVeth
 	// unimplemented is the first field that the builtin driver does not implement, if any.
 	unimplemented string
-	// ungrouped are those of the Link's ranges that are not in one of port.RangeSets yet.
+	// ungrouped are those of the Link's ranges that are not in one of veth.RangeSets yet.
 	ungrouped model.Ranges
 }
 
-func (b *bridgePortReader) noteUnimplemented(field string) {
+func (b *builtinVethReader) noteUnimplemented(field string) {
 	b.unimplemented = cmp.Or(b.unimplemented, field)
 }
 
-func (b *bridgePortReader) readEntry(entry Reader) {
+func (b *builtinVethReader) readEntry(entry Reader) {
 	link := b.delegate.Link
-	b.port = &model.BridgePort{
+	b.veth = &model.BuiltinVeth{
 		Bridge:       link.Bridge,
 		Hairpin:      link.Hairpin,
 		Isolated:     link.Isolated,
@@ -97,7 +98,11 @@ func (b *bridgePortReader) readEntry(entry Reader) {
 		DefaultRoute: Read(entry, "isDefaultGateway", false),
 		DNS:          readEntryDNS(entry),
 	}
-	b.noteUnimplemented(unimplementedKey(entry, entryKeys, bridgeKeys))
+	implemented := bridgeKeys
+	if b.delegate.Type == TypePTP {
+		implemented = ptpKeys
+	}
+	b.noteUnimplemented(unimplementedKey(entry, entryKeys, implemented))
 	if link.IPAM.Type == "" {
 		return
 	}
@@ -126,10 +131,10 @@ func readEntryDNS(entry Reader) *types.DNS {
 	return dns
 }
 
-func (b *bridgePortReader) readHostLocal(entry Reader) {
+func (b *builtinVethReader) readHostLocal(entry Reader) {
 	ipam := entry.readChild("ipam")
 	b.noteUnimplemented(unimplementedKey(ipam, hostLocalKeys, rangeKeys))
-	b.port.ResolvConf = Read(ipam, "resolvConf", "")
+	b.veth.ResolvConf = Read(ipam, "resolvConf", "")
 
 	// The Link has the ranges of all sets in one list, in the order of these three sources.
 	b.ungrouped = b.delegate.Link.IPAM.Ranges
@@ -144,12 +149,12 @@ func (b *bridgePortReader) readHostLocal(entry Reader) {
 	for i, o := range Read[[]Object](ipam, "routes", nil) {
 		item := ipam.Child(fmt.Sprintf("routes[%d]", i), o)
 		b.noteUnimplemented(unimplementedKey(item, routeKeys))
-		b.port.Routes = append(b.port.Routes, readRoute(item))
+		b.veth.Routes = append(b.veth.Routes, readRoute(item))
 	}
 }
 
 // groupSets makes a range set for each that is listed under key.
-func (b *bridgePortReader) groupSets(r Reader, key string) {
+func (b *builtinVethReader) groupSets(r Reader, key string) {
 	for i, set := range Read[[][]Object](r, key, nil) {
 		for j, o := range set {
 			item := r.Child(fmt.Sprintf("%s[%d][%d]", key, i, j), o)
@@ -160,11 +165,11 @@ func (b *bridgePortReader) groupSets(r Reader, key string) {
 }
 
 // groupSet makes a range set of the next size ranges, which messages name by key.
-func (b *bridgePortReader) groupSet(r Reader, key string, size int) {
+func (b *builtinVethReader) groupSet(r Reader, key string, size int) {
 	size = min(size, len(b.ungrouped))
 	set := b.ungrouped[:size]
 	b.ungrouped = b.ungrouped[size:]
-	b.port.RangeSets = append(b.port.RangeSets, set)
+	b.veth.RangeSets = append(b.veth.RangeSets, set)
 
 	mixesFamilies := slices.ContainsFunc(set, func(o model.Range) bool { return o.First.Is4() != set[0].First.Is4() })
 	if len(set) == 0 || mixesFamilies {
@@ -252,8 +257,8 @@ func isUnicastEthernet(mac net.HardwareAddr) bool {
 	return mac[0]&multicastBit == 0 && !allZero
 }
 
-// BuiltinServes reports whether the builtin driver could have made all that the stock bridge plugin
-// makes of this input. It could not if that plugin writes masquerade rules of its own.
+// BuiltinServes reports whether the builtin driver could have made all that the stock bridge or ptp
+// plugin makes of this input. It could not if that plugin writes masquerade rules of its own.
 func BuiltinServes(input []byte) bool {
 	entry, err := ParseObject(input)
 	if err != nil {
@@ -264,5 +269,5 @@ func BuiltinServes(input []byte) bool {
 	if r.fault() != nil || link == nil {
 		return false
 	}
-	return link.BridgePort != nil && !link.Masquerade
+	return link.BuiltinVeth != nil && !link.Masquerade
 }

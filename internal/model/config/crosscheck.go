@@ -30,9 +30,9 @@ func (n *Network) crossCheck(r Reader) {
 		r.Failf("delegates", "no entry gives the container an interface").Fixf("add one, such as bridge or macvlan")
 	case n.HostAccess != nil && !hostAccessApplies:
 		r.Failf("hostAccess", "applies to macvlan and ipvlan links on the host, and this network has none").Fixf("remove the key")
-	case n.Masquerade.Key() != "" && !slices.ContainsFunc(n.Delegates, Delegate.canMasquerade):
+	case n.Masquerade.Key() != "" && !slices.ContainsFunc(n.Delegates, Delegate.MakesVeth):
 		r.Failf(n.Masquerade.Key(), "applies to bridge and ptp entries, and this network has none").Fixf("remove the key")
-	case n.Ingress == model.IngressPublished && !n.Routed():
+	case n.Ingress == model.IngressPublished && !n.HasGateway():
 		r.Failf("ingress", `"published" needs traffic that the host routes`).
 			Fixf(`use ptp or a bridge with "isGateway": true, or remove the key`)
 	}

@@ -50,7 +50,7 @@ type Delegate struct {
 	Capabilities map[string]bool
 	// Deferred means that the entry shapes the network, and is run by another call.
 	Deferred bool
-	// Unimplemented names a field of a bridge or portmap entry that the builtin driver does not
+	// Unimplemented names a field of a bridge, ptp or portmap entry that the builtin driver does not
 	// implement, so that the entry goes to its stock plugin. It is set only under Network.Builtin.
 	Unimplemented string
 	// openRanges means that the entry gets its subnets from Network.OnSubnets.
@@ -68,12 +68,21 @@ func (d Delegate) Stock() bool {
 	return slices.Contains(linkTypes, d.Type) || slices.Contains(metaTypes, d.Type)
 }
 
+// MakesVeth reports whether the plugin joins the container to the host by a veth pair.
+func (d Delegate) MakesVeth() bool { return makesVeth(d.Type) }
+
+func makesVeth(pluginType string) bool { return pluginType == TypeBridge || pluginType == TypePTP }
+
 func readDelegates(r Reader, n *Network) []Delegate {
 	entries := readEntries(r, n)
 	if len(entries) == 0 || len(entries) > MaxDelegates {
 		r.Failf("delegates", "give 1 to %d plugin entries, or leave the key out for a bridge network", MaxDelegates)
 		return nil
 	}
+	return readList(r, n, entries)
+}
+
+func readList(r Reader, n *Network, entries []Object) []Delegate {
 	delegates := make([]Delegate, len(entries))
 	for i, entry := range entries {
 		field := fmt.Sprintf("delegates[%d]", i)
@@ -93,13 +102,17 @@ func readDelegates(r Reader, n *Network) []Delegate {
 // readEntries returns the list under "delegates", or the default list if that key is absent.
 func readEntries(r Reader, n *Network) []Object {
 	if !r.Has("delegates") {
-		return defaultList(r, n)
+		n.Shorthand = readShorthand(r, n)
+		return n.Shorthand.entries()
 	}
 	entries := Read[[]Object](r, "delegates", nil)
 	for _, key := range []string{"bridge", "subnets"} {
 		if r.Has(key) {
 			r.Failf(key, `is shorthand for the default list and cannot stand beside "delegates"`).Fixf("set it in the bridge entry")
 		}
+	}
+	if Read(r, "routed", false) {
+		r.Failf("routed", `is shorthand for the default list and cannot stand beside "delegates"`).Fixf(`use an entry of type "ptp"`)
 	}
 	return entries
 }

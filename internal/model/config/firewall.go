@@ -14,6 +14,8 @@ type Firewall struct {
 	Zone string
 	// Opaque means that it asks for what only the stock plugin does.
 	Opaque bool
+	// FiltersNeighbours means that its rules judge the packets between the ports of one bridge.
+	FiltersNeighbours bool
 }
 
 func readFirewall(r Reader) *Firewall {
@@ -22,10 +24,11 @@ func readFirewall(r Reader) *Firewall {
 	otherBackend := backend != "" && backend != "iptables"
 	isolates := ingress != "" && ingress != "open"
 	return &Firewall{
-		AdminChain:    readAdminChain(r),
-		OpenByDefault: true,
-		Zone:          FirewalldZone(r.Object),
-		Opaque:        otherBackend || isolates || r.Has("firewalldZone"),
+		AdminChain:        readAdminChain(r),
+		OpenByDefault:     true,
+		FiltersNeighbours: ingress == "isolated",
+		Zone:              FirewalldZone(r.Object),
+		Opaque:            otherBackend || isolates || r.Has("firewalldZone"),
 	}
 }
 

@@ -12,7 +12,7 @@ import (
 var (
 	// coreKeys are the keys of our entry that no Extension reads.
 	coreKeys = []string{
-		"delegates", "bridge", "subnets", "advertise", "backend", "portConflict", "ingress", "allowFrom",
+		"delegates", "bridge", "subnets", "routed", "advertise", "backend", "portConflict", "ingress", "allowFrom",
 		"masquerade", "noMasquerade", "mtuFrom", "hostAccess", "builtin",
 		"lockTimeout", "timeout", "logFile", "logLevel", "capabilities",
 	}

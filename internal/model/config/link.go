@@ -17,6 +17,8 @@ type Link struct {
 	Masquerade bool
 	// MasqBackend is empty if the entry leaves it open.
 	MasqBackend model.Backend
+	// BuiltinVeth is set if the builtin driver is asked for, and implements the entry's keys.
+	BuiltinVeth *model.BuiltinVeth
 
 	// These are the keys of a bridge entry.
 	Bridge                     string
@@ -25,8 +27,6 @@ type Link struct {
 	VLANFiltering              bool
 	// Dormant means that the container's interface is left down.
 	Dormant bool
-	// BridgePort is set if the builtin driver is asked for, and implements the entry's keys.
-	BridgePort *model.BridgePort
 
 	// These are the keys of a macvlan, ipvlan or vlan entry. Master is empty for the default route's link.
 	Master, Mode string

@@ -33,7 +33,7 @@ func (m Masquerade) Key() string {
 // destinations that see the container's own address even so.
 func (m Masquerade) Of(d *Delegate, family model.Family) (on bool, except []netip.Prefix) {
 	on, set := m.Families[family]
-	if !set || !d.canMasquerade() {
+	if !set || !d.MakesVeth() {
 		on = d.Link.Masquerade
 	}
 	if !on {
@@ -50,9 +50,6 @@ func (m Masquerade) Of(d *Delegate, family model.Family) (on bool, except []neti
 	}
 	return true, except
 }
-
-// canMasquerade reports whether the plugin has the key ipMasq.
-func (d Delegate) canMasquerade() bool { return d.Type == TypeBridge || d.Type == TypePTP }
 
 func readMasquerade(r Reader) Masquerade {
 	return Masquerade{Families: readMasqueradeFamilies(r), Except: readNoMasquerade(r)}

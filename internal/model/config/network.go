@@ -59,8 +59,10 @@ type Network struct {
 	Masquerade Masquerade
 	// DNS has the fields of the result that the configuration decides.
 	DNS types.DNS
-	// Builtin asks that bridge, host-local and portmap entries be served in this process.
+	// Builtin asks that bridge, ptp, host-local and portmap entries be served in this process.
 	Builtin bool
+	// Shorthand is nil if the entry lists its delegates itself.
+	Shorthand *Shorthand
 
 	// Capabilities are those that our own entry declares.
 	Capabilities map[string]bool
@@ -80,7 +82,7 @@ type Network struct {
 
 	// The fields below are for an Extension to set.
 
-	// Spans are ranges that the network shares with other hosts. The bridge entry may then leave its
+	// Spans are ranges that the network shares with other hosts. The bridge or ptp entry may then leave its
 	// addresses open: see OnSubnets.
 	Spans []netip.Prefix
 	// DefaultBridge and DefaultMTU take the place of the usual defaults, unless they are zero.
@@ -120,8 +122,18 @@ func (n *Network) Find(pluginType string) *Delegate {
 	return nil
 }
 
-// Routed reports whether the host is the router of any of the container's links.
-func (n *Network) Routed() bool {
+// VethEntry returns the first bridge or ptp entry, or nil.
+func (n *Network) VethEntry() *Delegate {
+	for i := range n.Delegates {
+		if n.Delegates[i].MakesVeth() {
+			return &n.Delegates[i]
+		}
+	}
+	return nil
+}
+
+// HasGateway reports whether the host is the router of any of the container's links.
+func (n *Network) HasGateway() bool {
 	return slices.ContainsFunc(n.Delegates, func(d Delegate) bool { return d.Link != nil && d.Link.Gateway })
 }
 

@@ -8,28 +8,67 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// defaultList returns the delegates of a configuration that has no "delegates" key. The shorthand
-// keys "bridge" and "subnets" say all that can vary.
-func defaultList(r Reader, n *Network) []Object {
-	ipam := HostLocalOn(readSubnets(r))
+// Shorthand is the keys that say all that can vary in the default list of delegates.
+type Shorthand struct {
+	// Bridge is empty if the network is routed.
+	Bridge string
+	// subnets is nil if they are left open, for OnSubnets to fill in.
+	subnets []netip.Prefix
+}
+
+func readShorthand(r Reader, n *Network) *Shorthand {
+	s := &Shorthand{subnets: readSubnets(r)}
 	if n.Spans != nil {
-		ipam = Object{"type": Marshal(HostLocal)} // OnSubnets fills in the ranges
+		s.subnets = nil
 	}
-	bridge := ReadLinkName(r, "bridge", cmp.Or(n.DefaultBridge, DefaultBridge))
-	yes := Marshal(true)
+	routed := Read(r, "routed", false)
+	if !routed {
+		s.Bridge = ReadLinkName(r, "bridge", cmp.Or(n.DefaultBridge, DefaultBridge))
+	} else if r.Has("bridge") {
+		r.Failf("bridge", `cannot stand beside "routed", whose containers are on no bridge`).Fixf("remove one of the two keys")
+	}
+	return s
+}
+
+// entries returns the default list.
+func (s *Shorthand) entries() []Object {
 	return []Object{
 		{"type": Marshal(TypeLoopback)},
-		{
-			"type":         Marshal(TypeBridge),
-			"bridge":       Marshal(bridge),
-			"isGateway":    yes,
-			"ipMasq":       yes,
-			"capabilities": Marshal(Object{"ips": yes, "mac": yes}),
-			"ipam":         Marshal(ipam),
-		},
+		s.vethEntry(),
 		{"type": Marshal(TypeFirewall)},
 		{"type": Marshal(TypePortmap)},
 	}
+}
+
+func (s *Shorthand) vethEntry() Object {
+	ipam := Object{"type": Marshal(HostLocal)}
+	if s.subnets != nil {
+		ipam = HostLocalOn(s.subnets)
+	}
+	yes := Marshal(true)
+	if s.Bridge == "" {
+		return Object{"type": Marshal(TypePTP), "ipMasq": yes, "capabilities": Marshal(Object{"ips": yes}), "ipam": Marshal(ipam)}
+	}
+	return Object{
+		"type":         Marshal(TypeBridge),
+		"bridge":       Marshal(s.Bridge),
+		"isGateway":    yes,
+		"ipMasq":       yes,
+		"capabilities": Marshal(Object{"ips": yes, "mac": yes}),
+		"ipam":         Marshal(ipam),
+	}
+}
+
+// IsRouted reports whether the network has the key "routed".
+func (n *Network) IsRouted() bool { return n.Shorthand != nil && n.Shorthand.Bridge == "" }
+
+// OnBridge returns a copy of a network with the default list, as it is with its containers on that
+// bridge. If the name is empty, the copy is routed.
+func (n *Network) OnBridge(name string) *Network {
+	other := *n
+	other.Shorthand = &Shorthand{Bridge: name, subnets: n.Shorthand.subnets}
+	other.Delegates = readList(newReader(Object{}, ""), &other, other.Shorthand.entries()) // the keys have been validated
+	return &other
 }
 
 func readSubnets(r Reader) (subnets []netip.Prefix) {

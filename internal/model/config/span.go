@@ -7,14 +7,14 @@ import (
 )
 
 // A network may span several hosts, each of which has one subnet of its ranges. Its conflist is
-// the same on all of them, so the bridge entry may leave its addresses open, to be filled in with
-// those of the host.
+// the same on all of them, so the bridge or ptp entry may leave its addresses open, to be filled in
+// with those of the host.
 
-// leavesRangesOpen reports whether an entry is a bridge whose host-local names no addresses.
+// leavesRangesOpen reports whether an entry is a bridge or ptp whose host-local names no addresses.
 func leavesRangesOpen(entry Object) bool {
 	ipam := entry.Nested("ipam") // a fault in it is reported when the entry is read
 	namesAddrs := ipam.Has("ranges") || ipam.Has("subnet")
-	return entry.Type() == TypeBridge && ipam.Type() == HostLocal && !namesAddrs
+	return makesVeth(entry.Type()) && ipam.Type() == HostLocal && !namesAddrs
 }
 
 // withSubnets returns the entry with these ranges, and with default routes unless it has routes.
@@ -30,14 +30,14 @@ func withSubnets(entry Object, subnets []netip.Prefix) Object {
 	return entry
 }
 
-// FixedSubnets returns the subnets that the bridge entry of a network with Spans names itself, IPv4
+// FixedSubnets returns the subnets that the VethEntry of a network with Spans names itself, IPv4
 // first. It returns nil if the entry leaves them open.
 func (n *Network) FixedSubnets() (subnets []netip.Prefix) {
-	bridge := n.Find(TypeBridge)
-	if bridge == nil || bridge.openRanges {
+	entry := n.VethEntry()
+	if entry == nil || entry.openRanges {
 		return nil
 	}
-	for _, r := range bridge.Link.IPAM.Ranges {
+	for _, r := range entry.Link.IPAM.Ranges {
 		subnets = append(subnets, r.Subnet)
 	}
 	slices.SortFunc(subnets, netip.Prefix.Compare)
@@ -49,22 +49,22 @@ func (n *Network) FixedSubnets() (subnets []netip.Prefix) {
 func (n *Network) OnSubnets(subnets []netip.Prefix) (*Network, error) {
 	local := *n
 	local.Delegates = slices.Clone(n.Delegates)
-	bridge := local.Find(TypeBridge)
-	if !bridge.openRanges {
+	entry := local.VethEntry()
+	if !entry.openRanges {
 		return &local, nil
 	}
 	if len(subnets) == 0 {
-		link := *bridge.Link
+		link := *entry.Link
 		link.IPAM.Ranges = nil
-		bridge.Link = &link
+		entry.Link = &link
 		return &local, nil
 	}
-	r := newReader(withSubnets(bridge.Entry, subnets), bridge.Field+".")
+	r := newReader(withSubnets(entry.Entry, subnets), entry.Field+".")
 	filled := readDelegate(r, &local)
-	filled.Field = bridge.Field
-	filled.Deferred = bridge.Deferred
+	filled.Field = entry.Field
+	filled.Deferred = entry.Deferred
 	filled.openRanges = true
-	*bridge = filled
+	*entry = filled
 	return &local, r.fault()
 }
 

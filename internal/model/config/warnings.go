@@ -17,7 +17,7 @@ func (n *Network) warnOfIdleKeys(r Reader) {
 	if n.MTUFrom != "" && !slices.ContainsFunc(n.Delegates, Delegate.takesHostMTU) {
 		n.warnf(`"mtuFrom" has no effect, since there is no bridge or ptp entry without an "mtu" of its own`)
 	}
-	if n.Ingress == model.IngressOpen && !n.Routed() && !n.AllStock() {
+	if n.Ingress == model.IngressOpen && !n.HasGateway() && !n.AllStock() {
 		n.warnf(`"ingress" has no effect, since there is no ptp entry and no bridge with "isGateway"`)
 	}
 	if len(n.Masquerade.Except) > 0 && !n.masqueradesAnything() {
@@ -32,7 +32,7 @@ func (n *Network) warnOfIdleKeys(r Reader) {
 
 // takesHostMTU reports whether the entry's link gets its MTU from one of the host's.
 func (d Delegate) takesHostMTU() bool {
-	return (d.Type == TypeBridge || d.Type == TypePTP) && d.Link.MTU == 0
+	return d.MakesVeth() && d.Link.MTU == 0
 }
 
 // masqueradesAnything reports whether any link would be masqueraded, were it not for noMasquerade.

@@ -19,6 +19,7 @@ func sharedLinks(s Snapshot) (links model.Links) {
 		links.Forward4 = links.Forward4 || n.Links.Forward4
 		links.Forward6 = links.Forward6 || n.Links.Forward6
 		links.DelegateForwards = links.DelegateForwards || n.Links.DelegateForwards
+		links.Unreachable = model.Union(links.Unreachable, n.Links.Unreachable...)
 		for _, bridge := range n.Links.Bridges {
 			bridge.Localnet = bridge.Localnet && n.Serves(model.IPv4)
 			bridges = append(bridges, bridge)
@@ -28,6 +29,7 @@ func sharedLinks(s Snapshot) (links model.Links) {
 		}
 	}
 	slices.Sort(links.Localnet)
+	slices.SortFunc(links.Unreachable, netip.Prefix.Compare)
 	links.Bridges = mergeBridges(bridges)
 	links.HostLinks = hostLinks(s)
 	return links
@@ -89,6 +91,7 @@ func OwnLinks(records ...*model.Attachment) (links model.Links) {
 		if rec.Phase == model.Attached {
 			links.Veths = append(links.Veths, veths(rec)...)
 			links.Routes = append(links.Routes, routes(rec)...)
+			links.Routes = append(links.Routes, vethRoutes(rec)...)
 		}
 	}
 	return links
@@ -98,10 +101,26 @@ func veths(rec *model.Attachment) (all []model.Veth) {
 	for _, iface := range rec.Interfaces {
 		for _, veth := range iface.Veths {
 			veth.Localnet = veth.Localnet && rec.Network.Serves(model.IPv4)
+			if iface.IsRouted() {
+				veth.Gateways = gatewaysOf(iface, rec.Network)
+			}
 			all = append(all, veth)
 		}
 	}
 	return all
+}
+
+// gatewaysOf returns the host's addresses on a routed veth, as far as the network's pools tell.
+func gatewaysOf(iface model.Interface, n model.Network) (gateways []netip.Prefix) {
+	for _, pool := range n.Pools {
+		for _, r := range pool.Ranges {
+			gaveAddr := func(addr netip.Prefix) bool { return r.Contains(addr.Addr()) }
+			if pool.Link == "" && slices.ContainsFunc(iface.Addrs, gaveAddr) {
+				gateways = model.Union(gateways, model.HostPrefix(r.Gateway))
+			}
+		}
+	}
+	return gateways
 }
 
 // routes returns the host's routes to a container through host-side links.
@@ -112,6 +131,19 @@ func routes(rec *model.Attachment) (all []model.Route) {
 		}
 		for _, addr := range iface.Addrs {
 			all = append(all, model.Route{To: addr.Addr(), Link: iface.HostLink})
+		}
+	}
+	return all
+}
+
+// vethRoutes returns those through routed veths. They need no removing, since they go with their link.
+func vethRoutes(rec *model.Attachment) (all []model.Route) {
+	for _, iface := range rec.Interfaces {
+		if !iface.IsRouted() {
+			continue
+		}
+		for _, addr := range iface.Addrs {
+			all = append(all, model.Route{To: addr.Addr(), Link: iface.Veths[0].Name})
 		}
 	}
 	return all

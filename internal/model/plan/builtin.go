@@ -8,6 +8,7 @@ import (
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/pkg/chain"
+	"nomad-bridge-cni/pkg/portmap"
 )
 
 // Unimplemented returns the field, such as "delegates[1].vlan", for which an entry goes
@@ -20,7 +21,7 @@ func (p *Plan) Unimplemented(d *config.Delegate) string {
 	switch {
 	case d == p.portmap:
 		return cmp.Or(d.Unimplemented, d.Field+".backend")
-	case d.Type == config.TypeBridge:
+	case d.MakesVeth():
 		return cmp.Or(d.Unimplemented, d.Field+".ipMasqBackend")
 	}
 	return ""
@@ -29,15 +30,15 @@ func (p *Plan) Unimplemented(d *config.Delegate) string {
 // builtinMakes reports whether the builtin driver makes an entry's interface. It writes no
 // rules in another backend than the network's.
 func (p *Plan) builtinMakes(d *config.Delegate) bool {
-	if d.Link == nil || d.Link.BridgePort == nil {
+	if d.Link == nil || d.Link.BuiltinVeth == nil {
 		return false
 	}
 	return !d.Link.Masquerade || p.isOwnBackend(d.Link.MasqBackend)
 }
 
-// bridgePort returns what the builtin driver is to make for a link, or nil. It goes by
+// builtinVeth returns what the builtin driver is to make for a link, or nil. It goes by
 // the input that the stock plugin would get.
-func (p *Plan) bridgePort(l *Link, prefer []netip.Addr) (*model.BridgePort, error) {
+func (p *Plan) builtinVeth(l *Link, prefer []netip.Addr) (*model.BuiltinVeth, error) {
 	if !p.builtinMakes(l.Delegate) || l.Deferred {
 		return nil, nil
 	}
@@ -45,12 +46,16 @@ func (p *Plan) bridgePort(l *Link, prefer []netip.Addr) (*model.BridgePort, erro
 	p.adjustLink(l, &in, prefer)
 	mac, addrs, err := config.PortRequest(in.entry, in.runtime, config.Args(in.step.Args))
 
-	port := *l.BridgePort
-	port.MTU = l.mtu
-	port.MAC = mac
-	port.Addrs = addrs
-	port.StepsBefore = p.stepsBefore(l.Delegate)
-	return &port, err
+	veth := *l.BuiltinVeth
+	veth.MTU = l.mtu
+	veth.Addrs = addrs
+	veth.StepsBefore = p.stepsBefore(l.Delegate)
+	if l.bridge != nil {
+		veth.MAC = mac // stock ptp sets none
+	} else {
+		veth.Localnet = p.snat() != portmap.SNATNone && l.IPAM.Has(model.IPv4)
+	}
+	return &veth, err
 }
 
 // stepsBefore counts the Steps of the entries that come before this one.
@@ -75,7 +80,7 @@ func WithoutServedSteps(rec *model.Attachment) []chain.Step {
 		switch s.Type {
 		case config.TypePortmap:
 			return !rec.Ports.Opaque
-		case config.TypeBridge:
+		case config.TypeBridge, config.TypePTP:
 			return config.BuiltinServes(s.Config)
 		}
 		return false

@@ -136,7 +136,7 @@ func (p *Plan) expectsAddress(rec *model.Attachment) bool {
 // vethsOf describes the host's end of the container's veth pair, and for a VLAN both ends of the
 // pair that is its gateway. It returns none if one of them is gone.
 func (p *Plan) vethsOf(l *Link, made *model.Link) ([]model.Veth, error) {
-	if made.Kind != "veth" || !l.IsVeth() {
+	if made.Kind != "veth" || !l.MakesVeth() {
 		return nil, nil
 	}
 	localnet := p.snat() != portmap.SNATNone

@@ -22,6 +22,7 @@
 //	portmap   Ours under nftables or "builtin", unless the entry is opaque: it has raw rule text, or
 //	          names another backend than the network's.
 //	bridge    Ours under "builtin", if the builtin driver implements all of its keys.
+//	ptp       The same.
 //
 // A Step's configuration is the entry as a runtime would pass it, with the plan's decisions written in.
 package plan

@@ -106,7 +106,7 @@ func delegate(p *plan.Plan, nth int) (*container, *current.Result) {
 	c, res := &container{links: map[string]*model.Link{}}, &current.Result{CNIVersion: "1.0.0"}
 	for i, l := range p.Links {
 		link := &model.Link{LinkID: model.LinkID{Name: l.Name, Index: 2 + i}, Kind: l.Type, Parent: uplinkIndex}
-		if l.IsVeth() {
+		if l.MakesVeth() {
 			link.Kind, link.Parent = "veth", vethIndex
 		}
 		c.links[l.Name] = link

@@ -50,7 +50,7 @@ func (p *Plan) intendedInterface(l *Link, prefer []netip.Addr) model.Interface {
 	iface.LeaseDir = l.IPAM.LeaseDir
 	iface.Dormant = l.Dormant
 	iface.IgnoreRouters = l.Type == config.TypeBridge && l.Gateway && l.SLAAC == 0
-	iface.Builtin, _ = p.bridgePort(l, prefer) // any error is the plan's Fault
+	iface.Builtin, _ = p.builtinVeth(l, prefer) // any error is the plan's Fault
 	if l.HostLink != nil {
 		iface.HostLink = l.HostLink.Name
 	}

@@ -34,9 +34,6 @@ type Link struct {
 	ownMasquerade bool
 }
 
-// IsVeth reports whether the link is a veth whose other end is on the host.
-func (l *Link) IsVeth() bool { return l.bridge != nil || l.Type == config.TypePTP }
-
 func (l *Link) usesHostLocal() bool { return l.IPAM.Type == config.HostLocal }
 
 // stockMasquerades reports whether the link's stock plugin writes masquerade rules of its own.
@@ -230,7 +227,7 @@ func (p *Plan) hostLinkName(l *Link) string {
 }
 
 // Recognizable reports whether Recognizes can tell the link from others.
-func (l *Link) Recognizable() bool { return l.IsVeth() || l.master != "" }
+func (l *Link) Recognizable() bool { return l.MakesVeth() || l.master != "" }
 
 // Recognizes reports whether a link in a container is one that l's entry could have made: it is on
 // l's bridge or master, or for ptp it is a routed veth.

@@ -49,6 +49,9 @@ func (p *Plan) addLink(n *model.Network, l *Link) {
 	if l.bridge != nil {
 		n.Links.Bridges = append(n.Links.Bridges, *l.bridge)
 	}
+	if l.Type == config.TypePTP {
+		p.addRouted(n, l)
+	}
 	if l.HostLink != nil {
 		n.Links.HostLinks = append(n.Links.HostLinks, *l.HostLink)
 	}

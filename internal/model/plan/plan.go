@@ -102,7 +102,7 @@ func New(cfg *config.Network, call config.Call, facts Facts) *Plan {
 	p.checkInterfaceNames()
 	p.checkAdvertise()
 	p.checkRequestedAddrs()
-	p.checkBridgePorts()
+	p.checkBuiltinVeths()
 	p.Network = p.network()
 	if p.Stored != nil {
 		narrowed := p.Stored.Access.NarrowedTo(p.Network.Access)
@@ -174,10 +174,10 @@ func (p *Plan) checkRequestedAddrs() {
 	}
 }
 
-// checkBridgePorts fails if the builtin driver is asked for a MAC or an address that is not valid.
-func (p *Plan) checkBridgePorts() {
+// checkBuiltinVeths fails if the builtin driver is asked for a MAC or an address that is not valid.
+func (p *Plan) checkBuiltinVeths() {
 	for _, l := range p.Links {
-		_, err := p.bridgePort(l, nil)
+		_, err := p.builtinVeth(l, nil)
 		p.fail(err)
 	}
 }

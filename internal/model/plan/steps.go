@@ -70,7 +70,7 @@ func FirstStep(cfg *config.Network, call config.Call) (step chain.Step, ok bool)
 		if d.Link == nil || !d.Stock() {
 			return step, false
 		}
-		mayBeBuiltin := d.Link.BridgePort != nil
+		mayBeBuiltin := d.Link.BuiltinVeth != nil
 		return step, d.Link.IPAM.Type == config.HostLocal && !mayBeBuiltin
 	}
 	return chain.Step{}, false

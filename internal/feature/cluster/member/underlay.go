@@ -1,7 +1,6 @@
 package member
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -17,6 +16,7 @@ import (
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
+	"nomad-bridge-cni/internal/model/plan"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -221,17 +221,32 @@ func underlayProblem(format string, args ...any) error {
 	return topology.Problemf(topology.HostProblem, fix, format, args...)
 }
 
+// ownLinks returns the indexes of the links that may have a network's gateways. The node may be about to
+// switch between a bridge and routed veths, so it has those of both.
+func ownLinks(store ledger.Store, n *config.Network) (map[int]bool, error) {
+	names := []string{n.VethEntry().Link.Bridge, topology.BridgeName(n.Name), plan.GatewayHolderName(n.Name)}
+	if stored := store.Network(n.Name); stored != nil {
+		names = append(names, stored.Links.SharedNames()...)
+	}
+	links, err := rtnl.Host.Links()
+	own := map[int]bool{}
+	for _, link := range links {
+		isRoutedVeth := link.Kind == "veth" && link.ParentNS != model.NoNSID && model.PTPLinks.Matches(link.Name)
+		own[link.Index] = isRoutedVeth || slices.Contains(names, link.Name)
+	}
+	return own, err
+}
+
 // checkOverlaps fails if routes for the ranges would take over one of the host's networks. A
 // wider route through a router is no such network.
 func checkOverlaps(store ledger.Store, n *config.Network) error {
 	addrs, addrsErr := rtnl.Host.Addrs(0)
 	routes, routesErr := hostnet.MainRoutes()
 	ours, oursErr := overlay.TaggedRoutes()
-	bridge, bridgeErr := rtnl.Host.LinkNamed(n.Find(config.TypeBridge).Link.Bridge)
-	if err := errors.Join(addrsErr, routesErr, oursErr, bridgeErr); err != nil {
+	own, ownErr := ownLinks(store, n)
+	if err := errors.Join(addrsErr, routesErr, oursErr, ownErr); err != nil {
 		return err
 	}
-	own := cmp.Or(bridge, &model.Link{}).Index
 	tagged := map[netip.Prefix]bool{}
 	for _, route := range ours {
 		tagged[route.Dst] = true
@@ -243,12 +258,12 @@ func checkOverlaps(store ledger.Store, n *config.Network) error {
 			return topology.Problemf(topology.HostProblem, fix, "range %s overlaps %s", whole, what)
 		}
 		for _, a := range addrs {
-			if a.Link != own && whole.Overlaps(a.Prefix) {
+			if !own[a.Link] && whole.Overlaps(a.Prefix) {
 				return overlap(fmt.Sprintf("the network of the host's address %s", a.Prefix))
 			}
 		}
 		for _, r := range routes {
-			foreign := r.Link.Index != own && !tagged[r.To]
+			foreign := !own[r.Link.Index] && !tagged[r.To]
 			inside := r.To.Bits() >= whole.Bits() && whole.Overlaps(r.To)
 			if foreign && inside {
 				return overlap(fmt.Sprintf("the host's route to %s on %s", r.To, r.Link.Name))

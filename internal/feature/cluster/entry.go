@@ -8,8 +8,8 @@ import (
 	"nomad-bridge-cni/internal/model/config"
 )
 
-// CheckKeys implements config.Extension. A cluster network has one bridge entry, which either
-// leaves its addresses open or names one node's subnets.
+// CheckKeys implements config.Extension. A cluster network has one bridge or ptp entry, which
+// either leaves its addresses open or names one node's subnets.
 func (Feature) CheckKeys(r config.Reader, n *config.Network) {
 	settings := SettingsOf(n)
 	if settings == nil {
@@ -20,17 +20,17 @@ func (Feature) CheckKeys(r config.Reader, n *config.Network) {
 		r.Failf("subnets", `cannot stand beside "cluster", which gives each node its own`).Fixf("remove the key")
 	case n.MTUFrom != "":
 		r.Failf("mtuFrom", `cannot stand beside "cluster"`).Fixf("name the link in cluster.interface")
-	case !hasOneRoutedBridge(n):
-		r.Failf(Key, `needs one interface: a bridge with "isGateway", host-local and no VLAN`).
+	case !hasOneGateway(n):
+		r.Failf(Key, `needs one interface: ptp, or a bridge with "isGateway" and no VLAN, with host-local`).
 			Fixf(`make it that, or leave "delegates" out`)
 	default:
 		r.Fail(settings.checkFixedSubnets(n))
 	}
 }
 
-func hasOneRoutedBridge(n *config.Network) bool {
+func hasOneGateway(n *config.Network) bool {
 	links := slices.DeleteFunc(slices.Clone(n.Delegates), func(d config.Delegate) bool { return d.Link == nil })
-	if len(links) != 1 || links[0].Type != config.TypeBridge {
+	if len(links) != 1 || !links[0].MakesVeth() {
 		return false
 	}
 	link := links[0].Link
@@ -47,7 +47,7 @@ func (s *Settings) checkFixedSubnets(n *config.Network) error {
 	if err := s.checkOneSlot(n.Name, subnets); err != nil {
 		return err
 	}
-	for _, r := range n.Find(config.TypeBridge).Link.IPAM.Ranges {
+	for _, r := range n.VethEntry().Link.IPAM.Ranges {
 		if gateway := model.GatewayOf(r.Subnet); r.Gateway != gateway {
 			return config.Faultf(Key, "other nodes take %s for this one's gateway, not %s", gateway, r.Gateway).
 				Fixf(`remove "gateway" from the ipam`)

@@ -7,12 +7,13 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 )
 
-// BridgePort is the builtin driver's work for one container: a veth pair on a bridge, with its
-// addresses and routes. It comes from a bridge entry that has host-local or no IPAM.
-type BridgePort struct {
+// BuiltinVeth is the builtin driver's work for one container: a veth pair, with its addresses and
+// routes. It comes from a bridge or ptp entry that has host-local or no IPAM.
+type BuiltinVeth struct {
 	// StepsBefore is how many of the attachment's Steps run before it is made.
 	StepsBefore int
 
+	// Bridge is empty for a routed pair, as ptp makes it.
 	Bridge   string
 	MTU      int
 	Hairpin  bool
@@ -20,8 +21,10 @@ type BridgePort struct {
 	Promisc  bool
 	// MAC is the container's, or nil for a random one.
 	MAC net.HardwareAddr
-	// Gateway gives the bridge the gateway of each address.
+	// Gateway gives the host the gateway of each address.
 	Gateway bool
+	// Localnet lets clients on 127.0.0.1 reach the mapped ports of a routed pair.
+	Localnet bool
 	// ForceAddress lets that gateway take the place of another address on the bridge.
 	ForceAddress bool
 	// DefaultRoute adds a default route for each family, unless Routes has one with a gateway.
