@@ -65,6 +65,7 @@ func everyClusterRule() []topology.Mesh {
 	encrypted := plain
 	encrypted.Network = "secret"
 	encrypted.Tunnel = topology.TunnelWireGuard
+	encrypted.Self.PortRanges = topology.PortRanges{{First: 20000, Last: 32000}}
 	return []topology.Mesh{plain, encrypted}
 }
 

@@ -19,7 +19,8 @@ func joinByHand(h *lab.Host, nodes [2]*site.Node) {
 		h.Must(err)
 		h.Write(n.Path(dir+"wireguard.key"), key.String(), 0o600)
 		described[i] = fmt.Sprintf(`{"id": %[1]q, "name": %[1]q, "subnets": ["10.64.%[2]d.0/24", "fd64:0:0:%[2]d::/64"],
-			"addrs": ["%[3]s/24"], "mtu": 1500, "release": "test", "publicKey": %[4]q}`, n.Name, i, n.V4(), key.PublicKey())
+			"addrs": ["%[3]s/24"], "mtu": 1500, "release": "test", "publicKey": %[4]q,
+			"portRanges": [{"first": 8080, "last": 8080}]}`, n.Name, i, n.V4(), key.PublicKey())
 	}
 	for i, n := range nodes {
 		h.Write(n.Path(dir+"peers.json"), `{"version": 1, "peers": [`+described[1-i]+`]}`, 0o600)
@@ -41,10 +42,12 @@ func TestVMWireGuard(t *testing.T) {
 		h.Eventually(func() error { return ca.ReachAsItself(cb.IP6(), lab.Port, cb.ID) })
 		h.Must(ca.Transfer(cb.IP(), 5001, cb.Netns, 5001))
 		h.Must(ca.ReachAsItself(b.V4(), 8080, cb.ID))
+		a.Reaches(b.V4(), 8080, cb.ID)
 		a.Run(site.Plugin, "repair", "--dry-run")
 
 		a.Sh("ip link del nbw-mesh; nft flush ruleset")
 		_, _ = ca.Glance(lab.TCP, b.V4(), 8080) // Only the capture counts.
+		_, _ = a.Glance(lab.TCP, b.V4(), 8080)
 		a.Run(site.Plugin, "repair")
 		h.Eventually(func() error { return ca.ReachAsItself(b.V4(), 8080, cb.ID) })
 		h.Must(capture.Plain())

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -22,6 +21,8 @@ const (
 	wireguardKey = `"tunnel": "wireguard"`
 	meshDir      = "/var/lib/nomad-bridge-cni/cluster/networks/mesh"
 	privateKey   = meshDir + "/wireguard.key"
+	// dynamicPort is in the range that Nomad hands out by default.
+	dynamicPort = 25000
 )
 
 // startWireGuard runs wireguard-go on a node, and waits until it serves its link.
@@ -133,8 +134,14 @@ func TestWireGuardShowsNoPayload(t *testing.T) {
 				f.chatter(n.ca.Netns, at(n.cb.IP(), lab.Port), at(n.cc.IP6(), lab.Port))
 				f.chatter(n.a.Netns, at(n.cb.IP(), lab.Port))
 
+				// The last two are Nomad's to hand out, and no container has them yet.
+				f.awaitPort(n.a.Netns, n.b.V4(), 8080, n.cb.ID)
+				f.chatter(n.a.Netns, at(n.b.V4(), 8080), at(n.b.V6(), 8080), at(n.b.V4(), dynamicPort), at(n.b.V6(), dynamicPort))
+
 				everyWayIsEncrypted(n, capture)
-				unlistedPortIsNotPlain(n, capture)
+				othersPortsStillAnswer(n)
+				newPortsAreNotPlain(n, capture)
+				laterVPNGetsNothing(n, capture)
 				harmsOpenNothing(n, capture)
 
 				// The capture does see the answer to a client outside the cluster.
@@ -173,17 +180,72 @@ func everyWayIsEncrypted(n *trio, capture *site.Capture) {
 	n.seesNothing(capture, "while all is well")
 }
 
-// unlistedPortIsNotPlain maps a port while the client's node can hear of none.
-func unlistedPortIsNotPlain(n *trio, capture *site.Capture) {
+// othersPortsStillAnswer tries what is no part of the network, but has a port in Nomad's range at one end.
+func othersPortsStillAnswer(n *trio) {
+	plain := n.Network("plain")
+	server, client := n.c.Add(plain, n.c.Container("server", dynamicPort+1)), n.a.Add(plain, n.a.Container("client"))
+	n.c.Serve(dynamicPort + 2)
+	for _, addr := range []string{n.c.V4(), n.c.V6()} {
+		n.Must(n.a.ReachAsItself(addr, dynamicPort+2, n.c.Name))
+	}
+	for _, from := range []*lab.Netns{n.a.Netns, client.Netns} {
+		usual := from.Sh("cat /proc/sys/net/ipv4/ip_local_port_range")
+		for _, sourcePorts := range []string{"30000 31000", usual} {
+			from.Sh("echo '" + sourcePorts + "' >/proc/sys/net/ipv4/ip_local_port_range")
+			from.Reaches(n.c.V4(), dynamicPort+1, server.ID)
+			from.Reaches(n.c.V4(), dynamicPort+2, n.c.Name)
+			from.Reaches(n.c.V4(), lab.Port, n.c.Name)
+		}
+	}
+	contains(n.T, n.a.Sh("ip route get "+n.c.V4()+" ipproto tcp sport 30000 dport 4647"), "dev eth0")
+	contains(n.T, n.a.Sh("ip route get "+n.c.V4()+" ipproto tcp sport 40000 dport 22"), "dev eth0")
+}
+
+// newPortsAreNotPlain maps ports while the client's node can hear of none.
+func newPortsAreNotPlain(n *trio, capture *site.Capture) {
 	n.a.KillAgent()
-	late := n.addSecret(n.b, "late", 8081)
+	late := n.addSecret(n.b, "late", 8081, dynamicPort)
 	n.ca.Reaches(n.b.V4(), 8081, late.ID)
+	n.a.Reaches(n.b.V4(), dynamicPort, late.ID)
 	if _, err := n.a.Glance(lab.TCP, n.b.V4(), 8081); err == nil {
 		n.T.Error("a host has got through to a port that it cannot know to encrypt")
 	}
 	n.a.StartAgent()
 	n.awaitPort(n.a.Netns, n.b.V4(), 8081, late.ID)
-	n.seesNothing(capture, "with a port that is not listed")
+
+	// While the job restarts, the other host answers with errors that quote the datagrams.
+	n.chatter(n.a.Netns, at(n.b.V4(), 8081))
+	n.b.Del(n.network, late)
+	n.b.KillAgent()
+	n.b.Sh("nft flush ruleset")
+	_, _ = n.a.Glance(lab.UDP, n.b.V4(), 8081) // Only the capture counts.
+	n.b.StartAgent()
+	n.awaitPort(n.a.Netns, n.b.V4(), 8080, n.cb.ID)
+	again := n.addSecret(n.b, "again", 8081)
+	n.a.Reaches(n.b.V4(), 8081, again.ID)
+	n.seesNothing(capture, "with ports that come and go")
+}
+
+// laterVPNGetsNothing adds routing rules as wg-quick does. Having no priority, they come before all others.
+func laterVPNGetsNothing(n *trio, capture *site.Capture) {
+	const ours = "{ ip rule; ip -6 rule; } | grep 'proto 110' | sort"
+	const rules = `for ip in "ip -4" "ip -6"; do
+		$ip rule $verb not fwmark 51820 table 51820; $ip rule $verb table main suppress_prefixlength 0
+		done`
+	before := n.a.Sh(ours)
+	n.a.Sh("verb=add; " + rules)
+	for _, addr := range []string{n.b.V4(), n.b.V6()} {
+		n.awaitPort(n.a.Netns, addr, 8080, n.cb.ID)
+		n.awaitPort(n.ca.Netns, addr, lab.Port, n.b.Name)
+	}
+	n.a.Sh("verb=del; " + rules)
+	agent.Wait(n.Host, func() error {
+		if now := n.a.Sh(ours); now != before {
+			return fmt.Errorf("the routing rules are\n%sand were\n%s", now, before)
+		}
+		return nil
+	})
+	n.seesNothing(capture, "beside a VPN")
 }
 
 // harmsOpenNothing leaves each harm in place for a while, with no agent to mend it.
@@ -191,7 +253,7 @@ func harmsOpenNothing(n *trio, capture *site.Capture) {
 	n.a.KillAgent()
 	for _, harm := range []string{
 		"nft flush ruleset",
-		"ip rule del priority 111; ip rule del priority 112",
+		"ip -4 rule flush protocol 110; ip -6 rule flush protocol 110",
 		"ip route flush table all proto 110",
 		"nft flush ruleset; ip link set nbw-mesh down",
 		"cp " + meshDir + "/peers.json /run; rm " + meshDir + "/peers.json",
@@ -243,6 +305,7 @@ func TestWireGuardKeysAndPeers(t *testing.T) {
 		f.awaitTunnels(n.ca, n.cb, n.cc)
 
 		// A link that is lost is taken up again as soon as its program is back.
+		n.a.ConfigureNomad("client {}")
 		n.a.StartAgent()
 		n.a.Sh("ip link del nbw-mesh")
 		if _, err := f.Try("ip link add probe type wireguard; ip link del probe"); err != nil {
@@ -253,6 +316,11 @@ func TestWireGuardKeysAndPeers(t *testing.T) {
 		}
 		f.awaitTunnels(n.ca, n.cb, n.cc)
 		equal(t, "the peers of another node", peersOfB(), peers)
+
+		// Nomad's range is read again when it hands out a port beyond the known one.
+		n.a.ConfigureNomad("client { max_dynamic_port = 32500 }")
+		f.awaitPort(n.c.Netns, n.a.V4(), 32100, n.addSecret(n.a, "beyond", 32100).ID)
+		contains(t, n.c.Sh("ip rule"), "dport 20000-32500")
 
 		n.a.Sh("ip rule del priority 111")
 		f.awaitPort(n.ca.Netns, n.b.V4(), lab.Port, n.b.Name)
@@ -343,6 +411,13 @@ func TestWireGuardBehindOneToOneNAT(t *testing.T) {
 		f.Must(n.ca.ReachAsItself(outside, 8080, n.cb.ID))
 		f.Must(n.ca.ReachAsItself(outside, lab.Port, n.b.Name))
 		f.Must(n.cb.ReachAsItself(n.a.V4(), lab.Port, n.a.Name))
+		n.a.Add(f.Network("plain"), n.a.Container("other")).Reaches(outside, 8080, n.cb.ID)
+
+		f.chatter(n.a.Netns, at(outside, 8080))
+		f.chatter(n.ca.Netns, at(outside, 8080))
+		n.a.KillAgent()
+		n.a.Sh("nft flush ruleset")
+		_, _ = n.a.Glance(lab.TCP, outside, 8080) // Only the capture counts.
 		f.seesNothing(capture, "behind NAT")
 	})
 }
@@ -398,9 +473,7 @@ func TestSwitchingToWireGuardAndBack(t *testing.T) {
 		awaitLink("nbv-mesh")
 		f.awaitConnected(n.ca, n.cb, n.cc, later)
 		agent.Wait(f.Host, func() error {
-			// The nodes go on listing their mapped ports, for the sake of open UDP flows.
-			now := slices.DeleteFunc(strings.Split(overlayOf(n.a), "\n"), func(line string) bool { return strings.Contains(line, " . 8080 : ") })
-			return lab.Snapshot(strings.Split(before, "\n")).Diff(now)
+			return lab.Snapshot(strings.Split(before, "\n")).Diff(strings.Split(overlayOf(n.a), "\n"))
 		})
 		equal(t, "the peers of the unused link", n.a.Sh("wg show nbw-mesh peers"), "")
 	})

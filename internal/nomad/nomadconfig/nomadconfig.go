@@ -2,6 +2,7 @@ package nomadconfig
 
 import (
 	"cmp"
+	"math"
 	"path/filepath"
 	"strings"
 )
@@ -23,8 +24,22 @@ type Config struct {
 	Advertise        Advertise
 	// NetworkSpeed is in Mbit/s.
 	NetworkSpeed int
+	// MinDynamicPort and MaxDynamicPort are as they were written. See DynamicPorts.
+	MinDynamicPort, MaxDynamicPort int
 	// DockerEndpoint is a URL, such as unix:///var/run/docker.sock.
 	DockerEndpoint string
+}
+
+// DynamicPorts returns the range from which the client's allocations get their ports. If the settings
+// make no range, Nomad does not start, and this is its default.
+func (c Config) DynamicPorts() (first, last uint16) {
+	const defaultMin, defaultMax = 20000, 32000
+	low := cmp.Or(c.MinDynamicPort, defaultMin)
+	high := min(cmp.Or(c.MaxDynamicPort, defaultMax), math.MaxUint16)
+	if low < 1 || low > high {
+		return defaultMin, defaultMax
+	}
+	return uint16(low), uint16(high)
 }
 
 // Load reads paths in order, as Nomad reads its -config arguments. Each is a file or a
@@ -68,6 +83,7 @@ type settings struct {
 	bridgeName, bridgeSubnet, bridgeSubnetIPv6 string
 	networkInterface                           string
 	networkSpeed                               int
+	minDynamicPort, maxDynamicPort             int
 	advertise                                  Advertise
 	// dockerOption is "docker.endpoint" in the client's options, or nil.
 	dockerOption *string
@@ -93,6 +109,8 @@ func (s settings) overriddenBy(later settings) settings {
 	s.bridgeSubnetIPv6 = cmp.Or(later.bridgeSubnetIPv6, s.bridgeSubnetIPv6)
 	s.networkInterface = cmp.Or(later.networkInterface, s.networkInterface)
 	s.networkSpeed = cmp.Or(later.networkSpeed, s.networkSpeed)
+	s.minDynamicPort = cmp.Or(later.minDynamicPort, s.minDynamicPort)
+	s.maxDynamicPort = cmp.Or(later.maxDynamicPort, s.maxDynamicPort)
 	s.advertise = s.advertise.overriddenBy(later.advertise)
 	s.dockerOption = cmp.Or(later.dockerOption, s.dockerOption)
 	replacesPlugin := later.dockerPlugin != nil && later.dockerPlugin.hasKeys
@@ -109,6 +127,8 @@ func (s settings) config() Config {
 		BridgeSubnetIPv6: s.bridgeSubnetIPv6,
 		NetworkInterface: strings.TrimSpace(s.networkInterface),
 		NetworkSpeed:     s.networkSpeed,
+		MinDynamicPort:   s.minDynamicPort,
+		MaxDynamicPort:   s.maxDynamicPort,
 		Advertise:        s.advertise,
 	}
 	for _, dir := range filepath.SplitList(s.cniPath) {

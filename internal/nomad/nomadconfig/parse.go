@@ -63,9 +63,18 @@ func (s *settings) readClient(client block) error {
 			return err
 		}
 	}
-	err := client.decodeOnce("network_speed", "a whole number", &s.networkSpeed)
-	if err != nil {
-		return err
+	for _, field := range []struct {
+		key   string
+		value *int
+	}{
+		{"network_speed", &s.networkSpeed},
+		{"min_dynamic_port", &s.minDynamicPort},
+		{"max_dynamic_port", &s.maxDynamicPort},
+	} {
+		err := client.decodeOnce(field.key, "a whole number", field.value)
+		if err != nil {
+			return err
+		}
 	}
 	optionBlocks, err := client.blocks("options")
 	if err != nil {

@@ -151,7 +151,7 @@ func (m *member) noteKernelChanges(c duty.Changes) (stepDue bool) {
 		m.link = nil
 		return true
 	}
-	return m.own.node.Lists && m.Activity() != m.local.activity
+	return m.workloadIsOutdated()
 }
 
 func (m *member) noteJournal(heard journalOrError) (stepDue bool) {

@@ -77,7 +77,7 @@ func (m *member) problems() []topology.Problem {
 		add(topology.Problemf(topology.VariableProblem, "run fewer jobs on this node, or give them shorter names",
 			"%d containers do not fit into this node's variable, so other nodes take them for unknown", m.local.omitted))
 	}
-	if m.own.node.Lists && m.link != nil && m.link.omittedAddrs > 0 {
+	if followsLedger(m.own.node) && m.link != nil && m.link.omittedAddrs > 0 {
 		add(topology.Problemf(topology.HostProblem, "remove some, since a container that uses one of them is not judged by its job",
 			"the host has %d addresses more than other nodes can be told of", m.link.omittedAddrs))
 	}

@@ -37,7 +37,6 @@ func (m *member) step(ctx context.Context) (err, choresErr error) {
 	}
 	if !time.Now().Before(m.verifyAt) {
 		m.verifyFiles()
-		m.verifyRoutingRules()
 	}
 	bootErr := m.prepareFromLedger(ctx)
 	exchangeErr, choresErr := m.exchange(ctx)

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
-	"nomad-bridge-cni/internal/feature/cluster/overlay"
 )
 
 // The kernel is built from the ledger's files, so a file that is lost or damaged closes the way to some
@@ -52,13 +51,6 @@ func (m *member) verifyOwnFiles(files cluster.Files) {
 	_, err := os.Stat(m.settings().PolicyFile)
 	if err != nil || files.TakenPolicy(m.config.Name).Path == "" {
 		m.rewatch = true // A new watch takes the policy's variable again.
-	}
-}
-
-// verifyRoutingRules has the mesh applied again if the kernel has lost one. No watcher hears of that either.
-func (m *member) verifyRoutingRules() {
-	if overlay.LacksRoutingRules(m.mesh.Membership) {
-		m.applied = false
 	}
 }
 

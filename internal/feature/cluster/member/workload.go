@@ -15,8 +15,7 @@ import (
 
 // A policy needs to know the containers of every node. So a node says whether it is under one, and
 // while any does, all nodes list their workloads. A cluster that has had no policy writes nothing
-// when a container starts, and a policy can come to its nodes one at a time. A node that encrypts lists
-// its workload too, since other hosts send only its listed ports through the tunnel.
+// when a container starts, and a policy can come to its nodes one at a time.
 
 // localWorkload is the node's workload, as the ledger and the calls under way last had it.
 type localWorkload struct {
@@ -26,6 +25,8 @@ type localWorkload struct {
 	activity uint64
 
 	workload topology.Workload
+	// mapped has the ports of all containers, whether or not they fit.
+	mapped topology.Ports
 	// omitted counts the containers that do not fit into the variable.
 	omitted int
 	// underPolicy means that the ledger has the network under a policy.
@@ -34,8 +35,7 @@ type localWorkload struct {
 
 // describeWorkload completes the node with what a policy needs of it, and returns the workload to list.
 func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (topology.Workload, error) {
-	outdated := m.own.node.Lists && m.Activity() != m.local.activity
-	if !m.local.isRead || outdated {
+	if !m.local.isRead || m.workloadIsOutdated() {
 		if err := m.readWorkload(ctx, *self); err != nil {
 			return topology.Workload{}, err
 		}
@@ -50,23 +50,36 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 	// When a port is no longer listed, the other nodes delete the UDP flows that they have translated
 	// to it. So the end of a policy does not end a list that has such a port.
 	forFlows := (m.own.node.Lists || m.mesh.Self.Lists) && mapsUDP(m.local.workload)
-	forEncryption := self.PublicKey != ""
-	self.Lists = forPolicy || forFlows || forEncryption
+	self.Lists = forPolicy || forFlows
 	self.ListsWithoutPolicy = self.Lists && !forPolicy
-	if !self.Lists {
+	if !followsLedger(*self) {
 		m.local.omitted = 0
 		return topology.Workload{}, nil
 	}
 	self.OtherAddrs = m.link.otherAddrs
 	self.Gained = m.mesh.GainedOf(*self)
 
-	// While the node lists nothing, it does not follow the ledger.
+	// The node may not have followed the ledger until now.
 	if m.Activity() != m.local.activity {
 		if err := m.readWorkload(ctx, *self); err != nil {
 			return topology.Workload{}, err
 		}
 	}
+	if self.PublicKey != "" {
+		self.PortRanges = m.portRanges()
+	}
+	if !self.Lists {
+		m.local.omitted = 0
+		return topology.Workload{}, nil
+	}
 	return m.local.workload, nil
+}
+
+// followsLedger reports whether what a node publishes depends on its containers.
+func followsLedger(n topology.Node) bool { return n.Lists || n.PublicKey != "" }
+
+func (m *member) workloadIsOutdated() bool {
+	return followsLedger(m.own.node) && m.Activity() != m.local.activity
 }
 
 func anyUnderPolicy(nodes []topology.Node) bool {
@@ -86,7 +99,7 @@ func (m *member) readWorkload(ctx context.Context, self topology.Node) (err erro
 	}
 
 	whole := cluster.WorkloadOf(contents.Snapshot, m.config.Name, self.Subnets, m.arrivals())
-	m.local = localWorkload{isRead: true, activity: activity}
+	m.local = localWorkload{isRead: true, activity: activity, mapped: whole.Ports}
 	m.local.workload, m.local.omitted = registry.Fit(whole, m.own.workload.Containers)
 	m.local.underPolicy = slices.Contains(contents.Directory().Verified, m.config.Name)
 	return nil

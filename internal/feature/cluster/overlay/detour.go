@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/linux/nft"
+	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -13,8 +15,10 @@ import (
 //
 //   - A routing rule sends all that comes from this node's subnets to the network's own routing table.
 //     That needs no firewall rule, so it outlasts a flush, and it covers ports that no peer has listed.
-//   - The host's own packets take that table only if they are for a listed port, for which the nftables
-//     table marks them. All its other traffic, and so its way to Nomad's servers, stays as it is.
+//   - The host's own packets take it only for a port that may be mapped, as detour_ports.go describes.
+//     All its other traffic, and so its way to Nomad's servers, stays as it is.
+//   - The nftables table marks what no routing rule can pick, such as the replies of another network's
+//     container. A third rule sends marked packets to that table.
 //
 // The routing table leads each peer's own addresses into the tunnel. Behind each such route stands an
 // unreachable one, which takes over when the link is lost.
@@ -24,6 +28,10 @@ type detour struct {
 	table uint32
 	// mark is the value of markBits in a packet that is to take the table.
 	mark uint32
+	// label is on each connection that a peer's host has opened through the tunnel.
+	label nft.Label
+	// outerPorts are those of all the node's tunnels that encrypt.
+	outerPorts []uint16
 }
 
 // The bits of a packet's mark that choose a detour. They tell a node's networks apart.
@@ -37,12 +45,19 @@ const (
 func detours(meshes []topology.Mesh) map[string]detour {
 	// firstTable is far from the numbers that people choose.
 	const firstTable = 0x6e << 24
+	const firstLabel = 110
+	encrypting := slices.DeleteFunc(slices.Clone(meshes), func(m topology.Mesh) bool { return !Encrypts(m.Tunnel) })
+	var ports []uint16
+	for _, m := range encrypting {
+		ports = append(ports, m.Port)
+	}
 	all := map[string]detour{}
-	var taken uint32
-	for _, m := range meshes {
-		if Encrypts(m.Tunnel) {
-			all[m.Network] = detour{table: firstTable + taken, mark: (taken%marks + 1) << markShift}
-			taken++
+	for i, m := range encrypting {
+		all[m.Network] = detour{
+			table:      firstTable + uint32(i),
+			mark:       uint32(i%marks+1) << markShift,
+			label:      nft.Label(firstLabel + i%marks),
+			outerPorts: ports,
 		}
 	}
 	return all
@@ -94,13 +109,25 @@ func (p peerHost) isTranslated(addr netip.Addr) bool {
 	return p.Inside.IsValid() && addr == p.Endpoint()
 }
 
-// detourRoutes returns the routes in the network's own table.
-func (m linkedMesh) detourRoutes() (routes []TaggedRoute) {
+// detourRoutes returns the routes in the network's own table, and in those of the peers' ranges of ports.
+func (m linkedMesh) detourRoutes(addrs []rtnl.Addr) (routes []TaggedRoute) {
 	if !Encrypts(m.Tunnel) {
 		return nil
 	}
+	published := m.Self.AllAddrs()
+	var own []netip.Prefix
+	for _, a := range addrs {
+		if slices.Contains(published, a.Addr()) && !a.Tentative() || a.Addr() == m.Self.Inside {
+			own = append(own, a.Prefix)
+		}
+	}
+
 	ownMTU := ContainerMTU(m.Cluster, m.Self)
 	for _, peer := range peerHosts(m.Mesh) {
+		tables := []uint32{m.detour.table}
+		for _, ports := range peer.PortRanges {
+			tables = append(tables, tableOfPorts(ports))
+		}
 		isOpen := m.tunnel.index != 0 && UsesTunnel(m.Membership, peer.Node)
 		mtu := min(ownMTU, ContainerMTU(m.Cluster, peer.Node))
 		for _, addr := range peer.addrs {
@@ -108,29 +135,38 @@ func (m linkedMesh) detourRoutes() (routes []TaggedRoute) {
 				continue
 			}
 			dst := model.HostPrefix(addr)
-			routes = append(routes, TaggedRoute{Table: m.detour.table, Dst: dst, Fallback: true})
-			if isOpen && !peer.isTranslated(addr) {
-				routes = append(routes, TaggedRoute{Table: m.detour.table, Dst: dst, Link: m.tunnel.index, MTU: mtu})
+			source := m.sourceFor(addr, own)
+			for _, table := range tables {
+				routes = append(routes, TaggedRoute{Table: table, Dst: dst, Fallback: true})
+				if isOpen {
+					routes = append(routes, TaggedRoute{Table: table, Dst: dst, Link: m.tunnel.index, MTU: mtu, Src: source})
+				}
 			}
 		}
 	}
 	return routes
 }
 
-// routingRules returns the rules that lead to the network's own table. It adds those that refuse to
-// forward a plain packet with a source in the ranges, which must not depend on the firewall either.
-func (m linkedMesh) routingRules() (rules []routingRule) {
+// detourRules returns the routing rules for the range at index i of m.Ranges. They have no priorities yet.
+func (m linkedMesh) detourRules(i int) (rules []routingRule) {
 	if !Encrypts(m.Tunnel) {
 		return nil
 	}
-	for i, r := range m.Ranges {
-		family := model.FamilyOf(r.Subnet.Addr())
-		for _, carrier := range m.Carriers() {
-			rules = append(rules, routingRule{priority: priorityOfPlain, family: family, from: r.Subnet, in: carrier})
-		}
-		rules = append(rules,
-			routingRule{priority: priorityOfContainers, family: family, from: m.Self.Subnets[i], table: m.detour.table},
-			routingRule{priority: priorityOfMarked, family: family, mark: m.detour.mark, mask: markBits, table: m.detour.table})
+	whole := m.Ranges[i].Subnet
+	family := model.FamilyOf(whole.Addr())
+
+	// Refusing a plain packet with a source in the range must not depend on the firewall either.
+	for _, carrier := range m.Carriers() {
+		rules = append(rules, routingRule{step: stepPlain, action: drop, from: whole, in: carrier})
 	}
-	return rules
+	// A peer that has lost its nftables table sends to the address of this node's NAT. That must not leave again.
+	if outside := m.Self.Endpoint(); m.Self.Inside.IsValid() && model.FamilyOf(outside) == family {
+		link := linkName(TransportOf(m.Tunnel), m.Network)
+		rules = append(rules, routingRule{step: stepPlain, action: drop, to: model.HostPrefix(outside), in: link})
+	}
+	rules = append(rules,
+		routingRule{step: stepContainers, from: m.Self.Subnets[i], table: m.detour.table},
+		routingRule{step: stepMarked, mark: m.detour.mark, mask: markBits, table: m.detour.table},
+		routingRule{step: stepEnd, action: goOn})
+	return slices.Concat(rules, m.portRules(), m.errorRules(family))
 }

@@ -11,14 +11,14 @@
 //	transport.go       the Transport interface, and the list of its implementations
 //	vxlan*.go          the Transport that does not encrypt
 //	wireguard*.go      the one that does, and its keys
-//	detour.go          how packets for a peer's own addresses get into a tunnel that encrypts
+//	detour*.go         how packets for a peer's own addresses get into a tunnel that encrypts
 //	path.go            whether a peer gets a plain route, the tunnel, or neither
 //	sync.go            Prune and Routes
 //	tunnel.go          the settings that every tunnel's link needs
 //	carrier.go         the links on which a tunnel's own packets may pass
 //	routes.go          the routes
 //	routing_rules.go   the routing rules
-//	routing_vpn.go     keeps the ranges out of a VPN's routing table
+//	routing_vpn.go     keeps the ranges and the detour ahead of a VPN's routing table
 //	table*.go          the nftables table
 //	flows.go           deletes the UDP flows to a port that leads elsewhere now
 //

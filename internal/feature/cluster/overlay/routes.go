@@ -71,9 +71,10 @@ func wantedRoutes(meshes []linkedMesh, addrs []rtnl.Addr) (want []TaggedRoute) {
 		for i := range m.Self.Subnets {
 			want = append(want, m.routesInRange(i, addrs)...)
 		}
-		want = append(want, m.detourRoutes()...)
+		want = append(want, m.detourRoutes(addrs)...)
 	}
-	return want
+	// Networks that encrypt share the tables of the ports, and the first that leads to a peer counts.
+	return distinct(want, TaggedRoute.key)
 }
 
 // routesInRange returns the routes for the range at index i of m.Ranges.

@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -15,25 +16,49 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// The priorities of a detour's routing rules. They come before those of a VPN, which may take every destination.
+// The steps of a detour's routing rules. Each has a priority of its own, and those follow one another.
 const (
-	priorityOfPlain = 110 + iota
-	priorityOfContainers
-	priorityOfMarked
+	stepPlain = iota
+	stepContainers
+	stepMarked
+	stepPastPorts
+	stepPorts
+	stepEnd
+	steps
 )
+
+// action is what a routing rule does with the packets that it selects.
+type action int
+
+const (
+	lookUp action = iota
+	drop
+	// skipPorts goes from stepPastPorts to stepEnd.
+	skipPorts
+	// goOn does nothing. The kernel can skip only to a priority that some rule has.
+	goOn
+)
+
+// loopback is the link that the host's own packets come in on, as a routing rule sees it.
+const loopback = "lo"
 
 // routingRule is one of the host's routing rules that is tagged as ours by rtnl.Protocol.
 type routingRule struct {
-	priority int
-	family   model.Family
-	// from, to, in and mark select packets. Each may be left out.
-	from, to netip.Prefix
-	in       string
-	mark     uint32
+	// step is set only until the rule has its priority.
+	step, priority int
+	family         model.Family
+
+	// These select packets, and each may be left out.
+	from, to           netip.Prefix
+	in                 string
+	protocol           int
+	srcPorts, dstPorts topology.PortRange
+	mark               uint32
 	// mask has the bits of mark that count. The rules of release 1.1.0 have others than ours.
 	mask uint32
-	// table is 0 for a rule that drops them.
-	table uint32
+
+	action action
+	table  uint32
 }
 
 func (rule routingRule) String() string {
@@ -44,10 +69,10 @@ func (rule routingRule) request() *netlink.Rule {
 	request := netlink.NewRule()
 	request.Protocol = rtnl.Protocol
 	request.Priority = rule.priority
-	request.Family = unix.AF_INET
-	if rule.family == model.IPv6 {
-		request.Family = unix.AF_INET6
-	}
+	request.Family = addressFamily(rule.family)
+	request.IPProto = rule.protocol
+	request.Sport = portSelector(rule.srcPorts)
+	request.Dport = portSelector(rule.dstPorts)
 	request.IifName = rule.in
 	request.Table = int(rule.table)
 	if rule.from.IsValid() {
@@ -60,10 +85,30 @@ func (rule routingRule) request() *netlink.Rule {
 		request.Mark = rule.mark
 		request.Mask = new(rule.mask)
 	}
-	if rule.table == 0 {
+	switch rule.action {
+	case lookUp:
+	case drop:
 		request.Type = unix.FR_ACT_BLACKHOLE
+	case skipPorts:
+		request.Goto = rule.priority + stepEnd - stepPastPorts
+	case goOn:
+		request.Type = unix.FR_ACT_NOP
 	}
 	return request
+}
+
+func addressFamily(family model.Family) int {
+	if family == model.IPv6 {
+		return unix.AF_INET6
+	}
+	return unix.AF_INET
+}
+
+func portSelector(ports topology.PortRange) *netlink.RulePortRange {
+	if ports == (topology.PortRange{}) {
+		return nil
+	}
+	return netlink.NewRulePortRange(ports.First, ports.Last)
 }
 
 // syncRoutingRules also deletes the rules that release 1.1.0 made under a policy. The routes in their
@@ -76,33 +121,23 @@ func syncRoutingRules(r *run, meshes []linkedMesh) {
 	}
 	var want []routingRule
 	for _, m := range meshes {
-		want = append(want, m.routingRules()...)
-		for _, whole := range m.Prefixes() {
+		for i, whole := range m.Prefixes() {
+			want = append(want, placeDetour(r, m.detourRules(i), model.FamilyOf(whole.Addr()), foreign)...)
 			want = append(want, exemption(whole, foreign)...)
 		}
 	}
-	missing, stale := differ(want, have, func(rule routingRule) routingRule { return rule })
+	itself := func(rule routingRule) routingRule { return rule }
+	missing, stale := differ(distinct(want, itself), have, itself)
 	if anyIncomplete(meshes) {
-		stale = slices.DeleteFunc(stale, func(rule routingRule) bool { return rule.priority == priorityOfContainers })
+		stale = slices.DeleteFunc(stale, func(rule routingRule) bool { return rule.table != unix.RT_TABLE_MAIN })
 	}
+
+	// A rule that skips has no effect without its target, and those that it skips must never be without it.
+	byAction := func(a, b routingRule) int { return cmp.Compare(a.action, b.action) }
+	slices.SortStableFunc(missing, func(a, b routingRule) int { return byAction(b, a) })
+	slices.SortStableFunc(stale, byAction)
 	changeAll(r, missing, routingRule.String, "missing", func(rule routingRule) error { return netlink.RuleAdd(rule.request()) })
 	changeAll(r, stale, routingRule.String, "stale", func(rule routingRule) error { return netlink.RuleDel(rule.request()) })
-}
-
-// LacksRoutingRules reports whether one of a network's routing rules has been deleted, as systemd-networkd
-// does with those of other programs.
-func LacksRoutingRules(m topology.Membership) bool {
-	want := linkedMesh{Mesh: topology.Mesh{Membership: m}}.routingRules()
-	if len(want) == 0 {
-		return false
-	}
-	have, _, err := readRoutingRules()
-	for i := range have {
-		// These two depend on the node's other networks.
-		have[i].mark = 0
-		have[i].table = 0
-	}
-	return err == nil && slices.ContainsFunc(want, func(rule routingRule) bool { return !slices.Contains(have, rule) })
 }
 
 // readRoutingRules returns ours, and all others. A kernel without policy routing has none.
@@ -112,22 +147,53 @@ func readRoutingRules() (ours []routingRule, foreign []netlink.Rule, err error) 
 		return nil, nil, nil
 	}
 	for _, found := range rules {
-		if found.Protocol != rtnl.Protocol {
+		if found.Protocol == rtnl.Protocol {
+			ours = append(ours, parseRoutingRule(found))
+		} else {
 			foreign = append(foreign, found)
-			continue
 		}
-		rule := routingRule{priority: found.Priority, family: model.IPv4, in: found.IifName, mark: found.Mark, table: uint32(found.Table)}
-		if found.Family == unix.AF_INET6 {
-			rule.family = model.IPv6
-		}
-		if found.Mask != nil {
-			rule.mask = *found.Mask
-		}
-		rule.from = selectorOf(found.Src)
-		rule.to = selectorOf(found.Dst)
-		ours = append(ours, rule)
 	}
 	return ours, foreign, err
+}
+
+func parseRoutingRule(found netlink.Rule) routingRule {
+	rule := routingRule{
+		priority: found.Priority,
+		family:   model.IPv4,
+		from:     selectorOf(found.Src),
+		to:       selectorOf(found.Dst),
+		in:       found.IifName,
+		protocol: found.IPProto,
+		srcPorts: portsOf(found.Sport),
+		dstPorts: portsOf(found.Dport),
+		mark:     found.Mark,
+		table:    uint32(found.Table),
+	}
+	if found.Family == unix.AF_INET6 {
+		rule.family = model.IPv6
+	}
+	if found.Mask != nil {
+		rule.mask = *found.Mask
+	}
+	// The library does not read the action. Each of our rules that drop names a link.
+	switch {
+	case found.Table != unix.RT_TABLE_UNSPEC:
+		rule.action = lookUp
+	case found.Goto > 0:
+		rule.action = skipPorts
+	case found.IifName != "":
+		rule.action = drop
+	default:
+		rule.action = goOn
+	}
+	return rule
+}
+
+func portsOf(selector *netlink.RulePortRange) topology.PortRange {
+	if selector == nil {
+		return topology.PortRange{}
+	}
+	return topology.PortRange{First: selector.Start, Last: selector.End}
 }
 
 // selectorOf returns the zero prefix for a rule that matches any address.

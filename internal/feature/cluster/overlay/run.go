@@ -76,3 +76,13 @@ func differ[T, K comparable](want, have []T, key func(T) K) (missing, stale []T)
 	stale = slices.DeleteFunc(have, func(item T) bool { return wanted[key(item)] })
 	return missing, stale
 }
+
+// distinct returns the first item with each key. It overwrites items.
+func distinct[T any, K comparable](items []T, key func(T) K) []T {
+	seen := make(map[K]bool, len(items))
+	return slices.DeleteFunc(items, func(item T) bool {
+		repeated := seen[key(item)]
+		seen[key(item)] = true
+		return repeated
+	})
+}

@@ -23,7 +23,7 @@ func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy
 	detourOf := detours(meshes)
 	for _, m := range meshes {
 		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership, detourOf[m.Network]}}
-		table.Elements = slices.Concat(peerElements(m, lists), listingElements(m), portElements(m, lists))
+		table.Elements = slices.Concat(peerElements(m), listingElements(m), portElements(m, lists))
 		if slices.Contains(underPolicy, m.Network) {
 			table.Elements = append(table.Elements, gatewayElements(m)...)
 		}
@@ -33,9 +33,9 @@ func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy
 }
 
 // peerElements returns the elements for the peers' own addresses.
-func peerElements(m topology.Mesh, lists []topology.PeerContainers) (elements []nft.Element) {
+func peerElements(m topology.Mesh) (elements []nft.Element) {
 	if Encrypts(m.Tunnel) {
-		return detourElements(m, lists)
+		return detourElements(m)
 	}
 	for _, addr := range m.PeerAddrs() {
 		elements = append(elements, peerElement(addr))

@@ -6,12 +6,14 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -110,5 +112,22 @@ func TestADamagedKeyIsReplaced(t *testing.T) {
 	}
 	if _, err := keys.privateFor("apps", first); err == nil {
 		t.Error("the new key is handed out for the old public one")
+	}
+}
+
+func TestBlocksCoverExactlyTheirRanges(t *testing.T) {
+	ranges := topology.PortRanges{{First: 1, Last: 1}, {First: 15, Last: 4111}, {First: 20000, Last: 32000}, {First: 61440, Last: 65535}}
+	addr := near.Endpoint()
+	elements := map[nft.Element]bool{}
+	for _, e := range blockElements(addr, ranges) {
+		elements[e] = true
+	}
+	for port := range 1 << 16 {
+		found := slices.ContainsFunc(blockSizes, func(size int) bool {
+			return elements[nft.Element{Set: setOfBlocks(nft.IPv4, size), Key: nft.Key(addr.AsSlice(), nft.Big16(uint16(port&^(size-1))))}]
+		})
+		if found != ranges.Contains(uint16(port)) {
+			t.Fatalf("port %d is in a block: %t", port, found)
+		}
 	}
 }

@@ -97,5 +97,5 @@ func (c Cluster) CheckNode(n Node) error {
 	if len(n.OtherAddrs) > MostOtherAddrs {
 		return fmt.Errorf("it lists over %d other addresses", MostOtherAddrs)
 	}
-	return nil
+	return n.PortRanges.check()
 }

@@ -34,6 +34,8 @@ type Node struct {
 	Inside netip.Addr `json:"inside,omitzero"`
 	// PublicKey is the node's WireGuard key. It is set while that tunnel is in force there, or asked for.
 	PublicKey string `json:"publicKey,omitempty"`
+	// PortRanges are set with it. They have every port that may be mapped there, and other hosts encrypt for those.
+	PortRanges PortRanges `json:"portRanges,omitempty"`
 
 	// Revision is that of the cluster's settings which are in force on the node.
 	Revision uint64 `json:"revision,omitempty"`
@@ -44,12 +46,12 @@ type Node struct {
 
 	// Policy means that the network is under a policy there, or is about to be.
 	Policy bool `json:"policy,omitempty"`
-	// Lists means that the node lists its workload, as all do while any has a policy, or they encrypt.
+	// Lists means that the node lists its workload, as all do while any has a policy.
 	Lists bool `json:"lists,omitempty"`
-	// ListsWithoutPolicy means that it knows of no policy, and lists because it encrypts, or for the sake of open UDP flows.
+	// ListsWithoutPolicy means that it knows of no policy, and lists for the sake of open UDP flows.
 	ListsWithoutPolicy bool `json:"listsWithoutPolicy,omitempty"`
 	// OtherAddrs are the machine's other addresses, at which its mapped ports answer too. They are
-	// set only together with Lists.
+	// set only together with Lists or PublicKey.
 	OtherAddrs []netip.Addr `json:"otherAddrs,omitempty"`
 	// Gained orders the nodes by when each last gained an address that another had. See SettleFloatingAddrs.
 	Gained uint64 `json:"gained,omitempty"`
