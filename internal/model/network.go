@@ -40,6 +40,8 @@ type Network struct {
 	Spans []netip.Prefix `json:",omitzero"`
 	// Nameserver is nil unless the host answers the containers' DNS queries.
 	Nameserver *Nameserver `json:",omitzero"`
+	// Virtual are ranges that no link has, and whose addresses a feature translates for the network's containers.
+	Virtual []netip.Prefix `json:",omitzero"`
 	// Note belongs to a caller that has put the configuration together itself. The core only stores it.
 	Note json.RawMessage
 }

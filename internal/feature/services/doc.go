@@ -4,5 +4,7 @@
 //
 //	services  how the feature takes part in a transaction, in doctor and in the metrics
 //	catalog   the values: services, their instances, and which of those get traffic
+//	balancer  the nftables table that leads from a service's address to an instance
+//	listing   the list that the commands print
 //	serve     the agent's side, which the plugin does not link
 package services

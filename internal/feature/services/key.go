@@ -52,9 +52,13 @@ func (Feature) ReadKeys(top config.Reader, n *config.Network) {
 	}
 	n.AddSettings(s)
 	n.Nameserver = &model.Nameserver{Domain: s.Domain, Upstreams: s.Upstreams}
+	n.Virtual = s.Ranges
 	n.Kernel.NFTables = true
 	n.Kernel.BridgeFilter = true
 }
+
+// CheckKeys implements config.Extension. What depends on the delegates is left to CheckPlan.
+func (Feature) CheckKeys(config.Reader, *config.Network) {}
 
 func defaultRange(family model.Family) netip.Prefix {
 	if family == model.IPv4 {

@@ -11,7 +11,7 @@ import (
 )
 
 // Index is a long-lived process's view of the Ready folder. It reads a record only when its file has
-// changed, and keeps only an outline of it: whose it is, its namespace and its interfaces.
+// changed, and keeps only an outline of it: whose it is, its namespace, interfaces and ports.
 type Index struct {
 	Store Store
 
@@ -99,5 +99,6 @@ func (x *Index) outline(key model.Key) *model.Attachment {
 		Phase:       rec.Phase,
 		Order:       rec.Order,
 		Interfaces:  rec.Interfaces,
+		Ports:       rec.Ports,
 	}
 }

@@ -67,6 +67,7 @@ type networkV1 struct {
 	Firewalld  model.Firewalld   `json:"firewalld,omitzero"`
 	Spans      []netip.Prefix    `json:"cluster,omitzero"`
 	Nameserver *model.Nameserver `json:"nameserver,omitzero"`
+	Virtual    []netip.Prefix    `json:"virtual,omitzero"`
 	Note       json.RawMessage   `json:"companions,omitempty"`
 }
 
@@ -175,6 +176,7 @@ func networkToV1(n model.Network) networkV1 {
 		Firewalld:   n.Firewalld,
 		Spans:       n.Spans,
 		Nameserver:  n.Nameserver,
+		Virtual:     n.Virtual,
 		Note:        n.Note,
 	}
 }
@@ -192,6 +194,7 @@ func (v networkV1) toModel(recordSubnets []model.Subnet) model.Network {
 		Firewalld:   v.Firewalld,
 		Spans:       v.Spans,
 		Nameserver:  v.Nameserver,
+		Virtual:     v.Virtual,
 		Note:        v.Note,
 	}
 	if v.HasNote && n.Note == nil {

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 )
 
 func verdict(kind expr.VerdictKind, chain string) Exprs {
@@ -22,6 +23,11 @@ func Jump(chain string) Exprs { return verdict(expr.VerdictJump, chain) }
 
 // GoTo goes to a chain, and does not come back.
 func GoTo(chain string) Exprs { return verdict(expr.VerdictGoto, chain) }
+
+// JumpBy is Jump to the chain that a map of verdicts has for the fields. The rule ends if the map has none.
+func JumpBy(name string, key ...Field) Exprs {
+	return append(Concatenate(key...), &expr.Lookup{SourceRegister: 1, DestRegister: unix.NFT_REG_VERDICT, IsDestRegSet: true, SetName: name})
+}
 
 // Count counts the packets that get this far in a rule.
 func Count() Exprs { return Exprs{&expr.Counter{}} }

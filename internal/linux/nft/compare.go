@@ -22,7 +22,11 @@ func (c *Conn) Compare(ctx context.Context, prefix string, want []Table) ([]Diff
 		return nil, err
 	}
 	for _, table := range want {
-		have, err := c.Read(ctx, table.TableID)
+		var unread []string
+		if table.BulkAsFound {
+			unread = table.Bulk
+		}
+		have, err := c.read(ctx, table.TableID, nil, unread)
 		if err != nil {
 			return nil, err
 		}
@@ -224,6 +228,9 @@ func (k KernelTable) misshapenSet(want *Set) bool {
 	}
 	sameKey := have.Get(unix.NFTA_SET_KEY_LEN).Number() == uint64(want.Key.Bytes)
 	sameValue := have.Get(unix.NFTA_SET_DATA_LEN).Number() == uint64(want.Value.Bytes)
+	if want.holdsVerdicts() { // The kernel gives those a length of its own.
+		sameValue = have.Get(unix.NFTA_SET_DATA_TYPE).Number() == unix.NFT_DATA_VERDICT
+	}
 	plain := have.Get(unix.NFTA_SET_FLAGS).Number()&(unix.NFT_SET_INTERVAL|unix.NFT_SET_CONSTANT) == 0
 	return !sameKey || !sameValue || !plain
 }

@@ -15,4 +15,7 @@
 // Between reads nothing and builds nothing, so its caller must know that the kernel holds
 // the tables as they were before. The tables may hold just a sample of the elements.
 // [Owners] then tells whether the rest have a share in an element that changes.
+//
+// A table may have sets of many thousand elements that few calls change. Those are its Bulk, which
+// the other calls neither read nor count.
 package nft

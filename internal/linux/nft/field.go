@@ -3,6 +3,7 @@ package nft
 import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 )
 
 // Field is something that can be read from a packet.
@@ -74,6 +75,13 @@ func Route(lookup expr.Fib) Field {
 // Constant is a field that has the same value for every packet.
 func Constant(kind nftables.SetDatatype, value []byte) Field {
 	return Field{kind, func(register uint32) Exprs { return Exprs{&expr.Immediate{Register: register, Data: value}} }}
+}
+
+// Random is a number below limit, which is drawn anew each time.
+func Random(limit uint32) Field {
+	return Field{nftables.TypeInteger, func(register uint32) Exprs {
+		return Exprs{&expr.Numgen{Register: register, Type: unix.NFT_NG_RANDOM, Modulus: limit}}
+	}}
 }
 
 // Masked is the field with only these bits.

@@ -50,6 +50,8 @@ func (in *interpreter) take(e Attrs) {
 	case "socket":
 		const key, register = 1, 2 // NFTA_SOCKET_KEY, NFTA_SOCKET_DREG
 		in.load(data.Get(register), wordLen, name, numbers(data, key))
+	case "numgen":
+		in.load(data.Get(unix.NFTA_NG_DREG), wordLen, name, numbers(data, unix.NFTA_NG_TYPE, unix.NFTA_NG_MODULUS, unix.NFTA_NG_OFFSET))
 	case "immediate":
 		in.immediate(data)
 	case "bitwise":

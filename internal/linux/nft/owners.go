@@ -18,7 +18,9 @@ func CountOwners(tables []Table) Owners {
 	var hashes []uint32
 	for _, table := range tables {
 		for _, e := range table.Elements {
-			hashes = append(hashes, hashOf(table.TableID, e.place()))
+			if table.counts(e) {
+				hashes = append(hashes, hashOf(table.TableID, e.place()))
+			}
 		}
 	}
 	slices.Sort(hashes)
@@ -102,12 +104,16 @@ func sharesOf(before, after []Table) map[tablePlace]*shareChange {
 	}
 	for _, table := range before {
 		for _, e := range table.Elements {
-			at(table, e).before.add(e)
+			if table.counts(e) {
+				at(table, e).before.add(e)
+			}
 		}
 	}
 	for _, table := range after {
 		for _, e := range table.Elements {
-			at(table, e).after.add(e)
+			if table.counts(e) {
+				at(table, e).after.add(e)
+			}
 		}
 	}
 	return shares

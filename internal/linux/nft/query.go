@@ -268,8 +268,13 @@ func (c *Conn) ReadSet(ctx context.Context, t TableID, set string) (elements []C
 
 func decodeElement(set string, attrs Attrs) Counted {
 	owner, _ := userdata.GetString(attrs.Get(unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
+	e := Element{Set: set, Key: attrs.data(unix.NFTA_SET_ELEM_KEY), Value: attrs.data(unix.NFTA_SET_ELEM_DATA), Owner: owner}
+	verdict := attrs.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VERDICT)
+	if int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()) == unix.NFT_JUMP {
+		e.Jump = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
+	}
 	return Counted{
-		Element:       Element{set, attrs.data(unix.NFTA_SET_ELEM_KEY), attrs.data(unix.NFTA_SET_ELEM_DATA), owner},
+		Element:       e,
 		Packets:       attrs.Get(unix.NFTA_SET_ELEM_EXPR).Get(unix.NFTA_EXPR_DATA).Get(unix.NFTA_COUNTER_PACKETS).Number(),
 		ExpiresMillis: attrs.Get(unix.NFTA_SET_ELEM_EXPIRATION).Number(),
 	}

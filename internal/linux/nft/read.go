@@ -36,17 +36,17 @@ func (k KernelTable) atWork() bool {
 
 // Read reads all of a table.
 func (c *Conn) Read(ctx context.Context, t TableID) (KernelTable, error) {
-	return c.read(ctx, t, nil)
+	return c.read(ctx, t, nil, nil)
 }
 
 // ReadParts reads only the sets and chains that a layout names. Unlike Read, it takes no
 // longer on a host where other programs have thousands of chains.
 func (c *Conn) ReadParts(ctx context.Context, t TableID, parts Layout) (KernelTable, error) {
-	return c.read(ctx, t, &parts)
+	return c.read(ctx, t, &parts, nil)
 }
 
-// read reads the parts of a table, or all of it if parts is nil.
-func (c *Conn) read(ctx context.Context, t TableID, parts *Layout) (KernelTable, error) {
+// read reads the parts of a table, or all of it if parts is nil. It leaves out the elements of the unread sets.
+func (c *Conn) read(ctx context.Context, t TableID, parts *Layout, unread []string) (KernelTable, error) {
 	var k KernelTable
 	found, err := c.table(ctx, t)
 	if found != nil {
@@ -55,7 +55,7 @@ func (c *Conn) read(ctx context.Context, t TableID, parts *Layout) (KernelTable,
 		err = c.readChains(ctx, t, parts, &k)
 	}
 	if k.Exists && err == nil {
-		err = c.readSets(ctx, t, parts, &k)
+		err = c.readSets(ctx, t, parts, unread, &k)
 	}
 	if err != nil {
 		return KernelTable{}, fmt.Errorf("read nftables table %s: %w", t.Name, err)
@@ -101,7 +101,7 @@ func (c *Conn) findChains(ctx context.Context, t TableID, parts *Layout) (chains
 	return chains, nil
 }
 
-func (c *Conn) readSets(ctx context.Context, t TableID, parts *Layout, into *KernelTable) error {
+func (c *Conn) readSets(ctx context.Context, t TableID, parts *Layout, unread []string, into *KernelTable) error {
 	into.sets = map[string]Attrs{}
 	var filledByUs []string
 	inTable := map[uint16]string{unix.NFTA_SET_TABLE: t.Name}
@@ -113,7 +113,7 @@ func (c *Conn) readSets(ctx context.Context, t TableID, parts *Layout, into *Ker
 			return
 		}
 		into.sets[name] = set
-		if flags&unix.NFT_SET_EVAL == 0 {
+		if flags&unix.NFT_SET_EVAL == 0 && !slices.Contains(unread, name) {
 			filledByUs = append(filledByUs, name)
 		}
 	})

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"math"
+	"slices"
 	"time"
 
 	"github.com/google/nftables"
@@ -27,6 +28,11 @@ type Table struct {
 	Elements []Element
 	// Timed are written only together with their set. They are never compared.
 	Timed []Timed
+	// Bulk names the sets that may be too large for every call to handle. Each of their elements has
+	// one owner, so Owners leaves them out.
+	Bulk []string
+	// BulkAsFound has Compare neither read nor change the elements of those sets. Elements must have none of them.
+	BulkAsFound bool
 }
 
 // Design is what a table's sets and chains are made from. It is plain data, so that
@@ -39,6 +45,8 @@ type Design interface {
 // Element is an element of a set or map. Key and Value are in the kernel's encoding.
 type Element struct {
 	Set, Key, Value string
+	// Jump takes the place of Value in a map of verdicts. It names a chain.
+	Jump string
 	// Owner is written as the element's comment.
 	Owner string
 }
@@ -69,6 +77,8 @@ type Set struct {
 	// elements that are wanted, and keeps any others, until the table is found dormant or without rules.
 	Latch bool
 }
+
+func (s *Set) holdsVerdicts() bool { return s.Value == nftables.TypeVerdict }
 
 // Chain is a list of rules. A base chain has a Hook, and accepts what its rules leave open.
 type Chain struct {
@@ -109,6 +119,9 @@ func (r Rule) kept() bool { return r.Handle != 0 }
 type place struct{ set, key string }
 
 func (e Element) place() place { return place{e.Set, e.Key} }
+
+// counts reports whether Owners has the element.
+func (t Table) counts(e Element) bool { return !slices.Contains(t.Bulk, e.Set) }
 
 // distinct returns the first element of each place.
 func distinct(elements []Element) []Element {

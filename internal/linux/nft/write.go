@@ -8,6 +8,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
+	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 )
 
@@ -101,6 +102,8 @@ func (d Difference) queue(batch *nftables.Conn) (err error) {
 	for name, handles := range d.deleteRules {
 		err = errors.Join(err, queueRuleDeletions(batch, &nftables.Chain{Table: table, Name: name}, handles))
 	}
+	// A key that changes hands must be free first, and so must a chain that an element leads to.
+	err = errors.Join(err, queueElements(table, d.Stale, batch.SetDeleteElements))
 	for _, name := range d.deleteChains {
 		batch.FlushChain(&nftables.Chain{Table: table, Name: name})
 	}
@@ -111,8 +114,6 @@ func (d Difference) queue(batch *nftables.Conn) (err error) {
 		batch.DelChain(&nftables.Chain{Table: table, Name: name})
 	}
 	err = errors.Join(err, d.queueTimed(batch))
-	// Deletions come first, since a key that changes hands must be free.
-	err = errors.Join(err, queueElements(table, d.Stale, batch.SetDeleteElements))
 	return errors.Join(err, queueElements(table, d.Missing, batch.SetAddElements))
 }
 
@@ -153,7 +154,7 @@ func queueRuleDeletions(batch *nftables.Conn, chain *nftables.Chain, handles []u
 func queueElements(table *nftables.Table, elements []Element, queue elementQueue) error {
 	bySet := map[string][]nftables.SetElement{}
 	for _, e := range elements {
-		bySet[e.Set] = append(bySet[e.Set], nftables.SetElement{Key: []byte(e.Key), Val: []byte(e.Value), Comment: e.Owner})
+		bySet[e.Set] = append(bySet[e.Set], e.object())
 	}
 	return queueBySet(table, bySet, queue)
 }
@@ -171,10 +172,18 @@ func queueBySet(table *nftables.Table, bySet map[string][]nftables.SetElement, q
 	return err
 }
 
+func (e Element) object() nftables.SetElement {
+	element := nftables.SetElement{Key: []byte(e.Key), Val: []byte(e.Value), Comment: e.Owner}
+	if e.Jump != "" {
+		element.VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: e.Jump}
+	}
+	return element
+}
+
 func (s *Set) object(table *nftables.Table) *nftables.Set {
 	set := &nftables.Set{
 		Table: table, Name: s.Name, KeyType: s.Key, Counter: s.Counter,
-		IsMap: s.Value.Bytes > 0, DataType: s.Value,
+		IsMap: s.Value.Bytes > 0 || s.holdsVerdicts(), DataType: s.Value,
 		Dynamic: s.Timeout > 0, HasTimeout: s.Timeout > 0, Timeout: s.Timeout, Size: s.Size,
 	}
 	if s.Key == nftables.TypeIFName {

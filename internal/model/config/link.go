@@ -56,6 +56,8 @@ func readLink(r Reader, d Delegate, n *Network) *Link {
 	switch d.Type {
 	case TypeBridge:
 		l.readBridge(r)
+		// A virtual address may lead a container back to itself, and its job has no say in that.
+		l.Hairpin = l.Hairpin || (n.Virtual != nil && !l.Promisc)
 		l.readIPMasq(r)
 	case TypePTP:
 		l.Gateway = true

@@ -88,8 +88,9 @@ type Network struct {
 	// DefaultBridge and DefaultMTU take the place of the usual defaults, unless they are zero.
 	DefaultBridge string
 	DefaultMTU    int
-	// Nameserver becomes that of the stored network.
+	// Nameserver and Virtual become those of the stored network.
 	Nameserver *model.Nameserver
+	Virtual    []netip.Prefix
 	// Kernel is what the extensions need of the kernel.
 	Kernel   KernelNeeds
 	settings []Settings

@@ -23,6 +23,7 @@ func (p *Plan) network() model.Network {
 		Firewalld:   model.Firewalld{Open: cfg.Ingress == model.IngressOpen},
 		Spans:       cfg.Spans,
 		Nameserver:  cfg.Nameserver,
+		Virtual:     cfg.Virtual,
 		Note:        cfg.NetworkNote,
 	}
 	if p.firewall != nil {

@@ -50,7 +50,9 @@ func (m *member) describeWorkload(ctx context.Context, self *topology.Node) (top
 	// When a port is no longer listed, the other nodes delete the UDP flows that they have translated
 	// to it. So the end of a policy does not end a list that has such a port.
 	forFlows := (m.own.node.Lists || m.mesh.Self.Lists) && mapsUDP(m.local.workload)
-	self.Lists = forPolicy || forFlows
+	// A service's clients on other nodes keep their address only on the way to a listed port.
+	forServices := m.config.Virtual != nil
+	self.Lists = forPolicy || forFlows || forServices
 	self.ListsWithoutPolicy = self.Lists && !forPolicy
 	if !followsLedger(*self) {
 		m.local.omitted = 0

@@ -48,7 +48,7 @@ type Node struct {
 	Policy bool `json:"policy,omitempty"`
 	// Lists means that the node lists its workload, as all do while any has a policy.
 	Lists bool `json:"lists,omitempty"`
-	// ListsWithoutPolicy means that it knows of no policy, and lists for the sake of open UDP flows.
+	// ListsWithoutPolicy means that it knows of no policy, and lists for the sake of services, or of open UDP flows.
 	ListsWithoutPolicy bool `json:"listsWithoutPolicy,omitempty"`
 	// OtherAddrs are the machine's other addresses, at which its mapped ports answer too. They are
 	// set only together with Lists or PublicKey.

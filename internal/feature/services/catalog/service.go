@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"time"
 
 	"nomad-bridge-cni/internal/model"
 )
@@ -53,6 +54,36 @@ type Instance struct {
 	// NoShutdownDelay means that its task is known to be stopped as soon as it is deregistered, which
 	// is before the nodes have stopped sending to it.
 	NoShutdownDelay bool `json:"noShutdownDelay,omitempty"`
+	// Via is zero unless At is a mapped port whose container this node knows.
+	Via Via `json:"via,omitzero"`
+}
+
+// Via is the container's port behind a mapped one.
+type Via struct {
+	To netip.AddrPort `json:"to"`
+	// Network is empty for a container of this node. Otherwise it names the cluster network that leads there.
+	Network string `json:"network,omitempty"`
+}
+
+func (i Instance) fit() bool { return i.State.TakesTraffic() }
+
+// inFamily counts an instance that has no address to IPv4, so that its service has an address that refuses.
+func (i Instance) inFamily(family model.Family) bool {
+	return i.At.Addr().Is6() == (family == model.IPv6)
+}
+
+// Obstacle says why no connection can be sent to the instance, or returns "". Any job can register any
+// address, and must not lead containers to the host's loopback by that.
+func (i Instance) Obstacle() string {
+	switch {
+	case !i.At.Addr().IsValid():
+		return "it is registered by a name, and not by an address"
+	case i.At.Port() == 0:
+		return "it has no port"
+	case !i.At.Addr().IsGlobalUnicast() && !i.Via.To.IsValid():
+		return "its address is not one that is routed"
+	}
+	return ""
 }
 
 // Compare sorts by address, and then by allocation.
@@ -67,16 +98,21 @@ type Service struct {
 	// instance of that family.
 	Addrs     []netip.Addr `json:"addrs"`
 	Instances []Instance   `json:"instances"`
+	// Omitted counts the instances that are beyond a limit.
+	Omitted int `json:"omitted,omitempty"`
+	// GoneSince is when it lost its last instance. It is zero while it has one.
+	GoneSince time.Time `json:"goneSince,omitzero"`
 }
 
 // Counted returns the instances that get traffic. If none is fit for it, all get it: a fault in a check
 // should not take down a service that still works.
 func (s Service) Counted() []Instance {
-	fit := slices.DeleteFunc(slices.Clone(s.Instances), func(i Instance) bool { return !i.State.TakesTraffic() })
-	if len(fit) == 0 {
+	isUnfit := func(i Instance) bool { return !i.fit() }
+	isMixed := slices.ContainsFunc(s.Instances, Instance.fit) && slices.ContainsFunc(s.Instances, isUnfit)
+	if !isMixed {
 		return s.Instances
 	}
-	return fit
+	return slices.DeleteFunc(slices.Clone(s.Instances), isUnfit)
 }
 
 // Addr returns the service's address of a family. It is not valid if there is none.
@@ -93,13 +129,14 @@ func (s Service) Addr(family model.Family) netip.Addr {
 // the other family get traffic. A service with no instance keeps its answers, so that no client caches their absence.
 func (s Service) Answer(family model.Family) (addr netip.Addr, ok bool) {
 	addr = s.Addr(family)
-	counted := s.Counted()
-	inFamily := func(i Instance) bool { return model.FamilyOf(i.At.Addr()) == family }
-	leadsSomewhere := len(counted) == 0 || slices.ContainsFunc(counted, inFamily)
+	anyFit := slices.ContainsFunc(s.Instances, Instance.fit)
+	countsInFamily := func(i Instance) bool { return (i.fit() || !anyFit) && i.inFamily(family) }
+	leadsSomewhere := len(s.Instances) == 0 || slices.ContainsFunc(s.Instances, countsInFamily)
 	return addr, addr.IsValid() && leadsSomewhere
 }
 
 // Equal reports whether both are the same in everything.
 func (s Service) Equal(o Service) bool {
-	return s.Name == o.Name && slices.Equal(s.Addrs, o.Addrs) && slices.Equal(s.Instances, o.Instances)
+	sameCounts := s.Omitted == o.Omitted && s.GoneSince.Equal(o.GoneSince)
+	return s.Name == o.Name && sameCounts && slices.Equal(s.Addrs, o.Addrs) && slices.Equal(s.Instances, o.Instances)
 }

@@ -2,6 +2,7 @@ package serve
 
 import (
 	"nomad-bridge-cni/internal/core/duty"
+	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/services"
 )
 
@@ -15,12 +16,19 @@ type Feature struct {
 var _ duty.Bringer = Feature{}
 
 // NewFeature returns one that has read nothing yet.
-func NewFeature() Feature { return Feature{keeper: &Keeper{}} }
+func NewFeature() Feature { return Feature{keeper: newKeeper()} }
 
 // Duties implements duty.Bringer.
 func (f Feature) Duties(a duty.Agent) []duty.Duty {
 	f.keeper.agent = a
 	return []duty.Duty{
-		whileConfigured(a, f.keeper.run),
+		followConfig(a, f.keeper.run, f.keeper.forget),
 	}
+}
+
+// Store implements reconcile.Feature. All that this node learns of other nodes' ports passes through one of the
+// agent's transactions, so the keeper takes it from there.
+func (f Feature) Store(h *reconcile.Host, c reconcile.Change) error {
+	f.keeper.sawChange(c)
+	return f.Feature.Store(h, c)
 }

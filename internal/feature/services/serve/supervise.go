@@ -15,6 +15,11 @@ type task func(ctx context.Context, config services.Config) error
 // whileConfigured returns the duty that runs a task for as long as some network has the key. It reads the
 // configuration at each interval and at SIGHUP, and starts the task anew if that has changed.
 func whileConfigured(a duty.Agent, run task) duty.Duty {
+	return followConfig(a, run, func(context.Context) {})
+}
+
+// followConfig is whileConfigured, and also calls otherwise each time that it finds no network with the key.
+func followConfig(a duty.Agent, run task, otherwise func(context.Context)) duty.Duty {
 	reloads := duty.Reloads()
 	return func(ctx context.Context) error {
 		ctx, fail := context.WithCancelCause(ctx)
@@ -23,13 +28,15 @@ func whileConfigured(a duty.Agent, run task) duty.Duty {
 		stop := func() {}
 		pace.Runner{Wake: reloads, Period: a.Interval}.Run(ctx, func(bool) pace.Next {
 			next, known := readConfig(a)
-			if !known || reflect.DeepEqual(next, current) {
-				return pace.Next{}
+			if known && !reflect.DeepEqual(next, current) {
+				stop()
+				current = next
+				if next != nil {
+					stop = start(ctx, run, *next, fail)
+				}
 			}
-			stop()
-			current = next
-			if next != nil {
-				stop = start(ctx, run, *next, fail)
+			if known && next == nil {
+				otherwise(ctx)
 			}
 			return pace.Next{}
 		})

@@ -16,8 +16,8 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// render returns the kernel rules that together express r.
-func render(r firewall.Rule) (rules []nft.Rule) {
+// Render returns the kernel rules that together express r.
+func Render(r firewall.Rule) (rules []nft.Rule) {
 	packet := matchPacket(r)
 	for i, connection := range matchConnection(r.Conn) {
 		rules = append(rules, nft.Rule{Exprs: slices.Concat(packet, connection, action(r)), Comment: commentOf(r, i)})

@@ -72,7 +72,7 @@ func (d design) Build() (layout nft.Layout, _ error) {
 func rulesAt(all []firewall.Rule, stage firewall.Stage) (rules []nft.Rule) {
 	for _, r := range all {
 		if r.Stage == stage {
-			rules = append(rules, render(r)...)
+			rules = append(rules, Render(r)...)
 		}
 	}
 	if stage == firewall.Exempt { // Whoever is not exempt goes on to the maps.

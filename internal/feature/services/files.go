@@ -1,0 +1,158 @@
+package services
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"nomad-bridge-cni/internal/feature/services/catalog"
+	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/files"
+	"nomad-bridge-cni/internal/model/cnierr"
+	"nomad-bridge-cni/internal/model/config"
+)
+
+// Files are the services in the ledger. They are on disk, so that names and addresses outlast a reboot while
+// Nomad's servers are down. They are not forced there: what a power cut takes, Nomad tells again.
+type Files struct{ dir string }
+
+// FilesIn returns the feature's files in a ledger.
+func FilesIn(store ledger.Store) Files { return Files{filepath.Join(store.DurableDir(), "services")} }
+
+// Shard is the number of one file of services. A file for each would make a whole reading slow, and one for all each change.
+type Shard uint8
+
+// Shards is how many there are.
+const Shards = 256
+
+// ShardOf returns the shard that holds a service.
+func ShardOf(name catalog.Name) Shard { return Shard(name.Hash() >> 24) }
+
+// Head is what is stored of the services as a whole. It is zero before anything has been.
+type Head struct {
+	// Revision is a new random number after each change.
+	Revision uint32 `json:"revision"`
+	// Complete means that Nomad's whole list has been read.
+	Complete bool `json:"complete"`
+}
+
+const formatVersion = 1
+
+type headV1 struct {
+	Version int `json:"version"`
+	Head
+}
+
+type shardV1 struct {
+	Version  int               `json:"version"`
+	Services []catalog.Service `json:"services"`
+}
+
+func (f Files) headPath() string { return filepath.Join(f.dir, "head.json") }
+
+func (f Files) shardPath(shard Shard) string {
+	return filepath.Join(f.dir, fmt.Sprintf("%02x.json", shard))
+}
+
+// Head returns the zero value if its file is missing or damaged.
+func (f Files) Head() Head {
+	data, _ := files.ReadRaw(f.headPath())
+	var v headV1
+	if json.Unmarshal(data, &v) != nil || v.Version != formatVersion {
+		return Head{}
+	}
+	return v.Head
+}
+
+// Shard returns a shard's services. One that has none has no file.
+func (f Files) Shard(shard Shard) ([]catalog.Service, error) {
+	data, err := files.ReadRaw(f.shardPath(shard))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var v shardV1
+	if err == nil {
+		err = json.Unmarshal(data, &v)
+	}
+	if err == nil {
+		err = v.check(shard)
+	}
+	if err != nil {
+		return nil, cnierr.IO.Errorf("%s: %w; the agent writes it again", f.shardPath(shard), err)
+	}
+	return v.Services, nil
+}
+
+// check refuses what the kernel would, since that would stop every other service too.
+func (v shardV1) check(shard Shard) error {
+	if v.Version != formatVersion {
+		return fmt.Errorf("it has format %d", v.Version)
+	}
+	for _, s := range v.Services {
+		if ShardOf(s.Name) != shard {
+			return fmt.Errorf("service %.200q belongs in another file", s.Name)
+		}
+		for _, i := range s.Instances {
+			otherFamily := i.Via.To.IsValid() && i.Via.To.Addr().BitLen() != i.At.Addr().BitLen()
+			if otherFamily {
+				return fmt.Errorf("an instance of %.200q has addresses of two families", s.Name)
+			}
+		}
+	}
+	return nil
+}
+
+// All returns the services, sorted by name. Beside an error it returns those that can be read.
+func (f Files) All() (all []catalog.Service, err error) {
+	if !f.Exist() {
+		return nil, nil
+	}
+	for shard := range Shards {
+		services, readErr := f.Shard(Shard(shard))
+		err = errors.Join(err, readErr)
+		all = append(all, services...)
+	}
+	slices.SortFunc(all, func(a, b catalog.Service) int { return a.Compare(b.Name) })
+	return all, err
+}
+
+// Exist reports whether anything is stored.
+func (f Files) Exist() bool {
+	_, err := os.Lstat(f.dir)
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// Size returns that of a shard's file, by which the agent notices one that is lost or cut short. It is 0 for a missing file.
+func (f Files) Size(shard Shard) int64 {
+	info, err := os.Stat(f.shardPath(shard))
+	if err != nil {
+		return 0
+	}
+	return info.Size()
+}
+
+// put needs the host lock. The head comes first, so that after a kill the kernel's revision is not the stored one.
+func (f Files) put(head Head, shards map[Shard][]catalog.Service) error {
+	store := ledger.Store{Dir: f.dir}
+	if err := os.MkdirAll(f.dir, 0o700); err != nil {
+		return store.IOError(err)
+	}
+	err := store.Write(f.headPath(), config.Marshal(headV1{formatVersion, head}))
+	for shard, services := range shards {
+		switch {
+		case err != nil:
+		case len(services) == 0:
+			err = store.Remove(f.shardPath(shard))
+		default:
+			err = store.Write(f.shardPath(shard), config.Marshal(shardV1{formatVersion, services}))
+		}
+	}
+	return err
+}
+
+// deleteAll needs the host lock.
+func (f Files) deleteAll() error { return cnierr.IO.Wrap(os.RemoveAll(f.dir)) }
