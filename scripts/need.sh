@@ -13,7 +13,7 @@ wants() {
 		echo nftables:nft ;;
 	test) wants demo-cluster
 		echo conntrack:conntrack dnsmasq-base:dnsmasq ethtool:ethtool ipset:ipset jq:jq kmod:modprobe procps:sysctl python3:python3
-		echo wireguard-go:wireguard-go wireguard-tools:wg ;;
+		echo dnsperf:dnsperf musl-tools:musl-gcc wireguard-go:wireguard-go wireguard-tools:wg ;;
 	vm) wants test
 		echo qemu-system-x86:qemu-system-x86_64 xz-utils:xz zstd:zstd ;;
 	packaging) wants demo

@@ -41,9 +41,3 @@ func (n Network) Gateways() (gateways []Gateway) {
 	}
 	return gateways
 }
-
-// NameKeeper is a feature that remembers which names containers have looked up.
-type NameKeeper interface {
-	// NameOf returns the name for which a client was last given an address, or "".
-	NameOf(client, addr netip.Addr) string
-}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -21,7 +20,7 @@ import (
 // AgentAddress is where StartAgent has the agent listen, in the sandbox.
 const AgentAddress = "127.0.0.1:9646"
 
-const agentLog, notifySocket = "/run/lab/agent.log", "/run/lab/notify"
+const agentLog = "/run/lab/agent.log"
 
 // Agent is a running nomad-bridge-agent.
 type Agent struct {
@@ -29,7 +28,8 @@ type Agent struct {
 	*os.Process
 	// Kill ends it with SIGKILL, and waits.
 	Kill   func()
-	notify *net.UnixConn
+	flags  []string
+	notify *notifications
 }
 
 // AgentCmd prepares the agent's program, with the sandbox's conflists and plugins.
@@ -43,16 +43,33 @@ func (h *Host) AgentCmd(args ...string) *exec.Cmd {
 // It collects from the start, however lately the machine has booted.
 func (h *Host) StartAgent(flags ...string) *Agent {
 	h.T.Helper()
-	_ = os.Remove(notifySocket)
-	notify, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: notifySocket})
-	h.Must(err)
+	return h.startAgent(flags, nil)
+}
+
+// Restart ends it with a signal and starts the next one, which inherits its stored sockets as under systemd.
+func (a *Agent) Restart(signal syscall.Signal) *Agent {
+	a.h.T.Helper()
+	a.h.Must(a.Signal(signal))
+	_, err := a.Wait()
+	a.h.Must(err)
+	return a.h.startAgent(a.flags, a.notify.takeStore())
+}
+
+func (h *Host) startAgent(flags []string, stored map[string]*os.File) *Agent {
+	h.T.Helper()
 	log, err := os.OpenFile(agentLog, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	h.Must(err)
 	defer log.Close()
 	cmd := h.AgentCmd(append([]string{"run", "--listen", AgentAddress, "--gc-delay", "0s"}, flags...)...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(cmd.Env, "NOTIFY_SOCKET="+notifySocket), log, log
-	a := &Agent{h: h, Kill: h.Start(cmd), notify: notify}
-	a.Process = cmd.Process
+	cmd.Stdout, cmd.Stderr = log, log
+	notify, err := listenAsSystemd(cmd, stored)
+	h.Must(err)
+	kill := h.Start(cmd)
+	a := &Agent{h: h, Process: cmd.Process, flags: flags, notify: notify}
+	a.Kill = func() {
+		kill()
+		h.Must(notify.close())
+	}
 	h.T.Cleanup(func() {
 		if text := a.Log(); h.T.Failed() {
 			h.T.Logf("the agent's log ends with:\n%s", text[max(0, len(text)-6000):])
@@ -65,11 +82,13 @@ func (h *Host) StartAgent(flags ...string) *Agent {
 // Await waits for the agent's next word to systemd, which must be state.
 func (a *Agent) Await(state string) {
 	a.h.T.Helper()
-	a.h.Must(a.notify.SetReadDeadline(time.Now().Add(patience(30 * time.Second))))
-	message := make([]byte, 256)
-	size, err := a.notify.Read(message)
-	if string(message[:max(size, 0)]) != state {
-		a.h.T.Fatalf("the agent told systemd %q, want %q: %v", message[:max(size, 0)], state, err)
+	select {
+	case told := <-a.notify.states:
+		if told != state {
+			a.h.T.Fatalf("the agent told systemd %q, want %q", told, state)
+		}
+	case <-time.After(patience(30 * time.Second)):
+		a.h.T.Fatalf("the agent has not told systemd %q", state)
 	}
 }
 
@@ -87,10 +106,9 @@ func (a *Agent) Pause() {
 // Terminate ends it as systemd would, and returns its exit status.
 func (a *Agent) Terminate() int {
 	a.h.T.Helper()
-	// It would wait for room in a socket that nobody reads.
-	a.h.Must(errors.Join(a.notify.Close(), a.Signal(syscall.SIGTERM)))
+	a.h.Must(a.Signal(syscall.SIGTERM))
 	state, err := a.Wait()
-	a.h.Must(err)
+	a.h.Must(errors.Join(err, a.notify.close()))
 	return state.ExitCode()
 }
 

@@ -7,14 +7,15 @@ import (
 	"log/slog"
 	"net"
 	"runtime/debug"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
+	"golang.org/x/sync/errgroup"
 
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/hostcommand"
+	"nomad-bridge-cni/internal/core/metrics"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/survey"
 	"nomad-bridge-cni/internal/host/history"
@@ -75,27 +76,28 @@ func run(ctx context.Context, p *hostcommand.Program, o options) error {
 	debug.SetMemoryLimit(memoryLimit)
 
 	a := newAgent(p, o)
-	ctx, stop := context.WithCancelCause(ctx)
-	defer stop(nil)
-	duties, err := a.start(ctx)
-	if err != nil {
-		return err
+	running, ctx := errgroup.WithContext(ctx)
+	launch := func(duties []duty.Duty) {
+		for _, d := range duties {
+			running.Go(func() error {
+				if err := d(ctx); ctx.Err() == nil {
+					return err
+				}
+				return nil
+			})
+		}
 	}
-	a.notify(daemon.SdNotifyReady)
-	a.log.Info("ready")
-
-	var running sync.WaitGroup
-	failures := make([]error, len(duties))
-	for i, d := range duties {
-		running.Go(func() {
-			if err := d(ctx); err != nil && ctx.Err() == nil {
-				failures[i] = err
-				stop(err)
-			}
-		})
-	}
-	running.Wait()
-	return errors.Join(failures...)
+	running.Go(func() error {
+		duties, err := a.start(ctx, launch)
+		if err != nil {
+			return err
+		}
+		a.notify(daemon.SdNotifyReady)
+		a.log.Info("ready")
+		launch(duties)
+		return nil
+	})
+	return running.Wait()
 }
 
 func newAgent(p *hostcommand.Program, o options) *agent {
@@ -107,19 +109,23 @@ func newAgent(p *hostcommand.Program, o options) *agent {
 		debug.FreeOSMemory()
 	})
 	measured := &hostMetrics{agent: a}
-	a.metrics = newExporter(exporterSources{Host: measured.families, Index: &a.index, Health: a.health.err, Log: a.log})
+	live := reconcile.Implementing[metrics.LiveMeasurer](p.Features)
+	a.metrics = newExporter(exporterSources{Host: measured.families, Live: live, Index: &a.index, Health: a.health.err, Log: a.log})
 	return a
 }
 
-// start mends the host once, and returns the duties. It listens to the kernel before it
-// mends, so that no later change goes unheard.
-func (a *agent) start(ctx context.Context) ([]duty.Duty, error) {
+// start launches the early duties, mends the host once, and returns the other duties. It listens to the kernel
+// before it mends, so that no later change goes unheard.
+func (a *agent) start(ctx context.Context, launch func([]duty.Duty)) ([]duty.Duty, error) {
 	for _, user := range reconcile.Implementing[nomad.User](a.program.Features) {
 		user.UseNomad(a.api)
 	}
 	duties := []duty.Duty{a.feedWatchdog, a.sweepDuty(duty.Reloads())}
 	for _, feature := range reconcile.Implementing[duty.Bringer](a.program.Features) {
 		duties = append(duties, feature.Duties(a.forFeatures())...)
+	}
+	for _, feature := range reconcile.Implementing[duty.EarlyBringer](a.program.Features) {
+		launch(feature.EarlyDuties(a.forFeatures()))
 	}
 	if a.listen != "" {
 		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", a.listen)

@@ -29,6 +29,7 @@ import (
 type exporterSources struct {
 	// Host returns the metrics of `list --prometheus`.
 	Host   func() ([]*metrics.Family, error)
+	Live   []metrics.LiveMeasurer
 	Index  *ledger.Index
 	Health func() error
 	Log    *slog.Logger
@@ -144,6 +145,9 @@ func (s collector) Collect(out chan<- prometheus.Metric) {
 		families = nil
 	}
 	families = slices.Clip(families)
+	for _, feature := range s.sources.Live {
+		families = append(families, feature.LiveMetrics(context.Background())...)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	records, _ := s.sources.Index.Records()

@@ -34,6 +34,12 @@ type Bringer interface {
 	Duties(Agent) []Duty
 }
 
+// EarlyBringer is a feature with duties that cannot wait for the agent's first repair.
+type EarlyBringer interface {
+	// EarlyDuties is called once, after Bringer.Duties and before any other program is run. It must not block.
+	EarlyDuties(Agent) []Duty
+}
+
 // InputWatcher is a feature whose part of the desired state comes from the operator's files.
 type InputWatcher interface {
 	// InputChanged reports whether a repair would read something else than the ledger has.

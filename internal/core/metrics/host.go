@@ -19,6 +19,11 @@ type Measurer interface {
 	Metrics(ctx context.Context, h *reconcile.Host, seen *heal.Inspection, networks []model.Network) ([]*Family, error)
 }
 
+// LiveMeasurer is a feature that counts inside the agent. It is asked at every scrape, so it must be quick.
+type LiveMeasurer interface {
+	LiveMetrics(ctx context.Context) []*Family
+}
+
 // Host compares the host with the ledger, and counts. It changes nothing. If a feature cannot
 // be measured, the other metrics are returned with its error.
 func Host(ctx context.Context, h *reconcile.Host, files []*conflist.File) ([]*Family, error) {

@@ -7,8 +7,10 @@ import (
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 	"nomad-bridge-cni/internal/host/hostnet"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/linux/resolvconf"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/linux/sysctl"
+	"nomad-bridge-cni/internal/linux/textfile"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/plan"
 )
@@ -58,4 +60,9 @@ func (h hostFacts) DefaultBackend() model.Backend {
 		return model.NFTables
 	}
 	return model.IPTables
+}
+
+func (hostFacts) SearchDomains() []string {
+	text, _ := textfile.Read(resolvconf.Host) // A host without the file searches none.
+	return resolvconf.SearchList(string(text))
 }

@@ -7,7 +7,9 @@ import (
 
 	"nomad-bridge-cni/internal/host/firewall/iptables"
 	"nomad-bridge-cni/internal/host/trace"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/conflist"
+	"nomad-bridge-cni/pkg/portmap"
 )
 
 // BlameForwarding names what drops forwarded traffic, and says how to let a subnet pass there.
@@ -94,6 +96,30 @@ func BlameUDPPort(stop trace.Stop, link string, port uint16) (culprit, fix strin
 		return culprit, insertAccepts(stop.Drop, fmt.Sprintf("iifname %q udp dport %d", link, port))
 	}
 	accept := fmt.Sprintf("-i %s -p udp --dport %d -j ACCEPT", link, port)
+	return culprit, IPTablesCommand(stop.Ruleset.Program, "-I", stop.Fate.Chain, accept)
+}
+
+// BlameGatewayPort names what drops containers' packets for a port of their gateway, and says how to let them pass.
+func BlameGatewayPort(stop trace.Stop, g model.Gateway, protocol portmap.Protocol, port uint16) (culprit, fix string) {
+	culprit = culpritOf(stop)
+	owner := ownerOf(stop)
+	switch {
+	case owner == ownerUFW:
+		return culprit, fmt.Sprintf("ufw prepend allow from %s to %s port %d proto %s", g.Subnet, g.Addr, port, protocol)
+	case owner == ownerFirewalld:
+		zone := fmt.Sprintf("firewall-cmd --get-zone-of-source=%s 2>/dev/null || ", g.Subnet)
+		if g.Link != "" {
+			zone += fmt.Sprintf("firewall-cmd --get-zone-of-interface=%s 2>/dev/null || ", conflist.Quote(g.Link))
+		}
+		rule := fmt.Sprintf("rule family=ipv%d source address=%s destination address=%s port port=%d protocol=%s accept",
+			model.FamilyOf(g.Addr), g.Subnet, g.Addr, port, protocol)
+		args := fmt.Sprintf(`--zone="$(%sfirewall-cmd --get-default-zone)" --add-rich-rule=%s`, zone, conflist.Quote(rule))
+		return culprit, fmt.Sprintf("firewall-cmd %s && firewall-cmd --permanent %[1]s", args)
+	case stop.Ruleset == nil:
+		match := fmt.Sprintf("%s saddr %s %[1]s daddr %[3]s %s dport %d", headerOf(g.Subnet), g.Subnet, g.Addr, protocol, port)
+		return culprit, insertAccepts(stop.Drop, match)
+	}
+	accept := fmt.Sprintf("-s %s -d %s -p %s --dport %d -j ACCEPT", g.Subnet, g.Addr, protocol, port)
 	return culprit, IPTablesCommand(stop.Ruleset.Program, "-I", stop.Fate.Chain, accept)
 }
 

@@ -14,17 +14,20 @@ import (
 	"nomad-bridge-cni/internal/model/cnierr"
 )
 
-// Checks implements survey.Checker. It has none on a host where no network has the key.
+// Checks implements survey.Checker. It has none on a host where no network or container has the key.
 func (Feature) Checks(x *survey.Survey) survey.Checks {
 	config, faults := FindConfig(x.Files, x.Locations)
-	if config == nil {
+	if config == nil && len(Nameservers(x.Seen.InForce())) == 0 {
 		return survey.Checks{}
 	}
 	return survey.Checks{At: map[survey.Stage]func(context.Context){
+		survey.AfterFirewalls: func(ctx context.Context) { checkResolver(ctx, x) },
 		survey.AfterHost: func(context.Context) {
-			checkSettings(x, *config, faults)
 			checkAgent(x)
-			checkStored(x)
+			if config != nil {
+				checkSettings(x, *config, faults)
+				checkStored(x)
+			}
 		},
 	}}
 }

@@ -31,6 +31,7 @@ func (Feature) Desired(s desired.Snapshot, facts desired.Facts) reconcile.Wants 
 	wants := reconcile.Wants{Tables: reconcile.Tables{Prefix: balancer.TableName}}
 	wants.Tables.Failure = model.Failure{Area: model.InFeatureRules, Link: SinkName}
 	addBalancer(&wants, s, facts)
+	addResolver(&wants, s)
 	return wants
 }
 

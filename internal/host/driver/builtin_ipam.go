@@ -5,12 +5,12 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"nomad-bridge-cni/internal/host/ipam"
+	"nomad-bridge-cni/internal/linux/resolvconf"
 	"nomad-bridge-cni/internal/linux/textfile"
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
@@ -61,33 +61,10 @@ func (v *builtinVeth) dns() (dns types.DNS, err error) {
 		if err != nil {
 			return dns, config.Faultf("ipam.resolvConf", "%v", err).Fixf("name a file like /etc/resolv.conf, or remove the key")
 		}
-		dns = parseResolvConf(string(text))
+		dns = resolvconf.Parse(string(text))
 	}
 	if v.DNS != nil {
 		dns = *v.DNS
 	}
 	return dns, nil
-}
-
-// parseResolvConf adds up repeated lines as host-local does, though a resolver would
-// take only the last search line.
-func parseResolvConf(text string) (dns types.DNS) {
-	for line := range strings.Lines(text) {
-		words := strings.Fields(line)
-		if len(words) < 2 {
-			continue
-		}
-		values := words[1:]
-		switch words[0] {
-		case "nameserver":
-			dns.Nameservers = append(dns.Nameservers, values[0])
-		case "domain":
-			dns.Domain = values[0]
-		case "search":
-			dns.Search = append(dns.Search, values...)
-		case "options":
-			dns.Options = append(dns.Options, values...)
-		}
-	}
-	return dns
 }

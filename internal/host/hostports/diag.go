@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/linux/nlsock"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/pkg/portmap"
 )
 
@@ -18,13 +19,15 @@ const (
 
 	attrFilter = 1  // INET_DIAG_REQ_BYTECODE
 	attrV6Only = 11 // INET_DIAG_SKV6ONLY
+	attrMark   = 15 // INET_DIAG_MARK
 
 	portAtLeast, portAtMost = 2, 3 // INET_DIAG_BC_S_GE, INET_DIAG_BC_S_LE
 
 	unconnected, listening = 7, 10 // TCP_CLOSE, TCP_LISTEN
 )
 
-// list asks the kernel for the sockets that take new clients on a range of ports.
+// list asks the kernel for the sockets that take new clients on a range of ports. It leaves out those of the
+// agent's resolver, whose rules keep their clients from every mapping.
 func list(protocol portmap.Protocol, first, last uint16) (sockets []Socket, err error) {
 	if protocol == portmap.SCTP {
 		if _, err := os.Stat("/proc/net/sctp"); os.IsNotExist(err) {
@@ -51,6 +54,9 @@ func list(protocol portmap.Protocol, first, last uint16) (sockets []Socket, err 
 			return nil, err
 		}
 		for _, reply := range replies {
+			if nlsock.AttrsOf(reply, replySize).Uint32(attrMark) == model.ResolverMark {
+				continue
+			}
 			s, err := parse(protocol, reply)
 			if err != nil {
 				return nil, err

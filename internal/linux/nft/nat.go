@@ -1,6 +1,8 @@
 package nft
 
 import (
+	"net/netip"
+
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 )
@@ -36,6 +38,15 @@ func (f Family) TranslateSourcePort(ports PortRange) Exprs {
 		Type: expr.NATTypeSourceNAT, Family: uint32(f.Number()),
 		RegAddrMin: 1, RegProtoMin: firstPortRegister, RegProtoMax: lastPortRegister,
 	})
+}
+
+// RedirectTo translates a connection's destination.
+func RedirectTo(to netip.AddrPort) Exprs {
+	return Exprs{
+		&expr.Immediate{Register: 1, Data: to.Addr().AsSlice()},
+		&expr.Immediate{Register: firstPortRegister, Data: Big16(to.Port())},
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(FamilyOf(to.Addr()).Number()), RegAddrMin: 1, RegProtoMin: firstPortRegister},
+	}
 }
 
 // RedirectBy translates a connection's destination to what a map has for the fields. The map's values

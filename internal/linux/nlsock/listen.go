@@ -10,13 +10,7 @@ import (
 )
 
 // SetQueueSize asks for room for that many bytes of unread events.
-func (s *Socket) SetQueueSize(size int) error {
-	err := unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, size)
-	if errors.Is(err, unix.EPERM) { // in a user namespace, where net.core.rmem_max is the limit
-		return unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF, size)
-	}
-	return err
-}
+func (s *Socket) SetQueueSize(size int) error { return SetReceiveQueue(s.fd, size) }
 
 // Listen hands each event of a subscribed socket to heard, and calls lost whenever some have been
 // missed. It is for a long-running process, and holds no thread while it waits. It returns once

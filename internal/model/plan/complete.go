@@ -1,11 +1,9 @@
 package plan
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
 
-	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"nomad-bridge-cni/internal/model"
@@ -24,7 +22,7 @@ type Container interface {
 
 // Complete fills in rec from the delegates' result and from what they built.
 func (p *Plan) Complete(rec *model.Attachment, container Container, res *current.Result) error {
-	res = withDNS(res, p.Config.DNS)
+	res = p.withDNS(res)
 	rec.Result = config.Marshal(res)
 	rec.LinksBefore = nil
 
@@ -70,22 +68,6 @@ func (p *Plan) completeInterface(iface *model.Interface, container Container, re
 		iface.Veths, err = p.vethsOf(l, made)
 	}
 	return err
-}
-
-// withDNS returns the result with each field that dns sets in place of the delegates'.
-func withDNS(res *current.Result, dns types.DNS) *current.Result {
-	out := *res
-	out.DNS.Domain = cmp.Or(dns.Domain, res.DNS.Domain)
-	if len(dns.Nameservers) > 0 {
-		out.DNS.Nameservers = dns.Nameservers
-	}
-	if len(dns.Search) > 0 {
-		out.DNS.Search = dns.Search
-	}
-	if len(dns.Options) > 0 {
-		out.DNS.Options = dns.Options
-	}
-	return &out
 }
 
 // checkIPAMGaveAddrs fails if an interface has an IPAM plugin and yet no address.

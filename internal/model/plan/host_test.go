@@ -178,3 +178,5 @@ func add(t *testing.T, h *host, cfg *config.Network, nth int) (*plan.Plan, *mode
 
 // schema has the keys that the plugin has.
 var schema = config.Schema{policy.Feature{}, cluster.Feature{}}
+
+func (*host) SearchDomains() []string { return nil }

@@ -39,6 +39,8 @@ type Facts interface {
 	StrictReversePath(link string) bool
 	// StableMAC is the MAC that a link of this name has if we created it.
 	StableMAC(link string) string
+	// SearchDomains are those of the host's resolv.conf.
+	SearchDomains() []string
 	// Stored is the ledger's network of the plan's name, or nil.
 	Stored() *model.Network
 	// HasIPTables reports whether there is an iptables that can take our rules.

@@ -10,13 +10,14 @@ import (
 // agent lists it.
 type Feature struct {
 	services.Feature
-	keeper *Keeper
+	keeper     *Keeper
+	nameserver *nameserver
 }
 
 var _ duty.Bringer = Feature{}
 
 // NewFeature returns one that has read nothing yet.
-func NewFeature() Feature { return Feature{keeper: newKeeper()} }
+func NewFeature() Feature { return Feature{keeper: newKeeper(), nameserver: &nameserver{}} }
 
 // Duties implements duty.Bringer.
 func (f Feature) Duties(a duty.Agent) []duty.Duty {

@@ -1,0 +1,2 @@
+// Package resolvconf reads files in the format of /etc/resolv.conf.
+package resolvconf
