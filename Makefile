@@ -11,6 +11,8 @@ RELEASED_COMMIT = fc3a0c190988e7a86508bf43893b550e9ec5f578
 FIRST_RELEASE_COMMIT = 5d4da51e1be8b1fbafc8b84660b02a599a51cddc
 CONSUL_VERSION = 1.7.3
 CONSUL = build/consul/bin/consul
+COREDNS_VERSION = 1.8.4
+COREDNS = build/coredns/bin/coredns
 NFPM_VERSION = 2.48.0
 NFPM = build/nfpm-$(NFPM_VERSION)/nfpm
 GOLANGCI_LINT_VERSION = 2.12.2
@@ -100,7 +102,7 @@ test-packaging: dist stock ## Install the packages, and a fresh clone, in throwa
 	@scripts/need.sh packaging
 	@packaging/check.sh
 
-test-harness: lab nomad ## Run the benchmarks and the soaks at a tiny scale
+test-harness: lab nomad $(COREDNS) ## Run the benchmarks and the soaks at a tiny scale
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/bench
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m ./test/integration ./test/mesh -run TestSoak
 
@@ -190,6 +192,9 @@ build/prometheus:
 
 $(CONSUL):
 	@scripts/conda.sh $(@:/bin/consul=) consul=$(CONSUL_VERSION)
+
+$(COREDNS):
+	@scripts/conda.sh $(@:/bin/coredns=) coredns=$(COREDNS_VERSION)
 
 build/vm/vmlinuz:
 	@scripts/need.sh vm

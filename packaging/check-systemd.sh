@@ -131,6 +131,33 @@ await differs $agent NRestarts "$restarts"
 await live systemctl is-active $agent
 passed "the agent replaces the timer, mends a flush, and is restarted by its watchdog"
 
+# A container asks ten times a second, and never repeats a query.
+cat >/opt/cni/config/named.conflist <<-'END'
+	{"cniVersion": "1.0.0", "name": "named", "plugins": [{"type": "nomad-bridge-cni", "builtin": true,
+	"bridge": "named0", "subnets": ["10.53.0.0/24"], "services": {"upstreams": ["127.0.0.1:5353"]}}]}
+END
+cat >$units/upstream.service <<-'END'
+	[Service]
+	Type=forking
+	ExecStart=dnsmasq --conf-file=/dev/null --no-resolv --no-hosts --user=root --port=5353 --address=/example.com/192.0.2.1
+END
+live systemctl start upstream.service
+live sh -ec 'ip netns add named; CNI_PATH=/opt/cni/bin NETCONFPATH=/opt/cni/config /opt/cni/bin/cnitool add named /run/netns/named' >/dev/null
+[[ $(property $agent NFileDescriptorStore) == 2 ]] || fail "systemd does not hold the resolver's two sockets"
+printf 'host-%d.example.com A\n' {1..20} >/srv/queries
+live ip netns exec named sh -c 'until [ -e /srv/enough ]; do dnsperf -s 10.53.0.1 -d /srv/queries -n 1 -Q 10 -t 60 || exit; done' >/srv/answers &
+asking=$!
+await grep NOERROR /srv/answers
+live systemctl restart $agent
+pid=$(property $agent MainPID)
+live dpkg --install dist/*_amd64.deb >/dev/null
+await differs $agent MainPID "$pid"
+await live systemctl is-active $agent
+touch /srv/enough
+wait $asking || fail "dnsperf failed: $(</srv/answers)"
+[[ $(grep -c 'NOERROR 20 ' /srv/answers) == "$(grep -c 'Queries sent' /srv/answers)" ]] || fail "queries were lost: $(</srv/answers)"
+passed "a restart and an upgrade of the agent lose no DNS query"
+
 echo '{' >/opt/cni/config/broken.conflist
 live systemctl stop $init nomad.service
 live systemctl start nomad.service
