@@ -41,7 +41,7 @@ func TestResolverWithRealClients(t *testing.T) {
 		n := host.Network("apps", dualStack, `"builtin": true`, `"services": {}`)
 		h := startServedHost(host)
 		c := n.Add(h.Container("web").As("prod/web"))
-		h.restartWith(serviceAt("api", withPort(lab.FarV4, lab.Port)), serviceAt("both", withPort(lab.FarV4, lab.Port), withPort(lab.FarV6, lab.Port)))
+		h.restartWithNames(serviceAt("api", withPort(lab.FarV4, lab.Port)), serviceAt("both", withPort(lab.FarV4, lab.Port), withPort(lab.FarV6, lab.Port)))
 
 		// Nomad makes the task's file of the result.
 		h.Write("/run/lab/task.conf", fmt.Sprintf("nameserver %s\nsearch %s\n", c.Result.DNS.Nameservers[0], strings.Join(c.Result.DNS.Search, " ")), 0o644)

@@ -15,6 +15,7 @@ import (
 	"github.com/miekg/dns"
 
 	"nomad-bridge-cni/internal/feature/services"
+	"nomad-bridge-cni/internal/feature/services/catalog"
 	"nomad-bridge-cni/pkg/lock"
 	"nomad-bridge-cni/test/lab"
 )
@@ -75,6 +76,13 @@ func eventuallyResolves(h *lab.Host, from *lab.Netns, protocol lab.Protocol, nam
 	})
 }
 
+// restartWithNames is restartWith, and also waits for the resolver, which names an address only once it is in force.
+func (h *servedHost) restartWithNames(all ...catalog.Service) {
+	h.T.Helper()
+	h.restartWith(all...)
+	eventuallyResolves(h.Host, h.Netns, lab.UDP, "ready.prod.service.nomad", "NOERROR "+h.addr("ready"))
+}
+
 // unanswered fails the test if a server replies to any of the namespaces over either protocol.
 func unanswered(h *lab.Host, server string, strangers ...*lab.Netns) {
 	h.T.Helper()
@@ -97,6 +105,7 @@ func TestResolverAnswersContainersAndTheHost(t *testing.T) {
 	}{
 		"delegates": {lab.IPTablesLegacy, []string{dualStack}},
 		"builtin":   {lab.NFTables, []string{dualStack, `"builtin": true`, `"ingress": "published"`}},
+		"routed":    {lab.NFTables, []string{dualStack, `"builtin": true`, `"routed": true`}},
 		"ptp":       {lab.IPTablesNFT, []string{delegates(dualStackPTP, portmap)}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -121,7 +130,7 @@ func checkWhoIsAnswered(host *lab.Host, keys []string) {
 	mapper := n.Add(h.Container("mapper", 53))
 	equal(host, "the DNS of a job with no namespace", dnsOf(mapper), "[172.26.80.1] [corp.example lab.example]")
 	h.LAN.Reaches(lab.HostV4, 53, "mapper")
-	h.restartWith(serviceAt("api", withPort(lab.FarV4, lab.Port)))
+	h.restartWithNames(serviceAt("api", withPort(lab.FarV4, lab.Port)))
 	for _, from := range []*lab.Netns{web.Netns, h.Netns} {
 		for _, server := range []string{nameserver, nameserver6} {
 			resolves(host, from, server, apiName, h.addr("api"))
@@ -235,7 +244,7 @@ func TestResolverLosesNoQueryToARestart(t *testing.T) {
 		n := host.Network("apps", dualStack, `"builtin": true`, servicesKey)
 		h := startServedHost(host)
 		c := n.Add(h.Container("web"))
-		h.restartWith(serviceAt("api", withPort(lab.FarV4, lab.Port)))
+		h.restartWithNames(serviceAt("api", withPort(lab.FarV4, lab.Port)))
 		want := map[string]string{apiName: "NOERROR " + h.addr("api"), outsideName: "NOERROR " + outsideAddr}
 
 		// No query is sent twice.
@@ -295,7 +304,7 @@ func TestOneContainerCannotHarmTheOthersLookups(t *testing.T) {
 		n := host.Network("apps", dualStack, `"builtin": true`, servicesKey)
 		h := startServedHost(host)
 		noisy, quiet := n.Add(h.Container("noisy")), n.Add(h.Container("quiet"))
-		h.restartWith(serviceAt("api", withPort(lab.FarV4, lab.Port)))
+		h.restartWithNames(serviceAt("api", withPort(lab.FarV4, lab.Port)))
 		quietIsServed := func() {
 			h.T.Helper()
 			resolves(host, quiet.Netns, nameserver, apiName, h.addr("api"))
