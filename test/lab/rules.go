@@ -15,6 +15,8 @@ var iptablesTables = []string{"raw", "mangle", "nat", "filter"}
 var (
 	savedTable          = regexp.MustCompile(`(?ms)^\*(\w+)$.*?^COMMIT\n`)
 	countersAndComments = regexp.MustCompile(`\s\[\d+:\d+\]|(?m:^#.*\n)`)
+	// countedFlows matches the elements in which a policy's table counts the connections that have passed.
+	countedFlows = regexp.MustCompile(`(set seen_\w+ \{[^{}]*?)\t\telements = \{[^}]*\}\n`)
 )
 
 var nftFamilies = map[nftables.TableFamily]string{
@@ -61,7 +63,7 @@ func (h *Host) nativeRules() string {
 		if err != nil {
 			h.T.Fatalf("nft list table %s: %v: %s", table.Name, err, listed)
 		}
-		rules.Write(listed)
+		rules.Write(countedFlows.ReplaceAll(listed, []byte("$1")))
 	}
 	return rules.String()
 }

@@ -8,6 +8,7 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/inspect"
 	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/traffic"
 	"nomad-bridge-cni/internal/model/desired"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
@@ -17,6 +18,15 @@ func (c commands) previewDraft(ctx context.Context, h *reconcile.Host, flags ins
 	v, err := openView(ctx, h, flags)
 	if err != nil {
 		return err
+	}
+	seen, err := FlowsOn(ctx, h)
+	if err != nil {
+		return err
+	}
+	v.Seen = seen
+	if flags.Network != "" {
+		realm := storedPart(h.Store).RealmOf(flags.Network)
+		v.Seen = seen.Where(func(f traffic.Flow) bool { return realm != nil && realm.hasFlow(f) })
 	}
 	return c.inspector().PrintChange(v.Change())
 }
@@ -35,9 +45,13 @@ func (c commands) preview(ctx context.Context, h *reconcile.Host, configured con
 	if err != nil {
 		return err
 	}
+	seen, err := FlowsOn(ctx, h)
+	if err != nil {
+		return err
+	}
 	change := inspect.Change{Warnings: inspect.WarningsIn(realms...)}
 	for _, m := range movesBetween(planned.Before, planned.After) {
-		if err := addMove(&change, planned.After, m); err != nil {
+		if err := addMove(&change, planned.After, m, seen); err != nil {
 			return err
 		}
 	}
@@ -77,7 +91,7 @@ func policyOf(d *StoredRealm) (*spec.Policy, error) {
 	return spec.Parse(d.Text)
 }
 
-func addMove(c *inspect.Change, after desired.Snapshot, m move) error {
+func addMove(c *inspect.Change, after desired.Snapshot, m move, seen traffic.Record) error {
 	old, err := policyOf(m.from)
 	if err != nil {
 		return err
@@ -87,7 +101,7 @@ func addMove(c *inspect.Change, after desired.Snapshot, m move) error {
 		return err
 	}
 	whole := realmsWith(after, *cmp.Or(m.to, m.from))[0]
-	moved := realmsWith(after, StoredRealm{Networks: m.networks})[0]
-	c.Add(old, next.In(whole, nil), moved)
+	moved := StoredRealm{Networks: m.networks}
+	c.Add(old, next.In(whole, nil), realmsWith(after, moved)[0], seen.Where(moved.hasFlow))
 	return nil
 }

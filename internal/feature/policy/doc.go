@@ -38,6 +38,10 @@
 // duty.go for the agent. `policy apply` and the agent share apply.go.
 // The commands that only look are in package inspect, and command_view.go gives them this node's facts.
 //
+// The kernel counts the connections that pass and the packets that are denied. traffic_collect.go moves those
+// counts into package logbook, traffic_change.go does so before a transaction changes their meaning, and
+// command_traffic.go reads them for the commands.
+//
 // No call tells of an allocation that uses another network, or none. Package census asks Nomad about
 // those, census.go gets its answer, and bypass.go judges it.
 //

@@ -20,10 +20,10 @@ import (
 const quietAttempts = 5
 
 // Duties implements duty.Bringer. When the agent starts, and at each reload, it does what
-// `policy apply` does.
+// `policy apply` does. It also collects the flows.
 func (Feature) Duties(a duty.Agent) []duty.Duty {
 	reloads := duty.Reloads()
-	return []duty.Duty{func(ctx context.Context) error {
+	return []duty.Duty{collectRegularly(a), func(ctx context.Context) error {
 		r := &reload{Agent: a}
 		pace.Runner{Wake: reloads}.Run(ctx, func(reloaded bool) pace.Next {
 			if reloaded {

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/core/reconcile"
+	"nomad-bridge-cni/internal/feature/policy/logbook"
 	"nomad-bridge-cni/internal/feature/policy/lookups"
 	"nomad-bridge-cni/internal/feature/policy/tables"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -96,6 +97,7 @@ func (Feature) Load(h *reconcile.Host, depth reconcile.Depth, edits []reconcile.
 // Store implements reconcile.Feature. The labels come first: one that is left after its policy has
 // ended would bring that back.
 func (Feature) Store(h *reconcile.Host, c reconcile.Change) error {
+	keepLogbook(h, c)
 	f := FilesIn(h.Store)
 	if err := noteRetirements(f, c); err != nil {
 		return err
@@ -151,5 +153,6 @@ func (Feature) Reset(store ledger.Store, _ desired.Snapshot, dryRun bool) (recon
 	for name := range names {
 		err = errors.Join(err, f.remove(name))
 	}
+	err = errors.Join(err, logbook.In(store).RemoveAll())
 	return reconcile.Cleared{}, errors.Join(err, lookups.In(store).RemoveAllBut(nil))
 }

@@ -7,6 +7,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/traffic"
 )
 
 // Source is where the commands get their facts: one node's ledger, or the answers of a cluster's agents.
@@ -17,6 +18,9 @@ type Source interface {
 	RealmFor(ctx context.Context, file string) (*spec.Realm, error)
 	// Drops returns what has been denied of late.
 	Drops(context.Context) (Drops, error)
+	// Flows returns those that were seen under the policy of a network, or under any if that is empty.
+	// It fails if there is no such policy.
+	Flows(ctx context.Context, network string) (traffic.Record, error)
 }
 
 // Commands makes the subcommands of `policy` that change nothing.
@@ -27,5 +31,5 @@ type Commands struct {
 
 // All returns them.
 func (c Commands) All() []*cobra.Command {
-	return []*cobra.Command{c.checkCommand(), c.explainCommand(), c.graphCommand(), c.dropsCommand()}
+	return []*cobra.Command{c.checkCommand(), c.explainCommand(), c.graphCommand(), c.dropsCommand(), c.suggestCommand()}
 }

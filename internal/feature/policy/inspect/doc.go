@@ -5,6 +5,9 @@
 //	explain*.go  `policy explain`
 //	graph.go     `policy graph`
 //	drops.go     `policy drops`
+//	flows.go     `flows`
+//	suggest.go   `policy suggest`
+//	drawing.go   Mermaid and DOT
 //	change.go    who would lose or gain what under another policy
 //	warnings.go  the parts of a policy that have no effect
 package inspect

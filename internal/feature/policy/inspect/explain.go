@@ -78,6 +78,9 @@ func (c Commands) printAnswers(v View, answers []answer) error {
 			verdict+connection,
 			model.Printable("  egress:  "+a.Egress),
 			model.Printable("  ingress: "+a.Ingress))
+		if a.Audit != "" {
+			lines = append(lines, model.Printable("  audit:   passes, and is counted: "+a.Audit))
+		}
 		if a.Lookup != "" {
 			lines = append(lines, model.Printable("  lookup:  "+a.Lookup))
 		}
@@ -101,6 +104,8 @@ type answer struct {
 	// Egress and Ingress say why each end agrees, or does not.
 	Egress  string `json:"egress"`
 	Ingress string `json:"ingress"`
+	// Audit says why the rules whose own mode is "audit" would deny what the others allow, if they would.
+	Audit string `json:"audit,omitempty"`
 	// Lookup says what the resolver has to do with it, if anything.
 	Lookup string `json:"lookup,omitempty"`
 	// Path says by which way the network's own rules let the client in, or which of them
@@ -170,6 +175,7 @@ func (v View) answerFor(rules *firewall.Evaluator, client end, t target) answer 
 		Allowed: verdict.Allowed() && open,
 		Egress:  verdict[0].Explain(v.Text),
 		Ingress: verdict[1].Explain(v.Text),
+		Audit:   v.auditedDenial(client, t, verdict),
 		Lookup:  lookup,
 		Path:    path,
 	}
@@ -189,4 +195,16 @@ func (v View) judge(client end, t target) (verdict spec.Verdict, lookup string) 
 		return v.judgeAddress(attempt, client.addrs)
 	}
 	return v.JudgeNew(attempt), ""
+}
+
+// auditedDenial returns answer.Audit.
+func (v View) auditedDenial(client end, t target, enforced spec.Verdict) string {
+	if len(v.Audited) == 0 || !enforced.Allowed() {
+		return ""
+	}
+	v.Evaluator = v.UnderTrial()
+	client.Party = v.Party(client.Endpoint)
+	t.server.Party = v.Party(t.server.Endpoint)
+	verdict, _ := v.judge(client, t)
+	return verdict.Denial(v.Text)
 }

@@ -1,16 +1,18 @@
 package inspect
 
 import (
+	"bufio"
+	"bytes"
 	"context"
+	"encoding/json"
 	"fmt"
-	"strconv"
-	"strings"
-	"unicode"
+	"iter"
+	"maps"
+	"slices"
 
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/core/command"
-
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model"
 )
@@ -27,103 +29,85 @@ outside. The host may always connect in, which is left out.`,
 	format := cmd.Flags().String("format", "mermaid", "`mermaid` or dot")
 	flags := AddViewFlags(cmd)
 	cmd.RunE = c.Run(func(ctx context.Context, _ []string) error {
-		formats := map[string]func(pathGraph) string{"mermaid": pathGraph.mermaid, "dot": pathGraph.dot}
-		draw := formats[strings.ToLower(*format)]
-		if draw == nil {
+		language, known := notationNamed(*format, "policy")
+		if !known {
 			return command.Usagef("--format: %q is unknown; use mermaid or dot", *format)
 		}
 		v, err := c.Source.View(ctx, *flags)
 		if err != nil {
 			return err
 		}
-		graph := v.graph()
 		if c.JSON {
-			return command.PrintJSON(c.Program, struct {
-				Nodes    []string    `json:"nodes"`
-				Paths    []spec.Path `json:"paths"`
-				Warnings []Warning   `json:"warnings"`
-			}{command.ListOf(graph.Nodes), command.ListOf(graph.Paths), WarningsIn(v.Evaluator)})
+			return c.printGraph(v.graph(), WarningsIn(v.Evaluator))
 		}
 		c.Warn(WarningsIn(v.Evaluator))
-		return c.Println(draw(graph))
+		if len(v.Audited) > 0 {
+			c.Notef("the rules in audit mode close nothing, and so have no part in the graph")
+		}
+		graph := v.graph()
+		return language.draw(c.Stdout, graph.groups, graph.edges)
 	})
 	return cmd
 }
 
 // pathGraph is who may connect to whom under the policy. A network's own settings may close more.
 type pathGraph struct {
-	// Nodes has every running task group, even one with no path.
-	Nodes []string
-	Paths []spec.Path
-	// index holds each node's place.
-	index map[string]int
+	// groups has every running task group, even one with no path.
+	groups []string
+	// paths may be as many as the pairs of groups, so they are printed as they come.
+	paths iter.Seq[spec.Path]
 }
 
 // graph returns the paths of the view's running containers.
 func (v View) graph() pathGraph {
 	jobs := v.Jobs()
-	g := pathGraph{Paths: v.Paths(jobs, v.Families), index: map[string]int{}}
-	add := func(name string) {
-		if _, known := g.index[name]; !known {
-			g.index[name] = len(g.Nodes)
-			g.Nodes = append(g.Nodes, name)
-		}
-	}
-	for _, p := range g.Paths {
-		add(p.From)
-		add(p.To)
-	}
+	g := pathGraph{paths: v.Paths(jobs, v.Families)}
 	for _, job := range jobs {
-		add(spec.Endpoint{Kind: spec.Container, Job: job}.String())
+		g.groups = append(g.groups, spec.Endpoint{Kind: spec.Container, Job: job}.String())
 	}
+	slices.Sort(g.groups)
 	return g
 }
 
-// mermaid returns a flowchart.
-func (g pathGraph) mermaid() string {
-	return g.draw(notation{head: "flowchart LR", node: "    n%d[%s]", edge: "    n%d -->|%[3]s| n%[2]d", quote: quoteForMermaid})
-}
-
-// quoteForMermaid escapes all but plain characters. Whoever may submit a job chooses its
-// name, and Mermaid reads HTML and Markdown in labels.
-func quoteForMermaid(text string) string {
-	var label strings.Builder
-	for _, r := range text {
-		if unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune(" /.,:-", r) {
-			label.WriteRune(r)
-		} else {
-			fmt.Fprintf(&label, "#%d;", r)
+func (g pathGraph) edges(yield func(edge) bool) {
+	for p := range g.paths {
+		if !yield(edge{p.From, p.To, p.Ports.String()}) {
+			return
 		}
 	}
-	return `"` + label.String() + `"`
 }
 
-// dot returns a graph for Graphviz.
-func (g pathGraph) dot() string {
-	return g.draw(notation{
-		head:  "digraph policy {\n    rankdir=LR;",
-		node:  "    n%d [label=%s];",
-		edge:  "    n%d -> n%d [label=%s];",
-		tail:  "\n}",
-		quote: strconv.Quote,
-	})
-}
-
-// notation is a language for graphs.
-type notation struct {
-	head, tail string
-	// node formats a node's number and label. edge formats two such numbers and a label.
-	node, edge string
-	quote      func(label string) string
-}
-
-func (g pathGraph) draw(n notation) string {
-	lines := []string{n.head}
-	for i, name := range g.Nodes {
-		lines = append(lines, fmt.Sprintf(n.node, i, n.quote(model.Printable(name))))
+// printGraph writes a JSON object that begins with the paths, one on each line.
+func (c Commands) printGraph(g pathGraph, warnings []Warning) error {
+	nodes := map[string]bool{}
+	for _, name := range g.groups {
+		nodes[name] = true
 	}
-	for _, p := range g.Paths {
-		lines = append(lines, fmt.Sprintf(n.edge, g.index[p.From], g.index[p.To], n.quote(p.Ports.String())))
+	w := bufio.NewWriter(c.Stdout) // It keeps its first error for Flush.
+	fmt.Fprint(w, "{\n  \"paths\": [")
+	separator := ""
+	for p := range g.paths {
+		nodes[p.From] = true
+		nodes[p.To] = true
+		line, err := json.Marshal(p)
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(w, "%s\n    %s", separator, model.PrintableJSON(line))
+		separator = ","
 	}
-	return strings.Join(lines, "\n") + n.tail
+
+	// The other members come from PrintJSON, which may add some of the program's own.
+	var rest bytes.Buffer
+	buffered := *c.Program
+	buffered.Stdout = &rest
+	err := command.PrintJSON(&buffered, struct {
+		Nodes    []string  `json:"nodes"`
+		Warnings []Warning `json:"warnings"`
+	}{command.ListOf(slices.Sorted(maps.Keys(nodes))), warnings})
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(w, "\n  ],%s", bytes.TrimPrefix(rest.Bytes(), []byte("{")))
+	return w.Flush()
 }

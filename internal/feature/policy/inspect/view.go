@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/feature/policy/traffic"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -15,6 +16,8 @@ type View struct {
 	*spec.Evaluator
 	// InForce is the realm's own policy, even if the view is under a draft.
 	InForce *spec.Policy
+	// Seen has the realm's flows. It is set only for Change.
+	Seen traffic.Record
 	// Firewall is what the networks' own settings ask for. It and the next two are set only for ViewFlags.Ends.
 	Firewall model.Rules
 	// Outsiders are the allocations that are known to run outside the realm.

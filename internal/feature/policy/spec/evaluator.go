@@ -122,7 +122,7 @@ func (d *Evaluator) judge(from, to netip.Addr, port Port, age age) Verdict {
 		return Verdict{{Direction: Egress, Reason: Itself}, {Direction: Ingress, Reason: Itself}}
 	}
 	verdict := Judge(d.clientAt(from, to), d.serverAt(from, to, age), port)
-	if !verdict[0].Given() && d.isResolver(to, port) {
+	if !verdict[0].Given() && d.IsResolver(to, port) {
 		verdict[0] = Consent{Direction: Egress, Reason: ToResolver}
 	}
 	if d.leavesItsNetwork(from, to) {

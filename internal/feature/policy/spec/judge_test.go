@@ -3,6 +3,7 @@ package spec_test
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -99,7 +100,7 @@ func TestJudgeByAddress(t *testing.T) {
 func TestPathsAndGains(t *testing.T) {
 	p, running := parse(t, sample), jobs("prod/db", "ops/tool", "ops/tool")
 	for got, want := range map[string]string{
-		fmt.Sprint(p.Paths(running, both)): "[{0.0.0.0/0 ::/0 except 10.0.0.0/8 prod/db 9100/tcp, 9100/udp} {10.0.0.0/8 prod/db 5432/tcp, 9100/tcp, 9100/udp} " +
+		fmt.Sprint(slices.Collect(p.Paths(running, both))): "[{0.0.0.0/0 ::/0 except 10.0.0.0/8 prod/db 9100/tcp, 9100/udp} {10.0.0.0/8 prod/db 5432/tcp, 9100/tcp, 9100/udp} " +
 			"{ops/tool 0.0.0.0/0 except 10.0.0.0/8 440-444/tcp} {ops/tool ops/tool any port} {ops/tool prod/db 5432/tcp} {outside ops/tool any port}]",
 		fmt.Sprint((&spec.Policy{}).Gains(p, running[1:], both[:1])): "[{ops/tool 0.0.0.0/0 except 10.0.0.0/8 any port but 440-444/tcp} " +
 			"{ops/tool 10.0.0.0/8 any port} {ops/tool host any port}]",

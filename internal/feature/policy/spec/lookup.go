@@ -116,8 +116,8 @@ func (d *Evaluator) OpensByName(addr netip.Addr) bool {
 	return d.UsesResolver() && d.At(addr).Kind == Outside && !slices.ContainsFunc(d.NotByName, contains)
 }
 
-// isResolver reports whether the agent's resolver listens at a port of an address.
-func (d *Evaluator) isResolver(addr netip.Addr, port Port) bool {
+// IsResolver reports whether the agent's resolver listens at a port of an address.
+func (d *Evaluator) IsResolver(addr netip.Addr, port Port) bool {
 	return slices.Contains(ResolverPorts(), port) && slices.Contains(d.Resolvers, addr)
 }
 

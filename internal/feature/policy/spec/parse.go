@@ -72,7 +72,7 @@ func (r *parser) policy(root *hujson.Value) *Policy {
 
 func (r *parser) rule(v *hujson.Value) (rule Rule, audited bool) {
 	f := r.object(v, "a rule", "name", "mode", "select", "ingress", "egress")
-	rule = Rule{Name: r.string(f.get("name"), "name"), Offset: Offset(v.StartOffset)}
+	rule = Rule{Name: r.string(f.get("name"), "name"), Offset: Offset(v.StartOffset), End: Offset(v.EndOffset)}
 	audited = r.chooses(f.get("mode"), "mode", Enforce, Audit)
 	rule.saysEnforce = f.get("mode") != nil && !audited
 	if rule.Name != "" && r.names[rule.Name] {

@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"nomad-bridge-cni/internal/model"
 )
@@ -44,6 +46,8 @@ type Rule struct {
 	// Name is empty if the file gives none.
 	Name   string
 	Offset Offset
+	// End is the place just after the rule's text.
+	End    Offset
 	Select Selector
 	// Entries is nil for a direction that the rule leaves alone.
 	Entries [2][]Entry
@@ -87,6 +91,13 @@ func (s Selector) String() string {
 		text += ", group " + strconv.Quote(s.Group)
 	}
 	return text
+}
+
+// IsPlainName reports whether a selector can have a name, and then matches no other.
+func IsPlainName(name string) bool {
+	special := func(c rune) bool { return c == '*' || !unicode.IsPrint(c) }
+	fits := name != "" && len(name) <= maxName
+	return fits && utf8.ValidString(name) && strings.TrimSpace(name) == name && !strings.ContainsFunc(name, special)
 }
 
 // matches takes * in pattern for any run of characters, and the rest as it stands.

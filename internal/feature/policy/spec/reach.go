@@ -1,14 +1,11 @@
 package spec
 
 import (
-	"cmp"
-	"fmt"
+	"iter"
 	"maps"
 	"net/netip"
 	"slices"
 	"strings"
-
-	"go4.org/netipx"
 
 	"nomad-bridge-cni/internal/model"
 )
@@ -20,159 +17,128 @@ type Path struct {
 	Ports Ports  `json:"ports"`
 }
 
-// Paths returns who may connect to whom among the jobs, the host, the outside and the domains. It
-// leaves out the host as a client, which may always connect in.
-func (p *Policy) Paths(jobs []model.Job, families []model.Family) []Path {
-	return p.Gains(nil, jobs, families)
+// Paths yields who may connect to whom among the jobs, the host, the outside and the domains, in the
+// order of their names. It leaves out the host as a client, which may always connect in.
+//
+// An open policy has a path for every pair of jobs, so they are not kept in memory.
+func (p *Policy) Paths(jobs []model.Job, families []model.Family) iter.Seq[Path] {
+	return newComparison(p, nil, jobs, families).paths
 }
 
-// Gains returns the Paths that p has and other lacks. A nil other has none.
-func (p *Policy) Gains(other *Policy, jobs []model.Job, families []model.Family) (paths []Path) {
-	c := comparison{own: p, other: other}
-	var containers []node
-	for _, e := range distinct(jobs) {
-		containers = append(containers, c.nodeOf(e))
+// Gains returns the Paths that p has and other lacks.
+func (p *Policy) Gains(other *Policy, jobs []model.Job, families []model.Family) []Path {
+	return slices.Collect(newComparison(p, other, jobs, families).paths)
+}
+
+// reach is what the jobs of one class gain as clients.
+type reach struct {
+	classes []classPorts
+	// others has the ports of every other server, by its name.
+	others map[string]Ports
+}
+
+type classPorts struct {
+	*class
+	ports Ports
+}
+
+func (c *comparison) paths(yield func(Path) bool) {
+	byName := map[string][]*reach{}
+	fromOutside := map[string]*reach{}
+	for _, class := range c.classes {
+		asClient := c.reachOf(class)
+		for _, name := range class.names {
+			byName[name] = append(byName[name], asClient)
+		}
+		for name, ports := range c.gainedFromOutside(class) {
+			if fromOutside[name] == nil {
+				fromOutside[name] = &reach{}
+				byName[name] = append(byName[name], fromOutside[name])
+			}
+			fromOutside[name].classes = append(fromOutside[name].classes, classPorts{class, ports})
+		}
 	}
-	servers := slices.Concat(containers, []node{c.nodeOf(Endpoint{Kind: Host})})
-	world := worldOf(families, p, cmp.Or(other, p))
-	for _, job := range containers {
-		for _, to := range servers {
-			if ports := c.gained(job, to); len(ports) > 0 {
-				paths = append(paths, Path{job.name, to.name, ports})
+
+	var paths []Path
+	for _, from := range slices.Sorted(maps.Keys(byName)) {
+		paths = paths[:0]
+		for _, r := range byName[from] {
+			paths = r.appendPaths(paths, from)
+		}
+		slices.SortFunc(paths, func(a, b Path) int { return strings.Compare(a.To, b.To) })
+		for _, path := range paths {
+			if !yield(path) {
+				return
 			}
 		}
-		paths = append(paths, c.gainedByName(job)...)
-		for name, ports := range world.group(func(addr netip.Addr) Ports { return c.gained(job, outsider(addr)) }) {
-			paths = append(paths, Path{job.name, name, ports})
-		}
-		for name, ports := range world.group(func(addr netip.Addr) Ports { return c.gained(outsider(addr), job) }) {
-			paths = append(paths, Path{name, job.name, ports})
+	}
+}
+
+func (r *reach) appendPaths(paths []Path, from string) []Path {
+	for _, server := range r.classes {
+		for _, name := range server.names {
+			paths = append(paths, Path{from, name, server.ports})
 		}
 	}
-	slices.SortFunc(paths, func(a, b Path) int { return cmp.Or(cmp.Compare(a.From, b.From), cmp.Compare(a.To, b.To)) })
+	for name, ports := range r.others {
+		paths = append(paths, Path{from, name, ports})
+	}
 	return paths
 }
 
-// comparison is two policies. other may be nil.
-type comparison struct{ own, other *Policy }
-
-// node is an endpoint under each policy of a comparison.
-type node struct {
-	name       string
-	own, other Party
-}
-
-func (c comparison) nodeOf(e Endpoint) node {
-	n := node{name: e.String(), own: c.own.Party(e)}
-	if c.other != nil {
-		n.other = c.other.Party(e)
+func (c *comparison) reachOf(client *class) *reach {
+	r := &reach{}
+	for _, server := range c.possibleServers(client) {
+		if client.unchanged[Egress] && server.unchanged[Ingress] {
+			continue
+		}
+		if ports := c.gained(client.node, server.node); len(ports) > 0 {
+			r.classes = append(r.classes, classPorts{server, ports})
+		}
 	}
-	return n
+	if client.unchanged[Egress] {
+		return r
+	}
+
+	outside := worldOf(c.families, Egress, client.own, client.other)
+	r.others = outside.group(func(addr netip.Addr) Ports {
+		return c.gained(client.node, machine(Party{Endpoint: Endpoint{Addr: addr}}))
+	})
+	add := func(name string, server Party) {
+		if ports := c.gained(client.node, machine(server)); len(ports) > 0 {
+			r.others[name] = ports
+		}
+	}
+	host := Party{Endpoint: Endpoint{Kind: Host}}
+	add(host.String(), host)
+	for _, domain := range client.own.Domains() {
+		// A wildcard is matched by just those domains that have all of its names.
+		add(string(domain), Named(string(domain)))
+	}
+	return r
 }
 
-// outsider returns a machine outside, which no rule selects.
-func outsider(addr netip.Addr) node {
-	party := Party{Endpoint: Endpoint{Addr: addr}}
-	return node{own: party, other: party}
+// gainedFromOutside returns the ports that a class opens, by the name of each part of the outside.
+func (c *comparison) gainedFromOutside(server *class) map[string]Ports {
+	if server.unchanged[Ingress] {
+		return nil
+	}
+	outside := worldOf(c.families, Ingress, server.own, server.other)
+	return outside.group(func(addr netip.Addr) Ports {
+		return c.gained(machine(Party{Endpoint: Endpoint{Addr: addr}}), server.node)
+	})
 }
+
+// machine returns the node of a party that no rule selects.
+func machine(p Party) node { return node{own: p, other: p} }
 
 // gained returns the ports that are open under the own policy and not under the other.
-func (c comparison) gained(from, to node) Ports {
+func (c *comparison) gained(from, to node) Ports {
 	ports := openPorts(from.own, to.own)
 	if c.other != nil && len(ports) > 0 {
 		return ports.without(openPorts(from.other, to.other))
 	}
 	return ports
-}
-
-// gainedByName returns the paths to the domains that a job's own rules list.
-func (c comparison) gainedByName(job node) (paths []Path) {
-	for _, domain := range job.own.Domains() {
-		// A wildcard is matched by just those domains that have all of its names.
-		server := Named(string(domain))
-		if ports := c.gained(job, node{own: server, other: server}); len(ports) > 0 {
-			paths = append(paths, Path{job.name, string(domain), ports})
-		}
-	}
-	return paths
-}
-
-// distinct returns one container of each task group.
-func distinct(jobs []model.Job) []Endpoint {
-	seen := map[Endpoint]bool{}
-	for _, job := range jobs {
-		seen[Endpoint{Kind: Container, Job: job.Identity()}] = true
-	}
-	return slices.Collect(maps.Keys(seen))
-}
-
-// world is every address, in ranges within which no policy makes a difference.
-type world []netipx.IPRange
-
-// worldOf cuts the families' addresses wherever a CIDR of the policies begins or ends.
-func worldOf(families []model.Family, policies ...*Policy) (w world) {
-	var starts []netip.Addr
-	for _, p := range policies {
-		p.eachPeer(func(peer Peer) {
-			for _, r := range peer.Ranges {
-				starts = append(starts, r.From(), r.To().Next())
-			}
-		})
-	}
-	slices.SortFunc(starts, netip.Addr.Compare)
-	for _, family := range families {
-		rest := netipx.RangeOfPrefix(netip.PrefixFrom(family.Unspecified(), 0))
-		for _, start := range starts {
-			if rest.Contains(start) && start != rest.From() {
-				w = append(w, netipx.IPRangeFrom(rest.From(), start.Prev()))
-				rest = netipx.IPRangeFrom(start, rest.To())
-			}
-		}
-		w = append(w, rest)
-	}
-	return w
-}
-
-// group joins the ranges that have the same ports, and returns those ports by the name
-// of each such group.
-func (w world) group(portsOf func(netip.Addr) Ports) map[string]Ports {
-	members, ports := map[string]world{}, map[string]Ports{}
-	for _, r := range w {
-		if open := portsOf(r.From()); len(open) > 0 {
-			key := open.String()
-			members[key] = append(members[key], r)
-			ports[key] = open
-		}
-	}
-	named := map[string]Ports{}
-	for key, ranges := range members {
-		named[w.name(ranges)] = ports[key]
-	}
-	return named
-}
-
-// name describes some of the ranges as briefly as it can.
-func (w world) name(part world) string {
-	if len(part) == len(w) {
-		return "outside"
-	}
-	var in, out netipx.IPSetBuilder
-	for _, r := range part {
-		in.AddRange(r)
-		out.AddPrefix(netip.PrefixFrom(model.FamilyOf(r.From()).Unspecified(), 0))
-	}
-	list := func(b *netipx.IPSetBuilder) string {
-		set, _ := b.IPSet() // every range is valid
-		return strings.Trim(fmt.Sprint(set.Prefixes()), "[]")
-	}
-	families := list(&out)
-	for _, r := range part {
-		out.RemoveRange(r)
-	}
-	if except := families + " except " + list(&out); len(except) < len(list(&in)) {
-		return except
-	}
-	return list(&in)
 }
 
 func (p *Policy) eachPeer(visit func(Peer)) {

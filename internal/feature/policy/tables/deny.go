@@ -26,10 +26,10 @@ func (b *builder) deny(d spec.Direction, mode string) {
 		}
 		var portless nft.Exprs
 		for _, p := range spec.PortProtocols() {
-			rule(f.Packet(), nft.Protocol().Is(byte(p)), noteFlow(f.Set(setFlows), f.Src(), f.Dst(), nft.Protocol(), nft.DstPort()))
+			rule(f.Packet(), nft.Protocol().Is(byte(p)), deniedFlows.note(f))
 			portless = append(portless, nft.Protocol().IsNot(byte(p))...)
 		}
-		rule(f.Packet(), portless, noteFlow(f.Set(setPortlessFlows), f.Src(), f.Dst(), nft.Protocol()))
+		rule(f.Packet(), portless, deniedPortless.note(f))
 	}
 	if mode == spec.Audit {
 		rule(logSome("nomad-bridge-cni audit " + d.String() + ": "))
@@ -37,12 +37,6 @@ func (b *builder) deny(d spec.Direction, mode string) {
 	} else {
 		rule(nft.Drop())
 	}
-}
-
-// noteFlow adds the packet's fields to a set, or renews them there, and counts the packet.
-func noteFlow(set string, fields ...nft.Field) nft.Exprs {
-	update := &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: nft.Count()}
-	return append(nft.Concatenate(fields...), update)
 }
 
 // logSome writes at most ten packets a second to the kernel's log, after a first burst.

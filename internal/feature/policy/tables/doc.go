@@ -17,6 +17,7 @@
 //	screen        stops a container that is not known yet, and anyone who uses a known one's address
 //	deny_*        counts, notes and drops what the policy forbids
 //	audit_*       then note what the rules whose own mode is "audit" would forbid
+//	count_*       count the connections that have passed, in the sets of counts.go
 //	source_ports  on a cluster network, lets other nodes tell a masqueraded container from the host
 //	untold_source stops one that masquerading has given an address which they do not know
 //

@@ -50,6 +50,7 @@ func (b *builder) inetTable() {
 	b.egress(b.Hooked("forward_out", nftables.ChainHookForward, beforeFilters), "from_job", toForwarded, b.betweenNodes)
 	b.ingress(b.Hooked("forward_in", nftables.ChainHookForward, beforeFilters+1))
 	b.auditedRules()
+	b.countSeen()
 	b.sourcePorts()
 	b.refuseUntoldSource()
 }
@@ -85,11 +86,8 @@ func (b *builder) denialSets(f nft.Family) {
 	for _, d := range spec.Directions() {
 		b.Set(f.Set(setDenied+d.String()), addr).Counter = true
 	}
-	withPorts := b.Set(f.Set(setFlows), addr, addr, nftables.TypeInetProto, nftables.TypeInetService)
-	portless := b.Set(f.Set(setPortlessFlows), addr, addr, nftables.TypeInetProto)
-	for _, flows := range []*nft.Set{withPorts, portless} {
-		flows.Timeout = FlowMemory
-		flows.Size = maxFlows
+	for _, set := range deniedSets() {
+		b.addCounting(f, set)
 	}
 }
 
