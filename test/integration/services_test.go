@@ -138,6 +138,7 @@ func checkServiceAddresses(host *lab.Host, keys []string) {
 		serviceAt("alloc", withPort(api.IP(), lab.Port)), serviceAt("alloc6", withPort(api.IP6(), lab.Port)),
 		serviceAt("host", withPort(lab.HostV4, hostModePort)), serviceAt("host6", withPort(lab.HostV6, hostModePort)),
 		serviceAt("far", withPort(lab.FarV4, lab.Port)), serviceAt("far6", withPort(lab.FarV6, lab.Port)),
+		serviceAt("pair", withPort(lab.FarV4, 1), withPort(lab.FarV4, 2), withPort(lab.FarV6, 1), withPort(lab.FarV6, 2)),
 		serviceAt("loopback", withPort(localhost, hostModePort)), serviceAt("portless", withPort(lab.FarV4, 0)))
 
 	check := func() {
@@ -175,7 +176,7 @@ func checkServiceAddresses(host *lab.Host, keys []string) {
 	// The addresses need no agent, and a saved ruleset can be loaded.
 	h.agent.Kill()
 	h.Sh("nft list table inet nomad_cni_services >/run/lab/saved; nft delete table inet nomad_cni_services; nft -f /run/lab/saved")
-	operate(host, "repair", "--dry-run")
+	h.Must(inOrder(host))
 	check()
 
 	// With neither rules nor an agent, the addresses lead nowhere, and not to the router.

@@ -186,8 +186,8 @@ func (s *Set) object(table *nftables.Table) *nftables.Set {
 		IsMap: s.Value.Bytes > 0 || s.holdsVerdicts(), DataType: s.Value,
 		Dynamic: s.Timeout > 0, HasTimeout: s.Timeout > 0, Timeout: s.Timeout, Size: s.Size,
 	}
-	if s.Key == nftables.TypeIFName {
-		set.KeyByteOrder = binaryutil.NativeEndian // Otherwise nft shows the names as empty.
+	if s.Key == nftables.TypeIFName || s.Key == nftables.TypeMark {
+		set.KeyByteOrder = binaryutil.NativeEndian // Otherwise nft shows the names as empty, and swaps a mark's bytes.
 	}
 	return set
 }

@@ -1,8 +1,8 @@
 // Package balancer is the nftables table that sends a connection for a service's address to one of its instances.
 //
 // It has two maps for each family. "services" leads from an address to the chain for its number of instances.
-// That chain draws a number, and "instances" leads from the address and the number to an instance. So a
-// connection costs the same however many services there are, and a change of one is a few elements.
+// That chain draws a number, and in the chain "translate" the map "instances" leads from the address and the number
+// to an instance. So a connection costs the same however many services there are, and a change of one is a few elements.
 //
 //	prerouting    translates the connections of the containers that may use services
 //	output        translates the host's

@@ -158,9 +158,16 @@ func (w *writer) pass(ctx context.Context) error {
 
 func (k *Keeper) update(ctx context.Context, edits ...reconcile.Edit) (out *reconcile.Outcome, err error) {
 	k.agent.Work(ctx, writerName, func(ctx context.Context, h *reconcile.Host) {
-		if err = h.Store.Create(); err == nil {
-			out, err = h.Update(ctx, edits...)
+		if err = h.Store.Create(); err != nil {
+			return
 		}
+		// Another program's change of the rules closes the fast path, and the edit would have all services
+		// compared. A comparison with no edit leaves them unread, and opens it again.
+		verified, _ := h.Verified()
+		if len(edits) > 0 && verified != h.RulesetVersion(ctx) {
+			_, _ = h.Update(ctx) // The next one fails on the same fault.
+		}
+		out, err = h.Update(ctx, edits...)
 	})
 	return out, err
 }
