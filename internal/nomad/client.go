@@ -33,7 +33,7 @@ type Client struct {
 	address, token string
 	namespace      string
 	once           bool
-	// anyServer means that a follower may answer the reads of variables.
+	// anyServer means that a follower may answer the reads.
 	anyServer bool
 	answered  *atomic.Bool
 }
@@ -53,8 +53,9 @@ func New(config Config) (*Client, error) {
 	}
 	c := &Client{Wait: LongestWait, address: config.Address, token: token, namespace: config.Namespace, names: names, once: config.Once}
 	c.answered = new(atomic.Bool)
+	connections := &http.Transport{TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12}, MaxIdleConnsPerHost: 6}
 	c.http = &http.Client{
-		Transport: &http.Transport{TLSClientConfig: &tls.Config{MinVersion: tls.VersionTLS12}, MaxIdleConnsPerHost: 6},
+		Transport: connections,
 		// A redirect would carry the token along.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
@@ -64,11 +65,12 @@ func New(config Config) (*Client, error) {
 	if err != nil {
 		return nil, configErrorf("%s: %w; %s, %s and %s must name PEM files", names.TLS, err, names.CAFile, names.CertFile, names.KeyFile)
 	}
+	c.http.Transport = transport{connections} // ConfigureTLS takes no other type.
 	c.api, err = api.NewClient(&api.Config{Address: config.Address, Namespace: config.Namespace, SecretID: c.token, HttpClient: c.http})
 	return c, cnierr.Config.Wrap(err)
 }
 
-// AnyServer returns a client with the same connections, whose reads of variables any server may answer.
+// AnyServer returns a client with the same connections, whose reads any server may answer.
 // That spares the leader, and works without one. The answer may be outdated.
 func (c *Client) AnyServer() *Client {
 	other := *c
@@ -90,7 +92,11 @@ func (c *Client) do(ctx context.Context, action, right string, request func() er
 			return nil
 		}
 		if fix := c.names.remedy(err, right); fix != "" {
-			return configErrorf("cannot %s at %s: %s; %s", action, c.address, c.quote(err), fix)
+			fault := configErrorf("cannot %s at %s: %s; %s", action, c.address, c.quote(err), fix)
+			if isRefusal(err) {
+				return refusalError{fault}
+			}
+			return fault
 		}
 		if last == nil || ctx.Err() == nil {
 			last = err // which says more than that time ran out
@@ -113,7 +119,7 @@ func (n Names) remedy(err error, right string) string {
 	status := statusOf(err)
 	transient := status >= http.StatusInternalServerError || status == http.StatusTooManyRequests || status == http.StatusRequestTimeout
 	switch {
-	case status == http.StatusForbidden || status == http.StatusUnauthorized:
+	case isRefusal(err):
 		if n.Rights {
 			return fmt.Sprintf("%s must hold a valid token with the right %q there", n.TokenFile, right)
 		}
@@ -128,6 +134,24 @@ func (n Names) remedy(err error, right string) string {
 		return "start " + n.Address + " with http://, or enable TLS on the agent"
 	}
 	return ""
+}
+
+// refusalError is the fault of a request for which the token lacks the right.
+type refusalError struct{ error }
+
+func (e refusalError) Unwrap() error { return e.error }
+
+// Refused reports whether a request has failed because the token is not valid, or lacks a right.
+func Refused(err error) bool {
+	_, refused := errors.AsType[refusalError](err)
+	return refused
+}
+
+func isRefusal(err error) bool {
+	status := statusOf(err)
+	// A stream of events is refused with the status of an outage, so only the words tell.
+	ofStream := status == http.StatusInternalServerError && strings.HasSuffix(err.Error(), "(Permission denied)")
+	return status == http.StatusForbidden || status == http.StatusUnauthorized || ofStream
 }
 
 func statusOf(err error) int {

@@ -107,6 +107,17 @@ func (c *Client) Put(ctx context.Context, path string, items map[string]string) 
 	return index, err
 }
 
+// Delete removes a variable if it is still at an index.
+func (c *Client) Delete(ctx context.Context, path string, index uint64) error {
+	return c.onVariable(ctx, "destroy", path, func() error {
+		_, err := c.api.Variables().CheckedDelete(path, index, (&api.WriteOptions{}).WithContext(ctx))
+		if _, conflict := errors.AsType[api.ErrCASConflict](err); conflict {
+			return nil
+		}
+		return err
+	})
+}
+
 // List implements Store.
 func (c *Client) List(ctx context.Context, prefix string) (map[string]uint64, error) {
 	indexes, _, err := c.Await(ctx, prefix, 0)

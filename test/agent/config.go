@@ -45,6 +45,9 @@ type Config struct {
 	Consul string
 }
 
+// Patient is the HCL that keeps a server from giving up on a client that restarts, or is slow on a busy machine.
+const Patient = "server { heartbeat_grace = \"10m\" }\n"
+
 // PauseImage is the image that holds a Docker allocation's network namespace.
 const PauseImage = "pause:1"
 

@@ -2,6 +2,8 @@ package agent
 
 import (
 	"fmt"
+	"net/netip"
+	"strconv"
 	"strings"
 	"time"
 
@@ -29,6 +31,18 @@ func Job(id, mode string, count int, argv ...string) *api.Job {
 	group.Update = &api.UpdateStrategy{MaxParallel: new(0)}
 	group.Migrate = &api.MigrateStrategy{MinHealthyTime: new(time.Millisecond)}
 	return &api.Job{ID: &id, Name: &id, Datacenters: []string{"*"}, TaskGroups: []*api.TaskGroup{group}}
+}
+
+// Advertising returns a job whose one idle allocation registers services, with no checks, at any address like "10.0.0.1:80".
+func Advertising(id, at string, services ...string) *api.Job {
+	job := Job(id, "host", 1)
+	instance := netip.MustParseAddrPort(at)
+	group := job.TaskGroups[0]
+	for _, name := range services {
+		group.Services = append(group.Services,
+			&api.Service{Provider: "nomad", Name: name, Address: instance.Addr().String(), PortLabel: strconv.Itoa(int(instance.Port()))})
+	}
+	return job
 }
 
 // Submit registers a job and does not wait for it.

@@ -12,18 +12,22 @@ type Feature struct {
 	services.Feature
 	keeper     *Keeper
 	nameserver *nameserver
+	access     *access
 }
 
 var _ duty.Bringer = Feature{}
 
 // NewFeature returns one that has read nothing yet.
-func NewFeature() Feature { return Feature{keeper: newKeeper(), nameserver: &nameserver{}} }
+func NewFeature() Feature {
+	return Feature{keeper: newKeeper(), nameserver: &nameserver{}, access: &access{}}
+}
 
 // Duties implements duty.Bringer.
 func (f Feature) Duties(a duty.Agent) []duty.Duty {
 	f.keeper.agent = a
 	return []duty.Duty{
 		followConfig(a, f.keeper.run, f.keeper.forget),
+		whileConfigured(a, f.followNomad(a)),
 	}
 }
 
