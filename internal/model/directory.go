@@ -51,6 +51,8 @@ type RemoteNode struct {
 	PortsUnknown bool
 	// Unaware means that the host may not know this one's addresses. Its containers would then come with its own.
 	Unaware bool
+	// Unlisted means that no list of its containers has been read.
+	Unlisted bool
 }
 
 // Span is a range of addresses that a network shares with other hosts, and this host's subnet of

@@ -166,6 +166,7 @@ func TestNodeWithoutItsPeersOpensNothing(t *testing.T) {
 	run(t, lab.NFTables, func(f *fixture) {
 		n := f.underPolicy(`{"version": 1, "rules": [{"select": {"namespace": "ci"}, "egress": [{"to": [{"cidr": "0.0.0.0/0"}]}]}]}`)
 		router := site.East.V4(site.Router)
+		far := n.add(n.c, "far", "prod/far")
 		builds := map[*site.Node]*lab.Container{n.a: n.add(n.a, "on-a", "ci/build"), n.b: n.add(n.b, "on-b", "ci/build")}
 		for node, damage := range map[*site.Node]string{n.a: "rm peers.json", n.b: ": >membership.json"} {
 			builds[node].Reaches(router, lab.Port, f.Name)
@@ -178,10 +179,20 @@ func TestNodeWithoutItsPeersOpensNothing(t *testing.T) {
 			for _, client := range []string{builds[node].IP(), "ci/build", "ci/later"} {
 				contains(t, node.Run(site.Plugin, "policy", "explain", client, router, "80/tcp"), "denied", "lost its list")
 			}
+			contains(t, node.Run(site.Plugin, "policy", "explain", "prod/web", "prod/far", "80/tcp"), "denied", "does not run on this node")
+			contains(t, node.Run(site.Plugin, "policy", "explain", "prod/far", "prod/web", "80/tcp"), "denied", "does not run on this node")
+			contains(t, node.Run(site.Plugin, "policy", "explain", "prod/web", "prod/web", "80/tcp"), "allowed")
 
 			node.StartAgent()
 			f.Eventually(func() error { return builds[node].Reach(router, lab.Port, f.Name) })
 		}
+
+		f.awaitConnected(n.ca, far)
+		n.a.KillAgent()
+		n.a.Sh("rm -r " + meshDir + "/remote")
+		n.a.Run(site.Plugin, "repair")
+		n.ca.Misses(far.IP(), lab.Port)
+		contains(t, n.a.Run(site.Plugin, "policy", "explain", "--json", "prod/web", "prod/far", "80/tcp"), "no list of the containers")
 	})
 }
 

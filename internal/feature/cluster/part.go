@@ -139,7 +139,7 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 	}
 	shared := m.SharedAddrs()
 	for _, peer := range m.Peers {
-		listed := ports[peer.Subnets[0]]
+		listed, hasList := ports[peer.Subnets[0]]
 		if peer.Inside.IsValid() {
 			listed = slices.Concat(listed, topology.Ports(peer.PortsAt(listed, peer.Endpoint())))
 		}
@@ -149,6 +149,7 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 			Ports:        model.MappedPorts(listed),
 			PortAddrs:    m.PortAddrs(peer, shared),
 			PortsUnknown: peer.IsRelease110(),
+			Unlisted:     !hasList,
 			Unaware:      slices.Contains(m.Awareness.Unaware, peer.Subnets[0]),
 		})
 	}

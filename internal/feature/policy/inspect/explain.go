@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/netip"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -57,11 +59,15 @@ func (c Commands) printAnswers(v View, answers []answer) error {
 			Answers   []answer  `json:"answers"`
 			Warnings  []Warning `json:"warnings"`
 			Unchecked string    `json:"unchecked,omitempty"`
-		}{v.File, v.Mode(), answers, WarningsIn(v.Evaluator), v.Unchecked})
+			Unseen    string    `json:"unseen,omitempty"`
+		}{v.File, v.Mode(), answers, WarningsIn(v.Evaluator), v.Unchecked, v.Unseen()})
 	}
 	c.Warn(WarningsIn(v.Evaluator))
 	if v.Unchecked != "" {
 		c.Notef("warning: cannot tell whether these jobs run outside the policy: %s", v.Unchecked)
+	}
+	if unseen := v.Unseen(); unseen != "" {
+		c.Notef("warning: %s. Under a policy it refuses those containers, at their mapped ports too, whatever is said below.", unseen)
 	}
 	var lines []string
 	for _, a := range answers {
@@ -194,7 +200,24 @@ func (v View) judge(client end, t target) (verdict spec.Verdict, lookup string) 
 	case client.Kind == spec.Container && isMachine && attempt.To.IsValid():
 		return v.judgeAddress(attempt, client.addrs)
 	}
-	return v.JudgeNew(attempt), ""
+	verdict = v.JudgeNew(attempt)
+	if v.NodesUnknown() && client.Kind == spec.Container && t.server.Kind == spec.Container {
+		v.refuseElsewhere(&verdict, client, t.server)
+	}
+	return verdict, ""
+}
+
+// refuseElsewhere is for a node that has lost its peers. A job that it does not run is out of its own jobs' reach.
+func (v View) refuseElsewhere(verdict *spec.Verdict, client, server end) {
+	runsHere := func(e end) bool {
+		return slices.ContainsFunc(e.addrs, func(addr netip.Addr) bool { return v.Member(addr) != nil })
+	}
+	switch {
+	case runsHere(client) && !runsHere(server):
+		verdict[0] = spec.Consent{Direction: spec.Egress, Reason: spec.MayRunElsewhere}
+	case runsHere(server) && !runsHere(client):
+		verdict[1] = spec.Consent{Direction: spec.Ingress, Reason: spec.MayRunElsewhere}
+	}
 }
 
 // auditedDenial returns answer.Audit.

@@ -11,7 +11,10 @@ import (
 // WarningsOf returns the parts of a realm's policy that have no effect on what runs now.
 func WarningsOf(d *spec.Evaluator) []*spec.Error {
 	where := "on this node"
-	if len(d.Remote) > 0 {
+	switch {
+	case d.Unseen() != "":
+		where = "that this node knows of"
+	case len(d.Remote) > 0:
 		where = "in the cluster"
 	}
 	return slices.Concat(d.Warnings(d.Text), d.Unresolved(), d.Unmatched(d.Text, d.Running(), where))

@@ -56,6 +56,7 @@ const (
 	MayBeContainer
 	AddrNotTold
 	MayBeNode
+	MayRunElsewhere
 )
 
 // Consent is one end's answer.
@@ -170,6 +171,8 @@ func (c Consent) Explain(text string) string {
 		return "other nodes have not been told of this address, so the client may be any of their containers; start this node's agent"
 	case MayBeNode:
 		return "this node has lost its list of the other nodes, so the target may be any of them; start its agent"
+	case MayRunElsewhere:
+		return "the other job does not run on this node, which has lost its list of the other nodes and refuses their containers; start its agent"
 	case Elsewhere:
 		return "its own node decides"
 	default:

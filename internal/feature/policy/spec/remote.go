@@ -1,6 +1,7 @@
 package spec
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -11,6 +12,28 @@ import (
 // from machines outside.
 func (d Realm) NodesUnknown() bool {
 	return slices.ContainsFunc(d.Remote, func(r model.RemoteNetwork) bool { return r.NodesUnknown })
+}
+
+// Unseen says which of the other nodes' containers this one cannot know, or returns "" if there are none.
+func (d Realm) Unseen() string {
+	if d.NodesUnknown() {
+		return "this node has lost its list of the other nodes"
+	}
+	var unlisted []netip.Prefix
+	for _, network := range d.Remote {
+		for _, node := range network.Nodes {
+			if node.Unlisted {
+				unlisted = append(unlisted, node.Subnets[0])
+			}
+		}
+	}
+	switch len(unlisted) {
+	case 0:
+		return ""
+	case 1:
+		return fmt.Sprintf("this node has no list of the containers in %s", unlisted[0])
+	}
+	return fmt.Sprintf("this node has no list of the containers in %s, or of those on %d more nodes", unlisted[0], len(unlisted)-1)
 }
 
 // addNode notes another node's addresses.
