@@ -79,8 +79,8 @@ func TestSwitchingThePolicyCutsNothingThatItAllows(t *testing.T) {
 		server := n.a.Container("server")
 		server.Mappings = []lab.Mapping{{HostPort: 6000, ContainerPort: 6000, Protocol: "tcp"}}
 		n.a.Add(n.network, server.As("prod/web"))
-		allowed := []func() error{f.connect(n.cc, n.ca, 6001), f.connectAt(n.cc, server, n.a.V4(), 6000)}
-		forbidden := []func() error{f.connect(other, n.ca, 6001), f.connectAt(other, server, n.a.V4(), 6000)}
+		allowed := []func() error{f.connect(n.cc, n.ca, 6001), f.connectAt(n.cc.Netns, server, n.a.V4(), 6000)}
+		forbidden := []func() error{f.connect(other, n.ca, 6001), f.connectAt(other.Netns, server, n.a.V4(), 6000)}
 		streams := []func(){n.cc.Stream(n.ca.IP(), n.ca.ID), n.ca.Stream(n.cc.IP(), n.cc.ID)}
 
 		switchTo := func(node *site.Node, underPolicy bool, keys ...string) {

@@ -233,11 +233,11 @@ func TestPolicyFromAVariable(t *testing.T) {
 
 // connect opens a connection that stays. echo returns an error once it has ended.
 func (f *fixture) connect(from, to *lab.Container, port int) (echo func() error) {
-	return f.connectAt(from, to, to.IP(), port)
+	return f.connectAt(from.Netns, to, to.IP(), port)
 }
 
 // connectAt is connect through an address at which the container's port is mapped with the same number.
-func (f *fixture) connectAt(from, to *lab.Container, addr string, port int) (echo func() error) {
+func (f *fixture) connectAt(from *lab.Netns, to *lab.Container, addr string, port int) (echo func() error) {
 	var listener net.Listener
 	f.Must(to.Do(func() (err error) {
 		listener, err = new(net.ListenConfig).Listen(f.T.Context(), "tcp4", fmt.Sprint(":", port))

@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -274,5 +275,30 @@ func TestFloatingAddressOutlivesItsHolder(t *testing.T) {
 			}
 			return n.cc.ReachAsItself(floating, 8080, n.cb.ID)
 		})
+	})
+}
+
+// The server's node ends it alone, although the policy still admits the containers behind that host.
+func TestLaggingHostLosesItsForbiddenConnection(t *testing.T) {
+	run(t, lab.NFTables, func(f *fixture) {
+		n := f.underPolicy(openPolicy)
+		server := n.c.Container("server")
+		server.Mappings = []lab.Mapping{{HostPort: 6000, ContainerPort: 6000, Protocol: "tcp"}}
+		n.c.Add(n.network, server.As("prod/web"))
+		f.awaitKnown(server, n.a)
+		f.awaitPort(n.a.Netns, n.c.V4(), 8080, n.cc.ID)
+		ofHost, ofContainer := f.connectAt(n.a.Netns, server, n.c.V4(), 6000), f.connectAt(n.ca.Netns, server, n.c.V4(), 6000)
+		f.Must(ofHost())
+
+		n.a.KillAgent()
+		const onlyJobs = `{"version": 1, "rules": [{"select": {"namespace": "prod"}, "ingress": [{"from": [{"namespace": "prod"}]}]}]}`
+		f.put(policyVariable, map[string]string{"policy": onlyJobs})
+		agent.Wait(f.Host, func() error {
+			if ofHost() == nil {
+				return errors.New("the host's connection still works")
+			}
+			return nil
+		})
+		f.Must(ofContainer())
 	})
 }

@@ -102,9 +102,10 @@ func allows(e *spec.Evaluator, c conntrack.Connection) bool {
 	}
 
 	// Before the policy came, another node's containers came to a mapped port with that node's address.
-	// Only that node knows whose connection this is, so it is left to end it.
+	// Only that node knows whose connection such an old one is, so it is left to end it.
+	mayBeContainers := c.Redirected() && !tables.FromNodeItself.Among(c.Labels)
 	mayBeAllowed := func(container netip.Addr) bool { return e.Judge(container, server, port).Allowed() }
-	return c.Redirected() && slices.ContainsFunc(e.ContainersBehind(client), mayBeAllowed)
+	return mayBeContainers && slices.ContainsFunc(e.ContainersBehind(client), mayBeAllowed)
 }
 
 // allowsThroughNode judges a connection that goes untranslated to another node's mapped port: one of

@@ -35,6 +35,7 @@ func collect(found []Connection, message []byte, selects func(Connection) bool) 
 	if mark := attrs.Get(nl.CTA_MARK); len(mark) == 4 {
 		c.Mark = binary.BigEndian.Uint32(mark)
 	}
+	copy(c.Labels[:], attrs.Get(nl.CTA_LABELS))
 	if !selects(c) {
 		return found
 	}

@@ -28,6 +28,8 @@ type Connection struct {
 	// Replied means that a packet has come in the direction of Reply.
 	Replied bool
 	Mark    uint32
+	// Labels is the kernel's bitmap of them.
+	Labels [16]byte
 	// Master is set if a helper has expected the connection, as that for FTP does a data connection.
 	Master Master
 	// key is the kernel's own description, by which a request names the connection. Only the

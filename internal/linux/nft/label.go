@@ -21,6 +21,16 @@ func (l Label) Set() Exprs {
 	return append(load, &expr.Ct{Key: expr.CtKeyLABELS, Register: 1, SourceRegister: true})
 }
 
+// Among reports whether the labels of a connection, as the kernel lists them, have this one.
+func (l Label) Among(labels [16]byte) bool {
+	for i, bit := range l.bitmap() {
+		if labels[i]&bit != 0 {
+			return true
+		}
+	}
+	return false
+}
+
 // bitmap returns the label as the kernel keeps it, in an array of the machine's words.
 func (l Label) bitmap() (bitmap []byte) {
 	var words [128 / bits.UintSize]uint

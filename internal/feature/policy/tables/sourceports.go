@@ -18,6 +18,9 @@ import (
 
 var containerPorts = nft.PortRange{First: model.FirstContainerPort, Last: 65535}
 
+// FromNodeItself is on each connection to a mapped port that has been found to come from another node's host.
+const FromNodeItself nft.Label = 117
+
 // sourcePorts is the client's side. A connection to a port that is known to be mapped has been translated
 // by now, and so is not among these. The chain comes before every other that translates a source.
 func (b *builder) sourcePorts() {
@@ -58,6 +61,7 @@ func (b *builder) refuseMasqueraded(rule nft.AddRule, f nft.Family) {
 	// Every node does so with an address that this one has gained, until its agent has told them.
 	fromAnyNode := slices.Concat(b.outsideRanges(f, f.Src()), nft.In(f.Set(setNodes), f.Src()))
 	rule(f.Packet(), fromAnyNode, throughMappedPort, nft.NotIn(f.Set(setTold), f.OriginalDst()), denied(spec.Ingress))
+	rule(f.Packet(), fromAnyNode, throughMappedPort, FromNodeItself.Set())
 }
 
 // refuseUntoldSource is the client's side of the same. Masquerading may pick an address that this node has

@@ -165,6 +165,7 @@ func TestInetRules(t *testing.T) {
 				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto sctp sport 61000-65535 goto deny_ingress
 				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_unaware_v4 ct status has dnat daddr @containers_v4 goto deny_ingress
 				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 ct original daddr != @remote_nodes_told_v4 goto deny_ingress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 ct label set
 				nfproto ipv4 saddr @nobody_v4 goto from_job_v4`},
 		{"containers get source ports of their own", inCluster(onPTP(allowAll)), []string{"source_ports", "to_node_v4"}, `
 			chain source_ports: nat at postrouting 98

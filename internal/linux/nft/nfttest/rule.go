@@ -49,7 +49,7 @@ func (s *speller) take(e expr.Any) {
 	case *expr.Meta:
 		s.meta(e)
 	case *expr.Ct:
-		s.load(conntrackFields[e.Key])
+		s.conntrack(e)
 	case *expr.Payload:
 		s.load(headerField(e))
 	case *expr.Fib:
@@ -102,6 +102,16 @@ func (s *speller) meta(e *expr.Meta) {
 		value.name += " & " + value.format(value.mask)
 	}
 	s.say("%s set %s", metaFields[e.Key].name, value.name)
+}
+
+// conntrack takes a rule that sets something to set a label, since ours set nothing else.
+func (s *speller) conntrack(e *expr.Ct) {
+	if !e.SourceRegister {
+		s.load(conntrackFields[e.Key])
+		return
+	}
+	s.use()
+	s.say("ct label set")
 }
 
 func (s *speller) bitwise(e *expr.Bitwise) {
