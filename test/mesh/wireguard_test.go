@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -121,7 +122,7 @@ func TestWireGuardShowsNoPayload(t *testing.T) {
 		keys     []string
 	}{
 		"without a policy": {lab.IPTablesNFT, nil},
-		"under a policy":   {lab.NFTables, []string{lab.PolicyKey}},
+		"under a policy":   {lab.NFTables, []string{lab.PolicyKey, `"routed": true`}},
 	} {
 		t.Run(title, func(t *testing.T) {
 			run(t, c.firewall, func(f *fixture) {
@@ -142,6 +143,9 @@ func TestWireGuardShowsNoPayload(t *testing.T) {
 				othersPortsStillAnswer(n)
 				newPortsAreNotPlain(n, capture)
 				laterVPNGetsNothing(n, capture)
+				if slices.Contains(c.keys, lab.PolicyKey) {
+					detourIsNoWayPastTheGuard(n)
+				}
 				harmsOpenNothing(n, capture)
 
 				// The capture does see the answer to a client outside the cluster.
@@ -226,7 +230,7 @@ func newPortsAreNotPlain(n *trio, capture *site.Capture) {
 	n.seesNothing(capture, "with ports that come and go")
 }
 
-// laterVPNGetsNothing adds routing rules as wg-quick does. Having no priority, they come before all others.
+// laterVPNGetsNothing adds rules as wg-quick does. Having no priority, its routing rules come before all others.
 func laterVPNGetsNothing(n *trio, capture *site.Capture) {
 	const ours = "{ ip rule; ip -6 rule; } | grep 'proto 110' | sort"
 	const rules = `for ip in "ip -4" "ip -6"; do
@@ -238,6 +242,8 @@ func laterVPNGetsNothing(n *trio, capture *site.Capture) {
 		n.awaitPort(n.a.Netns, addr, 8080, n.cb.ID)
 		n.awaitPort(n.ca.Netns, addr, lab.Port, n.b.Name)
 	}
+	n.b.Sh("nft 'table ip vpn { chain marks { type filter hook prerouting priority -150; meta l4proto udp meta mark set ct mark; }; }'")
+	n.a.Reaches(n.b.V4(), 8080, n.cb.ID)
 	n.a.Sh("verb=del; " + rules)
 	agent.Wait(n.Host, func() error {
 		if now := n.a.Sh(ours); now != before {
@@ -246,6 +252,15 @@ func laterVPNGetsNothing(n *trio, capture *site.Capture) {
 		return nil
 	})
 	n.seesNothing(capture, "beside a VPN")
+}
+
+// detourIsNoWayPastTheGuard leaves a node the table that marks packets for the tunnel, and not the policy's.
+func detourIsNoWayPastTheGuard(n *trio) {
+	n.a.KillAgent()
+	n.a.Sh("nft delete $(nft list tables inet | grep nomad_cni_policy)")
+	n.ca.Misses(n.c.V4(), dynamicPort+2)
+	n.a.StartAgent()
+	n.awaitPort(n.ca.Netns, n.c.V4(), dynamicPort+2, n.c.Name)
 }
 
 // harmsOpenNothing leaves each harm in place for a while, with no agent to mend it.

@@ -92,7 +92,7 @@ func blocksFor(subnets []netip.Prefix) (blocks []xfrm.Block) {
 	for _, subnet := range subnets {
 		blocks = append(blocks,
 			xfrm.Block{From: subnet, Path: xfrm.Delivered, Bits: tables.FromContainer},
-			xfrm.Block{From: subnet, Path: xfrm.Forwarded, Bits: math.MaxUint32})
+			xfrm.Block{From: subnet, Path: xfrm.Forwarded, Bits: tables.ForwardedBits})
 	}
 	return blocks
 }

@@ -18,6 +18,10 @@ var Published = Kind{Purpose: 2, Name: `the tc guard of "ingress": "published"`,
 // AdmittedBit is that pass mark.
 const AdmittedBit uint32 = 1 << 25
 
+// DetourBits are no pass mark. A cluster network that encrypts chooses a packet's route by them, whatever any
+// guard's rules say of the packet, so every guard must ignore them.
+const DetourBits uint32 = 7 << 28
+
 func isPublished(s model.Subnet) bool { return s.Ingress == model.IngressPublished && !s.Part }
 
 // publishedProgram is for what a link sends. It knows the host's own packets by the gateway's address,

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
+	"nomad-bridge-cni/internal/host/guard"
 	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/linux/rtnl"
 	"nomad-bridge-cni/internal/model"
@@ -36,9 +37,9 @@ type detour struct {
 
 // The bits of a packet's mark that choose a detour. They tell a node's networks apart.
 const (
-	markShift        = 28
-	marks            = 7
-	markBits  uint32 = marks << markShift
+	markShift = 28
+	marks     = 7
+	markBits  = guard.DetourBits
 )
 
 // detours returns the detour of each network that has one.

@@ -78,8 +78,11 @@ func (b *builder) markHostsPackets() {
 	// Only in a chain of this type does a new mark have the host's own packet routed again.
 	b.Layout.Chains[len(b.Layout.Chains)-1].Hook.Type = nftables.ChainTypeRoute
 
-	// A reply is routed before it has its mapped port back, so it goes by the way that its request came.
-	forwarded(b.fromTunnel(), b.hasDetourMark(), nft.FromClient(), b.detour.label.Set())
+	// A reply is routed before it has its mapped port back, so it goes by the way that its request came. The
+	// request gets its mark again too, since a rule such as wg-quick's may have overwritten that.
+	for _, s := range b.spans {
+		forwarded(b.fromTunnel(), s.Packet(), nft.In(s.Set(setPeers), s.Src()), b.setDetourMark(), nft.FromClient(), b.detour.label.Set())
+	}
 	forwarded(b.detour.label.IsSet(), b.setDetourMark())
 	own(b.detour.label.IsSet(), b.setDetourMark())
 	for _, s := range b.spans {

@@ -39,6 +39,8 @@ const (
 	ToContainerBits = ^guard.AdmittedBit
 	// FromContainer is the bit of the mark by which a container's packet may enter the host.
 	FromContainer uint32 = 1 << 27
+	// ForwardedBits are those of which any lets a packet from a ptp veth be forwarded. See ptpPassMarks.
+	ForwardedBits = ^guard.DetourBits
 )
 
 const chainUnmark = "unmark"
@@ -66,10 +68,6 @@ func (b *builder) leaveToken(w way) nft.Exprs {
 }
 
 func (b *builder) hasToken(w way) nft.Exprs { return priority().Is(b.token(w)...) }
-
-func setMark(value uint32) nft.Exprs {
-	return nft.SetMeta(expr.MetaKeyMARK, nft.Constant(nftables.TypeMark, nft.Native(value)))
-}
 
 func markToContainer() nft.Exprs { return nft.SetMark(ToContainerBits, ToContainer) }
 
@@ -130,13 +128,14 @@ func (b *builder) ptpPassMarks(prerouting nft.AddRule) {
 		f := nft.FamilyOf(subnet.Addr())
 		sources = append(sources, slices.Concat(f.Packet(), f.Src().Inside(subnet)))
 	}
-	unmarked := nft.Mark().Is(nft.Native(0)...)
-	marked := nft.Mark().Is(nft.Native(FromContainer)...)
-	b.Hooked("unmark_forward", nftables.ChainHookForward, nft.FirstOfAll)(marked, setMark(0))
-	b.Hooked("unmark_input", nftables.ChainHookInput, nft.FirstOfAll)(marked, setMark(0))
+	mark := nft.Mark().Masked(nft.Native(ForwardedBits))
+	unmarked := mark.Is(nft.Native(0)...)
+	marked := mark.Is(nft.Native(FromContainer)...)
+	b.Hooked("unmark_forward", nftables.ChainHookForward, nft.FirstOfAll)(marked, nft.SetMark(FromContainer, 0))
+	b.Hooked("unmark_input", nftables.ChainHookInput, nft.FirstOfAll)(marked, nft.SetMark(FromContainer, 0))
 	input := b.StoppingFirst("mark_input", nftables.ChainHookInput, nft.LastOfAll)
 	for _, source := range sources {
-		prerouting(source, unmarked, gateIsOpen(), setMark(FromContainer), nft.Accept())
+		prerouting(source, unmarked, gateIsOpen(), nft.SetMark(FromContainer, FromContainer), nft.Accept())
 		input(source, gateIsOpen(), nft.SetMark(FromContainer, FromContainer), nft.Accept())
 	}
 }
