@@ -56,7 +56,7 @@ func (p *Plan) planLink(d *config.Delegate) *Link {
 	case config.TypeBridge:
 		p.planBridge(l)
 	case config.TypePTP:
-		l.mtu = cmp.Or(l.mtu, p.uplinkMTU(l))
+		l.mtu = cmp.Or(l.mtu, p.Config.DefaultMTU, p.uplinkMTU(l))
 	case config.TypeMacvlan, config.TypeIPvlan, config.TypeVLAN:
 		p.planMaster(l)
 	}
