@@ -79,7 +79,7 @@ func (c *Client) AnyServer() *Client {
 }
 
 // Close lets go of the connections, which a process that goes on must do.
-func (c *Client) Close() { c.http.CloseIdleConnections() }
+func (c *Client) Close() { c.api.Close() }
 
 // do runs a request, which must be safe to repeat. action completes "cannot ...", and right
 // is what the token needs for it.

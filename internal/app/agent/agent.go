@@ -127,6 +127,7 @@ func (a *agent) start(ctx context.Context, launch func([]duty.Duty)) ([]duty.Dut
 	for _, feature := range reconcile.Implementing[duty.EarlyBringer](a.program.Features) {
 		launch(feature.EarlyDuties(a.forFeatures()))
 	}
+	duties = append(duties, a.answerDuty(duty.Reloads()))
 	if a.listen != "" {
 		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", a.listen)
 		if err != nil {

@@ -7,9 +7,10 @@
 //   - docker.go attaches allocations again after a restart of dockerd.
 //   - ended.go removes the allocations that have ended without a DEL.
 //   - hostaddrs.go has UDP flows follow the host's addresses.
+//   - answers.go answers the questions of nomad-bridge, and status.go one of them.
 //   - health.go feeds systemd's watchdog, and exporter.go serves /metrics and /healthz.
 //
-// Features add duties through core/duty, and commands through core/command.
+// Features add duties through core/duty, answers through core/answer, and commands through core/hostcommand.
 //
 // Each duty does its work through the same code as the operator's commands. All that the
 // agent knows is in the ledger, so it may be killed at any moment.

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"nomad-bridge-cni/internal/app/doctor"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -103,12 +102,7 @@ func (s *sweeps) tidy(ctx context.Context, h *reconcile.Host, collects bool) {
 }
 
 func (s *sweeps) examine(ctx context.Context, h *reconcile.Host) {
-	var report *doctor.Report
-	where := s.locator.current()
-	files, err := where.Conflists()
-	if err == nil {
-		report, err = doctor.Examine(ctx, h, doctor.Input{Files: files, Locations: where, Features: s.checkers()})
-	}
+	report, err := s.runDoctor(ctx, h)
 	s.warn("cannot examine the host", err)
 	s.broken = err != nil || report.HasErrors()
 	s.metrics.Examined(report)

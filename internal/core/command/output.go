@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"io"
 	"os"
 	"strconv"
 	"strings"
@@ -93,9 +92,9 @@ func (p *Program) Notef(format string, args ...any) {
 }
 
 // Output is a Program, or whatever embeds one.
-type Output interface{ stdout() io.Writer }
+type Output interface{ program() *Program }
 
-func (p *Program) stdout() io.Writer { return p.Stdout }
+func (p *Program) program() *Program { return p }
 
 // PrintJSON writes an indented document to standard output.
 func PrintJSON[T any](p Output, document T) error {
@@ -106,13 +105,22 @@ func PrintJSON[T any](p Output, document T) error {
 	if err := encoder.Encode(document); err != nil {
 		return err
 	}
-	_, err := p.stdout().Write(model.PrintableJSON(text.Bytes()))
+	return p.program().writeJSON(text.Bytes())
+}
+
+func (p *Program) writeJSON(document []byte) (err error) {
+	if p.AmendJSON != nil {
+		document, err = p.AmendJSON(document)
+	}
+	if err == nil {
+		_, err = p.Stdout.Write(model.PrintableJSON(document))
+	}
 	return err
 }
 
 // PrintJSONLine writes a document to standard output, on one line.
 func PrintJSONLine[T any](p Output, document T) error {
-	return json.NewEncoder(p.stdout()).Encode(document)
+	return json.NewEncoder(p.program().Stdout).Encode(document)
 }
 
 // ListOf keeps an empty list from being null in JSON.

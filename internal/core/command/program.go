@@ -22,6 +22,8 @@ type Program struct {
 	// JSON and Timeout hold the shared flags, for the commands that have them.
 	JSON    bool
 	Timeout time.Duration
+	// AmendJSON may be set, to add to each document that PrintJSON writes.
+	AmendJSON func(document []byte) ([]byte, error)
 }
 
 // VersionLine is what a program prints with no arguments. Nomad runs every program in
