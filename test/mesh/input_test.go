@@ -12,13 +12,15 @@ import (
 	"nomad-bridge-cni/test/site"
 )
 
-// variables returns the path and the index of each.
+// variables returns the path and the index of each, other than those through which agents answer nomad-bridge.
 func (f *fixture) variables() string {
 	list, _, err := f.server.API.Variables().List(nil)
 	f.Must(err)
 	var text strings.Builder
 	for _, v := range list {
-		fmt.Fprintln(&text, v.Path, v.ModifyIndex)
+		if !strings.HasPrefix(v.Path, "nomad-bridge-cni/_tool/") {
+			fmt.Fprintln(&text, v.Path, v.ModifyIndex)
+		}
 	}
 	return text.String()
 }

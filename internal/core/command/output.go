@@ -143,6 +143,15 @@ func CommaList[T any](items []T) string {
 	return strings.Join(texts, ",")
 }
 
+// Few writes the first names of a list, and the number of the others.
+func Few(names []string) string {
+	const most = 3
+	if len(names) <= most+1 {
+		return strings.Join(names, ", ")
+	}
+	return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
+}
+
 // Count writes a number with its noun, as in "1 rule" and "2 rules".
 func Count(n int, noun string) string {
 	if n != 1 {

@@ -1,6 +1,7 @@
 package toolcommand
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -28,7 +29,8 @@ func Watch[T any](ctx context.Context, p *Program, q inquiry.Question[T], take f
 			return err
 		}
 	}
-	outcome, err := inquiry.Watch(ctx, inquiry.Asker{Store: p.client, Roll: *p.roll, Patience: p.patience}, q, take, enough)
+	asker := inquiry.Asker{Store: p.client, Roll: *p.roll, Patience: p.patience, GivenUp: p.unanswered}
+	outcome, err := inquiry.Watch(ctx, asker, q, take, enough)
 	p.NoteUnanswered(outcome.Unanswered...)
 	if err == nil && outcome.Answered == 0 {
 		return ErrNoAnswer
@@ -38,7 +40,7 @@ func Watch[T any](ctx context.Context, p *Program, q inquiry.Question[T], take f
 
 // expectAll puts on the roll the nodes that the features know, and every client of Nomad that has the plugin.
 func (p *Program) expectAll(ctx context.Context) error {
-	if err := p.ExpectMembers(ctx, ""); err != nil {
+	if err := p.ExpectMembers(ctx); err != nil {
 		return err
 	}
 	machines, err := p.client.MachinesWithPlugin(ctx, config.PluginName)
@@ -48,29 +50,31 @@ func (p *Program) expectAll(ctx context.Context) error {
 	return err
 }
 
-// ExpectMembers limits the nodes that have to answer to those that the features know in a network, or in any if
-// that is empty. It is for a command that concerns no others, and comes before its first question.
-func (p *Program) ExpectMembers(ctx context.Context, network string) error {
+// ExpectMembers limits the nodes that have to answer to those that the features know. It is for a command
+// that concerns no others, and comes before its first question.
+func (p *Program) ExpectMembers(ctx context.Context) error {
 	client, err := p.Client()
 	if err != nil {
 		return err
 	}
-	keepers := map[string]RecordKeeper{}
-	roll := &inquiry.Roll{Identify: func(ctx context.Context, record string) (*inquiry.Expected, error) {
-		return keepers[record].Identify(ctx, client, record)
-	}}
+	p.roll = &inquiry.Roll{}
 	for _, keeper := range Implementing[RecordKeeper](p) {
-		records, err := keeper.Records(ctx, client, network)
+		records, err := keeper.Records(ctx, client)
 		if err != nil {
 			return err
 		}
-		for _, record := range records {
-			keepers[record] = keeper
-		}
-		roll.Records = append(roll.Records, records...)
+		p.ExpectRecords(keeper, records)
 	}
-	p.roll = roll
 	return nil
+}
+
+// ExpectRecords is ExpectMembers for some of one feature's nodes. It adds to those of an earlier call, and needs a Client.
+func (p *Program) ExpectRecords(keeper RecordKeeper, records []string) {
+	p.roll = cmp.Or(p.roll, &inquiry.Roll{})
+	for _, path := range records {
+		identify := func(ctx context.Context) (*inquiry.Expected, error) { return keeper.Identify(ctx, p.client, path) }
+		p.roll.Records = append(p.roll.Records, inquiry.Record{Path: path, Identify: identify})
+	}
 }
 
 // Implementing returns the features that have an optional interface.

@@ -16,16 +16,16 @@ type Commander interface {
 
 // RecordKeeper is a feature that keeps a variable for each of its nodes, and so knows who should answer.
 type RecordKeeper interface {
-	// Records returns their paths, for one network or, if that is empty, for all.
-	Records(ctx context.Context, store nomad.Store, network string) ([]string, error)
-	// Identify is inquiry.Roll's, for one of those.
+	// Records returns their paths.
+	Records(ctx context.Context, store nomad.Store) ([]string, error)
+	// Identify is inquiry.Record's, for one of those.
 	Identify(ctx context.Context, store nomad.Store, record string) (*inquiry.Expected, error)
 }
 
 // Input is a file of the operator's, as it is in force on a node.
 type Input struct {
-	Networks []string `json:"networks"`
-	File     string   `json:"file"`
+	Network string `json:"network"`
+	File    string `json:"file"`
 	// Variable is the one that the agent keeps the file equal to, if any.
 	Variable string `json:"variable,omitempty"`
 	// Revision stands for the text, and is empty while none is in force.

@@ -3,6 +3,7 @@ package policy
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/reconcile"
@@ -45,12 +46,19 @@ func (c commands) preview(ctx context.Context, h *reconcile.Host, configured con
 	if err != nil {
 		return err
 	}
+	moves := movesBetween(planned.Before, planned.After)
+	switch {
+	case len(planned.After.Networks) == 0:
+		return errNoNetwork
+	case len(moves) == 0:
+		return errors.New(`no network that has had a container here names a "policyFile", so there is no policy to compare; try one with --file`)
+	}
 	seen, err := FlowsOn(ctx, h)
 	if err != nil {
 		return err
 	}
 	change := inspect.Change{Warnings: inspect.WarningsIn(realms...)}
-	for _, m := range movesBetween(planned.Before, planned.After) {
+	for _, m := range moves {
 		if err := addMove(&change, planned.After, m, seen); err != nil {
 			return err
 		}

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,6 +14,10 @@ import (
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/model/desired"
 )
+
+// errNoNetwork keeps a command that has nothing to look at from passing for one that has found nothing wrong.
+var errNoNetwork = errors.New("no container has been on a network of this machine, so nothing is known of any job; " +
+	"run this on a node, or see the whole cluster with `nomad-bridge policy`")
 
 // View implements inspect.Source.
 func (c commands) View(ctx context.Context, flags inspect.ViewFlags) (inspect.View, error) {
@@ -45,6 +50,8 @@ func openView(ctx context.Context, h *reconcile.Host, flags inspect.ViewFlags) (
 		}
 	case flags.Draft == "":
 		return inspect.View{}, command.Usagef("no policy is in force; set \"policyFile\" and run `policy apply`, or try a file with --file")
+	case len(s.Networks) == 0 && len(flags.Ends) == 0:
+		return inspect.View{}, errNoNetwork
 	default:
 		realm = trialRealm(s, flags.Network)
 	}

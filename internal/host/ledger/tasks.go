@@ -25,6 +25,12 @@ func (s Store) BeginTasks() (*lock.Lock, error) {
 	return held, s.IOError(err)
 }
 
+// HasTasks reports whether any work that follows a transaction is under way, or has been left undone.
+func (s Store) HasTasks() bool {
+	list, _ := files.Names(s.dir(tasks)) // without the directory there is none
+	return len(list) > 0
+}
+
 // AbandonedTasks returns the paths of the lock files whose work nobody is doing.
 func (s Store) AbandonedTasks() (paths []string) {
 	list, _ := files.Names(s.dir(tasks)) // without the directory there is none

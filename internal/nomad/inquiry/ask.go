@@ -22,6 +22,8 @@ type Asker struct {
 	Roll  Roll
 	// Patience is how long to wait for the missing nodes after the last that has answered.
 	Patience time.Duration
+	// GivenUp is what earlier questions have left unanswered. Nobody waits again for a node that was silent then.
+	GivenUp []Unanswered
 }
 
 // Outcome says who has answered a question.
@@ -86,7 +88,7 @@ func (r *round[T]) run(ctx context.Context, enough func(awaited int) bool) (err 
 				return err
 			}
 		}
-		awaited := r.call.awaited()
+		awaited := r.call.awaited(r.GivenUp)
 		heardAll := (hasRoll && awaited == 0) || quiet >= r.Patience
 		if enough(awaited) && heardAll {
 			return nil
@@ -151,11 +153,14 @@ func (r *round[T]) hear(path string, v nomad.Variable) {
 }
 
 func (r *round[T]) identifyMissing(ctx context.Context) error {
-	return fetchAll(ctx, r.call.unidentified(), r.Roll.Identify, r.call.identify)
+	identify := func(ctx context.Context, path string) (*Expected, error) {
+		at := slices.IndexFunc(r.Roll.Records, func(record Record) bool { return record.Path == path })
+		return r.Roll.Records[at].Identify(ctx)
+	}
+	return fetchAll(ctx, r.call.unidentified(), identify, r.call.identify)
 }
 
 func (r *round[T]) outcome() Outcome {
-	const silent = "no answer: its agent is stopped, is of an earlier release, or cannot read and write Nomad's variables"
 	o := Outcome{Answered: len(r.taken), Unanswered: slices.Collect(maps.Values(r.faults))}
 	for _, e := range r.call.missing() {
 		o.Unanswered = append(o.Unanswered, Unanswered{Name: e.Name, Client: e.Client, Reason: cmp.Or(e.Mute, silent)})

@@ -19,11 +19,15 @@ type Expected struct {
 type Roll struct {
 	// Clients are those that Nomad knows.
 	Clients []Expected
-	// Records are the paths of variables that each stand for a node.
-	Records []string
-	// Identify reads one of those, and returns nil if it stands for none any more. It is called only for
-	// a record that no answer has claimed, and several calls may run at once.
-	Identify func(ctx context.Context, record string) (*Expected, error)
+	Records []Record
+}
+
+// Record is a variable that stands for a node.
+type Record struct {
+	Path string
+	// Identify reads it, and returns nil if it stands for none any more. It is called only if no answer
+	// has claimed the record, and beside the calls for others.
+	Identify func(context.Context) (*Expected, error)
 }
 
 // Unanswered is a node whose answer is missing, wholly or in part.
@@ -32,6 +36,9 @@ type Unanswered struct {
 	Client string `json:"client,omitempty"`
 	Reason string `json:"reason"`
 }
+
+// silent is the reason for a node of which nothing more is known.
+const silent = "no answer: its agent is stopped, is of an earlier release, or cannot read and write Nomad's variables"
 
 // Compare orders nodes by name.
 func (u Unanswered) Compare(o Unanswered) int {
@@ -47,8 +54,8 @@ type rollCall struct {
 
 func newRollCall(roll Roll) *rollCall {
 	c := &rollCall{clients: slices.Clone(roll.Clients), records: map[string]*Expected{}}
-	for _, path := range roll.Records {
-		c.records[path] = nil
+	for _, record := range roll.Records {
+		c.records[record.Path] = nil
 	}
 	return c
 }
@@ -81,7 +88,7 @@ func (c *rollCall) unidentified() (paths []string) {
 	return paths
 }
 
-// identify takes what Roll.Identify has returned.
+// identify takes what Record.Identify has returned.
 func (c *rollCall) identify(path string, e *Expected) {
 	if e == nil {
 		delete(c.records, path)
@@ -109,11 +116,12 @@ func (c *rollCall) missing() (missing []Expected) {
 	return missing
 }
 
-// awaited counts the nodes that may still answer.
-func (c *rollCall) awaited() int {
+// awaited counts the nodes that may still answer, other than those that have been given up on.
+func (c *rollCall) awaited(givenUp []Unanswered) int {
 	count := len(c.unidentified())
 	for _, e := range c.missing() {
-		if e.Mute == "" {
+		wasSilent := func(u Unanswered) bool { return u.Reason == silent && e.sameMachine(u.Name, u.Client) }
+		if e.Mute == "" && !slices.ContainsFunc(givenUp, wasSilent) {
 			count++
 		}
 	}

@@ -25,7 +25,7 @@ func (c *commands) nodesCommand() *cobra.Command {
 		Long: `List each node, or those named, with its subnets, its address and the path to it from here.
 If the servers do not answer, list the nodes that this one knows. It exits 1 if there is a problem.
 
-` + nodeUsage,
+` + topology.NodeUsage,
 		Example: "  nomad-bridge-agent nodes\n  nomad-bridge-agent nodes --ask client7",
 	}
 	c.addNetworkFlags(cmd)
@@ -63,7 +63,7 @@ func (c *commands) listNodes(ctx context.Context, names []string, ask bool) erro
 		}
 	}
 	if len(names) > 0 && listed == 0 {
-		err = errors.Join(err, noSuchNode(names[0]))
+		err = errors.Join(err, topology.NoSuchNode(names[0]))
 	}
 	return err
 }
@@ -72,9 +72,7 @@ func (c *commands) listNodes(ctx context.Context, names []string, ask bool) erro
 func (v view) listing(ctx context.Context, names []string, ask bool) cluster.Listing {
 	nodes := v.Nodes()
 	if len(names) > 0 {
-		nodes = slices.DeleteFunc(nodes, func(n topology.Node) bool {
-			return !slices.ContainsFunc(names, func(name string) bool { return isNamed(n, name) })
-		})
+		nodes = slices.DeleteFunc(nodes, func(n topology.Node) bool { return !n.IsNamed(names...) })
 	}
 	var silent []topology.Node
 	err := v.err

@@ -22,7 +22,7 @@ func (c *commands) releaseCommand() *cobra.Command {
 		Long: `Let other nodes claim a node's subnets, and have them all drop their routes to it. Only
 you can know that it runs no containers any more. A node whose agent answers is refused.
 
-` + nodeUsage,
+` + topology.NodeUsage,
 		Example: "  nomad-bridge-agent release client7\n  nomad-bridge-agent release 10.64.7.0/24",
 		Args:    cobra.ExactArgs(1),
 	}
@@ -43,32 +43,24 @@ func (c *commands) releaseNode(ctx context.Context, name string) error {
 	}
 	found := false
 	err := c.each(ctx, func(ctx context.Context, v view) error {
-		claims := slices.DeleteFunc(v.Nodes(), func(n topology.Node) bool { return !isNamed(n, name) })
-		if v.err != nil || len(claims) == 0 {
+		if v.err != nil {
 			return v.err
 		}
-		found = true
-		if slices.ContainsFunc(claims, func(n topology.Node) bool { return n.ID != claims[0].ID }) {
-			return fmt.Errorf("%d nodes are named %q; give the subnet that `nodes` shows instead", len(claims), name)
+		claims, err := v.ReleasableClaims(ctx, name)
+		if len(claims) == 0 {
+			return err
 		}
+		found = true
 		return c.release(ctx, v, claims)
 	})
 	if err == nil && !found {
-		return noSuchNode(name)
+		return topology.NoSuchNode(name)
 	}
 	return err
 }
 
-// release frees the claims of one node, unless its agent answers.
+// release frees the claims of one node.
 func (c *commands) release(ctx context.Context, v view, claims []topology.Node) error {
-	silent, err := v.Call(ctx, claims)
-	if err != nil {
-		return err
-	}
-	if len(silent) < len(claims) {
-		const fix = "drain the node and stop the agent first"
-		return fmt.Errorf("the agent of node %q answers, and would claim its subnet again; %s", claims[0].Name, fix)
-	}
 	// This node must stop using its subnets before any other can start to.
 	if slices.ContainsFunc(claims, v.usedHere) {
 		if err := leave(ctx, c.NewHost(slog.New(slog.DiscardHandler), c.Where), v.Network); err != nil {

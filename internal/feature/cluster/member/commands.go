@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -19,7 +18,6 @@ import (
 	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/host/ledger"
-	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad/conflist"
 )
 
@@ -116,19 +114,4 @@ func visit(ctx context.Context, n conflist.Configured, f func(context.Context, v
 		v.err = v.Refresh(ctx)
 	}
 	return f(ctx, v)
-}
-
-const nodeUsage = "NODE is a host name, a subnet, an address, or the first 8 or more characters of an ID."
-
-// isNamed reports whether name is one of the ways to name n that nodeUsage lists.
-func isNamed(n topology.Node, name string) bool {
-	const shortestID = 8
-	subnet, _ := netip.ParsePrefix(name)
-	addr, _ := netip.ParseAddr(name)
-	byID := len(name) >= shortestID && strings.HasPrefix(n.ID, name)
-	return n.Name == name || slices.Contains(n.Subnets, subnet) || model.HasAddr(n.Addrs, addr) || byID
-}
-
-func noSuchNode(name string) error {
-	return fmt.Errorf("no node is named %q; `nodes` lists them", name)
 }

@@ -1,6 +1,7 @@
 package member
 
 import (
+	"nomad-bridge-cni/internal/core/answer"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/feature/cluster"
@@ -12,6 +13,8 @@ type Feature struct{ cluster.Feature }
 
 var (
 	_ local.Source               = Feature{}
+	_ answer.Giver               = Feature{}
+	_ answer.RecordHolder        = Feature{}
 	_ duty.Bringer               = Feature{}
 	_ hostcommand.AgentCommander = Feature{}
 )

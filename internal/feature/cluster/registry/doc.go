@@ -24,6 +24,8 @@
 //	read.go        takes in the records that have been read
 //	change.go      the journal's items
 //	claim.go       writes this node's record, and releases another's
+//	release.go     finds the claims that an operator may release
+//	networks.go    finds the networks without a conflist
 //	announce.go    tells the other nodes of those writes
 //	restore.go     writes back what the servers have lost
 //	clients.go     releases the nodes that Nomad has forgotten

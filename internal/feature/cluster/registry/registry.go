@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -20,6 +21,8 @@ type Registry struct {
 	// If it is nil, Store stands in.
 	Store, AnyServer journal.Store
 	Network          string
+	// Dir is empty, unless Network is not known in full. It then starts the paths.
+	Dir string
 	topology.Cluster
 	Rand *rand.Rand
 	// Readers is how many variables may be read at once.
@@ -36,7 +39,7 @@ func (r Registry) Channel() journal.Channel {
 
 func (r Registry) anyServer() journal.Store { return r.Channel().Nearest() }
 
-func (r Registry) dir() string          { return Dir(r.Network) }
+func (r Registry) dir() string          { return cmp.Or(r.Dir, Dir(r.Network)) }
 func (r Registry) settingsPath() string { return r.dir() + "settings" }
 
 func keyOf(subnet netip.Prefix) journal.Key {

@@ -1,6 +1,7 @@
 package census
 
 import (
+	"nomad-bridge-cni/internal/core/answer"
 	"nomad-bridge-cni/internal/core/duty"
 	"nomad-bridge-cni/internal/core/hostcommand"
 	"nomad-bridge-cni/internal/feature/policy"
@@ -17,6 +18,8 @@ type Feature struct {
 }
 
 var (
+	_ answer.Giver               = Feature{}
+	_ answer.InputReporter       = Feature{}
 	_ duty.Bringer               = Feature{}
 	_ hostcommand.AgentCommander = Feature{}
 	_ model.LookupJudge          = Feature{}

@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"encoding/json"
 	"slices"
 	"time"
 
@@ -62,21 +63,26 @@ func (c *Change) Add(old *spec.Policy, realm *spec.Evaluator, concerned spec.Rea
 	c.Overflowed = seen.Overflowed
 }
 
+// MarshalJSON writes an empty list as one.
+func (c Change) MarshalJSON() ([]byte, error) {
+	return json.Marshal(struct {
+		Lost       []spec.Path    `json:"lost"`
+		Gained     []spec.Path    `json:"gained"`
+		Counted    []spec.Path    `json:"counted"`
+		Broken     []traffic.Line `json:"broken"`
+		Overflowed time.Time      `json:"overflowedAt,omitzero"`
+		Audited    bool           `json:"audit"`
+		Warnings   []Warning      `json:"warnings"`
+	}{
+		command.ListOf(c.Lost), command.ListOf(c.Gained), command.ListOf(c.Counted),
+		traffic.Lines(c.Broken), c.Overflowed, c.Audited, c.Warnings,
+	})
+}
+
 // PrintChange writes it as a table, or as JSON.
 func (c Commands) PrintChange(change Change) error {
 	if c.JSON {
-		return command.PrintJSON(c.Program, struct {
-			Lost       []spec.Path    `json:"lost"`
-			Gained     []spec.Path    `json:"gained"`
-			Counted    []spec.Path    `json:"counted"`
-			Broken     []traffic.Line `json:"broken"`
-			Overflowed time.Time      `json:"overflowedAt,omitzero"`
-			Audited    bool           `json:"audit"`
-			Warnings   []Warning      `json:"warnings"`
-		}{
-			command.ListOf(change.Lost), command.ListOf(change.Gained), command.ListOf(change.Counted),
-			traffic.Lines(change.Broken), change.Overflowed, change.Audited, change.Warnings,
-		})
+		return command.PrintJSON(c.Program, change)
 	}
 	c.warnOfOverflow(change.Overflowed)
 	c.Warn(change.Warnings)

@@ -17,9 +17,9 @@ func (c Commands) checkCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "check FILE",
 		Short: "Validate a policy file",
-		Long: `Validate a policy file, and exit 2 if it is faulty. For root, also warn of each selector
-that matches nothing running on this node, or on the other nodes of a cluster network.`,
-		Example: "  nomad-bridge-cni policy check /etc/nomad-bridge-cni/policy.json",
+		Long: `Validate a policy file, and exit 2 if it is faulty. Also warn of each selector that matches
+nothing that runs. On a node, only root can see that.`,
+		Example: "  " + c.Name + " policy check policy.json",
 		Args:    cobra.ExactArgs(1),
 	}
 	cmd.RunE = c.Run(func(ctx context.Context, args []string) error { return c.checkPolicy(ctx, args[0]) })
@@ -47,7 +47,7 @@ func (c Commands) checkPolicy(ctx context.Context, file string) error {
 		if c.JSON {
 			_ = command.PrintJSON(c.Program, report) // The file's fault matters more than this error.
 		}
-		return command.Usagef("%s", located(file, fault, ""))
+		return Faulty(file, fault)
 	}
 
 	warnings := p.Warnings(text)
@@ -61,6 +61,11 @@ func (c Commands) checkPolicy(ctx context.Context, file string) error {
 	}
 	report.Warnings = command.ListOf(warnings)
 	return c.printValid(report, p)
+}
+
+// Faulty returns the error with which a command refuses a file.
+func Faulty(file string, fault *spec.Error) error {
+	return command.Usagef("%s", located(file, fault, ""))
 }
 
 func (c Commands) printValid(report checkReport, p *spec.Policy) error {

@@ -17,7 +17,7 @@ func (c Commands) dropsCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "drops",
 		Short:   "List the flows denied in the last hour, or those that audit mode would drop",
-		Example: "  nomad-bridge-cni policy drops",
+		Example: "  " + c.Name + " policy drops",
 		Args:    cobra.NoArgs,
 	}
 	cmd.RunE = c.Run(func(ctx context.Context, _ []string) error {

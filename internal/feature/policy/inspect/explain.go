@@ -26,9 +26,9 @@ allocation's ID, or host. TO may also be a domain name. A mapped port of the hos
 followed to its container, and a container is tried both directly and through the ports
 that are mapped to it.
 PORT is like 5432/tcp, 53 or icmp.`,
-		Example: `  nomad-bridge-cni policy explain prod/api prod/db 5432/tcp
-  nomad-bridge-cni policy explain prod/api api.example.com 443/tcp
-  nomad-bridge-cni policy explain 192.0.2.7 host 8080`,
+		Example: "  " + c.Name + " policy explain prod/api prod/db 5432/tcp\n" +
+			"  " + c.Name + " policy explain prod/api api.example.com 443/tcp\n" +
+			"  " + c.Name + " policy explain 192.0.2.7 host 8080",
 		Args: cobra.ExactArgs(3),
 	}
 	flags := AddViewFlags(cmd)

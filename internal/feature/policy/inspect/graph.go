@@ -23,7 +23,7 @@ func (c Commands) graphCommand() *cobra.Command {
 		Short: "Print who may reach whom, as Mermaid or DOT",
 		Long: `Print which running task groups may connect to each other, to the host and to the
 outside. The host may always connect in, which is left out.`,
-		Example: "  nomad-bridge-cni policy graph --format dot | dot -Tsvg >policy.svg",
+		Example: "  " + c.Name + " policy graph --format dot | dot -Tsvg >policy.svg",
 		Args:    cobra.NoArgs,
 	}
 	format := cmd.Flags().String("format", "mermaid", "`mermaid` or dot")
