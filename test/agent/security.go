@@ -14,16 +14,24 @@ import (
 // ACLOn is the HCL that makes an agent ask for tokens.
 const ACLOn = "acl { enabled = true }\n"
 
-// DocumentedPolicy returns the ACL policy that a page of docs/ gives.
+// DocumentedPolicy returns the first ACL policy that a page of docs/ gives.
 func DocumentedPolicy(h *lab.Host, page string) string {
+	h.T.Helper()
+	return DocumentedPolicies(h, page)[0]
+}
+
+// DocumentedPolicies returns all of them.
+func DocumentedPolicies(h *lab.Host, page string) (policies []string) {
 	h.T.Helper()
 	text, err := os.ReadFile(filepath.Join(lab.Root(), "docs", page))
 	h.Must(err)
-	policy := regexp.MustCompile("(?s)```hcl\n(namespace .*?)```").FindSubmatch(text)
-	if policy == nil {
+	for _, match := range regexp.MustCompile("(?s)```hcl\n(namespace .*?)```").FindAllSubmatch(text, -1) {
+		policies = append(policies, string(match[1]))
+	}
+	if policies == nil {
 		h.T.Fatalf("docs/%s has no policy", page)
 	}
-	return string(policy[1])
+	return policies
 }
 
 // TokenWith returns the secret of a new token that has one policy alone.

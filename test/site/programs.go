@@ -65,6 +65,16 @@ func (n *Node) Run(name string, args ...string) string {
 	return out
 }
 
+// ProgramJSON is Run with --json. It returns the document.
+func ProgramJSON[T any](n *Node, name string, args ...string) (document T) {
+	n.h.T.Helper()
+	out, err := n.Program(name, append(args, "--json")...).Output()
+	if err := errors.Join(err, json.Unmarshal(out, &document)); err != nil {
+		n.h.T.Fatalf("on %s: %s %q: %v:\n%s", n.Name, name, args, err, out)
+	}
+	return document
+}
+
 // StartAgent starts nomad-bridge-agent, and does not wait for it.
 func (n *Node) StartAgent(flags ...string) {
 	n.h.T.Helper()
