@@ -39,6 +39,19 @@ func TestAJobWithoutANameStaysInItsNamespace(t *testing.T) {
 	})
 }
 
+func TestPolicyCommandsGiveNoAllClearWithNothingToLookAt(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.WritePolicy(`{"version": 1, "isolateNamespaces": true}`)
+		n := h.Network("apps", `"builtin": true`)
+		for _, args := range [][]string{{"apply", "--dry-run"}, {"apply", "--dry-run", "--file", lab.PolicyFile}, {"graph", "--file", lab.PolicyFile}} {
+			tryOperate(h, append([]string{"policy"}, args...)...).exits(1, "no container has been on a network of this machine")
+		}
+		n.Add(h.Container("db").As("prod/db"))
+		tryOperate(h, "policy", "apply", "--dry-run").exits(1, "there is no policy to compare")
+		tryOperate(h, "policy", "graph").exits(2, "no policy is in force")
+	})
+}
+
 func TestEveryCommandWarnsOfASelectorThatMatchesNothing(t *testing.T) {
 	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
 		h.WritePolicy(`{"version": 1, "rules": [{"select": {"namespace": "prod", "job": "db"},

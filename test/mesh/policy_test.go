@@ -191,12 +191,12 @@ func TestPolicyFromAVariable(t *testing.T) {
 		// No container starts before there is a policy.
 		network, early := f.Network(name, clusterKey(site.Range4, sharedByVar), ownFileKey), f.node("early", site.East, 9)
 		early.StartAgent()
-		early.AwaitProblem(name, "policy", "does not exist", "nomad var put")
+		early.AwaitProblem(name, "policy", "does not exist", "nomad-bridge policy push")
 		f.Eventually(func() error {
 			_, err := os.Stat(early.Path("/var/lib/nomad-bridge-cni/cluster/networks/mesh/membership.json"))
 			return err
 		})
-		f.Refused(early.Call("ADD", network, early.Container("refused").As("prod/web")), codeRetry, "policyFile", "nomad var put")
+		f.Refused(early.Call("ADD", network, early.Container("refused").As("prod/web")), codeRetry, "policyFile", "nomad-bridge policy push")
 
 		n := f.underPolicy(openPolicy)
 		early.AwaitNoProblem(name)

@@ -116,7 +116,7 @@ func TestRestoredSnapshotBringsNothingBack(t *testing.T) {
 		n.a.StopAgent()
 		n.a.StartAgent()
 		n.add(n.a, "probe", "prod/web")
-		n.a.AwaitProblem(name, "policy", "older than the policy in force", "nomad var put")
+		n.a.AwaitProblem(name, "policy", "older than the policy in force", "nomad-bridge policy push")
 		contains(t, n.a.Run(site.Plugin, "policy", "explain", heir.IP(), db.IP(), "80/tcp"), "denied: ci/build")
 		heir.Misses(db.IP(), lab.Port)
 		second.Reaches(db.IP(), lab.Port, db.ID)

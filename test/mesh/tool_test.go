@@ -50,9 +50,7 @@ func newToolSite(t *testing.T) *toolSite {
 	s.pusher = s.reader.With("NOMAD_TOKEN=" + pusher.SecretID)
 	s.releaser = s.reader.With("NOMAD_TOKEN=" + s.Sh("cat "+tokenFile))
 
-	way := fmt.Sprintf(`"nomad": {"address": %q, "tokenFile": %q, "tls": {"caFile": %q, "certFile": %q, "keyFile": %q, "serverName": %q}}`,
-		secureAddress, tokenFile, agent.CAFile, agent.CertFile, agent.KeyFile, serverName)
-	s.network = s.Network(name, clusterKey(site.Range4, way, sharedByVar), ownFileKey, `"builtin": true`)
+	s.network = s.Network(name, clusterKey(site.Range4, secureWay, sharedByVar), ownFileKey, `"builtin": true`)
 	return s
 }
 
@@ -60,6 +58,9 @@ const (
 	secureAddress = "https://192.0.2.254:4646"
 	serverName    = "server.global.nomad"
 )
+
+var secureWay = fmt.Sprintf(`"nomad": {"address": %q, "tokenFile": %q, "tls": {"caFile": %q, "certFile": %q, "keyFile": %q, "serverName": %q}}`,
+	secureAddress, tokenFile, agent.CAFile, agent.CertFile, agent.KeyFile, serverName)
 
 func (s *toolSite) draft(text string) string {
 	s.Write(draftFile, text, 0o644)
@@ -92,6 +93,8 @@ func TestTool(t *testing.T) {
 	s := newToolSite(t)
 	s.beforeAnyNode()
 	s.a, s.b = s.node("a", site.East, 1), s.node("b", site.West, 2)
+	s.a.Configure(s.network)
+	s.b.Configure(s.network)
 	site.Join(name, s.a, s.b)
 	s.db = s.a.Add(s.network, s.a.Container("db", 8080).As("prod/db"))
 	s.api = s.b.Add(s.network, s.b.Container("api").As("prod/api"))
@@ -262,10 +265,9 @@ func (s *toolSite) namesWhoIsMissing() {
 	lone.Configure(s.Network("apps"))
 	client := agent.StartClient(s.Host, agent.Config{Name: lone.Name, Machine: lone.Machine, Address: lone.V4(), HCL: agent.ACLOn}.WithTLS("client"), s.server)
 	client.UseToken(s.server.Token)
-	old.Configure(s.network)
+	old.Configure(s.Network("legacy", clusterKey(site.Range4, secureWay)))
 	old.InstallRelease()
-	old.StartAgent()
-	site.Converge(name, s.a, old)
+	site.Join("legacy", old)
 	agent.Ready(client)
 	missing := s.awaitMissing("lone old", "status")
 	contains(s.T, fmt.Sprint(missing), client.NodeID(), "release 1.1.0")
@@ -282,7 +284,7 @@ func (s *toolSite) namesWhoIsMissing() {
 	contains(s.T, s.releaser.Exits(1, "release", "old").String(), "answers, and would claim its subnet again")
 	old.StopAgent()
 	s.awaitMissing("old", "nodes", "--ask")
-	contains(s.T, s.releaser.Exits(0, "release", "old").String(), fmt.Sprintf("released %v", old.Subnets(name)))
+	contains(s.T, s.releaser.Exits(0, "release", "old").String(), fmt.Sprintf("released %v", old.Subnets("legacy")))
 	s.reader.Exits(0, "policy", "graph")
 	s.b.StopAgent()
 	s.awaitMissing("b", "policy", "graph")

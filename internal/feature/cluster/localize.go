@@ -52,7 +52,7 @@ func checkPolicyTaken(store ledger.Store, network string, settings *Settings) er
 	if !errors.Is(err, fs.ErrNotExist) || store.Network(network) != nil {
 		return nil
 	}
-	return cnierr.Retry.Errorf("network %s: %w; start %s, and run `nomad var put %s policy=@FILE` if there is no such variable",
+	return cnierr.Retry.Errorf("network %s: %w; start %s, and run `nomad-bridge policy push --variable %s FILE` if there is no such variable",
 		network, notYetError("this node has not taken its policyFile from the variable yet"), agentName, settings.PolicyVariable)
 }
 

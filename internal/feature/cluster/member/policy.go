@@ -60,7 +60,7 @@ func followPolicy(ctx context.Context, a duty.Agent, n *config.Network, outcomes
 // policyIn returns the text of the policy in the variable at path, if that is valid, and not
 // older than the one that has been taken.
 func policyIn(path string, v nomad.Variable, taken cluster.TakenPolicy, checkers []policyChecker) (string, error) {
-	fix := fmt.Sprintf("the last good policy stays in force until you run `nomad var put -force %s %s=@FILE`", path, policyItem)
+	fix := fmt.Sprintf("the last good policy stays in force until you run `nomad-bridge policy push --variable %s FILE`", path)
 	problem := func(format string, args ...any) error {
 		return topology.Problemf(topology.PolicyProblem, fix, "variable %s %s", path, fmt.Sprintf(format, args...))
 	}
