@@ -62,7 +62,7 @@ func (p *Program) Client() (*nomad.Client, error) {
 	config.Address = cmp.Or(p.given.Address, config.Address)
 	config.Region = cmp.Or(p.given.Region, config.Region)
 	config.Namespace = cmp.Or(p.given.Namespace, config.Namespace)
-	config.SecretID = cmp.Or(p.given.SecretID, config.SecretID)
+	config.SecretID = strings.TrimSpace(cmp.Or(p.given.SecretID, config.SecretID)) // A stored secret often ends with a newline.
 	tls := config.TLSConfig
 	tls.CACert = cmp.Or(p.givenTLS.CACert, tls.CACert)
 	tls.CAPath = cmp.Or(p.givenTLS.CAPath, tls.CAPath)
