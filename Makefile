@@ -36,7 +36,7 @@ FIXTURES = build/cni-old build/ufw
 RELEASES = build/released/$(RELEASED_COMMIT) build/first-release/$(FIRST_RELEASE_COMMIT)
 
 .PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-vm-cluster test-nomad test-cluster test-mesh test-hosts \
-	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster fuzz lint check-api dist clean lab featureless nomad linter \
+	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster bench-services fuzz lint check-api dist clean lab featureless nomad linter \
 	released released-records released-leases released-cluster released-history
 
 build: ## Build static binaries into bin/
@@ -146,6 +146,9 @@ bench-ipam: lab nomad ## Measure the cluster IPAM
 
 bench-cluster: lab nomad ## Measure a cluster network, and its agent with 1,000 peers
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestClusterCost -v -bench-run
+
+bench-services: lab nomad $(COREDNS) ## Measure service addresses with 10,000 services, and the resolver
+	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run 'TestServicesCost|TestResolverCost' -v -bench-run
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@scripts/fuzz.sh $(FUZZTIME)
