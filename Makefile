@@ -36,7 +36,7 @@ FIXTURES = build/cni-old build/ufw
 RELEASES = build/released/$(RELEASED_COMMIT) build/first-release/$(FIRST_RELEASE_COMMIT)
 
 .PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-vm-cluster test-nomad test-cluster test-mesh test-hosts \
-	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster bench-services fuzz lint check-api dist clean lab featureless nomad linter \
+	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster bench-services fuzz lint check-api dist clean lab featureless clients nomad linter \
 	released released-records released-leases released-cluster released-history
 
 build: ## Build static binaries into bin/
@@ -95,7 +95,7 @@ test-cluster: lab released nomad ## Test the cluster IPAM against real Nomad ser
 test-mesh: lab released nomad ## Test cluster networks on several machines, with real Nomad servers (RUN=pattern)
 	NOMAD_BIN='$(NOMAD_BIN)' $(GOTEST) -timeout 30m -parallel 5 ./test/mesh -skip TestSoak -run '$(value RUN)'
 
-test-hosts: lab released nomad build/hosts build/prometheus $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula, Consul and Prometheus (RUN=pattern)
+test-hosts: lab released nomad clients build/hosts build/prometheus $(CONSUL) ## Test beside real Docker, firewalld, podman, containerd, Nebula, Consul and Prometheus (RUN=pattern)
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 $(GOTEST) -timeout 30m ./test/hosts -run '$(value RUN)'
 
 test-packaging: dist stock ## Install the packages, and a fresh clone, in throwaway roots and use them
@@ -189,6 +189,16 @@ build/ufw:
 
 build/hosts:
 	@scripts/unpack.sh --with-dependencies $@ docker.io containerd firewalld dbus-daemon podman crun nebula busybox-static
+
+# Static programs with the resolvers of Go and of musl, for tests to copy into containers.
+clients: build/musl
+	@scripts/need.sh hosts
+	$(GOBUILD) -o build/clients/fetch-go ./test/hosts/fetch
+	cd build/musl/usr && gcc -static -nostdinc -nostdlib -isystem include/*-linux-musl -o ../../clients/fetch-musl \
+		lib/*/crt1.o lib/*/crti.o '$(CURDIR)/test/hosts/testdata/fetch.c' lib/*/libc.a -lgcc lib/*/crtn.o
+
+build/musl:
+	@scripts/unpack.sh $@ musl-dev
 
 build/prometheus:
 	@scripts/unpack.sh $@ prometheus

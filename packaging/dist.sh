@@ -24,6 +24,7 @@ stage() {
 # /usr/share/doc, which minimal images discard.
 stage $root/usr/share/$name/examples conflist/*
 stage $root/usr/share/$name/examples/policy policy/*
+stage $root/usr/share/$name/examples/shop examples/*
 stage $root/usr/share/$name/monitoring monitoring/*
 stage $root/usr/lib/systemd/system packaging/systemd/*
 find . -maxdepth 1 \( -name README.md -o -name CHANGELOG.md -o -name LICENSE \) -exec install -D -m 644 -t $root/usr/share/doc/$name {} +

@@ -18,8 +18,9 @@ wants() {
 		echo qemu-system-x86:qemu-system-x86_64 xz-utils:xz zstd:zstd ;;
 	packaging) wants demo
 		echo git:git systemd:systemd-analyze rpm:rpm ;;
+	hosts) echo gcc:gcc ;;
 	lint) echo shellcheck:shellcheck ;;
-	*) echo "need.sh: unknown group '$1'; use demo, demo-cluster, test, vm, packaging or lint" >&2; exit 2 ;;
+	*) echo "need.sh: unknown group '$1'; use demo, demo-cluster, test, vm, hosts, packaging or lint" >&2; exit 2 ;;
 	esac
 }
 

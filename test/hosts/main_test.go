@@ -51,6 +51,13 @@ func on(t *testing.T, firewalls []lab.Firewall, body func(h *host)) {
 
 func newHost(t *testing.T, firewall lab.Firewall) *host {
 	t.Helper()
+	h := newUnconnectedHost(t, firewall)
+	h.Connect()
+	return h
+}
+
+func newUnconnectedHost(t *testing.T, firewall lab.Firewall) *host {
+	t.Helper()
 	// A developer's DOCKER_HOST, CONSUL_HTTP_ADDR or proxy would lead out of the sandbox.
 	for _, variable := range os.Environ() {
 		if name, _, _ := strings.Cut(variable, "="); name != "NOMAD_BIN" && !strings.HasPrefix(name, "LAB_") {
@@ -78,7 +85,6 @@ func newHost(t *testing.T, firewall lab.Firewall) *host {
 		cp "$(find '` + packages + `' -type f -path '*/bin/busybox')" ` + rootfs + `/bin/
 		chroot ` + rootfs + ` /bin/busybox --install -s /bin`)
 	lab.ReapOrphans("")
-	h.Connect()
 	return h
 }
 

@@ -77,7 +77,7 @@ func TestNomadClusterOverNebula(t *testing.T) {
 // Two clients have the overlay as their network_interface (nomad#7761).
 func TestNomadOnNebula(t *testing.T) {
 	both(t, func(h *host) {
-		server := agent.StartServer(h.Host, agent.Config{Address: "203.0.113.254", HCL: patientServer})
+		server := agent.StartServer(h.Host, agent.Config{Address: "203.0.113.254", HCL: agent.Patient})
 		nodes := h.startNebula()
 		apps, path := h.Network("apps", `"mtuFrom": "nebula1"`), h.installDropIn(`"mtuFrom": "nebula1"`)
 		for _, n := range nodes {

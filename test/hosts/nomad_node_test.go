@@ -13,9 +13,6 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-// patientServer keeps a client's allocations through a restart on a busy machine.
-const patientServer = `server { heartbeat_grace = "10m" }`
-
 // node is a host with a Nomad server and client.
 type node struct {
 	*host
@@ -29,7 +26,7 @@ func (h *host) startNomad(client agent.Config, networks ...*lab.Network) *node {
 	for _, network := range networks {
 		client.Conflists = append(client.Conflists, string(network.List.Bytes))
 	}
-	n := &node{host: h, server: agent.StartServer(h.Host, agent.Config{HCL: patientServer, Consul: client.Consul})}
+	n := &node{host: h, server: agent.StartServer(h.Host, agent.Config{HCL: agent.Patient, Consul: client.Consul})}
 	n.client = agent.StartClient(h.Host, client, n.server)
 	agent.Ready(n.client)
 	return n

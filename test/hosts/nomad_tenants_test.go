@@ -121,7 +121,7 @@ func (h *host) lacksFindings(codes ...string) error {
 // startNomadWithACLs is startNomad for a Nomad that asks for tokens.
 func (h *host) startNomadWithACLs(networks ...*lab.Network) *node {
 	h.T.Helper()
-	n := &node{host: h, server: agent.StartServer(h.Host, agent.Config{HCL: agent.ACLOn + patientServer})}
+	n := &node{host: h, server: agent.StartServer(h.Host, agent.Config{HCL: agent.ACLOn + agent.Patient})}
 	client := agent.Config{Docker: dockerSocket, Interface: lab.Uplink, HCL: agent.ACLOn, Token: agent.BootstrapACL(n.server)}
 	for _, network := range networks {
 		client.Conflists = append(client.Conflists, string(network.List.Bytes))

@@ -1,0 +1,14 @@
+# The rights of each node's agent, for the cluster network, its policy and service names.
+namespace "*" {
+  capabilities = ["read-job"]
+}
+
+namespace "default" {
+  capabilities = ["read-job"]
+
+  variables {
+    path "nomad-bridge-cni/*" { capabilities = ["read", "write"] }
+    path "nomad-bridge-cni/_services/*" { capabilities = ["read", "write", "destroy"] }
+    path "network/policy" { capabilities = ["read"] }
+  }
+}
