@@ -54,7 +54,7 @@ demo: build stock ## Attach a container in throwaway namespaces and fetch a page
 	@scripts/need.sh demo
 	@scripts/privileged.sh scripts/demo.sh
 
-demo-cluster: build stock nomad ## Join two nodes in throwaway namespaces, and put a policy between their jobs
+demo-cluster: build stock nomad ## Join two nodes in throwaway namespaces, with a policy, a name and a rolling update
 	@scripts/need.sh demo-cluster
 	@NOMAD_BIN='$(NOMAD_BIN)' scripts/privileged.sh scripts/demo-cluster.sh
 

@@ -18,12 +18,18 @@ job "proxy" {
       config {
         image = "busybox:1.37"
         init  = true
-        args  = ["httpd", "-f", "-p", "8080", "-c", "/local/httpd.conf"]
+        args  = ["httpd", "-f", "-p", "8080", "-h", "/local"]
       }
 
       template {
-        destination = "local/httpd.conf"
-        data        = "P:/:http://web/\n"
+        destination = "local/cgi-bin/index.cgi"
+        perms       = "755"
+        data        = <<-END
+          #!/bin/sh
+          page=$(wget -q -O - "http://web$REQUEST_URI") || { printf 'Status: 502\r\n\r\n'; exit; }
+          printf 'Content-Type: text/plain\r\n\r\n'
+          echo "$page"
+        END
       }
 
       resources {

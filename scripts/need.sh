@@ -10,9 +10,9 @@ wants() {
 	case $1 in
 	demo) echo iproute2:ip iptables:iptables util-linux:unshare mount:mount busybox-static:busybox ;;
 	demo-cluster) wants demo
-		echo nftables:nft ;;
+		echo nftables:nft jq:jq ;;
 	test) wants demo-cluster
-		echo conntrack:conntrack dnsmasq-base:dnsmasq ethtool:ethtool ipset:ipset jq:jq kmod:modprobe procps:sysctl python3:python3
+		echo conntrack:conntrack dnsmasq-base:dnsmasq ethtool:ethtool ipset:ipset kmod:modprobe procps:sysctl python3:python3
 		echo dnsperf:dnsperf musl-tools:musl-gcc wireguard-go:wireguard-go wireguard-tools:wg ;;
 	vm) wants test
 		echo qemu-system-x86:qemu-system-x86_64 xz-utils:xz zstd:zstd ;;

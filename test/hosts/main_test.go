@@ -82,7 +82,7 @@ func newUnconnectedHost(t *testing.T, firewall lab.Firewall) *host {
 		echo nameserver ` + lab.LANV4 + ` >/etc/resolv.conf
 		mkdir -p /opt/cni/bin /etc/cni/net.d ` + lab.ConfDir + ` ` + rootfs + `/bin ` + rootfs + `/etc
 		ln -s '` + lab.BinDir() + `'/* '` + lab.StockDir() + `'/* /opt/cni/bin/
-		cp "$(find '` + packages + `' -type f -path '*/bin/busybox')" ` + rootfs + `/bin/
+		cp "$(find -H '` + packages + `' -type f -path '*/bin/busybox')" ` + rootfs + `/bin/
 		chroot ` + rootfs + ` /bin/busybox --install -s /bin`)
 	lab.ReapOrphans("")
 	return h
