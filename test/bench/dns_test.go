@@ -48,26 +48,33 @@ func TestResolverCost(t *testing.T) {
 	if !lab.Isolate(t) {
 		return
 	}
-	names, rounds, length := 10_000, 7, 2*time.Second
+	names, rounds, length := 10_000, 7, time.Second
 	if !p.timed {
 		names, rounds, length = 10, 1, 50*time.Millisecond
 	}
 	h := lab.NewHost(t, lab.NFTables)
 	servers := []nameserver{ourResolver, dnsmasq, coreDNS}
-	startNameservers(h, names, servers)
+	processes := startNameservers(h, names, servers)
 
-	lines := [][]string{{"Queries a second", ourResolver.title, dnsmasq.title, coreDNS.title, "To dnsmasq", "To CoreDNS"}}
-	for _, load := range [][2]string{{"For " + grouped(names) + " services", ownQueries}, {"Forwarded", forwardedQueries}} {
-		rates := map[nameserver][]float64{}
+	lines := [][]string{{"", ourResolver.title, dnsmasq.title, coreDNS.title, "To dnsmasq", "To CoreDNS"}}
+	addRow := func(title string, samples map[nameserver][]float64) {
+		ours, first, second := median(samples[ourResolver]), median(samples[dnsmasq]), median(samples[coreDNS])
+		lines = append(lines, []string{
+			title, rounded(ours), rounded(first), rounded(second), fmt.Sprintf("%.2f", ours/first), fmt.Sprintf("%.2f", ours/second),
+		})
+	}
+	for _, load := range [][2]string{{"Names of " + grouped(names) + " services", ownQueries}, {"Forwarded names", forwardedQueries}} {
+		rates, costs := map[nameserver][]float64{}, map[nameserver][]float64{}
 		for range rounds {
 			for _, server := range servers {
-				rates[server] = append(rates[server], queryRate(h, server, load[1], length))
+				before := processes[server].processorSeconds()
+				answers, seconds := runDnsperf(h, server, load[1], length)
+				rates[server] = append(rates[server], answers/seconds)
+				costs[server] = append(costs[server], 1e6*(processes[server].processorSeconds()-before)/answers)
 			}
 		}
-		ours, first, second := median(rates[ourResolver]), median(rates[dnsmasq]), median(rates[coreDNS])
-		lines = append(lines, []string{
-			load[0], rounded(ours), rounded(first), rounded(second), fmt.Sprintf("%.2f", ours/first), fmt.Sprintf("%.2f", ours/second),
-		})
+		addRow(load[0]+" (per second)", rates)
+		addRow("Processor time for each (µs)", costs)
 	}
 	if p.timed {
 		fmt.Printf("\n%s\n", table(lines))
@@ -75,22 +82,28 @@ func TestResolverCost(t *testing.T) {
 }
 
 // startNameservers returns once each of them has that many names, and forwards all others.
-func startNameservers(h *lab.Host, names int, servers []nameserver) {
+func startNameservers(h *lab.Host, names int, servers []nameserver) map[nameserver]processOf {
 	h.WriteResolvConf("nameserver " + farResolver + "\n")
 	last := writeNames(h, names)
 	h.Sh("ip addr add " + dnsmasq.addr + " dev lo; ip addr add " + coreDNS.addr + " dev lo")
-	startDnsmasq := func(flags ...string) {
+	start := func(argv ...string) processOf {
+		cmd := h.Command(argv...)
+		h.Start(cmd)
+		return processOf{h, cmd.Process.Pid}
+	}
+	startDnsmasq := func(flags ...string) processOf {
 		usual := []string{"dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--bind-interfaces", "--cache-size=0"}
-		h.Start(h.Command(append(usual, flags...)...))
+		return start(append(usual, flags...)...)
 	}
 	startDnsmasq("--listen-address="+farResolver, "--address=/example.com/"+lab.FarV4)
-	startDnsmasq("--listen-address="+dnsmasq.addr, "--addn-hosts="+hostsFile, "--server="+farResolver)
+	processes := map[nameserver]processOf{}
+	processes[dnsmasq] = startDnsmasq("--listen-address="+dnsmasq.addr, "--addn-hosts="+hostsFile, "--server="+farResolver)
 	h.Write("/run/lab/Corefile", fmt.Sprintf("service.nomad {\nbind %s\nhosts %s\n}\n. {\nbind %[1]s\nforward . %[3]s\n}\n",
 		coreDNS.addr, hostsFile, farResolver), 0o644)
-	h.Start(h.Command(filepath.Join(lab.Root(), "build", "coredns", "bin", "coredns"), "-conf", "/run/lab/Corefile"))
+	processes[coreDNS] = start(filepath.Join(lab.Root(), "build", "coredns", "bin", "coredns"), "-conf", "/run/lab/Corefile")
 
 	n := h.Network("bench", `"subnets": ["172.26.80.0/20"], "builtin": true, "services": {}`)
-	h.StartAgent()
+	processes[ourResolver] = processOf{h, h.StartAgent().Pid}
 	n.Add(h.Container("client"))
 	for _, server := range servers {
 		for _, name := range []string{last, "www.example.com"} {
@@ -103,6 +116,7 @@ func startNameservers(h *lab.Host, names int, servers []nameserver) {
 			})
 		}
 	}
+	return processes
 }
 
 // writeNames stores services with three instances each, and writes the same names for the other servers and for dnsperf.
@@ -134,14 +148,14 @@ func writeNames(h *lab.Host, count int) (last string) {
 
 var successesInDnsperf = regexp.MustCompile(`(?s)Response codes: +NOERROR (\d+) .*Run time \(s\): +([0-9.]+)`)
 
-// queryRate returns how many queries a second a server answers with success, while 100 are outstanding.
-func queryRate(h *lab.Host, server nameserver, queries string, length time.Duration) float64 {
+// runDnsperf keeps 100 queries outstanding, and returns how many a server has answered with success, in what time.
+func runDnsperf(h *lab.Host, server nameserver, queries string, length time.Duration) (answers, seconds float64) {
 	out := h.Sh(fmt.Sprintf("dnsperf -s %s -d %s -l %g -q 100 -t 1", server.addr, queries, length.Seconds()))
 	found := successesInDnsperf.FindStringSubmatch(out)
 	if found == nil {
 		h.T.Fatalf("%s has answered nothing:\n%s", server.title, out)
 	}
-	successes, _ := strconv.ParseFloat(found[1], 64)
-	seconds, _ := strconv.ParseFloat(found[2], 64)
-	return successes / seconds
+	answers, _ = strconv.ParseFloat(found[1], 64)
+	seconds, _ = strconv.ParseFloat(found[2], 64)
+	return answers, seconds
 }

@@ -10,6 +10,7 @@
 //	zone.go       answers for the services' domain
 //	lookup.go     takes any other name to a goroutine of its own, which asks the judges
 //	forward.go    asks the upstreams, once for all clients that wait for the same answer
+//	upstreams.go  knows in which order, and exchange.go asks each
 //
 // server.go and sockets.go open and close the sockets, and clients.go bounds each client's share of the rest.
 //

@@ -3,11 +3,8 @@ package resolver
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"net"
 	"net/netip"
-	"os"
 	"strings"
 	"time"
 
@@ -76,7 +73,7 @@ func (f *forwarder) askInTurn(ctx context.Context, q question, servers []netip.A
 		var slow <-chan time.Time
 		if asked < len(servers) {
 			server := servers[asked]
-			go func() { responses <- exchange(exchanges, server, q) }()
+			go func() { responses <- f.upstreams.exchange(exchanges, server, q) }()
 			asked++
 			waiting++
 			slow = time.After(min(patience, forwardTime/time.Duration(len(servers))))
@@ -98,60 +95,4 @@ func (f *forwarder) askInTurn(ctx context.Context, q question, servers []netip.A
 // settles reports whether a response says what the name has. After any other, libc would ask its next server.
 func settles(response *dns.Msg) bool {
 	return response.Rcode == dns.RcodeSuccess || response.Rcode == dns.RcodeNameError
-}
-
-// exchange asks one server from a socket of its own, which has a random port. It returns nil after a failure.
-func exchange(ctx context.Context, server netip.AddrPort, q question) *dns.Msg {
-	network := "udp"
-	if q.overTCP {
-		network = "tcp"
-	}
-	socket, err := new(net.Dialer).DialContext(ctx, network, server.String())
-	if err != nil {
-		return nil
-	}
-	defer socket.Close()
-	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
-	defer stop()
-
-	conn := &dns.Conn{Conn: socket, UDPSize: dns.DefaultMsgSize}
-	sent := q.message()
-	for {
-		if err := conn.WriteMsg(sent); err != nil {
-			return nil
-		}
-		if !q.overTCP {
-			_ = conn.SetReadDeadline(time.Now().Add(patience))
-		}
-		response, err := readResponse(conn, sent)
-		if !errors.Is(err, os.ErrDeadlineExceeded) {
-			return response
-		}
-	}
-}
-
-// readResponse skips any message that is not a sound response to the one that was sent.
-func readResponse(conn *dns.Conn, sent *dns.Msg) (*dns.Msg, error) {
-	for {
-		m, err := conn.ReadMsg()
-		if m == nil && !errors.Is(err, dns.ErrShortRead) {
-			return nil, err
-		}
-		// A server may cut a message in the middle of a record.
-		readable := m != nil && (err == nil || m.Truncated)
-		if readable && responds(m, sent) {
-			return m, nil
-		}
-	}
-}
-
-func responds(m, sent *dns.Msg) bool {
-	if !m.Response || m.Id != sent.Id {
-		return false
-	}
-	if len(m.Question) == 0 { // Some servers leave it out of an error.
-		return !settles(m)
-	}
-	got, want := m.Question[0], sent.Question[0]
-	return strings.EqualFold(got.Name, want.Name) && got.Qtype == want.Qtype && got.Qclass == want.Qclass
 }

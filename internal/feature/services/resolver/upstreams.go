@@ -29,6 +29,7 @@ var probeQuestion = question{name: "localhost.", recordType: dns.TypeA}
 // Only a probe can declare a server dead. Its silence on a client's query proves nothing, since any client can
 // ask for a name whose own servers are dead, and a later server may not know the first one's private names.
 type upstreams struct {
+	exchanger
 	resolvConf string
 
 	mu     sync.Mutex
@@ -80,7 +81,7 @@ func (u *upstreams) probe(ctx context.Context, server netip.AddrPort) {
 	go func() {
 		ctx, cancel := context.WithTimeout(ctx, probeTime)
 		defer cancel()
-		answers := exchange(ctx, server, probeQuestion) != nil
+		answers := u.exchange(ctx, server, probeQuestion) != nil
 		u.mu.Lock()
 		u.dead[server] = !answers
 		u.mu.Unlock()
