@@ -68,6 +68,9 @@ func (f *forwarder) ask(ctx context.Context, q question, config *Config) *dns.Ms
 func (f *forwarder) askInTurn(ctx context.Context, q question, servers []netip.AddrPort) (last *dns.Msg) {
 	exchanges, cancel := context.WithTimeout(ctx, forwardTime)
 	defer cancel()
+	if len(servers) == 1 {
+		return f.upstreams.exchange(exchanges, servers[0], q)
+	}
 	responses := make(chan *dns.Msg, len(servers))
 	for asked, waiting := 0, 0; asked < len(servers) || waiting > 0; {
 		var slow <-chan time.Time

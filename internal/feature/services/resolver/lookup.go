@@ -18,14 +18,13 @@ const lookupTime = 4500 * time.Millisecond
 // lookUp returns the reply to a query that answer has said to forward.
 func (s *Server) lookUp(q *query) *dns.Msg {
 	defer s.clients.endLookup(q.client)
-	ctx, cancel := context.WithTimeout(s.lookups, lookupTime)
-	defer cancel()
-	reply, result := s.judgeAndForward(ctx, q)
+	reply, result := s.judgeAndForward(q)
 	s.counts.add(result)
 	return reply
 }
 
-func (s *Server) judgeAndForward(ctx context.Context, q *query) (*dns.Msg, outcome) {
+func (s *Server) judgeAndForward(q *query) (*dns.Msg, outcome) {
+	deadline := time.Now().Add(lookupTime)
 	asked := questionOf(q)
 	name := strings.TrimSuffix(asked.name, ".")
 	forbids := func(judge model.LookupJudge) bool { return !judge.MayLookUp(q.client.addr, q.client.gateway, name) }
@@ -40,7 +39,7 @@ func (s *Server) judgeAndForward(ctx context.Context, q *query) (*dns.Msg, outco
 	if !settles(response) {
 		return reply, upstreamError
 	}
-	if err := s.announce(ctx, q.client, name, response); err != nil {
+	if err := s.announce(deadline, q.client, name, response); err != nil {
 		s.sources.Log.Debug("cannot let a client through to a name's addresses", "client", q.client.addr, "name", name, "error", err)
 		return q.reply(dns.RcodeServerFailure), notOpened
 	}
@@ -71,11 +70,13 @@ func (q *query) relay(response *dns.Msg) *dns.Msg {
 }
 
 // announce tells the judges which addresses a container is about to be given.
-func (s *Server) announce(ctx context.Context, c client, name string, response *dns.Msg) error {
+func (s *Server) announce(deadline time.Time, c client, name string, response *dns.Msg) error {
 	addrs, ttl := addressesOf(name+".", response.Answer)
 	if c.isHost() || len(addrs) == 0 {
 		return nil
 	}
+	ctx, cancel := context.WithDeadline(s.lookups, deadline)
+	defer cancel()
 	for _, judge := range s.sources.Judges {
 		if err := judge.Resolved(ctx, c.addr, name, addrs, ttl); err != nil {
 			return err

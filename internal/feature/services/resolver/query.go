@@ -17,6 +17,8 @@ type query struct {
 	dns.Msg
 	client  client
 	overTCP bool
+	// response is the room for the reply.
+	response dns.Msg
 }
 
 // answer reads a message into q, and returns the reply, or nil for a message that deserves none. If the reply must
@@ -63,15 +65,16 @@ func (q *query) refusal() int {
 	return dns.RcodeSuccess
 }
 
-// reply returns a reply with no records.
+// reply returns a reply with no records, in place of any earlier one.
 func (q *query) reply(rcode int) *dns.Msg {
-	return &dns.Msg{
+	q.response = dns.Msg{
 		MsgHdr: dns.MsgHdr{
 			Id: q.Id, Response: true, Opcode: q.Opcode, Rcode: rcode,
 			RecursionDesired: q.RecursionDesired, RecursionAvailable: true, CheckingDisabled: q.CheckingDisabled,
 		},
 		Question: q.Question,
 	}
+	return &q.response
 }
 
 // longestReply returns how many bytes the client can take.

@@ -16,6 +16,8 @@ import (
 func (s *Server) serveUDP(ctx context.Context, l *listener, conn *net.UDPConn, raw syscall.RawConn) {
 	received := make([]byte, services.LongestQuery)
 	packed := make([]byte, dns.MaxMsgSize)
+	// Garbage is costly beside thousands of services, so all queries that are answered at once share this.
+	q := &query{}
 	for ctx.Err() == nil {
 		size, from, err := conn.ReadFromUDPAddrPort(received)
 		if err != nil {
@@ -26,11 +28,12 @@ func (s *Server) serveUDP(ctx context.Context, l *listener, conn *net.UDPConn, r
 			s.counts.add(stranger)
 			continue
 		}
-		q := &query{client: client}
+		*q = query{client: client}
 		reply, forward := s.answer(q, received[:size])
 		switch {
 		case forward:
-			l.busy.Go(func() { sendTo(raw, from, q.pack(s.lookUp(q), nil)) })
+			own := new(*q)
+			l.busy.Go(func() { sendTo(raw, from, own.pack(s.lookUp(own), nil)) })
 		case reply != nil:
 			sendTo(raw, from, q.pack(reply, packed))
 		}
