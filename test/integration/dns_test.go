@@ -346,10 +346,21 @@ func TestOneContainerCannotHarmTheOthersLookups(t *testing.T) {
 		h.agent.AwaitMetric(`dns_failures_total{reason="over_limit"}`, 30)
 		quietIsServed()
 
-		for range 20 * services.QueryBurst {
-			send(query)
-		}
-		h.agent.AwaitMetric(`dns_failures_total{reason="flood"}`, 100)
+		// Several threads send, so that they get beyond the rate on a busy machine too.
+		const senders = 16
+		h.Eventually(func() error {
+			together(host, senders, func(int) error {
+				own := dial(lab.UDP)
+				for range services.QueryBurst / 4 {
+					_, _ = own.Write(query)
+				}
+				return nil
+			})
+			if dropped := h.agent.Metric(`dns_failures_total{reason="flood"}`); dropped < 100 {
+				return fmt.Errorf("only %v queries have been dropped", dropped)
+			}
+			return nil
+		})
 		quietIsServed()
 	})
 }

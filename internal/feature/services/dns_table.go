@@ -20,8 +20,10 @@ import (
 // The limits on a container's queries. The kernel drops what is beyond them, so that it takes no room in the
 // resolver's socket, which all containers of a subnet share.
 const (
-	// QueryRate is how many it may send each second, after a first QueryBurst.
-	QueryRate, QueryBurst = 5000, 2000
+	// QueryBurst is how many it may send at once.
+	QueryBurst = 2000
+	// QueryRate is how many it may send each second after that.
+	QueryRate = 5000
 	// LongestQuery is in bytes.
 	LongestQuery = 1024
 )

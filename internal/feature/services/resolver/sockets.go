@@ -114,9 +114,9 @@ func bind(at endpoint) (socket, error) {
 	}}
 	config.SetMultipathTCP(false)
 	if at.protocol == portmap.UDP {
-		return asSocket(config.ListenPacket(context.Background(), "udp", at.AddrPort.String()))
+		return asSocket(config.ListenPacket(context.Background(), "udp", at.String()))
 	}
-	return asSocket(config.Listen(context.Background(), "tcp", at.AddrPort.String()))
+	return asSocket(config.Listen(context.Background(), "tcp", at.String()))
 }
 
 func asSocket(opened io.Closer, err error) (socket, error) {
