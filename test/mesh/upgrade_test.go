@@ -29,6 +29,9 @@ func TestUpgradeFromReleaseNodeByNode(t *testing.T) {
 	}
 }
 
+const tenantsApartWithADomain = `{"version": 1, "isolateNamespaces": true,
+	"rules": [{"select": {"namespace": "shop"}, "egress": [{"to": [{"domain": "example.com"}]}]}]}`
+
 // tenants are the containers of two namespaces on one node. Each maps a host port.
 type tenants struct {
 	node     *site.Node
@@ -77,7 +80,11 @@ func (f *fixture) upgradeNodeByNode(builtin bool, secondLAN site.LAN) {
 	first.Upgrade()
 	mixedOnFirst, mixedOnSecond := start(first, second, "mixed"), start(second, first, "mixed")
 	f.keepsTenantsApart(mixedOnFirst, mixedOnSecond)
+	// The release knows no domains. It keeps its last good policy, and says so.
+	f.setPolicy(tenantsApartWithADomain, first)
+	second.AwaitProblem(name, "policy", `"domain"`, "last good policy")
 	f.keepsTenantsApart(oldOnFirst, oldOnSecond)
+	f.setPolicy(tenantsApart, first)
 	f.Must(errors.Join(echoThere(), echoBack()))
 	for _, n := range []*site.Node{first, second} {
 		for _, row := range n.Nodes("--ask")[0].Nodes {

@@ -131,6 +131,11 @@ type Resetter interface {
 	Reset(store ledger.Store, s desired.Snapshot, dryRun bool) (Cleared, error)
 }
 
+// ServiceLister is a feature whose services lie behind a Network's Virtual ranges. domain is its Nameserver's.
+type ServiceLister interface {
+	ListServices(store ledger.Store, domain string) ([]model.Service, error)
+}
+
 // Stateless gives a feature that has no keys, files or rules the methods of a Feature.
 type Stateless struct{ config.NoKeys }
 

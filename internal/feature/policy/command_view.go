@@ -12,6 +12,7 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/feature/policy/inspect"
 	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/desired"
 )
 
@@ -70,7 +71,21 @@ func openView(ctx context.Context, h *reconcile.Host, flags inspect.ViewFlags) (
 		v.Outsiders, v.Unchecked = realm.outsiders(census), census.Failure
 	}
 	v.Evaluator, err = evaluatorOf(withAllLookups(h.Store, realmsWith(s, realm)[0]))
+	if err == nil && slices.ContainsFunc(flags.Ends, v.NamesService) {
+		v.Services, err = servicesOn(h, v.ServiceDomain)
+	}
 	return v, err
+}
+
+func servicesOn(h *reconcile.Host, domain string) (all []model.Service, err error) {
+	for _, lister := range reconcile.Implementing[reconcile.ServiceLister](h.Features) {
+		services, err := lister.ListServices(h.Store, domain)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, services...)
+	}
+	return all, nil
 }
 
 // storedRealm returns the realm of a network, or the only one if network is empty.

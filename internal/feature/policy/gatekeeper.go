@@ -87,6 +87,14 @@ func (g *Gatekeeper) Resolved(ctx context.Context, addr netip.Addr, name string,
 	if realm == nil || !isPlain(name) {
 		return nil
 	}
+	answer := lookups.Answer{Name: name, Addrs: addrs, TTL: ttl}
+	party := c.partyUnder(realm.policy).onTrial
+	if party.Lists(name) && c.isNew(g.store, answer) {
+		if err := c.commits.Wait(ctx); err != nil {
+			return fmt.Errorf("%s is given new addresses too fast: %w", addr, err)
+		}
+	}
+
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	log := c.openLog(g.store)
@@ -94,8 +102,7 @@ func (g *Gatekeeper) Resolved(ctx context.Context, addr netip.Addr, name string,
 		log.Rewrite()
 		c.writtenFor = nil
 	}
-	worth := lookups.Worth{Listed: c.partyUnder(realm.policy).onTrial.Lists, Connected: c.connected}
-	changed := log.Add(lookups.Answer{Name: name, Addrs: addrs, TTL: ttl}, worth)
+	changed := log.Add(answer, lookups.Worth{Listed: party.Lists, Connected: c.connected})
 
 	// A set is missing from when a new policy is stored until its tables are written, and after a flush.
 	const patience, pause = 2 * time.Second, 20 * time.Millisecond
@@ -144,11 +151,11 @@ func (g *Gatekeeper) write(ctx context.Context, named tables.Named, m spec.Membe
 // connected returns the addresses with which the container has connections.
 func (c *client) connected() map[netip.Addr]bool {
 	servers := map[netip.Addr]bool{}
-	_, _ = conntrack.List(func(connection conntrack.Connection) bool { // After an error, age alone decides.
+	connections, _ := conntrack.ListWithEnd(c.Addrs) // After an error, age alone decides.
+	for _, connection := range connections {
 		if from, to := ends(connection); connection.Replied && slices.Contains(c.Addrs, from) {
 			servers[to] = true
 		}
-		return false
-	})
+	}
 	return servers
 }

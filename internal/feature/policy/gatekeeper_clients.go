@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"nomad-bridge-cni/internal/feature/policy/lookups"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/host/ledger"
@@ -26,11 +28,19 @@ type client struct {
 
 // history is what stays when a container's record is rewritten.
 type history struct {
+	// commits paces its nftables transactions. Each makes other programs that are reading the ruleset start over.
+	commits *rate.Limiter
+
 	mu sync.Mutex
 	// log is nil until it is needed.
 	log *lookups.Log
 	// writtenFor is the policy for which the kernel has all elements of log, or nil.
 	writtenFor *spec.Policy
+}
+
+func newHistory() *history {
+	const perSecond, burst = 20, 200
+	return &history{commits: rate.NewLimiter(perSecond, burst)}
 }
 
 type partyUnderPolicy struct {
@@ -56,6 +66,12 @@ func (c *client) openLog(store ledger.Store) *lookups.Log {
 		c.log = lookups.In(store).Open(lookupsFileOf(c.Member))
 	}
 	return c.log
+}
+
+func (c *client) isNew(store ledger.Store, answer lookups.Answer) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.openLog(store).IsNew(answer)
 }
 
 // clientCache finds a container by its address. That may pass to another at any time, so each use
@@ -115,7 +131,7 @@ func (cache *clientCache) add(m spec.Member, record *model.Attachment, earlier m
 	if len(m.Veths) == 0 || len(m.Addrs) == 0 {
 		return
 	}
-	c := &client{Member: m, history: &history{}, record: record}
+	c := &client{Member: m, history: newHistory(), record: record}
 	switch old := earlier[m.Addrs[0]]; {
 	case old == nil:
 	case record != nil && old.record == record:

@@ -32,6 +32,8 @@ func addResolvers(d *spec.Realm, stored StoredRealm, s desired.Snapshot, directo
 		if n.Nameserver == nil || stored.Network(n.Name) == nil {
 			continue
 		}
+		d.ServiceDomain = n.Nameserver.Domain // All of a host's networks have the same.
+		d.ServiceRanges = model.Union(d.ServiceRanges, n.Virtual...)
 		for _, gateway := range n.Gateways() {
 			d.Resolvers = model.Union(d.Resolvers, gateway.Addr)
 		}

@@ -21,6 +21,7 @@ var (
 	_ reconcile.PlanChecker       = Feature{}
 	_ reconcile.Observer          = Feature{}
 	_ reconcile.Resetter          = Feature{}
+	_ reconcile.ServiceLister     = Feature{}
 	_ survey.Checker              = Feature{}
 	_ metrics.Measurer            = Feature{}
 	_ hostcommand.PluginCommander = Feature{}

@@ -27,6 +27,7 @@
 //	guests/HASH.json      leases that have no record           guests/HASH.lock
 //	firewalld.json        what firewalld last held             firewalld.lock
 //	checked.json          when a CHECK's last repair began     check.lock
+//	unstamped             commits that leave the digest true   its own
 //	caller.json           the release of the calling Nomad     none
 //	helper.pid            the helper that ended last           none
 //

@@ -22,9 +22,9 @@ func (c Commands) explainCommand() *cobra.Command {
 		Short: "Say whether a connection is allowed, and by which rule",
 		Long: `Say whether the policy in force and the network's own settings allow a connection, and by
 which rule. FROM and TO are each NAMESPACE/JOB, NAMESPACE/JOB/GROUP, an address, an
-allocation's ID, or host. TO may also be a domain name. A mapped port of the host is
-followed to its container, and a container is tried both directly and through the ports
-that are mapped to it.
+allocation's ID, or host. TO may also be a domain name, or a service's whole name or its
+address, which is followed to its instances. A mapped port of the host is followed to its
+container, and a container is tried both directly and through the ports that are mapped to it.
 PORT is like 5432/tcp, 53 or icmp.`,
 		Example: "  " + c.Name + " policy explain prod/api prod/db 5432/tcp\n" +
 			"  " + c.Name + " policy explain prod/api api.example.com 443/tcp\n" +
@@ -87,6 +87,9 @@ func (c Commands) printAnswers(v View, answers []answer) error {
 		if a.Audit != "" {
 			lines = append(lines, model.Printable("  audit:   passes, and is counted: "+a.Audit))
 		}
+		if a.Service != "" {
+			lines = append(lines, model.Printable("  service: any port of "+a.Service+" leads there"))
+		}
 		if a.Lookup != "" {
 			lines = append(lines, model.Printable("  lookup:  "+a.Lookup))
 		}
@@ -112,6 +115,8 @@ type answer struct {
 	Ingress string `json:"ingress"`
 	// Audit says why the rules whose own mode is "audit" would deny what the others allow, if they would.
 	Audit string `json:"audit,omitempty"`
+	// Service names the one that has led to the server, if it was asked for.
+	Service string `json:"service,omitempty"`
 	// Lookup says what the resolver has to do with it, if anything.
 	Lookup string `json:"lookup,omitempty"`
 	// Path says by which way the network's own rules let the client in, or which of them
@@ -137,18 +142,25 @@ func (v View) explain(from, to, port string) ([]answer, error) {
 	if err != nil {
 		return nil, err
 	}
+	targetsOf := v.targets
+	if v.NamesService(to) {
+		targetsOf = v.instanceTargets
+		if protocol := ports[0].Protocol(); protocol != spec.TCP && protocol != spec.UDP {
+			return nil, command.Usagef("a service's address takes only TCP and UDP")
+		}
+	}
 	rules := v.firewall()
 	var answers []answer
 	for _, client := range clients {
 		for _, server := range servers {
 			for _, port := range ports {
-				for _, t := range v.targets(rules, client, server, port) {
+				for _, t := range targetsOf(rules, client, server, port) {
 					answers = append(answers, v.answerFor(rules, client, t))
 				}
 			}
 		}
 	}
-	return answers, nil
+	return withoutLikeInstances(answers), nil
 }
 
 // parsePort reads one port, which stands for both TCP and UDP if it names no protocol.
@@ -182,6 +194,7 @@ func (v View) answerFor(rules *firewall.Evaluator, client end, t target) answer 
 		Egress:  verdict[0].Explain(v.Text),
 		Ingress: verdict[1].Explain(v.Text),
 		Audit:   v.auditedDenial(client, t, verdict),
+		Service: t.server.service,
 		Lookup:  lookup,
 		Path:    path,
 	}

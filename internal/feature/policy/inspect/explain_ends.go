@@ -23,6 +23,9 @@ type end struct {
 	outside string
 	// domain is set for a machine outside that is known only by this name.
 	domain string
+	// service names the one that this end is an instance of, and port is that instance's.
+	service string
+	port    uint16
 }
 
 func (e end) String() string { return cmp.Or(e.domain, e.Party.String()) }

@@ -10,8 +10,11 @@ import (
 	"nomad-bridge-cni/internal/feature/policy/spec"
 )
 
-// resolveServer is resolve for the server of a connection, which may also be a name in DNS.
+// resolveServer is resolve for the server of a connection, which may also be a service, or any name in DNS.
 func (v View) resolveServer(name string) ([]end, error) {
+	if v.NamesService(name) {
+		return v.resolveService(name)
+	}
 	ends, err := v.resolve(name)
 	if err == nil || !namesDomain(name) {
 		return ends, err

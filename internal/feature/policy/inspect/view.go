@@ -24,6 +24,8 @@ type View struct {
 	Outsiders []Outsider
 	// Unchecked says why Outsiders may lack some. It is empty if the list is whole.
 	Unchecked string
+	// Services are set only if NamesService holds for one of ViewFlags.Ends.
+	Services []model.Service
 }
 
 // Outsider is an allocation whose packets get round a realm.

@@ -89,27 +89,43 @@ type Answer struct {
 	TTL   time.Duration
 }
 
+// entriesAt returns the entries that an answer calls for, without their slack.
+func (a Answer) entriesAt(now time.Duration) (entries []entry) {
+	ends := now + min(max(a.TTL, shortest), longest)
+	for _, addr := range a.Addrs[:min(len(a.Addrs), Kept)] {
+		entries = append(entries, entry{name: a.Name, addr: addr, ends: ends})
+	}
+	return entries
+}
+
+// covers reports whether the Log has an entry for at least as long.
+func (l *Log) covers(e entry) bool {
+	known := l.find(e.name, e.addr)
+	return known != nil && known.ends >= e.ends
+}
+
+// IsNew reports whether Add would change anything.
+func (l *Log) IsNew(answer Answer) bool {
+	return slices.ContainsFunc(answer.entriesAt(ledger.Now()), func(e entry) bool { return !l.covers(e) })
+}
+
 // Add notes an answer. It returns all lookups of each address for which something has changed, which
 // mostly are none. Those that have had to make room are among them, with no time left.
 func (l *Log) Add(answer Answer, worth Worth) (changed []spec.Lookup) {
-	now := ledger.Now()
-	ends := now + min(max(answer.TTL, shortest), longest)
-	var news []entry
-	for _, addr := range answer.Addrs[:min(len(answer.Addrs), Kept)] {
-		if known := l.find(answer.Name, addr); known == nil || known.ends < ends {
-			news = append(news, entry{name: answer.Name, addr: addr, ends: ends + slack})
-		}
-	}
-	if len(news) == 0 {
+	if !l.IsNew(answer) {
 		return nil
 	}
-
+	now := ledger.Now()
+	entries := answer.entriesAt(now)
+	// Room is made first, since that may take some of this answer's own addresses.
 	var evicted []entry
-	if l.entries+len(news) > Limit {
+	if l.entries+len(entries) > Limit {
 		evicted = l.trim(worth, now)
 	}
-	for _, e := range news {
-		l.put(e)
+	news := slices.DeleteFunc(entries, l.covers)
+	for i := range news {
+		news[i].ends += slack
+		l.put(news[i])
 	}
 	l.store(news, len(evicted) > 0)
 
@@ -121,7 +137,9 @@ func (l *Log) Add(answer Answer, worth Worth) (changed []spec.Lookup) {
 		changed = l.appendLookups(changed, addr, now)
 	}
 	for _, e := range evicted {
-		changed = append(changed, spec.Lookup{Name: e.name, Addr: e.addr})
+		if l.find(e.name, e.addr) == nil {
+			changed = append(changed, spec.Lookup{Name: e.name, Addr: e.addr})
+		}
 	}
 	return changed
 }

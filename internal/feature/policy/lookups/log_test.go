@@ -73,6 +73,20 @@ func TestTheLimitSparesWhatIsListedOrConnected(t *testing.T) {
 	}
 }
 
+func TestMakingRoomTakesNoAddressOfTheAnswer(t *testing.T) {
+	log := lookups.Dir(t.TempDir()).Open("c")
+	worth := lookups.Worth{Listed: func(string) bool { return true }, Connected: func() map[netip.Addr]bool { return nil }}
+	log.Add(answer("example.com", 0, 0), worth)
+	for i := 1; i < lookups.Limit; i++ {
+		log.Add(answer("other", i, 24*time.Hour), worth)
+	}
+	both := lookups.Answer{Name: "example.com", Addrs: []netip.Addr{numbered(0), numbered(lookups.Limit)}}
+	closed := func(l spec.Lookup) bool { return l.Name == both.Name && l.Left == 0 }
+	if changed := log.Add(both, worth); log.IsNew(both) || slices.ContainsFunc(changed, closed) {
+		t.Error("an address that the client is about to be given has had to make room")
+	}
+}
+
 func TestALineThatIsCutShortIsNoOtherName(t *testing.T) {
 	dir := lookups.Dir(t.TempDir())
 	if err := os.WriteFile(filepath.Join(string(dir), "c"), []byte("99999999 192.0.2.1 example.com"), 0o600); err != nil {

@@ -25,6 +25,9 @@ type Realm struct {
 	// no name opens, if there are any resolvers.
 	Resolvers []netip.Addr
 	NotByName []netip.Prefix
+	// ServiceDomain and ServiceRanges hold the names and the addresses of the services.
+	ServiceDomain string
+	ServiceRanges []netip.Prefix
 	// WithoutResolver names the networks whose new containers ask another nameserver.
 	WithoutResolver []string
 

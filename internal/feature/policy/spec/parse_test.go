@@ -120,7 +120,7 @@ func TestThePageShowsTheExamples(t *testing.T) {
 	tenants, tenantsErr := os.ReadFile("../../../../docs/tenants.md")
 	page := slices.Concat(policy, tenants)
 	files, _ := filepath.Glob("../../../../policy/*.json")
-	if err = errors.Join(err, tenantsErr); err != nil || len(files) != 3 {
+	if err = errors.Join(err, tenantsErr); err != nil || len(files) != 4 {
 		t.Fatal(files, err)
 	}
 	for _, file := range files {

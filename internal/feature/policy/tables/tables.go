@@ -53,6 +53,7 @@ func withoutContainers(realm spec.Realm) spec.Realm {
 		remote = append(remote, model.RemoteNetwork{Network: network.Network, Ranges: network.Ranges, NodesUnknown: network.NodesUnknown})
 	}
 	realm.Members = nil
+	realm.ServiceDomain, realm.ServiceRanges, realm.WithoutResolver = "", nil, nil
 	realm.Remote = remote
 	return realm
 }
