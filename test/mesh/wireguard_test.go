@@ -145,6 +145,8 @@ func TestWireGuardShowsNoPayload(t *testing.T) {
 				laterVPNGetsNothing(n, capture)
 				if slices.Contains(c.keys, lab.PolicyKey) {
 					detourIsNoWayPastTheGuard(n)
+				} else {
+					joinIsNotPlain(n, capture)
 				}
 				harmsOpenNothing(n, capture)
 
@@ -252,6 +254,23 @@ func laterVPNGetsNothing(n *trio, capture *site.Capture) {
 		return nil
 	})
 	n.seesNothing(capture, "beside a VPN")
+}
+
+// joinIsNotPlain has a new node talk to one that has not heard of it. It goes on talking until the test ends.
+func joinIsNotPlain(n *trio, capture *site.Capture) {
+	n.a.KillAgent()
+	newcomer := n.wireguardNode("d", site.West, 4)
+	newcomer.StartAgent()
+	site.Converge(name, newcomer, n.b)
+	first := n.addSecret(newcomer, "d")
+	n.chatter(first.Netns, at(n.a.V4(), 8080), at(n.ca.IP(), lab.Port))
+	n.chatter(newcomer.Netns, at(n.a.V4(), 8080), at(n.a.V6(), 8080))
+	n.chatter(n.ca.Netns, at(first.IP(), lab.Port))
+	_, _ = first.Glance(lab.UDP, n.a.V4(), 8080) // Only the capture counts.
+	n.a.StartAgent()
+	n.awaitTunnels(n.ca, first)
+	n.awaitPort(newcomer.Netns, n.a.V4(), 8080, n.ca.ID)
+	n.seesNothing(capture, "while a node joins")
 }
 
 // detourIsNoWayPastTheGuard leaves a node the table that marks packets for the tunnel, and not the policy's.
