@@ -53,6 +53,7 @@ func TestServicesCost(t *testing.T) {
 		b.measureLoads()
 		b.measureCalls()
 		b.measureNewConnections()
+		b.measureChanges()
 		if p.timed {
 			fmt.Printf("\n%s\n", table(b.lines))
 		}

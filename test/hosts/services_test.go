@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/nomad/api"
 
@@ -113,11 +114,17 @@ func (x *example) checkHealth(web []task) {
 }
 
 // checkRollingUpdate replaces the API's instances under load. Nomad registers each new one before its container
-// has started, so a request would fail if it got traffic before its check has passed.
+// has started, so a request would fail if it got traffic before its check has passed. So would any that went to the
+// instance that never gets ready.
 func (x *example) checkRollingUpdate(web []task) {
-	loads := []func() []string{x.startLoad(x.Netns.Command, filepath.Join(clientsDir(), "fetch-go"), fmt.Sprintf("http://%s:%d/", x.nodes[0].V4(), examplePort), "200ms")}
+	proxy := fmt.Sprint("http://", x.nodes[0].V4(), ":", examplePort, "/")
+	loads := []func() []string{x.startLoad(x.Command, filepath.Join(clientsDir(), "fetch-go"), proxy, "200ms")}
 	for _, task := range web {
 		loads = append(loads, x.startLoad(task.node.Command, "docker", "exec", "--interactive", task.container, "/local/fetch-go", "http://api/health", "20ms"))
+	}
+	x.server.Submit(neverReady())
+	for _, n := range x.nodes {
+		n.AwaitStates("api.shop", "ready", "ready", "not-ready")
 	}
 	x.nomad("job", "run", "-detach", "-var", "version=2", examplePath("api.nomad.hcl"))
 	agent.Wait(x.Host, func() error {
@@ -146,6 +153,20 @@ func (x *example) checkRollingUpdate(web []task) {
 			}
 		}
 	}
+	x.server.StopJob(*neverReady().ID)
+}
+
+// neverReady returns a job with a further instance of the API, at whose port nothing listens.
+func neverReady() *api.Job {
+	job := agent.Job("never-ready", "cni/mesh", 1)
+	job.Namespace = new("shop")
+	group := job.TaskGroups[0]
+	group.Networks[0].DynamicPorts = []api.Port{{Label: "http"}}
+	group.Services = []*api.Service{{
+		Provider: "nomad", Name: "api", PortLabel: "http",
+		Checks: []api.ServiceCheck{{Type: "tcp", Interval: 2 * time.Second, Timeout: time.Second}},
+	}}
+	return job
 }
 
 // startLoad runs fetch-go until stop, which returns its answers. It waits for the first.

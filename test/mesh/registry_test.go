@@ -239,3 +239,43 @@ func TestOnNomadsChecks(t *testing.T) {
 	other.AwaitStates("api.default", notReady)
 	f.awaitFinding(owner, "services-nomad", "")
 }
+
+// Both instances fail their checks. One's agent goes on saying so, and the other's is killed.
+func TestAStoppedAgentHoldsNoInstanceBack(t *testing.T) {
+	if !agent.Isolate(t) {
+		return
+	}
+	f, _ := newServicesFixture(t)
+	f.Must(os.Mkdir(healthDir, 0o755))
+	working, stopped, other := f.Node("working", site.East, 1), f.Node("stopped", site.East, 2), f.Node("other", site.West, 3)
+	other.StartAgent()
+	for _, n := range []*site.Node{working, stopped} {
+		agent.Ready(agent.StartClient(f.Host, agent.Config{Name: n.Name, Machine: n.Machine, Address: n.V4(), Interface: "eth0", HCL: agent.ACLOn}, f.server))
+		n.StartAgent()
+	}
+	job := checkedJob()
+	job.Type = new(api.JobTypeSystem)
+	job.TaskGroups[0].ReschedulePolicy, job.TaskGroups[0].Migrate = nil, nil
+	f.server.Submit(job)
+	other.AwaitStates("api.default", "not-ready", "not-ready")
+	working.AwaitStates("api.default", "not-ready", "not-ready")
+
+	stopped.KillAgent()
+	time.Sleep(30 * time.Second) // Nothing may change this soon, and asking meanwhile would only cost processor time.
+	other.AwaitStates("api.default", "not-ready", "not-ready")
+	for _, i := range other.AwaitStates("api.default", "not-ready", "unwatched").Instances {
+		if i.Traffic != strings.HasPrefix(i.Address, stopped.V4()+":") {
+			t.Errorf("only the instance on the node with no agent should get traffic: %+v", i)
+		}
+	}
+	stopped.StartAgent()
+	other.AwaitStates("api.default", "not-ready", "not-ready")
+
+	t.Log("The documented policy lets an agent delete a report, as it does for a node that has gone.")
+	asAgent := &api.QueryOptions{AuthToken: f.server.TokenWith("again", agent.DocumentedPolicy(f.Host, "services.md"))}
+	reports, _, err := f.server.API.Variables().PrefixList("nomad-bridge-cni/_services/nodes/", asAgent)
+	f.Must(err)
+	equal(t, "the number of reports", len(reports), 2)
+	_, err = f.server.API.Variables().Delete(reports[0].Path, &api.WriteOptions{AuthToken: asAgent.AuthToken})
+	f.Must(err)
+}

@@ -47,12 +47,12 @@ func fetch(url string) string {
 func get(url string) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), 15*time.Second)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil) //nolint:gosec // Its tests give the URL.
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return "", err
 	}
 	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
-	response, err := client.Do(request) //nolint:gosec // Its tests give the URL.
+	response, err := client.Do(request)
 	if err != nil {
 		return "", err
 	}
