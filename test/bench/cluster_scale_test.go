@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"net/netip"
@@ -61,12 +62,17 @@ func (b *clusterBench) measureScale() {
 		next += 37
 		s.change(s.peers[next%len(s.peers)])
 	})
+	s.event("A container stops on a peer", 20, func() {
+		next += 37
+		peer := s.peers[next%len(s.peers)]
+		s.awaitGone(s.lists[peer.ID], `"`+s.stopContainer(peer).String()+`"`)
+	})
 	s.event("A peer joins", 10, func() { s.awaitInForce(n.Path(meshDir+"/peers.json"), s.addPeer(containersPerPeer).ID) })
-	s.findLists()
+	s.event("A peer leaves", 10, func() { s.awaitGone(n.Path(meshDir+"/peers.json"), s.releasePeer().ID) })
 	s.event("A minute passes", 1, func() { time.Sleep(590 * b.plan.window) })
 	steady := s.measureSteadyChanges()
 	s.event("All peers write at once", 1, s.changeAll)
-	s.event("A full comparison", 3, func() { n.Sh(lab.Binary() + " repair") })
+	s.event("The command `repair` runs", 3, func() { n.Sh(lab.Binary() + " repair") })
 	resident, peak := s.agent.megabytes("VmRSS"), s.agent.megabytes("VmHWM")
 	s.event("The agent restarts", 1, func() {
 		s.killAgent()
@@ -121,19 +127,22 @@ func (s *scale) agentsProcessorSeconds() float64 {
 	return s.spentByKilled + s.agent.processorSeconds()
 }
 
-// awaitInForce waits until a file of the ledger has a text. The ledger has a change before the kernel
-// does, and the digest says when that has followed. It may run beside other calls.
-func (s *scale) awaitInForce(file, text string) {
+func (s *scale) awaitInForce(file, text string) { s.awaitFile(file, text, true) }
+func (s *scale) awaitGone(file, text string)    { s.awaitFile(file, text, false) }
+
+// awaitFile waits until a file of the ledger has a text, or lacks it. The ledger has a change before the
+// kernel does, and the digest says when that has followed. It may run beside other calls.
+func (s *scale) awaitFile(file, text string, present bool) {
 	for start := time.Now(); time.Since(start) < 2*time.Minute; time.Sleep(5 * time.Millisecond) {
-		data, _ := os.ReadFile(file)
-		if !strings.Contains(string(data), text) {
+		data, err := os.ReadFile(file)
+		if err != nil || bytes.Contains(data, []byte(text)) != present {
 			continue
 		}
 		if _, err := os.Stat(s.real.Path(lab.StateDir + "/digest")); err == nil {
 			return
 		}
 	}
-	s.T.Errorf("the agent has not put %s into force", text)
+	s.T.Errorf("the agent has not put the change of %s into force", text)
 }
 
 func (s *scale) findLists() {

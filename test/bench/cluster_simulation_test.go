@@ -136,9 +136,30 @@ func (s *simulation) addPeer(containers int) *simulatedPeer {
 	return peer
 }
 
-// startContainer gives a peer one more, and returns its address. Each is of another job, and has a mapped port.
-func (s *simulation) startContainer(peer *simulatedPeer) (addr netip.Addr, err error) {
+// releasePeer has the newest peer leave.
+func (s *simulation) releasePeer() *simulatedPeer {
+	peer := s.peers[len(s.peers)-1]
+	s.peers = s.peers[:len(s.peers)-1]
+	s.Must(peer.directory.Release(s.T.Context(), peer.Node))
+	return peer
+}
+
+// startContainer gives a peer one more, and returns its address.
+func (s *simulation) startContainer(peer *simulatedPeer) (netip.Addr, error) {
 	peer.containers++
+	return s.publish(peer)
+}
+
+// stopContainer takes a peer's newest away, and returns its address.
+func (s *simulation) stopContainer(peer *simulatedPeer) netip.Addr {
+	peer.containers--
+	last, err := s.publish(peer)
+	s.Must(err)
+	return last.Next()
+}
+
+// publish writes a peer's containers, and returns the address of the last. Each is of another job, and has a mapped port.
+func (s *simulation) publish(peer *simulatedPeer) (addr netip.Addr, err error) {
 	var workload topology.Workload
 	addr = model.GatewayOf(peer.Subnets[0])
 	for i := range peer.containers {

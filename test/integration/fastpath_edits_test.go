@@ -25,7 +25,7 @@ func (w *walk) shuffledEdits() (edits []func() editKind) {
 	}{
 		{5, w.add}, {2, w.addWithSharedPort}, {2, w.addWithSharedMAC}, {1, w.addAtRefusedPort}, {2, w.repeatAdd},
 		{4, w.del}, {3, w.delSharing}, {1, w.delWithLostFile}, {1, w.editNetwork}, {1, w.editPolicy},
-		{3, w.join}, {1, w.joinOtherMesh}, {1, w.leave}, {4, w.editLists},
+		{3, w.join}, {1, w.joinOtherMesh}, {1, w.leave}, {2, w.changePeer}, {4, w.editLists},
 	} {
 		edits = append(edits, slices.Repeat([]func() editKind{e.edit}, e.times)...)
 	}
@@ -362,6 +362,28 @@ func (w *walk) leave() editKind {
 	m.Peers = slices.Delete(m.Peers, at, at+1)
 	w.updateMesh(&m.Mesh, nil)
 	return peerLeave
+}
+
+// changePeer moves a peer to another address, or has it gain or lose one that others may have.
+func (w *walk) changePeer() editKind {
+	m := oracle.OneOf(w.random, w.meshes...)
+	if len(m.Peers) == 0 {
+		return nothingToEdit
+	}
+	w.serial++
+	peer := &m.Peers[w.random.IntN(len(m.Peers))]
+	switch {
+	case !peer.Lists || w.oneIn(2):
+		peer.Addrs = []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("198.51.100.%d/24", 100+w.serial%150))}
+	case peer.OtherAddrs == nil:
+		peer.OtherAddrs = []netip.Addr{netip.MustParseAddr("203.0.113.1")}
+	default:
+		peer.OtherAddrs = nil
+	}
+	list := w.listOf(m, *peer)
+	w.tell("%v has changed in %s, with %v", *peer, m.Network, list)
+	w.updateMesh(&m.Mesh, []topology.PeerContainers{list})
+	return peerChange
 }
 
 // editLists has up to two peers start and stop containers, and give addresses to other jobs.

@@ -28,8 +28,6 @@ import (
 )
 
 const (
-	// memoryLimit is a soft one, which trades time for memory while a thousand containers are compared.
-	memoryLimit = 24 << 20
 	// Work is quicker if less garbage is collected. At rest, that would only fill fresh pages.
 	workingGC, restingGC = 400, 100
 	// restTime is how long after its last work the agent gives memory back.
@@ -73,7 +71,7 @@ func run(ctx context.Context, p *hostcommand.Program, o options) error {
 		return err
 	}
 	defer held.Release()
-	debug.SetMemoryLimit(memoryLimit)
+	limitMemory()
 
 	a := newAgent(p, o)
 	running, ctx := errgroup.WithContext(ctx)

@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"errors"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -51,17 +52,25 @@ type PutMesh struct{ Mesh topology.Mesh }
 // ends reports whether the edit ends the membership.
 func (e PutMesh) ends() bool { return len(e.Mesh.Self.Subnets) == 0 }
 
-// Requires implements reconcile.Edit. A sample is enough if peers only join.
+// Requires implements reconcile.Edit. A sample is enough if only the peers change. To put the mesh
+// that the ledger has already is to ask for a full comparison.
 func (e PutMesh) Requires(store ledger.Store) reconcile.Requirements {
-	files := FilesIn(store)
-	membership, _ := files.Membership(e.Mesh.Network) // Load reports an error
-	peers, _ := files.Peers(e.Mesh.Network)
-	// If there seem to be no peers, their file may be lost, and then the kernel may hold any.
-	known := membership != nil && len(peers) > 0
-	if known && e.Mesh.Extends(topology.Mesh{Membership: *membership, Peers: peers}) {
+	if e.changesOnlyPeers(FilesIn(store)) {
 		return reconcile.Requirements{Depth: reconcile.Sample}
 	}
 	return reconcile.Requirements{Depth: reconcile.Whole}
+}
+
+// changesOnlyPeers is false if a file is lost or damaged, since the kernel may then hold any peers.
+func (e PutMesh) changesOnlyPeers(files Files) bool {
+	membership, _ := files.Membership(e.Mesh.Network) // Load reports an error
+	if membership == nil || !reflect.DeepEqual(*membership, e.Mesh.Membership) {
+		return false
+	}
+	peers, err := files.Peers(e.Mesh.Network)
+	stored := topology.Mesh{Membership: *membership, Peers: peers}
+	areSound := err == nil && stored.Check() == nil && e.Mesh.Check() == nil
+	return areSound && len(topology.ChangedPeers(stored.Peers, e.Mesh.Peers)) > 0
 }
 
 // Apply implements reconcile.Edit.
@@ -144,9 +153,10 @@ func listsIn(edits []reconcile.Edit) (lists []topology.PeerContainers) {
 
 // listLike returns the part's list of the same author as like, or nil.
 func (p Part) listLike(like topology.PeerContainers) *topology.PeerContainers {
-	for i, list := range p.Lists {
+	for i := range p.Lists {
+		list := &p.Lists[i]
 		if list.Node == like.Node && list.Network == like.Network && slices.Equal(list.Subnets, like.Subnets) {
-			return &p.Lists[i]
+			return list
 		}
 	}
 	return nil

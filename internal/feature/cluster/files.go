@@ -95,15 +95,17 @@ func (f Files) Memberships() (all []topology.Membership, err error) {
 }
 
 // Peers returns the other nodes of a cluster network, in the order of their first subnets. Every
-// membership has that file, so it is an error if there is none.
+// membership has that file, so it is an error if there is none. The caller must not change them.
 func (f Files) Peers(network string) ([]topology.Node, error) {
-	var v peersV1
 	path := filepath.Join(f.MeshDir(network), peersFile)
-	found, err := readDurable(path, &v, func() error { return checkVersion(v.Version) })
-	if !found {
-		return nil, cmp.Or(err, damagedFile(path, fs.ErrNotExist))
-	}
-	return v.Peers, nil
+	return cachedPeers.get(path, func() ([]topology.Node, error) {
+		var v peersV1
+		found, err := readDurable(path, &v, func() error { return checkVersion(v.Version) })
+		if !found {
+			return nil, cmp.Or(err, damagedFile(path, fs.ErrNotExist))
+		}
+		return v.Peers, nil
+	})
 }
 
 // PutMesh stores a membership and its peers, or deletes the mesh if the node has no subnet in it.
@@ -119,15 +121,19 @@ func (f Files) PutMesh(m topology.Mesh) error {
 	}
 
 	// The peers are written first, so that whoever finds the membership also finds them.
-	if err := ledger.WriteDurable(filepath.Join(dir, peersFile), config.Marshal(peersV1{formatVersion, m.Peers})); err != nil {
+	peersPath := filepath.Join(dir, peersFile)
+	if err := ledger.WriteDurable(peersPath, config.Marshal(peersV1{formatVersion, m.Peers})); err != nil {
 		return err
 	}
+	cachedPeers.noteWritten(peersPath, slices.Clone(m.Peers))
 	return ledger.WriteDurable(filepath.Join(dir, membershipFile), config.Marshal(membershipV1{formatVersion, m.Membership}))
 }
 
 // DeleteMesh deletes all files of a network. It needs the host lock.
 func (f Files) DeleteMesh(network string) error {
 	dir := f.MeshDir(network)
+	cachedPeers.forget(filepath.Join(dir, peersFile))
+	cachedLists.forget(f.listsDir(network))
 	err := os.Remove(filepath.Join(dir, membershipFile))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return cnierr.IO.Wrap(err)

@@ -37,20 +37,22 @@ func (f Files) listPath(p topology.PeerContainers) string {
 	return filepath.Join(f.listsDir(p.Network), listFileName(p.Node, p.Subnets))
 }
 
-// ListOf returns the stored list of a peer, or nil.
+// ListOf returns the stored list of a peer, or nil. The caller must not change it.
 func (f Files) ListOf(network string, peer topology.Node) (*topology.PeerContainers, error) {
-	var v listV1
 	path := filepath.Join(f.listsDir(network), listFileName(peer.ID, peer.Subnets))
-	found, err := readDurable(path, &v, func() error {
-		if v.Network != network || !v.IsOf(peer) {
-			return fmt.Errorf("it is the list of node %.64q", v.Node)
+	return cachedLists.get(path, func() (*topology.PeerContainers, error) {
+		var v listV1
+		found, err := readDurable(path, &v, func() error {
+			if v.Network != network || !v.IsOf(peer) {
+				return fmt.Errorf("it is the list of node %.64q", v.Node)
+			}
+			return cmp.Or(checkVersion(v.Version), v.Check())
+		})
+		if !found {
+			return nil, err
 		}
-		return cmp.Or(checkVersion(v.Version), v.Check())
+		return &v.PeerContainers, nil
 	})
-	if !found {
-		return nil, err
-	}
-	return &v.PeerContainers, nil
 }
 
 // PutList replaces a peer's list. The caller holds the host lock, and calls SyncLists once it has released that.
@@ -58,7 +60,12 @@ func (f Files) PutList(p topology.PeerContainers) error {
 	if err := ledger.MakeDurableDir(f.listsDir(p.Network)); err != nil {
 		return cnierr.IO.Wrap(err)
 	}
-	return cnierr.IO.Wrap(unsynced.Write(f.listPath(p), config.Marshal(listV1{formatVersion, p})))
+	path := f.listPath(p)
+	if err := unsynced.Write(path, config.Marshal(listV1{formatVersion, p})); err != nil {
+		return cnierr.IO.Wrap(err)
+	}
+	cachedLists.noteWritten(path, &p)
+	return nil
 }
 
 // SyncLists makes the lists outlast a power cut.
@@ -82,7 +89,9 @@ func (f Files) PruneLists(network string, keep []topology.Node) error {
 	}
 	for _, name := range names {
 		if !kept[name] {
-			err = errors.Join(err, os.Remove(filepath.Join(f.listsDir(network), name)))
+			path := filepath.Join(f.listsDir(network), name)
+			cachedLists.forget(path)
+			err = errors.Join(err, os.Remove(path))
 		}
 	}
 	return cnierr.IO.Wrap(err)

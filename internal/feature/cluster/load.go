@@ -66,23 +66,38 @@ func (l *loader) mesh(network string) *topology.Mesh {
 	return m
 }
 
-// sample reads the lists that the edits replace. A cluster may have thousands of peers, so it reads
-// those only for the agent's edits.
+// sample reads what the edits can change of a network: a cluster may have thousands of peers, and each of
+// those a list. An ADD or a DEL needs none of them.
 func (l *loader) sample(m *topology.Mesh) {
 	lists := listsIn(l.edits)
-	// One syncer has the routes of all networks, and deletes those that it is not given. So a change
-	// of the peers in any network needs the peers of every network.
-	if len(lists) == 0 && len(reconcile.EditsOf[PutMesh](l.edits)) == 0 {
+	meshEdits := reconcile.EditsOf[PutMesh](l.edits)
+	if len(lists) == 0 && len(meshEdits) == 0 {
 		return
 	}
 	l.readPeers(m)
 
 	// A peer that joins again may have an old list on disk, which the kernel lacks. It is not among the
 	// stored peers, so that list is skipped, and its new one is written in full.
+	var changed []topology.Node
 	for _, list := range lists {
 		if author := m.AuthorOf(list); author != nil {
-			l.readList(m.Network, *author)
+			changed = append(changed, *author)
 		}
+	}
+	for _, edit := range meshEdits {
+		if edit.Mesh.Network == m.Network {
+			changed = append(changed, topology.ChangedPeers(m.Peers, edit.Mesh.Peers)...)
+		}
+	}
+	concerned := m.PeersConcernedBy(changed)
+	for _, peer := range concerned {
+		l.readList(m.Network, peer)
+	}
+
+	// One syncer has the routes of all networks, and deletes those that it is not given. So a change
+	// of the peers in any network needs all peers of every network.
+	if len(meshEdits) == 0 {
+		m.Peers = concerned
 	}
 }
 

@@ -1,8 +1,10 @@
 package cluster
 
 import (
+	"errors"
 	"log/slog"
 	"net/netip"
+	"os"
 	"reflect"
 	"testing"
 
@@ -48,5 +50,37 @@ func TestAJoinKeepsTheRoutesOfOtherNetworks(t *testing.T) {
 	}
 	if got, want := routesAt(reconcile.Sample), routesAt(reconcile.Whole); !reflect.DeepEqual(got, want) {
 		t.Errorf("from a sample:\n%v\nfrom the whole ledger:\n%v", got, want)
+	}
+}
+
+func TestAListIsReadWithoutTheOtherPeers(t *testing.T) {
+	h := &reconcile.Host{Store: ledger.Store{Durable: t.TempDir()}, Log: slog.New(slog.DiscardHandler)}
+	files := FilesIn(h.Store)
+	m := meshWithPeers("apps", "10.64.0.0/16", 50)
+	var lists []topology.PeerContainers
+	for i, peer := range m.Peers {
+		m.Peers[i].OtherAddrs = []netip.Addr{netip.MustParseAddr("172.17.0.1")}
+		lists = append(lists, topology.PeerContainers{Network: m.Network, Node: peer.ID, Subnets: peer.Subnets})
+		if err := files.PutList(lists[i]); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if err := files.PutMesh(m); err != nil {
+		t.Fatal(err)
+	}
+	load := func() (desired.Part, error) {
+		return Feature{}.Load(h, reconcile.Sample, []reconcile.Edit{PutLists{Lists: lists[7:8]}})
+	}
+	part, err := load()
+	if p := part.(Part); err != nil || len(p.Meshes[0].Peers) != 3 || len(p.Lists) != 3 {
+		t.Errorf("got %d peers and %d lists, want the author and two that share its address: %v", len(p.Meshes[0].Peers), len(p.Lists), err)
+	}
+
+	// What this process has written does not stand in for a file that is damaged since.
+	if err := os.Truncate(files.listPath(lists[7]), 10); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := load(); !errors.Is(err, reconcile.ErrNoFastPath) {
+		t.Errorf("with a damaged list: %v", err)
 	}
 }

@@ -13,9 +13,9 @@ import (
 // Part is the feature's share of a snapshot of the ledger.
 type Part struct {
 	// Meshes are the cluster networks in which the node has a subnet, whether or not a call has stored
-	// their networks since boot. A sample has their peers only if an edit needs them.
+	// their networks since boot. A sample has only the peers that its edits need.
 	Meshes []topology.Mesh
-	// Lists are the peers' containers. Below the depth Whole, only those that the edits replace are read.
+	// Lists are the peers' containers. Below the depth Whole, only those that the edits concern are read.
 	Lists []topology.PeerContainers
 
 	// keys says where the private keys are. They are read only when a link lacks its own.
@@ -138,6 +138,10 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 		remote.Nodes = append(remote.Nodes, outside)
 	}
 	shared := m.SharedAddrs()
+	unaware := map[netip.Prefix]bool{}
+	for _, subnet := range m.Awareness.Unaware {
+		unaware[subnet] = true
+	}
 	for _, peer := range m.Peers {
 		listed, hasList := ports[peer.Subnets[0]]
 		if peer.Inside.IsValid() {
@@ -150,7 +154,7 @@ func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork 
 			PortAddrs:    m.PortAddrs(peer, shared),
 			PortsUnknown: peer.IsRelease110(),
 			Unlisted:     !hasList,
-			Unaware:      slices.Contains(m.Awareness.Unaware, peer.Subnets[0]),
+			Unaware:      unaware[peer.Subnets[0]],
 		})
 	}
 	return remote

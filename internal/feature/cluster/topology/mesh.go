@@ -2,9 +2,7 @@ package topology
 
 import (
 	"fmt"
-	"maps"
 	"net/netip"
-	"reflect"
 	"slices"
 
 	"nomad-bridge-cni/internal/model"
@@ -70,20 +68,6 @@ func (m Mesh) PeerAddrs() (addrs []netip.Addr) {
 	}
 	slices.SortFunc(addrs, netip.Addr.Compare)
 	return slices.Compact(addrs)
-}
-
-// Extends reports whether m is the same as the earlier mesh, except that more peers have joined,
-// and these take no address from another.
-func (m Mesh) Extends(earlier Mesh) bool {
-	unmatched := earlier.Peers // both lists are in the same order
-	for _, peer := range m.Peers {
-		if len(unmatched) > 0 && reflect.DeepEqual(peer, unmatched[0]) {
-			unmatched = unmatched[1:]
-		}
-	}
-	keepsAllPeers := len(unmatched) == 0
-	onlyJoins := keepsAllPeers && len(m.Peers) > len(earlier.Peers) && reflect.DeepEqual(m.Membership, earlier.Membership)
-	return onlyJoins && maps.Equal(m.SharedAddrs(), earlier.SharedAddrs())
 }
 
 // Check fails if a node fails CheckNode, or if two nodes have the same subnet.

@@ -1,12 +1,6 @@
 package topology
 
-import (
-	"encoding/binary"
-	"math/big"
-	"net"
-	"net/netip"
-	"slices"
-)
+import "net/netip"
 
 // Slots returns how many nodes the ranges have room for, or a million if that is fewer.
 func (c Cluster) Slots() int {
@@ -15,31 +9,36 @@ func (c Cluster) Slots() int {
 	for _, r := range c.Ranges {
 		bits = min(bits, r.NodePrefix-r.Subnet.Bits())
 	}
-	return 1 << bits
+	return 1 << max(0, bits)
 }
 
 // SubnetsAt returns the subnets of a slot, one of each range.
 func (c Cluster) SubnetsAt(slot int) (subnets []netip.Prefix) {
 	for _, r := range c.Ranges {
-		size := r.Subnet.Addr().BitLen()
-		n := numberOf(r.firstSubnet())
-		n.Add(n, big.NewInt(int64(slot)))
-		n.Lsh(n, uint(size-r.NodePrefix))
-		addr, _ := netip.AddrFromSlice(n.FillBytes(make([]byte, size/8)))
-		subnets = append(subnets, netip.PrefixFrom(addr, r.NodePrefix))
+		subnets = append(subnets, r.subnetAt(slot))
 	}
 	return subnets
 }
 
+// subnetAt writes a slot's number into the last bits of a subnet's prefix.
+func (r Range) subnetAt(slot int) netip.Prefix {
+	bytes := r.Subnet.Addr().AsSlice()
+	for bit := r.NodePrefix - 1; slot > 0 && bit >= 0; bit-- {
+		bytes[bit/8] |= byte(slot&1) << (7 - bit%8)
+		slot >>= 1
+	}
+	addr, _ := netip.AddrFromSlice(bytes)
+	return netip.PrefixFrom(addr, r.NodePrefix)
+}
+
+func (r Range) hasAt(slot int, subnet netip.Prefix) bool {
+	return r.Holds(subnet) && r.subnetAt(slot) == subnet
+}
+
 // SlotOf returns the slot of a subnet of the first range, if it has one.
 func (c Cluster) SlotOf(subnet netip.Prefix) (slot int, ok bool) {
-	r := c.Ranges[0]
-	if !r.Holds(subnet) {
-		return 0, false
-	}
-	n := numberOf(subnet)
-	n.Sub(n, numberOf(r.firstSubnet()))
-	return int(n.Int64()), n.IsInt64() && n.Int64() < int64(c.Slots())
+	slot = int(SubnetNumber(subnet) % uint32(c.Slots()))
+	return slot, c.Ranges[0].hasAt(slot, subnet)
 }
 
 // Fits reports whether subnets are all the subnets of one slot.
@@ -48,20 +47,18 @@ func (c Cluster) Fits(subnets []netip.Prefix) bool {
 		return false
 	}
 	slot, ok := c.SlotOf(subnets[0])
-	return ok && slices.Equal(c.SubnetsAt(slot), subnets)
+	for i, r := range c.Ranges {
+		ok = ok && r.hasAt(slot, subnets[i])
+	}
+	return ok
 }
 
-func (r Range) firstSubnet() netip.Prefix { return netip.PrefixFrom(r.Subnet.Addr(), r.NodePrefix) }
-
-// numberOf returns a subnet's address without its host bits.
-func numberOf(subnet netip.Prefix) *big.Int {
-	n := new(big.Int).SetBytes(subnet.Addr().AsSlice())
-	return n.Rsh(n, uint(subnet.Addr().BitLen()-subnet.Bits()))
-}
-
-// SubnetNumber tells a subnet from all others of its range. Unlike its slot, it stays the same
-// if the range is widened.
-func SubnetNumber(subnet netip.Prefix) uint32 {
-	number := numberOf(subnet).FillBytes(make([]byte, net.IPv6len))
-	return binary.BigEndian.Uint32(number[net.IPv6len-4:])
+// SubnetNumber returns the last 32 bits of a subnet's prefix, which tell it from all others of its range.
+// Unlike its slot, that stays the same if the range is widened.
+func SubnetNumber(subnet netip.Prefix) (number uint32) {
+	bytes := subnet.Addr().AsSlice()
+	for bit := max(0, subnet.Bits()-32); bit < subnet.Bits(); bit++ {
+		number = number<<1 | uint32(bytes[bit/8]>>(7-bit%8)&1)
+	}
+	return number
 }

@@ -1,0 +1,22 @@
+package agent
+
+import (
+	"runtime"
+	"runtime/debug"
+	"runtime/metrics"
+)
+
+// leastMemoryLimit trades time for memory while a thousand containers are compared.
+const leastMemoryLimit = 24 << 20
+
+// limitMemory keeps the runtime's soft limit at twice the memory that is in use, and at least at
+// leastMemoryLimit. Under a fixed limit, an agent that knows a large cluster would collect garbage without pause.
+func limitMemory() {
+	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	metrics.Read(live)
+	debug.SetMemoryLimit(max(leastMemoryLimit, 2*int64(live[0].Value.Uint64())))
+
+	// Nothing refers to this, so the next collection has the limit set again.
+	garbage := new(*byte)
+	runtime.AddCleanup(garbage, func(struct{}) { limitMemory() }, struct{}{})
+}
