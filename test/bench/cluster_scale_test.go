@@ -56,6 +56,10 @@ func (b *clusterBench) measureScale() {
 	if routes := strings.Count(n.Routes(), " via "); routes != len(s.peers) {
 		b.T.Errorf("%d routes lead to the subnets of %d peers", routes, len(s.peers))
 	}
+	s.event("All peers confirm that they know it", 1, func() {
+		s.confirmAll()
+		s.awaitGone(n.Path(meshDir+"/membership.json"), `"unaware"`)
+	})
 	s.findLists()
 	next := 0
 	s.event("A container starts on a peer", 20, func() {

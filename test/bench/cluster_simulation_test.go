@@ -10,6 +10,7 @@ import (
 	"net/http/httputil"
 	"net/netip"
 	"net/url"
+	"sync"
 	"sync/atomic"
 
 	"nomad-bridge-cni/internal/feature/cluster"
@@ -134,6 +135,30 @@ func (s *simulation) addPeer(containers int) *simulatedPeer {
 	_, err = s.startContainer(peer)
 	s.Must(err)
 	return peer
+}
+
+// confirmAll has every peer answer the latest request for a confirmation, all at once.
+func (s *simulation) confirmAll() {
+	ctx := s.T.Context()
+	first := s.peers[0].directory
+	var request uint64
+	s.Eventually(func() error {
+		markers, _, err := first.Channel().AwaitMarkers(ctx, 0)
+		first.HearMarkers(markers)
+		if request = first.LastRequest(); request == 0 {
+			return errors.Join(errors.New("no node has asked for a confirmation"), err)
+		}
+		return nil
+	})
+	var writers sync.WaitGroup
+	for _, peer := range s.peers {
+		writers.Go(func() {
+			if err := peer.directory.Confirm(ctx, peer.Subnets[0], request); err != nil {
+				s.T.Error(err)
+			}
+		})
+	}
+	writers.Wait()
 }
 
 // releasePeer has the newest peer leave.

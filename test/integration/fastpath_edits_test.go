@@ -23,9 +23,9 @@ func (w *walk) shuffledEdits() (edits []func() editKind) {
 		times int
 		edit  func() editKind
 	}{
-		{5, w.add}, {2, w.addWithSharedPort}, {2, w.addWithSharedMAC}, {1, w.addAtRefusedPort}, {2, w.repeatAdd},
+		{5, w.add}, {3, w.addWithSharedPort}, {2, w.addWithSharedMAC}, {1, w.addAtRefusedPort}, {2, w.repeatAdd},
 		{4, w.del}, {3, w.delSharing}, {1, w.delWithLostFile}, {1, w.editNetwork}, {1, w.editPolicy},
-		{3, w.join}, {1, w.joinOtherMesh}, {1, w.leave}, {2, w.changePeer}, {4, w.editLists},
+		{3, w.join}, {1, w.joinOtherMesh}, {1, w.leave}, {2, w.changePeer}, {1, w.confirm}, {4, w.editLists},
 	} {
 		edits = append(edits, slices.Repeat([]func() editKind{e.edit}, e.times)...)
 	}
@@ -384,6 +384,24 @@ func (w *walk) changePeer() editKind {
 	w.tell("%v has changed in %s, with %v", *peer, m.Network, list)
 	w.updateMesh(&m.Mesh, []topology.PeerContainers{list})
 	return peerChange
+}
+
+// confirm has the peers that were unaware of this node confirm it, and the others become unaware.
+func (w *walk) confirm() editKind {
+	m := oracle.OneOf(w.random, w.meshes...)
+	if len(m.Peers) == 0 {
+		return nothingToEdit
+	}
+	var unaware []netip.Prefix
+	for _, peer := range m.Peers {
+		if !slices.Contains(m.Awareness.Unaware, peer.Subnets[0]) {
+			unaware = append(unaware, peer.Subnets[0])
+		}
+	}
+	m.Awareness.Unaware = unaware
+	w.tell("%v are unaware in %s", unaware, m.Network)
+	w.updateMesh(&m.Mesh, nil)
+	return peersConfirm
 }
 
 // editLists has up to two peers start and stop containers, and give addresses to other jobs.

@@ -60,6 +60,7 @@ const (
 	sharingJoin   editKind = "peer joins with an address of the other mesh"
 	peerLeave     editKind = "peer leaves"
 	peerChange    editKind = "peer changes its addresses"
+	peersConfirm  editKind = "other peers are unaware"
 	listEdit      editKind = "peers change their jobs"
 	nothingToEdit editKind = ""
 )
@@ -68,7 +69,7 @@ const (
 // fast path. Without the least, a fast path that is never taken would pass.
 var fastShares = map[editKind]struct{ least, most int }{
 	plainAdd: {60, 100}, repeatedAdd: {30, 100}, plainDel: {60, 100},
-	peerJoin: {60, 100}, peerLeave: {1, 100}, peerChange: {30, 100}, listEdit: {60, 100},
+	peerJoin: {60, 100}, peerLeave: {1, 100}, peerChange: {30, 100}, peersConfirm: {30, 100}, listEdit: {60, 100},
 	sharingAdd: {0, 99}, sharingDel: {0, 99}, refusedAdd: {0, 100}, sharingJoin: {0, 100}, networkEdit: {0, 100},
 	lostFileDel: {0, 0}, policyEdit: {0, 0},
 }

@@ -10,6 +10,7 @@ import (
 	"nomad-bridge-cni/internal/core/heal"
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/host/firewall/iptables"
+	"nomad-bridge-cni/internal/host/ledger"
 	"nomad-bridge-cni/internal/linux/pace"
 	"nomad-bridge-cni/internal/model"
 )
@@ -20,6 +21,8 @@ const (
 	// graceTime is how long a call under way gets to account for a change. Most changes
 	// are its own, and it mends the others.
 	graceTime = 150 * time.Millisecond
+	// mostWaits is for how many transactions in a row a repair stands back after that.
+	mostWaits = 3
 	// Legacy iptables sends no events, and nor do most sysctls, such as route_localnet.
 	legacyPoll = 500 * time.Millisecond
 	sysctlPoll = 5 * time.Second
@@ -54,6 +57,8 @@ type pending struct {
 	tablesChanged, sysctlsDue bool
 	// noticed is when the host was found out of order, or zero.
 	noticed time.Time
+	// waits counts the transactions that have been waited for since.
+	waits int
 }
 
 // leftover is what a repair has left that failed, or could not verify the rules. That alone
@@ -103,6 +108,12 @@ func (h *healer) step(ctx context.Context) pace.Next {
 	}
 	if now.Sub(h.pending.noticed) < graceTime && host.Busy() {
 		return pace.Next{Due: time.Now().Add(settleTime)}
+	}
+	// A repair would have to wait for a transaction under way, which may well account for the change.
+	if h.pending.waits < mostWaits && ledger.Held(host.Store.HostLock()) {
+		h.pending.waits++
+		host.AwaitTransaction(ctx)
+		return pace.Next{Due: time.Now()}
 	}
 	h.mend(ctx)
 	return pace.Next{Due: time.Now().Add(settleTime)} // by then the repair's own events have arrived

@@ -17,8 +17,8 @@ import (
 
 // Changes is what the kernel has told of.
 type Changes struct {
-	// Generation is that of the latest nftables transaction in a table that bears on
-	// ours, or 0.
+	// Generation is that of the latest nftables transaction that may bear on our
+	// tables, or 0.
 	Generation uint32
 	// Links has the indexes of links that have changed, have got or lost an address, or have lost a route.
 	Links map[int]bool
@@ -78,14 +78,14 @@ type Watcher struct {
 // Watch listens until ctx ends. A kernel without nftables has no such events to miss.
 func Watch(ctx context.Context) (*Watcher, error) {
 	w := &Watcher{Ready: make(chan struct{}, 1), LocalAddrs: make(chan struct{}, 1), Failed: make(chan error, 2)}
-	err := w.listen(ctx, unix.NETLINK_ROUTE, linkChanges,
+	err := w.listen(ctx, unix.NETLINK_ROUTE, linkChanges, lostAnything,
 		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
 		unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF, unix.RTNLGRP_NSID,
 		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE, unix.RTNLGRP_TC)
 	if err != nil {
 		return nil, fmt.Errorf("listen for changes of links: %w", err)
 	}
-	err = w.listen(ctx, unix.NETLINK_NETFILTER, new(transaction).changes, unix.NFNLGRP_NFTABLES)
+	err = w.listen(ctx, unix.NETLINK_NETFILTER, new(transaction).changes, lostTransactions, unix.NFNLGRP_NFTABLES)
 	if err != nil && !nft.Absent(err) {
 		return nil, fmt.Errorf("listen for changes of rules: %w", err)
 	}
@@ -124,8 +124,11 @@ func (w *Watcher) add(changes Changes) {
 // decoder returns what a message tells of, and whether that is of interest.
 type decoder func(syscall.NetlinkMessage) (Changes, bool)
 
-// listen subscribes to groups of events, and collects what they tell until ctx ends.
-func (w *Watcher) listen(ctx context.Context, protocol int, decode decoder, groups ...int) error {
+func lostAnything() Changes { return Changes{Lost: true} }
+
+// listen subscribes to groups of events, and collects what they tell until ctx ends. loss returns what
+// may have changed when some are dropped.
+func (w *Watcher) listen(ctx context.Context, protocol int, decode decoder, loss func() Changes, groups ...int) error {
 	socket, err := nlsock.Subscribe(protocol, groups...)
 	if err != nil {
 		return err
@@ -141,7 +144,7 @@ func (w *Watcher) listen(ctx context.Context, protocol int, decode decoder, grou
 			w.add(changes)
 		}
 	}
-	lost := func() { w.add(Changes{Lost: true}) }
+	lost := func() { w.add(loss()) }
 	go func() {
 		err := socket.Listen(ctx, heard, lost)
 		w.Failed <- fmt.Errorf("receive the kernel's events: %w", err)

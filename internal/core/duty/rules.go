@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall/nftables"
+	"nomad-bridge-cni/internal/linux/nft"
 	"nomad-bridge-cni/internal/linux/nlsock"
 )
 
@@ -46,6 +47,15 @@ func isAboutTimedElement(kind uint16, attrs nlsock.Attrs) bool {
 	}
 	element := attrs.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Nested(unix.NFTA_LIST_ELEM)
 	return element.Get(unix.NFTA_SET_ELEM_EXPIRATION) != nil
+}
+
+// lostTransactions takes every transaction so far for one that matters. The kernel sends an event for each
+// element, so one of our own overflows the queue when it writes a large cluster's.
+func lostTransactions() Changes {
+	var conn nft.Conn
+	defer conn.Close()
+	generation, err := conn.Generation()
+	return Changes{Generation: generation, Lost: err != nil}
 }
 
 // bearsOnOurs reports whether a table is ours, one of iptables-nft, or firewalld's, which

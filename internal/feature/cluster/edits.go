@@ -52,8 +52,8 @@ type PutMesh struct{ Mesh topology.Mesh }
 // ends reports whether the edit ends the membership.
 func (e PutMesh) ends() bool { return len(e.Mesh.Self.Subnets) == 0 }
 
-// Requires implements reconcile.Edit. A sample is enough if only the peers change. To put the mesh
-// that the ledger has already is to ask for a full comparison.
+// Requires implements reconcile.Edit. A sample is enough if only the peers change, or what they have
+// confirmed. To put the mesh that the ledger has already is to ask for a full comparison.
 func (e PutMesh) Requires(store ledger.Store) reconcile.Requirements {
 	if e.changesOnlyPeers(FilesIn(store)) {
 		return reconcile.Requirements{Depth: reconcile.Sample}
@@ -64,13 +64,18 @@ func (e PutMesh) Requires(store ledger.Store) reconcile.Requirements {
 // changesOnlyPeers is false if a file is lost or damaged, since the kernel may then hold any peers.
 func (e PutMesh) changesOnlyPeers(files Files) bool {
 	membership, _ := files.Membership(e.Mesh.Network) // Load reports an error
-	if membership == nil || !reflect.DeepEqual(*membership, e.Mesh.Membership) {
+	if membership == nil {
+		return false
+	}
+	confirmed := *membership
+	confirmed.Awareness = e.Mesh.Awareness
+	if !reflect.DeepEqual(confirmed, e.Mesh.Membership) {
 		return false
 	}
 	peers, err := files.Peers(e.Mesh.Network)
 	stored := topology.Mesh{Membership: *membership, Peers: peers}
 	areSound := err == nil && stored.Check() == nil && e.Mesh.Check() == nil
-	return areSound && len(topology.ChangedPeers(stored.Peers, e.Mesh.Peers)) > 0
+	return areSound && !reflect.DeepEqual(stored, e.Mesh)
 }
 
 // Apply implements reconcile.Edit.

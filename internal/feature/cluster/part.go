@@ -117,12 +117,14 @@ func (p Part) AddTo(directory *model.Directory, s desired.Snapshot) {
 func (p Part) remoteOf(s desired.Snapshot, n model.Network) model.RemoteNetwork {
 	remote := model.RemoteNetwork{Network: n.Name, Ranges: spansOf(n.Spans, n.PoolSubnets())}
 	ports := map[netip.Prefix]topology.Ports{}
+	var containers [][]model.Container
 	for _, list := range p.Lists {
 		if list.Network == n.Name {
-			remote.Containers = append(remote.Containers, list.Containers...)
+			containers = append(containers, list.Containers)
 			ports[list.Subnets[0]] = list.Ports
 		}
 	}
+	remote.Containers = slices.Concat(containers...)
 
 	m := p.Mesh(n.Name)
 	if m == nil || m.Incomplete {

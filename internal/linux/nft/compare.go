@@ -22,11 +22,11 @@ func (c *Conn) Compare(ctx context.Context, prefix string, want []Table) ([]Diff
 		return nil, err
 	}
 	for _, table := range want {
-		var unread []string
+		scope := readScope{expected: len(table.Elements)}
 		if table.BulkAsFound {
-			unread = table.Bulk
+			scope.unread = table.Bulk
 		}
-		have, err := c.read(ctx, table.TableID, nil, unread)
+		have, err := c.read(ctx, table.TableID, scope)
 		if err != nil {
 			return nil, err
 		}
@@ -72,13 +72,14 @@ func (t Table) DifferenceFrom(have KernelTable) (Difference, error) {
 	}
 	sets := setsByName(layout)
 	atWork := usable.atWork()
-	compared := slices.DeleteFunc(slices.Clone(usable.Elements), func(e Element) bool {
+	isIgnored := func(e Element) bool {
 		set := sets[e.Set]
 		latched := set != nil && set.Latch && atWork && !slices.Contains(t.Elements, e)
 		return set == nil || latched
-	})
+	}
 
-	d := elementDifference(t, compared)
+	d := elementDifference(t, usable.Elements)
+	d.Stale = slices.DeleteFunc(d.Stale, isIgnored)
 	d.Have = have.Elements
 	d.replace = misshapen
 	d.create = !usable.Exists

@@ -97,28 +97,6 @@ func indexOf(tables []Table, id TableID) int {
 	return slices.IndexFunc(tables, func(t Table) bool { return t.TableID == id })
 }
 
-func elementDifference(want Table, have []Element) Difference {
-	d := Difference{TableID: want.TableID, Have: have, Want: distinct(want.Elements)}
-	if !slices.Equal(d.Have, d.Want) {
-		d.Stale = without(d.Have, d.Want)
-		d.Missing = without(d.Want, d.Have)
-	}
-	return d
-}
-
-func without(list, other []Element) (rest []Element) {
-	omit := make(map[Element]bool, len(other))
-	for _, e := range other {
-		omit[e] = true
-	}
-	for _, e := range list {
-		if !omit[e] {
-			rest = append(rest, e)
-		}
-	}
-	return rest
-}
-
 // Describe words the gravest part of each difference.
 func Describe(differences []Difference) (drift []model.Drift) {
 	for _, d := range differences {

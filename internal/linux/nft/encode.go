@@ -11,11 +11,12 @@ func Key(parts ...[]byte) string {
 	if len(parts) == 1 {
 		return string(parts[0])
 	}
-	var joined []byte
+	const longest = 64 // NFT_DATA_VALUE_MAXLEN
+	var zeros [3]byte
+	joined := make([]byte, 0, longest)
 	for _, part := range parts {
-		padding := make([]byte, -len(part)&3)
 		joined = append(joined, part...)
-		joined = append(joined, padding...)
+		joined = append(joined, zeros[:-len(part)&3]...)
 	}
 	return string(joined)
 }

@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -238,21 +239,38 @@ type Counted struct {
 }
 
 // ReadSet returns a set's elements, or none if it does not exist.
+func (c *Conn) ReadSet(ctx context.Context, t TableID, set string) (elements []Counted, err error) {
+	err = c.eachElement(ctx, t, set, func(_ Element, attrs Attrs) { elements = append(elements, decodeElement(set, attrs)) })
+	return elements, err
+}
+
+func decodeElement(set string, attrs Attrs) Counted {
+	e := Element{Set: set}
+	e.decode(attrs)
+	return Counted{
+		Element:       e,
+		Packets:       attrs.Get(unix.NFTA_SET_ELEM_EXPR).Get(unix.NFTA_EXPR_DATA).Get(unix.NFTA_COUNTER_PACKETS).Number(),
+		ExpiresMillis: attrs.Get(unix.NFTA_SET_ELEM_EXPIRATION).Number(),
+	}
+}
+
+// eachElement passes each element of a set to visit once, with its NFTA_SET_ELEM attributes.
 //
 // The kernel resumes a long dump by counting, so it repeats some elements and skips
 // others if it rehashes the set meanwhile. A dump with a repeat is made again.
-func (c *Conn) ReadSet(ctx context.Context, t TableID, set string) (elements []Counted, err error) {
+func (c *Conn) eachElement(ctx context.Context, t TableID, set string, visit func(Element, Attrs)) (err error) {
 	const passes = 4
 	names := map[uint16]string{unix.NFTA_SET_ELEM_LIST_TABLE: t.Name, unix.NFTA_SET_ELEM_LIST_SET: set}
 	lastSeenIn := map[string]int{}
+	e := Element{Set: set}
 	for pass := 1; pass <= passes; pass++ {
 		repeated := false
 		err = c.each(ctx, request{kind: unix.NFT_MSG_GETSETELEM, family: t.Family, names: names}, func(list Attrs) {
 			for _, attrs := range list.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-				e := decodeElement(set, attrs)
+				e.decode(attrs)
 				switch lastSeenIn[e.Key] {
 				case 0:
-					elements = append(elements, e)
+					visit(e, attrs)
 				case pass:
 					repeated = true
 				}
@@ -263,19 +281,21 @@ func (c *Conn) ReadSet(ctx context.Context, t TableID, set string) (elements []C
 			break
 		}
 	}
-	return elements, err
+	return err
 }
 
-func decodeElement(set string, attrs Attrs) Counted {
-	owner, _ := userdata.GetString(attrs.Get(unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
-	e := Element{Set: set, Key: attrs.data(unix.NFTA_SET_ELEM_KEY), Value: attrs.data(unix.NFTA_SET_ELEM_DATA), Owner: owner}
+// decode replaces all but the element's set. Thousands may have one owner, and then share its text.
+func (e *Element) decode(attrs Attrs) {
+	e.Key = attrs.data(unix.NFTA_SET_ELEM_KEY)
+	e.Value = attrs.data(unix.NFTA_SET_ELEM_DATA)
+	e.Jump = ""
 	verdict := attrs.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VERDICT)
 	if int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()) == unix.NFT_JUMP {
 		e.Jump = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
 	}
-	return Counted{
-		Element:       e,
-		Packets:       attrs.Get(unix.NFTA_SET_ELEM_EXPR).Get(unix.NFTA_EXPR_DATA).Get(unix.NFTA_COUNTER_PACKETS).Number(),
-		ExpiresMillis: attrs.Get(unix.NFTA_SET_ELEM_EXPIRATION).Number(),
+	comment := userdata.Get(attrs.Get(unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
+	owner := bytes.TrimSuffix(comment, []byte{0})
+	if string(owner) != e.Owner {
+		e.Owner = string(owner)
 	}
 }

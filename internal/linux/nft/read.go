@@ -36,26 +36,36 @@ func (k KernelTable) atWork() bool {
 
 // Read reads all of a table.
 func (c *Conn) Read(ctx context.Context, t TableID) (KernelTable, error) {
-	return c.read(ctx, t, nil, nil)
+	return c.read(ctx, t, readScope{})
 }
 
 // ReadParts reads only the sets and chains that a layout names. Unlike Read, it takes no
 // longer on a host where other programs have thousands of chains.
 func (c *Conn) ReadParts(ctx context.Context, t TableID, parts Layout) (KernelTable, error) {
-	return c.read(ctx, t, &parts, nil)
+	return c.read(ctx, t, readScope{parts: &parts})
 }
 
-// read reads the parts of a table, or all of it if parts is nil. It leaves out the elements of the unread sets.
-func (c *Conn) read(ctx context.Context, t TableID, parts *Layout, unread []string) (KernelTable, error) {
+// readScope says what to read of a table. The zero value is all of it.
+type readScope struct {
+	// parts, unless it is nil, names the only sets and chains to read.
+	parts *Layout
+	// unread names the sets whose elements are left out.
+	unread []string
+	// expected is the number of elements to make room for at once.
+	expected int
+}
+
+func (c *Conn) read(ctx context.Context, t TableID, scope readScope) (KernelTable, error) {
 	var k KernelTable
 	found, err := c.table(ctx, t)
 	if found != nil {
 		k.Exists = true
 		k.Dormant = found.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0
-		err = c.readChains(ctx, t, parts, &k)
+		err = c.readChains(ctx, t, scope.parts, &k)
 	}
 	if k.Exists && err == nil {
-		err = c.readSets(ctx, t, parts, unread, &k)
+		k.Elements = slices.Grow(k.Elements, scope.expected)
+		err = c.readSets(ctx, t, scope.parts, scope.unread, &k)
 	}
 	if err != nil {
 		return KernelTable{}, fmt.Errorf("read nftables table %s: %w", t.Name, err)
@@ -121,12 +131,9 @@ func (c *Conn) readSets(ctx context.Context, t TableID, parts *Layout, unread []
 		return err
 	}
 	for _, name := range filledByUs {
-		elements, err := c.ReadSet(ctx, t, name)
+		err := c.eachElement(ctx, t, name, func(e Element, _ Attrs) { into.Elements = append(into.Elements, e) })
 		if err != nil {
 			return err
-		}
-		for _, e := range elements {
-			into.Elements = append(into.Elements, e.Element)
 		}
 	}
 	return nil

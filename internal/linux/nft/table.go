@@ -33,6 +33,8 @@ type Table struct {
 	Bulk []string
 	// BulkAsFound has Compare neither read nor change the elements of those sets. Elements must have none of them.
 	BulkAsFound bool
+	// BulkOwner may name an owner of very many elements in any sets, who shares none. Owners leaves those out too.
+	BulkOwner string
 }
 
 // Design is what a table's sets and chains are made from. It is plain data, so that
@@ -121,17 +123,7 @@ type place struct{ set, key string }
 func (e Element) place() place { return place{e.Set, e.Key} }
 
 // counts reports whether Owners has the element.
-func (t Table) counts(e Element) bool { return !slices.Contains(t.Bulk, e.Set) }
-
-// distinct returns the first element of each place.
-func distinct(elements []Element) []Element {
-	seen := make(map[place]bool, len(elements))
-	firsts := make([]Element, 0, len(elements))
-	for _, e := range elements {
-		if !seen[e.place()] {
-			seen[e.place()] = true
-			firsts = append(firsts, e)
-		}
-	}
-	return firsts
+func (t Table) counts(e Element) bool {
+	isOfBulkOwner := t.BulkOwner != "" && e.Owner == t.BulkOwner
+	return !isOfBulkOwner && !slices.Contains(t.Bulk, e.Set)
 }

@@ -151,12 +151,19 @@ func queueRuleDeletions(batch *nftables.Conn, chain *nftables.Chain, handles []u
 	return err
 }
 
-func queueElements(table *nftables.Table, elements []Element, queue elementQueue) error {
-	bySet := map[string][]nftables.SetElement{}
-	for _, e := range elements {
-		bySet[e.Set] = append(bySet[e.Set], e.object())
+// queueElements converts one message's worth at a time, since the library's elements are large.
+func queueElements(table *nftables.Table, elements []Element, queue elementQueue) (err error) {
+	var objects []nftables.SetElement
+	for name, positions := range positionsBySet(elements) {
+		for part := range slices.Chunk(positions, elementsPerMessage) {
+			objects = objects[:0]
+			for _, at := range part {
+				objects = append(objects, elements[at].object())
+			}
+			err = errors.Join(err, queue(&nftables.Set{Table: table, Name: name}, objects))
+		}
 	}
-	return queueBySet(table, bySet, queue)
+	return err
 }
 
 // elementQueue adds some elements of a set to a batch, to be added or deleted.

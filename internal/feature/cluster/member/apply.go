@@ -65,6 +65,13 @@ func (m *member) update(ctx context.Context, mesh topology.Mesh, changed *topolo
 	return err
 }
 
+// routesAreInOrder spares a member that starts a full comparison, since the agent has made one at its own
+// start. It makes another only to mend, or to report, a route or a tunnel.
+func (m *member) routesAreInOrder(ctx context.Context) (inOrder bool) {
+	m.work(ctx, func(ctx context.Context, h *reconcile.Host) { inOrder = h.FeaturesUnchanged(ctx) })
+	return inOrder
+}
+
 // nextMesh returns what the ledger should have.
 func (m *member) nextMesh() topology.Mesh {
 	// A first claim may have been neither stored nor, since, written again.

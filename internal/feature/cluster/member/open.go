@@ -45,15 +45,15 @@ func Registry(client *nomad.Client, n *config.Network) registry.Registry {
 	return r
 }
 
-// storedMesh returns the ledger's mesh, which is nil if the node is no member. It may lack its
-// peers beside an error.
+// storedMesh returns the ledger's mesh, which is nil if the node is no member. Beside an
+// error it may be Incomplete.
 func storedMesh(store ledger.Store, network string) (*topology.Mesh, error) {
 	membership, err := cluster.FilesIn(store).Membership(network)
 	if membership == nil {
 		return nil, err
 	}
 	peers, err := cluster.FilesIn(store).Peers(network)
-	return &topology.Mesh{Membership: *membership, Peers: peers}, err
+	return &topology.Mesh{Membership: *membership, Peers: peers, Incomplete: err != nil}, err
 }
 
 // openDirectory returns a directory that need not read again what the ledger has. stored may be nil.

@@ -76,19 +76,20 @@ func (m *member) agree(ctx context.Context) error {
 	}
 	m.inForce = &next
 	m.agreement.lookAt = time.Time{}
-	m.openUnder(variables, stored)
+	m.openUnder(ctx, variables, stored)
 	m.agreement.hadSubnets = m.own.subnets != nil
 	return nil
 }
 
 // openUnder opens the directory anew, unless it goes by the settings in force. stored may be nil.
-func (m *member) openUnder(variables registry.Registry, stored *topology.Mesh) {
+func (m *member) openUnder(ctx context.Context, variables registry.Registry, stored *topology.Mesh) {
 	variables.Cluster = m.inForce.Cluster
 	if m.directory != nil && m.directory.Cluster.Equal(variables.Cluster) {
 		return
 	}
 	m.directory = openDirectory(m.Store, variables, stored)
-	m.applied = false
+	m.applied = stored != nil && !stored.Incomplete && m.routesAreInOrder(ctx)
+	m.peersVersion = m.directory.NodesVersion()
 	m.link = nil // What a node publishes of its link depends on the tunnel.
 	m.own = ownRecord{}
 	m.local = localWorkload{}
@@ -97,6 +98,7 @@ func (m *member) openUnder(variables registry.Registry, stored *topology.Mesh) {
 	m.resyncSoon()
 	if stored != nil {
 		m.mesh = *stored
+		m.peerCount.Store(int64(len(stored.Peers)))
 		m.own.subnets = stored.Self.Subnets
 		m.asking = asking{awareness: stored.Awareness, told: stored.Awareness.Told, awaited: stored.Awareness.Unaware}
 	}

@@ -22,11 +22,16 @@ const setPeers = "peers"
 func Tables(meshes []topology.Mesh, lists []topology.PeerContainers, underPolicy []string) (tables []nft.Table) {
 	detourOf := detours(meshes)
 	for _, m := range meshes {
-		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{m.Membership, detourOf[m.Network]}}
-		table.Elements = slices.Concat(peerElements(m), listingElements(m), portElements(m, lists))
+		membership := m.Membership
+		membership.Awareness = topology.Awareness{} // No rule depends on it, so it may change on the fast path.
+		table := nft.Table{TableID: nft.Inet(tableName(m.Network)), Design: design{membership, detourOf[m.Network]}}
+		// A port is translated only at an address that means one node, so each has one owner.
+		table.Bulk = []string{nft.IPv4.Set(mapPorts), nft.IPv6.Set(mapPorts)}
+		table.Elements = slices.Concat(peerElements(m), listingElements(m))
 		if slices.Contains(underPolicy, m.Network) {
 			table.Elements = append(table.Elements, gatewayElements(m)...)
 		}
+		table.Elements = appendPorts(table.Elements, m, lists)
 		tables = append(tables, table)
 	}
 	return tables

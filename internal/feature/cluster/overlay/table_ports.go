@@ -2,6 +2,7 @@ package overlay
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -41,12 +42,21 @@ func (b *builder) destinationNAT() {
 	}
 }
 
-// portElements translates the ports that the peers have listed.
-func portElements(m topology.Mesh, lists []topology.PeerContainers) (elements []nft.Element) {
+// appendPorts appends the translations of the ports that the peers have listed. They may be hundreds of
+// thousands, so it makes room for them once.
+func appendPorts(elements []nft.Element, m topology.Mesh, lists []topology.PeerContainers) []nft.Element {
 	if len(lists) == 0 {
-		return nil
+		return elements
 	}
 	shared := m.SharedAddrs()
+	most := 0
+	for _, list := range lists {
+		if peer := m.AuthorOf(list); peer != nil {
+			most += len(list.Ports) * len(m.PortAddrs(*peer, shared))
+		}
+	}
+	elements = slices.Grow(elements, most)
+
 	for _, list := range lists {
 		isOwn := list.Network == m.Network && list.IsOf(m.Self)
 		if isOwn {

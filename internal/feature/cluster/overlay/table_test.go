@@ -107,12 +107,12 @@ func TestPeersPortsAreTranslated(t *testing.T) {
 		listing_peers_v4: 192.0.2.2
 		listing_peers_v4: 192.0.2.99
 		listing_peers_v6: fd64:0:0:2::1
+		gateways_v4: 192.0.2.3 -> 10.64.3.1
 		ports_v4: 192.0.2.2 . tcp . 8080 -> 10.64.2.3 . 81
 		ports_v4: 192.0.2.2 . udp . 53 -> 10.64.2.2 . 53
 		ports_v4: 192.0.2.99 . tcp . 8080 -> 10.64.2.2 . 80
 		ports_v4: 10.64.2.1 . tcp . 8080 -> 10.64.2.2 . 80
-		ports_v4: 10.64.2.1 . udp . 53 -> 10.64.2.2 . 53
-		gateways_v4: 192.0.2.3 -> 10.64.3.1`)
+		ports_v4: 10.64.2.1 . udp . 53 -> 10.64.2.2 . 53`)
 
 	moved := movedPorts{}
 	moved.add(nft.Difference{Missing: table.Elements})

@@ -68,7 +68,8 @@ func (n Node) IsRelease110() bool { return n.Release == "" }
 func (n Node) HasList() bool { return n.Lists || n.IsRelease110() }
 
 // ownAddrs returns the machine's addresses outside the ranges.
-func (n Node) ownAddrs() (addrs []netip.Addr) {
+func (n Node) ownAddrs() []netip.Addr {
+	addrs := make([]netip.Addr, 0, len(n.Addrs)+len(n.OtherAddrs)+len(n.Subnets)) // AllAddrs adds the gateways.
 	for _, prefix := range n.Addrs {
 		addrs = append(addrs, prefix.Addr())
 	}

@@ -12,11 +12,12 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
-// remoteOwner is the comment of the elements that are about other nodes. No veth can have this name.
+// remoteOwner is the comment of the elements for other nodes' containers. No veth can have this name. Only one
+// node can list such an address, so it has no other owner.
 const remoteOwner = "other node"
 
-// isRemote reports whether an element is about another node, or one of its containers. Release 1.1.0
-// kept those in sets of their own, with no comment.
+// isRemote reports whether an element is about another node, or one of its containers. The nodes' own addresses
+// are in sets of their own, with no comment, as the containers' were in release 1.1.0.
 func isRemote(e nft.Element) bool { return e.Owner == remoteOwner || strings.HasPrefix(e.Set, remote) }
 
 // remoteAddr returns the address with which a remote element's key starts. At most one word follows it.
@@ -63,16 +64,43 @@ func nodeEntries(f nft.Family, node model.RemoteNode) []remoteEntry {
 	return entries
 }
 
-// remoteElements returns all that the inet table holds of other nodes.
-func remoteElements(x index, realm spec.Realm) (elements []nft.Element) {
+// remoteAddress is an address that has to do with other nodes, and the sets that hold it.
+type remoteAddress struct {
+	addr    netip.Addr
+	entries []remoteEntry
+	// owner is empty for the address of a node.
+	owner string
+}
+
+// appendRemote appends all that the inet table holds of other nodes. That may be hundreds of thousands of
+// elements, so it makes room for them once.
+func appendRemote(elements []nft.Element, x index, realm spec.Realm) []nft.Element {
+	addresses := remoteAddresses(x, realm)
+	count := 0
+	for _, a := range addresses {
+		count += len(a.entries)
+	}
+	elements = slices.Grow(elements, count)
+
+	for _, a := range addresses {
+		addr := a.addr.AsSlice()
+		addrKey := nft.Key(addr)
+		for _, e := range a.entries {
+			key := addrKey
+			if e.rest != nil {
+				key = nft.Key(addr, e.rest)
+			}
+			elements = append(elements, nft.Element{Set: e.set, Key: key, Owner: a.owner})
+		}
+	}
+	return elements
+}
+
+// remoteAddresses returns those of the other nodes and of their containers, and those that they know this one by.
+func remoteAddresses(x index, realm spec.Realm) (addresses []remoteAddress) {
 	// A subnet that this node's containers still run on may have gone to another node.
 	counts := func(addr netip.Addr) bool {
 		return slices.Contains(realm.Families, model.FamilyOf(addr)) && !realm.Covers(addr)
-	}
-	add := func(addr netip.Addr, entries ...remoteEntry) {
-		for _, e := range entries {
-			elements = append(elements, nft.Element{Set: e.set, Key: nft.Key(addr.AsSlice(), e.rest), Owner: remoteOwner})
-		}
 	}
 
 	type jobInFamily struct {
@@ -81,15 +109,17 @@ func remoteElements(x index, realm spec.Realm) (elements []nft.Element) {
 	}
 	cache := map[jobInFamily][]remoteEntry{}
 	for _, network := range realm.Remote {
+		addresses = slices.Grow(addresses, len(network.Nodes)+len(network.Containers))
 		for _, addr := range network.Told {
 			if counts(addr) {
-				add(addr, remoteEntry{set: nft.FamilyOf(addr).Set(setTold)})
+				told := remoteEntry{set: nft.FamilyOf(addr).Set(setTold)}
+				addresses = append(addresses, remoteAddress{addr: addr, entries: []remoteEntry{told}})
 			}
 		}
 		for _, node := range network.Nodes {
 			for _, addr := range node.Addrs {
 				if counts(addr) {
-					add(addr, nodeEntries(nft.FamilyOf(addr), node)...)
+					addresses = append(addresses, remoteAddress{addr: addr, entries: nodeEntries(nft.FamilyOf(addr), node)})
 				}
 			}
 		}
@@ -100,10 +130,10 @@ func remoteElements(x index, realm spec.Realm) (elements []nft.Element) {
 					cache[key] = x.remoteEntries(key.Family, c.Job)
 				}
 				if counts(addr) {
-					add(addr, cache[key]...)
+					addresses = append(addresses, remoteAddress{addr, cache[key], remoteOwner})
 				}
 			}
 		}
 	}
-	return elements
+	return addresses
 }

@@ -32,9 +32,10 @@ func tablesOf(realm spec.Realm) []nft.Table {
 	name := TableName(realm.File)
 	bare := withoutContainers(realm)
 	tables := []nft.Table{{
-		TableID:  nft.Inet(name),
-		Design:   inetDesign{bare},
-		Elements: slices.Concat(members.inet, askerElements(realm), remoteElements(x, realm)),
+		TableID:   nft.Inet(name),
+		Design:    inetDesign{bare},
+		Elements:  appendRemote(slices.Concat(members.inet, askerElements(realm)), x, realm),
+		BulkOwner: remoteOwner,
 	}}
 	if len(realm.Bridges) > 0 {
 		tables = append(tables, nft.Table{

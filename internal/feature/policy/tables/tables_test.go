@@ -242,7 +242,7 @@ func TestElements(t *testing.T) {
 		plugs: veth1 (veth1)
 		forged: veth1 (veth1)
 		origins_v4: br0 . 10.64.1.2 (veth1)
-		remote_nodes_v4: 192.0.2.2 (other node)
+		remote_nodes_v4: 192.0.2.2
 		api_v4: 10.64.2.2 (other node)
 		identified_v4: 10.64.2.2 (other node)
 		db_v4: 10.64.2.3 (other node)
