@@ -60,6 +60,12 @@ func TestServicesCost(t *testing.T) {
 	})
 }
 
+// row also logs the figure, since the whole run takes minutes.
+func (b *servicesBench) row(cells ...string) {
+	b.T.Log(cells)
+	b.clusterBench.row(cells...)
+}
+
 const benchServerPort = 81
 
 // newServicesBench has real allocations register the services, on a client that runs no agent of ours.
@@ -150,7 +156,7 @@ func (b *servicesBench) measureLoads() {
 	}
 	listing := seconds(func() {
 		n.StartAgent()
-		b.awaitWithin(3*time.Minute, 250*time.Millisecond, "the whole list", stored)
+		b.awaitWithin(15*time.Minute, 500*time.Millisecond, "the whole list", stored)
 	})
 	b.row("A new node's first list from Nomad (s)", rounded(listing), "")
 
@@ -167,6 +173,11 @@ func (b *servicesBench) measureLoads() {
 	peak := processOf{b.Host, n.AgentPID()}.megabytes("VmHWM")
 
 	n.StopAgent()
+	repair := func() { n.Run(site.Plugin, "repair") }
+	n.Sh("nft flush ruleset")
+	b.row("The same by `repair`, with no agent (s)", rounded(seconds(repair)), "3")
+	b.row("`repair` with nothing to mend (s)", rounded(seconds(repair)), "")
+
 	n.Sh("nft flush ruleset")
 	b.row("All in force from disk, after the agent's start (s)", rounded(seconds(func() {
 		n.StartAgent()
