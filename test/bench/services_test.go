@@ -50,9 +50,10 @@ func TestServicesCost(t *testing.T) {
 		}
 		b := newServicesBench(&clusterBench{Site: site.New(lab.NewHost(t, lab.NFTables)), plan: p})
 		b.row(grouped(b.services)+" services, "+grouped(instancesEach*b.services)+" instances", "Measured", "Target")
-		b.measureLoads()
+		b.measureFirstList()
 		b.measureCalls()
 		b.measureNewConnections()
+		b.measureLoads()
 		b.measureChanges()
 		if p.timed {
 			fmt.Printf("\n%s\n", table(b.lines))
@@ -147,30 +148,45 @@ func (b *servicesBench) instancesInKernel() int {
 	return strings.Count(b.many.Sh("nft list map inet nomad_cni_services instances_v4"), " : "+site.West.V4(1))
 }
 
+func seconds(f func()) float64 { return milliseconds(f) / 1000 }
+
+// startAndList starts the crowded node's agent, and returns the function that waits until it has read all of Nomad's list.
+func (b *servicesBench) startAndList() (await func()) {
+	lists := func() int { return strings.Count(b.many.AgentLog(), "follows Nomad's services") }
+	earlier := lists()
+	b.many.StartAgent()
+	return func() {
+		b.awaitWithin(15*time.Minute, 100*time.Millisecond, "the whole list", func() bool { return lists() > earlier })
+	}
+}
+
+func (b *servicesBench) agentProcess() processOf { return processOf{b.Host, b.many.AgentPID()} }
+
+// measureFirstList is mostly a measure of Nomad, which takes one request for each service.
+func (b *servicesBench) measureFirstList() {
+	b.row("A new node's first list from Nomad (s)", rounded(seconds(b.startAndList())), "")
+	b.awaitWithin(time.Minute, 10*b.plan.window, "every instance in the kernel", func() bool {
+		return b.instancesInKernel() == instancesEach*b.services
+	})
+	b.row("The agent's processor time for that (s)", rounded(b.agentProcess().processorSeconds()), "")
+}
+
 func (b *servicesBench) measureLoads() {
 	n := b.many
-	seconds := func(f func()) float64 { return milliseconds(f) / 1000 }
-	stored := func() bool {
-		out, _ := n.Try(`cat /var/lib/nomad-bridge-cni/services/??.json | grep -o '"at"' | wc -l`)
-		return strings.TrimSpace(out) == fmt.Sprint(instancesEach*b.services+3)
-	}
-	listing := seconds(func() {
-		n.StartAgent()
-		b.awaitWithin(15*time.Minute, 500*time.Millisecond, "the whole list", stored)
-	})
-	b.row("A new node's first list from Nomad (s)", rounded(listing), "")
-
-	var flushes []float64
+	var flushes, busy []float64
 	for range b.times(3) {
-		time.Sleep(10 * b.plan.window) // The agent backs off if a repair is undone at once.
+		time.Sleep(30 * b.plan.window) // The agent backs off if a repair is undone at once.
+		before := b.agentProcess().processorSeconds()
 		n.Sh("nft flush ruleset")
 		flushes = append(flushes, seconds(b.awaitTarget))
+		busy = append(busy, b.agentProcess().processorSeconds()-before)
 	}
 	if got, want := b.instancesInKernel(), instancesEach*b.services; got != want {
 		b.T.Errorf("the kernel has %d instances, want %d", got, want)
 	}
 	b.row("All in force again after a flush (s)", rounded(median(flushes)), "3")
-	peak := processOf{b.Host, n.AgentPID()}.megabytes("VmHWM")
+	b.row("The agent's processor time for that (s)", rounded(median(busy)), "")
+	peak := b.agentProcess().megabytes("VmHWM")
 
 	n.StopAgent()
 	repair := func() { n.Run(site.Plugin, "repair") }
@@ -179,14 +195,15 @@ func (b *servicesBench) measureLoads() {
 	b.row("`repair` with nothing to mend (s)", rounded(seconds(repair)), "")
 
 	n.Sh("nft flush ruleset")
+	var awaitList func()
 	b.row("All in force from disk, after the agent's start (s)", rounded(seconds(func() {
-		n.StartAgent()
+		awaitList = b.startAndList()
 		b.awaitTarget()
 	})), "3")
-	time.Sleep(50 * b.plan.window) // It lists everything again, and then comes to rest.
-	process := processOf{b.Host, n.AgentPID()}
-	b.row("The agent's memory afterwards (MB)", rounded(process.megabytes("VmRSS")), "100")
-	b.row("The agent's peak memory (MB)", rounded(max(peak, process.megabytes("VmHWM"))), "100")
+	awaitList()
+	time.Sleep(50 * b.plan.window) // for it to come to rest
+	b.row("The agent's memory at rest (MB)", rounded(b.agentProcess().megabytes("VmRSS")), "100")
+	b.row("The agent's peak memory (MB)", rounded(max(peak, b.agentProcess().megabytes("VmHWM"))), "100")
 }
 
 // measureCalls needs an agent on each node. That of the node with few services finds no server.

@@ -5,9 +5,8 @@
 // to an instance. So a connection costs the same however many services there are, and a change of one is a few elements.
 //
 //	prerouting    translates the connections of the containers that may use services
-//	output        translates the host's
+//	output        translates the host's, or refuses them
 //	forward       refuses what was not translated, and applies the limits on connections straight to a container
-//	refuse_host   refuses what was not translated for the host
 //	postrouting   keeps a container's own address as the source, unless it has reached itself
 //	from_host     gives the host's connection the source that fits its instance
 //

@@ -87,7 +87,8 @@ func (b *builder) destinationNAT() {
 		b.eachClients(r, func(audience int, match nft.Exprs) {
 			containers(match, nft.GoTo(maps{f, audience}.name(chainBalance)))
 		})
-		host(to(r), nft.GoTo(maps{f, 0}.name(chainBalance)))
+		host(to(r), nft.Jump(maps{f, 0}.name(chainBalance)))
+		host(to(r), nft.GoTo(chainRefuse))
 	}
 }
 
@@ -115,16 +116,15 @@ func (b *builder) direct() {
 	}
 }
 
+// filter is the only chain that a running connection's packets meet. Linux before 5.11 cannot refuse in prerouting.
 func (b *builder) filter() {
 	const beforeOtherChains = -155
 	forward := b.Hooked("forward", nftables.ChainHookForward, beforeOtherChains)
-	host := b.Hooked("refuse_host", nftables.ChainHookOutput, *nftables.ChainPriorityFilter)
 	forward(nft.Established(), nft.Accept())
 	for _, r := range b.Ranges {
 		b.eachClients(r, func(_ int, match nft.Exprs) { forward(match, nft.GoTo(chainRefuse)) })
 		forward(to(r), nft.Drop())
 		forward(meantFor(r), clearSlot(), nft.GoTo(chainDirect))
-		host(to(r), nft.GoTo(chainRefuse))
 	}
 }
 
