@@ -5,7 +5,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -115,18 +114,7 @@ func measurePolicy(b *policyBench, drivers [2]contender) {
 	for i := range running - 2 {
 		b.call(add, b.member(i))
 	}
-	var listener int
-	b.Must(server.Do(func() (err error) {
-		if listener, err = streamSocket(); err != nil {
-			return err
-		}
-		return errors.Join(unix.Bind(listener, &unix.SockaddrInet4{Port: lab.Port}), unix.Listen(listener, 16))
-	}))
-	var result struct {
-		IPs []struct{ Address netip.Prefix }
-	}
-	b.Must(json.Unmarshal(server.result, &result))
-	to := &unix.SockaddrInet4{Addr: result.IPs[0].Address.Addr().As4(), Port: lab.Port}
+	listener, to := b.listenIn(server)
 	b.progress(fmt.Sprint(running, " containers run"))
 
 	for round := range rounds {

@@ -132,6 +132,13 @@ func TestFromAnEmptyPolicyToLeastPrivilege(t *testing.T) {
 		after := seenFlows(h)
 		contains(h, after, "prod/api/main prod/db/main 5432/tcp 6\n")
 		equal(h, "the number of flows, of which no denied one is", strings.Count(after, "\n"), strings.Count(seen, "\n"))
+
+		// One team's rules are tried, while the others' hold.
+		applyPolicy(h, emptyPolicy)
+		applyPolicy(h, operate(h, "policy", "suggest", "dev"))
+		applyPolicy(h, operate(h, "policy", "suggest", "prod", "--audit"))
+		(&paths{h: h}).open(db.Netns, lab.FarV4, lab.Port, "far").closed(late.Netns, lab.FarV4, lab.Port).try()
+		contains(h, dropsOf(h), "prod/db/main "+lab.FarV4+` 80/udp 1 audit egress: not listed by rule "prod closed by default"`)
 	})
 }
 

@@ -71,8 +71,12 @@ func (n notation) draw(to io.Writer, nodes []string, edges iter.Seq[edge]) error
 	for _, name := range nodes {
 		numberOf(name)
 	}
+	var label, quoted string // Long runs of edges have the same.
 	for e := range edges {
-		fmt.Fprintf(w, n.edge, numberOf(e.from), numberOf(e.to), n.quote(e.label))
+		if e.label != label {
+			label, quoted = e.label, n.quote(e.label)
+		}
+		fmt.Fprintf(w, n.edge, numberOf(e.from), numberOf(e.to), quoted)
 	}
 	fmt.Fprint(w, n.tail)
 	return w.Flush()

@@ -26,6 +26,7 @@ With NAMESPACE, limit only its jobs, and keep the rules in force for the others.
 		Args:    cobra.MaximumNArgs(1),
 	}
 	choice := addFlowFlags(cmd)
+	audit := cmd.Flags().Bool("audit", false, "put the new rules in audit mode, so that they only count what they would deny")
 	cmd.RunE = c.Run(func(ctx context.Context, args []string) error {
 		seen, err := c.chosenFlows(ctx, choice, args)
 		if err != nil {
@@ -35,7 +36,10 @@ With NAMESPACE, limit only its jobs, and keep the rules in force for the others.
 		if err != nil {
 			return err
 		}
-		request := traffic.Request{Flows: seen.Flows, Namespace: choice.namespace, Running: v.Running(), InForce: v.InForce, Text: v.Text}
+		request := traffic.Request{
+			Flows: seen.Flows, Namespace: choice.namespace, Audit: *audit,
+			Running: v.Running(), InForce: v.InForce, Text: v.Text,
+		}
 		if err := checkNamespace(request); err != nil {
 			return err
 		}

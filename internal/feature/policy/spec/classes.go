@@ -45,7 +45,7 @@ func newComparison(own, other *Policy, jobs []model.Job, families []model.Family
 		matchedBy: map[Selector][]*class{}, admitting: map[Selector][]*class{}, open: map[string][]*class{},
 	}
 	either := cmp.Or(other, own)
-	selectors := selectorsOf(own, either)
+	selectors := indexOf(own, either)
 	seen := map[model.Job]bool{}
 	byTraits := map[string]*class{}
 	for _, job := range jobs {
@@ -55,12 +55,7 @@ func newComparison(own, other *Policy, jobs []model.Job, families []model.Family
 		}
 		seen[job] = true
 
-		var matching []Selector
-		for _, s := range selectors {
-			if s.Matches(job) {
-				matching = append(matching, s)
-			}
-		}
+		matching := selectors.matching(job)
 		traits := fmt.Sprint(matching)
 		if own.IsolateNamespaces || either.IsolateNamespaces {
 			traits += job.Namespace
@@ -75,28 +70,6 @@ func newComparison(own, other *Policy, jobs []model.Job, families []model.Family
 		slices.Sort(class.names)
 	}
 	return c
-}
-
-// selectorsOf returns each selector of the policies' rules and peers once.
-func selectorsOf(policies ...*Policy) (selectors []Selector) {
-	seen := map[Selector]bool{}
-	add := func(s Selector) {
-		if !seen[s] {
-			seen[s] = true
-			selectors = append(selectors, s)
-		}
-	}
-	for _, p := range policies {
-		for _, rule := range p.AllRules() {
-			add(rule.Select)
-		}
-		p.eachPeer(func(peer Peer) {
-			if peer.Kind.BySelector() {
-				add(peer.Selector)
-			}
-		})
-	}
-	return selectors
 }
 
 func (c *comparison) addClass(e Endpoint, selectors []Selector) *class {

@@ -59,17 +59,11 @@ func (d *Evaluator) Member(addr netip.Addr) *Member { return d.members[addr] }
 // Jobs returns the identity of each container on any node, with every periodic or dispatched
 // launch counted as its job, unless a selector of this policy or of the others tells them apart.
 func (d *Evaluator) Jobs(others ...*Policy) (jobs []model.Job) {
-	var selectors []Selector
-	for _, p := range append(others, d.Policy) {
-		for _, rule := range p.AllRules() {
-			selectors = append(selectors, rule.Select)
-		}
-		p.eachPeer(func(peer Peer) { selectors = append(selectors, peer.Selector) })
-	}
+	selectors := indexOf(append(others, d.Policy)...)
 	for _, launch := range d.Running() {
 		job := launch.Root()
-		tellsApart := func(s Selector) bool { return s.Matches(job) != s.Matches(launch) }
-		if job.ID != launch.ID && slices.ContainsFunc(selectors, tellsApart) {
+		// Whatever matches a job matches its launches too.
+		if job.ID != launch.ID && len(selectors.matching(launch)) > len(selectors.matching(job)) {
 			job = launch
 		}
 		jobs = append(jobs, job)

@@ -29,8 +29,15 @@ func (p *Policy) Warnings(text string) (warnings []*Error) {
 // Unmatched returns a warning for each selector that matches none of the running jobs. where
 // says where those run, such as "on this node".
 func (p *Policy) Unmatched(text string, running []model.Job, where string) (warnings []*Error) {
+	selectors := indexOf(p)
+	matched := map[Selector]bool{}
+	for _, job := range running {
+		for _, s := range selectors.matching(job) {
+			matched[s] = true
+		}
+	}
 	check := func(s Selector, at Offset) {
-		if !slices.ContainsFunc(running, s.Matches) {
+		if !matched[s] {
 			warnings = append(warnings, errorAt(text, at, "nothing running "+where+" matches "+s.String()))
 		}
 	}

@@ -15,6 +15,8 @@ type Request struct {
 	Flows []Flow
 	// Namespace has the jobs to limit. It is empty for all.
 	Namespace string
+	// Audit gives each new rule the mode "audit".
+	Audit bool
 	// Running are the jobs that run now. They show which jobs have several task groups.
 	Running []model.Job
 	// InForce is the policy that the suggestion would replace, and Text its text. Its settings are kept.

@@ -49,6 +49,9 @@ func (d *draft) text() string {
 			names[name] = true
 			keys = append(keys, `"name": `+quote(name))
 		}
+		if d.Audit {
+			keys = append(keys, `"mode": "audit"`)
+		}
 		return append(keys, `"select": `+selectorText(s))
 	}
 	closing := keysOf(strings.TrimSpace(d.Namespace+" closed by default"), spec.Selector{Namespace: cmp.Or(d.Namespace, "*")})
