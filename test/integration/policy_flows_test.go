@@ -251,3 +251,40 @@ func TestAFloodOfFlowsIsBounded(t *testing.T) {
 		lacks(h, h.Sh("nft list ruleset"), "udp . 1000")
 	})
 }
+
+func TestFlowsNameTheirDomains(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.Connect()
+		h.WriteResolvConf("nameserver " + lab.FarV4 + "\n")
+		h.Far.ServeDNS(lab.FarV4+":53", "pay.example.com. 60 IN A "+lab.FarV4, "other.example.com. 60 IN A "+lab.LANV4)
+		h.WritePolicy(emptyPolicy)
+		n := h.Network("apps", lab.PolicyKey, `"services": {"upstreams": ["`+lab.FarV4+`"]}`, `"builtin": true`)
+		h.StartAgent()
+		pay := func(c *lab.Container) {
+			addrs, err := c.Resolve("pay.example.com.")
+			h.Must(err)
+			equal(h, "the addresses", fmt.Sprint(addrs), "["+lab.FarV4+"]")
+			connect(h, 1, c.Netns, lab.TCP, lab.FarV4, lab.Port)
+		}
+
+		// The name outlasts the container that has looked it up.
+		first := n.Add(h.Container("first").As("prod/api"))
+		pay(first)
+		n.Del(first)
+		contains(h, seenFlows(h), "prod/api/main pay.example.com 80/tcp 1\n", "prod/api/main resolver 53/udp ")
+		suggested := operate(h, "policy", "suggest")
+		contains(h, suggested, `{"to": [{"domain": "pay.example.com"}], "ports": ["80/tcp"]}`)
+		lacks(h, suggested, "host", "cidr")
+
+		applyPolicy(h, suggested)
+		second := n.Add(h.Container("second").As("prod/api"))
+		pay(second)
+		addrs, _ := second.Resolve("other.example.com.")
+		equal(h, "the addresses of another name", len(addrs), 0)
+		applyPolicy(h, emptyPolicy)
+		drops := dropsOf(h)
+		contains(h, drops, "prod/api/main other.example.com lookup 0 enforce egress: ", `rule "prod/api"`)
+		equal(h, "the number of drops", strings.Count(drops, "other.example.com "), 1)
+		contains(h, seenFlows(h), "prod/api/main pay.example.com 80/tcp 2\n")
+	})
+}

@@ -3,6 +3,7 @@ package inspect
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -37,15 +38,15 @@ outside. The host may always connect in, which is left out.`,
 		if err != nil {
 			return err
 		}
+		graph := v.graph(ctx)
 		if c.JSON {
-			return c.printGraph(v.graph(), WarningsIn(v.Evaluator))
+			return cmp.Or(c.printGraph(graph, WarningsIn(v.Evaluator)), context.Cause(ctx))
 		}
 		c.Warn(WarningsIn(v.Evaluator))
 		if len(v.Audited) > 0 {
 			c.Notef("the rules in audit mode close nothing, and so have no part in the graph")
 		}
-		graph := v.graph()
-		return language.draw(c.Stdout, graph.groups, graph.edges)
+		return cmp.Or(language.draw(c.Stdout, graph.groups, graph.edges), context.Cause(ctx))
 	})
 	return cmd
 }
@@ -58,10 +59,16 @@ type pathGraph struct {
 	paths iter.Seq[spec.Path]
 }
 
-// graph returns the paths of the view's running containers.
-func (v View) graph() pathGraph {
+// graph returns the paths of the view's running containers. They end early if ctx does.
+func (v View) graph(ctx context.Context) (g pathGraph) {
 	jobs := v.Jobs()
-	g := pathGraph{paths: v.Paths(jobs, v.Families)}
+	g.paths = func(yield func(spec.Path) bool) {
+		for p := range v.Paths(jobs, v.Families) {
+			if ctx.Err() != nil || !yield(p) {
+				return
+			}
+		}
+	}
 	for _, job := range jobs {
 		g.groups = append(g.groups, spec.Endpoint{Kind: spec.Container, Job: job}.String())
 	}

@@ -13,7 +13,7 @@ import (
 
 func TestJobNamesStayTextInGraphs(t *testing.T) {
 	job := model.Job{Namespace: "dev", ID: "a\"]<b>\n\\`"}
-	g := View{Evaluator: (&spec.Policy{}).In(spec.Realm{Members: []spec.Member{{Job: job}}}, nil)}.graph()
+	g := View{Evaluator: (&spec.Policy{}).In(spec.Realm{Members: []spec.Member{{Job: job}}}, nil)}.graph(t.Context())
 	for format, want := range map[string]string{
 		"mermaid": `n0["dev/a#34;#93;#60;b#62;#92;n#92;#96;"]`,
 		"dot":     `n0 [label="dev/a\"]<b>\\n\\` + "`" + `"];`,
