@@ -1,9 +1,11 @@
 package mesh
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"nomad-bridge-cni/test/agent"
 	"nomad-bridge-cni/test/lab"
@@ -36,6 +38,18 @@ func TestFlowsAcrossNodes(t *testing.T) {
 		connect(4, far.Netns, a.V4(), 8080)
 		connect(1, far.Netns, a.V4(), lab.Port)
 		connect(3, b.Netns, a.V4(), 8080)
+
+		// A connection that is open, and that neither node has counted, is seen all the same.
+		pooled, err := far.Dial(lab.UDP, near.IP(), lab.Port, time.Second)
+		f.Must(err)
+		f.awaitKnown(near, b)
+		_, err = lab.Exchange(pooled, 3*time.Second)
+		f.Must(errors.Join(err, pooled.Close()))
+		for _, n := range []*site.Node{a, b} {
+			n.Sh(fmt.Sprintf(`nft delete element inet $(nft list tables inet | grep -o 'nomad_cni_policy.*') seen_inside_v4 '{ %s . %s . udp . 80 }' || :`,
+				far.IP(), near.IP()))
+		}
+		contains(t, tool.Exits(0, "flows").String(), "prod/api/main prod/api/main 80/udp 1 ")
 
 		// The address passes to another job, which the server's node must not confuse with the first.
 		b.Del(network, far)

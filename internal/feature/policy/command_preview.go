@@ -20,7 +20,7 @@ func (c commands) previewDraft(ctx context.Context, h *reconcile.Host, flags ins
 	if err != nil {
 		return err
 	}
-	seen, err := FlowsOn(ctx, h)
+	seen, err := ownFlows(ctx, h)
 	if err != nil {
 		return err
 	}
@@ -53,7 +53,7 @@ func (c commands) preview(ctx context.Context, h *reconcile.Host, configured con
 	case len(moves) == 0:
 		return errors.New(`no network that has had a container here names a "policyFile", so there is no policy to compare; try one with --file`)
 	}
-	seen, err := FlowsOn(ctx, h)
+	seen, err := ownFlows(ctx, h)
 	if err != nil {
 		return err
 	}

@@ -26,7 +26,7 @@ func (c commands) Flows(ctx context.Context, network string) (traffic.Record, er
 		return traffic.Record{}, err
 	}
 	if network == "" && len(PartOf(contents.Snapshot).networks()) > 0 {
-		return FlowsOn(ctx, h)
+		return ownFlows(ctx, h)
 	}
 	realm, stored, err := storedRealm(contents.Snapshot, network)
 	if err != nil {
@@ -36,8 +36,14 @@ func (c commands) Flows(ctx context.Context, network string) (traffic.Record, er
 		return traffic.Record{}, command.Usagef(`no policy is in force, so no flows are counted; ` +
 			`set "policyFile" to a file that has {"version": 1}, which allows everything, and run ` + "`policy apply`")
 	}
-	seen, err := FlowsOn(ctx, h)
+	seen, err := ownFlows(ctx, h)
 	return seen.Where(realm.hasFlow), err
+}
+
+// ownFlows is FlowsOn for a command that asks no other node.
+func ownFlows(ctx context.Context, h *reconcile.Host) (traffic.Record, error) {
+	seen, err := FlowsOn(ctx, h)
+	return seen.OfOneNode(), err
 }
 
 func (d StoredRealm) hasFlow(f traffic.Flow) bool { return d.Network(f.Network) != nil }

@@ -124,7 +124,7 @@ func (o handover) needsCollection() bool {
 	if !slices.EqualFunc(PartOf(o.Before).Realms, PartOf(o.After).Realms, sameRealm) {
 		return true
 	}
-	if o.Depth == reconcile.Thorough && o.files.Age() > maxBookAge {
+	if o.Depth == reconcile.Thorough && o.files.OlderThan(maxBookAge) {
 		return true
 	}
 	return len(o.leaving) > 0 && len(o.leaving)+len(o.files.DepartedAddrs()) >= maxDepartures

@@ -94,13 +94,10 @@ func (f Files) Write(b Book) error {
 // bookWriter does not wait for the disk, since its caller may have the host lock.
 var bookWriter = files.Locked{Suffix: ".tmp"}
 
-// Age returns the time since the book was written, and 0 if there is none.
-func (f Files) Age() time.Duration {
+// OlderThan reports whether the book has not been written for so long. So it is if there is none.
+func (f Files) OlderThan(age time.Duration) bool {
 	info, err := os.Stat(f.bookPath())
-	if err != nil {
-		return 0
-	}
-	return time.Since(info.ModTime())
+	return err != nil || time.Since(info.ModTime()) > age
 }
 
 // RemoveAll deletes every file.

@@ -104,10 +104,14 @@ func (c *Clerk) CreditOpen(m *Meaning, client, server netip.AddrPort, protocol s
 	if f.Port.Number() >= firstEphemeral && client.Port() < firstEphemeral {
 		f, known = flowOf(server, client)
 	}
-	if known && !c.flows.Has(f) {
-		f.Last = c.now.Truncate(time.Second)
-		c.flows.Add(f)
+	if !known || c.flows.Has(f) {
+		return
 	}
+	if f.Side != traffic.Alone {
+		f.Connections = 0
+	}
+	f.Last = c.now.Truncate(time.Second)
+	c.flows.Add(f)
 }
 
 // CreditRefusal adds a name that a container has asked for, and may not look up. The resolver goes on

@@ -87,12 +87,14 @@ const (
 // Flow is the connections from one end to one port of another. The port is the server's own, after any mapping.
 type Flow struct {
 	// Network is that of the container on the node that has counted it. If both are there, it is the client's.
-	Network     string    `json:"network,omitempty"`
-	Side        Side      `json:"side,omitempty"`
-	From        End       `json:"from"`
-	To          End       `json:"to"`
-	Port        spec.Port `json:"port"`
-	Connections uint64    `json:"connections"`
+	Network string    `json:"network,omitempty"`
+	Side    Side      `json:"side,omitempty"`
+	From    End       `json:"from"`
+	To      End       `json:"to"`
+	Port    spec.Port `json:"port"`
+	// Connections is 0 for a flow between nodes that was never counted, and for which the kernel tracks a
+	// connection. That may be left from a former holder of the other node's address, so it needs that node's word too.
+	Connections uint64 `json:"connections"`
 	// Last is when the latest of them began.
 	Last time.Time `json:"last"`
 }
@@ -116,6 +118,9 @@ func (r Record) Where(chosen func(Flow) bool) Record {
 	r.Flows = slices.DeleteFunc(slices.Clone(r.Flows), func(f Flow) bool { return !chosen(f) })
 	return r
 }
+
+// OfOneNode returns the record without the flows that need another node's word.
+func (r Record) OfOneNode() Record { return r.Where(func(f Flow) bool { return f.Connections > 0 }) }
 
 // Since returns the record without what last happened before a moment.
 func (r Record) Since(start time.Time) Record {

@@ -135,20 +135,29 @@ func (t *Tally) Record() Record { return t.record(t.keys) }
 // ClusterRecord returns the sums for a tally of several nodes, in which the nodes at both ends have counted
 // a connection between them. It takes the side that has counted more, since some nodes may be missing.
 func (t *Tally) ClusterRecord() Record {
-	sum := func(key groupKey, side Side) (connections uint64) {
+	sum := func(key groupKey, side Side) (connections uint64, seen bool) {
 		key.side = side
 		for _, s := range t.groups[key] {
 			connections += s.connections
 		}
-		return connections
+		return connections, len(t.groups[key]) > 0
 	}
-	return t.record(slices.DeleteFunc(slices.Clone(t.keys), func(key groupKey) bool {
-		lesser := Arriving
-		if sum(key, Leaving) < sum(key, Arriving) {
-			lesser = Leaving
+	r := t.record(slices.DeleteFunc(slices.Clone(t.keys), func(key groupKey) bool {
+		left, seenLeaving := sum(key, Leaving)
+		arrived, seenArriving := sum(key, Arriving)
+		switch key.side {
+		case Leaving:
+			return left < arrived || (left == 0 && !seenArriving)
+		case Arriving:
+			return arrived == 0 || (seenLeaving && arrived <= left)
+		default:
+			return false
 		}
-		return key.side == lesser
 	}))
+	for i := range r.Flows {
+		r.Flows[i].Connections = max(r.Flows[i].Connections, 1) // Both nodes have found it open.
+	}
+	return r
 }
 
 func (t *Tally) record(keys []groupKey) Record {

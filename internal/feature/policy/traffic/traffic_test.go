@@ -75,7 +75,11 @@ func TestAConnectionBetweenNodesCountsOnce(t *testing.T) {
 	add("a|db|", traffic.Arriving, 10)
 	add("a|db|", traffic.Arriving, 10)
 	add("a|unheard|", traffic.Arriving, 5)
-	expect(t, listing(tally.ClusterRecord().Flows), "a/api a/db 1/tcp 21; a/api a/unheard 1/tcp 5")
+	add("a|open|", traffic.Leaving, 0)
+	add("a|open|", traffic.Arriving, 0)
+	add("a|heir|", traffic.Leaving, 0)
+	add("b|heir|", traffic.Arriving, 0)
+	expect(t, listing(tally.ClusterRecord().Flows), "a/api a/db 1/tcp 21; a/api a/open 1/tcp 1; a/api a/unheard 1/tcp 5")
 }
 
 func TestAScanPushesOutNoOtherNamespace(t *testing.T) {
