@@ -8,10 +8,15 @@ import (
 	"nomad-bridge-cni/internal/model"
 )
 
+// The purposes of the rules that also end running connections.
+const (
+	sealPurpose       = "closed until the admin chain is whole"
+	notAllowedPurpose = "not in allowFrom"
+)
+
 // sealRules close the subnet while the operator's own rules are lost, since those may have
 // closed anything.
 func (s subnet) sealRules() []Rule {
-	const purpose = "closed until the admin chain is whole"
 	if s.Part {
 		return nil
 	}
@@ -19,7 +24,7 @@ func (s subnet) sealRules() []Rule {
 	if s.Routed || s.Outbound {
 		conn = AnyConn
 	}
-	return []Rule{s.from(purpose, conn, Drop), s.to(purpose, conn, Drop)}
+	return []Rule{s.from(sealPurpose, conn, Drop), s.to(sealPurpose, conn, Drop)}
 }
 
 // loopbackRules close a port that is mapped on 127.0.0.1 to clients on other links than
@@ -48,7 +53,7 @@ func (s subnet) allowFromRules() []Rule {
 		}
 		rules = append(rules, allow)
 	}
-	refuse := s.to("not in allowFrom", MappedInbound, Drop)
+	refuse := s.to(notAllowedPurpose, MappedInbound, Drop)
 	if s.Routed {
 		refuse = s.outside(refuse) // Neighbours can connect directly anyway.
 	}
@@ -99,6 +104,17 @@ func (s subnet) fromSpan(action Action) Rule {
 	rule := s.to("from the span", AnyConn, action)
 	rule.Src = is(s.Span)
 	return rule
+}
+
+// relayRules keep an outsider's invalid packets from passing through this host to the neighbours on
+// other hosts. Whoever gives a subnet a Span refuses the valid ones, in a NAT chain that sees only those.
+func (s subnet) relayRules() []Rule {
+	if s.Part || !s.Span.IsValid() {
+		return nil
+	}
+	drop := Rule{Purpose: "no relay to the span", Src: not(s.Span), Dst: is(s.Span), Conn: Invalid, Action: Drop}
+	drop.Out = not(cmp.Or(s.Link, string(model.PTPLinks)))
+	return []Rule{drop}
 }
 
 // fromUnmasqueraded returns a rule for each network that sees the containers' own

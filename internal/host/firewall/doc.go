@@ -5,14 +5,18 @@
 //
 // A forwarded packet meets the stages in this order:
 //
-//	prerouting   Arrival    drops 127.0.0.0/8 on the links to containers      guard.go
-//	             Exempt     leaves a listener's address to the host           rules.go
+//	prerouting   Exempt     leaves a listener's address to the host           rules.go
 //	             (DNAT)     sends a mapped port to its container              forwards.go
-//	forward      Guard      drops the clients that may not connect            access.go
+//	forward      Guard      lets a settled connection go on at once           early_exit.go
+//	                        drops 127.0.0.0/8 on the links to containers      guard.go
+//	                        drops the clients that may not connect            access.go
 //	                        clamps the MSS, and drops invalid packets         rules.go, masquerade.go
 //	             (others)   the operator's own rules, which may drop it
 //	             Admit      accepts it, to overrule the host's default        admit.go
 //	postrouting  SourceNAT  masquerades outbound traffic, and some clients    masquerade.go
+//
+// Only a connection's first packet meets the stages that translate. A packet for the host meets the
+// stage Input in place of the last three, which also drops 127.0.0.0/8.
 //
 // The host's own packets are not forwarded. They meet only Exempt and DNAT, in the output
 // hook, and then SourceNAT. So no limit on access applies to the host.

@@ -37,8 +37,7 @@ func Decide(rules []Rule, stage Stage, p Packet) (rule Rule, decided bool) {
 
 func (r Rule) matches(p Packet) bool {
 	dst := p.Dst
-	beforeDNAT := r.Stage == Arrival || r.Stage == Exempt
-	if beforeDNAT {
+	if r.Stage == Exempt { // which comes before DNAT
 		dst = p.Asked.Addr()
 	}
 	addrs := matchesAddr(r.Src, p.Src) && matchesAddr(r.Dst, dst)
@@ -63,11 +62,11 @@ func (c Conn) matches(p Packet) bool {
 	switch c {
 	case AnyConn, Unanswered:
 		return true
-	case Mapped, MappedInbound, Solicited:
+	case Mapped, MappedInbound, Solicited, Translated:
 		return p.mapped()
 	case MappedLoopback:
 		return p.mapped() && model.Loopback.Contains(p.Asked.Addr())
-	case Invalid:
+	case Invalid, Settled, SettledDirect:
 	}
 	return false
 }
@@ -139,12 +138,10 @@ func (e *Evaluator) Mappings() []Way {
 // client must not be the host, whose own packets are never forwarded.
 func (e *Evaluator) Drops(client netip.Addr, way Way) (rule Rule, dropped bool) {
 	p := Packet{Src: client, Asked: way.Asked, Dst: way.To.Addr(), In: e.linkTo(client), Out: e.linkTo(way.To.Addr())}
-	for _, stage := range []Stage{Arrival, Guard} {
-		for _, rules := range e.rules {
-			rule, decided := Decide(rules, stage, p)
-			if decided && rule.Action == Drop {
-				return rule, true
-			}
+	for _, rules := range e.rules {
+		rule, decided := Decide(rules, Guard, p)
+		if decided && rule.Action == Drop {
+			return rule, true
 		}
 	}
 	return Rule{}, false

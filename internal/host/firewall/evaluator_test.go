@@ -61,7 +61,7 @@ func TestWhichRuleDropsAConnection(t *testing.T) {
 		"allowFrom spares the direct way":   {of(bridge(office)), stranger, direct, ""},
 		"allowFrom does not lift ingress":   {of(bridge(office, published)), colleague, direct, "ingress published"},
 		"a localhost port":                  {of(bridge()), stranger, local, "localhost ports stay on this host"},
-		"a localhost port, from a guard":    {guarded, neighbour, local, "stays off br0"},
+		"a localhost port, from a guard":    {guarded, neighbour, local, "localhost ports stay on this host"},
 		"sealed":                            {sealed, neighbour, "203.0.113.9:443", "closed until the admin chain is whole"},
 		"the other family's rules are idle": {of(bridge(private, ptp)), "2001:db8::9", "[fd00:1::2]:80", ""},
 	} {

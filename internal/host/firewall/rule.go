@@ -13,8 +13,8 @@ import (
 type Stage int
 
 const (
-	// Arrival is prerouting, before any address translation.
-	Arrival Stage = iota
+	// Input is for packets that end at the host, before any filter chain can accept them.
+	Input Stage = iota
 	// Guard is forwarding, before any filter chain can accept the packet.
 	Guard
 	// Admit is the FORWARD chain of the iptables filter table. No other table
@@ -44,6 +44,12 @@ const (
 	Invalid
 	// MappedLoopback is MappedInbound, from a client that asked for 127.0.0.0/8.
 	MappedLoopback
+	// Translated is a packet of a connection that has undergone any NAT.
+	Translated
+	// Settled is a packet of a connection whose handshake is over. No TCP SYN is among those.
+	Settled
+	// SettledDirect is Settled, and not Mapped.
+	SettledDirect
 )
 
 // Action is what a rule does.

@@ -28,7 +28,8 @@ func (want Target) RulesOf(backend model.Backend) []Rule {
 			all.add(want, s)
 		}
 	}
-	return withoutRepeats(slices.Concat(all.first, all.allowFrom, all.ingress, all.noMasquerade))
+	rules := withoutRepeats(slices.Concat(all.first, all.allowFrom, all.ingress, all.noMasquerade))
+	return append(earlyExits(rules), rules...)
 }
 
 // sections are the parts of the list of rules, in their order. All subnets share one chain
@@ -57,6 +58,7 @@ func (all *sections) add(want Target, s subnet) {
 	}
 	all.first = append(all.first, s.in(Guard, s.mssRules())...)
 	*outbound = append(*outbound, s.in(Guard, s.invalidRules())...)
+	all.first = append(all.first, s.in(Guard, s.relayRules())...)
 	all.first = append(all.first, s.in(Guard, s.markRules())...)
 	all.first = append(all.first, s.in(SourceNAT, s.mappedRules())...)
 	*outbound = append(*outbound, s.in(SourceNAT, s.outboundRules())...)

@@ -88,6 +88,7 @@ var (
 	connWords = map[firewall.Conn]string{
 		firewall.Mapped: "mapped", firewall.MappedInbound: "mapped-inbound", firewall.MappedLoopback: "mapped-loopback",
 		firewall.Solicited: "solicited", firewall.Unanswered: "unanswered", firewall.Invalid: "invalid",
+		firewall.Translated: "translated", firewall.Settled: "settled", firewall.SettledDirect: "settled-direct",
 	}
 )
 
@@ -156,6 +157,11 @@ func TestGuardRulesOfEachKindOfSubnet(t *testing.T) {
 			drop invalid from 10.1.0.0/24 to !10.1.0.0/24: invalid packets`},
 		"a part with a span": {of(bridge(part, spanned)), `
 			drop invalid from 10.1.0.8/30 in br0 to !10.0.0.0/12 out !br0: invalid packets`},
+		"a span": {of(bridge(spanned, func(s *model.Subnet) { s.Masquerade = false })), `
+			drop mapped-loopback to 10.1.0.0/24 out br0: localhost ports stay on this host
+			clamp from 10.1.0.0/24 in br0: MSS fits the route
+			clamp to 10.1.0.0/24 out br0: MSS fits the route
+			drop invalid from !10.0.0.0/12 to 10.0.0.0/12 out !br0: no relay to the span`},
 		"a LAN, sealed": {sealed, `
 			drop mapped from 10.1.0.0/24 in br0: closed until the admin chain is whole
 			drop mapped to 10.1.0.0/24 out br0: closed until the admin chain is whole
@@ -164,11 +170,30 @@ func TestGuardRulesOfEachKindOfSubnet(t *testing.T) {
 			clamp mapped to 10.1.0.0/24 out br0: MSS fits the route
 			drop invalid from 10.1.0.0/24 in br0 out !br0: invalid packets`},
 		"a LAN, with every link guarded": {guarded, `
+			drop from 127.0.0.0/8 in !lo: stays on this host
+			drop mapped-loopback in !lo: stays on this host
 			clamp mapped from 10.1.0.0/24 in br0: MSS fits the route
 			clamp mapped to 10.1.0.0/24 out br0: MSS fits the route
 			drop invalid from 10.1.0.0/24 in br0 out !br0: invalid packets`},
 		"the other backend's": {of(bridge(onIPTables)), ``},
-	}.check(t, model.NFTables, firewall.Guard)
+	}.check(t, model.NFTables, firewall.Guard, "settled connections")
+}
+
+func TestSettledConnectionsSkipTheGuard(t *testing.T) {
+	sealed := of(bridge())
+	sealed.Sealed = []model.Family{model.IPv4}
+	for name, c := range map[string]struct {
+		want  firewall.Target
+		first string
+	}{
+		"by default":                    {of(bridge(private)), "return settled: settled connections"},
+		"unless allowFrom may end them": {of(bridge(), bridge(second, office)), "return settled-direct: settled connections"},
+		"not while a subnet is sealed":  {sealed, "drop from 10.1.0.0/24 in br0: closed until the admin chain is whole"},
+	} {
+		if got := words(c.want.RulesOf(model.NFTables)[0]); got != c.first {
+			t.Errorf("%s: the first rule is %q, want %q", name, got, c.first)
+		}
+	}
 }
 
 func TestRulesOfAccess(t *testing.T) {
@@ -213,7 +238,8 @@ func TestRulesOfAccess(t *testing.T) {
 			drop mapped-inbound in !br0 to 10.1.0.0/24 out br0: not in allowFrom
 			return mapped to 10.1.0.0/24 out br0: mapped ports
 			drop unanswered in !br0 to 10.1.0.0/24 out br0: ingress published`},
-	}.check(t, model.NFTables, firewall.Guard, "localhost ports stay on this host", "MSS fits the route", "invalid packets", "noMasquerade")
+	}.check(t, model.NFTables, firewall.Guard, "localhost ports stay on this host", "MSS fits the route", "invalid packets", "noMasquerade",
+		"settled connections", "no relay to the span")
 }
 
 func TestAcceptsAreInIPTablesOnEitherBackend(t *testing.T) {
@@ -282,18 +308,20 @@ var resolver = model.Exemption{
 	Backend:  model.NFTables, Container: netip.MustParseAddr("10.1.0.2"),
 }
 
-func TestRulesBeforeTranslation(t *testing.T) {
+func TestRulesForTheHostsOwnAddresses(t *testing.T) {
 	guard := func(link model.LinkPattern) firewall.Target {
 		return firewall.Target{Rules: model.Rules{LoopbackGuards: []model.LoopbackGuard{{Backend: model.NFTables, Link: link}, {Backend: model.IPTables, Link: "br9"}}}}
 	}
 	ruleCases{
 		"one link": {guard("br0"), `
-			drop in br0 to 127.0.0.0/8: stays off br0
-			drop from 127.0.0.0/8 in br0: stays off br0`},
+			drop from 127.0.0.0/8 in br0: stays off br0
+			return translated in br0 to 127.0.0.0/8: stays off br0
+			drop in br0 to 127.0.0.0/8: stays off br0`},
 		"every link": {guard(model.EveryLink), `
-			drop in !lo to 127.0.0.0/8: stays on this host
-			drop from 127.0.0.0/8 in !lo: stays on this host`},
-	}.check(t, model.NFTables, firewall.Arrival)
+			drop from 127.0.0.0/8 in !lo: stays on this host
+			return translated in !lo to 127.0.0.0/8: stays on this host
+			drop in !lo to 127.0.0.0/8: stays on this host`},
+	}.check(t, model.NFTables, firewall.Input)
 	ruleCases{
 		"a listener": {firewall.Target{Rules: model.Rules{Exemptions: []model.Exemption{resolver}}}, `
 			return to 127.0.0.53/32 port 53/udp: leaves this address to the host`},

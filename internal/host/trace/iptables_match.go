@@ -116,6 +116,8 @@ func (c condition) test(p Packet) (holds, known bool) {
 			return among("UNTRACKED"), true
 		}
 		return (!p.reply && among("NEW")) || (p.reply && among("ESTABLISHED")) || (p.Mapped && among("DNAT")), true
+	case "--ctstatus":
+		return false, c.value == "ASSURED" // Neither a first packet nor its reply is.
 	case "--ctdir":
 		return (c.value == "REPLY") == p.reply, true
 	case "--src-type":

@@ -65,7 +65,7 @@ func (t Table) DifferenceFrom(have KernelTable) (Difference, error) {
 	}
 
 	// The kernel cannot change the type of a set or the hook of a chain, so the table is replaced.
-	misshapen := slices.ContainsFunc(layout.Sets, have.misshapenSet) || slices.ContainsFunc(layout.Chains, have.misshapenChain)
+	misshapen := slices.ContainsFunc(layout.Sets, have.misshapenSet) || slices.ContainsFunc(layout.Chains, have.Misplaces)
 	usable := have
 	if misshapen {
 		usable = KernelTable{}
@@ -236,7 +236,8 @@ func (k KernelTable) misshapenSet(want *Set) bool {
 	return !sameKey || !sameValue || !plain
 }
 
-func (k KernelTable) misshapenChain(want Chain) bool {
+// Misplaces reports whether the table has the chain, with another hook than it should.
+func (k KernelTable) Misplaces(want Chain) bool {
 	have := k.chains[want.Name]
 	if have == nil {
 		return false

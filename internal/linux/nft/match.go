@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"net"
 	"net/netip"
 	"slices"
 
@@ -33,14 +34,16 @@ func (f Field) Between(first, last []byte) Exprs {
 // Within is Between for an address.
 func (f Field) Within(r netipx.IPRange) Exprs { return f.Between(r.From().AsSlice(), r.To().AsSlice()) }
 
-// Inside matches an address of the prefix.
-func (f Field) Inside(p netip.Prefix) Exprs { return f.Within(netipx.RangeOfPrefix(p)) }
+// Inside matches an address of the prefix. It uses a mask, which costs a packet far less than a range.
+func (f Field) Inside(p netip.Prefix) Exprs { return f.network(p).Is(p.Masked().Addr().AsSlice()...) }
 
 // Outside is the opposite of Inside.
 func (f Field) Outside(p netip.Prefix) Exprs {
-	first := p.Addr().AsSlice()
-	last := netipx.PrefixLastIP(p).AsSlice()
-	return append(f.Load(1), &expr.Range{Op: expr.CmpOpNeq, Register: 1, FromData: first, ToData: last})
+	return f.network(p).IsNot(p.Masked().Addr().AsSlice()...)
+}
+
+func (f Field) network(p netip.Prefix) Field {
+	return f.Masked(net.CIDRMask(p.Bits(), p.Addr().BitLen()))
 }
 
 // Compare is Is or IsNot, as equal says.
@@ -62,8 +65,11 @@ func Established() Exprs {
 	return Tracked(expr.CtKeySTATE).HasAny(Native(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED))
 }
 
-// The bits of a tracked connection's status that say which of its ends is translated.
+// Some bits of a tracked connection's status.
 const (
+	// StatusAssured is set once a handshake is over, or once UDP has flowed both ways for a moment.
+	StatusAssured = 1 << 2 // IPS_ASSURED
+	// These say which of its ends is translated.
 	StatusSNAT = 1 << 4 // IPS_SRC_NAT
 	StatusDNAT = 1 << 5 // IPS_DST_NAT
 )

@@ -40,7 +40,7 @@ func TestMeaning(t *testing.T) {
 		{"a prefix as a mask and as three bytes", slash24.Is(10, 1, 2, 0), header(12, 3).Is(10, 1, 2), true},
 		{"the same, negated", slash24.IsNot(10, 1, 2, 0), header(12, 3).IsNot(10, 1, 2), true},
 		{"adjacent fields in one load", rule(src.Is(1, 2, 3, 4), dst.Is(5, 6, 7, 8)), header(12, 8).Is(1, 2, 3, 4, 5, 6, 7, 8), true},
-		{"a range as two tests", src.Inside(subnet), rule(src.Load(1), ordered(expr.CmpOpGte, 10, 1, 2, 0), ordered(expr.CmpOpLte, 10, 1, 2, 255)), true},
+		{"a range as two tests", src.Between([]byte{10, 1, 2, 0}, []byte{10, 1, 2, 255}), rule(src.Load(1), ordered(expr.CmpOpGte, 10, 1, 2, 0), ordered(expr.CmpOpLte, 10, 1, 2, 255)), true},
 		{"other registers", In("pairs", InLink(), src), pairsAsNFTLoadsThem, true},
 		{"a counter's values", Count(), Exprs{&expr.Counter{Packets: 7, Bytes: 700}}, true},
 		{"the kernel's defaults for NAT", rule(src.Load(1), snat(expr.NAT{RegAddrMin: 1})), rule(src.Load(2), snat(expr.NAT{RegAddrMin: 2, RegAddrMax: 2})), true},

@@ -106,6 +106,10 @@ const (
 	LastOfAll  nftables.ChainPriority = math.MaxInt32 - 1
 )
 
+// FirstTranslation is the first priority that a chain of the type nat may have. Once a chain has translated
+// a packet, the later ones do not see it.
+const FirstTranslation nftables.ChainPriority = -199
+
 // Rule is a rule of a Chain.
 type Rule struct {
 	Exprs Exprs

@@ -31,10 +31,12 @@
 //	from_tunnel   from there, admits the inner packets, if their source is on another node
 //	to_ports      translates a container's connection to a peer's mapped port
 //	pass_mark     lets the outer packets' contents past the guard of a VXLAN link
-//	forward       lets only this node's containers start connections to those of other nodes
 //	output        lets the tunnel's outer packets leave only on the cluster's interface
+//	no_relay      lets only this node and its containers start connections to those of other nodes
 //	postrouting   keeps a container's source address, and gives the host's own clients the gateway's,
 //	              or a low source port if they connect to a peer's own address
+//
+// Of those, a forwarded packet of a running connection meets only the first three.
 //
 // A network that encrypts has none of to_tunnel, pass_mark and output, and table_detour.go adds its own chains.
 //

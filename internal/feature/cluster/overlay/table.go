@@ -69,7 +69,7 @@ func (d design) Build() (nft.Layout, error) {
 	}
 	b.arrival()
 	b.destinationNAT()
-	b.forward()
+	b.noRelay()
 	b.sourceNAT()
 	b.ownPortsNAT()
 	if Encrypts(b.Tunnel) {

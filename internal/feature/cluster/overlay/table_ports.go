@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"net"
 	"net/netip"
 	"slices"
 
@@ -36,10 +37,25 @@ func (b *builder) destinationNAT() {
 		b.Set(s.Set(mapPorts), addr, nftables.TypeInetProto, nftables.TypeInetService).Value = nft.Concat(addr, nftables.TypeInetService)
 		b.Set(s.Set(mapGateways), addr).Value = addr
 
-		fromContainer := s.Src().Inside(s.own)
-		rule(s.Packet(), fromContainer, notLocal, s.RedirectBy(s.Set(mapPorts), true, s.Dst(), nft.Protocol(), nft.DstPort()))
-		rule(s.Packet(), fromContainer, notLocal, s.RedirectBy(s.Set(mapGateways), false, s.Dst()))
+		name := s.Set("to_peer")
+		rule(s.Packet(), s.Dst().Inside(s.whole), isNoGateway(s.Dst(), s.own), nft.Accept()) // A container has no mapped ports.
+		rule(s.Packet(), s.Src().Inside(s.own), notLocal, nft.GoTo(name))
+
+		toPeer := b.Chain(name)
+		toPeer(s.Packet(), s.RedirectBy(s.Set(mapPorts), true, s.Dst(), nft.Protocol(), nft.DstPort()))
+		toPeer(s.Packet(), s.RedirectBy(s.Set(mapGateways), false, s.Dst()))
 	}
+}
+
+// isNoGateway matches an address that has another place in its subnet than the gateway has in own.
+func isNoGateway(addr nft.Field, own netip.Prefix) nft.Exprs {
+	hostBits := net.CIDRMask(own.Bits(), own.Addr().BitLen())
+	place := model.GatewayOf(own).AsSlice()
+	for i := range hostBits {
+		hostBits[i] = ^hostBits[i]
+		place[i] &= hostBits[i]
+	}
+	return addr.Masked(hostBits).IsNot(place...)
 }
 
 // appendPorts appends the translations of the ports that the peers have listed. They may be hundreds of

@@ -6,6 +6,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/linux/nft"
@@ -33,12 +34,16 @@ func (s span) elsewhere(addr nft.Field) nft.Exprs {
 	return slices.Concat(s.Packet(), addr.Inside(s.whole), addr.Outside(s.own))
 }
 
+const chainFromTunnel = "from_tunnel"
+
 // arrival drops forged packets. Its chain comes before connection tracking, which they could mislead.
 func (b *builder) arrival() {
 	rule := b.Hooked("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)
 	if b.transport != nil {
+		arriving := b.Chain(chainFromTunnel)
+		rule(b.fromTunnel(), nft.GoTo(chainFromTunnel))
 		b.transport.guardOuterPackets(b, rule)
-		b.guardInnerPackets(rule)
+		b.guardInnerPackets(arriving)
 	}
 	// This is strict rp_filter for the ranges alone. Every later rule can then trust a source in them.
 	noWayBack := nft.Route(expr.Fib{FlagSADDR: true, FlagIIF: true, ResultOIF: true}).Is(nft.Native(0)...)
@@ -48,10 +53,7 @@ func (b *builder) arrival() {
 }
 
 // guardInnerPackets lets out of the tunnel only what another node can have sent.
-func (b *builder) guardInnerPackets(arriving nft.AddRule) {
-	const name = "from_tunnel"
-	arriving(b.fromTunnel(), nft.GoTo(name))
-	rule := b.Chain(name)
+func (b *builder) guardInnerPackets(rule nft.AddRule) {
 	for _, s := range b.spans {
 		rule(s.elsewhere(s.Src()), nft.Accept())
 	}
@@ -65,14 +67,15 @@ func (b *builder) fromTunnel() nft.Exprs {
 	return nft.InLink().Is(nft.LinkName(linkName(b.transport, b.Network))...)
 }
 
-// forward lets no one but this node's containers start a connection through this host to another node's.
-func (b *builder) forward() {
-	const beforePolicy = -145
-	rule := b.Hooked("forward", nftables.ChainHookForward, beforePolicy)
-	rule(nft.Established(), nft.Accept())
-	// Any other source would be masqueraded on the way, and the other node would take it for this host.
+// noRelay lets only this host and its containers start a connection through it to another node's. Any other
+// source would be masqueraded on the way, and the other node would take it for this host.
+//
+// Its chain translates nothing, and has that type so that only a connection's first packet meets it.
+func (b *builder) noRelay() {
+	rule := b.Translating("no_relay", nftables.ChainHookPostrouting, nft.FirstTranslation)
+	forwarded := nft.Route(expr.Fib{FlagSADDR: true, ResultADDRTYPE: true}).IsNot(nft.Native(unix.RTN_LOCAL)...)
 	for _, s := range b.spans {
-		rule(s.elsewhere(s.Dst()), s.Src().Outside(s.own), nft.Count(), nft.Drop())
+		rule(s.Packet(), s.Src().Outside(s.own), s.Dst().Inside(s.whole), s.Dst().Outside(s.own), forwarded, nft.Count(), nft.Drop())
 	}
 }
 

@@ -38,11 +38,13 @@ func TestRules(t *testing.T) {
 			chain prerouting: filter at prerouting -300
 				nfproto ipv4 saddr 10.64.0.0/12 fib saddr . iif oif missing counter drop
 			chain to_ports: nat at prerouting -99
-				nfproto ipv4 saddr 10.64.1.0/24 fib daddr type != local dnat to daddr . l4proto . dport map @ports_v4
-				nfproto ipv4 saddr 10.64.1.0/24 fib daddr type != local dnat to daddr map @gateways_v4
-			chain forward: filter at forward -145
-				ct state has established,related accept
-				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr != 10.64.1.0/24 counter drop
+				nfproto ipv4 daddr 10.64.0.0/12 daddr & 0.0.0.255 != 0.0.0.1 accept
+				nfproto ipv4 saddr 10.64.1.0/24 fib daddr type != local goto to_peer_v4
+			chain to_peer_v4
+				nfproto ipv4 dnat to daddr . l4proto . dport map @ports_v4
+				nfproto ipv4 dnat to daddr map @gateways_v4
+			chain no_relay: nat at postrouting -199
+				nfproto ipv4 saddr != 10.64.1.0/24 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 fib saddr type != local counter drop
 			chain postrouting: nat at postrouting 99
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr 10.64.1.0/24 snat to saddr
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 snat to 10.64.1.1
@@ -51,19 +53,20 @@ func TestRules(t *testing.T) {
 				nfproto ipv4 daddr @listing_peers_v4 l4proto sctp sport 61000-65535 fib saddr type local snat to saddr . 32768 . 60999`},
 		{"with a tunnel", topology.TunnelAuto, []string{"prerouting", "to_tunnel", "output", "from_tunnel"}, `
 			chain prerouting: filter at prerouting -300
-				l4proto udp dport 4789 vni 7 goto to_tunnel
-				iifname nbv-apps mark set mark & 0xfdffffff
 				iifname nbv-apps goto from_tunnel
+				l4proto udp dport 4789 vni 7 goto to_tunnel
 				nfproto ipv4 saddr 10.64.0.0/12 fib saddr . iif oif missing counter drop
+			chain from_tunnel
+				mark set mark & 0xfdffffff
+				l4proto udp dport 4789 vni 7 counter drop
+				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 accept
+				counter drop
 			chain to_tunnel
 				iifname eth0 nfproto ipv4 saddr @peers_v4 notrack accept
 				counter drop
 			chain output: filter at output -300
 				l4proto udp dport 4789 vni 7 oifname eth0 notrack accept
-				l4proto udp dport 4789 vni 7 counter drop
-			chain from_tunnel
-				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 accept
-				counter drop`},
+				l4proto udp dport 4789 vni 7 counter drop`},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			nfttest.Expect(t, nfttest.Chains(t, tablesOf(c.tunnel)[0], c.chains...), c.want)

@@ -110,7 +110,8 @@ func (vxlan) guardOuterPackets(b *builder, arriving nft.AddRule) {
 		rule(carrier, f.Packet(), nft.In(f.Set(setPeers), f.Src()), untracked, nft.Accept())
 	}
 	rule(nft.Count(), nft.Drop())
-	b.passMarks(ours, arriving)
+	b.passMarks(ours)
+	b.Chain(chainFromTunnel)(ours, nft.Count(), nft.Drop()) // Another node's container has made it.
 
 	leaving := b.Hooked("output", nftables.ChainHookOutput, *nftables.ChainPriorityRaw)
 	leaving(ours, b.leavingOnCarrier(), untracked, nft.Accept())

@@ -18,9 +18,9 @@ var tunnelGuard = guard.Kind{Purpose: 17, Name: "the tc guard of the tunnel", Ar
 
 // passMarks marks the outer packets that have come as far as the host. It does so last of all, so that no other
 // program's rule overwrites the mark. The inner packet inherits it, and loses it again once it is past the guard.
-func (b *builder) passMarks(outer nft.Exprs, arriving nft.AddRule) {
+func (b *builder) passMarks(outer nft.Exprs) {
 	b.Hooked("pass_mark", nftables.ChainHookInput, nft.LastOfAll)(outer, nft.SetMark(guard.AdmittedBit, guard.AdmittedBit))
-	arriving(b.fromTunnel(), nft.SetMark(guard.AdmittedBit, 0))
+	b.Chain(chainFromTunnel)(nft.SetMark(guard.AdmittedBit, 0))
 }
 
 // guardLink does nothing on a kernel that cannot have guards, which doctor reports.

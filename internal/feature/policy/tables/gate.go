@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
@@ -30,15 +31,18 @@ import (
 // A second flush during the review takes the random key away, so Open fails to swap it for 0.
 const setGate = "gate"
 
-func gateKey(value uint32) []nft.Element {
-	return []nft.Element{{Set: setGate, Key: nft.Key(nft.Native(value))}}
+func gateKey(value uint16) []nft.Element {
+	return []nft.Element{{Set: setGate, Key: nft.Key(nft.Big16(value))}}
 }
 
-func (b *builder) gateSet() { b.Set(setGate, nftables.TypeMark).Latch = true }
+// gateSet has keys of two bytes. The kernel keeps those in a bitmap, where a lookup costs a packet next to nothing.
+func (b *builder) gateSet() { b.Set(setGate, nftables.TypeEtherType).Latch = true }
 
-// gateIsOpen looks up the key 0. A lookup's key must come from the packet, so it takes the packet's mark
-// with every bit cleared.
-func gateIsOpen() nft.Exprs { return nft.In(setGate, nft.Mark().Masked(nft.Native(0))) }
+// gateIsOpen looks up the key 0. A lookup's key must come from the packet, so it takes the packet's
+// protocol with every bit cleared.
+func gateIsOpen() nft.Exprs {
+	return nft.In(setGate, nft.Meta(nftables.TypeEtherType, expr.MetaKeyPROTOCOL).Masked(nft.Big16(0)))
+}
 
 // Opened returns the tables with the gates of those that have this name open from the start.
 func Opened(tables []nft.Table, name string) []nft.Table {
@@ -78,12 +82,12 @@ func Closed(ctx context.Context, conn *nft.Conn, tables []nft.TableID) (closed [
 // a review that began before that proves nothing.
 type Ticket struct {
 	tables []nft.TableID
-	number uint32
+	number uint16
 }
 
 // NewTicket writes a ticket into the tables. If one of them is missing, the ticket has lapsed already.
 func NewTicket(ctx context.Context, conn *nft.Conn, tables []nft.TableID) (Ticket, error) {
-	t := Ticket{tables, 1 + rand.Uint32N(math.MaxUint32)} //nolint:gosec // It need only differ from other calls'.
+	t := Ticket{tables, 1 + rand.N[uint16](math.MaxUint16)} //nolint:gosec // It need only differ from other calls'.
 	return t, t.write(ctx, conn, nil, gateKey(t.number))
 }
 

@@ -37,10 +37,11 @@ func (b *builder) inetTable() {
 		b.deny(d, b.Mode())
 	}
 	input := b.Hooked("input", nftables.ChainHookInput, beforeFilters)
-	fromVeth := slices.Concat(nft.In(setVeths, nft.InLink()), nft.GoTo(chainFromVeth))
+	fromVeth := slices.Concat(isOurVeth(nft.InLink()), nft.GoTo(chainFromVeth))
 	if len(b.realm.PTP) > 0 {
 		// This comes before connection tracking, which a forged packet could mislead.
 		prerouting := b.Hooked("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)
+		b.acceptGenuine(prerouting)
 		prerouting(fromVeth)
 	} else {
 		input(packetType().Is(unix.PACKET_MULTICAST), fromVeth)
@@ -52,7 +53,6 @@ func (b *builder) inetTable() {
 	b.auditedRules()
 	b.countSeen()
 	b.sourcePorts()
-	b.refuseUntoldSource()
 }
 
 // served returns the families in which containers have addresses.

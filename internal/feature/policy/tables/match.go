@@ -36,6 +36,14 @@ func isVeth(f nft.Field) nft.Exprs {
 	return f.Is([]byte(start)...)
 }
 
+func isNoVeth(f nft.Field) nft.Exprs {
+	start, _ := model.PTPLinks.Prefix()
+	return f.IsNot([]byte(start)...)
+}
+
+// isOurVeth matches a known container's veth. The test of the name spares other packets the lookup.
+func isOurVeth(f nft.Field) nft.Exprs { return slices.Concat(isVeth(f), nft.In(setVeths, f)) }
+
 // The types of ICMPv6 that a link needs, and those that only a router may send.
 const (
 	listenerQuery   = 130

@@ -24,13 +24,13 @@ import (
 //	outOfHost       inet mark_postrouting      bridge mark_postrouting    ToContainer     the veth's egress
 //	acrossBridge    bridge mark_postrouting    inet mark_postrouting      ToContainer     the veth's egress
 //
-// A container's packet for the internet, for example, is judged in the chain "early", gets the token
-// of intoHost and then FromContainer, and passes the bridge's filter. The chain "unmark" clears that bit
+// A container's packet for the internet, for example, is judged in mark_prerouting, gets the token
+// of intoHost there and then FromContainer, and passes the bridge's filter. The chain "unmark" clears that bit
 // before routing. The reply takes the way outOfHost. Each of these rules also needs its table's gate to be
 // open: see gate.go.
 //
-// A pass mark always comes after the verdict, and its chain stops first. So a packet that is between two
-// hooks when the tables go has either been judged, or gets no mark.
+// A pass mark never comes in an earlier chain than the verdict, and its chain stops first. So a packet that
+// is between two hooks when the tables go has either been judged, or gets no mark.
 const (
 	// ToContainer is the mark of a packet that may leave on a veth. It is set after all other rules,
 	// so that none can see it or overwrite it.
@@ -97,23 +97,29 @@ func (b *builder) inetPassMarks() {
 		return
 	}
 	b.gateSet()
-	b.judgeEarly()
-
 	in := b.StoppingFirst("mark_prerouting", nftables.ChainHookPrerouting, nft.LastOfAll)
 	out := b.StoppingFirst("mark_postrouting", nftables.ChainHookPostrouting, nft.LastOfAll)
-	out(b.hasToken(acrossBridge), gateIsOpen(), clearPriority(), markToContainer(), nft.Accept())
+	if len(b.realm.Bridges) > 0 {
+		out(b.hasToken(acrossBridge), gateIsOpen(), clearPriority(), markToContainer(), nft.Accept())
+	}
 	for _, bridge := range b.realm.Bridges {
 		name := nft.LinkName(bridge)
-		in(nft.InLink().Is(name...), gateIsOpen(), b.leaveToken(intoHost), nft.Accept())
+		in(nft.InLink().Is(name...), gateIsOpen(), b.leaveToken(intoHost))
 		out(nft.OutLink().Is(name...), gateIsOpen(), b.leaveToken(outOfHost), nft.Accept())
 		// The guard has seen the pass mark by now, and routing must not. See Rehook.
 		unmark := b.Hooked(chainUnmark, nftables.ChainHookPrerouting, nft.FirstOfAll)
 		unmark(nft.InLink().Is(name...), nft.SetMark(FromContainer, 0))
 	}
 	if len(b.realm.PTP) > 0 {
-		out(nft.In(setVeths, nft.OutLink()), gateIsOpen(), markToContainer())
+		out(isOurVeth(nft.OutLink()), gateIsOpen(), markToContainer(), nft.Accept())
 		b.ptpPassMarks(in)
 	}
+	// These share the two chains, because each further hook would cost every packet.
+	b.refuseUntoldSource(out)
+	if len(b.domainGrants) > 0 { // Their rules use the priority, and would overwrite the token.
+		in = b.Hooked("early", nftables.ChainHookPrerouting, nft.LastOfAll-1)
+	}
+	b.judgeEarly(in)
 }
 
 // ptpPassMarks adds the pass marks for packets from ptp veths. A filter on those would come before
@@ -123,11 +129,13 @@ func (b *builder) inetPassMarks() {
 // program's mark, that could change their route. So they get it only if they have no mark, and
 // xfrm takes any mark for a pass mark.
 func (b *builder) ptpPassMarks(prerouting nft.AddRule) {
-	sources := []nft.Exprs{nft.In(setVeths, nft.InLink())}
+	var sources []nft.Exprs
 	for _, subnet := range b.realm.PTP {
 		f := nft.FamilyOf(subnet.Addr())
 		sources = append(sources, slices.Concat(f.Packet(), f.Src().Inside(subnet)))
 	}
+	sources = append(sources, isOurVeth(nft.InLink())) // That takes a lookup, so it comes last.
+
 	mark := nft.Mark().Masked(nft.Native(ForwardedBits))
 	unmarked := mark.Is(nft.Native(0)...)
 	marked := mark.Is(nft.Native(FromContainer)...)
@@ -135,15 +143,15 @@ func (b *builder) ptpPassMarks(prerouting nft.AddRule) {
 	b.Hooked("unmark_input", nftables.ChainHookInput, nft.FirstOfAll)(marked, nft.SetMark(FromContainer, 0))
 	input := b.StoppingFirst("mark_input", nftables.ChainHookInput, nft.LastOfAll)
 	for _, source := range sources {
-		prerouting(source, unmarked, gateIsOpen(), nft.SetMark(FromContainer, FromContainer), nft.Accept())
+		prerouting(unmarked, source, gateIsOpen(), nft.SetMark(FromContainer, FromContainer))
 		input(source, gateIsOpen(), nft.SetMark(FromContainer, FromContainer), nft.Accept())
 	}
 }
 
-// judgeEarly has a container's new connection judged before its pass mark, which comes before routing.
+// judgeEarly has a container's new connection judged with its pass mark, which comes before routing.
 // It runs copies of the chains that will judge it afterwards, so those must not test the link on
 // which a packet leaves. A packet for a container needs none of this, since it gets another pass mark.
-func (b *builder) judgeEarly() {
+func (b *builder) judgeEarly(early nft.AddRule) {
 	const forHost, forOthers, byTarget = "early_input", "early_forward", "early_sort"
 	b.copyChain("input", forHost)
 	b.copyChain("forward_out", forOthers)
@@ -156,18 +164,18 @@ func (b *builder) judgeEarly() {
 	sort(isEnded(), nft.Protocol().Is(unix.IPPROTO_TCP), nft.Accept())
 	sort(isEnded(), nft.Drop())
 	target := nft.Route(expr.Fib{FlagDADDR: true, ResultADDRTYPE: true})
+	sort(target.Is(nft.Native(unix.RTN_UNICAST)...), nft.GoTo(forOthers)) // Each of these rules looks the route up anew.
 	for _, kind := range []uint32{unix.RTN_LOCAL, unix.RTN_BROADCAST, unix.RTN_ANYCAST, unix.RTN_MULTICAST} {
 		sort(target.Is(nft.Native(kind)...), nft.GoTo(forHost))
 	}
 	sort(nft.GoTo(forOthers))
 
-	early := b.Hooked("early", nftables.ChainHookPrerouting, nft.LastOfAll-1)
 	early(nft.Established(), nft.Tracked(expr.CtKeyMARK).IsNot(nft.Native(EndedMark)...), nft.Accept())
 	for _, bridge := range b.realm.Bridges {
 		early(nft.InLink().Is(nft.LinkName(bridge)...), nft.GoTo(byTarget))
 	}
 	if len(b.realm.PTP) > 0 {
-		early(nft.In(setVeths, nft.InLink()), nft.GoTo(byTarget))
+		early(isOurVeth(nft.InLink()), nft.GoTo(byTarget))
 	}
 }
 

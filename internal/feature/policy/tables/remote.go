@@ -108,5 +108,7 @@ func (b *builder) betweenNodes(rule nft.AddRule, f nft.Family) {
 		// Any address may be a node's, where a container would pass for this host.
 		rule(f.Packet(), fromOurContainer, toNoneOfOurContainers, denied(spec.Egress))
 	}
-	b.refuseMasqueraded(rule, f)
+	mapped := f.Set("to_mapped_port")
+	rule(f.Packet(), nft.DestinationTranslated(), nft.Jump(mapped))
+	b.refuseMasqueraded(b.Chain(mapped), f)
 }

@@ -3,6 +3,7 @@ package tables
 import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/linux/nft"
 )
@@ -40,6 +41,19 @@ func (b *builder) screen() {
 	for _, subnet := range b.realm.Subnets {
 		f := nft.FamilyOf(subnet.Addr())
 		rule(isVeth(nft.InLink()), f.Packet(), f.Src().Inside(subnet), nft.GoTo(chainClosed))
+	}
+}
+
+// acceptGenuine is a short way through fromVeth for nearly all packets: those that come from no
+// veth, or from their container's own address.
+func (b *builder) acceptGenuine(rule nft.AddRule) {
+	rule(isNoVeth(nft.InLink()), nft.Accept())
+	for _, f := range b.served() {
+		var notICMPv6 nft.Exprs
+		if f == nft.IPv6 {
+			notICMPv6 = nft.Protocol().IsNot(unix.IPPROTO_ICMPV6)
+		}
+		rule(f.Packet(), notICMPv6, nft.In(f.Set(setOrigins), nft.InLink(), f.Src()), nft.Accept())
 	}
 }
 

@@ -16,10 +16,6 @@ import (
 // input only after the host's firewall has accepted them. By then a packet has its real server's address,
 // and still has its client's.
 
-// beforeTranslations is the first priority that such a chain may have. Once a chain has translated a packet,
-// the later ones do not see it.
-const beforeTranslations = -199
-
 // The chains that the kernel calls.
 const (
 	chainCountPassing = "count_passing"
@@ -58,7 +54,7 @@ func (b *builder) countSeen() {
 func (b *builder) countingChain(name string, hook *nftables.ChainHook) nft.AddRule {
 	const flagsOffset, syn, ack = 13, 0x02, 0x10
 	flags := nft.Payload(nftables.TypeTCPFlag, expr.PayloadBaseTransportHeader, flagsOffset)
-	rule := b.Translating(name, hook, beforeTranslations)
+	rule := b.Translating(name, hook, nft.FirstTranslation)
 	rule(nft.Established(), nft.Accept())
 	rule(nft.Protocol().Is(unix.IPPROTO_TCP), flags.Masked([]byte{syn | ack}).IsNot(syn), nft.Accept())
 	return rule

@@ -30,7 +30,7 @@ func (b *builder) sourcePorts() {
 	rule := b.Translating("source_ports", nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource-2)
 	for _, f := range b.served() {
 		name := f.Set("to_node")
-		rule(f.Packet(), nft.In(f.Set(setNodes), f.Dst()), b.outsideRanges(f, f.Dst()), nft.GoTo(name))
+		rule(f.Packet(), b.outsideRanges(f, f.Dst()), nft.In(f.Set(setNodes), f.Dst()), nft.GoTo(name))
 
 		toNode := b.Chain(name)
 		for _, kept := range b.realm.Unmasqueraded {
@@ -45,35 +45,36 @@ func (b *builder) sourcePorts() {
 }
 
 // refuseMasqueraded is the server's side. It denies such a container at a mapped port, since its job is not known.
+// Only connections whose destination has been translated come to its rules.
 func (b *builder) refuseMasqueraded(rule nft.AddRule, f nft.Family) {
 	fromNodesOwnAddr := b.outsideRanges(f, f.Src())
 	if !b.realm.NodesUnknown() { // Otherwise any address may be a node's.
 		fromNodesOwnAddr = append(fromNodesOwnAddr, nft.In(f.Set(setNodes), f.Src())...)
 	}
-	throughMappedPort := slices.Concat(nft.DestinationTranslated(), nft.In(f.Set(setContainers), f.Dst()))
+	toContainer := nft.In(f.Set(setContainers), f.Dst())
 	fromContainerPort := nft.SrcPort().Between(nft.Big16(containerPorts.First), nft.Big16(containerPorts.Last))
 	for _, p := range spec.PortProtocols() {
-		rule(f.Packet(), fromNodesOwnAddr, throughMappedPort, nft.Protocol().Is(byte(p)), fromContainerPort, denied(spec.Ingress))
+		rule(f.Packet(), fromNodesOwnAddr, toContainer, nft.Protocol().Is(byte(p)), fromContainerPort, denied(spec.Ingress))
 	}
 	// A node that takes this one's address for one outside the cluster gives its containers any port.
 	fromUnawareNode := slices.Concat(b.outsideRanges(f, f.Src()), nft.In(f.Set(setUnaware), f.Src()))
-	rule(f.Packet(), fromUnawareNode, throughMappedPort, denied(spec.Ingress))
+	rule(f.Packet(), fromUnawareNode, toContainer, denied(spec.Ingress))
 	// Every node does so with an address that this one has gained, until its agent has told them.
 	fromAnyNode := slices.Concat(b.outsideRanges(f, f.Src()), nft.In(f.Set(setNodes), f.Src()))
-	rule(f.Packet(), fromAnyNode, throughMappedPort, nft.NotIn(f.Set(setTold), f.OriginalDst()), denied(spec.Ingress))
-	rule(f.Packet(), fromAnyNode, throughMappedPort, FromNodeItself.Set())
+	rule(f.Packet(), fromAnyNode, toContainer, nft.NotIn(f.Set(setTold), f.OriginalDst()), denied(spec.Ingress))
+	rule(f.Packet(), fromAnyNode, toContainer, FromNodeItself.Set())
 }
 
 // refuseUntoldSource is the client's side of the same. Masquerading may pick an address that this node has
 // gained, and the other node would take the container for a machine outside.
-func (b *builder) refuseUntoldSource() {
-	if !b.spansNodes() || b.Audit {
+// rule adds to a chain that comes after all translation.
+func (b *builder) refuseUntoldSource(rule nft.AddRule) {
+	if !b.spansNodes() {
 		return
 	}
-	rule := b.Hooked("untold_source", nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource+1)
 	rule(nft.Established(), nft.Accept())
 	for _, f := range b.served() {
-		toNode := slices.Concat(nft.In(f.Set(setNodes), f.Dst()), b.outsideRanges(f, f.Dst()))
+		toNode := slices.Concat(b.outsideRanges(f, f.Dst()), nft.In(f.Set(setNodes), f.Dst()))
 		masqueraded := slices.Concat(nft.In(f.Set(setContainers), f.OriginalSrc()), nft.NotIn(f.Set(setContainers), f.Src()))
 		rule(f.Packet(), toNode, masqueraded, nft.NotIn(f.Set(setTold), f.Src()), nft.Count(), nft.Drop())
 	}

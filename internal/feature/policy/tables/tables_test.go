@@ -110,7 +110,9 @@ func TestInetRules(t *testing.T) {
 				oifname br0 pkttype != broadcast pkttype != multicast goto closed`},
 		{"ptp checks each veth's source", onPTP(allowAll), []string{"prerouting", "from_veth"}, `
 			chain prerouting: filter at prerouting -300
-				iifname @plugs goto from_veth
+				iifname != veth* accept
+				nfproto ipv4 iifname . saddr @origins_v4 accept
+				iifname veth* iifname @plugs goto from_veth
 			chain from_veth
 				nfproto ipv6 l4proto icmpv6 type 133-134 drop
 				nfproto ipv4 iifname . saddr @origins_v4 accept
@@ -151,7 +153,7 @@ func TestInetRules(t *testing.T) {
 				goto deny_egress
 			chain egress_cidr0_v4
 				nfproto ipv4 daddr 198.51.100.0/24 saddr @api_v4 jump ports`},
-		{"an unknown end on another node is refused", inCluster(onPTP(allowAll)), []string{"forward_out"}, `
+		{"an unknown end on another node is refused", inCluster(onPTP(allowAll)), []string{"forward_out", "to_mapped_port_v4"}, `
 			chain forward_out: filter at forward -140
 				ct mark 0x6e626370 goto ended
 				ct state has established,related accept
@@ -160,16 +162,18 @@ func TestInetRules(t *testing.T) {
 				nfproto ipv4 saddr 10.64.0.0/12 saddr != 10.64.1.0/24 saddr != @identified_v4 saddr != @remote_outsiders_v4 saddr != @remote_nodes_v4 goto deny_ingress
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 daddr != @identified_v4 daddr != @remote_outsiders_v4 daddr != @remote_nodes_v4 saddr @containers_v4 goto deny_egress
 				nfproto ipv4 daddr 10.64.0.0/12 daddr != 10.64.1.0/24 saddr != 10.64.1.0/24 saddr @containers_v4 goto deny_egress
-				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto tcp sport 61000-65535 goto deny_ingress
-				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto udp sport 61000-65535 goto deny_ingress
-				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 l4proto sctp sport 61000-65535 goto deny_ingress
-				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_unaware_v4 ct status has dnat daddr @containers_v4 goto deny_ingress
-				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 ct original daddr != @remote_nodes_told_v4 goto deny_ingress
-				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 ct status has dnat daddr @containers_v4 ct label set
-				nfproto ipv4 saddr @nobody_v4 goto from_job_v4`},
+				nfproto ipv4 ct status has dnat jump to_mapped_port_v4
+				nfproto ipv4 saddr @nobody_v4 goto from_job_v4
+			chain to_mapped_port_v4
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 daddr @containers_v4 l4proto tcp sport 61000-65535 goto deny_ingress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 daddr @containers_v4 l4proto udp sport 61000-65535 goto deny_ingress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 daddr @containers_v4 l4proto sctp sport 61000-65535 goto deny_ingress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_unaware_v4 daddr @containers_v4 goto deny_ingress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 daddr @containers_v4 ct original daddr != @remote_nodes_told_v4 goto deny_ingress
+				nfproto ipv4 saddr != 10.64.0.0/12 saddr @remote_nodes_v4 daddr @containers_v4 ct label set`},
 		{"containers get source ports of their own", inCluster(onPTP(allowAll)), []string{"source_ports", "to_node_v4"}, `
 			chain source_ports: nat at postrouting 98
-				nfproto ipv4 daddr @remote_nodes_v4 daddr != 10.64.0.0/12 goto to_node_v4
+				nfproto ipv4 daddr != 10.64.0.0/12 daddr @remote_nodes_v4 goto to_node_v4
 			chain to_node_v4
 				nfproto ipv4 saddr @containers_v4 l4proto tcp masquerade to 61000 . 65535
 				nfproto ipv4 saddr @containers_v4 l4proto udp masquerade to 61000 . 65535

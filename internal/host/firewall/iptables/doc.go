@@ -7,7 +7,6 @@
 //
 // A forwarded packet passes these chains:
 //
-//	mangle PREROUTING   NOMAD-CNI-LOOPBACK   the stage firewall.Arrival
 //	nat PREROUTING      CNI-HOSTPORT-DNAT    exemptions, then a jump for each container's ports
 //	                      CNI-DN-...         marks the clients to masquerade, and translates
 //	mangle FORWARD      NOMAD-CNI-GUARD      the stage firewall.Guard
@@ -19,7 +18,8 @@
 //	nat POSTROUTING     CNI-HOSTPORT-MASQ    masquerades the marked clients
 //	                    NOMAD-CNI-MASQ       the stage firewall.SourceNAT
 //
-// The host's own clients reach CNI-HOSTPORT-DNAT from nat OUTPUT. On the nftables backend a
+// The host's own clients reach CNI-HOSTPORT-DNAT from nat OUTPUT. A packet for the host goes from
+// mangle INPUT to NOMAD-CNI-LOOPBACK, which is the stage firewall.Input. On the nftables backend a
 // network has only the chains in the filter table here.
 //
 // The NOMAD-CNI chains are ours alone, and are replaced whole (network.go). The CNI chains

@@ -17,14 +17,28 @@ type ownChain struct {
 	parent string
 }
 
-var guardChain = Chain{"mangle", "NOMAD-CNI-GUARD"}
+var (
+	loopbackChain = Chain{"mangle", "NOMAD-CNI-LOOPBACK"}
+	guardChain    = Chain{"mangle", "NOMAD-CNI-GUARD"}
+	// manglePrerouting is where releases up to 1.1.0 have put the jump to loopbackChain.
+	manglePrerouting = Chain{"mangle", "PREROUTING"}
+)
 
 var ownChains = []ownChain{
-	{Chain{"mangle", "NOMAD-CNI-LOOPBACK"}, firewall.Arrival, "PREROUTING"},
+	{loopbackChain, firewall.Input, "INPUT"},
 	{guardChain, firewall.Guard, "FORWARD"},
 	{admitChain, firewall.Admit, filterForward.Name},
 	{Chain{"nat", "NOMAD-CNI-MASQ"}, firewall.SourceNAT, "POSTROUTING"},
 }
+
+// hasServedNetworks reports whether a network has had this backend, as far as our chains tell. A guard of
+// 127.0.0.0/8 alone does not count, since that may outlast its network for long.
+func (l Listing) hasServedNetworks() bool {
+	rules := l[guardChain].Rules
+	return l.has(guardChain) && (len(rules) == 0 || slices.ContainsFunc(rules, isNetworks))
+}
+
+func isNetworks(spec string) bool { return firewall.IsNetworks(Split(spec).Value("--comment")) }
 
 // diffNetworks brings our own chains in line.
 func diffNetworks(s *script, have Listing, want firewall.Target, family model.Family) {
@@ -78,8 +92,18 @@ func (c ownChain) diff(s *script, have Listing, rules []string, family model.Fam
 		s.placeAccepts(have, family)
 		return
 	}
+	parent := Chain{c.Table, c.parent}
+	jump := "-j " + c.Name
+	if c.Chain == loopbackChain && have.count(manglePrerouting, jump) > 0 {
+		s.Note(model.Stale, "rule in "+manglePrerouting.String()+": "+jump)
+		s.edit("-D", manglePrerouting, jump)
+		if have.count(parent, jump) == 0 {
+			s.edit("-I", parent, jump) // It has moved, which is no sign of a flush.
+		}
+		return
+	}
 	// Our drops must precede other programs' accepts.
-	s.ensure(have, Chain{c.Table, c.parent}, "-j "+c.Name, c.Table == "mangle")
+	s.ensure(have, parent, jump, c.Table == "mangle")
 }
 
 var connSpecs = map[firewall.Conn]string{
@@ -89,6 +113,9 @@ var connSpecs = map[firewall.Conn]string{
 	firewall.Solicited:      "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT",
 	firewall.Unanswered:     "-m conntrack ! --ctstate RELATED,ESTABLISHED",
 	firewall.Invalid:        "-m conntrack --ctstate INVALID",
+	firewall.Translated:     "-m conntrack --ctstate SNAT,DNAT",
+	firewall.Settled:        "-m conntrack --ctstatus ASSURED",
+	firewall.SettledDirect:  "-m conntrack ! --ctstate DNAT --ctstatus ASSURED",
 }
 
 var actionSpecs = map[firewall.Action]string{

@@ -58,7 +58,7 @@ func diffPorts(s *script, have Listing, want firewall.Target, family model.Famil
 	}
 	gone := removeContainers(s, have, want.Removals, pending)
 	order := newJumpOrder(have[dnatChain].Rules, gone)
-	retired := !want.Uses(model.IPTables, family) && have.has(guardChain)
+	retired := !want.Uses(model.IPTables, family) && have.hasServedNetworks()
 	if retired && len(order.byChain) == 0 {
 		removeHostportChains(s, have)
 	}

@@ -85,7 +85,7 @@ func (c command) table(name string) nft.TableID {
 
 // readRelevant reads the chains that a comparison with want looks at.
 func (r *reader) readRelevant(ctx context.Context, want firewall.Target, admin []model.AdminChain) error {
-	chains := []Chain{dnatChain, setMarkChain, masqChain, {"nat", "PREROUTING"}, {"nat", "OUTPUT"}, forwardChain}
+	chains := []Chain{dnatChain, setMarkChain, masqChain, {"nat", "PREROUTING"}, {"nat", "OUTPUT"}, forwardChain, manglePrerouting}
 	for _, own := range ownChains {
 		chains = append(chains, own.Chain, Chain{own.Table, own.parent})
 	}
@@ -104,7 +104,7 @@ func (r *reader) readRelevant(ctx context.Context, want firewall.Target, admin [
 	for _, stock := range stockIn(r.have, func(name string) bool { return r.asked[Chain{"nat", name}] }) {
 		chains = append(chains, portChain(stock.Owner), masqueradeChain(stock.Owner))
 	}
-	if !r.relied && r.have.has(guardChain) {
+	if !r.relied && r.have.hasServedNetworks() {
 		// The shared chains are about to go, unless any port chain is left.
 		names, err := r.conn.ChainNames(ctx, r.table("nat"))
 		if err != nil {

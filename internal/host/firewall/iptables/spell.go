@@ -20,7 +20,7 @@ import (
 // those programs' chains, since nothing else there concerns us. In the filter table
 // it matters where they stand, so any other rule is there too, as a sketch.
 func spell(chain Chain, rules []nft.KernelRule, family model.Family) (specs []string, ok bool) {
-	builtin := slices.Contains([]string{"PREROUTING", "FORWARD", "OUTPUT", "POSTROUTING"}, chain.Name)
+	builtin := slices.Contains([]string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}, chain.Name)
 	for _, rule := range rules {
 		s := speller{family: family, unknown: rule.Comment != ""}
 		if !builtin || bytes.Contains(rule.Exprs, []byte("CNI-")) {

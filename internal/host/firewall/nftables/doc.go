@@ -4,9 +4,9 @@
 // elements of hash maps behind a fixed set of rules, so a packet's cost does not depend on
 // the number of containers. A packet meets these chains:
 //
-//	loopback      on arrival, drops what comes from or goes to 127.0.0.0/8
 //	prerouting    sends a new connection to a local address through the maps (DNAT)
 //	output        does the same for the host's own clients
+//	loopback      at the host, drops what comes from or goes to 127.0.0.0/8
 //	guard         while forwarding, drops the clients that may not connect, and clamps the MSS
 //	postrouting   masquerades
 //

@@ -9,6 +9,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/linux/nft"
@@ -54,7 +55,13 @@ func (m portMap) set() *nft.Set {
 	return &nft.Set{Name: m.name, Key: nft.Concat(key...), Value: nft.Concat(m.family.AddrType(), nftables.TypeInetService)}
 }
 
-// lookupRule translates a new connection to a local address through the map.
+// onlyOwnAddrs ends the chain for a connection that is not for one of the host's addresses.
+func onlyOwnAddrs() nft.Rule {
+	target := nft.Route(expr.Fib{FlagDADDR: true, ResultADDRTYPE: true})
+	return nft.Rule{Exprs: slices.Concat(target.IsNot(nft.Native(unix.RTN_LOCAL)...), nft.Return()), Comment: "not for this host"}
+}
+
+// lookupRule translates a new connection through the map.
 func (m portMap) lookupRule() nft.Rule {
 	var notLoopback nft.Exprs
 	if m.family == nft.IPv6 {
@@ -62,9 +69,8 @@ func (m portMap) lookupRule() nft.Rule {
 		// client of "localhost" moves on to 127.0.0.1.
 		notLoopback = matchPrefix(m.family.Dst(), firewall.Match[netip.Prefix]{Value: model.HostPrefix(netip.IPv6Loopback()), Not: true})
 	}
-	toHost := isLocal(expr.Fib{FlagDADDR: true})
 	return nft.Rule{
-		Exprs:   slices.Concat(m.family.Packet(), notLoopback, toHost, m.family.RedirectBy(m.name, true, m.key()...)),
+		Exprs:   slices.Concat(m.family.Packet(), notLoopback, m.family.RedirectBy(m.name, true, m.key()...)),
 		Comment: "mapped " + m.name,
 	}
 }

@@ -3,7 +3,6 @@ package nftables
 import (
 	"fmt"
 	"hash/crc32"
-	"net"
 	"net/netip"
 	"slices"
 
@@ -47,7 +46,8 @@ func matchPacket(r firewall.Rule) nft.Exprs {
 		exprs = slices.Concat(exprs, nft.Protocol().Is(r.Protocol.Number()), nft.DstPort().Is(nft.Big16(r.Port)...))
 	}
 	if r.FromHost {
-		exprs = append(exprs, isLocal(expr.Fib{FlagSADDR: true})...)
+		source := nft.Route(expr.Fib{FlagSADDR: true, ResultADDRTYPE: true})
+		exprs = append(exprs, source.Is(nft.Native(unix.RTN_LOCAL)...)...)
 	}
 	if r.Marked {
 		exprs = append(exprs, nft.Mark().HasAny(nft.Native(r.Mark()))...)
@@ -59,8 +59,10 @@ func matchPrefix(addr nft.Field, m firewall.Match[netip.Prefix]) nft.Exprs {
 	if !m.Set() {
 		return nil
 	}
-	network := m.Value.Addr()
-	return addr.Masked(net.CIDRMask(m.Value.Bits(), network.BitLen())).Compare(!m.Not, network.AsSlice())
+	if m.Not {
+		return addr.Outside(m.Value)
+	}
+	return addr.Inside(m.Value)
 }
 
 func matchLink(link nft.Field, m firewall.Match[string]) nft.Exprs {
@@ -73,15 +75,10 @@ func matchLink(link nft.Field, m firewall.Match[string]) nft.Exprs {
 	return link.Compare(!m.Not, nft.LinkName(m.Value))
 }
 
-// isLocal matches if the address that lookup selects is one of the host's own.
-func isLocal(lookup expr.Fib) nft.Exprs {
-	lookup.ResultADDRTYPE = true
-	return nft.Route(lookup).Is(nft.Native(unix.RTN_LOCAL)...)
-}
-
 // matchConnection returns alternatives, any one of which satisfies the condition.
 func matchConnection(conn firewall.Conn) []nft.Exprs {
 	state := func(bits uint32) nft.Exprs { return nft.Tracked(expr.CtKeySTATE).HasAny(nft.Native(bits)) }
+	status := nft.Tracked(expr.CtKeySTATUS)
 	mapped := nft.DestinationTranslated()
 	switch conn {
 	case firewall.Mapped:
@@ -97,6 +94,12 @@ func matchConnection(conn firewall.Conn) []nft.Exprs {
 		return []nft.Exprs{state(expr.CtStateBitNEW | expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED)}
 	case firewall.Invalid:
 		return []nft.Exprs{state(expr.CtStateBitINVALID)}
+	case firewall.Translated:
+		return []nft.Exprs{status.HasAny(nft.Native(nft.StatusSNAT | nft.StatusDNAT))}
+	case firewall.Settled:
+		return []nft.Exprs{status.HasAny(nft.Native(nft.StatusAssured))}
+	case firewall.SettledDirect:
+		return []nft.Exprs{status.Masked(nft.Native(nft.StatusAssured | nft.StatusDNAT)).Is(nft.Native(nft.StatusAssured)...)}
 	case firewall.AnyConn:
 	}
 	return []nft.Exprs{nil}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/linux/nft"
@@ -39,6 +40,12 @@ func (s Backend) compare(ctx context.Context, want firewall.Target) (report fire
 	if err == nil {
 		differences, err = s.stockDeletions(ctx, &report, want.Removals)
 	}
+	var moves []nft.Difference
+	if err == nil && have.Misplaces(layout.Chains[slices.IndexFunc(layout.Chains, isLoopback)]) {
+		moves = make([]nft.Difference, 1)
+		moves[0], layout, have, err = s.moveLoopback(ctx, want, have)
+		report.Note(model.Stale, "nftables rules in "+TableName+"/"+chainLoopback)
+	}
 	if err != nil {
 		if required(want.Rules) || ctx.Err() != nil {
 			return firewall.Findings{}, nil, errors.Join(fmt.Errorf("list nftables: %w", err), context.Cause(ctx))
@@ -57,7 +64,7 @@ func (s Backend) compare(ctx context.Context, want firewall.Target) (report fire
 			return report, nil, err
 		}
 		noteDifference(&report, d, have)
-		differences = append(differences, d)
+		differences = slices.Concat(differences, moves, []nft.Difference{d})
 	case have.Exists:
 		report.Note(model.Stale, "nftables table "+TableName)
 		report.Rewired = targetsOf(have.Elements)

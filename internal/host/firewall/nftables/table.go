@@ -47,10 +47,12 @@ func translate(at *nftables.ChainHook, priority nftables.ChainPriority) nft.Hook
 	return nft.Hook{Type: nftables.ChainTypeNAT, At: *at, Priority: priority}
 }
 
+const chainLoopback = "loopback"
+
 // The first NAT chain to translate a connection decides it. Ours run ahead of
 // the usual -100, so a stale stock rule cannot capture a port.
 var chains = []chain{
-	{"loopback", filter(nftables.ChainHookPrerouting, -150), firewall.Arrival},
+	{chainLoopback, filter(nftables.ChainHookInput, -150), firewall.Input},
 	{"prerouting", translate(nftables.ChainHookPrerouting, -110), firewall.Exempt},
 	{"output", translate(nftables.ChainHookOutput, -110), firewall.Exempt},
 	{"guard", filter(nftables.ChainHookForward, -150), firewall.Guard},
@@ -76,6 +78,7 @@ func rulesAt(all []firewall.Rule, stage firewall.Stage) (rules []nft.Rule) {
 		}
 	}
 	if stage == firewall.Exempt { // Whoever is not exempt goes on to the maps.
+		rules = append(rules, onlyOwnAddrs())
 		for _, m := range portMaps {
 			rules = append(rules, m.lookupRule())
 		}

@@ -36,24 +36,27 @@ func TestRules(t *testing.T) {
 			"localhost is guarded on every veth",
 			model.Rules{LoopbackGuards: []model.LoopbackGuard{{Backend: model.NFTables, Link: model.PTPLinks}}},
 			[]string{"loopback"}, `
-			chain loopback: filter at prerouting -150
-				nfproto ipv4 daddr 127.0.0.0/8 iifname veth* drop
-				nfproto ipv4 saddr 127.0.0.0/8 iifname veth* drop`,
+			chain loopback: filter at input -150
+				nfproto ipv4 saddr 127.0.0.0/8 iifname veth* drop
+				nfproto ipv4 daddr 127.0.0.0/8 iifname veth* ct status has snat,dnat return
+				nfproto ipv4 daddr 127.0.0.0/8 iifname veth* drop`,
 		}, {
 			"a listener of the host's comes before the maps",
 			model.Rules{Exemptions: []model.Exemption{{Listener: resolver, Backend: model.NFTables, Container: netip.MustParseAddr("10.1.0.2")}}},
 			[]string{"output"}, `
 			chain output: nat at output -110
 				nfproto ipv4 daddr 127.0.0.53/32 l4proto udp dport 53 return
-				nfproto ipv4 fib daddr type local dnat to daddr . l4proto . dport map @hostip_ports4
-				nfproto ipv4 fib daddr type local dnat to l4proto . dport map @ports4
-				nfproto ipv6 daddr != ::1/128 fib daddr type local dnat to daddr . l4proto . dport map @hostip_ports6
-				nfproto ipv6 daddr != ::1/128 fib daddr type local dnat to l4proto . dport map @ports6`,
+				fib daddr type != local return
+				nfproto ipv4 dnat to daddr . l4proto . dport map @hostip_ports4
+				nfproto ipv4 dnat to l4proto . dport map @ports4
+				nfproto ipv6 daddr != ::1/128 dnat to daddr . l4proto . dport map @hostip_ports6
+				nfproto ipv6 daddr != ::1/128 dnat to l4proto . dport map @ports6`,
 		}, {
 			"a bridge with allowFrom and only published ports",
 			model.Rules{Subnets: []model.Subnet{limited}},
 			[]string{"guard", "postrouting"}, `
 			chain guard: filter at forward -150
+				nfproto ipv4 ct status & assured,dnat assured return
 				nfproto ipv4 daddr 10.1.0.0/24 oifname br0 ct status has dnat ct direction original ct original daddr 127.0.0.0/8 drop
 				nfproto ipv4 saddr 10.1.0.0/24 iifname br0 l4proto tcp tcp flags & 0x06 0x02 tcp option 2 set hton(rt mtu)
 				nfproto ipv4 daddr 10.1.0.0/24 oifname br0 l4proto tcp tcp flags & 0x06 0x02 tcp option 2 set hton(rt mtu)
@@ -72,6 +75,7 @@ func TestRules(t *testing.T) {
 			model.Rules{Subnets: []model.Subnet{indirect}},
 			[]string{"guard", "postrouting"}, `
 			chain guard: filter at forward -150
+				nfproto ipv6 ct status has assured return
 				nfproto ipv6 saddr 2001:db8::9/128 ct status has dnat l4proto tcp tcp flags & 0x06 0x02 tcp option 2 set hton(rt mtu)
 				nfproto ipv6 daddr 2001:db8::9/128 ct status has dnat l4proto tcp tcp flags & 0x06 0x02 tcp option 2 set hton(rt mtu)
 				nfproto ipv6 daddr 2001:db8::9/128 iifname != lan0 ct status has dnat ct direction original mark set mark & 0xffffdfff ^ 0x2000
