@@ -36,7 +36,7 @@ FIXTURES = build/cni-old build/ufw
 RELEASES = build/released/$(RELEASED_COMMIT) build/first-release/$(FIRST_RELEASE_COMMIT)
 
 .PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-vm-cluster test-nomad test-cluster test-mesh test-hosts \
-	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-crowded bench-policy bench-ipam bench-cluster bench-services fuzz lint check-api dist clean lab featureless clients nomad linter \
+	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-packets bench-crowded bench-policy bench-ipam bench-cluster bench-services fuzz lint check-api dist clean lab featureless clients nomad linter \
 	released released-records released-leases released-cluster released-history
 
 build: ## Build static binaries into bin/
@@ -130,6 +130,9 @@ soak-mesh: lab nomad ## Run 3,000 random operations and faults on clusters under
 
 bench: lab ## Compare with the stock chain, and with netavark if it can be had
 	NETAVARK="$$(scripts/netavark.sh)" LAB_STREAM=1 $(GOTEST) -timeout 90m ./test/bench -run TestBench -v -bench-run
+
+bench-packets: lab nomad ## Compare what a packet costs with a network of stock plugins that is routed by hand
+	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 LAB_STREAM=1 $(GOTEST) -timeout 10m ./test/bench -run TestPacketCost -v -bench-run
 
 bench-crowded: lab ## Measure calls beside many foreign rules, processes, files and routes
 	LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestCrowdedHost -v -bench-run

@@ -17,7 +17,7 @@ const (
 	chartStyle = `<style>
 text{font-size:13px;font-family:system-ui,"Segoe UI",Helvetica,Arial,sans-serif;fill:#1f2328}
 .title{font-weight:bold}.card{fill:#f6f8fa;stroke:#d1d9e0}
-.stock,.netavark,.floor{fill:#8c959f}.iptables,.nftables{fill:#6cb0f0}.builtin-iptables,.builtin-nftables{fill:#1f6feb}
+.stock,.netavark,.floor{fill:#8c959f}.iptables,.nftables{fill:#6cb0f0}.builtin-iptables,.builtin-nftables,.routed{fill:#1f6feb}
 @media (prefers-color-scheme:dark){text{fill:#e6edf3}.card{fill:#161b22;stroke:#3d444d}}
 </style>`
 )

@@ -37,7 +37,7 @@ func TestClusterCost(t *testing.T) {
 		name string
 		run  func(*clusterBench)
 	}{
-		{"traffic", (*clusterBench).measureTraffic}, {"add", (*clusterBench).measureAdds},
+		{"add", (*clusterBench).measureAdds},
 		{"convergence", (*clusterBench).measureConvergence}, {"scale", (*clusterBench).measureScale},
 	} {
 		// The outer subtest waits for the parallel one inside it.
@@ -78,6 +78,11 @@ func (b *clusterBench) node(lan site.LAN) *site.Node {
 	n := b.Node(fmt.Sprint("node", b.nodes), lan, b.nodes)
 	n.Serve(lab.Port)
 	return n
+}
+
+// trio returns a machine, one on its LAN, and one beyond the router.
+func (b *clusterBench) trio() []*site.Node {
+	return []*site.Node{b.node(site.East), b.node(site.East), b.node(site.West)}
 }
 
 func (b *clusterBench) container(n *site.Node, hostPorts ...int) *lab.Container {

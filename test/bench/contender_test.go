@@ -27,24 +27,29 @@ const (
 	// These two have the key "builtin".
 	builtinIPTables contender = "builtin-iptables"
 	builtinNFTables contender = "builtin-nftables"
-	floor           contender = "floor"
+	// routed is builtinNFTables with the key "routed".
+	routed contender = "routed"
+	floor  contender = "floor"
 )
 
-var allContenders = []contender{stock, netavark, iptables, nftables, builtinIPTables, builtinNFTables, floor}
+var allContenders = []contender{stock, netavark, iptables, nftables, builtinIPTables, builtinNFTables, routed, floor}
 
 func (c contender) ours() bool { return c == iptables || c == nftables || c.builtin() }
 
-func (c contender) builtin() bool { return c == builtinIPTables || c == builtinNFTables }
+func (c contender) builtin() bool { return c == builtinIPTables || c == builtinNFTables || c == routed }
 
 // keys returns the members of our entry that make it this contender.
 func (c contender) keys() string {
+	if c == routed {
+		return builtinNFTables.keys() + `, "routed": true`
+	}
 	return fmt.Sprintf(`"backend": %q, "builtin": %t`, strings.TrimPrefix(string(c), "builtin-"), c.builtin())
 }
 
 func (c contender) title() string {
 	return map[contender]string{
 		stock: "stock chain", netavark: "netavark", iptables: "ours, iptables", nftables: "ours, nftables",
-		builtinIPTables: "builtin, iptables", builtinNFTables: "builtin, nftables", floor: "floor",
+		builtinIPTables: "builtin, iptables", builtinNFTables: "builtin, nftables", routed: "routed", floor: "floor",
 	}[c]
 }
 
@@ -91,7 +96,7 @@ const (
 		{"type": "portmap", "capabilities": {"portMappings": true}, "snat": true}]`
 
 	ourPlugins = `[{"type": "nomad-bridge-cni", "capabilities": {"portMappings": true},
-		%s, "bridge": "bench0", "subnets": ["` + subnet + `"]}]`
+		%s, "subnets": ["` + subnet + `"]}]`
 )
 
 func (c contender) driver(h *lab.Host) driver {

@@ -12,6 +12,7 @@ type quantity int
 
 const (
 	addRunning quantity = iota
+	addBare
 	delRunning
 	fill
 	addPorts
@@ -25,6 +26,7 @@ const (
 
 var quantities = map[quantity]struct{ label, noun, unit string }{
 	addRunning:  {"ADD, %s running", "container", "ms"},
+	addBare:     {"ADD without ports, %s running", "container", "ms"},
 	delRunning:  {"DEL, %s running", "container", "ms"},
 	fill:        {"%s in a row", "ADD", "s"},
 	addPorts:    {"ADD with %s", "port", "ms"},

@@ -131,6 +131,21 @@ func (h *host) cycle(adds, dels row, ports int) {
 	h.record(figure{Row: dels, Samples: deleted})
 }
 
+// cycleWithoutPorts times the ADD of one more container that maps no port. It counts only if the
+// container then reaches its gateway.
+func (h *host) cycleWithoutPorts(adds row) {
+	var added []float64
+	h.Serve(lab.Port)
+	defer h.StopServing()
+	h.repeat(h.plan.samples, func() {
+		c := h.container(0)
+		added = append(added, h.call(add, c))
+		c.Reaches(gateway, lab.Port, h.Name)
+		h.call(del, c)
+	})
+	h.record(figure{Row: adds, Samples: added})
+}
+
 func (h *host) record(f figure) {
 	f.Contender = h.contender
 	h.figures = append(h.figures, f)

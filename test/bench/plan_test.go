@@ -62,7 +62,7 @@ func init() { defineFlags(flag.CommandLine) }
 
 func defineFlags(flags *flag.FlagSet) {
 	flags.Bool("bench-run", false, "run the benchmark; without another -bench- flag, also rewrite docs/performance.md")
-	flags.String("bench-contenders", "", "any of stock,netavark,iptables,nftables,builtin-iptables,builtin-nftables,floor")
+	flags.String("bench-contenders", "", "any of stock,netavark,iptables,nftables,builtin-iptables,builtin-nftables,routed,floor")
 	flags.String("bench-scenarios", "", "any of empty,containers,ports,parallel,conntrack")
 	flags.String("bench-containers", "", "numbers of running containers, such as 250,1000")
 	flags.String("bench-ports", "", "numbers of ports on one container, such as 1,1000")

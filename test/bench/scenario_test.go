@@ -74,6 +74,7 @@ func (h *host) growContainers() {
 // measureBeside measures one more container on a host that runs some already.
 func (h *host) measureBeside(running int) {
 	h.cycle(row{addRunning, running}, row{delRunning, running}, usualPorts)
+	h.cycleWithoutPorts(row{addBare, running})
 	h.measureConnections(running)
 	if h.contender.ours() {
 		h.measureMemory(running)

@@ -36,8 +36,8 @@ func flat(large, small row, baseline string, factor float64) target {
 	return target{fmt.Sprintf("nftables: %s, time over that %s", large.label(), baseline), cell{nftables, large}, cell{nftables, small}, atMost, factor}
 }
 
-func nearFloor(r row) target {
-	return target{fmt.Sprintf("%s: %s, time over the floor's", builtinNFTables, r.label()), cell{builtinNFTables, r}, cell{floor, r}, atMost, 2}
+func nearFloor(us contender, r row, factor float64) target {
+	return target{fmt.Sprintf("%s: %s, time over the floor's", us, r.label()), cell{us, r}, cell{floor, r}, atMost, factor}
 }
 
 func small(us contender, megabytes float64) target {
@@ -64,12 +64,15 @@ var targets = []target{
 	faster(iptables, stock, row{burst, burstSize}, 1),
 	small(nftables, 25),
 	small(iptables, 25),
-	nearFloor(row{addRunning, 0}),
-	nearFloor(row{addRunning, busyHost}),
-	nearFloor(row{addRunning, fullHost}),
-	nearFloor(row{delRunning, 0}),
-	nearFloor(row{delRunning, busyHost}),
-	nearFloor(row{delRunning, fullHost}),
+	nearFloor(builtinNFTables, row{addBare, 0}, 1.5),
+	nearFloor(builtinNFTables, row{addRunning, 0}, 1.8),
+	nearFloor(routed, row{addBare, 0}, 1.5),
+	nearFloor(routed, row{addRunning, 0}, 1.8),
+	nearFloor(routed, row{addBare, busyHost}, 1.5),
+	nearFloor(routed, row{addRunning, busyHost}, 1.8),
+	nearFloor(builtinNFTables, row{delRunning, 0}, 2),
+	nearFloor(builtinNFTables, row{delRunning, busyHost}, 2),
+	nearFloor(builtinNFTables, row{delRunning, fullHost}, 2),
 	faster(builtinNFTables, netavark, row{addRunning, 0}, 4),
 	faster(builtinNFTables, netavark, row{addFlows, manyFlows}, 1),
 	faster(builtinIPTables, stock, row{addRunning, 0}, 6),

@@ -97,15 +97,20 @@ func (c call) add(host *netlink.Handle) error {
 	if err != nil {
 		return err
 	}
-	rules := &nftables.Conn{}
 	return errors.Join(
 		inside.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}),
 		inside.LinkSetUp(eth0),
 		inside.AddrAdd(eth0, &netlink.Addr{IPNet: &net.IPNet{IP: c.Address, Mask: net.CIDRMask(c.Bits, 32)}}),
 		inside.RouteAdd(&netlink.Route{LinkIndex: eth0.Attrs().Index, Gw: c.Gateway}),
-		rules.SetAddElements(portMap, c.elements()),
-		rules.Flush(),
+		c.changePorts(&nftables.Conn{}, (*nftables.Conn).SetAddElements),
 		json.NewEncoder(os.Stdout).Encode(c.Address))
+}
+
+func (c call) changePorts(rules *nftables.Conn, change func(*nftables.Conn, *nftables.Set, []nftables.SetElement) error) error {
+	if len(c.Mappings) == 0 {
+		return nil
+	}
+	return errors.Join(change(rules, portMap, c.elements()), rules.Flush())
 }
 
 // del ends as soon as the kernel reports that the link is gone. Whoever has asked for
@@ -126,7 +131,7 @@ func (c call) del() error {
 	}
 	const closed = ^uintptr(0)
 	_, err = syscall.ForkExec("/proc/self/exe", []string{"floor", c.Veth}, &syscall.ProcAttr{Files: []uintptr{closed, closed, closed, uintptr(socket)}})
-	if err = errors.Join(err, rules.SetDeleteElements(portMap, c.elements()), rules.Flush()); err != nil {
+	if err = errors.Join(err, c.changePorts(rules, (*nftables.Conn).SetDeleteElements)); err != nil {
 		return err
 	}
 	for event := range events {
