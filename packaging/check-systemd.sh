@@ -141,6 +141,7 @@ cat >$units/upstream.service <<-'END'
 	Type=forking
 	ExecStart=dnsmasq --conf-file=/dev/null --no-resolv --no-hosts --user=root --port=5353 --address=/example.com/192.0.2.1
 END
+live $name init >/dev/null
 live systemctl start upstream.service
 live sh -ec 'ip netns add named; CNI_PATH=/opt/cni/bin NETCONFPATH=/opt/cni/config /opt/cni/bin/cnitool add named /run/netns/named' >/dev/null
 [[ $(property $agent NFileDescriptorStore) == 2 ]] || fail "systemd does not hold the resolver's two sockets"
