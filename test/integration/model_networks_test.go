@@ -70,7 +70,7 @@ type modelNetwork struct {
 	*lab.Network
 	kind networkKind
 	name string
-	// bridge and ipam, which is members of the IPAM entry, are for a bridgeNetwork.
+	// bridge and ipam, which is members of the IPAM entry, are for a bridgeNetwork. Without a bridge it is ptp's.
 	bridge, ipam string
 	// gateway is empty unless the builtin driver can make the interface.
 	gateway string
@@ -92,6 +92,7 @@ func modelNetworks(h *lab.Host) []*modelNetwork {
 		{name: "small", bridge: "br1", gateway: "10.1.0.1", ipam: `"subnet": "10.1.0.0/29", "routes": [{"dst": "0.0.0.0/0"}]`},
 		{name: "dual", bridge: "br2", gateway: "10.2.0.1", ipam: `"ranges": [[{"subnet": "10.2.0.0/28"}], [{"subnet": "fd00:2::/124"}]],
 			"routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]`},
+		{name: "routed", gateway: "10.3.0.1", ipam: `"subnet": "10.3.0.0/29", "routes": [{"dst": "0.0.0.0/0"}]`},
 		{name: "lan", kind: macvlanNetwork},
 		{name: "nomad", kind: dropInNetwork, gateway: "172.26.64.1"},
 	}
@@ -134,8 +135,12 @@ func (n *modelNetwork) write(h *lab.Host) {
 	keys := n.keys()
 	switch n.kind {
 	case bridgeNetwork:
-		link := fmt.Sprintf(`{"type": "bridge", "bridge": %q, "isGateway": true, "ipMasq": %t, "mtu": %d, "ipam": {"type": "host-local", %s}}`,
-			n.bridge, n.options.ipMasq, n.options.mtu, n.ipam)
+		plugin := fmt.Sprintf(`"type": "bridge", "bridge": %q, "isGateway": true`, n.bridge)
+		if n.bridge == "" {
+			plugin = `"type": "ptp"`
+		}
+		link := fmt.Sprintf(`{%s, "ipMasq": %t, "mtu": %d, "ipam": {"type": "host-local", %s}}`,
+			plugin, n.options.ipMasq, n.options.mtu, n.ipam)
 		n.Network = h.Network(n.name, append(keys, lab.PolicyKey, delegates(link, `{"type": "firewall"}`, ports))...)
 	case macvlanNetwork:
 		link := fmt.Sprintf(`{"type": "macvlan", "mtu": %d, %s}`, n.options.mtu, lanIPAM4)

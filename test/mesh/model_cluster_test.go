@@ -92,9 +92,10 @@ func (m *model) buildCluster() {
 		`"backend": "iptables", "builtin": true`, `"backend": "iptables", "builtin": false`,
 	}
 	order := m.random.Perm(len(kinds))
+	routed := order[len(order)-1] % 3 // One of them has no bridge.
 	var nodes []*site.Node
 	for i, lan := range []site.LAN{site.East, site.East, site.West} {
-		n := m.newMember(string(rune('a'+i)), lan, 11+i, kinds[order[i]])
+		n := m.newMember(string(rune('a'+i)), lan, 11+i, fmt.Sprintf(`%s, "routed": %t`, kinds[order[i]], i == routed))
 		m.nodes = append(m.nodes, n)
 		nodes = append(nodes, n.Node)
 	}
