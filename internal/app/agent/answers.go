@@ -18,6 +18,7 @@ import (
 	"nomad-bridge-cni/internal/core/toolcommand"
 	"nomad-bridge-cni/internal/linux/files"
 	"nomad-bridge-cni/internal/linux/pace"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/cnierr"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/internal/nomad"
@@ -59,8 +60,13 @@ func (a *agent) waysToNomad() (ways []nomad.Config) {
 	for _, source := range reconcile.Implementing[local.Source](a.program.Features) {
 		ways = append(ways, source.NomadConfigs(conflists, where)...)
 	}
+	for _, finder := range reconcile.Implementing[answer.WayFinder](a.program.Features) {
+		if way := finder.WayToNomad(a.forFeatures()); way != nil {
+			ways = model.Union(ways, *way)
+		}
+	}
 	if a.api != nil {
-		ways = append(ways, *a.api)
+		ways = model.Union(ways, *a.api)
 	}
 	return ways
 }

@@ -12,6 +12,7 @@ import (
 	"nomad-bridge-cni/internal/core/reconcile"
 	"nomad-bridge-cni/internal/core/toolcommand"
 	"nomad-bridge-cni/internal/host/ledger"
+	"nomad-bridge-cni/internal/nomad"
 	"nomad-bridge-cni/internal/nomad/inquiry"
 )
 
@@ -27,6 +28,13 @@ func OnHost[T any](a duty.Agent, q inquiry.Question[T], give func(context.Contex
 		a.Work(ctx, "answer about "+q.Topic, func(ctx context.Context, h *reconcile.Host) { value, err = give(ctx, h) })
 		return value, err
 	})
+}
+
+// WayFinder is a feature that finds a way to Nomad by itself, which the agent then answers over too. The
+// ways of each local.Source and of the agent's flags need no finding.
+type WayFinder interface {
+	// WayToNomad returns nil while the feature is not in use.
+	WayToNomad(duty.Agent) *nomad.Config
 }
 
 // RecordHolder is a feature that keeps variables which stand for this node. In the tool it is a toolcommand.RecordKeeper.

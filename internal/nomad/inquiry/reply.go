@@ -3,6 +3,7 @@ package inquiry
 import (
 	"bytes"
 	"compress/gzip"
+	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
@@ -56,8 +57,14 @@ func topicDir(topic string) string { return answersDir + topic + "/" }
 
 var errTooLarge = errors.New("its answer is too large for a variable")
 
-// encodeToFit returns the item for a reply. If that is too large, the reply has a shorter value, or else an error.
-func encodeToFit[T any](r reply[T]) (string, error) {
+// sum tells two replies apart, at far less cost than packing them.
+func (r reply[T]) sum() [sha256.Size]byte {
+	text, _ := json.Marshal(r) // pack reports this error.
+	return sha256.Sum256(text)
+}
+
+// pack returns the item for a reply. If that is too large, the reply has a shorter value, or else an error.
+func (r reply[T]) pack() (string, error) {
 	for {
 		item, err := encode(r)
 		if err == nil {

@@ -2,6 +2,7 @@ package inquiry
 
 import (
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -26,18 +27,24 @@ const (
 type Responder struct {
 	topic  string
 	follow bool
-	// answer returns the item of a reply.
-	answer func(context.Context, Node) (string, error)
+	answer func(context.Context, Node) draft
+}
+
+// draft is a reply that has not been packed yet.
+type draft interface {
+	sum() [sha256.Size]byte
+	// pack returns the variable's item.
+	pack() (string, error)
 }
 
 // Respond returns the responder that answers with what a function returns. An error is passed on to the asker.
 func Respond[T any](q Question[T], give func(context.Context) (T, error)) Responder {
-	answer := func(ctx context.Context, self Node) (string, error) {
+	answer := func(ctx context.Context, self Node) draft {
 		value, err := give(ctx)
 		if err != nil {
-			return encodeToFit(reply[T]{Node: self, Error: fmt.Sprintf("%.500s", cnierr.Message(err))})
+			return reply[T]{Node: self, Error: fmt.Sprintf("%.500s", cnierr.Message(err))}
 		}
-		return encodeToFit(reply[T]{Node: self, Value: value})
+		return reply[T]{Node: self, Value: value}
 	}
 	return Responder{topic: q.Topic, follow: q.Follow, answer: answer}
 }
@@ -150,8 +157,8 @@ type desk struct {
 	// askedAt is when that was noticed, and answered is the latest question whose answer has been written.
 	askedAt  time.Time
 	answered uint64
-	// item is that answer, and index its variable's. They are zero while there is none.
-	item  string
+	// sum is that answer's, and index its variable's, which is 0 while there is none.
+	sum   [sha256.Size]byte
 	index uint64
 }
 
@@ -172,7 +179,7 @@ func (d *desk) work(ctx context.Context, woken bool) pace.Next {
 	case d.withdraw(ctx, d.path(), d.index) != nil:
 		return pace.Next{Due: time.Now().Add(answerLife)}
 	default:
-		d.item, d.index = "", 0
+		d.index = 0
 		return pace.Next{}
 	}
 
@@ -191,20 +198,21 @@ func (d *desk) respond(ctx context.Context) (rest time.Duration) {
 	const restAfterFailure = 2 * time.Second
 	asked := d.asked.Load()
 	start := time.Now()
-	item, err := d.answer(ctx, d.Self())
+	answer := d.answer(ctx, d.Self())
+	sum := answer.sum()
 	rest = max(shortestRest, time.Since(start))
-	if err != nil {
-		d.Failed(err)
-		return max(rest, restAfterFailure)
-	}
-	if asked == d.answered && item == d.item {
+	if asked == d.answered && sum == d.sum {
 		return rest
 	}
 
-	err = d.request(ctx, func(ctx context.Context, client *nomad.Client) error {
+	err := d.request(ctx, func(ctx context.Context, client *nomad.Client) error {
+		item, err := answer.pack()
+		if err != nil {
+			return err
+		}
 		index, err := client.Put(ctx, d.path(), itemsOf(asked, item))
 		if err == nil {
-			d.answered, d.item, d.index = asked, item, index
+			d.answered, d.sum, d.index = asked, sum, index
 		}
 		return err
 	})
