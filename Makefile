@@ -36,7 +36,7 @@ FIXTURES = build/cni-old build/ufw
 RELEASES = build/released/$(RELEASED_COMMIT) build/first-release/$(FIRST_RELEASE_COMMIT)
 
 .PHONY: build stock help demo demo-cluster install test test-unit test-integration test-vm test-vm-cluster test-nomad test-cluster test-mesh test-hosts \
-	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-packets bench-crowded bench-policy bench-ipam bench-cluster bench-services fuzz lint check-api dist clean lab featureless clients nomad linter \
+	test-systemd test-packaging test-harness soak soak-node soak-mesh bench bench-agent bench-packets bench-crowded bench-policy bench-ipam bench-cluster bench-tool bench-services fuzz lint check-api dist clean lab featureless clients nomad linter \
 	released released-records released-leases released-cluster released-history
 
 build: ## Build static binaries into bin/
@@ -150,6 +150,9 @@ bench-ipam: lab nomad ## Measure the cluster IPAM
 bench-cluster: lab nomad ## Measure a cluster network, and its agent with 1,000 peers
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestClusterCost -v -bench-run
 
+bench-tool: lab nomad ## Measure nomad-bridge with 1,000 simulated nodes
+	NOMAD_BIN='$(NOMAD_BIN)' LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run TestToolCost -v -bench-run
+
 bench-services: lab nomad $(COREDNS) ## Measure service addresses with 10,000 services, and the resolver
 	NOMAD_BIN='$(NOMAD_BIN)' LAB_ROOT=1 LAB_STREAM=1 $(GOTEST) -timeout 30m ./test/bench -run 'TestServicesCost|TestResolverCost' -v -bench-run
 
@@ -165,7 +168,7 @@ lint: linter ## Run go vet, golangci-lint and shellcheck
 check-api: released $(APIDIFF) ## Fail if pkg/ would break a program written for the last release
 	@scripts/check-api.sh $(APIDIFF) build/released/source
 
-dist: build $(NFPM) ## Build archives, .deb and .rpm packages for amd64 and arm64 into dist/ (VERSION)
+dist: build $(NFPM) ## Build archives, .deb and .rpm packages for amd64 and arm64, and nomad-bridge for each system, into dist/ (VERSION)
 	@packaging/dist.sh $(NFPM) '$(VERSION)'
 
 clean: ## Remove everything built or fetched

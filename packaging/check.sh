@@ -72,7 +72,7 @@ check_enabled() { [[ -L /etc/systemd/system/nomad.service.wants/$name-init.servi
 
 check_removed() {
 	local left
-	left=$(find /opt/cni /usr/bin /usr/lib/systemd /usr/share/$name /etc/systemd /etc/default -path "*nomad-bridge-*" 2>/dev/null || true)
+	left=$(find /opt/cni /usr/bin /usr/lib/systemd /usr/share/$name /etc/systemd /etc/default -path "*nomad-bridge*" 2>/dev/null || true)
 	[[ -z $left ]] || fail "removal left $left"
 }
 
@@ -102,7 +102,7 @@ check_archive() {
 	mkdir -p /srv
 	# The machine field of an ELF header.
 	for arch in amd64:62 arm64:183; do
-		tar -C /srv -xzf dist/*_linux_"${arch%:*}".tar.gz
+		tar -C /srv -xzf dist/"$name"_*_linux_"${arch%:*}".tar.gz
 		machine=$(od -An -j18 -N1 -tu1 /srv/*_linux_"${arch%:*}"/bin/$name)
 		((machine == ${arch#*:})) || fail "the ${arch%:*} archive is for another machine"
 	done
@@ -110,6 +110,21 @@ check_archive() {
 	install_archive "${top[0]}"
 	check_archive_upgrade "${top[0]}"
 	attach "${top[0]}/examples/bridge.conflist"
+	check_tool_archives
+}
+
+check_tool_archives() {
+	local system magic
+	mkdir /srv/tool
+	# The first bytes of an ELF, a Mach-O and a PE file.
+	for system in linux_{amd64,arm64}:7f45 darwin_{amd64,arm64}:cffa windows_amd64:4d5a; do
+		tar -C /srv/tool -xzf dist/nomad-bridge_*_"${system%:*}".tar.gz
+		magic=$(od -An -N2 -tx1 /srv/tool/*_"${system%:*}"/nomad-bridge* | tr -d ' ')
+		[[ $magic == "${system#*:}" ]] || fail "the tool for ${system%:*} is for another system"
+	done
+	local own=(/srv/tool/*_linux_"$(dpkg --print-architecture)"/nomad-bridge)
+	install -m 644 policy/tenants.json /srv/tool/
+	chroot --userspec nobody / "${own[0]}" policy check --offline /srv/tool/tenants.json >/dev/null || fail "the tool does not run without root"
 }
 
 # install_archive DIR runs the command of docs/install.md in an unpacked archive.

@@ -4,6 +4,7 @@ set -eu
 nfpm=$1
 export VERSION="$2" CGO_ENABLED=0
 name=nomad-bridge-cni
+tool=nomad-bridge
 root=build/dist/root
 umask 022
 
@@ -30,12 +31,19 @@ stage $root/usr/lib/systemd/system packaging/systemd/*
 find . -maxdepth 1 \( -name README.md -o -name CHANGELOG.md -o -name LICENSE \) -exec install -D -m 644 -t $root/usr/share/doc/$name {} +
 stage $root/usr/share/doc/$name/docs docs/*
 
-completion() { mkdir -p "$root/usr/share/${2%/*}" && bin/$name completion "$1" >"$root/usr/share/$2"; }
-completion bash bash-completion/completions/$name
-completion fish fish/vendor_completions.d/$name.fish
+completion() { mkdir -p "$root/usr/share/${3%/*}" && "bin/$1" completion "$2" >"$root/usr/share/$3"; }
+for program in $name $tool; do
+	completion "$program" bash "bash-completion/completions/$program"
+	completion "$program" fish "fish/vendor_completions.d/$program.fish"
+done
+
+# build OS ARCH DIR PACKAGES
+build() { GOOS=$1 GOARCH=$2 go build -trimpath -ldflags "-s -w -X $name/internal/model/config.Release=$VERSION" -o "$3/" "$4"; }
+# archive TOP packs build/dist/TOP.
+archive() { tar -C build/dist --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" -czf "dist/$1.tar.gz" "$1"; }
 
 for arch in amd64 arm64; do
-	GOOS=linux GOARCH=$arch go build -trimpath -ldflags "-s -w -X $name/internal/model/config.Release=$VERSION" -o $root/opt/cni/bin/ ./cmd/...
+	build linux $arch $root/opt/cni/bin ./cmd/...
 	for program in "$root"/opt/cni/bin/*; do
 		ln -sf "${program#"$root"}" $root/usr/bin/
 	done
@@ -49,9 +57,17 @@ for arch in amd64 arm64; do
 	cp -r $root/opt/cni/bin $root/usr/share/$name/* $root/usr/share/doc/$name/* "build/dist/$top/"
 	stage "build/dist/$top/systemd" packaging/systemd/* packaging/default
 	install -m 755 scripts/install.sh "build/dist/$top/"
-	tar -C build/dist --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" -czf "dist/$top.tar.gz" "$top"
+	archive "$top"
+done
+
+# The tool alone, for a machine that is no node.
+for system in linux_amd64 linux_arm64 darwin_amd64 darwin_arm64 windows_amd64; do
+	top=${tool}_${VERSION}_$system
+	build "${system%_*}" "${system#*_}" "build/dist/$top" ./cmd/$tool
+	stage "build/dist/$top" docs/tool.md
+	archive "$top"
 done
 
 cd dist
-sha256sum $name* >SHA256SUMS
+sha256sum $tool* >SHA256SUMS
 cat SHA256SUMS

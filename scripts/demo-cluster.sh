@@ -1,6 +1,6 @@
 #!/bin/sh
 # Join two nodes on different LANs into one container network, keep a database for one job with a single
-# `nomad var put`, and update a service that is asked by name. `make demo-cluster` builds and fetches what this needs.
+# push, and update a service that is asked by name. `make demo-cluster` builds and fetches what this needs.
 set -eu
 cd "$(dirname "$0")/.."
 PATH=$PWD/bin:$PWD/build/cni:$(dirname "$NOMAD_BIN"):$PATH:/usr/sbin:/sbin
@@ -20,7 +20,7 @@ mount -t tmpfs tmpfs /run
 mkdir -p /run/demo/net.d /run/demo/www
 ip link set lo up
 echo 1 >/proc/sys/net/ipv4/ip_forward
-export HOME=/run/demo CHECKPOINT_DISABLE=1 NETCONFPATH=/run/demo/net.d CNI_PATH="$PWD/bin"
+export NOMAD_ADDR=http://192.0.2.254:4646 HOME=/run/demo CHECKPOINT_DISABLE=1 NETCONFPATH=/run/demo/net.d CNI_PATH="$PWD/bin"
 
 step() { printf '\n== %s\n' "$1"; }
 run() { echo "\$ $*" && "$@"; }
@@ -138,13 +138,14 @@ done
 
 step "Keep the database for one job, on every node at once"
 run cat policy/database.json
-run "$(basename "$NOMAD_BIN")" var put -force -out none network/policy policy=@policy/database.json
-refused() { ! fetch "$1"; }
-await refused blog
-await fetch api
+run nomad-bridge policy push --yes --wait 30s policy/database.json
+if fetch blog 2>/dev/null; then
+	echo "blog still reaches the database." >&2
+	exit 1
+fi
 printf 'api asks: ' && fetch api
 echo "blog asks, and gets no answer."
-show west nomad-bridge-cni policy drops
+run nomad-bridge policy drops --wait 30s
 
 step "Run a service on both nodes, and ask for it by name"
 cat >/run/demo/web.nomad.hcl <<-'END'

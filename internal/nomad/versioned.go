@@ -35,6 +35,14 @@ type Variable struct {
 	Written int64
 }
 
+// SizeOf returns what counts towards MaxSize.
+func SizeOf(items map[string]string) (size int) {
+	for key, value := range items {
+		size += len(key) + len(value)
+	}
+	return size
+}
+
 // Store holds variables.
 type Store interface {
 	Read(ctx context.Context, path string) (Variable, error)

@@ -212,6 +212,22 @@ func TestOnNomadsChecks(t *testing.T) {
 	f.Write(healthDir+"/api", "", 0o644)
 	both("api", ready)
 
+	t.Log("nomad-bridge lists what the instances' own node has.")
+	tool := site.Tool{Host: f.Host, Machine: other.Machine, Env: []string{
+		"NOMAD_ADDR=http://" + site.East.V4(site.Router) + ":4646", "NOMAD_TOKEN=" + f.server.TokenWith("reader", agent.DocumentedPolicy(f.Host, "tool.md")),
+	}}
+	type list struct{ Services []site.Service }
+	equal(t, "the services", fmt.Sprint(site.ToolJSON[list](tool, 0, "services")), fmt.Sprint(site.ProgramJSON[list](owner, site.Plugin, "services")))
+	contains(t, tool.Exits(2, "services", "apu").String(), "no service is named")
+	owner.Add(f.Network("apps", servicesAt("127.0.0.1")), owner.Container("client").As("prod/client"))
+	f.Write(draftFile, `{"version": 1, "rules": [{"select": {"namespace": "prod"}, "egress": [{"to": [{"domain": "example.com"}]}]}]}`, 0o644)
+	for server, phrase := range map[string]string{"api.default.service.nomad": "denied: prod/client/main to host", "example.com": "allowed"} {
+		args := []string{"policy", "explain", "prod/client", server, "80/tcp", "--file", draftFile}
+		explained := tool.Exits(0, args...).Stdout
+		contains(t, explained, phrase)
+		contains(t, owner.Run(site.Plugin, args...), explained)
+	}
+
 	t.Log("doctor knows of the missing delay on every node, until an update in place adds it.")
 	f.awaitFinding(other, "no-shutdown-delay", "api.default")
 	job.TaskGroups[0].ShutdownDelay = new(time.Second)

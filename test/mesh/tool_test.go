@@ -205,7 +205,7 @@ func (s *toolSite) pushes() {
 	kept, ended := s.connect(s.api, s.db, 6000), s.connect(s.web, s.db, 6001)
 	type path struct{ From, To string }
 	report := site.ToolJSON[struct {
-		Change    struct{ Lost []path }
+		Change    struct{ Lost, Broken []path }
 		Written   bool
 		Enforcing int
 	}](s.pusher, 0, "policy", "push", "--yes", s.draft(onlyAPI))
@@ -214,7 +214,8 @@ func (s *toolSite) pushes() {
 		s.T.Error("the forbidden connection still works")
 	}
 	s.Must(kept())
-	if !report.Written || report.Enforcing != 2 || !slices.Contains(report.Change.Lost, path{"prod/web/main", "prod/db/main"}) {
+	closed := path{"prod/web/main", "prod/db/main"}
+	if !report.Written || report.Enforcing != 2 || !slices.Contains(report.Change.Lost, closed) || !slices.Contains(report.Change.Broken, closed) {
 		s.T.Errorf("the report is %+v", report)
 	}
 }
@@ -244,6 +245,8 @@ func (s *toolSite) explains() {
 		}
 	}
 	contains(s.T, s.reader.Exits(0, "policy", "graph", "--format", "dot").String(), `"prod/db/main"`, `"prod/web/main"`)
+	contains(s.T, s.reader.Exits(0, "flows").String(), "prod/api/main prod/db/main 6000/tcp 1 ")
+	contains(s.T, s.reader.Exits(1, "services").String(), "no node that has answered has services")
 	contains(s.T, s.reader.Exits(0, "policy", "drops").String(), "prod/web/main", "prod/db/main")
 }
 

@@ -6,6 +6,7 @@
 //	catalog   the values: services, their instances, and which of those get traffic
 //	balancer  the nftables table that leads from a service's address to an instance
 //	listing   the list that the commands print
+//	remote    `nomad-bridge services`
 //	follow    how the agent learns of Nomad's services, and of which instances are ready
 //	serve     the agent's side, which the plugin does not link
 package services

@@ -12,6 +12,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"nomad-bridge-cni/internal/nomad"
 )
 
 const patience = 5 * time.Second
@@ -125,6 +127,21 @@ func TestAnswerThatBeganBeforeTheQuestionIsNotTaken(t *testing.T) {
 	})
 }
 
+func TestJunkInTheQuestionDoesNoHarm(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newServers(t)
+		s.startAgent("a", always(nameQuestion, "first"))
+		client, _ := s.connect()
+		if _, err := client.Put(t.Context(), questionPath, map[string]string{"../x": strings.Repeat("x", nomad.MaxSize-4)}); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(time.Second)
+		prints(t, "the answers to junk", s.answers(), "map[]")
+		answers, _, _ := ask(t, s.asker("a"), nameQuestion)
+		prints(t, "the answers", answers, "map[a:first]")
+	})
+}
+
 func TestIdleAgentLeavesTheLeaderAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newServers(t)
@@ -183,7 +200,7 @@ func TestFailedAndLargeAnswersAreNamed(t *testing.T) {
 		q := Question[noise]{Topic: "noise"}
 		s.startAgent("cut", always(q, large))
 		s.startAgent("failing", Respond(q, func(context.Context) (noise, error) { return nil, errors.New("the disk is gone") }))
-		s.startAgent("large", always(Question[[]uint64]{Topic: q.Topic}, large))
+		s.startAgent("large", always(Question[[]uint64]{Topic: q.Topic}, []uint64(large)))
 		s.startAgent("other", always(Question[string]{Topic: q.Topic}, "text"))
 		answers, unanswered, took := ask(t, s.asker("cut", "failing", "large", "other"), q)
 		if part := answers["cut"]; len(answers) != 1 || len(part) < 1000 || !slices.Equal(part, large[:len(part)]) || took > time.Second {

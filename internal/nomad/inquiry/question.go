@@ -53,7 +53,8 @@ func pose(ctx context.Context, store nomad.Store, topic string) (uint64, error) 
 			return 0, err
 		}
 		items := noQuestions()
-		if isRecent(v) {
+		// Askers never fill the variable, so what is in a full one is no question.
+		if isRecent(v) && nomad.SizeOf(v.Items) < nomad.MaxSize/2 {
 			maps.Copy(items, v.Items)
 		}
 		items[topic] = rand.Text()

@@ -134,11 +134,7 @@ func (s *servers) serve(r *http.Request, path string) (status int, body []byte) 
 	if err := json.NewDecoder(r.Body).Decode(&written); err != nil {
 		s.t.Error(err)
 	}
-	size := 0
-	for key, value := range written.Items {
-		size += len(key) + len(value)
-	}
-	if size > nomad.MaxSize {
+	if nomad.SizeOf(written.Items) > nomad.MaxSize {
 		return http.StatusBadRequest, nil
 	}
 	written.ModifyIndex, written.ModifyTime = s.index, time.Now().UnixNano()

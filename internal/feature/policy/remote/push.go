@@ -101,11 +101,7 @@ func (p *push) items() map[string]string {
 }
 
 func (p *push) checkSize() error {
-	size := 0
-	for key, value := range p.items() {
-		size += len(key) + len(value)
-	}
-	if size > nomad.MaxSize {
+	if size := nomad.SizeOf(p.items()); size > nomad.MaxSize {
 		return command.Usagef("%s is %d bytes too long for a Nomad Variable; remove comments or indentation", p.draft.name, size-nomad.MaxSize)
 	}
 	return nil
