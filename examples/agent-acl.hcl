@@ -1,4 +1,4 @@
-# The rights of each node's agent, for the cluster network, its policy and service names.
+# The rights of each node's agent, for the cluster network, its policy, service names and answering nomad-bridge.
 namespace "*" {
   capabilities = ["read-job"]
 }
@@ -9,6 +9,7 @@ namespace "default" {
   variables {
     path "nomad-bridge-cni/*" { capabilities = ["read", "write"] }
     path "nomad-bridge-cni/_services/*" { capabilities = ["read", "write", "destroy"] }
+    path "nomad-bridge-cni/_tool/*" { capabilities = ["read", "write", "destroy"] }
     path "network/policy" { capabilities = ["read"] }
   }
 }

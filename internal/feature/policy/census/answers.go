@@ -23,6 +23,7 @@ func (f Feature) Answers(a duty.Agent) []inquiry.Responder {
 	return []inquiry.Responder{
 		answer.OnHost(a, remote.JobsQuestion, f.jobs),
 		answer.OnHost(a, remote.HostQuestion, f.HostFacts),
+		answer.OnHost(a, remote.ServicesQuestion, policy.OwnServices),
 		answer.OnHost(a, remote.TextsQuestion, texts),
 		answer.OnHost(a, remote.EnforcementQuestion, f.enforcement),
 		answer.OnHost(a, remote.DropsQuestion, policy.DropsOn),
@@ -68,7 +69,7 @@ func (f Feature) jobs(_ context.Context, h *reconcile.Host) (jobs remote.Jobs, e
 		return jobs, err
 	}
 	for _, facts := range policy.NetworkFacts(contents.Snapshot) {
-		n := remote.NetworkJobs{Name: facts.Name, Families: facts.Families}
+		n := remote.NetworkJobs{Name: facts.Name, Families: facts.Families, WithoutResolver: facts.Naming == nil}
 		for _, c := range facts.Containers {
 			n.Jobs = model.Union(n.Jobs, c.Job.Identity())
 		}

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"nomad-bridge-cni/internal/feature/policy/spec"
+	"nomad-bridge-cni/internal/host/firewall"
 	"nomad-bridge-cni/internal/model"
 )
 
@@ -30,19 +31,44 @@ type NetworkFacts struct {
 	// Spans is empty unless the network goes on to other nodes.
 	Spans      []model.Span `json:"spans,omitempty"`
 	Containers []Container  `json:"containers"`
+	// Naming is nil unless the containers ask the agent for names.
+	Naming *Naming `json:"naming,omitempty"`
+}
+
+// Naming has those fields of a spec.Realm that concern the agent's resolver.
+type Naming struct {
+	Resolvers     []netip.Addr   `json:"resolvers"`
+	NotByName     []netip.Prefix `json:"notByName"`
+	ServiceDomain string         `json:"serviceDomain"`
+	ServiceRanges []netip.Prefix `json:"serviceRanges"`
 }
 
 // Container is a running one.
 type Container struct {
-	ID    string       `json:"id"`
-	Job   model.Job    `json:"job"`
-	Addrs []netip.Addr `json:"addrs"`
+	ID      string        `json:"id"`
+	Job     model.Job     `json:"job"`
+	Addrs   []netip.Addr  `json:"addrs"`
+	Lookups []spec.Lookup `json:"lookups,omitempty"`
 }
 
 // Allocation is an Outsider to every realm that lacks Network. That is empty if it uses none of ours.
 type Allocation struct {
 	Outsider
 	Network string `json:"network,omitempty"`
+}
+
+// Shorter returns the facts without the containers' lookups, and false if there are none.
+func (h HostFacts) Shorter() (_ HostFacts, shorter bool) {
+	h.Networks = slices.Clone(h.Networks)
+	for i, n := range h.Networks {
+		h.Networks[i].Containers = nil
+		for _, c := range n.Containers {
+			shorter = shorter || len(c.Lookups) > 0
+			c.Lookups = nil
+			h.Networks[i].Containers = append(h.Networks[i].Containers, c)
+		}
+	}
+	return h, shorter
 }
 
 // Only returns the facts as a realm of these networks has them.
@@ -81,12 +107,13 @@ func (h HostFacts) RealmAmong(others []HostFacts) (realm spec.Realm) {
 		realm.Gateways = append(realm.Gateways, n.Gateways...)
 		realm.Members = append(realm.Members, n.members()...)
 		remote.Ranges = append(remote.Ranges, n.Spans...)
+		n.addNaming(&realm)
 	}
 	for _, other := range others {
 		for _, n := range other.Networks {
 			if len(n.Spans) > 0 {
 				realm.Members = append(realm.Members, n.members()...)
-				remote.Nodes = append(remote.Nodes, model.RemoteNode{Addrs: other.Addrs, Subnets: n.Subnets})
+				remote.Nodes = append(remote.Nodes, other.asNodeOf(n))
 				continue
 			}
 			for _, c := range n.Containers {
@@ -98,9 +125,34 @@ func (h HostFacts) RealmAmong(others []HostFacts) (realm spec.Realm) {
 	return realm
 }
 
+func (n NetworkFacts) addNaming(realm *spec.Realm) {
+	if n.Naming == nil {
+		realm.WithoutResolver = append(realm.WithoutResolver, n.Name)
+		return
+	}
+	realm.Resolvers = model.Union(realm.Resolvers, n.Naming.Resolvers...)
+	realm.NotByName = model.Union(realm.NotByName, n.Naming.NotByName...)
+	realm.ServiceDomain = n.Naming.ServiceDomain
+	realm.ServiceRanges = model.Union(realm.ServiceRanges, n.Naming.ServiceRanges...)
+}
+
+// asNodeOf returns the host as the other nodes of one of its networks see it.
+func (h HostFacts) asNodeOf(n NetworkFacts) model.RemoteNode {
+	node := model.RemoteNode{Addrs: h.Addrs, PortAddrs: h.Addrs, Subnets: n.Subnets}
+	for socket, forward := range firewall.Resolve(h.Firewall.PortSets) {
+		port := model.MappedPort{Protocol: socket.Mapping(0).Protocol, At: socket.AddrPort}
+		// A port that leads to another network's container keeps no target, and so makes an exception.
+		if slices.ContainsFunc(n.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(forward.To.Addr()) }) {
+			port.To = forward.To
+		}
+		node.Ports = append(node.Ports, port)
+	}
+	return node
+}
+
 func (n NetworkFacts) members() (members []spec.Member) {
 	for _, c := range n.Containers {
-		members = append(members, spec.Member{ContainerID: c.ID, Network: n.Name, Job: c.Job, Addrs: c.Addrs})
+		members = append(members, spec.Member{ContainerID: c.ID, Network: n.Name, Job: c.Job, Addrs: c.Addrs, Lookups: c.Lookups})
 	}
 	return members
 }

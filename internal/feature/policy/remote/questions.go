@@ -15,6 +15,8 @@ var (
 	JobsQuestion        = inquiry.Question[Jobs]{Topic: "policy-jobs"}
 	HostQuestion        = inquiry.Question[inspect.HostFacts]{Topic: "policy-host"}
 	EnforcementQuestion = inquiry.Question[Enforcement]{Topic: "policy-enforcement", Follow: true}
+	// ServicesQuestion asks for the instances that a node runs, or that no other is known to.
+	ServicesQuestion = inquiry.Question[[]model.Service]{Topic: "policy-services"}
 	// TextsQuestion asks for the text of each policy in force.
 	TextsQuestion = inquiry.Question[[]string]{Topic: "policy-texts"}
 )
@@ -30,6 +32,8 @@ type NetworkJobs struct {
 	Name     string         `json:"name"`
 	Families []model.Family `json:"families"`
 	Jobs     []model.Job    `json:"jobs"`
+	// WithoutResolver means that the containers do not ask the agent for names.
+	WithoutResolver bool `json:"withoutResolver,omitempty"`
 }
 
 // Enforcement says which policies a node enforces.

@@ -22,6 +22,8 @@ type survey map[string]*network
 type network struct {
 	families []model.Family
 	jobs     map[model.Job]bool
+	// withoutResolver means that the containers of some node do not ask its agent for names.
+	withoutResolver bool
 	// nodes has the names of its nodes, by the policy that they have it under. That is zero for none.
 	nodes map[inForce][]string
 }
@@ -54,6 +56,7 @@ func (s survey) add(node inquiry.Node, answer Jobs) {
 	for _, facts := range answer.Networks {
 		n := s.network(facts.Name)
 		n.families = model.Union(n.families, facts.Families...)
+		n.withoutResolver = n.withoutResolver || facts.WithoutResolver
 		for _, job := range facts.Jobs {
 			n.jobs[job] = true
 		}
@@ -153,6 +156,9 @@ func (s survey) realm(networks []string) (realm spec.Realm) {
 	for _, name := range networks {
 		realm.Families = model.Union(realm.Families, s[name].families...)
 		maps.Copy(jobs, s[name].jobs)
+		if s[name].withoutResolver {
+			realm.WithoutResolver = append(realm.WithoutResolver, name)
+		}
 	}
 	slices.Sort(realm.Families)
 	var remote model.RemoteNetwork

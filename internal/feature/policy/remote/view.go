@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"net/netip"
 	"slices"
 
 	"nomad-bridge-cni/internal/core/command"
@@ -176,7 +178,7 @@ func (c commands) viewBetween(ctx context.Context, policy document, networks []s
 			closest, h = h, closest
 		}
 		if h != nil {
-			others = append(others, inspect.HostFacts{Networks: h.Networks, Addrs: h.Addrs})
+			others = append(others, h.HostFacts)
 		}
 	})
 	if closest == nil {
@@ -185,5 +187,23 @@ func (c commands) viewBetween(ctx context.Context, policy document, networks []s
 	c.Notef("this is the view of node %s", closest.name)
 	v.Firewall = closest.Firewall
 	v.Evaluator = policy.in(closest.RealmAmong(others), closest.HostFacts)
+	if err == nil && v.NamesService(to) {
+		v.Services, err = c.services(ctx)
+	}
 	return v, err
+}
+
+// services returns each service once, with the instances of all nodes.
+func (c commands) services(ctx context.Context) ([]model.Service, error) {
+	byName := map[string]model.Service{}
+	err := toolcommand.Ask(ctx, c.Program, ServicesQuestion, func(_ inquiry.Node, services []model.Service) {
+		for _, s := range services {
+			known := byName[s.Name]
+			s.Addrs = model.Union(known.Addrs, s.Addrs...)
+			s.Instances = model.Union(known.Instances, s.Instances...)
+			slices.SortFunc(s.Instances, netip.AddrPort.Compare)
+			byName[s.Name] = s
+		}
+	})
+	return slices.Collect(maps.Values(byName)), err
 }
