@@ -31,7 +31,8 @@ func ListNetworks(ctx context.Context, store nomad.Store, network string) (netwo
 	for _, path := range slices.Sorted(maps.Keys(indexes)) {
 		folder, _, _ := strings.Cut(strings.TrimPrefix(path, Root), "/")
 		n := Listed{Name: strings.ReplaceAll(folder, "~", "."), Dir: Root + folder + "/"}
-		if !strings.HasPrefix(path, Registry{Dir: n.Dir}.Channel().RecordsDir()) {
+		isAnotherFeatures := strings.HasPrefix(folder, "_") // No network's name begins so.
+		if isAnotherFeatures || !strings.HasPrefix(path, Registry{Dir: n.Dir}.Channel().RecordsDir()) {
 			continue
 		}
 		if len(networks) == 0 || networks[len(networks)-1].Dir != n.Dir {
