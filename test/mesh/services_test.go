@@ -92,7 +92,7 @@ func TestServicesOnAClusterNetwork(t *testing.T) {
 
 		t.Log("The port passes to another container, with no word from Nomad.")
 		b.Del(network, far)
-		b.Add(network, b.Container("next", 8080).As("default/api"))
+		next := b.Add(network, b.Container("next", 8080).As("default/api"))
 		awaitFlow("next")
 
 		t.Log("A policy judges both ends by job, and a flush is mended.")
@@ -106,6 +106,9 @@ func TestServicesOnAClusterNetwork(t *testing.T) {
 		agent.Wait(f.Host, func() error { return client.ReachAsItself(addr, anyPort, "next") })
 		stranger.Misses(addr, anyPort)
 		outsider.Misses(addr, anyPort)
+
+		t.Log("A limit on egress goes by the instance too, and a listed name opens nothing in the cluster.")
+		f.limitsEgressAcrossNodes(network, a, b, next)
 
 		t.Log("Without the key, no address is left to lead to a former instance.")
 		f.Network(name, keys[0], keys[1], lab.PolicyKey)
