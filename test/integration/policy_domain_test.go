@@ -217,6 +217,16 @@ func TestPolicyDomainsInAuditModeAndAtTheirLimit(t *testing.T) {
 		applyPolicy(h, egressOf("api", toDomain("*.example.com")+", "+toDomain("example.net")))
 		equal(h, "a connection after a flood of lookups and a review", passes(near, far, true), true)
 
+		// Lost files let no other name out, and the next lookup has the agent write down all that it knows.
+		h.Sh("cd " + lab.StateDir + "; flock host.lock rm -rf attachments policies lookups digest")
+		mayNotLookUp(h, api, lab.UDP, "example.org")
+		operate(h, "repair")
+		mayNotLookUp(h, api, lab.UDP, "example.org")
+		_, err := api.Query(lab.TCP, api.Result.DNS.Nameservers[0], "n0.example.com", dns.TypeA)
+		h.Must(err)
+		applyPolicy(h, enforced)
+		equal(h, "a connection after the loss and a review", passes(near, far, true), true)
+
 		// A network whose containers ask another nameserver.
 		h.Network("plain", lab.PolicyKey, `"subnets": ["10.2.0.0/24"]`).Add(h.Container("other").As("prod/api"))
 		const warning = `a "domain" allows nothing on network plain`
