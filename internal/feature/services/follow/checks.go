@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"time"
 
@@ -54,21 +55,21 @@ type allocation struct {
 func (p *poller) run(ctx context.Context) {
 	defer p.close()
 	pace.Runner{Wake: p.known.pollNow}.Run(ctx, func(bool) pace.Next {
-		self, all, latest := p.known.ownRegistrations()
-		if self == "" {
+		own := p.known.ownInstances()
+		if own.self == "" {
 			return pace.Next{}
 		}
 		if err := p.open(); err != nil {
 			p.problems.setFault(ofChecks, err)
 			return pace.Next{Due: time.Now().Add(failurePause)}
 		}
-		p.track(all)
+		p.track(own.all)
 		p.review()
 		due, err := p.askWhatIsDue(ctx)
 		if ctx.Err() != nil {
 			return pace.Next{}
 		}
-		p.known.setOwn(self, p.verdicts(latest))
+		p.known.setOwn(own.self, p.verdicts(own.latest, own.partial))
 		p.problems.setFault(ofChecks, err)
 		if err != nil {
 			p.close()
@@ -192,8 +193,11 @@ func (a *allocation) schedulePoll() {
 }
 
 // verdicts judges every instance. Where an answer is missing, the latest verdict stands, even an earlier process's.
-func (p *poller) verdicts(latest verdicts) verdicts {
+func (p *poller) verdicts(latest verdicts, partial bool) verdicts {
 	own := verdicts{}
+	if partial {
+		maps.Copy(own, latest)
+	}
 	for _, a := range p.allocations {
 		for _, r := range a.instances {
 			earlier, judged := latest[r.key]

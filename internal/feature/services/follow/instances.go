@@ -33,6 +33,8 @@ type instances struct {
 	mu       sync.Mutex
 	services map[catalog.Name][]*registration
 	onNode   map[string]map[key]*registration
+	// untold has the services whose latest change the keeper has yet to hear of.
+	untold map[catalog.Name]bool
 	// reports has the verdicts that each node has published. silent has those whose agents have stopped since.
 	reports map[string]verdicts
 	silent  map[string]bool
@@ -52,6 +54,7 @@ func newInstances(keeper Keeper) *instances {
 		exchangeNow:   make(chan struct{}, 1),
 		services:      map[catalog.Name][]*registration{},
 		onNode:        map[string]map[key]*registration{},
+		untold:        map[catalog.Name]bool{},
 		reports:       map[string]verdicts{},
 		silent:        map[string]bool{},
 	}
@@ -76,12 +79,26 @@ func (in *instances) registered(name catalog.Name) (all []nomad.Registration) {
 
 // register replaces a service's registrations.
 func (in *instances) register(name catalog.Name, all []nomad.Registration) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.replace(name, all)
+	in.put(name)
+}
+
+// registerListed is register for a service that is read only because it is listed. The keeper hears of all those
+// together, since it would otherwise write its files again and again.
+func (in *instances) registerListed(name catalog.Name, all []nomad.Registration) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.replace(name, all)
+	in.untold[name] = true
+}
+
+func (in *instances) replace(name catalog.Name, all []nomad.Registration) {
 	next := make([]*registration, len(all))
 	for i, r := range all {
 		next[i] = &registration{Registration: r, key: keyOf(r.ID)}
 	}
-	in.mu.Lock()
-	defer in.mu.Unlock()
 	old := in.services[name]
 	for _, r := range old {
 		delete(in.onNode[r.NodeID], r.key)
@@ -107,7 +124,6 @@ func (in *instances) register(name catalog.Name, all []nomad.Registration) {
 	if len(next) == 0 {
 		delete(in.services, name)
 	}
-	in.put(name)
 }
 
 // setListed says that the whole registry has been read.
@@ -115,7 +131,7 @@ func (in *instances) setListed() {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.listed = true
-	in.tellListed()
+	in.tellAll()
 	pace.Wake(in.pollNow)
 }
 
@@ -133,17 +149,20 @@ func (in *instances) setReportsRead() {
 		return
 	}
 	in.reportsRead = true
-	for name := range in.services {
-		in.put(name)
+	if in.listed {
+		in.tellAll()
 	}
-	in.tellListed()
 	pace.Wake(in.pollNow)
 }
 
-func (in *instances) tellListed() {
-	if !in.listed || !in.reportsRead {
+func (in *instances) tellAll() {
+	if !in.reportsRead {
 		return
 	}
+	for name := range in.untold {
+		in.put(name)
+	}
+	in.untold = map[catalog.Name]bool{}
 	exists := make(map[catalog.Name]bool, len(in.services))
 	for name := range in.services {
 		exists[name] = true
@@ -203,15 +222,26 @@ func (in *instances) ownReport() (self string, own verdicts) {
 	return in.self, in.own
 }
 
-// ownRegistrations returns those of this node, and the verdicts that hold for them so far. self is empty until
-// all of that is known.
-func (in *instances) ownRegistrations() (self string, all []*registration, latest verdicts) {
+// ownInstances is what the poller works on.
+type ownInstances struct {
+	// self is empty if it is too early to judge any.
+	self string
+	all  []*registration
+	// latest has the verdicts that hold so far. partial means that some may be on registrations that have not been read yet.
+	latest  verdicts
+	partial bool
+}
+
+// ownInstances returns those of this node.
+func (in *instances) ownInstances() ownInstances {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if !in.listed || !in.reportsRead {
-		return "", nil, nil
+	latest := in.reportOf(in.self)
+	// A node's first report must be whole, since it holds back whatever it lacks.
+	if !in.reportsRead || (latest == nil && !in.listed) {
+		return ownInstances{}
 	}
-	return in.self, slices.Collect(maps.Values(in.onNode[in.self])), in.reportOf(in.self)
+	return ownInstances{self: in.self, all: slices.Collect(maps.Values(in.onNode[in.self])), latest: latest, partial: !in.listed}
 }
 
 // awaited returns the other nodes that have an instance which is held back until their agents say otherwise.
@@ -279,8 +309,10 @@ func (in *instances) verdictOn(r *registration) verdict {
 // put tells the keeper of a service. An instance that is registered by a host name has no valid address there.
 func (in *instances) put(name catalog.Name) {
 	if !in.reportsRead {
+		in.untold[name] = true
 		return
 	}
+	delete(in.untold, name)
 	all := make([]catalog.Instance, 0, len(in.services[name]))
 	for _, r := range in.services[name] {
 		v := in.verdictOn(r)

@@ -38,6 +38,7 @@ func TestAnInstanceWaitsForItsNodesReport(t *testing.T) {
 	}
 
 	known.register(nameOf(r), []nomad.Registration{r})
+	known.setListed()
 	if len(keeper) > 0 {
 		t.Errorf("the keeper has %+v before the reports have been read", keeper)
 	}

@@ -62,8 +62,12 @@ func (m *merger) noteProgress() {
 
 // takeRead takes a service as it was at an index, which is at least that of its list.
 func (m *merger) takeRead(name catalog.Name, all []nomad.Registration, index uint64) {
-	later := slices.DeleteFunc(m.unread[name], func(e nomad.ServiceEvent) bool { return e.Index <= index })
-	m.known.register(name, applied(all, later))
+	if events := m.unread[name]; len(events) > 0 {
+		later := slices.DeleteFunc(events, func(e nomad.ServiceEvent) bool { return e.Index <= index })
+		m.known.register(name, applied(all, later))
+	} else {
+		m.known.registerListed(name, all)
+	}
 	if index > m.listedAt[name.Namespace] {
 		m.readAt[name] = index
 	}
