@@ -145,6 +145,9 @@ func TestOnNomadsRegistry(t *testing.T) {
 	lists := strings.Count(n.AgentLog(), listed)
 	_, _, err = f.server.API.Nodes().Purge(client.NodeID(), nil)
 	f.Must(err)
+	if !f.server.AtLeast(1, 11) {
+		return // Old servers keep them.
+	}
 	n.AwaitStates("api.default")
 	n.AwaitStates("db.prod")
 	equal(t, "the number of lists", strings.Count(n.AgentLog(), listed), lists)
