@@ -62,7 +62,14 @@ func TestRoutedNetwork(t *testing.T) {
 		works()
 		contains(h, h.Sh("ip route"), "unreachable 172.26.80.0/20")
 
-		n.Del(a, b)
+		// Only a container with ports needs route_localnet, and a repeated ADD may bring some.
+		late := n.Add(h.Container("late"))
+		equal(h, "route_localnet without ports", h.Sh("cat /proc/sys/net/ipv4/conf/"+vethOf(late)+"/route_localnet"), "0\n")
+		late.Mappings = lab.Ports("", 8002)
+		answers(h, 8002, n.Add(late))
+		nothingToRepair(h, "after a repeated ADD")
+
+		n.Del(a, b, late)
 		h.Unchanged(clean)
 		operate(h, "reset")
 		lacks(h, h.Sh("ip route; ip -6 route"), "unreachable")

@@ -8,7 +8,6 @@ import (
 	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/model/config"
 	"nomad-bridge-cni/pkg/chain"
-	"nomad-bridge-cni/pkg/portmap"
 )
 
 // Unimplemented returns the field, such as "delegates[1].vlan", for which an entry goes
@@ -53,7 +52,7 @@ func (p *Plan) builtinVeth(l *Link, prefer []netip.Addr) (*model.BuiltinVeth, er
 	if l.bridge != nil {
 		veth.MAC = mac // stock ptp sets none
 	} else {
-		veth.Localnet = p.snat() != portmap.SNATNone && l.IPAM.Has(model.IPv4)
+		veth.Localnet = p.servesLocalhost() && l.IPAM.Has(model.IPv4)
 	}
 	return &veth, err
 }

@@ -127,7 +127,7 @@ func (p *Plan) vethsOf(l *Link, made *model.Link) ([]model.Veth, error) {
 		Bridge:   l.Bridge,
 		Hairpin:  l.Hairpin,
 		Isolated: l.Isolated,
-		Localnet: localnet && l.bridge == nil,
+		Localnet: l.bridge == nil && p.servesLocalhost(),
 	}}
 	if l.gatewayOnVLAN() {
 		gateway, err := p.facts.LinkNamed(l.GatewayLink())

@@ -28,6 +28,22 @@ func (p *Plan) guarded() []model.LinkPattern {
 	return links
 }
 
+// servesLocalhost reports whether the call maps ports that clients on 127.0.0.1 may use. Only then does
+// a routed veth get route_localnet, and with it a guard.
+func (p *Plan) servesLocalhost() bool { return p.snat() != portmap.SNATNone && len(p.Mappings()) > 0 }
+
+// openRoutedVeths gives route_localnet to those of a running container whose new ports need it.
+func (p *Plan) openRoutedVeths(rec *model.Attachment) {
+	rec.Interfaces = slices.Clone(rec.Interfaces)
+	for i, iface := range rec.Interfaces {
+		if iface.IsRouted() && p.servesLocalhost() {
+			veth := iface.Veths[0]
+			veth.Localnet = true
+			rec.Interfaces[i].Veths = []model.Veth{veth}
+		}
+	}
+}
+
 // describeLocalnet adds the links that only the host's routes tell of, such as the bridge
 // of a plugin that we do not know. Clients on 127.0.0.1 need route_localnet there, and
 // whoever turns that on, it needs a guard.

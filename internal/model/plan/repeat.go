@@ -18,6 +18,7 @@ func (p *Plan) Repeat(rec *model.Attachment) {
 	}
 	rec.Ports = p.ports(rec)
 	p.describeTargets(rec)
+	p.openRoutedVeths(rec)
 	p.describeLocalnet(rec)
 	p.warn(rec)
 }
