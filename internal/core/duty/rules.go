@@ -50,7 +50,7 @@ func isAboutTimedElement(kind uint16, attrs nlsock.Attrs) bool {
 }
 
 // lostTransactions takes every transaction so far for one that matters. The kernel sends an event for each
-// element, so one of our own overflows the queue when it writes a large cluster's.
+// element, so one of our own overflows the queue when it writes very many.
 func lostTransactions() Changes {
 	var conn nft.Conn
 	defer conn.Close()

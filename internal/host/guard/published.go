@@ -18,7 +18,7 @@ var Published = Kind{Purpose: 2, Name: `the tc guard of "ingress": "published"`,
 // AdmittedBit is that pass mark.
 const AdmittedBit uint32 = 1 << 25
 
-// DetourBits are no pass mark. A cluster network that encrypts chooses a packet's route by them, whatever any
+// DetourBits are no pass mark. A feature that encrypts chooses a packet's route by them, whatever any
 // guard's rules say of the packet, so every guard must ignore them.
 const DetourBits uint32 = 7 << 28
 
