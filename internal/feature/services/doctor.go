@@ -37,7 +37,7 @@ func checkSettings(x *survey.Survey, config Config, faults map[string]error) {
 	for _, n := range config.Networks {
 		if fault := faults[n.File]; fault != nil {
 			x.Report(survey.Finding{
-				Severity: survey.Warning, Code: settingsDiffer, Network: n.Network.Name, File: n.File,
+				Severity: survey.Warning, Code: settingsDiffer, Network: n.Name, File: n.File,
 				Cause: fmt.Sprintf("%q differs from that of %s, which holds for the whole host", Key, config.Networks[0].File),
 				Fix:   "give every network of this host the same value",
 			})
@@ -112,7 +112,7 @@ func reportAny(x *survey.Survey, details []string, f survey.Finding) {
 	}
 	f.Details = details
 	if len(details) > most {
-		f.Details = append(details[:most:most], fmt.Sprintf("and %d more", len(details)-most))
+		f.Details = slices.Concat(details[:most], []string{fmt.Sprintf("and %d more", len(details)-most)})
 	}
 	x.Report(f)
 }

@@ -74,7 +74,7 @@ func TestAnAddressIsNotReusedSoon(t *testing.T) {
 
 func TestAddressesStayAndDifferThroughChangesAndRestarts(t *testing.T) {
 	const small = "10.0.0.0/28"
-	random := rand.New(rand.NewPCG(1, 2)) //nolint:gosec // a seeded test
+	random := rand.New(rand.NewPCG(1, 2))
 	c := catalogOf(nil, small)
 	had := map[Name]netip.Addr{}
 	for step := range 3000 {
