@@ -87,7 +87,7 @@ func (b *servicesBench) startCheckedInstance() (*site.Node, *checkedServer) {
 		return err
 	}))
 	agent.Ready(agent.StartClient(b.Host, agent.Config{Name: owner.Name, Machine: owner.Machine, Address: owner.V4(), Interface: "eth0"}, b.server))
-	owner.StartAgent()
+	b.startAndList(owner)()
 	owner.Add(b.network, b.container(owner))
 
 	job := agent.Job("turning", "host", 1)

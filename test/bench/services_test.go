@@ -150,11 +150,11 @@ func (b *servicesBench) instancesInKernel() int {
 
 func seconds(f func()) float64 { return milliseconds(f) / 1000 }
 
-// startAndList starts the crowded node's agent, and returns the function that waits until it has read all of Nomad's list.
-func (b *servicesBench) startAndList() (await func()) {
-	lists := func() int { return strings.Count(b.many.AgentLog(), "follows Nomad's services") }
+// startAndList starts a node's agent, and returns the function that waits until it has read all of Nomad's list.
+func (b *servicesBench) startAndList(n *site.Node) (await func()) {
+	lists := func() int { return strings.Count(n.AgentLog(), "follows Nomad's services") }
 	earlier := lists()
-	b.many.StartAgent()
+	n.StartAgent()
 	return func() {
 		b.awaitWithin(15*time.Minute, 100*time.Millisecond, "the whole list", func() bool { return lists() > earlier })
 	}
@@ -164,7 +164,7 @@ func (b *servicesBench) agentProcess() processOf { return processOf{b.Host, b.ma
 
 // measureFirstList is mostly a measure of Nomad, which takes one request for each service.
 func (b *servicesBench) measureFirstList() {
-	b.row("A new node's first list from Nomad (s)", rounded(seconds(b.startAndList())), "")
+	b.row("A new node's first list from Nomad (s)", rounded(seconds(b.startAndList(b.many.Node))), "")
 	b.awaitWithin(time.Minute, 10*b.plan.window, "every instance in the kernel", func() bool {
 		return b.instancesInKernel() == instancesEach*b.services
 	})
@@ -197,7 +197,7 @@ func (b *servicesBench) measureLoads() {
 	n.Sh("nft flush ruleset")
 	var awaitList func()
 	b.row("All in force from disk, after the agent's start (s)", rounded(seconds(func() {
-		awaitList = b.startAndList()
+		awaitList = b.startAndList(b.many.Node)
 		b.awaitTarget()
 	})), "3")
 	awaitList()
@@ -218,25 +218,34 @@ func (b *servicesBench) measureCalls() {
 	b.row("ADD, time over that with three services", rounded(median(many)/median(few)), "")
 }
 
-// measureNewConnections has the nodes take short turns, so that a machine whose speed drifts treats both alike.
+// measureNewConnections counts the processor time of the one thread that plays both ends, which includes the kernel's
+// work on the packets. The nodes take short turns, so that a machine whose speed drifts treats both alike.
 func (b *servicesBench) measureNewConnections() {
 	to := &unix.SockaddrInet4{Addr: b.target.As4(), Port: lab.Port}
-	rate := func(n *servedNode) (perSecond float64) {
+	threadTime := func() float64 {
+		var now unix.Timespec
+		_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &now) // Linux always has this clock.
+		return float64(now.Nano())
+	}
+	cost := func(n *servedNode) (nanoseconds float64) {
 		b.Must(n.client.Do(func() error {
-			start, count := time.Now(), 0.0
-			for ; count == 0 || time.Since(start) < b.plan.window/4; count++ {
+			start := threadTime()
+			for range b.times(300) {
 				if err := handshake(n.listener, to); err != nil {
 					return err
 				}
 			}
-			perSecond = count / time.Since(start).Seconds()
+			nanoseconds = threadTime() - start
 			return nil
 		}))
-		return perSecond
+		return nanoseconds
 	}
 	var ratios []float64
 	for range b.times(60) {
-		ratios = append(ratios, rate(b.many)/rate(b.few))
+		few := cost(b.few)
+		many := cost(b.many) + cost(b.many)
+		few += cost(b.few)
+		ratios = append(ratios, few/many)
 	}
 	b.row("New connections, rate over that with three services", rounded(median(ratios)), "0.95")
 }

@@ -62,18 +62,10 @@ func checkAgent(x *survey.Survey) {
 }
 
 func checkStored(x *survey.Survey) {
-	all, err := FilesIn(x.Host.Store).All()
-	if err != nil {
-		x.Report(survey.Finding{
-			Severity: survey.Error, Code: NotInForce,
-			Cause: "some services are out of reach: " + cnierr.Message(err),
-			Fix:   "systemctl restart " + duty.AgentName,
-		})
-	}
 	hasIPv6 := slices.ContainsFunc(Served(x.Seen.Snapshot), func(n model.Network) bool { return n.Serves(model.IPv6) })
 	var unaddressed, cut []string
 	hasty := map[string]bool{}
-	for _, s := range all {
+	err := FilesIn(x.Host.Store).Each(func(s catalog.Service) {
 		if s.Lacks(model.IPv4) || (hasIPv6 && s.Lacks(model.IPv6)) {
 			unaddressed = append(unaddressed, s.String())
 		}
@@ -85,8 +77,15 @@ func checkStored(x *survey.Survey) {
 				hasty[fmt.Sprintf("%s of job %s", s.Name, i.Job.ID)] = true
 			}
 		}
-	}
+	})
 
+	if err != nil {
+		x.Report(survey.Finding{
+			Severity: survey.Error, Code: NotInForce,
+			Cause: "some services are out of reach: " + cnierr.Message(err),
+			Fix:   "systemctl restart " + duty.AgentName,
+		})
+	}
 	reportAny(x, unaddressed, survey.Finding{
 		Severity: survey.Error, Code: overLimit,
 		Cause: fmt.Sprintf("some services have no address, since the range is full or %d others have one", catalog.MostServices),
@@ -97,7 +96,7 @@ func checkStored(x *survey.Survey) {
 		Cause: fmt.Sprintf("some instances get no traffic, since a service may have %d and all together %d", catalog.MostOfOneService, catalog.MostInstances),
 		Fix:   "run fewer instances under one name",
 	})
-	reportAny(x, slices.Sorted(maps.Keys(hasty)), survey.Finding{
+	reportAny(x, slices.Collect(maps.Keys(hasty)), survey.Finding{
 		Severity: survey.Warning, Code: noShutdownDelay,
 		Cause: "some services' tasks are stopped before the nodes have stopped sending to them, so a deployment fails requests",
 		Fix:   `set shutdown_delay = "2s" in the group or task that has the service block`,
@@ -110,6 +109,7 @@ func reportAny(x *survey.Survey, details []string, f survey.Finding) {
 	if len(details) == 0 {
 		return
 	}
+	slices.Sort(details)
 	f.Details = details
 	if len(details) > most {
 		f.Details = slices.Concat(details[:most], []string{fmt.Sprintf("and %d more", len(details)-most)})

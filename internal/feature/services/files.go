@@ -106,16 +106,31 @@ func (v shardV1) check(shard Shard) error {
 	return nil
 }
 
-// All returns the services, sorted by name. Beside an error it returns those that can be read.
-func (f Files) All() (all []catalog.Service, err error) {
+// Each passes every service that can be read to visit, in no order, without holding all of them in memory.
+func (f Files) Each(visit func(catalog.Service)) (err error) {
 	if !f.Exist() {
-		return nil, nil
+		return nil
 	}
 	for shard := range Shards {
 		services, readErr := f.Shard(Shard(shard))
 		err = errors.Join(err, readErr)
-		all = append(all, services...)
+		for _, s := range services {
+			visit(s)
+		}
 	}
+	return err
+}
+
+// All returns the services, sorted by name. Beside an error it returns those that can be read.
+func (f Files) All() (all []catalog.Service, err error) {
+	err = f.Each(func(s catalog.Service) {
+		s.Instances = slices.Clone(s.Instances) // The decoder has left room for more.
+		for at := range s.Instances {
+			i := &s.Instances[at]
+			catalog.Share(&i.Job.Namespace, &i.Job.ID, &i.Job.Group, &i.Job.Alloc, &i.Node, (*string)(&i.State))
+		}
+		all = append(all, s)
+	})
 	slices.SortFunc(all, func(a, b catalog.Service) int { return a.Compare(b.Name) })
 	return all, err
 }

@@ -19,8 +19,7 @@ func (Feature) Metrics(_ context.Context, h *reconcile.Host, _ *heal.Inspection,
 	}
 	services := metrics.NewGauge("services", "Services, by whether they have an address and a ready instance.")
 	instances := metrics.NewGauge("service_instances", "Instances of services, by their state.")
-	all, err := FilesIn(h.Store).All()
-	for _, s := range all {
+	err := FilesIn(h.Store).Each(func(s catalog.Service) {
 		services.Add(1, "nomad_namespace", s.Namespace, "state", conditionOf(s))
 		for _, i := range s.Instances {
 			instances.Add(1, "nomad_namespace", s.Namespace, "state", string(i.State))
@@ -28,7 +27,7 @@ func (Feature) Metrics(_ context.Context, h *reconcile.Host, _ *heal.Inspection,
 		if s.Omitted > 0 {
 			instances.Add(float64(s.Omitted), "nomad_namespace", s.Namespace, "state", "over-limit")
 		}
-	}
+	})
 	return []*metrics.Family{services, instances}, err
 }
 

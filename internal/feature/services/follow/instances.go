@@ -97,6 +97,7 @@ func (in *instances) registerListed(name catalog.Name, all []nomad.Registration)
 func (in *instances) replace(name catalog.Name, all []nomad.Registration) {
 	next := make([]*registration, len(all))
 	for i, r := range all {
+		catalog.Share(&r.Namespace, &r.ServiceName, &r.NodeID, &r.JobID, &r.AllocID, &r.Address)
 		next[i] = &registration{Registration: r, key: keyOf(r.ID)}
 	}
 	old := in.services[name]
