@@ -27,6 +27,7 @@ func TestNomadExample(t *testing.T) {
 		x.checkClosedPaths(web[0])
 		x.checkHealth(web)
 		x.checkRollingUpdate(web)
+		x.checkLeastPrivilege()
 		for _, n := range x.nodes {
 			for _, f := range n.Doctor().Findings {
 				if f.Severity == "error" || f.Code == "no-shutdown-delay" || f.Code == "services-nomad" {
