@@ -145,7 +145,10 @@ func TestPolicyDomains(t *testing.T) {
 		start("filler", "free")
 		start("other-filler", "free")
 		agent.Kill()
+		saved := h.Sh("nft list ruleset inet")
 		h.Sh("nft flush ruleset")
+		h.Write("/run/lab/saved.nft", saved+"\n", 0o600)
+		h.Sh("nft --check -f /run/lab/saved.nft") // A host that could not load it would boot with no firewall.
 		operate(h, "repair")
 		equal(h, "the connection to a name that is still listed", passes(keptNear, keptFar, true) && passes(keptFar, keptNear, true), true)
 		p.site(true, api, 0).site(true, api, 1).site(false, api, 2).try()

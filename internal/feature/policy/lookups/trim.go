@@ -9,7 +9,10 @@ import (
 
 // A container has at most Limit pairs of a name and an address. It then loses all but the Kept that
 // are worth most. They go in bulk because finding the open connections is slow.
-const Limit, Kept = 2000, 1000
+const (
+	Limit = 2000
+	Kept  = 1000
+)
 
 // Worth tells which of a container's lookups to keep.
 type Worth struct {
