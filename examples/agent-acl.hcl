@@ -13,3 +13,6 @@ namespace "default" {
     path "network/policy" { capabilities = ["read"] }
   }
 }
+
+# To free the subnet of a node that Nomad has forgotten.
+node { policy = "read" }

@@ -107,6 +107,7 @@ check_archive() {
 		((machine == ${arch#*:})) || fail "the ${arch%:*} archive is for another machine"
 	done
 	local top=(/srv/*_linux_"$(dpkg --print-architecture)")
+	[[ -f ${top[0]}/docs/README.md && -f ${top[0]}/docs/guides/one-node.md ]] || fail "the archive lacks the manual"
 	install_archive "${top[0]}"
 	check_archive_upgrade "${top[0]}"
 	attach "${top[0]}/examples/bridge.conflist"

@@ -29,7 +29,8 @@ stage $root/usr/share/$name/examples/shop examples/*
 stage $root/usr/share/$name/monitoring monitoring/*
 stage $root/usr/lib/systemd/system packaging/systemd/*
 find . -maxdepth 1 \( -name README.md -o -name CHANGELOG.md -o -name LICENSE \) -exec install -D -m 644 -t $root/usr/share/doc/$name {} +
-stage $root/usr/share/doc/$name/docs docs/*
+stage $root/usr/share/doc/$name/docs docs/*.*
+stage $root/usr/share/doc/$name/docs/guides docs/guides/*
 
 completion() { mkdir -p "$root/usr/share/${3%/*}" && "bin/$1" completion "$2" >"$root/usr/share/$3"; }
 for program in $name $tool; do

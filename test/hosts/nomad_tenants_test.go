@@ -16,14 +16,14 @@ import (
 	"nomad-bridge-cni/test/lab"
 )
 
-// tenantsBlock returns the block of docs/tenants.md that starts with a text.
+// tenantsBlock returns the block of docs/guides/tenants.md that starts with a text.
 func (h *host) tenantsBlock(start string) string {
 	h.T.Helper()
-	page, err := os.ReadFile(filepath.Join(lab.Root(), "docs", "tenants.md"))
+	page, err := os.ReadFile(filepath.Join(lab.Root(), "docs", "guides", "tenants.md"))
 	h.Must(err)
 	block := regexp.MustCompile("(?s)```\\w+\n(" + regexp.QuoteMeta(start) + ".*?)```").FindSubmatch(page)
 	if block == nil {
-		h.T.Fatalf("docs/tenants.md has no block that starts with %q", start)
+		h.T.Fatalf("docs/guides/tenants.md has no block that starts with %q", start)
 	}
 	return string(block[1])
 }
@@ -35,7 +35,8 @@ func (n *node) addTenant() {
 	if !n.client.AtLeast(1, 10) {
 		n.T.Skip("this Nomad is too old for a policy")
 	}
-	n.Write("/run/lab/acme.hcl", n.tenantsBlock(`name = "acme"`), 0o644)
+	// The guide's network is a cluster's, and these tests have one node.
+	n.Write("/run/lab/acme.hcl", strings.Replace(n.tenantsBlock(`name = "acme"`), "cni/mesh", "cni/apps", 1), 0o644)
 	if out, err := n.server.Command("namespace", "apply", "/run/lab/acme.hcl").CombinedOutput(); err != nil {
 		n.T.Fatalf("%v: %s", err, out)
 	}
@@ -59,7 +60,7 @@ func tenantTask(id, key, value string) *api.Job {
 	return job
 }
 
-// The recipe of docs/tenants.md, as it is written there.
+// The recipe of docs/guides/tenants.md, as it is written there.
 func TestNomadTenantsAreHeldToThePolicy(t *testing.T) {
 	on(t, oneBackend, func(h *host) {
 		h.WritePolicy(h.ShippedPolicy("tenants"))
