@@ -14,4 +14,11 @@
 //
 // Each duty does its work through the same code as the operator's commands. All that the
 // agent knows is in the ledger, so it may be killed at any moment.
+//
+// An event only says where to look. A change of the rules needs no repair if some transaction has found them
+// in order since. For a link, the agent compares the shared links and those of the containers that the event
+// names. Neither look takes a lock, and a call that is under way gets a moment to account for a change. So
+// the calls' changes and the agent's own start no repair.
+//
+// A call does not tell the agent how it went. The agent counts calls by following the history.
 package agent

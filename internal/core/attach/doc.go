@@ -15,4 +15,7 @@
 //
 // DEL and CHECK work from the record. Where there is none, because stock plugins attached the
 // container or the record is lost, infer.go makes one from the conflist, the leases and the links.
+//
+// An ADD that finds its pool full waits for other attachments' locks, since those calls may be freeing an
+// address. It does so only after its own rollback, so that no call waits for it in turn.
 package attach

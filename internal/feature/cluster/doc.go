@@ -30,4 +30,17 @@
 // and a line in the list in overlay/transport.go, which gives it a value of the key "tunnel". If its
 // peers must learn more of a node than its addresses, such as a public key, that is a new field of
 // topology.Node. doctor.go lists the checks for doctor, and doctor_explain.go weighs what a probe has seen.
+//
+// # Why a node that lags behind opens nothing
+//
+// Each node judges both halves of a connection, and always knows its own container's job. So a forbidden
+// connection would need both nodes to be wrong about the other end. introduce.go rules that out: the node
+// of the newer of two containers has heard of both.
+//
+// A node that has not heard of a peer's mapped port takes a connection to it for one to that peer's host.
+// It masquerades such connections to the source ports from model.FirstContainerPort, which the peer refuses
+// at a mapped port. Every node keeps its own host's connections out of that range.
+//
+// A node that has not heard of a peer's address cannot do even that. So a node that joins or gains an address
+// asks all others to confirm, and refuses at its mapped ports those that have not: see topology.Awareness.
 package cluster

@@ -8,6 +8,10 @@
 // A restore of Nomad's servers forgets leases. So an ADD asks the LAN about each address before it
 // hands that out, and a node that finds its marker changed writes its leases back.
 //
+// The marker is a variable that a node writes after each change, and whose index it keeps in its journal.
+// A restore that undoes the change undoes that write too, so one read tells the node whether to compare
+// its journal with the pool.
+//
 //	plugin.go     the CNI commands
 //	budget.go     how long each may keep a node waiting
 //	journal.go    the node's own files

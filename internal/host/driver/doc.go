@@ -6,4 +6,8 @@
 //
 // Builtin has nothing of its own to undo or check. The record names an attachment's links and
 // leases, and under either driver they are removed and verified by that.
+//
+// Plugins loads an ADD's first delegate while the plan is made, and that waits for its configuration. Each
+// delegate has a tag in its environment, by which a timeout, or the call after a kill, finds and ends all of
+// its descendants.
 package driver

@@ -9,7 +9,8 @@
 //     with it keeps the host's port from the container's replacement.
 //
 // Finding them takes a walk of the connection table. A call either does that beside its other
-// work (Watch, Departed), or leaves it to the helper process (Backlog, Evict).
+// work (Watch, Departed), or leaves it to the helper process (Backlog, Evict). An ADD listens for
+// new flows during its walk, so that none slips in before the rules change.
 //
 // Either way, flows may be deleted after their address has been freed. So a teardown first
 // leaves a note for each address (Vacate), and deletes its flows only while that note exists.

@@ -9,4 +9,12 @@
 //
 // A lease or a rule with no record is judged by a [Scan], which lists the addresses in all other
 // network namespaces. Its [Depth] says how far it searches for them.
+//
+// A missing namespace path proves nothing, since a process may still hold the namespace. So ADD gives each
+// namespace a large random ID, which the kernel answers for until the namespace dies.
+//
+// A scan finds an owner alive if a namespace has its address. The owner is unknown while its ADD runs,
+// while a namespace that is named after it is still connected, or if the scan failed or was too shallow.
+// The deepest scan needs the host's PID namespace and /proc, and CAP_SYS_PTRACE. No scan finds a namespace
+// that has no ID and that only a socket holds, so such a stock container on macvlan or ipvlan counts as gone.
 package liveness

@@ -11,6 +11,9 @@
 // Any server may answer a reader, since each answer is checked against an index that it must have
 // reached. So following needs no leader. Writes do, and so do the reads that a decision rests on.
 //
+// A writer appends to the journal by check-and-set, and rewrites a change marker if it keeps losing that race.
+// A restored snapshot ends no blocking query, so a reader waits for the journal only a few seconds at a time.
+//
 // A user of the package defines a record and a [Change], and keeps the records that it has read in a
 // [Replica]. A [Follower] keeps that up to date, announces this process's own writes, and notices a restored
 // snapshot. It is told of news by the loops of a [Listener], which run beside it.

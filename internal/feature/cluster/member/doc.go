@@ -18,4 +18,16 @@
 // Whatever fails, the host keeps what it has, and verify.go has lost files written anew. Beside the member,
 // departures.go releases the nodes that Nomad has forgotten, and policy.go follows the policy's variable.
 // The package also has the agent's commands `nodes` and `release`.
+//
+// # After a restore
+//
+// An agent that finds an older journal than it has seen lists all nodes, and writes its own record again. It
+// then writes back the lost records of the nodes that follow it, in rounds that each reach four times as far.
+//
+// A node that is about to make its first claim calls a few others, which answer once they have written back all
+// that they know. If none answers, it waits for as long as running agents need to write their own records. It
+// then picks its subnet at random.
+//
+// A writer may die before it has told anyone, and whoever edits a variable by hand tells nobody. So each agent
+// also lists all nodes about every ten minutes, and reads faulty variables again until they are mended.
 package member

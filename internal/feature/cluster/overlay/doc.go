@@ -5,6 +5,9 @@
 // and otherwise through the network's tunnel. The rest of each range is unreachable. A mapped port
 // that a peer has listed is translated to its container here, and so takes the same route.
 //
+// A route has the smaller of the two nodes' MTUs. A VXLAN link learns nothing: its MAC follows from the
+// node's subnet, and each peer has a fixed neighbour entry and a fixed forwarding entry.
+//
 // A transaction uses the package in three stages, so that no tunnel is ever without its guard: Prune
 // removes the tunnels that must go, Tables are written, and Routes opens the tunnels and the routes.
 //

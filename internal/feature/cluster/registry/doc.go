@@ -12,7 +12,8 @@
 //	confirmations/SUBNET rewritten by a node that has done so
 //
 // The records are the truth, and a claim is the check-and-set that creates one, or takes over a released
-// one. Package journal carries their changes to every node.
+// one. A release marks a record and does not delete it, so that no late write can create it again.
+// Package journal carries the records' changes to every node.
 //
 // A restored snapshot brings old records back. Each record has a sequence number, so readers ignore
 // those, and write the newer ones again.

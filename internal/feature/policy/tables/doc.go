@@ -19,7 +19,6 @@
 //	audit_*       then note what the rules whose own mode is "audit" would forbid
 //	count_*       count the connections that have passed, in the sets of counts.go
 //	source_ports  on a cluster network, lets other nodes tell a masqueraded container from the host
-//	untold_source stops one that masquerading has given an address which they do not know
 //
 // A connection that a review has ended is the exception among the established: ended.go stops it.
 //
@@ -28,6 +27,10 @@
 //
 // Rules depend only on the policy and the networks. A container is a few set elements, and
 // without them it is closed. So [Of] finds a container's elements without parsing the policy.
+// An ADD's first transaction closes the network to unknown addresses, and its second makes the container known.
+//
+// The entries of a policy are grouped into buckets, each with a set of its own (layout.go). So a new
+// connection meets about twice the square root of their number.
 //
 // Each node judges both halves of a connection between nodes, so the containers of other nodes are in
 // the same sets as its own. Its own end's job is always true, so a node that lags behind opens nothing

@@ -5,6 +5,9 @@
 // diff functions, which sync.go calls), and hands that to one iptables-restore (command.go).
 // Rules are compared as text, so they are spelled just as iptables-save prints them.
 //
+// The nft variant's iptables-save starts over whenever any program commits, so on a busy host it
+// may never end. A large ruleset is therefore read by chain name.
+//
 // A forwarded packet passes these chains:
 //
 //	nat PREROUTING      CNI-HOSTPORT-DNAT    exemptions, then a jump for each container's ports
