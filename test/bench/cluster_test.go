@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"nomad-bridge-cni/internal/feature/cluster/registry"
 	"nomad-bridge-cni/test/agent"
 	"nomad-bridge-cni/test/lab"
 	"nomad-bridge-cni/test/site"
@@ -24,6 +25,8 @@ type clusterBench struct {
 	*site.Site
 	plan  plan
 	lines [][]string
+	// server is nil in the part that has three.
+	server *agent.Agent
 	// nodes counts the machines, and containers their containers.
 	nodes, containers int
 }
@@ -48,7 +51,8 @@ func TestClusterCost(t *testing.T) {
 				}
 				b := &clusterBench{Site: site.New(lab.NewHost(t, lab.NFTables)), plan: p}
 				if part.name != "scale" { // That has three servers of its own.
-					agent.Ready(agent.StartServer(b.Host, agent.Config{Address: site.East.V4(site.Router)}))
+					b.server = agent.StartServer(b.Host, agent.Config{Address: site.East.V4(site.Router)})
+					agent.Ready(b.server)
 				}
 				if part.run(b); p.timed {
 					fmt.Printf("\n%s\n", table(b.lines))
@@ -177,6 +181,7 @@ func (b *clusterBench) measureConvergence() {
 		adds = append(adds, milliseconds(func() { nodes[2].Add(network, c) }))
 		admissions = append(admissions, b.untilAnswered(time.Now(), func() []string { return site.AddrsOf(server) }, c.Netns))
 	}
+	b.snapshot("save")
 	for i := range b.times(10) {
 		n := b.node([]site.LAN{site.West, site.East}[i%2])
 		time.Sleep(3 * b.plan.window)
@@ -185,8 +190,35 @@ func (b *clusterBench) measureConvergence() {
 		joins = append(joins, b.untilAnswered(start, func() []string { return n.Gateways(meshName) }, tasks...))
 		tasks = append(tasks, n.Add(network, b.container(n)).Netns)
 	}
+	var restores []float64
+	for range b.times(5) {
+		restores = append(restores, b.timeRestore(len(tasks)))
+	}
 	b.row("Until (ms)", "Median", "Slowest")
+	b.row("Every node is back in the store, from a restore", rounded(median(restores)), rounded(slices.Max(restores)))
 	b.row("A new node answers every other, from its agent's start", rounded(median(joins)), rounded(slices.Max(joins)))
 	b.row("An ADD under the policy returns, with the time to enter the node", rounded(median(adds)), rounded(slices.Max(adds)))
 	b.row("Another node's policy admits a container, from the end of its ADD", rounded(median(admissions)), rounded(slices.Max(admissions)))
+}
+
+func (b *clusterBench) snapshot(verb string) {
+	out, err := b.server.Command("operator", "snapshot", verb, "/run/lab/saved.snap").CombinedOutput()
+	if err != nil {
+		b.T.Fatalf("snapshot %s: %v: %s", verb, err, out)
+	}
+}
+
+// timeRestore returns the milliseconds from a restore until the server has so many nodes again.
+func (b *clusterBench) timeRestore(nodes int) float64 {
+	time.Sleep(20 * b.plan.window)
+	b.snapshot("restore")
+	return milliseconds(func() {
+		agent.Wait(b.Host, func() error {
+			listed, _, err := b.server.API.Variables().PrefixList(registry.Dir(meshName)+"nodes/", nil)
+			if err == nil && len(listed) != nodes {
+				return fmt.Errorf("the server has %d of %d nodes", len(listed), nodes)
+			}
+			return err
+		})
+	})
 }

@@ -20,7 +20,7 @@
 //
 //	key.go, entry.go         read and check the key
 //	localize.go              gives the configuration this node's subnets and MTU
-//	load.go                  reads the ledger's files (files*.go) into a Part (part.go)
+//	load.go                  reads the ledger's files (files*.go) into a Part (part.go), or as few as an edit concerns
 //	edits.go                 has the changes that the agent makes to the Part
 //	store.go                 writes them
 //	introduce.go             under a policy, waits until the agent has told the other nodes of a new

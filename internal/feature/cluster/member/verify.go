@@ -3,9 +3,11 @@ package member
 import (
 	"os"
 	"reflect"
+	"slices"
 	"time"
 
 	"nomad-bridge-cni/internal/feature/cluster"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 )
 
 // The kernel is built from the ledger's files, so a file that is lost or damaged closes the way to some
@@ -13,7 +15,7 @@ import (
 
 // verifyPause returns the time between two such readings. It grows with their number.
 func verifyPause(peers int) time.Duration {
-	return 3*time.Second + time.Duration(peers)*30*time.Millisecond
+	return 3*time.Second + time.Duration(peers)*10*time.Millisecond
 }
 
 // verifyFiles has this step write anew whatever the ledger has lost. That needs no server.
@@ -59,7 +61,8 @@ func (m *member) filesAreWhole(files cluster.Files) bool {
 	if err != nil || stored == nil {
 		return false
 	}
-	sameMesh := reflect.DeepEqual(stored.Membership, m.mesh.Membership) && len(stored.Peers) == len(m.mesh.Peers)
+	samePeer := func(a, b topology.Node) bool { return reflect.DeepEqual(a, b) }
+	sameMesh := reflect.DeepEqual(stored.Membership, m.mesh.Membership) && slices.EqualFunc(stored.Peers, m.mesh.Peers, samePeer)
 	if !sameMesh {
 		return false
 	}
