@@ -86,6 +86,7 @@ func (b *clusterBench) measureScale() {
 	})
 
 	time.Sleep(50 * b.plan.window) // for its first sweep
+	n.Add(network, b.container(n)) // With no other, each ADD and DEL would also take the bridge up and down.
 	var adds []float64
 	for range b.times(30) + 1 {
 		adds = append(adds, b.timeAdd(n, network))

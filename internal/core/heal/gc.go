@@ -121,7 +121,7 @@ type pool struct {
 // survey reads everything before it scans the namespaces, so that whatever appears
 // meanwhile is not taken for dead. networks picks those whose leases are searched.
 func (c *collector) survey(ctx context.Context, networks func(reconcile.Contents) []model.Network) error {
-	contents, seen, err := c.Compare(ctx)
+	contents, seen, err := c.CompareCore(ctx)
 	if err != nil {
 		return err
 	}

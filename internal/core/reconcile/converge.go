@@ -55,10 +55,15 @@ func (h *Host) logMended(drift []model.Drift) {
 	}
 }
 
-// compare works out the desired state, and runs every syncer in three stages. In this order no
-// link is ever open without the rules that guard it, nor is route_localnet or forwarding on.
 func (t *transaction) compare(ctx context.Context, before, after desired.Snapshot) *comparison {
 	c := t.newComparison(after)
+	c.run(ctx, before)
+	return c
+}
+
+// run works out the desired state, and runs every syncer in three stages. In this order no
+// link is ever open without the rules that guard it, nor is route_localnet or forwarding on.
+func (c *comparison) run(ctx context.Context, before desired.Snapshot) {
 	c.observe(ctx, before)
 	c.desire()
 
@@ -75,7 +80,6 @@ func (t *transaction) compare(ctx context.Context, before, after desired.Snapsho
 			c.Note(model.Missing, "rules that stock plugins write for "+rec.String())
 		}
 	}
-	return c
 }
 
 func (t *transaction) newComparison(s desired.Snapshot) *comparison {

@@ -22,6 +22,21 @@ func (h *Host) Compare(ctx context.Context) (Contents, *Outcome, error) {
 	return contents, t.compare(ctx, change.Before, change.After).Outcome, nil
 }
 
+// CompareCore is Compare without the features, whose tables may be large. The contents have the depth Local.
+func (h *Host) CompareCore(ctx context.Context) (Contents, *Outcome, error) {
+	defer h.nft.Close()
+	contents, err := h.Contents()
+	if err != nil {
+		return contents, nil, err
+	}
+	t := h.newTransaction(ctx, nil)
+	t.Depth = Local
+	t.looksOnly = true
+	c := &comparison{transaction: t, Outcome: &Outcome{Snapshot: contents.Snapshot}}
+	c.run(ctx, contents.Snapshot)
+	return contents, c.Outcome, nil
+}
+
 // Preview returns what a thorough Update with these edits would do to the ledger, or why it would
 // refuse them.
 func (h *Host) Preview(ctx context.Context, edits ...Edit) (Change, error) {

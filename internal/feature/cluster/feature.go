@@ -88,7 +88,7 @@ func (Feature) Desired(s desired.Snapshot, _ desired.Facts) reconcile.Wants {
 		Close: overlay.Prune(meshes),
 		Tables: reconcile.Tables{
 			Prefix:  overlay.TablePrefix,
-			Want:    overlay.Tables(meshes, slices.Concat(PartOf(s).Lists, ownLists(s)), s.Directory().Verified),
+			Want:    overlay.Tables(meshes, slices.Concat(PartOf(s).Lists, ownLists(s)), LocalDirectory(s).Verified),
 			Failure: model.Failure{Area: model.InFeatureRules, Networks: networksInForce(s)},
 			OnDifferences: func(_ *reconcile.Host, differences []nft.Difference) model.Report {
 				return overlay.Describe(differences)

@@ -28,6 +28,9 @@ type Part struct {
 // PartOf returns the feature's part of a snapshot.
 func PartOf(s desired.Snapshot) Part { return desired.PartOf[Part](s) }
 
+// LocalDirectory returns a snapshot's directory without the other nodes, which may be thousands.
+func LocalDirectory(s desired.Snapshot) model.Directory { return s.WithPart(Part{}).Directory() }
+
 // Mesh returns a network's mesh, or nil if the node is no member.
 func (p Part) Mesh(network string) *topology.Mesh {
 	if i := slices.IndexFunc(p.Meshes, func(m topology.Mesh) bool { return m.Network == network }); i >= 0 {

@@ -20,7 +20,7 @@ func WorkloadOf(s desired.Snapshot, network string, subnets []netip.Prefix, arri
 		containers = append(containers, a.Container)
 		portSets = append(portSets, model.PortSet{Mappings: a.Ports.Mappings, Targets: a.Ports.Targets})
 	}
-	containers = append(containers, s.Directory().Local[network]...)
+	containers = append(containers, LocalDirectory(s).Local[network]...)
 	for _, rec := range s.In(model.Attached) {
 		portSets = append(portSets, rec.PortSets()...)
 	}

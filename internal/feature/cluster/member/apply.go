@@ -46,8 +46,9 @@ func (m *member) apply(ctx context.Context) error {
 			return err
 		}
 		clear(m.directory.Lists)
-		m.saveSeen()
+		m.seenIsOutdated = true
 	}
+	m.saveSeen()
 	return m.prepareNetwork(ctx, m.mesh.Membership)
 }
 
@@ -120,7 +121,8 @@ func (m *member) noteStored(mesh topology.Mesh) {
 // saveSeen stores which variables have been read, so that the next process need not read every
 // node. An older copy only costs it more reads, so it is written once a minute at most.
 func (m *member) saveSeen() {
-	if time.Since(m.seenSavedAt) > time.Minute {
+	if m.seenIsOutdated && time.Since(m.seenSavedAt) > time.Minute {
+		m.seenIsOutdated = false
 		m.seenSavedAt = time.Now()
 		warn(m.Log, "cannot note what has been read", cluster.FilesIn(m.Store).PutSeen(m.config.Name, m.directory.Seen()))
 	}

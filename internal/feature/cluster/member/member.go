@@ -76,8 +76,9 @@ type member struct {
 	recheckAt time.Time
 	// verifyAt is when to read the ledger's files again.
 	verifyAt time.Time
-	// seenSavedAt is when saveSeen last wrote.
-	seenSavedAt time.Time
+	// seenSavedAt is when saveSeen last wrote, and seenIsOutdated says that the ledger has changed since.
+	seenSavedAt    time.Time
+	seenIsOutdated bool
 }
 
 // settings returns the network's "cluster" key.

@@ -103,7 +103,7 @@ func (m *member) readWorkload(ctx context.Context, self topology.Node) (err erro
 	whole := cluster.WorkloadOf(contents.Snapshot, m.config.Name, self.Subnets, m.arrivals())
 	m.local = localWorkload{isRead: true, activity: activity, mapped: whole.Ports}
 	m.local.workload, m.local.omitted = registry.Fit(whole, m.own.workload.Containers)
-	m.local.underPolicy = slices.Contains(contents.Directory().Verified, m.config.Name)
+	m.local.underPolicy = slices.Contains(cluster.LocalDirectory(contents.Snapshot).Verified, m.config.Name)
 	return nil
 }
 
