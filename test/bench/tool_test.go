@@ -12,7 +12,9 @@ import (
 	"time"
 
 	"nomad-bridge-cni/internal/core/toolcommand"
+	"nomad-bridge-cni/internal/feature/cluster/registry"
 	clusterremote "nomad-bridge-cni/internal/feature/cluster/remote"
+	"nomad-bridge-cni/internal/feature/cluster/topology"
 	"nomad-bridge-cni/internal/feature/policy/remote"
 	"nomad-bridge-cni/internal/feature/policy/spec"
 	"nomad-bridge-cni/internal/feature/policy/traffic"
@@ -35,6 +37,7 @@ const (
 // write with the agent's own code, over connections of their own. What they say is made up.
 type toolBench struct {
 	*simulation
+	claims *registry.Directory
 	// revision is that of the variable, which all nodes enforce as soon as it has changed.
 	revision atomic.Pointer[string]
 }
@@ -53,20 +56,20 @@ func TestToolCost(t *testing.T) {
 	agent.Ready(server)
 	c.mesh(4646)
 	b := &toolBench{simulation: c.simulate([]*agent.Agent{server})}
+	b.claims = registry.Open(b.connect(server), nil)
 	b.followVariable()
-	for range max(3, b.times(simulatedPeers)) {
-		b.addPeer(containersPerPeer)
+	nodes := max(3, b.times(simulatedPeers))
+	for i := range nodes {
+		go b.addNode(i).Serve(t.Context())
 	}
-	for i, peer := range b.peers {
-		go b.agentOf(i, peer).Serve(t.Context())
-	}
+	t.Log("The nodes have joined.")
 
 	tool := site.Tool{Host: b.Host, Machine: agent.Local(b.Host), Env: []string{"NOMAD_ADDR=" + httpAddress(server)}}
 	tool.Exits(0, "nodes", "--ask") // until all listen
-	b.row(fmt.Sprintf("With %s nodes", grouped(len(b.peers))), "Time (s)", "The tool's processor time (s)", "Its memory (MB)")
+	b.row(fmt.Sprintf("With %s nodes", grouped(nodes)), "Time (s)", "The tool's processor time (s)", "Its memory (MB)")
 	b.measure(tool, "status", "warning link-speed on simulated1,", func(int) string { return "status" })
 	b.measure(tool, "flows", "team-0/job-0/main", func(int) string { return "flows" })
-	b.measure(tool, "policy push", fmt.Sprint("on every node: ", len(b.peers)), func(run int) string {
+	b.measure(tool, "policy push", fmt.Sprint("on every node: ", nodes), func(run int) string {
 		b.Write("/run/lab/draft.json", benchPolicy(toolRules, run+1), 0o644)
 		return "policy push --yes /run/lab/draft.json"
 	})
@@ -86,6 +89,7 @@ func (b *toolBench) measure(tool site.Tool, what, phrase string, argsOf func(run
 		if err != nil || !strings.Contains(string(out), phrase) {
 			b.T.Fatalf("%s: %v, and %q is to be in:\n%.2000s", what, err, phrase, out)
 		}
+		b.T.Logf("%s took %.1f s.", what, seconds[run])
 		state := cmd.ProcessState
 		processor = append(processor, (state.UserTime() + state.SystemTime()).Seconds())
 		megabytes = append(megabytes, float64(state.SysUsage().(*syscall.Rusage).Maxrss)*1024/1e6)
@@ -124,8 +128,15 @@ func benchGroup(i int) model.Job {
 	return model.Job{Namespace: namespace, ID: job, Group: "main"}
 }
 
-func (b *toolBench) agentOf(number int, peer *simulatedPeer) inquiry.Server {
-	self := inquiry.Node{ID: peer.ID, Name: peer.Name, Release: config.Release, Records: []string{peer.directory.NodePath(peer.Subnets[0])}}
+// addNode has a node claim its subnet, and returns its agent. No other node follows the claims, so they are not announced.
+func (b *toolBench) addNode(number int) inquiry.Server {
+	peer, err := b.claims.Hold(b.T.Context(), topology.Node{
+		ID: fmt.Sprintf("%032d", number), Name: fmt.Sprint("simulated", number+1), MTU: 1500, Release: config.Release,
+		Subnets: b.claims.SubnetsAt(number),
+		Addrs:   []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("198.18.%d.%d/24", number/250, 1+number%250))},
+	}, topology.Workload{})
+	b.Must(err)
+	self := inquiry.Node{ID: peer.ID, Name: peer.Name, Release: config.Release, Records: []string{b.claims.NodePath(peer.Subnets[0])}}
 	return inquiry.Server{
 		Connect: b.connectClient, ID: self.ID, Self: func() inquiry.Node { return self },
 		Failed: func(error) {}, // The tool then names the node, and fails.
