@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -62,39 +63,40 @@ func TestToolCost(t *testing.T) {
 	for i := range nodes {
 		go b.addNode(i).Serve(t.Context())
 	}
-	t.Log("The nodes have joined.")
 
 	tool := site.Tool{Host: b.Host, Machine: agent.Local(b.Host), Env: []string{"NOMAD_ADDR=" + httpAddress(server)}}
-	tool.Exits(0, "nodes", "--ask") // until all listen
-	b.row(fmt.Sprintf("With %s nodes", grouped(nodes)), "Time (s)", "The tool's processor time (s)", "Its memory (MB)")
-	b.measure(tool, "status", "warning link-speed on simulated1,", func(int) string { return "status" })
-	b.measure(tool, "flows", "team-0/job-0/main", func(int) string { return "flows" })
-	b.measure(tool, "policy push", fmt.Sprint("on every node: ", nodes), func(run int) string {
-		b.Write("/run/lab/draft.json", benchPolicy(toolRules, run+1), 0o644)
-		return "policy push --yes /run/lab/draft.json"
-	})
+	tool.Exits(0, "nodes", "--ask", fmt.Sprint("simulated", nodes)) // until the last one listens
+	b.row(fmt.Sprintf("With %s nodes", grouped(nodes)), "Time (s)", "Processor time of the server (s)", "Of the nodes", "Of the tool", "The tool's memory (MB)")
+	b.measure(tool, "status", "warning link-speed on simulated1,", "status")
+	b.measure(tool, "flows", "team-0/job-0/main", "flows")
+	b.Write("/run/lab/draft.json", benchPolicy(toolRules, 1), 0o644)
+	b.measure(tool, "policy push", fmt.Sprint("on every node: ", nodes), "policy", "push", "--yes", "/run/lab/draft.json")
 	if p.timed {
 		fmt.Printf("\n%s\n", table(b.lines))
 	}
 }
 
-// measure adds a row with the medians of some runs. Each must have heard every node, and must print a phrase.
-func (b *toolBench) measure(tool site.Tool, what, phrase string, argsOf func(run int) string) {
-	var seconds, processor, megabytes []float64
-	for run := range b.times(3) {
-		cmd := tool.Command(strings.Fields(argsOf(run))...)
-		var out []byte
-		var err error
-		seconds = append(seconds, milliseconds(func() { out, err = cmd.CombinedOutput() })/1000)
-		if err != nil || !strings.Contains(string(out), phrase) {
-			b.T.Fatalf("%s: %v, and %q is to be in:\n%.2000s", what, err, phrase, out)
-		}
-		b.T.Logf("%s took %.1f s.", what, seconds[run])
-		state := cmd.ProcessState
-		processor = append(processor, (state.UserTime() + state.SystemTime()).Seconds())
-		megabytes = append(megabytes, float64(state.SysUsage().(*syscall.Rusage).Maxrss)*1024/1e6)
+// measure adds a row for one run, which must have heard every node, and must print a phrase.
+func (b *toolBench) measure(tool site.Tool, what, phrase string, args ...string) {
+	server, nodes := processOf{b.Host, b.servers[0].PID()}, processOf{b.Host, os.Getpid()}
+	serverBefore, nodesBefore := server.processorSeconds(), nodes.processorSeconds()
+	cmd := tool.Command(append(args, "--timeout", "10m")...)
+	var out []byte
+	var err error
+	took := milliseconds(func() { out, err = cmd.CombinedOutput() }) / 1000
+	if err != nil || !strings.Contains(string(out), phrase) {
+		b.T.Fatalf("%s: %v, and %q is to be in:\n%.2000s", what, err, phrase, out)
 	}
-	b.row("`"+what+"`", fmt.Sprintf("%.1f", median(seconds)), fmt.Sprintf("%.1f", median(processor)), rounded(median(megabytes)))
+
+	own := (cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()).Seconds()
+	megabytes := float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024 / 1e6
+	cells := []string{"`" + what + "`"}
+	// The nodes are this process, whose time includes that of the tool.
+	for _, seconds := range []float64{took, server.processorSeconds() - serverBefore, nodes.processorSeconds() - nodesBefore - own, own} {
+		cells = append(cells, fmt.Sprintf("%.1f", seconds))
+	}
+	b.row(append(cells, rounded(megabytes))...)
+	b.T.Log(b.lines[len(b.lines)-1])
 }
 
 func (b *toolBench) connectClient() (*nomad.Client, error) {
