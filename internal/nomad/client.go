@@ -33,6 +33,8 @@ type Client struct {
 	address, token string
 	namespace      string
 	once           bool
+	// onceAtFirst is once, until the servers have answered.
+	onceAtFirst bool
 	// anyServer means that a follower may answer the reads.
 	anyServer bool
 	answered  *atomic.Bool
@@ -101,7 +103,7 @@ func (c *Client) do(ctx context.Context, action, right string, request func() er
 		if last == nil || ctx.Err() == nil {
 			last = err // which says more than that time ran out
 		}
-		if c.once {
+		if c.once || (c.onceAtFirst && !c.Answered()) {
 			break
 		}
 		slept := pace.Sleep(ctx, wait/2+rand.N(wait/2)) //nolint:gosec // this only spreads load

@@ -10,7 +10,8 @@ import (
 )
 
 // ForOperator returns a client that is set up as the `nomad` command is, with its proxies and its kinds of
-// address. It repeats no request, so that a wrong address fails at once. It sends nothing.
+// address. It repeats no request until one has been answered, so that a wrong address fails at once, and
+// a busy server or an election fails nothing. It sends nothing.
 func ForOperator(config *api.Config, names Names) (*Client, error) {
 	address, err := url.Parse(config.Address)
 	if err != nil || (address.Host == "" && address.Scheme != "unix") {
@@ -18,7 +19,7 @@ func ForOperator(config *api.Config, names Names) (*Client, error) {
 	}
 	c := &Client{
 		Wait: LongestWait, address: address.Redacted(), token: config.SecretID, namespace: config.Namespace,
-		names: names, once: true, answered: new(atomic.Bool),
+		names: names, onceAtFirst: true, answered: new(atomic.Bool),
 	}
 	c.api, err = api.NewClient(config)
 	if err != nil {

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"strconv"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -81,15 +81,20 @@ func (b *toolBench) measure(tool site.Tool, what, phrase string, args ...string)
 	server, nodes := processOf{b.Host, b.servers[0].PID()}, processOf{b.Host, os.Getpid()}
 	serverBefore, nodesBefore := server.processorSeconds(), nodes.processorSeconds()
 	cmd := tool.Command(append(args, "--timeout", "10m")...)
-	var out []byte
+	var out strings.Builder
+	cmd.Stdout, cmd.Stderr = &out, &out
+	var megabytes float64
 	var err error
-	took := milliseconds(func() { out, err = cmd.CombinedOutput() }) / 1000
-	if err != nil || !strings.Contains(string(out), phrase) {
-		b.T.Fatalf("%s: %v, and %q is to be in:\n%.2000s", what, err, phrase, out)
+	took := milliseconds(func() {
+		b.Must(cmd.Start())
+		megabytes = watchMemory(cmd.Process.Pid)
+		err = cmd.Wait()
+	}) / 1000
+	if err != nil || !strings.Contains(out.String(), phrase) {
+		b.T.Fatalf("%s: %v, and %q is to be in:\n%.2000s", what, err, phrase, out.String())
 	}
 
 	own := (cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()).Seconds()
-	megabytes := float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024 / 1e6
 	cells := []string{"`" + what + "`"}
 	// The nodes are this process, whose time includes that of the tool.
 	for _, seconds := range []float64{took, server.processorSeconds() - serverBefore, nodes.processorSeconds() - nodesBefore - own, own} {
@@ -97,6 +102,19 @@ func (b *toolBench) measure(tool site.Tool, what, phrase string, args ...string)
 	}
 	b.row(append(cells, rounded(megabytes))...)
 	b.T.Log(b.lines[len(b.lines)-1])
+}
+
+// watchMemory watches a process until it ends. The peak that the kernel reports afterwards includes its parent's.
+func watchMemory(pid int) (peak float64) {
+	for ; ; time.Sleep(10 * time.Millisecond) {
+		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		_, rest, runs := strings.Cut(string(status), "VmHWM:")
+		if !runs {
+			return peak
+		}
+		kibibytes, _ := strconv.ParseFloat(strings.Fields(rest)[0], 64)
+		peak = kibibytes * 1024 / 1e6
+	}
 }
 
 func (b *toolBench) connectClient() (*nomad.Client, error) {

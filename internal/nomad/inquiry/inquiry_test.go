@@ -142,6 +142,20 @@ func TestJunkInTheQuestionDoesNoHarm(t *testing.T) {
 	})
 }
 
+func TestBusyServersFailNoQuestion(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newServers(t)
+		s.startAgent("a", always(nameQuestion, "first"))
+		a := s.asker("a")
+		ask(t, a, nameQuestion)
+		s.mu.Lock()
+		s.busy = true
+		s.mu.Unlock()
+		answers, _, _ := ask(t, a, nameQuestion)
+		prints(t, "the answers", answers, "map[a:first]")
+	})
+}
+
 func TestIdleAgentLeavesTheLeaderAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newServers(t)

@@ -24,6 +24,8 @@ type servers struct {
 	t *testing.T
 	// refusesDestroy is set for a token that lacks that right.
 	refusesDestroy bool
+	// busy makes every third request fail.
+	busy bool
 
 	mu        sync.Mutex
 	variables map[string]api.Variable
@@ -109,6 +111,8 @@ func (s *servers) serve(r *http.Request, path string) (status int, body []byte) 
 	body, _ = json.Marshal(v)
 	cas := r.URL.Query().Get("cas")
 	switch {
+	case s.busy && s.requests%3 == 0:
+		return http.StatusInternalServerError, nil
 	case path == "/v1/vars":
 		elsewhere := func(v api.Variable) bool { return !strings.HasPrefix(v.Path, r.URL.Query().Get("prefix")) }
 		body, _ = json.Marshal(slices.DeleteFunc(slices.Collect(maps.Values(s.variables)), elsewhere))

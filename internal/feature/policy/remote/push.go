@@ -135,7 +135,7 @@ func (p *push) carryOut(ctx context.Context, _ []string) error {
 			return err
 		}
 	}
-	_, err = client.Write(ctx, p.report.Variable, nomad.Variable{Items: p.items(), Index: p.stored.Index})
+	err = p.write(ctx, client)
 	switch {
 	case errors.Is(err, nomad.ErrConflict):
 		return fmt.Errorf("nothing was pushed, since somebody has changed %s after the preview; run this again", p.report.Variable)
@@ -151,6 +151,21 @@ func (p *push) carryOut(ctx context.Context, _ []string) error {
 		return p.printSuccess()
 	}
 	return errors.Join(err, p.printReport())
+}
+
+// write replaces the variable, if that is still as it was before the preview.
+func (p *push) write(ctx context.Context, store nomad.Store) error {
+	items := p.items()
+	_, err := store.Write(ctx, p.report.Variable, nomad.Variable{Items: items, Index: p.stored.Index})
+	if !errors.Is(err, nomad.ErrConflict) {
+		return err
+	}
+	// The rival may be an earlier copy of this write, whose answer was lost.
+	now, err := store.Read(ctx, p.report.Variable)
+	if err == nil && !maps.Equal(now.Items, items) {
+		return nomad.ErrConflict
+	}
+	return err
 }
 
 func (p *push) printReport() error {
