@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -85,11 +84,7 @@ func (b *toolBench) measure(tool site.Tool, what, phrase string, args ...string)
 	cmd.Stdout, cmd.Stderr = &out, &out
 	var megabytes float64
 	var err error
-	took := milliseconds(func() {
-		b.Must(cmd.Start())
-		megabytes = watchMemory(cmd.Process.Pid)
-		err = cmd.Wait()
-	}) / 1000
+	took := milliseconds(func() { megabytes, err = peakMegabytes(cmd) }) / 1000
 	if err != nil || !strings.Contains(out.String(), phrase) {
 		b.T.Fatalf("%s: %v, and %q is to be in:\n%.2000s", what, err, phrase, out.String())
 	}
@@ -102,19 +97,6 @@ func (b *toolBench) measure(tool site.Tool, what, phrase string, args ...string)
 	}
 	b.row(append(cells, rounded(megabytes))...)
 	b.T.Log(b.lines[len(b.lines)-1])
-}
-
-// watchMemory watches a process until it ends. The peak that the kernel reports afterwards includes its parent's.
-func watchMemory(pid int) (peak float64) {
-	for ; ; time.Sleep(10 * time.Millisecond) {
-		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-		_, rest, runs := strings.Cut(string(status), "VmHWM:")
-		if !runs {
-			return peak
-		}
-		kibibytes, _ := strconv.ParseFloat(strings.Fields(rest)[0], 64)
-		peak = kibibytes * 1024 / 1e6
-	}
 }
 
 func (b *toolBench) connectClient() (*nomad.Client, error) {
