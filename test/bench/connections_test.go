@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -49,20 +50,23 @@ func streamSocket() (int, error) {
 	return unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 }
 
-// handshake connects, accepts and resets, which leaves no socket in TIME_WAIT.
+// handshake connects, accepts and resets, which leaves no socket in TIME_WAIT. The reset is the client's:
+// after a server's, the kernel would not track the next connection from that port as a new one.
 func handshake(listener int, to unix.Sockaddr) error {
 	client, err := streamSocket()
 	if err != nil {
 		return err
 	}
-	defer func() { _ = unix.Close(client) }()
+	reset := sync.OnceValue(func() error { return unix.Close(client) })
+	defer func() { _ = reset() }()
 	if err := unix.Connect(client, to); err != nil && !errors.Is(err, unix.EINPROGRESS) {
 		return err
 	}
 	for deadline := time.Now().Add(10 * time.Second); time.Now().Before(deadline); {
 		server, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC)
 		if err == nil {
-			return errors.Join(unix.SetsockoptLinger(server, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Close(server))
+			defer unix.Close(server)
+			return errors.Join(unix.SetsockoptLinger(client, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), reset())
 		}
 		if !errors.Is(err, unix.EAGAIN) {
 			return err

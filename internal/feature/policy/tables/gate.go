@@ -87,7 +87,7 @@ type Ticket struct {
 
 // NewTicket writes a ticket into the tables. If one of them is missing, the ticket has lapsed already.
 func NewTicket(ctx context.Context, conn *nft.Conn, tables []nft.TableID) (Ticket, error) {
-	t := Ticket{tables, 1 + rand.N[uint16](math.MaxUint16)} //nolint:gosec // It need only differ from other calls'.
+	t := Ticket{tables, 1 + rand.N[uint16](math.MaxUint16)} // It need only differ from other calls'.
 	return t, t.write(ctx, conn, nil, gateKey(t.number))
 }
 
