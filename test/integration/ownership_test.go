@@ -2,6 +2,7 @@ package integration
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -56,6 +57,22 @@ func TestBridgeThatTheStockPluginMakesAnewKeepsItsMAC(t *testing.T) {
 		old.Reaches(gateway, lab.Port, "host")
 		young.Reaches(gateway, lab.Port, "host")
 		nothingToRepair(h, "after the ADD")
+	})
+}
+
+// The stock plugin may give the bridge that it has made anew its own MAC again, after ours is back.
+func TestGuardedContainersLearnOfAMACThatIsNotOurs(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.WritePolicy(`{"version": 1}`)
+		n := h.Network("apps", lab.PolicyKey)
+		old := n.Add(h.Container("old").As("prod/web"))
+		h.Serve(lab.Port)
+		old.Reaches("172.26.80.1", lab.Port, "host")
+		for i, mac := range []string{"02:00:00:00:00:01", "02:00:00:00:00:02"} {
+			h.Sh("ip link set nomad-cni0 address " + mac)
+			n.Add(h.Container(fmt.Sprint("young", i)).As("prod/web"))
+			contains(h, old.Sh("ip neigh show 172.26.80.1"), mac)
+		}
 	})
 }
 

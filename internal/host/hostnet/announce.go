@@ -32,6 +32,10 @@ func announceBridge(index int) error {
 		return err
 	}
 	defer unix.Close(socket)
+	// A guard on a port would drop the frames, since no rule has seen them.
+	if err := unix.SetsockoptInt(socket, unix.SOL_PACKET, unix.PACKET_QDISC_BYPASS, 1); err != nil {
+		return err
+	}
 	for _, addr := range addrs {
 		frame := neighbour.Announcement(mac, addr.Addr())
 		for _, port := range ports {

@@ -39,7 +39,8 @@ func (s *Syncer) Apply(context.Context) model.Report {
 	return report
 }
 
-// Indexes returns the indexes of the shared links that exist, by name.
+// Indexes returns the indexes of the shared links that exist, by name. A bridge that has lost our MAC is
+// listed once more with the one that it has, so that a change of that shows too.
 func Indexes(links model.Links) map[string]int { return newPass(true).sharedIndexes(links) }
 
 // Hold reports whether the host's links are as wanted, and the shared ones still have the indexes
@@ -57,8 +58,8 @@ type pass struct {
 	dryRun   bool
 	// subject names the link that a failure is about. It is empty while forwarding is turned on.
 	subject string
-	// indexes holds the links that have been looked up, by name.
-	indexes map[string]int
+	// links holds those that have been looked up, by name.
+	links map[string]*model.Link
 	// replaced holds the bridges that we made, and that are no longer ours.
 	replaced map[string]model.Bridge
 	// rejoined holds the bridges that have got a port back, and so may be new to it.
@@ -68,7 +69,7 @@ type pass struct {
 func newPass(dryRun bool) *pass {
 	return &pass{
 		dryRun:   dryRun,
-		indexes:  map[string]int{},
+		links:    map[string]*model.Link{},
 		replaced: map[string]model.Bridge{},
 		rejoined: map[string]bool{},
 	}
@@ -94,9 +95,13 @@ func (s *pass) sync(want model.Links, subnetRoutes bool) model.Report {
 		s.subject = veth.Name
 		s.veth(veth)
 	}
-	for name := range s.rejoined {
-		// If it fails, the containers find out when their neighbour entries expire.
-		_ = announceBridge(s.index(name))
+	for _, bridge := range want.Bridges {
+		// A stock plugin that has made the bridge anew may set its own MAC again after we have restored ours.
+		_, replaced := s.replaced[bridge.Name]
+		if s.rejoined[bridge.Name] || (replaced && !s.dryRun) {
+			// If it fails, the containers find out when their neighbour entries expire.
+			_ = announceBridge(s.index(bridge.Name))
+		}
 	}
 	for _, name := range want.Localnet {
 		s.subject = name
@@ -154,7 +159,7 @@ func (s *pass) ensure(kind, name string, create func() error) *model.Link {
 	case link.Kind != kind:
 		s.fail(what, fmt.Errorf("the name belongs to a %s link; choose another name", link.Kind))
 	default:
-		s.indexes[name] = link.Index
+		s.links[name] = link
 		return link
 	}
 	return nil
@@ -162,12 +167,13 @@ func (s *pass) ensure(kind, name string, create func() error) *model.Link {
 
 // index returns a link's index, or 0.
 func (s *pass) index(name string) int {
-	if _, known := s.indexes[name]; !known && name != "" {
-		if link, _ := rtnl.Host.LinkNamed(name); link != nil {
-			s.indexes[name] = link.Index
-		}
+	if s.links[name] == nil && name != "" {
+		s.links[name], _ = rtnl.Host.LinkNamed(name)
 	}
-	return s.indexes[name]
+	if s.links[name] == nil {
+		return 0
+	}
+	return s.links[name].Index
 }
 
 func (s *pass) sharedIndexes(links model.Links) map[string]int {
@@ -175,6 +181,12 @@ func (s *pass) sharedIndexes(links model.Links) map[string]int {
 	for _, name := range links.SharedNames() {
 		if index := s.index(name); index != 0 {
 			indexes[name] = index
+		}
+	}
+	for _, bridge := range links.Bridges {
+		link := s.links[bridge.Name]
+		if link != nil && !Ours(link) && bridge.MAC == StableMAC(bridge.Name) {
+			indexes[bridge.Name+" "+link.MAC] = link.Index
 		}
 	}
 	return indexes
