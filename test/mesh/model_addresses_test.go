@@ -94,7 +94,9 @@ func (m *model) moveFloating(from, to *member) {
 	floating := from.host.addrs[1]
 	m.note("from %s to %s", from.Name, to.Name)
 	for _, f := range m.flows {
-		f.exposed = f.exposed || slices.Contains(floating[:], f.clientAddr) || slices.Contains(floating[:], f.serverAddr)
+		for _, addr := range floating {
+			f.exposed = f.exposed || addr == f.clientAddr || addr == f.seenAs || addr == f.serverAddr
+		}
 	}
 	to.addFloating(floating)
 	m.awaitKnownAt(to, floating, true)

@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"net/netip"
 	"slices"
 	"time"
 
@@ -20,6 +21,8 @@ type flow struct {
 	path
 	clientEnd *wire.Flow
 	serverEnd func(wire.Number)
+	// seenAs is the client's address as the server sees it. Masquerading may have chosen any of a node's.
+	seenAs netip.Addr
 	// opening is its first message, and step the one in which that was sent.
 	opening wire.Number
 	step    int
@@ -63,7 +66,11 @@ func (m *model) openFlow(p path) {
 		f.clientEnd, err = wire.Open(p.route, time.Second)
 		return err
 	})
-	f.serverEnd = m.deliver(f, false).arrival.Reply
+	arrival := m.deliver(f, false).arrival
+	f.serverEnd = arrival.Reply
+	sender, err := netip.ParseAddrPort(arrival.Sender)
+	m.Must(err)
+	f.seenAs = sender.Addr().Unmap()
 	m.flows = append(m.flows, f)
 }
 
