@@ -84,7 +84,7 @@ func (m *member) agree(ctx context.Context) error {
 // openUnder opens the directory anew, unless it goes by the settings in force. stored may be nil.
 func (m *member) openUnder(ctx context.Context, variables registry.Registry, stored *topology.Mesh) {
 	variables.Cluster = m.inForce.Cluster
-	if m.directory != nil && m.directory.Cluster.Equal(variables.Cluster) {
+	if m.directory != nil && m.inForce.Equal(m.directory.Cluster) {
 		return
 	}
 	m.directory = openDirectory(m.Store, variables, stored)
