@@ -266,7 +266,10 @@ func (s *toolSite) namesWhoIsMissing() {
 	// One node is of the last release. Another has the plugin and a Nomad client, but no cluster network, and at first no agent.
 	old, lone := s.node("old", site.East, 3), s.node("lone", site.East, 4)
 	lone.Configure(s.Network("apps"))
-	client := agent.StartClient(s.Host, agent.Config{Name: lone.Name, Machine: lone.Machine, Address: lone.V4(), HCL: agent.ACLOn}.WithTLS("client"), s.server)
+	client := agent.StartClient(s.Host, agent.Config{
+		Name: lone.Name, Machine: lone.Machine, Address: lone.V4(), HCL: agent.ACLOn,
+		CNIPath: []string{lab.BinDir()}, // Nomad 1.6 tells of no plugin if cni_path has several directories.
+	}.WithTLS("client"), s.server)
 	client.UseToken(s.server.Token)
 	old.Configure(s.Network("legacy", clusterKey(site.Range4, secureWay)))
 	old.InstallRelease()

@@ -73,7 +73,7 @@ func (p *Program) Client() (*nomad.Client, error) {
 		tls.Insecure = p.givenTLS.Insecure
 	}
 
-	client, err := nomad.ForOperator(config, nomad.Names{ //nolint:gosec // These are the names of variables, and no secrets.
+	client, err := nomad.ForOperator(config, nomad.Names{
 		Address: "NOMAD_ADDR", TokenFile: "NOMAD_TOKEN", Namespace: "NOMAD_NAMESPACE", TLS: "the TLS settings", Rights: true,
 		CAFile: "NOMAD_CACERT", CertFile: "NOMAD_CLIENT_CERT", KeyFile: "NOMAD_CLIENT_KEY", ServerName: "NOMAD_TLS_SERVER_NAME",
 	})

@@ -116,7 +116,7 @@ func (c commands) policyOf(ctx context.Context, s survey, networks []string) (do
 	if err != nil {
 		return document{}, fmt.Errorf("cannot read the policy in force, %s: %w; upgrade %s", usual.origin, err, c.Name)
 	}
-	return document{p, usual.origin.String(), text}, nil
+	return document{p, usual.String(), text}, nil
 }
 
 // textOf asks the nodes only for a text that its variable does not have.
