@@ -31,6 +31,9 @@
 // peers must learn more of a node than its addresses, such as a public key, that is a new field of
 // topology.Node. doctor.go lists the checks for doctor, and doctor_explain.go weighs what a probe has seen.
 //
+// A peer that joins, moves, leaves or lists other containers takes the fast path, and changes only its own
+// set elements and routes. The digest leaves out other nodes' containers, so an ADD does not pay for them.
+//
 // # Why a node that lags behind opens nothing
 //
 // Each node judges both halves of a connection, and always knows its own container's job. So a forbidden
