@@ -8,7 +8,7 @@ import (
 	"nomad-bridge-cni/test/site"
 )
 
-// checkLeastPrivilege takes the example the way of docs/least-privilege.md.
+// checkLeastPrivilege takes the example the way of docs/guides/least-privilege.md.
 func (x *example) checkLeastPrivilege() {
 	router := site.East.V4(site.Router)
 	tool := site.Tool{Host: x.Host, Machine: x.nodes[0].Machine, Env: []string{

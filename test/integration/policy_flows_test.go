@@ -56,7 +56,7 @@ func connect(h *lab.Host, times int, from *lab.Netns, protocol lab.Protocol, hos
 	}
 }
 
-// The way of docs/least-privilege.md, on one node and with no agent.
+// The way of docs/guides/least-privilege.md, on one node and with no agent.
 func TestFromAnEmptyPolicyToLeastPrivilege(t *testing.T) {
 	lab.Both(t, func(h *lab.Host) {
 		h.Connect()
