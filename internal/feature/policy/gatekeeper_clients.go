@@ -74,8 +74,8 @@ func (c *client) isNew(store ledger.Store, answer lookups.Answer) bool {
 	return c.openLog(store).IsNew(answer)
 }
 
-// clientCache finds a container by its address. That may pass to another at any time, so each use
-// checks the one record that it rests on. All are read only for an address that has changed hands.
+// clientCache finds a container by its address. An address may pass to another container at any time, so each use
+// checks that the container's record is unchanged. The other records are read only if it has changed, or is not known.
 type clientCache struct {
 	index ledger.Index
 

@@ -35,7 +35,7 @@ type parsedRealm struct {
 }
 
 func (c *realmCache) current() *realmView {
-	const maxAge = 5 * time.Second // The directory does not tell of a spare, or of a file that is damaged in place.
+	const maxAge = 5 * time.Second // The directory's time misses a change of a spare copy, and a file damaged in place.
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.seen.Holds(maxAge) {

@@ -130,7 +130,8 @@ func (o handover) needsCollection() bool {
 	return len(o.leaving) > 0 && len(o.leaving)+len(o.files.DepartedAddrs()) >= maxDepartures
 }
 
-// collect spares itself the reading of the ledger if it need not collect, and no count has a reused address.
+// collect moves the kernel's counts into the logbook if must is set, or if a count has a reused address. Otherwise
+// it only removes the departures of the reused addresses, and does not read the ledger.
 func (o handover) collect(must bool) error {
 	const patience = 10 * time.Second
 	ctx, cancel := context.WithTimeout(context.Background(), patience)

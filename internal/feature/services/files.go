@@ -23,7 +23,8 @@ type Files struct{ dir string }
 // FilesIn returns the feature's files in a ledger.
 func FilesIn(store ledger.Store) Files { return Files{filepath.Join(store.DurableDir(), "services")} }
 
-// Shard is the number of one file of services. A file for each would make a whole reading slow, and one for all each change.
+// Shard is the number of one of the files over which the services are spread. With a file for each service, reading
+// them all would be slow. With a single file, every change would rewrite them all.
 type Shard uint8
 
 // Shards is how many there are.
@@ -87,7 +88,7 @@ func (f Files) Shard(shard Shard) ([]catalog.Service, error) {
 	return v.Services, nil
 }
 
-// check refuses what the kernel would, since that would stop every other service too.
+// check refuses a shard that is not sound. If the kernel rejected one of its elements, no other service would be written either.
 func (v shardV1) check(shard Shard) error {
 	if v.Version != formatVersion {
 		return fmt.Errorf("it has format %d", v.Version)
@@ -141,7 +142,7 @@ func (f Files) Exist() bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// Size returns that of a shard's file, by which the agent notices one that is lost or cut short. It is 0 for a missing file.
+// Size returns the size of a shard's file, or 0 if it is missing. The agent uses it to notice a file that is lost or cut short.
 func (f Files) Size(shard Shard) int64 {
 	info, err := os.Stat(f.shardPath(shard))
 	if err != nil {

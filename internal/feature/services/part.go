@@ -54,7 +54,8 @@ func Served(s desired.Snapshot) []model.Network {
 	return slices.DeleteFunc(s.InForce(), func(n model.Network) bool { return n.Virtual == nil })
 }
 
-// RangesInForce returns those of the served networks, sorted. They have the same, except after the operator has changed them.
+// RangesInForce returns the service ranges of the served networks, sorted. There is normally one for each family. After
+// the operator has changed them, the old ones stay for as long as a stored network or a container has them.
 func RangesInForce(s desired.Snapshot) (ranges []netip.Prefix) {
 	for _, n := range Served(s) {
 		for _, r := range n.Virtual {

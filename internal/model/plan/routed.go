@@ -10,8 +10,8 @@ import (
 // A bridge has the gateway's address, and the route to the whole subnet, whether or not it has containers.
 // A routed network has that address only on each container's veth, and a route only to each container.
 
-// addRouted adds what makes up for that difference. A ptp entry that the operator has written gets no
-// route, since its subnet may be a part of the LAN's.
+// addRouted makes up for that difference. It adds an unreachable route for each subnet and, where needed, a link that holds
+// the gateways. A ptp entry that the operator has written gets no such route, since its subnet may be a part of the LAN's.
 func (p *Plan) addRouted(n *model.Network, l *Link) {
 	cfg := p.Config
 	spansHosts := cfg.Spans != nil

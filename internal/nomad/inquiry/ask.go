@@ -50,7 +50,7 @@ func Watch[T any](ctx context.Context, a Asker, q Question[T], take func(Node, T
 	return r.outcome(), cmp.Or(context.Cause(ctx), err)
 }
 
-// round is one question's way. Its maps go by the paths of the answers.
+// round is the state of one question, from asking it to the last answer. Its maps are keyed by the paths of the answers.
 type round[T any] struct {
 	Asker
 	question Question[T]

@@ -6,12 +6,12 @@
 //
 // An idle agent holds one blocking read of the question, which any server answers.
 //
-// A question has a topic and no arguments. So whoever may write that one variable can make agents answer,
-// at a pace that they set themselves, and can do nothing else. Askers share the answers too: each says which
-// version of the question's variable the agent had seen, and is good for everyone who had asked by then.
+// A question has a topic and no arguments. So whoever may write that one variable can make the agents answer, and can
+// do nothing else. Each agent limits how often it answers. Askers share the answers: an answer says which version of
+// the question's variable the agent had seen, and is valid for everyone who had asked by then.
 //
-// No variable lists the agents. An asker brings its own list of the nodes that it expects, and each
-// answer says which entries of such lists are the node's.
+// No variable lists the agents. An asker brings a [Roll] of the nodes that it expects: Nomad's clients, and variables
+// that stand for nodes. Each answer names its node's client and variables, which takes them off the roll.
 //
 //	question.go   topics, and the variable in which they are asked
 //	reply.go      an answer's variable

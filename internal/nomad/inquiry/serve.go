@@ -146,7 +146,7 @@ func (l *listener) hear(v nomad.Variable) {
 	l.seen = v.Items
 }
 
-// desk keeps the variable of one topic's answer.
+// desk answers the questions on one topic. It writes this node's answer to a variable, and later removes that.
 type desk struct {
 	Server
 	Responder
@@ -154,7 +154,7 @@ type desk struct {
 	// asked is the index of the latest question.
 	asked atomic.Uint64
 
-	// askedAt is when that was noticed, and answered is the latest question whose answer has been written.
+	// askedAt is when that question was noticed. answered is the index of the latest question whose answer has been written.
 	askedAt  time.Time
 	answered uint64
 	// sum is that answer's, and index its variable's, which is 0 while there is none.

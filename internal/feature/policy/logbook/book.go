@@ -57,7 +57,7 @@ func In(store ledger.Store) Files { return Files{store} }
 func (f Files) bookPath() string { return filepath.Join(f.store.DurableDir(), "traffic.json") }
 func (f Files) lockPath() string { return filepath.Join(f.store.Dir, "traffic.lock") }
 
-// Lock keeps the book and the kernel's counts from changing places.
+// Lock keeps any other process from moving counts from the kernel into the book, so that none is missed or counted twice.
 func (f Files) Lock(ctx context.Context) (*lock.Lock, error) {
 	const patience = 5 * time.Second
 	ctx, cancel := context.WithTimeout(ctx, patience)

@@ -130,8 +130,8 @@ func (c *Clerk) append(d Denial) {
 	c.denials = append(c.denials, d)
 }
 
-// deny adds a denial to one that has the same verdict. One that the policy has no reason for was made just
-// before an edit took effect, and belongs to the latest.
+// deny merges a denial into the entry with the same ends and verdict, or else appends it. A denial that the policy
+// has no reason for was made just before an edit took effect, so it joins the most recent entry with the same ends.
 func (c *Clerk) deny(d Denial) {
 	for _, at := range c.byEnds[d.ends()] {
 		known := &c.denials[at]

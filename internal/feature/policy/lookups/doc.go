@@ -2,7 +2,7 @@
 //
 // The agent appends to one file for each container, through a [Log], and takes no lock of the host's for it.
 // Any process may read them, through a [Dir]: to fill the tables again after a flush or an edit of the policy,
-// and to judge open connections. So they have the names that no rule lists as well, and those that have expired.
+// and to judge open connections. For that, the files also keep expired answers, and names that no rule lists yet.
 //
 // A file has one line for each answer, of which the last counts:
 //

@@ -18,7 +18,7 @@ import (
 const (
 	// An address lasts for its TTL within these bounds. Many programs keep one for longer than they should.
 	shortest, longest = time.Hour, 7 * 24 * time.Hour
-	// slack is added to that, so that the same answer changes nothing for so long.
+	// slack is added to that time, so that a repeat of the same answer within it needs no write.
 	slack = 15 * time.Minute
 )
 

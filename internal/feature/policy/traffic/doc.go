@@ -6,6 +6,6 @@
 //	judge.go    says which flows a policy allows
 //	suggest*.go writes a policy that allows just some flows
 //
-// The kernel counts connections by address, as package tables has it do. Package policy turns those
-// counts into flows while the addresses still mean the same jobs, and keeps them on disk.
+// The rules of package tables count connections by address. Package logbook turns those counts into flows while
+// the addresses still mean the same jobs, and keeps them on disk.
 package traffic

@@ -92,8 +92,8 @@ type Flow struct {
 	From    End       `json:"from"`
 	To      End       `json:"to"`
 	Port    spec.Port `json:"port"`
-	// Connections is 0 for a flow between nodes that was never counted, and for which the kernel tracks a
-	// connection. That may be left from a former holder of the other node's address, so it needs that node's word too.
+	// Connections is 0 for a flow between nodes that was never counted, and is known only from the connection table.
+	// That entry may be left from a former holder of the remote address, so it counts only if the other node reports it too.
 	Connections uint64 `json:"connections"`
 	// Last is when the latest of them began.
 	Last time.Time `json:"last"`
@@ -119,7 +119,7 @@ func (r Record) Where(chosen func(Flow) bool) Record {
 	return r
 }
 
-// OfOneNode returns the record without the flows that need another node's word.
+// OfOneNode returns the record without the flows that another node would have to confirm.
 func (r Record) OfOneNode() Record { return r.Where(func(f Flow) bool { return f.Connections > 0 }) }
 
 // Since returns the record without what last happened before a moment.

@@ -6,7 +6,7 @@
 //
 //	prerouting    translates the connections of the containers that may use services
 //	output        translates the host's, or refuses them
-//	forward       refuses what was not translated, and applies the limits on connections straight to a container
+//	forward       refuses what was not translated, and keeps closed the containers' ports that "ingress" closes
 //	postrouting   keeps a container's own address as the source, unless it has reached itself
 //	from_host     gives the host's connection the source that fits its instance
 //

@@ -128,8 +128,9 @@ func (b *builder) filter() {
 	}
 }
 
-// source lets a container of this host see its real client, wherever its replies pass the host anyway. Those
-// across a bridge do by way of br_netfilter. Any other connection is left to the rules that a direct one meets.
+// source keeps the client's address for an instance that is a container of this host, provided that its replies pass
+// the host. On a bridge, br_netfilter sees to that. A container that has reached itself is masqueraded. Any other
+// connection is left to the networks' own rules for source NAT.
 func (b *builder) source() {
 	rule := b.Chain(chainSource)
 	rule(isFromHost(), clearSlot(), nft.Return())

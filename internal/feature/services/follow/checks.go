@@ -98,7 +98,7 @@ func (p *poller) track(all []*registration) {
 	p.allocations = tracked
 }
 
-// review has the allocation read again that has been without a shutdown_delay for longest.
+// review marks one allocation to be read again: of those that lack a shutdown_delay, the one that was read longest ago.
 func (p *poller) review() {
 	if time.Now().Before(p.nextReview) {
 		return

@@ -8,10 +8,11 @@
 // An instance that its node's report does not mention is not ready, so it cannot get traffic in the moment
 // between its registration and the report. A node with no report has no agent, and its instances all count.
 //
-// An agent may also stop and leave its report behind. Nobody sends heartbeats for that. Instead an agent renews
-// its report for as long as it holds an instance back, and the others stop waiting for one that does not.
+// An agent may also stop and leave its report behind. There are no general heartbeats. Instead an agent renews its
+// report every 20 seconds while one of its instances is not ready. If a node with such an instance publishes nothing
+// for about a minute, the others take its agent for stopped, and send traffic to all of its instances.
 //
-// No fault changes anything: each loop keeps what it last knew, and tries again.
+// When a request to Nomad fails, each loop keeps what it last knew, and tries again.
 //
 //	follow.go     starts the loops
 //	instances.go  joins registrations and verdicts, and feeds the keeper

@@ -42,7 +42,8 @@ type problems struct {
 
 	mu     sync.Mutex
 	faults [sources]error
-	// refused are namespaces whose jobs the token cannot read. hasUnnamed means that there is one even if that is empty.
+	// refused are the namespaces whose jobs the token cannot read. hasUnnamed means that some such namespace exists,
+	// although refused may be empty because the token cannot see its name.
 	refused    []string
 	hasUnnamed bool
 	// unreported counts the instances for which this node's report has no room.

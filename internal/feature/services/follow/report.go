@@ -78,7 +78,8 @@ func (all verdicts) holdBack() bool {
 	return false
 }
 
-// bounded returns as much as a variable has room for. It leaves out what is not ready first, since that means the same.
+// bounded returns as many verdicts as a variable has room for. It drops those that are not ready first, since other
+// nodes take an instance that a report does not mention for not ready anyway.
 func (all verdicts) bounded() verdicts {
 	rank := func(k key) int {
 		if all[k].State.TakesTraffic() {

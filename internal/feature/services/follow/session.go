@@ -100,7 +100,7 @@ func (s *session) openNamespace(ctx context.Context, namespace string) (l list, 
 	brief, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	if s.refusesAll {
-		// Unlike a stream, a read is refused in so many words.
+		// The servers refuse a stream by sending nothing, but refuse a read with an error. So a read tests the token first.
 		if _, err := s.client.RegistryIndex(brief, namespace); err != nil {
 			return l, err
 		}

@@ -19,8 +19,8 @@ import (
 	"nomad-bridge-cni/pkg/portmap"
 )
 
-// queueSize is that of each of a UDP socket's queues. The one for queries holds about 8,000, which covers the burst
-// that the kernel allows one client, and a restart. Replies stay in the other while their client's link holds them back.
+// queueSize is the size in bytes of a UDP socket's receive queue, and of its send queue. The first holds about 8,000
+// queries, which covers one client's burst, or a restart of the agent. The second holds the replies that wait for a slow link.
 const queueSize = 4 << 20
 
 // endpoint is where a socket listens.

@@ -16,7 +16,7 @@ import (
 func (s *Server) serveUDP(ctx context.Context, l *listener, conn *net.UDPConn, raw syscall.RawConn) {
 	received := make([]byte, services.LongestQuery)
 	packed := make([]byte, dns.MaxMsgSize)
-	// Garbage is costly beside thousands of services, so all queries that are answered at once share this.
+	// The queries that need no upstream reuse this value, since a garbage collection is slow with thousands of services in memory.
 	q := &query{}
 	for ctx.Err() == nil {
 		size, from, err := conn.ReadFromUDPAddrPort(received)

@@ -65,8 +65,8 @@ type nameserver struct {
 
 	mu       sync.Mutex
 	networks askingNetworks
-	// settings are the latest that the operator's files have had, or nil. They are in force at once, where a stored
-	// network's wait for its next ADD.
+	// settings are the latest that the operator's files have had, or nil. The resolver uses them at once, although
+	// a stored network gets them only at its next ADD.
 	settings *services.Settings
 	// fault is the last that was logged.
 	fault   string
@@ -101,8 +101,8 @@ func (n *nameserver) takeSettings(_ context.Context, config services.Config) err
 	return nil
 }
 
-// services returns those that the resolver names. With none kept, their names must still get a clear answer,
-// since they come first in the containers' search lists.
+// services returns the services for which the resolver answers. Once the key is removed it returns an empty view that is
+// complete, so that their names get NXDOMAIN and not SERVFAIL. Running containers still search that domain first.
 func (n *nameserver) services() *catalog.View {
 	if n.retired.Load() {
 		return noServices()
@@ -141,7 +141,7 @@ func (n *nameserver) update(thorough bool) services.ResolverStatus {
 	return status
 }
 
-// configFor takes the networks with the stored ones first.
+// configFor returns the resolver's configuration. The stored networks must come first, since the first network's upstreams count.
 func (n *nameserver) configFor(networks []model.Network) resolver.Config {
 	config := resolver.Config{Gateways: services.Nameservers(networks)}
 	if len(networks) == 0 {

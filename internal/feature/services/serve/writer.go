@@ -161,8 +161,8 @@ func (k *Keeper) update(ctx context.Context, edits ...reconcile.Edit) (out *reco
 		if err = h.Store.Create(); err != nil {
 			return
 		}
-		// Another program's change of the rules closes the fast path, and the edit would have all services
-		// compared. A comparison with no edit leaves them unread, and opens it again.
+		// After another program has changed the ruleset, the next transaction compares everything. With an edit, it
+		// would read all services for that. So an empty one runs first, which reads none and restores the fast path.
 		verified, _ := h.Verified()
 		if len(edits) > 0 && verified != h.RulesetVersion(ctx) {
 			_, _ = h.Update(ctx) // The next one fails on the same fault.
@@ -174,7 +174,7 @@ func (k *Keeper) update(ctx context.Context, edits ...reconcile.Edit) (out *reco
 
 // observe brings the ranges and the mapped ports up to date.
 func (w *writer) observe(ctx context.Context) error {
-	// These come first, so that the records are no older than they.
+	// The arrivals are taken before the records are read, so that the records include the container of each.
 	var arrivals []netip.AddrPort
 	w.withPorts(func(*ports) { arrivals, w.arrivals = w.arrivals, nil })
 
