@@ -34,4 +34,4 @@ if ! command -v sudo >/dev/null; then
 	exit 1
 fi
 echo "$why, so this runs through sudo.${cure:+ To do without it, have root run: $cure}" >&2
-exec sudo --preserve-env=LAB_PREBUILT,LAB_STREAM,NETAVARK,NOMAD_BIN env PATH="$PATH" "$@"
+exec sudo --preserve-env=LAB_PREBUILT,LAB_SAMPLE,LAB_STREAM,NETAVARK,NOMAD_BIN env PATH="$PATH" "$@"

@@ -40,7 +40,7 @@ func both(t *testing.T, body func(h *host)) {
 func on(t *testing.T, firewalls []lab.Firewall, body func(h *host)) {
 	t.Helper()
 	lab.Parallel(t)
-	for _, firewall := range firewalls {
+	for _, firewall := range lab.Sample(t, firewalls) {
 		t.Run(string(firewall), func(t *testing.T) {
 			if lab.IsolateWithCgroups(t) {
 				body(newHost(t, firewall))

@@ -61,7 +61,7 @@ func Both(t *testing.T, body func(h *Host)) {
 func On(t *testing.T, firewalls []Firewall, body func(h *Host)) {
 	t.Helper()
 	Parallel(t)
-	for _, firewall := range firewalls {
+	for _, firewall := range Sample(t, firewalls) {
 		t.Run(string(firewall), func(t *testing.T) {
 			if Isolate(t) {
 				body(NewHost(t, firewall))

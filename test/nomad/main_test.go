@@ -35,7 +35,7 @@ func inBothModes(t *testing.T, firewalls []lab.Firewall, body func(n *node, m mo
 	t.Helper()
 	agent.Need(t)
 	t.Parallel()
-	for _, firewall := range firewalls {
+	for _, firewall := range lab.Sample(t, firewalls) {
 		t.Run("cni/"+string(firewall), func(t *testing.T) {
 			onHost(t, func(n *node) {
 				n.Firewall = firewall
