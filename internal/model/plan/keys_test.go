@@ -63,6 +63,7 @@ func TestEveryKeyOfOurEntryHasAnEffect(t *testing.T) {
 		"delegates":    {`"name": "apps"`, "[" + macvlan + "]"},
 		"bridge":       {`"name": "apps"`, `"br7"`},
 		"subnets":      {`"name": "apps"`, `["10.7.0.0/24"]`},
+		"routed":       {`"name": "apps"`, `true`},
 		"cluster":      {`"name": "apps"`, `{"ranges": [{"subnet": "10.64.0.0/12", "nodePrefix": 24}]}`},
 		"advertise":    {delegates(gateway, second), `"net1"`},
 		"backend":      {usual, `"OTHER"`},

@@ -125,12 +125,16 @@ func TestAccessComesFromTheConfiguration(t *testing.T) {
 }
 
 func TestPTPNetwork(t *testing.T) {
-	p, rec := add(t, newHost(), parse(t, delegates(`{"type": "ptp", "ipMasq": true, `+ipam+`}`, portMap)), 1)
+	list := delegates(`{"type": "ptp", "ipMasq": true, `+ipam+`}`, portMap)
+	p, rec := add(t, newHost(), parse(t, list), 1)
 	same(t, "links", p.Network.Links, model.Links{Forward4: true})
 	same(t, "subnets", rec.Network.Subnets, []model.Subnet{{
 		Backend: model.NFTables, Prefix: subnet, Routed: true, Outbound: true, Masquerade: true, Private: true, SNAT: portmap.SNATHairpin,
 	}})
-	same(t, "veths", rec.Interfaces[0].Veths, []model.Veth{{Name: "veth1", Index: vethIndex, Localnet: true}})
+	same(t, "veths without ports", rec.Interfaces[0].Veths, []model.Veth{{Name: "veth1", Index: vethIndex}})
+
+	_, rec = add(t, newHost(), parse(t, list, ports("tcp", 8080)), 1)
+	same(t, "veths with a port", rec.Interfaces[0].Veths, []model.Veth{{Name: "veth1", Index: vethIndex, Localnet: true}})
 }
 
 func TestMacvlanWithHostAccess(t *testing.T) {
