@@ -15,12 +15,13 @@ import (
 // lookupTime bounds the wait for a reply, so that a failure reaches a client before its own timeout of five seconds.
 const lookupTime = 4500 * time.Millisecond
 
-// lookUp returns the reply to a query that answer has said to forward.
-func (s *Server) lookUp(q *query) *dns.Msg {
+// lookUp sends the reply to a query that answer has said to forward. The lookup counts against the client's
+// share until then, so a client that does not read cannot make replies pile up.
+func (s *Server) lookUp(q *query, send func(reply []byte)) {
 	defer s.clients.endLookup(q.client)
 	reply, result := s.judgeAndForward(q)
 	s.counts.add(result)
-	return reply
+	send(q.pack(reply, nil))
 }
 
 func (s *Server) judgeAndForward(q *query) (*dns.Msg, outcome) {

@@ -66,7 +66,7 @@ func (s *Server) serveConnection(ctx context.Context, l *listener, conn *net.TCP
 		reply, forward := s.answer(q, message)
 		switch {
 		case forward:
-			lookups.Go(func() { c.write(q.pack(s.lookUp(q), nil)) })
+			lookups.Go(func() { s.lookUp(q, c.write) })
 		case reply != nil:
 			c.write(q.pack(reply, nil))
 		default:

@@ -33,7 +33,7 @@ func (s *Server) serveUDP(ctx context.Context, l *listener, conn *net.UDPConn, r
 		switch {
 		case forward:
 			own := new(*q)
-			l.busy.Go(func() { sendTo(raw, from, own.pack(s.lookUp(own), nil)) })
+			l.busy.Go(func() { s.lookUp(own, func(reply []byte) { sendTo(raw, from, reply) }) })
 		case reply != nil:
 			sendTo(raw, from, q.pack(reply, packed))
 		}
