@@ -34,9 +34,12 @@ func ResolverPorts() []Port {
 func NeverByName() (prefixes []netip.Prefix) {
 	for _, text := range []string{
 		"0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3",
-		"::/64", "fe80::/10", "ff00::/8", "fd00:ec2::254/128", "fd20:ce::254/128",
+		"::/64", "fe80::/10", "ff00::/8",
 	} {
 		prefixes = append(prefixes, netip.MustParsePrefix(text))
+	}
+	for _, addr := range model.RoutedMetadataAddrs() {
+		prefixes = append(prefixes, model.HostPrefix(addr))
 	}
 	return prefixes
 }

@@ -139,3 +139,14 @@ func TestAFamilyIsAnsweredOnlyIfItLeadsSomewhere(t *testing.T) {
 		}
 	}
 }
+
+func TestNoConnectionIsSentToAMetadataService(t *testing.T) {
+	for at, isRefused := range map[string]bool{
+		"169.254.169.254:80": true, "[fd00:ec2::254]:80": true, "[fd20:ce::254]:80": true, "[fd00:80::2]:80": false,
+	} {
+		obstacle := Instance{At: netip.MustParseAddrPort(at)}.Obstacle()
+		if (obstacle != "") != isRefused {
+			t.Errorf("the obstacle for %s is %q", at, obstacle)
+		}
+	}
+}

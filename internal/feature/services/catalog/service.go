@@ -82,6 +82,8 @@ func (i Instance) Obstacle() string {
 		return "it has no port"
 	case !i.At.Addr().IsGlobalUnicast() && !i.Via.To.IsValid():
 		return "its address is not one that is routed"
+	case slices.Contains(model.RoutedMetadataAddrs(), i.At.Addr()):
+		return "its address is that of a cloud's metadata service"
 	}
 	return ""
 }
