@@ -32,7 +32,8 @@ func selectorText(s spec.Selector) string {
 func (d *draft) text() string {
 	kept := d.keptRules()
 	lines := []string{"{", `  "version": 1,`}
-	if d.InForce.Audit && len(kept) > 0 { // Otherwise those rules would begin to drop.
+	// A suggestion for a part of the jobs, or for a trial, must not begin to drop what the rest of the file forbids.
+	if d.InForce.Audit && (len(kept) > 0 || d.Namespace != "" || d.Audit) {
 		lines = append(lines, `  "mode": "audit",`)
 	}
 	lines = append(lines, settingsOf(d.InForce)...)

@@ -178,3 +178,21 @@ func TestAFlowBreaksIfItsNameCannotBeLookedUp(t *testing.T) {
 	expect(t, listing(traffic.Broken(flows, &spec.Policy{}, byAddress)), "a/x example.com 443/tcp 1")
 	expect(t, listing(traffic.Broken(flows, byAddress, byAddress)), "")
 }
+
+func TestAPartialSuggestionLeavesAnAuditedPolicyAudited(t *testing.T) {
+	const inForce = `{"version": 1, "mode": "audit", "isolateNamespaces": true}`
+	for name, c := range map[string]struct {
+		request traffic.Request
+		audited bool
+	}{
+		"one namespace": {traffic.Request{Namespace: "a"}, true},
+		"a trial":       {traffic.Request{Audit: true}, true},
+		"all jobs":      {traffic.Request{}, false},
+	} {
+		c.request.InForce, c.request.Text = parse(t, inForce), inForce
+		c.request.Flows = []traffic.Flow{flow("a|api|main", "a|db|main", 5432)}
+		if got := parse(t, traffic.Suggest(c.request).Text).Audit; got != c.audited {
+			t.Errorf("%s: audited is %t, want %t", name, got, c.audited)
+		}
+	}
+}
