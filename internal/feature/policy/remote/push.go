@@ -13,6 +13,7 @@ import (
 
 	"nomad-bridge-cni/internal/core/command"
 	"nomad-bridge-cni/internal/feature/policy/inspect"
+	"nomad-bridge-cni/internal/model"
 	"nomad-bridge-cni/internal/nomad"
 )
 
@@ -112,7 +113,7 @@ func (p *push) confirm() error {
 		return nil
 	}
 	p.NameUnanswered()
-	fmt.Fprintf(p.Stderr, "Push revision %s to %s? [y/N] ", p.report.Revision, p.report.Variable)
+	fmt.Fprintf(p.Stderr, "Push revision %s to %s? [y/N] ", p.report.Revision, model.Printable(p.report.Variable))
 	line, err := bufio.NewReader(p.Stdin).ReadString('\n')
 	reply := strings.ToLower(strings.TrimSpace(line))
 	switch {
