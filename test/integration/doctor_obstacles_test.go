@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -124,9 +125,10 @@ func TestDoctorOnASavedRuleset(t *testing.T) {
 		equal(h, "the address", c.IP(), old.IP())
 		h.LAN.Misses(lab.HostV4, 8080)
 		h.LAN.Reaches(lab.HostV4, 9000, c.Name)
+		h.Reaches(localhost, 9000, c.Name)
 		d := examine(h)
 		for _, f := range d.Findings {
-			equal(h, "a finding", f.Code, "ruleset-unreadable")
+			equal(h, fmt.Sprint("the code of ", f), f.Code, "ruleset-unreadable")
 		}
 		d.has("error", "ruleset-unreadable", "table ip nat", "old ports lead to whoever has the address now")
 		for _, f := range d.Findings {

@@ -96,7 +96,9 @@ func TestOrphansKeepTheirPlace(t *testing.T) {
 
 		var nothing firewall.Target
 		report = converge(h, nothing)
-		equal(h, "drift", len(report.Drift), 0)
+		// Only the early exit goes, since no wanted rule says which connections may take it.
+		equal(h, "drift", len(report.Drift), 1)
+		lacks(h, ownRules(h), "settled connections")
 		contains(h, fmt.Sprint(report.Orphans), "10.1.0.0/24", "10.2.0.0/24", "10.3.0.0/24")
 		nothing.Unrecorded, nothing.RetiredGuards = desired.NoUnrecorded{}, []desired.LinkPattern{"br1", "br3"}
 		report = converge(h, nothing)

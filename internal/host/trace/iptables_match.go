@@ -115,7 +115,8 @@ func (c condition) test(p Packet) (holds, known bool) {
 		if p.Untracked {
 			return among("UNTRACKED"), true
 		}
-		return (!p.reply && among("NEW")) || (p.reply && among("ESTABLISHED")) || (p.Mapped && among("DNAT")), true
+		translated := (p.Mapped && among("DNAT")) || (p.wasMasqueraded() && among("SNAT"))
+		return (!p.reply && among("NEW")) || (p.reply && among("ESTABLISHED")) || translated, true
 	case "--ctstatus":
 		return false, c.value == "ASSURED" // Neither a first packet nor its reply is.
 	case "--ctdir":

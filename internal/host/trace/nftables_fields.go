@@ -83,6 +83,8 @@ func (p Packet) connection(key expr.CtKey) []byte {
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitUNTRACKED)
 	case key == expr.CtKeySTATE:
 		return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)
+	case key == expr.CtKeySTATUS && p.wasMasqueraded():
+		return binary.NativeEndian.AppendUint32(nil, nft.StatusDNAT|nft.StatusSNAT)
 	case key == expr.CtKeySTATUS && p.Mapped:
 		return binary.NativeEndian.AppendUint32(nil, nft.StatusDNAT)
 	case key == expr.CtKeySTATUS:

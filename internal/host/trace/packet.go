@@ -62,6 +62,9 @@ func (p Packet) Reply() Packet {
 	}
 }
 
+// wasMasqueraded reports whether p is a mapped port's reply to a loopback address. Its request cannot have left the host otherwise.
+func (p Packet) wasMasqueraded() bool { return p.reply && p.Mapped && p.Dst.IsLoopback() }
+
 // protocol returns the number of the packet's protocol, and its names in iptables.
 func (p Packet) protocol() (number byte, names []string) {
 	switch {
