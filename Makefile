@@ -75,7 +75,7 @@ test-integration: lab released ## Run the integration tests (RUN=pattern)
 test-vm: lab build/vm/vmlinuz ## Run the TestVM tests under the distribution's kernel in QEMU (RUN=pattern)
 	@scripts/need.sh vm
 	go test -trimpath -c -o build/integration.test ./test/integration
-	@cd test/integration && ../../scripts/vm/boot.sh ../../scripts/vm/test.sh ../../build/integration.test '$(or $(value RUN),^TestVM)'
+	@cd test/integration && ../../scripts/vm/boot.sh env LAB_SAMPLE='$(LAB_SAMPLE)' ../../scripts/vm/test.sh ../../build/integration.test '$(or $(value RUN),^TestVM)'
 
 test-vm-cluster: lab nomad build/vm/vmlinuz ## Run the cluster IPAM's TestVM tests in that VM, against a real Nomad server
 	@scripts/need.sh vm

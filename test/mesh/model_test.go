@@ -35,11 +35,11 @@ var (
 
 // TestModel has each trouble once, spread over a few clusters that run side by side.
 func TestModel(t *testing.T) {
-	const clusters = 3
+	seeds := []int{0, 1, 2}
 	lab.Parallel(t)
-	for seed := range clusters {
+	for _, seed := range lab.Sample(t, seeds) {
 		runModel(t, uint64(seed), func(m *model) {
-			for i := seed; i < len(troubles); i += clusters {
+			for i := seed; i < len(troubles); i += len(seeds) {
 				m.playRound(troubles[i])
 			}
 			m.changeAddresses()

@@ -65,7 +65,9 @@ type placed struct {
 // TestPolicyAgainstOracle sends real packets between random jobs on three nodes, under random policies.
 func TestPolicyAgainstOracle(t *testing.T) {
 	lab.Parallel(t)
-	for seed, firewall := range []lab.Firewall{lab.NFTables, lab.IPTablesNFT} {
+	firewalls := []lab.Firewall{lab.NFTables, lab.IPTablesNFT}
+	for _, seed := range lab.Sample(t, []int{0, 1}) {
+		firewall := firewalls[seed]
 		t.Run(string(firewall), func(t *testing.T) {
 			run(t, firewall, func(f *fixture) {
 				random := rand.New(rand.NewPCG(uint64(seed), 16))
