@@ -24,7 +24,7 @@ type Stamp struct {
 	Index uint64 `json:"index"`
 }
 
-func (s Stamp) stamp() Stamp { return s }
+func (s Stamp) stamp() Stamp { return s } //nolint:unused // It is called through Change, by types of other packages.
 
 // Change is the journal's item for one write of a record. It is a struct C that embeds a Stamp, and is stored as JSON.
 type Change[C any] interface {
