@@ -65,7 +65,8 @@ func TestCrowdedHost(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p.contenders = slices.DeleteFunc(slices.Clone(p.contenders), func(c contender) bool { return c == netavark || c == floor })
+	takesNoDelegates := func(c contender) bool { return c == netavark || c == floor || c == routed }
+	p.contenders = slices.DeleteFunc(slices.Clone(p.contenders), takesNoDelegates)
 	// Each sandbox runs this function again, to reach its one subtest.
 	if dir := os.Getenv(crowdedVariable); dir != "" {
 		measureCrowds(t, p, dir)
