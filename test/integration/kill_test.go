@@ -86,3 +86,15 @@ func TestKilledAddIsUndoneByAnotherContainersCall(t *testing.T) {
 		bare(h, c)
 	})
 }
+
+func TestHalfWrittenHostLeaseGoesWithTheLastContainer(t *testing.T) {
+	onOneBackend(t, lab.NFTables, func(h *lab.Host) {
+		h.Connect()
+		n := h.Network("macvlan", `"hostAccess": {}`, delegates(`{"type": "macvlan", `+lanIPAM4+`}`))
+		c := n.Add(h.Container("web"))
+		// This is what a kill before the first write's rename leaves.
+		h.Sh(`for lease in ` + lab.StateDir + `/hostlinks/*.json; do mv "$lease" "$lease.tmp"; done`)
+		n.Del(c)
+		equal(h, "the host's leases", h.Sh("ls "+lab.StateDir+"/hostlinks"), "")
+	})
+}

@@ -201,7 +201,11 @@ func releaseHostLinksAndRecord(ctx context.Context, h *reconcile.Host, rec *mode
 		used := len(damaged) > 0 || slices.ContainsFunc(slices.Concat(ready, pending), func(other *model.Attachment) bool {
 			return other.Key() != rec.Key() && other.Network.HostLink(link.Name) != nil
 		})
-		if host := h.Store.HostLease(link.Name); host != nil && !used {
+		if used {
+			continue
+		}
+		h.Store.DiscardHostLeaseWrite(link.Name)
+		if host := h.Store.HostLease(link.Name); host != nil {
 			err = errors.Join(err, removeHostLink(ctx, h, host, rec))
 		}
 	}

@@ -74,5 +74,8 @@ func (s Store) PutHostLease(l model.HostLease) error {
 	return s.Write(s.path(hostLinks, l.Link.Name), config.Marshal(v))
 }
 
+// DiscardHostLeaseWrite removes what a killed PutHostLease has left. It needs the network's lock.
+func (s Store) DiscardHostLeaseWrite(link string) { writer.RemoveTemp(s.path(hostLinks, link)) }
+
 // DeleteHostLease deletes what is stored of a host-side link.
 func (s Store) DeleteHostLease(link string) error { return s.Remove(s.path(hostLinks, link)) }
